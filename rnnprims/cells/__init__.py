@@ -1,0 +1,43 @@
+"""The built-in cells, and what it takes to write another."""
+
+from rnnprims.cells.activations import Activation
+from rnnprims.cells.base import Cell
+from rnnprims.cells.gru import Gru
+from rnnprims.cells.lstm import Lstm
+from rnnprims.cells.rnn import Rnn
+from rnnprims.cells.trace import Step
+from rnnprims.expr import (
+    TraceError,
+    clamp,
+    exp,
+    expm1,
+    log1p,
+    maximum,
+    minimum,
+    relu,
+    sigmoid,
+    sqrt,
+    tanh,
+    where,
+)
+
+__all__ = [
+    "Activation",
+    "Cell",
+    "Gru",
+    "Lstm",
+    "Rnn",
+    "Step",
+    "TraceError",
+    "clamp",
+    "exp",
+    "expm1",
+    "log1p",
+    "maximum",
+    "minimum",
+    "relu",
+    "sigmoid",
+    "sqrt",
+    "tanh",
+    "where",
+]

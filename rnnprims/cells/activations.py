@@ -1,0 +1,134 @@
+"""ONNX's eleven activations, and the options that the built-in cells share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import ClassVar, TypeAlias
+
+from rnnprims import options
+from rnnprims.cells.base import Cell
+from rnnprims.cells.trace import Step
+from rnnprims.expr import Expr, clamp, exp, expm1, log1p, minimum, relu, sigmoid, tanh, where
+
+__all__: list[str] = []
+
+
+def _softplus(x: Expr) -> Expr:
+    # Both terms take the same side at 0, which makes the derived slope there 1/2.
+    return relu(x) + log1p(exp(where(x <= 0, x, -x)))
+
+
+# name: (formula, the default of each parameter that it takes)
+FORMULAS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
+    "relu": (relu, ()),
+    "tanh": (tanh, ()),
+    "sigmoid": (sigmoid, ()),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
+    "leaky_relu": (lambda x, alpha: where(x > 0, x, alpha * x), (0.01,)),
+    "thresholded_relu": (lambda x, alpha: where(x <= alpha, 0, x), (1.0,)),
+    "scaled_tanh": (lambda x, alpha, beta: alpha * tanh(beta * x), (1.0, 1.0)),
+    "hard_sigmoid": (lambda x, alpha, beta: clamp(alpha * x + beta, 0, 1), (0.2, 0.5)),
+    "elu": (lambda x, alpha: where(x > 0, x, alpha * expm1(minimum(x, 0))), (1.0,)),
+    # The clamp changes no finite result, and turns inf / inf into 1.
+    "softsign": (lambda x: (z := clamp(x, -1e18, 1e18)) / (1 + abs(z)), ()),
+    "softplus": (_softplus, ()),
+}
+_SPELLINGS = {name.replace("_", ""): name for name in FORMULAS} | {"logistic": "sigmoid"}
+
+
+@dataclass(frozen=True)
+class Activation:
+    """An activation by name, such as "leaky_relu" or ONNX's "LeakyRelu", with its parameters."""
+
+    name: str
+    alpha: float | None = None
+    beta: float | None = None
+
+    def __post_init__(self) -> None:
+        spelling = str(self.name).replace("_", "").lower()
+        name = options.choice("activation", _SPELLINGS.get(spelling, self.name), FORMULAS)
+        options.settle(self, name=name)
+        defaults = dict(zip(("alpha", "beta"), FORMULAS[name][1], strict=False))
+        for parameter, value in (("alpha", self.alpha), ("beta", self.beta)):
+            if value is not None and parameter not in defaults:
+                raise ValueError(f"{parameter}: {name} takes none, found {value!r}")
+            value = defaults.get(parameter) if value is None else options.real(parameter, value)
+            options.settle(self, **{parameter: value})
+
+    @property
+    def parameters(self) -> tuple[float, ...]:
+        return tuple(value for value in (self.alpha, self.beta) if value is not None)
+
+    def __call__(self, step: Step, x: Expr) -> Expr:
+        return FORMULAS[self.name][0](x, *map(step.scalar, self.parameters))
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(map(repr, (self.name, *self.parameters)))
+        return f"Activation({arguments})" if self.parameters else arguments
+
+
+Activations: TypeAlias = str | Activation | Sequence[str | Activation]
+
+
+def limit(step: Step, x: Expr, bound: float | None) -> Expr:
+    """`x` within plus or minus `bound`, if there is one."""
+    if bound is None:
+        return x
+    high = step.scalar(bound)
+    return clamp(x, -high, high)
+
+
+def clip_option(name: str, value: object) -> float | None:
+    """A clip value, where None and 0 both mean off."""
+    return None if value is None else options.real(name, value, 0) or None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class StandardCell(Cell):
+    """A cell whose activations are options, one per role.
+
+    Args:
+        activations: one for each role, or a single one for all.
+        reverse_activations: the same for the second direction, where it differs from the first.
+        clip: the limit on each gate's whole pre-activation.
+    """
+
+    default_activations: ClassVar[tuple[str, ...]]
+
+    activations: Activations | None = None
+    reverse_activations: Activations | None = None
+    clip: float | None = None
+
+    def __post_init__(self) -> None:
+        first = self._per_role("activations", self.activations, self.default_activations)
+        second = self._per_role("reverse_activations", self.reverse_activations, first)
+        options.settle(
+            self,
+            activations=first,
+            reverse_activations=None if second == first else second,
+            clip=clip_option("clip", self.clip),
+        )
+
+    def _per_role(self, name: str, given: object, default: Sequence) -> tuple[Activation, ...]:
+        roles = len(self.default_activations)
+        given = default if given is None else given
+        entries = list(given) if isinstance(given, tuple | list) else [given]
+        if len(entries) not in (1, roles):
+            raise ValueError(f"{name}: expected one per role ({roles}), found {len(entries)}")
+        chosen = [item if isinstance(item, Activation) else Activation(item) for item in entries]
+        return tuple(chosen * (roles // len(chosen)))
+
+    def roles(self, reverse: bool) -> tuple[Activation, ...]:
+        """The activation of each role, in the first direction or the second."""
+        chosen = self.reverse_activations if reverse else None
+        return self._per_role("activations", chosen or self.activations, ())
+
+    def _gate(self, step: Step, role: int, total: Expr) -> Expr:
+        return self.roles(step.reverse)[role](step, limit(step, total, self.clip))
+
+    def __repr__(self) -> str:
+        plain = type(self)()
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        changed = [f"{key}={val!r}" for key, val in values.items() if val != getattr(plain, key)]
+        return f"{type(self).__name__}({', '.join(changed)})"

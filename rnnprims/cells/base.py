@@ -1,0 +1,47 @@
+"""The base class of all cells, built in or user-defined."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from rnnprims.cells.program import Program
+from rnnprims.cells.trace import Step
+from rnnprims.expr import Expr, TraceError
+
+__all__: list[str] = []
+
+
+class Cell:
+    """One step of a recurrence. A subclass names its gates and states, and writes `equations`.
+
+    Attributes:
+        gates: the names of the gates, in their order in the plain weights.
+        states: the names of the states. The first is the output, h.
+    """
+
+    gates: ClassVar[Sequence[str]] = ()
+    states: ClassVar[Sequence[str]] = ("h",)
+
+    def equations(self, step: Step) -> Expr | Sequence[Expr]:
+        """The new states, from the values that `step` offers. Called once, to trace a graph."""
+        raise TraceError(f"cell: {type(self).__name__} does not define equations(self, step)")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+def trace(cell: Cell, reverse: bool) -> Program:
+    """The program of `cell` for the first direction of a network, or for the second."""
+    for attribute in ("gates", "states"):
+        names = getattr(cell, attribute)
+        if not (
+            isinstance(names, tuple | list)
+            and names
+            and all(isinstance(name, str) for name in names)
+            and len(set(names)) == len(names)
+        ):
+            raise TraceError(
+                f"cell: expected {type(cell).__name__}.{attribute} to be a tuple of distinct "
+                f"names, found {names!r}"
+            )
+    step = Step(cell.gates, len(cell.states), reverse)
+    return step._finish(cell.equations(step))

@@ -1,0 +1,51 @@
+"""The gated recurrent unit, in its classic and linear-before-reset forms, and AUGRU."""
+
+from dataclasses import dataclass
+
+from rnnprims import options
+from rnnprims.cells.activations import StandardCell
+from rnnprims.cells.trace import Step
+from rnnprims.expr import Expr
+
+__all__: list[str] = []
+
+_GATE, _CANDIDATE = range(2)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Gru(StandardCell):
+    """A GRU. Its activations serve the gates and the candidate.
+
+    Args:
+        linear_before_reset: the reset gate scales `h U + b'`, as in PyTorch and cuDNN, and the
+            bias has b' as a fourth row. Otherwise it scales h before the product.
+        attention: AUGRU, whose update gate is scaled by 1 minus the row's attention.
+    """
+
+    gates = ("update", "reset", "candidate")
+    default_activations = ("sigmoid", "tanh")
+
+    linear_before_reset: bool = True
+    attention: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.settle(
+            self,
+            linear_before_reset=options.flag("linear_before_reset", self.linear_before_reset),
+            attention=options.flag("attention", self.attention),
+        )
+
+    def equations(self, step: Step) -> Expr:
+        h = step.h
+        if self.linear_before_reset:
+            (x_u, x_r, x_o), (h_u, h_r, h_o) = step.split_sums(h, biased=["candidate"])
+            update = x_u + h_u
+            candidate = x_o + self._gate(step, _GATE, x_r + h_r) * h_o
+        else:
+            update, reset = step.sums(h, "update", "reset")
+            (candidate,) = step.sums(self._gate(step, _GATE, reset) * h, "candidate")
+        update = self._gate(step, _GATE, update)
+        if self.attention:
+            update = (1 - step.attention) * update
+        return update * h + (1 - update) * self._gate(step, _CANDIDATE, candidate)

@@ -1,0 +1,58 @@
+"""The long short-term memory cell."""
+
+from dataclasses import dataclass
+
+from rnnprims import options
+from rnnprims.cells.activations import StandardCell, clip_option, limit
+from rnnprims.cells.trace import Step
+from rnnprims.expr import Expr
+
+__all__: list[str] = []
+
+_GATE, _CANDIDATE, _OUTPUT = range(3)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Lstm(StandardCell):
+    """An LSTM. Its activations serve the gates, the candidate and the output.
+
+    Args:
+        peephole: the input and forget gates also see the old c, and the output gate the new c.
+        proj_size: project h to this width. None or 0 means no projection.
+        coupled: the forget gate is 1 minus the input gate; its own weights are unused.
+        cell_clip: the limit on c.
+    """
+
+    gates = ("input", "forget", "candidate", "output")
+    states = ("h", "c")
+    default_activations = ("sigmoid", "tanh", "tanh")
+
+    peephole: bool = False
+    proj_size: int | None = None
+    coupled: bool = False
+    cell_clip: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size = 0 if self.proj_size is None else options.integer("proj_size", self.proj_size, 0)
+        options.settle(
+            self,
+            peephole=options.flag("peephole", self.peephole),
+            proj_size=size or None,
+            coupled=options.flag("coupled", self.coupled),
+            cell_clip=clip_option("cell_clip", self.cell_clip),
+        )
+
+    def equations(self, step: Step) -> tuple[Expr, Expr]:
+        h, c = step.states
+        i, f, candidate, o = step.sums(h)
+        if self.peephole:
+            peep_i, peep_f, peep_o = step.vectors("peephole", 3)
+            i, f = i + peep_i * c, f + peep_f * c
+        i = self._gate(step, _GATE, i)
+        f = 1 - i if self.coupled else self._gate(step, _GATE, f)
+        c = limit(step, f * c + i * self._gate(step, _CANDIDATE, candidate), self.cell_clip)
+        if self.peephole:
+            o = o + peep_o * c
+        h = self._gate(step, _GATE, o) * self.roles(step.reverse)[_OUTPUT](step, c)
+        return (step.project(h, self.proj_size) if self.proj_size else h), c

@@ -1,0 +1,263 @@
+"""A small graph of elementwise expressions, with gradient rules.
+
+A cell's equations build the graph once. Each engine walks it to emit code, and `gradients`
+derives the backward pass from it. An emitter needs to know only these operations:
+
+    load, constant                     leaves; `payload` is the place to read, or the number
+    add, sub, mul, div, neg, abs, sqrt
+    less, less_equal, where            comparisons are false on NaN, and feed `where` alone
+    tanh, sigmoid, exp, expm1, log1p
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NoReturn, TypeAlias
+
+__all__: list[str] = []
+
+_COMPARISONS = ("less", "less_equal")
+
+
+class TraceError(TypeError):
+    """A cell's equations did something that cannot be turned into a kernel."""
+
+
+def _refuse(what: str, advice: str = "use + - * /, comparisons and rnnprims.cells") -> NoReturn:
+    raise TraceError(f"{what} cannot be traced in a cell's equations: {advice}")
+
+
+class Expr:
+    """One value per row and hidden unit. Nodes compare and hash by identity."""
+
+    __slots__ = ("args", "op", "payload")
+
+    def __init__(self, op: str, args: tuple[Expr, ...] = (), payload: Any = None) -> None:
+        self.op = op
+        self.args = args
+        self.payload = payload
+
+    def __add__(self, other: Value) -> Expr:
+        return _apply("add", self, other)
+
+    def __radd__(self, other: Value) -> Expr:
+        return _apply("add", other, self)
+
+    def __sub__(self, other: Value) -> Expr:
+        return _apply("sub", self, other)
+
+    def __rsub__(self, other: Value) -> Expr:
+        return _apply("sub", other, self)
+
+    def __mul__(self, other: Value) -> Expr:
+        return _apply("mul", self, other)
+
+    def __rmul__(self, other: Value) -> Expr:
+        return _apply("mul", other, self)
+
+    def __truediv__(self, other: Value) -> Expr:
+        return _apply("div", self, other)
+
+    def __rtruediv__(self, other: Value) -> Expr:
+        return _apply("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return _apply("neg", self)
+
+    def __abs__(self) -> Expr:
+        return _apply("abs", self)
+
+    def __pow__(self, power: int) -> Expr:
+        if not isinstance(power, int) or not 1 <= power <= 16:
+            _refuse("this power", "the exponent must be an integer from 1 to 16")
+        return self if power == 1 else self ** (power - 1) * self
+
+    def __lt__(self, other: Value) -> Expr:
+        return _apply("less", self, other)
+
+    def __gt__(self, other: Value) -> Expr:
+        return _apply("less", other, self)
+
+    def __le__(self, other: Value) -> Expr:
+        return _apply("less_equal", self, other)
+
+    def __ge__(self, other: Value) -> Expr:
+        return _apply("less_equal", other, self)
+
+    def __bool__(self) -> NoReturn:
+        _refuse("branching on a value (if, and, or, min, max)", "use where, minimum or maximum")
+
+    def __float__(self) -> NoReturn:
+        _refuse("a function of the math module")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        _refuse("indexing or unpacking a value", "equations treat all hidden units alike")
+
+    def __matmul__(self, other: object) -> NoReturn:
+        _refuse("a matrix product", "use step.sums, step.split_sums or step.project")
+
+    __rmatmul__ = __matmul__
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Expr:
+        # `np.float32(2) * value` arrives here, not at __rmul__.
+        op = _UFUNCS.get(ufunc.__name__)
+        if op is None or method != "__call__" or options:
+            _refuse(f"numpy.{ufunc.__name__}")
+        return _apply(op, *inputs)
+
+    def __array_function__(self, function: Any, *rest: Any) -> NoReturn:
+        _refuse(f"numpy.{function.__name__}")
+
+
+Value: TypeAlias = Expr | float
+
+_UFUNCS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
+
+
+def load(place: Hashable) -> Expr:
+    return Expr("load", payload=place)
+
+
+def as_expr(value: object) -> Expr:
+    """`value` as a numeric node."""
+    if isinstance(value, Expr):
+        if value.op in _COMPARISONS:
+            _refuse("a comparison used as a number", "pass it to where")
+        return value
+    if isinstance(value, numbers.Real):
+        return Expr("constant", payload=float(value))
+    _refuse(f"a value of type {type(value).__name__}", "use numbers, or step.vectors for weights")
+
+
+def _apply(op: str, *args: object) -> Expr:
+    return Expr(op, tuple(map(as_expr, args)))
+
+
+def where(condition: Expr, if_true: Value, if_false: Value) -> Expr:
+    """Chooses unit by unit; `condition` is a comparison by <, <=, > or >=."""
+    if not isinstance(condition, Expr) or condition.op not in _COMPARISONS:
+        _refuse("this condition", "compare a value by <, <=, > or >=")
+    return Expr("where", (condition, as_expr(if_true), as_expr(if_false)))
+
+
+def tanh(x: Value) -> Expr:
+    """The hyperbolic tangent; saturates at exactly -1 and 1."""
+    return _apply("tanh", x)
+
+
+def sigmoid(x: Value) -> Expr:
+    """The logistic function; saturates at exactly 0 and 1."""
+    return _apply("sigmoid", x)
+
+
+def exp(x: Value) -> Expr:
+    """e to the power x."""
+    return _apply("exp", x)
+
+
+def expm1(x: Value) -> Expr:
+    """exp(x) - 1, accurate near 0."""
+    return _apply("expm1", x)
+
+
+def log1p(x: Value) -> Expr:
+    """log(1 + x), accurate near 0."""
+    return _apply("log1p", x)
+
+
+def sqrt(x: Value) -> Expr:
+    """The square root."""
+    return _apply("sqrt", x)
+
+
+def maximum(x: Value, bound: Value) -> Expr:
+    """The larger value. A NaN in `x` is kept."""
+    x = as_expr(x)
+    return where(x < bound, bound, x)
+
+
+def minimum(x: Value, bound: Value) -> Expr:
+    """The smaller value. A NaN in `x` is kept."""
+    x = as_expr(x)
+    return where(x > bound, bound, x)
+
+
+def clamp(x: Value, low: Value, high: Value) -> Expr:
+    """`x` limited to [low, high]. A NaN in `x` is kept."""
+    return minimum(maximum(x, low), high)
+
+
+def relu(x: Value) -> Expr:
+    """max(x, 0), with slope 0 at 0."""
+    x = as_expr(x)
+    return where(x <= 0, 0, x)
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every node under `roots`, once, each after its arguments."""
+    order: dict[Expr, None] = {}
+
+    def visit(node: Expr) -> None:
+        if node not in order:
+            for arg in node.args:
+                visit(arg)
+            order[node] = None
+
+    for root in roots:
+        visit(root)
+    return list(order)
+
+
+def places(roots: Iterable[Expr]) -> list[Any]:
+    """The distinct places that `roots` read, in order of first use."""
+    return list(dict.fromkeys(node.payload for node in walk(roots) if node.op == "load"))
+
+
+def listing(roots: Iterable[Expr]) -> str:
+    """The graph as text. Equal listings compute equal values, so it serves as a cache key."""
+    roots = list(roots)
+    number = {node: index for index, node in enumerate(walk(roots))}
+    lines = [f"{node.op} {[number[arg] for arg in node.args]} {node.payload}" for node in number]
+    return "\n".join([*lines, f"return {[number[root] for root in roots]}"])
+
+
+# op: (gradient g of the result, the result y, arguments) -> gradient of each argument
+_RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
+    "add": lambda g, y, a, b: (g, g),
+    "sub": lambda g, y, a, b: (g, -g),
+    "mul": lambda g, y, a, b: (g * b, g * a),
+    "div": lambda g, y, a, b: (g / b, -(g / b) * y),
+    "neg": lambda g, y, a: (-g,),
+    "abs": lambda g, y, a: (where(a < 0, -g, g),),
+    "sqrt": lambda g, y, a: (0.5 * g / y,),
+    "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
+    "tanh": lambda g, y, a: (g * (1 - y * y),),
+    "sigmoid": lambda g, y, a: (g * (y - y * y),),
+    "exp": lambda g, y, a: (g * y,),
+    "expm1": lambda g, y, a: (g * (y + 1),),
+    "log1p": lambda g, y, a: (g / (a + 1),),
+}
+
+
+def gradients(seeds: Iterable[tuple[Expr, Expr]]) -> dict[Any, Expr]:
+    """Reverse mode: from (value, its gradient) pairs, the gradient of each place they read."""
+    by_node: dict[Expr, Expr] = {}
+    by_place: dict[Any, Expr] = {}
+
+    def accumulate(totals: dict[Any, Expr], key: object, term: Expr) -> None:
+        totals[key] = totals[key] + term if key in totals else term
+
+    for value, gradient in seeds:
+        accumulate(by_node, value, gradient)
+    for node in reversed(walk(list(by_node))):
+        if node not in by_node or node.op == "constant":
+            continue
+        if node.op == "load":
+            accumulate(by_place, node.payload, by_node[node])
+            continue
+        terms = _RULES[node.op](by_node[node], node, *node.args)
+        for arg, term in zip(node.args, terms, strict=True):
+            if term is not None:
+                accumulate(by_node, arg, term)
+    return by_place

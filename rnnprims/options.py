@@ -1,0 +1,53 @@
+"""Checks of scalar options. Each returns the clean value, or raises an error that names it."""
+
+import math
+import numbers
+from collections.abc import Collection
+
+import numpy as np
+
+__all__: list[str] = []
+
+
+def integer(name: str, value: object, minimum: int, maximum: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name}: expected an integer, found {value!r}")
+    if not minimum <= int(value) <= maximum:
+        raise ValueError(f"{name}: expected {minimum} to {maximum}, found {value}")
+    return int(value)
+
+
+def real(name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}: expected a number, found {value!r}")
+    number = float(value)
+    if not (math.isfinite(number) and minimum <= number <= maximum):
+        raise ValueError(
+            f"{name}: expected a finite number from {minimum} to {maximum}, found {value}"
+        )
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name}: expected True or False, found {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}: expected one of {', '.join(choices)}; found {value!r}")
+    return value
+
+
+def dtype_name(name: str, value: object, choices: Collection[str]) -> str:
+    """Accepts a dtype's name, a NumPy dtype or a NumPy scalar type."""
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        value = np.dtype(value).name
+    return choice(name, value, choices)
+
+
+def settle(frozen: object, **fields: object) -> None:
+    """Stores checked values in a frozen dataclass."""
+    for name, value in fields.items():
+        object.__setattr__(frozen, name, value)
