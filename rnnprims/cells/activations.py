@@ -113,7 +113,7 @@ class StandardCell(Cell):
     def _per_role(self, name: str, given: object, default: Sequence) -> tuple[Activation, ...]:
         roles = len(self.default_activations)
         given = default if given is None else given
-        entries = list(given) if isinstance(given, tuple | list) else [given]
+        entries: list = list(given) if isinstance(given, tuple | list) else [given]
         if len(entries) not in (1, roles):
             raise ValueError(f"{name}: expected one per role ({roles}), found {len(entries)}")
         chosen = [item if isinstance(item, Activation) else Activation(item) for item in entries]
