@@ -39,7 +39,9 @@ class Gru(StandardCell):
     def equations(self, step: Step) -> Expr:
         h = step.h
         if self.linear_before_reset:
-            (x_u, x_r, x_o), (h_u, h_r, h_o) = step.split_sums(h, biased=["candidate"])
+            (x_u, x_r, x_o), (h_u, h_r, h_o) = step.split_sums(
+                h, "update", "reset", "candidate", biased=["candidate"]
+            )
             update = x_u + h_u
             candidate = x_o + self._gate(step, _GATE, x_r + h_r) * h_o
         else:

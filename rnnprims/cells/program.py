@@ -87,6 +87,11 @@ class Program:
     def n_vectors(self) -> int:
         return sum(count for _, count in self.vectors)
 
+    @property
+    def vector_rows(self) -> list[tuple[str, int]]:
+        """Each vector's plain weight, and its row there."""
+        return [(name, row) for name, count in self.vectors for row in range(count)]
+
     def find_part(self, kind: str) -> int | None:
         """The index of the first part of this kind."""
         return next((i for i, part in enumerate(self.parts) if part.kind == kind), None)

@@ -1,0 +1,1 @@
+"""The only CPU code that touches LLVM IR."""

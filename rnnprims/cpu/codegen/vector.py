@@ -1,0 +1,259 @@
+"""The vocabulary of the generated kernels: values with operators, loads, stores and loops."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+__all__: list[str] = []
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+POINTER = ir.PointerType()
+FLOATS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
+
+Operand: TypeAlias = "Value | float"
+
+
+def element_of(kind: ir.Type) -> ir.Type:
+    return kind.element if isinstance(kind, ir.VectorType) else kind
+
+
+def bits_of(kind: ir.Type) -> int:
+    """The width of one element."""
+    element = element_of(kind)
+    if isinstance(element, ir.IntType):
+        return element.width
+    return {"half": 16, "float": 32, "double": 64}[str(element)]
+
+
+def bytes_of(kind: ir.Type) -> int:
+    return bits_of(kind) // 8 * getattr(kind, "count", 1)
+
+
+def _mangled(kind: ir.Type) -> str:
+    prefix = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
+    return f"{prefix}{'i' if isinstance(element_of(kind), ir.IntType) else 'f'}{bits_of(kind)}"
+
+
+class Value:
+    """A scalar, vector or pointer. Python numbers that meet one take its type.
+
+    Floating-point operations carry no fast-math flags: what is written here is what is computed,
+    in the same order in every tile, which is why results do not depend on the batch.
+    """
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder = builder
+        self.ir = value
+        self.type = value.type
+        self.is_float = not isinstance(element_of(self.type), ir.IntType | ir.PointerType)
+
+    def _wrap(self, value: ir.Value) -> Value:
+        return Value(self.builder, value)
+
+    def like(self, other: Operand) -> Value:
+        """`other` in this value's type; in bytes, if this is a pointer."""
+        if isinstance(other, Value):
+            return other
+        return constant(self.builder, I64 if self.type == POINTER else self.type, other)
+
+    def _binary(self, float_op: str, integer_op: str, other: Operand) -> Value:
+        emit = getattr(self.builder, float_op if self.is_float else integer_op)
+        return self._wrap(emit(self.ir, self.like(other).ir))
+
+    def __add__(self, other: Operand) -> Value:
+        if self.type == POINTER:
+            return self._wrap(self.builder.gep(self.ir, [self.like(other).ir], source_etype=I8))
+        return self._binary("fadd", "add", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._binary("fsub", "sub", other)
+
+    def __rsub__(self, other: float) -> Value:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._binary("fmul", "mul", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self._binary("fdiv", "", other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.like(other) / self
+
+    def __and__(self, other: Operand) -> Value:
+        return self._binary("", "and_", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self._binary("", "or_", other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self._binary("", "xor", other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self._binary("", "shl", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self._binary("", "lshr", other)
+
+    def __neg__(self) -> Value:
+        return self._wrap(self.builder.fneg(self.ir)) if self.is_float else 0 - self
+
+    def __abs__(self) -> Value:
+        return self.apply("fabs")
+
+    def compare(self, op: str, other: Operand) -> Value:
+        """Signed for integers; false on NaN for floats."""
+        emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return self._wrap(emit(op, self.ir, self.like(other).ir))
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.compare("<", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.compare("<=", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.compare(">", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.compare(">=", other)
+
+    def select(self, if_true: Operand, if_false: Operand) -> Value:
+        typed = if_true if isinstance(if_true, Value) else if_false
+        assert isinstance(typed, Value)
+        choices = typed.like(if_true).ir, typed.like(if_false).ir
+        return self._wrap(self.builder.select(self.ir, *choices))
+
+    def at_most(self, bound: Operand) -> Value:
+        """min(self, bound), keeping a NaN in self. One instruction on x86."""
+        return (self.like(bound) < self).select(bound, self)
+
+    def at_least(self, bound: Operand) -> Value:
+        return (self.like(bound) > self).select(bound, self)
+
+    def fma(self, factor: Operand, addend: Operand) -> Value:
+        """self * factor + addend, fused wherever the CPU can."""
+        return self.apply("fmuladd", factor, addend)
+
+    def apply(self, name: str, *others: Operand) -> Value:
+        """An LLVM intrinsic whose arguments and result all have this value's type."""
+        args = [self, *map(self.like, others)]
+        return intrinsic(f"llvm.{name}.{_mangled(self.type)}", self.type, *args)
+
+    def with_element(self, element: ir.Type) -> ir.Type:
+        vector = isinstance(self.type, ir.VectorType)
+        return ir.VectorType(element, self.type.count) if vector else element
+
+    def convert(self, how: str, element: ir.Type) -> Value:
+        """Lane by lane, with the LLVM cast named `how`."""
+        return self._wrap(getattr(self.builder, how)(self.ir, self.with_element(element)))
+
+    def view(self, kind: ir.Type) -> Value:
+        """The same bits as another type."""
+        return self._wrap(self.builder.bitcast(self.ir, kind))
+
+    def splat(self, lanes: int) -> Value:
+        empty = ir.Constant(ir.VectorType(self.type, lanes), ir.Undefined)
+        first = self._wrap(self.builder.insert_element(empty, self.ir, I32(0)))
+        return first.shuffle([0] * lanes)
+
+    def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
+        """Picks lanes from this vector followed by `other`."""
+        mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+        return self._wrap(self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
+
+    def load(self, kind: ir.Type) -> Value:
+        """Loads and stores assume no alignment."""
+        return self._wrap(self.builder.load(self.ir, typ=kind, align=1))
+
+    def store(self, value: Value) -> None:
+        self.builder.store(value.ir, self.ir, align=1)
+
+    def prefetch(self) -> None:
+        """Starts to fetch this line into the L2 cache. Any address is safe."""
+        read, level_2, data = (self._wrap(I32(flag)) for flag in (0, 2, 1))
+        intrinsic("llvm.prefetch.p0", ir.VoidType(), self, read, level_2, data)
+
+
+def constant(builder: ir.IRBuilder, kind: ir.Type, number: float | Sequence[float]) -> Value:
+    if isinstance(kind, ir.VectorType) and not isinstance(number, Sequence):
+        number = [number] * kind.count
+    return Value(builder, ir.Constant(kind, [*number] if isinstance(number, Sequence) else number))
+
+
+def intrinsic(name: str, result: ir.Type, *args: Value) -> Value:
+    builder = args[0].builder
+    function = builder.module.globals.get(name) or ir.Function(
+        builder.module, ir.FunctionType(result, [arg.type for arg in args]), name
+    )
+    return Value(builder, builder.call(function, [arg.ir for arg in args]))
+
+
+@dataclass
+class Loop:
+    """`carried` holds the values that enter an iteration. The body assigns those that leave it,
+    and after the loop it holds the last of them."""
+
+    index: Value
+    carried: list[Value]
+
+
+class Kernel:
+    """A C function under construction, whose arguments are pointers and 64-bit integers."""
+
+    def __init__(self, module: ir.Module, name: str, arguments: str) -> None:
+        """`arguments` names them in order, with a star before each pointer."""
+        kinds = [POINTER if word.startswith("*") else I64 for word in arguments.split()]
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), name)
+        function.attributes.add("nounwind")
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.args = [Value(self.builder, arg) for arg in function.args]
+
+    def __enter__(self) -> Kernel:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.builder.ret_void()
+
+    def constant(self, kind: ir.Type, number: float | Sequence[float]) -> Value:
+        return constant(self.builder, kind, number)
+
+    def when(self, condition: Value) -> contextlib.AbstractContextManager:
+        return self.builder.if_then(condition.ir)
+
+    @contextlib.contextmanager
+    def loop(
+        self, start: Operand, stop: Value, step: int = 1, carried: Sequence[Value] = ()
+    ) -> Iterator[Loop]:
+        """Runs while the index is below `stop`. Afterwards the index is where it stopped."""
+        builder = self.builder
+        entering = [stop.like(start), *carried]
+        before, body, after = builder.block, *(builder.append_basic_block() for _ in range(2))
+        builder.cbranch((entering[0] < stop).ir, body, after)
+
+        def merge() -> list[Value]:
+            phis = [builder.phi(value.type) for value in entering]
+            for phi, value in zip(phis, entering, strict=True):
+                phi.add_incoming(value.ir, before)
+            return [Value(builder, phi) for phi in phis]
+
+        builder.position_at_end(body)
+        inside = merge()
+        loop = Loop(inside[0], inside[1:])
+        yield loop
+        leaving, last = [inside[0] + step, *loop.carried], builder.block
+        builder.cbranch((leaving[0] < stop).ir, body, after)
+        builder.position_at_end(after)
+        outside = merge()
+        for phis in (inside, outside):
+            for phi, value in zip(phis, leaving, strict=True):
+                phi.ir.add_incoming(value.ir, last)
+        loop.index, loop.carried = outside[0], outside[1:]

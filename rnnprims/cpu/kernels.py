@@ -1,0 +1,42 @@
+"""The generated kernels that a problem needs, each compiled on first use."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from rnnprims.cells.program import Program
+from rnnprims.cpu.codegen import native
+from rnnprims.cpu.codegen.microkernel import emit_gemm
+from rnnprims.cpu.codegen.rows import emit_rows
+from rnnprims.cpu.codegen.stage import emit_stages
+from rnnprims.cpu.records import Kernels
+from rnnprims.target import Target
+
+__all__: list[str] = []
+
+
+def row_kernels(target: Target, dtype: str) -> Callable[[str], int]:
+    key = repr((target.vector_bytes, dtype))
+    return native.load("rows", key, lambda module: emit_rows(module, target, dtype))
+
+
+@functools.cache  # which also keeps the tables alive
+def _gemm_tables(target: Target, dtype: str, a_is_panel: bool) -> np.ndarray:
+    key = repr((target.vector_bytes, target.tiles, dtype, a_is_panel))
+    address = native.load("gemm", key, lambda module: emit_gemm(module, target, dtype, a_is_panel))
+    by_rows = [address(f"gemm_{rows + 1}") for rows in range(len(target.tiles))]
+    return np.array([by_rows, target.tiles], np.int64)
+
+
+def gemm_kernels(target: Target, dtype: str, a_is_panel: bool = False) -> Kernels:
+    by_rows, tile_panels = _gemm_tables(target, dtype, a_is_panel)
+    return Kernels(
+        by_rows=by_rows.ctypes.data, tile_panels=tile_panels.ctypes.data, max_rows=len(by_rows)
+    )
+
+
+def stage_kernels(program: Program, dtype: str, backward: bool) -> list[int]:
+    key = repr((program.listing, dtype, backward))
+    address = native.load("cell", key, lambda module: emit_stages(module, program, dtype, backward))
+    return [address(f"stage_{index}") for index in range(len(program.stages))]

@@ -1,0 +1,40 @@
+"""Dropout masks as a hash of position, so that every engine and thread count draws the same one.
+
+The functions use integer operators alone, modulo 2**32. They run as they are on Python and NumPy
+integers and on the values that the engines' emitters pass in.
+"""
+
+from typing import Any
+
+__all__: list[str] = []
+
+_WORD = 0xFFFFFFFF
+_GOLDEN = 0x9E3779B9
+_DRAW_BITS = 24
+
+
+def mix(word: Any) -> Any:
+    """A bijection in which each input bit flips about half of the output bits."""
+    word = word & _WORD
+    word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _WORD
+    word = ((word ^ (word >> 15)) * 0x735A2D97) & _WORD
+    return word ^ (word >> 15)
+
+
+def row_key(seed_low: Any, seed_high: Any, layer: Any, step: Any, row: Any) -> Any:
+    """The key of one row of a layer's output, at time `step` of the input."""
+    return mix(mix(mix(mix(mix(seed_low + _GOLDEN) ^ seed_high) + layer) + step) + row)
+
+
+def draw(key: Any, unit: Any) -> Any:
+    """A uniform 24-bit number. The unit is kept if it is at least `threshold(rate)`."""
+    return mix(key ^ mix(unit + _GOLDEN)) >> (32 - _DRAW_BITS)
+
+
+def threshold(rate: float) -> int:
+    return round(rate * (1 << _DRAW_BITS))
+
+
+def scale(rate: float) -> float:
+    """What the units that are kept are multiplied by."""
+    return 1 / (1 - rate) if rate < 1 else 0.0

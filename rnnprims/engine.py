@@ -1,0 +1,99 @@
+"""What a primitive asks of an engine. Arguments reach an engine only after they were checked."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from rnnprims.call import Call
+from rnnprims.conf import RnnConf
+from rnnprims.layout import WeightsLayout
+from rnnprims.target import Target
+
+__all__: list[str] = []
+
+Array: TypeAlias = Any  # of the engine's own kind
+States: TypeAlias = Sequence[Array]
+
+
+class Trace(NamedTuple):
+    """What a training forward leaves for its backward."""
+
+    workspace: Array
+    seed: int
+    note: tuple[int, ...]  # the engine's own
+
+
+class DataGradients(NamedTuple):
+    """The arrays of a backward data pass. `dstate` may be None for zeros, and `dx` if unwanted."""
+
+    dy: Array
+    dstate: States | None
+    dx: Array | None
+    dstate_out: States
+    dattention: Array | None
+
+
+class Engine(Protocol):
+    """Runs one conf. Creating it compiles all that it needs."""
+
+    def __init__(self, conf: RnnConf) -> None: ...
+
+    @staticmethod
+    def target() -> Target: ...
+
+    @staticmethod
+    def describe(conf: RnnConf) -> list[str]:
+        """Lines on the kernels that it would choose. Compiles nothing."""
+
+    @staticmethod
+    def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, Array]]) -> Array: ...
+
+    @staticmethod
+    def readable(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> Array:
+        """Checks an input, and returns it in C order."""
+
+    @staticmethod
+    def writable(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> Array: ...
+
+    @staticmethod
+    def empty(shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
+
+    def forward(
+        self,
+        call: Call,
+        weights: Array,
+        x: Array,
+        state: States | None,
+        attention: Array | None,
+        y: Array | None,
+        state_out: States,
+        scratchpad: Array | None,
+        workspace: Array | None,
+        seed: int,
+    ) -> Trace | None: ...
+
+    def backward(
+        self,
+        call: Call,
+        weights: Array,
+        x: Array,
+        trace: Trace,
+        data: DataGradients | None,
+        gates: Array | None,
+        gradients: Sequence[Mapping[str, Array]] | None,
+        accumulate: bool,
+        scratchpad: Array | None,
+    ) -> None:
+        """Runs the data pass if there is `data`, and the weights pass if there are `gradients`.
+        `gates` carries the gradient rows from the one to the other when they run apart."""
+
+
+ENGINES = ("cpu",)
+
+
+def engine_class(name: str) -> type[Engine]:
+    """Imports the engine, and with it Numba, only when it is needed."""
+    from rnnprims.cpu.engine import CpuEngine
+
+    return CpuEngine

@@ -1,0 +1,259 @@
+"""The everyday API: a network that owns its weights and takes input of any size."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rnnprims import arrays, options
+from rnnprims.call import Call, describe_call, join_state, split_state
+from rnnprims.cells import Cell, Gru, Lstm, Rnn
+from rnnprims.cells.activations import StandardCell
+from rnnprims.desc import RnnDesc
+from rnnprims.model import Model
+from rnnprims.primitive import Gradients
+from rnnprims.weights import PlainWeights, random_weights, snapshot
+
+__all__: list[str] = []
+
+
+class Network:
+    """Layers of any cell, with their weights. NumPy in, NumPy out; safe to call from any thread.
+
+    The arguments up to `dtype` are those of `RnnDesc`.
+
+    Args:
+        weights: plain weights, which are copied. Random ones by default, drawn from `seed`.
+        initial_state: the state of a call that gives none, with a batch of N or 1.
+        flip_output: reverse y in time within each row's length, as Keras's `go_backwards` does.
+    """
+
+    def __init__(
+        self,
+        cell: Cell,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        direction: str = "l2r",
+        merge: str = "each_layer",
+        bias: bool = True,
+        skip_input: bool = False,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        dtype: Any = "float32",
+        weights: Any = None,
+        seed: int | None = None,
+        initial_state: Any = None,
+        flip_output: bool = False,
+    ) -> None:
+        desc = RnnDesc(
+            cell, input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
+            skip_input=skip_input, batch_first=batch_first, dropout=dropout, dtype=dtype,
+        )  # fmt: skip
+        if seed is not None:
+            seed = options.integer("seed", seed, 0, 2**63 - 1)
+            if weights is not None:
+                raise ValueError("seed: expected None, since weights are given")
+        plain = random_weights(desc, seed) if weights is None else snapshot(weights, desc)
+        self._model = Model(desc, plain)
+        self._dtype = np.dtype(desc.dtype)
+        self._flip_output = options.flag("flip_output", flip_output)
+        self._initial_state = None if initial_state is None else self._own_state(initial_state)
+
+    @property
+    def desc(self) -> RnnDesc:
+        """The network's problem. Its `steps` and `batch` do not limit a call."""
+        return self._model.desc
+
+    @property
+    def weights(self) -> PlainWeights:
+        """The plain weights, read-only. Assigning new ones copies them and packs them anew."""
+        return [dict(cell) for cell in self._model.weights]
+
+    @weights.setter
+    def weights(self, weights: Any) -> None:
+        self._model = self._model.with_weights(snapshot(weights, self.desc))
+
+    @property
+    def initial_state(self) -> Any:
+        """The state of a call that gives none; None stands for zeros."""
+        return self._initial_state and join_state(self._initial_state)
+
+    @property
+    def flip_output(self) -> bool:
+        return self._flip_output
+
+    @property
+    def packed_size(self) -> int:
+        """The bytes of the packed weights that inference reads."""
+        return self._model.packed_size()
+
+    def __call__(
+        self,
+        x: Any,
+        state: Any = None,
+        lengths: Any = None,
+        *,
+        attention: Any = None,
+        batch_sizes: Any = None,
+        return_sequence: bool = True,
+        out: np.ndarray | None = None,
+    ) -> tuple[Any, Any]:
+        """Runs the network, and returns y and the final state.
+
+        Args:
+            x: (T, N, C), or (N, T, C) if `batch_first`, or (T, C) for a single sequence.
+            state: h, or a tuple such as (h, c); each (layers * directions, N, width).
+            lengths: the steps of each row, from 0 to T. y is 0 beyond them.
+            attention: (T, N), for a cell that takes it.
+            batch_sizes: x is packed: `batch_sizes[t]` rows of step t, step after step. So is y.
+            return_sequence: if False, y is not stored, and None is returned in its place.
+            out: an array to hold y.
+        """
+        model = self._model
+        x = arrays.convert("x", x, self._dtype)
+        call, primitive, packed = model.inference(x.shape, lengths, batch_sizes)
+        if state is not None or self._initial_state:
+            state = self._state_of(state, call)
+        if attention is not None:
+            attention = arrays.convert("attention", attention, self._dtype)
+        if out is None and not self._flip_output:
+            result = primitive.run(call, packed, x, state, attention, return_sequence)
+            return result.y, result.state
+
+        direct = out is None or self._check_out(out, call, x, state, attention, return_sequence)
+        into = out if direct and not self._flip_output else None
+        result = primitive.run(call, packed, x, state, attention, return_sequence, into)
+        y = self._flipped(result.y, call)
+        if out is not None and into is None:
+            with np.errstate(over="ignore"):
+                out[...] = y
+        return y if out is None else out, result.state
+
+    def vjp(
+        self,
+        x: Any,
+        state: Any = None,
+        lengths: Any = None,
+        *,
+        attention: Any = None,
+        batch_sizes: Any = None,
+        seed: int | None = None,
+    ) -> tuple[tuple[Any, Any], Callable[..., Gradients]]:
+        """A training forward: returns `(y, state), pullback`. `seed` fixes the dropout masks.
+
+        `pullback(dy, dstate=None)` returns the gradients `.x`, `.state`, `.weights` and
+        `.attention`. It may be called many times, and `dy` may be None for zeros.
+        """
+        x = arrays.convert("x", x, self._dtype).copy()  # the pullback outlives the caller's x
+        call = describe_call(self.desc, x.shape, lengths, batch_sizes)
+        if attention is not None:
+            attention = arrays.convert("attention", attention, self._dtype)
+        state = self._state_of(state, call)
+        forward, backward, packed = self._model.training(call)
+        result = forward.run(call, packed, x, state, attention, seed=seed)
+
+        def pullback(dy: Any, dstate: Any = None) -> Gradients:
+            if dy is not None:
+                dy = arrays.convert("dy", dy, self._dtype)
+                dy = self._flipped(arrays.check("dy", dy, self._dtype, call.y_shape), call)
+            return backward(packed, x, result, dy, self._convert_state("dstate", dstate))
+
+        return (self._flipped(result.y, call), result.state), pullback
+
+    def __repr__(self) -> str:
+        desc = self.desc
+        return (
+            f"{type(self).__name__}({desc.cell!r}, {desc.input_size}, {desc.hidden_size}, "
+            f"num_layers={desc.num_layers}, direction={desc.direction!r}, dtype={desc.dtype!r})"
+        )
+
+    def _convert_state(self, name: str, state: Any) -> Any:
+        if state is None:
+            return None
+        named = split_state(name, state, len(self.desc.cell.states))
+        return join_state([arrays.convert(label, value, self._dtype) for label, value in named])
+
+    def _own_state(self, state: Any) -> list[np.ndarray]:
+        desc, copies = self.desc, []
+        named = split_state("initial_state", state, len(desc.state_sizes))
+        for (label, value), width in zip(named, desc.state_sizes, strict=True):
+            array = arrays.convert(label, value, self._dtype)
+            batch = array.shape[1] if array.ndim == 3 else 1
+            shape = (desc.num_layers * desc.num_directions, batch, width)
+            copies.append(arrays.check(label, array, self._dtype, shape).copy())
+            copies[-1].flags.writeable = False
+        return copies
+
+    def _state_of(self, state: Any, call: Call) -> Any:
+        if state is not None or not self._initial_state:
+            return self._convert_state("state", state)
+        spread = []
+        for initial, shape in zip(self._initial_state, call.state_shapes, strict=True):
+            cells, batch, width = initial.shape
+            if batch not in (1, call.batch):
+                raise ValueError(
+                    f"x: expected the batch of initial_state, {batch}, found {call.batch}"
+                )
+            spread.append(np.broadcast_to(initial, (cells, call.batch, width)).reshape(shape))
+        return join_state(spread)
+
+    def _check_out(
+        self, out: Any, call: Call, x: np.ndarray, state: Any, attention: Any, wanted: bool
+    ) -> bool:
+        """Whether the kernels can write to `out` themselves."""
+        if not wanted:
+            raise ValueError("out: expected None, since return_sequence is False")
+        narrow = isinstance(out, np.ndarray) and out.dtype.name in ("float16", "bfloat16")
+        arrays.check("out", out, out.dtype if narrow else self._dtype, call.y_shape)
+        arrays.check_writable("out", out, contiguous=False)
+        states = () if state is None else split_state("state", state, len(call.state_shapes))
+        arrays.check_apart({"out": out}, {"x": x, "attention": attention, **dict(states)})
+        return not narrow and out.flags.c_contiguous
+
+    def _flipped(self, y: Any, call: Call) -> Any:
+        if not self._flip_output or y is None:
+            return y
+        lengths = np.full(call.batch, call.steps)
+        if call.rows is not None:
+            lengths[call.rows[: call.batch]] = call.rows[call.batch : 2 * call.batch]
+        time, row = np.arange(call.steps)[:, None], np.arange(call.batch)
+        mirrored = np.where(time < lengths, lengths - 1 - time, time)  # (T, N)
+        if call.rows is not None and call.packed:
+            return y[(call.rows[2 * call.batch :][mirrored] + row)[time < lengths]]
+        if y.ndim == 2:
+            return y[mirrored[:, 0]]
+        return y[row[:, None], mirrored.T] if self.desc.batch_first else y[mirrored, row]
+
+
+class _StandardNetwork(Network):
+    """Takes the options of its cell beside those of `Network`."""
+
+    _cell_class: type[StandardCell]
+
+    def __init__(self, input_size: int, hidden_size: int, num_layers: int = 1, **keywords: Any):
+        names = {field.name for field in dataclasses.fields(self._cell_class)}
+        cell = self._cell_class(**{name: keywords.pop(name) for name in names & set(keywords)})
+        super().__init__(cell, input_size, hidden_size, num_layers, **keywords)
+
+
+class RNN(_StandardNetwork):
+    """A vanilla RNN. Takes the keywords of `cells.Rnn` and of `Network`."""
+
+    _cell_class = Rnn
+
+
+class LSTM(_StandardNetwork):
+    """An LSTM. Takes the keywords of `cells.Lstm` and of `Network`."""
+
+    _cell_class = Lstm
+
+
+class GRU(_StandardNetwork):
+    """A GRU, linear before reset by default. Takes the keywords of `cells.Gru` and `Network`."""
+
+    _cell_class = Gru

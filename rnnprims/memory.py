@@ -1,0 +1,46 @@
+"""Host buffers."""
+
+import os
+import threading
+
+import numpy as np
+
+from rnnprims.target import LINE
+
+__all__: list[str] = []
+
+_PHYSICAL_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_KEPT_SCRATCH_BYTES = 64 << 20
+
+
+def require(name: str, nbytes: int) -> None:
+    """Refuses at once what the system would grant and then kill the process for touching."""
+    if nbytes > _PHYSICAL_BYTES:
+        raise MemoryError(
+            f"{name}: needs {nbytes:,} bytes, but this machine has {_PHYSICAL_BYTES:,}"
+        )
+
+
+def aligned_zeros(nbytes: int) -> np.ndarray:
+    """Bytes that start on a cache line."""
+    buffer = np.zeros(nbytes + LINE, np.uint8)
+    start = -buffer.ctypes.data % LINE
+    return buffer[start : start + nbytes]
+
+
+class _Kept(threading.local):
+    buffer = np.empty(0, np.uint8)
+
+
+_kept = _Kept()
+
+
+def scratch(nbytes: int) -> np.ndarray:
+    """At least this many bytes, for one call on this thread. Moderate sizes come from a buffer
+    that the thread keeps, which is already mapped and likely to be cached."""
+    buffer = _kept.buffer
+    if len(buffer) < nbytes:
+        buffer = np.empty(nbytes, np.uint8)
+        if nbytes <= _KEPT_SCRATCH_BYTES:
+            _kept.buffer = buffer
+    return buffer

@@ -1,0 +1,106 @@
+"""A descriptor and its weights, with the primitives and packed copies that calls have needed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rnnprims.call import Call, describe_call, padded_call, with_lengths
+from rnnprims.desc import RnnDesc, with_capacity
+from rnnprims.layout import WeightsLayout, round_up
+from rnnprims.primitive import Backward, Forward
+from rnnprims.primitive_desc import PrimitiveDesc, reorder
+from rnnprims.weights import PackedWeights, PlainWeights
+
+__all__: list[str] = []
+
+_KEPT = 256  # entries in each cache; one that is full starts again
+
+
+def _capacity(size: int) -> int:
+    """`size` rounded up by at most an eighth, so that similar calls share a primitive."""
+    return round_up(size, 1 << max(size.bit_length() - 4, 0))
+
+
+def _remember(cache: dict, key: object, value: Any) -> Any:
+    if len(cache) >= _KEPT:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+class Primitives:
+    """The primitives of one descriptor, for calls of any size. Threads that race make two."""
+
+    def __init__(self, desc: RnnDesc, engine: str = "cpu") -> None:
+        self.desc = desc
+        self.engine = engine
+        self._by_size: dict[tuple[str, int, int], Any] = {}
+        self._layouts: dict[WeightsLayout, WeightsLayout] = {}
+
+    def get(self, prop_kind: str, call: Call) -> Any:
+        key = (prop_kind, _capacity(call.steps), _capacity(call.batch))
+        primitive = self._by_size.get(key)
+        if primitive is None:
+            pd = PrimitiveDesc(with_capacity(self.desc, *key[1:]), prop_kind, self.engine)
+            primitive = (Forward if pd.conf.is_fwd else Backward)(pd)
+            # Sharing one object lets a call check its weights' layout by identity.
+            primitive._layout = self._layouts.setdefault(pd.weights_layout, pd.weights_layout)
+            _remember(self._by_size, key, primitive)
+        return primitive
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Primitives, (self.desc, self.engine)
+
+
+class Model:
+    """Immutable but for its caches, so a call in flight is not disturbed by new weights."""
+
+    def __init__(
+        self, desc: RnnDesc, weights: PlainWeights, primitives: Primitives | None = None
+    ) -> None:
+        self.desc = desc
+        self.weights = weights
+        self._primitives = primitives or Primitives(desc)
+        self._packed: dict[bool, PackedWeights] = {}  # by whether it is for training
+        self._by_shape: dict[tuple[int, ...], tuple[Call, Forward, PackedWeights]] = {}
+
+    def with_weights(self, weights: PlainWeights) -> Model:
+        return Model(self.desc, weights, self._primitives)
+
+    def packed_size(self) -> int:
+        return PrimitiveDesc(self.desc, engine=self._primitives.engine).weights_layout.size
+
+    def _pack_for(self, primitive: Forward) -> PackedWeights:
+        layout = primitive._layout
+        if layout.training not in self._packed:
+            self._packed[layout.training] = reorder(self.weights, layout)
+        return self._packed[layout.training]
+
+    def _prepare(self, call: Call) -> tuple[Call, Forward, PackedWeights]:
+        primitive = self._primitives.get("forward_inference", call)
+        return call, primitive, self._pack_for(primitive)
+
+    def inference(
+        self, shape: tuple[int, ...], lengths: Any = None, batch_sizes: Any = None
+    ) -> tuple[Call, Forward, PackedWeights]:
+        """All that a call with an x of this shape needs."""
+        if batch_sizes is not None:
+            return self._prepare(describe_call(self.desc, shape, lengths, batch_sizes))
+        prepared = self._by_shape.get(shape) or _remember(
+            self._by_shape, shape, self._prepare(padded_call(self.desc, shape))
+        )
+        return prepared if lengths is None else (with_lengths(prepared[0], lengths), *prepared[1:])
+
+    def training(self, call: Call) -> tuple[Forward, Backward, PackedWeights]:
+        forward = self._primitives.get("forward_training", call)
+        return forward, self._primitives.get("backward", call), self._pack_for(forward)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.weights, self._primitives)
+
+
+def _restore(weights: PlainWeights, primitives: Primitives) -> Model:
+    for cell in weights:
+        for array in cell.values():
+            array.flags.writeable = False
+    return Model(primitives.desc, weights, primitives)

@@ -1,0 +1,122 @@
+"""What the conf knows of the machine: vector width, tiles, cache sizes and cores, as data."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rnnprims import options
+
+__all__: list[str] = []
+
+LINE = 64  # bytes in a cache line, and in one row of a weight panel on every CPU
+
+
+@dataclass(frozen=True)
+class Target:
+    """An instruction set and the memory around it.
+
+    `tiles[m - 1]` is how many panels wide the micro-kernel for m rows is. A tile has at least
+    eight accumulators where the registers allow, to cover the latency of two FMA pipes.
+    """
+
+    name: str
+    vector_bytes: int
+    tiles: tuple[int, ...]
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    cores: int = 1
+
+
+INSTRUCTION_SETS = {
+    target.name: target
+    for target in (
+        Target("avx512", 64, (8, 4, 4, 4, 4, 4)),
+        Target("avx2", 32, (4, 2, 2, 1, 1, 1)),
+        Target("neon", 16, (4, 2, 1, 1, 1)),
+        Target("portable", 16, (2, 1)),
+    )
+}
+
+
+def host_target() -> Target:
+    """This machine. RNNPRIMS_ISA picks another set's tiles, which run here, though slower."""
+    name = os.environ.get("RNNPRIMS_ISA") or _best_instruction_set()
+    return _on_this_machine(options.choice("RNNPRIMS_ISA", name, INSTRUCTION_SETS))
+
+
+@functools.cache
+def _on_this_machine(name: str) -> Target:
+    target = INSTRUCTION_SETS[name]
+    caches = _data_caches(Path("/sys/devices/system/cpu/cpu0/cache"))
+    return replace(
+        target,
+        l1_bytes=caches.get(1, target.l1_bytes),
+        l2_bytes=caches.get(2, target.l2_bytes),
+        cores=usable_cores(),
+    )
+
+
+@functools.cache
+def host_cpu() -> tuple[str, str, str]:
+    """LLVM's names for this machine: the triple, the CPU and its features."""
+    import llvmlite.binding as llvm
+
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them
+        features = ""
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def _best_instruction_set() -> str:
+    triple, _, listed = host_cpu()
+    features = set(listed.split(","))
+    if triple.startswith(("aarch64", "arm64")):
+        return "neon"
+    if {"+avx512f", "+avx512bw"} <= features:
+        return "avx512"
+    return "avx2" if {"+avx2", "+fma"} <= features else "portable"
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _data_caches(folder: Path) -> dict[int, int]:
+    """Bytes by level, as far as Linux reports them."""
+    sizes = {}
+    for cache in folder.glob("index*"):
+        level, kilobytes = _read(cache / "level"), _read(cache / "size").removesuffix("K")
+        if _read(cache / "type") != "Instruction" and level.isdigit() and kilobytes.isdigit():
+            sizes[int(level)] = int(kilobytes) << 10
+    return {level: size for level, size in sizes.items() if size}
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores in this process's affinity mask, or its container's CPU quota if that is less."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min([allowed or 1, *_cgroup_quotas(root)]))
+
+
+def _cgroup_quotas(root: Path) -> list[int]:
+    """Whole cores allowed by each control group above this process, in version 2 and 1."""
+    quotas = []
+    entries = [line.split(":", 2) for line in _read(root / "proc/self/cgroup").splitlines()]
+    for path in {"/", *(entry[-1] for entry in entries)}:
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            new, old = root / "sys/fs/cgroup" / folder, root / "sys/fs/cgroup/cpu" / folder
+            for quota in (
+                _read(new / "cpu.max").split(),
+                [_read(old / "cpu.cfs_quota_us"), _read(old / "cpu.cfs_period_us")],
+            ):
+                if len(quota) == 2 and all(map(str.isdigit, quota)) and int(quota[1]):
+                    quotas.append(math.floor(int(quota[0]) / int(quota[1])))
+    return quotas

@@ -1,0 +1,98 @@
+"""Plain and packed weights, as data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rnnprims import arrays, memory
+from rnnprims.desc import RnnDesc
+from rnnprims.layout import Shapes, WeightsLayout, plain_shapes
+
+__all__: list[str] = []
+
+# One dict for each layer and direction, in the states' order. See `RnnDesc.weight_shapes`.
+PlainWeights: TypeAlias = list[dict[str, np.ndarray]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedWeights:
+    """A snapshot of plain weights in a primitive's layout. `reorder` makes one."""
+
+    layout: WeightsLayout
+    _buffer: Any
+
+    def __post_init__(self) -> None:
+        if getattr(self._buffer, "nbytes", None) != self.layout.size:
+            raise ValueError("packed: expected the result of reorder(weights, layout)")
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.size
+
+    def __repr__(self) -> str:
+        return f"PackedWeights({self.layout})"
+
+
+def named_arrays(name: str, weights: object, shapes: Shapes) -> list[list[tuple[str, str, Any]]]:
+    """For each cell, (key, its name in errors, value), once the list and its keys are right."""
+    if not isinstance(weights, Sequence) or not all(isinstance(w, Mapping) for w in weights):
+        raise TypeError(
+            f"{name}: expected a list with a dict for each layer and direction, "
+            f"found {arrays.describe(weights)}"
+        )
+    if len(weights) != len(shapes):
+        raise ValueError(
+            f"{name}: expected {len(shapes)} dict(s), one for each layer and direction, "
+            f"found {len(weights)}"
+        )
+    cells = []
+    for index, (cell, expected) in enumerate(zip(weights, shapes, strict=True)):
+        keys = [key for key, _ in expected]
+        if set(cell) != set(keys):
+            raise ValueError(f"{name}[{index}]: expected the keys {keys}, found {list(cell)}")
+        cells.append([(key, f"{name}[{index}][{key!r}]", cell[key]) for key in keys])
+    return cells
+
+
+def check_weights(name: str, weights: object, shapes: Shapes, dtype: np.dtype) -> PlainWeights:
+    """The same arrays, which must have exactly these shapes and this dtype."""
+    return [
+        {key: arrays.check(label, value, dtype, dict(expected)[key]) for key, label, value in cell}
+        for cell, expected in zip(named_arrays(name, weights, shapes), shapes, strict=True)
+    ]
+
+
+def snapshot(weights: object, desc: RnnDesc) -> PlainWeights:
+    """Read-only copies of any real weights, in the descriptor's dtype."""
+    shapes, dtype = plain_shapes(desc), np.dtype(desc.dtype)
+    _require_memory(shapes, dtype)
+    converted = [
+        {key: arrays.convert(label, value, dtype) for key, label, value in cell}
+        for cell in named_arrays("weights", weights, shapes)
+    ]
+    checked = check_weights("weights", converted, shapes, dtype)
+    return [{key: _frozen(array.copy()) for key, array in cell.items()} for cell in checked]
+
+
+def random_weights(desc: RnnDesc, seed: int | None) -> PlainWeights:
+    """Uniform within 1 / sqrt(H), as in PyTorch."""
+    shapes, dtype = plain_shapes(desc), np.dtype(desc.dtype)
+    _require_memory(shapes, dtype)
+    generator, bound = np.random.default_rng(seed), 1 / math.sqrt(desc.hidden_size)
+    return [
+        {key: _frozen(generator.uniform(-bound, bound, shape).astype(dtype)) for key, shape in cell}
+        for cell in shapes
+    ]
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+def _require_memory(shapes: Shapes, dtype: np.dtype) -> None:
+    count = sum(math.prod(shape) for cell in shapes for _, shape in cell)
+    memory.require("weights", count * dtype.itemsize)
