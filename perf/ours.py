@@ -29,9 +29,14 @@ def direction(shape: Shape) -> str:
     return "bi_concat" if shape.bidirectional else "l2r"
 
 
-def network(problem: Problem) -> Any:
+def cell(shape: Shape) -> rp.cells.Cell:
+    return getattr(rp.cells, shape.cell.capitalize())()
+
+
+def network(problem: Problem, user_cell: rp.cells.Cell | None = None) -> Any:
     shape = problem.shape
-    return getattr(rp, shape.cell.upper())(
+    return rp.Network(
+        user_cell or cell(shape),
         shape.input_size,
         shape.hidden_size,
         shape.layers,
@@ -43,9 +48,9 @@ def network(problem: Problem) -> Any:
 def inference(net: Any, problem: Problem, threads: int) -> Contender:
     state = problem.states[0] if len(problem.states) == 1 else problem.states or None
     call = partial(net, problem.x, state, problem.lengths)
-    return Contender(call, read, partial(setting, threads))
+    return Contender(call, _read, partial(setting, threads))
 
 
-def read(result: Any) -> list[np.ndarray]:
+def _read(result: Any) -> list[np.ndarray]:
     y, state = result
     return [y, *(state if isinstance(state, tuple) else [state])]

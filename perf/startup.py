@@ -90,7 +90,7 @@ def _first_line(arguments: list[str], cache: str) -> tuple[float, str]:
 
 def _scratch(shape: Shape, direction: str) -> Row:
     row: Row = {"shape": shape.name, "direction": direction}
-    cell = getattr(rp.cells, shape.cell.capitalize())()
+    cell = ours.cell(shape)
     sizes = shape.input_size, shape.hidden_size, shape.layers
     for steps in _STEPS:
         desc = rp.RnnDesc(cell, *sizes, direction=direction, steps=steps, batch=shape.batch)

@@ -7,7 +7,6 @@ from types import ModuleType
 
 import numpy as np
 
-import rnnprims as rp
 from perf import compare, ours, peers, report
 from perf.options import Options, progress
 from perf.problem import Problem, draw
@@ -78,18 +77,9 @@ def _streams(
 
 def _lstms(problem: Problem, threads: int) -> dict[str, Contender]:
     shape = problem.shape
-
-    def contender(cell: rp.cells.Cell) -> Contender:
-        sizes = shape.input_size, shape.hidden_size, shape.layers
-        desc = rp.RnnDesc(
-            cell, *sizes, direction=ours.direction(shape), steps=shape.steps, batch=shape.batch
-        )
-        with ours.setting(threads):
-            pd = rp.PrimitiveDesc(desc)
-        packed = rp.reorder(problem.weights, pd.weights_layout)
-        call = partial(rp.Primitive(pd), packed, problem.x, problem.states or None, problem.lengths)
-        return Contender(call, lambda r: [r.y, *r.state], partial(ours.setting, threads))
-
-    user, built_in = contender(UserLstm()), contender(rp.cells.Lstm())
+    user, built_in = (
+        ours.inference(net, problem, threads)
+        for net in (ours.network(problem, UserLstm()), ours.network(problem))
+    )
     check_agreement(f"{shape.name}, against the built-in", user.outputs(), built_in.outputs())
     return {ours.NAME: user, "built-in": built_in}
