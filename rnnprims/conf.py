@@ -214,18 +214,21 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
 
     kept, scratch = "workspace" if training else "scratchpad", "scratchpad"
     states_axes, layers_axes = "layer, dir, step, row, unit", "layer, step, row, unit"
+    rows_axes = "dir, packed row, unit"
     fwd, bwd = int(not backward), int(backward)
     tile_rows = 2 * TILE_ROWS + layout.block
     regions = _place([
         ("ws_gates", kept, gates_shape, item, "layer, dir, packed row, gate row"),
         ("ws_states", kept, h_shape, item, states_axes),
         ("ws_c_states", kept, c_shape, item, states_axes),
-        ("ws_diff_states", scratch, (bwd * n_dir, 3, mb, h_ld + c_ld), item, "dir, slot, row, unit"),
+        ("ws_diff_states", scratch, (bwd * n_dir, 3, mb, h_ld + c_ld), item,
+         "dir, slot, row, unit"),
         ("ws_grid_comp", kept, (outputs, steps, mb, layer_ld), item, layers_axes),
-        ("ws_cell_comp", scratch, (fwd * n_dir, chunk * mb, input_ld), item, "dir, packed row, unit"),
+        ("ws_cell_comp", scratch, (fwd * n_dir, chunk * mb, input_ld), item, rows_axes),
         ("diff_gates", scratch, (bwd * n_dir, steps * mb, diff_gates_ld), item,
          "dir, packed row, gate row"),
-        ("diff_layers", scratch, (bwd * min(n_layer - 1, 2), steps, mb, layer_ld), item, layers_axes),
+        ("diff_layers", scratch, (bwd * min(n_layer - 1, 2), steps, mb, layer_ld), item,
+         layers_axes),
         ("row_index", scratch, (bwd * n_dir, steps * mb, 3), 8, "dir, packed row, (t, row, h)"),
         ("tiles", scratch, (bwd * target.cores, tile_rows, TILE_BYTES), 1, "thread, row, byte"),
     ])  # fmt: skip

@@ -89,7 +89,9 @@ class Model:
         prepared = self._by_shape.get(shape) or _remember(
             self._by_shape, shape, self._prepare(padded_call(self.desc, shape))
         )
-        return prepared if lengths is None else (with_lengths(prepared[0], lengths), *prepared[1:])
+        if lengths is None:
+            return prepared
+        return with_lengths(prepared[0], lengths), prepared[1], prepared[2]
 
     def training(self, call: Call) -> tuple[Forward, Backward, PackedWeights]:
         forward = self._primitives.get("forward_training", call)

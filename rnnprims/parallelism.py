@@ -1,7 +1,10 @@
 """How many threads a call may use."""
 
+import contextlib
 import os
+import threading
 import warnings
+from collections.abc import Iterator
 
 from rnnprims import options
 from rnnprims.target import usable_cores
@@ -22,7 +25,31 @@ def _default() -> int:
     return min(usable_cores(), MAX_THREADS)
 
 
-limit = _default()
+_limit = _default()
+
+
+class _Borrowed(threading.local):
+    threads = 0
+
+
+_borrowed = _Borrowed()
+
+
+def allowance() -> int:
+    """The threads that a call from this thread may use; negative if they are OpenMP's."""
+    return -min(_borrowed.threads, _limit) or _limit
+
+
+@contextlib.contextmanager
+def borrow_openmp(threads: int) -> Iterator[None]:
+    """Within this, calls from this thread use at most `threads` threads, and take them from the
+    process's OpenMP runtime if it has one. Its workers spin between a framework's operators, so
+    workers of our own would have to fight them for the cores."""
+    before, _borrowed.threads = _borrowed.threads, threads
+    try:
+        yield
+    finally:
+        _borrowed.threads = before
 
 
 def set_num_threads(count: int) -> None:
@@ -31,10 +58,10 @@ def set_num_threads(count: int) -> None:
     The default is the number of cores that the affinity mask and the container's quota allow,
     or OMP_NUM_THREADS if that is less.
     """
-    global limit
-    limit = options.integer("count", count, 1, MAX_THREADS)
+    global _limit
+    _limit = options.integer("count", count, 1, MAX_THREADS)
 
 
 def get_num_threads() -> int:
     """The most threads that a CPU call uses."""
-    return limit
+    return _limit

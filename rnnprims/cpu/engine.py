@@ -48,10 +48,10 @@ class CpuEngine:
     def describe(conf: RnnConf) -> list[str]:
         target, block = conf.target, conf.weights_layout.block
         tiles = " ".join(f"{m}x{panels * block}" for m, panels in enumerate(target.tiles, start=1))
-        split = schedule.choose(conf, conf.n_iter, conf.mb, parallelism.limit)
+        split = schedule.choose(conf, conf.n_iter, conf.mb, abs(parallelism.allowance()))
         return [
             f"kernel   {target.name}, {8 * target.vector_bytes}-bit vectors, tiles {tiles}",
-            f"threads  {split.threads} of {parallelism.limit}: {split.directions} direction(s) x "
+            f"threads  {split.threads} of {abs(parallelism.allowance())}: {split.directions} direction(s) x "
             f"{split.groups} group(s) of rows x {split.team_size} share(s) of the units",
         ]
 
@@ -73,7 +73,7 @@ class CpuEngine:
 
     def split(self, call: Call, groups: int = 0) -> np.ndarray:
         """The call's `Split`, as an array."""
-        key = (call.steps, call.batch, parallelism.limit, call.packed, groups)
+        key = (call.steps, call.batch, abs(parallelism.allowance()), call.packed, groups)
         split = self._splits.get(key)
         if split is None:
             if len(self._splits) >= _KEPT_SPLITS:

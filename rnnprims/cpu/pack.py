@@ -155,6 +155,6 @@ def pack(
             if array.itemsize not in axes_strides(name, array.strides)[::2]:
                 array = np.ascontiguousarray(array)
             strides = axes_strides(name, array.strides)
-            n_threads = min(parallelism.limit, 1 + array.nbytes // _BYTES_PER_THREAD)
+            n_threads = min(abs(parallelism.allowance()), 1 + array.nbytes // _BYTES_PER_THREAD)
             waking = array.nbytes > _BYTES_WORTH_WAKING
             _pack.compiled(packer, packed, array, *strides, n_threads, waking)

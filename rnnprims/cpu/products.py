@@ -188,7 +188,7 @@ def _sum_rows(job: Job, cell: Cell, product: Product, first: int, last: int, til
 def _multiply(
     job: Job, cell: Cell, product: Product, first: int, last: int, left: int, right: int, tile: int
 ) -> None:
-    """(lines `first` to `last` of the gradient rows)^T @ (panels `left` to `right` of the source)."""
+    """(lines `first` to `last` of the gradient rows)^T @ (source panels `left` to `right`)."""
     plan, source = at(Plan, job.plan, 0), local(Matrix)
     side, panels = LINE // plan.itemsize, right - left
     size = min(right * LINE, product.width * plan.itemsize) - left * LINE

@@ -91,4 +91,4 @@ def groups_of(split: np.ndarray) -> int:
 def product_threads(conf: RnnConf, rows: int) -> int:
     """For the whole-sequence GEMMs of the backward pass. Each thread needs a tile of scratch."""
     cycles = rows * conf.weights_iter_pack_size // conf.n_layer // LINE
-    return min(parallelism.limit, conf.target.cores, 1 + cycles // (4 * _HAND_OFF))
+    return min(abs(parallelism.allowance()), conf.target.cores, 1 + cycles // (4 * _HAND_OFF))

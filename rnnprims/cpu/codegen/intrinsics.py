@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import typing
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from rnnprims.target import host_cpu
 
 __all__: list[str] = []
 
+_R = typing.TypeVar("_R")
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _IS_X86 = host_cpu()[0].startswith("x86_64")
 _IS_ARM = host_cpu()[0].startswith(("aarch64", "arm64"))
@@ -118,7 +119,7 @@ def _on_words(emit: Any) -> Any:
 
 
 @intrinsic
-def at(context: Any, record: Any, address: Any, index: Any) -> Any:
+def _at(context: Any, record: Any, address: Any, index: Any) -> Any:
     """Element `index` of the array of records at `address`."""
     kind = record.instance_type
 
@@ -130,7 +131,7 @@ def at(context: Any, record: Any, address: Any, index: Any) -> Any:
 
 
 @intrinsic
-def local(context: Any, record: Any) -> Any:
+def _local(context: Any, record: Any) -> Any:
     """An uninitialised record on the stack. It lasts until the calling function returns."""
     kind = record.instance_type
 
@@ -142,8 +143,21 @@ def local(context: Any, record: Any) -> Any:
 
 
 @intrinsic
-def address_of(context: Any, record: Any) -> Any:
+def _address_of(context: Any, record: Any) -> Any:
     return types.int64(record), lambda context, builder, _, args: builder.ptrtoint(args[0], _I64)
+
+
+class _At(typing.Protocol):
+    def __call__(self, record: type[_R], address: int, index: int, /) -> _R: ...
+
+
+class _Local(typing.Protocol):
+    def __call__(self, record: type[_R], /) -> _R: ...
+
+
+at = typing.cast(_At, _at)
+local = typing.cast(_Local, _local)
+address_of = typing.cast(Callable[[Record], int], _address_of)
 
 
 @_on_words

@@ -2,7 +2,7 @@
 
     kernel(a, a_stride, b, panel_bytes, depth, panels, start, start_stride, c, c_stride, ahead)
 
-    c[i, j] = start[i, j] + a[i, 0] b[0, j] + a[i, 1] b[1, j] + ... + a[i, depth - 1] b[depth - 1, j]
+    c[i, j] = start[i, j] + a[i, 0] b[0, j] + a[i, 1] b[1, j] + ...     (`depth` products)
 
 for each of the kernel's rows i, and the columns j of `panels` adjacent panels. Strides are in
 bytes. `start` may be `c`, or one row with stride 0. `depth` may be 0. The terms are added one at
