@@ -31,7 +31,7 @@ class RecordClass(type):
 
     def __init__(cls, *arguments: Any) -> None:
         super().__init__(*arguments)
-        dataclasses.dataclass(kw_only=True)(cls)
+        dataclasses.dataclass(kw_only=True)(typing.cast(Any, cls))
 
 
 class Record(metaclass=RecordClass):
@@ -49,7 +49,7 @@ def dtype_of(record: type) -> np.dtype:
 
 
 def _words(record: Record) -> list[int]:
-    words = []
+    words: list[int] = []
     for value in vars(record).values():
         words += _words(value) if isinstance(value, Record) else [value]
     return words
