@@ -1,0 +1,174 @@
+"""ONNX's backend interface, for graphs that hold nothing but recurrent nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from rnnprims import options
+from rnnprims.layers import Network
+from rnnprims.onnx.graph import Node, walk
+from rnnprims.onnx.model import Budget, Model, Source, blaming, node_name, operator_name
+from rnnprims.onnx.recurrent import CELLS, WEIGHTS, Operator, floats
+
+__all__: list[str] = []
+
+
+class _Step:
+    """One node. Weights that are stored in the model are packed once."""
+
+    def __init__(self, node: Node, model: Model) -> None:
+        self.label = f"{node.proto.op_type} {node_name(node.proto)!r}"
+        self.outputs = list(node.proto.output)
+        with blaming(self.label):
+            self.operator = Operator(node.proto)
+            values = {name: node.inputs[index] for name, index in self.operator.inputs.items()}
+            self.sources = {name: value.name for name, value in values.items() if value}
+            budget = Budget()
+            self.stored = {
+                name: model.read(value.source, budget)
+                for name, value in values.items()
+                if value and isinstance(value.source, onnx.TensorProto)
+            }
+            fixed = all(name in self.stored for name in WEIGHTS if name in values)
+            self.network = self._build(self.stored) if fixed else None
+
+    def _build(self, tensors: Mapping[str, np.ndarray]) -> Network:
+        return Network(**self.operator.network_arguments(tensors))
+
+    def run(self, values: dict[str, np.ndarray]) -> None:
+        """Adds the node's outputs to `values`, which holds the inputs and earlier outputs."""
+        fed = {name: values[source] for name, source in self.sources.items() if source in values}
+        tensors, network = self.stored | fed, self.network
+        with blaming(self.label):
+            if network is None or any(name in fed for name in WEIGHTS):
+                network = self._build(tensors)
+            results = self._apply(network, tensors)
+        values.update(pair for pair in zip(self.outputs, results, strict=False) if pair[0])
+
+    def _apply(self, network: Network, tensors: Mapping[str, np.ndarray]) -> list[Any]:
+        operator, desc, x = self.operator, network.desc, tensors["X"]
+        if x.ndim != 3 or x.dtype != tensors["W"].dtype:
+            raise ValueError(
+                f"X: expected 3 axes of {tensors['W'].dtype}, found {x.dtype} {x.shape}"
+            )
+        floats("X", x, (*x.shape[:2], desc.input_size))
+        steps, batch, _ = operator.swap_layout(x).shape
+        lengths = tensors.get("sequence_lens")
+        wants_y = any(self.outputs[:1])
+        y, state = network(
+            x.astype(desc.dtype, copy=False),
+            operator.initial_state(tensors, batch, desc.hidden_size),
+            lengths,
+            return_sequence=wants_y,
+        )
+        finals = state if isinstance(state, tuple) else (state,)
+        for final in finals:
+            # As in ONNX Runtime, an empty row ends in zeros and not in its initial state.
+            final[:, np.full(batch, steps == 0) if lengths is None else lengths == 0] = 0
+        if wants_y:
+            y = y.reshape(*x.shape[:2], operator.directions, desc.hidden_size)
+            y = np.ascontiguousarray(y if operator.batch_first else y.swapaxes(1, 2), x.dtype)
+        return [y, *(np.ascontiguousarray(operator.swap_layout(f), x.dtype) for f in finals)]
+
+
+class PreparedModel(base.BackendRep):
+    def __init__(self, model: Model) -> None:
+        graph = model.graph
+        if others := _other_operators(graph):
+            raise ValueError(
+                f"expected only RNN, LSTM and GRU nodes, found {', '.join(others)} "
+                "(rnnprims.from_onnx takes one node out of a larger graph)"
+            )
+        if graph.sparse_initializer:
+            raise ValueError("expected dense initializers, found sparse ones")
+        self._steps = [_Step(node, model) for node in walk(graph)]
+        stored = {tensor.name: tensor for tensor in graph.initializer}
+        self._inputs = [entry.name for entry in graph.input]
+        self._required = [name for name in self._inputs if name not in stored]
+        self._outputs = [entry.name for entry in graph.output]
+        known = {*self._required, *(name for node in graph.node for name in node.output if name)}
+        for name in self._outputs:
+            if name not in known:
+                raise ValueError(f"expected outputs that a node computes, found {name!r}")
+        self._result = base.namedtupledict("Outputs", self._outputs)
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """The graph's outputs, which may be indexed by position or by name.
+
+        Args:
+            inputs: a list with an array for each graph input that has no initializer, or a dict
+                by name, which may also replace initializers that are graph inputs.
+        """
+        _refuse(kwargs)
+        values = {name: np.asarray(value) for name, value in self._by_name(inputs).items()}
+        for step in self._steps:
+            step.run(values)
+        return self._result(*(values[name] for name in self._outputs))
+
+    def _by_name(self, inputs: Any) -> Mapping[str, Any]:
+        if isinstance(inputs, Mapping):
+            if not set(self._required) <= inputs.keys() <= set(self._inputs):
+                raise ValueError(f"inputs: expected {self._required}, found {list(inputs)}")
+            return inputs
+        arrays = [inputs] if isinstance(inputs, np.ndarray) else inputs
+        if not isinstance(arrays, list | tuple):
+            raise TypeError(f"inputs: expected a list or a dict, found {type(inputs).__name__}")
+        if len(arrays) != len(self._required):
+            raise ValueError(f"inputs: expected {self._required}, found {len(arrays)} arrays")
+        return dict(zip(self._required, arrays, strict=True))
+
+
+class Backend(base.Backend):
+    """Runs graphs of RNN, LSTM and GRU nodes: `Backend.prepare(model).run(inputs)`.
+
+    A model is a path, the bytes of a file, or an `onnx.ModelProto`.
+    """
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device == "CPU"
+
+    @classmethod
+    def is_compatible(cls, model: Source, device: str = "CPU", **kwargs: Any) -> bool:
+        return cls.supports_device(device) and not _other_operators(Model(model).graph)
+
+    @classmethod
+    def prepare(cls, model: Source, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+        options.choice("device", device, ["CPU"])
+        _refuse(kwargs)
+        loaded = Model(model)
+        with loaded.blamed():
+            return PreparedModel(loaded)
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Sequence[Any] | None = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        """Runs one node. Its outputs' types and shapes follow from it, without `outputs_info`."""
+        opset = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
+        sources, results = (
+            [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
+            for names in (node.input, node.output)
+        )
+        graph = onnx.helper.make_graph([node], "node", sources, results)
+        model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+
+def _other_operators(graph: onnx.GraphProto) -> list[str]:
+    return sorted({operator_name(node) for node in graph.node} - CELLS.keys())
+
+
+def _refuse(unknown: Mapping[str, Any]) -> None:
+    if unknown:
+        raise TypeError(f"{', '.join(unknown)}: the backend has no such option")

@@ -1,0 +1,168 @@
+"""What the attributes and inputs of an RNN, LSTM or GRU node mean in our terms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto
+
+from rnnprims import conventions, options
+from rnnprims.cells import Activation, Gru, Lstm, Rnn
+from rnnprims.cells.activations import StandardCell
+from rnnprims.onnx.model import FLOAT_TYPES, operator_name
+
+__all__: list[str] = []
+
+CELLS: dict[str, type[StandardCell]] = {"RNN": Rnn, "LSTM": Lstm, "GRU": Gru}
+WEIGHTS = ("W", "R", "B", "P")
+_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_DIRECTIONS = {"forward": "l2r", "reverse": "r2l", "bidirectional": "bi_concat"}
+_ATTRIBUTES = {
+    "activation_alpha": AttributeProto.FLOATS,
+    "activation_beta": AttributeProto.FLOATS,
+    "activations": AttributeProto.STRINGS,
+    "clip": AttributeProto.FLOAT,
+    "direction": AttributeProto.STRING,
+    "hidden_size": AttributeProto.INT,
+    "layout": AttributeProto.INT,
+}
+# operator: (its own attribute, the cell's option that it sets)
+_VARIANTS = {"LSTM": ("input_forget", "coupled"), "GRU": ("linear_before_reset",) * 2}
+
+
+class Operator:
+    """The checked attributes of one recurrent node.
+
+    Attributes:
+        inputs: the position of each input that the node has, by its name in the specification.
+        states: the names of the initial states that the operator can take.
+    """
+
+    def __init__(self, node: onnx.NodeProto) -> None:
+        kind = options.choice("operator", operator_name(node), CELLS)
+        self._cell_type = CELLS[kind]
+        self.states = tuple(f"initial_{name}" for name in self._cell_type.states)
+        self.inputs = _input_positions(node, _INPUTS if kind == "LSTM" else _INPUTS[:6])
+        if len(node.output) > (most := 1 + len(self.states)):
+            raise ValueError(f"expected at most {most} outputs, found {len(node.output)}")
+
+        given = _attributes(node)
+        direction = given.get("direction", "forward")
+        self.direction = _DIRECTIONS[options.choice("direction", direction, _DIRECTIONS)]
+        self.directions = 2 if direction == "bidirectional" else 1
+        self.batch_first = bool(options.integer("layout", given.get("layout", 0), 0, 1))
+        self._hidden_size = given.get("hidden_size")
+        self._options = _activations(given, self._cell_type, self.directions)
+        self._options["clip"] = None if given.get("clip") == math.inf else given.get("clip")
+        if kind in _VARIANTS:
+            attribute, option = _VARIANTS[kind]
+            self._options[option] = bool(given.get(attribute))
+        if "P" in self.inputs:
+            self._options["peephole"] = True
+
+    def network_arguments(self, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """The arguments of `Network`, given those of W, R, B and P that the node has."""
+        cell, directions = self._cell_type(**self._options), self.directions
+        for name in ("W", "R"):
+            if tensors[name].ndim != 3 or not tensors[name].size:
+                raise ValueError(
+                    f"{name}: expected 3 axes, none empty, found {tensors[name].shape}"
+                )
+        width, hidden = tensors["W"].shape[2], tensors["R"].shape[2]
+        if self._hidden_size not in (None, hidden):
+            raise ValueError(f"hidden_size: expected {hidden} as in R, found {self._hidden_size}")
+        rows = len(cell.gates) * hidden
+        shapes = {"W": (rows, width), "R": (rows, hidden), "B": (2 * rows,), "P": (3 * hidden,)}
+        dtype = "float64" if tensors["W"].dtype == np.float64 else "float32"
+        checked = {
+            name: floats(name, tensors[name], (directions, *shapes[name])).astype(dtype, copy=False)
+            for name in WEIGHTS
+            if name in self.inputs
+        }
+        stacked = {"weight_ih": checked["W"], "weight_hh": checked["R"]}
+        if "B" in checked:
+            stacked["bias_ih"], stacked["bias_hh"] = np.split(checked["B"], 2, axis=1)
+        if "P" in checked:
+            stacked["peephole"] = checked["P"]
+        units = [{name: both[d] for name, both in stacked.items()} for d in range(directions)]
+        with np.errstate(all="ignore"):
+            weights = [conventions.ONNX.plain_weights(cell, unit) for unit in units]
+        return {
+            "cell": cell,
+            "input_size": width,
+            "hidden_size": hidden,
+            "direction": self.direction,
+            "bias": "B" in checked,
+            "batch_first": self.batch_first,
+            "dtype": dtype,
+            "weights": weights,
+        }
+
+    def swap_layout(self, state: np.ndarray) -> np.ndarray:
+        """Converts either way between the node's states and our (directions, N, H)."""
+        return state.swapaxes(0, 1) if self.batch_first else state
+
+    def initial_state(self, tensors: Mapping[str, np.ndarray], batch: int, hidden: int) -> Any:
+        """h or (h, c), with zeros for a part that is not in `tensors`; None if none is."""
+        if not any(name in tensors for name in self.states):
+            return None
+        zeros = self.swap_layout(np.zeros((self.directions, batch, hidden)))
+        parts = tuple(
+            self.swap_layout(floats(name, tensors.get(name, zeros), zeros.shape).astype(np.float64))
+            for name in self.states
+        )
+        return parts if len(parts) > 1 else parts[0]
+
+
+def floats(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if array.dtype.name not in FLOAT_TYPES:
+        raise ValueError(f"{name}: expected {' or '.join(FLOAT_TYPES)}, found {array.dtype}")
+    if array.shape != shape:
+        raise ValueError(f"{name}: expected shape {shape}, found {array.shape}")
+    return array
+
+
+def _input_positions(node: onnx.NodeProto, names: tuple[str, ...]) -> dict[str, int]:
+    if len(node.input) > len(names):
+        raise ValueError(f"expected at most {len(names)} inputs, found {len(node.input)}")
+    positions = {names[index]: index for index, value in enumerate(node.input) if value}
+    for name in names[:3]:
+        if name not in positions:
+            raise ValueError(f"{name}: expected an input, found none")
+    return positions
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    types = dict(_ATTRIBUTES)
+    if node.op_type in _VARIANTS:
+        types[_VARIANTS[node.op_type][0]] = AttributeProto.INT
+    values = {}
+    for attribute in node.attribute:
+        expected = types[options.choice("attribute", attribute.name, types)]
+        if attribute.type != expected:
+            wanted, found = map(AttributeProto.AttributeType.Name, (expected, attribute.type))
+            raise ValueError(f"{attribute.name}: expected type {wanted}, found {found}")
+        value = onnx.helper.get_attribute_value(attribute)
+        values[attribute.name] = value.decode() if isinstance(value, bytes) else value
+    return values
+
+
+def _activations(given: Mapping[str, Any], cell: type[StandardCell], directions: int) -> dict:
+    """The cell's `activations` and `reverse_activations`.
+
+    Each name takes the next alpha and beta only if it has such a parameter. A direction that runs
+    out of names repeats its last; a second direction that has none copies the first.
+    """
+    roles = len(cell.default_activations)
+    unused = {key: iter(given.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
+    chosen = []
+    for name in given.get("activations", ())[: roles * directions]:
+        plain = Activation(name.decode())
+        keys = list(unused)[: len(plain.parameters)]
+        chosen.append(Activation(plain.name, *(next(unused[key], None) for key in keys)))
+    sides = {"activations": chosen[:roles], "reverse_activations": chosen[roles:]}
+    return {key: side + side[-1:] * (roles - len(side)) for key, side in sides.items() if side}

@@ -1,0 +1,3 @@
+"""PyTorch's weights and calling conventions. Needs the `torch` extra."""
+
+__all__: list[str] = []
