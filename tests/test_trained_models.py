@@ -1,0 +1,98 @@
+"""The examples' trained models, on real input."""
+
+import io
+import sys
+
+import numpy as np
+import pytest
+
+from rnnprims import reference
+from tests.support import examples, onnx_models
+from tests.support.gold import assert_close
+
+pronounce = examples.load("pronounce")
+voice_activity = examples.load("voice_activity")
+
+# Standard American pronunciations.
+DICTIONARY = {
+    "cat": "K AE1 T",
+    "network": "N EH1 T W ER2 K",
+    "speech": "S P IY1 CH",
+    "thing": "TH IH1 NG",
+    "zoo": "Z UW1",
+}
+
+
+@pytest.fixture(scope="module")
+def pronouncer():
+    return pronounce.Pronouncer()
+
+
+@pytest.fixture(scope="module")
+def detector():
+    return voice_activity.Detector()
+
+
+@pytest.fixture(scope="module")
+def frames():
+    return voice_activity.read_frames(io.BytesIO(voice_activity.sample_file()))
+
+
+def test_words_are_pronounced_as_in_the_dictionary(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["pronounce.py", *DICTIONARY])
+    pronounce.main()
+    assert dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines()) == DICTIONARY
+
+
+def test_both_grus_are_within_1e_5_of_float64(pronouncer):
+    words = [*DICTIONARY, "a", "Floccinaucinihilipilification", "o'clock", "activationist"]
+    encoder, decoder = pronouncer.encoder, pronouncer.decoder
+    x, lengths = pronouncer.embed(words)
+    y, state = encoder(x, lengths=lengths)
+    exact_y, exact_state = reference.forward(encoder.desc, encoder.weights, x, None, lengths)
+    assert_close((y, state), (exact_y, exact_state), 1e-5)
+
+    spoken = [["<s>", *phonemes] for phonemes in pronouncer(words)]
+    lengths = [len(phonemes) for phonemes in spoken]
+    codes = np.zeros((max(lengths), len(words)), int)
+    for row, phonemes in enumerate(spoken):
+        codes[: len(phonemes), row] = [pronounce.PHONEMES.index(name) for name in phonemes]
+    x = pronouncer.arrays["dec_emb"][codes]
+    exact = reference.forward(decoder.desc, decoder.weights, x, exact_state, lengths)
+    assert_close(decoder(x, state, lengths), exact, 1e-5)
+
+
+def test_the_lstm_is_within_1e_5_of_float64(detector, frames):
+    lstm, x = detector.lstm, detector.features(frames)
+    y, (h, c) = lstm(x)
+    exact_y, (exact_h, exact_c) = reference.forward(lstm.desc, lstm.weights, x)
+    assert_close((y, h), (exact_y, exact_h), 1e-5)
+    np.testing.assert_allclose(c, exact_c, rtol=1e-5, atol=1e-5)
+
+
+def test_speech_probabilities_match_onnx_runtime_on_the_whole_model(detector, frames):
+    zeros = np.zeros((1, 1, 128), np.float32)
+    feeds = {"input": frames.copy(), "h": zeros, "c": zeros}
+    expected, *_ = onnx_models.run_in_onnx_runtime(voice_activity.model_file(), feeds)
+    assert_close(detector(frames), expected, 1e-5)
+
+
+def test_the_printed_speech_is_where_the_recordings_labels_put_it(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["voice_activity.py"])
+    voice_activity.main()
+    times = np.arange(0, 30, 0.01)
+    found, labelled = np.zeros((2, len(times)), bool)
+    for words in map(str.split, capsys.readouterr().out.splitlines()[:-1]):
+        found |= (float(words[2]) <= times) & (times < float(words[5]))
+    for words in map(bytes.split, voice_activity.sample_file("sample.rttm").splitlines()):
+        labelled |= (float(words[3]) <= times) & (times < float(words[3]) + float(words[4]))
+    assert (found == labelled).mean() > 0.95
+
+
+@pytest.mark.parametrize("content", [b"", b"not a recording at all"])
+def test_a_bad_recording_is_named(content, tmp_path, monkeypatch, capsys):
+    (tmp_path / "bad.wav").write_bytes(content)
+    monkeypatch.setattr(sys, "argv", ["voice_activity.py", str(tmp_path / "bad.wav")])
+    with pytest.raises(SystemExit):
+        voice_activity.main()
+    assert "bad.wav: " in capsys.readouterr().err
