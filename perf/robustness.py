@@ -68,12 +68,19 @@ def _bars(rows: list[Row], keys: list[str], rival: str, fair_cost: float = 1) ->
     ]
 
 
+def _tried(contender: Contender) -> Contender:
+    """These have no rival to agree with. A first call still compiles them off the clock."""
+    if not all(np.isfinite(array).all() for array in contender.outputs()):
+        raise FloatingPointError("outputs: expected finite values, found others")
+    return contender
+
+
 def _scaling(net: Any, shape: Shape, options: Options) -> list[Row]:
     problems = {name: draw(s) for name, s in _scaled(shape).items()}  # with the same weights
     rows = compare.race_rows(
         shape,
         options,
-        lambda threads: {name: ours.inference(net, p, threads) for name, p in problems.items()},
+        lambda threads: {n: _tried(ours.inference(net, p, threads)) for n, p in problems.items()},
     )
     # Memory starts from input so long that the output alone is far above the resolution.
     step_bytes = 4 * shape.batch * shape.hidden_size
@@ -129,7 +136,7 @@ def _denormals(net: Any, problem: Problem, options: Options) -> list[Row]:
             ],
         }
         return {
-            f"{case}, {data}": contender
+            f"{case}, {data}": _tried(contender)
             for case, pair in cases.items()
             for data, contender in zip(("easy", "hard"), pair, strict=True)
         }
