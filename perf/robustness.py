@@ -46,17 +46,19 @@ def measure(options: Options) -> Report:
         ),
         Table("Time over that of ordinary data", key | show(report.ratio, *cases), denormal),
         Table(
-            f"Beside {2 * report.cores()} busy processes",
-            key | show(report.seconds, ours.NAME) | show(report.ratio, "of 1 thread's"),
+            f"Beside {2 * report.cores()} busy processes; the cost is over one thread's time",
+            key | show(report.seconds, ours.NAME) | show(report.ratio, "cost of threads"),
             loaded,
         ),
     ]
     bars = [
         *_bars(scaling, growth, "linear growth", _FACTOR),
         *_bars(denormal, cases, "ordinary data"),
-        *_bars(loaded, ["of 1 thread's"], "under load"),
+        *_bars(loaded, ["cost of threads"], "1 thread, loaded"),
     ]
-    return Report("Cost in hard cases, against the cost in easy ones", tables, bars, has_mean=False)
+    return Report(
+        "Hard cases: the expected cost over the measured one", tables, bars, has_mean=False
+    )
 
 
 def _bars(rows: list[Row], keys: list[str], rival: str, fair_cost: float = 1) -> list[Bar]:
@@ -163,7 +165,7 @@ def _under_load(net: Any, problem: Problem, options: Options) -> list[Row]:
     with busy_processes(2 * report.cores()):
         alone, *threaded = rows = compare.race_rows(problem.shape, options, enter)
     for row in threaded:
-        row["of 1 thread's"] = row[ours.NAME] / alone[ours.NAME]
+        row["cost of threads"] = row[ours.NAME] / alone[ours.NAME]
     return rows
 
 
