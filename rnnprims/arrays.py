@@ -1,6 +1,6 @@
 """Checks and conversions of array arguments. Each error names the argument."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -71,13 +71,21 @@ def check_bytes(name: str, value: Any, nbytes: int) -> np.ndarray:
     return np.asarray(value).reshape(-1).view(np.uint8)
 
 
-def check_apart(outputs: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+def share_memory(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.may_share_memory(first, second) and np.shares_memory(first, second)
+
+
+def check_apart(
+    outputs: Mapping[str, Any],
+    inputs: Mapping[str, Any],
+    overlap: Callable[[Any, Any], bool] = share_memory,
+) -> None:
     """No output may overlap an input or another output. Entries that are None are passed over."""
     seen = {name: array for name, array in inputs.items() if array is not None}
     for name, array in outputs.items():
         if array is not None:
             for other_name, other in seen.items():
-                if np.may_share_memory(array, other) and np.shares_memory(array, other):
+                if overlap(array, other):
                     raise ValueError(
                         f"{name}: expected memory of its own, found an overlap with {other_name}"
                     )

@@ -6,7 +6,8 @@ The executors have no layout of their own. Field names follow mkl-dnn's `rnn_con
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rnnprims.desc import RnnDesc, programs_of
@@ -180,8 +181,22 @@ def _place(arrays: list[tuple[str, str, tuple[int, ...], int, str]]) -> dict[str
     return regions
 
 
-def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu") -> RnnConf:
-    """A pure function of its arguments."""
+def _end(regions: Mapping[str, Region], space: str) -> int:
+    return max((r.offset + r.size for r in regions.values() if r.space == space), default=0)
+
+
+def with_regions(conf: RnnConf, changed: Mapping[str, Region]) -> RnnConf:
+    """`conf` with these regions replaced or appended, and all offsets worked out anew."""
+    merged = {**conf.regions, **changed}
+    regions = _place([(name, r.space, r.shape, r.itemsize, r.axes) for name, r in merged.items()])
+    workspace, scratchpad = _end(regions, "workspace"), _end(regions, "scratchpad")
+    return replace(conf, regions=regions, workspace_size=workspace, scratchpad_size=scratchpad)
+
+
+def init_conf(
+    desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu", chunk_steps: int = 0
+) -> RnnConf:
+    """A pure function of its arguments. `chunk_steps` overrides what suits a CPU's caches."""
     program = programs_of(desc)[0]
     training, backward = prop_kind != "forward_inference", prop_kind == "backward"
     layout = lay_out_weights(desc, engine, training)
@@ -197,7 +212,7 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
     c_ld = get_good_ld(c_width, item) if c_width else 0
     layer_ld = get_good_ld(desc.output_size if joins else n_dir * desc.state_size, item)
     input_ld = get_good_ld(max(map(desc.layer_input_size, range(min(n_layer, 2)))), item)
-    chunk = _chunk_steps(desc, target, layout, gates_ld * item)
+    chunk = chunk_steps or _chunk_steps(desc, target, layout, gates_ld * item)
 
     if training:
         # Backward reads the sums, the states and the input of every layer at every step.
@@ -232,9 +247,6 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
         ("row_index", scratch, (bwd * n_dir, steps * mb, 3), 8, "dir, packed row, (t, row, h)"),
         ("tiles", scratch, (bwd * target.cores, tile_rows, TILE_BYTES), 1, "thread, row, byte"),
     ])  # fmt: skip
-
-    def end(space: str) -> int:
-        return max((r.offset + r.size for r in regions.values() if r.space == space), default=0)
 
     first = layout.cells[0]
     targets = [layout.parts[stage.target].part for stage in program.stages]
@@ -281,6 +293,6 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
         merge_gemm_iter=backward,
         stack_layers=stack,
         regions=regions,
-        workspace_size=end("workspace"),
-        scratchpad_size=end("scratchpad"),
+        workspace_size=_end(regions, "workspace"),
+        scratchpad_size=_end(regions, "scratchpad"),
     )

@@ -1,18 +1,16 @@
 """What a primitive asks of an engine. Arguments reach an engine only after they were checked."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
-
-import numpy as np
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from rnnprims.call import Call
 from rnnprims.conf import RnnConf
+from rnnprims.desc import RnnDesc
 from rnnprims.layout import WeightsLayout
-from rnnprims.target import Target
+from rnnprims.space import Array, Space, numpy_space
 
 __all__: list[str] = []
 
-Array: TypeAlias = Any  # of the engine's own kind
 States: TypeAlias = Sequence[Array]
 
 
@@ -40,7 +38,12 @@ class Engine(Protocol):
     def __init__(self, conf: RnnConf) -> None: ...
 
     @staticmethod
-    def target() -> Target: ...
+    def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
+        """The conf for this machine. Compiles nothing."""
+
+    @staticmethod
+    def require(name: str, nbytes: int) -> None:
+        """Raises a MemoryError if the engine's memory cannot hold this much."""
 
     @staticmethod
     def describe(conf: RnnConf) -> list[str]:
@@ -48,16 +51,6 @@ class Engine(Protocol):
 
     @staticmethod
     def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, Array]]) -> Array: ...
-
-    @staticmethod
-    def readable(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> Array:
-        """Checks an input, and returns it in C order."""
-
-    @staticmethod
-    def writable(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> Array: ...
-
-    @staticmethod
-    def empty(shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
 
     def forward(
         self,
@@ -89,11 +82,24 @@ class Engine(Protocol):
         `gates` carries the gradient rows from the one to the other when they run apart."""
 
 
-ENGINES = ("cpu",)
+ENGINES = ("cpu", "cuda")
 
 
 def engine_class(name: str) -> type[Engine]:
     """Imports the engine, and with it Numba, only when it is needed."""
+    if name == "cuda":
+        from rnnprims.cuda import load_engine
+
+        return load_engine()
     from rnnprims.cpu.engine import CpuEngine
 
     return CpuEngine
+
+
+def space_picker(name: str) -> Callable[[object], Space]:
+    """The function by which this engine picks a call's space from its x."""
+    if name == "cuda":
+        from rnnprims.cuda import load_engine
+
+        return load_engine().space_of
+    return numpy_space

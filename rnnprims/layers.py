@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from rnnprims.call import Call, describe_call, join_state, split_state
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.cells.activations import StandardCell
 from rnnprims.desc import RnnDesc
-from rnnprims.model import Model
+from rnnprims.engine import ENGINES
+from rnnprims.model import Model, Primitives
 from rnnprims.primitive import Gradients
+from rnnprims.space import Space
 from rnnprims.weights import PlainWeights, random_weights, snapshot
 
 __all__: list[str] = []
@@ -29,6 +32,7 @@ class Network:
         weights: plain weights, which are copied. Random ones by default, drawn from `seed`.
         initial_state: the state of a call that gives none, with a batch of N or 1.
         flip_output: reverse y in time within each row's length, as Keras's `go_backwards` does.
+        engine: "cpu" or "cuda", which also takes and returns PyTorch, CuPy and Numba arrays.
     """
 
     def __init__(
@@ -49,6 +53,7 @@ class Network:
         seed: int | None = None,
         initial_state: Any = None,
         flip_output: bool = False,
+        engine: str = "cpu",
     ) -> None:
         desc = RnnDesc(
             cell, input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
@@ -59,7 +64,9 @@ class Network:
             if weights is not None:
                 raise ValueError("seed: expected None, since weights are given")
         plain = random_weights(desc, seed) if weights is None else snapshot(weights, desc)
-        self._model = Model(desc, plain)
+        self._model = Model(
+            desc, plain, Primitives(desc, options.choice("engine", engine, ENGINES))
+        )
         self._dtype = np.dtype(desc.dtype)
         self._flip_output = options.flag("flip_output", flip_output)
         self._initial_state = None if initial_state is None else self._own_state(initial_state)
@@ -68,6 +75,16 @@ class Network:
     def desc(self) -> RnnDesc:
         """The network's problem. Its `steps` and `batch` do not limit a call."""
         return self._model.desc
+
+    @property
+    def engine(self) -> str:
+        return self._model.engine
+
+    def to(self, engine: str) -> Self:
+        """A new network with the same weights, which runs on "cpu" or "cuda"."""
+        moved = copy.copy(self)
+        moved._model = self._model.on_engine(options.choice("engine", engine, ENGINES))
+        return moved
 
     @property
     def weights(self) -> PlainWeights:
@@ -101,7 +118,7 @@ class Network:
         attention: Any = None,
         batch_sizes: Any = None,
         return_sequence: bool = True,
-        out: np.ndarray | None = None,
+        out: Any = None,
     ) -> tuple[Any, Any]:
         """Runs the network, and returns y and the final state.
 
@@ -115,23 +132,25 @@ class Network:
             out: an array to hold y.
         """
         model = self._model
-        x = arrays.convert("x", x, self._dtype)
+        space = model.space_of(x)
+        x = space.convert("x", x, self._dtype)
         call, primitive, packed = model.inference(x.shape, lengths, batch_sizes)
         if state is not None or self._initial_state:
-            state = self._state_of(state, call)
+            state = self._state_of(space, state, call)
         if attention is not None:
-            attention = arrays.convert("attention", attention, self._dtype)
+            attention = space.convert("attention", attention, self._dtype)
         if out is None and not self._flip_output:
             result = primitive.run(call, packed, x, state, attention, return_sequence)
             return result.y, result.state
 
-        direct = out is None or self._check_out(out, call, x, state, attention, return_sequence)
+        direct = out is None or self._check_out(
+            space, out, call, x, state, attention, return_sequence
+        )
         into = out if direct and not self._flip_output else None
         result = primitive.run(call, packed, x, state, attention, return_sequence, into)
-        y = self._flipped(result.y, call)
+        y = self._flipped(space, result.y, call)
         if out is not None and into is None:
-            with np.errstate(over="ignore"):
-                out[...] = y
+            space.assign(out, y)
         return y if out is None else out, result.state
 
     def vjp(
@@ -149,21 +168,22 @@ class Network:
         `pullback(dy, dstate=None)` returns the gradients `.x`, `.state`, `.weights` and
         `.attention`. It may be called many times, and `dy` may be None for zeros.
         """
-        x = arrays.convert("x", x, self._dtype).copy()  # the pullback outlives the caller's x
-        call = describe_call(self.desc, x.shape, lengths, batch_sizes)
+        space = self._model.space_of(x)
+        x = space.copy(space.convert("x", x, self._dtype))  # the pullback outlives the caller's x
+        call = describe_call(self.desc, tuple(x.shape), lengths, batch_sizes)
         if attention is not None:
-            attention = arrays.convert("attention", attention, self._dtype)
-        state = self._state_of(state, call)
+            attention = space.convert("attention", attention, self._dtype)
+        state = self._state_of(space, state, call)
         forward, backward, packed = self._model.training(call)
         result = forward.run(call, packed, x, state, attention, seed=seed)
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
             if dy is not None:
-                dy = arrays.convert("dy", dy, self._dtype)
-                dy = self._flipped(arrays.check("dy", dy, self._dtype, call.y_shape), call)
-            return backward(packed, x, result, dy, self._convert_state("dstate", dstate))
+                dy = space.convert("dy", dy, self._dtype)
+                dy = self._flipped(space, space.check("dy", dy, self._dtype, call.y_shape), call)
+            return backward(packed, x, result, dy, self._convert_state(space, "dstate", dstate))
 
-        return (self._flipped(result.y, call), result.state), pullback
+        return (self._flipped(space, result.y, call), result.state), pullback
 
     def __repr__(self) -> str:
         desc = self.desc
@@ -172,11 +192,11 @@ class Network:
             f"num_layers={desc.num_layers}, direction={desc.direction!r}, dtype={desc.dtype!r})"
         )
 
-    def _convert_state(self, name: str, state: Any) -> Any:
+    def _convert_state(self, space: Space, name: str, state: Any) -> Any:
         if state is None:
             return None
         named = split_state(name, state, len(self.desc.cell.states))
-        return join_state([arrays.convert(label, value, self._dtype) for label, value in named])
+        return join_state([space.convert(label, value, self._dtype) for label, value in named])
 
     def _own_state(self, state: Any) -> list[np.ndarray]:
         desc, copies = self.desc, []
@@ -189,9 +209,9 @@ class Network:
             copies[-1].flags.writeable = False
         return copies
 
-    def _state_of(self, state: Any, call: Call) -> Any:
+    def _state_of(self, space: Space, state: Any, call: Call) -> Any:
         if state is not None or not self._initial_state:
-            return self._convert_state("state", state)
+            return self._convert_state(space, "state", state)
         spread = []
         for initial, shape in zip(self._initial_state, call.state_shapes, strict=True):
             cells, batch, width = initial.shape
@@ -199,23 +219,22 @@ class Network:
                 raise ValueError(
                     f"x: expected the batch of initial_state, {batch}, found {call.batch}"
                 )
-            spread.append(np.broadcast_to(initial, (cells, call.batch, width)).reshape(shape))
+            values = np.broadcast_to(initial, (cells, call.batch, width)).reshape(shape)
+            spread.append(space.from_numpy(values))
         return join_state(spread)
 
     def _check_out(
-        self, out: Any, call: Call, x: np.ndarray, state: Any, attention: Any, wanted: bool
+        self, space: Space, out: Any, call: Call, x: Any, state: Any, attention: Any, wanted: bool
     ) -> bool:
         """Whether the kernels can write to `out` themselves."""
         if not wanted:
             raise ValueError("out: expected None, since return_sequence is False")
-        narrow = isinstance(out, np.ndarray) and out.dtype.name in ("float16", "bfloat16")
-        arrays.check("out", out, out.dtype if narrow else self._dtype, call.y_shape)
-        arrays.check_writable("out", out, contiguous=False)
+        direct = space.check_out(out, self._dtype, call.y_shape)
         states = () if state is None else split_state("state", state, len(call.state_shapes))
-        arrays.check_apart({"out": out}, {"x": x, "attention": attention, **dict(states)})
-        return not narrow and out.flags.c_contiguous
+        space.check_apart({"out": out}, {"x": x, "attention": attention, **dict(states)})
+        return direct
 
-    def _flipped(self, y: Any, call: Call) -> Any:
+    def _flipped(self, space: Space, y: Any, call: Call) -> Any:
         if not self._flip_output or y is None:
             return y
         lengths = np.full(call.batch, call.steps)
@@ -224,10 +243,12 @@ class Network:
         time, row = np.arange(call.steps)[:, None], np.arange(call.batch)
         mirrored = np.where(time < lengths, lengths - 1 - time, time)  # (T, N)
         if call.rows is not None and call.packed:
-            return y[(call.rows[2 * call.batch :][mirrored] + row)[time < lengths]]
-        if y.ndim == 2:
-            return y[mirrored[:, 0]]
-        return y[row[:, None], mirrored.T] if self.desc.batch_first else y[mirrored, row]
+            order = (call.rows[2 * call.batch :][mirrored] + row)[time < lengths]
+        elif self.desc.batch_first:
+            order = (row * call.steps + mirrored).T
+        else:
+            order = mirrored * call.batch + row
+        return space.permute_rows(y, order.reshape(-1))
 
 
 class _StandardNetwork(Network):

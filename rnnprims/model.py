@@ -6,6 +6,7 @@ from typing import Any
 
 from rnnprims.call import Call, describe_call, padded_call, with_lengths
 from rnnprims.desc import RnnDesc, with_capacity
+from rnnprims.engine import space_picker
 from rnnprims.layout import WeightsLayout, round_up
 from rnnprims.primitive import Backward, Forward
 from rnnprims.primitive_desc import PrimitiveDesc, reorder
@@ -34,6 +35,7 @@ class Primitives:
     def __init__(self, desc: RnnDesc, engine: str = "cpu") -> None:
         self.desc = desc
         self.engine = engine
+        self.space_of = space_picker(engine)
         self._by_size: dict[tuple[str, int, int], Any] = {}
         self._layouts: dict[WeightsLayout, WeightsLayout] = {}
 
@@ -61,14 +63,19 @@ class Model:
         self.desc = desc
         self.weights = weights
         self._primitives = primitives or Primitives(desc)
+        self.engine = self._primitives.engine
+        self.space_of = self._primitives.space_of
         self._packed: dict[bool, PackedWeights] = {}  # by whether it is for training
         self._by_shape: dict[tuple[int, ...], tuple[Call, Forward, PackedWeights]] = {}
 
     def with_weights(self, weights: PlainWeights) -> Model:
         return Model(self.desc, weights, self._primitives)
 
+    def on_engine(self, engine: str) -> Model:
+        return Model(self.desc, self.weights, Primitives(self.desc, engine))
+
     def packed_size(self) -> int:
-        return PrimitiveDesc(self.desc, engine=self._primitives.engine).weights_layout.size
+        return PrimitiveDesc(self.desc, engine=self.engine).weights_layout.size
 
     def _pack_for(self, primitive: Forward) -> PackedWeights:
         layout = primitive._layout

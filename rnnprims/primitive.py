@@ -8,20 +8,20 @@ import secrets
 import sys
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnprims import arrays, memory, options
+from rnnprims import arrays, options
 from rnnprims.call import Call, describe_call, join_state, split_state
 from rnnprims.desc import RnnDesc
-from rnnprims.engine import Array, DataGradients, Trace, engine_class
+from rnnprims.engine import DataGradients, Trace, engine_class, space_picker
 from rnnprims.primitive_desc import PrimitiveDesc
+from rnnprims.space import Array, Space
 from rnnprims.weights import PackedWeights, PlainWeights, check_weights
 
 __all__: list[str] = []
-
-_BYTE = np.dtype(np.uint8)
 
 
 class Record(NamedTuple):
@@ -85,8 +85,10 @@ class Primitive:
         self._dtype = np.dtype(pd.desc.dtype)
         self._has_attention = self._layout.program.find_part("attention") is not None
         self._verbose = os.environ.get("RNNPRIMS_VERBOSE", "0") not in ("", "0")
-        memory.require("pd", pd.scratchpad_size + pd.workspace_size)
-        self._engine = engine_class(pd.engine)(pd.conf)
+        self._space_of = space_picker(pd.engine)
+        engine = engine_class(pd.engine)
+        engine.require("pd", pd.scratchpad_size + pd.workspace_size)
+        self._engine = engine(pd.conf)
 
     @property
     def pd(self) -> PrimitiveDesc:
@@ -114,11 +116,6 @@ class Primitive:
             check(label, value, self._dtype, shape)
             for (label, value), shape in zip(named, call.state_shapes, strict=True)
         ]
-
-    def _buffer(self, name: str, value: Any, nbytes: int) -> Array:
-        if value is None:
-            return None
-        return arrays.check_writable(name, arrays.check_bytes(name, value, nbytes))
 
     def _log(self, call: Call, started: float) -> None:
         pd, conf = self._pd, self._pd.conf
@@ -178,43 +175,44 @@ class Forward(Primitive):
     ) -> Result:
         """The call itself, for callers that have described it and know that it fits."""
         engine, dtype, training = self._engine, self._dtype, self._layout.training
-        weights = self._weights(packed)
+        weights, space = self._weights(packed), self._space_of(x)
         if (size := math.prod(call.y_shape) + math.prod(call.x_shape)) > 1 << 26:
-            memory.require("x", size * dtype.itemsize)
-        x = engine.readable("x", x, dtype, call.x_shape)
-        states = None if state is None else self._states("state", state, call, engine.readable)
+            engine.require("x", size * dtype.itemsize)
+        x = space.readable("x", x, dtype, call.x_shape)
+        states = None if state is None else self._states("state", state, call, space.readable)
         if attention is not None or self._has_attention:
-            attention = self._attention(attention, call)
+            attention = self._attention(attention, call, space)
         if return_sequence is not True and not options.flag("return_sequence", return_sequence):
             if out is not None:
                 raise ValueError("out: expected None, since return_sequence is False")
             y = None
         elif out is None:
-            y = engine.empty(call.y_shape, dtype)
+            y = space.empty(call.y_shape, dtype)
         else:
-            y = engine.writable("out", out, dtype, call.y_shape)
+            y = _writable(space, "out", out, dtype, call.y_shape)
         if state_out is None:
-            finals = [engine.empty(shape, dtype) for shape in call.state_shapes]
+            finals = [space.empty(shape, dtype) for shape in call.state_shapes]
         else:
-            finals = self._states("state_out", state_out, call, engine.writable)
+            finals = self._states("state_out", state_out, call, partial(_writable, space))
         if training:
             seed = secrets.randbits(63) if seed is None else seed
             seed = options.integer("seed", seed, 0, 2**63 - 1)
-            workspace = self._buffer("workspace", workspace, self._pd.workspace_size)
+            if workspace is not None:
+                workspace = space.check_bytes("workspace", workspace, self._pd.workspace_size, True)
         elif seed is not None or workspace is not None:
             name = "workspace" if seed is None else "seed"
             raise ValueError(f"{name}: expected None, since prop_kind is not forward_training")
         if scratchpad is not None:
-            scratchpad = self._buffer("scratchpad", scratchpad, self._pd.scratchpad_size)
+            scratchpad = space.check_bytes("scratchpad", scratchpad, self._pd.scratchpad_size, True)
         if not (out is None and state_out is None and workspace is None and scratchpad is None):
-            arrays.check_apart(
+            space.check_apart(
                 {"out": y, "workspace": workspace, "scratchpad": scratchpad}
                 | {f"state_out[{i}]": final for i, final in enumerate(finals)},
                 {"x": x, "attention": attention}
                 | {f"state[{i}]": initial for i, initial in enumerate(states or ())},
             )
         if training and workspace is None:
-            workspace = engine.empty((self._pd.workspace_size,), _BYTE)
+            workspace = space.empty_bytes(self._pd.workspace_size)
 
         started = time.perf_counter() if self._verbose else 0
         trace = engine.forward(
@@ -225,7 +223,7 @@ class Forward(Primitive):
         record = trace and Record(self._desc, call, trace.seed, trace.note)
         return Result(y if out is None else out, join_state(finals), workspace, record)
 
-    def _attention(self, attention: Array, call: Call) -> Array:
+    def _attention(self, attention: Array, call: Call, space: Space) -> Array:
         if not self._has_attention:
             raise ValueError("attention: expected None, since this cell takes no attention")
         shape = call.attention_shape
@@ -233,7 +231,7 @@ class Forward(Primitive):
             raise ValueError(f"attention: expected an array of shape {shape}, found None")
         if getattr(attention, "shape", None) == (*shape, 1):  # as oneDNN has it
             shape = (*shape, 1)
-        return self._engine.readable("attention", attention, self._dtype, shape)
+        return space.readable("attention", attention, self._dtype, shape)
 
 
 class Backward(Primitive):
@@ -282,20 +280,23 @@ class Backward(Primitive):
         keep_gates: bool = True,
     ) -> Gradients:
         """The call itself, for callers whose options are known to agree."""
-        engine, dtype = self._engine, self._dtype
+        engine, dtype, space = self._engine, self._dtype, self._space_of(x)
         weights, record = self._weights(packed), self._record(result)
         call = record.call
-        workspace = arrays.check_bytes(
-            "result.workspace", result.workspace, self._pd.workspace_size
+        workspace = space.check_bytes(
+            "result.workspace", result.workspace, self._pd.workspace_size, False
         )
-        x = engine.readable("x", x, dtype, call.x_shape)
+        x = space.readable("x", x, dtype, call.x_shape)
         if dy is not None:
-            dy = engine.readable("dy", dy, dtype, call.y_shape)
-        dstates = None if dstate is None else self._states("dstate", dstate, call, engine.readable)
-        scratchpad = self._buffer("scratchpad", scratchpad, self._pd.scratchpad_size)
-        given = {} if out is None else self._given_gradients(out)
+            dy = space.readable("dy", dy, dtype, call.y_shape)
+        dstates = None if dstate is None else self._states("dstate", dstate, call, space.readable)
+        if scratchpad is not None:
+            scratchpad = space.check_bytes("scratchpad", scratchpad, self._pd.scratchpad_size, True)
+        if out is not None:
+            out = check_weights("out", out, self._layout.shapes, dtype, lambda _: space)
+        given = {} if out is None else _by_name(space, out)
         if given or scratchpad is not None:
-            arrays.check_apart(
+            space.check_apart(
                 {"scratchpad": scratchpad} | given,
                 {"x": x, "dy": dy, "result.workspace": workspace}
                 | {f"dstate[{i}]": gradient for i, gradient in enumerate(dstates or ())},
@@ -307,16 +308,16 @@ class Backward(Primitive):
                 raise ValueError("gates: expected the .gates of a data pass over this result")
         else:
             # The weights pass needs the gradient rows, so without `gates` a data pass runs too.
-            data = self._data_gradients(call, dy, dstates, want_dx and wrt != "weights")
+            data = self._data_gradients(space, call, dy, dstates, want_dx and wrt != "weights")
         if wrt != "weights":
             assert data is not None
             gradients.x, gradients.attention = data.dx, data.dattention
             gradients.state = join_state(data.dstate_out)
         if wrt != "data":
-            gradients.weights = self._new_gradients() if out is None else self._gradients(out)
+            gradients.weights = self._new_gradients(space) if out is None else out
         elif keep_gates:
             size = self._desc.num_layers * self._pd.conf.regions["diff_gates"].size
-            gates = gradients.gates = GateGradients(record, engine.empty((size,), _BYTE))
+            gates = gradients.gates = GateGradients(record, space.empty_bytes(size))
 
         started = time.perf_counter() if self._verbose else 0
         engine.backward(
@@ -337,10 +338,12 @@ class Backward(Primitive):
             )
         return result._record
 
-    def _data_gradients(self, call: Call, dy: Array, dstates: Any, want_dx: bool) -> DataGradients:
-        empty, dtype = self._engine.empty, self._dtype
+    def _data_gradients(
+        self, space: Space, call: Call, dy: Array, dstates: Any, want_dx: bool
+    ) -> DataGradients:
+        empty, dtype = space.empty, self._dtype
         if dy is None:
-            dy = np.zeros(call.y_shape, dtype)
+            dy = space.zeros(call.y_shape, dtype)
         return DataGradients(
             dy=dy,
             dstate=dstates,
@@ -349,24 +352,27 @@ class Backward(Primitive):
             dattention=empty(call.attention_shape, dtype) if self._has_attention else None,
         )
 
-    def _new_gradients(self) -> PlainWeights:
+    def _new_gradients(self, space: Space) -> PlainWeights:
         """Matrices lie in memory with the input axis last, which is how the GEMM produces them
         and how PyTorch keeps them."""
 
         def new(name: str, shape: tuple[int, ...]) -> Array:
-            if name not in ("layer", "iter", "projection"):
-                return self._engine.empty(shape, self._dtype)
-            stored = self._engine.empty((*shape[1:], shape[0]), self._dtype)
-            return stored.transpose(len(shape) - 1, *range(len(shape) - 1))
+            is_matrix = name in ("layer", "iter", "projection")
+            return (space.empty_matrix if is_matrix else space.empty)(shape, self._dtype)
 
         return [{name: new(name, shape) for name, shape in cell} for cell in self._layout.shapes]
 
-    def _gradients(self, out: object) -> PlainWeights:
-        return check_weights("out", out, self._layout.shapes, self._dtype)
 
-    def _given_gradients(self, out: object) -> dict[str, Array]:
-        return {
-            (label := f"out[{index}][{name!r}]"): arrays.check_writable(label, array, False)
-            for index, cell in enumerate(self._gradients(out))
-            for name, array in cell.items()
-        }
+def _writable(
+    space: Space, name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]
+) -> Array:
+    return space.check_writable(name, space.check(name, value, dtype, shape))
+
+
+def _by_name(space: Space, out: PlainWeights) -> dict[str, Array]:
+    """Weight gradients that the caller gave, which must be writable, by their names in errors."""
+    return {
+        (label := f"out[{index}][{name!r}]"): space.check_writable(label, array, False)
+        for index, cell in enumerate(out)
+        for name, array in cell.items()
+    }

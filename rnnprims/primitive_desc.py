@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from rnnprims import memory, options
-from rnnprims.conf import PROP_KINDS, RnnConf, init_conf
+from rnnprims import options
+from rnnprims.conf import PROP_KINDS, RnnConf
 from rnnprims.desc import RnnDesc
-from rnnprims.engine import ENGINES, engine_class
+from rnnprims.engine import ENGINES, engine_class, space_picker
 from rnnprims.layout import WeightsLayout
 from rnnprims.weights import PackedWeights, check_weights
 
@@ -20,7 +20,7 @@ class PrimitiveDesc:
     Args:
         desc: the problem.
         prop_kind: "forward_inference", "forward_training" or "backward".
-        engine: where it runs.
+        engine: where it runs, "cpu" or "cuda".
     """
 
     def __init__(
@@ -29,8 +29,8 @@ class PrimitiveDesc:
         if not isinstance(desc, RnnDesc):
             raise TypeError(f"desc: expected an RnnDesc, found {type(desc).__name__}")
         self._prop_kind = options.choice("prop_kind", prop_kind, PROP_KINDS)
-        target = engine_class(options.choice("engine", engine, ENGINES)).target()
-        self._conf = init_conf(desc, target, prop_kind, engine)
+        engine = options.choice("engine", engine, ENGINES)
+        self._conf = engine_class(engine).configure(desc, prop_kind)
 
     @property
     def conf(self) -> RnnConf:
@@ -100,6 +100,7 @@ def reorder(weights: object, layout: WeightsLayout) -> PackedWeights:
     """Packs a snapshot of plain weights for the primitives that have this `weights_layout`."""
     if not isinstance(layout, WeightsLayout):
         raise TypeError(f"layout: expected a pd.weights_layout, found {type(layout).__name__}")
-    plain = check_weights("weights", weights, layout.shapes, np.dtype(layout.dtype))
-    memory.require("weights", layout.size)
-    return PackedWeights(layout, engine_class(layout.engine).pack(layout, plain))
+    engine, space_of = engine_class(layout.engine), space_picker(layout.engine)
+    plain = check_weights("weights", weights, layout.shapes, np.dtype(layout.dtype), space_of)
+    engine.require("weights", layout.size)
+    return PackedWeights(layout, engine.pack(layout, plain))

@@ -1,7 +1,7 @@
 """Plain and packed weights, as data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,6 +10,7 @@ import numpy as np
 from rnnprims import arrays, memory
 from rnnprims.desc import RnnDesc
 from rnnprims.layout import Shapes, WeightsLayout, plain_shapes
+from rnnprims.space import Space, numpy_space
 
 __all__: list[str] = []
 
@@ -57,11 +58,20 @@ def named_arrays(name: str, weights: object, shapes: Shapes) -> list[list[tuple[
     return cells
 
 
-def check_weights(name: str, weights: object, shapes: Shapes, dtype: np.dtype) -> PlainWeights:
-    """The same arrays, which must have exactly these shapes and this dtype."""
+def check_weights(
+    name: str,
+    weights: object,
+    shapes: Shapes,
+    dtype: np.dtype,
+    space_of: Callable[[object], Space] = numpy_space,
+) -> PlainWeights:
+    """The same arrays, which must have exactly these shapes and this dtype, and all belong to
+    the space of the first."""
+    cells = named_arrays(name, weights, shapes)
+    check = space_of(cells[0][0][2]).check
     return [
-        {key: arrays.check(label, value, dtype, dict(expected)[key]) for key, label, value in cell}
-        for cell, expected in zip(named_arrays(name, weights, shapes), shapes, strict=True)
+        {key: check(label, value, dtype, dict(expected)[key]) for key, label, value in cell}
+        for cell, expected in zip(cells, shapes, strict=True)
     ]
 
 

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims import arrays, memory, parallelism
+from rnnprims import memory, parallelism
 from rnnprims.call import Call
-from rnnprims.conf import PAGE, RnnConf
-from rnnprims.cpu import backward, grid, pack, products, schedule
+from rnnprims.conf import PAGE, RnnConf, init_conf
+from rnnprims.cpu import backward, grid, pack, products, schedule, threads
 from rnnprims.cpu.codegen.intrinsics import as_array
 from rnnprims.cpu.plan import Tables
+from rnnprims.desc import RnnDesc
 from rnnprims.engine import DataGradients, States, Trace
 from rnnprims.layout import WeightsLayout, axes_strides
-from rnnprims.target import LINE, Target, host_target
+from rnnprims.target import LINE, host_target
 
 __all__: list[str] = []
 
@@ -41,8 +42,12 @@ class CpuEngine:
         self._splits: dict[tuple[int, ...], np.ndarray] = {}
 
     @staticmethod
-    def target() -> Target:
-        return host_target()
+    def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
+        return init_conf(desc, host_target(), prop_kind)
+
+    @staticmethod
+    def require(name: str, nbytes: int) -> None:
+        memory.require(name, nbytes)
 
     @staticmethod
     def describe(conf: RnnConf) -> list[str]:
@@ -61,21 +66,13 @@ class CpuEngine:
         pack.pack(layout, weights, packed)
         return packed
 
-    @staticmethod
-    def readable(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-        return np.ascontiguousarray(arrays.check(name, value, dtype, shape))
-
-    @staticmethod
-    def writable(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-        return arrays.check_writable(name, arrays.check(name, value, dtype, shape))
-
-    empty = staticmethod(np.empty)
-
     def split(self, call: Call, groups: int = 0) -> np.ndarray:
         """The call's `Split`, as an array."""
-        key = (call.steps, call.batch, abs(parallelism.allowance()), call.packed, groups)
+        key = (call.steps, call.batch, parallelism.allowance(), call.packed, groups)
         split = self._splits.get(key)
         if split is None:
+            if parallelism.allowance() < 0:
+                threads.find_openmp()
             if len(self._splits) >= _KEPT_SPLITS:
                 self._splits.clear()
             split = self._splits[key] = as_array([schedule.choose(self._conf, *key)])
