@@ -180,7 +180,9 @@ def backward(
     """`diff_gates`, if given, keeps the gradient rows of all layers between two calls."""
     plan, split, job = at(Plan, plan_address, 0), at(Split, split_address, 0), local(Job)
     n_threads = open_job(job, plan_address, split_address, weights, scratch, rows)
-    shared = n_threads > 1 or threads.reserve(plan.pool, product_threads, split.worth_waking)
+    shared = n_threads > 1 or threads.reserve(
+        plan.pool, product_threads, split.worth_waking, split.borrow
+    )
     job.threads = product_threads if shared else 1
     job.workspace, job.attention, job.seed = workspace, diff_attention, seed
     job.h_in, job.c_in, job.h_out, job.c_out = dh_in, dc_in, dh_out, dc_out

@@ -191,7 +191,7 @@ def open_job(job: Job, plan: int, split_address: int, weights: int, scratch: int
     job.order, job.lengths = rows, rows + 8 * split.batch
     job.first_rows = rows + 16 * split.batch if split.packed else 0
     job.groups, job.team_size = split.groups, split.team_size
-    if threads.reserve(at(Plan, plan, 0).pool, split.threads, split.worth_waking):
+    if threads.reserve(at(Plan, plan, 0).pool, split.threads, split.worth_waking, split.borrow):
         return split.threads
     job.team_size = 1
     if not at(Plan, plan, 0).training:  # there the groups shape the workspace

@@ -8,18 +8,20 @@ kernels, whose addresses the plan holds, so one compilation serves every cell, d
     @entry     called from Python, without the GIL
 """
 
+import functools
 import inspect
 import pickle
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, TypeVar
 
-from numba import types
-from numba.core import serialize
+from numba import njit, types
+from numba.core import cgutils, serialize
 from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import CompileResult, Flags, compile_extra
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import CPUDispatcher
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 from rnnprims.cpu import cache
 from rnnprims.cpu.codegen.intrinsics import ADDRESS
@@ -31,24 +33,53 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # As an entry's argument: an array (its first byte), an address, or None for 0.
 Address = Any
 
-_OPTIONS = {"nopython": True, "_nrt": False, "error_model": "numpy", "boundscheck": False}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "boundscheck": False}
+_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
-class _Helper(CPUDispatcher):
-    def get_call_template(self, args: tuple, kws: dict) -> Any:
-        # Numba would otherwise compile a function again for each constant that is passed to it.
-        plain = (types.int64 if kind is ADDRESS else types.unliteral(kind) for kind in args)
-        return super().get_call_template(tuple(plain), kws)
+class _IrOnly(JITCodeLibrary):
+    """Code that will only ever be linked into other code.
+
+    Numba optimises and assembles each function together with all that it calls, so a helper five
+    calls deep would be compiled six times. This leaves both to the entry or task at the top.
+    """
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
 
 
-def _dispatcher(function: Callable[..., Any], **options: bool) -> CPUDispatcher:
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return _Helper(function, targetoptions=_OPTIONS | wrappers | options)
+@functools.cache
+def _lower(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> CompileResult:
+    flags = cpu_target.options.parse_as_flags(Flags(), _OPTIONS | _NO_WRAPPERS | {"nopython": True})
+    flags.no_compile = True
+    typing, target = cpu_target.typing_context, cpu_target.target_context
+    library = _IrOnly(target.codegen(), function.__qualname__)
+    return compile_extra(typing, target, function, arguments, None, flags, {}, library)
 
 
 def helper(function: Function) -> Function:
-    """`@njit`, less the wrappers and the reference counting that take most of its time."""
-    return _dispatcher(function)
+    """`@njit`, less the parts that make a deep tree of small functions slow to compile."""
+
+    def typer(context: Any, *given: types.Type) -> Any:
+        plain = tuple(types.int64 if kind is ADDRESS else types.unliteral(kind) for kind in given)
+        lowered = _lower(function, plain)
+
+        def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            context.add_linking_libs([lowered.library])
+            values = cgutils.unpack_tuple(builder, args[0], len(given))
+            values = [context.cast(builder, *cast) for cast in zip(values, given, plain, strict=True)]
+            return context.call_internal(builder, lowered.fndesc, lowered.signature, values)
+
+        return lowered.signature.return_type(types.StarArgTuple.from_types(given)), codegen
+
+    typer.__name__, typer.__doc__ = function.__name__, function.__doc__
+    return intrinsic(typer)
 
 
 class _DiskCache(NullCache):
@@ -71,14 +102,14 @@ def _compile(function: Callable[..., Any], **options: bool) -> CompileResult:
     del parameters["return"]
     signature = tuple(ADDRESS if kind is Address else types.int64 for kind in parameters.values())
     with global_compiler_lock:
-        dispatcher = _dispatcher(function, **options)
+        dispatcher = njit(**_NO_WRAPPERS | _OPTIONS | options)(function)
         dispatcher._cache = _DiskCache(function)
         dispatcher.compile(signature)
         _keep_alive.append(dispatcher)
         return dispatcher.overloads[signature]
 
 
-_keep_alive: list[CPUDispatcher] = []
+_keep_alive: list[object] = []
 
 
 class task:
@@ -87,7 +118,7 @@ class task:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
-    @cached_property
+    @functools.cached_property
     def address(self) -> int:
         compiled = _compile(self.function, no_cfunc_wrapper=False)
         return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name)
@@ -103,6 +134,6 @@ class entry:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
-    @cached_property
+    @functools.cached_property
     def compiled(self) -> Callable[..., Any]:
         return _compile(self.function, no_cpython_wrapper=False, nogil=True).entry_point

@@ -111,11 +111,12 @@ def _pack(
     unit_stride: int,
     n_threads: int,
     worth_waking: int,
+    borrow: int,
 ) -> None:
     packer, job = at(_Packer, packer_address, 0), local(_Job)
     job.packer, job.packed, job.source = packer_address, packed, source
     job.k_stride, job.gate_stride, job.unit_stride = k_stride, gate_stride, unit_stride
-    shared = threads.reserve(packer.pool, n_threads, worth_waking)
+    shared = threads.reserve(packer.pool, n_threads, worth_waking, borrow)
     threads.run(packer.pool, n_threads if shared else 1, packer.task, address_of(job))
     if shared:
         threads.release(packer.pool)
@@ -149,12 +150,15 @@ def pack(
     layout: WeightsLayout, weights: Sequence[Mapping[str, np.ndarray]], packed: np.ndarray
 ) -> None:
     """Fills `packed`, whose padding must be zero. `weights` have the layout's shapes and dtype."""
+    allowance = parallelism.allowance()
+    if allowance < 0:
+        threads.find_openmp()
     for tables, plain in zip(_packers(layout), weights, strict=True):
         for name, (packer, _) in tables.items():
             array = plain[name]
             if array.itemsize not in axes_strides(name, array.strides)[::2]:
                 array = np.ascontiguousarray(array)
             strides = axes_strides(name, array.strides)
-            n_threads = min(abs(parallelism.allowance()), 1 + array.nbytes // _BYTES_PER_THREAD)
+            n_threads = min(abs(allowance), 1 + array.nbytes // _BYTES_PER_THREAD)
             waking = array.nbytes > _BYTES_WORTH_WAKING
-            _pack.compiled(packer, packed, array, *strides, n_threads, waking)
+            _pack.compiled(packer, packed, array, *strides, n_threads, waking, allowance < 0)

@@ -157,6 +157,7 @@ class Split(Record):
     team_size: int
     threads: int
     worth_waking: int
+    borrow: int  # take the threads from OpenMP
 
 
 class Sequence(Record):

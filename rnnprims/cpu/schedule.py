@@ -50,9 +50,10 @@ def _lane_cycles(conf: RnnConf, steps: int, rows: int, team: int) -> float:
 
 
 def choose(
-    conf: RnnConf, steps: int, batch: int, threads: int, packed: bool = False, groups: int = 0
+    conf: RnnConf, steps: int, batch: int, allowance: int, packed: bool = False, groups: int = 0
 ) -> Split:
-    """The fastest split among at most `threads` threads. `groups`, if given, is fixed."""
+    """The fastest split within a `parallelism.allowance`. `groups`, if given, is fixed."""
+    threads = abs(allowance)
     # Forward, the second direction of a sum adds to what the first one wrote.
     side_by_side = 1 if conf.exec_dir == "bi_sum" and conf.is_fwd else conf.n_dir
     costs = {}
@@ -81,6 +82,7 @@ def choose(
         team_size=team,
         threads=used if used <= threads else 1,
         worth_waking=cycles > _WAKE,
+        borrow=allowance < 0,
     )
 
 

@@ -6,8 +6,11 @@ for work that was begun. Workers are native threads that never take the GIL. The
 wanted, spin briefly after a task, and then sleep on a lock.
 """
 
+import contextlib
 import ctypes
+import functools
 import os
+import sys
 import time
 
 from rnnprims.cpu.codegen.intrinsics import (
@@ -42,7 +45,9 @@ _OWNER = 0  # _Owner
 _OFFER = SPACING  # _Offer
 _INSIDE = 2 * SPACING  # workers that are running the task, or about to
 _SEATS = 3 * SPACING  # a _Seat for each worker
-_COUNTERS = _SEATS + MAX_THREADS * SPACING  # for the task's own use
+_CPUS = _SEATS + MAX_THREADS * SPACING  # a cpu_set_t, for the owner's use
+_OPENMP = _CPUS + SPACING  # _OpenMp
+_COUNTERS = _OPENMP + SPACING  # for the task's own use
 COUNTERS_PER_THREAD = 3
 _POOL_BYTES = _COUNTERS + COUNTERS_PER_THREAD * MAX_THREADS * SPACING
 
@@ -52,12 +57,16 @@ _new_lock = c_function("PyThread_allocate_lock")
 _acquire = c_function("PyThread_acquire_lock", returns_int=True)
 _release = c_function("PyThread_release_lock")
 _start_thread = c_function("PyThread_start_new_thread")
+_current_cpu = c_function("sched_getcpu", returns_int=True)
+_get_affinity = c_function("sched_getaffinity", returns_int=True)
+_set_affinity = c_function("pthread_setaffinity_np", returns_int=True)
 _MONOTONIC = time.CLOCK_MONOTONIC
 
 
 class Pool(Record):
     memory: int
     worker_main: int
+    openmp_main: int
 
 
 class _Owner(Record):
@@ -65,6 +74,7 @@ class _Owner(Record):
     ticket: int
     workers: int  # started so far
     last_finish_ns: int
+    borrowed: int  # this call runs on OpenMP's threads
 
 
 class _Offer(Record):
@@ -79,6 +89,12 @@ class _Seat(Record):
     lock: int
     memory: int
     index: int
+    thread: int  # its pthread_t
+
+
+class _OpenMp(Record):
+    parallel: int  # GOMP_parallel, or 0 if there is no runtime to borrow from
+    thread_number: int  # omp_get_thread_num
 
 
 class _Timespec(Record):
@@ -126,6 +142,32 @@ def _worker_main(seat_address: int) -> None:
             deadline = now_ns() + _SPIN_NS
 
 
+@task
+def _openmp_main(memory: int) -> None:
+    offer, mode = at(_Offer, memory + _OFFER, 0), swap_float_mode(KERNEL_FLOAT_MODE)
+    thread = call(at(_OpenMp, memory + _OPENMP, 0).thread_number) & 0xFFFFFFFF
+    call(offer.function, offer.argument, thread, memory + _COUNTERS)
+    swap_float_mode(mode)
+
+
+@helper
+def _keep_away(pool: Pool, thread: int) -> None:
+    """Lets a worker run wherever the caller may, except on the caller's core.
+
+    A virtual machine's idle cores look unavailable to Linux, which then wakes the worker on the
+    core of its waker and leaves the two to share it for hundreds of milliseconds.
+    """
+    cpus, here = pool.memory + _CPUS, _current_cpu()
+    if 0 <= here < 8 * SPACING and _get_affinity(0, SPACING, cpus) == 0:
+        mask = cpus + here // 64 * 8
+        atomic_store(mask, atomic_load(mask) & ~(1 << here % 64))
+        _set_affinity(thread, SPACING, cpus)  # which refuses an empty set
+
+
+if sys.platform != "linux":
+    _keep_away = helper(lambda pool, thread: None)
+
+
 @helper
 def _wake(pool: Pool, threads: int) -> None:
     owner = at(_Owner, pool.memory + _OWNER, 0)
@@ -138,10 +180,13 @@ def _wake(pool: Pool, threads: int) -> None:
             if seat.lock == 0:
                 return
             _acquire(seat.lock, 0)
-            if _start_thread(pool.worker_main, address) == -1:
+            seat.thread = _start_thread(pool.worker_main, address)
+            if seat.thread == -1:
                 return
             owner.workers = index
+            _keep_away(pool, seat.thread)
         elif atomic_load(address) and atomic_swap(address, 0):
+            _keep_away(pool, seat.thread)
             _release(seat.lock)
 
 
@@ -154,7 +199,7 @@ def _all_awake(pool: Pool, threads: int) -> bool:
 
 
 @helper
-def reserve(pool: Pool, threads: int, worth_waking: int) -> bool:
+def reserve(pool: Pool, threads: int, worth_waking: int, borrow: int) -> bool:
     """Tries to get the pool for a call. If it does, `release` must follow.
 
     A call too short to wait for sleeping workers gets only those that are awake. But one that
@@ -162,9 +207,11 @@ def reserve(pool: Pool, threads: int, worth_waking: int) -> bool:
     """
     if threads == 1 or not atomic_replace(pool.memory + _OWNER, 0, 1):
         return False
-    if worth_waking or _all_awake(pool, threads):
+    owner = at(_Owner, pool.memory + _OWNER, 0)
+    owner.borrowed = borrow and at(_OpenMp, pool.memory + _OPENMP, 0).parallel
+    if owner.borrowed or worth_waking or _all_awake(pool, threads):
         return True
-    if now_ns() - at(_Owner, pool.memory + _OWNER, 0).last_finish_ns < _SPIN_NS // 4:
+    if now_ns() - owner.last_finish_ns < _SPIN_NS // 4:
         _wake(pool, threads)
     release(pool)
     return False
@@ -192,14 +239,17 @@ def run(pool: Pool, threads: int, function: int, argument: int) -> None:
         for counter in range(COUNTERS_PER_THREAD * threads):
             zero_bytes(pool.memory + _COUNTERS + counter * SPACING, 8)
         offer.threads, offer.function, offer.argument = threads, function, argument
-        owner.ticket += 1
-        atomic_store(address_of(offer), owner.ticket)
-        _wake(pool, threads)
-        call(function, argument, 0, pool.memory + _COUNTERS)
-        atomic_swap(address_of(offer), 0)
-        spins = 0
-        while atomic_load(pool.memory + _INSIDE):
-            spins = relax(spins)
+        if owner.borrowed:
+            call(owner.borrowed, pool.openmp_main, pool.memory, threads, 0)
+        else:
+            owner.ticket += 1
+            atomic_store(address_of(offer), owner.ticket)
+            _wake(pool, threads)
+            call(function, argument, 0, pool.memory + _COUNTERS)
+            atomic_swap(address_of(offer), 0)
+            spins = 0
+            while atomic_load(pool.memory + _INSIDE):
+                spins = relax(spins)
     swap_float_mode(mode)
 
 
@@ -223,4 +273,16 @@ _MEMORY = _allocate_pool()
 
 
 def the_pool() -> Pool:
-    return Pool(memory=_MEMORY, worker_main=_worker_main.address)
+    return Pool(memory=_MEMORY, worker_main=_worker_main.address, openmp_main=_openmp_main.address)
+
+
+@functools.cache  # so a forked child, in which GNU OpenMP would hang, does not find it again
+def find_openmp() -> None:
+    """Lets calls borrow from the OpenMP runtime that this process has loaded, if there is one."""
+    for name in ("libgomp.so.1", "libiomp5.so", "libomp.so", None):
+        with contextlib.suppress(OSError, AttributeError):
+            runtime = ctypes.CDLL(name, os.RTLD_NOLOAD)
+            functions = (ctypes.c_void_p * 2).from_address(_MEMORY + _OPENMP)
+            functions[1] = ctypes.cast(runtime.omp_get_thread_num, ctypes.c_void_p)
+            functions[0] = ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p)
+            return

@@ -167,10 +167,10 @@ def word(builder: ir.IRBuilder, table: ir.Value, index: ir.Value) -> ir.Value:
 
 
 @_on_words
-def call(builder: ir.IRBuilder, function: ir.Value, *args: ir.Value) -> None:
-    """Calls the C function at this address."""
-    signature = ir.FunctionType(ir.VoidType(), [_I64] * len(args))
-    builder.call(builder.inttoptr(function, signature.as_pointer()), args)
+def call(builder: ir.IRBuilder, function: ir.Value, *args: ir.Value) -> ir.Value:
+    """Calls the C function at this address. If that returns nothing, the result is garbage."""
+    signature = ir.FunctionType(_I64, [_I64] * len(args))
+    return builder.call(builder.inttoptr(function, signature.as_pointer()), args)
 
 
 @_on_words
