@@ -1,0 +1,3 @@
+"""The command-line driver."""
+
+__all__: list[str] = []

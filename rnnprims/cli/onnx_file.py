@@ -1,0 +1,55 @@
+"""Lists the recurrent nodes of an ONNX file, or runs one on the array in a .npy file."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from rnnprims import arrays
+from rnnprims.cli.speed import forward_operations, speed_line
+from rnnprims.importers import from_onnx
+from rnnprims.onnx import recurrent_nodes
+
+__all__: list[str] = []
+
+
+def list_nodes(model: Path) -> None:
+    nodes = recurrent_nodes(model)
+    if not nodes:
+        raise ValueError(f"{model}: expected an RNN, LSTM or GRU node, found none")
+    for position, node in enumerate(nodes):
+        print(f"{position}: {node}")
+
+
+def run_node(
+    model: Path, node: str | None, source: Path, target: Path | None, seconds: float
+) -> None:
+    """`node` is a name or a position. y goes to `target`, if there is one."""
+    network = from_onnx(model, _name_or_position(model, node))
+    x = arrays.convert(str(source), _read_array(source), np.dtype(network.desc.dtype))
+    print(f"network  {network}", flush=True)
+    try:
+        y, _ = network(x)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from error
+    print(f"output   {y.dtype} {y.shape}, from {x.shape}")
+    if target is not None:
+        with target.open("wb") as file:  # given a path, NumPy would add a suffix
+            np.save(file, y)
+        print(f"saved    {target}")
+    operations = forward_operations(network.desc, math.prod(x.shape[:-1]))
+    print(speed_line(lambda: network(x), operations, seconds))
+
+
+def _name_or_position(model: Path, node: str | None) -> str | int | None:
+    """Exporters also use numbers as names. A number is a position wherever it can be one."""
+    positions = map(str, range(len(recurrent_nodes(model))))
+    return int(node) if node is not None and node in positions else node
+
+
+def _read_array(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except Exception as error:  # a damaged header can raise whatever Python's parser does
+            raise ValueError(f"{path}: expected an array in .npy format: {error}") from error

@@ -1,0 +1,38 @@
+"""Times a call, and words the result."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+from rnnprims.desc import RnnDesc
+
+__all__: list[str] = []
+
+_MOST_CALLS = 100_000
+
+
+def forward_operations(desc: RnnDesc, rows: int) -> int:
+    """The multiplications and additions in the GEMMs of a forward pass over T * N rows."""
+    weights = sum(
+        math.prod(shape)
+        for layer in range(desc.num_layers)
+        for name, shape in desc.weight_shapes(layer).items()
+        if name in ("layer", "iter", "projection")
+    )
+    return 2 * rows * weights * desc.num_directions
+
+
+def speed_line(call: Callable[[], object], operations: int, seconds: float) -> str:
+    """Repeats a call that has already run once, for about this long."""
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while not times or (time.perf_counter() < deadline and len(times) < _MOST_CALLS):
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    median = statistics.median(times)
+    return (
+        f"speed    {1e3 * median:.4g} ms, {operations / median / 1e9:.3g} GFLOP/s "
+        f"(median of {len(times):,} call(s); fastest {1e3 * min(times):.4g} ms)"
+    )

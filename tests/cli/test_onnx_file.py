@@ -1,0 +1,99 @@
+"""The driver on ONNX files."""
+
+import io
+import random
+import sys
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import rnnprims.cli
+from tests.support import onnx_models
+
+
+@pytest.fixture(autouse=True)
+def expected(tmp_path, monkeypatch):
+    """Writes two.onnx, with an LSTM and a GRU, and x.npy. Returns ONNX Runtime's y for each."""
+    monkeypatch.chdir(tmp_path)
+    rng, nodes, stored = np.random.default_rng(0), [], {}
+    for operator, name in (("LSTM", "encoder"), ("GRU", "77")):
+        tensors = onnx_models.random_tensors(operator, rng)
+        weights = {f"{name}.{key}": tensors[key] for key in "WRB"}
+        nodes.append(
+            helper.make_node(operator, ["X", *weights], [f"{name}.Y"], name, hidden_size=5)
+        )
+        stored |= weights
+    fed = {"X": tensors["X"]}
+    model = onnx_models.make_model(nodes, fed, stored, ["encoder.Y", "77.Y"])
+    (tmp_path / "two.onnx").write_bytes(model.SerializeToString())
+    np.save("x.npy", fed["X"].astype(np.float64))
+    return [y[:, 0] for y in onnx_models.run_in_onnx_runtime(model, fed)]
+
+
+def test_it_lists_the_recurrent_nodes(driver):
+    assert driver("two.onnx") == (0, "0: LSTM 'encoder'\n1: GRU '77'\n", [])
+
+
+@pytest.mark.parametrize(("node", "position"), [("encoder", 0), ("1", 1), ("77", 1)])
+def test_it_runs_a_node_saves_its_output_and_times_it(driver, expected, node, position):
+    status, output, errors = driver(
+        "two.onnx", "--node", node, "--input", "x.npy", "--output", "y", "--seconds", 0
+    )
+    assert (status, errors) == (0, [])
+    assert "float32 (3, 2, 5)" in output
+    assert " ms, " in output
+    np.testing.assert_allclose(np.load("y"), expected[position], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.onnx", "absent.onnx"),
+        ("x.npy", "x.npy: expected an ONNX model"),
+        ("two.onnx --input x.npy", "0: LSTM 'encoder'; 1: GRU '77'"),
+        ("two.onnx --input x.npy --node 2", "found '2'"),
+        ("two.onnx --node 0", "--node"),
+        ("two.onnx --node 0 --input x.npy --cell gru", "--cell"),
+        ("two.onnx --node 0 --input absent.npy", "absent.npy"),
+        ("two.onnx --node 0 --input two.onnx", "two.onnx: expected an array in .npy format"),
+        ("two.onnx --node 0 --input x.npy --output absent/y.npy", "absent/y.npy"),
+    ],
+)
+def test_bad_files_and_options_give_one_line(refusal, arguments, message):
+    assert message in refusal(*arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (np.ones((3, 2, 9)), "expected shape (T, N, 8)"),
+        (np.ones((3, 2, 8), complex), "expected real numbers"),
+        (np.array([None]), "expected an array in .npy format"),
+    ],
+)
+def test_a_wrong_array_is_refused_by_its_files_name(refusal, array, message):
+    np.save("wrong.npy", array)
+    line = refusal("two.onnx", "--node", 0, "--input", "wrong.npy")
+    assert "wrong.npy: " in line
+    assert message in line
+
+
+def test_a_damaged_array_never_gives_a_traceback(driver, tmp_path):
+    rng, whole = random.Random(0), io.BytesIO()
+    np.save(whole, np.ones((3, 2, 8), np.float32))
+    statuses = set()
+    for _ in range(100):
+        damaged = bytearray(whole.getvalue()[: rng.choice([None, None, rng.randrange(1, 300)])])
+        damaged[rng.randrange(len(damaged))] = rng.choice(b"\0\xff9(',-")
+        (tmp_path / "x.npy").write_bytes(damaged)
+        status, _, errors = driver("two.onnx", "--node", 0, "--input", "x.npy", "--seconds", 0)
+        assert sum("error" in line for line in errors) == bool(status)
+        statuses.add(status)
+    assert statuses == {0, 2}
+
+
+def test_without_the_onnx_package_it_names_the_extra(refusal, monkeypatch):
+    monkeypatch.delattr(rnnprims.cli, "onnx_file", raising=False)
+    monkeypatch.setitem(sys.modules, "rnnprims.cli.onnx_file", None)
+    assert "needs the onnx extra" in refusal("two.onnx")
