@@ -10,6 +10,8 @@ from rnnprims.layers import GRU, LSTM, RNN, Network
 from rnnprims.parallelism import get_num_threads, set_num_threads
 from rnnprims.primitive import Gradients, Primitive, Result
 from rnnprims.primitive_desc import PrimitiveDesc, reorder
+from rnnprims.static import Quantization
+from rnnprims.stream import Stream
 from rnnprims.weights import PackedWeights
 
 __version__ = "0.1.0"
@@ -23,9 +25,11 @@ __all__ = [
     "PackedWeights",
     "Primitive",
     "PrimitiveDesc",
+    "Quantization",
     "Result",
     "RnnConf",
     "RnnDesc",
+    "Stream",
     "cells",
     "from_flat",
     "from_keras",

@@ -145,6 +145,13 @@ class RnnConf:
             return getattr(self.regions[region], quantity)
         raise AttributeError(f"RnnConf has no field {name!r}")
 
+    @property
+    def weights_layer_comp_offset(self) -> int:
+        """In an int8 panel, the bytes before its columns' sums: oneDNN's compensation."""
+        return LINE
+
+    weights_iter_comp_offset = weights_layer_comp_offset
+
     def wiring(self, layer: int, direction: int) -> Wiring:
         separate = self.desc.merge == "last_layer"
         sums = self.exec_dir == "bi_sum" and (layer == self.n_layer - 1 or not separate)
@@ -170,6 +177,14 @@ def _chunk_steps(desc: RnnDesc, target: Target, layout: WeightsLayout, row_bytes
     else:
         rows = 192
     return max(1, min(desc.steps, rows // max(desc.batch, 1)))
+
+
+def _dt_conf(desc: RnnDesc) -> str:
+    if desc.quantization:
+        return desc.quantization.config
+    if desc.weights_dtype:
+        return "f32_" + "_".join(dict.fromkeys(desc.weights_dtype))
+    return desc.dtype.replace("float", "all_f")
 
 
 def _place(arrays: list[tuple[str, str, tuple[int, ...], int, str]]) -> dict[str, Region]:
@@ -199,7 +214,7 @@ def init_conf(
     """A pure function of its arguments. `chunk_steps` overrides what suits a CPU's caches."""
     program = programs_of(desc)[0]
     training, backward = prop_kind != "forward_inference", prop_kind == "backward"
-    layout = lay_out_weights(desc, engine, training)
+    layout = lay_out_weights(desc, engine, training, target.int8_group)
     item = layout.itemsize
     n_layer, n_dir, steps, mb = desc.num_layers, desc.num_directions, desc.steps, desc.batch
     joins = n_dir == 2 and desc.merge == "each_layer"
@@ -211,7 +226,10 @@ def init_conf(
     c_width = (program.n_states - 1) * round_up(desc.hidden_size, layout.block)
     c_ld = get_good_ld(c_width, item) if c_width else 0
     layer_ld = get_good_ld(desc.output_size if joins else n_dir * desc.state_size, item)
-    input_ld = get_good_ld(max(map(desc.layer_input_size, range(min(n_layer, 2)))), item)
+    widths = [desc.layer_input_size(layer) for layer in range(min(n_layer, 2))]
+    if "int8" in (desc.weights_dtype or ()):  # each stage's operand is rounded into the same rows
+        widths += [desc.state_size, desc.hidden_size]
+    input_ld = get_good_ld(max(widths), item)
     chunk = chunk_steps or _chunk_steps(desc, target, layout, gates_ld * item)
 
     if training:
@@ -256,7 +274,7 @@ def init_conf(
         target=target,
         weights_layout=layout,
         exec_dir=desc.direction,
-        dt_conf=f"all_f{8 * item}",
+        dt_conf=_dt_conf(desc),
         is_fwd=not backward,
         is_training=training,
         is_lbr=program.find_part("recurrent") is not None,

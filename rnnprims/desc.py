@@ -8,14 +8,19 @@ from typing import Any
 from rnnprims import options
 from rnnprims.cells.activations import StandardCell
 from rnnprims.cells.base import Cell, trace
-from rnnprims.cells.program import Program
+from rnnprims.cells.gru import Gru
+from rnnprims.cells.lstm import Lstm
+from rnnprims.cells.program import Program, with_rounded_output
+from rnnprims.static import Quantization
 
 __all__: list[str] = []
 
 DIRECTIONS = ("l2r", "r2l", "bi_concat", "bi_sum")
 MERGES = ("each_layer", "last_layer")
 DTYPES = ("float32", "float64")
+NARROW_DTYPES = ("bfloat16", "float16", "int8")
 MAX_LAYERS = 4096
+MAX_INT8_DEPTH = 2**17 - 1  # products of up to 2**14, summed in 32 bits
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class RnnDesc:
         batch_first: x and y are (N, T, width) rather than (T, N, width).
         dropout: in training, the share of values that are zeroed between layers.
         dtype: "float32" or "float64", for data and arithmetic.
+        weights_dtype: for float32 inference, the type in which the matrices are kept:
+            "bfloat16", "float16" or "int8", or a list with a type for each layer. With int8, the
+            rows that they multiply are scaled and rounded at run time.
+        quantization: oneDNN's static int8 scheme.
     """
 
     cell: Cell
@@ -49,6 +58,8 @@ class RnnDesc:
     batch_first: bool = False
     dropout: float = 0.0
     dtype: str = "float32"
+    weights_dtype: Any = None
+    quantization: Quantization | None = None
     _programs: tuple[Program, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -82,7 +93,53 @@ class RnnDesc:
         programs = tuple(trace(self.cell, bool(d)) for d in range(self.num_directions))
         if len({_structure(program) for program in programs}) > 1:
             raise ValueError("cell: both directions must have the same products and weights")
+        if self.quantization is not None:
+            self._check_static_scheme(self.quantization, programs[0])
+            grid = self.quantization.data_scale, self.quantization.data_shift
+            programs = tuple(with_rounded_output(program, *grid) for program in programs)
         options.settle(self, _programs=programs)
+        options.settle(self, weights_dtype=self._checked_weights_dtype())
+
+    def _check_static_scheme(self, scheme: Quantization, program: Program) -> None:
+        if not isinstance(scheme, Quantization):
+            raise TypeError(f"quantization: expected a Quantization, found {scheme!r}")
+        cell = self.cell
+        lstm = type(cell) is Lstm and not cell.proj_size
+        gru = type(cell) is Gru and not (cell.linear_before_reset or cell.attention)
+        if not (lstm or gru) or self.skip_input:
+            raise ValueError(
+                "quantization: expected an LSTM without projection or a classic GRU, with input "
+                f"weights; found {cell!r}" + " and skip_input" * self.skip_input
+            )
+        if len(scheme.weights_scales) not in (1, count := program.n_gates * self.hidden_size):
+            raise ValueError(
+                f"weights_scales: expected 1 or {count}, found {len(scheme.weights_scales)}"
+            )
+
+    def _checked_weights_dtype(self) -> tuple[str, ...] | None:
+        """A type for each layer, or None if all are `dtype`."""
+        given = self.weights_dtype
+        if given is None:
+            given = "int8" if self.quantization else self.dtype
+        listed = given if isinstance(given, tuple | list) else [given] * self.num_layers
+        if len(listed) != self.num_layers:
+            raise ValueError(f"weights_dtype: expected {self.num_layers}, found {len(listed)}")
+        allowed = ("int8",) if self.quantization else (self.dtype, *NARROW_DTYPES)
+        dtypes = tuple(options.dtype_name("weights_dtype", each, allowed) for each in listed)
+        if set(dtypes) == {self.dtype}:
+            return None
+        if self.dtype != "float32":
+            raise ValueError(f"dtype: expected float32 for narrow weights, found {self.dtype}")
+        depth = max(self.input_size, self.hidden_size, 2 * self.state_size)
+        if "int8" in dtypes and depth > MAX_INT8_DEPTH:
+            raise ValueError(
+                f"weights_dtype: int8 sums {MAX_INT8_DEPTH} terms at most, not {depth}"
+            )
+        return dtypes
+
+    def layer_dtype(self, layer: int) -> str:
+        """The type of this layer's matrices."""
+        return self.weights_dtype[layer] if self.weights_dtype else self.dtype
 
     @property
     def num_directions(self) -> int:

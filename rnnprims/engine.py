@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from rnnprims.call import Call
 from rnnprims.conf import RnnConf
 from rnnprims.desc import RnnDesc
@@ -51,6 +53,10 @@ class Engine(Protocol):
 
     @staticmethod
     def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, Array]]) -> Array: ...
+
+    @staticmethod
+    def adopt(packed: np.ndarray) -> Array:
+        """Weights that were packed on the host, in the engine's memory."""
 
     def forward(
         self,

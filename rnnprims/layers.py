@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy import ndarray
 
 from rnnprims import arrays, options
+from rnnprims.calibration import LayerReport, choose_precision
 from rnnprims.call import Call, describe_call, join_state, split_state
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.cells.activations import StandardCell
-from rnnprims.desc import RnnDesc
+from rnnprims.desc import DTYPES, RnnDesc
 from rnnprims.engine import ENGINES
 from rnnprims.model import Model, Primitives
 from rnnprims.primitive import Gradients
+from rnnprims.quantization import real_values
 from rnnprims.space import Space
-from rnnprims.weights import PlainWeights, random_weights, snapshot
+from rnnprims.stream import Stream
+from rnnprims.weights import PlainWeights, frozen, random_weights, snapshot
 
 __all__: list[str] = []
+
+DEFAULT_TOLERANCE = 0.02
+_SAMPLE_KEYS = {"x", "state", "lengths", "attention", "batch_sizes"}
 
 
 class Network:
@@ -68,6 +75,7 @@ class Network:
             desc, plain, Primitives(desc, options.choice("engine", engine, ENGINES))
         )
         self._dtype = np.dtype(desc.dtype)
+        self._report: tuple[LayerReport, ...] | None = None
         self._flip_output = options.flag("flip_output", flip_output)
         self._initial_state = None if initial_state is None else self._own_state(initial_state)
 
@@ -82,18 +90,81 @@ class Network:
 
     def to(self, engine: str) -> Self:
         """A new network with the same weights, which runs on "cpu" or "cuda"."""
-        moved = copy.copy(self)
-        moved._model = self._model.on_engine(options.choice("engine", engine, ENGINES))
-        return moved
+        return self._with_model(self._model.on_engine(options.choice("engine", engine, ENGINES)))
+
+    def astype(self, dtype: Any) -> Self:
+        """A new network in "float32" or "float64", or with "bfloat16" or "float16" weights.
+
+        With 16-bit weights, the sums, the states and y stay in float32.
+        """
+        dtype = options.dtype_name("dtype", dtype, (*DTYPES, "bfloat16", "float16"))
+        arithmetic = dtype if dtype in DTYPES else "float32"
+        return self._with_model(self._model.with_dtypes(arithmetic, dtype))
+
+    def quantize(self, sample: Any = None, tolerance: float = DEFAULT_TOLERANCE) -> Self:
+        """A new network with int8 weights, each column with its own scale. It needs no
+        calibration: the rows that they multiply are scaled one by one at run time.
+
+        Args:
+            sample: an x, or a dict of a call's arguments. Layers then stay in float16 or float32
+                as far as needed to keep y within `tolerance`, and `report` tells of each.
+            tolerance: the relative error of y on the sample, by norm.
+        """
+        tolerance = options.real("tolerance", tolerance, 0)
+        exact = self.astype("float32")
+        if sample is None:
+            if tolerance != DEFAULT_TOLERANCE:
+                raise ValueError("tolerance: expected a sample to measure it on, found none")
+            return self._with_model(exact._model.with_dtypes("float32", "int8"))
+        arguments = sample if isinstance(sample, Mapping) else {"x": sample}
+        if "x" not in arguments or set(arguments) - _SAMPLE_KEYS:
+            raise ValueError(f"sample: expected x and others of {sorted(_SAMPLE_KEYS)} as keys")
+
+        def run(dtypes: Sequence[str]) -> np.ndarray | None:
+            try:
+                trial = self._with_model(exact._model.with_dtypes("float32", dtypes))
+            except ValueError:
+                if "float16" in dtypes:  # the weights are beyond its range
+                    return None
+                raise
+            y, _ = trial(**arguments)
+            return trial._model.space_of(y).to_numpy(y)
+
+        report = choose_precision(self.desc.num_layers, tolerance, run)
+        dtypes = [layer.weights_dtype for layer in report]
+        quantized = self._with_model(exact._model.with_dtypes("float32", dtypes))
+        quantized._report = report
+        return quantized
+
+    @property
+    def report(self) -> tuple[LayerReport, ...] | None:
+        """From `quantize(sample)`: each layer's `error` in int8, and its `weights_dtype`."""
+        return self._report
+
+    def stream(self, batch: int = 1) -> Stream:
+        """`batch` sequences to be fed a frame or a chunk at a time."""
+        if self._flip_output and self.desc.direction == "l2r":
+            raise ValueError("flip_output: a stream cannot give its last output first")
+        return Stream(self._model, batch, self._initial_state)
+
+    def _with_model(self, model: Model) -> Self:
+        other = copy.copy(self)
+        other._model, other._dtype = model, np.dtype(model.desc.dtype)
+        other._report = self._report if model.weights is self._model.weights else None
+        if self._initial_state:
+            other._initial_state = other._own_state(self.initial_state)
+        return other
 
     @property
     def weights(self) -> PlainWeights:
         """The plain weights, read-only. Assigning new ones copies them and packs them anew."""
-        return [dict(cell) for cell in self._model.weights]
+        values = real_values(self._model.weights, self.desc.dtype)
+        return [{key: frozen(array) for key, array in cell.items()} for cell in values]
 
     @weights.setter
     def weights(self, weights: Any) -> None:
         self._model = self._model.with_weights(snapshot(weights, self.desc))
+        self._report = None
 
     @property
     def initial_state(self) -> Any:
@@ -132,6 +203,11 @@ class Network:
             out: an array to hold y.
         """
         model = self._model
+        usual = lengths is attention is batch_sizes is out is None and return_sequence is True
+        if usual and type(x) is ndarray:
+            shortcut = model.shortcuts.get(x.shape)
+            if shortcut and (outputs := shortcut(x, state)):
+                return outputs
         space = model.space_of(x)
         x = space.convert("x", x, self._dtype)
         call, primitive, packed = model.inference(x.shape, lengths, batch_sizes)
@@ -141,6 +217,8 @@ class Network:
             attention = space.convert("attention", attention, self._dtype)
         if out is None and not self._flip_output:
             result = primitive.run(call, packed, x, state, attention, return_sequence)
+            if usual and not self._initial_state:
+                model.add_shortcut(call, primitive, packed)
             return result.y, result.state
 
         direct = out is None or self._check_out(
@@ -189,7 +267,8 @@ class Network:
         desc = self.desc
         return (
             f"{type(self).__name__}({desc.cell!r}, {desc.input_size}, {desc.hidden_size}, "
-            f"num_layers={desc.num_layers}, direction={desc.direction!r}, dtype={desc.dtype!r})"
+            f"num_layers={desc.num_layers}, direction={desc.direction!r}, dtype={desc.dtype!r}"
+            + (f", weights_dtype={desc.weights_dtype})" if desc.weights_dtype else ")")
         )
 
     def _convert_state(self, space: Space, name: str, state: Any) -> Any:

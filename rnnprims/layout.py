@@ -7,6 +7,10 @@ block, with the block's slots side by side, so that all gates of a few units sha
 
 A packed matrix is a list of *panels*. Panel p holds, for k = 0, 1, ..., the one line of weights
 that adds to line p of the result, so a micro-kernel reads memory strictly in order.
+
+Panels of narrower weights have the same columns. Each column there holds a *group* of adjacent k
+side by side, as the instructions want them, and an int8 panel starts with a line of its columns'
+scales and a line of their sums.
 """
 
 from __future__ import annotations
@@ -19,10 +23,14 @@ import numpy as np
 
 from rnnprims.cells.program import Part, Program
 from rnnprims.desc import RnnDesc, programs_of
+from rnnprims.static import Quantization
 from rnnprims.target import LINE
 
 __all__: list[str] = []
 
+
+MATRICES = ("layer", "iter", "projection")  # the plain weights that `weights_dtype` applies to
+INT8_HEADER = 2 * LINE
 
 # For each layer and direction, the name and shape of each plain weight.
 Shapes: TypeAlias = tuple[tuple[tuple[str, tuple[int, ...]], ...], ...]
@@ -31,6 +39,14 @@ Shapes: TypeAlias = tuple[tuple[tuple[str, tuple[int, ...]], ...], ...]
 def plain_shapes(desc: RnnDesc) -> Shapes:
     layers = (tuple(desc.weight_shapes(layer).items()) for layer in range(desc.num_layers))
     return tuple(shapes for shapes in layers for _ in range(desc.num_directions))
+
+
+def dtype_of(name: str) -> np.dtype:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -65,6 +81,12 @@ class PackedMatrix(NamedTuple):
     depth: int
     panels: int
     panel_bytes: int
+    dtype: str = "float32"
+    group: int = 1
+
+    @property
+    def header(self) -> int:
+        return INT8_HEADER if self.dtype == "int8" else 0
 
     @property
     def size(self) -> int:
@@ -102,7 +124,7 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightsLayout:
-    """How `reorder` packs a network's weights. It holds for any T and N, and on every CPU."""
+    """How `reorder` packs a network's weights. It holds for any T and N."""
 
     engine: str
     dtype: str
@@ -113,6 +135,11 @@ class WeightsLayout:
     shapes: Shapes
     size: int
     program: Program = field(compare=False)
+    quantization: Quantization | None = None
+
+    @property
+    def is_narrow(self) -> bool:
+        return any(cell.stages[0].dtype != self.dtype for cell in self.cells)
 
     @property
     def itemsize(self) -> int:
@@ -125,9 +152,10 @@ class WeightsLayout:
 
     def __repr__(self) -> str:
         first = ", ".join(f"{name} {shape}" for name, shape in self.shapes[0])
+        dtypes = "/".join(dict.fromkeys(cell.stages[0].dtype for cell in self.cells))
         use = "training" if self.training else "inference"
         return (
-            f"<{self.dtype} {use} layout for {self.engine}: {len(self.cells)} cell(s), "
+            f"<{dtypes} {use} layout for {self.engine}: {len(self.cells)} cell(s), "
             f"{self.size} bytes, the first with {first}>"
         )
 
@@ -191,7 +219,9 @@ def _lay_out_parts(desc: RnnDesc, block: int) -> tuple[PartLayout, ...]:
     return tuple(parts)
 
 
-def lay_out_weights(desc: RnnDesc, engine: str, training: bool) -> WeightsLayout:
+def lay_out_weights(
+    desc: RnnDesc, engine: str, training: bool, int8_group: int = 4
+) -> WeightsLayout:
     program = programs_of(desc)[0]
     itemsize = np.dtype(desc.dtype).itemsize
     block = LINE // itemsize
@@ -204,8 +234,13 @@ def lay_out_weights(desc: RnnDesc, engine: str, training: bool) -> WeightsLayout
         return size - nbytes
 
     def matrix(depth: int, columns: int) -> PackedMatrix:
-        panels, panel_bytes = ceil_div(columns, block), depth * LINE
-        return PackedMatrix(reserve(panels * panel_bytes), depth, panels, panel_bytes)
+        dtype = desc.layer_dtype(layer)
+        group = {"bfloat16": 2, "int8": int8_group}.get(dtype, 1)
+        shape = PackedMatrix(size, depth, ceil_div(columns, block), 0, dtype, group)
+        weights = round_up(depth, group) * block * dtype_of(dtype).itemsize
+        packed = shape._replace(panel_bytes=shape.header + round_up(weights, LINE))
+        reserve(packed.size)
+        return packed
 
     # (depth, columns) of each GEMM
     products = [
@@ -228,5 +263,6 @@ def lay_out_weights(desc: RnnDesc, engine: str, training: bool) -> WeightsLayout
                 )
             )
     return WeightsLayout(
-        engine, desc.dtype, training, block, parts, tuple(cells), plain_shapes(desc), size, program
-    )
+        engine, desc.dtype, training, block, parts, tuple(cells), plain_shapes(desc), size,
+        program, desc.quantization,
+    )  # fmt: skip

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from rnnprims.call import Call, describe_call, padded_call, with_lengths
-from rnnprims.desc import RnnDesc, with_capacity
+from rnnprims.desc import RnnDesc, programs_of, with_capacity
 from rnnprims.engine import space_picker
-from rnnprims.layout import WeightsLayout, round_up
+from rnnprims.layout import WeightsLayout, lay_out_weights, round_up
 from rnnprims.primitive import Backward, Forward
 from rnnprims.primitive_desc import PrimitiveDesc, reorder
-from rnnprims.weights import PackedWeights, PlainWeights
+from rnnprims.quantization import real_values, stored_form
+from rnnprims.weights import PackedWeights, PlainWeights, frozen
 
 __all__: list[str] = []
 
@@ -55,7 +58,10 @@ class Primitives:
 
 
 class Model:
-    """Immutable but for its caches, so a call in flight is not disturbed by new weights."""
+    """Immutable but for its caches, so a call in flight is not disturbed by new weights.
+
+    `weights` are in stored form: see `quantization`.
+    """
 
     def __init__(
         self, desc: RnnDesc, weights: PlainWeights, primitives: Primitives | None = None
@@ -67,9 +73,32 @@ class Model:
         self.space_of = self._primitives.space_of
         self._packed: dict[bool, PackedWeights] = {}  # by whether it is for training
         self._by_shape: dict[tuple[int, ...], tuple[Call, Forward, PackedWeights]] = {}
+        self.shortcuts: dict[tuple[int, ...], Callable[..., Any]] = {}  # by the shape of x
+
+    @classmethod
+    def rounding(cls, primitives: Primitives, weights: PlainWeights) -> Model:
+        """A model that takes over these weights, and keeps them in its layers' dtypes."""
+        desc = primitives.desc
+        if desc.weights_dtype:
+            weights = stored_form(weights, lay_out_weights(desc, primitives.engine, False))
+        return _restore(weights, primitives)
+
+    @property
+    def takes_attention(self) -> bool:
+        return programs_of(self.desc)[0].find_part("attention") is not None
 
     def with_weights(self, weights: PlainWeights) -> Model:
-        return Model(self.desc, weights, self._primitives)
+        return Model.rounding(self._primitives, weights)
+
+    def with_dtypes(self, dtype: str, weights_dtype: Any) -> Model:
+        desc = replace(self.desc, dtype=dtype, weights_dtype=weights_dtype)
+        if desc == self.desc:
+            return self
+        return Model.rounding(Primitives(desc, self.engine), real_values(self.weights, dtype))
+
+    def add_shortcut(self, call: Call, primitive: Forward, packed: PackedWeights) -> None:
+        if primitive.has_shortcut and call.rows is None and len(call.state_shapes) <= 2:
+            _remember(self.shortcuts, call.x_shape, primitive.shortcut(call, packed))
 
     def on_engine(self, engine: str) -> Model:
         return Model(self.desc, self.weights, Primitives(self.desc, engine))
@@ -109,7 +138,5 @@ class Model:
 
 
 def _restore(weights: PlainWeights, primitives: Primitives) -> Model:
-    for cell in weights:
-        for array in cell.values():
-            array.flags.writeable = False
+    weights = [{key: frozen(array) for key, array in cell.items()} for cell in weights]
     return Model(primitives.desc, weights, primitives)

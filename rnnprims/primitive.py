@@ -7,6 +7,7 @@ import os
 import secrets
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from rnnprims import arrays, options
 from rnnprims.call import Call, describe_call, join_state, split_state
 from rnnprims.desc import RnnDesc
 from rnnprims.engine import DataGradients, Trace, engine_class, space_picker
+from rnnprims.layout import MATRICES
 from rnnprims.primitive_desc import PrimitiveDesc
 from rnnprims.space import Array, Space
 from rnnprims.weights import PackedWeights, PlainWeights, check_weights
@@ -83,12 +85,17 @@ class Primitive:
         self._desc = pd.desc
         self._layout = pd.weights_layout
         self._dtype = np.dtype(pd.desc.dtype)
+        scheme = pd.desc.quantization
+        self._x_dtype = np.dtype(np.uint8) if scheme else self._dtype
+        self._y_dtype = np.dtype(scheme.output_dtype) if scheme else self._dtype
+        self._state_dtypes = [self._dtype] * pd.conf.n_states
+        self._state_dtypes[0] = np.dtype(scheme.state_dtype) if scheme else self._dtype
         self._has_attention = self._layout.program.find_part("attention") is not None
         self._verbose = os.environ.get("RNNPRIMS_VERBOSE", "0") not in ("", "0")
         self._space_of = space_picker(pd.engine)
         engine = engine_class(pd.engine)
         engine.require("pd", pd.scratchpad_size + pd.workspace_size)
-        self._engine = engine(pd.conf)
+        self._engine: Any = engine(pd.conf)
 
     @property
     def pd(self) -> PrimitiveDesc:
@@ -113,8 +120,10 @@ class Primitive:
     def _states(self, name: str, state: Any, call: Call, check: Any) -> list[Array]:
         named = split_state(name, state, len(call.state_shapes))
         return [
-            check(label, value, self._dtype, shape)
-            for (label, value), shape in zip(named, call.state_shapes, strict=True)
+            check(label, value, dtype, shape)
+            for (label, value), dtype, shape in zip(
+                named, self._state_dtypes, call.state_shapes, strict=True
+            )
         ]
 
     def _log(self, call: Call, started: float) -> None:
@@ -178,8 +187,10 @@ class Forward(Primitive):
         weights, space = self._weights(packed), self._space_of(x)
         if (size := math.prod(call.y_shape) + math.prod(call.x_shape)) > 1 << 26:
             engine.require("x", size * dtype.itemsize)
-        x = space.readable("x", x, dtype, call.x_shape)
+        x = space.readable("x", x, self._x_dtype, call.x_shape)
         states = None if state is None else self._states("state", state, call, space.readable)
+        if self._desc.quantization and states and isinstance(x, np.ndarray):
+            _refuse_nan(states)
         if attention is not None or self._has_attention:
             attention = self._attention(attention, call, space)
         if return_sequence is not True and not options.flag("return_sequence", return_sequence):
@@ -187,11 +198,11 @@ class Forward(Primitive):
                 raise ValueError("out: expected None, since return_sequence is False")
             y = None
         elif out is None:
-            y = space.empty(call.y_shape, dtype)
+            y = space.empty(call.y_shape, self._y_dtype)
         else:
-            y = _writable(space, "out", out, dtype, call.y_shape)
+            y = _writable(space, "out", out, self._y_dtype, call.y_shape)
         if state_out is None:
-            finals = [space.empty(shape, dtype) for shape in call.state_shapes]
+            finals = list(map(space.empty, call.state_shapes, self._state_dtypes))
         else:
             finals = self._states("state_out", state_out, call, partial(_writable, space))
         if training:
@@ -222,6 +233,22 @@ class Forward(Primitive):
             self._log(call, started)
         record = trace and Record(self._desc, call, trace.seed, trace.note)
         return Result(y if out is None else out, join_state(finals), workspace, record)
+
+    @property
+    def has_shortcut(self) -> bool:
+        """Whether `bind` can stand in for `run`."""
+        return self._pd.engine == "cpu" and not (self._has_attention or self._verbose)
+
+    def bind(self, call: Call, packed: PackedWeights) -> Callable[..., None]:
+        """`execute(scratch, h, c, h_out, c_out, x, y)` for inference, which checks nothing."""
+        return self._engine.bind(call, self._weights(packed))
+
+    def shortcut(self, call: Call, packed: PackedWeights) -> Callable[..., Any]:
+        """`run(x, state)` for inference, which gives None unless the arrays are the usual ones."""
+        return self._engine.shortcut(call, self._weights(packed))
+
+    def native_step(self, call: Call, packed: PackedWeights, buffers: dict[str, Any]) -> Any:
+        return self._engine.native_step(call, self._weights(packed), buffers)
 
     def _attention(self, attention: Array, call: Call, space: Space) -> Array:
         if not self._has_attention:
@@ -357,10 +384,15 @@ class Backward(Primitive):
         and how PyTorch keeps them."""
 
         def new(name: str, shape: tuple[int, ...]) -> Array:
-            is_matrix = name in ("layer", "iter", "projection")
+            is_matrix = name in MATRICES
             return (space.empty_matrix if is_matrix else space.empty)(shape, self._dtype)
 
         return [{name: new(name, shape) for name, shape in cell} for cell in self._layout.shapes]
+
+
+def _refuse_nan(states: list[np.ndarray]) -> None:
+    if any(np.isnan(state).any() for state in states):
+        raise ValueError("state: expected numbers, found NaN, which has no 8-bit code")
 
 
 def _writable(

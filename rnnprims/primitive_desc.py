@@ -9,6 +9,7 @@ from rnnprims.conf import PROP_KINDS, RnnConf
 from rnnprims.desc import RnnDesc
 from rnnprims.engine import ENGINES, engine_class, space_picker
 from rnnprims.layout import WeightsLayout
+from rnnprims.quantization import pack_stored, stored_form
 from rnnprims.weights import PackedWeights, check_weights
 
 __all__: list[str] = []
@@ -29,6 +30,11 @@ class PrimitiveDesc:
         if not isinstance(desc, RnnDesc):
             raise TypeError(f"desc: expected an RnnDesc, found {type(desc).__name__}")
         self._prop_kind = options.choice("prop_kind", prop_kind, PROP_KINDS)
+        if desc.weights_dtype and prop_kind != "forward_inference":
+            raise ValueError(
+                f"prop_kind: expected forward_inference for {desc.weights_dtype[0]} weights, "
+                f"found {prop_kind}; train in float32"
+            )
         engine = options.choice("engine", engine, ENGINES)
         self._conf = engine_class(engine).configure(desc, prop_kind)
 
@@ -101,6 +107,10 @@ def reorder(weights: object, layout: WeightsLayout) -> PackedWeights:
     if not isinstance(layout, WeightsLayout):
         raise TypeError(f"layout: expected a pd.weights_layout, found {type(layout).__name__}")
     engine, space_of = engine_class(layout.engine), space_picker(layout.engine)
-    plain = check_weights("weights", weights, layout.shapes, np.dtype(layout.dtype), space_of)
     engine.require("weights", layout.size)
+    if layout.is_narrow:
+        return PackedWeights(
+            layout, engine.adopt(pack_stored(layout, stored_form(weights, layout)))
+        )
+    plain = check_weights("weights", weights, layout.shapes, np.dtype(layout.dtype), space_of)
     return PackedWeights(layout, engine.pack(layout, plain))

@@ -51,6 +51,8 @@ class Space(Protocol):
 
     def from_numpy(self, array: np.ndarray) -> Array: ...
 
+    def to_numpy(self, array: Array) -> np.ndarray: ...
+
     def copy(self, array: Array) -> Array:
         """A copy in C order."""
 
@@ -95,6 +97,8 @@ class NumpySpace:
 
     def from_numpy(self, array: np.ndarray) -> Array:
         return array
+
+    to_numpy = from_numpy
 
     def copy(self, array: Array) -> Array:
         return array.copy()

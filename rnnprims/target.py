@@ -29,14 +29,39 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     cores: int = 1
+    int8_dot: str = "plain"  # the instruction that multiplies codes
+    needs: tuple[str, ...] = ()  # an architecture and its features, by LLVM's names
+
+    @property
+    def int8_group(self) -> int:
+        """How many values of k that instruction sums into each lane."""
+        return 2 if self.int8_dot in ("plain", "vpmaddwd") else 4
 
 
+_AVX2 = Target(
+    "avx2", 32, (4, 2, 2, 1, 1, 1), int8_dot="vpmaddwd", needs=("x86_64", "avx2", "fma", "f16c")
+)
+_AVX512 = Target(
+    "avx512", 64, (8, 4, 4, 4, 4, 4), int8_dot="vpmaddwd", needs=("x86_64", "avx512f", "avx512bw")
+)
+_NEON = Target("neon", 16, (4, 2, 1, 1, 1), needs=("aarch64",))
+
+
+def _with_dot(base: Target, suffix: str, instruction: str, feature: str) -> Target:
+    name, needs = f"{base.name}_{suffix}", (*base.needs, feature)
+    return replace(base, name=name, int8_dot=instruction, needs=needs)
+
+
+# Best first.
 INSTRUCTION_SETS = {
     target.name: target
     for target in (
-        Target("avx512", 64, (8, 4, 4, 4, 4, 4)),
-        Target("avx2", 32, (4, 2, 2, 1, 1, 1)),
-        Target("neon", 16, (4, 2, 1, 1, 1)),
+        _with_dot(_AVX512, "vnni", "vpdpbusd", "avx512vnni"),
+        _AVX512,
+        _with_dot(_AVX2, "vnni", "vpdpbusd", "avxvnni"),
+        _AVX2,
+        _with_dot(_NEON, "dot", "sdot", "dotprod"),
+        _NEON,
         Target("portable", 16, (2, 1)),
     )
 }
@@ -72,14 +97,15 @@ def host_cpu() -> tuple[str, str, str]:
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
 
 
+def runs_natively(target: Target) -> bool:
+    triple, _, features = host_cpu()
+    architecture = triple.partition("-")[0].replace("arm64", "aarch64")
+    return set(target.needs) <= {architecture, *(f[1:] for f in features.split(",") if "+" in f)}
+
+
+@functools.cache
 def _best_instruction_set() -> str:
-    triple, _, listed = host_cpu()
-    features = set(listed.split(","))
-    if triple.startswith(("aarch64", "arm64")):
-        return "neon"
-    if {"+avx512f", "+avx512bw"} <= features:
-        return "avx512"
-    return "avx2" if {"+avx2", "+fma"} <= features else "portable"
+    return next(name for name, target in INSTRUCTION_SETS.items() if runs_natively(target))
 
 
 def _read(path: Path) -> str:

@@ -37,7 +37,9 @@ class PackedWeights:
         return f"PackedWeights({self.layout})"
 
 
-def named_arrays(name: str, weights: object, shapes: Shapes) -> list[list[tuple[str, str, Any]]]:
+def named_arrays(
+    name: str, weights: object, shapes: Shapes, first: int = 0
+) -> list[list[tuple[str, str, Any]]]:
     """For each cell, (key, its name in errors, value), once the list and its keys are right."""
     if not isinstance(weights, Sequence) or not all(isinstance(w, Mapping) for w in weights):
         raise TypeError(
@@ -50,7 +52,7 @@ def named_arrays(name: str, weights: object, shapes: Shapes) -> list[list[tuple[
             f"found {len(weights)}"
         )
     cells = []
-    for index, (cell, expected) in enumerate(zip(weights, shapes, strict=True)):
+    for index, (cell, expected) in enumerate(zip(weights, shapes, strict=True), start=first):
         keys = [key for key, _ in expected]
         if set(cell) != set(keys):
             raise ValueError(f"{name}[{index}]: expected the keys {keys}, found {list(cell)}")
@@ -64,10 +66,11 @@ def check_weights(
     shapes: Shapes,
     dtype: np.dtype,
     space_of: Callable[[object], Space] = numpy_space,
+    first: int = 0,
 ) -> PlainWeights:
     """The same arrays, which must have exactly these shapes and this dtype, and all belong to
     the space of the first."""
-    cells = named_arrays(name, weights, shapes)
+    cells = named_arrays(name, weights, shapes, first)
     check = space_of(cells[0][0][2]).check
     return [
         {key: check(label, value, dtype, dict(expected)[key]) for key, label, value in cell}
@@ -84,7 +87,7 @@ def snapshot(weights: object, desc: RnnDesc) -> PlainWeights:
         for cell in named_arrays("weights", weights, shapes)
     ]
     checked = check_weights("weights", converted, shapes, dtype)
-    return [{key: _frozen(array.copy()) for key, array in cell.items()} for cell in checked]
+    return [{key: frozen(array.copy()) for key, array in cell.items()} for cell in checked]
 
 
 def random_weights(desc: RnnDesc, seed: int | None) -> PlainWeights:
@@ -93,12 +96,12 @@ def random_weights(desc: RnnDesc, seed: int | None) -> PlainWeights:
     _require_memory(shapes, dtype)
     generator, bound = np.random.default_rng(seed), 1 / math.sqrt(desc.hidden_size)
     return [
-        {key: _frozen(generator.uniform(-bound, bound, shape).astype(dtype)) for key, shape in cell}
+        {key: frozen(generator.uniform(-bound, bound, shape).astype(dtype)) for key, shape in cell}
         for cell in shapes
     ]
 
 
-def _frozen(array: np.ndarray) -> np.ndarray:
+def frozen(array: np.ndarray) -> np.ndarray:
     array.flags.writeable = False
     return array
 

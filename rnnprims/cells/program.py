@@ -5,7 +5,7 @@ apart from the states, lives in that row's *gate row*, which is a list of `Part`
 pass fills a second row with the same parts, holding the gradient of each value.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -110,3 +110,18 @@ class Program:
             lines.append(f"stage {stage.operand} {stage.target} {[p for p, _ in stage.forward]}")
             lines.append(expr.listing(value for _, value in stage.forward))
         return "\n".join(lines)
+
+
+def with_rounded_output(program: Program, scale: float, shift: float) -> Program:
+    """For static int8 inference: the new h takes the value of its 8-bit code."""
+    factor, offset = (expr.load(Place("scalar", len(program.scalars) + i)) for i in range(2))
+
+    def rounded(h: Expr) -> Expr:
+        # In float32, adding 1.5 * 2**23 leaves no bits for a fraction.
+        code = expr.clamp(h * factor + offset, 0, 255) + 1.5 * 2**23 - 1.5 * 2**23
+        return (code - offset) / factor
+
+    *earlier, last = program.stages
+    forward = tuple((p, rounded(v) if p == Place("next_state") else v) for p, v in last.forward)
+    stages = (*earlier, replace(last, forward=forward))
+    return replace(program, stages=stages, scalars=(*program.scalars, scale, shift))

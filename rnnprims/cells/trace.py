@@ -12,7 +12,7 @@ from rnnprims.expr import Expr, TraceError
 
 __all__: list[str] = []
 
-_RESERVED_WEIGHTS = ("layer", "iter", "bias", "projection")
+_RESERVED_WEIGHTS = ("layer", "iter", "projection", "bias")
 _PART_ORDER = ("input", "recurrent", "projection", "operand", "attention", "vectors")
 
 
@@ -81,7 +81,10 @@ class Step:
 
     def vectors(self, name: str, count: int) -> tuple[Expr, ...]:
         """Learned per-unit weights: the rows of `weights[name]`, of shape (count, hidden)."""
-        if not isinstance(name, str) or name in _RESERVED_WEIGHTS or name in self._vectors:
+        if not isinstance(name, str) or name.removesuffix("_scale") in (
+            *_RESERVED_WEIGHTS,
+            *self._vectors,
+        ):
             raise TraceError(f"name: expected a new name for these weights, found {name!r}")
         first = sum(self._vectors.values())
         self._vectors[name] = options.integer("count", count, 1)

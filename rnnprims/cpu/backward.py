@@ -43,7 +43,8 @@ def _gather_output_gradient(
     plan = at(Plan, job.plan, 0)
     begin, end = first * LINE, min(last * LINE, plan.state_size * plan.itemsize)
     for row in range(active_rows(lane, step) if begin < end else 0):
-        source = row_of(job.source, time_of(lane, step), batch_row(lane, row)) + cell.output_column
+        source = row_of(job.source, time_of(lane, step), batch_row(lane, row))
+        source += cell.output_column * plan.itemsize
         copy_bytes(frame.diff_output + row * frame.diff_stride + begin, source + begin, end - begin)
 
 
@@ -134,7 +135,7 @@ def backward_lanes(job_address: int, thread: int, counters: int) -> None:
 def _data_pass(job: Job, directions: int, n_threads: int, dy: int, dx: int) -> None:
     plan, layer = at(Plan, job.plan, 0), job.first_layer
     if layer == plan.n_layers - 1:
-        view_user_array(job.source, job, dy, plan.output_size)
+        view_user_array(job.source, job, dy, plan.output_size * plan.itemsize)
     else:
         view_layer(job.source, plan.diff_layers, job.scratch, layer)
     run_lanes(job, directions, n_threads)
@@ -143,7 +144,7 @@ def _data_pass(job: Job, directions: int, n_threads: int, dy: int, dx: int) -> N
 
     if layer == 0:
         width = cell_of(plan, 0, 0).input_size
-        view_user_array(job.target, job, dx, width)
+        view_user_array(job.target, job, dx, width * plan.itemsize)
         zero_padding(job, job.target, width * plan.itemsize)
     else:
         view_layer(job.target, plan.diff_layers, job.scratch, layer - 1)
@@ -197,7 +198,7 @@ def backward(
             _data_pass(job, split.directions, n_threads, dy, dx)
         if passes & WEIGHTS:
             if layer == 0:
-                view_user_array(job.source, job, x, cell_of(plan, 0, 0).input_size)
+                view_user_array(job.source, job, x, cell_of(plan, 0, 0).input_size * plan.itemsize)
             else:
                 view_layer(job.source, plan.layers, workspace, layer - 1)
             threads.run(plan.pool, job.threads, plan.weights_task, address_of(job))

@@ -37,7 +37,9 @@ def folder() -> Path:
 
 def _fingerprint() -> bytes:
     package = Path(__file__).parent.parent
-    shared = [package / f"{name}.py" for name in ("conf", "dropout", "expr", "layout", "target")]
+    shared = [
+        package / f"{name}.py" for name in ("conf", "dropout", "expr", "layout", "static", "target")
+    ]
     sources = sorted([*(package / "cpu").rglob("*.py"), *(package / "cells").glob("*.py"), *shared])
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     digest = hashlib.sha256(

@@ -61,9 +61,19 @@ def sum_inputs(
 
 @helper
 def run_step(
-    job: Job, cell: Cell, team: Team, frame: Frame, rows: int, h_is_zero: bool, turn: int
+    job: Job,
+    cell: Cell,
+    team: Team,
+    frame: Frame,
+    rows: int,
+    codes: Rows,
+    h_is_zero: bool,
+    turn: int,
 ) -> None:
-    """Each stage's GEMM and elementwise work, on the rows that `frame` points at."""
+    """Each stage's GEMM and elementwise work, on the rows that `frame` points at.
+
+    `codes` has room for an int8 layer's operand.
+    """
     plan = at(Plan, job.plan, 0)
     backwards = turn & 1 == 1
     for index in range(plan.n_stages):
@@ -71,6 +81,16 @@ def run_step(
         operand, depth = Rows(frame.gates + stage.operand, frame.gates_stride), stage.matrix.depth
         if stage.operand < 0:
             operand, depth = Rows(frame.h, frame.h_stride), 0 if h_is_zero else depth
+        if cell.round_operand:
+            share = first_share(team)
+            while share >= 0:
+                first, last = portion(rows, share, team.size)
+                for row in range(first, last):
+                    source = operand.address + row * operand.stride
+                    target = codes.address + row * codes.stride
+                    call(cell.round_operand, target, source, depth, plan.scheme)
+                share = next_share(team, share)
+            operand = codes
         sums = Rows(frame.gates + stage.target, frame.gates_stride)
         start = sums if stage.adds_to_input else Rows(job.weights + cell.bias + stage.target, 0)
         block_bytes = rows * stage.slots * LINE

@@ -1,7 +1,8 @@
 """The CPU engine: hands checked arrays to the compiled executors."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from rnnprims.call import Call
 from rnnprims.conf import PAGE, RnnConf, init_conf
 from rnnprims.cpu import backward, grid, pack, products, schedule, threads
 from rnnprims.cpu.codegen.intrinsics import as_array
-from rnnprims.cpu.plan import Tables
+from rnnprims.cpu.plan import make_plan
+from rnnprims.cpu.shortcut import Shortcut, network_shortcut
 from rnnprims.desc import RnnDesc
 from rnnprims.engine import DataGradients, States, Trace
 from rnnprims.layout import WeightsLayout, axes_strides
@@ -27,17 +29,16 @@ class CpuEngine:
     def __init__(self, conf: RnnConf) -> None:
         self._conf = conf
         if conf.is_fwd:
-            self._tables = Tables(conf, lanes=grid.forward_lanes.address)
+            self._plan = make_plan(conf, lanes=grid.forward_lanes.address)
             self._execute = grid.forward.compiled
         else:
-            self._tables = Tables(
+            self._plan = make_plan(
                 conf,
                 lanes=backward.backward_lanes.address,
                 inputs=products.input_gradient.address,
                 weights=products.weight_gradients.address,
             )
             self._execute = backward.backward.compiled
-        self._plan = self._tables.plan
         self._scratch_bytes = conf.scratchpad_bytes
         self._splits: dict[tuple[int, ...], np.ndarray] = {}
 
@@ -53,10 +54,11 @@ class CpuEngine:
     def describe(conf: RnnConf) -> list[str]:
         target, block = conf.target, conf.weights_layout.block
         tiles = " ".join(f"{m}x{panels * block}" for m, panels in enumerate(target.tiles, start=1))
-        split = schedule.choose(conf, conf.n_iter, conf.mb, abs(parallelism.allowance()))
+        allowed = parallelism.get_num_threads()
+        split = schedule.choose(conf, conf.n_iter, conf.mb, allowed)
         return [
             f"kernel   {target.name}, {8 * target.vector_bytes}-bit vectors, tiles {tiles}",
-            f"threads  {split.threads} of {abs(parallelism.allowance())}: {split.directions} direction(s) x "
+            f"threads  {split.threads} of {allowed}: {split.directions} direction(s) x "
             f"{split.groups} group(s) of rows x {split.team_size} share(s) of the units",
         ]
 
@@ -65,6 +67,30 @@ class CpuEngine:
         packed = memory.aligned_zeros(layout.size)
         pack.pack(layout, weights, packed)
         return packed
+
+    @staticmethod
+    def adopt(packed: np.ndarray) -> np.ndarray:
+        return packed
+
+    def bind(self, call: Call, weights: np.ndarray) -> Callable[..., None]:
+        return partial(self._execute, self._plan, self.split(call), weights, None, None, None, 0)
+
+    def shortcut(self, call: Call, weights: np.ndarray) -> Shortcut:
+        dtype = np.dtype(self._conf.desc.dtype)
+        return network_shortcut(self.bind(call, weights), call, dtype, self._scratch_bytes)
+
+    def native_step(self, call: Call, weights: np.ndarray, buffers: dict[str, Any]) -> Any:
+        from rnnprims.cpu.jit_step import NativeStep
+
+        conf = self._conf
+        return NativeStep(
+            grid.forward.address,
+            {"plan": self._plan, "split": self.split(call), "weights": weights, **buffers},
+            np.dtype(conf.desc.dtype),
+            batch=call.batch,
+            input_size=conf.slc,
+            output_size=conf.dlc,
+        )
 
     def split(self, call: Call, groups: int = 0) -> np.ndarray:
         """The call's `Split`, as an array."""
@@ -104,8 +130,8 @@ class CpuEngine:
         h, c = _h_and_c(state)
         h_out, c_out = _h_and_c(state_out)
         self._execute(
-            self._plan, split, weights, scratchpad, x, y, h, c, h_out, c_out,
-            call.rows, attention, regions, seed,
+            self._plan, split, weights, call.rows, attention, regions, seed,
+            scratchpad, h, c, h_out, c_out, x, y,
         )  # fmt: skip
         if len(state_out) > 2:
             _unstack(c_out, state_out)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rnnprims import layout
 from rnnprims.cpu.codegen.intrinsics import call, word
-from rnnprims.cpu.codegen.microkernel import UNROLL
+from rnnprims.cpu.codegen.microkernel import PREFETCH_SHARES
 from rnnprims.cpu.jit import helper
 from rnnprims.cpu.records import Matrix
 from rnnprims.target import LINE
@@ -79,6 +79,8 @@ def matmul(
                     start.stride,
                     c.address + row * c.stride + panel * LINE,
                     c.stride,
-                    ahead + min(tile, UNROLL * panels - 1) * (matrix.panel_bytes // UNROLL),
+                    ahead
+                    + min(tile, PREFETCH_SHARES * panels - 1)
+                    * (matrix.panel_bytes // PREFETCH_SHARES),
                 )
                 row += tall

@@ -52,7 +52,10 @@ def _gather(
                 below = cell_of(plan, layer - 1, lane.direction)
                 source = job.workspace + below.h + slot(plan.h, step + 1, lane.first + row)
             target = gathered + (packed + row) * plan.gathered_stride
-            copy_bytes(target, source, cell.input_size * plan.itemsize)
+            if cell.round_input:
+                call(cell.round_input, target, source, cell.input_size, plan.scheme)
+            else:
+                copy_bytes(target, source, cell.input_size * plan.itemsize)
             if plan.attention >= 0:
                 source = job.attention + (time * job.batch + batch_row(lane, row)) * plan.itemsize
                 target = gates + (packed + row) * plan.gates_stride + plan.attention
@@ -66,11 +69,17 @@ def _scatter(job: Job, lane: Lane, start: int, stop: int) -> None:
     plan = at(Plan, job.plan, 0)
     cell = cell_of(plan, job.last_layer - 1, lane.direction)
     write = plan.add_row if cell.adds_output else plan.store_row
+    encode = plan.add_y if cell.adds_output else plan.write_y
+    encode = encode if job.last_layer == plan.n_layers else 0
+    column = cell.output_column * (1 if encode else plan.itemsize)
     for step in range(start, stop):
         for row in range(active_rows(lane, step)):
             h = job.workspace + cell.h + slot(plan.h, step + 1, lane.first + row)
-            target = row_of(job.target, time_of(lane, step), batch_row(lane, row))
-            call(write, target + cell.output_column, plan.itemsize, h, plan.state_size)
+            target = row_of(job.target, time_of(lane, step), batch_row(lane, row)) + column
+            if encode:
+                call(encode, target, h, plan.state_size, plan.scheme)
+            else:
+                call(write, target, plan.itemsize, h, plan.state_size)
 
 
 @helper
@@ -116,7 +125,8 @@ def _run_lane(job: Job, lane: Lane, team: Team) -> None:
             for step in range(start, stop):
                 rows = active_rows(lane, step)
                 aim_frame(frame, job, cell, gates, step, lane.first)
-                run_step(job, cell, team, frame, rows, step == 0 and not job.h_in, step)
+                h_is_zero = step == 0 and not job.h_in and not cell.round_operand
+                run_step(job, cell, team, frame, rows, inputs, h_is_zero, step)
                 gates += rows * plan.gates_stride
 
         if job.target.address:
@@ -204,17 +214,17 @@ def forward(
     plan_address: Address,
     split: Address,
     weights: Address,
-    scratch: Address,
-    x: Address,
-    y: Address,
-    h_in: Address,
-    c_in: Address,
-    h_out: Address,
-    c_out: Address,
     rows: Address,
     attention: Address,
     workspace: Address,
     seed: int,
+    scratch: Address,
+    h_in: Address,
+    c_in: Address,
+    h_out: Address,
+    c_out: Address,
+    x: Address,
+    y: Address,
 ) -> None:
     plan, job = at(Plan, plan_address, 0), local(Job)
     n_threads = open_job(job, plan_address, split, weights, scratch, rows)
@@ -224,12 +234,12 @@ def forward(
     for first in range(0, plan.n_layers, plan.stack_layers):
         job.first_layer, job.last_layer = first, first + plan.stack_layers
         if first == 0:
-            view_user_array(job.source, job, x, cell_of(plan, 0, 0).input_size)
+            view_user_array(job.source, job, x, cell_of(plan, 0, 0).input_size * plan.x_itemsize)
         else:
             view_layer(job.source, plan.layers, job.workspace, first - 1)
         if job.last_layer == plan.n_layers:
-            view_user_array(job.target, job, y, plan.output_size)
-            zero_padding(job, job.target, plan.output_size * plan.itemsize)
+            view_user_array(job.target, job, y, plan.output_size * plan.y_itemsize)
+            zero_padding(job, job.target, plan.output_size * plan.y_itemsize)
         else:
             view_layer(job.target, plan.layers, job.workspace, first)
         run_lanes(job, at(Split, split, 0).directions, n_threads)

@@ -12,7 +12,7 @@ import functools
 import inspect
 import pickle
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from numba import njit, types
 from numba.core import cgutils, serialize
@@ -73,7 +73,9 @@ def helper(function: Function) -> Function:
         def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             context.add_linking_libs([lowered.library])
             values = cgutils.unpack_tuple(builder, args[0], len(given))
-            values = [context.cast(builder, *cast) for cast in zip(values, given, plain, strict=True)]
+            values = [
+                context.cast(builder, *cast) for cast in zip(values, given, plain, strict=True)
+            ]
             return context.call_internal(builder, lowered.fndesc, lowered.signature, values)
 
         return lowered.signature.return_type(types.StarArgTuple.from_types(given)), codegen
@@ -115,25 +117,30 @@ _keep_alive: list[object] = []
 class task:
     """A C function of integers, compiled when its address is first asked for."""
 
+    _wrappers: ClassVar = {"no_cfunc_wrapper": False}
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
     @functools.cached_property
+    def _result(self) -> CompileResult:
+        return _compile(self.function, **self._wrappers)
+
+    @functools.cached_property
     def address(self) -> int:
-        compiled = _compile(self.function, no_cfunc_wrapper=False)
+        compiled = self._result
         return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name)
 
 
-class entry:
-    """A function for Python to call, compiled when `compiled` is first asked for.
+class entry(task):
+    """A task that Python can call too, as `compiled`.
 
     It has one signature and skips Numba's dispatch on types, so a call costs about 0.2 us. It
     checks nothing: the caller vouches for the size and layout of every array.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    _wrappers: ClassVar = {"no_cpython_wrapper": False, "no_cfunc_wrapper": False, "nogil": True}
 
-    @functools.cached_property
+    @property
     def compiled(self) -> Callable[..., Any]:
-        return _compile(self.function, no_cpython_wrapper=False, nogil=True).entry_point
+        return self._result.entry_point

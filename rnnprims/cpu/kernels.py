@@ -7,11 +7,13 @@ import numpy as np
 
 from rnnprims.cells.program import Program
 from rnnprims.cpu.codegen import native
+from rnnprims.cpu.codegen.codes import emit_codes
+from rnnprims.cpu.codegen.dot import TransposedDot, dot_for
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.rows import emit_rows
 from rnnprims.cpu.codegen.stage import emit_stages
 from rnnprims.cpu.records import Kernels
-from rnnprims.target import Target
+from rnnprims.target import Target, runs_natively
 
 __all__: list[str] = []
 
@@ -21,10 +23,16 @@ def row_kernels(target: Target, dtype: str) -> Callable[[str], int]:
     return native.load("rows", key, lambda module: emit_rows(module, target, dtype))
 
 
+def code_kernels(target: Target) -> Callable[[str], int]:
+    return native.load("codes", target.name, lambda module: emit_codes(module, target))
+
+
 @functools.cache  # which also keeps the tables alive
 def _gemm_tables(target: Target, dtype: str, a_is_panel: bool) -> np.ndarray:
-    key = repr((target.vector_bytes, target.tiles, dtype, a_is_panel))
-    address = native.load("gemm", key, lambda module: emit_gemm(module, target, dtype, a_is_panel))
+    emulate = not runs_natively(target)
+    dot = TransposedDot(target, dtype) if a_is_panel else dot_for(target, dtype, emulate)
+    key = repr((target.name, target.tiles, dtype, a_is_panel))
+    address = native.load("gemm", key, lambda module: emit_gemm(module, dot))
     by_rows = [address(f"gemm_{rows + 1}") for rows in range(len(target.tiles))]
     return np.array([by_rows, target.tiles], np.int64)
 

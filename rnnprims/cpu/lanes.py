@@ -6,7 +6,7 @@ its first few, and padding is never computed. Steps are counted in the order of 
 reverse lane starts with its longest row alone, and the others join when their last input is due.
 """
 
-from rnnprims.cpu.codegen.intrinsics import Record, at, copy_bytes, word, zero_bytes
+from rnnprims.cpu.codegen.intrinsics import Record, at, call, copy_bytes, word, zero_bytes
 from rnnprims.cpu.jit import helper
 from rnnprims.cpu.records import Cell, Job, Layers, Plan, Ring, Sequence
 
@@ -97,9 +97,8 @@ def row_of(sequence: Sequence, time: int, row: int) -> int:
 
 
 @helper
-def view_user_array(sequence: Sequence, job: Job, address: int, width: int) -> None:
+def view_user_array(sequence: Sequence, job: Job, address: int, row_bytes: int) -> None:
     plan = at(Plan, job.plan, 0)
-    row_bytes = width * plan.itemsize
     sequence.address, sequence.first_rows = address, job.first_rows
     if plan.batch_first and not job.first_rows:
         sequence.step_stride, sequence.row_stride = row_bytes, job.steps * row_bytes
@@ -116,10 +115,15 @@ def view_layer(sequence: Sequence, layers: Layers, base: int, layer: int) -> Non
 
 @helper
 def zero_padding(job: Job, sequence: Sequence, row_bytes: int) -> None:
+    plan = at(Plan, job.plan, 0)
     if job.order and sequence.address and not sequence.first_rows:
         for rank in range(job.batch):
             for time in range(word(job.lengths, rank), job.steps):
-                zero_bytes(row_of(sequence, time, word(job.order, rank)), row_bytes)
+                row = row_of(sequence, time, word(job.order, rank))
+                if plan.write_y:  # the code of 0
+                    call(plan.write_y, row, plan.zeros, row_bytes, plan.scheme)
+                else:
+                    zero_bytes(row, row_bytes)
 
 
 @helper
@@ -141,14 +145,18 @@ def exchange_states(
         for state in range(plan.n_states):
             if state == 0:
                 ours = h + slot(h_ring, step, lane.first + row)
-                theirs, size = job.h_in if load else job.h_out, plan.state_size * plan.itemsize
+                theirs, size = job.h_in if load else job.h_out, plan.state_size * plan.h_itemsize
             else:
                 ours = c + slot(c_ring, step, lane.first + row) + (state - 1) * plan.hidden_bytes
                 theirs, size = job.c_in if load else job.c_out, plan.hidden_size * plan.itemsize
             index = (max(state - 1, 0) * cells + cell) * job.batch + batch_row(lane, row)
-            if not load:
+            convert = 0 if state else plan.read_h if load else plan.write_h
+            if convert and theirs:
+                pair = (ours, theirs + index * size) if load else (theirs + index * size, ours)
+                call(convert, pair[0], pair[1], plan.state_size, plan.scheme)
+            elif not load:
                 copy_bytes(theirs + index * size, ours, size)
             elif theirs:
                 copy_bytes(ours, theirs + index * size, size)
             else:
-                zero_bytes(ours, size)
+                zero_bytes(ours, size if state else plan.state_size * plan.itemsize)

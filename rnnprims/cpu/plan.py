@@ -30,18 +30,29 @@ __all__: list[str] = []
 _NO_KERNELS = Kernels(by_rows=0, tile_panels=0, max_rows=0)
 
 
-class Tables:
-    """A `Plan`, and every table that it points to. `tasks` are the plan's task addresses."""
+class _PlanArray(np.ndarray):
+    """Holds on to the tables that it points to."""
 
-    def __init__(self, conf: RnnConf, **tasks: int) -> None:
+    tables: list[np.ndarray]
+
+
+def make_plan(conf: RnnConf, **tasks: int) -> np.ndarray:
+    """A `Plan` as an array. `tasks` are the addresses of its tasks."""
+    builder = _Builder(conf)
+    plan = as_array([builder.plan(tasks)]).view(_PlanArray)
+    plan.tables = builder.tables
+    return plan
+
+
+class _Builder:
+    def __init__(self, conf: RnnConf) -> None:
         self._conf = conf
         self._layout = conf.weights_layout
         self._item = self._layout.itemsize
-        self._alive: list[np.ndarray] = []
-        self.plan = as_array([self._plan(tasks)])
+        self.tables: list[np.ndarray] = []
 
     def _keep(self, array: np.ndarray) -> int:
-        self._alive.append(array)
+        self.tables.append(array)
         return array.ctypes.data
 
     def _records(self, records: Iterable[Record]) -> int:
@@ -54,7 +65,7 @@ class Tables:
     def _offset(self, part: int | None) -> int:
         return -1 if part is None else self._layout.parts[part].offset * self._item
 
-    def _plan(self, tasks: dict[str, int]) -> Plan:
+    def plan(self, tasks: dict[str, int]) -> Plan:
         conf, layout, item = self._conf, self._layout, self._item
         desc, regions, program = conf.desc, conf.regions, layout.program
         rows = kernels.row_kernels(conf.target, desc.dtype)
@@ -62,7 +73,7 @@ class Tables:
         offsets = [self._offset(part) for part in range(len(layout.parts))]
         joins = desc.merge == "each_layer"
         diff_states, diff_gates = regions["ws_diff_states"], regions["diff_gates"]
-        widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld)
+        widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc)
         return Plan(
             pool=threads.the_pool(),
             cells=self._records(cells),
@@ -90,12 +101,15 @@ class Tables:
             layer_size=conf.dlc if joins else conf.n_dir * conf.sic,
             dropout_threshold=dropout.threshold(desc.dropout) if conf.is_training else 0,
             dropout_scale=self._numbers([dropout.scale(desc.dropout)]),
+            **self._static_scheme(),
             store_row=rows("store"),
             add_row=rows("add"),
             dropout_row=rows("dropout"),
             lanes_task=tasks["lanes"],
             reads_h=program.reads_h,
-            zeros=0 if conf.is_fwd else self._keep(np.zeros(widest, desc.dtype)),
+            zeros=self._keep(
+                np.zeros(widest if desc.quantization or not conf.is_fwd else 0, desc.dtype)
+            ),
             diff_gates_stride=conf.diff_gates_ws_ld * item,
             diff_gates=diff_gates.offset,
             diff_gates_layer_stride=diff_gates.size,
@@ -110,12 +124,39 @@ class Tables:
             weights_task=tasks.get("weights", 0),
         )
 
+    def _static_scheme(self) -> dict[str, int]:
+        scheme, item = self._conf.desc.quantization, self._item
+        if scheme is None:
+            sizes = dict.fromkeys(("x_itemsize", "y_itemsize", "h_itemsize"), item)
+            return sizes | dict.fromkeys(("scheme", "read_h", "write_h", "write_y", "add_y"), 0)
+        kernel = kernels.code_kernels(self._conf.target)
+        h_is_u8, y_is_u8 = scheme.state_dtype == "uint8", scheme.output_dtype == "uint8"
+        return {
+            "scheme": self._numbers([scheme.data_scale, scheme.data_shift]),
+            "read_h": kernel("decode" if h_is_u8 else "snap"),
+            "write_h": kernel("encode") if h_is_u8 else 0,
+            "write_y": kernel("encode") if y_is_u8 else 0,
+            "add_y": kernel("encode_add") if y_is_u8 else 0,
+            "x_itemsize": 1,
+            "y_itemsize": 1 if y_is_u8 else item,
+            "h_itemsize": 1 if h_is_u8 else item,
+        }
+
+    def _rounding(self, layer: int) -> dict[str, int]:
+        desc = self._conf.desc
+        if desc.layer_dtype(layer) != "int8":
+            return {"round_input": 0, "round_operand": 0}
+        kernel = kernels.code_kernels(self._conf.target)
+        operand = kernel("quantize_fixed" if desc.quantization else "quantize")
+        first = kernel("quantize_u8") if desc.quantization else 0 if desc.skip_input else operand
+        return {"round_input": operand if layer else first, "round_operand": operand}
+
     def _ring(self, states: Region) -> Ring:
         mask = -1 if self._conf.is_training else states.shape[2] - 1
         return Ring(mask=mask, slot_stride=states.stride(2), row_stride=states.stride(3))
 
     def _matrix(self, packed: PackedMatrix | None, panels: int = 0) -> Matrix:
-        offset, depth, panels, panel_bytes = packed or (0, 0, panels, 0)
+        offset, depth, panels, panel_bytes = packed[:4] if packed else (0, 0, panels, 0)
         target = self._conf.target
         return Matrix(
             offset=offset,
@@ -123,7 +164,7 @@ class Tables:
             panels=panels,
             panel_bytes=panel_bytes,
             sweep=target.l1_bytes // 2 // max(panel_bytes, LINE),
-            kernels=kernels.gemm_kernels(target, self._layout.dtype),
+            kernels=kernels.gemm_kernels(target, packed.dtype if packed else self._layout.dtype),
         )
 
     def _cell(self, layer: int, direction: int) -> Cell:
@@ -148,9 +189,10 @@ class Tables:
             vectors=packed.vectors,
             scalars=self._numbers(programs_of(conf.desc)[direction].scalars),
             reverse=conf.is_reverse(direction),
+            **self._rounding(layer),
             input_size=conf.desc.layer_input_size(layer),
             input_column=wiring.input_column * self._item,
-            output_column=wiring.output_column * self._item,
+            output_column=wiring.output_column,
             adds_output=wiring.adds_output,
             gates=by_cell("ws_gates"),
             h=by_cell("ws_states"),

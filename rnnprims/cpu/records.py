@@ -63,9 +63,11 @@ class Cell(Record):
     vectors: int
     scalars: int
     reverse: int
+    round_input: int  # int8 only: kernels that make a row of codes from the layer's input,
+    round_operand: int  # and from a stage's operand
     input_size: int
     input_column: int
-    output_column: int
+    output_column: int  # in elements
     adds_output: int
     gates: int  # offsets in the workspace, which in inference is the scratchpad
     h: int
@@ -126,6 +128,18 @@ class Plan(Record):
     dropout_threshold: int  # 0 for no dropout
     dropout_scale: int  # the address of one number
 
+    zeros: int  # backward and static int8: a row of them, as wide as any
+
+    # Static int8 only: the data scale and shift, and kernels from and to the caller's types.
+    scheme: int
+    read_h: int
+    write_h: int
+    write_y: int
+    add_y: int
+    x_itemsize: int
+    y_itemsize: int
+    h_itemsize: int
+
     store_row: int  # kernels
     add_row: int
     dropout_row: int
@@ -133,7 +147,6 @@ class Plan(Record):
 
     # Backward only.
     reads_h: int
-    zeros: int  # a row of them, as wide as any GEMM
     diff_gates_stride: int
     diff_gates: int  # offset in the scratchpad
     diff_gates_layer_stride: int  # when the gradient rows of all layers are kept

@@ -30,6 +30,8 @@ def _gemm_cycles(conf: RnnConf, rows: int, size: float, working_set: float) -> f
     target = conf.target
     fetch = _FETCH_LINE[(working_set > target.l1_bytes) + (working_set > 0.8 * target.l2_bytes)]
     arithmetic = rows * LINE / (2 * target.vector_bytes)  # on two FMA pipes
+    if conf.desc.weights_dtype:  # a line holds two or four times the weights
+        arithmetic *= 2 + 1 / rows
     return size / LINE * (max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch))
 
 
@@ -45,7 +47,11 @@ def _lane_cycles(conf: RnnConf, steps: int, rows: int, team: int) -> float:
     step += _gemm_cycles(conf, rows * chunk, inputs, everything) / chunk
     step += share * rows * _ELEMENTWISE * layout.input_columns / layout.block
     if team > 1:
-        step += _BARRIER * (len(layout.program.stages) + 3 / chunk)
+        step += _BARRIER * (
+            len(layout.program.stages)
+            * (1 + ("int8" in conf.dt_conf or bool(conf.desc.quantization)))
+            + 3 / chunk
+        )
     return step * steps * conf.n_layer
 
 
@@ -65,7 +71,7 @@ def choose(
             continue
         most = max(1, min(threads // lanes, conf.weights_layout.parts[0].blocks))
         for team in {1, most, *(1 << power for power in range(most.bit_length()))}:
-            cycles = _lane_cycles(conf, max(steps, 1), ceil_div(batch, n_groups), team)
+            cycles = _lane_cycles(conf, max(steps, 1), ceil_div(max(batch, 1), n_groups), team)
             # One more thread must gain a little, or it is better left to other work.
             overhead = (_HAND_OFF if lanes * team > 1 else 0) + 0.01 * cycles * (
                 lanes * team

@@ -1,0 +1,180 @@
+"""How a micro-kernel loads and multiplies its operands: one `Dot` for each dtype of weights.
+
+A kernel advances in *steps* of one or a few values of k. In each it takes a vector of weights for
+every few columns, and the matching elements of a row of a, spread over all lanes.
+"""
+
+from llvmlite import ir
+
+from rnnprims.cpu.codegen.vector import FLOATS, I8, I16, I32, Value, bytes_of, constant, intrinsic
+from rnnprims.layout import INT8_HEADER
+from rnnprims.target import LINE, Target
+
+__all__: list[str] = []
+
+CODES_OFFSET = 4  # a row of codes starts with its float32 scale
+
+
+class Dot:
+    """Weights and rows of the same floating-point type."""
+
+    step_bytes = LINE  # of one panel
+
+    def __init__(self, target: Target, dtype: str = "float32") -> None:
+        self.target = target
+        self.scalar = FLOATS[dtype]
+        self.lanes = target.vector_bytes // bytes_of(self.scalar)
+        self.vector = ir.VectorType(self.scalar, self.lanes)
+        self.vectors = LINE // target.vector_bytes  # in one line of the result
+
+    def steps(self, depth: Value) -> Value:
+        return depth
+
+    def row(self, a: Value, stride: Value, index: int) -> Value:
+        return a + stride * index
+
+    def left(self, row: Value, k: Value, more: int) -> Value:
+        size = bytes_of(self.scalar)
+        return (row + k * size + more * size).load(self.scalar).splat(self.lanes)
+
+    def weights(self, panel: Value, k: Value, more: int | None) -> list[Value]:
+        return self._load_step(panel, k, more, self.vector)
+
+    def _load_step(self, start: Value, k: Value, more: int | None, kind: ir.Type) -> list[Value]:
+        step = start + k * self.step_bytes + (more or 0) * self.step_bytes
+        return [(step + v * bytes_of(kind)).load(kind) for v in range(self.vectors)]
+
+    def begin(self, start: Value) -> Value:
+        return start.load(self.vector)
+
+    def multiply_add(self, left: Value, weights: Value, total: Value) -> Value:
+        return left.fma(weights, total)
+
+    def finish(
+        self, total: Value, start: Value, row: Value, panel: Value, vector: int, depth: Value
+    ) -> Value:
+        return total
+
+
+class TransposedDot(Dot):
+    """a is a panel too: a[i, k] is element i of its line k."""
+
+    def row(self, a: Value, stride: Value, index: int) -> Value:
+        return a + index * bytes_of(self.scalar)
+
+    def left(self, row: Value, k: Value, more: int) -> Value:
+        return (row + k * LINE + more * LINE).load(self.scalar).splat(self.lanes)
+
+
+class Float16Dot(Dot):
+    step_bytes = LINE // 2
+
+    def weights(self, panel: Value, k: Value, more: int | None) -> list[Value]:
+        halves = self._load_step(panel, k, more, ir.VectorType(I16, self.lanes))
+        if self.target.name == "portable":
+            return [self._widen_by_hand(half.convert("zext", I32)) for half in halves]
+        return [h.convert("bitcast", ir.HalfType()).convert("fpext", self.scalar) for h in halves]
+
+    def _widen_by_hand(self, half: Value) -> Value:
+        """For finite values. A denormal is read with an implied leading one, which is then
+        subtracted; so no float32 denormal arises, to be flushed."""
+        magnitude = (half & 0x7FFF) << 13
+        normal = (magnitude + ((127 - 15) << 23)).view(self.vector)
+        denormal = (magnitude + ((127 - 14) << 23)).view(self.vector) - 2.0**-14
+        value = (magnitude < (1 << 23)).select(denormal, normal)
+        return (value.view(half.type) | ((half >> 15) << 31)).view(self.vector)
+
+
+class Bfloat16Dot(Dot):
+    """A word holds a column's weights for an even k and the next, so each is one operation away."""
+
+    step_bytes = LINE // 2
+
+    def weights(self, panel: Value, k: Value, more: int | None) -> list[Value]:
+        kind = ir.VectorType(I32, self.lanes)
+        if more is None:
+            pairs = self._load_step(panel, k & -2, 0, kind)
+            shift = (((k & 1) ^ 1) << 4).convert("trunc", I32).splat(self.lanes)
+            return [((pair << shift) & -0x10000).view(self.vector) for pair in pairs]
+        pairs = self._load_step(panel, k, more & -2, kind)
+        return [(pair & -0x10000 if more & 1 else pair << 16).view(self.vector) for pair in pairs]
+
+
+class Int8Dot(Dot):
+    """c = start + (sum of products of codes) * (the row's scale * the column's scale).
+
+    The sum is exact. `vpmaddubsw`, the usual choice on AVX2, saturates at 16 bits, so without a
+    dot-product instruction the weights are widened and go through `vpmaddwd`. For tall tiles that
+    costs nothing: both forms are limited to two multiplications a cycle.
+
+    With `emulate`, plain IR stands in for instructions that this machine lacks.
+    """
+
+    def __init__(self, target: Target, emulate: bool) -> None:
+        super().__init__(target)
+        self.group = target.int8_group
+        self.step_bytes = LINE // 4 * self.group
+        self.emulate = emulate
+        self.sums = ir.VectorType(I32, self.lanes)
+        self.codes = ir.VectorType(code_type(target), self.lanes * self.group)
+
+    def steps(self, depth: Value) -> Value:
+        return (depth + (self.group - 1)) >> (self.group // 2)
+
+    def left(self, row: Value, k: Value, more: int) -> Value:
+        return (row + k * 4 + (CODES_OFFSET + more * 4)).load(I32).splat(self.lanes)
+
+    def weights(self, panel: Value, k: Value, more: int | None) -> list[Value]:
+        codes = self._load_step(panel + INT8_HEADER, k, more, ir.VectorType(I8, self.codes.count))
+        return [part.convert("sext", I16) for part in codes] if self.group == 2 else codes
+
+    def begin(self, start: Value) -> Value:
+        return constant(start.builder, self.sums, 0)
+
+    def multiply_add(self, left: Value, weights: Value, total: Value) -> Value:
+        how, bits, codes = self.target.int8_dot, 8 * self.target.vector_bytes, left.view(self.codes)
+        if self.emulate or how == "plain":
+            wide = codes.convert("zext" if how == "vpdpbusd" else "sext", I32)
+            products = wide * weights.convert("sext", I32)
+            for first in range(self.group):
+                total = total + products.shuffle(range(first, self.codes.count, self.group))
+            return total
+        if how == "vpmaddwd":
+            name = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}[bits]
+            return _in_order(total + intrinsic(name, self.sums, codes, weights))
+        if how == "vpdpbusd":
+            name = f"llvm.x86.avx512.vpdpbusd.{bits}"
+            return intrinsic(name, self.sums, total, left, weights.view(self.sums))
+        return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", self.sums, total, codes, weights)
+
+    def finish(
+        self, total: Value, start: Value, row: Value, panel: Value, vector: int, depth: Value
+    ) -> Value:
+        header = panel + vector * self.target.vector_bytes
+        if bias := code_bias(self.target):
+            total = total - (depth > 0).select((header + LINE).load(self.sums) * bias, 0)
+        scale = row.load(self.scalar).splat(self.lanes) * header.load(self.vector)
+        return total.convert("sitofp", self.scalar).fma(scale, start.load(self.vector))
+
+
+def _in_order(total: Value) -> Value:
+    """Stops LLVM from regrouping integer sums, which keeps many products alive and spills."""
+    signature = ir.FunctionType(total.type, [total.type])
+    return Value(total.builder, total.builder.asm(signature, "", "=v,0", [total.ir], False))
+
+
+def code_type(target: Target) -> ir.IntType:
+    """How a row's codes are stored: always four bytes to a step."""
+    return I16 if target.int8_group == 2 else I8
+
+
+def code_bias(target: Target) -> int:
+    """What is added to a row's codes, because `vpdpbusd` wants them unsigned."""
+    return 128 if target.int8_dot == "vpdpbusd" else 0
+
+
+def dot_for(target: Target, weights_dtype: str, emulate: bool) -> Dot:
+    if weights_dtype == "int8":
+        return Int8Dot(target, emulate)
+    narrow = {"float16": Float16Dot, "bfloat16": Bfloat16Dot}.get(weights_dtype)
+    return narrow(target) if narrow else Dot(target, weights_dtype)
