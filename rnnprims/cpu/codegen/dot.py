@@ -37,12 +37,12 @@ class Dot:
         size = bytes_of(self.scalar)
         return (row + k * size + more * size).load(self.scalar).splat(self.lanes)
 
-    def weights(self, panel: Value, k: Value, more: int | None) -> list[Value]:
-        return self._load_step(panel, k, more, self.vector)
+    def weights(self, panel: Value, vector: int, k: Value, more: int | None) -> Value:
+        return self._load(panel, vector, k, more, self.vector)
 
-    def _load_step(self, start: Value, k: Value, more: int | None, kind: ir.Type) -> list[Value]:
-        step = start + k * self.step_bytes + (more or 0) * self.step_bytes
-        return [(step + v * bytes_of(kind)).load(kind) for v in range(self.vectors)]
+    def _load(self, start: Value, vector: int, k: Value, more: int | None, kind: ir.Type) -> Value:
+        offset = (more or 0) * self.step_bytes + vector * bytes_of(kind)
+        return (start + k * self.step_bytes + offset).load(kind)
 
     def begin(self, start: Value) -> Value:
         return start.load(self.vector)
@@ -69,11 +69,11 @@ class TransposedDot(Dot):
 class Float16Dot(Dot):
     step_bytes = LINE // 2
 
-    def weights(self, panel: Value, k: Value, more: int | None) -> list[Value]:
-        halves = self._load_step(panel, k, more, ir.VectorType(I16, self.lanes))
+    def weights(self, panel: Value, vector: int, k: Value, more: int | None) -> Value:
+        half = self._load(panel, vector, k, more, ir.VectorType(I16, self.lanes))
         if self.target.name == "portable":
-            return [self._widen_by_hand(half.convert("zext", I32)) for half in halves]
-        return [h.convert("bitcast", ir.HalfType()).convert("fpext", self.scalar) for h in halves]
+            return self._widen_by_hand(half.convert("zext", I32))
+        return half.convert("bitcast", ir.HalfType()).convert("fpext", self.scalar)
 
     def _widen_by_hand(self, half: Value) -> Value:
         """For finite values. A denormal is read with an implied leading one, which is then
@@ -90,14 +90,14 @@ class Bfloat16Dot(Dot):
 
     step_bytes = LINE // 2
 
-    def weights(self, panel: Value, k: Value, more: int | None) -> list[Value]:
+    def weights(self, panel: Value, vector: int, k: Value, more: int | None) -> Value:
         kind = ir.VectorType(I32, self.lanes)
         if more is None:
-            pairs = self._load_step(panel, k & -2, 0, kind)
+            pair = self._load(panel, vector, k & -2, 0, kind)
             shift = (((k & 1) ^ 1) << 4).convert("trunc", I32).splat(self.lanes)
-            return [((pair << shift) & -0x10000).view(self.vector) for pair in pairs]
-        pairs = self._load_step(panel, k, more & -2, kind)
-        return [(pair & -0x10000 if more & 1 else pair << 16).view(self.vector) for pair in pairs]
+            return ((pair << shift) & -0x10000).view(self.vector)
+        pair = self._load(panel, vector, k, more & -2, kind)
+        return (pair & -0x10000 if more & 1 else pair << 16).view(self.vector)
 
 
 class Int8Dot(Dot):
@@ -124,9 +124,11 @@ class Int8Dot(Dot):
     def left(self, row: Value, k: Value, more: int) -> Value:
         return (row + k * 4 + (CODES_OFFSET + more * 4)).load(I32).splat(self.lanes)
 
-    def weights(self, panel: Value, k: Value, more: int | None) -> list[Value]:
-        codes = self._load_step(panel + INT8_HEADER, k, more, ir.VectorType(I8, self.codes.count))
-        return [part.convert("sext", I16) for part in codes] if self.group == 2 else codes
+    def weights(self, panel: Value, vector: int, k: Value, more: int | None) -> Value:
+        codes = self._load(
+            panel + INT8_HEADER, vector, k, more, ir.VectorType(I8, self.codes.count)
+        )
+        return codes.convert("sext", I16) if self.group == 2 else codes
 
     def begin(self, start: Value) -> Value:
         return constant(start.builder, self.sums, 0)
@@ -138,10 +140,10 @@ class Int8Dot(Dot):
             products = wide * weights.convert("sext", I32)
             for first in range(self.group):
                 total = total + products.shuffle(range(first, self.codes.count, self.group))
-            return total
+            return total if self.emulate or self.target.name != "neon" else _in_order(total, "w")
         if how == "vpmaddwd":
             name = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}[bits]
-            return _in_order(total + intrinsic(name, self.sums, codes, weights))
+            return _in_order(total + intrinsic(name, self.sums, codes, weights), "v")
         if how == "vpdpbusd":
             name = f"llvm.x86.avx512.vpdpbusd.{bits}"
             return intrinsic(name, self.sums, total, left, weights.view(self.sums))
@@ -157,10 +159,12 @@ class Int8Dot(Dot):
         return total.convert("sitofp", self.scalar).fma(scale, start.load(self.vector))
 
 
-def _in_order(total: Value) -> Value:
+def _in_order(total: Value, registers: str) -> Value:
     """Stops LLVM from regrouping integer sums, which keeps many products alive and spills."""
     signature = ir.FunctionType(total.type, [total.type])
-    return Value(total.builder, total.builder.asm(signature, "", "=v,0", [total.ir], False))
+    return Value(
+        total.builder, total.builder.asm(signature, "", f"={registers},0", [total.ir], False)
+    )
 
 
 def code_type(target: Target) -> ir.IntType:

@@ -12,6 +12,8 @@ While it works, a tall tile prefetches from `ahead` onward, at a quarter of the 
 reads a panel. What the operands hold, and how they are multiplied, is up to a `Dot`.
 """
 
+import functools
+
 from llvmlite import ir
 
 from rnnprims.cpu.codegen.dot import Dot
@@ -43,6 +45,9 @@ def _emit_tile(kernel: Kernel, dot: Dot, rows: int, first_panel: Value, width: i
     panels = [b + (first_panel + panel) * panel_bytes for panel in range(width)]
     # One accumulator for each (row, panel, vector of the panel's line).
     cells = [(i, p, v) for i in range(rows) for p in range(width) for v in range(dot.vectors)]
+    if rows < width * dot.vectors:
+        # The smaller operand of a step stays in registers, and the larger passes through one.
+        cells.sort(key=lambda cell: cell[1:])
 
     def addresses(matrix: Value, stride: Value) -> list[Value]:
         origins = [matrix + first_panel * LINE + stride * i for i in range(rows)]
@@ -50,12 +55,13 @@ def _emit_tile(kernel: Kernel, dot: Dot, rows: int, first_panel: Value, width: i
 
     def accumulate(sums: list[Value], k: Value, more: int | None) -> list[Value]:
         """Adds the outer product of step `k + more`; k is even unless `more` is None."""
-        weights = [dot.weights(panel, k, more) for panel in panels]
-        updated = []
-        for (i, p, v), total in zip(cells, sums, strict=True):
-            if p == v == 0:
-                left = dot.left(a_rows[i], k, more or 0)
-            updated.append(dot.multiply_add(left, weights[p][v], total))
+        lefts = functools.cache(lambda i: dot.left(a_rows[i], k, more or 0))
+        weights = functools.cache(lambda p, v: dot.weights(panels[p], v, k, more))
+        updated = [
+            dot.multiply_add(lefts(i), weights(p, v), total)
+            for (i, p, v), total in zip(cells, sums, strict=True)
+        ]
+        kernel.fence()
         return updated
 
     sums = [dot.begin(address) for address in addresses(start, start_stride)]

@@ -226,6 +226,10 @@ class Kernel:
     def constant(self, kind: ir.Type, number: float | Sequence[float]) -> Value:
         return constant(self.builder, kind, number)
 
+    def fence(self) -> None:
+        """No instruction, but LLVM may not move loads across it, which it does until it spills."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+
     def when(self, condition: Value) -> contextlib.AbstractContextManager:
         return self.builder.if_then(condition.ir)
 
