@@ -1,0 +1,154 @@
+"""What a module computes, and how its parameters stand for plain weights.
+
+An operator of PyTorch takes only tensors, numbers and strings, so a blueprint travels as a key.
+Keys are the same in every process, because compiled graphs that hold them are cached on disk.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from rnnprims import conventions, flat
+from rnnprims.cells import Cell, Gru, Lstm, Rnn
+from rnnprims.desc import RnnDesc, programs_of
+from rnnprims.space import Array
+from rnnprims.torch.importer import attribute_name
+from rnnprims.weights import PlainWeights
+
+__all__: list[str] = []
+
+Concatenate = Callable[[Any], Array]  # NumPy's or PyTorch's
+
+_MATRIX_NAMES = {ours: theirs for theirs, ours in conventions.MATRICES.items()}
+_MATRIX_NAMES["projection"] = "weight_hr"
+
+
+class TorchGru(Gru):
+    """The equations pick gates by name, so in this order no weight needs to be permuted."""
+
+    gates = conventions.TORCH.gru  # type: ignore[assignment]
+
+
+class Slot(NamedTuple):
+    """One plain weight, and the parameter that holds it."""
+
+    name: str
+    shape: tuple[int, ...]
+    position: int  # among the parameters; that of the first, if there are two biases
+    is_matrix: bool
+
+
+class Blueprint:
+    """A descriptor and its list of parameters.
+
+    A plain matrix (width, G, H) is kept as (G * H, width). The methods take NumPy arrays and
+    tensors alike, and copy nothing but biases.
+
+    Args:
+        two_biases: the bias is torch.nn's pair of `bias_ih` and `bias_hh`.
+    """
+
+    def __init__(self, desc: RnnDesc, two_biases: bool) -> None:
+        self.desc = desc
+        self.names: list[str] = []
+        self.shapes: list[tuple[int, ...]] = []
+        self._two_biases = two_biases and desc.bias
+        self._bias_size = len(desc.cell.gates) * desc.hidden_size
+        # The two biases are added, except for the last gates, where the plain bias has both.
+        self._summed = 2 * self._bias_size - programs_of(desc)[0].n_bias * desc.hidden_size
+        self._cells = [
+            [self._add(layer, direction, *weight) for weight in desc.weight_shapes(layer).items()]
+            for layer in range(desc.num_layers)
+            for direction in range(desc.num_directions)
+        ]
+        if len(set(self.names)) < len(self.names):
+            raise ValueError(f"cell: expected weights with distinct names, found {self.names}")
+
+    def _add(self, layer: int, direction: int, name: str, shape: tuple[int, ...]) -> Slot:
+        slot = Slot(name, shape, len(self.names), name in _MATRIX_NAMES)
+        parameters = {name: shape}
+        if slot.is_matrix:
+            rows = self._bias_size if len(shape) == 3 else shape[1]
+            parameters = {_MATRIX_NAMES[name]: (rows, shape[0])}
+        elif name == "bias" and self._two_biases:
+            parameters = dict.fromkeys(("bias_ih", "bias_hh"), (self._bias_size,))
+        for entry in parameters.items():
+            self.names.append(attribute_name(flat.Parameter(layer, direction, *entry)))
+            self.shapes.append(entry[1])
+        return slot
+
+    def plain_weights(self, parameters: Sequence[Array], concatenate: Concatenate) -> PlainWeights:
+        for name, shape, parameter in zip(self.names, self.shapes, parameters, strict=True):
+            if parameter.shape != shape:
+                raise ValueError(f"{name}: expected shape {shape}, found {tuple(parameter.shape)}")
+        cells, summed = [], self._summed
+        for slots in self._cells:
+            plain = {}
+            for name, shape, position, is_matrix in slots:
+                array = parameters[position]
+                if is_matrix:
+                    array = array.T
+                elif self._two_biases and summed == self._bias_size:
+                    array = array + parameters[position + 1]
+                elif self._two_biases:
+                    second = parameters[position + 1]
+                    both = array[:summed] + second[:summed]
+                    array = concatenate((both, array[summed:], second[summed:]))
+                plain[name] = array.reshape(shape)
+            cells.append(plain)
+        return cells
+
+    def parameter_gradients(self, plain: PlainWeights, concatenate: Concatenate) -> list[Array]:
+        """No two share memory, since optimisers and clipping write to them in place."""
+        gradients, size = [], self._bias_size
+        for slots, cell in zip(self._cells, plain, strict=True):
+            for name, shape, _, is_matrix in slots:
+                if is_matrix:
+                    gradients.append(cell[name].reshape(shape[0], -1).T)
+                elif self._two_biases:
+                    bias = cell[name].reshape(-1)
+                    gradients += bias[:size], concatenate((bias[: self._summed], bias[size:]))
+                else:
+                    gradients.append(cell[name])
+        return gradients
+
+
+_registered: dict[str, Blueprint] = {}
+
+
+def register(desc: RnnDesc) -> str:
+    """The key of a network of any cell. Two descriptors share one only if they compute alike."""
+    programs = [(p.listing, p.scalars) for p in programs_of(desc)]
+    sizes = desc.num_layers, desc.weight_shapes(0), desc.input_size
+    identity = repr((programs, sizes, desc.direction, desc.merge))
+    key = f"{type(desc.cell).__name__}#{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    if key not in _registered:
+        _registered[key] = Blueprint(desc, two_biases=False)
+    return key
+
+
+def key_of(module: nn.RNNBase) -> str:
+    """The key of one of torch.nn's networks. It says all, so it needs no registration."""
+    return (
+        f"{module.mode} {module.input_size} {module.hidden_size} {module.num_layers} "
+        f"{module.proj_size} {int(module.bias)} {2 if module.bidirectional else 1}"
+    )
+
+
+def find(key: str) -> Blueprint:
+    if key in _registered:
+        return _registered[key]
+    if "#" in key:
+        raise ValueError(f"network: expected a Recurrent that this process has made, found {key}")
+    mode, *numbers = key.split()
+    input_size, hidden_size, layers, proj_size, bias, directions = map(int, numbers)
+    cell: Cell = Lstm(proj_size=proj_size) if mode == "LSTM" else TorchGru()
+    if mode not in ("LSTM", "GRU"):
+        cell = Rnn(activations=mode.removeprefix("RNN_"))
+    direction = "bi_concat" if directions == 2 else "l2r"
+    desc = RnnDesc(cell, input_size, hidden_size, layers, direction=direction, bias=bool(bias))
+    return Blueprint(desc, two_biases=True)

@@ -1,0 +1,126 @@
+"""The operation as two operators of torch.library, for torch.compile and other tracers.
+
+Both are pure functions of their arguments, which start with those of an `Operation`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from rnnprims.torch.operation import Saved, operation_for
+
+__all__: list[str] = []
+
+_N_SAVED = len(Saved._fields)
+
+
+@torch.library.custom_op("rnnprims::forward", mutates_args=())
+def forward(
+    network: str,
+    batch_first: bool,
+    dropout: float,
+    stateful: bool,
+    inputs: Sequence[Tensor],
+    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
+    seed: Tensor | None,
+    save: bool,
+) -> list[Tensor]:
+    """The outputs and then, if `save`, the tensors that backward needs."""
+    x = inputs[0]
+    operation = operation_for(network, batch_first, dropout, stateful, x.dtype, x.device)
+    call = operation.describe(x, lengths, batch_sizes)
+    outputs, saved = operation.forward(call, inputs, seed, save)
+    return [*outputs, *(saved or ())]
+
+
+@torch.library.custom_op("rnnprims::backward", mutates_args=())
+def backward(
+    network: str,
+    batch_first: bool,
+    dropout: float,
+    stateful: bool,
+    inputs: Sequence[Tensor],
+    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
+    saved: Sequence[Tensor],
+    incoming: Sequence[Tensor],
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """The gradients of the inputs that are `wanted`, from those of the outputs."""
+    x = inputs[0]
+    operation = operation_for(network, batch_first, dropout, stateful, x.dtype, x.device)
+    call = operation.describe(x, lengths, batch_sizes)
+    gradients = operation.backward(call, inputs, saved, incoming, wanted)
+    return [gradient.contiguous() for gradient in gradients if gradient is not None]
+
+
+@forward.register_fake
+def _forward_shapes(*arguments: Any) -> list[Tensor]:
+    *settings, inputs, _, batch_sizes, _, save = arguments
+    x = inputs[0]
+    operation = operation_for(*settings, x.dtype, x.device)
+    desc, stateful = operation.desc, settings[-1]
+    if batch_sizes is None:
+        batch = [x.shape[0 if desc.batch_first else 1]] if x.dim() == 3 else []
+    elif stateful:
+        batch = [inputs[1 + len(operation.blueprint.names)].shape[1]]
+    else:
+        batch = [torch.library.get_ctx().new_dynamic_size()]
+    cells = desc.num_layers * desc.num_directions
+    shapes = [(*x.shape[:-1], desc.output_size), *((cells, *batch, n) for n in desc.state_sizes)]
+    outputs = [x.new_empty(shape, dtype=operation.dtype) for shape in shapes]
+    if save:
+        # These sizes are the engine's business. A graph that knew them would be tied to one
+        # shape, one machine and one release.
+        size = (lambda: 0) if x.is_meta else torch.library.get_ctx().new_dynamic_size
+        outputs += [x.new_empty(size(), dtype=torch.uint8) for _ in range(_N_SAVED - 1)]
+        outputs.append(torch.empty(size(), dtype=torch.int64, device="cpu"))
+    return outputs
+
+
+@backward.register_fake
+def _backward_shapes(*arguments: Any) -> list[Tensor]:
+    *settings, inputs, _, _, _, _, wanted = arguments
+    dtype = operation_for(*settings, inputs[0].dtype, inputs[0].device).dtype
+    pairs = zip(inputs, wanted, strict=True)
+    return [tensor.new_empty(tensor.shape, dtype=dtype) for tensor, wants in pairs if wants]
+
+
+def spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """The result of `backward`, with None for each input that is not wanted."""
+    remaining = iter(gradients)
+    return [next(remaining) if wants else None for wants in wanted]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    *ctx.settings, tensors, lengths, batch_sizes, _, save = inputs
+    if not save:
+        raise RuntimeError(
+            "rnnprims: this graph was traced without gradients, so run it under torch.no_grad(), "
+            "or trace it again with gradients enabled"
+        )
+    ctx.wanted = [tensor.requires_grad for tensor in tensors]
+    ctx.save_for_backward(lengths, batch_sizes, *output[-_N_SAVED:], *tensors)
+
+
+def _differentiate(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
+    lengths, batch_sizes, *tensors = ctx.saved_tensors
+    saved, inputs = tensors[:_N_SAVED], tensors[_N_SAVED:]
+    gradients = backward(
+        *ctx.settings, inputs, lengths, batch_sizes, saved, incoming[:-_N_SAVED], ctx.wanted
+    )
+    return None, None, None, None, spread(gradients, ctx.wanted), None, None, None, None
+
+
+def _refuse_second_derivative(ctx: Any, *incoming: Any) -> NoReturn:
+    raise RuntimeError(
+        "rnnprims: a recurrent module has no second derivative; load its state_dict into "
+        "torch.nn's module to differentiate through a gradient"
+    )
+
+
+forward.register_autograd(_differentiate, setup_context=_save)
+backward.register_autograd(_refuse_second_derivative)

@@ -1,0 +1,120 @@
+"""A module for any cell, with the options that torch.nn lacks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from rnnprims import arrays
+from rnnprims.call import split_state
+from rnnprims.cells import Cell
+from rnnprims.desc import RnnDesc
+from rnnprims.torch import blueprint, dispatch
+from rnnprims.torch.operation import ARITHMETIC
+
+__all__: list[str] = []
+
+
+class Recurrent(nn.Module):
+    """Layers of any cell, built in or user-defined. The arguments up to `dropout` are `RnnDesc`'s.
+
+    The parameters of layer k end in `_l{k}`, and in `_l{k}_reverse` for the second direction:
+    `weight_ih` (G * H, input width) and `weight_hh` (G * H, state width), with the gates in the
+    cell's order; `bias` (n_bias, H); the cell's vectors, such as `peephole`; `weight_hr` (P, H).
+    """
+
+    def __init__(
+        self,
+        cell: Cell,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        direction: str = "l2r",
+        merge: str = "each_layer",
+        bias: bool = True,
+        skip_input: bool = False,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self._desc = desc = RnnDesc(
+            cell, input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
+            skip_input=skip_input, batch_first=batch_first, dropout=dropout,
+        )  # fmt: skip
+        if dtype is not None and dtype not in ARITHMETIC:
+            raise TypeError(f"dtype: expected one of {list(ARITHMETIC)}, found {dtype!r}")
+        self.batch_first, self.dropout = desc.batch_first, desc.dropout
+        self._network = blueprint.register(desc)
+        plan = blueprint.find(self._network)
+        self._names = tuple(plan.names)
+        for name, shape in zip(plan.names, plan.shapes, strict=True):
+            empty = torch.empty(shape, device=device, dtype=dtype)
+            self.register_parameter(name, nn.Parameter(empty))
+        self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._network = blueprint.register(self._desc)
+
+    @property
+    def output_size(self) -> int:
+        """The width of y."""
+        return self._desc.output_size
+
+    def reset_parameters(self) -> None:
+        """Uniform within 1 / sqrt(H), as in torch.nn."""
+        bound = self._desc.hidden_size**-0.5
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        state: Any = None,
+        lengths: Any = None,
+        *,
+        attention: Tensor | None = None,
+    ) -> tuple[Any, Any]:
+        """Returns y and the final state.
+
+        Args:
+            input: (T, N, C), or (N, T, C) if `batch_first`, or (T, C), or a `PackedSequence`.
+            state: h, or a tuple such as (h, c); each (layers * directions, N, width).
+            lengths: the steps of each row, from 0 to T. y is 0 beyond them.
+            attention: (T, N), for a cell that takes it.
+        """
+        named = [] if state is None else split_state("state", state, len(self._desc.cell.states))
+        if not (lengths is None or isinstance(lengths, Tensor)):
+            lengths = _as_tensor(lengths)
+        if not (attention is None or isinstance(attention, Tensor)):
+            raise TypeError(f"attention: expected a tensor, found {arrays.describe(attention)}")
+        dropout = self.dropout if self.training and self._desc.num_layers > 1 else 0.0
+        parameters = [getattr(self, name) for name in self._names]
+        outputs = dispatch.run(
+            self._network, self.batch_first, dropout, parameters, input,
+            [tensor for _, tensor in named], lengths, attention,
+        )  # fmt: skip
+        x = input.data if isinstance(input, PackedSequence) else input
+        dtype = dispatch.autocast_dtype(x) or x.dtype
+        if dtype is not outputs[0].dtype:
+            outputs = [output.to(dtype) for output in outputs]
+        return dispatch.module_result(input, outputs)
+
+    def extra_repr(self) -> str:
+        desc = self._desc
+        return (
+            f"{desc.cell!r}, {desc.input_size}, {desc.hidden_size}, "
+            f"num_layers={desc.num_layers}, direction={desc.direction!r}"
+        )
+
+
+def _as_tensor(lengths: Any) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.tensor(lengths, device="cpu")
+    return torch.from_numpy(arrays.integers("lengths", lengths, 0, 2**31 - 1))

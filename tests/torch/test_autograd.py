@@ -1,0 +1,178 @@
+"""The modules keep autograd's contracts."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.autograd.graph import saved_tensors_hooks
+from torch.func import functional_call
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results, tensors
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(1)
+    return torch.randn(3, 2, 4, dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.parametrize("ragged_with_dropout", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradcheck(kind, ragged_with_dropout, x):
+    options = {"bidirectional": True, "dropout": 0.3} if ragged_with_dropout else {}
+    module, _ = pair(kind, hidden_size=4, **options)
+    parameters, states = dict(module.named_parameters()), tensors(random_state(module, 2))
+
+    def function(x, *rest):
+        torch.default_generator.manual_seed(2)
+        state = rest[:2] if len(states) == 2 else rest[0]
+        if ragged_with_dropout:
+            x = pack_padded_sequence(x, [2, 3], enforce_sorted=False)
+        named = dict(zip(parameters, rest[len(states) :], strict=True))
+        return tuple(tensors(functional_call(module, named, (x, state))))
+
+    inputs = (x, *states, *parameters.values())
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=ragged_with_dropout)
+
+
+@pytest.mark.parametrize("loss", [torch.sum, lambda y: y.square().sum()])
+def test_a_second_derivative_raises_even_where_the_incoming_gradient_is_constant(loss, x):
+    ours, theirs = pair("lstm")
+    state = random_state(ours, 2)
+    (slope,) = torch.autograd.grad(loss(ours(x, state)[0]), x, create_graph=True)
+    assert_agree(slope, torch.autograd.grad(loss(theirs(x, state)[0]), x))
+    for leaf in (x, state[1], ours.weight_hh_l0):
+        with pytest.raises(RuntimeError, match="has no second derivative"):
+            torch.autograd.grad(slope.square().sum(), leaf, retain_graph=True)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forward_mode_tangent_is_refused_and_not_dropped(x):
+    ours, _ = pair("gru")
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ours(forward_ad.make_dual(x, x))
+
+
+def test_two_forwards_then_each_backward_twice(x):
+    def gradients(module):
+        losses = [module(value)[0].square().sum() for value in (x, x[1:] * 2)]
+        leaves = [x, *module.parameters()]
+        return [torch.autograd.grad(loss, leaves, retain_graph=True) for loss in losses * 2]
+
+    assert_agree(*map(gradients, pair("lstm")))
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_gradients_share_no_memory_so_they_accumulate_and_clip(kind, x):
+    def gradients(module):
+        for _ in range(2):
+            module(x)[0].sum().backward()
+            torch.nn.utils.clip_grad_norm_(module.parameters(), 0.1)
+        return [parameter.grad for parameter in module.parameters()]
+
+    assert_agree(*map(gradients, pair(kind)))
+
+
+def test_changing_an_input_in_place_before_backward_raises(x):
+    ours, _ = pair("gru")
+    for tensor in (x, ours.weight_hh_l1):
+        y, _ = ours(x)
+        with torch.no_grad():
+            tensor += 1
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+def test_the_output_may_be_changed_in_place(x):
+    ours, theirs = pair("gru")
+    found = torch.autograd.grad(ours(x)[0].relu_().sum(), x)
+    assert_agree(found, torch.autograd.grad(theirs(x)[0].relu().sum(), x))
+
+
+def _saved_bytes(action):
+    """Runs `action`. Returns its result, and a function that counts what its graph still holds."""
+    buffers = []
+
+    def pack(tensor):
+        if tensor.dtype == torch.uint8:
+            buffers.append(weakref.ref(tensor))
+        return tensor
+
+    with saved_tensors_hooks(pack, lambda tensor: tensor):
+        result = action()
+    return result, lambda: sum(
+        {t.data_ptr(): t.nbytes for ref in buffers if (t := ref()) is not None}.values()
+    )
+
+
+def test_backward_frees_the_workspace_without_the_garbage_collector(x):
+    ours, _ = pair("lstm")
+    gc.disable()
+    try:
+        y, held = _saved_bytes(lambda: ours(x)[0])
+        assert held() > 0
+        y.sum().backward()
+        assert held() == 0
+    finally:
+        gc.enable()
+    with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+        y.sum().backward()
+
+
+def test_a_loop_over_steps_keeps_one_copy_of_the_weights():
+    ours, theirs = pair("gru", 128, 128, 1)
+    x = torch.randn(10, 1, 1, 128, dtype=torch.float64)
+
+    def decode(module):
+        state = None
+        for frame in x:
+            _, state = module(frame, state)
+        return state
+
+    state, held = _saved_bytes(lambda: decode(ours))
+    assert held() < 3 * sum(parameter.nbytes for parameter in ours.parameters())
+    assert_agree(
+        torch.autograd.grad(state.sum(), ours.parameters()),
+        torch.autograd.grad(decode(theirs).sum(), theirs.parameters()),
+    )
+
+
+def test_hooks_may_move_what_is_saved(x):
+    ours, theirs = pair("lstm")
+
+    def move(tensor):
+        moved = tensor.detach().clone()
+        if tensor.dtype == torch.uint8:
+            tensor.numpy().fill(255)
+        return moved
+
+    with saved_tensors_hooks(move, lambda tensor: tensor):
+        found = results(ours, x)
+    assert_agree(found, results(theirs, x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_recomputes_with_the_same_dropout(reentrant, x):
+    ours, _ = pair("gru", dropout=0.5)
+
+    def gradients(run):
+        torch.manual_seed(3)
+        ours.zero_grad()
+        run(lambda x: ours(x)[0], x).square().sum().backward()
+        return [parameter.grad for parameter in ours.parameters()]
+
+    found = gradients(lambda *call: checkpoint(*call, use_reentrant=reentrant))
+    assert_agree(found, gradients(lambda function, x: function(x)), 0)
+
+
+def test_threads_may_share_a_module():
+    ours, theirs = pair("lstm", hidden_size=64)
+    inputs = [torch.randn(steps, 8, 4, dtype=torch.float64) for steps in range(1, 25)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda x: results(ours, x), inputs))
+    assert_agree(found, [results(theirs, x) for x in inputs])

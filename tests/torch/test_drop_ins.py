@@ -1,0 +1,287 @@
+"""rnnprims.torch's LSTM, GRU and RNN behave as torch.nn's do."""
+
+import copy
+import pickle
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+
+import rnnprims as rp
+import rnnprims.torch
+from rnnprims.torch import swap_modules
+from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results, tensors
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
+EACH_KIND = pytest.mark.parametrize("kind", KINDS)
+
+
+def sequence(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(1))
+
+
+def packed(x, lengths):
+    return pack_padded_sequence(x, torch.tensor(lengths), enforce_sorted=False)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_outputs_and_gradients_agree_with_autograd(seed):
+    rng = random.Random(seed)
+    kind, dtype = rng.choice(list(KINDS)), rng.choice([torch.float32, torch.float64])
+    width, steps, batch = rng.choice([1, 3, 16, 35]), rng.choice([1, 2, 9]), rng.choice([1, 3, 14])
+    flags = {name: rng.random() < 0.5 for name in ("bias", "batch_first", "bidirectional")}
+    ours, theirs = pair(kind, width, rng.choice([4, 16, 17, 50]), rng.randint(1, 3), dtype, **flags)
+    frozen = rng.choice([0, 0, 0.5, 1])
+    for both in zip(ours.parameters(), theirs.parameters(), strict=True):
+        both[0].requires_grad = both[1].requires_grad = rng.random() >= frozen
+
+    form = rng.choice(["dense", "strided", "unbatched", "sorted", "unsorted"])
+    x = sequence(steps, batch, width, dtype=dtype)
+    if form in ("sorted", "unsorted"):
+        lengths = [rng.randint(1, steps) for _ in range(batch)]
+        lengths = sorted(lengths, reverse=True) if form == "sorted" else lengths
+        x = pack_padded_sequence(x, lengths, enforce_sorted=form == "sorted")
+    elif form == "unbatched":
+        x = x[:, 0]
+    else:
+        x = x.transpose(0, 1) if flags["batch_first"] else x
+        x = x.contiguous() if form == "dense" else x[..., :1].expand(x.shape)
+    tensors(x)[0].requires_grad_(rng.random() < 0.7)
+    state = random_state(ours, *[batch][: form != "unbatched"]) if rng.random() < 0.6 else None
+    used = rng.choice([None, [0], [1], [-1]])
+
+    expected = results(theirs, x, state, used=used)
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-12
+    assert_agree(results(ours, x, state, used=used), expected, tolerance, ours)
+    with torch.inference_mode():
+        outputs = tensors(ours(x, state))
+    assert_agree(outputs, expected[: len(outputs)], tolerance, ours)
+
+
+@EACH_KIND
+def test_a_seed_gives_torchs_parameters_and_attributes(kind):
+    ours, theirs = pair(kind, bidirectional=True, dropout=0.25)
+    assert isinstance(ours, type(theirs))
+    assert repr(ours) == repr(theirs)
+    assert vars(ours).keys() == vars(theirs).keys()
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    assert_agree(ours.all_weights, theirs.all_weights, 0)
+
+
+def test_a_packed_result_keeps_the_order_of_its_input():
+    ours, theirs = pair("gru")
+    x = packed(sequence(4, 3, 4), [2, 4, 1])
+    y = ours(x)[0]
+    assert isinstance(y, PackedSequence)
+    assert_agree(tuple(y), tuple(theirs(x)[0]))
+
+
+def test_the_work_is_not_torchs():
+    ours, theirs = pair("gru")
+    for module, is_torchs in ((ours, False), (theirs, True)):
+        with torch.profiler.profile() as profile:
+            results(module, sequence(3, 2, 4))
+        assert any("sigmoid" in event.name for event in profile.events()) == is_torchs
+
+
+def _bad_calls(module):
+    x, state = sequence(3, 2, 4), random_state(module, 2)
+
+    def each(change):
+        return tuple(map(change, state)) if isinstance(state, tuple) else change(state)
+
+    return {
+        "width": (sequence(3, 2, 5),),
+        "one axis": (sequence(4),),
+        "four axes": (sequence(1, 3, 2, 4),),
+        "dtype": (x.float(),),
+        "integers": (x.long(),),
+        "array": (x.numpy(),),
+        "packed width": (packed(sequence(3, 2, 5), [3, 1]),),
+        "layer short": (x, each(lambda s: s[1:])),
+        "other batch": (x, each(lambda s: s[:, :1])),
+        "state dtype": (x, each(lambda s: s.float())),
+        "unbatched state": (x, each(lambda s: s[:, 0])),
+        "batched state": (x[:, 0], state),
+        "wrong nesting": (x, state[0] if isinstance(state, tuple) else (state, state)),
+    }
+
+
+@pytest.mark.parametrize("kind", ["projected", "gru", "tanh"])
+def test_bad_input_raises_torchs_own_errors(kind):
+    ours, theirs = pair(kind)
+    for label, arguments in _bad_calls(ours).items():
+        if (kind, label) == ("projected", "packed width"):
+            continue  # which torch.nn.LSTM does not check
+        with pytest.raises(Exception) as expected:
+            theirs(*arguments)
+        with pytest.raises(expected.type) as found:
+            ours(*arguments)
+        assert str(found.value) == str(expected.value), label
+
+
+@pytest.mark.parametrize("batch", [2, 4])
+def test_a_packed_call_checks_its_state(batch):
+    ours, _ = pair("lstm")
+    with pytest.raises(RuntimeError, match=r"Expected hidden\[0\] size \(2, 3, 5\)"):
+        ours(packed(sequence(4, 3, 4), [2, 4, 1]), random_state(ours, batch))
+
+
+def test_a_parameter_of_another_shape_never_reaches_a_kernel():
+    ours, _ = pair("tanh")
+    ours.weight_ih_l0.data = ours.weight_ih_l0.data.T
+    with pytest.raises(ValueError, match=r"weight_ih_l0: expected shape \(5, 4\), found \(4, 5\)"):
+        ours(sequence(3, 2, 4))
+
+
+def test_no_steps_pass_the_state_through():
+    ours, _ = pair("gru")
+    state = random_state(ours, 2)
+    y, final = ours(sequence(0, 2, 4), state)
+    final.sum().backward()
+    assert y.shape == (0, 2, 5)
+    assert torch.equal(final, state)
+    assert state.grad.eq(1).all()
+    assert not any(parameter.grad.any() for parameter in ours.parameters())
+
+
+def _step(module):
+    module(sequence(3, 2, 4))[0].sum().backward()
+    torch.optim.SGD(module.parameters(), lr=0.5).step()
+
+
+CHANGES = {
+    "optimiser": _step,
+    "load_state_dict": lambda m: m.load_state_dict({k: -v for k, v in m.state_dict().items()}),
+    "assigned state_dict": lambda m: m.load_state_dict(
+        {k: -v for k, v in m.state_dict().items()}, assign=True
+    ),
+    "write through data": lambda m: m.weight_hh_l1.data.mul_(2),
+    "write through numpy": lambda m: m.bias_hh_l0.detach().numpy().fill(1),
+    "new data": lambda m: setattr(m.weight_hh_l0, "data", sequence(5, 15).T),
+    "new parameter": lambda m: setattr(m, "bias_ih_l1", nn.Parameter(sequence(30)[::2])),
+    "pruning": lambda m: prune.l1_unstructured(m, "weight_hh_l0", 0.5),
+    "parametrization": lambda m: parametrize.register_parametrization(m, "bias_ih_l0", nn.Tanh()),
+    "batch_first": lambda m: setattr(m, "batch_first", True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_change_leaves_a_stale_result(change):
+    (ours, theirs), x = pair("gru"), sequence(3, 2, 4)
+    before = ours(x)[0]  # whose graph keeps the old packed weights alive
+    with torch.no_grad():
+        ours(x)
+    for module in (ours, theirs):
+        CHANGES[change](module)
+    assert_agree(results(ours, x), results(theirs, x))
+    with torch.no_grad():
+        assert_agree(ours(x), theirs(x))
+        assert not torch.allclose(ours(x)[0], before)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_is_ours_and_has_its_own_weights(clone):
+    (ours, theirs), x = pair("lstm"), sequence(3, 2, 4)
+    results(ours, x)
+    twin = clone(ours)
+    ours.weight_hh_l0.data.zero_()
+    assert type(twin) is rnnprims.torch.LSTM
+    assert_agree(results(twin, x), results(theirs, x))
+
+
+def test_it_converts_back_to_a_network():
+    (ours, theirs), x = pair("gru"), sequence(3, 2, 4)
+    assert_agree(torch.from_numpy(rp.from_torch(ours)(x.numpy())[0]), theirs(x)[0])
+
+
+def test_dropout_follows_torchs_generator_and_the_modules_mode():
+    (ours, theirs), x = pair("gru", dropout=0.5), sequence(3, 2, 4)
+
+    def y(seed):
+        torch.manual_seed(seed)
+        return ours(x)[0]
+
+    assert torch.equal(y(1), y(1))
+    assert not torch.equal(y(1), y(2))
+    assert not torch.equal(y(1), ours(x)[0])
+    recorded = y(1)
+    with torch.no_grad():
+        assert torch.equal(y(1), recorded)
+    assert_agree(results(ours.eval(), x), results(theirs.eval(), x))
+    ours.dropout = theirs.dropout = 1.0
+    assert_agree(results(ours.train(), x), results(theirs.train(), x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_a_16_bit_module_computes_in_float32_and_rounds_once(kind, dtype):
+    ours, theirs = pair(kind, dtype=dtype)
+    x = sequence(6, 2, 4, dtype=dtype).requires_grad_()
+    found = results(ours, x)
+    expected = [t.to(dtype) for t in results(theirs.float(), x.detach().float().requires_grad_())]
+    assert_agree(found, expected, torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("x_dtype", [torch.float32, torch.bfloat16])
+@EACH_KIND
+def test_autocast_gives_torchs_types_and_float32_accuracy(kind, x_dtype, is_packed):
+    ours, theirs = pair(kind, dtype=torch.float32)
+    x = sequence(4, 3, 4, dtype=x_dtype)
+    x = packed(x, [2, 4, 1]) if is_packed else x
+    for state in (None, random_state(ours, 3)):
+        with torch.autocast("cpu", torch.bfloat16):
+            found = results(ours, x, state)
+            if kind == "lstm" and not is_packed:
+                # That of oneDNN's fused kernel, which only some CPUs have in bfloat16.
+                dtypes = [torch.bfloat16] * 3
+            else:
+                dtypes = [y.dtype for y in tensors(theirs(x, state))]
+        assert [y.dtype for y in found[: len(dtypes)]] == dtypes
+        assert found[-1].dtype == torch.float32
+        exact = results(theirs, x.to(torch.float32), state)
+        assert_agree([t.float() for t in found], exact, torch.finfo(torch.bfloat16).eps)
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = nn.LSTM(4, 4)
+        self.rest = nn.ModuleList([nn.GRU(4, 4), nn.RNN(4, 4, nonlinearity="relu"), self.first])
+        parametrizations.weight_norm(self.rest[0], "weight_hh_l0")
+
+    def forward(self, x):
+        for layer in (self.first, *self.rest):
+            x, _ = layer(x)
+        return x
+
+
+def test_one_call_swaps_a_models_modules_and_keeps_all_else():
+    model, x, calls = Tagger().double(), sequence(3, 2, 4), []
+    untouched, parameters = Tagger().double(), list(model.parameters())
+    model.first.register_forward_hook(lambda *_: calls.append(1))
+    assert swap_modules(model) is model
+    kinds = (rnnprims.torch.GRU, rnnprims.torch.RNN, rnnprims.torch.LSTM)
+    assert all(map(isinstance, model.rest, kinds))
+    assert not any(map(isinstance, untouched.rest, kinds))
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert_agree(results(swap_modules(model), x), results(untouched, x))
+    assert len(calls) == 2
+    parametrize.remove_parametrizations(model.rest[0], "weight_hh_l0")
+    assert type(model.rest[0]) is rnnprims.torch.GRU
+
+
+def test_swapping_takes_a_bare_module_and_leaves_a_subclass_with_a_warning():
+    class Custom(nn.GRU):
+        pass
+
+    assert type(swap_modules(nn.GRU(2, 2))) is rnnprims.torch.GRU
+    with pytest.warns(UserWarning, match="inner: left as it is"):
+        assert type(swap_modules(nn.ModuleDict({"inner": Custom(2, 2)})).inner) is Custom
+    with pytest.raises(TypeError, match="model: expected"):
+        swap_modules([nn.GRU(2, 2)])
