@@ -38,7 +38,7 @@ def open_lane(lane: Lane, job: Job, direction: int, group: int) -> None:
     size, larger = divmod(job.batch, job.groups)
     lane.rows = size + (group < larger)
     lane.first = size * group + min(group, larger)
-    lane.steps = word(job.lengths, group) if job.order else job.steps
+    lane.steps = word(job.lengths, group) if job.order else job.steps if lane.rows else 0
 
 
 @helper
