@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnprims import arrays, options
+from rnnprims import arrays, forks, options
 from rnnprims.call import Call, describe_call, join_state, split_state
 from rnnprims.desc import RnnDesc
 from rnnprims.engine import DataGradients, Trace, engine_class, space_picker
@@ -80,6 +80,7 @@ class Primitive:
             raise TypeError(f"pd: expected a PrimitiveDesc, found {type(pd).__name__}")
         return super().__new__(Forward if pd.conf.is_fwd else Backward)
 
+    @forks.prepares
     def __init__(self, pd: PrimitiveDesc) -> None:
         self._pd = pd
         self._desc = pd.desc
@@ -183,10 +184,8 @@ class Forward(Primitive):
         scratchpad: Array = None,
     ) -> Result:
         """The call itself, for callers that have described it and know that it fits."""
-        engine, dtype, training = self._engine, self._dtype, self._layout.training
+        engine, training = self._engine, self._layout.training
         weights, space = self._weights(packed), self._space_of(x)
-        if (size := math.prod(call.y_shape) + math.prod(call.x_shape)) > 1 << 26:
-            engine.require("x", size * dtype.itemsize)
         x = space.readable("x", x, self._x_dtype, call.x_shape)
         states = None if state is None else self._states("state", state, call, space.readable)
         if self._desc.quantization and states and isinstance(x, np.ndarray):
@@ -198,6 +197,8 @@ class Forward(Primitive):
                 raise ValueError("out: expected None, since return_sequence is False")
             y = None
         elif out is None:
+            if (size := math.prod(call.y_shape)) > 1 << 24:
+                engine.require("y", size * self._y_dtype.itemsize)
             y = space.empty(call.y_shape, self._y_dtype)
         else:
             y = _writable(space, "out", out, self._y_dtype, call.y_shape)

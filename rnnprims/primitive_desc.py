@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from rnnprims import options
+from rnnprims import forks, options
 from rnnprims.conf import PROP_KINDS, RnnConf
 from rnnprims.desc import RnnDesc
 from rnnprims.engine import ENGINES, engine_class, space_picker
@@ -24,6 +24,7 @@ class PrimitiveDesc:
         engine: where it runs, "cpu" or "cuda".
     """
 
+    @forks.prepares
     def __init__(
         self, desc: RnnDesc, prop_kind: str = "forward_inference", engine: str = "cpu"
     ) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from rnnprims import arrays
+from rnnprims import arrays, memory
 
 __all__: list[str] = []
 
@@ -73,7 +73,11 @@ class NumpySpace:
     zeros: Any = staticmethod(np.zeros)
 
     def readable(self, name: str, value: Any, dtype: np.dtype, shape: Shape) -> Array:
-        return np.ascontiguousarray(arrays.check(name, value, dtype, shape))
+        array = arrays.check(name, value, dtype, shape)
+        if array.flags.c_contiguous:
+            return array
+        memory.require(name, array.nbytes)
+        return array.copy()
 
     def check_out(self, out: Any, dtype: np.dtype, shape: Shape) -> bool:
         narrow = isinstance(out, np.ndarray) and out.dtype.name in ("float16", "bfloat16")
@@ -101,6 +105,7 @@ class NumpySpace:
     to_numpy = from_numpy
 
     def copy(self, array: Array) -> Array:
+        memory.require("copy", array.nbytes)
         return array.copy()
 
     def assign(self, out: Array, array: Array) -> None:

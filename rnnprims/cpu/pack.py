@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rnnprims import parallelism
+from rnnprims import forks, parallelism
 from rnnprims.cpu import kernels, threads
 from rnnprims.cpu.codegen.intrinsics import Record, address_of, as_array, at, call, local
 from rnnprims.cpu.gemm import ceil_div
@@ -123,9 +123,11 @@ def _pack(
 
 
 @functools.lru_cache(maxsize=64)
+@forks.prepares
 def _packers(layout: WeightsLayout) -> list[dict[str, tuple[np.ndarray, np.ndarray]]]:
     """For each cell and plain weight: its `_Packer`, and the pieces that that points to."""
     rows = kernels.row_kernels(host_target(), layout.dtype)
+    _ = _pack.compiled  # while a fork must wait
     packers = []
     for cell, shapes in enumerate(layout.shapes):
         placements, tables = list(layout.placements(cell)), {}
@@ -157,7 +159,7 @@ def pack(
         for name, (packer, _) in tables.items():
             array = plain[name]
             if array.itemsize not in axes_strides(name, array.strides)[::2]:
-                array = np.ascontiguousarray(array)
+                array = array.copy()  # even if contiguous: an axis of length 1 has any stride
             strides = axes_strides(name, array.strides)
             n_threads = min(abs(allowance), 1 + array.nbytes // _BYTES_PER_THREAD)
             waking = array.nbytes > _BYTES_WORTH_WAKING
