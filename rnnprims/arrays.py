@@ -98,9 +98,12 @@ def integers(name: str, value: Any, low: int, high: int) -> np.ndarray:
     if array.dtype.kind not in "iuf":
         raise TypeError(f"{name}: expected integers, found {array.dtype}")
     memory.require(name, array.size * 8)
-    array = array.copy()  # what is checked is what is used, whatever other threads do
+    is_float = array.dtype.kind == "f"
+    # A copy, so that what is checked is what is used, whatever other threads do. A narrow float
+    # would round the bounds.
+    array = array.astype(np.promote_types(array.dtype, float) if is_float else array.dtype)
     wrong = ~((array >= low) & (array <= high))
-    if array.dtype.kind == "f":
+    if is_float:
         wrong |= array != np.floor(array)
     if wrong.any():
         raise ValueError(f"{name}: expected integers from {low} to {high}, found {array[wrong][0]}")

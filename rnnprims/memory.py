@@ -1,23 +1,22 @@
 """Host buffers."""
 
-import os
 import threading
 
 import numpy as np
 
-from rnnprims.target import LINE
+from rnnprims.target import LINE, usable_memory
 
 __all__: list[str] = []
 
-_PHYSICAL_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_USABLE_BYTES = usable_memory()
 _KEPT_SCRATCH_BYTES = 64 << 20
 
 
 def require(name: str, nbytes: int) -> None:
     """Refuses at once what the system would grant and then kill the process for touching."""
-    if nbytes > _PHYSICAL_BYTES:
+    if nbytes > _USABLE_BYTES:
         raise MemoryError(
-            f"{name}: needs {nbytes:,} bytes, but this machine has {_PHYSICAL_BYTES:,}"
+            f"{name}: needs {nbytes:,} bytes, but this process can have {_USABLE_BYTES:,}"
         )
 
 

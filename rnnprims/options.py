@@ -20,7 +20,10 @@ def integer(name: str, value: object, minimum: int, maximum: int = 2**31 - 1) ->
 def real(name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name}: expected a number, found {value!r}")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
     if not (math.isfinite(number) and minimum <= number <= maximum):
         raise ValueError(
             f"{name}: expected a finite number from {minimum} to {maximum}, found {value}"

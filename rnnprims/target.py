@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -131,18 +131,32 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min([allowed or 1, *_cgroup_quotas(root)]))
 
 
-def _cgroup_quotas(root: Path) -> list[int]:
-    """Whole cores allowed by each control group above this process, in version 2 and 1."""
-    quotas = []
-    entries = [line.split(":", 2) for line in _read(root / "proc/self/cgroup").splitlines()]
-    for path in {"/", *(entry[-1] for entry in entries)}:
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            new, old = root / "sys/fs/cgroup" / folder, root / "sys/fs/cgroup/cpu" / folder
-            for quota in (
-                _read(new / "cpu.max").split(),
-                [_read(old / "cpu.cfs_quota_us"), _read(old / "cpu.cfs_period_us")],
-            ):
-                if len(quota) == 2 and all(map(str.isdigit, quota)) and int(quota[1]):
-                    quotas.append(math.floor(int(quota[0]) / int(quota[1])))
-    return quotas
+def usable_memory(root: Path = Path("/")) -> int:
+    """The machine's bytes, or its container's limit if that is less."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for new, old in _cgroup_folders(root, "memory"):
+        texts = _read(new / "memory.max"), _read(old / "memory.limit_in_bytes")
+        limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)
+
+
+def _cgroup_quotas(root: Path) -> Iterator[int]:
+    """Whole cores."""
+    for new, old in _cgroup_folders(root, "cpu"):
+        for quota in (
+            _read(new / "cpu.max").split(),
+            [_read(old / "cpu.cfs_quota_us"), _read(old / "cpu.cfs_period_us")],
+        ):
+            if len(quota) == 2 and all(map(str.isdigit, quota)) and int(quota[1]):
+                yield int(quota[0]) // int(quota[1])
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[tuple[Path, Path]]:
+    """Each control group above this process: where version 2 and version 1 would keep it."""
+    groups = {Path()}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            groups |= {group := Path(path.lstrip("/")), *group.parents}
+    mount = root / "sys/fs/cgroup"
+    return ((mount / group, mount / controller / group) for group in groups)

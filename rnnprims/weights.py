@@ -26,7 +26,12 @@ class PackedWeights:
     _buffer: Any
 
     def __post_init__(self) -> None:
-        if getattr(self._buffer, "nbytes", None) != self.layout.size:
+        buffer, layout = self._buffer, self.layout
+        if not (
+            isinstance(layout, WeightsLayout)
+            and getattr(buffer, "nbytes", None) == layout.size
+            and (layout.engine != "cpu" or (type(buffer) is np.ndarray and buffer.flags.forc))
+        ):
             raise ValueError("packed: expected the result of reorder(weights, layout)")
 
     @property

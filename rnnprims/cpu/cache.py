@@ -20,6 +20,9 @@ from rnnprims.target import host_cpu
 
 __all__: list[str] = []
 
+# Outside cpu/ and cells/, the modules whose functions and constants end up in compiled code.
+SHARED_SOURCES = ("conf", "dropout", "expr", "layout", "parallelism", "static", "target")
+
 listeners: list[Callable[[str], None]] = []  # told what is about to be compiled
 _compilations = 0
 
@@ -35,18 +38,20 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rnnprims"
 
 
-def _fingerprint() -> bytes:
+def _fingerprint() -> bytes | None:
+    """None if the sources cannot be read, as in a zip file. Then nothing is kept on disk."""
     package = Path(__file__).parent.parent
-    shared = [
-        package / f"{name}.py" for name in ("conf", "dropout", "expr", "layout", "static", "target")
-    ]
+    shared = [package / f"{name}.py" for name in SHARED_SOURCES]
     sources = sorted([*(package / "cpu").rglob("*.py"), *(package / "cells").glob("*.py"), *shared])
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     digest = hashlib.sha256(
         repr((sys.version, numba.__version__, llvmlite.__version__, host_cpu(), settings)).encode()
     )
-    for source in sources:
-        digest.update(source.read_bytes())
+    try:
+        for source in sources:
+            digest.update(source.read_bytes())
+    except OSError:
+        return None
     return digest.digest()
 
 
@@ -55,6 +60,8 @@ _FINGERPRINT = _fingerprint()
 
 
 def _path(name: str, key: str) -> Path:
+    if _FINGERPRINT is None:
+        raise FileNotFoundError("the package's sources")
     return folder() / f"{name}-{hashlib.sha256(_FINGERPRINT + key.encode()).hexdigest()[:32]}"
 
 
