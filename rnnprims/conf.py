@@ -171,11 +171,8 @@ def _chunk_steps(desc: RnnDesc, target: Target, layout: WeightsLayout, row_bytes
     More rows spread the cost of fetching the input weights. But the sums wait in cache for their
     step, where they must not push out recurrent weights that would otherwise stay.
     """
-    recurrent = sum(matrix.size for matrix in layout.cells[0].stages)
-    if recurrent < target.l2_bytes:
-        rows = min(max((target.l2_bytes - recurrent) // 4 // row_bytes, 24), 96)
-    else:
-        rows = 192
+    room = target.l2_bytes - sum(matrix.size for matrix in layout.cells[0].stages)
+    rows = min(max(room // 4 // row_bytes, 48), 96) if room > 0 else 96
     return max(1, min(desc.steps, rows // max(desc.batch, 1)))
 
 
@@ -227,7 +224,7 @@ def init_conf(
     c_ld = get_good_ld(c_width, item) if c_width else 0
     layer_ld = get_good_ld(desc.output_size if joins else n_dir * desc.state_size, item)
     widths = [desc.layer_input_size(layer) for layer in range(min(n_layer, 2))]
-    if "int8" in (desc.weights_dtype or ()):  # each stage's operand is rounded into the same rows
+    if int8 := "int8" in (desc.weights_dtype or ()):  # the codes of a stage's operand fit too
         widths += [desc.state_size, desc.hidden_size]
     input_ld = get_good_ld(max(widths), item)
     chunk = chunk_steps or _chunk_steps(desc, target, layout, gates_ld * item)
@@ -258,6 +255,7 @@ def init_conf(
          "dir, slot, row, unit"),
         ("ws_grid_comp", kept, (outputs, steps, mb, layer_ld), item, layers_axes),
         ("ws_cell_comp", scratch, (fwd * n_dir, chunk * mb, input_ld), item, rows_axes),
+        ("codes", scratch, (int8 * n_dir, mb, input_ld), item, "dir, row, unit"),
         ("diff_gates", scratch, (bwd * n_dir, steps * mb, diff_gates_ld), item,
          "dir, packed row, gate row"),
         ("diff_layers", scratch, (bwd * min(n_layer - 1, 2), steps, mb, layer_ld), item,

@@ -13,9 +13,6 @@ __all__: list[str] = []
 
 ceil_div = helper(layout.ceil_div)
 
-# Rows that meet a panel before the next one is fetched. More would no longer stay in L2.
-_ROW_BLOCK = 96
-
 
 class Rows(NamedTuple):
     """A row-major matrix: its first byte, and the bytes between rows."""
@@ -43,7 +40,7 @@ def matmul(
     call begins with the panels that the last call left in the cache.
     """
     kernels = matrix.kernels
-    row_blocks = 1 if rows <= _ROW_BLOCK else ceil_div(rows, _ROW_BLOCK)
+    row_blocks = 1 if rows <= matrix.row_block else ceil_div(rows, matrix.row_block)
     block_end = 0
     for row_block in range(row_blocks):
         block_start = block_end

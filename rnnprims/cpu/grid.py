@@ -7,7 +7,7 @@ next one starts, so no buffer grows with T unless two directions must meet betwe
 
 from rnnprims.conf import PAGE
 from rnnprims.cpu import threads
-from rnnprims.cpu.cell import aim_frame, open_frame, run_step, sum_inputs
+from rnnprims.cpu.cell import aim_frame, open_frame, run_step, sum_chunk
 from rnnprims.cpu.codegen.intrinsics import address_of, at, call, copy_bytes, local, word
 from rnnprims.cpu.codegen.stage import Frame
 from rnnprims.cpu.gemm import Rows
@@ -115,18 +115,18 @@ def _run_lane(job: Job, lane: Lane, team: Team) -> None:
                 share = next_share(team, share)
 
             gathered = job.scratch + cell.gathered + chunk_row * plan.gathered_stride
-            inputs, turn = Rows(gathered, plan.gathered_stride), start // plan.chunk_steps
-            share = first_share(team)
-            while share >= 0:
-                sum_inputs(job, cell, inputs, chunk_rows, gates, share, team.size, turn)
-                share = next_share(team, share)
+            inputs = Rows(gathered, plan.gathered_stride)
+            codes = Rows(job.scratch + cell.codes + lane.first * inputs.stride, inputs.stride)
+            if stop - start > 1:
+                sum_chunk(job, cell, team, inputs, chunk_rows, gates, start // plan.chunk_steps)
+                inputs = Rows(0, 0)
 
             open_frame(frame, job, cell)
             for step in range(start, stop):
                 rows = active_rows(lane, step)
                 aim_frame(frame, job, cell, gates, step, lane.first)
                 h_is_zero = step == 0 and not job.h_in and not cell.round_operand
-                run_step(job, cell, team, frame, rows, inputs, h_is_zero, step)
+                run_step(job, cell, team, frame, rows, inputs, codes, h_is_zero, job.turn + step)
                 gates += rows * plan.gates_stride
 
         if job.target.address:
@@ -200,7 +200,8 @@ def open_job(job: Job, plan: int, split_address: int, weights: int, scratch: int
     job.steps, job.batch = split.steps, split.batch
     job.order, job.lengths = rows, rows + 8 * split.batch
     job.first_rows = rows + 16 * split.batch if split.packed else 0
-    job.groups, job.team_size = split.groups, split.team_size
+    job.groups, job.team_size, job.turn = split.groups, split.team_size, split.turn
+    split.turn += split.steps  # callers may race here: no result depends on it
     if threads.reserve(at(Plan, plan, 0).pool, split.threads, split.worth_waking, split.borrow):
         return split.threads
     job.team_size = 1

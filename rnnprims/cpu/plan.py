@@ -22,7 +22,7 @@ from rnnprims.cpu.records import (
     Stage,
 )
 from rnnprims.desc import programs_of
-from rnnprims.layout import PackedMatrix, PartLayout
+from rnnprims.layout import PackedMatrix, PartLayout, round_up
 from rnnprims.target import LINE
 
 __all__: list[str] = []
@@ -164,6 +164,7 @@ class _Builder:
             panels=panels,
             panel_bytes=panel_bytes,
             sweep=target.l1_bytes // 2 // max(panel_bytes, LINE),
+            row_block=max(target.l2_bytes // 2 // max(depth * self._item, 1), 48),
             kernels=kernels.gemm_kernels(target, packed.dtype if packed else self._layout.dtype),
         )
 
@@ -198,6 +199,7 @@ class _Builder:
             h=by_cell("ws_states"),
             c=by_cell("ws_c_states"),
             gathered=by_direction("ws_cell_comp"),
+            codes=by_direction("codes"),
             diff_gates=direction * conf.regions["diff_gates"].stride(0),
             diff_states=by_direction("ws_diff_states"),
             row_index=by_direction("row_index"),
@@ -212,6 +214,8 @@ class _Builder:
         elementwise = kernels.stage_kernels(program, conf.desc.dtype, not conf.is_fwd)
         for index, stage in enumerate(program.stages):
             target = self._layout.parts[stage.target]
+            inputs = [p for p in self._layout.parts if p.part.gates == target.part.gates != ()]
+            block_bytes = target.part.slots * packed.stages[index].panel_bytes
             yield Stage(
                 matrix=self._matrix(
                     packed.stages[index] if conf.is_fwd else packed.stages_t[index]
@@ -221,6 +225,10 @@ class _Builder:
                 slots=target.part.slots,
                 units=target.units,
                 blocks=target.blocks,
+                input_panel=inputs[0].offset // self._layout.block if inputs else -1,
+                lone_blocks=round_up(
+                    conf.target.l1_bytes // block_bytes or 1, conf.target.tiles[0]
+                ),
                 adds_to_input=target.part.kind == "input",
                 elementwise=elementwise[index],
             )

@@ -89,15 +89,12 @@ def _sum_gates(job: Job, cell: Cell, packed: int, first: int, last: int, result:
     """The gradient of a skipped input, which was added to every gate."""
     plan = at(Plan, job.plan, 0)
     zero_bytes(result, (last - first) * LINE)
-    part, end = _gradient_row(job, cell, packed), cell.layer.panels * LINE
     for index in range(plan.n_stages):
         stage = at(Stage, cell.stages, index)
-        if part == _gradient_row(job, cell, packed) + end:
-            break
-        for line in range(first * stage.slots, last * stage.slots):
+        part = _gradient_row(job, cell, packed) + stage.input_panel * LINE
+        for line in range(first * stage.slots, last * stage.slots if stage.input_panel >= 0 else 0):
             total = result + (line // stage.slots - first) * LINE
             call(plan.add_row, total, plan.itemsize, part + line * LINE, LINE // plan.itemsize)
-        part += stage.blocks * stage.slots * LINE
 
 
 @task
@@ -193,6 +190,7 @@ def _multiply(
     side, panels = LINE // plan.itemsize, right - left
     size = min(right * LINE, product.width * plan.itemsize) - left * LINE
     source.offset, source.panel_bytes, source.sweep = 0, (TILE_ROWS - 1) * LINE, 1
+    source.row_block = side
     source.kernels.by_rows = plan.panel_kernels.by_rows
     source.kernels.tile_panels = plan.panel_kernels.tile_panels
     source.kernels.max_rows = plan.panel_kernels.max_rows

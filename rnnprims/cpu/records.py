@@ -25,6 +25,7 @@ class Matrix(Record):
     panels: int
     panel_bytes: int
     sweep: int  # panels that fit in L1 beside the rows that they multiply
+    row_block: int  # rows that meet a panel before the next is fetched, and stay in L2
     kernels: Kernels
 
 
@@ -35,6 +36,8 @@ class Stage(Record):
     slots: int
     units: int
     blocks: int
+    input_panel: int  # where its gates start in the input weights, or -1 if it has none
+    lone_blocks: int  # how many to do at once in a step that does its own input GEMM
     adds_to_input: int  # the target holds input sums; otherwise it starts from the bias row
     elementwise: int  # the kernel
 
@@ -73,6 +76,7 @@ class Cell(Record):
     h: int
     c: int
     gathered: int  # offsets in the scratchpad
+    codes: int
     diff_gates: int
     diff_states: int
     row_index: int
@@ -171,6 +175,7 @@ class Split(Record):
     threads: int
     worth_waking: int
     borrow: int  # take the threads from OpenMP
+    turn: int = 0  # steps so far, so that a call can walk the weights against the last one
 
 
 class Sequence(Record):
@@ -200,6 +205,7 @@ class Job(Record):
     c_out: int
     groups: int  # that the rows of the batch are dealt into
     team_size: int
+    turn: int
 
     # What the threads are to do now.
     first_layer: int
