@@ -11,6 +11,8 @@ that adds to line p of the result, so a micro-kernel reads memory strictly in or
 Panels of narrower weights have the same columns. Each column there holds a *group* of adjacent k
 side by side, as the instructions want them, and an int8 panel starts with a line of its columns'
 scales and a line of their sums.
+
+For CUDA, whose lanes split K, a panel is padded to whole square tiles, and each is transposed.
 """
 
 from __future__ import annotations
@@ -193,15 +195,18 @@ class WeightsLayout:
     ) -> Iterator[Placement]:
         """The slots of `part`, which starts at this column of the matrix's result."""
         slots, tile = part.part.slots, self.block * LINE
+        k_step, unit_step = (
+            (self.itemsize, LINE) if self.engine == "cuda" else (LINE, self.itemsize)
+        )
         for slot, gate in enumerate(part.part.gates or (0,)):
             line = column // self.block + slot
             source = (name, gate, matrix.depth, part.units)
             offset = matrix.offset + line * matrix.panel_bytes
-            yield Placement(*source, offset, tile, LINE, slots * matrix.panel_bytes, self.itemsize)
+            yield Placement(*source, offset, tile, k_step, slots * matrix.panel_bytes, unit_step)
             if transposed:
                 offset = transposed.offset + line * tile
                 yield Placement(
-                    *source, offset, transposed.panel_bytes, self.itemsize, slots * tile, LINE
+                    *source, offset, transposed.panel_bytes, unit_step, slots * tile, k_step
                 )
 
 
@@ -237,7 +242,8 @@ def lay_out_weights(
         dtype = desc.layer_dtype(layer)
         group = {"bfloat16": 2, "int8": int8_group}.get(dtype, 1)
         shape = PackedMatrix(size, depth, ceil_div(columns, block), 0, dtype, group)
-        weights = round_up(depth, group) * block * dtype_of(dtype).itemsize
+        quantum = block if engine == "cuda" else group
+        weights = round_up(depth, quantum) * block * dtype_of(dtype).itemsize
         packed = shape._replace(panel_bytes=shape.header + round_up(weights, LINE))
         reserve(packed.size)
         return packed
