@@ -246,7 +246,7 @@ def init_conf(
     states_axes, layers_axes = "layer, dir, step, row, unit", "layer, step, row, unit"
     rows_axes = "dir, packed row, unit"
     fwd, bwd = int(not backward), int(backward)
-    tile_rows = 2 * TILE_ROWS + layout.block
+    tile_rows = TILE_ROWS + TILE_ROWS // 4 + layout.block  # the two operands, and the result
     regions = _place([
         ("ws_gates", kept, gates_shape, item, "layer, dir, packed row, gate row"),
         ("ws_states", kept, h_shape, item, states_axes),
@@ -256,12 +256,12 @@ def init_conf(
         ("ws_grid_comp", kept, (outputs, steps, mb, layer_ld), item, layers_axes),
         ("ws_cell_comp", scratch, (fwd * n_dir, chunk * mb, input_ld), item, rows_axes),
         ("codes", scratch, (int8 * n_dir, mb, input_ld), item, "dir, row, unit"),
-        ("diff_gates", scratch, (bwd * n_dir, steps * mb, diff_gates_ld), item,
-         "dir, packed row, gate row"),
         ("diff_layers", scratch, (bwd * min(n_layer - 1, 2), steps, mb, layer_ld), item,
          layers_axes),
         ("row_index", scratch, (bwd * n_dir, steps * mb, 3), 8, "dir, packed row, (t, row, h)"),
         ("tiles", scratch, (bwd * target.cores, tile_rows, TILE_BYTES), 1, "thread, row, byte"),
+        ("diff_gates", scratch, (bwd * n_dir, steps * mb, diff_gates_ld), item,
+         "dir, packed row, gate row"),
     ])  # fmt: skip
 
     first = layout.cells[0]

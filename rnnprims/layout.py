@@ -102,8 +102,8 @@ class CellWeights(NamedTuple):
     stages: tuple[PackedMatrix, ...]  # each stage's operand to its target
     bias: int  # a gate row that holds each sum's starting value
     vectors: int  # (n_vectors, padded hidden size)
-    layer_t: PackedMatrix | None  # the transposes, which only training has
-    stages_t: tuple[PackedMatrix, ...]
+    layer_t: PackedMatrix | None = None  # the transposes, which only training has
+    stages_t: tuple[PackedMatrix, ...] = ()
 
 
 class Placement(NamedTuple):
@@ -142,6 +142,15 @@ class WeightsLayout:
     @property
     def is_narrow(self) -> bool:
         return any(cell.stages[0].dtype != self.dtype for cell in self.cells)
+
+    @property
+    def transposes_offset(self) -> int:
+        """The transposes of all cells come last, from this byte on."""
+        first = self.cells[0]
+        return (first.layer_t or first.stages_t[0]).offset if self.training else self.size
+
+    def __hash__(self) -> int:
+        return hash((self.size, self.shapes[0]))  # packing looks a layout up at every call
 
     @property
     def itemsize(self) -> int:
@@ -238,7 +247,7 @@ def lay_out_weights(
         size += nbytes
         return size - nbytes
 
-    def matrix(depth: int, columns: int) -> PackedMatrix:
+    def matrix(layer: int, depth: int, columns: int) -> PackedMatrix:
         dtype = desc.layer_dtype(layer)
         group = {"bfloat16": 2, "int8": int8_group}.get(dtype, 1)
         shape = PackedMatrix(size, depth, ceil_div(columns, block), 0, dtype, group)
@@ -260,14 +269,18 @@ def lay_out_weights(
         for _ in range(desc.num_directions):
             cells.append(
                 CellWeights(
-                    layer=matrix(width, inputs) if multiplies_input else None,
-                    stages=tuple(matrix(depth, columns) for depth, columns in products),
+                    layer=matrix(layer, width, inputs) if multiplies_input else None,
+                    stages=tuple(matrix(layer, depth, columns) for depth, columns in products),
                     bias=reserve(_columns(parts, "input", "recurrent", "projection") * itemsize),
                     vectors=reserve(program.n_vectors * parts[0].blocks * LINE),
-                    layer_t=matrix(inputs, width) if multiplies_input and training else None,
-                    stages_t=tuple(matrix(n, k) for k, n in products if training),
                 )
             )
+    for index, cell in enumerate(cells if training else ()):
+        layer = index // desc.num_directions
+        cells[index] = cell._replace(
+            layer_t=cell.layer and matrix(layer, inputs, cell.layer.depth),
+            stages_t=tuple(matrix(layer, columns, depth) for depth, columns in products),
+        )
     return WeightsLayout(
         engine, desc.dtype, training, block, parts, tuple(cells), plain_shapes(desc), size,
         program, desc.quantization,

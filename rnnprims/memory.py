@@ -20,11 +20,18 @@ def require(name: str, nbytes: int) -> None:
         )
 
 
+def _from_a_line(buffer: np.ndarray) -> np.ndarray:
+    start = -buffer.ctypes.data % LINE
+    return buffer[start : start - LINE]
+
+
 def aligned_zeros(nbytes: int) -> np.ndarray:
     """Bytes that start on a cache line."""
-    buffer = np.zeros(nbytes + LINE, np.uint8)
-    start = -buffer.ctypes.data % LINE
-    return buffer[start : start + nbytes]
+    return _from_a_line(np.zeros(nbytes + LINE, np.uint8))
+
+
+def aligned_empty(nbytes: int) -> np.ndarray:
+    return _from_a_line(np.empty(nbytes + LINE, np.uint8))
 
 
 class _Kept(threading.local):

@@ -189,14 +189,17 @@ def backward(
     job.h_in, job.c_in, job.h_out, job.c_out = dh_in, dc_in, dh_out, dc_out
     job.gradients, job.accumulate = gradients, accumulate
     index_rows(job)
-    for layer in range(plan.n_layers - 1, -1, -1):
-        job.first_layer = layer
+    # With the rows of all layers kept, the weights are not read again once a gradient is written.
+    rounds = 2 if diff_gates else 1
+    for index in range(rounds * plan.n_layers):
+        is_second, from_top = divmod(index, plan.n_layers)
+        job.first_layer = layer = plan.n_layers - 1 - from_top
         job.diff_gates = job.scratch + plan.diff_gates
         if diff_gates:
             job.diff_gates = diff_gates + layer * plan.diff_gates_layer_stride
-        if passes & DATA:
+        if passes & DATA and not is_second:
             _data_pass(job, split.directions, n_threads, dy, dx)
-        if passes & WEIGHTS:
+        if passes & WEIGHTS and is_second == rounds - 1:
             if layer == 0:
                 view_user_array(job.source, job, x, cell_of(plan, 0, 0).input_size * plan.itemsize)
             else:

@@ -27,7 +27,7 @@ _KEPT_SPLITS = 256
 
 class CpuEngine:
     def __init__(self, conf: RnnConf) -> None:
-        self._conf = conf
+        self.conf = conf
         if conf.is_fwd:
             self._plan = make_plan(conf, lanes=grid.forward_lanes.address)
             self._execute = grid.forward.compiled
@@ -76,13 +76,13 @@ class CpuEngine:
         return partial(self._execute, self._plan, self.split(call), weights, None, None, None, 0)
 
     def shortcut(self, call: Call, weights: np.ndarray) -> Shortcut:
-        dtype = np.dtype(self._conf.desc.dtype)
+        dtype = np.dtype(self.conf.desc.dtype)
         return network_shortcut(self.bind(call, weights), call, dtype, self._scratch_bytes)
 
     def native_step(self, call: Call, weights: np.ndarray, buffers: dict[str, Any]) -> Any:
         from rnnprims.cpu.jit_step import NativeStep
 
-        conf = self._conf
+        conf = self.conf
         return NativeStep(
             grid.forward.address,
             {"plan": self._plan, "split": self.split(call), "weights": weights, **buffers},
@@ -101,8 +101,12 @@ class CpuEngine:
                 threads.find_openmp()
             if len(self._splits) >= _KEPT_SPLITS:
                 self._splits.clear()
-            split = self._splits[key] = as_array([schedule.choose(self._conf, *key)])
+            split = self._splits[key] = as_array([schedule.choose(self.conf, *key)])
         return split
+
+    def sums_in(self, trace: Trace) -> np.ndarray:
+        """The gate rows of a workspace."""
+        return trace.workspace[trace.note[1] + self.conf.regions["ws_gates"].offset :]
 
     def forward(
         self,
@@ -140,7 +144,7 @@ class CpuEngine:
     def backward(
         self,
         call: Call,
-        weights: np.ndarray,
+        weights: np.ndarray | int,
         x: np.ndarray,
         trace: Trace,
         data: DataGradients | None,
@@ -155,8 +159,9 @@ class CpuEngine:
                 "result: expected the workspace that its forward call filled, found one that "
                 "another call has written"
             )
-        if scratchpad is None:
-            scratchpad = memory.scratch(self._scratch_bytes)
+        if scratchpad is None:  # whose last region is needed only without `gates`
+            unused = 0 if gates is None else self.conf.regions["diff_gates"].size
+            scratchpad = memory.scratch(self._scratch_bytes - unused)
         dy, dstate, dx, dstate_out, dattention = data or (None,) * 5
         if dattention is not None:
             dattention.fill(0)
@@ -173,7 +178,7 @@ class CpuEngine:
             self._plan, self.split(call, groups), weights, scratchpad, trace.workspace[start:],
             x, dy, dx, *_h_and_c(dstate), dh_out, dc_out, call.rows, dattention, gates, table,
             trace.seed, backward.DATA * bool(data) | backward.WEIGHTS * bool(gradients),
-            accumulate, schedule.product_threads(self._conf, call.steps * call.batch),
+            accumulate, schedule.product_threads(self.conf, call.steps * call.batch),
         )  # fmt: skip
         if dstate_out and len(dstate_out) > 2:
             _unstack(dc_out, dstate_out)

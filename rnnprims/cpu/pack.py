@@ -16,6 +16,7 @@ from rnnprims.target import LINE, host_target
 
 __all__: list[str] = []
 
+FORWARD, TRANSPOSES, BOTH = 1, 2, 3  # halves of a training layout
 _BYTES_PER_THREAD = 256 << 10
 _BYTES_WORTH_WAKING = 2 << 20
 
@@ -124,15 +125,22 @@ def _pack(
 
 @functools.lru_cache(maxsize=64)
 @forks.prepares
-def _packers(layout: WeightsLayout) -> list[dict[str, tuple[np.ndarray, np.ndarray]]]:
+def _packers(layout: WeightsLayout, halves: int) -> list[dict[str, tuple[np.ndarray, np.ndarray]]]:
     """For each cell and plain weight: its `_Packer`, and the pieces that that points to."""
     rows = kernels.row_kernels(host_target(), layout.dtype)
     _ = _pack.compiled  # while a fork must wait
     packers = []
     for cell, shapes in enumerate(layout.shapes):
-        placements, tables = list(layout.placements(cell)), {}
+        placements = [
+            placement
+            for placement in layout.placements(cell)
+            if halves & (FORWARD if placement.offset < layout.transposes_offset else TRANSPOSES)
+        ]
+        tables = {}
         for name, _ in shapes:
             pieces = np.array([p[1:] for p in placements if p.name == name], np.int64)
+            if not len(pieces):
+                continue
             packer = _Packer(
                 pool=threads.the_pool(),
                 task=_pack_pieces.address,
@@ -149,18 +157,22 @@ def _packers(layout: WeightsLayout) -> list[dict[str, tuple[np.ndarray, np.ndarr
 
 
 def pack(
-    layout: WeightsLayout, weights: Sequence[Mapping[str, np.ndarray]], packed: np.ndarray
+    layout: WeightsLayout,
+    weights: Sequence[Mapping[str, np.ndarray]],
+    packed: Address,
+    halves: int = BOTH,
 ) -> None:
-    """Fills `packed`, whose padding must be zero. `weights` have the layout's shapes and dtype."""
+    """Fills `packed`, but for its padding. `weights` have the layout's shapes and dtype."""
     allowance = parallelism.allowance()
     if allowance < 0:
         threads.find_openmp()
-    for tables, plain in zip(_packers(layout), weights, strict=True):
+    for tables, plain in zip(_packers(layout, halves), weights, strict=True):
         for name, (packer, _) in tables.items():
             array = plain[name]
-            if array.itemsize not in axes_strides(name, array.strides)[::2]:
-                array = array.copy()  # even if contiguous: an axis of length 1 has any stride
             strides = axes_strides(name, array.strides)
+            if array.itemsize not in strides[::2]:
+                array = array.copy()  # even if contiguous: an axis of length 1 has any stride
+                strides = axes_strides(name, array.strides)
             n_threads = min(abs(allowance), 1 + array.nbytes // _BYTES_PER_THREAD)
             waking = array.nbytes > _BYTES_WORTH_WAKING
             _pack.compiled(packer, packed, array, *strides, n_threads, waking, allowance < 0)

@@ -37,9 +37,10 @@ from rnnprims.target import LINE
 __all__: list[str] = []
 
 _TILE_PANELS = TILE_BYTES // LINE
+_LEFT_LINES = 4  # copied at once: enough for memory to stream, few enough to leave L2 to the source
 _INPUT_ROWS = 96  # of one tile of the input's gradient
-# A thread's scratch: TILE_ROWS rows of the right operand, as many lines of the left, the result.
-_LEFT, _RESULT = TILE_ROWS * TILE_BYTES, 2 * TILE_ROWS * TILE_BYTES
+# A thread's scratch: TILE_ROWS rows of the right operand, and of the left, the result.
+_LEFT, _RESULT = TILE_ROWS * TILE_BYTES, TILE_ROWS * (TILE_BYTES + _LEFT_LINES * LINE)
 
 
 class _Origin(Record):
@@ -207,9 +208,8 @@ def _multiply(
                     copy_bytes(target, row + panel * LINE, LINE)
                 else:
                     copy_bytes(target, row + panel * LINE, size - panel * LINE)
-        # The left operand is copied several lines at a time, which memory delivers faster.
-        for batch in range(first, last, _TILE_PANELS):
-            lines = min(_TILE_PANELS, last - batch)
+        for batch in range(first, last, _LEFT_LINES):
+            lines = min(_LEFT_LINES, last - batch)
             for k in range(depth):
                 row = _gradient_row(job, cell, begin + k) + product.part + batch * LINE
                 for line in range(lines):

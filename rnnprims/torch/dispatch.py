@@ -6,7 +6,6 @@ small network's arithmetic, and go through a plain autograd function or straight
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,23 +21,6 @@ from rnnprims.torch.operation import ARITHMETIC, Operation, Saved, operation_for
 
 __all__: list[str] = []
 
-# The packed weights that graphs still hold, by the id of the module's first parameter.
-_awaiting_backward: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-
-
-def _shared(packed: Tensor, owner: Tensor) -> Tensor:
-    """An earlier call's packed weights, if they have the same bytes. A decoder that calls a module
-    at each step would otherwise keep a copy of the weights for each step."""
-    earlier = _awaiting_backward.get(id(owner))
-    if (
-        earlier is not None
-        and earlier.device == packed.device
-        and torch.equal(earlier.view(torch.int64), packed.view(torch.int64))
-    ):
-        return earlier
-    _awaiting_backward[id(owner)] = packed
-    return packed
-
 
 class Recurrence(torch.autograd.Function):
     """`rows` is the call's lengths and batch sizes."""
@@ -48,7 +30,8 @@ class Recurrence(torch.autograd.Function):
         ctx.job = operation, call, _, seed = job
         outputs, saved = operation.forward(call, inputs, seed, True)
         assert saved is not None
-        ctx.save_for_backward(_shared(saved.packed, inputs[1]), *saved[1:], *inputs)
+        ctx.save_for_backward(*saved, *inputs)
+        ctx.hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
@@ -58,7 +41,9 @@ class Recurrence(torch.autograd.Function):
         tensors, wanted, count = ctx.saved_tensors, ctx.needs_input_grad[1:], len(Saved._fields)
         saved, inputs = tensors[:count], tensors[count:]
         if not torch.is_grad_enabled():
-            return None, *operation.backward(call, inputs, saved, incoming, wanted)
+            # A hook, such as checkpointing's, may have handed out memory that it also keeps.
+            last_use = not (torch._C._autograd._get_current_graph_task_keep_graph() or ctx.hooked)
+            return None, *operation.backward(call, inputs, saved, incoming, wanted, last_use)
         # Under create_graph, the operator ties the gradients to all that they depend on, and
         # raises if they are differentiated. They would otherwise pass for constants.
         dense = [

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from rnnprims import parallelism
 from rnnprims.call import Call, describe_call, join_state
+from rnnprims.cpu import unpacked
+from rnnprims.engine import Trace
 from rnnprims.model import Primitives
-from rnnprims.primitive import Record, Result
+from rnnprims.primitive import Gradients, Record, Result
 from rnnprims.primitive_desc import reorder
 from rnnprims.space import Array
 from rnnprims.torch import blueprint
-from rnnprims.weights import PackedWeights
+from rnnprims.weights import PlainWeights
 
 __all__: list[str] = []
 
@@ -37,7 +39,6 @@ class Saved(NamedTuple):
     All of it is in tensors, because checkpointing replaces them with those of another call.
     """
 
-    packed: Tensor
     workspace: Tensor
     record: Tensor  # on the host: the dropout seed, and the engine's note
 
@@ -98,19 +99,27 @@ class Operation:
         )
         arrays = self._arrays(inputs)
         states, attention = arrays[self._first_state : self._attention], arrays[self._attention :]
-        weights = self.blueprint.plain_weights(arrays[1 : self._first_state], self._concatenate)
+        weights = self._plain_weights(arrays[1 : self._first_state])
+        number = 0 if seed is None else int(seed)
         with self._resources():
-            packed = reorder(weights, primitive._layout)
-            result = primitive.run(
-                call, packed, arrays[0], join_state(states) if states else None, *attention,
-                seed=(0 if seed is None else int(seed)) if training else None,
-            )  # fmt: skip
-        tensor = self._tensor
-        outputs = [tensor(result.y), *map(tensor, self._split(result.state))]
+            if primitive.has_shortcut and not attention:
+                outputs, trace = unpacked.forward(
+                    primitive._engine, call, weights, arrays[0], states or None, number
+                )
+            else:
+                result = primitive.run(
+                    call, reorder(weights, primitive._layout), arrays[0],
+                    join_state(states) if states else None, *attention,
+                    seed=number if training else None,
+                )  # fmt: skip
+                outputs = [result.y, *self._split(result.state)]
+                trace = result._record and Trace(result.workspace, number, result._record.note)
+        tensors = list(map(self._tensor, outputs))
         if not save:
-            return outputs, None
-        record = torch.from_numpy(np.array((result._record.seed, *result._record.note), np.int64))
-        return outputs, Saved(tensor(packed._buffer), tensor(result.workspace), record)
+            return tensors, None
+        assert trace is not None
+        record = torch.from_numpy(np.array((number, *trace.note), np.int64))
+        return tensors, Saved(self._tensor(trace.workspace), record)
 
     def backward(
         self,
@@ -119,8 +128,12 @@ class Operation:
         saved: Sequence[Tensor],
         incoming: Sequence[Tensor | None],
         wanted: Sequence[bool],
+        last_use: bool = False,
     ) -> list[Tensor | None]:
-        """The gradient of each input that is `wanted`, from that of each output; None is zero."""
+        """The gradient of each input that is `wanted`, from that of each output; None is zero.
+
+        On its `last_use`, the saved workspace may be overwritten.
+        """
         primitive = self._primitives.get("backward", call)
         array, n_parameters = self._array, self._first_state - 1
         dy, *dstates = (None if gradient is None else array(gradient) for gradient in incoming)
@@ -131,15 +144,26 @@ class Operation:
                 if gradient is None else gradient
                 for gradient, shape in zip(dstates, call.state_shapes, strict=True)
             ])  # fmt: skip
-        packed, workspace = (t.numpy() if self._on_host else t for t in saved[:2])
-        seed, *note = saved[2].tolist()
-        result = Result(None, None, workspace, Record(primitive._desc, call, seed, tuple(note)))
+        seed, *note = saved[1].tolist()
+        x, want_weights = array(inputs[0]), any(wanted[1 : self._first_state])
+        # The weights are packed again rather than kept, which would double their memory.
+        weights = self._plain_weights(list(map(array, inputs[1 : self._first_state])))
+        workspace = saved[0].numpy() if self._on_host else saved[0]
         with self._resources():
-            found = primitive.run(
-                PackedWeights(primitive._layout, packed), array(inputs[0]), result, dy, dstate,
-                "both" if any(wanted[1 : self._first_state]) else "data",
-                want_dx=wanted[0], keep_gates=False,
-            )  # fmt: skip
+            if self._primitives.get("forward_training", call).has_shortcut:
+                dx, dstates, dweights = unpacked.backward(
+                    primitive._engine, call, weights, x, Trace(workspace, seed, tuple(note)), dy,
+                    dstate if dstate is None else self._split(dstate),
+                    wanted[0], want_weights, last_use,
+                )  # fmt: skip
+                found = Gradients(dx, join_state(dstates), dweights)
+            else:
+                record = Record(primitive._desc, call, seed, tuple(note))
+                found = primitive.run(
+                    reorder(weights, primitive._layout), x, Result(None, None, workspace, record),
+                    dy, dstate, "both" if want_weights else "data",
+                    want_dx=wanted[0], keep_gates=False,
+                )  # fmt: skip
 
         gradients = [found.x]
         if found.weights is None:
@@ -152,6 +176,9 @@ class Operation:
             gradients.append(found.attention.reshape(inputs[-1].shape))
         pairs = zip(gradients, wanted, strict=True)
         return [self._tensor(gradient) if wants else None for gradient, wants in pairs]
+
+    def _plain_weights(self, parameters: Sequence[Array]) -> PlainWeights:
+        return self.blueprint.plain_weights(parameters, self._concatenate)
 
     def _resources(self) -> Any:
         """A context in which the engine uses PyTorch's threads, or the tensors' GPU."""

@@ -172,7 +172,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_no_change_leaves_a_stale_result(change):
     (ours, theirs), x = pair("gru"), sequence(3, 2, 4)
-    before = ours(x)[0]  # whose graph keeps the old packed weights alive
+    before = ours(x)[0]
     with torch.no_grad():
         ours(x)
     for module in (ours, theirs):
