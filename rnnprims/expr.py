@@ -24,12 +24,25 @@ class TraceError(TypeError):
     """A cell's equations did something that cannot be turned into a kernel."""
 
 
-def _refuse(what: str, advice: str = "use + - * /, comparisons and rnnprims.cells") -> NoReturn:
-    raise TraceError(f"{what} cannot be traced in a cell's equations: {advice}")
+class _NoSuchAttribute(TraceError, AttributeError):
+    """Keeps `hasattr`, and with it copying and pickling, at work."""
+
+
+def _refuse(
+    what: str,
+    advice: str = "use + - * /, comparisons and the functions of rnnprims.cells",
+    error: type[TraceError] = TraceError,
+) -> NoReturn:
+    raise error(f"{what} cannot be traced in a cell's equations: {advice}")
+
+
+def _refusing(*reason: Any) -> Any:
+    """A method that refuses, whatever its arguments."""
+    return lambda *arguments, **keywords: _refuse(*reason)
 
 
 class Expr:
-    """One value per row and hidden unit. Nodes compare and hash by identity."""
+    """One value per row and hidden unit. Sets and dicts tell nodes apart by identity."""
 
     __slots__ = ("args", "op", "payload")
 
@@ -65,6 +78,9 @@ class Expr:
     def __neg__(self) -> Expr:
         return _apply("neg", self)
 
+    def __pos__(self) -> Expr:
+        return as_expr(self)
+
     def __abs__(self) -> Expr:
         return _apply("abs", self)
 
@@ -85,34 +101,63 @@ class Expr:
     def __ge__(self, other: Value) -> Expr:
         return _apply("less_equal", other, self)
 
-    def __bool__(self) -> NoReturn:
-        _refuse("branching on a value (if, and, or, min, max)", "use where, minimum or maximum")
-
-    def __float__(self) -> NoReturn:
-        _refuse("a function of the math module")
-
-    def __getitem__(self, index: object) -> NoReturn:
-        _refuse("indexing or unpacking a value", "equations treat all hidden units alike")
-
-    def __matmul__(self, other: object) -> NoReturn:
-        _refuse("a matrix product", "use step.sums, step.split_sums or step.project")
-
-    __rmatmul__ = __matmul__
-
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Expr:
         # `np.float32(2) * value` arrives here, not at __rmul__.
-        op = _UFUNCS.get(ufunc.__name__)
-        if op is None or method != "__call__" or options:
+        operator = _UFUNCS.get(ufunc.__name__)
+        if operator is None or method != "__call__" or options:
             _refuse(f"numpy.{ufunc.__name__}")
-        return _apply(op, *inputs)
+        left, right = (as_expr(v.item() if _is_numpy_scalar(v) else v) for v in inputs)
+        return operator(left, right)
 
     def __array_function__(self, function: Any, *rest: Any) -> NoReturn:
         _refuse(f"numpy.{function.__name__}")
 
+    @classmethod
+    def __torch_function__(cls, function: Any, *rest: Any, **keywords: Any) -> NoReturn:
+        _refuse(f"PyTorch's {function.__name__}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        _refuse(f"the attribute .{name}", error=_NoSuchAttribute)
+
+    __eq__ = __ne__ = _refusing("== or !=", "compare by <, <=, > or >=")
+    __hash__ = object.__hash__
+    __bool__ = _refusing(
+        "branching on a value (if, and, or, min, max)", "use where, minimum or maximum"
+    )
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = _refusing(
+        "combining conditions by &, |, ^ or ~", "nest calls of where"
+    )
+    __float__ = _refusing("a function of the math module, or float()")
+    __array__ = _refusing("making an array of a value")
+    __int__ = __round__ = __trunc__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refusing(
+        "rounding (int, round, // or %)"
+    )
+    __rpow__ = _refusing("a value as an exponent", "use exp")
+    __getitem__ = __setitem__ = __len__ = __iter__ = _refusing(
+        "indexing or unpacking a value", "equations treat all hidden units alike"
+    )
+    __matmul__ = __rmatmul__ = _refusing(
+        "a matrix product", "use step.sums, step.split_sums or step.project"
+    )
+
 
 Value: TypeAlias = Expr | float
 
-_UFUNCS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
+_UFUNCS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "add": Expr.__add__,
+    "subtract": Expr.__sub__,
+    "multiply": Expr.__mul__,
+    "divide": Expr.__truediv__,
+    "less": Expr.__lt__,
+    "less_equal": Expr.__le__,
+    "greater": Expr.__gt__,
+    "greater_equal": Expr.__ge__,
+}
+
+
+def _is_numpy_scalar(value: object) -> bool:
+    """NumPy turns the scalar of a comparison into an array without axes."""
+    return getattr(value, "shape", None) == ()
 
 
 def load(place: Hashable) -> Expr:
@@ -197,15 +242,12 @@ def relu(x: Value) -> Expr:
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every node under `roots`, once, each after its arguments."""
     order: dict[Expr, None] = {}
-
-    def visit(node: Expr) -> None:
-        if node not in order:
-            for arg in node.args:
-                visit(arg)
-            order[node] = None
-
-    for root in roots:
-        visit(root)
+    pending = list(roots)[::-1]
+    while pending:
+        if missing := [arg for arg in pending[-1].args if arg not in order]:
+            pending += reversed(missing)
+        else:
+            order[pending.pop()] = None
     return list(order)
 
 
@@ -229,7 +271,7 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "mul": lambda g, y, a, b: (g * b, g * a),
     "div": lambda g, y, a, b: (g / b, -(g / b) * y),
     "neg": lambda g, y, a: (-g,),
-    "abs": lambda g, y, a: (where(a < 0, -g, g),),
+    "abs": lambda g, y, a: (where(a < 0, -g, where(a <= 0, 0, g)),),  # slope 0 at 0
     "sqrt": lambda g, y, a: (0.5 * g / y,),
     "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
     "tanh": lambda g, y, a: (g * (1 - y * y),),

@@ -21,6 +21,8 @@ from rnnprims.expr import (
     where,
 )
 
+BUILT_IN = {cell.__name__: cell for cell in (Rnn, Lstm, Gru)}
+
 __all__ = [
     "Activation",
     "Cell",

@@ -22,7 +22,7 @@ class Cell:
     states: ClassVar[Sequence[str]] = ("h",)
 
     def equations(self, step: Step) -> Expr | Sequence[Expr]:
-        """The new states, from the values that `step` offers. Called once, to trace a graph."""
+        """The new states, from the values that `step` offers. Called to trace, never to run."""
         raise TraceError(f"cell: {type(self).__name__} does not define equations(self, step)")
 
     def __repr__(self) -> str:

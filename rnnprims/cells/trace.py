@@ -12,7 +12,9 @@ from rnnprims.expr import Expr, TraceError
 
 __all__: list[str] = []
 
-_RESERVED_WEIGHTS = ("layer", "iter", "projection", "bias")
+MAX_NODES = 2000  # values and operations in one cell; an LSTM has about 20
+
+_RESERVED_WEIGHTS = ("layer", "iter", "projection", "bias")  # and the same with "_scale"
 _PART_ORDER = ("input", "recurrent", "projection", "operand", "attention", "vectors")
 
 
@@ -27,25 +29,32 @@ class Step:
     """What a cell's `equations` may ask for. Every value stands for all rows and hidden units.
 
     Attributes:
-        states: the states that enter the step, in the order of the cell's `states`.
-        h: the first of them, which is the previous step's output.
         reverse: true while tracing the second direction of a bidirectional network.
     """
 
     def __init__(self, gates: Sequence[str], n_states: int, reverse: bool) -> None:
-        self.states = tuple(expr.load(Place("state", index)) for index in range(n_states))
-        self.h = self.states[0]
         self.reverse = reverse
+        self._loads: set[Expr] = set()  # all that this step has handed out
+        self._states = tuple(self._load("state", index) for index in range(n_states))
         self._gates = tuple(gates)
         self._unused_gates = list(gates)
         self._n_bias = len(gates)
         self._parts: list[Part] = []
-        self._loads: list[Expr] = []  # of parts, whose numbers change when they are sorted
         self._products: list[_Product] = []
         self._vectors: dict[str, int] = {}
         self._scalars: list[float] = []
         self._attention: Expr | None = None
         self._projection_size: int | None = None
+
+    @property
+    def states(self) -> tuple[Expr, ...]:
+        """The states that enter the step, in the order of the cell's `states`."""
+        return self._states
+
+    @property
+    def h(self) -> Expr:
+        """The first state, which is the previous step's output."""
+        return self._states[0]
 
     def sums(self, operand: Expr, *gates: str) -> tuple[Expr, ...]:
         """`x W + operand U + bias` for each named gate, or for all gates if none is named."""
@@ -73,7 +82,10 @@ class Step:
         return self._read(inputs), self._read(target)
 
     def project(self, operand: Expr, size: int) -> Expr:
-        """`operand P`, which is `size` wide. It must be the last product, and gives the new h."""
+        """`operand P`, which is `size` wide. It is the second and last product, for the new h."""
+        if len(self._products) != 1:
+            # All gates share one recurrent matrix, whose rows are as many as h is wide.
+            raise TraceError("step.project must follow a single step.sums or step.split_sums")
         target = self._add_part(Part("projection"))
         self._add_product(operand, target)
         self._projection_size = options.integer("size", size, 1)
@@ -81,26 +93,24 @@ class Step:
 
     def vectors(self, name: str, count: int) -> tuple[Expr, ...]:
         """Learned per-unit weights: the rows of `weights[name]`, of shape (count, hidden)."""
-        if not isinstance(name, str) or name.removesuffix("_scale") in (
-            *_RESERVED_WEIGHTS,
-            *self._vectors,
-        ):
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise TraceError(f"name: expected an identifier for these weights, found {name!r}")
+        if name in self._vectors or name.removesuffix("_scale") in _RESERVED_WEIGHTS:
             raise TraceError(f"name: expected a new name for these weights, found {name!r}")
         first = sum(self._vectors.values())
         self._vectors[name] = options.integer("count", count, 1)
-        return tuple(expr.load(Place("vector", first + row)) for row in range(count))
+        return tuple(self._load("vector", first + row) for row in range(count))
 
     def scalar(self, value: float) -> Expr:
         """A number that is passed at run time, so that changing it compiles nothing."""
         self._scalars.append(options.real("value", value))
-        return expr.load(Place("scalar", len(self._scalars) - 1))
+        return self._load("scalar", len(self._scalars) - 1)
 
     @property
     def attention(self) -> Expr:
         """The row's entry of the call's `attention` argument."""
         if self._attention is None:
-            self._attention = expr.load(Place("attention", self._add_part(Part("attention"))))
-            self._loads.append(self._attention)
+            self._attention = self._load("attention", self._add_part(Part("attention")))
         return self._attention
 
     def _take_gates(self, names: Sequence[str]) -> tuple[int, ...]:
@@ -118,11 +128,13 @@ class Step:
         self._parts.append(part)
         return len(self._parts) - 1
 
+    def _load(self, buffer: str, number: int, slot: int = 0) -> Expr:
+        value = expr.load(Place(buffer, number, slot))
+        self._loads.add(value)
+        return value
+
     def _read(self, part: int) -> tuple[Expr, ...]:
-        slots = range(self._parts[part].slots)
-        values = tuple(expr.load(Place("gates", part, slot)) for slot in slots)
-        self._loads += values
-        return values
+        return tuple(self._load("gates", part, slot) for slot in range(self._parts[part].slots))
 
     def _add_product(self, operand: Expr, target: int) -> None:
         if self._projection_size is not None:
@@ -143,6 +155,7 @@ class Step:
             self._add_part(Part("vectors", sum(self._vectors.values())))
         self._sort_parts()
         forward = self._assign_to_stages([expr.as_expr(value) for value in values])
+        self._check_graph(expr.walk(value for stage in forward for value in stage.values()))
         if self._projection_size is not None:
             self._check_widths(forward)
         operands = [product.operand_part for product in self._products]
@@ -168,7 +181,8 @@ class Step:
         )
         self._parts = [self._parts[old] for old in order]
         for value in self._loads:
-            value.payload = value.payload._replace(number=order.index(value.payload.number))
+            if value.payload.buffer in ("gates", "attention"):
+                value.payload = value.payload._replace(number=order.index(value.payload.number))
         for product in self._products:
             product.target = order.index(product.target)
             if product.operand_part is not None:
@@ -186,6 +200,18 @@ class Step:
         for index, value in enumerate(states[1:], start=1):
             last_hidden[Place("next_state", index)] = value
         return stages
+
+    def _check_graph(self, nodes: list[Expr]) -> None:
+        if len(nodes) > MAX_NODES:
+            raise TraceError(
+                f"equations: expected at most {MAX_NODES} values and operations, found {len(nodes)}"
+            )
+        # Such a value names a place in another cell's buffers.
+        if any(node.op == "load" and node not in self._loads for node in nodes):
+            raise TraceError(
+                "equations used a value from another trace: do not keep a step or its values "
+                "from one call of equations to the next"
+            )
 
     def _check_widths(self, stages: list[dict[Place, Expr]]) -> None:
         projected = Place("gates", self._products[-1].target)
