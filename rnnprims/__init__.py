@@ -6,7 +6,7 @@ from rnnprims.desc import RnnDesc
 from rnnprims.flat import from_flat, to_flat
 from rnnprims.importers import from_onnx, from_torch
 from rnnprims.keras import from_keras
-from rnnprims.layers import GRU, LSTM, RNN, Network
+from rnnprims.layers import GRU, LSTM, RNN, Network, load
 from rnnprims.parallelism import get_num_threads, set_num_threads
 from rnnprims.primitive import Gradients, Primitive, Result
 from rnnprims.primitive_desc import PrimitiveDesc, reorder
@@ -37,6 +37,7 @@ __all__ = [
     "from_torch",
     "get_good_ld",
     "get_num_threads",
+    "load",
     "reorder",
     "set_num_threads",
     "to_flat",

@@ -1,13 +1,16 @@
 """Chooses each layer's precision from the error that it causes on sample input."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from rnnprims.model import Model
 
 __all__: list[str] = []
 
 _LADDER = ("int8", "float16", "float32")
+_SAMPLE_KEYS = {"x", "state", "lengths", "attention", "batch_sizes"}
 
 
 class LayerReport(NamedTuple):
@@ -18,24 +21,41 @@ class LayerReport(NamedTuple):
     weights_dtype: str
 
 
+def sample_arguments(sample: Any) -> Mapping[str, Any]:
+    """The arguments of a call, from an x or a dict of them."""
+    arguments = sample if isinstance(sample, Mapping) else {"x": sample}
+    if "x" not in arguments or set(arguments) - _SAMPLE_KEYS:
+        raise ValueError(
+            f"sample: expected x and others of {sorted(_SAMPLE_KEYS)} as keys, "
+            f"found {list(arguments)}"
+        )
+    return arguments
+
+
 def choose_precision(
-    layers: int, tolerance: float, run: Callable[[Sequence[str]], np.ndarray | None]
+    model: Model, tolerance: float, run: Callable[[Model], np.ndarray]
 ) -> tuple[LayerReport, ...]:
     """Starts from int8, and moves the worst layer up the ladder until y is within `tolerance`.
 
-    `run` gives y on the sample for these weight dtypes, or None if the weights do not fit them.
+    `model` is in float32, and `run` gives a model's y on the sample.
     """
-    exact = np.asarray(run(["float32"] * layers), np.float64)
+    layers, exact = model.desc.num_layers, np.asarray(run(model), np.float64)
     if not exact.size or not np.isfinite(exact).all():
         raise ValueError("sample: expected input that gives a finite, non-empty output")
     norm = max(float(np.linalg.norm(exact)), np.finfo(np.float64).tiny)
 
     def error(dtypes: Sequence[str]) -> float:
-        y = run(dtypes)
-        return np.inf if y is None or not np.isfinite(y).all() else np.linalg.norm(y - exact) / norm
+        try:
+            trial = model.with_dtypes("float32", dtypes)
+        except ValueError:
+            if "float16" in dtypes:  # the weights are beyond its range
+                return np.inf
+            raise
+        y = run(trial)
+        return float(np.linalg.norm(y - exact)) / norm if np.isfinite(y).all() else np.inf
 
     def alone(layer: int, dtype: str) -> float:
-        return float(error([dtype if i == layer else "float32" for i in range(layers)]))
+        return error([dtype if i == layer else "float32" for i in range(layers)])
 
     chosen = ["int8"] * layers
     in_int8 = [alone(layer, "int8") for layer in range(layers)]

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from numpy import ndarray
 
-from rnnprims import arrays, options
-from rnnprims.calibration import LayerReport, choose_precision
+from rnnprims import options, storage
+from rnnprims.calibration import LayerReport, choose_precision, sample_arguments
 from rnnprims.call import Call, describe_call, join_state, split_state
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.cells.activations import StandardCell
 from rnnprims.desc import DTYPES, RnnDesc
 from rnnprims.engine import ENGINES
+from rnnprims.framing import mirrored_rows, own_state, spread_state
 from rnnprims.model import Model, Primitives
 from rnnprims.primitive import Gradients
 from rnnprims.quantization import real_values
@@ -27,7 +29,6 @@ from rnnprims.weights import PlainWeights, frozen, random_weights, snapshot
 __all__: list[str] = []
 
 DEFAULT_TOLERANCE = 0.02
-_SAMPLE_KEYS = {"x", "state", "lengths", "attention", "batch_sizes"}
 
 
 class Network:
@@ -63,7 +64,8 @@ class Network:
         engine: str = "cpu",
     ) -> None:
         desc = RnnDesc(
-            cell, input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
+            copy.copy(cell),  # the caller may change theirs
+            input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
             skip_input=skip_input, batch_first=batch_first, dropout=dropout, dtype=dtype,
         )  # fmt: skip
         if seed is not None:
@@ -71,13 +73,14 @@ class Network:
             if weights is not None:
                 raise ValueError("seed: expected None, since weights are given")
         plain = random_weights(desc, seed) if weights is None else snapshot(weights, desc)
-        self._model = Model(
-            desc, plain, Primitives(desc, options.choice("engine", engine, ENGINES))
-        )
-        self._dtype = np.dtype(desc.dtype)
-        self._report: tuple[LayerReport, ...] | None = None
+        primitives = Primitives(desc, options.choice("engine", engine, ENGINES))
+        self._adopt(Model(desc, plain, primitives), initial_state, flip_output)
+
+    def _adopt(self, model: Model, initial_state: Any, flip_output: bool) -> None:
+        self._model, self._dtype = model, np.dtype(model.desc.dtype)
+        self._initial_state = own_state(model.desc, initial_state)
         self._flip_output = options.flag("flip_output", flip_output)
-        self._initial_state = None if initial_state is None else self._own_state(initial_state)
+        self._report: tuple[LayerReport, ...] | None = None
 
     @property
     def desc(self) -> RnnDesc:
@@ -111,28 +114,20 @@ class Network:
             tolerance: the relative error of y on the sample, by norm.
         """
         tolerance = options.real("tolerance", tolerance, 0)
-        exact = self.astype("float32")
+        exact = self._model.with_dtypes("float32", "float32")
         if sample is None:
             if tolerance != DEFAULT_TOLERANCE:
                 raise ValueError("tolerance: expected a sample to measure it on, found none")
-            return self._with_model(exact._model.with_dtypes("float32", "int8"))
-        arguments = sample if isinstance(sample, Mapping) else {"x": sample}
-        if "x" not in arguments or set(arguments) - _SAMPLE_KEYS:
-            raise ValueError(f"sample: expected x and others of {sorted(_SAMPLE_KEYS)} as keys")
+            return self._with_model(exact.with_dtypes("float32", "int8"))
+        arguments = sample_arguments(sample)
 
-        def run(dtypes: Sequence[str]) -> np.ndarray | None:
-            try:
-                trial = self._with_model(exact._model.with_dtypes("float32", dtypes))
-            except ValueError:
-                if "float16" in dtypes:  # the weights are beyond its range
-                    return None
-                raise
-            y, _ = trial(**arguments)
-            return trial._model.space_of(y).to_numpy(y)
+        def run(model: Model) -> np.ndarray:
+            y, _ = self._with_model(model)(**arguments)
+            return model.space_of(y).to_numpy(y)
 
-        report = choose_precision(self.desc.num_layers, tolerance, run)
+        report = choose_precision(exact, tolerance, run)
         dtypes = [layer.weights_dtype for layer in report]
-        quantized = self._with_model(exact._model.with_dtypes("float32", dtypes))
+        quantized = self._with_model(exact.with_dtypes("float32", dtypes))
         quantized._report = report
         return quantized
 
@@ -147,12 +142,16 @@ class Network:
             raise ValueError("flip_output: a stream cannot give its last output first")
         return Stream(self._model, batch, self._initial_state)
 
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes one .npz file for `load`, under exactly this name. A file that is already there
+        is replaced only once the new one is whole."""
+        kind = next(name for name, base in _CLASSES.items() if isinstance(self, base))
+        storage.write(path, storage.Saved(kind, self._model, self._initial_state, self.flip_output))
+
     def _with_model(self, model: Model) -> Self:
         other = copy.copy(self)
-        other._model, other._dtype = model, np.dtype(model.desc.dtype)
+        other._adopt(model, self.initial_state, self._flip_output)
         other._report = self._report if model.weights is self._model.weights else None
-        if self._initial_state:
-            other._initial_state = other._own_state(self.initial_state)
         return other
 
     @property
@@ -169,7 +168,7 @@ class Network:
     @property
     def initial_state(self) -> Any:
         """The state of a call that gives none; None stands for zeros."""
-        return self._initial_state and join_state(self._initial_state)
+        return self._initial_state and join_state([frozen(state) for state in self._initial_state])
 
     @property
     def flip_output(self) -> bool:
@@ -274,33 +273,13 @@ class Network:
     def _convert_state(self, space: Space, name: str, state: Any) -> Any:
         if state is None:
             return None
-        named = split_state(name, state, len(self.desc.cell.states))
+        named = split_state(name, state, len(self.desc.state_sizes))
         return join_state([space.convert(label, value, self._dtype) for label, value in named])
-
-    def _own_state(self, state: Any) -> list[np.ndarray]:
-        desc, copies = self.desc, []
-        named = split_state("initial_state", state, len(desc.state_sizes))
-        for (label, value), width in zip(named, desc.state_sizes, strict=True):
-            array = arrays.convert(label, value, self._dtype)
-            batch = array.shape[1] if array.ndim == 3 else 1
-            shape = (desc.num_layers * desc.num_directions, batch, width)
-            copies.append(arrays.check(label, array, self._dtype, shape).copy())
-            copies[-1].flags.writeable = False
-        return copies
 
     def _state_of(self, space: Space, state: Any, call: Call) -> Any:
         if state is not None or not self._initial_state:
             return self._convert_state(space, "state", state)
-        spread = []
-        for initial, shape in zip(self._initial_state, call.state_shapes, strict=True):
-            cells, batch, width = initial.shape
-            if batch not in (1, call.batch):
-                raise ValueError(
-                    f"x: expected the batch of initial_state, {batch}, found {call.batch}"
-                )
-            values = np.broadcast_to(initial, (cells, call.batch, width)).reshape(shape)
-            spread.append(space.from_numpy(values))
-        return join_state(spread)
+        return join_state([space.from_numpy(s) for s in spread_state(self._initial_state, call)])
 
     def _check_out(
         self, space: Space, out: Any, call: Call, x: Any, state: Any, attention: Any, wanted: bool
@@ -316,18 +295,7 @@ class Network:
     def _flipped(self, space: Space, y: Any, call: Call) -> Any:
         if not self._flip_output or y is None:
             return y
-        lengths = np.full(call.batch, call.steps)
-        if call.rows is not None:
-            lengths[call.rows[: call.batch]] = call.rows[call.batch : 2 * call.batch]
-        time, row = np.arange(call.steps)[:, None], np.arange(call.batch)
-        mirrored = np.where(time < lengths, lengths - 1 - time, time)  # (T, N)
-        if call.rows is not None and call.packed:
-            order = (call.rows[2 * call.batch :][mirrored] + row)[time < lengths]
-        elif self.desc.batch_first:
-            order = (row * call.steps + mirrored).T
-        else:
-            order = mirrored * call.batch + row
-        return space.permute_rows(y, order.reshape(-1))
+        return space.permute_rows(y, mirrored_rows(call, self.desc.batch_first))
 
 
 class _StandardNetwork(Network):
@@ -357,3 +325,26 @@ class GRU(_StandardNetwork):
     """A GRU, linear before reset by default. Takes the keywords of `cells.Gru` and `Network`."""
 
     _cell_class = Gru
+
+
+# By their names in a saved file. A subclass is saved as the first of these that it derives from.
+_CLASSES: dict[str, type[Network]] = {"RNN": RNN, "LSTM": LSTM, "GRU": GRU, "Network": Network}
+
+
+def network_of(
+    model: Model, initial_state: Any, flip_output: bool = False, kind: str = "Network"
+) -> Network:
+    """A network around weights that may be in stored form already."""
+    network = object.__new__(_CLASSES[kind])
+    network._adopt(model, initial_state, flip_output)
+    return network
+
+
+def load(path: str | os.PathLike, cell: Cell | None = None) -> Network:
+    """The network that `Network.save` wrote, on the CPU. Nothing in the file is run or imported.
+
+    Args:
+        cell: for a network of a user-defined cell, an instance like the one that it was saved with.
+    """
+    kind, model, states, flip_output = storage.read(path, copy.copy(cell))
+    return network_of(model, states and join_state(states), flip_output, kind)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from rnnprims.call import Call, describe_call, padded_call, with_lengths
+from rnnprims.cells import BUILT_IN
 from rnnprims.desc import RnnDesc, programs_of, with_capacity
 from rnnprims.engine import space_picker
 from rnnprims.layout import WeightsLayout, lay_out_weights, round_up
@@ -32,6 +33,23 @@ def _remember(cache: dict, key: object, value: Any) -> Any:
     return value
 
 
+def _equations(desc: RnnDesc) -> list[tuple] | None:
+    """What a user's cell computed when `desc` traced it. Built-in cells cannot change."""
+    if type(desc.cell) in BUILT_IN.values():
+        return None
+    return [(p.listing, p.scalars, p.vectors, p.projection_size) for p in programs_of(desc)]
+
+
+def _retraced(desc: RnnDesc, engine: str, equations: list[tuple] | None) -> Primitives:
+    """For a descriptor that was copied from another, and so has traced the cell again."""
+    if _equations(desc) != equations:
+        raise ValueError(
+            f"cell: expected the equations that the network was made with, but those of "
+            f"{desc.cell!r} have changed since"
+        )
+    return Primitives(desc, engine)
+
+
 class Primitives:
     """The primitives of one descriptor, for calls of any size. Threads that race make two."""
 
@@ -54,7 +72,7 @@ class Primitives:
         return primitive
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Primitives, (self.desc, self.engine)
+        return _retraced, (self.desc, self.engine, _equations(self.desc))
 
 
 class Model:
@@ -77,7 +95,7 @@ class Model:
 
     @classmethod
     def rounding(cls, primitives: Primitives, weights: PlainWeights) -> Model:
-        """A model that takes over these weights, and keeps them in its layers' dtypes."""
+        """A model that takes over these weights, plain or stored, in its layers' dtypes."""
         desc = primitives.desc
         if desc.weights_dtype:
             weights = stored_form(weights, lay_out_weights(desc, primitives.engine, False))
@@ -94,7 +112,8 @@ class Model:
         desc = replace(self.desc, dtype=dtype, weights_dtype=weights_dtype)
         if desc == self.desc:
             return self
-        return Model.rounding(Primitives(desc, self.engine), real_values(self.weights, dtype))
+        primitives = _retraced(desc, self.engine, _equations(self.desc))
+        return Model.rounding(primitives, real_values(self.weights, dtype))
 
     def add_shortcut(self, call: Call, primitive: Forward, packed: PackedWeights) -> None:
         if primitive.has_shortcut and call.rows is None and len(call.state_shapes) <= 2:
@@ -135,6 +154,11 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.weights, self._primitives)
+
+
+def stored_model(desc: RnnDesc, weights: PlainWeights) -> Model:
+    """A model on the CPU that takes over weights in stored form."""
+    return Model.rounding(Primitives(desc), weights)
 
 
 def _restore(weights: PlainWeights, primitives: Primitives) -> Model:

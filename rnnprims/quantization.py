@@ -39,7 +39,8 @@ def _get(cell: object, key: str) -> object:
 
 def stored_types(shapes: dict[str, tuple[int, ...]], dtype: str) -> dict[str, tuple]:
     """The dtype and shape of each array of one cell's stored weights."""
-    types = {k: (dtype_of(dtype) if k in MATRICES else _FLOAT, s) for k, s in shapes.items()}
+    others = dtype_of(dtype) if dtype == "float64" else _FLOAT
+    types = {k: (dtype_of(dtype) if k in MATRICES else others, s) for k, s in shapes.items()}
     if dtype == "int8":
         types |= {f"{k}_scale": (_FLOAT, s[1:]) for k, s in shapes.items() if k in MATRICES}
     return types
@@ -73,13 +74,20 @@ def _round(
                 continue
             if static:
                 factor = np.resize(np.array(static.weights_scales, _FLOAT), matrix.shape[1:])
-                codes, scale = matrix * factor, 1 / factor
+                stored[key], stored[f"{key}_scale"] = _to_int8(matrix * factor), 1 / factor
             else:
-                scale = np.maximum(np.abs(matrix).max(axis=0) / 127, np.finfo(_FLOAT).tiny)
-                codes = matrix / scale
-        stored[key] = np.clip(np.rint(codes), -128, 127).astype(np.int8)
-        stored[f"{key}_scale"] = scale
+                stored[key], stored[f"{key}_scale"] = int8_columns(matrix)
     return stored
+
+
+def int8_columns(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Codes and scales, such that each column's greatest magnitude becomes 127."""
+    scale = np.maximum(np.abs(matrix).max(axis=0) / 127, np.finfo(_FLOAT).tiny)
+    return _to_int8(matrix / scale), scale
+
+
+def _to_int8(values: np.ndarray) -> np.ndarray:
+    return np.clip(np.rint(values), -128, 127).astype(np.int8)
 
 
 def real_values(stored: PlainWeights, dtype: str) -> PlainWeights:

@@ -1,0 +1,120 @@
+"""An .npz file that is written atomically, and read without trusting what it declares."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import secrets
+import shutil
+import stat
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+__all__: list[str] = []
+
+_ZIP_SIGNATURE = b"PK\x03\x04"
+_HEADER_READERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+}
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Writes a draft beside the file, and renames it once it is on the disk."""
+    target = Path(os.path.realpath(path))  # a link keeps pointing at the file
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path}: expected a place for a file, found something else there")
+    draft = target.with_name(f".rnnprims-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            np.savez(file, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:  # it would name the draft
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def open_regular_file(path: Path) -> IO[bytes]:
+    """Opening a pipe would block."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ValueError(f"{path}: expected a saved network, found something other than a file")
+    return path.open("rb")
+
+
+class Declaration(NamedTuple):
+    """The header of a .npy member."""
+
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype
+
+
+class Archive:
+    """The arrays of an uncompressed .npz file. Together they are no larger than the file, and
+    none is allocated before its shape and type are known to be the expected ones."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        size, start = os.fstat(file.fileno()).st_size, file.read(len(_ZIP_SIGNATURE))
+        if not _ZIP_SIGNATURE.startswith(start):
+            raise ValueError("expected an .npz file, found another format")
+        try:
+            self._zip = zipfile.ZipFile(file)
+        except zipfile.BadZipFile as error:
+            raise ValueError(
+                f"expected a whole .npz file, found {size} bytes that are truncated or damaged"
+            ) from error
+        members = self._zip.infolist()
+        self._members = {member.filename.removesuffix(".npy"): member for member in members}
+        if len(self._members) < len(members):
+            raise ValueError("expected arrays with distinct names, found one twice")
+        for name, member in self._members.items():
+            if member.compress_type != zipfile.ZIP_STORED:
+                raise ValueError(f"{name}: expected no compression, as from numpy.savez")
+        declared = sum(max(member.file_size, member.compress_size) for member in members)
+        if declared > size:
+            raise ValueError(f"expected arrays within the file's {size} bytes, found {declared}")
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._members)
+
+    def size(self, name: str) -> int:
+        return self._members[name].file_size
+
+    def read(self, name: str, dtype: np.dtype, shape: tuple[int | None, ...]) -> np.ndarray:
+        """A read-only array. An axis of None may have any size."""
+        if name not in self._members:
+            raise ValueError(f"{name}: expected an array of this name, found none")
+        with self._zip.open(self._members[name]) as member:
+            found = _read_declaration(name, member)
+            if found.dtype != dtype:
+                raise ValueError(f"{name}: expected dtype {dtype}, found {found.dtype}")
+            if len(found.shape) != len(shape) or any(
+                size < 0 or wanted not in (None, size)
+                for wanted, size in zip(shape, found.shape, strict=True)
+            ):
+                wanted_shape = str(shape).replace("None", "any")
+                raise ValueError(f"{name}: expected shape {wanted_shape}, found {found.shape}")
+            needed, left = math.prod(found.shape) * dtype.itemsize, self.size(name) - member.tell()
+            if needed != left:
+                raise ValueError(f"{name}: expected {needed} bytes for {found.shape}, found {left}")
+            values = np.frombuffer(member.read(needed), dtype)  # the last byte triggers the CRC
+        return values.reshape(found.shape, order="F" if found.fortran_order else "C")
+
+
+def _read_declaration(name: str, member: IO[bytes]) -> Declaration:
+    try:
+        return Declaration(*_HEADER_READERS[np.lib.format.read_magic(member)](member))
+    except Exception as error:  # a damaged header can raise whatever Python's parser does
+        raise ValueError(f"{name}: expected a .npy array, found damage: {error!r}") from error
