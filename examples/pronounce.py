@@ -11,6 +11,7 @@ import string
 
 import numpy as np
 import wheels
+from numba import njit
 
 import rnnprims as rp
 
@@ -21,6 +22,22 @@ _SOUNDS = [vowel + stress for vowel in _VOWELS.split() for stress in "012"] + _U
 PHONEMES = ["<pad>", "<unk>", "<s>", "</s>", *sorted(_SOUNDS)]  # ARPAbet, with digits for stress
 START, END = PHONEMES.index("<s>"), PHONEMES.index("</s>")
 MAX_PHONEMES = 32
+
+
+@njit
+def decode(
+    decoder: rp.Stream, embedding: np.ndarray, head: np.ndarray, bias: np.ndarray
+) -> np.ndarray:
+    """One word's phoneme codes, greedily. No step of this loop goes through Python."""
+    codes, code = np.empty(MAX_PHONEMES, np.int64), START
+    y = np.empty(head.shape[1], np.float32)
+    for position in range(MAX_PHONEMES):
+        decoder.step(embedding[code], y)
+        code = (head @ y + bias).argmax()
+        if code == END:
+            return codes[:position]
+        codes[position] = code
+    return codes
 
 
 class Pronouncer:
@@ -49,20 +66,14 @@ class Pronouncer:
         return self.arrays["enc_emb"][codes], lengths
 
     def __call__(self, words: list[str]) -> list[list[str]]:
-        """The phonemes of each word, by greedy decoding."""
+        """The phonemes of each word. All are encoded as one batch, and then decoded in turn."""
         x, lengths = self.embed(words)
         _, state = self.encoder(x, lengths=lengths, return_sequence=False)
-        results: list[list[str]] = [[] for _ in words]
-        codes, active = np.full(len(words), START), np.ones(len(words), int)
-        for _ in range(MAX_PHONEMES):
-            # A finished word has a length of 0, and costs no arithmetic.
-            y, state = self.decoder(self.arrays["dec_emb"][codes][None], state, active)
-            codes = (y[0] @ self.arrays["fc_w"].T + self.arrays["fc_b"]).argmax(axis=1)
-            active[codes == END] = 0
-            if not active.any():
-                break
-            for row in np.flatnonzero(active):
-                results[row].append(PHONEMES[codes[row]])
+        tables = [self.arrays[name] for name in ("dec_emb", "fc_w", "fc_b")]
+        stream, results = self.decoder.stream(), []
+        for row in range(len(words)):
+            stream.state = state[:, row : row + 1]
+            results.append([PHONEMES[code] for code in decode(stream, *tables)])
         return results
 
 

@@ -35,7 +35,10 @@ class Stream:
             )
         self._model, self._dtype = model, np.dtype(desc.dtype)
         self._batch = batch = options.integer("batch", batch, 1)
-        self._x_shape, self._y_shape = (batch, desc.input_size), (batch, desc.output_size)
+        self._x_shape = (batch, desc.input_size)
+        self._y_shapes: dict[tuple, tuple] = {self._x_shape: (batch, desc.output_size)}  # by x's
+        if batch == 1:
+            self._y_shapes[desc.input_size,] = (desc.output_size,)
         self._call = padded_call(desc, self._as_chunk(self._x_shape))
         if initial and {state.shape[1] for state in initial} - {1, batch}:
             raise ValueError(f"batch: expected that of the network's initial_state, found {batch}")
@@ -87,7 +90,7 @@ class Stream:
 
         Args:
             x: with a batch of 1, a frame may also be (C,).
-            out: an array to hold y, so that nothing is allocated.
+            out: an array to hold y. A frame in the network's dtype then allocates nothing.
             active: N booleans. The other rows cost nothing, keep their state, and give y = 0.
             attention: (N,) for a frame or (T, N) for a chunk, for a cell that takes it.
         """
@@ -95,19 +98,19 @@ class Stream:
         # The usual frame goes straight to the kernels. Anything else takes the general path.
         if (
             type(x) is ndarray
-            and x.shape == self._x_shape
+            and (y_shape := self._y_shapes.get(x.shape))
             and x.dtype is dtype
             and x.flags.c_contiguous
             and active is attention is None
             and allowance() == self._threads
         ):
             if out is None:
-                y = empty(self._y_shape, dtype)
+                y = empty(y_shape, dtype)
                 self._execute(x, y)
                 return y
             if (
                 type(out) is ndarray
-                and out.shape == self._y_shape
+                and out.shape == y_shape
                 and out.dtype is dtype
                 and out.flags.carray
                 and not may_share_memory(x, out)

@@ -1,10 +1,12 @@
 """Lets a user's own `@njit` function take a stream as an argument and call its `step`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numba import from_dtype, types
+from numba.core import cgutils
 from numba.core.errors import TypingError
+from numba.core.imputils import lower_constant
 from numba.extending import (
     NativeValue,
     intrinsic,
@@ -55,24 +57,36 @@ def register(stream_class: type) -> None:
 
 
 @register_model(_StreamType)
-class _StreamModel(models.PrimitiveModel):
+class _StreamModel(models.StructModel):
+    """`owner` holds the `NativeStep`: a generator or a typed list can outlive the stream."""
+
     def __init__(self, manager: Any, kind: _StreamType) -> None:
-        super().__init__(manager, kind, manager.lookup(types.int64).get_value_type())
+        members = [("owner", types.MemInfoPointer(types.voidptr)), ("address", types.int64)]
+        super().__init__(manager, kind, members)
 
 
 @unbox(_StreamType)
 def _unbox_stream(kind: _StreamType, stream: Any, c: Any) -> NativeValue:
+    value = cgutils.create_struct_proxy(kind)(c.context, c.builder)
     native = c.pyapi.object_getattr_string(stream, "_native")
-    address = c.pyapi.object_getattr_string(native, "address")
-    value = c.pyapi.long_as_longlong(address)
-    c.pyapi.decref(address)
-    c.pyapi.decref(native)
-    return NativeValue(value)
+    failed = cgutils.is_null(c.builder, native)
+    with c.builder.if_then(c.builder.not_(failed)):
+        address = c.pyapi.object_getattr_string(native, "address")
+        value.address = c.pyapi.long_as_longlong(address)
+        value.owner = c.pyapi.nrt_meminfo_new_from_pyobject(cgutils.voidptr_t(None), native)
+        c.pyapi.decref(address)
+        c.pyapi.decref(native)
+    return NativeValue(value._getvalue(), is_error=failed)
+
+
+@lower_constant(_StreamType)
+def _refuse_constant(*arguments: Any) -> NoReturn:
+    raise TypingError("stream: expected an argument of the @njit function, found a global")
 
 
 @intrinsic
 def _address(context: Any, stream: Any) -> Any:
-    return types.int64(stream), lambda context, builder, signature, args: args[0]
+    return types.int64(stream), lambda context, builder, _, args: builder.extract_value(args[0], 1)
 
 
 @overload_method(_StreamType, "step")
@@ -103,13 +117,13 @@ def _step(stream, x, out=None):  # type: ignore[no-untyped-def]  # Numba compare
             s.function, s.plan, s.split, s.weights, 0, 0, 0, 0,
             s.scratch, s.h, s.c, s.h, s.c, source, target,
         )  # fmt: skip
-        _keep_until_here(frame)
+        _keep_until_here((frame, stream))
         return y
 
     return step
 
 
 @intrinsic
-def _keep_until_here(context: Any, array: Any) -> Any:
-    """Numba frees an array after its last use, and an address does not count as one."""
-    return types.void(array), lambda context, *_: context.get_dummy_value()
+def _keep_until_here(context: Any, values: Any) -> Any:
+    """Numba frees a value after its last use, and an address does not count as one."""
+    return types.void(values), lambda context, *_: context.get_dummy_value()
