@@ -67,8 +67,8 @@ class Quantization:
         except (KeyError, TypeError, ValueError, IndexError) as error:
             raise ValueError(f"weights: expected a network's plain weights: {error!r}") from None
         _range("weights", stacked)
-        largest = np.abs(stacked).max(axis=0)
-        return cls(config, scale, np.ceil(-low * scale), 127 / np.where(largest, largest, 1))
+        largest = np.maximum(np.abs(stacked).max(axis=0).astype(np.float64), 127 / _LARGEST)
+        return cls(config, scale, np.ceil(-low * scale), 127 / largest)
 
     @property
     def state_dtype(self) -> str:

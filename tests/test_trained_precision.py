@@ -1,0 +1,74 @@
+"""What int8 and 16-bit weights cost the examples' trained models. `pytest -s` shows the figures."""
+
+import io
+import re
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from tests.support import examples
+
+pronounce = examples.load("pronounce")
+voice_activity = examples.load("voice_activity")
+
+# name: (how to convert a network given a sample, the most error on input outside the sample)
+FORMS = {
+    "quantize()": (lambda net, sample: net.quantize(), 0.02),
+    "quantize(sample)": (lambda net, sample: net.quantize(sample), 0.02),
+    "quantize(sample, 0.005)": (lambda net, sample: net.quantize(sample, 0.005), 0.005),
+    "bfloat16": (lambda net, sample: net.astype("bfloat16"), 0.005),
+    "float16": (lambda net, sample: net.astype("float16"), 0.001),
+}
+
+
+def converted(label, net, sample, held_out):
+    """Each form of `net` by name, once its error is checked."""
+    exact, forms = net(**held_out)[0], {}
+    for name, (convert, bound) in FORMS.items():
+        forms[name] = narrow = convert(net, sample)
+        error = np.linalg.norm(narrow(**held_out)[0] - exact) / np.linalg.norm(exact)
+        print(f"{label:12} {name:24} {narrow.desc.weights_dtype[0]:9} error {error:.3%}")
+        assert 0 < error < bound
+    return forms
+
+
+def test_voice_activity():
+    detector = voice_activity.Detector()
+    frames = voice_activity.read_frames(io.BytesIO(voice_activity.sample_file()))
+    sample, held_out = np.split(frames, 2)
+    inputs = [{"x": detector.features(half)} for half in (sample, held_out)]
+    exact = detector(held_out) > 0.5
+    for name, narrow in converted("silero-vad", detector.lstm, *inputs).items():
+        detector.lstm = narrow
+        changed = ((detector(held_out) > 0.5) != exact).sum()
+        print(f"{name:24} changes {changed} of {len(exact)} decisions")
+        assert changed <= 0.01 * len(exact)
+
+
+def test_pronunciation():
+    pronouncer = pronounce.Pronouncer()
+    words = sorted(set(re.findall(r"\b[a-z]{3,14}\b", " ".join(topics.values()))))
+    sample, held_out = words[::20], words[1::4]
+
+    def inputs(words):
+        """Of the encoder, and of the decoder as it says these words in float32."""
+        x, lengths = pronouncer.embed(words)
+        spoken = [["<s>", *phonemes] for phonemes in pronouncer(words)]
+        codes = np.zeros((max(map(len, spoken)), len(words)), int)
+        for row, phonemes in enumerate(spoken):
+            codes[: len(phonemes), row] = [pronounce.PHONEMES.index(name) for name in phonemes]
+        return {"x": x, "lengths": lengths}, {
+            "x": pronouncer.arrays["dec_emb"][codes],
+            "state": pronouncer.encoder(x, lengths=lengths)[1],
+            "lengths": [len(phonemes) for phonemes in spoken],
+        }
+
+    for_encoder, for_decoder = zip(inputs(sample), inputs(held_out), strict=True)
+    encoders = converted("g2p encoder", pronouncer.encoder, *for_encoder)
+    decoders = converted("g2p decoder", pronouncer.decoder, *for_decoder)
+    exact = pronouncer(held_out)
+    for name in FORMS:
+        pronouncer.encoder, pronouncer.decoder = encoders[name], decoders[name]
+        changed = sum(a != b for a, b in zip(pronouncer(held_out), exact, strict=True))
+        print(f"{name:24} changes {changed} of {len(exact)} words")
+        assert changed <= 0.03 * len(exact)
