@@ -8,11 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from rnnprims import options
-from rnnprims.layers import Network
+from rnnprims.desc import RnnDesc
+from rnnprims.layers import Network, network_of
+from rnnprims.model import stored_model
 from rnnprims.onnx.folding import Folder
 from rnnprims.onnx.graph import Node, Origin, Value, walk
 from rnnprims.onnx.model import Model, Source, blaming, node_name, operator_name
-from rnnprims.onnx.recurrent import CELLS, WEIGHTS, Operator
+from rnnprims.onnx.quantized import quantized_arguments
+from rnnprims.onnx.recurrent import OPERATORS, SCALES, WEIGHTS, Operator
 
 __all__: list[str] = []
 
@@ -23,7 +26,7 @@ class RecurrentNode:
 
     Attributes:
         name: the node's name, or else that of its first output.
-        operator: "RNN", "LSTM" or "GRU".
+        operator: "RNN", "LSTM", "GRU" or "DynamicQuantizeLSTM".
         scope: the subgraphs around it, outermost first, such as "If.then_branch".
     """
 
@@ -54,7 +57,7 @@ def import_node(source: Source, wanted: str | int | None) -> Network:
 
 
 def _find(model: Model) -> list[Node]:
-    return [node for node in walk(model.graph) if operator_name(node.proto) in CELLS]
+    return [node for node in walk(model.graph) if operator_name(node.proto) in OPERATORS]
 
 
 def _describe(node: Node) -> RecurrentNode:
@@ -83,17 +86,21 @@ def _network(node: Node, folder: Folder) -> Network:
         value = node.inputs[position]
         assert value is not None
         with blaming(name):
-            if name in WEIGHTS:
+            if name in WEIGHTS + SCALES:
                 tensors[name] = _weights(value, folder)
             elif name == "sequence_lens" and value.origin == Origin.CONSTANTS:
                 _check_constant_lengths(folder.evaluate(value))
             elif name in operator.states and (state := _state(value, folder)) is not None:
                 tensors[name] = state
-    arguments = operator.network_arguments(tensors)
+    read = quantized_arguments if operator.quantized else Operator.network_arguments
+    arguments = read(operator, tensors)
     states = [tensors[name] for name in operator.states if name in tensors]
     batch = operator.swap_layout(states[0]).shape[1] if states and states[0].ndim == 3 else 1
     state = operator.initial_state(tensors, batch, arguments["hidden_size"])
-    return Network(**arguments, initial_state=state)
+    if not operator.quantized:
+        return Network(**arguments, initial_state=state)
+    weights = arguments.pop("weights")
+    return network_of(stored_model(RnnDesc(**arguments, weights_dtype="int8"), weights), state)
 
 
 def _weights(value: Value, folder: Folder) -> np.ndarray:

@@ -18,7 +18,10 @@ from rnnprims.onnx.model import FLOAT_TYPES, operator_name
 __all__: list[str] = []
 
 CELLS: dict[str, type[StandardCell]] = {"RNN": Rnn, "LSTM": Lstm, "GRU": Gru}
+QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
+OPERATORS = (*CELLS, QUANTIZED_LSTM)
 WEIGHTS = ("W", "R", "B", "P")
+SCALES = ("W_scale", "W_zero_point", "R_scale", "R_zero_point")  # follow P in a quantized LSTM
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _DIRECTIONS = {"forward": "l2r", "reverse": "r2l", "bidirectional": "bi_concat"}
 _ATTRIBUTES = {
@@ -40,17 +43,21 @@ class Operator:
     Attributes:
         inputs: the position of each input that the node has, by its name in the specification.
         states: the names of the initial states that the operator can take.
+        quantized: whether W and R are codes, which `quantized.py` reads.
     """
 
     def __init__(self, node: onnx.NodeProto) -> None:
-        kind = options.choice("operator", operator_name(node), CELLS)
+        kind = options.choice("operator", operator_name(node), OPERATORS)
+        self.quantized = kind == QUANTIZED_LSTM
+        kind = "LSTM" if self.quantized else kind
         self._cell_type = CELLS[kind]
         self.states = tuple(f"initial_{name}" for name in self._cell_type.states)
-        self.inputs = _input_positions(node, _INPUTS if kind == "LSTM" else _INPUTS[:6])
+        names = _INPUTS if kind == "LSTM" else _INPUTS[:6]
+        self.inputs = _input_positions(node, names, SCALES if self.quantized else ())
         if len(node.output) > (most := 1 + len(self.states)):
             raise ValueError(f"expected at most {most} outputs, found {len(node.output)}")
 
-        given = _attributes(node)
+        given = _attributes(node, kind)
         direction = given.get("direction", "forward")
         self.direction = _DIRECTIONS[options.choice("direction", direction, _DIRECTIONS)]
         self.directions = 2 if direction == "bidirectional" else 1
@@ -126,20 +133,23 @@ def floats(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return array
 
 
-def _input_positions(node: onnx.NodeProto, names: tuple[str, ...]) -> dict[str, int]:
+def _input_positions(
+    node: onnx.NodeProto, standard: tuple[str, ...], scales: tuple[str, ...]
+) -> dict[str, int]:
+    names = standard + scales
     if len(node.input) > len(names):
         raise ValueError(f"expected at most {len(names)} inputs, found {len(node.input)}")
     positions = {names[index]: index for index, value in enumerate(node.input) if value}
-    for name in names[:3]:
+    for name in names[:3] + scales:
         if name not in positions:
             raise ValueError(f"{name}: expected an input, found none")
     return positions
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+def _attributes(node: onnx.NodeProto, kind: str) -> dict[str, Any]:
     types = dict(_ATTRIBUTES)
-    if node.op_type in _VARIANTS:
-        types[_VARIANTS[node.op_type][0]] = AttributeProto.INT
+    if kind in _VARIANTS:
+        types[_VARIANTS[kind][0]] = AttributeProto.INT
     values = {}
     for attribute in node.attribute:
         expected = types[options.choice("attribute", attribute.name, types)]
