@@ -38,6 +38,7 @@ __all__: list[str] = []
 
 _TILE_PANELS = TILE_BYTES // LINE
 _LEFT_LINES = 4  # copied at once: enough for memory to stream, few enough to leave L2 to the source
+_PANEL_BYTES = (TILE_ROWS - 1) * LINE  # an odd number of lines spreads a row over the cache sets
 _INPUT_ROWS = 96  # of one tile of the input's gradient
 # A thread's scratch: TILE_ROWS rows of the right operand, and of the left, the result.
 _LEFT, _RESULT = TILE_ROWS * TILE_BYTES, TILE_ROWS * (TILE_BYTES + _LEFT_LINES * LINE)
@@ -145,26 +146,18 @@ def _source_row(job: Job, cell: Cell, product: Product, packed: int) -> int:
 
 
 @helper
-def _write_line(
-    job: Job, product: Product, line: int, column: int, count: int, result: Rows, adds: bool
-) -> None:
-    """Writes `count` columns of the gradient for the units of one line of the gradient row."""
-    plan = at(Plan, job.plan, 0)
+def _destination(job: Job, product: Product, line: int) -> tuple[int, int, int, int]:
+    """The gradient of one line of the gradient row: the address of its first unit and input, the
+    strides of those two axes, and how many units there are, which is 0 if it has no weights."""
+    side = LINE // at(Plan, job.plan, 0).itemsize
     block, gate = divmod(line, product.slots)
     if word(product.targets, 2 * gate) < 0:
-        return
+        return 0, 0, 0, 0
     gradient = at(Gradient, job.gradients, word(product.targets, 2 * gate))
-    side = LINE // plan.itemsize
-    target = gradient.address + word(product.targets, 2 * gate + 1) * gradient.gate_stride
-    target += column * gradient.input_stride + block * side * gradient.unit_stride
-    write = plan.add_row if adds else plan.store_row
+    address = gradient.address + word(product.targets, 2 * gate + 1) * gradient.gate_stride
+    address += block * side * gradient.unit_stride
     units = min(side, product.units - block * side)
-    if product.source == FROM_ONES:
-        call(write, target, gradient.unit_stride, result.address, units)
-        return
-    for unit in range(units):
-        source = result.address + unit * result.stride
-        call(write, target + unit * gradient.unit_stride, gradient.input_stride, source, count)
+    return address, gradient.unit_stride, gradient.input_stride, units
 
 
 @helper
@@ -178,8 +171,42 @@ def _sum_rows(job: Job, cell: Cell, product: Product, first: int, last: int, til
             lines = _gradient_row(job, cell, packed) + product.part + first * LINE
             call(plan.add_row, tile, plan.itemsize, lines, size // plan.itemsize)
         for line in range(first, last):
-            total = Rows(tile + (line - first) * LINE, 0)
-            _write_line(job, product, line, 0, 1, total, job.accumulate != 0 or begin > 0)
+            address, unit_stride, _, units = _destination(job, product, line)
+            write = plan.add_row if job.accumulate or begin else plan.store_row
+            call(write, address, unit_stride, tile + (line - first) * LINE, units)
+
+
+@helper
+def _pack_row(target: int, source: int, size: int) -> None:
+    """Deals `size` bytes out to the panels of a tile."""
+    for line in range(size // LINE):
+        copy_bytes(target + line * _PANEL_BYTES, source + line * LINE, LINE)
+    if size % LINE:
+        copy_bytes(target + size // LINE * _PANEL_BYTES, source + size // LINE * LINE, size % LINE)
+
+
+@helper
+def _multiply_line(
+    job: Job, product: Product, line: int, column: int, size: int,
+    sums: int, source: Matrix, tile: int, adds: bool,
+) -> None:  # fmt: skip
+    """gradient[units of `line`, inputs from `column` on] (+)= sums^T @ `size` bytes of source."""
+    plan = at(Plan, job.plan, 0)
+    address, unit_stride, input_stride, units = _destination(job, product, line)
+    a, zeros = Rows(sums, plan.itemsize), Rows(plan.zeros, 0)
+    # Whole panels of a gradient that has its inputs side by side are computed in place.
+    direct = size // LINE if input_stride == plan.itemsize else 0
+    gradient = Rows(address + column * input_stride, unit_stride)
+    start = gradient if adds else zeros
+    matmul(source, tile, a, units, source.depth, 0, direct, start, gradient, False)
+    if direct * LINE < size:
+        result, last = Rows(tile + _RESULT, TILE_BYTES), ceil_div(size, LINE)
+        matmul(source, tile, a, units, source.depth, direct, last, zeros, result, False)
+        done, write = direct * LINE // plan.itemsize, plan.add_row if adds else plan.store_row
+        for unit in range(units):
+            target = gradient.address + unit * unit_stride + done * input_stride
+            row = result.address + unit * result.stride + direct * LINE
+            call(write, target, input_stride, row, size // plan.itemsize - done)
 
 
 @helper
@@ -188,38 +215,29 @@ def _multiply(
 ) -> None:
     """(lines `first` to `last` of the gradient rows)^T @ (source panels `left` to `right`)."""
     plan, source = at(Plan, job.plan, 0), local(Matrix)
-    side, panels = LINE // plan.itemsize, right - left
     size = min(right * LINE, product.width * plan.itemsize) - left * LINE
-    source.offset, source.panel_bytes, source.sweep = 0, (TILE_ROWS - 1) * LINE, 1
-    source.row_block = side
+    column = left * LINE // plan.itemsize
+    source.offset, source.panel_bytes, source.row_block = 0, _PANEL_BYTES, LINE
     source.kernels.by_rows = plan.panel_kernels.by_rows
     source.kernels.tile_panels = plan.panel_kernels.tile_panels
     source.kernels.max_rows = plan.panel_kernels.max_rows
-    zeros, result = Rows(plan.zeros, 0), Rows(tile + _RESULT, TILE_BYTES)
-    row_tiles = max(1, ceil_div(job.rows, TILE_ROWS - 1))
+    row_tiles = max(1, ceil_div(job.rows, _PANEL_BYTES // LINE))
     for row_tile in range(row_tiles):
         begin, end = portion(job.rows, row_tile, row_tiles)
-        depth = end - begin
+        source.depth = depth = end - begin
+        source.sweep = plan.tile_bytes // max(depth * LINE, LINE)
         for k in range(depth):
-            row = _source_row(job, cell, product, begin + k) + left * LINE
-            for panel in range(panels):
-                target = tile + panel * source.panel_bytes + k * LINE
-                if (panel + 1) * LINE <= size:
-                    copy_bytes(target, row + panel * LINE, LINE)
-                else:
-                    copy_bytes(target, row + panel * LINE, size - panel * LINE)
+            _pack_row(
+                tile + k * LINE, _source_row(job, cell, product, begin + k) + left * LINE, size
+            )
         for batch in range(first, last, _LEFT_LINES):
             lines = min(_LEFT_LINES, last - batch)
             for k in range(depth):
                 row = _gradient_row(job, cell, begin + k) + product.part + batch * LINE
-                for line in range(lines):
-                    target = tile + _LEFT + line * source.panel_bytes + k * LINE
-                    copy_bytes(target, row + line * LINE, LINE)
+                _pack_row(tile + _LEFT + k * LINE, row, lines * LINE)
             for line in range(lines):
-                sums = Rows(tile + _LEFT + line * source.panel_bytes, plan.itemsize)
-                matmul(source, tile, sums, side, depth, 0, panels, zeros, result, line & 1 == 1)
-                adds, count = job.accumulate != 0 or row_tile > 0, size // plan.itemsize
-                _write_line(job, product, batch + line, left * side, count, result, adds)
+                sums, adds = tile + _LEFT + line * _PANEL_BYTES, job.accumulate + row_tile > 0
+                _multiply_line(job, product, batch + line, column, size, sums, source, tile, adds)
 
 
 @task
