@@ -98,7 +98,8 @@ def real_values(stored: PlainWeights, dtype: str) -> PlainWeights:
         return array.astype(dtype, copy=False)
 
     scales = {f"{key}_scale" for key in MATRICES}
-    return [{key: value(cell, key) for key in cell if key not in scales} for cell in stored]
+    with np.errstate(over="ignore"):  # as in any conversion of weights
+        return [{key: value(cell, key) for key in cell if key not in scales} for cell in stored]
 
 
 def pack_stored(layout: WeightsLayout, stored: PlainWeights) -> np.ndarray:

@@ -37,7 +37,9 @@ class Quantization:
     weights_scales: Any
 
     def __post_init__(self) -> None:
-        scales = arrays.convert("weights_scales", self.weights_scales, np.dtype(np.float32)).ravel()
+        scales = arrays.convert("weights_scales", self.weights_scales, np.dtype(np.float32))
+        if scales.size > 1 and scales.shape[:-1] not in ((), (3,), (4,)):
+            raise ValueError(f"weights_scales: expected shape (G, H) or flat, found {scales.shape}")
         options.settle(
             self,
             config=options.choice("config", self.config, CONFIGS),
@@ -45,7 +47,7 @@ class Quantization:
             data_shift=_single(options.real("data_shift", self.data_shift, -(2**16), 2**16)),
             weights_scales=tuple(
                 options.real("weights_scales", scale, _SMALLEST, _LARGEST)
-                for scale in scales.tolist()
+                for scale in scales.ravel().tolist()
             ),
         )
 

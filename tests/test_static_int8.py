@@ -223,6 +223,7 @@ def test_a_cell_that_the_scheme_does_not_cover_is_refused(cell):
     ("misuse", "message"),
     [
         (lambda: rp.Quantization("s8s8s8s8", 1, 0, 1), "config: expected one of"),
+        (lambda: rp.Quantization("u8u8u8u8", 1, 0, np.ones((8, 4))), r"shape \(G, H\) or flat"),
         (lambda: rp.Quantization("u8u8u8u8", 1, np.nan, 1), "data_shift: expected"),
         (lambda: rp.Quantization.from_samples([], WEIGHTS), "samples: expected at least one"),
         (lambda: rp.Quantization.from_samples([NAN], WEIGHTS), "samples: expected finite"),
