@@ -1,0 +1,154 @@
+"""The conf for a GPU: the choice of kernels, and the regions that differ from a CPU's."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rnnprims.conf import Region, RnnConf, init_conf, with_regions
+from rnnprims.cuda.gemm import LARGE, SMALL, Tile
+from rnnprims.cuda.phases import Cell, cell_of
+from rnnprims.cuda.tiling import (
+    COUNTER_BYTES,
+    CudaTarget,
+    PersistentTiling,
+    StepTiling,
+    batch_class,
+    persistent_tiling,
+    step_tiling,
+)
+from rnnprims.desc import RnnDesc
+from rnnprims.layout import WeightsLayout, ceil_div, lay_out_weights
+from rnnprims.target import LINE
+
+__all__: list[str] = []
+
+FAMILIES = ("auto", "step", "block", "grid")
+_ROWS_PER_SPLIT, _MOST_SPLITS = 64, 64
+
+
+class Kernels(NamedTuple):
+    cell: Cell
+    step: StepTiling
+    persistent: PersistentTiling | None  # if there is one, it runs instead of the per-step kernel
+    input_tile: Tile  # of the input's sums, or of its gradient
+    weights_tile: Tile
+    splits: int  # of the rows, in the gradients of the weights
+
+    @property
+    def family(self) -> str:
+        if self.persistent is None:
+            return "step"
+        return "grid" if self.persistent.blocks > 1 else "block"
+
+
+@dataclass(frozen=True)
+class CudaConf(RnnConf):
+    target: CudaTarget
+    kernels: Kernels
+
+
+def forward_span(layout: WeightsLayout, cell: int) -> range:
+    """The bytes of a cell's packed weights without the transposes. Gradients take this form too."""
+    packed = layout.cells[cell]
+    end = packed.vectors + layout.program.n_vectors * layout.parts[0].blocks * LINE
+    return range((packed.layer or packed.stages[0]).offset, end)
+
+
+def _tiles(tile: Tile, rows: int, columns: int) -> int:
+    return math.prod(tile.grid(rows, columns))
+
+
+def _choose(
+    desc: RnnDesc, target: CudaTarget, layout: WeightsLayout, backward: bool, family: str, rows: int
+) -> Kernels:
+    """`rows` share one input GEMM."""
+    cell, directions = cell_of(desc, backward), desc.num_directions
+    sizes, persistent = cell.sizes(layout), None
+    # A single step reads each weight once, wherever it is.
+    if family != "step" and (desc.steps > 1 or family != "auto"):
+        families = ("block", "grid") if family == "auto" else (family,)
+        batch = batch_class(desc.batch)
+        persistent = persistent_tiling(cell, sizes, target, directions, batch, families)
+        if persistent is None and family != "auto":
+            raise ValueError(
+                f"RNNPRIMS_CUDA_KERNEL: expected a kernel that has room for these weights on "
+                f"{target.device_name}, found {family!r}"
+            )
+    # Large tiles need half the loads for each product, but must still occupy every SM.
+    widest = max(map(desc.layer_input_size, range(min(desc.num_layers, 2))))
+    gates = layout.input_columns
+    inputs = _tiles(LARGE, rows, widest) if backward else directions * _tiles(LARGE, rows, gates)
+    input_tile = LARGE if inputs >= target.cores and rows >= LARGE.rows else SMALL
+    most = min(max(rows // _ROWS_PER_SPLIT, 1), _MOST_SPLITS)
+    is_large = most * directions * _tiles(LARGE, gates, desc.state_size) >= 2 * target.cores
+    weights_tile = LARGE if is_large else SMALL
+    warps = directions * _tiles(weights_tile, gates, desc.state_size) * weights_tile.threads // 32
+    splits = min(most, ceil_div(8 * target.cores, warps)) if backward else 0
+    return Kernels(
+        cell, step_tiling(sizes, desc.batch), persistent, input_tile, weights_tile, splits
+    )
+
+
+def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "auto") -> CudaConf:
+    """A pure function of its arguments."""
+    if desc.weights_dtype or desc.quantization:
+        raise ValueError(
+            f"engine: expected 'cpu' for {desc.layer_dtype(0)} weights, found 'cuda', which "
+            "has float32 and float64"
+        )
+    if (rows := desc.steps * desc.batch) >= 2**31:
+        raise ValueError(f"desc: expected steps * batch below 2**31 on CUDA, found {rows}")
+    training, backward = prop_kind != "forward_inference", prop_kind == "backward"
+    layout = lay_out_weights(desc, "cuda", training)
+    n_layer, n_dir, item = desc.num_layers, desc.num_directions, layout.itemsize
+    # In inference, a chunk's sums wait for their step in half of L2.
+    step_bytes = n_dir * max(desc.batch, 1) * sum(part.columns for part in layout.parts) * item
+    chunk = max(1, desc.steps if training else min(desc.steps, target.l2_bytes // 2 // step_bytes))
+    kernels = _choose(desc, target, layout, backward, family, chunk * desc.batch)
+
+    conf = init_conf(desc, target, prop_kind, "cuda", chunk)
+    shapes = {"ws_cell_comp": (0,), "tiles": (0,)}  # the GEMMs read their rows in place
+    # Every layer has states of its own, so that one launch loads or stores them all.
+    if not training:
+        slots = conf.regions["ws_states"].shape[2] if conf.stack_layers > 1 else 2
+        shapes["ws_states"] = (n_layer, n_dir, slots, conf.mb, conf.states_ws_ld)
+        shapes["ws_c_states"] = (n_layer, n_dir, 2, conf.mb, conf.c_states_ws_ld)
+    diff_states = (backward * n_layer, n_dir, 2, conf.mb, conf.states_ws_ld + conf.c_states_ws_ld)
+    gradient = max(len(forward_span(layout, layer * n_dir)) for layer in range(min(n_layer, 2)))
+
+    def scratch(shape: tuple[int, ...], itemsize: int, axes: str) -> Region:
+        return Region("scratchpad", 0, shape, itemsize, axes)
+
+    regions = {name: conf.regions[name]._replace(shape=shape) for name, shape in shapes.items()} | {
+        "ws_diff_states": scratch(diff_states, item, "layer, dir, slot, row, unit"),
+        "row_index": scratch((2 * conf.mb + conf.n_iter,), 8, "order, lengths, first rows"),
+        "diff_weights": scratch((n_dir, kernels.splits, gradient), 1, "dir, split, packed byte"),
+        "counters": scratch((target.cores, COUNTER_BYTES), 1, "team, byte"),
+    }
+    return CudaConf(**vars(with_regions(conf, regions)), kernels=kernels)
+
+
+def describe(conf: CudaConf) -> list[str]:
+    target, kernels, tiling = conf.target, conf.kernels, conf.kernels.persistent
+    if tiling is None:
+        step = kernels.step
+        recurrence = (
+            f"per step, {step.rows} row(s) x {step.units} units a block, {step.lanes} lanes"
+        )
+    else:
+        groups = tiling.groups(target, conf.n_dir, conf.mb)
+        recurrence = (
+            f"persistent {kernels.family}, {conf.n_dir} direction(s) x {groups} group(s) of rows x "
+            f"{tiling.blocks} block(s) of {tiling.threads} threads, tiles of {tiling.rows} row(s); "
+            f"a thread has {tiling.register_vectors} weight vectors in registers and "
+            f"{tiling.spilled_vectors} in shared memory"
+        )
+    tiles = f"input {kernels.input_tile.rows}x{kernels.input_tile.columns}"
+    if not conf.is_fwd:
+        tile = kernels.weights_tile
+        tiles += f", weights {tile.rows}x{tile.columns} in {kernels.splits} split(s)"
+    return [
+        f"device   {target.device_name}, {target.name}, {target.cores} SMs",
+        f"kernel   {recurrence}",
+        f"tiles    {tiles}",
+    ]

@@ -1,0 +1,40 @@
+"""The CUDA engine: an executor whose conf suits the current device, and has passed its check."""
+
+import os
+from typing import cast
+
+import numpy as np
+
+from rnnprims import options
+from rnnprims.conf import RnnConf
+from rnnprims.cuda import driver, executor, memory, self_check, spaces
+from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, describe
+from rnnprims.desc import RnnDesc
+
+__all__: list[str] = []
+
+
+class CudaEngine(executor.Executor):
+    def __init__(self, conf: RnnConf) -> None:
+        device = driver.current_device()
+        if conf.target != device.target:
+            raise ValueError(f"pd: expected one made for {device.target}, found {conf.target}")
+        super().__init__(self_check.checked(cast(CudaConf, conf), device), device)
+
+    @staticmethod
+    def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
+        family = os.environ.get("RNNPRIMS_CUDA_KERNEL") or "auto"
+        family = options.choice("RNNPRIMS_CUDA_KERNEL", family, FAMILIES)
+        return configure(desc, driver.current_device().target, prop_kind, family)
+
+    @staticmethod
+    def require(name: str, nbytes: int) -> None:
+        memory.require(driver.current_device(), name, nbytes)
+
+    @staticmethod
+    def adopt(packed: np.ndarray) -> memory.Buffer:
+        return memory.Buffer.holding(driver.current_device(), packed)
+
+    describe = staticmethod(describe)
+    pack = staticmethod(executor.pack)
+    space_of = staticmethod(spaces.space_of)

@@ -1,0 +1,233 @@
+"""The grid executor: layers, directions and time, forward, as a recording of launches.
+
+A layer takes one GEMM for the input of both directions, and then its recurrence. In inference time
+advances in chunks, and a chunk climbs a whole stack of layers before the next one starts.
+"""
+
+import math
+
+from rnnprims import dropout
+from rnnprims.call import Call
+from rnnprims.cuda import gemm, rowwise
+from rnnprims.cuda.cell import Job
+from rnnprims.cuda.conf import CudaConf
+from rnnprims.cuda.driver import Device
+from rnnprims.cuda.persistent import persistent_kernel
+from rnnprims.cuda.recording import Recording, variables
+from rnnprims.cuda.rows import NO_RING, NO_SEQUENCE, Batch, Ring, Sequence, Source
+from rnnprims.cuda.step import step_kernel
+from rnnprims.desc import programs_of
+from rnnprims.layout import PackedMatrix, ceil_div
+from rnnprims.target import LINE
+
+__all__: list[str] = []
+
+
+class Grid:
+    """What forward and backward share: views of the conf's regions, and the recurrence.
+
+    The recording's first variables are the weights, the scratchpad, the workspace, the seed and x.
+    `others` are the rest.
+    """
+
+    def __init__(self, conf: CudaConf, device: Device, call: Call, n_others: int) -> None:
+        self.conf, self.call, self.recording = conf, call, Recording(device)
+        self.layout, self.form = conf.weights_layout, conf.kernels.cell.format
+        self.weights, scratchpad, workspace, self.seed, self.x, *others = variables(5 + n_others)
+        self.others = others
+        self._spaces = {"scratchpad": scratchpad, "workspace": workspace}
+        table = 0 if call.rows is None else self.address("row_index")
+        self.batch = Batch(call.steps, call.batch, table, int(conf.is_reverse(0)))
+        self.hidden_bytes = self.layout.parts[0].blocks * LINE
+        self.input_slots = tuple(p.part.slots for p in self.layout.parts if p.part.kind == "input")
+
+    def address(self, name: str) -> int:
+        region = self.conf.regions[name]
+        return self._spaces[region.space] + region.offset
+
+    def states(self, name: str, layer: int) -> Ring:
+        region = self.conf.regions[name]
+        keeps_all = region.space == "workspace"
+        start, strides = (
+            self.address(name) + layer * region.stride(0),
+            map(region.stride, (1, 2, 3)),
+        )
+        return Ring(start, *strides, 0, -1 if keeps_all else region.shape[2] - 1)  # type: ignore[call-arg]
+
+    def gates(self, layer: int, first_step: int = 0) -> Ring:
+        region = self.conf.regions["ws_gates"]
+        start, row = (
+            self.address("ws_gates") + layer % region.shape[0] * region.stride(0),
+            region.stride(2),
+        )
+        return Ring(start, region.stride(1), self.conf.mb * row, row, -first_step, -1)
+
+    def users(self, address: int, width: int) -> Sequence:
+        """The caller's x or y, or a gradient of one."""
+        call, row = self.call, width * self.form.itemsize
+        if call.packed:
+            return Sequence(address, 0, 0, row, self.batch.table + 16 * call.batch)
+        if self.conf.desc.batch_first:
+            return Sequence(address, 0, row, call.steps * row, 0)
+        return Sequence(address, 0, call.batch * row, row, 0)
+
+    def by_time_and_row(self, address: int) -> Sequence:
+        """The attention, or its gradient."""
+        return Sequence(address, 0, self.call.batch * self.form.itemsize, self.form.itemsize, 0)
+
+    def between(self, name: str, layer: int) -> Sequence:
+        """A layer's output, or its gradient."""
+        region = self.conf.regions[name]
+        start = self.address(name) + layer % region.shape[0] * region.stride(0)
+        return Sequence(start, 0, region.stride(1), region.stride(2), 0)
+
+    def as_input(self, sequence: Sequence, layer: int) -> Sequence:
+        column = self.conf.wiring(layer, 1).input_column
+        return sequence._replace(direction_stride=column * self.form.itemsize)
+
+    def as_output(self, sequence: Sequence, layer: int) -> Sequence:
+        column = self.conf.wiring(layer, 1).output_column
+        return sequence._replace(direction_stride=column * self.form.itemsize)
+
+    def source(self, layer: int) -> Source:
+        """A layer's input."""
+        width = self.conf.desc.layer_input_size(layer)
+        if layer % self.conf.stack_layers:
+            return Source(NO_SEQUENCE, self.states("ws_states", layer - 1)._replace(shift=1), width)
+        below = self.between("ws_grid_comp", layer - 1) if layer else self.users(self.x, width)
+        return Source(self.as_input(below, layer), NO_RING, width)
+
+    def weights_stride(self, layer: int, transposed: bool = False) -> int:
+        """From one direction's weights to the other's."""
+        cells = self.layout.cells[layer * self.conf.n_dir : (layer + 1) * self.conf.n_dir]
+        offsets = [(cell.stages_t if transposed else cell.stages)[0].offset for cell in cells]
+        return offsets[-1] - offsets[0]
+
+    def matrix(self, layer: int, packed: PackedMatrix, columns: int) -> gemm.Matrix:
+        """One of those that this pass multiplies by: backward, a transposed one."""
+        start, stride = (
+            self.weights + packed.offset,
+            self.weights_stride(layer, not self.conf.is_fwd),
+        )
+        return gemm.Matrix(start, stride, packed.panel_bytes, packed.depth, columns)
+
+    def row_blocks(self, steps: int) -> int:
+        return ceil_div(steps * self.call.batch, rowwise.ROWS_PER_BLOCK)
+
+    def job(self, layer: int, first_step: int, output: Sequence) -> Job:
+        conf, cell, layout = self.conf, self.conf.kernels.cell, self.layout
+        packed = layout.cells[layer * conf.n_dir]
+        stages = packed.stages_t if cell.backward else packed.stages
+        matrices = [stages[phase.product] for phase in cell.phases]
+        scalars = [
+            self.form.bits(value)
+            for program in (programs_of(conf.desc) * 2)[:2]
+            for value in (*program.scalars, *[0] * cell.n_scalars)[: cell.n_scalars]
+        ]
+        return Job(
+            batch=self.batch,
+            gates=self.gates(layer, first_step),
+            h=self.states("ws_states", layer),
+            c=self.states("ws_c_states", layer),
+            diff_gates=NO_RING,
+            diff_h=NO_RING,
+            diff_c=NO_RING,
+            output=self.as_output(output, layer),
+            adds_output=int(conf.wiring(layer, 1).adds_output),
+            attention=NO_SEQUENCE,
+            training=int(conf.is_training),
+            hidden_bytes=self.hidden_bytes,
+            weights=self.weights,
+            weights_stride=self.weights_stride(layer),
+            matrices_stride=self.weights_stride(layer, cell.backward),
+            bias=packed.bias,
+            vectors=packed.vectors,
+            parts=tuple(part.offset * self.form.itemsize for part in layout.parts),
+            scalars=tuple(scalars),
+            units=tuple(size.units for size in cell.sizes(layout)),
+            depths=tuple(matrix.depth for matrix in matrices),
+            matrices=tuple(matrix.offset for matrix in matrices),
+            panel_bytes=tuple(matrix.panel_bytes for matrix in matrices),
+        )
+
+    def recur(self, job: Job, start: int, stop: int) -> None:
+        conf, recording, batch = self.conf, self.recording, self.call.batch
+        cell, step, tiling = conf.kernels[:3]
+        if tiling is not None:
+            counters = self.address("counters")
+            recording.zero(counters, conf.regions["counters"].size * (tiling.blocks > 1))
+            grid = tiling.groups(conf.target, conf.n_dir, batch), tiling.blocks, conf.n_dir
+            recording.launch(persistent_kernel(cell, tiling), grid, start, stop, counters, job)
+            return
+        tiles = ceil_div(batch, step.rows)
+        launches = [
+            (step_kernel(cell, index, step), (tiles, ceil_div(units, step.units), conf.n_dir))
+            for index, units in enumerate(job.units)
+        ]
+        recording.loop(range(start, stop)[:: -1 if cell.backward else 1], launches, job)
+        if cell.backward:  # the last product gives the gradient of the initial h
+            recording.loop(range(-1, 0), launches[:1], job)
+
+    def exchange_states(
+        self, h: Ring, c: Ring, states: list[int], at_end: bool, to_rings: bool
+    ) -> None:
+        conf = self.conf
+        self.recording.launch(
+            rowwise.states_kernel(self.form, conf.n_states),
+            (self.row_blocks(1), conf.n_layer * conf.n_dir),
+            self.batch, h, c, conf.sic, conf.dic, self.hidden_bytes,
+            int(at_end), int(to_rings), tuple(states),
+        )  # fmt: skip
+
+    def drop_out(self, values: Sequence, layer: int) -> None:
+        conf, desc = self.conf, self.conf.desc
+        if conf.is_training and (threshold := dropout.threshold(desc.dropout)):
+            width = conf.dlc if desc.merge == "each_layer" else conf.n_dir * conf.sic
+            scale = self.form.bits(dropout.scale(desc.dropout))
+            self.recording.launch(
+                rowwise.dropout_kernel(self.form),
+                (self.row_blocks(self.call.steps),),
+                self.batch, values, width, layer, self.seed, threshold, scale,
+            )  # fmt: skip
+
+
+def _sum_inputs(grid: Grid, layer: int, start: int, stop: int) -> None:
+    conf, source, gates = grid.conf, grid.source(layer), grid.gates(layer, start)
+    packed, tile = grid.layout.cells[layer * conf.n_dir], conf.kernels.input_tile
+    bias, rows = grid.weights + packed.bias, (grid.batch, start, stop, source)
+    if packed.layer is None:
+        kernel = rowwise.skipped_input_kernel(grid.form, grid.input_slots)
+        blocks, stride = (grid.row_blocks(stop - start), conf.n_dir), grid.weights_stride(layer)
+        grid.recording.launch(kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates)
+        return
+    matrix = grid.matrix(layer, packed.layer, grid.layout.input_columns)
+    tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
+    grid.recording.launch(gemm.input_kernel(grid.form, tile), tiles, *rows, matrix, bias, gates)
+
+
+def record_forward(conf: CudaConf, device: Device, call: Call, wants_y: bool) -> Recording:
+    """After `Grid`'s, the variables are y, the attention, the initial and the final states."""
+    grid = Grid(conf, device, call, 2 + 2 * conf.n_states)
+    y, attention, *states = grid.others
+    rings = grid.states("ws_states", 0), grid.states("ws_c_states", 0)
+    grid.exchange_states(*rings, states[: conf.n_states], at_end=False, to_rings=True)
+    for first in range(0, conf.n_layer, conf.stack_layers):
+        top = first + conf.stack_layers - 1
+        is_sum = conf.wiring(top, 1).adds_output
+        if top < conf.n_layer - 1:
+            target = grid.between("ws_grid_comp", top)
+            grid.recording.zero(target.address, is_sum * call.steps * target.time_stride)
+        else:
+            target = grid.users(y, conf.dlc)
+            if wants_y and (is_sum or (call.rows is not None and not call.packed)):
+                grid.recording.zero(y, math.prod(call.y_shape) * grid.form.itemsize)
+        for start in range(0, call.steps, conf.chunk_steps):
+            stop = min(start + conf.chunk_steps, call.steps)
+            for layer in range(first, top + 1):
+                _sum_inputs(grid, layer, start, stop)
+                job = grid.job(layer, start, target if layer == top else NO_SEQUENCE)
+                grid.recur(job._replace(attention=grid.by_time_and_row(attention)), start, stop)
+        if top < conf.n_layer - 1:
+            grid.drop_out(target, top)
+    grid.exchange_states(*rings, states[conf.n_states :], at_end=True, to_rings=False)
+    return grid.recording

@@ -1,0 +1,125 @@
+"""Moves weights between plain arrays of any strides and the packed layout, many in one launch.
+
+Gradients come out of their GEMMs in the packed layout, so unpacking them follows the same table.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from rnnprims.cuda import ptx
+from rnnprims.cuda.conf import forward_span
+from rnnprims.cuda.driver import Device
+from rnnprims.cuda.formats import Format, format_of
+from rnnprims.cuda.gemm import Splits
+from rnnprims.cuda.jit import Kernel, kernel, unrolled
+from rnnprims.cuda.memory import Buffer
+from rnnprims.cuda.recording import Recording, variables
+from rnnprims.layout import Placement, WeightsLayout, ceil_div
+
+__all__: list[str] = []
+
+WORDS_PER_ARRAY = 4  # its address, and its strides as (k, gate, unit)
+_ARRAYS = 16  # in one launch
+_THREADS, _DEPTH = 64, 64  # a block moves this much of K, for one block of units
+_FIELDS = len(Placement._fields)
+
+
+@functools.cache
+def move_kernel(form: Format, unpack: bool) -> Kernel:
+    """`table` has a row for each `Placement`, with the array's number in place of its name. The
+    grid is (blocks of units, placements, runs of K). Unpacking sums the `splits`."""
+    real, size, block = form.real, form.itemsize, form.block
+
+    @unrolled
+    def look_up(table: int, arrays: tuple[int, ...]) -> Any:
+        row = table + ptx.block_index()[1] * (8 * _FIELDS)
+        piece = Placement(*(ptx.load_word(row + 8 * field) for field in range(_FIELDS)))
+        array = arrays[:WORDS_PER_ARRAY]
+        for number in range(1, _ARRAYS):
+            other = zip(arrays[number * WORDS_PER_ARRAY :], array, strict=False)
+            array = tuple(ptx.select(piece.name == number, *pair) for pair in other)
+        return piece, array
+
+    @kernel((form, unpack), _THREADS, arrays=_ARRAYS * WORDS_PER_ARRAY)
+    def move_weights(
+        table: int, packed: int, splits: Splits, accumulate: int, arrays: tuple[int, ...]
+    ) -> None:
+        piece, (address, k_stride, gate_stride, unit_stride) = look_up(table, arrays)
+        units, _, run = ptx.block_index()
+        tiles = (min(piece.depth - run * _DEPTH, _DEPTH) + block - 1) // block
+        for index in range(ptx.thread_index(), tiles * block * block, _THREADS):
+            # Neighbouring threads take neighbours in the packed tile.
+            unit, k = divmod(index % (block * block), block)
+            if piece.k_step != size:
+                unit, k = k, unit
+            tile = run * (_DEPTH // block) + index // (block * block)
+            ours = packed + piece.offset + tile * piece.k_block + units * piece.unit_block
+            ours += k * piece.k_step + unit * piece.unit_step
+            k, unit = tile * block + k, units * block + unit
+            if k < piece.depth and unit < piece.units:
+                theirs = address + k * k_stride + piece.gate * gate_stride + unit * unit_stride
+                if unpack:
+                    total = ptx.load(real, theirs, accumulate != 0)
+                    for split in range(splits.count):
+                        total += ptx.load(real, ours + split * splits.stride)
+                    ptx.store(theirs, total)
+                else:
+                    ptx.store(ours, ptx.load(real, theirs))
+
+    return move_weights
+
+
+class Mover:
+    """The launches that move some cells' weights. `starts` moves a cell's first byte there, and
+    leaves out its transposes. It must outlive the recordings that it makes."""
+
+    def __init__(
+        self, device: Device, layout: WeightsLayout, cells: range, starts: list[int] | None = None
+    ) -> None:
+        self._kernel = move_kernel(format_of(layout.dtype), starts is not None)
+        arrays: list[list[Placement]] = []
+        for index, cell in enumerate(cells):
+            pieces, span = list(layout.placements(cell)), forward_span(layout, cell)
+            if starts is not None:
+                shift = starts[index] - span.start
+                pieces = [p._replace(offset=p.offset + shift) for p in pieces if p.offset in span]
+            arrays += [[p for p in pieces if p.name == name] for name, _ in layout.shapes[cell]]
+        self.n_words = WORDS_PER_ARRAY * len(arrays)
+        rows: list[tuple[int, ...]] = []
+        self._launches = []
+        for first in range(0, len(arrays), _ARRAYS):
+            batch = [
+                (n, p) for n, array in enumerate(arrays[first : first + _ARRAYS]) for p in array
+            ]
+            units, depth = max(p.units for _, p in batch), max(p.depth for _, p in batch)
+            grid = ceil_div(units, layout.block), len(batch), ceil_div(depth, _DEPTH)
+            self._launches.append((grid, 8 * _FIELDS * len(rows), first * WORDS_PER_ARRAY))
+            rows += [(number, *piece[1:]) for number, piece in batch]
+        self._table = Buffer.holding(device, np.array(rows, np.int64))
+
+    def record(
+        self, recording: Recording, packed: int, words: list[int], splits: Splits, accumulate: int
+    ) -> None:
+        count = _ARRAYS * WORDS_PER_ARRAY
+        for grid, offset, first in self._launches:
+            arrays = (*words[first : first + count], *[0] * count)[:count]
+            table = self._table.address + offset
+            recording.launch(self._kernel, grid, table, packed, splits, accumulate, arrays)
+
+
+@functools.lru_cache(256)
+def packing(device: Device, layout: WeightsLayout) -> tuple[Recording, Mover]:
+    """Replay it with the packed buffer's address, and the words of each plain array."""
+    recording, mover = Recording(device), Mover(device, layout, range(len(layout.cells)))
+    packed, *words = variables(1 + mover.n_words)
+    recording.zero(packed, layout.size)
+    mover.record(recording, packed, words, Splits(0, 0, 0), 0)
+    return recording, mover
+
+
+@functools.lru_cache(256)
+def unpacker(device: Device, layout: WeightsLayout, cells: range, stride: int) -> Mover:
+    """For the gradients of one layer, whose directions lie `stride` bytes apart."""
+    return Mover(device, layout, cells, [index * stride for index in range(len(cells))])

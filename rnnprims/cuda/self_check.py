@@ -1,0 +1,87 @@
+"""Compares a persistent kernel with the per-step kernel, once for each device, on a tiny problem.
+
+The persistent kernels lean hardest on the hardware: on its barriers, its memory model and its
+limits. If one misbehaves, calls are slower but still right.
+"""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from rnnprims.call import describe_call
+from rnnprims.cuda.conf import CudaConf, configure
+from rnnprims.cuda.driver import Device
+from rnnprims.cuda.executor import Executor, pack
+from rnnprims.cuda.memory import DEFAULT_STREAM, Buffer
+from rnnprims.cuda.persistent import persistent_kernel
+from rnnprims.engine import DataGradients
+from rnnprims.weights import random_weights
+
+__all__: list[str] = []
+
+_STEPS = 3
+_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}  # the two differ only in their order of summation
+
+_faults: dict[object, str | None] = {}
+
+
+def checked(conf: CudaConf, device: Device) -> CudaConf:
+    """`conf`, or after a warning the same with the per-step kernel."""
+    kernels = conf.kernels
+    if kernels.persistent is None:
+        return conf
+    key = (device, kernels.cell, kernels.persistent)
+    if key not in _faults:
+        _faults[key] = fault = _find_fault(conf, device)
+        if fault:
+            message = f"the persistent {kernels.family} kernel {fault} on {conf.target.device_name}"
+            warnings.warn(f"{message}; the per-step kernel runs instead", RuntimeWarning, 4)
+    return replace(conf, kernels=kernels._replace(persistent=None)) if _faults[key] else conf
+
+
+def _find_fault(conf: CudaConf, device: Device) -> str | None:
+    cell, tiling = conf.kernels.cell, conf.kernels.persistent
+    assert tiling is not None
+    with device:
+        if not device.blocks_per_core(persistent_kernel(cell, tiling)):
+            return "does not fit"
+    # The same kernel, on ragged rows that fill one tile and start another.
+    desc = replace(
+        conf.desc, input_size=4, num_layers=1, steps=_STEPS, batch=tiling.rows + 1,
+        skip_input=False, batch_first=False,
+    )  # fmt: skip
+    prop_kind = "forward_training" if conf.is_fwd else "backward"
+    slow = configure(desc, conf.target, prop_kind, "step")
+    fast = replace(slow, kernels=slow.kernels._replace(persistent=tiling))
+    for found, expected in zip(_run(fast, device), _run(slow, device), strict=True):
+        tolerance = _TOLERANCE[desc.dtype] * np.nanmax(np.abs(expected), initial=1)
+        if not np.allclose(found, expected, 0, tolerance, equal_nan=True):
+            return "gave wrong results"
+    return None
+
+
+def _run(conf: CudaConf, device: Device) -> list[np.ndarray]:
+    """The outputs of seeded input. Before a backward pass, the per-step kernel runs forward."""
+    desc, generator = conf.desc, np.random.default_rng(0)
+    lengths = _STEPS - np.arange(desc.batch) % _STEPS
+    call = describe_call(desc, (_STEPS, desc.batch, desc.input_size), lengths, None)
+
+    def draw(*shapes: tuple[int, ...]) -> list[np.ndarray]:
+        return [generator.uniform(-1, 1, shape).astype(desc.dtype) for shape in shapes]
+
+    forward = conf if conf.is_fwd else configure(desc, conf.target, "forward_training", "step")
+    weights = pack(conf.weights_layout, random_weights(desc, 0), device)
+    workspace = Buffer.allocate(device, conf.workspace_bytes, DEFAULT_STREAM)
+    x, y, attention = draw(call.x_shape, call.y_shape, call.attention_shape)
+    initial, final = draw(*call.state_shapes), draw(*call.state_shapes)
+    trace = Executor(forward, device).forward(
+        call, weights, x, initial, attention, y, final, None, workspace, 0
+    )
+    if conf.is_fwd:
+        return [y, *final]
+    assert trace is not None
+    dy, dx = draw(call.y_shape, call.x_shape)
+    data = DataGradients(dy, draw(*call.state_shapes), dx, initial, attention)
+    Executor(conf, device).backward(call, weights, x, trace, data, None, None, False, None)
+    return [dx, *initial]

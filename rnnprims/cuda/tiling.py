@@ -1,0 +1,212 @@
+"""How a recurrence is spread over lanes, blocks and on-chip memory. Pure arithmetic.
+
+A persistent tiling is the cheapest that fits, by a count of clocks per step. The counts come from
+the published throughput and latency of Ampere and Hopper; none was tuned on hardware.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rnnprims.cuda.formats import Format
+from rnnprims.cuda.lanes import Lanes
+from rnnprims.cuda.phases import Cell, Size
+from rnnprims.cuda.ptx import VECTOR, WARP
+from rnnprims.layout import ceil_div
+from rnnprims.target import Target
+
+__all__: list[str] = []
+
+COUNTER_BYTES = 128  # a team's barrier has a line of L2 to itself
+# A batch is tiled as the first of these that holds it, so that few kernels serve all batches.
+BATCH_CLASSES = (1, 4, 32, 256)
+
+_BLOCK_SIZES = (32, 64, 128, 192, 256, 384, 512)
+_SCHEDULERS, _REGISTERS_PER_SCHEDULER, _MOST_REGISTERS = 4, 16 << 10, 255
+# Registers that a thread needs for addresses and equations, in 32-bit words.
+_WORKING_REGISTERS = {4: 100, 8: 136}
+_MOST_UNROLLED_PRODUCTS = 2048  # a thread's, which bounds the code's size and the time to compile
+# In clocks.
+_EQUATIONS, _LATENCY, _SHUFFLE_LATENCY, _FMA_LATENCY, _TEAM_BARRIER = 200, 300, 30, 4, 2000
+_L2_BYTES_PER_CLOCK = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaTarget(Target):
+    """A GPU. Its `name` is the architecture, such as sm_90, and its `cores` are the SMs."""
+
+    device_name: str
+    shared_bytes: int  # that one block may have
+    memory_bytes: int
+    cooperative: bool  # whether it can promise that all blocks of a launch are resident
+
+
+class StepTiling(NamedTuple):
+    rows: int
+    lanes: int
+    threads: int = 128
+
+    @property
+    def units(self) -> int:
+        """Of a block."""
+        return self.threads // self.lanes
+
+
+class Share(NamedTuple):
+    """A block's share of one phase."""
+
+    lanes: Lanes
+    units: int  # of the whole phase
+    depth: int
+    block_units: int
+    vectors: int  # of K, for each lane
+
+    @property
+    def weight_vectors(self) -> int:
+        return self.vectors * self.lanes.units * self.lanes.slots
+
+    @property
+    def row_bytes(self) -> int:
+        """Of the operand in shared memory."""
+        return self.vectors * self.lanes.count * VECTOR
+
+
+class PersistentTiling(NamedTuple):
+    """Shared memory holds the operands, and then the weights that are not in registers."""
+
+    threads: int
+    blocks: int  # in a team
+    rows: int  # in a tile
+    shares: tuple[Share, ...]
+    register_vectors: int
+    staged_tiles: int  # on a grid: how many tiles of the operand are fetched together
+
+    @property
+    def weights_offset(self) -> int:
+        row_bytes = [share.row_bytes for share in self.shares]
+        return self.rows * (self.staged_tiles * max(row_bytes) or 2 * sum(row_bytes))
+
+    @property
+    def spilled_vectors(self) -> int:
+        return sum(share.weight_vectors for share in self.shares) - self.register_vectors
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.weights_offset + self.spilled_vectors * self.threads * VECTOR
+
+    def groups(self, target: CudaTarget, directions: int, batch: int) -> int:
+        """Teams for each direction. A grid never has more blocks than the device has SMs."""
+        tiles = ceil_div(batch, self.rows)
+        return min(tiles, target.cores // (directions * self.blocks)) if self.blocks > 1 else tiles
+
+
+def batch_class(batch: int) -> int:
+    return next((size for size in BATCH_CLASSES if size >= batch), BATCH_CLASSES[-1])
+
+
+def step_tiling(sizes: tuple[Size, ...], batch: int) -> StepTiling:
+    deep = max(size.depth for size in sizes) >= 256
+    return StepTiling(min(batch_class(batch), 8), WARP if deep else 8)
+
+
+@functools.lru_cache(256)
+def persistent_tiling(
+    cell: Cell,
+    sizes: tuple[Size, ...],
+    target: CudaTarget,
+    directions: int,
+    batch: int,
+    families: tuple[str, ...],
+) -> PersistentTiling | None:
+    """The best among `families`, "block" and "grid"; None if the weights do not fit on chip."""
+    widest, most_blocks = max(size.units for size in sizes), target.cores // directions
+    teams = [1] * ("block" in families)
+    if "grid" in families and target.cooperative:
+        counts = {max(2, ceil_div(widest, 1 << level)) for level in range(10)}
+        teams += sorted(count for count in counts | {most_blocks} if 2 <= count <= most_blocks)
+    tilings = (
+        _fit(cell, sizes, target, directions, batch, threads, blocks, rows)
+        for blocks in teams
+        for rows in (1, 2, 4, 8)
+        for threads in _BLOCK_SIZES
+        if rows <= batch
+    )
+    return min(
+        filter(None, tilings),
+        key=lambda tiling: _step_clocks(cell.format, tiling, target, directions, batch),
+        default=None,
+    )
+
+
+def _shares(
+    form: Format, size: Size, slots: int, threads: int, blocks: int, rows: int
+) -> Iterator[Share]:
+    block_units = ceil_div(size.units, blocks)
+    for count in (1, 2, 4, 8, 16, 32):
+        units = 1 << (ceil_div(block_units, threads // count) - 1).bit_length()
+        if rows * units <= count:
+            vectors = ceil_div(size.depth, count * form.per_vector)
+            yield Share(Lanes(count, rows, units, slots), *size, block_units, vectors)
+
+
+def _fit(
+    cell: Cell,
+    sizes: tuple[Size, ...],
+    target: CudaTarget,
+    directions: int,
+    batch: int,
+    threads: int,
+    blocks: int,
+    rows: int,
+) -> PersistentTiling | None:
+    form, shares = cell.format, []
+    for phase, size in zip(cell.phases, sizes, strict=True):
+        if not (choices := list(_shares(form, size, phase.slots, threads, blocks, rows))):
+            return None
+        shares.append(min(choices, key=lambda share: _tile_clocks(form, share, threads, 0)))
+    vectors = sum(share.weight_vectors for share in shares)
+    sums = max(rows * share.lanes.units * share.lanes.slots for share in shares)
+    warps = ceil_div(threads, _SCHEDULERS * WARP)
+    registers = min(_REGISTERS_PER_SCHEDULER // (warps * WARP) // 8 * 8, _MOST_REGISTERS)
+    registers -= _WORKING_REGISTERS[form.itemsize] + sums * form.itemsize // 4 + 4 * rows
+    registers -= 16 * (len(shares) - 1)
+    if registers < 4 or vectors * form.per_vector * rows > _MOST_UNROLLED_PRODUCTS:
+        return None
+    kept = min(vectors, registers // 4)
+    tiling = PersistentTiling(threads, blocks, rows, tuple(shares), kept, int(blocks > 1))
+    if (spare := target.shared_bytes - tiling.shared_bytes) < 0:
+        return None
+    if blocks == 1:
+        return tiling
+    tiles = ceil_div(batch, rows * tiling.groups(target, directions, batch))
+    return tiling._replace(staged_tiles=min(tiles, 1 + spare // tiling.weights_offset))
+
+
+def _tile_clocks(form: Format, share: Share, threads: int, spilled: float) -> float:
+    """For one tile of one phase, if this fraction of the weights is in shared memory."""
+    lanes, warps = share.lanes, threads // WARP
+    levels, items = lanes.count.bit_length() - 1, lanes.rows * lanes.units
+    shuffles = lanes.slots * (items + levels - items.bit_length()) * form.itemsize // 4
+    operand_loads, weight_loads = lanes.rows * share.vectors, spilled * share.weight_vectors
+    products = lanes.rows * share.weight_vectors * 4  # a float64 product takes two clocks
+    instructions = products + operand_loads + weight_loads + 4 * shuffles + _EQUATIONS
+    # Shared memory serves 128 distinct bytes a clock, and a warp's vector load takes at least 2.
+    traffic = operand_loads * max(2, lanes.count // 8) + 4 * weight_loads + shuffles
+    chain = _FMA_LATENCY * share.vectors * form.per_vector
+    busiest = max(ceil_div(warps, _SCHEDULERS) * instructions, warps * traffic, chain + _EQUATIONS)
+    return busiest + levels * _SHUFFLE_LATENCY + _LATENCY
+
+
+def _step_clocks(
+    form: Format, tiling: PersistentTiling, target: CudaTarget, directions: int, batch: int
+) -> float:
+    spilled = tiling.spilled_vectors / (tiling.spilled_vectors + tiling.register_vectors)
+    tile = sum(_tile_clocks(form, share, tiling.threads, spilled) for share in tiling.shares)
+    groups = tiling.groups(target, directions, batch)
+    if tiling.blocks == 1:
+        return tile * ceil_div(groups * directions, target.cores)
+    tiles = ceil_div(batch, tiling.rows * groups)
+    fetched = tiles * tiling.rows * sum(share.row_bytes for share in tiling.shares)
+    waits = _TEAM_BARRIER + 2 * tiling.blocks + 2 * _LATENCY * ceil_div(tiles, tiling.staged_tiles)
+    return tiles * tile + fetched / _L2_BYTES_PER_CLOCK + len(tiling.shares) * waits

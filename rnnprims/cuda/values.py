@@ -1,0 +1,108 @@
+"""Numbers that emit LLVM IR when they are used. Unrolled functions compute with them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+__all__: list[str] = []
+
+BOOL, WORD = ir.IntType(1), ir.IntType(64)
+REALS: dict[Any, ir.Type] = {np.float32: ir.FloatType(), np.float64: ir.DoubleType()}
+
+_builders: list[ir.IRBuilder] = []  # Numba compiles under one lock, so threads take turns
+
+
+@contextlib.contextmanager
+def emitting(into: ir.IRBuilder) -> Iterator[None]:
+    _builders.append(into)
+    try:
+        yield
+    finally:
+        _builders.pop()
+
+
+def builder() -> ir.IRBuilder:
+    return _builders[-1]
+
+
+def lift(number: Any) -> Value:
+    """A bool, an int or a NumPy float as a constant."""
+    if isinstance(number, Value):
+        return number
+    if isinstance(number, int):
+        return Value(ir.Constant(BOOL if isinstance(number, bool) else WORD, int(number)))
+    return Value(ir.Constant(REALS[type(number)], float(number)))
+
+
+def alike(first: Any, second: Any) -> tuple[ir.Value, ir.Value]:
+    """Both in one type. Nothing is ever promoted but a bool."""
+    pair = lift(first), lift(second)
+    if {value.type for value in pair} == {BOOL, WORD}:
+        return builder().zext(pair[0].ir, WORD), builder().zext(pair[1].ir, WORD)
+    return pair[0].ir, pair[1].ir
+
+
+def _operator(on_integers: str, on_reals: str = "", swapped: bool = False) -> Callable[..., Value]:
+    def apply(self: Value, other: Any) -> Value:
+        operands = alike(other, self) if swapped else alike(self, other)
+        return Value(getattr(builder(), on_reals if self.is_real else on_integers)(*operands))
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def apply(self: Value, other: Any) -> Value:
+        compare = builder().fcmp_ordered if self.is_real else builder().icmp_signed
+        return Value(compare(symbol, *alike(self, other)))
+
+    return apply
+
+
+class Value:
+    """A bool, a 64-bit integer or a float. `//` and `%` are for integers that are not negative.
+
+    An integer also knows itself as `base + offset`. Accesses that share a base then share one
+    register, with the offset in the instruction; LLVM would compute each address on its own.
+    """
+
+    __array_ufunc__ = None  # so that NumPy's scalars leave the operation to us
+
+    def __init__(self, value: ir.Value, base: ir.Value | None = None, offset: int = 0) -> None:
+        self.ir, self.base, self.offset = value, base or value, offset
+        self.type = value.type
+        self.is_real = not isinstance(value.type, ir.IntType)
+
+    def __add__(self, other: Any) -> Value:
+        total = _operator("add", "fadd")(self, other)
+        if self.type == WORD and isinstance(other, int):
+            return Value(total.ir, self.base, self.offset + other)
+        if self.type == WORD == other.type and (offset := self.offset + other.offset):
+            return Value(total.ir, builder().add(self.base, other.base), offset)
+        return total
+
+    def __mul__(self, other: Any) -> Value:
+        product = _operator("mul", "fmul")(self, other)
+        if self.offset and isinstance(other, int):
+            return Value(product.ir, builder().mul(self.base, WORD(other)), self.offset * other)
+        return product
+
+    __radd__, __rmul__ = __add__, __mul__
+    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", swapped=True)
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __and__ = __rand__ = _operator("and_")
+    __or__ = __ror__ = _operator("or_")
+    __xor__ = __rxor__ = _operator("xor")
+    __rshift__ = _operator("ashr")
+    __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")
+
+    def __neg__(self) -> Value:
+        return Value(builder().fsub(ir.Constant(self.type, -0.0), self.ir))
+
+    def __bool__(self) -> bool:
+        raise TypeError("an unrolled function cannot branch on a value: use ptx.select")

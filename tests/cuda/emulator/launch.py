@@ -1,0 +1,223 @@
+"""Runs a kernel's threads, one greenlet each, in a shuffled order.
+
+`Launch` has a twin of each instruction in `rnnprims.cuda.ptx`. All blocks of a cooperative launch
+are alive at once. Shared memory starts as NaN, and an asynchronous copy leaves NaN until it is
+waited for.
+"""
+
+import itertools
+
+import numpy as np
+from greenlet import getcurrent, greenlet
+
+from tests.cuda.emulator.memory import POISON, Fault, GlobalAccesses, Moment, SharedMemory
+
+WARP = 32
+_MOST_IDLE_ROUNDS = 1000
+
+
+class _Thread:
+    def __init__(self, block, index, body):
+        self.block, self.index, self.greenlet = block, index, greenlet(body)
+        self.copies, self.groups = [], []
+
+
+class _Block:
+    def __init__(self, index, threads, shared_bytes, body):
+        self.index, self.shared = index, SharedMemory(shared_bytes)
+        self.threads = [_Thread(self, thread, body) for thread in range(threads)]
+        self.ready, self.at_barrier, self.warps = list(self.threads), [], {}
+        self.epoch, self.known, self.acquired = 0, {}, {}
+
+    def pass_barrier(self):
+        self.ready += self.at_barrier
+        self.at_barrier, self.epoch = [], self.epoch + 1
+        self.known = _latest(self.known, self.acquired)
+        self.shared.pass_barrier()
+
+
+def _latest(first, second):
+    return first | {block: max(epoch, first.get(block, 0)) for block, epoch in second.items()}
+
+
+class Launch:
+    def __init__(self, memory, random, kernel, grid):
+        self._memory, self._random, self._kernel, self._grid = memory, random, kernel, grid
+        self._accesses, self._released = GlobalAccesses(), {}
+
+    def run(self, body):
+        kernel, self._scheduler = self._kernel, getcurrent()
+        body = np.errstate(all="ignore")(body)
+        indices = list(itertools.product(*map(range, self._grid)))
+        self._random.shuffle(indices)
+        for together in [indices] if kernel.cooperative else [[index] for index in indices]:
+            self._run_blocks(
+                [_Block(i, kernel.threads, kernel.shared_bytes, body) for i in together]
+            )
+        self._accesses.check()
+
+    def _run_blocks(self, blocks):
+        idle = 0
+        while blocks:
+            block = self._random.choice(blocks)
+            threads, block.ready, self._polled = block.ready, [], False
+            self._random.shuffle(threads)
+            for thread in threads:
+                self._thread, self._block = thread, block
+                self._moment = Moment(block.index, block.epoch, thread.index, block.known)
+                thread.greenlet.switch()
+            idle = idle + 1 if self._polled and len(threads) == 1 else 0
+            if len(block.at_barrier) == len(block.threads):
+                block.pass_barrier()
+            elif not block.ready:
+                if block.at_barrier or block.warps:
+                    raise Fault(
+                        "some threads wait at a barrier or a shuffle that others never reach"
+                    )
+                blocks.remove(block)
+            if idle > _MOST_IDLE_ROUNDS:
+                raise Fault("deadlock: all blocks wait for each other")
+
+    def thread_index(self):
+        return self._thread.index
+
+    def block_index(self):
+        return self._block.index
+
+    def grid_size(self):
+        return self._grid
+
+    def _read(self, kind, address, count):
+        elements = self._memory.span(address).elements(kind, address, count)
+        self._accesses.reads.append((address, elements.nbytes, self._moment))
+        return elements
+
+    def _write(self, address, value, atomic=False):
+        self._accesses.writes[address].append((self._moment, atomic))
+        return self._memory.span(address).elements(type(value), address, 1)
+
+    def load_word(self, address, when=True):
+        return int(self._read(np.int64, address, 1)[0]) if when else 0
+
+    def load(self, real, address, when=True):
+        return self._read(real, address, 1)[0] if when else real(0)
+
+    def load_vector(self, real, address, when=True):
+        count = 4 if real is np.float32 else 2
+        return tuple(self._read(real, address, count)) if when else (real(0),) * count
+
+    def store(self, address, value, when=True):
+        if when:
+            self._write(address, value)[0] = value
+
+    def store_vector(self, address, vector, when=True):
+        if when:
+            self._memory.span(address).elements(type(vector[0]), address, len(vector))
+            for index, value in enumerate(vector):
+                self.store(address + index * value.itemsize, value)
+
+    def atomic_add(self, address, value, when=True):
+        if when:
+            self._write(address, value, atomic=True)[0] += value
+
+    def prefetch(self, address, when=True):
+        if when:
+            self._memory.bytes(address, 1)
+
+    def _shared(self, kind, address, count, is_write):
+        elements = self._block.shared.elements(kind, address, count)
+        self._block.shared.note(address, elements.nbytes, self._thread.index, is_write)
+        return elements
+
+    def load_shared(self, real, address):
+        return self._shared(real, address, 1, False)[0]
+
+    def load_shared_vector(self, real, address):
+        return tuple(self._shared(real, address, 4 if real is np.float32 else 2, False))
+
+    def store_shared(self, address, value):
+        self._shared(type(value), address, 1, True)[0] = value
+
+    def store_shared_vector(self, address, vector):
+        self._shared(type(vector[0]), address, len(vector), True)[:] = vector
+
+    def start_copy(self, size, target, source, valid):
+        if not 0 <= valid <= size or (valid and source % size):
+            raise Fault(f"a copy of {valid} of {size} bytes from {source:#x}")
+        data = bytes(size)
+        if valid:
+            data = self._memory.bytes(source, valid).tobytes() + data[valid:]
+            self._accesses.reads.append((source, valid, self._moment))
+        self._fill(target, bytes([POISON]) * size)
+        self._thread.copies.append((target, data))
+
+    def _fill(self, target, data):
+        self._shared(np.float32, target, len(data) // 4, True)
+        self._block.shared.data.data[target : target + len(data)] = data
+
+    def commit_copies(self):
+        self._thread.groups.append(self._thread.copies)
+        self._thread.copies = []
+
+    def wait_for_copies(self, pending):
+        while len(self._thread.groups) > pending:
+            for copy in self._thread.groups.pop(0):
+                self._fill(*copy)
+
+    def sync_threads(self):
+        self._block.at_barrier.append(self._thread)
+        self._scheduler.switch()
+
+    def arrive(self, counter):
+        self._memory.span(counter).elements(np.int64, counter, 1)[0] += 1
+        ours = self._block.known | {self._block.index: self._block.epoch}
+        self._released[counter] = _latest(self._released.get(counter, {}), ours)
+
+    def arrivals(self, counter):
+        self._block.ready.append(self._thread)
+        self._polled = True
+        self._scheduler.switch()
+        self._block.acquired = _latest(self._block.acquired, self._released.get(counter, {}))
+        return int(self._memory.span(counter).elements(np.int64, counter, 1)[0])
+
+    def exchange(self, reals, distance):
+        block, index = self._block, self._thread.index
+        offered = block.warps.setdefault(index // WARP, {})
+        offered[index] = reals
+        if len(offered) == WARP:
+            block.ready += [block.threads[lane] for lane in block.warps.pop(index // WARP)]
+        self._scheduler.switch()
+        return offered[index ^ distance]
+
+    @staticmethod
+    def select(condition, if_true, if_false):
+        return if_true if condition else if_false
+
+    @staticmethod
+    def quotient(dividend, divisor):
+        if not (0 <= dividend < 2**32 and 0 < divisor < 2**32):
+            raise Fault(f"{dividend} // {divisor} in 32 bits")
+        return dividend // divisor
+
+    @staticmethod
+    def from_bits(real, word):
+        return np.array([word], np.int64).view(real)[0]
+
+    @staticmethod
+    def fma(first, second, addend):
+        return first * second + addend
+
+    @staticmethod
+    def function(name, x):
+        return getattr(np, name)(x)
+
+    @staticmethod
+    def divide(dividend, divisor):
+        return dividend / divisor
+
+    @staticmethod
+    def logistic(x):
+        return 1 / (1 + np.exp(-x))
+
+
+INSTRUCTIONS = [name for name in vars(Launch) if not name.startswith("_") and name != "run"]

@@ -1,0 +1,106 @@
+"""PyTorch's, CuPy's and Numba's device arrays: the real ones on a GPU, and likenesses of them on
+the emulator, whose addresses are the host's."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+from rnnprims.cuda import driver, spaces
+from rnnprims.model import Primitives
+from rnnprims.torch import dispatch, operation
+
+STREAM = 0x5700
+
+
+class Library(NamedTuple):
+    to_device: Callable
+    to_host: Callable
+
+
+def real(name):
+    if name == "torch":
+        return Library(lambda a: torch.tensor(a, device="cuda"), lambda t: t.cpu().numpy())
+    if name == "cupy":
+        cupy = pytest.importorskip("cupy")
+        return Library(cupy.asarray, cupy.asnumpy)
+    return Library(lambda a: spaces.cuda.to_device(a.copy()), lambda d: d.copy_to_host())
+
+
+class DeviceArray:
+    """Offers the array interface and little else."""
+
+    def __init__(self, host, stream=STREAM):
+        self.host, self.shape, self.dtype, self.stream = host, host.shape, host.dtype, stream
+
+    def reshape(self, shape):
+        return type(self)(self.host.reshape(shape), self.stream)
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.host.__array_interface__ | {"stream": self.stream}
+
+
+class CupyArray(DeviceArray):
+    def astype(self, dtype, copy):
+        return self if dtype == self.dtype else sys.modules["cupy"].asarray(self.host.astype(dtype))
+
+
+def emulated(name, device, monkeypatch):
+    def new(shape, dtype, strides=None):
+        nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        memory = device.memory.bytes(device.memory.allocate(nbytes + 1), nbytes + 1)
+        return np.ndarray(shape, dtype, memory, 0, strides)
+
+    def filled(array):
+        (host := new(array.shape, array.dtype))[...] = array
+        return host
+
+    if name == "numba":
+        numba = SimpleNamespace(
+            external_stream=int,
+            device_array=lambda *layout, stream: DeviceArray(new(*layout), stream),
+        )
+        monkeypatch.setattr(spaces, "cuda", numba)
+        return Library(lambda a: DeviceArray(filled(a)), lambda d: d.host)
+    if name == "cupy":
+        cupy = SimpleNamespace(
+            ndarray=CupyArray,
+            asarray=lambda a: CupyArray(filled(a)),
+            empty=lambda *layout: CupyArray(new(*layout)),
+            moveaxis=lambda d, *axes: CupyArray(np.moveaxis(d.host, *axes)),
+            ascontiguousarray=lambda d: CupyArray(filled(d.host)),
+        )
+        monkeypatch.setitem(sys.modules, "cupy", cupy)
+        return Library(cupy.asarray, lambda d: d.host)
+
+    def address(space, tensor):
+        storage = tensor.untyped_storage()
+        if storage.nbytes():
+            device.memory.map(storage.data_ptr(), storage.nbytes())
+        return tensor.data_ptr()
+
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
+    monkeypatch.setattr(driver, "device_at", lambda ordinal: device)
+    monkeypatch.setattr(spaces, "_torch_space", spaces._torch_space.__wrapped__)
+    monkeypatch.setattr(spaces.TorchSpace, "address", address)
+    return Library(torch.tensor, lambda t: t.numpy())
+
+
+def emulated_torch_modules(device, monkeypatch):
+    """Sends `rnnprims.torch` down its CUDA path, with tensors that are really on the CPU."""
+
+    def on_cuda(*arguments):
+        made = operation.Operation(*arguments[:-1], torch.device("cuda", 0))
+        made.device = arguments[-1]
+        made._primitives, made._resources = Primitives(made.desc, "cuda"), contextlib.nullcontext
+        return made
+
+    emulated("torch", device, monkeypatch)
+    monkeypatch.setattr(dispatch, "operation_for", on_cuda)

@@ -1,0 +1,179 @@
+"""Other libraries' arrays stay on the device and on their stream, and bad ones are refused."""
+
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import rnnprims as rp
+import rnnprims.torch
+from rnnprims.cells import Gru, Rnn
+from tests.cuda import libraries
+from tests.cuda.emulator.device import EmulatedDevice
+from tests.cuda.parity import gradients_of, on_cuda, small_problem
+from tests.support.problems import assert_close, leaves, tree_map
+
+NAMES = ["torch", "cupy", "numba"]
+
+
+@pytest.fixture(params=NAMES)
+def library(request, gpu, monkeypatch):
+    if isinstance(gpu, EmulatedDevice):
+        return libraries.emulated(request.param, gpu, monkeypatch)
+    return libraries.real(request.param)
+
+
+def training_primitives(net, steps=3, batch=3):
+    pd = rp.PrimitiveDesc(replace(net.desc, steps=steps, batch=batch), "forward_training", "cuda")
+    return rp.Primitive(pd), rp.Primitive(pd.backward()), pd
+
+
+def test_results_are_of_the_callers_kind(library):
+    initial = np.full((1, 1, 3), 0.5)
+    problem = small_problem(Gru(attention=True), 3, flip_output=True, initial_state=initial)
+    problem.state = None
+    x, attention = map(library.to_device, (problem.x, problem.attention))
+    moved = replace(on_cuda(problem), x=x, attention=attention)
+    (expected, on_cpu), (outputs, pullback) = problem.vjp(), moved.vjp()
+    out = library.to_device(np.zeros_like(expected[0]))
+    assert moved.run(out=out)[0] is out
+    found = out, outputs, gradients_of(pullback(outputs[0])), pullback(None, outputs[1]).x
+    assert {type(array) for array in leaves(found)} == {type(x)}
+    wanted = expected[0], expected, gradients_of(on_cpu(expected[0])), on_cpu(None, expected[1]).x
+    assert_close(tree_map(library.to_host, found), wanted, 1e-5)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_all_work_is_on_the_callers_stream_with_no_copy_or_wait(name, emulator, monkeypatch):
+    to_device, to_host = libraries.emulated(name, emulator, monkeypatch)
+    problem = small_problem(Rnn(), 3, ragged=False)
+    forward, backward, pd = training_primitives(problem.net)
+    weights, x = tree_map(to_device, problem.net.weights), to_device(problem.x)
+    rp.reorder(weights, pd.weights_layout)  # the first uploads a table
+    emulator.log.clear()
+    packed = rp.reorder(weights, pd.weights_layout)
+    result = forward(packed, x)
+    backward(packed, x, result, result.y)
+    assert {stream for _, stream in emulator.log} == {libraries.STREAM}
+    assert not {"upload", "download", "copy", "synchronize"} & {name for name, _ in emulator.log}
+    assert_close(to_host(result.y), problem.net(problem.x)[0], 1e-5)
+
+
+def test_an_array_of_another_stream_is_waited_for_on_the_device(emulator, monkeypatch):
+    to_device, _ = libraries.emulated("numba", emulator, monkeypatch)
+    problem = on_cuda(small_problem(Rnn(), 3))
+    state = libraries.DeviceArray(to_device(problem.state).host, 0x99)
+    problem.net(to_device(problem.x), state)
+    assert ("order", (0x99, libraries.STREAM)) in emulator.log
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_strided_input_is_copied_by_its_library_or_refused(name, emulator, monkeypatch):
+    to_device, to_host = libraries.emulated(name, emulator, monkeypatch)
+    net = rp.RNN(3, 3, seed=0)
+    x = np.random.default_rng(0).standard_normal((2, 2, 3), np.float32)
+    wide = to_device(np.repeat(x, 2, axis=-1))
+    strided = wide[..., ::2] if name == "torch" else type(wide)(wide.host[..., ::2])
+    if name == "numba":
+        with pytest.raises(ValueError, match="x: expected a C-contiguous array"):
+            net.to("cuda")(strided)
+    else:
+        assert_close(to_host(net.to("cuda")(strided)[0]), net(x)[0], 1e-5)
+        assert_close(to_host(net.to("cuda")(to_device(x.astype(float)))[0]), net(x)[0], 1e-5)
+
+
+def test_bad_arrays_are_refused_by_name(library):
+    problem = small_problem(Rnn(), 3, ragged=False)
+    forward, backward, pd = training_primitives(problem.net)
+    packed, x = rp.reorder(problem.net.weights, pd.weights_layout), library.to_device(problem.x)
+
+    def zeros(*shape, dtype=np.float32):
+        return library.to_device(np.zeros(shape, dtype))
+
+    for error, message, keywords in (
+        (TypeError, "state: expected a.* found ndarray", {"state": problem.state}),
+        (TypeError, "state: expected dtype float32", {"state": zeros(1, 3, 3, dtype=float)}),
+        (TypeError, "out: expected dtype float32, found .*16", {"out": zeros(3, 3, 3, dtype="f2")}),
+        (ValueError, r"state: expected shape \(1, 3, 3\)", {"state": zeros(1, 2, 3)}),
+        (ValueError, "out: expected memory of its own, found an overlap with x", {"out": x}),
+        (ValueError, "workspace: expected at least", {"workspace": zeros(9)}),
+    ):
+        with pytest.raises(error, match=message):
+            forward(packed, x, **keywords)
+    buffers = {"workspace": zeros(pd.workspace_size), "scratchpad": zeros(pd.scratchpad_size)}
+    first, second = forward(packed, x, **buffers), forward(packed, x, **buffers)
+    assert_close(library.to_host(second.y), problem.net(problem.x)[0], 1e-5)
+    with pytest.raises(ValueError, match="result: expected the workspace that its forward"):
+        backward(packed, x, first, first.y)
+
+
+def test_arrays_and_weights_of_another_device_are_refused(emulator, use_device, monkeypatch):
+    to_device, _ = libraries.emulated("numba", emulator, monkeypatch)
+    problem = small_problem(Rnn(), 3)
+    forward, _, pd = training_primitives(problem.net)
+    with pytest.raises(ValueError, match="x: expected an array on cuda:0, found one elsewhere"):
+        forward(
+            rp.reorder(problem.net.weights, pd.weights_layout), libraries.DeviceArray(problem.x)
+        )
+    second = use_device(EmulatedDevice(ordinal=1))
+    packed = rp.reorder(problem.net.weights, pd.weights_layout)
+    with pytest.raises(
+        ValueError, match="packed: expected weights on cuda:0, found them on cuda:1"
+    ):
+        forward(packed, problem.x)
+    to_device, _ = libraries.emulated("numba", second, monkeypatch)
+    with pytest.raises(ValueError, match=r"x: expected an array on cuda:0, .* on cuda:1"):
+        forward(packed, to_device(problem.x))
+
+
+def test_a_torch_module_trains_like_pytorchs(gpu, monkeypatch):
+    torch.manual_seed(0)
+    theirs = torch.nn.GRU(3, 4, bidirectional=True)
+    ours, x = rnnprims.torch.GRU(3, 4, bidirectional=True), torch.randn(3, 2, 3)
+    ours.load_state_dict(theirs.state_dict())
+
+    def train(module, x):
+        y, h = module(x.requires_grad_())
+        gradients = torch.autograd.grad(y.square().sum() + h.sum(), [x, *module.parameters()])
+        return [tensor.numpy(force=True) for tensor in (y, h, *gradients)]
+
+    expected = train(theirs, x)
+    if isinstance(gpu, EmulatedDevice):
+        libraries.emulated_torch_modules(gpu, monkeypatch)
+    else:
+        ours, x = ours.cuda(), x.detach().cuda()
+    assert_close(train(ours, x), expected, 1e-5)
+    assert not isinstance(gpu, EmulatedDevice) or ("input_gradient", libraries.STREAM) in gpu.log
+
+
+def test_a_stream_of_steps_keeps_its_state_on_the_device(library):
+    problem = small_problem(Gru(), 3, batch=1, ragged=False)
+    stream = problem.net.to("cuda").stream(batch=1)
+    found = [library.to_host(stream.step(library.to_device(x))) for x in problem.x]
+    assert_close(np.stack(found), problem.net(problem.x)[0], 1e-5)
+
+
+def test_calls_leave_no_memory_behind(emulator):
+    problem = on_cuda(small_problem(Rnn(), 2, steps=2, batch=1, ragged=False))
+
+    def allocations_after_calls():
+        problem.run()
+        outputs, pullback = problem.vjp()
+        pullback(*outputs)
+        del pullback
+        gc.collect()
+        return len(emulator.memory)
+
+    assert allocations_after_calls() == allocations_after_calls()
+
+
+def test_threads_share_a_network_and_a_pickle_keeps_its_engine(gpu):
+    problem = small_problem(Rnn(), 3)
+    copy = replace(problem, net=pickle.loads(pickle.dumps(problem.net.to("cuda"))))
+    assert copy.net.engine == "cuda"
+    with ThreadPoolExecutor(3) as pool:
+        assert_close(list(pool.map(lambda _: copy.run(), range(3))), [problem.run()] * 3, 1e-5)

@@ -1,0 +1,112 @@
+"""Every kernel compiles for Ampere and Hopper, stays in its registers, and computes what its
+source does."""
+
+import re
+
+import pytest
+
+import rnnprims as rp
+from rnnprims.cells import Gru, Lstm, Rnn
+from rnnprims.cuda import compiler, gemm, pack, rowwise
+from rnnprims.cuda.conf import configure
+from rnnprims.cuda.formats import format_of
+from rnnprims.cuda.persistent import persistent_kernel
+from rnnprims.cuda.step import step_kernel
+from tests.cuda.emulator.assembly import AssemblyDevice
+from tests.cuda.emulator.device import A100, H100
+from tests.cuda.offline import compiled
+from tests.cuda.parity import check_training, small_problem
+
+TARGETS = pytest.mark.parametrize("target", [A100, H100], ids=lambda target: target.name)
+FLOAT32, FLOAT64 = format_of("float32"), format_of("float64")
+
+
+def check_machine_code(kernel, target, dtype="float32"):
+    _, cubin, ptx, log = compiled(kernel, target.name)
+    assert cubin.startswith(b"\x7fELF")
+    frames = re.findall(
+        r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", log
+    )
+    assert set(frames) == {("0", "0", "0")}, log
+    assert int(re.search(r"(\d+) registers", log)[1]) * kernel.threads <= 64 << 10
+    assert kernel.shared_bytes <= target.shared_bytes
+    assert (".f64" in ptx) == (dtype == "float64")
+    assert not re.search(r"\.nc\b|\.local\b|\bcall\b", ptx)
+
+
+@TARGETS
+@pytest.mark.parametrize("prop_kind", ["forward_training", "backward"])
+@pytest.mark.parametrize(
+    ("family", "cell", "hidden", "batch", "dtype"),
+    [  # The persistent ones fill their registers, and put further weights in shared memory.
+        ("step", Gru(), 512, 32, "float32"),
+        ("block", Lstm(), 128, 1, "float32"),
+        ("grid", Lstm(), 1024, 4, "float32"),
+        ("block", Gru(linear_before_reset=False, attention=True), 72, 1, "float64"),
+    ],
+    ids=repr,
+)
+def test_recurrent_kernels(family, cell, hidden, batch, dtype, prop_kind, target):
+    desc = rp.RnnDesc(cell, hidden, hidden, steps=100, batch=batch, dtype=dtype)
+    kernels = configure(desc, target, prop_kind, family).kernels
+    if family == "step":
+        check_machine_code(step_kernel(kernels.cell, 0, kernels.step), target, dtype)
+    else:
+        assert kernels.persistent.spilled_vectors
+        check_machine_code(persistent_kernel(kernels.cell, kernels.persistent), target, dtype)
+
+
+@TARGETS
+@pytest.mark.parametrize(
+    "make", [gemm.input_kernel, gemm.input_gradient_kernel, gemm.weight_gradient_kernel]
+)
+def test_gemms(make, target):
+    check_machine_code(make(FLOAT32, gemm.SMALL), target)
+    check_machine_code(make(FLOAT32, gemm.LARGE), target)
+    check_machine_code(make(FLOAT64, gemm.SMALL), target, "float64")
+
+
+@TARGETS
+def test_small_kernels(target):
+    for kernel in (
+        pack.move_kernel(FLOAT32, False),
+        pack.move_kernel(FLOAT32, True),
+        rowwise.states_kernel(FLOAT32, 2),
+        rowwise.dropout_kernel(FLOAT32),
+        rowwise.skipped_input_kernel(FLOAT32, (2, 1)),
+        rowwise.skipped_input_gradient_kernel(FLOAT32, (2, 1)),
+        rowwise.attention_gradient_kernel(FLOAT32),
+        rowwise.column_sum_kernel(FLOAT32),
+        rowwise.permute_kernel(FLOAT32),
+    ):
+        check_machine_code(kernel, target)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "cell", "options"),
+    [
+        ("step", Rnn(clip=0.8), {"layers": 2, "dropout": 0.4, "flip_output": True}),
+        ("block", Lstm(peephole=True), {"direction": "bi_sum"}),
+        ("grid", Gru(linear_before_reset=False, attention=True), {"skip_input": True}),
+    ],
+    ids=repr,
+)
+def test_the_compiled_ptx_agrees_with_the_cpu(kernels, cell, options, use_device, use_family):
+    use_device(AssemblyDevice())
+    use_family(kernels)
+    problem = small_problem(cell, 3, steps=2, **options)
+    check_training(problem)
+
+
+def test_machine_code_is_kept_on_disk_and_damage_costs_a_compilation(tmp_path, monkeypatch):
+    monkeypatch.setenv("RNNPRIMS_CACHE_DIR", str(tmp_path))
+    kernel, calls = rowwise.permute_kernel(FLOAT32), []
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *a: calls.append(a) or compiled(*a))
+    code = compiler.machine_code(kernel, "sm_80")
+    assert compiler.machine_code(kernel, "sm_80") == code
+    assert len(calls) == 1
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes().replace(b"\x7fELF", b"\x7fELG"))
+    assert compiler.machine_code(kernel, "sm_80") == code
+    assert compiler.machine_code(kernel, "sm_90") != code
+    assert len(calls) == 3
