@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from numba import njit, types
-from numba.core import cgutils, serialize
+from numba.core import cgutils, config, serialize
 from numba.core.caching import NullCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import CompileResult, Flags, compile_extra
@@ -104,9 +104,13 @@ def _compile(function: Callable[..., Any], **options: bool) -> CompileResult:
     del parameters["return"]
     signature = tuple(ADDRESS if kind is Address else types.int64 for kind in parameters.values())
     with global_compiler_lock:
-        dispatcher = njit(**_NO_WRAPPERS | _OPTIONS | options)(function)
-        dispatcher._cache = _DiskCache(function)
-        dispatcher.compile(signature)
+        disabled, config.DISABLE_JIT = config.DISABLE_JIT, False  # Python could not run these
+        try:
+            dispatcher = njit(**_NO_WRAPPERS | _OPTIONS | options)(function)
+            dispatcher._cache = _DiskCache(function)
+            dispatcher.compile(signature)
+        finally:
+            config.DISABLE_JIT = disabled
         _keep_alive.append(dispatcher)
         return dispatcher.overloads[signature]
 
