@@ -255,7 +255,7 @@ def init_conf(
          "dir, slot, row, unit"),
         ("ws_grid_comp", kept, (outputs, steps, mb, layer_ld), item, layers_axes),
         ("ws_cell_comp", scratch, (fwd * n_dir, chunk * mb, input_ld), item, rows_axes),
-        ("codes", scratch, (int8 * n_dir, mb, input_ld), item, "dir, row, unit"),
+        ("codes", scratch, (stack, int8 * n_dir, mb, input_ld), item, "layer, dir, row, unit"),
         ("diff_layers", scratch, (bwd * min(n_layer - 1, 2), steps, mb, layer_ld), item,
          layers_axes),
         ("row_index", scratch, (bwd * n_dir, steps * mb, 3), 8, "dir, packed row, (t, row, h)"),

@@ -180,7 +180,7 @@ def backward(
 ) -> None:
     """`diff_gates`, if given, keeps the gradient rows of all layers between two calls."""
     plan, split, job = at(Plan, plan_address, 0), at(Split, split_address, 0), local(Job)
-    n_threads = open_job(job, plan_address, split_address, weights, scratch, rows)
+    n_threads = open_job(job, plan_address, split, weights, scratch, rows)
     shared = n_threads > 1 or threads.reserve(
         plan.pool, product_threads, split.worth_waking, split.borrow
     )

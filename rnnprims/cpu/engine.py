@@ -59,7 +59,8 @@ class CpuEngine:
         return [
             f"kernel   {target.name}, {8 * target.vector_bytes}-bit vectors, tiles {tiles}",
             f"threads  {split.threads} of {allowed}: {split.directions} direction(s) x "
-            f"{split.groups} group(s) of rows x {split.team_size} share(s) of the units",
+            f"{split.groups} group(s) of rows x {split.team_size} "
+            + ("in a relay of layers" if split.relay_steps else "share(s) of the units"),
         ]
 
     @staticmethod
@@ -93,7 +94,7 @@ class CpuEngine:
         )
 
     def split(self, call: Call, groups: int = 0) -> np.ndarray:
-        """The call's `Split`, as an array."""
+        """The array of the call's `Split`s."""
         key = (call.steps, call.batch, parallelism.allowance(), call.packed, groups)
         split = self._splits.get(key)
         if split is None:
@@ -101,7 +102,7 @@ class CpuEngine:
                 threads.find_openmp()
             if len(self._splits) >= _KEPT_SPLITS:
                 self._splits.clear()
-            split = self._splits[key] = as_array([schedule.choose(self.conf, *key)])
+            split = self._splits[key] = as_array(schedule.candidates(self.conf, *key))
         return split
 
     def sums_in(self, trace: Trace) -> np.ndarray:

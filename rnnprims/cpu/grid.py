@@ -6,11 +6,11 @@ next one starts, so no buffer grows with T unless two directions must meet betwe
 """
 
 from rnnprims.conf import PAGE
-from rnnprims.cpu import threads
+from rnnprims.cpu import threads, trials
 from rnnprims.cpu.cell import aim_frame, open_frame, run_step, sum_chunk
-from rnnprims.cpu.codegen.intrinsics import address_of, at, call, copy_bytes, local, word
+from rnnprims.cpu.codegen.intrinsics import Record, address_of, at, call, copy_bytes, local, word
 from rnnprims.cpu.codegen.stage import Frame
-from rnnprims.cpu.gemm import Rows
+from rnnprims.cpu.gemm import Rows, ceil_div
 from rnnprims.cpu.jit import Address, entry, helper, task
 from rnnprims.cpu.lanes import (
     Lane,
@@ -33,16 +33,23 @@ from rnnprims.cpu.team import Team, first_share, join, next_share, portion
 __all__: list[str] = []
 
 
+class _Chunk(Record):
+    """Some steps of one layer, and the packed rows that they use."""
+
+    layer: int
+    start: int
+    stop: int
+    turn: int
+    gates: int
+    gathered: int
+
+
 @helper
-def _gather(
-    job: Job, lane: Lane, layer: int, start: int, stop: int, gates: int, share: int, shares: int
-) -> None:
-    """Copies this share of a chunk's input rows, and their attention, into packed order."""
-    plan = at(Plan, job.plan, 0)
+def _gather(job: Job, lane: Lane, chunk: _Chunk, share: int, shares: int) -> None:
+    """Copies this share of the input rows, and their attention, into packed order."""
+    plan, layer, packed = at(Plan, job.plan, 0), chunk.layer, 0
     cell = cell_of(plan, layer, lane.direction)
-    gathered = job.scratch + cell.gathered + lane.first * plan.chunk_steps * plan.gathered_stride
-    packed = 0
-    for step in range(start, stop):
+    for step in range(chunk.start, chunk.stop):
         time, rows = time_of(lane, step), active_rows(lane, step)
         first, last = portion(rows, share, shares)
         for row in range(first, last):
@@ -51,14 +58,14 @@ def _gather(
             else:
                 below = cell_of(plan, layer - 1, lane.direction)
                 source = job.workspace + below.h + slot(plan.h, step + 1, lane.first + row)
-            target = gathered + (packed + row) * plan.gathered_stride
+            target = chunk.gathered + (packed + row) * plan.gathered_stride
             if cell.round_input:
                 call(cell.round_input, target, source, cell.input_size, plan.scheme)
             else:
                 copy_bytes(target, source, cell.input_size * plan.itemsize)
             if plan.attention >= 0:
                 source = job.attention + (time * job.batch + batch_row(lane, row)) * plan.itemsize
-                target = gates + (packed + row) * plan.gates_stride + plan.attention
+                target = chunk.gates + (packed + row) * plan.gates_stride + plan.attention
                 copy_bytes(target, source, plan.itemsize)
         packed += rows
 
@@ -95,47 +102,92 @@ def _exchange_states(job: Job, lane: Lane, team: Team, load: bool) -> None:
 
 
 @helper
-def _run_lane(job: Job, lane: Lane, team: Team) -> None:
+def _feed(job: Job, lane: Lane, team: Team, chunk: _Chunk) -> None:
+    """The work on a chunk that does not wait for the recurrence."""
+    plan = at(Plan, job.plan, 0)
+    share = first_share(team)
+    while share >= 0:
+        _gather(job, lane, chunk, share, team.size)
+        share = next_share(team, share)
+    if chunk.stop - chunk.start > 1:
+        cell, inputs = (
+            cell_of(plan, chunk.layer, lane.direction),
+            Rows(chunk.gathered, plan.gathered_stride),
+        )
+        rows = _count_rows(lane, chunk.start, chunk.stop)
+        sum_chunk(job, cell, team, inputs, rows, chunk.gates, chunk.turn)
+
+
+@helper
+def _advance(job: Job, lane: Lane, team: Team, chunk: _Chunk) -> None:
     plan, frame = at(Plan, job.plan, 0), local(Frame)
+    cell = cell_of(plan, chunk.layer, lane.direction)
+    steps, gates, stride = chunk.stop - chunk.start, chunk.gates, plan.gathered_stride
+    inputs = Rows(chunk.gathered if steps == 1 else 0, stride)
+    codes = Rows(job.scratch + cell.codes + lane.first * stride, stride)
+    open_frame(frame, job, cell)
+    for step in range(chunk.start, chunk.stop):
+        rows = active_rows(lane, step)
+        aim_frame(frame, job, cell, gates, step, lane.first)
+        h_is_zero = step == 0 and not job.h_in and not cell.round_operand
+        run_step(job, cell, team, frame, rows, inputs, codes, h_is_zero, job.turn + step)
+        gates += rows * plan.gates_stride
+    if chunk.layer == job.last_layer - 1 and job.target.address:
+        share = first_share(team)
+        while share >= 0:
+            first, last = portion(steps, share, team.size)
+            _scatter(job, lane, chunk.start + first, chunk.start + last)
+            share = next_share(team, share)
+
+
+@helper
+def _count_rows(lane: Lane, start: int, stop: int) -> int:
+    rows = 0
+    for step in range(start, stop):
+        rows += active_rows(lane, step)
+    return rows
+
+
+@helper
+def _run_lane(job: Job, lane: Lane, team: Team) -> None:
+    """Each chunk visits two stations per layer, `_feed` and `_advance`.
+
+    The team either splits every station by hidden units, or forms a relay: each member keeps a
+    run of stations, and works one chunk behind the member before it. A relay meets once per
+    chunk, not once per step, which suits steps that take about as long as a barrier.
+    """
+    plan, chunk, alone = at(Plan, job.plan, 0), local(_Chunk), local(Team)
+    alone.size = 1
+    # Each member of a relay fills two slots of rows in turn, cut from those of one whole chunk.
+    relay_steps = min(job.relay_steps, plan.chunk_steps // (2 * team.size))
+    is_relay = relay_steps > 0 and team.size > 1 and not plan.training
+    relay, splitters = (team, alone) if is_relay else (alone, team)
+    steps = relay_steps if is_relay else plan.chunk_steps
+    chunks, stations = ceil_div(lane.steps, steps), 2 * (job.last_layer - job.first_layer)
+    kept_rows = packed_rows_before(job, lane.group) if plan.training else 0
     _exchange_states(job, lane, team, True)
-    chunk_row = lane.first * plan.chunk_steps
-    packed = packed_rows_before(job, lane.group) if plan.training else chunk_row
-    for start in range(0, lane.steps, plan.chunk_steps):
-        stop = min(start + plan.chunk_steps, lane.steps)
-        chunk_rows = 0
-        for step in range(start, stop):
-            chunk_rows += active_rows(lane, step)
-
-        for layer in range(job.first_layer, job.last_layer):
-            cell = cell_of(plan, layer, lane.direction)
-            gates = job.workspace + cell.gates + packed * plan.gates_stride
-            share = first_share(team)
-            while share >= 0:
-                _gather(job, lane, layer, start, stop, gates, share, team.size)
-                share = next_share(team, share)
-
-            gathered = job.scratch + cell.gathered + chunk_row * plan.gathered_stride
-            inputs = Rows(gathered, plan.gathered_stride)
-            codes = Rows(job.scratch + cell.codes + lane.first * inputs.stride, inputs.stride)
-            if stop - start > 1:
-                sum_chunk(job, cell, team, inputs, chunk_rows, gates, start // plan.chunk_steps)
-                inputs = Rows(0, 0)
-
-            open_frame(frame, job, cell)
-            for step in range(start, stop):
-                rows = active_rows(lane, step)
-                aim_frame(frame, job, cell, gates, step, lane.first)
-                h_is_zero = step == 0 and not job.h_in and not cell.round_operand
-                run_step(job, cell, team, frame, rows, inputs, codes, h_is_zero, job.turn + step)
-                gates += rows * plan.gates_stride
-
-        if job.target.address:
-            share = first_share(team)
-            while share >= 0:
-                first, last = portion(stop - start, share, team.size)
-                _scatter(job, lane, start + first, start + last)
-                share = next_share(team, share)
-        packed += chunk_rows if plan.training else 0
+    for phase in range(chunks + relay.size - 1):
+        share = first_share(relay)
+        while share >= 0:
+            chunk.turn = index = phase - share
+            chunk.start, chunk.stop = index * steps, min((index + 1) * steps, lane.steps)
+            first, last = portion(stations if 0 <= index < chunks else 0, share, relay.size)
+            for station in range(first, last):
+                chunk.layer = job.first_layer + station // 2
+                cell = cell_of(plan, chunk.layer, lane.direction)
+                feeder = share - (station == first and station & 1)
+                row = lane.first * plan.chunk_steps
+                row += (2 * feeder + (index & 1)) * steps * lane.rows if is_relay else 0
+                chunk.gathered = job.scratch + cell.gathered + row * plan.gathered_stride
+                gate_row = kept_rows if plan.training else row
+                chunk.gates = job.workspace + cell.gates + gate_row * plan.gates_stride
+                if station & 1:
+                    _advance(job, lane, splitters, chunk)
+                else:
+                    _feed(job, lane, splitters, chunk)
+            share = next_share(relay, share)
+        if plan.training:
+            kept_rows += _count_rows(lane, chunk.start, chunk.stop)
     _exchange_states(job, lane, team, False)
 
 
@@ -188,19 +240,18 @@ def drop_out(job: Job, sequence: Sequence, layer: int) -> None:
 
 
 @helper
-def open_job(job: Job, plan: int, split_address: int, weights: int, scratch: int, rows: int) -> int:
+def open_job(job: Job, plan: int, split: Split, weights: int, scratch: int, rows: int) -> int:
     """Sets the fields that forward and backward share, and returns how many threads the call has.
     If that is more than one, it holds the pool.
 
-    `rows` is a table of the order, the lengths and, for packed input,
-    each step's first row; or 0.
+    `rows` is the call's table of that name, or 0.
     """
-    split = at(Split, split_address, 0)
     job.plan, job.weights, job.scratch = plan, weights, scratch + -scratch % PAGE
     job.steps, job.batch = split.steps, split.batch
     job.order, job.lengths = rows, rows + 8 * split.batch
     job.first_rows = rows + 16 * split.batch if split.packed else 0
     job.groups, job.team_size, job.turn = split.groups, split.team_size, split.turn
+    job.relay_steps = split.relay_steps
     split.turn += split.steps  # callers may race here: no result depends on it
     if threads.reserve(at(Plan, plan, 0).pool, split.threads, split.worth_waking, split.borrow):
         return split.threads
@@ -213,7 +264,7 @@ def open_job(job: Job, plan: int, split_address: int, weights: int, scratch: int
 @entry
 def forward(
     plan_address: Address,
-    split: Address,
+    splits: Address,
     weights: Address,
     rows: Address,
     attention: Address,
@@ -228,6 +279,8 @@ def forward(
     y: Address,
 ) -> None:
     plan, job = at(Plan, plan_address, 0), local(Job)
+    split, is_timed = trials.pick(splits), at(Split, splits, 0).rivals > 0
+    started = threads.now_ns() if is_timed else 0
     n_threads = open_job(job, plan_address, split, weights, scratch, rows)
     job.workspace = workspace if plan.training else job.scratch
     job.h_in, job.c_in, job.h_out, job.c_out = h_in, c_in, h_out, c_out
@@ -243,8 +296,10 @@ def forward(
             zero_padding(job, job.target, plan.output_size * plan.y_itemsize)
         else:
             view_layer(job.target, plan.layers, job.workspace, first)
-        run_lanes(job, at(Split, split, 0).directions, n_threads)
+        run_lanes(job, split.directions, n_threads)
         if job.last_layer < plan.n_layers:
             drop_out(job, job.target, first)
     if n_threads > 1:
         threads.release(plan.pool)
+    if is_timed and n_threads == split.threads:
+        trials.record(splits, split, threads.now_ns() - started)

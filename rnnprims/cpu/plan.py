@@ -199,7 +199,7 @@ class _Builder:
             h=by_cell("ws_states"),
             c=by_cell("ws_c_states"),
             gathered=by_direction("ws_cell_comp"),
-            codes=by_direction("codes"),
+            codes=by_cell("codes"),
             diff_gates=direction * conf.regions["diff_gates"].stride(0),
             diff_states=by_direction("ws_diff_states"),
             row_index=by_direction("row_index"),

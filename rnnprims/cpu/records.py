@@ -172,10 +172,14 @@ class Split(Record):
     directions: int
     groups: int
     team_size: int
+    relay_steps: int = 0  # if set, a team is a relay on chunks of this many steps
     threads: int
     worth_waking: int
     borrow: int  # take the threads from OpenMP
     turn: int = 0  # steps so far, so that a call can walk the weights against the last one
+    rivals: int = 0  # further splits of the same call, which follow this one: see `trials`
+    calls: int = 0
+    nanoseconds: int = 0
 
 
 class Sequence(Record):
@@ -205,6 +209,7 @@ class Job(Record):
     c_out: int
     groups: int  # that the rows of the batch are dealt into
     team_size: int
+    relay_steps: int
     turn: int
 
     # What the threads are to do now.
