@@ -14,7 +14,7 @@ def convert(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
     """Any real numbers as an array of `dtype`, copied only if they are not one already."""
     if type(value) is np.ndarray and value.dtype == dtype:
         return value
-    array = _as_array(name, value)
+    array = as_array(name, value)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise TypeError(f"{name}: expected real numbers, found {array.dtype}")
     memory.require(name, array.size * dtype.itemsize)
@@ -22,7 +22,7 @@ def convert(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
         return array.astype(dtype, copy=False)
 
 
-def _as_array(name: str, value: Any) -> np.ndarray:
+def as_array(name: str, value: Any) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name}: expected a plain array, found a masked one")
     try:
@@ -44,7 +44,7 @@ def check(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.
     if type(value) is not np.ndarray:
         if not isinstance(value, np.ndarray):
             raise TypeError(f"{name}: expected a NumPy array, found {describe(value)}")
-        value = _as_array(name, value)
+        value = as_array(name, value)
     if value.dtype != dtype:
         raise TypeError(f"{name}: expected dtype {dtype}, found {value.dtype}")
     if value.shape != shape:
@@ -94,7 +94,7 @@ def check_apart(
 
 def integers(name: str, value: Any, low: int, high: int) -> np.ndarray:
     """A new int64 array of whole numbers within [low, high]."""
-    array = _as_array(name, value)
+    array = as_array(name, value)
     if array.dtype.kind not in "iuf":
         raise TypeError(f"{name}: expected integers, found {array.dtype}")
     memory.require(name, array.size * 8)

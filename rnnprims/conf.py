@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from rnnprims import options
 from rnnprims.desc import RnnDesc, programs_of
 from rnnprims.layout import WeightsLayout, lay_out_weights, round_up
 from rnnprims.target import LINE, Target
@@ -26,8 +27,8 @@ TILE_BYTES = 1024
 def get_good_ld(dim: int, elem_bytes: int) -> int:
     """A leading dimension of whole cache lines that is no multiple of 256 elements, so that the
     rows of a tile do not all fall in the same cache sets."""
-    quantum = LINE // elem_bytes
-    ld = round_up(dim, quantum)
+    quantum = LINE // options.integer("elem_bytes", elem_bytes, 1, LINE)
+    ld = round_up(options.integer("dim", dim, 0, 2**63 - 1), quantum)
     return ld + quantum if ld % 256 == 0 else ld
 
 

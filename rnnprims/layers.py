@@ -285,7 +285,7 @@ class Network:
         self, space: Space, out: Any, call: Call, x: Any, state: Any, attention: Any, wanted: bool
     ) -> bool:
         """Whether the kernels can write to `out` themselves."""
-        if not wanted:
+        if not options.flag("return_sequence", wanted):
             raise ValueError("out: expected None, since return_sequence is False")
         direct = space.check_out(out, self._dtype, call.y_shape)
         states = () if state is None else split_state("state", state, len(call.state_shapes))

@@ -77,7 +77,7 @@ class Stream:
         """Starts these rows afresh: indices, a mask of `batch` booleans, or None for all."""
         if rows is None:
             rows = slice(None)
-        elif np.asarray(rows).dtype == bool:
+        elif arrays.as_array("rows", rows).dtype == bool:
             rows = self._mask("rows", rows)
         else:
             rows = arrays.integers("rows", rows, 0, self._batch - 1)
@@ -140,7 +140,7 @@ class Stream:
         return (batch, 1, width) if self._model.desc.batch_first else (1, batch, width)
 
     def _mask(self, name: str, mask: Any) -> np.ndarray:
-        return arrays.check(name, np.asarray(mask), np.dtype(bool), (self._batch,))
+        return arrays.check(name, arrays.as_array(name, mask), np.dtype(bool), (self._batch,))
 
     def _general_step(self, x: Any, out: Any, active: Any, attention: Any) -> Any:
         model, dtype, space = self._model, self._dtype, self._model.space_of(x)
