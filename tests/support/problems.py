@@ -186,3 +186,11 @@ def check_backward(problem):
         assert any(
             abs(slope(h) - found) <= 2e-5 * max(1, abs(found)) for h in (1e-6, 1e-7, 1e-8)
         ), (name, found, slope(1e-7), problem)
+
+
+def gradients(problem):
+    """Of x, the state, the attention and the weights, for cotangents that the seed fixes."""
+    rng = np.random.default_rng(problem.seed)
+    outputs, pullback = problem.vjp()
+    grads = pullback(*tree_map(lambda a: rng.standard_normal(a.shape), outputs))
+    return grads.x, grads.state, grads.attention, grads.weights

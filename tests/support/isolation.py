@@ -1,0 +1,58 @@
+"""Runs a function in a new interpreter with a time limit, so that a crash or a hang is only a
+failed test."""
+
+import contextlib
+import functools
+import inspect
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+_RUN = """
+import inspect, runpy, sys
+function = inspect.unwrap(runpy.run_path(sys.argv[1])[sys.argv[2]])
+function(**eval(sys.argv[3]))
+"""
+
+
+def start(*arguments, env=None, cwd=ROOT, **options):
+    """Python with these arguments. In `env`, None removes a variable."""
+    environment = {name: str(v) for name, v in (os.environ | (env or {})).items() if v is not None}
+    return subprocess.Popen(
+        [sys.executable, "-X", "faulthandler", *map(str, arguments)],
+        env=environment, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE,
+        start_new_session=True, **options,
+    )  # fmt: skip
+
+
+def finish(process, seconds=180):
+    """The output of a process, which must succeed in time. Children that it left are ended."""
+    try:
+        output, errors = process.communicate(timeout=seconds)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGABRT)  # which prints where each thread is
+        raise AssertionError(f"no end in {seconds} s:\n{process.communicate()[1]}") from None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 0, f"status {process.returncode}:\n{output[-1000:]}\n{errors}"
+    return output
+
+
+def run(function, env=None, seconds=180, **arguments):
+    """The output of a top-level function, whose arguments must be literals."""
+    source = inspect.getfile(inspect.unwrap(function))
+    return finish(start("-c", _RUN, source, function.__name__, repr(arguments), env=env), seconds)
+
+
+def isolated(test):
+    """For a test whose arguments, if any, are literal parameters."""
+
+    @functools.wraps(test)
+    def in_new_process(**arguments):
+        run(test, **arguments)
+
+    return in_new_process

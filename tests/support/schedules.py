@@ -1,0 +1,67 @@
+"""Makes the CPU engine use a given geometry and split, whatever would be fastest."""
+
+import contextlib
+import os
+import time
+from dataclasses import replace
+from unittest import mock
+
+import rnnprims as rp
+from rnnprims.cpu import engine, schedule
+from rnnprims.target import INSTRUCTION_SETS, host_target
+
+# The other instruction sets differ from these in their int8 kernels alone.
+GEOMETRIES = [name for name in INSTRUCTION_SETS if "_" not in name]
+# (directions, groups of rows, members of a team)
+SPLITS = [(2, 1, 1), (1, 2, 1), (1, 5, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 1, 5), (2, 2, 3)]
+
+
+def geometry(name):
+    return mock.patch.dict(os.environ, RNNPRIMS_ISA=name)
+
+
+@contextlib.contextmanager
+def forced_split(directions=1, groups=1, team=1):
+    """For primitives that are made within it, as far as their sizes allow the split."""
+    choose, most, before = schedule.choose, directions * groups * team, rp.get_num_threads()
+
+    def forced(conf, *arguments):
+        chosen = choose(conf, *arguments)
+        in_turn = conf.is_fwd and conf.exec_dir == "bi_sum"
+        split = replace(
+            chosen,
+            directions=1 if in_turn else min(directions, conf.n_dir),
+            # Backward must keep the groups of its forward.
+            groups=min(groups, max(chosen.batch, 1)) if conf.is_fwd else chosen.groups,
+            team_size=min(team, conf.weights_layout.parts[0].blocks),
+            worth_waking=True,
+        )
+        return replace(split, threads=split.directions * split.groups * split.team_size)
+
+    rp.set_num_threads(most)
+    try:
+        with (
+            mock.patch.object(schedule, "choose", forced),
+            mock.patch.object(schedule, "product_threads", lambda *_: most),
+            mock.patch.object(engine, "host_target", lambda: replace(host_target(), cores=most)),
+        ):
+            yield
+    finally:
+        rp.set_num_threads(before)
+
+
+def renewed(problem):
+    """The same problem on a network that has made no primitive yet."""
+    return replace(problem, net=problem.net.to("cpu"))
+
+
+def others_cpu_seconds():
+    """What the other threads of this process have used."""
+    return time.process_time() - time.thread_time()
+
+
+def repeat_until_workers_help(call):
+    """For a test with a time limit, which ends it if they never do."""
+    before = others_cpu_seconds()
+    while others_cpu_seconds() - before < 0.005:
+        call()
