@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+import rnnprims as rp
+from rnnprims.conf import TILE_BYTES, TILE_ROWS
+from tests.support.isolation import isolated
+from tests.support.problems import (
+    CELLS,
+    Problem,
+    assert_close,
+    assert_same_bits,
+    check_backward,
+    gradients,
+    random_problem,
+    tree_map,
+)
+from tests.support.schedules import GEOMETRIES, SPLITS, forced_split, geometry, renewed
+
+WIDE = TILE_BYTES // 8  # float64 values in the width of a tile
+
+
+def problem_of(net, steps, batch):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((steps, batch, net.desc.input_size))
+    return Problem(net, x, lengths=rng.integers(steps - 1, steps + 1, batch), rng=rng)
+
+
+def problems_across_tiles():
+    """More rows, columns and lines than one tile of the whole-sequence GEMMs holds."""
+    options = {"dtype": "float64", "seed": 0, "direction": "bi_concat"}
+    yield problem_of(rp.LSTM(WIDE + 3, WIDE + 9, peephole=True, **options), 4, TILE_ROWS // 3)
+    yield problem_of(rp.GRU(WIDE + 1, WIDE + 1, skip_input=True, **options), 3, TILE_ROWS // 2)
+    yield problem_of(rp.GRU(3, 9, 2, **options), 7, TILE_ROWS // 2)
+    yield problem_of(rp.LSTM(2, 2 * TILE_ROWS + 9, proj_size=5, **options), 2, 3)
+    for rows in (TILE_ROWS - 1, TILE_ROWS, TILE_ROWS + 1):
+        problem = problem_of(rp.RNN(3, 5, **options), 1, rows)
+        problem.lengths = None
+        yield problem
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_random_gradients_match_the_references_slopes(name):
+    first = 1000 * GEOMETRIES.index(name)
+    with geometry(name):
+        for index, cell in enumerate(CELLS):
+            check_backward(random_problem(first + index, "float64", [cell]))
+
+
+def test_gradients_match_across_tiles():
+    for problem in problems_across_tiles():
+        check_backward(problem)
+
+
+def test_float32_gradients_match_float64():
+    smooth = [cell for cell in CELLS if not cell.clip]  # rounding can take a value over a corner
+    for seed in range(40):
+        problem = random_problem(seed, cells=smooth)
+        exact = renewed(problem)
+        exact.net = problem.net.astype("float64")
+        assert_close(gradients(problem), gradients(exact), 2e-5, problem)
+
+
+@isolated
+def test_every_split_gives_the_gradients_of_one_thread():
+    long = problem_of(rp.LSTM(5, 45, 2, proj_size=41, dtype="float64", seed=0), 300, 3)
+    problems = [long, *problems_across_tiles(), *(random_problem(s, "float64") for s in range(20))]
+    for problem in problems:
+        with forced_split():
+            expected = gradients(problem)
+        for split in SPLITS:
+            with forced_split(*split):
+                found = gradients(renewed(problem))
+            assert_same_bits(found[:-1], expected[:-1], (split, problem))
+            # Groups of rows change the order in which a weight's gradient is summed.
+            assert_close(found[-1], expected[-1], 1e-12 * (split[1] > 1), (split, problem))
+
+
+def test_the_thread_count_may_change_between_forward_and_backward():
+    problem = problem_of(rp.GRU(32, 32, 2, direction="bi_sum", dtype="float64", seed=0), 30, 64)
+    found = []
+    for forward_threads, backward_threads in ((1, 1), (8, 1), (8, 3), (1, 8)):
+        rp.set_num_threads(forward_threads)
+        outputs, pullback = problem.vjp()
+        rp.set_num_threads(backward_threads)
+        grads = pullback(*tree_map(np.ones_like, outputs))
+        found.append((grads.x, grads.state, grads.weights))
+    assert_close(found[1:], found[:1] * 3, 1e-12)

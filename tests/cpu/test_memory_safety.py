@@ -1,0 +1,237 @@
+"""Random problems with every buffer against a guard page, and poisoned where it is an output.
+
+RNNPRIMS_TEST_SEEDS=0:10000 chooses the problems.
+"""
+
+import contextlib
+import os
+import signal
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import rnnprims as rp
+from rnnprims import memory, primitive, space
+from rnnprims.conf import PAGE
+from rnnprims.cpu import engine, plan, unpacked
+from rnnprims.static import CONFIGS
+from rnnprims.target import INSTRUCTION_SETS, LINE
+from tests.support import isolation
+from tests.support.guards import POISON, Guards
+from tests.support.problems import (
+    CELLS,
+    TOLERANCE,
+    assert_close,
+    assert_same_bits,
+    leaves,
+    random_problem,
+    tree_map,
+)
+from tests.support.schedules import GEOMETRIES, SPLITS, forced_split, geometry
+
+FAMILIES = [
+    *("float32", "float64", "bfloat16", "float16", "int8", "static"),
+    *("float32 backward", "float64 backward", "float32 unpacked", "float64 unpacked"),
+]
+KINDS = [
+    (family, name)
+    for family in FAMILIES
+    for name in (INSTRUCTION_SETS if family in ("int8", "static") else GEOMETRIES)
+]
+STATIC_CELLS = [rp.cells.Lstm(), rp.cells.Gru(linear_before_reset=False)]
+
+
+class Case:
+    """A problem as the primitives take it."""
+
+    def __init__(self, seed, family):
+        precision, _, backward = family.partition(" ")
+        static, self.unpacked = precision == "static", backward == "unpacked"
+        cells = [cell for cell in CELLS if not (self.unpacked and getattr(cell, "attention", 0))]
+        self.problem = problem = random_problem(
+            seed,
+            "float64" if precision == "float64" else "float32",
+            **{"cells": STATIC_CELLS, "skip_input": False} if static else {"cells": cells},
+        )
+        rng, (steps, batch) = problem.rng, problem.sizes
+        self.packed_input = rng.random() < 0.2
+        self.lengths, self.batch_sizes = problem.lengths, None
+        if self.packed_input:
+            problem.lengths = -np.sort(-rng.integers(1, steps + 1, batch))
+            problem.lengths[0] = steps
+            self.lengths = None
+            self.batch_sizes = (problem.lengths > np.arange(steps)[:, None]).sum(axis=1)
+            problem.x = np.nan_to_num(problem.x)
+        if precision in ("bfloat16", "float16"):
+            problem.net = problem.net.astype(precision)
+        self.backward, self.weights = bool(backward), problem.net.weights
+        self.x, self.state = problem.x, problem.state
+        self.desc = replace(problem.net.desc, steps=steps, batch=batch)
+        if precision == "int8":
+            self.desc = replace(self.desc, weights_dtype="int8")
+        if static:
+            self._use_static_scheme(rng.choice(CONFIGS))
+        self.x = self.as_given(self.x)
+        self.return_sequence = backward or rng.random() < 0.9
+        self.transposed, self.passes_apart = rng.random(2) < 0.5
+
+    def _use_static_scheme(self, config):
+        x = np.nan_to_num(self.x)
+        scheme = rp.Quantization.from_samples([x], self.weights, str(config))
+        self.desc, self.x = replace(self.desc, quantization=scheme), scheme.encode(x)
+        if self.state is not None and scheme.state_dtype == "uint8":
+            lstm = isinstance(self.state, tuple)
+            h = scheme.encode(self.state[0] if lstm else self.state)
+            self.state = (h, self.state[1]) if lstm else h
+
+    def as_given(self, sequence):
+        if not self.packed_input:
+            return sequence
+        order = (1, 0) if self.desc.batch_first else (0, 1)
+        return sequence.transpose(*order, 2)[self.problem.is_real.transpose(order)]
+
+    def run(self, guards=None):
+        """(y, state), and the gradients if it is a backward case."""
+        problem = self.problem
+
+        def placed(tree, transposed=False):
+            return tree_map(lambda a: guards.sealed_copy(a, transposed), tree) if guards else tree
+
+        def buffer(nbytes):
+            return guards.empty_bytes(nbytes) if guards and nbytes else None
+
+        pd = rp.PrimitiveDesc(self.desc, f"forward_{'training' if self.backward else 'inference'}")
+        x, state, weights = (
+            placed(self.x),
+            placed(self.state),
+            placed(self.weights, self.transposed),
+        )
+        if guards and self.unpacked:
+            return self._run_unpacked(pd, weights, x, state, placed)
+        packed, scratchpad = rp.reorder(weights, pd.weights_layout), buffer(pd.scratchpad_size)
+        if guards:
+            guards.seal(packed._buffer)
+        result = rp.Primitive(pd)(
+            packed, x, state, self.lengths, batch_sizes=self.batch_sizes,
+            attention=placed(problem.attention), return_sequence=bool(self.return_sequence),
+            seed=problem.seed if self.backward else None,
+            scratchpad=scratchpad, workspace=buffer(pd.workspace_size),
+        )  # fmt: skip
+        if guards:
+            check_gaps(scratchpad, 0, pd.conf, "scratchpad")
+        if not self.backward:
+            return (result.y, result.state), None
+
+        if guards:
+            check_gaps(guards.seal(result.workspace), LINE, pd.conf, "workspace")
+        pd = pd.backward()
+        backward, scratchpad = rp.Primitive(pd), buffer(pd.scratchpad_size)
+        dy, dstate = placed(self._cotangents((result.y, result.state)))
+        wrt = "data" if self.passes_apart else "both"
+        grads = backward(packed, x, result, dy, dstate, wrt, scratchpad=scratchpad)
+        if self.passes_apart:
+            if guards:
+                scratchpad.fill(POISON)
+                guards.seal(grads.gates.buffer)
+            grads.weights = backward(
+                packed, x, result, wrt="weights", gates=grads.gates, scratchpad=scratchpad
+            ).weights
+        if guards:
+            check_gaps(scratchpad, 0, pd.conf, "scratchpad")
+        return (result.y, result.state), (grads.x, grads.state, grads.attention, grads.weights)
+
+    def _run_unpacked(self, pd, weights, x, state, placed):
+        """As the PyTorch modules do: each pass packs for itself, and may spend the workspace."""
+        call = primitive.describe_call(self.desc, x.shape, self.lengths, self.batch_sizes)
+        forward, backward = engine.CpuEngine(pd.conf), engine.CpuEngine(pd.backward().conf)
+        states = leaves(state) or None
+        outputs, trace = unpacked.forward(forward, call, weights, x, states, self.problem.seed)
+        dy, *dstate = placed(self._cotangents(outputs))
+        grads = unpacked.backward(
+            backward, call, weights, x, trace, dy, dstate, True, True, not self.passes_apart
+        )
+        return outputs, grads
+
+    def _cotangents(self, outputs):
+        rng = np.random.default_rng(self.problem.seed)
+        return tree_map(lambda a: rng.normal(size=a.shape).astype(a.dtype), outputs)
+
+
+def check_gaps(buffer, header, conf, name):
+    """What lies between the regions of the memory map still holds the poison."""
+    base, end = header + -(buffer.ctypes.data + header) % PAGE, header
+    for region in conf.regions.values():
+        if region.space == name:
+            assert (buffer[end : base + region.offset] == POISON).all(), region
+            end = base + region.offset + region.size
+    assert (buffer[end:] == POISON).all()
+
+
+@contextlib.contextmanager
+def allocating_from(guards):
+    """Also for what the library allocates: results, packed weights and the kernels' tables."""
+    describe, keep = primitive.describe_call, plan._Builder._keep
+
+    def describe_call(*arguments):
+        call = describe(*arguments)
+        return call._replace(rows=tree_map(guards.sealed_copy, call.rows))
+
+    with (
+        mock.patch.object(space, "NUMPY", guards),
+        mock.patch.object(memory, "aligned_zeros", lambda n: guards.zeros((n,), np.uint8)),
+        mock.patch.object(memory, "aligned_empty", guards.empty_bytes),
+        mock.patch.object(memory, "scratch", guards.empty_bytes),
+        mock.patch.object(unpacked, "np", SimpleNamespace(**vars(np) | {"empty": guards.empty})),
+        mock.patch.object(primitive, "describe_call", describe_call),
+        mock.patch.object(plan._Builder, "_keep", lambda b, a: keep(b, guards.sealed_copy(a))),
+    ):
+        yield
+
+
+def check_guarded(seed):
+    family, instruction_set = KINDS[seed % len(KINDS)]
+    case = Case(seed, family)
+    problem, dtype = case.problem, case.desc.dtype
+    split = [*SPLITS, *[(1, 1, 1)] * 4][problem.rng.integers(len(SPLITS) + 4)]
+    print(family, instruction_set, split, problem, flush=True)
+    guards = Guards(problem.rng)
+    with geometry(instruction_set), forced_split(*split), allocating_from(guards):
+        outputs, gradients = case.run(guards)
+    guards.check_margins()
+
+    with forced_split():
+        usual_outputs, usual_gradients = case.run()
+    assert_same_bits(outputs, usual_outputs)
+    assert_close(gradients, usual_gradients, 10 * TOLERANCE[dtype])
+    if family in ("int8", "static"):
+        assert_close(outputs, outputs, 0)  # which fails on a NaN
+    else:
+        y, state = problem.expected(case.backward)
+        y = case.as_given(y) if case.return_sequence else None
+        assert_close(outputs, (y, state), TOLERANCE[dtype])
+
+
+def check_all_guarded(start, stop):
+    for seed in range(start, stop):
+        check_guarded(seed)
+
+
+def test_no_kernel_leaves_its_buffers_or_reads_what_it_did_not_write():
+    start, stop = map(int, os.environ.get("RNNPRIMS_TEST_SEEDS", f"0:{8 * len(KINDS)}").split(":"))
+    output = isolation.run(check_all_guarded, seconds=300 + stop - start, start=start, stop=stop)
+    assert output.count("RnnDesc") == stop - start
+
+
+def overrun(offset):
+    guards = Guards(np.random.default_rng(0))
+    page = guards.empty_bytes(PAGE)
+    print(np.lib.stride_tricks.as_strided(page, (2,), (offset,)).sum())
+
+
+@pytest.mark.parametrize("offset", [-1, PAGE])
+def test_the_guards_catch_one_stray_byte(offset):
+    with pytest.raises(AssertionError, match=f"status -{signal.SIGSEGV:d}"):
+        isolation.run(overrun, offset=offset)
