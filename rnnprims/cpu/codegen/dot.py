@@ -4,6 +4,8 @@ A kernel advances in *steps* of one or a few values of k. In each it takes a vec
 every few columns, and the matching elements of a row of a, spread over all lanes.
 """
 
+from collections.abc import Callable
+
 from llvmlite import ir
 
 from rnnprims.cpu.codegen.vector import FLOATS, I8, I16, I32, Value, bytes_of, constant, intrinsic
@@ -135,12 +137,11 @@ class Int8Dot(Dot):
 
     def multiply_add(self, left: Value, weights: Value, total: Value) -> Value:
         how, bits, codes = self.target.int8_dot, 8 * self.target.vector_bytes, left.view(self.codes)
-        if self.emulate or how == "plain":
-            wide = codes.convert("zext" if how == "vpdpbusd" else "sext", I32)
-            products = wide * weights.convert("sext", I32)
-            for first in range(self.group):
-                total = total + products.shuffle(range(first, self.codes.count, self.group))
-            return total if self.emulate or self.target.name != "neon" else _in_order(total, "w")
+        if self.emulate:
+            return _out_of_line(self._plain, codes, weights, total)
+        if how == "plain":
+            total = self._plain(codes, weights, total)
+            return _in_order(total, "w") if self.target.name == "neon" else total
         if how == "vpmaddwd":
             name = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}[bits]
             return _in_order(total + intrinsic(name, self.sums, codes, weights), "v")
@@ -148,6 +149,13 @@ class Int8Dot(Dot):
             name = f"llvm.x86.avx512.vpdpbusd.{bits}"
             return intrinsic(name, self.sums, total, left, weights.view(self.sums))
         return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", self.sums, total, codes, weights)
+
+    def _plain(self, codes: Value, weights: Value, total: Value) -> Value:
+        wide = codes.convert("zext" if code_bias(self.target) else "sext", I32)
+        products = wide * weights.convert("sext", I32)
+        for first in range(self.group):
+            total = total + products.shuffle(range(first, self.codes.count, self.group))
+        return total
 
     def finish(
         self, total: Value, start: Value, row: Value, panel: Value, vector: int, depth: Value
@@ -157,6 +165,18 @@ class Int8Dot(Dot):
             total = total - (depth > 0).select((header + LINE).load(self.sums) * bias, 0)
         scale = row.load(self.scalar).splat(self.lanes) * header.load(self.vector)
         return total.convert("sitofp", self.scalar).fma(scale, start.load(self.vector))
+
+
+def _out_of_line(body: Callable[..., Value], *args: Value) -> Value:
+    """Emits `body` once for the module. Repeated in every tile, it takes a minute to compile."""
+    module, result = args[0].builder.module, args[-1].type
+    if body.__name__ not in module.globals:
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        function = ir.Function(module, signature, body.__name__)
+        function.linkage = "internal"
+        builder = ir.IRBuilder(function.append_basic_block())
+        builder.ret(body(*(Value(builder, arg) for arg in function.args)).ir)
+    return intrinsic(body.__name__, result, *args)
 
 
 def _in_order(total: Value, registers: str) -> Value:
