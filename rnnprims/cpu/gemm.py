@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from rnnprims import layout
 from rnnprims.cpu.codegen.intrinsics import call, word
-from rnnprims.cpu.codegen.microkernel import PREFETCH_SHARES
 from rnnprims.cpu.jit import helper
 from rnnprims.cpu.records import Matrix
 from rnnprims.target import LINE
@@ -12,6 +11,9 @@ from rnnprims.target import LINE
 __all__: list[str] = []
 
 ceil_div = helper(layout.ceil_div)
+
+
+_LOOKAHEAD = 2048  # bytes: what a tile reads while a line comes from main memory
 
 
 class Rows(NamedTuple):
@@ -52,7 +54,7 @@ def matmul(
             height, taller = divmod(height, tiles)
         tile_panels = word(kernels.tile_panels, height - 1)  # a power of two
         sweep = max(matrix.sweep & -tile_panels, tile_panels)
-        remaining = last - first
+        remaining, pace = last - first, ceil_div(LINE, tiles)
         while remaining > 0:
             panels = min(sweep, remaining)
             panel = first + remaining - panels if backwards else last - remaining
@@ -60,7 +62,9 @@ def matmul(
             b = weights + matrix.offset + panel * matrix.panel_bytes
             # The first tile of rows would stall on weights from far away, so all tiles share in
             # fetching the next ones.
-            ahead = b + (-panels if backwards else panels) * matrix.panel_bytes
+            ahead = (-panels if backwards else panels) * matrix.panel_bytes
+            if tiles == 1 and matrix.panel_bytes > _LOOKAHEAD:
+                ahead = _LOOKAHEAD
             row = block_start
             for tile in range(tiles):
                 tall = height + (tile < taller)
@@ -76,8 +80,7 @@ def matmul(
                     start.stride,
                     c.address + row * c.stride + panel * LINE,
                     c.stride,
-                    ahead
-                    + min(tile, PREFETCH_SHARES * panels - 1)
-                    * (matrix.panel_bytes // PREFETCH_SHARES),
+                    ahead + tile * (matrix.panel_bytes * pace >> 6),
+                    pace,
                 )
                 row += tall

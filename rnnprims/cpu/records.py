@@ -178,6 +178,7 @@ class Split(Record):
     borrow: int  # take the threads from OpenMP
     turn: int = 0  # steps so far, so that a call can walk the weights against the last one
     rivals: int = 0  # further splits of the same call, which follow this one: see `trials`
+    cycles: int = 0  # as predicted
     calls: int = 0
     nanoseconds: int = 0
 

@@ -26,8 +26,7 @@ _TRANSFER = 20  # of one more line between cores
 _STEP = 200  # latencies and calls that no split shortens
 _HAND_OFF = 5_000  # to workers that are awake
 _WAKE = 300_000  # until a sleeping worker runs
-# (distance, splits_units): cores that share a cache, with and without teams, and cores that do not.
-_OTHER_TERMS = ((0.3, True), (0.3, False), (2.5, True))
+_NEAR, _FAR = 0.3, 3  # what scales those, between cores that share a cache and cores that do not
 _ELEMENTWISE = 16  # per line of the gate row
 _FETCH_LINE = (1, 2, 3.5)  # from L1, from L2, and from further away
 
@@ -148,25 +147,30 @@ def choose(
         threads=used if used <= threads else 1,
         worth_waking=cycles > _WAKE,
         borrow=allowance < 0,
+        cycles=min(round(cycles), 2**62),
     )
 
 
 def candidates(
     conf: RnnConf, steps: int, batch: int, allowance: int, packed: bool, groups: int
 ) -> list[Split]:
-    """`choose`'s split and, in inference, those that would win on other terms."""
-    sizes = conf, steps, batch
-    splits = [choose(*sizes, allowance, packed, groups)]
-    if not conf.is_training and abs(allowance) > 1:
-        others = [choose(*sizes, allowance, packed, groups, *terms) for terms in _OTHER_TERMS]
-        if any(split.team_size > 1 or not split.worth_waking for split in splits + others):
-            others.append(choose(*sizes, 1, packed, groups))
-        by_work = {
-            (s.directions, s.groups, s.team_size, s.relay_steps > 0): s for s in splits + others
-        }
-        splits = list(by_work.values())
-        splits[0].rivals = len(splits) - 1
-    return splits
+    """`choose`'s split and, in inference, those that may win on this machine all the same."""
+    first = choose(conf, steps, batch, allowance, packed, groups)
+    if conf.is_training or abs(allowance) == 1:
+        return [first]
+
+    def best(threads: int, distance: float, splits_units: bool = True) -> Split:
+        return choose(conf, steps, batch, threads, packed, groups, distance, splits_units)
+
+    near, far = best(allowance, _NEAR), best(allowance, _FAR)
+    # A trial costs time, so a split that would lose clearly even then is left out.
+    outsiders = [best(allowance, _NEAR, False), best(1, 1)]
+    splits = [first, near, far, *(s for s in outsiders if s.cycles < 1.6 * far.cycles)]
+    by_work: dict[tuple[int, ...], Split] = {}
+    for s in splits:
+        by_work.setdefault((s.directions, s.groups, s.team_size, s.relay_steps > 0), s)
+    first.rivals = len(by_work) - 1
+    return list(by_work.values())
 
 
 def groups_of(split: np.ndarray) -> int:

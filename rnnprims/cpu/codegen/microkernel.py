@@ -1,6 +1,6 @@
 """The GEMM micro-kernels: one for each number of rows, up to the target's tallest tile.
 
-    kernel(a, a_stride, b, panel_bytes, depth, panels, start, start_stride, c, c_stride, ahead)
+    kernel(a, a_stride, b, panel_bytes, depth, panels, start, start_stride, c, c_stride, ahead, pace)
 
     c[i, j] = start[i, j] + a[i, 0] b[0, j] + a[i, 1] b[1, j] + ...     (`depth` products)
 
@@ -8,8 +8,8 @@ for each of the kernel's rows i, and the columns j of `panels` adjacent panels. 
 bytes. `start` may be `c`, or one row with stride 0. `depth` may be 0. The terms are added one at
 a time in the order shown, whatever the tile, so a row's bits do not depend on its neighbours.
 
-While it works, a tall tile prefetches from `ahead` onward, at a quarter of the rate at which it
-reads a panel. What the operands hold, and how they are multiplied, is up to a `Dot`.
+While it works, a tall tile prefetches from `ahead` bytes past the start of each panel, moving
+on by `pace` bytes for each line that it reads. What the operands hold, and how they are multiplied, is up to a `Dot`.
 """
 
 import functools
@@ -22,8 +22,7 @@ from rnnprims.target import LINE
 
 __all__: list[str] = []
 
-PREFETCH_SHARES = 4
-_ARGUMENTS = "*a a_stride *b panel_bytes depth panels *start start_stride *c c_stride *ahead"
+_ARGUMENTS = "*a a_stride *b panel_bytes depth panels *start start_stride *c c_stride ahead pace"
 
 
 def emit_gemm(module: ir.Module, dot: Dot) -> None:
@@ -40,7 +39,9 @@ def emit_gemm(module: ir.Module, dot: Dot) -> None:
 
 def _emit_tile(kernel: Kernel, dot: Dot, rows: int, first_panel: Value, width: int) -> None:
     """`rows` x `width` panels of the result, held in registers from `start` to `c`."""
-    a, a_stride, b, panel_bytes, depth, _, start, start_stride, c, c_stride, ahead = kernel.args
+    a, a_stride, b, panel_bytes, depth, _, start, start_stride, c, c_stride, ahead, pace = (
+        kernel.args
+    )
     a_rows = [dot.row(a, a_stride, i) for i in range(rows)]
     panels = [b + (first_panel + panel) * panel_bytes for panel in range(width)]
     # One accumulator for each (row, panel, vector of the panel's line).
@@ -68,8 +69,11 @@ def _emit_tile(kernel: Kernel, dot: Dot, rows: int, first_panel: Value, width: i
     # Flat tiles have short bodies, and wide ones are long enough as they are.
     steps, unroll = dot.steps(depth), 4 if width == 1 or rows <= 2 else 2
     with kernel.loop(0, steps - (unroll - 1), unroll, sums) as body:
-        if rows > 2:  # flatter tiles are bound by their loads
-            (ahead + body.index * (dot.step_bytes // PREFETCH_SHARES)).prefetch()
+        # Flatter tiles are bound by their loads, and read enough streams to fill the bus.
+        for panel in panels if rows > 2 else ():
+            fetched = panel + ahead + body.index * (pace * dot.step_bytes >> 6)
+            for line in range(max(unroll * dot.step_bytes // LINE, 1)):
+                (fetched + line * LINE).prefetch()
         for more in range(unroll):
             body.carried = accumulate(body.carried, body.index, more)
     with kernel.loop(body.index, steps, 1, body.carried) as tail:
