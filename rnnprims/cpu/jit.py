@@ -9,17 +9,19 @@ kernels, whose addresses the plan holds, so one compilation serves every cell, d
 """
 
 import functools
+import gc
 import inspect
 import pickle
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from numba import njit, types
-from numba.core import cgutils, config, serialize
+from numba.core import cgutils, config, serialize, typed_passes, untyped_passes
 from numba.core.caching import NullCache
 from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import CompileResult, Flags, compile_extra
+from numba.core.compiler import CompilerBase, CompileResult, Flags, compile_extra
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
@@ -54,13 +56,34 @@ class _IrOnly(JITCodeLibrary):
         self._finalized = True
 
 
+class _Pipeline(CompilerBase):
+    """Numba's passes, less those for arrays, closures, objects and reference counts."""
+
+    def define_pipelines(self) -> list[PassManager]:
+        passes = PassManager("executors")
+        for step in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            untyped_passes.ReconstructSSA,
+            typed_passes.NopythonTypeInference,
+            typed_passes.PreLowerStripPhis,
+            typed_passes.AnnotateTypes,
+            typed_passes.NativeLowering,
+            typed_passes.NoPythonBackend,
+        ):
+            passes.add_pass(step)
+        passes.finalize()
+        return [passes]
+
+
 @functools.cache
 def _lower(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> CompileResult:
     flags = cpu_target.options.parse_as_flags(Flags(), _OPTIONS | _NO_WRAPPERS | {"nopython": True})
     flags.no_compile = True
     typing, target = cpu_target.typing_context, cpu_target.target_context
     library = _IrOnly(target.codegen(), function.__qualname__)
-    return compile_extra(typing, target, function, arguments, None, flags, {}, library)
+    return compile_extra(typing, target, function, arguments, None, flags, {}, library, _Pipeline)
 
 
 def helper(function: Function) -> Function:
@@ -105,12 +128,18 @@ def _compile(function: Callable[..., Any], **options: bool) -> CompileResult:
     signature = tuple(ADDRESS if kind is Address else types.int64 for kind in parameters.values())
     with global_compiler_lock:
         disabled, config.DISABLE_JIT = config.DISABLE_JIT, False  # Python could not run these
+        collects = gc.isenabled()
+        gc.disable()  # it would spend a tenth of the time walking Numba's tables, in vain
         try:
-            dispatcher = njit(**_NO_WRAPPERS | _OPTIONS | options)(function)
+            dispatcher = njit(pipeline_class=_Pipeline, **_NO_WRAPPERS | _OPTIONS | options)(
+                function
+            )
             dispatcher._cache = _DiskCache(function)
             dispatcher.compile(signature)
         finally:
             config.DISABLE_JIT = disabled
+            if collects:
+                gc.enable()
         _keep_alive.append(dispatcher)
         return dispatcher.overloads[signature]
 

@@ -1,6 +1,7 @@
 """The GEMM micro-kernels: one for each number of rows, up to the target's tallest tile.
 
-    kernel(a, a_stride, b, panel_bytes, depth, panels, start, start_stride, c, c_stride, ahead, pace)
+    kernel(a, a_stride, b, panel_bytes, depth, panels, start, start_stride, c, c_stride,
+           ahead, pace)
 
     c[i, j] = start[i, j] + a[i, 0] b[0, j] + a[i, 1] b[1, j] + ...     (`depth` products)
 
@@ -9,7 +10,8 @@ bytes. `start` may be `c`, or one row with stride 0. `depth` may be 0. The terms
 a time in the order shown, whatever the tile, so a row's bits do not depend on its neighbours.
 
 While it works, a tall tile prefetches from `ahead` bytes past the start of each panel, moving
-on by `pace` bytes for each line that it reads. What the operands hold, and how they are multiplied, is up to a `Dot`.
+on by `pace` bytes for each line that it reads.
+What the operands hold, and how they are multiplied, is up to a `Dot`.
 """
 
 import functools
