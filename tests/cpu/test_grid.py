@@ -76,12 +76,13 @@ def test_every_split_gives_the_bits_of_one_thread():
 
 
 @isolated
-def test_teams_keep_in_step_through_long_sequences():
+def test_teams_and_relays_keep_in_step_through_long_sequences():
     """Long enough that every member takes part, and that the system interrupts some."""
     x = np.random.default_rng(0).standard_normal((600, 3, 20), np.float32)
     for net in (
         rp.LSTM(20, 85, 2, direction="bi_concat", proj_size=70, seed=0),
-        rp.GRU(20, 85, 2, linear_before_reset=False, seed=0).quantize(),
+        rp.GRU(20, 85, 3, linear_before_reset=False, seed=0).quantize(),
+        rp.LSTM(20, 85, 4, direction="bi_sum", merge="last_layer", seed=0),
     ):
         problem = Problem(net, x, lengths=np.array([590, 600, 7]))
         with forced_split():
@@ -91,14 +92,15 @@ def test_teams_keep_in_step_through_long_sequences():
                 assert_same_bits(renewed(problem).run(), expected, split)
 
 
-def test_the_schedules_own_choices_give_the_same_bits():
-    net = rp.LSTM(64, 256, direction="bi_concat", seed=0)
-    for batch in (1, 40):
-        x = np.random.default_rng(0).standard_normal((20, batch, 64), np.float32)
-        rp.set_num_threads(1)
-        expected = net(x)
-        for threads in (2, 3, 8, 64):
-            rp.set_num_threads(threads)
+@pytest.mark.parametrize(("direction", "batch"), [("l2r", 1), ("bi_concat", 1), ("bi_concat", 24)])
+def test_the_schedules_own_choices_give_the_same_bits(direction, batch):
+    net = rp.LSTM(64, 96, 2, direction=direction, seed=0)
+    x = np.random.default_rng(0).standard_normal((24, batch, 64), np.float32)
+    rp.set_num_threads(1)
+    expected = net(x)
+    for threads in (2, 3, 8, 64):
+        rp.set_num_threads(threads)
+        for _ in range(40):  # a call's splits are tried in turn
             assert_same_bits(net(x), expected, threads)
 
 
