@@ -1,7 +1,5 @@
 """Training a user-defined cell, beside the same equations as a loop in PyTorch."""
 
-from typing import Any
-
 import torch
 
 from perf import backward, ours
@@ -23,8 +21,8 @@ class _Loop(torch.nn.Module):
         self.twin = twin
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        named: dict[str, Any] = dict(self.twin.named_parameters())
-        bias: Any = sum(parameter for name, parameter in named.items() if name.startswith("bias"))
+        named = dict(self.twin.named_parameters())
+        bias = named["bias_l0"].flatten()
         recurrent = named["weight_hh_l0"].T
         h, outputs = x.new_zeros(x.shape[1], len(recurrent)), []
         for sums in torch.nn.functional.linear(x, named["weight_ih_l0"], bias).unbind():

@@ -151,12 +151,12 @@ class Operation:
         workspace = saved[0].numpy() if self._on_host else saved[0]
         with self._resources():
             if self._primitives.get("forward_training", call).has_shortcut:
-                dx, dstates, dweights = unpacked.backward(
+                dx, dinitial, dweights = unpacked.backward(
                     primitive._engine, call, weights, x, Trace(workspace, seed, tuple(note)), dy,
                     dstate if dstate is None else self._split(dstate),
                     wanted[0], want_weights, last_use,
                 )  # fmt: skip
-                found = Gradients(dx, join_state(dstates), dweights)
+                found = Gradients(dx, join_state(dinitial), dweights)
             else:
                 record = Record(primitive._desc, call, seed, tuple(note))
                 found = primitive.run(
