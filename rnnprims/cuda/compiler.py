@@ -7,13 +7,17 @@ import os
 import re
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from importlib import import_module, metadata
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import cuda
+from numba.cuda import dispatcher
+from numba.cuda.core.compiler_lock import global_compiler_lock
 
 from rnnprims.cuda.jit import Kernel
 
@@ -38,15 +42,25 @@ def _import_numba_cuda_arrays() -> None:
             del vars(np)["row_stack"]
 
 
+@contextlib.contextmanager
+def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
+    """Numba opens the current device to learn a device function's architecture. Told it instead,
+    it compiles the same way with a GPU and without."""
+    with global_compiler_lock:
+        original = dispatcher.get_current_device
+        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        try:
+            yield
+        finally:
+            dispatcher.get_current_device = original
+
+
 def compile_kernel(kernel: Kernel, architecture: str) -> Compiled:
     _import_numba_cuda_arrays()
     capability = divmod(int(architecture.removeprefix("sm_")), 10)
-    ptx, _ = cuda.compile_ptx(
-        kernel.dispatcher.py_func,
-        kernel.signature,
-        cc=capability,
-        launch_bounds=(kernel.threads, 1),
-    )
+    function, bounds = kernel.dispatcher.py_func, (kernel.threads, 1)
+    with _compiling_for(capability):
+        ptx, _ = cuda.compile_ptx(function, kernel.signature, cc=capability, launch_bounds=bounds)
     options = LinkerOptions(arch=architecture, verbose=True, ptxas_options=["-v"])
     linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
     cubin = bytes(linker.link("cubin").code)

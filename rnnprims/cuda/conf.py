@@ -107,7 +107,8 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
     kernels = _choose(desc, target, layout, backward, family, chunk * desc.batch)
 
     conf = init_conf(desc, target, prop_kind, "cuda", chunk)
-    shapes = {"ws_cell_comp": (0,), "tiles": (0,)}  # the GEMMs read their rows in place
+    # The GEMMs read their rows in place.
+    shapes: dict[str, tuple[int, ...]] = {"ws_cell_comp": (0,), "tiles": (0,)}
     # Every layer has states of its own, so that one launch loads or stores them all.
     if not training:
         slots = conf.regions["ws_states"].shape[2] if conf.stack_layers > 1 else 2

@@ -122,7 +122,7 @@ class Device:
 
 def _describe(handle: Any) -> CudaTarget:
     def attribute(name: str) -> int:
-        known = cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        known = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return _checked(cuda.cuDeviceGetAttribute(known, handle))
 
     name = _checked(cuda.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
@@ -151,9 +151,15 @@ def _start() -> None:
         _checked(cuda.cuInit(0))
     except (RuntimeError, OSError) as error:  # a missing driver raises; a missing GPU is a status
         raise RuntimeError(
-            "engine: 'cuda' needs an NVIDIA GPU and its driver (580 or later, for CUDA 13), but "
-            f"CUDA did not start: {str(error).removeprefix('engine: ')}"
+            "engine: 'cuda' needs an NVIDIA GPU and its driver, but CUDA did not start: "
+            + str(error).removeprefix("engine: ")
         ) from None
+    found, needed = _checked(cuda.cuDriverGetVersion()) // 1000, cuda.CUDA_VERSION // 1000
+    if found < needed:
+        raise RuntimeError(
+            f"engine: expected a driver for CUDA {needed}, found one for CUDA {found}: update "
+            f"it, or pip install 'numba-cuda[cu{found}]'"
+        )
 
 
 @functools.cache

@@ -52,9 +52,7 @@ class Format:
 
     def dot(self, weights: Any, operand: Any, total: Any) -> Any:
         """`total` plus the dot product of two vectors."""
-        for weight, element in zip(weights, operand, strict=True):
-            total = ptx.fma(weight, element, total)
-        return total
+        return ptx.dot(weights, operand, total)
 
 
 @functools.cache

@@ -268,9 +268,9 @@ def input_gradient_kernel(form: Format, tile: Tile) -> Kernel:
 
 
 class Splits(NamedTuple):
-    """The rows of a batch in `count` runs, each with a result of its own, `stride` bytes apart."""
+    """A `number` of runs of the batch's rows, each with its own result, `stride` bytes apart."""
 
-    count: int
+    number: int
     rows: int
     stride: int
 
@@ -362,7 +362,7 @@ def weight_gradient_kernel(form: Format, tile: Tile) -> Kernel:
 @unrolled
 def find_split(batch: Batch, splits: Splits) -> Any:
     """This block's direction, its run of rows, and the offset of that split's result."""
-    direction = ptx.quotient(ptx.block_index()[2], splits.count)
-    split, rows = ptx.block_index()[2] - direction * splits.count, batch.steps * batch.size
+    direction = ptx.quotient(ptx.block_index()[2], splits.number)
+    split, rows = ptx.block_index()[2] - direction * splits.number, batch.steps * batch.size
     first, stop = (clamp(index * splits.rows, 0, rows) for index in (split, split + 1))
     return direction, first, stop, split * splits.stride

@@ -65,7 +65,7 @@ class Kernel:
 
 
 def kernel(
-    key: object, threads: int, shared_bytes: int = 0, cooperative: bool = False, **lengths: int
+    key: object, threads: int, shared_bytes: int = 0, cooperative: bool = False, /, **lengths: int
 ) -> Callable[[Callable[..., None]], Kernel]:
     """`lengths` gives the length of each parameter or field that is a `tuple[int, ...]`."""
 

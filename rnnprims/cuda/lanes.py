@@ -19,7 +19,7 @@ Sums = tuple[tuple[Any, ...], ...]  # by item, row by row, and then by slot
 class Lanes(NamedTuple):
     """All but `slots` are powers of two, and `rows * units <= count`."""
 
-    count: int
+    size: int  # lanes in a group
     rows: int
     units: int
     slots: int
@@ -29,13 +29,13 @@ class Lanes(NamedTuple):
 
     def first_unit(self, thread: Any) -> Any:
         """Of the thread's group, within the block."""
-        return thread // self.count * self.units
+        return thread // self.size * self.units
 
     def item(self, thread: Any) -> tuple[Any, Any, Any]:
         """The row in the tile and the unit in the block whose sums this thread gets, and whether
         it is the first of the lanes that get them."""
-        copies = self.count // (self.rows * self.units)
-        item = thread % self.count // copies
+        copies = self.size // (self.rows * self.units)
+        item = thread % self.size // copies
         return item // self.units, self.first_unit(thread) + item % self.units, thread % copies == 0
 
     def multiply(
@@ -54,7 +54,7 @@ class Lanes(NamedTuple):
     def reduce(self, sums: Sums, thread: Any) -> tuple[Any, ...]:
         """The slots of this thread's item. While a lane has several items, it gives half of them
         to its partner, so a level moves half as much as the one before."""
-        totals, distance = [total for item in sums for total in item], self.count // 2
+        totals, distance = [total for item in sums for total in item], self.size // 2
         while distance:
             kept = given = totals
             if len(totals) > self.slots:

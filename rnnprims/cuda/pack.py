@@ -33,21 +33,18 @@ def move_kernel(form: Format, unpack: bool) -> Kernel:
     real, size, block = form.real, form.itemsize, form.block
 
     @unrolled
-    def look_up(table: int, arrays: tuple[int, ...]) -> Any:
+    def look_up(table: int) -> Any:
         row = table + ptx.block_index()[1] * (8 * _FIELDS)
-        piece = Placement(*(ptx.load_word(row + 8 * field) for field in range(_FIELDS)))
-        array = arrays[:WORDS_PER_ARRAY]
-        for number in range(1, _ARRAYS):
-            other = zip(arrays[number * WORDS_PER_ARRAY :], array, strict=False)
-            array = tuple(ptx.select(piece.name == number, *pair) for pair in other)
-        return piece, array
+        return Placement(*(ptx.load_word(row + 8 * field) for field in range(_FIELDS)))
 
     @kernel((form, unpack), _THREADS, arrays=_ARRAYS * WORDS_PER_ARRAY)
     def move_weights(
         table: int, packed: int, splits: Splits, accumulate: int, arrays: tuple[int, ...]
     ) -> None:
-        piece, (address, k_stride, gate_stride, unit_stride) = look_up(table, arrays)
-        units, _, run = ptx.block_index()
+        piece, (units, _, run) = look_up(table), ptx.block_index()
+        first = piece.name * WORDS_PER_ARRAY
+        address = arrays[first] + piece.gate * arrays[first + 2]
+        k_stride, unit_stride = arrays[first + 1], arrays[first + 3]
         tiles = (min(piece.depth - run * _DEPTH, _DEPTH) + block - 1) // block
         for index in range(ptx.thread_index(), tiles * block * block, _THREADS):
             # Neighbouring threads take neighbours in the packed tile.
@@ -59,10 +56,10 @@ def move_kernel(form: Format, unpack: bool) -> Kernel:
             ours += k * piece.k_step + unit * piece.unit_step
             k, unit = tile * block + k, units * block + unit
             if k < piece.depth and unit < piece.units:
-                theirs = address + k * k_stride + piece.gate * gate_stride + unit * unit_stride
+                theirs = address + k * k_stride + unit * unit_stride
                 if unpack:
                     total = ptx.load(real, theirs, accumulate != 0)
-                    for split in range(splits.count):
+                    for split in range(splits.number):
                         total += ptx.load(real, ours + split * splits.stride)
                     ptx.store(theirs, total)
                 else:

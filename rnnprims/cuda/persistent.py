@@ -48,7 +48,7 @@ def _weight_loader(cell: Cell, tiling: PersistentTiling) -> Callable[[Job], Any]
             matrix = job.weights + direction * job.matrices_stride + job.matrices[index]
             panel_bytes = job.panel_bytes[index]
             for turn in range(share.vectors):
-                k = (turn * lanes.count + thread % lanes.count) * VECTOR
+                k = (turn * lanes.size + thread % lanes.size) * VECTOR
                 for unit in (lanes.first_unit(thread) + u for u in range(lanes.units)):
                     exists = (unit < share.block_units) & (k < depth_bytes)
                     unit += block * share.block_units
@@ -76,6 +76,7 @@ def _phase(cell: Cell, tiling: PersistentTiling, index: int, mirror: Mirror | No
 
     @unrolled
     def copy_rows(job: Job, direction: int, step: int, rank: int, buffer: int, k: int) -> None:
+        direction, step, rank, k = map(ptx.fresh, (direction, step, rank, k))
         for row in range(rows):
             valid = ptx.select(rank + row < job.batch.size, clamp(depth_bytes - k, 0, VECTOR), 0)
             source = operand(job, direction, step, rank + row) + k
@@ -91,7 +92,8 @@ def _phase(cell: Cell, tiling: PersistentTiling, index: int, mirror: Mirror | No
     @unrolled
     def find_item(job: Job, first_rank: int) -> Any:
         _, block, direction = ptx.block_index()
-        tile_row, unit, is_first = lanes.item(ptx.thread_index())
+        direction, first_rank = ptx.fresh(direction), ptx.fresh(first_rank)
+        tile_row, unit, is_first = lanes.item(ptx.fresh(ptx.thread_index()))
         mine = is_first & (unit < share.block_units)
         unit += block * share.block_units
         row = find_row(job.batch, direction, first_rank + tile_row)
@@ -109,7 +111,7 @@ def _phase(cell: Cell, tiling: PersistentTiling, index: int, mirror: Mirror | No
 
         sums, columns = lanes.zeros(form), lanes.units * lanes.slots
         for turn in range(share.vectors):
-            start = buffer + thread % lanes.count * VECTOR + turn * lanes.count * VECTOR
+            start = buffer + thread % lanes.size * VECTOR + turn * lanes.size * VECTOR
             operands = [
                 ptx.load_shared_vector(form.real, start + r * row_bytes) for r in range(rows)
             ]
@@ -133,10 +135,10 @@ def _in_turn(runs: list[Callable[..., None]]) -> Callable[..., None]:
     first, rest = runs[0], _in_turn(runs[1:])
 
     @device
-    def run_all(job: Job, registers: Any, place: Any, step: int) -> None:
-        first(job, registers, place, step)
+    def run_all(job: Job, registers: Any, context: Any, step: int) -> None:
+        first(job, registers, context, step)
         if step >= 0:
-            rest(job, registers, place, step)
+            rest(job, registers, context, step)
 
     return run_all
 
@@ -148,10 +150,9 @@ def _steps(backward: bool, start: int, stop: int, longest: int) -> range:
 
 
 @unrolled
-def _wait_for_operands() -> None:
+def _wait_for_copies() -> None:
     ptx.commit_copies()
     ptx.wait_for_copies(0)
-    ptx.sync_threads()
 
 
 def _one_block_kernel(cell: Cell, tiling: PersistentTiling) -> Callable[..., None]:
@@ -185,9 +186,10 @@ def _one_block_kernel(cell: Cell, tiling: PersistentTiling) -> Callable[..., Non
         operand_at = unrolled(lambda step: buffer(index, step + lag))
 
         @device
-        def run(job: Job, registers: Any, items: Any, step: int) -> None:
-            row, unit, mine = items[index]
-            prefetch(job, row, step - 2 if backward else step + 2, unit, mine)
+        def run(job: Job, registers: Any, context: Any, step: int) -> None:
+            items, stop = context
+            (row, unit, mine), ahead = items[index], step - 2 if backward else step + 2
+            prefetch(job, row, ahead, unit, mine and ahead < stop)
             run_tile(job, registers, items[index], step, operand_at(step))
             ptx.sync_threads()
 
@@ -207,10 +209,11 @@ def _one_block_kernel(cell: Cell, tiling: PersistentTiling) -> Callable[..., Non
         ptx.sync_threads()
         if not backward:
             fetch_h(job, direction, start, tile * rows, h_at(start))
-            _wait_for_operands()
+            _wait_for_copies()
+            ptx.sync_threads()
         longest = find_row(job.batch, direction, tile * rows).length
         for step in _steps(backward, start, stop, longest):
-            run_step(job, registers, items, step)
+            run_step(job, registers, (items, stop), step)
 
     return recurrence_on_one_block
 
@@ -235,8 +238,8 @@ def _grid_kernel(cell: Cell, tiling: PersistentTiling) -> Callable[..., None]:
         tile_bytes, staged = rows * tiling.shares[index].row_bytes, tiling.staged_tiles
 
         @device
-        def run(job: Job, registers: Any, team: Any, step: int) -> None:
-            (group, _, direction), (counter, first_step) = ptx.block_index(), team
+        def run(job: Job, registers: Any, context: Any, step: int) -> None:
+            (group, _, direction), (counter, first_step) = ptx.block_index(), context
             rank, stride = group * rows, ptx.grid_size()[0] * rows
             while rank < job.batch.size:
                 if rank >= stride:  # the last tiles may still be in use
@@ -245,10 +248,14 @@ def _grid_kernel(cell: Cell, tiling: PersistentTiling) -> Callable[..., None]:
                 while count < staged and rank + count * stride < job.batch.size:
                     fetch_operand(job, direction, step, rank + count * stride, count * tile_bytes)
                     count += 1
-                _wait_for_operands()
+                _wait_for_copies()
                 for tile in range(count):
                     if step < find_row(job.batch, direction, rank).length:
-                        run_tile(job, registers, find_item(job, rank), step, tile * tile_bytes)
+                        # For the copies. Later tiles have one too, because it shows the assembler
+                        # that warps are whole; otherwise sm_80's shuffles call a subroutine.
+                        ptx.sync_threads()
+                        item = find_item(job, rank)
+                        run_tile(job, registers, item, ptx.fresh(step), tile * tile_bytes)
                     rank += stride
             _meet(counter, (abs(step - first_step) * n_phases + index + 1) * blocks)
 

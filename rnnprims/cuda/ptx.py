@@ -257,6 +257,13 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 
 @unrolled
+def fresh(word: Any) -> Any:
+    """The same number, but what is computed from it is neither hoisted out of a loop nor carried
+    from one turn to the next. That would take registers, which hold weights."""
+    return Value(_assembly("mov.b64 $0, $1;", WORD, lift(word).ir))
+
+
+@unrolled
 def quotient(dividend: Any, divisor: Any) -> Any:
     """Of numbers below 2**32, which divide several times faster than whole words."""
     return Value(builder().zext(builder().udiv(_narrow(dividend), _narrow(divisor)), WORD))
@@ -276,6 +283,12 @@ def _libdevice(name: str, *arguments: Any) -> Value:
 
 def fma(first: Any, second: Any, addend: Any) -> Any:
     return _libdevice("fma", first, second, addend)
+
+
+def dot(first: Any, second: Any, total: Any) -> Any:
+    for pair in zip(first, second, strict=True):
+        total = fma(*pair, total)
+    return total
 
 
 def function(name: str, x: Any) -> Any:

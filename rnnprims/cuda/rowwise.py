@@ -221,7 +221,7 @@ def column_sum_kernel(form: Format) -> Kernel:
         if thread < block:
             for other in range(1, slices):
                 total += ptx.load_shared(real, other * LINE + thread * size)
-            result += direction * splits.count * splits.stride + offset + slot * slot_stride
+            result += direction * splits.number * splits.stride + offset + slot * slot_stride
             ptx.store(result + units * LINE + thread * size, total)
 
     return sum_columns

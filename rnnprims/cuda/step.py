@@ -24,7 +24,7 @@ def step_kernel(cell: Cell, index: int, tiling: StepTiling) -> Kernel:
     lanes = Lanes(tiling.lanes, tiling.rows, 1, phase.slots)
     operand, read, finish, _ = elementwise(cell, phase)
     rows, block_units, lag, item = tiling.rows, tiling.units, phase.lag, form.itemsize
-    lane_count, stride = lanes.count, lanes.count * VECTOR
+    lane_count, stride = lanes.size, lanes.size * VECTOR
 
     @unrolled
     def start(job: Job, direction: int, step: int, first_rank: int, thread: int) -> Any:

@@ -26,6 +26,7 @@ _BLOCK_SIZES = (32, 64, 128, 192, 256, 384, 512)
 _SCHEDULERS, _REGISTERS_PER_SCHEDULER, _MOST_REGISTERS = 4, 16 << 10, 255
 # Registers that a thread needs for addresses and equations, in 32-bit words.
 _WORKING_REGISTERS = {4: 100, 8: 136}
+_EXTRA_REGISTERS = 16  # for each further phase, and for a grid's loops over tiles
 _MOST_UNROLLED_PRODUCTS = 2048  # a thread's, which bounds the code's size and the time to compile
 # In clocks.
 _EQUATIONS, _LATENCY, _SHUFFLE_LATENCY, _FMA_LATENCY, _TEAM_BARRIER = 200, 300, 30, 4, 2000
@@ -69,7 +70,7 @@ class Share(NamedTuple):
     @property
     def row_bytes(self) -> int:
         """Of the operand in shared memory."""
-        return self.vectors * self.lanes.count * VECTOR
+        return self.vectors * self.lanes.size * VECTOR
 
 
 class PersistentTiling(NamedTuple):
@@ -170,7 +171,7 @@ def _fit(
     warps = ceil_div(threads, _SCHEDULERS * WARP)
     registers = min(_REGISTERS_PER_SCHEDULER // (warps * WARP) // 8 * 8, _MOST_REGISTERS)
     registers -= _WORKING_REGISTERS[form.itemsize] + sums * form.itemsize // 4 + 4 * rows
-    registers -= 16 * (len(shares) - 1)
+    registers -= _EXTRA_REGISTERS * (len(shares) - 1 + (blocks > 1))
     if registers < 4 or vectors * form.per_vector * rows > _MOST_UNROLLED_PRODUCTS:
         return None
     kept = min(vectors, registers // 4)
@@ -186,13 +187,13 @@ def _fit(
 def _tile_clocks(form: Format, share: Share, threads: int, spilled: float) -> float:
     """For one tile of one phase, if this fraction of the weights is in shared memory."""
     lanes, warps = share.lanes, threads // WARP
-    levels, items = lanes.count.bit_length() - 1, lanes.rows * lanes.units
+    levels, items = lanes.size.bit_length() - 1, lanes.rows * lanes.units
     shuffles = lanes.slots * (items + levels - items.bit_length()) * form.itemsize // 4
     operand_loads, weight_loads = lanes.rows * share.vectors, spilled * share.weight_vectors
     products = lanes.rows * share.weight_vectors * 4  # a float64 product takes two clocks
     instructions = products + operand_loads + weight_loads + 4 * shuffles + _EQUATIONS
     # Shared memory serves 128 distinct bytes a clock, and a warp's vector load takes at least 2.
-    traffic = operand_loads * max(2, lanes.count // 8) + 4 * weight_loads + shuffles
+    traffic = operand_loads * max(2, lanes.size // 8) + 4 * weight_loads + shuffles
     chain = _FMA_LATENCY * share.vectors * form.per_vector
     busiest = max(ceil_div(warps, _SCHEDULERS) * instructions, warps * traffic, chain + _EQUATIONS)
     return busiest + levels * _SHUFFLE_LATENCY + _LATENCY

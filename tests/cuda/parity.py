@@ -23,8 +23,7 @@ class Odd(cells.Cell):
         (b,), (from_h,) = step.split_sums(cells.tanh(a) * slow, "b", biased=["b"])
         (c,) = step.sums(cells.sigmoid(b + from_h) * fast, "c")
         new = cells.tanh(c + a) / (2 + abs(from_h))
-        if step.reverse:
-            new = new + step.scalar(0.25) * h
+        new = new + step.scalar(0.25) * (h * h if step.reverse else h)
         return new, decay * fast + new, cells.sqrt(slow * slow + b * b + 1) - 1
 
 

@@ -40,10 +40,11 @@ def skip(monkeypatch, instruction, caller, nth=0):
         ("grid", "arrivals", "_meet", 0),
         ("grid", "sync_threads", "_meet", 0),
         ("grid", "sync_threads", "_meet", 1),
-        ("grid", "sync_threads", "_wait_for_operands", 0),
+        ("grid", "sync_threads", "runner.<locals>.run", 1),
         ("grid", "sync_threads", "runner.<locals>.run", 0),
         ("block", "sync_threads", "runner.<locals>.run", 0),
         ("block", "sync_threads", "recurrence_on_one_block", 0),
+        ("block", "sync_threads", "recurrence_on_one_block", 1),
         ("step", "sync_threads", "_pipeline.<locals>.run", 0),
         ("step", "sync_threads", "input_gradient", 0),
         ("step", "sync_threads", "sum_columns", 0),
@@ -69,7 +70,7 @@ def test_a_block_that_never_arrives_is_a_deadlock(use_family, monkeypatch):
 
 def test_a_copy_that_is_not_waited_for_gives_wrong_results(use_family, monkeypatch):
     use_family("grid")
-    skip(monkeypatch, "wait_for_copies", "_wait_for_operands")
+    skip(monkeypatch, "wait_for_copies", "_wait_for_copies")
     with pytest.raises(AssertionError, match="nan"):
         check_training(problem())
 

@@ -44,7 +44,7 @@ def test_a_persistent_kernel_fits_the_device_and_covers_the_problem(target):
             assert teams > 0 and (tiling.blocks == 1 or teams * tiling.blocks <= target.cores)
             assert tiling.shared_bytes <= target.shared_bytes
             for share in tiling.shares:
-                assert tiling.threads // share.lanes.count * share.lanes.units >= share.block_units
+                assert tiling.threads // share.lanes.size * share.lanes.units >= share.block_units
                 assert tiling.blocks * share.block_units >= share.units
                 assert share.row_bytes >= share.depth * kernels.cell.format.itemsize
     assert families["block"] and (families["grid"] or target.cores == 1)

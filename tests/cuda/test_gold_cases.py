@@ -1,26 +1,39 @@
 """Each family of kernels reproduces the figures of MIGraphX, MIOpen and oneDNN."""
 
+import numpy as np
 import pytest
 
 import rnnprims as rp
 from tests.support import gold
+from tests.support.problems import tree_map
 
-pytestmark = pytest.mark.usefixtures("gpu", "family")
 TOLERANCE = 2e-6  # beside the source's own error
 
 
-@pytest.mark.parametrize("case", gold.forward_cases(), ids=str)
-def test_gold(case):
-    net = rp.Network(**case.arguments, weights=case.weights, engine="cuda")
-    arguments = case.x, case.state, case.lengths
-    if (expected := case.gradients) is None:
-        case.check_forward(*net(*arguments, attention=case.attention), TOLERANCE)
-        return
-    outputs, pullback = net.vjp(*arguments, attention=case.attention)
-    case.check_forward(*outputs, TOLERANCE)
-    found = pullback(expected.dy, expected.dstate)
-    gold.assert_close(
-        [found.x, found.state, found.weights],
-        [expected.x, expected.state, expected.weights],
-        case.tolerance + TOLERANCE,
+def narrow(arrays):
+    return tree_map(lambda array: array.astype(np.float32), arrays)
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(
+    "turn", range(len(gold.forward_cases())), ids=map(str, gold.forward_cases())
+)
+def test_gold(turn, family):
+    case = gold.forward_cases()[turn]
+    expected = case.gradients
+    pd = rp.PrimitiveDesc(
+        case.desc(), "forward_training" if expected else "forward_inference", "cuda"
     )
+    weights, x, state, attention = narrow([case.weights, case.x, case.state, case.attention])
+    packed = rp.reorder(weights, pd.weights_layout)
+    result = rp.Primitive(pd)(packed, x, state, case.lengths, attention=attention)
+    case.check_forward(result.y, result.state, TOLERANCE)
+    if expected:
+        # The families share the kernels of the weights' gradients, so they take turns with those.
+        wrt = "both" if family == ("step", "block", "grid")[turn % 3] else "data"
+        found = rp.Primitive(pd.backward())(
+            packed, x, result, *narrow([expected.dy, expected.dstate]), wrt
+        )
+        for name in ("x", "state", "weights")[: 3 if wrt == "both" else 2]:
+            tolerance = case.tolerance + TOLERANCE
+            gold.assert_close(getattr(found, name), getattr(expected, name), tolerance)

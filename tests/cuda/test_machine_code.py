@@ -12,9 +12,8 @@ from rnnprims.cuda.conf import configure
 from rnnprims.cuda.formats import format_of
 from rnnprims.cuda.persistent import persistent_kernel
 from rnnprims.cuda.step import step_kernel
-from tests.cuda.emulator.assembly import AssemblyDevice
+from tests.cuda.emulator.assembly import AssemblyDevice, compiled
 from tests.cuda.emulator.device import A100, H100
-from tests.cuda.offline import compiled
 from tests.cuda.parity import check_training, small_problem
 
 TARGETS = pytest.mark.parametrize("target", [A100, H100], ids=lambda target: target.name)

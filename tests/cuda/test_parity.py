@@ -57,6 +57,23 @@ def test_each_direction_has_its_own_activations_and_scalars(family):
         check_inference(small_problem(cell, direction="bi_concat"))
 
 
+class CarriesInReverse(rp.cells.Cell):
+    gates = ("sum",)
+
+    def equations(self, step):
+        new = rp.cells.tanh(*step.sums(step.h))
+        return new + 0.5 * step.h if step.reverse else new
+
+
+def test_equations_that_read_h_in_one_direction_alone_have_the_right_slope():
+    problem = small_problem(
+        CarriesInReverse(), 2, direction="bi_sum", ragged=False, dtype="float64"
+    )
+    (y, _), pullback = on_cuda(problem).vjp()
+    up, down = (problem.net(problem.x + step, problem.state)[0].sum() for step in (1e-6, -1e-6))
+    assert pullback(np.ones_like(y)).x.sum() == pytest.approx((up - down) / 2e-6, rel=1e-6)
+
+
 def test_attention_and_a_skipped_input_over_layers_and_directions():
     cell = Gru(attention=True, linear_before_reset=False)
     check_training(small_problem(cell, 3, 2, direction="bi_sum", skip_input=True))

@@ -5,14 +5,17 @@ what a GPU would be given: its parameter list, its 32- and 64-bit arithmetic and
 assembly. It knows only the instructions that our kernels compile to, and raises on any other.
 """
 
+import functools
 import re
 import struct
 
 import numpy as np
 
+from rnnprims.cuda.compiler import compile_kernel
 from tests.cuda.emulator.device import EmulatedDevice
 from tests.cuda.emulator.launch import Launch
-from tests.cuda.offline import compiled
+
+compiled = functools.cache(compile_kernel)
 
 _INTEGER = {
     "mov": "{0}", "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "neg": "-{0}",

@@ -6,6 +6,7 @@ waited for.
 """
 
 import itertools
+import operator
 
 import numpy as np
 from greenlet import getcurrent, greenlet
@@ -43,7 +44,7 @@ def _latest(first, second):
 class Launch:
     def __init__(self, memory, random, kernel, grid):
         self._memory, self._random, self._kernel, self._grid = memory, random, kernel, grid
-        self._accesses, self._released = GlobalAccesses(), {}
+        self._accesses, self._released, self._words = GlobalAccesses(), {}, {}
 
     def run(self, body):
         kernel, self._scheduler = self._kernel, getcurrent()
@@ -97,7 +98,10 @@ class Launch:
         return self._memory.span(address).elements(type(value), address, 1)
 
     def load_word(self, address, when=True):
-        return int(self._read(np.int64, address, 1)[0]) if when else 0
+        """Words are tables from the host, which no kernel writes."""
+        if when and address not in self._words:
+            self._words[address] = int(self._read(np.int64, address, 1)[0])
+        return self._words[address] if when else 0
 
     def load(self, real, address, when=True):
         return self._read(real, address, 1)[0] if when else real(0)
@@ -133,7 +137,13 @@ class Launch:
         return self._shared(real, address, 1, False)[0]
 
     def load_shared_vector(self, real, address):
-        return tuple(self._shared(real, address, 4 if real is np.float32 else 2, False))
+        """As Python's floats, which are quicker. They take the type of the sum that they join."""
+        shared = self._block.shared
+        vector = shared.settled.get(address)
+        if vector is None:
+            vector = self._shared(real, address, 4 if real is np.float32 else 2, False).tolist()
+            shared.settle(address, vector)
+        return vector
 
     def store_shared(self, address, value):
         self._shared(type(value), address, 1, True)[0] = value
@@ -194,6 +204,10 @@ class Launch:
         return if_true if condition else if_false
 
     @staticmethod
+    def fresh(word):
+        return word
+
+    @staticmethod
     def quotient(dividend, divisor):
         if not (0 <= dividend < 2**32 and 0 < divisor < 2**32):
             raise Fault(f"{dividend} // {divisor} in 32 bits")
@@ -206,6 +220,10 @@ class Launch:
     @staticmethod
     def fma(first, second, addend):
         return first * second + addend
+
+    @staticmethod
+    def dot(first, second, total):
+        return total + sum(map(operator.mul, first, second))
 
     @staticmethod
     def function(name, x):

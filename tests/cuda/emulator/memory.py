@@ -127,6 +127,12 @@ class SharedMemory(Span):
     def pass_barrier(self):
         # Keyed by an element's address, by a whole vector's, or by that of a vector in any part.
         self._reads, self._writes = ({}, {}, {}), ({}, {}, {})
+        self.settled = {}
+
+    def settle(self, address, vector):
+        """Once several threads have read a vector, any write is a race, and reads need no note."""
+        if self._reads[1][address] == _SEVERAL:
+            self.settled[address] = vector
 
     def note(self, address, nbytes, thread, is_write):
         vector, is_whole = address - address % VECTOR, nbytes == VECTOR
