@@ -157,6 +157,7 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[tuple[Path, Path]]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
-            groups |= {group := Path(path.lstrip("/")), *group.parents}
+            own = Path(path.lstrip("/"))
+            groups |= {own, *own.parents}
     mount = root / "sys/fs/cgroup"
     return ((mount / group, mount / controller / group) for group in groups)
