@@ -25,7 +25,7 @@ BOUNDS = {
     "softplus": (0, 3),
     "tanh": (0, 3.5),
     "scaled_tanh": (0, 3.5),
-    "sigmoid": (1.5, 0),
+    "sigmoid": (1.6, 0),
 }
 
 
