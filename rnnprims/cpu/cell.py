@@ -107,7 +107,7 @@ def run_step(
         # A few blocks at a time, so that their sums are still in L1 for the elementwise work.
         most = stage.lone_blocks if has_inputs else stage.blocks
         if most * rows * stage.slots * LINE > plan.tile_bytes:
-            most = max(plan.tile_bytes // (rows * stage.slots * LINE), 1)
+            most = max(plan.tile_bytes // (rows * stage.slots * LINE) & -2, 2)  # in pairs
         share = first_share(team)
         while share >= 0:
             first, last = portion(stage.blocks, share, team.size)

@@ -81,28 +81,39 @@ class _Stage:
         self.kernel = kernel
         self.program = program
         self.scalar = FLOATS[dtype]
-        # A line is several registers on most CPUs. LLVM splits it, which interleaves their chains.
         self.lanes = LINE // bytes_of(self.scalar)
         self.line = ir.VectorType(self.scalar, self.lanes)
 
     def emit(self, assignments: Assignments) -> None:
         kernel = self.kernel
         _, rows, first_block, last_block = kernel.args
-        targets = [place for place, _ in assignments]
         graph = expr.walk(value for _, value in assignments)
         sources = expr.places(graph)
-        origins = {place: self._origin(place) for place in sources + targets}
+        origins = {p: self._origin(p) for p in sources + [place for place, _ in assignments]}
         units = self._field("units", I64)
+
+        def emit_blocks(starts: dict[Place, Value], block: Value, count: int) -> None:
+            lines = {
+                place: [starts[place] + (block + i) * step for i in range(count)]
+                for place, (_, _, step) in origins.items()
+            }
+            loaded = {place: self._load(place, lines[place]) for place in sources}
+            values = self._evaluate(graph, loaded, count * self.lanes)
+            for place, node in assignments:
+                for i, address in enumerate(lines[place]):
+                    value = values[node].shuffle(range(i * self.lanes, (i + 1) * self.lanes))
+                    if place.buffer == "diff_gates":
+                        value = self._lanes_below(units - (block + i) * self.lanes).select(value, 0)
+                    address.store(value)
+
         with kernel.loop(0, rows) as row:
             starts = {p: base + row.index * stride for p, (base, stride, _) in origins.items()}
-            with kernel.loop(first_block, last_block) as block:
-                here = {p: starts[p] + block.index * step for p, (_, _, step) in origins.items()}
-                loaded = {place: self._load(place, here[place]) for place in sources}
-                values = self._evaluate(graph, loaded)
-                is_real = self._lanes_below(units - block.index * self.lanes)
-                for place, node in assignments:
-                    masked = place.buffer == "diff_gates"
-                    here[place].store(is_real.select(values[node], 0) if masked else values[node])
+            # Activations are long chains. LLVM splits a value of two lines into registers, and
+            # so interleaves enough of them to keep the pipes full.
+            with kernel.loop(first_block, last_block - 1, 2) as pairs:
+                emit_blocks(starts, pairs.index, 2)
+            with kernel.when(pairs.index < last_block):
+                emit_blocks(starts, pairs.index, 1)
 
     def _field(self, name: str, kind: ir.Type = POINTER) -> Value:
         return (self.kernel.args[0] + dtype_of(Frame).fields[name][1]).load(kind)  # type: ignore[index]
@@ -124,23 +135,26 @@ class _Stage:
         stride = self._field("diff_stride" if "diff" in buffer else f"{state}_stride", I64)
         return base + self._field("hidden_bytes", I64) * max(number - 1, 0), stride, LINE
 
-    def _load(self, place: Place, address: Value) -> Value:
+    def _load(self, place: Place, lines: list[Value]) -> Value:
         if place.buffer in ("scalar", "attention"):
-            return address.load(self.scalar).splat(self.lanes)
-        return address.load(self.line)
+            return lines[0].load(self.scalar).splat(len(lines) * self.lanes)
+        first, *second = (address.load(self.line) for address in lines)
+        return first.shuffle(range(len(lines) * self.lanes), *second)
 
     def _lanes_below(self, count: Value) -> Value:
         lanes = self.kernel.constant(ir.VectorType(I32, self.lanes), range(self.lanes))
         return lanes < count.convert("trunc", I32).splat(self.lanes)
 
-    def _evaluate(self, graph: list[Expr], loaded: dict[Place, Value]) -> dict[Expr, Value]:
+    def _evaluate(
+        self, graph: list[Expr], loaded: dict[Place, Value], lanes: int
+    ) -> dict[Expr, Value]:
         values: dict[Expr, Value] = {}
         for node in graph:
             product = next((arg for arg in node.args if arg.op == "mul"), None)
             if node.op == "load":
                 values[node] = loaded[node.payload]
             elif node.op == "constant":
-                values[node] = self.kernel.constant(self.line, node.payload)
+                values[node] = self.kernel.constant(ir.VectorType(self.scalar, lanes), node.payload)
             elif node.op == "add" and product is not None:
                 a, b = (values[factor] for factor in product.args)
                 values[node] = a.fma(b, values[node.args[node.args[0] is product]])
