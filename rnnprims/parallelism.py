@@ -1,6 +1,7 @@
 """How many threads a call may use."""
 
 import contextlib
+import ctypes
 import os
 import threading
 import warnings
@@ -25,7 +26,7 @@ def _default() -> int:
     return min(usable_cores(), MAX_THREADS)
 
 
-_limit = _default()
+limit = ctypes.c_int64(_default())  # compiled code reads it too
 
 
 class _Borrowed(threading.local):
@@ -37,7 +38,7 @@ _borrowed = _Borrowed()
 
 def allowance() -> int:
     """The threads that a call from this thread may use; negative if they are OpenMP's."""
-    return -min(_borrowed.threads, _limit) or _limit
+    return -min(_borrowed.threads, limit.value) or limit.value
 
 
 @contextlib.contextmanager
@@ -58,10 +59,9 @@ def set_num_threads(count: int) -> None:
     The default is the number of cores that the affinity mask and the container's quota allow,
     or OMP_NUM_THREADS if that is less.
     """
-    global _limit
-    _limit = options.integer("count", count, 1, MAX_THREADS)
+    limit.value = options.integer("count", count, 1, MAX_THREADS)
 
 
 def get_num_threads() -> int:
     """The most threads that a CPU call uses."""
-    return _limit
+    return limit.value

@@ -240,9 +240,9 @@ class Forward(Primitive):
         """Whether `bind` can stand in for `run`."""
         return self._pd.engine == "cpu" and not (self._has_attention or self._verbose)
 
-    def bind(self, call: Call, packed: PackedWeights) -> Callable[..., None]:
-        """`execute(scratch, h, c, h_out, c_out, x, y)` for inference, which checks nothing."""
-        return self._engine.bind(call, self._weights(packed))
+    def bind(self, call: Call, packed: PackedWeights, shapes: Any) -> Callable[..., bool]:
+        """`cpu.shortcut.bind`, for an x, y, h and c of these shapes."""
+        return self._engine.bind(call, self._weights(packed), shapes)
 
     def shortcut(self, call: Call, packed: PackedWeights) -> Callable[..., Any]:
         """`run(x, state)` for inference, which gives None unless the arrays are the usual ones."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy import empty, may_share_memory, ndarray
+from numpy import empty, ndarray
 
 from rnnprims import arrays, options
 from rnnprims.call import join_state, padded_call, split_state
@@ -36,9 +37,6 @@ class Stream:
         self._model, self._dtype = model, np.dtype(desc.dtype)
         self._batch = batch = options.integer("batch", batch, 1)
         self._x_shape = (batch, desc.input_size)
-        self._y_shapes: dict[tuple, tuple] = {self._x_shape: (batch, desc.output_size)}  # by x's
-        if batch == 1:
-            self._y_shapes[desc.input_size,] = (desc.output_size,)
         self._call = padded_call(desc, self._as_chunk(self._x_shape))
         if initial and {state.shape[1] for state in initial} - {1, batch}:
             raise ValueError(f"batch: expected that of the network's initial_state, found {batch}")
@@ -48,7 +46,10 @@ class Stream:
         self._h = np.empty(self._call.state_shapes[0], self._dtype)
         self._c = np.empty((len(desc.state_sizes) - 1, *self._call.state_shapes[-1]), self._dtype)
         self._away: Any = None  # the state, while it is in another library's arrays
-        self._threads = 0  # the allowance that `_execute` was made for, if there is one
+        # The shape and the thread allowance for which `_run_usual` runs a frame, and its y's shape.
+        self._usual: tuple[tuple[int, ...], int] | None = None
+        self._run_usual: Callable[[Any, Any], bool] = lambda x, y: False
+        self._y_shape: tuple[int, ...] = ()
         self._native_steps: dict[int, Any] = {}
         self.reset()
         if model.engine == "cpu":
@@ -94,29 +95,11 @@ class Stream:
             active: N booleans. The other rows cost nothing, keep their state, and give y = 0.
             attention: (N,) for a frame or (T, N) for a chunk, for a cell that takes it.
         """
-        dtype = self._dtype
         # The usual frame goes straight to the kernels. Anything else takes the general path.
-        if (
-            type(x) is ndarray
-            and (y_shape := self._y_shapes.get(x.shape))
-            and x.dtype is dtype
-            and x.flags.c_contiguous
-            and active is attention is None
-            and allowance() == self._threads
-        ):
-            if out is None:
-                y = empty(y_shape, dtype)
-                self._execute(x, y)
+        if active is attention is None:
+            y = empty(self._y_shape, self._dtype) if out is None else out
+            if self._run_usual(x, y):
                 return y
-            if (
-                type(out) is ndarray
-                and out.shape == y_shape
-                and out.dtype is dtype
-                and out.flags.carray
-                and not may_share_memory(x, out)
-            ):
-                self._execute(x, out)
-                return out
         return self._general_step(x, out, active, attention)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -173,19 +156,21 @@ class Stream:
         self._away = [value for _, value in split_state("state", result.state, len(state))]
         if isinstance(x, ndarray):
             self._states()
-        self._prepare_usual_frame()
+        if len(given) < 3:
+            self._expect_frames(given, y_shape)
         if out is None:
             return result.y.reshape(y_shape)
         if not direct:
             space.assign(out, result.y.reshape(y_shape))
         return out
 
-    def _prepare_usual_frame(self) -> None:
-        if self._primitive.has_shortcut and allowance() != self._threads:
-            execute = self._primitive.bind(self._call, self._packed)
-            c = self._c if len(self._c) else None
-            self._execute = functools.partial(execute, self._scratch, self._h, c, self._h, c)
-            self._threads = allowance()
+    def _expect_frames(self, x_shape: tuple[int, ...], y_shape: tuple[int, ...]) -> None:
+        if self._primitive.has_shortcut and self._usual != (x_shape, allowance()):
+            states = self._h, self._c
+            shapes = x_shape, y_shape, self._h.shape, self._c.shape
+            run = self._primitive.bind(self._call, self._packed, shapes)
+            self._run_usual = functools.partial(run, self._scratch, *states, *states)
+            self._usual, self._y_shape = (x_shape, allowance()), y_shape
 
     @functools.cached_property
     def _scratch(self) -> np.ndarray:

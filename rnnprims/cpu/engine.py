@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from rnnprims.conf import PAGE, RnnConf, init_conf
 from rnnprims.cpu import backward, grid, pack, products, schedule, threads
 from rnnprims.cpu.codegen.intrinsics import as_array
 from rnnprims.cpu.plan import make_plan
-from rnnprims.cpu.shortcut import Shortcut, network_shortcut
+from rnnprims.cpu.shortcut import Shortcut, bind, network_shortcut
 from rnnprims.desc import RnnDesc
 from rnnprims.engine import DataGradients, States, Trace
 from rnnprims.layout import WeightsLayout, axes_strides
@@ -73,12 +72,16 @@ class CpuEngine:
     def adopt(packed: np.ndarray) -> np.ndarray:
         return packed
 
-    def bind(self, call: Call, weights: np.ndarray) -> Callable[..., None]:
-        return partial(self._execute, self._plan, self.split(call), weights, None, None, None, 0)
+    def bind(
+        self, call: Call, weights: np.ndarray, shapes: Sequence[tuple[int, ...]]
+    ) -> Callable[..., bool]:
+        dtype = np.dtype(self.conf.desc.dtype)
+        return bind((self._plan, self.split(call), weights), dtype, shapes)
 
     def shortcut(self, call: Call, weights: np.ndarray) -> Shortcut:
-        dtype = np.dtype(self.conf.desc.dtype)
-        return network_shortcut(self.bind(call, weights), call, dtype, self._scratch_bytes)
+        states, dtype = call.state_shapes, np.dtype(self.conf.desc.dtype)
+        run = self.bind(call, weights, (call.x_shape, call.y_shape, states[0], states[-1]))
+        return network_shortcut(run, call, dtype, self._scratch_bytes)
 
     def native_step(self, call: Call, weights: np.ndarray, buffers: dict[str, Any]) -> Any:
         from rnnprims.cpu.jit_step import NativeStep

@@ -13,7 +13,7 @@ import gc
 import inspect
 import pickle
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 from numba import njit, types
 from numba.core import cgutils, config, serialize, typed_passes, untyped_passes
@@ -26,14 +26,16 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from rnnprims.cpu import cache
-from rnnprims.cpu.codegen.intrinsics import ADDRESS
+from rnnprims.cpu.codegen.intrinsics import ADDRESS, OBJECT
 
 __all__: list[str] = []
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # As an entry's argument: an array (its first byte), an address, or None for 0.
-Address = Any
+Address = Annotated[Any, ADDRESS]
+# As an entry's argument: any object, as its address. Such an entry keeps the GIL.
+Object = Annotated[Any, OBJECT]
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "boundscheck": False}
 _NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -90,7 +92,9 @@ def helper(function: Function) -> Function:
     """`@njit`, less the parts that make a deep tree of small functions slow to compile."""
 
     def typer(context: Any, *given: types.Type) -> Any:
-        plain = tuple(types.int64 if kind is ADDRESS else types.unliteral(kind) for kind in given)
+        plain = tuple(
+            types.int64 if kind in (ADDRESS, OBJECT) else types.unliteral(kind) for kind in given
+        )
         lowered = _lower(function, plain)
 
         def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -125,7 +129,11 @@ class _DiskCache(NullCache):
 def _compile(function: Callable[..., Any], **options: bool) -> CompileResult:
     parameters = inspect.get_annotations(function, eval_str=True)
     del parameters["return"]
-    signature = tuple(ADDRESS if kind is Address else types.int64 for kind in parameters.values())
+    signature = tuple(
+        types.int64 if kind is int else get_args(kind)[1] for kind in parameters.values()
+    )
+    if OBJECT in signature:
+        options["nogil"] = False
     with global_compiler_lock:
         disabled, config.DISABLE_JIT = config.DISABLE_JIT, False  # Python could not run these
         collects = gc.isenabled()

@@ -30,18 +30,10 @@ __all__: list[str] = []
 _NO_KERNELS = Kernels(by_rows=0, tile_panels=0, max_rows=0)
 
 
-class _PlanArray(np.ndarray):
-    """Holds on to the tables that it points to."""
-
-    tables: list[np.ndarray]
-
-
 def make_plan(conf: RnnConf, **tasks: int) -> np.ndarray:
     """A `Plan` as an array. `tasks` are the addresses of its tasks."""
     builder = _Builder(conf)
-    plan = as_array([builder.plan(tasks)]).view(_PlanArray)
-    plan.tables = builder.tables
-    return plan
+    return as_array([builder.plan(tasks)], points_to=builder.tables)
 
 
 class _Builder:

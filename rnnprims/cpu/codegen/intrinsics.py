@@ -55,8 +55,15 @@ def _words(record: Record) -> list[int]:
     return words
 
 
-def as_array(records: Iterable[Record]) -> np.ndarray:
-    return np.array([_words(record) for record in records], np.int64)
+class _Structs(np.ndarray):
+    points_to: object
+
+
+def as_array(records: Iterable[Record], points_to: object = None) -> np.ndarray:
+    """The array keeps `points_to` alive."""
+    array = np.array([_words(record) for record in records], np.int64).view(_Structs)
+    array.points_to = points_to
+    return array
 
 
 @typeof_impl.register(RecordClass)
@@ -76,6 +83,19 @@ class _AddressType(types.Integer):
 
 ADDRESS = _AddressType("int64", 64, True)
 register_model(_AddressType)(models.IntegerModel)
+
+
+class _ObjectType(_AddressType):
+    """An int64 that is the address of whatever object Python passes."""
+
+
+OBJECT = _ObjectType("int64", 64, True)
+register_model(_ObjectType)(models.IntegerModel)
+
+
+@unbox(_ObjectType)
+def _unbox_object(_: Any, value: ir.Value, c: Any) -> NativeValue:
+    return NativeValue(c.builder.ptrtoint(value, _I64))
 
 
 @unbox(_AddressType)
