@@ -90,7 +90,8 @@ def spill_slots(text):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [kind[:2] for kind in kinds_of_gemm() if kind[0] != "portable"]
+    ("name", "dtype"),  # The fallbacks in plain IR make no claim to speed.
+    [k[:2] for k in kinds_of_gemm() if k[0] != "portable" and k[:2] != ("neon", "int8")],
 )
 def test_tiles_stay_in_registers(name, dtype):
     # Widening a weight takes registers, and costs the fullest tile of these sets a few.

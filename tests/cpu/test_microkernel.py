@@ -12,7 +12,7 @@ from rnnprims.layout import dtype_of, round_up
 from rnnprims.target import INSTRUCTION_SETS, LINE
 from tests.support.schedules import GEOMETRIES
 
-KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 11)
+KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 12)
 DEPTHS = [0, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 35]
 UNTOUCHED = -12345
 
@@ -27,7 +27,7 @@ def multiply(target, dtype, rows, a, a_stride, panels, depth, start, transposed=
     source = (c.ctypes.data, c.strides[0]) if len(start) == rows else (start.ctypes.data, 0)
     kernel(
         a.ctypes.data, a_stride, panels.ctypes.data, panels[0].nbytes, depth, len(panels),
-        *source, c.ctypes.data, c.strides[0], 0,
+        *source, c.ctypes.data, c.strides[0], 0, LINE,
     )  # fmt: skip
     assert (c[rows] == UNTOUCHED).all()
     assert (c[:, -3:] == UNTOUCHED).all()

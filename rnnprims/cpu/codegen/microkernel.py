@@ -72,7 +72,8 @@ def _emit_tile(kernel: Kernel, dot: Dot, rows: int, first_panel: Value, width: i
     steps, unroll = dot.steps(depth), 4 if width == 1 or rows <= 2 else 2
     with kernel.loop(0, steps - (unroll - 1), unroll, sums) as body:
         # Flatter tiles are bound by their loads, and read enough streams to fill the bus.
-        for panel in panels if rows > 2 else ():
+        # In the fullest wide tiles, a prefetch makes LLVM spill the sums.
+        for panel in panels if rows > 2 and (width == 1 or len(cells) < 20) else ():
             fetched = panel + ahead + body.index * (pace * dot.step_bytes >> 6)
             for line in range(max(unroll * dot.step_bytes // LINE, 1)):
                 (fetched + line * LINE).prefetch()
