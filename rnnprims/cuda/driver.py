@@ -19,6 +19,7 @@ __all__: list[str] = []
 
 _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 _OLDEST_ARCHITECTURE = 80  # the first with asynchronous copies
+_STATIC_SHARED_BYTES = 1024  # which the linker reports for a kernel that declares none
 _KEPT_POOL_BYTES = 256 << 20  # that stay mapped between calls
 
 
@@ -139,7 +140,7 @@ def _describe(handle: Any) -> CudaTarget:
         l2_bytes=attribute("L2_CACHE_SIZE"),
         cores=attribute("MULTIPROCESSOR_COUNT"),
         device_name=name,
-        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - _STATIC_SHARED_BYTES,
         memory_bytes=_checked(cuda.cuDeviceTotalMem(handle)),
         cooperative=bool(attribute("COOPERATIVE_LAUNCH")),
     )

@@ -9,7 +9,8 @@ grid        a team meets at a barrier after each phase, and reads the next opera
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 from rnnprims.cells.program import Place
@@ -34,37 +35,48 @@ class _Phase(NamedTuple):
     prefetch: Callable[..., None]
 
 
+@unrolled
+def _wait_for_copies() -> None:
+    ptx.commit_copies()
+    ptx.wait_for_copies(0)
+
+
 def _weight_loader(cell: Cell, tiling: PersistentTiling) -> Callable[[Job], Any]:
     """Loads this thread's weights, and returns the vectors that stay in registers."""
     form = cell.format
 
+    def vectors(job: Job, index: int) -> Iterator[tuple[Any, Any]]:
+        """The address of each vector of a phase in the order of use, and whether it exists."""
+        thread, (_, block, direction) = ptx.thread_index(), ptx.block_index()
+        share, lanes = tiling.shares[index], tiling.shares[index].lanes
+        matrix = job.weights + direction * job.matrices_stride + job.matrices[index]
+        for turn, own, slot in product(*map(range, (share.vectors, lanes.units, lanes.slots))):
+            k, local = (
+                (turn * lanes.size + thread % lanes.size) * VECTOR,
+                lanes.first_unit(thread) + own,
+            )
+            unit = block * share.block_units + local
+            exists = (local < share.block_units) & (unit < share.units)
+            offset = form.weights_at(
+                job.panel_bytes[index], form.column(unit, lanes.slots, slot), k
+            )
+            yield matrix + offset, exists & (k < share.depth * form.itemsize)
+
     @unrolled
     def load_weights(job: Job) -> Any:
-        thread, (_, block, direction) = ptx.thread_index(), ptx.block_index()
-        registers: list[Any] = []
-        spilled = tiling.weights_offset + thread * VECTOR
-        for index, share in enumerate(tiling.shares):
-            lanes, depth_bytes = share.lanes, share.depth * form.itemsize
-            matrix = job.weights + direction * job.matrices_stride + job.matrices[index]
-            panel_bytes = job.panel_bytes[index]
-            for turn in range(share.vectors):
-                k = (turn * lanes.size + thread % lanes.size) * VECTOR
-                for unit in (lanes.first_unit(thread) + u for u in range(lanes.units)):
-                    exists = (unit < share.block_units) & (k < depth_bytes)
-                    unit += block * share.block_units
-                    for slot in range(lanes.slots):
-                        offset = form.weights_at(
-                            panel_bytes, form.column(unit, lanes.slots, slot), k
-                        )
-                        vector = form.load_weights(matrix + offset, exists & (unit < share.units))
-                        if len(registers) < tiling.register_vectors:
-                            registers.append(vector)
-                        else:
-                            ptx.store_shared_vector(spilled, vector)
-                            spilled += tiling.threads * VECTOR
-        return tuple(registers)
+        every = [vector for index in range(len(tiling.shares)) for vector in vectors(job, index)]
+        for number, (address, exists) in enumerate(every[tiling.register_vectors :]):
+            ptx.start_copy(VECTOR, _spilled(tiling, number), address, ptx.select(exists, VECTOR, 0))
+        registers = tuple(form.load_weights(*vector) for vector in every[: tiling.register_vectors])
+        _wait_for_copies()
+        return registers
 
     return load_weights
+
+
+def _spilled(tiling: PersistentTiling, number: int) -> Any:
+    """Where a vector of this thread's weights lies in shared memory."""
+    return ptx.thread_index() * VECTOR + (tiling.weights_offset + number * tiling.threads * VECTOR)
 
 
 def _phase(cell: Cell, tiling: PersistentTiling, index: int, mirror: Mirror | None) -> _Phase:
@@ -106,8 +118,7 @@ def _phase(cell: Cell, tiling: PersistentTiling, index: int, mirror: Mirror | No
         def weights(number: int) -> Any:
             if number < len(registers):
                 return registers[number]
-            offset = tiling.weights_offset + (number - len(registers)) * threads * VECTOR
-            return ptx.load_shared_vector(form.real, thread * VECTOR + offset)
+            return ptx.load_shared_vector(form.real, _spilled(tiling, number - len(registers)))
 
         sums, columns = lanes.zeros(form), lanes.units * lanes.slots
         for turn in range(share.vectors):
@@ -147,12 +158,6 @@ def _in_turn(runs: list[Callable[..., None]]) -> Callable[..., None]:
 def _steps(backward: bool, start: int, stop: int, longest: int) -> range:
     stop = min(stop, longest)
     return range(stop - 1, start - 2, -1) if backward else range(start, stop)
-
-
-@unrolled
-def _wait_for_copies() -> None:
-    ptx.commit_copies()
-    ptx.wait_for_copies(0)
 
 
 def _one_block_kernel(cell: Cell, tiling: PersistentTiling) -> Callable[..., None]:

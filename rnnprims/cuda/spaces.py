@@ -186,7 +186,7 @@ class DeviceSpace:
         array = self.empty(shape, dtype)
         if (view := self.view(array)).nbytes:
             with self.device:
-                self.device.zero(view.address, view.nbytes, self.stream)
+                self.device.zero(self.address(array), view.nbytes, self.stream)
         return array
 
     def from_numpy(self, array: np.ndarray) -> Array:

@@ -7,8 +7,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
-from rnnprims.cuda import compiler, gemm, pack, rowwise
-from rnnprims.cuda.conf import configure
+from rnnprims.cuda import compiler, conf, gemm, pack, rowwise
 from rnnprims.cuda.formats import format_of
 from rnnprims.cuda.persistent import persistent_kernel
 from rnnprims.cuda.step import step_kernel
@@ -47,7 +46,7 @@ def check_machine_code(kernel, target, dtype="float32"):
 )
 def test_recurrent_kernels(family, cell, hidden, batch, dtype, prop_kind, target):
     desc = rp.RnnDesc(cell, hidden, hidden, steps=100, batch=batch, dtype=dtype)
-    kernels = configure(desc, target, prop_kind, family).kernels
+    kernels = conf.configure(desc, target, prop_kind, family).kernels
     if family == "step":
         check_machine_code(step_kernel(kernels.cell, 0, kernels.step), target, dtype)
     else:
@@ -90,7 +89,13 @@ def test_small_kernels(target):
     ],
     ids=repr,
 )
-def test_the_compiled_ptx_agrees_with_the_cpu(kernels, cell, options, use_device, use_family):
+def test_the_compiled_ptx_agrees_with_the_cpu(
+    kernels, cell, options, use_device, use_family, monkeypatch
+):
+    choose = conf.persistent_tiling  # with weights in shared memory too
+    monkeypatch.setattr(
+        conf, "persistent_tiling", lambda *a: choose(*a)._replace(register_vectors=1)
+    )
     use_device(AssemblyDevice())
     use_family(kernels)
     problem = small_problem(cell, 3, steps=2, **options)

@@ -30,7 +30,7 @@ def gpu(name, cores, shared_kb, l2_bytes):
     )
 
 
-A100, H100 = gpu("sm_80", 108, 163, 40 << 20), gpu("sm_90", 132, 227, 50 << 20)
+A100, H100 = gpu("sm_80", 108, 162, 40 << 20), gpu("sm_90", 132, 226, 50 << 20)
 # So that small problems need several tiles for each team, and several chunks of time.
 TINY = gpu("sm_90", 6, 99, 8 << 10)
 

@@ -83,7 +83,7 @@ class Driver:
             75: 9,
             76: 0,
             95: 1,
-            97: target.shared_bytes,
+            97: target.shared_bytes + 1024,
         }
         _put(result, known[_int(attribute)], c_int)
 
