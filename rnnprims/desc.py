@@ -61,6 +61,7 @@ class RnnDesc:
     weights_dtype: Any = None
     quantization: Quantization | None = None
     _programs: tuple[Program, ...] = field(init=False, repr=False, compare=False)
+    _equations: tuple[object, ...] = field(init=False, repr=False)  # a user's cell may change
 
     def __post_init__(self) -> None:
         if not isinstance(self.cell, Cell):
@@ -97,7 +98,8 @@ class RnnDesc:
             self._check_static_scheme(self.quantization, programs[0])
             grid = self.quantization.data_scale, self.quantization.data_shift
             programs = tuple(with_rounded_output(program, *grid) for program in programs)
-        options.settle(self, _programs=programs)
+        equations = tuple((program.listing, program.scalars) for program in programs)
+        options.settle(self, _programs=programs, _equations=equations)
         options.settle(self, weights_dtype=self._checked_weights_dtype())
 
     def _check_static_scheme(self, scheme: Quantization, program: Program) -> None:

@@ -392,8 +392,9 @@ class Backward(Primitive):
 
 
 def _refuse_nan(states: list[np.ndarray]) -> None:
-    if any(np.isnan(state).any() for state in states):
-        raise ValueError("state: expected numbers, found NaN, which has no 8-bit code")
+    """An infinite c can make a NaN too."""
+    if not all(np.isfinite(state).all() for state in states):
+        raise ValueError("state: expected finite numbers, found NaN or infinity: no 8-bit code")
 
 
 def _writable(

@@ -76,6 +76,10 @@ class PrimitiveDesc:
             raise ValueError(f"prop_kind: expected forward_training, found {self._prop_kind}")
         return PrimitiveDesc(self.desc, "backward", self.engine)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # A copy is for the machine that it arrives on.
+        return PrimitiveDesc, (self.desc, self._prop_kind, self.engine)
+
     def __repr__(self) -> str:
         return f"PrimitiveDesc({self.desc}, {self._prop_kind!r}, {self.engine!r})"
 

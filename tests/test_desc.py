@@ -5,6 +5,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
+from tests.support.user_cells import Leaky
 
 SCHEME = rp.Quantization("u8u8u8u8", 63.0, 64.0, 100.0)
 
@@ -70,3 +71,11 @@ def test_shapes_follow_from_the_options(direction, merge, second_input, output):
     assert desc.weight_shapes(0) == shared
     assert desc.weight_shapes(1) == shared | {"layer": (second_input, 4, 5)}
     assert (desc.state_sizes, desc.output_size) == ((4, 5), output)
+
+
+def test_descriptors_of_a_cell_that_has_changed_in_between_differ():
+    cell = Leaky()
+    before = rp.RnnDesc(cell, 3, 4)
+    assert before == rp.RnnDesc(cell, 3, 4)
+    cell.rate = 0.987
+    assert before != rp.RnnDesc(cell, 3, 4)

@@ -50,7 +50,7 @@ def _gather_output_gradient(
 
 @helper
 def _operand_gradient(
-    job: Job, stage: Stage, frame: Frame, rows: int, share: int, shares: int, turn: int
+    job: Job, cell: Cell, stage: Stage, frame: Frame, rows: int, share: int, shares: int, turn: int
 ) -> None:
     """diff operand = diff target @ weights.T, on top of what the equations gave h directly."""
     plan = at(Plan, job.plan, 0)
@@ -58,7 +58,7 @@ def _operand_gradient(
     start = Rows(plan.zeros, 0)
     if stage.operand < 0:
         result = Rows(frame.diff_h, frame.diff_stride)
-        start = result if plan.reads_h else start
+        start = result if cell.reads_h else start
     sums, matrix = Rows(frame.diff_gates + stage.target, frame.diff_gates_stride), stage.matrix
     first, last = portion(matrix.panels, share, shares)
     matmul(matrix, job.weights, sums, rows, matrix.depth, first, last, start, result, turn & 1 == 1)
@@ -101,7 +101,9 @@ def _run_lane(job: Job, lane: Lane, team: Team) -> None:
             share = first_share(team)
             while share >= 0:
                 if pending_rows:
-                    _operand_gradient(job, pending, earlier, pending_rows, share, team.size, step)
+                    _operand_gradient(
+                        job, cell, pending, earlier, pending_rows, share, team.size, step
+                    )
                 first, last = portion(stage.blocks, share, team.size)
                 if index == plan.n_stages - 1:
                     _gather_output_gradient(job, cell, lane, frame, step, first, last)
@@ -113,7 +115,7 @@ def _run_lane(job: Job, lane: Lane, team: Team) -> None:
     share = first_share(team)
     while share >= 0:
         if pending_rows:
-            _operand_gradient(job, pending, earlier, pending_rows, share, team.size, 1)
+            _operand_gradient(job, cell, pending, earlier, pending_rows, share, team.size, 1)
         share = next_share(team, share)
     share = first_share(team)
     while share >= 0:

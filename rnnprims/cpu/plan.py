@@ -98,7 +98,6 @@ class _Builder:
             add_row=rows("add"),
             dropout_row=rows("dropout"),
             lanes_task=tasks["lanes"],
-            reads_h=program.reads_h,
             zeros=self._keep(
                 np.zeros(widest if desc.quantization or not conf.is_fwd else 0, desc.dtype)
             ),
@@ -197,6 +196,7 @@ class _Builder:
             row_index=by_direction("row_index"),
             products=self._records(products),
             n_products=len(products),
+            reads_h=programs_of(conf.desc)[direction].reads_h,
         )
 
     def _stages(self, layer: int, direction: int) -> Iterable[Stage]:

@@ -82,6 +82,7 @@ class Cell(Record):
     row_index: int
     products: int  # array of Product
     n_products: int
+    reads_h: int  # see `Program`
 
 
 class Ring(Record):
@@ -150,7 +151,6 @@ class Plan(Record):
     lanes_task: int  # the forward or the backward recurrence
 
     # Backward only.
-    reads_h: int
     diff_gates_stride: int
     diff_gates: int  # offset in the scratchpad
     diff_gates_layer_stride: int  # when the gradient rows of all layers are kept

@@ -94,14 +94,16 @@ class Operation:
         self, call: Call, inputs: Sequence[Tensor], seed: Tensor | None, save: bool
     ) -> tuple[list[Tensor], Saved | None]:
         training = save or seed is not None
-        primitive = self._primitives.get(
-            "forward_training" if training else "forward_inference", call
+        primitives, prop_kind = (
+            self._primitives,
+            "forward_training" if training else "forward_inference",
         )
         arrays = self._arrays(inputs)
         states, attention = arrays[self._first_state : self._attention], arrays[self._attention :]
         weights = self._plain_weights(arrays[1 : self._first_state])
         number = 0 if seed is None else int(seed)
         with self._resources():
+            primitive = primitives.get(prop_kind, call)
             if primitive.has_shortcut and not attention:
                 outputs, trace = unpacked.forward(
                     primitive._engine, call, weights, arrays[0], states or None, number
@@ -134,7 +136,6 @@ class Operation:
 
         On its `last_use`, the saved workspace may be overwritten.
         """
-        primitive = self._primitives.get("backward", call)
         array, n_parameters = self._array, self._first_state - 1
         dy, *dstates = (None if gradient is None else array(gradient) for gradient in incoming)
         dstate = None
@@ -150,6 +151,7 @@ class Operation:
         weights = self._plain_weights(list(map(array, inputs[1 : self._first_state])))
         workspace = saved[0].numpy() if self._on_host else saved[0]
         with self._resources():
+            primitive = self._primitives.get("backward", call)
             if self._primitives.get("forward_training", call).has_shortcut:
                 dx, dinitial, dweights = unpacked.backward(
                     primitive._engine, call, weights, x, Trace(workspace, seed, tuple(note)), dy,

@@ -15,6 +15,7 @@ from tests.support.problems import (
     tree_map,
 )
 from tests.support.schedules import GEOMETRIES, SPLITS, forced_split, geometry, renewed
+from tests.support.user_cells import CarriesInReverse
 
 WIDE = TILE_BYTES // 8  # float64 values in the width of a tile
 
@@ -85,3 +86,11 @@ def test_the_thread_count_may_change_between_forward_and_backward():
         grads = pullback(*tree_map(np.ones_like, outputs))
         found.append((grads.x, grads.state, grads.weights))
     assert_close(found[1:], found[:1] * 3, 1e-12)
+
+
+def test_equations_may_read_h_in_one_direction_alone():
+    net = rp.Network(CarriesInReverse(), 2, 3, direction="bi_sum", dtype="float64", seed=0)
+    x = np.random.default_rng(0).standard_normal((4, 2, 2))
+    (y, _), pullback = net.vjp(x)
+    slope = (net(x + 1e-6)[0].sum() - net(x - 1e-6)[0].sum()) / 2e-6
+    assert pullback(np.ones_like(y)).x.sum() == pytest.approx(slope, rel=1e-6)

@@ -16,6 +16,7 @@ from tests.cuda.parity import (
     small_problem,
 )
 from tests.support.problems import CELLS, assert_close, assert_same_bits, leaves, tree_map
+from tests.support.user_cells import CarriesInReverse
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -55,14 +56,6 @@ def test_each_direction_has_its_own_activations_and_scalars(family):
     for reverse in (slopes[1], "softsign"):
         cell = Rnn(activations=slopes[0], reverse_activations=reverse)
         check_inference(small_problem(cell, direction="bi_concat"))
-
-
-class CarriesInReverse(rp.cells.Cell):
-    gates = ("sum",)
-
-    def equations(self, step):
-        new = rp.cells.tanh(*step.sums(step.h))
-        return new + 0.5 * step.h if step.reverse else new
 
 
 def test_equations_that_read_h_in_one_direction_alone_have_the_right_slope():

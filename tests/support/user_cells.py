@@ -118,6 +118,14 @@ class Leaky(Cell):
 USER_CELLS = [LiGru(), MinimalGatedUnit(), Leaky(), Projected(), FourStates()]
 
 
+class CarriesInReverse(Cell):
+    gates = ("sum",)
+
+    def equations(self, step):
+        new = tanh(*step.sums(step.h))
+        return new + 0.5 * step.h if step.reverse else new
+
+
 def run_by_hand(desc, weights, x, state, lengths, attention):
     """A network of one of these cells in float64, one row and one step at a time."""
     x = np.asarray(x.swapaxes(0, 1) if desc.batch_first else x, np.float64)
