@@ -362,7 +362,7 @@ def test_offsets_beyond_two_to_the_thirty_one_elements():
         patch.setattr(memory, "_USABLE_BYTES", 2**62)
         patch.setattr(memory, "scratch", untouched)
         patch.setattr("rnnprims.space.NUMPY.empty_bytes", untouched)
-        patch.setattr(rp.Stream, "_prepare_usual_frame", lambda _: None)
+        patch.setattr(rp.Stream, "_scratch", untouched(2**40))
         patch.setattr(conf, "get_good_ld", lambda *_: 2**28 + 16)
         pd = rp.PrimitiveDesc(dataclasses.replace(nets["int8"].desc, steps=3, batch=3))
         assert min(pd.conf.ws_gates_size, pd.conf.ws_states_size) > 2 * 4 * 2**31

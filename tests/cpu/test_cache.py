@@ -136,4 +136,5 @@ def test_the_fingerprint_covers_what_compiled_modules_import():
                     imported |= {
                         f"{node.module}.{alias.name}".split(".")[1] for alias in node.names
                     }
-    assert imported - {"cpu", "cells", "forks"} == set(cache.SHARED_SOURCES)
+    used_by_python_alone = {"call", "forks", "memory"}
+    assert imported - {"cpu", "cells"} - used_by_python_alone == set(cache.SHARED_SOURCES)
