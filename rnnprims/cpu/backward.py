@@ -9,8 +9,8 @@ from rnnprims.cpu.cell import aim_frame, open_frame
 from rnnprims.cpu.codegen.intrinsics import address_of, at, call, copy_bytes, local
 from rnnprims.cpu.codegen.stage import Frame
 from rnnprims.cpu.gemm import Rows, matmul
-from rnnprims.cpu.grid import drop_out, next_lane, open_job, run_lanes
 from rnnprims.cpu.jit import Address, entry, helper, task
+from rnnprims.cpu.job import drop_out, next_lane, open_job, run_lanes
 from rnnprims.cpu.lanes import (
     Lane,
     active_rows,

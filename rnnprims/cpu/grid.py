@@ -5,20 +5,19 @@ GEMM, and then steps through them. In inference the chunk climbs a whole stack o
 next one starts, so no buffer grows with T unless two directions must meet between layers.
 """
 
-from rnnprims.conf import PAGE
 from rnnprims.cpu import threads, trials
 from rnnprims.cpu.cell import aim_frame, open_frame, run_step, sum_chunk
-from rnnprims.cpu.codegen.intrinsics import Record, address_of, at, call, copy_bytes, local, word
+from rnnprims.cpu.codegen.intrinsics import Record, at, call, copy_bytes, local
 from rnnprims.cpu.codegen.stage import Frame
 from rnnprims.cpu.gemm import Rows, ceil_div
 from rnnprims.cpu.jit import Address, entry, helper, task
+from rnnprims.cpu.job import drop_out, next_lane, open_job, run_lanes
 from rnnprims.cpu.lanes import (
     Lane,
     active_rows,
     batch_row,
     cell_of,
     exchange_states,
-    open_lane,
     packed_rows_before,
     row_of,
     slot,
@@ -27,8 +26,8 @@ from rnnprims.cpu.lanes import (
     view_user_array,
     zero_padding,
 )
-from rnnprims.cpu.records import Job, Plan, Sequence, Split
-from rnnprims.cpu.team import Team, first_share, join, next_share, portion
+from rnnprims.cpu.records import Job, Plan, Split
+from rnnprims.cpu.team import Team, first_share, next_share, portion
 
 __all__: list[str] = []
 
@@ -110,10 +109,8 @@ def _feed(job: Job, lane: Lane, team: Team, chunk: _Chunk) -> None:
         _gather(job, lane, chunk, share, team.size)
         share = next_share(team, share)
     if chunk.stop - chunk.start > 1:
-        cell, inputs = (
-            cell_of(plan, chunk.layer, lane.direction),
-            Rows(chunk.gathered, plan.gathered_stride),
-        )
+        cell = cell_of(plan, chunk.layer, lane.direction)
+        inputs = Rows(chunk.gathered, plan.gathered_stride)
         rows = _count_rows(lane, chunk.start, chunk.stop)
         sum_chunk(job, cell, team, inputs, rows, chunk.gates, chunk.turn)
 
@@ -175,6 +172,7 @@ def _run_lane(job: Job, lane: Lane, team: Team) -> None:
             for station in range(first, last):
                 chunk.layer = job.first_layer + station // 2
                 cell = cell_of(plan, chunk.layer, lane.direction)
+                # A run that starts with `_advance` goes on with what the member before it fed.
                 feeder = share - (station == first and station & 1)
                 row = lane.first * plan.chunk_steps
                 row += (2 * feeder + (index & 1)) * steps * lane.rows if is_relay else 0
@@ -191,21 +189,6 @@ def _run_lane(job: Job, lane: Lane, team: Team) -> None:
     _exchange_states(job, lane, team, False)
 
 
-@helper
-def next_lane(job: Job, lane: Lane, team: Team, thread: int, counters: int, visited: int) -> int:
-    """Opens the next lane that this thread should run: its own, then any that nobody started.
-
-    `visited` is 0 at first, and then what the last call returned. 0 means that none is left.
-    """
-    lanes = job.n_directions * job.groups
-    for turn in range(visited, lanes):
-        index = (thread // job.team_size + turn) % lanes
-        if join(team, job.team_size, index, thread, counters):
-            open_lane(lane, job, job.first_direction + index // job.groups, index % job.groups)
-            return turn + 1
-    return 0
-
-
 @task
 def forward_lanes(job_address: int, thread: int, counters: int) -> None:
     job, lane, team = at(Job, job_address, 0), local(Lane), local(Team)
@@ -213,52 +196,6 @@ def forward_lanes(job_address: int, thread: int, counters: int) -> None:
     while visited:
         _run_lane(job, lane, team)
         visited = next_lane(job, lane, team, thread, counters, visited)
-
-
-@helper
-def run_lanes(job: Job, at_once: int, n_threads: int) -> None:
-    """Runs the plan's recurrence in all directions, `at_once` of them side by side."""
-    plan = at(Plan, job.plan, 0)
-    job.n_directions = at_once
-    for direction in range(0, plan.n_directions, at_once):
-        job.first_direction = direction
-        wanted = at_once * job.groups * job.team_size if n_threads > 1 else 1
-        threads.run(plan.pool, wanted, plan.lanes_task, address_of(job))
-
-
-@helper
-def drop_out(job: Job, sequence: Sequence, layer: int) -> None:
-    """Applies the mask of this layer's output, to that output or to its gradient."""
-    plan = at(Plan, job.plan, 0)
-    for rank in range(job.batch if plan.dropout_threshold else 0):
-        row = word(job.order, rank) if job.order else rank
-        for time in range(word(job.lengths, rank) if job.order else job.steps):
-            call(
-                plan.dropout_row, row_of(sequence, time, row), plan.layer_size,
-                job.seed, layer, time, row, plan.dropout_threshold, plan.dropout_scale,
-            )  # fmt: skip
-
-
-@helper
-def open_job(job: Job, plan: int, split: Split, weights: int, scratch: int, rows: int) -> int:
-    """Sets the fields that forward and backward share, and returns how many threads the call has.
-    If that is more than one, it holds the pool.
-
-    `rows` is the call's table of that name, or 0.
-    """
-    job.plan, job.weights, job.scratch = plan, weights, scratch + -scratch % PAGE
-    job.steps, job.batch = split.steps, split.batch
-    job.order, job.lengths = rows, rows + 8 * split.batch
-    job.first_rows = rows + 16 * split.batch if split.packed else 0
-    job.groups, job.team_size, job.turn = split.groups, split.team_size, split.turn
-    job.relay_steps = split.relay_steps
-    split.turn += split.steps  # callers may race here: no result depends on it
-    if threads.reserve(at(Plan, plan, 0).pool, split.threads, split.worth_waking, split.borrow):
-        return split.threads
-    job.team_size = 1
-    if not at(Plan, plan, 0).training:  # there the groups shape the workspace
-        job.groups = 1
-    return 1
 
 
 @entry

@@ -131,9 +131,8 @@ def choose(
                 # More threads must gain a little, or they are better left to other work.
                 used = lanes * size
                 cycles *= conf.n_dir / directions * (1 + 0.05 * math.log2(used))
-                costs[directions, n_groups, size, relay] = cycles + distance * _HAND_OFF * (
-                    used > 1
-                )
+                cycles += distance * _HAND_OFF if used > 1 else 0
+                costs[directions, n_groups, size, relay] = cycles
     (directions, n_groups, size, relay), cycles = min(costs.items(), key=lambda item: item[1])
     used = directions * n_groups * size
     return Split(
