@@ -157,10 +157,11 @@ def _run_lane(job: Job, lane: Lane, team: Team) -> None:
     alone.size = 1
     # Each member of a relay fills two slots of rows in turn, cut from those of one whole chunk.
     relay_steps = min(job.relay_steps, plan.chunk_steps // (2 * team.size))
-    is_relay = relay_steps > 0 and team.size > 1 and not plan.training
+    stations = 2 * (job.last_layer - job.first_layer)
+    is_relay = relay_steps > 0 and 1 < team.size <= stations and not plan.training
     relay, splitters = (team, alone) if is_relay else (alone, team)
     steps = relay_steps if is_relay else plan.chunk_steps
-    chunks, stations = ceil_div(lane.steps, steps), 2 * (job.last_layer - job.first_layer)
+    chunks = ceil_div(lane.steps, steps)
     kept_rows = packed_rows_before(job, lane.group) if plan.training else 0
     _exchange_states(job, lane, team, True)
     for phase in range(chunks + relay.size - 1):
