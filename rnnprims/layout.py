@@ -12,7 +12,7 @@ Panels of narrower weights have the same columns. Each column there holds a *gro
 side by side, as the instructions want them, and an int8 panel starts with a line of its columns'
 scales and a line of their sums.
 
-For CUDA, whose lanes split K, a panel is padded to whole square tiles, and each is transposed.
+For CUDA, whose lanes split K, a group is a whole line of k, whatever the dtype.
 """
 
 from __future__ import annotations
@@ -250,9 +250,10 @@ def lay_out_weights(
     def matrix(layer: int, depth: int, columns: int) -> PackedMatrix:
         dtype = desc.layer_dtype(layer)
         group = {"bfloat16": 2, "int8": int8_group}.get(dtype, 1)
+        if engine == "cuda":
+            group = LINE // dtype_of(dtype).itemsize
         shape = PackedMatrix(size, depth, ceil_div(columns, block), 0, dtype, group)
-        quantum = block if engine == "cuda" else group
-        weights = round_up(depth, quantum) * block * dtype_of(dtype).itemsize
+        weights = round_up(depth, group) * block * dtype_of(dtype).itemsize
         packed = shape._replace(panel_bytes=shape.header + round_up(weights, LINE))
         reserve(packed.size)
         return packed

@@ -12,16 +12,11 @@ from rnnprims.desc import DIRECTIONS, MERGES
 from rnnprims.static import CONFIGS
 from tests.support import gold
 from tests.support.problems import assert_same_bits, leaves
+from tests.support.static import assert_same_codes, check_gold_case, run
 from tests.support.user_cells import LiGru
 
 CLASSIC_GRU = Gru(linear_before_reset=False)
 COVERED = [Lstm(), CLASSIC_GRU]
-
-
-def run(desc, weights, *arguments, **keywords):
-    pd = rp.PrimitiveDesc(desc)
-    result = rp.Primitive(pd)(rp.reorder(weights, pd.weights_layout), *arguments, **keywords)
-    return result.y, result.state
 
 
 def model_of_onednn(desc, weights, x, state, lengths):
@@ -79,29 +74,9 @@ def model_of_onednn(desc, weights, x, state, lengths):
     return y, (h, c) if isinstance(desc.cell, Lstm) else h
 
 
-def assert_same_codes(scheme, found, expected):
-    """y and h are within one code, and nearly all exact. c stays in floating point."""
-    (y, h, *c), (expected_y, expected_h, *expected_c) = leaves(found), leaves(expected)
-    assert (y.dtype, h.dtype) == (scheme.output_dtype, scheme.state_dtype)
-    errors = []
-    for ours, theirs in ((y, expected_y), (h, expected_h)):
-        assert ours.shape == theirs.shape
-        codes_per_unit = 1 if ours.dtype == np.uint8 else scheme.data_scale
-        errors += [*np.abs(ours.astype(float) - theirs).ravel() * codes_per_unit]
-    exact = np.less(errors, 1e-3)
-    assert max(errors) < 1.001
-    assert exact.mean() >= 0.98
-    gold.assert_close(c, expected_c, 1e-5 if exact.all() else 1 / scheme.data_scale)
-
-
 @pytest.mark.parametrize("case", gold.int8_cases(), ids=str)
 def test_onednns_own_figures(case):
-    scheme = rp.Quantization(**dataclasses.asdict(case.quantization))
-    weights = [{key: np.float32(value) for key, value in cell.items()} for cell in case.weights]
-    h, c = case.state
-    state = h.astype(scheme.state_dtype), c.astype(np.float32)
-    found = run(case.desc(quantization=scheme), weights, case.x, state)
-    assert_same_codes(scheme, found, (case.y, case.final_state))
+    check_gold_case(case)
 
 
 def problem(cell, config, seed=0, shift=101.0, per_channel=True, layers=2, **keywords):

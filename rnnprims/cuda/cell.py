@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rnnprims import expr
 from rnnprims.cells.program import Assignments, Place, Program
 from rnnprims.cuda import ptx
+from rnnprims.cuda.codes import Scheme
 from rnnprims.cuda.jit import device, unrolled
 from rnnprims.cuda.phases import Cell, Phase
 from rnnprims.cuda.rows import Batch, Ring, Row, Sequence, at_step, at_time, time_of
@@ -32,6 +33,7 @@ class Job(NamedTuple):
     adds_output: int  # to zeros, since both directions go to the same place
     attention: Sequence
     training: int
+    scheme: Scheme
     hidden_bytes: int
     weights: int  # of the first direction
     weights_stride: int  # to the other's bias and vectors
@@ -49,6 +51,14 @@ class Job(NamedTuple):
 def job_lengths(cell: Cell) -> dict[str, int]:
     by_phase = dict.fromkeys(("units", "depths", "matrices", "panel_bytes"), len(cell.phases))
     return by_phase | {"parts": len(cell.programs[0].parts), "scalars": 2 * cell.n_scalars}
+
+
+def column_scales(cell: Cell, index: int, job: Job, row: Row, unit: int, mine: Any) -> Any:
+    """Of a unit's slots in a phase's int8 weights."""
+    form, slots = cell.format, cell.phases[index].slots
+    matrix = job.weights + row.direction * job.matrices_stride + job.matrices[index]
+    columns = (form.column(unit, slots, slot) for slot in range(slots))
+    return [form.load_scale(matrix, job.panel_bytes[index], column, mine) for column in columns]
 
 
 # Given a place that was just computed, and the row, step and unit: its address in shared memory,

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rnnprims.conf import Region, RnnConf, init_conf, with_regions
+from rnnprims.cuda.codes import SCALE_BYTES
 from rnnprims.cuda.gemm import LARGE, SMALL, Tile
 from rnnprims.cuda.phases import Cell, cell_of
+from rnnprims.cuda.ptx import VECTOR
 from rnnprims.cuda.tiling import (
     COUNTER_BYTES,
     CudaTarget,
@@ -17,7 +19,7 @@ from rnnprims.cuda.tiling import (
     step_tiling,
 )
 from rnnprims.desc import RnnDesc
-from rnnprims.layout import WeightsLayout, ceil_div, lay_out_weights
+from rnnprims.layout import WeightsLayout, ceil_div, lay_out_weights, round_up
 from rnnprims.target import LINE
 
 __all__: list[str] = []
@@ -44,7 +46,15 @@ class Kernels(NamedTuple):
 @dataclass(frozen=True)
 class CudaConf(RnnConf):
     target: CudaTarget
-    kernels: Kernels
+    by_dtype: dict[str, Kernels]  # of the layers' weights
+
+    def kernels_of(self, layer: int) -> Kernels:
+        return self.by_dtype[self.desc.layer_dtype(layer)]
+
+    @property
+    def kernels(self) -> Kernels:
+        """The first layer's. In training, all layers have the same."""
+        return self.kernels_of(0)
 
 
 def forward_span(layout: WeightsLayout, cell: int) -> range:
@@ -59,10 +69,16 @@ def _tiles(tile: Tile, rows: int, columns: int) -> int:
 
 
 def _choose(
-    desc: RnnDesc, target: CudaTarget, layout: WeightsLayout, backward: bool, family: str, rows: int
+    desc: RnnDesc,
+    target: CudaTarget,
+    layout: WeightsLayout,
+    backward: bool,
+    family: str,
+    rows: int,
+    layer: int,
 ) -> Kernels:
     """`rows` share one input GEMM."""
-    cell, directions = cell_of(desc, backward), desc.num_directions
+    cell, directions = cell_of(desc, backward, layer), desc.num_directions
     sizes, persistent = cell.sizes(layout), None
     # A single step reads each weight once, wherever it is.
     if family != "step" and (desc.steps > 1 or family != "auto"):
@@ -91,11 +107,6 @@ def _choose(
 
 def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "auto") -> CudaConf:
     """A pure function of its arguments."""
-    if desc.weights_dtype or desc.quantization:
-        raise ValueError(
-            f"engine: expected 'cpu' for {desc.layer_dtype(0)} weights, found 'cuda', which "
-            "has float32 and float64"
-        )
     if (rows := desc.steps * desc.batch) >= 2**31:
         raise ValueError(f"desc: expected steps * batch below 2**31 on CUDA, found {rows}")
     training, backward = prop_kind != "forward_inference", prop_kind == "backward"
@@ -104,7 +115,11 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
     # In inference, a chunk's sums wait for their step in half of L2.
     step_bytes = n_dir * max(desc.batch, 1) * sum(part.columns for part in layout.parts) * item
     chunk = max(1, desc.steps if training else min(desc.steps, target.l2_bytes // 2 // step_bytes))
-    kernels = _choose(desc, target, layout, backward, family, chunk * desc.batch)
+    by_dtype = {
+        dtype: _choose(desc, target, layout, backward, family, chunk * desc.batch, layer)
+        for dtype, layer in {desc.layer_dtype(i): i for i in range(n_layer)}.items()
+    }
+    splits = by_dtype[desc.layer_dtype(0)].splits
 
     conf = init_conf(desc, target, prop_kind, "cuda", chunk)
     # The GEMMs read their rows in place.
@@ -123,14 +138,32 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
     regions = {name: conf.regions[name]._replace(shape=shape) for name, shape in shapes.items()} | {
         "ws_diff_states": scratch(diff_states, item, "layer, dir, slot, row, unit"),
         "row_index": scratch((2 * conf.mb + conf.n_iter,), 8, "order, lengths, first rows"),
-        "diff_weights": scratch((n_dir, kernels.splits, gradient), 1, "dir, split, packed byte"),
+        "diff_weights": scratch((n_dir, splits, gradient), 1, "dir, split, packed byte"),
         "counters": scratch((target.cores, COUNTER_BYTES), 1, "team, byte"),
     }
-    return CudaConf(**vars(with_regions(conf, regions)), kernels=kernels)
+    if "int8" in by_dtype:
+        row = SCALE_BYTES + round_up(max(map(desc.layer_input_size, range(n_layer))), VECTOR)
+        regions["codes"] = scratch((n_dir, chunk, conf.mb, row), 1, "dir, step, row, byte")
+    if desc.quantization:  # the values of the caller's codes
+        y_size = conf.dlc * (desc.quantization.output_dtype == "uint8")
+        regions |= {
+            "real_x": scratch((rows, conf.slc), item, "row, unit"),
+            "real_y": scratch((rows, y_size), item, "row, unit"),
+            "real_h": scratch((n_layer * n_dir, conf.mb, conf.sic), item, "cell, row, unit"),
+        }
+    return CudaConf(**vars(with_regions(conf, regions)), by_dtype=by_dtype)
 
 
 def describe(conf: CudaConf) -> list[str]:
-    target, kernels, tiling = conf.target, conf.kernels, conf.kernels.persistent
+    target = conf.target
+    lines = [f"device   {target.device_name}, {target.name}, {target.cores} SMs"]
+    for dtype, kernels in conf.by_dtype.items():
+        lines += _describe(conf, kernels, f"for {dtype}: " * (len(conf.by_dtype) > 1))
+    return lines
+
+
+def _describe(conf: CudaConf, kernels: Kernels, label: str) -> list[str]:
+    target, tiling = conf.target, kernels.persistent
     if tiling is None:
         step = kernels.step
         recurrence = (
@@ -148,8 +181,4 @@ def describe(conf: CudaConf) -> list[str]:
     if not conf.is_fwd:
         tile = kernels.weights_tile
         tiles += f", weights {tile.rows}x{tile.columns} in {kernels.splits} split(s)"
-    return [
-        f"device   {target.device_name}, {target.name}, {target.cores} SMs",
-        f"kernel   {recurrence}",
-        f"tiles    {tiles}",
-    ]
+    return [f"kernel   {label}{recurrence}", f"tiles    {label}{tiles}"]

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rnnprims.cuda import ptx
+from rnnprims.cuda import codes, ptx
 from rnnprims.cuda.formats import Format, clamp
 from rnnprims.cuda.jit import Kernel, device, kernel, unrolled
 from rnnprims.cuda.ptx import VECTOR
@@ -114,27 +114,33 @@ def _pipeline(
 
 
 def _zeros(form: Format, tile: Tile) -> Callable[[], Any]:
-    return unrolled(lambda: ((form.real(0),) * tile.each,) * tile.each)
+    return unrolled(lambda: ((form.zero,) * tile.each,) * tile.each)
 
 
 class _RowsByMatrix:
     """Rows times a packed matrix. Both have K innermost, so a thread takes dot products.
 
     Thread (down, across) has rows down, down + threads / 8, ... and columns across, across + 8, ...
+    Rows for int8 are codes already. 16-bit weights for a line of a row fill only half a line.
     """
 
     def __init__(self, form: Format, tile: Tile) -> None:
         self.tile, self.stage_bytes = tile, (tile.rows + tile.columns) * _PITCH
         copy, copiers, size = _copier(form), tile.threads // _QUARTERS, form.itemsize
-        right = tile.rows * _PITCH
+        right, self.depth_size = tile.rows * _PITCH, 1 if form.is_int8 else size
+        ratio, depth_size = (1 if form.is_int8 else form.ratio), self.depth_size
+        element = form.stored if form.is_int8 else form.real
 
         @unrolled
         def copy_weights(matrix: Matrix, direction: int, first: int, k: int, at: int) -> None:
             start = matrix.address + direction * matrix.direction_stride
+            is_used = True
+            if ratio > 1:
+                k, is_used = k // LINE * (LINE // ratio) + k % LINE, k % LINE < LINE // ratio
             for offset in range(0, tile.columns, copiers):
                 column = first + offset + ptx.thread_index() // _QUARTERS
                 source = start + form.weights_at(matrix.panel_bytes, column * size, k)
-                valid = ptx.select(column < matrix.columns, VECTOR, 0)
+                valid = ptx.select((column < matrix.columns) & is_used, VECTOR, 0)
                 ptx.start_copy(VECTOR, at + right + offset * _PITCH, source, valid)
 
         @device
@@ -145,17 +151,20 @@ class _RowsByMatrix:
             k, at = line * LINE + byte, stage + thread // _QUARTERS * _PITCH + byte
             copy_weights(matrix, direction, first_column, k, at)
             for row in rows:
-                copy(at, row, k, matrix.depth * size)
+                copy(at, row, k, matrix.depth * depth_size)
                 at += copiers * _PITCH
 
         @unrolled
         def multiply(sums: Any, stage: int) -> Any:
             rows, columns = self.own(0, tile.rows)
-            for k in range(0, LINE, VECTOR):
-                left, weights = (
-                    [ptx.load_shared_vector(form.real, stage + line * _PITCH + k) for line in lines]
-                    for lines in (rows, columns)
-                )
+
+            def load(kind: Any, line: Any, first: int, count: int) -> list[Any]:
+                at = [stage + line * _PITCH + (first + i) * VECTOR for i in range(count)]
+                return [e for address in at for e in ptx.load_shared_vector(kind, address)]
+
+            for k in range(_QUARTERS // ratio):
+                left = [load(element, row, k * ratio, ratio) for row in rows]
+                weights = [form.widen(load(form.stored, column, k, 1)) for column in columns]
                 sums = tuple(
                     tuple(map(form.dot, weights, [operand] * tile.each, totals))
                     for operand, totals in zip(left, sums, strict=True)
@@ -185,10 +194,33 @@ class _RowsByMatrix:
 def input_kernel(form: Format, tile: Tile) -> Kernel:
     """gates = bias + source @ matrix, for steps `start` to `stop`.
 
-    The grid is (tiles of rows, tiles of columns, directions).
+    The grid is (tiles of rows, tiles of columns, directions). For int8, the source is the ring
+    that `coding.round_input_kernel` has filled.
     """
     product, zeros, size = _RowsByMatrix(form, tile), _zeros(form, tile), form.itemsize
     run, tile_rows, tile_columns = product.run, tile.rows, tile.columns
+
+    depth_size = product.depth_size
+
+    @unrolled
+    def rescale(
+        batch: Batch, source: Source, matrix: Matrix, corner: Any, stop: int, sums: Any
+    ) -> Any:
+        if not form.is_int8:
+            return sums
+        (rows, columns), direction = product.own(*corner[:2]), corner[2]
+        start = matrix.address + direction * matrix.direction_stride
+        scales = [
+            form.load_scale(start, matrix.panel_bytes, column * size, column < matrix.columns)
+            for column in columns
+        ]
+        found = (split_index(batch, direction, index) for index in rows)
+        addresses = (source_row(source, row, step, step < stop) for step, row in found)
+        of_rows = (ptx.load(form.real, at - codes.SCALE_BYTES, at != 0) for at in addresses)
+        return tuple(
+            tuple(map(codes.rescale, totals, [of_row] * tile.each, scales))
+            for of_row, totals in zip(of_rows, sums, strict=True)
+        )
 
     @unrolled
     def find_rows(batch: Batch, source: Source, direction: int, first: int, stop: int) -> Any:
@@ -215,9 +247,11 @@ def input_kernel(form: Format, tile: Tile) -> Kernel:
         down, across, direction = ptx.block_index()
         row, column = start * batch.size + down * tile_rows, across * tile_columns
         operands = find_rows(batch, source, direction, row, stop), matrix, direction, column
-        sums = run(zeros(), operands, (matrix.depth * size + LINE - 1) // LINE)
+        sums = run(zeros(), operands, (matrix.depth * depth_size + LINE - 1) // LINE)
+        corner = row, column, direction
+        reals = rescale(batch, source, matrix, corner, stop, sums)
         bias += direction * matrix.direction_stride
-        write(batch, gates, (row, column, direction), stop, matrix.columns, bias, sums)
+        write(batch, gates, corner, stop, matrix.columns, bias, reals)
 
     return input_sums
 

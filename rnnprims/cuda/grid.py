@@ -8,16 +8,19 @@ import math
 
 from rnnprims import dropout
 from rnnprims.call import Call
-from rnnprims.cuda import gemm, rowwise
+from rnnprims.cuda import coding, gemm, rowwise
 from rnnprims.cuda.cell import Job
+from rnnprims.cuda.codes import SCALE_BYTES, Scheme
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.driver import Device
+from rnnprims.cuda.formats import format_of
 from rnnprims.cuda.persistent import persistent_kernel
 from rnnprims.cuda.recording import Recording, variables
 from rnnprims.cuda.rows import NO_RING, NO_SEQUENCE, Batch, Ring, Sequence, Source
 from rnnprims.cuda.step import step_kernel
 from rnnprims.desc import programs_of
 from rnnprims.layout import PackedMatrix, ceil_div
+from rnnprims.space import Shape
 from rnnprims.target import LINE
 
 __all__: list[str] = []
@@ -32,7 +35,10 @@ class Grid:
 
     def __init__(self, conf: CudaConf, device: Device, call: Call, n_others: int) -> None:
         self.conf, self.call, self.recording = conf, call, Recording(device)
-        self.layout, self.form = conf.weights_layout, conf.kernels.cell.format
+        self.layout, self.form = conf.weights_layout, format_of(conf.desc.dtype)
+        static = conf.desc.quantization
+        scheme = (static.data_scale, static.data_shift) if static else (0, 0)
+        self.scheme = Scheme(*map(self.form.bits, scheme))
         self.weights, scratchpad, workspace, self.seed, self.x, *others = variables(5 + n_others)
         self.others = others
         self._spaces = {"scratchpad": scratchpad, "workspace": workspace}
@@ -136,6 +142,7 @@ class Grid:
             adds_output=int(conf.wiring(layer, 1).adds_output),
             attention=NO_SEQUENCE,
             training=int(conf.is_training),
+            scheme=self.scheme,
             hidden_bytes=self.hidden_bytes,
             weights=self.weights,
             weights_stride=self.weights_stride(layer),
@@ -150,9 +157,9 @@ class Grid:
             panel_bytes=tuple(matrix.panel_bytes for matrix in matrices),
         )
 
-    def recur(self, job: Job, start: int, stop: int) -> None:
+    def recur(self, job: Job, start: int, stop: int, layer: int = 0) -> None:
         conf, recording, batch = self.conf, self.recording, self.call.batch
-        cell, step, tiling = conf.kernels[:3]
+        cell, step, tiling = conf.kernels_of(layer)[:3]
         if tiling is not None:
             counters = self.address("counters")
             recording.zero(counters, conf.regions["counters"].size * (tiling.blocks > 1))
@@ -179,6 +186,12 @@ class Grid:
             int(at_end), int(to_rings), tuple(states),
         )  # fmt: skip
 
+    def recode(self, source: tuple[int, str], target: tuple[int, str], shape: Shape) -> None:
+        """Between the static scheme's arrays, each an address and a dtype."""
+        kernel, count = coding.recode_kernel(source[1], target[1]), math.prod(shape)
+        blocks = (ceil_div(count, kernel.threads),)
+        self.recording.launch(kernel, blocks, self.scheme, source[0], target[0], count)
+
     def drop_out(self, values: Sequence, layer: int) -> None:
         conf, desc = self.conf, self.conf.desc
         if conf.is_training and (threshold := dropout.threshold(desc.dropout)):
@@ -191,6 +204,18 @@ class Grid:
             )  # fmt: skip
 
 
+def _round_inputs(grid: Grid, layer: int, start: int, stop: int, source: Source) -> Source:
+    """The codes of an int8 layer's input."""
+    conf, strides = grid.conf, map(grid.conf.regions["codes"].stride, range(3))
+    ring = Ring._make((grid.address("codes") + SCALE_BYTES, *strides, -start, -1))
+    grid.recording.launch(
+        coding.round_input_kernel(conf.kernels_of(layer).cell.format),
+        (grid.row_blocks(stop - start), conf.n_dir),
+        grid.batch, start, stop, source, grid.scheme, ring,
+    )  # fmt: skip
+    return Source(NO_SEQUENCE, ring, source.width)
+
+
 def _sum_inputs(grid: Grid, layer: int, start: int, stop: int) -> None:
     conf, source, gates = grid.conf, grid.source(layer), grid.gates(layer, start)
     packed, tile = grid.layout.cells[layer * conf.n_dir], conf.kernels.input_tile
@@ -200,15 +225,39 @@ def _sum_inputs(grid: Grid, layer: int, start: int, stop: int) -> None:
         blocks, stride = (grid.row_blocks(stop - start), conf.n_dir), grid.weights_stride(layer)
         grid.recording.launch(kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates)
         return
+    if (form := conf.kernels_of(layer).cell.format).is_int8:
+        rows = (grid.batch, start, stop, _round_inputs(grid, layer, start, stop, source))
     matrix = grid.matrix(layer, packed.layer, grid.layout.input_columns)
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
-    grid.recording.launch(gemm.input_kernel(grid.form, tile), tiles, *rows, matrix, bias, gates)
+    grid.recording.launch(gemm.input_kernel(form, tile), tiles, *rows, matrix, bias, gates)
 
 
 def record_forward(conf: CudaConf, device: Device, call: Call, wants_y: bool) -> Recording:
     """After `Grid`'s, the variables are y, the attention, the initial and the final states."""
     grid = Grid(conf, device, call, 2 + 2 * conf.n_states)
     y, attention, *states = grid.others
+    if (static := conf.desc.quantization) is None:
+        _run_layers(grid, y, wants_y, attention, states)
+        return grid.recording
+    # The layers work on the values of the caller's codes.
+    real_x, real_y, real_h = ((grid.address(f"real_{name}"), "float32") for name in "xyh")
+    initial, final = ((states[index], static.state_dtype) for index in (0, conf.n_states))
+    grid.recode((grid.x, "uint8"), real_x, call.x_shape)
+    grid.recode(initial, real_h, call.state_shapes[0])
+    grid.x, encodes_y = real_x[0], wants_y and static.output_dtype == "uint8"
+    states[0] = real_h[0]
+    if encodes_h := static.state_dtype == "uint8":
+        states[conf.n_states] = real_h[0]
+    _run_layers(grid, real_y[0] if encodes_y else y, wants_y, attention, states)
+    if encodes_h:
+        grid.recode(real_h, final, call.state_shapes[0])
+    if encodes_y:
+        grid.recode(real_y, (y, "uint8"), call.y_shape)
+    return grid.recording
+
+
+def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[int]) -> None:
+    conf, call = grid.conf, grid.call
     rings = grid.states("ws_states", 0), grid.states("ws_c_states", 0)
     grid.exchange_states(*rings, states[: conf.n_states], at_end=False, to_rings=True)
     for first in range(0, conf.n_layer, conf.stack_layers):
@@ -226,8 +275,8 @@ def record_forward(conf: CudaConf, device: Device, call: Call, wants_y: bool) ->
             for layer in range(first, top + 1):
                 _sum_inputs(grid, layer, start, stop)
                 job = grid.job(layer, start, target if layer == top else NO_SEQUENCE)
-                grid.recur(job._replace(attention=grid.by_time_and_row(attention)), start, stop)
+                job = job._replace(attention=grid.by_time_and_row(attention))
+                grid.recur(job, start, stop, layer)
         if top < conf.n_layer - 1:
             grid.drop_out(target, top)
     grid.exchange_states(*rings, states[conf.n_states :], at_end=True, to_rings=False)
-    return grid.recording

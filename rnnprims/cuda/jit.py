@@ -31,6 +31,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _SCALARS = {
     types.boolean: values.BOOL,
     types.int64: values.WORD,
+    types.int32: values.ELEMENTS[np.int32],
     types.float32: values.REALS[np.float32],
     types.float64: values.REALS[np.float64],
 }

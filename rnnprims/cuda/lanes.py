@@ -25,7 +25,7 @@ class Lanes(NamedTuple):
     slots: int
 
     def zeros(self, form: Format) -> Sums:
-        return ((form.real(0),) * self.slots,) * (self.rows * self.units)
+        return ((form.zero,) * self.slots,) * (self.rows * self.units)
 
     def first_unit(self, thread: Any) -> Any:
         """Of the thread's group, within the block."""
@@ -42,6 +42,7 @@ class Lanes(NamedTuple):
         self, form: Format, sums: Sums, weights: Sequence[Any], operands: Sequence[Any]
     ) -> Sums:
         """Adds one vector of K: `weights` by unit and then slot, `operands` by row."""
+        weights = [form.widen(vector) for vector in weights]
         return tuple(
             tuple(
                 form.dot(weights[item % self.units * self.slots + slot], operand, total)

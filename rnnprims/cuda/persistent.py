@@ -14,8 +14,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from rnnprims.cells.program import Place
-from rnnprims.cuda import ptx
-from rnnprims.cuda.cell import Job, Mirror, elementwise, job_lengths
+from rnnprims.cuda import codes, ptx
+from rnnprims.cuda.cell import Job, Mirror, column_scales, elementwise, job_lengths
 from rnnprims.cuda.formats import clamp
 from rnnprims.cuda.jit import Kernel, device, kernel, unrolled
 from rnnprims.cuda.phases import Cell
@@ -60,7 +60,7 @@ def _weight_loader(cell: Cell, tiling: PersistentTiling) -> Callable[[Job], Any]
             offset = form.weights_at(
                 job.panel_bytes[index], form.column(unit, lanes.slots, slot), k
             )
-            yield matrix + offset, exists & (k < share.depth * form.itemsize)
+            yield matrix + offset, exists & (k * form.ratio < share.depth * form.itemsize)
 
     @unrolled
     def load_weights(job: Job) -> Any:
@@ -92,7 +92,7 @@ def _phase(cell: Cell, tiling: PersistentTiling, index: int, mirror: Mirror | No
         for row in range(rows):
             valid = ptx.select(rank + row < job.batch.size, clamp(depth_bytes - k, 0, VECTOR), 0)
             source = operand(job, direction, step, rank + row) + k
-            ptx.start_copy(VECTOR, buffer + row * row_bytes + k, source, valid)
+            ptx.start_copy(VECTOR, buffer + row * row_bytes + share.place(k), source, valid)
 
     @device
     def fetch_operand(job: Job, direction: int, step: int, rank: int, buffer: int) -> None:
@@ -112,29 +112,45 @@ def _phase(cell: Cell, tiling: PersistentTiling, index: int, mirror: Mirror | No
         return row, unit, mine & (unit < share.units)
 
     @unrolled
-    def multiply(registers: Any, buffer: int) -> Any:
+    def multiply(job: Job, registers: Any, item: Any, buffer: int) -> Any:
         thread = ptx.thread_index()
 
         def weights(number: int) -> Any:
             if number < len(registers):
                 return registers[number]
-            return ptx.load_shared_vector(form.real, _spilled(tiling, number - len(registers)))
+            return ptx.load_shared_vector(form.stored, _spilled(tiling, number - len(registers)))
 
+        def load_rows(start: Any, turn: int) -> list[Any]:
+            parts = [(turn * form.ratio + p) * lanes.size * VECTOR for p in range(form.ratio)]
+            return [
+                [e for part in parts for e in ptx.load_shared_vector(form.real, row + part)]
+                for row in (start + r * row_bytes for r in range(rows))
+            ]
+
+        start = buffer + thread % lanes.size * VECTOR
+        if form.is_int8:
+            scales, largest = column_scales(cell, index, job, *item), (form.real(0),) * rows
+            for turn in range(share.vectors):
+                largest = tuple(map(codes.largest_of, largest, load_rows(start, turn)))
+            largest, start = codes.largest_in_group(largest, lanes.size), ptx.fresh(start)
         sums, columns = lanes.zeros(form), lanes.units * lanes.slots
         for turn in range(share.vectors):
-            start = buffer + thread % lanes.size * VECTOR + turn * lanes.size * VECTOR
-            operands = [
-                ptx.load_shared_vector(form.real, start + r * row_bytes) for r in range(rows)
-            ]
+            operands = load_rows(start, turn)
+            if form.is_int8:
+                pairs = zip(largest, operands, strict=True)
+                operands = [codes.encode(form, job.scheme, *pair) for pair in pairs]
             vectors = [weights(first_vector + turn * columns + c) for c in range(columns)]
             sums = lanes.multiply(form, sums, vectors, operands)
-        return lanes.reduce(sums, thread)
+        totals = lanes.reduce(sums, thread)
+        if form.is_int8:
+            return codes.item_sums(form, lanes, job.scheme, largest, scales, totals)
+        return totals
 
     @device
     def run_tile(job: Job, registers: Any, item: Any, step: int, buffer: int) -> None:
         row, unit, mine = item
         inputs = read(job, row, step, unit, mine)
-        finish(job, row, step, unit, mine, inputs, multiply(registers, buffer))
+        finish(job, row, step, unit, mine, inputs, multiply(job, registers, item, buffer))
 
     return _Phase(fetch_operand, find_item, run_tile, prefetch)
 
@@ -174,10 +190,14 @@ def _one_block_kernel(cell: Cell, tiling: PersistentTiling) -> Callable[..., Non
         for index, phase in enumerate(cell.phases):
             offset = row.rank % rows * tiling.shares[index].row_bytes
             if phase.operand is None and place == Place("next_state", 0):
-                return buffer(index, step + 1) + offset + unit * form.itemsize
+                return (
+                    buffer(index, step + 1)
+                    + offset
+                    + tiling.shares[index].place(unit * form.itemsize)
+                )
             if place[:2] == (row_buffer, phase.operand):
                 column = form.column(unit, parts[place.number].slots, place.slot)
-                return buffer(index, step) + offset + column
+                return buffer(index, step) + offset + tiling.shares[index].place(column)
         return None
 
     phases = [_phase(cell, tiling, index, mirror) for index in range(len(cell.phases))]

@@ -36,14 +36,10 @@ class Cell:
     """What a recurrent kernel is compiled for, apart from sizes. Equal cells share kernels."""
 
     listings: tuple[str, ...]
-    dtype: str
+    format: Format
     backward: bool
     n_scalars: int
     programs: tuple[Program, ...] = field(compare=False, repr=False)  # the distinct directions
-
-    @property
-    def format(self) -> Format:
-        return format_of(self.dtype)
 
     @property
     def phases(self) -> list[Phase]:
@@ -67,7 +63,8 @@ class Cell:
         )
 
 
-def cell_of(desc: RnnDesc, backward: bool) -> Cell:
+def cell_of(desc: RnnDesc, backward: bool, layer: int = 0) -> Cell:
     distinct = {program.listing: program for program in programs_of(desc)}
     n_scalars = max(len(program.scalars) for program in programs_of(desc))
-    return Cell(tuple(distinct), desc.dtype, backward, n_scalars, tuple(distinct.values()))
+    form = format_of(desc.dtype, desc.layer_dtype(layer), desc.quantization is not None)
+    return Cell(tuple(distinct), form, backward, n_scalars, tuple(distinct.values()))

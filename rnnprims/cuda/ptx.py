@@ -1,8 +1,8 @@
 """The instructions that kernels are made of. No other module emits anything but arithmetic.
 
 Addresses count bytes: global ones are absolute, and shared ones start at 0. `real` is np.float32
-or np.float64. A *vector* is a tuple of the reals that fill 16 aligned bytes. An access whose
-`when` is false touches no memory, and loads zeros.
+or np.float64, or in a load any of `values.ELEMENTS`. A *vector* is a tuple of those that fill 16
+aligned bytes. An access whose `when` is false touches no memory, and loads zeros.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 
 from rnnprims.cuda.jit import unrolled
-from rnnprims.cuda.values import REALS, WORD, Value, alike, builder, lift
+from rnnprims.cuda.values import ELEMENTS, REALS, WORD, Value, alike, builder, lift
 
 __all__: list[str] = []
 
@@ -65,7 +65,7 @@ def _shared(address: Any, kind: ir.Type) -> ir.Value:
 
 
 def _vector_type(element: ir.Type) -> ir.VectorType:
-    return ir.VectorType(element, 4 if element == _FLOAT else 2)
+    return ir.VectorType(element, 2 if element == REALS[np.float64] else 4)
 
 
 def _split(vector: ir.Value) -> tuple[Value, ...]:
@@ -130,12 +130,12 @@ def load_word(address: Any, when: Any = True) -> Any:
 
 @unrolled
 def load(real: Any, address: Any, when: Any = True) -> Any:
-    return Value(_load(REALS[real], address, when))
+    return Value(_load(ELEMENTS[real], address, when))
 
 
 @unrolled
 def load_vector(real: Any, address: Any, when: Any = True) -> Any:
-    return _split(_load(_vector_type(REALS[real]), address, when, VECTOR))
+    return _split(_load(_vector_type(ELEMENTS[real]), address, when, VECTOR))
 
 
 @unrolled
@@ -173,7 +173,7 @@ def load_shared(real: Any, address: Any) -> Any:
 
 @unrolled
 def load_shared_vector(real: Any, address: Any) -> Any:
-    return _split(builder().load(_shared(address, _vector_type(REALS[real])), align=VECTOR))
+    return _split(builder().load(_shared(address, _vector_type(ELEMENTS[real])), align=VECTOR))
 
 
 @unrolled
@@ -236,8 +236,8 @@ def exchange(reals: Any, distance: int) -> Any:
 
     def move(value: ir.Value) -> ir.Value:
         emit = builder()
-        if value.type == _FLOAT:
-            return emit.bitcast(shuffle(emit.bitcast(value, _I32)), _FLOAT)
+        if value.type in (_FLOAT, _I32):
+            return emit.bitcast(shuffle(emit.bitcast(value, _I32)), value.type)
         bits = emit.bitcast(value, WORD)
         low, high = (shuffle(emit.trunc(half, _I32)) for half in (bits, emit.lshr(bits, WORD(32))))
         bits = emit.or_(emit.zext(low, WORD), emit.shl(emit.zext(high, WORD), WORD(32)))
@@ -291,6 +291,11 @@ def dot(first: Any, second: Any, total: Any) -> Any:
     return total
 
 
+def maximum(first: Any, second: Any) -> Any:
+    """Of two float32, or NaN if either is."""
+    return Value(_assembly("max.NaN.f32 $0, $1, $2;", _FLOAT, *alike(first, second), pure=True))
+
+
 def function(name: str, x: Any) -> Any:
     """abs, sqrt, tanh, exp, expm1 or log1p, within two units in the last place."""
     return _libdevice("fabs" if name == "abs" else name, x)
@@ -312,3 +317,47 @@ def logistic(x: Any) -> Any:
     power = Value(_assembly("ex2.approx.ftz.f32 $0, $1;", _FLOAT, exponent.ir, pure=True))
     total = power + np.float32(1)
     return Value(_assembly("rcp.approx.ftz.f32 $0, $1;", _FLOAT, total.ir, pure=True))
+
+
+# Narrow numbers.
+
+
+def convert(kind: Any, number: Any) -> Any:
+    """An int32 or a uint8 as a float32, or a float32 from 0 to 255 as a uint8."""
+    emit = builder()
+    if kind is np.uint8:  # in assembly, where a NaN gives 0 and not an undefined value
+        whole = _assembly("cvt.rni.u32.f32 $0, $1;", _I32, number.ir, pure=True)
+        return Value(emit.trunc(whole, _I8))
+    return Value((emit.uitofp if number.type == _I8 else emit.sitofp)(number.ir, _FLOAT))
+
+
+def widen(dtype: str, pair: Any) -> tuple[Any, Any]:
+    """The two float16 or bfloat16 in an int32, as float32. This is never hoisted out of a loop,
+    where weights would then take twice the registers."""
+    emit = builder()
+    word = emit.asm(ir.FunctionType(_I32, [_I32]), "mov.b32 $0, $1;", "=r,r", [pair.ir], True)
+    if dtype == "bfloat16":
+        halves = emit.shl(word, _I32(16)), emit.and_(word, _I32(-0x10000))
+        low, high = (emit.bitcast(half, _FLOAT) for half in halves)
+    else:
+        halves = word, emit.lshr(word, _I32(16))
+        low, high = (_assembly("cvt.f32.f16 $0, $1;", _FLOAT, half, pure=True) for half in halves)
+    return Value(low), Value(high)
+
+
+def low_bytes(reals: Any) -> Any:
+    """The lowest byte of each of four float32, as one int32."""
+
+    def pick(selector: int, *words: ir.Value) -> ir.Value:
+        return _assembly(f"prmt.b32 $0, $1, $2, {selector};", _I32, *words, pure=True)
+
+    words = [builder().bitcast(real.ir, _I32) for real in reals]
+    return Value(pick(0x5410, pick(0x40, *words[:2]), pick(0x40, *words[2:])))
+
+
+def dot_bytes(first: Any, second: Any, total: Any) -> Any:
+    """As `dot`, where each int32 is four int8. The sum is exact."""
+    for pair in zip(first, second, strict=True):
+        operands = (lift(operand).ir for operand in (*pair, total))
+        total = Value(_assembly("dp4a.s32.s32 $0, $1, $2, $3;", _I32, *operands, pure=True))
+    return total

@@ -28,11 +28,11 @@ from rnnprims.target import LINE
 __all__: list[str] = []
 
 ROWS_PER_BLOCK = 4
-_THREADS = ROWS_PER_BLOCK * WARP
+THREADS = ROWS_PER_BLOCK * WARP
 
 
 @unrolled
-def _row_and_lane() -> Any:
+def row_and_lane() -> Any:
     thread = ptx.thread_index()
     return ptx.block_index()[0] * ROWS_PER_BLOCK + thread // WARP, thread % WARP
 
@@ -46,7 +46,7 @@ def states_kernel(form: Format, n_states: int) -> Kernel:
     """
     real, size = form.real, form.itemsize
 
-    @kernel((form, n_states), _THREADS, states=n_states)
+    @kernel((form, n_states), THREADS, states=n_states)
     def exchange_states(
         batch: Batch,
         h: Ring,
@@ -58,7 +58,7 @@ def states_kernel(form: Format, n_states: int) -> Kernel:
         to_rings: int,
         states: tuple[int, ...],
     ) -> None:
-        (rank, lane), cell = _row_and_lane(), ptx.block_index()[1]
+        (rank, lane), cell = row_and_lane(), ptx.block_index()[1]
         if rank >= batch.size:
             return
         row = find_row(batch, 0, rank)
@@ -82,7 +82,7 @@ def dropout_kernel(form: Format) -> Kernel:
     row_key = unrolled(lambda seed, *position: dropout.row_key(seed, seed >> 32, *position))
     draw = unrolled(lambda key, unit: dropout.draw(key, unit))
 
-    @kernel(form, _THREADS)
+    @kernel(form, THREADS)
     def drop_out(
         batch: Batch,
         values: Sequence,
@@ -92,7 +92,7 @@ def dropout_kernel(form: Format) -> Kernel:
         threshold: int,
         scale: int,
     ) -> None:
-        index, lane = _row_and_lane()
+        index, lane = row_and_lane()
         time, row = split_index(batch, 0, index)
         if time < row.length:
             start, key = at_time(values, row, time, True), row_key(seed, layer, time, row.number)
@@ -122,7 +122,7 @@ def skipped_input_kernel(form: Format, slots: tuple[int, ...]) -> Kernel:
     """gates = bias + x, for every gate. The grid's y is the direction."""
     real, size, columns = form.real, form.itemsize, _unit_columns(form, slots)
 
-    @kernel((form, slots), _THREADS)
+    @kernel((form, slots), THREADS)
     def add_input(
         batch: Batch,
         start: int,
@@ -133,7 +133,7 @@ def skipped_input_kernel(form: Format, slots: tuple[int, ...]) -> Kernel:
         bias_stride: int,
         gates: Ring,
     ) -> None:
-        (index, lane), direction = _row_and_lane(), ptx.block_index()[1]
+        (index, lane), direction = row_and_lane(), ptx.block_index()[1]
         step, row = split_index(batch, direction, start * batch.size + index)
         x, sums = (
             source_row(source, row, step, step < stop),
@@ -153,11 +153,11 @@ def skipped_input_gradient_kernel(form: Format, slots: tuple[int, ...]) -> Kerne
     """dx = the sum of all gates' gradients, in all directions. Padding gets 0."""
     real, size, columns = form.real, form.itemsize, _unit_columns(form, slots)
 
-    @kernel((form, slots), _THREADS)
+    @kernel((form, slots), THREADS)
     def sum_gates(
         batch: Batch, diff_gates: Ring, directions: int, width: int, hidden_bytes: int, dx: Sequence
     ) -> None:
-        index, lane = _row_and_lane()
+        index, lane = row_and_lane()
         time, row = split_index(batch, 0, index)
         alive = time < row.length
         if not (alive or (has_padding(dx) and time < batch.steps)):
@@ -179,11 +179,11 @@ def attention_gradient_kernel(form: Format) -> Kernel:
     real, size = form.real, form.itemsize
     warp_sum = unrolled(lambda total, lane: Lanes(WARP, 1, 1, 1).reduce(((total,),), lane)[0])
 
-    @kernel(form, _THREADS)
+    @kernel(form, THREADS)
     def sum_attention(
         batch: Batch, shares: Ring, directions: int, width: int, result: Sequence
     ) -> None:
-        index, lane = _row_and_lane()
+        index, lane = row_and_lane()
         time, row = split_index(batch, 0, index)
         if time >= row.length:
             return
@@ -203,9 +203,9 @@ def attention_gradient_kernel(form: Format) -> Kernel:
 def column_sum_kernel(form: Format) -> Kernel:
     """Sums each split of the gradient rows, for the bias or the vectors. A block takes one line,
     and the grid is (blocks of units, slots, directions * splits)."""
-    real, size, block, slices = form.real, form.itemsize, form.block, _THREADS // form.block
+    real, size, block, slices = form.real, form.itemsize, form.block, THREADS // form.block
 
-    @kernel(form, _THREADS, _THREADS * size)
+    @kernel(form, THREADS, THREADS * size)
     def sum_columns(
         batch: Batch, diff_gates: Ring, splits: Splits, result: int, slot_stride: int
     ) -> None:
@@ -232,9 +232,9 @@ def permute_kernel(form: Format) -> Kernel:
     """Row i of the target is row `order[i]` of the source."""
     real, size = form.real, form.itemsize
 
-    @kernel(form, _THREADS)
+    @kernel(form, THREADS)
     def permute_rows(rows: int, width: int, order: int, source: int, target: int) -> None:
-        row, lane = _row_and_lane()
+        row, lane = row_and_lane()
         if row < rows:
             source += ptx.load_word(order + 8 * row) * width * size
             for byte in range(lane * size, width * size, WARP * size):

@@ -10,12 +10,13 @@ from dataclasses import replace
 import numpy as np
 
 from rnnprims.call import describe_call
-from rnnprims.cuda.conf import CudaConf, configure
+from rnnprims.cuda.conf import CudaConf, Kernels, configure
 from rnnprims.cuda.driver import Device
 from rnnprims.cuda.executor import Executor, pack
 from rnnprims.cuda.memory import DEFAULT_STREAM, Buffer
 from rnnprims.cuda.persistent import persistent_kernel
 from rnnprims.engine import DataGradients
+from rnnprims.quantization import pack_stored, stored_form
 from rnnprims.weights import random_weights
 
 __all__: list[str] = []
@@ -28,32 +29,40 @@ _faults: dict[object, str | None] = {}
 
 def checked(conf: CudaConf, device: Device) -> CudaConf:
     """`conf`, or after a warning the same with the per-step kernel."""
-    kernels = conf.kernels
+    by_dtype = {}
+    for dtype, kernels in conf.by_dtype.items():
+        by_dtype[dtype] = _checked(conf, kernels, device)
+    return conf if by_dtype == conf.by_dtype else replace(conf, by_dtype=by_dtype)
+
+
+def _checked(conf: CudaConf, kernels: Kernels, device: Device) -> Kernels:
     if kernels.persistent is None:
-        return conf
+        return kernels
     key = (device, kernels.cell, kernels.persistent)
     if key not in _faults:
-        _faults[key] = fault = _find_fault(conf, device)
+        _faults[key] = fault = _find_fault(conf, kernels, device)
         if fault:
             message = f"the persistent {kernels.family} kernel {fault} on {conf.target.device_name}"
-            warnings.warn(f"{message}; the per-step kernel runs instead", RuntimeWarning, 4)
-    return replace(conf, kernels=kernels._replace(persistent=None)) if _faults[key] else conf
+            warnings.warn(f"{message}; the per-step kernel runs instead", RuntimeWarning, 5)
+    return kernels._replace(persistent=None) if _faults[key] else kernels
 
 
-def _find_fault(conf: CudaConf, device: Device) -> str | None:
-    cell, tiling = conf.kernels.cell, conf.kernels.persistent
+def _find_fault(conf: CudaConf, kernels: Kernels, device: Device) -> str | None:
+    cell, tiling, dtype = kernels.cell, kernels.persistent, kernels.cell.format.weights_dtype
     assert tiling is not None
     with device:
         if not device.blocks_per_core(persistent_kernel(cell, tiling)):
             return "does not fit"
     # The same kernel, on ragged rows that fill one tile and start another.
+    static = conf.desc.quantization and replace(conf.desc.quantization, config="f32u8f32f32")
     desc = replace(
         conf.desc, input_size=4, num_layers=1, steps=_STEPS, batch=tiling.rows + 1,
-        skip_input=False, batch_first=False,
+        skip_input=False, batch_first=False, weights_dtype=dtype, quantization=static,
     )  # fmt: skip
     prop_kind = "forward_training" if conf.is_fwd else "backward"
+    prop_kind = "forward_inference" if desc.weights_dtype else prop_kind
     slow = configure(desc, conf.target, prop_kind, "step")
-    fast = replace(slow, kernels=slow.kernels._replace(persistent=tiling))
+    fast = replace(slow, by_dtype={dtype: slow.kernels._replace(persistent=tiling)})
     for found, expected in zip(_run(fast, device), _run(slow, device), strict=True):
         tolerance = _TOLERANCE[desc.dtype] * np.nanmax(np.abs(expected), initial=1)
         if not np.allclose(found, expected, 0, tolerance, equal_nan=True):
@@ -71,9 +80,14 @@ def _run(conf: CudaConf, device: Device) -> list[np.ndarray]:
         return [generator.uniform(-1, 1, shape).astype(desc.dtype) for shape in shapes]
 
     forward = conf if conf.is_fwd else configure(desc, conf.target, "forward_training", "step")
-    weights = pack(conf.weights_layout, random_weights(desc, 0), device)
-    workspace = Buffer.allocate(device, conf.workspace_bytes, DEFAULT_STREAM)
+    layout, plain, workspace = conf.weights_layout, random_weights(desc, 0), None
+    if layout.is_narrow:
+        weights = Buffer.holding(device, pack_stored(layout, stored_form(plain, layout)))
+    else:
+        weights = pack(layout, plain, device)
+        workspace = Buffer.allocate(device, conf.workspace_bytes, DEFAULT_STREAM)
     x, y, attention = draw(call.x_shape, call.y_shape, call.attention_shape)
+    x = desc.quantization.encode(x) if desc.quantization else x
     initial, final = draw(*call.state_shapes), draw(*call.state_shapes)
     trace = Executor(forward, device).forward(
         call, weights, x, initial, attention, y, final, None, workspace, 0

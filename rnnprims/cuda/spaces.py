@@ -66,6 +66,8 @@ class View(NamedTuple):
 class DeviceSpace:
     """Arrays that have the CUDA array interface. New ones are Numba's."""
 
+    _narrow_outputs: tuple[str, ...] = ()  # to which `assign` can convert
+
     def __init__(self, device: Device, stream: int) -> None:
         self.device, self._stream = device, stream
 
@@ -161,8 +163,10 @@ class DeviceSpace:
         return array
 
     def check_out(self, out: Any, dtype: np.dtype, shape: Shape) -> bool:
-        self.check_writable("out", self.check("out", out, dtype, shape))
-        return True
+        found = self.admit("out", out)
+        is_narrow = str(found).removeprefix("torch.") in self._narrow_outputs
+        self.check_writable("out", self.check("out", out, found if is_narrow else dtype, shape))
+        return not is_narrow
 
     def check_bytes(self, name: str, value: Any, nbytes: int, writable: bool) -> Array:
         self.admit(name, value)
@@ -232,6 +236,11 @@ class DeviceSpace:
 class CupySpace(DeviceSpace):
     """The array interface gives CuPy's current stream, on which it also allocates."""
 
+    _narrow_outputs = ("float16",)
+
+    def assign(self, out: Array, array: Array) -> None:
+        super().assign(out, array.astype(self.admit("out", out), copy=False))
+
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         return sys.modules["cupy"].empty(shape, dtype)
 
@@ -249,6 +258,8 @@ class CupySpace(DeviceSpace):
 
 class TorchSpace(DeviceSpace):
     """Tensors on one device, with PyTorch's current stream and its caching allocator."""
+
+    _narrow_outputs = ("float16", "bfloat16")
 
     def __init__(self, device: Device, place: Any) -> None:
         self.device, self._place, self._torch = device, place, sys.modules["torch"]
@@ -295,6 +306,9 @@ class TorchSpace(DeviceSpace):
 
     def _contiguous(self, name: str, array: Array) -> Array:
         return array.contiguous()
+
+    def assign(self, out: Array, array: Array) -> None:
+        super().assign(out, array.to(out.dtype))
 
     def temporary(self, nbytes: int) -> Buffer:
         return self.lasting(nbytes)

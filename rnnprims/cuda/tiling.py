@@ -7,7 +7,7 @@ the published throughput and latency of Ampere and Hopper; none was tuned on har
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rnnprims.cuda.formats import Format
 from rnnprims.cuda.lanes import Lanes
@@ -26,10 +26,11 @@ _BLOCK_SIZES = (32, 64, 128, 192, 256, 384, 512)
 _SCHEDULERS, _REGISTERS_PER_SCHEDULER, _MOST_REGISTERS = 4, 16 << 10, 255
 # Registers that a thread needs for addresses and equations, in 32-bit words.
 _WORKING_REGISTERS = {4: 100, 8: 136}
-_EXTRA_REGISTERS = 16  # for each further phase, and for a grid's loops over tiles
+_EXTRA_REGISTERS = 16  # for each further phase, narrow weights, and a grid's loops over tiles
 _MOST_UNROLLED_PRODUCTS = 2048  # a thread's, which bounds the code's size and the time to compile
 # In clocks.
 _EQUATIONS, _LATENCY, _SHUFFLE_LATENCY, _FMA_LATENCY, _TEAM_BARRIER = 200, 300, 30, 4, 2000
+_ROUNDING = 44  # of the 16 values that meet a vector of int8 weights
 _L2_BYTES_PER_CLOCK = 32
 
 
@@ -61,7 +62,8 @@ class Share(NamedTuple):
     units: int  # of the whole phase
     depth: int
     block_units: int
-    vectors: int  # of K, for each lane
+    vectors: int  # of weights along K, for each lane
+    ratio: int  # see `Format`
 
     @property
     def weight_vectors(self) -> int:
@@ -70,7 +72,21 @@ class Share(NamedTuple):
     @property
     def row_bytes(self) -> int:
         """Of the operand in shared memory."""
-        return self.vectors * self.lanes.size * VECTOR
+        return self.vectors * self.ratio * self.lanes.size * VECTOR
+
+    def place(self, byte: Any) -> Any:
+        """Where a byte of the operand lies in that row. The vectors that meet one vector of
+        narrow weights lie apart, so that neighbouring lanes still read neighbouring vectors."""
+        if self.ratio == 1:
+            return byte
+        lanes, group, part = (
+            self.lanes.size,
+            byte // (self.ratio * VECTOR),
+            byte // VECTOR % self.ratio,
+        )
+        return (
+            (group // lanes * self.ratio + part) * lanes + group % lanes
+        ) * VECTOR + byte % VECTOR
 
 
 class PersistentTiling(NamedTuple):
@@ -147,8 +163,8 @@ def _shares(
     for count in (1, 2, 4, 8, 16, 32):
         units = 1 << (ceil_div(block_units, threads // count) - 1).bit_length()
         if rows * units <= count:
-            vectors = ceil_div(size.depth, count * form.per_vector)
-            yield Share(Lanes(count, rows, units, slots), *size, block_units, vectors)
+            vectors = ceil_div(size.depth, count * form.per_vector * form.ratio)
+            yield Share(Lanes(count, rows, units, slots), *size, block_units, vectors, form.ratio)
 
 
 def _fit(
@@ -170,9 +186,13 @@ def _fit(
     sums = max(rows * share.lanes.units * share.lanes.slots for share in shares)
     warps = ceil_div(threads, _SCHEDULERS * WARP)
     registers = min(_REGISTERS_PER_SCHEDULER // (warps * WARP) // 8 * 8, _MOST_REGISTERS)
-    registers -= _WORKING_REGISTERS[form.itemsize] + sums * form.itemsize // 4 + 4 * rows
+    registers -= (
+        _WORKING_REGISTERS[form.itemsize] + sums * form.itemsize // 4 + 4 * rows * form.ratio
+    )
+    registers -= _EXTRA_REGISTERS * (form.ratio > 1)
     registers -= _EXTRA_REGISTERS * (len(shares) - 1 + (blocks > 1))
-    if registers < 4 or vectors * form.per_vector * rows > _MOST_UNROLLED_PRODUCTS:
+    products = sum(_products(form, share) for share in shares) * form.per_vector // 4
+    if registers < 4 or products > _MOST_UNROLLED_PRODUCTS:
         return None
     kept = min(vectors, registers // 4)
     tiling = PersistentTiling(threads, blocks, rows, tuple(shares), kept, int(blocks > 1))
@@ -184,14 +204,22 @@ def _fit(
     return tiling._replace(staged_tiles=min(tiles, 1 + spare // tiling.weights_offset))
 
 
+def _products(form: Format, share: Share) -> int:
+    """A thread's clocks of arithmetic for one tile. A float64 product takes two."""
+    rows = share.lanes.rows
+    if form.is_int8:  # every group of lanes rounds the operand for itself
+        return rows * (4 * share.weight_vectors + _ROUNDING * share.vectors)
+    return 4 * form.ratio * share.weight_vectors * (rows + (form.ratio > 1))  # and widening
+
+
 def _tile_clocks(form: Format, share: Share, threads: int, spilled: float) -> float:
     """For one tile of one phase, if this fraction of the weights is in shared memory."""
     lanes, warps = share.lanes, threads // WARP
     levels, items = lanes.size.bit_length() - 1, lanes.rows * lanes.units
     shuffles = lanes.slots * (items + levels - items.bit_length()) * form.itemsize // 4
     operand_loads, weight_loads = lanes.rows * share.vectors, spilled * share.weight_vectors
-    products = lanes.rows * share.weight_vectors * 4  # a float64 product takes two clocks
-    instructions = products + operand_loads + weight_loads + 4 * shuffles + _EQUATIONS
+    operand_loads *= form.ratio * (1 + form.is_int8)
+    instructions = _products(form, share) + operand_loads + weight_loads + 4 * shuffles + _EQUATIONS
     # Shared memory serves 128 distinct bytes a clock, and a warp's vector load takes at least 2.
     traffic = operand_loads * max(2, lanes.size // 8) + 4 * weight_loads + shuffles
     chain = _FMA_LATENCY * share.vectors * form.per_vector

@@ -13,6 +13,8 @@ __all__: list[str] = []
 
 BOOL, WORD = ir.IntType(1), ir.IntType(64)
 REALS: dict[Any, ir.Type] = {np.float32: ir.FloatType(), np.float64: ir.DoubleType()}
+# What memory can hold. An int32 is narrow weights or codes side by side, or a sum of products.
+ELEMENTS = REALS | {np.int32: ir.IntType(32), np.uint8: ir.IntType(8)}
 
 _builders: list[ir.IRBuilder] = []  # Numba compiles under one lock, so threads take turns
 
@@ -31,12 +33,12 @@ def builder() -> ir.IRBuilder:
 
 
 def lift(number: Any) -> Value:
-    """A bool, an int or a NumPy float as a constant."""
+    """A bool, an int or a NumPy scalar as a constant."""
     if isinstance(number, Value):
         return number
     if isinstance(number, int):
         return Value(ir.Constant(BOOL if isinstance(number, bool) else WORD, int(number)))
-    return Value(ir.Constant(REALS[type(number)], float(number)))
+    return Value(ir.Constant(ELEMENTS[type(number)], number.item()))
 
 
 def alike(first: Any, second: Any) -> tuple[ir.Value, ir.Value]:
@@ -64,7 +66,7 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 
 
 class Value:
-    """A bool, a 64-bit integer or a float. `//` and `%` are for integers that are not negative.
+    """A bool, a 64-bit integer or an element. `//` and `%` are for integers that are not negative.
 
     An integer also knows itself as `base + offset`. Accesses that share a base then share one
     register, with the offset in the instruction; LLVM would compute each address on its own.

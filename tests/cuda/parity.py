@@ -70,3 +70,9 @@ def check_training(problem):
     grads = on_gpu(dy, dstate)
     assert_close(gradients_of(grads), gradients_of(on_cpu(dy, dstate)), tolerance, problem)
     assert not grads.x[~problem.is_real].any()
+
+
+def narrowed(problem, weights_dtype):
+    """With weights of this dtype, or of one for each layer."""
+    net = problem.net
+    return replace(problem, net=net._with_model(net._model.with_dtypes("float32", weights_dtype)))

@@ -86,6 +86,20 @@ def test_strided_input_is_copied_by_its_library_or_refused(name, emulator, monke
         assert_close(to_host(net.to("cuda")(to_device(x.astype(float)))[0]), net(x)[0], 1e-5)
 
 
+def test_16_bit_arrays_go_in_and_out_of_networks_and_streams(library):
+    net = rp.RNN(3, 2, seed=0).astype("float16")
+    x = np.random.default_rng(0).normal(size=(2, 1, 3)).astype(np.float16)
+    given, out = map(library.to_device, (x, np.zeros((2, 1, 2), np.float16)))
+    if not hasattr(given, "astype") and not isinstance(given, torch.Tensor):
+        with pytest.raises(TypeError, match="x: expected dtype float32, found float16"):
+            net.to("cuda")(given)
+        return
+    for run in (net.to("cuda"), net.to("cuda").stream().step):
+        run(given, out=out)
+        np.testing.assert_allclose(library.to_host(out), net(x)[0], 2**-11, 1e-6)
+        out = library.to_device(np.zeros((2, 1, 2), np.float16))
+
+
 def test_bad_arrays_are_refused_by_name(library):
     problem = small_problem(Rnn(), 3, ragged=False)
     forward, backward, pd = training_primitives(problem.net)

@@ -7,7 +7,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
-from rnnprims.cuda import compiler, conf, gemm, pack, rowwise
+from rnnprims.cuda import coding, compiler, conf, gemm, pack, rowwise
 from rnnprims.cuda.formats import format_of
 from rnnprims.cuda.persistent import persistent_kernel
 from rnnprims.cuda.step import step_kernel
@@ -64,6 +64,28 @@ def test_gemms(make, target):
     check_machine_code(make(FLOAT64, gemm.SMALL), target, "float64")
 
 
+@pytest.mark.parametrize(
+    ("family", "hidden", "batch", "dtype", "target"),
+    [
+        ("step", 512, 32, "int8", A100),
+        ("block", 192, 1, "bfloat16", H100),
+        ("grid", 1024, 4, "float16", A100),
+        ("block", 192, 1, "int8", A100),
+        ("grid", 1024, 4, "int8", H100),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_kernels_of_narrow_weights(family, hidden, batch, dtype, target):
+    desc = rp.RnnDesc(Lstm(), hidden, hidden, steps=100, batch=batch, weights_dtype=dtype)
+    cell, step, persistent, tile = conf.configure(
+        desc, target, "forward_inference", family
+    ).kernels[:4]
+    recurrent = persistent_kernel(cell, persistent) if persistent else step_kernel(cell, 0, step)
+    for kernel in (recurrent, gemm.input_kernel(cell.format, tile)):
+        check_machine_code(kernel, target)
+        assert ("dp4a" in compiled(kernel, target.name).ptx) == (dtype == "int8")
+
+
 @TARGETS
 def test_small_kernels(target):
     for kernel in (
@@ -76,6 +98,9 @@ def test_small_kernels(target):
         rowwise.attention_gradient_kernel(FLOAT32),
         rowwise.column_sum_kernel(FLOAT32),
         rowwise.permute_kernel(FLOAT32),
+        coding.round_input_kernel(format_of("float32", "int8")),
+        coding.recode_kernel("uint8", "float32"),
+        coding.recode_kernel("float32", "uint8"),
     ):
         check_machine_code(kernel, target)
 

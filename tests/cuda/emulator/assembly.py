@@ -23,6 +23,7 @@ _INTEGER = {
     "not": "~{0}", "min": "min({0}, {1})", "max": "max({0}, {1})", "abs": "abs({0})",
     "div": "int_div({0}, {1})", "rem": "{0} - int_div({0}, {1}) * {1}",
     "shl": "{0} << min({1} % 2**32, 64)", "shr": "{0} >> {1} % 2**32",
+    "prmt": "permute({0} | {1} << 32, {2})", "dp4a": "dot_bytes({0}, {1}) + {2}",
     "bfe": "{0} >> {1} & (1 << {2}) - 1",
     "bfi": "{1} & ~((1 << {3}) - 1 << {2}) | ({0} & (1 << {3}) - 1) << {2}",
 }  # fmt: skip
@@ -41,6 +42,11 @@ _NAMES = {
     "np": np,
     "f32": np.float32,
     "f64": np.float64,
+    "f16": np.float16,
+    "permute": lambda both, picks: sum(
+        (both >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i for i in range(4)
+    ),
+    "dot_bytes": lambda a, b: int(np.dot(*np.int32([[a], [b]]).view(np.int8).astype(int))),
     "int_div": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1),
     "to_bits": lambda real: int.from_bytes(real.tobytes(), "little"),
     "from_bits": lambda kind, word: np.frombuffer(struct.pack("<Q", word), kind)[0],
@@ -95,6 +101,14 @@ def _elements(operand):
     return re.findall(r"[^{}, ]+", operand)
 
 
+def _access_bits(op, method, kind, values, address):
+    if op == "st":
+        return f"launch.{method}({address}, np.uint8({_read(values[0], kind)}))"
+    loaded = f"np.ravel(launch.{method}(np.{'uint8' if kind == 'u8' else 'int32'}, {address}))"
+    writes = (_write(value, kind, f"int(loaded[{i}])") for i, value in enumerate(values))
+    return "; ".join([f"loaded = {loaded}", *writes])
+
+
 def _access(op, suffixes, operands):
     kind, method = (
         suffixes[-1],
@@ -110,6 +124,8 @@ def _access(op, suffixes, operands):
         return _write(values[0], kind, f"launch.arrivals({address})")
     if len(values) > 1:
         method += "_vector"
+    if kind == "u8" or (op == "ld" and kind in ("u32", "b32")):  # bits, which must stay as they are
+        return _access_bits(op, method, kind, values, address)
     if op == "st":
         stored = "".join(f"{_read(value, real)}, " for value in values)
         return f"launch.{method}({address}, {f'({stored})' if len(values) > 1 else stored})"
@@ -164,6 +180,8 @@ def _arithmetic(op, suffixes, target, sources):
         if kind[0] == "f" and suffixes[0] in ("ne", *(f"{name}u" for name in _COMPARISONS)):
             test += f" and not ({unordered})" if suffixes[0] == "ne" else f" or {unordered}"
         return _write(target, "pred", test)
+    if op == "max" and "NaN" in suffixes:
+        return _write(target, kind, f"np.maximum({values[0]}, {values[1]})")
     if op == "cvt":
         rounding = {"rni": "np.rint", "rzi": "np.trunc", "rmi": "np.floor"}.get(suffixes[0], "")
         value = f"{rounding}({values[0]})"

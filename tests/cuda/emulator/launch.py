@@ -5,12 +5,15 @@ are alive at once. Shared memory starts as NaN, and an asynchronous copy leaves 
 waited for.
 """
 
+import functools
 import itertools
 import operator
+import struct
 
 import numpy as np
 from greenlet import getcurrent, greenlet
 
+from rnnprims.layout import dtype_of
 from tests.cuda.emulator.memory import POISON, Fault, GlobalAccesses, Moment, SharedMemory
 
 WARP = 32
@@ -107,7 +110,7 @@ class Launch:
         return self._read(real, address, 1)[0] if when else real(0)
 
     def load_vector(self, real, address, when=True):
-        count = 4 if real is np.float32 else 2
+        count = 2 if real is np.float64 else 4
         return tuple(self._read(real, address, count)) if when else (real(0),) * count
 
     def store(self, address, value, when=True):
@@ -139,10 +142,10 @@ class Launch:
     def load_shared_vector(self, real, address):
         """As Python's floats, which are quicker. They take the type of the sum that they join."""
         shared = self._block.shared
-        vector = shared.settled.get(address)
+        vector = shared.settled.get((real, address))
         if vector is None:
-            vector = self._shared(real, address, 4 if real is np.float32 else 2, False).tolist()
-            shared.settle(address, vector)
+            vector = self._shared(real, address, 2 if real is np.float64 else 4, False).tolist()
+            shared.settle(real, address, vector)
         return vector
 
     def store_shared(self, address, value):
@@ -219,11 +222,33 @@ class Launch:
 
     @staticmethod
     def fma(first, second, addend):
-        return first * second + addend
+        return type(addend)(np.longdouble(first) * second + addend)
 
     @staticmethod
     def dot(first, second, total):
         return total + sum(map(operator.mul, first, second))
+
+    @staticmethod
+    def maximum(first, second):
+        return np.float32(first if first > second or first != first else second)
+
+    @staticmethod
+    def convert(kind, number):
+        return kind(number if number == number else 0)
+
+    @staticmethod
+    @functools.lru_cache(1 << 14)
+    def widen(dtype, pair):
+        return np.array([pair], np.int32).view(dtype_of(dtype)).astype(np.float32).tolist()
+
+    @staticmethod
+    def low_bytes(reals):
+        return np.frombuffer(struct.pack("<4f", *reals)[::4], np.int32)[0]
+
+    @staticmethod
+    def dot_bytes(first, second, total):
+        codes = struct.unpack("32b", struct.pack("8i", *first, *second))
+        return total + sum(map(operator.mul, codes[:16], codes[16:]))
 
     @staticmethod
     def function(name, x):

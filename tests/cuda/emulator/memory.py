@@ -10,7 +10,7 @@ import numpy as np
 POISON = 0xFF  # NaN in every float type
 VECTOR = 16
 _SEVERAL = -1  # in place of a thread
-_SIZES = {np.float32: 4, np.float64: 8, np.int64: 8}
+_SIZES = {np.float32: 4, np.float64: 8, np.int64: 8, np.int32: 4, np.uint8: 1}
 
 
 class Fault(AssertionError):
@@ -109,7 +109,7 @@ class GlobalAccesses:
         written_vectors = {address // VECTOR for address in self.writes}
         for start, nbytes, moment in self.reads:
             if start // VECTOR in written_vectors:
-                for address in range(start, start + nbytes, 4):
+                for address in range(start, start + nbytes, min(nbytes, 4)):
                     for write, _ in self.writes.get(address, ()):
                         if not moment.is_ordered_with(write):
                             raise Fault(
@@ -129,10 +129,10 @@ class SharedMemory(Span):
         self._reads, self._writes = ({}, {}, {}), ({}, {}, {})
         self.settled = {}
 
-    def settle(self, address, vector):
+    def settle(self, kind, address, vector):
         """Once several threads have read a vector, any write is a race, and reads need no note."""
         if self._reads[1][address] == _SEVERAL:
-            self.settled[address] = vector
+            self.settled[kind, address] = vector
 
     def note(self, address, nbytes, thread, is_write):
         vector, is_whole = address - address % VECTOR, nbytes == VECTOR
