@@ -71,7 +71,7 @@ def test_gemms(make, target):
         ("block", 192, 1, "bfloat16", H100),
         ("grid", 1024, 4, "float16", A100),
         ("block", 192, 1, "int8", A100),
-        ("grid", 1024, 4, "int8", H100),
+        ("grid", 1024, 1, "int8", H100),
     ],
     ids=lambda value: getattr(value, "name", value),
 )

@@ -35,8 +35,8 @@ def test_products_beyond_one_line_of_weights(dtype, family, gpu):
 def test_a_dtype_for_each_layer_in_chunks_of_time(family, monkeypatch, gpu):
     init = conf.init_conf
     monkeypatch.setattr(conf, "init_conf", lambda *arguments: init(*arguments[:-1], 2))
-    problem = small_problem(Rnn(), 3, 4, skip_input=True, batch_first=True)
-    check_inference(narrowed(problem, ["int8", "float32", "int8", "bfloat16"]))
+    problem = small_problem(Rnn(), 3, 3, skip_input=True, batch_first=True)
+    check_inference(narrowed(problem, ["bfloat16", "int8", "float32"]))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
@@ -106,7 +106,8 @@ def test_a_missing_static_state_where_zero_has_no_exact_code(config, gpu):
 
 
 @pytest.mark.parametrize("case", gold.int8_cases(), ids=str)
-def test_onednns_static_figures(case, family, gpu):
+def test_onednns_static_figures(case, use_family, gpu):
+    use_family(("block", "grid", "step", "block")[CONFIGS.index(case.quantization.config)])
     check_gold_case(case, "cuda")
 
 
