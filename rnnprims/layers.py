@@ -215,7 +215,7 @@ class Network:
         if attention is not None:
             attention = space.convert("attention", attention, self._dtype)
         if out is None and not self._flip_output:
-            result = primitive.run(call, packed, x, state, attention, return_sequence)
+            result = primitive._run(call, packed, x, state, attention, return_sequence)
             if usual and not self._initial_state:
                 model.add_shortcut(call, primitive, packed)
             return result.y, result.state
@@ -224,7 +224,7 @@ class Network:
             space, out, call, x, state, attention, return_sequence
         )
         into = out if direct and not self._flip_output else None
-        result = primitive.run(call, packed, x, state, attention, return_sequence, into)
+        result = primitive._run(call, packed, x, state, attention, return_sequence, into)
         y = self._flipped(space, result.y, call)
         if out is not None and into is None:
             space.assign(out, y)
@@ -252,7 +252,7 @@ class Network:
             attention = space.convert("attention", attention, self._dtype)
         state = self._state_of(space, state, call)
         forward, backward, packed = self._model.training(call)
-        result = forward.run(call, packed, x, state, attention, seed=seed)
+        result = forward._run(call, packed, x, state, attention, seed=seed)
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
             if dy is not None:

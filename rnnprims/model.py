@@ -116,8 +116,8 @@ class Model:
         return Model.rounding(primitives, real_values(self.weights, dtype))
 
     def add_shortcut(self, call: Call, primitive: Forward, packed: PackedWeights) -> None:
-        if primitive.has_shortcut and call.rows is None and len(call.state_shapes) <= 2:
-            _remember(self.shortcuts, call.x_shape, primitive.shortcut(call, packed))
+        if primitive._has_shortcut and call.rows is None and len(call.state_shapes) <= 2:
+            _remember(self.shortcuts, call.x_shape, primitive._shortcut(call, packed))
 
     def on_engine(self, engine: str) -> Model:
         return Model(self.desc, self.weights, Primitives(self.desc, engine))

@@ -164,12 +164,12 @@ class Forward(Primitive):
                 f"x: expected at most steps={self._desc.steps} and batch={self._desc.batch}, "
                 f"found {call.steps} and {call.batch}"
             )
-        return self.run(
+        return self._run(
             call, packed, x, state, attention, return_sequence, out,
             seed, state_out, workspace, scratchpad,
         )  # fmt: skip
 
-    def run(
+    def _run(
         self,
         call: Call,
         packed: PackedWeights,
@@ -236,19 +236,19 @@ class Forward(Primitive):
         return Result(y if out is None else out, join_state(finals), workspace, record)
 
     @property
-    def has_shortcut(self) -> bool:
-        """Whether `bind` can stand in for `run`."""
+    def _has_shortcut(self) -> bool:
+        """Whether `_bind` can stand in for `_run`."""
         return self._pd.engine == "cpu" and not (self._has_attention or self._verbose)
 
-    def bind(self, call: Call, packed: PackedWeights, shapes: Any) -> Callable[..., bool]:
+    def _bind(self, call: Call, packed: PackedWeights, shapes: Any) -> Callable[..., bool]:
         """`cpu.shortcut.bind`, for an x, y, h and c of these shapes."""
         return self._engine.bind(call, self._weights(packed), shapes)
 
-    def shortcut(self, call: Call, packed: PackedWeights) -> Callable[..., Any]:
+    def _shortcut(self, call: Call, packed: PackedWeights) -> Callable[..., Any]:
         """`run(x, state)` for inference, which gives None unless the arrays are the usual ones."""
         return self._engine.shortcut(call, self._weights(packed))
 
-    def native_step(self, call: Call, packed: PackedWeights, buffers: dict[str, Any]) -> Any:
+    def _native_step(self, call: Call, packed: PackedWeights, buffers: dict[str, Any]) -> Any:
         return self._engine.native_step(call, self._weights(packed), buffers)
 
     def _attention(self, attention: Array, call: Call, space: Space) -> Array:
@@ -288,11 +288,11 @@ class Backward(Primitive):
             raise ValueError(f"gates: expected None unless wrt='weights', found wrt={wrt!r}")
         if gates is None and dy is None and dstate is None:
             raise ValueError("dy: expected the gradient of y, of the final state, or of both")
-        return self.run(
+        return self._run(
             packed, x, result, dy, dstate, wrt, bool(accumulate), gates, out, scratchpad
         )
 
-    def run(
+    def _run(
         self,
         packed: PackedWeights,
         x: Array,

@@ -150,7 +150,7 @@ class Stream:
         stays = self._away is not None and type(self._away[0]) is type(x)
         state = self._away if stays else [space.from_numpy(own) for own in self._states()]
         into = out.reshape(call.y_shape) if direct else None
-        result = primitive.run(
+        result = primitive._run(
             call, packed, x.reshape(shape), join_state(state), attention, True, into
         )
         self._away = [value for _, value in split_state("state", result.state, len(state))]
@@ -165,10 +165,10 @@ class Stream:
         return out
 
     def _expect_frames(self, x_shape: tuple[int, ...], y_shape: tuple[int, ...]) -> None:
-        if self._primitive.has_shortcut and self._usual != (x_shape, allowance()):
+        if self._primitive._has_shortcut and self._usual != (x_shape, allowance()):
             states = self._h, self._c
             shapes = x_shape, y_shape, self._h.shape, self._c.shape
-            run = self._primitive.bind(self._call, self._packed, shapes)
+            run = self._primitive._bind(self._call, self._packed, shapes)
             self._run_usual = functools.partial(run, self._scratch, *states, *states)
             self._usual, self._y_shape = (x_shape, allowance()), y_shape
 
@@ -183,7 +183,7 @@ class Stream:
             raise TypeError("stream: expected one on the CPU, and without attention, for @njit")
         if (threads := allowance()) not in self._native_steps:
             buffers = {"scratch": self._scratch, "h": self._h, "c": self._c}
-            step = self._primitive.native_step(self._call, self._packed, buffers)
+            step = self._primitive._native_step(self._call, self._packed, buffers)
             self._native_steps[threads] = step
         return self._native_steps[threads]
 

@@ -104,12 +104,12 @@ class Operation:
         number = 0 if seed is None else int(seed)
         with self._resources():
             primitive = primitives.get(prop_kind, call)
-            if primitive.has_shortcut and not attention:
+            if primitive._has_shortcut and not attention:
                 outputs, trace = unpacked.forward(
                     primitive._engine, call, weights, arrays[0], states or None, number
                 )
             else:
-                result = primitive.run(
+                result = primitive._run(
                     call, reorder(weights, primitive._layout), arrays[0],
                     join_state(states) if states else None, *attention,
                     seed=number if training else None,
@@ -152,7 +152,7 @@ class Operation:
         workspace = saved[0].numpy() if self._on_host else saved[0]
         with self._resources():
             primitive = self._primitives.get("backward", call)
-            if self._primitives.get("forward_training", call).has_shortcut:
+            if self._primitives.get("forward_training", call)._has_shortcut:
                 dx, dinitial, dweights = unpacked.backward(
                     primitive._engine, call, weights, x, Trace(workspace, seed, tuple(note)), dy,
                     dstate if dstate is None else self._split(dstate),
@@ -161,7 +161,7 @@ class Operation:
                 found = Gradients(dx, join_state(dinitial), dweights)
             else:
                 record = Record(primitive._desc, call, seed, tuple(note))
-                found = primitive.run(
+                found = primitive._run(
                     reorder(weights, primitive._layout), x, Result(None, None, workspace, record),
                     dy, dstate, "both" if want_weights else "data",
                     want_dx=wanted[0], keep_gates=False,

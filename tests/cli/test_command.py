@@ -68,14 +68,14 @@ def test_options_reach_the_primitive(driver, arguments, plan):
     ],
 )
 def test_a_wrong_result_gives_status_1(driver, monkeypatch, kind, spoilt, what, fault):
-    run = kind.run
+    run = kind._run
 
     def wrong(*arguments, **keywords):
         result = run(*arguments, **keywords)
         spoilt(result)[0] += fault
         return result
 
-    monkeypatch.setattr(kind, "run", wrong)
+    monkeypatch.setattr(kind, "_run", wrong)
     status, _, (line,) = driver(*SMALL, "--prop", "backward")
     assert status == 1
     assert line.startswith(f"rnnprims: error: {what}: expected an error within")
