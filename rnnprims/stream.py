@@ -11,6 +11,7 @@ from numpy import empty, ndarray
 
 from rnnprims import arrays, options
 from rnnprims.call import join_state, padded_call, split_state
+from rnnprims.lazy import lazy
 from rnnprims.model import Model
 from rnnprims.parallelism import allowance
 
@@ -172,7 +173,7 @@ class Stream:
             self._run_usual = functools.partial(run, self._scratch, *states, *states)
             self._usual, self._y_shape = (x_shape, allowance()), y_shape
 
-    @functools.cached_property
+    @lazy
     def _scratch(self) -> np.ndarray:
         return np.empty(self._primitive.pd.scratchpad_size, np.uint8)
 

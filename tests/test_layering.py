@@ -23,7 +23,7 @@ LAYERS = [
     ["desc", "static"],
     ["cells"],
     ["expr"],
-    ["arrays", "memory", "target", "options"],
+    ["arrays", "memory", "target", "options", "lazy"],
     ["reference"],
 ]
 # The choice of an engine by name, inside a function.

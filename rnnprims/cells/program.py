@@ -6,11 +6,11 @@ pass fills a second row with the same parts, holding the gradient of each value.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from rnnprims import expr
 from rnnprims.expr import Expr
+from rnnprims.lazy import lazy
 
 __all__: list[str] = []
 
@@ -96,13 +96,13 @@ class Program:
         """The index of the first part of this kind."""
         return next((i for i, part in enumerate(self.parts) if part.kind == kind), None)
 
-    @cached_property
+    @lazy
     def reads_h(self) -> bool:
         """Whether `backward` writes a gradient of h, to which the first stage's GEMM then adds."""
         written = (place for stage in self.stages for place, _ in stage.backward)
         return Place("diff_state", 0) in written
 
-    @cached_property
+    @lazy
     def listing(self) -> str:
         """Text that determines the generated code. Sizes and scalars are not in it."""
         lines = [repr(self.parts), f"states {self.n_states}"]

@@ -27,6 +27,7 @@ from numba.extending import intrinsic
 
 from rnnprims.cpu import cache
 from rnnprims.cpu.codegen.intrinsics import ADDRESS, OBJECT
+from rnnprims.lazy import lazy
 
 __all__: list[str] = []
 
@@ -163,11 +164,11 @@ class task:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
-    @functools.cached_property
+    @lazy
     def _result(self) -> CompileResult:
         return _compile(self.function, **self._wrappers)
 
-    @functools.cached_property
+    @lazy
     def address(self) -> int:
         compiled = self._result
         return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name)

@@ -14,6 +14,7 @@ from rnnprims.cuda.compiler import machine_code
 from rnnprims.cuda.jit import Kernel
 from rnnprims.cuda.ptx import VECTOR
 from rnnprims.cuda.tiling import CudaTarget
+from rnnprims.lazy import lazy
 
 __all__: list[str] = []
 
@@ -70,7 +71,7 @@ class Device:
         else:
             _checked(cuda.cuLaunchKernel(function, *shape, stream, parameters, 0))
 
-    @functools.cached_property
+    @lazy
     def _pool(self) -> Any:
         """The device's default pool would unmap its memory at each synchronisation."""
         properties = cuda.CUmemPoolProps()

@@ -14,6 +14,7 @@ import numpy as np
 from rnnprims.cuda import ptx
 from rnnprims.cuda.ptx import VECTOR
 from rnnprims.layout import INT8_HEADER, dtype_of
+from rnnprims.lazy import lazy
 from rnnprims.target import LINE
 
 __all__: list[str] = []
@@ -26,11 +27,11 @@ class Format:
     weights_dtype: str
     is_static: bool  # whether int8 rounds rows by the static scheme
 
-    @functools.cached_property
+    @lazy
     def is_int8(self) -> bool:
         return self.weights_dtype == "int8"
 
-    @functools.cached_property
+    @lazy
     def ratio(self) -> int:
         """The vectors of reals that meet one vector of weights."""
         return self.itemsize // dtype_of(self.weights_dtype).itemsize

@@ -23,6 +23,7 @@ from numba.cuda.typing.templates import AbstractTemplate, infer_global, signatur
 
 from rnnprims.cuda import values
 from rnnprims.cuda.values import Value
+from rnnprims.lazy import lazy
 
 __all__: list[str] = []
 
@@ -56,7 +57,7 @@ class Kernel:
     def name(self) -> str:
         return self.function.__name__
 
-    @functools.cached_property
+    @lazy
     def dispatcher(self) -> Any:
         return cuda.jit(self.function)
 

@@ -15,6 +15,7 @@ from rnnprims import parallelism
 from rnnprims.call import Call, describe_call, join_state
 from rnnprims.cpu import unpacked
 from rnnprims.engine import Trace
+from rnnprims.lazy import lazy
 from rnnprims.model import Primitives
 from rnnprims.primitive import Gradients, Record, Result
 from rnnprims.primitive_desc import reorder
@@ -78,7 +79,7 @@ class Operation:
             lambda shape: describe_call(self.desc, tuple(shape), None, None)
         )
 
-    @functools.cached_property
+    @lazy
     def _primitives(self) -> Primitives:
         if self.device.type not in ("cpu", "cuda"):
             raise ValueError(f"input: expected a CPU or CUDA tensor, found one on {self.device}")

@@ -179,6 +179,29 @@ def test_a_fork_while_another_thread_compiles(whose):
     isolation.run(fork_during_compilation, whose=whose)
 
 
+@isolation.isolated
+def test_a_fork_while_another_thread_starts_a_stream():
+    net, started, empty = rp.GRU(2, 3), threading.Event(), np.empty
+
+    def first_step():
+        return net.stream().step(np.ones((1, 2), np.float32))
+
+    def slow_empty(shape, dtype=float):
+        if dtype is np.uint8 and sys._getframe(1).f_code.co_name == "_scratch":
+            np.empty = empty
+            started.set()
+            time.sleep(0.3)  # inside a lazy attribute
+        return empty(shape, dtype)
+
+    first_step()
+    np.empty = slow_empty
+    with ThreadPoolExecutor(1) as executor:
+        starting = executor.submit(first_step)
+        assert started.wait(60)
+        check_in_child(first_step)
+        starting.result()
+
+
 def test_a_fork_while_another_thread_imports_the_engine():
     code = """if True:
         import os, signal, sys, threading, time, rnnprims as rp
