@@ -98,7 +98,7 @@ class RnnDesc:
             self._check_static_scheme(self.quantization, programs[0])
             grid = self.quantization.data_scale, self.quantization.data_shift
             programs = tuple(with_rounded_output(program, *grid) for program in programs)
-        equations = tuple((program.listing, program.scalars) for program in programs)
+        equations = tuple((p.listing, p.scalars, p.vectors, p.projection_size) for p in programs)
         options.settle(self, _programs=programs, _equations=equations)
         options.settle(self, weights_dtype=self._checked_weights_dtype())
 

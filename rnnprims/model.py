@@ -33,14 +33,12 @@ def _remember(cache: dict, key: object, value: Any) -> Any:
     return value
 
 
-def _equations(desc: RnnDesc) -> list[tuple] | None:
+def _equations(desc: RnnDesc) -> tuple[object, ...] | None:
     """What a user's cell computed when `desc` traced it. Built-in cells cannot change."""
-    if type(desc.cell) in BUILT_IN.values():
-        return None
-    return [(p.listing, p.scalars, p.vectors, p.projection_size) for p in programs_of(desc)]
+    return None if type(desc.cell) in BUILT_IN.values() else desc._equations
 
 
-def _retraced(desc: RnnDesc, engine: str, equations: list[tuple] | None) -> Primitives:
+def _retraced(desc: RnnDesc, engine: str, equations: tuple[object, ...] | None) -> Primitives:
     """For a descriptor that was copied from another, and so has traced the cell again."""
     if _equations(desc) != equations:
         raise ValueError(
