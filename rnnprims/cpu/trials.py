@@ -1,8 +1,8 @@
 """Picks among a few splits of one call by timing them, as the calls come.
 
-What a barrier costs cannot be known beforehand. It differs tenfold between two cores that share a
-cache and two that do not, a virtual machine moves between the two, and other processes may take
-the cores away. Since all splits give the same bits, trying another now and then is safe.
+What a barrier costs cannot be known beforehand. It is far less between two cores that share a
+cache than between two that do not, a virtual machine moves between the two, and other processes
+may take the cores. Since all splits give the same bits, trying another now and then is safe.
 
 Callers on several threads may race on these fields, which can only spoil an estimate.
 """
