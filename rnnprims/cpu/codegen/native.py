@@ -50,7 +50,8 @@ def load(name: str, key: str, emit: Emitter) -> Callable[[str], int]:
             if code is None:
                 code = machine.emit_object(_parse(emit, machine.triple))
                 cache.store(name, key, code)
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            # LLVM's own memory manager may put a kernel's sections over 2 GiB apart, and abort.
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             _loaded[name, key] = engine
