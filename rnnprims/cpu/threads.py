@@ -142,12 +142,20 @@ def _worker_main(seat_address: int) -> None:
             deadline = now_ns() + _SPIN_NS
 
 
+@helper
+def _run_here(function: int, argument: int, thread: int, counters: int) -> None:
+    """The kernels' floating-point mode lasts for the task alone: a thread that OpenMP creates
+    inherits its creator's mode for good."""
+    mode = swap_float_mode(KERNEL_FLOAT_MODE)
+    call(function, argument, thread, counters)
+    swap_float_mode(mode)
+
+
 @task
 def _openmp_main(memory: int) -> None:
-    offer, mode = at(_Offer, memory + _OFFER, 0), swap_float_mode(KERNEL_FLOAT_MODE)
+    offer = at(_Offer, memory + _OFFER, 0)
     thread = call(at(_OpenMp, memory + _OPENMP, 0).thread_number) & 0xFFFFFFFF
-    call(offer.function, offer.argument, thread, memory + _COUNTERS)
-    swap_float_mode(mode)
+    _run_here(offer.function, offer.argument, thread, memory + _COUNTERS)
 
 
 @helper
@@ -231,26 +239,24 @@ def run(pool: Pool, threads: int, function: int, argument: int) -> None:
     `counters` is the address of `COUNTERS_PER_THREAD * threads` zeros, `SPACING` bytes apart,
     or 0 if there is only one thread.
     """
-    mode = swap_float_mode(KERNEL_FLOAT_MODE)
     if threads == 1:
-        call(function, argument, 0, 0)
-    else:
-        owner, offer = at(_Owner, pool.memory + _OWNER, 0), at(_Offer, pool.memory + _OFFER, 0)
-        for counter in range(COUNTERS_PER_THREAD * threads):
-            zero_bytes(pool.memory + _COUNTERS + counter * SPACING, 8)
-        offer.threads, offer.function, offer.argument = threads, function, argument
-        if owner.borrowed:
-            call(owner.borrowed, pool.openmp_main, pool.memory, threads, 0)
-        else:
-            owner.ticket += 1
-            atomic_store(address_of(offer), owner.ticket)
-            _wake(pool, threads)
-            call(function, argument, 0, pool.memory + _COUNTERS)
-            atomic_swap(address_of(offer), 0)
-            spins = 0
-            while atomic_load(pool.memory + _INSIDE):
-                spins = relax(spins)
-    swap_float_mode(mode)
+        _run_here(function, argument, 0, 0)
+        return
+    owner, offer = at(_Owner, pool.memory + _OWNER, 0), at(_Offer, pool.memory + _OFFER, 0)
+    for counter in range(COUNTERS_PER_THREAD * threads):
+        zero_bytes(pool.memory + _COUNTERS + counter * SPACING, 8)
+    offer.threads, offer.function, offer.argument = threads, function, argument
+    if owner.borrowed:
+        call(owner.borrowed, pool.openmp_main, pool.memory, threads, 0)
+        return
+    owner.ticket += 1
+    atomic_store(address_of(offer), owner.ticket)
+    _wake(pool, threads)
+    _run_here(function, argument, 0, pool.memory + _COUNTERS)
+    atomic_swap(address_of(offer), 0)
+    spins = 0
+    while atomic_load(pool.memory + _INSIDE):
+        spins = relax(spins)
 
 
 @helper
