@@ -25,7 +25,7 @@ def main(threads: int, cell: str, sizes: list[int], direction: str, new_shapes: 
     run(cell, sizes, direction)
     print("first result", flush=True)
 
-    from rnnprims.cpu.cache import compilations
+    from rnnprims.runtime.cache import compilations
 
     first = compilations()
     rng = np.random.default_rng(0)

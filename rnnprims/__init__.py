@@ -1,20 +1,22 @@
 """Recurrent network primitives in oneDNN's style, compiled by Numba."""
 
-from rnnprims import cells
-from rnnprims.conf import RnnConf, get_good_ld
-from rnnprims.desc import RnnDesc
-from rnnprims.flat import from_flat, to_flat
-from rnnprims.importers import from_onnx, from_torch
-from rnnprims.keras import from_keras
-from rnnprims.layers import GRU, LSTM, RNN, Network, load
-from rnnprims.parallelism import get_num_threads, set_num_threads
-from rnnprims.primitive import Gradients, Primitive, Result
-from rnnprims.primitive_desc import PrimitiveDesc, reorder
-from rnnprims.static import Quantization
-from rnnprims.stream import Stream
-from rnnprims.weights import PackedWeights
+from rnnprims import _pickles, cells
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.rnn import RnnConf, get_good_ld
+from rnnprims.conf.static import Quantization
+from rnnprims.interop.importers import from_onnx, from_torch
+from rnnprims.interop.keras import from_keras
+from rnnprims.network.layers import GRU, LSTM, RNN, Network, load
+from rnnprims.network.stream import Stream
+from rnnprims.primitive.base import Gradients, Primitive, Result
+from rnnprims.primitive.descriptor import PrimitiveDesc, reorder
+from rnnprims.runtime.parallelism import get_num_threads, set_num_threads
+from rnnprims.weights.flat import from_flat, to_flat
+from rnnprims.weights.plain import PackedWeights
 
 __version__ = "0.1.0"
+
+_pickles.install()
 
 __all__ = [
     "GRU",

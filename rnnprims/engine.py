@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from rnnprims.call import Call
-from rnnprims.conf import RnnConf
-from rnnprims.desc import RnnDesc
-from rnnprims.layout import WeightsLayout
-from rnnprims.space import Array, Space, numpy_space
+from rnnprims.conf.call import Call
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.layout import WeightsLayout
+from rnnprims.conf.rnn import RnnConf
+from rnnprims.runtime.backend import Array, Space, numpy_space
 
 __all__: list[str] = []
 

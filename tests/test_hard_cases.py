@@ -20,10 +20,11 @@ import pytest
 
 import rnnprims as rp
 from perf.soak import resident_bytes
-from rnnprims import conf, memory, reference
-from rnnprims.cpu import cache
+from rnnprims import reference
+from rnnprims.conf import rnn as conf
+from rnnprims.conf.target import INSTRUCTION_SETS
 from rnnprims.cpu.engine import CpuEngine
-from rnnprims.target import INSTRUCTION_SETS
+from rnnprims.runtime import cache, memory
 from tests.support.isolation import isolated
 from tests.support.problems import (
     CELLS,
@@ -361,7 +362,7 @@ def test_offsets_beyond_two_to_the_thirty_one_elements():
     with pytest.MonkeyPatch.context() as patch:  # every row of every region is 2**28 elements long
         patch.setattr(memory, "_USABLE_BYTES", 2**62)
         patch.setattr(memory, "scratch", untouched)
-        patch.setattr("rnnprims.space.NUMPY.empty_bytes", untouched)
+        patch.setattr("rnnprims.runtime.backend.NUMPY.empty_bytes", untouched)
         patch.setattr(rp.Stream, "_scratch", untouched(2**40))
         patch.setattr(conf, "get_good_ld", lambda *_: 2**28 + 16)
         pd = rp.PrimitiveDesc(dataclasses.replace(nets["int8"].desc, steps=3, batch=3))

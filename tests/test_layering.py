@@ -11,23 +11,21 @@ PACKAGE = Path(rnnprims.__file__).parent
 # From the top. A package stands for those of its modules that are not named themselves.
 LAYERS = [
     ["__main__", "cli"],
-    ["__init__"],
-    ["torch", "onnx", "keras", "flat", "importers", "conventions"],
-    ["layers", "stream", "storage", "archive", "calibration", "framing", "model"],
-    ["primitive", "primitive_desc"],
+    ["__init__", "_pickles"],
+    ["torch", "onnx", "interop"],
+    ["network"],
+    ["primitive"],
     ["cpu", "cuda"],
-    ["cpu.codegen", "cpu.cache"],
-    ["engine", "call", "dropout", "parallelism", "forks"],
-    ["weights", "quantization", "space"],
-    ["conf", "layout"],
-    ["desc", "static"],
+    ["engine"],
+    ["weights"],
+    ["conf"],
     ["cells"],
-    ["expr"],
-    ["arrays", "memory", "target", "options", "lazy"],
+    ["runtime"],
     ["reference"],
 ]
 # The choice of an engine by name, inside a function.
 UPWARD = {("engine", "cpu.engine"), ("engine", "cuda")}
+UPWARD |= {(f"runtime.{name}", "conf.target") for name in ("cache", "memory", "parallelism")}
 EXTRAS = {"torch", "onnx", "onnxruntime", "keras", "numba_cuda", "cupy", "openvino", "tqdm"}
 
 

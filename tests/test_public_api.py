@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import rnnprims as rp
-from rnnprims.primitive import Backward, Forward
+from rnnprims.primitive.base import Backward, Forward
 
 PINNED = Path(__file__).parent / "data/public_api.json"
 MODULES = {

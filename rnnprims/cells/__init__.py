@@ -2,11 +2,7 @@
 
 from rnnprims.cells.activations import Activation
 from rnnprims.cells.base import Cell
-from rnnprims.cells.gru import Gru
-from rnnprims.cells.lstm import Lstm
-from rnnprims.cells.rnn import Rnn
-from rnnprims.cells.trace import Step
-from rnnprims.expr import (
+from rnnprims.cells.expr import (
     TraceError,
     clamp,
     exp,
@@ -20,6 +16,10 @@ from rnnprims.expr import (
     tanh,
     where,
 )
+from rnnprims.cells.gru import Gru
+from rnnprims.cells.lstm import Lstm
+from rnnprims.cells.rnn import Rnn
+from rnnprims.cells.trace import Step
 
 BUILT_IN = {cell.__name__: cell for cell in (Rnn, Lstm, Gru)}
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import ClassVar, TypeAlias
 
-from rnnprims import options
 from rnnprims.cells.base import Cell
+from rnnprims.cells.expr import Expr, clamp, exp, expm1, log1p, minimum, relu, sigmoid, tanh, where
 from rnnprims.cells.trace import Step
-from rnnprims.expr import Expr, clamp, exp, expm1, log1p, minimum, relu, sigmoid, tanh, where
+from rnnprims.runtime import options
 
 __all__: list[str] = []
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from rnnprims.cells.expr import Expr, TraceError
 from rnnprims.cells.program import Program
 from rnnprims.cells.trace import Step
-from rnnprims.expr import Expr, TraceError
 
 __all__: list[str] = []
 

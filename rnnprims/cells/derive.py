@@ -6,9 +6,9 @@ cheap beside the GEMMs and needs no knowledge of the cell.
 
 from collections.abc import Mapping, Sequence
 
-from rnnprims import expr
+from rnnprims.cells import expr
+from rnnprims.cells.expr import Expr
 from rnnprims.cells.program import Assignments, Part, Place
-from rnnprims.expr import Expr
 
 __all__: list[str] = []
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from rnnprims import options
 from rnnprims.cells.activations import StandardCell, clip_option, limit
+from rnnprims.cells.expr import Expr
 from rnnprims.cells.trace import Step
-from rnnprims.expr import Expr
+from rnnprims.runtime import options
 
 __all__: list[str] = []
 

@@ -8,9 +8,9 @@ pass fills a second row with the same parts, holding the gradient of each value.
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from rnnprims import expr
-from rnnprims.expr import Expr
-from rnnprims.lazy import lazy
+from rnnprims.cells import expr
+from rnnprims.cells.expr import Expr
+from rnnprims.runtime.lazy import lazy
 
 __all__: list[str] = []
 

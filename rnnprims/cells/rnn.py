@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from rnnprims.cells.activations import StandardCell
+from rnnprims.cells.expr import Expr
 from rnnprims.cells.trace import Step
-from rnnprims.expr import Expr
 
 __all__: list[str] = []
 

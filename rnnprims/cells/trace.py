@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rnnprims import expr, options
+from rnnprims.cells import expr
 from rnnprims.cells.derive import derive_backward
+from rnnprims.cells.expr import Expr, TraceError
 from rnnprims.cells.program import Part, Place, Program, Stage
-from rnnprims.expr import Expr, TraceError
+from rnnprims.runtime import options
 
 __all__: list[str] = []
 

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rnnprims import __version__, options, parallelism
+from rnnprims import __version__
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.cli.problem import parse_problem
 from rnnprims.cli.trial import FORWARD_LIMITS, run_trial
-from rnnprims.conf import PROP_KINDS
-from rnnprims.desc import DIRECTIONS, MERGES, RnnDesc
+from rnnprims.conf.desc import DIRECTIONS, MERGES, RnnDesc
+from rnnprims.conf.rnn import PROP_KINDS
+from rnnprims.runtime import options, parallelism
 
 __all__: list[str] = []
 
@@ -152,7 +153,7 @@ def _run_onnx(model: Path, given: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def _announcing_compilation() -> Iterator[None]:
-    from rnnprims.cpu import cache  # loads Numba, which --help and a listing can do without
+    from rnnprims.runtime import cache  # loads Numba, which --help and a listing can do without
 
     def announce(_kernel: str) -> None:
         if cache.compilations() == before + 1:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnprims import arrays
 from rnnprims.cli.speed import forward_operations, speed_line
-from rnnprims.importers import from_onnx
+from rnnprims.interop.importers import from_onnx
 from rnnprims.onnx import recurrent_nodes
+from rnnprims.runtime import arrays
 
 __all__: list[str] = []
 

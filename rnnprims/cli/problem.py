@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from rnnprims import options
+from rnnprims.runtime import options
 
 __all__: list[str] = []
 

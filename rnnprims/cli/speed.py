@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 
-from rnnprims.desc import RnnDesc
+from rnnprims.conf.desc import RnnDesc
 
 __all__: list[str] = []
 

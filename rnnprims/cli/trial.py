@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims import memory, reference
-from rnnprims.call import join_state, padded_call
+from rnnprims import reference
 from rnnprims.cli.speed import forward_operations, speed_line
-from rnnprims.desc import RnnDesc
-from rnnprims.primitive import Gradients, Primitive, Result
-from rnnprims.primitive_desc import PrimitiveDesc, reorder
-from rnnprims.weights import random_weights
+from rnnprims.conf.call import join_state, padded_call
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.primitive.base import Gradients, Primitive, Result
+from rnnprims.primitive.descriptor import PrimitiveDesc, reorder
+from rnnprims.runtime import memory
+from rnnprims.weights.plain import random_weights
 
 __all__: list[str] = []
 

@@ -4,14 +4,15 @@ The recurrence only fills the gradient rows. The gradients of the layer's input 
 follow from those as whole-sequence GEMMs, in `products`.
 """
 
-from rnnprims.cpu import threads
+from rnnprims.conf.target import LINE
 from rnnprims.cpu.cell import aim_frame, open_frame
 from rnnprims.cpu.codegen.intrinsics import address_of, at, call, copy_bytes, local
-from rnnprims.cpu.codegen.stage import Frame
+from rnnprims.cpu.codegen.postgemm import Frame
 from rnnprims.cpu.gemm import Rows, matmul
+from rnnprims.cpu.gradients import index_rows, sum_attention
 from rnnprims.cpu.jit import Address, entry, helper, task
 from rnnprims.cpu.job import drop_out, next_lane, open_job, run_lanes
-from rnnprims.cpu.lanes import (
+from rnnprims.cpu.partition import (
     Lane,
     active_rows,
     batch_row,
@@ -25,10 +26,9 @@ from rnnprims.cpu.lanes import (
     view_user_array,
     zero_padding,
 )
-from rnnprims.cpu.products import index_rows, sum_attention
 from rnnprims.cpu.records import Cell, Job, Plan, Split, Stage
-from rnnprims.cpu.team import Team, first_share, next_share, portion
-from rnnprims.target import LINE
+from rnnprims.cpu.threading import pool as threads
+from rnnprims.cpu.threading.team import Team, first_share, next_share, portion
 
 __all__: list[str] = []
 

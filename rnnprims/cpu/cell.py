@@ -1,13 +1,13 @@
 """The cell executor: the input sums of a chunk of time, and one step of the recurrence."""
 
+from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen.intrinsics import address_of, at, call
-from rnnprims.cpu.codegen.stage import Frame
+from rnnprims.cpu.codegen.postgemm import Frame
 from rnnprims.cpu.gemm import Rows, matmul
 from rnnprims.cpu.jit import helper
-from rnnprims.cpu.lanes import slot
+from rnnprims.cpu.partition import slot
 from rnnprims.cpu.records import Cell, Job, Plan, Stage
-from rnnprims.cpu.team import Team, first_share, next_share, portion
-from rnnprims.target import LINE
+from rnnprims.cpu.threading.team import Team, first_share, next_share, portion
 
 __all__: list[str] = []
 

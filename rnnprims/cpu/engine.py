@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims import memory, parallelism
-from rnnprims.call import Call
-from rnnprims.conf import PAGE, RnnConf, init_conf
-from rnnprims.cpu import backward, grid, pack, products, schedule, threads
+from rnnprims.conf.call import Call
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.layout import WeightsLayout, axes_strides
+from rnnprims.conf.rnn import PAGE, RnnConf, init_conf
+from rnnprims.conf.target import LINE, host_target
+from rnnprims.cpu import backward, grid, pack
+from rnnprims.cpu import gradients as products
 from rnnprims.cpu.codegen.intrinsics import as_array
 from rnnprims.cpu.plan import make_plan
 from rnnprims.cpu.shortcut import Shortcut, bind, network_shortcut
-from rnnprims.desc import RnnDesc
+from rnnprims.cpu.threading import pool as threads
+from rnnprims.cpu.threading import schedule
 from rnnprims.engine import DataGradients, States, Trace
-from rnnprims.layout import WeightsLayout, axes_strides
-from rnnprims.target import LINE, host_target
+from rnnprims.runtime import memory, parallelism
 
 __all__: list[str] = []
 

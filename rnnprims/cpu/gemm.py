@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from rnnprims import layout
+from rnnprims.conf import layout
+from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen.intrinsics import call, word
 from rnnprims.cpu.jit import helper
 from rnnprims.cpu.records import Matrix
-from rnnprims.target import LINE
 
 __all__: list[str] = []
 

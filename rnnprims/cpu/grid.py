@@ -5,14 +5,13 @@ GEMM, and then steps through them. In inference the chunk climbs a whole stack o
 next one starts, so no buffer grows with T unless two directions must meet between layers.
 """
 
-from rnnprims.cpu import threads, trials
 from rnnprims.cpu.cell import aim_frame, open_frame, run_step, sum_chunk
 from rnnprims.cpu.codegen.intrinsics import Record, at, call, copy_bytes, local
-from rnnprims.cpu.codegen.stage import Frame
+from rnnprims.cpu.codegen.postgemm import Frame
 from rnnprims.cpu.gemm import Rows, ceil_div
 from rnnprims.cpu.jit import Address, entry, helper, task
 from rnnprims.cpu.job import drop_out, next_lane, open_job, run_lanes
-from rnnprims.cpu.lanes import (
+from rnnprims.cpu.partition import (
     Lane,
     active_rows,
     batch_row,
@@ -27,7 +26,9 @@ from rnnprims.cpu.lanes import (
     zero_padding,
 )
 from rnnprims.cpu.records import Job, Plan, Split
-from rnnprims.cpu.team import Team, first_share, next_share, portion
+from rnnprims.cpu.threading import autotune as trials
+from rnnprims.cpu.threading import pool as threads
+from rnnprims.cpu.threading.team import Team, first_share, next_share, portion
 
 __all__: list[str] = []
 

@@ -25,9 +25,9 @@ from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from rnnprims.cpu import cache
 from rnnprims.cpu.codegen.intrinsics import ADDRESS, OBJECT
-from rnnprims.lazy import lazy
+from rnnprims.runtime import cache
+from rnnprims.runtime.lazy import lazy
 
 __all__: list[str] = []
 

@@ -1,16 +1,16 @@
 """What the forward and the backward grid share: starting a call, and dealing out its lanes."""
 
-from rnnprims.conf import PAGE
-from rnnprims.cpu import threads
+from rnnprims.conf.rnn import PAGE
 from rnnprims.cpu.codegen.intrinsics import address_of, at, call, word
 from rnnprims.cpu.jit import helper
-from rnnprims.cpu.lanes import (
+from rnnprims.cpu.partition import (
     Lane,
     open_lane,
     row_of,
 )
 from rnnprims.cpu.records import Job, Plan, Sequence, Split
-from rnnprims.cpu.team import Team, join
+from rnnprims.cpu.threading import pool as threads
+from rnnprims.cpu.threading.team import Team, join
 
 __all__: list[str] = []
 

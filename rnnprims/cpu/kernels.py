@@ -6,14 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from rnnprims.cells.program import Program
+from rnnprims.conf.target import Target, runs_natively
 from rnnprims.cpu.codegen import native
-from rnnprims.cpu.codegen.codes import emit_codes
 from rnnprims.cpu.codegen.dot import TransposedDot, dot_for
 from rnnprims.cpu.codegen.microkernel import emit_gemm
+from rnnprims.cpu.codegen.postgemm import emit_stages
+from rnnprims.cpu.codegen.quantize import emit_codes
 from rnnprims.cpu.codegen.rows import emit_rows
-from rnnprims.cpu.codegen.stage import emit_stages
 from rnnprims.cpu.records import Kernels
-from rnnprims.target import Target, runs_natively
 
 __all__: list[str] = []
 

@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rnnprims import forks, parallelism
-from rnnprims.cpu import kernels, threads
+from rnnprims.conf.layout import WeightsLayout, axes_strides
+from rnnprims.conf.target import LINE, host_target
+from rnnprims.cpu import kernels
 from rnnprims.cpu.codegen.intrinsics import Record, address_of, as_array, at, call, local
 from rnnprims.cpu.gemm import ceil_div
 from rnnprims.cpu.jit import Address, entry, helper, task
-from rnnprims.cpu.threads import Pool
-from rnnprims.layout import WeightsLayout, axes_strides
-from rnnprims.target import LINE, host_target
+from rnnprims.cpu.threading import pool as threads
+from rnnprims.cpu.threading.pool import Pool
+from rnnprims.runtime import forks, parallelism
 
 __all__: list[str] = []
 

@@ -4,9 +4,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from rnnprims import dropout
-from rnnprims.conf import Region, RnnConf
-from rnnprims.cpu import kernels, threads
+from rnnprims.conf import dropout
+from rnnprims.conf.desc import programs_of
+from rnnprims.conf.layout import PackedMatrix, PartLayout, round_up
+from rnnprims.conf.rnn import Region, RnnConf
+from rnnprims.conf.target import LINE
+from rnnprims.cpu import kernels
 from rnnprims.cpu.codegen.intrinsics import Record, as_array
 from rnnprims.cpu.records import (
     FROM_H,
@@ -21,9 +24,7 @@ from rnnprims.cpu.records import (
     Ring,
     Stage,
 )
-from rnnprims.desc import programs_of
-from rnnprims.layout import PackedMatrix, PartLayout, round_up
-from rnnprims.target import LINE
+from rnnprims.cpu.threading import pool as threads
 
 __all__: list[str] = []
 

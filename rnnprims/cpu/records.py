@@ -4,7 +4,7 @@ Every field is an address, a count, or a size, offset or stride in bytes.
 """
 
 from rnnprims.cpu.codegen.intrinsics import Record
-from rnnprims.cpu.threads import Pool
+from rnnprims.cpu.threading.pool import Pool
 
 __all__: list[str] = []
 

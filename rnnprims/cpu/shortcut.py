@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from numpy import empty
 
-from rnnprims import forks, parallelism
-from rnnprims.call import Call
+from rnnprims.conf.call import Call
 from rnnprims.cpu import grid
 from rnnprims.cpu.codegen.intrinsics import Record, as_array, at, c_function, call, word
 from rnnprims.cpu.jit import Address, Object, entry, helper
-from rnnprims.memory import scratch
+from rnnprims.runtime import forks, parallelism
+from rnnprims.runtime.memory import scratch
 
 __all__: list[str] = []
 

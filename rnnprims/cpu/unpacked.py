@@ -10,15 +10,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rnnprims import memory
-from rnnprims.call import Call
+from rnnprims.conf.call import Call
+from rnnprims.conf.layout import MATRICES, WeightsLayout, round_up
+from rnnprims.conf.target import LINE
 from rnnprims.cpu import pack
 from rnnprims.cpu.engine import CpuEngine
 from rnnprims.engine import DataGradients, States, Trace
-from rnnprims.layout import MATRICES, WeightsLayout, round_up
-from rnnprims.space import NUMPY
-from rnnprims.target import LINE
-from rnnprims.weights import PlainWeights
+from rnnprims.runtime import memory
+from rnnprims.runtime.backend import NUMPY
+from rnnprims.weights.plain import PlainWeights
 
 __all__: list[str] = []
 

@@ -9,7 +9,7 @@ __all__: list[str] = []
 def load_engine() -> Any:
     """The engine's class, or one clear error if it cannot run here."""
     try:
-        driver = import_module("rnnprims.cuda.driver")
+        driver = import_module("rnnprims.cuda.runtime.driver")
     except ImportError as error:
         raise RuntimeError(
             f"engine: 'cuda' needs numba-cuda: pip install 'rnnprims[cuda]' ({error})"

@@ -6,16 +6,16 @@ follow from those as whole-sequence GEMMs.
 
 from typing import NamedTuple
 
-from rnnprims.call import Call
-from rnnprims.cuda import gemm, rowwise
+from rnnprims.conf.call import Call
+from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
+from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf, forward_span
-from rnnprims.cuda.driver import Device
 from rnnprims.cuda.grid import Grid
+from rnnprims.cuda.kernels import gemm, rowwise
+from rnnprims.cuda.kernels.rows import NO_SEQUENCE, Ring, Sequence, Source
 from rnnprims.cuda.pack import Mover
-from rnnprims.cuda.recording import Recording
-from rnnprims.cuda.rows import NO_SEQUENCE, Ring, Sequence, Source
-from rnnprims.layout import PackedMatrix, ceil_div, round_up
-from rnnprims.target import LINE
+from rnnprims.cuda.runtime.driver import Device
+from rnnprims.cuda.runtime.recording import Recording
 
 __all__: list[str] = []
 

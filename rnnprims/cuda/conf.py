@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rnnprims.conf import Region, RnnConf, init_conf, with_regions
-from rnnprims.cuda.codes import SCALE_BYTES
-from rnnprims.cuda.gemm import LARGE, SMALL, Tile
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.layout import WeightsLayout, ceil_div, lay_out_weights, round_up
+from rnnprims.conf.rnn import Region, RnnConf, init_conf, with_regions
+from rnnprims.conf.target import LINE
+from rnnprims.cuda.codegen.ptx import VECTOR
+from rnnprims.cuda.kernels.gemm import LARGE, SMALL, Tile
+from rnnprims.cuda.kernels.int8 import SCALE_BYTES
 from rnnprims.cuda.phases import Cell, cell_of
-from rnnprims.cuda.ptx import VECTOR
 from rnnprims.cuda.tiling import (
     COUNTER_BYTES,
     CudaTarget,
@@ -18,9 +21,6 @@ from rnnprims.cuda.tiling import (
     persistent_tiling,
     step_tiling,
 )
-from rnnprims.desc import RnnDesc
-from rnnprims.layout import WeightsLayout, ceil_div, lay_out_weights, round_up
-from rnnprims.target import LINE
 
 __all__: list[str] = []
 

@@ -5,11 +5,13 @@ from typing import cast
 
 import numpy as np
 
-from rnnprims import options
-from rnnprims.conf import RnnConf
-from rnnprims.cuda import driver, executor, memory, self_check, spaces
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.rnn import RnnConf
+from rnnprims.cuda import backends as spaces
+from rnnprims.cuda import executor, self_check
 from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, describe
-from rnnprims.desc import RnnDesc
+from rnnprims.cuda.runtime import driver, memory
+from rnnprims.runtime import options
 
 __all__: list[str] = []
 

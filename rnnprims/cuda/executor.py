@@ -4,21 +4,21 @@ import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 
-from rnnprims.call import Call, padded_call
-from rnnprims.conf import PAGE
-from rnnprims.cuda.access import Access
+from rnnprims.conf.call import Call, padded_call
+from rnnprims.conf.layout import Shapes, WeightsLayout, axes_strides
+from rnnprims.conf.rnn import PAGE
+from rnnprims.cuda.backends import space_of
 from rnnprims.cuda.backward import Passes, record_backward
+from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.conf import CudaConf
-from rnnprims.cuda.driver import Device
 from rnnprims.cuda.grid import record_forward
-from rnnprims.cuda.memory import Buffer
 from rnnprims.cuda.pack import packing, unpacker
-from rnnprims.cuda.ptx import VECTOR
-from rnnprims.cuda.recording import Recording
-from rnnprims.cuda.spaces import space_of
+from rnnprims.cuda.runtime.access import Access
+from rnnprims.cuda.runtime.driver import Device
+from rnnprims.cuda.runtime.memory import Buffer
+from rnnprims.cuda.runtime.recording import Recording
 from rnnprims.engine import DataGradients, States, Trace
-from rnnprims.layout import Shapes, WeightsLayout, axes_strides
-from rnnprims.space import Array
+from rnnprims.runtime.backend import Array
 
 __all__: list[str] = []
 

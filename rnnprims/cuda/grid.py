@@ -6,22 +6,23 @@ advances in chunks, and a chunk climbs a whole stack of layers before the next o
 
 import math
 
-from rnnprims import dropout
-from rnnprims.call import Call
-from rnnprims.cuda import coding, gemm, rowwise
-from rnnprims.cuda.cell import Job
-from rnnprims.cuda.codes import SCALE_BYTES, Scheme
+from rnnprims.conf import dropout
+from rnnprims.conf.call import Call
+from rnnprims.conf.desc import programs_of
+from rnnprims.conf.layout import PackedMatrix, ceil_div
+from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf
-from rnnprims.cuda.driver import Device
-from rnnprims.cuda.formats import format_of
-from rnnprims.cuda.persistent import persistent_kernel
-from rnnprims.cuda.recording import Recording, variables
-from rnnprims.cuda.rows import NO_RING, NO_SEQUENCE, Batch, Ring, Sequence, Source
-from rnnprims.cuda.step import step_kernel
-from rnnprims.desc import programs_of
-from rnnprims.layout import PackedMatrix, ceil_div
-from rnnprims.space import Shape
-from rnnprims.target import LINE
+from rnnprims.cuda.kernels import gemm, rowwise
+from rnnprims.cuda.kernels import quantize as coding
+from rnnprims.cuda.kernels.cell import Job
+from rnnprims.cuda.kernels.formats import format_of
+from rnnprims.cuda.kernels.int8 import SCALE_BYTES, Scheme
+from rnnprims.cuda.kernels.persistent import persistent_kernel
+from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, Ring, Sequence, Source
+from rnnprims.cuda.kernels.step import step_kernel
+from rnnprims.cuda.runtime.driver import Device
+from rnnprims.cuda.runtime.recording import Recording, variables
+from rnnprims.runtime.backend import Shape
 
 __all__: list[str] = []
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims.cuda import ptx
+from rnnprims.conf.layout import Placement, WeightsLayout, ceil_div
+from rnnprims.cuda.codegen import ptx
+from rnnprims.cuda.codegen.jit import Kernel, kernel, unrolled
 from rnnprims.cuda.conf import forward_span
-from rnnprims.cuda.driver import Device
-from rnnprims.cuda.formats import Format, format_of
-from rnnprims.cuda.gemm import Splits
-from rnnprims.cuda.jit import Kernel, kernel, unrolled
-from rnnprims.cuda.memory import Buffer
-from rnnprims.cuda.recording import Recording, variables
-from rnnprims.layout import Placement, WeightsLayout, ceil_div
+from rnnprims.cuda.kernels.formats import Format, format_of
+from rnnprims.cuda.kernels.gemm import Splits
+from rnnprims.cuda.runtime.driver import Device
+from rnnprims.cuda.runtime.memory import Buffer
+from rnnprims.cuda.runtime.recording import Recording, variables
 
 __all__: list[str] = []
 

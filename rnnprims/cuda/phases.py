@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rnnprims.cells.program import Assignments, Program
-from rnnprims.cuda.formats import Format, format_of
-from rnnprims.desc import RnnDesc, programs_of
-from rnnprims.layout import WeightsLayout
+from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.conf.layout import WeightsLayout
+from rnnprims.cuda.kernels.formats import Format, format_of
 
 __all__: list[str] = []
 

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from rnnprims.call import describe_call
+from rnnprims.conf.call import describe_call
 from rnnprims.cuda.conf import CudaConf, Kernels, configure
-from rnnprims.cuda.driver import Device
 from rnnprims.cuda.executor import Executor, pack
-from rnnprims.cuda.memory import DEFAULT_STREAM, Buffer
-from rnnprims.cuda.persistent import persistent_kernel
+from rnnprims.cuda.kernels.persistent import persistent_kernel
+from rnnprims.cuda.runtime.driver import Device
+from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
 from rnnprims.engine import DataGradients
-from rnnprims.quantization import pack_stored, stored_form
-from rnnprims.weights import random_weights
+from rnnprims.weights.plain import random_weights
+from rnnprims.weights.rounding import pack_stored, stored_form
 
 __all__: list[str] = []
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rnnprims.cuda.formats import Format
-from rnnprims.cuda.lanes import Lanes
+from rnnprims.conf.layout import ceil_div
+from rnnprims.conf.target import Target
+from rnnprims.cuda.codegen.ptx import VECTOR, WARP
+from rnnprims.cuda.kernels.formats import Format
+from rnnprims.cuda.kernels.lanes import Lanes
 from rnnprims.cuda.phases import Cell, Size
-from rnnprims.cuda.ptx import VECTOR, WARP
-from rnnprims.layout import ceil_div
-from rnnprims.target import Target
 
 __all__: list[str] = []
 

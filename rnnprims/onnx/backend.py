@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from rnnprims import options
-from rnnprims.layers import Network
+from rnnprims.network.layers import Network
 from rnnprims.onnx.graph import Node, walk
 from rnnprims.onnx.model import Budget, Model, Source, blaming, node_name, operator_name
 from rnnprims.onnx.recurrent import CELLS, WEIGHTS, Operator, floats
+from rnnprims.runtime import options
 
 __all__: list[str] = []
 

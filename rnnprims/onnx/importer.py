@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rnnprims import options
-from rnnprims.desc import RnnDesc
-from rnnprims.layers import Network, network_of
-from rnnprims.model import stored_model
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.network.layers import Network, network_of
+from rnnprims.network.model import stored_model
 from rnnprims.onnx.folding import Folder
 from rnnprims.onnx.graph import Node, Origin, Value, walk
 from rnnprims.onnx.model import Model, Source, blaming, node_name, operator_name
 from rnnprims.onnx.quantized import quantized_arguments
 from rnnprims.onnx.recurrent import OPERATORS, SCALES, WEIGHTS, Operator
+from rnnprims.runtime import options
 
 __all__: list[str] = []
 

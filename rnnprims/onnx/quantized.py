@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims import conventions
 from rnnprims.onnx.recurrent import Operator, floats
-from rnnprims.quantization import int8_columns
+from rnnprims.weights import conventions
+from rnnprims.weights.rounding import int8_columns
 
 __all__: list[str] = []
 

@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from rnnprims import conventions, options
 from rnnprims.cells import Activation, Gru, Lstm, Rnn
 from rnnprims.cells.activations import StandardCell
 from rnnprims.onnx.model import FLOAT_TYPES, operator_name
+from rnnprims.runtime import options
+from rnnprims.weights import conventions
 
 __all__: list[str] = []
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from rnnprims import conventions, flat
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
-from rnnprims.desc import RnnDesc, programs_of
-from rnnprims.space import Array
+from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.runtime.backend import Array
 from rnnprims.torch.importer import attribute_name
-from rnnprims.weights import PlainWeights
+from rnnprims.weights import conventions, flat
+from rnnprims.weights.plain import PlainWeights
 
 __all__: list[str] = []
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnprims import arrays
-from rnnprims.call import Call
+from rnnprims.conf.call import Call
+from rnnprims.runtime import arrays
 from rnnprims.torch import library
 from rnnprims.torch.operation import ARITHMETIC, Operation, Saved, operation_for
 

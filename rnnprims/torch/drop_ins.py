@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnprims.call import split_state
+from rnnprims.conf.call import split_state
 from rnnprims.torch import blueprint, dispatch
 from rnnprims.torch.operation import ARITHMETIC
 

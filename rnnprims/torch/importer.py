@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from rnnprims import conventions, flat
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
-from rnnprims.desc import RnnDesc
-from rnnprims.layers import Network
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.network.layers import Network
+from rnnprims.weights import conventions, flat
 
 __all__: list[str] = []
 

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rnnprims import parallelism
-from rnnprims.call import Call, describe_call, join_state
+from rnnprims.conf.call import Call, describe_call, join_state
 from rnnprims.cpu import unpacked
 from rnnprims.engine import Trace
-from rnnprims.lazy import lazy
-from rnnprims.model import Primitives
-from rnnprims.primitive import Gradients, Record, Result
-from rnnprims.primitive_desc import reorder
-from rnnprims.space import Array
+from rnnprims.network.model import Primitives
+from rnnprims.primitive.base import Gradients, Record, Result
+from rnnprims.primitive.descriptor import reorder
+from rnnprims.runtime import parallelism
+from rnnprims.runtime.backend import Array
+from rnnprims.runtime.lazy import lazy
 from rnnprims.torch import blueprint
-from rnnprims.weights import PlainWeights
+from rnnprims.weights.plain import PlainWeights
 
 __all__: list[str] = []
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnprims import arrays
-from rnnprims.call import split_state
 from rnnprims.cells import Cell
-from rnnprims.desc import RnnDesc
+from rnnprims.conf.call import split_state
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.runtime import arrays
 from rnnprims.torch import blueprint, dispatch
 from rnnprims.torch.operation import ARITHMETIC
 

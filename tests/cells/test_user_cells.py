@@ -9,8 +9,8 @@ import pytest
 import rnnprims as rp
 from rnnprims.cells import Cell, sigmoid, tanh, where
 from rnnprims.cells.trace import MAX_NODES
-from rnnprims.cpu import cache
-from rnnprims.desc import DIRECTIONS
+from rnnprims.conf.desc import DIRECTIONS
+from rnnprims.runtime import cache
 from tests.support import problems
 from tests.support.problems import assert_close, assert_same_bits
 from tests.support.user_cells import USER_CELLS, Leaky, name_of, user_problem

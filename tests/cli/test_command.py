@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims import primitive
-from rnnprims.cpu import cache
+from rnnprims.primitive import base as primitive
+from rnnprims.runtime import cache
 
 SMALL = ("l2t5mb3sic20slc7", "--seconds", 0)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.conf import TILE_BYTES, TILE_ROWS
+from rnnprims.conf.rnn import TILE_BYTES, TILE_ROWS
 from tests.support.isolation import isolated
 from tests.support.problems import (
     CELLS,

@@ -14,11 +14,13 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims import memory, primitive, space
-from rnnprims.conf import PAGE
+from rnnprims.conf.rnn import PAGE
+from rnnprims.conf.static import CONFIGS
+from rnnprims.conf.target import INSTRUCTION_SETS, LINE
 from rnnprims.cpu import engine, plan, unpacked
-from rnnprims.static import CONFIGS
-from rnnprims.target import INSTRUCTION_SETS, LINE
+from rnnprims.primitive import base as primitive
+from rnnprims.runtime import backend as space
+from rnnprims.runtime import memory
 from tests.support import isolation
 from tests.support.guards import POISON, Guards
 from tests.support.problems import (

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.target import LINE
+from rnnprims.conf.target import LINE
 from tests.support.problems import CELLS, tree_map
 
 MEMORY_ORDERS = {

@@ -5,7 +5,8 @@ import warnings
 
 import pytest
 
-from rnnprims.cuda import driver, self_check
+from rnnprims.cuda import self_check
+from rnnprims.cuda.runtime import driver
 from tests.cuda.emulator.device import EmulatedDevice
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from rnnprims.cuda import driver, spaces
-from rnnprims.model import Primitives
+from rnnprims.cuda import backends as spaces
+from rnnprims.cuda.runtime import driver
+from rnnprims.network.model import Primitives
 from rnnprims.torch import dispatch, operation
 
 STREAM = 0x5700

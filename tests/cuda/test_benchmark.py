@@ -9,7 +9,7 @@ from perf import gpu as benchmark
 from perf.options import Options
 from perf.shapes import Shape
 from perf.timing import Schedule
-from rnnprims.cuda import driver
+from rnnprims.cuda.runtime import driver
 
 SHAPES = [
     Shape("step", "lstm", 1, 1, 1, 4, 4),

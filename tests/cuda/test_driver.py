@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rnnprims.cells import Rnn
-from rnnprims.cuda import driver
+from rnnprims.cuda.runtime import driver
 from tests.cuda.emulator import libcuda
 from tests.cuda.parity import check_training, small_problem
 

@@ -7,10 +7,13 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
-from rnnprims.cuda import coding, compiler, conf, gemm, pack, rowwise
-from rnnprims.cuda.formats import format_of
-from rnnprims.cuda.persistent import persistent_kernel
-from rnnprims.cuda.step import step_kernel
+from rnnprims.cuda import conf, pack
+from rnnprims.cuda.codegen import compiler
+from rnnprims.cuda.kernels import gemm, rowwise
+from rnnprims.cuda.kernels import quantize as coding
+from rnnprims.cuda.kernels.formats import format_of
+from rnnprims.cuda.kernels.persistent import persistent_kernel
+from rnnprims.cuda.kernels.step import step_kernel
 from tests.cuda.emulator.assembly import AssemblyDevice, compiled
 from tests.cuda.emulator.device import A100, H100
 from tests.cuda.parity import check_training, small_problem

@@ -7,8 +7,9 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
-from rnnprims.cuda import conf, gemm
-from rnnprims.static import CONFIGS
+from rnnprims.conf.static import CONFIGS
+from rnnprims.cuda import conf
+from rnnprims.cuda.kernels import gemm
 from tests.cuda.emulator.assembly import AssemblyDevice
 from tests.cuda.emulator.device import EmulatedDevice
 from tests.cuda.parity import check_inference, narrowed, on_cuda, small_problem

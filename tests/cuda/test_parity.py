@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims import conf as shared_conf
 from rnnprims.cells import Gru, Lstm, Rnn
-from rnnprims.cuda import conf, gemm, tiling
+from rnnprims.conf import rnn as shared_conf
+from rnnprims.cuda import conf, tiling
+from rnnprims.cuda.kernels import gemm
 from tests.cuda.parity import (
     Odd,
     check_inference,

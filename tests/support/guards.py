@@ -5,7 +5,7 @@ import mmap
 
 import numpy as np
 
-from rnnprims.space import NumpySpace
+from rnnprims.runtime.backend import NumpySpace
 
 POISON = 0xFF  # a NaN in every floating-point type
 _PAGE = mmap.PAGESIZE

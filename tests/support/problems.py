@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import rnnprims as rp
-from rnnprims import dropout, reference
+from rnnprims import reference
 from rnnprims.cells import Activation, Gru, Lstm, Rnn
+from rnnprims.conf import dropout
 
 # Few enough to compile quickly, and between them every option.
 CELLS = [

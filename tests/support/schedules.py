@@ -7,8 +7,9 @@ from dataclasses import replace
 from unittest import mock
 
 import rnnprims as rp
-from rnnprims.cpu import engine, schedule
-from rnnprims.target import INSTRUCTION_SETS, host_target
+from rnnprims.conf.target import INSTRUCTION_SETS, host_target
+from rnnprims.cpu import engine
+from rnnprims.cpu.threading import schedule
 
 # The other instruction sets differ from these in their int8 kernels alone.
 GEOMETRIES = [name for name in INSTRUCTION_SETS if "_" not in name]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from rnnprims import conventions
 from rnnprims.torch import blueprint
+from rnnprims.weights import conventions
 from tests.support import problems
 from tests.support.torch_modules import pair
 

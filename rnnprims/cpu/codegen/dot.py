@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
+from rnnprims.conf.layout import INT8_HEADER
+from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.vector import FLOATS, I8, I16, I32, Value, bytes_of, constant, intrinsic
-from rnnprims.layout import INT8_HEADER
-from rnnprims.target import LINE, Target
 
 __all__: list[str] = []
 

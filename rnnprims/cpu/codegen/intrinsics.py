@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.core.typeconv import Conversion
 from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
 
-from rnnprims.target import host_cpu
+from rnnprims.conf.target import host_cpu
 
 __all__: list[str] = []
 

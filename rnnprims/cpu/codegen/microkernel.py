@@ -18,9 +18,9 @@ import functools
 
 from llvmlite import ir
 
+from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen.dot import Dot
 from rnnprims.cpu.codegen.vector import Kernel, Value
-from rnnprims.target import LINE
 
 __all__: list[str] = []
 

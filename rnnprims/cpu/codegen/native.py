@@ -6,8 +6,8 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
-from rnnprims.cpu import cache
-from rnnprims.target import host_cpu
+from rnnprims.conf.target import host_cpu
+from rnnprims.runtime import cache
 
 __all__: list[str] = []
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from rnnprims import dropout
+from rnnprims.conf import dropout
+from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.vector import FLOATS, I32, Kernel, Value, bytes_of
-from rnnprims.target import LINE, Target
 
 __all__: list[str] = []
 

@@ -11,7 +11,7 @@ import struct
 
 import numpy as np
 
-from rnnprims.cuda.compiler import compile_kernel
+from rnnprims.cuda.codegen.compiler import compile_kernel
 from tests.cuda.emulator.device import EmulatedDevice
 from tests.cuda.emulator.launch import Launch
 

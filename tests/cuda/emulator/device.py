@@ -1,4 +1,4 @@
-"""A stand-in for `rnnprims.cuda.driver.Device`. All that lies above the driver runs unchanged."""
+"""A stand-in for the driver's `Device`. All that lies above the driver runs unchanged."""
 
 import ctypes
 import random
@@ -7,8 +7,8 @@ from unittest import mock
 
 import numpy as np
 
-from rnnprims.cuda import ptx
-from rnnprims.cuda.recording import flatten
+from rnnprims.cuda.codegen import ptx
+from rnnprims.cuda.runtime.recording import flatten
 from rnnprims.cuda.tiling import CudaTarget
 from tests.cuda.emulator.launch import INSTRUCTIONS, Launch
 from tests.cuda.emulator.memory import Fault, GlobalMemory

@@ -1,6 +1,6 @@
 """Runs a kernel's threads, one greenlet each, in a shuffled order.
 
-`Launch` has a twin of each instruction in `rnnprims.cuda.ptx`. All blocks of a cooperative launch
+`Launch` has a twin of each instruction in `cuda.codegen.ptx`. All blocks of a cooperative launch
 are alive at once. Shared memory starts as NaN, and an asynchronous copy leaves NaN until it is
 waited for.
 """
@@ -13,7 +13,7 @@ import struct
 import numpy as np
 from greenlet import getcurrent, greenlet
 
-from rnnprims.layout import dtype_of
+from rnnprims.conf.layout import dtype_of
 from tests.cuda.emulator.memory import POISON, Fault, GlobalAccesses, Moment, SharedMemory
 
 WARP = 32

@@ -1,4 +1,4 @@
-"""The driver's C interface on top of an emulated device, so that `rnnprims.cuda.driver` and
+"""The driver's C interface on top of an emulated device, so that `rnnprims.cuda.runtime.driver` and
 NVIDIA's bindings run for real. It takes a process of its own, since the bindings load it once.
 
 The bindings find every function through cuGetProcAddress, so only that one is written in C.

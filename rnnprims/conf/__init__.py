@@ -1,0 +1,1 @@
+"""A problem and a machine in, an execution plan out. Nothing here compiles."""

@@ -1,0 +1,208 @@
+"""The validated problem: what to compute, and nothing about how."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any
+
+from rnnprims.cells.activations import StandardCell
+from rnnprims.cells.base import Cell, trace
+from rnnprims.cells.gru import Gru
+from rnnprims.cells.lstm import Lstm
+from rnnprims.cells.program import Program, with_rounded_output
+from rnnprims.conf.static import Quantization
+from rnnprims.runtime import options
+
+__all__: list[str] = []
+
+DIRECTIONS = ("l2r", "r2l", "bi_concat", "bi_sum")
+MERGES = ("each_layer", "last_layer")
+DTYPES = ("float32", "float64")
+NARROW_DTYPES = ("bfloat16", "float16", "int8")
+MAX_LAYERS = 4096
+MAX_INT8_DEPTH = 2**17 - 1  # products of up to 2**14, summed in 32 bits
+
+
+@dataclass(frozen=True)
+class RnnDesc:
+    """A recurrent network and the largest input that it will see.
+
+    Args:
+        cell: an instance of a `rnnprims.cells.Cell`.
+        input_size, hidden_size, num_layers: C, H and L.
+        direction: "l2r", "r2l", "bi_concat" or "bi_sum".
+        merge: whether two directions join after "each_layer", or only after the "last_layer".
+        steps, batch: capacities. A call may bring a smaller T or N.
+        bias: whether the weights have a bias.
+        skip_input: the first layer has no input weights, and adds x to every gate.
+        batch_first: x and y are (N, T, width) rather than (T, N, width).
+        dropout: in training, the share of values that are zeroed between layers.
+        dtype: "float32" or "float64", for data and arithmetic.
+        weights_dtype: for float32 inference, the type in which the matrices are kept:
+            "bfloat16", "float16" or "int8", or a list with a type for each layer. With int8, the
+            rows that they multiply are scaled and rounded at run time.
+        quantization: oneDNN's static int8 scheme.
+    """
+
+    cell: Cell
+    input_size: int
+    hidden_size: int
+    num_layers: int = 1
+    _: KW_ONLY
+    direction: str = "l2r"
+    merge: str = "each_layer"
+    steps: int = 1
+    batch: int = 1
+    bias: bool = True
+    skip_input: bool = False
+    batch_first: bool = False
+    dropout: float = 0.0
+    dtype: str = "float32"
+    weights_dtype: Any = None
+    quantization: Quantization | None = None
+    _programs: tuple[Program, ...] = field(init=False, repr=False, compare=False)
+    _equations: tuple[object, ...] = field(init=False, repr=False)  # a user's cell may change
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cell, Cell):
+            raise TypeError(f"cell: expected a cell such as cells.Lstm(), found {self.cell!r}")
+        options.settle(
+            self,
+            input_size=options.integer("input_size", self.input_size, 1),
+            hidden_size=options.integer("hidden_size", self.hidden_size, 1),
+            num_layers=options.integer("num_layers", self.num_layers, 1, MAX_LAYERS),
+            direction=options.choice("direction", self.direction, DIRECTIONS),
+            merge=options.choice("merge", self.merge, MERGES),
+            steps=options.integer("steps", self.steps, 0),
+            batch=options.integer("batch", self.batch, 0),
+            bias=options.flag("bias", self.bias),
+            skip_input=options.flag("skip_input", self.skip_input),
+            batch_first=options.flag("batch_first", self.batch_first),
+            dropout=options.real("dropout", self.dropout, 0, 1),
+            dtype=options.dtype_name("dtype", self.dtype, DTYPES),
+        )
+        if self.skip_input and self.input_size != self.hidden_size:
+            raise ValueError(
+                f"skip_input: expected input_size to equal hidden_size ({self.hidden_size}), "
+                f"found {self.input_size}"
+            )
+        one_way = self.num_directions == 1
+        if one_way and isinstance(self.cell, StandardCell) and self.cell.reverse_activations:
+            raise ValueError(
+                f"reverse_activations: expected a bidirectional network, found {self.direction}"
+            )
+        programs = tuple(trace(self.cell, bool(d)) for d in range(self.num_directions))
+        if len({_structure(program) for program in programs}) > 1:
+            raise ValueError("cell: both directions must have the same products and weights")
+        if self.quantization is not None:
+            self._check_static_scheme(self.quantization, programs[0])
+            grid = self.quantization.data_scale, self.quantization.data_shift
+            programs = tuple(with_rounded_output(program, *grid) for program in programs)
+        equations = tuple((p.listing, p.scalars, p.vectors, p.projection_size) for p in programs)
+        options.settle(self, _programs=programs, _equations=equations)
+        options.settle(self, weights_dtype=self._checked_weights_dtype())
+
+    def _check_static_scheme(self, scheme: Quantization, program: Program) -> None:
+        if not isinstance(scheme, Quantization):
+            raise TypeError(f"quantization: expected a Quantization, found {scheme!r}")
+        cell = self.cell
+        lstm = type(cell) is Lstm and not cell.proj_size
+        gru = type(cell) is Gru and not (cell.linear_before_reset or cell.attention)
+        if not (lstm or gru) or self.skip_input:
+            raise ValueError(
+                "quantization: expected an LSTM without projection or a classic GRU, with input "
+                f"weights; found {cell!r}" + " and skip_input" * self.skip_input
+            )
+        if len(scheme.weights_scales) not in (1, count := program.n_gates * self.hidden_size):
+            raise ValueError(
+                f"weights_scales: expected 1 or {count}, found {len(scheme.weights_scales)}"
+            )
+
+    def _checked_weights_dtype(self) -> tuple[str, ...] | None:
+        """A type for each layer, or None if all are `dtype`."""
+        given = self.weights_dtype
+        if given is None:
+            given = "int8" if self.quantization else self.dtype
+        listed = given if isinstance(given, tuple | list) else [given] * self.num_layers
+        if len(listed) != self.num_layers:
+            raise ValueError(f"weights_dtype: expected {self.num_layers}, found {len(listed)}")
+        allowed = ("int8",) if self.quantization else (self.dtype, *NARROW_DTYPES)
+        dtypes = tuple(options.dtype_name("weights_dtype", each, allowed) for each in listed)
+        if set(dtypes) == {self.dtype}:
+            return None
+        if self.dtype != "float32":
+            raise ValueError(f"dtype: expected float32 for narrow weights, found {self.dtype}")
+        depth = max(self.input_size, self.hidden_size, 2 * self.state_size)
+        if "int8" in dtypes and depth > MAX_INT8_DEPTH:
+            raise ValueError(
+                f"weights_dtype: int8 sums {MAX_INT8_DEPTH} terms at most, not {depth}"
+            )
+        return dtypes
+
+    def layer_dtype(self, layer: int) -> str:
+        """The type of this layer's matrices."""
+        return self.weights_dtype[layer] if self.weights_dtype else self.dtype
+
+    @property
+    def num_directions(self) -> int:
+        return 2 if self.direction.startswith("bi_") else 1
+
+    @property
+    def state_size(self) -> int:
+        """The width of h: the hidden size, or the projection's."""
+        return self._programs[0].projection_size or self.hidden_size
+
+    @property
+    def state_sizes(self) -> tuple[int, ...]:
+        """The width of each state, h first."""
+        return (self.state_size,) + (self.hidden_size,) * (self._programs[0].n_states - 1)
+
+    @property
+    def output_size(self) -> int:
+        """The width of y."""
+        return self.state_size * (2 if self.direction == "bi_concat" else 1)
+
+    def layer_input_size(self, layer: int) -> int:
+        """The width of the input of one direction of this layer."""
+        if layer == 0:
+            return self.input_size
+        return self.output_size if self.merge == "each_layer" else self.state_size
+
+    def weight_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """The name and shape of each plain weight of one direction of this layer."""
+        program, hidden = self._programs[0], self.hidden_size
+        shapes: dict[str, tuple[int, ...]] = {}
+        if layer > 0 or not self.skip_input:
+            shapes["layer"] = (self.layer_input_size(layer), program.n_gates, hidden)
+        shapes["iter"] = (self.state_size, program.n_gates, hidden)
+        if self.bias:
+            shapes["bias"] = (program.n_bias, hidden)
+        shapes.update({name: (count, hidden) for name, count in program.vectors})
+        if program.projection_size:
+            shapes["projection"] = (hidden, program.projection_size)
+        return shapes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The traced graph is rebuilt, not stored.
+        return _rebuild, ({f.name: getattr(self, f.name) for f in fields(self) if f.init},)
+
+
+def _rebuild(arguments: dict[str, Any]) -> RnnDesc:
+    return RnnDesc(**arguments)
+
+
+def _structure(program: Program) -> tuple[object, ...]:
+    products = tuple((stage.operand, stage.target) for stage in program.stages)
+    return program.parts, products, program.vectors, program.projection_size
+
+
+def programs_of(desc: RnnDesc) -> tuple[Program, ...]:
+    """The traced cell of each direction. They differ in their elementwise work alone."""
+    return desc._programs
+
+
+def with_capacity(desc: RnnDesc, steps: int, batch: int) -> RnnDesc:
+    """`desc` for other sizes of input, without tracing its cell again."""
+    resized = object.__new__(RnnDesc)
+    options.settle(resized, **vars(desc) | {"steps": steps, "batch": batch})
+    return resized

@@ -1,0 +1,363 @@
+"""The instructions that kernels are made of. No other module emits anything but arithmetic.
+
+Addresses count bytes: global ones are absolute, and shared ones start at 0. `real` is np.float32
+or np.float64, or in a load any of `values.ELEMENTS`. A *vector* is a tuple of those that fill 16
+aligned bytes. An access whose `when` is false touches no memory, and loads zeros.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from rnnprims.cuda.codegen.jit import unrolled
+from rnnprims.cuda.codegen.values import ELEMENTS, REALS, WORD, Value, alike, builder, lift
+
+__all__: list[str] = []
+
+VECTOR = 16  # bytes
+WARP = 32
+
+_GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
+_I8, _I32, _VOID = ir.IntType(8), ir.IntType(32), ir.VoidType()
+_FLOAT = REALS[np.float32]
+_CONSTRAINTS = {_I32: "r", WORD: "l", _FLOAT: "f", REALS[np.float64]: "d"}
+
+
+def _call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    module, kind = builder().module, ir.FunctionType(result, [a.type for a in arguments])
+    return builder().call(module.globals.get(name) or ir.Function(module, kind, name), arguments)
+
+
+def _assembly(text: str, result: ir.Type, *arguments: ir.Value, pure: bool = False) -> ir.Value:
+    """Unless it is `pure`, no access to memory moves across it."""
+    constraints = [] if result == _VOID else ["=" + _CONSTRAINTS[result]]
+    constraints += [_CONSTRAINTS[a.type] for a in arguments] + ["~{memory}"] * (not pure)
+    kind = ir.FunctionType(result, [a.type for a in arguments])
+    return builder().asm(kind, text, ",".join(constraints), arguments, side_effect=not pure)
+
+
+def _narrow(word: Any) -> ir.Value:
+    return builder().trunc(lift(word).ir, _I32)
+
+
+def _displaced(base: ir.Value, address: Any, kind: ir.Type) -> ir.Value:
+    byte = builder().gep(base, [WORD(lift(address).offset)])
+    return builder().bitcast(byte, kind.as_pointer(base.type.addrspace))
+
+
+def _global(address: Any, kind: ir.Type) -> ir.Value:
+    return _displaced(
+        builder().inttoptr(lift(address).base, _I8.as_pointer(_GLOBAL)), address, kind
+    )
+
+
+def _shared(address: Any, kind: ir.Type) -> ir.Value:
+    module = builder().module
+    memory = module.globals.get("shared_memory")
+    if memory is None:
+        memory = ir.GlobalVariable(module, ir.ArrayType(_I8, 0), "shared_memory", _SHARED)
+        memory.linkage, memory.align = "external", VECTOR
+    return _displaced(builder().gep(memory, [WORD(0), lift(address).base]), address, kind)
+
+
+def _vector_type(element: ir.Type) -> ir.VectorType:
+    return ir.VectorType(element, 2 if element == REALS[np.float64] else 4)
+
+
+def _split(vector: ir.Value) -> tuple[Value, ...]:
+    lanes = range(vector.type.count)
+    return tuple(Value(builder().extract_element(vector, _I32(lane))) for lane in lanes)
+
+
+def _store_vector(pointer: Callable[..., ir.Value], address: Any, elements: Any) -> None:
+    vector = _vector_type(lift(elements[0]).type)(ir.Undefined)
+    for lane, element in enumerate(elements):
+        vector = builder().insert_element(vector, lift(element).ir, _I32(lane))
+    builder().store(vector, pointer(address, vector.type), VECTOR)
+
+
+@contextlib.contextmanager
+def _only(when: Any) -> Iterator[None]:
+    with contextlib.nullcontext() if when is True else builder().if_then(lift(when).ir):
+        yield
+
+
+def _load(kind: ir.Type, address: Any, when: Any, align: int | None = None) -> ir.Value:
+    before = builder().block
+    with _only(when):
+        loaded, inside = builder().load(_global(address, kind), align=align), builder().block
+    if when is True:
+        return loaded
+    merged = builder().phi(kind)
+    merged.add_incoming(loaded, inside)
+    merged.add_incoming(kind(None), before)
+    return merged
+
+
+# Where a thread is.
+
+
+def _special(name: str) -> Value:
+    return Value(builder().zext(_call(f"llvm.nvvm.read.ptx.sreg.{name}", _I32), WORD))
+
+
+@unrolled
+def thread_index() -> Any:
+    return _special("tid.x")
+
+
+@unrolled
+def block_index() -> Any:
+    return tuple(_special(f"ctaid.{axis}") for axis in "xyz")
+
+
+@unrolled
+def grid_size() -> Any:
+    return tuple(_special(f"nctaid.{axis}") for axis in "xyz")
+
+
+# Global memory. Loads are never of the read-only kind, which may not see other blocks' stores.
+
+
+@unrolled
+def load_word(address: Any, when: Any = True) -> Any:
+    return Value(_load(WORD, address, when))
+
+
+@unrolled
+def load(real: Any, address: Any, when: Any = True) -> Any:
+    return Value(_load(ELEMENTS[real], address, when))
+
+
+@unrolled
+def load_vector(real: Any, address: Any, when: Any = True) -> Any:
+    return _split(_load(_vector_type(ELEMENTS[real]), address, when, VECTOR))
+
+
+@unrolled
+def store(address: Any, value: Any, when: Any = True) -> None:
+    with _only(when):
+        builder().store(lift(value).ir, _global(address, lift(value).type))
+
+
+@unrolled
+def store_vector(address: Any, vector: Any, when: Any = True) -> None:
+    with _only(when):
+        _store_vector(_global, address, vector)
+
+
+@unrolled
+def atomic_add(address: Any, value: Any, when: Any = True) -> None:
+    text = f"red.global.add.f{32 if value.type == _FLOAT else 64} [$0], $1;"
+    with _only(when):
+        _assembly(text, _VOID, address.ir, value.ir)
+
+
+@unrolled
+def prefetch(address: Any, when: Any = True) -> None:
+    with _only(when):
+        _assembly("prefetch.global.L1 [$0];", _VOID, address.ir)
+
+
+# Shared memory.
+
+
+@unrolled
+def load_shared(real: Any, address: Any) -> Any:
+    return Value(builder().load(_shared(address, REALS[real])))
+
+
+@unrolled
+def load_shared_vector(real: Any, address: Any) -> Any:
+    return _split(builder().load(_shared(address, _vector_type(ELEMENTS[real])), align=VECTOR))
+
+
+@unrolled
+def store_shared(address: Any, value: Any) -> None:
+    builder().store(lift(value).ir, _shared(address, lift(value).type))
+
+
+@unrolled
+def store_shared_vector(address: Any, vector: Any) -> None:
+    _store_vector(_shared, address, vector)
+
+
+def start_copy(size: int, target: Any, source: Any, valid: Any) -> None:
+    """Starts to fill `size` aligned bytes of shared memory: `valid` bytes from global memory,
+    then zeros. A whole vector is read from L2, not L1."""
+    text = f"cp.async.{'cg' if size == VECTOR else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    shared = builder().ptrtoint(_shared(target, _I8), _I32)
+    _assembly(text, _VOID, shared, lift(source).ir, _narrow(valid))
+
+
+@unrolled
+def commit_copies() -> None:
+    """Makes one group of the copies that this thread has started since the last."""
+    _assembly("cp.async.commit_group;", _VOID)
+
+
+def wait_for_copies(pending: int) -> None:
+    """Until all but this thread's latest `pending` groups have arrived."""
+    _assembly(f"cp.async.wait_group {pending};", _VOID)
+
+
+# Between threads.
+
+
+@unrolled
+def sync_threads() -> None:
+    _call("llvm.nvvm.barrier0", _VOID)
+
+
+@unrolled
+def arrive(counter: Any) -> None:
+    """Adds 1 to a word, with release semantics across the device."""
+    _assembly("red.release.gpu.global.add.u64 [$0], 1;", _VOID, counter.ir)
+
+
+@unrolled
+def arrivals(counter: Any) -> Any:
+    """Reads a word, with acquire semantics across the device."""
+    return Value(_assembly("ld.acquire.gpu.global.u64 $0, [$1];", WORD, counter.ir))
+
+
+def exchange(reals: Any, distance: int) -> Any:
+    """The `reals` of lane `lane ^ distance`. All lanes of the warp must call it together."""
+
+    def shuffle(word: ir.Value) -> ir.Value:
+        # Unlike inline assembly, the intrinsic is known to need the warp converged.
+        butterfly, pair = _I32(3), ir.LiteralStructType([_I32, ir.IntType(1)])
+        arguments = _I32(-1), butterfly, word, _I32(distance), _I32(WARP - 1)
+        return builder().extract_value(_call("llvm.nvvm.shfl.sync.i32", pair, *arguments), 0)
+
+    def move(value: ir.Value) -> ir.Value:
+        emit = builder()
+        if value.type in (_FLOAT, _I32):
+            return emit.bitcast(shuffle(emit.bitcast(value, _I32)), value.type)
+        bits = emit.bitcast(value, WORD)
+        low, high = (shuffle(emit.trunc(half, _I32)) for half in (bits, emit.lshr(bits, WORD(32))))
+        bits = emit.or_(emit.zext(low, WORD), emit.shl(emit.zext(high, WORD), WORD(32)))
+        return emit.bitcast(bits, value.type)
+
+    return tuple(Value(move(lift(value).ir)) for value in reals)
+
+
+# Arithmetic.
+
+
+@unrolled
+def select(condition: Any, if_true: Any, if_false: Any) -> Any:
+    if isinstance(condition, bool):
+        return if_true if condition else if_false
+    return Value(builder().select(condition.ir, *alike(if_true, if_false)))
+
+
+@unrolled
+def fresh(word: Any) -> Any:
+    """The same number, but what is computed from it is neither hoisted out of a loop nor carried
+    from one turn to the next. That would take registers, which hold weights."""
+    return Value(_assembly("mov.b64 $0, $1;", WORD, lift(word).ir))
+
+
+@unrolled
+def quotient(dividend: Any, divisor: Any) -> Any:
+    """Of numbers below 2**32, which divide several times faster than whole words."""
+    return Value(builder().zext(builder().udiv(_narrow(dividend), _narrow(divisor)), WORD))
+
+
+@unrolled
+def from_bits(real: Any, word: Any) -> Any:
+    """The real in the low bytes of a word."""
+    return Value(builder().bitcast(_narrow(word) if real is np.float32 else word.ir, REALS[real]))
+
+
+def _libdevice(name: str, *arguments: Any) -> Value:
+    operands = [lift(argument).ir for argument in arguments]
+    kind = operands[0].type
+    return Value(_call(f"__nv_{name}{'f' * (kind == _FLOAT)}", kind, *operands))
+
+
+def fma(first: Any, second: Any, addend: Any) -> Any:
+    return _libdevice("fma", first, second, addend)
+
+
+def dot(first: Any, second: Any, total: Any) -> Any:
+    for pair in zip(first, second, strict=True):
+        total = fma(*pair, total)
+    return total
+
+
+def maximum(first: Any, second: Any) -> Any:
+    """Of two float32, or NaN if either is."""
+    return Value(_assembly("max.NaN.f32 $0, $1, $2;", _FLOAT, *alike(first, second), pure=True))
+
+
+def function(name: str, x: Any) -> Any:
+    """abs, sqrt, tanh, exp, expm1 or log1p, within two units in the last place."""
+    return _libdevice("fabs" if name == "abs" else name, x)
+
+
+def divide(dividend: Any, divisor: Any) -> Any:
+    operands = alike(dividend, divisor)
+    if operands[0].type == _FLOAT:  # two units in the last place, and no subroutine
+        return Value(_assembly("div.full.f32 $0, $1, $2;", _FLOAT, *operands, pure=True))
+    return Value(builder().fdiv(*operands))
+
+
+def logistic(x: Any) -> Any:
+    """1 / (1 + exp(-x)). In float32 it takes four instructions, and is right to about 2e-7."""
+    x = lift(x)
+    if x.type != _FLOAT:
+        return divide(np.float64(1), function("exp", -x) + np.float64(1))
+    exponent = x * np.float32(-1 / math.log(2))
+    power = Value(_assembly("ex2.approx.ftz.f32 $0, $1;", _FLOAT, exponent.ir, pure=True))
+    total = power + np.float32(1)
+    return Value(_assembly("rcp.approx.ftz.f32 $0, $1;", _FLOAT, total.ir, pure=True))
+
+
+# Narrow numbers.
+
+
+def convert(kind: Any, number: Any) -> Any:
+    """An int32 or a uint8 as a float32, or a float32 from 0 to 255 as a uint8."""
+    emit = builder()
+    if kind is np.uint8:  # in assembly, where a NaN gives 0 and not an undefined value
+        whole = _assembly("cvt.rni.u32.f32 $0, $1;", _I32, number.ir, pure=True)
+        return Value(emit.trunc(whole, _I8))
+    return Value((emit.uitofp if number.type == _I8 else emit.sitofp)(number.ir, _FLOAT))
+
+
+def widen(dtype: str, pair: Any) -> tuple[Any, Any]:
+    """The two float16 or bfloat16 in an int32, as float32. This is never hoisted out of a loop,
+    where weights would then take twice the registers."""
+    emit = builder()
+    word = emit.asm(ir.FunctionType(_I32, [_I32]), "mov.b32 $0, $1;", "=r,r", [pair.ir], True)
+    if dtype == "bfloat16":
+        halves = emit.shl(word, _I32(16)), emit.and_(word, _I32(-0x10000))
+        low, high = (emit.bitcast(half, _FLOAT) for half in halves)
+    else:
+        halves = word, emit.lshr(word, _I32(16))
+        low, high = (_assembly("cvt.f32.f16 $0, $1;", _FLOAT, half, pure=True) for half in halves)
+    return Value(low), Value(high)
+
+
+def low_bytes(reals: Any) -> Any:
+    """The lowest byte of each of four float32, as one int32."""
+
+    def pick(selector: int, *words: ir.Value) -> ir.Value:
+        return _assembly(f"prmt.b32 $0, $1, $2, {selector};", _I32, *words, pure=True)
+
+    words = [builder().bitcast(real.ir, _I32) for real in reals]
+    return Value(pick(0x5410, pick(0x40, *words[:2]), pick(0x40, *words[2:])))
+
+
+def dot_bytes(first: Any, second: Any, total: Any) -> Any:
+    """As `dot`, where each int32 is four int8. The sum is exact."""
+    for pair in zip(first, second, strict=True):
+        operands = (lift(operand).ir for operand in (*pair, total))
+        total = Value(_assembly("dp4a.s32.s32 $0, $1, $2, $3;", _I32, *operands, pure=True))
+    return total

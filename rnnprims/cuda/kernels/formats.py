@@ -1,0 +1,97 @@
+"""All that kernels know of a dtype: its sizes, the packed weights' tiles, and the dot product.
+
+A packed matrix is a list of panels, one for each line of the result. A panel is a list of tiles
+along K, and a tile holds one line of K for each of its units. So lanes that split K read whole
+lines, in 16-byte vectors. Narrow weights stay narrow until they are multiplied.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rnnprims.conf.layout import INT8_HEADER, dtype_of
+from rnnprims.conf.target import LINE
+from rnnprims.cuda.codegen import ptx
+from rnnprims.cuda.codegen.ptx import VECTOR
+from rnnprims.runtime.lazy import lazy
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class Format:
+    real: Any  # of sums, states and equations
+    itemsize: int
+    weights_dtype: str
+    is_static: bool  # whether int8 rounds rows by the static scheme
+
+    @lazy
+    def is_int8(self) -> bool:
+        return self.weights_dtype == "int8"
+
+    @lazy
+    def ratio(self) -> int:
+        """The vectors of reals that meet one vector of weights."""
+        return self.itemsize // dtype_of(self.weights_dtype).itemsize
+
+    @property
+    def stored(self) -> Any:
+        """The type of which a vector of weights is loaded."""
+        return self.real if self.ratio == 1 else np.int32
+
+    @property
+    def zero(self) -> Any:
+        """Where a dot product starts."""
+        return np.int32(0) if self.is_int8 else self.real(0)
+
+    @property
+    def block(self) -> int:
+        """Elements in a line."""
+        return LINE // self.itemsize
+
+    @property
+    def per_vector(self) -> int:
+        return VECTOR // self.itemsize
+
+    def bits(self, number: float) -> int:
+        """A real as a kernel's parameter, for `ptx.from_bits`."""
+        with np.errstate(over="ignore"):
+            return int(np.array(number, self.real).view(f"i{self.itemsize}"))
+
+    def column(self, unit: Any, slots: Any, slot: Any = 0) -> Any:
+        """The byte offset of a unit's slot within its part of the gate row."""
+        return (unit // self.block * slots + slot) * LINE + unit % self.block * self.itemsize
+
+    def weights_at(self, panel_bytes: Any, column: Any, k_bytes: Any) -> Any:
+        """The byte offset, in a packed matrix, of byte `k_bytes` of the weights that add to byte
+        `column` of the result."""
+        tile = column // LINE * panel_bytes + k_bytes // LINE * (self.block * LINE)
+        return tile + column % LINE * self.block + k_bytes % LINE + INT8_HEADER * self.is_int8
+
+    def load_weights(self, address: Any, when: Any = True) -> Any:
+        return ptx.load_vector(self.stored, address, when)
+
+    def load_scale(self, matrix: Any, panel_bytes: Any, column: Any, when: Any) -> Any:
+        """Of a column of int8 weights."""
+        return ptx.load(self.real, matrix + column // LINE * panel_bytes + column % LINE, when)
+
+    def widen(self, weights: Any) -> Any:
+        """A vector of weights as `dot` takes it."""
+        if self.ratio != 2:
+            return weights
+        return [real for pair in weights for real in ptx.widen(self.weights_dtype, pair)]
+
+    def dot(self, weights: Any, operand: Any, total: Any) -> Any:
+        """`total` plus the dot product of widened weights and as many reals, or int8 codes."""
+        return (ptx.dot_bytes if self.is_int8 else ptx.dot)(weights, operand, total)
+
+
+@functools.cache
+def format_of(dtype: str, weights_dtype: str = "", is_static: bool = False) -> Format:
+    return Format(np.dtype(dtype).type, np.dtype(dtype).itemsize, weights_dtype or dtype, is_static)
+
+
+def clamp(value: Any, low: Any, high: Any) -> Any:
+    return ptx.select(value < low, low, ptx.select(value > high, high, value))

@@ -1,0 +1,403 @@
+"""The whole-sequence GEMMs: the input's sums, and the gradients of the input and the weights.
+
+A block computes a tile of the result in registers. It walks along K one line at a time, while
+asynchronous copies fill the next few lines into shared memory.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rnnprims.conf.layout import ceil_div
+from rnnprims.conf.target import LINE
+from rnnprims.cuda.codegen import ptx
+from rnnprims.cuda.codegen.jit import Kernel, device, kernel, unrolled
+from rnnprims.cuda.codegen.ptx import VECTOR
+from rnnprims.cuda.kernels import int8 as codes
+from rnnprims.cuda.kernels.formats import Format, clamp
+from rnnprims.cuda.kernels.rows import (
+    Batch,
+    Ring,
+    Sequence,
+    Source,
+    at_step,
+    at_time,
+    has_padding,
+    source_row,
+    split_index,
+    time_of,
+)
+
+__all__: list[str] = []
+
+_STAGES = 4
+_ACROSS = 8  # threads along the columns of a tile
+_QUARTERS = LINE // VECTOR
+_PITCH = LINE + VECTOR  # eight lanes that read eight lines then meet no bank twice
+
+
+class Tile(NamedTuple):
+    """Each thread has `each` rows and as many columns."""
+
+    threads: int
+    each: int
+
+    @property
+    def rows(self) -> int:
+        return self.threads // _ACROSS * self.each
+
+    @property
+    def columns(self) -> int:
+        return _ACROSS * self.each
+
+    def grid(self, rows: int, columns: int, depth: int = 1) -> tuple[int, int, int]:
+        return ceil_div(rows, self.rows), ceil_div(columns, self.columns), depth
+
+
+SMALL, LARGE = Tile(64, 4), Tile(128, 8)
+
+
+class Matrix(NamedTuple):
+    """A packed matrix of each direction. Its sizes are in elements."""
+
+    address: int
+    direction_stride: int
+    panel_bytes: int
+    depth: int
+    columns: int
+
+
+def _copier(form: Format) -> Callable[..., None]:
+    """Copies a vector of the caller's data, which need only be aligned to its elements."""
+    size = form.itemsize
+
+    @unrolled
+    def copy_whole(target: int, source: int, valid: int) -> None:
+        ptx.start_copy(VECTOR, target, source, valid)
+
+    @unrolled
+    def copy_elements(target: int, source: int, valid: int) -> None:
+        for byte in range(0, VECTOR, size):
+            ptx.start_copy(size, target + byte, source + byte, ptx.select(byte < valid, size, 0))
+
+    @device
+    def copy(target: int, row: int, offset: int, row_bytes: int) -> None:
+        """From this offset of a row, whose address is 0 if it is all zeros."""
+        valid = min(max(row_bytes - offset, 0), VECTOR) if row else 0
+        if row % VECTOR == 0:
+            copy_whole(target, row + offset, valid)
+        else:
+            copy_elements(target, row + offset, valid)
+
+    return copy
+
+
+def _pipeline(
+    fetch: Callable[..., None], multiply: Callable[..., Any], stage_bytes: int
+) -> Callable[..., Any]:
+    wait = unrolled(lambda: ptx.wait_for_copies(_STAGES - 2))
+
+    @device
+    def run(sums: Any, operands: Any, lines: int) -> Any:
+        for line in range(1 - _STAGES, lines):
+            if line >= 0:
+                wait()
+                ptx.sync_threads()  # this line is here, and the stage before it is free again
+            ahead = line + _STAGES - 1
+            if ahead < lines:
+                fetch(operands, ahead, (ahead & (_STAGES - 1)) * stage_bytes)
+            ptx.commit_copies()
+            if line >= 0:
+                sums = multiply(sums, (line & (_STAGES - 1)) * stage_bytes)
+        return sums
+
+    return run
+
+
+def _zeros(form: Format, tile: Tile) -> Callable[[], Any]:
+    return unrolled(lambda: ((form.zero,) * tile.each,) * tile.each)
+
+
+class _RowsByMatrix:
+    """Rows times a packed matrix. Both have K innermost, so a thread takes dot products.
+
+    Thread (down, across) has rows down, down + threads / 8, ... and columns across, across + 8, ...
+    Rows for int8 are codes already. 16-bit weights for a line of a row fill only half a line.
+    """
+
+    def __init__(self, form: Format, tile: Tile) -> None:
+        self.tile, self.stage_bytes = tile, (tile.rows + tile.columns) * _PITCH
+        copy, copiers, size = _copier(form), tile.threads // _QUARTERS, form.itemsize
+        right, self.depth_size = tile.rows * _PITCH, 1 if form.is_int8 else size
+        ratio, depth_size = (1 if form.is_int8 else form.ratio), self.depth_size
+        element = form.stored if form.is_int8 else form.real
+
+        @unrolled
+        def copy_weights(matrix: Matrix, direction: int, first: int, k: int, at: int) -> None:
+            start = matrix.address + direction * matrix.direction_stride
+            is_used = True
+            if ratio > 1:
+                k, is_used = k // LINE * (LINE // ratio) + k % LINE, k % LINE < LINE // ratio
+            for offset in range(0, tile.columns, copiers):
+                column = first + offset + ptx.thread_index() // _QUARTERS
+                source = start + form.weights_at(matrix.panel_bytes, column * size, k)
+                valid = ptx.select((column < matrix.columns) & is_used, VECTOR, 0)
+                ptx.start_copy(VECTOR, at + right + offset * _PITCH, source, valid)
+
+        @device
+        def fetch(operands: Any, line: int, stage: int) -> None:
+            rows, matrix, direction, first_column = operands
+            thread = ptx.thread_index()
+            byte = thread % _QUARTERS * VECTOR
+            k, at = line * LINE + byte, stage + thread // _QUARTERS * _PITCH + byte
+            copy_weights(matrix, direction, first_column, k, at)
+            for row in rows:
+                copy(at, row, k, matrix.depth * depth_size)
+                at += copiers * _PITCH
+
+        @unrolled
+        def multiply(sums: Any, stage: int) -> Any:
+            rows, columns = self.own(0, tile.rows)
+
+            def load(kind: Any, line: Any, first: int, count: int) -> list[Any]:
+                at = [stage + line * _PITCH + (first + i) * VECTOR for i in range(count)]
+                return [e for address in at for e in ptx.load_shared_vector(kind, address)]
+
+            for k in range(_QUARTERS // ratio):
+                left = [load(element, row, k * ratio, ratio) for row in rows]
+                weights = [form.widen(load(form.stored, column, k, 1)) for column in columns]
+                sums = tuple(
+                    tuple(map(form.dot, weights, [operand] * tile.each, totals))
+                    for operand, totals in zip(left, sums, strict=True)
+                )
+            return sums
+
+        self.run = _pipeline(fetch, multiply, self.stage_bytes)
+
+    def copied_rows(self, first: Any) -> list[Any]:
+        """The rows whose addresses `run` needs from this thread."""
+        offsets = range(0, self.tile.rows, self.tile.threads // _QUARTERS)
+        return [first + ptx.thread_index() // _QUARTERS + offset for offset in offsets]
+
+    def own(self, first_row: Any, first_column: Any) -> tuple[list[Any], list[Any]]:
+        """The rows and the columns of this thread's sums."""
+        thread, tile = ptx.thread_index(), self.tile
+        return (
+            [
+                first_row + thread // _ACROSS + r
+                for r in range(0, tile.rows, tile.threads // _ACROSS)
+            ],
+            [first_column + thread % _ACROSS + c for c in range(0, tile.columns, _ACROSS)],
+        )
+
+
+@functools.cache
+def input_kernel(form: Format, tile: Tile) -> Kernel:
+    """gates = bias + source @ matrix, for steps `start` to `stop`.
+
+    The grid is (tiles of rows, tiles of columns, directions). For int8, the source is the ring
+    that `coding.round_input_kernel` has filled.
+    """
+    product, zeros, size = _RowsByMatrix(form, tile), _zeros(form, tile), form.itemsize
+    run, tile_rows, tile_columns = product.run, tile.rows, tile.columns
+
+    depth_size = product.depth_size
+
+    @unrolled
+    def rescale(
+        batch: Batch, source: Source, matrix: Matrix, corner: Any, stop: int, sums: Any
+    ) -> Any:
+        if not form.is_int8:
+            return sums
+        (rows, columns), direction = product.own(*corner[:2]), corner[2]
+        start = matrix.address + direction * matrix.direction_stride
+        scales = [
+            form.load_scale(start, matrix.panel_bytes, column * size, column < matrix.columns)
+            for column in columns
+        ]
+        found = (split_index(batch, direction, index) for index in rows)
+        addresses = (source_row(source, row, step, step < stop) for step, row in found)
+        of_rows = (ptx.load(form.real, at - codes.SCALE_BYTES, at != 0) for at in addresses)
+        return tuple(
+            tuple(map(codes.rescale, totals, [of_row] * tile.each, scales))
+            for of_row, totals in zip(of_rows, sums, strict=True)
+        )
+
+    @unrolled
+    def find_rows(batch: Batch, source: Source, direction: int, first: int, stop: int) -> Any:
+        found = (split_index(batch, direction, index) for index in product.copied_rows(first))
+        return tuple(source_row(source, row, step, step < stop) for step, row in found)
+
+    @unrolled
+    def write(
+        batch: Batch, gates: Ring, corner: Any, stop: int, width: int, bias: int, sums: Any
+    ) -> None:
+        first_row, first_column, direction = corner
+        rows, columns = product.own(first_row, first_column)
+        biases = [ptx.load(form.real, bias + column * size, column < width) for column in columns]
+        for index, totals in zip(rows, sums, strict=True):
+            step = ptx.quotient(index, batch.size)
+            address = at_step(gates, direction, step, index - step * batch.size)
+            for column, start, total in zip(columns, biases, totals, strict=True):
+                ptx.store(address + column * size, start + total, (step < stop) & (column < width))
+
+    @kernel((form, tile), tile.threads, _STAGES * product.stage_bytes)
+    def input_sums(
+        batch: Batch, start: int, stop: int, source: Source, matrix: Matrix, bias: int, gates: Ring
+    ) -> None:
+        down, across, direction = ptx.block_index()
+        row, column = start * batch.size + down * tile_rows, across * tile_columns
+        operands = find_rows(batch, source, direction, row, stop), matrix, direction, column
+        sums = run(zeros(), operands, (matrix.depth * depth_size + LINE - 1) // LINE)
+        corner = row, column, direction
+        reals = rescale(batch, source, matrix, corner, stop, sums)
+        bias += direction * matrix.direction_stride
+        write(batch, gates, corner, stop, matrix.columns, bias, reals)
+
+    return input_sums
+
+
+@functools.cache
+def input_gradient_kernel(form: Format, tile: Tile) -> Kernel:
+    """target = diff_gates @ matrix, by time, and summed over `joined` directions. Padding gets 0.
+
+    The grid is (tiles of rows, tiles of columns, directions / joined).
+    """
+    product, zeros, size = _RowsByMatrix(form, tile), _zeros(form, tile), form.itemsize
+    run, tile_rows, tile_columns = product.run, tile.rows, tile.columns
+
+    @unrolled
+    def find_rows(batch: Batch, diff_gates: Ring, direction: int, first: int) -> Any:
+        found = (split_index(batch, direction, index) for index in product.copied_rows(first))
+        return tuple(
+            ptx.select(time < r.length, at_step(diff_gates, direction, time_of(r, time), r.rank), 0)
+            for time, r in found
+        )
+
+    @unrolled
+    def write(batch: Batch, target: Sequence, corner: Any, width: int, sums: Any) -> None:
+        first_row, first_column, direction = corner
+        rows, columns = product.own(first_row, first_column)
+        for index, totals in zip(rows, sums, strict=True):
+            time, row = split_index(batch, direction, index)
+            alive = time < row.length
+            exists = alive | (has_padding(target) & (time < batch.steps))
+            address = at_time(target, row, time, exists)
+            for column, total in zip(columns, totals, strict=True):
+                value = ptx.select(alive, total, form.real(0))
+                ptx.store(address + column * size, value, exists & (column < width))
+
+    @kernel((form, tile), tile.threads, _STAGES * product.stage_bytes)
+    def input_gradient(
+        batch: Batch, diff_gates: Ring, matrix: Matrix, joined: int, target: Sequence
+    ) -> None:
+        down, across, first = ptx.block_index()
+        row, column, sums = down * tile_rows, across * tile_columns, zeros()
+        for direction in range(first, first + joined):
+            operands = find_rows(batch, diff_gates, direction, row), matrix, direction, column
+            sums = run(sums, operands, matrix.depth * size // LINE)
+            ptx.sync_threads()
+        write(batch, target, (row, column, first), matrix.columns, sums)
+
+    return input_gradient
+
+
+class Splits(NamedTuple):
+    """A `number` of runs of the batch's rows, each with its own result, `stride` bytes apart."""
+
+    number: int
+    rows: int
+    stride: int
+
+
+@functools.cache
+def weight_gradient_kernel(form: Format, tile: Tile) -> Kernel:
+    """result = source.T @ diff_gates, packed like the weights, for each split of the rows.
+
+    Here K is the outer axis of both operands, so a thread takes outer products of vectors. The
+    grid is (tiles of the gates' columns, tiles of the source's, directions * splits).
+    """
+    copy, zeros, size, depth = _copier(form), _zeros(form, tile), form.itemsize, form.block
+    copiers, gate_bytes, source_bytes = tile.threads // depth, tile.rows * size, tile.columns * size
+    pitch = gate_bytes + source_bytes + LINE
+
+    def own() -> tuple[list[Any], list[Any]]:
+        """The byte offsets of this thread's vectors, in the gates and in the source."""
+        thread, down = ptx.thread_index(), tile.threads // _ACROSS
+        return (
+            [thread // _ACROSS * VECTOR + byte for byte in range(0, gate_bytes, down * VECTOR)],
+            [thread % _ACROSS * VECTOR + byte for byte in range(0, source_bytes, _ACROSS * VECTOR)],
+        )
+
+    @unrolled
+    def copy_gates(target: int, row: int, first: int, end: int, alive: Any) -> None:
+        for byte in range(0, gate_bytes, copiers * VECTOR):
+            valid = ptx.select(alive, clamp(end - first - byte, 0, VECTOR), 0)
+            ptx.start_copy(VECTOR, target + byte, row + first + byte, valid)
+
+    @device
+    def fetch(operands: Any, line: int, stage: int) -> None:
+        batch, source, diff_gates, columns, direction, first, stop = operands
+        thread, (down, across, _) = ptx.thread_index(), ptx.block_index()
+        index, byte = first + line * depth + thread // copiers, thread % copiers * VECTOR
+        step, row = split_index(batch, direction, index)
+        address, at = source_row(source, row, step, index < stop), stage + thread // copiers * pitch
+        gates = at_step(diff_gates, direction, step, row.rank)
+        copy_gates(at + byte, gates, down * gate_bytes + byte, columns * size, address != 0)
+        for turn in range(source_bytes // (copiers * VECTOR)):
+            offset = byte + turn * copiers * VECTOR
+            copy(
+                at + gate_bytes + offset,
+                address,
+                across * source_bytes + offset,
+                source.width * size,
+            )
+
+    @unrolled
+    def multiply(sums: Any, stage: int) -> Any:
+        gate_offsets, source_offsets = own()
+
+        def load(row: Any, offsets: list[Any]) -> list[Any]:
+            return [e for o in offsets for e in ptx.load_shared_vector(form.real, row + o)]
+
+        for k in range(depth):
+            gates = load(stage + k * pitch, gate_offsets)
+            inputs = load(stage + k * pitch + gate_bytes, source_offsets)
+            sums = tuple(
+                tuple(map(ptx.fma, [gate] * tile.each, inputs, totals))
+                for gate, totals in zip(gates, sums, strict=True)
+            )
+        return sums
+
+    @unrolled
+    def write(result: Matrix, start: int, sums: Any) -> None:
+        (down, across, _), (gate_offsets, source_offsets) = ptx.block_index(), own()
+        columns = [down * gate_bytes + o + e for o in gate_offsets for e in range(0, VECTOR, size)]
+        for column, totals in zip(columns, sums, strict=True):
+            for turn, k in enumerate(across * source_bytes + offset for offset in source_offsets):
+                exists = (column < result.columns * size) & (k < result.depth * size)
+                vector = totals[turn * form.per_vector : (turn + 1) * form.per_vector]
+                address = start + form.weights_at(result.panel_bytes, column, k)
+                ptx.store_vector(address, vector, exists)
+
+    run = _pipeline(fetch, multiply, depth * pitch)
+
+    @kernel((form, tile), tile.threads, _STAGES * depth * pitch)
+    def weight_gradient(
+        batch: Batch, source: Source, diff_gates: Ring, splits: Splits, result: Matrix
+    ) -> None:
+        direction, first, stop, offset = find_split(batch, splits)
+        operands = batch, source, diff_gates, result.columns, direction, first, stop
+        sums = run(zeros(), operands, (stop - first + depth - 1) // depth)
+        write(result, result.address + direction * result.direction_stride + offset, sums)
+
+    return weight_gradient
+
+
+@unrolled
+def find_split(batch: Batch, splits: Splits) -> Any:
+    """This block's direction, its run of rows, and the offset of that split's result."""
+    direction = ptx.quotient(ptx.block_index()[2], splits.number)
+    split, rows = ptx.block_index()[2] - direction * splits.number, batch.steps * batch.size
+    first, stop = (clamp(index * splits.rows, 0, rows) for index in (split, split + 1))
+    return direction, first, stop, split * splits.stride

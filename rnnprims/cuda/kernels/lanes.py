@@ -1,0 +1,68 @@
+"""A recurrent product for a tile of rows, with K split across neighbouring lanes of a warp.
+
+Lane i of a group takes vectors i, i + lanes, ... of K, for a few units and all their slots. So a
+group reads the operand in one run without bank conflicts, and the other groups read the same run.
+The sums are then reduced so that each *item*, a row and a unit, ends in a lane of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rnnprims.cuda.codegen import ptx
+from rnnprims.cuda.kernels.formats import Format
+
+__all__: list[str] = []
+
+Sums = tuple[tuple[Any, ...], ...]  # by item, row by row, and then by slot
+
+
+class Lanes(NamedTuple):
+    """All but `slots` are powers of two, and `rows * units <= count`."""
+
+    size: int  # lanes in a group
+    rows: int
+    units: int
+    slots: int
+
+    def zeros(self, form: Format) -> Sums:
+        return ((form.zero,) * self.slots,) * (self.rows * self.units)
+
+    def first_unit(self, thread: Any) -> Any:
+        """Of the thread's group, within the block."""
+        return thread // self.size * self.units
+
+    def item(self, thread: Any) -> tuple[Any, Any, Any]:
+        """The row in the tile and the unit in the block whose sums this thread gets, and whether
+        it is the first of the lanes that get them."""
+        copies = self.size // (self.rows * self.units)
+        item = thread % self.size // copies
+        return item // self.units, self.first_unit(thread) + item % self.units, thread % copies == 0
+
+    def multiply(
+        self, form: Format, sums: Sums, weights: Sequence[Any], operands: Sequence[Any]
+    ) -> Sums:
+        """Adds one vector of K: `weights` by unit and then slot, `operands` by row."""
+        weights = [form.widen(vector) for vector in weights]
+        return tuple(
+            tuple(
+                form.dot(weights[item % self.units * self.slots + slot], operand, total)
+                for slot, total in enumerate(totals)
+            )
+            for item, totals in enumerate(sums)
+            for operand in [operands[item // self.units]]
+        )
+
+    def reduce(self, sums: Sums, thread: Any) -> tuple[Any, ...]:
+        """The slots of this thread's item. While a lane has several items, it gives half of them
+        to its partner, so a level moves half as much as the one before."""
+        totals, distance = [total for item in sums for total in item], self.size // 2
+        while distance:
+            kept = given = totals
+            if len(totals) > self.slots:
+                upper = (thread & distance) != 0
+                pairs = list(zip(totals, totals[len(totals) // 2 :], strict=False))
+                kept = [ptx.select(upper, high, low) for low, high in pairs]
+                given = [ptx.select(upper, low, high) for low, high in pairs]
+            totals = [a + b for a, b in zip(kept, ptx.exchange(given, distance), strict=True)]
+            distance //= 2
+        return tuple(totals)

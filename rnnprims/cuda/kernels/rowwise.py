@@ -1,0 +1,243 @@
+"""The small kernels around the recurrence and the GEMMs. In most, a warp takes one row."""
+
+import functools
+from typing import Any
+
+from rnnprims.conf import dropout
+from rnnprims.conf.target import LINE
+from rnnprims.cuda.codegen import ptx
+from rnnprims.cuda.codegen.jit import Kernel, kernel, unrolled
+from rnnprims.cuda.codegen.ptx import WARP
+from rnnprims.cuda.kernels.formats import Format
+from rnnprims.cuda.kernels.gemm import Splits, find_split
+from rnnprims.cuda.kernels.lanes import Lanes
+from rnnprims.cuda.kernels.rows import (
+    Batch,
+    Ring,
+    Sequence,
+    Source,
+    at_step,
+    at_time,
+    find_row,
+    has_padding,
+    source_row,
+    split_index,
+    time_of,
+)
+
+__all__: list[str] = []
+
+ROWS_PER_BLOCK = 4
+THREADS = ROWS_PER_BLOCK * WARP
+
+
+@unrolled
+def row_and_lane() -> Any:
+    thread = ptx.thread_index()
+    return ptx.block_index()[0] * ROWS_PER_BLOCK + thread // WARP, thread % WARP
+
+
+@functools.cache
+def states_kernel(form: Format, n_states: int) -> Kernel:
+    """Copies the caller's states into the rings, or back. A missing state is zeros.
+
+    A row's slot is that of its length if `at_end`, or else 0. The rings' "directions" are all
+    layers' directions, as in the caller's arrays, and so is the grid's y.
+    """
+    real, size = form.real, form.itemsize
+
+    @kernel((form, n_states), THREADS, states=n_states)
+    def exchange_states(
+        batch: Batch,
+        h: Ring,
+        c: Ring,
+        state_size: int,
+        hidden_size: int,
+        hidden_bytes: int,
+        at_end: int,
+        to_rings: int,
+        states: tuple[int, ...],
+    ) -> None:
+        (rank, lane), cell = row_and_lane(), ptx.block_index()[1]
+        if rank >= batch.size:
+            return
+        row = find_row(batch, 0, rank)
+        step = row.length if at_end else 0
+        for index in range(n_states):
+            ours, width = at_step(h, cell, step, rank), state_size
+            if index > 0:
+                ours, width = at_step(c, cell, step, rank) + (index - 1) * hidden_bytes, hidden_size
+            theirs = states[index] + (cell * batch.size + row.number) * width * size
+            source, target = (theirs, ours) if to_rings else (ours, theirs)
+            for byte in range(lane * size, width * size, WARP * size):
+                ptx.store(target + byte, ptx.load(real, source + byte, states[index] != 0))
+
+    return exchange_states
+
+
+@functools.cache
+def dropout_kernel(form: Format) -> Kernel:
+    """Applies the mask of a layer's output, to that output or to its gradient."""
+    real, size = form.real, form.itemsize
+    row_key = unrolled(lambda seed, *position: dropout.row_key(seed, seed >> 32, *position))
+    draw = unrolled(lambda key, unit: dropout.draw(key, unit))
+
+    @kernel(form, THREADS)
+    def drop_out(
+        batch: Batch,
+        values: Sequence,
+        width: int,
+        layer: int,
+        seed: int,
+        threshold: int,
+        scale: int,
+    ) -> None:
+        index, lane = row_and_lane()
+        time, row = split_index(batch, 0, index)
+        if time < row.length:
+            start, key = at_time(values, row, time, True), row_key(seed, layer, time, row.number)
+            for unit in range(lane, width, WARP):
+                factor = ptx.from_bits(real, scale if draw(key, unit) >= threshold else 0)
+                ptx.store(start + unit * size, ptx.load(real, start + unit * size) * factor)
+
+    return drop_out
+
+
+def _unit_columns(form: Format, slots: tuple[int, ...]) -> Any:
+    """A unit's offsets in the gate row, for each slot of input parts with these `slots`."""
+
+    @unrolled
+    def columns(hidden_bytes: int, unit: int) -> Any:
+        return tuple(
+            sum(slots[:part]) * hidden_bytes + form.column(unit, count, slot)
+            for part, count in enumerate(slots)
+            for slot in range(count)
+        )
+
+    return columns
+
+
+@functools.cache
+def skipped_input_kernel(form: Format, slots: tuple[int, ...]) -> Kernel:
+    """gates = bias + x, for every gate. The grid's y is the direction."""
+    real, size, columns = form.real, form.itemsize, _unit_columns(form, slots)
+
+    @kernel((form, slots), THREADS)
+    def add_input(
+        batch: Batch,
+        start: int,
+        stop: int,
+        source: Source,
+        hidden_bytes: int,
+        bias: int,
+        bias_stride: int,
+        gates: Ring,
+    ) -> None:
+        (index, lane), direction = row_and_lane(), ptx.block_index()[1]
+        step, row = split_index(batch, direction, start * batch.size + index)
+        x, sums = (
+            source_row(source, row, step, step < stop),
+            at_step(gates, direction, step, row.rank),
+        )
+        bias += direction * bias_stride
+        for unit in range(lane, source.width if x else 0, WARP):
+            value = ptx.load(real, x + unit * size)
+            for column in columns(hidden_bytes, unit):
+                ptx.store(sums + column, ptx.load(real, bias + column) + value)
+
+    return add_input
+
+
+@functools.cache
+def skipped_input_gradient_kernel(form: Format, slots: tuple[int, ...]) -> Kernel:
+    """dx = the sum of all gates' gradients, in all directions. Padding gets 0."""
+    real, size, columns = form.real, form.itemsize, _unit_columns(form, slots)
+
+    @kernel((form, slots), THREADS)
+    def sum_gates(
+        batch: Batch, diff_gates: Ring, directions: int, width: int, hidden_bytes: int, dx: Sequence
+    ) -> None:
+        index, lane = row_and_lane()
+        time, row = split_index(batch, 0, index)
+        alive = time < row.length
+        if not (alive or (has_padding(dx) and time < batch.steps)):
+            return
+        for unit in range(lane, width, WARP):
+            total = real(0)
+            for direction in range(directions if alive else 0):
+                step = time_of(find_row(batch, direction, row.rank), time)
+                for column in columns(hidden_bytes, unit):
+                    total += ptx.load(real, at_step(diff_gates, direction, step, row.rank) + column)
+            ptx.store(at_time(dx, row, time, True) + unit * size, total)
+
+    return sum_gates
+
+
+@functools.cache
+def attention_gradient_kernel(form: Format) -> Kernel:
+    """Adds each unit's share, in all directions of a layer, to the gradient of the attention."""
+    real, size = form.real, form.itemsize
+    warp_sum = unrolled(lambda total, lane: Lanes(WARP, 1, 1, 1).reduce(((total,),), lane)[0])
+
+    @kernel(form, THREADS)
+    def sum_attention(
+        batch: Batch, shares: Ring, directions: int, width: int, result: Sequence
+    ) -> None:
+        index, lane = row_and_lane()
+        time, row = split_index(batch, 0, index)
+        if time >= row.length:
+            return
+        total = real(0)
+        for direction in range(directions):
+            step = time_of(find_row(batch, direction, row.rank), time)
+            for unit in range(lane, width, WARP):
+                total += ptx.load(real, at_step(shares, direction, step, row.rank) + unit * size)
+        total, address = warp_sum(total, lane), at_time(result, row, time, True)
+        if lane == 0:
+            ptx.store(address, ptx.load(real, address) + total)
+
+    return sum_attention
+
+
+@functools.cache
+def column_sum_kernel(form: Format) -> Kernel:
+    """Sums each split of the gradient rows, for the bias or the vectors. A block takes one line,
+    and the grid is (blocks of units, slots, directions * splits)."""
+    real, size, block, slices = form.real, form.itemsize, form.block, THREADS // form.block
+
+    @kernel(form, THREADS, THREADS * size)
+    def sum_columns(
+        batch: Batch, diff_gates: Ring, splits: Splits, result: int, slot_stride: int
+    ) -> None:
+        thread, (units, slot, _) = ptx.thread_index(), ptx.block_index()
+        direction, first, stop, offset = find_split(batch, splits)
+        column, total = (units * ptx.grid_size()[1] + slot) * LINE + thread % block * size, real(0)
+        for index in range(first + thread // block, stop, slices):
+            step, row = split_index(batch, direction, index)
+            address = at_step(diff_gates, direction, step, row.rank) + column
+            total += ptx.load(real, address, step < row.length)
+        ptx.store_shared(thread * size, total)
+        ptx.sync_threads()
+        if thread < block:
+            for other in range(1, slices):
+                total += ptx.load_shared(real, other * LINE + thread * size)
+            result += direction * splits.number * splits.stride + offset + slot * slot_stride
+            ptx.store(result + units * LINE + thread * size, total)
+
+    return sum_columns
+
+
+@functools.cache
+def permute_kernel(form: Format) -> Kernel:
+    """Row i of the target is row `order[i]` of the source."""
+    real, size = form.real, form.itemsize
+
+    @kernel(form, THREADS)
+    def permute_rows(rows: int, width: int, order: int, source: int, target: int) -> None:
+        row, lane = row_and_lane()
+        if row < rows:
+            source += ptx.load_word(order + 8 * row) * width * size
+            for byte in range(lane * size, width * size, WARP * size):
+                ptx.store(target + row * width * size + byte, ptx.load(real, source + byte))
+
+    return permute_rows

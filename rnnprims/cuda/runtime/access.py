@@ -1,0 +1,86 @@
+"""How one call's kernels reach its arrays: `with space.access(device) as access`."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from rnnprims.cuda.runtime.driver import Device
+from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
+from rnnprims.runtime.backend import Array
+
+__all__: list[str] = []
+
+
+class Access:
+    """To arrays that are on the device already. Nothing is copied, and nothing waited for."""
+
+    def __init__(self, device: Device, space: Any, stream: int) -> None:
+        self.device, self.stream, self._space = device, stream, space
+        self._temporaries: list[Any] = []
+
+    def __enter__(self) -> Self:
+        self.device.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._temporaries.clear()  # freed in the order of the stream
+        self.device.__exit__(*exception)
+
+    def read(self, array: Array) -> int:
+        """The address of a C-ordered input, or of a buffer; 0 for None."""
+        return 0 if array is None else self._space.address(array)
+
+    def write(self, array: Array) -> int:
+        """The address of a C-ordered output; 0 for None."""
+        return self.read(array)
+
+    def strided(self, array: Array, reads: bool, writes: bool) -> tuple[int, tuple[int, ...]]:
+        """The address and the strides of an array in any order."""
+        return self._space.address(array), self._space.strides(array)
+
+    def temporary(self, nbytes: int) -> int:
+        self._temporaries.append(buffer := self._space.temporary(nbytes))
+        return buffer.address
+
+    def lasting(self, nbytes: int) -> Buffer:
+        """Memory that outlives the call."""
+        return self._space.lasting(nbytes)
+
+
+class StagedAccess(Access):
+    """To NumPy arrays, through copies on the device. Results are back when the block ends."""
+
+    def __init__(self, device: Device, space: Any) -> None:
+        super().__init__(device, space, DEFAULT_STREAM)
+        self._results: list[tuple[np.ndarray, np.ndarray, int]] = []
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if exception[0] is None:
+                for _, dense, address in self._results:
+                    self.device.download(dense, address, self.stream)
+                self.device.synchronize(self.stream)
+                for array, dense, _ in self._results:
+                    if dense is not array:
+                        array[...] = dense
+        finally:
+            super().__exit__(*exception)
+
+    def read(self, array: Array) -> int:
+        if isinstance(array, np.ndarray):
+            return self.strided(array, True, False)[0]
+        return super().read(array)
+
+    def write(self, array: Array) -> int:
+        return 0 if array is None else self.strided(array, False, True)[0]
+
+    def strided(self, array: Array, reads: bool, writes: bool) -> tuple[int, tuple[int, ...]]:
+        # An array without gaps travels as it lies, whatever the order of its axes.
+        by_stride = array.transpose(np.argsort(array.strides)[::-1])
+        dense = array if array.flags.c_contiguous or by_stride.flags.c_contiguous else array.copy()
+        address = self.temporary(dense.nbytes)
+        if reads and dense.size:
+            self.device.upload(address, dense, self.stream)
+        if writes and dense.size:
+            self._results.append((array, dense, address))
+        return address, dense.strides

@@ -1,0 +1,177 @@
+"""Every call to the CUDA driver. The tests' emulator stands in for this module's devices.
+
+Work goes to a device's primary context, which PyTorch, CuPy and Numba use too. Addresses and
+streams are plain integers. A device's methods are for use inside `with device:`.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cuda
+
+from rnnprims.cuda.codegen.compiler import machine_code
+from rnnprims.cuda.codegen.jit import Kernel
+from rnnprims.cuda.codegen.ptx import VECTOR
+from rnnprims.cuda.tiling import CudaTarget
+from rnnprims.runtime.lazy import lazy
+
+__all__: list[str] = []
+
+_SUCCESS = cuda.CUresult.CUDA_SUCCESS
+_OLDEST_ARCHITECTURE = 80  # the first with asynchronous copies
+_STATIC_SHARED_BYTES = 1024  # which the linker reports for a kernel that declares none
+_KEPT_POOL_BYTES = 256 << 20  # that stay mapped between calls
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    """Each binding returns a status, and then its result if it has one."""
+    if returned[0] != _SUCCESS:
+        is_memory = returned[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        raise (MemoryError if is_memory else RuntimeError)(f"engine: {returned[0].name}")
+    return returned[-1]
+
+
+class Device:
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        handle = _checked(cuda.cuDeviceGet(ordinal))
+        self.target = _describe(handle)
+        self._context = _checked(cuda.cuDevicePrimaryCtxRetain(handle))
+        self._functions: dict[Kernel, Any] = {}
+
+    def __enter__(self) -> None:
+        _checked(cuda.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *exception: object) -> None:
+        _checked(cuda.cuCtxPopCurrent())
+
+    def load(self, kernel: Kernel) -> Any:
+        """Compiles a kernel, once, and returns what `launch` takes."""
+        if kernel not in self._functions:
+            entry, cubin = machine_code(kernel, self.target.name)
+            module = _checked(cuda.cuModuleLoadData(cubin))
+            function = _checked(cuda.cuModuleGetFunction(module, entry.encode()))
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(cuda.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+            self._functions[kernel] = function
+        return self._functions[kernel]
+
+    def blocks_per_core(self, kernel: Kernel) -> int:
+        occupancy = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        return _checked(occupancy(self.load(kernel), kernel.threads, kernel.shared_bytes))
+
+    def launch(
+        self, kernel: Kernel, function: Any, grid: tuple[int, ...], parameters: int, stream: int
+    ) -> None:
+        """`parameters` is the address of a table of their addresses, which is read at once."""
+        shape = (*grid, kernel.threads, 1, 1, kernel.shared_bytes)
+        if kernel.cooperative:
+            _checked(cuda.cuLaunchCooperativeKernel(function, *shape, stream, parameters))
+        else:
+            _checked(cuda.cuLaunchKernel(function, *shape, stream, parameters, 0))
+
+    @lazy
+    def _pool(self) -> Any:
+        """The device's default pool would unmap its memory at each synchronisation."""
+        properties = cuda.CUmemPoolProps()
+        properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.ordinal
+        pool = _checked(cuda.cuMemPoolCreate(properties))
+        threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        _checked(cuda.cuMemPoolSetAttribute(pool, threshold, cuda.cuuint64_t(_KEPT_POOL_BYTES)))
+        return pool
+
+    def allocate(self, nbytes: int, stream: int | None) -> int:
+        """In the order of a stream, which is quick; or, with None, for use on any stream."""
+        if stream is None:
+            return int(_checked(cuda.cuMemAlloc(max(nbytes, 1))))
+        return int(_checked(cuda.cuMemAllocFromPoolAsync(max(nbytes, 1), self._pool, stream)))
+
+    def free(self, address: int, stream: int | None) -> None:
+        _checked(
+            cuda.cuMemFree(address) if stream is None else cuda.cuMemFreeAsync(address, stream)
+        )
+
+    def zero(self, address: int, nbytes: int, stream: int) -> None:
+        _checked(cuda.cuMemsetD8Async(address, 0, nbytes, stream))
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        _checked(cuda.cuMemcpyDtoDAsync(target, source, nbytes, stream))
+
+    def upload(self, address: int, array: np.ndarray, stream: int) -> None:
+        """Pageable memory has been read when this returns. Pinned memory is read later."""
+        _checked(cuda.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, stream))
+
+    def download(self, array: np.ndarray, address: int, stream: int) -> None:
+        _checked(cuda.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
+
+    def synchronize(self, stream: int) -> None:
+        _checked(cuda.cuStreamSynchronize(stream))
+
+    def order(self, earlier: int, later: int) -> None:
+        """Makes one stream wait for what another holds now. The host does not wait."""
+        event = _checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        _checked(cuda.cuEventRecord(event, earlier))
+        _checked(cuda.cuStreamWaitEvent(later, event, 0))
+        _checked(cuda.cuEventDestroy(event))
+
+    def owns(self, address: int) -> bool:
+        attribute = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return cuda.cuPointerGetAttribute(attribute, address) == (_SUCCESS, self.ordinal)
+
+
+def _describe(handle: Any) -> CudaTarget:
+    def attribute(name: str) -> int:
+        known = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return _checked(cuda.cuDeviceGetAttribute(known, handle))
+
+    name = _checked(cuda.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
+    version = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    if version < _OLDEST_ARCHITECTURE:
+        raise RuntimeError(
+            f"engine: expected a GPU of sm_{_OLDEST_ARCHITECTURE} or later, "
+            f"found {name} (sm_{version})"
+        )
+    return CudaTarget(
+        name=f"sm_{version}",
+        vector_bytes=VECTOR,
+        tiles=(),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        cores=attribute("MULTIPROCESSOR_COUNT"),
+        device_name=name,
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - _STATIC_SHARED_BYTES,
+        memory_bytes=_checked(cuda.cuDeviceTotalMem(handle)),
+        cooperative=bool(attribute("COOPERATIVE_LAUNCH")),
+    )
+
+
+@functools.cache
+def _start() -> None:
+    try:
+        _checked(cuda.cuInit(0))
+    except (RuntimeError, OSError) as error:  # a missing driver raises; a missing GPU is a status
+        raise RuntimeError(
+            "engine: 'cuda' needs an NVIDIA GPU and its driver, but CUDA did not start: "
+            + str(error).removeprefix("engine: ")
+        ) from None
+    found, needed = _checked(cuda.cuDriverGetVersion()) // 1000, cuda.CUDA_VERSION // 1000
+    if found < needed:
+        raise RuntimeError(
+            f"engine: expected a driver for CUDA {needed}, found one for CUDA {found}: update "
+            f"it, or pip install 'numba-cuda[cu{found}]'"
+        )
+
+
+@functools.cache
+def device_at(ordinal: int) -> Device:
+    _start()
+    return Device(ordinal)
+
+
+def current_device() -> Device:
+    """That of this thread's context, as PyTorch, CuPy or Numba set it; or else the first."""
+    _start()
+    status, handle = cuda.cuCtxGetDevice()
+    return device_at(int(handle) if status == _SUCCESS else 0)

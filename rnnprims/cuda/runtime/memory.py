@@ -1,0 +1,59 @@
+"""Device memory that the engine owns."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rnnprims.cuda.runtime.driver import Device
+
+__all__: list[str] = []
+
+DEFAULT_STREAM = 0
+
+
+def require(device: Device, name: str, nbytes: int) -> None:
+    if nbytes > (target := device.target).memory_bytes:
+        raise MemoryError(
+            f"{name}: needs {nbytes:,} bytes, but {target.device_name} has {target.memory_bytes:,}"
+        )
+
+
+def _free(device: Device, address: int, stream: int | None) -> None:
+    with device:
+        device.free(address, stream)
+
+
+class Buffer:
+    """Bytes on a device, which last as long as this object. `owner` is another library's array."""
+
+    def __init__(self, device: Device, address: int, nbytes: int, owner: object = None) -> None:
+        self.device, self.address, self.nbytes, self._owner = device, address, nbytes, owner
+
+    @staticmethod
+    def allocate(device: Device, nbytes: int, stream: int | None) -> Buffer:
+        """For use on one stream, or on any if it is None."""
+        with device:
+            buffer = Buffer(device, device.allocate(nbytes, stream), nbytes)
+        # At exit the driver may be gone already, and takes the memory with it.
+        weakref.finalize(buffer, _free, device, buffer.address, stream).atexit = False
+        return buffer
+
+    @staticmethod
+    def holding(device: Device, array: np.ndarray) -> Buffer:
+        """A copy that any stream may read at once."""
+        buffer = Buffer.allocate(device, array.nbytes, None)
+        with device:
+            device.upload(buffer.address, array, DEFAULT_STREAM)
+            device.synchronize(DEFAULT_STREAM)
+        return buffer
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        data = (self.address, False)
+        return {"shape": (self.nbytes,), "typestr": "|u1", "data": data, "version": 3}
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("device memory cannot be copied or pickled: keep the plain weights instead")

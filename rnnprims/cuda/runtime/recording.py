@@ -1,0 +1,99 @@
+"""A call's launches, worked out once for its shape and then replayed.
+
+What changes from call to call, mostly addresses, is recorded as a *variable* plus an offset. So
+one NumPy expression fills in the parameters of all launches.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnprims.cuda.codegen.jit import Kernel
+from rnnprims.cuda.runtime.driver import Device
+
+__all__: list[str] = []
+
+_OFFSET_BITS = 80
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+
+
+def variables(count: int) -> list[int]:
+    """Integers that stand for `replay`'s values. An offset may be added to one, and no more."""
+    return [(index + 1) << _OFFSET_BITS for index in range(count)]
+
+
+def flatten(tree: Any) -> Iterator[int]:
+    """The integers in nested tuples, in the order in which a kernel takes them."""
+    for branch in tree:
+        yield from flatten(branch) if isinstance(branch, tuple) else (branch,)
+
+
+class _Launch(NamedTuple):
+    kernel: Kernel
+    function: Any
+    grid: tuple[int, ...]
+    first: int  # of its words
+
+
+class _Zero(NamedTuple):
+    first: int  # the word that holds the address
+    nbytes: int
+
+
+class _Loop(NamedTuple):
+    steps: range
+    launches: list[_Launch]
+
+
+class Recording:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._commands: list[_Launch | _Zero | _Loop] = []
+        self._words: list[int] = []
+        self._tables: tuple[np.ndarray, ...] = ()
+
+    def launch(self, kernel: Kernel, grid: tuple[int, ...], *arguments: Any) -> None:
+        """Loads the kernel, even if the grid is empty and nothing is launched."""
+        self._commands += self._prepare(kernel, grid, arguments)
+
+    def loop(self, steps: range, grids: Sequence[tuple[Kernel, tuple[int, ...]]], job: Any) -> None:
+        """For each step, launches each kernel with (step, job)."""
+        launches = [one for pair in grids for one in self._prepare(*pair, (0, job))]
+        self._commands.append(_Loop(steps, launches))
+
+    def zero(self, address: int, nbytes: int) -> None:
+        if nbytes:
+            self._commands.append(_Zero(len(self._words), nbytes))
+            self._words.append(address)
+
+    def _prepare(self, kernel: Kernel, grid: tuple[int, ...], arguments: Any) -> list[_Launch]:
+        grid, words = (*grid, 1, 1)[:3], list(flatten(arguments))
+        assert len(words) == len(list(flatten(kernel.parameters))), kernel.name
+        if any(size > most for size, most in zip(grid, _LARGEST_GRID, strict=True)):
+            raise ValueError(f"desc: expected sizes that CUDA can launch, found a grid of {grid}")
+        launch = _Launch(kernel, self._device.load(kernel), grid, len(self._words))
+        self._words += words
+        return [launch] if all(grid) else []
+
+    def _split_words(self) -> tuple[np.ndarray, ...]:
+        numbers = [(word + (1 << _OFFSET_BITS - 1)) >> _OFFSET_BITS for word in self._words]
+        offsets = [w - (n << _OFFSET_BITS) for w, n in zip(self._words, numbers, strict=True)]
+        return np.array(numbers, np.intp), np.array(offsets, np.int64), 8 * np.arange(len(numbers))
+
+    def replay(self, values: Sequence[int], stream: int) -> None:
+        numbers, offsets, ramp = self._tables = self._tables or self._split_words()
+        words = np.array((0, *values), np.int64)[numbers] + offsets
+        pointers = ramp + words.ctypes.data
+        device, table = self._device, pointers.ctypes.data
+        for command in self._commands:
+            if isinstance(command, _Launch):
+                kernel, function, grid, first = command
+                device.launch(kernel, function, grid, table + 8 * first, stream)
+            elif isinstance(command, _Zero):
+                device.zero(int(words[command.first]), command.nbytes, stream)
+            else:
+                for step in command.steps:
+                    for kernel, function, grid, first in command.launches:
+                        words[first] = step
+                        device.launch(kernel, function, grid, table + 8 * first, stream)

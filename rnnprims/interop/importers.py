@@ -1,0 +1,37 @@
+"""`from_torch` and `from_onnx`, which load their libraries only when they are called."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+    from rnnprims.network.layers import Network
+    from rnnprims.onnx.model import Source
+
+__all__: list[str] = []
+
+
+def from_torch(module: torch.nn.Module) -> Network:
+    """A network with a copy of the weights of a torch.nn.LSTM, GRU or RNN, or of their Cells.
+
+    It keeps the module's `batch_first` and `dropout`. A float64 module gives a float64 network,
+    and any other a float32 one. Needs the `torch` extra.
+    """
+    from rnnprims.torch.importer import import_module
+
+    return import_module(module)
+
+
+def from_onnx(model: Source, node: str | int | None = None) -> Network:
+    """A network from one RNN, LSTM or GRU node of an ONNX model. Needs the `onnx` extra.
+
+    Args:
+        model: a path, the bytes of a file, or an `onnx.ModelProto`.
+        node: a name or a position in `rnnprims.onnx.recurrent_nodes(model)`. It may be left out
+            if there is only one.
+    """
+    from rnnprims.onnx.importer import import_node
+
+    return import_node(model, node)

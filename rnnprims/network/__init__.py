@@ -1,0 +1,1 @@
+"""The everyday API: networks and streams."""

@@ -1,0 +1,351 @@
+"""The everyday API: a network that owns its weights and takes input of any size."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from numpy import ndarray
+
+from rnnprims.cells import Cell, Gru, Lstm, Rnn
+from rnnprims.cells.activations import StandardCell
+from rnnprims.conf.call import Call, describe_call, join_state, split_state
+from rnnprims.conf.desc import DTYPES, RnnDesc
+from rnnprims.engine import ENGINES
+from rnnprims.network import storage
+from rnnprims.network.calibration import LayerReport, choose_precision, sample_arguments
+from rnnprims.network.initial_state import mirrored_rows, own_state, spread_state
+from rnnprims.network.model import Model, Primitives
+from rnnprims.network.stream import Stream
+from rnnprims.primitive.base import Gradients
+from rnnprims.runtime import options
+from rnnprims.runtime.backend import Space
+from rnnprims.weights.plain import PlainWeights, frozen, random_weights, snapshot
+from rnnprims.weights.rounding import real_values
+
+__all__: list[str] = []
+
+DEFAULT_TOLERANCE = 0.02
+
+
+class Network:
+    """Layers of any cell, with their weights. NumPy in, NumPy out; safe to call from any thread.
+
+    The arguments up to `dtype` are those of `RnnDesc`.
+
+    Args:
+        weights: plain weights, which are copied. Random ones by default, drawn from `seed`.
+        initial_state: the state of a call that gives none, with a batch of N or 1.
+        flip_output: reverse y in time within each row's length, as Keras's `go_backwards` does.
+        engine: "cpu" or "cuda", which also takes and returns PyTorch, CuPy and Numba arrays.
+    """
+
+    def __init__(
+        self,
+        cell: Cell,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        direction: str = "l2r",
+        merge: str = "each_layer",
+        bias: bool = True,
+        skip_input: bool = False,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        dtype: Any = "float32",
+        weights: Any = None,
+        seed: int | None = None,
+        initial_state: Any = None,
+        flip_output: bool = False,
+        engine: str = "cpu",
+    ) -> None:
+        desc = RnnDesc(
+            copy.copy(cell),  # the caller may change theirs
+            input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
+            skip_input=skip_input, batch_first=batch_first, dropout=dropout, dtype=dtype,
+        )  # fmt: skip
+        if seed is not None:
+            seed = options.integer("seed", seed, 0, 2**63 - 1)
+            if weights is not None:
+                raise ValueError("seed: expected None, since weights are given")
+        plain = random_weights(desc, seed) if weights is None else snapshot(weights, desc)
+        primitives = Primitives(desc, options.choice("engine", engine, ENGINES))
+        self._adopt(Model(desc, plain, primitives), initial_state, flip_output)
+
+    def _adopt(self, model: Model, initial_state: Any, flip_output: bool) -> None:
+        self._model, self._dtype = model, np.dtype(model.desc.dtype)
+        self._initial_state = own_state(model.desc, initial_state)
+        self._flip_output = options.flag("flip_output", flip_output)
+        self._report: tuple[LayerReport, ...] | None = None
+
+    @property
+    def desc(self) -> RnnDesc:
+        """The network's problem. Its `steps` and `batch` do not limit a call."""
+        return self._model.desc
+
+    @property
+    def engine(self) -> str:
+        return self._model.engine
+
+    def to(self, engine: str) -> Self:
+        """A new network with the same weights, which runs on "cpu" or "cuda"."""
+        return self._with_model(self._model.on_engine(options.choice("engine", engine, ENGINES)))
+
+    def astype(self, dtype: Any) -> Self:
+        """A new network in "float32" or "float64", or with "bfloat16" or "float16" weights.
+
+        With 16-bit weights, the sums, the states and y stay in float32.
+        """
+        dtype = options.dtype_name("dtype", dtype, (*DTYPES, "bfloat16", "float16"))
+        arithmetic = dtype if dtype in DTYPES else "float32"
+        return self._with_model(self._model.with_dtypes(arithmetic, dtype))
+
+    def quantize(self, sample: Any = None, tolerance: float = DEFAULT_TOLERANCE) -> Self:
+        """A new network with int8 weights, each column with its own scale. It needs no
+        calibration: the rows that they multiply are scaled one by one at run time.
+
+        Args:
+            sample: an x, or a dict of a call's arguments. Layers then stay in float16 or float32
+                as far as needed to keep y within `tolerance`, and `report` tells of each.
+            tolerance: the relative error of y on the sample, by norm.
+        """
+        tolerance = options.real("tolerance", tolerance, 0)
+        exact = self._model.with_dtypes("float32", "float32")
+        if sample is None:
+            if tolerance != DEFAULT_TOLERANCE:
+                raise ValueError("tolerance: expected a sample to measure it on, found none")
+            return self._with_model(exact.with_dtypes("float32", "int8"))
+        arguments = sample_arguments(sample)
+
+        def run(model: Model) -> np.ndarray:
+            y, _ = self._with_model(model)(**arguments)
+            return model.space_of(y).to_numpy(y)
+
+        report = choose_precision(exact, tolerance, run)
+        dtypes = [layer.weights_dtype for layer in report]
+        quantized = self._with_model(exact.with_dtypes("float32", dtypes))
+        quantized._report = report
+        return quantized
+
+    @property
+    def report(self) -> tuple[LayerReport, ...] | None:
+        """From `quantize(sample)`: each layer's `error` in int8, and its `weights_dtype`."""
+        return self._report
+
+    def stream(self, batch: int = 1) -> Stream:
+        """`batch` sequences to be fed a frame or a chunk at a time."""
+        if self._flip_output and self.desc.direction == "l2r":
+            raise ValueError("flip_output: a stream cannot give its last output first")
+        return Stream(self._model, batch, self._initial_state)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes one .npz file for `load`, under exactly this name. A file that is already there
+        is replaced only once the new one is whole."""
+        kind = next(name for name, base in _CLASSES.items() if isinstance(self, base))
+        storage.write(path, storage.Saved(kind, self._model, self._initial_state, self.flip_output))
+
+    def _with_model(self, model: Model) -> Self:
+        other = copy.copy(self)
+        other._adopt(model, self.initial_state, self._flip_output)
+        other._report = self._report if model.weights is self._model.weights else None
+        return other
+
+    @property
+    def weights(self) -> PlainWeights:
+        """The plain weights, read-only. Assigning new ones copies them and packs them anew."""
+        values = real_values(self._model.weights, self.desc.dtype)
+        return [{key: frozen(array) for key, array in cell.items()} for cell in values]
+
+    @weights.setter
+    def weights(self, weights: Any) -> None:
+        self._model = self._model.with_weights(snapshot(weights, self.desc))
+        self._report = None
+
+    @property
+    def initial_state(self) -> Any:
+        """The state of a call that gives none; None stands for zeros."""
+        return self._initial_state and join_state([frozen(state) for state in self._initial_state])
+
+    @property
+    def flip_output(self) -> bool:
+        return self._flip_output
+
+    @property
+    def packed_size(self) -> int:
+        """The bytes of the packed weights that inference reads."""
+        return self._model.packed_size()
+
+    def __call__(
+        self,
+        x: Any,
+        state: Any = None,
+        lengths: Any = None,
+        *,
+        attention: Any = None,
+        batch_sizes: Any = None,
+        return_sequence: bool = True,
+        out: Any = None,
+    ) -> tuple[Any, Any]:
+        """Runs the network, and returns y and the final state.
+
+        Args:
+            x: (T, N, C), or (N, T, C) if `batch_first`, or (T, C) for a single sequence.
+            state: h, or a tuple such as (h, c); each (layers * directions, N, width).
+            lengths: the steps of each row, from 0 to T. y is 0 beyond them.
+            attention: (T, N), for a cell that takes it.
+            batch_sizes: x is packed: `batch_sizes[t]` rows of step t, step after step. So is y.
+            return_sequence: if False, y is not stored, and None is returned in its place.
+            out: an array to hold y.
+        """
+        model = self._model
+        usual = lengths is attention is batch_sizes is out is None and return_sequence is True
+        if usual and type(x) is ndarray:
+            shortcut = model.shortcuts.get(x.shape)
+            if shortcut and (outputs := shortcut(x, state)):
+                return outputs
+        space = model.space_of(x)
+        x = space.convert("x", x, self._dtype)
+        call, primitive, packed = model.inference(x.shape, lengths, batch_sizes)
+        if state is not None or self._initial_state:
+            state = self._state_of(space, state, call)
+        if attention is not None:
+            attention = space.convert("attention", attention, self._dtype)
+        if out is None and not self._flip_output:
+            result = primitive._run(call, packed, x, state, attention, return_sequence)
+            if usual and not self._initial_state:
+                model.add_shortcut(call, primitive, packed)
+            return result.y, result.state
+
+        direct = out is None or self._check_out(
+            space, out, call, x, state, attention, return_sequence
+        )
+        into = out if direct and not self._flip_output else None
+        result = primitive._run(call, packed, x, state, attention, return_sequence, into)
+        y = self._flipped(space, result.y, call)
+        if out is not None and into is None:
+            space.assign(out, y)
+        return y if out is None else out, result.state
+
+    def vjp(
+        self,
+        x: Any,
+        state: Any = None,
+        lengths: Any = None,
+        *,
+        attention: Any = None,
+        batch_sizes: Any = None,
+        seed: int | None = None,
+    ) -> tuple[tuple[Any, Any], Callable[..., Gradients]]:
+        """A training forward: returns `(y, state), pullback`. `seed` fixes the dropout masks.
+
+        `pullback(dy, dstate=None)` returns the gradients `.x`, `.state`, `.weights` and
+        `.attention`. It may be called many times, and `dy` may be None for zeros.
+        """
+        space = self._model.space_of(x)
+        x = space.copy(space.convert("x", x, self._dtype))  # the pullback outlives the caller's x
+        call = describe_call(self.desc, tuple(x.shape), lengths, batch_sizes)
+        if attention is not None:
+            attention = space.convert("attention", attention, self._dtype)
+        state = self._state_of(space, state, call)
+        forward, backward, packed = self._model.training(call)
+        result = forward._run(call, packed, x, state, attention, seed=seed)
+
+        def pullback(dy: Any, dstate: Any = None) -> Gradients:
+            if dy is not None:
+                dy = space.convert("dy", dy, self._dtype)
+                dy = self._flipped(space, space.check("dy", dy, self._dtype, call.y_shape), call)
+            return backward(packed, x, result, dy, self._convert_state(space, "dstate", dstate))
+
+        return (self._flipped(space, result.y, call), result.state), pullback
+
+    def __repr__(self) -> str:
+        desc = self.desc
+        return (
+            f"{type(self).__name__}({desc.cell!r}, {desc.input_size}, {desc.hidden_size}, "
+            f"num_layers={desc.num_layers}, direction={desc.direction!r}, dtype={desc.dtype!r}"
+            + (f", weights_dtype={desc.weights_dtype})" if desc.weights_dtype else ")")
+        )
+
+    def _convert_state(self, space: Space, name: str, state: Any) -> Any:
+        if state is None:
+            return None
+        named = split_state(name, state, len(self.desc.state_sizes))
+        return join_state([space.convert(label, value, self._dtype) for label, value in named])
+
+    def _state_of(self, space: Space, state: Any, call: Call) -> Any:
+        if state is not None or not self._initial_state:
+            return self._convert_state(space, "state", state)
+        return join_state([space.from_numpy(s) for s in spread_state(self._initial_state, call)])
+
+    def _check_out(
+        self, space: Space, out: Any, call: Call, x: Any, state: Any, attention: Any, wanted: bool
+    ) -> bool:
+        """Whether the kernels can write to `out` themselves."""
+        if not options.flag("return_sequence", wanted):
+            raise ValueError("out: expected None, since return_sequence is False")
+        direct = space.check_out(out, self._dtype, call.y_shape)
+        states = () if state is None else split_state("state", state, len(call.state_shapes))
+        space.check_apart({"out": out}, {"x": x, "attention": attention, **dict(states)})
+        return direct
+
+    def _flipped(self, space: Space, y: Any, call: Call) -> Any:
+        if not self._flip_output or y is None:
+            return y
+        return space.permute_rows(y, mirrored_rows(call, self.desc.batch_first))
+
+
+class _StandardNetwork(Network):
+    """Takes the options of its cell beside those of `Network`."""
+
+    _cell_class: type[StandardCell]
+
+    def __init__(self, input_size: int, hidden_size: int, num_layers: int = 1, **keywords: Any):
+        names = {field.name for field in dataclasses.fields(self._cell_class)}
+        cell = self._cell_class(**{name: keywords.pop(name) for name in names & set(keywords)})
+        super().__init__(cell, input_size, hidden_size, num_layers, **keywords)
+
+
+class RNN(_StandardNetwork):
+    """A vanilla RNN. Takes the keywords of `cells.Rnn` and of `Network`."""
+
+    _cell_class = Rnn
+
+
+class LSTM(_StandardNetwork):
+    """An LSTM. Takes the keywords of `cells.Lstm` and of `Network`."""
+
+    _cell_class = Lstm
+
+
+class GRU(_StandardNetwork):
+    """A GRU, linear before reset by default. Takes the keywords of `cells.Gru` and `Network`."""
+
+    _cell_class = Gru
+
+
+# By their names in a saved file. A subclass is saved as the first of these that it derives from.
+_CLASSES: dict[str, type[Network]] = {"RNN": RNN, "LSTM": LSTM, "GRU": GRU, "Network": Network}
+
+
+def network_of(
+    model: Model, initial_state: Any, flip_output: bool = False, kind: str = "Network"
+) -> Network:
+    """A network around weights that may be in stored form already."""
+    network = object.__new__(_CLASSES[kind])
+    network._adopt(model, initial_state, flip_output)
+    return network
+
+
+def load(path: str | os.PathLike, cell: Cell | None = None) -> Network:
+    """The network that `Network.save` wrote, on the CPU. Nothing in the file is run or imported.
+
+    Args:
+        cell: for a network of a user-defined cell, an instance like the one that it was saved with.
+    """
+    kind, model, states, flip_output = storage.read(path, copy.copy(cell))
+    return network_of(model, states and join_state(states), flip_output, kind)

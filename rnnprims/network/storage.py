@@ -1,0 +1,205 @@
+"""The format of a saved network, which docs/saving.md specifies.
+
+Every version that was ever written must stay readable. So the keys of a version are spelled out
+here, not taken from the classes, and a new option needs a new version.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnprims.cells import BUILT_IN, Activation, Cell
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.layout import plain_shapes
+from rnnprims.network.archive import Archive, open_regular_file, write_arrays
+from rnnprims.network.model import Model, stored_model
+from rnnprims.runtime import arrays, options
+from rnnprims.weights.plain import PlainWeights
+from rnnprims.weights.rounding import stored_types
+
+__all__: list[str] = []
+
+FORMAT, VERSION = "rnnprims", 1
+MAX_HEADER_BYTES = 1 << 20
+
+_HEADER_KEYS = ("format", "version", "class", "cell", "network", "initial_state", "flip_output")
+NETWORK_KEYS = (
+    "input_size", "hidden_size", "num_layers", "direction", "merge", "bias", "skip_input",
+    "batch_first", "dropout", "dtype", "weights_dtype",
+)  # fmt: skip
+_ACTIVATION_KEYS = ("activations", "reverse_activations")
+CELL_KEYS = {
+    "Rnn": (*_ACTIVATION_KEYS, "clip"),
+    "Lstm": (*_ACTIVATION_KEYS, "clip", "peephole", "proj_size", "coupled", "cell_clip"),
+    "Gru": (*_ACTIVATION_KEYS, "clip", "linear_before_reset", "attention"),
+    "user": ("name", "gates", "states"),
+}
+_BYTE = np.dtype(np.uint8)
+
+
+class Saved(NamedTuple):
+    """`kind` names the network's class."""
+
+    kind: str
+    model: Model
+    initial_state: list[np.ndarray] | None
+    flip_output: bool
+
+
+def write(path: str | os.PathLike, saved: Saved) -> None:
+    desc = saved.model.desc
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "class": saved.kind,
+        "cell": _describe_cell(desc.cell),
+        "network": {key: getattr(desc, key) for key in NETWORK_KEYS},
+        "initial_state": saved.initial_state is not None,
+        "flip_output": saved.flip_output,
+    }
+    members = {"header": np.frombuffer(json.dumps(header).encode(), _BYTE)}
+    for name, index, key, _, _ in _weight_members(desc):
+        members[name] = _to_disk(saved.model.weights[index][key])
+    for index, state in enumerate(saved.initial_state or ()):
+        members[f"initial_state/{index}"] = _to_disk(state)
+    write_arrays(_as_path(path), members)
+
+
+def read(path: str | os.PathLike, cell: Cell | None) -> Saved:
+    if not isinstance(cell, Cell | None):
+        raise TypeError(f"cell: expected an instance of a cells.Cell, found {cell!r}")
+    with open_regular_file(_as_path(path)) as file:
+        try:
+            return _read(Archive(file), cell)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise ValueError(f"{os.fspath(path)}: {error}") from error
+        except (zipfile.BadZipFile, EOFError, OSError, RuntimeError) as error:
+            raise ValueError(f"{os.fspath(path)}: the file is damaged: {error!r}") from error
+
+
+def _read(archive: Archive, given_cell: Cell | None) -> Saved:
+    header = _read_header(archive)
+    cell = _read_cell(header["cell"], given_cell)
+    desc = RnnDesc(cell, **_record("network", header["network"], NETWORK_KEYS))
+    cell_type = header["cell"]["type"]
+    kinds = ["Network"] if cell_type == "user" else ["Network", cell_type.upper()]
+    kind = options.choice("class", header["class"], kinds)
+
+    cells = desc.num_layers * desc.num_directions
+    weights: PlainWeights = [{} for _ in range(cells)]
+    unread = archive.names - {"header"}
+
+    def take(name: str, dtype: np.dtype, shape: tuple[int | None, ...]) -> np.ndarray:
+        unread.discard(name)
+        values = archive.read(name, _disk_dtype(dtype), shape)
+        return values.astype(values.dtype.newbyteorder("="), "C", copy=False).view(dtype)
+
+    for name, index, key, dtype, shape in _weight_members(desc):
+        weights[index][key] = take(name, dtype, shape)
+    states = None
+    if options.flag("initial_state", header["initial_state"]):
+        states = [
+            take(f"initial_state/{index}", np.dtype(desc.dtype), (cells, None, width))
+            for index, width in enumerate(desc.state_sizes)
+        ]
+    if unread:
+        raise ValueError(f"expected only the arrays that the header implies, found {min(unread)!r}")
+    model = stored_model(desc, weights)
+    return Saved(kind, model, states, options.flag("flip_output", header["flip_output"]))
+
+
+def _read_header(archive: Archive) -> dict[str, Any]:
+    """The format and the version are checked first: a later version may change all the rest."""
+    if "header" not in archive.names:
+        raise ValueError("expected a saved network, found an archive without its header")
+    if (size := archive.size("header")) > MAX_HEADER_BYTES:
+        raise ValueError(f"header: expected at most {MAX_HEADER_BYTES} bytes, found {size}")
+    text = archive.read("header", _BYTE, (None,)).tobytes()
+    try:
+        header = json.loads(text.decode())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"header: expected JSON: {error}") from error
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise ValueError("expected a saved network, found the header of another format")
+    if (version := options.integer("version", header.get("version"), 1)) > VERSION:
+        raise ValueError(
+            f"version: expected at most {VERSION}, found {version}, which needs a newer rnnprims"
+        )
+    return _record("header", header, _HEADER_KEYS)
+
+
+def _record(name: str, value: Any, keys: Collection[str]) -> dict[str, Any]:
+    if not isinstance(value, dict) or set(value) != set(keys):
+        found = list(value) if isinstance(value, dict) else arrays.describe(value)
+        raise ValueError(f"{name}: expected the keys {list(keys)}, found {found}")
+    return value
+
+
+def _describe_cell(cell: Cell) -> dict[str, Any]:
+    name = type(cell).__name__
+    if type(cell) is not BUILT_IN.get(name):  # a subclass may have other equations
+        return {"type": "user", "name": name, "gates": [*cell.gates], "states": [*cell.states]}
+    values = {key: getattr(cell, key) for key in CELL_KEYS[name]}
+    for key in _ACTIVATION_KEYS:
+        values[key] = values[key] and [[each.name, *each.parameters] for each in values[key]]
+    return {"type": name, **values}
+
+
+def _read_cell(described: Any, given: Cell | None) -> Cell:
+    found = described.get("type") if isinstance(described, dict) else described
+    kind = options.choice("cell type", found, CELL_KEYS)
+    values = dict(_record("cell", described, ("type", *CELL_KEYS[kind])))
+    del values["type"]
+    if kind == "user":
+        if given is None:
+            raise ValueError(
+                f"cell: expected an instance of the user-defined cell {values['name']!r}, "
+                "as in load(path, cell=...), found None"
+            )
+        for key in ("gates", "states"):  # the class may have been renamed
+            if (names := list(getattr(given, key))) != values[key]:
+                raise ValueError(f"cell: expected the {key} {values[key]}, found {names}")
+        return given
+    if given is not None:
+        raise ValueError(f"cell: expected None, since the file has the built-in cell {kind}")
+    for key in _ACTIVATION_KEYS:
+        if values[key] is not None:
+            values[key] = [_read_activation(key, entry) for entry in values[key]]
+    return BUILT_IN[kind](**values)
+
+
+def _read_activation(key: str, entry: Any) -> Activation:
+    if not isinstance(entry, list) or not 1 <= len(entry) <= 3:
+        raise ValueError(f"{key}: expected a name and its parameters, found {entry!r}")
+    return Activation(*entry)
+
+
+def _weight_members(desc: RnnDesc) -> Iterator[tuple[str, int, str, np.dtype, tuple[int, ...]]]:
+    """Each stored weight: its name in the file, its cell and key, its dtype and its shape."""
+    for index, shapes in enumerate(plain_shapes(desc)):
+        types = stored_types(dict(shapes), desc.layer_dtype(index // desc.num_directions))
+        for key, (dtype, shape) in types.items():
+            yield f"weights/{index}/{key}", index, key, dtype, shape
+
+
+def _disk_dtype(dtype: np.dtype) -> np.dtype:
+    """Little-endian. The .npy format has no bfloat16, so its bits are kept as integers."""
+    return np.dtype("<u2") if dtype.name == "bfloat16" else dtype.newbyteorder("<")
+
+
+def _to_disk(array: np.ndarray) -> np.ndarray:
+    on_disk = _disk_dtype(array.dtype)
+    return array.view(on_disk.newbyteorder("=")).astype(on_disk, "C", copy=False)
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path: expected a str or a Path, found {arrays.describe(path)}")
+    return Path(path)

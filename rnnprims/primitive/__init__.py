@@ -1,0 +1,1 @@
+"""The primitive API, in oneDNN's style."""

@@ -1,0 +1,121 @@
+"""The primitive descriptor: a problem bound to an engine, before anything is compiled."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.layout import WeightsLayout
+from rnnprims.conf.rnn import PROP_KINDS, RnnConf
+from rnnprims.engine import ENGINES, engine_class, space_picker
+from rnnprims.runtime import forks, options
+from rnnprims.weights.plain import PackedWeights, check_weights
+from rnnprims.weights.rounding import pack_stored, stored_form
+
+__all__: list[str] = []
+
+
+class PrimitiveDesc:
+    """How an engine will run a problem. Printing it shows the kernels and the memory map.
+
+    Args:
+        desc: the problem.
+        prop_kind: "forward_inference", "forward_training" or "backward".
+        engine: where it runs, "cpu" or "cuda".
+    """
+
+    @forks.prepares
+    def __init__(
+        self, desc: RnnDesc, prop_kind: str = "forward_inference", engine: str = "cpu"
+    ) -> None:
+        if not isinstance(desc, RnnDesc):
+            raise TypeError(f"desc: expected an RnnDesc, found {type(desc).__name__}")
+        self._prop_kind = options.choice("prop_kind", prop_kind, PROP_KINDS)
+        if desc.weights_dtype and prop_kind != "forward_inference":
+            raise ValueError(
+                f"prop_kind: expected forward_inference for {desc.weights_dtype[0]} weights, "
+                f"found {prop_kind}; train in float32"
+            )
+        engine = options.choice("engine", engine, ENGINES)
+        self._conf = engine_class(engine).configure(desc, prop_kind)
+
+    @property
+    def conf(self) -> RnnConf:
+        return self._conf
+
+    @property
+    def desc(self) -> RnnDesc:
+        return self._conf.desc
+
+    @property
+    def prop_kind(self) -> str:
+        return self._prop_kind
+
+    @property
+    def engine(self) -> str:
+        return self.weights_layout.engine
+
+    @property
+    def weights_layout(self) -> WeightsLayout:
+        """What `reorder` needs. Training forward and backward share theirs."""
+        return self._conf.weights_layout
+
+    @property
+    def workspace_size(self) -> int:
+        """The bytes that a training forward fills for its backward; 0 in inference."""
+        return self._conf.workspace_bytes
+
+    @property
+    def scratchpad_size(self) -> int:
+        """The bytes that a call uses and then has no more need of."""
+        return self._conf.scratchpad_bytes
+
+    def backward(self) -> PrimitiveDesc:
+        """The descriptor of the backward pass that belongs to this training forward."""
+        if self._prop_kind != "forward_training":
+            raise ValueError(f"prop_kind: expected forward_training, found {self._prop_kind}")
+        return PrimitiveDesc(self.desc, "backward", self.engine)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A copy is for the machine that it arrives on.
+        return PrimitiveDesc, (self.desc, self._prop_kind, self.engine)
+
+    def __repr__(self) -> str:
+        return f"PrimitiveDesc({self.desc}, {self._prop_kind!r}, {self.engine!r})"
+
+    def __str__(self) -> str:
+        conf, layout = self._conf, self.weights_layout
+        parts = " + ".join(f"{p.part.kind} {p.part.slots}x{p.units}" for p in layout.parts)
+        merge = f" merge={conf.desc.merge}" if conf.n_dir == 2 and conf.n_layer > 1 else ""
+        lines = [
+            f"{self.engine} {self._prop_kind} {conf.desc.cell!r} {conf.exec_dir}{merge} "
+            f"{conf.dt_conf} {conf.problem}",
+            *engine_class(self.engine).describe(conf),
+            f"gates    {parts}, in blocks of {layout.block} units; ld {conf.gates_ws_ld}",
+            f"gemm     {conf.chunk_steps} step(s) per input GEMM; "
+            f"recurrent parts of {conf.parts_weights_iter} gates",
+            f"weights  {layout.size:,} bytes packed",
+        ]
+        sizes = {"workspace": self.workspace_size, "scratchpad": self.scratchpad_size}
+        for space, size in sizes.items():
+            lines.append(f"{space} {size:,} bytes")
+            lines += [
+                f"  {r.offset:>13,} {r.size:>13,}  {name:<15} {r.shape}: {r.axes}"
+                for name, r in conf.regions.items()
+                if r.space == space and r.size
+            ]
+        return "\n".join(lines)
+
+
+def reorder(weights: object, layout: WeightsLayout) -> PackedWeights:
+    """Packs a snapshot of plain weights for the primitives that have this `weights_layout`."""
+    if not isinstance(layout, WeightsLayout):
+        raise TypeError(f"layout: expected a pd.weights_layout, found {type(layout).__name__}")
+    engine, space_of = engine_class(layout.engine), space_picker(layout.engine)
+    engine.require("weights", layout.size)
+    if layout.is_narrow:
+        return PackedWeights(
+            layout, engine.adopt(pack_stored(layout, stored_form(weights, layout)))
+        )
+    plain = check_weights("weights", weights, layout.shapes, np.dtype(layout.dtype), space_of)
+    return PackedWeights(layout, engine.pack(layout, plain))

@@ -1,0 +1,110 @@
+"""Checks and conversions of array arguments. Each error names the argument."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rnnprims.runtime import memory
+
+__all__: list[str] = []
+
+
+def convert(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
+    """Any real numbers as an array of `dtype`, copied only if they are not one already."""
+    if type(value) is np.ndarray and value.dtype == dtype:
+        return value
+    array = as_array(name, value)
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise TypeError(f"{name}: expected real numbers, found {array.dtype}")
+    memory.require(name, array.size * dtype.itemsize)
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def as_array(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name}: expected a plain array, found a masked one")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name}: expected a rectangular array: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name}: expected an array, found {describe(value)}: {error}") from None
+
+
+def describe(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return type(value).__name__
+
+
+def check(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    """`value`, which must be exactly such an array, in any memory order."""
+    if type(value) is not np.ndarray:
+        if not isinstance(value, np.ndarray):
+            raise TypeError(f"{name}: expected a NumPy array, found {describe(value)}")
+        value = as_array(name, value)
+    if value.dtype != dtype:
+        raise TypeError(f"{name}: expected dtype {dtype}, found {value.dtype}")
+    if value.shape != shape:
+        raise ValueError(f"{name}: expected shape {shape}, found {value.shape}")
+    return value
+
+
+def check_writable(name: str, array: np.ndarray, contiguous: bool = True) -> np.ndarray:
+    if not array.flags.writeable:
+        raise ValueError(f"{name}: expected a writable array, found a read-only one")
+    if contiguous and not array.flags.c_contiguous:
+        raise ValueError(f"{name}: expected a C-contiguous array, found strides {array.strides}")
+    return array
+
+
+def check_bytes(name: str, value: Any, nbytes: int) -> np.ndarray:
+    """A contiguous buffer of at least `nbytes` bytes, as uint8."""
+    if not isinstance(value, np.ndarray) or value.dtype.hasobject:
+        raise TypeError(f"{name}: expected a NumPy array of bytes, found {describe(value)}")
+    if value.nbytes < nbytes:
+        raise ValueError(f"{name}: expected at least {nbytes} bytes, found {value.nbytes}")
+    if not value.flags.c_contiguous:
+        raise ValueError(f"{name}: expected a C-contiguous array, found strides {value.strides}")
+    return np.asarray(value).reshape(-1).view(np.uint8)
+
+
+def share_memory(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.may_share_memory(first, second) and np.shares_memory(first, second)
+
+
+def check_apart(
+    outputs: Mapping[str, Any],
+    inputs: Mapping[str, Any],
+    overlap: Callable[[Any, Any], bool] = share_memory,
+) -> None:
+    """No output may overlap an input or another output. Entries that are None are passed over."""
+    seen = {name: array for name, array in inputs.items() if array is not None}
+    for name, array in outputs.items():
+        if array is not None:
+            for other_name, other in seen.items():
+                if overlap(array, other):
+                    raise ValueError(
+                        f"{name}: expected memory of its own, found an overlap with {other_name}"
+                    )
+            seen[name] = array
+
+
+def integers(name: str, value: Any, low: int, high: int) -> np.ndarray:
+    """A new int64 array of whole numbers within [low, high]."""
+    array = as_array(name, value)
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name}: expected integers, found {array.dtype}")
+    memory.require(name, array.size * 8)
+    is_float = array.dtype.kind == "f"
+    # A copy, so that what is checked is what is used, whatever other threads do. A narrow float
+    # would round the bounds.
+    array = array.astype(np.promote_types(array.dtype, float) if is_float else array.dtype)
+    wrong = ~((array >= low) & (array <= high))
+    if is_float:
+        wrong |= array != np.floor(array)
+    if wrong.any():
+        raise ValueError(f"{name}: expected integers from {low} to {high}, found {array[wrong][0]}")
+    return array.astype(np.int64, copy=False)

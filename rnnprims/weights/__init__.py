@@ -1,0 +1,1 @@
+"""Plain, rounded and packed weights, and other libraries' orders of gates."""

@@ -1,0 +1,123 @@
+"""All the weights of a network in one buffer, as MIOpen and PyTorch order them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rnnprims.cells import Gru
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.runtime import arrays, options
+from rnnprims.weights import conventions
+from rnnprims.weights.plain import PlainWeights, snapshot
+
+__all__: list[str] = []
+
+_LAYOUTS = {"miopen": conventions.MIOPEN, "torch": conventions.TORCH}
+
+
+class Parameter(NamedTuple):
+    """One array of another library, under its name in `conventions`."""
+
+    layer: int
+    direction: int
+    name: str
+    shape: tuple[int, ...]
+
+
+def torch_parameters(desc: RnnDesc) -> list[Parameter]:
+    """The parameters in PyTorch's order: by layer, then by direction."""
+    parameters = []
+    rows = len(desc.cell.gates) * desc.hidden_size
+    for layer in range(desc.num_layers):
+        plain = desc.weight_shapes(layer)
+        shapes: dict[str, tuple[int, ...]] = {
+            theirs: (rows, plain[ours][0])
+            for theirs, ours in conventions.MATRICES.items()
+            if ours in plain
+        }
+        if "bias" in plain:
+            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
+        if "projection" in plain:
+            shapes["weight_hr"] = plain["projection"][::-1]
+        for direction in range(desc.num_directions):
+            parameters += [Parameter(layer, direction, *entry) for entry in shapes.items()]
+    return parameters
+
+
+def _parameters(desc: RnnDesc, layout: str) -> list[Parameter]:
+    """The parameters in the order of `layout`, which must be able to hold them."""
+    if not isinstance(desc, RnnDesc):
+        raise TypeError(f"desc: expected an RnnDesc, found {type(desc).__name__}")
+    _LAYOUTS[options.choice("layout", layout, _LAYOUTS)].gate_positions(desc.cell)
+    for name in ("peephole", "projection") if layout == "miopen" else ("peephole",):
+        if name in desc.weight_shapes(0):
+            raise ValueError(f"desc: expected no {name} in the {layout} layout, found {desc.cell}")
+    if isinstance(desc.cell, Gru) and not desc.cell.linear_before_reset:
+        raise ValueError(
+            f"desc: expected a linear-before-reset GRU in the {layout} layout, found {desc.cell}"
+        )
+    parameters = torch_parameters(desc)
+    if layout == "miopen":
+        # All matrices, then all biases; within a layer, both directions' input parts come first.
+        parameters.sort(key=lambda p: (p.name.startswith("bias"), p.layer, p.name.endswith("hh")))
+    return parameters
+
+
+def _size(parameters: list[Parameter]) -> int:
+    return sum(math.prod(parameter.shape) for parameter in parameters)
+
+
+def _views(
+    desc: RnnDesc, parameters: list[Parameter], buffer: np.ndarray
+) -> list[dict[str, np.ndarray]]:
+    """The parameters of each layer and direction, as views of `buffer`."""
+    units: list[dict[str, np.ndarray]] = [{} for _ in range(desc.num_layers * desc.num_directions)]
+    for layer, direction, name, shape in parameters:
+        piece, buffer = np.split(buffer, [math.prod(shape)])
+        units[layer * desc.num_directions + direction][name] = piece.reshape(shape)
+    return units
+
+
+def from_flat(
+    desc: RnnDesc, buffer: ArrayLike, layout: str, *, gradient: bool = False
+) -> PlainWeights:
+    """Plain weights, in the descriptor's dtype, from one flat buffer.
+
+    Args:
+        layout: "miopen", or "torch" for a module's parameters joined end to end.
+        gradient: the buffer holds gradients, so that its two biases are not to be added.
+    """
+    parameters, gradient = _parameters(desc, layout), options.flag("gradient", gradient)
+    dtype = np.dtype(desc.dtype)
+    values = arrays.convert("buffer", buffer, dtype)
+    arrays.check("buffer", values, dtype, (_size(parameters),))
+    return [
+        _LAYOUTS[layout].plain_weights(desc.cell, unit, gradient=gradient)
+        for unit in _views(desc, parameters, values)
+    ]
+
+
+def to_flat(
+    desc: RnnDesc,
+    weights: Sequence[Mapping[str, ArrayLike]],
+    layout: str,
+    *,
+    gradient: bool = False,
+) -> np.ndarray:
+    """One flat buffer, in the descriptor's dtype, from plain weights.
+
+    Args:
+        layout: "miopen", or "torch" for a module's parameters joined end to end.
+        gradient: `weights` holds gradients. The gradient of a bias goes to both of the layout's
+            biases, whereas a bias itself goes to the first and leaves the second zero.
+    """
+    parameters, gradient = _parameters(desc, layout), options.flag("gradient", gradient)
+    buffer = np.empty(_size(parameters), desc.dtype)
+    for unit, plain in zip(_views(desc, parameters, buffer), snapshot(weights, desc), strict=True):
+        _LAYOUTS[layout].fill_parameters(desc.cell, unit, plain, gradient=gradient)
+    return buffer

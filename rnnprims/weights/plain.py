@@ -1,0 +1,116 @@
+"""Plain and packed weights, as data."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.layout import Shapes, WeightsLayout, plain_shapes
+from rnnprims.runtime import arrays, memory
+from rnnprims.runtime.backend import Space, numpy_space
+
+__all__: list[str] = []
+
+# One dict for each layer and direction, in the states' order. See `RnnDesc.weight_shapes`.
+PlainWeights: TypeAlias = list[dict[str, np.ndarray]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedWeights:
+    """A snapshot of plain weights in a primitive's layout. `reorder` makes one."""
+
+    layout: WeightsLayout
+    _buffer: Any
+
+    def __post_init__(self) -> None:
+        buffer, layout = self._buffer, self.layout
+        if not (
+            isinstance(layout, WeightsLayout)
+            and getattr(buffer, "nbytes", None) == layout.size
+            and (layout.engine != "cpu" or (type(buffer) is np.ndarray and buffer.flags.forc))
+        ):
+            raise ValueError("packed: expected the result of reorder(weights, layout)")
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.size
+
+    def __repr__(self) -> str:
+        return f"PackedWeights({self.layout})"
+
+
+def named_arrays(
+    name: str, weights: object, shapes: Shapes, first: int = 0
+) -> list[list[tuple[str, str, Any]]]:
+    """For each cell, (key, its name in errors, value), once the list and its keys are right."""
+    if not isinstance(weights, Sequence) or not all(isinstance(w, Mapping) for w in weights):
+        raise TypeError(
+            f"{name}: expected a list with a dict for each layer and direction, "
+            f"found {arrays.describe(weights)}"
+        )
+    if len(weights) != len(shapes):
+        raise ValueError(
+            f"{name}: expected {len(shapes)} dict(s), one for each layer and direction, "
+            f"found {len(weights)}"
+        )
+    cells = []
+    for index, (cell, expected) in enumerate(zip(weights, shapes, strict=True), start=first):
+        keys = [key for key, _ in expected]
+        if set(cell) != set(keys):
+            raise ValueError(f"{name}[{index}]: expected the keys {keys}, found {list(cell)}")
+        cells.append([(key, f"{name}[{index}][{key!r}]", cell[key]) for key in keys])
+    return cells
+
+
+def check_weights(
+    name: str,
+    weights: object,
+    shapes: Shapes,
+    dtype: np.dtype,
+    space_of: Callable[[object], Space] = numpy_space,
+    first: int = 0,
+) -> PlainWeights:
+    """The same arrays, which must have exactly these shapes and this dtype, and all belong to
+    the space of the first."""
+    cells = named_arrays(name, weights, shapes, first)
+    check = space_of(cells[0][0][2]).check
+    return [
+        {key: check(label, value, dtype, dict(expected)[key]) for key, label, value in cell}
+        for cell, expected in zip(cells, shapes, strict=True)
+    ]
+
+
+def snapshot(weights: object, desc: RnnDesc) -> PlainWeights:
+    """Read-only copies of any real weights, in the descriptor's dtype."""
+    shapes, dtype = plain_shapes(desc), np.dtype(desc.dtype)
+    _require_memory(shapes, dtype)
+    converted = [
+        {key: arrays.convert(label, value, dtype) for key, label, value in cell}
+        for cell in named_arrays("weights", weights, shapes)
+    ]
+    checked = check_weights("weights", converted, shapes, dtype)
+    return [{key: frozen(array.copy()) for key, array in cell.items()} for cell in checked]
+
+
+def random_weights(desc: RnnDesc, seed: int | None) -> PlainWeights:
+    """Uniform within 1 / sqrt(H), as in PyTorch."""
+    shapes, dtype = plain_shapes(desc), np.dtype(desc.dtype)
+    _require_memory(shapes, dtype)
+    generator, bound = np.random.default_rng(seed), 1 / math.sqrt(desc.hidden_size)
+    return [
+        {key: frozen(generator.uniform(-bound, bound, shape).astype(dtype)) for key, shape in cell}
+        for cell in shapes
+    ]
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+def _require_memory(shapes: Shapes, dtype: np.dtype) -> None:
+    count = sum(math.prod(shape) for cell in shapes for _, shape in cell)
+    memory.require("weights", count * dtype.itemsize)

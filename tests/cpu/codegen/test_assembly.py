@@ -1,0 +1,138 @@
+"""The machine code for every instruction set, most of which this machine cannot run."""
+
+import functools
+import re
+from dataclasses import replace
+
+import pytest
+
+import rnnprims as rp
+from rnnprims.cells.activations import FORMULAS
+from rnnprims.conf.desc import programs_of
+from rnnprims.conf.target import INSTRUCTION_SETS
+from rnnprims.cpu.codegen import native
+from rnnprims.cpu.codegen.dot import TransposedDot, dot_for
+from rnnprims.cpu.codegen.microkernel import emit_gemm
+from rnnprims.cpu.codegen.postgemm import emit_stages
+from rnnprims.cpu.codegen.quantize import emit_codes
+from rnnprims.cpu.codegen.rows import emit_rows
+from tests.support.schedules import GEOMETRIES
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+# The first CPUs that had each set.
+CPUS = {
+    "avx512_vnni": (X86, "cascadelake"),
+    "avx512": (X86, "skylake-avx512"),
+    "avx2_vnni": (X86, "alderlake"),
+    "avx2": (X86, "haswell"),
+    "neon_dot": (ARM, "cortex-a76"),
+    "neon": (ARM, "cortex-a53"),
+    "portable": (X86, "x86-64"),
+}
+FLOAT32 = {
+    "avx512": r"vfmadd\d+ps.*%zmm",
+    "avx2": r"vfmadd\d+ps.*%ymm",
+    "neon": r"fmla\s+v\d+\.4s",
+    "portable": r"mulps",
+}
+INT8 = {
+    "avx512_vnni": r"vpdpbusd.*%zmm",
+    "avx512": r"vpmaddwd.*%zmm",
+    "avx2_vnni": r"vpdpbusd.*%ymm",
+    "avx2": r"vpmaddwd.*%ymm",
+    "neon_dot": r"sdot\s+v\d+\.4s",
+    "neon": r"\b(smull|smlal|mul|mla)2?\s+v",
+    "portable": r"pmaddwd|pmul",
+}
+CALL = re.compile(r"^\s+(callq?|blr?)\s|@PLT", re.MULTILINE)
+VECTOR_ON_STACK = re.compile(r"^(?=.*(?:%[xyz]mm|\b[qds]\d+,)).*?([-\d]*\(%rsp\)|\[sp.*)", re.M)
+
+
+def as_float64(instruction):
+    return instruction.replace("ps", "pd").replace("4s", "2d")
+
+
+def inner_loops(text):
+    """The blocks that end in a branch to their own label."""
+    blocks = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+)", text, re.MULTILINE)
+    return [body[: body.index(f"{label}\n")] for label, body in blocks if f"{label}\n" in body]
+
+
+@functools.cache
+def gemm(name, dtype):
+    target = INSTRUCTION_SETS[name]
+    weights, _, transposed = dtype.partition(" ")
+    dot = TransposedDot(target, weights) if transposed else dot_for(target, weights, False)
+    return native.assembly(lambda module: emit_gemm(module, dot), *CPUS[name])
+
+
+def kinds_of_gemm():
+    for name in GEOMETRIES:
+        for dtype in ("float32", "float32 transposed", "bfloat16", "float16"):
+            yield name, dtype, FLOAT32[name]
+        for dtype in ("float64", "float64 transposed"):
+            yield name, dtype, as_float64(FLOAT32[name])
+    yield from ((name, "int8", INT8[name]) for name in INSTRUCTION_SETS)
+
+
+@pytest.mark.parametrize(("name", "dtype", "instruction"), list(kinds_of_gemm()))
+def test_each_tile_multiplies_with_the_sets_own_instruction(name, dtype, instruction):
+    text = gemm(name, dtype)
+    loops = inner_loops(text)
+    assert len(loops) >= sum(INSTRUCTION_SETS[name].tiles)
+    assert all(re.search(instruction, loop) for loop in loops)
+    assert not CALL.search(text)
+
+
+def spill_slots(text):
+    """The most places on the stack that one inner loop uses for vectors."""
+    return max(len(set(VECTOR_ON_STACK.findall(loop))) for loop in inner_loops(text))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),  # The fallbacks in plain IR make no claim to speed.
+    [k[:2] for k in kinds_of_gemm() if k[0] != "portable" and k[:2] != ("neon", "int8")],
+)
+def test_tiles_stay_in_registers(name, dtype):
+    # Widening a weight takes registers, and costs the fullest tile of these sets a few.
+    widens = name in ("avx2", "neon") and dtype in ("bfloat16", "float16", "int8")
+    assert spill_slots(gemm(name, dtype)) <= (3 if widens else 0)
+
+
+@pytest.mark.parametrize("name", ["avx2", "neon"])
+def test_a_tile_too_large_for_the_registers_is_seen_to_spill(name):
+    dot = dot_for(replace(INSTRUCTION_SETS[name], tiles=(1, 1, 4)), "float32", False)
+    text = native.assembly(lambda module: emit_gemm(module, dot), *CPUS[name])
+    assert spill_slots(text) > 3
+
+
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_row_kernels_call_no_library(name):
+    target = INSTRUCTION_SETS[name]
+    for emit in (
+        lambda module: emit_rows(module, target, "float32"),
+        lambda module: emit_rows(module, target, "float64"),
+        lambda module: emit_codes(module, target),
+    ):
+        text = native.assembly(emit, *CPUS[name])
+        assert inner_loops(text)
+        assert not CALL.search(text)
+
+
+class EveryOperation(rp.cells.Cell):
+    gates = ("only",)
+
+    def equations(self, step):
+        (x,) = step.sums(step.h)
+        return sum((rp.cells.Activation(name)(step, x) for name in FORMULAS), rp.cells.sqrt(x))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_elementwise_work_is_vectorised_and_calls_no_library(name, dtype, backward):
+    (program,) = programs_of(rp.RnnDesc(EveryOperation(), 1, 1))
+    text = native.assembly(lambda m: emit_stages(m, program, dtype, backward), *CPUS[name])
+    packed = FLOAT32[name]
+    assert re.search(packed if dtype == "float32" else as_float64(packed), text)
+    assert not CALL.search(text)

@@ -1,0 +1,112 @@
+"""Each micro-kernel alone, against its contract. Small integers make every sum exact."""
+
+import ctypes
+import itertools
+
+import numpy as np
+import pytest
+
+from rnnprims.conf.layout import dtype_of, round_up
+from rnnprims.conf.target import INSTRUCTION_SETS, LINE
+from rnnprims.cpu import kernels
+from rnnprims.cpu.codegen.dot import CODES_OFFSET, code_bias
+from tests.support.schedules import GEOMETRIES
+
+KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 12)
+DEPTHS = [0, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 35]
+UNTOUCHED = -12345
+
+
+def multiply(target, dtype, rows, a, a_stride, panels, depth, start, transposed=False):
+    """Runs the kernel for `rows` rows, in place if `start` has as many and else from its one."""
+    table = kernels.gemm_kernels(target, dtype, transposed).by_rows
+    kernel = KERNEL(ctypes.c_int64.from_address(table + 8 * (rows - 1)).value)
+    c = np.full((rows + 1, start.shape[1] + 3), UNTOUCHED, start.dtype)
+    if len(start) == rows:
+        c[:rows, :-3] = start
+    source = (c.ctypes.data, c.strides[0]) if len(start) == rows else (start.ctypes.data, 0)
+    kernel(
+        a.ctypes.data, a_stride, panels.ctypes.data, panels[0].nbytes, depth, len(panels),
+        *source, c.ctypes.data, c.strides[0], 0, LINE,
+    )  # fmt: skip
+    assert (c[rows] == UNTOUCHED).all()
+    assert (c[:, -3:] == UNTOUCHED).all()
+    return c[:rows, :-3]
+
+
+def as_panels(b, block, group):
+    """(depth, columns) as (panel, step, column, k within the step), a step longer than needed."""
+    padded = np.zeros((round_up(len(b) + 1, group), b.shape[1]), b.dtype)
+    padded[: len(b)] = b
+    return padded.reshape(-1, group, b.shape[1] // block, block).transpose(2, 0, 3, 1).copy()
+
+
+def tiles(target):
+    """(rows, panels, depth, rows of the start): every tile, and each way to have panels left."""
+    for rows, widest in enumerate(target.tiles, start=1):
+        for panels, depth in itertools.product(range(1, 2 * widest + 2), DEPTHS):
+            yield rows, panels, depth, (1, rows)[(panels + depth) % 2]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "transposed"),
+    [*itertools.product(["float32", "float64"], [False, True]), ("bfloat16", 0), ("float16", 0)],
+)
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_floating_point_tiles(name, dtype, transposed):
+    target, rng = INSTRUCTION_SETS[name], np.random.default_rng(0)
+    real = np.dtype(dtype if dtype == "float64" else "float32")
+    block = LINE // real.itemsize
+    for rows, panels, depth, starts in tiles(target):
+        a, b, start = (
+            rng.integers(-9, 10, shape).astype(real)
+            for shape in ((block, depth + 1), (depth, panels * block), (starts, panels * block))
+        )
+        a[:, depth] = np.nan
+        packed = as_panels(b.astype(dtype_of(dtype)), block, 2 if dtype == "bfloat16" else 1)
+        given = a.T.copy() if transposed else a
+        c = multiply(
+            target, dtype, rows, given, a.strides[0], packed, depth, start, bool(transposed)
+        )
+        assert (c == start + a[:rows, :depth] @ b).all(), (rows, panels, depth)
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_terms_are_added_in_order(name):
+    """2**24 + 1 rounds to 2**24, so any other order or any partial sum shows."""
+    target, a = INSTRUCTION_SETS[name], np.array([2**24, *[1] * 15, -(2**24), 3], np.float32)
+    for rows, widest in enumerate(target.tiles, start=1):
+        b = np.ones((len(a), 16 * (widest + 1)), np.float32)
+        c = multiply(target, "float32", rows, a, 0, as_panels(b, 16, 1), len(a), 0 * b[:1])
+        assert (c == 3).all()
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_every_finite_float16_weight_is_widened_exactly(name):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    b = halves[np.isfinite(halves)][None]
+    one, zeros = np.ones(1, np.float32), np.zeros(b.shape, np.float32)
+    c = multiply(INSTRUCTION_SETS[name], "float16", 1, one, 0, as_panels(b, 16, 1), 1, zeros)
+    assert (c == b).all()
+
+
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_int8_tiles_sum_exactly(name):
+    target, rng = INSTRUCTION_SETS[name], np.random.default_rng(0)
+    group = target.int8_group
+    for rows, panels, depth, starts in tiles(target):
+        # Half of the codes are the extremes, which saturate a 16-bit sum.
+        a, b = (
+            rng.integers(-256, 256, shape).clip(-128, 127)
+            for shape in ((rows, round_up(depth + 1, 4)), (depth, panels * 16))
+        )
+        row_scales = 2 ** rng.integers(0, 2, (rows, 1)).astype(np.float32)
+        scales = 2 ** rng.integers(0, 2, panels * 16).astype(np.float32)
+        start = rng.integers(-9, 10, (starts, panels * 16)).astype(np.float32)
+        codes = (a + code_bias(target)).astype(f"u{4 // group}")
+        given = np.hstack([row_scales.view(np.uint8), codes.view(np.uint8)])
+        assert given.shape[1] == CODES_OFFSET + codes[0].nbytes
+        pieces = scales, b.sum(axis=0, dtype=np.int32), as_panels(b.astype(np.int8), 16, group)
+        packed = np.hstack([piece.reshape(panels, -1).view(np.uint8) for piece in pieces])
+        c = multiply(target, "int8", rows, given, given.strides[0], packed, depth, start)
+        assert (c == start + a[:, :depth] @ b * row_scales * scales).all(), (rows, panels, depth)
