@@ -12,12 +12,14 @@ from types import ModuleType
 __all__: list[str] = []
 
 # A module of then: the one that has its names now, and each name that went elsewhere.
+# `cuda.conf`, `cuda.phases` and `cuda.tiling` still exist and are imported on demand, so a stand-in
+# would hide them. Each ends with an alias for its renamed class instead.
 _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "calibration": ("network.calibration", {}),
     "call": ("conf.call", {}),
     "conf": ("conf.rnn", {}),
-    "cuda.formats": ("cuda.kernels.formats", {}),
-    "cuda.gemm": ("cuda.kernels.gemm", {}),
+    "cuda.formats": ("cuda.kernels.formats", {"Format": "cuda.kernels.formats:NumberFormat"}),
+    "cuda.gemm": ("cuda.kernels.gemm", {"Tile": "cuda.kernels.gemm:GemmTile"}),
     "cuda.lanes": ("cuda.kernels.lanes", {}),
     "desc": ("conf.desc", {}),
     "expr": ("cells.expr", {}),

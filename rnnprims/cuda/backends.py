@@ -1,6 +1,6 @@
-"""The array spaces of the CUDA engine. Results are of the same kind as x, on the same stream.
+"""The array backends of the CUDA engine. Results are of the same kind as x, on the same stream.
 
-No library is imported here: one whose array arrives has been imported already.
+No array library is imported here: if one of its arrays arrives, the caller has imported it already.
 """
 
 import functools
@@ -17,7 +17,7 @@ from rnnprims.conf.layout import ceil_div
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.rowwise import ROWS_PER_BLOCK, permute_kernel
 from rnnprims.cuda.runtime import driver
-from rnnprims.cuda.runtime.access import Access, StagedAccess
+from rnnprims.cuda.runtime.access import DeviceAccess, StagedAccess
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
 from rnnprims.cuda.runtime.recording import Recording
@@ -59,14 +59,14 @@ class View(NamedTuple):
             | {"typestr": f"|V{v.itemsize}"}
             for v in (self, other)
         )
-        ghosts = (np.asarray(SimpleNamespace(__array_interface__=i)) for i in interfaces)
-        return bool(self.nbytes and other.nbytes) and arrays.share_memory(*ghosts)
+        stand_ins = (np.asarray(SimpleNamespace(__array_interface__=i)) for i in interfaces)
+        return bool(self.nbytes and other.nbytes) and arrays.share_memory(*stand_ins)
 
 
-class DeviceSpace:
+class DeviceBackend:
     """Arrays that have the CUDA array interface. New ones are Numba's."""
 
-    _narrow_outputs: tuple[str, ...] = ()  # to which `assign` can convert
+    _narrow_outputs: tuple[str, ...] = ()  # the 16-bit dtypes to which `assign` can convert
 
     def __init__(self, device: Device, stream: int) -> None:
         self.device, self._stream = device, stream
@@ -83,7 +83,7 @@ class DeviceSpace:
         return View(address, shape, strides, itemsize, not read_only)
 
     def admit(self, name: str, value: Any) -> Any:
-        """Checks that `value` belongs here, and returns its dtype."""
+        """Checks that `value` is an array of this backend on this device, and returns its dtype."""
         interface = getattr(value, "__cuda_array_interface__", None)
         if interface is None or interface.get("mask") is not None:
             raise TypeError(f"{name}: expected an array on the GPU, found {arrays.describe(value)}")
@@ -112,7 +112,8 @@ class DeviceSpace:
             return cuda.device_array(shape, dtype, strides, stream=stream)
 
     def _in_c_order(self, name: str, array: Array) -> Array:
-        """Of one that is not."""
+        """Returns a contiguous copy of a strided array, or raises if this backend cannot copy
+        it."""
         strides = self.view(array).strides
         raise ValueError(f"{name}: expected a C-contiguous array, found strides {strides}")
 
@@ -121,13 +122,13 @@ class DeviceSpace:
 
     # The rest is the same for all libraries.
 
-    def access(self, device: Device) -> Access:
+    def access(self, device: Device) -> DeviceAccess:
         if device is not self.device:
             raise ValueError(
                 f"x: expected an array on cuda:{device.ordinal}, which was current when the "
                 f"primitive was created, found one on cuda:{self.device.ordinal}"
             )
-        return Access(device, self, self.stream)
+        return DeviceAccess(device, self, self.stream)
 
     def address(self, array: Array) -> int:
         return self.view(array).address
@@ -141,7 +142,7 @@ class DeviceSpace:
         return value
 
     def check(self, name: str, value: Any, dtype: np.dtype, shape: Shape) -> Array:
-        DeviceSpace.convert(self, name, value, dtype)
+        DeviceBackend.convert(self, name, value, dtype)
         if value.shape != shape:
             raise ValueError(f"{name}: expected shape {shape}, found {tuple(value.shape)}")
         return value
@@ -159,7 +160,7 @@ class DeviceSpace:
                 f"{name}: expected a writable array, found a read-only or broadcast one"
             )
         if contiguous and not view.is_contiguous:
-            DeviceSpace._in_c_order(self, name, array)
+            DeviceBackend._in_c_order(self, name, array)
         return array
 
     def check_out(self, out: Any, dtype: np.dtype, shape: Shape) -> bool:
@@ -173,7 +174,7 @@ class DeviceSpace:
         if (view := self.view(value)).nbytes < nbytes:
             raise ValueError(f"{name}: expected at least {nbytes} bytes, found {view.nbytes}")
         if not view.is_contiguous:
-            DeviceSpace._in_c_order(self, name, value)
+            DeviceBackend._in_c_order(self, name, value)
         return self.check_writable(name, value) if writable else value
 
     def check_apart(self, outputs: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
@@ -233,7 +234,7 @@ class DeviceSpace:
         return result
 
 
-class CupySpace(DeviceSpace):
+class CupyBackend(DeviceBackend):
     """The array interface gives CuPy's current stream, on which it also allocates."""
 
     _narrow_outputs = ("float16",)
@@ -256,7 +257,7 @@ class CupySpace(DeviceSpace):
         return super().convert(name, value, dtype)
 
 
-class TorchSpace(DeviceSpace):
+class TorchBackend(DeviceBackend):
     """Tensors on one device, with PyTorch's current stream and its caching allocator."""
 
     _narrow_outputs = ("float16", "bfloat16")
@@ -314,15 +315,15 @@ class TorchSpace(DeviceSpace):
         return self.lasting(nbytes)
 
 
-class StagedSpace(NumpySpace):
-    """NumPy arrays, which each call copies there and back. Its buffers stay on the device."""
+class StagedBackend(NumpySpace):
+    """NumPy arrays, which each call copies to the device and back. Buffers stay on the device."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self._buffers = device, DeviceSpace(device, DEFAULT_STREAM)
+        self.device, self._buffers = device, DeviceBackend(device, DEFAULT_STREAM)
         self.address, self.temporary = self._buffers.address, self._buffers.temporary
 
-    def access(self, device: Device) -> Access:
-        return StagedAccess(device, _staged_space(device))
+    def access(self, device: Device) -> DeviceAccess:
+        return StagedAccess(device, _staged_backend(device))
 
     def check_bytes(self, name: str, value: Any, nbytes: int, writable: bool) -> Array:
         return self._buffers.check_bytes(name, value, nbytes, writable)
@@ -343,20 +344,20 @@ class StagedSpace(NumpySpace):
         return Buffer.allocate(self.device, nbytes, None)
 
 
-_staged_space = functools.cache(StagedSpace)
+_staged_backend = functools.cache(StagedBackend)
 
 
 @functools.cache
-def _torch_space(place: Any) -> TorchSpace:
-    return TorchSpace(driver.device_at(place.index), place)
+def _torch_backend(place: Any) -> TorchBackend:
+    return TorchBackend(driver.device_at(place.index), place)
 
 
-def space_of(x: Any) -> DeviceSpace | StagedSpace:
+def backend_of(x: Any) -> DeviceBackend | StagedBackend:
     if getattr(x, "is_cuda", False) and isinstance(x, sys.modules["torch"].Tensor):
-        return _torch_space(x.device)
+        return _torch_backend(x.device)
     interface = getattr(x, "__cuda_array_interface__", None)
     if interface is None:
-        return _staged_space(driver.current_device())
+        return _staged_backend(driver.current_device())
     is_cupy = isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
     stream = interface.get("stream") or DEFAULT_STREAM
-    return (CupySpace if is_cupy else DeviceSpace)(driver.current_device(), stream)
+    return (CupyBackend if is_cupy else DeviceBackend)(driver.current_device(), stream)

@@ -1,7 +1,7 @@
 """The grid executor, backward: layers from the top, as a recording of launches.
 
-The recurrence only fills the gradient rows. The gradients of the layer's input and weights then
-follow from those as whole-sequence GEMMs.
+The recurrence computes only the gradients of the gates. The gradients of the layer's input and
+weights then follow from those as whole-sequence GEMMs.
 """
 
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf, forward_span
 from rnnprims.cuda.grid import Grid
 from rnnprims.cuda.kernels import gemm, rowwise
-from rnnprims.cuda.kernels.rows import NO_SEQUENCE, Ring, Sequence, Source
-from rnnprims.cuda.pack import Mover
+from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SequenceRef, SourceRef
+from rnnprims.cuda.pack import WeightReorder
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording
 
@@ -25,19 +25,19 @@ class Passes(NamedTuple):
     dx: bool
     weights: bool
     accumulate: bool
-    keeps_gates: bool  # the gradient rows of all layers lie in a buffer of the caller's
+    keeps_gates: bool  # the gate gradients of all layers are in a buffer of the caller's
 
 
-def _at_part(grid: Grid, ring: Ring, part: int) -> Ring:
+def _at_part(grid: Grid, ring: RingRef, part: int) -> RingRef:
     return ring._replace(address=ring.address + grid.layout.parts[part].offset * grid.form.itemsize)
 
 
-def _diff_states(grid: Grid, layer: int) -> tuple[Ring, Ring]:
+def _diff_states(grid: Grid, layer: int) -> tuple[RingRef, RingRef]:
     h = grid.states("ws_diff_states", layer)
     return h, h._replace(address=h.address + grid.conf.states_ws_ld * grid.form.itemsize)
 
 
-def _input_gradient(grid: Grid, layer: int, diff_gates: Ring, target: Sequence) -> None:
+def _input_gradient(grid: Grid, layer: int, diff_gates: RingRef, target: SequenceRef) -> None:
     conf, batch, width = grid.conf, grid.batch, grid.conf.desc.layer_input_size(layer)
     packed, tile = grid.layout.cells[layer * conf.n_dir].layer_t, conf.kernels.input_tile
     if packed is None:
@@ -56,28 +56,28 @@ def _input_gradient(grid: Grid, layer: int, diff_gates: Ring, target: Sequence) 
     )  # fmt: skip
 
 
-def _weight_gradients(grid: Grid, layer: int, diff_gates: Ring) -> gemm.Splits:
+def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> gemm.Splits:
     """Fills the region `diff_weights`, whose splits are still to be summed."""
     conf, layout, form, batch = grid.conf, grid.layout, grid.form, grid.batch
     cell, region, tile = layer * conf.n_dir, conf.regions["diff_weights"], conf.kernels.weights_tile
     packed, count, program = layout.cells[cell], conf.kernels.splits, layout.program
     start = grid.address("diff_weights") - forward_span(layout, cell).start
     rows = round_up(ceil_div(batch.steps * batch.size, count), form.block)
-    splits, depth = gemm.Splits(count, rows, region.stride(1)), conf.n_dir * count
+    splits, grid_z = gemm.Splits(count, rows, region.stride(1)), conf.n_dir * count
 
-    def multiply(source: Source, part: int, like: PackedMatrix) -> None:
+    def multiply(source: SourceRef, part: int, like: PackedMatrix) -> None:
         sizes = like.panel_bytes, like.depth, like.panels * form.block
-        result = gemm.Matrix(start + like.offset, region.stride(0), *sizes)
+        result = gemm.MatrixRef(start + like.offset, region.stride(0), *sizes)
         grid.recording.launch(
             gemm.weight_gradient_kernel(form, tile),
-            tile.grid(result.columns, result.depth, depth),
+            tile.grid(result.columns, result.k, grid_z),
             batch, source, _at_part(grid, diff_gates, part), splits, result,
         )  # fmt: skip
 
     def sum_columns(part: int, blocks: int, slots: int, offset: int) -> None:
         grid.recording.launch(
             rowwise.column_sum_kernel(form),
-            (blocks, slots, depth),
+            (blocks, slots, grid_z),
             batch, _at_part(grid, diff_gates, part), splits, start + offset, grid.hidden_bytes,
         )  # fmt: skip
 
@@ -87,7 +87,7 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: Ring) -> gemm.Splits:
         operand = grid.states("ws_states", layer)
         if stage.operand is not None:
             operand = _at_part(grid, grid.gates(layer), stage.operand)
-        multiply(Source(NO_SEQUENCE, operand, matrix.depth), stage.target, matrix)
+        multiply(SourceRef(NO_SEQUENCE, operand, matrix.depth), stage.target, matrix)
     if conf.desc.bias:
         sum_columns(0, (packed.vectors - packed.bias) // LINE, 1, packed.bias)
     if program.n_vectors:
@@ -96,10 +96,11 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: Ring) -> gemm.Splits:
 
 
 def record_backward(
-    conf: CudaConf, device: Device, call: Call, passes: Passes, unpackers: list[Mover]
+    conf: CudaConf, device: Device, call: Call, passes: Passes, unpackers: list[WeightReorder]
 ) -> Recording:
-    """After `Grid`'s, the variables are dy, dx, the attention's gradient, the kept gradient rows,
-    the gradients of the final and of the initial states, and the words of each weight's."""
+    """Records a backward call. Its variables are those of `Grid`, then dy, dx, the attention's
+    gradient, the caller's buffer of gate gradients, the gradients of the final and of the initial
+    states, and the address and strides of each weight's gradient."""
     n_states, n_words = conf.n_states, sum(unpacker.n_words for unpacker in unpackers)
     grid = Grid(conf, device, call, 4 + 2 * n_states + n_words * passes.weights)
     dy, dx, diff_attention, kept, *rest = grid.others
@@ -108,20 +109,23 @@ def record_backward(
     rows = kept if passes.keeps_gates else grid.address("diff_gates")
     layer_stride, row = region.size * passes.keeps_gates, region.stride(1)
     if passes.data:
-        # Whole lines of these rows are K in a product, and their padding meets weights of zero.
+        # GEMMs read these rows in whole cache lines. The padding is multiplied by zero weights, so
+        # it must be finite.
         if conf.dic % grid.form.block or conf.sic % grid.form.block:
             recording.zero(rows, region.size + (conf.n_layer - 1) * layer_stride)
         if attention is not None:
             recording.zero(diff_attention, call.steps * call.batch * grid.form.itemsize)
         grid.exchange_states(*_diff_states(grid, 0), states[:n_states], at_end=True, to_rings=True)
 
-    above = grid.users(dy, conf.dlc)
+    above = grid.user_sequence(dy, conf.dlc)
     for layer in reversed(range(conf.n_layer)):
-        diff_gates = Ring(rows + layer * layer_stride, region.stride(0), conf.mb * row, row, 0, -1)
+        diff_gates = RingRef(
+            rows + layer * layer_stride, region.stride(0), conf.mb * row, row, 0, -1
+        )
         if passes.data:
-            (diff_h, diff_c), job = _diff_states(grid, layer), grid.job(layer, 0, above)
-            job = job._replace(diff_gates=diff_gates, diff_h=diff_h, diff_c=diff_c)
-            grid.recur(job, 0, call.steps)
+            (diff_h, diff_c), params = _diff_states(grid, layer), grid.params(layer, 0, above)
+            params = params._replace(diff_gates=diff_gates, diff_h=diff_h, diff_c=diff_c)
+            grid.recur(params, 0, call.steps)
             if attention is not None:
                 recording.launch(
                     rowwise.attention_gradient_kernel(grid.form),
@@ -130,11 +134,11 @@ def record_backward(
                     grid.by_time_and_row(diff_attention),
                 )  # fmt: skip
             if layer > 0:
-                above = grid.between("diff_layers", layer - 1)
+                above = grid.layer_output("diff_layers", layer - 1)
                 _input_gradient(grid, layer, diff_gates, above)
                 grid.drop_out(above, layer - 1)
             elif passes.dx:
-                _input_gradient(grid, 0, diff_gates, grid.users(dx, conf.slc))
+                _input_gradient(grid, 0, diff_gates, grid.user_sequence(dx, conf.slc))
         if passes.weights:
             splits, first = (
                 _weight_gradients(grid, layer, diff_gates),

@@ -9,9 +9,9 @@ from rnnprims.conf.layout import WeightsLayout, ceil_div, lay_out_weights, round
 from rnnprims.conf.rnn import Region, RnnConf, init_conf, with_regions
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen.ptx import VECTOR
-from rnnprims.cuda.kernels.gemm import LARGE, SMALL, Tile
+from rnnprims.cuda.kernels.gemm import LARGE, SMALL, GemmTile
 from rnnprims.cuda.kernels.int8 import SCALE_BYTES
-from rnnprims.cuda.phases import Cell, cell_of
+from rnnprims.cuda.phases import CellSpec, cell_spec
 from rnnprims.cuda.tiling import (
     COUNTER_BYTES,
     CudaTarget,
@@ -28,13 +28,13 @@ FAMILIES = ("auto", "step", "block", "grid")
 _ROWS_PER_SPLIT, _MOST_SPLITS = 64, 64
 
 
-class Kernels(NamedTuple):
-    cell: Cell
+class KernelChoice(NamedTuple):
+    cell: CellSpec
     step: StepTiling
     persistent: PersistentTiling | None  # if there is one, it runs instead of the per-step kernel
-    input_tile: Tile  # of the input's sums, or of its gradient
-    weights_tile: Tile
-    splits: int  # of the rows, in the gradients of the weights
+    input_tile: GemmTile  # of the layer GEMM, or of the GEMM for the input's gradient
+    weights_tile: GemmTile
+    splits: int  # the split-K factor of the weight gradients, whose K is the rows
 
     @property
     def family(self) -> str:
@@ -46,25 +46,26 @@ class Kernels(NamedTuple):
 @dataclass(frozen=True)
 class CudaConf(RnnConf):
     target: CudaTarget
-    by_dtype: dict[str, Kernels]  # of the layers' weights
+    by_dtype: dict[str, KernelChoice]  # by the dtype of a layer's weights
 
-    def kernels_of(self, layer: int) -> Kernels:
+    def kernels_of(self, layer: int) -> KernelChoice:
         return self.by_dtype[self.desc.layer_dtype(layer)]
 
     @property
-    def kernels(self) -> Kernels:
-        """The first layer's. In training, all layers have the same."""
+    def kernels(self) -> KernelChoice:
+        """The first layer's kernels. In training, all layers have the same."""
         return self.kernels_of(0)
 
 
 def forward_span(layout: WeightsLayout, cell: int) -> range:
-    """The bytes of a cell's packed weights without the transposes. Gradients take this form too."""
+    """The byte range of a cell's packed weights without the transposes. The weight gradients have
+    the same layout."""
     packed = layout.cells[cell]
     end = packed.vectors + layout.program.n_vectors * layout.parts[0].blocks * LINE
     return range((packed.layer or packed.stages[0]).offset, end)
 
 
-def _tiles(tile: Tile, rows: int, columns: int) -> int:
+def _tiles(tile: GemmTile, rows: int, columns: int) -> int:
     return math.prod(tile.grid(rows, columns))
 
 
@@ -76,11 +77,11 @@ def _choose(
     family: str,
     rows: int,
     layer: int,
-) -> Kernels:
-    """`rows` share one input GEMM."""
-    cell, directions = cell_of(desc, backward, layer), desc.num_directions
+) -> KernelChoice:
+    """Chooses the kernels of a layer whose input GEMM has M = `rows`."""
+    cell, directions = cell_spec(desc, backward, layer), desc.num_directions
     sizes, persistent = cell.sizes(layout), None
-    # A single step reads each weight once, wherever it is.
+    # A single step reads each weight only once, so keeping weights on chip would gain nothing.
     if family != "step" and (desc.steps > 1 or family != "auto"):
         families = ("block", "grid") if family == "auto" else (family,)
         batch = batch_class(desc.batch)
@@ -100,7 +101,7 @@ def _choose(
     weights_tile = LARGE if is_large else SMALL
     warps = directions * _tiles(weights_tile, gates, desc.state_size) * weights_tile.threads // 32
     splits = min(most, ceil_div(8 * target.cores, warps)) if backward else 0
-    return Kernels(
+    return KernelChoice(
         cell, step_tiling(sizes, desc.batch), persistent, input_tile, weights_tile, splits
     )
 
@@ -112,7 +113,7 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
     training, backward = prop_kind != "forward_inference", prop_kind == "backward"
     layout = lay_out_weights(desc, "cuda", training)
     n_layer, n_dir, item = desc.num_layers, desc.num_directions, layout.itemsize
-    # In inference, a chunk's sums wait for their step in half of L2.
+    # In inference, a chunk has as many steps as have pre-activations that fit in half of L2.
     step_bytes = n_dir * max(desc.batch, 1) * sum(part.columns for part in layout.parts) * item
     chunk = max(1, desc.steps if training else min(desc.steps, target.l2_bytes // 2 // step_bytes))
     by_dtype = {
@@ -144,7 +145,7 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
     if "int8" in by_dtype:
         row = SCALE_BYTES + round_up(max(map(desc.layer_input_size, range(n_layer))), VECTOR)
         regions["codes"] = scratch((n_dir, chunk, conf.mb, row), 1, "dir, step, row, byte")
-    if desc.quantization:  # the values of the caller's codes
+    if desc.quantization:  # float32 copies of the caller's quantized arrays
         y_size = conf.dlc * (desc.quantization.output_dtype == "uint8")
         regions |= {
             "real_x": scratch((rows, conf.slc), item, "row, unit"),
@@ -162,7 +163,7 @@ def describe(conf: CudaConf) -> list[str]:
     return lines
 
 
-def _describe(conf: CudaConf, kernels: Kernels, label: str) -> list[str]:
+def _describe(conf: CudaConf, kernels: KernelChoice, label: str) -> list[str]:
     target, tiling = conf.target, kernels.persistent
     if tiling is None:
         step = kernels.step
@@ -182,3 +183,6 @@ def _describe(conf: CudaConf, kernels: Kernels, label: str) -> list[str]:
         tile = kernels.weights_tile
         tiles += f", weights {tile.rows}x{tile.columns} in {kernels.splits} split(s)"
     return [f"kernel   {label}{recurrence}", f"tiles    {label}{tiles}"]
+
+
+Kernels = KernelChoice  # the name in released pickles

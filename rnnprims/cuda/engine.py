@@ -1,4 +1,4 @@
-"""The CUDA engine: an executor whose conf suits the current device, and has passed its check."""
+"""The CUDA engine: an executor for the current device, whose kernels have passed the self-check."""
 
 import os
 from typing import cast
@@ -7,8 +7,7 @@ import numpy as np
 
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.rnn import RnnConf
-from rnnprims.cuda import backends as spaces
-from rnnprims.cuda import executor, self_check
+from rnnprims.cuda import backends, executor, self_check
 from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, describe
 from rnnprims.cuda.runtime import driver, memory
 from rnnprims.runtime import options
@@ -39,4 +38,4 @@ class CudaEngine(executor.Executor):
 
     describe = staticmethod(describe)
     pack = staticmethod(executor.pack)
-    space_of = staticmethod(spaces.space_of)
+    space_of = staticmethod(backends.backend_of)

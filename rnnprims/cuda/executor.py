@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from rnnprims.conf.call import Call, padded_call
 from rnnprims.conf.layout import Shapes, WeightsLayout, axes_strides
 from rnnprims.conf.rnn import PAGE
-from rnnprims.cuda.backends import space_of
+from rnnprims.cuda.backends import backend_of
 from rnnprims.cuda.backward import Passes, record_backward
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.grid import record_forward
 from rnnprims.cuda.pack import packing, unpacker
-from rnnprims.cuda.runtime.access import Access
+from rnnprims.cuda.runtime.access import DeviceAccess
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.cuda.runtime.recording import Recording
@@ -26,8 +26,8 @@ Plain = Sequence[Mapping[str, Array]]
 
 _KEPT_RECORDINGS = 256
 
-# Reading a stamp from device memory would wait for the stream. So the host remembers which forward
-# call last had each workspace object, by its id.
+# A stamp tells which forward call last filled a workspace. Reading it from device memory would wait
+# for the stream, so the host keeps it, by the id of the workspace object.
 _stamps: dict[int, int] = {}
 _next_stamp = itertools.count(1)
 
@@ -39,7 +39,9 @@ def _stamp(workspace: Array) -> int:
     return stamp
 
 
-def _words(access: Access, shapes: Shapes, weights: Plain, reads: bool, writes: bool) -> list[int]:
+def _words(
+    access: DeviceAccess, shapes: Shapes, weights: Plain, reads: bool, writes: bool
+) -> list[int]:
     words: list[int] = []
     for cell, named in zip(weights, shapes, strict=True):
         for name, _ in named:
@@ -49,9 +51,10 @@ def _words(access: Access, shapes: Shapes, weights: Plain, reads: bool, writes: 
 
 
 def pack(layout: WeightsLayout, weights: Plain, device: Device | None = None) -> Buffer:
-    """On the weights' own device and stream. NumPy's go to `device`, or to the current one."""
-    space = space_of(next(iter(weights[0].values())))
-    with space.access(device or space.device) as access:
+    """Packs device arrays on their own device and stream. NumPy arrays are packed on `device`, or
+    on the current one."""
+    backend = backend_of(next(iter(weights[0].values())))
+    with backend.access(device or backend.device) as access:
         packed = access.lasting(layout.size)
         recording, _ = packing(access.device, layout)
         words = _words(access, layout.shapes, weights, True, False)
@@ -91,8 +94,8 @@ class Executor:
             recording = self._recordings[key] = record(self._conf, self._device, call, *options)
         return recording
 
-    def _begin(self, access: Access, call: Call, weights: Buffer, scratchpad: Array) -> int:
-        """Returns the start of the scratchpad, with the call's table of rows on its way there."""
+    def _begin(self, access: DeviceAccess, call: Call, weights: Buffer, scratchpad: Array) -> int:
+        """Returns the scratchpad's address, and starts to upload the call's table of rows to it."""
         if weights.device is not self._device:
             raise ValueError(
                 f"packed: expected weights on cuda:{self._device.ordinal}, "
@@ -117,7 +120,7 @@ class Executor:
         workspace: Array | None,
         seed: int,
     ) -> Trace | None:
-        with space_of(x).access(self._device) as access:
+        with backend_of(x).access(self._device) as access:
             read, write = access.read, access.write
             scratch, kept = self._begin(access, call, weights, scratchpad), read(workspace)
             start = -kept % PAGE
@@ -142,7 +145,7 @@ class Executor:
     ) -> None:
         dy, dstate, dx, dstate_out, dattention = data or (None,) * 5
         passes = Passes(bool(data), dx is not None, bool(gradients), accumulate, gates is not None)
-        with space_of(x).access(self._device) as access:
+        with backend_of(x).access(self._device) as access:
             read, write, (stamp, start) = access.read, access.write, trace.note
             kept = read(trace.workspace) + start
             if _stamps.get(id(trace.workspace), stamp) != stamp or kept % VECTOR:

@@ -1,7 +1,7 @@
 """The grid executor: layers, directions and time, forward, as a recording of launches.
 
-A layer takes one GEMM for the input of both directions, and then its recurrence. In inference time
-advances in chunks, and a chunk climbs a whole stack of layers before the next one starts.
+A layer takes one GEMM for the input of both directions, and then its recurrence. In inference, time
+is split into chunks, and a chunk runs through a whole stack of layers before the next starts.
 """
 
 import math
@@ -12,13 +12,12 @@ from rnnprims.conf.desc import programs_of
 from rnnprims.conf.layout import PackedMatrix, ceil_div
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf
-from rnnprims.cuda.kernels import gemm, rowwise
-from rnnprims.cuda.kernels import quantize as coding
-from rnnprims.cuda.kernels.cell import Job
+from rnnprims.cuda.kernels import gemm, quantize, rowwise
+from rnnprims.cuda.kernels.cell import LayerParams
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.int8 import SCALE_BYTES, Scheme
 from rnnprims.cuda.kernels.persistent import persistent_kernel
-from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, Ring, Sequence, Source
+from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.step import step_kernel
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording, variables
@@ -42,7 +41,7 @@ class Grid:
         self.scheme = Scheme(*map(self.form.bits, scheme))
         self.weights, scratchpad, workspace, self.seed, self.x, *others = variables(5 + n_others)
         self.others = others
-        self._spaces = {"scratchpad": scratchpad, "workspace": workspace}
+        self._base_addresses = {"scratchpad": scratchpad, "workspace": workspace}
         table = 0 if call.rows is None else self.address("row_index")
         self.batch = Batch(call.steps, call.batch, table, int(conf.is_reverse(0)))
         self.hidden_bytes = self.layout.parts[0].blocks * LINE
@@ -50,78 +49,85 @@ class Grid:
 
     def address(self, name: str) -> int:
         region = self.conf.regions[name]
-        return self._spaces[region.space] + region.offset
+        return self._base_addresses[region.space] + region.offset
 
-    def states(self, name: str, layer: int) -> Ring:
+    def states(self, name: str, layer: int) -> RingRef:
         region = self.conf.regions[name]
         keeps_all = region.space == "workspace"
         start, strides = (
             self.address(name) + layer * region.stride(0),
             map(region.stride, (1, 2, 3)),
         )
-        return Ring(start, *strides, 0, -1 if keeps_all else region.shape[2] - 1)  # type: ignore[call-arg]
+        return RingRef(start, *strides, 0, -1 if keeps_all else region.shape[2] - 1)  # type: ignore[call-arg]
 
-    def gates(self, layer: int, first_step: int = 0) -> Ring:
+    def gates(self, layer: int, first_step: int = 0) -> RingRef:
         region = self.conf.regions["ws_gates"]
         start, row = (
             self.address("ws_gates") + layer % region.shape[0] * region.stride(0),
             region.stride(2),
         )
-        return Ring(start, region.stride(1), self.conf.mb * row, row, -first_step, -1)
+        return RingRef(start, region.stride(1), self.conf.mb * row, row, -first_step, -1)
 
-    def users(self, address: int, width: int) -> Sequence:
-        """The caller's x or y, or a gradient of one."""
+    def user_sequence(self, address: int, width: int) -> SequenceRef:
+        """Describes the caller's x or y, or the gradient of either."""
         call, row = self.call, width * self.form.itemsize
         if call.packed:
-            return Sequence(address, 0, 0, row, self.batch.table + 16 * call.batch)
+            return SequenceRef(address, 0, 0, row, self.batch.table + 16 * call.batch)
         if self.conf.desc.batch_first:
-            return Sequence(address, 0, row, call.steps * row, 0)
-        return Sequence(address, 0, call.batch * row, row, 0)
+            return SequenceRef(address, 0, row, call.steps * row, 0)
+        return SequenceRef(address, 0, call.batch * row, row, 0)
 
-    def by_time_and_row(self, address: int) -> Sequence:
-        """The attention, or its gradient."""
-        return Sequence(address, 0, self.call.batch * self.form.itemsize, self.form.itemsize, 0)
+    def by_time_and_row(self, address: int) -> SequenceRef:
+        """Describes a (T, N) array: the attention, or its gradient."""
+        return SequenceRef(address, 0, self.call.batch * self.form.itemsize, self.form.itemsize, 0)
 
-    def between(self, name: str, layer: int) -> Sequence:
+    def layer_output(self, name: str, layer: int) -> SequenceRef:
         """A layer's output, or its gradient."""
         region = self.conf.regions[name]
         start = self.address(name) + layer % region.shape[0] * region.stride(0)
-        return Sequence(start, 0, region.stride(1), region.stride(2), 0)
+        return SequenceRef(start, 0, region.stride(1), region.stride(2), 0)
 
-    def as_input(self, sequence: Sequence, layer: int) -> Sequence:
+    def as_input(self, sequence: SequenceRef, layer: int) -> SequenceRef:
         column = self.conf.wiring(layer, 1).input_column
         return sequence._replace(direction_stride=column * self.form.itemsize)
 
-    def as_output(self, sequence: Sequence, layer: int) -> Sequence:
+    def as_output(self, sequence: SequenceRef, layer: int) -> SequenceRef:
         column = self.conf.wiring(layer, 1).output_column
         return sequence._replace(direction_stride=column * self.form.itemsize)
 
-    def source(self, layer: int) -> Source:
+    def source(self, layer: int) -> SourceRef:
         """A layer's input."""
         width = self.conf.desc.layer_input_size(layer)
         if layer % self.conf.stack_layers:
-            return Source(NO_SEQUENCE, self.states("ws_states", layer - 1)._replace(shift=1), width)
-        below = self.between("ws_grid_comp", layer - 1) if layer else self.users(self.x, width)
-        return Source(self.as_input(below, layer), NO_RING, width)
+            return SourceRef(
+                NO_SEQUENCE, self.states("ws_states", layer - 1)._replace(shift=1), width
+            )
+        below = (
+            self.layer_output("ws_grid_comp", layer - 1)
+            if layer
+            else self.user_sequence(self.x, width)
+        )
+        return SourceRef(self.as_input(below, layer), NO_RING, width)
 
     def weights_stride(self, layer: int, transposed: bool = False) -> int:
-        """From one direction's weights to the other's."""
+        """The distance in bytes from the first direction's weights to the second's."""
         cells = self.layout.cells[layer * self.conf.n_dir : (layer + 1) * self.conf.n_dir]
         offsets = [(cell.stages_t if transposed else cell.stages)[0].offset for cell in cells]
         return offsets[-1] - offsets[0]
 
-    def matrix(self, layer: int, packed: PackedMatrix, columns: int) -> gemm.Matrix:
-        """One of those that this pass multiplies by: backward, a transposed one."""
+    def matrix(self, layer: int, packed: PackedMatrix, columns: int) -> gemm.MatrixRef:
+        """Describes a packed matrix of both directions. In a backward pass, it is a transposed
+        one."""
         start, stride = (
             self.weights + packed.offset,
             self.weights_stride(layer, not self.conf.is_fwd),
         )
-        return gemm.Matrix(start, stride, packed.panel_bytes, packed.depth, columns)
+        return gemm.MatrixRef(start, stride, packed.panel_bytes, packed.depth, columns)
 
     def row_blocks(self, steps: int) -> int:
         return ceil_div(steps * self.call.batch, rowwise.ROWS_PER_BLOCK)
 
-    def job(self, layer: int, first_step: int, output: Sequence) -> Job:
+    def params(self, layer: int, first_step: int, output: SequenceRef) -> LayerParams:
         conf, cell, layout = self.conf, self.conf.kernels.cell, self.layout
         packed = layout.cells[layer * conf.n_dir]
         stages = packed.stages_t if cell.backward else packed.stages
@@ -131,7 +137,7 @@ class Grid:
             for program in (programs_of(conf.desc) * 2)[:2]
             for value in (*program.scalars, *[0] * cell.n_scalars)[: cell.n_scalars]
         ]
-        return Job(
+        return LayerParams(
             batch=self.batch,
             gates=self.gates(layer, first_step),
             h=self.states("ws_states", layer),
@@ -153,31 +159,31 @@ class Grid:
             parts=tuple(part.offset * self.form.itemsize for part in layout.parts),
             scalars=tuple(scalars),
             units=tuple(size.units for size in cell.sizes(layout)),
-            depths=tuple(matrix.depth for matrix in matrices),
+            k_sizes=tuple(matrix.depth for matrix in matrices),
             matrices=tuple(matrix.offset for matrix in matrices),
             panel_bytes=tuple(matrix.panel_bytes for matrix in matrices),
         )
 
-    def recur(self, job: Job, start: int, stop: int, layer: int = 0) -> None:
+    def recur(self, params: LayerParams, start: int, stop: int, layer: int = 0) -> None:
         conf, recording, batch = self.conf, self.recording, self.call.batch
         cell, step, tiling = conf.kernels_of(layer)[:3]
         if tiling is not None:
             counters = self.address("counters")
             recording.zero(counters, conf.regions["counters"].size * (tiling.blocks > 1))
             grid = tiling.groups(conf.target, conf.n_dir, batch), tiling.blocks, conf.n_dir
-            recording.launch(persistent_kernel(cell, tiling), grid, start, stop, counters, job)
+            recording.launch(persistent_kernel(cell, tiling), grid, start, stop, counters, params)
             return
         tiles = ceil_div(batch, step.rows)
         launches = [
             (step_kernel(cell, index, step), (tiles, ceil_div(units, step.units), conf.n_dir))
-            for index, units in enumerate(job.units)
+            for index, units in enumerate(params.units)
         ]
-        recording.loop(range(start, stop)[:: -1 if cell.backward else 1], launches, job)
+        recording.loop(range(start, stop)[:: -1 if cell.backward else 1], launches, params)
         if cell.backward:  # the last product gives the gradient of the initial h
-            recording.loop(range(-1, 0), launches[:1], job)
+            recording.loop(range(-1, 0), launches[:1], params)
 
     def exchange_states(
-        self, h: Ring, c: Ring, states: list[int], at_end: bool, to_rings: bool
+        self, h: RingRef, c: RingRef, states: list[int], at_end: bool, to_rings: bool
     ) -> None:
         conf = self.conf
         self.recording.launch(
@@ -187,13 +193,15 @@ class Grid:
             int(at_end), int(to_rings), tuple(states),
         )  # fmt: skip
 
-    def recode(self, source: tuple[int, str], target: tuple[int, str], shape: Shape) -> None:
-        """Between the static scheme's arrays, each an address and a dtype."""
-        kernel, count = coding.recode_kernel(source[1], target[1]), math.prod(shape)
+    def convert_static(
+        self, source: tuple[int, str], target: tuple[int, str], shape: Shape
+    ) -> None:
+        """Quantizes or dequantizes by the static scheme. Each array is an address and a dtype."""
+        kernel, count = quantize.convert_static_kernel(source[1], target[1]), math.prod(shape)
         blocks = (ceil_div(count, kernel.threads),)
         self.recording.launch(kernel, blocks, self.scheme, source[0], target[0], count)
 
-    def drop_out(self, values: Sequence, layer: int) -> None:
+    def drop_out(self, values: SequenceRef, layer: int) -> None:
         conf, desc = self.conf, self.conf.desc
         if conf.is_training and (threshold := dropout.threshold(desc.dropout)):
             width = conf.dlc if desc.merge == "each_layer" else conf.n_dir * conf.sic
@@ -205,19 +213,19 @@ class Grid:
             )  # fmt: skip
 
 
-def _round_inputs(grid: Grid, layer: int, start: int, stop: int, source: Source) -> Source:
-    """The codes of an int8 layer's input."""
+def _quantize_input(grid: Grid, layer: int, start: int, stop: int, source: SourceRef) -> SourceRef:
+    """Quantizes the input of an int8 layer, and returns where the quantized rows are."""
     conf, strides = grid.conf, map(grid.conf.regions["codes"].stride, range(3))
-    ring = Ring._make((grid.address("codes") + SCALE_BYTES, *strides, -start, -1))
+    ring = RingRef._make((grid.address("codes") + SCALE_BYTES, *strides, -start, -1))
     grid.recording.launch(
-        coding.round_input_kernel(conf.kernels_of(layer).cell.format),
+        quantize.quantize_input_kernel(conf.kernels_of(layer).cell.format),
         (grid.row_blocks(stop - start), conf.n_dir),
         grid.batch, start, stop, source, grid.scheme, ring,
     )  # fmt: skip
-    return Source(NO_SEQUENCE, ring, source.width)
+    return SourceRef(NO_SEQUENCE, ring, source.width)
 
 
-def _sum_inputs(grid: Grid, layer: int, start: int, stop: int) -> None:
+def _layer_gemm(grid: Grid, layer: int, start: int, stop: int) -> None:
     conf, source, gates = grid.conf, grid.source(layer), grid.gates(layer, start)
     packed, tile = grid.layout.cells[layer * conf.n_dir], conf.kernels.input_tile
     bias, rows = grid.weights + packed.bias, (grid.batch, start, stop, source)
@@ -227,33 +235,34 @@ def _sum_inputs(grid: Grid, layer: int, start: int, stop: int) -> None:
         grid.recording.launch(kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates)
         return
     if (form := conf.kernels_of(layer).cell.format).is_int8:
-        rows = (grid.batch, start, stop, _round_inputs(grid, layer, start, stop, source))
+        rows = (grid.batch, start, stop, _quantize_input(grid, layer, start, stop, source))
     matrix = grid.matrix(layer, packed.layer, grid.layout.input_columns)
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
     grid.recording.launch(gemm.input_kernel(form, tile), tiles, *rows, matrix, bias, gates)
 
 
 def record_forward(conf: CudaConf, device: Device, call: Call, wants_y: bool) -> Recording:
-    """After `Grid`'s, the variables are y, the attention, the initial and the final states."""
+    """Records a forward call. Its variables are those of `Grid`, then y, the attention, the initial
+    states and the final states."""
     grid = Grid(conf, device, call, 2 + 2 * conf.n_states)
     y, attention, *states = grid.others
     if (static := conf.desc.quantization) is None:
         _run_layers(grid, y, wants_y, attention, states)
         return grid.recording
-    # The layers work on the values of the caller's codes.
+    # The layers work in float32, so the caller's arrays are dequantized before and quantized after.
     real_x, real_y, real_h = ((grid.address(f"real_{name}"), "float32") for name in "xyh")
     initial, final = ((states[index], static.state_dtype) for index in (0, conf.n_states))
-    grid.recode((grid.x, "uint8"), real_x, call.x_shape)
-    grid.recode(initial, real_h, call.state_shapes[0])
-    grid.x, encodes_y = real_x[0], wants_y and static.output_dtype == "uint8"
+    grid.convert_static((grid.x, "uint8"), real_x, call.x_shape)
+    grid.convert_static(initial, real_h, call.state_shapes[0])
+    grid.x, quantizes_y = real_x[0], wants_y and static.output_dtype == "uint8"
     states[0] = real_h[0]
-    if encodes_h := static.state_dtype == "uint8":
+    if quantizes_h := static.state_dtype == "uint8":
         states[conf.n_states] = real_h[0]
-    _run_layers(grid, real_y[0] if encodes_y else y, wants_y, attention, states)
-    if encodes_h:
-        grid.recode(real_h, final, call.state_shapes[0])
-    if encodes_y:
-        grid.recode(real_y, (y, "uint8"), call.y_shape)
+    _run_layers(grid, real_y[0] if quantizes_y else y, wants_y, attention, states)
+    if quantizes_h:
+        grid.convert_static(real_h, final, call.state_shapes[0])
+    if quantizes_y:
+        grid.convert_static(real_y, (y, "uint8"), call.y_shape)
     return grid.recording
 
 
@@ -265,19 +274,19 @@ def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[
         top = first + conf.stack_layers - 1
         is_sum = conf.wiring(top, 1).adds_output
         if top < conf.n_layer - 1:
-            target = grid.between("ws_grid_comp", top)
+            target = grid.layer_output("ws_grid_comp", top)
             grid.recording.zero(target.address, is_sum * call.steps * target.time_stride)
         else:
-            target = grid.users(y, conf.dlc)
+            target = grid.user_sequence(y, conf.dlc)
             if wants_y and (is_sum or (call.rows is not None and not call.packed)):
                 grid.recording.zero(y, math.prod(call.y_shape) * grid.form.itemsize)
         for start in range(0, call.steps, conf.chunk_steps):
             stop = min(start + conf.chunk_steps, call.steps)
             for layer in range(first, top + 1):
-                _sum_inputs(grid, layer, start, stop)
-                job = grid.job(layer, start, target if layer == top else NO_SEQUENCE)
-                job = job._replace(attention=grid.by_time_and_row(attention))
-                grid.recur(job, start, stop, layer)
+                _layer_gemm(grid, layer, start, stop)
+                params = grid.params(layer, start, target if layer == top else NO_SEQUENCE)
+                params = params._replace(attention=grid.by_time_and_row(attention))
+                grid.recur(params, start, stop, layer)
         if top < conf.n_layer - 1:
             grid.drop_out(target, top)
     grid.exchange_states(*rings, states[conf.n_states :], at_end=True, to_rings=False)

@@ -10,9 +10,9 @@ import numpy as np
 
 from rnnprims.conf.layout import Placement, WeightsLayout, ceil_div
 from rnnprims.cuda.codegen import ptx
-from rnnprims.cuda.codegen.jit import Kernel, kernel, unrolled
+from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.conf import forward_span
-from rnnprims.cuda.kernels.formats import Format, format_of
+from rnnprims.cuda.kernels.formats import NumberFormat, format_of
 from rnnprims.cuda.kernels.gemm import Splits
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
@@ -22,12 +22,12 @@ __all__: list[str] = []
 
 WORDS_PER_ARRAY = 4  # its address, and its strides as (k, gate, unit)
 _ARRAYS = 16  # in one launch
-_THREADS, _DEPTH = 64, 64  # a block moves this much of K, for one block of units
+_THREADS, _TILE_K = 64, 64  # a block moves `_TILE_K` values of K, for one block of units
 _FIELDS = len(Placement._fields)
 
 
 @functools.cache
-def move_kernel(form: Format, unpack: bool) -> Kernel:
+def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
     """`table` has a row for each `Placement`, with the array's number in place of its name. The
     grid is (blocks of units, placements, runs of K). Unpacking sums the `splits`."""
     real, size, block = form.real, form.itemsize, form.block
@@ -45,13 +45,13 @@ def move_kernel(form: Format, unpack: bool) -> Kernel:
         first = piece.name * WORDS_PER_ARRAY
         address = arrays[first] + piece.gate * arrays[first + 2]
         k_stride, unit_stride = arrays[first + 1], arrays[first + 3]
-        tiles = (min(piece.depth - run * _DEPTH, _DEPTH) + block - 1) // block
+        tiles = (min(piece.depth - run * _TILE_K, _TILE_K) + block - 1) // block
         for index in range(ptx.thread_index(), tiles * block * block, _THREADS):
             # Neighbouring threads take neighbours in the packed tile.
             unit, k = divmod(index % (block * block), block)
             if piece.k_step != size:
                 unit, k = k, unit
-            tile = run * (_DEPTH // block) + index // (block * block)
+            tile = run * (_TILE_K // block) + index // (block * block)
             ours = packed + piece.offset + tile * piece.k_block + units * piece.unit_block
             ours += k * piece.k_step + unit * piece.unit_step
             k, unit = tile * block + k, units * block + unit
@@ -68,14 +68,15 @@ def move_kernel(form: Format, unpack: bool) -> Kernel:
     return move_weights
 
 
-class Mover:
-    """The launches that move some cells' weights. `starts` moves a cell's first byte there, and
-    leaves out its transposes. It must outlive the recordings that it makes."""
+class WeightReorder:
+    """The launches that pack some cells' weights or, given `starts`, unpack their gradients.
+    `starts` has the offset of each cell's packed gradients, which have no transposes. This object
+    owns a table on the device, so it must outlive the recordings that use it."""
 
     def __init__(
         self, device: Device, layout: WeightsLayout, cells: range, starts: list[int] | None = None
     ) -> None:
-        self._kernel = move_kernel(format_of(layout.dtype), starts is not None)
+        self._kernel = reorder_kernel(format_of(layout.dtype), starts is not None)
         arrays: list[list[Placement]] = []
         for index, cell in enumerate(cells):
             pieces, span = list(layout.placements(cell)), forward_span(layout, cell)
@@ -90,8 +91,8 @@ class Mover:
             batch = [
                 (n, p) for n, array in enumerate(arrays[first : first + _ARRAYS]) for p in array
             ]
-            units, depth = max(p.units for _, p in batch), max(p.depth for _, p in batch)
-            grid = ceil_div(units, layout.block), len(batch), ceil_div(depth, _DEPTH)
+            units, k = max(p.units for _, p in batch), max(p.depth for _, p in batch)
+            grid = ceil_div(units, layout.block), len(batch), ceil_div(k, _TILE_K)
             self._launches.append((grid, 8 * _FIELDS * len(rows), first * WORDS_PER_ARRAY))
             rows += [(number, *piece[1:]) for number, piece in batch]
         self._table = Buffer.holding(device, np.array(rows, np.int64))
@@ -107,16 +108,17 @@ class Mover:
 
 
 @functools.lru_cache(256)
-def packing(device: Device, layout: WeightsLayout) -> tuple[Recording, Mover]:
-    """Replay it with the packed buffer's address, and the words of each plain array."""
-    recording, mover = Recording(device), Mover(device, layout, range(len(layout.cells)))
-    packed, *words = variables(1 + mover.n_words)
+def packing(device: Device, layout: WeightsLayout) -> tuple[Recording, WeightReorder]:
+    """The recording that packs all weights, and the object that owns its table. Its variables are
+    the packed buffer's address, and then the address and strides of each plain array."""
+    recording, reorder = Recording(device), WeightReorder(device, layout, range(len(layout.cells)))
+    packed, *words = variables(1 + reorder.n_words)
     recording.zero(packed, layout.size)
-    mover.record(recording, packed, words, Splits(0, 0, 0), 0)
-    return recording, mover
+    reorder.record(recording, packed, words, Splits(0, 0, 0), 0)
+    return recording, reorder
 
 
 @functools.lru_cache(256)
-def unpacker(device: Device, layout: WeightsLayout, cells: range, stride: int) -> Mover:
-    """For the gradients of one layer, whose directions lie `stride` bytes apart."""
-    return Mover(device, layout, cells, [index * stride for index in range(len(cells))])
+def unpacker(device: Device, layout: WeightsLayout, cells: range, stride: int) -> WeightReorder:
+    """Unpacks the gradients of one layer, whose directions lie `stride` bytes apart."""
+    return WeightReorder(device, layout, cells, [index * stride for index in range(len(cells))])

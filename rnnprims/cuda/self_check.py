@@ -1,7 +1,7 @@
 """Compares a persistent kernel with the per-step kernel, once for each device, on a tiny problem.
 
-The persistent kernels lean hardest on the hardware: on its barriers, its memory model and its
-limits. If one misbehaves, calls are slower but still right.
+The persistent kernels depend most on the hardware's barriers, memory model and limits. If one fails
+the check, the per-step kernel runs instead, so calls are slower but still right.
 """
 
 import warnings
@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from rnnprims.conf.call import describe_call
-from rnnprims.cuda.conf import CudaConf, Kernels, configure
+from rnnprims.cuda.conf import CudaConf, KernelChoice, configure
 from rnnprims.cuda.executor import Executor, pack
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.runtime.driver import Device
@@ -28,14 +28,14 @@ _faults: dict[object, str | None] = {}
 
 
 def checked(conf: CudaConf, device: Device) -> CudaConf:
-    """`conf`, or after a warning the same with the per-step kernel."""
+    """Returns `conf`, with the per-step kernel in place of each persistent one that fails."""
     by_dtype = {}
     for dtype, kernels in conf.by_dtype.items():
         by_dtype[dtype] = _checked(conf, kernels, device)
     return conf if by_dtype == conf.by_dtype else replace(conf, by_dtype=by_dtype)
 
 
-def _checked(conf: CudaConf, kernels: Kernels, device: Device) -> Kernels:
+def _checked(conf: CudaConf, kernels: KernelChoice, device: Device) -> KernelChoice:
     if kernels.persistent is None:
         return kernels
     key = (device, kernels.cell, kernels.persistent)
@@ -47,7 +47,7 @@ def _checked(conf: CudaConf, kernels: Kernels, device: Device) -> Kernels:
     return kernels._replace(persistent=None) if _faults[key] else kernels
 
 
-def _find_fault(conf: CudaConf, kernels: Kernels, device: Device) -> str | None:
+def _find_fault(conf: CudaConf, kernels: KernelChoice, device: Device) -> str | None:
     cell, tiling, dtype = kernels.cell, kernels.persistent, kernels.cell.format.weights_dtype
     assert tiling is not None
     with device:
@@ -71,7 +71,7 @@ def _find_fault(conf: CudaConf, kernels: Kernels, device: Device) -> str | None:
 
 
 def _run(conf: CudaConf, device: Device) -> list[np.ndarray]:
-    """The outputs of seeded input. Before a backward pass, the per-step kernel runs forward."""
+    """Runs `conf` on seeded input. Before a backward pass, the per-step kernel runs forward."""
     desc, generator = conf.desc, np.random.default_rng(0)
     lengths = _STEPS - np.arange(desc.batch) % _STEPS
     call = describe_call(desc, (_STEPS, desc.batch, desc.input_size), lengths, None)

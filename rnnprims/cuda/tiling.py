@@ -1,7 +1,8 @@
 """How a recurrence is spread over lanes, blocks and on-chip memory. Pure arithmetic.
 
-A persistent tiling is the cheapest that fits, by a count of clocks per step. The counts come from
-the published throughput and latency of Ampere and Hopper; none was tuned on hardware.
+Of the persistent tilings that fit, the one with the fewest estimated clocks per step is chosen. The
+estimates come from the published throughput and latency of Ampere and Hopper; none was tuned on
+hardware.
 """
 
 import functools
@@ -12,14 +13,14 @@ from typing import Any, NamedTuple
 from rnnprims.conf.layout import ceil_div
 from rnnprims.conf.target import Target
 from rnnprims.cuda.codegen.ptx import VECTOR, WARP
-from rnnprims.cuda.kernels.formats import Format
+from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.lanes import Lanes
-from rnnprims.cuda.phases import Cell, Size
+from rnnprims.cuda.phases import CellSpec, GemmSize
 
 __all__: list[str] = []
 
 COUNTER_BYTES = 128  # a team's barrier has a line of L2 to itself
-# A batch is tiled as the first of these that holds it, so that few kernels serve all batches.
+# For tiling, a batch size is rounded up to one of these, so that few kernels serve all sizes.
 BATCH_CLASSES = (1, 4, 32, 256)
 
 _BLOCK_SIZES = (32, 64, 128, 192, 256, 384, 512)
@@ -27,10 +28,10 @@ _SCHEDULERS, _REGISTERS_PER_SCHEDULER, _MOST_REGISTERS = 4, 16 << 10, 255
 # Registers that a thread needs for addresses and equations, in 32-bit words.
 _WORKING_REGISTERS = {4: 100, 8: 136}
 _EXTRA_REGISTERS = 16  # for each further phase, narrow weights, and a grid's loops over tiles
-_MOST_UNROLLED_PRODUCTS = 2048  # a thread's, which bounds the code's size and the time to compile
+_MOST_UNROLLED_PRODUCTS = 2048  # per thread; bounds the code size and the compile time
 # In clocks.
 _EQUATIONS, _LATENCY, _SHUFFLE_LATENCY, _FMA_LATENCY, _TEAM_BARRIER = 200, 300, 30, 4, 2000
-_ROUNDING = 44  # of the 16 values that meet a vector of int8 weights
+_QUANTIZATION = 44  # of the 16 values that one vector of int8 weights multiplies
 _L2_BYTES_PER_CLOCK = 32
 
 
@@ -39,7 +40,7 @@ class CudaTarget(Target):
     """A GPU. Its `name` is the architecture, such as sm_90, and its `cores` are the SMs."""
 
     device_name: str
-    shared_bytes: int  # that one block may have
+    shared_bytes: int  # the most that one block may have
     memory_bytes: int
     cooperative: bool  # whether it can promise that all blocks of a launch are resident
 
@@ -51,19 +52,19 @@ class StepTiling(NamedTuple):
 
     @property
     def units(self) -> int:
-        """Of a block."""
+        """The hidden units that one block computes."""
         return self.threads // self.lanes
 
 
-class Share(NamedTuple):
-    """A block's share of one phase."""
+class PhaseTiling(NamedTuple):
+    """How one phase's GEMM is divided among the blocks of a team and their lanes."""
 
     lanes: Lanes
     units: int  # of the whole phase
-    depth: int
+    k: int
     block_units: int
     vectors: int  # of weights along K, for each lane
-    ratio: int  # see `Format`
+    ratio: int  # see `NumberFormat`
 
     @property
     def weight_vectors(self) -> int:
@@ -71,12 +72,13 @@ class Share(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """Of the operand in shared memory."""
+        """The size of one row of the operand in shared memory."""
         return self.vectors * self.ratio * self.lanes.size * VECTOR
 
     def place(self, byte: Any) -> Any:
-        """Where a byte of the operand lies in that row. The vectors that meet one vector of
-        narrow weights lie apart, so that neighbouring lanes still read neighbouring vectors."""
+        """Where a byte of the operand lies in its row in shared memory. One vector of narrow
+        weights multiplies several vectors of the operand. Those are interleaved across the lanes,
+        so that neighbouring lanes still read neighbouring vectors."""
         if self.ratio == 1:
             return byte
         lanes, group, part = (
@@ -95,25 +97,25 @@ class PersistentTiling(NamedTuple):
     threads: int
     blocks: int  # in a team
     rows: int  # in a tile
-    shares: tuple[Share, ...]
+    phases: tuple[PhaseTiling, ...]
     register_vectors: int
     staged_tiles: int  # on a grid: how many tiles of the operand are fetched together
 
     @property
     def weights_offset(self) -> int:
-        row_bytes = [share.row_bytes for share in self.shares]
+        row_bytes = [phase.row_bytes for phase in self.phases]
         return self.rows * (self.staged_tiles * max(row_bytes) or 2 * sum(row_bytes))
 
     @property
     def spilled_vectors(self) -> int:
-        return sum(share.weight_vectors for share in self.shares) - self.register_vectors
+        return sum(phase.weight_vectors for phase in self.phases) - self.register_vectors
 
     @property
     def shared_bytes(self) -> int:
         return self.weights_offset + self.spilled_vectors * self.threads * VECTOR
 
     def groups(self, target: CudaTarget, directions: int, batch: int) -> int:
-        """Teams for each direction. A grid never has more blocks than the device has SMs."""
+        """The number of teams for each direction. A grid has at most one block for each SM."""
         tiles = ceil_div(batch, self.rows)
         return min(tiles, target.cores // (directions * self.blocks)) if self.blocks > 1 else tiles
 
@@ -122,15 +124,15 @@ def batch_class(batch: int) -> int:
     return next((size for size in BATCH_CLASSES if size >= batch), BATCH_CLASSES[-1])
 
 
-def step_tiling(sizes: tuple[Size, ...], batch: int) -> StepTiling:
-    deep = max(size.depth for size in sizes) >= 256
-    return StepTiling(min(batch_class(batch), 8), WARP if deep else 8)
+def step_tiling(sizes: tuple[GemmSize, ...], batch: int) -> StepTiling:
+    is_long_k = max(size.k for size in sizes) >= 256
+    return StepTiling(min(batch_class(batch), 8), WARP if is_long_k else 8)
 
 
 @functools.lru_cache(256)
 def persistent_tiling(
-    cell: Cell,
-    sizes: tuple[Size, ...],
+    cell: CellSpec,
+    sizes: tuple[GemmSize, ...],
     target: CudaTarget,
     directions: int,
     batch: int,
@@ -156,20 +158,22 @@ def persistent_tiling(
     )
 
 
-def _shares(
-    form: Format, size: Size, slots: int, threads: int, blocks: int, rows: int
-) -> Iterator[Share]:
+def _phase_tilings(
+    form: NumberFormat, size: GemmSize, slots: int, threads: int, blocks: int, rows: int
+) -> Iterator[PhaseTiling]:
     block_units = ceil_div(size.units, blocks)
     for count in (1, 2, 4, 8, 16, 32):
         units = 1 << (ceil_div(block_units, threads // count) - 1).bit_length()
         if rows * units <= count:
-            vectors = ceil_div(size.depth, count * form.per_vector * form.ratio)
-            yield Share(Lanes(count, rows, units, slots), *size, block_units, vectors, form.ratio)
+            vectors = ceil_div(size.k, count * form.per_vector * form.ratio)
+            yield PhaseTiling(
+                Lanes(count, rows, units, slots), *size, block_units, vectors, form.ratio
+            )
 
 
 def _fit(
-    cell: Cell,
-    sizes: tuple[Size, ...],
+    cell: CellSpec,
+    sizes: tuple[GemmSize, ...],
     target: CudaTarget,
     directions: int,
     batch: int,
@@ -177,25 +181,27 @@ def _fit(
     blocks: int,
     rows: int,
 ) -> PersistentTiling | None:
-    form, shares = cell.format, []
+    form, phases = cell.format, []
     for phase, size in zip(cell.phases, sizes, strict=True):
-        if not (choices := list(_shares(form, size, phase.slots, threads, blocks, rows))):
+        if not (choices := list(_phase_tilings(form, size, phase.slots, threads, blocks, rows))):
             return None
-        shares.append(min(choices, key=lambda share: _tile_clocks(form, share, threads, 0)))
-    vectors = sum(share.weight_vectors for share in shares)
-    sums = max(rows * share.lanes.units * share.lanes.slots for share in shares)
+        phases.append(min(choices, key=lambda phase: _tile_clocks(form, phase, threads, 0)))
+    vectors = sum(phase.weight_vectors for phase in phases)
+    accumulators = max(rows * phase.lanes.units * phase.lanes.slots for phase in phases)
     warps = ceil_div(threads, _SCHEDULERS * WARP)
     registers = min(_REGISTERS_PER_SCHEDULER // (warps * WARP) // 8 * 8, _MOST_REGISTERS)
     registers -= (
-        _WORKING_REGISTERS[form.itemsize] + sums * form.itemsize // 4 + 4 * rows * form.ratio
+        _WORKING_REGISTERS[form.itemsize]
+        + accumulators * form.itemsize // 4
+        + 4 * rows * form.ratio
     )
     registers -= _EXTRA_REGISTERS * (form.ratio > 1)
-    registers -= _EXTRA_REGISTERS * (len(shares) - 1 + (blocks > 1))
-    products = sum(_products(form, share) for share in shares) * form.per_vector // 4
+    registers -= _EXTRA_REGISTERS * (len(phases) - 1 + (blocks > 1))
+    products = sum(_products(form, phase) for phase in phases) * form.per_vector // 4
     if registers < 4 or products > _MOST_UNROLLED_PRODUCTS:
         return None
     kept = min(vectors, registers // 4)
-    tiling = PersistentTiling(threads, blocks, rows, tuple(shares), kept, int(blocks > 1))
+    tiling = PersistentTiling(threads, blocks, rows, tuple(phases), kept, int(blocks > 1))
     if (spare := target.shared_bytes - tiling.shared_bytes) < 0:
         return None
     if blocks == 1:
@@ -204,38 +210,42 @@ def _fit(
     return tiling._replace(staged_tiles=min(tiles, 1 + spare // tiling.weights_offset))
 
 
-def _products(form: Format, share: Share) -> int:
+def _products(form: NumberFormat, phase: PhaseTiling) -> int:
     """A thread's clocks of arithmetic for one tile. A float64 product takes two."""
-    rows = share.lanes.rows
-    if form.is_int8:  # every group of lanes rounds the operand for itself
-        return rows * (4 * share.weight_vectors + _ROUNDING * share.vectors)
-    return 4 * form.ratio * share.weight_vectors * (rows + (form.ratio > 1))  # and widening
+    rows = phase.lanes.rows
+    if form.is_int8:  # every group of lanes quantizes the operand for itself
+        return rows * (4 * phase.weight_vectors + _QUANTIZATION * phase.vectors)
+    return 4 * form.ratio * phase.weight_vectors * (rows + (form.ratio > 1))  # and widening
 
 
-def _tile_clocks(form: Format, share: Share, threads: int, spilled: float) -> float:
-    """For one tile of one phase, if this fraction of the weights is in shared memory."""
-    lanes, warps = share.lanes, threads // WARP
+def _tile_clocks(form: NumberFormat, phase: PhaseTiling, threads: int, spilled: float) -> float:
+    """The clocks for one tile of one phase, if the fraction `spilled` of the weights is in shared
+    memory."""
+    lanes, warps = phase.lanes, threads // WARP
     levels, items = lanes.size.bit_length() - 1, lanes.rows * lanes.units
     shuffles = lanes.slots * (items + levels - items.bit_length()) * form.itemsize // 4
-    operand_loads, weight_loads = lanes.rows * share.vectors, spilled * share.weight_vectors
+    operand_loads, weight_loads = lanes.rows * phase.vectors, spilled * phase.weight_vectors
     operand_loads *= form.ratio * (1 + form.is_int8)
-    instructions = _products(form, share) + operand_loads + weight_loads + 4 * shuffles + _EQUATIONS
+    instructions = _products(form, phase) + operand_loads + weight_loads + 4 * shuffles + _EQUATIONS
     # Shared memory serves 128 distinct bytes a clock, and a warp's vector load takes at least 2.
     traffic = operand_loads * max(2, lanes.size // 8) + 4 * weight_loads + shuffles
-    chain = _FMA_LATENCY * share.vectors * form.per_vector
+    chain = _FMA_LATENCY * phase.vectors * form.per_vector
     busiest = max(ceil_div(warps, _SCHEDULERS) * instructions, warps * traffic, chain + _EQUATIONS)
     return busiest + levels * _SHUFFLE_LATENCY + _LATENCY
 
 
 def _step_clocks(
-    form: Format, tiling: PersistentTiling, target: CudaTarget, directions: int, batch: int
+    form: NumberFormat, tiling: PersistentTiling, target: CudaTarget, directions: int, batch: int
 ) -> float:
     spilled = tiling.spilled_vectors / (tiling.spilled_vectors + tiling.register_vectors)
-    tile = sum(_tile_clocks(form, share, tiling.threads, spilled) for share in tiling.shares)
+    tile = sum(_tile_clocks(form, phase, tiling.threads, spilled) for phase in tiling.phases)
     groups = tiling.groups(target, directions, batch)
     if tiling.blocks == 1:
         return tile * ceil_div(groups * directions, target.cores)
     tiles = ceil_div(batch, tiling.rows * groups)
-    fetched = tiles * tiling.rows * sum(share.row_bytes for share in tiling.shares)
+    fetched = tiles * tiling.rows * sum(phase.row_bytes for phase in tiling.phases)
     waits = _TEAM_BARRIER + 2 * tiling.blocks + 2 * _LATENCY * ceil_div(tiles, tiling.staged_tiles)
-    return tiles * tile + fetched / _L2_BYTES_PER_CLOCK + len(tiling.shares) * waits
+    return tiles * tile + fetched / _L2_BYTES_PER_CLOCK + len(tiling.phases) * waits
+
+
+Share = PhaseTiling  # the name in released pickles

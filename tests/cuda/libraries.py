@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from rnnprims.cuda import backends as spaces
+from rnnprims.cuda import backends
 from rnnprims.cuda.runtime import driver
 from rnnprims.network.model import Primitives
 from rnnprims.torch import dispatch, operation
@@ -30,7 +30,7 @@ def real(name):
     if name == "cupy":
         cupy = pytest.importorskip("cupy")
         return Library(cupy.asarray, cupy.asnumpy)
-    return Library(lambda a: spaces.cuda.to_device(a.copy()), lambda d: d.copy_to_host())
+    return Library(lambda a: backends.cuda.to_device(a.copy()), lambda d: d.copy_to_host())
 
 
 class DeviceArray:
@@ -67,7 +67,7 @@ def emulated(name, device, monkeypatch):
             external_stream=int,
             device_array=lambda *layout, stream: DeviceArray(new(*layout), stream),
         )
-        monkeypatch.setattr(spaces, "cuda", numba)
+        monkeypatch.setattr(backends, "cuda", numba)
         return Library(lambda a: DeviceArray(filled(a)), lambda d: d.host)
     if name == "cupy":
         cupy = SimpleNamespace(
@@ -80,7 +80,7 @@ def emulated(name, device, monkeypatch):
         monkeypatch.setitem(sys.modules, "cupy", cupy)
         return Library(cupy.asarray, lambda d: d.host)
 
-    def address(space, tensor):
+    def address(backend, tensor):
         storage = tensor.untyped_storage()
         if storage.nbytes():
             device.memory.map(storage.data_ptr(), storage.nbytes())
@@ -89,8 +89,8 @@ def emulated(name, device, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
     monkeypatch.setattr(driver, "device_at", lambda ordinal: device)
-    monkeypatch.setattr(spaces, "_torch_space", spaces._torch_space.__wrapped__)
-    monkeypatch.setattr(spaces.TorchSpace, "address", address)
+    monkeypatch.setattr(backends, "_torch_backend", backends._torch_backend.__wrapped__)
+    monkeypatch.setattr(backends.TorchBackend, "address", address)
     return Library(torch.tensor, lambda t: t.numpy())
 
 

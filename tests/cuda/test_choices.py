@@ -43,10 +43,10 @@ def test_a_persistent_kernel_fits_the_device_and_covers_the_problem(target):
             teams = desc.num_directions * tiling.groups(target, desc.num_directions, batch)
             assert teams > 0 and (tiling.blocks == 1 or teams * tiling.blocks <= target.cores)
             assert tiling.shared_bytes <= target.shared_bytes
-            for share in tiling.shares:
-                assert tiling.threads // share.lanes.size * share.lanes.units >= share.block_units
-                assert tiling.blocks * share.block_units >= share.units
-                assert share.row_bytes >= share.depth * kernels.cell.format.itemsize
+            for phase in tiling.phases:
+                assert tiling.threads // phase.lanes.size * phase.lanes.units >= phase.block_units
+                assert tiling.blocks * phase.block_units >= phase.units
+                assert phase.row_bytes >= phase.k * kernels.cell.format.itemsize
     assert families["block"] and (families["grid"] or target.cores == 1)
 
 
@@ -84,7 +84,7 @@ def test_a_call_takes_two_launches_a_layer_and_loads_nothing(use_device):
         staging = ("allocate", "upload", "download", "synchronize", "free")
         assert [name for name, _ in device.log if name not in staging] == [
             "exchange_states",
-            *["input_sums", "recurrence_on_one_block"] * 2,
+            *["layer_gemm", "recurrence_on_one_block"] * 2,
             "exchange_states",
         ]
     assert "persistent block" in str(pd)

@@ -9,8 +9,7 @@ import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
 from rnnprims.cuda import conf, pack
 from rnnprims.cuda.codegen import compiler
-from rnnprims.cuda.kernels import gemm, rowwise
-from rnnprims.cuda.kernels import quantize as coding
+from rnnprims.cuda.kernels import gemm, quantize, rowwise
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.kernels.step import step_kernel
@@ -92,8 +91,8 @@ def test_kernels_of_narrow_weights(family, hidden, batch, dtype, target):
 @TARGETS
 def test_small_kernels(target):
     for kernel in (
-        pack.move_kernel(FLOAT32, False),
-        pack.move_kernel(FLOAT32, True),
+        pack.reorder_kernel(FLOAT32, False),
+        pack.reorder_kernel(FLOAT32, True),
         rowwise.states_kernel(FLOAT32, 2),
         rowwise.dropout_kernel(FLOAT32),
         rowwise.skipped_input_kernel(FLOAT32, (2, 1)),
@@ -101,9 +100,9 @@ def test_small_kernels(target):
         rowwise.attention_gradient_kernel(FLOAT32),
         rowwise.column_sum_kernel(FLOAT32),
         rowwise.permute_kernel(FLOAT32),
-        coding.round_input_kernel(format_of("float32", "int8")),
-        coding.recode_kernel("uint8", "float32"),
-        coding.recode_kernel("float32", "uint8"),
+        quantize.quantize_input_kernel(format_of("float32", "int8")),
+        quantize.convert_static_kernel("uint8", "float32"),
+        quantize.convert_static_kernel("float32", "uint8"),
     ):
         check_machine_code(kernel, target)
 

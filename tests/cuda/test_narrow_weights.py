@@ -101,7 +101,7 @@ def test_the_static_scheme(config, use_family, gpu):
 
 
 @pytest.mark.parametrize("config", ["u8u8u8u8", "f32u8f32f32"])
-def test_a_missing_static_state_where_zero_has_no_exact_code(config, gpu):
+def test_a_missing_static_state_where_zero_has_no_exact_quantized_value(config, gpu):
     check_static(CLASSIC_GRU, config, 63.3, has_state=False)
     check_static(Lstm(), config, 63.3, wants_y=False)
 

@@ -107,7 +107,7 @@ def test_a_product_that_takes_each_lane_several_turns(family):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_large_tiles_and_split_sums(dtype, monkeypatch):
+def test_large_tiles_and_split_k(dtype, monkeypatch):
     choose, forced = (
         conf._choose,
         {"input_tile": gemm.LARGE, "weights_tile": gemm.LARGE, "splits": 3},
@@ -145,7 +145,7 @@ def test_empty_input_passes_states_and_gradients_through(steps, batch, family):
     check_training(problem)
 
 
-def test_large_sums_saturate_exactly(family):
+def test_large_preactivations_saturate_exactly(family):
     weights = [{"layer": np.ones((1, 1, 2)), "iter": np.zeros((2, 1, 2))}]
     x = np.array([50, 89, 1e4, np.inf, -50, -89, -1e4, -np.inf]).reshape(1, 8, 1)
     for name, low in (("sigmoid", 0), ("tanh", -1)):

@@ -19,7 +19,7 @@ from numba import cuda
 from numba.cuda import dispatcher
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
-from rnnprims.cuda.codegen.jit import Kernel
+from rnnprims.cuda.codegen.jit import CudaKernel
 
 __all__: list[str] = []
 
@@ -44,8 +44,8 @@ def _import_numba_cuda_arrays() -> None:
 
 @contextlib.contextmanager
 def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
-    """Numba opens the current device to learn a device function's architecture. Told it instead,
-    it compiles the same way with a GPU and without."""
+    """Numba opens the current device to learn a device function's architecture. This gives it the
+    architecture instead, so that it compiles the same way with a GPU and without."""
     with global_compiler_lock:
         original = dispatcher.get_current_device
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
@@ -55,7 +55,7 @@ def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
             dispatcher.get_current_device = original
 
 
-def compile_kernel(kernel: Kernel, architecture: str) -> Compiled:
+def compile_kernel(kernel: CudaKernel, architecture: str) -> Compiled:
     _import_numba_cuda_arrays()
     capability = divmod(int(architecture.removeprefix("sm_")), 10)
     function, bounds = kernel.dispatcher.py_func, (kernel.threads, 1)
@@ -80,15 +80,15 @@ def _fingerprint() -> bytes:
 _FINGERPRINT = hashlib.sha256(_fingerprint()).hexdigest()  # of the code that this process runs
 
 
-def _cache_entry(kernel: Kernel, architecture: str) -> Path:
+def _cache_entry(kernel: CudaKernel, architecture: str) -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rnnprims"
     digest = hashlib.sha256(f"{_FINGERPRINT}{architecture}{kernel.key}".encode()).hexdigest()
     return Path(os.environ.get("RNNPRIMS_CACHE_DIR") or shared, f"{kernel.name}-{digest[:32]}.zip")
 
 
-def machine_code(kernel: Kernel, architecture: str) -> tuple[str, bytes]:
-    """The entry's name and the cubin, from disk if possible. An archive checks its contents, so a
-    damaged one, like one that cannot be written, only costs a compilation."""
+def machine_code(kernel: CudaKernel, architecture: str) -> tuple[str, bytes]:
+    """The entry's name and the cubin, from disk if possible. A zip archive has checksums, so a
+    damaged cache file only costs a compilation, as does one that cannot be written."""
     with (
         contextlib.suppress(Exception),
         zipfile.ZipFile(_cache_entry(kernel, architecture)) as kept,

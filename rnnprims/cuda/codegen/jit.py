@@ -2,7 +2,7 @@
 
 kernel     an entry point, `@cuda.jit`. Its parameters are 64-bit integers, alone or in tuples
 device     a function with loops and branches, which Numba compiles and inlines
-unrolled   straight-line code. Python runs it while Numba compiles the caller, on `Value`s, so its
+unrolled   straight-line code. Python runs it while Numba compiles the caller, on `IrValue`s, so its
            loops vanish and its tuples live in registers. Numba itself cannot promise to unroll
 
 All three stay plain Python functions, which is what lets the tests run them thread by thread.
@@ -22,7 +22,7 @@ from numba.cuda.extending import lower_builtin, register_jitable
 from numba.cuda.typing.templates import AbstractTemplate, infer_global, signature
 
 from rnnprims.cuda.codegen import values
-from rnnprims.cuda.codegen.values import Value
+from rnnprims.cuda.codegen.values import IrValue
 from rnnprims.runtime.lazy import lazy
 
 __all__: list[str] = []
@@ -39,7 +39,7 @@ _SCALARS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class CudaKernel:
     """An entry point with its block size. Nothing is compiled until a device loads it.
 
     `key` tells it from others of the same name, and `parameters` holds zeros in the shape of its
@@ -68,7 +68,7 @@ class Kernel:
 
 def kernel(
     key: object, threads: int, shared_bytes: int = 0, cooperative: bool = False, /, **lengths: int
-) -> Callable[[Callable[..., None]], Kernel]:
+) -> Callable[[Callable[..., None]], CudaKernel]:
     """`lengths` gives the length of each parameter or field that is a `tuple[int, ...]`."""
 
     def zeros(name: str, kind: Any) -> Any:
@@ -76,10 +76,10 @@ def kernel(
             return (0,) * lengths[name]
         return kind(*(zeros(*f) for f in kind.__annotations__.items())) if kind is not int else 0
 
-    def decorate(function: Callable[..., None]) -> Kernel:
+    def decorate(function: Callable[..., None]) -> CudaKernel:
         named = inspect.signature(function).parameters.items()
         parameters = tuple(zeros(name, parameter.annotation) for name, parameter in named)
-        return Kernel(function, repr(key), threads, shared_bytes, cooperative, parameters)
+        return CudaKernel(function, repr(key), threads, shared_bytes, cooperative, parameters)
 
     return decorate
 
@@ -125,11 +125,11 @@ def _type_of(tree: Any) -> Any:
 
 
 def _unpack(kind: Any, value: Any) -> Any:
-    """Numba's value as `Value`s in Python's tuples. None stands for any value of that type."""
+    """Numba's value as `IrValue`s in Python's tuples. None stands for any value of that type."""
     if isinstance(kind, types.NumberClass):
         return getattr(np, kind.instance_type.name)
     if not isinstance(kind, types.BaseTuple):
-        return Value(ir.Constant(_SCALARS[kind], ir.Undefined) if value is None else value)
+        return IrValue(ir.Constant(_SCALARS[kind], ir.Undefined) if value is None else value)
     fields = [
         _unpack(field, None if value is None else values.builder().extract_value(value, index))
         for index, field in enumerate(kind)

@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 
 from rnnprims.cuda.codegen.jit import unrolled
-from rnnprims.cuda.codegen.values import ELEMENTS, REALS, WORD, Value, alike, builder, lift
+from rnnprims.cuda.codegen.values import ELEMENTS, REALS, WORD, IrValue, alike, builder, lift
 
 __all__: list[str] = []
 
@@ -68,9 +68,9 @@ def _vector_type(element: ir.Type) -> ir.VectorType:
     return ir.VectorType(element, 2 if element == REALS[np.float64] else 4)
 
 
-def _split(vector: ir.Value) -> tuple[Value, ...]:
+def _split(vector: ir.Value) -> tuple[IrValue, ...]:
     lanes = range(vector.type.count)
-    return tuple(Value(builder().extract_element(vector, _I32(lane))) for lane in lanes)
+    return tuple(IrValue(builder().extract_element(vector, _I32(lane))) for lane in lanes)
 
 
 def _store_vector(pointer: Callable[..., ir.Value], address: Any, elements: Any) -> None:
@@ -101,8 +101,8 @@ def _load(kind: ir.Type, address: Any, when: Any, align: int | None = None) -> i
 # Where a thread is.
 
 
-def _special(name: str) -> Value:
-    return Value(builder().zext(_call(f"llvm.nvvm.read.ptx.sreg.{name}", _I32), WORD))
+def _special(name: str) -> IrValue:
+    return IrValue(builder().zext(_call(f"llvm.nvvm.read.ptx.sreg.{name}", _I32), WORD))
 
 
 @unrolled
@@ -125,12 +125,12 @@ def grid_size() -> Any:
 
 @unrolled
 def load_word(address: Any, when: Any = True) -> Any:
-    return Value(_load(WORD, address, when))
+    return IrValue(_load(WORD, address, when))
 
 
 @unrolled
 def load(real: Any, address: Any, when: Any = True) -> Any:
-    return Value(_load(ELEMENTS[real], address, when))
+    return IrValue(_load(ELEMENTS[real], address, when))
 
 
 @unrolled
@@ -168,7 +168,7 @@ def prefetch(address: Any, when: Any = True) -> None:
 
 @unrolled
 def load_shared(real: Any, address: Any) -> Any:
-    return Value(builder().load(_shared(address, REALS[real])))
+    return IrValue(builder().load(_shared(address, REALS[real])))
 
 
 @unrolled
@@ -201,7 +201,7 @@ def commit_copies() -> None:
 
 
 def wait_for_copies(pending: int) -> None:
-    """Until all but this thread's latest `pending` groups have arrived."""
+    """Waits until all but this thread's latest `pending` groups of copies have arrived."""
     _assembly(f"cp.async.wait_group {pending};", _VOID)
 
 
@@ -222,7 +222,7 @@ def arrive(counter: Any) -> None:
 @unrolled
 def arrivals(counter: Any) -> Any:
     """Reads a word, with acquire semantics across the device."""
-    return Value(_assembly("ld.acquire.gpu.global.u64 $0, [$1];", WORD, counter.ir))
+    return IrValue(_assembly("ld.acquire.gpu.global.u64 $0, [$1];", WORD, counter.ir))
 
 
 def exchange(reals: Any, distance: int) -> Any:
@@ -243,7 +243,7 @@ def exchange(reals: Any, distance: int) -> Any:
         bits = emit.or_(emit.zext(low, WORD), emit.shl(emit.zext(high, WORD), WORD(32)))
         return emit.bitcast(bits, value.type)
 
-    return tuple(Value(move(lift(value).ir)) for value in reals)
+    return tuple(IrValue(move(lift(value).ir)) for value in reals)
 
 
 # Arithmetic.
@@ -253,32 +253,32 @@ def exchange(reals: Any, distance: int) -> Any:
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     if isinstance(condition, bool):
         return if_true if condition else if_false
-    return Value(builder().select(condition.ir, *alike(if_true, if_false)))
+    return IrValue(builder().select(condition.ir, *alike(if_true, if_false)))
 
 
 @unrolled
 def fresh(word: Any) -> Any:
-    """The same number, but what is computed from it is neither hoisted out of a loop nor carried
-    from one turn to the next. That would take registers, which hold weights."""
-    return Value(_assembly("mov.b64 $0, $1;", WORD, lift(word).ir))
+    """Returns `word` through an opaque move, so that what is computed from it is neither hoisted
+    out of a loop nor carried between iterations. That would take registers, which hold weights."""
+    return IrValue(_assembly("mov.b64 $0, $1;", WORD, lift(word).ir))
 
 
 @unrolled
 def quotient(dividend: Any, divisor: Any) -> Any:
-    """Of numbers below 2**32, which divide several times faster than whole words."""
-    return Value(builder().zext(builder().udiv(_narrow(dividend), _narrow(divisor)), WORD))
+    """Divides numbers below 2**32, which is several times faster than a 64-bit division."""
+    return IrValue(builder().zext(builder().udiv(_narrow(dividend), _narrow(divisor)), WORD))
 
 
 @unrolled
 def from_bits(real: Any, word: Any) -> Any:
     """The real in the low bytes of a word."""
-    return Value(builder().bitcast(_narrow(word) if real is np.float32 else word.ir, REALS[real]))
+    return IrValue(builder().bitcast(_narrow(word) if real is np.float32 else word.ir, REALS[real]))
 
 
-def _libdevice(name: str, *arguments: Any) -> Value:
+def _libdevice(name: str, *arguments: Any) -> IrValue:
     operands = [lift(argument).ir for argument in arguments]
     kind = operands[0].type
-    return Value(_call(f"__nv_{name}{'f' * (kind == _FLOAT)}", kind, *operands))
+    return IrValue(_call(f"__nv_{name}{'f' * (kind == _FLOAT)}", kind, *operands))
 
 
 def fma(first: Any, second: Any, addend: Any) -> Any:
@@ -292,8 +292,8 @@ def dot(first: Any, second: Any, total: Any) -> Any:
 
 
 def maximum(first: Any, second: Any) -> Any:
-    """Of two float32, or NaN if either is."""
-    return Value(_assembly("max.NaN.f32 $0, $1, $2;", _FLOAT, *alike(first, second), pure=True))
+    """The larger of two float32, or NaN if either is NaN."""
+    return IrValue(_assembly("max.NaN.f32 $0, $1, $2;", _FLOAT, *alike(first, second), pure=True))
 
 
 def function(name: str, x: Any) -> Any:
@@ -304,8 +304,8 @@ def function(name: str, x: Any) -> Any:
 def divide(dividend: Any, divisor: Any) -> Any:
     operands = alike(dividend, divisor)
     if operands[0].type == _FLOAT:  # two units in the last place, and no subroutine
-        return Value(_assembly("div.full.f32 $0, $1, $2;", _FLOAT, *operands, pure=True))
-    return Value(builder().fdiv(*operands))
+        return IrValue(_assembly("div.full.f32 $0, $1, $2;", _FLOAT, *operands, pure=True))
+    return IrValue(builder().fdiv(*operands))
 
 
 def logistic(x: Any) -> Any:
@@ -314,9 +314,9 @@ def logistic(x: Any) -> Any:
     if x.type != _FLOAT:
         return divide(np.float64(1), function("exp", -x) + np.float64(1))
     exponent = x * np.float32(-1 / math.log(2))
-    power = Value(_assembly("ex2.approx.ftz.f32 $0, $1;", _FLOAT, exponent.ir, pure=True))
+    power = IrValue(_assembly("ex2.approx.ftz.f32 $0, $1;", _FLOAT, exponent.ir, pure=True))
     total = power + np.float32(1)
-    return Value(_assembly("rcp.approx.ftz.f32 $0, $1;", _FLOAT, total.ir, pure=True))
+    return IrValue(_assembly("rcp.approx.ftz.f32 $0, $1;", _FLOAT, total.ir, pure=True))
 
 
 # Narrow numbers.
@@ -327,8 +327,8 @@ def convert(kind: Any, number: Any) -> Any:
     emit = builder()
     if kind is np.uint8:  # in assembly, where a NaN gives 0 and not an undefined value
         whole = _assembly("cvt.rni.u32.f32 $0, $1;", _I32, number.ir, pure=True)
-        return Value(emit.trunc(whole, _I8))
-    return Value((emit.uitofp if number.type == _I8 else emit.sitofp)(number.ir, _FLOAT))
+        return IrValue(emit.trunc(whole, _I8))
+    return IrValue((emit.uitofp if number.type == _I8 else emit.sitofp)(number.ir, _FLOAT))
 
 
 def widen(dtype: str, pair: Any) -> tuple[Any, Any]:
@@ -342,7 +342,7 @@ def widen(dtype: str, pair: Any) -> tuple[Any, Any]:
     else:
         halves = word, emit.lshr(word, _I32(16))
         low, high = (_assembly("cvt.f32.f16 $0, $1;", _FLOAT, half, pure=True) for half in halves)
-    return Value(low), Value(high)
+    return IrValue(low), IrValue(high)
 
 
 def low_bytes(reals: Any) -> Any:
@@ -352,12 +352,12 @@ def low_bytes(reals: Any) -> Any:
         return _assembly(f"prmt.b32 $0, $1, $2, {selector};", _I32, *words, pure=True)
 
     words = [builder().bitcast(real.ir, _I32) for real in reals]
-    return Value(pick(0x5410, pick(0x40, *words[:2]), pick(0x40, *words[2:])))
+    return IrValue(pick(0x5410, pick(0x40, *words[:2]), pick(0x40, *words[2:])))
 
 
 def dot_bytes(first: Any, second: Any, total: Any) -> Any:
     """As `dot`, where each int32 is four int8. The sum is exact."""
     for pair in zip(first, second, strict=True):
         operands = (lift(operand).ir for operand in (*pair, total))
-        total = Value(_assembly("dp4a.s32.s32 $0, $1, $2, $3;", _I32, *operands, pure=True))
+        total = IrValue(_assembly("dp4a.s32.s32 $0, $1, $2, $3;", _I32, *operands, pure=True))
     return total

@@ -13,7 +13,7 @@ __all__: list[str] = []
 
 BOOL, WORD = ir.IntType(1), ir.IntType(64)
 REALS: dict[Any, ir.Type] = {np.float32: ir.FloatType(), np.float64: ir.DoubleType()}
-# What memory can hold. An int32 is narrow weights or codes side by side, or a sum of products.
+# The types of elements in memory. An int32 holds packed narrow values, or an int8 accumulator.
 ELEMENTS = REALS | {np.int32: ir.IntType(32), np.uint8: ir.IntType(8)}
 
 _builders: list[ir.IRBuilder] = []  # Numba compiles under one lock, so threads take turns
@@ -32,43 +32,45 @@ def builder() -> ir.IRBuilder:
     return _builders[-1]
 
 
-def lift(number: Any) -> Value:
+def lift(number: Any) -> IrValue:
     """A bool, an int or a NumPy scalar as a constant."""
-    if isinstance(number, Value):
+    if isinstance(number, IrValue):
         return number
     if isinstance(number, int):
-        return Value(ir.Constant(BOOL if isinstance(number, bool) else WORD, int(number)))
-    return Value(ir.Constant(ELEMENTS[type(number)], number.item()))
+        return IrValue(ir.Constant(BOOL if isinstance(number, bool) else WORD, int(number)))
+    return IrValue(ir.Constant(ELEMENTS[type(number)], number.item()))
 
 
 def alike(first: Any, second: Any) -> tuple[ir.Value, ir.Value]:
-    """Both in one type. Nothing is ever promoted but a bool."""
+    """Both values as IR of one type. The only promotion is from a bool to a 64-bit integer."""
     pair = lift(first), lift(second)
     if {value.type for value in pair} == {BOOL, WORD}:
         return builder().zext(pair[0].ir, WORD), builder().zext(pair[1].ir, WORD)
     return pair[0].ir, pair[1].ir
 
 
-def _operator(on_integers: str, on_reals: str = "", swapped: bool = False) -> Callable[..., Value]:
-    def apply(self: Value, other: Any) -> Value:
+def _operator(
+    on_integers: str, on_reals: str = "", swapped: bool = False
+) -> Callable[..., IrValue]:
+    def apply(self: IrValue, other: Any) -> IrValue:
         operands = alike(other, self) if swapped else alike(self, other)
-        return Value(getattr(builder(), on_reals if self.is_real else on_integers)(*operands))
+        return IrValue(getattr(builder(), on_reals if self.is_real else on_integers)(*operands))
 
     return apply
 
 
 def _comparison(symbol: str) -> Callable[..., Any]:
-    def apply(self: Value, other: Any) -> Value:
+    def apply(self: IrValue, other: Any) -> IrValue:
         compare = builder().fcmp_ordered if self.is_real else builder().icmp_signed
-        return Value(compare(symbol, *alike(self, other)))
+        return IrValue(compare(symbol, *alike(self, other)))
 
     return apply
 
 
-class Value:
+class IrValue:
     """A bool, a 64-bit integer or an element. `//` and `%` are for integers that are not negative.
 
-    An integer also knows itself as `base + offset`. Accesses that share a base then share one
+    An integer is also tracked as `base + offset`. Accesses that share a base then share one
     register, with the offset in the instruction; LLVM would compute each address on its own.
     """
 
@@ -79,18 +81,18 @@ class Value:
         self.type = value.type
         self.is_real = not isinstance(value.type, ir.IntType)
 
-    def __add__(self, other: Any) -> Value:
+    def __add__(self, other: Any) -> IrValue:
         total = _operator("add", "fadd")(self, other)
         if self.type == WORD and isinstance(other, int):
-            return Value(total.ir, self.base, self.offset + other)
+            return IrValue(total.ir, self.base, self.offset + other)
         if self.type == WORD == other.type and (offset := self.offset + other.offset):
-            return Value(total.ir, builder().add(self.base, other.base), offset)
+            return IrValue(total.ir, builder().add(self.base, other.base), offset)
         return total
 
-    def __mul__(self, other: Any) -> Value:
+    def __mul__(self, other: Any) -> IrValue:
         product = _operator("mul", "fmul")(self, other)
         if self.offset and isinstance(other, int):
-            return Value(product.ir, builder().mul(self.base, WORD(other)), self.offset * other)
+            return IrValue(product.ir, builder().mul(self.base, WORD(other)), self.offset * other)
         return product
 
     __radd__, __rmul__ = __add__, __mul__
@@ -103,8 +105,8 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
 
-    def __neg__(self) -> Value:
-        return Value(builder().fsub(ir.Constant(self.type, -0.0), self.ir))
+    def __neg__(self) -> IrValue:
+        return IrValue(builder().fsub(ir.Constant(self.type, -0.0), self.ir))
 
     def __bool__(self) -> bool:
         raise TypeError("an unrolled function cannot branch on a value: use ptx.select")

@@ -1,8 +1,8 @@
 """All that kernels know of a dtype: its sizes, the packed weights' tiles, and the dot product.
 
-A packed matrix is a list of panels, one for each line of the result. A panel is a list of tiles
-along K, and a tile holds one line of K for each of its units. So lanes that split K read whole
-lines, in 16-byte vectors. Narrow weights stay narrow until they are multiplied.
+A packed matrix is a list of panels, one for each cache line of the result. A panel is a list of
+tiles along K, and a tile holds one line of K for each of its units. So lanes that split K read
+whole lines, in 16-byte vectors. Narrow weights stay narrow until they are multiplied.
 """
 
 import functools
@@ -21,11 +21,11 @@ __all__: list[str] = []
 
 
 @dataclass(frozen=True)
-class Format:
-    real: Any  # of sums, states and equations
+class NumberFormat:
+    real: Any  # the NumPy type of pre-activations, states and equations
     itemsize: int
     weights_dtype: str
-    is_static: bool  # whether int8 rounds rows by the static scheme
+    is_static: bool  # whether int8 quantizes rows by the static scheme
 
     @lazy
     def is_int8(self) -> bool:
@@ -33,17 +33,17 @@ class Format:
 
     @lazy
     def ratio(self) -> int:
-        """The vectors of reals that meet one vector of weights."""
+        """How many vectors of reals one vector of weights multiplies."""
         return self.itemsize // dtype_of(self.weights_dtype).itemsize
 
     @property
     def stored(self) -> Any:
-        """The type of which a vector of weights is loaded."""
+        """The element type with which a vector of weights is loaded."""
         return self.real if self.ratio == 1 else np.int32
 
     @property
     def zero(self) -> Any:
-        """Where a dot product starts."""
+        """The initial value of an accumulator."""
         return np.int32(0) if self.is_int8 else self.real(0)
 
     @property
@@ -74,7 +74,7 @@ class Format:
         return ptx.load_vector(self.stored, address, when)
 
     def load_scale(self, matrix: Any, panel_bytes: Any, column: Any, when: Any) -> Any:
-        """Of a column of int8 weights."""
+        """Loads the scale of a column of int8 weights."""
         return ptx.load(self.real, matrix + column // LINE * panel_bytes + column % LINE, when)
 
     def widen(self, weights: Any) -> Any:
@@ -84,13 +84,15 @@ class Format:
         return [real for pair in weights for real in ptx.widen(self.weights_dtype, pair)]
 
     def dot(self, weights: Any, operand: Any, total: Any) -> Any:
-        """`total` plus the dot product of widened weights and as many reals, or int8 codes."""
+        """`total` plus the dot product of widened weights and as many reals or quantized values."""
         return (ptx.dot_bytes if self.is_int8 else ptx.dot)(weights, operand, total)
 
 
 @functools.cache
-def format_of(dtype: str, weights_dtype: str = "", is_static: bool = False) -> Format:
-    return Format(np.dtype(dtype).type, np.dtype(dtype).itemsize, weights_dtype or dtype, is_static)
+def format_of(dtype: str, weights_dtype: str = "", is_static: bool = False) -> NumberFormat:
+    return NumberFormat(
+        np.dtype(dtype).type, np.dtype(dtype).itemsize, weights_dtype or dtype, is_static
+    )
 
 
 def clamp(value: Any, low: Any, high: Any) -> Any:

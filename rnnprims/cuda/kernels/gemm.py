@@ -1,6 +1,6 @@
-"""The whole-sequence GEMMs: the input's sums, and the gradients of the input and the weights.
+"""The whole-sequence GEMMs: the layer GEMM, and the gradients of the input and the weights.
 
-A block computes a tile of the result in registers. It walks along K one line at a time, while
+A block computes a tile of the result in registers. It walks along K one cache line at a time, while
 asynchronous copies fill the next few lines into shared memory.
 """
 
@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from rnnprims.conf.layout import ceil_div
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
-from rnnprims.cuda.codegen.jit import Kernel, device, kernel, unrolled
+from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
-from rnnprims.cuda.kernels import int8 as codes
-from rnnprims.cuda.kernels.formats import Format, clamp
+from rnnprims.cuda.kernels import int8
+from rnnprims.cuda.kernels.formats import NumberFormat, clamp
 from rnnprims.cuda.kernels.rows import (
     Batch,
-    Ring,
-    Sequence,
-    Source,
+    RingRef,
+    SequenceRef,
+    SourceRef,
     at_step,
     at_time,
     has_padding,
@@ -33,11 +33,11 @@ __all__: list[str] = []
 _STAGES = 4
 _ACROSS = 8  # threads along the columns of a tile
 _QUARTERS = LINE // VECTOR
-_PITCH = LINE + VECTOR  # eight lanes that read eight lines then meet no bank twice
+_PITCH = LINE + VECTOR  # so that eight lanes read eight lines without bank conflicts
 
 
-class Tile(NamedTuple):
-    """Each thread has `each` rows and as many columns."""
+class GemmTile(NamedTuple):
+    """A block's tile of the result. Each thread computes `each` rows by `each` columns."""
 
     threads: int
     each: int
@@ -50,24 +50,24 @@ class Tile(NamedTuple):
     def columns(self) -> int:
         return _ACROSS * self.each
 
-    def grid(self, rows: int, columns: int, depth: int = 1) -> tuple[int, int, int]:
-        return ceil_div(rows, self.rows), ceil_div(columns, self.columns), depth
+    def grid(self, rows: int, columns: int, z: int = 1) -> tuple[int, int, int]:
+        return ceil_div(rows, self.rows), ceil_div(columns, self.columns), z
 
 
-SMALL, LARGE = Tile(64, 4), Tile(128, 8)
+SMALL, LARGE = GemmTile(64, 4), GemmTile(128, 8)
 
 
-class Matrix(NamedTuple):
+class MatrixRef(NamedTuple):
     """A packed matrix of each direction. Its sizes are in elements."""
 
     address: int
     direction_stride: int
     panel_bytes: int
-    depth: int
+    k: int
     columns: int
 
 
-def _copier(form: Format) -> Callable[..., None]:
+def _copier(form: NumberFormat) -> Callable[..., None]:
     """Copies a vector of the caller's data, which need only be aligned to its elements."""
     size = form.itemsize
 
@@ -82,7 +82,7 @@ def _copier(form: Format) -> Callable[..., None]:
 
     @device
     def copy(target: int, row: int, offset: int, row_bytes: int) -> None:
-        """From this offset of a row, whose address is 0 if it is all zeros."""
+        """Copies from this offset of a row. The address 0 stands for a row of zeros."""
         valid = min(max(row_bytes - offset, 0), VECTOR) if row else 0
         if row % VECTOR == 0:
             copy_whole(target, row + offset, valid)
@@ -98,23 +98,23 @@ def _pipeline(
     wait = unrolled(lambda: ptx.wait_for_copies(_STAGES - 2))
 
     @device
-    def run(sums: Any, operands: Any, lines: int) -> Any:
+    def run(acc: Any, operands: Any, lines: int) -> Any:
         for line in range(1 - _STAGES, lines):
             if line >= 0:
                 wait()
-                ptx.sync_threads()  # this line is here, and the stage before it is free again
+                ptx.sync_threads()  # this line has arrived, and the previous stage is free again
             ahead = line + _STAGES - 1
             if ahead < lines:
                 fetch(operands, ahead, (ahead & (_STAGES - 1)) * stage_bytes)
             ptx.commit_copies()
             if line >= 0:
-                sums = multiply(sums, (line & (_STAGES - 1)) * stage_bytes)
-        return sums
+                acc = multiply(acc, (line & (_STAGES - 1)) * stage_bytes)
+        return acc
 
     return run
 
 
-def _zeros(form: Format, tile: Tile) -> Callable[[], Any]:
+def _zeros(form: NumberFormat, tile: GemmTile) -> Callable[[], Any]:
     return unrolled(lambda: ((form.zero,) * tile.each,) * tile.each)
 
 
@@ -122,18 +122,19 @@ class _RowsByMatrix:
     """Rows times a packed matrix. Both have K innermost, so a thread takes dot products.
 
     Thread (down, across) has rows down, down + threads / 8, ... and columns across, across + 8, ...
-    Rows for int8 are codes already. 16-bit weights for a line of a row fill only half a line.
+    For int8, the rows are quantized already. With 16-bit weights, a line of a row needs only half a
+    line of weights.
     """
 
-    def __init__(self, form: Format, tile: Tile) -> None:
+    def __init__(self, form: NumberFormat, tile: GemmTile) -> None:
         self.tile, self.stage_bytes = tile, (tile.rows + tile.columns) * _PITCH
         copy, copiers, size = _copier(form), tile.threads // _QUARTERS, form.itemsize
-        right, self.depth_size = tile.rows * _PITCH, 1 if form.is_int8 else size
-        ratio, depth_size = (1 if form.is_int8 else form.ratio), self.depth_size
+        right, self.k_itemsize = tile.rows * _PITCH, 1 if form.is_int8 else size
+        ratio, k_itemsize = (1 if form.is_int8 else form.ratio), self.k_itemsize
         element = form.stored if form.is_int8 else form.real
 
         @unrolled
-        def copy_weights(matrix: Matrix, direction: int, first: int, k: int, at: int) -> None:
+        def copy_weights(matrix: MatrixRef, direction: int, first: int, k: int, at: int) -> None:
             start = matrix.address + direction * matrix.direction_stride
             is_used = True
             if ratio > 1:
@@ -152,11 +153,11 @@ class _RowsByMatrix:
             k, at = line * LINE + byte, stage + thread // _QUARTERS * _PITCH + byte
             copy_weights(matrix, direction, first_column, k, at)
             for row in rows:
-                copy(at, row, k, matrix.depth * depth_size)
+                copy(at, row, k, matrix.k * k_itemsize)
                 at += copiers * _PITCH
 
         @unrolled
-        def multiply(sums: Any, stage: int) -> Any:
+        def multiply(acc: Any, stage: int) -> Any:
             rows, columns = self.own(0, tile.rows)
 
             def load(kind: Any, line: Any, first: int, count: int) -> list[Any]:
@@ -166,11 +167,11 @@ class _RowsByMatrix:
             for k in range(_QUARTERS // ratio):
                 left = [load(element, row, k * ratio, ratio) for row in rows]
                 weights = [form.widen(load(form.stored, column, k, 1)) for column in columns]
-                sums = tuple(
+                acc = tuple(
                     tuple(map(form.dot, weights, [operand] * tile.each, totals))
-                    for operand, totals in zip(left, sums, strict=True)
+                    for operand, totals in zip(left, acc, strict=True)
                 )
-            return sums
+            return acc
 
         self.run = _pipeline(fetch, multiply, self.stage_bytes)
 
@@ -180,7 +181,7 @@ class _RowsByMatrix:
         return [first + ptx.thread_index() // _QUARTERS + offset for offset in offsets]
 
     def own(self, first_row: Any, first_column: Any) -> tuple[list[Any], list[Any]]:
-        """The rows and the columns of this thread's sums."""
+        """The rows and the columns of this thread's accumulators."""
         thread, tile = ptx.thread_index(), self.tile
         return (
             [
@@ -192,23 +193,23 @@ class _RowsByMatrix:
 
 
 @functools.cache
-def input_kernel(form: Format, tile: Tile) -> Kernel:
+def input_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
     """gates = bias + source @ matrix, for steps `start` to `stop`.
 
-    The grid is (tiles of rows, tiles of columns, directions). For int8, the source is the ring
-    that `coding.round_input_kernel` has filled.
+    The grid is (tiles of rows, tiles of columns, directions). For int8, the source is the ring that
+    `quantize.quantize_input_kernel` has filled.
     """
     product, zeros, size = _RowsByMatrix(form, tile), _zeros(form, tile), form.itemsize
     run, tile_rows, tile_columns = product.run, tile.rows, tile.columns
 
-    depth_size = product.depth_size
+    k_itemsize = product.k_itemsize
 
     @unrolled
-    def rescale(
-        batch: Batch, source: Source, matrix: Matrix, corner: Any, stop: int, sums: Any
+    def dequantize(
+        batch: Batch, source: SourceRef, matrix: MatrixRef, corner: Any, stop: int, acc: Any
     ) -> Any:
         if not form.is_int8:
-            return sums
+            return acc
         (rows, columns), direction = product.own(*corner[:2]), corner[2]
         start = matrix.address + direction * matrix.direction_stride
         scales = [
@@ -217,48 +218,54 @@ def input_kernel(form: Format, tile: Tile) -> Kernel:
         ]
         found = (split_index(batch, direction, index) for index in rows)
         addresses = (source_row(source, row, step, step < stop) for step, row in found)
-        of_rows = (ptx.load(form.real, at - codes.SCALE_BYTES, at != 0) for at in addresses)
+        row_scales = (ptx.load(form.real, at - int8.SCALE_BYTES, at != 0) for at in addresses)
         return tuple(
-            tuple(map(codes.rescale, totals, [of_row] * tile.each, scales))
-            for of_row, totals in zip(of_rows, sums, strict=True)
+            tuple(map(int8.dequantize, totals, [row_scale] * tile.each, scales))
+            for row_scale, totals in zip(row_scales, acc, strict=True)
         )
 
     @unrolled
-    def find_rows(batch: Batch, source: Source, direction: int, first: int, stop: int) -> Any:
+    def find_rows(batch: Batch, source: SourceRef, direction: int, first: int, stop: int) -> Any:
         found = (split_index(batch, direction, index) for index in product.copied_rows(first))
         return tuple(source_row(source, row, step, step < stop) for step, row in found)
 
     @unrolled
     def write(
-        batch: Batch, gates: Ring, corner: Any, stop: int, width: int, bias: int, sums: Any
+        batch: Batch, gates: RingRef, corner: Any, stop: int, width: int, bias: int, acc: Any
     ) -> None:
         first_row, first_column, direction = corner
         rows, columns = product.own(first_row, first_column)
         biases = [ptx.load(form.real, bias + column * size, column < width) for column in columns]
-        for index, totals in zip(rows, sums, strict=True):
+        for index, totals in zip(rows, acc, strict=True):
             step = ptx.quotient(index, batch.size)
             address = at_step(gates, direction, step, index - step * batch.size)
             for column, start, total in zip(columns, biases, totals, strict=True):
                 ptx.store(address + column * size, start + total, (step < stop) & (column < width))
 
     @kernel((form, tile), tile.threads, _STAGES * product.stage_bytes)
-    def input_sums(
-        batch: Batch, start: int, stop: int, source: Source, matrix: Matrix, bias: int, gates: Ring
+    def layer_gemm(
+        batch: Batch,
+        start: int,
+        stop: int,
+        source: SourceRef,
+        matrix: MatrixRef,
+        bias: int,
+        gates: RingRef,
     ) -> None:
         down, across, direction = ptx.block_index()
         row, column = start * batch.size + down * tile_rows, across * tile_columns
         operands = find_rows(batch, source, direction, row, stop), matrix, direction, column
-        sums = run(zeros(), operands, (matrix.depth * depth_size + LINE - 1) // LINE)
+        acc = run(zeros(), operands, (matrix.k * k_itemsize + LINE - 1) // LINE)
         corner = row, column, direction
-        reals = rescale(batch, source, matrix, corner, stop, sums)
+        reals = dequantize(batch, source, matrix, corner, stop, acc)
         bias += direction * matrix.direction_stride
         write(batch, gates, corner, stop, matrix.columns, bias, reals)
 
-    return input_sums
+    return layer_gemm
 
 
 @functools.cache
-def input_gradient_kernel(form: Format, tile: Tile) -> Kernel:
+def input_gradient_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
     """target = diff_gates @ matrix, by time, and summed over `joined` directions. Padding gets 0.
 
     The grid is (tiles of rows, tiles of columns, directions / joined).
@@ -267,7 +274,7 @@ def input_gradient_kernel(form: Format, tile: Tile) -> Kernel:
     run, tile_rows, tile_columns = product.run, tile.rows, tile.columns
 
     @unrolled
-    def find_rows(batch: Batch, diff_gates: Ring, direction: int, first: int) -> Any:
+    def find_rows(batch: Batch, diff_gates: RingRef, direction: int, first: int) -> Any:
         found = (split_index(batch, direction, index) for index in product.copied_rows(first))
         return tuple(
             ptx.select(time < r.length, at_step(diff_gates, direction, time_of(r, time), r.rank), 0)
@@ -275,10 +282,10 @@ def input_gradient_kernel(form: Format, tile: Tile) -> Kernel:
         )
 
     @unrolled
-    def write(batch: Batch, target: Sequence, corner: Any, width: int, sums: Any) -> None:
+    def write(batch: Batch, target: SequenceRef, corner: Any, width: int, acc: Any) -> None:
         first_row, first_column, direction = corner
         rows, columns = product.own(first_row, first_column)
-        for index, totals in zip(rows, sums, strict=True):
+        for index, totals in zip(rows, acc, strict=True):
             time, row = split_index(batch, direction, index)
             alive = time < row.length
             exists = alive | (has_padding(target) & (time < batch.steps))
@@ -289,21 +296,22 @@ def input_gradient_kernel(form: Format, tile: Tile) -> Kernel:
 
     @kernel((form, tile), tile.threads, _STAGES * product.stage_bytes)
     def input_gradient(
-        batch: Batch, diff_gates: Ring, matrix: Matrix, joined: int, target: Sequence
+        batch: Batch, diff_gates: RingRef, matrix: MatrixRef, joined: int, target: SequenceRef
     ) -> None:
         down, across, first = ptx.block_index()
-        row, column, sums = down * tile_rows, across * tile_columns, zeros()
+        row, column, acc = down * tile_rows, across * tile_columns, zeros()
         for direction in range(first, first + joined):
             operands = find_rows(batch, diff_gates, direction, row), matrix, direction, column
-            sums = run(sums, operands, matrix.depth * size // LINE)
+            acc = run(acc, operands, matrix.k * size // LINE)
             ptx.sync_threads()
-        write(batch, target, (row, column, first), matrix.columns, sums)
+        write(batch, target, (row, column, first), matrix.columns, acc)
 
     return input_gradient
 
 
 class Splits(NamedTuple):
-    """A `number` of runs of the batch's rows, each with its own result, `stride` bytes apart."""
+    """Split-K for the weight gradients: the batch's rows are cut into `number` ranges of `rows`.
+    Each range has its own partial result, and these lie `stride` bytes apart."""
 
     number: int
     rows: int
@@ -311,14 +319,18 @@ class Splits(NamedTuple):
 
 
 @functools.cache
-def weight_gradient_kernel(form: Format, tile: Tile) -> Kernel:
+def weight_gradient_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
     """result = source.T @ diff_gates, packed like the weights, for each split of the rows.
 
     Here K is the outer axis of both operands, so a thread takes outer products of vectors. The
     grid is (tiles of the gates' columns, tiles of the source's, directions * splits).
     """
-    copy, zeros, size, depth = _copier(form), _zeros(form, tile), form.itemsize, form.block
-    copiers, gate_bytes, source_bytes = tile.threads // depth, tile.rows * size, tile.columns * size
+    copy, zeros, size, tile_k = _copier(form), _zeros(form, tile), form.itemsize, form.block
+    copiers, gate_bytes, source_bytes = (
+        tile.threads // tile_k,
+        tile.rows * size,
+        tile.columns * size,
+    )
     pitch = gate_bytes + source_bytes + LINE
 
     def own() -> tuple[list[Any], list[Any]]:
@@ -339,7 +351,7 @@ def weight_gradient_kernel(form: Format, tile: Tile) -> Kernel:
     def fetch(operands: Any, line: int, stage: int) -> None:
         batch, source, diff_gates, columns, direction, first, stop = operands
         thread, (down, across, _) = ptx.thread_index(), ptx.block_index()
-        index, byte = first + line * depth + thread // copiers, thread % copiers * VECTOR
+        index, byte = first + line * tile_k + thread // copiers, thread % copiers * VECTOR
         step, row = split_index(batch, direction, index)
         address, at = source_row(source, row, step, index < stop), stage + thread // copiers * pitch
         gates = at_step(diff_gates, direction, step, row.rank)
@@ -354,42 +366,42 @@ def weight_gradient_kernel(form: Format, tile: Tile) -> Kernel:
             )
 
     @unrolled
-    def multiply(sums: Any, stage: int) -> Any:
+    def multiply(acc: Any, stage: int) -> Any:
         gate_offsets, source_offsets = own()
 
         def load(row: Any, offsets: list[Any]) -> list[Any]:
             return [e for o in offsets for e in ptx.load_shared_vector(form.real, row + o)]
 
-        for k in range(depth):
+        for k in range(tile_k):
             gates = load(stage + k * pitch, gate_offsets)
             inputs = load(stage + k * pitch + gate_bytes, source_offsets)
-            sums = tuple(
+            acc = tuple(
                 tuple(map(ptx.fma, [gate] * tile.each, inputs, totals))
-                for gate, totals in zip(gates, sums, strict=True)
+                for gate, totals in zip(gates, acc, strict=True)
             )
-        return sums
+        return acc
 
     @unrolled
-    def write(result: Matrix, start: int, sums: Any) -> None:
+    def write(result: MatrixRef, start: int, acc: Any) -> None:
         (down, across, _), (gate_offsets, source_offsets) = ptx.block_index(), own()
         columns = [down * gate_bytes + o + e for o in gate_offsets for e in range(0, VECTOR, size)]
-        for column, totals in zip(columns, sums, strict=True):
+        for column, totals in zip(columns, acc, strict=True):
             for turn, k in enumerate(across * source_bytes + offset for offset in source_offsets):
-                exists = (column < result.columns * size) & (k < result.depth * size)
+                exists = (column < result.columns * size) & (k < result.k * size)
                 vector = totals[turn * form.per_vector : (turn + 1) * form.per_vector]
                 address = start + form.weights_at(result.panel_bytes, column, k)
                 ptx.store_vector(address, vector, exists)
 
-    run = _pipeline(fetch, multiply, depth * pitch)
+    run = _pipeline(fetch, multiply, tile_k * pitch)
 
-    @kernel((form, tile), tile.threads, _STAGES * depth * pitch)
+    @kernel((form, tile), tile.threads, _STAGES * tile_k * pitch)
     def weight_gradient(
-        batch: Batch, source: Source, diff_gates: Ring, splits: Splits, result: Matrix
+        batch: Batch, source: SourceRef, diff_gates: RingRef, splits: Splits, result: MatrixRef
     ) -> None:
         direction, first, stop, offset = find_split(batch, splits)
         operands = batch, source, diff_gates, result.columns, direction, first, stop
-        sums = run(zeros(), operands, (stop - first + depth - 1) // depth)
-        write(result, result.address + direction * result.direction_stride + offset, sums)
+        acc = run(zeros(), operands, (stop - first + tile_k - 1) // tile_k)
+        write(result, result.address + direction * result.direction_stride + offset, acc)
 
     return weight_gradient
 

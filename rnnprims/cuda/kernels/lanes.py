@@ -2,45 +2,46 @@
 
 Lane i of a group takes vectors i, i + lanes, ... of K, for a few units and all their slots. So a
 group reads the operand in one run without bank conflicts, and the other groups read the same run.
-The sums are then reduced so that each *item*, a row and a unit, ends in a lane of its own.
+The accumulators are then reduced so that each *item*, a row and a unit, ends in a lane of its own.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rnnprims.cuda.codegen import ptx
-from rnnprims.cuda.kernels.formats import Format
+from rnnprims.cuda.kernels.formats import NumberFormat
 
 __all__: list[str] = []
 
-Sums = tuple[tuple[Any, ...], ...]  # by item, row by row, and then by slot
+Accumulators = tuple[tuple[Any, ...], ...]  # by item, row by row, and then by slot
 
 
 class Lanes(NamedTuple):
-    """All but `slots` are powers of two, and `rows * units <= count`."""
+    """A group of lanes, and the tile that it computes. All fields but `slots` are powers of two,
+    and `rows * units <= size`."""
 
     size: int  # lanes in a group
     rows: int
     units: int
     slots: int
 
-    def zeros(self, form: Format) -> Sums:
+    def zeros(self, form: NumberFormat) -> Accumulators:
         return ((form.zero,) * self.slots,) * (self.rows * self.units)
 
     def first_unit(self, thread: Any) -> Any:
-        """Of the thread's group, within the block."""
+        """The first unit of the thread's group, counted within the block."""
         return thread // self.size * self.units
 
     def item(self, thread: Any) -> tuple[Any, Any, Any]:
-        """The row in the tile and the unit in the block whose sums this thread gets, and whether
-        it is the first of the lanes that get them."""
+        """The row in the tile and the unit in the block whose results this thread holds after
+        `reduce`, and whether it is the first of the lanes that hold them."""
         copies = self.size // (self.rows * self.units)
         item = thread % self.size // copies
         return item // self.units, self.first_unit(thread) + item % self.units, thread % copies == 0
 
     def multiply(
-        self, form: Format, sums: Sums, weights: Sequence[Any], operands: Sequence[Any]
-    ) -> Sums:
+        self, form: NumberFormat, acc: Accumulators, weights: Sequence[Any], operands: Sequence[Any]
+    ) -> Accumulators:
         """Adds one vector of K: `weights` by unit and then slot, `operands` by row."""
         weights = [form.widen(vector) for vector in weights]
         return tuple(
@@ -48,14 +49,15 @@ class Lanes(NamedTuple):
                 form.dot(weights[item % self.units * self.slots + slot], operand, total)
                 for slot, total in enumerate(totals)
             )
-            for item, totals in enumerate(sums)
+            for item, totals in enumerate(acc)
             for operand in [operands[item // self.units]]
         )
 
-    def reduce(self, sums: Sums, thread: Any) -> tuple[Any, ...]:
-        """The slots of this thread's item. While a lane has several items, it gives half of them
-        to its partner, so a level moves half as much as the one before."""
-        totals, distance = [total for item in sums for total in item], self.size // 2
+    def reduce(self, acc: Accumulators, thread: Any) -> tuple[Any, ...]:
+        """A butterfly reduction that returns the slots of this thread's item. While a lane has
+        several items, it gives half of them to its partner, so each level shuffles half as many
+        values as the one before."""
+        totals, distance = [total for item in acc for total in item], self.size // 2
         while distance:
             kept = given = totals
             if len(totals) > self.slots:

@@ -1,7 +1,8 @@
 """The persistent kernels: a run of steps in one launch, with the recurrent weights on chip.
 
-Each thread keeps its weights in registers, and those that do not fit in shared memory. The grid
-is (groups of rows, blocks of a team, directions); the blocks of a team divide the units.
+Each thread keeps its weights in registers, and puts those that do not fit in shared memory. The
+grid is (groups of rows, blocks of a team, directions). A *team* is the set of blocks that divide
+the units of the same rows.
 
 one block   has one tile of rows, and hands operands from phase to phase in shared memory
 grid        a team meets at a barrier after each phase, and reads the next operand from L2. It takes
@@ -15,24 +16,24 @@ from typing import Any, NamedTuple
 
 from rnnprims.cells.program import Place
 from rnnprims.cuda.codegen import ptx
-from rnnprims.cuda.codegen.jit import Kernel, device, kernel, unrolled
+from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
-from rnnprims.cuda.kernels import int8 as codes
-from rnnprims.cuda.kernels.cell import Job, Mirror, column_scales, elementwise, job_lengths
+from rnnprims.cuda.kernels import int8
+from rnnprims.cuda.kernels.cell import LayerParams, Mirror, column_scales, param_lengths, postgemm
 from rnnprims.cuda.kernels.formats import clamp
-from rnnprims.cuda.kernels.rows import Row, find_row
-from rnnprims.cuda.phases import Cell
+from rnnprims.cuda.kernels.rows import BatchRow, find_row
+from rnnprims.cuda.phases import CellSpec
 from rnnprims.cuda.tiling import COUNTER_BYTES, PersistentTiling
 
 __all__: list[str] = []
 
 
-class _Phase(NamedTuple):
+class _PhaseFunctions(NamedTuple):
     """The parts of a phase that both kernels use."""
 
-    fetch_operand: Callable[..., None]  # (job, direction, step, first rank, buffer)
-    find_item: Callable[..., Any]  # (job, first rank) -> row, unit, mine
-    run_tile: Callable[..., None]  # (job, registers, item, step, buffer)
+    fetch_operand: Callable[..., None]  # (params, direction, step, first rank, buffer)
+    find_item: Callable[..., Any]  # (params, first rank) -> row, unit, active
+    run_tile: Callable[..., None]  # (params, registers, item, step, buffer)
     prefetch: Callable[..., None]
 
 
@@ -42,30 +43,30 @@ def _wait_for_copies() -> None:
     ptx.wait_for_copies(0)
 
 
-def _weight_loader(cell: Cell, tiling: PersistentTiling) -> Callable[[Job], Any]:
+def _weight_loader(cell: CellSpec, tiling: PersistentTiling) -> Callable[[LayerParams], Any]:
     """Loads this thread's weights, and returns the vectors that stay in registers."""
     form = cell.format
 
-    def vectors(job: Job, index: int) -> Iterator[tuple[Any, Any]]:
+    def vectors(params: LayerParams, index: int) -> Iterator[tuple[Any, Any]]:
         """The address of each vector of a phase in the order of use, and whether it exists."""
         thread, (_, block, direction) = ptx.thread_index(), ptx.block_index()
-        share, lanes = tiling.shares[index], tiling.shares[index].lanes
-        matrix = job.weights + direction * job.matrices_stride + job.matrices[index]
-        for turn, own, slot in product(*map(range, (share.vectors, lanes.units, lanes.slots))):
+        phase, lanes = tiling.phases[index], tiling.phases[index].lanes
+        matrix = params.weights + direction * params.matrices_stride + params.matrices[index]
+        for k_step, own, slot in product(*map(range, (phase.vectors, lanes.units, lanes.slots))):
             k, local = (
-                (turn * lanes.size + thread % lanes.size) * VECTOR,
+                (k_step * lanes.size + thread % lanes.size) * VECTOR,
                 lanes.first_unit(thread) + own,
             )
-            unit = block * share.block_units + local
-            exists = (local < share.block_units) & (unit < share.units)
+            unit = block * phase.block_units + local
+            exists = (local < phase.block_units) & (unit < phase.units)
             offset = form.weights_at(
-                job.panel_bytes[index], form.column(unit, lanes.slots, slot), k
+                params.panel_bytes[index], form.column(unit, lanes.slots, slot), k
             )
-            yield matrix + offset, exists & (k * form.ratio < share.depth * form.itemsize)
+            yield matrix + offset, exists & (k * form.ratio < phase.k * form.itemsize)
 
     @unrolled
-    def load_weights(job: Job) -> Any:
-        every = [vector for index in range(len(tiling.shares)) for vector in vectors(job, index)]
+    def load_weights(params: LayerParams) -> Any:
+        every = [vector for index in range(len(tiling.phases)) for vector in vectors(params, index)]
         for number, (address, exists) in enumerate(every[tiling.register_vectors :]):
             ptx.start_copy(VECTOR, _spilled(tiling, number), address, ptx.select(exists, VECTOR, 0))
         registers = tuple(form.load_weights(*vector) for vector in every[: tiling.register_vectors])
@@ -80,40 +81,46 @@ def _spilled(tiling: PersistentTiling, number: int) -> Any:
     return ptx.thread_index() * VECTOR + (tiling.weights_offset + number * tiling.threads * VECTOR)
 
 
-def _phase(cell: Cell, tiling: PersistentTiling, index: int, mirror: Mirror | None) -> _Phase:
-    form, share, lag = cell.format, tiling.shares[index], cell.phases[index].lag
-    operand, read, finish, prefetch = elementwise(cell, cell.phases[index], mirror)
-    lanes, threads, rows = share.lanes, tiling.threads, tiling.rows
-    row_bytes, depth_bytes = share.row_bytes, share.depth * form.itemsize
-    first_vector = sum(earlier.weight_vectors for earlier in tiling.shares[:index])
+def _phase(
+    cell: CellSpec, tiling: PersistentTiling, index: int, mirror: Mirror | None
+) -> _PhaseFunctions:
+    form, phase, lag = cell.format, tiling.phases[index], cell.phases[index].lag
+    operand, read, finish, prefetch = postgemm(cell, cell.phases[index], mirror)
+    lanes, threads, rows = phase.lanes, tiling.threads, tiling.rows
+    row_bytes, k_bytes = phase.row_bytes, phase.k * form.itemsize
+    first_vector = sum(earlier.weight_vectors for earlier in tiling.phases[:index])
 
     @unrolled
-    def copy_rows(job: Job, direction: int, step: int, rank: int, buffer: int, k: int) -> None:
+    def copy_rows(
+        params: LayerParams, direction: int, step: int, rank: int, buffer: int, k: int
+    ) -> None:
         direction, step, rank, k = map(ptx.fresh, (direction, step, rank, k))
         for row in range(rows):
-            valid = ptx.select(rank + row < job.batch.size, clamp(depth_bytes - k, 0, VECTOR), 0)
-            source = operand(job, direction, step, rank + row) + k
-            ptx.start_copy(VECTOR, buffer + row * row_bytes + share.place(k), source, valid)
+            valid = ptx.select(rank + row < params.batch.size, clamp(k_bytes - k, 0, VECTOR), 0)
+            source = operand(params, direction, step, rank + row) + k
+            ptx.start_copy(VECTOR, buffer + row * row_bytes + phase.place(k), source, valid)
 
     @device
-    def fetch_operand(job: Job, direction: int, step: int, rank: int, buffer: int) -> None:
+    def fetch_operand(
+        params: LayerParams, direction: int, step: int, rank: int, buffer: int
+    ) -> None:
         """Starts to copy a tile's rows, padded with zeros, unless they have all ended."""
-        if step + lag < find_row(job.batch, direction, rank).length:
+        if step + lag < find_row(params.batch, direction, rank).length:
             for k in range(ptx.thread_index() * VECTOR, row_bytes, threads * VECTOR):
-                copy_rows(job, direction, step, rank, buffer, k)
+                copy_rows(params, direction, step, rank, buffer, k)
 
     @unrolled
-    def find_item(job: Job, first_rank: int) -> Any:
+    def find_item(params: LayerParams, first_rank: int) -> Any:
         _, block, direction = ptx.block_index()
         direction, first_rank = ptx.fresh(direction), ptx.fresh(first_rank)
         tile_row, unit, is_first = lanes.item(ptx.fresh(ptx.thread_index()))
-        mine = is_first & (unit < share.block_units)
-        unit += block * share.block_units
-        row = find_row(job.batch, direction, first_rank + tile_row)
-        return row, unit, mine & (unit < share.units)
+        active = is_first & (unit < phase.block_units)
+        unit += block * phase.block_units
+        row = find_row(params.batch, direction, first_rank + tile_row)
+        return row, unit, active & (unit < phase.units)
 
     @unrolled
-    def multiply(job: Job, registers: Any, item: Any, buffer: int) -> Any:
+    def multiply(params: LayerParams, registers: Any, item: Any, buffer: int) -> Any:
         thread = ptx.thread_index()
 
         def weights(number: int) -> Any:
@@ -121,8 +128,8 @@ def _phase(cell: Cell, tiling: PersistentTiling, index: int, mirror: Mirror | No
                 return registers[number]
             return ptx.load_shared_vector(form.stored, _spilled(tiling, number - len(registers)))
 
-        def load_rows(start: Any, turn: int) -> list[Any]:
-            parts = [(turn * form.ratio + p) * lanes.size * VECTOR for p in range(form.ratio)]
+        def load_rows(start: Any, k_step: int) -> list[Any]:
+            parts = [(k_step * form.ratio + p) * lanes.size * VECTOR for p in range(form.ratio)]
             return [
                 [e for part in parts for e in ptx.load_shared_vector(form.real, row + part)]
                 for row in (start + r * row_bytes for r in range(rows))
@@ -130,43 +137,44 @@ def _phase(cell: Cell, tiling: PersistentTiling, index: int, mirror: Mirror | No
 
         start = buffer + thread % lanes.size * VECTOR
         if form.is_int8:
-            scales, largest = column_scales(cell, index, job, *item), (form.real(0),) * rows
-            for turn in range(share.vectors):
-                largest = tuple(map(codes.largest_of, largest, load_rows(start, turn)))
-            largest, start = codes.largest_in_group(largest, lanes.size), ptx.fresh(start)
-        sums, columns = lanes.zeros(form), lanes.units * lanes.slots
-        for turn in range(share.vectors):
-            operands = load_rows(start, turn)
+            scales, largest = column_scales(cell, index, params, *item), (form.real(0),) * rows
+            for k_step in range(phase.vectors):
+                largest = tuple(map(int8.largest_of, largest, load_rows(start, k_step)))
+            largest, start = int8.largest_in_group(largest, lanes.size), ptx.fresh(start)
+        acc, columns = lanes.zeros(form), lanes.units * lanes.slots
+        for k_step in range(phase.vectors):
+            operands = load_rows(start, k_step)
             if form.is_int8:
                 pairs = zip(largest, operands, strict=True)
-                operands = [codes.encode(form, job.scheme, *pair) for pair in pairs]
-            vectors = [weights(first_vector + turn * columns + c) for c in range(columns)]
-            sums = lanes.multiply(form, sums, vectors, operands)
-        totals = lanes.reduce(sums, thread)
+                operands = [int8.quantize(form, params.scheme, *pair) for pair in pairs]
+            vectors = [weights(first_vector + k_step * columns + c) for c in range(columns)]
+            acc = lanes.multiply(form, acc, vectors, operands)
+        totals = lanes.reduce(acc, thread)
         if form.is_int8:
-            return codes.item_sums(form, lanes, job.scheme, largest, scales, totals)
+            return int8.dequantize_item(form, lanes, params.scheme, largest, scales, totals)
         return totals
 
     @device
-    def run_tile(job: Job, registers: Any, item: Any, step: int, buffer: int) -> None:
-        row, unit, mine = item
-        inputs = read(job, row, step, unit, mine)
-        finish(job, row, step, unit, mine, inputs, multiply(job, registers, item, buffer))
+    def run_tile(params: LayerParams, registers: Any, item: Any, step: int, buffer: int) -> None:
+        row, unit, active = item
+        inputs = read(params, row, step, unit, active)
+        finish(params, row, step, unit, active, inputs, multiply(params, registers, item, buffer))
 
-    return _Phase(fetch_operand, find_item, run_tile, prefetch)
+    return _PhaseFunctions(fetch_operand, find_item, run_tile, prefetch)
 
 
 def _in_turn(runs: list[Callable[..., None]]) -> Callable[..., None]:
-    """One device function that runs each phase. Before the first step, backward has only one."""
+    """One device function that runs the phases in order. At step -1 of a backward pass, which gives
+    the gradient of the initial h, only the first phase runs."""
     if len(runs) == 1:
         return runs[0]
     first, rest = runs[0], _in_turn(runs[1:])
 
     @device
-    def run_all(job: Job, registers: Any, context: Any, step: int) -> None:
-        first(job, registers, context, step)
+    def run_all(params: LayerParams, registers: Any, context: Any, step: int) -> None:
+        first(params, registers, context, step)
         if step >= 0:
-            rest(job, registers, context, step)
+            rest(params, registers, context, step)
 
     return run_all
 
@@ -177,28 +185,29 @@ def _steps(backward: bool, start: int, stop: int, longest: int) -> range:
     return range(stop - 1, start - 2, -1) if backward else range(start, stop)
 
 
-def _one_block_kernel(cell: Cell, tiling: PersistentTiling) -> Callable[..., None]:
+def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None]:
     form, backward, rows, threads = cell.format, cell.backward, tiling.rows, tiling.threads
     parts, operand_bytes = cell.programs[0].parts, tiling.weights_offset
     row_buffer = "diff_gates" if backward else "gates"
 
     def buffer(index: int, step: Any) -> Any:
-        """A phase's operand has two, so that a step may write one while it reads the other."""
-        earlier = sum(share.row_bytes for share in tiling.shares[:index])
-        return rows * (2 * earlier + (step & 1) * tiling.shares[index].row_bytes)
+        """The address of a phase's operand. It is double-buffered, so that a step may write one
+        buffer while it reads the other."""
+        earlier = sum(phase.row_bytes for phase in tiling.phases[:index])
+        return rows * (2 * earlier + (step & 1) * tiling.phases[index].row_bytes)
 
-    def mirror(place: Place, row: Row, step: int, unit: int) -> Any:
+    def mirror(place: Place, row: BatchRow, step: int, unit: int) -> Any:
         for index, phase in enumerate(cell.phases):
-            offset = row.rank % rows * tiling.shares[index].row_bytes
+            offset = row.rank % rows * tiling.phases[index].row_bytes
             if phase.operand is None and place == Place("next_state", 0):
                 return (
                     buffer(index, step + 1)
                     + offset
-                    + tiling.shares[index].place(unit * form.itemsize)
+                    + tiling.phases[index].place(unit * form.itemsize)
                 )
             if place[:2] == (row_buffer, phase.operand):
                 column = form.column(unit, parts[place.number].slots, place.slot)
-                return buffer(index, step) + offset + tiling.shares[index].place(column)
+                return buffer(index, step) + offset + tiling.phases[index].place(column)
         return None
 
     phases = [_phase(cell, tiling, index, mirror) for index in range(len(cell.phases))]
@@ -212,42 +221,44 @@ def _one_block_kernel(cell: Cell, tiling: PersistentTiling) -> Callable[..., Non
         operand_at = unrolled(lambda step: buffer(index, step + lag))
 
         @device
-        def run(job: Job, registers: Any, context: Any, step: int) -> None:
+        def run(params: LayerParams, registers: Any, context: Any, step: int) -> None:
             items, stop = context
-            (row, unit, mine), ahead = items[index], step - 2 if backward else step + 2
-            prefetch(job, row, ahead, unit, mine and ahead < stop)
-            run_tile(job, registers, items[index], step, operand_at(step))
+            (row, unit, active), ahead = items[index], step - 2 if backward else step + 2
+            prefetch(params, row, ahead, unit, active and ahead < stop)
+            run_tile(params, registers, items[index], step, operand_at(step))
             ptx.sync_threads()
 
         return run
 
     load_weights, fetch_h = _weight_loader(cell, tiling), phases[0].fetch_operand
     run_step = _in_turn([runner(index) for index in range(len(phases))])
-    find_items = unrolled(lambda job, rank: tuple(phase.find_item(job, rank) for phase in phases))
+    find_items = unrolled(
+        lambda params, rank: tuple(phase.find_item(params, rank) for phase in phases)
+    )
     h_at = unrolled(lambda step: buffer(0, step))
     clear = unrolled(lambda at: ptx.store_shared_vector(at, (form.real(0),) * form.per_vector))
 
-    def recurrence_on_one_block(start: int, stop: int, counters: int, job: Job) -> None:
+    def recurrence_on_one_block(start: int, stop: int, counters: int, params: LayerParams) -> None:
         tile, _, direction = ptx.block_index()
-        registers, items = load_weights(job), find_items(job, tile * rows)
+        registers, items = load_weights(params), find_items(params, tile * rows)
         for address in range(ptx.thread_index() * VECTOR, operand_bytes, threads * VECTOR):
-            clear(address)  # the padding of the operands meets weights of zero, so must be finite
+            clear(address)  # padding is multiplied by zero weights, so it must be finite
         ptx.sync_threads()
         if not backward:
-            fetch_h(job, direction, start, tile * rows, h_at(start))
+            fetch_h(params, direction, start, tile * rows, h_at(start))
             _wait_for_copies()
             ptx.sync_threads()
-        longest = find_row(job.batch, direction, tile * rows).length
+        longest = find_row(params.batch, direction, tile * rows).length
         for step in _steps(backward, start, stop, longest):
-            run_step(job, registers, (items, stop), step)
+            run_step(params, registers, (items, stop), step)
 
     return recurrence_on_one_block
 
 
 @device
-def _meet(counter: int, expected: int) -> None:
-    """A barrier for a team. The block's barrier orders its stores before the release, and the
-    acquire before its loads, so one thread can speak for all."""
+def _team_barrier(counter: int, expected: int) -> None:
+    """A barrier for the blocks of a team. `sync_threads` orders a block's stores before the
+    release, and the acquire before its loads, so only one thread needs to use the counter."""
     ptx.sync_threads()
     if ptx.thread_index() == 0:
         ptx.arrive(counter)
@@ -256,55 +267,60 @@ def _meet(counter: int, expected: int) -> None:
     ptx.sync_threads()
 
 
-def _grid_kernel(cell: Cell, tiling: PersistentTiling) -> Callable[..., None]:
+def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None]:
     backward, rows, blocks, n_phases = cell.backward, tiling.rows, tiling.blocks, len(cell.phases)
 
     def runner(index: int) -> Callable[..., None]:
         fetch_operand, find_item, run_tile, _ = _phase(cell, tiling, index, None)
-        tile_bytes, staged = rows * tiling.shares[index].row_bytes, tiling.staged_tiles
+        tile_bytes, staged = rows * tiling.phases[index].row_bytes, tiling.staged_tiles
 
         @device
-        def run(job: Job, registers: Any, context: Any, step: int) -> None:
+        def run(params: LayerParams, registers: Any, context: Any, step: int) -> None:
             (group, _, direction), (counter, first_step) = ptx.block_index(), context
             rank, stride = group * rows, ptx.grid_size()[0] * rows
-            while rank < job.batch.size:
-                if rank >= stride:  # the last tiles may still be in use
+            while rank < params.batch.size:
+                if rank >= stride:  # the previous tiles may still be in use
                     ptx.sync_threads()
                 count = 0
-                while count < staged and rank + count * stride < job.batch.size:
-                    fetch_operand(job, direction, step, rank + count * stride, count * tile_bytes)
+                while count < staged and rank + count * stride < params.batch.size:
+                    fetch_operand(
+                        params, direction, step, rank + count * stride, count * tile_bytes
+                    )
                     count += 1
                 _wait_for_copies()
                 for tile in range(count):
-                    if step < find_row(job.batch, direction, rank).length:
-                        # For the copies. Later tiles have one too, because it shows the assembler
-                        # that warps are whole; otherwise sm_80's shuffles call a subroutine.
+                    if step < find_row(params.batch, direction, rank).length:
+                        # This barrier makes the copies visible. Later tiles have one too, because
+                        # it shows the assembler that warps are converged; otherwise sm_80's
+                        # shuffles call a subroutine.
                         ptx.sync_threads()
-                        item = find_item(job, rank)
-                        run_tile(job, registers, item, ptx.fresh(step), tile * tile_bytes)
+                        item = find_item(params, rank)
+                        run_tile(params, registers, item, ptx.fresh(step), tile * tile_bytes)
                     rank += stride
-            _meet(counter, (abs(step - first_step) * n_phases + index + 1) * blocks)
+            _team_barrier(counter, (abs(step - first_step) * n_phases + index + 1) * blocks)
 
         return run
 
     load_weights = _weight_loader(cell, tiling)
     run_step = _in_turn([runner(index) for index in range(n_phases)])
 
-    def recurrence_on_a_grid(start: int, stop: int, counters: int, job: Job) -> None:
+    def recurrence_on_a_grid(start: int, stop: int, counters: int, params: LayerParams) -> None:
         group, _, direction = ptx.block_index()
-        registers = load_weights(job)
+        registers = load_weights(params)
         counter = counters + (direction * ptx.grid_size()[0] + group) * COUNTER_BYTES
-        steps = _steps(backward, start, stop, find_row(job.batch, direction, group * rows).length)
+        steps = _steps(
+            backward, start, stop, find_row(params.batch, direction, group * rows).length
+        )
         for step in steps:
-            run_step(job, registers, (counter, steps.start), step)
+            run_step(params, registers, (counter, steps.start), step)
 
     return recurrence_on_a_grid
 
 
 @functools.cache
-def persistent_kernel(cell: Cell, tiling: PersistentTiling) -> Kernel:
-    """Takes (start, stop, counters, job). A grid needs `counters` to be zero, one for each team."""
+def persistent_kernel(cell: CellSpec, tiling: PersistentTiling) -> CudaKernel:
+    """Takes (start, stop, counters, params). A grid needs a zeroed counter for each team."""
     is_grid = tiling.blocks > 1
     function = (_grid_kernel if is_grid else _one_block_kernel)(cell, tiling)
-    lengths = job_lengths(cell)
+    lengths = param_lengths(cell)
     return kernel((cell, tiling), tiling.threads, tiling.shared_bytes, is_grid, **lengths)(function)

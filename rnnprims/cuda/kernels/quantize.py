@@ -1,4 +1,4 @@
-"""The kernels that round whole arrays for int8: a layer's input, and the static scheme's data."""
+"""The kernels that quantize whole arrays: an int8 layer's input, and the static scheme's data."""
 
 import functools
 from typing import Any
@@ -6,34 +6,34 @@ from typing import Any
 import numpy as np
 
 from rnnprims.cuda.codegen import ptx
-from rnnprims.cuda.codegen.jit import Kernel, kernel, unrolled
+from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import WARP
-from rnnprims.cuda.kernels import int8 as codes
-from rnnprims.cuda.kernels.formats import Format
+from rnnprims.cuda.kernels import int8
+from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.int8 import SCALE_BYTES, Scheme
-from rnnprims.cuda.kernels.rows import Batch, Ring, Source, at_step, source_row, split_index
+from rnnprims.cuda.kernels.rows import Batch, RingRef, SourceRef, at_step, source_row, split_index
 from rnnprims.cuda.kernels.rowwise import THREADS, row_and_lane
 
 __all__: list[str] = []
 
 
 @functools.cache
-def round_input_kernel(form: Format) -> Kernel:
-    """The codes and the scale of each row of a layer's input, for steps `start` to `stop`. A warp
-    takes a row, and the grid's y is the direction."""
+def quantize_input_kernel(form: NumberFormat) -> CudaKernel:
+    """Stores the quantized values and the scale of each row of a layer's input, for steps `start`
+    to `stop`. A warp takes a row, and the grid's y is the direction."""
     real, size = form.real, form.itemsize
-    include = unrolled(lambda largest, at: codes.largest_of(largest, [ptx.load(real, at)]))
-    in_warp = unrolled(lambda largest: codes.largest_in_group((largest,), WARP)[0])
-    scale_of = unrolled(lambda scheme, largest: codes.row_scale(form, scheme, largest))
+    include = unrolled(lambda largest, at: int8.largest_of(largest, [ptx.load(real, at)]))
+    in_warp = unrolled(lambda largest: int8.largest_in_group((largest,), WARP)[0])
+    scale_of = unrolled(lambda scheme, largest: int8.row_scale(form, scheme, largest))
 
     @unrolled
-    def four_codes(scheme: Scheme, largest: Any, x: int, k: int, width: int) -> Any:
+    def quantize_four(scheme: Scheme, largest: Any, x: int, k: int, width: int) -> Any:
         values = [ptx.load(real, x + (k + more) * size, k + more < width) for more in range(4)]
-        return codes.encode(form, scheme, largest, values)[0]
+        return int8.quantize(form, scheme, largest, values)[0]
 
     @kernel(form, THREADS)
-    def round_input(
-        batch: Batch, start: int, stop: int, source: Source, scheme: Scheme, target: Ring
+    def quantize_input(
+        batch: Batch, start: int, stop: int, source: SourceRef, scheme: Scheme, target: RingRef
     ) -> None:
         (index, lane), direction = row_and_lane(), ptx.block_index()[1]
         step, row = split_index(batch, direction, start * batch.size + index)
@@ -45,32 +45,38 @@ def round_input_kernel(form: Format) -> Kernel:
         largest, address = in_warp(largest), at_step(target, direction, step, row.rank)
         ptx.store(address - SCALE_BYTES, scale_of(scheme, largest), lane == 0)
         for k in range(4 * lane, source.width, 4 * WARP):
-            ptx.store(address + k, four_codes(scheme, largest, x, k, source.width))
+            ptx.store(address + k, quantize_four(scheme, largest, x, k, source.width))
 
-    return round_input
+    return quantize_input
 
 
 @functools.cache
-def recode_kernel(source_dtype: str, target_dtype: str) -> Kernel:
-    """Converts between the static scheme's uint8 codes and float32 values, which it puts on the
-    scheme's grid. A missing source stands for the value 0. A thread takes one element."""
+def convert_static_kernel(source_dtype: str, target_dtype: str) -> CudaKernel:
+    """Converts between the static scheme's uint8 and float32. A float32 source is quantized first,
+    even if the target is float32. A missing source stands for 0. A thread takes one element."""
     given, wanted = np.dtype(source_dtype), np.dtype(target_dtype)
 
     @unrolled
-    def recode_element(scheme: Scheme, source: int, target: int, index: int) -> None:
+    def convert_element(scheme: Scheme, source: int, target: int, index: int) -> None:
         number = ptx.load(given.type, source + index * given.itemsize, source != 0)
-        is_code = given == np.uint8
-        code = ptx.convert(np.float32, number) if is_code else codes.static_code(scheme, number)
+        is_quantized = given == np.uint8
+        quantized = (
+            ptx.convert(np.float32, number)
+            if is_quantized
+            else int8.quantize_static(scheme, number)
+        )
         if wanted == np.uint8:
-            result = ptx.convert(np.uint8, code)
+            result = ptx.convert(np.uint8, quantized)
         else:
-            result = ptx.select(source != 0, codes.static_value(scheme, code), np.float32(0))
+            result = ptx.select(
+                source != 0, int8.dequantize_static(scheme, quantized), np.float32(0)
+            )
         ptx.store(target + index * wanted.itemsize, result)
 
     @kernel((source_dtype, target_dtype), THREADS)
-    def recode(scheme: Scheme, source: int, target: int, count: int) -> None:
+    def convert_static(scheme: Scheme, source: int, target: int, count: int) -> None:
         index = ptx.block_index()[0] * THREADS + ptx.thread_index()
         if index < count:
-            recode_element(scheme, source, target, index)
+            convert_element(scheme, source, target, index)
 
-    return recode
+    return convert_static

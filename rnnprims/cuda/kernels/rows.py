@@ -17,11 +17,11 @@ class Batch(NamedTuple):
     steps: int
     size: int
     table: int  # `Call.rows`, or 0 if all rows are `steps` long
-    first_is_reverse: int  # the second direction always is
+    first_is_reverse: int  # the second direction always runs in reverse
 
 
-class Ring(NamedTuple):
-    """Rows by step and rank. Step s has slot `(s + shift) & mask`."""
+class RingRef(NamedTuple):
+    """A ring buffer of rows, indexed by step and rank. Step s has slot `(s + shift) & mask`."""
 
     address: int
     direction_stride: int
@@ -31,25 +31,25 @@ class Ring(NamedTuple):
     mask: int
 
 
-class Sequence(NamedTuple):
-    """Rows by time and index. The address 0 stands for no array."""
+class SequenceRef(NamedTuple):
+    """An array of rows, indexed by time and row number. The address 0 stands for no array."""
 
     address: int
     direction_stride: int
     time_stride: int
     row_stride: int
-    first_rows: int  # of each time in packed data, which has no `time_stride`; otherwise 0
+    first_rows: int  # packed data: the address of a table of each time's first row; otherwise 0
 
 
-class Source(NamedTuple):
+class SourceRef(NamedTuple):
     """The left operand of a GEMM: the `sequence` if there is one, or else the `ring`."""
 
-    sequence: Sequence
-    ring: Ring
+    sequence: SequenceRef
+    ring: RingRef
     width: int
 
 
-class Row(NamedTuple):
+class BatchRow(NamedTuple):
     direction: int
     rank: int
     number: int  # the row's index in the batch
@@ -57,15 +57,15 @@ class Row(NamedTuple):
     is_reverse: bool
 
 
-NO_RING, NO_SEQUENCE = Ring(0, 0, 0, 0, 0, 0), Sequence(0, 0, 0, 0, 0)
+NO_RING, NO_SEQUENCE = RingRef(0, 0, 0, 0, 0, 0), SequenceRef(0, 0, 0, 0, 0)
 
 
 @unrolled
-def find_row(batch: Batch, direction: int, rank: int) -> Row:
+def find_row(batch: Batch, direction: int, rank: int) -> BatchRow:
     exists, ragged = rank < batch.size, batch.table != 0
     number = ptx.load_word(batch.table + 8 * rank, exists & ragged)
     length = ptx.load_word(batch.table + 8 * (batch.size + rank), exists & ragged)
-    return Row(
+    return BatchRow(
         direction,
         rank,
         ptx.select(ragged, number, rank),
@@ -75,35 +75,36 @@ def find_row(batch: Batch, direction: int, rank: int) -> Row:
 
 
 @unrolled
-def split_index(batch: Batch, direction: int, index: int) -> tuple[int, Row]:
+def split_index(batch: Batch, direction: int, index: int) -> tuple[int, BatchRow]:
     """The step, or the time, and the row of `index = step * batch.size + rank`."""
     step = ptx.quotient(index, batch.size)
     return step, find_row(batch, direction, index - step * batch.size)
 
 
 @unrolled
-def time_of(row: Row, step: int) -> int:
-    """It is its own inverse: given a time, it returns the step."""
+def time_of(row: BatchRow, step: int) -> int:
+    """The time of a row's step. This is its own inverse: given a time, it returns the step."""
     return ptx.select(row.is_reverse, row.length - 1 - step, step)
 
 
 @unrolled
-def at_step(ring: Ring, direction: int, step: int, rank: int) -> int:
+def at_step(ring: RingRef, direction: int, step: int, rank: int) -> int:
     slot = ((step + ring.shift) & ring.mask) * ring.step_stride
     return ring.address + direction * ring.direction_stride + rank * ring.row_stride + slot
 
 
 @unrolled
-def at_time(sequence: Sequence, row: Row, time: int, when: Any) -> int:
-    """Unless `when` holds, the time need not exist and the address means nothing."""
+def at_time(sequence: SequenceRef, row: BatchRow, time: int, when: Any) -> int:
+    """The address of a row at a time. If `when` is false, the time need not exist and the address
+    must not be used."""
     first = ptx.load_word(sequence.first_rows + 8 * time, when & (sequence.first_rows != 0))
     start = sequence.address + row.direction * sequence.direction_stride
     return start + time * sequence.time_stride + (first + row.number) * sequence.row_stride
 
 
 @unrolled
-def source_row(source: Source, row: Row, step: int, when: Any) -> int:
-    """The address of what a row multiplies at this step; 0 if it has ended, or unless `when`."""
+def source_row(source: SourceRef, row: BatchRow, step: int, when: Any) -> int:
+    """The address of a row's GEMM input at this step; 0 if the row has ended or `when` is false."""
     alive = when & (step < row.length)
     by_time = at_time(source.sequence, row, time_of(row, step), alive)
     by_step = at_step(source.ring, row.direction, step, row.rank)
@@ -111,6 +112,6 @@ def source_row(source: Source, row: Row, step: int, when: Any) -> int:
 
 
 @unrolled
-def has_padding(sequence: Sequence) -> bool:
+def has_padding(sequence: SequenceRef) -> bool:
     """Whether there is room for the times beyond a row's length."""
     return sequence.first_rows == 0

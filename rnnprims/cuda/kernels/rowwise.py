@@ -6,16 +6,16 @@ from typing import Any
 from rnnprims.conf import dropout
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
-from rnnprims.cuda.codegen.jit import Kernel, kernel, unrolled
+from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import WARP
-from rnnprims.cuda.kernels.formats import Format
+from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.gemm import Splits, find_split
 from rnnprims.cuda.kernels.lanes import Lanes
 from rnnprims.cuda.kernels.rows import (
     Batch,
-    Ring,
-    Sequence,
-    Source,
+    RingRef,
+    SequenceRef,
+    SourceRef,
     at_step,
     at_time,
     find_row,
@@ -38,19 +38,19 @@ def row_and_lane() -> Any:
 
 
 @functools.cache
-def states_kernel(form: Format, n_states: int) -> Kernel:
+def states_kernel(form: NumberFormat, n_states: int) -> CudaKernel:
     """Copies the caller's states into the rings, or back. A missing state is zeros.
 
-    A row's slot is that of its length if `at_end`, or else 0. The rings' "directions" are all
-    layers' directions, as in the caller's arrays, and so is the grid's y.
+    A row uses the slot of step `length` if `at_end`, or else that of step 0. The grid's y counts
+    layers times directions, as the caller's arrays do, and indexes the rings as their direction.
     """
     real, size = form.real, form.itemsize
 
     @kernel((form, n_states), THREADS, states=n_states)
     def exchange_states(
         batch: Batch,
-        h: Ring,
-        c: Ring,
+        h: RingRef,
+        c: RingRef,
         state_size: int,
         hidden_size: int,
         hidden_bytes: int,
@@ -76,7 +76,7 @@ def states_kernel(form: Format, n_states: int) -> Kernel:
 
 
 @functools.cache
-def dropout_kernel(form: Format) -> Kernel:
+def dropout_kernel(form: NumberFormat) -> CudaKernel:
     """Applies the mask of a layer's output, to that output or to its gradient."""
     real, size = form.real, form.itemsize
     row_key = unrolled(lambda seed, *position: dropout.row_key(seed, seed >> 32, *position))
@@ -85,7 +85,7 @@ def dropout_kernel(form: Format) -> Kernel:
     @kernel(form, THREADS)
     def drop_out(
         batch: Batch,
-        values: Sequence,
+        values: SequenceRef,
         width: int,
         layer: int,
         seed: int,
@@ -103,7 +103,7 @@ def dropout_kernel(form: Format) -> Kernel:
     return drop_out
 
 
-def _unit_columns(form: Format, slots: tuple[int, ...]) -> Any:
+def _unit_columns(form: NumberFormat, slots: tuple[int, ...]) -> Any:
     """A unit's offsets in the gate row, for each slot of input parts with these `slots`."""
 
     @unrolled
@@ -118,7 +118,7 @@ def _unit_columns(form: Format, slots: tuple[int, ...]) -> Any:
 
 
 @functools.cache
-def skipped_input_kernel(form: Format, slots: tuple[int, ...]) -> Kernel:
+def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
     """gates = bias + x, for every gate. The grid's y is the direction."""
     real, size, columns = form.real, form.itemsize, _unit_columns(form, slots)
 
@@ -127,15 +127,15 @@ def skipped_input_kernel(form: Format, slots: tuple[int, ...]) -> Kernel:
         batch: Batch,
         start: int,
         stop: int,
-        source: Source,
+        source: SourceRef,
         hidden_bytes: int,
         bias: int,
         bias_stride: int,
-        gates: Ring,
+        gates: RingRef,
     ) -> None:
         (index, lane), direction = row_and_lane(), ptx.block_index()[1]
         step, row = split_index(batch, direction, start * batch.size + index)
-        x, sums = (
+        x, gate_row = (
             source_row(source, row, step, step < stop),
             at_step(gates, direction, step, row.rank),
         )
@@ -143,19 +143,24 @@ def skipped_input_kernel(form: Format, slots: tuple[int, ...]) -> Kernel:
         for unit in range(lane, source.width if x else 0, WARP):
             value = ptx.load(real, x + unit * size)
             for column in columns(hidden_bytes, unit):
-                ptx.store(sums + column, ptx.load(real, bias + column) + value)
+                ptx.store(gate_row + column, ptx.load(real, bias + column) + value)
 
     return add_input
 
 
 @functools.cache
-def skipped_input_gradient_kernel(form: Format, slots: tuple[int, ...]) -> Kernel:
+def skipped_input_gradient_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
     """dx = the sum of all gates' gradients, in all directions. Padding gets 0."""
     real, size, columns = form.real, form.itemsize, _unit_columns(form, slots)
 
     @kernel((form, slots), THREADS)
     def sum_gates(
-        batch: Batch, diff_gates: Ring, directions: int, width: int, hidden_bytes: int, dx: Sequence
+        batch: Batch,
+        diff_gates: RingRef,
+        directions: int,
+        width: int,
+        hidden_bytes: int,
+        dx: SequenceRef,
     ) -> None:
         index, lane = row_and_lane()
         time, row = split_index(batch, 0, index)
@@ -174,14 +179,15 @@ def skipped_input_gradient_kernel(form: Format, slots: tuple[int, ...]) -> Kerne
 
 
 @functools.cache
-def attention_gradient_kernel(form: Format) -> Kernel:
-    """Adds each unit's share, in all directions of a layer, to the gradient of the attention."""
+def attention_gradient_kernel(form: NumberFormat) -> CudaKernel:
+    """Sums the attention's gradient over a layer's units and directions, and adds it to
+    `result`."""
     real, size = form.real, form.itemsize
     warp_sum = unrolled(lambda total, lane: Lanes(WARP, 1, 1, 1).reduce(((total,),), lane)[0])
 
     @kernel(form, THREADS)
     def sum_attention(
-        batch: Batch, shares: Ring, directions: int, width: int, result: Sequence
+        batch: Batch, diff_attention: RingRef, directions: int, width: int, result: SequenceRef
     ) -> None:
         index, lane = row_and_lane()
         time, row = split_index(batch, 0, index)
@@ -191,7 +197,9 @@ def attention_gradient_kernel(form: Format) -> Kernel:
         for direction in range(directions):
             step = time_of(find_row(batch, direction, row.rank), time)
             for unit in range(lane, width, WARP):
-                total += ptx.load(real, at_step(shares, direction, step, row.rank) + unit * size)
+                total += ptx.load(
+                    real, at_step(diff_attention, direction, step, row.rank) + unit * size
+                )
         total, address = warp_sum(total, lane), at_time(result, row, time, True)
         if lane == 0:
             ptx.store(address, ptx.load(real, address) + total)
@@ -200,14 +208,14 @@ def attention_gradient_kernel(form: Format) -> Kernel:
 
 
 @functools.cache
-def column_sum_kernel(form: Format) -> Kernel:
-    """Sums each split of the gradient rows, for the bias or the vectors. A block takes one line,
-    and the grid is (blocks of units, slots, directions * splits)."""
+def column_sum_kernel(form: NumberFormat) -> CudaKernel:
+    """Sums the gate gradients over each split of the rows, for the bias or the vectors. A block
+    takes one cache line, and the grid is (blocks of units, slots, directions * splits)."""
     real, size, block, slices = form.real, form.itemsize, form.block, THREADS // form.block
 
     @kernel(form, THREADS, THREADS * size)
     def sum_columns(
-        batch: Batch, diff_gates: Ring, splits: Splits, result: int, slot_stride: int
+        batch: Batch, diff_gates: RingRef, splits: Splits, result: int, slot_stride: int
     ) -> None:
         thread, (units, slot, _) = ptx.thread_index(), ptx.block_index()
         direction, first, stop, offset = find_split(batch, splits)
@@ -228,7 +236,7 @@ def column_sum_kernel(form: Format) -> Kernel:
 
 
 @functools.cache
-def permute_kernel(form: Format) -> Kernel:
+def permute_kernel(form: NumberFormat) -> CudaKernel:
     """Row i of the target is row `order[i]` of the source."""
     real, size = form.real, form.itemsize
 

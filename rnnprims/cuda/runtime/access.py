@@ -1,4 +1,4 @@
-"""How one call's kernels reach its arrays: `with space.access(device) as access`."""
+"""How one call's kernels reach its arrays: `with backend.access(device) as access`."""
 
 from typing import Any, Self
 
@@ -11,11 +11,12 @@ from rnnprims.runtime.backend import Array
 __all__: list[str] = []
 
 
-class Access:
-    """To arrays that are on the device already. Nothing is copied, and nothing waited for."""
+class DeviceAccess:
+    """Access to arrays that are on the device already. Nothing is copied, and nothing waited
+    for."""
 
-    def __init__(self, device: Device, space: Any, stream: int) -> None:
-        self.device, self.stream, self._space = device, stream, space
+    def __init__(self, device: Device, backend: Any, stream: int) -> None:
+        self.device, self.stream, self._backend = device, stream, backend
         self._temporaries: list[Any] = []
 
     def __enter__(self) -> Self:
@@ -28,7 +29,7 @@ class Access:
 
     def read(self, array: Array) -> int:
         """The address of a C-ordered input, or of a buffer; 0 for None."""
-        return 0 if array is None else self._space.address(array)
+        return 0 if array is None else self._backend.address(array)
 
     def write(self, array: Array) -> int:
         """The address of a C-ordered output; 0 for None."""
@@ -36,22 +37,22 @@ class Access:
 
     def strided(self, array: Array, reads: bool, writes: bool) -> tuple[int, tuple[int, ...]]:
         """The address and the strides of an array in any order."""
-        return self._space.address(array), self._space.strides(array)
+        return self._backend.address(array), self._backend.strides(array)
 
     def temporary(self, nbytes: int) -> int:
-        self._temporaries.append(buffer := self._space.temporary(nbytes))
+        self._temporaries.append(buffer := self._backend.temporary(nbytes))
         return buffer.address
 
     def lasting(self, nbytes: int) -> Buffer:
         """Memory that outlives the call."""
-        return self._space.lasting(nbytes)
+        return self._backend.lasting(nbytes)
 
 
-class StagedAccess(Access):
-    """To NumPy arrays, through copies on the device. Results are back when the block ends."""
+class StagedAccess(DeviceAccess):
+    """Access to NumPy arrays through device copies. Results are copied back when `with` ends."""
 
-    def __init__(self, device: Device, space: Any) -> None:
-        super().__init__(device, space, DEFAULT_STREAM)
+    def __init__(self, device: Device, backend: Any) -> None:
+        super().__init__(device, backend, DEFAULT_STREAM)
         self._results: list[tuple[np.ndarray, np.ndarray, int]] = []
 
     def __exit__(self, *exception: object) -> None:
@@ -75,7 +76,7 @@ class StagedAccess(Access):
         return 0 if array is None else self.strided(array, False, True)[0]
 
     def strided(self, array: Array, reads: bool, writes: bool) -> tuple[int, tuple[int, ...]]:
-        # An array without gaps travels as it lies, whatever the order of its axes.
+        # An array without gaps is copied as it is, whatever the order of its axes.
         by_stride = array.transpose(np.argsort(array.strides)[::-1])
         dense = array if array.flags.c_contiguous or by_stride.flags.c_contiguous else array.copy()
         address = self.temporary(dense.nbytes)

@@ -11,7 +11,7 @@ import numpy as np
 from cuda.bindings import driver as cuda
 
 from rnnprims.cuda.codegen.compiler import machine_code
-from rnnprims.cuda.codegen.jit import Kernel
+from rnnprims.cuda.codegen.jit import CudaKernel
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.tiling import CudaTarget
 from rnnprims.runtime.lazy import lazy
@@ -21,7 +21,7 @@ __all__: list[str] = []
 _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 _OLDEST_ARCHITECTURE = 80  # the first with asynchronous copies
 _STATIC_SHARED_BYTES = 1024  # which the linker reports for a kernel that declares none
-_KEPT_POOL_BYTES = 256 << 20  # that stay mapped between calls
+_KEPT_POOL_BYTES = 256 << 20  # freed bytes that stay mapped between calls
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
@@ -38,7 +38,7 @@ class Device:
         handle = _checked(cuda.cuDeviceGet(ordinal))
         self.target = _describe(handle)
         self._context = _checked(cuda.cuDevicePrimaryCtxRetain(handle))
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[CudaKernel, Any] = {}
 
     def __enter__(self) -> None:
         _checked(cuda.cuCtxPushCurrent(self._context))
@@ -46,7 +46,7 @@ class Device:
     def __exit__(self, *exception: object) -> None:
         _checked(cuda.cuCtxPopCurrent())
 
-    def load(self, kernel: Kernel) -> Any:
+    def load(self, kernel: CudaKernel) -> Any:
         """Compiles a kernel, once, and returns what `launch` takes."""
         if kernel not in self._functions:
             entry, cubin = machine_code(kernel, self.target.name)
@@ -57,14 +57,15 @@ class Device:
             self._functions[kernel] = function
         return self._functions[kernel]
 
-    def blocks_per_core(self, kernel: Kernel) -> int:
+    def blocks_per_core(self, kernel: CudaKernel) -> int:
         occupancy = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor
         return _checked(occupancy(self.load(kernel), kernel.threads, kernel.shared_bytes))
 
     def launch(
-        self, kernel: Kernel, function: Any, grid: tuple[int, ...], parameters: int, stream: int
+        self, kernel: CudaKernel, function: Any, grid: tuple[int, ...], parameters: int, stream: int
     ) -> None:
-        """`parameters` is the address of a table of their addresses, which is read at once."""
+        """`parameters` is the address of a table of pointers to the kernel's arguments. The driver
+        reads them before this returns."""
         shape = (*grid, kernel.threads, 1, 1, kernel.shared_bytes)
         if kernel.cooperative:
             _checked(cuda.cuLaunchCooperativeKernel(function, *shape, stream, parameters))
@@ -73,7 +74,7 @@ class Device:
 
     @lazy
     def _pool(self) -> Any:
-        """The device's default pool would unmap its memory at each synchronisation."""
+        """A memory pool of our own: the default one unmaps its memory at each synchronisation."""
         properties = cuda.CUmemPoolProps()
         properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -84,7 +85,7 @@ class Device:
         return pool
 
     def allocate(self, nbytes: int, stream: int | None) -> int:
-        """In the order of a stream, which is quick; or, with None, for use on any stream."""
+        """Allocates in stream order, which is quick. If `stream` is None, any stream may use it."""
         if stream is None:
             return int(_checked(cuda.cuMemAlloc(max(nbytes, 1))))
         return int(_checked(cuda.cuMemAllocFromPoolAsync(max(nbytes, 1), self._pool, stream)))
@@ -171,7 +172,7 @@ def device_at(ordinal: int) -> Device:
 
 
 def current_device() -> Device:
-    """That of this thread's context, as PyTorch, CuPy or Numba set it; or else the first."""
+    """The device of this thread's context, as PyTorch, CuPy or Numba set it; or else the first."""
     _start()
     status, handle = cuda.cuCtxGetDevice()
     return device_at(int(handle) if status == _SUCCESS else 0)

@@ -34,7 +34,7 @@ class Buffer:
 
     @staticmethod
     def allocate(device: Device, nbytes: int, stream: int | None) -> Buffer:
-        """For use on one stream, or on any if it is None."""
+        """Allocates memory for use on `stream`, or on any stream if that is None."""
         with device:
             buffer = Buffer(device, device.allocate(nbytes, stream), nbytes)
         # At exit the driver may be gone already, and takes the memory with it.
@@ -43,7 +43,7 @@ class Buffer:
 
     @staticmethod
     def holding(device: Device, array: np.ndarray) -> Buffer:
-        """A copy that any stream may read at once."""
+        """Uploads a copy of `array` and waits, so that any stream may read it at once."""
         buffer = Buffer.allocate(device, array.nbytes, None)
         with device:
             device.upload(buffer.address, array, DEFAULT_STREAM)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnprims.cuda.codegen.jit import Kernel
+from rnnprims.cuda.codegen.jit import CudaKernel
 from rnnprims.cuda.runtime.driver import Device
 
 __all__: list[str] = []
@@ -19,7 +19,8 @@ _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
 def variables(count: int) -> list[int]:
-    """Integers that stand for `replay`'s values. An offset may be added to one, and no more."""
+    """Placeholders for `replay`'s values. The only arithmetic allowed on one is adding an
+    offset."""
     return [(index + 1) << _OFFSET_BITS for index in range(count)]
 
 
@@ -29,50 +30,54 @@ def flatten(tree: Any) -> Iterator[int]:
         yield from flatten(branch) if isinstance(branch, tuple) else (branch,)
 
 
-class _Launch(NamedTuple):
-    kernel: Kernel
+class _LaunchCommand(NamedTuple):
+    kernel: CudaKernel
     function: Any
     grid: tuple[int, ...]
-    first: int  # of its words
+    first: int  # the index of its first argument in the recording's words
 
 
-class _Zero(NamedTuple):
+class _ZeroCommand(NamedTuple):
     first: int  # the word that holds the address
     nbytes: int
 
 
-class _Loop(NamedTuple):
+class _LoopCommand(NamedTuple):
     steps: range
-    launches: list[_Launch]
+    launches: list[_LaunchCommand]
 
 
 class Recording:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._commands: list[_Launch | _Zero | _Loop] = []
+        self._commands: list[_LaunchCommand | _ZeroCommand | _LoopCommand] = []
         self._words: list[int] = []
         self._tables: tuple[np.ndarray, ...] = ()
 
-    def launch(self, kernel: Kernel, grid: tuple[int, ...], *arguments: Any) -> None:
+    def launch(self, kernel: CudaKernel, grid: tuple[int, ...], *arguments: Any) -> None:
         """Loads the kernel, even if the grid is empty and nothing is launched."""
         self._commands += self._prepare(kernel, grid, arguments)
 
-    def loop(self, steps: range, grids: Sequence[tuple[Kernel, tuple[int, ...]]], job: Any) -> None:
-        """For each step, launches each kernel with (step, job)."""
-        launches = [one for pair in grids for one in self._prepare(*pair, (0, job))]
-        self._commands.append(_Loop(steps, launches))
+    def loop(
+        self, steps: range, grids: Sequence[tuple[CudaKernel, tuple[int, ...]]], params: Any
+    ) -> None:
+        """For each step, launches each kernel with (step, params)."""
+        launches = [one for pair in grids for one in self._prepare(*pair, (0, params))]
+        self._commands.append(_LoopCommand(steps, launches))
 
     def zero(self, address: int, nbytes: int) -> None:
         if nbytes:
-            self._commands.append(_Zero(len(self._words), nbytes))
+            self._commands.append(_ZeroCommand(len(self._words), nbytes))
             self._words.append(address)
 
-    def _prepare(self, kernel: Kernel, grid: tuple[int, ...], arguments: Any) -> list[_Launch]:
+    def _prepare(
+        self, kernel: CudaKernel, grid: tuple[int, ...], arguments: Any
+    ) -> list[_LaunchCommand]:
         grid, words = (*grid, 1, 1)[:3], list(flatten(arguments))
         assert len(words) == len(list(flatten(kernel.parameters))), kernel.name
         if any(size > most for size, most in zip(grid, _LARGEST_GRID, strict=True)):
             raise ValueError(f"desc: expected sizes that CUDA can launch, found a grid of {grid}")
-        launch = _Launch(kernel, self._device.load(kernel), grid, len(self._words))
+        launch = _LaunchCommand(kernel, self._device.load(kernel), grid, len(self._words))
         self._words += words
         return [launch] if all(grid) else []
 
@@ -87,10 +92,10 @@ class Recording:
         pointers = ramp + words.ctypes.data
         device, table = self._device, pointers.ctypes.data
         for command in self._commands:
-            if isinstance(command, _Launch):
+            if isinstance(command, _LaunchCommand):
                 kernel, function, grid, first = command
                 device.launch(kernel, function, grid, table + 8 * first, stream)
-            elif isinstance(command, _Zero):
+            elif isinstance(command, _ZeroCommand):
                 device.zero(int(words[command.first]), command.nbytes, stream)
             else:
                 for step in command.steps:

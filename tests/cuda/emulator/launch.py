@@ -247,8 +247,8 @@ class Launch:
 
     @staticmethod
     def dot_bytes(first, second, total):
-        codes = struct.unpack("32b", struct.pack("8i", *first, *second))
-        return total + sum(map(operator.mul, codes[:16], codes[16:]))
+        values = struct.unpack("32b", struct.pack("8i", *first, *second))
+        return total + sum(map(operator.mul, values[:16], values[16:]))
 
     @staticmethod
     def function(name, x):
