@@ -22,6 +22,7 @@ _MEASUREMENTS = {
     ),
     "precision": ("int8 and 16-bit weights: speed, error and size", list(SUITE)),
     "streaming": ("single steps, and user-defined cells", ["sensor", "forecast", "tagger"]),
+    "baseline": ("this checkout beside the one given with --against", list(SUITE)),
     "robustness": (
         "scaling in T and N, denormals, and a busy machine",
         ["deepbench_device", "forecast", "text"],
@@ -42,7 +43,11 @@ def main(arguments: Sequence[str]) -> int:
     schedule = _QUICK if asked.quick else _FULL
     if asked.rounds:
         schedule = Schedule(asked.rounds, schedule.turn_seconds)
-    options = Options(shapes, sorted(set(asked.threads)), schedule)
+    if (asked.measurement == "baseline") != (asked.against is not None):
+        parser.error("--against: expected it with the baseline measurement, and with no other")
+    if asked.against and not (asked.against / "rnnprims").is_dir():
+        parser.error(f"--against: expected a checkout of rnnprims, found {asked.against}")
+    options = Options(shapes, sorted(set(asked.threads)), schedule, asked.against)
     try:
         results = import_module(f"perf.{asked.measurement}").measure(options)
     except Disagreement as disagreement:
@@ -82,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
         help="thread counts (default: one, and all cores)",
     )
     add("--rounds", type=_positive, metavar="N", help=f"default: {_FULL.rounds}, more if short")
+    add("--against", type=Path, metavar="FOLDER", help="the other checkout, for baseline")
     add("--quick", action="store_true", help="fewer rounds of shorter turns")
     add(
         "--output",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -14,6 +15,7 @@ class Options:
     shapes: Sequence[Shape]
     threads: Sequence[int]
     schedule: Schedule
+    against: Path | None = None  # another checkout
 
 
 def progress(shapes: Sequence[Shape], label: str) -> Iterator[Shape]:

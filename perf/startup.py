@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import rnnprims as rp
 from perf import ours, report
@@ -15,6 +16,7 @@ from perf.report import Bar, Report, Row, Table, show
 from perf.shapes import Shape
 
 _NEW_SHAPES = 24
+_IMPORTS = "import numpy, llvmlite.binding; print()"
 _STEPS = (1, 100, 1_000, 10_000, 100_000)
 
 
@@ -25,7 +27,7 @@ def measure(options: Options) -> Report:
             starts.append(_starts(shape, threads, options.schedule.rounds))
         scratch += [_scratch(shape, direction) for direction in ("l2r", "bi_concat")]
     key = show(str, "shape", "threads", "direction")
-    times = show(report.seconds, "empty cache", "warm cache", "import numba")
+    times = show(report.seconds, "empty cache", "warm cache", "imports alone")
     counts = show(str, "when empty", "when warm", f"for {_NEW_SHAPES} new shapes")
     tables = [
         Table("From the start of a process to its first result", key | times, starts),
@@ -53,31 +55,31 @@ def _starts(shape: Shape, threads: int, rounds: int) -> Row:
 
         def start(new_shapes: int) -> tuple[float, int, int]:
             command = ["-m", "perf.first_result", json.dumps([*arguments, new_shapes])]
-            seconds, rest = _first_line(command, cache)
+            seconds, rest = first_line(command, cache)
             at_first, later = json.loads(rest)
             return seconds, at_first, later
 
         empty, when_empty, for_new_shapes = start(_NEW_SHAPES)
         warm, when_warm, _ = zip(*(start(0) for _ in range(rounds)), strict=True)
-        floor = [_first_line(["-uc", "import numba; print()"], cache)[0] for _ in range(rounds)]
+        floor = [first_line(["-uc", _IMPORTS], cache)[0] for _ in range(rounds)]
     return {
         "shape": shape.name,
         "threads": threads,
         "empty cache": empty,
         "warm cache": statistics.median(warm),
-        "import numba": statistics.median(floor),
+        "imports alone": statistics.median(floor),
         "when empty": when_empty,
         "when warm": max(when_warm),
         f"for {_NEW_SHAPES} new shapes": for_new_shapes,
     }
 
 
-def _first_line(arguments: list[str], cache: str) -> tuple[float, str]:
+def first_line(arguments: list[str], cache: str, folder: Path = report.ROOT) -> tuple[float, str]:
     """The seconds until a new Python prints a line, and what it prints after that."""
     command, environment = [sys.executable, *arguments], os.environ | {"RNNPRIMS_CACHE_DIR": cache}
     start = time.perf_counter()
     with subprocess.Popen(
-        command, cwd=report.ROOT, env=environment, stdout=subprocess.PIPE, text=True
+        command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True
     ) as process:
         assert process.stdout is not None
         process.stdout.readline()

@@ -1,32 +1,36 @@
 """Keeps pickles and `torch.save` files of released versions loading.
 
-They name each class by the module that held it then. That module is stood in for by one that
-looks the name up where it is now.
+They name each class and function by the module that held it then. Such a module is stood in for by
+one that looks its names up where they are now.
 """
 
 import pkgutil
 import sys
 from functools import partial
 from types import ModuleType
+from typing import Any
 
-__all__: list[str] = []
+import numpy as np
+
+from rnnprims.conf.call import Call
+from rnnprims.primitive.forward import ForwardCall
 
 # A module of then: the one that has its names now, and each name that went elsewhere.
 # `cuda.conf`, `cuda.phases` and `cuda.tiling` still exist and are imported on demand, so a stand-in
 # would hide them. Each ends with an alias for its renamed class instead.
 _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "calibration": ("network.calibration", {}),
-    "call": ("conf.call", {}),
+    "call": ("conf.call", {"Call": "_pickles:_CallOfVersion1"}),
     "conf": ("conf.rnn", {}),
     "cuda.formats": ("cuda.kernels.formats", {"Format": "cuda.kernels.formats:NumberFormat"}),
-    "cuda.gemm": ("cuda.kernels.gemm", {"Tile": "cuda.kernels.gemm:GemmTile"}),
+    "cuda.gemm": ("cuda.kernels.gemm", {"Tile": "conf.blocking:GemmTile"}),
     "cuda.lanes": ("cuda.kernels.lanes", {}),
     "desc": ("conf.desc", {}),
     "expr": ("cells.expr", {}),
     "layers": ("network.layers", {}),
     "layout": ("conf.layout", {}),
     "model": ("network.model", {}),
-    "primitive": ("primitive.base", {}),
+    "primitive": ("primitive.backward", {"Record": "_pickles:_RecordOfVersion1"}),  # it imports all
     "primitive_desc": ("primitive.descriptor", {}),
     "static": ("conf.static", {}),
     "stream": ("network.stream", {}),
@@ -35,8 +39,24 @@ _MOVED: dict[str, tuple[str, dict[str, str]]] = {
 }
 
 
+class _CallOfVersion1:
+    def __new__(cls, *fields: Any) -> Any:
+        """The call and its lengths. The last field held the sorted rows, then their lengths."""
+        call, lengths = Call(*fields[:-1]), fields[-1]
+        if lengths is not None:
+            order, ordered, first_rows = np.split(lengths, [call.batch, 2 * call.batch])
+            lengths = np.concatenate([ordered[np.argsort(order)], first_rows])
+        return call, lengths
+
+
+class _RecordOfVersion1:
+    def __new__(cls, desc: Any, sizes: Any, seed: int, note: tuple[int, ...]) -> Any:
+        return ForwardCall(desc, sizes[0], sizes[1], np.array((seed, *note, 0)[:4], np.int64))
+
+
 def _find(home: str, others: dict[str, str], name: str) -> object:
-    if name.startswith("__"):  # tools that inspect every module must not start an import
+    # Tools that inspect every module must not start an import, nor a package's modules be hidden.
+    if not name[:1].isupper() and name not in ("_rebuild", "_restore", "_retraced"):
         raise AttributeError(name)
     return pkgutil.resolve_name("rnnprims." + others.get(name, f"{home}:{name}"))
 

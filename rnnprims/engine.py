@@ -1,7 +1,7 @@
-"""What a primitive asks of an engine. Arguments reach an engine only after they were checked."""
+"""What a primitive asks of an engine."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,103 +9,58 @@ from rnnprims.conf.call import Call
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.rnn import RnnConf
-from rnnprims.runtime.backend import Array, Space, numpy_space
-
-__all__: list[str] = []
-
-States: TypeAlias = Sequence[Array]
+from rnnprims.runtime.backend import Array, ArrayBackend
+from rnnprims.runtime.parallelism import Threads
 
 
-class Trace(NamedTuple):
-    """What a training forward leaves for its backward."""
+class Request(NamedTuple):
+    """All that is fixed about a call before its arrays are known."""
 
-    workspace: Array
-    seed: int
-    note: tuple[int, ...]  # the engine's own
+    call: Call
+    threads: Threads
+    converts: bool = False  # any real input will do, and y may be strided or in 16 bits
+    accumulates: bool = False  # adds to the weight gradients
 
 
-class DataGradients(NamedTuple):
-    """The arrays of a backward data pass. `dstate` may be None for zeros, and `dx` if unwanted."""
+class Entry(Protocol):
+    """The one way into an engine's kernels. It takes the fields of `Arguments` in their order,
+    checks them, and raises before any kernel runs. Any number of threads may call it at once."""
 
-    dy: Array
-    dstate: States | None
-    dx: Array | None
-    dstate_out: States
-    dattention: Array | None
+    def __call__(self, *arguments: object) -> None: ...
 
 
 class Engine(Protocol):
     """Runs one conf. Creating it compiles all that it needs."""
 
+    conf: RnnConf
+
     def __init__(self, conf: RnnConf) -> None: ...
+
+    def bind(self, request: Request) -> Entry:
+        """For a call within the conf's capacity."""
 
     @staticmethod
     def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
         """The conf for this machine. Compiles nothing."""
 
     @staticmethod
-    def require(name: str, nbytes: int) -> None:
-        """Raises a MemoryError if the engine's memory cannot hold this much."""
-
-    @staticmethod
     def describe(conf: RnnConf) -> list[str]:
         """Lines on the kernels that it would choose. Compiles nothing."""
 
     @staticmethod
-    def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, Array]]) -> Array: ...
+    def require(name: str, nbytes: int) -> None:
+        """Raises a MemoryError if the engine's memory cannot hold this much."""
 
     @staticmethod
-    def adopt(packed: np.ndarray) -> Array:
+    def backend_of(x: object) -> ArrayBackend:
+        """That of all arrays in a call with this x."""
+
+    @staticmethod
+    def pack(
+        layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads, room: int
+    ) -> Array:
+        """`weights` have the layout's shapes and dtype. The buffer has at least `room` bytes."""
+
+    @staticmethod
+    def upload(packed: np.ndarray) -> Array:
         """Weights that were packed on the host, in the engine's memory."""
-
-    def forward(
-        self,
-        call: Call,
-        weights: Array,
-        x: Array,
-        state: States | None,
-        attention: Array | None,
-        y: Array | None,
-        state_out: States,
-        scratchpad: Array | None,
-        workspace: Array | None,
-        seed: int,
-    ) -> Trace | None: ...
-
-    def backward(
-        self,
-        call: Call,
-        weights: Array,
-        x: Array,
-        trace: Trace,
-        data: DataGradients | None,
-        gates: Array | None,
-        gradients: Sequence[Mapping[str, Array]] | None,
-        accumulate: bool,
-        scratchpad: Array | None,
-    ) -> None:
-        """Runs the data pass if there is `data`, and the weights pass if there are `gradients`.
-        `gates` carries the gradient rows from the one to the other when they run apart."""
-
-
-ENGINES = ("cpu", "cuda")
-
-
-def engine_class(name: str) -> type[Engine]:
-    """Imports the engine, and with it Numba, only when it is needed."""
-    if name == "cuda":
-        from rnnprims.cuda import load_engine
-
-        return load_engine()
-    from rnnprims.cpu.engine import CpuEngine
-
-    return CpuEngine
-
-
-def space_picker(name: str) -> Callable[[object], Space]:
-    """The function by which this engine picks a call's space from its x."""
-    if name == "cuda":
-        from rnnprims.cuda import load_engine
-
-        return load_engine().space_of
-    return numpy_space

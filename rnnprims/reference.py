@@ -4,16 +4,12 @@ Nothing here is shared with the rest of the package. A descriptor and its cell a
 attributes, and every equation is written out again, so that a mistake cannot hide in both.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit
-
-__all__: list[str] = []
 
 Array: TypeAlias = NDArray[np.float64]
 States: TypeAlias = tuple[Array, ...]

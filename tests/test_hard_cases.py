@@ -21,9 +21,7 @@ import pytest
 import rnnprims as rp
 from perf.soak import resident_bytes
 from rnnprims import reference
-from rnnprims.conf import rnn as conf
 from rnnprims.conf.target import INSTRUCTION_SETS
-from rnnprims.cpu.engine import CpuEngine
 from rnnprims.runtime import cache, memory
 from tests.support.isolation import isolated
 from tests.support.problems import (
@@ -218,10 +216,14 @@ def test_wrong_sizes_and_overlaps_are_refused_before_any_kernel_runs(mode, monke
     if "streaming" not in mode:
         message = "lengths: expected integers from 0 to 3, found "
         wrong += [(f"{message}{length}", {"lengths": [1, length]}) for length in (4, -1, 1.5)]
-    monkeypatch.delattr(CpuEngine, "forward")
+    scratch = np.zeros(1 << 20, np.uint8)
+    monkeypatch.setattr(memory, "take_scratch", lambda _: scratch)
     for message, arguments in wrong:
         with pytest.raises(ValueError, match=f"^{re.escape(message)}"):
             run(mode, net, x, **arguments)
+    assert not scratch.view(np.float32).round(3).any()  # the entry may have sorted some lengths
+    run(mode, net, x)
+    assert mode == "training" or scratch.view(np.float32).round(3).any()
 
 
 AWKWARD_ARRAYS = {
@@ -361,10 +363,9 @@ def test_offsets_beyond_two_to_the_thirty_one_elements():
     expected = results()
     with pytest.MonkeyPatch.context() as patch:  # every row of every region is 2**28 elements long
         patch.setattr(memory, "_USABLE_BYTES", 2**62)
-        patch.setattr(memory, "scratch", untouched)
+        patch.setattr(memory, "take_scratch", untouched)
         patch.setattr("rnnprims.runtime.backend.NUMPY.empty_bytes", untouched)
-        patch.setattr(rp.Stream, "_scratch", untouched(2**40))
-        patch.setattr(conf, "get_good_ld", lambda *_: 2**28 + 16)
+        patch.setattr("rnnprims.conf.init.get_good_ld", lambda *_: 2**28 + 16)
         pd = rp.PrimitiveDesc(dataclasses.replace(nets["int8"].desc, steps=3, batch=3))
         assert min(pd.conf.ws_gates_size, pd.conf.ws_states_size) > 2 * 4 * 2**31
         assert_same_bits(results(), expected)

@@ -1,6 +1,7 @@
 """Imports point down the table of layers, or stay within a row without a cycle."""
 
 import ast
+import collections
 import graphlib
 from pathlib import Path
 
@@ -23,9 +24,6 @@ LAYERS = [
     ["runtime"],
     ["reference"],
 ]
-# The choice of an engine by name, inside a function.
-UPWARD = {("engine", "cpu.engine"), ("engine", "cuda")}
-UPWARD |= {(f"runtime.{name}", "conf.target") for name in ("cache", "memory", "parallelism")}
 EXTRAS = {"torch", "onnx", "onnxruntime", "keras", "numba_cuda", "cupy", "openvino", "tqdm"}
 
 
@@ -64,12 +62,20 @@ def row_of(name):
 
 def test_imports_point_down():
     assert {row_of(name) for name in SOURCES} == set(range(len(LAYERS)))
-    assert {(name, other) for name, other in EDGES if row_of(other) < row_of(name)} == UPWARD
+    assert not {(name, other) for name, other in EDGES if row_of(other) < row_of(name)}
 
 
-def test_no_modules_import_each_other_when_they_are_loaded():
-    graph = {name: set(imports(tree.body)) for name, tree in SOURCES.items()}
+def test_no_imports_form_a_cycle_even_inside_functions():
+    graph = {name: set(imports(ast.walk(tree))) for name, tree in SOURCES.items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
+
+
+def test_few_modules_are_loose_and_no_two_classes_share_a_name():
+    assert len(list(PACKAGE.glob("*.py"))) <= 6
+    classes = [n for tree in SOURCES.values() for n in tree.body if isinstance(n, ast.ClassDef)]
+    counts = collections.Counter(node.name.lstrip("_") for node in classes)
+    # A drop-in has the name of its original, and a network that of its cell.
+    assert {name for name, count in counts.items() if count > 1} == {"LSTM", "GRU", "RNN"}
 
 
 def test_the_engines_never_import_each_other():
@@ -84,10 +90,11 @@ def test_on_the_cpu_only_codegen_touches_llvm_ir():
     for name, tree in SOURCES.items():
         if name.startswith("cpu") and not name.startswith("cpu.codegen"):
             modules = [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-            assert not [module for module in modules if module.startswith("llvmlite")], name
+            assert not [module for module in modules if module == "llvmlite"], name
 
 
-def test_importing_loads_no_compiler_and_running_loads_no_extra():
+def test_importing_loads_no_compiler_and_a_warm_start_loads_neither_numba_nor_an_extra():
+    rnnprims.LSTM(1, 1)([[0]])  # which leaves its kernels in the cache
     code = """if True:
         import sys, rnnprims
         print(*sys.modules)
@@ -97,6 +104,6 @@ def test_importing_loads_no_compiler_and_running_loads_no_extra():
     imported, ran = (
         set(line.split()) for line in isolation.finish(isolation.start("-c", code)).splitlines()
     )
-    assert not imported & {"numba", "llvmlite", "scipy", *EXTRAS}
-    assert "numba" in ran
-    assert not ran & (EXTRAS - {"numba_cuda"})  # which hooks itself into Numba, if it is installed
+    assert not imported & {"numba", "llvmlite.binding", "scipy", *EXTRAS}
+    assert "llvmlite.binding" in ran
+    assert not ran & {"numba", *EXTRAS}

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 import rnnprims as rp
-from rnnprims.primitive.base import Backward, Forward
+from rnnprims.primitive.backward import Backward
+from rnnprims.primitive.forward import Forward
 
 PINNED = Path(__file__).parent / "data/public_api.json"
 MODULES = {

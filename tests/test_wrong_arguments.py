@@ -65,6 +65,10 @@ def floats(*shape):
 def check_outputs(net, y, final, x, state=None, lengths=None, attention=None, **others):
     """Against the reference, on what the arguments mean as plain numbers."""
     x, state = np.asarray(x, np.float32), state and [np.asarray(s, np.float32) for s in state]
+    if state:  # any of them may be in ldnc
+        state, final = tree_map(lambda s: s[:, 0] if s.ndim == 4 else s, (state, final))
+        if x.ndim == 2 and others.get("batch_sizes") is None:
+            state, final = tree_map(lambda s: s.reshape(len(s), -1), (state, final))
     if others.get("batch_sizes") is not None:
         real = np.arange(final[0].shape[1]) < np.asarray(others["batch_sizes"])[:, None]
         x, rows, lengths = np.zeros((*real.shape, C)), x, real.sum(axis=0)
@@ -112,8 +116,9 @@ def calls():
         assert pullback(dy, dstate).x.shape == np.shape(given["x"])
 
     def run_forward(**given):
-        result = forward(**given)
-        check_outputs(net, result.y, result.state, **given)
+        initial = tree_map(lambda s: s.copy() if isinstance(s, np.ndarray) else s, given["state"])
+        result = forward(**given)  # whose state_out may be the state
+        check_outputs(net, result.y, result.state, **given | {"state": initial})
 
     def run_backward(**given):
         grads = backward(**given)

@@ -1,7 +1,5 @@
 """ONNX's eleven activations, and the options that the built-in cells share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import ClassVar, TypeAlias
@@ -10,8 +8,6 @@ from rnnprims.cells.base import Cell
 from rnnprims.cells.expr import Expr, clamp, exp, expm1, log1p, minimum, relu, sigmoid, tanh, where
 from rnnprims.cells.trace import Step
 from rnnprims.runtime import options
-
-__all__: list[str] = []
 
 
 def _softplus(x: Expr) -> Expr:

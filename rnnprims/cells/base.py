@@ -7,8 +7,6 @@ from rnnprims.cells.expr import Expr, TraceError
 from rnnprims.cells.program import Program
 from rnnprims.cells.trace import Step
 
-__all__: list[str] = []
-
 
 class Cell:
     """One step of a recurrence. A subclass names its gates and states, and writes `equations`.

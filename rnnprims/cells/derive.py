@@ -10,8 +10,6 @@ from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr
 from rnnprims.cells.program import Assignments, Part, Place
 
-__all__: list[str] = []
-
 
 def derive_backward(
     parts: Sequence[Part], n_states: int, forward: Sequence[Mapping[Place, Expr]]

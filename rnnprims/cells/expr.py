@@ -15,8 +15,6 @@ import numbers
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn, TypeAlias
 
-__all__: list[str] = []
-
 _COMPARISONS = ("less", "less_equal")
 
 

@@ -7,8 +7,6 @@ from rnnprims.cells.expr import Expr
 from rnnprims.cells.trace import Step
 from rnnprims.runtime import options
 
-__all__: list[str] = []
-
 _GATE, _CANDIDATE = range(2)
 
 

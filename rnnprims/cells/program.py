@@ -12,8 +12,6 @@ from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr
 from rnnprims.runtime.lazy import lazy
 
-__all__: list[str] = []
-
 
 class Place(NamedTuple):
     """Where a stage reads or writes a value of the current row and unit.
@@ -42,11 +40,11 @@ class Part:
 
     kind
     input        bias + x W. A stage that targets it adds its own product
-    recurrent    bias + operand U, for a stage that keeps it apart from the input sums
+    recurrent    bias + operand U, for a stage that keeps it apart from the input part
     projection   operand P. The only part that is as wide as the output, not the hidden layer
     operand      the left operand of a later stage's GEMM
-    attention    the row's attention; in the gradient row, each unit's share of its gradient
-    vectors      gradient row only: this row's share of the gradient of each vector
+    attention    the row's attention; in the gradient row, each unit's part of its gradient
+    vectors      gradient row only: this row's part of the gradient of each vector
     """
 
     kind: str
@@ -113,13 +111,13 @@ class Program:
 
 
 def with_rounded_output(program: Program, scale: float, shift: float) -> Program:
-    """For static int8 inference: the new h takes the value of its 8-bit code."""
+    """For static int8 inference: the new h takes the value that it is quantized to."""
     factor, offset = (expr.load(Place("scalar", len(program.scalars) + i)) for i in range(2))
 
     def rounded(h: Expr) -> Expr:
         # In float32, adding 1.5 * 2**23 leaves no bits for a fraction.
-        code = expr.clamp(h * factor + offset, 0, 255) + 1.5 * 2**23 - 1.5 * 2**23
-        return (code - offset) / factor
+        level = expr.clamp(h * factor + offset, 0, 255) + 1.5 * 2**23 - 1.5 * 2**23
+        return (level - offset) / factor
 
     *earlier, last = program.stages
     forward = tuple((p, rounded(v) if p == Place("next_state") else v) for p, v in last.forward)

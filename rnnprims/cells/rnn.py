@@ -6,8 +6,6 @@ from rnnprims.cells.activations import StandardCell
 from rnnprims.cells.expr import Expr
 from rnnprims.cells.trace import Step
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Rnn(StandardCell):

@@ -1,7 +1,5 @@
 """Runs a cell's equations on symbolic values, and cuts the graph into stages."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,8 +8,6 @@ from rnnprims.cells.derive import derive_backward
 from rnnprims.cells.expr import Expr, TraceError
 from rnnprims.cells.program import Part, Place, Program, Stage
 from rnnprims.runtime import options
-
-__all__: list[str] = []
 
 MAX_NODES = 2000  # values and operations in one cell; an LSTM has about 20
 

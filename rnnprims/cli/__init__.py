@@ -1,3 +1,1 @@
 """The command-line driver."""
-
-__all__: list[str] = []

@@ -11,13 +11,12 @@ from typing import Any, NoReturn
 
 from rnnprims import __version__
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
+from rnnprims.cli.precompile import precompile
 from rnnprims.cli.problem import parse_problem
 from rnnprims.cli.trial import FORWARD_LIMITS, run_trial
 from rnnprims.conf.desc import DIRECTIONS, MERGES, RnnDesc
 from rnnprims.conf.rnn import PROP_KINDS
-from rnnprims.runtime import options, parallelism
-
-__all__: list[str] = []
+from rnnprims.runtime import cache, options, parallelism
 
 _BUILT_IN_PROBLEM = "l2t50mb16sic256"
 _CELLS: dict[str, Cell] = {
@@ -72,10 +71,11 @@ def _parser() -> _Parser:
     )
     add: Callable[..., object] = parser.add_argument
     add(
-        "subject", nargs="?", default=_BUILT_IN_PROBLEM, metavar="PROBLEM | MODEL.onnx",
-        help="layers, steps, batch and widths in benchdnn's notation (default: %(default)s)",
+        "subject", nargs="?", metavar="PROBLEM | MODEL.onnx",
+        help=f"layers, steps, batch and widths in benchdnn's notation (or {_BUILT_IN_PROBLEM})",
     )  # fmt: skip
     add("--version", action="version", version=f"rnnprims {__version__}")
+    add("--precompile", action="store_true", help="fill the kernel cache, and do nothing else")
     add("--threads", type=int, metavar="N", help="the most to use (default: all cores)")
     add("--seconds", type=float, metavar="S", help=f"to time for (default: {_TIMING['seconds']})")
 
@@ -92,9 +92,7 @@ def _parser() -> _Parser:
     add("--peephole", action="store_true", help="give the LSTM peepholes")
     add("--projection", action="store_true", help="project the LSTM's dhc units to sic")
 
-    add = parser.add_argument_group(
-        "for an ONNX file, whose nodes are otherwise listed"
-    ).add_argument
+    add = parser.add_argument_group("to run a node of an ONNX file, not list them").add_argument
     add("--input", type=Path, metavar="X.npy", help="run a node on this array")
     add("--node", metavar="NAME", help="its name or position, if there are several")
     add("--output", type=Path, metavar="Y.npy", help="save y here")
@@ -153,8 +151,6 @@ def _run_onnx(model: Path, given: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def _announcing_compilation() -> Iterator[None]:
-    from rnnprims.runtime import cache  # loads Numba, which --help and a listing can do without
-
     def announce(_kernel: str) -> None:
         if cache.compilations() == before + 1:
             _say("compiling kernels; later runs will load them from the cache")
@@ -177,10 +173,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for a wrong result, and 2 if there is no result."""
     try:
         given = vars(_parser().parse_args(arguments))
-        subject = given.pop("subject")
+        precompiles, has_subject = given.pop("precompile", False), "subject" in given
+        subject = given.pop("subject", _BUILT_IN_PROBLEM)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            if subject.lower().endswith(".onnx") or os.path.isfile(subject):
+            if precompiles:
+                if has_subject:
+                    raise ValueError(f"--precompile: expected no problem or file, found {subject}")
+                _settle(given, {}, "with --precompile")
+                precompile()
+            elif subject.lower().endswith(".onnx") or os.path.isfile(subject):
                 _run_onnx(Path(subject), given)
             else:
                 _run_problem(subject, given)

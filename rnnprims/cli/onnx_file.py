@@ -10,8 +10,6 @@ from rnnprims.interop.importers import from_onnx
 from rnnprims.onnx import recurrent_nodes
 from rnnprims.runtime import arrays
 
-__all__: list[str] = []
-
 
 def list_nodes(model: Path) -> None:
     nodes = recurrent_nodes(model)

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from rnnprims.runtime import options
 
-__all__: list[str] = []
-
 _KEYS = ("l", "t", "mb", "sic", "slc", "dhc", "dic")
 _TOKEN = re.compile(rf"({'|'.join(_KEYS)})([0-9]{{1,18}})(?![0-9])_*")
 

@@ -7,8 +7,6 @@ from collections.abc import Callable
 
 from rnnprims.conf.desc import RnnDesc
 
-__all__: list[str] = []
-
 _MOST_CALLS = 100_000
 
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from rnnprims import reference
 from rnnprims.cli.speed import forward_operations, speed_line
-from rnnprims.conf.call import join_state, padded_call
+from rnnprims.conf.call import describe_call, join_state
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.primitive.base import Gradients, Primitive, Result
+from rnnprims.primitive.backward import Gradients
+from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc, reorder
+from rnnprims.primitive.forward import Result
 from rnnprims.runtime import memory
 from rnnprims.weights.plain import random_weights
-
-__all__: list[str] = []
 
 # The largest errors that pass. In float64, that of a gradient is mostly the finite difference's.
 FORWARD_LIMITS = {"float32": 1e-5, "float64": 1e-12}
@@ -58,7 +58,7 @@ def run_trial(desc: RnnDesc, prop_kind: str, seconds: float) -> None:
 
 
 def _random_inputs(desc: RnnDesc, generator: np.random.Generator) -> dict[str, Any]:
-    call = padded_call(desc, (desc.steps, desc.batch, desc.input_size))
+    call, _ = describe_call(desc, (desc.steps, desc.batch, desc.input_size))
     widths = desc.input_size + desc.output_size + desc.num_layers * sum(desc.state_sizes)
     memory.require("problem", 8 * desc.steps * desc.batch * widths)
 

@@ -6,83 +6,63 @@ import numpy as np
 
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.runtime import arrays
-
-__all__: list[str] = []
+from rnnprims.runtime.backend import Shape
 
 
 class Call(NamedTuple):
-    """What an engine needs to know of a call, besides its arrays.
-
-    `rows` is None if all rows are `steps` long. Otherwise it is an int64 table of three runs:
-    the rows of the batch from the longest to the shortest, their lengths in that order, and for
-    packed input each step's first row in x.
-    """
-
     steps: int
     batch: int
-    x_shape: tuple[int, ...]
-    y_shape: tuple[int, ...]
-    state_shapes: tuple[tuple[int, ...], ...]
-    packed: bool = False
-    rows: np.ndarray | None = None
+    x_shape: Shape
+    y_shape: Shape
+    state_shapes: tuple[Shape, ...]
+    packed: bool = False  # x holds the active rows of each step, step after step
 
     @property
-    def attention_shape(self) -> tuple[int, ...]:
+    def attention_shape(self) -> Shape:
         return (self.steps, *self.state_shapes[0][1:-1])
 
 
-def _call(desc: RnnDesc, shape: tuple[int, ...], steps: int, batch: tuple[int, ...]) -> Call:
-    """`batch` is (N,), or () for unbatched input."""
-    cells = desc.num_layers * desc.num_directions
+def call_of(desc: RnnDesc, shape: Shape, steps: int, batch: Shape, packed: bool = False) -> Call:
+    """For an x of this shape. `batch` is (N,), or () for unbatched input."""
+    cells, y_shape = desc.num_layers * desc.num_directions, (*shape[:-1], desc.output_size)
     states = tuple((cells, *batch, width) for width in desc.state_sizes)
-    return Call(steps, batch[0] if batch else 1, shape, (*shape[:-1], desc.output_size), states)
+    return Call(steps, batch[0] if batch else 1, tuple(shape), y_shape, states, packed)
 
 
-def padded_call(desc: RnnDesc, shape: tuple[int, ...]) -> Call:
-    """For an x of this shape, with all rows at full length."""
-    if len(shape) not in (2, 3) or shape[-1] != desc.input_size:
-        axes = "N, T" if desc.batch_first else "T, N"
-        raise ValueError(
-            f"x: expected shape ({axes}, {desc.input_size}) or (T, {desc.input_size}), "
-            f"found {shape}"
-        )
-    if len(shape) == 2:
-        return _call(desc, shape, shape[0], ())
-    steps, batch = shape[1::-1] if desc.batch_first else shape[:2]
-    return _call(desc, shape, steps, (batch,))
-
-
-def with_lengths(call: Call, lengths: Any) -> Call:
-    lengths = arrays.integers("lengths", lengths, 0, call.steps)
-    if lengths.shape != (call.batch,) and not (lengths.ndim == 0 and len(call.x_shape) == 2):
-        raise ValueError(f"lengths: expected shape ({call.batch},), found {lengths.shape}")
-    lengths = lengths.reshape(-1)
-    if not call.batch or lengths.min() == call.steps:
-        return call
-    order = np.argsort(-lengths, kind="stable")
-    return call._replace(rows=np.concatenate([order, lengths[order]]))
-
-
-def packed_call(desc: RnnDesc, shape: tuple[int, ...], batch_sizes: Any, lengths: Any) -> Call:
-    """For an x that holds `batch_sizes[t]` rows of step t, step after step."""
+def describe_call(
+    desc: RnnDesc, shape: Shape, lengths: Any = None, batch_sizes: Any = None
+) -> tuple[Call, Any]:
+    """The call, and its `lengths`. For packed input, each step's first row in x follows those."""
+    if batch_sizes is None:
+        if len(shape) not in (2, 3) or shape[-1] != desc.input_size:
+            axes = "N, T" if desc.batch_first else "T, N"
+            raise ValueError(
+                f"x: expected shape ({axes}, {desc.input_size}) or (T, {desc.input_size}), "
+                f"found {tuple(shape)}"
+            )
+        steps, *batch = shape[-2::-1] if desc.batch_first else shape[:-1]
+        return call_of(desc, shape, steps, tuple(batch)), lengths
     if lengths is not None:
         raise ValueError("lengths: expected None, since batch_sizes gives the lengths")
     sizes = arrays.integers("batch_sizes", batch_sizes, 1, 2**31 - 1)
     if sizes.ndim != 1 or not len(sizes) or (sizes[1:] > sizes[:-1]).any():
         raise ValueError(f"batch_sizes: expected a list of sizes that never rise, found {sizes}")
     ends = np.cumsum(sizes)
-    if shape != (expected := (int(ends[-1]), desc.input_size)):
-        raise ValueError(f"x: expected shape {expected} for these batch_sizes, found {shape}")
-    order = np.arange(sizes[0])
-    rows = np.concatenate([order, np.searchsorted(-sizes, -order), ends - sizes])
-    return _call(desc, shape, len(sizes), (len(order),))._replace(packed=True, rows=rows)
+    if tuple(shape) != (rows := (int(ends[-1]), desc.input_size)):
+        raise ValueError(f"x: expected shape {rows} for these batch_sizes, found {tuple(shape)}")
+    lengths = np.searchsorted(-sizes, -np.arange(sizes[0]))
+    call = call_of(desc, rows, len(sizes), (len(lengths),), packed=True)
+    return call, np.concatenate([lengths, ends - sizes])
 
 
-def describe_call(desc: RnnDesc, shape: tuple[int, ...], lengths: Any, batch_sizes: Any) -> Call:
-    if batch_sizes is not None:
-        return packed_call(desc, shape, batch_sizes, lengths)
-    call = padded_call(desc, shape)
-    return call if lengths is None else with_lengths(call, lengths)
+def checked_lengths(call: Call, lengths: Any) -> np.ndarray | None:
+    """A copy of the caller's lengths, as int64."""
+    if lengths is None or call.packed:
+        return lengths
+    lengths = arrays.integers("lengths", lengths, 0, call.steps)
+    if lengths.shape != (call.batch,) and not (lengths.ndim == 0 and len(call.x_shape) == 2):
+        raise ValueError(f"lengths: expected shape ({call.batch},), found {lengths.shape}")
+    return lengths.reshape(-1)
 
 
 def split_state(name: str, state: Any, count: int) -> list[tuple[str, Any]]:

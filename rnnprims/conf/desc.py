@@ -1,7 +1,5 @@
 """The validated problem: what to compute, and nothing about how."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
@@ -13,14 +11,12 @@ from rnnprims.cells.program import Program, with_rounded_output
 from rnnprims.conf.static import Quantization
 from rnnprims.runtime import options
 
-__all__: list[str] = []
-
 DIRECTIONS = ("l2r", "r2l", "bi_concat", "bi_sum")
 MERGES = ("each_layer", "last_layer")
 DTYPES = ("float32", "float64")
 NARROW_DTYPES = ("bfloat16", "float16", "int8")
 MAX_LAYERS = 4096
-MAX_INT8_DEPTH = 2**17 - 1  # products of up to 2**14, summed in 32 bits
+MAX_INT8_K = 2**17 - 1  # products of up to 2**14, summed in 32 bits
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ class RnnDesc:
         bias: whether the weights have a bias.
         skip_input: the first layer has no input weights, and adds x to every gate.
         batch_first: x and y are (N, T, width) rather than (T, N, width).
-        dropout: in training, the share of values that are zeroed between layers.
+        dropout: in training, the fraction of values that are zeroed between layers.
         dtype: "float32" or "float64", for data and arithmetic.
         weights_dtype: for float32 inference, the type in which the matrices are kept:
             "bfloat16", "float16" or "int8", or a list with a type for each layer. With int8, the
@@ -132,11 +128,9 @@ class RnnDesc:
             return None
         if self.dtype != "float32":
             raise ValueError(f"dtype: expected float32 for narrow weights, found {self.dtype}")
-        depth = max(self.input_size, self.hidden_size, 2 * self.state_size)
-        if "int8" in dtypes and depth > MAX_INT8_DEPTH:
-            raise ValueError(
-                f"weights_dtype: int8 sums {MAX_INT8_DEPTH} terms at most, not {depth}"
-            )
+        k = max(self.input_size, self.hidden_size, 2 * self.state_size)
+        if "int8" in dtypes and k > MAX_INT8_K:
+            raise ValueError(f"weights_dtype: int8 sums {MAX_INT8_K} terms at most, not {k}")
         return dtypes
 
     def layer_dtype(self, layer: int) -> str:

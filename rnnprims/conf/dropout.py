@@ -6,8 +6,6 @@ integers and on the values that the engines' emitters pass in.
 
 from typing import Any
 
-__all__: list[str] = []
-
 _WORD = 0xFFFFFFFF
 _GOLDEN = 0x9E3779B9
 _DRAW_BITS = 24

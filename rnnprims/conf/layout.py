@@ -18,8 +18,9 @@ For CUDA, whose lanes split K, a group is a whole line of k, whatever the dtype.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,9 +28,6 @@ from rnnprims.cells.program import Part, Program
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.conf.static import Quantization
 from rnnprims.conf.target import LINE
-
-__all__: list[str] = []
-
 
 MATRICES = ("layer", "iter", "projection")  # the plain weights that `weights_dtype` applies to
 INT8_HEADER = 2 * LINE
@@ -59,11 +57,22 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
-def axes_strides(name: str, strides: tuple[int, ...]) -> tuple[int, int, int]:
-    """A plain weight's strides as (k, gate, unit); 0 for an axis that it lacks."""
-    if name == "projection":
-        return strides[0], 0, strides[1]
-    return strides[0] if len(strides) == 3 else 0, strides[-2], strides[-1]
+def axes_of(name: str, rank: int) -> tuple[int, int, int]:
+    """A plain weight's axes of k, of the gates and of the units; -1 for one that it lacks."""
+    return (0, -1, 1) if name == "projection" else (rank - 3, rank - 2, rank - 1)
+
+
+def gate_offset(unit: Any, slots: Any, slot: Any, itemsize: int) -> Any:
+    """The byte offset of a unit's slot within its part of the gate row."""
+    block = LINE // itemsize
+    return (unit // block * slots + slot) * LINE + unit % block * itemsize
+
+
+def packed_offset(column: Any, k_byte: Any, panel_bytes: Any, group: int, itemsize: int) -> Any:
+    """Where a packed matrix has byte `k_byte` of the weights that add to byte `column` of the
+    result, apart from its header. `group` is in bytes, and `itemsize` is the result's."""
+    tile = column // LINE * panel_bytes + k_byte // group * (LINE // itemsize * group)
+    return tile + column % LINE // itemsize * group + k_byte % group
 
 
 class PartLayout(NamedTuple):
@@ -77,10 +86,10 @@ class PartLayout(NamedTuple):
 
 
 class PackedMatrix(NamedTuple):
-    """The right operand of a GEMM: `depth` rows, in `panels` panels. Offsets are in bytes."""
+    """The right operand of a GEMM: `k` rows, in `panels` panels. Offsets are in bytes."""
 
     offset: int
-    depth: int
+    k: int
     panels: int
     panel_bytes: int
     dtype: str = "float32"
@@ -94,28 +103,46 @@ class PackedMatrix(NamedTuple):
     def size(self) -> int:
         return self.panels * self.panel_bytes
 
+    def address(self, k: Any, column: Any) -> Any:
+        """Of the weight in row k that adds to byte `column` of the result."""
+        size = dtype_of(self.dtype).itemsize
+        inside = packed_offset(column, k * size, self.panel_bytes, self.group * size, max(size, 4))
+        return self.offset + self.header + inside
+
 
 class CellWeights(NamedTuple):
     """The packed weights of one layer and direction."""
 
     layer: PackedMatrix | None  # x to the input parts; None when the input is skipped
     stages: tuple[PackedMatrix, ...]  # each stage's operand to its target
-    bias: int  # a gate row that holds each sum's starting value
+    bias: int  # a gate row that holds each pre-activation's starting value
     vectors: int  # (n_vectors, padded hidden size)
     layer_t: PackedMatrix | None = None  # the transposes, which only training has
     stages_t: tuple[PackedMatrix, ...] = ()
 
 
+class GateSlice(NamedTuple):
+    """One gate of a plain weight, as columns of a packed matrix. A bias or a vector has K = 1."""
+
+    name: str
+    gate: int  # the index along the plain weight's gate (or row) axis
+    part: PartLayout
+    slot: int
+    matrix: PackedMatrix
+    start: int  # the byte of the matrix's result at which the part starts
+    transposed: PackedMatrix | None = None
+
+
 class Placement(NamedTuple):
-    """One gate's slice of a plain weight, and where its element (k, unit) is packed:
+    """A `GateSlice` that is not narrow, by strides. Its element (k, unit) is packed at
 
     offset + k // block * k_block + k % block * k_step + unit // block * unit_block
            + unit % block * unit_step
     """
 
     name: str
-    gate: int  # the index along the plain weight's gate (or row) axis
-    depth: int
+    gate: int
+    k: int
     units: int
     offset: int
     k_block: int
@@ -138,16 +165,24 @@ class WeightsLayout:
     size: int
     program: Program = field(compare=False)
     quantization: Quantization | None = None
+    start: int = 0  # a buffer holds the bytes from `start` to `size`: see `for_one_pass`
 
     @property
     def is_narrow(self) -> bool:
         return any(cell.stages[0].dtype != self.dtype for cell in self.cells)
 
-    @property
-    def transposes_offset(self) -> int:
-        """The transposes of all cells come last, from this byte on."""
-        first = self.cells[0]
-        return (first.layer_t or first.stages_t[0]).offset if self.training else self.size
+    def for_one_pass(self, backward: bool) -> WeightsLayout:
+        """The bytes that one pass reads. The transposes of all cells come last, and of the rest a
+        backward pass needs only the vectors."""
+        if not backward:
+            return replace(self, size=self.forward_span(-1).stop)
+        return replace(self, start=0 if self.program.vectors else self.forward_span(-1).stop)
+
+    def forward_span(self, cell: int) -> range:
+        """A cell's bytes without its transposes. CUDA's weight gradients are laid out alike."""
+        packed = self.cells[cell]
+        end = packed.vectors + self.program.n_vectors * self.parts[0].blocks * LINE
+        return range((packed.layer or packed.stages[0]).offset, end)
 
     def __hash__(self) -> int:
         return hash((self.size, self.shapes[0]))  # packing looks a layout up at every call
@@ -170,53 +205,46 @@ class WeightsLayout:
             f"{self.size} bytes, the first with {first}>"
         )
 
-    def placements(self, cell: int) -> Iterator[Placement]:
-        """Where every plain weight of this cell goes. All other packed bytes are zero."""
+    def slices(self, cell: int) -> Iterator[GateSlice]:
+        """Every plain weight of this cell, the bias first. All other packed bytes are zero."""
         packed, program = self.cells[cell], self.program
-        for part in self.parts:
-            if packed.layer and part.part.kind == "input":
-                yield from self._matrix("layer", part, part.offset, packed.layer, packed.layer_t)
-        for index, stage in enumerate(program.stages):
-            part = self.parts[stage.target]
-            name = "projection" if part.part.kind == "projection" else "iter"
-            transposed = packed.stages_t[index] if self.training else None
-            yield from self._matrix(name, part, 0, packed.stages[index], transposed)
-        hidden = self.parts[0]
         for part in self.parts if "bias" in dict(self.shapes[cell]) else ():
-            for slot, row in enumerate(part.part.biases):
-                if row is not None:
-                    offset = packed.bias + part.offset * self.itemsize + slot * LINE
-                    yield self._row("bias", row, part.units, offset, part.part.slots)
-        for index, (name, row) in enumerate(program.vector_rows):
-            offset = packed.vectors + index * hidden.blocks * LINE
-            yield self._row(name, row, hidden.units, offset, 1)
+            row = PackedMatrix(packed.bias, 1, 0, LINE, self.dtype)
+            for slot, gate in enumerate(part.part.biases):
+                if gate is not None:
+                    yield GateSlice("bias", gate, part, slot, row, part.offset * self.itemsize)
+        vector = self.parts[0]._replace(part=Part("vectors"))
+        for index, (name, gate) in enumerate(program.vector_rows):
+            row = PackedMatrix(packed.vectors, 1, 0, LINE, self.dtype)
+            yield GateSlice(name, gate, vector, 0, row, index * vector.blocks * LINE)
+        for part in self.parts:
+            for slot, gate in enumerate(part.part.gates if part.part.kind == "input" else ()):
+                if packed.layer:
+                    start = part.offset * self.itemsize
+                    yield GateSlice("layer", gate, part, slot, packed.layer, start, packed.layer_t)
+        gemms = zip_longest(program.stages, packed.stages, packed.stages_t)
+        for stage, matrix, transposed in gemms:
+            part = self.parts[stage.target]
+            name = "iter" if part.part.gates else "projection"
+            for slot, gate in enumerate(part.part.gates or (0,)):
+                yield GateSlice(name, gate, part, slot, matrix, 0, transposed)
 
-    def _row(self, name: str, row: int, units: int, offset: int, slots: int) -> Placement:
-        return Placement(name, row, 1, units, offset, 0, 0, slots * LINE, self.itemsize)
+    def column(self, piece: GateSlice, unit: Any) -> Any:
+        """The byte of the matrix's result to which this unit of the slice adds."""
+        return piece.start + gate_offset(unit, piece.part.part.slots, piece.slot, self.itemsize)
 
-    def _matrix(
-        self,
-        name: str,
-        part: PartLayout,
-        column: int,
-        matrix: PackedMatrix,
-        transposed: PackedMatrix | None,
-    ) -> Iterator[Placement]:
-        """The slots of `part`, which starts at this column of the matrix's result."""
-        slots, tile = part.part.slots, self.block * LINE
-        k_step, unit_step = (
-            (self.itemsize, LINE) if self.engine == "cuda" else (LINE, self.itemsize)
-        )
-        for slot, gate in enumerate(part.part.gates or (0,)):
-            line = column // self.block + slot
-            source = (name, gate, matrix.depth, part.units)
-            offset = matrix.offset + line * matrix.panel_bytes
-            yield Placement(*source, offset, tile, k_step, slots * matrix.panel_bytes, unit_step)
-            if transposed:
-                offset = transposed.offset + line * tile
-                yield Placement(
-                    *source, offset, transposed.panel_bytes, unit_step, slots * tile, k_step
-                )
+    def placements(self, cell: int) -> Iterator[Placement]:
+        """Where each slice, and its transpose, goes from `start` to `size`."""
+        k, unit = np.array([[0, self.block, 1, 0, 0], [0, 0, 0, self.block, 1]])
+        for piece in self.slices(cell):
+            column, item = self.column(piece, unit), self.itemsize
+            copies = [piece.matrix.address(k, column)]
+            if piece.transposed:
+                copies.append(piece.transposed.address(column // item, k * item))
+            for first, *others in map(np.ndarray.tolist, copies):
+                if self.start <= first < self.size:
+                    source = piece.name, piece.gate, piece.matrix.k, piece.part.units
+                    yield Placement(*source, first, *(other - first for other in others))
 
 
 def _columns(parts: tuple[PartLayout, ...], *kinds: str) -> int:
@@ -247,18 +275,18 @@ def lay_out_weights(
         size += nbytes
         return size - nbytes
 
-    def matrix(layer: int, depth: int, columns: int) -> PackedMatrix:
+    def matrix(layer: int, k: int, columns: int) -> PackedMatrix:
         dtype = desc.layer_dtype(layer)
         group = {"bfloat16": 2, "int8": int8_group}.get(dtype, 1)
         if engine == "cuda":
             group = LINE // dtype_of(dtype).itemsize
-        shape = PackedMatrix(size, depth, ceil_div(columns, block), 0, dtype, group)
-        weights = round_up(depth, group) * block * dtype_of(dtype).itemsize
+        shape = PackedMatrix(size, k, ceil_div(columns, block), 0, dtype, group)
+        weights = round_up(k, group) * block * dtype_of(dtype).itemsize
         packed = shape._replace(panel_bytes=shape.header + round_up(weights, LINE))
         reserve(packed.size)
         return packed
 
-    # (depth, columns) of each GEMM
+    # K and N of each GEMM
     products = [
         (desc.state_size if s.operand is None else desc.hidden_size, parts[s.target].columns)
         for s in program.stages
@@ -271,7 +299,7 @@ def lay_out_weights(
             cells.append(
                 CellWeights(
                     layer=matrix(layer, width, inputs) if multiplies_input else None,
-                    stages=tuple(matrix(layer, depth, columns) for depth, columns in products),
+                    stages=tuple(matrix(layer, k, n) for k, n in products),
                     bias=reserve(_columns(parts, "input", "recurrent", "projection") * itemsize),
                     vectors=reserve(program.n_vectors * parts[0].blocks * LINE),
                 )
@@ -279,8 +307,8 @@ def lay_out_weights(
     for index, cell in enumerate(cells if training else ()):
         layer = index // desc.num_directions
         cells[index] = cell._replace(
-            layer_t=cell.layer and matrix(layer, inputs, cell.layer.depth),
-            stages_t=tuple(matrix(layer, columns, depth) for depth, columns in products),
+            layer_t=cell.layer and matrix(layer, inputs, cell.layer.k),
+            stages_t=tuple(matrix(layer, n, k) for k, n in products),
         )
     return WeightsLayout(
         engine, desc.dtype, training, block, parts, tuple(cells), plain_shapes(desc), size,

@@ -3,25 +3,17 @@
 The executors have no layout of their own. Field names follow mkl-dnn's `rnn_conf_t`.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from rnnprims.conf.desc import RnnDesc, programs_of
-from rnnprims.conf.layout import WeightsLayout, lay_out_weights, round_up
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.layout import WeightsLayout, round_up
 from rnnprims.conf.target import LINE, Target
 from rnnprims.runtime import options
 
-__all__: list[str] = []
-
 PAGE = 4096
 PROP_KINDS = ("forward_inference", "forward_training", "backward")
-# The whole-sequence GEMMs of the backward pass work on tiles of this many rows and bytes.
-TILE_ROWS = 256
-TILE_BYTES = 1024
 
 
 def get_good_ld(dim: int, elem_bytes: int) -> int:
@@ -35,7 +27,7 @@ def get_good_ld(dim: int, elem_bytes: int) -> int:
 class Region(NamedTuple):
     """A C-ordered array in the workspace or the scratchpad, at a page-aligned byte offset."""
 
-    space: str
+    space: str  # "workspace" or "scratchpad"
     offset: int
     shape: tuple[int, ...]
     itemsize: int
@@ -67,63 +59,75 @@ class RnnConf:
     desc: RnnDesc
     target: Target
     weights_layout: WeightsLayout
-    exec_dir: str
-    dt_conf: str
     is_fwd: bool
     is_training: bool
-    is_lbr: bool  # some stage keeps its recurrent sums apart from the input sums
-    use_workspace: bool
 
     n_layer: int
     n_iter: int  # T
     n_dir: int
-    n_gates: int
     n_states: int
-    n_bias: int
     mb: int  # minibatch, N
     slc: int  # source layer channels, C
     sic: int  # source iteration channels: the width of h
     dic: int  # destination iteration channels, H
     dlc: int  # destination layer channels: the width of y
 
-    gates_ld: int  # n_gates * dic, unpadded
-    gates_nld: int
     gates_ws_ld: int  # the gate row
     diff_gates_ws_ld: int
-    states_nld: int
     states_ws_ld: int  # h
     c_states_ws_ld: int  # all other states of a row, side by side
     layer_ws_ld: int  # a layer's output
     input_ws_ld: int  # a layer's input, gathered for its GEMM
 
-    parts_weights_layer: tuple[int, ...]  # gates in each GEMM
-    parts_weights_iter: tuple[int, ...]
-    parts_bias: tuple[int, ...]
-    part_weights_layer_pack_size: tuple[int, ...]  # bytes, in one direction of the first layer
-    part_weights_iter_pack_size: tuple[int, ...]
-    weights_layer_pack_size: int  # bytes, in all layers and directions
-    weights_iter_pack_size: int
-
-    chunk_steps: int  # steps that share one input GEMM
+    chunk_steps: int  # steps that share one layer GEMM
     merge_gemm_layer: bool
-    merge_gemm_iter: bool  # the gradient of the recurrent weights is one GEMM over all steps
     stack_layers: int  # layers that a chunk of time passes through before the next chunk starts
-
     regions: dict[str, Region]
-    workspace_size: int
-    scratchpad_size: int
+
+    # The rest of mkl-dnn's fields follow from those.
+    exec_dir = property(lambda self: self.desc.direction)
+    use_workspace = property(lambda self: self.is_training)
+    workspace_size = property(lambda self: self._end("workspace"))
+    scratchpad_size = property(lambda self: self._end("scratchpad"))
+    merge_gemm_iter = property(lambda self: not self.is_fwd)  # for the weights' gradient
+    is_lbr = property(lambda self: self.weights_layout.program.find_part("recurrent") is not None)
+    n_gates = property(lambda self: self.weights_layout.program.n_gates)
+    n_bias = property(lambda self: self.weights_layout.program.n_bias)
+    gates_ld = property(lambda self: self.n_gates * self.dic)
+    gates_nld = states_nld = property(lambda self: self.mb)
+    # The gates in each GEMM, and its packed bytes in the first cell; then the bytes in all cells.
+    parts_weights_layer = property(lambda self: (self.n_gates,))
+    parts_weights_iter = property(lambda self: tuple(gates for gates, _ in self._iter_gemms(1)))
+    parts_bias = property(lambda self: (self.n_bias,))
+    n_parts_weights_layer = n_parts_bias = property(lambda self: 1)
+    n_parts_weights_iter = property(lambda self: len(self.parts_weights_iter))
+    part_weights_layer_pack_size = property(lambda self: (self._layer_bytes()[0],))
+    part_weights_iter_pack_size = property(lambda self: tuple(n for _, n in self._iter_gemms(1)))
+    weights_layer_pack_size = property(lambda self: sum(self._layer_bytes()))
+    weights_iter_pack_size = property(lambda self: sum(n for _, n in self._iter_gemms(None)))
+    # In an int8 panel, the bytes before its columns' sums: oneDNN's compensation.
+    weights_layer_comp_offset = weights_iter_comp_offset = property(lambda self: LINE)
+
+    def _layer_bytes(self) -> list[int]:
+        return [cell.layer.size if cell.layer else 0 for cell in self.weights_layout.cells]
+
+    def _iter_gemms(self, cells: int | None) -> list[tuple[int, int]]:
+        layout = self.weights_layout
+        targets = [layout.parts[stage.target].part for stage in layout.program.stages]
+        gemms = (pair for c in layout.cells[:cells] for pair in zip(targets, c.stages, strict=True))
+        return [(part.slots, matrix.size) for part, matrix in gemms if part.gates]
+
+    def _end(self, space: str) -> int:
+        ends = (r.offset + r.size for r in self.regions.values() if r.space == space)
+        return max(ends, default=0)
 
     @property
-    def n_parts_weights_layer(self) -> int:
-        return len(self.parts_weights_layer)
-
-    @property
-    def n_parts_weights_iter(self) -> int:
-        return len(self.parts_weights_iter)
-
-    @property
-    def n_parts_bias(self) -> int:
-        return len(self.parts_bias)
+    def dt_conf(self) -> str:
+        if self.desc.quantization:
+            return self.desc.quantization.config
+        if self.desc.weights_dtype:
+            return "f32_" + "_".join(dict.fromkeys(self.desc.weights_dtype))
+        return self.desc.dtype.replace("float", "all_f")
 
     @property
     def problem(self) -> str:
@@ -133,7 +137,7 @@ class RnnConf:
     @property
     def workspace_bytes(self) -> int:
         """Of a buffer for the workspace: any address will do, and it starts with a stamp."""
-        return self.workspace_size + LINE + PAGE if self.use_workspace else 0
+        return self.workspace_size + LINE + PAGE if self.is_training else 0
 
     @property
     def scratchpad_bytes(self) -> int:
@@ -147,11 +151,9 @@ class RnnConf:
         raise AttributeError(f"RnnConf has no field {name!r}")
 
     @property
-    def weights_layer_comp_offset(self) -> int:
-        """In an int8 panel, the bytes before its columns' sums: oneDNN's compensation."""
-        return LINE
-
-    weights_iter_comp_offset = weights_layer_comp_offset
+    def layer_width(self) -> int:
+        """Of a sequence between two layers."""
+        return self.dlc if self.desc.merge == "each_layer" else self.n_dir * self.sic
 
     def wiring(self, layer: int, direction: int) -> Wiring:
         separate = self.desc.merge == "last_layer"
@@ -164,152 +166,3 @@ class RnnConf:
 
     def is_reverse(self, direction: int) -> bool:
         return direction == 1 or self.exec_dir == "r2l"
-
-
-def _chunk_steps(desc: RnnDesc, target: Target, layout: WeightsLayout, row_bytes: int) -> int:
-    """Steps per input GEMM.
-
-    More rows spread the cost of fetching the input weights. But the sums wait in cache for their
-    step, where they must not push out recurrent weights that would otherwise stay.
-    """
-    room = target.l2_bytes - sum(matrix.size for matrix in layout.cells[0].stages)
-    rows = min(max(room // 4 // row_bytes, 48), 96) if room > 0 else 96
-    return max(1, min(desc.steps, rows // max(desc.batch, 1)))
-
-
-def _dt_conf(desc: RnnDesc) -> str:
-    if desc.quantization:
-        return desc.quantization.config
-    if desc.weights_dtype:
-        return "f32_" + "_".join(dict.fromkeys(desc.weights_dtype))
-    return desc.dtype.replace("float", "all_f")
-
-
-def _place(arrays: list[tuple[str, str, tuple[int, ...], int, str]]) -> dict[str, Region]:
-    """Lays out (name, space, shape, itemsize, axes) in order; each space starts at 0."""
-    regions, ends = {}, {"workspace": 0, "scratchpad": 0}
-    for name, space, *array in arrays:
-        regions[name] = region = Region(space, round_up(ends[space], PAGE), *array)  # type: ignore[arg-type]
-        ends[space] = region.offset + region.size
-    return regions
-
-
-def _end(regions: Mapping[str, Region], space: str) -> int:
-    return max((r.offset + r.size for r in regions.values() if r.space == space), default=0)
-
-
-def with_regions(conf: RnnConf, changed: Mapping[str, Region]) -> RnnConf:
-    """`conf` with these regions replaced or appended, and all offsets worked out anew."""
-    merged = {**conf.regions, **changed}
-    regions = _place([(name, r.space, r.shape, r.itemsize, r.axes) for name, r in merged.items()])
-    workspace, scratchpad = _end(regions, "workspace"), _end(regions, "scratchpad")
-    return replace(conf, regions=regions, workspace_size=workspace, scratchpad_size=scratchpad)
-
-
-def init_conf(
-    desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu", chunk_steps: int = 0
-) -> RnnConf:
-    """A pure function of its arguments. `chunk_steps` overrides what suits a CPU's caches."""
-    program = programs_of(desc)[0]
-    training, backward = prop_kind != "forward_inference", prop_kind == "backward"
-    layout = lay_out_weights(desc, engine, training, target.int8_group)
-    item = layout.itemsize
-    n_layer, n_dir, steps, mb = desc.num_layers, desc.num_directions, desc.steps, desc.batch
-    joins = n_dir == 2 and desc.merge == "each_layer"
-
-    row = sum(part.columns for part in layout.parts if part.part.kind != "vectors")
-    gates_ld = get_good_ld(row, item)
-    diff_gates_ld = get_good_ld(sum(part.columns for part in layout.parts), item)
-    h_ld = get_good_ld(desc.state_size, item)
-    c_width = (program.n_states - 1) * round_up(desc.hidden_size, layout.block)
-    c_ld = get_good_ld(c_width, item) if c_width else 0
-    layer_ld = get_good_ld(desc.output_size if joins else n_dir * desc.state_size, item)
-    widths = [desc.layer_input_size(layer) for layer in range(min(n_layer, 2))]
-    if int8 := "int8" in (desc.weights_dtype or ()):  # the codes of a stage's operand fit too
-        widths += [desc.state_size, desc.hidden_size]
-    input_ld = get_good_ld(max(widths), item)
-    chunk = chunk_steps or _chunk_steps(desc, target, layout, gates_ld * item)
-
-    if training:
-        # Backward reads the sums, the states and the input of every layer at every step.
-        stack, outputs = 1, n_layer - 1
-        gates_shape = (n_layer, n_dir, steps * mb, gates_ld)
-        h_shape = (n_layer, n_dir, steps + 1, mb, h_ld)
-        c_shape = (n_layer, n_dir, steps + 1, mb, c_ld)
-    else:
-        # Only one chunk is alive: states go round a ring, whose size is a power of two.
-        stack, outputs = (1, min(n_layer - 1, 2)) if joins else (n_layer, 0)
-        gates_shape = (1, n_dir, chunk * mb, gates_ld)
-        h_shape = (stack, n_dir, max(2, 1 << (chunk - 1).bit_length()), mb, h_ld)
-        c_shape = (stack, n_dir, 2, mb, c_ld)
-
-    kept, scratch = "workspace" if training else "scratchpad", "scratchpad"
-    states_axes, layers_axes = "layer, dir, step, row, unit", "layer, step, row, unit"
-    rows_axes = "dir, packed row, unit"
-    fwd, bwd = int(not backward), int(backward)
-    tile_rows = TILE_ROWS + TILE_ROWS // 4 + layout.block  # the two operands, and the result
-    regions = _place([
-        ("ws_gates", kept, gates_shape, item, "layer, dir, packed row, gate row"),
-        ("ws_states", kept, h_shape, item, states_axes),
-        ("ws_c_states", kept, c_shape, item, states_axes),
-        ("ws_diff_states", scratch, (bwd * n_dir, 3, mb, h_ld + c_ld), item,
-         "dir, slot, row, unit"),
-        ("ws_grid_comp", kept, (outputs, steps, mb, layer_ld), item, layers_axes),
-        ("ws_cell_comp", scratch, (fwd * n_dir, chunk * mb, input_ld), item, rows_axes),
-        ("codes", scratch, (stack, int8 * n_dir, mb, input_ld), item, "layer, dir, row, unit"),
-        ("diff_layers", scratch, (bwd * min(n_layer - 1, 2), steps, mb, layer_ld), item,
-         layers_axes),
-        ("row_index", scratch, (bwd * n_dir, steps * mb, 3), 8, "dir, packed row, (t, row, h)"),
-        ("tiles", scratch, (bwd * target.cores, tile_rows, TILE_BYTES), 1, "thread, row, byte"),
-        ("diff_gates", scratch, (bwd * n_dir, steps * mb, diff_gates_ld), item,
-         "dir, packed row, gate row"),
-    ])  # fmt: skip
-
-    first = layout.cells[0]
-    targets = [layout.parts[stage.target].part for stage in program.stages]
-    recurrent = [index for index, part in enumerate(targets) if part.gates]
-    return RnnConf(
-        desc=desc,
-        target=target,
-        weights_layout=layout,
-        exec_dir=desc.direction,
-        dt_conf=_dt_conf(desc),
-        is_fwd=not backward,
-        is_training=training,
-        is_lbr=program.find_part("recurrent") is not None,
-        use_workspace=training,
-        n_layer=n_layer,
-        n_iter=steps,
-        n_dir=n_dir,
-        n_gates=program.n_gates,
-        n_states=program.n_states,
-        n_bias=program.n_bias,
-        mb=mb,
-        slc=desc.input_size,
-        sic=desc.state_size,
-        dic=desc.hidden_size,
-        dlc=desc.output_size,
-        gates_ld=program.n_gates * desc.hidden_size,
-        gates_nld=mb,
-        gates_ws_ld=gates_ld,
-        diff_gates_ws_ld=diff_gates_ld,
-        states_nld=mb,
-        states_ws_ld=h_ld,
-        c_states_ws_ld=c_ld,
-        layer_ws_ld=layer_ld,
-        input_ws_ld=input_ld,
-        parts_weights_layer=(program.n_gates,),
-        parts_weights_iter=tuple(targets[index].slots for index in recurrent),
-        parts_bias=(program.n_bias,),
-        part_weights_layer_pack_size=(first.layer.size if first.layer else 0,),
-        part_weights_iter_pack_size=tuple(first.stages[index].size for index in recurrent),
-        weights_layer_pack_size=sum(cell.layer.size for cell in layout.cells if cell.layer),
-        weights_iter_pack_size=sum(c.stages[i].size for c in layout.cells for i in recurrent),
-        chunk_steps=chunk,
-        merge_gemm_layer=backward or chunk > 1,
-        merge_gemm_iter=backward,
-        stack_layers=stack,
-        regions=regions,
-        workspace_size=_end(regions, "workspace"),
-        scratchpad_size=_end(regions, "scratchpad"),
-    )

@@ -10,11 +10,9 @@ import numpy as np
 
 from rnnprims.runtime import arrays, options
 
-__all__: list[str] = []
-
 # The types of the initial h, x, the final h and y. x is always u8.
 CONFIGS = ("u8u8u8u8", "u8u8u8f32", "f32u8f32u8", "f32u8f32f32")
-CODE_CENTRE = 128  # the integer kernels multiply code - CODE_CENTRE, which is an int8
+U8_MIDPOINT = 128  # the integer kernels subtract it from a uint8 value, which gives an int8
 _SMALLEST, _LARGEST = 1e-18, 1e18  # of a scale: products and reciprocals stay normal in float32
 
 
@@ -22,8 +20,8 @@ _SMALLEST, _LARGEST = 1e-18, 1e18  # of a scale: products and reciprocals stay n
 class Quantization:
     """Fixed scales for int8 inference, as in oneDNN. Scales multiply:
 
-        data code = clamp(round(value * data_scale + data_shift), 0, 255)
-        weight code = clamp(round(weight * weights_scale), -128, 127)
+        quantized value = clamp(round(value * data_scale + data_shift), 0, 255)
+        quantized weight = clamp(round(weight * weights_scale), -128, 127)
 
     Args:
         config: the types of the initial h, x, the final h and y. c is always float32.
@@ -57,13 +55,13 @@ class Quantization:
     ) -> Quantization:
         """Scales that cover these batches of x, an h within [-1, 1], and these plain weights.
 
-        The shift is whole, so that 0 has an exact code. Each gate and unit gets its own scale.
+        The shift is whole, so that 0 stays exact. Each gate and unit gets its own scale.
         """
         ranges = [_range("samples", batch) for batch in samples]
         if not ranges:
             raise ValueError("samples: expected at least one batch, found none")
         low, high = min(-1.0, *(r[0] for r in ranges)), max(1.0, *(r[1] for r in ranges))
-        scale = 254 / (high - low)  # one code is left for rounding the shift
+        scale = 254 / (high - low)  # one level is left for rounding the shift
         try:
             stacked = np.concatenate([cell[key] for cell in weights for key in ("layer", "iter")])
         except (KeyError, TypeError, ValueError, IndexError) as error:
@@ -82,16 +80,16 @@ class Quantization:
         return "uint8" if self.config.endswith("u8") else "float32"
 
     def encode(self, values: Any) -> np.ndarray:
-        """The uint8 codes of real values."""
+        """Real values, quantized to uint8."""
         values = arrays.convert("values", values, np.dtype(np.float32))
         if np.isnan(values).any():
-            raise ValueError("values: expected numbers, found NaN, which has no code")
+            raise ValueError("values: expected numbers, found NaN, which cannot be quantized")
         with np.errstate(over="ignore"):
             scaled = values * np.float32(self.data_scale) + np.float32(self.data_shift)
         return np.clip(np.rint(scaled), 0, 255).astype(np.uint8)
 
     def decode(self, codes: Any) -> np.ndarray:
-        """The float32 values of codes."""
+        """Quantized values, as float32."""
         codes = arrays.integers("codes", codes, 0, 255).astype(np.float32)
         return (codes - np.float32(self.data_shift)) / np.float32(self.data_scale)
 

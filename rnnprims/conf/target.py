@@ -1,16 +1,10 @@
 """What the conf knows of the machine: vector width, tiles, cache sizes and cores, as data."""
 
-from __future__ import annotations
-
 import functools
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from rnnprims.runtime import options
-
-__all__: list[str] = []
+from rnnprims.runtime import options, system
 
 LINE = 64  # bytes in a cache line, and in one row of a weight panel on every CPU
 
@@ -19,7 +13,7 @@ LINE = 64  # bytes in a cache line, and in one row of a weight panel on every CP
 class Target:
     """An instruction set and the memory around it.
 
-    `tiles[m - 1]` is how many panels wide the micro-kernel for m rows is. A tile has at least
+    `tiles[mr - 1]` is NR, in panels, of the micro-kernel for `mr` rows. A tile has at least
     eight accumulators where the registers allow, to cover the latency of two FMA pipes.
     """
 
@@ -29,7 +23,7 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     cores: int = 1
-    int8_dot: str = "plain"  # the instruction that multiplies codes
+    int8_dot: str = "plain"  # the instruction that multiplies quantized values
     needs: tuple[str, ...] = ()  # an architecture and its features, by LLVM's names
 
     @property
@@ -76,12 +70,12 @@ def host_target() -> Target:
 @functools.cache
 def _on_this_machine(name: str) -> Target:
     target = INSTRUCTION_SETS[name]
-    caches = _data_caches(Path("/sys/devices/system/cpu/cpu0/cache"))
+    caches = system.data_caches()
     return replace(
         target,
         l1_bytes=caches.get(1, target.l1_bytes),
         l2_bytes=caches.get(2, target.l2_bytes),
-        cores=usable_cores(),
+        cores=system.usable_cores(),
     )
 
 
@@ -106,58 +100,3 @@ def runs_natively(target: Target) -> bool:
 @functools.cache
 def _best_instruction_set() -> str:
     return next(name for name, target in INSTRUCTION_SETS.items() if runs_natively(target))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
-def _data_caches(folder: Path) -> dict[int, int]:
-    """Bytes by level, as far as Linux reports them."""
-    sizes = {}
-    for cache in folder.glob("index*"):
-        level, kilobytes = _read(cache / "level"), _read(cache / "size").removesuffix("K")
-        if _read(cache / "type") != "Instruction" and level.isdigit() and kilobytes.isdigit():
-            sizes[int(level)] = int(kilobytes) << 10
-    return {level: size for level, size in sizes.items() if size}
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """The cores in this process's affinity mask, or its container's CPU quota if that is less."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min([allowed or 1, *_cgroup_quotas(root)]))
-
-
-def usable_memory(root: Path = Path("/")) -> int:
-    """The machine's bytes, or its container's limit if that is less."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for new, old in _cgroup_folders(root, "memory"):
-        texts = _read(new / "memory.max"), _read(old / "memory.limit_in_bytes")
-        limits += [int(text) for text in texts if text.isdigit()]
-    return min(limits)
-
-
-def _cgroup_quotas(root: Path) -> Iterator[int]:
-    """Whole cores."""
-    for new, old in _cgroup_folders(root, "cpu"):
-        for quota in (
-            _read(new / "cpu.max").split(),
-            [_read(old / "cpu.cfs_quota_us"), _read(old / "cpu.cfs_period_us")],
-        ):
-            if len(quota) == 2 and all(map(str.isdigit, quota)) and int(quota[1]):
-                yield int(quota[0]) // int(quota[1])
-
-
-def _cgroup_folders(root: Path, controller: str) -> Iterator[tuple[Path, Path]]:
-    """Each control group above this process: where version 2 and version 1 would keep it."""
-    groups = {Path()}
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            groups |= {own, *own.parents}
-    mount = root / "sys/fs/cgroup"
-    return ((mount / group, mount / controller / group) for group in groups)

@@ -1,125 +1,133 @@
-"""The cell executor: the input sums of a chunk of time, and one step of the recurrence."""
+"""The cell executor. In each stage of a step: the layer GEMM, the iter GEMM, and the postgemm."""
 
+from rnnprims.conf.plan import FROM_H, CellPlan, StagePlan
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.codegen.intrinsics import address_of, at, call
+from rnnprims.cpu.codegen.intrinsics import call, local
 from rnnprims.cpu.codegen.postgemm import Frame
-from rnnprims.cpu.gemm import Rows, matmul
-from rnnprims.cpu.jit import helper
+from rnnprims.cpu.gemm import Extent, Rows, run_gemm
+from rnnprims.cpu.jit import jit
+from rnnprims.cpu.job import Job
 from rnnprims.cpu.partition import slot
-from rnnprims.cpu.records import Cell, Job, Plan, Stage
-from rnnprims.cpu.threading.team import Team, first_share, next_share, portion
-
-__all__: list[str] = []
+from rnnprims.cpu.threading.team import Team, item_range, next_item
+from rnnprims.runtime.records import Pointer, Record
 
 
-@helper
-def open_frame(frame: Frame, job: Job, cell: Cell) -> None:
+class CellArgs(Record):
+    """Some rows of one cell: those of a step or, for a merged layer GEMM, of several."""
+
+    job: Pointer[Job]
+    cell: Pointer[CellPlan]
+    frame: Frame
+    rows: int
+    inputs: int  # the gathered input, or 0 once a merged layer GEMM has dealt with it
+    converted: int  # room for an iter GEMM's A
+    h_is_zero: int
+    backwards: int  # see `Extent`
+
+
+class _Tiles(Record):
+    """Goes through a range of blocks of units, so many at a time."""
+
+    begin: int  # what is left
+    end: int
+    size: int
+    first: int  # the tile in hand
+    last: int
+
+
+@jit
+def open_cell(args: CellArgs, job: Job, cell: CellPlan) -> None:
     """Sets what stays the same from step to step."""
-    plan = at(Plan, job.plan, 0)
+    args.job, args.cell, frame, plan = job, cell, args.frame, job.plan
     frame.gates_stride, frame.part_offsets = plan.gates_stride, plan.part_offsets
     frame.h_stride, frame.c_stride = plan.h.row_stride, plan.c.row_stride
     frame.vectors, frame.scalars = job.weights + cell.vectors, cell.scalars
     frame.hidden_bytes = plan.hidden_bytes
 
 
-@helper
-def aim_frame(frame: Frame, job: Job, cell: Cell, gates: int, step: int, row: int) -> None:
-    """Points the frame at the gate row `gates`, and at this row's states around `step`."""
-    plan = at(Plan, job.plan, 0)
-    h, c = job.workspace + cell.h, job.workspace + cell.c
-    frame.gates = gates
+@jit
+def aim_at_states(args: CellArgs, step: int, row: int) -> None:
+    """Points the frame at the states before and after `step`, from this row on."""
+    frame, plan = args.frame, args.job.plan
+    h, c = args.job.workspace + args.cell.h, args.job.workspace + args.cell.c
     frame.h, frame.next_h = h + slot(plan.h, step, row), h + slot(plan.h, step + 1, row)
     frame.c, frame.next_c = c + slot(plan.c, step, row), c + slot(plan.c, step + 1, row)
 
 
-@helper
-def _sum_inputs(
-    job: Job, cell: Cell, stage: Stage, inputs: Rows, rows: int, gates: int,
-    first: int, last: int, backwards: bool,
-) -> None:  # fmt: skip
-    """bias + x W into `rows` gate rows, for these blocks of the stage's gates."""
-    plan = at(Plan, job.plan, 0)
-    bias, sums = Rows(job.weights + cell.bias, 0), Rows(gates, plan.gates_stride)
-    begin, end = stage.input_panel + first * stage.slots, stage.input_panel + last * stage.slots
-    matmul(
-        cell.layer, job.weights, inputs, rows, cell.layer.depth, begin, end, bias, sums, backwards
-    )
-    if cell.layer.depth == 0:  # the input is skipped: x itself is added to every gate
+@jit
+def layer_gemm(args: CellArgs, stage: StagePlan, first: int, last: int) -> None:
+    """pre-activations = bias + x W, for these blocks of those of the stage's gates that read x."""
+    if stage.layer_panel < 0:
+        return
+    job, plan, gemm = args.job, args.job.plan, args.cell.layer_gemm
+    x, gates = Rows(args.inputs, plan.gathered_stride), Rows(args.frame.gates, plan.gates_stride)
+    begin, end = stage.layer_panel + first * stage.slots, stage.layer_panel + last * stage.slots
+    extent = Extent(args.rows, gemm.k, begin, end, args.backwards)
+    run_gemm(gemm, job.weights, x, Rows(job.weights + args.cell.bias, 0), gates, extent)
+    for row in range(args.rows if gemm.k == 0 else 0):  # x itself is added to every gate
         block = LINE // plan.itemsize
-        for row in range(rows):
-            for line in range(begin, end):
-                unit = (line - stage.input_panel) // stage.slots * block
-                x = inputs.address + row * inputs.stride + unit * plan.itemsize
-                total = gates + row * sums.stride + line * LINE
-                call(plan.add_row, total, plan.itemsize, x, min(block, stage.units - unit))
+        for line in range(begin, end):
+            unit = (line - stage.layer_panel) // stage.slots * block
+            source = x.address + row * x.stride + unit * plan.itemsize
+            target = gates.address + row * gates.stride + line * LINE
+            call(plan.add_row, target, plan.itemsize, source, min(block, stage.units - unit))
 
 
-@helper
-def sum_chunk(
-    job: Job, cell: Cell, team: Team, inputs: Rows, rows: int, gates: int, turn: int
-) -> None:
-    """The input sums of several steps in one GEMM, which reads the input weights once."""
-    share = first_share(team)
-    while share >= 0:
-        for index in range(at(Plan, job.plan, 0).n_stages):
-            stage = at(Stage, cell.stages, index)
-            if stage.input_panel >= 0:
-                first, last = portion(stage.blocks, share, team.size)
-                _sum_inputs(job, cell, stage, inputs, rows, gates, first, last, turn & 1 == 1)
-        share = next_share(team, share)
+@jit
+def _iter_gemm(args: CellArgs, stage: StagePlan, a: Rows, first: int, last: int) -> None:
+    """target += a U, for these blocks."""
+    c = Rows(args.frame.gates + stage.target, args.frame.gates_stride)
+    bias = Rows(args.job.weights + args.cell.bias + stage.target, 0)
+    k = 0 if stage.operand == FROM_H and args.h_is_zero and not stage.gemm.convert else stage.gemm.k
+    extent = Extent(args.rows, k, first * stage.slots, last * stage.slots, args.backwards)
+    run_gemm(stage.gemm, args.job.weights, a, c if stage.adds_to_layer_gemm else bias, c, extent)
 
 
-@helper
-def _round_rows(job: Job, cell: Cell, team: Team, codes: Rows, a: Rows, rows: int, n: int) -> None:
-    share = first_share(team)
-    while share >= 0:
-        first, last = portion(rows, share, team.size)
+@jit
+def _operand(args: CellArgs, stage: StagePlan, team: Team) -> Rows:
+    """The A of the stage's GEMM, converted if it must be."""
+    plan, a = args.job.plan, Rows(args.frame.gates + stage.operand, args.frame.gates_stride)
+    if stage.operand == FROM_H:
+        a = Rows(args.frame.h, args.frame.h_stride)
+    if not stage.gemm.convert:
+        return a
+    while next_item(team):
+        first, last = item_range(team, args.rows)
         for row in range(first, last):
-            target, source = codes.address + row * codes.stride, a.address + row * a.stride
-            call(cell.round_operand, target, source, n, at(Plan, job.plan, 0).scheme)
-        share = next_share(team, share)
+            target, source = args.converted + row * plan.gathered_stride, a.address + row * a.stride
+            call(stage.gemm.convert, target, source, stage.gemm.k, plan.static.scheme)
+    return Rows(args.converted, plan.gathered_stride)
 
 
-@helper
-def run_step(
-    job: Job, cell: Cell, team: Team, frame: Frame, rows: int,
-    inputs: Rows, codes: Rows, h_is_zero: bool, turn: int,
-) -> None:  # fmt: skip
-    """Each stage's GEMM and elementwise work, on the rows that `frame` points at.
+@jit
+def _tile_size(args: CellArgs, stage: StagePlan) -> int:
+    """So few blocks that their pre-activations are still in L1 for the postgemm; in pairs."""
+    size = stage.fused_blocks if args.inputs and stage.layer_panel >= 0 else stage.blocks
+    block_bytes, budget = args.rows * stage.slots * LINE, args.job.plan.l1_budget
+    return size if size * block_bytes <= budget else max(budget // block_bytes & -2, 2)
 
-    `inputs` are the step's input rows, or at address 0 if `sum_chunk` has dealt with them.
-    `codes` has room for an int8 layer's operand. On odd turns the weights are walked backwards,
-    so that each step begins with those that the one before left in the cache.
-    """
-    plan = at(Plan, job.plan, 0)
-    backwards = turn & 1 == 1
-    for index in range(plan.n_stages):
-        stage = at(Stage, cell.stages, index)
-        operand, depth = Rows(frame.gates + stage.operand, frame.gates_stride), stage.matrix.depth
-        if stage.operand < 0:
-            operand, depth = Rows(frame.h, frame.h_stride), 0 if h_is_zero else depth
-        if cell.round_operand:
-            _round_rows(job, cell, team, codes, operand, rows, depth)
-            operand = codes
-        sums = Rows(frame.gates + stage.target, frame.gates_stride)
-        start = sums if stage.adds_to_input else Rows(job.weights + cell.bias + stage.target, 0)
-        has_inputs = inputs.address != 0 and stage.input_panel >= 0
-        # A few blocks at a time, so that their sums are still in L1 for the elementwise work.
-        most = stage.lone_blocks if has_inputs else stage.blocks
-        if most * rows * stage.slots * LINE > plan.tile_bytes:
-            most = max(plan.tile_bytes // (rows * stage.slots * LINE) & -2, 2)  # in pairs
-        share = first_share(team)
-        while share >= 0:
-            first, last = portion(stage.blocks, share, team.size)
-            while first < last:
-                begin = max(first, last - most) if backwards else first
-                end = min(begin + most, last)
-                if has_inputs:
-                    _sum_inputs(job, cell, stage, inputs, rows, frame.gates, begin, end, backwards)
-                matmul(
-                    stage.matrix, job.weights, operand, rows, depth,
-                    begin * stage.slots, end * stage.slots, start, sums, backwards,
-                )  # fmt: skip
-                call(stage.elementwise, address_of(frame), rows, begin, end)
-                first, last = (first, begin) if backwards else (end, last)
-            share = next_share(team, share)
+
+@jit
+def _next_tile(tiles: _Tiles, backwards: int) -> bool:
+    if backwards:
+        tiles.first, tiles.last = max(tiles.begin, tiles.end - tiles.size), tiles.end
+        tiles.end = tiles.first
+    else:
+        tiles.first, tiles.last = tiles.begin, min(tiles.begin + tiles.size, tiles.end)
+        tiles.begin = tiles.last
+    return tiles.first < tiles.last
+
+
+@jit
+def run_step(args: CellArgs, team: Team) -> None:
+    tiles = local(_Tiles)
+    for index in range(args.job.plan.n_stages):
+        stage = args.cell.stages[index]
+        a, tiles.size = _operand(args, stage, team), _tile_size(args, stage)
+        while next_item(team):
+            tiles.begin, tiles.end = item_range(team, stage.blocks)
+            while _next_tile(tiles, args.backwards):
+                if args.inputs:
+                    layer_gemm(args, stage, tiles.first, tiles.last)
+                _iter_gemm(args, stage, a, tiles.first, tiles.last)
+                call(stage.postgemm, args.frame, args.rows, tiles.first, tiles.last)

@@ -1,205 +1,140 @@
-"""The CPU engine: hands checked arrays to the compiled executors."""
+"""The CPU engine: links a conf's plan, and binds it to calls."""
 
-import os
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from rnnprims.conf.call import Call
+from rnnprims.conf.checks import checked
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.conf.layout import WeightsLayout, axes_strides
-from rnnprims.conf.rnn import PAGE, RnnConf, init_conf
-from rnnprims.conf.target import LINE, host_target
-from rnnprims.cpu import backward, grid, pack
-from rnnprims.cpu import gradients as products
-from rnnprims.cpu.codegen.intrinsics import as_array
-from rnnprims.cpu.plan import make_plan
-from rnnprims.cpu.shortcut import Shortcut, bind, network_shortcut
-from rnnprims.cpu.threading import pool as threads
-from rnnprims.cpu.threading import schedule
-from rnnprims.engine import DataGradients, States, Trace
-from rnnprims.runtime import memory, parallelism
+from rnnprims.conf.init import init_conf
+from rnnprims.conf.layout import WeightsLayout
+from rnnprims.conf.planner import plan_of
+from rnnprims.conf.rnn import RnnConf
+from rnnprims.conf.signature import Arguments, signature_of
+from rnnprims.conf.target import host_target
+from rnnprims.cpu import backward, entry, grid, jit, kernels, pack
+from rnnprims.cpu.arguments import expected_table
+from rnnprims.cpu.cpython import INTERPRETER
+from rnnprims.cpu.threading import pool, schedule
+from rnnprims.engine import Entry, Request
+from rnnprims.runtime import forks, memory
+from rnnprims.runtime.backend import NUMPY, Array, ArrayBackend
+from rnnprims.runtime.parallelism import Threads, get_num_threads
+from rnnprims.runtime.records import Linked
 
-__all__: list[str] = []
 
-_STAMP_BYTES = 8
-_KEPT_SPLITS = 256
+class Executors(NamedTuple):
+    """The C addresses of what every program needs. Backward is compiled apart, if it is used."""
+
+    execute: int
+    execute_from_python: int
+    pack_from_python: int
+    forward: int
+
+
+@functools.cache
+def executors() -> Executors:
+    functions = entry.execute, entry.execute_from_python, pack.pack_from_python, grid.forward
+    return Executors(*jit.load(*functions))
 
 
 class CpuEngine:
     def __init__(self, conf: RnnConf) -> None:
-        self.conf = conf
-        if conf.is_fwd:
-            self._plan = make_plan(conf, lanes=grid.forward_lanes.address)
-            self._execute = grid.forward.compiled
-        else:
-            self._plan = make_plan(
-                conf,
-                lanes=backward.backward_lanes.address,
-                inputs=products.input_gradient.address,
-                weights=products.weight_gradients.address,
-            )
-            self._execute = backward.backward.compiled
-        self._scratch_bytes = conf.scratchpad_bytes
-        self._splits: dict[tuple[int, ...], np.ndarray] = {}
+        self.conf, self._executors = conf, executors()
+        self._grid = self._executors.forward if conf.is_fwd else jit.load(backward.backward)[0]
+        self._plan: Any = Linked(plan_of(conf), partial(kernels.resolve, conf.target))
+        self._tuner: Any = functools.lru_cache(256)(lambda *key: Linked(schedule.tuner(conf, *key)))
 
-    @staticmethod
-    def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
-        return init_conf(desc, host_target(), prop_kind)
+    def binding(self, request: Request) -> Linked:
+        """The first argument of `entry.execute`. A host runtime can call that without Python."""
+        conf, call, threads = self.conf, request.call, request.threads
+        if threads.borrowed:
+            pool.find_openmp()
+        tuner = self._tuner(call.steps, call.batch, threads.limit)
+        expected = expected_table(signature_of(conf, call))
+        binding = entry.Binding(
+            plan=self._plan, grid=self._grid, is_forward=conf.is_fwd,
+            expected=expected, n_expected=len(expected),
+            steps=call.steps, batch=call.batch, packed=call.packed, accumulates=request.accumulates,
+            pool=pool.POOL, tuner=tuner, borrows=threads.borrowed,
+        )  # fmt: skip
+        return Linked(binding)
+
+    def bind(self, request: Request) -> Entry:
+        conf, binding, nbytes = self.conf, self.binding(request), self.conf.scratchpad_bytes
+        give_back = memory.spare_scratch.append if nbytes <= memory.KEPT_SCRATCH_BYTES else id
+        take_scratch = partial(memory.take_scratch, nbytes)
+        signature = functools.cache(partial(signature_of, conf, request.call))
+
+        def builtin(checks_overlap: bool, refused: Callable[..., None]) -> Entry:
+            addresses = INTERPRETER.address, binding.address, checks_overlap
+            closure = *addresses, take_scratch, give_back, refused, binding
+            return jit.builtin(executors().execute_from_python, closure)
+
+        def explain(*values: Any) -> None:
+            """Says what is wrong, or else mends what the kernels do not take as it is."""
+            given, call = Arguments(*values), request.call
+            with checked(given, signature(), call, NUMPY, request.converts) as arguments:
+                builtin(False, _refuse_workspace)(*arguments)
+
+        return builtin(True, explain)
 
     @staticmethod
     def require(name: str, nbytes: int) -> None:
         memory.require(name, nbytes)
 
     @staticmethod
+    def backend_of(x: object) -> ArrayBackend:
+        return NUMPY
+
+    @staticmethod
+    def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
+        return init_conf(desc, host_target(), prop_kind)
+
+    @staticmethod
     def describe(conf: RnnConf) -> list[str]:
         target, block = conf.target, conf.weights_layout.block
-        tiles = " ".join(f"{m}x{panels * block}" for m, panels in enumerate(target.tiles, start=1))
-        allowed = parallelism.get_num_threads()
-        split = schedule.choose(conf, conf.n_iter, conf.mb, allowed)
+        tiles = " ".join(f"{mr}x{nr * block}" for mr, nr in enumerate(target.tiles, start=1))
+        limit = get_num_threads()
+        split = schedule.choose(conf, conf.n_iter, conf.mb, limit)
         return [
             f"kernel   {target.name}, {8 * target.vector_bytes}-bit vectors, tiles {tiles}",
-            f"threads  {split.threads} of {allowed}: {split.directions} direction(s) x "
+            f"threads  {split.threads} of {limit}: {split.directions} direction(s) x "
             f"{split.groups} group(s) of rows x {split.team_size} "
-            + ("in a relay of layers" if split.relay_steps else "share(s) of the units"),
+            + ("in a layer pipeline" if split.pipeline_steps else "part(s) of the units"),
         ]
 
     @staticmethod
-    def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, np.ndarray]]) -> np.ndarray:
-        packed = memory.aligned_zeros(layout.size)
-        pack.pack(layout, weights, packed)
+    def pack(
+        layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads, room: int
+    ) -> np.ndarray:
+        packed = memory.aligned_empty(max(layout.size - layout.start, room))
+        for cell in () if layout.start else layout.cells:
+            packed[cell.bias : cell.vectors] = 0  # a slot may have no bias
+        pairs, packer = zip(weights, layout.shapes, strict=True), _packer(layout, threads)
+        packer(packed, *[cell[name] for cell, shapes in pairs for name, _ in shapes])
         return packed
 
     @staticmethod
-    def adopt(packed: np.ndarray) -> np.ndarray:
+    def upload(packed: np.ndarray) -> np.ndarray:
         return packed
 
-    def bind(
-        self, call: Call, weights: np.ndarray, shapes: Sequence[tuple[int, ...]]
-    ) -> Callable[..., bool]:
-        dtype = np.dtype(self.conf.desc.dtype)
-        return bind((self._plan, self.split(call), weights), dtype, shapes)
 
-    def shortcut(self, call: Call, weights: np.ndarray) -> Shortcut:
-        states, dtype = call.state_shapes, np.dtype(self.conf.desc.dtype)
-        run = self.bind(call, weights, (call.x_shape, call.y_shape, states[0], states[-1]))
-        return network_shortcut(run, call, dtype, self._scratch_bytes)
-
-    def native_step(self, call: Call, weights: np.ndarray, buffers: dict[str, Any]) -> Any:
-        from rnnprims.cpu.jit_step import NativeStep
-
-        conf = self.conf
-        return NativeStep(
-            grid.forward.address,
-            {"plan": self._plan, "split": self.split(call), "weights": weights, **buffers},
-            np.dtype(conf.desc.dtype),
-            batch=call.batch,
-            input_size=conf.slc,
-            output_size=conf.dlc,
-        )
-
-    def split(self, call: Call, groups: int = 0) -> np.ndarray:
-        """The array of the call's `Split`s."""
-        key = (call.steps, call.batch, parallelism.allowance(), call.packed, groups)
-        split = self._splits.get(key)
-        if split is None:
-            if parallelism.allowance() < 0:
-                threads.find_openmp()
-            if len(self._splits) >= _KEPT_SPLITS:
-                self._splits.clear()
-            split = self._splits[key] = as_array(schedule.candidates(self.conf, *key))
-        return split
-
-    def sums_in(self, trace: Trace) -> np.ndarray:
-        """The gate rows of a workspace."""
-        return trace.workspace[trace.note[1] + self.conf.regions["ws_gates"].offset :]
-
-    def forward(
-        self,
-        call: Call,
-        weights: np.ndarray,
-        x: np.ndarray,
-        state: States | None,
-        attention: np.ndarray | None,
-        y: np.ndarray | None,
-        state_out: States,
-        scratchpad: np.ndarray | None,
-        workspace: np.ndarray | None,
-        seed: int,
-    ) -> Trace | None:
-        split, trace, regions = self.split(call), None, None
-        if workspace is not None:
-            # The stamp tells backward that the workspace still holds this call's values.
-            stamp = int.from_bytes(os.urandom(_STAMP_BYTES - 1), "little")
-            workspace[:_STAMP_BYTES].view(np.int64)[0] = stamp
-            start = LINE + -(workspace.ctypes.data + LINE) % PAGE
-            regions = workspace[start:]
-            trace = Trace(workspace, seed, (stamp, start, schedule.groups_of(split)))
-        if scratchpad is None:
-            scratchpad = memory.scratch(self._scratch_bytes)
-        h, c = _h_and_c(state)
-        h_out, c_out = _h_and_c(state_out)
-        self._execute(
-            self._plan, split, weights, call.rows, attention, regions, seed,
-            scratchpad, h, c, h_out, c_out, x, y,
-        )  # fmt: skip
-        if len(state_out) > 2:
-            _unstack(c_out, state_out)
-        return trace
-
-    def backward(
-        self,
-        call: Call,
-        weights: np.ndarray | int,
-        x: np.ndarray,
-        trace: Trace,
-        data: DataGradients | None,
-        gates: np.ndarray | None,
-        gradients: Sequence[Mapping[str, np.ndarray]] | None,
-        accumulate: bool,
-        scratchpad: np.ndarray | None,
-    ) -> None:
-        stamp, start, groups = trace.note
-        if trace.workspace[:_STAMP_BYTES].view(np.int64)[0] != stamp:
-            raise ValueError(
-                "result: expected the workspace that its forward call filled, found one that "
-                "another call has written"
-            )
-        if scratchpad is None:  # whose last region is needed only without `gates`
-            unused = 0 if gates is None else self.conf.regions["diff_gates"].size
-            scratchpad = memory.scratch(self._scratch_bytes - unused)
-        dy, dstate, dx, dstate_out, dattention = data or (None,) * 5
-        if dattention is not None:
-            dattention.fill(0)
-        table = gradients and np.array(
-            [
-                (array.ctypes.data, *axes_strides(name, array.strides))
-                for cell in gradients
-                for name, array in cell.items()
-            ],
-            np.int64,
-        )
-        dh_out, dc_out = _h_and_c(dstate_out)
-        self._execute(
-            self._plan, self.split(call, groups), weights, scratchpad, trace.workspace[start:],
-            x, dy, dx, *_h_and_c(dstate), dh_out, dc_out, call.rows, dattention, gates, table,
-            trace.seed, backward.DATA * bool(data) | backward.WEIGHTS * bool(gradients),
-            accumulate, schedule.product_threads(self.conf, call.steps * call.batch),
-        )  # fmt: skip
-        if dstate_out and len(dstate_out) > 2:
-            _unstack(dc_out, dstate_out)
+def _refuse_workspace(*_: object) -> NoReturn:
+    """The one thing that only the entry checks."""
+    raise ValueError(
+        "result: expected the workspace that its forward call filled, found one that another "
+        "call has written"
+    )
 
 
-def _h_and_c(states: States | None) -> Sequence[Any]:
-    """The executors take h, and all other states as one array."""
-    if states is None:
-        return None, None
-    if len(states) == 2:
-        return states
-    return states[0], np.stack(states[1:]) if len(states) > 2 else None
-
-
-def _unstack(stacked: np.ndarray, states: States) -> None:
-    for state, values in zip(states[1:], stacked, strict=True):
-        state[...] = values
+@functools.lru_cache(64)
+@forks.prepares
+def _packer(layout: WeightsLayout, threads: Threads) -> Callable[..., None]:
+    if threads.borrowed:
+        pool.find_openmp()
+    packer = Linked(pack.packer_of(layout, threads), partial(kernels.resolve, host_target()))
+    return jit.builtin(executors().pack_from_python, (INTERPRETER.address, packer.address, packer))

@@ -1,17 +1,16 @@
-"""GEMM on packed weights: cuts rows and panels into calls of the micro-kernels."""
+"""GEMM on packed weights: the loops around the micro-kernel, as in BLIS."""
 
 from typing import NamedTuple
 
 from rnnprims.conf import layout
+from rnnprims.conf.plan import Gemm
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.codegen.intrinsics import call, word
-from rnnprims.cpu.jit import helper
-from rnnprims.cpu.records import Matrix
+from rnnprims.cpu.codegen.intrinsics import call, local
+from rnnprims.cpu.codegen.microkernel import MicroTile
+from rnnprims.cpu.jit import jit
+from rnnprims.cpu.threading.team import balance
 
-__all__: list[str] = []
-
-ceil_div = helper(layout.ceil_div)
-
+ceil_div = jit(layout.ceil_div)
 
 _LOOKAHEAD = 2048  # bytes: what a tile reads while a line comes from main memory
 
@@ -23,64 +22,48 @@ class Rows(NamedTuple):
     stride: int
 
 
-@helper
-def matmul(
-    matrix: Matrix,
-    weights: int,
-    a: Rows,
-    rows: int,
-    depth: int,
-    first: int,
-    last: int,
-    start: Rows,
-    c: Rows,
-    backwards: bool,
-) -> None:
-    """c = start + a @ matrix, for the columns of panels `first` to `last`.
+class Extent(NamedTuple):
+    """The part of a GEMM to compute: all `m` rows, and the panels from `first` to `last`."""
 
-    `depth` is the matrix's, or 0 when a is known to be zero. Walking `backwards` on every other
-    call begins with the panels that the last call left in the cache.
-    """
-    kernels = matrix.kernels
-    row_blocks = 1 if rows <= matrix.row_block else ceil_div(rows, matrix.row_block)
-    block_end = 0
-    for row_block in range(row_blocks):
-        block_start = block_end
-        block_end = rows if row_blocks == 1 else rows * (row_block + 1) // row_blocks
+    m: int
+    k: int  # the GEMM's, or 0 where A is known to be zero
+    first: int
+    last: int
+    backwards: int  # on every other call, to begin with the panels that are still in the cache
+
+
+@jit
+def run_gemm(gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent) -> None:
+    """C = C_in + A B. C_in may be C, or one row with a stride of 0."""
+    tile, panel_bytes = local(MicroTile), gemm.panel_bytes
+    tile.a_stride, tile.c_in_stride, tile.c_stride = a.stride, c_in.stride, c.stride
+    tile.k, tile.panel_bytes = extent.k, panel_bytes
+    m_blocks = 1 if extent.m <= gemm.mc else ceil_div(extent.m, gemm.mc)
+    for m_block in range(m_blocks):
+        first_row, last_row = balance(extent.m, m_block, m_blocks)
         # Tiles of nearly equal height: 8 rows are better done as 4 + 4 than as 6 + 2.
-        tiles, height, taller = 1, block_end - block_start, 0
-        if height > kernels.max_rows:
-            tiles = ceil_div(height, kernels.max_rows)
-            height, taller = divmod(height, tiles)
-        tile_panels = word(kernels.tile_panels, height - 1)  # a power of two
-        sweep = max(matrix.sweep & -tile_panels, tile_panels)
-        remaining, pace = last - first, ceil_div(LINE, tiles)
+        tiles, mr, taller = 1, last_row - first_row, 0
+        if mr > gemm.mr:
+            tiles = ceil_div(mr, gemm.mr)
+            mr, taller = divmod(mr, tiles)
+        nr, remaining = gemm.kernels[mr - 1].nr, extent.last - extent.first
+        nc, tile.prefetch_step = max(gemm.nc & -nr, nr), ceil_div(LINE, tiles)
         while remaining > 0:
-            panels = min(sweep, remaining)
-            panel = first + remaining - panels if backwards else last - remaining
-            remaining -= panels
-            b = weights + matrix.offset + panel * matrix.panel_bytes
+            tile.panels = panels = min(nc, remaining)
+            panel, remaining = extent.last - remaining, remaining - panels
+            if extent.backwards:
+                panel = extent.first + remaining
+            tile.b, row = weights + gemm.b + panel * panel_bytes, first_row
             # The first tile of rows would stall on weights from far away, so all tiles share in
-            # fetching the next ones.
-            ahead = (-panels if backwards else panels) * matrix.panel_bytes
-            if tiles == 1 and matrix.panel_bytes > _LOOKAHEAD:
-                ahead = _LOOKAHEAD
-            row = block_start
-            for tile in range(tiles):
-                tall = height + (tile < taller)
-                call(
-                    word(kernels.by_rows, tall - 1),
-                    a.address + row * a.stride,
-                    a.stride,
-                    b,
-                    matrix.panel_bytes,
-                    depth,
-                    panels,
-                    start.address + row * start.stride + panel * LINE,
-                    start.stride,
-                    c.address + row * c.stride + panel * LINE,
-                    c.stride,
-                    ahead + tile * (matrix.panel_bytes * pace >> 6),
-                    pace,
-                )
-                row += tall
+            # fetching the next NC panels.
+            tile.prefetch = (-panels if extent.backwards else panels) * panel_bytes
+            if tiles == 1 and panel_bytes > _LOOKAHEAD:
+                tile.prefetch = _LOOKAHEAD
+            for index in range(tiles):
+                tile.a = a.address + row * a.stride
+                tile.c_in = c_in.address + row * c_in.stride + panel * LINE
+                tile.c = c.address + row * c.stride + panel * LINE
+                rows = mr + (index < taller)
+                call(gemm.kernels[rows - 1].function, tile)
+                tile.prefetch += panel_bytes * tile.prefetch_step // LINE
+                row += rows

@@ -3,60 +3,66 @@
 from typing import Any, NoReturn
 
 import numpy as np
-from numba import from_dtype, types
+from numba import extending, from_dtype, types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba.core.imputils import lower_constant
-from numba.extending import (
-    NativeValue,
-    intrinsic,
-    models,
-    overload_method,
-    register_model,
-    typeof_impl,
-    unbox,
-)
+from numba.extending import intrinsic, models, overload_method, register_jitable
 
-from rnnprims.cpu.codegen.intrinsics import Record, as_array, at, call
+from rnnprims.conf.signature import Arguments
+from rnnprims.cpu.arguments import Axis, ExecArgs, Tensor, dtype_code
+from rnnprims.cpu.codegen import compiler
+from rnnprims.cpu.codegen.intrinsics import at, call
+from rnnprims.cpu.engine import CpuEngine, executors
+from rnnprims.engine import Request
+from rnnprims.runtime import cache
+from rnnprims.runtime.records import Function, Linked, Pointer, Record
 
-__all__: list[str] = []
+_X_REFUSED = 1 + Arguments._fields.index("x")
+
+compiler.register()
 
 
-class _Step(Record):
-    function: int  # `grid.forward`, whose arguments follow
-    plan: int
-    split: int
-    weights: int
-    scratch: int
-    h: int
-    c: int
-    batch: int
-    input_size: int
+class _StepCall(Record):
+    execute: Function
+    binding: Any
+    args: Pointer[ExecArgs]
     output_size: int
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    axes = tuple(Axis(size=n, stride=s) for n, s in zip(array.shape, array.strides, strict=True))
+    code = dtype_code(array.dtype)
+    return Tensor(data=array.ctypes.data, dtype=code, writable=1, rank=array.ndim, axes=axes)
 
 
 class NativeStep:
     """One step of a stream, as compiled code sees it. It keeps its arrays alive."""
 
-    def __init__(self, function: int, arrays: dict[str, Any], dtype: np.dtype, **sizes: int):
-        addresses = {name: 0 if a is None else a.ctypes.data for name, a in arrays.items()}
-        self._alive = arrays, as_array([_Step(function=function, **addresses, **sizes)])
-        self.address = self._alive[1].ctypes.data
-        self.type = _StreamType(from_dtype(dtype))
+    def __init__(
+        self, engine: CpuEngine, request: Request, weights: np.ndarray, states: list[np.ndarray]
+    ) -> None:
+        scratchpad, dtype = np.empty(engine.conf.scratchpad_bytes, np.uint8), states[0].dtype
+        frame, state = _tensor(np.empty((0, 0), dtype)), tuple(map(_tensor, states))
+        args = ExecArgs(
+            weights=_tensor(weights), x=frame, y=frame, state=state, state_out=state,
+            scratchpad=_tensor(scratchpad),
+        )  # fmt: skip
+        binding, size = engine.binding(request), engine.conf.dlc
+        step = _StepCall(execute=executors().execute, binding=binding, args=args, output_size=size)
+        self._alive = Linked(step), weights, states, scratchpad
+        self.address, self.type = self._alive[0].address, _StreamType(from_dtype(dtype))
 
 
 class _StreamType(types.Type):
+    """Its name changes with the engine, so that a user's cached function is compiled anew."""
+
     def __init__(self, dtype: types.Type) -> None:
         self.dtype = dtype
-        super().__init__(f"rnnprims.Stream({dtype})")
+        super().__init__(f"rnnprims.Stream({dtype}, {cache.fingerprint('cpu')[:8]})")
 
 
-def register(stream_class: type) -> None:
-    """Instances must have a `NativeStep` as `_native`."""
-    typeof_impl.register(stream_class)(lambda stream, context: stream._native.type)
-
-
-@register_model(_StreamType)
+@extending.register_model(_StreamType)
 class _StreamModel(models.StructModel):
     """`owner` holds the `NativeStep`: a generator or a typed list can outlive the stream."""
 
@@ -65,8 +71,8 @@ class _StreamModel(models.StructModel):
         super().__init__(manager, kind, members)
 
 
-@unbox(_StreamType)
-def _unbox_stream(kind: _StreamType, stream: Any, c: Any) -> NativeValue:
+@extending.unbox(_StreamType)
+def _unbox_stream(kind: _StreamType, stream: Any, c: Any) -> extending.NativeValue:
     value = cgutils.create_struct_proxy(kind)(c.context, c.builder)
     native = c.pyapi.object_getattr_string(stream, "_native")
     failed = cgutils.is_null(c.builder, native)
@@ -76,7 +82,7 @@ def _unbox_stream(kind: _StreamType, stream: Any, c: Any) -> NativeValue:
         value.owner = c.pyapi.nrt_meminfo_new_from_pyobject(cgutils.voidptr_t(None), native)
         c.pyapi.decref(address)
         c.pyapi.decref(native)
-    return NativeValue(value._getvalue(), is_error=failed)
+    return extending.NativeValue(value._getvalue(), is_error=failed)
 
 
 @lower_constant(_StreamType)
@@ -87,6 +93,15 @@ def _refuse_constant(*arguments: Any) -> NoReturn:
 @intrinsic
 def _address(context: Any, stream: Any) -> Any:
     return types.int64(stream), lambda context, builder, _, args: builder.extract_value(args[0], 1)
+
+
+@register_jitable
+def _describe(frame: np.ndarray, tensor: Tensor) -> None:
+    """As (N, width)."""
+    rows, columns = tensor.axes[0], tensor.axes[1]
+    rows.size, rows.stride = frame.shape[0] if frame.ndim == 2 else 1, frame.strides[0]
+    columns.size, columns.stride = frame.shape[-1], frame.strides[-1]
+    tensor.data = frame.ctypes.data
 
 
 @overload_method(_StreamType, "step")
@@ -101,23 +116,21 @@ def _step(stream, x, out=None):  # type: ignore[no-untyped-def]  # Numba compare
         raise TypingError("out: expected a writable array, found a read-only one")
 
     def step(stream, x, out=None):  # type: ignore[no-untyped-def]
-        s = at(_Step, _address(stream), 0)
-        if x.shape[-1] != s.input_size or x.size != s.batch * s.input_size:
-            raise ValueError("x: expected one frame of the stream's batch and input size")
-        y = np.empty((*x.shape[:-1], s.output_size), x.dtype) if out is None else out
-        if y.shape[-1] != s.output_size or y.size != s.batch * s.output_size:
-            raise ValueError("out: expected one frame of the stream's batch and output size")
-        if not y.flags.c_contiguous:
-            raise ValueError("out: expected a C-contiguous array")
+        own = at(_StepCall, _address(stream))
+        y = np.empty((*x.shape[:-1], own.output_size), x.dtype) if out is None else out
         frame = np.ascontiguousarray(x)
-        source, target = frame.ctypes.data, y.ctypes.data
-        if source < target + y.nbytes and target < source + frame.nbytes:
-            raise ValueError("out: expected memory of its own, found an overlap with x")
-        call(
-            s.function, s.plan, s.split, s.weights, 0, 0, 0, 0,
-            s.scratch, s.h, s.c, s.h, s.c, source, target,
-        )  # fmt: skip
+        _describe(frame, own.args.x)
+        _describe(y, own.args.y)
+        refusal = call(own.execute, own.binding, own.args, 1)
         _keep_until_here((frame, stream))
+        if refusal == _X_REFUSED:
+            raise ValueError("x: expected one frame of the stream's batch and input size")
+        if refusal and y.shape != (*x.shape[:-1], own.output_size):
+            raise ValueError("out: expected one frame of the stream's batch and output size")
+        if refusal and not y.flags.c_contiguous:
+            raise ValueError("out: expected a C-contiguous array")
+        if refusal:
+            raise ValueError("out: expected memory of its own, found an overlap with x")
         return y
 
     return step

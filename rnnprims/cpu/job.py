@@ -1,76 +1,114 @@
-"""What the forward and the backward grid share: starting a call, and dealing out its lanes."""
+"""One call in progress, and the sequences that it reads and writes."""
 
-from rnnprims.conf.rnn import PAGE
-from rnnprims.cpu.codegen.intrinsics import address_of, at, call, word
-from rnnprims.cpu.jit import helper
-from rnnprims.cpu.partition import (
-    Lane,
-    open_lane,
-    row_of,
-)
-from rnnprims.cpu.records import Job, Plan, Sequence, Split
-from rnnprims.cpu.threading import pool as threads
-from rnnprims.cpu.threading.team import Team, join
-
-__all__: list[str] = []
+from rnnprims.conf.plan import CellPlan, LayerBuffers, Plan
+from rnnprims.cpu.arguments import ExecArgs, Tensor, data_of, itemsize_of
+from rnnprims.cpu.codegen.intrinsics import address_of, call, word, zero_bytes
+from rnnprims.cpu.jit import jit
+from rnnprims.cpu.threading.pool import Pool
+from rnnprims.runtime.records import Function, Pointer, Record, Table
 
 
-@helper
-def open_job(job: Job, plan: int, split: Split, weights: int, scratch: int, rows: int) -> int:
-    """Sets the fields that forward and backward share, and returns how many threads the call has.
-    If that is more than one, it holds the pool.
-
-    `rows` is the call's table of that name, or 0.
-    """
-    job.plan, job.weights, job.scratch = plan, weights, scratch + -scratch % PAGE
-    job.steps, job.batch = split.steps, split.batch
-    job.order, job.lengths = rows, rows + 8 * split.batch
-    job.first_rows = rows + 16 * split.batch if split.packed else 0
-    job.groups, job.team_size, job.turn = split.groups, split.team_size, split.turn
-    job.relay_steps = split.relay_steps
-    split.turn += split.steps  # callers may race here: no result depends on it
-    if threads.reserve(at(Plan, plan, 0).pool, split.threads, split.worth_waking, split.borrow):
-        return split.threads
-    job.team_size = 1
-    if not at(Plan, plan, 0).training:  # there the groups shape the workspace
-        job.groups = 1
-    return 1
+class SortedRow(Record):
+    row: int  # of the batch
+    length: int
 
 
-@helper
-def next_lane(job: Job, lane: Lane, team: Team, thread: int, counters: int, visited: int) -> int:
-    """Opens the next lane that this thread should run: its own, then any that nobody started.
+class Sequence(Record):
+    """Rows by (time, row of the batch)."""
 
-    `visited` is 0 at first, and then what the last call returned. 0 means that none is left.
-    """
-    lanes = job.n_directions * job.groups
-    for turn in range(visited, lanes):
-        index = (thread // job.team_size + turn) % lanes
-        if join(team, job.team_size, index, thread, counters):
-            open_lane(lane, job, job.first_direction + index // job.groups, index % job.groups)
-            return turn + 1
-    return 0
+    address: int  # 0 if it is not wanted
+    step_stride: int
+    row_stride: int
+    row_bytes: int  # of a caller's array
+    first_rows: int  # packed input: a table of each step's first row, in place of step_stride
 
 
-@helper
-def run_lanes(job: Job, at_once: int, n_threads: int) -> None:
-    """Runs the plan's recurrence in all directions, `at_once` of them side by side."""
-    plan = at(Plan, job.plan, 0)
-    job.n_directions = at_once
-    for direction in range(0, plan.n_directions, at_once):
-        job.first_direction = direction
-        wanted = at_once * job.groups * job.team_size if n_threads > 1 else 1
-        threads.run(plan.pool, wanted, plan.lanes_task, address_of(job))
+class Job(Record):
+    plan: Pointer[Plan]
+    args: Pointer[ExecArgs]
+    weights: int
+    scratchpad: int
+    workspace: int  # in inference, the scratchpad
+    steps: int
+    batch: int
+    ragged: int  # some rows are shorter than `steps`, or the input is packed
+    sorted_rows: Table[SortedRow]  # if so, the longest first
+    first_rows: int
+    seed: int
+    turn: int  # steps of earlier calls
+
+    pool: Pointer[Pool]
+    threads: int  # this and the next four are as in a `Split`
+    directions: int
+    groups: int
+    team_size: int
+    pipeline_steps: int
+
+    # What the threads are to do now.
+    run_partition: Function
+    first_layer: int
+    last_layer: int  # exclusive
+    first_direction: int
+    source: Sequence
+    target: Sequence
+
+    # Backward only. Its source and target may be gradients, which flow down.
+    diff_gates: int  # this layer's
+    accumulates: int
+    gradient_threads: int
+    packed_rows: int  # the sum of the lengths
 
 
-@helper
+@jit
+def cell_of(plan: Plan, layer: int, direction: int) -> CellPlan:
+    return plan.cells[layer * plan.n_directions + direction]
+
+
+@jit
+def row_of(sequence: Sequence, time: int, row: int) -> int:
+    if sequence.first_rows:
+        return sequence.address + (word(sequence.first_rows, time) + row) * sequence.row_stride
+    return sequence.address + time * sequence.step_stride + row * sequence.row_stride
+
+
+@jit
+def view_argument(sequence: Sequence, job: Job, tensor: Tensor) -> None:
+    """x, y, or the gradient of either."""
+    sequence.address, sequence.first_rows = data_of(tensor), job.first_rows
+    row = tensor.axes[tensor.rank - 1].size * itemsize_of(tensor) if address_of(tensor) else 0
+    sequence.row_bytes, sequence.step_stride, sequence.row_stride = row, job.batch * row, row
+    if job.plan.batch_first and not job.first_rows:
+        sequence.step_stride, sequence.row_stride = row, job.steps * row
+
+
+@jit
+def view_layer(sequence: Sequence, buffers: LayerBuffers, base: int, layer: int) -> None:
+    sequence.address = base + buffers.offset + layer % buffers.count * buffers.stride
+    sequence.step_stride, sequence.row_stride = buffers.step_stride, buffers.row_stride
+    sequence.first_rows = 0
+
+
+@jit
+def zero_padding(job: Job, sequence: Sequence) -> None:
+    """Of an argument: the steps beyond each row's length."""
+    plan, static = job.plan, job.plan.static
+    for rank in range(job.batch if job.ragged and sequence.address and not job.first_rows else 0):
+        for time in range(job.sorted_rows[rank].length, job.steps):
+            row = row_of(sequence, time, job.sorted_rows[rank].row)
+            if static.write_y:
+                call(static.write_y, row, plan.zeros, sequence.row_bytes, static.scheme)
+            else:
+                zero_bytes(row, sequence.row_bytes)
+
+
+@jit
 def drop_out(job: Job, sequence: Sequence, layer: int) -> None:
     """Applies the mask of this layer's output, to that output or to its gradient."""
-    plan = at(Plan, job.plan, 0)
+    plan = job.plan
     for rank in range(job.batch if plan.dropout_threshold else 0):
-        row = word(job.order, rank) if job.order else rank
-        for time in range(word(job.lengths, rank) if job.order else job.steps):
+        row = job.sorted_rows[rank].row if job.ragged else rank
+        for time in range(job.sorted_rows[rank].length if job.ragged else job.steps):
             call(
-                plan.dropout_row, row_of(sequence, time, row), plan.layer_size,
+                plan.dropout_row, row_of(sequence, time, row), plan.layer_width,
                 job.seed, layer, time, row, plan.dropout_threshold, plan.dropout_scale,
             )  # fmt: skip

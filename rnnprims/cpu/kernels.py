@@ -1,50 +1,34 @@
-"""The generated kernels that a problem needs, each compiled on first use."""
+"""Finds the generated kernel behind a plan's `Symbol`. Each library is compiled on first use."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
-
-from rnnprims.cells.program import Program
 from rnnprims.conf.target import Target, runs_natively
 from rnnprims.cpu.codegen import native
 from rnnprims.cpu.codegen.dot import TransposedDot, dot_for
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
-from rnnprims.cpu.codegen.quantize import emit_codes
+from rnnprims.cpu.codegen.quantize import emit_quantize
 from rnnprims.cpu.codegen.rows import emit_rows
-from rnnprims.cpu.records import Kernels
-
-__all__: list[str] = []
+from rnnprims.runtime.records import Symbol
 
 
-def row_kernels(target: Target, dtype: str) -> Callable[[str], int]:
-    key = repr((target.vector_bytes, dtype))
-    return native.load("rows", key, lambda module: emit_rows(module, target, dtype))
-
-
-def code_kernels(target: Target) -> Callable[[str], int]:
-    return native.load("codes", target.name, lambda module: emit_codes(module, target))
-
-
-@functools.cache  # which also keeps the tables alive
-def _gemm_tables(target: Target, dtype: str, a_is_panel: bool) -> np.ndarray:
+def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[[Any], None]]:
+    """What determines the library, and its emitter."""
+    if name == "rows":
+        return (target.vector_bytes, variant), lambda module: emit_rows(module, target, variant)
+    if name == "quantize":
+        return target.name, lambda module: emit_quantize(module, target)
+    if name == "cell":
+        return (variant[0].listing, *variant[1:]), lambda module: emit_stages(module, *variant)
+    dtype, a_is_packed = variant
     emulate = not runs_natively(target)
-    dot = TransposedDot(target, dtype) if a_is_panel else dot_for(target, dtype, emulate)
-    key = repr((target.name, target.tiles, dtype, a_is_panel))
-    address = native.load("gemm", key, lambda module: emit_gemm(module, dot))
-    by_rows = [address(f"gemm_{rows + 1}") for rows in range(len(target.tiles))]
-    return np.array([by_rows, target.tiles], np.int64)
+    dot = TransposedDot(target, dtype) if a_is_packed else dot_for(target, dtype, emulate)
+    return (target.name, target.tiles, variant), lambda module: emit_gemm(module, dot)
 
 
-def gemm_kernels(target: Target, dtype: str, a_is_panel: bool = False) -> Kernels:
-    by_rows, tile_panels = _gemm_tables(target, dtype, a_is_panel)
-    return Kernels(
-        by_rows=by_rows.ctypes.data, tile_panels=tile_panels.ctypes.data, max_rows=len(by_rows)
-    )
-
-
-def stage_kernels(program: Program, dtype: str, backward: bool) -> list[int]:
-    key = repr((program.listing, dtype, backward))
-    address = native.load("cell", key, lambda module: emit_stages(module, program, dtype, backward))
-    return [address(f"stage_{index}") for index in range(len(program.stages))]
+@functools.lru_cache(256)
+def resolve(target: Target, symbol: Symbol) -> int:
+    key, emit = _library(target, symbol.library, symbol.variant)
+    return native.load(symbol.library, repr(key), lambda: native.emitted(emit))(symbol.name)

@@ -1,43 +1,41 @@
 """Packs plain weights, in whatever memory order they come, tile by tile."""
 
-import functools
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 
-from rnnprims.conf.layout import WeightsLayout, axes_strides
-from rnnprims.conf.target import LINE, host_target
-from rnnprims.cpu import kernels
-from rnnprims.cpu.codegen.intrinsics import Record, address_of, as_array, at, call, local
+from rnnprims.conf.layout import WeightsLayout, axes_of
+from rnnprims.conf.target import LINE
+from rnnprims.cpu import cpython
+from rnnprims.cpu.arguments import Tensor, stride_of
+from rnnprims.cpu.codegen.intrinsics import (
+    address_of,
+    at,
+    call,
+    copy_bytes,
+    local,
+    size_of,
+    table_at,
+    word,
+    zero_bytes,
+)
 from rnnprims.cpu.gemm import ceil_div
-from rnnprims.cpu.jit import Address, entry, helper, task
-from rnnprims.cpu.threading import pool as threads
-from rnnprims.cpu.threading.pool import Pool
-from rnnprims.runtime import forks, parallelism
+from rnnprims.cpu.jit import jit
+from rnnprims.cpu.threading import pool
+from rnnprims.runtime.parallelism import Threads
+from rnnprims.runtime.records import Function, Pointer, Record, Symbol, Table
 
-__all__: list[str] = []
-
-FORWARD, TRANSPOSES, BOTH = 1, 2, 3  # halves of a training layout
 _BYTES_PER_THREAD = 256 << 10
 _BYTES_WORTH_WAKING = 2 << 20
 
 
-class _Packer(Record):
-    pool: Pool
-    task: int
-    itemsize: int
-    copy_tile: int
-    transpose_tile: int
-    store_row: int
-    pieces: int  # array of _Piece
-    n_pieces: int
-
-
 class _Piece(Record):
-    """A `Placement` of the array that is being packed."""
+    """A `Placement`, with its array's number and axes in place of its name."""
 
+    array: int
+    k_axis: int
+    gate_axis: int
+    unit_axis: int
     gate: int
-    depth: int
+    k: int
     units: int
     offset: int
     k_block: int
@@ -46,27 +44,60 @@ class _Piece(Record):
     unit_step: int
 
 
-class _Job(Record):
-    packer: int
-    packed: int
-    source: int
-    k_stride: int
-    gate_stride: int
-    unit_stride: int
+class Packer(Record):
+    pieces: Table[_Piece]
+    n_pieces: int
+    itemsize: int
+    copy_tile: Function
+    transpose_tile: Function
+    store_row: Function
+    pool: Pointer[pool.Pool]
+    threads: int
+    worth_waking: int
+    borrows: int
 
 
-@helper
-def _pack_tile(packer: _Packer, job: _Job, piece: _Piece, k: int, unit: int) -> None:
-    """The tile that starts at block `k` of the depth and block `unit` of the units."""
-    item = packer.itemsize
-    side = LINE // item
-    source = job.source + piece.gate * job.gate_stride
-    source += (k * job.k_stride + unit * job.unit_stride) * side
-    target = job.packed + piece.offset + k * piece.k_block + unit * piece.unit_block
+class _Packing(Record):
+    packer: Pointer[Packer]
+    tensors: Table[Tensor]  # the packed buffer, then the plain arrays
+
+
+def packer_of(layout: WeightsLayout, threads: Threads) -> Packer:
+    pieces, first, size = [], 1, layout.size - layout.start
+    for cell, shapes in enumerate(map(dict, layout.shapes)):
+        for name, gate, k, units, offset, *strides in layout.placements(cell):
+            array = first + [*shapes].index(name), *axes_of(name, len(shapes[name]))
+            pieces.append((*array, gate, k, units, offset - layout.start, *strides))
+        first += len(shapes)
+    return Packer(
+        pieces=np.array(pieces, np.int64),  # type: ignore[arg-type]
+        n_pieces=len(pieces),
+        itemsize=layout.itemsize,
+        copy_tile=Symbol("rows", "copy_tile", layout.dtype),
+        transpose_tile=Symbol("rows", "transpose_tile", layout.dtype),
+        store_row=Symbol("rows", "store", layout.dtype),
+        pool=pool.POOL,
+        threads=min(threads.limit, 1 + size // _BYTES_PER_THREAD),
+        worth_waking=size > _BYTES_WORTH_WAKING,
+        borrows=threads.borrowed,
+    )
+
+
+@jit
+def _pack_tile(packing: _Packing, piece: _Piece, k: int, unit: int) -> None:
+    """The tile that starts at block `k` of K and block `unit` of the units."""
+    packer, tensor, item = packing.packer, packing.tensors[piece.array], packing.packer.itemsize
+    side, k_stride = LINE // item, stride_of(tensor, piece.k_axis)
+    unit_stride = stride_of(tensor, piece.unit_axis)
+    gate_stride = stride_of(tensor, piece.gate_axis)
+    source = tensor.data + piece.gate * gate_stride + (k * k_stride + unit * unit_stride) * side
+    target = packing.tensors[0].data + piece.offset + k * piece.k_block + unit * piece.unit_block
     # Name the axes by the source's order: `inner` is the one to read along.
-    outer = min(side, piece.depth - k * side), job.k_stride, piece.k_step
-    inner = min(side, piece.units - unit * side), job.unit_stride, piece.unit_step
-    if job.unit_stride != item:
+    outer = min(side, piece.k - k * side), k_stride, piece.k_step
+    inner = min(side, piece.units - unit * side), unit_stride, piece.unit_step
+    if outer[0] < side or inner[0] < side:  # GEMMs sum over the padding of a transpose
+        zero_bytes(target, LINE * (side if piece.unit_step == LINE else outer[0]))
+    if unit_stride != item:
         outer, inner = inner, outer
     (rows, row_stride, row_step), (columns, column_stride, column_step) = outer, inner
     if rows == side and columns == side and column_stride == item:
@@ -74,106 +105,47 @@ def _pack_tile(packer: _Packer, job: _Job, piece: _Piece, k: int, unit: int) -> 
         call(kernel, target, source, row_stride)
         return
     for row in range(rows):
-        call(
-            packer.store_row,
-            target + row * row_step,
-            column_step,
-            source + row * row_stride,
-            columns,
-        )
+        ours, theirs = target + row * row_step, source + row * row_stride
+        if column_stride == item:
+            call(packer.store_row, ours, column_step, theirs, columns)
+        else:
+            for column in range(columns):
+                copy_bytes(ours + column * column_step, theirs + column * column_stride, item)
 
 
-@task
-def _pack_pieces(job_address: int, thread: int, counters: int) -> None:
-    job = at(_Job, job_address, 0)
-    packer = at(_Packer, job.packer, 0)
-    side = LINE // packer.itemsize
-    along_units = job.unit_stride == packer.itemsize
-    item, mine = 0, threads.next_item(counters, -1)
+@jit
+def _pack_pieces(packing: _Packing, thread: pool.TaskThread) -> None:
+    packer, side = packing.packer, LINE // packing.packer.itemsize
     for index in range(packer.n_pieces):
-        piece = at(_Piece, packer.pieces, index)
-        depth, units = ceil_div(piece.depth, side), ceil_div(piece.units, side)
-        # An item is a strip of whole source rows, which the prefetchers can follow.
-        for strip in range(depth if along_units else units):
-            if item == mine:
-                for tile in range(units if along_units else depth):
+        piece = packer.pieces[index]
+        along_units = stride_of(packing.tensors[piece.array], piece.unit_axis) == packer.itemsize
+        k_blocks, unit_blocks = ceil_div(piece.k, side), ceil_div(piece.units, side)
+        # A work item is a strip of whole source rows, which the prefetchers can follow.
+        for strip in range(k_blocks if along_units else unit_blocks):
+            if pool.claims_next(thread):
+                for tile in range(unit_blocks if along_units else k_blocks):
                     k, unit = (strip, tile) if along_units else (tile, strip)
-                    _pack_tile(packer, job, piece, k, unit)
-                mine = threads.next_item(counters, mine)
-            item += 1
+                    _pack_tile(packing, piece, k, unit)
 
 
-@entry
-def _pack(
-    packer_address: Address,
-    packed: Address,
-    source: Address,
-    k_stride: int,
-    gate_stride: int,
-    unit_stride: int,
-    n_threads: int,
-    worth_waking: int,
-    borrow: int,
-) -> None:
-    packer, job = at(_Packer, packer_address, 0), local(_Job)
-    job.packer, job.packed, job.source = packer_address, packed, source
-    job.k_stride, job.gate_stride, job.unit_stride = k_stride, gate_stride, unit_stride
-    shared = threads.reserve(packer.pool, n_threads, worth_waking, borrow)
-    threads.run(packer.pool, n_threads if shared else 1, packer.task, address_of(job))
-    if shared:
-        threads.release(packer.pool)
-
-
-@functools.lru_cache(maxsize=64)
-@forks.prepares
-def _packers(layout: WeightsLayout, halves: int) -> list[dict[str, tuple[np.ndarray, np.ndarray]]]:
-    """For each cell and plain weight: its `_Packer`, and the pieces that that points to."""
-    rows = kernels.row_kernels(host_target(), layout.dtype)
-    _ = _pack.compiled  # while a fork must wait
-    packers = []
-    for cell, shapes in enumerate(layout.shapes):
-        placements = [
-            placement
-            for placement in layout.placements(cell)
-            if halves & (FORWARD if placement.offset < layout.transposes_offset else TRANSPOSES)
-        ]
-        tables = {}
-        for name, _ in shapes:
-            pieces = np.array([p[1:] for p in placements if p.name == name], np.int64)
-            if not len(pieces):
-                continue
-            packer = _Packer(
-                pool=threads.the_pool(),
-                task=_pack_pieces.address,
-                itemsize=layout.itemsize,
-                copy_tile=rows("copy_tile"),
-                transpose_tile=rows("transpose_tile"),
-                store_row=rows("store"),
-                pieces=pieces.ctypes.data,
-                n_pieces=len(pieces),
-            )
-            tables[name] = as_array([packer]), pieces
-        packers.append(tables)
-    return packers
-
-
-def pack(
-    layout: WeightsLayout,
-    weights: Sequence[Mapping[str, np.ndarray]],
-    packed: Address,
-    halves: int = BOTH,
-) -> None:
-    """Fills `packed`, but for its padding. `weights` have the layout's shapes and dtype."""
-    allowance = parallelism.allowance()
-    if allowance < 0:
-        threads.find_openmp()
-    for tables, plain in zip(_packers(layout, halves), weights, strict=True):
-        for name, (packer, _) in tables.items():
-            array = plain[name]
-            strides = axes_strides(name, array.strides)
-            if array.itemsize not in strides[::2]:
-                array = array.copy()  # even if contiguous: an axis of length 1 has any stride
-                strides = axes_strides(name, array.strides)
-            n_threads = min(abs(allowance), 1 + array.nbytes // _BYTES_PER_THREAD)
-            waking = array.nbytes > _BYTES_WORTH_WAKING
-            _pack.compiled(packer, packed, array, *strides, n_threads, waking, allowance < 0)
+@jit
+def pack_from_python(closure: int, values: int, count: int) -> int:
+    """A builtin that takes the buffer and then all plain arrays, which were checked. Its closure
+    starts with the addresses of the `Interpreter` and of the `Packer`."""
+    python = at(cpython.Interpreter, cpython.as_integer(cpython.item_of(closure, 0)))
+    packing, packer = local(_Packing), at(Packer, cpython.as_integer(cpython.item_of(closure, 1)))
+    packing.packer = packer
+    packing.tensors = table_at(Tensor, cpython.allocate(count * size_of(Tensor)))
+    if not address_of(packing.tensors):
+        return cpython.raise_no_memory()
+    for index in range(count):
+        cpython.describe(python, word(values, index), packing.tensors[index])
+    thread = cpython.release_gil()
+    has_pool = pool.reserve(packer.pool, packer.threads, packer.worth_waking, packer.borrows)
+    threads = packer.threads if has_pool else 1
+    pool.run(packer.pool, threads, address_of(_pack_pieces), address_of(packing))
+    if has_pool:
+        pool.release(packer.pool)
+    cpython.take_gil(thread)
+    cpython.free(packing.tensors)
+    return cpython.new_reference(python.none)

@@ -22,9 +22,7 @@ from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
 from rnnprims.cuda.runtime.recording import Recording
 from rnnprims.runtime import arrays
-from rnnprims.runtime.backend import Array, NumpySpace, Shape
-
-__all__: list[str] = []
+from rnnprims.runtime.backend import Array, NumpyBackend, Shape
 
 _BYTE = np.dtype(np.uint8)
 _LEGACY_STREAM = 1  # the array interface's name for the default stream
@@ -180,6 +178,9 @@ class DeviceBackend:
     def check_apart(self, outputs: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
         arrays.check_apart(outputs, inputs, lambda a, b: self.view(a).overlaps(self.view(b)))
 
+    def is_same(self, first: Array, second: Array) -> bool:
+        return self.address(first) == self.address(second)
+
     def empty_bytes(self, nbytes: int) -> Array:
         return self.empty((nbytes,), _BYTE)
 
@@ -315,7 +316,7 @@ class TorchBackend(DeviceBackend):
         return self.lasting(nbytes)
 
 
-class StagedBackend(NumpySpace):
+class StagedBackend(NumpyBackend):
     """NumPy arrays, which each call copies to the device and back. Buffers stay on the device."""
 
     def __init__(self, device: Device) -> None:

@@ -9,15 +9,13 @@ from typing import NamedTuple
 from rnnprims.conf.call import Call
 from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
 from rnnprims.conf.target import LINE
-from rnnprims.cuda.conf import CudaConf, forward_span
+from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.grid import Grid
 from rnnprims.cuda.kernels import gemm, rowwise
 from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.pack import WeightReorder
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording
-
-__all__: list[str] = []
 
 
 class Passes(NamedTuple):
@@ -61,12 +59,12 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> gemm.Split
     conf, layout, form, batch = grid.conf, grid.layout, grid.form, grid.batch
     cell, region, tile = layer * conf.n_dir, conf.regions["diff_weights"], conf.kernels.weights_tile
     packed, count, program = layout.cells[cell], conf.kernels.splits, layout.program
-    start = grid.address("diff_weights") - forward_span(layout, cell).start
+    start = grid.address("diff_weights") - layout.forward_span(cell).start
     rows = round_up(ceil_div(batch.steps * batch.size, count), form.block)
     splits, grid_z = gemm.Splits(count, rows, region.stride(1)), conf.n_dir * count
 
     def multiply(source: SourceRef, part: int, like: PackedMatrix) -> None:
-        sizes = like.panel_bytes, like.depth, like.panels * form.block
+        sizes = like.panel_bytes, like.k, like.panels * form.block
         result = gemm.MatrixRef(start + like.offset, region.stride(0), *sizes)
         grid.recording.launch(
             gemm.weight_gradient_kernel(form, tile),
@@ -87,7 +85,7 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> gemm.Split
         operand = grid.states("ws_states", layer)
         if stage.operand is not None:
             operand = _at_part(grid, grid.gates(layer), stage.operand)
-        multiply(SourceRef(NO_SEQUENCE, operand, matrix.depth), stage.target, matrix)
+        multiply(SourceRef(NO_SEQUENCE, operand, matrix.k), stage.target, matrix)
     if conf.desc.bias:
         sum_columns(0, (packed.vectors - packed.bias) // LINE, 1, packed.bias)
     if program.n_vectors:
@@ -96,13 +94,18 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> gemm.Split
 
 
 def record_backward(
-    conf: CudaConf, device: Device, call: Call, passes: Passes, unpackers: list[WeightReorder]
+    conf: CudaConf,
+    device: Device,
+    call: Call,
+    ragged: bool,
+    passes: Passes,
+    unpackers: list[WeightReorder],
 ) -> Recording:
     """Records a backward call. Its variables are those of `Grid`, then dy, dx, the attention's
     gradient, the caller's buffer of gate gradients, the gradients of the final and of the initial
     states, and the address and strides of each weight's gradient."""
     n_states, n_words = conf.n_states, sum(unpacker.n_words for unpacker in unpackers)
-    grid = Grid(conf, device, call, 4 + 2 * n_states + n_words * passes.weights)
+    grid = Grid(conf, device, call, ragged, 4 + 2 * n_states + n_words * passes.weights)
     dy, dx, diff_attention, kept, *rest = grid.others
     states, words, recording = rest[: 2 * n_states], rest[2 * n_states :], grid.recording
     region, attention = conf.regions["diff_gates"], grid.layout.program.find_part("attention")

@@ -1,19 +1,14 @@
-"""The conf for a GPU: the choice of kernels, and the regions that differ from a CPU's."""
+"""The conf for a GPU: which kernels run its recurrences and GEMMs."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rnnprims.conf.blocking import GemmTile, layer_tile, weight_gradient_tile
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.conf.layout import WeightsLayout, ceil_div, lay_out_weights, round_up
-from rnnprims.conf.rnn import Region, RnnConf, init_conf, with_regions
-from rnnprims.conf.target import LINE
-from rnnprims.cuda.codegen.ptx import VECTOR
-from rnnprims.cuda.kernels.gemm import LARGE, SMALL, GemmTile
-from rnnprims.cuda.kernels.int8 import SCALE_BYTES
+from rnnprims.conf.init import init_conf
+from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda.phases import CellSpec, cell_spec
 from rnnprims.cuda.tiling import (
-    COUNTER_BYTES,
     CudaTarget,
     PersistentTiling,
     StepTiling,
@@ -22,10 +17,7 @@ from rnnprims.cuda.tiling import (
     step_tiling,
 )
 
-__all__: list[str] = []
-
 FAMILIES = ("auto", "step", "block", "grid")
-_ROWS_PER_SPLIT, _MOST_SPLITS = 64, 64
 
 
 class KernelChoice(NamedTuple):
@@ -57,28 +49,8 @@ class CudaConf(RnnConf):
         return self.kernels_of(0)
 
 
-def forward_span(layout: WeightsLayout, cell: int) -> range:
-    """The byte range of a cell's packed weights without the transposes. The weight gradients have
-    the same layout."""
-    packed = layout.cells[cell]
-    end = packed.vectors + layout.program.n_vectors * layout.parts[0].blocks * LINE
-    return range((packed.layer or packed.stages[0]).offset, end)
-
-
-def _tiles(tile: GemmTile, rows: int, columns: int) -> int:
-    return math.prod(tile.grid(rows, columns))
-
-
-def _choose(
-    desc: RnnDesc,
-    target: CudaTarget,
-    layout: WeightsLayout,
-    backward: bool,
-    family: str,
-    rows: int,
-    layer: int,
-) -> KernelChoice:
-    """Chooses the kernels of a layer whose input GEMM has M = `rows`."""
+def _choose(conf: RnnConf, target: CudaTarget, family: str, layer: int) -> KernelChoice:
+    desc, layout, backward = conf.desc, conf.weights_layout, not conf.is_fwd
     cell, directions = cell_spec(desc, backward, layer), desc.num_directions
     sizes, persistent = cell.sizes(layout), None
     # A single step reads each weight only once, so keeping weights on chip would gain nothing.
@@ -91,16 +63,10 @@ def _choose(
                 f"RNNPRIMS_CUDA_KERNEL: expected a kernel that has room for these weights on "
                 f"{target.device_name}, found {family!r}"
             )
-    # Large tiles need half the loads for each product, but must still occupy every SM.
+    rows, gates = conf.chunk_steps * conf.mb, layout.input_columns
     widest = max(map(desc.layer_input_size, range(min(desc.num_layers, 2))))
-    gates = layout.input_columns
-    inputs = _tiles(LARGE, rows, widest) if backward else directions * _tiles(LARGE, rows, gates)
-    input_tile = LARGE if inputs >= target.cores and rows >= LARGE.rows else SMALL
-    most = min(max(rows // _ROWS_PER_SPLIT, 1), _MOST_SPLITS)
-    is_large = most * directions * _tiles(LARGE, gates, desc.state_size) >= 2 * target.cores
-    weights_tile = LARGE if is_large else SMALL
-    warps = directions * _tiles(weights_tile, gates, desc.state_size) * weights_tile.threads // 32
-    splits = min(most, ceil_div(8 * target.cores, warps)) if backward else 0
+    input_tile = layer_tile(target, rows, *((widest, 1) if backward else (gates, directions)))
+    weights_tile, splits = weight_gradient_tile(desc, target, gates)
     return KernelChoice(
         cell, step_tiling(sizes, desc.batch), persistent, input_tile, weights_tile, splits
     )
@@ -110,49 +76,10 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
     """A pure function of its arguments."""
     if (rows := desc.steps * desc.batch) >= 2**31:
         raise ValueError(f"desc: expected steps * batch below 2**31 on CUDA, found {rows}")
-    training, backward = prop_kind != "forward_inference", prop_kind == "backward"
-    layout = lay_out_weights(desc, "cuda", training)
-    n_layer, n_dir, item = desc.num_layers, desc.num_directions, layout.itemsize
-    # In inference, a chunk has as many steps as have pre-activations that fit in half of L2.
-    step_bytes = n_dir * max(desc.batch, 1) * sum(part.columns for part in layout.parts) * item
-    chunk = max(1, desc.steps if training else min(desc.steps, target.l2_bytes // 2 // step_bytes))
-    by_dtype = {
-        dtype: _choose(desc, target, layout, backward, family, chunk * desc.batch, layer)
-        for dtype, layer in {desc.layer_dtype(i): i for i in range(n_layer)}.items()
-    }
-    splits = by_dtype[desc.layer_dtype(0)].splits
-
-    conf = init_conf(desc, target, prop_kind, "cuda", chunk)
-    # The GEMMs read their rows in place.
-    shapes: dict[str, tuple[int, ...]] = {"ws_cell_comp": (0,), "tiles": (0,)}
-    # Every layer has states of its own, so that one launch loads or stores them all.
-    if not training:
-        slots = conf.regions["ws_states"].shape[2] if conf.stack_layers > 1 else 2
-        shapes["ws_states"] = (n_layer, n_dir, slots, conf.mb, conf.states_ws_ld)
-        shapes["ws_c_states"] = (n_layer, n_dir, 2, conf.mb, conf.c_states_ws_ld)
-    diff_states = (backward * n_layer, n_dir, 2, conf.mb, conf.states_ws_ld + conf.c_states_ws_ld)
-    gradient = max(len(forward_span(layout, layer * n_dir)) for layer in range(min(n_layer, 2)))
-
-    def scratch(shape: tuple[int, ...], itemsize: int, axes: str) -> Region:
-        return Region("scratchpad", 0, shape, itemsize, axes)
-
-    regions = {name: conf.regions[name]._replace(shape=shape) for name, shape in shapes.items()} | {
-        "ws_diff_states": scratch(diff_states, item, "layer, dir, slot, row, unit"),
-        "row_index": scratch((2 * conf.mb + conf.n_iter,), 8, "order, lengths, first rows"),
-        "diff_weights": scratch((n_dir, splits, gradient), 1, "dir, split, packed byte"),
-        "counters": scratch((target.cores, COUNTER_BYTES), 1, "team, byte"),
-    }
-    if "int8" in by_dtype:
-        row = SCALE_BYTES + round_up(max(map(desc.layer_input_size, range(n_layer))), VECTOR)
-        regions["codes"] = scratch((n_dir, chunk, conf.mb, row), 1, "dir, step, row, byte")
-    if desc.quantization:  # float32 copies of the caller's quantized arrays
-        y_size = conf.dlc * (desc.quantization.output_dtype == "uint8")
-        regions |= {
-            "real_x": scratch((rows, conf.slc), item, "row, unit"),
-            "real_y": scratch((rows, y_size), item, "row, unit"),
-            "real_h": scratch((n_layer * n_dir, conf.mb, conf.sic), item, "cell, row, unit"),
-        }
-    return CudaConf(**vars(with_regions(conf, regions)), by_dtype=by_dtype)
+    conf = init_conf(desc, target, prop_kind, "cuda")
+    layers = {desc.layer_dtype(layer): layer for layer in range(desc.num_layers)}
+    by_dtype = {dtype: _choose(conf, target, family, layer) for dtype, layer in layers.items()}
+    return CudaConf(**vars(conf), by_dtype=by_dtype)
 
 
 def describe(conf: CudaConf) -> list[str]:

@@ -1,18 +1,20 @@
 """The CUDA engine: an executor for the current device, whose kernels have passed the self-check."""
 
 import os
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
 
 from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda import backends, executor, self_check
 from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, describe
 from rnnprims.cuda.runtime import driver, memory
 from rnnprims.runtime import options
-
-__all__: list[str] = []
+from rnnprims.runtime.backend import Array, ArrayBackend
+from rnnprims.runtime.parallelism import Threads
 
 
 class CudaEngine(executor.Executor):
@@ -33,9 +35,19 @@ class CudaEngine(executor.Executor):
         memory.require(driver.current_device(), name, nbytes)
 
     @staticmethod
-    def adopt(packed: np.ndarray) -> memory.Buffer:
+    def upload(packed: np.ndarray) -> memory.Buffer:
         return memory.Buffer.holding(driver.current_device(), packed)
 
-    describe = staticmethod(describe)
-    pack = staticmethod(executor.pack)
-    space_of = staticmethod(backends.backend_of)
+    @staticmethod
+    def pack(
+        layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads, room: int
+    ) -> memory.Buffer:
+        return executor.pack(layout, weights, None, room)
+
+    @staticmethod
+    def describe(conf: RnnConf) -> list[str]:
+        return describe(cast(CudaConf, conf))
+
+    @staticmethod
+    def backend_of(x: object) -> ArrayBackend:
+        return backends.backend_of(x)

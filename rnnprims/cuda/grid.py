@@ -10,20 +10,19 @@ from rnnprims.conf import dropout
 from rnnprims.conf.call import Call
 from rnnprims.conf.desc import programs_of
 from rnnprims.conf.layout import PackedMatrix, ceil_div
+from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.kernels import gemm, quantize, rowwise
 from rnnprims.cuda.kernels.cell import LayerParams
 from rnnprims.cuda.kernels.formats import format_of
-from rnnprims.cuda.kernels.int8 import SCALE_BYTES, Scheme
+from rnnprims.cuda.kernels.int8 import Scheme
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.step import step_kernel
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording, variables
 from rnnprims.runtime.backend import Shape
-
-__all__: list[str] = []
 
 
 class Grid:
@@ -33,7 +32,9 @@ class Grid:
     `others` are the rest.
     """
 
-    def __init__(self, conf: CudaConf, device: Device, call: Call, n_others: int) -> None:
+    def __init__(
+        self, conf: CudaConf, device: Device, call: Call, ragged: bool, n_others: int
+    ) -> None:
         self.conf, self.call, self.recording = conf, call, Recording(device)
         self.layout, self.form = conf.weights_layout, format_of(conf.desc.dtype)
         static = conf.desc.quantization
@@ -42,7 +43,7 @@ class Grid:
         self.weights, scratchpad, workspace, self.seed, self.x, *others = variables(5 + n_others)
         self.others = others
         self._base_addresses = {"scratchpad": scratchpad, "workspace": workspace}
-        table = 0 if call.rows is None else self.address("row_index")
+        table = self.address("row_index") if ragged else 0
         self.batch = Batch(call.steps, call.batch, table, int(conf.is_reverse(0)))
         self.hidden_bytes = self.layout.parts[0].blocks * LINE
         self.input_slots = tuple(p.part.slots for p in self.layout.parts if p.part.kind == "input")
@@ -122,7 +123,7 @@ class Grid:
             self.weights + packed.offset,
             self.weights_stride(layer, not self.conf.is_fwd),
         )
-        return gemm.MatrixRef(start, stride, packed.panel_bytes, packed.depth, columns)
+        return gemm.MatrixRef(start, stride, packed.panel_bytes, packed.k, columns)
 
     def row_blocks(self, steps: int) -> int:
         return ceil_div(steps * self.call.batch, rowwise.ROWS_PER_BLOCK)
@@ -159,7 +160,7 @@ class Grid:
             parts=tuple(part.offset * self.form.itemsize for part in layout.parts),
             scalars=tuple(scalars),
             units=tuple(size.units for size in cell.sizes(layout)),
-            k_sizes=tuple(matrix.depth for matrix in matrices),
+            k_sizes=tuple(matrix.k for matrix in matrices),
             matrices=tuple(matrix.offset for matrix in matrices),
             panel_bytes=tuple(matrix.panel_bytes for matrix in matrices),
         )
@@ -204,12 +205,11 @@ class Grid:
     def drop_out(self, values: SequenceRef, layer: int) -> None:
         conf, desc = self.conf, self.conf.desc
         if conf.is_training and (threshold := dropout.threshold(desc.dropout)):
-            width = conf.dlc if desc.merge == "each_layer" else conf.n_dir * conf.sic
             scale = self.form.bits(dropout.scale(desc.dropout))
             self.recording.launch(
                 rowwise.dropout_kernel(self.form),
                 (self.row_blocks(self.call.steps),),
-                self.batch, values, width, layer, self.seed, threshold, scale,
+                self.batch, values, conf.layer_width, layer, self.seed, threshold, scale,
             )  # fmt: skip
 
 
@@ -241,10 +241,12 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int) -> None:
     grid.recording.launch(gemm.input_kernel(form, tile), tiles, *rows, matrix, bias, gates)
 
 
-def record_forward(conf: CudaConf, device: Device, call: Call, wants_y: bool) -> Recording:
+def record_forward(
+    conf: CudaConf, device: Device, call: Call, ragged: bool, wants_y: bool
+) -> Recording:
     """Records a forward call. Its variables are those of `Grid`, then y, the attention, the initial
     states and the final states."""
-    grid = Grid(conf, device, call, 2 + 2 * conf.n_states)
+    grid = Grid(conf, device, call, ragged, 2 + 2 * conf.n_states)
     y, attention, *states = grid.others
     if (static := conf.desc.quantization) is None:
         _run_layers(grid, y, wants_y, attention, states)
@@ -278,7 +280,7 @@ def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[
             grid.recording.zero(target.address, is_sum * call.steps * target.time_stride)
         else:
             target = grid.user_sequence(y, conf.dlc)
-            if wants_y and (is_sum or (call.rows is not None and not call.packed)):
+            if wants_y and (is_sum or (grid.batch.table and not call.packed)):
                 grid.recording.zero(y, math.prod(call.y_shape) * grid.form.itemsize)
         for start in range(0, call.steps, conf.chunk_steps):
             stop = min(start + conf.chunk_steps, call.steps)

@@ -11,14 +11,11 @@ import numpy as np
 from rnnprims.conf.layout import Placement, WeightsLayout, ceil_div
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
-from rnnprims.cuda.conf import forward_span
 from rnnprims.cuda.kernels.formats import NumberFormat, format_of
 from rnnprims.cuda.kernels.gemm import Splits
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.cuda.runtime.recording import Recording, variables
-
-__all__: list[str] = []
 
 WORDS_PER_ARRAY = 4  # its address, and its strides as (k, gate, unit)
 _ARRAYS = 16  # in one launch
@@ -45,7 +42,7 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
         first = piece.name * WORDS_PER_ARRAY
         address = arrays[first] + piece.gate * arrays[first + 2]
         k_stride, unit_stride = arrays[first + 1], arrays[first + 3]
-        tiles = (min(piece.depth - run * _TILE_K, _TILE_K) + block - 1) // block
+        tiles = (min(piece.k - run * _TILE_K, _TILE_K) + block - 1) // block
         for index in range(ptx.thread_index(), tiles * block * block, _THREADS):
             # Neighbouring threads take neighbours in the packed tile.
             unit, k = divmod(index % (block * block), block)
@@ -55,7 +52,7 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
             ours = packed + piece.offset + tile * piece.k_block + units * piece.unit_block
             ours += k * piece.k_step + unit * piece.unit_step
             k, unit = tile * block + k, units * block + unit
-            if k < piece.depth and unit < piece.units:
+            if k < piece.k and unit < piece.units:
                 theirs = address + k * k_stride + unit * unit_stride
                 if unpack:
                     total = ptx.load(real, theirs, accumulate != 0)
@@ -79,7 +76,7 @@ class WeightReorder:
         self._kernel = reorder_kernel(format_of(layout.dtype), starts is not None)
         arrays: list[list[Placement]] = []
         for index, cell in enumerate(cells):
-            pieces, span = list(layout.placements(cell)), forward_span(layout, cell)
+            pieces, span = list(layout.placements(cell)), layout.forward_span(cell)
             if starts is not None:
                 shift = starts[index] - span.start
                 pieces = [p._replace(offset=p.offset + shift) for p in pieces if p.offset in span]
@@ -91,7 +88,7 @@ class WeightReorder:
             batch = [
                 (n, p) for n, array in enumerate(arrays[first : first + _ARRAYS]) for p in array
             ]
-            units, k = max(p.units for _, p in batch), max(p.depth for _, p in batch)
+            units, k = max(p.units for _, p in batch), max(p.k for _, p in batch)
             grid = ceil_div(units, layout.block), len(batch), ceil_div(k, _TILE_K)
             self._launches.append((grid, 8 * _FIELDS * len(rows), first * WORDS_PER_ARRAY))
             rows += [(number, *piece[1:]) for number, piece in batch]

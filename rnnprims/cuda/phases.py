@@ -14,8 +14,6 @@ from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.cuda.kernels.formats import NumberFormat, format_of
 
-__all__: list[str] = []
-
 
 class CellPhase(NamedTuple):
     stage: int  # the stage whose equations the postgemm runs
@@ -61,7 +59,7 @@ class CellSpec:
         cell, stages = layout.cells[0], self.programs[0].stages
         matrices = cell.stages_t if self.backward else cell.stages
         return tuple(
-            GemmSize(layout.parts[stages[phase.stage].target].units, matrices[phase.product].depth)
+            GemmSize(layout.parts[stages[phase.stage].target].units, matrices[phase.product].k)
             for phase in self.phases
         )
 

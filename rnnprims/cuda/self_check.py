@@ -9,17 +9,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from rnnprims.conf.call import describe_call
+from rnnprims.conf.call import describe_call, join_state
+from rnnprims.conf.signature import Arguments
 from rnnprims.cuda.conf import CudaConf, KernelChoice, configure
 from rnnprims.cuda.executor import Executor, pack
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
-from rnnprims.engine import DataGradients
+from rnnprims.engine import Request
+from rnnprims.runtime.parallelism import Threads
+from rnnprims.weights.narrow import pack_stored
 from rnnprims.weights.plain import random_weights
-from rnnprims.weights.rounding import pack_stored, stored_form
-
-__all__: list[str] = []
+from rnnprims.weights.rounding import stored_form
 
 _STEPS = 3
 _TOLERANCE = {"float32": 1e-4, "float64": 1e-10}  # the two differ only in their order of summation
@@ -74,7 +75,7 @@ def _run(conf: CudaConf, device: Device) -> list[np.ndarray]:
     """Runs `conf` on seeded input. Before a backward pass, the per-step kernel runs forward."""
     desc, generator = conf.desc, np.random.default_rng(0)
     lengths = _STEPS - np.arange(desc.batch) % _STEPS
-    call = describe_call(desc, (_STEPS, desc.batch, desc.input_size), lengths, None)
+    call, _ = describe_call(desc, (_STEPS, desc.batch, desc.input_size))
 
     def draw(*shapes: tuple[int, ...]) -> list[np.ndarray]:
         return [generator.uniform(-1, 1, shape).astype(desc.dtype) for shape in shapes]
@@ -84,18 +85,20 @@ def _run(conf: CudaConf, device: Device) -> list[np.ndarray]:
     if layout.is_narrow:
         weights = Buffer.holding(device, pack_stored(layout, stored_form(plain, layout)))
     else:
-        weights = pack(layout, plain, device)
+        weights = pack(layout, plain, device, 0)
         workspace = Buffer.allocate(device, conf.workspace_bytes, DEFAULT_STREAM)
     x, y, attention = draw(call.x_shape, call.y_shape, call.attention_shape)
     x = desc.quantization.encode(x) if desc.quantization else x
     initial, final = draw(*call.state_shapes), draw(*call.state_shapes)
-    trace = Executor(forward, device).forward(
-        call, weights, x, initial, attention, y, final, None, workspace, 0
-    )
+    request = Request(call, Threads(1))
+    arguments = Arguments(
+        weights, x, y, join_state(initial), join_state(final), lengths,
+        None if layout.program.find_part("attention") is None else attention,
+        workspace=workspace, receipt=np.zeros(4, np.int64) if workspace else None,
+    )  # fmt: skip
+    Executor(forward, device).bind(request)(*arguments)
     if conf.is_fwd:
         return [y, *final]
-    assert trace is not None
     dy, dx = draw(call.y_shape, call.x_shape)
-    data = DataGradients(dy, draw(*call.state_shapes), dx, initial, attention)
-    Executor(conf, device).backward(call, weights, x, trace, data, None, None, False, None)
-    return [dx, *initial]
+    Executor(conf, device).bind(request)(*arguments._replace(y=dy, dx=dx))
+    return [dx, *final]

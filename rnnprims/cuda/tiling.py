@@ -17,9 +17,6 @@ from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.lanes import Lanes
 from rnnprims.cuda.phases import CellSpec, GemmSize
 
-__all__: list[str] = []
-
-COUNTER_BYTES = 128  # a team's barrier has a line of L2 to itself
 # For tiling, a batch size is rounded up to one of these, so that few kernels serve all sizes.
 BATCH_CLASSES = (1, 4, 32, 256)
 

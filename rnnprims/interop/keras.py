@@ -1,7 +1,5 @@
 """A network from a Keras layer, or from its config and weights. Keras itself is never imported."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,8 +14,6 @@ from rnnprims.network.layers import Network
 from rnnprims.runtime import arrays, options
 from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights
-
-__all__: list[str] = []
 
 _ACTIVATIONS = {
     **{name: Activation(name) for name in ("tanh", "sigmoid", "relu", "elu")},

@@ -1,7 +1,5 @@
 """An .npz file that is written atomically, and read without trusting what it declares."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os
@@ -14,8 +12,6 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-
-__all__: list[str] = []
 
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _HEADER_READERS = {

@@ -7,8 +7,6 @@ import numpy as np
 
 from rnnprims.network.model import Model
 
-__all__: list[str] = []
-
 _LADDER = ("int8", "float16", "float32")
 _SAMPLE_KEYS = {"x", "state", "lengths", "attention", "batch_sizes"}
 

@@ -9,8 +9,6 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.runtime import arrays
 from rnnprims.weights.plain import frozen
 
-__all__: list[str] = []
-
 
 def own_state(desc: RnnDesc, state: Any) -> list[np.ndarray] | None:
     """Read-only copies of an `initial_state`, whose parts may have any batch."""
@@ -26,25 +24,22 @@ def own_state(desc: RnnDesc, state: Any) -> list[np.ndarray] | None:
     return copies
 
 
-def spread_state(initial: list[np.ndarray], call: Call) -> list[np.ndarray]:
-    """Views in the shapes of this call's states. A batch of 1 serves every row."""
+def spread_state(initial: Any, call: Call) -> list[np.ndarray]:
+    """Arrays in the shapes of this call's states. A batch of 1 serves every row."""
     spread = []
     for state, shape in zip(initial, call.state_shapes, strict=True):
-        cells, batch, width = state.shape
-        if batch not in (1, call.batch):
+        if (batch := state.shape[1]) not in (1, call.batch):
             raise ValueError(f"x: expected the batch of initial_state, {batch}, found {call.batch}")
-        spread.append(np.broadcast_to(state, (cells, call.batch, width)).reshape(shape))
+        spread.append(state.repeat(call.batch if batch == 1 else 1, axis=1).reshape(shape))
     return spread
 
 
-def mirrored_rows(call: Call, batch_first: bool) -> np.ndarray:
+def mirrored_rows(call: Call, lengths: np.ndarray | None, batch_first: bool) -> np.ndarray:
     """The order of y's rows that reverses each sequence within its own length."""
-    lengths = np.full(call.batch, call.steps)
-    if call.rows is not None:
-        lengths[call.rows[: call.batch]] = call.rows[call.batch : 2 * call.batch]
+    ends = np.full(call.batch, call.steps) if lengths is None else lengths[: call.batch]
     time, row = np.arange(call.steps)[:, None], np.arange(call.batch)
-    mirrored = np.where(time < lengths, lengths - 1 - time, time)  # (T, N)
-    if call.rows is not None and call.packed:
-        return (call.rows[2 * call.batch :][mirrored] + row)[time < lengths]
+    mirrored = np.where(time < ends, ends - 1 - time, time)  # (T, N)
+    if lengths is not None and call.packed:
+        return (lengths[call.batch :][mirrored] + row)[time < ends]
     order = (row * call.steps + mirrored).T if batch_first else mirrored * call.batch + row
     return order.reshape(-1)

@@ -1,7 +1,5 @@
 """The everyday API: a network that owns its weights and takes input of any size."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import os
@@ -13,21 +11,20 @@ from numpy import ndarray
 
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.cells.activations import StandardCell
-from rnnprims.conf.call import Call, describe_call, join_state, split_state
+from rnnprims.conf.call import Call, checked_lengths, describe_call, join_state, split_state
 from rnnprims.conf.desc import DTYPES, RnnDesc
-from rnnprims.engine import ENGINES
 from rnnprims.network import storage
 from rnnprims.network.calibration import LayerReport, choose_precision, sample_arguments
 from rnnprims.network.initial_state import mirrored_rows, own_state, spread_state
 from rnnprims.network.model import Model, Primitives
 from rnnprims.network.stream import Stream
-from rnnprims.primitive.base import Gradients
-from rnnprims.runtime import options
-from rnnprims.runtime.backend import Space
+from rnnprims.primitive.backward import Gradients
+from rnnprims.primitive.engines import ENGINES
+from rnnprims.runtime import options, parallelism
+from rnnprims.runtime.backend import ArrayBackend
+from rnnprims.runtime.lazy import remember
 from rnnprims.weights.plain import PlainWeights, frozen, random_weights, snapshot
 from rnnprims.weights.rounding import real_values
-
-__all__: list[str] = []
 
 DEFAULT_TOLERANCE = 0.02
 
@@ -124,7 +121,7 @@ class Network:
 
         def run(model: Model) -> np.ndarray:
             y, _ = self._with_model(model)(**arguments)
-            return model.space_of(y).to_numpy(y)
+            return model.backend_of(y).to_numpy(y)
 
         report = choose_precision(exact, tolerance, run)
         dtypes = [layer.weights_dtype for layer in report]
@@ -147,7 +144,9 @@ class Network:
         """Writes one .npz file for `load`, under exactly this name. A file that is already there
         is replaced only once the new one is whole."""
         kind = next(name for name, base in _CLASSES.items() if isinstance(self, base))
-        storage.write(path, storage.Saved(kind, self._model, self._initial_state, self.flip_output))
+        storage.write(
+            path, storage.SavedNetwork(kind, self._model, self._initial_state, self.flip_output)
+        )
 
     def _with_model(self, model: Model) -> Self:
         other = copy.copy(self)
@@ -203,33 +202,29 @@ class Network:
             out: an array to hold y.
         """
         model = self._model
-        usual = lengths is attention is batch_sizes is out is None and return_sequence is True
-        if usual and type(x) is ndarray:
-            shortcut = model.shortcuts.get(x.shape)
-            if shortcut and (outputs := shortcut(x, state)):
-                return outputs
-        space = model.space_of(x)
-        x = space.convert("x", x, self._dtype)
-        call, primitive, packed = model.inference(x.shape, lengths, batch_sizes)
-        if state is not None or self._initial_state:
-            state = self._state_of(space, state, call)
-        if attention is not None:
-            attention = space.convert("attention", attention, self._dtype)
-        if out is None and not self._flip_output:
-            result = primitive._run(call, packed, x, state, attention, return_sequence)
-            if usual and not self._initial_state:
-                model.add_shortcut(call, primitive, packed)
-            return result.y, result.state
-
-        direct = out is None or self._check_out(
-            space, out, call, x, state, attention, return_sequence
-        )
-        into = out if direct and not self._flip_output else None
-        result = primitive._run(call, packed, x, state, attention, return_sequence, into)
-        y = self._flipped(space, result.y, call)
-        if out is not None and into is None:
-            space.assign(out, y)
-        return y if out is None else out, result.state
+        if type(x) is not ndarray or x.dtype is not self._dtype:
+            x = model.backend_of(x).convert("x", x, self._dtype)
+        key = x.shape, parallelism.current
+        if batch_sizes is not None or not (bound := model.bound.get(key)):
+            call, lengths = describe_call(model.desc, x.shape, lengths, batch_sizes)
+            bound = model.bind(call)
+            if not call.packed:
+                remember(model.bound, key, bound)
+        call, run, weights = bound
+        if state is None and self._initial_state:
+            state = self._default_state(model.backend_of(x), call)
+        if not self._flip_output or not return_sequence:
+            y, state, _ = run(weights, x, state, lengths, attention, return_sequence, out)
+            return y, state
+        backend, lengths = model.backend_of(x), checked_lengths(call, lengths)
+        if out is not None:
+            backend.check_out(out, self._dtype, call.y_shape)
+            backend.check_apart({"out": out}, {"x": x})
+        y, state, _ = run(weights, x, state, lengths, attention, return_sequence, None)
+        y = self._flipped(backend, y, call, lengths)
+        if out is not None:
+            backend.assign(out, y)
+        return y if out is None else out, state
 
     def vjp(
         self,
@@ -246,22 +241,26 @@ class Network:
         `pullback(dy, dstate=None)` returns the gradients `.x`, `.state`, `.weights` and
         `.attention`. It may be called many times, and `dy` may be None for zeros.
         """
-        space = self._model.space_of(x)
-        x = space.copy(space.convert("x", x, self._dtype))  # the pullback outlives the caller's x
-        call = describe_call(self.desc, tuple(x.shape), lengths, batch_sizes)
+        backend, dtype = self._model.backend_of(x), self._dtype
+        x = backend.copy(backend.convert("x", x, dtype))  # the pullback outlives the caller's x
+        call, rows = describe_call(self.desc, x.shape, lengths, batch_sizes)
         if attention is not None:
-            attention = space.convert("attention", attention, self._dtype)
-        state = self._state_of(space, state, call)
+            attention = backend.convert("attention", attention, dtype)
+        if state is None and self._initial_state:
+            state = self._default_state(backend, call)
+        state, rows = self._convert_state(backend, "state", state), checked_lengths(call, rows)
         forward, backward, packed = self._model.training(call)
-        result = forward._run(call, packed, x, state, attention, seed=seed)
+        result = forward(
+            packed, x, state, lengths, attention=attention, batch_sizes=batch_sizes, seed=seed
+        )
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
             if dy is not None:
-                dy = space.convert("dy", dy, self._dtype)
-                dy = self._flipped(space, space.check("dy", dy, self._dtype, call.y_shape), call)
-            return backward(packed, x, result, dy, self._convert_state(space, "dstate", dstate))
+                dy = backend.check("dy", backend.convert("dy", dy, dtype), dtype, call.y_shape)
+                dy = self._flipped(backend, dy, call, rows)
+            return backward(packed, x, result, dy, self._convert_state(backend, "dstate", dstate))
 
-        return (self._flipped(space, result.y, call), result.state), pullback
+        return (self._flipped(backend, result.y, call, rows), result.state), pullback
 
     def __repr__(self) -> str:
         desc = self.desc
@@ -271,32 +270,19 @@ class Network:
             + (f", weights_dtype={desc.weights_dtype})" if desc.weights_dtype else ")")
         )
 
-    def _convert_state(self, space: Space, name: str, state: Any) -> Any:
+    def _convert_state(self, backend: ArrayBackend, name: str, state: Any) -> Any:
         if state is None:
             return None
         named = split_state(name, state, len(self.desc.state_sizes))
-        return join_state([space.convert(label, value, self._dtype) for label, value in named])
+        return join_state([backend.convert(label, value, self._dtype) for label, value in named])
 
-    def _state_of(self, space: Space, state: Any, call: Call) -> Any:
-        if state is not None or not self._initial_state:
-            return self._convert_state(space, "state", state)
-        return join_state([space.from_numpy(s) for s in spread_state(self._initial_state, call)])
+    def _default_state(self, backend: ArrayBackend, call: Call) -> Any:
+        return join_state([backend.from_numpy(s) for s in spread_state(self._initial_state, call)])
 
-    def _check_out(
-        self, space: Space, out: Any, call: Call, x: Any, state: Any, attention: Any, wanted: bool
-    ) -> bool:
-        """Whether the kernels can write to `out` themselves."""
-        if not options.flag("return_sequence", wanted):
-            raise ValueError("out: expected None, since return_sequence is False")
-        direct = space.check_out(out, self._dtype, call.y_shape)
-        states = () if state is None else split_state("state", state, len(call.state_shapes))
-        space.check_apart({"out": out}, {"x": x, "attention": attention, **dict(states)})
-        return direct
-
-    def _flipped(self, space: Space, y: Any, call: Call) -> Any:
-        if not self._flip_output or y is None:
+    def _flipped(self, backend: ArrayBackend, y: Any, call: Call, lengths: ndarray | None) -> Any:
+        if not self._flip_output:
             return y
-        return space.permute_rows(y, mirrored_rows(call, self.desc.batch_first))
+        return backend.permute_rows(y, mirrored_rows(call, lengths, self.desc.batch_first))
 
 
 class _StandardNetwork(Network):

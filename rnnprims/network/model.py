@@ -2,35 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rnnprims.cells import BUILT_IN
-from rnnprims.conf.call import Call, describe_call, padded_call, with_lengths
+from rnnprims.conf.call import Call
 from rnnprims.conf.desc import RnnDesc, programs_of, with_capacity
-from rnnprims.conf.layout import WeightsLayout, lay_out_weights, round_up
-from rnnprims.engine import space_picker
-from rnnprims.primitive.base import Backward, Forward
+from rnnprims.conf.layout import lay_out_weights, round_up
+from rnnprims.engine import Request
+from rnnprims.primitive.backward import Backward
+from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc, reorder
+from rnnprims.primitive.engines import engine_class
+from rnnprims.primitive.forward import Forward, Run
+from rnnprims.runtime import parallelism
+from rnnprims.runtime.backend import Array, Shape
+from rnnprims.runtime.lazy import remember
 from rnnprims.weights.plain import PackedWeights, PlainWeights, frozen
 from rnnprims.weights.rounding import real_values, stored_form
 
-__all__: list[str] = []
 
-_KEPT = 256  # entries in each cache; one that is full starts again
+class BoundCall(NamedTuple):
+    """All that inference needs for one shape of x."""
+
+    call: Call
+    run: Run
+    weights: Array
 
 
 def _capacity(size: int) -> int:
     """`size` rounded up by at most an eighth, so that similar calls share a primitive."""
     return round_up(size, 1 << max(size.bit_length() - 4, 0))
-
-
-def _remember(cache: dict, key: object, value: Any) -> Any:
-    if len(cache) >= _KEPT:
-        cache.clear()
-    cache[key] = value
-    return value
 
 
 def _equations(desc: RnnDesc) -> tuple[object, ...] | None:
@@ -49,24 +51,24 @@ def _retraced(desc: RnnDesc, engine: str, equations: tuple[object, ...] | None) 
 
 
 class Primitives:
-    """The primitives of one descriptor, for calls of any size. Threads that race make two."""
+    """The primitives of one descriptor, for calls of any size. Threads that race make two.
 
-    def __init__(self, desc: RnnDesc, engine: str = "cpu") -> None:
-        self.desc = desc
-        self.engine = engine
-        self.space_of = space_picker(engine)
+    With `one_pass`, each takes only the packed weights that it reads itself.
+    """
+
+    def __init__(self, desc: RnnDesc, engine: str = "cpu", one_pass: bool = False) -> None:
+        self.desc, self.engine, self._one_pass = desc, engine, one_pass
+        self.backend_of = engine_class(engine).backend_of
         self._by_size: dict[tuple[str, int, int], Any] = {}
-        self._layouts: dict[WeightsLayout, WeightsLayout] = {}
 
     def get(self, prop_kind: str, call: Call) -> Any:
         key = (prop_kind, _capacity(call.steps), _capacity(call.batch))
-        primitive = self._by_size.get(key)
-        if primitive is None:
+        if (primitive := self._by_size.get(key)) is None:
             pd = PrimitiveDesc(with_capacity(self.desc, *key[1:]), prop_kind, self.engine)
-            primitive = (Forward if pd.conf.is_fwd else Backward)(pd)
-            # Sharing one object lets a call check its weights' layout by identity.
-            primitive._layout = self._layouts.setdefault(pd.weights_layout, pd.weights_layout)
-            _remember(self._by_size, key, primitive)
+            if self._one_pass:
+                layout = pd.weights_layout.for_one_pass(not pd.conf.is_fwd)
+                pd._conf = replace(pd.conf, weights_layout=layout)
+            primitive = remember(self._by_size, key, Primitive(pd))
         return primitive
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,7 +78,7 @@ class Primitives:
 class Model:
     """Immutable but for its caches, so a call in flight is not disturbed by new weights.
 
-    `weights` are in stored form: see `quantization`.
+    `weights` are in stored form: see `rounding`.
     """
 
     def __init__(
@@ -86,10 +88,9 @@ class Model:
         self.weights = weights
         self._primitives = primitives or Primitives(desc)
         self.engine = self._primitives.engine
-        self.space_of = self._primitives.space_of
+        self.backend_of = self._primitives.backend_of
         self._packed: dict[bool, PackedWeights] = {}  # by whether it is for training
-        self._by_shape: dict[tuple[int, ...], tuple[Call, Forward, PackedWeights]] = {}
-        self.shortcuts: dict[tuple[int, ...], Callable[..., Any]] = {}  # by the shape of x
+        self.bound: dict[tuple[Shape, parallelism.Threads], BoundCall] = {}  # by the shape of x
 
     @classmethod
     def rounding(cls, primitives: Primitives, weights: PlainWeights) -> Model:
@@ -113,10 +114,6 @@ class Model:
         primitives = _retraced(desc, self.engine, _equations(self.desc))
         return Model.rounding(primitives, real_values(self.weights, dtype))
 
-    def add_shortcut(self, call: Call, primitive: Forward, packed: PackedWeights) -> None:
-        if primitive._has_shortcut and call.rows is None and len(call.state_shapes) <= 2:
-            _remember(self.shortcuts, call.x_shape, primitive._shortcut(call, packed))
-
     def on_engine(self, engine: str) -> Model:
         return Model(self.desc, self.weights, Primitives(self.desc, engine))
 
@@ -129,22 +126,14 @@ class Model:
             self._packed[layout.training] = reorder(self.weights, layout)
         return self._packed[layout.training]
 
-    def _prepare(self, call: Call) -> tuple[Call, Forward, PackedWeights]:
+    def inference(self, call: Call) -> tuple[Forward, Request, Array]:
         primitive = self._primitives.get("forward_inference", call)
-        return call, primitive, self._pack_for(primitive)
+        request = Request(call, parallelism.current, converts=True)
+        return primitive, request, self._pack_for(primitive)._buffer
 
-    def inference(
-        self, shape: tuple[int, ...], lengths: Any = None, batch_sizes: Any = None
-    ) -> tuple[Call, Forward, PackedWeights]:
-        """All that a call with an x of this shape needs."""
-        if batch_sizes is not None:
-            return self._prepare(describe_call(self.desc, shape, lengths, batch_sizes))
-        prepared = self._by_shape.get(shape) or _remember(
-            self._by_shape, shape, self._prepare(padded_call(self.desc, shape))
-        )
-        if lengths is None:
-            return prepared
-        return with_lengths(prepared[0], lengths), prepared[1], prepared[2]
+    def bind(self, call: Call) -> BoundCall:
+        primitive, request, weights = self.inference(call)
+        return BoundCall(call, primitive._bind(request), weights)
 
     def training(self, call: Call) -> tuple[Forward, Backward, PackedWeights]:
         forward = self._primitives.get("forward_training", call)

@@ -4,8 +4,6 @@ Every version that was ever written must stay readable. So the keys of a version
 here, not taken from the classes, and a new option needs a new version.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import zipfile
@@ -23,8 +21,6 @@ from rnnprims.network.model import Model, stored_model
 from rnnprims.runtime import arrays, options
 from rnnprims.weights.plain import PlainWeights
 from rnnprims.weights.rounding import stored_types
-
-__all__: list[str] = []
 
 FORMAT, VERSION = "rnnprims", 1
 MAX_HEADER_BYTES = 1 << 20
@@ -44,7 +40,7 @@ CELL_KEYS = {
 _BYTE = np.dtype(np.uint8)
 
 
-class Saved(NamedTuple):
+class SavedNetwork(NamedTuple):
     """`kind` names the network's class."""
 
     kind: str
@@ -53,7 +49,7 @@ class Saved(NamedTuple):
     flip_output: bool
 
 
-def write(path: str | os.PathLike, saved: Saved) -> None:
+def write(path: str | os.PathLike, saved: SavedNetwork) -> None:
     desc = saved.model.desc
     header = {
         "format": FORMAT,
@@ -72,7 +68,7 @@ def write(path: str | os.PathLike, saved: Saved) -> None:
     write_arrays(_as_path(path), members)
 
 
-def read(path: str | os.PathLike, cell: Cell | None) -> Saved:
+def read(path: str | os.PathLike, cell: Cell | None) -> SavedNetwork:
     if not isinstance(cell, Cell | None):
         raise TypeError(f"cell: expected an instance of a cells.Cell, found {cell!r}")
     with open_regular_file(_as_path(path)) as file:
@@ -84,7 +80,7 @@ def read(path: str | os.PathLike, cell: Cell | None) -> Saved:
             raise ValueError(f"{os.fspath(path)}: the file is damaged: {error!r}") from error
 
 
-def _read(archive: Archive, given_cell: Cell | None) -> Saved:
+def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
     header = _read_header(archive)
     cell = _read_cell(header["cell"], given_cell)
     desc = RnnDesc(cell, **_record("network", header["network"], NETWORK_KEYS))
@@ -112,7 +108,7 @@ def _read(archive: Archive, given_cell: Cell | None) -> Saved:
     if unread:
         raise ValueError(f"expected only the arrays that the header implies, found {min(unread)!r}")
     model = stored_model(desc, weights)
-    return Saved(kind, model, states, options.flag("flip_output", header["flip_output"]))
+    return SavedNetwork(kind, model, states, options.flag("flip_output", header["flip_output"]))
 
 
 def _read_header(archive: Archive) -> dict[str, Any]:

@@ -1,21 +1,15 @@
 """A network that is fed a frame or a chunk at a time, and keeps its state in between."""
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy import empty, ndarray
+from numpy import ndarray
 
-from rnnprims.conf.call import join_state, padded_call, split_state
-from rnnprims.network.model import Model
-from rnnprims.runtime import arrays, options
-from rnnprims.runtime.lazy import lazy
-from rnnprims.runtime.parallelism import allowance
-
-__all__: list[str] = []
+from rnnprims.conf.call import call_of, join_state, split_state
+from rnnprims.network.model import BoundCall, Model
+from rnnprims.runtime import arrays, forks, options, parallelism
+from rnnprims.runtime.backend import Shape
+from rnnprims.runtime.lazy import remember
 
 
 class Stream:
@@ -37,24 +31,16 @@ class Stream:
             )
         self._model, self._dtype = model, np.dtype(desc.dtype)
         self._batch = batch = options.integer("batch", batch, 1)
-        self._x_shape = (batch, desc.input_size)
-        self._call = padded_call(desc, self._as_chunk(self._x_shape))
         if initial and {state.shape[1] for state in initial} - {1, batch}:
             raise ValueError(f"batch: expected that of the network's initial_state, found {batch}")
         self._initial = initial
-        _, self._primitive, self._packed = model.inference(self._call.x_shape)
-        # Kernels take all states after h as one array.
-        self._h = np.empty(self._call.state_shapes[0], self._dtype)
-        self._c = np.empty((len(desc.state_sizes) - 1, *self._call.state_shapes[-1]), self._dtype)
-        self._away: Any = None  # the state, while it is in another library's arrays
-        # The shape and the thread allowance for which `_run_usual` runs a frame, and its y's shape.
-        self._usual: tuple[tuple[int, ...], int] | None = None
-        self._run_usual: Callable[[Any, Any], bool] = lambda x, y: False
-        self._y_shape: tuple[int, ...] = ()
-        self._native_steps: dict[int, Any] = {}
+        self._bound: dict[tuple[Shape, parallelism.Threads], BoundCall] = {}  # by the shape of x
+        self._call = self._bind((batch, desc.input_size)).call
+        self._on_host = [np.empty(shape, self._dtype) for shape in self._call.state_shapes]
+        # Each step advances the state in place, in arrays of the kind that x last was.
+        self._state, self._kind = join_state(self._on_host), ndarray
+        self._native_steps: dict[parallelism.Threads, Any] = {}
         self.reset()
-        if model.engine == "cpu":
-            _register_with_numba()
 
     @property
     def batch(self) -> int:
@@ -96,12 +82,15 @@ class Stream:
             active: N booleans. The other rows cost nothing, keep their state, and give y = 0.
             attention: (N,) for a frame or (T, N) for a chunk, for a cell that takes it.
         """
-        # The usual frame goes straight to the kernels. Anything else takes the general path.
-        if active is attention is None:
-            y = empty(self._y_shape, self._dtype) if out is None else out
-            if self._run_usual(x, y):
-                return y
-        return self._general_step(x, out, active, attention)
+        if type(x) is not self._kind or x.dtype is not self._dtype:
+            x = self._take(x)
+        call, run, weights = self._bound.get((x.shape, parallelism.current)) or self._bind(x.shape)
+        lengths = None if active is None else self._mask("active", active) * call.steps
+        if attention is not None and len(x.shape) < 3:
+            backend, dtype = self._model.backend_of(x), self._dtype
+            attention = backend.convert("attention", attention, dtype)
+            attention = backend.check("attention", attention, dtype, (self._batch,)).reshape(1, -1)
+        return run(weights, x, self._state, lengths, attention, True, out, self._state)[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stream, (self._model, self._batch, self._initial), {"state": self.state}
@@ -110,87 +99,51 @@ class Stream:
         self.state = saved["state"]
 
     def _states(self) -> list[np.ndarray]:
-        """The arrays that hold the state on the host."""
-        states = [self._h, *self._c]
-        if self._away is not None:
-            space = self._model.space_of(self._away[0])
-            for own, theirs in zip(states, self._away, strict=True):
-                own[...] = space.to_numpy(theirs)
-            self._away = None
-        return states
+        """The arrays that hold the state on the host. It comes back there if it is away."""
+        if self._kind is not ndarray:
+            away = split_state("state", self._state, len(self._on_host))
+            for own, (_, theirs) in zip(self._on_host, away, strict=True):
+                own[...] = self._model.backend_of(theirs).to_numpy(theirs)
+            self._state, self._kind = join_state(self._on_host), ndarray
+        return self._on_host
 
-    def _as_chunk(self, frame: tuple[int, ...]) -> tuple[int, ...]:
-        batch, width = frame if len(frame) == 2 else (1, *frame)
-        return (batch, 1, width) if self._model.desc.batch_first else (1, batch, width)
+    def _take(self, x: Any) -> Any:
+        """Converts x, and moves the state to arrays of its kind."""
+        backend = self._model.backend_of(x)
+        if type(x := backend.convert("x", x, self._dtype)) is not self._kind:
+            self._state = join_state([backend.from_numpy(own) for own in self._states()])
+            self._kind = type(x)
+        return x
+
+    def _bind(self, shape: Shape) -> BoundCall:
+        desc, frame = self._model.desc, (self._batch, self._model.desc.input_size)
+        steps, *rest = (1,) * (3 - len(shape)) + tuple(shape)
+        if desc.batch_first and len(shape) == 3:
+            steps, rest[0] = rest[0], steps
+        if tuple(rest) != frame or not shape:
+            raise ValueError(
+                f"x: expected a frame of shape {frame} or a chunk of such, found {tuple(shape)}"
+            )
+        bound = self._model.bind(call_of(desc, shape, steps, (self._batch,)))
+        return remember(self._bound, (shape, parallelism.current), bound)
 
     def _mask(self, name: str, mask: Any) -> np.ndarray:
         return arrays.check(name, arrays.as_array(name, mask), np.dtype(bool), (self._batch,))
 
-    def _general_step(self, x: Any, out: Any, active: Any, attention: Any) -> Any:
-        model, dtype, space = self._model, self._dtype, self._model.space_of(x)
-        x = space.convert("x", x, dtype)
-        given = tuple(x.shape)
-        shape = self._as_chunk(given) if len(given) in (1, 2) else given
-        batch_axis = 0 if model.desc.batch_first else 1
-        if len(shape) != 3 or (shape[batch_axis], shape[2]) != self._x_shape:
-            raise ValueError(
-                f"x: expected a frame of shape {self._x_shape} or a chunk of such, found {given}"
-            )
-        steps, y_shape = shape[1 - batch_axis], (*given[:-1], model.desc.output_size)
-        lengths = None if active is None else self._mask("active", active) * steps
-        call, primitive, packed = model.inference(shape, lengths)
-        if attention is not None:
-            expected = call.attention_shape if len(given) == 3 else (self._batch,)
-            attention = space.check(
-                "attention", space.convert("attention", attention, dtype), dtype, expected
-            )
-            attention = attention.reshape(call.attention_shape)
-        direct = out is not None and space.check_out(out, dtype, y_shape)
-        space.check_apart({"out": out}, {"x": x, "attention": attention})
-
-        stays = self._away is not None and type(self._away[0]) is type(x)
-        state = self._away if stays else [space.from_numpy(own) for own in self._states()]
-        into = out.reshape(call.y_shape) if direct else None
-        result = primitive._run(
-            call, packed, x.reshape(shape), join_state(state), attention, True, into
-        )
-        self._away = [value for _, value in split_state("state", result.state, len(state))]
-        if isinstance(x, ndarray):
-            self._states()
-        if len(given) < 3:
-            self._expect_frames(given, y_shape)
-        if out is None:
-            return result.y.reshape(y_shape)
-        if not direct:
-            space.assign(out, result.y.reshape(y_shape))
-        return out
-
-    def _expect_frames(self, x_shape: tuple[int, ...], y_shape: tuple[int, ...]) -> None:
-        if self._primitive._has_shortcut and self._usual != (x_shape, allowance()):
-            states = self._h, self._c
-            shapes = x_shape, y_shape, self._h.shape, self._c.shape
-            run = self._primitive._bind(self._call, self._packed, shapes)
-            self._run_usual = functools.partial(run, self._scratch, *states, *states)
-            self._usual, self._y_shape = (x_shape, allowance()), y_shape
-
-    @lazy
-    def _scratch(self) -> np.ndarray:
-        return np.empty(self._primitive.pd.scratchpad_size, np.uint8)
-
     @property
     def _native(self) -> Any:
         """What `@njit` code gets when it is passed this stream."""
+        return self._native_steps.get(parallelism.current) or self._new_native_step()
+
+    @forks.prepares
+    def _new_native_step(self) -> Any:
         if self._model.engine != "cpu" or self._model.takes_attention:
             raise TypeError("stream: expected one on the CPU, and without attention, for @njit")
-        if (threads := allowance()) not in self._native_steps:
-            buffers = {"scratch": self._scratch, "h": self._h, "c": self._c}
-            step = self._primitive._native_step(self._call, self._packed, buffers)
-            self._native_steps[threads] = step
-        return self._native_steps[threads]
+        from rnnprims.cpu.jit_step import NativeStep
 
+        primitive, request, weights = self._model.inference(self._call)
+        step = NativeStep(primitive._engine, request, weights, self._on_host)  # type: ignore[arg-type]
+        return remember(self._native_steps, request.threads, step)
 
-@functools.cache
-def _register_with_numba() -> None:
-    from rnnprims.cpu import jit_step
-
-    jit_step.register(Stream)
+    # Numba asks any object for this, so it need not be imported until a stream is passed to it.
+    _numba_type_ = property(lambda self: self._native.type)

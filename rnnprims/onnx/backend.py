@@ -1,7 +1,5 @@
 """ONNX's backend interface, for graphs that hold nothing but recurrent nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,17 +9,15 @@ from onnx.backend import base
 
 from rnnprims.network.layers import Network
 from rnnprims.onnx.graph import Node, walk
-from rnnprims.onnx.model import Budget, Model, Source, blaming, node_name, operator_name
+from rnnprims.onnx.model import Budget, OnnxModel, Source, blaming, node_name, operator_name
 from rnnprims.onnx.recurrent import CELLS, WEIGHTS, Operator, floats
 from rnnprims.runtime import options
 
-__all__: list[str] = []
 
-
-class _Step:
+class _PreparedNode:
     """One node. Weights that are stored in the model are packed once."""
 
-    def __init__(self, node: Node, model: Model) -> None:
+    def __init__(self, node: Node, model: OnnxModel) -> None:
         self.label = f"{node.proto.op_type} {node_name(node.proto)!r}"
         self.outputs = list(node.proto.output)
         with blaming(self.label):
@@ -77,7 +73,7 @@ class _Step:
 
 
 class PreparedModel(base.BackendRep):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: OnnxModel) -> None:
         graph = model.graph
         if others := _other_operators(graph):
             raise ValueError(
@@ -86,7 +82,7 @@ class PreparedModel(base.BackendRep):
             )
         if graph.sparse_initializer:
             raise ValueError("expected dense initializers, found sparse ones")
-        self._steps = [_Step(node, model) for node in walk(graph)]
+        self._steps = [_PreparedNode(node, model) for node in walk(graph)]
         stored = {tensor.name: tensor for tensor in graph.initializer}
         self._inputs = [entry.name for entry in graph.input]
         self._required = [name for name in self._inputs if name not in stored]
@@ -135,13 +131,13 @@ class Backend(base.Backend):
 
     @classmethod
     def is_compatible(cls, model: Source, device: str = "CPU", **kwargs: Any) -> bool:
-        return cls.supports_device(device) and not _other_operators(Model(model).graph)
+        return cls.supports_device(device) and not _other_operators(OnnxModel(model).graph)
 
     @classmethod
     def prepare(cls, model: Source, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         options.choice("device", device, ["CPU"])
         _refuse(kwargs)
-        loaded = Model(model)
+        loaded = OnnxModel(model)
         with loaded.blamed():
             return PreparedModel(loaded)
 

@@ -1,7 +1,5 @@
 """Computes the values that exporters leave as small graphs over constants."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,10 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from rnnprims.onnx.graph import Node, Origin, Value
-from rnnprims.onnx.model import Budget, Model, blaming, node_name, numpy_dtype, operator_name
-
-__all__: list[str] = []
+from rnnprims.onnx.graph import GraphValue, Node, Origin
+from rnnprims.onnx.model import Budget, OnnxModel, blaming, node_name, numpy_dtype, operator_name
 
 _MAX_INTEGERS = 4096  # in a list of axes, sizes or offsets
 _SEQUENCE_RANK = 3
@@ -22,16 +18,16 @@ _SEQUENCE_RANK = 3
 class Folder:
     """Evaluates values that depend on no input's contents, each once, under one budget."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: OnnxModel) -> None:
         self.model = model
         self.budget = Budget()
-        self._tensors: dict[Value, np.ndarray] = {}
+        self._tensors: dict[GraphValue, np.ndarray] = {}
 
-    def evaluate(self, value: Value, unknown_size: int = 1) -> np.ndarray:
+    def evaluate(self, value: GraphValue, unknown_size: int = 1) -> np.ndarray:
         """The value, given that every axis of an input has `unknown_size` entries."""
         results: dict[Node, Sequence[np.ndarray]] = {}
 
-        def fetch(value: Value) -> np.ndarray:
+        def fetch(value: GraphValue) -> np.ndarray:
             if value.origin == Origin.INPUTS:  # reached through Shape alone
                 return np.broadcast_to(0, (unknown_size,) * _SEQUENCE_RANK)
             if isinstance(value.source, Node):
@@ -51,7 +47,7 @@ class Folder:
                 )
             inputs = [fetch(entry) if entry else None for entry in node.inputs]
             with blaming(f"{operator} {node_name(node.proto)!r}"), np.errstate(all="ignore"):
-                result = _OPERATORS[operator](_Call(self, node.proto, inputs))
+                result = _OPERATORS[operator](_NodeCall(self, node.proto, inputs))
                 results[node] = result if isinstance(result, list) else [np.asarray(result)]
                 if len(results[node]) != len(node.proto.output):
                     raise ValueError(
@@ -60,7 +56,7 @@ class Folder:
         return fetch(value)
 
 
-def _ancestors(value: Value) -> list[Node]:
+def _ancestors(value: GraphValue) -> list[Node]:
     """The nodes to run for `value`, in order. A loop, since chains can be long."""
     nodes: set[Node] = set()
     pending = [value]
@@ -74,7 +70,7 @@ def _ancestors(value: Value) -> list[Node]:
 
 
 @dataclass
-class _Call:
+class _NodeCall:
     """One node with its inputs. An operator calls `claim` before it makes anything new."""
 
     folder: Folder
@@ -117,7 +113,7 @@ class _Call:
         return self.folder.model.read(tensor, self.folder.budget)
 
 
-def _constant(call: _Call) -> np.ndarray:
+def _constant(call: _NodeCall) -> np.ndarray:
     for kind, dtype in (("int", np.int64), ("float", np.float32)):
         for name in (f"value_{kind}", f"value_{kind}s"):
             if (value := call.attribute(name)) is not None:
@@ -125,43 +121,43 @@ def _constant(call: _Call) -> np.ndarray:
     return call.tensor(call.attribute("value"))
 
 
-def _constant_of_shape(call: _Call) -> np.ndarray:
+def _constant_of_shape(call: _NodeCall) -> np.ndarray:
     given = call.attribute("value")
     value = np.zeros((), np.float32) if given is None else call.tensor(given).reshape(())
     call.claim(shape := call.integers("shape", 0), value.dtype)
     return np.broadcast_to(value, shape)
 
 
-def _expand(call: _Call) -> np.ndarray:
+def _expand(call: _NodeCall) -> np.ndarray:
     call.claim(shape := np.broadcast_shapes(call[0].shape, call.integers("shape", 1)))
     return np.broadcast_to(call[0], shape)
 
 
-def _tile(call: _Call) -> np.ndarray:
+def _tile(call: _NodeCall) -> np.ndarray:
     repeats = call.integers("repeats", 1)
     # NumPy repeats one axis at a time, so a later zero does not spare the earlier copies.
     call.claim([size * (count or 1) for size, count in zip(call[0].shape, repeats, strict=True)])
     return np.tile(call[0], repeats)
 
 
-def _cast(call: _Call, dtype: np.dtype) -> np.ndarray:
+def _cast(call: _NodeCall, dtype: np.dtype) -> np.ndarray:
     call.claim(call[0].shape, dtype)
     return call[0].astype(dtype)
 
 
-def _concat(call: _Call) -> np.ndarray:
+def _concat(call: _NodeCall) -> np.ndarray:
     parts = [call[index] for index in range(len(call.inputs))]
     call.claim([sum(part.size for part in parts)])
     return np.concatenate(parts, call.axis(), dtype=call[0].dtype, casting="no")
 
 
-def _gather(call: _Call) -> np.ndarray:
+def _gather(call: _NodeCall) -> np.ndarray:
     axis, shape = call.axis(0), call[0].shape
     call.claim((*shape[:axis], *call[1].shape, *shape[axis + 1 :]))
     return call[0].take(call[1], axis)
 
 
-def _reshape(call: _Call) -> np.ndarray:
+def _reshape(call: _NodeCall) -> np.ndarray:
     shape = call.integers("shape", 1)
     if not call.attribute("allowzero"):
         shape = [size or call[0].shape[axis] for axis, size in enumerate(shape)]
@@ -169,12 +165,12 @@ def _reshape(call: _Call) -> np.ndarray:
     return call[0].reshape(shape)
 
 
-def _flatten(call: _Call) -> np.ndarray:
+def _flatten(call: _NodeCall) -> np.ndarray:
     call.claim(shape := call[0].shape)
     return call[0].reshape(math.prod(shape[: call.attribute("axis", 1)]), -1)
 
 
-def _slice(call: _Call) -> np.ndarray:
+def _slice(call: _NodeCall) -> np.ndarray:
     starts, ends = call.integers("starts", 1), call.integers("ends", 2)
     axes = call.integers("axes", 3, range(len(starts)))
     steps = call.integers("steps", 4, [1] * len(starts))
@@ -185,15 +181,17 @@ def _slice(call: _Call) -> np.ndarray:
     return call[0][tuple(index)]
 
 
-def _split(call: _Call) -> list[np.ndarray]:
+def _split(call: _NodeCall) -> list[np.ndarray]:
     axis, parts = call.axis(0), len(call.node.output)
     equal = math.ceil(call[0].shape[axis] / parts)
     sizes = call.integers("split", 1, [equal] * parts)
     return np.split(call[0], np.cumsum(sizes[:-1]), axis)
 
 
-def _elementwise(function: Callable[..., np.ndarray], arity: int) -> Callable[[_Call], np.ndarray]:
-    def apply(call: _Call) -> np.ndarray:
+def _elementwise(
+    function: Callable[..., np.ndarray], arity: int
+) -> Callable[[_NodeCall], np.ndarray]:
+    def apply(call: _NodeCall) -> np.ndarray:
         operands = [call[index] for index in range(arity)]
         widest = max((operand.dtype for operand in operands), key=lambda dtype: dtype.itemsize)
         call.claim(np.broadcast_shapes(*(operand.shape for operand in operands)), widest)
@@ -207,7 +205,7 @@ def _divide(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return (left - np.fmod(left, right)) // right if left.dtype.kind in "iu" else left / right
 
 
-def _dequantize(call: _Call) -> np.ndarray:
+def _dequantize(call: _NodeCall) -> np.ndarray:
     if call.attribute("block_size"):
         raise ValueError(f"block_size: expected 0, found {call.attribute('block_size')}")
     codes, scale, zero = call[0], call[1], call.optional(2)
@@ -219,7 +217,7 @@ def _dequantize(call: _Call) -> np.ndarray:
     return (centred * scale.reshape(shape)).astype(scale.dtype)
 
 
-_OPERATORS: dict[str, Callable[[_Call], np.ndarray | list[np.ndarray]]] = {
+_OPERATORS: dict[str, Callable[[_NodeCall], np.ndarray | list[np.ndarray]]] = {
     "Add": _elementwise(np.add, 2),
     "Cast": lambda call: _cast(call, numpy_dtype(call.attribute("to"))),
     "CastLike": lambda call: _cast(call, call[1].dtype),

@@ -11,8 +11,6 @@ import onnx
 
 from rnnprims.onnx.model import node_name, operator_name
 
-__all__: list[str] = []
-
 MAX_NESTING = 16
 MAX_NODES = 200_000
 
@@ -26,7 +24,7 @@ class Origin(IntEnum):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Value:
+class GraphValue:
     """A graph input, a stored tensor, or output number `index` of a node."""
 
     name: str
@@ -38,7 +36,7 @@ class Value:
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     proto: onnx.NodeProto
-    inputs: tuple[Value | None, ...]  # None where an optional input is left out
+    inputs: tuple[GraphValue | None, ...]  # None where an optional input is left out
     scope: tuple[str, ...]  # the enclosing subgraphs, such as "If.then_branch"
     position: int  # after that of every node that it reads from
 
@@ -71,17 +69,17 @@ def walk(graph: onnx.GraphProto) -> Iterator[Node]:
             # A subgraph may read any value around it, beyond the node's own inputs.
             origin = Origin.INPUTS if subgraphs else _origin(node)
             for index, name in enumerate(proto.output):
-                values[name] = Value(name, origin, node, index)
+                values[name] = GraphValue(name, origin, node, index)
 
     return visit(graph, ChainMap(), ())
 
 
-def _leaves(graph: onnx.GraphProto) -> dict[str, Value]:
+def _leaves(graph: onnx.GraphProto) -> dict[str, GraphValue]:
     """The values that no node computes. An input with an initializer counts as a constant."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
     stored |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-    inputs = {entry.name: Value(entry.name, Origin.INPUTS) for entry in graph.input}
-    return inputs | {name: Value(name, Origin.CONSTANTS, stored[name]) for name in stored}
+    inputs = {entry.name: GraphValue(entry.name, Origin.INPUTS) for entry in graph.input}
+    return inputs | {name: GraphValue(name, Origin.CONSTANTS, stored[name]) for name in stored}
 
 
 def _origin(node: Node) -> Origin:

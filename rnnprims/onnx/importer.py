@@ -1,7 +1,5 @@
 """Finds the recurrent nodes of a model, and makes a network of one."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 
@@ -11,13 +9,11 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import stored_model
 from rnnprims.onnx.folding import Folder
-from rnnprims.onnx.graph import Node, Origin, Value, walk
-from rnnprims.onnx.model import Model, Source, blaming, node_name, operator_name
+from rnnprims.onnx.graph import GraphValue, Node, Origin, walk
+from rnnprims.onnx.model import OnnxModel, Source, blaming, node_name, operator_name
 from rnnprims.onnx.quantized import quantized_arguments
 from rnnprims.onnx.recurrent import OPERATORS, SCALES, WEIGHTS, Operator
 from rnnprims.runtime import options
-
-__all__: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,7 @@ class RecurrentNode:
 
 def recurrent_nodes(model: Source) -> list[RecurrentNode]:
     """The RNN, LSTM and GRU nodes of a model, those in subgraphs too, in the order of the file."""
-    loaded = Model(model)
+    loaded = OnnxModel(model)
     with loaded.blamed():
         return [_describe(node) for node in _find(loaded)]
 
@@ -49,14 +45,14 @@ def recurrent_nodes(model: Source) -> list[RecurrentNode]:
 def import_node(source: Source, wanted: str | int | None) -> Network:
     if not isinstance(wanted, str | None):
         wanted = options.integer("node", wanted, 0)
-    model = Model(source)
+    model = OnnxModel(source)
     with model.blamed():
         node = _choose(model, wanted)
         with blaming(str(_describe(node))):
             return _network(node, Folder(model))
 
 
-def _find(model: Model) -> list[Node]:
+def _find(model: OnnxModel) -> list[Node]:
     return [node for node in walk(model.graph) if operator_name(node.proto) in OPERATORS]
 
 
@@ -64,7 +60,7 @@ def _describe(node: Node) -> RecurrentNode:
     return RecurrentNode(node_name(node.proto), node.proto.op_type, node.scope)
 
 
-def _choose(model: Model, wanted: str | int | None) -> Node:
+def _choose(model: OnnxModel, wanted: str | int | None) -> Node:
     nodes = _find(model)
     if not nodes:
         hint = " outside its functions (onnx.inliner expands them)" if model.has_functions else ""
@@ -103,7 +99,7 @@ def _network(node: Node, folder: Folder) -> Network:
     return network_of(stored_model(RnnDesc(**arguments, weights_dtype="int8"), weights), state)
 
 
-def _weights(value: Value, folder: Folder) -> np.ndarray:
+def _weights(value: GraphValue, folder: Folder) -> np.ndarray:
     if value.origin != Origin.CONSTANTS:
         raise ValueError(
             f"expected constants, found {value.name!r}, which depends on the graph's inputs "
@@ -112,7 +108,7 @@ def _weights(value: Value, folder: Folder) -> np.ndarray:
     return folder.evaluate(value)
 
 
-def _state(value: Value, folder: Folder) -> np.ndarray | None:
+def _state(value: GraphValue, folder: Folder) -> np.ndarray | None:
     """An initial state that the model fixes, unless it is the default of zeros.
 
     Exporters spread a constant state over the batch by reading the shape of an input. Such a state

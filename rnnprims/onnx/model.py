@@ -1,7 +1,5 @@
 """Reads a model and its tensors, trusting nothing that the file says about sizes or paths."""
 
-from __future__ import annotations
-
 import math
 import os
 import stat
@@ -14,8 +12,6 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import DTypeLike
-
-__all__: list[str] = []
 
 Source: TypeAlias = str | os.PathLike | bytes | onnx.ModelProto
 
@@ -52,7 +48,7 @@ class Budget:
             )
 
 
-class Model:
+class OnnxModel:
     """A parsed model of a version that we know, and the folder of its external data."""
 
     def __init__(self, source: Source) -> None:

@@ -1,10 +1,8 @@
 """ONNX Runtime's `com.microsoft.DynamicQuantizeLSTM`, which its `quantize_dynamic` writes.
 
-It is an LSTM node with four more inputs. W and R hold 8-bit codes, transposed to
+It is an LSTM node with four more inputs. W and R hold 8-bit values, transposed to
 (directions, width, 4 * H). Each has a scale and a zero point per direction or per column.
 """
-
-from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +12,6 @@ import numpy as np
 from rnnprims.onnx.recurrent import Operator, floats
 from rnnprims.weights import conventions
 from rnnprims.weights.rounding import int8_columns
-
-__all__: list[str] = []
 
 _MATRICES = {"W": "layer", "R": "iter"}
 
@@ -34,14 +30,16 @@ def quantized_arguments(operator: Operator, tensors: Mapping[str, np.ndarray]) -
 
 
 def _centred_codes(name: str, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-    codes, zeros = tensors[name], tensors[f"{name}_zero_point"]
-    if codes.dtype not in (np.int8, np.uint8) or codes.ndim != 3:
+    quantized, zeros = tensors[name], tensors[f"{name}_zero_point"]
+    if quantized.dtype not in (np.int8, np.uint8) or quantized.ndim != 3:
         raise ValueError(
-            f"{name}: expected 3 axes of int8 or uint8, found {codes.dtype} {codes.shape}"
+            f"{name}: expected 3 axes of int8 or uint8, found {quantized.dtype} {quantized.shape}"
         )
-    if zeros.dtype != codes.dtype:
-        raise ValueError(f"{name}_zero_point: expected {codes.dtype}, found {zeros.dtype}")
-    return codes.astype(np.float32) - _per_column(f"{name}_zero_point", zeros, codes)[:, None]
+    if zeros.dtype != quantized.dtype:
+        raise ValueError(f"{name}_zero_point: expected {quantized.dtype}, found {zeros.dtype}")
+    return (
+        quantized.astype(np.float32) - _per_column(f"{name}_zero_point", zeros, quantized)[:, None]
+    )
 
 
 def _scales(name: str, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -52,8 +50,8 @@ def _scales(name: str, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
     return _per_column(label, scales, tensors[name])
 
 
-def _per_column(name: str, values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    directions, _, columns = codes.shape
+def _per_column(name: str, values: np.ndarray, quantized: np.ndarray) -> np.ndarray:
+    directions, _, columns = quantized.shape
     if values.shape not in ((directions,), (directions, columns)):
         raise ValueError(
             f"{name}: expected shape {(directions,)} or {(directions, columns)}, "
@@ -62,8 +60,8 @@ def _per_column(name: str, values: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return np.broadcast_to(values.reshape(directions, -1), (directions, columns))
 
 
-def _fit_int8(codes: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Our codes have no zero point. A column that then leaves int8's range is rounded anew."""
-    fits = ((codes >= -128) & (codes <= 127)).all(axis=0)
-    rounded, step = int8_columns(codes)
-    return np.where(fits, codes, rounded).astype(np.int8), np.where(fits, scales, scales * step)
+def _fit_int8(quantized: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Our weights have no zero point. A column that then leaves int8's range is rounded anew."""
+    fits = ((quantized >= -128) & (quantized <= 127)).all(axis=0)
+    rounded, step = int8_columns(quantized)
+    return np.where(fits, quantized, rounded).astype(np.int8), np.where(fits, scales, scales * step)

@@ -1,7 +1,5 @@
 """What the attributes and inputs of an RNN, LSTM or GRU node mean in our terms."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -15,8 +13,6 @@ from rnnprims.cells.activations import StandardCell
 from rnnprims.onnx.model import FLOAT_TYPES, operator_name
 from rnnprims.runtime import options
 from rnnprims.weights import conventions
-
-__all__: list[str] = []
 
 CELLS: dict[str, type[StandardCell]] = {"RNN": Rnn, "LSTM": Lstm, "GRU": Gru}
 QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
@@ -44,7 +40,7 @@ class Operator:
     Attributes:
         inputs: the position of each input that the node has, by its name in the specification.
         states: the names of the initial states that the operator can take.
-        quantized: whether W and R are codes, which `quantized.py` reads.
+        quantized: whether W and R are in 8 bits, which `quantized.py` reads.
     """
 
     def __init__(self, node: onnx.NodeProto) -> None:

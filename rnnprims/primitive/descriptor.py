@@ -7,12 +7,11 @@ import numpy as np
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.rnn import PROP_KINDS, RnnConf
-from rnnprims.engine import ENGINES, engine_class, space_picker
-from rnnprims.runtime import forks, options
-from rnnprims.weights.plain import PackedWeights, check_weights
-from rnnprims.weights.rounding import pack_stored, stored_form
-
-__all__: list[str] = []
+from rnnprims.primitive.engines import ENGINES, engine_class
+from rnnprims.runtime import options, parallelism
+from rnnprims.weights.narrow import pack_stored
+from rnnprims.weights.plain import PackedWeights, by_cell, check_weights
+from rnnprims.weights.rounding import stored_form
 
 
 class PrimitiveDesc:
@@ -24,7 +23,6 @@ class PrimitiveDesc:
         engine: where it runs, "cpu" or "cuda".
     """
 
-    @forks.prepares
     def __init__(
         self, desc: RnnDesc, prop_kind: str = "forward_inference", engine: str = "cpu"
     ) -> None:
@@ -92,7 +90,7 @@ class PrimitiveDesc:
             f"{conf.dt_conf} {conf.problem}",
             *engine_class(self.engine).describe(conf),
             f"gates    {parts}, in blocks of {layout.block} units; ld {conf.gates_ws_ld}",
-            f"gemm     {conf.chunk_steps} step(s) per input GEMM; "
+            f"gemm     {conf.chunk_steps} step(s) per layer GEMM; "
             f"recurrent parts of {conf.parts_weights_iter} gates",
             f"weights  {layout.size:,} bytes packed",
         ]
@@ -108,14 +106,18 @@ class PrimitiveDesc:
 
 
 def reorder(weights: object, layout: WeightsLayout) -> PackedWeights:
-    """Packs a snapshot of plain weights for the primitives that have this `weights_layout`."""
+    """Packs a snapshot of plain weights for the primitives that have this `weights_layout`.
+
+    `weights` is a list with a dict for each layer and direction, or one dict of oneDNN's whole
+    arrays, such as "weights_layer" in `ldigo` order.
+    """
     if not isinstance(layout, WeightsLayout):
         raise TypeError(f"layout: expected a pd.weights_layout, found {type(layout).__name__}")
-    engine, space_of = engine_class(layout.engine), space_picker(layout.engine)
+    engine, weights = engine_class(layout.engine), by_cell(weights, layout.shapes)
     engine.require("weights", layout.size)
     if layout.is_narrow:
-        return PackedWeights(
-            layout, engine.adopt(pack_stored(layout, stored_form(weights, layout)))
-        )
-    plain = check_weights("weights", weights, layout.shapes, np.dtype(layout.dtype), space_of)
-    return PackedWeights(layout, engine.pack(layout, plain))
+        stored = stored_form(weights, layout)
+        return PackedWeights(layout, engine.upload(pack_stored(layout, stored)))
+    dtype = np.dtype(layout.dtype)
+    plain = check_weights("weights", weights, layout.shapes, dtype, engine.backend_of)
+    return PackedWeights(layout, engine.pack(layout, plain, parallelism.current, 0))

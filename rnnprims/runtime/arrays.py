@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.ma import MaskedArray  # now, since a fork must not meet an import on first use
 
 from rnnprims.runtime import memory
-
-__all__: list[str] = []
 
 
 def convert(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
@@ -23,7 +22,7 @@ def convert(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
-    if isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, MaskedArray):
         raise TypeError(f"{name}: expected a plain array, found a masked one")
     try:
         return np.asarray(value)
@@ -55,20 +54,13 @@ def check(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.
 def check_writable(name: str, array: np.ndarray, contiguous: bool = True) -> np.ndarray:
     if not array.flags.writeable:
         raise ValueError(f"{name}: expected a writable array, found a read-only one")
-    if contiguous and not array.flags.c_contiguous:
+    return check_contiguous(name, array) if contiguous else array
+
+
+def check_contiguous(name: str, array: np.ndarray) -> np.ndarray:
+    if not array.flags.c_contiguous:
         raise ValueError(f"{name}: expected a C-contiguous array, found strides {array.strides}")
     return array
-
-
-def check_bytes(name: str, value: Any, nbytes: int) -> np.ndarray:
-    """A contiguous buffer of at least `nbytes` bytes, as uint8."""
-    if not isinstance(value, np.ndarray) or value.dtype.hasobject:
-        raise TypeError(f"{name}: expected a NumPy array of bytes, found {describe(value)}")
-    if value.nbytes < nbytes:
-        raise ValueError(f"{name}: expected at least {nbytes} bytes, found {value.nbytes}")
-    if not value.flags.c_contiguous:
-        raise ValueError(f"{name}: expected a C-contiguous array, found strides {value.strides}")
-    return np.asarray(value).reshape(-1).view(np.uint8)
 
 
 def share_memory(first: np.ndarray, second: np.ndarray) -> bool:

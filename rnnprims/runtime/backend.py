@@ -1,6 +1,6 @@
-"""Array spaces: what the front end does to a call's arrays, whichever library owns them.
+"""Array backends: what the front end does to a call's arrays, whichever library owns them.
 
-An engine picks the space from x. All arrays of the call must belong to it, and so do the results.
+An engine picks the backend from x. All arrays of the call must belong to it, and so do the results.
 """
 
 from collections.abc import Mapping
@@ -10,13 +10,11 @@ import numpy as np
 
 from rnnprims.runtime import arrays, memory
 
-__all__: list[str] = []
-
-Array: TypeAlias = Any  # of a space's own kind
+Array: TypeAlias = Any  # of a backend's own kind
 Shape: TypeAlias = tuple[int, ...]
 
 
-class Space(Protocol):
+class ArrayBackend(Protocol):
     """Each check raises an error that starts with `name`."""
 
     def convert(self, name: str, value: Any, dtype: np.dtype) -> Array:
@@ -38,6 +36,9 @@ class Space(Protocol):
 
     def check_apart(self, outputs: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
         """No output may overlap an input or another output. None is passed over."""
+
+    def is_same(self, first: Array, second: Array) -> bool:
+        """Whether two arrays in C order, of one size, are the same memory."""
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array: ...
 
@@ -63,12 +64,13 @@ class Space(Protocol):
         """A copy whose row i is row `order[i]`. Rows are counted over all axes but the last."""
 
 
-class NumpySpace:
+class NumpyBackend:
     """Arrays in the host's memory."""
 
     convert = staticmethod(arrays.convert)
     check = staticmethod(arrays.check)
     check_writable = staticmethod(arrays.check_writable)
+    check_apart: Any = staticmethod(arrays.check_apart)
     empty: Any = staticmethod(np.empty)
     zeros: Any = staticmethod(np.zeros)
 
@@ -86,11 +88,16 @@ class NumpySpace:
         return not narrow and out.flags.c_contiguous
 
     def check_bytes(self, name: str, value: Any, nbytes: int, writable: bool) -> Array:
-        buffer = arrays.check_bytes(name, value, nbytes)
-        return arrays.check_writable(name, buffer) if writable else buffer
+        if not isinstance(value, np.ndarray) or value.dtype.hasobject:
+            found = arrays.describe(value)
+            raise TypeError(f"{name}: expected a NumPy array of bytes, found {found}")
+        if value.nbytes < nbytes:
+            raise ValueError(f"{name}: expected at least {nbytes} bytes, found {value.nbytes}")
+        check = arrays.check_writable if writable else arrays.check_contiguous
+        return np.asarray(check(name, value)).reshape(-1).view(np.uint8)
 
-    def check_apart(self, outputs: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
-        arrays.check_apart(outputs, inputs)
+    def is_same(self, first: Array, second: Array) -> bool:
+        return first.ctypes.data == second.ctypes.data
 
     def empty_matrix(self, shape: Shape, dtype: np.dtype) -> Array:
         stored = np.empty((*shape[1:], shape[0]), dtype)
@@ -116,9 +123,4 @@ class NumpySpace:
         return array.reshape(-1, array.shape[-1])[order].reshape(array.shape)
 
 
-NUMPY: Space = NumpySpace()
-
-
-def numpy_space(x: object) -> Space:
-    """The CPU's choice, whatever x is."""
-    return NUMPY
+NUMPY: ArrayBackend = NumpyBackend()

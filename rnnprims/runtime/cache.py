@@ -1,27 +1,28 @@
-"""Compiled code on disk.
+"""Machine code on disk, for both engines.
 
-An entry's name covers everything that shaped it: the package's kernel sources, the versions of
-Python, Numba and LLVM, the CPU, and the caller's own key. So an entry is never stale, only
-unused. A damaged, unreadable or unwritable entry costs a compilation and nothing else.
+An entry's name covers everything that shaped it: the engine's sources, the versions of Python and
+LLVM, Numba's settings, and the caller's own key. So an entry is never stale, only unused. A
+damaged, unreadable or unwritable entry costs a compilation and nothing else.
 """
 
 import contextlib
+import functools
 import hashlib
+import importlib.util
+import marshal
 import os
+import pkgutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import llvmlite
-import numba
 
-from rnnprims.conf.target import host_cpu
+from rnnprims.runtime import system
 
-__all__: list[str] = []
-
-# Outside cpu/ and cells/, the modules whose functions and constants end up in compiled code.
-SHARED_SOURCES = ("conf", "runtime")
+SHARED_SOURCES = ("cells", "conf", "runtime")  # whose code and constants reach both engines'
 
 listeners: list[Callable[[str], None]] = []  # told what is about to be compiled
 _compilations = 0
@@ -32,63 +33,53 @@ def compilations() -> int:
     return _compilations
 
 
-def folder() -> Path:
-    if chosen := os.environ.get("RNNPRIMS_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rnnprims"
+def _sources(name: str) -> Iterator[bytes]:
+    """Asks the import system, which also reads zip files. A frozen application has bytecode."""
+    spec: Any = importlib.util.find_spec(name)
+    source = spec.loader.get_source(name)
+    yield marshal.dumps(spec.loader.get_code(name), 2) if source is None else source.encode()
+    children = pkgutil.iter_modules(spec.submodule_search_locations or ())
+    for child in sorted(module.name for module in children):
+        yield from _sources(f"{name}.{child}")
 
 
-def _fingerprint() -> bytes | None:
-    """None if the sources cannot be read, as in a zip file. Then nothing is kept on disk."""
-    package = Path(__file__).parent.parent
-    shared = [path for name in SHARED_SOURCES for path in (package / name).glob("*.py")]
-    sources = sorted([*(package / "cpu").rglob("*.py"), *(package / "cells").glob("*.py"), *shared])
+@functools.cache
+def fingerprint(engine: str) -> str:
+    """An engine asks at its import, so that this describes the code that the process runs."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    digest = hashlib.sha256(
-        repr((sys.version, numba.__version__, llvmlite.__version__, host_cpu(), settings)).encode()
-    )
-    try:
-        for source in sources:
-            digest.update(source.read_bytes())
-    except OSError:
-        return None
-    return digest.digest()
+    digest = hashlib.sha256(repr((sys.version, llvmlite.__version__, settings)).encode())
+    for package in (engine, *SHARED_SOURCES):
+        digest.update(b"".join(_sources(f"rnnprims.{package}")))
+    return digest.hexdigest()
 
 
-# Taken at import, so that it describes the code that this process runs even after an upgrade.
-_FINGERPRINT = _fingerprint()
-
-
-def _path(name: str, key: str) -> Path:
-    if _FINGERPRINT is None:
-        raise FileNotFoundError("the package's sources")
-    return folder() / f"{name}-{hashlib.sha256(_FINGERPRINT + key.encode()).hexdigest()[:32]}"
-
-
-def _checksum(path: Path, payload: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + payload).digest()
-
-
-def load(name: str, key: str = "") -> bytes | None:
-    """The stored bytes. None announces that the caller will now compile them."""
+def fetch(engine: str, name: str, key: str, compile: Callable[[], bytes]) -> bytes:
+    """What `compile` returns, or returned in an earlier process. `key` must determine that."""
     global _compilations
-    with contextlib.suppress(OSError, RuntimeError):  # the latter: there is no home folder
-        path = _path(name, key)
-        stored = path.read_bytes()
-        if stored[:32] == _checksum(path, stored[32:]):
+    entry = f"{name}-{hashlib.sha256((fingerprint(engine) + key).encode()).hexdigest()[:32]}"
+    with contextlib.suppress(OSError):
+        stored = (system.cache_folder() / entry).read_bytes()
+        if stored == _sealed(entry, stored[32:]):
             return stored[32:]
     _compilations += 1
     for listener in listeners:
         listener(name)
-    return None
+    code = compile()
+    with contextlib.suppress(OSError, ImportError):
+        # Compiling imports modules, which an upgrade may have replaced in the meantime.
+        if fingerprint.__wrapped__(engine) == fingerprint(engine):
+            _store(system.cache_folder() / entry, _sealed(entry, code))
+    return code
 
 
-def store(name: str, key: str, payload: bytes) -> None:
+def _sealed(entry: str, code: bytes) -> bytes:
+    return hashlib.sha256(entry.encode() + code).digest() + code
+
+
+def _store(path: Path, contents: bytes) -> None:
     """Writes under another name and renames, so that no other process reads half an entry."""
-    with contextlib.suppress(OSError, RuntimeError):
-        path = _path(name, key)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-            draft = Path(staging, "entry")
-            draft.write_bytes(_checksum(path, payload) + payload)
-            draft.replace(path)
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+        draft = Path(staging, "entry")
+        draft.write_bytes(contents)
+        draft.replace(path)

@@ -13,8 +13,6 @@ import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-__all__: list[str] = []
-
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 

@@ -1,11 +1,10 @@
-"""Attributes that are computed on first use."""
+"""Values that are computed on first use."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-__all__: list[str] = []
-
 _T = TypeVar("_T")
+_KEPT = 256  # entries in a cache of `remember`
 
 
 class lazy(Generic[_T]):
@@ -21,3 +20,11 @@ class lazy(Generic[_T]):
         if instance is None:
             return self  # type: ignore[return-value]
         return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+
+
+def remember(cache: dict[Any, _T], key: object, value: _T) -> _T:
+    """Stores and returns `value`. A cache that is full starts again."""
+    if len(cache) >= _KEPT:
+        cache.clear()
+    cache[key] = value
+    return value

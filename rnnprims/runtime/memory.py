@@ -1,15 +1,17 @@
 """Host buffers."""
 
-import threading
+from collections import deque
 
 import numpy as np
 
-from rnnprims.conf.target import LINE, usable_memory
+from rnnprims.runtime import system
 
-__all__: list[str] = []
+CACHE_LINE = 128  # Apple's. Other CPUs fetch their 64-byte lines in pairs
+KEPT_SCRATCH_BYTES = 64 << 20
+_USABLE_BYTES = system.usable_memory()
 
-_USABLE_BYTES = usable_memory()
-_KEPT_SCRATCH_BYTES = 64 << 20
+# Scratchpads that calls have finished with, which are mapped already and likely to be cached.
+spare_scratch: deque[np.ndarray] = deque(maxlen=system.usable_cores())
 
 
 def require(name: str, nbytes: int) -> None:
@@ -20,33 +22,24 @@ def require(name: str, nbytes: int) -> None:
         )
 
 
-def _from_a_line(buffer: np.ndarray) -> np.ndarray:
-    start = -buffer.ctypes.data % LINE
-    return buffer[start : start - LINE]
+def aligned_empty(nbytes: int) -> np.ndarray:
+    """Bytes that start on a cache line."""
+    buffer = np.empty(nbytes + CACHE_LINE, np.uint8)
+    start = -buffer.ctypes.data % CACHE_LINE
+    return buffer[start : start + nbytes]
 
 
 def aligned_zeros(nbytes: int) -> np.ndarray:
-    """Bytes that start on a cache line."""
-    return _from_a_line(np.zeros(nbytes + LINE, np.uint8))
-
-
-def aligned_empty(nbytes: int) -> np.ndarray:
-    return _from_a_line(np.empty(nbytes + LINE, np.uint8))
-
-
-class _Kept(threading.local):
-    buffer = np.empty(0, np.uint8)
-
-
-_kept = _Kept()
-
-
-def scratch(nbytes: int) -> np.ndarray:
-    """At least this many bytes, for one call on this thread. Moderate sizes come from a buffer
-    that the thread keeps, which is already mapped and likely to be cached."""
-    buffer = _kept.buffer
-    if len(buffer) < nbytes:
-        buffer = np.empty(nbytes, np.uint8)
-        if nbytes <= _KEPT_SCRATCH_BYTES:
-            _kept.buffer = buffer
+    buffer = aligned_empty(nbytes)
+    buffer.fill(0)
     return buffer
+
+
+def take_scratch(nbytes: int) -> np.ndarray:
+    """At least this many bytes, for one call, which may then add them to `spare_scratch`."""
+    try:
+        if len(spare := spare_scratch.pop()) >= nbytes:
+            return spare
+    except IndexError:
+        pass
+    return np.empty(nbytes, np.uint8)

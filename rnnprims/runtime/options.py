@@ -6,8 +6,6 @@ from collections.abc import Collection
 
 import numpy as np
 
-__all__: list[str] = []
-
 
 def integer(name: str, value: object, minimum: int, maximum: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

@@ -1,16 +1,11 @@
 """How many threads a call may use."""
 
-import contextlib
-import ctypes
 import os
-import threading
 import warnings
-from collections.abc import Iterator
+from typing import NamedTuple
 
-from rnnprims.conf.target import usable_cores
 from rnnprims.runtime import options
-
-__all__: list[str] = []
+from rnnprims.runtime.system import usable_cores
 
 MAX_THREADS = 256
 
@@ -26,31 +21,20 @@ def _default() -> int:
     return min(usable_cores(), MAX_THREADS)
 
 
-limit = ctypes.c_int64(_default())  # compiled code reads it too
+class Threads(NamedTuple):
+    """The most threads that a call may use, and whose they are."""
+
+    limit: int
+    borrowed: bool = False  # from the process's OpenMP runtime, if it has one
 
 
-class _Borrowed(threading.local):
-    threads = 0
+current = Threads(_default())
 
 
-_borrowed = _Borrowed()
-
-
-def allowance() -> int:
-    """The threads that a call from this thread may use; negative if they are OpenMP's."""
-    return -min(_borrowed.threads, limit.value) or limit.value
-
-
-@contextlib.contextmanager
-def borrow_openmp(threads: int) -> Iterator[None]:
-    """Within this, calls from this thread use at most `threads` threads, and take them from the
-    process's OpenMP runtime if it has one. Its workers spin between a framework's operators, so
-    workers of our own would have to fight them for the cores."""
-    before, _borrowed.threads = _borrowed.threads, threads
-    try:
-        yield
-    finally:
-        _borrowed.threads = before
+def borrow_openmp(count: int) -> Threads:
+    """For a call between a framework's operators. OpenMP's workers spin there, so workers of our
+    own would have to fight them for the cores."""
+    return Threads(min(count, current.limit), True)
 
 
 def set_num_threads(count: int) -> None:
@@ -59,9 +43,10 @@ def set_num_threads(count: int) -> None:
     The default is the number of cores that the affinity mask and the container's quota allow,
     or OMP_NUM_THREADS if that is less.
     """
-    limit.value = options.integer("count", count, 1, MAX_THREADS)
+    global current
+    current = Threads(options.integer("count", count, 1, MAX_THREADS))
 
 
 def get_num_threads() -> int:
     """The most threads that a CPU call uses."""
-    return limit.value
+    return current.limit

@@ -4,33 +4,23 @@ An operator of PyTorch takes only tensors, numbers and strings, so a blueprint t
 Keys are the same in every process, because compiled graphs that hold them are cached on disk.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from rnnprims.cells import Cell, Gru, Lstm, Rnn
+from rnnprims.cells import Cell, Lstm, Rnn
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.runtime.backend import Array
 from rnnprims.torch.importer import attribute_name
 from rnnprims.weights import conventions, flat
 from rnnprims.weights.plain import PlainWeights
 
-__all__: list[str] = []
-
 Concatenate = Callable[[Any], Array]  # NumPy's or PyTorch's
 
 _MATRIX_NAMES = {ours: theirs for theirs, ours in conventions.MATRICES.items()}
 _MATRIX_NAMES["projection"] = "weight_hr"
-
-
-class TorchGru(Gru):
-    """The equations pick gates by name, so in this order no weight needs to be permuted."""
-
-    gates = conventions.TORCH.gru  # type: ignore[assignment]
 
 
 class Slot(NamedTuple):
@@ -146,7 +136,7 @@ def find(key: str) -> Blueprint:
         raise ValueError(f"network: expected a Recurrent that this process has made, found {key}")
     mode, *numbers = key.split()
     input_size, hidden_size, layers, proj_size, bias, directions = map(int, numbers)
-    cell: Cell = Lstm(proj_size=proj_size) if mode == "LSTM" else TorchGru()
+    cell: Cell = Lstm(proj_size=proj_size) if mode == "LSTM" else conventions.TorchGru()
     if mode not in ("LSTM", "GRU"):
         cell = Rnn(activations=mode.removeprefix("RNN_"))
     direction = "bi_concat" if directions == 2 else "l2r"

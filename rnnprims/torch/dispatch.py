@@ -4,8 +4,6 @@ A tracer gets the registered operators. Eager calls skip their dispatch, which c
 small network's arithmetic, and go through a plain autograd function or straight to the operation.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,21 +12,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnprims.conf.call import Call
 from rnnprims.runtime import arrays
 from rnnprims.torch import library
-from rnnprims.torch.operation import ARITHMETIC, Operation, Saved, operation_for
-
-__all__: list[str] = []
+from rnnprims.torch.operation import ARITHMETIC, Operation, Saved, Sizes, operation_for
 
 
 class Recurrence(torch.autograd.Function):
     """`rows` is the call's lengths and batch sizes."""
 
     @staticmethod
-    def forward(ctx: Any, job: tuple[Operation, Call, Any, Any], *inputs: Tensor) -> Any:
-        ctx.job = operation, call, _, seed = job
-        outputs, saved = operation.forward(call, inputs, seed, True)
+    def forward(ctx: Any, job: tuple[Operation, Sizes, Any, Any], *inputs: Tensor) -> Any:
+        ctx.job = operation, sizes, _, seed = job
+        outputs, saved = operation.forward(sizes, inputs, seed, True)
         assert saved is not None
         ctx.save_for_backward(*saved, *inputs)
         ctx.hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
@@ -37,15 +32,16 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        operation, call, rows, _ = ctx.job
+        operation, sizes, rows, _ = ctx.job
         tensors, wanted, count = ctx.saved_tensors, ctx.needs_input_grad[1:], len(Saved._fields)
         saved, inputs = tensors[:count], tensors[count:]
         if not torch.is_grad_enabled():
             # A hook, such as checkpointing's, may have handed out memory that it also keeps.
             last_use = not (torch._C._autograd._get_current_graph_task_keep_graph() or ctx.hooked)
-            return None, *operation.backward(call, inputs, saved, incoming, wanted, last_use)
+            return None, *operation.backward(sizes, inputs, saved, incoming, wanted, last_use)
         # Under create_graph, the operator ties the gradients to all that they depend on, and
         # raises if they are differentiated. They would otherwise pass for constants.
+        call, _ = sizes
         dense = [
             inputs[0].new_zeros(shape) if gradient is None else gradient
             for gradient, shape in zip(incoming, (call.y_shape, *call.state_shapes), strict=True)
@@ -117,12 +113,12 @@ def run(
         outputs = outputs[: -len(Saved._fields)] if save else outputs
     else:
         operation = operation_for(*settings, x.dtype, x.device)
-        call = operation.describe(x, lengths, batch_sizes)
+        sizes = operation.describe(x, lengths, batch_sizes)
         # Autograd refuses forward-mode tangents, which the operation would drop in silence.
         if save or forward_ad._current_level >= 0:
-            outputs = Recurrence.apply((operation, call, (lengths, batch_sizes), seed), *inputs)
+            outputs = Recurrence.apply((operation, sizes, (lengths, batch_sizes), seed), *inputs)
         else:
-            outputs, _ = operation.forward(call, inputs, seed, False)
+            outputs, _ = operation.forward(sizes, inputs, seed, False)
     if inverse is None:
         return outputs
     return [outputs[0], *(state.index_select(1, inverse) for state in outputs[1:])]

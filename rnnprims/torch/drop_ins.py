@@ -3,8 +3,6 @@
 They add no attribute, so a module of torch.nn becomes one of them by a change of class.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -17,8 +15,6 @@ from torch.nn.utils.rnn import PackedSequence
 from rnnprims.conf.call import split_state
 from rnnprims.torch import blueprint, dispatch
 from rnnprims.torch.operation import ARITHMETIC
-
-__all__: list[str] = []
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 

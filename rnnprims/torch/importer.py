@@ -1,7 +1,5 @@
 """A network from one of torch.nn's recurrent modules."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -12,8 +10,6 @@ from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.network.layers import Network
 from rnnprims.weights import conventions, flat
-
-__all__: list[str] = []
 
 
 def cell_of(module: nn.Module) -> Cell:

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from rnnprims.torch.operation import Saved, operation_for
 
-__all__: list[str] = []
-
 _N_SAVED = len(Saved._fields)
 
 
@@ -31,8 +29,8 @@ def forward(
     """The outputs and then, if `save`, the tensors that backward needs."""
     x = inputs[0]
     operation = operation_for(network, batch_first, dropout, stateful, x.dtype, x.device)
-    call = operation.describe(x, lengths, batch_sizes)
-    outputs, saved = operation.forward(call, inputs, seed, save)
+    sizes = operation.describe(x, lengths, batch_sizes)
+    outputs, saved = operation.forward(sizes, inputs, seed, save)
     return [*outputs, *(saved or ())]
 
 
@@ -52,8 +50,8 @@ def backward(
     """The gradients of the inputs that are `wanted`, from those of the outputs."""
     x = inputs[0]
     operation = operation_for(network, batch_first, dropout, stateful, x.dtype, x.device)
-    call = operation.describe(x, lengths, batch_sizes)
-    gradients = operation.backward(call, inputs, saved, incoming, wanted)
+    sizes = operation.describe(x, lengths, batch_sizes)
+    gradients = operation.backward(sizes, inputs, saved, incoming, wanted)
     return [gradient.contiguous() for gradient in gradients if gradient is not None]
 
 

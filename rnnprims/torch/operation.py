@@ -1,7 +1,6 @@
 """Forward and backward on tensors, through the primitives. Autograd is not known here."""
 
-from __future__ import annotations
-
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -11,19 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rnnprims.conf.call import Call, describe_call, join_state
-from rnnprims.cpu import unpacked
-from rnnprims.engine import Trace
+from rnnprims.conf.call import Call, checked_lengths, describe_call, join_state
+from rnnprims.engine import Request
 from rnnprims.network.model import Primitives
-from rnnprims.primitive.base import Gradients, Record, Result
-from rnnprims.primitive.descriptor import reorder
+from rnnprims.primitive.forward import ForwardCall, new_receipt
 from rnnprims.runtime import parallelism
 from rnnprims.runtime.backend import Array
-from rnnprims.runtime.lazy import lazy
+from rnnprims.runtime.lazy import lazy, remember
 from rnnprims.torch import blueprint
 from rnnprims.weights.plain import PlainWeights
-
-__all__: list[str] = []
 
 # The precision of the arithmetic, for each type of tensor.
 ARITHMETIC = {
@@ -34,6 +29,9 @@ ARITHMETIC = {
 }
 
 
+Sizes = tuple[Call, np.ndarray | None]  # a call, and its lengths
+
+
 class Saved(NamedTuple):
     """What backward needs of a forward call, besides its inputs.
 
@@ -41,7 +39,7 @@ class Saved(NamedTuple):
     """
 
     workspace: Tensor
-    record: Tensor  # on the host: the dropout seed, and the engine's note
+    receipt: Tensor  # on the host
 
 
 class Operation:
@@ -75,58 +73,47 @@ class Operation:
         self._on_host = device.type == "cpu"
         self._concatenate: Any = np.concatenate if self._on_host else torch.cat
         self._tensor: Any = torch.from_numpy if self._on_host else self._on_device
-        self._full_call = functools.lru_cache(256)(
-            lambda shape: describe_call(self.desc, tuple(shape), None, None)
-        )
+        self._full_sizes = functools.lru_cache(256)(functools.partial(describe_call, self.desc))
+        self._forwards: dict[tuple[bool, Request], tuple[Any, Any]] = {}
 
     @lazy
     def _primitives(self) -> Primitives:
         if self.device.type not in ("cpu", "cuda"):
             raise ValueError(f"input: expected a CPU or CUDA tensor, found one on {self.device}")
-        return Primitives(self.desc, self.device.type)
+        return Primitives(self.desc, self.device.type, one_pass=self._on_host)
 
-    def describe(self, x: Tensor, lengths: Tensor | None, batch_sizes: Tensor | None) -> Call:
+    def describe(self, x: Tensor, lengths: Tensor | None, batch_sizes: Tensor | None) -> Sizes:
         if lengths is None and batch_sizes is None:
-            return self._full_call(x.shape)
-        rows = (None if t is None else t.numpy(force=True) for t in (lengths, batch_sizes))
-        return describe_call(self.desc, tuple(x.shape), *rows)
+            return self._full_sizes(x.shape)
+        given = (None if t is None else t.numpy(force=True) for t in (lengths, batch_sizes))
+        call, rows = describe_call(self.desc, x.shape, *given)
+        return call, checked_lengths(call, rows)
 
     def forward(
-        self, call: Call, inputs: Sequence[Tensor], seed: Tensor | None, save: bool
+        self, sizes: Sizes, inputs: Sequence[Tensor], seed: Tensor | None, save: bool
     ) -> tuple[list[Tensor], Saved | None]:
-        training = save or seed is not None
-        primitives, prop_kind = (
-            self._primitives,
-            "forward_training" if training else "forward_inference",
-        )
-        arrays = self._arrays(inputs)
+        (call, lengths), arrays = sizes, self._arrays(inputs)
         states, attention = arrays[self._first_state : self._attention], arrays[self._attention :]
         weights = self._plain_weights(arrays[1 : self._first_state])
-        number = 0 if seed is None else int(seed)
-        with self._resources():
-            primitive = primitives.get(prop_kind, call)
-            if primitive._has_shortcut and not attention:
-                outputs, trace = unpacked.forward(
-                    primitive._engine, call, weights, arrays[0], states or None, number
-                )
-            else:
-                result = primitive._run(
-                    call, reorder(weights, primitive._layout), arrays[0],
-                    join_state(states) if states else None, *attention,
-                    seed=number if training else None,
-                )  # fmt: skip
-                outputs = [result.y, *self._split(result.state)]
-                trace = result._record and Trace(result.workspace, number, result._record.note)
-        tensors = list(map(self._tensor, outputs))
-        if not save:
-            return tensors, None
-        assert trace is not None
-        record = torch.from_numpy(np.array((number, *trace.note), np.int64))
-        return tensors, Saved(self._tensor(trace.workspace), record)
+        training, request = key = save or seed is not None, self._request(call)
+        receipt = new_receipt(0 if seed is None else int(seed)) if training else None
+        with self._device():
+            if not (bound := self._forwards.get(key)):
+                prop_kind = "forward_training" if training else "forward_inference"
+                primitive = self._primitives.get(prop_kind, call)
+                bound = remember(self._forwards, key, (primitive, primitive._bind(request)))
+            primitive, run = bound
+            y, state, workspace = run(
+                primitive._engine.pack(primitive._layout, weights, request.threads, 0), arrays[0],
+                join_state(states) if states else None, lengths, *attention or [None], True,
+                None, None, None, None, receipt,
+            )  # fmt: skip
+        tensors = list(map(self._tensor, (y, *self._split(state))))
+        return tensors, Saved(self._tensor(workspace), torch.from_numpy(receipt)) if save else None
 
     def backward(
         self,
-        call: Call,
+        sizes: Sizes,
         inputs: Sequence[Tensor],
         saved: Sequence[Tensor],
         incoming: Sequence[Tensor | None],
@@ -137,36 +124,23 @@ class Operation:
 
         On its `last_use`, the saved workspace may be overwritten.
         """
-        array, n_parameters = self._array, self._first_state - 1
-        dy, *dstates = (None if gradient is None else array(gradient) for gradient in incoming)
-        dstate = None
-        if any(gradient is not None for gradient in dstates):
-            dstate = join_state([
-                array(torch.zeros(shape, dtype=self.dtype, device=self.device))
-                if gradient is None else gradient
-                for gradient, shape in zip(dstates, call.state_shapes, strict=True)
-            ])  # fmt: skip
-        seed, *note = saved[1].tolist()
-        x, want_weights = array(inputs[0]), any(wanted[1 : self._first_state])
+        (call, lengths), array, n_parameters = sizes, self._array, self._first_state - 1
+
+        def dense(gradient: Tensor | None, shape: tuple[int, ...]) -> Array:
+            return array(inputs[0].new_zeros(shape) if gradient is None else gradient.contiguous())
+
+        dy, dstate = dense(incoming[0], call.y_shape), None
+        if any(gradient is not None for gradient in incoming[1:]):
+            dstate = join_state(list(map(dense, incoming[1:], call.state_shapes)))
         # The weights are packed again rather than kept, which would double their memory.
         weights = self._plain_weights(list(map(array, inputs[1 : self._first_state])))
-        workspace = saved[0].numpy() if self._on_host else saved[0]
-        with self._resources():
-            primitive = self._primitives.get("backward", call)
-            if self._primitives.get("forward_training", call)._has_shortcut:
-                dx, dinitial, dweights = unpacked.backward(
-                    primitive._engine, call, weights, x, Trace(workspace, seed, tuple(note)), dy,
-                    dstate if dstate is None else self._split(dstate),
-                    wanted[0], want_weights, last_use,
-                )  # fmt: skip
-                found = Gradients(dx, join_state(dinitial), dweights)
-            else:
-                record = Record(primitive._desc, call, seed, tuple(note))
-                found = primitive._run(
-                    reorder(weights, primitive._layout), x, Result(None, None, workspace, record),
-                    dy, dstate, "both" if want_weights else "data",
-                    want_dx=wanted[0], keep_gates=False,
-                )  # fmt: skip
+        record = ForwardCall(self.desc, call, lengths, saved[1].numpy())
+        with self._device():
+            found = self._primitives.get("backward", call)._run_once(
+                self._request(call), record, weights, array(inputs[0]),
+                saved[0].numpy() if self._on_host else saved[0], dy, dstate,
+                wanted[0], any(wanted[1 : self._first_state]), last_use,
+            )  # fmt: skip
 
         gradients = [found.x]
         if found.weights is None:
@@ -183,11 +157,11 @@ class Operation:
     def _plain_weights(self, parameters: Sequence[Array]) -> PlainWeights:
         return self.blueprint.plain_weights(parameters, self._concatenate)
 
-    def _resources(self) -> Any:
-        """A context in which the engine uses PyTorch's threads, or the tensors' GPU."""
-        if self._on_host:
-            return parallelism.borrow_openmp(torch.get_num_threads())
-        return torch.cuda.device(self.device)
+    def _request(self, call: Call) -> Request:
+        return Request(call, parallelism.borrow_openmp(torch.get_num_threads()))
+
+    def _device(self) -> Any:
+        return contextlib.nullcontext() if self._on_host else torch.cuda.device(self.device)
 
     def _split(self, state: Any) -> Sequence[Array]:
         return state if self._n_states > 1 else (state,)

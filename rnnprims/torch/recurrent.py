@@ -1,7 +1,5 @@
 """A module for any cell, with the options that torch.nn lacks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -14,8 +12,6 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.runtime import arrays
 from rnnprims.torch import blueprint, dispatch
 from rnnprims.torch.operation import ARITHMETIC
-
-__all__: list[str] = []
 
 
 class Recurrent(nn.Module):

@@ -7,16 +7,12 @@ parameters go by PyTorch's names here, for G gates:
     weight_hh (G * H, state width)    bias_hh (G * H,)    peephole (3 * H,)
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
-
-__all__: list[str] = []
 
 MATRICES = {"weight_ih": "layer", "weight_hh": "iter"}
 _PEEPHOLE_GATES = ("input", "forget", "output")
@@ -121,3 +117,9 @@ KERAS = Convention(("input", "forget", "candidate", "output"), _UPDATE_FIRST)
 MIOPEN = Convention(("input", "forget", "output", "candidate"), _UPDATE_FIRST)
 ONNX = Convention(("input", "output", "forget", "candidate"), _UPDATE_FIRST)
 TORCH = Convention(("input", "forget", "candidate", "output"), ("reset", "update", "candidate"))
+
+
+class TorchGru(Gru):
+    """The equations pick gates by name, so in this order no weight needs to be permuted."""
+
+    gates = TORCH.gru  # type: ignore[assignment]

@@ -1,7 +1,5 @@
 """All the weights of a network in one buffer, as MIOpen and PyTorch order them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,8 +12,6 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.runtime import arrays, options
 from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights, snapshot
-
-__all__: list[str] = []
 
 _LAYOUTS = {"miopen": conventions.MIOPEN, "torch": conventions.TORCH}
 

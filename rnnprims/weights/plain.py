@@ -8,11 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.conf.layout import Shapes, WeightsLayout, plain_shapes
+from rnnprims.conf.layout import MATRICES, Shapes, WeightsLayout, plain_shapes, round_up
+from rnnprims.conf.target import LINE
 from rnnprims.runtime import arrays, memory
-from rnnprims.runtime.backend import Space, numpy_space
-
-__all__: list[str] = []
+from rnnprims.runtime.backend import NUMPY, ArrayBackend
 
 # One dict for each layer and direction, in the states' order. See `RnnDesc.weight_shapes`.
 PlainWeights: TypeAlias = list[dict[str, np.ndarray]]
@@ -40,6 +39,24 @@ class PackedWeights:
 
     def __repr__(self) -> str:
         return f"PackedWeights({self.layout})"
+
+
+def by_cell(weights: object, shapes: Shapes) -> object:
+    """Views of oneDNN's whole arrays, whose first axes are the layers and the directions, as plain
+    weights. Anything else is returned as it is."""
+    if not isinstance(weights, Mapping) or all(getattr(w, "ndim", 0) < 4 for w in weights.values()):
+        return weights
+    cells: PlainWeights = [{} for _ in shapes]
+    for name, whole in weights.items():
+        key, found = str(name).removeprefix("weights_"), tuple(getattr(whole, "shape", ()))
+        if len(found) < 4 or found[0] * found[1] != len(cells) or found[1] > 2 or key in cells[0]:
+            raise ValueError(
+                f"weights: expected a list of dicts, or one array of each kind for all "
+                f"{len(cells)} layers x directions; found {name!r} of shape {found}"
+            )
+        for index, cell in enumerate(cells):
+            cell[key] = whole[divmod(index, found[1])]
+    return cells
 
 
 def named_arrays(
@@ -70,13 +87,13 @@ def check_weights(
     weights: object,
     shapes: Shapes,
     dtype: np.dtype,
-    space_of: Callable[[object], Space] = numpy_space,
+    backend_of: Callable[[object], ArrayBackend] = lambda _: NUMPY,
     first: int = 0,
 ) -> PlainWeights:
     """The same arrays, which must have exactly these shapes and this dtype, and all belong to
-    the space of the first."""
+    the backend of the first."""
     cells = named_arrays(name, weights, shapes, first)
-    check = space_of(cells[0][0][2]).check
+    check = backend_of(cells[0][0][2]).check
     return [
         {key: check(label, value, dtype, dict(expected)[key]) for key, label, value in cell}
         for cell, expected in zip(cells, shapes, strict=True)
@@ -104,6 +121,29 @@ def random_weights(desc: RnnDesc, seed: int | None) -> PlainWeights:
         {key: frozen(generator.uniform(-bound, bound, shape).astype(dtype)) for key, shape in cell}
         for cell in shapes
     ]
+
+
+def gradient_bytes(layout: WeightsLayout) -> int:
+    return sum(_padded_bytes(layout, shape) for cell in layout.shapes for _, shape in cell)
+
+
+def gradients_in(buffer: np.ndarray, layout: WeightsLayout) -> PlainWeights:
+    """Plain arrays side by side in `buffer`; the matrices with their input axis last."""
+    cells: PlainWeights = [{} for _ in layout.shapes]
+    offset, item = 0, layout.itemsize
+    for cell, shapes in zip(cells, layout.shapes, strict=True):
+        for name, shape in shapes:
+            row = shape[0] * item
+            strides = (item, row * shape[2], row) if len(shape) == 3 else (item, row)
+            cell[name] = np.ndarray(
+                shape, layout.dtype, buffer, offset, strides if name in MATRICES else None
+            )
+            offset += _padded_bytes(layout, shape)
+    return cells
+
+
+def _padded_bytes(layout: WeightsLayout, shape: tuple[int, ...]) -> int:
+    return round_up(math.prod(shape) * layout.itemsize, LINE)
 
 
 def frozen(array: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Weights in 8 and 16 bits: how they are rounded, and how they are packed.
+"""Weights in 8 and 16 bits: how they are rounded.
 
 *Stored* weights are plain weights whose matrices have their layer's `weights_dtype`. An int8
 matrix has a float32 companion, such as "iter_scale", that multiplies each of its columns.
@@ -6,20 +6,10 @@ matrix has a float32 companion, such as "iter_scale", that multiplies each of it
 
 import numpy as np
 
-from rnnprims.conf.layout import (
-    MATRICES,
-    PackedMatrix,
-    PartLayout,
-    WeightsLayout,
-    dtype_of,
-    round_up,
-)
-from rnnprims.conf.static import CODE_CENTRE, Quantization
-from rnnprims.conf.target import LINE
-from rnnprims.runtime import arrays, memory
+from rnnprims.conf.layout import MATRICES, WeightsLayout, dtype_of
+from rnnprims.conf.static import Quantization
+from rnnprims.runtime import arrays
 from rnnprims.weights.plain import PlainWeights, check_weights, named_arrays
-
-__all__: list[str] = []
 
 _FLOAT = np.dtype(np.float32)
 
@@ -88,7 +78,7 @@ def _round(
 
 
 def int8_columns(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Codes and scales, such that each column's greatest magnitude becomes 127."""
+    """Quantized values and scales, such that each column's greatest magnitude becomes 127."""
     scale = np.maximum(np.abs(matrix).max(axis=0) / 127, np.finfo(_FLOAT).tiny)
     return _to_int8(matrix / scale), scale
 
@@ -107,71 +97,3 @@ def real_values(stored: PlainWeights, dtype: str) -> PlainWeights:
     scales = {f"{key}_scale" for key in MATRICES}
     with np.errstate(over="ignore"):  # as in any conversion of weights
         return [{key: value(cell, key) for key in cell if key not in scales} for cell in stored]
-
-
-def pack_stored(layout: WeightsLayout, stored: PlainWeights) -> np.ndarray:
-    """The packed bytes of a layout with narrow matrices. They are packed once and never trained,
-    so NumPy does it, for every engine."""
-    packed = memory.aligned_zeros(layout.size)
-    inputs = [part for part in layout.parts if part.part.kind == "input"]
-    for cell, weights in zip(layout.cells, stored, strict=True):
-        bias = packed[cell.bias : cell.vectors].view(_FLOAT)
-        for part in layout.parts if "bias" in weights else ():
-            if part.part.biases:
-                rows = np.vstack([weights["bias"], np.zeros(part.units, _FLOAT)])
-                slots = [-1 if row is None else row for row in part.part.biases]
-                bias[part.offset :][: part.columns] = _interleave(rows[slots], part)
-        vectors = packed[cell.vectors :].view(_FLOAT)
-        for index, (name, row) in enumerate(layout.program.vector_rows):
-            start = index * inputs[0].blocks * layout.block
-            vectors[start : start + inputs[0].units] = weights[name][row]
-
-        products = [("layer", inputs, cell.layer)] if cell.layer else []
-        for stage, matrix in zip(layout.program.stages, cell.stages, strict=True):
-            part = layout.parts[stage.target]
-            products.append(("iter" if part.part.gates else "projection", [part], matrix))
-        for name, parts, matrix in products:
-            values = _columns(weights[name], parts)
-            scales = _columns(weights[f"{name}_scale"], parts) if matrix.dtype == "int8" else None
-            _fill_panels(packed, matrix, values, scales)
-            if scheme := layout.quantization:
-                # sum(w * value) = (sum(w * centred code) + sum(w) * (centre - shift)) / scale
-                offset = (CODE_CENTRE - scheme.data_shift) / scheme.data_scale
-                columns = bias[parts[0].offset :][: values.shape[1]]
-                columns += values.sum(axis=0, dtype=np.float64) * scales * offset
-    return packed
-
-
-def _interleave(slots: np.ndarray, part: PartLayout) -> np.ndarray:
-    """(..., slots, units) as (..., the part's columns)."""
-    block = part.columns // (part.blocks * part.part.slots)
-    padded = np.zeros((*slots.shape[:-1], part.blocks * block), slots.dtype)
-    padded[..., : part.units] = slots
-    blocks = padded.reshape(*slots.shape[:-1], part.blocks, block)
-    return blocks.swapaxes(-2, -3).reshape(*slots.shape[:-2], part.columns)
-
-
-def _columns(plain: np.ndarray, parts: list[PartLayout]) -> np.ndarray:
-    """A matrix, or its scales, with its gates and units in the order of the gate row."""
-    pieces = [
-        _interleave(
-            plain[..., part.part.gates, :] if part.part.gates else plain[..., None, :], part
-        )
-        for part in parts
-    ]
-    return np.concatenate(pieces, axis=-1)
-
-
-def _fill_panels(
-    packed: np.ndarray, matrix: PackedMatrix, values: np.ndarray, scales: np.ndarray | None
-) -> None:
-    panels = packed[matrix.offset :][: matrix.size].reshape(matrix.panels, matrix.panel_bytes)
-    if scales is not None:
-        panels[:, :LINE] = scales.reshape(matrix.panels, -1).view(np.uint8)
-        sums = values.sum(axis=0, dtype=np.int32)
-        panels[:, LINE : 2 * LINE] = sums.reshape(matrix.panels, -1).view(np.uint8)
-    padded = np.zeros((round_up(matrix.depth, matrix.group), values.shape[1]), values.dtype)
-    padded[: matrix.depth] = values
-    groups = padded.reshape(-1, matrix.group, matrix.panels, values.shape[1] // matrix.panels)
-    lines = np.ascontiguousarray(groups.transpose(2, 0, 3, 1)).reshape(matrix.panels, -1)
-    panels[:, matrix.header :][:, : lines[0].nbytes] = lines.view(np.uint8)

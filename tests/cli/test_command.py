@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.primitive import base as primitive
+from rnnprims.primitive.backward import Backward
+from rnnprims.primitive.forward import Forward
 from rnnprims.runtime import cache
 
 SMALL = ("l2t5mb3sic20slc7", "--seconds", 0)
@@ -61,21 +62,21 @@ def test_options_reach_the_primitive(driver, arguments, plan):
 @pytest.mark.parametrize(
     ("kind", "spoilt", "what"),
     [
-        (primitive.Forward, lambda result: result.y, "outputs"),
-        (primitive.Forward, lambda result: result.state[1], "outputs"),
-        (primitive.Backward, lambda gradients: gradients.x, "gradients"),
-        (primitive.Backward, lambda gradients: gradients.weights[1]["iter"], "gradients"),
+        (Forward, lambda result: result.y, "outputs"),
+        (Forward, lambda result: result.state[1], "outputs"),
+        (Backward, lambda gradients: gradients.x, "gradients"),
+        (Backward, lambda gradients: gradients.weights[1]["iter"], "gradients"),
     ],
 )
 def test_a_wrong_result_gives_status_1(driver, monkeypatch, kind, spoilt, what, fault):
-    run = kind._run
+    run = kind.__call__
 
     def wrong(*arguments, **keywords):
         result = run(*arguments, **keywords)
         spoilt(result)[0] += fault
         return result
 
-    monkeypatch.setattr(kind, "_run", wrong)
+    monkeypatch.setattr(kind, "__call__", wrong)
     status, _, (line,) = driver(*SMALL, "--prop", "backward")
     assert status == 1
     assert line.startswith(f"rnnprims: error: {what}: expected an error within")
@@ -100,12 +101,14 @@ def test_bad_arguments_give_one_line(refusal, arguments, message):
     assert message in refusal(*arguments.split())
 
 
-def test_it_says_once_that_it_is_compiling_and_only_if_it_is(capsys, monkeypatch):
+def test_it_says_once_that_it_is_compiling_and_only_if_it_is(capsys, monkeypatch, tmp_path):
     from rnnprims.cli import command
+
+    monkeypatch.setenv("RNNPRIMS_CACHE_DIR", str(tmp_path))
 
     def trial(*_):
         for name in missing:
-            assert cache.load(name) is None
+            assert cache.fetch("cpu", name, "", bytes) == b""
 
     monkeypatch.setattr(command, "run_trial", trial)
     for missing, lines in ((["no-such-kernel", "nor-this"], 1), ([], 0)):  # noqa: B007
@@ -130,3 +133,11 @@ def test_verbose_mode_logs_a_line_for_each_execution(capsys, monkeypatch):
         assert line[:3] == ["rnnprims_verbose", "exec", "cpu"]
         assert line[5:9] == ["all_f32", "r2l", "Lstm", "l1t17mb3sic8slc5dhc8"]
         assert float(line[9]) > 0
+
+
+def test_precompile_takes_no_other_argument_and_needs_a_folder(refusal, tmp_path, monkeypatch):
+    assert "--precompile: expected no problem" in refusal("sic4", "--precompile")
+    assert "--cell: expected no such option" in refusal("--precompile", "--cell", "gru")
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RNNPRIMS_CACHE_DIR", str(tmp_path / "file/cache"))
+    assert "file" in refusal("--precompile")

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 import math
 import pickle
@@ -8,8 +9,11 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
-from rnnprims.conf import rnn as conf_module
-from rnnprims.conf.rnn import PAGE, PROP_KINDS, init_conf, with_regions
+from rnnprims.conf import init as conf_module
+from rnnprims.conf.init import init_conf
+from rnnprims.conf.regions import placed
+from rnnprims.conf.rnn import PAGE, PROP_KINDS
+from rnnprims.conf.signature import Arguments
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE
 from rnnprims.cpu.engine import CpuEngine
 from tests.support.guards import POISON
@@ -151,9 +155,7 @@ def test_inference_scratch_grows_with_time_only_by_layer_outputs(
 def test_results_do_not_depend_on_the_chunks_of_time(chunk, monkeypatch):
     problems = [random_problem(seed) for seed in range(20)]
     expected = [problem.run() for problem in problems]
-    monkeypatch.setattr(
-        CpuEngine, "configure", lambda desc, kind: init_conf(desc, TARGET, kind, chunk_steps=chunk)
-    )
+    monkeypatch.setattr("rnnprims.conf.blocking.chunk_steps", lambda *_: chunk)
     assert_same_bits([renewed(problem).run() for problem in problems], expected)
 
 
@@ -162,34 +164,31 @@ def test_the_executors_run_from_the_confs_leading_dimensions(monkeypatch):
     problems = [random_problem(seed) for seed in range(40)]
     with forced_split():
         expected = [(problem.run(), gradients(problem)) for problem in problems]
-    good_ld, configure, forward = conf_module.get_good_ld, CpuEngine.configure, CpuEngine.forward
+    good_ld, configure, bind = conf_module.get_good_ld, CpuEngine.configure, CpuEngine.bind
     gap, checked = 3 * LINE // 4, []
 
     def moved(desc, kind):
         conf = configure(desc, kind)
         gates = conf.regions["ws_gates"]
         first = {space: gates._replace(space=space) for space in ("workspace", "scratchpad")}
-        return with_regions(dataclasses.replace(conf, regions=first | conf.regions), {})
+        return dataclasses.replace(conf, regions=placed(first | conf.regions))
 
     def poisoned(nbytes):
         return np.full(nbytes, POISON, np.uint8)
 
-    def checked_forward(engine, *arguments):
-        *arguments, _, workspace, seed = arguments
+    def checked_entry(engine, request, *arguments):
         conf, scratchpad = engine.conf, poisoned(engine.conf.scratchpad_bytes)
-        trace = forward(engine, *arguments, scratchpad, workspace, seed)
+        bind(engine, request)(*Arguments(*arguments)._replace(scratchpad=scratchpad))
         for name in () if conf.is_training else ("ws_gates", "ws_states", "ws_cell_comp"):
             region = conf.regions[name]
             values = scratchpad[-scratchpad.ctypes.data % PAGE + region.offset :][: region.size]
             rows = values.view(np.float32).reshape(region.shape)
             assert np.isnan(rows[..., -gap:]).all()
             checked.append(np.isfinite(rows).any())
-        return trace
 
     monkeypatch.setattr(conf_module, "get_good_ld", lambda *size: good_ld(*size) + gap)
     monkeypatch.setattr(CpuEngine, "configure", moved)
-    monkeypatch.setattr(CpuEngine, "forward", checked_forward)
-    monkeypatch.setattr("rnnprims.runtime.memory.scratch", poisoned)
+    monkeypatch.setattr(CpuEngine, "bind", lambda *bound: functools.partial(checked_entry, *bound))
     monkeypatch.setattr("rnnprims.runtime.backend.NUMPY.empty_bytes", poisoned)
     with forced_split():
         found = [(problem.run(), gradients(problem)) for problem in map(renewed, problems)]

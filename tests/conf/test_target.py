@@ -1,74 +1,9 @@
-import os
-
 import pytest
 
 from rnnprims.conf import target
-from rnnprims.conf.target import INSTRUCTION_SETS, host_target, usable_cores, usable_memory
+from rnnprims.conf.target import INSTRUCTION_SETS, host_target
 
-NEW, OLD = "sys/fs/cgroup", "sys/fs/cgroup/cpu"
 X86 = "x86_64-unknown-linux-gnu"
-
-
-def system(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text + "\n")
-    return root
-
-
-@pytest.mark.parametrize(
-    ("cores", "files"),
-    [
-        (16, {}),
-        (16, {f"{NEW}/cpu.max": "max 100000"}),
-        (16, {f"{NEW}/cpu.max": "6400000 100000"}),
-        (2, {f"{NEW}/cpu.max": "250000 100000"}),
-        (1, {f"{NEW}/cpu.max": "20000 100000"}),
-        (16, {f"{NEW}/cpu.max": "nonsense", "proc/self/cgroup": "nonsense"}),
-        (3, {"proc/self/cgroup": "0::/pod/box", f"{NEW}/pod/box/cpu.max": "300000 100000"}),
-        (3, {"proc/self/cgroup": "0::/pod/box", f"{NEW}/pod/cpu.max": "300000 100000"}),
-        (16, {"proc/self/cgroup": "0::/pod/box", f"{NEW}/other/cpu.max": "300000 100000"}),
-        (16, {f"{OLD}/cpu.cfs_quota_us": "-1", f"{OLD}/cpu.cfs_period_us": "100000"}),
-        (
-            4,
-            {
-                "proc/self/cgroup": "5:memory:/elsewhere\n4:cpu,cpuacct:/box",
-                f"{OLD}/box/cpu.cfs_quota_us": "200000",
-                f"{OLD}/box/cpu.cfs_period_us": "50000",
-            },
-        ),
-    ],
-)
-def test_a_containers_quota_limits_the_cores(cores, files, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
-    assert usable_cores(system(tmp_path, files)) == cores
-
-
-@pytest.mark.parametrize(
-    ("limit", "files"),
-    [
-        (None, {f"{NEW}/memory.max": "max"}),
-        (None, {f"{NEW}/memory/memory.limit_in_bytes": str(2**63 - 4096)}),
-        (5000, {"proc/self/cgroup": "0::/pod/box", f"{NEW}/pod/memory.max": "5000"}),
-        (
-            7000,
-            {"proc/self/cgroup": "5:memory:/a", f"{NEW}/memory/a/memory.limit_in_bytes": "7000"},
-        ),
-    ],
-)
-def test_a_containers_limit_bounds_the_memory(limit, files, tmp_path):
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    assert usable_memory(system(tmp_path, files)) == (limit or physical)
-
-
-def test_cache_sizes_are_those_of_the_data_caches(tmp_path):
-    caches = [("1", "Data", "48K"), ("1", "Instruction", "32K"), ("2", "Unified", "2048K")]
-    files = {
-        f"index{index}/{name}": text
-        for index, cache in enumerate([*caches, ("3", "Unified", "0K"), ("", "", "")])
-        for name, text in zip(("level", "type", "size"), cache, strict=True)
-    }
-    assert target._data_caches(system(tmp_path, files)) == {1: 48 << 10, 2: 2 << 20}
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.conf.rnn import TILE_BYTES, TILE_ROWS
+from rnnprims.conf.blocking import GRADIENT_KC, GRADIENT_NC
 from tests.support.isolation import isolated
 from tests.support.problems import (
     CELLS,
@@ -17,7 +17,7 @@ from tests.support.problems import (
 from tests.support.schedules import GEOMETRIES, SPLITS, forced_split, geometry, renewed
 from tests.support.user_cells import CarriesInReverse
 
-WIDE = TILE_BYTES // 8  # float64 values in the width of a tile
+WIDE = 8 * GRADIENT_NC  # float64 values in the width of a tile
 
 
 def problem_of(net, steps, batch):
@@ -29,11 +29,11 @@ def problem_of(net, steps, batch):
 def problems_across_tiles():
     """More rows, columns and lines than one tile of the whole-sequence GEMMs holds."""
     options = {"dtype": "float64", "seed": 0, "direction": "bi_concat"}
-    yield problem_of(rp.LSTM(WIDE + 3, WIDE + 9, peephole=True, **options), 4, TILE_ROWS // 3)
-    yield problem_of(rp.GRU(WIDE + 1, WIDE + 1, skip_input=True, **options), 3, TILE_ROWS // 2)
-    yield problem_of(rp.GRU(3, 9, 2, **options), 7, TILE_ROWS // 2)
-    yield problem_of(rp.LSTM(2, 2 * TILE_ROWS + 9, proj_size=5, **options), 2, 3)
-    for rows in (TILE_ROWS - 1, TILE_ROWS, TILE_ROWS + 1):
+    yield problem_of(rp.LSTM(WIDE + 3, WIDE + 9, peephole=True, **options), 4, GRADIENT_KC // 3)
+    yield problem_of(rp.GRU(WIDE + 1, WIDE + 1, skip_input=True, **options), 3, GRADIENT_KC // 2)
+    yield problem_of(rp.GRU(3, 9, 2, **options), 7, GRADIENT_KC // 2)
+    yield problem_of(rp.LSTM(2, 2 * GRADIENT_KC + 9, proj_size=5, **options), 2, 3)
+    for rows in (GRADIENT_KC - 1, GRADIENT_KC, GRADIENT_KC + 1):
         problem = problem_of(rp.RNN(3, 5, **options), 1, rows)
         problem.lengths = None
         yield problem

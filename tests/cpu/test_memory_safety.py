@@ -7,20 +7,22 @@ import contextlib
 import os
 import signal
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import rnnprims as rp
+from rnnprims.conf.call import checked_lengths, describe_call
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.static import CONFIGS
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE
-from rnnprims.cpu import engine, plan, unpacked
-from rnnprims.primitive import base as primitive
-from rnnprims.runtime import backend as space
-from rnnprims.runtime import memory
+from rnnprims.cpu.threading.pool import POOL
+from rnnprims.engine import Request
+from rnnprims.network.model import Primitives
+from rnnprims.primitive.forward import ForwardCall, new_receipt
+from rnnprims.runtime import backend, memory, parallelism
+from rnnprims.runtime.records import Linked
 from tests.support import isolation
 from tests.support.guards import POISON, Guards
 from tests.support.problems import (
@@ -28,7 +30,6 @@ from tests.support.problems import (
     TOLERANCE,
     assert_close,
     assert_same_bits,
-    leaves,
     random_problem,
     tree_map,
 )
@@ -36,7 +37,7 @@ from tests.support.schedules import GEOMETRIES, SPLITS, forced_split, geometry
 
 FAMILIES = [
     *("float32", "float64", "bfloat16", "float16", "int8", "static"),
-    *("float32 backward", "float64 backward", "float32 unpacked", "float64 unpacked"),
+    *("float32 backward", "float64 backward", "float32 one_pass", "float64 one_pass"),
 ]
 KINDS = [
     (family, name)
@@ -51,12 +52,11 @@ class Case:
 
     def __init__(self, seed, family):
         precision, _, backward = family.partition(" ")
-        static, self.unpacked = precision == "static", backward == "unpacked"
-        cells = [cell for cell in CELLS if not (self.unpacked and getattr(cell, "attention", 0))]
+        static, self.one_pass = precision == "static", backward == "one_pass"
         self.problem = problem = random_problem(
             seed,
             "float64" if precision == "float64" else "float32",
-            **{"cells": STATIC_CELLS, "skip_input": False} if static else {"cells": cells},
+            **{"cells": STATIC_CELLS, "skip_input": False} if static else {"cells": CELLS},
         )
         rng, (steps, batch) = problem.rng, problem.sizes
         self.packed_input = rng.random() < 0.2
@@ -111,13 +111,13 @@ class Case:
             placed(self.state),
             placed(self.weights, self.transposed),
         )
-        if guards and self.unpacked:
-            return self._run_unpacked(pd, weights, x, state, placed)
+        if guards and self.one_pass:
+            return self._run_one_pass(weights, x, state, placed)
         packed, scratchpad = rp.reorder(weights, pd.weights_layout), buffer(pd.scratchpad_size)
         if guards:
             guards.seal(packed._buffer)
         result = rp.Primitive(pd)(
-            packed, x, state, self.lengths, batch_sizes=self.batch_sizes,
+            packed, x, state, placed(self.lengths), batch_sizes=self.batch_sizes,
             attention=placed(problem.attention), return_sequence=bool(self.return_sequence),
             seed=problem.seed if self.backward else None,
             scratchpad=scratchpad, workspace=buffer(pd.workspace_size),
@@ -145,17 +145,26 @@ class Case:
             check_gaps(scratchpad, 0, pd.conf, "scratchpad")
         return (result.y, result.state), (grads.x, grads.state, grads.attention, grads.weights)
 
-    def _run_unpacked(self, pd, weights, x, state, placed):
+    def _run_one_pass(self, weights, x, state, placed):
         """As the PyTorch modules do: each pass packs for itself, and may spend the workspace."""
-        call = primitive.describe_call(self.desc, x.shape, self.lengths, self.batch_sizes)
-        forward, backward = engine.CpuEngine(pd.conf), engine.CpuEngine(pd.backward().conf)
-        states = leaves(state) or None
-        outputs, trace = unpacked.forward(forward, call, weights, x, states, self.problem.seed)
-        dy, *dstate = placed(self._cotangents(outputs))
-        grads = unpacked.backward(
-            backward, call, weights, x, trace, dy, dstate, True, True, not self.passes_apart
+        call, lengths = describe_call(self.desc, x.shape, self.lengths, self.batch_sizes)
+        lengths, receipt = placed(checked_lengths(call, lengths)), new_receipt(self.problem.seed)
+        primitives, request = (
+            Primitives(self.desc, one_pass=True),
+            Request(call, parallelism.current),
         )
-        return outputs, grads
+        forward, backward = (
+            primitives.get(kind, call) for kind in ("forward_training", "backward")
+        )
+        packed = forward._engine.pack(forward.pd.weights_layout, weights, request.threads, 0)
+        *outputs, workspace = forward._bind(request)(
+            packed, x, state, lengths, placed(self.problem.attention), True, None, receipt=receipt
+        )
+        grads = backward._run_once(
+            request, ForwardCall(self.desc, call, lengths, receipt), weights, x, workspace,
+            *placed(self._cotangents(tuple(outputs))), True, True, not self.passes_apart,
+        )  # fmt: skip
+        return tuple(outputs), (grads.x, grads.state, grads.attention, grads.weights)
 
     def _cotangents(self, outputs):
         rng = np.random.default_rng(self.problem.seed)
@@ -175,20 +184,18 @@ def check_gaps(buffer, header, conf, name):
 @contextlib.contextmanager
 def allocating_from(guards):
     """Also for what the library allocates: results, packed weights and the kernels' tables."""
-    describe, keep = primitive.describe_call, plan._Builder._keep
+    keep = Linked._keep
 
-    def describe_call(*arguments):
-        call = describe(*arguments)
-        return call._replace(rows=tree_map(guards.sealed_copy, call.rows))
+    def guarded_keep(linked, value):
+        is_constant = linked._resolve and value is not POOL  # part of a plan or a packer
+        return keep(linked, guards.sealed_copy(value) if is_constant else value)
 
     with (
-        mock.patch.object(space, "NUMPY", guards),
-        mock.patch.object(memory, "aligned_zeros", lambda n: guards.zeros((n,), np.uint8)),
+        mock.patch.object(backend, "NUMPY", guards),
         mock.patch.object(memory, "aligned_empty", guards.empty_bytes),
-        mock.patch.object(memory, "scratch", guards.empty_bytes),
-        mock.patch.object(unpacked, "np", SimpleNamespace(**vars(np) | {"empty": guards.empty})),
-        mock.patch.object(primitive, "describe_call", describe_call),
-        mock.patch.object(plan._Builder, "_keep", lambda b, a: keep(b, guards.sealed_copy(a))),
+        mock.patch.object(memory, "take_scratch", guards.empty_bytes),
+        mock.patch.object(memory, "KEPT_SCRATCH_BYTES", 0),
+        mock.patch.object(Linked, "_keep", guarded_keep),
     ):
         yield
 

@@ -27,7 +27,7 @@ def packed_by_placements(layout, weights):
     packed = np.zeros(layout.size // layout.itemsize, layout.dtype)
     for index, cell in enumerate(weights):
         for place in layout.placements(index):
-            k, unit = np.ogrid[: place.depth, : place.units]
+            k, unit = np.ogrid[: place.k, : place.units]
             offsets = place.offset + k // layout.block * place.k_block
             offsets = offsets + k % layout.block * place.k_step
             offsets = offsets + unit // layout.block * place.unit_block

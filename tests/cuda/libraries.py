@@ -100,7 +100,7 @@ def emulated_torch_modules(device, monkeypatch):
     def on_cuda(*arguments):
         made = operation.Operation(*arguments[:-1], torch.device("cuda", 0))
         made.device = arguments[-1]
-        made._primitives, made._resources = Primitives(made.desc, "cuda"), contextlib.nullcontext
+        made._primitives, made._device = Primitives(made.desc, "cuda"), contextlib.nullcontext
         return made
 
     emulated("torch", device, monkeypatch)

@@ -7,6 +7,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
+from rnnprims.conf import blocking
 from rnnprims.cuda import conf, pack
 from rnnprims.cuda.codegen import compiler
 from rnnprims.cuda.kernels import gemm, quantize, rowwise
@@ -61,9 +62,9 @@ def test_recurrent_kernels(family, cell, hidden, batch, dtype, prop_kind, target
     "make", [gemm.input_kernel, gemm.input_gradient_kernel, gemm.weight_gradient_kernel]
 )
 def test_gemms(make, target):
-    check_machine_code(make(FLOAT32, gemm.SMALL), target)
-    check_machine_code(make(FLOAT32, gemm.LARGE), target)
-    check_machine_code(make(FLOAT64, gemm.SMALL), target, "float64")
+    check_machine_code(make(FLOAT32, blocking.SMALL), target)
+    check_machine_code(make(FLOAT32, blocking.LARGE), target)
+    check_machine_code(make(FLOAT64, blocking.SMALL), target, "float64")
 
 
 @pytest.mark.parametrize(

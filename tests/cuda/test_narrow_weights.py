@@ -7,9 +7,9 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
+from rnnprims.conf import blocking
 from rnnprims.conf.static import CONFIGS
 from rnnprims.cuda import conf
-from rnnprims.cuda.kernels import gemm
 from tests.cuda.emulator.assembly import AssemblyDevice
 from tests.cuda.emulator.device import EmulatedDevice
 from tests.cuda.parity import check_inference, narrowed, on_cuda, small_problem
@@ -34,8 +34,7 @@ def test_products_beyond_one_line_of_weights(dtype, family, gpu):
 
 
 def test_a_dtype_for_each_layer_in_chunks_of_time(family, monkeypatch, gpu):
-    init = conf.init_conf
-    monkeypatch.setattr(conf, "init_conf", lambda *arguments: init(*arguments[:-1], 2))
+    monkeypatch.setattr("rnnprims.conf.blocking.chunk_steps", lambda desc, *_: min(desc.steps, 2))
     problem = small_problem(Rnn(), 3, 3, skip_input=True, batch_first=True)
     check_inference(narrowed(problem, ["bfloat16", "int8", "float32"]))
 
@@ -43,7 +42,7 @@ def test_a_dtype_for_each_layer_in_chunks_of_time(family, monkeypatch, gpu):
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 def test_large_tiles(dtype, monkeypatch, gpu):
     choose = conf._choose
-    monkeypatch.setattr(conf, "_choose", lambda *a: choose(*a)._replace(input_tile=gemm.LARGE))
+    monkeypatch.setattr(conf, "_choose", lambda *a: choose(*a)._replace(input_tile=blocking.LARGE))
     check_inference(narrowed(small_problem(Rnn(), 9, width=18, steps=5, batch=4), dtype))
 
 

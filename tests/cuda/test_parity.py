@@ -5,9 +5,9 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
+from rnnprims.conf import blocking
 from rnnprims.conf import rnn as shared_conf
 from rnnprims.cuda import conf, tiling
-from rnnprims.cuda.kernels import gemm
 from tests.cuda.parity import (
     Odd,
     check_inference,
@@ -110,21 +110,20 @@ def test_a_product_that_takes_each_lane_several_turns(family):
 def test_large_tiles_and_split_k(dtype, monkeypatch):
     choose, forced = (
         conf._choose,
-        {"input_tile": gemm.LARGE, "weights_tile": gemm.LARGE, "splits": 3},
+        {"input_tile": blocking.LARGE, "weights_tile": blocking.LARGE, "splits": 3},
     )
     monkeypatch.setattr(conf, "_choose", lambda *a: choose(*a)._replace(**forced))
     check_training(small_problem(Rnn(), 4, width=5, steps=5, batch=4, dtype=dtype))
 
 
 def test_gemms_with_more_lines_than_the_pipeline_has_stages(monkeypatch):
-    monkeypatch.setattr(conf, "_MOST_SPLITS", 1)
+    monkeypatch.setattr(blocking, "_MOST_SPLITS", 1)
     check_training(small_problem(Rnn(), 2, width=44, steps=11, batch=4, dtype="float64"))
 
 
 @pytest.mark.parametrize("options", [{}, {"direction": "bi_concat"}, STACKS[4]], ids=str)
 def test_inference_in_chunks_of_time(options, family, monkeypatch):
-    init = conf.init_conf
-    monkeypatch.setattr(conf, "init_conf", lambda *arguments: init(*arguments[:-1], 2))
+    monkeypatch.setattr("rnnprims.conf.blocking.chunk_steps", lambda desc, *_: min(desc.steps, 2))
     check_inference(small_problem(Lstm(), 2, 2, steps=5, **options))
 
 

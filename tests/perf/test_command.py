@@ -43,7 +43,8 @@ def test_outputs_that_disagree_stop_the_run(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--shapes nothing", "--threads 0", "--seed 1", "--random 3 --shapes ocr"]
+    "arguments",
+    ["--shapes nothing", "--threads 0", "--seed 1", "--random 3 --shapes ocr", "--against ."],
 )
 def test_bad_arguments_are_refused_by_name(arguments, capsys):
     with pytest.raises(SystemExit):

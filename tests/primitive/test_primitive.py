@@ -9,7 +9,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims import reference
-from rnnprims.cpu.engine import CpuEngine
+from rnnprims.runtime import memory
 from tests.support.problems import (
     assert_close,
     assert_same_bits,
@@ -110,7 +110,7 @@ WRONG_FORWARD = [
     (ValueError, "out: expected a C-contiguous", lambda s: {"out": s.dy[::-1]}),
     (ValueError, "out: expected memory of its own, found an overlap", lambda s: {"out": s.x}),
     (ValueError, "state_out[1]: expected memory", lambda s: {"state_out": (s.h, s.h)}),
-    (ValueError, "state_out[0]: ", lambda s: {"state": (s.h, s.c), "state_out": (s.h, s.c)}),
+    (ValueError, "state_out[0]: ", lambda s: {"state": (s.h, s.c), "state_out": (s.c, s.h)}),
     (ValueError, "state_out[1]: expected shape", lambda s: {"state_out": (s.h, s.c[1:])}),
     (ValueError, "workspace: expected at", lambda s: {"workspace": s.buffer("workspace_size")[1:]}),
     (ValueError, "workspace: expected a C", lambda s: {"workspace": s.large_buffer()[::-1]}),
@@ -154,23 +154,24 @@ WRONG_BACKWARD = [
 
 
 @pytest.mark.parametrize(("error", "message", "changes"), WRONG_FORWARD)
-def test_forward_refuses_by_name_before_any_kernel_runs(error, message, changes, monkeypatch):
+def test_forward_refuses_by_name_before_any_kernel_runs(error, message, changes):
     setup = Setup()
-    arguments = {"packed": setup.packed, "x": setup.x} | changes(setup)
-    monkeypatch.delattr(CpuEngine, "forward")
+    untouched = setup.large_buffer()
+    arguments = {"packed": setup.packed, "x": setup.x, "scratchpad": untouched} | changes(setup)
     with pytest.raises(error, match=f"^{re.escape(message)}"):
         setup.forward(**arguments)
+    assert not untouched[: setup.pd.conf.regions["sorted_rows"].offset].any()
 
 
 @pytest.mark.parametrize(("error", "message", "changes"), WRONG_BACKWARD)
-def test_backward_refuses_by_name_before_any_kernel_runs(error, message, changes, monkeypatch):
+def test_backward_refuses_by_name_before_any_kernel_runs(error, message, changes):
     setup = Setup()
     setup.gates = setup.gradients(wrt="data").gates
     setup.other = setup.forward(setup.packed, setup.x)
-    arguments = changes(setup)
-    monkeypatch.delattr(CpuEngine, "backward")
+    untouched = setup.large_buffer()
     with pytest.raises(error, match=f"^{re.escape(message)}"):
-        setup.gradients(**arguments)
+        setup.gradients(**{"scratchpad": untouched} | changes(setup))
+    assert not untouched.any()
 
 
 @pytest.mark.parametrize("option", [{"seed": 0}, {"workspace": np.zeros(9, np.uint8)}])
@@ -241,6 +242,57 @@ def test_given_buffers_may_lie_anywhere_and_hold_the_results(skew):
     assert_same_bits(values(grads), values(setup.gradients()))
 
 
+@pytest.mark.parametrize("kind", ["forward_inference", "forward_training"])
+@pytest.mark.parametrize("seed", range(12))
+def test_the_final_state_may_replace_the_initial_one(seed, kind):
+    problem = random_problem(seed, dropout=0)
+    steps, batch = problem.sizes
+    pd = rp.PrimitiveDesc(replace(problem.net.desc, steps=steps, batch=batch), kind)
+    problem.state = state = problem.run()[1]
+    expected, packed = problem.run(), rp.reorder(problem.net.weights, pd.weights_layout)
+    result = rp.Primitive(pd)(
+        packed, problem.x, state, problem.lengths, attention=problem.attention, state_out=state
+    )
+    assert result.state is state
+    assert_same_bits((result.y, state), expected)
+
+
+def test_states_in_onednns_ldnc_give_states_and_gradients_in_ldnc():
+    setup = Setup(direction="bi_sum")
+    flat = tuple(floats(2, 4, N, H))
+
+    def ldnc(states):
+        return tuple(state.reshape(2, 2, N, H) for state in states)
+
+    expected, found = (setup.forward(setup.packed, setup.x, state) for state in (flat, ldnc(flat)))
+    assert_same_bits((found.y, found.state), (expected.y, ldnc(expected.state)))
+    assert_same_bits(
+        setup.gradients(result=found, dstate=ldnc(flat)).state,
+        ldnc(setup.gradients(result=expected, dstate=flat).state),
+    )
+    with pytest.raises(ValueError, match=r"^state\[0\]: expected shape \(4, 3, 6\)"):
+        setup.forward(setup.packed, setup.x, tuple(state[None] for state in flat))
+
+
+@pytest.mark.parametrize("weights_dtype", ["float32", "int8"])
+def test_reorder_takes_onednns_whole_arrays(weights_dtype):
+    net = rp.LSTM(C, H, 3, direction="bi_sum", peephole=True, proj_size=H, seed=0)
+    layout = rp.PrimitiveDesc(replace(net.desc, weights_dtype=weights_dtype)).weights_layout
+    whole = {
+        name if name == "bias" else f"weights_{name}": np.reshape(
+            [cell[name] for cell in net.weights], (3, 2, *first.shape)
+        )
+        for name, first in net.weights[0].items()
+    }
+    assert whole["weights_layer"].shape == (3, 2, C, 4, H)  # ldigo
+    forward = rp.Primitive(rp.PrimitiveDesc(replace(net.desc, weights_dtype=weights_dtype)))
+    x = floats(1, 1, C)
+    found, expected = (forward(rp.reorder(each, layout), x).y for each in (whole, net.weights))
+    assert_same_bits(found, expected)
+    with pytest.raises(ValueError, match=r"^weights: .* 'bias' of shape \(2, 2, 4, 6\)"):
+        rp.reorder(whole | {"bias": whole["bias"][1:]}, layout)
+
+
 def peak_bytes(function):
     tracemalloc.start()
     try:
@@ -250,9 +302,9 @@ def peak_bytes(function):
         tracemalloc.stop()
 
 
-def test_nothing_is_allocated_behind_given_buffers(monkeypatch):
+def test_nothing_is_allocated_behind_given_buffers():
     setup = Setup(steps=20, batch=2000)
-    monkeypatch.delattr("rnnprims.runtime.memory.scratch")
+    memory.spare_scratch.clear()
     bookkeeping = 20_000
     assert setup.h.nbytes > 4 * bookkeeping
     scratchpad, out = setup.large_buffer(), setup.zero_gradients()

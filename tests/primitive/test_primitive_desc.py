@@ -12,7 +12,7 @@ WEIGHTS = rp.Network(DESC.cell, 3, 5, 2, seed=0).weights
 
 @isolated
 def test_describing_a_problem_compiles_and_allocates_nothing():
-    cache.load = None  # through which every kernel comes, compiled or stored
+    cache.fetch = None  # through which every kernel comes, compiled or stored
     desc = rp.RnnDesc(rp.cells.Gru(), 4096, 4096, 8, steps=10**6, batch=10**4)
     for kind in PROP_KINDS:
         assert "scratchpad" in str(rp.PrimitiveDesc(desc, kind))

@@ -214,8 +214,8 @@ def test_a_cell_that_the_scheme_does_not_cover_is_refused(cell):
         (lambda: rp.PrimitiveDesc(DESC, "forward_training"), "prop_kind: expected forward_inf"),
         (lambda: run(DESC, WEIGHTS, np.float32(CODES)), "x: expected dtype uint8"),
         (lambda: run(DESC, WEIGHTS, CODES, (CODES, NAN)), r"state\[0\]: expected dtype float32"),
-        (lambda: run(DESC, WEIGHTS, CODES, (NAN, np.float32(CODES))), "state: .* NaN"),
-        (lambda: run(DESC, WEIGHTS, CODES, (np.float32(CODES), NAN)), "state: .* NaN"),
+        (lambda: run(DESC, WEIGHTS, CODES, (NAN, np.float32(CODES))), r"state\[0\]: .* NaN"),
+        (lambda: run(DESC, WEIGHTS, CODES, (np.float32(CODES), NAN)), r"state\[1\]: .* NaN"),
     ],
 )
 def test_misuse_is_named(misuse, message):

@@ -7,22 +7,32 @@ from pathlib import Path
 import pytest
 
 import rnnprims as rp
-from rnnprims.runtime import cache
+from rnnprims.runtime import cache, system
 from tests.support import isolation
 
 PACKAGE = Path(rp.__file__).parent
-# These print a result and the number of compilations. Packing takes all kinds of cache entry: an
-# entry point, a task and generated kernels. It compiles much sooner than a whole network.
+# These print a result and the number of compilations. One executor and one generated kernel are
+# all kinds of cache entry, and compile much sooner than a whole network.
 PRELUDE = "import numpy as np, rnnprims as rp; from rnnprims.runtime import cache\n"
-PACK = f"""{PRELUDE}
-net = rp.RNN(1, 1, bias=False, weights=[{{"layer": [[[2]]], "iter": [[[3]]]}}])
-packed = rp.reorder(net.weights, rp.PrimitiveDesc(net.desc).weights_layout)
-print(packed._buffer.view(np.float32).sum(), cache.compilations())
+SMALL = f"""{PRELUDE}
+from ctypes import CFUNCTYPE, c_int64
+from rnnprims.conf.target import host_target
+from rnnprims.cpu import gemm, jit, kernels
+from rnnprims.runtime.records import Symbol
+ceil_div = CFUNCTYPE(*[c_int64] * 3)(*jit.load(gemm.ceil_div))
+add = CFUNCTYPE(*[c_int64] * 5)(kernels.resolve(host_target(), Symbol("rows", "add", "float64")))
+total, ones = np.zeros(1), np.ones(9)
+add(total.ctypes.data, 0, ones.ctypes.data, ceil_div(9, 2))
+print(total.item(), cache.compilations())
 """
 RUN = f"""{PRELUDE}
 net = rp.RNN(1, 1, activations="relu", bias=False, weights=[{{"layer": [[[2]]], "iter": [[[3]]]}}])
 print(net([[1], [1]])[1].item(), cache.compilations())
 """
+
+
+def fetch(name, key, code):
+    return cache.fetch("cpu", name, key, lambda: code)
 
 
 def start(code, folder, cwd=isolation.ROOT, **env):
@@ -48,9 +58,9 @@ def install(tmp_path):
 
 
 def test_an_entry_is_found_by_its_name_and_key_alone(folder):
-    cache.store("name", "key", b"code")
-    assert cache.load("name", "key") == b"code"
-    assert cache.load("name", "other") is cache.load("other", "key") is None
+    assert fetch("name", "key", b"code") == fetch("name", "key", b"new") == b"code"
+    assert fetch("name", "other", b"new") == fetch("other", "key", b"new") == b"new"
+    assert cache.fetch("cuda", "name", "key", lambda: b"new") == b"new"
     assert folder.stat().st_mode & 0o077 == 0
 
 
@@ -64,22 +74,20 @@ def test_an_entry_is_found_by_its_name_and_key_alone(folder):
     ],
 )
 def test_a_damaged_entry_is_a_miss_and_is_replaced(damage, folder):
-    cache.store("name", "key", b"code")
-    cache.store("other", "key", b"other code")
+    fetch("name", "key", b"code")
+    fetch("other", "key", b"other code")
     damage(next(folder.glob("name-*")))
-    assert cache.load("name", "key") is None
-    cache.store("name", "key", b"code")
-    assert cache.load("name", "key") == b"code"
+    assert fetch("name", "key", b"new") == fetch("name", "key", b"newer") == b"new"
     assert len(os.listdir(folder)) == 2
 
 
 def test_the_folder_follows_the_environment(monkeypatch):
     monkeypatch.delenv("RNNPRIMS_CACHE_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", "/caches")
-    assert cache.folder() == Path("/caches/rnnprims")
+    assert system.cache_folder() == Path("/caches/rnnprims")
     monkeypatch.setenv("XDG_CACHE_HOME", "")
     monkeypatch.setenv("HOME", "/home/somebody")
-    assert cache.folder() == Path("/home/somebody/.cache/rnnprims")
+    assert system.cache_folder() == Path("/home/somebody/.cache/rnnprims")
 
 
 def test_a_second_process_compiles_nothing():
@@ -88,14 +96,14 @@ def test_a_second_process_compiles_nothing():
 
 
 def test_four_cold_starts_at_once_and_then_a_damaged_cache(folder):
-    processes = [start(PACK, folder) for _ in range(4)]
+    processes = [start(SMALL, folder) for _ in range(4)]
     assert [outcome(process)[0] for process in processes] == [5] * 4
-    assert outcome(start(PACK, folder)) == (5, 0)
+    assert outcome(start(SMALL, folder)) == (5, 0)
     entries = list(folder.iterdir())
     for entry in entries:
         stored = entry.read_bytes()
         entry.write_bytes(stored[:-900] + bytes(100) + stored[-800:-1])
-    assert outcome(start(PACK, folder)) == (5, len(entries))
+    assert outcome(start(SMALL, folder)) == (5, len(entries))
 
 
 def test_nothing_need_be_writable(install, tmp_path):
@@ -103,37 +111,50 @@ def test_nothing_need_be_writable(install, tmp_path):
     (tmp_path / "file").touch()
     before = sorted(tmp_path.rglob("*"))
     env = {"HOME": tmp_path / "file/home", "XDG_CACHE_HOME": None, "PYTHONDONTWRITEBYTECODE": 1}
-    assert outcome(start(PACK, None, install, **env))[0] == 5
+    assert outcome(start(SMALL, None, install, **env))[0] == 5
     assert sorted(tmp_path.rglob("*")) == before
 
 
-def test_a_zipped_package_runs_and_keeps_nothing(folder, tmp_path):
-    with zipfile.ZipFile(tmp_path / "package.zip", "w") as archive:
-        for source in PACKAGE.rglob("*.py"):
-            archive.write(source, source.relative_to(PACKAGE.parent))
-    assert outcome(start(PACK, folder, tmp_path, PYTHONPATH=tmp_path / "package.zip"))[0] == 5
-    assert not folder.exists()
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_zipped_or_frozen_package_keeps_its_kernels(frozen, install, folder, tmp_path):
+    with zipfile.PyZipFile(tmp_path / "package.zip", "w") as archive:
+        if frozen:  # bytecode alone
+            archive.writepy(install / "rnnprims")
+        for source in () if frozen else install.rglob("*.py"):
+            archive.write(source, source.relative_to(install))
+    code = f"{SMALL}assert '.zip' in rp.__file__"
+    runs = [outcome(start(code, folder, tmp_path, PYTHONPATH=archive.filename)) for _ in range(2)]
+    assert runs == [(5, 2), (5, 0)]
 
 
-def test_an_edited_helper_takes_effect(install, folder):
-    assert outcome(start(PACK, folder, install))[0] == 5
-    source = install / "rnnprims/cpu/threading/pool.py"
+def test_an_edited_executor_takes_effect(install, folder):
+    assert outcome(start(SMALL, folder, install))[0] == 5
+    source = install / "rnnprims/conf/layout.py"
     unchanged = source.stat()
-    # Work is now handed out from beyond its end, so nothing is packed.
-    edit = "\n\n@helper\ndef next_item(counters, previous):\n    return 10**9\n"
-    source.write_text(source.read_text() + edit)
+    source.write_text(source.read_text().replace("(value + divisor - 1) //", "value //"))
     os.utime(source, ns=(unchanged.st_atime_ns, unchanged.st_mtime_ns))
-    assert outcome(start(PACK, folder, install))[0] == 0
+    assert outcome(start(SMALL, folder, install))[0] == 4
 
 
-def test_the_fingerprint_covers_what_compiled_modules_import():
+@pytest.mark.parametrize("engine", ["cpu", "cuda"])
+def test_the_fingerprint_covers_what_compiled_modules_import(engine):
     imported = set()
-    for source in (PACKAGE / "cpu").rglob("*.py"):
+    for source in (PACKAGE / engine).rglob("*.py"):
         text = source.read_text()
-        if "rnnprims.cpu.jit import" in text or source.parent.name == "codegen":
+        if "rnnprims.cpu.jit import" in text or source.parent.name in ("codegen", "kernels"):
             for node in ast.walk(ast.parse(text)):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("rnnprims"):
-                    imported |= {
-                        f"{node.module}.{alias.name}".split(".")[1] for alias in node.names
-                    }
-    assert imported - {"cpu", "cells"} == set(cache.SHARED_SOURCES)
+                    imported.add(node.module.split(".")[1])
+    assert imported == {engine, *cache.SHARED_SOURCES}
+
+
+def test_precompiling_leaves_nothing_for_the_usual_programs_to_compile(folder):
+    assert "compiled " in isolation.finish(isolation.start("-m", "rnnprims", "--precompile"), 600)
+    code = f"""{PRELUDE}
+x = np.ones((5, 3, 7))
+for net in (rp.LSTM(7, 9, 2, direction="bi_sum"), rp.GRU(7, 40, dtype="float64"), rp.RNN(7, 3)):
+    outputs, pullback = net.vjp(x)
+    pullback(*outputs), net.quantize()(x), net.astype("bfloat16")(x)
+print(1, cache.compilations())
+"""
+    assert outcome(start(code, folder)) == (1, 0)

@@ -1,5 +1,4 @@
 import os
-import threading
 
 import pytest
 
@@ -39,16 +38,10 @@ def test_the_count_can_be_set_beyond_the_cores():
     for wrong in (0, -1, 10**6, 2.0, None, True):
         with pytest.raises((TypeError, ValueError), match=r"^count: "):
             rp.set_num_threads(wrong)
-    assert rp.get_num_threads() == parallelism.allowance() == count
+    assert rp.get_num_threads() == parallelism.current.limit == count
 
 
-def test_borrowing_openmp_holds_for_one_thread_and_within_the_limit():
+def test_borrowing_openmp_holds_within_the_limit():
     rp.set_num_threads(4)
-    with parallelism.borrow_openmp(3):
-        with parallelism.borrow_openmp(9):
-            found = [parallelism.allowance()]
-        other = threading.Thread(target=lambda: found.append(parallelism.allowance()))
-        other.start()
-        other.join()
-        found.append(parallelism.allowance())
-    assert [*found, parallelism.allowance()] == [-4, 4, -3, 4]
+    assert [parallelism.borrow_openmp(count) for count in (3, 9)] == [(3, True), (4, True)]
+    assert parallelism.current == (4, False)

@@ -5,7 +5,7 @@ import mmap
 
 import numpy as np
 
-from rnnprims.runtime.backend import NumpySpace
+from rnnprims.runtime.backend import NumpyBackend
 
 POISON = 0xFF  # a NaN in every floating-point type
 _PAGE = mmap.PAGESIZE
@@ -17,8 +17,8 @@ def _protect(pages, access):
     assert _mprotect(pages.ctypes.data, len(pages), access) == 0
 
 
-class Guards(NumpySpace):
-    """An array space. Each array lies against the guard page before it or the one after it, as
+class Guards(NumpyBackend):
+    """An array backend. Each array lies against the guard page before it or the one after it, as
     `rng` has it; on its other side, the rest of the page is poisoned."""
 
     def __init__(self, rng):

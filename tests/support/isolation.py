@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 _RUN = """
 import inspect, runpy, sys
-function = inspect.unwrap(runpy.run_path(sys.argv[1])[sys.argv[2]])
+function = inspect.unwrap(runpy.run_path(sys.argv[1], run_name="isolated")[sys.argv[2]])
 function(**eval(sys.argv[3]))
 """
 

@@ -13,7 +13,7 @@ from rnnprims.cpu.threading import schedule
 
 # The other instruction sets differ from these in their int8 kernels alone.
 GEOMETRIES = [name for name in INSTRUCTION_SETS if "_" not in name]
-# (directions, groups of rows, members of a team, steps in a chunk if the team is a relay)
+# (directions, groups of rows, members of a team, steps in a chunk if the team is a layer pipeline)
 SPLITS = [
     *((2, 1, 1), (1, 2, 1), (1, 5, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 1, 5), (2, 2, 3)),
     *((1, 1, 2, 1), (1, 1, 3, 2), (1, 1, 5, 99), (2, 2, 2, 3)),
@@ -25,22 +25,22 @@ def geometry(name):
 
 
 @contextlib.contextmanager
-def forced_split(directions=1, groups=1, team=1, relay_steps=0):
+def forced_split(directions=1, groups=1, team=1, pipeline_steps=0):
     """For primitives that are made within it, as far as their sizes allow the split."""
     most, before = directions * groups * team, rp.get_num_threads()
 
-    def forced(conf, *arguments):
-        chosen = schedule.choose(conf, *arguments)
-        is_relay = relay_steps and not conf.is_training
-        tasks = 2 * conf.stack_layers if is_relay else conf.weights_layout.parts[0].blocks
+    def forced(conf, steps, batch, threads):
+        is_pipeline = pipeline_steps and not conf.is_training
+        size = min(
+            team, 2 * conf.stack_layers if is_pipeline else conf.weights_layout.parts[0].blocks
+        )
         in_turn = conf.is_fwd and conf.exec_dir == "bi_sum"
         split = replace(
-            chosen,
+            schedule.choose(conf, steps, batch, threads),
             directions=1 if in_turn else min(directions, conf.n_dir),
-            # Backward must keep the groups of its forward.
-            groups=min(groups, max(chosen.batch, 1)) if conf.is_fwd else chosen.groups,
-            team_size=min(team, tasks),
-            relay_steps=relay_steps if is_relay else 0,
+            groups=min(groups, max(batch, 1)),
+            team_size=size,
+            pipeline_steps=min(pipeline_steps, conf.chunk_steps // (2 * size)) * bool(is_pipeline),
             worth_waking=True,
         )
         return [replace(split, threads=split.directions * split.groups * split.team_size)]
@@ -49,7 +49,9 @@ def forced_split(directions=1, groups=1, team=1, relay_steps=0):
     try:
         with (
             mock.patch.object(schedule, "candidates", forced),
-            mock.patch.object(schedule, "product_threads", lambda *_: most),
+            mock.patch.object(
+                schedule, "gradient_threads", lambda conf, *_: 1 if conf.is_fwd else most
+            ),
             mock.patch.object(engine, "host_target", lambda: replace(host_target(), cores=most)),
         ):
             yield

@@ -8,8 +8,6 @@ from llvmlite import ir
 
 from rnnprims.cpu.codegen.vector import Value, bits_of, element_of
 
-__all__: list[str] = []
-
 # tanh(x) = x P(x^2) / Q(x^2): a minimax fit on [0, 8], with relative error 7e-9 before rounding.
 # It passes 1 before x = 9 and keeps rising, so clamping the result saturates it exactly.
 _TANH_P = (1.0, 0.134467945, 0.00357431243, 2.19391095e-05, 1.52924375e-08)

@@ -12,9 +12,7 @@ from rnnprims.conf.layout import INT8_HEADER
 from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.vector import FLOATS, I8, I16, I32, Value, bytes_of, constant, intrinsic
 
-__all__: list[str] = []
-
-CODES_OFFSET = 4  # a row of codes starts with its float32 scale
+SCALE_BYTES = 4  # a quantized row starts with its float32 scale
 
 
 class Dot:
@@ -29,8 +27,8 @@ class Dot:
         self.vector = ir.VectorType(self.scalar, self.lanes)
         self.vectors = LINE // target.vector_bytes  # in one line of the result
 
-    def steps(self, depth: Value) -> Value:
-        return depth
+    def steps(self, k_size: Value) -> Value:
+        return k_size
 
     def row(self, a: Value, stride: Value, index: int) -> Value:
         return a + stride * index
@@ -46,14 +44,14 @@ class Dot:
         offset = (more or 0) * self.step_bytes + vector * bytes_of(kind)
         return (start + k * self.step_bytes + offset).load(kind)
 
-    def begin(self, start: Value) -> Value:
-        return start.load(self.vector)
+    def begin(self, c_in: Value) -> Value:
+        return c_in.load(self.vector)
 
     def multiply_add(self, left: Value, weights: Value, total: Value) -> Value:
         return left.fma(weights, total)
 
     def finish(
-        self, total: Value, start: Value, row: Value, panel: Value, vector: int, depth: Value
+        self, total: Value, c_in: Value, row: Value, panel: Value, vector: int, k_size: Value
     ) -> Value:
         return total
 
@@ -103,10 +101,10 @@ class Bfloat16Dot(Dot):
 
 
 class Int8Dot(Dot):
-    """c = start + (sum of products of codes) * (the row's scale * the column's scale).
+    """c = c_in + (sum of products of quantized values) * (the row's scale * the column's scale).
 
     The sum is exact. `vpmaddubsw`, the usual choice on AVX2, saturates at 16 bits, so without a
-    dot-product instruction the weights are widened and go through `vpmaddwd`. For tall tiles that
+    dot-product instruction the weights are widened and go through `vpmaddwd`. At a large MR that
     costs nothing: both forms are limited to two multiplications a cycle.
 
     With `emulate`, plain IR stands in for instructions that this machine lacks.
@@ -117,54 +115,53 @@ class Int8Dot(Dot):
         self.group = target.int8_group
         self.step_bytes = LINE // 4 * self.group
         self.emulate = emulate
-        self.sums = ir.VectorType(I32, self.lanes)
-        self.codes = ir.VectorType(code_type(target), self.lanes * self.group)
+        self.accumulator = ir.VectorType(I32, self.lanes)
+        self.operand = ir.VectorType(quantized_type(target), self.lanes * self.group)
 
-    def steps(self, depth: Value) -> Value:
-        return (depth + (self.group - 1)) >> (self.group // 2)
+    def steps(self, k_size: Value) -> Value:
+        return (k_size + (self.group - 1)) >> (self.group // 2)
 
     def left(self, row: Value, k: Value, more: int) -> Value:
-        return (row + k * 4 + (CODES_OFFSET + more * 4)).load(I32).splat(self.lanes)
+        return (row + k * 4 + (SCALE_BYTES + more * 4)).load(I32).splat(self.lanes)
 
     def weights(self, panel: Value, vector: int, k: Value, more: int | None) -> Value:
-        codes = self._load(
-            panel + INT8_HEADER, vector, k, more, ir.VectorType(I8, self.codes.count)
-        )
-        return codes.convert("sext", I16) if self.group == 2 else codes
+        kind = ir.VectorType(I8, self.operand.count)
+        values = self._load(panel + INT8_HEADER, vector, k, more, kind)
+        return values.convert("sext", I16) if self.group == 2 else values
 
-    def begin(self, start: Value) -> Value:
-        return constant(start.builder, self.sums, 0)
+    def begin(self, c_in: Value) -> Value:
+        return constant(c_in.builder, self.accumulator, 0)
 
     def multiply_add(self, left: Value, weights: Value, total: Value) -> Value:
-        how, bits, codes = self.target.int8_dot, 8 * self.target.vector_bytes, left.view(self.codes)
+        how, bits, a = self.target.int8_dot, 8 * self.target.vector_bytes, left.view(self.operand)
         if self.emulate:
-            return _out_of_line(self._plain, codes, weights, total)
+            return _out_of_line(self._plain, a, weights, total)
         if how == "plain":
-            total = self._plain(codes, weights, total)
+            total = self._plain(a, weights, total)
             return _in_order(total, "w") if self.target.name == "neon" else total
         if how == "vpmaddwd":
             name = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}[bits]
-            return _in_order(total + intrinsic(name, self.sums, codes, weights), "v")
+            return _in_order(total + intrinsic(name, self.accumulator, a, weights), "v")
         if how == "vpdpbusd":
             name = f"llvm.x86.avx512.vpdpbusd.{bits}"
-            return intrinsic(name, self.sums, total, left, weights.view(self.sums))
-        return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", self.sums, total, codes, weights)
+            return intrinsic(name, self.accumulator, total, left, weights.view(self.accumulator))
+        return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", self.accumulator, total, a, weights)
 
-    def _plain(self, codes: Value, weights: Value, total: Value) -> Value:
-        wide = codes.convert("zext" if code_bias(self.target) else "sext", I32)
+    def _plain(self, a: Value, weights: Value, total: Value) -> Value:
+        wide = a.convert("zext" if quantized_bias(self.target) else "sext", I32)
         products = wide * weights.convert("sext", I32)
         for first in range(self.group):
-            total = total + products.shuffle(range(first, self.codes.count, self.group))
+            total = total + products.shuffle(range(first, self.operand.count, self.group))
         return total
 
     def finish(
-        self, total: Value, start: Value, row: Value, panel: Value, vector: int, depth: Value
+        self, total: Value, c_in: Value, row: Value, panel: Value, vector: int, k_size: Value
     ) -> Value:
         header = panel + vector * self.target.vector_bytes
-        if bias := code_bias(self.target):
-            total = total - (depth > 0).select((header + LINE).load(self.sums) * bias, 0)
+        if bias := quantized_bias(self.target):
+            total = total - (k_size > 0).select((header + LINE).load(self.accumulator) * bias, 0)
         scale = row.load(self.scalar).splat(self.lanes) * header.load(self.vector)
-        return total.convert("sitofp", self.scalar).fma(scale, start.load(self.vector))
+        return total.convert("sitofp", self.scalar).fma(scale, c_in.load(self.vector))
 
 
 def _out_of_line(body: Callable[..., Value], *args: Value) -> Value:
@@ -182,18 +179,17 @@ def _out_of_line(body: Callable[..., Value], *args: Value) -> Value:
 def _in_order(total: Value, registers: str) -> Value:
     """Stops LLVM from regrouping integer sums, which keeps many products alive and spills."""
     signature = ir.FunctionType(total.type, [total.type])
-    return Value(
-        total.builder, total.builder.asm(signature, "", f"={registers},0", [total.ir], False)
-    )
+    opaque = total.builder.asm(signature, "", f"={registers},0", [total.ir], False)
+    return Value(total.builder, opaque)
 
 
-def code_type(target: Target) -> ir.IntType:
-    """How a row's codes are stored: always four bytes to a step."""
+def quantized_type(target: Target) -> ir.IntType:
+    """How a row's quantized values are stored: always four bytes to a step."""
     return I16 if target.int8_group == 2 else I8
 
 
-def code_bias(target: Target) -> int:
-    """What is added to a row's codes, because `vpdpbusd` wants them unsigned."""
+def quantized_bias(target: Target) -> int:
+    """What is added to a row's quantized values, because `vpdpbusd` wants them unsigned."""
     return 128 if target.int8_dot == "vpdpbusd" else 0
 
 

@@ -1,12 +1,13 @@
-"""A stage's elementwise work as a vector kernel.
+"""A stage's postgemm, its elementwise work, as a vector kernel.
 
     kernel(frame, rows, first_block, last_block)
 
 evaluates the stage's assignments for those blocks of units in each of `rows` rows. It works on
-whole lines: the lanes past the last unit hold garbage that nothing reads, except in the gradient
-row, where they are set to zero because a GEMM sums over them.
+whole lines: the lanes past the last unit hold garbage that nothing reads, except in the gate
+gradients, where they are set to zero because a GEMM sums over them.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 
@@ -17,10 +18,8 @@ from rnnprims.cells.expr import Expr
 from rnnprims.cells.program import Assignments, Place, Program
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen import activations
-from rnnprims.cpu.codegen.intrinsics import Record, dtype_of
-from rnnprims.cpu.codegen.vector import FLOATS, I32, I64, POINTER, Kernel, Value, bytes_of
-
-__all__: list[str] = []
+from rnnprims.cpu.codegen.vector import FLOATS, I32, I64, Kernel, Value, bytes_of
+from rnnprims.runtime.records import Record
 
 
 class Frame(Record):
@@ -73,13 +72,15 @@ def emit_stages(module: ir.Module, program: Program, dtype: str, backward: bool)
     """Defines `stage_0`, `stage_1` and so on."""
     for index, stage in enumerate(program.stages):
         with Kernel(module, f"stage_{index}", "*frame rows first_block last_block") as kernel:
-            _Stage(kernel, program, dtype).emit(stage.backward if backward else stage.forward)
+            assignments = stage.backward if backward else stage.forward
+            _PostgemmEmitter(kernel, program, dtype).emit(assignments)
 
 
-class _Stage:
+class _PostgemmEmitter:
     def __init__(self, kernel: Kernel, program: Program, dtype: str) -> None:
         self.kernel = kernel
         self.program = program
+        self._field = functools.partial(kernel.field, Frame)
         self.scalar = FLOATS[dtype]
         self.lanes = LINE // bytes_of(self.scalar)
         self.line = ir.VectorType(self.scalar, self.lanes)
@@ -114,9 +115,6 @@ class _Stage:
                 emit_blocks(starts, pairs.index, 2)
             with kernel.when(pairs.index < last_block):
                 emit_blocks(starts, pairs.index, 1)
-
-    def _field(self, name: str, kind: ir.Type = POINTER) -> Value:
-        return (self.kernel.args[0] + dtype_of(Frame).fields[name][1]).load(kind)  # type: ignore[index]
 
     def _origin(self, place: Place) -> tuple[Value, Value | int, int]:
         """Where row 0 and block 0 of a place is, and the bytes to the next row and block."""

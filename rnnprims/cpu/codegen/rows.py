@@ -15,8 +15,6 @@ from rnnprims.conf import dropout
 from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.vector import FLOATS, I32, Kernel, Value, bytes_of
 
-__all__: list[str] = []
-
 
 def emit_rows(module: ir.Module, target: Target, dtype: str) -> None:
     scalar = FLOATS[dtype]

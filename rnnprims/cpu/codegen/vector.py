@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-__all__: list[str] = []
+from rnnprims.runtime.records import Record, layout_of
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 POINTER = ir.PointerType()
@@ -37,6 +37,14 @@ def bytes_of(kind: ir.Type) -> int:
 def _mangled(kind: ir.Type) -> str:
     prefix = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
     return f"{prefix}{'i' if isinstance(element_of(kind), ir.IntType) else 'f'}{bits_of(kind)}"
+
+
+def _operator(float_op: str, integer_op: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: self._binary(float_op, integer_op, other)
+
+
+def _comparison(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: self.compare(op, other)
 
 
 class Value:
@@ -70,38 +78,18 @@ class Value:
             return self._wrap(self.builder.gep(self.ir, [self.like(other).ir], source_etype=I8))
         return self._binary("fadd", "add", other)
 
-    def __sub__(self, other: Operand) -> Value:
-        return self._binary("fsub", "sub", other)
+    __radd__ = __add__
+    __sub__, __truediv__ = _operator("fsub", "sub"), _operator("fdiv", "")
+    __mul__ = __rmul__ = _operator("fmul", "mul")
+    __and__, __or__, __xor__ = _operator("", "and_"), _operator("", "or_"), _operator("", "xor")
+    __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
 
     def __rsub__(self, other: float) -> Value:
         return self.like(other) - self
 
-    def __mul__(self, other: Operand) -> Value:
-        return self._binary("fmul", "mul", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self._binary("fdiv", "", other)
-
     def __rtruediv__(self, other: float) -> Value:
         return self.like(other) / self
-
-    def __and__(self, other: Operand) -> Value:
-        return self._binary("", "and_", other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self._binary("", "or_", other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return self._binary("", "xor", other)
-
-    def __lshift__(self, other: Operand) -> Value:
-        return self._binary("", "shl", other)
-
-    def __rshift__(self, other: Operand) -> Value:
-        return self._binary("", "lshr", other)
 
     def __neg__(self) -> Value:
         return self._wrap(self.builder.fneg(self.ir)) if self.is_float else 0 - self
@@ -113,18 +101,6 @@ class Value:
         """Signed for integers; false on NaN for floats."""
         emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
         return self._wrap(emit(op, self.ir, self.like(other).ir))
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.compare("<", other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self.compare("<=", other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.compare(">", other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self.compare(">=", other)
 
     def select(self, if_true: Operand, if_false: Operand) -> Value:
         typed = if_true if isinstance(if_true, Value) else if_false
@@ -222,6 +198,10 @@ class Kernel:
 
     def __exit__(self, *error: Any) -> None:
         self.builder.ret_void()
+
+    def field(self, record: type[Record], name: str, kind: ir.Type = POINTER) -> Value:
+        """Of the record that the first argument points to."""
+        return (self.args[0] + layout_of(record)[0][name].offset).load(kind)
 
     def constant(self, kind: ir.Type, number: float | Sequence[float]) -> Value:
         return constant(self.builder, kind, number)

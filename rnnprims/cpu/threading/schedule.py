@@ -2,22 +2,17 @@
 
 Directions and groups of rows run without synchronisation, but each reads all of its weights. A
 team divides the weights among its members' caches, and pays for a barrier in every stage; or
-it passes chunks of time along a relay, and pays for filling that.
+it passes chunks of time along a layer pipeline, and pays for filling that.
 """
 
 import math
 from collections.abc import Iterator
-
-import numpy as np
+from dataclasses import replace
 
 from rnnprims.conf.layout import ceil_div
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.codegen.intrinsics import dtype_of
-from rnnprims.cpu.records import Split
-from rnnprims.runtime import parallelism
-
-__all__: list[str] = []
+from rnnprims.cpu.threading.autotune import Split, Tuner
 
 # In cycles.
 _BARRIER = 2_000  # with the wait for the other members' states
@@ -27,7 +22,7 @@ _STEP = 200  # latencies and calls that no split shortens
 _HAND_OFF = 5_000  # to workers that are awake
 _WAKE = 300_000  # until a sleeping worker runs
 _NEAR, _FAR = 0.3, 3  # what scales those, between cores that share a cache and cores that do not
-_ELEMENTWISE = 16  # per line of the gate row
+_POSTGEMM = 16  # per line of the gate row
 _FETCH_LINE = (1, 2, 3.5)  # from L1, from L2, and from further away
 
 
@@ -41,46 +36,46 @@ def _gemm_cycles(conf: RnnConf, rows: int, size: float, working_set: float) -> f
     return size / LINE * (max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch))
 
 
-def _station_cycles(
-    conf: RnnConf, rows: int, chunk: int, share: float, resident: float
+def _layer_cycles(
+    conf: RnnConf, rows: int, chunk: int, fraction: float, resident: float
 ) -> tuple[float, float]:
-    """Per step of a layer: (the input GEMM, the recurrence), for this share of the units, on a
+    """Per step of a layer: (the layer GEMM, the recurrence), for this fraction of the units, on a
     thread that has the weights of `resident` layers to hold."""
     layout = conf.weights_layout
-    recurrent = share * sum(matrix.size for matrix in layout.cells[0].stages)
-    inputs = share * conf.weights_layer_pack_size / len(layout.cells)
+    recurrent = fraction * sum(matrix.size for matrix in layout.cells[0].stages)
+    inputs = fraction * conf.weights_layer_pack_size / len(layout.cells)
     everything = (recurrent + inputs) * resident
-    elementwise = share * rows * _ELEMENTWISE * layout.input_columns / layout.block
+    postgemm = fraction * rows * _POSTGEMM * layout.input_columns / layout.block
     return (
         _gemm_cycles(conf, rows * chunk, inputs, everything) / chunk,
         _gemm_cycles(conf, rows, recurrent, recurrent if chunk > 2 else everything)
-        + elementwise
+        + postgemm
         + _STEP,
     )
 
 
 def _team_cycles(conf: RnnConf, steps: int, rows: int, size: int, distance: float) -> float:
     layout, chunk = conf.weights_layout, min(conf.chunk_steps, steps)
-    share = ceil_div(layout.parts[0].blocks, size) / layout.parts[0].blocks
-    step = sum(_station_cycles(conf, rows, chunk, share, conf.stack_layers))
+    fraction = ceil_div(layout.parts[0].blocks, size) / layout.parts[0].blocks
+    step = sum(_layer_cycles(conf, rows, chunk, fraction, conf.stack_layers))
     if size > 1:
-        rounds_operands = "int8" in (conf.desc.weights_dtype or ())
-        waits = _BARRIER * len(layout.program.stages) * (1 + rounds_operands)
+        converts = "int8" in (conf.desc.weights_dtype or ())
+        waits = _BARRIER * len(layout.program.stages) * (1 + converts)
         step += distance * (
             waits + _MEETING * 3 / chunk + _TRANSFER * rows * layout.parts[0].blocks
         )
     return step * steps * conf.n_layer
 
 
-def _relay_cycles(
+def _pipeline_cycles(
     conf: RnnConf, steps: int, rows: int, size: int, chunk: int, distance: float
 ) -> float:
-    layout, stations = conf.weights_layout, 2 * conf.stack_layers
-    feed, advance = _station_cycles(conf, rows, chunk, 1, conf.stack_layers / size)
+    layout, stages = conf.weights_layout, 2 * conf.stack_layers
+    layer_gemm, recurrence = _layer_cycles(conf, rows, chunk, 1, conf.stack_layers / size)
     passed_on = distance * _TRANSFER * rows * layout.input_columns / layout.block
-    runs = (range(stations * i // size, stations * (i + 1) // size) for i in range(size))
+    runs = (range(stages * i // size, stages * (i + 1) // size) for i in range(size))
     slowest = max(
-        sum(advance if station & 1 else feed for station in run) + passed_on * (run.start & 1)
+        sum(recurrence if stage & 1 else layer_gemm for stage in run) + passed_on * (run.start & 1)
         for run in runs
     )
     phases = steps / chunk + size - 1
@@ -90,93 +85,84 @@ def _relay_cycles(
 def _ways(
     conf: RnnConf, steps: int, rows: int, most: int, distance: float
 ) -> Iterator[tuple[float, int, int]]:
-    """(cycles, team size, relay steps) of each way to run a lane on at most `most` threads."""
+    """(cycles, team size, pipeline steps) of each way to run a partition on `most` threads."""
     for size in {most, *(1 << power for power in range(most.bit_length()))}:
         if size <= conf.weights_layout.parts[0].blocks:
             yield _team_cycles(conf, steps, rows, size, distance), size, 0
         if 1 < size <= 2 * conf.stack_layers and not conf.is_training:
             longest = min(conf.chunk_steps, steps) // (2 * size)
             for chunk in {longest, longest // 2} - {0}:
-                yield _relay_cycles(conf, steps, rows, size, chunk, distance), size, chunk
+                yield _pipeline_cycles(conf, steps, rows, size, chunk, distance), size, chunk
 
 
 def choose(
     conf: RnnConf,
     steps: int,
     batch: int,
-    allowance: int,
-    packed: bool = False,
+    threads: int,
     groups: int = 0,
     distance: float = 1,
     splits_units: bool = True,
 ) -> Split:
-    """The fastest split within a `parallelism.allowance`. `groups`, if given, is fixed.
+    """The fastest split on at most this many threads. `groups`, if given, is fixed.
 
     `distance` scales the cost of all that passes between cores.
     """
-    threads = abs(allowance)
     # Forward, the second direction of a sum adds to what the first one wrote.
     side_by_side = 1 if conf.exec_dir == "bi_sum" and conf.is_fwd else conf.n_dir
     costs = {}
     for directions in {1, min(side_by_side, threads)}:
         most_groups = min(threads // directions, max(batch, 1))
         for n_groups in [groups] if groups else {most_groups >> i for i in range(9)} - {0}:
-            lanes, rows = directions * n_groups, ceil_div(max(batch, 1), n_groups)
-            if lanes > threads and directions > 1:
+            partitions, rows = directions * n_groups, ceil_div(max(batch, 1), n_groups)
+            if partitions > threads and directions > 1:
                 continue
-            most = max(threads // lanes, 1)
-            for cycles, size, relay in _ways(conf, max(steps, 1), rows, most, distance):
-                if size > 1 and not (relay or splits_units):
+            most = max(threads // partitions, 1)
+            for cycles, size, pipeline in _ways(conf, max(steps, 1), rows, most, distance):
+                if size > 1 and not (pipeline or splits_units):
                     continue
                 # More threads must gain a little, or they are better left to other work.
-                used = lanes * size
+                used = partitions * size
                 cycles *= conf.n_dir / directions * (1 + 0.05 * math.log2(used))
                 cycles += distance * _HAND_OFF if used > 1 else 0
-                costs[directions, n_groups, size, relay] = cycles
-    (directions, n_groups, size, relay), cycles = min(costs.items(), key=lambda item: item[1])
+                costs[directions, n_groups, size, pipeline] = cycles
+    (directions, n_groups, size, pipeline), cycles = min(costs.items(), key=lambda item: item[1])
     used = directions * n_groups * size
     return Split(
-        steps=steps,
-        batch=batch,
-        packed=packed,
         directions=directions,
         groups=n_groups,
         team_size=size,
-        relay_steps=relay,
+        pipeline_steps=pipeline,
         threads=used if used <= threads else 1,
         worth_waking=cycles > _WAKE,
-        borrow=allowance < 0,
         cycles=min(round(cycles), 2**62),
     )
 
 
-def candidates(
-    conf: RnnConf, steps: int, batch: int, allowance: int, packed: bool, groups: int
-) -> list[Split]:
+def candidates(conf: RnnConf, steps: int, batch: int, threads: int) -> list[Split]:
     """`choose`'s split and, in inference, those that may win on this machine all the same."""
-    first = choose(conf, steps, batch, allowance, packed, groups)
-    if conf.is_training or abs(allowance) == 1:
+    if not conf.is_fwd:  # the forward pass has dealt the rows into groups
+        groups = choose(replace(conf, is_fwd=True), steps, batch, threads).groups
+        return [choose(conf, steps, batch, threads, groups)]
+    first = choose(conf, steps, batch, threads)
+    if conf.is_training or threads == 1:
         return [first]
-
-    def best(threads: int, distance: float, splits_units: bool = True) -> Split:
-        return choose(conf, steps, batch, threads, packed, groups, distance, splits_units)
-
-    near, far = best(allowance, _NEAR), best(allowance, _FAR)
-    # A trial costs time, so a split that would lose clearly even then is left out.
-    outsiders = [best(allowance, _NEAR, False), best(1, 1)]
-    splits = [first, near, far, *(s for s in outsiders if s.cycles < 1.6 * far.cycles)]
+    near, far = (choose(conf, steps, batch, threads, 0, distance) for distance in (_NEAR, _FAR))
+    # Timing a candidate has a cost, so one that would lose clearly even then is left out.
+    others = choose(conf, steps, batch, threads, 0, _NEAR, False), choose(conf, steps, batch, 1)
     by_work: dict[tuple[int, ...], Split] = {}
-    for s in splits:
-        by_work.setdefault((s.directions, s.groups, s.team_size, s.relay_steps > 0), s)
-    first.rivals = len(by_work) - 1
+    for s in (first, near, far, *(s for s in others if s.cycles < 1.6 * far.cycles)):
+        by_work.setdefault((s.directions, s.groups, s.team_size, s.pipeline_steps > 0), s)
     return list(by_work.values())
 
 
-def groups_of(split: np.ndarray) -> int:
-    return int(split.view(dtype_of(Split))["groups"][0, 0])
+def gradient_threads(conf: RnnConf, rows: int, threads: int) -> int:
+    """Each needs a tile of scratch."""
+    cycles = 0 if conf.is_fwd else rows * conf.weights_iter_pack_size // conf.n_layer // LINE
+    return min(threads, conf.target.cores, 1 + cycles // (4 * _HAND_OFF))
 
 
-def product_threads(conf: RnnConf, rows: int) -> int:
-    """For the whole-sequence GEMMs of the backward pass. Each thread needs a tile of scratch."""
-    cycles = rows * conf.weights_iter_pack_size // conf.n_layer // LINE
-    return min(abs(parallelism.allowance()), conf.target.cores, 1 + cycles // (4 * _HAND_OFF))
+def tuner(conf: RnnConf, steps: int, batch: int, threads: int) -> Tuner:
+    splits = tuple(candidates(conf, steps, batch, threads))
+    helpers = gradient_threads(conf, steps * batch, threads)
+    return Tuner(candidates=splits, count=len(splits), gradient_threads=helpers)

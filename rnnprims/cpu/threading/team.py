@@ -1,96 +1,98 @@
-"""Threads that split each step of one recurrence by hidden units.
+"""Threads that share each step of one recurrence.
 
-All members run the same loops, which are a series of *phases*. A phase has one share per member:
+All members run the same loops, which are a series of *phases* with one work item per member:
 
-    share = first_share(team)
-    while share >= 0:
-        ...  # that share of the work
-        share = next_share(team, share)
+    while next_item(team):
+        first, last = item_range(team, count)
+        ...
 
-The loop ends when every share is done, so it is also the barrier. A member takes its own share,
+The loop ends when every item is done, so it is also the barrier. A member takes its own item,
 whose weights are in its cache, and then any that nobody has claimed. So an absent member is not
 missed, and a late one skips through the phases that are over and joins in.
+
+Of a member's counters, `claimed` is the last phase in which its item was claimed. `done` is twice
+the last phase in which it was finished, plus 1 if another member had to do it. A partition's first
+member has `started` set once any thread has begun that partition.
 """
 
-from rnnprims.cpu.codegen.intrinsics import Record, atomic_load, atomic_replace, atomic_store, pause
-from rnnprims.cpu.jit import helper
-from rnnprims.cpu.threading.pool import COUNTERS_PER_THREAD, SPACING, relax
+from rnnprims.cpu.codegen.intrinsics import atomic_load, atomic_replace, atomic_store, pause
+from rnnprims.cpu.jit import jit
+from rnnprims.cpu.threading.pool import Pool, TaskThread, relax
+from rnnprims.runtime.records import Pointer, Record
 
-__all__: list[str] = []
-
-# A thread's counters. _CLAIMED is the last phase whose share was claimed. _DONE is twice the
-# last phase whose share was finished, plus 1 if another member had to do it. _STARTED is set
-# once the lane whose first member this thread is has been started.
-_CLAIMED, _DONE, _STARTED = 0, SPACING, 2 * SPACING
-_BOARD_BYTES = COUNTERS_PER_THREAD * SPACING
-# Spins before looking whether a share was claimed. Looking makes its owner's next claim slower.
+# Spins before looking whether an item was claimed. Looking makes its owner's next claim slower.
 _PATIENCE = 48
 
 
 class Team(Record):
+    """One member's view of it."""
+
+    pool: Pointer[Pool]
+    first: int  # its first member among the pool's workers
     size: int
     rank: int
-    board: int  # the members' counters
     phase: int
-    tried: int  # shares of this phase
+    item: int  # in hand, or -1 between phases
+    tried: int  # items of this phase
 
 
-@helper
-def join(team: Team, size: int, lane: int, thread: int, counters: int) -> bool:
-    """Whether this thread should run this lane: it is a member, or nobody has started it."""
-    team.size, team.rank, team.phase = size, thread % size, 0
-    team.board = counters + lane * size * _BOARD_BYTES
-    if counters == 0:
+@jit
+def join(team: Team, size: int, partition: int, thread: TaskThread) -> bool:
+    """Whether this thread should run this partition: it is a member, or nobody has started it."""
+    team.pool, team.first, team.size = thread.pool, partition * size, size
+    team.rank, team.phase, team.item = thread.index % size, 0, -1
+    if thread.is_alone or atomic_replace(team.pool.workers[team.first].started, 0, 1):
         return True
-    first = atomic_replace(team.board + _STARTED, 0, 1)
-    return first != 0 or (size > 1 and thread // size == lane)
+    return size > 1 and thread.index // size == partition
 
 
-@helper
+@jit
 def _claim_or_wait(team: Team) -> int:
     finished = 2 * team.phase
     while team.tried < team.size:
-        share = (team.rank + team.tried) % team.size
-        counters = team.board + share * _BOARD_BYTES
-        done = atomic_load(counters + _DONE)
+        item = (team.rank + team.tried) % team.size
+        owner = team.pool.workers[team.first + item]
+        done = atomic_load(owner.done)
         for _ in range(_PATIENCE if team.tried else 0):
             if done >= finished or done & 1:
                 break
             pause()
-            done = atomic_load(counters + _DONE)
+            done = atomic_load(owner.done)
         team.tried += 1
-        unclaimed = done < finished and atomic_load(counters + _CLAIMED) < team.phase
-        if unclaimed and atomic_replace(counters + _CLAIMED, team.phase - 1, team.phase):
-            return share
-    for share in range(team.size):
+        unclaimed = done < finished and atomic_load(owner.claimed) < team.phase
+        if unclaimed and atomic_replace(owner.claimed, team.phase - 1, team.phase):
+            return item
+    for member in range(team.first, team.first + team.size):
         spins = 0
-        while atomic_load(team.board + share * _BOARD_BYTES + _DONE) < finished:
+        while atomic_load(team.pool.workers[member].done) < finished:
             spins = relax(spins)
     return -1
 
 
-@helper
-def first_share(team: Team) -> int:
-    """Begins the next phase."""
+@jit
+def next_item(team: Team) -> bool:
+    """Begins a phase, or marks the item in hand as done. False once the phase is over."""
     if team.size == 1:
-        return 0
-    team.phase += 1
-    team.tried = 0
-    return _claim_or_wait(team)
+        team.item = -1 - team.item
+        return team.item == 0
+    if team.item < 0:
+        team.phase, team.tried = team.phase + 1, 0
+    else:
+        done = team.pool.workers[team.first + team.item].done
+        atomic_store(done, 2 * team.phase + (team.item != team.rank))
+    team.item = _claim_or_wait(team)
+    return team.item >= 0
 
 
-@helper
-def next_share(team: Team, share: int) -> int:
-    """Marks `share` done."""
-    if team.size == 1:
-        return -1
-    atomic_store(team.board + share * _BOARD_BYTES + _DONE, 2 * team.phase + (share != team.rank))
-    return _claim_or_wait(team)
-
-
-@helper
-def portion(count: int, share: int, shares: int) -> tuple[int, int]:
-    """One of `shares` nearly equal ranges that make up range(count)."""
-    if shares == 1:
+@jit
+def balance(count: int, index: int, parts: int) -> tuple[int, int]:
+    """One of `parts` nearly equal ranges that make up range(count)."""
+    if parts == 1:
         return 0, count
-    return count * share // shares, count * (share + 1) // shares
+    return count * index // parts, count * (index + 1) // parts
+
+
+@jit
+def item_range(team: Team, count: int) -> tuple[int, int]:
+    """The part of range(count) that belongs to the item in hand."""
+    return balance(count, team.item, team.size)

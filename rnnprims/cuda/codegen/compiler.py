@@ -2,14 +2,9 @@
 
 import contextlib
 import functools
-import hashlib
-import os
 import re
-import tempfile
-import zipfile
 from collections.abc import Iterator
 from importlib import import_module, metadata
-from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -20,8 +15,7 @@ from numba.cuda import dispatcher
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
 from rnnprims.cuda.codegen.jit import CudaKernel
-
-__all__: list[str] = []
+from rnnprims.runtime import cache
 
 
 class Compiled(NamedTuple):
@@ -68,39 +62,17 @@ def compile_kernel(kernel: CudaKernel, architecture: str) -> Compiled:
     return Compiled(entry, cubin, ptx, linker.get_info_log())
 
 
-def _fingerprint() -> bytes:
-    package = Path(__file__).parents[2]
-    shared = package.glob("conf/*.py")
-    sources = sorted([*package.glob("cuda/**/*.py"), *package.glob("cells/*.py"), *shared])
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    versions = [metadata.version(name) for name in ("numba-cuda", "cuda-bindings", "llvmlite")]
-    return repr((versions, settings)).encode() + b"".join(map(Path.read_bytes, sources))
-
-
-_FINGERPRINT = hashlib.sha256(_fingerprint()).hexdigest()  # of the code that this process runs
-
-
-def _cache_entry(kernel: CudaKernel, architecture: str) -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rnnprims"
-    digest = hashlib.sha256(f"{_FINGERPRINT}{architecture}{kernel.key}".encode()).hexdigest()
-    return Path(os.environ.get("RNNPRIMS_CACHE_DIR") or shared, f"{kernel.name}-{digest[:32]}.zip")
+_VERSIONS = [metadata.version(name) for name in ("numba-cuda", "cuda-bindings")]
+cache.fingerprint("cuda")
 
 
 def machine_code(kernel: CudaKernel, architecture: str) -> tuple[str, bytes]:
-    """The entry's name and the cubin, from disk if possible. A zip archive has checksums, so a
-    damaged cache file only costs a compilation, as does one that cannot be written."""
-    with (
-        contextlib.suppress(Exception),
-        zipfile.ZipFile(_cache_entry(kernel, architecture)) as kept,
-    ):
-        (entry,) = kept.namelist()
-        return entry, kept.read(entry)
-    compiled = compile_kernel(kernel, architecture)
-    with contextlib.suppress(OSError, RuntimeError):  # the latter: there is no home folder
-        path = _cache_entry(kernel, architecture)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            with zipfile.ZipFile(Path(folder, path.name), "w") as archive:
-                archive.writestr(compiled.entry, compiled.cubin)
-            os.replace(Path(folder, path.name), path)
-    return compiled.entry, compiled.cubin
+    """The entry's name and the cubin, from the cache if possible."""
+
+    def build() -> bytes:
+        compiled = compile_kernel(kernel, architecture)
+        return compiled.entry.encode() + b" " + compiled.cubin
+
+    key = repr((_VERSIONS, architecture, kernel.key))
+    entry, _, cubin = cache.fetch("cuda", kernel.name, key, build).partition(b" ")
+    return entry.decode(), cubin

@@ -25,8 +25,6 @@ from rnnprims.cuda.codegen import values
 from rnnprims.cuda.codegen.values import IrValue
 from rnnprims.runtime.lazy import lazy
 
-__all__: list[str] = []
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SCALARS = {

@@ -16,8 +16,6 @@ from llvmlite import ir
 from rnnprims.cuda.codegen.jit import unrolled
 from rnnprims.cuda.codegen.values import ELEMENTS, REALS, WORD, IrValue, alike, builder, lift
 
-__all__: list[str] = []
-
 VECTOR = 16  # bytes
 WARP = 32
 

@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-__all__: list[str] = []
-
 BOOL, WORD = ir.IntType(1), ir.IntType(64)
 REALS: dict[Any, ir.Type] = {np.float32: ir.FloatType(), np.float64: ir.DoubleType()}
 # The types of elements in memory. An int32 holds packed narrow values, or an int8 accumulator.

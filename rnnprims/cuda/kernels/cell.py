@@ -24,8 +24,6 @@ from rnnprims.cuda.kernels.rows import (
 )
 from rnnprims.cuda.phases import CellPhase, CellSpec
 
-__all__: list[str] = []
-
 
 class LayerParams(NamedTuple):
     """The kernel parameters of one layer's recurrence. Offsets and strides are in bytes."""

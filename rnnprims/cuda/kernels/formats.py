@@ -11,13 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims.conf.layout import INT8_HEADER, dtype_of
+from rnnprims.conf.layout import INT8_HEADER, dtype_of, gate_offset, packed_offset
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.runtime.lazy import lazy
-
-__all__: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -62,13 +60,13 @@ class NumberFormat:
 
     def column(self, unit: Any, slots: Any, slot: Any = 0) -> Any:
         """The byte offset of a unit's slot within its part of the gate row."""
-        return (unit // self.block * slots + slot) * LINE + unit % self.block * self.itemsize
+        return gate_offset(unit, slots, slot, self.itemsize)
 
     def weights_at(self, panel_bytes: Any, column: Any, k_bytes: Any) -> Any:
         """The byte offset, in a packed matrix, of byte `k_bytes` of the weights that add to byte
         `column` of the result."""
-        tile = column // LINE * panel_bytes + k_bytes // LINE * (self.block * LINE)
-        return tile + column % LINE * self.block + k_bytes % LINE + INT8_HEADER * self.is_int8
+        inside = packed_offset(column, k_bytes, panel_bytes, LINE, self.itemsize)
+        return inside + INT8_HEADER * self.is_int8
 
     def load_weights(self, address: Any, when: Any = True) -> Any:
         return ptx.load_vector(self.stored, address, when)

@@ -8,7 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rnnprims.conf.layout import ceil_div
+from rnnprims.conf.blocking import ACROSS, GemmTile
+from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
@@ -28,33 +29,9 @@ from rnnprims.cuda.kernels.rows import (
     time_of,
 )
 
-__all__: list[str] = []
-
 _STAGES = 4
-_ACROSS = 8  # threads along the columns of a tile
 _QUARTERS = LINE // VECTOR
 _PITCH = LINE + VECTOR  # so that eight lanes read eight lines without bank conflicts
-
-
-class GemmTile(NamedTuple):
-    """A block's tile of the result. Each thread computes `each` rows by `each` columns."""
-
-    threads: int
-    each: int
-
-    @property
-    def rows(self) -> int:
-        return self.threads // _ACROSS * self.each
-
-    @property
-    def columns(self) -> int:
-        return _ACROSS * self.each
-
-    def grid(self, rows: int, columns: int, z: int = 1) -> tuple[int, int, int]:
-        return ceil_div(rows, self.rows), ceil_div(columns, self.columns), z
-
-
-SMALL, LARGE = GemmTile(64, 4), GemmTile(128, 8)
 
 
 class MatrixRef(NamedTuple):
@@ -184,11 +161,8 @@ class _RowsByMatrix:
         """The rows and the columns of this thread's accumulators."""
         thread, tile = ptx.thread_index(), self.tile
         return (
-            [
-                first_row + thread // _ACROSS + r
-                for r in range(0, tile.rows, tile.threads // _ACROSS)
-            ],
-            [first_column + thread % _ACROSS + c for c in range(0, tile.columns, _ACROSS)],
+            [first_row + thread // ACROSS + r for r in range(0, tile.rows, tile.threads // ACROSS)],
+            [first_column + thread % ACROSS + c for c in range(0, tile.columns, ACROSS)],
         )
 
 
@@ -218,7 +192,7 @@ def input_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
         ]
         found = (split_index(batch, direction, index) for index in rows)
         addresses = (source_row(source, row, step, step < stop) for step, row in found)
-        row_scales = (ptx.load(form.real, at - int8.SCALE_BYTES, at != 0) for at in addresses)
+        row_scales = (ptx.load(form.real, at - SCALE_BYTES, at != 0) for at in addresses)
         return tuple(
             tuple(map(int8.dequantize, totals, [row_scale] * tile.each, scales))
             for row_scale, totals in zip(row_scales, acc, strict=True)
@@ -335,10 +309,10 @@ def weight_gradient_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
 
     def own() -> tuple[list[Any], list[Any]]:
         """The byte offsets of this thread's vectors, in the gates and in the source."""
-        thread, down = ptx.thread_index(), tile.threads // _ACROSS
+        thread, down = ptx.thread_index(), tile.threads // ACROSS
         return (
-            [thread // _ACROSS * VECTOR + byte for byte in range(0, gate_bytes, down * VECTOR)],
-            [thread % _ACROSS * VECTOR + byte for byte in range(0, source_bytes, _ACROSS * VECTOR)],
+            [thread // ACROSS * VECTOR + byte for byte in range(0, gate_bytes, down * VECTOR)],
+            [thread % ACROSS * VECTOR + byte for byte in range(0, source_bytes, ACROSS * VECTOR)],
         )
 
     @unrolled

@@ -11,14 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnprims.conf.static import CODE_CENTRE
+from rnnprims.conf.static import U8_MIDPOINT
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.kernels.formats import NumberFormat, clamp
 from rnnprims.cuda.kernels.lanes import Lanes
-
-__all__: list[str] = []
-
-SCALE_BYTES = ptx.VECTOR  # the room for the scale before each quantized row; keeps rows aligned
 
 _real = np.float32
 _ROUNDER = _real(1.5 * 2**23)  # adding it rounds to an integer, ties to even, held in the low bits
@@ -69,7 +65,7 @@ def row_scale(form: NumberFormat, scheme: Scheme, largest: Any) -> Any:
 def quantize(form: NumberFormat, scheme: Scheme, largest: Any, values: Any) -> tuple[Any, ...]:
     """Quantizes some of a row's values to int8, packed four to an int32."""
     if form.is_static:
-        rounded = [quantize_static(scheme, value) + (_ROUNDER - CODE_CENTRE) for value in values]
+        rounded = [quantize_static(scheme, value) + (_ROUNDER - U8_MIDPOINT) for value in values]
     else:
         factor = ptx.divide(_real(127), ptx.maximum(largest, _real(1e-35)))
         rounded = [ptx.fma(value, factor, _ROUNDER) for value in values]

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.kernels.formats import NumberFormat
 
-__all__: list[str] = []
-
 Accumulators = tuple[tuple[Any, ...], ...]  # by item, row by row, and then by slot
 
 

@@ -15,6 +15,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from rnnprims.cells.program import Place
+from rnnprims.conf.regions import COUNTER_BYTES
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
@@ -23,9 +24,7 @@ from rnnprims.cuda.kernels.cell import LayerParams, Mirror, column_scales, param
 from rnnprims.cuda.kernels.formats import clamp
 from rnnprims.cuda.kernels.rows import BatchRow, find_row
 from rnnprims.cuda.phases import CellSpec
-from rnnprims.cuda.tiling import COUNTER_BYTES, PersistentTiling
-
-__all__: list[str] = []
+from rnnprims.cuda.tiling import PersistentTiling
 
 
 class _PhaseFunctions(NamedTuple):

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import WARP
 from rnnprims.cuda.kernels import int8
 from rnnprims.cuda.kernels.formats import NumberFormat
-from rnnprims.cuda.kernels.int8 import SCALE_BYTES, Scheme
+from rnnprims.cuda.kernels.int8 import Scheme
 from rnnprims.cuda.kernels.rows import Batch, RingRef, SourceRef, at_step, source_row, split_index
 from rnnprims.cuda.kernels.rowwise import THREADS, row_and_lane
-
-__all__: list[str] = []
 
 
 @functools.cache

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import unrolled
 
-__all__: list[str] = []
-
 
 class Batch(NamedTuple):
     steps: int

@@ -25,8 +25,6 @@ from rnnprims.cuda.kernels.rows import (
     time_of,
 )
 
-__all__: list[str] = []
-
 ROWS_PER_BLOCK = 4
 THREADS = ROWS_PER_BLOCK * WARP
 

@@ -16,8 +16,6 @@ from rnnprims.cuda.kernels.rows import BatchRow, find_row
 from rnnprims.cuda.phases import CellSpec
 from rnnprims.cuda.tiling import StepTiling
 
-__all__: list[str] = []
-
 
 @functools.cache
 def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:

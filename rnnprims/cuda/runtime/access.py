@@ -8,8 +8,6 @@ from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
 from rnnprims.runtime.backend import Array
 
-__all__: list[str] = []
-
 
 class DeviceAccess:
     """Access to arrays that are on the device already. Nothing is copied, and nothing waited

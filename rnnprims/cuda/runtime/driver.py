@@ -16,8 +16,6 @@ from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.tiling import CudaTarget
 from rnnprims.runtime.lazy import lazy
 
-__all__: list[str] = []
-
 _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 _OLDEST_ARCHITECTURE = 80  # the first with asynchronous copies
 _STATIC_SHARED_BYTES = 1024  # which the linker reports for a kernel that declares none

@@ -9,8 +9,6 @@ import numpy as np
 
 from rnnprims.cuda.runtime.driver import Device
 
-__all__: list[str] = []
-
 DEFAULT_STREAM = 0
 
 

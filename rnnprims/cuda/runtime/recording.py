@@ -12,8 +12,6 @@ import numpy as np
 from rnnprims.cuda.codegen.jit import CudaKernel
 from rnnprims.cuda.runtime.driver import Device
 
-__all__: list[str] = []
-
 _OFFSET_BITS = 80
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 

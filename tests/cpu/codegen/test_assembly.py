@@ -14,7 +14,7 @@ from rnnprims.cpu.codegen import native
 from rnnprims.cpu.codegen.dot import TransposedDot, dot_for
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
-from rnnprims.cpu.codegen.quantize import emit_codes
+from rnnprims.cpu.codegen.quantize import emit_quantize
 from rnnprims.cpu.codegen.rows import emit_rows
 from tests.support.schedules import GEOMETRIES
 
@@ -48,6 +48,10 @@ CALL = re.compile(r"^\s+(callq?|blr?)\s|@PLT", re.MULTILINE)
 VECTOR_ON_STACK = re.compile(r"^(?=.*(?:%[xyz]mm|\b[qds]\d+,)).*?([-\d]*\(%rsp\)|\[sp.*)", re.M)
 
 
+def assembly(emit, triple, cpu):
+    return native.machine_for(triple, cpu).emit_assembly(native.emitted(emit, triple))
+
+
 def as_float64(instruction):
     return instruction.replace("ps", "pd").replace("4s", "2d")
 
@@ -63,7 +67,7 @@ def gemm(name, dtype):
     target = INSTRUCTION_SETS[name]
     weights, _, transposed = dtype.partition(" ")
     dot = TransposedDot(target, weights) if transposed else dot_for(target, weights, False)
-    return native.assembly(lambda module: emit_gemm(module, dot), *CPUS[name])
+    return assembly(lambda module: emit_gemm(module, dot), *CPUS[name])
 
 
 def kinds_of_gemm():
@@ -102,7 +106,7 @@ def test_tiles_stay_in_registers(name, dtype):
 @pytest.mark.parametrize("name", ["avx2", "neon"])
 def test_a_tile_too_large_for_the_registers_is_seen_to_spill(name):
     dot = dot_for(replace(INSTRUCTION_SETS[name], tiles=(1, 1, 4)), "float32", False)
-    text = native.assembly(lambda module: emit_gemm(module, dot), *CPUS[name])
+    text = assembly(lambda module: emit_gemm(module, dot), *CPUS[name])
     assert spill_slots(text) > 3
 
 
@@ -112,9 +116,9 @@ def test_row_kernels_call_no_library(name):
     for emit in (
         lambda module: emit_rows(module, target, "float32"),
         lambda module: emit_rows(module, target, "float64"),
-        lambda module: emit_codes(module, target),
+        lambda module: emit_quantize(module, target),
     ):
-        text = native.assembly(emit, *CPUS[name])
+        text = assembly(emit, *CPUS[name])
         assert inner_loops(text)
         assert not CALL.search(text)
 
@@ -132,7 +136,7 @@ class EveryOperation(rp.cells.Cell):
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_elementwise_work_is_vectorised_and_calls_no_library(name, dtype, backward):
     (program,) = programs_of(rp.RnnDesc(EveryOperation(), 1, 1))
-    text = native.assembly(lambda m: emit_stages(m, program, dtype, backward), *CPUS[name])
+    text = assembly(lambda m: emit_stages(m, program, dtype, backward), *CPUS[name])
     packed = FLOAT32[name]
     assert re.search(packed if dtype == "float32" else as_float64(packed), text)
     assert not CALL.search(text)

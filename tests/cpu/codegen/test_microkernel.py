@@ -9,43 +9,47 @@ import pytest
 from rnnprims.conf.layout import dtype_of, round_up
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE
 from rnnprims.cpu import kernels
-from rnnprims.cpu.codegen.dot import CODES_OFFSET, code_bias
+from rnnprims.cpu.codegen.dot import SCALE_BYTES, quantized_bias
+from rnnprims.cpu.codegen.microkernel import MicroTile
+from rnnprims.runtime.records import Linked, Symbol
 from tests.support.schedules import GEOMETRIES
 
-KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 12)
-DEPTHS = [0, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 35]
+KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+K_SIZES = [0, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 35]
 UNTOUCHED = -12345
 
 
-def multiply(target, dtype, rows, a, a_stride, panels, depth, start, transposed=False):
+def multiply(target, dtype, rows, a, a_stride, panels, k, start, transposed=False):
     """Runs the kernel for `rows` rows, in place if `start` has as many and else from its one."""
-    table = kernels.gemm_kernels(target, dtype, transposed).by_rows
-    kernel = KERNEL(ctypes.c_int64.from_address(table + 8 * (rows - 1)).value)
+    kernel = KERNEL(kernels.resolve(target, Symbol("gemm", f"gemm_{rows}", (dtype, transposed))))
     c = np.full((rows + 1, start.shape[1] + 3), UNTOUCHED, start.dtype)
     if len(start) == rows:
         c[:rows, :-3] = start
-    source = (c.ctypes.data, c.strides[0]) if len(start) == rows else (start.ctypes.data, 0)
-    kernel(
-        a.ctypes.data, a_stride, panels.ctypes.data, panels[0].nbytes, depth, len(panels),
-        *source, c.ctypes.data, c.strides[0], 0, LINE,
+    c_in, c_in_stride = (c, c.strides[0]) if len(start) == rows else (start, 0)
+    tile = MicroTile(
+        a=a, a_stride=a_stride, b=panels, panel_bytes=panels[0].nbytes, k=k, panels=len(panels),
+        c_in=c_in, c_in_stride=c_in_stride, c=c, c_stride=c.strides[0],
+        prefetch=0, prefetch_step=LINE,
     )  # fmt: skip
+    linked = Linked(tile)
+    kernel(linked.address)
     assert (c[rows] == UNTOUCHED).all()
     assert (c[:, -3:] == UNTOUCHED).all()
     return c[:rows, :-3]
 
 
 def as_panels(b, block, group):
-    """(depth, columns) as (panel, step, column, k within the step), a step longer than needed."""
+    """(k, columns) as (panel, step, column, k within the step), a step longer than needed."""
     padded = np.zeros((round_up(len(b) + 1, group), b.shape[1]), b.dtype)
     padded[: len(b)] = b
     return padded.reshape(-1, group, b.shape[1] // block, block).transpose(2, 0, 3, 1).copy()
 
 
 def tiles(target):
-    """(rows, panels, depth, rows of the start): every tile, and each way to have panels left."""
+    """(rows, panels, k, rows of the start): every tile, and each way to have panels left."""
     for rows, widest in enumerate(target.tiles, start=1):
-        for panels, depth in itertools.product(range(1, 2 * widest + 2), DEPTHS):
-            yield rows, panels, depth, (1, rows)[(panels + depth) % 2]
+        for panels, k in itertools.product(range(1, 2 * widest + 2), K_SIZES):
+            yield rows, panels, k, (1, rows)[(panels + k) % 2]
 
 
 @pytest.mark.parametrize(
@@ -57,18 +61,16 @@ def test_floating_point_tiles(name, dtype, transposed):
     target, rng = INSTRUCTION_SETS[name], np.random.default_rng(0)
     real = np.dtype(dtype if dtype == "float64" else "float32")
     block = LINE // real.itemsize
-    for rows, panels, depth, starts in tiles(target):
+    for rows, panels, k, starts in tiles(target):
         a, b, start = (
             rng.integers(-9, 10, shape).astype(real)
-            for shape in ((block, depth + 1), (depth, panels * block), (starts, panels * block))
+            for shape in ((block, k + 1), (k, panels * block), (starts, panels * block))
         )
-        a[:, depth] = np.nan
+        a[:, k] = np.nan
         packed = as_panels(b.astype(dtype_of(dtype)), block, 2 if dtype == "bfloat16" else 1)
         given = a.T.copy() if transposed else a
-        c = multiply(
-            target, dtype, rows, given, a.strides[0], packed, depth, start, bool(transposed)
-        )
-        assert (c == start + a[:rows, :depth] @ b).all(), (rows, panels, depth)
+        c = multiply(target, dtype, rows, given, a.strides[0], packed, k, start, bool(transposed))
+        assert (c == start + a[:rows, :k] @ b).all(), (rows, panels, k)
 
 
 @pytest.mark.parametrize("name", GEOMETRIES)
@@ -94,19 +96,19 @@ def test_every_finite_float16_weight_is_widened_exactly(name):
 def test_int8_tiles_sum_exactly(name):
     target, rng = INSTRUCTION_SETS[name], np.random.default_rng(0)
     group = target.int8_group
-    for rows, panels, depth, starts in tiles(target):
-        # Half of the codes are the extremes, which saturate a 16-bit sum.
+    for rows, panels, k, starts in tiles(target):
+        # Half of the values are the extremes, which saturate a 16-bit sum.
         a, b = (
             rng.integers(-256, 256, shape).clip(-128, 127)
-            for shape in ((rows, round_up(depth + 1, 4)), (depth, panels * 16))
+            for shape in ((rows, round_up(k + 1, 4)), (k, panels * 16))
         )
         row_scales = 2 ** rng.integers(0, 2, (rows, 1)).astype(np.float32)
         scales = 2 ** rng.integers(0, 2, panels * 16).astype(np.float32)
         start = rng.integers(-9, 10, (starts, panels * 16)).astype(np.float32)
-        codes = (a + code_bias(target)).astype(f"u{4 // group}")
-        given = np.hstack([row_scales.view(np.uint8), codes.view(np.uint8)])
-        assert given.shape[1] == CODES_OFFSET + codes[0].nbytes
+        stored = (a + quantized_bias(target)).astype(f"u{4 // group}")
+        given = np.hstack([row_scales.view(np.uint8), stored.view(np.uint8)])
+        assert given.shape[1] == SCALE_BYTES + stored[0].nbytes
         pieces = scales, b.sum(axis=0, dtype=np.int32), as_panels(b.astype(np.int8), 16, group)
         packed = np.hstack([piece.reshape(panels, -1).view(np.uint8) for piece in pieces])
-        c = multiply(target, "int8", rows, given, given.strides[0], packed, depth, start)
-        assert (c == start + a[:, :depth] @ b * row_scales * scales).all(), (rows, panels, depth)
+        c = multiply(target, "int8", rows, given, given.strides[0], packed, k, start)
+        assert (c == start + a[:, :k] @ b * row_scales * scales).all(), (rows, panels, k)

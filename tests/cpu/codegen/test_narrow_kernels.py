@@ -12,7 +12,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Cell, Gru, Lstm
-from rnnprims.conf.desc import MAX_INT8_DEPTH
+from rnnprims.conf.desc import MAX_INT8_K
 from rnnprims.conf.target import INSTRUCTION_SETS
 from tests.support.problems import assert_same_bits
 from tests.support.schedules import SPLITS, forced_split
@@ -55,11 +55,11 @@ def test_integer_products_are_exact_in_every_tile(name, monkeypatch):
 @every_set
 def test_the_longest_sum_does_not_overflow(name, monkeypatch):
     monkeypatch.setenv("RNNPRIMS_ISA", name)
-    a = np.tile([[127], [-127]], MAX_INT8_DEPTH)
-    b = np.tile(np.int8([127, -128]), (MAX_INT8_DEPTH, 1))
+    a = np.tile([[127], [-127]], MAX_INT8_K)
+    b = np.tile(np.int8([127, -128]), (MAX_INT8_K, 1))
     np.testing.assert_array_equal(int8_product(a, b), np.float32(a @ b.astype(np.int64)))
-    with pytest.raises(ValueError, match=f"weights_dtype: int8 sums {MAX_INT8_DEPTH} terms"):
-        rp.RnnDesc(Lstm(), MAX_INT8_DEPTH + 1, 1, weights_dtype="int8")
+    with pytest.raises(ValueError, match=f"weights_dtype: int8 sums {MAX_INT8_K} terms"):
+        rp.RnnDesc(Lstm(), MAX_INT8_K + 1, 1, weights_dtype="int8")
 
 
 @every_set

@@ -145,7 +145,7 @@ def test_a_fork_while_other_threads_are_inside_calls():
 
 
 def fork_during_compilation(whose):
-    started, load = threading.Event(), cache.load
+    started, load = threading.Event(), cache.fetch
 
     def linger():
         if not started.is_set():
@@ -165,7 +165,7 @@ def fork_during_compilation(whose):
         return lambda: None
 
     work = {"ours": lambda: network()(X), "the user's": numba.njit(lambda: marker())}[whose]
-    cache.load = slow_load
+    cache.fetch = slow_load
     with ThreadPoolExecutor(1) as executor:
         compiling = executor.submit(work)
         started.wait()
@@ -181,20 +181,17 @@ def test_a_fork_while_another_thread_compiles(whose):
 
 @isolation.isolated
 def test_a_fork_while_another_thread_starts_a_stream():
-    net, started, empty = rp.GRU(2, 3), threading.Event(), np.empty
+    net, started, step = rp.GRU(2, 3), threading.Event(), numba.njit(lambda s, x: s.step(x))
 
     def first_step():
-        return net.stream().step(np.ones((1, 2), np.float32))
+        return step(net.stream(), np.ones((1, 2), np.float32))
 
-    def slow_empty(shape, dtype=float):
-        if dtype is np.uint8 and sys._getframe(1).f_code.co_name == "_scratch":
-            np.empty = empty
+    def linger(event, arguments):
+        if event == "import" and arguments[0] == "rnnprims.cpu.jit_step" and not started.is_set():
             started.set()
-            time.sleep(0.3)  # inside a lazy attribute
-        return empty(shape, dtype)
+            time.sleep(0.3)
 
-    first_step()
-    np.empty = slow_empty
+    sys.addaudithook(linger)
     with ThreadPoolExecutor(1) as executor:
         starting = executor.submit(first_step)
         assert started.wait(60)
@@ -208,7 +205,7 @@ def test_a_fork_while_another_thread_imports_the_engine():
         def call():
             rp.GRU(1, 1)([[0]])
         threading.Thread(target=call).start()
-        while "numba" not in sys.modules:
+        while "llvmlite.binding" not in sys.modules:
             time.sleep(0.001)
         if (child := os.fork()) == 0:
             signal.alarm(100)

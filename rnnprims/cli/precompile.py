@@ -1,0 +1,28 @@
+"""Fills the kernel cache, so that later processes on this kind of CPU compile nothing."""
+
+import tempfile
+
+from rnnprims.cells import Gru, Lstm, Rnn
+from rnnprims.conf.desc import DTYPES, NARROW_DTYPES, RnnDesc
+from rnnprims.conf.rnn import PROP_KINDS
+from rnnprims.conf.static import Quantization
+from rnnprims.primitive.base import Primitive
+from rnnprims.primitive.descriptor import PrimitiveDesc
+from rnnprims.runtime import cache, system
+from rnnprims.weights.conventions import TorchGru
+
+
+def precompile() -> None:
+    """The executors, the GEMMs of every dtype, and the usual built-in cells. No size matters."""
+    (folder := system.cache_folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()  # the cache itself would pass over this error
+    static = Lstm(), Gru(linear_before_reset=False)
+    cells = Rnn(), Rnn(activations="relu"), Lstm(proj_size=1), Gru(), TorchGru(), *static
+    for desc in (
+        *(RnnDesc(cell, 2, 2, dtype=dtype) for cell in cells for dtype in DTYPES),
+        *(RnnDesc(Lstm(), 2, 2, weights_dtype=dtype) for dtype in NARROW_DTYPES),
+        *(RnnDesc(cell, 2, 2, quantization=Quantization("u8u8u8u8", 1, 0, 1)) for cell in static),
+    ):
+        for prop_kind in PROP_KINDS[: 1 if desc.weights_dtype else None]:
+            Primitive(PrimitiveDesc(desc, prop_kind))
+    print(f"compiled {cache.compilations()} file(s) into {folder}")

@@ -1,0 +1,86 @@
+"""How GEMMs are cut to fit a machine: a CPU's caches, or a GPU's blocks of threads."""
+
+import math
+from typing import NamedTuple
+
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.layout import PackedMatrix, WeightsLayout, ceil_div, round_up
+from rnnprims.conf.target import LINE, Target
+
+# On a CPU, a thread computes the gradients of the weights and the input in tiles of its own.
+GRADIENT_KC = 255  # rows of one tile. An odd number of lines spreads a row over the cache sets
+GRADIENT_NC = 16  # panels of the source
+GRADIENT_MC = 4  # lines of gate gradients packed at once: enough for memory to stream
+INPUT_GRADIENT_MC = 96  # rows of one tile of the input's gradient
+# A thread's scratch has the packed source, the packed gate gradients, and the result.
+GRADIENT_PANEL_BYTES = GRADIENT_KC * LINE
+GRADIENT_A = GRADIENT_NC * GRADIENT_PANEL_BYTES
+GRADIENT_C = GRADIENT_A + GRADIENT_MC * GRADIENT_PANEL_BYTES
+GRADIENT_SCRATCH = GRADIENT_C + GRADIENT_NC * LINE * LINE // 4
+
+ACROSS = 8  # on a GPU, threads along the columns of a tile
+_ROWS_PER_SPLIT, _MOST_SPLITS = 64, 64
+
+
+def chunk_steps(desc: RnnDesc, target: Target, layout: WeightsLayout, row_bytes: int) -> int:
+    """Steps per layer GEMM. More rows spread the cost of fetching the layer's weights, but their
+    pre-activations wait in cache for their step."""
+    if layout.engine == "cuda":  # they may fill half of L2
+        step = desc.num_directions * sum(part.columns for part in layout.parts) * layout.itemsize
+        rows = 2**63 if layout.training else target.l2_bytes // 2 // step
+    else:  # they must not push out recurrent weights that would otherwise stay
+        room = target.l2_bytes - sum(matrix.size for matrix in layout.cells[0].stages)
+        rows = min(max(room // 4 // row_bytes, 48), 96) if room > 0 else 96
+    return max(1, min(desc.steps, rows // max(desc.batch, 1)))
+
+
+def mc(target: Target, row_bytes: int) -> int:
+    """Rows of A that stay in L2 while all panels pass them."""
+    return max(target.l2_bytes // 2 // max(row_bytes, 1), 48)
+
+
+def nc(target: Target, matrix: PackedMatrix) -> int:
+    """Panels that stay in L1 while all rows pass them."""
+    return target.l1_bytes // 2 // max(matrix.panel_bytes, LINE)
+
+
+def fused_blocks(target: Target, block_bytes: int) -> int:
+    """Blocks of units at a time, in a step that does its own layer GEMM."""
+    return round_up(target.l1_bytes // block_bytes or 1, target.tiles[0])
+
+
+class GemmTile(NamedTuple):
+    """A GPU block's tile of the result. Each thread computes `each` rows by `each` columns."""
+
+    threads: int
+    each: int
+
+    @property
+    def rows(self) -> int:
+        return self.threads // ACROSS * self.each
+
+    @property
+    def columns(self) -> int:
+        return ACROSS * self.each
+
+    def grid(self, rows: int, columns: int, z: int = 1) -> tuple[int, int, int]:
+        return ceil_div(rows, self.rows), ceil_div(columns, self.columns), z
+
+
+# Large tiles need half the loads for each product, but must still occupy every SM.
+SMALL, LARGE = GemmTile(64, 4), GemmTile(128, 8)
+
+
+def layer_tile(target: Target, rows: int, columns: int, count: int) -> GemmTile:
+    """For `count` GEMMs of this M and N at once."""
+    blocks = math.prod(LARGE.grid(rows, columns, count))
+    return LARGE if blocks >= target.cores and rows >= LARGE.rows else SMALL
+
+
+def weight_gradient_tile(desc: RnnDesc, target: Target, gates: int) -> tuple[GemmTile, int]:
+    """The tile, and the split-K factor: K is all the rows of a call."""
+    most = min(max(desc.steps * desc.batch // _ROWS_PER_SPLIT, 1), _MOST_SPLITS)
+    sizes = gates, desc.state_size, desc.num_directions
+    tile = LARGE if most * math.prod(LARGE.grid(*sizes)) >= 2 * target.cores else SMALL
+    warps = math.prod(tile.grid(*sizes)) * tile.threads // 32
+    return tile, min(most, ceil_div(8 * target.cores, warps))

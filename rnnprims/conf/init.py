@@ -1,0 +1,51 @@
+"""`init_conf`: the conf of a problem on a machine."""
+
+from dataclasses import replace
+
+from rnnprims.conf import blocking
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.layout import lay_out_weights, round_up
+from rnnprims.conf.regions import regions_of
+from rnnprims.conf.rnn import RnnConf, get_good_ld
+from rnnprims.conf.target import Target
+
+
+def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu") -> RnnConf:
+    """A pure function of its arguments."""
+    training, backward = prop_kind != "forward_inference", prop_kind == "backward"
+    layout = lay_out_weights(desc, engine, training, target.int8_group)
+    item, n_dir, n_states = layout.itemsize, desc.num_directions, layout.program.n_states
+    joins = n_dir == 2 and desc.merge == "each_layer"
+    gates_ld = get_good_ld(sum(p.columns for p in layout.parts if p.part.kind != "vectors"), item)
+    c_width = (n_states - 1) * round_up(desc.hidden_size, layout.block)
+    inputs = [desc.layer_input_size(layer) for layer in range(min(desc.num_layers, 2))]
+    if "int8" in (desc.weights_dtype or ()):  # a stage's quantized operand has the same ld
+        inputs += [desc.state_size, desc.hidden_size]
+    chunk = blocking.chunk_steps(desc, target, layout, gates_ld * item)
+    conf = RnnConf(
+        desc=desc,
+        target=target,
+        weights_layout=layout,
+        is_fwd=not backward,
+        is_training=training,
+        n_layer=desc.num_layers,
+        n_iter=desc.steps,
+        n_dir=n_dir,
+        n_states=n_states,
+        mb=desc.batch,
+        slc=desc.input_size,
+        sic=desc.state_size,
+        dic=desc.hidden_size,
+        dlc=desc.output_size,
+        gates_ws_ld=gates_ld,
+        diff_gates_ws_ld=get_good_ld(sum(part.columns for part in layout.parts), item),
+        states_ws_ld=get_good_ld(desc.state_size, item),
+        c_states_ws_ld=get_good_ld(c_width, item) if c_width else 0,
+        layer_ws_ld=get_good_ld(desc.output_size if joins else n_dir * desc.state_size, item),
+        input_ws_ld=get_good_ld(max(inputs), item),
+        chunk_steps=chunk,
+        merge_gemm_layer=backward or chunk > 1,
+        stack_layers=1 if training or joins else desc.num_layers,
+        regions={},
+    )
+    return replace(conf, regions=regions_of(conf))

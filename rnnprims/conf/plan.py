@@ -1,0 +1,165 @@
+"""A conf as the records that the CPU's executors read. `planner` fills them in.
+
+Offsets and strides are in bytes. A *panel* and a *block* are as `layout` defines them.
+"""
+
+from rnnprims.runtime.records import NULL, Constants, Function, Record, Table
+
+FROM_H, FROM_INPUT, FROM_ONES = -1, -2, -3  # operands that do not lie in the gate row
+
+
+class MicroKernel(Record):
+    function: Function
+    nr: int  # in panels, and a power of two
+
+
+class Gemm(Record):
+    """C = C_in + A B, where B is packed."""
+
+    b: int  # offset in the packed weights
+    k: int
+    panels: int
+    panel_bytes: int
+    kernels: Table[MicroKernel]  # for 1 to `mr` rows
+    mr: int
+    mc: int  # rows
+    nc: int  # panels
+    convert: Function = NULL  # makes a row of A from real numbers, if they do not serve as they are
+
+
+class StagePlan(Record):
+    """gate row[target] += operand @ weights, and then the postgemm."""
+
+    gemm: Gemm  # in a backward plan, with the transposed weights
+    postgemm: Function
+    operand: int  # offset in the gate row, or FROM_H
+    target: int
+    adds_to_layer_gemm: int  # otherwise the target starts from the bias
+    slots: int
+    units: int
+    blocks: int
+    layer_panel: int  # where its gates start in the layer GEMM, or -1 if it has none there
+    fused_blocks: int  # blocks at a time, in a step that does its own layer GEMM
+
+
+class Destination(Record):
+    """One gate of a weight's gradient."""
+
+    array: int = -1  # among the call's weight gradients, or -1 for none
+    gate: int = 0
+    k_axis: int = -1
+    gate_axis: int = -1
+    unit_axis: int = -1
+
+
+class WeightGemm(Record):
+    """A weight gradient: (a part of the gate gradients).T @ source."""
+
+    source: int  # offset in the gate row, FROM_H, FROM_INPUT or FROM_ONES
+    width: int  # of the source
+    part: int  # offset in the row of gate gradients
+    slots: int
+    units: int
+    destinations: Table[Destination]  # by slot
+
+
+class CellPlan(Record):
+    """One layer and direction."""
+
+    layer_gemm: Gemm  # in a backward plan, the transpose. K is 0 if the input is skipped
+    stages: Table[StagePlan]
+    bias: int  # offsets in the packed weights
+    vectors: int
+    scalars: Constants
+    reverse: int
+    input_size: int
+    input_column: int  # in elements
+    output_column: int
+    adds_output: int
+    gates: int  # offsets in the workspace, which in inference is the scratchpad
+    h: int
+    c: int
+    gathered: int  # offsets in the scratchpad
+    converted: int
+    # Backward only.
+    diff_states: int
+    row_index: int
+    diff_gates: int  # offset in a layer's gate gradients
+    weight_gemms: Table[WeightGemm]
+    n_weight_gemms: int
+    reads_h: int  # see `Program`
+
+
+class Ring(Record):
+    """States by step: those that enter step s are in slot `s & mask`."""
+
+    mask: int
+    slot_stride: int
+    row_stride: int
+
+
+class LayerBuffers(Record):
+    """Sequences between layers: the output of layer l is in buffer `l % count`."""
+
+    offset: int
+    count: int
+    stride: int
+    step_stride: int
+    row_stride: int
+
+
+class StaticInt8(Record):
+    """Kernels from and to the caller's types. Each is null where that is float32 as it stands."""
+
+    scheme: Constants = NULL  # the data scale and shift
+    read_h: Function = NULL
+    write_h: Function = NULL
+    write_y: Function = NULL
+    add_y: Function = NULL
+
+
+class Plan(Record):
+    cells: Table[CellPlan]  # by layer, then by direction
+    n_layers: int
+    n_directions: int
+    n_stages: int
+    n_states: int
+    itemsize: int
+    state_size: int
+    hidden_size: int
+    hidden_bytes: int  # padded to whole lines
+    layer_width: int
+    batch_first: int
+    training: int
+
+    chunk_steps: int
+    merge_gemm_layer: int
+    stack_layers: int
+    l1_budget: int  # bytes of one operand that may wait in L1
+    weights_start: int  # the first packed byte that the weights' buffer holds
+    part_offsets: Constants
+    attention: int  # offset in the gate row, or -1
+    gates_stride: int
+    gathered_stride: int
+    sorted_rows: int  # offset in the scratchpad
+    h: Ring
+    c: Ring
+    layers: LayerBuffers
+
+    dropout_threshold: int  # 0 for no dropout
+    dropout_scale: Constants
+    static: StaticInt8
+    zeros: Constants  # backward and static int8: a row of them, as wide as any
+    store_row: Function
+    add_row: Function
+    dropout_row: Function
+
+    # Backward only.
+    diff_gates: int  # offset in the scratchpad
+    diff_gates_alias: int  # offset in the workspace, or -1: see `has_backward_aliases`
+    diff_gates_stride: int
+    diff_gates_layer_stride: int  # when the gate gradients of all layers are kept
+    diff_states: Ring
+    diff_layers: LayerBuffers
+    tiles: int  # offset in the scratchpad
+    tile_gemm: Gemm  # of a weight gradient, whose A is packed too. K and NC are left to each tile

@@ -1,0 +1,213 @@
+"""Writes a conf out as a `Plan`, which names its kernels for the engine to link."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from rnnprims.conf import blocking, dropout, plan
+from rnnprims.conf.desc import programs_of
+from rnnprims.conf.layout import PackedMatrix, PartLayout, axes_of
+from rnnprims.conf.regions import has_backward_aliases
+from rnnprims.conf.rnn import Region, RnnConf
+from rnnprims.conf.target import LINE
+from rnnprims.runtime.records import NULL, Symbol
+
+
+def plan_of(conf: RnnConf) -> plan.Plan:
+    desc, layout, regions = conf.desc, conf.weights_layout, conf.regions
+    item, diff_gates = layout.itemsize, regions["diff_gates"]
+    widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc)
+    tile = PackedMatrix(0, 0, 0, blocking.GRADIENT_PANEL_BYTES, desc.dtype)
+    return plan.Plan(
+        cells=tuple(_cell(conf, *divmod(i, conf.n_dir)) for i in range(len(layout.cells))),
+        n_layers=conf.n_layer,
+        n_directions=conf.n_dir,
+        n_stages=len(layout.program.stages),
+        n_states=conf.n_states,
+        itemsize=item,
+        state_size=conf.sic,
+        hidden_size=conf.dic,
+        hidden_bytes=layout.parts[0].blocks * LINE,
+        layer_width=conf.layer_width,
+        batch_first=desc.batch_first,
+        training=conf.is_training,
+        chunk_steps=conf.chunk_steps,
+        merge_gemm_layer=conf.merge_gemm_layer,
+        stack_layers=conf.stack_layers,
+        l1_budget=conf.target.l1_bytes // 2,
+        weights_start=layout.start,
+        part_offsets=np.array([part.offset * item for part in layout.parts], np.int64),
+        attention=_offset(conf, layout.program.find_part("attention")),
+        gates_stride=conf.gates_ws_ld * item,
+        gathered_stride=conf.input_ws_ld * item,
+        sorted_rows=regions["sorted_rows"].offset,
+        h=_ring(regions["ws_states"]),
+        c=_ring(regions["ws_c_states"]),
+        layers=_layer_buffers(regions["ws_grid_comp"]),
+        dropout_threshold=dropout.threshold(desc.dropout) if conf.is_training else 0,
+        dropout_scale=_reals(conf, [dropout.scale(desc.dropout)]),
+        static=_static_int8(conf),
+        zeros=np.zeros(widest if desc.quantization or not conf.is_fwd else 0, desc.dtype),
+        store_row=Symbol("rows", "store", desc.dtype),
+        add_row=Symbol("rows", "add", desc.dtype),
+        dropout_row=Symbol("rows", "dropout", desc.dtype),
+        diff_gates=diff_gates.offset,
+        diff_gates_alias=regions["ws_gates"].offset if has_backward_aliases(conf) else -1,
+        diff_gates_stride=diff_gates.stride(1),
+        diff_gates_layer_stride=diff_gates.size,
+        diff_states=_ring(regions["ws_diff_states"], 2),  # the third slot is for the output's
+        diff_layers=_layer_buffers(regions["diff_layers"]),
+        tiles=regions["tiles"].offset,
+        tile_gemm=NULL if conf.is_fwd else _gemm(conf, tile, a_is_packed=True),
+    )
+
+
+def _reals(conf: RnnConf, numbers: Sequence[float]) -> np.ndarray:
+    with np.errstate(over="ignore"):  # a clip value beyond float32 becomes no clipping
+        return np.array(numbers, conf.desc.dtype)
+
+
+def _offset(conf: RnnConf, part: int | None) -> int:
+    layout = conf.weights_layout
+    return plan.FROM_H if part is None else layout.parts[part].offset * layout.itemsize
+
+
+def _ring(states: Region, slots: int = 0) -> plan.Ring:
+    mask = -1 if states.space == "workspace" else (slots or states.shape[2]) - 1
+    return plan.Ring(mask=mask, slot_stride=states.stride(2), row_stride=states.stride(3))
+
+
+def _layer_buffers(region: Region) -> plan.LayerBuffers:
+    layer, step, row = map(region.stride, range(3))
+    return plan.LayerBuffers(
+        offset=region.offset, count=region.shape[0], stride=layer, step_stride=step, row_stride=row
+    )
+
+
+def _static_int8(conf: RnnConf) -> plan.StaticInt8:
+    if (scheme := conf.desc.quantization) is None:
+        return NULL
+    h_is_u8, y_is_u8 = scheme.state_dtype == "uint8", scheme.output_dtype == "uint8"
+    return plan.StaticInt8(
+        scheme=_reals(conf, [scheme.data_scale, scheme.data_shift]),
+        read_h=Symbol("quantize", "decode" if h_is_u8 else "snap"),
+        write_h=Symbol("quantize", "encode") if h_is_u8 else NULL,
+        write_y=Symbol("quantize", "encode") if y_is_u8 else NULL,
+        add_y=Symbol("quantize", "encode_add") if y_is_u8 else NULL,
+    )
+
+
+def _gemm(
+    conf: RnnConf, b: PackedMatrix, reads_x: bool = False, a_is_packed: bool = False
+) -> plan.Gemm:
+    target, convert = conf.target, NULL
+    if b.dtype == "int8":
+        static = "quantize_u8" if reads_x else "quantize_fixed"
+        convert = Symbol("quantize", static if conf.desc.quantization else "quantize")
+    return plan.Gemm(
+        b=b.offset,
+        k=b.k,
+        panels=b.panels,
+        panel_bytes=b.panel_bytes,
+        kernels=tuple(
+            plan.MicroKernel(function=Symbol("gemm", f"gemm_{mr}", (b.dtype, a_is_packed)), nr=nr)
+            for mr, nr in enumerate(target.tiles, start=1)
+        ),
+        mr=len(target.tiles),
+        mc=blocking.mc(target, b.k * conf.weights_layout.itemsize),
+        nc=blocking.nc(target, b),
+        convert=convert,
+    )
+
+
+def _cell(conf: RnnConf, layer: int, direction: int) -> plan.CellPlan:
+    layout, regions, program = conf.weights_layout, conf.regions, programs_of(conf.desc)[direction]
+    packed, wiring = layout.cells[layer * conf.n_dir + direction], conf.wiring(layer, direction)
+    matrix = packed.layer if conf.is_fwd else packed.layer_t
+    skipped = PackedMatrix(0, 0, layout.input_columns // layout.block, 0, layout.dtype)
+    weight_gemms = () if conf.is_fwd else tuple(_weight_gemms(conf, layer, direction))
+
+    def by_cell(name: str) -> int:
+        region = regions[name]
+        start = region.offset + layer % max(region.shape[0], 1) * region.stride(0)
+        return start + direction * region.stride(1)
+
+    def by_direction(name: str) -> int:
+        return regions[name].offset + direction * regions[name].stride(0)
+
+    return plan.CellPlan(
+        layer_gemm=_gemm(conf, matrix or skipped, reads_x=layer == 0),
+        stages=tuple(_stages(conf, layer, direction)),
+        bias=packed.bias,
+        vectors=packed.vectors,
+        scalars=_reals(conf, program.scalars),
+        reverse=conf.is_reverse(direction),
+        input_size=conf.desc.layer_input_size(layer),
+        **wiring._asdict(),
+        gates=by_cell("ws_gates"),
+        h=by_cell("ws_states"),
+        c=by_cell("ws_c_states"),
+        gathered=by_direction("ws_cell_comp"),
+        converted=by_cell("codes"),
+        diff_states=by_cell("ws_diff_states"),
+        row_index=by_direction("row_index"),
+        diff_gates=direction * regions["diff_gates"].stride(0),
+        weight_gemms=weight_gemms,
+        n_weight_gemms=len(weight_gemms),
+        reads_h=program.reads_h,
+    )
+
+
+def _stages(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.StagePlan]:
+    layout, program = conf.weights_layout, programs_of(conf.desc)[direction]
+    packed = layout.cells[layer * conf.n_dir + direction]
+    for index, stage in enumerate(program.stages):
+        target, matrix = layout.parts[stage.target], packed.stages[index]
+        inputs = [part for part in layout.parts if part.part.gates == target.part.gates != ()]
+        yield plan.StagePlan(
+            gemm=_gemm(conf, matrix if conf.is_fwd else packed.stages_t[index]),
+            postgemm=Symbol("cell", f"stage_{index}", (program, layout.dtype, not conf.is_fwd)),
+            operand=_offset(conf, stage.operand),
+            target=_offset(conf, stage.target),
+            adds_to_layer_gemm=target.part.kind == "input",
+            slots=target.part.slots,
+            units=target.units,
+            blocks=target.blocks,
+            layer_panel=inputs[0].offset // layout.block if inputs else -1,
+            fused_blocks=blocking.fused_blocks(conf.target, target.part.slots * matrix.panel_bytes),
+        )
+
+
+def _weight_gemms(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.WeightGemm]:
+    """Gradient arrays are numbered through all cells, each cell's in its plain weights' order."""
+    layout, cell = conf.weights_layout, layer * conf.n_dir + direction
+    shapes, first = dict(layout.shapes[cell]), sum(map(len, layout.shapes[:cell]))
+
+    def destination(name: str, gate: int | None) -> plan.Destination:
+        if gate is None:
+            return plan.Destination()
+        array, (k, gates, units) = first + [*shapes].index(name), axes_of(name, len(shapes[name]))
+        return plan.Destination(array=array, gate=gate, k_axis=k, gate_axis=gates, unit_axis=units)
+
+    def gemm(source: int, width: int, part: PartLayout, slots: Iterable) -> plan.WeightGemm:
+        return plan.WeightGemm(
+            source=source,
+            width=width,
+            part=part.offset * layout.itemsize,
+            slots=part.part.slots,
+            units=part.units,
+            destinations=tuple(destination(*slot) for slot in slots),
+        )
+
+    for stage, matrix in zip(layout.program.stages, layout.cells[cell].stages, strict=True):
+        part = layout.parts[stage.target]
+        slots = [("iter", gate) for gate in part.part.gates] or [("projection", 0)]
+        yield gemm(_offset(conf, stage.operand), matrix.k, part, slots)
+    for part in layout.parts:
+        if part.part.kind == "input" and "layer" in shapes:
+            slots = [("layer", gate) for gate in part.part.gates]
+            yield gemm(plan.FROM_INPUT, shapes["layer"][0], part, slots)
+        if "bias" in shapes and any(row is not None for row in part.part.biases):
+            yield gemm(plan.FROM_ONES, 1, part, (("bias", row) for row in part.part.biases))
+        if part.part.kind == "vectors":
+            yield gemm(plan.FROM_ONES, 1, part, layout.program.vector_rows)

@@ -1,0 +1,112 @@
+"""The arguments of an engine's entry, and what each must be in a given call."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from rnnprims.conf.call import Call
+from rnnprims.conf.rnn import RnnConf
+from rnnprims.runtime.backend import Array, Shape
+
+# A training forward takes a receipt with the dropout seed and a stamp that no other call has. It
+# puts the stamp on the workspace, and notes the rest for its backward.
+SEED, STAMP, OFFSET, GROUPS = range(4)
+
+# How an entry uses an argument. Without STRIDED it must be in C order, and FINITE is for values
+# that are quantized. A BUFFER has any dtype and at least its bytes. An OPAQUE one is the library's
+# own, so it is not searched for overlaps.
+REQUIRED, WRITTEN, STRIDED, FINITE, BUFFER, OPAQUE = (1 << bit for bit in range(6))
+
+_BYTE, _INT32, _INT64 = map(np.dtype, ("uint8", "int32", "int64"))
+
+
+class Arguments(NamedTuple):
+    """Of one call; None where absent. Backward takes the gradients of y and of the final state as
+    `y` and `state`, and gives those of the attention and of the initial state in their places."""
+
+    weights: Array
+    x: Array
+    y: Array
+    state: Any  # h, or a tuple of all states
+    state_out: Any  # may be the same arrays
+    lengths: Any = None  # on the host, as `describe_call` gives them
+    attention: Array = None
+    scratchpad: Array = None
+    workspace: Array = None
+    receipt: Any = None  # on the host
+    dx: Array = None
+    diff_gates: Array = None  # keeps the gate gradients of all layers. It may be the workspace
+    diff_weights: tuple[Array, ...] | None = None  # cell after cell
+    fresh_outputs: bool = False  # they were allocated for this call, so they need no check
+
+
+class ArgumentSpec(NamedTuple):
+    """What one array must be. With no `forms`, it must be absent."""
+
+    name: str  # in errors
+    usage: int = 0
+    forms: tuple[tuple[np.dtype, Shape], ...] = ()  # the usual one, and perhaps another
+
+
+Signature: TypeAlias = dict[str, list[ArgumentSpec]]  # by the field of `Arguments`, in their order
+
+
+def data_dtypes(conf: RnnConf) -> list[np.dtype]:
+    """Of x, of y and of each state."""
+    names = [conf.desc.dtype] * (2 + conf.n_states)
+    if scheme := conf.desc.quantization:
+        names[:3] = "uint8", scheme.output_dtype, scheme.state_dtype
+    return list(map(np.dtype, names))
+
+
+def ldnc(conf: RnnConf, call: Call, shape: Shape) -> Shape:
+    """A state's shape as oneDNN has it."""
+    return conf.n_layer, conf.n_dir, call.batch, shape[-1]
+
+
+def signature_of(conf: RnnConf, call: Call) -> Signature:
+    layout, forward, real = conf.weights_layout, conf.is_fwd, np.dtype(conf.desc.dtype)
+    x_dtype, y_dtype, *state_dtypes = data_dtypes(conf)
+
+    def array(name: str, usage: int, dtype: np.dtype, *shapes: Shape) -> list[ArgumentSpec]:
+        return [ArgumentSpec(name, usage, tuple((dtype, shape) for shape in shapes))]
+
+    def buffer(name: str, usage: int, nbytes: int) -> list[ArgumentSpec]:
+        return array(name, usage | BUFFER, _BYTE, (nbytes,))
+
+    def states(name: str, usage: int) -> list[ArgumentSpec]:
+        names = [f"{name}[{i}]" for i in range(conf.n_states)] if conf.n_states > 1 else [name]
+        return [
+            ArgumentSpec(label, usage, ((dtype, shape), (dtype, ldnc(conf, call, shape))))
+            for label, dtype, shape in zip(names, state_dtypes, call.state_shapes, strict=True)
+        ]
+
+    lengths, scores = (call.batch + call.steps * call.packed,), call.attention_shape
+    forms = ((_INT64, lengths), (_INT64 if call.packed else _INT32, lengths))
+    parameters = {
+        "weights": buffer("packed", REQUIRED | OPAQUE, layout.size - layout.start),
+        "x": array("x", REQUIRED, x_dtype, call.x_shape),
+        "y": array("out" if forward else "dy", WRITTEN * forward, y_dtype, call.y_shape),
+        "state": states("state" if forward else "dstate", FINITE * bool(conf.desc.quantization)),
+        "state_out": states("state_out", WRITTEN),
+        "lengths": [ArgumentSpec("lengths", REQUIRED * call.packed | OPAQUE, forms)],
+        "attention": [ArgumentSpec("attention")],
+        "scratchpad": buffer("scratchpad", WRITTEN, conf.scratchpad_bytes),
+    } | {name: [ArgumentSpec(name)] for name in ("workspace", "receipt", "dx", "diff_gates")}
+    if layout.program.find_part("attention") is not None:
+        usage = REQUIRED if forward else WRITTEN
+        parameters["attention"] = array("attention", usage, real, scores, (*scores, 1))
+    if conf.is_training:
+        name, usage = "workspace" if forward else "result.workspace", REQUIRED | WRITTEN * forward
+        parameters["workspace"] = buffer(name, usage, conf.workspace_bytes)
+        parameters["receipt"] = array("receipt", usage | OPAQUE, _INT64, (GROUPS + 1,))
+    if not forward:
+        kept = conf.n_layer * conf.regions["diff_gates"].size
+        parameters["dx"] = array("dx", WRITTEN, real, call.x_shape)
+        parameters["diff_gates"] = buffer("gates", OPAQUE, kept)
+    parameters["diff_weights"] = [
+        ArgumentSpec(f"out[{index}][{name!r}]", WRITTEN | STRIDED, ((real, shape),))
+        for index, cell in enumerate(() if forward else layout.shapes)
+        for name, shape in cell
+    ]
+    return parameters

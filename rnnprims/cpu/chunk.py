@@ -1,0 +1,122 @@
+"""One layer's work on a chunk of time: one layer GEMM for all its steps, then the recurrence."""
+
+from rnnprims.cpu.arguments import data_of
+from rnnprims.cpu.cell import CellArgs, aim_at_states, layer_gemm, open_cell, run_step
+from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local
+from rnnprims.cpu.jit import jit
+from rnnprims.cpu.job import cell_of, row_of
+from rnnprims.cpu.partition import Partition, active_rows, batch_row, slot, time_of
+from rnnprims.cpu.threading.team import Team, item_range, next_item
+from rnnprims.runtime.records import Pointer, Record
+
+
+class Chunk(Record):
+    """Its rows are *packed*: the active ones of each step, step after step."""
+
+    partition: Pointer[Partition]
+    layer: int
+    index: int
+    start: int  # steps
+    stop: int
+    rows: int
+    gathered: int  # the address of its input rows
+    gates: int  # and of its gate rows
+    is_merged: int  # its steps share one layer GEMM
+
+
+@jit
+def open_chunk(chunk: Chunk, partition: Partition, index: int, steps: int) -> None:
+    """The partition's chunk of this index, if each has so many steps."""
+    chunk.partition, chunk.index, chunk.rows = partition, index, 0
+    chunk.start, chunk.stop = index * steps, min((index + 1) * steps, partition.steps)
+    chunk.is_merged = partition.job.plan.merge_gemm_layer != 0 and chunk.stop - chunk.start > 1
+    for step in range(chunk.start, chunk.stop):
+        chunk.rows += active_rows(partition, step)
+
+
+@jit
+def place_chunk(chunk: Chunk, layer: int, input_row: int, gate_row: int) -> None:
+    """Takes the chunk to this layer, and to these first rows of its buffers."""
+    job, plan = chunk.partition.job, chunk.partition.job.plan
+    chunk.layer, cell = layer, cell_of(plan, layer, chunk.partition.direction)
+    chunk.gathered = job.scratchpad + cell.gathered + input_row * plan.gathered_stride
+    chunk.gates = job.workspace + cell.gates + gate_row * plan.gates_stride
+
+
+@jit
+def _gather_input(chunk: Chunk, team: Team) -> None:
+    """Copies the item's input rows, and their attention, into packed order."""
+    partition, job, plan = chunk.partition, chunk.partition.job, chunk.partition.job.plan
+    cell, packed = cell_of(plan, chunk.layer, partition.direction), 0
+    for step in range(chunk.start, chunk.stop):
+        time, rows = time_of(partition, step), active_rows(partition, step)
+        first, last = item_range(team, rows)
+        for row in range(first, last):
+            if chunk.layer == job.first_layer:
+                source = row_of(job.source, time, batch_row(partition, row))
+                source += cell.input_column * plan.itemsize
+            else:
+                below = cell_of(plan, chunk.layer - 1, partition.direction)
+                source = job.workspace + below.h + slot(plan.h, step + 1, partition.first + row)
+            target = chunk.gathered + (packed + row) * plan.gathered_stride
+            if cell.layer_gemm.convert:
+                call(cell.layer_gemm.convert, target, source, cell.input_size, plan.static.scheme)
+            else:
+                copy_bytes(target, source, cell.input_size * plan.itemsize)
+            if plan.attention >= 0:
+                source = (time * job.batch + batch_row(partition, row)) * plan.itemsize
+                target = chunk.gates + (packed + row) * plan.gates_stride + plan.attention
+                copy_bytes(target, data_of(job.args.attention) + source, plan.itemsize)
+        packed += rows
+
+
+@jit
+def _scatter_output(chunk: Chunk, team: Team) -> None:
+    """Copies h at the item's steps to the job's target."""
+    partition, job, plan = chunk.partition, chunk.partition.job, chunk.partition.job.plan
+    cell = cell_of(plan, chunk.layer, partition.direction)
+    write = plan.add_row if cell.adds_output else plan.store_row
+    quantize = plan.static.add_y if cell.adds_output else plan.static.write_y
+    quantize = quantize if job.last_layer == plan.n_layers else 0
+    column = cell.output_column * (1 if quantize else plan.itemsize)
+    first, last = item_range(team, chunk.stop - chunk.start)
+    for step in range(chunk.start + first, chunk.start + last):
+        for row in range(active_rows(partition, step)):
+            h = job.workspace + cell.h + slot(plan.h, step + 1, partition.first + row)
+            target = row_of(job.target, time_of(partition, step), batch_row(partition, row))
+            if quantize:
+                call(quantize, target + column, h, plan.state_size, plan.static.scheme)
+            else:
+                call(write, target + column, plan.itemsize, h, plan.state_size)
+
+
+@jit
+def run_layer_gemm(chunk: Chunk, team: Team) -> None:
+    """The work that does not wait for the recurrence. Unmerged, the GEMM is left to the step."""
+    job, args = chunk.partition.job, local(CellArgs)
+    while next_item(team):
+        _gather_input(chunk, team)
+    args.job, args.cell = job, cell_of(job.plan, chunk.layer, chunk.partition.direction)
+    args.rows, args.inputs, args.frame.gates = chunk.rows, chunk.gathered, chunk.gates
+    args.backwards = chunk.index & 1
+    while chunk.is_merged and next_item(team):
+        for index in range(job.plan.n_stages):
+            first, last = item_range(team, args.cell.stages[index].blocks)
+            layer_gemm(args, args.cell.stages[index], first, last)
+
+
+@jit
+def run_recurrence(chunk: Chunk, team: Team) -> None:
+    partition, job, args = chunk.partition, chunk.partition.job, local(CellArgs)
+    open_cell(args, job, cell_of(job.plan, chunk.layer, partition.direction))
+    args.inputs, args.frame.gates = 0 if chunk.is_merged else chunk.gathered, chunk.gates
+    args.converted = job.scratchpad + args.cell.converted
+    args.converted += partition.first * job.plan.gathered_stride
+    for step in range(chunk.start, chunk.stop):
+        args.rows, args.backwards = active_rows(partition, step), (job.turn + step) & 1
+        args.h_is_zero = step == 0 and not address_of(job.args.state)
+        aim_at_states(args, step, partition.first)
+        run_step(args, team)
+        args.frame.gates += args.rows * job.plan.gates_stride
+    while chunk.layer == job.last_layer - 1 and job.target.address and next_item(team):
+        _scatter_output(chunk, team)

@@ -1,0 +1,83 @@
+"""Python's objects as compiled code reads them, by the ABIs of CPython and NumPy.
+
+For one step of a small network, Python would take longer to describe the arrays than the kernels
+take to run. All of this needs the GIL.
+"""
+
+import numpy as np
+
+from rnnprims.cpu.arguments import MAX_RANK, Tensor, dtype_code
+from rnnprims.cpu.codegen.intrinsics import at, c_function, half_word, word
+from rnnprims.cpu.jit import jit
+from rnnprims.runtime.records import Constants, Linked, Record
+
+_HEADER, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__  # a header ends with the type
+_WRITEABLE, _BIG_ENDIAN = 0x400, ord(">")
+_NUMBERS = "?bBhHiIlLqQfd"  # NumPy's first types, by their numbers
+_N_NUMBERS = len(_NUMBERS)
+
+release_gil, take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
+allocate, free = c_function("PyMem_Malloc"), c_function("PyMem_Free")
+new_reference, drop_reference = c_function("Py_NewRef"), c_function("Py_DecRef")
+call_object, raise_no_memory = c_function("PyObject_Vectorcall"), c_function("PyErr_NoMemory")
+as_integer = c_function("PyLong_AsLongLong")
+
+
+class Interpreter(Record):
+    """Addresses that differ from process to process, so that cached code cannot hold them."""
+
+    none: int
+    tuple: int
+    ndarray: int
+    dtype_codes: Constants
+
+
+INTERPRETER = Linked(
+    Interpreter(
+        none=id(None),
+        tuple=id(tuple),
+        ndarray=id(np.ndarray),
+        dtype_codes=np.array([dtype_code(np.dtype(char)) for char in _NUMBERS], np.int64),
+    )
+)
+
+
+class _Ndarray(Record):
+    """What follows the header. `ndim` and `flags` are C ints."""
+
+    data: int
+    ndim: int
+    shape: int
+    strides: int
+    base: int
+    dtype: int
+    flags: int
+
+
+@jit
+def item_of(items: int, index: int) -> int:
+    """Of a tuple."""
+    return word(items + _TUPLE_ITEMS, index)
+
+
+@jit
+def is_tuple(python: Interpreter, value: int, length: int) -> bool:
+    return word(value + _HEADER, -1) == python.tuple and word(value + _HEADER, 0) == length
+
+
+@jit
+def describe(python: Interpreter, value: int, tensor: Tensor) -> None:
+    """Anything but a plain array of native numbers gets the dtype 0, which no check passes."""
+    tensor.data = tensor.dtype = tensor.rank = tensor.writable = 0
+    array = at(_Ndarray, value + _HEADER)
+    if word(value + _HEADER, -1) != python.ndarray or array.ndim & 0xFF > MAX_RANK:
+        return
+    # A dtype goes on with its scalar type, four chars of which the third is the byte order, and
+    # its number.
+    chars, number = half_word(array.dtype + _HEADER, 2), half_word(array.dtype + _HEADER, 3)
+    if 0 <= number < _N_NUMBERS and chars >> 16 & 0xFF != _BIG_ENDIAN:
+        tensor.data, tensor.dtype = array.data, word(python.dtype_codes, number)
+        tensor.rank, tensor.writable = array.ndim & 0xFF, array.flags & _WRITEABLE
+        for index in range(tensor.rank):
+            axis = tensor.axes[index]
+            axis.size, axis.stride = word(array.shape, index), word(array.strides, index)

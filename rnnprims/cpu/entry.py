@@ -1,0 +1,212 @@
+"""The CPU engine's one entry: it checks a call's arguments, finds its threads, and runs its grid.
+
+    int64_t execute(const Binding *binding, ExecArgs *args, int64_t checks_overlap);
+
+It returns 0, or 1 plus the position in `ExecArgs` of an argument that it refuses. It needs neither
+Python nor the GIL.
+"""
+
+from rnnprims.conf.plan import Plan
+from rnnprims.conf.rnn import PAGE
+from rnnprims.conf.signature import Arguments
+from rnnprims.conf.target import LINE
+from rnnprims.cpu import cpython
+from rnnprims.cpu.arguments import ExecArgs, Expected, Tensor, check, data_of, itemsize_of
+from rnnprims.cpu.codegen.intrinsics import (
+    address_of,
+    at,
+    c_function,
+    call,
+    half_word,
+    local,
+    size_of,
+    table_at,
+    word,
+)
+from rnnprims.cpu.jit import jit
+from rnnprims.cpu.job import Job, SortedRow
+from rnnprims.cpu.threading import autotune, pool
+from rnnprims.runtime.records import Function, Pointer, Record, Table
+
+_LENGTHS, _SCRATCHPAD, _WORKSPACE, _DIFF_GATES = map(
+    Arguments._fields.index, ("lengths", "scratchpad", "workspace", "diff_gates")
+)
+_qsort = c_function("qsort")
+
+
+class Binding(Record):
+    """A plan, bound to a `Request`."""
+
+    plan: Pointer[Plan]
+    grid: Function  # forward or backward
+    is_forward: int
+    expected: Table[Expected]
+    n_expected: int
+    steps: int
+    batch: int
+    packed: int
+    accumulates: int
+    pool: Pointer[pool.Pool]
+    tuner: Pointer[autotune.Tuner]
+    borrows: int  # the threads, from OpenMP
+
+
+class _Receipt(Record):
+    """See `signature`. A workspace starts with the stamp, and its regions at the offset."""
+
+    seed: int
+    stamp: int
+    offset: int
+    groups: int  # which order the rows of the workspace
+
+
+class _Tensors(Record):
+    """Room on the stack for those of a forward call, which should not wait for an allocator."""
+
+    alignment = 32 * Tensor.alignment
+    first: Tensor
+
+
+class _Word(Record):
+    value: int
+
+
+@jit
+def execute(binding: Binding, args: ExecArgs, checks_overlap: int) -> int:
+    refusal = check(args, binding.expected, binding.n_expected, checks_overlap)
+    if refusal or not address_of(args.scratchpad):
+        return refusal or 1 + _SCRATCHPAD
+    job, plan, tuner = local(Job), binding.plan, binding.tuner
+    job.plan, job.args, job.steps, job.batch = plan, args, binding.steps, binding.batch
+    job.weights, job.accumulates = args.weights.data - plan.weights_start, binding.accumulates
+    job.workspace = job.scratchpad = args.scratchpad.data + -args.scratchpad.data % PAGE
+    if not _sort_rows(job, binding.packed):
+        return 1 + _LENGTHS
+    split = autotune.pick(tuner)
+    job.groups, job.turn = split.groups, tuner.steps
+    if plan.training and not _open_workspace(job, binding.is_forward):
+        return 1 + _WORKSPACE
+    tuner.steps += job.steps
+    started = pool.now_ns() if tuner.count > 1 else 0
+    has_pool = _find_threads(job, binding, split)
+    call(binding.grid, job)
+    if has_pool:
+        pool.release(job.pool)
+    if tuner.count > 1 and job.threads == split.threads:
+        autotune.record(tuner, split, pool.now_ns() - started)
+    return 0
+
+
+@jit
+def _longer_first(first: SortedRow, second: SortedRow) -> int:
+    return second.length - first.length or first.row - second.row
+
+
+@jit
+def _sort_rows(job: Job, packed: int) -> bool:
+    """False if a length, or a packed step, reaches beyond x."""
+    lengths, rows = job.args.lengths, table_at(SortedRow, job.scratchpad + job.plan.sorted_rows)
+    job.sorted_rows, job.ragged, job.first_rows, is_sorted = rows, packed, 0, True
+    for row in range(job.batch if address_of(lengths) else 0):
+        is_int64 = itemsize_of(lengths) == 8
+        length = word(lengths.data, row) if is_int64 else half_word(lengths.data, row)
+        if not 0 <= length <= job.steps:
+            return False
+        rows[row].row, rows[row].length = row, length
+        job.ragged |= length < job.steps
+        is_sorted &= row == 0 or length <= rows[row - 1].length
+    if not is_sorted:
+        _qsort(rows, job.batch, SortedRow, _longer_first)
+    active = job.batch
+    for time in range(job.steps if packed else 0):
+        job.first_rows = lengths.data + 8 * job.batch
+        while active and rows[active - 1].length <= time:
+            active -= 1
+        if not (is_sorted and 0 <= word(job.first_rows, time) <= job.args.x.axes[0].size - active):
+            return False
+    return True
+
+
+@jit
+def _open_workspace(job: Job, is_forward: int) -> bool:
+    """False if a backward pass finds that the workspace no longer holds its forward's values."""
+    buffer, receipt = job.args.workspace, at(_Receipt, job.args.receipt.data)
+    if is_forward:
+        at(_Word, buffer.data).value = receipt.stamp
+        receipt.offset, receipt.groups = LINE + -(buffer.data + LINE) % PAGE, job.groups
+    job.seed, job.groups, job.workspace = receipt.seed, receipt.groups, buffer.data + receipt.offset
+    spends = data_of(job.args.diff_gates) == buffer.data
+    if spends and (job.plan.diff_gates_alias < 0 or not buffer.writable):
+        return False
+    is_sound = 0 <= receipt.offset <= LINE + PAGE and 1 <= receipt.groups <= max(job.batch, 1)
+    return is_sound and word(buffer.data, 0) == receipt.stamp
+
+
+@jit
+def _find_threads(job: Job, binding: Binding, split: autotune.Split) -> bool:
+    """Whether the call has reserved the pool. A split for other groups than the workspace's is of
+    no use, and neither is one whose threads cannot be had."""
+    job.pool, job.directions = binding.pool, split.directions
+    job.threads, job.team_size, job.pipeline_steps = 1, 1, 0
+    threads = split.threads if job.groups == split.groups else 1
+    has_pool = pool.reserve(job.pool, threads, split.worth_waking, binding.borrows)
+    if has_pool:
+        job.threads, job.team_size = threads, split.team_size
+        job.pipeline_steps = split.pipeline_steps
+    elif not job.plan.training:
+        job.groups = 1
+    wanted = binding.tuner.gradient_threads
+    has_pool = has_pool or pool.reserve(job.pool, wanted, split.worth_waking, binding.borrows)
+    job.gradient_threads = wanted if has_pool else 1
+    return has_pool
+
+
+@jit
+def execute_from_python(closure: int, values: int, count: int) -> int:
+    """`execute` as a builtin that takes the fields of `Arguments`. Its closure is a tuple of:
+
+    - the addresses of the `Interpreter` and of the `Binding`, and whether to check for overlaps;
+    - a function that gives a scratchpad to a call without one, and one that takes it back;
+    - the function to which a refused call is passed on.
+    """
+    python = at(cpython.Interpreter, cpython.as_integer(cpython.item_of(closure, 0)))
+    binding = at(Binding, cpython.as_integer(cpython.item_of(closure, 1)))
+    checks_overlap, spare = cpython.as_integer(cpython.item_of(closure, 2)), local(_Word)
+    spare.value = 0
+    if count <= _SCRATCHPAD or word(values, _SCRATCHPAD) == python.none:
+        spare.value = cpython.call_object(cpython.item_of(closure, 3), 0, 0, 0)
+        if not spare.value:
+            return 0
+    args, refusal, size = local(ExecArgs), 0, binding.n_expected * size_of(Tensor)
+    on_heap = cpython.allocate(size) if size > size_of(_Tensors) else 0
+    tensors = table_at(Tensor, on_heap if size > size_of(_Tensors) else address_of(local(_Tensors)))
+    if address_of(tensors):
+        _describe_arguments(python, binding, values, count, spare.value, args, tensors)
+        thread = cpython.release_gil()
+        refusal = execute(binding, args, checks_overlap)
+        cpython.take_gil(thread)
+        cpython.free(on_heap)
+    if spare.value:
+        cpython.drop_reference(cpython.call_object(cpython.item_of(closure, 4), spare, 1, 0))
+        cpython.drop_reference(spare.value)
+    if refusal:
+        return cpython.call_object(cpython.item_of(closure, 5), values, count, 0)
+    return cpython.new_reference(python.none) if address_of(tensors) else cpython.raise_no_memory()
+
+
+@jit
+def _describe_arguments(
+    python: cpython.Interpreter, binding: Binding, values: int, count: int, spare: int,
+    args: ExecArgs, tensors: Table[Tensor],
+) -> None:  # fmt: skip
+    for index in range(binding.n_expected):
+        expected = binding.expected[index]
+        value = word(values, expected.field) if expected.field < count else python.none
+        value = spare if spare and expected.field == _SCRATCHPAD else value
+        field = table_at(_Word, address_of(args))[expected.field]
+        field.value = 0 if value == python.none else address_of(tensors[index - expected.index])
+        if field.value:
+            if expected.count > 1 or expected.field > _DIFF_GATES:
+                is_whole = cpython.is_tuple(python, value, expected.count)
+                value = cpython.item_of(value, expected.index) if is_whole else python.none
+            cpython.describe(python, value, tensors[index])

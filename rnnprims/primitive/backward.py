@@ -1,0 +1,144 @@
+"""The backward primitive."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnprims.conf.call import join_state
+from rnnprims.conf.layout import MATRICES
+from rnnprims.conf.regions import has_backward_aliases
+from rnnprims.engine import Request
+from rnnprims.primitive.base import Primitive
+from rnnprims.primitive.forward import ForwardCall, Result, is_ldnc
+from rnnprims.runtime import options, parallelism
+from rnnprims.runtime.backend import Array, ArrayBackend
+from rnnprims.weights import plain
+from rnnprims.weights.plain import PackedWeights, PlainWeights
+
+
+class GateGradients(NamedTuple):
+    """What a data pass leaves for a later weights pass. It is opaque."""
+
+    record: ForwardCall
+    buffer: Array
+
+
+@dataclass(slots=True, eq=False)
+class Gradients:
+    """What a backward call returns. What it did not compute is None."""
+
+    x: Array = None
+    state: Any = None
+    weights: PlainWeights | None = None
+    attention: Array = None
+    gates: GateGradients | None = None
+
+
+class Backward(Primitive, is_fwd=False):
+    def __call__(
+        self,
+        packed: PackedWeights,
+        x: Array,
+        result: Result,
+        dy: Array = None,
+        dstate: Any = None,
+        wrt: str = "both",
+        accumulate: bool = False,
+        *,
+        gates: GateGradients | None = None,
+        out: PlainWeights | None = None,
+        scratchpad: Array = None,
+    ) -> Gradients:
+        options.choice("wrt", wrt, ("both", "data", "weights"))
+        if options.flag("accumulate", accumulate) and out is None:
+            raise ValueError("accumulate: expected out=, the weight gradients to add to")
+        if wrt == "data" and out is not None:
+            raise ValueError("out: expected None, since wrt='data' gives no weight gradients")
+        if isinstance(dy, GateGradients) and gates is None:
+            dy, gates = None, dy
+        if gates is not None and wrt != "weights":
+            raise ValueError(f"gates: expected None unless wrt='weights', found wrt={wrt!r}")
+        if gates is None and dy is None and dstate is None:
+            raise ValueError("dy: expected the gradient of y, of the final state, or of both")
+        weights, record = self._weights(packed), self._record(result)
+        backend, conf, call = self._engine.backend_of(x), self._pd.conf, record.call
+        dtype, fresh = np.dtype(conf.desc.dtype), out is None and scratchpad is None
+        if gates is not None:
+            if not isinstance(gates, GateGradients) or gates.record is not record:
+                raise ValueError("gates: expected the .gates of a data pass over this result")
+            dy = None
+        elif dy is None:  # without `gates`, even a weights pass needs the data pass first
+            dy = backend.zeros(call.y_shape, dtype)
+        if out is not None:
+            out = plain.check_weights("out", out, self._layout.shapes, dtype, lambda _: backend)
+        elif wrt != "data":
+            out = self._new_weight_gradients(backend)
+        else:
+            size = conf.n_layer * conf.regions["diff_gates"].size
+            gates = GateGradients(record, backend.empty_bytes(size))
+        found = self._run(
+            Request(call, parallelism.current, accumulates=bool(accumulate)), record, weights, x,
+            result.workspace, dy, dstate, wrt != "weights", out, gates and gates.buffer,
+            scratchpad, fresh,
+        )  # fmt: skip
+        if wrt == "weights":
+            return Gradients(weights=out)
+        if is_ldnc(result.state if conf.n_states == 1 else (result.state or [None])[0]):
+            found.state = self._as_ldnc(call, found.state)
+        found.gates = gates
+        return found
+
+    def _run(
+        self, request: Request, record: ForwardCall, weights: Array, x: Array, workspace: Array,
+        dy: Array, dstate: Any, wants_dx: bool, diff_weights: PlainWeights | None,
+        diff_gates: Array, scratchpad: Array = None, fresh_outputs: bool = True,
+    ) -> Gradients:  # fmt: skip
+        """Allocates the data gradients, if there is a dy, and calls the engine's entry."""
+        call, found, layout = request.call, Gradients(weights=diff_weights), self._layout
+        empty, dtype = self._engine.backend_of(x).empty, np.dtype(layout.dtype)
+        if dy is not None:
+            found.x = empty(call.x_shape, dtype) if wants_dx else None
+            found.state = join_state([empty(shape, dtype) for shape in call.state_shapes])
+            if layout.program.find_part("attention") is not None:
+                found.attention = empty(call.attention_shape, dtype)
+        arrays = diff_weights and tuple([a for cell in diff_weights for a in cell.values()])
+        self._entry(request)(
+            weights, x, dy, dstate, found.state, record.lengths, found.attention, scratchpad,
+            workspace, record.receipt, found.x, diff_gates, arrays, fresh_outputs,
+        )  # fmt: skip
+        return found
+
+    def _run_once(
+        self, request: Request, record: ForwardCall, weights: PlainWeights, x: Array,
+        workspace: Array, dy: Array, dstate: Any, wants_dx: bool, wants_weights: bool, spends: bool,
+    ) -> Gradients:  # fmt: skip
+        """On weights that are packed for this call alone. If it `spends` the workspace, it uses the
+        conf's aliases."""
+        engine, layout, gradients = self._engine, self._layout, None
+        spends = spends and has_backward_aliases(engine.conf)
+        room = plain.gradient_bytes(layout) if spends else 0
+        packed = engine.pack(layout, weights, request.threads, room)
+        if wants_weights and spends:
+            gradients = plain.gradients_in(packed, layout)
+        elif wants_weights:
+            gradients = self._new_weight_gradients(engine.backend_of(x))
+        return self._run(
+            request, record, packed, x, workspace, dy, dstate, wants_dx, gradients,
+            workspace if spends else None,
+        )  # fmt: skip
+
+    def _record(self, result: Result) -> ForwardCall:
+        if not isinstance(result, Result) or result._record is None:
+            raise ValueError("result: expected the result of a forward_training primitive")
+        ours, theirs = self._pd.desc, result._record.desc
+        if theirs is not ours and theirs != ours:
+            raise ValueError(f"result: expected a workspace for {ours}, found one for {theirs}")
+        return result._record
+
+    def _new_weight_gradients(self, backend: ArrayBackend) -> PlainWeights:
+        """Matrices lie in memory with the input axis last, which is how the GEMM produces them
+        and how PyTorch keeps them."""
+        dtype, shapes = np.dtype(self._layout.dtype), self._layout.shapes
+        empty = dict.fromkeys(MATRICES, backend.empty_matrix)
+        return [{n: empty.get(n, backend.empty)(s, dtype) for n, s in cell} for cell in shapes]

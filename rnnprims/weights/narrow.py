@@ -1,0 +1,33 @@
+"""Packs weights in 8 and 16 bits. That happens once, so NumPy does it, for every engine."""
+
+import numpy as np
+
+from rnnprims.conf.layout import WeightsLayout
+from rnnprims.conf.static import U8_MIDPOINT
+from rnnprims.conf.target import LINE
+from rnnprims.runtime import memory
+from rnnprims.weights.plain import PlainWeights
+
+
+def pack_stored(layout: WeightsLayout, stored: PlainWeights) -> np.ndarray:
+    packed = memory.aligned_zeros(layout.size)
+    reals = packed.view(np.float32)
+    for index, weights in enumerate(stored):
+        for piece in layout.slices(index):
+            matrix, columns = piece.matrix, layout.column(piece, np.arange(piece.part.units))
+            gate = (..., piece.gate, slice(None)) if piece.name != "projection" else ...
+            values = weights[piece.name][gate].reshape(matrix.k, -1)
+            addresses = matrix.address(np.arange(matrix.k)[:, None], columns)
+            packed.view(values.dtype)[addresses // values.itemsize] = values
+            if matrix.dtype != "int8":
+                continue
+            scales, sums = weights[f"{piece.name}_scale"][gate], values.sum(axis=0, dtype=np.int32)
+            panels = matrix.address(0, columns - columns % LINE) - matrix.header
+            headers = (panels + columns % LINE) // 4
+            reals[headers], packed.view(np.int32)[headers + LINE // 4] = scales, sums
+            if scheme := layout.quantization:
+                # real = ((value - midpoint) + (midpoint - shift)) / scale
+                offset = (U8_MIDPOINT - scheme.data_shift) / scheme.data_scale
+                bias = (layout.cells[index].bias + columns - piece.start) // 4 + piece.part.offset
+                reals[bias] += sums.astype(np.float64) * scales * offset
+    return packed
