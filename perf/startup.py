@@ -77,6 +77,7 @@ def _starts(shape: Shape, threads: int, rounds: int) -> Row:
 def first_line(arguments: list[str], cache: str, folder: Path = report.ROOT) -> tuple[float, str]:
     """The seconds until a new Python prints a line, and what it prints after that."""
     command, environment = [sys.executable, *arguments], os.environ | {"RNNPRIMS_CACHE_DIR": cache}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     start = time.perf_counter()
     with subprocess.Popen(
         command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True

@@ -1,7 +1,7 @@
 """What a primitive asks of an engine."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,9 +24,10 @@ class Request(NamedTuple):
 
 class Entry(Protocol):
     """The one way into an engine's kernels. It takes the fields of `Arguments` in their order,
-    checks them, and raises before any kernel runs. Any number of threads may call it at once."""
+    checks them, and raises before any kernel runs. It returns the signature's results. Any number
+    of threads may call it at once."""
 
-    def __call__(self, *arguments: object) -> None: ...
+    def __call__(self, *arguments: object) -> tuple[Any, ...]: ...
 
 
 class Engine(Protocol):

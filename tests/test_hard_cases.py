@@ -221,9 +221,9 @@ def test_wrong_sizes_and_overlaps_are_refused_before_any_kernel_runs(mode, monke
     for message, arguments in wrong:
         with pytest.raises(ValueError, match=f"^{re.escape(message)}"):
             run(mode, net, x, **arguments)
-    assert not scratch.view(np.float32).round(3).any()  # the entry may have sorted some lengths
+    assert np.count_nonzero(scratch) <= 3  # the entry may have noted a row and its length
     run(mode, net, x)
-    assert mode == "training" or scratch.view(np.float32).round(3).any()
+    assert mode == "training" or np.count_nonzero(scratch) > 100
 
 
 AWKWARD_ARRAYS = {

@@ -1,74 +1,76 @@
 """Checks a call's arguments against its signature in Python, which can say what is wrong."""
 
-import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rnnprims.conf.call import Call, checked_lengths, join_state, split_state
-from rnnprims.conf.signature import (
-    BUFFER,
-    FINITE,
-    OPAQUE,
-    REQUIRED,
-    STRIDED,
-    WRITTEN,
-    Arguments,
-    ArgumentSpec,
-    Signature,
-)
+from rnnprims.conf.signature import UNWANTED, Arguments, ArgumentSpec, Signature, results_of
+from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, RESULT, STRIDED, WRITTEN
 from rnnprims.runtime.backend import Array, ArrayBackend
 
+_SURELY_FITS = 1 << 26  # bytes
 
-@contextlib.contextmanager
-def checked(
-    given: Arguments, signature: Signature, call: Call, backend: ArrayBackend, converts: bool
-) -> Iterator[Arguments]:
-    """Raises, or gives arguments that kernels take as they are. An input that they do not take is
-    copied. If the call `converts`, a y that they do not take is filled when the block ends."""
+
+def allocator(name: str, spec: ArgumentSpec, form: int, backend: ArrayBackend) -> Callable[[], Any]:
+    dtype, shape = spec.forms[form]
+    if spec.usage & BUFFER:
+        return partial(backend.empty_bytes, *shape)
+    empty, nbytes = partial(backend.empty, shape, dtype), math.prod(shape) * dtype.itemsize
+    return empty if nbytes <= _SURELY_FITS else lambda: backend.require(name, nbytes) or empty()
+
+
+def run_checked(
+    run: Callable[..., object], given: Arguments, signature: Signature, call: Call,
+    backend: ArrayBackend, converts: bool,
+) -> tuple[Any, ...]:  # fmt: skip
+    """Raises, or calls `run` and returns the results. An input that kernels do not take as it is
+    is copied, and if the call `converts`, so is such a y."""
     inputs: dict[str, Array] = {}
     outputs: dict[str, Array] = {}
-    stages_y = False
 
-    def check(parameter: ArgumentSpec, value: Any) -> Array:
-        name, usage, _ = parameter
-        if usage & OPAQUE or (usage & WRITTEN and given.fresh_outputs):
-            return value
-        if converts and not usage & WRITTEN and value is not None and parameter.forms:
-            value = backend.convert(name, value, parameter.forms[0][0])
-        value = _check_array(parameter, value, backend)
-        (outputs if usage & WRITTEN else inputs)[name] = value
+    def check(spec: ArgumentSpec, value: Any) -> Array:
+        name, usage, forms = spec
+        if converts and not usage & WRITTEN and value is not None and forms:
+            value = backend.convert(name, value, forms[0][0])
+        (outputs if usage & WRITTEN else inputs)[name] = value = _check_array(spec, value, backend)
         return value
 
     values: dict[str, Any] = given._asdict() | {"lengths": checked_lengths(call, given.lengths)}
-    if converts and given.y is not None and not given.fresh_outputs:
-        dtype, shape = signature["y"][0].forms[0]
-        if stages_y := not backend.check_out(given.y, dtype, shape):
-            values["y"] = backend.empty(shape, dtype)
-    for field, parameters in signature.items():
-        if (value := values[field]) is None and not (parameters and parameters[0].usage & REQUIRED):
+    stages_y = converts and given.y is not None and given.y is not UNWANTED
+    if stages_y := stages_y and not backend.check_out(given.y, *signature["y"][0].forms[0]):
+        outputs["out"], values["y"] = given.y, None
+    for field, specs in signature.items():
+        value, usage = values[field], specs[0].usage if specs else 0
+        if value is None and usage & RESULT:
+            h = inputs.get(signature["state"][0].name)
+            form = int(field == "state_out" and h is not None and len(h.shape) == 4)
+            values[field] = join_state([allocator(field, spec, form, backend)() for spec in specs])
+        elif value is UNWANTED or (value is None and not usage & REQUIRED):
             continue
-        if field == "diff_weights":
-            values[field] = tuple(map(check, parameters, value))
-        else:
-            named = split_state(parameters[0].name.partition("[")[0], value, len(parameters))
-            values[field] = join_state([*map(check, parameters, dict(named).values())])
-    if stages_y:
-        outputs["out"] = given.y
+        elif field == "diff_weights":
+            values[field] = tuple(map(check, specs, value))
+        elif not usage & OPAQUE:
+            named = split_state(specs[0].name.partition("[")[0], value, len(specs))
+            values[field] = join_state([*map(check, specs, dict(named).values())])
     # A final state may replace the initial one.
     for initial, final in zip(signature["state"], signature["state_out"], strict=True):
         pair = inputs.get(initial.name), outputs.get(final.name)
         if pair[0] is not None and pair[1] is not None and backend.is_same(*pair):
             del inputs[initial.name]
     backend.check_apart(outputs, inputs)
-    yield Arguments(**values)
+    run(*values.values())
     if stages_y:
         backend.assign(given.y, values["y"])
+    values |= {field: value for field, value in given._asdict().items() if value is not None}
+    return tuple(None if values[f] is UNWANTED else values[f] for f in results_of(signature))
 
 
-def _check_array(parameter: ArgumentSpec, value: Any, backend: ArrayBackend) -> Array:
-    name, usage, forms = parameter
+def _check_array(spec: ArgumentSpec, value: Any, backend: ArrayBackend) -> Array:
+    name, usage, forms = spec
     if not forms:
         raise ValueError(f"{name}: expected None, since this cell takes no {name}")
     found = getattr(value, "shape", None)

@@ -6,16 +6,14 @@ import numpy as np
 
 from rnnprims.conf.call import Call
 from rnnprims.conf.rnn import RnnConf
+from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, RESULT, STRIDED, WRITTEN
 from rnnprims.runtime.backend import Array, Shape
 
 # A training forward takes a receipt with the dropout seed and a stamp that no other call has. It
 # puts the stamp on the workspace, and notes the rest for its backward.
 SEED, STAMP, OFFSET, GROUPS = range(4)
 
-# How an entry uses an argument. Without STRIDED it must be in C order, and FINITE is for values
-# that are quantized. A BUFFER has any dtype and at least its bytes. An OPAQUE one is the library's
-# own, so it is not searched for overlaps.
-REQUIRED, WRITTEN, STRIDED, FINITE, BUFFER, OPAQUE = (1 << bit for bit in range(6))
+UNWANTED = object()  # in place of a result that is not to be computed
 
 _BYTE, _INT32, _INT64 = map(np.dtype, ("uint8", "int32", "int64"))
 
@@ -37,7 +35,9 @@ class Arguments(NamedTuple):
     dx: Array = None
     diff_gates: Array = None  # keeps the gate gradients of all layers. It may be the workspace
     diff_weights: tuple[Array, ...] | None = None  # cell after cell
-    fresh_outputs: bool = False  # they were allocated for this call, so they need no check
+
+
+POSITION = Arguments._fields.index
 
 
 class ArgumentSpec(NamedTuple):
@@ -51,22 +51,17 @@ class ArgumentSpec(NamedTuple):
 Signature: TypeAlias = dict[str, list[ArgumentSpec]]  # by the field of `Arguments`, in their order
 
 
-def data_dtypes(conf: RnnConf) -> list[np.dtype]:
-    """Of x, of y and of each state."""
-    names = [conf.desc.dtype] * (2 + conf.n_states)
-    if scheme := conf.desc.quantization:
-        names[:3] = "uint8", scheme.output_dtype, scheme.state_dtype
-    return list(map(np.dtype, names))
-
-
 def ldnc(conf: RnnConf, call: Call, shape: Shape) -> Shape:
-    """A state's shape as oneDNN has it."""
+    """A state's shape as oneDNN has it. A final state has the form of the initial one."""
     return conf.n_layer, conf.n_dir, call.batch, shape[-1]
 
 
 def signature_of(conf: RnnConf, call: Call) -> Signature:
     layout, forward, real = conf.weights_layout, conf.is_fwd, np.dtype(conf.desc.dtype)
-    x_dtype, y_dtype, *state_dtypes = data_dtypes(conf)
+    dtypes, result = [conf.desc.dtype] * (2 + conf.n_states), WRITTEN | RESULT
+    if scheme := conf.desc.quantization:
+        dtypes[:3] = "uint8", scheme.output_dtype, scheme.state_dtype
+    x_dtype, y_dtype, *state_dtypes = map(np.dtype, dtypes)
 
     def array(name: str, usage: int, dtype: np.dtype, *shapes: Shape) -> list[ArgumentSpec]:
         return [ArgumentSpec(name, usage, tuple((dtype, shape) for shape in shapes))]
@@ -83,30 +78,35 @@ def signature_of(conf: RnnConf, call: Call) -> Signature:
 
     lengths, scores = (call.batch + call.steps * call.packed,), call.attention_shape
     forms = ((_INT64, lengths), (_INT64 if call.packed else _INT32, lengths))
-    parameters = {
+    signature = {
         "weights": buffer("packed", REQUIRED | OPAQUE, layout.size - layout.start),
         "x": array("x", REQUIRED, x_dtype, call.x_shape),
-        "y": array("out" if forward else "dy", WRITTEN * forward, y_dtype, call.y_shape),
+        "y": array("out" if forward else "dy", result * forward, y_dtype, call.y_shape),
         "state": states("state" if forward else "dstate", FINITE * bool(conf.desc.quantization)),
-        "state_out": states("state_out", WRITTEN),
+        "state_out": states("state_out", result),
         "lengths": [ArgumentSpec("lengths", REQUIRED * call.packed | OPAQUE, forms)],
         "attention": [ArgumentSpec("attention")],
         "scratchpad": buffer("scratchpad", WRITTEN, conf.scratchpad_bytes),
     } | {name: [ArgumentSpec(name)] for name in ("workspace", "receipt", "dx", "diff_gates")}
     if layout.program.find_part("attention") is not None:
-        usage = REQUIRED if forward else WRITTEN
-        parameters["attention"] = array("attention", usage, real, scores, (*scores, 1))
+        usage = REQUIRED if forward else result
+        signature["attention"] = array("attention", usage, real, scores, (*scores, 1))
     if conf.is_training:
         name, usage = "workspace" if forward else "result.workspace", REQUIRED | WRITTEN * forward
-        parameters["workspace"] = buffer(name, usage, conf.workspace_bytes)
-        parameters["receipt"] = array("receipt", usage | OPAQUE, _INT64, (GROUPS + 1,))
+        signature["workspace"] = buffer(name, usage | RESULT * forward, conf.workspace_bytes)
+        signature["receipt"] = array("receipt", usage | OPAQUE, _INT64, (GROUPS + 1,))
     if not forward:
         kept = conf.n_layer * conf.regions["diff_gates"].size
-        parameters["dx"] = array("dx", WRITTEN, real, call.x_shape)
-        parameters["diff_gates"] = buffer("gates", OPAQUE, kept)
-    parameters["diff_weights"] = [
+        signature["dx"] = array("dx", result, real, call.x_shape)
+        signature["diff_gates"] = buffer("gates", OPAQUE, kept)
+    signature["diff_weights"] = [
         ArgumentSpec(f"out[{index}][{name!r}]", WRITTEN | STRIDED, ((real, shape),))
         for index, cell in enumerate(() if forward else layout.shapes)
         for name, shape in cell
     ]
-    return parameters
+    return signature
+
+
+def results_of(signature: Signature) -> list[str]:
+    """The fields that an entry returns."""
+    return [field for field, specs in signature.items() if specs and specs[0].usage & RESULT]

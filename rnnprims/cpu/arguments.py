@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from rnnprims.conf import signature
-from rnnprims.conf.signature import BUFFER, FINITE, OPAQUE, REQUIRED, STRIDED, WRITTEN
+from rnnprims.conf.signature import POSITION, Signature
+from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, STRIDED, WRITTEN
 from rnnprims.cpu.codegen.intrinsics import address_of, half_word, table_at, word
 from rnnprims.cpu.jit import jit
 from rnnprims.runtime.records import NULL, Constants, Pointer, Record, Table, Trailing
 
 MAX_RANK = 4
-_STATE, _STATE_OUT = map(signature.Arguments._fields.index, ("state", "state_out"))
+_STATE, _STATE_OUT = POSITION("state"), POSITION("state_out")
 _FLOAT32_EXPONENT = 0x7F800000
 
 
@@ -70,11 +70,11 @@ class Expected(Record):
     second: _Form
 
 
-def expected_table(specs: signature.Signature) -> Constants:
+def expected_table(signature: Signature) -> Constants:
     rows = []
-    for field, parameters in enumerate(specs.values()):
-        for index, (_, usage, forms) in enumerate(parameters):
-            rows.append([field, index, len(parameters), usage])
+    for field, specs in enumerate(signature.values()):
+        for index, (_, usage, forms) in enumerate(specs):
+            rows.append([field, index, len(specs), usage])
             for dtype, shape in forms:
                 rows[-1] += dtype_code(dtype), len(shape), *shape, *[0] * (MAX_RANK - len(shape))
             rows[-1] += [-1] * (2 + MAX_RANK) * (2 - len(forms))
@@ -129,8 +129,6 @@ def _is_acceptable(tensor: Tensor, expected: Expected) -> bool:
 @jit
 def _overlaps(args: ExecArgs, output: Expected, other: Expected) -> bool:
     """By their bounds. A final state may replace the initial one."""
-    if not word(args, other.field) or other.usage & OPAQUE:
-        return False
     ours = table_at(Tensor, word(args, output.field))[output.index]
     theirs = table_at(Tensor, word(args, other.field))[other.index]
     replaces = output.field == _STATE_OUT and other.field == _STATE and output.index == other.index
@@ -152,6 +150,7 @@ def check(args: ExecArgs, table: Table[Expected], count: int, overlaps: int) -> 
     for index in range(count if overlaps else 0):
         output = table[index]
         for other in range(count if output.usage & WRITTEN and word(args, output.field) else 0):
-            if other != index and _overlaps(args, output, table[other]):
+            is_searched = word(args, table[other].field) and not table[other].usage & OPAQUE
+            if is_searched and other != index and _overlaps(args, output, table[other]):
                 return 1 + output.field
     return 0

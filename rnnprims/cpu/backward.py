@@ -7,22 +7,14 @@ follow from those as whole-sequence GEMMs, in `gradients`.
 from rnnprims.conf.plan import FROM_H, StagePlan
 from rnnprims.conf.target import LINE
 from rnnprims.cpu import gradients
+from rnnprims.cpu import partition as partitions
 from rnnprims.cpu.arguments import data_of
 from rnnprims.cpu.cell import CellArgs, aim_at_states, open_cell
 from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local, zero_bytes
 from rnnprims.cpu.gemm import Extent, Rows, run_gemm
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import Job, cell_of, drop_out, row_of, view_argument, view_layer, zero_padding
-from rnnprims.cpu.partition import (
-    Partition,
-    active_rows,
-    batch_row,
-    exchange_states,
-    packed_rows_before,
-    run_partitions,
-    slot,
-    time_of,
-)
+from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.runtime.records import Pointer, Record
@@ -67,7 +59,7 @@ def _data_pass(job: Job, layer: int) -> None:
         view_argument(job.source, job, job.args.y)
     else:
         view_layer(job.source, plan.diff_layers, job.scratchpad, layer)
-    run_partitions(job, address_of(_run_recurrence))
+    partitions.run_partitions(job, address_of(_run_recurrence))
     if address_of(job.args.attention):
         gradients.sum_attention(job)
     if layer == 0:
@@ -105,7 +97,7 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
         if team.item == 0:
             exchange_states(partition, job.first_layer, diff_h, ring, diff_c, ring, False, True)
 
-    pending.rows, packed = 0, packed_rows_before(job, partition.group + 1)
+    pending.rows, packed = 0, partitions.packed_rows_before(job, partition.group + 1)
     for step in range(partition.steps - 1, -1, -1):
         args.rows, args.backwards = active_rows(partition, step), step & 1
         packed -= args.rows

@@ -6,6 +6,7 @@ take to run. All of this needs the GIL.
 
 import numpy as np
 
+from rnnprims.conf.signature import UNWANTED
 from rnnprims.cpu.arguments import MAX_RANK, Tensor, dtype_code
 from rnnprims.cpu.codegen.intrinsics import at, c_function, half_word, word
 from rnnprims.cpu.jit import jit
@@ -20,13 +21,15 @@ release_gil, take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_Rest
 allocate, free = c_function("PyMem_Malloc"), c_function("PyMem_Free")
 new_reference, drop_reference = c_function("Py_NewRef"), c_function("Py_DecRef")
 call_object, raise_no_memory = c_function("PyObject_Vectorcall"), c_function("PyErr_NoMemory")
-as_integer = c_function("PyLong_AsLongLong")
+as_integer, new_tuple = c_function("PyLong_AsSsize_t"), c_function("PyTuple_New")
+set_item = c_function("PyTuple_SetItem", returns_int=True)
 
 
 class Interpreter(Record):
     """Addresses that differ from process to process, so that cached code cannot hold them."""
 
     none: int
+    unwanted: int
     tuple: int
     ndarray: int
     dtype_codes: Constants
@@ -35,6 +38,7 @@ class Interpreter(Record):
 INTERPRETER = Linked(
     Interpreter(
         none=id(None),
+        unwanted=id(UNWANTED),
         tuple=id(tuple),
         ndarray=id(np.ndarray),
         dtype_codes=np.array([dtype_code(np.dtype(char)) for char in _NUMBERS], np.int64),
@@ -58,6 +62,11 @@ class _Ndarray(Record):
 def item_of(items: int, index: int) -> int:
     """Of a tuple."""
     return word(items + _TUPLE_ITEMS, index)
+
+
+@jit
+def integer_in(items: int, index: int) -> int:
+    return as_integer(item_of(items, index))
 
 
 @jit

@@ -3,21 +3,22 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from rnnprims.conf.checks import checked
+from rnnprims.conf.checks import allocator, run_checked
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import init_conf
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.planner import plan_of
 from rnnprims.conf.rnn import RnnConf
-from rnnprims.conf.signature import Arguments, signature_of
+from rnnprims.conf.signature import Arguments, results_of, signature_of
 from rnnprims.conf.target import host_target
 from rnnprims.cpu import backward, entry, grid, jit, kernels, pack
 from rnnprims.cpu.arguments import expected_table
 from rnnprims.cpu.cpython import INTERPRETER
+from rnnprims.cpu.python_entry import execute_from_python
 from rnnprims.cpu.threading import pool, schedule
 from rnnprims.engine import Entry, Request
 from rnnprims.runtime import forks, memory
@@ -26,25 +27,17 @@ from rnnprims.runtime.parallelism import Threads, get_num_threads
 from rnnprims.runtime.records import Linked
 
 
-class Executors(NamedTuple):
-    """The C addresses of what every program needs. Backward is compiled apart, if it is used."""
-
-    execute: int
-    execute_from_python: int
-    pack_from_python: int
-    forward: int
-
-
 @functools.cache
-def executors() -> Executors:
-    functions = entry.execute, entry.execute_from_python, pack.pack_from_python, grid.forward
-    return Executors(*jit.load(*functions))
+def executors() -> dict[object, int]:
+    """The C addresses of what every program needs. Backward is compiled apart, if it is used."""
+    functions = entry.execute, execute_from_python, pack.pack_from_python, grid.forward
+    return dict(zip(functions, jit.load(*functions), strict=True))
 
 
 class CpuEngine:
     def __init__(self, conf: RnnConf) -> None:
-        self.conf, self._executors = conf, executors()
-        self._grid = self._executors.forward if conf.is_fwd else jit.load(backward.backward)[0]
+        self.conf = conf
+        self._grid = executors()[grid.forward] if conf.is_fwd else jit.load(backward.backward)[0]
         self._plan: Any = Linked(plan_of(conf), partial(kernels.resolve, conf.target))
         self._tuner: Any = functools.lru_cache(256)(lambda *key: Linked(schedule.tuner(conf, *key)))
 
@@ -54,31 +47,36 @@ class CpuEngine:
         if threads.borrowed:
             pool.find_openmp()
         tuner = self._tuner(call.steps, call.batch, threads.limit)
-        expected = expected_table(signature_of(conf, call))
+        signature = signature_of(conf, call)
+        expected = expected_table(signature)
         binding = entry.Binding(
             plan=self._plan, grid=self._grid, is_forward=conf.is_fwd,
-            expected=expected, n_expected=len(expected),
+            expected=expected, n_expected=len(expected), n_results=len(results_of(signature)),
             steps=call.steps, batch=call.batch, packed=call.packed, accumulates=request.accumulates,
             pool=pool.POOL, tuner=tuner, borrows=threads.borrowed,
         )  # fmt: skip
         return Linked(binding)
 
     def bind(self, request: Request) -> Entry:
-        conf, binding, nbytes = self.conf, self.binding(request), self.conf.scratchpad_bytes
-        give_back = memory.spare_scratch.append if nbytes <= memory.KEPT_SCRATCH_BYTES else id
+        binding, signature = self.binding(request), signature_of(self.conf, request.call)
+        allocators = tuple(
+            tuple(allocator(field, spec, form, NUMPY) for form in range(len(spec.forms)))
+            for field in results_of(signature)
+            for spec in signature[field]
+        )
+        nbytes = self.conf.scratchpad_bytes
         take_scratch = partial(memory.take_scratch, nbytes)
-        signature = functools.cache(partial(signature_of, conf, request.call))
+        give_back = memory.spare_scratch.append if nbytes <= memory.KEPT_SCRATCH_BYTES else id
 
-        def builtin(checks_overlap: bool, refused: Callable[..., None]) -> Entry:
+        def builtin(checks_overlap: bool, refused: Callable[..., object]) -> Entry:
             addresses = INTERPRETER.address, binding.address, checks_overlap
-            closure = *addresses, take_scratch, give_back, refused, binding
-            return jit.builtin(executors().execute_from_python, closure)
+            closure = *addresses, take_scratch, give_back, refused, allocators, binding
+            return jit.builtin(executors()[execute_from_python], closure)
 
-        def explain(*values: Any) -> None:
+        def explain(*values: Any) -> tuple[Any, ...]:
             """Says what is wrong, or else mends what the kernels do not take as it is."""
-            given, call = Arguments(*values), request.call
-            with checked(given, signature(), call, NUMPY, request.converts) as arguments:
-                builtin(False, _refuse_workspace)(*arguments)
+            run, given = builtin(False, _refuse_workspace), Arguments(*values)
+            return run_checked(run, given, signature, request.call, NUMPY, request.converts)
 
         return builtin(True, explain)
 
@@ -137,4 +135,5 @@ def _packer(layout: WeightsLayout, threads: Threads) -> Callable[..., None]:
     if threads.borrowed:
         pool.find_openmp()
     packer = Linked(pack.packer_of(layout, threads), partial(kernels.resolve, host_target()))
-    return jit.builtin(executors().pack_from_python, (INTERPRETER.address, packer.address, packer))
+    closure = INTERPRETER.address, packer.address, packer
+    return jit.builtin(executors()[pack.pack_from_python], closure)

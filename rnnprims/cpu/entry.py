@@ -8,30 +8,18 @@ Python nor the GIL.
 
 from rnnprims.conf.plan import Plan
 from rnnprims.conf.rnn import PAGE
-from rnnprims.conf.signature import Arguments
+from rnnprims.conf.signature import POSITION
 from rnnprims.conf.target import LINE
-from rnnprims.cpu import cpython
-from rnnprims.cpu.arguments import ExecArgs, Expected, Tensor, check, data_of, itemsize_of
-from rnnprims.cpu.codegen.intrinsics import (
-    address_of,
-    at,
-    c_function,
-    call,
-    half_word,
-    local,
-    size_of,
-    table_at,
-    word,
-)
+from rnnprims.cpu.arguments import ExecArgs, Expected, check, data_of, itemsize_of
+from rnnprims.cpu.codegen import intrinsics
+from rnnprims.cpu.codegen.intrinsics import address_of, at, call, half_word, local, table_at, word
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import Job, SortedRow
 from rnnprims.cpu.threading import autotune, pool
 from rnnprims.runtime.records import Function, Pointer, Record, Table
 
-_LENGTHS, _SCRATCHPAD, _WORKSPACE, _DIFF_GATES = map(
-    Arguments._fields.index, ("lengths", "scratchpad", "workspace", "diff_gates")
-)
-_qsort = c_function("qsort")
+_LENGTHS, _SCRATCHPAD, _WORKSPACE = map(POSITION, ("lengths", "scratchpad", "workspace"))
+_qsort = intrinsics.c_function("qsort")
 
 
 class Binding(Record):
@@ -42,6 +30,7 @@ class Binding(Record):
     is_forward: int
     expected: Table[Expected]
     n_expected: int
+    n_results: int
     steps: int
     batch: int
     packed: int
@@ -58,17 +47,6 @@ class _Receipt(Record):
     stamp: int
     offset: int
     groups: int  # which order the rows of the workspace
-
-
-class _Tensors(Record):
-    """Room on the stack for those of a forward call, which should not wait for an allocator."""
-
-    alignment = 32 * Tensor.alignment
-    first: Tensor
-
-
-class _Word(Record):
-    value: int
 
 
 @jit
@@ -132,7 +110,7 @@ def _open_workspace(job: Job, is_forward: int) -> bool:
     """False if a backward pass finds that the workspace no longer holds its forward's values."""
     buffer, receipt = job.args.workspace, at(_Receipt, job.args.receipt.data)
     if is_forward:
-        at(_Word, buffer.data).value = receipt.stamp
+        intrinsics.set_word(buffer.data, 0, receipt.stamp)
         receipt.offset, receipt.groups = LINE + -(buffer.data + LINE) % PAGE, job.groups
     job.seed, job.groups, job.workspace = receipt.seed, receipt.groups, buffer.data + receipt.offset
     spends = data_of(job.args.diff_gates) == buffer.data
@@ -159,54 +137,3 @@ def _find_threads(job: Job, binding: Binding, split: autotune.Split) -> bool:
     has_pool = has_pool or pool.reserve(job.pool, wanted, split.worth_waking, binding.borrows)
     job.gradient_threads = wanted if has_pool else 1
     return has_pool
-
-
-@jit
-def execute_from_python(closure: int, values: int, count: int) -> int:
-    """`execute` as a builtin that takes the fields of `Arguments`. Its closure is a tuple of:
-
-    - the addresses of the `Interpreter` and of the `Binding`, and whether to check for overlaps;
-    - a function that gives a scratchpad to a call without one, and one that takes it back;
-    - the function to which a refused call is passed on.
-    """
-    python = at(cpython.Interpreter, cpython.as_integer(cpython.item_of(closure, 0)))
-    binding = at(Binding, cpython.as_integer(cpython.item_of(closure, 1)))
-    checks_overlap, spare = cpython.as_integer(cpython.item_of(closure, 2)), local(_Word)
-    spare.value = 0
-    if count <= _SCRATCHPAD or word(values, _SCRATCHPAD) == python.none:
-        spare.value = cpython.call_object(cpython.item_of(closure, 3), 0, 0, 0)
-        if not spare.value:
-            return 0
-    args, refusal, size = local(ExecArgs), 0, binding.n_expected * size_of(Tensor)
-    on_heap = cpython.allocate(size) if size > size_of(_Tensors) else 0
-    tensors = table_at(Tensor, on_heap if size > size_of(_Tensors) else address_of(local(_Tensors)))
-    if address_of(tensors):
-        _describe_arguments(python, binding, values, count, spare.value, args, tensors)
-        thread = cpython.release_gil()
-        refusal = execute(binding, args, checks_overlap)
-        cpython.take_gil(thread)
-        cpython.free(on_heap)
-    if spare.value:
-        cpython.drop_reference(cpython.call_object(cpython.item_of(closure, 4), spare, 1, 0))
-        cpython.drop_reference(spare.value)
-    if refusal:
-        return cpython.call_object(cpython.item_of(closure, 5), values, count, 0)
-    return cpython.new_reference(python.none) if address_of(tensors) else cpython.raise_no_memory()
-
-
-@jit
-def _describe_arguments(
-    python: cpython.Interpreter, binding: Binding, values: int, count: int, spare: int,
-    args: ExecArgs, tensors: Table[Tensor],
-) -> None:  # fmt: skip
-    for index in range(binding.n_expected):
-        expected = binding.expected[index]
-        value = word(values, expected.field) if expected.field < count else python.none
-        value = spare if spare and expected.field == _SCRATCHPAD else value
-        field = table_at(_Word, address_of(args))[expected.field]
-        field.value = 0 if value == python.none else address_of(tensors[index - expected.index])
-        if field.value:
-            if expected.count > 1 or expected.field > _DIFF_GATES:
-                is_whole = cpython.is_tuple(python, value, expected.count)
-                value = cpython.item_of(value, expected.index) if is_whole else python.none
-            cpython.describe(python, value, tensors[index])

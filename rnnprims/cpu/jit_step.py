@@ -9,16 +9,17 @@ from numba.core.errors import TypingError
 from numba.core.imputils import lower_constant
 from numba.extending import intrinsic, models, overload_method, register_jitable
 
-from rnnprims.conf.signature import Arguments
+from rnnprims.conf.signature import POSITION
 from rnnprims.cpu.arguments import Axis, ExecArgs, Tensor, dtype_code
 from rnnprims.cpu.codegen import compiler
 from rnnprims.cpu.codegen.intrinsics import at, call
 from rnnprims.cpu.engine import CpuEngine, executors
+from rnnprims.cpu.entry import execute
 from rnnprims.engine import Request
 from rnnprims.runtime import cache
 from rnnprims.runtime.records import Function, Linked, Pointer, Record
 
-_X_REFUSED = 1 + Arguments._fields.index("x")
+_X_REFUSED = 1 + POSITION("x")
 
 compiler.register()
 
@@ -49,7 +50,7 @@ class NativeStep:
             scratchpad=_tensor(scratchpad),
         )  # fmt: skip
         binding, size = engine.binding(request), engine.conf.dlc
-        step = _StepCall(execute=executors().execute, binding=binding, args=args, output_size=size)
+        step = _StepCall(execute=executors()[execute], binding=binding, args=args, output_size=size)
         self._alive = Linked(step), weights, states, scratchpad
         self.address, self.type = self._alive[0].address, _StreamType(from_dtype(dtype))
 

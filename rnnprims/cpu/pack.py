@@ -6,17 +6,8 @@ from rnnprims.conf.layout import WeightsLayout, axes_of
 from rnnprims.conf.target import LINE
 from rnnprims.cpu import cpython
 from rnnprims.cpu.arguments import Tensor, stride_of
-from rnnprims.cpu.codegen.intrinsics import (
-    address_of,
-    at,
-    call,
-    copy_bytes,
-    local,
-    size_of,
-    table_at,
-    word,
-    zero_bytes,
-)
+from rnnprims.cpu.codegen import intrinsics
+from rnnprims.cpu.codegen.intrinsics import address_of, at, call, copy_bytes, local, table_at, word
 from rnnprims.cpu.gemm import ceil_div
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.threading import pool
@@ -96,7 +87,7 @@ def _pack_tile(packing: _Packing, piece: _Piece, k: int, unit: int) -> None:
     outer = min(side, piece.k - k * side), k_stride, piece.k_step
     inner = min(side, piece.units - unit * side), unit_stride, piece.unit_step
     if outer[0] < side or inner[0] < side:  # GEMMs sum over the padding of a transpose
-        zero_bytes(target, LINE * (side if piece.unit_step == LINE else outer[0]))
+        intrinsics.zero_bytes(target, LINE * (side if piece.unit_step == LINE else outer[0]))
     if unit_stride != item:
         outer, inner = inner, outer
     (rows, row_stride, row_step), (columns, column_stride, column_step) = outer, inner
@@ -132,10 +123,10 @@ def _pack_pieces(packing: _Packing, thread: pool.TaskThread) -> None:
 def pack_from_python(closure: int, values: int, count: int) -> int:
     """A builtin that takes the buffer and then all plain arrays, which were checked. Its closure
     starts with the addresses of the `Interpreter` and of the `Packer`."""
-    python = at(cpython.Interpreter, cpython.as_integer(cpython.item_of(closure, 0)))
-    packing, packer = local(_Packing), at(Packer, cpython.as_integer(cpython.item_of(closure, 1)))
+    python = at(cpython.Interpreter, cpython.integer_in(closure, 0))
+    packing, packer = local(_Packing), at(Packer, cpython.integer_in(closure, 1))
     packing.packer = packer
-    packing.tensors = table_at(Tensor, cpython.allocate(count * size_of(Tensor)))
+    packing.tensors = table_at(Tensor, cpython.allocate(count * intrinsics.size_of(Tensor)))
     if not address_of(packing.tensors):
         return cpython.raise_no_memory()
     for index in range(count):

@@ -19,7 +19,7 @@ from rnnprims.cuda.kernels.rowwise import ROWS_PER_BLOCK, permute_kernel
 from rnnprims.cuda.runtime import driver
 from rnnprims.cuda.runtime.access import DeviceAccess, StagedAccess
 from rnnprims.cuda.runtime.driver import Device
-from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
+from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer, require
 from rnnprims.cuda.runtime.recording import Recording
 from rnnprims.runtime import arrays
 from rnnprims.runtime.backend import Array, NumpyBackend, Shape
@@ -96,6 +96,9 @@ class DeviceBackend:
             if stream is not None and stream != (self.stream or _LEGACY_STREAM):
                 self.device.order(stream, self.stream)
         return np.dtype(interface["typestr"])
+
+    def require(self, name: str, nbytes: int) -> None:
+        require(self.device, name, nbytes)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         return self._new(shape, _c_strides(shape, dtype.itemsize), dtype)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from rnnprims.conf.call import Call, call_of
-from rnnprims.conf.checks import checked
+from rnnprims.conf.checks import run_checked
 from rnnprims.conf.layout import Shapes, WeightsLayout, axes_of
 from rnnprims.conf.rnn import PAGE
-from rnnprims.conf.signature import OFFSET, SEED, STAMP, Arguments, signature_of
+from rnnprims.conf.signature import OFFSET, SEED, STAMP, UNWANTED, Arguments, signature_of
 from rnnprims.cuda.backends import backend_of
 from rnnprims.cuda.backward import Passes, record_backward
 from rnnprims.cuda.codegen.ptx import VECTOR
@@ -91,14 +91,15 @@ class Executor:
         call, signature = request.call, signature_of(self.conf, request.call)
         run = self._forward if self.conf.is_fwd else self._backward
 
-        def entry(*values: Any) -> None:
+        def entry(*values: Any) -> tuple[Any, ...]:
+            def launch(*checked: Any) -> None:
+                arguments = Arguments(*(None if v is UNWANTED else v for v in checked))
+                with backend.access(self._device) as access:
+                    run(request, arguments, access)
+
             given = Arguments(*values)
             backend = backend_of(given.x)
-            with (
-                checked(given, signature, call, backend, request.converts) as arguments,
-                backend.access(self._device) as access,
-            ):
-                run(request, arguments, access)
+            return run_checked(launch, given, signature, call, backend, request.converts)
 
         return entry
 

@@ -16,11 +16,12 @@ from rnnprims.conf.desc import DTYPES, RnnDesc
 from rnnprims.network import storage
 from rnnprims.network.calibration import LayerReport, choose_precision, sample_arguments
 from rnnprims.network.initial_state import mirrored_rows, own_state, spread_state
-from rnnprims.network.model import Model, Primitives
+from rnnprims.network.model import UNBOUND, Model, Primitives
 from rnnprims.network.stream import Stream
 from rnnprims.primitive.backward import Gradients
 from rnnprims.primitive.engines import ENGINES
-from rnnprims.runtime import options, parallelism
+from rnnprims.primitive.forward import y_argument
+from rnnprims.runtime import arrays, options, parallelism
 from rnnprims.runtime.backend import ArrayBackend
 from rnnprims.runtime.lazy import remember
 from rnnprims.weights.plain import PlainWeights, frozen, random_weights, snapshot
@@ -204,23 +205,24 @@ class Network:
         model = self._model
         if type(x) is not ndarray or x.dtype is not self._dtype:
             x = model.backend_of(x).convert("x", x, self._dtype)
-        key = x.shape, parallelism.current
-        if batch_sizes is not None or not (bound := model.bound.get(key)):
+        threads, call, entry, weights = model.bound.get(x.shape, UNBOUND)
+        if threads is not parallelism.current or batch_sizes is not None:
             call, lengths = describe_call(model.desc, x.shape, lengths, batch_sizes)
-            bound = model.bind(call)
+            _, _, entry, weights = bound = model.bind(call)
             if not call.packed:
-                remember(model.bound, key, bound)
-        call, run, weights = bound
+                remember(model.bound, x.shape, bound)
         if state is None and self._initial_state:
             state = self._default_state(model.backend_of(x), call)
+        if lengths is not None:
+            lengths = arrays.as_array("lengths", lengths)
+        y = out if return_sequence is True else y_argument(return_sequence, out)
         if not self._flip_output or not return_sequence:
-            y, state, _ = run(weights, x, state, lengths, attention, return_sequence, out)
-            return y, state
+            return entry(weights, x, y, state, None, lengths, attention)
         backend, lengths = model.backend_of(x), checked_lengths(call, lengths)
         if out is not None:
             backend.check_out(out, self._dtype, call.y_shape)
             backend.check_apart({"out": out}, {"x": x})
-        y, state, _ = run(weights, x, state, lengths, attention, return_sequence, None)
+        y, state = entry(weights, x, None, state, None, lengths, attention)
         y = self._flipped(backend, y, call, lengths)
         if out is not None:
             backend.assign(out, y)

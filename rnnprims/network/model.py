@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from rnnprims.cells import BUILT_IN
 from rnnprims.conf.call import Call
 from rnnprims.conf.desc import RnnDesc, programs_of, with_capacity
 from rnnprims.conf.layout import lay_out_weights, round_up
-from rnnprims.engine import Request
+from rnnprims.engine import Entry, Request
 from rnnprims.primitive.backward import Backward
 from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc, reorder
 from rnnprims.primitive.engines import engine_class
-from rnnprims.primitive.forward import Forward, Run
+from rnnprims.primitive.forward import Forward
 from rnnprims.runtime import parallelism
 from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.lazy import remember
 from rnnprims.weights.plain import PackedWeights, PlainWeights, frozen
 from rnnprims.weights.rounding import real_values, stored_form
 
-
-class BoundCall(NamedTuple):
-    """All that inference needs for one shape of x."""
-
-    call: Call
-    run: Run
-    weights: Array
+# All that inference needs for one shape of x: the threads that it was bound for, the call, the
+# entry and the packed weights. A plain tuple unpacks faster than a named one.
+BoundCall: TypeAlias = tuple[parallelism.Threads, Call, Entry, Array]
+UNBOUND: Any = (None,) * 4
 
 
 def _capacity(size: int) -> int:
@@ -90,7 +87,7 @@ class Model:
         self.engine = self._primitives.engine
         self.backend_of = self._primitives.backend_of
         self._packed: dict[bool, PackedWeights] = {}  # by whether it is for training
-        self.bound: dict[tuple[Shape, parallelism.Threads], BoundCall] = {}  # by the shape of x
+        self.bound: dict[Shape, BoundCall] = {}  # by the shape of x
 
     @classmethod
     def rounding(cls, primitives: Primitives, weights: PlainWeights) -> Model:
@@ -133,7 +130,7 @@ class Model:
 
     def bind(self, call: Call) -> BoundCall:
         primitive, request, weights = self.inference(call)
-        return BoundCall(call, primitive._bind(request), weights)
+        return request.threads, call, primitive._entry(request), weights
 
     def training(self, call: Call) -> tuple[Forward, Backward, PackedWeights]:
         forward = self._primitives.get("forward_training", call)

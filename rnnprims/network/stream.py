@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from rnnprims.conf.call import call_of, join_state, split_state
-from rnnprims.network.model import BoundCall, Model
+from rnnprims.network.model import UNBOUND, BoundCall, Model
 from rnnprims.runtime import arrays, forks, options, parallelism
 from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.lazy import remember
@@ -34,8 +34,8 @@ class Stream:
         if initial and {state.shape[1] for state in initial} - {1, batch}:
             raise ValueError(f"batch: expected that of the network's initial_state, found {batch}")
         self._initial = initial
-        self._bound: dict[tuple[Shape, parallelism.Threads], BoundCall] = {}  # by the shape of x
-        self._call = self._bind((batch, desc.input_size)).call
+        self._bound: dict[Shape, BoundCall] = {}  # by the shape of x
+        self._call = self._bind((batch, desc.input_size))[1]
         self._on_host = [np.empty(shape, self._dtype) for shape in self._call.state_shapes]
         # Each step advances the state in place, in arrays of the kind that x last was.
         self._state, self._kind = join_state(self._on_host), ndarray
@@ -84,13 +84,15 @@ class Stream:
         """
         if type(x) is not self._kind or x.dtype is not self._dtype:
             x = self._take(x)
-        call, run, weights = self._bound.get((x.shape, parallelism.current)) or self._bind(x.shape)
+        threads, call, entry, weights = self._bound.get(x.shape, UNBOUND)
+        if threads is not parallelism.current:
+            _, call, entry, weights = self._bind(x.shape)
         lengths = None if active is None else self._mask("active", active) * call.steps
         if attention is not None and len(x.shape) < 3:
             backend, dtype = self._model.backend_of(x), self._dtype
             attention = backend.convert("attention", attention, dtype)
             attention = backend.check("attention", attention, dtype, (self._batch,)).reshape(1, -1)
-        return run(weights, x, self._state, lengths, attention, True, out, self._state)[0]
+        return entry(weights, x, out, self._state, self._state, lengths, attention)[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stream, (self._model, self._batch, self._initial), {"state": self.state}
@@ -125,7 +127,7 @@ class Stream:
                 f"x: expected a frame of shape {frame} or a chunk of such, found {tuple(shape)}"
             )
         bound = self._model.bind(call_of(desc, shape, steps, (self._batch,)))
-        return remember(self._bound, (shape, parallelism.current), bound)
+        return remember(self._bound, shape, bound)
 
     def _mask(self, name: str, mask: Any) -> np.ndarray:
         return arrays.check(name, arrays.as_array(name, mask), np.dtype(bool), (self._batch,))

@@ -8,9 +8,10 @@ import numpy as np
 from rnnprims.conf.call import join_state
 from rnnprims.conf.layout import MATRICES
 from rnnprims.conf.regions import has_backward_aliases
+from rnnprims.conf.signature import UNWANTED, ldnc
 from rnnprims.engine import Request
 from rnnprims.primitive.base import Primitive
-from rnnprims.primitive.forward import ForwardCall, Result, is_ldnc
+from rnnprims.primitive.forward import ForwardCall, Result
 from rnnprims.runtime import options, parallelism
 from rnnprims.runtime.backend import Array, ArrayBackend
 from rnnprims.weights import plain
@@ -63,7 +64,7 @@ class Backward(Primitive, is_fwd=False):
             raise ValueError("dy: expected the gradient of y, of the final state, or of both")
         weights, record = self._weights(packed), self._record(result)
         backend, conf, call = self._engine.backend_of(x), self._pd.conf, record.call
-        dtype, fresh = np.dtype(conf.desc.dtype), out is None and scratchpad is None
+        dtype = np.dtype(conf.desc.dtype)
         if gates is not None:
             if not isinstance(gates, GateGradients) or gates.record is not record:
                 raise ValueError("gates: expected the .gates of a data pass over this result")
@@ -80,34 +81,30 @@ class Backward(Primitive, is_fwd=False):
         found = self._run(
             Request(call, parallelism.current, accumulates=bool(accumulate)), record, weights, x,
             result.workspace, dy, dstate, wrt != "weights", out, gates and gates.buffer,
-            scratchpad, fresh,
+            scratchpad,
         )  # fmt: skip
         if wrt == "weights":
             return Gradients(weights=out)
-        if is_ldnc(result.state if conf.n_states == 1 else (result.state or [None])[0]):
-            found.state = self._as_ldnc(call, found.state)
+        final = result.state if isinstance(result.state, tuple) else (result.state,)
+        if getattr(final[0], "ndim", 0) == 4:
+            states = found.state if conf.n_states > 1 else (found.state,)
+            found.state = join_state([s.reshape(ldnc(conf, call, s.shape)) for s in states])
         found.gates = gates
         return found
 
     def _run(
         self, request: Request, record: ForwardCall, weights: Array, x: Array, workspace: Array,
         dy: Array, dstate: Any, wants_dx: bool, diff_weights: PlainWeights | None,
-        diff_gates: Array, scratchpad: Array = None, fresh_outputs: bool = True,
+        diff_gates: Array, scratchpad: Array = None,
     ) -> Gradients:  # fmt: skip
-        """Allocates the data gradients, if there is a dy, and calls the engine's entry."""
-        call, found, layout = request.call, Gradients(weights=diff_weights), self._layout
-        empty, dtype = self._engine.backend_of(x).empty, np.dtype(layout.dtype)
-        if dy is not None:
-            found.x = empty(call.x_shape, dtype) if wants_dx else None
-            found.state = join_state([empty(shape, dtype) for shape in call.state_shapes])
-            if layout.program.find_part("attention") is not None:
-                found.attention = empty(call.attention_shape, dtype)
+        """With no dy, there are no data gradients."""
+        data = UNWANTED if dy is None else None
         arrays = diff_weights and tuple([a for cell in diff_weights for a in cell.values()])
-        self._entry(request)(
-            weights, x, dy, dstate, found.state, record.lengths, found.attention, scratchpad,
-            workspace, record.receipt, found.x, diff_gates, arrays, fresh_outputs,
+        state, *attention, dx = self._entry(request)(
+            weights, x, dy, dstate, data, record.lengths, data, scratchpad, workspace,
+            record.receipt, data if wants_dx else UNWANTED, diff_gates, arrays,
         )  # fmt: skip
-        return found
+        return Gradients(dx, state, diff_weights, *attention)
 
     def _run_once(
         self, request: Request, record: ForwardCall, weights: PlainWeights, x: Array,

@@ -8,7 +8,6 @@ import time
 from typing import Any, ClassVar
 
 from rnnprims.conf.call import Call
-from rnnprims.conf.signature import ldnc
 from rnnprims.engine import Entry, Request
 from rnnprims.primitive.descriptor import PrimitiveDesc
 from rnnprims.primitive.engines import engine_class
@@ -77,10 +76,10 @@ class Primitive:
         if not self._verbose:
             return entry
 
-        def logged(*arguments: object) -> None:
-            started = time.perf_counter()
-            entry(*arguments)
+        def logged(*arguments: object) -> tuple[Any, ...]:
+            started, results = time.perf_counter(), entry(*arguments)
             self._log(request.call, 1e3 * (time.perf_counter() - started))
+            return results
 
         return logged
 
@@ -93,8 +92,3 @@ class Primitive:
             f"{problem},{milliseconds:.6g}",
             file=sys.stderr,
         )
-
-    def _as_ldnc(self, call: Call, state: Any) -> Any:
-        if isinstance(state, tuple):
-            return tuple(self._as_ldnc(call, part) for part in state)
-        return state.reshape(ldnc(self._pd.conf, call, state.shape))

@@ -40,6 +40,9 @@ class ArrayBackend(Protocol):
     def is_same(self, first: Array, second: Array) -> bool:
         """Whether two arrays in C order, of one size, are the same memory."""
 
+    def require(self, name: str, nbytes: int) -> Any:
+        """Raises a MemoryError if its memory cannot hold this much."""
+
     def empty(self, shape: Shape, dtype: np.dtype) -> Array: ...
 
     def empty_matrix(self, shape: Shape, dtype: np.dtype) -> Array:
@@ -71,6 +74,7 @@ class NumpyBackend:
     check = staticmethod(arrays.check)
     check_writable = staticmethod(arrays.check_writable)
     check_apart: Any = staticmethod(arrays.check_apart)
+    require = staticmethod(memory.require)
     empty: Any = staticmethod(np.empty)
     zeros: Any = staticmethod(np.zeros)
 

@@ -25,12 +25,12 @@ from rnnprims.runtime import system
 SHARED_SOURCES = ("cells", "conf", "runtime")  # whose code and constants reach both engines'
 
 listeners: list[Callable[[str], None]] = []  # told what is about to be compiled
-_compilations = 0
+_compiled: list[str] = []
 
 
 def compilations() -> int:
     """How many times this process has missed the cache."""
-    return _compilations
+    return len(_compiled)
 
 
 def _sources(name: str) -> Iterator[bytes]:
@@ -55,13 +55,12 @@ def fingerprint(engine: str) -> str:
 
 def fetch(engine: str, name: str, key: str, compile: Callable[[], bytes]) -> bytes:
     """What `compile` returns, or returned in an earlier process. `key` must determine that."""
-    global _compilations
     entry = f"{name}-{hashlib.sha256((fingerprint(engine) + key).encode()).hexdigest()[:32]}"
     with contextlib.suppress(OSError):
         stored = (system.cache_folder() / entry).read_bytes()
         if stored == _sealed(entry, stored[32:]):
             return stored[32:]
-    _compilations += 1
+    _compiled.append(name)
     for listener in listeners:
         listener(name)
     code = compile()

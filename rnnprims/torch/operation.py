@@ -101,15 +101,15 @@ class Operation:
             if not (bound := self._forwards.get(key)):
                 prop_kind = "forward_training" if training else "forward_inference"
                 primitive = self._primitives.get(prop_kind, call)
-                bound = remember(self._forwards, key, (primitive, primitive._bind(request)))
-            primitive, run = bound
-            y, state, workspace = run(
+                bound = remember(self._forwards, key, (primitive, primitive._entry(request)))
+            primitive, entry = bound
+            y, state, *workspace = entry(
                 primitive._engine.pack(primitive._layout, weights, request.threads, 0), arrays[0],
-                join_state(states) if states else None, lengths, *attention or [None], True,
-                None, None, None, None, receipt,
+                None, join_state(states) if states else None, None, lengths, *attention or [None],
+                None, None, receipt,
             )  # fmt: skip
-        tensors = list(map(self._tensor, (y, *self._split(state))))
-        return tensors, Saved(self._tensor(workspace), torch.from_numpy(receipt)) if save else None
+        outputs = list(map(self._tensor, (y, *self._split(state))))
+        return outputs, Saved(self._tensor(*workspace), torch.from_numpy(receipt)) if save else None
 
     def backward(
         self,

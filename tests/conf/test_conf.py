@@ -178,13 +178,14 @@ def test_the_executors_run_from_the_confs_leading_dimensions(monkeypatch):
 
     def checked_entry(engine, request, *arguments):
         conf, scratchpad = engine.conf, poisoned(engine.conf.scratchpad_bytes)
-        bind(engine, request)(*Arguments(*arguments)._replace(scratchpad=scratchpad))
+        results = bind(engine, request)(*Arguments(*arguments)._replace(scratchpad=scratchpad))
         for name in () if conf.is_training else ("ws_gates", "ws_states", "ws_cell_comp"):
             region = conf.regions[name]
             values = scratchpad[-scratchpad.ctypes.data % PAGE + region.offset :][: region.size]
             rows = values.view(np.float32).reshape(region.shape)
             assert np.isnan(rows[..., -gap:]).all()
             checked.append(np.isfinite(rows).any())
+        return results
 
     monkeypatch.setattr(conf_module, "get_good_ld", lambda *size: good_ld(*size) + gap)
     monkeypatch.setattr(CpuEngine, "configure", moved)

@@ -9,13 +9,13 @@ import pytest
 import rnnprims as rp
 from rnnprims.conf.call import describe_call
 from rnnprims.conf.signature import Arguments
-from rnnprims.cpu import engine
+from rnnprims.cpu import engine, entry
 from rnnprims.engine import Request
 from rnnprims.runtime.parallelism import Threads
 from tests.support.problems import assert_same_bits, leaves
 
 T, N, C, H = 5, 3, 4, 20
-FIELDS = Arguments._fields[:-1]
+FIELDS = Arguments._fields
 Word = ctypes.c_int64
 
 
@@ -54,7 +54,7 @@ class Host:
         arrays = [leaves((self.given | changed).get(name)) for name in FIELDS]
         tables = [(Tensor * len(each))(*map(tensor, each)) for each in arrays]
         args = (Word * len(FIELDS))(*(len(table) and ctypes.addressof(table) for table in tables))
-        execute = ctypes.CFUNCTYPE(*[Word] * 4)(engine.executors().execute)
+        execute = ctypes.CFUNCTYPE(*[Word] * 4)(engine.executors()[entry.execute])
         return (None, *FIELDS)[execute(self.binding.address, ctypes.addressof(args), 1)]
 
 
@@ -96,7 +96,7 @@ def test_ordinary_calls_of_every_api_need_no_check_in_python(monkeypatch):
     torch = pytest.importorskip("torch")
     from rnnprims.torch import LSTM
 
-    monkeypatch.delattr(engine, "checked")
+    monkeypatch.delattr(engine, "run_checked")
     host = Host()
     net, x, state, lengths = host.net, *map(host.given.get, ("x", "state", "lengths"))
     y, _ = net(x, state, lengths, out=host.given["y"])

@@ -21,7 +21,7 @@ from rnnprims.cpu.threading.pool import POOL
 from rnnprims.engine import Request
 from rnnprims.network.model import Primitives
 from rnnprims.primitive.forward import ForwardCall, new_receipt
-from rnnprims.runtime import backend, memory, parallelism
+from rnnprims.runtime import memory, parallelism
 from rnnprims.runtime.records import Linked
 from tests.support import isolation
 from tests.support.guards import POISON, Guards
@@ -149,16 +149,15 @@ class Case:
         """As the PyTorch modules do: each pass packs for itself, and may spend the workspace."""
         call, lengths = describe_call(self.desc, x.shape, self.lengths, self.batch_sizes)
         lengths, receipt = placed(checked_lengths(call, lengths)), new_receipt(self.problem.seed)
-        primitives, request = (
-            Primitives(self.desc, one_pass=True),
-            Request(call, parallelism.current),
-        )
+        primitives = Primitives(self.desc, one_pass=True)
+        request = Request(call, parallelism.current)
         forward, backward = (
             primitives.get(kind, call) for kind in ("forward_training", "backward")
         )
         packed = forward._engine.pack(forward.pd.weights_layout, weights, request.threads, 0)
-        *outputs, workspace = forward._bind(request)(
-            packed, x, state, lengths, placed(self.problem.attention), True, None, receipt=receipt
+        attention = placed(self.problem.attention)
+        *outputs, workspace = forward._entry(request)(
+            packed, x, None, state, None, lengths, attention, None, None, receipt
         )
         grads = backward._run_once(
             request, ForwardCall(self.desc, call, lengths, receipt), weights, x, workspace,
@@ -191,7 +190,7 @@ def allocating_from(guards):
         return keep(linked, guards.sealed_copy(value) if is_constant else value)
 
     with (
-        mock.patch.object(backend, "NUMPY", guards),
+        mock.patch("rnnprims.cpu.engine.NUMPY", guards),
         mock.patch.object(memory, "aligned_empty", guards.empty_bytes),
         mock.patch.object(memory, "take_scratch", guards.empty_bytes),
         mock.patch.object(memory, "KEPT_SCRATCH_BYTES", 0),

@@ -1,4 +1,4 @@
-"""What the executors need and Python lacks: records at addresses, calls, atomics, the FPU mode.
+"""What the executors need and Python lacks: records at addresses, calls, and the FPU mode.
 
 An intrinsic is a function that emits IR. Its arguments and its result are 64-bit words: a record or
 an executor stands for its address, and a record's class for its size.
@@ -41,7 +41,7 @@ def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) ->
     return builder.call(declare(builder, name, result, *(arg.type for arg in args)), args)
 
 
-def _pointer(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type = WORD) -> ir.Value:
+def pointer_to(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type = WORD) -> ir.Value:
     return builder.inttoptr(address, kind.as_pointer())
 
 
@@ -73,13 +73,18 @@ size_of = address_of  # of a record's class
 @intrinsic
 def word(builder: ir.IRBuilder, table: ir.Value, index: ir.Value) -> ir.Value:
     """Element `index` of an int64 array."""
-    return builder.load(builder.gep(_pointer(builder, table), [index]), align=1)
+    return builder.load(builder.gep(pointer_to(builder, table), [index]), align=1)
+
+
+@intrinsic
+def set_word(builder: ir.IRBuilder, table: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    builder.store(value, builder.gep(pointer_to(builder, table), [index]), align=1)
 
 
 @intrinsic
 def half_word(builder: ir.IRBuilder, table: ir.Value, index: ir.Value) -> ir.Value:
     """Element `index` of an int32 array."""
-    element = builder.gep(_pointer(builder, table, _I32), [index])
+    element = builder.gep(pointer_to(builder, table, _I32), [index])
     return builder.sext(builder.load(element, align=1), WORD)
 
 
@@ -87,49 +92,19 @@ def half_word(builder: ir.IRBuilder, table: ir.Value, index: ir.Value) -> ir.Val
 def call(builder: ir.IRBuilder, function: ir.Value, *args: ir.Value) -> ir.Value:
     """Calls the C function at this address. If that returns nothing, the result is garbage."""
     signature = ir.FunctionType(WORD, [WORD] * len(args))
-    return builder.call(_pointer(builder, function, signature), args)
+    return builder.call(pointer_to(builder, function, signature), args)
 
 
 @intrinsic
 def copy_bytes(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, size: ir.Value) -> None:
-    pointers = (_pointer(builder, address, _I8) for address in (target, source))
+    pointers = (pointer_to(builder, address, _I8) for address in (target, source))
     _call(builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, size, _I1(0))
 
 
 @intrinsic
 def zero_bytes(builder: ir.IRBuilder, target: ir.Value, size: ir.Value) -> None:
-    pointer = _pointer(builder, target, _I8)
+    pointer = pointer_to(builder, target, _I8)
     _call(builder, "llvm.memset.p0.i64", ir.VoidType(), pointer, _I8(0), size, _I1(0))
-
-
-@intrinsic
-def atomic_load(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
-    return builder.load_atomic(_pointer(builder, address), "seq_cst", 8)
-
-
-@intrinsic
-def atomic_store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
-    """Publishes all earlier writes, but does not order later reads as `atomic_swap` does."""
-    builder.store_atomic(value, _pointer(builder, address), "release", 8)
-
-
-@intrinsic
-def atomic_add(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
-    """Returns the old value."""
-    return builder.atomic_rmw("add", _pointer(builder, address), value, "seq_cst")
-
-
-@intrinsic
-def atomic_swap(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
-    """Returns the old value."""
-    return builder.atomic_rmw("xchg", _pointer(builder, address), value, "seq_cst")
-
-
-@intrinsic
-def atomic_replace(builder: ir.IRBuilder, address: ir.Value, old: ir.Value, new: ir.Value) -> Any:
-    """Stores `new` if the word is `old`, and returns whether it did."""
-    outcome = builder.cmpxchg(_pointer(builder, address), old, new, "seq_cst", "seq_cst")
-    return builder.zext(builder.extract_value(outcome, 1), WORD)
 
 
 @intrinsic
@@ -145,7 +120,7 @@ def pause(builder: ir.IRBuilder) -> None:
 def swap_float_mode(builder: ir.IRBuilder, mode: ir.Value) -> ir.Value:
     """Sets this thread's floating-point control word, and returns the old one."""
     if _IS_X86:
-        slot = _pointer(builder, _local(builder, WORD(8)), _I32)
+        slot = pointer_to(builder, _local(builder, WORD(8)), _I32)
         _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
         old = builder.zext(builder.load(slot), WORD)
         builder.store(builder.trunc(mode, _I32), slot)

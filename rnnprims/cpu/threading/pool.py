@@ -13,21 +13,8 @@ import os
 import sys
 import time
 
-from rnnprims.cpu.codegen.intrinsics import (
-    KERNEL_FLOAT_MODE,
-    address_of,
-    at,
-    atomic_add,
-    atomic_load,
-    atomic_replace,
-    atomic_store,
-    atomic_swap,
-    c_function,
-    call,
-    local,
-    pause,
-    swap_float_mode,
-)
+from rnnprims.cpu.codegen import atomic, intrinsics
+from rnnprims.cpu.codegen.intrinsics import address_of, at, c_function, call, local, pause
 from rnnprims.cpu.jit import jit
 from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.parallelism import MAX_THREADS
@@ -142,7 +129,7 @@ def relax(spins: int) -> int:
 def claims_next(thread: TaskThread) -> bool:
     """All threads go through a task's work items in one order. This is true for one of them."""
     if thread.claimed < thread.seen:
-        thread.claimed = thread.seen if thread.is_alone else atomic_add(thread.pool.items, 1)
+        thread.claimed = thread.seen if thread.is_alone else atomic.add(thread.pool.items, 1)
     thread.seen += 1
     return thread.claimed == thread.seen - 1
 
@@ -151,11 +138,11 @@ def claims_next(thread: TaskThread) -> bool:
 def _run_here(pool: Pool, function: Function, argument: int, index: int, is_alone: int) -> None:
     """The kernels' floating-point mode lasts for the task alone: a thread that OpenMP creates
     inherits its creator's mode for good."""
-    thread, mode = local(TaskThread), swap_float_mode(KERNEL_FLOAT_MODE)
+    thread, mode = local(TaskThread), intrinsics.swap_float_mode(intrinsics.KERNEL_FLOAT_MODE)
     thread.pool, thread.index, thread.is_alone = pool, index, is_alone
     thread.seen, thread.claimed = 0, -1
     call(function, argument, thread)
-    swap_float_mode(mode)
+    intrinsics.swap_float_mode(mode)
 
 
 @jit
@@ -163,19 +150,19 @@ def _worker_main(slot: _WorkerSlot) -> None:
     pool = at(Pool, slot.pool)
     task, seen, spins, deadline = pool.task, 0, 0, now_ns() + _SPIN_NS
     while True:
-        ticket = atomic_load(task)
+        ticket = atomic.load(task)
         if ticket != 0 and ticket != seen:
             seen = ticket
             if slot.index < task.threads:
-                atomic_add(pool.inside, 1)
-                if atomic_load(task) == ticket and slot.index < task.threads:
+                atomic.add(pool.inside, 1)
+                if atomic.load(task) == ticket and slot.index < task.threads:
                     _run_here(pool, task.function, task.argument, slot.index, 0)
-                atomic_add(pool.inside, -1)
+                atomic.add(pool.inside, -1)
                 deadline = now_ns() + _SPIN_NS
         spins = relax(spins)
         if spins % _SPINS_PER_YIELD == 0 and now_ns() > deadline:
             # A task that is offered just before this is missed, and so has one thread less.
-            atomic_swap(slot, 1)
+            atomic.swap(slot, 1)
             _acquire(slot.lock, 1)
             deadline = now_ns() + _SPIN_NS
 
@@ -198,7 +185,7 @@ if sys.platform == "linux":
         here = _current_cpu()
         if 0 <= here < 8 * CACHE_LINE and _get_affinity(0, CACHE_LINE, pool.cpus) == 0:
             mask = address_of(pool.cpus) + here // 64 * 8
-            atomic_store(mask, atomic_load(mask) & ~(1 << here % 64))
+            atomic.store(mask, atomic.load(mask) & ~(1 << here % 64))
             _set_affinity(thread, CACHE_LINE, pool.cpus)  # which refuses an empty set
 
 else:
@@ -221,7 +208,7 @@ def _wake(pool: Pool, threads: int) -> None:
                 return
             pool.owner.workers = index
             _keep_away(pool, slot.thread)
-        elif atomic_load(slot) and atomic_swap(slot, 0):
+        elif atomic.load(slot) and atomic.swap(slot, 0):
             _keep_away(pool, slot.thread)
             _release(slot.lock)
 
@@ -233,12 +220,12 @@ def reserve(pool: Pool, threads: int, worth_waking: int, borrows: int) -> bool:
     A call too short to wait for sleeping workers gets only those that are awake. But one that
     closely follows another wakes them, for the calls that are likely to come.
     """
-    if threads == 1 or not atomic_replace(pool.owner, 0, 1):
+    if threads == 1 or not atomic.replace(pool.owner, 0, 1):
         return False
     pool.owner.borrowed = borrows and pool.openmp.parallel
     awake = threads - 1 <= pool.owner.workers
     for index in range(1, threads):
-        awake = awake and not atomic_load(pool.workers[index].slot)
+        awake = awake and not atomic.load(pool.workers[index].slot)
     if pool.owner.borrowed or worth_waking or awake:
         return True
     if now_ns() - pool.owner.last_finish_ns < _SPIN_NS // 4:
@@ -250,7 +237,7 @@ def reserve(pool: Pool, threads: int, worth_waking: int, borrows: int) -> bool:
 @jit
 def release(pool: Pool) -> None:
     pool.owner.last_finish_ns = now_ns()
-    atomic_store(pool.owner, 0)
+    atomic.store(pool.owner, 0)
 
 
 @jit
@@ -269,12 +256,12 @@ def run(pool: Pool, threads: int, function: Function, argument: int) -> None:
         call(pool.openmp.parallel, _openmp_main, pool, threads, 0)
         return
     pool.owner.ticket += 1
-    atomic_store(pool.task, pool.owner.ticket)
+    atomic.store(pool.task, pool.owner.ticket)
     _wake(pool, threads)
     _run_here(pool, function, argument, 0, 0)
-    atomic_swap(pool.task, 0)
+    atomic.swap(pool.task, 0)
     spins = 0
-    while atomic_load(pool.inside):
+    while atomic.load(pool.inside):
         spins = relax(spins)
 
 

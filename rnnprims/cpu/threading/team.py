@@ -15,7 +15,8 @@ the last phase in which it was finished, plus 1 if another member had to do it. 
 member has `started` set once any thread has begun that partition.
 """
 
-from rnnprims.cpu.codegen.intrinsics import atomic_load, atomic_replace, atomic_store, pause
+from rnnprims.cpu.codegen import atomic
+from rnnprims.cpu.codegen.intrinsics import pause
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.threading.pool import Pool, TaskThread, relax
 from rnnprims.runtime.records import Pointer, Record
@@ -41,7 +42,7 @@ def join(team: Team, size: int, partition: int, thread: TaskThread) -> bool:
     """Whether this thread should run this partition: it is a member, or nobody has started it."""
     team.pool, team.first, team.size = thread.pool, partition * size, size
     team.rank, team.phase, team.item = thread.index % size, 0, -1
-    if thread.is_alone or atomic_replace(team.pool.workers[team.first].started, 0, 1):
+    if thread.is_alone or atomic.replace(team.pool.workers[team.first].started, 0, 1):
         return True
     return size > 1 and thread.index // size == partition
 
@@ -52,19 +53,19 @@ def _claim_or_wait(team: Team) -> int:
     while team.tried < team.size:
         item = (team.rank + team.tried) % team.size
         owner = team.pool.workers[team.first + item]
-        done = atomic_load(owner.done)
+        done = atomic.load(owner.done)
         for _ in range(_PATIENCE if team.tried else 0):
             if done >= finished or done & 1:
                 break
             pause()
-            done = atomic_load(owner.done)
+            done = atomic.load(owner.done)
         team.tried += 1
-        unclaimed = done < finished and atomic_load(owner.claimed) < team.phase
-        if unclaimed and atomic_replace(owner.claimed, team.phase - 1, team.phase):
+        unclaimed = done < finished and atomic.load(owner.claimed) < team.phase
+        if unclaimed and atomic.replace(owner.claimed, team.phase - 1, team.phase):
             return item
     for member in range(team.first, team.first + team.size):
         spins = 0
-        while atomic_load(team.pool.workers[member].done) < finished:
+        while atomic.load(team.pool.workers[member].done) < finished:
             spins = relax(spins)
     return -1
 
@@ -79,7 +80,7 @@ def next_item(team: Team) -> bool:
         team.phase, team.tried = team.phase + 1, 0
     else:
         done = team.pool.workers[team.first + team.item].done
-        atomic_store(done, 2 * team.phase + (team.item != team.rank))
+        atomic.store(done, 2 * team.phase + (team.item != team.rank))
     team.item = _claim_or_wait(team)
     return team.item >= 0
 
