@@ -10,6 +10,21 @@ from rnnprims.cuda.runtime import driver
 from tests.cuda.emulator.device import EmulatedDevice
 
 
+def pytest_addoption(parser):
+    about = "run only the tests that take `gpu`, and fail them if there is no GPU"
+    parser.addoption("--gpu-only", action="store_true", help=about)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "smoke: a small case, which also runs under the sanitizer")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("gpu_only", False):
+        config.hook.pytest_deselected(items=[i for i in items if "gpu" not in i.fixturenames])
+        items[:] = [item for item in items if "gpu" in item.fixturenames]
+
+
 @functools.cache
 def real_gpu():
     try:
@@ -37,7 +52,9 @@ def emulator(use_device):
 
 
 @pytest.fixture
-def gpu(use_device):
+def gpu(use_device, pytestconfig):
+    if pytestconfig.getoption("gpu_only", False):
+        driver.current_device()  # raises if there is none
     with warnings.catch_warnings():  # a kernel that fails its self-check must fail the test
         warnings.filterwarnings("error", "the persistent")
         yield real_gpu() or use_device(EmulatedDevice())

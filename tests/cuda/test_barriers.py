@@ -37,9 +37,9 @@ def skip(monkeypatch, instruction, caller, nth=0):
 @pytest.mark.parametrize(
     ("kernels", "instruction", "caller", "nth"),
     [
-        ("grid", "arrivals", "_team_barrier", 0),
-        ("grid", "sync_threads", "_team_barrier", 0),
-        ("grid", "sync_threads", "_team_barrier", 1),
+        ("grid", "arrivals", "team_barrier", 0),
+        ("grid", "sync_threads", "team_barrier", 0),
+        ("grid", "sync_threads", "team_barrier", 1),
         ("grid", "sync_threads", "runner.<locals>.run", 1),
         ("grid", "sync_threads", "runner.<locals>.run", 0),
         ("block", "sync_threads", "runner.<locals>.run", 0),
@@ -63,7 +63,7 @@ def test_a_missing_barrier_is_a_race(kernels, instruction, caller, nth, use_fami
 
 def test_a_block_that_never_arrives_is_a_deadlock(use_family, monkeypatch):
     use_family("grid")
-    skip(monkeypatch, "arrive", "_team_barrier")
+    skip(monkeypatch, "arrive", "team_barrier")
     with pytest.raises(Fault, match="deadlock"):
         check_training(problem())
 

@@ -16,23 +16,13 @@ from tests.cuda.parity import check_training, small_problem
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="builds a library")
 def test_every_call_to_the_driver(tmp_path):
-    libcuda.build(tmp_path)
     command = [sys.executable, "-W", "error::RuntimeWarning", "-m", "tests.cuda.test_driver"]
     settings = os.environ | {"RNNPRIMS_CUDA_KERNEL": "grid"}
     subprocess.run([*command, tmp_path], cwd=Path(__file__).parents[2], env=settings, check=True)
 
 
 def use_the_driver(folder):
-    kernels = {}
-
-    def machine_code(kernel, architecture):
-        """Compiling is tested elsewhere."""
-        kernels[entry := f"kernel_{len(kernels)}"] = kernel
-        return entry, b"\x7fELF"
-
-    driver.machine_code = machine_code
-    library = libcuda.Driver(kernels)
-    library.install(folder)
+    library = libcuda.start(folder)
     device = driver.current_device()
     assert device.target == library.device.target
     try:

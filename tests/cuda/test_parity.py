@@ -48,6 +48,7 @@ def test_float64_with_two_stages_and_several_blocks_of_units(family):
     check_training(small_problem(Gru(linear_before_reset=False), 9, width=9, dtype="float64"))
 
 
+@pytest.mark.smoke
 def test_widths_beyond_one_line_that_leave_the_callers_rows_unaligned(family):
     check_training(small_problem(Lstm(peephole=True), 18, width=19, steps=2))
 
@@ -121,6 +122,7 @@ def test_gemms_with_more_lines_than_the_pipeline_has_stages(monkeypatch):
     check_training(small_problem(Rnn(), 2, width=44, steps=11, batch=4, dtype="float64"))
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("options", [{}, {"direction": "bi_concat"}, STACKS[4]], ids=str)
 def test_inference_in_chunks_of_time(options, family, monkeypatch):
     init = conf.init_conf
@@ -128,6 +130,7 @@ def test_inference_in_chunks_of_time(options, family, monkeypatch):
     check_inference(small_problem(Lstm(), 2, 2, steps=5, **options))
 
 
+@pytest.mark.smoke
 def test_packed_rows(family):
     net, sizes = rp.GRU(3, 4, direction="bi_concat", seed=0), [3, 3, 2, 1]
     x, dy = (np.random.default_rng(0).standard_normal((9, width)) for width in (3, 8))

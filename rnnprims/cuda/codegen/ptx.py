@@ -120,6 +120,12 @@ def grid_size() -> Any:
     return tuple(_special(f"nctaid.{axis}") for axis in "xyz")
 
 
+@unrolled
+def clock() -> Any:
+    """The SM's count of clock cycles."""
+    return IrValue(_assembly("mov.u64 $0, %clock64;", WORD))
+
+
 # Global memory. Loads are never of the read-only kind, which may not see other blocks' stores.
 
 

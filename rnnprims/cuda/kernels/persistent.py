@@ -256,7 +256,7 @@ def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[...,
 
 
 @device
-def _team_barrier(counter: int, expected: int) -> None:
+def team_barrier(counter: int, expected: int) -> None:
     """A barrier for the blocks of a team. `sync_threads` orders a block's stores before the
     release, and the acquire before its loads, so only one thread needs to use the counter."""
     ptx.sync_threads()
@@ -297,7 +297,7 @@ def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None
                         item = find_item(params, rank)
                         run_tile(params, registers, item, ptx.fresh(step), tile * tile_bytes)
                     rank += stride
-            _team_barrier(counter, (abs(step - first_step) * n_phases + index + 1) * blocks)
+            team_barrier(counter, (abs(step - first_step) * n_phases + index + 1) * blocks)
 
         return run
 

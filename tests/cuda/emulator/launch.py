@@ -6,12 +6,12 @@ waited for.
 """
 
 import functools
+import importlib
 import itertools
 import operator
 import struct
 
 import numpy as np
-from greenlet import getcurrent, greenlet
 
 from rnnprims.conf.layout import dtype_of
 from tests.cuda.emulator.memory import POISON, Fault, GlobalAccesses, Moment, SharedMemory
@@ -20,10 +20,16 @@ WARP = 32
 _MOST_IDLE_ROUNDS = 1000
 
 
+@functools.cache
+def _greenlet():
+    """Imported late, so that the tests load on a machine that has a GPU and no greenlet."""
+    return importlib.import_module("greenlet")
+
+
 class _Thread:
     def __init__(self, block, index, body):
-        self.block, self.index, self.greenlet = block, index, greenlet(body)
-        self.copies, self.groups = [], []
+        self.block, self.index, self.greenlet = block, index, _greenlet().greenlet(body)
+        self.copies, self.groups, self.clock = [], [], 0
 
 
 class _Block:
@@ -50,7 +56,7 @@ class Launch:
         self._accesses, self._released, self._words = GlobalAccesses(), {}, {}
 
     def run(self, body):
-        kernel, self._scheduler = self._kernel, getcurrent()
+        kernel, self._scheduler = self._kernel, _greenlet().getcurrent()
         body = np.errstate(all="ignore")(body)
         indices = list(itertools.product(*map(range, self._grid)))
         self._random.shuffle(indices)
@@ -69,6 +75,7 @@ class Launch:
             for thread in threads:
                 self._thread, self._block = thread, block
                 self._moment = Moment(block.index, block.epoch, thread.index, block.known)
+                thread.clock += 1
                 thread.greenlet.switch()
             idle = idle + 1 if self._polled and len(threads) == 1 else 0
             if len(block.at_barrier) == len(block.threads):
@@ -90,6 +97,10 @@ class Launch:
 
     def grid_size(self):
         return self._grid
+
+    def clock(self):
+        """Counts this thread's waits: at barriers, shuffles and polls, and for copies."""
+        return self._thread.clock
 
     def _read(self, kind, address, count):
         elements = self._memory.span(address).elements(kind, address, count)
@@ -115,6 +126,7 @@ class Launch:
 
     def store(self, address, value, when=True):
         if when:
+            value = np.int64(value) if isinstance(value, int) else value
             self._write(address, value)[0] = value
 
     def store_vector(self, address, vector, when=True):
@@ -173,6 +185,7 @@ class Launch:
         self._thread.copies = []
 
     def wait_for_copies(self, pending):
+        self._thread.clock += 1
         while len(self._thread.groups) > pending:
             for copy in self._thread.groups.pop(0):
                 self._fill(*copy)

@@ -5,9 +5,12 @@ The bindings find every function through cuGetProcAddress, so only that one is w
 """
 
 import ctypes
+import functools
 import subprocess
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_uint64
 
+from rnnprims.cuda.codegen import compiler
+from rnnprims.cuda.runtime import driver
 from tests.cuda.emulator.device import EmulatedDevice
 
 _SHIM = """
@@ -19,9 +22,26 @@ _CONTEXT, _POOL, _EVENT = 0xC0, 0xB0, 0xE0
 _WITHOUT_CONTEXT = ("Init", "Driver", "Device", "CtxPush")
 
 
-def build(folder):
+def _build(folder):
     command = ["cc", "-shared", "-fPIC", "-xc", "-", "-Wl,-soname,libcuda.so.1", "-o"]
     subprocess.run([*command, folder / "libcuda.so.1"], input=_SHIM, text=True, check=True)
+
+
+@functools.cache  # which keeps its callbacks alive
+def start(folder, compiles=False):
+    """Puts the emulator behind the bindings of this process. It runs the kernels' source, so
+    their machine code is not needed."""
+    kernels = {}
+
+    def machine_code(kernel, architecture):
+        kernels[entry := f"kernel_{len(kernels)}"] = kernel
+        return entry, compiler.machine_code(kernel, architecture)[1] if compiles else b"\x7fELF"
+
+    _build(folder)
+    driver.machine_code = machine_code
+    library = Driver(kernels)
+    library.install(folder)
+    return library
 
 
 def _put(address, value, kind=c_uint64):
