@@ -7,6 +7,7 @@ import pytest
 
 from rnnprims.cells import Rnn
 from rnnprims.cuda import conf, tiling
+from rnnprims.cuda.kernels import persistent
 from tests.cuda.emulator.launch import Launch
 from tests.cuda.emulator.memory import Fault
 from tests.cuda.parity import check_training, small_problem
@@ -65,6 +66,14 @@ def test_a_block_that_never_arrives_is_a_deadlock(use_family, monkeypatch):
     use_family("grid")
     skip(monkeypatch, "arrive", "team_barrier")
     with pytest.raises(Fault, match="deadlock"):
+        check_training(problem())
+
+
+def test_a_block_gives_up_on_one_that_never_arrives(use_family, monkeypatch):
+    use_family("grid")
+    skip(monkeypatch, "arrive", "team_barrier")
+    monkeypatch.setattr(persistent, "_MOST_POLLS", 50)
+    with pytest.raises(Fault, match="trap"):
         check_training(problem())
 
 

@@ -30,6 +30,7 @@ def check_machine_code(kernel, target, dtype="float32"):
     assert set(frames) == {("0", "0", "0")}, log
     assert int(re.search(r"(\d+) registers", log)[1]) * kernel.threads <= 64 << 10
     assert kernel.shared_bytes <= target.shared_bytes
+    assert ("trap;" in ptx) == kernel.cooperative  # no other kernel spins
     assert (".f64" in ptx) == (dtype == "float64")
     assert not re.search(r"\.nc\b|\.local\b|\bcall\b", ptx)
 

@@ -231,6 +231,13 @@ def arrivals(counter: Any) -> Any:
     return IrValue(_assembly("ld.acquire.gpu.global.u64 $0, [$1];", WORD, counter.ir))
 
 
+@unrolled
+def trap(when: Any) -> None:
+    """Ends the launch. The driver then reports an error to every later call of this process."""
+    with _only(when):
+        _assembly("trap;", _VOID)
+
+
 def exchange(reals: Any, distance: int) -> Any:
     """The `reals` of lane `lane ^ distance`. All lanes of the warp must call it together."""
 

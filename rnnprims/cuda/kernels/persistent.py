@@ -27,6 +27,10 @@ from rnnprims.cuda.tiling import COUNTER_BYTES, PersistentTiling
 
 __all__: list[str] = []
 
+# A poll is a round trip to L2, so this is several seconds. Unlike a clock, the count stands still
+# while another process has the GPU.
+_MOST_POLLS = 1 << 25
+
 
 class _PhaseFunctions(NamedTuple):
     """The parts of a phase that both kernels use."""
@@ -258,12 +262,15 @@ def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[...,
 @device
 def team_barrier(counter: int, expected: int) -> None:
     """A barrier for the blocks of a team. `sync_threads` orders a block's stores before the
-    release, and the acquire before its loads, so only one thread needs to use the counter."""
+    release, and the acquire before its loads, so only one thread needs to use the counter.
+    If a block never arrives, the launch ends with an error rather than hang the GPU."""
     ptx.sync_threads()
     if ptx.thread_index() == 0:
         ptx.arrive(counter)
+        polls = 0
         while ptx.arrivals(counter) < expected:
-            pass
+            polls += 1
+            ptx.trap(polls == _MOST_POLLS)
     ptx.sync_threads()
 
 

@@ -204,6 +204,8 @@ def _statement(opcode, operands):
     op, *suffixes = opcode.split(".")
     if op == "ret":
         return "return"
+    if op == "trap":
+        return "launch.trap(True)"
     if op in ("ld", "st"):
         return _access(op, suffixes, operands)
     if op in ("bar", "shfl", "cp", "red", "prefetch"):

@@ -206,6 +206,11 @@ class Launch:
         self._block.acquired = _latest(self._block.acquired, self._released.get(counter, {}))
         return int(self._memory.span(counter).elements(np.int64, counter, 1)[0])
 
+    @staticmethod
+    def trap(when):
+        if when:
+            raise Fault("trap")
+
     def exchange(self, reals, distance):
         block, index = self._block, self._thread.index
         offered = block.warps.setdefault(index // WARP, {})
