@@ -4,6 +4,7 @@ Input is on the GPU beforehand, and a call does not wait for its results.
 """
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -51,6 +52,12 @@ PRECISIONS = {
 }
 
 
+def cudnn_version() -> int | None:
+    if not (torch.cuda.is_available() and torch.backends.cudnn.is_available()):
+        sys.exit(f"torch: expected a build with CUDA and cuDNN, found {torch.__version__}")
+    return torch.backends.cudnn.version()
+
+
 def _arrays(tree: Any) -> list[np.ndarray]:
     if isinstance(tree, tuple) and not isinstance(tree, PackedSequence):
         return [array for branch in tree for array in _arrays(branch)]
@@ -61,22 +68,20 @@ def _inputs(problem: Problem, dtype: torch.dtype) -> tuple[Any, Any]:
     """x and the initial state. Ragged rows are sorted by length and packed, as cuDNN takes them."""
     if problem.lengths is not None:
         problem = replace(problem, lengths=problem.shape.lengths)
-    x = pytorch.inputs(problem).to(DEVICE, dtype, copy=True)
-    if isinstance(x, PackedSequence):
-        x = PackedSequence(x.data, x.batch_sizes)
+    on_host = pytorch.inputs(problem)
+    x: Any = pytorch.values(on_host).to(DEVICE, dtype)
+    if isinstance(on_host, PackedSequence):
+        x = PackedSequence(x, on_host.batch_sizes)
     states = [torch.from_numpy(state).to(DEVICE, dtype) for state in problem.states]
     return x, states[0] if len(states) == 1 else tuple(states) or None
-
-
-def network(problem: Problem, dtype: torch.dtype) -> Any:
-    net = ours.network(problem)
-    return (net.astype("float16") if dtype == torch.float16 else net).to("cuda")
 
 
 def _net(problem: Problem, dtype: torch.dtype) -> Contender:
     x, state = _inputs(problem, dtype)
     sizes = x.batch_sizes.numpy() if isinstance(x, PackedSequence) else None
-    call = partial(network(problem, dtype), pytorch.values(x), state, batch_sizes=sizes)
+    net = ours.network(problem)
+    net = net.astype("float16") if dtype == torch.float16 else net
+    call = partial(net.to("cuda"), pytorch.values(x), state, batch_sizes=sizes)
     return Contender(call, _arrays)
 
 
@@ -109,9 +114,9 @@ def training(problem: Problem, dtype: torch.dtype) -> Field:
     return field
 
 
-def descriptor(problem: Problem, dtype: torch.dtype, prop_kind: str) -> rp.PrimitiveDesc:
+def descriptor(problem: Problem, prop_kind: str) -> rp.PrimitiveDesc:
     shape = problem.shape
-    desc = replace(network(problem, dtype).desc, steps=shape.steps, batch=shape.batch)
+    desc = replace(ours.network(problem).desc, steps=shape.steps, batch=shape.batch)
     return rp.PrimitiveDesc(desc, prop_kind, "cuda")
 
 
@@ -122,7 +127,7 @@ def families(problem: Problem, dtype: torch.dtype) -> Field:
         forced = partial(mock.patch.dict, os.environ, RNNPRIMS_CUDA_KERNEL=family)
         try:
             with forced():
-                descriptor(problem, dtype, "forward_inference")
+                descriptor(problem, "forward_inference")
         except ValueError:
             continue
         field[family] = replace(_net(problem, dtype), setting=forced)

@@ -29,6 +29,7 @@ REPEATS = 32  # of a short operation in one turn, so that the loop's branch coun
 THREADS = 256  # of a typical persistent block
 
 _real = np.float32
+_SOURCE = Path(__file__).read_text()  # for the keys: the kernel cache knows only the library's
 _FETCHES = 8  # vectors that each thread has in flight
 
 # Takes (value, memory, turn) and returns the next value. `memory` starts as zeros.
@@ -47,13 +48,13 @@ def _launch(entry: CudaKernel, blocks: int, array: np.ndarray, *arguments: int) 
     return result
 
 
-@kernel((), WARP)
-def _tanh(values: int) -> None:
+_tanh = unrolled(lambda x: ptx.function("tanh", x))
+
+
+@kernel(_SOURCE, WARP)
+def tanh_in_place(values: int) -> None:
     address = values + 4 * ptx.thread_index()
-    ptx.store(address, _libdevice_tanh(ptx.load(_real, address)))
-
-
-_libdevice_tanh = unrolled(lambda x: ptx.function("tanh", x))
+    ptx.store(address, _tanh(ptx.load(_real, address)))
 
 
 def probe() -> None:
@@ -61,15 +62,12 @@ def probe() -> None:
     target, x = driver.current_device().target, np.linspace(-2, 2, WARP, dtype=_real)
     row = {"name": target.device_name, "architecture": target.name, "SMs": target.cores}
     emit("Device", row | {"libnvvm": pathfinder.load_nvidia_dynamic_lib("nvvm").abs_path})
-    if not np.allclose(found := _launch(_tanh, 1, x), np.tanh(x), 0, 1e-6):
+    if not np.allclose(found := _launch(tanh_in_place, 1, x), np.tanh(x), 0, 1e-6):
         sys.exit(f"probe: expected tanh of {x[0]} to be {np.tanh(x[0])}, found {found[0]}")
 
 
 def _loop(turn: Turn, threads: int, shared_bytes: int, cooperative: bool) -> CudaKernel:
-    # The kernel cache knows the library's source but not this file's, so the key holds it.
-    key = (Path(__file__).read_text(), turn.__name__, threads, REPEATS)
-
-    @kernel(key, threads, shared_bytes, cooperative)
+    @kernel((_SOURCE, turn.__name__, threads, REPEATS), threads, shared_bytes, cooperative)
     def timed_loop(results: int, memory: int, turns: int) -> None:
         thread, block = ptx.thread_index(), ptx.block_index()[0]
         own = results + 8 * (ptx.grid_size()[0] + block * threads + thread)

@@ -68,7 +68,7 @@ class Results:
             for name, record in self.records.items()
             if record.outcome not in ("passed", "unfinished")
         ]
-        counts = Counter(record.outcome for record in self.records.values())
+        counts = Counter[str](record.outcome for record in self.records.values())
         tables += [
             _summary(rows),
             Table("Faults", show(str, "job", "outcome", "last line"), faults),

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -65,9 +65,10 @@ class _Process:
         """None until it has ended, or has printed nothing for `timeout` seconds."""
         if (status := self._child.poll()) is not None:
             return "failed" if status else "passed"
-        if (size := os.fstat(self._output.fileno()).st_size) > self._size:
+        now, size = time.monotonic(), os.fstat(self._output.fileno()).st_size
+        if size > self._size:
             self._size, self._last_output = size, time.monotonic()
-        return "timed out" if time.monotonic() - self._last_output > timeout else None
+        return "timed out" if now - self._last_output > timeout else None
 
     def stop(self) -> None:
         """A process that is stuck in the driver may outlive even SIGKILL, so no wait is endless."""
@@ -96,12 +97,13 @@ class _Process:
 
 def run(
     jobs: Sequence[Job], environment: Mapping[str, str], slots: int, timeout: float, deadline: float
-) -> Iterator[tuple[Job, Record, str]]:
+) -> Generator[tuple[Job, Record, str], None, None]:
     """Starts the jobs in order, up to `slots` at once. Yields each with its output as it ends.
 
     At `deadline`, on the monotonic clock, jobs that are running are stopped and no more start.
     """
-    pending, running, hung = list(jobs), [], set()
+    running: list[_Process] = []
+    pending, hung = list(jobs), set()
 
     def can_start(job: Job) -> bool:
         waits = any(job.alone or p.job.alone or p.job.name == job.after for p in running)

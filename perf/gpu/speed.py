@@ -2,8 +2,9 @@
 
 import statistics
 import sys
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -27,7 +28,7 @@ from perf.timing import (
     race,
     relative_error,
 )
-from rnnprims.cuda.runtime.driver import Device
+from rnnprims.cuda.runtime import driver
 
 SCHEDULE = Schedule(rounds=5, turn_seconds=0.02)
 EVENT_SAMPLES = 15
@@ -38,6 +39,7 @@ _PASSES = {
     "Training": (contenders.training, contenders.training, list(PRECISIONS)),
     "Families": (contenders.families, contenders.forward, ["float32"]),
 }
+_SELF_CHECK = "the persistent"  # starts the warning that a kernel has failed it
 _FAMILY_OF = {
     "recurrent_step": "step",
     "recurrence_on_one_block": "block",
@@ -46,32 +48,30 @@ _FAMILY_OF = {
 
 
 def measure(shape: Shape, timed: bool) -> None:
-    """Emits a row for each pass and precision. If any result is wrong, exits with an error after
-    the last row. A contender whose results are wrong is not timed."""
-    if not torch.get_device_module(contenders.DEVICE).is_available():
-        sys.exit(f"torch: expected a build that can use the GPU, found {torch.__version__}")
+    """Emits a row for each pass and precision. If a result is wrong, exits with an error after
+    the last row."""
+    about = {"sizes": str(shape), "steps": shape.steps, "batch": shape.batch}
+    about["cuDNN version"] = contenders.cudnn_version()
     problem, wrong, raced = draw(shape), 0, []
     for prop_kind in ("forward_inference", "forward_training", "backward"):
-        print(contenders.descriptor(problem, torch.float32, prop_kind))
+        print(contenders.descriptor(problem, prop_kind))
     for title, (enter, oracle, precisions) in _PASSES.items():
         expected = oracle(problem, torch.float64)[CUDNN].outputs()
-        for name in precisions:
-            precision, case = PRECISIONS[name], {"shape": shape.name, "precision": name}
+        for label in precisions:
+            precision = PRECISIONS[label]
+            case = {"shape": shape.name, "pass": title, "precision": label}
             tolerance = precision.gradient_tolerance if title == "Training" else precision.tolerance
             with precision.setting():
                 field = enter(problem, precision.dtype)
                 row, faults = _check(field, expected, tolerance)
                 for fault in faults.values():
-                    emit("Wrong results", case | {"pass": title, "what": fault})
+                    emit("Wrong results", case | {"what": fault})
                 wrong += len(faults)
-                field = {name: c for name, c in field.items() if name not in faults}
-                row = case | {"sizes": str(shape), "steps": shape.steps, "batch": shape.batch} | row
-                if timed and field:
-                    emit(title, row | _times(field))
-                    raced.append((case | {"pass": title}, precision, field))
-                else:
-                    emit("Checks", row | {"pass": title})
-    # Last, since the profiler slows all later launches of its process.
+                if timed:
+                    row |= _times(field, right=field.keys() - faults.keys())
+                    raced.append((case, precision, field))
+                emit(title if timed else "Checks", case | about | row)
+    # Last, since the profiler may slow all later launches of its process.
     for case, precision, field in raced:
         with precision.setting():
             emit("Profiles", case | {name: _profile(c) for name, c in field.items()})
@@ -81,16 +81,28 @@ def measure(shape: Shape, timed: bool) -> None:
 
 @contextmanager
 def _counting_launches() -> Iterator[Counter[str]]:
-    """Counts our launches by kernel. The conf's choice may have given way to the self-check."""
     counts: Counter[str] = Counter()
-    launch = Device.launch
+    kind = type(driver.current_device())
+    launch = kind.launch
 
-    def counted(device: Device, kernel: Any, *arguments: Any) -> None:
+    def counted(device: driver.Device, kernel: Any, *arguments: Any) -> None:
         counts[kernel.name] += 1
         launch(device, kernel, *arguments)
 
-    with mock.patch.object(Device, "launch", counted):
+    with mock.patch.object(kind, "launch", counted):
         yield counts
+
+
+@contextmanager
+def _poisoning_new_tensors() -> Iterator[None]:
+    """In this mode `torch.empty` gives NaN. Otherwise it may give the memory of the previous
+    contender's results, and a kernel that wrote nothing would pass."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 def _check(
@@ -99,8 +111,14 @@ def _check(
     """What each contender launches and its worst error, and a message for each that is wrong."""
     errors, launches, faults = {}, {}, {}
     for name, contender in field.items():
-        contender.outputs()  # compiles, packs weights and runs the self-check
-        with _counting_launches() as launches[name]:
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.filterwarnings("always", _SELF_CHECK)
+            contender.outputs()  # compiles, packs weights and runs the self-check
+        for warning in warned:
+            print(message := f"{name}: {warning.message}")
+            if str(warning.message).startswith(_SELF_CHECK):
+                faults[name] = message
+        with _counting_launches() as launches[name], _poisoning_new_tensors():
             found = contender.outputs()
         try:
             check_agreement(name, found, expected, tolerance)
@@ -136,11 +154,12 @@ def _event_seconds(contender: Contender) -> float:
     return statistics.median(samples)
 
 
-def _times(field: Field) -> Row:
+def _times(field: Field, right: Set[str]) -> Row:
+    """All are timed, but only those whose results are `right` get a ratio."""
     rounds = race({name: replace(c, call=_waiting(c.call)) for name, c in field.items()}, SCHEDULE)
     wall = medians(rounds)
     events = {f"{name} event": _event_seconds(contender) for name, contender in field.items()}
-    rated = [name for name in wall if name != CUDNN and CUDNN in wall]
+    rated = [name for name in wall if name != CUDNN and {name, CUDNN} <= right]
     ratios = {f"{CUDNN} / {name}": wall[CUDNN] / wall[name] for name in rated}
     return wall | events | ratios | {"rounds": rounds}
 

@@ -92,6 +92,7 @@ def use_cpu_tensors(device, monkeypatch):
 
     libraries.emulated_torch_modules(device, monkeypatch)
     monkeypatch.setattr(contenders, "DEVICE", torch.device("cpu"))
+    monkeypatch.setattr(contenders, "cudnn_version", lambda: None)
     monkeypatch.setattr(torch.cuda, "Event", HostEvent)
     monkeypatch.setattr(speed, "SCHEDULE", Schedule(rounds=1, turn_seconds=0.001))
     monkeypatch.setattr(speed, "EVENT_SAMPLES", 1)
