@@ -35,8 +35,14 @@ def _pytest(file: str, *options: str) -> list[str]:
 
 
 def _sanitizer(tool: str) -> list[str]:
-    """The engine asks the driver questions whose answer may be an error, which is no fault."""
-    return ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+    return [
+        "compute-sanitizer",
+        f"--tool={tool}",
+        "--error-exitcode=1",
+        "--report-api-errors=no",  # the engine asks for a current context, and may have none
+        "--launch-timeout=0",  # the runner has its own
+        "--max-connections=100",  # each of the sanitizers that run together takes a port
+    ]
 
 
 def all_jobs() -> list[Job]:

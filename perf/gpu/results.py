@@ -63,13 +63,16 @@ class Results:
             Table(title, columns, [row for row in rows if row["table"] == title])
             for title, columns in _COLUMNS.items()
         ]
-        faults = [
-            {"job": name, "outcome": record.outcome, "last line": record.summary[:120]}
+        jobs = [
+            {"job": name, "last line": record.summary[:120]} | vars(record)
             for name, record in self.records.items()
-            if record.outcome not in ("passed", "unfinished")
         ]
+        # A test's last line has its count, and a sanitizer's its warnings.
+        tests = [job for job in jobs if job["outcome"] == "passed" and not job["rows"]]
+        faults = [job for job in jobs if job["outcome"] not in ("passed", "unfinished")]
         counts = Counter[str](record.outcome for record in self.records.values())
         tables += [
+            Table("Tests that passed", show(str, "job", "last line"), tests),
             _summary(rows),
             Table("Faults", show(str, "job", "outcome", "last line"), faults),
             Table("Jobs", show(str, *counts), [dict(counts)]),
@@ -92,8 +95,8 @@ def _summary(rows: list[Row]) -> Table:
 
 def _describe_run(command: str) -> dict[str, Any]:
     """A copy of the tree may have no git, and a missing package is for the probe to report."""
-    git = subprocess.run("git describe --always --dirty", shell=True, cwd=report.ROOT, text=True,
-                         capture_output=True)  # fmt: skip
+    describe = "git describe --always --dirty"
+    git = subprocess.run(describe, shell=True, cwd=report.ROOT, text=True, capture_output=True)
     return {
         "command": command,
         "date": datetime.now(UTC).isoformat(timespec="seconds"),

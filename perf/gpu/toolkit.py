@@ -9,14 +9,14 @@ _VARIABLES = ("CUDA_PATH", "CUDA_HOME")  # libnvvm is found by the first, libdev
 
 
 def with_toolkit(environment: Mapping[str, str]) -> dict[str, str]:
-    """Points the variables at the first toolkit that has libnvvm: their own, or that of nvcc. Its
+    """Points the variables at the first toolkit that has NVVM: their own, or that of nvcc. Its
     programs, such as compute-sanitizer, go last on the PATH."""
     path = environment.get("PATH", os.defpath)
     homes = [Path(environment[name]) for name in _VARIABLES if environment.get(name)]
     if nvcc := shutil.which("nvcc", path=path):
         homes.append(Path(nvcc).resolve().parent.parent)
     for home in homes:
-        if any(home.glob("nvvm/lib64/libnvvm.so*")):
+        if (home / "nvvm").is_dir():
             found = dict.fromkeys(_VARIABLES, str(home))
             return {**environment, **found, "PATH": f"{path}{os.pathsep}{home / 'bin'}"}
     return dict(environment)

@@ -108,8 +108,7 @@ def test_wrong_arguments_are_refused_before_anything_runs(wrong, tmp_path):
 
 def test_libnvvm_is_found_beside_nvcc_unless_the_environment_names_one(tmp_path):
     for home in ("first", "second"):
-        (tmp_path / home / "nvvm/lib64").mkdir(parents=True)
-        (tmp_path / home / "nvvm/lib64/libnvvm.so.4").touch()
+        (tmp_path / home / "nvvm").mkdir(parents=True)
     (tmp_path / "first/bin").mkdir()
     (tmp_path / "first/bin/nvcc").touch(0o700)
     (tmp_path / "nvcc").symlink_to(tmp_path / "first/bin/nvcc")
