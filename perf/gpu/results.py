@@ -29,7 +29,7 @@ _COLUMNS = {
     "Training": _SPEED,
     "Families": _SHAPE | show(report.seconds, "step", "block", "grid"),
     "Constants": show(str, "constant", "measures") | show("{:.1f}".format, "value"),
-    "Wrong results": show(str, "shape", "pass", "precision", "what"),
+    "Wrong results": show(str, "job", "pass", "precision", "what"),
 }
 
 
@@ -58,7 +58,7 @@ class Results:
 
     def __str__(self) -> str:
         """The shortest tables come last, where a terminal keeps them."""
-        rows = [row for record in self.records.values() for row in record.rows]
+        rows = [row | {"job": name} for name, job in self.records.items() for row in job.rows]
         tables = [
             Table(title, columns, [row for row in rows if row["table"] == title])
             for title, columns in _COLUMNS.items()
