@@ -30,6 +30,8 @@ def main(arguments: Sequence[str]) -> int:
     except ValueError as error:
         parser.error(f"JOB: {error}")
     if asked.list:
+        if asked != parser.parse_args(["--list", *asked.jobs]):
+            parser.error("--list: expected no other option")
         print(*(f"{job.name}: {shlex.join(job.command)}" for job in wanted), sep="\n")
         return 0
     try:
@@ -60,10 +62,10 @@ def _run(jobs: Sequence[Job], results: Results, timeout: float, deadline: float)
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m perf.gpu", description=__doc__)
-    add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add = parser.add_argument
     add("jobs", nargs="*", metavar="JOB", help="such as speed, grid or speed/sensor (default: all)")
-    either("--list", action="store_true", help="only print the jobs and their commands")
-    either("--resume", type=Path, metavar="GPU_JSON", help="keep the jobs that ended in that run")
+    add("--list", action="store_true", help="only print the jobs and their commands")
+    add("--resume", type=Path, metavar="GPU_JSON", help="keep the jobs that ended in that run")
     add("--output", type=Path, default=report.ROOT / "perf" / "results", metavar="FOLDER")
     add("--budget", type=_seconds, default=540, help="for the whole run (default: %(default)s s)")
     add("--timeout", type=_seconds, default=120, help="for a silent job (default: %(default)s s)")

@@ -29,8 +29,8 @@ def _worker(*arguments: str) -> list[str]:
 
 
 def _pytest(file: str, *options: str) -> list[str]:
-    """After a sticky fault every test fails, so a group stops at a few failures."""
-    common = ["-v", "--tb=short", "--maxfail=5", "-p", "no:cacheprovider", "--gpu-only"]
+    """With -v each test prints its name first, so a job that times out says where."""
+    common = ["-v", "--tb=short", "-p", "no:cacheprovider", "--gpu-only"]
     return [*PYTHON, "-m", "pytest", f"tests/cuda/{file}", *common, *options]
 
 

@@ -141,7 +141,7 @@ def select_tests_without_greenlet():
         assert chosen == {family}
 
     del sys.modules["greenlet"]  # so that the emulator could stand in
-    assert pytest.main(commands["smoke/step"]) == pytest.ExitCode.TESTS_FAILED
+    assert pytest.main([*commands["smoke/step"], "-x", "--tb=no"]) == pytest.ExitCode.TESTS_FAILED
 
 
 def test_the_groups_load_without_greenlet_cover_each_test_once_and_never_emulate():

@@ -99,7 +99,9 @@ def test_a_selected_job_brings_what_it_comes_after(run):
     assert list(run(jobs, "ab")[1]) == ["probe", "check/ab", "speed/ab"]
 
 
-@pytest.mark.parametrize("wrong", ["spee", "--budget=0", "--timeout=nan", "--resume=setup.cfg"])
+@pytest.mark.parametrize(
+    "wrong", ["spee", "--list", "--budget=0", "--timeout=nan", "--resume=setup.cfg"]
+)
 def test_wrong_arguments_are_refused_before_anything_runs(wrong, tmp_path):
     with pytest.raises(SystemExit, match="2"):
         main([wrong, "--output", str(tmp_path)])
