@@ -118,6 +118,12 @@ def grid_size() -> Any:
     return tuple(_special(f"nctaid.{axis}") for axis in "xyz")
 
 
+@unrolled
+def clock() -> Any:
+    """The SM's count of clock cycles."""
+    return IrValue(_assembly("mov.u64 $0, %clock64;", WORD))
+
+
 # Global memory. Loads are never of the read-only kind, which may not see other blocks' stores.
 
 
@@ -221,6 +227,13 @@ def arrive(counter: Any) -> None:
 def arrivals(counter: Any) -> Any:
     """Reads a word, with acquire semantics across the device."""
     return IrValue(_assembly("ld.acquire.gpu.global.u64 $0, [$1];", WORD, counter.ir))
+
+
+@unrolled
+def trap(when: Any) -> None:
+    """Ends the launch. The driver then reports an error to every later call of this process."""
+    with _only(when):
+        _assembly("trap;", _VOID)
 
 
 def exchange(reals: Any, distance: int) -> Any:
