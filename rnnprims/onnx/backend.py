@@ -11,7 +11,7 @@ from onnx.backend import base
 
 from rnnprims.network.layers import Network
 from rnnprims.onnx.graph import Node, walk
-from rnnprims.onnx.model import Budget, Model, Source, blaming, node_name, operator_name
+from rnnprims.onnx.model import Budget, ModelFile, Source, blaming, node_name, operator_name
 from rnnprims.onnx.recurrent import CELLS, WEIGHTS, Operator, floats
 from rnnprims.runtime import options
 
@@ -21,7 +21,7 @@ __all__: list[str] = []
 class _Step:
     """One node. Weights that are stored in the model are packed once."""
 
-    def __init__(self, node: Node, model: Model) -> None:
+    def __init__(self, node: Node, model: ModelFile) -> None:
         self.label = f"{node.proto.op_type} {node_name(node.proto)!r}"
         self.outputs = list(node.proto.output)
         with blaming(self.label):
@@ -77,7 +77,7 @@ class _Step:
 
 
 class PreparedModel(base.BackendRep):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelFile) -> None:
         graph = model.graph
         if others := _other_operators(graph):
             raise ValueError(
@@ -135,13 +135,13 @@ class Backend(base.Backend):
 
     @classmethod
     def is_compatible(cls, model: Source, device: str = "CPU", **kwargs: Any) -> bool:
-        return cls.supports_device(device) and not _other_operators(Model(model).graph)
+        return cls.supports_device(device) and not _other_operators(ModelFile(model).graph)
 
     @classmethod
     def prepare(cls, model: Source, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         options.choice("device", device, ["CPU"])
         _refuse(kwargs)
-        loaded = Model(model)
+        loaded = ModelFile(model)
         with loaded.blamed():
             return PreparedModel(loaded)
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from rnnprims.onnx.graph import Node, Origin, Value
-from rnnprims.onnx.model import Budget, Model, blaming, node_name, numpy_dtype, operator_name
+from rnnprims.onnx.model import Budget, ModelFile, blaming, node_name, numpy_dtype, operator_name
 
 __all__: list[str] = []
 
@@ -22,7 +22,7 @@ _SEQUENCE_RANK = 3
 class Folder:
     """Evaluates values that depend on no input's contents, each once, under one budget."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelFile) -> None:
         self.model = model
         self.budget = Budget()
         self._tensors: dict[Value, np.ndarray] = {}

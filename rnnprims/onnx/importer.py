@@ -12,7 +12,7 @@ from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import stored_model
 from rnnprims.onnx.folding import Folder
 from rnnprims.onnx.graph import Node, Origin, Value, walk
-from rnnprims.onnx.model import Model, Source, blaming, node_name, operator_name
+from rnnprims.onnx.model import ModelFile, Source, blaming, node_name, operator_name
 from rnnprims.onnx.quantized import quantized_arguments
 from rnnprims.onnx.recurrent import OPERATORS, SCALES, WEIGHTS, Operator
 from rnnprims.runtime import options
@@ -41,7 +41,7 @@ class RecurrentNode:
 
 def recurrent_nodes(model: Source) -> list[RecurrentNode]:
     """The RNN, LSTM and GRU nodes of a model, those in subgraphs too, in the order of the file."""
-    loaded = Model(model)
+    loaded = ModelFile(model)
     with loaded.blamed():
         return [_describe(node) for node in _find(loaded)]
 
@@ -49,14 +49,14 @@ def recurrent_nodes(model: Source) -> list[RecurrentNode]:
 def import_node(source: Source, wanted: str | int | None) -> Network:
     if not isinstance(wanted, str | None):
         wanted = options.integer("node", wanted, 0)
-    model = Model(source)
+    model = ModelFile(source)
     with model.blamed():
         node = _choose(model, wanted)
         with blaming(str(_describe(node))):
             return _network(node, Folder(model))
 
 
-def _find(model: Model) -> list[Node]:
+def _find(model: ModelFile) -> list[Node]:
     return [node for node in walk(model.graph) if operator_name(node.proto) in OPERATORS]
 
 
@@ -64,7 +64,7 @@ def _describe(node: Node) -> RecurrentNode:
     return RecurrentNode(node_name(node.proto), node.proto.op_type, node.scope)
 
 
-def _choose(model: Model, wanted: str | int | None) -> Node:
+def _choose(model: ModelFile, wanted: str | int | None) -> Node:
     nodes = _find(model)
     if not nodes:
         hint = " outside its functions (onnx.inliner expands them)" if model.has_functions else ""

@@ -52,7 +52,7 @@ class Budget:
             )
 
 
-class Model:
+class ModelFile:
     """A parsed model of a version that we know, and the folder of its external data."""
 
     def __init__(self, source: Source) -> None:

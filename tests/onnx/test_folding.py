@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from rnnprims.onnx import folding
 from rnnprims.onnx.graph import walk
-from rnnprims.onnx.model import Model
+from rnnprims.onnx.model import ModelFile
 from tests.support.onnx_models import make_model, run_in_onnx_runtime
 
 A = np.arange(-11, 13, dtype=np.float32).reshape(2, 3, 4) / 3
@@ -69,7 +69,7 @@ def check(operator, inputs, attributes=(), opset=17, count=1):
     node = helper.make_node(operator, stored, outputs, **dict(attributes))
     readers = [helper.make_node("Identity", [name], [f"{name}!"]) for name in outputs]
     proto = make_model([node, *readers], None, stored, [f"{n}!" for n in outputs], opset)
-    folder = folding.Folder(Model(proto))
+    folder = folding.Folder(ModelFile(proto))
     _, *nodes = walk(proto.graph)
     for reader, expected in zip(nodes, run_in_onnx_runtime(proto, {}), strict=True):
         np.testing.assert_array_equal(folder.evaluate(reader.inputs[0]), expected, strict=True)
