@@ -18,7 +18,7 @@ from rnnprims.runtime import options
 __all__: list[str] = []
 
 
-class _Step:
+class _PreparedNode:
     """One node. Weights that are stored in the model are packed once."""
 
     def __init__(self, node: Node, model: ModelFile) -> None:
@@ -86,7 +86,8 @@ class PreparedModel(base.BackendRep):
             )
         if graph.sparse_initializer:
             raise ValueError("expected dense initializers, found sparse ones")
-        self._steps = [_Step(node, model) for node in walk(graph)]
+        nodes = sorted(walk(graph), key=lambda node: node.position)
+        self._steps = [_PreparedNode(node, model) for node in nodes]
         stored = {tensor.name: tensor for tensor in graph.initializer}
         self._inputs = [entry.name for entry in graph.input]
         self._required = [name for name in self._inputs if name not in stored]

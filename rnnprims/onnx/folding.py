@@ -1,250 +1,145 @@
-"""Computes the values that exporters leave as small graphs over constants."""
+"""Computes the values that exporters leave as small graphs over constants, with onnx.reference."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
-from rnnprims.onnx.graph import Node, Origin, Value
+from rnnprims.onnx.graph import MOVERS, SIZED, GraphValue, Node, ancestors
 from rnnprims.onnx.model import Budget, ModelFile, blaming, node_name, numpy_dtype, operator_name
 
 __all__: list[str] = []
 
 _MAX_INTEGERS = 4096  # in a list of axes, sizes or offsets
-_SEQUENCE_RANK = 3
+# The budget for memory does not bound the time that these take in onnx.reference.
+_SLOW = re.compile(
+    "Attention|Col2Im|Conv|Det|Einsum|FT$|GatherND|GRU|Grid|Image|LRN|Loss|LSTM|Mel|NonMax|[Pp]ool|"
+    "Resize|Reverse|RNN|Roi|Scatter|TfIdf|Upsample"
+)
+# These run in a later version. onnx.reference lacks the early quantizers, and the later ones also
+# cover ONNX Runtime's variants. The first Slice has no full shape inference.
+_LEAST_OPSETS = {"DequantizeLinear": 21, "QuantizeLinear": 21, "Slice": 13}
+
+_Inputs = Sequence[np.ndarray | None]
+_Layouts = list[tuple[tuple[int, ...], np.dtype]]
 
 
 class Folder:
-    """Evaluates values that depend on no input's contents, each once, under one budget."""
+    """Evaluates constants, each once, under one budget."""
 
     def __init__(self, model: ModelFile) -> None:
         self.model = model
         self.budget = Budget()
-        self._tensors: dict[Value, np.ndarray] = {}
+        self._tensors: dict[GraphValue, np.ndarray] = {}
+        self._results: dict[Node, list[np.ndarray]] = {}
 
-    def evaluate(self, value: Value, unknown_size: int = 1) -> np.ndarray:
-        """The value, given that every axis of an input has `unknown_size` entries."""
-        results: dict[Node, Sequence[np.ndarray]] = {}
+    def evaluate(self, value: GraphValue) -> np.ndarray:
+        for node in ancestors(value, lambda _, node: node not in self._results):
+            inputs = [self.evaluate(entry) if entry else None for entry in node.inputs]
+            self._results[node] = self.run(node.proto, inputs)
+        if isinstance(value.source, Node):
+            return self._results[value.source][value.index]
+        if not isinstance(value.source, onnx.TensorProto):
+            raise ValueError(f"expected a dense tensor, found the sparse {value.name!r}")
+        if value not in self._tensors:
+            self._tensors[value] = self.model.read(value.source, self.budget)
+        return self._tensors[value]
 
-        def fetch(value: Value) -> np.ndarray:
-            if value.origin == Origin.INPUTS:  # reached through Shape alone
-                return np.broadcast_to(0, (unknown_size,) * _SEQUENCE_RANK)
-            if isinstance(value.source, Node):
-                return results[value.source][value.index]
-            if not isinstance(value.source, onnx.TensorProto):
-                raise ValueError(f"expected a dense tensor, found the sparse {value.name!r}")
-            if value not in self._tensors:
-                self._tensors[value] = self.model.read(value.source, self.budget)
-            return self._tensors[value]
-
-        for node in _ancestors(value):
-            operator = operator_name(node.proto)
-            if operator not in _OPERATORS:
-                raise ValueError(
-                    f"expected constants under {', '.join(sorted(_OPERATORS))}; "
-                    f"found {operator} at node {node_name(node.proto)!r}"
-                )
-            inputs = [fetch(entry) if entry else None for entry in node.inputs]
-            with blaming(f"{operator} {node_name(node.proto)!r}"), np.errstate(all="ignore"):
-                result = _OPERATORS[operator](_Call(self, node.proto, inputs))
-                results[node] = result if isinstance(result, list) else [np.asarray(result)]
-                if len(results[node]) != len(node.proto.output):
-                    raise ValueError(
-                        f"expected {len(results[node])} outputs, found {len(node.proto.output)}"
-                    )
-        return fetch(value)
-
-
-def _ancestors(value: Value) -> list[Node]:
-    """The nodes to run for `value`, in order. A loop, since chains can be long."""
-    nodes: set[Node] = set()
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        node = value.source
-        if value.origin != Origin.INPUTS and isinstance(node, Node) and node not in nodes:
-            nodes.add(node)
-            pending += filter(None, node.inputs)
-    return sorted(nodes, key=lambda node: node.position)
-
-
-@dataclass
-class _Call:
-    """One node with its inputs. An operator calls `claim` before it makes anything new."""
-
-    folder: Folder
-    node: onnx.NodeProto
-    inputs: list[np.ndarray | None]
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        if (array := self.optional(index)) is None:
-            raise ValueError(f"expected input {index}, found none")
-        return array
-
-    def optional(self, index: int) -> np.ndarray | None:
-        return self.inputs[index] if index < len(self.inputs) else None
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        found = (onnx.helper.get_attribute_value(a) for a in self.node.attribute if a.name == name)
-        return next(found, default)
-
-    def integers(self, name: str, index: int, default: Sequence[int] | None = None) -> list[int]:
-        """A list that is the attribute `name` in early opsets, and input `index` in later ones."""
-        given = self.optional(index)
-        array = np.asarray(self.attribute(name, default) if given is None else given)
-        if array.size > _MAX_INTEGERS or (array.size and array.dtype.kind not in "iu"):
-            raise ValueError(
-                f"{name}: expected a short list of integers, found {array.dtype} {array.shape}"
+    def run(self, proto: onnx.NodeProto, inputs: _Inputs) -> list[np.ndarray]:
+        """The node's outputs. Their sizes are inferred and claimed before anything is computed."""
+        # ONNX raises errors of many kinds for a bad node.
+        label = f"{operator_name(proto)} {node_name(proto)!r}"
+        with blaming(label, Exception), np.errstate(all="ignore"):
+            if operator_name(proto) == "Slice":
+                proto, inputs = _plain_slice(proto, inputs)
+            node, opset = self._standalone(proto)
+            feeds = {f"in{i}": array for i, array in enumerate(inputs) if array is not None}
+            outputs = _infer_outputs(node, opset, feeds)
+            for shape, dtype in outputs + _other_work(node.op_type, list(feeds.values()), outputs):
+                self.budget.claim(shape, dtype)
+            if all(0 in shape for shape, _ in outputs):  # Tile could still fill memory on its way
+                return [np.empty(*output) for output in outputs]
+            sources, targets = (
+                [helper.make_empty_tensor_value_info(name) for name in names]
+                for names in (feeds, node.output)
             )
-        return array.ravel().tolist()
+            graph = helper.make_graph([node], "node", sources, targets)
+            results = list(map(np.asarray, ReferenceEvaluator(graph, {"": opset}).run(None, feeds)))
+            if (found := [(result.shape, result.dtype) for result in results]) != outputs:
+                raise ValueError(f"expected {outputs} from onnx.reference, found {found}")
+            return results
 
-    def axis(self, default: int | None = None) -> int:
-        return np.lib.array_utils.normalize_axis_index(
-            self.attribute("axis", default), self[0].ndim
-        )
-
-    def claim(self, shape: Sequence[int], dtype: np.dtype | None = None) -> None:
-        self.folder.budget.claim(shape, self[0].dtype if dtype is None else dtype)
-
-    def tensor(self, tensor: object) -> np.ndarray:
-        if not isinstance(tensor, onnx.TensorProto):
-            raise ValueError(f"value: expected a dense tensor, found {type(tensor).__name__}")
-        return self.folder.model.read(tensor, self.folder.budget)
-
-
-def _constant(call: _Call) -> np.ndarray:
-    for kind, dtype in (("int", np.int64), ("float", np.float32)):
-        for name in (f"value_{kind}", f"value_{kind}s"):
-            if (value := call.attribute(name)) is not None:
-                return np.array(value, dtype)
-    return call.tensor(call.attribute("value"))
-
-
-def _constant_of_shape(call: _Call) -> np.ndarray:
-    given = call.attribute("value")
-    value = np.zeros((), np.float32) if given is None else call.tensor(given).reshape(())
-    call.claim(shape := call.integers("shape", 0), value.dtype)
-    return np.broadcast_to(value, shape)
+    def _standalone(self, proto: onnx.NodeProto) -> tuple[onnx.NodeProto, int]:
+        """A copy with numbered inputs and outputs and no external data, and its opset."""
+        name, opset = operator_name(proto), self.model.opset
+        if name.removeprefix("com.microsoft.") in _LEAST_OPSETS:
+            name, opset = proto.op_type, max(opset, _LEAST_OPSETS[proto.op_type])
+        if not onnx.defs.has(name, opset):
+            raise ValueError(f"expected an operator of ONNX's opset {opset}, found another")
+        if _SLOW.search(name) or "seed" in onnx.defs.get_schema(name, opset).attributes:
+            raise ValueError("expected a constant, found an operator that is random or too slow")
+        inputs = [f"in{index}" if entry else "" for index, entry in enumerate(proto.input)]
+        node = helper.make_node(name, inputs, [f"out{i}" for i in range(len(proto.output))])
+        node.attribute.extend(proto.attribute)
+        for attribute in node.attribute:
+            if attribute.HasField("sparse_tensor"):
+                raise ValueError(f"{attribute.name}: expected a dense tensor, found a sparse one")
+            if attribute.HasField("t"):
+                array = self.model.read(attribute.t, self.budget)
+                attribute.t.CopyFrom(numpy_helper.from_array(array))
+        return node, opset
 
 
-def _expand(call: _Call) -> np.ndarray:
-    call.claim(shape := np.broadcast_shapes(call[0].shape, call.integers("shape", 1)))
-    return np.broadcast_to(call[0], shape)
+def _plain_slice(proto: onnx.NodeProto, inputs: _Inputs) -> tuple[onnx.NodeProto, _Inputs]:
+    """The Slice with its bounds as inputs, and with no start before the first entry.
+
+    Going backwards from there, ONNX takes that entry and onnx.reference takes none.
+    """
+    given = {attribute.name: np.array(attribute.ints, np.int64) for attribute in proto.attribute}
+    data, starts, ends, axes, steps = list(inputs) + [None] * (5 - len(inputs))
+    if given:
+        starts, ends, axes = map(given.get, ("starts", "ends", "axes"))
+    if data is None or starts is None:
+        raise ValueError("expected data and starts, found fewer inputs")
+    axes = np.arange(starts.size, dtype=starts.dtype) if axes is None else axes
+    starts = np.maximum(starts, -np.array(data.shape, starts.dtype)[axes])
+    inputs = [data, starts, ends, axes, np.ones_like(starts) if steps is None else steps]
+    return helper.make_node("Slice", ["given"] * 5, proto.output), inputs
 
 
-def _tile(call: _Call) -> np.ndarray:
-    repeats = call.integers("repeats", 1)
-    # NumPy repeats one axis at a time, so a later zero does not spare the earlier copies.
-    call.claim([size * (count or 1) for size, count in zip(call[0].shape, repeats, strict=True)])
-    return np.tile(call[0], repeats)
+def _infer_outputs(node: onnx.NodeProto, opset: int, feeds: dict[str, np.ndarray]) -> _Layouts:
+    types = {
+        name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+        for name, a in feeds.items()
+    }
+    short = {n: numpy_helper.from_array(a) for n, a in feeds.items() if a.size <= _MAX_INTEGERS}
+    if node.op_type in SIZED and not short.keys() >= set(node.input[-1:]):
+        raise ValueError(f"expected a list of at most {_MAX_INTEGERS} sizes, found none")
+    inferred = onnx.shape_inference.infer_node_outputs(
+        onnx.defs.get_schema(node.op_type, opset), node, types, short,
+        opset_imports=[helper.make_opsetid("", opset)],
+    )  # fmt: skip
+    tensors = [inferred.get(name, onnx.TypeProto()).tensor_type for name in node.output]
+    for tensor in tensors:
+        if not (
+            tensor.HasField("shape") and all(d.HasField("dim_value") for d in tensor.shape.dim)
+        ):
+            raise ValueError("expected outputs whose size is known beforehand, found others")
+    return [(tuple(d.dim_value for d in t.shape.dim), numpy_dtype(t.elem_type)) for t in tensors]
 
 
-def _cast(call: _Call, dtype: np.dtype) -> np.ndarray:
-    call.claim(call[0].shape, dtype)
-    return call[0].astype(dtype)
-
-
-def _concat(call: _Call) -> np.ndarray:
-    parts = [call[index] for index in range(len(call.inputs))]
-    call.claim([sum(part.size for part in parts)])
-    return np.concatenate(parts, call.axis(), dtype=call[0].dtype, casting="no")
-
-
-def _gather(call: _Call) -> np.ndarray:
-    axis, shape = call.axis(0), call[0].shape
-    call.claim((*shape[:axis], *call[1].shape, *shape[axis + 1 :]))
-    return call[0].take(call[1], axis)
-
-
-def _reshape(call: _Call) -> np.ndarray:
-    shape = call.integers("shape", 1)
-    if not call.attribute("allowzero"):
-        shape = [size or call[0].shape[axis] for axis, size in enumerate(shape)]
-    call.claim(call[0].shape)
-    return call[0].reshape(shape)
-
-
-def _flatten(call: _Call) -> np.ndarray:
-    call.claim(shape := call[0].shape)
-    return call[0].reshape(math.prod(shape[: call.attribute("axis", 1)]), -1)
-
-
-def _slice(call: _Call) -> np.ndarray:
-    starts, ends = call.integers("starts", 1), call.integers("ends", 2)
-    axes = call.integers("axes", 3, range(len(starts)))
-    steps = call.integers("steps", 4, [1] * len(starts))
-    index = [slice(None)] * call[0].ndim
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        # Going backwards from before the first entry, ONNX takes that entry and Python none.
-        index[axis] = slice(max(start, -call[0].shape[axis]), end, step)
-    return call[0][tuple(index)]
-
-
-def _split(call: _Call) -> list[np.ndarray]:
-    axis, parts = call.axis(0), len(call.node.output)
-    equal = math.ceil(call[0].shape[axis] / parts)
-    sizes = call.integers("split", 1, [equal] * parts)
-    return np.split(call[0], np.cumsum(sizes[:-1]), axis)
-
-
-def _elementwise(function: Callable[..., np.ndarray], arity: int) -> Callable[[_Call], np.ndarray]:
-    def apply(call: _Call) -> np.ndarray:
-        operands = [call[index] for index in range(arity)]
-        widest = max((operand.dtype for operand in operands), key=lambda dtype: dtype.itemsize)
-        call.claim(np.broadcast_shapes(*(operand.shape for operand in operands)), widest)
-        return function(*operands)
-
-    return apply
-
-
-def _divide(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Integers round towards zero."""
-    return (left - np.fmod(left, right)) // right if left.dtype.kind in "iu" else left / right
-
-
-def _dequantize(call: _Call) -> np.ndarray:
-    if call.attribute("block_size"):
-        raise ValueError(f"block_size: expected 0, found {call.attribute('block_size')}")
-    codes, scale, zero = call[0], call[1], call.optional(2)
-    shape = [1] * codes.ndim
-    if scale.size > 1:
-        shape[call.axis(1)] = codes.shape[call.axis(1)]
-    call.claim(codes.shape, np.dtype(np.float32))
-    centred = codes.astype(np.float32) - (0 if zero is None else zero.reshape(shape))
-    return (centred * scale.reshape(shape)).astype(scale.dtype)
-
-
-_OPERATORS: dict[str, Callable[[_Call], np.ndarray | list[np.ndarray]]] = {
-    "Add": _elementwise(np.add, 2),
-    "Cast": lambda call: _cast(call, numpy_dtype(call.attribute("to"))),
-    "CastLike": lambda call: _cast(call, call[1].dtype),
-    "Concat": _concat,
-    "Constant": _constant,
-    "ConstantOfShape": _constant_of_shape,
-    "DequantizeLinear": _dequantize,
-    "Div": _elementwise(_divide, 2),
-    "Equal": _elementwise(np.equal, 2),
-    "Expand": _expand,
-    "Flatten": _flatten,
-    "Gather": _gather,
-    "Identity": lambda call: call[0],
-    "Mul": _elementwise(np.multiply, 2),
-    "Neg": _elementwise(np.negative, 1),
-    "Reshape": _reshape,
-    "Shape": lambda call: np.array(
-        call[0].shape[call.attribute("start") : call.attribute("end")], np.int64
-    ),
-    "Slice": _slice,
-    "Split": _split,
-    "Squeeze": lambda call: call[0].squeeze(tuple(call.integers("axes", 1, ())) or None),
-    "Sub": _elementwise(np.subtract, 2),
-    "Tile": _tile,
-    "Transpose": lambda call: call[0].transpose(call.attribute("perm")),
-    "Unsqueeze": lambda call: np.expand_dims(call[0], tuple(call.integers("axes", 1))),
-    "Where": _elementwise(np.where, 3),
-}
+def _other_work(operator: str, inputs: list[np.ndarray], outputs: _Layouts) -> _Layouts:
+    """What is read or multiplied beyond the size of the outputs. Claiming it bounds the time."""
+    shape, dtype = outputs[0]
+    if "MatMul" in operator or operator == "Gemm":
+        depth = max(inputs[0].shape) if operator == "Gemm" else inputs[0].shape[-1]
+        return [((*shape, depth), dtype)]
+    if operator in ("Erf", "Gelu"):  # onnx.reference makes Python objects of the entries
+        return [((*shape, 8), np.dtype(np.float64))]
+    read = [] if operator in (*MOVERS, "Shape") else inputs
+    return [(array.shape, array.dtype) for array in read if array.shape != shape or read[2:]]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import graphlib
+import itertools
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -13,8 +15,19 @@ from rnnprims.onnx.model import node_name, operator_name
 
 __all__: list[str] = []
 
-MAX_NESTING = 16
-MAX_NODES = 200_000
+# Operators that only select, repeat or rearrange the entries of their data.
+MOVERS = {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
+MOVERS |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
+# Operators whose last input has one size for each axis of their output.
+SIZED = {"ConstantOfShape", "Expand", "Reshape", "Tile"}
+# Operators that compute each entry from the entries at its place, after broadcasting.
+ELEMENTWISE = {
+    "Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Clip", "DequantizeLinear", "Div", "Equal",
+    "Erf", "Exp", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Log", "Max", "Min",
+    "Mod", "Mul", "Neg", "Not", "Or", "Pow", "QuantizeLinear", "Reciprocal", "Relu", "Round",
+    "Sigmoid", "Sign", "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Where",
+    "com.microsoft.DequantizeLinear", "com.microsoft.QuantizeLinear",
+}  # fmt: skip
 
 
 class Origin(IntEnum):
@@ -26,64 +39,107 @@ class Origin(IntEnum):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Value:
-    """A graph input, a stored tensor, or output number `index` of a node."""
+class GraphValue:
+    """A graph input, a stored tensor, or output `index` of a node, with its `declared` type."""
 
     name: str
     origin: Origin
     source: Node | onnx.TensorProto | onnx.SparseTensorProto | None = None
     index: int = 0
+    declared: onnx.TypeProto | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     proto: onnx.NodeProto
-    inputs: tuple[Value | None, ...]  # None where an optional input is left out
+    inputs: tuple[GraphValue | None, ...]  # None where an optional input is left out
     scope: tuple[str, ...]  # the enclosing subgraphs, such as "If.then_branch"
     position: int  # after that of every node that it reads from
 
 
 def walk(graph: onnx.GraphProto) -> Iterator[Node]:
     """Every node, in the order of the file, with each subgraph after the node that holds it."""
-    declared = position = 0
+    positions = itertools.count()
 
     def visit(graph: onnx.GraphProto, values: ChainMap, scope: tuple[str, ...]) -> Iterator[Node]:
-        nonlocal declared, position
-        if len(scope) > MAX_NESTING:
-            raise ValueError(f"expected subgraphs nested at most {MAX_NESTING} deep, found more")
-        declared += len(graph.node)
-        if declared > MAX_NODES:
-            raise ValueError(f"expected at most {MAX_NODES} nodes, found {declared} or more")
-        values = values.new_child(_leaves(graph))
-        for proto in graph.node:
+        types = {entry.name: entry.type for entry in (*graph.value_info, *graph.output)}
+        values, nodes = values.new_child(_leaves(graph)), {}
+        for place in _running_order(graph, values.maps[0]):
+            proto = graph.node[place]
             for name in proto.input:
                 if name and name not in values:
                     raise ValueError(
-                        f"node {node_name(proto)!r}: expected inputs that are defined before it, "
+                        f"node {node_name(proto)!r}: expected inputs that are defined, "
                         f"found {name!r}"
                     )
             inputs = tuple(values[name] if name else None for name in proto.input)
-            node, position = Node(proto, inputs, scope, position), position + 1
-            yield node
-            subgraphs = [attribute for attribute in proto.attribute if attribute.HasField("g")]
-            for attribute in subgraphs:
-                yield from visit(attribute.g, values, (*scope, f"{proto.op_type}.{attribute.name}"))
-            # A subgraph may read any value around it, beyond the node's own inputs.
-            origin = Origin.INPUTS if subgraphs else _origin(node)
+            node = nodes[place] = Node(proto, inputs, scope, next(positions))
+            origin = _origin(node)
             for index, name in enumerate(proto.output):
-                values[name] = Value(name, origin, node, index)
+                values[name] = GraphValue(name, origin, node, index, types.get(name))
+        for place, proto in enumerate(graph.node):
+            yield nodes[place]
+            for entry in proto.attribute:
+                if entry.HasField("g"):
+                    yield from visit(entry.g, values, (*scope, f"{proto.op_type}.{entry.name}"))
 
     return visit(graph, ChainMap(), ())
 
 
-def _leaves(graph: onnx.GraphProto) -> dict[str, Value]:
+def ancestors(value: GraphValue, wanted: Callable[[GraphValue, Node], bool]) -> list[Node]:
+    """The nodes to run for `value`, in order. The search stops at an output that is not wanted."""
+    nodes: set[Node] = set()
+    pending = [value]
+    while pending:
+        node = (value := pending.pop()).source
+        if isinstance(node, Node) and node not in nodes and wanted(value, node):
+            nodes.add(node)
+            pending += (entry for entry in node.inputs if entry and not _only_measures(node, entry))
+    return sorted(nodes, key=lambda node: node.position)
+
+
+def data_inputs(node: Node) -> list[GraphValue]:
+    """The inputs of a mover or an elementwise node whose entries reach its output."""
+    name, inputs = node.proto.op_type, node.inputs
+    if name == "Where":
+        inputs = inputs[1:]
+    elif name == "CastLike" or name in MOVERS - {"Concat"}:
+        inputs = inputs[:1]
+    return list(filter(None, inputs))
+
+
+def _only_measures(node: Node, value: GraphValue) -> bool:
+    return value.origin == Origin.INPUTS and operator_name(node.proto) == "Shape"
+
+
+def _running_order(graph: onnx.GraphProto, leaves: Container[str]) -> list[int]:
+    """Some converters leave a node before the one that computes its input."""
+    sources: dict[str, int] = {}
+    for place, node in enumerate(graph.node):
+        for name in filter(None, node.output):
+            if name in sources or name in leaves:
+                raise ValueError(f"expected one source for {name!r}, found several")
+            sources[name] = place
+    needs = {
+        i: [sources[n] for n in node.input if n in sources] for i, node in enumerate(graph.node)
+    }
+    try:
+        return list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        name = node_name(graph.node[error.args[1][0]])
+        raise ValueError(f"expected no cycle, found one through node {name!r}") from None
+
+
+def _leaves(graph: onnx.GraphProto) -> dict[str, GraphValue]:
     """The values that no node computes. An input with an initializer counts as a constant."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
     stored |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-    inputs = {entry.name: Value(entry.name, Origin.INPUTS) for entry in graph.input}
-    return inputs | {name: Value(name, Origin.CONSTANTS, stored[name]) for name in stored}
+    inputs = {i.name: GraphValue(i.name, Origin.INPUTS, declared=i.type) for i in graph.input}
+    return inputs | {name: GraphValue(name, Origin.CONSTANTS, stored[name]) for name in stored}
 
 
 def _origin(node: Node) -> Origin:
+    if any(attribute.HasField("g") for attribute in node.proto.attribute):
+        return Origin.INPUTS  # a subgraph may read any value around it
     origin = max((value.origin for value in node.inputs if value), default=Origin.CONSTANTS)
     return min(origin, Origin.INPUT_SHAPES) if operator_name(node.proto) == "Shape" else origin

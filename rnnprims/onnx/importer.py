@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import stored_model
 from rnnprims.onnx.folding import Folder
-from rnnprims.onnx.graph import Node, Origin, Value, walk
+from rnnprims.onnx.graph import GraphValue, Node, Origin, walk
 from rnnprims.onnx.model import ModelFile, Source, blaming, node_name, operator_name
 from rnnprims.onnx.quantized import quantized_arguments
 from rnnprims.onnx.recurrent import OPERATORS, SCALES, WEIGHTS, Operator
+from rnnprims.onnx.state import stored_state
 from rnnprims.runtime import options
 
 __all__: list[str] = []
@@ -40,10 +43,13 @@ class RecurrentNode:
 
 
 def recurrent_nodes(model: Source) -> list[RecurrentNode]:
-    """The RNN, LSTM and GRU nodes of a model, those in subgraphs too, in the order of the file."""
+    """The RNN, LSTM and GRU nodes of a model, those in subgraphs too, in the order of the file.
+
+    Those in the model's functions come last, once for each call.
+    """
     loaded = ModelFile(model)
     with loaded.blamed():
-        return [_describe(node) for node in _find(loaded)]
+        return [_describe(node) for nodes in _find(loaded) for node in nodes]
 
 
 def import_node(source: Source, wanted: str | int | None) -> Network:
@@ -56,8 +62,29 @@ def import_node(source: Source, wanted: str | int | None) -> Network:
             return _network(node, Folder(model))
 
 
-def _find(model: ModelFile) -> list[Node]:
-    return [node for node in walk(model.graph) if operator_name(node.proto) in OPERATORS]
+def _find(model: ModelFile) -> tuple[list[Node], list[Node]]:
+    """The recurrent nodes outside the model's functions, and those inside them."""
+    for function in model.functions:
+        if _has_recurrent(function.node):
+            warnings.warn(
+                f"model: the recurrent nodes of function {function.name!r} are left out, since it "
+                "uses another opset than the model (onnx.version_converter can align them)",
+                stacklevel=3,
+            )
+    written, nodes = (
+        [node for node in walk(graph) if operator_name(node.proto) in OPERATORS]
+        for graph in (model.written, model.graph)
+    )
+    outside = set(map(_describe, written))
+    inside = {node for node in nodes if _describe(node) not in outside}
+    return [n for n in nodes if n not in inside], [n for n in nodes if n in inside]
+
+
+def _has_recurrent(nodes: Iterable[onnx.NodeProto]) -> bool:
+    return any(
+        operator_name(node) in OPERATORS or any(_has_recurrent(a.g.node) for a in node.attribute)
+        for node in nodes
+    )
 
 
 def _describe(node: Node) -> RecurrentNode:
@@ -65,10 +92,19 @@ def _describe(node: Node) -> RecurrentNode:
 
 
 def _choose(model: ModelFile, wanted: str | int | None) -> Node:
-    nodes = _find(model)
-    if not nodes:
-        hint = " outside its functions (onnx.inliner expands them)" if model.has_functions else ""
-        raise ValueError(f"expected an RNN, LSTM or GRU node, found none{hint}")
+    outside, inside = _find(model)
+    if not (nodes := outside + inside):
+        raise ValueError(
+            "expected an RNN, LSTM or GRU node, found none (an exporter may have unrolled the "
+            "layer, as PyTorch's does with torch.nn.RNN unless dynamo=False)"
+        )
+    if wanted is None and len(outside) == 1 and inside:
+        warnings.warn(
+            f"node: taking {_describe(outside[0])}, but the model's functions hold {len(inside)} "
+            "more (rnnprims.onnx.recurrent_nodes lists them all)",
+            stacklevel=4,
+        )
+        return outside[0]
     matches = [n for i, n in enumerate(nodes) if wanted in (None, i, node_name(n.proto))]
     if len(matches) != 1:
         shared = ", which several share" if matches and wanted is not None else ""
@@ -90,42 +126,22 @@ def _network(node: Node, folder: Folder) -> Network:
                 tensors[name] = _weights(value, folder)
             elif name == "sequence_lens" and value.origin == Origin.CONSTANTS:
                 _check_constant_lengths(folder.evaluate(value))
-            elif name in operator.states and (state := _state(value, folder)) is not None:
-                tensors[name] = state
     read = quantized_arguments if operator.quantized else Operator.network_arguments
     arguments = read(operator, tensors)
-    states = [tensors[name] for name in operator.states if name in tensors]
-    batch = operator.swap_layout(states[0]).shape[1] if states and states[0].ndim == 3 else 1
-    state = operator.initial_state(tensors, batch, arguments["hidden_size"])
+    state = stored_state(node, operator, arguments["hidden_size"], folder)
     if not operator.quantized:
         return Network(**arguments, initial_state=state)
     weights = arguments.pop("weights")
     return network_of(stored_model(RnnDesc(**arguments, weights_dtype="int8"), weights), state)
 
 
-def _weights(value: Value, folder: Folder) -> np.ndarray:
+def _weights(value: GraphValue, folder: Folder) -> np.ndarray:
     if value.origin != Origin.CONSTANTS:
         raise ValueError(
             f"expected constants, found {value.name!r}, which depends on the graph's inputs "
             "(rnnprims.onnx.Backend takes weights as inputs)"
         )
     return folder.evaluate(value)
-
-
-def _state(value: Value, folder: Folder) -> np.ndarray | None:
-    """An initial state that the model fixes, unless it is the default of zeros.
-
-    Exporters spread a constant state over the batch by reading the shape of an input. Such a state
-    is evaluated for one row, and then for two to see that the size does nothing but repeat it.
-    """
-    if value.origin == Origin.INPUTS:
-        return None
-    state = folder.evaluate(value)
-    if value.origin == Origin.INPUT_SHAPES:
-        wider = folder.evaluate(value, unknown_size=2)
-        if not np.array_equal(np.broadcast_to(state, wider.shape), wider):
-            raise ValueError("expected the same state for any input, found one that varies")
-    return state if state.any() else None
 
 
 def _check_constant_lengths(lengths: np.ndarray) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -12,6 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError
 from numpy.typing import DTypeLike
 
@@ -22,16 +24,18 @@ Source: TypeAlias = str | os.PathLike | bytes | onnx.ModelProto
 FIRST_OPSET = 7
 MAX_FILE_BYTES = 2**31 - 1  # the most that protobuf can parse
 MAX_CONSTANT_BYTES = 2**31  # read and computed for one recurrent node
+MAX_NESTING = 16
+MAX_NODES = 200_000
 STANDARD_DOMAINS = ("", "ai.onnx")
-FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 @contextmanager
-def blaming(culprit: str) -> Iterator[None]:
+def blaming(culprit: str, *kinds: type[Exception]) -> Iterator[None]:
     """Turns what bad data raises within into a ValueError that starts with `culprit`."""
+    kinds = kinds or (ArithmeticError, IndexError, TypeError, ValueError)
     try:
         yield
-    except (ArithmeticError, IndexError, TypeError, ValueError) as error:
+    except kinds as error:
         raise ValueError(f"{culprit}: {error}") from error
 
 
@@ -53,7 +57,13 @@ class Budget:
 
 
 class ModelFile:
-    """A parsed model of a version that we know, and the folder of its external data."""
+    """A parsed model of a version that we know, and the folder of its external data.
+
+    Attributes:
+        graph: the main graph, with calls to the model's functions replaced by their bodies.
+        written: the main graph as the file has it.
+        functions: those that could not be inlined, since they use another opset.
+    """
 
     def __init__(self, source: Source) -> None:
         if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
@@ -65,53 +75,70 @@ class ModelFile:
             if isinstance(source, str | os.PathLike):
                 source = _read_file(Path(source))
             proto = _parse(source) if isinstance(source, bytes) else source
-            _check_versions(proto)
+            self.opset = _checked_opset(proto)
+            self.written: onnx.GraphProto = proto.graph
+            _check_expanded_size(proto)
+            if proto.functions:
+                with blaming("functions", Exception):
+                    proto = onnx.inliner.inline_local_functions(proto)
+        self._proto = proto
         self.graph: onnx.GraphProto = proto.graph
-        self.has_functions = bool(proto.functions)
+        self.functions: Sequence[onnx.FunctionProto] = proto.functions
 
     def blamed(self) -> AbstractContextManager[None]:
         return blaming(str(self.path or "model"))
 
+    def typed_graph(self) -> onnx.GraphProto:
+        """A copy of `graph` that also declares the shapes that follow from those of its inputs."""
+        with blaming("shape inference", Exception):
+            return onnx.shape_inference.infer_shapes(self._proto).graph
+
     def read(self, tensor: onnx.TensorProto, budget: Budget) -> np.ndarray:
         with blaming(f"tensor {tensor.name!r}"):
-            dtype, shape = numpy_dtype(tensor.data_type), tuple(tensor.dims)
-            budget.claim(shape, dtype)
+            dtype = numpy_dtype(tensor.data_type)
+            budget.claim(tensor.dims, dtype)
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                return self._read_external(tensor, dtype, math.prod(shape)).reshape(shape)
+                bits = re.search(r"\d+", dtype.name)  # types such as int4 are stored packed
+                size = -(-math.prod(tensor.dims) * int(bits[0] if bits else 8) // 8)
+                data = self._read_external(tensor, size)
+                tensor = onnx.TensorProto(
+                    dims=tensor.dims, data_type=tensor.data_type, raw_data=data
+                )
             return onnx.numpy_helper.to_array(tensor)
 
-    def _read_external(self, tensor: onnx.TensorProto, dtype: np.dtype, count: int) -> np.ndarray:
+    def _read_external(self, tensor: onnx.TensorProto, needed: int) -> bytes:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         if self.path is None:
             raise ValueError(f"its data is in {location!r}, so pass the model's path")
-        folder = Path(os.path.realpath(self.path.parent))
-        file = Path(os.path.realpath(folder / location))
-        if not file.is_relative_to(folder):
+        # In a download cache, the model and its data are both links into one other folder.
+        folders = os.path.realpath(self.path.parent), os.path.dirname(os.path.realpath(self.path))
+        file = Path(os.path.realpath(self.path.parent / location))
+        if not any(map(file.is_relative_to, folders)):
             raise ValueError(
                 f"expected external data inside the model's folder, found {location!r}"
             )
         if not os.path.isfile(file):
             raise ValueError(f"expected external data in {location!r}, found no such file")
-        offset, needed = int(entries.get("offset", 0)), count * dtype.itemsize
+        offset = int(entries.get("offset", 0))
         length = min(int(entries.get("length", needed)), file.stat().st_size - offset)
         if offset < 0 or length != needed:
             raise ValueError(
                 f"expected {needed} bytes at offset {offset} of {location!r}, "
                 f"found {0 if offset < 0 else max(length, 0)}"
             )
-        return np.fromfile(file, dtype, count, offset=offset)
+        return np.fromfile(file, np.uint8, needed, offset=offset).tobytes()
 
 
 def numpy_dtype(data_type: int) -> np.dtype:
     """NumPy's type for one of ONNX's floating-point, integer or boolean types."""
     if data_type in onnx.helper.get_all_tensor_dtypes():
         dtype = onnx.helper.tensor_dtype_to_np_dtype(data_type)
-        if dtype.kind in "biu" or dtype.name in FLOAT_TYPES:
+        if dtype.kind not in "cO":
             return dtype
     known = data_type in onnx.TensorProto.DataType.values()
     found = onnx.TensorProto.DataType.Name(data_type) if known else f"type {data_type}"
-    raise ValueError(f"expected floats of 16 to 64 bits or integers of 8 to 64, found {found}")
+    raise ValueError(f"expected real numbers, found {found}")
 
 
 def operator_name(node: onnx.NodeProto) -> str:
@@ -134,6 +161,11 @@ def _read_file(path: Path) -> bytes:
 
 
 def _parse(data: bytes) -> onnx.ModelProto:
+    if data[4:8] == b"ORTM":
+        raise ValueError(
+            "expected an ONNX model, found ONNX Runtime's own .ort format "
+            "(pass the .onnx file that it was converted from)"
+        )
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError as error:
@@ -143,7 +175,7 @@ def _parse(data: bytes) -> onnx.ModelProto:
         ) from error
 
 
-def _check_versions(proto: onnx.ModelProto) -> None:
+def _checked_opset(proto: onnx.ModelProto) -> int:
     opsets = [entry.version for entry in proto.opset_import if entry.domain in STANDARD_DOMAINS]
     if not (proto.HasField("graph") and opsets):
         missing = "standard opset" if proto.HasField("graph") else "graph"
@@ -155,3 +187,34 @@ def _check_versions(proto: onnx.ModelProto) -> None:
         if not first <= found <= last:
             hint = f", which is newer than onnx {onnx.__version__}" if found > last else ""
             raise ValueError(f"expected {what} {first} to {last}, found {found}{hint}")
+    return max(opsets)
+
+
+def _check_expanded_size(proto: onnx.ModelProto) -> None:
+    """Counts each function's body once for every call, as inlining will copy it."""
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    if len(functions) != len(proto.functions):
+        raise ValueError("expected functions with different names, found one name twice")
+    count = copied = 0
+    pending = [(proto.graph.node, 0, 0)]
+    while pending:
+        nodes, depth, passed = pending.pop()
+        count += len(nodes)
+        if depth > MAX_NESTING:
+            raise ValueError(
+                f"expected subgraphs and functions nested at most {MAX_NESTING} deep, found more"
+            )
+        if count > MAX_NODES:
+            raise ValueError(f"expected at most {MAX_NODES} nodes, found {count} or more")
+        for node in nodes:
+            pending += [(a.g.node, depth + 1, passed) for a in node.attribute if a.HasField("g")]
+            # An attribute that a caller passes is copied wherever the body refers to it.
+            copied += passed * sum(bool(a.ref_attr_name) for a in node.attribute)
+            if function := functions.get((node.domain, node.op_type, node.overload)):
+                copied += function.ByteSize()
+                given = [a.ByteSize() for a in (*node.attribute, *function.attribute_proto)]
+                pending.append((function.node, depth + 1, max([passed, *given])))
+            if copied > MAX_FILE_BYTES:
+                raise ValueError(
+                    f"expected functions that expand to at most {MAX_FILE_BYTES} bytes"
+                )

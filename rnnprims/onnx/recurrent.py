@@ -12,7 +12,7 @@ from onnx import AttributeProto
 
 from rnnprims.cells import Activation, Gru, Lstm, Rnn
 from rnnprims.cells.activations import StandardCell
-from rnnprims.onnx.model import FLOAT_TYPES, operator_name
+from rnnprims.onnx.model import operator_name
 from rnnprims.runtime import options
 from rnnprims.weights import conventions
 
@@ -21,6 +21,7 @@ __all__: list[str] = []
 CELLS: dict[str, type[StandardCell]] = {"RNN": Rnn, "LSTM": Lstm, "GRU": Gru}
 QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 OPERATORS = (*CELLS, QUANTIZED_LSTM)
+FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 WEIGHTS = ("W", "R", "B", "P")
 SCALES = ("W_scale", "W_zero_point", "R_scale", "R_zero_point")  # follow P in a quantized LSTM
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -64,8 +65,9 @@ class Operator:
         self.directions = 2 if direction == "bidirectional" else 1
         self.batch_first = bool(options.integer("layout", given.get("layout", 0), 0, 1))
         self._hidden_size = given.get("hidden_size")
-        self._options = _activations(given, self._cell_type, self.directions)
-        self._options["clip"] = None if given.get("clip") == math.inf else given.get("clip")
+        self._activations = _activations(given, self._cell_type, self.directions)
+        clip = given.get("clip")
+        self._options: dict[str, Any] = {"clip": None if clip == math.inf else clip}
         if kind in _VARIANTS:
             attribute, option = _VARIANTS[kind]
             self._options[option] = bool(given.get(attribute))
@@ -74,7 +76,12 @@ class Operator:
 
     def network_arguments(self, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """The arguments of `Network`, given those of W, R, B and P that the node has."""
-        cell, directions = self._cell_type(**self._options), self.directions
+        dtype = "float64" if tensors["W"].dtype == np.float64 else "float32"
+        activations: dict[str, Any] = {
+            key: [_inclusive(activation, dtype) for activation in side]
+            for key, side in self._activations.items()
+        }
+        cell, directions = self._cell_type(**self._options, **activations), self.directions
         for name in ("W", "R"):
             if tensors[name].ndim != 3 or not tensors[name].size:
                 raise ValueError(
@@ -85,7 +92,6 @@ class Operator:
             raise ValueError(f"hidden_size: expected {hidden} as in R, found {self._hidden_size}")
         rows = len(cell.gates) * hidden
         shapes = {"W": (rows, width), "R": (rows, hidden), "B": (2 * rows,), "P": (3 * hidden,)}
-        dtype = "float64" if tensors["W"].dtype == np.float64 else "float32"
         checked = {
             name: floats(name, tensors[name], (directions, *shapes[name])).astype(dtype, copy=False)
             for name in WEIGHTS
@@ -177,3 +183,12 @@ def _activations(given: Mapping[str, Any], cell: type[StandardCell], directions:
         chosen.append(Activation(plain.name, *(next(unused[key], None) for key in keys)))
     sides = {"activations": chosen[:roles], "reverse_activations": chosen[roles:]}
     return {key: side + side[-1:] * (roles - len(side)) for key, side in sides.items() if side}
+
+
+def _inclusive(activation: Activation, dtype: str) -> Activation:
+    """The recurrent operators' ThresholdedRelu passes x = alpha, and ours passes only what exceeds
+    alpha. So ours gets the next number below."""
+    if activation.name != "thresholded_relu" or not activation.alpha:
+        return activation
+    below = np.nextafter(activation.alpha, -np.inf, dtype=dtype)
+    return Activation(activation.name, float(below))

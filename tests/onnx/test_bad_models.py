@@ -6,12 +6,13 @@ import warnings
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
 import rnnprims as rp
-from rnnprims.onnx import Backend, graph
-from rnnprims.onnx.model import MAX_FILE_BYTES
+from rnnprims.onnx import Backend
+from rnnprims.onnx.model import MAX_FILE_BYTES, MAX_NESTING, MAX_NODES
 from tests.support.onnx_models import make_graph, make_model, make_node, random_tensors, split
 
 TENSORS = random_tensors("GRU", np.random.default_rng(0), width=2, hidden=1)
@@ -67,6 +68,14 @@ def test_every_truncation(path, load):
 @pytest.mark.parametrize("data", [b"PK\x03\x04" + bytes(60), b"\x93NUMPY\x01\x00", b'{"a": 1}'])
 def test_files_of_other_formats(path, data):
     refused(path, data, "expected an ONNX model")
+
+
+def test_onnx_runtimes_own_format_is_named(path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(path := path.with_suffix(".ort"))
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    onnxruntime.InferenceSession(make_model([GRU], FED, STORED).SerializeToString(), options)
+    refused(path, None, r"ONNX Runtime's own \.ort format")
 
 
 def test_a_folder_and_a_missing_file(path):
@@ -126,19 +135,33 @@ def test_a_graph_without_a_recurrent_node(path):
 
 def test_a_cycle(path):
     nodes = [helper.make_node("Neg", ["W"], ["V"]), helper.make_node("Neg", ["V"], ["W"])]
-    refused(path, with_computed_w(nodes), "defined before it, found 'W'")
+    refused(path, with_computed_w(nodes), "expected no cycle, found one through node")
 
 
 def test_the_limit_on_nesting(path):
-    assert rp.from_onnx(nested(graph.MAX_NESTING)).desc.input_size == 2
-    refused(path, nested(graph.MAX_NESTING + 1), "nested at most 16 deep")
+    assert rp.from_onnx(nested(MAX_NESTING)).desc.input_size == 2
+    refused(path, nested(MAX_NESTING + 1), "nested at most 16 deep")
 
 
 def test_the_limit_on_nodes(path):
-    empty_nodes = onnx.ModelProto(graph=onnx.GraphProto.FromString(b"\x0a\x00" * graph.MAX_NODES))
+    empty_nodes = onnx.ModelProto(graph=onnx.GraphProto.FromString(b"\x0a\x00" * MAX_NODES))
     model = make_model([GRU], FED, STORED)
     model.MergeFrom(empty_nodes)
     refused(path, model, "at most 200000 nodes, found 200001")
+
+
+@pytest.mark.parametrize(
+    ("depth", "calls", "cause"), [(12, 4, "at most 200000 nodes"), (0, 1, "nested at most 16 deep")]
+)
+def test_functions_count_once_for_each_call(path, depth, calls, cause):
+    """The last function is empty, unless it is also the first: then it calls itself."""
+    model = make_model([GRU], FED, STORED)
+    model.graph.node.append(helper.make_node("f0", ["X"], ["Z"], domain="local"))
+    for level in range(depth or 1):
+        call = helper.make_node(f"f{depth and level + 1}", ["x"], ["y"], domain="local")
+        body = [call] * calls
+        model.functions.append(helper.make_function("local", f"f{level}", "x", "y", body, []))
+    refused(path, model, cause)
 
 
 def test_the_limit_on_the_size_of_a_file(path):
@@ -162,6 +185,8 @@ def test_a_long_chain_of_operators_is_within_the_limits():
         ("Tile", ["one", "huge"], {}),
         ("Add", ["row", "column"], {}),
         ("Gather", ["row", "indices"], {}),
+        ("MatMul", ["column", "row"], {}),
+        ("Range", ["zero", "many", "step"], {}),
         ("Concat", ["row"] * 20_000, {"axis": 0}),
     ],
 )
@@ -170,6 +195,7 @@ def test_constants_that_would_fill_memory_are_refused_before_they_are_made(
 ):
     row = np.zeros((1, 2**15), np.float32)
     constants = {"huge": [2**15, 2**15], "one": row[:, :1], "row": row, "column": row.T}
+    constants |= {"zero": 0, "many": 2**30, "step": 1}
     node = helper.make_node(operator, inputs, ["W"], **attributes)
     model = with_computed_w([node], **constants, indices=np.zeros(2**15, np.int32))
     tracemalloc.start()
@@ -187,6 +213,20 @@ def test_external_data_outside_the_folder(path, load):
     (path.parent / "link").symlink_to(outside)
     for location in ("../folder.bin", outside, "link"):
         refused(path, with_external_w(location=location), "inside the model's folder", load)
+
+
+@both_entrances
+def test_a_linked_model_may_read_from_the_folder_that_it_links_into_and_no_other(path, load):
+    blobs, other = path.parent.parent / "blobs", path.parent.parent / "blobs2"
+    for folder in (blobs, other):
+        folder.mkdir()
+        (folder / "2").write_bytes(STORED["W"].tobytes())
+        (path.parent / folder.name).symlink_to(folder / "2")
+    path.symlink_to(blobs / "1")
+    refused(path, with_external_w(location="blobs2"), "inside the model's folder", load)
+    path.write_bytes(with_external_w(location="blobs").SerializeToString())
+    load(path)
+    assert (rp.from_onnx(path).weights[0]["layer"][..., 0] == STORED["W"][0].T).all()
 
 
 @pytest.mark.parametrize(
@@ -221,7 +261,23 @@ def mutation_seeds():
         helper.make_node("Unsqueeze", ["cast", "axes"], ["W"]),
     ]
     folded = with_computed_w(nodes, rows=np.ones((4, 2), np.float16), end=[3])
+    nodes = [
+        helper.make_node("Relu", ["X"], ["active"]),
+        helper.make_node("Shape", ["active"], ["shape"]),
+        helper.make_node("Gather", ["shape", "one"], ["batch"]),
+        helper.make_node("Concat", ["one", "batch", "one"], ["repeats"], axis=0),
+        helper.make_node("Tile", ["start", "repeats"], ["tiled"]),
+        helper.make_node("Slice", ["tiled", "zero", "batch", "one"], ["initial_h"]),
+    ]
+    constants = {"zero": [0], "one": [1], "start": np.ones((1, 1, 1), np.float32)}
+    learned = make_model([*nodes, GRU], split(FED, ["initial_h"])[1], STORED | constants)
+    called = make_model([helper.make_node("f", GRU.input, ["Y"], domain="local")], FED, STORED)
+    called.functions.append(
+        helper.make_function("local", "f", GRU.input, ["Y"], [GRU], called.opset_import)
+    )
     return [
+        pytest.param(learned, rp.from_onnx, id="learned"),
+        pytest.param(called, rp.from_onnx, id="called"),
         pytest.param(folded, rp.from_onnx, id="folded"),
         pytest.param(nested(2), rp.from_onnx, id="nested"),
         pytest.param(with_external_w(location="data", offset=0), rp.from_onnx, id="external"),

@@ -1,9 +1,11 @@
-"""Each folded operator gives what ONNX Runtime gives."""
+"""Folding gives what ONNX Runtime gives."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+import rnnprims as rp
 from rnnprims.onnx import folding
 from rnnprims.onnx.graph import walk
 from rnnprims.onnx.model import ModelFile
@@ -28,6 +30,9 @@ CASES = [
     ("DequantizeLinear", [CODES, np.float32(0.5)]),
     ("DequantizeLinear", [CODES, ROW[1:], np.int8([100, -100, 1])]),
     ("DequantizeLinear", [CODES.view(np.uint8), ROW, np.uint8([1, 2, 3, 255])], {"axis": -1}),
+    ("DequantizeLinear", [CODES, ROW[:1], np.int8([3])], {}, 10),
+    ("DequantizeLinear", [np.int32(CODES) << 20, ROW[:1]], {}, 13),
+    ("DequantizeLinear", [CODES, A[..., :2]], {"axis": 2, "block_size": 2}, 21),
     ("Div", [A, ROW]),
     ("Div", [[7, -7, 7, -7], [2, 2, -2, -2]]),
     ("Equal", [[1, 2], [[1], [2]]]),
@@ -37,8 +42,13 @@ CASES = [
     ("Gather", [A, [[-1, 0], [2, 2]]], {"axis": 1}),
     ("Gather", [[4, 5], 1]),
     ("Identity", [A]),
+    ("MatMul", [CODES.astype(np.float32), ROW]),
     ("Mul", [A, ROW]),
     ("Neg", [A]),
+    ("Pad", [A, [0, 1, 0, 0, 0, 2]]),
+    ("QuantizeLinear", [A, np.float32(0.02), np.int8(3)], {}, 13),
+    ("Range", [1, 9, 3]),
+    ("ReduceL2", [ROW], {"axes": [0]}),
     ("Reshape", [A, [0, -1, 2]]),
     ("Reshape", [A[:0], [5, 0]], {"allowzero": 1}),
     ("Shape", [A]),
@@ -80,10 +90,45 @@ def test_operator(case):
     check(*case)
 
 
-def test_every_operator_has_a_case():
-    assert {case[0] for case in CASES} == folding._OPERATORS.keys()
+def import_w(operator, inputs, attributes=(), opset=23):
+    """The input weights of an RNN whose W, of shape (1, 1, 4), is the operator's output."""
+    stored = {f"in{index}": array for index, array in enumerate(inputs)}
+    nodes = [
+        helper.make_node(operator, stored, ["W"], **dict(attributes)),
+        helper.make_node("RNN", ["X", "W", "R"], ["Y"]),
+    ]
+    stored["R"] = np.ones((1, 1, 1), np.float32)
+    model = make_model(nodes, {"X": ROW}, stored, opset=opset)
+    return rp.from_onnx(model).weights[0]["layer"].ravel()
 
 
-def test_another_operator_is_refused_by_name():
-    with pytest.raises(ValueError, match="found Erf at node 'out0'"):
-        check("Erf", [A])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4"])
+def test_narrow_weights_give_their_values_and_not_their_bits(dtype):
+    narrow = ROW.reshape(1, 1, 4).astype(getattr(ml_dtypes, dtype))
+    assert (import_w("Cast", [narrow], {"to": TensorProto.FLOAT}) == ROW).all()
+    if dtype != "bfloat16":
+        assert (import_w("DequantizeLinear", [narrow, np.float32(0.5)]) == ROW / 2).all()
+
+
+@pytest.mark.parametrize(
+    ("scale", "output"), [(np.float16(0.1), np.float32), (np.float32(0.1), np.float16)]
+)
+def test_dequantizing_gives_the_type_in_output_dtype(scale, output):
+    codes = np.int8([[[127, -101, 7, 33]]])
+    attributes = {"output_dtype": helper.np_dtype_to_tensor_dtype(np.dtype(output))}
+    expected = (codes.ravel() * np.float32(scale)).astype(output)
+    assert (import_w("DequantizeLinear", [codes, scale], attributes) == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("operator", "cause"),
+    [
+        ("RandomNormalLike", "random or too slow"),
+        ("Det", "random or too slow"),
+        ("NonZero", "size is known beforehand"),
+        ("Invented", "operator of ONNX's opset 23"),
+    ],
+)
+def test_what_cannot_be_folded_within_the_limits_is_refused_by_name(operator, cause):
+    with pytest.raises(ValueError, match=f"W: {operator} 'W': .*{cause}"):
+        import_w(operator, [A])

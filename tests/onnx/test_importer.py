@@ -1,11 +1,8 @@
 """`from_onnx` on models as exporters really write them."""
 
-import io
-
 import numpy as np
 import onnx
 import pytest
-import torch
 from onnx import helper
 
 import rnnprims as rp
@@ -112,45 +109,59 @@ def test_weights_that_are_inputs_are_refused():
         rp.from_onnx(make_model([lstm()], *split(TENSORS, ["X", "R"])))
 
 
-def test_a_state_whose_values_come_from_a_shape_is_refused():
+def test_nodes_may_stand_in_any_order(expected):
     nodes = [
-        helper.make_node("Shape", ["X"], ["shape"], end=1),
-        helper.make_node("CastLike", ["shape", "W"], ["steps"]),
-        helper.make_node("Mul", ["steps", "initial_c"], ["initial_h"]),
         lstm(),
+        helper.make_node("Neg", ["minus"], ["W"]),
+        helper.make_node("Neg", ["plus"], ["minus"]),
     ]
-    with pytest.raises(ValueError, match="initial_h: expected the same state for any input"):
-        rp.from_onnx(make_model(nodes, FED, split(STORED, ["initial_h"])[1], opset=15))
+    stored = split(STORED, ["W"])[1] | {"plus": STORED["W"]}
+    assert_close(rp.from_onnx(make_model(nodes, FED, stored, ["Y"]))(X), expected, 1e-6)
 
 
-class Stack(torch.nn.Module):
-    """Two layers, whose initial state is zeros or is learned and spread over the batch."""
+def with_a_function(outside, opset=14):
+    """The function is called with the usual weights, before the nodes that are `outside`."""
+    body = lstm()
+    call = helper.make_node("layer", body.input, ["inner"], domain="local")
+    model = make_model([call, *outside], FED, STORED | {"small": np.ones((1, 1, 1), np.float32)})
+    model.opset_import.append(helper.make_opsetid("local", 1))
+    inputs, opsets = [name or "unused" for name in body.input], [helper.make_opsetid("", opset)]
+    model.functions.append(helper.make_function("local", "layer", inputs, ["Y"], [body], opsets))
+    return model
 
-    def __init__(self, spread):
-        super().__init__()
-        self.gru, self.spread = torch.nn.GRU(8, 5, 2, bidirectional=True), spread
-        self.start = torch.nn.Parameter(torch.randn(4, 1, 5))
 
-    def forward(self, x):
-        return self.gru(x, self.spread(self.start, x.shape[1]))[0]
+OUTSIDE = helper.make_node("RNN", ["X", "small", "small"], ["outer"], "rnn")
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("opset", [9, 17])
-@pytest.mark.parametrize(
-    "spread",
-    [lambda h, n: None, lambda h, n: h.expand(-1, n, -1), lambda h, n: h.repeat(1, n, 1)],
-    ids=["zeros", "expand", "repeat"],
-)
-def test_pytorchs_export_with_nothing_folded_and_a_free_batch_size(spread, opset):
-    torch.manual_seed(0)
-    module, file, x = Stack(spread), io.BytesIO(), torch.randn(4, 7, 8)
-    options = {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}, "opset_version": opset}
-    torch.onnx.export(module, (x[:, :2],), file, dynamo=False, do_constant_folding=False, **options)
-    y = x.numpy()
-    for layer in range(2):
-        y, _ = rp.from_onnx(file.getvalue(), layer)(y)
-    assert_close(y, module(x).detach().numpy(), 1e-6)
+def test_a_node_in_a_function(expected):
+    assert_close(rp.from_onnx(with_a_function([]))(X), expected, 1e-6)
+
+
+def test_nodes_in_functions_are_listed_after_the_others(expected):
+    model = with_a_function([OUTSIDE])
+    assert [node.operator for node in recurrent_nodes(model)] == ["RNN", "LSTM"]
+    for wanted in (1, recurrent_nodes(model)[1].name):
+        assert_close(rp.from_onnx(model, wanted)(X), expected, 1e-6)
+    with pytest.warns(UserWarning, match="node: taking RNN 'rnn', .* hold 1 more") as caught:
+        assert rp.from_onnx(model).desc.hidden_size == 1
+    assert caught[0].filename == __file__
+
+
+def test_a_function_of_another_opset_is_left_out_with_a_warning():
+    with pytest.warns(UserWarning, match="function 'layer' are left out"):
+        assert len(recurrent_nodes(with_a_function([OUTSIDE], opset=7))) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("alpha", [1.0, -0.75])
+def test_thresholded_relu_passes_its_threshold(alpha, dtype):
+    """The recurrent operators define it as "x if x >= alpha else 0"."""
+    stored = {"W": np.ones((2, 1, 1), dtype), "R": np.zeros((2, 1, 1), dtype)}
+    attributes = {"activations": ["ThresholdedRelu"] * 2, "activation_alpha": [alpha] * 2}
+    node = make_node("RNN", ["X", *stored], direction="bidirectional", **attributes)
+    x = np.nextafter(dtype(alpha), dtype([-9, alpha, 9])).reshape(3, 1, 1)
+    y, _ = rp.from_onnx(make_model([node], {"X": x}, stored))(x)
+    assert (y == np.where(x >= alpha, x, 0)).all()
 
 
 def lifted(graph, name):
