@@ -16,8 +16,9 @@ __all__: list[str] = []
 def from_torch(module: torch.nn.Module) -> Network:
     """A network with a copy of the weights of a torch.nn.LSTM, GRU or RNN, or of their Cells.
 
-    It keeps the module's `batch_first` and `dropout`. A float64 module gives a float64 network,
-    and any other a float32 one. Needs the `torch` extra.
+    The module may be scripted or dynamically quantized, or be an `rnnprims.torch.Recurrent`. The
+    network keeps its `batch_first` and `dropout`. A float64 module gives a float64 network, and
+    any other a float32 one. Needs the `torch` extra.
     """
     from rnnprims.torch.importer import import_module
 

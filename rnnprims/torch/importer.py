@@ -1,33 +1,35 @@
-"""A network from one of torch.nn's recurrent modules."""
+"""A network from one of PyTorch's recurrent modules, or from our own."""
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.ao.nn.quantized import dynamic
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.network.layers import Network
+from rnnprims.network.layers import Network, network_of
+from rnnprims.network.model import stored_model
 from rnnprims.weights import conventions, flat
+from rnnprims.weights.plain import PlainWeights
 
 __all__: list[str] = []
 
-
-def cell_of(module: nn.Module) -> Cell:
-    if isinstance(module, nn.LSTM | nn.LSTMCell):
-        return Lstm(proj_size=getattr(module, "proj_size", None))
-    if isinstance(module, nn.GRU | nn.GRUCell):
-        return Gru(linear_before_reset=True)
-    if isinstance(module, nn.RNN | nn.RNNCell):
-        return Rnn(activations=module.nonlinearity)
-    kind = type(module)
-    raise TypeError(
-        "module: expected torch.nn's LSTM, GRU or RNN, or one of their Cell classes, "
-        f"found {kind.__module__}.{kind.__name__}"
-    )
+_STACKS = nn.LSTM, nn.GRU, nn.RNN
+_CELLS = nn.LSTMCell, nn.GRUCell, nn.RNNCell
+_QUANTIZED = dynamic.LSTM, dynamic.GRU, dynamic.LSTMCell, dynamic.GRUCell, dynamic.RNNCell
+_WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
+_RECURRENT_OPTIONS = (
+    "cell", "input_size", "hidden_size", "num_layers", "direction", "merge", "bias", "skip_input",
+)  # fmt: skip
 
 
 def attribute_name(parameter: flat.Parameter) -> str:
@@ -36,14 +38,88 @@ def attribute_name(parameter: flat.Parameter) -> str:
 
 
 def import_module(module: Any) -> Network:
-    cell, stacked = cell_of(module), isinstance(module, nn.RNNBase)
-    first = module.weight_ih_l0 if stacked else module.weight_ih
+    from rnnprims.torch.recurrent import Recurrent  # which imports this file
+
+    kind = "Recurrent" if isinstance(module, Recurrent) else _kind(module)
+    if extra := _extra_behaviour(module):
+        warnings.warn(f"module: only its weights are taken, and not {extra}", stacklevel=3)
+    return _from_recurrent(module) if kind == "Recurrent" else _from_standard(module, kind)
+
+
+def _kind(module: object) -> str:
+    """The name of the class in torch.nn that the module stands for."""
+    for base in (*_STACKS, *_CELLS, *_QUANTIZED):
+        if isinstance(module, base):
+            return base.__name__
+    found = f"{type(module).__module__}.{type(module).__name__}"
+    if isinstance(module, torch.jit.ScriptModule):
+        name = module.original_name
+        if hasattr(module, "weight_hh_l0") and hasattr(module, "mode"):
+            return str(module.mode).partition("_")[0]
+        whole = hasattr(module, "weight_hh") and hasattr(module, "hidden_size")
+        if whole and name in (cell.__name__ for cell in _CELLS):
+            return str(name)
+        found = (
+            f"TorchScript of {name} without their weights and options (a trace keeps no options, "
+            "and quantized weights are hidden: pass the module that it was made from)"
+        )
+    raise TypeError(
+        "module: expected torch.nn's LSTM, GRU or RNN, one of their Cell classes, or "
+        f"rnnprims.torch.Recurrent, found {found}"
+    )
+
+
+def _extra_behaviour(module: Any) -> str | None:
+    """What a call of the module runs beside the recurrence, if anything."""
+    if isinstance(module, torch.jit.ScriptModule):
+        # The forward of torch.nn's stacks is scripted as two overloads, and a subclass's as one.
+        own = hasattr(module, "mode") and not hasattr(module, "forward__0")
+    else:
+        homes = (str(getattr(f, "__module__", "")) for f in (module.forward, module.__call__))
+        own = not all(home.startswith(("torch.nn.", "torch.ao.", "rnnprims.")) for home in homes)
+    if own:
+        return "what its own forward does"
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return "its hooks" if any(not isinstance(hook, _WEIGHT_HOOKS) for hook in hooks) else None
+
+
+def _tensors(module: Any, names: Iterable[str]) -> list[torch.Tensor]:
+    """The weights that the module's next forward would use in eval mode."""
+    # Attributes have parametrizations applied. What a hook sets is stale until the next forward.
+    fresh = module.get_weight() | module.get_bias() if isinstance(module, _QUANTIZED) else {}
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, BasePruningMethod):
+            fresh[hook._tensor_name] = hook.apply_mask(module)
+        elif isinstance(hook, WeightNorm):
+            fresh[hook.name] = hook.compute_weight(module)
+        elif isinstance(hook, SpectralNorm):
+            fresh[hook.name] = hook.compute_weight(module, do_power_iteration=False)
+    return [fresh[name] if name in fresh else getattr(module, name) for name in names]
+
+
+def _from_recurrent(module: Any) -> Network:
+    from rnnprims.torch import blueprint
+
+    plan = blueprint.find(module._network)
+    tensors = _tensors(module, plan.names)
+    dtype = _dtype(tensors[0])
+    values = [_values(*e, dtype) for e in zip(plan.names, tensors, plan.shapes, strict=True)]
+    return Network(
+        **{option: getattr(module._desc, option) for option in _RECURRENT_OPTIONS},
+        batch_first=module.batch_first,
+        dropout=module.dropout,
+        dtype=dtype,
+        weights=plan.plain_weights(values, np.concatenate),
+    )
+
+
+def _from_standard(module: Any, kind: str) -> Network:
+    stacked = not kind.endswith("Cell")
     arguments = {
-        "cell": cell,
+        "cell": _cell(module, kind.removesuffix("Cell")),
         "input_size": module.input_size,
         "hidden_size": module.hidden_size,
         "bias": module.bias,
-        "dtype": "float64" if first.dtype == torch.float64 else "float32",
     }
     if stacked:
         arguments |= {
@@ -52,15 +128,48 @@ def import_module(module: Any) -> Network:
             "batch_first": module.batch_first,
             "dropout": module.dropout,
         }
-    desc = RnnDesc(**arguments)
-    units: dict[tuple[int, int], dict[str, np.ndarray]] = {}
-    for parameter in flat.torch_parameters(desc):
-        # Attributes, unlike the state_dict, have pruning and parametrizations applied.
-        name = attribute_name(parameter) if stacked else parameter.name
-        values = _values(name, getattr(module, name), parameter.shape, desc.dtype)
-        units.setdefault((parameter.layer, parameter.direction), {})[parameter.name] = values
-    weights = [conventions.TORCH.plain_weights(cell, unit) for unit in units.values()]
-    return Network(**arguments, weights=weights)
+    names = {
+        parameter: attribute_name(parameter) if stacked else parameter.name
+        for parameter in flat.torch_parameters(RnnDesc(**arguments))
+    }
+    tensors = dict(zip(names, _tensors(module, names.values()), strict=True))
+    arguments["dtype"] = dtype = _dtype(next(iter(tensors.values())))
+
+    def plain_weights(tensors: Mapping[flat.Parameter, torch.Tensor]) -> PlainWeights:
+        units: dict[tuple[int, int], dict[str, np.ndarray]] = {}
+        for parameter, tensor in tensors.items():
+            values = _values(names[parameter], tensor, parameter.shape, dtype)
+            units.setdefault((parameter.layer, parameter.direction), {})[parameter.name] = values
+        return [conventions.TORCH.plain_weights(arguments["cell"], u) for u in units.values()]
+
+    quantized = {parameter: t for parameter, t in tensors.items() if t.is_quantized}
+    weights = plain_weights(tensors | {p: t.dequantize() for p, t in quantized.items()})
+    scales = {parameter: _scales(tensor) for parameter, tensor in quantized.items()}
+    if not scales or not all(scale.all() for scale in scales.values()):
+        return Network(**arguments, weights=weights)
+    for cell, cell_scales in zip(weights, plain_weights(scales), strict=True):
+        for key, scale in cell_scales.items():
+            cell[key], cell[f"{key}_scale"] = np.rint(cell[key] / scale).astype(np.int8), scale[0]
+    return network_of(stored_model(RnnDesc(**arguments, weights_dtype="int8"), weights), None)
+
+
+def _cell(module: Any, kind: str) -> Cell:
+    if kind == "LSTM":
+        return Lstm(proj_size=getattr(module, "proj_size", None))
+    return Gru(linear_before_reset=True) if kind == "GRU" else Rnn(activations=module.nonlinearity)
+
+
+def _scales(tensor: torch.Tensor) -> torch.Tensor:
+    """The scale of each entry, or 0 in a row that has a zero point, which our int8 cannot hold."""
+    if tensor.qscheme() == torch.per_tensor_affine:
+        scales = torch.tensor(tensor.q_scale() * (tensor.q_zero_point() == 0))
+    else:
+        scales = tensor.q_per_channel_scales() * (tensor.q_per_channel_zero_points() == 0)
+    return scales.reshape(-1, 1).expand(tensor.shape)
+
+
+def _dtype(weight: torch.Tensor) -> str:
+    return "float64" if weight.dtype == torch.float64 else "float32"
 
 
 def _values(name: str, tensor: torch.Tensor, shape: tuple[int, ...], dtype: str) -> np.ndarray:

@@ -1,15 +1,24 @@
 """Imported modules agree with PyTorch."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.ao import quantization
 from torch.nn.utils import parametrizations, prune, rnn
 
 import rnnprims as rp
+from rnnprims.torch import Recurrent, swap_modules
 from tests.support.gold import assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:LSTM with projections is not supported",
+    "ignore::DeprecationWarning",  # TorchScript and torch.ao
+    "ignore::FutureWarning",
+    "error:module",
+)
 
 SIZES = [1, 2, 3, 7, 8, 15, 16, 17, 33, 65]  # around the widths of vectors and tiles
 
@@ -92,6 +101,149 @@ def test_pruned_and_reparametrized_weights_are_read_as_the_module_uses_them():
     parametrizations.weight_norm(module, "weight_hh_l0")
     module.parametrizations.weight_hh_l0.original0.data *= 2
     assert_close(rp.from_torch(module)(x.numpy()), arrays(module(x)), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda module, name: prune.l1_unstructured(module, name, 0.5),
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+    ],
+)
+def test_weights_that_a_hook_computes_are_those_of_the_next_forward(apply):
+    torch.manual_seed(0)
+    (module, trained), x = (nn.LSTM(3, 4).eval() for _ in range(2)), torch.randn(5, 2, 3)
+    for each in (module, trained):
+        apply(each, "weight_hh_l0")
+    module.load_state_dict(trained.state_dict())
+    assert_close(rp.from_torch(module)(x.numpy()), arrays(trained(x)), 1e-6)
+
+
+class Flipped(nn.LSTM):
+    def forward(self, x):
+        return x.flip(0)
+
+
+def hooked():
+    module = nn.GRU(3, 4)
+    module.register_forward_pre_hook(lambda module, inputs: inputs[0].flip(0))
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: Flipped(3, 4), "its own forward"),
+        (lambda: torch.jit.script(Flipped(3, 4)), "its own forward"),
+        (hooked, "its hooks"),
+    ],
+)
+def test_a_module_that_does_more_than_the_recurrence_gives_a_warning(make, cause):
+    with pytest.warns(UserWarning, match=f"module: only its weights are .*{cause}") as caught:
+        rp.from_torch(make())
+    assert caught[-1].filename == __file__
+
+
+def test_subclasses_that_compute_the_same_give_no_warning():
+    class Named(nn.GRU):
+        pass
+
+    for module in (Named(3, 4), swap_modules(nn.GRU(3, 4))):
+        assert rp.from_torch(module).desc.hidden_size == 4
+
+
+def final_state(module, x):
+    """That of a stack or of a loop over a cell, time-major and with one axis for the layers."""
+    if hasattr(module, "num_layers"):
+        return arrays(module(x)[1])
+    state = None
+    for step in x:
+        state = module(step, state)
+    return arrays(tuple(part[None] for part in state) if type(state) is tuple else state[None])
+
+
+STANDARD = {
+    "lstm": lambda: nn.LSTM(3, 5, 2, batch_first=True, bidirectional=True),
+    "gru": lambda: nn.GRU(3, 5, 2),
+    "lstm_cell": lambda: nn.LSTMCell(3, 5),
+    "gru_cell": lambda: nn.GRUCell(3, 5),
+    "rnn_cell": lambda: nn.RNNCell(3, 5, nonlinearity="relu"),
+}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *STANDARD.values(),
+        lambda: nn.RNN(3, 5, bias=False, nonlinearity="relu"),
+        lambda: nn.LSTM(3, 5, proj_size=2),
+    ],
+)
+def test_a_scripted_module_as_it_is_and_from_a_file(make):
+    torch.manual_seed(0)
+    module, x, file = make(), torch.randn(4, 2, 3), io.BytesIO()
+    torch.jit.save(scripted := torch.jit.script(module), file)
+    for source in (scripted, torch.jit.load(io.BytesIO(file.getvalue()))):
+        assert_close(rp.from_torch(source)(x.numpy())[1], final_state(module, x), 1e-6)
+
+
+def quantized(module, config=quantization.default_dynamic_qconfig):
+    return quantization.quantize_dynamic(nn.Sequential(module), {type(module): config})[0]
+
+
+ASYMMETRIC = quantization.default_dynamic_qconfig._replace(
+    weight=quantization.MinMaxObserver.with_args(dtype=torch.qint8)
+)
+
+
+@pytest.mark.parametrize("make", STANDARD.values(), ids=STANDARD)
+@pytest.mark.parametrize(
+    ("config", "stored_as"),
+    [
+        (quantization.default_dynamic_qconfig, {"int8"}),
+        (quantization.per_channel_dynamic_qconfig, {"int8"}),
+        (quantization.float16_dynamic_qconfig, set()),
+        (ASYMMETRIC, set()),
+    ],
+    ids=["per_tensor", "per_channel", "float16", "asymmetric"],
+)
+def test_a_dynamically_quantized_module_keeps_its_weights(make, config, stored_as):
+    torch.manual_seed(0)
+    twin, x = make(), torch.rand(4, 2, 3)
+    module = quantized(twin, config)
+    twin.load_state_dict({k: v.dequantize() for k, v in module.get_weight().items()}, strict=False)
+    net = rp.from_torch(module)
+    assert set(net.desc.weights_dtype or ()) == stored_as
+    np.testing.assert_equal(net.weights, rp.from_torch(twin).weights)
+    assert_close(net(x.numpy())[1], final_state(module, x), 0.02)  # each rounds x and h its way
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        (rp.cells.Lstm(peephole=True, proj_size=2), {"direction": "bi_sum", "batch_first": True}),
+        (rp.cells.Gru(linear_before_reset=False), {"direction": "r2l", "dtype": torch.float64}),
+        (rp.cells.Gru(), {"direction": "bi_concat", "merge": "last_layer", "dropout": 0.5}),
+        (rp.cells.Rnn(), {"skip_input": True, "bias": False}),
+    ],
+)
+def test_our_own_recurrent(cell, options):
+    torch.manual_seed(0)
+    module = Recurrent(cell, 4, 4, 2, **options).eval()
+    x = torch.randn(5, 3, 4, dtype=options.get("dtype"))
+    net, expected = rp.from_torch(module), arrays(module(x))
+    module.reset_parameters()
+    assert (net.desc.dropout, net.desc.dtype) == (module.dropout, x.numpy().dtype)
+    assert_close(net(x.numpy()), expected, 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_that_hides_the_options_or_the_weights_is_refused():
+    traced = torch.jit.trace(nn.GRU(2, 3), torch.ones(1, 1, 2))
+    for module in (traced, torch.jit.script(quantized(nn.GRU(2, 3)))):
+        with pytest.raises(TypeError, match=r"module: .* TorchScript of GRU .* it was made from"):
+            rp.from_torch(module)
 
 
 def test_the_network_is_a_snapshot_that_keeps_dropout_for_training():
