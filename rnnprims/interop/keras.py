@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from rnnprims.cells import Activation, Gru, Lstm, Rnn
 from rnnprims.cells.activations import StandardCell
+from rnnprims.interop.keras_model import choose_layer
 from rnnprims.network.layers import Network
 from rnnprims.runtime import arrays, options
 from rnnprims.weights import conventions
@@ -36,6 +37,7 @@ _TELLING_KEYS = {
     "cell": "RNN",
     "reset_after": "GRU",
     "unit_forget_bias": "LSTM",
+    "recurrent_activation": "GRU",
     "recurrent_initializer": "SimpleRNN",
 }
 
@@ -46,35 +48,40 @@ class _Direction:
 
     cell: StandardCell
     units: int
+    num_layers: int
     use_bias: bool
     go_backwards: bool
     time_major: bool
     stateful: bool
 
 
-def from_keras(layer: Any, weights: Sequence[ArrayLike] | None = None) -> Network:
-    """A batch-first network from a Keras SimpleRNN, LSTM or GRU, or a Bidirectional of one.
+def from_keras(
+    model: Any = None, weights: Sequence[ArrayLike] | None = None, *, layer: Any = None
+) -> Network:
+    """A batch-first network from a Keras SimpleRNN, LSTM, GRU or RNN, or a Bidirectional of one.
 
     Args:
-        layer: a built layer, or its config: either `layer.get_config()`, or a dict of
-            "class_name" and "config" as in a saved model.
-        weights: the list that `layer.get_weights()` returns. Needed with a config.
+        model: a built layer or a whole model, or the config of either: `get_config()`, or a dict
+            of "class_name" and "config" as in a saved model.
+        weights: the list that the layer's `get_weights()` returns. Needed with a config.
+        layer: a name, or a position among the model's recurrent layers. It may be left out if
+            there is only one. Without `model`, it is the layer itself or its config.
     """
+    layer = choose_layer(layer, None) if model is None else choose_layer(model, layer)
     if not isinstance(layer, Mapping):
         if not (hasattr(layer, "get_config") and hasattr(layer, "get_weights")):
             raise TypeError(
-                f"layer: expected a Keras layer or its config, found {type(layer).__name__}"
+                f"model: expected a Keras model, layer or config, found {type(layer).__name__}"
             )
         weights = layer.get_weights() if weights is None else weights
         layer = {"class_name": type(layer).__name__, "config": layer.get_config()}
     kind, config = _class_and_config("layer", layer)
     if kind == "Bidirectional":
-        first, second = _both_directions(config)
-        mode = options.choice("merge_mode", config.get("merge_mode", "concat"), _MERGE_MODES)
+        first, second = _both_directions(config, weights)
         cell = replace(first.cell, reverse_activations=second.cell.activations)
-        direction, count = _MERGE_MODES[mode], 2
+        direction, count = _merged_direction(config.get("merge_mode", "concat")), 2
     else:
-        first = _direction(kind, config)
+        first = _direction(kind, config, weights)
         cell, direction, count = first.cell, "r2l" if first.go_backwards else "l2r", 1
     plain = _plain_weights(first, count, weights)
     if first.stateful:
@@ -82,11 +89,19 @@ def from_keras(layer: Any, weights: Sequence[ArrayLike] | None = None) -> Networ
             "stateful: a network keeps no state between calls; pass each call's state to the next",
             stacklevel=2,
         )
+    if first.go_backwards:
+        warnings.warn(
+            "go_backwards: given `lengths`, the network flips y within each row's length. Keras "
+            "flips all T steps, so its outputs stand T - length steps later",
+            stacklevel=2,
+        )
     return Network(
         cell,
         len(plain[0]["layer"]),
         first.units,
+        first.num_layers,
         direction=direction,
+        merge="last_layer" if count == 2 and first.num_layers > 1 else "each_layer",
         bias=first.use_bias,
         batch_first=not first.time_major,
         dtype=plain[0]["layer"].dtype.name,
@@ -106,12 +121,25 @@ def _class_and_config(name: str, entry: object) -> tuple[str, Mapping[str, Any]]
     raise ValueError(f"{name}: expected the config of a recurrent layer, found {found}")
 
 
-def _direction(kind: str, config: Mapping[str, Any]) -> _Direction:
+def _merged_direction(mode: object) -> str:
+    if mode in ("ave", "mul", None):
+        raise ValueError(
+            f"merge_mode: expected concat or sum, found {mode!r}, which a network cannot compute "
+            "(import the config with merge_mode='concat', and combine the two halves of y)"
+        )
+    return _MERGE_MODES[options.choice("merge_mode", mode, _MERGE_MODES)]
+
+
+def _direction(kind: str, config: Mapping[str, Any], weights: Any) -> _Direction:
     if kind == "RNN":
         kind, cell_config = _class_and_config("cell", config.get("cell"))
         kind, config = kind.removesuffix("Cell"), {**config, **cell_config}
+    if kind == "StackedRNNCells":
+        return _stack(config, weights)
     options.choice("layer", kind, ("SimpleRNN", "LSTM", "GRU"))
-    known = _KERAS_2_ACTIVATIONS if _KERAS_2_KEYS & config.keys() else _ACTIVATIONS
+    # Keras 3 writes zero_output_for_mask for every layer, and early Keras 2 for none.
+    early = "recurrent_initializer" in config and "zero_output_for_mask" not in config
+    known = _KERAS_2_ACTIVATIONS if early or _KERAS_2_KEYS & config.keys() else _ACTIVATIONS
 
     def activation(key: str, default: str) -> Activation:
         return known[options.choice(key, config.get(key, default) or "linear", known)]
@@ -124,16 +152,44 @@ def _direction(kind: str, config: Mapping[str, Any]) -> _Direction:
     if kind == "LSTM":
         cell = Lstm(activations=(gate, main, main))
     elif kind == "GRU":
-        cell = Gru(activations=(gate, main), linear_before_reset=flag("reset_after", True))
+        cell = Gru(activations=(gate, main), linear_before_reset=_reset_after(config, weights))
     else:
         cell = Rnn(activations=main)
     units = options.integer("units", config.get("units"), 1)
     flags = flag("use_bias", True), flag("go_backwards"), flag("time_major"), flag("stateful")
-    return _Direction(cell, units, *flags)
+    return _Direction(cell, units, 1, *flags)
 
 
-def _both_directions(config: Mapping[str, Any]) -> tuple[_Direction, _Direction]:
-    first = _direction(*_class_and_config("layer", config.get("layer")))
+def _reset_after(config: Mapping[str, Any], weights: Any) -> bool:
+    """Early Keras 2 had only the classic GRU, and no such key. The bias tells, if there is one."""
+    if "reset_after" in config:
+        return options.flag("reset_after", config["reset_after"])
+    if config.get("use_bias", True):
+        return not isinstance(weights, list | tuple) or any(np.ndim(b) == 2 for b in weights[2:3])
+    if config.keys() & {"recurrent_initializer", "implementation"}:  # Keras wrote this config
+        return False
+    warnings.warn("reset_after: neither the config nor a bias tells; taking True", stacklevel=4)
+    return True
+
+
+def _stack(config: Mapping[str, Any], weights: Any) -> _Direction:
+    """The layers of a network share their cell and their width."""
+    if not (isinstance(cells := config.get("cells"), list | tuple) and cells):
+        raise ValueError(f"cells: expected a list of configs, found {cells!r}")
+    layers = [_direction("RNN", {**config, "cells": None, "cell": e}, weights) for e in cells]
+    for index, layer in enumerate(layers):
+        _check_alike(f"cells[{index}]", layer, layers[0])
+    return replace(layers[0], num_layers=len(layers))
+
+
+def _check_alike(name: str, layer: _Direction, first: _Direction) -> None:
+    for key, expected in vars(first).items():
+        if (found := getattr(layer, key)) != expected:
+            raise ValueError(f"{name}: expected {key} to be {expected}, found {found}")
+
+
+def _both_directions(config: Mapping[str, Any], weights: Any) -> tuple[_Direction, _Direction]:
+    first = _direction(*_class_and_config("layer", config.get("layer")), weights)
     if first.go_backwards:
         raise ValueError(
             "go_backwards: expected False in a Bidirectional's first layer, found True"
@@ -141,36 +197,31 @@ def _both_directions(config: Mapping[str, Any]) -> tuple[_Direction, _Direction]
     mirror = replace(first, go_backwards=True)
     if config.get("backward_layer") is None:
         return first, mirror
-    second = _direction(*_class_and_config("backward_layer", config["backward_layer"]))
+    second = _direction(*_class_and_config("backward_layer", config["backward_layer"]), weights)
     if type(second.cell) is type(first.cell):
         mirror = replace(mirror, cell=replace(first.cell, activations=second.cell.activations))
-    for key, expected in vars(mirror).items():
-        if (found := getattr(second, key)) != expected:
-            raise ValueError(f"backward_layer: expected {key} to be {expected}, found {found}")
+    _check_alike("backward_layer", second, mirror)
     return first, second
 
 
 def _plain_weights(layer: _Direction, directions: int, weights: Any) -> PlainWeights:
-    """Each direction lists a kernel, a recurrent kernel and perhaps a bias."""
+    """Each direction lists, layer by layer, a kernel, a recurrent kernel and perhaps a bias."""
     if not isinstance(weights, list | tuple):
         raise TypeError(f"weights: expected a list of arrays, found {type(weights).__name__}")
-    each = 2 + layer.use_bias
-    if len(weights) != each * directions:
-        hint = "" if weights else " (is the layer built?)"
-        raise ValueError(
-            f"weights: expected {each * directions} arrays, found {len(weights)}{hint}"
-        )
+    each, depth = 2 + layer.use_bias, layer.num_layers
+    if len(weights) != (count := each * depth * directions):
+        hint = " (give those of the one layer)" if len(weights) > count else ""
+        hint = hint if weights else " (is the layer built?)"
+        raise ValueError(f"weights: expected {count} arrays, found {len(weights)}{hint}")
     dtype = np.dtype("float64" if getattr(weights[0], "dtype", None) == "float64" else "float32")
     given = [arrays.convert(f"weights[{i}]", array, dtype) for i, array in enumerate(weights)]
     columns = len(layer.cell.gates) * layer.units
     two_biases = isinstance(layer.cell, Gru) and layer.cell.linear_before_reset
-    shapes = [
-        (len(np.atleast_2d(given[0])), columns),
-        (layer.units, columns),
-        (2, columns) if two_biases else (columns,),
-    ]
+    others = [(layer.units, columns), (2, columns) if two_biases else (columns,)][: each - 1]
+    widths = [len(np.atleast_2d(given[0]))] + [layer.units] * (depth - 1)
+    shapes = [shape for width in widths for shape in [(width, columns), *others]]
     for index, array in enumerate(given):
-        arrays.check(f"weights[{index}]", array, dtype, shapes[index % each])
+        arrays.check(f"weights[{index}]", array, dtype, shapes[index % len(shapes)])
     plain = []
     for start in range(0, len(given), each):
         kernel, recurrent, *bias = given[start : start + each]
@@ -178,4 +229,4 @@ def _plain_weights(layer: _Direction, directions: int, weights: Any) -> PlainWei
         if bias:
             parameters.update(zip(("bias_ih", "bias_hh"), np.atleast_2d(bias[0]), strict=False))
         plain.append(conventions.KERAS.plain_weights(layer.cell, parameters))
-    return plain
+    return [cell for index in range(depth) for cell in plain[index::depth]]

@@ -13,9 +13,14 @@ import rnnprims as rp
 from tests.support.gold import assert_close
 
 os.environ["KERAS_BACKEND"] = "torch"
-layers = importlib.import_module("keras").layers
+keras = importlib.import_module("keras")
+layers = keras.layers
 
-pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:__array__ implementation:DeprecationWarning",
+    "ignore:go_backwards",
+    "error:model|reset_after",
+)
 
 X = np.random.default_rng(0).normal(size=(3, 6, 4)).astype(np.float32)  # (N, T, C)
 EVERYTHING = {"return_sequences": True, "return_state": True}
@@ -84,6 +89,65 @@ def test_the_generic_layer_around_a_cell(cell):
     check(layers.RNN(cell(5), go_backwards=True, **EVERYTHING))
 
 
+@pytest.mark.parametrize("cell", [layers.SimpleRNNCell, layers.LSTMCell, layers.GRUCell])
+@pytest.mark.parametrize("use_bias", [True, False])
+@pytest.mark.parametrize("way", ["forwards", "backwards", "concat", "sum"])
+def test_a_stack_of_like_cells_is_a_deep_network(cell, use_bias, way):
+    cells = [cell(5, use_bias=use_bias) for _ in range(3)]
+    layer = layers.RNN(cells, go_backwards=way == "backwards", **EVERYTHING)
+    layer = built(layers.Bidirectional(layer, way) if way in ("concat", "sum") else layer)
+    y, *states = (tensor.detach().numpy() for tensor in keras.tree.flatten(layer(X)))
+    parts = 2 if cell is layers.LSTMCell else 1
+    # From (direction, layer, part, N, H) to (part, layer * direction, N, H).
+    states = np.reshape(states, (-1, 3, parts, 3, 5)).swapaxes(0, 2).reshape(parts, -1, 3, 5)
+    assert_close(rp.from_keras(layer)(X), (y, tuple(states) if parts > 1 else states[0]), 2e-6)
+
+
+def test_a_model_with_one_recurrent_layer():
+    model = built(keras.Sequential([layers.GRU(5, return_sequences=True), layers.Dense(2)]))
+    assert_close(rp.from_keras(model)(X)[0], model.layers[0](X).detach().numpy(), 2e-6)
+
+
+def test_the_layers_of_a_model_or_its_config_are_listed_and_chosen_by_name_or_position():
+    first = built(KINDS["gru"](name="first"))
+    second = built(layers.Bidirectional(KINDS["lstm"](), name="second"))
+    x = keras.Input(X.shape[1:])
+    inner = keras.Model(x, second(x)[0])
+    model = keras.Model(x, inner(layers.Dense(4)(first(x)[0])))
+    for source in (model, model.get_config(), json.loads(model.to_json())):
+        for position, layer in enumerate([first, second]):
+            weights = None if source is model else layer.get_weights()
+            for wanted in (position, layer.name):
+                assert_close(rp.from_keras(source, weights, layer=wanted)(X), run(layer), 2e-6)
+        for wanted in (None, "third", 2):
+            listing = r"layer: .*\n  0: GRU 'first'\n  1: Bidirectional 'second'$"
+            with pytest.raises(ValueError, match=listing):
+                rp.from_keras(source, layer=wanted)
+
+
+def test_the_keyword_layer_takes_a_layer_alone_and_is_never_ignored():
+    layer = built(KINDS["gru"]())
+    assert_close(rp.from_keras(layer=layer)(X), run(layer), 2e-6)
+    net = rp.from_keras(layer=layer.get_config(), weights=layer.get_weights())
+    assert_close(net(X), run(layer), 2e-6)
+    with pytest.raises(ValueError, match="layer: expected one of these"):
+        rp.from_keras(layer, layer="other")
+    with pytest.raises(TypeError, match="layer: expected"):
+        rp.from_keras(layer, layer=1.5)
+
+
+@pytest.mark.parametrize(
+    ("masker", "shape"),
+    [(layers.Masking(), (6, 4)), (layers.Embedding(9, 4, mask_zero=True), (6,))],
+)
+def test_a_models_mask_is_not_left_behind_in_silence(masker, shape):
+    model = keras.Sequential([keras.Input(shape), masker, layers.LSTM(5)])
+    for source in (model, model.get_config()):
+        with pytest.warns(UserWarning, match="model: the mask of .* padding at the end") as caught:
+            rp.from_keras(source, model.layers[1].get_weights())
+        assert caught[-1].filename == __file__
+
+
 def test_an_initial_state():
     layer = built(layers.Bidirectional(KINDS["lstm"]()))
     h, c = np.random.default_rng(2).normal(size=(2, 2, 3, 5)).astype(np.float32)
@@ -91,9 +155,10 @@ def test_an_initial_state():
     assert_close(rp.from_keras(layer)(X, (h, c)), expected, 2e-6)
 
 
-def test_going_backwards_flips_each_row_within_its_length():
+def test_going_backwards_flips_each_row_within_its_length_and_says_so():
     layer, lengths = built(KINDS["gru"](go_backwards=True)), [2, 6, 1]
-    y, h = rp.from_keras(layer)(X, lengths=lengths)
+    with pytest.warns(UserWarning, match="go_backwards: .* Keras flips all T steps"):
+        y, h = rp.from_keras(layer)(X, lengths=lengths)
     for row, length in enumerate(lengths):
         assert_close((y[[row], :length], h[:, [row]]), run(layer, X[[row], :length]), 2e-6)
         assert not y[row, length:].any()
@@ -130,6 +195,34 @@ def test_a_keras_2_config_has_its_own_slope_and_layout():
     assert not net.desc.batch_first
 
 
+def as_early_keras_2(layer):
+    later = {"reset_after", "zero_output_for_mask", "seed"}
+    return {key: value for key, value in layer.get_config().items() if key not in later}
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_a_gru_from_before_reset_after_is_the_classic_one(use_bias):
+    layer = built(KINDS["classic_gru"](use_bias=use_bias))
+    config = as_early_keras_2(layer) | {"implementation": 1}
+    for source in (config, {"class_name": "GRU", "config": config}):
+        assert_close(rp.from_keras(source, layer.get_weights())(X), run(layer), 2e-6)
+
+
+def test_an_early_simple_rnn_has_the_slope_of_keras_2():
+    layer = built(KINDS["rnn"](activation="hard_sigmoid"))
+    net = rp.from_keras(as_early_keras_2(layer), layer.get_weights())
+    assert net.desc.cell.activations == (rp.cells.Activation("hard_sigmoid", 0.2, 0.5),)
+
+
+def test_a_short_gru_config_follows_its_bias_or_warns():
+    for kind in ("gru", "classic_gru"):
+        layer, config = built(KINDS[kind]()), {"class_name": "GRU", "config": {"units": 5}}
+        assert_close(rp.from_keras(config, layer.get_weights())(X), run(layer), 2e-6)
+    config["config"]["use_bias"] = False
+    with pytest.warns(UserWarning, match="reset_after: .* taking True"):
+        assert rp.from_keras(config, layer.get_weights()[:2]).desc.cell.linear_before_reset
+
+
 def test_a_stateful_layer_warns_that_the_caller_carries_the_state():
     layer = built(KINDS["gru"](stateful=True))
     with pytest.warns(UserWarning, match="stateful"):
@@ -146,13 +239,17 @@ def against(backward, **options):
     ("layer", "message"),
     [
         (layers.Dense(5), "layer: expected one of .* found 'Dense'"),
-        (layers.RNN([layers.GRUCell(5)] * 1), "layer: .* found 'StackedRNNCells'"),
+        (layers.RNN([layers.GRUCell(5), layers.GRUCell(4)]), r"cells\[1\]: expected units to be 5"),
+        (layers.RNN([layers.GRUCell(5), layers.LSTMCell(5)]), r"cells\[1\]: expected cell to be"),
+        (keras.Sequential([layers.Dense(5)]), "model: expected a recurrent layer, found none"),
+        (keras.Sequential([layers.ConvLSTM1D(5, 1)]), "layer: .* found 'ConvLSTM1D'"),
         (layers.LSTM(5, activation="gelu"), "activation: expected one of .* found 'gelu'"),
         (
             layers.GRU(5, recurrent_activation=layers.ReLU(6)),
             "recurrent_activation: expected one of",
         ),
         (layers.Bidirectional(layers.GRU(5), "mul"), "merge_mode: .* found 'mul'"),
+        (layers.Bidirectional(layers.GRU(5), "ave"), "merge_mode: .* combine the two halves"),
         (against(layers.GRU(5), go_backwards=True), "go_backwards: expected False"),
         (against(layers.GRU(4, go_backwards=True)), "backward_layer: expected units to be 5"),
         (against(layers.LSTM(5, go_backwards=True)), "backward_layer: expected cell to be Gru"),

@@ -1,0 +1,71 @@
+"""Finds a recurrent layer in a Keras model, or in a model's config."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rnnprims.runtime import options
+
+__all__: list[str] = []
+
+_RECURRENT_CLASSES = ("SimpleRNN", "LSTM", "GRU", "RNN", "Bidirectional")
+
+
+def choose_layer(model: Any, wanted: str | int | None) -> Any:
+    """The recurrent layer with this name or position. A layer stands for a model of itself."""
+    if not isinstance(wanted, str | None):
+        wanted = options.integer("layer", wanted, 0)
+    if wanted is None and _option(model, "layers") is None:
+        return model
+    every = list({id(layer): layer for layer in _layers(model)}.values())  # some may be shared
+    if not (found := list(filter(_is_recurrent, every))):
+        raise ValueError("model: expected a recurrent layer, found none")
+    matches = [
+        e for i, e in enumerate(found) if wanted is None or wanted in (i, _option(e, "name"))
+    ]
+    if len(matches) != 1:
+        shared = ", which several share" if matches and wanted is not None else ""
+        listing = "".join(f"\n  {i}: {_describe(layer)}" for i, layer in enumerate(found))
+        raise ValueError(
+            f"layer: expected one of these by name or position, found {wanted!r}{shared}{listing}"
+        )
+    for layer in every:
+        if _option(layer, "mask_zero") or _class_name(layer) == "Masking":
+            warnings.warn(
+                f"model: the mask of {_describe(layer)} is left behind. A call's `lengths` stand "
+                'for padding at the end only, as from pad_sequences(padding="post")',
+                stacklevel=3,
+            )
+    return matches[0]
+
+
+def _layers(entry: Any) -> Iterator[Any]:
+    """The layers in order, with those in nested models and in wrappers such as TimeDistributed."""
+    yield entry
+    if not _is_recurrent(entry):
+        for inner in _option(entry, "layers") or filter(None, [_option(entry, "layer")]):
+            yield from _layers(inner)
+
+
+def _is_recurrent(layer: Any) -> bool:
+    """Classes that we cannot import count too, so that none is passed over in silence."""
+    telling = (_option(layer, key) is not None for key in ("go_backwards", "merge_mode"))
+    return _class_name(layer) in _RECURRENT_CLASSES or any(telling)
+
+
+def _option(entry: Any, key: str) -> Any:
+    """A layer's attribute, or the same entry of its config."""
+    if not isinstance(entry, Mapping):
+        return getattr(entry, key, None)
+    config = entry.get("config")
+    return (config if isinstance(config, Mapping) else entry).get(key)
+
+
+def _class_name(layer: Any) -> str:
+    return layer.get("class_name", "layer") if isinstance(layer, Mapping) else type(layer).__name__
+
+
+def _describe(layer: Any) -> str:
+    return f"{_class_name(layer)} {_option(layer, 'name')!r}"
