@@ -104,7 +104,10 @@ class ModelFile:
                 tensor = onnx.TensorProto(
                     dims=tensor.dims, data_type=tensor.data_type, raw_data=data
                 )
-            return onnx.numpy_helper.to_array(tensor)
+            array = onnx.numpy_helper.to_array(tensor)
+            if array.dtype.names:  # an outdated onnx gives the bit patterns of narrow types
+                raise ValueError(f"expected an onnx that reads its type, found {onnx.__version__}")
+            return array
 
     def _read_external(self, tensor: onnx.TensorProto, needed: int) -> bytes:
         entries = {entry.key: entry.value for entry in tensor.external_data}

@@ -129,6 +129,12 @@ def test_bad_attributes(path, load, attributes, cause):
     refused(path, make_model([make_node("GRU", TENSORS, **attributes)], FED, STORED), cause, load)
 
 
+def test_bit_patterns_from_an_outdated_onnx_are_not_taken_for_values(path, monkeypatch):
+    bits = np.ones((1, 3, 2), np.dtype((np.uint16, [("bfloat16", "<u2")])))
+    monkeypatch.setattr(onnx.numpy_helper, "to_array", lambda tensor: bits)
+    refused(path, make_model([GRU], FED, STORED), "expected an onnx that reads its type")
+
+
 def test_a_graph_without_a_recurrent_node(path):
     refused(path, make_model([helper.make_node("Relu", ["X"], ["Y"])], FED), "found none")
 
