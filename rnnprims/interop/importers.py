@@ -10,8 +10,6 @@ if TYPE_CHECKING:
     from rnnprims.network.layers import Network
     from rnnprims.onnx.model import Source
 
-__all__: list[str] = []
-
 
 def from_torch(module: torch.nn.Module) -> Network:
     """A network with a copy of the weights of a torch.nn.LSTM, GRU or RNN, or of their Cells.

@@ -18,8 +18,6 @@ from rnnprims.runtime import arrays, options
 from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights
 
-__all__: list[str] = []
-
 _ACTIVATIONS = {
     **{name: Activation(name) for name in ("tanh", "sigmoid", "relu", "elu")},
     **{name: Activation(name) for name in ("softplus", "softsign")},

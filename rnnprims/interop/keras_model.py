@@ -8,8 +8,6 @@ from typing import Any
 
 from rnnprims.runtime import options
 
-__all__: list[str] = []
-
 _RECURRENT_CLASSES = ("SimpleRNN", "LSTM", "GRU", "RNN", "Bidirectional")
 
 

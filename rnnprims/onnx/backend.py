@@ -15,8 +15,6 @@ from rnnprims.onnx.model import Budget, ModelFile, Source, blaming, node_name, o
 from rnnprims.onnx.recurrent import CELLS, WEIGHTS, Operator, floats
 from rnnprims.runtime import options
 
-__all__: list[str] = []
-
 
 class _PreparedNode:
     """One node. Weights that are stored in the model are packed once."""

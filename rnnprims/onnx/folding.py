@@ -13,8 +13,6 @@ from onnx.reference import ReferenceEvaluator
 from rnnprims.onnx.graph import MOVERS, SIZED, GraphValue, Node, ancestors
 from rnnprims.onnx.model import Budget, ModelFile, blaming, node_name, numpy_dtype, operator_name
 
-__all__: list[str] = []
-
 _MAX_INTEGERS = 4096  # in a list of axes, sizes or offsets
 # The budget for memory does not bound the time that these take in onnx.reference.
 _SLOW = re.compile(

@@ -13,8 +13,6 @@ import onnx
 
 from rnnprims.onnx.model import node_name, operator_name
 
-__all__: list[str] = []
-
 # Operators that only select, repeat or rearrange the entries of their data.
 MOVERS = {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
 MOVERS |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}

@@ -20,8 +20,6 @@ from rnnprims.onnx.recurrent import OPERATORS, SCALES, WEIGHTS, Operator
 from rnnprims.onnx.state import stored_state
 from rnnprims.runtime import options
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class RecurrentNode:

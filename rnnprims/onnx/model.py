@@ -17,8 +17,6 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from numpy.typing import DTypeLike
 
-__all__: list[str] = []
-
 Source: TypeAlias = str | os.PathLike | bytes | onnx.ModelProto
 
 FIRST_OPSET = 7

@@ -25,8 +25,6 @@ from rnnprims.onnx.graph import (
 )
 from rnnprims.onnx.model import node_name, operator_name
 
-__all__: list[str] = []
-
 UNKNOWABLE = (
     "expected the same state for any input, found one that depends on values or sizes that the "
     "model does not declare"

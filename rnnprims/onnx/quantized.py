@@ -15,8 +15,6 @@ from rnnprims.onnx.recurrent import Operator, floats
 from rnnprims.weights import conventions
 from rnnprims.weights.rounding import int8_columns
 
-__all__: list[str] = []
-
 _MATRICES = {"W": "layer", "R": "iter"}
 
 

@@ -16,8 +16,6 @@ from rnnprims.onnx.model import operator_name
 from rnnprims.runtime import options
 from rnnprims.weights import conventions
 
-__all__: list[str] = []
-
 CELLS: dict[str, type[StandardCell]] = {"RNN": Rnn, "LSTM": Lstm, "GRU": Gru}
 QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 OPERATORS = (*CELLS, QUANTIZED_LSTM)

@@ -14,8 +14,6 @@ from rnnprims.onnx.model import blaming, operator_name
 from rnnprims.onnx.partial import UNKNOWABLE, evaluate_partially
 from rnnprims.onnx.recurrent import Operator
 
-__all__: list[str] = []
-
 
 def stored_state(node: Node, operator: Operator, hidden: int, folder: Folder) -> Any:
     """The `initial_state` of the node's network. None stands for zeros, or for a call's state."""

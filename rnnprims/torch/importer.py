@@ -21,8 +21,6 @@ from rnnprims.network.model import stored_model
 from rnnprims.weights import conventions, flat
 from rnnprims.weights.plain import PlainWeights
 
-__all__: list[str] = []
-
 _STACKS = nn.LSTM, nn.GRU, nn.RNN
 _CELLS = nn.LSTMCell, nn.GRUCell, nn.RNNCell
 _QUANTIZED = dynamic.LSTM, dynamic.GRU, dynamic.LSTMCell, dynamic.GRUCell, dynamic.RNNCell
