@@ -1,5 +1,7 @@
 """ONNX's backend interface, for graphs that hold nothing but recurrent nodes."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ from onnx.backend import base
 
 from rnnprims.network.layers import Network
 from rnnprims.onnx.graph import Node, walk
-from rnnprims.onnx.model import Budget, OnnxModel, Source, blaming, node_name, operator_name
+from rnnprims.onnx.model import Budget, ModelFile, Source, blaming, node_name, operator_name
 from rnnprims.onnx.recurrent import CELLS, WEIGHTS, Operator, floats
 from rnnprims.runtime import options
 
@@ -17,7 +19,7 @@ from rnnprims.runtime import options
 class _PreparedNode:
     """One node. Weights that are stored in the model are packed once."""
 
-    def __init__(self, node: Node, model: OnnxModel) -> None:
+    def __init__(self, node: Node, model: ModelFile) -> None:
         self.label = f"{node.proto.op_type} {node_name(node.proto)!r}"
         self.outputs = list(node.proto.output)
         with blaming(self.label):
@@ -73,7 +75,7 @@ class _PreparedNode:
 
 
 class PreparedModel(base.BackendRep):
-    def __init__(self, model: OnnxModel) -> None:
+    def __init__(self, model: ModelFile) -> None:
         graph = model.graph
         if others := _other_operators(graph):
             raise ValueError(
@@ -82,7 +84,8 @@ class PreparedModel(base.BackendRep):
             )
         if graph.sparse_initializer:
             raise ValueError("expected dense initializers, found sparse ones")
-        self._steps = [_PreparedNode(node, model) for node in walk(graph)]
+        nodes = sorted(walk(graph), key=lambda node: node.position)
+        self._steps = [_PreparedNode(node, model) for node in nodes]
         stored = {tensor.name: tensor for tensor in graph.initializer}
         self._inputs = [entry.name for entry in graph.input]
         self._required = [name for name in self._inputs if name not in stored]
@@ -131,13 +134,13 @@ class Backend(base.Backend):
 
     @classmethod
     def is_compatible(cls, model: Source, device: str = "CPU", **kwargs: Any) -> bool:
-        return cls.supports_device(device) and not _other_operators(OnnxModel(model).graph)
+        return cls.supports_device(device) and not _other_operators(ModelFile(model).graph)
 
     @classmethod
     def prepare(cls, model: Source, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         options.choice("device", device, ["CPU"])
         _refuse(kwargs)
-        loaded = OnnxModel(model)
+        loaded = ModelFile(model)
         with loaded.blamed():
             return PreparedModel(loaded)
 
