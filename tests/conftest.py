@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import sys
 
 import pytest
 
@@ -6,6 +8,31 @@ import rnnprims as rp
 
 # ONNX Runtime reads this when it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+# Markers, and whether the tests that have them can run here.
+SYSTEMS = {"posix": os.name == "posix", "linux": sys.platform == "linux"}
+
+# These cannot even be imported without what they need.
+collect_ignore = []
+if not importlib.util.find_spec("numba_cuda"):
+    collect_ignore += ["cuda"]
+if not SYSTEMS["posix"]:  # for support/guards.py
+    collect_ignore += ["conf/test_conf.py", "cpu/test_memory_safety.py"]
+
+
+def pytest_configure(config):
+    for name in SYSTEMS:
+        config.addinivalue_line("markers", f"{name}: skipped on other systems")
+
+
+def pytest_report_header():
+    return [f"left out on this machine: tests/{path}" for path in collect_ignore]
+
+
+def pytest_runtest_setup(item):
+    for name, is_here in SYSTEMS.items():
+        if not is_here and item.get_closest_marker(name):
+            pytest.skip(f"needs {name}")
 
 
 @pytest.fixture(autouse=True)
