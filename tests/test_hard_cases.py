@@ -362,7 +362,7 @@ def test_offsets_beyond_two_to_the_thirty_one_elements():
 
     expected = results()
     with pytest.MonkeyPatch.context() as patch:  # every row of every region is 2**28 elements long
-        patch.setattr(memory, "_USABLE_BYTES", 2**62)
+        patch.setattr(memory, "SURELY_FITS", 2**62)
         patch.setattr(memory, "take_scratch", untouched)
         patch.setattr("rnnprims.runtime.backend.NUMPY.empty_bytes", untouched)
         patch.setattr("rnnprims.conf.init.get_good_ld", lambda *_: 2**28 + 16)

@@ -16,10 +16,18 @@ INPUT_GRADIENT_MC = 96  # rows of one tile of the input's gradient
 GRADIENT_PANEL_BYTES = GRADIENT_KC * LINE
 GRADIENT_A = GRADIENT_NC * GRADIENT_PANEL_BYTES
 GRADIENT_C = GRADIENT_A + GRADIENT_MC * GRADIENT_PANEL_BYTES
-GRADIENT_SCRATCH = GRADIENT_C + GRADIENT_NC * LINE * LINE // 4
+GRADIENT_C_LINE = GRADIENT_NC * LINE * LINE // 4  # the result for one line of gate gradients
+# Beyond so many blocks of KC rows, they are summed in groups, to keep the rounding error small.
+GRADIENT_GROUP = 32
 
 ACROSS = 8  # on a GPU, threads along the columns of a tile
 _ROWS_PER_SPLIT, _MOST_SPLITS = 64, 64
+
+
+def gradient_scratch(rows: int, lines: int) -> int:
+    """A thread's bytes. The sum of a group needs room for all lines of a tile."""
+    held = min(lines, GRADIENT_KC + 1) if rows > GRADIENT_GROUP * GRADIENT_KC else 1
+    return GRADIENT_C + held * GRADIENT_C_LINE
 
 
 def chunk_steps(desc: RnnDesc, target: Target, layout: WeightsLayout, row_bytes: int) -> int:

@@ -11,8 +11,7 @@ from rnnprims.conf.call import Call, checked_lengths, join_state, split_state
 from rnnprims.conf.signature import UNWANTED, Arguments, ArgumentSpec, Signature, results_of
 from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, RESULT, STRIDED, WRITTEN
 from rnnprims.runtime.backend import Array, ArrayBackend
-
-_SURELY_FITS = 1 << 26  # bytes
+from rnnprims.runtime.memory import SURELY_FITS
 
 
 def allocator(name: str, spec: ArgumentSpec, form: int, backend: ArrayBackend) -> Callable[[], Any]:
@@ -20,7 +19,7 @@ def allocator(name: str, spec: ArgumentSpec, form: int, backend: ArrayBackend) -
     if spec.usage & BUFFER:
         return partial(backend.empty_bytes, *shape)
     empty, nbytes = partial(backend.empty, shape, dtype), math.prod(shape) * dtype.itemsize
-    return empty if nbytes <= _SURELY_FITS else lambda: backend.require(name, nbytes) or empty()
+    return empty if nbytes <= SURELY_FITS else lambda: backend.require(name, nbytes) or empty()
 
 
 def run_checked(

@@ -17,6 +17,7 @@ For CUDA, whose lanes split K, a group is a whole line of k, whatever the dtype.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
@@ -28,6 +29,7 @@ from rnnprims.cells.program import Part, Program
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.conf.static import Quantization
 from rnnprims.conf.target import LINE
+from rnnprims.runtime import forks
 
 MATRICES = ("layer", "iter", "projection")  # the plain weights that `weights_dtype` applies to
 INT8_HEADER = 2 * LINE
@@ -41,9 +43,11 @@ def plain_shapes(desc: RnnDesc) -> Shapes:
     return tuple(shapes for shapes in layers for _ in range(desc.num_directions))
 
 
+@functools.cache
 def dtype_of(name: str) -> np.dtype:
     if name == "bfloat16":
-        import ml_dtypes
+        with forks.uninterrupted():
+            import ml_dtypes
 
         return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(name)

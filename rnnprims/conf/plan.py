@@ -162,4 +162,5 @@ class Plan(Record):
     diff_states: Ring
     diff_layers: LayerBuffers
     tiles: int  # offset in the scratchpad
+    tiles_stride: int  # between threads
     tile_gemm: Gemm  # of a weight gradient, whose A is packed too. K and NC are left to each tile

@@ -58,6 +58,7 @@ def plan_of(conf: RnnConf) -> plan.Plan:
         diff_states=_ring(regions["ws_diff_states"], 2),  # the third slot is for the output's
         diff_layers=_layer_buffers(regions["diff_layers"]),
         tiles=regions["tiles"].offset,
+        tiles_stride=regions["tiles"].stride(0),
         tile_gemm=NULL if conf.is_fwd else _gemm(conf, tile, a_is_packed=True),
     )
 

@@ -57,7 +57,8 @@ def _cpu_regions(conf: RnnConf) -> dict[str, Region]:
     backward, int8 = not conf.is_fwd, "int8" in (conf.desc.weights_dtype or ())
     operands = (conf.stack_layers, int8 * conf.n_dir, conf.mb, conf.input_ws_ld)
     origins = (backward * conf.n_dir, conf.n_iter * conf.mb, 3)
-    tiles = (backward * conf.target.cores, blocking.GRADIENT_SCRATCH)
+    lines = max(part.blocks * part.part.slots for part in conf.weights_layout.parts)
+    tiles = (backward * conf.target.cores, blocking.gradient_scratch(conf.n_iter * conf.mb, lines))
     return {
         "codes": _scratch(operands, conf.weights_layout.itemsize, "layer, dir, row, unit"),
         "row_index": _scratch(origins, 8, "dir, packed row, (t, row, h)"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from rnnprims.runtime import options, system
 
-LINE = 64  # bytes in a cache line, and in one row of a weight panel on every CPU
+LINE = 64  # the width of a weight panel in bytes, on every CPU. A cache's is `memory.CACHE_LINE`
 
 
 @dataclass(frozen=True)
@@ -88,12 +88,15 @@ def host_cpu() -> tuple[str, str, str]:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them
         features = ""
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+    triple = llvm.get_process_triple().replace("arm64", "aarch64") + system.TRIPLE_SUFFIX
+    if triple.startswith("aarch64") and system.has_arm_dot_product():
+        features = ",".join(filter(None, [features, "+dotprod"]))
+    return triple, llvm.get_host_cpu_name(), features
 
 
 def runs_natively(target: Target) -> bool:
     triple, _, features = host_cpu()
-    architecture = triple.partition("-")[0].replace("arm64", "aarch64")
+    architecture = triple.partition("-")[0]
     return set(target.needs) <= {architecture, *(f[1:] for f in features.split(",") if "+" in f)}
 
 

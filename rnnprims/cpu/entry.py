@@ -71,7 +71,7 @@ def execute(binding: Binding, args: ExecArgs, checks_overlap: int) -> int:
     if has_pool:
         pool.release(job.pool)
     if tuner.count > 1 and job.threads == split.threads:
-        autotune.record(tuner, split, pool.now_ns() - started)
+        autotune.record(tuner, split, pool.elapsed_ns(started))
     return 0
 
 

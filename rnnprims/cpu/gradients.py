@@ -38,6 +38,8 @@ class _WeightTile(Record):
     last: int
     offset: int  # bytes of the source
     size: int
+    k_blocks: int  # of rows. Each is summed on its own,
+    group: int  # then so many of those sums are, and then the groups
 
 
 @jit
@@ -47,7 +49,7 @@ def _origin(job: Job, cell: CellPlan, packed: int) -> _RowOrigin:
 
 @jit
 def _scratch_of(job: Job, thread: TaskThread) -> int:
-    return job.scratchpad + job.plan.tiles + thread.index * blocking.GRADIENT_SCRATCH
+    return job.scratchpad + job.plan.tiles + thread.index * job.plan.tiles_stride
 
 
 @jit
@@ -153,18 +155,26 @@ def _destination(tile: _WeightTile, line: int) -> tuple[int, int, int, int]:
 
 
 @jit
+def _ends_group(tile: _WeightTile, k_block: int) -> bool:
+    return (k_block + 1) % tile.group == 0 or k_block + 1 == tile.k_blocks
+
+
+@jit
 def _sum_rows(tile: _WeightTile) -> None:
-    """A bias's or a vector's gradient. Partial sums keep the rounding error of long ones small."""
+    """A bias's or a vector's gradient."""
     job, plan, size = tile.job, tile.job.plan, (tile.last - tile.first) * LINE
-    for block in range(max(ceil_div(job.packed_rows, GRADIENT_KC), 1)):
-        zero_bytes(tile.scratch, size)
-        for packed in range(block * GRADIENT_KC, min((block + 1) * GRADIENT_KC, job.packed_rows)):
+    item, block_sum, group_sum = plan.itemsize, tile.scratch, tile.scratch + size
+    for k_block in range(tile.k_blocks):
+        zero_bytes(block_sum, size if k_block % tile.group else 2 * size)
+        begin, end = balance(job.packed_rows, k_block, tile.k_blocks)
+        for packed in range(begin, end):
             lines = diff_gate_row(job, tile.cell, packed) + tile.gemm.part + tile.first * LINE
-            call(plan.add_row, tile.scratch, plan.itemsize, lines, size // plan.itemsize)
-        for line in range(tile.first, tile.last):
+            call(plan.add_row, block_sum, item, lines, size // item)
+        call(plan.add_row, group_sum, item, block_sum, size // item)
+        write = plan.add_row if job.accumulates or k_block >= tile.group else plan.store_row
+        for line in range(tile.first, tile.last if _ends_group(tile, k_block) else 0):
             address, unit_stride, _, units = _destination(tile, line)
-            write = plan.add_row if job.accumulates or block else plan.store_row
-            call(write, address, unit_stride, tile.scratch + (line - tile.first) * LINE, units)
+            call(write, address, unit_stride, group_sum + (line - tile.first) * LINE, units)
 
 
 @jit
@@ -178,21 +188,23 @@ def _pack_row(target: int, source: int, size: int) -> None:
 
 
 @jit
-def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, packed: int, adds: int) -> None:
+def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, packed: int, k_block: int) -> None:
     """The gradient for the units of one line (+)= `packed`.T @ the packed source."""
     plan, item = tile.job.plan, tile.job.plan.itemsize
     address, unit_stride, k_stride, units = _destination(tile, line)
     a, zeros = Rows(packed, item), Rows(plan.zeros, 0)
+    adds = tile.job.accumulates or k_block >= tile.group
     # Whole panels of a gradient that has its k side by side are computed in place.
-    direct = tile.size // LINE if k_stride == item else 0
+    direct = tile.size // LINE if k_stride == item and tile.group == 1 else 0
     c = Rows(address + tile.offset // item * k_stride, unit_stride)
     run_gemm(gemm, tile.scratch, a, c if adds else zeros, c, Extent(units, gemm.k, 0, direct, 0))
     if direct * LINE < tile.size:
-        rest = Rows(tile.scratch + blocking.GRADIENT_C, GRADIENT_NC * LINE)
-        panels = ceil_div(tile.size, LINE)
-        run_gemm(gemm, tile.scratch, a, zeros, rest, Extent(units, gemm.k, direct, panels, 0))
+        held = (line - tile.first) * blocking.GRADIENT_C_LINE if tile.group > 1 else 0
+        rest = Rows(tile.scratch + blocking.GRADIENT_C + held, GRADIENT_NC * LINE)
+        extent = Extent(units, gemm.k, direct, ceil_div(tile.size, LINE), 0)
+        run_gemm(gemm, tile.scratch, a, rest if k_block % tile.group else zeros, rest, extent)
         done, write = direct * LINE // item, plan.add_row if adds else plan.store_row
-        for unit in range(units):
+        for unit in range(units if _ends_group(tile, k_block) else 0):
             target = c.address + unit * unit_stride + done * k_stride
             row = rest.address + unit * rest.stride + direct * LINE
             call(write, target, k_stride, row, tile.size // item - done)
@@ -201,9 +213,9 @@ def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, packed: int, adds: 
 @jit
 def _multiply(tile: _WeightTile) -> None:
     job, gemm = tile.job, local(Gemm, tile.job.plan.tile_gemm)
-    k_blocks, a = max(1, ceil_div(job.packed_rows, GRADIENT_KC)), tile.scratch + blocking.GRADIENT_A
-    for k_block in range(k_blocks):
-        begin, end = balance(job.packed_rows, k_block, k_blocks)
+    a = tile.scratch + blocking.GRADIENT_A
+    for k_block in range(tile.k_blocks):
+        begin, end = balance(job.packed_rows, k_block, tile.k_blocks)
         gemm.k, gemm.nc = end - begin, job.plan.l1_budget // (max(end - begin, 1) * LINE)
         for k in range(gemm.k):
             row = _source_row(tile, begin + k) + tile.offset
@@ -215,13 +227,16 @@ def _multiply(tile: _WeightTile) -> None:
                 _pack_row(a + k * LINE, row, lines * LINE)
             for line in range(lines):
                 packed = a + line * GRADIENT_PANEL_BYTES
-                _multiply_line(tile, gemm, first + line, packed, job.accumulates | k_block)
+                _multiply_line(tile, gemm, first + line, packed, k_block)
 
 
 @jit
 def of_weights(job: Job, thread: TaskThread) -> None:
     plan, tile = job.plan, local(_WeightTile)
     tile.job, tile.scratch = job, _scratch_of(job, thread)
+    tile.k_blocks, tile.group = max(ceil_div(job.packed_rows, GRADIENT_KC), 1), 1
+    while tile.k_blocks > blocking.GRADIENT_GROUP and tile.group * tile.group < tile.k_blocks:
+        tile.group += 1
     for direction in range(plan.n_directions):
         tile.cell = cell_of(plan, job.first_layer, direction)
         for index in range(tile.cell.n_weight_gemms):

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from llvmlite.binding import ModuleRef
 
 from rnnprims.cpu.codegen import intrinsics, native
+from rnnprims.runtime import forks
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _METH_FASTCALL = 0x80
@@ -33,7 +34,8 @@ def load(*functions: Callable[..., Any]) -> list[int]:
     """The C addresses of these executors, which are compiled together with all that they call."""
 
     def build() -> ModuleRef:
-        from rnnprims.cpu.codegen import compiler
+        with forks.uninterrupted():
+            from rnnprims.cpu.codegen import compiler
 
         return compiler.build_module(functions)
 

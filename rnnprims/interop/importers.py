@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from rnnprims.runtime import forks
+
 if TYPE_CHECKING:
     import torch
 
@@ -18,7 +20,8 @@ def from_torch(module: torch.nn.Module) -> Network:
     network keeps its `batch_first` and `dropout`. A float64 module gives a float64 network, and
     any other a float32 one. Needs the `torch` extra.
     """
-    from rnnprims.torch.importer import import_module
+    with forks.uninterrupted():
+        from rnnprims.torch.importer import import_module
 
     return import_module(module)
 
@@ -31,6 +34,7 @@ def from_onnx(model: Source, node: str | int | None = None) -> Network:
         node: a name or a position in `rnnprims.onnx.recurrent_nodes(model)`. It may be left out
             if there is only one.
     """
-    from rnnprims.onnx.importer import import_node
+    with forks.uninterrupted():
+        from rnnprims.onnx.importer import import_node
 
     return import_node(model, node)

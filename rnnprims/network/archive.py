@@ -1,6 +1,8 @@
 """An .npz file that is written atomically, and read without trusting what it declares."""
 
 import contextlib
+import encodings.cp437  # noqa: F401  (zipfile would import it on first use: see `forks`)
+import errno
 import math
 import os
 import secrets
@@ -12,6 +14,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+
+from rnnprims.runtime import system
 
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _HEADER_READERS = {
@@ -27,13 +31,20 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
         raise ValueError(f"{path}: expected a place for a file, found something else there")
     draft = target.with_name(f".rnnprims-{secrets.token_hex(8)}.tmp")
     try:
+        # A rename asks only the folder's permission, and root is never asked at all.
+        if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
+            raise PermissionError(errno.EACCES, "the file is read-only")
         with draft.open("xb") as file:
+            keeps_owner = not target.exists() or system.copy_owner(target, draft)
             if target.exists():
-                shutil.copymode(target, draft)
+                shutil.copystat(target, draft)  # with its access control list
             np.savez(file, **arrays)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        if keeps_owner:
+            draft.replace(target)
+        else:
+            shutil.copyfile(draft, target)
     except OSError as error:  # it would name the draft
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:

@@ -141,7 +141,8 @@ class Stream:
     def _new_native_step(self) -> Any:
         if self._model.engine != "cpu" or self._model.takes_attention:
             raise TypeError("stream: expected one on the CPU, and without attention, for @njit")
-        from rnnprims.cpu.jit_step import NativeStep
+        with forks.uninterrupted():
+            from rnnprims.cpu.jit_step import NativeStep
 
         primitive, request, weights = self._model.inference(self._call)
         step = NativeStep(primitive._engine, request, weights, self._on_host)  # type: ignore[arg-type]

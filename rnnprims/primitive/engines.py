@@ -1,18 +1,28 @@
 """The engines by name."""
 
+import functools
+
 from rnnprims.engine import Engine
 from rnnprims.runtime import forks
 
 ENGINES = ("cpu", "cuda")
 
 
-@forks.prepares
 def engine_class(name: str) -> type[Engine]:
     """Imports the engine, and with it a compiler, only when it is needed."""
-    if name == "cpu":
-        from rnnprims.cpu.engine import CpuEngine
+    return _cpu_engine() if name == "cpu" else _cuda_engine()
 
-        return CpuEngine
+
+@functools.cache
+@forks.uninterrupted()
+def _cpu_engine() -> type[Engine]:
+    from rnnprims.cpu.engine import CpuEngine
+
+    return CpuEngine
+
+
+@forks.uninterrupted()
+def _cuda_engine() -> type[Engine]:
     try:
         from rnnprims.cuda.runtime.driver import current_device
     except ImportError as error:

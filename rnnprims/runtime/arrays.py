@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.ma import MaskedArray  # now, since a fork must not meet an import on first use
 
 from rnnprims.runtime import memory
 
@@ -22,7 +21,7 @@ def convert(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
-    if isinstance(value, MaskedArray):
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):  # np.ma would be an import
         raise TypeError(f"{name}: expected a plain array, found a masked one")
     try:
         return np.asarray(value)

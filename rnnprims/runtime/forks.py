@@ -1,22 +1,25 @@
-"""The lock under which an engine is imported and its kernels are compiled or loaded.
+"""Guards the work of first use, which is importing and compiling, from forks and from signals.
 
 That work holds locks of the import system, Numba and LLVM. A child that was forked in the middle
 of it would wait for them forever, so a fork waits for the work to end. The lock also lets caches
 of kernels be filled once: a plan must not point into a table that a racing thread has replaced.
 """
 
+import _thread
+import contextlib
 import functools
 import logging  # noqa: F401  (see the end of the file)
-import os
+import signal
 import sys
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
+
+from rnnprims.runtime import system
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_preparation = threading.RLock()
+_preparation = _thread.RLock()  # gevent replaces that of `threading` with one for greenlets
 _held: list[Any] = []
 
 
@@ -29,6 +32,29 @@ def prepares(function: Callable[_P, _R]) -> Callable[_P, _R]:
             return function(*arguments, **keywords)
 
     return locked
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds the lock, and puts off signal handlers such as Ctrl-C's until the block ends.
+
+    It is for every import on first use, and for each run of Numba's compiler. An exception in the
+    middle of either leaves modules half made, for the host too.
+    """
+    handlers: dict[int, Any] = {}
+    arrived: list[tuple[int, Any]] = []
+    try:
+        with _preparation:
+            with contextlib.suppress(ValueError):  # handlers run on the main thread alone
+                for number in signal.valid_signals():
+                    if callable(signal.getsignal(number)):
+                        handlers[number] = signal.signal(number, lambda *how: arrived.append(how))
+            yield
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+        for each, frame in arrived:
+            handlers[each](each, frame)
 
 
 def _before_fork() -> None:
@@ -49,4 +75,4 @@ def _after_fork() -> None:
 
 # The hook that was registered last runs first. That must be ours: `logging`'s takes a lock which
 # Numba needs to finish compiling.
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+system.at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -1,24 +1,26 @@
 """Host buffers."""
 
+import functools
 from collections import deque
 
 import numpy as np
 
-from rnnprims.runtime import system
+from rnnprims.runtime import forks, system
 
 CACHE_LINE = 128  # Apple's. Other CPUs fetch their 64-byte lines in pairs
 KEPT_SCRATCH_BYTES = 64 << 20
-_USABLE_BYTES = system.usable_memory()
+SURELY_FITS = 64 << 20  # bytes
 
 # Scratchpads that calls have finished with, which are mapped already and likely to be cached.
 spare_scratch: deque[np.ndarray] = deque(maxlen=system.usable_cores())
+_usable_bytes = functools.cache(forks.uninterrupted()(system.usable_memory))
 
 
 def require(name: str, nbytes: int) -> None:
     """Refuses at once what the system would grant and then kill the process for touching."""
-    if nbytes > _USABLE_BYTES:
+    if nbytes > SURELY_FITS and nbytes > _usable_bytes():
         raise MemoryError(
-            f"{name}: needs {nbytes:,} bytes, but this process can have {_USABLE_BYTES:,}"
+            f"{name}: needs {nbytes:,} bytes, but this process can have {_usable_bytes():,}"
         )
 
 

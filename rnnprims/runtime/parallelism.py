@@ -4,6 +4,8 @@ import os
 import warnings
 from typing import NamedTuple
 
+import threadpoolctl
+
 from rnnprims.runtime import options
 from rnnprims.runtime.system import usable_cores
 
@@ -41,7 +43,7 @@ def set_num_threads(count: int) -> None:
     """Sets the most threads that any later CPU call uses, the calling one included.
 
     The default is the number of cores that the affinity mask and the container's quota allow,
-    or OMP_NUM_THREADS if that is less.
+    or OMP_NUM_THREADS if that is less. `threadpoolctl.threadpool_limits` also sets it.
     """
     global current
     current = Threads(options.integer("count", count, 1, MAX_THREADS))
@@ -50,3 +52,23 @@ def set_num_threads(count: int) -> None:
 def get_num_threads() -> int:
     """The most threads that a CPU call uses."""
     return current.limit
+
+
+class _ThreadpoolControl(threadpoolctl.LibController):
+    """Lets `threadpoolctl.threadpool_limits` set the count. That finds a pool by a loaded shared
+    library. We have none, so NumPy's stands in."""
+
+    user_api = internal_api = "rnnprims"
+    filename_prefixes, check_symbols = ("_multiarray_umath",), ("PyInit__multiarray_umath",)
+
+    def get_num_threads(self) -> int:
+        return get_num_threads()
+
+    def set_num_threads(self, num_threads: int) -> None:
+        set_num_threads(min(max(num_threads, 1), MAX_THREADS))
+
+    def get_version(self) -> None:
+        return None
+
+
+threadpoolctl.register(_ThreadpoolControl)

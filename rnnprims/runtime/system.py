@@ -1,8 +1,25 @@
-"""What the operating system says of the machine: its caches, cores and memory."""
+"""All that differs between operating systems: caches, cores, memory, forks and C functions."""
 
+import ctypes
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import platformdirs
+import threadpoolctl
+
+IS_LINUX, IS_MACOS, IS_WINDOWS = (sys.platform == name for name in ("linux", "darwin", "win32"))
+
+# For compiled code to call: give up the core, and C11's clock.
+C_YIELD = "SwitchToThread" if IS_WINDOWS else "sched_yield"
+C_CLOCK = "_timespec64_get" if IS_WINDOWS else "timespec_get"
+# The relocations of Windows's own object files do not reach across the address space.
+TRIPLE_SUFFIX = "-elf" if IS_WINDOWS else ""
+
+_OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_PF_FORKNOEXEC = 0x40
 
 
 def _read(path: Path) -> str:
@@ -12,9 +29,20 @@ def _read(path: Path) -> str:
         return ""
 
 
+def _sysctl(name: str) -> int:
+    """A number of macOS's, or 0 if it has none of this name."""
+    value, size = ctypes.c_int64(), ctypes.c_size_t(8)
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, 0)
+    return value.value
+
+
 def data_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> dict[int, int]:
-    """Bytes by level, as far as Linux reports them."""
+    """One core's bytes by level, as far as Linux or macOS reports them."""
     sizes = {}
+    if IS_MACOS:  # of a performance core, on a machine that has two kinds
+        prefix = "hw.perflevel0" if _sysctl("hw.nperflevels") else "hw"
+        sizes[1] = _sysctl(f"{prefix}.l1dcachesize")
+        sizes[2] = _sysctl(f"{prefix}.l2cachesize") // (_sysctl(f"{prefix}.cpusperl2") or 1)
     for cache in folder.glob("index*"):
         level, kilobytes = _read(cache / "level"), _read(cache / "size").removesuffix("K")
         if _read(cache / "type") != "Instruction" and level.isdigit() and kilobytes.isdigit():
@@ -22,15 +50,75 @@ def data_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> di
     return {level: size for level, size in sizes.items() if size}
 
 
+def has_arm_dot_product() -> bool:
+    """LLVM's list of the host's features leaves it out."""
+    if IS_LINUX:
+        return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
+    return IS_MACOS and bool(_sysctl("hw.optional.arm.FEAT_DotProd"))
+
+
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores in this process's affinity mask, or its container's CPU quota if that is less."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min([allowed or 1, *_cgroup_quotas(root)]))
+    """The cores that this process may run on, or its container's CPU quota if that is less. On
+    macOS, the performance cores: a step waits for its slowest thread."""
+    if IS_LINUX:
+        allowed = len(cpus_under_openmp() or os.sched_getaffinity(0))
+    elif IS_WINDOWS:
+        import psutil
+
+        allowed = len(psutil.Process().cpu_affinity())
+    else:
+        allowed = (IS_MACOS and _sysctl("hw.perflevel0.logicalcpu")) or os.cpu_count() or 1
+    return max(1, min([allowed, *_cgroup_quotas(root)]))
+
+
+def cpus_under_openmp() -> set[int]:
+    """The process's CPUs if OpenMP is told to bind threads, and otherwise none. A runtime then pins
+    the main thread, whose own mask no longer tells."""
+    if not (IS_LINUX and any(map(os.environ.get, _OPENMP_BINDING))):
+        return set()
+    cpus = os.sched_getaffinity(0)
+    # Asking a runtime starts it, which could pin a thread that is still free.
+    runtimes = threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers
+    for runtime in (each.dynlib for each in runtimes if len(cpus) < (os.cpu_count() or 1)):
+        for place in range(runtime.omp_get_num_places()):
+            numbers = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
+            runtime.omp_get_place_proc_ids(place, numbers)
+            cpus.update(numbers)
+    return cpus
+
+
+def openmp_functions() -> tuple[int, int] | None:
+    """`GOMP_parallel` and `omp_get_thread_num`, from where a framework's own calls resolve. None in
+    a forked child, whose runtime would wait for the threads of its parent."""
+    stat = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
+    if IS_WINDOWS or (stat and int(stat[6]) & _PF_FORKNOEXEC):
+        return None
+    found = [getattr(ctypes.CDLL(None), n, 0) for n in ("GOMP_parallel", "omp_get_thread_num")]
+    parallel, thread_number = (ctypes.cast(each, ctypes.c_void_p).value for each in found)
+    return (parallel, thread_number) if parallel and thread_number else None
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    if not IS_WINDOWS:
+        os.register_at_fork(**hooks)
+
+
+def copy_owner(original: Path, copy: Path) -> bool:
+    """False if this user may not give a file away."""
+    status = original.stat()
+    try:
+        if not IS_WINDOWS:
+            os.chown(copy, status.st_uid, status.st_gid)
+    except PermissionError:
+        return False
+    return True
 
 
 def usable_memory(root: Path = Path("/")) -> int:
     """The machine's bytes, or its container's limit if that is less."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    import psutil
+
+    limits = [psutil.virtual_memory().total]
     for new, old in _cgroup_folders(root, "memory"):
         texts = _read(new / "memory.max"), _read(old / "memory.limit_in_bytes")
         limits += [int(text) for text in texts if text.isdigit()]
@@ -61,5 +149,5 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[tuple[Path, Path]]:
 
 
 def cache_folder() -> Path:
-    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("RNNPRIMS_CACHE_DIR") or Path(shared, "rnnprims"))
+    chosen = os.environ.get("RNNPRIMS_CACHE_DIR")
+    return Path(chosen) if chosen else platformdirs.user_cache_path("rnnprims", appauthor=False)

@@ -10,7 +10,7 @@ import numpy as np
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import MATRICES, Shapes, WeightsLayout, plain_shapes, round_up
 from rnnprims.conf.target import LINE
-from rnnprims.runtime import arrays, memory
+from rnnprims.runtime import arrays, forks, memory
 from rnnprims.runtime.backend import NUMPY, ArrayBackend
 
 # One dict for each layer and direction, in the states' order. See `RnnDesc.weight_shapes`.
@@ -116,7 +116,9 @@ def random_weights(desc: RnnDesc, seed: int | None) -> PlainWeights:
     """Uniform within 1 / sqrt(H), as in PyTorch."""
     shapes, dtype = plain_shapes(desc), np.dtype(desc.dtype)
     _require_memory(shapes, dtype)
-    generator, bound = np.random.default_rng(seed), 1 / math.sqrt(desc.hidden_size)
+    with forks.uninterrupted():
+        from numpy.random import default_rng
+    generator, bound = default_rng(seed), 1 / math.sqrt(desc.hidden_size)
     return [
         {key: frozen(generator.uniform(-bound, bound, shape).astype(dtype)) for key, shape in cell}
         for cell in shapes

@@ -20,6 +20,7 @@ from numba.core.typing.templates import AttributeTemplate  # what `infer_getattr
 from rnnprims.conf.target import host_cpu
 from rnnprims.cpu.codegen import intrinsics, native
 from rnnprims.cpu.codegen.intrinsics import WORD, declare, symbol_of
+from rnnprims.runtime import forks
 from rnnprims.runtime.records import Record, RecordClass, layout_of, record_in
 
 _BYTES = ir.IntType(8).as_pointer()
@@ -137,6 +138,7 @@ def _register_intrinsic(emit: Callable[..., Any], gives_record: bool) -> None:
         return result if called.return_type == types.int64 else builder.inttoptr(result, _BYTES)
 
 
+@forks.uninterrupted()
 def register() -> None:
     """Tells Numba of every executor and intrinsic so far."""
     for executor in intrinsics.EXECUTORS:
@@ -146,6 +148,7 @@ def register() -> None:
 
 
 @functools.cache
+@forks.uninterrupted()
 def _compile(executor: Callable[..., Any]) -> str:
     """The IR of a module that defines this executor's symbol."""
     disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False  # Python cannot run it

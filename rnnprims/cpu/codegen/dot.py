@@ -57,7 +57,16 @@ class Dot:
 
 
 class TransposedDot(Dot):
-    """a is a panel too: a[i, k] is element i of its line k."""
+    """For weight gradients. a is a panel too: a[i, k] is element i of its line k.
+
+    K is one block of many, so its products are summed on their own and then added to c_in.
+    """
+
+    def begin(self, c_in: Value) -> Value:
+        return constant(c_in.builder, self.vector, 0)
+
+    def finish(self, total: Value, c_in: Value, *others: object) -> Value:
+        return total + c_in.load(self.vector)
 
     def row(self, a: Value, stride: Value, index: int) -> Value:
         return a + index * bytes_of(self.scalar)

@@ -15,7 +15,7 @@ from rnnprims.runtime.records import Table
 _R = TypeVar("_R")
 _I1, _I8, _I32, WORD = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 _IS_X86 = host_cpu()[0].startswith("x86_64")
-_IS_ARM = host_cpu()[0].startswith(("aarch64", "arm64"))
+_IS_ARM = host_cpu()[0].startswith("aarch64")
 
 # For `compiler` to tell Numba of.
 EXECUTORS: list[Callable[..., Any]] = []
@@ -113,7 +113,7 @@ def pause(builder: ir.IRBuilder) -> None:
     if _IS_X86:
         _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
     elif _IS_ARM:
-        _call(builder, "llvm.aarch64.hint", ir.VoidType(), _I32(1))
+        _call(builder, "llvm.aarch64.isb", ir.VoidType(), _I32(15))  # `yield` takes no time
 
 
 @intrinsic

@@ -32,21 +32,22 @@ def emitted(emit: Callable[[ir.Module], None], triple: str = "") -> llvm.ModuleR
     return parsed
 
 
-def _object_file(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> bytes:
+def _object_file(module: llvm.ModuleRef) -> bytes:
     # The loader needs writable memory for the addresses of C functions, and gets a page of it
     # only if the module has writable data.
     module.link_in(llvm.parse_assembly("@rnnprims.writable = global i64 1"))
-    return machine.emit_object(module)
+    with machine_for(*host_cpu()) as machine:  # which holds on to much of what it has compiled
+        return machine.emit_object(module)
 
 
 @forks.prepares
 def load(name: str, key: str, build: Callable[[], llvm.ModuleRef]) -> Callable[[str], int]:
     """Gives the address of each function of a module by name. `key` must determine the module."""
     if (name, key) not in _loaded:
-        machine, here = machine_for(*host_cpu()), repr((host_cpu(), key))
-        code = cache.fetch("cpu", name, here, lambda: _object_file(build(), machine))
+        code = cache.fetch("cpu", name, repr((host_cpu(), key)), lambda: _object_file(build()))
+        machine, empty = machine_for(*host_cpu()), emitted(lambda module: None)
         # LLVM's own memory manager may put a module's sections over 2 GiB apart, and abort.
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+        engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         _loaded[name, key] = engine

@@ -6,16 +6,15 @@ only for work that was begun. Workers are native threads that never take the GIL
 first wanted, spin briefly after a task, and then sleep on a lock.
 """
 
-import contextlib
 import ctypes
 import functools
-import os
-import sys
-import time
+
+import numpy as np
 
 from rnnprims.cpu.codegen import atomic, intrinsics
 from rnnprims.cpu.codegen.intrinsics import address_of, at, c_function, call, local, pause
 from rnnprims.cpu.jit import jit
+from rnnprims.runtime import system
 from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.parallelism import MAX_THREADS
 from rnnprims.runtime.records import Function, Pointer, Record, Trailing, zeros
@@ -23,8 +22,8 @@ from rnnprims.runtime.records import Function, Pointer, Record, Trailing, zeros
 _SPIN_NS = 300_000  # how long a worker stays awake for another task
 _SPINS_PER_YIELD = 128  # a few microseconds
 
-_yield = c_function("sched_yield", returns_int=True)
-_clock_gettime = c_function("clock_gettime", returns_int=True)
+_yield = c_function(system.C_YIELD, returns_int=True)
+_read_clock = c_function(system.C_CLOCK, returns_int=True)
 _new_lock = c_function("PyThread_allocate_lock")
 _acquire = c_function("PyThread_acquire_lock", returns_int=True)
 _release = c_function("PyThread_release_lock")
@@ -32,7 +31,7 @@ _start_thread = c_function("PyThread_start_new_thread")
 _current_cpu = c_function("sched_getcpu", returns_int=True)
 _get_affinity = c_function("sched_getaffinity", returns_int=True)
 _set_affinity = c_function("pthread_setaffinity_np", returns_int=True)
-_MONOTONIC = time.CLOCK_MONOTONIC
+_TIME_UTC = 1
 
 
 class _Line(Record):
@@ -48,6 +47,7 @@ class Counter(_Line):
 class _OpenMp(_Line):
     parallel: Function  # GOMP_parallel, or null if there is no runtime to borrow from
     thread_number: Function  # omp_get_thread_num
+    cpus: int  # the address of the process's cpu_set_t, if OpenMP pins threads
 
 
 class _Owner(_Line):
@@ -112,8 +112,14 @@ class _Timespec(Record):
 @jit
 def now_ns() -> int:
     clock = local(_Timespec)
-    _clock_gettime(_MONOTONIC, clock)
-    return clock.seconds * 1_000_000_000 + clock.nanoseconds
+    _read_clock(clock, _TIME_UTC)
+    return clock.seconds * 1_000_000_000 + (clock.nanoseconds & 0xFFFFFFFF)  # a C long
+
+
+@jit
+def elapsed_ns(start: int) -> int:
+    """The one clock that all systems have may be set back."""
+    return abs(now_ns() - start)
 
 
 @jit
@@ -148,7 +154,7 @@ def _run_here(pool: Pool, function: Function, argument: int, index: int, is_alon
 @jit
 def _worker_main(slot: _WorkerSlot) -> None:
     pool = at(Pool, slot.pool)
-    task, seen, spins, deadline = pool.task, 0, 0, now_ns() + _SPIN_NS
+    task, seen, spins, idle_since = pool.task, 0, 0, now_ns()
     while True:
         ticket = atomic.load(task)
         if ticket != 0 and ticket != seen:
@@ -158,22 +164,23 @@ def _worker_main(slot: _WorkerSlot) -> None:
                 if atomic.load(task) == ticket and slot.index < task.threads:
                     _run_here(pool, task.function, task.argument, slot.index, 0)
                 atomic.add(pool.inside, -1)
-                deadline = now_ns() + _SPIN_NS
+                idle_since = now_ns()
         spins = relax(spins)
-        if spins % _SPINS_PER_YIELD == 0 and now_ns() > deadline:
+        if spins % _SPINS_PER_YIELD == 0 and elapsed_ns(idle_since) > _SPIN_NS:
             # A task that is offered just before this is missed, and so has one thread less.
             atomic.swap(slot, 1)
             _acquire(slot.lock, 1)
-            deadline = now_ns() + _SPIN_NS
+            idle_since = now_ns()
 
 
 @jit
 def _openmp_main(pool: Pool) -> None:
     index = call(pool.openmp.thread_number) & 0xFFFFFFFF
-    _run_here(pool, pool.task.function, pool.task.argument, index, 0)
+    if index < pool.task.threads:
+        _run_here(pool, pool.task.function, pool.task.argument, index, 0)
 
 
-if sys.platform == "linux":
+if system.IS_LINUX:
 
     @jit
     def _keep_away(pool: Pool, thread: int) -> None:
@@ -184,6 +191,8 @@ if sys.platform == "linux":
         """
         here = _current_cpu()
         if 0 <= here < 8 * CACHE_LINE and _get_affinity(0, CACHE_LINE, pool.cpus) == 0:
+            if pool.openmp.cpus:
+                intrinsics.copy_bytes(pool.cpus, pool.openmp.cpus, CACHE_LINE)
             mask = address_of(pool.cpus) + here // 64 * 8
             atomic.store(mask, atomic.load(mask) & ~(1 << here % 64))
             _set_affinity(thread, CACHE_LINE, pool.cpus)  # which refuses an empty set
@@ -204,7 +213,7 @@ def _wake(pool: Pool, threads: int) -> None:
                 return
             _acquire(slot.lock, 0)
             slot.thread = _start_thread(_worker_main, slot)
-            if slot.thread == -1:
+            if slot.thread & 0xFFFFFFFF == 0xFFFFFFFF:  # -1 as a C long
                 return
             pool.owner.workers = index
             _keep_away(pool, slot.thread)
@@ -228,7 +237,7 @@ def reserve(pool: Pool, threads: int, worth_waking: int, borrows: int) -> bool:
         awake = awake and not atomic.load(pool.workers[index].slot)
     if pool.owner.borrowed or worth_waking or awake:
         return True
-    if now_ns() - pool.owner.last_finish_ns < _SPIN_NS // 4:
+    if elapsed_ns(pool.owner.last_finish_ns) < _SPIN_NS // 4:
         _wake(pool, threads)
     release(pool)
     return False
@@ -253,7 +262,8 @@ def run(pool: Pool, threads: int, function: Function, argument: int) -> None:
         worker.claimed.value = worker.done.value = worker.started.value = 0
     pool.task.threads, pool.task.function, pool.task.argument = threads, function, argument
     if pool.owner.borrowed:
-        call(pool.openmp.parallel, _openmp_main, pool, threads, 0)
+        # With the host's own number of threads: GNU OpenMP would end those that a team leaves out.
+        call(pool.openmp.parallel, _openmp_main, pool, 0, 0)
         return
     pool.owner.ticket += 1
     atomic.store(pool.task, pool.owner.ticket)
@@ -266,17 +276,21 @@ def run(pool: Pool, threads: int, function: Function, argument: int) -> None:
 
 
 POOL = zeros(Pool, MAX_THREADS)
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(POOL))  # workers outlive the interpreter's shutdown
-os.register_at_fork(after_in_child=lambda: POOL.fill(0))  # a child has none of the workers
+_OPENMP = POOL.view(np.int64)[:3]  # its first field
+_CPUS = np.packbits(np.isin(range(8 * CACHE_LINE), [*system.cpus_under_openmp()]), None, "little")
+ctypes.pythonapi.Py_IncRef(ctypes.py_object((POOL, _CPUS)))  # workers outlive the interpreter
 
 
-@functools.cache  # so a forked child, in which GNU OpenMP would hang, does not find it again
+def _forget_threads() -> None:
+    POOL.fill(0)
+    _OPENMP[2] = _CPUS.ctypes.data if _CPUS.any() else 0
+
+
+_forget_threads()
+system.at_fork(after_in_child=_forget_threads)
+
+
+@functools.cache
 def find_openmp() -> None:
     """Lets calls borrow from the OpenMP runtime that this process has loaded, if there is one."""
-    for name in ("libgomp.so.1", "libiomp5.so", "libomp.so", None):
-        with contextlib.suppress(OSError, AttributeError):
-            runtime = ctypes.CDLL(name, os.RTLD_NOLOAD)
-            functions = (ctypes.c_void_p * 2).from_buffer(POOL)
-            functions[1] = ctypes.cast(runtime.omp_get_thread_num, ctypes.c_void_p)
-            functions[0] = ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p)
-            return
+    _OPENMP[1], _OPENMP[0] = reversed(system.openmp_functions() or (0, 0))

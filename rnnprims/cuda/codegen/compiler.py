@@ -15,7 +15,7 @@ from numba.cuda import dispatcher
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
 from rnnprims.cuda.codegen.jit import CudaKernel
-from rnnprims.runtime import cache
+from rnnprims.runtime import cache, forks
 
 
 class Compiled(NamedTuple):
@@ -49,6 +49,7 @@ def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
             dispatcher.get_current_device = original
 
 
+@forks.uninterrupted()
 def compile_kernel(kernel: CudaKernel, architecture: str) -> Compiled:
     _import_numba_cuda_arrays()
     capability = divmod(int(architecture.removeprefix("sm_")), 10)
