@@ -27,9 +27,13 @@ _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "cuda.lanes": ("cuda.kernels.lanes", {}),
     "desc": ("conf.desc", {}),
     "expr": ("cells.expr", {}),
+    "flat": ("weights.flat", {}),
+    "importers": ("interop.importers", {}),
+    "keras": ("interop.keras", {}),
     "layers": ("network.layers", {}),
     "layout": ("conf.layout", {}),
     "model": ("network.model", {}),
+    "parallelism": ("runtime.parallelism", {}),
     "primitive": ("primitive.backward", {"Record": "_pickles:_RecordOfVersion1"}),  # it imports all
     "primitive_desc": ("primitive.descriptor", {}),
     "static": ("conf.static", {}),
@@ -56,7 +60,8 @@ class _RecordOfVersion1:
 
 def _find(home: str, others: dict[str, str], name: str) -> object:
     # Tools that inspect every module must not start an import, nor a package's modules be hidden.
-    if not name[:1].isupper() and name not in ("_rebuild", "_restore", "_retraced"):
+    public = *sys.modules["rnnprims"].__all__, *sys.modules["rnnprims.cells"].__all__
+    if not name[:1].isupper() and name not in (*public, "_rebuild", "_restore", "_retraced"):
         raise AttributeError(name)
     return pkgutil.resolve_name("rnnprims." + others.get(name, f"{home}:{name}"))
 

@@ -6,6 +6,7 @@
 import contextlib
 import dataclasses
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
+import threadpoolctl
 
 import rnnprims as rp
 from rnnprims import reference
@@ -220,3 +222,23 @@ def test_a_second_process_loads_from_the_cache(tmp_path):
     before, first = files(), files_after_a_process()
     assert first.keys() > before.keys()
     assert files_after_a_process() == first
+
+
+def test_arm_uses_the_dot_product_that_linux_lists():
+    listed = Path("/proc/cpuinfo")
+    if platform.machine() != "aarch64" or not listed.exists():
+        pytest.skip("needs Linux on Arm")
+    name = rp.PrimitiveDesc(rp.RnnDesc(Lstm(), 1, 1)).conf.target.name
+    assert name == ("neon_dot" if "asimddp" in listed.read_text() else "neon")
+
+
+def test_what_cannot_fit_in_memory_is_refused():
+    with pytest.raises(MemoryError, match=r"^weights: needs"):
+        rp.LSTM(2**20, 2**20)
+
+
+def test_threadpoolctl_sets_the_thread_count():
+    rp.set_num_threads(2)
+    with threadpoolctl.threadpool_limits(1):
+        assert rp.get_num_threads() == 1
+    assert rp.get_num_threads() == 2

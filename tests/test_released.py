@@ -2,6 +2,7 @@
 
 import gzip
 import pickle
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -84,3 +85,10 @@ def test_the_code_of_the_released_manual_runs(tmp_path):
     """
     assert len(pages) == 9
     isolation.finish(isolation.start("-c", code, *pages, cwd=tmp_path), 300)
+
+
+def test_every_public_class_and_function_unpickles_as_itself():
+    """A user's cell may hold one, such as `cells.tanh`."""
+    found = stored("public_names")
+    assert len(found) > 45
+    assert found == {name: pkgutil.resolve_name(name) for name in found}

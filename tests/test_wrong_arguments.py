@@ -65,7 +65,7 @@ def floats(*shape):
 def check_outputs(net, y, final, x, state=None, lengths=None, attention=None, **others):
     """Against the reference, on what the arguments mean as plain numbers."""
     x, state = np.asarray(x, np.float32), state and [np.asarray(s, np.float32) for s in state]
-    if state:  # any of them may be in ldnc
+    if state:  # a primitive also takes ldnc
         state, final = tree_map(lambda s: s[:, 0] if s.ndim == 4 else s, (state, final))
         if x.ndim == 2 and others.get("batch_sizes") is None:
             state, final = tree_map(lambda s: s.reshape(len(s), -1), (state, final))

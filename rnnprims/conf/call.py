@@ -19,7 +19,7 @@ class Call(NamedTuple):
 
     @property
     def attention_shape(self) -> Shape:
-        return (self.steps, *self.state_shapes[0][1:-1])
+        return (self.steps, self.batch) if self.packed or self.x_shape[2:] else (self.steps,)
 
 
 def call_of(desc: RnnDesc, shape: Shape, steps: int, batch: Shape, packed: bool = False) -> Call:
@@ -53,6 +53,12 @@ def describe_call(
     lengths = np.searchsorted(-sizes, -np.arange(sizes[0]))
     call = call_of(desc, rows, len(sizes), (len(lengths),), packed=True)
     return call, np.concatenate([lengths, ends - sizes])
+
+
+def with_ldnc_states(desc: RnnDesc, call: Call) -> Call:
+    """For states in oneDNN's shape."""
+    cells = desc.num_layers, desc.num_directions, call.batch
+    return call._replace(state_shapes=tuple((*cells, width) for width in desc.state_sizes))
 
 
 def checked_lengths(call: Call, lengths: Any) -> np.ndarray | None:

@@ -14,8 +14,8 @@ from rnnprims.runtime.backend import Array, ArrayBackend
 from rnnprims.runtime.memory import SURELY_FITS
 
 
-def allocator(name: str, spec: ArgumentSpec, form: int, backend: ArrayBackend) -> Callable[[], Any]:
-    dtype, shape = spec.forms[form]
+def allocator(name: str, spec: ArgumentSpec, backend: ArrayBackend) -> Callable[[], Any]:
+    dtype, shape = spec.forms[0]
     if spec.usage & BUFFER:
         return partial(backend.empty_bytes, *shape)
     empty, nbytes = partial(backend.empty, shape, dtype), math.prod(shape) * dtype.itemsize
@@ -45,9 +45,7 @@ def run_checked(
     for field, specs in signature.items():
         value, usage = values[field], specs[0].usage if specs else 0
         if value is None and usage & RESULT:
-            h = inputs.get(signature["state"][0].name)
-            form = int(field == "state_out" and h is not None and len(h.shape) == 4)
-            values[field] = join_state([allocator(field, spec, form, backend)() for spec in specs])
+            values[field] = join_state([allocator(field, spec, backend)() for spec in specs])
         elif value is UNWANTED or (value is None and not usage & REQUIRED):
             continue
         elif field == "diff_weights":

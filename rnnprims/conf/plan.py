@@ -24,7 +24,7 @@ class Gemm(Record):
     mr: int
     mc: int  # rows
     nc: int  # panels
-    convert: Function = NULL  # makes a row of A from real numbers, if they do not serve as they are
+    convert: Function = NULL  # quantizes a row of A. Null for floating-point products
 
 
 class StagePlan(Record):

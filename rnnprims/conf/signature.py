@@ -9,8 +9,9 @@ from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, RESULT, STRIDED, WRITTEN
 from rnnprims.runtime.backend import Array, Shape
 
-# A training forward takes a receipt with the dropout seed and a stamp that no other call has. It
-# puts the stamp on the workspace, and notes the rest for its backward.
+# A *receipt* ties a backward call to its forward call. It holds the dropout seed, and a random
+# stamp that the forward call also writes to the start of the workspace, where backward looks for
+# it. Forward adds where the regions start, and into how many groups it dealt the rows.
 SEED, STAMP, OFFSET, GROUPS = range(4)
 
 UNWANTED = object()  # in place of a result that is not to be computed
@@ -51,11 +52,6 @@ class ArgumentSpec(NamedTuple):
 Signature: TypeAlias = dict[str, list[ArgumentSpec]]  # by the field of `Arguments`, in their order
 
 
-def ldnc(conf: RnnConf, call: Call, shape: Shape) -> Shape:
-    """A state's shape as oneDNN has it. A final state has the form of the initial one."""
-    return conf.n_layer, conf.n_dir, call.batch, shape[-1]
-
-
 def signature_of(conf: RnnConf, call: Call) -> Signature:
     layout, forward, real = conf.weights_layout, conf.is_fwd, np.dtype(conf.desc.dtype)
     dtypes, result = [conf.desc.dtype] * (2 + conf.n_states), WRITTEN | RESULT
@@ -72,7 +68,7 @@ def signature_of(conf: RnnConf, call: Call) -> Signature:
     def states(name: str, usage: int) -> list[ArgumentSpec]:
         names = [f"{name}[{i}]" for i in range(conf.n_states)] if conf.n_states > 1 else [name]
         return [
-            ArgumentSpec(label, usage, ((dtype, shape), (dtype, ldnc(conf, call, shape))))
+            ArgumentSpec(label, usage, ((dtype, shape),))
             for label, dtype, shape in zip(names, state_dtypes, call.state_shapes, strict=True)
         ]
 

@@ -40,15 +40,15 @@ def backward(job: Job) -> None:
     if address_of(args.attention):
         zero_bytes(args.attention.data, job.steps * job.batch * plan.itemsize)
     # With the gate gradients of all layers kept, the weights pass waits for the whole data pass.
-    rounds = 2 if kept else 1
-    for turn in range(rounds):
+    visits = 2 if kept else 1
+    for visit in range(visits):
         for layer in range(plan.n_layers - 1, -1, -1):
             job.first_layer, job.diff_gates = layer, job.scratchpad + plan.diff_gates
             if kept:
                 job.diff_gates = kept + layer * plan.diff_gates_layer_stride
-            if turn == 0 and address_of(args.y):
+            if visit == 0 and address_of(args.y):
                 _data_pass(job, layer)
-            if turn == rounds - 1 and address_of(args.diff_weights):
+            if visit == visits - 1 and address_of(args.diff_weights):
                 _weights_pass(job, layer)
 
 
@@ -99,7 +99,7 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
 
     pending.rows, packed = 0, partitions.packed_rows_before(job, partition.group + 1)
     for step in range(partition.steps - 1, -1, -1):
-        args.rows, args.backwards = active_rows(partition, step), step & 1
+        args.rows, args.descends = active_rows(partition, step), step & 1
         packed -= args.rows
         aim_at_states(args, step, partition.first)
         frame.gates = job.workspace + cell.gates + packed * plan.gates_stride
@@ -109,7 +109,7 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
         frame.diff_c, frame.diff_next_c = diff_c + before, diff_c + after
         _run_step(args, pending, partition, step, team)
 
-    args.backwards = 1
+    args.descends = 1
     while next_item(team):
         _iter_gemm(args, pending, team)
     while next_item(team):
@@ -145,7 +145,7 @@ def _iter_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
             c = Rows(pending.diff_h, args.frame.diff_stride)
             c_in = c if args.cell.reads_h else c_in
         first, last = item_range(team, stage.gemm.panels)
-        extent = Extent(pending.rows, stage.gemm.k, first, last, args.backwards)
+        extent = Extent(pending.rows, stage.gemm.k, first, last, args.descends)
         a = Rows(pending.diff_gates + stage.target, stride)
         run_gemm(stage.gemm, args.job.weights, a, c_in, c, extent)
 

@@ -22,7 +22,7 @@ class CellArgs(Record):
     inputs: int  # the gathered input, or 0 once a merged layer GEMM has dealt with it
     converted: int  # room for an iter GEMM's A
     h_is_zero: int
-    backwards: int  # see `Extent`
+    descends: int  # see `Extent`
 
 
 class _Tiles(Record):
@@ -56,20 +56,27 @@ def aim_at_states(args: CellArgs, step: int, row: int) -> None:
 
 @jit
 def layer_gemm(args: CellArgs, stage: StagePlan, first: int, last: int) -> None:
-    """pre-activations = bias + x W, for these blocks of those of the stage's gates that read x."""
+    """pre-activations = bias + x W, for blocks `first` to `last` of the stage's gates."""
     if stage.layer_panel < 0:
         return
     job, plan, gemm = args.job, args.job.plan, args.cell.layer_gemm
     x, gates = Rows(args.inputs, plan.gathered_stride), Rows(args.frame.gates, plan.gates_stride)
     begin, end = stage.layer_panel + first * stage.slots, stage.layer_panel + last * stage.slots
-    extent = Extent(args.rows, gemm.k, begin, end, args.backwards)
+    extent = Extent(args.rows, gemm.k, begin, end, args.descends)
     run_gemm(gemm, job.weights, x, Rows(job.weights + args.cell.bias, 0), gates, extent)
-    for row in range(args.rows if gemm.k == 0 else 0):  # x itself is added to every gate
-        block = LINE // plan.itemsize
+    if gemm.k == 0:
+        _add_skipped_input(args, stage, begin, end)
+
+
+@jit
+def _add_skipped_input(args: CellArgs, stage: StagePlan, begin: int, end: int) -> None:
+    """With `skip_input`, x itself is added to every gate."""
+    plan, block = args.job.plan, LINE // args.job.plan.itemsize
+    for row in range(args.rows):
         for line in range(begin, end):
             unit = (line - stage.layer_panel) // stage.slots * block
-            source = x.address + row * x.stride + unit * plan.itemsize
-            target = gates.address + row * gates.stride + line * LINE
+            source = args.inputs + row * plan.gathered_stride + unit * plan.itemsize
+            target = args.frame.gates + row * plan.gates_stride + line * LINE
             call(plan.add_row, target, plan.itemsize, source, min(block, stage.units - unit))
 
 
@@ -79,7 +86,7 @@ def _iter_gemm(args: CellArgs, stage: StagePlan, a: Rows, first: int, last: int)
     c = Rows(args.frame.gates + stage.target, args.frame.gates_stride)
     bias = Rows(args.job.weights + args.cell.bias + stage.target, 0)
     k = 0 if stage.operand == FROM_H and args.h_is_zero and not stage.gemm.convert else stage.gemm.k
-    extent = Extent(args.rows, k, first * stage.slots, last * stage.slots, args.backwards)
+    extent = Extent(args.rows, k, first * stage.slots, last * stage.slots, args.descends)
     run_gemm(stage.gemm, args.job.weights, a, c if stage.adds_to_layer_gemm else bias, c, extent)
 
 
@@ -101,15 +108,16 @@ def _operand(args: CellArgs, stage: StagePlan, team: Team) -> Rows:
 
 @jit
 def _tile_size(args: CellArgs, stage: StagePlan) -> int:
-    """So few blocks that their pre-activations are still in L1 for the postgemm; in pairs."""
+    """How many blocks of units to take from GEMM to postgemm at once. Their pre-activations must
+    stay in L1, and the postgemm works on two blocks at a time."""
     size = stage.fused_blocks if args.inputs and stage.layer_panel >= 0 else stage.blocks
     block_bytes, budget = args.rows * stage.slots * LINE, args.job.plan.l1_budget
     return size if size * block_bytes <= budget else max(budget // block_bytes & -2, 2)
 
 
 @jit
-def _next_tile(tiles: _Tiles, backwards: int) -> bool:
-    if backwards:
+def _next_tile(tiles: _Tiles, descends: int) -> bool:
+    if descends:
         tiles.first, tiles.last = max(tiles.begin, tiles.end - tiles.size), tiles.end
         tiles.end = tiles.first
     else:
@@ -126,7 +134,7 @@ def run_step(args: CellArgs, team: Team) -> None:
         a, tiles.size = _operand(args, stage, team), _tile_size(args, stage)
         while next_item(team):
             tiles.begin, tiles.end = item_range(team, stage.blocks)
-            while _next_tile(tiles, args.backwards):
+            while _next_tile(tiles, args.descends):
                 if args.inputs:
                     layer_gemm(args, stage, tiles.first, tiles.last)
                 _iter_gemm(args, stage, a, tiles.first, tiles.last)

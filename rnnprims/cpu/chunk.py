@@ -98,7 +98,7 @@ def run_layer_gemm(chunk: Chunk, team: Team) -> None:
         _gather_input(chunk, team)
     args.job, args.cell = job, cell_of(job.plan, chunk.layer, chunk.partition.direction)
     args.rows, args.inputs, args.frame.gates = chunk.rows, chunk.gathered, chunk.gates
-    args.backwards = chunk.index & 1
+    args.descends = chunk.index & 1
     while chunk.is_merged and next_item(team):
         for index in range(job.plan.n_stages):
             first, last = item_range(team, args.cell.stages[index].blocks)
@@ -113,7 +113,7 @@ def run_recurrence(chunk: Chunk, team: Team) -> None:
     args.converted = job.scratchpad + args.cell.converted
     args.converted += partition.first * job.plan.gathered_stride
     for step in range(chunk.start, chunk.stop):
-        args.rows, args.backwards = active_rows(partition, step), (job.turn + step) & 1
+        args.rows, args.descends = active_rows(partition, step), (job.earlier_steps + step) & 1
         args.h_is_zero = step == 0 and not address_of(job.args.state)
         aim_at_states(args, step, partition.first)
         run_step(args, team)

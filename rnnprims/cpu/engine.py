@@ -15,6 +15,7 @@ from rnnprims.conf.planner import plan_of
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.signature import Arguments, results_of, signature_of
 from rnnprims.conf.target import host_target
+from rnnprims.conf.usage import RESULT
 from rnnprims.cpu import backward, entry, grid, jit, kernels, pack
 from rnnprims.cpu.arguments import expected_table
 from rnnprims.cpu.cpython import INTERPRETER
@@ -60,9 +61,9 @@ class CpuEngine:
     def bind(self, request: Request) -> Entry:
         binding, signature = self.binding(request), signature_of(self.conf, request.call)
         allocators = tuple(
-            tuple(allocator(field, spec, form, NUMPY) for form in range(len(spec.forms)))
-            for field in results_of(signature)
-            for spec in signature[field]
+            allocator(field, spec, NUMPY) if spec.usage & RESULT else None
+            for field, specs in signature.items()
+            for spec in specs
         )
         nbytes = self.conf.scratchpad_bytes
         take_scratch = partial(memory.take_scratch, nbytes)

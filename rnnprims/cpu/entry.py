@@ -3,7 +3,8 @@
     int64_t execute(const Binding *binding, ExecArgs *args, int64_t checks_overlap);
 
 It returns 0, or 1 plus the position in `ExecArgs` of an argument that it refuses. It needs neither
-Python nor the GIL.
+Python nor the GIL, and allocates nothing: the caller gives the scratchpad, and each result that it
+wants.
 """
 
 from rnnprims.conf.plan import Plan
@@ -61,7 +62,7 @@ def execute(binding: Binding, args: ExecArgs, checks_overlap: int) -> int:
     if not _sort_rows(job, binding.packed):
         return 1 + _LENGTHS
     split = autotune.pick(tuner)
-    job.groups, job.turn = split.groups, tuner.steps
+    job.groups, job.earlier_steps = split.groups, tuner.steps
     if plan.training and not _open_workspace(job, binding.is_forward):
         return 1 + _WORKSPACE
     tuner.steps += job.steps
@@ -113,8 +114,8 @@ def _open_workspace(job: Job, is_forward: int) -> bool:
         intrinsics.set_word(buffer.data, 0, receipt.stamp)
         receipt.offset, receipt.groups = LINE + -(buffer.data + LINE) % PAGE, job.groups
     job.seed, job.groups, job.workspace = receipt.seed, receipt.groups, buffer.data + receipt.offset
-    spends = data_of(job.args.diff_gates) == buffer.data
-    if spends and (job.plan.diff_gates_alias < 0 or not buffer.writable):
+    overwrites = data_of(job.args.diff_gates) == buffer.data
+    if overwrites and (job.plan.diff_gates_alias < 0 or not buffer.writable):
         return False
     is_sound = 0 <= receipt.offset <= LINE + PAGE and 1 <= receipt.groups <= max(job.batch, 1)
     return is_sound and word(buffer.data, 0) == receipt.stamp
@@ -122,8 +123,8 @@ def _open_workspace(job: Job, is_forward: int) -> bool:
 
 @jit
 def _find_threads(job: Job, binding: Binding, split: autotune.Split) -> bool:
-    """Whether the call has reserved the pool. A split for other groups than the workspace's is of
-    no use, and neither is one whose threads cannot be had."""
+    """Tries to reserve the pool, and tells whether it did. The call runs alone if it cannot, or if
+    the split deals the rows into other groups than those of the workspace."""
     job.pool, job.directions = binding.pool, split.directions
     job.threads, job.team_size, job.pipeline_steps = 1, 1, 0
     threads = split.threads if job.groups == split.groups else 1

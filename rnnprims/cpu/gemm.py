@@ -29,7 +29,7 @@ class Extent(NamedTuple):
     k: int  # the GEMM's, or 0 where A is known to be zero
     first: int
     last: int
-    backwards: int  # on every other call, to begin with the panels that are still in the cache
+    descends: int  # last panel first: every other step does, to begin with those still in the cache
 
 
 @jit
@@ -51,12 +51,12 @@ def run_gemm(gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Ext
         while remaining > 0:
             tile.panels = panels = min(nc, remaining)
             panel, remaining = extent.last - remaining, remaining - panels
-            if extent.backwards:
+            if extent.descends:
                 panel = extent.first + remaining
             tile.b, row = weights + gemm.b + panel * panel_bytes, first_row
             # The first tile of rows would stall on weights from far away, so all tiles share in
             # fetching the next NC panels.
-            tile.prefetch = (-panels if extent.backwards else panels) * panel_bytes
+            tile.prefetch = (-panels if extent.descends else panels) * panel_bytes
             if tiles == 1 and panel_bytes > _LOOKAHEAD:
                 tile.prefetch = _LOOKAHEAD
             for index in range(tiles):

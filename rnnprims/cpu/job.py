@@ -35,7 +35,7 @@ class Job(Record):
     sorted_rows: Table[SortedRow]  # if so, the longest first
     first_rows: int
     seed: int
-    turn: int  # steps of earlier calls
+    earlier_steps: int  # of calls before this one, whose parity sets `Extent.descends`
 
     pool: Pointer[Pool]
     threads: int  # this and the next four are as in a `Split`

@@ -120,8 +120,8 @@ def exchange_states(
 def _partitions_task(job: Job, thread: pool.TaskThread) -> None:
     """A thread runs its own partition, and then any that nobody has started."""
     partition, team, count = local(Partition), local(Team), job.directions * job.groups
-    for turn in range(count):
-        index = (thread.index // job.team_size + turn) % count
+    for later in range(count):
+        index = (thread.index // job.team_size + later) % count
         if join(team, job.team_size, index, thread):
             direction, group = divmod(index, job.groups)
             open_partition(partition, job, job.first_direction + direction, group)

@@ -26,8 +26,9 @@ def run_pipeline(partition: Partition, team: Team) -> None:
             open_chunk(chunk, partition, index, steps)
             first, last = item_range(team, 2 * (job.last_layer - job.first_layer))
             for stage in range(first, last):
-                # Each member fills two slots of rows in turn, cut from those of one whole chunk.
-                # A run that starts with a recurrence reads a slot of the member before it.
+                # The buffers of one whole chunk are cut into two parts for each member, which its
+                # layer GEMMs fill in turn. If a member's first stage is a recurrence, it reads the
+                # part that the member before it has filled.
                 filler = team.item - (stage == first and stage & 1)
                 row = partition.first * job.plan.chunk_steps
                 row += (2 * filler + (index & 1)) * steps * partition.rows

@@ -11,9 +11,9 @@ from rnnprims.cpu.jit import jit
 from rnnprims.runtime.records import Pointer, Record, Table, Trailing
 
 # The builtin's closure is a tuple. The first two are addresses, and `_ALLOCATORS` has a function
-# for each form of each result's arrays. A call that the entry refuses is passed to `_REFUSED`.
+# for each expected array of a result. A call that the entry refuses is passed to `_REFUSED`.
 _INTERPRETER, _BINDING, _CHECKS_OVERLAP, _TAKE_SCRATCH, _GIVE_BACK, _REFUSED, _ALLOCATORS = range(7)
-_STATE_OUT, _SCRATCHPAD, _DIFF_WEIGHTS = map(POSITION, ("state_out", "scratchpad", "diff_weights"))
+_SCRATCHPAD, _DIFF_WEIGHTS = POSITION("scratchpad"), POSITION("diff_weights")
 _N_FIELDS = len(Arguments._fields)
 _ROOM = 32 * Tensor.alignment  # on the stack, so that a forward call need not wait for `malloc`
 
@@ -25,7 +25,6 @@ class _PythonCall(Record):
     closure: int
     results: int  # a tuple, which is filled as the arguments are described
     n_results: int
-    n_allocators: int  # that were passed
     has_outputs: int  # of the caller's, which may overlap its other arrays
     objects: ExecArgs  # each field's Python object
     args: ExecArgs
@@ -69,15 +68,15 @@ def execute_from_python(closure: int, values: int, count: int) -> int:
 @jit
 def _describe_arguments(call: _PythonCall, binding: Binding, tensors: Table[Tensor]) -> bool:
     """False if an allocation has raised."""
-    python, call.n_results, call.n_allocators = call.python, 0, 0
-    set_word(call.args, _DIFF_WEIGHTS, 0)  # of which a forward call expects no arrays
+    python, call.n_results = call.python, 0
+    set_word(call.args, _DIFF_WEIGHTS, 0)  # the loop does not set it in a forward call
     for index in range(binding.n_expected):
         expected = binding.expected[index]
         value = word(call.objects, expected.field)
         if value != python.none and expected.field != _SCRATCHPAD:
             call.has_outputs |= expected.usage & WRITTEN
         if expected.usage & RESULT:
-            value = _result(call, expected, value)
+            value = _result(call, expected, index, value)
             if not value:
                 return False
         is_given = value != python.none and value != python.unwanted
@@ -91,24 +90,25 @@ def _describe_arguments(call: _PythonCall, binding: Binding, tensors: Table[Tens
 
 
 @jit
-def _result(call: _PythonCall, expected: Expected, given: int) -> int:
-    """The object of this field, with the expected array allocated if none is given; or null."""
-    python, array = call.python, 0
-    forms = item_of(item_of(call.closure, _ALLOCATORS), call.n_allocators)
-    call.n_allocators += 1
-    if given == python.none:
-        h = call.args.state
-        is_ldnc = expected.field == _STATE_OUT and address_of(h) != 0 and h[0].rank == 4
-        array = call_object(item_of(forms, is_ldnc), 0, 0, 0)
-        if not array:
-            return 0
-    if expected.index == 0:
-        first = cpython.new_tuple(expected.count) if array and expected.count > 1 else array
-        if not array:
-            first = cpython.new_reference(python.none if given == python.unwanted else given)
-        cpython.set_item(call.results, call.n_results, first)
+def _result(call: _PythonCall, expected: Expected, index: int, given: int) -> int:
+    """The object that is returned for this field, or null if an allocation has raised."""
+    if expected.index == 0:  # the field's first array: add its object to the results
+        if given != call.python.none:
+            is_wanted = given != call.python.unwanted
+            result = cpython.new_reference(given if is_wanted else call.python.none)
+        elif expected.count > 1:
+            result = cpython.new_tuple(expected.count)
+        else:
+            result = _new_array(call, index)
+        cpython.set_item(call.results, call.n_results, result)
         call.n_results += 1
     result = item_of(call.results, call.n_results - 1)
-    if array and result and expected.count > 1:
-        cpython.set_item(result, expected.index, array)
+    if result and given == call.python.none and expected.count > 1:  # fill the new tuple
+        cpython.set_item(result, expected.index, _new_array(call, index))
+        return result if item_of(result, expected.index) else 0
     return result
+
+
+@jit
+def _new_array(call: _PythonCall, index: int) -> int:
+    return call_object(item_of(item_of(call.closure, _ALLOCATORS), index), 0, 0, 0)

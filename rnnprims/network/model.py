@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, overload
 
 from rnnprims.cells import BUILT_IN
 from rnnprims.conf.call import Call
@@ -58,7 +58,11 @@ class Primitives:
         self.backend_of = engine_class(engine).backend_of
         self._by_size: dict[tuple[str, int, int], Any] = {}
 
-    def get(self, prop_kind: str, call: Call) -> Any:
+    @overload
+    def get(self, prop_kind: Literal["backward"], call: Call) -> Backward: ...  # type: ignore[overload-overlap]
+    @overload
+    def get(self, prop_kind: str, call: Call) -> Forward: ...
+    def get(self, prop_kind: str, call: Call) -> Primitive:
         key = (prop_kind, _capacity(call.steps), _capacity(call.batch))
         if (primitive := self._by_size.get(key)) is None:
             pd = PrimitiveDesc(with_capacity(self.desc, *key[1:]), prop_kind, self.engine)

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnprims.conf.call import join_state
 from rnnprims.conf.layout import MATRICES
 from rnnprims.conf.regions import has_backward_aliases
-from rnnprims.conf.signature import UNWANTED, ldnc
+from rnnprims.conf.signature import UNWANTED
 from rnnprims.engine import Request
 from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.forward import ForwardCall, Result
@@ -85,10 +84,6 @@ class Backward(Primitive, is_fwd=False):
         )  # fmt: skip
         if wrt == "weights":
             return Gradients(weights=out)
-        final = result.state if isinstance(result.state, tuple) else (result.state,)
-        if getattr(final[0], "ndim", 0) == 4:
-            states = found.state if conf.n_states > 1 else (found.state,)
-            found.state = join_state([s.reshape(ldnc(conf, call, s.shape)) for s in states])
         found.gates = gates
         return found
 
@@ -108,21 +103,22 @@ class Backward(Primitive, is_fwd=False):
 
     def _run_once(
         self, request: Request, record: ForwardCall, weights: PlainWeights, x: Array,
-        workspace: Array, dy: Array, dstate: Any, wants_dx: bool, wants_weights: bool, spends: bool,
+        workspace: Array, dy: Array, dstate: Any, wants_dx: bool, wants_weights: bool,
+        overwrites: bool,
     ) -> Gradients:  # fmt: skip
-        """On weights that are packed for this call alone. If it `spends` the workspace, it uses the
-        conf's aliases."""
+        """On weights that are packed for this call alone. If it `overwrites` the workspace, it uses
+        the conf's aliases."""
         engine, layout, gradients = self._engine, self._layout, None
-        spends = spends and has_backward_aliases(engine.conf)
-        room = plain.gradient_bytes(layout) if spends else 0
+        overwrites = overwrites and has_backward_aliases(engine.conf)
+        room = plain.gradient_bytes(layout) if overwrites else 0
         packed = engine.pack(layout, weights, request.threads, room)
-        if wants_weights and spends:
+        if wants_weights and overwrites:
             gradients = plain.gradients_in(packed, layout)
         elif wants_weights:
             gradients = self._new_weight_gradients(engine.backend_of(x))
         return self._run(
             request, record, packed, x, workspace, dy, dstate, wants_dx, gradients,
-            workspace if spends else None,
+            workspace if overwrites else None,
         )  # fmt: skip
 
     def _record(self, result: Result) -> ForwardCall:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnprims.conf.call import Call, checked_lengths, describe_call
+from rnnprims.conf.call import Call, checked_lengths, describe_call, with_ldnc_states
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.signature import SEED, UNWANTED
 from rnnprims.engine import Entry, Request
@@ -74,9 +74,13 @@ class Forward(Primitive, is_fwd=True):
         workspace: Array = None,
         scratchpad: Array = None,
     ) -> Result:
-        key = getattr(x, "shape", None), parallelism.current
+        state_out = tuple(state_out) if type(state_out) is list else state_out
+        h = state_out if state is None else state
+        is_ldnc = getattr(h[0] if isinstance(h, (tuple, list)) and h else h, "ndim", 0) == 4
+        key = getattr(x, "shape", None), parallelism.current, is_ldnc
         if batch_sizes is not None or not (bound := self._by_shape.get(key)):
             call, lengths = self._describe(x, lengths, batch_sizes)
+            call = with_ldnc_states(self._pd.desc, call) if is_ldnc else call
             bound = call, self._entry(Request(call, key[1]))
             if batch_sizes is None:
                 remember(self._by_shape, key, bound)
@@ -84,6 +88,8 @@ class Forward(Primitive, is_fwd=True):
         if self._layout.training:
             lengths, receipt = checked_lengths(call, lengths), new_receipt(seed)
             record = ForwardCall(self._pd.desc, call, lengths, receipt)
+            if workspace is not None:  # the result has it as bytes
+                workspace = self._engine.backend_of(x).check_bytes("workspace", workspace, 0, True)
         elif seed is not None or workspace is not None:
             name = "workspace" if seed is None else "seed"
             raise ValueError(f"{name}: expected None, since prop_kind is not forward_training")

@@ -94,3 +94,33 @@ def test_equations_may_read_h_in_one_direction_alone():
     (y, _), pullback = net.vjp(x)
     slope = (net(x + 1e-6)[0].sum() - net(x - 1e-6)[0].sum()) / 2e-6
     assert pullback(np.ones_like(y)).x.sum() == pytest.approx(slope, rel=1e-6)
+
+
+@pytest.mark.parametrize("incoming", ["ones", "randn"])
+@isolated
+def test_weight_gradients_over_a_million_rows_are_as_accurate_as_pytorchs(incoming):
+    import torch
+
+    from rnnprims.torch import LSTM
+
+    torch.manual_seed(0)
+    theirs, ours = torch.nn.LSTM(8, 16), LSTM(8, 16)
+    ours.load_state_dict(theirs.state_dict())
+    x, dy = torch.randn(1000, 1000, 8), getattr(torch, incoming)(1000, 1000, 16)
+
+    def gradients_of(module, dtype=torch.float32):
+        return torch.autograd.grad(module(x.to(dtype))[0], [*module.parameters()], dy.to(dtype))
+
+    found = zip(gradients_of(ours), gradients_of(theirs), strict=True)
+    for exact, (our, their) in zip(gradients_of(ours.double(), torch.float64), found, strict=True):
+        assert (our - exact).norm() <= min((their - exact).norm(), 1e-6 * exact.norm())
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_gradients_that_are_summed_in_groups_of_blocks_equal_those_of_the_parts(threads):
+    rp.set_num_threads(threads)
+    net = rp.LSTM(19, 35, peephole=True, proj_size=21, dtype="float64", seed=0)
+    rng = np.random.default_rng(0)
+    x, dy = rng.standard_normal((90, 103, 19)), rng.standard_normal((90, 103, 21))
+    whole, *parts = (net.vjp(x[:, rows])[1](dy[:, rows]).weights for rows in np.s_[:, :50, 50:])
+    assert_close(whole, tree_map(np.add, *parts), 1e-12)

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import pickle
 import re
+import tempfile
 import tracemalloc
 import zipfile
 from concurrent.futures import ProcessPoolExecutor
@@ -21,6 +22,7 @@ import rnnprims as rp
 from rnnprims.cells import BUILT_IN, Lstm
 from rnnprims.network import storage
 from tests.support import gold, problems
+from tests.support.isolation import isolated
 from tests.support.problems import assert_close, assert_same_bits
 from tests.support.user_cells import USER_CELLS, Leaky, LiGru, Projected, name_of, user_problem
 
@@ -399,3 +401,37 @@ def test_networks_and_streams_run_in_other_processes(method):
     with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
         results = [pool.submit(task, X).result(timeout=120) for task in tasks]
     assert_same_bits(results, [task(X) for task in tasks])
+
+
+NOBODY = 65534
+needs_root = pytest.mark.skipif(os.name != "posix" or os.geteuid(), reason="needs root")
+
+
+@isolated
+def test_a_read_only_file_is_not_replaced():
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "model")).write_text("old")
+        file.chmod(0o444)
+        with pytest.raises(PermissionError, match=r"read-only.*model"):
+            rp.RNN(1, 1).save(file)
+        assert (file.read_text(), os.listdir(folder)) == ("old", ["model"])
+        file.chmod(0o666)
+
+
+@needs_root
+@pytest.mark.parametrize(("owner", "user"), [(NOBODY, 0), (0, NOBODY)])
+@isolated
+def test_saving_over_another_users_file_keeps_its_owner(owner, user):
+    net = rp.RNN(1, 1)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        net.save(file := Path(folder, "model"))
+        file.write_text("old")
+        os.chown(file, owner, owner)
+        file.chmod(0o666)
+        os.seteuid(user)
+        net.save(file)
+        os.seteuid(0)
+        assert (file.stat().st_uid, file.stat().st_gid) == (owner, owner)
+        assert os.listdir(folder) == ["model"]
+        assert_same_bits(rp.load(file).weights, net.weights)

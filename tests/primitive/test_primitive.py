@@ -270,8 +270,19 @@ def test_states_in_onednns_ldnc_give_states_and_gradients_in_ldnc():
         setup.gradients(result=found, dstate=ldnc(flat)).state,
         ldnc(setup.gradients(result=expected, dstate=flat).state),
     )
+    assert setup.gradients(result=found).state[0].shape == (2, 2, N, H)
+    with pytest.raises(ValueError, match=r"^state\[1\]: expected shape \(2, 2, 3, 6\)"):
+        setup.forward(setup.packed, setup.x, (ldnc(flat)[0], flat[1]))
     with pytest.raises(ValueError, match=r"^state\[0\]: expected shape \(4, 3, 6\)"):
-        setup.forward(setup.packed, setup.x, tuple(state[None] for state in flat))
+        setup.net(setup.x, ldnc(flat))  # a network takes PyTorch's form alone
+
+
+def test_a_result_has_a_tuple_of_states_and_a_workspace_of_bytes():
+    setup = Setup()
+    workspace = np.zeros((2, setup.pd.workspace_size))
+    result = setup.forward(setup.packed, setup.x, state_out=[setup.h, setup.c], workspace=workspace)
+    assert type(result.state) is tuple
+    assert (result.workspace.dtype, result.workspace.shape) == (np.uint8, (workspace.nbytes,))
 
 
 @pytest.mark.parametrize("weights_dtype", ["float32", "int8"])

@@ -81,6 +81,7 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(damage, folder):
     assert len(os.listdir(folder)) == 2
 
 
+@pytest.mark.linux
 def test_the_folder_follows_the_environment(monkeypatch):
     monkeypatch.delenv("RNNPRIMS_CACHE_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", "/caches")

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import threadpoolctl
 
 import rnnprims as rp
 from rnnprims.runtime import parallelism
@@ -24,6 +25,7 @@ def test_a_wrong_omp_num_threads_is_a_warning(setting, monkeypatch):
         assert parallelism._default() == 12
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("setting", "before"),
     [("1", ""), (None, "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])")],
@@ -45,3 +47,14 @@ def test_borrowing_openmp_holds_within_the_limit():
     rp.set_num_threads(4)
     assert [parallelism.borrow_openmp(count) for count in (3, 9)] == [(3, True), (4, True)]
     assert parallelism.current == (4, False)
+
+
+@isolation.isolated
+def test_threadpoolctl_limits_our_threads_before_any_kernel_is_loaded():
+    rp.set_num_threads(4)
+    with threadpoolctl.threadpool_limits(1):
+        assert "threads  1 of 1" in str(rp.PrimitiveDesc(rp.RnnDesc(rp.cells.Lstm(), 512, 512)))
+    with threadpoolctl.threadpool_limits(1, user_api="blas"):
+        assert rp.get_num_threads() == 4
+    (ours,) = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "rnnprims"]
+    assert ours["num_threads"] == 4

@@ -1,8 +1,16 @@
 import os
+from unittest import mock
 
+import llvmlite.binding as llvm
+import psutil
 import pytest
 
+import rnnprims as rp
+from rnnprims.runtime import system as host
 from rnnprims.runtime.system import data_caches, usable_cores, usable_memory
+from tests.support import isolation
+
+pytestmark = pytest.mark.linux
 
 NEW, OLD = "sys/fs/cgroup", "sys/fs/cgroup/cpu"
 
@@ -55,7 +63,7 @@ def test_a_containers_quota_limits_the_cores(cores, files, tmp_path, monkeypatch
     ],
 )
 def test_a_containers_limit_bounds_the_memory(limit, files, tmp_path):
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    physical = psutil.virtual_memory().total
     assert usable_memory(system(tmp_path, files)) == (limit or physical)
 
 
@@ -67,3 +75,40 @@ def test_cache_sizes_are_those_of_the_data_caches(tmp_path):
         for name, text in zip(("level", "type", "size"), cache, strict=True)
     }
     assert data_caches(system(tmp_path, files)) == {1: 48 << 10, 2: 2 << 20}
+
+
+@pytest.mark.parametrize(
+    ("numbers", "cores", "caches"),
+    [
+        (  # an M1 Pro
+            {"hw.nperflevels": 2, "hw.perflevel0.logicalcpu": 6, "hw.perflevel0.cpusperl2": 3}
+            | {"hw.perflevel0.l1dcachesize": 128 << 10, "hw.perflevel0.l2cachesize": 12 << 20},
+            6,
+            {1: 128 << 10, 2: 4 << 20},
+        ),
+        ({"hw.l1dcachesize": 32 << 10, "hw.l2cachesize": 1 << 18}, 8, {1: 32 << 10, 2: 1 << 18}),
+    ],
+)
+def test_macos_counts_its_performance_cores(numbers, cores, caches, tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "IS_LINUX", False)
+    monkeypatch.setattr(host, "IS_MACOS", True)
+    monkeypatch.setattr(host, "_sysctl", lambda name: numbers.get(name, 0))
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    assert (usable_cores(tmp_path), data_caches(tmp_path)) == (cores, caches)
+
+
+def choose_on_arm(hardware_capabilities):
+    """LLVM lists the features of an Arm CPU without its dot product."""
+    llvm.get_host_cpu_name()  # which loads LLVM
+    libc = mock.Mock(**{"getauxval.return_value": hardware_capabilities})
+    with (
+        mock.patch.object(llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu"),
+        mock.patch.object(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(neon=True)),
+        mock.patch("ctypes.CDLL", lambda _: libc),
+    ):
+        print(rp.PrimitiveDesc(rp.RnnDesc(rp.cells.Lstm(), 1, 1)).conf.target.name)
+
+
+@pytest.mark.parametrize(("capabilities", "name"), [(0x10119FFF, "neon_dot"), (0x8FF, "neon")])
+def test_arm_picks_its_dot_product_if_it_has_one(capabilities, name):
+    assert isolation.run(choose_on_arm, hardware_capabilities=capabilities).strip() == name

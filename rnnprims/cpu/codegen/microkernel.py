@@ -58,14 +58,14 @@ def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, wid
     a_rows = [dot.row(tile.a, tile.a_stride, i) for i in range(rows)]
     panels = [tile.b + (first + panel) * tile.panel_bytes for panel in range(width)]
     # One accumulator for each (row, panel, vector of the panel's line).
-    cells = [(i, p, v) for i in range(rows) for p in range(width) for v in range(dot.vectors)]
+    places = [(i, p, v) for i in range(rows) for p in range(width) for v in range(dot.vectors)]
     if rows < width * dot.vectors:
         # The smaller operand of a step stays in registers, and the larger passes through one.
-        cells.sort(key=lambda cell: cell[1:])
+        places.sort(key=lambda place: place[1:])
 
     def addresses(matrix: Value, stride: Value) -> list[Value]:
         origins = [matrix + first * LINE + stride * i for i in range(rows)]
-        return [origins[i] + (p * LINE + v * dot.target.vector_bytes) for i, p, v in cells]
+        return [origins[i] + (p * LINE + v * dot.target.vector_bytes) for i, p, v in places]
 
     def accumulate(accumulators: list[Value], k: Value, more: int | None) -> list[Value]:
         """Adds the outer product of step `k + more`; k is even unless `more` is None."""
@@ -73,7 +73,7 @@ def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, wid
         weights = functools.cache(lambda p, v: dot.weights(panels[p], v, k, more))
         updated = [
             dot.multiply_add(lefts(i), weights(p, v), total)
-            for (i, p, v), total in zip(cells, accumulators, strict=True)
+            for (i, p, v), total in zip(places, accumulators, strict=True)
         ]
         kernel.fence()
         return updated
@@ -84,7 +84,7 @@ def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, wid
     with kernel.loop(0, steps - (unroll - 1), unroll, accumulators) as body:
         # Flatter tiles are bound by their loads, and read enough streams to fill the bus.
         # In the fullest wide tiles, a prefetch makes LLVM spill.
-        for panel in panels if rows > 2 and (width == 1 or len(cells) < 20) else ():
+        for panel in panels if rows > 2 and (width == 1 or len(places) < 20) else ():
             pace = tile.prefetch_step * dot.step_bytes >> 6
             fetched = panel + tile.prefetch + body.index * pace
             for line in range(max(unroll * dot.step_bytes // LINE, 1)):
@@ -93,6 +93,6 @@ def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, wid
             body.carried = accumulate(body.carried, body.index, more)
     with kernel.loop(body.index, steps, 1, body.carried) as tail:
         tail.carried = accumulate(tail.carried, tail.index, None)
-    places = addresses(tile.c_in, tile.c_in_stride), addresses(tile.c, tile.c_stride)
-    for (i, p, v), total, source, result in zip(cells, tail.carried, *places, strict=True):
+    matrices = addresses(tile.c_in, tile.c_in_stride), addresses(tile.c, tile.c_stride)
+    for (i, p, v), total, source, result in zip(places, tail.carried, *matrices, strict=True):
         result.store(dot.finish(total, source, a_rows[i], panels[p], v, tile.k))

@@ -5,13 +5,15 @@ import re
 from dataclasses import replace
 
 import pytest
+from llvmlite import ir
 
 import rnnprims as rp
 from rnnprims.cells.activations import FORMULAS
 from rnnprims.conf.desc import programs_of
 from rnnprims.conf.target import INSTRUCTION_SETS
-from rnnprims.cpu.codegen import native
+from rnnprims.cpu.codegen import atomic, native
 from rnnprims.cpu.codegen.dot import TransposedDot, dot_for
+from rnnprims.cpu.codegen.intrinsics import WORD
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize
@@ -140,3 +142,23 @@ def test_elementwise_work_is_vectorised_and_calls_no_library(name, dtype, backwa
     packed = FLOAT32[name]
     assert re.search(packed if dtype == "float32" else as_float64(packed), text)
     assert not CALL.search(text)
+
+
+@pytest.mark.parametrize(
+    ("operation", "arity", "without_lse", "with_lse"),
+    [
+        (atomic.load, 1, "ldar", "ldar"),  # not ldapr, which may pass an earlier release
+        (atomic.store, 2, "stlr", "stlr"),
+        (atomic.add, 2, "ldaxr.*stlxr", "ldaddal"),
+        (atomic.swap, 2, "ldaxr.*stlxr", "swpal"),
+        (atomic.replace, 3, "ldaxr.*stlxr", "casal"),
+    ],
+)
+def test_on_arm_each_atomic_acquires_and_releases(operation, arity, without_lse, with_lse):
+    def emit(module):
+        function = ir.Function(module, ir.FunctionType(WORD, [WORD] * arity), "operation")
+        builder = ir.IRBuilder(function.append_basic_block())
+        builder.ret(operation(builder, *function.args) or WORD(0))
+
+    for cpu, instructions in (("cortex-a53", without_lse), ("neoverse-n1", with_lse)):
+        assert re.search(rf"\s{instructions}\s", assembly(emit, ARM, cpu), re.DOTALL)

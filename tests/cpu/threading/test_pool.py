@@ -49,6 +49,7 @@ def check_against_reference(net):
     assert_close(net(X[:3]), reference.forward(net.desc, net.weights, X[:3]), 1e-5)
 
 
+@pytest.mark.linux
 @isolated
 def test_a_call_starts_no_more_workers_than_it_may():
     net, before = network(), thread_count()
@@ -71,6 +72,7 @@ def test_idle_workers_use_no_cpu_and_wake_again():
         assert others_cpu_seconds() - before < 0.001
 
 
+@pytest.mark.linux
 @isolated
 def test_more_workers_than_cores_give_the_same_bits_even_on_one_core():
     rp.set_num_threads(1)
@@ -108,6 +110,7 @@ def test_eight_threads_share_networks_from_their_first_call_on():
         assert_same_bits(found, [[results()] * 3] * 8)
 
 
+@pytest.mark.posix
 @isolated
 def test_a_forked_child_starts_workers_of_its_own():
     rp.set_num_threads(2)
@@ -121,6 +124,7 @@ def test_a_forked_child_starts_workers_of_its_own():
     check()
 
 
+@pytest.mark.posix
 @isolated
 def test_a_fork_while_other_threads_are_inside_calls():
     rp.set_num_threads(2)
@@ -174,11 +178,13 @@ def fork_during_compilation(whose):
     check_against_reference(network())
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("whose", ["ours", "the user's"])
 def test_a_fork_while_another_thread_compiles(whose):
     isolation.run(fork_during_compilation, whose=whose)
 
 
+@pytest.mark.posix
 @isolation.isolated
 def test_a_fork_while_another_thread_starts_a_stream():
     net, started, step = rp.GRU(2, 3), threading.Event(), numba.njit(lambda s, x: s.step(x))
@@ -199,6 +205,7 @@ def test_a_fork_while_another_thread_starts_a_stream():
         starting.result()
 
 
+@pytest.mark.posix
 def test_a_fork_while_another_thread_imports_the_engine():
     code = """if True:
         import os, signal, sys, threading, time, rnnprims as rp
@@ -230,5 +237,6 @@ def test_the_interpreter_exits_cleanly_while_kernels_run():
     called.wait()
 
 
+@pytest.mark.posix
 def test_a_short_soak():
     assert "right results" in isolation.finish(isolation.start("-m", "perf.soak", "--seconds", 2))
