@@ -1,25 +1,28 @@
 """Mixed calls from many threads, with forks, for a fixed time: `python -m perf.soak --help`.
 
 Every result is compared with the one that a single thread gave at the start, which was itself
-compared with the float64 reference. The status is 1 after a wrong result, a hang or a leak.
+compared with the float64 reference. Before that, new processes make their first calls beside a
+3 GiB array, while another thread forks. The status is 1 after a wrong result, a hang or a leak.
 """
 
 import argparse
 import faulthandler
 import os
+import random
 import signal
 import statistics
+import subprocess
 import sys
 import threading
 import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
+import psutil
 
 import rnnprims as rp
 from rnnprims import reference
@@ -88,24 +91,41 @@ def _case(net: rp.Network, rng: np.random.Generator) -> Case:
     return case
 
 
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-def _check_in_child(cases: list[Case]) -> None:
+def _in_child(*checks: Callable[[], None]) -> None:
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads
         child = os.fork()
     if child == 0:
         signal.alarm(HANG_SECONDS // 2)
         try:
-            for case in cases:
-                case.check()
+            for check in checks:
+                check()
         except BaseException:
             traceback.print_exc()
             os._exit(1)
         os._exit(0)
     if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
         raise AssertionError(f"a forked child ended with status {status}")
+
+
+def first_use(seed: int) -> None:
+    """For a new process. It loads four kinds of kernel, and forks at random moments meanwhile."""
+    held, rng = np.empty(3 << 30, np.uint8), random.Random(seed)
+    faulthandler.dump_traceback_later(3 * HANG_SECONDS, exit=True)
+
+    def load_kernels() -> None:
+        x = np.ones((3, 2, 5))
+        lstm, gru = rp.LSTM(5, 7, seed=0), rp.GRU(5, 7, dtype="float64", seed=0)
+        found = lstm(x)[0], gru.vjp(x)[0][0], lstm.quantize()(x)[0], gru.astype("bfloat16")(x)[0]
+        for net, y in zip([lstm, gru] * 2, found, strict=True):
+            if not _is_close(y, reference.forward(net.desc, net.weights, x)[0], 0.03):
+                raise AssertionError(f"differs from the reference: {net}")
+
+    with ThreadPoolExecutor(1) as executor:
+        loading = executor.submit(load_kernels)
+        while wait([loading], rng.uniform(0, 0.1)).not_done:
+            _in_child(load_kernels)
+        loading.result()
+    del held
 
 
 def soak(seconds: float, callers: int, seed: int) -> tuple[int, int, list[int]]:
@@ -135,8 +155,8 @@ def soak(seconds: float, callers: int, seed: int) -> tuple[int, int, list[int]]:
                     watched = counts.copy()
                     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
                 rp.set_num_threads(int(rng.integers(1, most_threads + 1)))
-                _check_in_child([cases[index] for index in rng.integers(len(cases), size=3)])
-                resident.append(resident_bytes())
+                _in_child(*(cases[index].check for index in rng.integers(len(cases), size=3)))
+                resident.append(psutil.Process().memory_info().rss)
         finally:
             stop.set()
     faulthandler.cancel_dump_traceback_later()
@@ -149,11 +169,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m perf.soak", description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--threads", type=int, default=8, help="how many call at once")
+    parser.add_argument("--starts", type=int, default=200, help="how many new processes")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    if not (arguments.seconds > 0 and arguments.threads > 0 and arguments.seed >= 0):
-        parser.error("expected positive --seconds and --threads, and a --seed of 0 or more")
+    if not (arguments.seconds > 0 and arguments.threads > 0):
+        parser.error("expected positive --seconds and --threads")
+    if min(arguments.seed, arguments.starts) < 0:
+        parser.error("expected a --seed and --starts of 0 or more")
     faulthandler.enable()
+    for seed in range(arguments.seed, arguments.seed + arguments.starts):
+        code = f"from perf.soak import first_use; first_use({seed})"
+        subprocess.run([sys.executable, "-c", code], check=True)
+    print(f"{arguments.starts} new processes loaded their kernels", flush=True)
     calls, forks, resident = soak(arguments.seconds, arguments.threads, arguments.seed)
     print(f"{calls:,} calls and {forks:,} forks gave right results")
     if arguments.seconds < 60:

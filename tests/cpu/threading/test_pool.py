@@ -239,4 +239,5 @@ def test_the_interpreter_exits_cleanly_while_kernels_run():
 
 @pytest.mark.posix
 def test_a_short_soak():
-    assert "right results" in isolation.finish(isolation.start("-m", "perf.soak", "--seconds", 2))
+    soak = isolation.start("-m", "perf.soak", "--seconds", 2, "--starts", 2)
+    assert "right results" in isolation.finish(soak)
