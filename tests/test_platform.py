@@ -26,11 +26,11 @@ from tests.support.problems import assert_close, assert_same_bits, random_proble
 
 CELLS = [Lstm(), Gru(), Gru(linear_before_reset=False)]
 SEEDS = range(12)
-PRECISIONS = ["float32", "float64", "int8", "float16", "bfloat16"]
+PRECISIONS = ["float32", "float64", "int8", "int16", "float16", "bfloat16"]
 
 
 def converted(net, precision):
-    return net.quantize() if precision == "int8" else net.astype(precision)
+    return net.quantize(dtype=precision) if "int" in precision else net.astype(precision)
 
 
 def small_lstm(precision):
@@ -41,7 +41,7 @@ def small_lstm(precision):
 
 def assert_near_reference(found, net, x, precision):
     # The reference has the rounded weights, but does not round x and h as int8 does.
-    tolerance = 0.02 if precision == "int8" else problems.TOLERANCE[net.desc.dtype]
+    tolerance = {"int8": 0.02, "int16": 5e-4}.get(precision, problems.TOLERANCE[net.desc.dtype])
     assert_close(found, reference.forward(net.desc, net.weights, x), tolerance)
 
 
@@ -98,7 +98,8 @@ def test_backward(seed):
 
 
 @pytest.mark.parametrize(
-    ("precision", "tolerance"), [("int8", 0.03), ("float16", 1e-5), ("bfloat16", 1e-5)]
+    ("precision", "tolerance"),
+    [("int8", 0.03), ("int16", 5e-4), ("float16", 1e-5), ("bfloat16", 1e-5)],
 )
 def test_narrow_weights(precision, tolerance):
     for seed in SEEDS:

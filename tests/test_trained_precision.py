@@ -16,6 +16,7 @@ FORMS = {
     "quantize()": (lambda net, sample: net.quantize(), 0.02),
     "quantize(sample)": (lambda net, sample: net.quantize(sample), 0.02),
     "quantize(sample, 0.005)": (lambda net, sample: net.quantize(sample, 0.005), 0.005),
+    "int16": (lambda net, sample: net.quantize(dtype="int16"), 5e-4),
     "bfloat16": (lambda net, sample: net.astype("bfloat16"), 0.005),
     "float16": (lambda net, sample: net.astype("float16"), 0.001),
 }

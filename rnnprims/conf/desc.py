@@ -14,9 +14,13 @@ from rnnprims.runtime import options
 DIRECTIONS = ("l2r", "r2l", "bi_concat", "bi_sum")
 MERGES = ("each_layer", "last_layer")
 DTYPES = ("float32", "float64")
-NARROW_DTYPES = ("bfloat16", "float16", "int8")
+INTEGER_DTYPES = ("int8", "int16")
+NARROW_DTYPES = ("bfloat16", "float16", *INTEGER_DTYPES)
 MAX_LAYERS = 4096
-MAX_INT8_K = 2**17 - 1  # products of up to 2**14, summed in 32 bits
+MAX_INTEGER_K = 2**17 - 1  # products of int8 reach 2**14, and are summed in 32 bits
+# Rows and columns of int16 are scaled to this Euclidean norm at most. Rounding adds up to
+# sqrt(K) / 2, which leaves both below sqrt(2**31), so by Cauchy-Schwarz no sum can overflow.
+INT16_NORM = 46_000
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,8 @@ class RnnDesc:
         dropout: in training, the fraction of values that are zeroed between layers.
         dtype: "float32" or "float64", for data and arithmetic.
         weights_dtype: for float32 inference, the type in which the matrices are kept:
-            "bfloat16", "float16" or "int8", or a list with a type for each layer. With int8, the
-            rows that they multiply are scaled and rounded at run time.
+            "bfloat16", "float16", "int8" or "int16", or a list with a type for each layer. The
+            rows that integers multiply are scaled and rounded at run time.
         quantization: oneDNN's static int8 scheme.
     """
 
@@ -129,8 +133,8 @@ class RnnDesc:
         if self.dtype != "float32":
             raise ValueError(f"dtype: expected float32 for narrow weights, found {self.dtype}")
         k = max(self.input_size, self.hidden_size, 2 * self.state_size)
-        if "int8" in dtypes and k > MAX_INT8_K:
-            raise ValueError(f"weights_dtype: int8 sums {MAX_INT8_K} terms at most, not {k}")
+        for name in set(INTEGER_DTYPES) & set(dtypes) if k > MAX_INTEGER_K else ():
+            raise ValueError(f"weights_dtype: {name} sums {MAX_INTEGER_K} terms at most, not {k}")
         return dtypes
 
     def layer_dtype(self, layer: int) -> str:
@@ -200,3 +204,7 @@ def with_capacity(desc: RnnDesc, steps: int, batch: int) -> RnnDesc:
     resized = object.__new__(RnnDesc)
     options.settle(resized, **vars(desc) | {"steps": steps, "batch": batch})
     return resized
+
+
+def has_integer_weights(desc: RnnDesc) -> bool:
+    return not set(INTEGER_DTYPES).isdisjoint(desc.weights_dtype or ())

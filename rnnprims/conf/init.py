@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rnnprims.conf import blocking
-from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.desc import RnnDesc, has_integer_weights
 from rnnprims.conf.layout import lay_out_weights, round_up
 from rnnprims.conf.regions import regions_of
 from rnnprims.conf.rnn import RnnConf, get_good_ld
@@ -19,7 +19,7 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
     gates_ld = get_good_ld(sum(p.columns for p in layout.parts if p.part.kind != "vectors"), item)
     c_width = (n_states - 1) * round_up(desc.hidden_size, layout.block)
     inputs = [desc.layer_input_size(layer) for layer in range(min(desc.num_layers, 2))]
-    if "int8" in (desc.weights_dtype or ()):  # a stage's quantized operand has the same ld
+    if has_integer_weights(desc):  # a stage's quantized operand has the same ld
         inputs += [desc.state_size, desc.hidden_size]
     chunk = blocking.chunk_steps(desc, target, layout, gates_ld * item)
     conf = RnnConf(

@@ -9,8 +9,8 @@ A packed matrix is a list of *panels*. Panel p holds, for k = 0, 1, ..., the one
 that adds to line p of the result, so a micro-kernel reads memory strictly in order.
 
 Panels of narrower weights have the same columns. Each column there holds a *group* of adjacent k
-side by side, as the instructions want them, and an int8 panel starts with a line of its columns'
-scales and a line of their sums.
+side by side, as the instructions want them, and an integer panel starts with a line of its
+columns' scales and a line of their sums.
 
 For CUDA, whose lanes split K, a group is a whole line of k, whatever the dtype.
 """
@@ -26,13 +26,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rnnprims.cells.program import Part, Program
-from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc, programs_of
 from rnnprims.conf.static import Quantization
 from rnnprims.conf.target import LINE
 from rnnprims.runtime import forks
 
 MATRICES = ("layer", "iter", "projection")  # the plain weights that `weights_dtype` applies to
-INT8_HEADER = 2 * LINE
+INTEGER_HEADER = 2 * LINE
 
 # For each layer and direction, the name and shape of each plain weight.
 Shapes: TypeAlias = tuple[tuple[tuple[str, tuple[int, ...]], ...], ...]
@@ -101,7 +101,7 @@ class PackedMatrix(NamedTuple):
 
     @property
     def header(self) -> int:
-        return INT8_HEADER if self.dtype == "int8" else 0
+        return INTEGER_HEADER if self.dtype in INTEGER_DTYPES else 0
 
     @property
     def size(self) -> int:
@@ -268,6 +268,8 @@ def _lay_out_parts(desc: RnnDesc, block: int) -> tuple[PartLayout, ...]:
 def lay_out_weights(
     desc: RnnDesc, engine: str, training: bool, int8_group: int = 4
 ) -> WeightsLayout:
+    if engine == "cuda" and "int16" in (desc.weights_dtype or ()):
+        raise ValueError("engine: expected cpu for int16 weights, which CUDA has no kernel for")
     program = programs_of(desc)[0]
     itemsize = np.dtype(desc.dtype).itemsize
     block = LINE // itemsize
@@ -281,7 +283,7 @@ def lay_out_weights(
 
     def matrix(layer: int, k: int, columns: int) -> PackedMatrix:
         dtype = desc.layer_dtype(layer)
-        group = {"bfloat16": 2, "int8": int8_group}.get(dtype, 1)
+        group = {"bfloat16": 2, "int16": 2, "int8": int8_group}.get(dtype, 1)
         if engine == "cuda":
             group = LINE // dtype_of(dtype).itemsize
         shape = PackedMatrix(size, k, ceil_div(columns, block), 0, dtype, group)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from rnnprims.conf import blocking, dropout, plan
-from rnnprims.conf.desc import programs_of
+from rnnprims.conf.desc import INTEGER_DTYPES, programs_of
 from rnnprims.conf.layout import PackedMatrix, PartLayout, axes_of
 from rnnprims.conf.regions import has_backward_aliases
 from rnnprims.conf.rnn import Region, RnnConf
@@ -102,9 +102,10 @@ def _gemm(
     conf: RnnConf, b: PackedMatrix, reads_x: bool = False, a_is_packed: bool = False
 ) -> plan.Gemm:
     target, convert = conf.target, NULL
-    if b.dtype == "int8":
-        static = "quantize_u8" if reads_x else "quantize_fixed"
-        convert = Symbol("quantize", static if conf.desc.quantization else "quantize")
+    if conf.desc.quantization:
+        convert = Symbol("quantize", "quantize_u8" if reads_x else "quantize_fixed")
+    elif b.dtype in INTEGER_DTYPES:
+        convert = Symbol("quantize", f"quantize_{b.dtype}")
     return plan.Gemm(
         b=b.offset,
         k=b.k,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from rnnprims.conf import blocking
+from rnnprims.conf.desc import has_integer_weights
 from rnnprims.conf.layout import round_up
 from rnnprims.conf.rnn import PAGE, Region, RnnConf
 
@@ -54,8 +55,8 @@ def regions_of(conf: RnnConf) -> dict[str, Region]:
 
 
 def _cpu_regions(conf: RnnConf) -> dict[str, Region]:
-    backward, int8 = not conf.is_fwd, "int8" in (conf.desc.weights_dtype or ())
-    operands = (conf.stack_layers, int8 * conf.n_dir, conf.mb, conf.input_ws_ld)
+    backward, converts = not conf.is_fwd, has_integer_weights(conf.desc)
+    operands = (conf.stack_layers, converts * conf.n_dir, conf.mb, conf.input_ws_ld)
     origins = (backward * conf.n_dir, conf.n_iter * conf.mb, 3)
     lines = max(part.blocks * part.part.slots for part in conf.weights_layout.parts)
     tiles = (backward * conf.target.cores, blocking.gradient_scratch(conf.n_iter * conf.mb, lines))
@@ -72,7 +73,7 @@ def _gpu_regions(conf: RnnConf) -> dict[str, Region]:
     _, splits = blocking.weight_gradient_tile(desc, conf.target, layout.input_columns)
     gradient = max(len(layout.forward_span(cell)) for cell in (0, -1))
     operand = SCALE_BYTES + round_up(max(map(desc.layer_input_size, range(conf.n_layer))), 16)
-    operands = (("int8" in (desc.weights_dtype or ())) * n_dir, conf.chunk_steps, mb, operand)
+    operands = (has_integer_weights(desc) * n_dir, conf.chunk_steps, mb, operand)
     regions = {
         "codes": _scratch(operands, 1, "dir, step, row, byte"),
         "row_index": _scratch((2 * mb + conf.n_iter,), 8, "order, lengths, first rows"),

@@ -7,12 +7,13 @@ import numpy as np
 
 from rnnprims.network.model import Model
 
-_LADDER = ("int8", "float16", "float32")
+# The dtypes to try, from the one that was asked for. float16 is no more accurate than int16.
+_LADDERS = {"int8": ("int8", "float16", "float32"), "int16": ("int16", "float32")}
 _SAMPLE_KEYS = {"x", "state", "lengths", "attention", "batch_sizes"}
 
 
 class LayerReport(NamedTuple):
-    """`error` is the relative error of y, by norm, when this layer alone is in int8."""
+    """`error` is the relative error of y, by norm, when this layer alone is quantized."""
 
     layer: int
     error: float
@@ -31,9 +32,9 @@ def sample_arguments(sample: Any) -> Mapping[str, Any]:
 
 
 def choose_precision(
-    model: Model, tolerance: float, run: Callable[[Model], np.ndarray]
+    model: Model, dtype: str, tolerance: float, run: Callable[[Model], np.ndarray]
 ) -> tuple[LayerReport, ...]:
-    """Starts from int8, and moves the worst layer up the ladder until y is within `tolerance`.
+    """Starts from `dtype`, and moves the worst layer up the ladder until y is within `tolerance`.
 
     `model` is in float32, and `run` gives a model's y on the sample.
     """
@@ -55,12 +56,12 @@ def choose_precision(
     def alone(layer: int, dtype: str) -> float:
         return error([dtype if i == layer else "float32" for i in range(layers)])
 
-    chosen = ["int8"] * layers
-    in_int8 = [alone(layer, "int8") for layer in range(layers)]
-    errors = list(in_int8)
+    chosen, ladder = [dtype] * layers, _LADDERS[dtype]
+    at_first = [alone(layer, dtype) for layer in range(layers)]
+    errors = list(at_first)
     while max(errors) > tolerance or error(chosen) > tolerance:
-        narrow = [layer for layer in range(layers) if chosen[layer] != _LADDER[-1]]
+        narrow = [layer for layer in range(layers) if chosen[layer] != ladder[-1]]
         worst = max(narrow, key=errors.__getitem__)
-        chosen[worst] = _LADDER[_LADDER.index(chosen[worst]) + 1]
+        chosen[worst] = ladder[ladder.index(chosen[worst]) + 1]
         errors[worst] = alone(worst, chosen[worst])
-    return tuple(LayerReport(layer, in_int8[layer], chosen[layer]) for layer in range(layers))
+    return tuple(LayerReport(layer, at_first[layer], chosen[layer]) for layer in range(layers))

@@ -12,7 +12,7 @@ from numpy import ndarray
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.cells.activations import StandardCell
 from rnnprims.conf.call import Call, checked_lengths, describe_call, join_state, split_state
-from rnnprims.conf.desc import DTYPES, RnnDesc
+from rnnprims.conf.desc import DTYPES, INTEGER_DTYPES, RnnDesc
 from rnnprims.network import storage
 from rnnprims.network.calibration import LayerReport, choose_precision, sample_arguments
 from rnnprims.network.initial_state import mirrored_rows, own_state, spread_state
@@ -103,28 +103,32 @@ class Network:
         arithmetic = dtype if dtype in DTYPES else "float32"
         return self._with_model(self._model.with_dtypes(arithmetic, dtype))
 
-    def quantize(self, sample: Any = None, tolerance: float = DEFAULT_TOLERANCE) -> Self:
-        """A new network with int8 weights, each column with its own scale. It needs no
+    def quantize(
+        self, sample: Any = None, tolerance: float = DEFAULT_TOLERANCE, *, dtype: Any = "int8"
+    ) -> Self:
+        """A new network with integer weights, each column with its own scale. It needs no
         calibration: the rows that they multiply are scaled one by one at run time.
 
         Args:
             sample: an x, or a dict of a call's arguments. Layers then stay in float16 or float32
                 as far as needed to keep y within `tolerance`, and `report` tells of each.
             tolerance: the relative error of y on the sample, by norm.
+            dtype: "int8", or "int16", whose error is about 2e-4.
         """
+        dtype = options.dtype_name("dtype", dtype, INTEGER_DTYPES)
         tolerance = options.real("tolerance", tolerance, 0)
         exact = self._model.with_dtypes("float32", "float32")
         if sample is None:
             if tolerance != DEFAULT_TOLERANCE:
                 raise ValueError("tolerance: expected a sample to measure it on, found none")
-            return self._with_model(exact.with_dtypes("float32", "int8"))
+            return self._with_model(exact.with_dtypes("float32", dtype))
         arguments = sample_arguments(sample)
 
         def run(model: Model) -> np.ndarray:
             y, _ = self._with_model(model)(**arguments)
             return model.backend_of(y).to_numpy(y)
 
-        report = choose_precision(exact, tolerance, run)
+        report = choose_precision(exact, dtype, tolerance, run)
         dtypes = [layer.weights_dtype for layer in report]
         quantized = self._with_model(exact.with_dtypes("float32", dtypes))
         quantized._report = report
@@ -132,7 +136,7 @@ class Network:
 
     @property
     def report(self) -> tuple[LayerReport, ...] | None:
-        """From `quantize(sample)`: each layer's `error` in int8, and its `weights_dtype`."""
+        """From `quantize(sample)`: each layer's `error` when quantized, and its `weights_dtype`."""
         return self._report
 
     def stream(self, batch: int = 1) -> Stream:

@@ -22,7 +22,7 @@ from rnnprims.runtime import arrays, options
 from rnnprims.weights.plain import PlainWeights
 from rnnprims.weights.rounding import stored_types
 
-FORMAT, VERSION = "rnnprims", 1
+FORMAT, VERSION = "rnnprims", 2  # which adds int16 weights. A file has the lowest that will do
 MAX_HEADER_BYTES = 1 << 20
 
 _HEADER_KEYS = ("format", "version", "class", "cell", "network", "initial_state", "flip_output")
@@ -53,7 +53,7 @@ def write(path: str | os.PathLike, saved: SavedNetwork) -> None:
     desc = saved.model.desc
     header = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": _version_for(desc),
         "class": saved.kind,
         "cell": _describe_cell(desc.cell),
         "network": {key: getattr(desc, key) for key in NETWORK_KEYS},
@@ -84,6 +84,8 @@ def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
     header = _read_header(archive)
     cell = _read_cell(header["cell"], given_cell)
     desc = RnnDesc(cell, **_record("network", header["network"], NETWORK_KEYS))
+    if header["version"] < _version_for(desc):
+        raise ValueError(f"version: expected 2 for int16 weights, found {header['version']}")
     cell_type = header["cell"]["type"]
     kinds = ["Network"] if cell_type == "user" else ["Network", cell_type.upper()]
     kind = options.choice("class", header["class"], kinds)
@@ -109,6 +111,10 @@ def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
         raise ValueError(f"expected only the arrays that the header implies, found {min(unread)!r}")
     model = stored_model(desc, weights)
     return SavedNetwork(kind, model, states, options.flag("flip_output", header["flip_output"]))
+
+
+def _version_for(desc: RnnDesc) -> int:
+    return 2 if "int16" in (desc.weights_dtype or ()) else 1
 
 
 def _read_header(archive: Archive) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def pack_stored(layout: WeightsLayout, stored: PlainWeights) -> np.ndarray:
             values = weights[piece.name][gate].reshape(matrix.k, -1)
             addresses = matrix.address(np.arange(matrix.k)[:, None], columns)
             packed.view(values.dtype)[addresses // values.itemsize] = values
-            if matrix.dtype != "int8":
+            if not matrix.header:
                 continue
             scales, sums = weights[f"{piece.name}_scale"][gate], values.sum(axis=0, dtype=np.int32)
             panels = matrix.address(0, columns - columns % LINE) - matrix.header

@@ -1,11 +1,12 @@
 """Weights in 8 and 16 bits: how they are rounded.
 
-*Stored* weights are plain weights whose matrices have their layer's `weights_dtype`. An int8
+*Stored* weights are plain weights whose matrices have their layer's `weights_dtype`. An integer
 matrix has a float32 companion, such as "iter_scale", that multiplies each of its columns.
 """
 
 import numpy as np
 
+from rnnprims.conf.desc import INT16_NORM, INTEGER_DTYPES
 from rnnprims.conf.layout import MATRICES, WeightsLayout, dtype_of
 from rnnprims.conf.static import Quantization
 from rnnprims.runtime import arrays
@@ -15,8 +16,8 @@ _FLOAT = np.dtype(np.float32)
 
 
 def stored_form(weights: object, layout: WeightsLayout) -> PlainWeights:
-    """Checks `weights`, and rounds them to the layout's dtypes. A dict that has its int8 scales,
-    or 16-bit matrices, is in stored form already."""
+    """Checks `weights`, and rounds them to the layout's dtypes. A dict whose matrices have that
+    dtype is in stored form already."""
     if not isinstance(weights, list | tuple) or len(weights) != len(layout.cells):
         named_arrays("weights", weights, layout.shapes)
     stored = []
@@ -38,7 +39,7 @@ def stored_types(shapes: dict[str, tuple[int, ...]], dtype: str) -> dict[str, tu
     """The dtype and shape of each array of one cell's stored weights."""
     others = dtype_of(dtype) if dtype == "float64" else _FLOAT
     types = {k: (dtype_of(dtype) if k in MATRICES else others, s) for k, s in shapes.items()}
-    if dtype == "int8":
+    if dtype in INTEGER_DTYPES:
         types |= {f"{k}_scale": (_FLOAT, s[1:]) for k, s in shapes.items() if k in MATRICES}
     return types
 
@@ -51,6 +52,8 @@ def _checked(label: str, cell: dict, types: dict[str, tuple]) -> dict[str, np.nd
         _require_finite(f"{label}[{key!r}]", array, dtype.name)
         if key.removesuffix("_scale") in MATRICES and key not in MATRICES and (array <= 0).any():
             raise ValueError(f"{label}[{key!r}]: expected positive scales, found {array.min()}")
+        if dtype == np.int16 and (norm := _norms(array).max()) ** 2 >= 2**31:
+            raise ValueError(f"{label}[{key!r}]: expected norms below sqrt(2**31), found {norm}")
     return {key: cell[key] for key in types}
 
 
@@ -66,14 +69,14 @@ def _round(
     for key in set(MATRICES) & set(cell):
         _require_finite(f"{label}[{key!r}]", matrix := cell[key], "float32")
         with np.errstate(over="ignore"):
-            if dtype != "int8":
+            if dtype not in INTEGER_DTYPES:
                 stored[key] = matrix.astype(dtype_of(dtype))
                 continue
             if static:
                 factor = np.resize(np.array(static.weights_scales, _FLOAT), matrix.shape[1:])
                 stored[key], stored[f"{key}_scale"] = _to_int8(matrix * factor), 1 / factor
             else:
-                stored[key], stored[f"{key}_scale"] = int8_columns(matrix)
+                stored[key], stored[f"{key}_scale"] = _COLUMNS[dtype](matrix)
     return stored
 
 
@@ -81,6 +84,20 @@ def int8_columns(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Quantized values and scales, such that each column's greatest magnitude becomes 127."""
     scale = np.maximum(np.abs(matrix).max(axis=0) / 127, np.finfo(_FLOAT).tiny)
     return _to_int8(matrix / scale), scale
+
+
+def _int16_columns(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column is as large as `INT16_NORM` and the range of int16 allow."""
+    scale = np.maximum(np.abs(matrix).max(axis=0) / 32767, _norms(matrix) / INT16_NORM)
+    scale = np.maximum(scale, np.finfo(_FLOAT).tiny).astype(_FLOAT)
+    return np.rint(matrix / scale).astype(np.int16), scale
+
+
+_COLUMNS = {"int8": int8_columns, "int16": _int16_columns}
+
+
+def _norms(matrix: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(matrix.astype(np.float64), axis=0)
 
 
 def _to_int8(values: np.ndarray) -> np.ndarray:
@@ -91,7 +108,7 @@ def real_values(stored: PlainWeights, dtype: str) -> PlainWeights:
     """The plain weights that stored ones stand for."""
 
     def value(cell: dict[str, np.ndarray], key: str) -> np.ndarray:
-        array = cell[key] * cell[f"{key}_scale"] if cell[key].dtype == np.int8 else cell[key]
+        array = cell[key] * cell[f"{key}_scale"] if cell[key].dtype.kind == "i" else cell[key]
         return array.astype(dtype, copy=False)
 
     scales = {f"{key}_scale" for key in MATRICES}

@@ -36,13 +36,13 @@ from tests.support.problems import (
 from tests.support.schedules import GEOMETRIES, SPLITS, forced_split, geometry
 
 FAMILIES = [
-    *("float32", "float64", "bfloat16", "float16", "int8", "static"),
+    *("float32", "float64", "bfloat16", "float16", "int8", "int16", "static"),
     *("float32 backward", "float64 backward", "float32 one_pass", "float64 one_pass"),
 ]
 KINDS = [
     (family, name)
     for family in FAMILIES
-    for name in (INSTRUCTION_SETS if family in ("int8", "static") else GEOMETRIES)
+    for name in (INSTRUCTION_SETS if family in ("int8", "int16", "static") else GEOMETRIES)
 ]
 STATIC_CELLS = [rp.cells.Lstm(), rp.cells.Gru(linear_before_reset=False)]
 
@@ -72,8 +72,8 @@ class Case:
         self.backward, self.weights = bool(backward), problem.net.weights
         self.x, self.state = problem.x, problem.state
         self.desc = replace(problem.net.desc, steps=steps, batch=batch)
-        if precision == "int8":
-            self.desc = replace(self.desc, weights_dtype="int8")
+        if precision in ("int8", "int16"):
+            self.desc = replace(self.desc, weights_dtype=precision)
         if static:
             self._use_static_scheme(rng.choice(CONFIGS))
         self.x = self.as_given(self.x)
@@ -214,7 +214,7 @@ def check_guarded(seed):
         usual_outputs, usual_gradients = case.run()
     assert_same_bits(outputs, usual_outputs)
     assert_close(gradients, usual_gradients, 10 * TOLERANCE[dtype])
-    if family in ("int8", "static"):
+    if family in ("int8", "int16", "static"):
         assert_close(outputs, outputs, 0)  # which fails on a NaN
     else:
         y, state = problem.expected(case.backward)

@@ -134,3 +134,8 @@ def test_the_self_check_covers_each_dtype(use_device, use_family):
     compared = [kernel.key for kernel in device.loaded if kernel.name == "recurrent_step"]
     assert len(compared) == 3
     assert device.log.count(("recurrence_on_one_block", 0)) == 6  # each is checked, and then runs
+
+
+def test_int16_is_refused_by_name(gpu):
+    with pytest.raises(ValueError, match=r"^engine: expected cpu for int16"):
+        rp.LSTM(3, 4, engine="cuda").quantize(dtype="int16")

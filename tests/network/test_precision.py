@@ -7,15 +7,15 @@ import pytest
 import rnnprims as rp
 from rnnprims import reference
 from tests.support import problems
-from tests.support.problems import assert_close, assert_same_bits, leaves
+from tests.support.problems import assert_close, assert_same_bits, leaves, random_problem
 from tests.support.user_cells import USER_CELLS, name_of, user_problem
 
-NARROW = ("int8", "float16", "bfloat16")
+NARROW = ("int8", "int16", "float16", "bfloat16")
 X = np.random.default_rng(0).standard_normal((9, 4, 24)).astype(np.float32)
 
 
 def narrowed(net, dtype):
-    return net.quantize() if dtype == "int8" else net.astype(dtype)
+    return net.quantize(dtype=dtype) if "int" in dtype else net.astype(dtype)
 
 
 def error(found, exact):
@@ -60,7 +60,7 @@ def test_int8_is_the_reference_with_rounded_weights_and_rows(cell, monkeypatch):
         problem = problems.random_problem(seed + 8 * problems.CELLS.index(cell), cells=[cell])
         problem.net = problem.net.quantize()
         found, expected = problem.run(), problem.expected()
-        # A value on the edge between two codes may fall either way, and its row then drifts.
+        # A value on the edge between two levels may fall either way, and its row then drifts.
         assert_close(found, expected, 1 / 127, problem)
         exact.append(np.mean(np.abs(found[0] - expected[0]) < 1e-5))
     assert np.median(exact) > 0.99
@@ -97,6 +97,31 @@ def test_int8_is_within_one_and_a_half_percent_on_pytorchs_initialisation(kind, 
     assert 0 < error(net.quantize()(x)[0], net(x)[0]) < 0.015
 
 
+@pytest.mark.parametrize("cell", problems.CELLS + USER_CELLS[:-1], ids=name_of)
+def test_int16_is_close_to_float64_for_every_cell(cell):
+    for seed in range(5):
+        is_users = cell in USER_CELLS
+        problem = user_problem(cell, seed) if is_users else random_problem(seed, cells=[cell])
+        expected, problem.net = problem.expected(), problem.net.quantize(dtype="int16")
+        assert_close(problem.run(), expected, 5e-4, problem)
+
+
+def test_int16_scales_each_row_and_streams_with_the_bits_of_one_call():
+    net = rp.RNN(24, 32, 2, activations="relu", bias=False, seed=0)
+    x, narrow = X * np.float32([1e-25, 1e-3, 1e35, 0])[:, None], net.quantize(dtype=np.int16)
+    y, exact, stream = narrow(x)[0], np.float64(net(x)[0]), narrow.stream(4)
+    assert all(0 < error(y[:, row], exact[:, row]) < 3e-4 for row in range(3))
+    assert not y[:, 3].any()
+    assert_same_bits(np.stack([stream.step(frame) for frame in x]), y)
+
+
+def test_a_sample_moves_a_layer_from_int16_to_float32():
+    net, sample, _ = badly_scaled(largest_weight=1e4)
+    report = net.quantize(sample, 2e-3, dtype="int16").report
+    assert [entry.weights_dtype for entry in report] == ["float32", "int16", "int16"]
+    assert report[0].error > 2e-3 > report[1].error > 0
+
+
 def test_each_column_has_its_own_scale():
     net = rp.GRU(24, 9, seed=0)
     sizes = np.logspace(-20, 20, 27).reshape(3, 9) * (np.arange(9) > 0)
@@ -113,7 +138,9 @@ def test_each_row_has_its_own_scale():
     assert not y[:, 3].any()
 
 
-@pytest.mark.parametrize(("dtype", "bad"), [(d, np.nan) for d in NARROW] + [("int8", -np.inf)])
+@pytest.mark.parametrize(
+    ("dtype", "bad"), [*((d, np.nan) for d in NARROW), ("int8", -np.inf), ("int16", np.inf)]
+)
 @pytest.mark.parametrize("unit", [0, 17, 22])  # each width of the rounding loop
 def test_a_nan_spoils_its_row_and_no_other(dtype, bad, unit):
     net, x = narrowed(rp.LSTM(23, 20, 2, seed=0), dtype), X[..., :23].copy()
@@ -151,7 +178,7 @@ def test_16_bit_arrays_go_in_and_out(dtype):
     assert_same_bits((y, final), (expected[0].astype(dtype), expected[1]))
 
 
-@pytest.mark.parametrize(("dtype", "share"), [("int8", 0.25), ("float16", 0.5), ("bfloat16", 0.5)])
+@pytest.mark.parametrize(("dtype", "share"), [("int8", 0.25), *((d, 0.5) for d in NARROW[1:])])
 def test_packed_weights_shrink(dtype, share):
     net = rp.LSTM(256, 256, 2, seed=0)
     assert share <= narrowed(net, dtype).packed_size / net.packed_size < share + 0.01
@@ -223,6 +250,7 @@ def test_any_tolerance_is_met_on_the_sample(tolerance):
         (lambda net: net.quantize(X * np.nan), "sample: expected input that gives a finite"),
         (lambda net: net.quantize(X[:0]), "sample: .* non-empty"),
         (lambda net: net.quantize(X[..., :5]), "x: expected shape"),
+        (lambda net: net.quantize(dtype="float16"), "dtype: expected one of int8, int16"),
         (lambda net: net.astype("int8"), "dtype: expected one of"),
     ],
 )

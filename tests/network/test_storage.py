@@ -172,7 +172,7 @@ def text(content):
 @pytest.mark.parametrize(
     ("place", "value", "cause"),
     [
-        ("version", 2, "version: expected at most 1, found 2, which needs a newer"),
+        ("version", 3, "version: expected at most 2, found 3, which needs a newer"),
         ("version", "1", "version: expected an integer"),
         ("format", "other", "the header of another format"),
         ("class", "GRU", "class: expected one of Network, LSTM"),
@@ -435,3 +435,13 @@ def test_saving_over_another_users_file_keeps_its_owner(owner, user):
         assert (file.stat().st_uid, file.stat().st_gid) == (owner, owner)
         assert os.listdir(folder) == ["model"]
         assert_same_bits(rp.load(file).weights, net.weights)
+
+
+@pytest.mark.parametrize(("dtype", "version"), [("int8", 1), ("int16", 2)])
+def test_a_file_has_the_lowest_version_that_can_hold_it(dtype, version, tmp_path):
+    net, x = rp.LSTM(5, 7, 2, proj_size=3, seed=0).quantize(dtype=dtype), np.ones((3, 2, 5))
+    net.save(path := tmp_path / "net.npz")
+    with np.load(path) as members:
+        assert json.loads(members["header"].tobytes())["version"] == version
+        assert members["weights/1/projection"].dtype == dtype
+    assert_same_bits(rp.load(path)(x), net(x))

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from rnnprims.conf.layout import INT8_HEADER
+from rnnprims.conf.desc import INTEGER_DTYPES
+from rnnprims.conf.layout import INTEGER_HEADER
 from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.vector import FLOATS, I8, I16, I32, Value, bytes_of, constant, intrinsic
 
@@ -109,23 +110,24 @@ class Bfloat16Dot(Dot):
         return (pair & -0x10000 if more & 1 else pair << 16).view(self.vector)
 
 
-class Int8Dot(Dot):
+class IntegerDot(Dot):
     """c = c_in + (sum of products of quantized values) * (the row's scale * the column's scale).
 
-    The sum is exact. `vpmaddubsw`, the usual choice on AVX2, saturates at 16 bits, so without a
-    dot-product instruction the weights are widened and go through `vpmaddwd`. At a large MR that
-    costs nothing: both forms are limited to two multiplications a cycle.
+    The sum is exact. For int8, `vpmaddubsw`, the usual choice on AVX2, saturates at 16 bits, so
+    without a dot-product instruction the weights are widened and go through `vpmaddwd`. At a large
+    MR that costs nothing: both forms are limited to two multiplications a cycle.
 
     With `emulate`, plain IR stands in for instructions that this machine lacks.
     """
 
-    def __init__(self, target: Target, emulate: bool) -> None:
+    def __init__(self, target: Target, dtype: str, emulate: bool) -> None:
         super().__init__(target)
-        self.group = target.int8_group
-        self.step_bytes = LINE // 4 * self.group
-        self.emulate = emulate
+        self.how, self.emulate = instruction_for(target, dtype), emulate
+        self.weight, stored = (I8 if dtype == "int8" else I16), quantized_type(self.how)
+        self.group = 32 // stored.width
+        self.step_bytes = LINE // 4 * self.group * bytes_of(self.weight)
         self.accumulator = ir.VectorType(I32, self.lanes)
-        self.operand = ir.VectorType(quantized_type(target), self.lanes * self.group)
+        self.operand = ir.VectorType(stored, self.lanes * self.group)
 
     def steps(self, k_size: Value) -> Value:
         return (k_size + (self.group - 1)) >> (self.group // 2)
@@ -134,30 +136,38 @@ class Int8Dot(Dot):
         return (row + k * 4 + (SCALE_BYTES + more * 4)).load(I32).splat(self.lanes)
 
     def weights(self, panel: Value, vector: int, k: Value, more: int | None) -> Value:
-        kind = ir.VectorType(I8, self.operand.count)
-        values = self._load(panel + INT8_HEADER, vector, k, more, kind)
-        return values.convert("sext", I16) if self.group == 2 else values
+        kind = ir.VectorType(self.weight, self.operand.count)
+        values = self._load(panel + INTEGER_HEADER, vector, k, more, kind)
+        if self.how == "smlal" and not self.emulate:  # which takes one k at a time
+            return values.shuffle([0, 2, 4, 6, 1, 3, 5, 7])
+        return values.convert("sext", self.operand.element)
 
     def begin(self, c_in: Value) -> Value:
         return constant(c_in.builder, self.accumulator, 0)
 
     def multiply_add(self, left: Value, weights: Value, total: Value) -> Value:
-        how, bits, a = self.target.int8_dot, 8 * self.target.vector_bytes, left.view(self.operand)
+        how, bits, a = self.how, 8 * self.target.vector_bytes, left.view(self.operand)
         if self.emulate:
             return _out_of_line(self._plain, a, weights, total)
+        if how == "smlal":
+            for k in range(2):
+                factors = weights.shuffle(range(4 * k, 4 * k + 4)), a.shuffle([k] * 4)
+                product = intrinsic("llvm.aarch64.neon.smull.v4i32", self.accumulator, *factors)
+                total = _in_order(total + product, "w", pinned=True)
+            return total
         if how == "plain":
             total = self._plain(a, weights, total)
             return _in_order(total, "w") if self.target.name == "neon" else total
         if how == "vpmaddwd":
             name = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}[bits]
             return _in_order(total + intrinsic(name, self.accumulator, a, weights), "v")
-        if how == "vpdpbusd":
-            name = f"llvm.x86.avx512.vpdpbusd.{bits}"
+        if how in ("vpdpbusd", "vpdpwssd"):
+            name = f"llvm.x86.avx512.{how}.{bits}"
             return intrinsic(name, self.accumulator, total, left, weights.view(self.accumulator))
         return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", self.accumulator, total, a, weights)
 
     def _plain(self, a: Value, weights: Value, total: Value) -> Value:
-        wide = a.convert("zext" if quantized_bias(self.target) else "sext", I32)
+        wide = a.convert("zext" if quantized_bias(self.how) else "sext", I32)
         products = wide * weights.convert("sext", I32)
         for first in range(self.group):
             total = total + products.shuffle(range(first, self.operand.count, self.group))
@@ -167,7 +177,7 @@ class Int8Dot(Dot):
         self, total: Value, c_in: Value, row: Value, panel: Value, vector: int, k_size: Value
     ) -> Value:
         header = panel + vector * self.target.vector_bytes
-        if bias := quantized_bias(self.target):
+        if bias := quantized_bias(self.how):
             total = total - (k_size > 0).select((header + LINE).load(self.accumulator) * bias, 0)
         scale = row.load(self.scalar).splat(self.lanes) * header.load(self.vector)
         return total.convert("sitofp", self.scalar).fma(scale, c_in.load(self.vector))
@@ -185,25 +195,35 @@ def _out_of_line(body: Callable[..., Value], *args: Value) -> Value:
     return intrinsic(body.__name__, result, *args)
 
 
-def _in_order(total: Value, registers: str) -> Value:
-    """Stops LLVM from regrouping integer sums, which keeps many products alive and spills."""
+def _in_order(total: Value, registers: str, pinned: bool = False) -> Value:
+    """Stops LLVM from regrouping integer sums, which keeps many products alive and spills. If it
+    is `pinned`, a sum also stays on its side of a fence."""
     signature = ir.FunctionType(total.type, [total.type])
-    opaque = total.builder.asm(signature, "", f"={registers},0", [total.ir], False)
+    opaque = total.builder.asm(signature, "", f"={registers},0", [total.ir], pinned)
     return Value(total.builder, opaque)
 
 
-def quantized_type(target: Target) -> ir.IntType:
+def instruction_for(target: Target, dtype: str) -> str:
+    """The one that multiplies integers of this dtype."""
+    if dtype == "int8":
+        return target.int8_dot
+    if "aarch64" in target.needs:
+        return "smlal"
+    return target.int8_dot.replace("vpdpbusd", "vpdpwssd")
+
+
+def quantized_type(instruction: str) -> ir.IntType:
     """How a row's quantized values are stored: always four bytes to a step."""
-    return I16 if target.int8_group == 2 else I8
+    return I8 if instruction in ("vpdpbusd", "sdot") else I16
 
 
-def quantized_bias(target: Target) -> int:
+def quantized_bias(instruction: str) -> int:
     """What is added to a row's quantized values, because `vpdpbusd` wants them unsigned."""
-    return 128 if target.int8_dot == "vpdpbusd" else 0
+    return 128 if instruction == "vpdpbusd" else 0
 
 
 def dot_for(target: Target, weights_dtype: str, emulate: bool) -> Dot:
-    if weights_dtype == "int8":
-        return Int8Dot(target, emulate)
+    if weights_dtype in INTEGER_DTYPES:
+        return IntegerDot(target, weights_dtype, emulate)
     narrow = {"float16": Float16Dot, "bfloat16": Bfloat16Dot}.get(weights_dtype)
     return narrow(target) if narrow else Dot(target, weights_dtype)

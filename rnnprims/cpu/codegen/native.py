@@ -17,6 +17,8 @@ cache.fingerprint("cpu")
 def machine_for(triple: str, cpu: str, features: str = "") -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    if triple.startswith("x86_64"):  # or LLVM splits vpdpwssd, for a latency that a tile hides
+        features = f"{features},+fast-dpwssd".lstrip(",")
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu, features, opt=3, reloc="pic", codemodel="small", jit=True
     )

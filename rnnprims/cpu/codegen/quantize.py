@@ -1,30 +1,35 @@
-"""Row kernels of the int8 schemes. None reads or writes past the elements that it is given.
+"""Row kernels of the integer schemes. None reads or writes past the elements that it is given.
 
-    quantize(target, source, count, scheme)      float32 to a quantized row for `Int8Dot`
+    quantize_int8(target, source, count, scheme) float32 to a quantized row for `IntegerDot`
+    quantize_int16                               the same
     quantize_fixed, quantize_u8                  the same with the static scheme's scale and shift
     snap, encode, encode_add, decode             float32 or u8 rows, on the static scheme's grid
 
 `scheme` is the address of the data scale and shift, as two float32.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 
 from llvmlite import ir
 
+from rnnprims.conf.desc import INT16_NORM
 from rnnprims.conf.static import U8_MIDPOINT
 from rnnprims.conf.target import Target
 from rnnprims.cpu.codegen.dot import SCALE_BYTES, quantized_bias, quantized_type
-from rnnprims.cpu.codegen.vector import FLOATS, I8, I32, Kernel, Value, bytes_of, intrinsic
+from rnnprims.cpu.codegen.vector import FLOATS, I8, I32, Kernel, Value, bytes_of
 
 _F32 = FLOATS["float32"]
 _ARGUMENTS = "*target *source count *scheme"
+_Combine = Callable[[Value, Value], Value]
 _Convert = Callable[["_RowEmitter", Value, Value], Value]
 _ROUNDER = 1.5 * 2.0**23  # adding it rounds to an integer, ties to even, held in the low bits
 
 
 def emit_quantize(module: ir.Module, target: Target) -> None:
-    for name in ("quantize", "quantize_fixed", "quantize_u8"):
+    for name in ("quantize_int8", "quantize_int16", "quantize_fixed", "quantize_u8"):
         with Kernel(module, name, _ARGUMENTS) as kernel:
             getattr(_RowEmitter(kernel, target), name)()
     conversions: dict[str, tuple[ir.Type, ir.Type, _Convert]] = {
@@ -56,7 +61,7 @@ class _RowEmitter:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel = kernel
         self.lanes = 2 * target.vector_bytes // 4  # two registers narrow into one
-        self.stored, self.bias = quantized_type(target), quantized_bias(target)
+        self.int8_dot = target.int8_dot
         self.target, self.source, self.count, self.scheme = kernel.args
 
     def _parameter(self, index: int, like: Value) -> Value:
@@ -81,32 +86,59 @@ class _RowEmitter:
                 address.store(convert(self, value, address))
             done = loop.index
 
+    def _reduce(self, kind: ir.Type, combine: _Combine, merge: _Combine) -> Value:
+        """Combines the source into each lane, and then merges the lanes, in one fixed order."""
+        done, results = self.count.like(0), []
+        for lanes in (16, 4, 1):  # whatever the instruction set
+            start = [self.kernel.constant(ir.VectorType(kind, lanes), 0)]
+            with self.kernel.loop(done, self.count - (lanes - 1), lanes, start) as loop:
+                loaded = (self.source + loop.index * 4).load(start[0].type)
+                loop.carried = [combine(loop.carried[0], loaded)]
+            done, folded = loop.index, loop.carried[0]
+            while (half := folded.type.count // 2) > 0:
+                halves = folded.shuffle(range(half)), folded.shuffle(range(half, 2 * half))
+                folded = merge(*halves)
+            results.append(folded.view(kind))
+        return functools.reduce(merge, results)
+
     def _largest(self) -> Value:
         """The greatest magnitude. Compared as integers, a NaN is greater than any number."""
-        done, largest = self.count.like(0), self.kernel.constant(I32, 0)
-        for lanes in (self.lanes, 4, 1):
-            start = [self.kernel.constant(ir.VectorType(I32, lanes), 0)]
-            with self.kernel.loop(done, self.count - (lanes - 1), lanes, start) as loop:
-                bits = (self.source + loop.index * 4).load(start[0].type) & 0x7FFFFFFF
-                loop.carried = [bits.at_least(loop.carried[0])]
-            reduced = intrinsic(f"llvm.vector.reduce.smax.v{lanes}i32", I32, loop.carried[0])
-            done, largest = loop.index, largest.at_least(reduced)
-        return largest.view(_F32)
+        bits = self._reduce(I32, lambda most, x: most.at_least(x & 0x7FFFFFFF), Value.at_least)
+        return bits.view(_F32)
 
-    def _store_row(self, scale: Value, source: ir.Type, level_of: Callable[[Value], Value]) -> None:
-        """`level_of` gives int32 values from -128 to 127."""
+    def _store_row(
+        self, scale: Value, source: ir.Type, level_of: Callable[[Value], Value], how: str = ""
+    ) -> None:
+        """`level_of` gives int32 values, for the instruction `how` or else for int8's."""
+        stored, bias = quantized_type(how or self.int8_dot), quantized_bias(how or self.int8_dot)
         self.target.store(scale)
         self.map(
-            source, self.stored, SCALE_BYTES,
-            lambda _, value, __: (level_of(value) + self.bias).convert("trunc", self.stored),
+            source, stored, SCALE_BYTES,
+            lambda _, value, __: (level_of(value) + bias).convert("trunc", stored),
         )  # fmt: skip
 
-    def quantize(self) -> None:
+    def quantize_int8(self) -> None:
         # A row with a NaN or an infinity gets the scale NaN, and with it all of its sums.
         largest = self._largest()
         scale = (largest < math.inf).select(largest * (1 / 127), math.nan)
         factor = 127 / largest.at_least(1e-35)
         self._store_row(scale, _F32, lambda x: _bits(x.fma(factor.splat(x.type.count), _ROUNDER)))
+
+    def quantize_int16(self) -> None:
+        # The row is brought to a greatest magnitude of 128 first, so that its squares are in range.
+        largest = self._largest()
+        unit = 128 / largest.at_least(1e-33)
+
+        def add_square(total: Value, x: Value) -> Value:
+            scaled = x * unit.splat(x.type.count)
+            return scaled.fma(scaled, total)
+
+        norm = self._reduce(_F32, add_square, operator.add).apply("sqrt")
+        factor = unit * (INT16_NORM / norm).at_most(32767 / 128)
+        scale = (largest < math.inf).select(1 / factor, math.nan)
+        self._store_row(
+            scale, _F32, lambda x: _bits(x.fma(factor.splat(x.type.count), _ROUNDER)), "vpmaddwd"
+        )
 
     def quantize_fixed(self) -> None:
         scale = (self._largest() <= math.inf).select(1 / self.scheme.load(_F32), math.nan)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims.conf.layout import INT8_HEADER, dtype_of, gate_offset, packed_offset
+from rnnprims.conf.layout import INTEGER_HEADER, dtype_of, gate_offset, packed_offset
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.ptx import VECTOR
@@ -66,7 +66,7 @@ class NumberFormat:
         """The byte offset, in a packed matrix, of byte `k_bytes` of the weights that add to byte
         `column` of the result."""
         inside = packed_offset(column, k_bytes, panel_bytes, LINE, self.itemsize)
-        return inside + INT8_HEADER * self.is_int8
+        return inside + INTEGER_HEADER * self.is_int8
 
     def load_weights(self, address: Any, when: Any = True) -> Any:
         return ptx.load_vector(self.stored, address, when)

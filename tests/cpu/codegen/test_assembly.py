@@ -46,6 +46,8 @@ INT8 = {
     "neon": r"\b(smull|smlal|mul|mla)2?\s+v",
     "portable": r"pmaddwd|pmul",
 }
+INT16 = {name: pattern.replace("vpdpbusd", "vpdpwssd") for name, pattern in INT8.items()}
+INT16 |= dict.fromkeys(("neon", "neon_dot"), r"smlal2?\s+v")
 CALL = re.compile(r"^\s+(callq?|blr?)\s|@PLT", re.MULTILINE)
 VECTOR_ON_STACK = re.compile(r"^(?=.*(?:%[xyz]mm|\b[qds]\d+,)).*?([-\d]*\(%rsp\)|\[sp.*)", re.M)
 
@@ -79,6 +81,7 @@ def kinds_of_gemm():
         for dtype in ("float64", "float64 transposed"):
             yield name, dtype, as_float64(FLOAT32[name])
     yield from ((name, "int8", INT8[name]) for name in INSTRUCTION_SETS)
+    yield from ((name, "int16", INT16[name]) for name in INSTRUCTION_SETS)
 
 
 @pytest.mark.parametrize(("name", "dtype", "instruction"), list(kinds_of_gemm()))
@@ -102,7 +105,8 @@ def spill_slots(text):
 def test_tiles_stay_in_registers(name, dtype):
     # Widening a weight takes registers, and costs the fullest tile of these sets a few.
     widens = name in ("avx2", "neon") and dtype in ("bfloat16", "float16", "int8")
-    assert spill_slots(gemm(name, dtype)) <= (3 if widens else 0)
+    needs_product = (name, dtype) == ("avx2", "int16")  # in a register, before it is added
+    assert spill_slots(gemm(name, dtype)) <= (3 if widens else 2 if needs_product else 0)
 
 
 @pytest.mark.parametrize("name", ["avx2", "neon"])

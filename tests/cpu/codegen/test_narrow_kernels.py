@@ -1,10 +1,11 @@
-"""The int8 and 16-bit products of every instruction set.
+"""The integer and 16-bit products of every instruction set.
 
-A set that this CPU lacks keeps its tiles, packing and code bias, with plain IR in place of its
+A set that this CPU lacks keeps its tiles, packing and operand bias, with plain IR in place of its
 dot-product instruction.
 """
 
 import dataclasses
+import math
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Cell, Gru, Lstm
-from rnnprims.conf.desc import MAX_INT8_K
+from rnnprims.conf.desc import INT16_NORM, MAX_INTEGER_K
 from rnnprims.conf.target import INSTRUCTION_SETS
 from tests.support.problems import assert_same_bits
 from tests.support.schedules import SPLITS, forced_split
@@ -29,11 +30,11 @@ class Product(Cell):
         return step.split_sums(step.h)[0][0]
 
 
-def int8_product(a, b):
-    """a @ b for codes, with all scales 1 as long as each row of `a` has a 127 or a -127."""
+def integer_product(a, b):
+    """a @ b, with all scales 1 as long as each row of `a` is as large as b's dtype allows."""
     (rows, depth), columns = a.shape, b.shape[1]
-    desc = rp.RnnDesc(Product(), depth, columns, batch=rows, bias=False, weights_dtype="int8")
-    stored = {"layer": b[:, None], "iter": np.zeros((columns, 1, columns), np.int8)}
+    desc = rp.RnnDesc(Product(), depth, columns, batch=rows, bias=False, weights_dtype=b.dtype)
+    stored = {"layer": b[:, None], "iter": np.zeros((columns, 1, columns), b.dtype)}
     stored |= {f"{key}_scale": np.ones((1, columns), np.float32) for key in stored}
     pd = rp.PrimitiveDesc(desc)
     return rp.Primitive(pd)(rp.reorder([stored], pd.weights_layout), np.float32(a)[None]).y[0]
@@ -49,17 +50,48 @@ def test_integer_products_are_exact_in_every_tile(name, monkeypatch):
             a = rng.choice([-127, 127, 127, -126, 1, 0], (rows, depth))
             b = rng.choice([-128, -128, 127, -127, 1], (depth, columns)).astype(np.int8)
             a[:, 0], a[0], b[:, 0] = -127, 127, -128
-            np.testing.assert_array_equal(int8_product(a, b), a @ b.astype(np.int64))
+            np.testing.assert_array_equal(integer_product(a, b), a @ b.astype(np.int64))
 
 
 @every_set
 def test_the_longest_sum_does_not_overflow(name, monkeypatch):
     monkeypatch.setenv("RNNPRIMS_ISA", name)
-    a = np.tile([[127], [-127]], MAX_INT8_K)
-    b = np.tile(np.int8([127, -128]), (MAX_INT8_K, 1))
-    np.testing.assert_array_equal(int8_product(a, b), np.float32(a @ b.astype(np.int64)))
-    with pytest.raises(ValueError, match=f"weights_dtype: int8 sums {MAX_INT8_K} terms"):
-        rp.RnnDesc(Lstm(), MAX_INT8_K + 1, 1, weights_dtype="int8")
+    a = np.tile([[127], [-127]], MAX_INTEGER_K)
+    b = np.tile(np.int8([127, -128]), (MAX_INTEGER_K, 1))
+    np.testing.assert_array_equal(integer_product(a, b), np.float32(a @ b.astype(np.int64)))
+    with pytest.raises(ValueError, match=f"weights_dtype: int8 sums {MAX_INTEGER_K} terms"):
+        rp.RnnDesc(Lstm(), MAX_INTEGER_K + 1, 1, weights_dtype="int8")
+
+
+@every_set
+def test_int16_products_are_exact_in_every_tile(name, monkeypatch):
+    monkeypatch.setenv("RNNPRIMS_ISA", name)
+    rng = np.random.default_rng(0)
+    for rows, depth in zip([*range(1, 8), 13], [1, 2, 3, 5, 18, 67, 1023, 1024], strict=True):
+        for columns in (1, 16 * 3 + 1, 16 * 15):
+            bound = int(32000 / depth**0.5)
+            a = rng.integers(-bound, bound, (rows, depth))
+            b = rng.integers(-bound, bound, (depth, columns), np.int16)
+            a[:, -1], b[-1, 0] = rng.choice([-32767, 32767], rows), -32768
+            np.testing.assert_array_equal(integer_product(a, b), np.float32(a @ b.astype(np.int64)))
+
+
+@every_set
+@pytest.mark.parametrize("depth", [2, 3, 1000, 124_700, MAX_INTEGER_K])
+def test_int16_rows_that_are_parallel_to_a_column_do_not_overflow(name, depth, monkeypatch):
+    """Cauchy-Schwarz is then tight. With equal elements all roundings go one way: the farthest up
+    at a depth of about 124,700. The column is the largest that `reorder` takes."""
+    monkeypatch.setenv("RNNPRIMS_ISA", name)
+    largest = math.isqrt((2**31 - 1) // depth)
+    for depth_used in {depth, depth - depth // 200}:
+        a = np.outer([1, -1, 1e-20, 1e20], np.arange(depth) < depth_used)
+        b = np.tile(np.int16([largest, -largest]), (depth, 1))
+        level = INT16_NORM / depth_used**0.5
+        sums = np.int64(round(level)) * depth_used * b[0].astype(np.int64)
+        assert 0.98 * 2**31 < sums[0] < 2**31
+        np.testing.assert_allclose(integer_product(a, b), np.outer(a[:, 0], sums) / level, 1e-4)
+    with pytest.raises(ValueError, match=r"\['layer'\]: expected norms below"):
+        integer_product(a, np.full((depth, 1), -largest - 1, np.int16))
 
 
 @every_set
@@ -96,6 +128,7 @@ def outputs(batch):
     x = np.random.default_rng(0).standard_normal((5, 29, 67)).astype(np.float32)[:, batch]
     net = rp.Network(Gru(linear_before_reset=False), 67, 201, 2, direction="bi_sum", seed=0)
     found = [each(x) for each in (net.quantize(), net.astype("float16"), net.astype("bfloat16"))]
+    found.append(net.quantize(dtype="int16")(x))
     scheme = rp.Quantization("u8u8u8u8", 40, 128, 1800)
     pd = rp.PrimitiveDesc(dataclasses.replace(net.desc, steps=5, batch=29, quantization=scheme))
     result = rp.Primitive(pd)(rp.reorder(net.weights, pd.weights_layout), scheme.encode(x))
