@@ -108,6 +108,14 @@ def test_narrow_weights(precision, tolerance):
         assert_close(problem.run(), problem.expected(), tolerance, problem)
 
 
+def test_bfloat16_products_if_the_cpu_has_them():
+    for seed in SEEDS[:4]:
+        strict = random_problem(seed, cells=CELLS[:1])
+        narrow = random_problem(seed, cells=CELLS[:1], fpmath="bf16")
+        assert_close(narrow.run(), strict.expected(), 0.02, narrow)
+        assert_close(problems.gradients(narrow), problems.gradients(strict), 0.03, narrow)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_inputs_and_outputs(dtype):
     net, x = small_lstm("float32")
@@ -230,7 +238,8 @@ def test_arm_uses_the_dot_product_that_linux_lists():
     if platform.machine() != "aarch64" or not listed.exists():
         pytest.skip("needs Linux on Arm")
     name = rp.PrimitiveDesc(rp.RnnDesc(Lstm(), 1, 1)).conf.target.name
-    assert name == ("neon_dot" if "asimddp" in listed.read_text() else "neon")
+    features = listed.read_text().split()
+    assert (name != "neon", name == "neon_bf16") == ("asimddp" in features, "bf16" in features)
 
 
 def test_what_cannot_fit_in_memory_is_refused():

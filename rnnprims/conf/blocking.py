@@ -24,10 +24,11 @@ ACROSS = 8  # on a GPU, threads along the columns of a tile
 _ROWS_PER_SPLIT, _MOST_SPLITS = 64, 64
 
 
-def gradient_scratch(rows: int, lines: int) -> int:
-    """A thread's bytes. The sum of a group needs room for all lines of a tile."""
+def gradient_scratch(rows: int, lines: int, converted_row: int) -> int:
+    """A thread's bytes. The sum of a group needs room for all lines of a tile. For the input's
+    gradient, that room holds the converted rows of gate gradients, a line apart."""
     held = min(lines, GRADIENT_KC + 1) if rows > GRADIENT_GROUP * GRADIENT_KC else 1
-    return GRADIENT_C + held * GRADIENT_C_LINE
+    return GRADIENT_C + max(held * GRADIENT_C_LINE, INPUT_GRADIENT_MC * (converted_row + LINE))
 
 
 def chunk_steps(desc: RnnDesc, target: Target, layout: WeightsLayout, row_bytes: int) -> int:

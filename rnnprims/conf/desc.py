@@ -16,6 +16,7 @@ MERGES = ("each_layer", "last_layer")
 DTYPES = ("float32", "float64")
 INTEGER_DTYPES = ("int8", "int16")
 NARROW_DTYPES = ("bfloat16", "float16", *INTEGER_DTYPES)
+FPMATHS = ("strict", "tf32", "bf16")
 MAX_LAYERS = 4096
 MAX_INTEGER_K = 2**17 - 1  # products of int8 reach 2**14, and are summed in 32 bits
 # Rows and columns of int16 are scaled to this Euclidean norm at most. Rounding adds up to
@@ -42,6 +43,8 @@ class RnnDesc:
             "bfloat16", "float16", "int8" or "int16", or a list with a type for each layer. The
             rows that integers multiply are scaled and rounded at run time.
         quantization: oneDNN's static int8 scheme.
+        fpmath: "tf32" or "bf16" allow float32 products to round their factors that far, where
+            that is faster. Sums and states stay in float32. `print(pd)` says what runs.
     """
 
     cell: Cell
@@ -60,6 +63,7 @@ class RnnDesc:
     dtype: str = "float32"
     weights_dtype: Any = None
     quantization: Quantization | None = None
+    fpmath: str = "strict"
     _programs: tuple[Program, ...] = field(init=False, repr=False, compare=False)
     _equations: tuple[object, ...] = field(init=False, repr=False)  # a user's cell may change
 
@@ -80,6 +84,7 @@ class RnnDesc:
             batch_first=options.flag("batch_first", self.batch_first),
             dropout=options.real("dropout", self.dropout, 0, 1),
             dtype=options.dtype_name("dtype", self.dtype, DTYPES),
+            fpmath=options.choice("fpmath", self.fpmath, FPMATHS),
         )
         if self.skip_input and self.input_size != self.hidden_size:
             raise ValueError(

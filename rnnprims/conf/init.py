@@ -6,20 +6,24 @@ from rnnprims.conf import blocking
 from rnnprims.conf.desc import RnnDesc, has_integer_weights
 from rnnprims.conf.layout import lay_out_weights, round_up
 from rnnprims.conf.regions import regions_of
-from rnnprims.conf.rnn import RnnConf, get_good_ld
+from rnnprims.conf.rnn import RnnConf, get_good_ld, has_bf16_products
 from rnnprims.conf.target import Target
 
 
 def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu") -> RnnConf:
     """A pure function of its arguments."""
     training, backward = prop_kind != "forward_inference", prop_kind == "backward"
-    layout = lay_out_weights(desc, engine, training, target.int8_group)
+    bf16 = has_bf16_products(desc, target)
+    rounds = bf16 and not desc.weights_dtype
+    layout = lay_out_weights(desc, engine, training, target.int8_group, rounds)
     item, n_dir, n_states = layout.itemsize, desc.num_directions, layout.program.n_states
     joins = n_dir == 2 and desc.merge == "each_layer"
     gates_ld = get_good_ld(sum(p.columns for p in layout.parts if p.part.kind != "vectors"), item)
     c_width = (n_states - 1) * round_up(desc.hidden_size, layout.block)
     inputs = [desc.layer_input_size(layer) for layer in range(min(desc.num_layers, 2))]
-    if has_integer_weights(desc):  # a stage's quantized operand has the same ld
+    if bf16 and backward:  # a stage's converted operand has the same ld
+        inputs += [part.columns // 2 for part in layout.parts]
+    elif bf16 or has_integer_weights(desc):
         inputs += [desc.state_size, desc.hidden_size]
     chunk = blocking.chunk_steps(desc, target, layout, gates_ld * item)
     conf = RnnConf(

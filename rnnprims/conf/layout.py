@@ -170,10 +170,12 @@ class WeightsLayout:
     program: Program = field(compare=False)
     quantization: Quantization | None = None
     start: int = 0  # a buffer holds the bytes from `start` to `size`: see `for_one_pass`
+    rounds: bool = False  # float32 matrices become bfloat16 as they are packed, for `fpmath`
 
     @property
     def is_narrow(self) -> bool:
-        return any(cell.stages[0].dtype != self.dtype for cell in self.cells)
+        """Whether it holds weights in stored form: see `rounding`."""
+        return not self.rounds and any(cell.stages[0].dtype != self.dtype for cell in self.cells)
 
     def for_one_pass(self, backward: bool) -> WeightsLayout:
         """The bytes that one pass reads. The transposes of all cells come last, and of the rest a
@@ -266,7 +268,7 @@ def _lay_out_parts(desc: RnnDesc, block: int) -> tuple[PartLayout, ...]:
 
 
 def lay_out_weights(
-    desc: RnnDesc, engine: str, training: bool, int8_group: int = 4
+    desc: RnnDesc, engine: str, training: bool, int8_group: int = 4, rounds: bool = False
 ) -> WeightsLayout:
     if engine == "cuda" and "int16" in (desc.weights_dtype or ()):
         raise ValueError("engine: expected cpu for int16 weights, which CUDA has no kernel for")
@@ -282,7 +284,7 @@ def lay_out_weights(
         return size - nbytes
 
     def matrix(layer: int, k: int, columns: int) -> PackedMatrix:
-        dtype = desc.layer_dtype(layer)
+        dtype = "bfloat16" if rounds else desc.layer_dtype(layer)
         group = {"bfloat16": 2, "int16": 2, "int8": int8_group}.get(dtype, 1)
         if engine == "cuda":
             group = LINE // dtype_of(dtype).itemsize
@@ -318,5 +320,5 @@ def lay_out_weights(
         )
     return WeightsLayout(
         engine, desc.dtype, training, block, parts, tuple(cells), plain_shapes(desc), size,
-        program, desc.quantization,
+        program, desc.quantization, 0, rounds,
     )  # fmt: skip

@@ -24,7 +24,7 @@ class Gemm(Record):
     mr: int
     mc: int  # rows
     nc: int  # panels
-    convert: Function = NULL  # quantizes a row of A. Null for floating-point products
+    convert: Function = NULL  # makes a row of A from float32. Null if it serves as it is
 
 
 class StagePlan(Record):
@@ -163,4 +163,5 @@ class Plan(Record):
     diff_layers: LayerBuffers
     tiles: int  # offset in the scratchpad
     tiles_stride: int  # between threads
+    pair_lines: Function  # rounds the panels of a tile for bfloat16 products, or is null
     tile_gemm: Gemm  # of a weight gradient, whose A is packed too. K and NC are left to each tile

@@ -17,7 +17,7 @@ def plan_of(conf: RnnConf) -> plan.Plan:
     desc, layout, regions = conf.desc, conf.weights_layout, conf.regions
     item, diff_gates = layout.itemsize, regions["diff_gates"]
     widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc)
-    tile = PackedMatrix(0, 0, 0, blocking.GRADIENT_PANEL_BYTES, desc.dtype)
+    tile = PackedMatrix(0, 0, 0, blocking.GRADIENT_PANEL_BYTES, layout.cells[0].stages[0].dtype)
     return plan.Plan(
         cells=tuple(_cell(conf, *divmod(i, conf.n_dir)) for i in range(len(layout.cells))),
         n_layers=conf.n_layer,
@@ -59,6 +59,7 @@ def plan_of(conf: RnnConf) -> plan.Plan:
         diff_layers=_layer_buffers(regions["diff_layers"]),
         tiles=regions["tiles"].offset,
         tiles_stride=regions["tiles"].stride(0),
+        pair_lines=Symbol("quantize", "pair_lines") if layout.rounds else NULL,
         tile_gemm=NULL if conf.is_fwd else _gemm(conf, tile, a_is_packed=True),
     )
 
@@ -101,18 +102,20 @@ def _static_int8(conf: RnnConf) -> plan.StaticInt8:
 def _gemm(
     conf: RnnConf, b: PackedMatrix, reads_x: bool = False, a_is_packed: bool = False
 ) -> plan.Gemm:
-    target, convert = conf.target, NULL
+    target, convert, product = conf.target, NULL, b.dtype
     if conf.desc.quantization:
         convert = Symbol("quantize", "quantize_u8" if reads_x else "quantize_fixed")
     elif b.dtype in INTEGER_DTYPES:
         convert = Symbol("quantize", f"quantize_{b.dtype}")
+    elif b.dtype == "bfloat16" and conf.has_bf16_products:
+        convert, product = Symbol("quantize", "to_bfloat16"), "pairs"
     return plan.Gemm(
         b=b.offset,
         k=b.k,
         panels=b.panels,
         panel_bytes=b.panel_bytes,
         kernels=tuple(
-            plan.MicroKernel(function=Symbol("gemm", f"gemm_{mr}", (b.dtype, a_is_packed)), nr=nr)
+            plan.MicroKernel(function=Symbol("gemm", f"gemm_{mr}", (product, a_is_packed)), nr=nr)
             for mr, nr in enumerate(target.tiles, start=1)
         ),
         mr=len(target.tiles),

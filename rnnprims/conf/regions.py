@@ -55,11 +55,13 @@ def regions_of(conf: RnnConf) -> dict[str, Region]:
 
 
 def _cpu_regions(conf: RnnConf) -> dict[str, Region]:
-    backward, converts = not conf.is_fwd, has_integer_weights(conf.desc)
+    backward, converts = not conf.is_fwd, conf.converts_operands
     operands = (conf.stack_layers, converts * conf.n_dir, conf.mb, conf.input_ws_ld)
     origins = (backward * conf.n_dir, conf.n_iter * conf.mb, 3)
     lines = max(part.blocks * part.part.slots for part in conf.weights_layout.parts)
-    tiles = (backward * conf.target.cores, blocking.gradient_scratch(conf.n_iter * conf.mb, lines))
+    converted_row = converts * 2 * conf.weights_layout.input_columns
+    tile_bytes = blocking.gradient_scratch(conf.n_iter * conf.mb, lines, converted_row)
+    tiles = (backward * conf.target.cores, tile_bytes)
     return {
         "codes": _scratch(operands, conf.weights_layout.itemsize, "layer, dir, row, unit"),
         "row_index": _scratch(origins, 8, "dir, packed row, (t, row, h)"),

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.desc import RnnDesc, has_integer_weights
 from rnnprims.conf.layout import WeightsLayout, round_up
 from rnnprims.conf.target import LINE, Target
 from rnnprims.runtime import options
@@ -22,6 +22,12 @@ def get_good_ld(dim: int, elem_bytes: int) -> int:
     quantum = LINE // options.integer("elem_bytes", elem_bytes, 1, LINE)
     ld = round_up(options.integer("dim", dim, 0, 2**63 - 1), quantum)
     return ld + quantum if ld % 256 == 0 else ld
+
+
+def has_bf16_products(desc: RnnDesc, target: Target) -> bool:
+    """Float32 weights are rounded for them, unless other layers have narrow weights."""
+    fits = "bfloat16" in desc.weights_dtype if desc.weights_dtype else desc.dtype == "float32"
+    return desc.fpmath == "bf16" and fits and bool(target.bf16_dot)
 
 
 class Region(NamedTuple):
@@ -128,6 +134,15 @@ class RnnConf:
         if self.desc.weights_dtype:
             return "f32_" + "_".join(dict.fromkeys(self.desc.weights_dtype))
         return self.desc.dtype.replace("float", "all_f")
+
+    @property
+    def has_bf16_products(self) -> bool:
+        return has_bf16_products(self.desc, self.target)
+
+    @property
+    def converts_operands(self) -> bool:
+        """Whether some GEMM needs its A in another type."""
+        return has_integer_weights(self.desc) or self.has_bf16_products
 
     @property
     def problem(self) -> str:

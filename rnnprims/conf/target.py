@@ -3,10 +3,12 @@
 import functools
 import os
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rnnprims.runtime import options, system
 
 LINE = 64  # the width of a weight panel in bytes, on every CPU. A cache's is `memory.CACHE_LINE`
+ARM = ("aarch64", "arm64")  # how its triples start
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Target:
     cores: int = 1
     int8_dot: str = "plain"  # the instruction that multiplies quantized values
     needs: tuple[str, ...] = ()  # an architecture and its features, by LLVM's names
+    bf16_dot: str = ""  # the instruction that multiplies pairs of bfloat16, if there is one
 
     @property
     def int8_group(self) -> int:
@@ -41,20 +44,25 @@ _AVX512 = Target(
 _NEON = Target("neon", 16, (4, 2, 1, 1, 1), needs=("aarch64",))
 
 
-def _with_dot(base: Target, suffix: str, instruction: str, feature: str) -> Target:
-    name, needs = f"{base.name}_{suffix}", (*base.needs, feature)
-    return replace(base, name=name, int8_dot=instruction, needs=needs)
+def _with(base: Target, suffix: str, feature: str, **dots: Any) -> Target:
+    name = f"{base.name.partition('_')[0]}_{suffix}"
+    return replace(base, name=name, needs=(*base.needs, feature), **dots)
 
+
+_AVX512_VNNI = _with(_AVX512, "vnni", "avx512vnni", int8_dot="vpdpbusd")
+_NEON_DOT = _with(_NEON, "dot", "dotprod", int8_dot="sdot")
 
 # Best first.
 INSTRUCTION_SETS = {
     target.name: target
     for target in (
-        _with_dot(_AVX512, "vnni", "vpdpbusd", "avx512vnni"),
+        _with(_AVX512_VNNI, "bf16", "avx512bf16", bf16_dot="vdpbf16ps"),
+        _AVX512_VNNI,
         _AVX512,
-        _with_dot(_AVX2, "vnni", "vpdpbusd", "avxvnni"),
+        _with(_AVX2, "vnni", "avxvnni", int8_dot="vpdpbusd"),
         _AVX2,
-        _with_dot(_NEON, "dot", "sdot", "dotprod"),
+        _with(_NEON_DOT, "bf16", "bf16", bf16_dot="bfdot"),
+        _NEON_DOT,
         _NEON,
         Target("portable", 16, (2, 1)),
     )
@@ -88,15 +96,15 @@ def host_cpu() -> tuple[str, str, str]:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them
         features = ""
-    triple = llvm.get_process_triple().replace("arm64", "aarch64") + system.TRIPLE_SUFFIX
-    if triple.startswith("aarch64") and system.has_arm_dot_product():
-        features = ",".join(filter(None, [features, "+dotprod"]))
+    triple = llvm.get_process_triple() + system.TRIPLE_SUFFIX
+    if triple.startswith(ARM):
+        features = ",".join(filter(None, [features, *(f"+{f}" for f in system.arm_features())]))
     return triple, llvm.get_host_cpu_name(), features
 
 
 def runs_natively(target: Target) -> bool:
     triple, _, features = host_cpu()
-    architecture = triple.partition("-")[0]
+    architecture = triple.partition("-")[0].replace("arm64", "aarch64")
     return set(target.needs) <= {architecture, *(f[1:] for f in features.split(",") if "+" in f)}
 
 

@@ -9,11 +9,11 @@ from rnnprims.conf.target import LINE
 from rnnprims.cpu import gradients
 from rnnprims.cpu import partition as partitions
 from rnnprims.cpu.arguments import data_of
-from rnnprims.cpu.cell import CellArgs, aim_at_states, open_cell
+from rnnprims.cpu.cell import CellArgs, aim_at_states, converted, open_cell
 from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local, zero_bytes
 from rnnprims.cpu.gemm import Extent, Rows, run_gemm
 from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, cell_of, drop_out, row_of, view_argument, view_layer, zero_padding
+from rnnprims.cpu.job import Job, drop_out, row_of, view_argument, view_layer, zero_padding
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.team import Team, item_range, next_item
@@ -28,6 +28,8 @@ class _PendingGemm(Record):
     rows: int  # 0 if there is none
     diff_gates: int
     diff_h: int
+    a: int  # the gradients of the stage's target, converted if they must be
+    a_stride: int
 
 
 @jit
@@ -87,7 +89,7 @@ def _weights_pass(job: Job, layer: int) -> None:
 def _run_recurrence(partition: Partition, team: Team) -> None:
     job, plan = partition.job, partition.job.plan
     args, pending = local(CellArgs), local(_PendingGemm)
-    open_cell(args, job, cell_of(plan, job.first_layer, partition.direction))
+    open_cell(args, partition, job.first_layer)
     cell, frame, ring = args.cell, args.frame, plan.diff_states
     diff_h = job.scratchpad + cell.diff_states
     diff_c = diff_h + plan.h.row_stride
@@ -131,6 +133,8 @@ def _run_step(
             if index == last_stage:
                 _gather_output_gradient(args, partition, step, first, last)
             call(stage.postgemm, frame, args.rows, first, last)
+        a = Rows(frame.diff_gates + stage.target, frame.diff_gates_stride)
+        pending.a, pending.a_stride = converted(args, stage.gemm, a, team)
         pending.stage, pending.rows = stage, args.rows
         pending.diff_gates, pending.diff_h = frame.diff_gates, frame.diff_h
 
@@ -146,7 +150,7 @@ def _iter_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
             c_in = c if args.cell.reads_h else c_in
         first, last = item_range(team, stage.gemm.panels)
         extent = Extent(pending.rows, stage.gemm.k, first, last, args.descends)
-        a = Rows(pending.diff_gates + stage.target, stride)
+        a = Rows(pending.a, pending.a_stride)
         run_gemm(stage.gemm, args.job.weights, a, c_in, c, extent)
 
 

@@ -1,13 +1,13 @@
 """The cell executor. In each stage of a step: the layer GEMM, the iter GEMM, and the postgemm."""
 
-from rnnprims.conf.plan import FROM_H, CellPlan, StagePlan
+from rnnprims.conf.plan import FROM_H, CellPlan, Gemm, StagePlan
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen.intrinsics import call, local
 from rnnprims.cpu.codegen.postgemm import Frame
 from rnnprims.cpu.gemm import Extent, Rows, run_gemm
 from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job
-from rnnprims.cpu.partition import slot
+from rnnprims.cpu.job import Job, cell_of
+from rnnprims.cpu.partition import Partition, slot
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.runtime.records import Pointer, Record
 
@@ -36,12 +36,14 @@ class _Tiles(Record):
 
 
 @jit
-def open_cell(args: CellArgs, job: Job, cell: CellPlan) -> None:
+def open_cell(args: CellArgs, partition: Partition, layer: int) -> None:
     """Sets what stays the same from step to step."""
-    args.job, args.cell, frame, plan = job, cell, args.frame, job.plan
+    job, plan, frame = partition.job, partition.job.plan, args.frame
+    args.job, args.cell = job, cell_of(plan, layer, partition.direction)
+    args.converted = job.scratchpad + args.cell.converted + partition.first * plan.gathered_stride
     frame.gates_stride, frame.part_offsets = plan.gates_stride, plan.part_offsets
     frame.h_stride, frame.c_stride = plan.h.row_stride, plan.c.row_stride
-    frame.vectors, frame.scalars = job.weights + cell.vectors, cell.scalars
+    frame.vectors, frame.scalars = job.weights + args.cell.vectors, args.cell.scalars
     frame.hidden_bytes = plan.hidden_bytes
 
 
@@ -91,19 +93,15 @@ def _iter_gemm(args: CellArgs, stage: StagePlan, a: Rows, first: int, last: int)
 
 
 @jit
-def _operand(args: CellArgs, stage: StagePlan, team: Team) -> Rows:
-    """The A of the stage's GEMM, converted if it must be."""
-    plan, a = args.job.plan, Rows(args.frame.gates + stage.operand, args.frame.gates_stride)
-    if stage.operand == FROM_H:
-        a = Rows(args.frame.h, args.frame.h_stride)
-    if not stage.gemm.convert:
-        return a
-    while next_item(team):
+def converted(args: CellArgs, gemm: Gemm, a: Rows, team: Team) -> Rows:
+    """The step's rows of A as this GEMM takes them."""
+    plan = args.job.plan
+    while gemm.convert and next_item(team):
         first, last = item_range(team, args.rows)
         for row in range(first, last):
             target, source = args.converted + row * plan.gathered_stride, a.address + row * a.stride
-            call(stage.gemm.convert, target, source, stage.gemm.k, plan.static.scheme)
-    return Rows(args.converted, plan.gathered_stride)
+            call(gemm.convert, target, source, gemm.k, plan.static.scheme)
+    return Rows(args.converted, plan.gathered_stride) if gemm.convert else a
 
 
 @jit
@@ -131,7 +129,10 @@ def run_step(args: CellArgs, team: Team) -> None:
     tiles = local(_Tiles)
     for index in range(args.job.plan.n_stages):
         stage = args.cell.stages[index]
-        a, tiles.size = _operand(args, stage, team), _tile_size(args, stage)
+        a = Rows(args.frame.gates + stage.operand, args.frame.gates_stride)
+        if stage.operand == FROM_H:
+            a = Rows(args.frame.h, args.frame.h_stride)
+        a, tiles.size = converted(args, stage.gemm, a, team), _tile_size(args, stage)
         while next_item(team):
             tiles.begin, tiles.end = item_range(team, stage.blocks)
             while _next_tile(tiles, args.descends):

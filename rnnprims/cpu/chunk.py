@@ -108,10 +108,8 @@ def run_layer_gemm(chunk: Chunk, team: Team) -> None:
 @jit
 def run_recurrence(chunk: Chunk, team: Team) -> None:
     partition, job, args = chunk.partition, chunk.partition.job, local(CellArgs)
-    open_cell(args, job, cell_of(job.plan, chunk.layer, partition.direction))
+    open_cell(args, partition, chunk.layer)
     args.inputs, args.frame.gates = 0 if chunk.is_merged else chunk.gathered, chunk.gates
-    args.converted = job.scratchpad + args.cell.converted
-    args.converted += partition.first * job.plan.gathered_stride
     for step in range(chunk.start, chunk.stop):
         args.rows, args.descends = active_rows(partition, step), (job.earlier_steps + step) & 1
         args.h_is_zero = step == 0 and not address_of(job.args.state)

@@ -99,6 +99,18 @@ def _sum_gates(job: Job, cell: CellPlan, packed: int, first: int, last: int, res
 
 
 @jit
+def _gate_gradients(job: Job, cell: CellPlan, begin: int, end: int, room: int) -> Rows:
+    """These rows as the A of the layer's GEMM."""
+    gemm = cell.layer_gemm
+    if not gemm.convert:
+        return Rows(diff_gate_row(job, cell, begin), job.plan.diff_gates_stride)
+    stride = 2 * gemm.k + LINE
+    for row in range(end - begin):
+        call(gemm.convert, room + row * stride, diff_gate_row(job, cell, begin + row), gemm.k, 0)
+    return Rows(room, stride)
+
+
+@jit
 def of_input(job: Job, thread: TaskThread) -> None:
     """job.target (+)= gate gradients @ W.T, for one direction."""
     plan, cell = job.plan, cell_of(job.plan, job.first_layer, job.first_direction)
@@ -116,7 +128,7 @@ def of_input(job: Job, thread: TaskThread) -> None:
         begin, end = balance(job.packed_rows, item % row_tiles, row_tiles)
         first, last = balance(panels, item // row_tiles, column_tiles)
         if gemm.k:
-            a = Rows(diff_gate_row(job, cell, begin), plan.diff_gates_stride)
+            a = _gate_gradients(job, cell, begin, end, scratch + blocking.GRADIENT_C)
             c = Rows(scratch - first * LINE, stride)
             extent = Extent(end - begin, gemm.k, first, last, 0)
             run_gemm(gemm, job.weights, a, Rows(plan.zeros, 0), c, extent)
@@ -188,6 +200,13 @@ def _pack_row(target: int, source: int, size: int) -> None:
 
 
 @jit
+def _round_panels(tile: _WeightTile, first: int, count: int, k: int) -> None:
+    for index in range(count if tile.job.plan.pair_lines else 0):
+        panel = first + index * GRADIENT_PANEL_BYTES
+        call(tile.job.plan.pair_lines, panel, panel, k, 0)
+
+
+@jit
 def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, packed: int, k_block: int) -> None:
     """The gradient for the units of one line (+)= `packed`.T @ the packed source."""
     plan, item = tile.job.plan, tile.job.plan.itemsize
@@ -220,11 +239,13 @@ def _multiply(tile: _WeightTile) -> None:
         for k in range(gemm.k):
             row = _source_row(tile, begin + k) + tile.offset
             _pack_row(tile.scratch + k * LINE, row, tile.size)
+        _round_panels(tile, tile.scratch, ceil_div(tile.size, LINE), gemm.k)
         for first in range(tile.first, tile.last, GRADIENT_MC):
             lines = min(GRADIENT_MC, tile.last - first)
             for k in range(gemm.k):
                 row = diff_gate_row(job, tile.cell, begin + k) + tile.gemm.part + first * LINE
                 _pack_row(a + k * LINE, row, lines * LINE)
+            _round_panels(tile, a, lines, gemm.k)
             for line in range(lines):
                 packed = a + line * GRADIENT_PANEL_BYTES
                 _multiply_line(tile, gemm, first + line, packed, k_block)

@@ -6,7 +6,7 @@ from typing import Any
 
 from rnnprims.conf.target import Target, runs_natively
 from rnnprims.cpu.codegen import native
-from rnnprims.cpu.codegen.dot import TransposedDot, dot_for
+from rnnprims.cpu.codegen.dot import dot_for
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize
@@ -22,9 +22,8 @@ def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[
         return target.name, lambda module: emit_quantize(module, target)
     if name == "cell":
         return (variant[0].listing, *variant[1:]), lambda module: emit_stages(module, *variant)
-    dtype, a_is_packed = variant
-    emulate = not runs_natively(target)
-    dot = TransposedDot(target, dtype) if a_is_packed else dot_for(target, dtype, emulate)
+    product, a_is_packed = variant
+    dot = dot_for(target, product, not runs_natively(target), a_is_packed)
     return (target.name, target.tiles, variant), lambda module: emit_gemm(module, dot)
 
 

@@ -12,7 +12,7 @@ from rnnprims.cpu.gemm import ceil_div
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.threading import pool
 from rnnprims.runtime.parallelism import Threads
-from rnnprims.runtime.records import Function, Pointer, Record, Symbol, Table
+from rnnprims.runtime.records import NULL, Function, Pointer, Record, Symbol, Table
 
 _BYTES_PER_THREAD = 256 << 10
 _BYTES_WORTH_WAKING = 2 << 20
@@ -33,6 +33,12 @@ class _Piece(Record):
     k_step: int
     unit_block: int
     unit_step: int
+    rounds: int  # to bfloat16. The steps are then those of a float32 tile, which is made first
+
+
+class _Tile(Record):
+    alignment = LINE * LINE // 4
+    first: int
 
 
 class Packer(Record):
@@ -42,6 +48,7 @@ class Packer(Record):
     copy_tile: Function
     transpose_tile: Function
     store_row: Function
+    pair_lines: Function
     pool: Pointer[pool.Pool]
     threads: int
     worth_waking: int
@@ -58,7 +65,9 @@ def packer_of(layout: WeightsLayout, threads: Threads) -> Packer:
     for cell, shapes in enumerate(map(dict, layout.shapes)):
         for name, gate, k, units, offset, *strides in layout.placements(cell):
             array = first + [*shapes].index(name), *axes_of(name, len(shapes[name]))
-            pieces.append((*array, gate, k, units, offset - layout.start, *strides))
+            rounds = 2 in strides  # bytes from a bfloat16 to the other of its pair
+            strides = [LINE if stride == 2 else stride for stride in strides]
+            pieces.append((*array, gate, k, units, offset - layout.start, *strides, rounds))
         first += len(shapes)
     return Packer(
         pieces=np.array(pieces, np.int64),  # type: ignore[arg-type]
@@ -67,6 +76,7 @@ def packer_of(layout: WeightsLayout, threads: Threads) -> Packer:
         copy_tile=Symbol("rows", "copy_tile", layout.dtype),
         transpose_tile=Symbol("rows", "transpose_tile", layout.dtype),
         store_row=Symbol("rows", "store", layout.dtype),
+        pair_lines=Symbol("quantize", "pair_lines") if layout.rounds else NULL,
         pool=pool.POOL,
         threads=min(threads.limit, 1 + size // _BYTES_PER_THREAD),
         worth_waking=size > _BYTES_WORTH_WAKING,
@@ -77,12 +87,21 @@ def packer_of(layout: WeightsLayout, threads: Threads) -> Packer:
 @jit
 def _pack_tile(packing: _Packing, piece: _Piece, k: int, unit: int) -> None:
     """The tile that starts at block `k` of K and block `unit` of the units."""
+    target = packing.tensors[0].data + piece.offset + k * piece.k_block + unit * piece.unit_block
+    tile, side = address_of(local(_Tile)) if piece.rounds else target, LINE // 4
+    _arrange_tile(packing, piece, k, unit, tile)
+    if piece.rounds:
+        lines = side if piece.unit_step == LINE else min(side, piece.k - k * side)
+        call(packing.packer.pair_lines, target, tile, lines, 0)
+
+
+@jit
+def _arrange_tile(packing: _Packing, piece: _Piece, k: int, unit: int, target: int) -> None:
     packer, tensor, item = packing.packer, packing.tensors[piece.array], packing.packer.itemsize
     side, k_stride = LINE // item, stride_of(tensor, piece.k_axis)
     unit_stride = stride_of(tensor, piece.unit_axis)
     gate_stride = stride_of(tensor, piece.gate_axis)
     source = tensor.data + piece.gate * gate_stride + (k * k_stride + unit * unit_stride) * side
-    target = packing.tensors[0].data + piece.offset + k * piece.k_block + unit * piece.unit_block
     # Name the axes by the source's order: `inner` is the one to read along.
     outer = min(side, piece.k - k * side), k_stride, piece.k_step
     inner = min(side, piece.units - unit * side), unit_stride, piece.unit_step

@@ -33,7 +33,7 @@ DEFAULT_TOLERANCE = 0.02
 class Network:
     """Layers of any cell, with their weights. NumPy in, NumPy out; safe to call from any thread.
 
-    The arguments up to `dtype` are those of `RnnDesc`.
+    The arguments up to `dtype`, and `fpmath`, are those of `RnnDesc`.
 
     Args:
         weights: plain weights, which are copied. Random ones by default, drawn from `seed`.
@@ -61,11 +61,13 @@ class Network:
         initial_state: Any = None,
         flip_output: bool = False,
         engine: str = "cpu",
+        fpmath: str = "strict",
     ) -> None:
         desc = RnnDesc(
             copy.copy(cell),  # the caller may change theirs
             input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
             skip_input=skip_input, batch_first=batch_first, dropout=dropout, dtype=dtype,
+            fpmath=fpmath,
         )  # fmt: skip
         if seed is not None:
             seed = options.integer("seed", seed, 0, 2**63 - 1)

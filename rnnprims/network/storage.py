@@ -22,7 +22,7 @@ from rnnprims.runtime import arrays, options
 from rnnprims.weights.plain import PlainWeights
 from rnnprims.weights.rounding import stored_types
 
-FORMAT, VERSION = "rnnprims", 2  # which adds int16 weights. A file has the lowest that will do
+FORMAT, VERSION = "rnnprims", 2  # which adds int16 and fpmath. A file has the lowest that will do
 MAX_HEADER_BYTES = 1 << 20
 
 _HEADER_KEYS = ("format", "version", "class", "cell", "network", "initial_state", "flip_output")
@@ -56,7 +56,7 @@ def write(path: str | os.PathLike, saved: SavedNetwork) -> None:
         "version": _version_for(desc),
         "class": saved.kind,
         "cell": _describe_cell(desc.cell),
-        "network": {key: getattr(desc, key) for key in NETWORK_KEYS},
+        "network": {key: getattr(desc, key) for key in _network_keys(_version_for(desc))},
         "initial_state": saved.initial_state is not None,
         "flip_output": saved.flip_output,
     }
@@ -83,7 +83,7 @@ def read(path: str | os.PathLike, cell: Cell | None) -> SavedNetwork:
 def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
     header = _read_header(archive)
     cell = _read_cell(header["cell"], given_cell)
-    desc = RnnDesc(cell, **_record("network", header["network"], NETWORK_KEYS))
+    desc = RnnDesc(cell, **_record("network", header["network"], _network_keys(header["version"])))
     if header["version"] < _version_for(desc):
         raise ValueError(f"version: expected 2 for int16 weights, found {header['version']}")
     cell_type = header["cell"]["type"]
@@ -114,7 +114,11 @@ def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
 
 
 def _version_for(desc: RnnDesc) -> int:
-    return 2 if "int16" in (desc.weights_dtype or ()) else 1
+    return 2 if "int16" in (desc.weights_dtype or ()) or desc.fpmath != "strict" else 1
+
+
+def _network_keys(version: int) -> tuple[str, ...]:
+    return (*NETWORK_KEYS, "fpmath") if version > 1 else NETWORK_KEYS
 
 
 def _read_header(archive: Archive) -> dict[str, Any]:

@@ -94,6 +94,10 @@ class PrimitiveDesc:
             f"recurrent parts of {conf.parts_weights_iter} gates",
             f"weights  {layout.size:,} bytes packed",
         ]
+        if conf.desc.fpmath != "strict":
+            narrows = conf.has_bf16_products
+            products = "bfloat16 products" if narrows else "but no product is narrowed"
+            lines.append(f"fpmath   {conf.desc.fpmath}, {products}")
         sizes = {"workspace": self.workspace_size, "scratchpad": self.scratchpad_size}
         for space, size in sizes.items():
             lines.append(f"{space} {size:,} bytes")

@@ -18,7 +18,8 @@ C_CLOCK = "_timespec64_get" if IS_WINDOWS else "timespec_get"
 TRIPLE_SUFFIX = "-elf" if IS_WINDOWS else ""
 
 _OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+# By LLVM's name: the entry and bit of Linux's auxiliary vector, and macOS's name.
+_ARM_FEATURES = {"dotprod": (16, 20, "FEAT_DotProd"), "bf16": (26, 14, "FEAT_BF16")}
 _PF_FORKNOEXEC = 0x40
 
 
@@ -50,11 +51,14 @@ def data_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> di
     return {level: size for level, size in sizes.items() if size}
 
 
-def has_arm_dot_product() -> bool:
-    """LLVM's list of the host's features leaves it out."""
-    if IS_LINUX:
-        return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
-    return IS_MACOS and bool(_sysctl("hw.optional.arm.FEAT_DotProd"))
+def arm_features() -> list[str]:
+    """The dot products that this Arm CPU has. LLVM's list of its features leaves them out."""
+    return [
+        feature
+        for feature, (entry, bit, name) in _ARM_FEATURES.items()
+        if (IS_LINUX and ctypes.CDLL(None).getauxval(entry) >> bit & 1)
+        or (IS_MACOS and _sysctl(f"hw.optional.arm.{name}"))
+    ]
 
 
 def usable_cores(root: Path = Path("/")) -> int:

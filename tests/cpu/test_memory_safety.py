@@ -44,6 +44,7 @@ KINDS = [
     for family in FAMILIES
     for name in (INSTRUCTION_SETS if family in ("int8", "int16", "static") else GEOMETRIES)
 ]
+KINDS += [(f"bf16{kind}", "avx512_bf16") for kind in ("", " backward", " one_pass")]
 STATIC_CELLS = [rp.cells.Lstm(), rp.cells.Gru(linear_before_reset=False)]
 
 
@@ -57,6 +58,7 @@ class Case:
             seed,
             "float64" if precision == "float64" else "float32",
             **{"cells": STATIC_CELLS, "skip_input": False} if static else {"cells": CELLS},
+            fpmath="bf16" if precision == "bf16" else "strict",
         )
         rng, (steps, batch) = problem.rng, problem.sizes
         self.packed_input = rng.random() < 0.2
@@ -210,11 +212,12 @@ def check_guarded(seed):
         outputs, gradients = case.run(guards)
     guards.check_margins()
 
-    with forced_split():
-        usual_outputs, usual_gradients = case.run()
-    assert_same_bits(outputs, usual_outputs)
-    assert_close(gradients, usual_gradients, 10 * TOLERANCE[dtype])
-    if family in ("int8", "int16", "static"):
+    rounds = family.startswith("bf16")  # which only some instruction sets do
+    with forced_split(), geometry(instruction_set) if rounds else contextlib.nullcontext():
+        plain_outputs, plain_gradients = case.run()
+    assert_same_bits(outputs, plain_outputs)
+    assert_close(gradients, plain_gradients, 10 * TOLERANCE[dtype])
+    if rounds or family in ("int8", "int16", "static"):
         assert_close(outputs, outputs, 0)  # which fails on a NaN
     else:
         y, state = problem.expected(case.backward)

@@ -100,7 +100,7 @@ def test_macos_counts_its_performance_cores(numbers, cores, caches, tmp_path, mo
 def choose_on_arm(hardware_capabilities):
     """LLVM lists the features of an Arm CPU without its dot product."""
     llvm.get_host_cpu_name()  # which loads LLVM
-    libc = mock.Mock(**{"getauxval.return_value": hardware_capabilities})
+    libc = mock.Mock(getauxval=dict(zip((16, 26), hardware_capabilities, strict=True)).get)
     with (
         mock.patch.object(llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu"),
         mock.patch.object(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(neon=True)),
@@ -109,6 +109,9 @@ def choose_on_arm(hardware_capabilities):
         print(rp.PrimitiveDesc(rp.RnnDesc(rp.cells.Lstm(), 1, 1)).conf.target.name)
 
 
-@pytest.mark.parametrize(("capabilities", "name"), [(0x10119FFF, "neon_dot"), (0x8FF, "neon")])
+@pytest.mark.parametrize(
+    ("capabilities", "name"),
+    [((0x8FF, 0), "neon"), ((0x10119FFF, 0), "neon_dot"), ((0x10119FFF, 0x1F201), "neon_bf16")],
+)
 def test_arm_picks_its_dot_product_if_it_has_one(capabilities, name):
     assert isolation.run(choose_on_arm, hardware_capabilities=capabilities).strip() == name

@@ -110,6 +110,53 @@ class Bfloat16Dot(Dot):
         return (pair & -0x10000 if more & 1 else pair << 16).view(self.vector)
 
 
+class _Bfloat(ir.Type):
+    """llvmlite has no such type."""
+
+    def __str__(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bfloat)
+
+    def __hash__(self) -> int:
+        return hash(_Bfloat)
+
+
+class PairDot(Dot):
+    """Products of bfloat16, summed in float32. A word of either operand holds two adjacent k, and
+    is loaded as if it were one float32.
+
+    With `emulate`, plain IR stands in for an instruction that this machine lacks.
+    """
+
+    def __init__(self, target: Target, emulate: bool) -> None:
+        super().__init__(target)
+        self.emulate, self.pairs = emulate, ir.VectorType(_Bfloat(), 2 * self.lanes)
+
+    def steps(self, k_size: Value) -> Value:
+        return (k_size + 1) >> 1
+
+    def multiply_add(self, left: Value, weights: Value, total: Value) -> Value:
+        if self.emulate:
+            return _out_of_line(self._widened, left, weights, total)
+        name = {
+            "vdpbf16ps": "llvm.x86.avx512bf16.dpbf16ps.512",
+            "bfdot": "llvm.aarch64.neon.bfdot.v4f32.v8bf16",
+        }[self.target.bf16_dot]
+        return intrinsic(name, self.vector, total, weights.view(self.pairs), left.view(self.pairs))
+
+    def _widened(self, left: Value, weights: Value, total: Value) -> Value:
+        a, b = (each.convert("bitcast", I32) for each in (left, weights))
+        for x, y in ((a & -0x10000, b & -0x10000), (a << 16, b << 16)):
+            total = x.view(self.vector).fma(y.view(self.vector), total)
+        return total
+
+
+class TransposedPairDot(PairDot, TransposedDot):
+    """For weight gradients."""
+
+
 class IntegerDot(Dot):
     """c = c_in + (sum of products of quantized values) * (the row's scale * the column's scale).
 
@@ -222,7 +269,12 @@ def quantized_bias(instruction: str) -> int:
     return 128 if instruction == "vpdpbusd" else 0
 
 
-def dot_for(target: Target, weights_dtype: str, emulate: bool) -> Dot:
+def dot_for(target: Target, weights_dtype: str, emulate: bool, a_is_packed: bool = False) -> Dot:
+    """`weights_dtype` may also be "pairs", for bfloat16 on both sides."""
+    if weights_dtype == "pairs":
+        return (TransposedPairDot if a_is_packed else PairDot)(target, emulate)
+    if a_is_packed:
+        return TransposedDot(target, weights_dtype)
     if weights_dtype in INTEGER_DTYPES:
         return IntegerDot(target, weights_dtype, emulate)
     narrow = {"float16": Float16Dot, "bfloat16": Bfloat16Dot}.get(weights_dtype)

@@ -9,13 +9,13 @@ from typing import Any, Protocol, TypeVar
 
 from llvmlite import ir
 
-from rnnprims.conf.target import host_cpu
+from rnnprims.conf.target import ARM, host_cpu
 from rnnprims.runtime.records import Table
 
 _R = TypeVar("_R")
 _I1, _I8, _I32, WORD = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 _IS_X86 = host_cpu()[0].startswith("x86_64")
-_IS_ARM = host_cpu()[0].startswith("aarch64")
+_IS_ARM = host_cpu()[0].startswith(ARM)
 
 # For `compiler` to tell Numba of.
 EXECUTORS: list[Callable[..., Any]] = []

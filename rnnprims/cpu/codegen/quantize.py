@@ -1,9 +1,11 @@
-"""Row kernels of the integer schemes. None reads or writes past the elements that it is given.
+"""Kernels that convert the operands of a GEMM. None reads past the elements that it is given.
 
     quantize_int8(target, source, count, scheme) float32 to a quantized row for `IntegerDot`
     quantize_int16                               the same
     quantize_fixed, quantize_u8                  the same with the static scheme's scale and shift
     snap, encode, encode_add, decode             float32 or u8 rows, on the static scheme's grid
+    to_bfloat16                                  a row for `PairDot`, with a zero if it is odd
+    pair_lines(target, source, count)            the lines of a panel likewise; it may be in place
 
 `scheme` is the address of the data scale and shift, as two float32.
 """
@@ -17,9 +19,9 @@ from llvmlite import ir
 
 from rnnprims.conf.desc import INT16_NORM
 from rnnprims.conf.static import U8_MIDPOINT
-from rnnprims.conf.target import Target
+from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.dot import SCALE_BYTES, quantized_bias, quantized_type
-from rnnprims.cpu.codegen.vector import FLOATS, I8, I32, Kernel, Value, bytes_of
+from rnnprims.cpu.codegen.vector import FLOATS, I8, I16, I32, Kernel, Value, bytes_of
 
 _F32 = FLOATS["float32"]
 _ARGUMENTS = "*target *source count *scheme"
@@ -29,7 +31,8 @@ _ROUNDER = 1.5 * 2.0**23  # adding it rounds to an integer, ties to even, held i
 
 
 def emit_quantize(module: ir.Module, target: Target) -> None:
-    for name in ("quantize_int8", "quantize_int16", "quantize_fixed", "quantize_u8"):
+    quantizers = "quantize_int8", "quantize_int16", "quantize_fixed", "quantize_u8"
+    for name in (*quantizers, "to_bfloat16", "pair_lines"):
         with Kernel(module, name, _ARGUMENTS) as kernel:
             getattr(_RowEmitter(kernel, target), name)()
     conversions: dict[str, tuple[ir.Type, ir.Type, _Convert]] = {
@@ -45,6 +48,13 @@ def emit_quantize(module: ir.Module, target: Target) -> None:
 
 def _bits(value: Value) -> Value:
     return value.convert("bitcast", I32)
+
+
+def _bfloat16(value: Value) -> Value:
+    """Rounded to nearest, with ties to even, in the low half of a word."""
+    bits = _bits(value)
+    rounded = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
+    return value.compare("==", value).select(rounded, 0x7FC0)
 
 
 def _byte(level: Value) -> Value:
@@ -147,3 +157,17 @@ class _RowEmitter:
     def quantize_u8(self) -> None:
         scale = 1 / self.scheme.load(_F32)
         self._store_row(scale, I8, lambda level: level.convert("zext", I32) - U8_MIDPOINT)
+
+    def to_bfloat16(self) -> None:
+        (self.target + (self.count - 1 | 1) * 2).store(self.kernel.constant(I16, 0))
+        self.map(_F32, I16, 0, lambda _, value, __: _bfloat16(value).convert("trunc", I16))
+
+    def pair_lines(self) -> None:
+        def line(index: Value) -> Value:
+            return _bfloat16((self.source + index * LINE).load(ir.VectorType(_F32, LINE // 4)))
+
+        with self.kernel.loop(0, self.count - 1, 2) as pairs:
+            both = line(pairs.index) | line(pairs.index + 1) << 16
+            (self.target + pairs.index * (LINE // 2)).store(both)
+        with self.kernel.when(pairs.index < self.count):
+            (self.target + pairs.index * (LINE // 2)).store(line(pairs.index))

@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rnnprims.conf.desc import has_integer_weights
 from rnnprims.conf.layout import ceil_div
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.target import LINE
@@ -32,8 +31,8 @@ def _gemm_cycles(conf: RnnConf, rows: int, size: float, working_set: float) -> f
     target = conf.target
     fetch = _FETCH_LINE[(working_set > target.l1_bytes) + (working_set > 0.8 * target.l2_bytes)]
     arithmetic = rows * LINE / (2 * target.vector_bytes)  # on two FMA pipes
-    # A line holds two or four times the weights, but int16 also multiplies twice as fast.
-    if set(conf.desc.weights_dtype or ()) - {"int16"}:
+    # A line holds two or four times the weights, but 16-bit products are also twice as fast.
+    if set(conf.desc.weights_dtype or ()) - {"int16"} and not conf.has_bf16_products:
         arithmetic *= 2 + 1 / rows
     return size / LINE * (max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch))
 
@@ -61,7 +60,7 @@ def _team_cycles(conf: RnnConf, steps: int, rows: int, size: int, distance: floa
     fraction = ceil_div(layout.parts[0].blocks, size) / layout.parts[0].blocks
     step = sum(_layer_cycles(conf, rows, chunk, fraction, conf.stack_layers))
     if size > 1:
-        converts = has_integer_weights(conf.desc)
+        converts = conf.converts_operands
         waits = _BARRIER * len(layout.program.stages) * (1 + converts)
         step += distance * (
             waits + _MEETING * 3 / chunk + _TRANSFER * rows * layout.parts[0].blocks

@@ -12,7 +12,7 @@ from rnnprims.cells.activations import FORMULAS
 from rnnprims.conf.desc import programs_of
 from rnnprims.conf.target import INSTRUCTION_SETS
 from rnnprims.cpu.codegen import atomic, native
-from rnnprims.cpu.codegen.dot import TransposedDot, dot_for
+from rnnprims.cpu.codegen.dot import dot_for
 from rnnprims.cpu.codegen.intrinsics import WORD
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
@@ -23,6 +23,8 @@ from tests.support.schedules import GEOMETRIES
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 # The first CPUs that had each set.
 CPUS = {
+    "avx512_bf16": (X86, "cooperlake"),
+    "neon_bf16": (ARM, "neoverse-v1"),
     "avx512_vnni": (X86, "cascadelake"),
     "avx512": (X86, "skylake-avx512"),
     "avx2_vnni": (X86, "alderlake"),
@@ -46,8 +48,10 @@ INT8 = {
     "neon": r"\b(smull|smlal|mul|mla)2?\s+v",
     "portable": r"pmaddwd|pmul",
 }
+INT8 |= {"avx512_bf16": INT8["avx512_vnni"], "neon_bf16": INT8["neon_dot"]}
+PAIRS = {"avx512_bf16": r"vdpbf16ps.*%zmm", "neon_bf16": r"bfdot\s+v\d+\.4s"}
 INT16 = {name: pattern.replace("vpdpbusd", "vpdpwssd") for name, pattern in INT8.items()}
-INT16 |= dict.fromkeys(("neon", "neon_dot"), r"smlal2?\s+v")
+INT16 |= dict.fromkeys(("neon", "neon_dot", "neon_bf16"), r"smlal2?\s+v")
 CALL = re.compile(r"^\s+(callq?|blr?)\s|@PLT", re.MULTILINE)
 VECTOR_ON_STACK = re.compile(r"^(?=.*(?:%[xyz]mm|\b[qds]\d+,)).*?([-\d]*\(%rsp\)|\[sp.*)", re.M)
 
@@ -70,7 +74,7 @@ def inner_loops(text):
 def gemm(name, dtype):
     target = INSTRUCTION_SETS[name]
     weights, _, transposed = dtype.partition(" ")
-    dot = TransposedDot(target, weights) if transposed else dot_for(target, weights, False)
+    dot = dot_for(target, weights, False, bool(transposed))
     return assembly(lambda module: emit_gemm(module, dot), *CPUS[name])
 
 
@@ -82,6 +86,7 @@ def kinds_of_gemm():
             yield name, dtype, as_float64(FLOAT32[name])
     yield from ((name, "int8", INT8[name]) for name in INSTRUCTION_SETS)
     yield from ((name, "int16", INT16[name]) for name in INSTRUCTION_SETS)
+    yield from ((n, dtype, PAIRS[n]) for n in PAIRS for dtype in ("pairs", "pairs transposed"))
 
 
 @pytest.mark.parametrize(("name", "dtype", "instruction"), list(kinds_of_gemm()))
