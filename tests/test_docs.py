@@ -12,11 +12,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
 
 
 def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
@@ -25,7 +25,7 @@ def anchors(page):
 )
 def test_the_code_of_a_page_runs(page, tmp_path):
     script = tmp_path / "page.py"
-    script.write_text(code_of(page))
+    script.write_text(code_of(page), "utf-8")
     done = subprocess.run(
         [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300
     )
@@ -34,7 +34,7 @@ def test_the_code_of_a_page_runs(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_of_a_page_lead_somewhere(page):
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.S | re.M)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
@@ -42,10 +42,10 @@ def test_the_links_of_a_page_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
+    readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
 def test_ci_runs_the_readmes_test_command():
-    (command,) = re.findall(r"^.*/pytest.*$", PAGES[0].read_text(), re.M)
-    assert command in (ROOT / ".ci/run").read_text()
+    (command,) = re.findall(r"^.*/pytest.*$", PAGES[0].read_text("utf-8"), re.M)
+    assert command in (ROOT / ".ci/run").read_text("utf-8")

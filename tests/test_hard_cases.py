@@ -9,17 +9,16 @@ import dataclasses
 import functools
 import gc
 import mmap
-import os
 import platform
 import re
 import signal
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 import rnnprims as rp
-from perf.soak import resident_bytes
 from rnnprims import reference
 from rnnprims.conf.target import INSTRUCTION_SETS
 from rnnprims.runtime import cache, memory
@@ -338,6 +337,10 @@ def test_more_than_two_to_the_sixteen_steps_or_rows():
         assert_close(grads.weights[0]["layer"], np.full((1, 1, 1), expected), 1e-5)
 
 
+def resident_bytes():
+    return psutil.Process().memory_info().rss
+
+
 def untouched(nbytes):
     """Address space, which takes memory only where it is written."""
     flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
@@ -346,6 +349,7 @@ def untouched(nbytes):
     return np.frombuffer(mapping, np.uint8)
 
 
+@pytest.mark.linux
 @isolated
 def test_offsets_beyond_two_to_the_thirty_one_elements():
     x, lengths = floats(3, 3, 20), [3, 1, 2]
@@ -429,7 +433,7 @@ def test_new_sizes_compile_nothing_and_memory_stays_flat():
         return resident_bytes()
 
     call(len(MODES))
-    cache.load = None  # through which every kernel comes, compiled or stored
+    cache.fetch = None  # through which every kernel comes, compiled or stored
     full = call(2000)  # by now each network keeps as many plans as it will
     assert call(2000) - full < 4 << 20
 
@@ -442,7 +446,7 @@ def test_ctrl_c_is_raised_when_the_call_returns_and_spoils_nothing():
             net = converted(rp.LSTM(64, 128, seed=0), mode)
             expected = run(mode, net, x)
             with pytest.raises(KeyboardInterrupt):
-                threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
+                threading.Timer(0.02, signal.raise_signal, [signal.SIGINT]).start()
                 while True:
                     run(mode, net, x)
             assert_same_bits(run(mode, net, x), expected)

@@ -1,6 +1,6 @@
 """Fills the kernel cache, so that later processes on this kind of CPU compile nothing."""
 
-import tempfile
+import os
 
 from rnnprims.cells import Gru, Lstm, Rnn
 from rnnprims.conf.desc import DTYPES, NARROW_DTYPES, RnnDesc
@@ -15,7 +15,8 @@ from rnnprims.weights.conventions import TorchGru
 def precompile() -> None:
     """The executors, the GEMMs of every dtype, and the usual built-in cells. No size matters."""
     (folder := system.cache_folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()  # the cache itself would pass over this error
+    (probe := folder / f"probe-{os.getpid()}").touch()  # the cache would pass over this error
+    probe.unlink()
     static = Lstm(), Gru(linear_before_reset=False)
     cells = Rnn(), Rnn(activations="relu"), Lstm(proj_size=1), Gru(), TorchGru(), *static
     for desc in (

@@ -44,7 +44,10 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
         if keeps_owner:
             draft.replace(target)
         else:
-            shutil.copyfile(draft, target)
+            with target.open("wb") as old, draft.open("rb") as new:
+                shutil.copyfileobj(new, old)
+                old.flush()
+                os.fsync(old.fileno())
     except OSError as error:  # it would name the draft
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:

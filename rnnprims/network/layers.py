@@ -115,7 +115,7 @@ class Network:
             sample: an x, or a dict of a call's arguments. Layers then stay in float16 or float32
                 as far as needed to keep y within `tolerance`, and `report` tells of each.
             tolerance: the relative error of y on the sample, by norm.
-            dtype: "int8", or "int16", whose error is about 2e-4.
+            dtype: "int8", or "int16", whose error is about 2e-4 up to a width of 1,000.
         """
         dtype = options.dtype_name("dtype", dtype, INTEGER_DTYPES)
         tolerance = options.real("tolerance", tolerance, 0)

@@ -13,7 +13,6 @@ import marshal
 import os
 import pkgutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -56,7 +55,7 @@ def fingerprint(engine: str) -> str:
 def fetch(engine: str, name: str, key: str, compile: Callable[[], bytes]) -> bytes:
     """What `compile` returns, or returned in an earlier process. `key` must determine that."""
     entry = f"{name}-{hashlib.sha256((fingerprint(engine) + key).encode()).hexdigest()[:32]}"
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, RuntimeError):  # which says that there is no home folder
         stored = (system.cache_folder() / entry).read_bytes()
         if stored == _sealed(entry, stored[32:]):
             return stored[32:]
@@ -64,7 +63,7 @@ def fetch(engine: str, name: str, key: str, compile: Callable[[], bytes]) -> byt
     for listener in listeners:
         listener(name)
     code = compile()
-    with contextlib.suppress(OSError, ImportError):
+    with contextlib.suppress(OSError, RuntimeError, ImportError):
         # Compiling imports modules, which an upgrade may have replaced in the meantime.
         if fingerprint.__wrapped__(engine) == fingerprint(engine):
             _store(system.cache_folder() / entry, _sealed(entry, code))
@@ -78,7 +77,9 @@ def _sealed(entry: str, code: bytes) -> bytes:
 def _store(path: Path, contents: bytes) -> None:
     """Writes under another name and renames, so that no other process reads half an entry."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        draft = Path(staging, "entry")
+    draft = path.with_suffix(f".{os.urandom(8).hex()}")
+    try:
         draft.write_bytes(contents)
         draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

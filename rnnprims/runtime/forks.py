@@ -41,20 +41,14 @@ def uninterrupted() -> Iterator[None]:
     It is for every import on first use, and for each run of Numba's compiler. An exception in the
     middle of either leaves modules half made, for the host too.
     """
-    handlers: dict[int, Any] = {}
-    arrived: list[tuple[int, Any]] = []
-    try:
-        with _preparation:
-            with contextlib.suppress(ValueError):  # handlers run on the main thread alone
-                for number in signal.valid_signals():
-                    if callable(signal.getsignal(number)):
-                        handlers[number] = signal.signal(number, lambda *how: arrived.append(how))
-            yield
-    finally:
-        for each, handler in handlers.items():
-            signal.signal(each, handler)
-        for each, frame in arrived:
-            handlers[each](each, frame)
+    with contextlib.ExitStack() as delivery, _preparation, contextlib.ExitStack() as restoring:
+        with contextlib.suppress(ValueError):  # handlers run on the main thread alone
+            for number in signal.valid_signals():
+                if callable(handler := signal.getsignal(number)):
+                    put_off = functools.partial(delivery.callback, handler)
+                    system.swap_signal_handler(number, put_off)
+                    restoring.callback(system.swap_signal_handler, number, handler)
+        yield
 
 
 def _before_fork() -> None:

@@ -1,10 +1,13 @@
 """All that differs between operating systems: caches, cores, memory, forks and C functions."""
 
+import contextlib
 import ctypes
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 import threadpoolctl
@@ -78,7 +81,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 def cpus_under_openmp() -> set[int]:
     """The process's CPUs if OpenMP is told to bind threads, and otherwise none. A runtime then pins
     the main thread, whose own mask no longer tells."""
-    if not (IS_LINUX and any(map(os.environ.get, _OPENMP_BINDING))):
+    settings = {os.environ.get(name, "").strip().lower() for name in _OPENMP_BINDING}
+    if not IS_LINUX or settings <= {"", "false", "none", "disabled"}:
         return set()
     cpus = os.sched_getaffinity(0)
     # Asking a runtime starts it, which could pin a thread that is still free.
@@ -107,15 +111,25 @@ def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
+def swap_signal_handler(number: int, handler: Any) -> Any:
+    """Python's handler alone. `signal.signal` also replaces what C code, such as gevent's or
+    faulthandler's, has installed."""
+    if IS_WINDOWS:
+        return signal.signal(number, handler)
+    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(256)
+    sigaction(number, None, action)
+    previous = signal.signal(number, handler)
+    sigaction(number, action, None)
+    return previous
+
+
 def copy_owner(original: Path, copy: Path) -> bool:
-    """False if this user may not give a file away."""
+    """Whether the copy has the original's owner. Only root may give a file away."""
     status = original.stat()
-    try:
+    with contextlib.suppress(OSError):
         if not IS_WINDOWS:
             os.chown(copy, status.st_uid, status.st_gid)
-    except PermissionError:
-        return False
-    return True
+    return copy.stat().st_uid == status.st_uid
 
 
 def usable_memory(root: Path = Path("/")) -> int:

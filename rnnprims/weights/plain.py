@@ -1,5 +1,6 @@
 """Plain and packed weights, as data."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -112,13 +113,17 @@ def snapshot(weights: object, desc: RnnDesc) -> PlainWeights:
     return [{key: frozen(array.copy()) for key, array in cell.items()} for cell in checked]
 
 
+@functools.cache
+@forks.uninterrupted()
+def _numpy_random() -> Any:
+    return np.random  # which NumPy imports now
+
+
 def random_weights(desc: RnnDesc, seed: int | None) -> PlainWeights:
     """Uniform within 1 / sqrt(H), as in PyTorch."""
     shapes, dtype = plain_shapes(desc), np.dtype(desc.dtype)
     _require_memory(shapes, dtype)
-    with forks.uninterrupted():
-        from numpy.random import default_rng
-    generator, bound = default_rng(seed), 1 / math.sqrt(desc.hidden_size)
+    generator, bound = _numpy_random().default_rng(seed), 1 / math.sqrt(desc.hidden_size)
     return [
         {key: frozen(generator.uniform(-bound, bound, shape).astype(dtype)) for key, shape in cell}
         for cell in shapes

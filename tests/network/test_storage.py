@@ -352,11 +352,12 @@ def test_a_failed_save_leaves_the_old_file_whole(saved, step, error, monkeypatch
     monkeypatch.setattr(*step, fail)
     with pytest.raises(type(error)) as raised:
         rp.GRU(3, 4).save(saved)
-    assert not isinstance(error, OSError) or str(saved) in str(raised.value)
+    assert not isinstance(error, OSError) or raised.value.filename == str(saved)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
 
 
+@pytest.mark.posix
 def test_saving_keeps_the_name_a_link_and_the_mode(tmp_path):
     file, link = tmp_path / "model", tmp_path / "link"
     rp.GRU(3, 4).save(file)
@@ -368,7 +369,7 @@ def test_saving_keeps_the_name_a_link_and_the_mode(tmp_path):
 
 
 def test_a_bad_destination_is_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"absent/net\.npz"):
+    with pytest.raises(FileNotFoundError, match=r"absent.+net\.npz"):
         rp.GRU(3, 4).save(tmp_path / "absent" / "net.npz")
     with pytest.raises(ValueError, match="expected a place for a file"):
         rp.GRU(3, 4).save(tmp_path)
@@ -392,7 +393,7 @@ def test_a_pickle_has_the_report_but_no_packed_weights():
     assert pickle.loads(pickle.dumps(net)).report == net.report
 
 
-@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("fork", marks=pytest.mark.posix)])
 def test_networks_and_streams_run_in_other_processes(method):
     nets = [rp.LSTM(3, 4, seed=0).quantize(), rp.Network(Leaky(0.3), 3, 4, seed=0)]
     stream = nets[0].stream(2)

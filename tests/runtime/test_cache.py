@@ -61,7 +61,7 @@ def test_an_entry_is_found_by_its_name_and_key_alone(folder):
     assert fetch("name", "key", b"code") == fetch("name", "key", b"new") == b"code"
     assert fetch("name", "other", b"new") == fetch("other", "key", b"new") == b"new"
     assert cache.fetch("cuda", "name", "key", lambda: b"new") == b"new"
-    assert folder.stat().st_mode & 0o077 == 0
+    assert folder.stat().st_mode & 0o077 == 0 or os.name != "posix"
 
 
 @pytest.mark.parametrize(
@@ -159,3 +159,11 @@ for net in (rp.LSTM(7, 9, 2, direction="bi_sum"), rp.GRU(7, 40, dtype="float64")
 print(1, cache.compilations())
 """
     assert outcome(start(code, folder)) == (1, 0)
+
+
+def test_a_user_without_a_home_folder_compiles_each_time(monkeypatch):
+    def homeless():
+        raise RuntimeError("could not determine the home directory")
+
+    monkeypatch.setattr(system, "cache_folder", homeless)
+    assert [fetch("name", "key", code) for code in (b"code", b"new")] == [b"code", b"new"]

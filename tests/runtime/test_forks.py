@@ -106,3 +106,28 @@ assert tracemalloc.get_traced_memory()[0] < 10 << 20
 
 def test_gevents_threads_share_first_use_and_its_greenlets_share_scratch():
     isolation.finish(isolation.start("-c", GEVENT), 90)
+
+
+HANDLERS = """
+import faulthandler, signal, sys, rnnprims as rp
+seen = []
+signal.signal(signal.SIGTERM, lambda *_: seen.append("term"))
+faulthandler.register(signal.SIGTERM, sys.stdout, chain=True)
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == "llvmlite.binding" and not seen:
+        seen.append("sent")
+        signal.raise_signal(signal.SIGINT), signal.raise_signal(signal.SIGTERM)
+
+sys.addaudithook(interrupt)
+try:
+    rp.GRU(3, 4)
+except KeyboardInterrupt:
+    signal.raise_signal(signal.SIGTERM)
+assert seen == ["sent", "term", "term"], seen
+"""
+
+
+@pytest.mark.posix
+def test_first_use_loses_no_signal_and_no_handler_that_c_code_has_installed():
+    assert isolation.finish(isolation.start("-c", HANDLERS)).count("most recent call first") == 2

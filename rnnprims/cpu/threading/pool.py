@@ -279,15 +279,9 @@ POOL = zeros(Pool, MAX_THREADS)
 _OPENMP = POOL.view(np.int64)[:3]  # its first field
 _CPUS = np.packbits(np.isin(range(8 * CACHE_LINE), [*system.cpus_under_openmp()]), None, "little")
 ctypes.pythonapi.Py_IncRef(ctypes.py_object((POOL, _CPUS)))  # workers outlive the interpreter
-
-
-def _forget_threads() -> None:
-    POOL.fill(0)
-    _OPENMP[2] = _CPUS.ctypes.data if _CPUS.any() else 0
-
-
-_forget_threads()
-system.at_fork(after_in_child=_forget_threads)
+_OPENMP[2] = _CPUS.ctypes.data if _CPUS.any() else 0
+# A child has none of the workers, and may choose its own CPUs.
+system.at_fork(after_in_child=lambda: POOL.fill(0))
 
 
 @functools.cache
