@@ -20,7 +20,7 @@ _MEASUREMENTS = {
         "forward plus backward beside torch.nn, peak memory, and a whole model",
         [name for name, shape in SUITE.items() if shape.steps > 1],
     ),
-    "precision": ("int8 and 16-bit weights: speed, error and size", list(SUITE)),
+    "precision": ("int8, int16 and 16-bit weights: speed, error and size", list(SUITE)),
     "streaming": ("single steps, and user-defined cells", ["sensor", "forecast", "tagger"]),
     "baseline": ("this checkout beside the one given with --against", list(SUITE)),
     "robustness": (

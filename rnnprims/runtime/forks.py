@@ -12,7 +12,7 @@ import logging  # noqa: F401  (see the end of the file)
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from rnnprims.runtime import system
 
@@ -45,7 +45,7 @@ def uninterrupted() -> Iterator[None]:
         with contextlib.suppress(ValueError):  # handlers run on the main thread alone
             for number in signal.valid_signals():
                 if callable(handler := signal.getsignal(number)):
-                    put_off = functools.partial(delivery.callback, handler)
+                    put_off = functools.partial(cast(Any, delivery.callback), handler)
                     system.swap_signal_handler(number, put_off)
                     restoring.callback(system.swap_signal_handler, number, handler)
         yield

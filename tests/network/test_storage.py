@@ -139,7 +139,7 @@ def test_the_format_has_every_option():
         return {field.name for field in dataclasses.fields(kind) if field.init}
 
     unsaved = {"cell", "steps", "batch", "quantization"}  # a network sets none but the first
-    assert set(storage.NETWORK_KEYS) == options(rp.RnnDesc) - unsaved
+    assert {*storage.NETWORK_KEYS, "fpmath"} == options(rp.RnnDesc) - unsaved
     for name, cell in BUILT_IN.items():
         assert set(storage.CELL_KEYS[name]) == options(cell)
 
