@@ -15,6 +15,12 @@ from perf.report import Bar, Report
 _WIN, _LOSS, _INK, _FAINT = "#2a78b8", "#d1432f", "#1c2024", "#5c666f"
 _RULE, _STRIPE = "#dfe3e7", "#f4f6f8"
 _TICKS = (0.01, 0.03, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
+_PEERS = {
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "torch": "PyTorch",
+    "onednn": "oneDNN",
+}
 # In inches. After the labels, each panel is a plot with room for a figure, and then the rivals.
 _ROW, _HEAD, _FOOT = 0.27, 0.95, 0.62
 _LABELS, _PLOT, _FIGURE, _RIVALS = 3.95, 2.5, 0.55, 1.35
@@ -85,8 +91,7 @@ def _draw_panel(axes: Axes, bars: dict[int, Bar], ticks: list[float]) -> None:
 
 def _caption(results: Report) -> str:
     machine, versions = report.hardware(), report.versions()
-    names = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "torch": "PyTorch"}
-    peers = ", ".join(f"{names[key]} {versions[key]}" for key in names if key in versions)
+    peers = ", ".join(f"{name} {versions[key]}" for key, name in _PEERS.items() if key in versions)
     cpu = f"{machine['cpu']} ({machine['microarchitecture']}), {machine['cores']} cores"
     missing = f" Missing: {', '.join(results.missing)}." * bool(results.missing)
     return f"Right of 1x is better. {cpu}. {peers}.{missing}"

@@ -27,6 +27,7 @@ def race_rows(
             "shape": shape.name,
             "sizes": str(shape),
             "cell": shape.cell,
+            "steps": shape.steps,
             "batch": shape.batch,
             "hidden": shape.hidden_size,
             "threads": threads,
@@ -38,11 +39,13 @@ def race_rows(
     ]
 
 
-def rate(row: Row, ours: str, rivals: Iterable[str]) -> None:
+def rate(
+    row: Row, ours: str, rivals: Iterable[str], key: str = "ratio", winner: str = "fastest"
+) -> None:
     """Adds the fastest of the rivals that ran, and the ratio of its time to ours."""
     if present := [name for name in rivals if name in row]:
-        row["fastest"] = min(present, key=row.__getitem__)
-        row["ratio"] = row[row["fastest"]] / row[ours]
+        row[winner] = min(present, key=row.__getitem__)
+        row[key] = row[row[winner]] / row[ours]
 
 
 def summary(
@@ -74,6 +77,15 @@ def summary(
 
 def every(row: Row) -> bool:
     return True
+
+
+# Single steps and vanilla RNNs mostly time a call's overhead, so they would flatter a mean.
+KINDS: dict[str, Callable[[Row], bool]] = {
+    "LSTM and GRU, T > 1": lambda row: row["cell"] != "rnn" and row["steps"] > 1,
+    "single steps": lambda row: row["steps"] == 1,
+    "vanilla RNN, T > 1": lambda row: row["cell"] == "rnn" and row["steps"] > 1,
+    "all": every,
+}
 
 
 def bars(rows: list[Row]) -> list[Bar]:

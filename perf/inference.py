@@ -1,31 +1,31 @@
 """Float32 inference beside the peers, and against the limits of the hardware."""
 
-from collections.abc import Mapping
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 from perf import compare, limits, ours, peers, report
 from perf.options import Options, progress
+from perf.peers.entries import Entries
 from perf.problem import Problem, draw
 from perf.report import Report, Row, Table, show
 from perf.shapes import SUITE, Shape
-from perf.timing import Contender, fastest_form
-
-_PEERS = (peers.ONNX_RUNTIME, peers.OPENVINO, peers.PYTORCH)
+from perf.timing import Contender
 
 
 def measure(options: Options) -> Report:
-    present, missing = peers.load(*_PEERS)
+    present, missing = peers.load(*peers.ALL)
+    entries = Entries(present)
     results: list[tuple[Shape, Row]] = []
     peaks = dict.fromkeys(options.threads, 0.0)
     for shape in progress(options.shapes, "inference"):
         problem = draw(shape)
-        enter = partial(_contenders, ours.network(problem), problem, present)
+        enter = partial(_contenders, ours.network(problem), problem, entries)
         rows = compare.race_rows(shape, options, enter)
         for row in rows:
             threads = row["threads"]
             compare.rate(row, ours.NAME, present)
+            if peers.ONEDNN in row:
+                row["over oneDNN"] = row[peers.ONEDNN] / row[ours.NAME]
             if threads > 1 and 1 in options.threads:
                 row["over 1 thread"] = rows[options.threads.index(1)][ours.NAME] / row[ours.NAME]
             # A shared machine is at its best only now and then, so the peak is sought throughout.
@@ -39,15 +39,15 @@ def measure(options: Options) -> Report:
     unnamed = options.shapes[0].name not in SUITE
     columns = (
         show(str, "shape", *["sizes"] * unnamed, "threads")
-        | show(report.seconds, ours.NAME, *_PEERS)
+        | show(report.seconds, ours.NAME, *peers.ALL)
         | show(report.ratio, "ratio")
         | show(str, "fastest")
-        | show(report.ratio, "over 1 thread")
+        | show(report.ratio, "over oneDNN", "over 1 thread")
         | show(report.giga, "FLOP/s")
         | show(report.share, "of limit")
         | show(str, "limit")
     )
-    groups = {"all": compare.every, "N <= 4": lambda row: row["batch"] <= 4}
+    groups = compare.KINDS | {"N <= 4": lambda row: row["batch"] <= 4}
     tables = [
         Table("Time of a call", columns, rows),
         Table(
@@ -56,21 +56,17 @@ def measure(options: Options) -> Report:
             [{"threads": threads, "FLOP/s": peak} for threads, peak in peaks.items()],
         ),
         compare.summary("Against the fastest peer", rows, groups),
+        compare.summary("Against oneDNN", rows, compare.KINDS, "over oneDNN"),
         compare.summary("Against one thread", rows, {"all": compare.every}, "over 1 thread"),
+        entries.absences(options.shapes),
     ]
     title = "Float32 inference: speed of rnnprims over the fastest peer"
     return Report(title, tables, compare.bars(rows), missing)
 
 
-def _contenders(
-    net: Any, problem: Problem, present: Mapping[str, ModuleType], threads: int
-) -> dict[str, Contender]:
+def _contenders(net: Any, problem: Problem, entries: Entries, threads: int) -> dict[str, Contender]:
     field = {ours.NAME: ours.inference(net, problem, threads)}
-    expected = field[ours.NAME].outputs()
-    for name, peer in present.items():
-        label = f"{problem.shape.name}, {ours.NAME} against {name}"
-        field[name] = fastest_form(label, peer.inference(problem, threads), expected)
-    return field
+    return field | entries.field(problem, threads, ours.NAME, field[ours.NAME].outputs())
 
 
 def _shares(shape: Shape, seconds: float, peak: float, bandwidth: float) -> Row:

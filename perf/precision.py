@@ -1,4 +1,4 @@
-"""int8 and 16-bit weights: their speed, their error and their size."""
+"""Integer and 16-bit weights: their speed, their error and their size."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,37 +7,103 @@ from typing import Any
 
 from perf import compare, ours, peers, report
 from perf.options import Options, progress
+from perf.peers.entries import Entries
 from perf.problem import Problem, draw
 from perf.report import Bar, Report, Row, Table, show
-from perf.timing import Contender, check_agreement, fastest_form, relative_error
+from perf.timing import Contender, check_agreement, relative_error
 
-_NARROW = ("int8", "bfloat16", "float16")
+# Errors are reported. These bounds only tell a rounded network from a different one. The peers'
+# int8 is coarser: ONNX Runtime's 16-bit sums saturate on AVX2, and oneDNN rounds h at a fixed scale.
+_NARROW = {"int8": 0.05, "int16": 0.002, "bfloat16": 0.05, "float16": 0.05}
+_PEER_INT8_TOLERANCE = 0.5
+
 _ORT_INT8 = {"ORT int8": False, "ORT 7-bit": True}  # the value is reduce_range
-
-# Errors are reported. These bounds only tell a rounded network from a different one; ONNX Runtime
-# gets a wide one because its 16-bit sums saturate on AVX2.
-_OUR_TOLERANCE, _ORT_TOLERANCE = 0.05, 0.5
+_ONEDNN_BFLOAT16, _ONEDNN_INT8 = "oneDNN bfloat16", "oneDNN int8"
+_NARROW_PEERS = (*_ORT_INT8, _ONEDNN_BFLOAT16, _ONEDNN_INT8)
+_NEAREST = {
+    "float32": peers.ONEDNN,
+    "int8": _ONEDNN_INT8,
+    "int16": _ONEDNN_BFLOAT16,
+    "bfloat16": _ONEDNN_BFLOAT16,
+}
+_INT16_RATIO, _INT16_RIVAL = "int16 over float32 peers", "fastest float32 peer"
 
 
 def measure(options: Options) -> Report:
-    present, missing = peers.load(peers.ONNX_RUNTIME)
+    present, missing = peers.load(*peers.ALL)
+    entries = _entries(present)
     rows, errors, sizes = [], [], []
     for shape in progress(options.shapes, "precision"):
         problem = draw(shape)
         net = ours.network(problem)
-        nets = {"float32": net, "int8": net.quantize()}
+        nets = {"float32": net}
+        nets |= {dtype: net.quantize(dtype=dtype) for dtype in ("int8", "int16")}
         nets |= {dtype: net.astype(dtype) for dtype in ("bfloat16", "float16")}
         errors.append({"shape": shape.name})
-        enter = partial(_contenders, nets, problem, present, errors[-1])
-        for row in compare.race_rows(shape, options, enter):
-            compare.rate(row, "int8", _ORT_INT8)
-            row |= {f"{name} gain": row["float32"] / row[name] for name in _NARROW}
-            rows.append(row)
+        enter = partial(_contenders, nets, problem, entries, errors[-1])
+        rows += map(_rated, compare.race_rows(shape, options, enter))
         shares = {name: nets[name].packed_size / net.packed_size for name in _NARROW}
         sizes.append({"shape": shape.name, "float32": net.packed_size, **shares})
 
     rows = compare.by_threads(rows)
-    key = show(str, "shape", "threads")
+    key = show(str, "shape")
+    tables = [
+        *_against_float32(rows),
+        *_against_float32_peers(rows),
+        *_against_onednn(rows),
+        Table(
+            "Relative error of y", key | show(report.fine_error, *_NARROW, *_NARROW_PEERS), errors
+        ),
+        Table(
+            "Packed weights, and the others' share of float32's",
+            key | show(report.size, "float32") | show(report.share, *_NARROW),
+            sizes,
+        ),
+        entries.absences(options.shapes),
+    ]
+    threads = options.threads[0]
+    title = f"Speed of narrow weights on {report.thread_count(threads)}"
+    return Report(title, tables, _bars(rows, threads), missing)
+
+
+def _entries(present: Mapping[str, ModuleType]) -> Entries:
+    entries = Entries(present)
+    if ort := present.get(peers.ONNX_RUNTIME):
+        for name, reduce_range in _ORT_INT8.items():
+            entries.add(name, partial(ort.int8, reduce_range=reduce_range), _PEER_INT8_TOLERANCE)
+    if onednn := present.get(peers.ONEDNN):
+        entries.add(
+            _ONEDNN_BFLOAT16, partial(onednn.inference, dtype="bfloat16"), _NARROW["bfloat16"]
+        )
+        entries.add(_ONEDNN_INT8, partial(onednn.inference, dtype="int8"), _PEER_INT8_TOLERANCE)
+    return entries
+
+
+def _contenders(
+    nets: Mapping[str, Any], problem: Problem, entries: Entries, errors: Row, threads: int
+) -> dict[str, Contender]:
+    """Also notes each one's error against our float32 in `errors`."""
+    field = {name: ours.inference(net, problem, threads) for name, net in nets.items()}
+    expected, label = field["float32"].outputs(), f"{problem.shape.name}, float32 against"
+    for name, tolerance in _NARROW.items():
+        check_agreement(f"{label} {name}", field[name].outputs(), expected, tolerance)
+    field |= entries.field(problem, threads, "float32", expected)
+    errors |= {name: relative_error(c.outputs()[0], expected[0]) for name, c in field.items()}
+    return field
+
+
+def _rated(row: Row) -> Row:
+    compare.rate(row, "int8", _ORT_INT8)
+    compare.rate(row, "int16", peers.ALL, _INT16_RATIO, _INT16_RIVAL)
+    row |= {f"{name} gain": row["float32"] / row[name] for name in _NARROW}
+    return row | {
+        f"{name} over oneDNN": row[rival] / row[name]
+        for name, rival in _NEAREST.items()
+        if rival in row
+    }
+
+
+def _against_float32(rows: list[Row]) -> list[Table]:
     times = show(report.seconds, "float32", *_NARROW, *_ORT_INT8)
     gains = show(report.ratio, *(f"{name} gain" for name in _NARROW), "ratio")
     wide = {
@@ -45,51 +111,63 @@ def measure(options: Options) -> Report:
         "H >= 256, N >= 32": lambda row: row["hidden"] >= 256 and row["batch"] >= 32,
         "all": compare.every,
     }
-    tables = [
+    return [
         Table(
             "Time of a call; gains are over float32, and the ratio is of int8 over ONNX Runtime's",
-            key | times | gains,
+            show(str, "shape", "threads") | times | gains,
             rows,
         ),
         compare.summary("int8 against ONNX Runtime's faster int8", rows, {"LSTM": compare.every}),
         *(compare.summary(f"{n} against float32", rows, wide, f"{n} gain") for n in _NARROW),
-        Table("Relative error of y", key | show(report.error, *_NARROW, *_ORT_INT8), errors),
-        Table(
-            "Packed weights, and the others' share of float32's",
-            key | show(report.size, "float32") | show(report.share, *_NARROW),
-            sizes,
+    ]
+
+
+def _against_float32_peers(rows: list[Row]) -> list[Table]:
+    columns = show(report.seconds, "int16", *peers.ALL) | show(report.ratio, _INT16_RATIO)
+    groups = {"N >= 16, H >= 100": lambda row: row["batch"] >= 16 and row["hidden"] >= 100}
+    title = "int16 against the fastest float32 peer"
+    return [
+        _excerpt(
+            "int16 beside the peers in float32",
+            columns | show(str, _INT16_RIVAL),
+            rows,
+            _INT16_RATIO,
+        ),
+        compare.summary(title, rows, groups | compare.KINDS, _INT16_RATIO),
+    ]
+
+
+def _against_onednn(rows: list[Row]) -> list[Table]:
+    ratios = [f"{name} over oneDNN" for name in _NEAREST]
+    columns = show(report.seconds, *_NEAREST.values()) | show(report.ratio, *ratios)
+    title = "Beside oneDNN, whose narrow x, y and h are converted off the clock"
+    return [
+        _excerpt(title, columns, rows, peers.ONEDNN),
+        *(
+            compare.summary(f"{name} against {rival}", rows, compare.KINDS, key)
+            for (name, rival), key in zip(_NEAREST.items(), ratios, strict=True)
         ),
     ]
-    threads = options.threads[0]
-    title = f"Speed of narrow weights on {report.thread_count(threads)}"
-    return Report(title, tables, _bars(rows, threads), missing)
 
 
-def _contenders(
-    nets: Mapping[str, Any],
-    problem: Problem,
-    present: Mapping[str, ModuleType],
-    errors: Row,
-    threads: int,
-) -> dict[str, Contender]:
-    """Also notes each one's error against our float32 in `errors`."""
-    field = {name: ours.inference(net, problem, threads) for name, net in nets.items()}
-    expected, label = field["float32"].outputs(), f"{problem.shape.name}, float32 against"
-    for name in _NARROW:
-        check_agreement(f"{label} {name}", field[name].outputs(), expected, _OUR_TOLERANCE)
-    if present and problem.shape.cell == "lstm":  # it has no other int8 cell
-        for name, reduce_range in _ORT_INT8.items():
-            forms = present[peers.ONNX_RUNTIME].int8(problem, threads, reduce_range)
-            field[name] = fastest_form(f"{label} {name}", forms, expected, _ORT_TOLERANCE)
-    errors |= {name: relative_error(c.outputs()[0], expected[0]) for name, c in field.items()}
-    return field
+def _excerpt(title: str, columns: report.Columns, rows: list[Row], needed: str) -> Table:
+    """The rows that have `needed`, cut to what is printed. The first table holds them whole."""
+    columns = show(str, "shape", "threads") | columns
+    cut = [{key: row[key] for key in columns if key in row} for row in rows if needed in row]
+    return Table(title, columns, cut)
 
 
 def _bars(rows: list[Row], threads: int) -> list[Bar]:
-    panels = {"int8 gain": "int8", "bfloat16 gain": "bfloat16", "ratio": "int8 LSTM"}
+    # Each panel's ratio, and the key of its rival where that is not our float32.
+    panels = {
+        "int8": ("int8 gain", None),
+        "int16": (_INT16_RATIO, _INT16_RIVAL),
+        "bfloat16": ("bfloat16 gain", None),
+        "int8 LSTM": ("ratio", "fastest"),
+    }
     return [
-        Bar(panel, r["shape"], r["sizes"], r[key], r["fastest"] if key == "ratio" else "float32")
-        for key, panel in panels.items()
+        Bar(panel, r["shape"], r["sizes"], r[key], r[rival] if rival else "float32")
+        for panel, (key, rival) in panels.items()
         for r in rows
         if key in r and r["threads"] == threads
     ]

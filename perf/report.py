@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -42,6 +43,10 @@ def share(value: float) -> str:
 
 def error(value: float) -> str:
     return f"{value:.2%}"
+
+
+def fine_error(value: float) -> str:
+    return f"{value:.3%}"
 
 
 def giga(value: float) -> str:
@@ -136,6 +141,9 @@ def versions() -> dict[str, str]:
     for package in _PACKAGES:
         for distribution in metadata.distributions(name=package):
             found.setdefault(package, distribution.version)
+    # oneDNN is no Python package. It is listed only by a measurement that has looked for it.
+    if (finder := sys.modules.get("perf.peers.one_dnn.library")) and (onednn := finder.find()):
+        found["onednn"] = onednn.version
     if (ROOT / ".git").exists():
         describe = ["git", "--no-optional-locks", "rev-parse", "--short", "HEAD"]
         found["commit"] = subprocess.check_output(describe, cwd=ROOT, text=True).strip()

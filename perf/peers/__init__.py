@@ -14,14 +14,21 @@ from types import ModuleType
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 
-ONNX_RUNTIME, OPENVINO, PYTORCH = "ONNX Runtime", "OpenVINO", "PyTorch"
+ONNX_RUNTIME, OPENVINO, PYTORCH, ONEDNN = "ONNX Runtime", "OpenVINO", "PyTorch", "oneDNN"
+# oneDNN is loaded after PyTorch. They share one OpenMP runtime, and it should be PyTorch's own.
+ALL = (ONNX_RUNTIME, OPENVINO, PYTORCH, ONEDNN)
 
 # Each peer's module, and the packages that it needs.
 _PEERS = {
     ONNX_RUNTIME: ("onnx_runtime", ("onnx", "onnxruntime")),
     OPENVINO: ("open_vino", ("onnx", "openvino")),
     PYTORCH: ("pytorch", ("torch",)),
+    ONEDNN: ("one_dnn", ()),
 }
+
+
+class Unsupported(Exception):
+    """A peer cannot run a problem. The message tells the report's reader why."""
 
 
 def load(*names: str) -> tuple[dict[str, ModuleType], list[str]]:
@@ -29,6 +36,12 @@ def load(*names: str) -> tuple[dict[str, ModuleType], list[str]]:
     present = {
         name: import_module(f"{__name__}.{_PEERS[name][0]}")
         for name in names
-        if all(map(find_spec, _PEERS[name][1]))
+        if _is_installed(name)
     }
     return present, [name for name in names if name not in present]
+
+
+def _is_installed(name: str) -> bool:
+    if name == ONEDNN:
+        return import_module(f"{__name__}.one_dnn.library").find() is not None
+    return all(map(find_spec, _PEERS[name][1]))

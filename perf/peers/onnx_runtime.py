@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from perf.peers import onnx_graph
+from perf.peers import Unsupported, onnx_graph
 from perf.problem import Problem
 from perf.timing import Contender
 
@@ -23,6 +23,8 @@ def int8(problem: Problem, threads: int, reduce_range: bool) -> list[Contender]:
     """The dynamically quantized LSTM. With `reduce_range` its weights have 7 bits."""
     from onnxruntime.quantization import quantize_dynamic
 
+    if problem.shape.cell != "lstm":
+        raise Unsupported("its only int8 cell is the LSTM")
     model, feed = onnx_graph.build(problem)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")

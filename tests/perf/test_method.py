@@ -57,6 +57,18 @@ def test_each_shape_is_rated_against_its_own_fastest_peer():
     assert (line["worst"], line["worst shape"]) == (0.5, "lost")
 
 
+def test_gated_sequences_are_summed_up_apart_from_steps_and_vanilla_rnns():
+    cases = [("lstm", 9, 1), ("gru", 2, 4), ("gru", 1, 8), ("rnn", 1, 2), ("rnn", 9, 16)]
+    rows = [
+        {"shape": f"{cell} {steps}", "threads": 1, "cell": cell, "steps": steps, "ratio": ratio}
+        for cell, steps, ratio in cases
+    ]
+    lines = compare.summary("", rows, compare.KINDS).rows
+    assert {line["shapes"]: line["geometric mean"] for line in lines} == pytest.approx(
+        {"LSTM and GRU, T > 1": 2, "single steps": 4, "vanilla RNN, T > 1": 16, "all": 4}
+    )
+
+
 def test_padding_and_zero_states_count_as_no_work():
     shape = Shape("", "lstm", 1, steps=8, batch=2, input_size=3, hidden_size=5, ragged=True)
     assert shape.lengths.tolist() == [8, 2]
