@@ -13,7 +13,7 @@ from perf.report import Bar, Report, Row, Table, show
 from perf.timing import Contender, check_agreement, relative_error
 
 # Errors are reported. These bounds only tell a rounded network from a different one. The peers'
-# int8 is coarser: ONNX Runtime's 16-bit sums saturate on AVX2, and oneDNN rounds h at a fixed scale.
+# int8 is coarser: ONNX Runtime's 16-bit sums saturate on AVX2, and oneDNN's scales are static.
 _NARROW = {"int8": 0.05, "int16": 0.002, "bfloat16": 0.05, "float16": 0.05}
 _PEER_INT8_TOLERANCE = 0.5
 
