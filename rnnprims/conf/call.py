@@ -19,7 +19,7 @@ class Call(NamedTuple):
 
     @property
     def attention_shape(self) -> Shape:
-        return (self.steps, self.batch) if self.packed or self.x_shape[2:] else (self.steps,)
+        return (self.steps, self.batch) if self.state_shapes[0][2:] else (self.steps,)
 
 
 def call_of(desc: RnnDesc, shape: Shape, steps: int, batch: Shape, packed: bool = False) -> Call:

@@ -31,6 +31,7 @@ def test_no_arguments_give_the_plan_the_error_and_the_speed(tmp_path):
     assert time * rate * 1e6 == pytest.approx(2 * 2 * 50 * 16 * 512 * 1024, rel=0.01)
 
 
+@pytest.mark.posix
 def test_a_reader_that_leaves_causes_no_traceback(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
