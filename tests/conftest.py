@@ -18,6 +18,7 @@ if not importlib.util.find_spec("numba_cuda"):
     collect_ignore += ["cuda"]
 if not SYSTEMS["posix"]:  # for support/guards.py
     collect_ignore += ["conf/test_conf.py", "cpu/test_memory_safety.py"]
+    collect_ignore += ["cpu/codegen/test_in_place.py"]
 
 
 def pytest_configure(config):

@@ -20,6 +20,8 @@ GRADIENT_C_LINE = GRADIENT_NC * LINE * LINE // 4  # the result for one line of g
 # Beyond so many blocks of KC rows, they are summed in groups, to keep the rounding error small.
 GRADIENT_GROUP = 32
 
+_READS_PER_PACKING = 3  # reading weights in place takes twice as long as reading packed ones
+
 ACROSS = 8  # on a GPU, threads along the columns of a tile
 _ROWS_PER_SPLIT, _MOST_SPLITS = 64, 64
 
@@ -41,6 +43,11 @@ def chunk_steps(desc: RnnDesc, target: Target, layout: WeightsLayout, row_bytes:
         room = target.l2_bytes - sum(matrix.size for matrix in layout.cells[0].stages)
         rows = min(max(room // 4 // row_bytes, 48), 96) if room > 0 else 96
     return max(1, min(desc.steps, rows // max(desc.batch, 1)))
+
+
+def reads_in_place(target: Target, steps: int, batch: int) -> bool:
+    """Whether a call reads its weights so few times that packing them would not pay."""
+    return steps * ceil_div(batch, len(target.tiles)) <= _READS_PER_PACKING
 
 
 def mc(target: Target, row_bytes: int) -> int:

@@ -12,6 +12,9 @@ Panels of narrower weights have the same columns. Each column there holds a *gro
 side by side, as the instructions want them, and an integer panel starts with a line of its
 columns' scales and a line of their sums.
 
+A panel that is *in place* holds no weights, but the address of each column. Its k lie side by side
+there, in a plain matrix that has PyTorch's order.
+
 For CUDA, whose lanes split K, a group is a whole line of k, whatever the dtype.
 """
 
@@ -98,6 +101,12 @@ class PackedMatrix(NamedTuple):
     panel_bytes: int
     dtype: str = "float32"
     group: int = 1
+    in_place: bool = False
+
+    @property
+    def streamed(self) -> int:
+        """The bytes that a GEMM reads."""
+        return self.panels * self.k * LINE if self.in_place else self.size
 
     @property
     def header(self) -> int:
@@ -268,8 +277,9 @@ def _lay_out_parts(desc: RnnDesc, block: int) -> tuple[PartLayout, ...]:
 
 
 def lay_out_weights(
-    desc: RnnDesc, engine: str, training: bool, int8_group: int = 4, rounds: bool = False
-) -> WeightsLayout:
+    desc: RnnDesc, engine: str, training: bool, int8_group: int = 4, rounds: bool = False,
+    in_place: bool = False,
+) -> WeightsLayout:  # fmt: skip
     if engine == "cuda" and "int16" in (desc.weights_dtype or ()):
         raise ValueError("engine: expected cpu for int16 weights, which CUDA has no kernel for")
     program = programs_of(desc)[0]
@@ -291,6 +301,8 @@ def lay_out_weights(
         shape = PackedMatrix(size, k, ceil_div(columns, block), 0, dtype, group)
         weights = round_up(k, group) * block * dtype_of(dtype).itemsize
         packed = shape._replace(panel_bytes=shape.header + round_up(weights, LINE))
+        if in_place:
+            packed = shape._replace(panel_bytes=8 * block, in_place=True)
         reserve(packed.size)
         return packed
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rnnprims.conf.layout import WeightsLayout, axes_of
+from rnnprims.conf.layout import MATRICES, WeightsLayout, axes_of
 from rnnprims.conf.target import LINE
 from rnnprims.cpu import cpython
 from rnnprims.cpu.arguments import Tensor, stride_of
@@ -34,6 +34,7 @@ class _Piece(Record):
     unit_block: int
     unit_step: int
     rounds: int  # to bfloat16. The steps are then those of a float32 tile, which is made first
+    in_place: int
 
 
 class _Tile(Record):
@@ -65,9 +66,11 @@ def packer_of(layout: WeightsLayout, threads: Threads) -> Packer:
     for cell, shapes in enumerate(map(dict, layout.shapes)):
         for name, gate, k, units, offset, *strides in layout.placements(cell):
             array = first + [*shapes].index(name), *axes_of(name, len(shapes[name]))
+            in_place = name in MATRICES and layout.cells[cell].stages[0].in_place
             rounds = 2 in strides  # bytes from a bfloat16 to the other of its pair
             strides = [LINE if stride == 2 else stride for stride in strides]
-            pieces.append((*array, gate, k, units, offset - layout.start, *strides, rounds))
+            modes = rounds, in_place
+            pieces.append((*array, gate, k, units, offset - layout.start, *strides, *modes))
         first += len(shapes)
     return Packer(
         pieces=np.array(pieces, np.int64),  # type: ignore[arg-type]
@@ -124,12 +127,27 @@ def _arrange_tile(packing: _Packing, piece: _Piece, k: int, unit: int, target: i
 
 
 @jit
+def _point_to_columns(packing: _Packing, piece: _Piece, thread: pool.TaskThread) -> None:
+    """The last column also stands for the padding, whose results nothing reads."""
+    tensor, side = packing.tensors[piece.array], LINE // 4
+    first = tensor.data + piece.gate * stride_of(tensor, piece.gate_axis)
+    for block in range(ceil_div(piece.units, side) if pool.claims_next(thread) else 0):
+        panel = packing.tensors[0].data + piece.offset + block * piece.unit_block
+        for lane in range(side):
+            unit = min(block * side + lane, piece.units - 1)
+            intrinsics.set_word(panel, lane, first + unit * stride_of(tensor, piece.unit_axis))
+
+
+@jit
 def _pack_pieces(packing: _Packing, thread: pool.TaskThread) -> None:
     packer, side = packing.packer, LINE // packing.packer.itemsize
     for index in range(packer.n_pieces):
         piece = packer.pieces[index]
         along_units = stride_of(packing.tensors[piece.array], piece.unit_axis) == packer.itemsize
         k_blocks, unit_blocks = ceil_div(piece.k, side), ceil_div(piece.units, side)
+        if piece.in_place:
+            _point_to_columns(packing, piece, thread)
+            continue
         # A work item is a strip of whole source rows, which the prefetchers can follow.
         for strip in range(k_blocks if along_units else unit_blocks):
             if pool.claims_next(thread):

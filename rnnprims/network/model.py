@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, overload
 from rnnprims.cells import BUILT_IN
 from rnnprims.conf.call import Call
 from rnnprims.conf.desc import RnnDesc, programs_of, with_capacity
+from rnnprims.conf.init import for_one_pass
 from rnnprims.conf.layout import lay_out_weights, round_up
 from rnnprims.engine import Entry, Request
 from rnnprims.primitive.backward import Backward
@@ -50,7 +51,8 @@ def _retraced(desc: RnnDesc, engine: str, equations: tuple[object, ...] | None) 
 class Primitives:
     """The primitives of one descriptor, for calls of any size. Threads that race make two.
 
-    With `one_pass`, each takes only the packed weights that it reads itself.
+    With `one_pass`, each takes only the packed weights that it reads itself, from matrices
+    in PyTorch's order of axes, which must outlive the call.
     """
 
     def __init__(self, desc: RnnDesc, engine: str = "cpu", one_pass: bool = False) -> None:
@@ -67,8 +69,7 @@ class Primitives:
         if (primitive := self._by_size.get(key)) is None:
             pd = PrimitiveDesc(with_capacity(self.desc, *key[1:]), prop_kind, self.engine)
             if self._one_pass:
-                layout = pd.weights_layout.for_one_pass(not pd.conf.is_fwd)
-                pd._conf = replace(pd.conf, weights_layout=layout)
+                pd._conf = for_one_pass(pd.conf)
             primitive = remember(self._by_size, key, Primitive(pd))
         return primitive
 

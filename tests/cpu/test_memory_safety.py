@@ -111,7 +111,7 @@ class Case:
         x, state, weights = (
             placed(self.x),
             placed(self.state),
-            placed(self.weights, self.transposed),
+            placed(self.weights, self.transposed or self.one_pass),
         )
         if guards and self.one_pass:
             return self._run_one_pass(weights, x, state, placed)

@@ -18,6 +18,8 @@ from rnnprims.cpu.codegen.dot import Dot
 from rnnprims.cpu.codegen.vector import I64, POINTER, Kernel, Value
 from rnnprims.runtime.records import Record, layout_of
 
+_ADDRESSES = ("a", "b", "c_in", "c")
+
 
 class MicroTile(Record):
     """Addresses need no alignment, and strides are in bytes."""
@@ -38,14 +40,17 @@ class MicroTile(Record):
     prefetch_step: int
 
 
+def load_tile(kernel: Kernel) -> Any:
+    """The fields of the `MicroTile`, by name."""
+    kinds = dict.fromkeys(layout_of(MicroTile)[0], I64) | dict.fromkeys(_ADDRESSES, POINTER)
+    return SimpleNamespace(**{name: kernel.field(MicroTile, name, kinds[name]) for name in kinds})
+
+
 def emit_gemm(module: ir.Module, dot: Dot) -> None:
     """Defines `gemm_1` to `gemm_<MR>`."""
     for mr, nr in enumerate(dot.target.tiles, start=1):
         with Kernel(module, f"gemm_{mr}", "*tile") as kernel:
-            tile: Any = SimpleNamespace()
-            for name in layout_of(MicroTile)[0]:
-                kind = POINTER if name in ("a", "b", "c_in", "c") else I64
-                setattr(tile, name, kernel.field(MicroTile, name, kind))
+            tile = load_tile(kernel)
             with kernel.loop(0, tile.panels - (nr - 1), nr) as whole:
                 _emit_tile(kernel, dot, tile, mr, whole.index, nr)
             for width in range(1, nr):

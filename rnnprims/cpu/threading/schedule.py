@@ -43,8 +43,8 @@ def _layer_cycles(
     """Per step of a layer: (the layer GEMM, the recurrence), for this fraction of the units, on a
     thread that has the weights of `resident` layers to hold."""
     layout = conf.weights_layout
-    recurrent = fraction * sum(matrix.size for matrix in layout.cells[0].stages)
-    inputs = fraction * conf.weights_layer_pack_size / len(layout.cells)
+    recurrent = fraction * sum(matrix.streamed for matrix in layout.cells[0].stages)
+    inputs = fraction * sum(c.layer.streamed for c in layout.cells if c.layer) / len(layout.cells)
     everything = (recurrent + inputs) * resident
     postgemm = fraction * rows * _POSTGEMM * layout.input_columns / layout.block
     return (
