@@ -153,12 +153,15 @@ def _repeat(
     if node.op_type == "Expand":  # an axis with several entries cannot grow
         fixed = np.array(shortest[0].shape[shortest[0].ndim - samples[1].size :]) > 1
         samples[1] = np.where(inputs[1].unknown & fixed, 1, samples[1])
+    # A product repeats whatever only one factor repeats. Its rows may differ in their rounding.
+    is_product = node.op_type in ("Gemm", "MatMul")
+    repeats = is_product and not (inputs[0].repeated and inputs[1].repeated)
     outputs = []
     for short, long in zip(shortest, folder.run(node, samples), strict=True):
         grown = {i for i, (a, b) in enumerate(zip(short.shape, long.shape, strict=True)) if a != b}
         if node.op_type != "Tile":
             short = _first(short, grown)
-            if (grown and not short.size) or not (short == long).all():
+            if (grown and not short.size) or not (repeats or (short == long).all()):
                 raise _refusal(node)
         outputs.append(PartialValue(short, repeated=frozenset(grown)))
     return outputs

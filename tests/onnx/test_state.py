@@ -103,6 +103,7 @@ def test_values_may_come_from_a_size_that_the_model_declares():
         lambda h, x: h.repeat(1, x.size(1), 1) * (x.size(0) > 2),
         lambda h, x: h.repeat(1, x.size(1), 1).tril(),
         lambda h, x: h.repeat(1, x.size(1), 1).cumsum(1),
+        lambda h, x: x.new_ones(x.size(1), x.size(1)) @ h.repeat(1, x.size(1), 1),
         lambda h, x: torch.cat([h, h, -h, h], 1)[:, : x.size(1)],
         lambda h, x: torch.cat([h, -h], 1).repeat(1, x.size(1) // 2, 1),
     ],
