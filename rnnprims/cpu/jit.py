@@ -29,8 +29,11 @@ def jit(function: _F) -> _F:
     return function
 
 
-def load(*functions: Callable[..., Any]) -> list[int]:
-    """The C addresses of these executors, which are compiled together with all that they call."""
+def load(*functions: Callable[..., Any], sources: str = "") -> list[int]:
+    """The C addresses of these executors, which are compiled together with all that they call.
+
+    Executors outside this engine give the `cache.fingerprint` of their own package as `sources`.
+    """
 
     def build() -> ModuleRef:
         from rnnprims.cpu.codegen import compiler
@@ -38,7 +41,7 @@ def load(*functions: Callable[..., Any]) -> list[int]:
         return compiler.build_module(functions)
 
     names = list(map(intrinsics.symbol_of, functions))
-    address = native.load(functions[0].__name__, repr(names), build)
+    address = native.load(functions[0].__name__, repr(names) + sources, build)
     return list(map(address, names))
 
 

@@ -50,12 +50,21 @@ class _OpenMp(_Line):
     thread_number: Function  # omp_get_thread_num
 
 
+class _HostThreads(_Line):
+    """A host runtime that sets these in a pool of its own runs all of that pool's tasks."""
+
+    # parallel_for(context, function, pool, count) calls `function(pool, index)` for each index
+    # below `count`, in any order and on any threads, and returns when all have returned.
+    parallel_for: Function
+    context: int
+
+
 class _Owner(_Line):
     busy: int  # 1 while a caller has the pool; the other fields are that caller's
     ticket: int
     workers: int  # started so far
     last_finish_ns: int
-    borrowed: int  # this call runs on OpenMP's threads
+    borrowed: int  # this call runs on OpenMP's threads, or on the host's
 
 
 class _Task(_Line):
@@ -86,6 +95,7 @@ class Pool(Record):
     """All zeros is a pool that has yet to start its workers."""
 
     openmp: _OpenMp
+    host: _HostThreads
     owner: _Owner
     task: _Task
     inside: Counter  # workers that are running the task, or about to
@@ -173,6 +183,11 @@ def _openmp_main(pool: Pool) -> None:
     _run_here(pool, pool.task.function, pool.task.argument, index, 0)
 
 
+@jit
+def _host_main(pool: Pool, index: int) -> None:
+    _run_here(pool, pool.task.function, pool.task.argument, index, 0)
+
+
 if sys.platform == "linux":
 
     @jit
@@ -222,7 +237,7 @@ def reserve(pool: Pool, threads: int, worth_waking: int, borrows: int) -> bool:
     """
     if threads == 1 or not atomic.replace(pool.owner, 0, 1):
         return False
-    pool.owner.borrowed = borrows and pool.openmp.parallel
+    pool.owner.borrowed = pool.host.parallel_for or (borrows and pool.openmp.parallel)
     awake = threads - 1 <= pool.owner.workers
     for index in range(1, threads):
         awake = awake and not atomic.load(pool.workers[index].slot)
@@ -252,6 +267,9 @@ def run(pool: Pool, threads: int, function: Function, argument: int) -> None:
         worker = pool.workers[index]
         worker.claimed.value = worker.done.value = worker.started.value = 0
     pool.task.threads, pool.task.function, pool.task.argument = threads, function, argument
+    if pool.host.parallel_for:
+        call(pool.host.parallel_for, pool.host.context, _host_main, pool, threads)
+        return
     if pool.owner.borrowed:
         call(pool.openmp.parallel, _openmp_main, pool, threads, 0)
         return
