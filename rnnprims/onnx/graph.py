@@ -53,6 +53,8 @@ class Node:
     inputs: tuple[GraphValue | None, ...]  # None where an optional input is left out
     scope: tuple[str, ...]  # the enclosing subgraphs, such as "If.then_branch"
     position: int  # after that of every node that it reads from
+    graph: onnx.GraphProto
+    place: int  # in the graph's list of nodes
 
 
 def walk(graph: onnx.GraphProto) -> Iterator[Node]:
@@ -71,7 +73,7 @@ def walk(graph: onnx.GraphProto) -> Iterator[Node]:
                         f"found {name!r}"
                     )
             inputs = tuple(values[name] if name else None for name in proto.input)
-            node = nodes[place] = Node(proto, inputs, scope, next(positions))
+            node = nodes[place] = Node(proto, inputs, scope, next(positions), graph, place)
             origin = _origin(node)
             for index, name in enumerate(proto.output):
                 values[name] = GraphValue(name, origin, node, index, types.get(name))
@@ -82,6 +84,10 @@ def walk(graph: onnx.GraphProto) -> Iterator[Node]:
                     yield from visit(entry.g, values, (*scope, f"{proto.op_type}.{entry.name}"))
 
     return visit(graph, ChainMap(), ())
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def ancestors(value: GraphValue, wanted: Callable[[GraphValue, Node], bool]) -> list[Node]:
@@ -137,7 +143,7 @@ def _leaves(graph: onnx.GraphProto) -> dict[str, GraphValue]:
 
 
 def _origin(node: Node) -> Origin:
-    if any(attribute.HasField("g") for attribute in node.proto.attribute):
+    if subgraphs(node.proto):
         return Origin.INPUTS  # a subgraph may read any value around it
     origin = max((value.origin for value in node.inputs if value), default=Origin.CONSTANTS)
     return min(origin, Origin.INPUT_SHAPES) if operator_name(node.proto) == "Shape" else origin

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import stored_model
 from rnnprims.onnx.folding import Folder
-from rnnprims.onnx.graph import GraphValue, Node, Origin, walk
+from rnnprims.onnx.graph import GraphValue, Node, Origin, subgraphs, walk
 from rnnprims.onnx.model import ModelFile, Source, blaming, node_name, operator_name
 from rnnprims.onnx.quantized import quantized_arguments
 from rnnprims.onnx.recurrent import OPERATORS, SCALES, WEIGHTS, Operator
@@ -47,7 +46,7 @@ def recurrent_nodes(model: Source) -> list[RecurrentNode]:
     """
     loaded = ModelFile(model)
     with loaded.blamed():
-        return [_describe(node) for nodes in _find(loaded) for node in nodes]
+        return [describe(node) for nodes in _find(loaded) for node in nodes]
 
 
 def import_node(source: Source, wanted: str | int | None) -> Network:
@@ -56,36 +55,43 @@ def import_node(source: Source, wanted: str | int | None) -> Network:
     model = ModelFile(source)
     with model.blamed():
         node = _choose(model, wanted)
-        with blaming(str(_describe(node))):
+        with blaming(str(describe(node))):
             return _network(node, Folder(model))
 
 
 def _find(model: ModelFile) -> tuple[list[Node], list[Node]]:
+    for name in dict(left_in_functions(model)):
+        warnings.warn(
+            f"model: the recurrent nodes of function {name!r} are left out, since it "
+            "uses another opset than the model (onnx.version_converter can align them)",
+            stacklevel=3,
+        )
+    return find_nodes(model)
+
+
+def find_nodes(model: ModelFile) -> tuple[list[Node], list[Node]]:
     """The recurrent nodes outside the model's functions, and those inside them."""
-    for function in model.functions:
-        if _has_recurrent(function.node):
-            warnings.warn(
-                f"model: the recurrent nodes of function {function.name!r} are left out, since it "
-                "uses another opset than the model (onnx.version_converter can align them)",
-                stacklevel=3,
-            )
     written, nodes = (
         [node for node in walk(graph) if operator_name(node.proto) in OPERATORS]
         for graph in (model.written, model.graph)
     )
-    outside = set(map(_describe, written))
-    inside = {node for node in nodes if _describe(node) not in outside}
+    outside = set(map(describe, written))
+    inside = {node for node in nodes if describe(node) not in outside}
     return [n for n in nodes if n not in inside], [n for n in nodes if n in inside]
 
 
-def _has_recurrent(nodes: Iterable[onnx.NodeProto]) -> bool:
-    return any(
-        operator_name(node) in OPERATORS or any(_has_recurrent(a.g.node) for a in node.attribute)
-        for node in nodes
-    )
+def left_in_functions(model: ModelFile) -> Iterator[tuple[str, RecurrentNode]]:
+    """Each recurrent node of a function that could not be inlined, after that function's name."""
+    for function in model.functions:
+        pending = list(function.node)[::-1]
+        while pending:
+            node = pending.pop()
+            pending += [inner for graph in subgraphs(node) for inner in graph.node][::-1]
+            if operator_name(node) in OPERATORS:
+                yield function.name, RecurrentNode(node_name(node), node.op_type, (function.name,))
 
 
-def _describe(node: Node) -> RecurrentNode:
+def describe(node: Node) -> RecurrentNode:
     return RecurrentNode(node_name(node.proto), node.proto.op_type, node.scope)
 
 
@@ -98,7 +104,7 @@ def _choose(model: ModelFile, wanted: str | int | None) -> Node:
         )
     if wanted is None and len(outside) == 1 and inside:
         warnings.warn(
-            f"node: taking {_describe(outside[0])}, but the model's functions hold {len(inside)} "
+            f"node: taking {describe(outside[0])}, but the model's functions hold {len(inside)} "
             "more (rnnprims.onnx.recurrent_nodes lists them all)",
             stacklevel=4,
         )
@@ -106,7 +112,7 @@ def _choose(model: ModelFile, wanted: str | int | None) -> Node:
     matches = [n for i, n in enumerate(nodes) if wanted in (None, i, node_name(n.proto))]
     if len(matches) != 1:
         shared = ", which several share" if matches and wanted is not None else ""
-        listing = "".join(f"\n  {i}: {_describe(node)}" for i, node in enumerate(nodes))
+        listing = "".join(f"\n  {i}: {describe(node)}" for i, node in enumerate(nodes))
         raise ValueError(
             f"node: expected one of these by name or position, found {wanted!r}{shared}{listing}"
         )
@@ -115,22 +121,33 @@ def _choose(model: ModelFile, wanted: str | int | None) -> Node:
 
 def _network(node: Node, folder: Folder) -> Network:
     operator = Operator(node.proto)
-    tensors: dict[str, np.ndarray] = {}
+    tensors = weights_of(node, operator, folder)
+    lengths = node.inputs[operator.inputs.get("sequence_lens", 0)]
+    if "sequence_lens" in operator.inputs and lengths and lengths.origin == Origin.CONSTANTS:
+        with blaming("sequence_lens"):
+            _check_constant_lengths(folder.evaluate(lengths))
+    network = network_with(operator, tensors)
+    state = stored_state(node, operator, network.desc.hidden_size, folder)
+    return network_of(network._model, state)
+
+
+def weights_of(node: Node, operator: Operator, folder: Folder) -> dict[str, np.ndarray]:
+    """Those of W, R, B, P and the scales that the node has."""
+    tensors = {}
     for name, position in operator.inputs.items():
-        value = node.inputs[position]
-        assert value is not None
-        with blaming(name):
-            if name in WEIGHTS + SCALES:
+        if name in WEIGHTS + SCALES and (value := node.inputs[position]):
+            with blaming(name):
                 tensors[name] = _weights(value, folder)
-            elif name == "sequence_lens" and value.origin == Origin.CONSTANTS:
-                _check_constant_lengths(folder.evaluate(value))
-    read = quantized_arguments if operator.quantized else Operator.network_arguments
-    arguments = read(operator, tensors)
-    state = stored_state(node, operator, arguments["hidden_size"], folder)
+    return tensors
+
+
+def network_with(operator: Operator, tensors: Mapping[str, np.ndarray]) -> Network:
+    """A network that starts from zeros."""
     if not operator.quantized:
-        return Network(**arguments, initial_state=state)
+        return Network(**operator.network_arguments(tensors))
+    arguments = quantized_arguments(operator, tensors)
     weights = arguments.pop("weights")
-    return network_of(stored_model(RnnDesc(**arguments, weights_dtype="int8"), weights), state)
+    return network_of(stored_model(RnnDesc(**arguments, weights_dtype="int8"), weights), None)
 
 
 def _weights(value: GraphValue, folder: Folder) -> np.ndarray:

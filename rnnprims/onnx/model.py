@@ -8,6 +8,7 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import TypeAlias
 
@@ -25,12 +26,13 @@ MAX_CONSTANT_BYTES = 2**31  # read and computed for one recurrent node
 MAX_NESTING = 16
 MAX_NODES = 200_000
 STANDARD_DOMAINS = ("", "ai.onnx")
+BAD_DATA = (ArithmeticError, IndexError, TypeError, ValueError)  # what a bad model makes code raise
 
 
 @contextmanager
 def blaming(culprit: str, *kinds: type[Exception]) -> Iterator[None]:
     """Turns what bad data raises within into a ValueError that starts with `culprit`."""
-    kinds = kinds or (ArithmeticError, IndexError, TypeError, ValueError)
+    kinds = kinds or BAD_DATA
     try:
         yield
     except kinds as error:
@@ -58,12 +60,14 @@ class ModelFile:
     """A parsed model of a version that we know, and the folder of its external data.
 
     Attributes:
-        graph: the main graph, with calls to the model's functions replaced by their bodies.
+        proto: the model, with calls to its functions replaced by their bodies. With `copy`, it is
+            not the caller's own, and may be changed.
+        graph: its main graph.
         written: the main graph as the file has it.
         functions: those that could not be inlined, since they use another opset.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, copy: bool = False) -> None:
         if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
             raise TypeError(
                 f"model: expected a path, bytes or a ModelProto, found {type(source).__name__}"
@@ -72,6 +76,8 @@ class ModelFile:
         with self.blamed():
             if isinstance(source, str | os.PathLike):
                 source = _read_file(Path(source))
+            elif copy and isinstance(source, onnx.ModelProto):
+                source = deepcopy(source)
             proto = _parse(source) if isinstance(source, bytes) else source
             self.opset = _checked_opset(proto)
             self.written: onnx.GraphProto = proto.graph
@@ -79,7 +85,7 @@ class ModelFile:
             if proto.functions:
                 with blaming("functions", Exception):
                     proto = onnx.inliner.inline_local_functions(proto)
-        self._proto = proto
+        self.proto = proto
         self.graph: onnx.GraphProto = proto.graph
         self.functions: Sequence[onnx.FunctionProto] = proto.functions
 
@@ -89,7 +95,16 @@ class ModelFile:
     def typed_graph(self) -> onnx.GraphProto:
         """A copy of `graph` that also declares the shapes that follow from those of its inputs."""
         with blaming("shape inference", Exception):
-            return onnx.shape_inference.infer_shapes(self._proto).graph
+            return onnx.shape_inference.infer_shapes(self.proto).graph
+
+    def tensors(self) -> Iterator[onnx.TensorProto]:
+        """Those of initializers and of attributes, in subgraphs and functions too."""
+        pending: list[onnx.GraphProto | onnx.FunctionProto] = [self.graph, *self.functions]
+        while pending:
+            yield from getattr(scope := pending.pop(), "initializer", ())
+            for attribute in (attribute for node in scope.node for attribute in node.attribute):
+                yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+                pending += [attribute.g] if attribute.HasField("g") else []
 
     def read(self, tensor: onnx.TensorProto, budget: Budget) -> np.ndarray:
         with blaming(f"tensor {tensor.name!r}"):

@@ -14,8 +14,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
 
 import rnnprims as rp
-from rnnprims.onnx import recurrent_nodes
-from tests.support.onnx_models import run_in_onnx_runtime
+from rnnprims.onnx import InferenceSession, recurrent_nodes
+from tests.support.onnx_models import run_in_onnx_runtime, session_options
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:initial_")
 
@@ -135,8 +135,11 @@ def test_an_export_and_its_conversions(dynamo, kind, dynamic, state, tmp_path):
     for tool, tolerance in TOOLS.items():
         tool(onnx.load_from_string(data), path := tmp_path / f"{tool.__name__}.onnx", feeds)
         expected = run_in_onnx_runtime(path.read_bytes(), feeds)
-        for ours, theirs in zip(run_layers(path, feeds, rnn.batch_first), expected, strict=True):
-            np.testing.assert_allclose(ours, theirs, 0, tolerance, err_msg=path.stem, strict=True)
+        session = InferenceSession(path, session_options())
+        assert [bool(place.desc) for place in session.placements] == [True] * rnn.num_layers
+        for found in (run_layers(path, feeds, rnn.batch_first), session.run(None, feeds)):
+            for ours, theirs in zip(found, expected, strict=True):
+                np.testing.assert_allclose(ours, theirs, 0, tolerance, True, path.stem, strict=True)
 
 
 def test_a_static_export_of_a_batch_of_three_serves_any_batch():
@@ -147,8 +150,12 @@ def test_a_static_export_of_a_batch_of_three_serves_any_batch():
     np.testing.assert_allclose(y, module(x)[0].detach(), 0, 1e-6)
 
 
-def test_a_layer_that_the_exporter_unrolled_is_refused_with_the_way_out():
+def test_a_layer_that_the_exporter_unrolled_runs_in_a_session_and_cannot_be_imported():
     module = Model(nn.RNN(WIDTH, HIDDEN), "zero").eval()
-    model = export(module, module.random_inputs(2, 1), dynamo=True, dynamic=False)
+    model = export(module, inputs := module.random_inputs(2, 1), dynamo=True, dynamic=False)
+    session = InferenceSession(model)
+    assert session.placements == ()
+    y, _ = session.run(None, {"x": inputs["x"].numpy()})
+    np.testing.assert_allclose(y, module(inputs["x"])[0].detach(), 0, 1e-6)
     with pytest.raises(ValueError, match=r"found none .*dynamo=False"):
         rp.from_onnx(model)

@@ -63,10 +63,15 @@ def split(tensors, fed=("X", "sequence_lens", "initial_h", "initial_c")):
     )
 
 
-def run_in_onnx_runtime(model, feeds):
+def session_options(threads=1):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4
+    return options
+
+
+def run_in_onnx_runtime(model, feeds):
+    options = session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     data = model if isinstance(model, bytes) else model.SerializeToString()
     return onnxruntime.InferenceSession(data, options).run(None, feeds)

@@ -1,0 +1,1 @@
+"""The custom operator through which ONNX Runtime calls the CPU engine's entry."""

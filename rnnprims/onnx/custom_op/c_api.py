@@ -1,0 +1,97 @@
+"""The part of onnxruntime_c_api.h that the operator uses.
+
+An `OrtApi` is a table of functions, which later versions only add to. Most return an `OrtStatus *`,
+which is null on success.
+"""
+
+import ctypes
+from ctypes import c_ssize_t
+
+import numpy as np
+
+from rnnprims.runtime.records import NULL, Function, Record
+
+VERSION = 24  # that of ONNX Runtime 1.24
+
+# Positions in the table.
+CREATE_STATUS = 0
+GET_ERROR_MESSAGE = 2
+CREATE_CUSTOM_OP_DOMAIN = 26
+CUSTOM_OP_DOMAIN_ADD = 27
+ADD_CUSTOM_OP_DOMAIN = 28
+GET_TENSOR_MUTABLE_DATA = 51
+KERNEL_INFO_GET_ATTRIBUTE_INT64 = 86
+KERNEL_CONTEXT_GET_INPUT = 90
+KERNEL_CONTEXT_GET_OUTPUT = 91
+RELEASE_STATUS = 93
+KERNEL_CONTEXT_PARALLEL_FOR = 274
+GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE = 414
+
+FAIL, INVALID_ARGUMENT = 1, 2  # of OrtErrorCode
+REQUIRED, OPTIONAL = 0, 1  # of OrtCustomOpInputOutputCharacteristic
+
+
+class OrtCustomOp(Record):
+    """ONNX Runtime calls none of the functions that are null here."""
+
+    version: int
+    create_kernel: Function = NULL
+    get_name: Function
+    get_execution_provider_type: Function
+    get_input_type: Function
+    get_input_type_count: Function
+    get_output_type: Function
+    get_output_type_count: Function
+    kernel_compute: Function = NULL
+    kernel_destroy: Function
+    get_input_characteristic: Function
+    get_output_characteristic: Function
+    get_input_memory_type: Function
+    get_variadic_input_min_arity: Function = NULL
+    get_variadic_input_homogeneity: Function = NULL
+    get_variadic_output_min_arity: Function = NULL
+    get_variadic_output_homogeneity: Function = NULL
+    create_kernel_v2: Function
+    kernel_compute_v2: Function
+    infer_output_shape: Function = NULL
+    get_start_version: Function = NULL
+    get_end_version: Function = NULL
+    get_may_inplace: Function = NULL
+    release_may_inplace: Function = NULL
+    get_alias_map: Function = NULL
+    release_alias_map: Function = NULL
+
+
+def _call(table: int, position: int, *arguments: int | bytes) -> int:
+    kinds = [ctypes.c_char_p if isinstance(value, bytes) else c_ssize_t for value in arguments]
+    function = c_ssize_t.from_address(table + 8 * position).value
+    return ctypes.CFUNCTYPE(c_ssize_t, *kinds)(function)(*arguments)
+
+
+def api_of(base: int) -> int:
+    """The `OrtApi` that an `OrtApiBase` gives for our version."""
+    return _call(base, 0, VERSION)
+
+
+def new_status(api: int, code: int, message: str) -> int:
+    return _call(api, CREATE_STATUS, code, message.encode(errors="replace"))
+
+
+def invoke(api: int, position: int, *arguments: int | bytes, results: int = 0) -> list[int]:
+    """Calls a function whose last few parameters point to its results. A failure raises."""
+    words = [c_ssize_t() for _ in range(results)]
+    if status := _call(api, position, *arguments, *map(ctypes.addressof, words)):
+        message = ctypes.string_at(_call(api, GET_ERROR_MESSAGE, status))
+        _call(api, RELEASE_STATUS, status)
+        raise RuntimeError(message.decode(errors="replace"))
+    return [word.value for word in words]
+
+
+def input_of(api: int, context: int, index: int) -> tuple[tuple[int, ...], int] | None:
+    """The shape and the address of a running node's input, or None if the node lacks it."""
+    (value,) = invoke(api, KERNEL_CONTEXT_GET_INPUT, context, index, results=1)
+    if not value:
+        return None
+    _, sizes, rank = invoke(api, GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE, value, results=3)
+    (data,) = invoke(api, GET_TENSOR_MUTABLE_DATA, value, results=1)
+    return tuple(np.frombuffer(ctypes.string_at(sizes, 8 * rank), np.int64).tolist()), data

@@ -1,0 +1,79 @@
+"""Adds the operator to ONNX Runtime's `SessionOptions`."""
+
+import ctypes
+import functools
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnx import helper
+
+from rnnprims.cpu import jit
+from rnnprims.onnx.custom_op import c_api, library, schema
+from rnnprims.onnx.custom_op.kernel import c_string, callbacks
+from rnnprims.runtime import cache, forks
+from rnnprims.runtime.records import Linked
+
+_SOURCES = cache.fingerprint("onnx.custom_op")
+_RegisterCustomOps = ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)
+
+# ONNX Runtime refuses options that have a domain twice.
+_registered: weakref.WeakKeyDictionary[onnxruntime.SessionOptions, int] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@forks.prepares
+def register(options: onnxruntime.SessionOptions) -> int:
+    """Returns the address of the `OrtApi`. Other sessions can still use the options."""
+    if options not in _registered:
+        _require_version()
+        library.require_loader()
+        address, base = _addresses_behind(options)
+        api = c_api.api_of(base)
+        c_api.invoke(api, c_api.ADD_CUSTOM_OP_DOMAIN, address, _domain(api))
+        _registered[options] = api
+    return _registered[options]
+
+
+def _require_version() -> None:
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, c_api.VERSION):
+        raise ImportError(
+            f"InferenceSession: expected onnxruntime 1.{c_api.VERSION} or later, "
+            f"found {onnxruntime.__version__}"
+        )
+
+
+def _addresses_behind(options: onnxruntime.SessionOptions) -> tuple[int, int]:
+    """Its `OrtSessionOptions` and the `OrtApiBase`, which a library is given as it is loaded."""
+    given: dict[int, int] = {}
+    function = _RegisterCustomOps(given.__setitem__)  # a builtin, which no signal can interrupt
+    address = ctypes.cast(function, ctypes.c_void_p).value or 0
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "rnnprims.so")
+        path.write_bytes(library.library_with("RegisterCustomOps", address))
+        options.register_custom_ops_library(str(path))
+    return given.popitem()
+
+
+@functools.cache
+def _domain(api: int) -> int:
+    """An `OrtCustomOpDomain` with the operator in each dtype. It lasts as long as the process."""
+    executors: Any = schema.FUNCTIONS.values()
+    functions = dict(zip(schema.FUNCTIONS, jit.load(*executors, sources=_SOURCES), strict=True))
+    (domain,) = c_api.invoke(api, c_api.CREATE_CUSTOM_OP_DOMAIN, schema.DOMAIN.encode(), results=1)
+    for dtype, name in schema.OP_TYPES.items():
+        op = schema.RecurrentOp(
+            base=c_api.OrtCustomOp(version=c_api.VERSION, **functions),
+            python=callbacks(api),
+            name=c_string(name),
+            attribute=c_string(schema.HANDLE),
+            element_type=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
+        )
+        linked = Linked(op)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(linked))
+        c_api.invoke(api, c_api.CUSTOM_OP_DOMAIN_ADD, domain, linked.address)
+    return domain

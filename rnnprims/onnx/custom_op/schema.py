@@ -1,0 +1,100 @@
+"""What ONNX Runtime asks of the operator as it loads a model: its signature, and its kernels."""
+
+from onnx import TensorProto
+
+from rnnprims.cpu.codegen.intrinsics import call, set_word, word
+from rnnprims.cpu.jit import jit
+from rnnprims.onnx.custom_op.c_api import (
+    KERNEL_INFO_GET_ATTRIBUTE_INT64,
+    OPTIONAL,
+    REQUIRED,
+    OrtCustomOp,
+)
+from rnnprims.onnx.custom_op.callbacks import Callbacks, ask_python, release_object
+from rnnprims.onnx.custom_op.compute import INPUTS, LENGTHS, KernelRecord, X, compute
+from rnnprims.runtime.records import Constants, Pointer, Record
+
+DOMAIN = "rnnprims"
+OP_TYPES = {"float32": "Recurrent", "float64": "DoubleRecurrent"}
+HANDLE = "kernel"  # the one attribute of a node
+_N_INPUTS, _N_OUTPUTS, _INT32 = len(INPUTS), 3, int(TensorProto.INT32)
+
+
+class RecurrentOp(Record):
+    base: OrtCustomOp
+    python: Pointer[Callbacks]
+    name: Constants
+    attribute: Constants
+    element_type: int
+
+
+@jit
+def _name(op: RecurrentOp) -> int:
+    return op.name
+
+
+@jit
+def _on_cpu() -> int:
+    """Null stands for the CPU's provider, and 0 for its memory."""
+    return 0
+
+
+@jit
+def _input_count() -> int:
+    return _N_INPUTS
+
+
+@jit
+def _output_count() -> int:
+    return _N_OUTPUTS
+
+
+@jit
+def _input_type(op: RecurrentOp, index: int) -> int:
+    return _INT32 if index == LENGTHS else op.element_type
+
+
+@jit
+def _output_type(op: RecurrentOp) -> int:
+    return op.element_type
+
+
+@jit
+def _input_characteristic(op: RecurrentOp, index: int) -> int:
+    return REQUIRED if index == X else OPTIONAL
+
+
+@jit
+def _output_characteristic() -> int:
+    return OPTIONAL
+
+
+@jit
+def _create_kernel(op: RecurrentOp, api: int, info: int, kernel: int) -> int:
+    """Puts the record's address in `*kernel`. The handle is kept there meanwhile."""
+    status = call(word(api, KERNEL_INFO_GET_ATTRIBUTE_INT64), info, op.attribute, kernel)
+    answer = -status or ask_python(op.python, op.python.attach, word(kernel, 0), 0, 0)
+    set_word(kernel, 0, max(answer, 0))
+    return max(-answer, 0)
+
+
+@jit
+def _destroy_kernel(kernel: KernelRecord) -> None:
+    release_object(kernel.owner)
+
+
+# By their fields in `OrtCustomOp`. An executor leaves out last parameters that it does not use.
+FUNCTIONS = {
+    "kernel_compute_v2": compute,
+    "create_kernel_v2": _create_kernel,
+    "kernel_destroy": _destroy_kernel,
+    "get_name": _name,
+    "get_execution_provider_type": _on_cpu,
+    "get_input_memory_type": _on_cpu,
+    "get_input_type_count": _input_count,
+    "get_output_type_count": _output_count,
+    "get_input_type": _input_type,
+    "get_output_type": _output_type,
+    "get_input_characteristic": _input_characteristic,
+    "get_output_characteristic": _output_characteristic,
+}

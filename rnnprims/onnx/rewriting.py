@@ -1,0 +1,150 @@
+"""Puts the custom operator in the place of a recurrent node, and removes what only fed that one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.onnx.custom_op import compute, schema
+from rnnprims.onnx.graph import Node, subgraphs
+from rnnprims.onnx.recurrent import Operator
+
+FEEDS_INITIALIZERS = 4  # the first IR version in which a run may replace one that is an input
+_Size = int | str | None
+_GUESSED = "unk__"  # how shape inference starts the names that it makes up
+
+
+class Replacement(NamedTuple):
+    node: Node
+    handle: int  # of its kernel
+    desc: RnnDesc
+    dtype: np.dtype  # of the node's inputs and outputs
+    has_y: bool
+    x_type: onnx.TypeProto | None  # what is known of X, from which the outputs' shapes follow
+
+
+def rewrite(model: onnx.ModelProto, replacements: Sequence[Replacement]) -> None:
+    # From the last, so that the nodes which are added move none that is still to come.
+    for replacement in sorted(replacements, key=lambda entry: -entry.node.place):
+        _replace(replacement)
+    model.opset_import.add(domain=schema.DOMAIN, version=1)
+    graph = model.graph
+    if model.ir_version < FEEDS_INITIALIZERS:
+        stored = {tensor.name for tensor in graph.initializer}
+        _keep(graph.input, [entry.name not in stored for entry in graph.input])
+        model.ir_version = FEEDS_INITIALIZERS
+    _prune(graph)
+
+
+def _replace(replacement: Replacement) -> None:
+    """Casts and transposes make up for what the operator has differently. ONNX Runtime cancels the
+    transpose of Y against the one that exporters put after it."""
+    node, handle, desc, dtype, has_y, x_type = replacement
+    proto, operator = node.proto, Operator(node.proto)
+    names = (f"{schema.DOMAIN}.{handle:x}.{index}" for index in itertools.count())
+    ours, theirs = (helper.np_dtype_to_tensor_dtype(np.dtype(d)) for d in (desc.dtype, dtype))
+    swaps_states = [1, 0, 2] if operator.batch_first else None
+    swaps_y = [0, 2, 1, 3] if operator.directions == 2 and not operator.batch_first else None
+    before: list[onnx.NodeProto] = []
+    after: list[onnx.NodeProto] = []
+
+    inputs = []
+    for name in compute.INPUTS:
+        value = proto.input[operator.inputs[name]] if name in operator.inputs else ""
+        if value and name != "sequence_lens":
+            for step in _conversions(theirs, ours, None if name == "X" else swaps_states):
+                step.input.append(value)
+                step.output.append(value := next(names))
+                before.append(step)
+        inputs.append(value)
+
+    first, second = _leading_sizes(x_type)
+    directions, hidden = operator.directions, desc.hidden_size
+    y = [first, second, directions, hidden]
+    if not (swaps_y or operator.batch_first):
+        y[1:3] = directions, second
+    state = [directions, first if operator.batch_first else second, hidden]
+    outputs = []
+    for index in range(1 + len(operator.states)):
+        value = proto.output[index] if index < len(proto.output) and (index or has_y) else ""
+        for step in _conversions(ours, theirs, swaps_states if index else swaps_y)[::-1]:
+            if value:
+                step.output.append(value)
+                step.input.append(value := next(names))
+                after.insert(0, step)
+        outputs.append(value or (next(names) if index else ""))  # the operator gives every state
+        if outputs[-1]:
+            _declare(node.graph, outputs[-1], ours, state if index else y)
+
+    op_type, name = schema.OP_TYPES[desc.dtype], proto.name
+    proto.CopyFrom(helper.make_node(op_type, inputs, outputs, name, domain=schema.DOMAIN))
+    proto.attribute.append(helper.make_attribute(schema.HANDLE, handle))
+    for place, steps in ((node.place + 1, after), (node.place, before)):
+        for step in reversed(steps):
+            node.graph.node.insert(place, step)
+
+
+def _conversions(source: int, target: int, axes: list[int] | None) -> list[onnx.NodeProto]:
+    """Nodes that have no inputs or outputs yet."""
+    cast = [helper.make_node("Cast", [], [], to=target)] if source != target else []
+    return cast + ([helper.make_node("Transpose", [], [], perm=axes)] if axes else [])
+
+
+def _leading_sizes(declared: onnx.TypeProto | None) -> list[_Size]:
+    dims = (declared or onnx.TypeProto()).tensor_type.shape.dim
+    if len(dims) != 3:
+        return [None, None]
+    names = ["" if dim.dim_param.startswith(_GUESSED) else dim.dim_param for dim in dims]
+    return [dims[i].dim_value if dims[i].dim_value > 0 else names[i] or None for i in range(2)]
+
+
+def _declare(graph: onnx.GraphProto, name: str, element: int, shape: Sequence[_Size]) -> None:
+    """ONNX Runtime infers no shapes for a custom operator, and optimises less without them."""
+    entries = [entry for entry in (*graph.output, *graph.value_info) if entry.name == name]
+    for entry in entries or [graph.value_info.add(name=name)]:
+        if not entry.type.tensor_type.HasField("shape"):
+            entry.type.CopyFrom(helper.make_tensor_type_proto(element, shape))
+        for dim, size in zip(entry.type.tensor_type.shape.dim, shape, strict=False):
+            if isinstance(size, int) and not dim.HasField("dim_value"):
+                dim.dim_value = size
+
+
+def _prune(graph: onnx.GraphProto) -> set[str]:
+    """Removes the nodes and stored tensors that no output depends on. Inputs stay.
+
+    Returns the names that are still read, in this graph or from those around it.
+    """
+    sources = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
+    pending = [entry.name for entry in (*graph.output, *graph.input)]
+    read, live = set(pending), [False] * len(graph.node)
+    while pending:
+        if (place := sources.get(pending.pop())) is not None and not live[place]:
+            live[place], node = True, graph.node[place]
+            names = set(node.input).union(*map(_prune, subgraphs(node))) - read
+            read |= names
+            pending += names
+    _keep(graph.node, live)
+    _keep(graph.initializer, [tensor.name in read for tensor in graph.initializer])
+    _keep(graph.value_info, [entry.name in read for entry in graph.value_info])
+    return read
+
+
+def _keep(entries: list, wanted: list[bool]) -> None:
+    for place in reversed(range(len(wanted))):
+        if not wanted[place]:
+            del entries[place]
+
+
+def names_read(graph: onnx.GraphProto) -> Iterator[str]:
+    """By the graph's outputs, its nodes and their subgraphs."""
+    yield from (entry.name for entry in graph.output)
+    for node in graph.node:
+        yield from node.input
+        for subgraph in subgraphs(node):
+            yield from names_read(subgraph)
