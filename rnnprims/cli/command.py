@@ -45,7 +45,8 @@ _BENCHDNN_SPELLINGS = {
 
 # The options of each use, with their defaults.
 _TIMING = {"threads": None, "seconds": 0.5}
-_NODE = _TIMING | {"input": None, "node": None, "output": None}
+_MODEL = _TIMING | {"input": None}
+_NODE = _MODEL | {"node": None, "output": None}
 _PROBLEM = _TIMING | {
     "cell": "lstm",
     "peephole": False,
@@ -65,7 +66,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> _Parser:
     parser = _Parser(
         prog="python -m rnnprims",
-        description="Checks and times a problem, or lists and runs the nodes of an ONNX file.",
+        description="Checks and times a problem, or an ONNX model beside ONNX Runtime.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
@@ -92,10 +93,13 @@ def _parser() -> _Parser:
     add("--peephole", action="store_true", help="give the LSTM peepholes")
     add("--projection", action="store_true", help="project the LSTM's dhc units to sic")
 
-    add = parser.add_argument_group("to run a node of an ONNX file, not list them").add_argument
-    add("--input", type=Path, metavar="X.npy", help="run a node on this array")
-    add("--node", metavar="NAME", help="its name or position, if there are several")
-    add("--output", type=Path, metavar="Y.npy", help="save y here")
+    add = parser.add_argument_group("for an ONNX file").add_argument
+    add(
+        "--input", type=Path, metavar="X.npz | X.npy",
+        help="the model's inputs by name (default: made up), or an array to run one node on",
+    )  # fmt: skip
+    add("--node", metavar="NAME", help="that node's name or position, if there are several")
+    add("--output", type=Path, metavar="Y.npy", help="save that node's y here")
     return parser
 
 
@@ -140,9 +144,10 @@ def _run_onnx(model: Path, given: Mapping[str, Any]) -> None:
     except ImportError as error:
         raise ImportError(f"{model}: needs the onnx extra of rnnprims ({error})") from error
 
-    if "input" not in given:
-        _settle(given, {}, "with an ONNX file and no --input")
-        onnx_file.list_nodes(model)
+    if "input" not in given or given["input"].suffix.lower() == ".npz":
+        chosen = _settle(given, _MODEL, "with a whole ONNX model")
+        with _announcing_compilation():
+            onnx_file.survey(model, chosen.input, chosen.seconds)
         return
     chosen = _settle(given, _NODE, "with an ONNX file; it is for a problem")
     with _announcing_compilation():

@@ -1,6 +1,7 @@
-"""Lists the recurrent nodes of an ONNX file, or runs one on the array in a .npy file."""
+"""The driver on an ONNX file: the whole model, or one node on the array in a .npy file."""
 
 import math
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,23 @@ from rnnprims.onnx import recurrent_nodes
 from rnnprims.runtime import arrays
 
 
-def list_nodes(model: Path) -> None:
+def survey(model: Path, source: Path | None, seconds: float) -> None:
+    """Lists the nodes, and times the model. With no `source` of inputs, the list is enough."""
     nodes = recurrent_nodes(model)
     if not nodes:
         raise ValueError(f"{model}: expected an RNN, LSTM or GRU node, found none")
     for position, node in enumerate(nodes):
-        print(f"{position}: {node}")
+        print(f"{position}: {node}", flush=True)
+    try:
+        from rnnprims.cli.onnx_model import compare
+
+        compare(model, source, seconds)
+    except BrokenPipeError:
+        raise
+    except (ImportError, OSError, ValueError) as error:
+        if source is not None:
+            raise
+        warnings.warn(f"the model was not timed: {error}", stacklevel=1)
 
 
 def run_node(

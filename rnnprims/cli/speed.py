@@ -21,7 +21,7 @@ def forward_operations(desc: RnnDesc, rows: int) -> int:
     return 2 * rows * weights * desc.num_directions
 
 
-def speed_line(call: Callable[[], object], operations: int, seconds: float) -> str:
+def time_calls(call: Callable[[], object], seconds: float) -> list[float]:
     """Repeats a call that has already run once, for about this long."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
@@ -29,6 +29,11 @@ def speed_line(call: Callable[[], object], operations: int, seconds: float) -> s
         started = time.perf_counter()
         call()
         times.append(time.perf_counter() - started)
+    return times
+
+
+def speed_line(call: Callable[[], object], operations: int, seconds: float) -> str:
+    times = time_calls(call, seconds)
     median = statistics.median(times)
     return (
         f"speed    {1e3 * median:.4g} ms, {operations / median / 1e9:.3g} GFLOP/s "
