@@ -6,6 +6,7 @@
 import contextlib
 import dataclasses
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
+import threadpoolctl
 
 import rnnprims as rp
 from rnnprims import reference
@@ -24,11 +26,11 @@ from tests.support.problems import assert_close, assert_same_bits, random_proble
 
 CELLS = [Lstm(), Gru(), Gru(linear_before_reset=False)]
 SEEDS = range(12)
-PRECISIONS = ["float32", "float64", "int8", "float16", "bfloat16"]
+PRECISIONS = ["float32", "float64", "int8", "int16", "float16", "bfloat16"]
 
 
 def converted(net, precision):
-    return net.quantize() if precision == "int8" else net.astype(precision)
+    return net.quantize(dtype=precision) if "int" in precision else net.astype(precision)
 
 
 def small_lstm(precision):
@@ -39,7 +41,7 @@ def small_lstm(precision):
 
 def assert_near_reference(found, net, x, precision):
     # The reference has the rounded weights, but does not round x and h as int8 does.
-    tolerance = 0.02 if precision == "int8" else problems.TOLERANCE[net.desc.dtype]
+    tolerance = {"int8": 0.02, "int16": 5e-4}.get(precision, problems.TOLERANCE[net.desc.dtype])
     assert_close(found, reference.forward(net.desc, net.weights, x), tolerance)
 
 
@@ -96,7 +98,8 @@ def test_backward(seed):
 
 
 @pytest.mark.parametrize(
-    ("precision", "tolerance"), [("int8", 0.03), ("float16", 1e-5), ("bfloat16", 1e-5)]
+    ("precision", "tolerance"),
+    [("int8", 0.03), ("int16", 5e-4), ("float16", 1e-5), ("bfloat16", 1e-5)],
 )
 def test_narrow_weights(precision, tolerance):
     for seed in SEEDS:
@@ -220,3 +223,23 @@ def test_a_second_process_loads_from_the_cache(tmp_path):
     before, first = files(), files_after_a_process()
     assert first.keys() > before.keys()
     assert files_after_a_process() == first
+
+
+def test_arm_uses_the_dot_product_that_linux_lists():
+    listed = Path("/proc/cpuinfo")
+    if platform.machine() != "aarch64" or not listed.exists():
+        pytest.skip("needs Linux on Arm")
+    name = rp.PrimitiveDesc(rp.RnnDesc(Lstm(), 1, 1)).conf.target.name
+    assert name == ("neon_dot" if "asimddp" in listed.read_text() else "neon")
+
+
+def test_what_cannot_fit_in_memory_is_refused():
+    with pytest.raises(MemoryError, match=r"^weights: needs"):
+        rp.LSTM(2**20, 2**20)
+
+
+def test_threadpoolctl_sets_the_thread_count():
+    rp.set_num_threads(2)
+    with threadpoolctl.threadpool_limits(1):
+        assert rp.get_num_threads() == 1
+    assert rp.get_num_threads() == 2

@@ -11,16 +11,15 @@ from rnnprims.conf.call import Call, checked_lengths, join_state, split_state
 from rnnprims.conf.signature import UNWANTED, Arguments, ArgumentSpec, Signature, results_of
 from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, RESULT, STRIDED, WRITTEN
 from rnnprims.runtime.backend import Array, ArrayBackend
+from rnnprims.runtime.memory import SURELY_FITS
 
-_SURELY_FITS = 1 << 26  # bytes
 
-
-def allocator(name: str, spec: ArgumentSpec, form: int, backend: ArrayBackend) -> Callable[[], Any]:
-    dtype, shape = spec.forms[form]
+def allocator(name: str, spec: ArgumentSpec, backend: ArrayBackend) -> Callable[[], Any]:
+    dtype, shape = spec.forms[0]
     if spec.usage & BUFFER:
         return partial(backend.empty_bytes, *shape)
     empty, nbytes = partial(backend.empty, shape, dtype), math.prod(shape) * dtype.itemsize
-    return empty if nbytes <= _SURELY_FITS else lambda: backend.require(name, nbytes) or empty()
+    return empty if nbytes <= SURELY_FITS else lambda: backend.require(name, nbytes) or empty()
 
 
 def run_checked(
@@ -46,9 +45,7 @@ def run_checked(
     for field, specs in signature.items():
         value, usage = values[field], specs[0].usage if specs else 0
         if value is None and usage & RESULT:
-            h = inputs.get(signature["state"][0].name)
-            form = int(field == "state_out" and h is not None and len(h.shape) == 4)
-            values[field] = join_state([allocator(field, spec, form, backend)() for spec in specs])
+            values[field] = join_state([allocator(field, spec, backend)() for spec in specs])
         elif value is UNWANTED or (value is None and not usage & REQUIRED):
             continue
         elif field == "diff_weights":

@@ -24,7 +24,7 @@ class Gemm(Record):
     mr: int
     mc: int  # rows
     nc: int  # panels
-    convert: Function = NULL  # makes a row of A from real numbers, if they do not serve as they are
+    convert: Function = NULL  # quantizes a row of A. Null for floating-point products
 
 
 class StagePlan(Record):
@@ -162,4 +162,5 @@ class Plan(Record):
     diff_states: Ring
     diff_layers: LayerBuffers
     tiles: int  # offset in the scratchpad
+    tiles_stride: int  # between threads
     tile_gemm: Gemm  # of a weight gradient, whose A is packed too. K and NC are left to each tile

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from llvmlite.binding import ModuleRef
 
 from rnnprims.cpu.codegen import intrinsics, native
+from rnnprims.runtime import forks
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _METH_FASTCALL = 0x80
@@ -36,7 +37,8 @@ def load(*functions: Callable[..., Any], sources: str = "") -> list[int]:
     """
 
     def build() -> ModuleRef:
-        from rnnprims.cpu.codegen import compiler
+        with forks.uninterrupted():
+            from rnnprims.cpu.codegen import compiler
 
         return compiler.build_module(functions)
 

@@ -5,13 +5,15 @@ import re
 from dataclasses import replace
 
 import pytest
+from llvmlite import ir
 
 import rnnprims as rp
 from rnnprims.cells.activations import FORMULAS
 from rnnprims.conf.desc import programs_of
 from rnnprims.conf.target import INSTRUCTION_SETS
-from rnnprims.cpu.codegen import native
+from rnnprims.cpu.codegen import atomic, native
 from rnnprims.cpu.codegen.dot import TransposedDot, dot_for
+from rnnprims.cpu.codegen.intrinsics import WORD
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize
@@ -44,6 +46,8 @@ INT8 = {
     "neon": r"\b(smull|smlal|mul|mla)2?\s+v",
     "portable": r"pmaddwd|pmul",
 }
+INT16 = {name: pattern.replace("vpdpbusd", "vpdpwssd") for name, pattern in INT8.items()}
+INT16 |= dict.fromkeys(("neon", "neon_dot"), r"smlal2?\s+v")
 CALL = re.compile(r"^\s+(callq?|blr?)\s|@PLT", re.MULTILINE)
 VECTOR_ON_STACK = re.compile(r"^(?=.*(?:%[xyz]mm|\b[qds]\d+,)).*?([-\d]*\(%rsp\)|\[sp.*)", re.M)
 
@@ -77,6 +81,7 @@ def kinds_of_gemm():
         for dtype in ("float64", "float64 transposed"):
             yield name, dtype, as_float64(FLOAT32[name])
     yield from ((name, "int8", INT8[name]) for name in INSTRUCTION_SETS)
+    yield from ((name, "int16", INT16[name]) for name in INSTRUCTION_SETS)
 
 
 @pytest.mark.parametrize(("name", "dtype", "instruction"), list(kinds_of_gemm()))
@@ -100,7 +105,8 @@ def spill_slots(text):
 def test_tiles_stay_in_registers(name, dtype):
     # Widening a weight takes registers, and costs the fullest tile of these sets a few.
     widens = name in ("avx2", "neon") and dtype in ("bfloat16", "float16", "int8")
-    assert spill_slots(gemm(name, dtype)) <= (3 if widens else 0)
+    needs_product = (name, dtype) == ("avx2", "int16")  # in a register, before it is added
+    assert spill_slots(gemm(name, dtype)) <= (3 if widens else 2 if needs_product else 0)
 
 
 @pytest.mark.parametrize("name", ["avx2", "neon"])
@@ -140,3 +146,23 @@ def test_elementwise_work_is_vectorised_and_calls_no_library(name, dtype, backwa
     packed = FLOAT32[name]
     assert re.search(packed if dtype == "float32" else as_float64(packed), text)
     assert not CALL.search(text)
+
+
+@pytest.mark.parametrize(
+    ("operation", "arity", "without_lse", "with_lse"),
+    [
+        (atomic.load, 1, "ldar", "ldar"),  # not ldapr, which may pass an earlier release
+        (atomic.store, 2, "stlr", "stlr"),
+        (atomic.add, 2, "ldaxr.*stlxr", "ldaddal"),
+        (atomic.swap, 2, "ldaxr.*stlxr", "swpal"),
+        (atomic.replace, 3, "ldaxr.*stlxr", "casal"),
+    ],
+)
+def test_on_arm_each_atomic_acquires_and_releases(operation, arity, without_lse, with_lse):
+    def emit(module):
+        function = ir.Function(module, ir.FunctionType(WORD, [WORD] * arity), "operation")
+        builder = ir.IRBuilder(function.append_basic_block())
+        builder.ret(operation(builder, *function.args) or WORD(0))
+
+    for cpu, instructions in (("cortex-a53", without_lse), ("neoverse-n1", with_lse)):
+        assert re.search(rf"\s{instructions}\s", assembly(emit, ARM, cpu), re.DOTALL)
