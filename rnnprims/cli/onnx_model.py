@@ -16,7 +16,7 @@ from rnnprims.cli.onnx_profile import NodeCost, profile
 from rnnprims.cli.speed import time_calls
 from rnnprims.conf.desc import NARROW_DTYPES
 from rnnprims.onnx.model import ModelFile, blaming
-from rnnprims.onnx.placement import Placement
+from rnnprims.onnx.placement import NodePlacement
 from rnnprims.onnx.session import PROVIDERS, InferenceSession
 from rnnprims.runtime.parallelism import get_num_threads
 
@@ -71,7 +71,7 @@ def _options() -> onnxruntime.SessionOptions:
     return options
 
 
-def _describe(placement: Placement, cost: NodeCost | None) -> str:
+def _describe(placement: NodePlacement, cost: NodeCost | None) -> str:
     share = f"{cost.share:.0%} of the time" if cost else "not run on these inputs"
     if (desc := placement.desc) is None:
         return f"{share}; stays with ONNX Runtime: {placement.reason}"

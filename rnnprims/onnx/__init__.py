@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from rnnprims.onnx.backend import Backend
 from rnnprims.onnx.importer import recurrent_nodes
+from rnnprims.runtime import forks
 
 if TYPE_CHECKING:
     from rnnprims.onnx.session import InferenceSession
@@ -16,7 +17,8 @@ def __getattr__(name: str) -> object:
     if name != "InferenceSession":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        from rnnprims.onnx.session import InferenceSession
+        with forks.uninterrupted():
+            from rnnprims.onnx.session import InferenceSession
     except ImportError as error:
         raise ImportError(f"{name}: needs the onnx extra of rnnprims ({error})") from error
     return InferenceSession

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx
 
-from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc
 from rnnprims.network.layers import Network
 from rnnprims.onnx import importer, rewriting
 from rnnprims.onnx.custom_op.kernel import NodeKernel
@@ -19,7 +18,7 @@ from rnnprims.onnx.recurrent import SCALES, WEIGHTS, Operator
 
 
 @dataclass(frozen=True)
-class Placement:
+class NodePlacement:
     """Where a recurrent node runs.
 
     Attributes:
@@ -40,7 +39,7 @@ class Placement:
 
 def place_nodes(
     file: ModelFile, dtype: str | None, threads: int, api: int
-) -> tuple[tuple[Placement, ...], list[NodeKernel]]:
+) -> tuple[tuple[NodePlacement, ...], list[NodeKernel]]:
     """Rewrites the model. The kernels that it then refers to must outlast its loading."""
     outside, inside = importer.find_nodes(file)
     read, placements, kernels = set(rewriting.names_read(file.graph)), [], []
@@ -52,9 +51,9 @@ def place_nodes(
         try:
             network, outer = _network(node, file, dtype)
         except BAD_DATA as error:
-            placements.append(Placement(described, None, str(error)))
+            placements.append(NodePlacement(described, None, str(error)))
             continue
-        placements.append(Placement(described, network.desc))
+        placements.append(NodePlacement(described, network.desc))
         kernels.append(kernel := NodeKernel(str(described), network, has_y, threads, api))
         x = typed.get(node.position, node).inputs[0]
         x_type = x.declared if x else None
@@ -63,7 +62,7 @@ def place_nodes(
         )
     for function, described in importer.left_in_functions(file):
         reason = f"function {function!r} uses another opset than the model"
-        placements.append(Placement(described, None, reason))
+        placements.append(NodePlacement(described, None, reason))
     if replacements:
         rewriting.rewrite(file.proto, replacements)
     return tuple(placements), kernels
@@ -86,11 +85,11 @@ def _network(node: Node, file: ModelFile, dtype: str | None) -> tuple[Network, n
             with blaming(name):
                 _check_fixed(value, file)
     tensors = importer.weights_of(node, operator, Folder(file))
-    network: Any = importer.network_with(operator, tensors)
-    if dtype == "int8":
-        network = network.quantize()
-    elif dtype:
-        network = network.quantize(dtype=dtype) if dtype == "int16" else network.astype(dtype)
+    network = importer.network_with(operator, tensors)
+    if dtype:
+        network = (
+            network.quantize(dtype=dtype) if dtype in INTEGER_DTYPES else network.astype(dtype)
+        )
     return network, np.dtype(np.float32) if operator.quantized else tensors["W"].dtype
 
 

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from rnnprims.conf.desc import NARROW_DTYPES
 from rnnprims.onnx.custom_op import registration
 from rnnprims.onnx.model import Budget, ModelFile, Source
-from rnnprims.onnx.placement import Placement, place_nodes
+from rnnprims.onnx.placement import NodePlacement, place_nodes
 from rnnprims.runtime import options, parallelism
 
 PROVIDERS = ["CPUExecutionProvider"]
@@ -54,7 +54,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         super().__init__(serialized(file, sess_options), sess_options, PROVIDERS)
 
     @property
-    def placements(self) -> tuple[Placement, ...]:
+    def placements(self) -> tuple[NodePlacement, ...]:
         """Each recurrent node, with where it runs and why."""
         return self._placements
 

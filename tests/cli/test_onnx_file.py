@@ -31,8 +31,17 @@ def expected(tmp_path, monkeypatch):
     return [y[:, 0] for y in onnx_models.run_in_onnx_runtime(model, fed)]
 
 
-def test_it_lists_the_recurrent_nodes(driver):
-    assert driver("two.onnx") == (0, "0: LSTM 'encoder'\n1: GRU '77'\n", [])
+def test_it_lists_the_recurrent_nodes_of_a_model_that_it_cannot_time(driver):
+    status, output, (warning,) = driver("two.onnx")
+    assert (status, output) == (0, "0: LSTM 'encoder'\n1: GRU '77'\n")
+    assert "not timed: expected inputs with shapes, found 'X' (give them with --input" in warning
+
+
+def test_without_onnx_runtime_it_still_lists_the_nodes(driver, monkeypatch):
+    monkeypatch.setitem(sys.modules, "rnnprims.cli.onnx_model", None)
+    status, output, (warning,) = driver("two.onnx")
+    assert (status, output.count("\n")) == (0, 2)
+    assert "the model was not timed" in warning
 
 
 @pytest.mark.parametrize(("node", "position"), [("encoder", 0), ("1", 1), ("77", 1)])

@@ -9,7 +9,6 @@ import pytest
 from onnx import TensorProto, helper
 
 import rnnprims as rp
-from rnnprims.conf.desc import NARROW_DTYPES
 from rnnprims.onnx import InferenceSession, recurrent_nodes
 from tests.support import isolation
 from tests.support.onnx_models import (
@@ -99,17 +98,14 @@ def test_a_model_in_another_float_type(dtype, tolerance):
     assert_all_close(InferenceSession(model, dtype="float16").run(None, fed), expected, 2e-3)
 
 
-@pytest.mark.parametrize("dtype", NARROW_DTYPES)
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float16", "bfloat16"])
 def test_a_dtype_gives_the_bits_of_the_network_in_that_dtype(dtype):
     node, fed, stored = problem(without=["sequence_lens"])
     model = make_model([node], fed, stored)
     session = InferenceSession(model, dtype=dtype)
     assert str(session.placements[0]) == f"LSTM 'rnn' on rnnprims, in {dtype}"
     net = rp.from_onnx(model)
-    if dtype == "int16":
-        net = net.quantize(dtype=dtype)
-    else:
-        net = net.quantize() if dtype == "int8" else net.astype(dtype)
+    net = net.quantize(dtype=dtype) if dtype.startswith("int") else net.astype(dtype)
     y, state = net(fed["X"], (fed["initial_h"], fed["initial_c"]))
     assert_all_close(session.run(None, fed), [y[:, None], *state], 0)
 

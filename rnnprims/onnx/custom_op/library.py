@@ -8,6 +8,8 @@ import platform
 import struct
 import sys
 
+from rnnprims.runtime import system
+
 _MACHINES = {"x86_64": 62, "aarch64": 183}
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")  # Elf64_Ehdr
 _SEGMENT = struct.Struct("<IIQQQQQQ")  # Elf64_Phdr
@@ -22,7 +24,7 @@ def require_loader() -> None:
     """Raises where such a library cannot be loaded."""
     libc, version = platform.libc_ver()
     is_recent = libc == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 28)
-    if not (sys.platform == "linux" and platform.machine() in _MACHINES and is_recent):
+    if not (system.IS_LINUX and platform.machine() in _MACHINES and is_recent):
         found = f"{sys.platform} on {platform.machine()} {libc} {version}".strip()
         raise OSError(
             "InferenceSession: expected Linux with glibc 2.28 or later, on x86-64 or Arm64, "
