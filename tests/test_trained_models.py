@@ -1,13 +1,13 @@
 """The examples' trained models, on real input."""
 
-import io
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from rnnprims import reference
-from tests.support import examples, onnx_models
+from tests.support import examples, onnx_models, silero
 from tests.support.gold import assert_close
 
 pronounce = examples.load("pronounce")
@@ -29,13 +29,8 @@ def pronouncer():
 
 
 @pytest.fixture(scope="module")
-def detector():
-    return voice_activity.Detector()
-
-
-@pytest.fixture(scope="module")
 def frames():
-    return voice_activity.read_frames(io.BytesIO(voice_activity.sample_file()))
+    return silero.sample_frames()
 
 
 def test_words_are_pronounced_as_in_the_dictionary(monkeypatch, capsys):
@@ -62,23 +57,29 @@ def test_both_grus_are_within_1e_5_of_float64(pronouncer):
     assert_close(decoder(x, state, lengths), exact, 1e-5)
 
 
-def test_the_lstm_is_within_1e_5_of_float64(detector, frames):
-    lstm, x = detector.lstm, detector.features(frames)
+def test_the_lstm_is_within_1e_5_of_float64(frames):
+    parts = silero.Parts()
+    lstm, x = parts.lstm, parts.features(frames)
     y, (h, c) = lstm(x)
     exact_y, (exact_h, exact_c) = reference.forward(lstm.desc, lstm.weights, x)
     assert_close((y, h), (exact_y, exact_h), 1e-5)
     np.testing.assert_allclose(c, exact_c, rtol=1e-5, atol=1e-5)
 
 
-def test_speech_probabilities_match_onnx_runtime_on_the_whole_model(detector, frames):
-    zeros = np.zeros((1, 1, 128), np.float32)
-    feeds = {"input": frames.copy(), "h": zeros, "c": zeros}
-    expected, *_ = onnx_models.run_in_onnx_runtime(voice_activity.model_file(), feeds)
-    assert_close(detector(frames), expected, 1e-5)
+@pytest.mark.linux
+def test_speech_probabilities_match_onnx_runtime_on_the_whole_model(frames):
+    ours, theirs = (
+        kind(voice_activity.model_file(), onnx_models.session_options())
+        for kind in (voice_activity.InferenceSession, onnxruntime.InferenceSession)
+    )
+    assert [place.reason for place in ours.placements] == [None] * 4
+    assert_close(*(voice_activity.speech_probabilities(s, frames) for s in (ours, theirs)), 1e-5)
 
 
-def test_the_printed_speech_is_where_the_recordings_labels_put_it(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["voice_activity.py"])
+@pytest.mark.linux
+@pytest.mark.parametrize("options", [[], ["--dtype", "int8"]])
+def test_the_printed_speech_is_where_the_recordings_labels_put_it(options, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["voice_activity.py", *options])
     voice_activity.main()
     times = np.arange(0, 30, 0.01)
     found, labelled = np.zeros((2, len(times)), bool)

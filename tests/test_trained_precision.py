@@ -1,15 +1,13 @@
 """What int8 and 16-bit weights cost the examples' trained models. `pytest -s` shows the figures."""
 
-import io
 import re
 from pydoc_data.topics import topics
 
 import numpy as np
 
-from tests.support import examples
+from tests.support import examples, silero
 
 pronounce = examples.load("pronounce")
-voice_activity = examples.load("voice_activity")
 
 # name: (how to convert a network given a sample, the most error on input outside the sample)
 FORMS = {
@@ -34,14 +32,11 @@ def converted(label, net, sample, held_out):
 
 
 def test_voice_activity():
-    detector = voice_activity.Detector()
-    frames = voice_activity.read_frames(io.BytesIO(voice_activity.sample_file()))
-    sample, held_out = np.split(frames, 2)
-    inputs = [{"x": detector.features(half)} for half in (sample, held_out)]
-    exact = detector(held_out) > 0.5
-    for name, narrow in converted("silero-vad", detector.lstm, *inputs).items():
-        detector.lstm = narrow
-        changed = ((detector(held_out) > 0.5) != exact).sum()
+    parts = silero.Parts()
+    sample, held_out = ({"x": parts.features(half)} for half in np.split(silero.sample_frames(), 2))
+    exact = parts.probabilities(parts.lstm(**held_out)[0]) > 0.5
+    for name, narrow in converted("silero-vad", parts.lstm, sample, held_out).items():
+        changed = ((parts.probabilities(narrow(**held_out)[0]) > 0.5) != exact).sum()
         print(f"{name:24} changes {changed} of {len(exact)} decisions")
         assert changed <= 0.01 * len(exact)
 
