@@ -22,6 +22,10 @@ _MEASUREMENTS = {
     ),
     "precision": ("int8 and 16-bit weights: speed, error and size", list(SUITE)),
     "streaming": ("single steps, and user-defined cells", ["sensor", "forecast", "tagger"]),
+    "session": (
+        "whole ONNX models beside plain ONNX Runtime",
+        [name for name, shape in SUITE.items() if shape.steps > 1],
+    ),
     "baseline": ("this checkout beside the one given with --against", list(SUITE)),
     "robustness": (
         "scaling in T and N, denormals, and a busy machine",
