@@ -66,7 +66,7 @@ def test_the_lstm_is_within_1e_5_of_float64(frames):
     np.testing.assert_allclose(c, exact_c, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.linux
+@onnx_models.needs_session
 def test_speech_probabilities_match_onnx_runtime_on_the_whole_model(frames):
     ours, theirs = (
         kind(voice_activity.model_file(), onnx_models.session_options())
@@ -76,7 +76,7 @@ def test_speech_probabilities_match_onnx_runtime_on_the_whole_model(frames):
     assert_close(*(voice_activity.speech_probabilities(s, frames) for s in (ours, theirs)), 1e-5)
 
 
-@pytest.mark.linux
+@onnx_models.needs_session
 @pytest.mark.parametrize("options", [[], ["--dtype", "int8"]])
 def test_the_printed_speech_is_where_the_recordings_labels_put_it(options, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["voice_activity.py", *options])

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from tests.support import onnx_models
 
-pytestmark = pytest.mark.linux
+pytestmark = onnx_models.needs_session
 
 DTYPES = {"": 1e-6, ", bfloat16": 1e-2, ", float16": 1e-3, ", int8": 2e-2, ", int16": 5e-4}
 X, LENGTHS = np.ones((7, 3, 8)), np.array([7, 2, 5])

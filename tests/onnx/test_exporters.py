@@ -15,7 +15,8 @@ from torch import nn
 
 import rnnprims as rp
 from rnnprims.onnx import InferenceSession, recurrent_nodes
-from tests.support.onnx_models import run_in_onnx_runtime, session_options
+from rnnprims.onnx.custom_op.library import is_supported
+from tests.support.onnx_models import needs_session, run_in_onnx_runtime, session_options
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:initial_")
 
@@ -135,9 +136,12 @@ def test_an_export_and_its_conversions(dynamo, kind, dynamic, state, tmp_path):
     for tool, tolerance in TOOLS.items():
         tool(onnx.load_from_string(data), path := tmp_path / f"{tool.__name__}.onnx", feeds)
         expected = run_in_onnx_runtime(path.read_bytes(), feeds)
-        session = InferenceSession(path, session_options())
-        assert [bool(place.desc) for place in session.placements] == [True] * rnn.num_layers
-        for found in (run_layers(path, feeds, rnn.batch_first), session.run(None, feeds)):
+        results = [run_layers(path, feeds, rnn.batch_first)]
+        if is_supported():
+            session = InferenceSession(path, session_options())
+            assert [place.reason for place in session.placements] == [None] * rnn.num_layers
+            results.append(session.run(None, feeds))
+        for found in results:
             for ours, theirs in zip(found, expected, strict=True):
                 np.testing.assert_allclose(ours, theirs, 0, tolerance, True, path.stem, strict=True)
 
@@ -150,12 +154,18 @@ def test_a_static_export_of_a_batch_of_three_serves_any_batch():
     np.testing.assert_allclose(y, module(x)[0].detach(), 0, 1e-6)
 
 
-def test_a_layer_that_the_exporter_unrolled_runs_in_a_session_and_cannot_be_imported():
+@needs_session
+def test_a_layer_that_the_exporter_unrolled_runs_in_a_session():
     module = Model(nn.RNN(WIDTH, HIDDEN), "zero").eval()
     model = export(module, inputs := module.random_inputs(2, 1), dynamo=True, dynamic=False)
     session = InferenceSession(model)
     assert session.placements == ()
     y, _ = session.run(None, {"x": inputs["x"].numpy()})
     np.testing.assert_allclose(y, module(inputs["x"])[0].detach(), 0, 1e-6)
+
+
+def test_a_layer_that_the_exporter_unrolled_is_refused_with_the_way_out():
+    module = Model(nn.RNN(WIDTH, HIDDEN), "zero").eval()
+    model = export(module, module.random_inputs(2, 1), dynamo=True, dynamic=False)
     with pytest.raises(ValueError, match=r"found none .*dynamo=False"):
         rp.from_onnx(model)

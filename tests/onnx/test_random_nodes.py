@@ -5,7 +5,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims import reference
-from rnnprims.onnx import Backend
+from rnnprims.onnx import Backend, InferenceSession
 from tests.support import onnx_models
 from tests.support.gold import assert_close
 
@@ -84,6 +84,24 @@ def test_backend(seed):
         [node], fed, stored, opset=int(rng.integers(14 if layout else 7, 23))
     )
     assert_close(Backend.prepare(model).run(list(fed.values())), expected, tolerance(expected))
+
+
+@onnx_models.needs_session
+@pytest.mark.parametrize("seed", range(1000, 1000 + 2 * FAMILIES))
+def test_session(seed):
+    operator, attributes, tensors = random_node(seed)
+    expected, rng = (
+        expected_outputs(operator, attributes, tensors),
+        np.random.default_rng([3, seed]),
+    )
+    given = [name for name in ("sequence_lens", "initial_h", "initial_c") if rng.integers(2)]
+    fed, stored = onnx_models.split(tensors, ["X", *given])
+    model = onnx_models.make_model(
+        [onnx_models.make_node(operator, tensors, **attributes)], fed, stored
+    )
+    session = InferenceSession(model, onnx_models.session_options())
+    assert session.placements[0].reason is None
+    assert_close(session.run(None, fed), expected, tolerance(expected))
 
 
 @pytest.mark.parametrize("seed", range(500, 500 + 2 * FAMILIES))

@@ -15,13 +15,14 @@ from tests.support.onnx_models import (
     make_graph,
     make_model,
     make_node,
+    needs_session,
     random_tensors,
     run_in_onnx_runtime,
     session_options,
     split,
 )
 
-pytestmark = pytest.mark.linux
+pytestmark = needs_session
 
 DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 
@@ -190,7 +191,9 @@ def test_outputs_are_described_as_onnx_runtime_describes_them(direction):
     assert list(map(str, ours.get_outputs())) == list(map(str, theirs.get_outputs()))
 
 
-@pytest.mark.parametrize("case", ["plain", "linked", "large"])
+@pytest.mark.parametrize(
+    "case", ["plain", "large", pytest.param("linked", marks=pytest.mark.posix)]
+)
 def test_external_data_is_found_beside_the_model(tmp_path, monkeypatch, case):
     node, fed, stored = problem()
     nodes = [node, helper.make_node("Mul", ["Y", "gain"], ["scaled"])]
@@ -256,6 +259,7 @@ def test_input_of_another_type_than_the_weights_is_refused():
         InferenceSession(model, session_options())
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("target", "value", "message"),
     [

@@ -2,13 +2,12 @@
 
 import json
 
-import pytest
-
 from perf import whole_models
 from perf.__main__ import main
+from tests.support.onnx_models import needs_session
 
 
-@pytest.mark.linux
+@needs_session
 def test_each_model_is_rated_in_each_dtype(tmp_path, monkeypatch):
     monkeypatch.setattr(whole_models, "published", list)  # which would download their wheels
     arguments = "session --shapes text --threads 1 --rounds 1 --quick --output"

@@ -2,7 +2,14 @@
 
 import numpy as np
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
+
+from rnnprims.onnx.custom_op.library import is_supported
+
+needs_session = pytest.mark.skipif(
+    not is_supported(), reason="InferenceSession refuses this system"
+)
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")

@@ -1,61 +1,69 @@
-"""A shared library whose one symbol stands for a function that is in memory already.
+"""A shared library that stands for a function which is in memory already.
 
-ONNX Runtime's Python API takes custom operators from a library alone. This one is an ELF file that
-has no code: its symbol is absolute, which glibc honours from version 2.28.
+ONNX Runtime's Python API takes custom operators from a library alone.
 """
 
+import contextlib
+import ctypes
+import functools
+import hashlib
 import platform
-import struct
 import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
+from rnnprims.onnx.custom_op import elf, pe
 from rnnprims.runtime import system
 
-_MACHINES = {"x86_64": 62, "aarch64": 183}
-_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")  # Elf64_Ehdr
-_SEGMENT = struct.Struct("<IIQQQQQQ")  # Elf64_Phdr
-_SYMBOL = struct.Struct("<IBBHQQ")  # Elf64_Sym
-_DYNAMIC = struct.Struct("<12Q")  # six of Elf64_Dyn
-_ET_DYN, _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK, _READ_WRITE = 3, 1, 2, 0x6474E551, 6
-_DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT = 4, 5, 6, 10, 11
-_GLOBAL_FUNCTION, _SHN_ABS, _LARGEST_PAGE = 0x12, 0xFFF1, 1 << 16
+_SYMBOL = "RegisterCustomOps"
 
 
-def require_loader() -> None:
-    """Raises where such a library cannot be loaded."""
+def is_supported() -> bool:
+    if system.IS_WINDOWS:
+        return sysconfig.get_platform() == "win-amd64"
     libc, version = platform.libc_ver()
-    is_recent = libc == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 28)
-    if not (system.IS_LINUX and platform.machine() in _MACHINES and is_recent):
-        found = f"{sys.platform} on {platform.machine()} {libc} {version}".strip()
+    is_recent = libc == "glibc" and tuple(map(int, version.split(".")[:2])) >= elf.FIRST_GLIBC
+    return system.IS_LINUX and platform.machine() in elf.MACHINES and is_recent
+
+
+@contextlib.contextmanager
+def exporting(address: int) -> Iterator[Path]:
+    """A library whose `RegisterCustomOps` is at this address. One thread at a time may use it."""
+    if not is_supported():
+        found = " ".join([sys.platform, "on", platform.machine(), *platform.libc_ver()]).strip()
         raise OSError(
-            "InferenceSession: expected Linux with glibc 2.28 or later, on x86-64 or Arm64, "
-            f"found {found} (rnnprims.from_onnx works on any system)"
+            "InferenceSession: expected Linux on x86-64 or Arm64 with glibc 2.28 or later, or "
+            f"Windows on x86-64, found {found} (rnnprims.from_onnx works on any system)"
         )
+    if system.IS_WINDOWS:
+        path, target = _loaded_dll()
+        target.value = address
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "rnnprims.so")).write_bytes(elf.library_with(_SYMBOL, address))
+        yield path
 
 
-def library_with(name: str, address: int) -> bytes:
-    """The file: its header, three segment headers, the dynamic section, and that one's tables."""
-    symbols = bytes(_SYMBOL.size) + _SYMBOL.pack(1, _GLOBAL_FUNCTION, 0, _SHN_ABS, address, 0)
-    hashes = struct.pack("<5I", 1, 2, 1, 0, 0)  # one bucket, whose chain holds symbol 1
-    strings = f"\0{name}\0".encode()
-    at_dynamic = _HEADER.size + 3 * _SEGMENT.size
-    at_symbols = at_dynamic + _DYNAMIC.size
-    at_hashes = at_symbols + len(symbols)
-    at_strings = at_hashes + len(hashes)
+@functools.cache
+def _loaded_dll() -> tuple[Path, ctypes.c_void_p]:
+    """Windows cannot delete a loaded DLL, so all processes share one in the cache folder."""
+    contents = pe.library_with(_SYMBOL)
+    name = f"onnx_operator-{hashlib.sha256(contents).hexdigest()[:16]}.dll"
+    path = (system.cache_folder() / name).absolute()
+    if not _holds(path, contents):
+        with contextlib.suppress(OSError):  # another process may be first
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.write_bytes(contents)
+    if not _holds(path, contents):
+        (path := Path(tempfile.mkdtemp(), name)).write_bytes(contents)
+    function = ctypes.cast(ctypes.CDLL(str(path))[_SYMBOL], ctypes.c_void_p).value or 0
+    return path, ctypes.c_void_p.from_address(function + pe.TARGET_OFFSET)
 
-    def segment(kind: int, start: int, size: int, alignment: int) -> bytes:
-        return _SEGMENT.pack(kind, _READ_WRITE, start, start, start, size, size, alignment)
 
-    header = _HEADER.pack(
-        b"\x7fELF\2\1\1", _ET_DYN, _MACHINES[platform.machine()], 1, 0, _HEADER.size, 0, 0,
-        _HEADER.size, _SEGMENT.size, 3, 0, 0, 0,
-    )  # fmt: skip
-    segments = (
-        segment(_PT_LOAD, 0, at_strings + len(strings), _LARGEST_PAGE)
-        + segment(_PT_DYNAMIC, at_dynamic, _DYNAMIC.size, 8)
-        + segment(_PT_GNU_STACK, 0, 0, 16)  # without it, the loader makes stacks executable
-    )
-    dynamic = _DYNAMIC.pack(
-        _DT_SYMTAB, at_symbols, _DT_SYMENT, _SYMBOL.size, _DT_HASH, at_hashes,
-        _DT_STRTAB, at_strings, _DT_STRSZ, len(strings), 0, 0,
-    )  # fmt: skip
-    return header + segments + dynamic + symbols + hashes + strings
+def _holds(path: Path, contents: bytes) -> bool:
+    with contextlib.suppress(OSError):
+        return path.read_bytes() == contents
+    return False

@@ -2,9 +2,7 @@
 
 import ctypes
 import functools
-import tempfile
 import weakref
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,7 +29,6 @@ def register(options: onnxruntime.SessionOptions) -> int:
     """Returns the address of the `OrtApi`. Other sessions can still use the options."""
     if options not in _registered:
         _require_version()
-        library.require_loader()
         address, base = _addresses_behind(options)
         api = c_api.api_of(base)
         c_api.invoke(api, c_api.ADD_CUSTOM_OP_DOMAIN, address, _domain(api))
@@ -52,9 +49,7 @@ def _addresses_behind(options: onnxruntime.SessionOptions) -> tuple[int, int]:
     given: dict[int, int] = {}
     function = _RegisterCustomOps(given.__setitem__)  # a builtin, which no signal can interrupt
     address = ctypes.cast(function, ctypes.c_void_p).value or 0
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "rnnprims.so")
-        path.write_bytes(library.library_with("RegisterCustomOps", address))
+    with library.exporting(address) as path:
         options.register_custom_ops_library(str(path))
     return given.popitem()
 

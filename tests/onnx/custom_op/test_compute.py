@@ -22,13 +22,14 @@ from tests.support.onnx_models import (
     in_our_terms,
     make_model,
     make_node,
+    needs_session,
     random_tensors,
     session_options,
     split,
 )
 from tests.support.problems import assert_same_bits
 
-pytestmark = pytest.mark.linux
+pytestmark = needs_session
 
 
 def lstm(fed=("X",), hidden=5, **attributes):
