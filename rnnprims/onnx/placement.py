@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
 from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc
 from rnnprims.network.layers import Network
@@ -69,12 +68,18 @@ def place_nodes(
 
 
 def _typed_nodes(file: ModelFile) -> dict[int, Node]:
-    """Each node by its position, with the shapes that inference finds."""
+    """Each node by its position, with the shapes that follow from those of the inputs.
+
+    Those that the model declares in between may be stale. ONNX Runtime corrects them, but only for
+    operators that it knows.
+    """
+    bare = ModelFile(file.proto, copy=True)
+    for graph in [node.graph for node in walk(bare.graph)]:
+        graph.ClearField("value_info")
     try:
-        graph: onnx.GraphProto = file.typed_graph()
+        return {node.position: node for node in walk(bare.typed_graph())}
     except ValueError:  # ONNX Runtime will say what is wrong, if it minds
         return {}
-    return {node.position: node for node in walk(graph)}
 
 
 def _network(node: Node, file: ModelFile, dtype: str | None) -> tuple[Network, np.dtype]:

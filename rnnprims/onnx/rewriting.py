@@ -111,7 +111,7 @@ def _declare(graph: onnx.GraphProto, name: str, element: int, shape: Sequence[_S
         if not entry.type.tensor_type.HasField("shape"):
             entry.type.CopyFrom(helper.make_tensor_type_proto(element, shape))
         for dim, size in zip(entry.type.tensor_type.shape.dim, shape, strict=False):
-            if isinstance(size, int) and not dim.HasField("dim_value"):
+            if isinstance(size, int):
                 dim.dim_value = size
 
 

@@ -215,6 +215,20 @@ def test_external_data_is_found_beside_the_model(tmp_path, monkeypatch, case):
     assert_all_close(session.run(None, fed), expected)
 
 
+def test_shapes_that_an_edit_of_the_inputs_left_stale_are_not_trusted():
+    node, fed, stored = problem(without=["sequence_lens", "initial_h", "initial_c"])
+    nodes = [
+        helper.make_node("Neg", ["x"], ["X"]),
+        node,
+        helper.make_node("Shape", ["Y"], ["sizes"]),
+    ]
+    model = make_model(nodes, fed := {"x": fed["X"]}, stored)
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", 1, [3, 1, 8]))
+    model = onnx.shape_inference.infer_shapes(model)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 2
+    assert check(model, fed).run(None, fed)[0].tolist() == [3, 1, 2, 5]
+
+
 def test_one_set_of_options_serves_many_sessions_and_the_other_ways_to_run():
     node, fed, stored = problem()
     model, options = make_model([node], fed, stored).SerializeToString(), session_options()
