@@ -33,7 +33,7 @@ DEFAULT_TOLERANCE = 0.02
 class Network:
     """Layers of any cell, with their weights. NumPy in, NumPy out; safe to call from any thread.
 
-    The arguments up to `dtype` are those of `RnnDesc`.
+    The arguments up to `dtype`, and `fpmath`, are those of `RnnDesc`.
 
     Args:
         weights: plain weights, which are copied. Random ones by default, drawn from `seed`.
@@ -61,11 +61,13 @@ class Network:
         initial_state: Any = None,
         flip_output: bool = False,
         engine: str = "cpu",
+        fpmath: str = "strict",
     ) -> None:
         desc = RnnDesc(
             copy.copy(cell),  # the caller may change theirs
             input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
             skip_input=skip_input, batch_first=batch_first, dropout=dropout, dtype=dtype,
+            fpmath=fpmath,
         )  # fmt: skip
         if seed is not None:
             seed = options.integer("seed", seed, 0, 2**63 - 1)
@@ -113,7 +115,7 @@ class Network:
             sample: an x, or a dict of a call's arguments. Layers then stay in float16 or float32
                 as far as needed to keep y within `tolerance`, and `report` tells of each.
             tolerance: the relative error of y on the sample, by norm.
-            dtype: "int8", or "int16", whose error is about 2e-4.
+            dtype: "int8", or "int16", whose error is about 2e-4 up to a width of 1,000.
         """
         dtype = options.dtype_name("dtype", dtype, INTEGER_DTYPES)
         tolerance = options.real("tolerance", tolerance, 0)
