@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 import onnxruntime
+import psutil
 from onnx import numpy_helper
 
 from rnnprims.conf.desc import NARROW_DTYPES
@@ -42,9 +43,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         dtype = None if dtype is None else options.dtype_name("dtype", dtype, NARROW_DTYPES)
         sess_options = _checked(sess_options)
         file = ModelFile(model, copy=True)
-        api, threads = registration.register(sess_options), parallelism.get_num_threads()
-        if sess_options.intra_op_num_threads > 0:
-            threads = min(threads, sess_options.intra_op_num_threads)
+        api, threads = registration.register(sess_options), _threads(sess_options)
         with file.blamed():
             self._placements, self._kernels = place_nodes(file, dtype, threads, api)
         left = "; ".join(str(place) for place in self._placements if not place.desc)
@@ -76,6 +75,12 @@ def serialized(file: ModelFile, sess_options: onnxruntime.SessionOptions) -> byt
     if folder:
         sess_options.add_session_config_entry(_DATA_FOLDER, folder)
     return file.proto.SerializeToString()
+
+
+def _threads(sess_options: onnxruntime.SessionOptions) -> int:
+    """The most that a node uses. By default ONNX Runtime has one for each physical core."""
+    limit, asked = parallelism.get_num_threads(), sess_options.intra_op_num_threads
+    return min(limit, asked if asked > 0 else psutil.cpu_count(logical=False) or limit)
 
 
 def _checked(sess_options: object) -> onnxruntime.SessionOptions:

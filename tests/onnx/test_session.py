@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -109,6 +110,26 @@ def test_a_dtype_gives_the_bits_of_the_network_in_that_dtype(dtype):
     net = net.quantize(dtype=dtype) if dtype.startswith("int") else net.astype(dtype)
     y, state = net(fed["X"], (fed["initial_h"], fed["initial_c"]))
     assert_all_close(session.run(None, fed), [y[:, None], *state], 0)
+
+
+def test_a_bfloat16_node_runs_between_casts():
+    node, fed, stored = problem("GRU", without=["sequence_lens", "initial_h"])
+    stored = {name: array.astype(ml_dtypes.bfloat16) for name, array in stored.items()}
+    before = helper.make_node("Cast", ["x"], ["X"], to=TensorProto.BFLOAT16)
+    after = helper.make_node("Cast", ["Y_h"], ["h"], to=TensorProto.FLOAT)
+    x = fed["X"].astype(ml_dtypes.bfloat16).astype(np.float32)
+    model = make_model([before, node, after], {"x": x}, stored, opset=22)
+    h = rp.from_onnx(model)(x)[1]
+    assert_all_close(InferenceSession(model).run(None, {"x": x}), [h], 2**-9)
+
+
+def test_weights_beyond_the_range_of_the_dtype_stay_with_onnx_runtime():
+    node, fed, stored = problem()
+    stored["W"][0, 0, 0] = 1e6
+    model = make_model([node], fed, stored)
+    with pytest.warns(UserWarning, match="dtype: float16 does not apply to LSTM 'rnn'"):
+        session = InferenceSession(model, session_options(), dtype="float16")
+    assert_all_close(session.run(None, fed), run_in_onnx_runtime(model, fed))
 
 
 def test_nodes_in_branches_loops_and_functions_are_taken():

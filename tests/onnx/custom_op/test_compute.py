@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
+import psutil
 import pytest
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
@@ -89,6 +90,7 @@ def test_a_split_runs_on_onnx_runtimes_threads_however_few(directions, groups, t
     ways = {"directions": directions, "groups": groups, "team_size": team, "pipeline_steps": 0}
     schedule.candidates = lambda *_: [Split(**ways, threads=4, worth_waking=1, cycles=1)]
     rp.set_num_threads(4)
+    psutil.cpu_count = lambda logical: 4  # ONNX Runtime's default may well be fewer
     for threads in (4, 0):
         session = InferenceSession(model, session_options(threads))
         before = POOL.copy()
