@@ -2,7 +2,14 @@
 
 import numpy as np
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
+
+from rnnprims.onnx.custom_op.library import is_supported
+
+needs_session = pytest.mark.skipif(
+    not is_supported(), reason="InferenceSession refuses this system"
+)
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -63,10 +70,15 @@ def split(tensors, fed=("X", "sequence_lens", "initial_h", "initial_c")):
     )
 
 
-def run_in_onnx_runtime(model, feeds):
+def session_options(threads=1):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4
+    return options
+
+
+def run_in_onnx_runtime(model, feeds):
+    options = session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     data = model if isinstance(model, bytes) else model.SerializeToString()
     return onnxruntime.InferenceSession(data, options).run(None, feeds)
