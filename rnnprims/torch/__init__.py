@@ -1,6 +1,17 @@
 """torch.nn's recurrent modules on our primitives. Needs the `torch` extra."""
 
-from rnnprims.torch.drop_ins import GRU, LSTM, RNN, swap_modules
+from rnnprims.torch.drop_ins import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from rnnprims.torch.recurrent import Recurrent
+from rnnprims.torch.swap import restore_modules, swap_modules
 
-__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "swap_modules"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "GRUCell",
+    "LSTMCell",
+    "RNNCell",
+    "Recurrent",
+    "restore_modules",
+    "swap_modules",
+]

@@ -4,16 +4,19 @@ An operator of PyTorch takes only tensors, numbers and strings, so a blueprint t
 Keys are the same in every process, because compiled graphs that hold them are cached on disk.
 """
 
+import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import nn
 
 from rnnprims.cells import Cell, Lstm, Rnn
 from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.network.layers import Network
 from rnnprims.runtime.backend import Array
-from rnnprims.torch.importer import attribute_name
 from rnnprims.weights import conventions, flat
 from rnnprims.weights.plain import PlainWeights
 
@@ -21,6 +24,15 @@ Concatenate = Callable[[Any], Array]  # NumPy's or PyTorch's
 
 _MATRIX_NAMES = {ours: theirs for theirs, ours in conventions.MATRICES.items()}
 _MATRIX_NAMES["projection"] = "weight_hr"
+_OPTIONS = (
+    "cell", "input_size", "hidden_size", "num_layers", "direction", "merge", "bias", "skip_input",
+)  # fmt: skip
+
+
+def attribute_name(parameter: flat.Parameter, one_step: bool) -> str:
+    """What torch.nn's module calls the parameter. Its cells, of `one_step`, add no suffix."""
+    suffix = f"_l{parameter.layer}" + "_reverse" * parameter.direction
+    return parameter.name if one_step else parameter.name + suffix
 
 
 class Slot(NamedTuple):
@@ -40,10 +52,12 @@ class Blueprint:
 
     Args:
         two_biases: the bias is torch.nn's pair of `bias_ih` and `bias_hh`.
+        one_step: the module is one of torch.nn's cells. Its x has no axis of time, its states
+            have none of layers, and it returns no y.
     """
 
-    def __init__(self, desc: RnnDesc, two_biases: bool) -> None:
-        self.desc = desc
+    def __init__(self, desc: RnnDesc, two_biases: bool, one_step: bool = False) -> None:
+        self.desc, self.one_step = desc, one_step
         self.names: list[str] = []
         self.shapes: list[tuple[int, ...]] = []
         self._two_biases = two_biases and desc.bias
@@ -67,7 +81,8 @@ class Blueprint:
         elif name == "bias" and self._two_biases:
             parameters = dict.fromkeys(("bias_ih", "bias_hh"), (self._bias_size,))
         for entry in parameters.items():
-            self.names.append(attribute_name(flat.Parameter(layer, direction, *entry)))
+            parameter = flat.Parameter(layer, direction, *entry)
+            self.names.append(attribute_name(parameter, self.one_step))
             self.shapes.append(entry[1])
         return slot
 
@@ -91,6 +106,15 @@ class Blueprint:
                 plain[name] = array.reshape(shape)
             cells.append(plain)
         return cells
+
+    def network(self, parameters: Sequence[np.ndarray], **options: Any) -> Network:
+        """With a copy of these parameters, and in their dtype."""
+        return Network(
+            **{option: getattr(self.desc, option) for option in _OPTIONS},
+            dtype=parameters[0].dtype,
+            weights=self.plain_weights(parameters, np.concatenate),
+            **options,
+        )
 
     def parameter_gradients(self, plain: PlainWeights, concatenate: Concatenate) -> list[Array]:
         """No two share memory, since optimisers and clipping write to them in place."""
@@ -117,7 +141,8 @@ def register(desc: RnnDesc) -> str:
     identity = repr((programs, sizes, desc.direction, desc.merge))
     key = f"{type(desc.cell).__name__}#{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     if key not in _registered:
-        _registered[key] = Blueprint(desc, two_biases=False)
+        shared = dataclasses.replace(desc, batch_first=False, dropout=0.0)  # each call has its own
+        _registered[key] = Blueprint(shared, two_biases=False)
     return key
 
 
@@ -125,8 +150,13 @@ def key_of(module: nn.RNNBase) -> str:
     """The key of one of torch.nn's networks. It says all, so it needs no registration."""
     return (
         f"{module.mode} {module.input_size} {module.hidden_size} {module.num_layers} "
-        f"{module.proj_size} {int(module.bias)} {2 if module.bidirectional else 1}"
+        f"{module.proj_size} {1 if module.bias else 0} {2 if module.bidirectional else 1}"
     )
+
+
+def key_of_cell(module: nn.RNNCellBase, mode: str) -> str:
+    """The same for one of torch.nn's cells, whose `mode` is that of the network."""
+    return f"{mode}_CELL {module.input_size} {module.hidden_size} 1 0 {1 if module.bias else 0} 1"
 
 
 def find(key: str) -> Blueprint:
@@ -134,11 +164,17 @@ def find(key: str) -> Blueprint:
         return _registered[key]
     if "#" in key:
         raise ValueError(f"network: expected a Recurrent that this process has made, found {key}")
-    mode, *numbers = key.split()
+    return _parse(key)
+
+
+@functools.lru_cache(256)
+def _parse(key: str) -> Blueprint:
+    name, *numbers = key.split()
+    mode = name.removesuffix("_CELL")
     input_size, hidden_size, layers, proj_size, bias, directions = map(int, numbers)
     cell: Cell = Lstm(proj_size=proj_size) if mode == "LSTM" else conventions.TorchGru()
     if mode not in ("LSTM", "GRU"):
         cell = Rnn(activations=mode.removeprefix("RNN_"))
     direction = "bi_concat" if directions == 2 else "l2r"
     desc = RnnDesc(cell, input_size, hidden_size, layers, direction=direction, bias=bool(bias))
-    return Blueprint(desc, two_biases=True)
+    return Blueprint(desc, two_biases=True, one_step=mode != name)

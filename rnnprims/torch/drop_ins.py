@@ -1,127 +1,268 @@
-"""Subclasses of torch.nn's LSTM, GRU and RNN that differ in nothing but how they compute.
+"""Subclasses of torch.nn's six recurrent modules that differ in nothing but how they compute.
 
 They add no attribute, so a module of torch.nn becomes one of them by a change of class.
 """
 
-import warnings
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, overload
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnprims.conf.call import split_state
-from rnnprims.torch import blueprint, dispatch
-from rnnprims.torch.operation import ARITHMETIC
+from rnnprims.conf.call import join_state, split_state
+from rnnprims.torch import blueprint, context, dispatch, emitter, scripting
+from rnnprims.torch.base import KernelModule
+from rnnprims.torch.operation import Settings
+from rnnprims.torch.tensors import ARITHMETIC
 
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
-
-
-def _allow_compilation() -> None:
-    """Without this switch, torch.compile refuses every instance of torch.nn's three classes."""
-    import torch._dynamo
-
-    torch._dynamo.config.allow_rnn = True
+_CELL_WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
-class _DropIn(nn.RNNBase):
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        _allow_compilation()
+class DropIn(KernelModule):
+    """A subclass says what it computes, and has torch.nn's `forward` as `_torch_forward`."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _allow_compilation()
+    _n_states = 1
 
-    def flatten_parameters(self) -> None:
-        """Does nothing: the weights are packed at each call, from wherever they lie."""
+    def _describe(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
+        """With the names of the weights."""
+        raise NotImplementedError
 
-    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
-        # Attributes, unlike the parameters, have pruning and parametrizations applied.
-        parameters = [getattr(self, name) for name in self._flat_weights_names]
-        dropout = float(self.dropout) if self.training and self.num_layers > 1 else 0.0
-        network = blueprint.key_of(self)
-        try:
-            count = 2 if self.mode == "LSTM" else 1
-            states = [] if hx is None else [state for _, state in split_state("hx", hx, count)]
-            outputs = dispatch.run(network, self.batch_first, dropout, parameters, input, states)
-        except (TypeError, ValueError):
-            # PyTorch's fused kernels trust the shapes of the parameters.
-            if [parameter.shape for parameter in parameters] == blueprint.find(network).shapes:
-                self._raise_as_torch(input, hx)
-            raise
-        x = input.data if isinstance(input, PackedSequence) else input
-        if narrow := dispatch.autocast_dtype(x):
-            dtypes = self._autocast_dtypes(narrow, (states or [x])[-1].dtype, x is not input)
-            outputs = [
-                y.to(narrow if x.is_cuda else t) for y, t in zip(outputs, dtypes, strict=False)
-            ]
-        elif ARITHMETIC[x.dtype] is not x.dtype:
-            outputs = [output.to(x.dtype) for output in outputs]
-        return dispatch.module_result(input, outputs)
+    def _result(self, input: Any, outputs: Sequence[Tensor]) -> Any:
+        raise NotImplementedError
 
-    def _raise_as_torch(self, input: Any, hx: Any) -> None:
-        """Lets torch.nn word the error of a call that we refused, since callers may catch it."""
-        if not isinstance(input, PackedSequence):
-            super().forward(input, hx)
-            return
-        # Its LSTM checks no packed call, and would read beyond a state that is too small.
-        self._update_flat_weights()
-        if hx is None:
-            self.check_input(input.data, input.batch_sizes)
-        else:
-            self.check_forward_args(input.data, hx, input.batch_sizes)
+    def _torch_forward(self, input: Any, hx: Any) -> Any:
+        raise NotImplementedError
 
     def _autocast_dtypes(
-        self, narrow: torch.dtype, state: torch.dtype, packed: bool
+        self, narrow: torch.dtype, mixed: torch.dtype, packed: bool
     ) -> Sequence[torch.dtype]:
-        """Those of torch.nn's y, h and c on a CPU. What it computes from a product alone is narrow,
-        as is all that oneDNN's fused LSTM gives; what it mixes with the old state is promoted."""
-        mixed = torch.promote_types(narrow, state)
+        """Those of torch.nn's outputs on a CPU. What it computes from a product alone is `narrow`,
+        and what it mixes with the old state is promoted."""
+        raise NotImplementedError
+
+    def _needs_loop(self, x: Any) -> bool:
+        return False
+
+    def _compute(self, input: Any, hx: Any) -> Any:
+        x = input.data if isinstance(input, PackedSequence) else input
+        settings, names = self._describe(hx is not None)
+        parameters, states = self._weights(names), () if hx is None else (hx,)
+        if self._n_states == 2 and isinstance(hx, (tuple, list)) and len(hx) == 2:
+            states = hx  # type: ignore[assignment]
+        route = context.route([x, *parameters, *states])
+        frozen = self._frozen_weights(route, names, parameters)
+        if route == context.STANDARD:
+            for tensor in (x, *states):
+                if isinstance(tensor, fx.Proxy):
+                    return self._fx_node(tensor.tracer, input, hx)
+            if not self._needs_loop(input):
+                return self._torch_forward(input, hx)
+        try:
+            if 0 < len(states) < self._n_states:
+                split_state("hx", hx, self._n_states)
+            outputs = dispatch.run(route, settings, parameters, frozen, input, states)
+        except (TypeError, ValueError):
+            # torch.nn words the error, since callers may catch it. But its fused kernels trust the
+            # shapes of the parameters.
+            if [parameter.shape for parameter in parameters] == blueprint.find(settings[0]).shapes:
+                self._torch_forward(input, hx)
+            raise
+        if narrow := context.autocast_dtype(x):
+            mixed = narrow if x.is_cuda else torch.promote_types(narrow, (x, *states)[-1].dtype)
+            dtypes = self._autocast_dtypes(narrow, mixed, x is not input)
+            outputs = [y.to(dtype) for y, dtype in zip(outputs, dtypes, strict=False)]
+        elif ARITHMETIC[x.dtype] is not x.dtype:
+            outputs = [output.to(x.dtype) for output in outputs]
+        return self._result(input, outputs)
+
+    def _fx_node(self, tracer: Any, input: Any, hx: Any) -> fx.Proxy:
+        """torch.fx has traced into the module, where torch.nn's would have been a leaf."""
+        traced_more = (
+            self is tracer.root
+            or type(self).forward.__module__ != __name__
+            or self._forward_pre_hooks
+            or self._forward_hooks
+        )
+        if traced_more:  # a call of the whole module would do that work twice
+            return tracer.create_proxy("call_method", "_compute", (self, input, hx), {})
+        arguments = (input,) if hx is None else (input, hx)
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
+
+
+class _StackDropIn(DropIn, nn.RNNBase):
+    """TorchScript wants a class's overloads of `forward`, and the method, in its own body."""
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: the kernels take the weights from wherever they lie."""
+
+    def _describe(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
+        dropout = float(self.dropout) if self.training and self.num_layers > 1 else 0.0
+        settings = blueprint.key_of(self), self.batch_first, dropout, stateful
+        return settings, self._flat_weights_names
+
+    _result = staticmethod(dispatch.module_result)  # type: ignore[assignment]
+
+    def _torch_forward(self, input: Any, hx: Any) -> Any:
+        if isinstance(input, PackedSequence) and not torch.jit.is_tracing():
+            # Its LSTM checks no packed call, and would read beyond a state that is too small.
+            self._update_flat_weights()
+            if hx is None:
+                self.check_input(input.data, input.batch_sizes)
+            else:
+                self.check_forward_args(input.data, hx, input.batch_sizes)
+        return super().forward(input, hx)
+
+    def _needs_loop(self, x: Any) -> bool:
+        """PyTorch's operator fixes T in an export, but for one to ONNX."""
+        if not isinstance(x, Tensor) or x.dim() < 2 or not torch.compiler.is_exporting():
+            return False
+        steps = x.shape[-2 if self.batch_first else 0]
+        return emitter.has_dynamic_steps(steps) and not torch.onnx.is_in_onnx_export()
+
+    def _autocast_dtypes(
+        self, narrow: torch.dtype, mixed: torch.dtype, packed: bool
+    ) -> Sequence[torch.dtype]:
         if self.proj_size:
             return narrow, narrow, mixed
+        # All that oneDNN's fused LSTM gives is narrow.
         return [mixed if self.mode == "GRU" or (self.mode == "LSTM" and packed) else narrow] * 3
 
 
-class LSTM(_DropIn, nn.LSTM):
+class LSTM(_StackDropIn, scripting.ScriptedLstm, nn.LSTM):
     """`torch.nn.LSTM`, with the same arguments, parameters and results."""
 
+    _n_states = 2
 
-class GRU(_DropIn, nn.GRU):
+    @overload  # type: ignore[override]
+    @scripting.overload
+    def forward(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        pass
+
+    @overload
+    @scripting.overload
+    def forward(
+        self, input: PackedSequence, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:
+        pass
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        if not torch.jit.is_scripting():
+            return self._compute(input, hx)
+        if isinstance(input, PackedSequence):
+            return self._script_sequence(input, hx)
+        return self._script_tensor(input, hx)
+
+
+class GRU(_StackDropIn, scripting.ScriptedRnn, nn.GRU):
     """`torch.nn.GRU`, with the same arguments, parameters and results."""
 
+    @overload  # type: ignore[override]
+    @scripting.overload
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        pass
 
-class RNN(_DropIn, nn.RNN):
+    @overload
+    @scripting.overload
+    def forward(
+        self, input: PackedSequence, hx: Tensor | None = None
+    ) -> tuple[PackedSequence, Tensor]:
+        pass
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        if not torch.jit.is_scripting():
+            return self._compute(input, hx)
+        if isinstance(input, PackedSequence):
+            return self._script_sequence(input, hx)
+        return self._script_tensor(input, hx)
+
+
+class RNN(_StackDropIn, scripting.ScriptedRnn, nn.RNN):
     """`torch.nn.RNN`, with the same arguments, parameters and results."""
 
+    @overload  # type: ignore[override]
+    @scripting.overload
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        pass
 
-_REPLACEMENTS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
+    @overload
+    @scripting.overload
+    def forward(
+        self, input: PackedSequence, hx: Tensor | None = None
+    ) -> tuple[PackedSequence, Tensor]:
+        pass
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        if not torch.jit.is_scripting():
+            return self._compute(input, hx)
+        if isinstance(input, PackedSequence):
+            return self._script_sequence(input, hx)
+        return self._script_tensor(input, hx)
 
 
-def swap_modules(model: AnyModule) -> AnyModule:
-    """Turns every torch.nn.LSTM, GRU and RNN in `model` into ours, in place, and returns `model`.
+class _CellDropIn(DropIn, nn.RNNCellBase):
+    """TorchScript compiles the branch of `forward` that calls torch.nn's, and no other."""
 
-    Each stays the same object, so its parameters, hooks and optimisers carry on. An instance of
-    another subclass may compute something else, and is left alone with a warning.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model: expected a torch.nn.Module, found {type(model).__name__}")
-    for name, module in model.named_modules():
-        if not isinstance(module, nn.RNNBase) or isinstance(module, _DropIn):
-            continue
-        kind = type(module)
-        ours = _REPLACEMENTS.get(parametrize.type_before_parametrizations(module))
-        if ours is None:
-            warnings.warn(
-                f"{name or 'model'}: left as it is, since {kind.__qualname__} is not torch.nn's "
-                "own class; derive it from the one in rnnprims.torch instead",
-                stacklevel=2,
-            )
-            continue
-        if parametrize.is_parametrized(module):  # its class is made for it, and holds properties
-            ours = type(kind.__name__, (ours,), dict(vars(kind)))
-        module.__class__ = ours
-        _allow_compilation()
-    return model
+    def _mode(self) -> str:
+        raise NotImplementedError
+
+    def _describe(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
+        settings = blueprint.key_of_cell(self, self._mode()), False, 0.0, stateful
+        return settings, _CELL_WEIGHTS if self.bias else _CELL_WEIGHTS[:2]
+
+    def _result(self, input: Any, outputs: Sequence[Tensor]) -> Any:
+        return join_state(outputs)
+
+    def _autocast_dtypes(
+        self, narrow: torch.dtype, mixed: torch.dtype, packed: bool
+    ) -> Sequence[torch.dtype]:
+        return [narrow if isinstance(self, nn.RNNCell) else mixed] * 2
+
+
+class LSTMCell(_CellDropIn, nn.LSTMCell):
+    """`torch.nn.LSTMCell`, with the same arguments, parameters and results."""
+
+    _n_states = 2
+    _torch_forward = scripting.renamed(nn.LSTMCell.forward, "_torch_forward")
+
+    def _mode(self) -> str:
+        return "LSTM"
+
+    def forward(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if torch.jit.is_scripting():
+            return self._torch_forward(input, hx)
+        return self._compute(input, hx)
+
+
+class GRUCell(_CellDropIn, nn.GRUCell):
+    """`torch.nn.GRUCell`, with the same arguments, parameters and results."""
+
+    _torch_forward = scripting.renamed(nn.GRUCell.forward, "_torch_forward")
+
+    def _mode(self) -> str:
+        return "GRU"
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._torch_forward(input, hx)
+        return self._compute(input, hx)
+
+
+class RNNCell(_CellDropIn, nn.RNNCell):
+    """`torch.nn.RNNCell`, with the same arguments, parameters and results."""
+
+    _torch_forward = scripting.renamed(nn.RNNCell.forward, "_torch_forward")
+
+    def _mode(self) -> str:
+        if self.nonlinearity not in ("tanh", "relu"):
+            raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")  # as torch.nn words it
+        return "RNN_TANH" if self.nonlinearity == "tanh" else "RNN_RELU"
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._torch_forward(input, hx)
+        return self._compute(input, hx)

@@ -18,6 +18,8 @@ from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import stored_model
+from rnnprims.torch import blueprint
+from rnnprims.torch.recurrent import Recurrent
 from rnnprims.weights import conventions, flat
 from rnnprims.weights.plain import PlainWeights
 
@@ -25,19 +27,9 @@ _STACKS = nn.LSTM, nn.GRU, nn.RNN
 _CELLS = nn.LSTMCell, nn.GRUCell, nn.RNNCell
 _QUANTIZED = dynamic.LSTM, dynamic.GRU, dynamic.LSTMCell, dynamic.GRUCell, dynamic.RNNCell
 _WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
-_RECURRENT_OPTIONS = (
-    "cell", "input_size", "hidden_size", "num_layers", "direction", "merge", "bias", "skip_input",
-)  # fmt: skip
-
-
-def attribute_name(parameter: flat.Parameter) -> str:
-    """What a torch.nn.LSTM, GRU or RNN calls the parameter."""
-    return f"{parameter.name}_l{parameter.layer}" + "_reverse" * parameter.direction
 
 
 def import_module(module: Any) -> Network:
-    from rnnprims.torch.recurrent import Recurrent  # which imports this file
-
     kind = "Recurrent" if isinstance(module, Recurrent) else _kind(module)
     if extra := _extra_behaviour(module):
         warnings.warn(f"module: only its weights are taken, and not {extra}", stacklevel=3)
@@ -96,19 +88,11 @@ def _tensors(module: Any, names: Iterable[str]) -> list[torch.Tensor]:
 
 
 def _from_recurrent(module: Any) -> Network:
-    from rnnprims.torch import blueprint
-
     plan = blueprint.find(module._network)
     tensors = _tensors(module, plan.names)
     dtype = _dtype(tensors[0])
     values = [_values(*e, dtype) for e in zip(plan.names, tensors, plan.shapes, strict=True)]
-    return Network(
-        **{option: getattr(module._desc, option) for option in _RECURRENT_OPTIONS},
-        batch_first=module.batch_first,
-        dropout=module.dropout,
-        dtype=dtype,
-        weights=plan.plain_weights(values, np.concatenate),
-    )
+    return plan.network(values, batch_first=module.batch_first, dropout=module.dropout)
 
 
 def _from_standard(module: Any, kind: str) -> Network:
@@ -127,7 +111,7 @@ def _from_standard(module: Any, kind: str) -> Network:
             "dropout": module.dropout,
         }
     names = {
-        parameter: attribute_name(parameter) if stacked else parameter.name
+        parameter: blueprint.attribute_name(parameter, one_step=not stacked)
         for parameter in flat.torch_parameters(RnnDesc(**arguments))
     }
     tensors = dict(zip(names, _tensors(module, names.values()), strict=True))

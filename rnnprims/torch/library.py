@@ -1,14 +1,15 @@
-"""The operation as two operators of torch.library, for torch.compile and other tracers.
+"""The operation as operators of torch.library, for torch.compile.
 
-Both are pure functions of their arguments, which start with those of an `Operation`.
+All are pure functions of their arguments, which start with those of an `Operation`.
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rnnprims.torch import blueprint, emitter, frozen
 from rnnprims.torch.operation import Saved, operation_for
 
 _N_SAVED = len(Saved._fields)
@@ -30,7 +31,7 @@ def forward(
     x = inputs[0]
     operation = operation_for(network, batch_first, dropout, stateful, x.dtype, x.device)
     sizes = operation.describe(x, lengths, batch_sizes)
-    outputs, saved = operation.forward(sizes, inputs, seed, save)
+    outputs, saved = operation.forward(sizes, inputs, seed, save, repeatable=True)
     return [*outputs, *(saved or ())]
 
 
@@ -55,6 +56,26 @@ def backward(
     return [gradient.contiguous() for gradient in gradients if gradient is not None]
 
 
+@torch.library.custom_op("rnnprims::serve", mutates_args=())
+def serve(
+    network: str,
+    batch_first: bool,
+    dropout: float,
+    stateful: bool,
+    inputs: Sequence[Tensor],
+    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
+    freezer: str,
+    sources: Sequence[Tensor],
+) -> list[Tensor]:
+    """The outputs of a frozen module."""
+    parameters = inputs[1 : 1 + len(blueprint.find(network).names)]
+    settings = network, batch_first, dropout, stateful
+    operation = frozen.by_key[freezer].operation(settings, parameters, sources)
+    sizes = operation.describe(inputs[0], lengths, batch_sizes)
+    return operation.forward(sizes, inputs, None, False)[0]
+
+
 @forward.register_fake
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
     *settings, inputs, _, batch_sizes, _, save = arguments
@@ -69,14 +90,21 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
         batch = [torch.library.get_ctx().new_dynamic_size()]
     cells = desc.num_layers * desc.num_directions
     shapes = [(*x.shape[:-1], desc.output_size), *((cells, *batch, n) for n in desc.state_sizes)]
+    if operation.blueprint.one_step:
+        shapes = [(*x.shape[:-1], n) for n in desc.state_sizes]
     outputs = [x.new_empty(shape, dtype=operation.dtype) for shape in shapes]
     if save:
         # These sizes are the engine's business. A graph that knew them would be tied to one
         # shape, one machine and one release.
-        size = (lambda: 0) if x.is_meta else torch.library.get_ctx().new_dynamic_size
+        size = torch.library.get_ctx().new_dynamic_size
         outputs += [x.new_empty(size(), dtype=torch.uint8) for _ in range(_N_SAVED - 1)]
         outputs.append(torch.empty(size(), dtype=torch.int64, device="cpu"))
     return outputs
+
+
+@serve.register_fake
+def _serve_shapes(*arguments: Any) -> list[Tensor]:
+    return _forward_shapes(*arguments[:-2], None, False)
 
 
 @backward.register_fake
@@ -87,38 +115,28 @@ def _backward_shapes(*arguments: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape, dtype=dtype) for tensor, wants in pairs if wants]
 
 
-def spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    """The result of `backward`, with None for each input that is not wanted."""
-    remaining = iter(gradients)
-    return [next(remaining) if wants else None for wants in wanted]
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    *ctx.settings, tensors, lengths, batch_sizes, _, save = inputs
+    *ctx.settings, tensors, lengths, batch_sizes, seed, save = inputs
     if not save:
         raise RuntimeError(
             "rnnprims: this graph was traced without gradients, so run it under torch.no_grad(), "
             "or trace it again with gradients enabled"
         )
     ctx.wanted = [tensor.requires_grad for tensor in tensors]
-    ctx.save_for_backward(lengths, batch_sizes, *output[-_N_SAVED:], *tensors)
+    ctx.save_for_backward(lengths, batch_sizes, seed, *output[-_N_SAVED:], *tensors)
 
 
 def _differentiate(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
-    lengths, batch_sizes, *tensors = ctx.saved_tensors
-    saved, inputs = tensors[:_N_SAVED], tensors[_N_SAVED:]
-    gradients = backward(
-        *ctx.settings, inputs, lengths, batch_sizes, saved, incoming[:-_N_SAVED], ctx.wanted
-    )
-    return None, None, None, None, spread(gradients, ctx.wanted), None, None, None, None
-
-
-def _refuse_second_derivative(ctx: Any, *incoming: Any) -> NoReturn:
-    raise RuntimeError(
-        "rnnprims: a recurrent module has no second derivative; load its state_dict into "
-        "torch.nn's module to differentiate through a gradient"
-    )
+    lengths, batch_sizes, seed, *tensors = ctx.saved_tensors
+    saved, inputs, incoming = tensors[:_N_SAVED], tensors[_N_SAVED:], incoming[:-_N_SAVED]
+    if torch.is_grad_enabled():  # under create_graph
+        rows = lengths, batch_sizes, seed
+        gradients = emitter.backward(ctx.settings, inputs, rows, incoming, ctx.wanted)
+    else:
+        found = backward(*ctx.settings, inputs, lengths, batch_sizes, saved, incoming, ctx.wanted)
+        gradients = emitter.spread(found, ctx.wanted)
+    return None, None, None, None, gradients, None, None, None, None
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
-backward.register_autograd(_refuse_second_derivative)
+serve.register_autograd(frozen.refuse_training)

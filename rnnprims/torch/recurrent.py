@@ -1,20 +1,21 @@
 """A module for any cell, with the options that torch.nn lacks."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnprims.cells import Cell
 from rnnprims.conf.call import split_state
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.runtime import arrays
-from rnnprims.torch import blueprint, dispatch
-from rnnprims.torch.operation import ARITHMETIC
+from rnnprims.torch import blueprint, context, dispatch
+from rnnprims.torch.base import KernelModule
+from rnnprims.torch.tensors import ARITHMETIC
 
 
-class Recurrent(nn.Module):
+class Recurrent(KernelModule):
     """Layers of any cell, built in or user-defined. The arguments up to `dropout` are `RnnDesc`'s.
 
     The parameters of layer k end in `_l{k}`, and in `_l{k}_reverse` for the second direction:
@@ -58,6 +59,11 @@ class Recurrent(nn.Module):
         super().__setstate__(state)
         self._network = blueprint.register(self._desc)
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            "obj: TorchScript cannot compile a Recurrent; use torch.jit.trace or torch.export"
+        )
+
     @property
     def output_size(self) -> int:
         """The width of y."""
@@ -74,7 +80,6 @@ class Recurrent(nn.Module):
         input: Tensor | PackedSequence,
         state: Any = None,
         lengths: Any = None,
-        *,
         attention: Tensor | None = None,
     ) -> tuple[Any, Any]:
         """Returns y and the final state.
@@ -85,19 +90,29 @@ class Recurrent(nn.Module):
             lengths: the steps of each row, from 0 to T. y is 0 beyond them.
             attention: (T, N), for a cell that takes it.
         """
-        named = [] if state is None else split_state("state", state, len(self._desc.cell.states))
+        return self._compute(input, state, lengths, attention)
+
+    def _compute(self, input: Any, state: Any, lengths: Any, attention: Any) -> tuple[Any, Any]:
+        x = input.data if isinstance(input, PackedSequence) else input
+        if isinstance(x, fx.Proxy):
+            return x.tracer.create_proxy(  # type: ignore[return-value]
+                "call_method", "_compute", (self, input, state, lengths, attention), {}
+            )
         if not (lengths is None or isinstance(lengths, Tensor)):
             lengths = _as_tensor(lengths)
+        named = [] if state is None else split_state("state", state, len(self._desc.cell.states))
         if not (attention is None or isinstance(attention, Tensor)):
             raise TypeError(f"attention: expected a tensor, found {arrays.describe(attention)}")
         dropout = self.dropout if self.training and self._desc.num_layers > 1 else 0.0
-        parameters = [getattr(self, name) for name in self._names]
+        states, parameters = [tensor for _, tensor in named], self._weights(self._names)
+        route = context.route(
+            [x, *parameters, *states, *([] if attention is None else [attention])]
+        )
         outputs = dispatch.run(
-            self._network, self.batch_first, dropout, parameters, input,
-            [tensor for _, tensor in named], lengths, attention,
+            route, (self._network, self.batch_first, dropout, state is not None), parameters,
+            self._frozen_weights(route, self._names, parameters), input, states, lengths, attention,
         )  # fmt: skip
-        x = input.data if isinstance(input, PackedSequence) else input
-        dtype = dispatch.autocast_dtype(x) or x.dtype
+        dtype = context.autocast_dtype(x) or x.dtype
         if dtype is not outputs[0].dtype:
             outputs = [output.to(dtype) for output in outputs]
         return dispatch.module_result(input, outputs)

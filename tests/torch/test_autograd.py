@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.functional import jacobian
 from torch.autograd.graph import saved_tensors_hooks
 from torch.func import functional_call
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -41,21 +42,58 @@ def test_gradcheck(kind, ragged_with_dropout, x):
 
 
 @pytest.mark.parametrize("loss", [torch.sum, lambda y: y.square().sum()])
-def test_a_second_derivative_raises_even_where_the_incoming_gradient_is_constant(loss, x):
-    ours, theirs = pair("lstm")
-    state = random_state(ours, 2)
-    (slope,) = torch.autograd.grad(loss(ours(x, state)[0]), x, create_graph=True)
-    assert_agree(slope, torch.autograd.grad(loss(theirs(x, state)[0]), x))
-    for leaf in (x, state[1], ours.weight_hh_l0):
-        with pytest.raises(RuntimeError, match="has no second derivative"):
-            torch.autograd.grad(slope.square().sum(), leaf, retain_graph=True)
+def test_a_gradient_penalty_trains_even_where_the_incoming_gradient_is_constant(loss, x):
+    def gradients(module):
+        y, state = module(x)
+        y, _ = module(x, (state[0], state[0]))  # inputs that repeat, and follow from the others
+        (slope,) = torch.autograd.grad(loss(y), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), [x, *module.parameters()])
+
+    assert_agree(*map(gradients, pair("lstm")))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_forward_mode_tangent_is_refused_and_not_dropped(x):
-    ours, _ = pair("gru")
-    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        ours(forward_ad.make_dual(x, x))
+def test_a_forward_mode_tangent_is_carried_through(x):
+    def tangent(module):
+        with torch.no_grad(), forward_ad.dual_level():
+            return forward_ad.unpack_dual(module(forward_ad.make_dual(x, x))[0]).tangent
+
+    assert_agree(*map(tangent, pair("gru")))
+
+
+def _func_grad(module, x):
+    def loss(parameters):
+        return functional_call(module, parameters, x)[0].square().sum()
+
+    return list(torch.func.grad(loss)(dict(module.named_parameters())).values())
+
+
+def _vmap_of_backward(module, x):
+    y, _ = module(x)
+    pull = torch.vmap(lambda dy: torch.autograd.grad(y, x, dy, retain_graph=True))
+    return pull(torch.stack([y, -y.square()]).detach())
+
+
+DERIVATIVES = {
+    "func.grad": _func_grad,
+    "func.jacrev": lambda m, x: torch.func.jacrev(lambda x: m(x)[0])(x),
+    "vectorized jacobian": lambda m, x: jacobian(lambda x: m(x)[0], x, vectorize=True),
+    "vmap of backward": _vmap_of_backward,
+    "lazy zeros": lambda m, x: torch.autograd.grad(m(x)[0].sgn().sum(), x),
+}
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+def test_other_ways_to_a_derivative_give_torchs(derivative, kind, x):
+    assert_agree(*(DERIVATIVES[derivative](module, x) for module in pair(kind)))
+
+
+def test_vmap_gives_each_samples_gradient(x):
+    ours, theirs = pair("lstm")
+    found = torch.vmap(lambda row: _func_grad(ours, row), 1)(x)
+    for row in range(2):
+        assert_agree([gradient[row] for gradient in found], _func_grad(theirs, x[:, row]))
 
 
 def test_two_forwards_then_each_backward_twice(x):

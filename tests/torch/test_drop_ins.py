@@ -7,12 +7,11 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils import parametrize, prune
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnnprims as rp
 import rnnprims.torch
-from rnnprims.torch import swap_modules
 from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
@@ -247,41 +246,25 @@ def test_autocast_gives_torchs_types_and_float32_accuracy(kind, x_dtype, is_pack
         assert_agree([t.float() for t in found], exact, torch.finfo(torch.bfloat16).eps)
 
 
-class Tagger(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.first = nn.LSTM(4, 4)
-        self.rest = nn.ModuleList([nn.GRU(4, 4), nn.RNN(4, 4, nonlinearity="relu"), self.first])
-        parametrizations.weight_norm(self.rest[0], "weight_hh_l0")
-
-    def forward(self, x):
-        for layer in (self.first, *self.rest):
-            x, _ = layer(x)
-        return x
+def test_what_has_passed_through_a_module_can_still_be_resized():
+    ours, _ = pair("lstm")
+    x, state = sequence(3, 2, 4), random_state(ours, 2)
+    outputs = results(ours, x, state)[:3]
+    for tensor in (x, *state, *outputs, *ours.parameters()):
+        tensor.untyped_storage().resize_(0)
+        assert tensor.untyped_storage().nbytes() == 0
+    with pytest.raises(RuntimeError, match=r"input: .* storage is freed"):
+        ours(x)
 
 
-def test_one_call_swaps_a_models_modules_and_keeps_all_else():
-    model, x, calls = Tagger().double(), sequence(3, 2, 4), []
-    untouched, parameters = Tagger().double(), list(model.parameters())
-    model.first.register_forward_hook(lambda *_: calls.append(1))
-    assert swap_modules(model) is model
-    kinds = (rnnprims.torch.GRU, rnnprims.torch.RNN, rnnprims.torch.LSTM)
-    assert all(map(isinstance, model.rest, kinds))
-    assert not any(map(isinstance, untouched.rest, kinds))
-    assert list(map(id, model.parameters())) == list(map(id, parameters))
-    assert_agree(results(swap_modules(model), x), results(untouched, x))
-    assert len(calls) == 2
-    parametrize.remove_parametrizations(model.rest[0], "weight_hh_l0")
-    assert type(model.rest[0]) is rnnprims.torch.GRU
+def test_a_lazily_negated_input_is_read_by_its_values():
+    ours, theirs = pair("gru", input_size=1)
+    x = torch.full((1, 1, 1), 1j, dtype=torch.complex128).conj().imag
+    assert x.is_neg() and x.is_contiguous()
+    assert_agree(ours(x), theirs(x))
 
 
-def test_swapping_takes_a_bare_module_and_leaves_a_subclass_with_a_warning():
-    class Custom(nn.GRU):
-        pass
-
-    assert type(swap_modules(nn.GRU(2, 2))) is rnnprims.torch.GRU
-    with pytest.warns(UserWarning, match="inner: left as it is"):
-        assert type(swap_modules(nn.ModuleDict({"inner": Custom(2, 2)})).inner) is Custom
-    with pytest.raises(TypeError, match="model: expected"):
-        swap_modules([nn.GRU(2, 2)])
+def test_complex_numbers_run_as_in_torch():
+    ours, theirs = pair("gru", dtype=torch.complex128)
+    x = sequence(3, 2, 4, dtype=torch.complex128)
+    assert_agree(ours(x), theirs(x), 0)

@@ -1,4 +1,4 @@
-"""The registered operators, under torch.compile and the other tracers."""
+"""The registered operators, under torch.compile."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import rnnprims.torch
 from rnnprims import cells
 from rnnprims.torch import blueprint, library
-from tests.support.torch_modules import assert_agree, pair, random_state, results, tensors
+from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results
 
 
 @pytest.fixture(autouse=True)
@@ -25,23 +25,49 @@ def compiled(module, backend="aot_eager", **keywords):
     return torch.compile(module, fullgraph=True, backend=backend, **keywords)
 
 
-def test_opcheck():
-    module, _ = pair("projected", num_layers=1)
-    settings = blueprint.key_of(module), False, 0.0, True
+@pytest.mark.parametrize("save", [False, True])
+def test_opcheck(save):
+    module, _ = pair("projected", dropout=0.5)
+    settings, seed = (blueprint.key_of(module), False, 0.5, True), torch.tensor(3)
     inputs = [randn(3, 2, 4), *module.parameters(), *random_state(module, 2)]
     constants = [tensor.detach() for tensor in inputs]
-    torch.library.opcheck(library.forward, (*settings, constants, None, None, None, False))
+    arguments = (*settings, inputs if save else constants, None, None, seed, save)
+    checks = torch.library.opcheck(library.forward, arguments)
+    if save:
+        outputs = [tensor.detach() for tensor in library.forward(*arguments)]
+        wanted = [index != 2 for index in range(len(inputs))]
+        arguments = (*settings, constants, None, None, outputs[3:], outputs[:3], wanted)
+        checks = torch.library.opcheck(library.backward, arguments)
+    assert set(checks.values()) == {"SUCCESS"}
 
-    # The remaining check compares two calls' outputs, but no two workspaces have the same bytes.
-    training = (*settings, inputs, None, None, None, True)
-    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(library.forward, training, test_utils=checks)
 
-    outputs = [tensor.detach() for tensor in library.forward(*training)]
-    wanted = [index != 2 for index in range(len(inputs))]
-    torch.library.opcheck(
-        library.backward, (*settings, constants, None, None, outputs[3:], outputs[:3], wanted)
-    )
+@pytest.mark.parametrize("kind", KINDS)
+def test_equal_calls_save_equal_bytes(kind):
+    module, _ = pair(kind, hidden_size=21, bidirectional=True)
+    inputs, lengths = [randn(5, 3, 4), *module.parameters()], torch.tensor([2, 5, 0])
+    arguments = blueprint.key_of(module), False, 0.0, False, inputs, lengths, None, None, True
+    first = library.forward(*arguments)
+    results(module, randn(9, 7, 4))  # leaves other values in the scratchpad
+    assert all(map(torch.equal, library.forward(*arguments), first))
+
+
+def test_a_compiled_cell_trains_on_the_kernels():
+    ours, graphs = rnnprims.torch.LSTMCell(4, 5, dtype=torch.float64), []
+    arguments = randn(3, 4), (randn(3, 5), randn(3, 5))
+    assert_agree(results(compiled(ours), *arguments), results(ours, *arguments), 0)
+    compiled(ours, lambda graph, _: graphs.append(graph) or graph)(*arguments)
+    assert "rnnprims.forward" in graphs[0].code
+
+
+def test_the_operator_has_a_second_derivative():
+    module, x = pair("tanh", num_layers=1)[0], randn(2, 1, 4)
+    assert torch.autograd.gradgradcheck(lambda x: compiled(module, "eager")(x)[0], x)
+
+
+def test_a_transform_of_torch_func_compiles():
+    (ours, theirs), x = pair("gru", num_layers=1), randn(2, 2, 4)
+    found = compiled(torch.func.grad(lambda x: ours(x)[0].sum()))(x)
+    assert_agree(found, torch.autograd.grad(theirs(x)[0].sum(), x))
 
 
 def test_the_default_backend_trains_with_one_graph_for_all_sizes():
@@ -105,29 +131,3 @@ def test_autocast_compiles():
     (ours, _), x = pair("tanh", dtype=torch.float32), torch.randn(3, 2, 4, dtype=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
         assert_agree(results(compiled(ours), x), results(ours, x), 0)
-
-
-def test_an_exported_program_holds_the_operator():
-    ours, theirs = map(Model, pair("gru"))
-    program = torch.export.export(
-        ours, (randn(3, 2, 4),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
-    )
-    assert "rnnprims.forward" in str(program.graph)
-    x = randn(7, 2, 4)
-    assert_agree(program.module()(x), theirs(x))
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_a_trace_records_the_operator_and_not_its_result():
-    ours, theirs = map(Model, pair("gru"))
-    with torch.no_grad():
-        traced, x = torch.jit.trace(ours, randn(3, 2, 4)), randn(3, 2, 4)
-        assert_agree(traced(x), theirs(x))
-    with pytest.raises(RuntimeError, match="traced without gradients"):
-        traced(x)
-
-
-def test_the_meta_device_gives_shapes():
-    ours, theirs = pair("projected", bidirectional=True)
-    found = tensors(ours.to("meta")(randn(3, 2, 4).to("meta")))
-    assert [y.shape for y in found] == [y.shape for y in tensors(theirs(randn(3, 2, 4)))]

@@ -1,0 +1,84 @@
+"""What all modules of `rnnprims.torch` share."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rnnprims.runtime import forks
+from rnnprims.torch import context, emitter
+from rnnprims.torch.frozen import Freezer, refuse_training
+
+
+class KernelModule(nn.Module):
+    """It has no attribute of its own until it is frozen."""
+
+    _freezer: Freezer | None = None
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._prepare_compiler()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._prepare_compiler()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # PyTorch's quantizers set this on every module, and then pass over those of other types.
+        if name == "qconfig" and not (self._freezer and self._freezer.dtype):
+            warnings.warn(
+                f"model: PyTorch cannot quantize rnnprims's {type(self).__name__}, which stays in "
+                "floating point. Call restore_modules(model) first, or use "
+                "swap_modules(model, frozen=True, dtype='int8')",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*arguments, **keywords)
+        if self._freezer:  # not every tensor has a version counter
+            self._freezer.forget()
+
+    def _prepare_compiler(self) -> None:
+        """The compiler cannot read the emitter's code, but can record what it runs."""
+        with forks.uninterrupted():  # the first call imports the compiler
+            torch.compiler.allow_in_graph([emitter.forward, emitter.step])
+        if isinstance(self, nn.RNNBase):
+            context.allow_compilation()
+
+    def _weights(self, names: Sequence[str]) -> list[Any]:
+        """With pruning and parametrizations applied, which turn a parameter into an attribute."""
+        own = self._parameters  # ten times as fast as `getattr`
+        return [own[name] if name in own else getattr(self, name) for name in names]
+
+    def _frozen_weights(
+        self, route: str, names: Sequence[str], weights: Sequence[Tensor]
+    ) -> tuple[Freezer, Sequence[Tensor]] | None:
+        """If the call runs on packed weights: those, and the stored tensors that they follow."""
+        if self._freezer is None:
+            return None
+        if route == context.TRANSFORMED:
+            refuse_training()
+        if route == context.STANDARD:
+            if self._freezer.dtype not in (None, "float32"):
+                warnings.warn(
+                    f"dtype: this call runs on PyTorch's operators, as exports and traces do, so "
+                    f"it uses the module's own weights and not {self._freezer.dtype} ones",
+                    stacklevel=2,
+                )
+            return None
+        sources, own = [], self._parameters
+        for name, weight in zip(names, weights, strict=True):
+            sources += [weight] if name in own else self._sources_of(name) or [weight]
+        return self._freezer, sources
+
+    def _sources_of(self, name: str) -> list[Tensor]:
+        """What pruning, a norm or a parametrization computes this weight from at every call."""
+        prefixes = f"{name}_", f"parametrizations.{name}."
+        return [
+            tensor
+            for key, tensor in (*self.named_parameters(), *self.named_buffers())
+            if key.startswith(prefixes) and not key.startswith(f"{name}_reverse")
+        ]

@@ -1,0 +1,92 @@
+"""What PyTorch is doing with the current call: running, compiling, recording or transforming it.
+
+The private names of PyTorch's that answer such questions are all here. None has a public form.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.fx.experimental import proxy_tensor
+
+from rnnprims.torch.tensors import ARITHMETIC
+
+# The routes that a call can take.
+EAGER = "eager"  # straight to the kernels
+COMPILED = "compiled"  # to the kernels, through operators that torch.compile can hold
+STANDARD = "standard"  # something must see PyTorch's own operators, or only they take the tensors
+TRANSFORMED = "transformed"  # PyTorch differentiates or batches each operator itself
+
+
+def route(tensors: Sequence[Any]) -> str:
+    """For a call with these arguments, x first. Any of them may be something else by mistake."""
+    for tensor in tensors:
+        kind = type(tensor)
+        if kind is not nn.Parameter and kind is not Tensor and not _is_plain_subclass(kind):
+            return STANDARD
+    x = tensors[0]
+    if not (x.is_cpu or x.is_cuda) or x.dtype not in ARITHMETIC or torch.compiler.is_exporting():
+        return STANDARD
+    if torch.compiler.is_dynamo_compiling():
+        return TRANSFORMED if torch._C._are_functorch_transforms_active() else COMPILED
+    if _is_recorded(x):
+        return STANDARD
+    # Only within a dual level is the primal another object.
+    if torch._C._are_functorch_transforms_active() or forward_ad.unpack_dual(x).primal is not x:
+        return TRANSFORMED
+    return EAGER
+
+
+def _is_recorded(x: Tensor) -> bool:
+    """Whether a tracer, or a mode such as the FLOP counter's, sees each operator."""
+    if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
+        return True
+    # A trace from above autograd keeps its mode elsewhere.
+    return torch.overrides.has_torch_function_unary(x) and proxy_tensor.get_proxy_mode() is not None
+
+
+def _is_plain_subclass(kind: type) -> bool:
+    """Unlike those of fake and distributed tensors, its instances hold their own values."""
+    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def have_memory(tensors: Iterable[Tensor]) -> bool:
+    """Batched gradients and PyTorch's lazy zeros have none, though they pass for plain tensors."""
+    try:
+        return all(tensor.data_ptr() or not tensor.numel() for tensor in tensors)
+    except RuntimeError:
+        return False
+
+
+def values_of(tensor: Tensor) -> Any:
+    """As a list, or None if it has no values or they would become constants of a trace."""
+    if type(tensor) is not Tensor or _is_recorded(tensor):
+        return None
+    try:
+        return tensor.tolist()
+    except RuntimeError:  # it is batched, or on the meta device
+        return None
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The type to which autocast would narrow a product with x, if it would."""
+    device = "cpu" if x.is_cpu else "cuda"
+    if not torch.is_autocast_enabled(device) or x.dtype is torch.float64 or x.device.type != device:
+        return None
+    return torch.get_autocast_dtype(device)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running retains its graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def allow_compilation() -> None:
+    """Without this switch, torch.compile refuses every instance of nn.LSTM, GRU and RNN."""
+    torch._dynamo.config.allow_rnn = True

@@ -1,0 +1,299 @@
+"""A traced cell as plain PyTorch operations, which PyTorch can record, batch and differentiate.
+
+It takes and gives what an `Operation` does, and draws the same dropout masks.
+"""
+
+import contextlib
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental import symbolic_shapes
+
+from rnnprims.cells import expr
+from rnnprims.cells.program import Place, Program
+from rnnprims.conf import dropout as masks
+from rnnprims.conf.call import checked_lengths, describe_call
+from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.torch import blueprint, context
+from rnnprims.torch.operation import Settings
+from rnnprims.torch.tensors import ARITHMETIC
+
+_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "sqrt")},
+    **{name: getattr(torch, name) for name in ("where", "tanh", "sigmoid", "exp")},
+    "expm1": torch.expm1,
+    "log1p": torch.log1p,
+    "less": operator.lt,
+    "less_equal": operator.le,
+}
+
+
+def forward(
+    settings: Settings,
+    inputs: Sequence[Tensor],
+    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
+    seed: Tensor | None,
+) -> list[Tensor]:
+    with contextlib.ExitStack() as stack:
+        if context.autocast_dtype(inputs[0]):
+            stack.enter_context(torch.autocast(inputs[0].device.type, enabled=False))
+        if torch.jit.is_tracing():  # it takes each check of a shape for a branch on data
+            quiet = warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning)
+            stack.enter_context(quiet)
+        dtype = ARITHMETIC[inputs[0].dtype]
+        inputs = [tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in inputs]
+        return _forward(settings, inputs, lengths, batch_sizes, seed)
+
+
+def backward(
+    settings: Settings,
+    inputs: Sequence[Tensor],
+    rows: tuple[Tensor | None, Tensor | None, Tensor | None],
+    incoming: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """Runs `forward` again, whose last arguments are `rows`, and has autograd differentiate it."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One input may be another, or follow from another. Views keep their gradients apart.
+        views = [tensor.view_as(tensor) for tensor in inputs]
+        pairs = zip(forward(settings, views, *rows), incoming, strict=True)
+        used = [(y, gradient) for y, gradient in pairs if gradient is not None and y.requires_grad]
+    if not used:
+        return [None] * len(inputs)
+    outputs, slopes = zip(*used, strict=True)
+    leaves = [view for view, wants in zip(views, wanted, strict=True) if wants]
+    found = torch.autograd.grad(outputs, leaves, slopes, None, create_graph, allow_unused=True)
+    pairs = zip(found, leaves, strict=True)
+    return spread([torch.zeros_like(leaf) if g is None else g for g, leaf in pairs], wanted)
+
+
+def spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """The gradients of the inputs that are wanted, with None for each of the others."""
+    remaining = iter(gradients)
+    return [next(remaining) if wants else None for wants in wanted]
+
+
+def _forward(
+    settings: Settings,
+    inputs: list[Tensor],
+    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
+    seed: Tensor | None,
+) -> list[Tensor]:
+    """Brings each form of a call to x of (T, N, C), and its results back."""
+    network, batch_first, dropout, stateful = settings
+    plan = blueprint.find(network)
+    desc, first_state = plan.desc, 1 + len(plan.names)
+    last_state = first_state + stateful * len(desc.state_sizes)
+    x, states, attention = inputs[0], inputs[first_state:last_state], inputs[last_state:]
+    weights = plan.plain_weights(inputs[1:first_state], torch.cat)
+    if plan.one_step:
+        x, states = x[None], [state[None] for state in states]
+    if batch_sizes is not None:
+        real = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
+        lengths, rows = real.sum(0), real.flatten().nonzero()[:, 0].to(x.device)
+        x = x.new_zeros(real.numel(), x.shape[-1]).index_copy(0, rows, x).unflatten(0, real.shape)
+    elif batch_first and x.dim() == 3:
+        x = x.transpose(0, 1)
+    _check_shapes(desc, x, states, lengths, attention)
+
+    batched = x.dim() == 3
+    if not batched:
+        x, states = x[:, None], [state[:, None] for state in states]
+    steps, batch = x.shape[:2]
+    states = states or [x.new_zeros(len(weights), batch, width) for width in desc.state_sizes]
+    per_step = {"attention": attention[0].reshape(steps, batch, 1)} if attention else {}
+    if lengths is not None:
+        active = _positions(x, 0) < lengths.to(x.device).reshape(-1, 1)
+        # Padding may hold anything, and a NaN there would reach the gradients of the weights.
+        x = torch.where(active, x, 0)
+        per_step = {name: torch.where(active, value, 0) for name, value in per_step.items()}
+        per_step["active"] = active
+
+    y, *states = _layers(network, weights, x, states, per_step, dropout, seed)
+    if not batched:
+        y, states = y[:, 0], [state[:, 0] for state in states]
+    elif batch_sizes is not None:
+        y = y.flatten(0, 1).index_select(0, rows)
+    elif batch_first:
+        y = y.transpose(0, 1).contiguous()
+    return [state[0] for state in states] if plan.one_step else [y, *states]
+
+
+def _check_shapes(
+    desc: RnnDesc, x: Tensor, states: list[Tensor], lengths: Tensor | None, attention: list[Tensor]
+) -> None:
+    """PyTorch would broadcast many of these mistakes."""
+    call, _ = describe_call(desc, x.shape)
+    if lengths is not None:
+        checked_lengths(call, context.values_of(lengths))
+    scores = call.attention_shape
+    checks = [("state", s, [shape]) for s, shape in zip(states, call.state_shapes, strict=False)]
+    checks += [("attention", tensor, [scores, (*scores, 1)]) for tensor in attention]
+    if lengths is not None:
+        checks.append(("lengths", lengths, [(call.batch,), scores[1:]]))
+    for name, tensor, shapes in checks:
+        if not any(len(shape) == tensor.dim() and shape == tensor.shape for shape in shapes):
+            raise ValueError(f"{name}: expected shape {shapes[0]}, found {tuple(tensor.shape)}")
+    if bool(attention) != (programs_of(desc)[0].find_part("attention") is not None):
+        expected = "None, since this cell takes none" if attention else f"shape {scores}"
+        raise ValueError(f"attention: expected {expected}")
+
+
+def _positions(tensor: Tensor, axis: int) -> Tensor:
+    """The indices along one of three axes, which broadcast along the other two."""
+    shape = [-1 if index == axis else 1 for index in range(3)]
+    return torch.arange(tensor.shape[axis], device=tensor.device).reshape(shape)
+
+
+def _layers(
+    network: str,
+    weights: Sequence[dict[str, Any]],
+    x: Tensor,
+    states: list[Tensor],
+    per_step: dict[str, Tensor],
+    dropout: float,
+    seed: Tensor | None,
+) -> list[Tensor]:
+    desc = blueprint.find(network).desc
+    sources, finals = [x] * desc.num_directions, []
+    for layer in range(desc.num_layers):
+        outputs = []
+        for side, source in enumerate(sources):
+            index = layer * desc.num_directions + side
+            initial = [state[index] for state in states]
+            y, *final = _recurrence(network, side, weights[index], source, initial, per_step)
+            outputs.append(y)
+            finals.append(final)
+        last = layer == desc.num_layers - 1
+        joined = last or desc.merge == "each_layer"
+        summed = joined and desc.direction == "bi_sum"
+        y = outputs[0] + outputs[1] if summed else torch.cat(outputs, 2)
+        if seed is not None and not last:
+            key = masks.row_key(
+                seed & 2**32 - 1, seed >> 32, layer, *(_positions(y, a) for a in (0, 1))
+            )
+            kept = masks.draw(key, _positions(y, 2)) >= masks.threshold(dropout)
+            y = torch.where(kept, y * masks.scale(dropout), 0)
+        sources = [y] * len(outputs) if joined else list(y.chunk(len(outputs), 2))
+    return [y, *map(torch.stack, zip(*finals, strict=True))]
+
+
+def _recurrence(
+    network: str,
+    side: int,
+    weights: dict[str, Tensor],
+    x: Tensor,
+    states: list[Tensor],
+    per_step: dict[str, Tensor],
+) -> list[Tensor]:
+    """y and the final states of one direction of one layer."""
+    desc = blueprint.find(network).desc
+    program, backwards = programs_of(desc)[side], side == 1 or desc.direction == "r2l"
+    if "layer" in weights:
+        sums = (x @ weights["layer"].flatten(1)).unflatten(2, (program.n_gates, desc.hidden_size))
+    else:
+        sums = torch.stack([x] * program.n_gates, 2)
+    if "bias" in weights:
+        sums = sums + weights["bias"][: program.n_gates]
+    shared, per_step = _step_weights(program, weights), {"sums": sums, **per_step}
+    if backwards:
+        per_step = {name: tensor.flip(0) for name, tensor in per_step.items()}
+    names = [*shared, *per_step]
+
+    def advance(row: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
+        return step(network, side, names, [*shared.values(), *row], list(states))
+
+    loop = _loop if has_dynamic_steps(x.shape[0]) else _unroll
+    y, *states = loop(advance, list(per_step.values()), states)
+    return [y.flip(0) if backwards else y, *states]
+
+
+def has_dynamic_steps(steps: Any) -> bool:
+    """Whether T is a symbol in a program that is being exported."""
+    return torch.compiler.is_exporting() and not symbolic_shapes.has_static_value(steps)
+
+
+def _unroll(advance: Any, sequences: list[Tensor], states: list[Tensor]) -> list[Tensor]:
+    outputs = []
+    for row in zip(*(sequence.unbind() for sequence in sequences), strict=True):
+        y, *states = advance(row, states)
+        outputs.append(y)
+    return [torch.stack(outputs) if outputs else states[0][None][:0], *states]
+
+
+def _loop(advance: Any, sequences: list[Tensor], states: list[Tensor]) -> list[Tensor]:
+    """As an operator, which takes no tensors that share memory."""
+
+    def goes_on(time: Tensor, y: Tensor, *states: Tensor) -> Tensor:
+        return time < steps
+
+    def body(time: Tensor, y: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+        row = [sequence.index_select(0, time[None])[0] for sequence in sequences]
+        h, *new = advance(row, states)
+        return time + 1, y.index_copy(0, time[None], h[None]), *[state.clone() for state in new]
+
+    start = sequences[0].new_zeros((), dtype=torch.int64)
+    steps = start + sequences[0].shape[0]
+    y = states[0].new_zeros(sequences[0].shape[0], *states[0].shape)
+    return list(torch.while_loop(goes_on, body, (start, y, *map(torch.clone, states)))[1:])
+
+
+def _step_weights(program: Program, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each stage's matrix, under its number; the bias; and the vectors."""
+    shared = {name: weights[name].clone() for name in ("bias",) if name in weights}
+    for index, stage in enumerate(program.stages):
+        gates = [weights["iter"][:, gate] for gate in program.parts[stage.target].gates]
+        shared[str(index)] = torch.cat(gates or [weights["projection"]], 1)
+    if program.vectors:
+        shared["vectors"] = torch.cat([weights[name] for name, _ in program.vectors])
+    return shared
+
+
+def step(
+    network: str, side: int, names: list[str], tensors: list[Tensor], states: list[Tensor]
+) -> list[Tensor]:
+    """One row of y, and the new states."""
+    desc, given = blueprint.find(network).desc, dict(zip(names, tensors, strict=True))
+    program, h, sums = programs_of(desc)[side], states[0], given["sums"].unbind(1)
+    values = {Place("state", index): state for index, state in enumerate(states)}
+    values |= {Place("scalar", i): h.new_full((), v) for i, v in enumerate(program.scalars)}
+    values |= {Place("vector", i): given["vectors"][i] for i in range(program.n_vectors)}
+    for number, part in enumerate(program.parts):
+        if part.kind == "attention":
+            values[Place("attention", number)] = given["attention"]
+        for slot, (gate, row) in enumerate(zip(part.gates, part.biases, strict=True)):
+            if part.kind == "input":
+                values[Place("gates", number, slot)] = sums[gate]
+            elif row is not None and "bias" in given:
+                values[Place("gates", number, slot)] = given["bias"][row]
+
+    for index, stage in enumerate(program.stages):
+        operand = h
+        if stage.operand is not None:
+            operand = values[Place("gates", stage.operand)].expand_as(sums[0])
+        products = (operand @ given[str(index)]).chunk(program.parts[stage.target].slots, 1)
+        for slot, product in enumerate(products):
+            place = Place("gates", stage.target, slot)
+            values[place] = values[place] + product if place in values else product
+        nodes: dict[expr.Expr, Tensor] = {}
+        for node in expr.walk(value for _, value in stage.forward):
+            if node.op == "load":
+                nodes[node] = values[node.payload]
+            elif node.op == "constant":
+                nodes[node] = h.new_full((), node.payload)
+            else:
+                nodes[node] = _OPERATIONS[node.op](*(nodes[arg] for arg in node.args))
+        values |= {place: nodes[value] for place, value in stage.forward}
+
+    new = [values[Place("next_state", i)].expand_as(old) for i, old in enumerate(states)]
+    if (active := given.get("active")) is None:
+        return [new[0], *new]
+    kept = [torch.where(active, *pair) for pair in zip(new, states, strict=True)]
+    return [torch.where(active, new[0], 0), *kept]

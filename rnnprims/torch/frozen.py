@@ -1,0 +1,111 @@
+"""Weights that are packed once, for serving."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from rnnprims.conf.call import Call
+from rnnprims.engine import Request
+from rnnprims.network.model import Model
+from rnnprims.primitive.forward import Forward
+from rnnprims.runtime import options
+from rnnprims.runtime.backend import Array
+from rnnprims.torch import blueprint
+from rnnprims.torch.operation import Operation, Settings
+from rnnprims.torch.tensors import ARITHMETIC
+
+_DTYPES = ("float32", "bfloat16", "float16", "int8", "int16")
+
+_numbers = itertools.count()
+by_key: weakref.WeakValueDictionary[str, "Freezer"] = weakref.WeakValueDictionary()
+
+
+def refuse_training(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "frozen: this module cannot train, since it runs on a packed copy of its weights and keeps "
+        "nothing for a backward pass. To train it, call swap_modules(model) without frozen=True. "
+        "To serve it, call model.eval() and run it under torch.no_grad()"
+    )
+
+
+def checked_dtype(dtype: Any) -> str | None:
+    """The name of the type in which to keep the matrices, given as PyTorch or NumPy would."""
+    if isinstance(dtype, torch.dtype):
+        dtype = "int8" if dtype is torch.qint8 else str(dtype).removeprefix("torch.")
+    return None if dtype is None else options.dtype_name("dtype", dtype, _DTYPES)
+
+
+def check_precision(dtype: str | None, weight: Tensor) -> None:
+    if dtype is not None and weight.dtype is torch.float64:
+        raise ValueError(f"dtype: {dtype} weights compute in float32, but the module is float64")
+
+
+class FrozenOperation(Operation):
+    """Runs on a model's packed weights, and reads none of the parameters among its inputs."""
+
+    def __init__(self, model: Model, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._model = model
+
+    def _forward_primitive(self, call: Call, training: bool) -> Forward:
+        primitive, _, self._weights = self._model.inference(call)
+        return primitive
+
+    def _packed(self, primitive: Forward, request: Request, inputs: Sequence[Tensor]) -> Array:
+        return self._weights
+
+
+class Freezer:
+    """One module's packed weights. They are made at the first call, and again after a change.
+
+    Attributes:
+        key: stands for it in a compiled graph. See `by_key`.
+    """
+
+    def __init__(self, dtype: str | None) -> None:
+        self.dtype, self.key = dtype, str(next(_numbers))
+        by_key[self.key] = self
+        self.forget()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Freezer, (self.dtype,)
+
+    def forget(self) -> None:
+        self._held: tuple[Any, Any, Any] = None, None, None
+
+    def operation(
+        self, settings: Settings, parameters: Sequence[Tensor], sources: Sequence[Tensor]
+    ) -> Operation:
+        """`sources` are the stored tensors from which the `parameters` follow."""
+        marks: list[Any] = [settings[:2]]
+        for tensor in sources:  # one that was made in inference mode has no version counter
+            marks += tensor.data_ptr(), -1 if tensor.is_inference() else tensor._version
+        packed_from, operations, _ = self._held
+        if marks != packed_from:
+            operations = self._pack(settings, parameters)
+            # While their memory is held, no other tensor can take one of these addresses.
+            self._held = marks, operations, [tensor.detach() for tensor in sources]
+        return operations[settings[3]]
+
+    def _pack(self, settings: Settings, parameters: Sequence[Tensor]) -> dict[bool, Operation]:
+        """For calls without an initial state, and with one."""
+        (key, batch_first, _, _), first = settings, parameters[0]
+        check_precision(self.dtype, first)
+        dtype = ARITHMETIC[first.dtype]
+        values = [p.detach().to("cpu", dtype, copy=True).numpy() for p in parameters]
+        network = blueprint.find(key).network(values, batch_first=batch_first)
+        if self.dtype == "int8":
+            network = network.quantize()
+        elif self.dtype == "int16":
+            network = network.quantize(dtype="int16")  # type: ignore[call-arg,unused-ignore]
+        elif self.dtype is not None:
+            network = network.astype(self.dtype)
+        model = network.to(first.device.type)._model
+        return {
+            stateful: FrozenOperation(model, key, batch_first, 0.0, stateful, dtype, first.device)
+            for stateful in (False, True)
+        }

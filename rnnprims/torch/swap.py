@@ -1,0 +1,128 @@
+"""Turns a model's recurrent modules into ours, and back, by changing their classes."""
+
+import functools
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from rnnprims.runtime import options
+from rnnprims.torch import drop_ins
+from rnnprims.torch.base import KernelModule
+from rnnprims.torch.frozen import Freezer, check_precision, checked_dtype
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+_NAMES = "LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell"
+_OURS: dict[type, type] = {getattr(nn, name): getattr(drop_ins, name) for name in _NAMES}
+_THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
+
+
+def swap_modules(model: AnyModule, frozen: bool = False, dtype: Any = None) -> AnyModule:
+    """Turns every LSTM, GRU, RNN, LSTMCell, GRUCell and RNNCell of torch.nn in `model` into ours,
+    in place, and returns `model`.
+
+    Each stays the same object, so its parameters, hooks and optimisers carry on. An instance of a
+    subclass keeps its methods, and its `super().forward` becomes ours.
+
+    Args:
+        frozen: for serving. The modules pack their weights once rather than at every call, and
+            again after a change that PyTorch's version counters show. They refuse to train.
+        dtype: the type in which frozen modules keep their packed matrices: "int8", "int16",
+            "bfloat16" or "float16". Inputs and outputs keep the module's own type.
+    """
+    modules, frozen, dtype = _modules(model), options.flag("frozen", frozen), checked_dtype(dtype)
+    if dtype is not None and not frozen:
+        raise ValueError(f"dtype: expected None unless frozen=True, found {dtype!r}")
+    chosen = []
+    for name, module in modules:
+        if reason := _obstacle(module):
+            warnings.warn(f"{name}: left as it is, since {reason}", stacklevel=2)
+        elif isinstance(module, (KernelModule, *_OURS)):
+            chosen.append(module)
+            for parameter in module.parameters():
+                check_precision(dtype, parameter)
+    if not chosen:
+        warnings.warn(
+            f"model: nothing was swapped, since it has no {', '.join(_NAMES[:-1])} or {_NAMES[-1]} "
+            "that can be",
+            stacklevel=2,
+        )
+    for module in chosen:
+        if not isinstance(module, KernelModule):
+            _change_class(module, _swapped_class(parametrize.type_before_parametrizations(module)))
+        assert isinstance(module, KernelModule)
+        module._prepare_compiler()
+        vars(module).pop("_freezer", None)
+        if frozen:
+            module._freezer = Freezer(dtype)
+    return model
+
+
+def restore_modules(model: AnyModule) -> AnyModule:
+    """Turns every drop-in module in `model` into torch.nn's, in place, and returns `model`.
+
+    It undoes `swap_modules`, so a subclass gets its own class back, and nothing stays frozen.
+    """
+    for name, module in _modules(model):
+        if isinstance(module, KernelModule):
+            vars(module).pop("_freezer", None)
+            kind = parametrize.type_before_parametrizations(module)
+            if original := _THEIRS.get(kind) or vars(kind).get("_swapped_from"):
+                _change_class(module, original)
+                if isinstance(module, nn.RNNBase):
+                    module.flatten_parameters()
+            elif isinstance(module, drop_ins.DropIn):
+                warnings.warn(
+                    f"{name}: left as it is, since {kind.__qualname__} derives from a class of "
+                    "rnnprims.torch",
+                    stacklevel=2,
+                )
+    return model
+
+
+def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, found {type(model).__name__}")
+    return [(name or "model", module) for name, module in model.named_modules()]
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    """Why a recurrent module cannot be swapped, if it is one and cannot."""
+    if isinstance(module, torch.jit.ScriptModule):
+        if getattr(module, "original_name", None) in _NAMES:
+            return "it is TorchScript; swap the model that it was made from"
+    elif isinstance(module, tuple(_OURS)):
+        if "forward" in vars(module) and not isinstance(module, KernelModule):
+            return "a function has been put in place of its forward; swap before doing that"
+    elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return f"{type(module).__qualname__} derives from none of torch.nn's six classes"
+    return None
+
+
+def _change_class(module: nn.Module, new: type) -> None:
+    if parametrize.is_parametrized(module):  # its class is made for it, and holds properties
+        new = type(type(module).__name__, (new,), dict(vars(type(module))))
+    module.__class__ = new
+
+
+@functools.cache
+def _swapped_class(kind: type) -> type:
+    """For a subclass, one that has our class between it and torch.nn's."""
+    if kind in _OURS:
+        return _OURS[kind]
+
+    def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+        # Pickle cannot find this class by its name.
+        return _new_swapped, (kind,), module.__getstate__()
+
+    ours = next(ours for theirs, ours in _OURS.items() if issubclass(kind, theirs))
+    members = {"_swapped_from": kind, "__module__": kind.__module__, "__reduce_ex__": reduce}
+    return type(kind.__name__, (kind, ours), members | {"__doc__": kind.__doc__})
+
+
+def _new_swapped(kind: type) -> Any:
+    """Pickles name this function."""
+    return object.__new__(_swapped_class(kind))

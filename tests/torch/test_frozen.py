@@ -1,0 +1,157 @@
+"""`swap_modules(model, frozen=True)` packs once, misses no change, and does not train."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import rnnprims as rp
+from rnnprims.cpu.engine import CpuEngine
+from rnnprims.torch import Recurrent, swap_modules
+from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results
+
+X = torch.randn(3, 2, 4, generator=torch.Generator().manual_seed(0))
+
+
+def frozen_pair(kind="gru", **keywords):
+    ours, theirs = pair(kind, dtype=torch.float32)
+    return swap_modules(ours, frozen=True, **keywords), theirs
+
+
+@pytest.fixture
+def packings(monkeypatch):
+    calls, pack = [], CpuEngine.pack
+    monkeypatch.setattr(CpuEngine, "pack", staticmethod(lambda *a: calls.append(1) or pack(*a)))
+    return calls
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_form_of_call_has_the_bits_of_the_default_and_packs_once(kind, packings):
+    ours, _ = pair(kind, bidirectional=True)
+    x, state = X.double(), random_state(ours, 2)
+    packed = pack_padded_sequence(x, [1, 3], enforce_sorted=False)
+    calls = [(x,), (x, state), (x[:1], state), (x[:, 0],), (packed, state)]
+    expected = [ours(*call) for call in calls]
+    swap_modules(ours, frozen=True)
+    packings.clear()
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_agree([ours(*call) for call in calls], expected, 0)
+    assert len(packings) == 1
+
+
+def test_cells_and_recurrent_modules_freeze_too(packings):
+    cell, recurrent = nn.LSTMCell(4, 5), Recurrent(rp.cells.Gru(attention=True), 4, 5)
+
+    def run():
+        return cell(X[1], cell(X[0])), recurrent(X, None, [3, 1], attention=X[..., 0])
+
+    expected = run()
+    swap_modules(nn.ModuleList([cell, recurrent]), frozen=True)
+    packings.clear()
+    assert_agree([run(), run()], [expected] * 2, 1e-6)
+    assert len(packings) == 2
+
+
+@pytest.mark.parametrize("dtype", ["int8", torch.qint8, "int16", "bfloat16", torch.float16])
+def test_narrow_weights_give_what_the_network_gives(dtype):
+    ours, theirs = frozen_pair("lstm", dtype=dtype)
+    net, name = rp.from_torch(theirs), str(dtype).removeprefix("torch.").removeprefix("q")
+    net = net.astype(name) if "float" in name else net.quantize(dtype=name)
+    y, _ = ours(X)
+    assert torch.equal(y, torch.from_numpy(net(X.numpy())[0]))
+    assert 0 < (y - theirs(X)[0]).abs().max() < 0.02
+
+
+def _negated(module):
+    return {name: -value for name, value in module.state_dict().items()}
+
+
+CHANGES = {
+    "load_state_dict": lambda m: m.load_state_dict(_negated(m)),
+    "assigned state_dict": lambda m: m.load_state_dict(_negated(m), assign=True),
+    "there and back": lambda m: m.bfloat16().float(),
+    "to float64": lambda m: m.double(),
+    "in place": lambda m: m.bias_hh_l1.detach().add_(1),
+    "new data": lambda m: setattr(m.weight_hh_l0, "data", torch.ones(15, 5)),
+    "new parameter": lambda m: setattr(m, "bias_ih_l1", nn.Parameter(torch.ones(15))),
+    "pruning": lambda m: prune.l1_unstructured(m, "weight_hh_l0", 0.5),
+    "batch_first": lambda m: setattr(m, "batch_first", True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_change_leaves_a_stale_result(change):
+    ours, theirs = frozen_pair()
+    ours(X)
+    for module in (ours, theirs):
+        CHANGES[change](module)
+    x = X.to(theirs.weight_ih_l0.dtype)
+    assert_agree(ours(x), theirs(x), 1e-6)
+
+
+def test_weights_that_have_no_version_counter_are_packed_again_after_loading():
+    with torch.inference_mode():
+        ours, theirs = frozen_pair()
+        ours(X)
+        for module in (ours, theirs):
+            CHANGES["load_state_dict"](module)
+        assert_agree(ours(X), theirs(X), 1e-6)
+
+
+def test_computed_weights_are_packed_when_what_they_follow_from_changes(packings):
+    ours, theirs = frozen_pair()
+    for module in (ours, theirs):
+        parametrizations.weight_norm(module, "weight_hh_l0")
+        prune.l1_unstructured(module, "weight_ih_l1", 0.5)
+    for count, name in enumerate(["weight_ih_l1_mask", "parametrizations.weight_hh_l0.original0"]):
+        for module in (ours, theirs):
+            module.state_dict()[name].mul_(3)
+        assert_agree([ours(X), ours(X)], [theirs(X)] * 2, 1e-6)
+        assert len(packings) == count + 1
+
+
+def test_it_refuses_to_train_until_it_is_swapped_again():
+    ours, theirs = frozen_pair()
+    refusal = pytest.raises(RuntimeError, match=r"^frozen: .* without frozen=True")
+    with refusal:
+        ours(X)[0].sum().backward()
+    with refusal:
+        torch.func.grad(lambda x: ours(x)[0].sum())(X)
+    ours.dropout = 0.5
+    with refusal, torch.no_grad():
+        ours(X)
+    assert_agree(results(swap_modules(ours).eval(), X), results(theirs, X), 1e-5)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_is_frozen_alike_with_its_own_weights(clone):
+    ours, _ = frozen_pair(dtype="int8")
+    expected, twin = ours(X), clone(ours)
+    CHANGES["in place"](ours)
+    assert not torch.equal(ours(X)[0], expected[0])
+    assert_agree(twin(X), expected, 0)
+
+
+@torch.no_grad()
+def test_a_compiled_graph_uses_each_modules_packed_weights(packings):
+    torch.compiler.reset()
+    for ours, _ in (frozen_pair(), frozen_pair(dtype="float16"), frozen_pair(dtype="int8")):
+        compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+        for _ in range(2):
+            expected = ours(X)
+            packings.clear()
+            assert_agree(compiled(X), expected, 0)
+            assert not packings
+            CHANGES["in place"](ours)
+
+
+def test_an_export_warns_that_it_has_the_modules_own_weights():
+    ours, theirs = frozen_pair(dtype="int8")
+    with pytest.warns(UserWarning, match="dtype: .* not int8"):
+        program = torch.export.export(ours, (X,))
+    assert_agree(program.module()(X), theirs(X), 0)
