@@ -168,7 +168,7 @@ def _layers(
         for side, source in enumerate(sources):
             index = layer * desc.num_directions + side
             initial = [state[index] for state in states]
-            y, *final = _recurrence(network, side, weights[index], source, initial, per_step)
+            y, *final = _recurrence(network, side == 1, weights[index], source, initial, per_step)
             outputs.append(y)
             finals.append(final)
         last = layer == desc.num_layers - 1
@@ -187,7 +187,7 @@ def _layers(
 
 def _recurrence(
     network: str,
-    side: int,
+    second: bool,
     weights: dict[str, Tensor],
     x: Tensor,
     states: list[Tensor],
@@ -195,7 +195,7 @@ def _recurrence(
 ) -> list[Tensor]:
     """y and the final states of one direction of one layer."""
     desc = blueprint.find(network).desc
-    program, backwards = programs_of(desc)[side], side == 1 or desc.direction == "r2l"
+    program, backwards = programs_of(desc)[second], second or desc.direction == "r2l"
     if "layer" in weights:
         sums = (x @ weights["layer"].flatten(1)).unflatten(2, (program.n_gates, desc.hidden_size))
     else:
@@ -208,7 +208,7 @@ def _recurrence(
     names = [*shared, *per_step]
 
     def advance(row: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
-        return step(network, side, names, [*shared.values(), *row], list(states))
+        return step(network, second, names, [*shared.values(), *row], list(states))
 
     loop = _loop if has_dynamic_steps(x.shape[0]) else _unroll
     y, *states = loop(advance, list(per_step.values()), states)
@@ -257,11 +257,11 @@ def _step_weights(program: Program, weights: dict[str, Tensor]) -> dict[str, Ten
 
 
 def step(
-    network: str, side: int, names: list[str], tensors: list[Tensor], states: list[Tensor]
+    network: str, second: bool, names: list[str], tensors: list[Tensor], states: list[Tensor]
 ) -> list[Tensor]:
     """One row of y, and the new states."""
     desc, given = blueprint.find(network).desc, dict(zip(names, tensors, strict=True))
-    program, h, sums = programs_of(desc)[side], states[0], given["sums"].unbind(1)
+    program, h, sums = programs_of(desc)[second], states[0], given["sums"].unbind(1)
     values = {Place("state", index): state for index, state in enumerate(states)}
     values |= {Place("scalar", i): h.new_full((), v) for i, v in enumerate(program.scalars)}
     values |= {Place("vector", i): given["vectors"][i] for i in range(program.n_vectors)}

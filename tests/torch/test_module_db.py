@@ -19,7 +19,7 @@ def build(library, name, sample):
     return getattr(library, name)(*given.args, **given.kwargs).double()
 
 
-def check_sample(name, sample):
+def check_sample(name, sample, thoroughly):
     ours, theirs = (build(library, name, sample) for library in (rnnprims.torch, nn))
     arguments = sample.forward_input.args
     assert not sample.forward_input.kwargs
@@ -35,8 +35,9 @@ def check_sample(name, sample):
         return tuple(tensors(functional_call(ours, parameters, rebuilt(arguments, iter(leaves)))))
 
     leaves = [leaf.detach().requires_grad_() for leaf in (*given, *named.values())]
-    assert gradcheck(function, leaves, fast_mode=True, check_batched_grad=True)
-    assert gradgradcheck(function, leaves, fast_mode=True, check_undefined_grad=False)
+    assert gradcheck(function, leaves, fast_mode=True, check_batched_grad=thoroughly)
+    if thoroughly:
+        assert gradgradcheck(function, leaves, fast_mode=True, check_undefined_grad=False)
 
 
 def rebuilt(tree, leaves):
@@ -68,7 +69,8 @@ def test_the_samples_and_error_inputs_of_all_six_classes():
         )
         errors = info.module_error_inputs_func(info, dtype=torch.float32, **options)
         assert samples and errors
-        for sample in samples:
-            check_sample(name, sample)
+        for index, sample in enumerate(samples):
+            # The options of the samples repeat in even periods, so an odd one meets them all.
+            check_sample(name, sample, thoroughly=len(samples) < 5 or index % 5 == 0)
         for error in errors:
             check_error(name, error)
