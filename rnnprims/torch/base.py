@@ -13,7 +13,8 @@ from rnnprims.torch.frozen import Freezer, refuse_training
 
 
 class KernelModule(nn.Module):
-    """It has no attribute of its own until it is frozen."""
+    """It has no attribute of its own until it is frozen. Its private names and those of its
+    subclasses are long, since `swap_modules` mixes them into users' classes."""
 
     _freezer: Freezer | None = None
 
@@ -48,7 +49,7 @@ class KernelModule(nn.Module):
         if isinstance(self, nn.RNNBase):
             context.allow_compilation()
 
-    def _weights(self, names: Sequence[str]) -> list[Any]:
+    def _current_weights(self, names: Sequence[str]) -> list[Any]:
         """With pruning and parametrizations applied, which turn a parameter into an attribute."""
         own = self._parameters  # ten times as fast as `getattr`
         return [own[name] if name in own else getattr(self, name) for name in names]
@@ -69,10 +70,12 @@ class KernelModule(nn.Module):
                     stacklevel=2,
                 )
             return None
-        sources, own = [], self._parameters
-        for name, weight in zip(names, weights, strict=True):
-            sources += [weight] if name in own else self._sources_of(name) or [weight]
-        return self._freezer, sources
+        own = self._parameters
+        for name in names:
+            if name not in own:
+                pairs = zip(names, weights, strict=True)
+                return self._freezer, [t for n, w in pairs for t in self._sources_of(n) or [w]]
+        return self._freezer, weights
 
     def _sources_of(self, name: str) -> list[Tensor]:
         """What pruning, a norm or a parametrization computes this weight from at every call."""

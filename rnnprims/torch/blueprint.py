@@ -63,7 +63,7 @@ class Blueprint:
         self._two_biases = two_biases and desc.bias
         self._bias_size = len(desc.cell.gates) * desc.hidden_size
         # The two biases are added, except for the last gates, where the plain bias has both.
-        self._summed = 2 * self._bias_size - programs_of(desc)[0].n_bias * desc.hidden_size
+        self._summed_gates = 2 * len(desc.cell.gates) - programs_of(desc)[0].n_bias
         self._cells = [
             [self._add(layer, direction, *weight) for weight in desc.weight_shapes(layer).items()]
             for layer in range(desc.num_layers)
@@ -87,24 +87,37 @@ class Blueprint:
         return slot
 
     def plain_weights(self, parameters: Sequence[Array], concatenate: Concatenate) -> PlainWeights:
+        return self.join_biases(self.views(parameters), concatenate)
+
+    def views(self, parameters: Sequence[Array]) -> PlainWeights:
+        """The plain weights, but for a pair in place of a bias that is kept as two."""
         for name, shape, parameter in zip(self.names, self.shapes, parameters, strict=True):
             if parameter.shape != shape:
                 raise ValueError(f"{name}: expected shape {shape}, found {tuple(parameter.shape)}")
-        cells, summed = [], self._summed
+        cells = []
         for slots in self._cells:
-            plain = {}
+            cell: dict[str, Any] = {}
             for name, shape, position, is_matrix in slots:
                 array = parameters[position]
-                if is_matrix:
-                    array = array.T
-                elif self._two_biases and summed == self._bias_size:
-                    array = array + parameters[position + 1]
-                elif self._two_biases:
-                    second = parameters[position + 1]
-                    both = array[:summed] + second[:summed]
-                    array = concatenate((both, array[summed:], second[summed:]))
-                plain[name] = array.reshape(shape)
-            cells.append(plain)
+                if self._two_biases and not is_matrix:
+                    pair = array, parameters[position + 1]
+                    cell[name] = [bias.reshape(-1, self.desc.hidden_size) for bias in pair]
+                else:
+                    cell[name] = (array.T if is_matrix else array).reshape(shape)
+            cells.append(cell)
+        return cells
+
+    def join_biases(self, views: PlainWeights, concatenate: Concatenate) -> PlainWeights:
+        """The plain weights, from the values that are in their `views` now."""
+        if not self._two_biases:
+            return views
+        cells, summed = [], self._summed_gates
+        for cell in views:
+            first, second = cell["bias"]
+            bias = first + second
+            if summed < len(bias):
+                bias = concatenate((bias[:summed], first[summed:], second[summed:]))
+            cells.append({**cell, "bias": bias})
         return cells
 
     def network(self, parameters: Sequence[np.ndarray], **options: Any) -> Network:
@@ -119,13 +132,14 @@ class Blueprint:
     def parameter_gradients(self, plain: PlainWeights, concatenate: Concatenate) -> list[Array]:
         """No two share memory, since optimisers and clipping write to them in place."""
         gradients, size = [], self._bias_size
+        summed = self._summed_gates * self.desc.hidden_size
         for slots, cell in zip(self._cells, plain, strict=True):
             for name, shape, _, is_matrix in slots:
                 if is_matrix:
                     gradients.append(cell[name].reshape(shape[0], -1).T)
                 elif self._two_biases:
                     bias = cell[name].reshape(-1)
-                    gradients += bias[:size], concatenate((bias[: self._summed], bias[size:]))
+                    gradients += bias[:size], concatenate((bias[:summed], bias[size:]))
                 else:
                     gradients.append(cell[name])
         return gradients
@@ -154,9 +168,9 @@ def key_of(module: nn.RNNBase) -> str:
     )
 
 
-def key_of_cell(module: nn.RNNCellBase, mode: str) -> str:
+def key_of_cell(module: nn.RNNCellBase, mode: str, bias: bool) -> str:
     """The same for one of torch.nn's cells, whose `mode` is that of the network."""
-    return f"{mode}_CELL {module.input_size} {module.hidden_size} 1 0 {1 if module.bias else 0} 1"
+    return f"{mode}_CELL {module.input_size} {module.hidden_size} 1 0 {1 if bias else 0} 1"
 
 
 def find(key: str) -> Blueprint:

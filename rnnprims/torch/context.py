@@ -19,17 +19,20 @@ COMPILED = "compiled"  # to the kernels, through operators that torch.compile ca
 STANDARD = "standard"  # something must see PyTorch's own operators, or only they take the tensors
 TRANSFORMED = "transformed"  # PyTorch differentiates or batches each operator itself
 
+_PLAIN = nn.Parameter, Tensor
+
 
 def route(tensors: Sequence[Any]) -> str:
     """For a call with these arguments, x first. Any of them may be something else by mistake."""
     for tensor in tensors:
-        kind = type(tensor)
-        if kind is not nn.Parameter and kind is not Tensor and not _is_plain_subclass(kind):
+        if type(tensor) not in _PLAIN and not _is_plain_subclass(type(tensor)):
             return STANDARD
     x = tensors[0]
-    if not (x.is_cpu or x.is_cuda) or x.dtype not in ARITHMETIC or torch.compiler.is_exporting():
+    if not (x.is_cpu or x.is_cuda) or x.dtype not in ARITHMETIC:
         return STANDARD
     if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_exporting():
+            return STANDARD
         return TRANSFORMED if torch._C._are_functorch_transforms_active() else COMPILED
     if _is_recorded(x):
         return STANDARD

@@ -4,7 +4,8 @@ Eager calls skip the registered operators, whose dispatch costs more than a smal
 arithmetic. They go through a plain autograd function, or straight to the operation.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnnprims.runtime import arrays
 from rnnprims.torch import context, emitter, library
-from rnnprims.torch.context import COMPILED, EAGER
+from rnnprims.torch.context import COMPILED, EAGER, STANDARD
 from rnnprims.torch.frozen import Freezer, refuse_training
 from rnnprims.torch.operation import Operation, Saved, Settings, Sizes, operation_for
 from rnnprims.torch.tensors import ARITHMETIC
@@ -56,11 +57,12 @@ class FrozenRecurrence(torch.autograd.Function):
     """Serves with gradients enabled. Results with no history would cut the gradients silently."""
 
     @staticmethod
-    def forward(ctx: Any, job: tuple[Operation, Sizes, Any], *inputs: Tensor) -> Any:
-        operation, sizes, _ = job
-        return tuple(operation.forward(sizes, inputs, None, False)[0])
+    def forward(ctx: Any, serve: Callable[[], list[Tensor]], *inputs: Tensor) -> Any:
+        return tuple(serve())
 
-    backward = staticmethod(refuse_training)
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> Any:
+        refuse_training()
 
 
 def run(
@@ -83,7 +85,10 @@ def run(
     batch_sizes = order = inverse = None
     if isinstance(sequence, PackedSequence):
         x, batch_sizes, order, inverse = sequence
-    _check_types(x, states, parameters[0].dtype)
+    dtype = parameters[0].dtype
+    for tensor in (x, *states):
+        if route == STANDARD or tensor.dtype is not dtype:
+            _check_type("input" if tensor is x else "state", tensor, x, dtype)
     per_row = states if attention is None else [*states, attention]
     if order is not None:
         per_row = [_in_order(tensor, order) for tensor in per_row]
@@ -94,15 +99,18 @@ def run(
         seed = torch.randint(2**62, (), device="cpu")
     save = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
 
-    if route == EAGER:
-        if frozen:
-            operation = frozen[0].operation(settings, parameters, frozen[1])
+    if route == EAGER and frozen:
+        arguments = settings, frozen[1], inputs, len(parameters), lengths, batch_sizes
+        if save:
+            outputs = FrozenRecurrence.apply(partial(frozen[0].run, *arguments), *inputs)
         else:
-            operation = operation_for(*settings, x.dtype, x.device)
+            outputs = frozen[0].run(*arguments)
+    elif route == EAGER:
+        operation = operation_for(*settings, x.dtype, x.device)
         sizes = operation.describe(x, lengths, batch_sizes)
         if save:
-            function = FrozenRecurrence if frozen else Recurrence
-            outputs = function.apply((operation, sizes, (lengths, batch_sizes, seed)), *inputs)
+            rows = None if lengths is None else lengths.clone(), batch_sizes, seed
+            outputs = Recurrence.apply((operation, sizes, rows), *inputs)
         else:
             outputs, _ = operation.forward(sizes, inputs, seed, False)
     elif route != COMPILED:
@@ -117,17 +125,14 @@ def run(
     return [outputs[0], *(state.index_select(1, inverse) for state in outputs[1:])]
 
 
-def _check_types(x: Tensor, states: Sequence[Tensor], dtype: torch.dtype) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"input: expected a tensor or a PackedSequence, found {arrays.describe(x)}")
-    if x.dtype not in ARITHMETIC:
-        raise TypeError(f"input: expected real floating-point numbers, found {x.dtype}")
-    for tensor in (x, *states):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"state: expected a tensor, found {arrays.describe(tensor)}")
-        if tensor.dtype != dtype and context.autocast_dtype(x) is None:
-            name = "input" if tensor is x else "state"
-            raise TypeError(f"{name}: expected {dtype}, as the weights, found {tensor.dtype}")
+def _check_type(name: str, tensor: Any, x: Tensor, dtype: torch.dtype) -> None:
+    if not isinstance(tensor, Tensor):
+        expected = "a tensor or a PackedSequence" if tensor is x else "a tensor"
+        raise TypeError(f"{name}: expected {expected}, found {arrays.describe(tensor)}")
+    if tensor.dtype not in ARITHMETIC:
+        raise TypeError(f"{name}: expected real floating-point numbers, found {tensor.dtype}")
+    if tensor.dtype != dtype and context.autocast_dtype(x) is None:
+        raise TypeError(f"{name}: expected {dtype}, as the weights, found {tensor.dtype}")
 
 
 def _in_order(tensor: Tensor, order: Tensor) -> Tensor:

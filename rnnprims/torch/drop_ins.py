@@ -22,13 +22,13 @@ _CELL_WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 class DropIn(KernelModule):
     """A subclass says what it computes, and has torch.nn's `forward` as `_torch_forward`."""
 
-    _n_states = 1
+    _state_count = 1
 
-    def _describe(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
+    def _kernel_settings(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
         """With the names of the weights."""
         raise NotImplementedError
 
-    def _result(self, input: Any, outputs: Sequence[Tensor]) -> Any:
+    def _torch_result(self, input: Any, outputs: Sequence[Tensor]) -> Any:
         raise NotImplementedError
 
     def _torch_forward(self, input: Any, hx: Any) -> Any:
@@ -44,11 +44,11 @@ class DropIn(KernelModule):
     def _needs_loop(self, x: Any) -> bool:
         return False
 
-    def _compute(self, input: Any, hx: Any) -> Any:
+    def _run_kernels(self, input: Any, hx: Any) -> Any:
         x = input.data if isinstance(input, PackedSequence) else input
-        settings, names = self._describe(hx is not None)
-        parameters, states = self._weights(names), () if hx is None else (hx,)
-        if self._n_states == 2 and isinstance(hx, (tuple, list)) and len(hx) == 2:
+        settings, names = self._kernel_settings(hx is not None)
+        parameters, states = self._current_weights(names), () if hx is None else (hx,)
+        if self._state_count == 2 and isinstance(hx, (tuple, list)) and len(hx) == 2:
             states = hx  # type: ignore[assignment]
         route = context.route([x, *parameters, *states])
         frozen = self._frozen_weights(route, names, parameters)
@@ -59,8 +59,8 @@ class DropIn(KernelModule):
             if not self._needs_loop(input):
                 return self._torch_forward(input, hx)
         try:
-            if 0 < len(states) < self._n_states:
-                split_state("hx", hx, self._n_states)
+            if 0 < len(states) < self._state_count:
+                split_state("hx", hx, self._state_count)
             outputs = dispatch.run(route, settings, parameters, frozen, input, states)
         except (TypeError, ValueError):
             # torch.nn words the error, since callers may catch it. But its fused kernels trust the
@@ -74,7 +74,7 @@ class DropIn(KernelModule):
             outputs = [y.to(dtype) for y, dtype in zip(outputs, dtypes, strict=False)]
         elif ARITHMETIC[x.dtype] is not x.dtype:
             outputs = [output.to(x.dtype) for output in outputs]
-        return self._result(input, outputs)
+        return self._torch_result(input, outputs)
 
     def _fx_node(self, tracer: Any, input: Any, hx: Any) -> fx.Proxy:
         """torch.fx has traced into the module, where torch.nn's would have been a leaf."""
@@ -85,7 +85,7 @@ class DropIn(KernelModule):
             or self._forward_hooks
         )
         if traced_more:  # a call of the whole module would do that work twice
-            return tracer.create_proxy("call_method", "_compute", (self, input, hx), {})
+            return tracer.create_proxy("call_method", "_run_kernels", (self, input, hx), {})
         arguments = (input,) if hx is None else (input, hx)
         return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
 
@@ -96,12 +96,12 @@ class _StackDropIn(DropIn, nn.RNNBase):
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels take the weights from wherever they lie."""
 
-    def _describe(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
+    def _kernel_settings(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
         dropout = float(self.dropout) if self.training and self.num_layers > 1 else 0.0
         settings = blueprint.key_of(self), self.batch_first, dropout, stateful
         return settings, self._flat_weights_names
 
-    _result = staticmethod(dispatch.module_result)  # type: ignore[assignment]
+    _torch_result = staticmethod(dispatch.module_result)  # type: ignore[assignment]
 
     def _torch_forward(self, input: Any, hx: Any) -> Any:
         if isinstance(input, PackedSequence) and not torch.jit.is_tracing():
@@ -132,9 +132,9 @@ class _StackDropIn(DropIn, nn.RNNBase):
 class LSTM(_StackDropIn, scripting.ScriptedLstm, nn.LSTM):
     """`torch.nn.LSTM`, with the same arguments, parameters and results."""
 
-    _n_states = 2
+    _state_count = 2
 
-    @overload  # type: ignore[override]
+    @overload
     @scripting.overload
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
@@ -150,7 +150,7 @@ class LSTM(_StackDropIn, scripting.ScriptedLstm, nn.LSTM):
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         if not torch.jit.is_scripting():
-            return self._compute(input, hx)
+            return self._run_kernels(input, hx)
         if isinstance(input, PackedSequence):
             return self._script_sequence(input, hx)
         return self._script_tensor(input, hx)
@@ -159,7 +159,7 @@ class LSTM(_StackDropIn, scripting.ScriptedLstm, nn.LSTM):
 class GRU(_StackDropIn, scripting.ScriptedRnn, nn.GRU):
     """`torch.nn.GRU`, with the same arguments, parameters and results."""
 
-    @overload  # type: ignore[override]
+    @overload
     @scripting.overload
     def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
         pass
@@ -173,7 +173,7 @@ class GRU(_StackDropIn, scripting.ScriptedRnn, nn.GRU):
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         if not torch.jit.is_scripting():
-            return self._compute(input, hx)
+            return self._run_kernels(input, hx)
         if isinstance(input, PackedSequence):
             return self._script_sequence(input, hx)
         return self._script_tensor(input, hx)
@@ -182,7 +182,7 @@ class GRU(_StackDropIn, scripting.ScriptedRnn, nn.GRU):
 class RNN(_StackDropIn, scripting.ScriptedRnn, nn.RNN):
     """`torch.nn.RNN`, with the same arguments, parameters and results."""
 
-    @overload  # type: ignore[override]
+    @overload
     @scripting.overload
     def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
         pass
@@ -196,7 +196,7 @@ class RNN(_StackDropIn, scripting.ScriptedRnn, nn.RNN):
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         if not torch.jit.is_scripting():
-            return self._compute(input, hx)
+            return self._run_kernels(input, hx)
         if isinstance(input, PackedSequence):
             return self._script_sequence(input, hx)
         return self._script_tensor(input, hx)
@@ -205,14 +205,16 @@ class RNN(_StackDropIn, scripting.ScriptedRnn, nn.RNN):
 class _CellDropIn(DropIn, nn.RNNCellBase):
     """TorchScript compiles the branch of `forward` that calls torch.nn's, and no other."""
 
-    def _mode(self) -> str:
+    def _cell_mode(self) -> str:
         raise NotImplementedError
 
-    def _describe(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
-        settings = blueprint.key_of_cell(self, self._mode()), False, 0.0, stateful
-        return settings, _CELL_WEIGHTS if self.bias else _CELL_WEIGHTS[:2]
+    def _kernel_settings(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
+        own = self._parameters  # torch.nn's cells go by their parameters, and not by `self.bias`
+        bias = own.get("bias_ih", True) is not None or own.get("bias_hh", True) is not None
+        settings = blueprint.key_of_cell(self, self._cell_mode(), bias), False, 0.0, stateful
+        return settings, _CELL_WEIGHTS if bias else _CELL_WEIGHTS[:2]
 
-    def _result(self, input: Any, outputs: Sequence[Tensor]) -> Any:
+    def _torch_result(self, input: Any, outputs: Sequence[Tensor]) -> Any:
         return join_state(outputs)
 
     def _autocast_dtypes(
@@ -224,10 +226,10 @@ class _CellDropIn(DropIn, nn.RNNCellBase):
 class LSTMCell(_CellDropIn, nn.LSTMCell):
     """`torch.nn.LSTMCell`, with the same arguments, parameters and results."""
 
-    _n_states = 2
+    _state_count = 2
     _torch_forward = scripting.renamed(nn.LSTMCell.forward, "_torch_forward")
 
-    def _mode(self) -> str:
+    def _cell_mode(self) -> str:
         return "LSTM"
 
     def forward(
@@ -235,7 +237,7 @@ class LSTMCell(_CellDropIn, nn.LSTMCell):
     ) -> tuple[Tensor, Tensor]:
         if torch.jit.is_scripting():
             return self._torch_forward(input, hx)
-        return self._compute(input, hx)
+        return self._run_kernels(input, hx)
 
 
 class GRUCell(_CellDropIn, nn.GRUCell):
@@ -243,13 +245,13 @@ class GRUCell(_CellDropIn, nn.GRUCell):
 
     _torch_forward = scripting.renamed(nn.GRUCell.forward, "_torch_forward")
 
-    def _mode(self) -> str:
+    def _cell_mode(self) -> str:
         return "GRU"
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if torch.jit.is_scripting():
             return self._torch_forward(input, hx)
-        return self._compute(input, hx)
+        return self._run_kernels(input, hx)
 
 
 class RNNCell(_CellDropIn, nn.RNNCell):
@@ -257,7 +259,7 @@ class RNNCell(_CellDropIn, nn.RNNCell):
 
     _torch_forward = scripting.renamed(nn.RNNCell.forward, "_torch_forward")
 
-    def _mode(self) -> str:
+    def _cell_mode(self) -> str:
         if self.nonlinearity not in ("tanh", "relu"):
             raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")  # as torch.nn words it
         return "RNN_TANH" if self.nonlinearity == "tanh" else "RNN_RELU"
@@ -265,4 +267,4 @@ class RNNCell(_CellDropIn, nn.RNNCell):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if torch.jit.is_scripting():
             return self._torch_forward(input, hx)
-        return self._compute(input, hx)
+        return self._run_kernels(input, hx)

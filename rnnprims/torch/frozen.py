@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from rnnprims.conf.call import Call
-from rnnprims.engine import Request
 from rnnprims.network.model import Model
 from rnnprims.primitive.forward import Forward
 from rnnprims.runtime import options
 from rnnprims.runtime.backend import Array
 from rnnprims.torch import blueprint
-from rnnprims.torch.operation import Operation, Settings
+from rnnprims.torch.operation import BoundForward, Operation, Settings
 from rnnprims.torch.tensors import ARITHMETIC
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "int16")
@@ -45,7 +44,9 @@ def check_precision(dtype: str | None, weight: Tensor) -> None:
 
 
 class FrozenOperation(Operation):
-    """Runs on a model's packed weights, and reads none of the parameters among its inputs."""
+    """Runs on a model's packed weights, so its inputs have no parameters."""
+
+    _takes_parameters = False
 
     def __init__(self, model: Model, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -55,7 +56,7 @@ class FrozenOperation(Operation):
         primitive, _, self._weights = self._model.inference(call)
         return primitive
 
-    def _packed(self, primitive: Forward, request: Request, inputs: Sequence[Tensor]) -> Array:
+    def _packed(self, binding: BoundForward, inputs: Sequence[Tensor]) -> Array:
         return self._weights
 
 
@@ -77,19 +78,26 @@ class Freezer:
     def forget(self) -> None:
         self._held: tuple[Any, Any, Any] = None, None, None
 
-    def operation(
-        self, settings: Settings, parameters: Sequence[Tensor], sources: Sequence[Tensor]
-    ) -> Operation:
-        """`sources` are the stored tensors from which the `parameters` follow."""
-        marks: list[Any] = [settings[:2]]
-        for tensor in sources:  # one that was made in inference mode has no version counter
-            marks += tensor.data_ptr(), -1 if tensor.is_inference() else tensor._version
+    def run(
+        self,
+        settings: Settings,
+        sources: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        n_parameters: int,
+        lengths: Tensor | None,
+        batch_sizes: Tensor | None,
+    ) -> list[Tensor]:
+        """An `Operation`'s outputs. Its parameters follow from the stored tensors in `sources`."""
+        # A tensor that was made in inference mode has no version counter.
+        marks = [(t.data_ptr(), -1 if t.is_inference() else t._version) for t in sources]
         packed_from, operations, _ = self._held
-        if marks != packed_from:
-            operations = self._pack(settings, parameters)
+        if (settings[:2], marks) != packed_from:
+            operations = self._pack(settings, inputs[1 : 1 + n_parameters])
             # While their memory is held, no other tensor can take one of these addresses.
-            self._held = marks, operations, [tensor.detach() for tensor in sources]
-        return operations[settings[3]]
+            self._held = (settings[:2], marks), operations, [t.detach() for t in sources]
+        operation, x = operations[settings[3]], inputs[0]
+        sizes = operation.describe(x, lengths, batch_sizes)
+        return operation.forward(sizes, (x, *inputs[1 + n_parameters :]), None, False)[0]
 
     def _pack(self, settings: Settings, parameters: Sequence[Tensor]) -> dict[bool, Operation]:
         """For calls without an initial state, and with one."""

@@ -69,11 +69,8 @@ def serve(
     sources: Sequence[Tensor],
 ) -> list[Tensor]:
     """The outputs of a frozen module."""
-    parameters = inputs[1 : 1 + len(blueprint.find(network).names)]
-    settings = network, batch_first, dropout, stateful
-    operation = frozen.by_key[freezer].operation(settings, parameters, sources)
-    sizes = operation.describe(inputs[0], lengths, batch_sizes)
-    return operation.forward(sizes, inputs, None, False)[0]
+    settings, count = (network, batch_first, dropout, stateful), len(blueprint.find(network).names)
+    return frozen.by_key[freezer].run(settings, sources, inputs, count, lengths, batch_sizes)
 
 
 @forward.register_fake

@@ -1,9 +1,9 @@
 """Forward and backward on tensors, through the primitives. Autograd is not known here."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.lazy import lazy, remember
 from rnnprims.torch import blueprint, tensors
 from rnnprims.torch.tensors import ARITHMETIC
+from rnnprims.weights.plain import PlainWeights
 
 Settings = tuple[str, bool, float, bool]  # the first four arguments of an `Operation`
 Sizes = tuple[Call, np.ndarray | None]  # a call, and its lengths
@@ -36,12 +37,25 @@ class Saved(NamedTuple):
     receipt: Tensor  # on the host
 
 
+class BoundForward(NamedTuple):
+    """What all forward calls of one size have in common."""
+
+    primitive: Forward
+    request: Request
+    entry: Entry
+    inputs: list[Shape]
+    outputs: list[Shape]
+    arrays: list[Shape]  # of the outputs and the inputs but the parameters, as the entry takes them
+
+
 class Operation:
     """One network in one precision on one device. It holds no weights, so modules share it.
 
     Its `inputs` are one list: x, the parameters, the initial states if it is `stateful`, and the
     attention if there is any. Its `outputs` are y, unless it is a cell, and the final states.
     """
+
+    _takes_parameters = True
 
     def __init__(
         self,
@@ -61,19 +75,22 @@ class Operation:
             dropout=dropout,
             dtype=str(self.dtype).removeprefix("torch."),
         )
-        self._one_step = self.blueprint.one_step
+        self._real, self._one_step = np.dtype(self.desc.dtype), self.blueprint.one_step
         self._n_states = len(self.desc.state_sizes)
-        self._first_state = 1 + len(self.blueprint.names)
-        self._attention = self._first_state + stateful * self._n_states
+        parameters = self.blueprint.names * self._takes_parameters
+        self._names = ["input", *parameters, *["state"] * self._n_states * stateful, "attention"]
+        self._first_state, self._attention = 1 + len(parameters), len(self._names) - 1
         self._on_host = device.type == "cpu"
         self._concatenate: Any = np.concatenate if self._on_host else torch.cat
-        self._view: Any = tensors.host_array if self._on_host else tensors.device_array
+        self._arrays = tensors.host_arrays if self._on_host else tensors.device_arrays
         self._tensor: Any = torch.from_numpy if self._on_host else self._on_device
-        self._device: Any = functools.partial(torch.cuda.device, device)
-        if self._on_host:
-            self._device = contextlib.nullcontext
         self._full_sizes = functools.lru_cache(256)(self._describe_shape)
-        self._bound: dict[object, tuple[Forward, Request, Entry, list[Shape]]] = {}
+        self._bindings: dict[object, BoundForward] = {}
+        self._views: dict[tuple[int, ...], PlainWeights] = {}  # by the parameters' addresses
+        if not self._on_host:
+            vars(self).update(
+                forward=self._guarded(self.forward), backward=self._guarded(self.backward)
+            )
 
     @lazy
     def _primitives(self) -> Primitives:
@@ -98,28 +115,26 @@ class Operation:
         repeatable: bool = False,
     ) -> tuple[list[Tensor], Saved | None]:
         """If `repeatable`, equal calls also save equal bytes, which costs a pass over them."""
-        (call, lengths), training, view = sizes, save or seed is not None, self._view
+        (call, lengths), training, n = sizes, save or seed is not None, self._n_states
         key = call, training, torch.get_num_threads(), parallelism.current
-        with self._device():
-            bound = self._bound.get(key) or remember(self._bound, key, self._bind(call, training))
-            primitive, request, entry, shapes = bound
-            x, state, attention = inputs[0], None, None
-            weights = self._packed(primitive, request, inputs)
-            if self._attention > self._first_state:
-                state = self._initial_state(inputs, call, shapes)
-            if len(inputs) > self._attention:
-                attention = view(self._dense(inputs, self._attention), inputs[-1].shape)
-            x = self._dense(inputs, 0)
-            # PyTorch allocates the results, so that they can be resized like any of its own.
-            outputs = list(map(x.new_empty, shapes))
-            y = UNWANTED if self._one_step else view(outputs[0], call.y_shape)
-            final = tuple(map(view, outputs[-self._n_states :], call.state_shapes))
-            receipt = _receipt(seed) if training else None
-            workspace = self._clean_workspace(primitive, x) if repeatable and save else None
-            results = entry(
-                weights, view(x, call.x_shape), y, state, join_state(final), lengths, attention,
-                None, workspace, receipt,
-            )  # fmt: skip
+        binding = self._bindings.get(key) or remember(self._bindings, key, self._bind(*key[:2]))
+        inputs = self._dense(inputs, binding.inputs)
+        # PyTorch allocates the results, so that they can be resized like any of its own.
+        x = inputs[0]
+        outputs = list(starmap(x.new_empty, binding.outputs))
+        given = *outputs, x, *inputs[self._first_state :]
+        arrays = self._arrays(given, binding.arrays, self._real)
+        y = UNWANTED if self._one_step else arrays.pop(0)
+        final, state = arrays[0] if n == 1 else tuple(arrays[:n]), None
+        if self._attention > self._first_state:
+            state = arrays[n + 1] if n == 1 else tuple(arrays[n + 1 : 2 * n + 1])
+        attention = arrays[-1] if len(inputs) > self._attention else None
+        receipt = _receipt(seed) if training else None
+        workspace = self._clean_workspace(binding, x) if repeatable and save else None
+        results = binding.entry(
+            self._packed(binding, inputs), arrays[n], y, state, final, lengths, attention, None,
+            workspace, receipt,
+        )  # fmt: skip
         return outputs, Saved(self._tensor(results[2]), torch.from_numpy(receipt)) if save else None
 
     def backward(
@@ -135,23 +150,24 @@ class Operation:
 
         On its `last_use`, the saved workspace may be overwritten.
         """
-        (call, lengths), view, x = sizes, self._view, self._dense(inputs, 0)
-
-        def array(gradient: Tensor | None, shape: Shape) -> Array:
-            return view(x.new_zeros(shape) if gradient is None else self._mend(gradient), shape)
-
-        dy, dstate = array(None if self._one_step else incoming[0], call.y_shape), None
-        if any(gradient is not None for gradient in incoming[-self._n_states :]):
-            dstate = join_state(list(map(array, incoming[-self._n_states :], call.state_shapes)))
-        workspace, receipt = saved
-        record = ForwardCall(self.desc, call, lengths, tensors.host_array(receipt, receipt.shape))
-        with self._device():
-            # The weights are packed again rather than kept, which would double their memory.
-            found = self._primitives.get("backward", call)._run_once(
-                self._request(call), record, self._plain_weights(inputs), view(x, call.x_shape),
-                view(workspace, workspace.shape) if self._on_host else workspace, dy, dstate,
-                wanted[0], any(wanted[1 : self._first_state]), last_use,
-            )  # fmt: skip
+        call, lengths = sizes
+        dense, shapes = self._dense(inputs, self._input_shapes(call)), [call.y_shape]
+        incoming = [None, *incoming] if self._one_step else incoming
+        if any(gradient is not None for gradient in incoming[1:]):
+            shapes += call.state_shapes
+        slopes = [
+            dense[0].new_zeros(*shape) if gradient is None else self._mend(gradient)
+            for gradient, shape in zip(incoming, shapes, strict=False)
+        ]
+        x, dy, *dstate = self._arrays((dense[0], *slopes), (call.x_shape, *shapes), self._real)
+        workspace, receipt = (tensor.contiguous() for tensor in saved)
+        # The weights are packed again rather than kept, which would double their memory.
+        found = self._primitives.get("backward", call)._run_once(
+            self._request(call), ForwardCall(self.desc, call, lengths, receipt.numpy()),
+            self._plain_weights(dense), x, workspace.numpy() if self._on_host else workspace, dy,
+            join_state(dstate) if dstate else None, wanted[0], any(wanted[1 : self._first_state]),
+            last_use,
+        )  # fmt: skip
 
         gradients = [found.x]
         if found.weights is None:
@@ -167,13 +183,20 @@ class Operation:
             for gradient, tensor, wants in zip(gradients, inputs, wanted, strict=True)
         ]
 
-    def _bind(self, call: Call, training: bool) -> tuple[Forward, Request, Entry, list[Shape]]:
-        """With the shapes of the outputs."""
+    def _bind(self, call: Call, training: bool) -> BoundForward:
         primitive, request = self._forward_primitive(call, training), self._request(call)
-        shapes = [call.y_shape, *call.state_shapes]
-        if self._one_step:
-            shapes = [shape[1:] for shape in call.state_shapes]
-        return primitive, request, primitive._entry(request), shapes
+        states = list(call.state_shapes)
+        results = states if self._one_step else [call.y_shape, *states]
+        outputs = [shape[self._one_step :] for shape in results]
+        arrays = [*results, call.x_shape, *states * self.settings[3], call.attention_shape]
+        entry = primitive._entry(request)
+        return BoundForward(primitive, request, entry, self._input_shapes(call), outputs, arrays)
+
+    def _input_shapes(self, call: Call) -> list[Shape]:
+        """They end with that of the attention, whether there is any or not."""
+        x, *states = (shape[self._one_step :] for shape in (call.x_shape, *call.state_shapes))
+        parameters = self.blueprint.shapes * self._takes_parameters
+        return [x, *parameters, *states * self.settings[3], call.attention_shape]
 
     def _forward_primitive(self, call: Call, training: bool) -> Forward:
         return self._primitives.get("forward_training" if training else "forward_inference", call)
@@ -181,58 +204,68 @@ class Operation:
     def _request(self, call: Call) -> Request:
         return Request(call, parallelism.borrow_openmp(torch.get_num_threads()))
 
-    def _packed(self, primitive: Forward, request: Request, inputs: Sequence[Tensor]) -> Array:
+    def _packed(self, binding: BoundForward, inputs: Sequence[Tensor]) -> Array:
         """The entry's first argument."""
-        weights = self._plain_weights(inputs)
-        return primitive._engine.pack(primitive._layout, weights, request.threads, 0)
+        primitive, weights = binding.primitive, self._plain_weights(inputs)
+        return primitive._engine.pack(primitive._layout, weights, binding.request.threads, 0)
 
-    def _plain_weights(self, inputs: Sequence[Tensor]) -> Any:
-        arrays = []
-        for index in range(1, self._first_state):
-            tensor = self._dense(inputs, index)
-            arrays.append(self._view(tensor, tensor.shape))
-        return self.blueprint.plain_weights(arrays, self._concatenate)
+    def _plain_weights(self, inputs: Sequence[Tensor]) -> PlainWeights:
+        """Of inputs that are dense. A host array is no more than an address and a shape, so it
+        serves whichever parameter is at that address now, and holds no memory in between."""
+        parameters, plan = inputs[1 : self._first_state], self.blueprint
+        addresses = tuple(map(Tensor.data_ptr, parameters))
+        if not (views := self._views.get(addresses)):
+            views = plan.views(self._arrays(parameters, plan.shapes, self._real))
+            if self._on_host:
+                remember(self._views, addresses, views)
+        return plan.join_biases(views, self._concatenate)
 
-    def _initial_state(self, inputs: Sequence[Tensor], call: Call, shapes: list[Shape]) -> Any:
-        arrays = []
-        for index in range(-self._n_states, 0):
-            tensor = self._dense(inputs, self._attention + index)
-            if tensor.shape != shapes[index]:
-                raise ValueError(
-                    f"state: expected shape {shapes[index]}, found {tuple(tensor.shape)}"
-                )
-            arrays.append(self._view(tensor, call.state_shapes[index]))
-        return join_state(arrays)
+    def _dense(self, inputs: Sequence[Tensor], shapes: list[Shape]) -> Sequence[Tensor]:
+        """The inputs, with a copy in place of each whose memory the kernels cannot read."""
+        dtype, on_host = self.dtype, self._on_host
+        for tensor, shape in zip(inputs, shapes):  # noqa: B905  (a keyword makes it slow)
+            if not (on_host and tensor.is_cpu and tensor.dtype is dtype and tensor.shape == shape):
+                break
+            if not tensor.is_contiguous() or tensor.is_neg():
+                break
+        else:
+            return inputs
+        return list(map(self._checked, self._names, inputs, shapes))
 
-    def _dense(self, inputs: Sequence[Tensor], index: int) -> Tensor:
-        """That input, or a copy of it whose memory the kernels can read."""
-        tensor = inputs[index]
+    def _checked(self, name: str, tensor: Tensor, shape: Shape) -> Tensor:
         if tensor.device != self.device:
             raise ValueError(
-                f"{self._name(index)}: expected a tensor on {self.device}, "
-                f"found one on {tensor.device}"
+                f"{name}: expected a tensor on {self.device}, found one on {tensor.device}"
             )
-        if tensor.dtype is self.dtype and tensor.is_contiguous() and not tensor.is_neg():
-            return tensor
         if ARITHMETIC.get(tensor.dtype) is not self.dtype:
-            raise TypeError(f"{self._name(index)}: expected {self.dtype}, found {tensor.dtype}")
+            raise TypeError(f"{name}: expected {self.dtype}, found {tensor.dtype}")
+        if tensor.shape != shape and (name, tensor.shape) != ("attention", (*shape, 1)):
+            raise ValueError(f"{name}: expected shape {shape}, found {tuple(tensor.shape)}")
         return self._mend(tensor)
 
     def _mend(self, tensor: Tensor) -> Tensor:
         if tensor.dtype is not self.dtype:
             tensor = tensor.to(self.dtype)
-        return tensor.contiguous().resolve_neg()
+        tensor = tensor.contiguous()
+        return tensor.resolve_neg() if tensor.is_neg() else tensor
 
-    def _name(self, index: int) -> str:
-        states = ["state"] * (self._attention - self._first_state)
-        return ["input", *self.blueprint.names, *states, "attention"][index]
-
-    def _clean_workspace(self, primitive: Forward, x: Tensor) -> Array:
+    def _clean_workspace(self, binding: BoundForward, x: Tensor) -> Array:
         """Its padding is zero. It starts on a page, since its layout follows from its address."""
-        size = primitive.pd.conf.workspace_bytes
+        size = binding.primitive.pd.conf.workspace_bytes
         buffer = x.new_zeros(size + PAGE, dtype=torch.uint8)
         # Through DLPack the slice gets a storage of its own, in which its offset is 0.
-        return self._view(torch.from_dlpack(buffer[-buffer.data_ptr() % PAGE :][:size]), (size,))
+        workspace = torch.from_dlpack(buffer[-buffer.data_ptr() % PAGE :][:size])
+        return workspace.numpy() if self._on_host else workspace
+
+    def _device(self) -> Any:
+        return torch.cuda.device(self.device)
+
+    def _guarded(self, method: Callable[..., Any]) -> Any:
+        def on_its_device(*arguments: Any, **keywords: Any) -> Any:
+            with self._device():
+                return method(*arguments, **keywords)
+
+        return on_its_device
 
     def _on_device(self, array: Array) -> Tensor:
         return torch.as_tensor(array, device=self.device)

@@ -90,13 +90,13 @@ class Recurrent(KernelModule):
             lengths: the steps of each row, from 0 to T. y is 0 beyond them.
             attention: (T, N), for a cell that takes it.
         """
-        return self._compute(input, state, lengths, attention)
+        return self._run_kernels(input, state, lengths, attention)
 
-    def _compute(self, input: Any, state: Any, lengths: Any, attention: Any) -> tuple[Any, Any]:
+    def _run_kernels(self, input: Any, state: Any, lengths: Any, attention: Any) -> tuple[Any, Any]:
         x = input.data if isinstance(input, PackedSequence) else input
         if isinstance(x, fx.Proxy):
             return x.tracer.create_proxy(  # type: ignore[return-value]
-                "call_method", "_compute", (self, input, state, lengths, attention), {}
+                "call_method", "_run_kernels", (self, input, state, lengths, attention), {}
             )
         if not (lengths is None or isinstance(lengths, Tensor)):
             lengths = _as_tensor(lengths)
@@ -104,7 +104,7 @@ class Recurrent(KernelModule):
         if not (attention is None or isinstance(attention, Tensor)):
             raise TypeError(f"attention: expected a tensor, found {arrays.describe(attention)}")
         dropout = self.dropout if self.training and self._desc.num_layers > 1 else 0.0
-        states, parameters = [tensor for _, tensor in named], self._weights(self._names)
+        states, parameters = [tensor for _, tensor in named], self._current_weights(self._names)
         route = context.route(
             [x, *parameters, *states, *([] if attention is None else [attention])]
         )

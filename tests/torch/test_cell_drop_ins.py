@@ -39,6 +39,15 @@ def test_outputs_and_gradients_agree_with_torchs(kind, bias):
                 assert_agree(ours(x, state), theirs(x, state))
 
 
+@pytest.mark.parametrize("names", [["bias_hh"], ["bias_ih", "bias_hh"]])
+def test_biases_that_are_added_later_count(names):
+    (ours, theirs), x = pair("gru", bias=False), torch.randn(2, 4, dtype=torch.float64)
+    for cell in (ours, theirs):
+        for name in names:
+            setattr(cell, name, nn.Parameter(torch.ones(57, dtype=torch.float64)))
+    assert_agree(results(ours, x), results(theirs, x))
+
+
 @EACH_KIND
 def test_a_loop_of_pruned_steps_trains_on_the_kernels(kind):
     def gradients(cell):

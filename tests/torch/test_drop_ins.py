@@ -253,7 +253,7 @@ def test_what_has_passed_through_a_module_can_still_be_resized():
     for tensor in (x, *state, *outputs, *ours.parameters()):
         tensor.untyped_storage().resize_(0)
         assert tensor.untyped_storage().nbytes() == 0
-    with pytest.raises(RuntimeError, match=r"input: .* storage is freed"):
+    with pytest.raises(RuntimeError, match=r"input: .* a storage is freed"):
         ours(x)
 
 
