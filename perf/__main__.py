@@ -22,7 +22,7 @@ _MEASUREMENTS = {
     ),
     "short_calls": ("swapped and frozen PyTorch modules on a few steps and rows", []),
     "models": ("whole PyTorch models before and after swap_modules", []),
-    "precision": ("int8 and 16-bit weights: speed, error and size", list(SUITE)),
+    "precision": ("int8, int16 and 16-bit weights: speed, error and size", list(SUITE)),
     "streaming": ("single steps, and user-defined cells", ["sensor", "forecast", "tagger"]),
     "baseline": ("this checkout beside the one given with --against", list(SUITE)),
     "robustness": (

@@ -9,11 +9,11 @@ from rnnprims.conf.target import LINE
 from rnnprims.cpu import gradients
 from rnnprims.cpu import partition as partitions
 from rnnprims.cpu.arguments import data_of
-from rnnprims.cpu.cell import CellArgs, aim_at_states, open_cell
+from rnnprims.cpu.cell import CellArgs, aim_at_states, converted, open_cell
 from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local, zero_bytes
 from rnnprims.cpu.gemm import Extent, Rows, run_gemm
 from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, cell_of, drop_out, row_of, view_argument, view_layer, zero_padding
+from rnnprims.cpu.job import Job, drop_out, row_of, view_argument, view_layer, zero_padding
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.team import Team, item_range, next_item
@@ -28,6 +28,8 @@ class _PendingGemm(Record):
     rows: int  # 0 if there is none
     diff_gates: int
     diff_h: int
+    a: int  # the gradients of the stage's target, converted if they must be
+    a_stride: int
 
 
 @jit
@@ -40,15 +42,15 @@ def backward(job: Job) -> None:
     if address_of(args.attention):
         zero_bytes(args.attention.data, job.steps * job.batch * plan.itemsize)
     # With the gate gradients of all layers kept, the weights pass waits for the whole data pass.
-    rounds = 2 if kept else 1
-    for turn in range(rounds):
+    visits = 2 if kept else 1
+    for visit in range(visits):
         for layer in range(plan.n_layers - 1, -1, -1):
             job.first_layer, job.diff_gates = layer, job.scratchpad + plan.diff_gates
             if kept:
                 job.diff_gates = kept + layer * plan.diff_gates_layer_stride
-            if turn == 0 and address_of(args.y):
+            if visit == 0 and address_of(args.y):
                 _data_pass(job, layer)
-            if turn == rounds - 1 and address_of(args.diff_weights):
+            if visit == visits - 1 and address_of(args.diff_weights):
                 _weights_pass(job, layer)
 
 
@@ -87,7 +89,7 @@ def _weights_pass(job: Job, layer: int) -> None:
 def _run_recurrence(partition: Partition, team: Team) -> None:
     job, plan = partition.job, partition.job.plan
     args, pending = local(CellArgs), local(_PendingGemm)
-    open_cell(args, job, cell_of(plan, job.first_layer, partition.direction))
+    open_cell(args, partition, job.first_layer)
     cell, frame, ring = args.cell, args.frame, plan.diff_states
     diff_h = job.scratchpad + cell.diff_states
     diff_c = diff_h + plan.h.row_stride
@@ -99,7 +101,7 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
 
     pending.rows, packed = 0, partitions.packed_rows_before(job, partition.group + 1)
     for step in range(partition.steps - 1, -1, -1):
-        args.rows, args.backwards = active_rows(partition, step), step & 1
+        args.rows, args.descends = active_rows(partition, step), step & 1
         packed -= args.rows
         aim_at_states(args, step, partition.first)
         frame.gates = job.workspace + cell.gates + packed * plan.gates_stride
@@ -109,7 +111,7 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
         frame.diff_c, frame.diff_next_c = diff_c + before, diff_c + after
         _run_step(args, pending, partition, step, team)
 
-    args.backwards = 1
+    args.descends = 1
     while next_item(team):
         _iter_gemm(args, pending, team)
     while next_item(team):
@@ -131,6 +133,8 @@ def _run_step(
             if index == last_stage:
                 _gather_output_gradient(args, partition, step, first, last)
             call(stage.postgemm, frame, args.rows, first, last)
+        a = Rows(frame.diff_gates + stage.target, frame.diff_gates_stride)
+        pending.a, pending.a_stride = converted(args, stage.gemm, a, team)
         pending.stage, pending.rows = stage, args.rows
         pending.diff_gates, pending.diff_h = frame.diff_gates, frame.diff_h
 
@@ -145,8 +149,8 @@ def _iter_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
             c = Rows(pending.diff_h, args.frame.diff_stride)
             c_in = c if args.cell.reads_h else c_in
         first, last = item_range(team, stage.gemm.panels)
-        extent = Extent(pending.rows, stage.gemm.k, first, last, args.backwards)
-        a = Rows(pending.diff_gates + stage.target, stride)
+        extent = Extent(pending.rows, stage.gemm.k, first, last, args.descends)
+        a = Rows(pending.a, pending.a_stride)
         run_gemm(stage.gemm, args.job.weights, a, c_in, c, extent)
 
 

@@ -1,10 +1,13 @@
 """All that differs between operating systems: caches, cores, memory, forks and C functions."""
 
+import contextlib
 import ctypes
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 import threadpoolctl
@@ -18,7 +21,8 @@ C_CLOCK = "_timespec64_get" if IS_WINDOWS else "timespec_get"
 TRIPLE_SUFFIX = "-elf" if IS_WINDOWS else ""
 
 _OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+# By LLVM's name: the entry and bit of Linux's auxiliary vector, and macOS's name.
+_ARM_FEATURES = {"dotprod": (16, 20, "FEAT_DotProd"), "bf16": (26, 14, "FEAT_BF16")}
 _PF_FORKNOEXEC = 0x40
 
 
@@ -50,11 +54,14 @@ def data_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> di
     return {level: size for level, size in sizes.items() if size}
 
 
-def has_arm_dot_product() -> bool:
-    """LLVM's list of the host's features leaves it out."""
-    if IS_LINUX:
-        return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
-    return IS_MACOS and bool(_sysctl("hw.optional.arm.FEAT_DotProd"))
+def arm_features() -> list[str]:
+    """The dot products that this Arm CPU has. LLVM's list of its features leaves them out."""
+    return [
+        feature
+        for feature, (entry, bit, name) in _ARM_FEATURES.items()
+        if (IS_LINUX and ctypes.CDLL(None).getauxval(entry) >> bit & 1)
+        or (IS_MACOS and _sysctl(f"hw.optional.arm.{name}"))
+    ]
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -74,7 +81,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 def cpus_under_openmp() -> set[int]:
     """The process's CPUs if OpenMP is told to bind threads, and otherwise none. A runtime then pins
     the main thread, whose own mask no longer tells."""
-    if not (IS_LINUX and any(map(os.environ.get, _OPENMP_BINDING))):
+    settings = {os.environ.get(name, "").strip().lower() for name in _OPENMP_BINDING}
+    if not IS_LINUX or settings <= {"", "false", "none", "disabled"}:
         return set()
     cpus = os.sched_getaffinity(0)
     # Asking a runtime starts it, which could pin a thread that is still free.
@@ -103,15 +111,25 @@ def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
+def swap_signal_handler(number: int, handler: Any) -> Any:
+    """Python's handler alone. `signal.signal` also replaces what C code, such as gevent's or
+    faulthandler's, has installed."""
+    if IS_WINDOWS:
+        return signal.signal(number, handler)
+    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(256)
+    sigaction(number, None, action)
+    previous = signal.signal(number, handler)
+    sigaction(number, action, None)
+    return previous
+
+
 def copy_owner(original: Path, copy: Path) -> bool:
-    """False if this user may not give a file away."""
+    """Whether the copy has the original's owner. Only root may give a file away."""
     status = original.stat()
-    try:
+    with contextlib.suppress(OSError):
         if not IS_WINDOWS:
             os.chown(copy, status.st_uid, status.st_gid)
-    except PermissionError:
-        return False
-    return True
+    return copy.stat().st_uid == status.st_uid
 
 
 def usable_memory(root: Path = Path("/")) -> int:
