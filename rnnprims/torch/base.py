@@ -16,6 +16,7 @@ class KernelModule(nn.Module):
     """It has no attribute of its own until it is frozen. Its private names and those of its
     subclasses are long, since `swap_modules` mixes them into users' classes."""
 
+    __jit_ignored_attributes__ = ("_freezer",)
     _freezer: Freezer | None = None
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -36,6 +37,10 @@ class KernelModule(nn.Module):
                 stacklevel=2,
             )
         super().__setattr__(name, value)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        self._warn_of_own_weights()
+        return self
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         super()._load_from_state_dict(*arguments, **keywords)
@@ -63,12 +68,7 @@ class KernelModule(nn.Module):
         if route == context.TRANSFORMED:
             refuse_training()
         if route == context.STANDARD:
-            if self._freezer.dtype not in (None, "float32"):
-                warnings.warn(
-                    f"dtype: this call runs on PyTorch's operators, as exports and traces do, so "
-                    f"it uses the module's own weights and not {self._freezer.dtype} ones",
-                    stacklevel=2,
-                )
+            self._warn_of_own_weights()
             return None
         own = self._parameters
         for name in names:
@@ -76,6 +76,22 @@ class KernelModule(nn.Module):
                 pairs = zip(names, weights, strict=True)
                 return self._freezer, [t for n, w in pairs for t in self._sources_of(n) or [w]]
         return self._freezer, weights
+
+    def _warn_of_own_weights(self) -> None:
+        if self._freezer and self._freezer.dtype not in (None, "float32"):
+            warnings.warn(
+                "dtype: exports, scripts and traces run on PyTorch's operators, so they have the "
+                f"module's own weights and not {self._freezer.dtype} ones",
+                stacklevel=2,
+            )
+
+    def _fx_node(self, tracer: Any, *arguments: Any) -> Any:
+        """What torch.fx records for the part of a call that is `_run_kernels`."""
+        if self is tracer.root:
+            raise TypeError(
+                f"root: torch.fx takes a {type(self).__name__} only within another module"
+            )
+        return tracer.create_proxy("call_method", "_run_kernels", (self, *arguments), {})
 
     def _sources_of(self, name: str) -> list[Tensor]:
         """What pruning, a norm or a parametrization computes this weight from at every call."""

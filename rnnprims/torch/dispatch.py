@@ -37,6 +37,8 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # compiled autograd, after an eager forward
+            return torch.compiler.disable(Recurrence.backward)(ctx, *incoming)
         operation, sizes, rows = ctx.job
         tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         saved, inputs = tensors[:_N_SAVED], tensors[_N_SAVED:]

@@ -55,7 +55,7 @@ class DropIn(KernelModule):
         if route == context.STANDARD:
             for tensor in (x, *states):
                 if isinstance(tensor, fx.Proxy):
-                    return self._fx_node(tensor.tracer, input, hx)
+                    return self._fx_leaf(tensor.tracer, input, hx)
             if not self._needs_loop(input):
                 return self._torch_forward(input, hx)
         try:
@@ -76,7 +76,7 @@ class DropIn(KernelModule):
             outputs = [output.to(x.dtype) for output in outputs]
         return self._torch_result(input, outputs)
 
-    def _fx_node(self, tracer: Any, input: Any, hx: Any) -> fx.Proxy:
+    def _fx_leaf(self, tracer: Any, input: Any, hx: Any) -> fx.Proxy:
         """torch.fx has traced into the module, where torch.nn's would have been a leaf."""
         traced_more = (
             self is tracer.root
@@ -85,7 +85,7 @@ class DropIn(KernelModule):
             or self._forward_hooks
         )
         if traced_more:  # a call of the whole module would do that work twice
-            return tracer.create_proxy("call_method", "_run_kernels", (self, input, hx), {})
+            return self._fx_node(tracer, input, hx)
         arguments = (input,) if hx is None else (input, hx)
         return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
 

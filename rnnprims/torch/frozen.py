@@ -106,10 +106,8 @@ class Freezer:
         dtype = ARITHMETIC[first.dtype]
         values = [p.detach().to("cpu", dtype, copy=True).numpy() for p in parameters]
         network = blueprint.find(key).network(values, batch_first=batch_first)
-        if self.dtype == "int8":
-            network = network.quantize()
-        elif self.dtype == "int16":
-            network = network.quantize(dtype="int16")  # type: ignore[call-arg,unused-ignore]
+        if self.dtype in ("int8", "int16"):
+            network = network.quantize(dtype=self.dtype)
         elif self.dtype is not None:
             network = network.astype(self.dtype)
         model = network.to(first.device.type)._model

@@ -73,6 +73,12 @@ def serve(
     return frozen.by_key[freezer].run(settings, sources, inputs, count, lengths, batch_sizes)
 
 
+@torch.library.custom_op("rnnprims::refuse_training", mutates_args=())
+def refuse_training(incoming: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The backward of `serve`. The compiler traces it at once, but it raises only if it is run."""
+    frozen.refuse_training()
+
+
 @forward.register_fake
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
     *settings, inputs, _, batch_sizes, _, save = arguments
@@ -135,5 +141,18 @@ def _differentiate(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
     return None, None, None, None, gradients, None, None, None, None
 
 
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[4])
+    ctx.n_sources = len(inputs[-1])
+
+
+def _refuse(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
+    gradients = refuse_training(incoming, ctx.saved_tensors)
+    return None, None, None, None, gradients, None, None, None, [None] * ctx.n_sources
+
+
+refuse_training.register_fake(
+    lambda _, inputs: [tensor.new_empty(tensor.shape) for tensor in inputs]
+)
 forward.register_autograd(_differentiate, setup_context=_save)
-serve.register_autograd(frozen.refuse_training)
+serve.register_autograd(_refuse, setup_context=_save_inputs)

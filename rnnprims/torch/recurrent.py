@@ -95,9 +95,7 @@ class Recurrent(KernelModule):
     def _run_kernels(self, input: Any, state: Any, lengths: Any, attention: Any) -> tuple[Any, Any]:
         x = input.data if isinstance(input, PackedSequence) else input
         if isinstance(x, fx.Proxy):
-            return x.tracer.create_proxy(  # type: ignore[return-value]
-                "call_method", "_run_kernels", (self, input, state, lengths, attention), {}
-            )
+            return self._fx_node(x.tracer, input, state, lengths, attention)
         if not (lengths is None or isinstance(lengths, Tensor)):
             lengths = _as_tensor(lengths)
         named = [] if state is None else split_state("state", state, len(self._desc.cell.states))

@@ -141,6 +141,8 @@ def test_symbolic_tracing_runs_a_hook_once(make):
     model = nn.Sequential(make())
     model[0].register_forward_hook(lambda _, __, output: 2 * output[0])
     assert_agree(torch.fx.symbolic_trace(model)(X), model(X), 0)
+    with pytest.raises(TypeError, match=r"root: .* only within another module"):
+        torch.fx.symbolic_trace(model[0])
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -150,8 +150,21 @@ def test_a_compiled_graph_uses_each_modules_packed_weights(packings):
             CHANGES["in place"](ours)
 
 
-def test_an_export_warns_that_it_has_the_modules_own_weights():
+def test_a_compiled_graph_serves_with_gradients_enabled_and_refuses_only_backward():
+    torch.compiler.reset()
+    ours, _ = frozen_pair()
+    y, _ = torch.compile(ours, fullgraph=True, backend="aot_eager")(X)
+    assert torch.equal(y, ours(X)[0])
+    with pytest.raises(RuntimeError, match=r"^frozen: "):
+        y.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_export_or_a_script_warns_that_it_has_the_modules_own_weights():
     ours, theirs = frozen_pair(dtype="int8")
+    with pytest.warns(UserWarning, match="dtype: .* not int8"):
+        script = torch.jit.script(nn.Sequential(ours))
+    assert_agree(script(X), theirs(X), 0)
     with pytest.warns(UserWarning, match="dtype: .* not int8"):
         program = torch.export.export(ours, (X,))
     assert_agree(program.module()(X), theirs(X), 0)

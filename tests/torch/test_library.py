@@ -64,6 +64,15 @@ def test_the_operator_has_a_second_derivative():
     assert torch.autograd.gradgradcheck(lambda x: compiled(module, "eager")(x)[0], x)
 
 
+def test_compiled_autograd_differentiates_an_eager_call():
+    (ours, theirs), x = pair("gru"), randn(3, 2, 4)
+    loss = ours(x)[0].sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    expected = torch.autograd.grad(theirs(x)[0].sum(), theirs.parameters())
+    assert_agree([parameter.grad for parameter in ours.parameters()], expected)
+
+
 def test_a_transform_of_torch_func_compiles():
     (ours, theirs), x = pair("gru", num_layers=1), randn(2, 2, 4)
     found = compiled(torch.func.grad(lambda x: ours(x)[0].sum()))(x)
