@@ -1,6 +1,6 @@
 """What PyTorch is doing with the current call: running, compiling, recording or transforming it.
 
-The private names of PyTorch's that answer such questions are all here. None has a public form.
+Some of these questions have no public answer. PyTorch's private names for them are all here.
 """
 
 from collections.abc import Iterable, Sequence

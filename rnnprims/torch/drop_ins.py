@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnprims.conf.call import join_state, split_state
-from rnnprims.torch import blueprint, context, dispatch, emitter, scripting
+from rnnprims.torch import blueprint, context, dispatch, emitter, onnx_rnn, scripting
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.operation import Settings
 from rnnprims.torch.tensors import ARITHMETIC
@@ -104,6 +104,8 @@ class _StackDropIn(DropIn, nn.RNNBase):
     _torch_result = staticmethod(dispatch.module_result)  # type: ignore[assignment]
 
     def _torch_forward(self, input: Any, hx: Any) -> Any:
+        if isinstance(self, nn.RNN) and onnx_rnn.is_wanted(self, input):
+            return onnx_rnn.forward(self, input, hx)
         if isinstance(input, PackedSequence) and not torch.jit.is_tracing():
             # Its LSTM checks no packed call, and would read beyond a state that is too small.
             self._update_flat_weights()

@@ -90,8 +90,21 @@ def run_onnx(model, dynamo, path):
 def test_an_onnx_file_has_the_recurrent_nodes_of_onnx(dynamo, tmp_path):
     outputs, nodes = run_onnx(swap_modules(Model(), frozen=dynamo), dynamo, tmp_path / "m.onnx")
     assert_agree(outputs, Model()(-X), 1e-6)
-    assert {"LSTM", "GRU"} <= set(nodes)
-    assert dynamo or "RNN" in nodes  # the newer exporter unrolls torch.nn.RNN too
+    assert {"LSTM", "GRU", "RNN"} <= set(nodes)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_newer_onnx_exporter_takes_every_option_of_an_rnn(batched):
+    options = {"bias": batched, "bidirectional": batched, "batch_first": True}
+    ours, theirs = pair("relu" if batched else "tanh", dtype=torch.float32, **options)
+    x = X if batched else X[0]
+    state = random_state(ours, *x.shape[:-2]).detach()
+    shapes = {x.dim() - 2: "steps"}, None
+    program = torch.onnx.export(ours.eval(), (x, state), dynamic_shapes=shapes)
+    assert [node.op_type for node in program.model.graph].count("RNN") == 2
+    x = torch.cat([x, -x, x], -2)
+    assert_agree(program(x, state), theirs(x, state), 1e-6)
 
 
 class Forms(nn.Module):
