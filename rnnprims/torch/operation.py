@@ -178,8 +178,9 @@ class Operation:
             gradients += found.state if self._n_states > 1 else [found.state]
         if found.attention is not None:
             gradients.append(found.attention)
+        # By way of one axis, an axis of size 1 gets its usual stride, which DDP insists on.
         return [
-            self._tensor(gradient.reshape(tensor.shape)) if wants else None
+            self._tensor(gradient.reshape(-1).reshape(tensor.shape)) if wants else None
             for gradient, tensor, wants in zip(gradients, inputs, wanted, strict=True)
         ]
 

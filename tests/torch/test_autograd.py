@@ -116,6 +116,12 @@ def test_gradients_share_no_memory_so_they_accumulate_and_clip(kind, x):
     assert_agree(*map(gradients, pair(kind)))
 
 
+def test_gradients_have_the_strides_of_their_parameters_even_for_one_input(x):
+    ours, _ = pair("gru", input_size=1)
+    gradients = torch.autograd.grad(ours(x[..., :1])[0].sum(), ours.parameters())
+    assert [g.stride() for g in gradients] == [p.stride() for p in ours.parameters()]
+
+
 def test_changing_an_input_in_place_before_backward_raises(x):
     ours, _ = pair("gru")
     for tensor in (x, ours.weight_hh_l1):

@@ -1,5 +1,6 @@
 """A swapped model trains under FSDP's `fully_shard`."""
 
+import os
 import sys
 
 import pytest
@@ -48,8 +49,9 @@ def work(rank, meeting_place):
     assert not any("sigmoid" in event.name for event in profile.events())
     train(alone, slice(None))
     assert_agree([p.full_tensor() for p in model.parameters()], list(alone.parameters()), 1e-6)
-    distributed.destroy_process_group()
-    print("agreed")
+    distributed.barrier()
+    print("agreed", flush=True)
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 
 
 @pytest.mark.posix
