@@ -21,6 +21,7 @@ def from_torch(module: torch.nn.Module) -> Network:
     any other a float32 one. Needs the `torch` extra.
     """
     with forks.uninterrupted():
+        import rnnprims.torch  # noqa: F401  (first: another thread may be importing it too)
         from rnnprims.torch.importer import import_module
 
     return import_module(module)

@@ -26,6 +26,7 @@ _MATRIX_NAMES = {ours: theirs for theirs, ours in conventions.MATRICES.items()}
 _MATRIX_NAMES["projection"] = "weight_hr"
 _OPTIONS = (
     "cell", "input_size", "hidden_size", "num_layers", "direction", "merge", "bias", "skip_input",
+    "fpmath",
 )  # fmt: skip
 
 
@@ -69,6 +70,7 @@ class Blueprint:
             for layer in range(desc.num_layers)
             for direction in range(desc.num_directions)
         ]
+        self.matrix_positions = {s.position for slots in self._cells for s in slots if s.is_matrix}
         if len(set(self.names)) < len(self.names):
             raise ValueError(f"cell: expected weights with distinct names, found {self.names}")
 
@@ -152,7 +154,7 @@ def register(desc: RnnDesc) -> str:
     """The key of a network of any cell. Two descriptors share one only if they compute alike."""
     programs = [(p.listing, p.scalars) for p in programs_of(desc)]
     sizes = desc.num_layers, desc.weight_shapes(0), desc.input_size
-    identity = repr((programs, sizes, desc.direction, desc.merge))
+    identity = repr((programs, sizes, desc.direction, desc.merge, desc.fpmath))
     key = f"{type(desc.cell).__name__}#{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     if key not in _registered:
         shared = dataclasses.replace(desc, batch_first=False, dropout=0.0)  # each call has its own

@@ -108,7 +108,8 @@ def run(
         else:
             outputs = frozen[0].run(*arguments)
     elif route == EAGER:
-        operation = operation_for(*settings, x.dtype, x.device)
+        narrows = context.autocast_dtype(x) is torch.bfloat16
+        operation = operation_for(*settings, x.dtype, x.device, narrows)
         sizes = operation.describe(x, lengths, batch_sizes)
         if save:
             rows = None if lengths is None else lengths.clone(), batch_sizes, seed

@@ -46,6 +46,9 @@ class BoundForward(NamedTuple):
     inputs: list[Shape]
     outputs: list[Shape]
     arrays: list[Shape]  # of the outputs and the inputs but the parameters, as the entry takes them
+    # If the matrices are read in place, by the parameters' addresses: the arrays of the other
+    # weights, their bytes when they were packed, and the result.
+    kept: dict[tuple[int, ...], tuple[list[Array], list[bytes], Array]] | None
 
 
 class Operation:
@@ -65,7 +68,9 @@ class Operation:
         stateful: bool,
         dtype: torch.dtype,
         device: torch.device,
+        narrows: bool = False,
     ) -> None:
+        """If it `narrows`, products may be in bfloat16."""
         self.settings = network, batch_first, dropout, stateful
         self.blueprint = blueprint.find(network)
         self.dtype, self.device = ARITHMETIC[dtype], device
@@ -74,6 +79,7 @@ class Operation:
             batch_first=batch_first,
             dropout=dropout,
             dtype=str(self.dtype).removeprefix("torch."),
+            fpmath="bf16" if narrows or dtype is torch.bfloat16 else self.blueprint.desc.fpmath,
         )
         self._real, self._one_step = np.dtype(self.desc.dtype), self.blueprint.one_step
         self._n_states = len(self.desc.state_sizes)
@@ -190,8 +196,9 @@ class Operation:
         results = states if self._one_step else [call.y_shape, *states]
         outputs = [shape[self._one_step :] for shape in results]
         arrays = [*results, call.x_shape, *states * self.settings[3], call.attention_shape]
-        entry = primitive._entry(request)
-        return BoundForward(primitive, request, entry, self._input_shapes(call), outputs, arrays)
+        entry, inputs = primitive._entry(request), self._input_shapes(call)
+        kept: Any = {} if primitive._layout.cells[0].stages[0].in_place else None
+        return BoundForward(primitive, request, entry, inputs, outputs, arrays, kept)
 
     def _input_shapes(self, call: Call) -> list[Shape]:
         """They end with that of the attention, whether there is any or not."""
@@ -206,7 +213,20 @@ class Operation:
         return Request(call, parallelism.borrow_openmp(torch.get_num_threads()))
 
     def _packed(self, binding: BoundForward, inputs: Sequence[Tensor]) -> Array:
-        """The entry's first argument."""
+        """The entry's first argument. Only what holds no stale copy of a weight is used again."""
+        if binding.kept is None:
+            return self._pack(binding, inputs)
+        parameters = inputs[1 : self._first_state]
+        addresses = tuple(map(Tensor.data_ptr, parameters))
+        others, values, packed = binding.kept.get(addresses, ((), None, None))
+        if list(map(np.ndarray.tobytes, others)) != values:
+            arrays = self._arrays(parameters, self.blueprint.shapes, self._real)
+            others = [a for i, a in enumerate(arrays) if i not in self.blueprint.matrix_positions]
+            values, packed = [array.tobytes() for array in others], self._pack(binding, inputs)
+            remember(binding.kept, addresses, (others, values, packed))
+        return packed
+
+    def _pack(self, binding: BoundForward, inputs: Sequence[Tensor]) -> Array:
         primitive, weights = binding.primitive, self._plain_weights(inputs)
         return primitive._engine.pack(primitive._layout, weights, binding.request.threads, 0)
 

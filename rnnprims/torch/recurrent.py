@@ -16,7 +16,8 @@ from rnnprims.torch.tensors import ARITHMETIC
 
 
 class Recurrent(KernelModule):
-    """Layers of any cell, built in or user-defined. The arguments up to `dropout` are `RnnDesc`'s.
+    """Layers of any cell, built in or user-defined. The arguments up to `dropout`, and `fpmath`,
+    are `RnnDesc`'s.
 
     The parameters of layer k end in `_l{k}`, and in `_l{k}_reverse` for the second direction:
     `weight_ih` (G * H, input width) and `weight_hh` (G * H, state width), with the gates in the
@@ -38,11 +39,12 @@ class Recurrent(KernelModule):
         dropout: float = 0.0,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        fpmath: str = "strict",
     ) -> None:
         super().__init__()
         self._desc = desc = RnnDesc(
             cell, input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
-            skip_input=skip_input, batch_first=batch_first, dropout=dropout,
+            skip_input=skip_input, batch_first=batch_first, dropout=dropout, fpmath=fpmath,
         )  # fmt: skip
         if dtype is not None and dtype not in ARITHMETIC:
             raise TypeError(f"dtype: expected one of {list(ARITHMETIC)}, found {dtype!r}")

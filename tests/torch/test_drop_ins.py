@@ -1,6 +1,7 @@
 """rnnprims.torch's LSTM, GRU and RNN behave as torch.nn's do."""
 
 import copy
+import os
 import pickle
 import random
 
@@ -12,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnnprims as rp
 import rnnprims.torch
+from tests.support.isolation import isolated
 from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
@@ -268,3 +270,30 @@ def test_complex_numbers_run_as_in_torch():
     ours, theirs = pair("gru", dtype=torch.complex128)
     x = sequence(3, 2, 4, dtype=torch.complex128)
     assert_agree(ours(x), theirs(x), 0)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_a_short_call_sees_a_silent_change_of_each_parameter(kind):
+    (ours, theirs), x = pair(kind), sequence(2, 1, 4)
+    with torch.no_grad():
+        for name, _ in theirs.named_parameters():
+            ours(x)
+            for module in (ours, theirs):
+                getattr(module, name).data.add_(0.25)  # which no version counter sees
+            assert_agree(ours(x), theirs(x))
+
+
+@isolated
+def test_bfloat16_products_are_used_under_autocast_and_where_they_are_asked_for():
+    os.environ["RNNPRIMS_ISA"] = "avx512_bf16"
+    torch.manual_seed(0)
+    lstm, x = rnnprims.torch.LSTM(40, 40), torch.randn(5, 3, 40)
+    allowed = rnnprims.torch.Recurrent(rp.cells.Lstm(), 40, 40, fpmath="bf16")
+    with torch.autocast("cpu", torch.bfloat16):
+        y = lstm(x)[0]
+    net = rp.LSTM(40, 40, weights=rp.from_torch(lstm).weights, fpmath="bf16")
+    assert torch.equal(y, torch.from_numpy(net(x.numpy())[0]).bfloat16())
+    assert not torch.equal(y, lstm(x)[0].bfloat16())
+    served = rp.from_torch(allowed)
+    assert served.desc.fpmath == "bf16"
+    assert torch.equal(allowed(x)[0], torch.from_numpy(served(x.numpy())[0]))

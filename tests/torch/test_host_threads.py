@@ -109,3 +109,24 @@ def test_no_second_pool_starts_beside_a_preloaded_runtime():
     with tempfile.TemporaryDirectory() as folder:
         (copy := Path(folder, "libomp.so.99")).write_bytes(code)
         isolation.run(borrow_from_the_preloaded_runtime, env={"LD_PRELOAD": copy})
+
+
+INTERRUPTED = """
+import signal, sys, torch, rnnprims.torch
+pending = [signal.SIGINT]
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0].startswith("torch._dynamo.polyfills") and pending:
+        signal.raise_signal(pending.pop())
+
+sys.addaudithook(interrupt)
+try:
+    rnnprims.torch.GRU(3, 4)
+    sys.exit("the signal was lost")
+except KeyboardInterrupt:
+    assert rnnprims.torch.GRU(3, 4)(torch.ones(2, 3))[0].shape == (2, 4)
+"""
+
+
+def test_ctrl_c_while_the_first_module_imports_the_compiler_spoils_nothing():
+    isolation.finish(isolation.start("-c", INTERRUPTED))

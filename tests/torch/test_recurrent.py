@@ -135,7 +135,7 @@ def test_a_copy_works_in_a_process_that_never_made_the_original(clone, monkeypat
 
 
 def test_dropout_is_for_training_and_autocast_narrows_the_outputs():
-    module, x = Recurrent(cells.Gru(), 3, 5, 2, dropout=0.5), torch.randn(3, 2, 3)
+    module, x = Recurrent(cells.Gru(), 3, 5, 2, dropout=0.5, fpmath="bf16"), torch.randn(3, 2, 3)
     assert not torch.equal(module(x)[0], module(x)[0])
     exact = module.eval()(x)[0]
     with torch.autocast("cpu", torch.bfloat16):
