@@ -98,8 +98,9 @@ def emulated_torch_modules(device, monkeypatch):
     """Sends `rnnprims.torch` down its CUDA path, with tensors that are really on the CPU."""
 
     def on_cuda(*arguments):
-        made = operation.Operation(*arguments[:-1], torch.device("cuda", 0))
-        made.device = arguments[-1]
+        *settings, own_device, narrows = arguments
+        made = operation.Operation(*settings, torch.device("cuda", 0), narrows)
+        made.device = own_device
         made._primitives, made._device = Primitives(made.desc, "cuda"), contextlib.nullcontext
         return made
 

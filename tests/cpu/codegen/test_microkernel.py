@@ -105,7 +105,7 @@ def test_int8_tiles_sum_exactly(name):
         row_scales = 2 ** rng.integers(0, 2, (rows, 1)).astype(np.float32)
         scales = 2 ** rng.integers(0, 2, panels * 16).astype(np.float32)
         start = rng.integers(-9, 10, (starts, panels * 16)).astype(np.float32)
-        stored = (a + quantized_bias(target)).astype(f"u{4 // group}")
+        stored = (a + quantized_bias(target.int8_dot)).astype(f"u{4 // group}")
         given = np.hstack([row_scales.view(np.uint8), stored.view(np.uint8)])
         assert given.shape[1] == SCALE_BYTES + stored[0].nbytes
         pieces = scales, b.sum(axis=0, dtype=np.int32), as_panels(b.astype(np.int8), 16, group)
