@@ -16,6 +16,7 @@ class Call(NamedTuple):
     y_shape: Shape
     state_shapes: tuple[Shape, ...]
     packed: bool = False  # x holds the active rows of each step, step after step
+    has_timetable: bool = False  # for `resets` or `mask`: see `timetable`
 
     @property
     def attention_shape(self) -> Shape:
@@ -63,7 +64,7 @@ def with_ldnc_states(desc: RnnDesc, call: Call) -> Call:
 
 def checked_lengths(call: Call, lengths: Any) -> np.ndarray | None:
     """A copy of the caller's lengths, as int64."""
-    if lengths is None or call.packed:
+    if lengths is None or call.packed or call.has_timetable:
         return lengths
     lengths = arrays.integers("lengths", lengths, 0, call.steps)
     if lengths.shape != (call.batch,) and not (lengths.ndim == 0 and len(call.x_shape) == 2):

@@ -81,6 +81,7 @@ class CellPlan(Record):
     c: int
     gathered: int  # offsets in the scratchpad
     converted: int
+    reset_h: int
     # Backward only.
     diff_states: int
     row_index: int

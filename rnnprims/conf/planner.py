@@ -154,6 +154,7 @@ def _cell(conf: RnnConf, layer: int, direction: int) -> plan.CellPlan:
         c=by_cell("ws_c_states"),
         gathered=by_direction("ws_cell_comp"),
         converted=by_cell("codes"),
+        reset_h=by_cell("reset_states"),
         diff_states=by_cell("ws_diff_states"),
         row_index=by_direction("row_index"),
         diff_gates=direction * regions["diff_gates"].stride(0),

@@ -62,8 +62,10 @@ def _cpu_regions(conf: RnnConf) -> dict[str, Region]:
     converted_row = converts * 2 * conf.weights_layout.input_columns
     tile_bytes = blocking.gradient_scratch(conf.n_iter * conf.mb, lines, converted_row)
     tiles = (backward * conf.target.cores, tile_bytes)
+    item, reset = conf.weights_layout.itemsize, (conf.stack_layers, conf.n_dir, conf.mb)
     return {
-        "codes": _scratch(operands, conf.weights_layout.itemsize, "layer, dir, row, unit"),
+        "codes": _scratch(operands, item, "layer, dir, row, unit"),
+        "reset_states": _scratch((*reset, conf.states_ws_ld), item, "layer, dir, row, unit"),
         "row_index": _scratch(origins, 8, "dir, packed row, (t, row, h)"),
         "tiles": _scratch(tiles, 1, "thread, byte"),
         "sorted_rows": _scratch((conf.mb, 2), 8, "rank, (row, length)"),

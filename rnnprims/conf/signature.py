@@ -28,7 +28,7 @@ class Arguments(NamedTuple):
     y: Array
     state: Any  # h, or a tuple of all states
     state_out: Any  # may be the same arrays
-    lengths: Any = None  # on the host, as `describe_call` gives them
+    lengths: Any = None  # on the host, as `describe_call` and `with_timetable` give them
     attention: Array = None
     scratchpad: Array = None
     workspace: Array = None
@@ -52,6 +52,10 @@ class ArgumentSpec(NamedTuple):
 Signature: TypeAlias = dict[str, list[ArgumentSpec]]  # by the field of `Arguments`, in their order
 
 
+def timetable_size(conf: RnnConf, call: Call) -> int:
+    return conf.n_dir * (call.steps + 1) * call.batch
+
+
 def signature_of(conf: RnnConf, call: Call) -> Signature:
     layout, forward, real = conf.weights_layout, conf.is_fwd, np.dtype(conf.desc.dtype)
     dtypes, result = [conf.desc.dtype] * (2 + conf.n_states), WRITTEN | RESULT
@@ -72,15 +76,17 @@ def signature_of(conf: RnnConf, call: Call) -> Signature:
             for label, dtype, shape in zip(names, state_dtypes, call.state_shapes, strict=True)
         ]
 
-    lengths, scores = (call.batch + call.steps * call.packed,), call.attention_shape
-    forms = ((_INT64, lengths), (_INT64 if call.packed else _INT32, lengths))
+    tables = call.steps * call.packed + call.has_timetable * timetable_size(conf, call)
+    lengths, scores = (call.batch + tables,), call.attention_shape
+    has_tables = call.packed or call.has_timetable
+    forms = ((_INT64, lengths), (_INT64 if has_tables else _INT32, lengths))
     signature = {
         "weights": buffer("packed", REQUIRED | OPAQUE, layout.size - layout.start),
         "x": array("x", REQUIRED, x_dtype, call.x_shape),
         "y": array("out" if forward else "dy", result * forward, y_dtype, call.y_shape),
         "state": states("state" if forward else "dstate", FINITE * bool(conf.desc.quantization)),
         "state_out": states("state_out", result),
-        "lengths": [ArgumentSpec("lengths", REQUIRED * call.packed | OPAQUE, forms)],
+        "lengths": [ArgumentSpec("lengths", REQUIRED * has_tables | OPAQUE, forms)],
         "attention": [ArgumentSpec("attention")],
         "scratchpad": buffer("scratchpad", WRITTEN, conf.scratchpad_bytes),
     } | {name: [ArgumentSpec(name)] for name in ("workspace", "receipt", "dx", "diff_gates")}

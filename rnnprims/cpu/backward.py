@@ -9,7 +9,7 @@ from rnnprims.conf.target import LINE
 from rnnprims.cpu import gradients
 from rnnprims.cpu import partition as partitions
 from rnnprims.cpu.arguments import data_of
-from rnnprims.cpu.cell import CellArgs, aim_at_states, converted, open_cell
+from rnnprims.cpu.cell import CellArgs, aim_at_states, converted, open_cell, reset_rows
 from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local, zero_bytes
 from rnnprims.cpu.gemm import Extent, Rows, run_gemm
 from rnnprims.cpu.jit import jit
@@ -109,11 +109,16 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
         before, after = slot(ring, step, partition.first), slot(ring, step + 1, partition.first)
         frame.diff_h, frame.diff_next_h = diff_h + before, diff_h + after
         frame.diff_c, frame.diff_next_c = diff_c + before, diff_c + after
+        resets = partitions.has_resets(partition, step, args.rows)
+        if resets:
+            reset_rows(args, partition, step, team)
         _run_step(args, pending, partition, step, team)
+        if resets:
+            _finish_gemm(args, pending, team)
+            _stop_at_resets(args, partition, step, team)
 
     args.descends = 1
-    while next_item(team):
-        _iter_gemm(args, pending, team)
+    _finish_gemm(args, pending, team)
     while next_item(team):
         if team.item == 0:
             exchange_states(partition, job.first_layer, diff_h, ring, diff_c, ring, True, False)
@@ -155,6 +160,24 @@ def _iter_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
 
 
 @jit
+def _finish_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
+    """In a phase of its own."""
+    while pending.rows and next_item(team):
+        _iter_gemm(args, pending, team)
+    pending.rows = 0
+
+
+@jit
+def _stop_at_resets(args: CellArgs, partition: Partition, step: int, team: Team) -> None:
+    """No gradient goes on to the step before."""
+    while next_item(team):
+        first, last = item_range(team, args.rows)
+        for row in range(first, last):
+            if partitions.is_reset(partition, step, row):
+                zero_bytes(args.frame.diff_h + row * args.frame.diff_stride, args.frame.diff_stride)
+
+
+@jit
 def _gather_output_gradient(
     args: CellArgs, partition: Partition, step: int, first: int, last: int
 ) -> None:
@@ -162,6 +185,6 @@ def _gather_output_gradient(
     plan, frame = args.job.plan, args.frame
     begin, end = first * LINE, min(last * LINE, plan.state_size * plan.itemsize)
     for row in range(args.rows if begin < end else 0):
-        source = row_of(args.job.source, time_of(partition, step), batch_row(partition, row))
+        source = row_of(args.job.source, time_of(partition, step, row), batch_row(partition, row))
         source += args.cell.output_column * plan.itemsize
         copy_bytes(frame.diff_output + row * frame.diff_stride + begin, source + begin, end - begin)

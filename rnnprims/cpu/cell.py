@@ -2,12 +2,12 @@
 
 from rnnprims.conf.plan import FROM_H, CellPlan, Gemm, StagePlan
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.codegen.intrinsics import call, local
+from rnnprims.cpu.codegen.intrinsics import call, copy_bytes, local, zero_bytes
 from rnnprims.cpu.codegen.postgemm import Frame
 from rnnprims.cpu.gemm import Extent, Rows, run_gemm
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import Job, cell_of
-from rnnprims.cpu.partition import Partition, slot
+from rnnprims.cpu.partition import Partition, is_reset, slot
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.runtime.records import Pointer, Record
 
@@ -54,6 +54,24 @@ def aim_at_states(args: CellArgs, step: int, row: int) -> None:
     h, c = args.job.workspace + args.cell.h, args.job.workspace + args.cell.c
     frame.h, frame.next_h = h + slot(plan.h, step, row), h + slot(plan.h, step + 1, row)
     frame.c, frame.next_c = c + slot(plan.c, step, row), c + slot(plan.c, step + 1, row)
+
+
+@jit
+def reset_rows(args: CellArgs, partition: Partition, step: int, team: Team) -> None:
+    """Zeroes the states that enter this step in the rows that it resets. h is also the output of
+    the step before, so the frame turns to a copy."""
+    job, plan, frame = args.job, args.job.plan, args.frame
+    copy = job.scratchpad + args.cell.reset_h + partition.first * frame.h_stride
+    while next_item(team):
+        first, last = item_range(team, args.rows)
+        for row in range(first, last):
+            offset, size = row * frame.h_stride, plan.state_size * plan.itemsize
+            if is_reset(partition, step, row):
+                zero_bytes(copy + offset, size)
+                zero_bytes(frame.c + row * frame.c_stride, frame.c_stride)
+            else:
+                copy_bytes(copy + offset, frame.h + offset, size)
+    frame.h = copy
 
 
 @jit

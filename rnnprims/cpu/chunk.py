@@ -1,11 +1,11 @@
 """One layer's work on a chunk of time: one layer GEMM for all its steps, then the recurrence."""
 
 from rnnprims.cpu.arguments import data_of
-from rnnprims.cpu.cell import CellArgs, aim_at_states, layer_gemm, open_cell, run_step
+from rnnprims.cpu.cell import CellArgs, aim_at_states, layer_gemm, open_cell, reset_rows, run_step
 from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import cell_of, row_of
-from rnnprims.cpu.partition import Partition, active_rows, batch_row, slot, time_of
+from rnnprims.cpu.partition import Partition, active_rows, batch_row, has_resets, slot, time_of
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.runtime.records import Pointer, Record
 
@@ -49,9 +49,10 @@ def _gather_input(chunk: Chunk, team: Team) -> None:
     partition, job, plan = chunk.partition, chunk.partition.job, chunk.partition.job.plan
     cell, packed = cell_of(plan, chunk.layer, partition.direction), 0
     for step in range(chunk.start, chunk.stop):
-        time, rows = time_of(partition, step), active_rows(partition, step)
+        rows = active_rows(partition, step)
         first, last = item_range(team, rows)
         for row in range(first, last):
+            time = time_of(partition, step, row)
             if chunk.layer == job.first_layer:
                 source = row_of(job.source, time, batch_row(partition, row))
                 source += cell.input_column * plan.itemsize
@@ -83,7 +84,7 @@ def _scatter_output(chunk: Chunk, team: Team) -> None:
     for step in range(chunk.start + first, chunk.start + last):
         for row in range(active_rows(partition, step)):
             h = job.workspace + cell.h + slot(plan.h, step + 1, partition.first + row)
-            target = row_of(job.target, time_of(partition, step), batch_row(partition, row))
+            target = row_of(job.target, time_of(partition, step, row), batch_row(partition, row))
             if quantize:
                 call(quantize, target + column, h, plan.state_size, plan.static.scheme)
             else:
@@ -114,6 +115,8 @@ def run_recurrence(chunk: Chunk, team: Team) -> None:
         args.rows, args.descends = active_rows(partition, step), (job.earlier_steps + step) & 1
         args.h_is_zero = step == 0 and not address_of(job.args.state)
         aim_at_states(args, step, partition.first)
+        if has_resets(partition, step, args.rows):
+            reset_rows(args, partition, step, team)
         run_step(args, team)
         args.frame.gates += args.rows * job.plan.gates_stride
     while chunk.layer == job.last_layer - 1 and job.target.address and next_item(team):

@@ -53,7 +53,8 @@ class CpuEngine:
         binding = entry.Binding(
             plan=self._plan, grid=self._grid, is_forward=conf.is_fwd,
             expected=expected, n_expected=len(expected), n_results=len(results_of(signature)),
-            steps=call.steps, batch=call.batch, packed=call.packed, accumulates=request.accumulates,
+            steps=call.steps, batch=call.batch, packed=call.packed,
+            has_timetable=call.has_timetable, accumulates=request.accumulates,
             pool=pool.POOL, tuner=tuner, borrows=threads.borrowed,
         )  # fmt: skip
         return Linked(binding)

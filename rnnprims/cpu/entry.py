@@ -11,11 +11,12 @@ from rnnprims.conf.plan import Plan
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.signature import POSITION
 from rnnprims.conf.target import LINE
+from rnnprims.conf.timetable import NO_TIME
 from rnnprims.cpu.arguments import ExecArgs, Expected, check, data_of, itemsize_of
 from rnnprims.cpu.codegen import intrinsics
 from rnnprims.cpu.codegen.intrinsics import address_of, at, call, half_word, local, table_at, word
 from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, SortedRow
+from rnnprims.cpu.job import Job, SortedRow, time_at
 from rnnprims.cpu.threading import autotune, pool
 from rnnprims.runtime.records import Function, Pointer, Record, Table
 
@@ -35,6 +36,7 @@ class Binding(Record):
     steps: int
     batch: int
     packed: int
+    has_timetable: int
     accumulates: int
     pool: Pointer[pool.Pool]
     tuner: Pointer[autotune.Tuner]
@@ -59,7 +61,7 @@ def execute(binding: Binding, args: ExecArgs, checks_overlap: int) -> int:
     job.plan, job.args, job.steps, job.batch = plan, args, binding.steps, binding.batch
     job.weights, job.accumulates = args.weights.data - plan.weights_start, binding.accumulates
     job.workspace = job.scratchpad = args.scratchpad.data + -args.scratchpad.data % PAGE
-    if not _sort_rows(job, binding.packed):
+    if not _sort_rows(job, binding):
         return 1 + _LENGTHS
     split = autotune.pick(tuner)
     job.groups, job.earlier_steps = split.groups, tuner.steps
@@ -82,10 +84,11 @@ def _longer_first(first: SortedRow, second: SortedRow) -> int:
 
 
 @jit
-def _sort_rows(job: Job, packed: int) -> bool:
-    """False if a length, or a packed step, reaches beyond x."""
+def _sort_rows(job: Job, binding: Binding) -> bool:
+    """False if a length, a packed step or a time reaches beyond x."""
     lengths, rows = job.args.lengths, table_at(SortedRow, job.scratchpad + job.plan.sorted_rows)
-    job.sorted_rows, job.ragged, job.first_rows, is_sorted = rows, packed, 0, True
+    job.sorted_rows, job.ragged, is_sorted = rows, binding.packed | binding.has_timetable, True
+    job.first_rows = job.timetable = 0
     for row in range(job.batch if address_of(lengths) else 0):
         is_int64 = itemsize_of(lengths) == 8
         length = word(lengths.data, row) if is_int64 else half_word(lengths.data, row)
@@ -96,14 +99,32 @@ def _sort_rows(job: Job, packed: int) -> bool:
         is_sorted &= row == 0 or length <= rows[row - 1].length
     if not is_sorted:
         _qsort(rows, job.batch, SortedRow, _longer_first)
-    active = job.batch
-    for time in range(job.steps if packed else 0):
+    if binding.packed:
         job.first_rows = lengths.data + 8 * job.batch
+    if binding.has_timetable:
+        job.timetable = lengths.data + 8 * (job.batch + job.steps * binding.packed)
+        return _is_timetable_sound(job)
+    active = job.batch
+    for time in range(job.steps if binding.packed else 0):
         while active and rows[active - 1].length <= time:
             active -= 1
         if not (is_sorted and 0 <= word(job.first_rows, time) <= job.args.x.axes[0].size - active):
             return False
     return True
+
+
+@jit
+def _is_timetable_sound(job: Job) -> bool:
+    is_sound = True
+    for direction in range(job.plan.n_directions):
+        for step in range(job.steps):
+            for row in range(job.batch):
+                time = time_at(job, direction, step, row)
+                earliest = 0 if step < word(job.args.lengths.data, row) else NO_TIME
+                is_sound &= earliest <= time < job.steps
+                if is_sound and job.first_rows and time != NO_TIME:
+                    is_sound = 0 <= word(job.first_rows, time) < job.args.x.axes[0].size - row
+    return is_sound
 
 
 @jit

@@ -13,7 +13,15 @@ from rnnprims.cpu.codegen.intrinsics import call, copy_bytes, local, table_at, z
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import Job, cell_of, row_of
-from rnnprims.cpu.partition import Partition, active_rows, batch_row, open_partition, slot, time_of
+from rnnprims.cpu.partition import (
+    Partition,
+    active_rows,
+    batch_row,
+    is_reset,
+    open_partition,
+    slot,
+    time_of,
+)
 from rnnprims.cpu.threading.pool import TaskThread, claims_next
 from rnnprims.cpu.threading.team import balance
 from rnnprims.runtime.records import Pointer, Record
@@ -24,7 +32,7 @@ class _RowOrigin(Record):
 
     time: int
     row: int  # of the batch
-    h: int  # the offset of the state that entered its step
+    h: int  # the offset of the state that entered its step, or -1 after a reset
 
 
 class _WeightTile(Record):
@@ -67,8 +75,12 @@ def index_rows(job: Job) -> None:
             for step in range(partition.steps):
                 for row in range(active_rows(partition, step)):
                     origin = _origin(job, cell_of(job.plan, 0, direction), job.packed_rows)
-                    origin.time, origin.row = time_of(partition, step), batch_row(partition, row)
-                    origin.h = slot(job.plan.h, step, partition.first + row)
+                    origin.time, origin.row = (
+                        time_of(partition, step, row),
+                        batch_row(partition, row),
+                    )
+                    h = slot(job.plan.h, step, partition.first + row)
+                    origin.h = -1 if is_reset(partition, step, row) else h
                     job.packed_rows += 1
 
 
@@ -145,7 +157,7 @@ def of_input(job: Job, thread: TaskThread) -> None:
 def _source_row(tile: _WeightTile, packed: int) -> int:
     job, cell, origin = tile.job, tile.cell, _origin(tile.job, tile.cell, packed)
     if tile.gemm.source == FROM_H:
-        return job.workspace + cell.h + origin.h
+        return job.workspace + cell.h + origin.h if origin.h >= 0 else job.plan.zeros
     if tile.gemm.source == FROM_INPUT:
         return row_of(job.source, origin.time, origin.row) + cell.input_column * job.plan.itemsize
     return job.workspace + cell.gates + packed * job.plan.gates_stride + tile.gemm.source

@@ -1,6 +1,7 @@
 """One call in progress, and the sequences that it reads and writes."""
 
 from rnnprims.conf.plan import CellPlan, LayerBuffers, Plan
+from rnnprims.conf.timetable import NO_TIME
 from rnnprims.cpu.arguments import ExecArgs, Tensor, data_of, itemsize_of
 from rnnprims.cpu.codegen.intrinsics import address_of, call, word, zero_bytes
 from rnnprims.cpu.jit import jit
@@ -34,6 +35,7 @@ class Job(Record):
     ragged: int  # some rows are shorter than `steps`, or the input is packed
     sorted_rows: Table[SortedRow]  # if so, the longest first
     first_rows: int
+    timetable: int  # 0 if there is none. A call that has one is ragged
     seed: int
     earlier_steps: int  # of calls before this one, whose parity sets `Extent.descends`
 
@@ -65,6 +67,22 @@ def cell_of(plan: Plan, layer: int, direction: int) -> CellPlan:
 
 
 @jit
+def _timetable_entry(job: Job, direction: int, step: int, row: int) -> int:
+    return word(job.timetable, (direction * (job.steps + 1) + step) * job.batch + row)
+
+
+@jit
+def time_at(job: Job, direction: int, step: int, row: int) -> int:
+    """Of a row's own step, in a call with a timetable."""
+    return _timetable_entry(job, direction, step, row) >> 1
+
+
+@jit
+def is_reset_at(job: Job, direction: int, step: int, row: int) -> bool:
+    return job.timetable != 0 and _timetable_entry(job, direction, step, row) & 1 != 0
+
+
+@jit
 def row_of(sequence: Sequence, time: int, row: int) -> int:
     if sequence.first_rows:
         return sequence.address + (word(sequence.first_rows, time) + row) * sequence.row_stride
@@ -90,10 +108,14 @@ def view_layer(sequence: Sequence, buffers: LayerBuffers, base: int, layer: int)
 
 @jit
 def zero_padding(job: Job, sequence: Sequence) -> None:
-    """Of an argument: the steps beyond each row's length."""
+    """Of an argument: the times at which a row does not run."""
     plan, static = job.plan, job.plan.static
-    for rank in range(job.batch if job.ragged and sequence.address and not job.first_rows else 0):
-        for time in range(job.sorted_rows[rank].length, job.steps):
+    has_gaps = job.timetable or (job.ragged and not job.first_rows)
+    for rank in range(job.batch if has_gaps and sequence.address else 0):
+        for step in range(job.sorted_rows[rank].length, job.steps):
+            time = time_at(job, 0, step, job.sorted_rows[rank].row) if job.timetable else step
+            if time == NO_TIME:
+                break
             row = row_of(sequence, time, job.sorted_rows[rank].row)
             if static.write_y:
                 call(static.write_y, row, plan.zeros, sequence.row_bytes, static.scheme)
@@ -107,7 +129,8 @@ def drop_out(job: Job, sequence: Sequence, layer: int) -> None:
     plan = job.plan
     for rank in range(job.batch if plan.dropout_threshold else 0):
         row = job.sorted_rows[rank].row if job.ragged else rank
-        for time in range(job.sorted_rows[rank].length if job.ragged else job.steps):
+        for step in range(job.sorted_rows[rank].length if job.ragged else job.steps):
+            time = time_at(job, 0, step, row) if job.timetable else step
             call(
                 plan.dropout_row, row_of(sequence, time, row), plan.layer_width,
                 job.seed, layer, time, row, plan.dropout_threshold, plan.dropout_scale,

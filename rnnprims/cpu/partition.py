@@ -10,7 +10,7 @@ from rnnprims.conf.plan import Ring
 from rnnprims.cpu.arguments import itemsize_of
 from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local, zero_bytes
 from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, SortedRow, cell_of
+from rnnprims.cpu.job import Job, SortedRow, cell_of, is_reset_at, time_at
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.team import Team, join
 from rnnprims.runtime.records import Function, Pointer, Record
@@ -47,13 +47,43 @@ def batch_row(partition: Partition, row: int) -> int:
 
 
 @jit
-def time_of(partition: Partition, step: int) -> int:
+def _position(partition: Partition, step: int) -> int:
+    """The time of a step, if there is no timetable."""
     return partition.steps - 1 - step if partition.reverse else step
 
 
 @jit
+def _first_step(partition: Partition, row: int) -> int:
+    is_late = partition.reverse and partition.job.ragged
+    return partition.steps - _sorted_row(partition, row).length if is_late else 0
+
+
+@jit
+def time_of(partition: Partition, step: int, row: int) -> int:
+    if not partition.job.timetable:
+        return _position(partition, step)
+    own_step = step - _first_step(partition, row)
+    return time_at(partition.job, partition.direction, own_step, batch_row(partition, row))
+
+
+@jit
+def is_reset(partition: Partition, step: int, row: int) -> bool:
+    """Whether zeros take the place of the state that enters this step."""
+    own_step = step - _first_step(partition, row)
+    return is_reset_at(partition.job, partition.direction, own_step, batch_row(partition, row))
+
+
+@jit
+def has_resets(partition: Partition, step: int, rows: int) -> bool:
+    found = False
+    for row in range(rows if partition.job.timetable else 0):
+        found |= is_reset(partition, step, row)
+    return found
+
+
+@jit
 def active_rows(partition: Partition, step: int) -> int:
-    time, high = time_of(partition, step), partition.rows
+    time, high = _position(partition, step), partition.rows
     low = 0 if partition.job.ragged else high
     while low < high:
         middle = (low + high) >> 1
@@ -97,21 +127,24 @@ def exchange_states(
     first = (layer * plan.n_directions + partition.direction) * job.batch
     for row in range(partition.rows if load or address_of(tensors) else 0):
         length = _sorted_row(partition, row).length if job.ragged else partition.steps
-        step = (partition.steps - length if partition.reverse else 0) + (0 if at_start else length)
+        step = _first_step(partition, row) + (0 if at_start else length)
+        is_zero = is_reset(partition, step, row)
         for state in range(plan.n_states):
             ours, width = h + slot(h_ring, step, partition.first + row), plan.state_size
             convert = plan.static.read_h if load else plan.static.write_h
             if state > 0:
                 ours = c + slot(c_ring, step, partition.first + row)
                 ours, width, convert = ours + (state - 1) * plan.hidden_bytes, plan.hidden_size, 0
-            if not address_of(tensors):
+            if load and (is_zero or not address_of(tensors)):
                 zero_bytes(ours, width * plan.itemsize)
                 continue
             size = width * itemsize_of(tensors[state])
             theirs = tensors[state].data + (first + batch_row(partition, row)) * size
             target, source = (ours, theirs) if load else (theirs, ours)
             if convert:
-                call(convert, target, source, width, plan.static.scheme)
+                call(convert, target, plan.zeros if is_zero else source, width, plan.static.scheme)
+            elif is_zero:
+                zero_bytes(target, size)
             else:
                 copy_bytes(target, source, size)
 

@@ -89,6 +89,8 @@ class Executor:
     def bind(self, request: Request) -> Entry:
         """The arrays are other libraries' objects and each launch is Python's, so Python checks."""
         call, signature = request.call, signature_of(self.conf, request.call)
+        if call.has_timetable:
+            raise ValueError("engine: expected cpu for resets and mask")
         run = self._forward if self.conf.is_fwd else self._backward
 
         def entry(*values: Any) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.cells.activations import StandardCell
 from rnnprims.conf.call import Call, checked_lengths, describe_call, join_state, split_state
 from rnnprims.conf.desc import DTYPES, INTEGER_DTYPES, RnnDesc
+from rnnprims.conf.timetable import with_timetable
 from rnnprims.network import storage
 from rnnprims.network.calibration import LayerReport, choose_precision, sample_arguments
 from rnnprims.network.initial_state import mirrored_rows, own_state, spread_state
@@ -194,6 +195,8 @@ class Network:
         *,
         attention: Any = None,
         batch_sizes: Any = None,
+        resets: Any = None,
+        mask: Any = None,
         return_sequence: bool = True,
         out: Any = None,
     ) -> tuple[Any, Any]:
@@ -205,6 +208,8 @@ class Network:
             lengths: the steps of each row, from 0 to T. y is 0 beyond them.
             attention: (T, N), for a cell that takes it.
             batch_sizes: x is packed: `batch_sizes[t]` rows of step t, step after step. So is y.
+            resets: (T, N) booleans. A true one starts a new sequence at that step, from zeros.
+            mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
             return_sequence: if False, y is not stored, and None is returned in its place.
             out: an array to hold y.
         """
@@ -221,14 +226,18 @@ class Network:
             state = self._default_state(model.backend_of(x), call)
         if lengths is not None:
             lengths = arrays.as_array("lengths", lengths)
+        rows = lengths
+        if resets is not None or mask is not None:
+            timed, rows = with_timetable(model.desc, call, lengths, resets, mask)
+            _, _, entry, weights = model.bind(timed)
         y = out if return_sequence is True else y_argument(return_sequence, out)
         if not self._flip_output or not return_sequence:
-            return entry(weights, x, y, state, None, lengths, attention)
+            return entry(weights, x, y, state, None, rows, attention)
         backend, lengths = model.backend_of(x), checked_lengths(call, lengths)
         if out is not None:
             backend.check_out(out, self._dtype, call.y_shape)
             backend.check_apart({"out": out}, {"x": x})
-        y, state = entry(weights, x, None, state, None, lengths, attention)
+        y, state = entry(weights, x, None, state, None, rows, attention)
         y = self._flipped(backend, y, call, lengths)
         if out is not None:
             backend.assign(out, y)
@@ -242,6 +251,8 @@ class Network:
         *,
         attention: Any = None,
         batch_sizes: Any = None,
+        resets: Any = None,
+        mask: Any = None,
         seed: int | None = None,
     ) -> tuple[tuple[Any, Any], Callable[..., Gradients]]:
         """A training forward: returns `(y, state), pullback`. `seed` fixes the dropout masks.
@@ -259,8 +270,9 @@ class Network:
         state, rows = self._convert_state(backend, "state", state), checked_lengths(call, rows)
         forward, backward, packed = self._model.training(call)
         result = forward(
-            packed, x, state, lengths, attention=attention, batch_sizes=batch_sizes, seed=seed
-        )
+            packed, x, state, lengths, attention=attention, batch_sizes=batch_sizes,
+            resets=resets, mask=mask, seed=seed,
+        )  # fmt: skip
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
             if dy is not None:

@@ -22,8 +22,8 @@ class Primitive:
 
     Forward:
         primitive(packed, x, state=None, lengths=None, *, attention=None, batch_sizes=None,
-                  return_sequence=True, seed=None, out=None, state_out=None, workspace=None,
-                  scratchpad=None) -> Result
+                  resets=None, mask=None, return_sequence=True, seed=None, out=None,
+                  state_out=None, workspace=None, scratchpad=None) -> Result
     Backward:
         primitive(packed, x, result, dy, dstate=None, wrt="both", accumulate=False, *,
                   gates=None, out=None, scratchpad=None) -> Gradients

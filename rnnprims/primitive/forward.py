@@ -9,6 +9,7 @@ import numpy as np
 from rnnprims.conf.call import Call, checked_lengths, describe_call, with_ldnc_states
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.signature import SEED, UNWANTED
+from rnnprims.conf.timetable import with_timetable
 from rnnprims.engine import Entry, Request
 from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc
@@ -67,6 +68,8 @@ class Forward(Primitive, is_fwd=True):
         *,
         attention: Array = None,
         batch_sizes: Any = None,
+        resets: Any = None,
+        mask: Any = None,
         return_sequence: bool = True,
         seed: int | None = None,
         out: Array = None,
@@ -85,6 +88,9 @@ class Forward(Primitive, is_fwd=True):
             if batch_sizes is None:
                 remember(self._by_shape, key, bound)
         (call, entry), record, receipt = bound, None, None
+        if resets is not None or mask is not None:
+            call, lengths = with_timetable(self._pd.desc, call, lengths, resets, mask)
+            entry = self._entry(Request(call, key[1]))
         if self._layout.training:
             lengths, receipt = checked_lengths(call, lengths), new_receipt(seed)
             record = ForwardCall(self._pd.desc, call, lengths, receipt)

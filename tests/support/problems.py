@@ -53,9 +53,9 @@ class Problem:
     def run(self, **keywords):
         return self.net(self.x, self.state, self.lengths, attention=self.attention, **keywords)
 
-    def vjp(self):
+    def vjp(self, **keywords):
         return self.net.vjp(
-            self.x, self.state, self.lengths, attention=self.attention, seed=self.seed
+            self.x, self.state, self.lengths, attention=self.attention, seed=self.seed, **keywords
         )
 
     def expected(self, training=False, **changed):
@@ -189,9 +189,9 @@ def check_backward(problem):
         ), (name, found, slope(1e-7), problem)
 
 
-def gradients(problem):
+def gradients(problem, **keywords):
     """Of x, the state, the attention and the weights, for cotangents that the seed fixes."""
     rng = np.random.default_rng(problem.seed)
-    outputs, pullback = problem.vjp()
+    outputs, pullback = problem.vjp(**keywords)
     grads = pullback(*tree_map(lambda a: rng.standard_normal(a.shape), outputs))
     return grads.x, grads.state, grads.attention, grads.weights
