@@ -5,40 +5,65 @@ from rnnprims.cells.base import Cell
 from rnnprims.cells.expr import (
     TraceError,
     clamp,
+    cos,
+    erf,
     exp,
     expm1,
+    layer_norm,
+    log,
     log1p,
     maximum,
+    mean,
     minimum,
     relu,
     sigmoid,
+    sin,
     sqrt,
     tanh,
     where,
 )
 from rnnprims.cells.gru import Gru
+from rnnprims.cells.layer_norm_gru import LayerNormGru
+from rnnprims.cells.layer_norm_lstm import LayerNormLstm
 from rnnprims.cells.lstm import Lstm
+from rnnprims.cells.min_gru import MinGru
 from rnnprims.cells.rnn import Rnn
+from rnnprims.cells.slstm import SLstm
+from rnnprims.cells.sru import Sru
 from rnnprims.cells.trace import Step
 
-BUILT_IN = {cell.__name__: cell for cell in (Rnn, Lstm, Gru)}
+BUILT_IN = {
+    cell.__name__: cell
+    for cell in (Rnn, Lstm, Gru, LayerNormLstm, LayerNormGru, SLstm, MinGru, Sru)
+}
 
 __all__ = [
     "Activation",
     "Cell",
     "Gru",
+    "LayerNormGru",
+    "LayerNormLstm",
     "Lstm",
+    "MinGru",
     "Rnn",
+    "SLstm",
+    "Sru",
     "Step",
     "TraceError",
     "clamp",
+    "cos",
+    "erf",
     "exp",
     "expm1",
+    "layer_norm",
+    "log",
     "log1p",
     "maximum",
+    "mean",
     "minimum",
     "relu",
     "sigmoid",
+    "sin",
     "sqrt",
     "tanh",
     "where",

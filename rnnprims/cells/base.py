@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from rnnprims.cells.expr import Expr, TraceError
 from rnnprims.cells.program import Program
+from rnnprims.cells.staging import program_of
 from rnnprims.cells.trace import Step
 
 
@@ -27,7 +28,22 @@ class Cell:
         return f"{type(self).__name__}()"
 
 
-def trace(cell: Cell, reverse: bool) -> Program:
+class Evaluating(Cell):
+    """A cell as it is in inference, for a pass that is to have gradients all the same."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        vars(self).update(gates=cell.gates, states=cell.states)
+
+    def equations(self, step: Step) -> Expr | Sequence[Expr]:
+        step._training = False
+        return self.cell.equations(step)
+
+    def __repr__(self) -> str:
+        return repr(self.cell)
+
+
+def trace(cell: Cell, reverse: bool, training: bool = False) -> Program:
     """The program of `cell` for the first direction of a network, or for the second."""
     for attribute in ("gates", "states"):
         names = getattr(cell, attribute)
@@ -41,5 +57,5 @@ def trace(cell: Cell, reverse: bool) -> Program:
                 f"cell: expected {type(cell).__name__}.{attribute} to be a tuple of distinct "
                 f"names, found {names!r}"
             )
-    step = Step(cell.gates, len(cell.states), reverse)
-    return step._finish(cell.equations(step))
+    step = Step(cell.gates, len(cell.states), reverse, training)
+    return program_of(step._trace, cell.equations(step))

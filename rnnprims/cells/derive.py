@@ -8,18 +8,22 @@ from collections.abc import Mapping, Sequence
 
 from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr
-from rnnprims.cells.program import Assignments, Part, Place
+from rnnprims.cells.program import Assignments, Part, Place, is_uniform
 
 
 def derive_backward(
-    parts: Sequence[Part], n_states: int, forward: Sequence[Mapping[Place, Expr]]
+    parts: Sequence[Part],
+    n_states: int,
+    forward: Sequence[Mapping[Place, Expr]],
+    multiplies_h: bool,
 ) -> list[Assignments]:
-    """Each stage's backward assignments. They run last stage first."""
+    """Each stage's backward assignments. They run last stage first. If the first stage
+    `multiplies_h`, its GEMM gives h a gradient."""
     backward: list[dict[Place, Expr]] = [{} for _ in forward]
     written: set[Place] = set()
     for stage in reversed(range(len(forward))):
         seeds = [(value, _incoming(place)) for place, value in forward[stage].items()]
-        for source, gradient in expr.gradients(seeds).items():
+        for source, gradient in expr.gradients(seeds, is_uniform).items():
             if place := _gradient_place(source, parts):
                 total = expr.load(place) + gradient if place in written else gradient
                 backward[stage][place] = total
@@ -28,11 +32,12 @@ def derive_backward(
     # What no equation reads has gradient zero, written by the first stage of its width to run.
     projects = any(part.kind == "projection" for part in parts)
     hidden, output = backward[-2 if projects else -1], backward[-1]
-    unread = [(Place("diff_state", state), hidden) for state in range(1, n_states)] + [
-        (Place("diff_gates", index, slot), output if part.kind == "projection" else hidden)
+    states = range(multiplies_h, n_states)
+    unread = [(Place("diff_state", state), hidden if state else output) for state in states] + [
+        (Place("diff_gates", index, slot), output if part.is_as_wide_as_h else hidden)
         for index, part in enumerate(parts)
         for slot in range(part.slots)
-        if part.kind != "operand"  # a GEMM writes those
+        if part.kind not in ("operand", "first_operand", "keys")  # a GEMM writes the first two
     ]
     for place, assignments in unread:
         if place not in written:

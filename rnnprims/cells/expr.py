@@ -4,18 +4,23 @@ A cell's equations build the graph once. Each engine walks it to emit code, and 
 derives the backward pass from it. An emitter needs to know only these operations:
 
     load, constant                     leaves; `payload` is the place to read, or the number
-    add, sub, mul, div, neg, abs, sqrt
+    add, sub, mul, div, neg, abs
     less, less_equal, where            comparisons are false on NaN, and feed `where` alone
-    tanh, sigmoid, exp, expm1, log1p
+    the `FUNCTIONS`
+    mean                               over the units; `sweeps` takes it out for the engines
 """
 
 from __future__ import annotations
 
+import math
 import numbers
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
-_COMPARISONS = ("less", "less_equal")
+from rnnprims.runtime import options
+
+COMPARISONS = ("less", "less_equal")
+FUNCTIONS = ("sqrt", "tanh", "sigmoid", "exp", "expm1", "log", "log1p", "erf", "sin", "cos")
 
 
 class TraceError(TypeError):
@@ -132,7 +137,7 @@ class Expr:
     )
     __rpow__ = _refusing("a value as an exponent", "use exp")
     __getitem__ = __setitem__ = __len__ = __iter__ = _refusing(
-        "indexing or unpacking a value", "equations treat all hidden units alike"
+        "indexing or unpacking a value", "equations treat all hidden units alike; see cells.mean"
     )
     __matmul__ = __rmatmul__ = _refusing(
         "a matrix product", "use step.sums, step.split_sums or step.project"
@@ -165,7 +170,7 @@ def load(place: Hashable) -> Expr:
 def as_expr(value: object) -> Expr:
     """`value` as a numeric node."""
     if isinstance(value, Expr):
-        if value.op in _COMPARISONS:
+        if value.op in COMPARISONS:
             _refuse("a comparison used as a number", "pass it to where")
         return value
     if isinstance(value, numbers.Real):
@@ -179,7 +184,7 @@ def _apply(op: str, *args: object) -> Expr:
 
 def where(condition: Expr, if_true: Value, if_false: Value) -> Expr:
     """Chooses unit by unit; `condition` is a comparison by <, <=, > or >=."""
-    if not isinstance(condition, Expr) or condition.op not in _COMPARISONS:
+    if not isinstance(condition, Expr) or condition.op not in COMPARISONS:
         _refuse("this condition", "compare a value by <, <=, > or >=")
     return Expr("where", (condition, as_expr(if_true), as_expr(if_false)))
 
@@ -207,6 +212,26 @@ def expm1(x: Value) -> Expr:
 def log1p(x: Value) -> Expr:
     """log(1 + x), accurate near 0."""
     return _apply("log1p", x)
+
+
+def log(x: Value) -> Expr:
+    """The natural logarithm."""
+    return _apply("log", x)
+
+
+def erf(x: Value) -> Expr:
+    """The error function; saturates at exactly -1 and 1."""
+    return _apply("erf", x)
+
+
+def sin(x: Value) -> Expr:
+    """The sine of x radians."""
+    return _apply("sin", x)
+
+
+def cos(x: Value) -> Expr:
+    """The cosine of x radians."""
+    return _apply("cos", x)
 
 
 def sqrt(x: Value) -> Expr:
@@ -237,6 +262,24 @@ def relu(x: Value) -> Expr:
     return where(x <= 0, 0, x)
 
 
+def mean(*values: Value) -> Expr:
+    """One number for each row: the mean over the hidden units of all the values together."""
+    if not values:
+        raise TraceError("values: expected at least one to take the mean of, found none")
+    first, *others = map(as_expr, values)
+    average = Expr("mean", (sum(others, first),))
+    return average * (1 / len(values)) if others else average
+
+
+def layer_norm(*values: Value, eps: float = 1e-5) -> tuple[Expr, ...]:
+    """The values with a mean of 0 and a variance of 1 over all their units together. `eps` is added
+    to the variance. For a gain and a shift, see `step.vectors`."""
+    average = mean(*values)
+    centred = [value - average for value in values]
+    factor = 1 / sqrt(mean(*(value * value for value in centred)) + options.real("eps", eps, 0))
+    return tuple(value * factor for value in centred)
+
+
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every node under `roots`, once, each after its arguments."""
     order: dict[Expr, None] = {}
@@ -252,6 +295,20 @@ def walk(roots: Iterable[Expr]) -> list[Expr]:
 def places(roots: Iterable[Expr]) -> list[Any]:
     """The distinct places that `roots` read, in order of first use."""
     return list(dict.fromkeys(node.payload for node in walk(roots) if node.op == "load"))
+
+
+def uniform_nodes(nodes: Sequence[Expr], is_uniform: Callable[[Any], bool]) -> set[Expr]:
+    """Those of a `walk` that are the same in all units of a row, given the places that are."""
+    found: set[Expr] = set()
+    for node in nodes:
+        follows = is_uniform(node.payload) if node.op == "load" else found.issuperset(node.args)
+        if follows or node.op == "mean":
+            found.add(node)
+    return found
+
+
+def has_mean(roots: Iterable[Expr]) -> bool:
+    return any(node.op == "mean" for node in walk(roots))
 
 
 def listing(roots: Iterable[Expr]) -> str:
@@ -277,11 +334,22 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "exp": lambda g, y, a: (g * y,),
     "expm1": lambda g, y, a: (g * (y + 1),),
     "log1p": lambda g, y, a: (g / (a + 1),),
+    "log": lambda g, y, a: (g / a,),
+    "erf": lambda g, y, a: (g * exp(-a * a) * (2 / math.sqrt(math.pi)),),
+    "sin": lambda g, y, a: (g * cos(a),),
+    "cos": lambda g, y, a: (-g * sin(a),),
+    "mean": lambda g, y, a: (g,),  # `gradients` has averaged g
 }
 
 
-def gradients(seeds: Iterable[tuple[Expr, Expr]]) -> dict[Any, Expr]:
-    """Reverse mode: from (value, its gradient) pairs, the gradient of each place they read."""
+def gradients(
+    seeds: Iterable[tuple[Expr, Expr]], is_uniform: Callable[[Any], bool] = lambda place: False
+) -> dict[Any, Expr]:
+    """Reverse mode: from (value, its gradient) pairs, the gradient of each place they read.
+
+    The gradient of a uniform value is the sum of its units' parts, so each part may be replaced by
+    their mean. That is done on entering what follows from a mean, whose rules then run once a row.
+    """
     by_node: dict[Expr, Expr] = {}
     by_place: dict[Any, Expr] = {}
 
@@ -290,13 +358,19 @@ def gradients(seeds: Iterable[tuple[Expr, Expr]]) -> dict[Any, Expr]:
 
     for value, gradient in seeds:
         accumulate(by_node, value, gradient)
-    for node in reversed(walk(list(by_node))):
+    nodes = walk(list(by_node))
+    uniform = uniform_nodes(nodes, is_uniform)
+    for node in reversed(nodes):
         if node not in by_node or node.op == "constant":
             continue
         if node.op == "load":
             accumulate(by_place, node.payload, by_node[node])
             continue
-        terms = _RULES[node.op](by_node[node], node, *node.args)
+        gradient = by_node[node]
+        follows_from_mean = node in uniform and has_mean([node])
+        if follows_from_mean and gradient not in uniform_nodes(walk([gradient]), is_uniform):
+            gradient = mean(gradient)
+        terms = _RULES[node.op](gradient, node, *node.args)
         for arg, term in zip(node.args, terms, strict=True):
             if term is not None:
                 accumulate(by_node, arg, term)

@@ -19,6 +19,8 @@ class Place(NamedTuple):
     buffer            number   slot
     gates             part     slot   the gate row
     attention         part            one number per row: the first element of its part
+    step_draw         part     site   a dropout's random integer for this row, step and unit
+    row_draw          part     site   one that is the same at every step
     state             state           the states that enter the step; state 0 is h
     next_state        state           the states that leave it
     vector            vector          learned per-unit weights, such as peepholes
@@ -27,6 +29,8 @@ class Place(NamedTuple):
     diff_state        state           gradient of `state`
     diff_next_state   state           gradient of `next_state` from the following step
     diff_output                       gradient of the new h from the layer above
+    shared            number          see `sweeps`: a mean, or what follows from means alone
+    temporary         number          what one sweep leaves for another
     """
 
     buffer: str
@@ -34,23 +38,43 @@ class Place(NamedTuple):
     slot: int = 0
 
 
+DRAWS = ("step_draw", "row_draw")  # in the order of their keys
+PART_KINDS = (
+    "input", "recurrent", "projection", "first_operand", "operand", "x", "attention", "keys",
+    "vectors",
+)  # fmt: skip
+
+
+def is_uniform(place: Place) -> bool:
+    """Whether it is the same in all units of a row."""
+    return place.buffer in ("scalar", "attention", "shared")
+
+
 @dataclass(frozen=True)
 class Part:
     """A run of the gate row, with `slots` values per unit.
 
     kind
-    input        bias + x W. A stage that targets it adds its own product
-    recurrent    bias + operand U, for a stage that keeps it apart from the input part
-    projection   operand P. The only part that is as wide as the output, not the hidden layer
-    operand      the left operand of a later stage's GEMM
-    attention    the row's attention; in the gradient row, each unit's part of its gradient
-    vectors      gradient row only: this row's part of the gradient of each vector
+    input           bias + x W. A stage that targets it adds its own product
+    recurrent       bias + operand U, for a stage that keeps it apart from the input part
+    projection      operand P
+    first_operand   the left operand of the first GEMM, unless that is h itself
+    operand         the left operand of a later GEMM
+    x               the layer's input
+    attention       the row's attention; in the gradient row, each unit's part of its gradient
+    keys            one block, which starts with an int64 key for each of the `DRAWS`
+    vectors         gradient row only: this row's part of the gradient of each vector
     """
 
     kind: str
     slots: int = 1
     gates: tuple[int, ...] = ()  # each slot's gate in the plain weights
     biases: tuple[int | None, ...] = ()  # each slot's row in the plain bias, if it has one
+
+    @property
+    def is_as_wide_as_h(self) -> bool:
+        """Otherwise it is H wide. The two differ in a cell with a projection."""
+        return self.kind in ("projection", "first_operand", "x")
 
 
 Assignments = tuple[tuple[Place, Expr], ...]
@@ -65,9 +89,14 @@ class Stage:
     """
 
     operand: int | None  # a part; None stands for h, which only the first stage multiplies
-    target: int  # a part
+    target: int | None  # a part; None in a first stage that has no GEMM
     forward: Assignments
     backward: Assignments
+
+    @lazy
+    def has_means(self) -> bool:
+        """Its postgemms then work on whole rows."""
+        return expr.has_mean(value for _, value in self.forward)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +109,9 @@ class Program:
     vectors: tuple[tuple[str, int], ...]  # name in the plain weights, and number of rows
     projection_size: int | None
     scalars: tuple[float, ...]
+    heads: int = 1  # the blocks on the diagonal of the recurrent weights
+    initial_values: tuple[tuple[str, float], ...] = ()  # of the vectors that have one
+    asks_for_training: bool = False  # so the program for training may differ
 
     @property
     def n_vectors(self) -> int:
@@ -89,6 +121,23 @@ class Program:
     def vector_rows(self) -> list[tuple[str, int]]:
         """Each vector's plain weight, and its row there."""
         return [(name, row) for name, count in self.vectors for row in range(count)]
+
+    @lazy
+    def recurrent_gates(self) -> list[int]:
+        """Those that have recurrent weights, in their order there."""
+        targets = (self.parts[s.target] for s in self.stages if s.target is not None)
+        return sorted(gate for part in targets for gate in part.gates)
+
+    def weights_of(self, stage: Stage) -> list[tuple[str, int]]:
+        """For each slot of the stage's target, the plain matrix and the index on its gate axis."""
+        if stage.target is None:
+            return []
+        gates = self.parts[stage.target].gates
+        return [("iter", self.recurrent_gates.index(g)) for g in gates] or [("projection", 0)]
+
+    def width_part(self, stage: Stage) -> int:
+        """A part that has as many units as the stage."""
+        return (self.find_part("first_operand") or 0) if stage.target is None else stage.target
 
     def find_part(self, kind: str) -> int | None:
         """The index of the first part of this kind."""
@@ -102,8 +151,12 @@ class Program:
 
     @lazy
     def listing(self) -> str:
-        """Text that determines the generated code. Sizes and scalars are not in it."""
+        """Text that determines the generated code. Sizes and scalars are not in it.
+
+        Pickles of user-defined cells hold it, so that of a released cell must not change.
+        """
         lines = [repr(self.parts), f"states {self.n_states}"]
+        lines += [f"heads {self.heads}"] * (self.heads > 1)
         for stage in self.stages:
             lines.append(f"stage {stage.operand} {stage.target} {[p for p, _ in stage.forward]}")
             lines.append(expr.listing(value for _, value in stage.forward))

@@ -65,6 +65,7 @@ class RnnDesc:
     quantization: Quantization | None = None
     fpmath: str = "strict"
     _programs: tuple[Program, ...] = field(init=False, repr=False, compare=False)
+    _training_programs: tuple[Program, ...] = field(init=False, repr=False, compare=False)
     _equations: tuple[object, ...] = field(init=False, repr=False)  # a user's cell may change
 
     def __post_init__(self) -> None:
@@ -96,16 +97,44 @@ class RnnDesc:
             raise ValueError(
                 f"reverse_activations: expected a bidirectional network, found {self.direction}"
             )
-        programs = tuple(trace(self.cell, bool(d)) for d in range(self.num_directions))
-        if len({_structure(program) for program in programs}) > 1:
-            raise ValueError("cell: both directions must have the same products and weights")
+        programs = self._traced(training=False)
+        training = self._traced(True) if any(p.asks_for_training for p in programs) else ()
+        if training and _signature(training[0]) != _signature(programs[0]):
+            raise ValueError("cell: training and inference must have the same weights and inputs")
         if self.quantization is not None:
             self._check_static_scheme(self.quantization, programs[0])
             grid = self.quantization.data_scale, self.quantization.data_shift
             programs = tuple(with_rounded_output(program, *grid) for program in programs)
-        equations = tuple((p.listing, p.scalars, p.vectors, p.projection_size) for p in programs)
-        options.settle(self, _programs=programs, _equations=equations)
-        options.settle(self, weights_dtype=self._checked_weights_dtype())
+        equations = tuple(
+            (p.listing, p.scalars, p.vectors, p.projection_size) for p in programs + training
+        )
+        options.settle(self, _programs=programs, _training_programs=training or programs)
+        options.settle(self, _equations=equations, weights_dtype=self._checked_weights_dtype())
+        self._check_sizes(programs[0])
+
+    def _traced(self, training: bool) -> tuple[Program, ...]:
+        programs = tuple(trace(self.cell, bool(d), training) for d in range(self.num_directions))
+        if len({_structure(program) for program in programs}) > 1:
+            raise ValueError("cell: both directions must have the same products and weights")
+        return programs
+
+    def _check_sizes(self, program: Program) -> None:
+        if not self.weight_shapes(0):
+            raise ValueError(
+                f"skip_input: expected a bias with it, since {self.cell!r} has no other weights"
+            )
+        if self.hidden_size % program.heads:
+            raise ValueError(
+                f"hidden_size: expected a multiple of the cell's {program.heads} heads, "
+                f"found {self.hidden_size}"
+            )
+        for layer in range(min(self.num_layers, 2) if program.find_part("x") else 0):
+            if (width := self.layer_input_size(layer)) != self.state_size:
+                raise ValueError(
+                    f"{'direction' if layer else 'input_size'}: expected each layer's input to be "
+                    f"as wide as h ({self.state_size}), since {self.cell!r} uses step.x; "
+                    f"found {width} in layer {layer}"
+                )
 
     def _check_static_scheme(self, scheme: Quantization, program: Program) -> None:
         if not isinstance(scheme, Quantization):
@@ -177,7 +206,8 @@ class RnnDesc:
         shapes: dict[str, tuple[int, ...]] = {}
         if layer > 0 or not self.skip_input:
             shapes["layer"] = (self.layer_input_size(layer), program.n_gates, hidden)
-        shapes["iter"] = (self.state_size, program.n_gates, hidden)
+        if gates := len(program.recurrent_gates):
+            shapes["iter"] = (self.state_size // program.heads, gates, hidden)
         if self.bias:
             shapes["bias"] = (program.n_bias, hidden)
         shapes.update({name: (count, hidden) for name, count in program.vectors})
@@ -196,12 +226,19 @@ def _rebuild(arguments: dict[str, Any]) -> RnnDesc:
 
 def _structure(program: Program) -> tuple[object, ...]:
     products = tuple((stage.operand, stage.target) for stage in program.stages)
-    return program.parts, products, program.vectors, program.projection_size
+    return program.parts, products, _signature(program)
 
 
-def programs_of(desc: RnnDesc) -> tuple[Program, ...]:
+def _signature(program: Program) -> tuple[object, ...]:
+    """What decides the weights and the arguments of a call."""
+    matrices = tuple(program.recurrent_gates), program.heads, program.projection_size
+    inputs = (program.find_part(kind) is None for kind in ("attention", "x"))
+    return matrices, program.n_bias, program.vectors, *inputs
+
+
+def programs_of(desc: RnnDesc, training: bool = False) -> tuple[Program, ...]:
     """The traced cell of each direction. They differ in their elementwise work alone."""
-    return desc._programs
+    return desc._training_programs if training else desc._programs
 
 
 def with_capacity(desc: RnnDesc, steps: int, batch: int) -> RnnDesc:

@@ -15,6 +15,9 @@ columns' scales and a line of their sums.
 A panel that is *in place* holds no weights, but the address of each column. Its k lie side by side
 there, in a plain matrix that has PyTorch's order.
 
+Recurrent weights with heads are block-diagonal. A panel then holds only its *window* of k: the
+whole blocks that its own units' heads reach into. Weights there that join two heads are zero.
+
 For CUDA, whose lanes split K, a group is a whole line of k, whatever the dtype.
 """
 
@@ -28,11 +31,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rnnprims.cells.program import Part, Program
+from rnnprims.cells.program import Part, Program, Stage
 from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc, programs_of
 from rnnprims.conf.static import Quantization
 from rnnprims.conf.target import LINE
 from rnnprims.runtime import forks
+from rnnprims.runtime.lazy import lazy
 
 MATRICES = ("layer", "iter", "projection")  # the plain weights that `weights_dtype` applies to
 INTEGER_HEADER = 2 * LINE
@@ -82,6 +86,12 @@ def packed_offset(column: Any, k_byte: Any, panel_bytes: Any, group: int, itemsi
     return tile + column % LINE // itemsize * group + k_byte % group
 
 
+def head_window(index: int, block: int, head: int, units: int) -> tuple[int, int]:
+    """The window of the block of units at `index`, as a range of blocks. Heads are `head` wide."""
+    end = min(ceil_div((index + 1) * block, head) * head, units)
+    return index * block // head * head // block, ceil_div(end, block)
+
+
 class PartLayout(NamedTuple):
     """Where a part lies in the gate row, in elements."""
 
@@ -102,6 +112,7 @@ class PackedMatrix(NamedTuple):
     dtype: str = "float32"
     group: int = 1
     in_place: bool = False
+    head: int = 0  # the units of a head, if there are several. `k` is then the widest window
 
     @property
     def streamed(self) -> int:
@@ -127,7 +138,7 @@ class CellWeights(NamedTuple):
     """The packed weights of one layer and direction."""
 
     layer: PackedMatrix | None  # x to the input parts; None when the input is skipped
-    stages: tuple[PackedMatrix, ...]  # each stage's operand to its target
+    stages: tuple[PackedMatrix, ...]  # each stage's operand to its target; empty with no GEMM
     bias: int  # a gate row that holds each pre-activation's starting value
     vectors: int  # (n_vectors, padded hidden size)
     layer_t: PackedMatrix | None = None  # the transposes, which only training has
@@ -151,6 +162,9 @@ class Placement(NamedTuple):
 
     offset + k // block * k_block + k % block * k_step + unit // block * unit_block
            + unit % block * unit_step
+
+    With a `head`, k counts all units, and the windows move the blocks of k or, in a transpose,
+    those of the units, to the start of their panels.
     """
 
     name: str
@@ -162,6 +176,7 @@ class Placement(NamedTuple):
     k_step: int
     unit_block: int
     unit_step: int
+    head: int
 
 
 @dataclass(frozen=True)
@@ -239,10 +254,21 @@ class WeightsLayout:
                     yield GateSlice("layer", gate, part, slot, packed.layer, start, packed.layer_t)
         gemms = zip_longest(program.stages, packed.stages, packed.stages_t)
         for stage, matrix, transposed in gemms:
-            part = self.parts[stage.target]
-            name = "iter" if part.part.gates else "projection"
-            for slot, gate in enumerate(part.part.gates or (0,)):
-                yield GateSlice(name, gate, part, slot, matrix, 0, transposed)
+            for slot, (name, gate) in enumerate(program.weights_of(stage)):
+                yield GateSlice(name, gate, self.parts[stage.target], slot, matrix, 0, transposed)
+
+    @lazy
+    def windows(self) -> list[tuple[int, int]]:
+        """The `head_window` of each block of units."""
+        return _windows(self.parts[0].units, self.program.heads, self.block)
+
+    def rows(self, piece: GateSlice) -> np.ndarray:
+        """The k in the packed matrix of each plain weight of the slice, as (K, units or 1)."""
+        if not (head := piece.matrix.head):
+            return np.arange(piece.matrix.k)[:, None]
+        unit = np.arange(piece.part.units)
+        starts = np.array(self.windows)[unit // self.block, 0] * self.block
+        return np.arange(head)[:, None] + unit // head * head - starts
 
     def column(self, piece: GateSlice, unit: Any) -> Any:
         """The byte of the matrix's result to which this unit of the slice adds."""
@@ -258,19 +284,24 @@ class WeightsLayout:
                 copies.append(piece.transposed.address(column // item, k * item))
             for first, *others in map(np.ndarray.tolist, copies):
                 if self.start <= first < self.size:
-                    source = piece.name, piece.gate, piece.matrix.k, piece.part.units
-                    yield Placement(*source, first, *(other - first for other in others))
+                    head, units = piece.matrix.head, piece.part.units
+                    source = piece.name, piece.gate, units if head else piece.matrix.k, units
+                    yield Placement._make((*source, first, *(o - first for o in others), head))
+
+
+def _windows(units: int, heads: int, block: int) -> list[tuple[int, int]]:
+    return [head_window(i, block, units // heads, units) for i in range(ceil_div(units, block))]
 
 
 def _columns(parts: tuple[PartLayout, ...], *kinds: str) -> int:
     return sum(part.columns for part in parts if part.part.kind in kinds)
 
 
-def _lay_out_parts(desc: RnnDesc, block: int) -> tuple[PartLayout, ...]:
+def _lay_out_parts(desc: RnnDesc, program: Program, block: int) -> tuple[PartLayout, ...]:
     parts, offset = [], 0
-    for part in programs_of(desc)[0].parts:
-        units = desc.state_size if part.kind == "projection" else desc.hidden_size
-        blocks = ceil_div(units, block)
+    for part in program.parts:
+        units = desc.state_size if part.is_as_wide_as_h else desc.hidden_size
+        blocks = 1 if part.kind == "keys" else ceil_div(units, block)
         parts.append(PartLayout(part, offset, units, blocks, blocks * part.slots * block))
         offset += parts[-1].columns
     return tuple(parts)
@@ -282,10 +313,10 @@ def lay_out_weights(
 ) -> WeightsLayout:  # fmt: skip
     if engine == "cuda" and "int16" in (desc.weights_dtype or ()):
         raise ValueError("engine: expected cpu for int16 weights, which CUDA has no kernel for")
-    program = programs_of(desc)[0]
+    program = programs_of(desc, training)[0]
     itemsize = np.dtype(desc.dtype).itemsize
     block = LINE // itemsize
-    parts = _lay_out_parts(desc, block)
+    parts = _lay_out_parts(desc, program, block)
     size = 0
 
     def reserve(nbytes: int) -> int:
@@ -293,12 +324,12 @@ def lay_out_weights(
         size += nbytes
         return size - nbytes
 
-    def matrix(layer: int, k: int, columns: int) -> PackedMatrix:
+    def matrix(layer: int, k: int, columns: int, head: int = 0) -> PackedMatrix:
         dtype = "bfloat16" if rounds else desc.layer_dtype(layer)
         group = {"bfloat16": 2, "int16": 2, "int8": int8_group}.get(dtype, 1)
         if engine == "cuda":
             group = LINE // dtype_of(dtype).itemsize
-        shape = PackedMatrix(size, k, ceil_div(columns, block), 0, dtype, group)
+        shape = PackedMatrix(size, k, ceil_div(columns, block), 0, dtype, group, head=head)
         weights = round_up(k, group) * block * dtype_of(dtype).itemsize
         packed = shape._replace(panel_bytes=shape.header + round_up(weights, LINE))
         if in_place:
@@ -306,11 +337,18 @@ def lay_out_weights(
         reserve(packed.size)
         return packed
 
-    # K and N of each GEMM
-    products = [
-        (desc.state_size if s.operand is None else desc.hidden_size, parts[s.target].columns)
-        for s in program.stages
-    ]
+    def product(layer: int, stage: Stage, transposed: bool) -> PackedMatrix:
+        if stage.target is None:
+            return matrix(layer, 0, 0)
+        target = parts[stage.target]
+        k = desc.state_size if stage.operand is None else parts[stage.operand].units
+        if program.heads == 1:
+            return matrix(layer, *((target.columns, k) if transposed else (k, target.columns)))
+        window = block * max(last - first for first, last in _windows(k, program.heads, block))
+        if transposed:
+            return matrix(layer, window * target.part.slots, k, k // program.heads)
+        return matrix(layer, min(window, k), target.columns, k // program.heads)
+
     inputs = _columns(parts, "input")
     cells = []
     for layer in range(desc.num_layers):
@@ -319,7 +357,7 @@ def lay_out_weights(
             cells.append(
                 CellWeights(
                     layer=matrix(layer, width, inputs) if multiplies_input else None,
-                    stages=tuple(matrix(layer, k, n) for k, n in products),
+                    stages=tuple(product(layer, stage, False) for stage in program.stages),
                     bias=reserve(_columns(parts, "input", "recurrent", "projection") * itemsize),
                     vectors=reserve(program.n_vectors * parts[0].blocks * LINE),
                 )
@@ -328,7 +366,7 @@ def lay_out_weights(
         layer = index // desc.num_directions
         cells[index] = cell._replace(
             layer_t=cell.layer and matrix(layer, inputs, cell.layer.k),
-            stages_t=tuple(matrix(layer, n, k) for k, n in products),
+            stages_t=tuple(product(layer, stage, True) for stage in program.stages),
         )
     return WeightsLayout(
         engine, desc.dtype, training, block, parts, tuple(cells), plain_shapes(desc), size,

@@ -13,6 +13,15 @@ class MicroKernel(Record):
     nr: int  # in panels, and a power of two
 
 
+class Window(Record):
+    """The range of K of one panel of block-diagonal weights."""
+
+    first_panel: int  # those that have this same range
+    last_panel: int
+    a_offset: int  # in a row of A as the kernels take it
+    k: int
+
+
 class Gemm(Record):
     """C = C_in + A B, where B is packed."""
 
@@ -25,20 +34,30 @@ class Gemm(Record):
     mc: int  # rows
     nc: int  # panels
     convert: Function = NULL  # makes a row of A from float32. Null if it serves as it is
+    windows: Table[Window] = NULL  # by panel. Null if B is dense
+
+
+class InputPart(Record):
+    """A part of the gate row that the layer GEMM fills."""
+
+    panel: int  # its first
+    slots: int
+    blocks: int
 
 
 class StagePlan(Record):
     """gate row[target] += operand @ weights, and then the postgemm."""
 
-    gemm: Gemm  # in a backward plan, with the transposed weights
+    gemm: Gemm  # in a backward plan, with the transposed weights. It may have no panels
     postgemm: Function
+    has_means: int  # so the postgemm takes whole rows
     operand: int  # offset in the gate row, or FROM_H
     target: int
     adds_to_layer_gemm: int  # otherwise the target starts from the bias
     slots: int
     units: int
     blocks: int
-    layer_panel: int  # where its gates start in the layer GEMM, or -1 if it has none there
+    inputs: InputPart  # its gates in the layer GEMM; zeros if it has none there
     fused_blocks: int  # blocks at a time, in a step that does its own layer GEMM
 
 
@@ -56,7 +75,8 @@ class WeightGemm(Record):
     """A weight gradient: (a part of the gate gradients).T @ source."""
 
     source: int  # offset in the gate row, FROM_H, FROM_INPUT or FROM_ONES
-    width: int  # of the source
+    width: int  # of the source, or of one head of it
+    heads: int
     part: int  # offset in the row of gate gradients
     slots: int
     units: int
@@ -67,6 +87,8 @@ class CellPlan(Record):
     """One layer and direction."""
 
     layer_gemm: Gemm  # in a backward plan, the transpose. K is 0 if the input is skipped
+    inputs: Table[InputPart]
+    n_inputs: int
     stages: Table[StagePlan]
     bias: int  # offsets in the packed weights
     vectors: int
@@ -82,6 +104,7 @@ class CellPlan(Record):
     gathered: int  # offsets in the scratchpad
     converted: int
     reset_h: int
+    temporaries: int
     # Backward only.
     diff_states: int
     row_index: int
@@ -135,13 +158,17 @@ class Plan(Record):
 
     chunk_steps: int
     merge_gemm_layer: int
+    may_fuse_layer_gemm: int  # into the steps: every gate belongs to some stage's GEMM
     stack_layers: int
     l1_budget: int  # bytes of one operand that may wait in L1
     weights_start: int  # the first packed byte that the weights' buffer holds
     part_offsets: Constants
-    attention: int  # offset in the gate row, or -1
+    attention: int  # offsets in the gate row, or -1
+    x: int
+    keys: int
     gates_stride: int
     gathered_stride: int
+    temporaries_stride: int
     sorted_rows: int  # offset in the scratchpad
     h: Ring
     c: Ring

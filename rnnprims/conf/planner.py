@@ -1,12 +1,14 @@
 """Writes a conf out as a `Plan`, which names its kernels for the engine to link."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from rnnprims.conf import blocking, dropout, plan
-from rnnprims.conf.desc import INTEGER_DTYPES, programs_of
-from rnnprims.conf.layout import PackedMatrix, PartLayout, axes_of
+from rnnprims.cells import dropout
+from rnnprims.conf import blocking, plan
+from rnnprims.conf.desc import INTEGER_DTYPES
+from rnnprims.conf.layout import PackedMatrix, PartLayout, axes_of, ceil_div
 from rnnprims.conf.regions import has_backward_aliases
 from rnnprims.conf.rnn import Region, RnnConf
 from rnnprims.conf.target import LINE
@@ -33,13 +35,17 @@ def plan_of(conf: RnnConf) -> plan.Plan:
         training=conf.is_training,
         chunk_steps=conf.chunk_steps,
         merge_gemm_layer=conf.merge_gemm_layer,
+        may_fuse_layer_gemm=len(layout.program.recurrent_gates) == conf.n_gates,
         stack_layers=conf.stack_layers,
         l1_budget=conf.target.l1_bytes // 2,
         weights_start=layout.start,
         part_offsets=np.array([part.offset * item for part in layout.parts], np.int64),
         attention=_offset(conf, layout.program.find_part("attention")),
+        x=_offset(conf, layout.program.find_part("x")),
+        keys=_offset(conf, layout.program.find_part("keys")),
         gates_stride=conf.gates_ws_ld * item,
         gathered_stride=conf.input_ws_ld * item,
+        temporaries_stride=regions["temporaries"].stride(2),
         sorted_rows=regions["sorted_rows"].offset,
         h=_ring(regions["ws_states"]),
         c=_ring(regions["ws_c_states"]),
@@ -109,9 +115,10 @@ def _gemm(
         convert = Symbol("quantize", f"quantize_{b.dtype}")
     elif b.dtype == "bfloat16" and conf.has_bf16_products:
         convert, product = Symbol("quantize", "to_bfloat16"), "pairs"
+    windows, k = _windows(conf, b, product) if b.head else (NULL, b.k)
     return plan.Gemm(
         b=b.offset,
-        k=b.k,
+        k=k,
         panels=b.panels,
         panel_bytes=b.panel_bytes,
         kernels=tuple(
@@ -121,15 +128,46 @@ def _gemm(
         mr=len(target.tiles),
         mc=blocking.mc(target, b.k * conf.weights_layout.itemsize),
         nc=blocking.nc(target, b),
-        convert=convert,
+        convert=convert if b.k else NULL,
+        windows=windows,
     )
 
 
+def _windows(conf: RnnConf, b: PackedMatrix, product: str) -> tuple[tuple[plan.Window, ...], int]:
+    """Each panel's, and the K of all together. Forward, a block of units has a panel for each slot.
+    Backward it has one, whose K has the slots."""
+    layout, block = conf.weights_layout, conf.weights_layout.block
+    a_itemsize = 4 // b.group if product in ("pairs", *INTEGER_DTYPES) else layout.itemsize
+    widest = max(last - first for first, last in layout.windows)
+    k_slots, panel_slots = ceil_div(b.k, widest * block), b.panels // len(layout.windows)
+    windows: list[plan.Window] = []
+    for (first, last), run in itertools.groupby(layout.windows):
+        end = min(last * block, conf.dic) if conf.is_fwd else last * block
+        panel, panels = len(windows), len(list(run)) * panel_slots
+        window = plan.Window(
+            first_panel=panel, last_panel=panel + panels,
+            a_offset=first * block * k_slots * a_itemsize, k=(end - first * block) * k_slots,
+        )  # fmt: skip
+        windows += [window] * panels
+    return tuple(windows), end * k_slots
+
+
+def _input_parts(conf: RnnConf) -> dict[tuple[int, ...], plan.InputPart]:
+    """By their gates."""
+    block = conf.weights_layout.block
+    return {
+        part.gates: plan.InputPart(panel=offset // block, slots=part.slots, blocks=blocks)
+        for part, offset, _, blocks, _ in conf.weights_layout.parts
+        if part.kind == "input"
+    }
+
+
 def _cell(conf: RnnConf, layer: int, direction: int) -> plan.CellPlan:
-    layout, regions, program = conf.weights_layout, conf.regions, programs_of(conf.desc)[direction]
+    layout, regions, program = conf.weights_layout, conf.regions, conf.programs[direction]
     packed, wiring = layout.cells[layer * conf.n_dir + direction], conf.wiring(layer, direction)
     matrix = packed.layer if conf.is_fwd else packed.layer_t
     skipped = PackedMatrix(0, 0, layout.input_columns // layout.block, 0, layout.dtype)
+    inputs = _input_parts(conf).values()
     weight_gemms = () if conf.is_fwd else tuple(_weight_gemms(conf, layer, direction))
 
     def by_cell(name: str) -> int:
@@ -142,6 +180,8 @@ def _cell(conf: RnnConf, layer: int, direction: int) -> plan.CellPlan:
 
     return plan.CellPlan(
         layer_gemm=_gemm(conf, matrix or skipped, reads_x=layer == 0),
+        inputs=tuple(inputs),
+        n_inputs=len(inputs),
         stages=tuple(_stages(conf, layer, direction)),
         bias=packed.bias,
         vectors=packed.vectors,
@@ -155,6 +195,7 @@ def _cell(conf: RnnConf, layer: int, direction: int) -> plan.CellPlan:
         gathered=by_direction("ws_cell_comp"),
         converted=by_cell("codes"),
         reset_h=by_cell("reset_states"),
+        temporaries=by_cell("temporaries"),
         diff_states=by_cell("ws_diff_states"),
         row_index=by_direction("row_index"),
         diff_gates=direction * regions["diff_gates"].stride(0),
@@ -165,22 +206,23 @@ def _cell(conf: RnnConf, layer: int, direction: int) -> plan.CellPlan:
 
 
 def _stages(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.StagePlan]:
-    layout, program = conf.weights_layout, programs_of(conf.desc)[direction]
+    layout, program = conf.weights_layout, conf.programs[direction]
     packed = layout.cells[layer * conf.n_dir + direction]
     for index, stage in enumerate(program.stages):
-        target, matrix = layout.parts[stage.target], packed.stages[index]
-        inputs = [part for part in layout.parts if part.part.gates == target.part.gates != ()]
+        target, matrix = layout.parts[program.width_part(stage)], packed.stages[index]
+        block_bytes = target.part.slots * max(matrix.panel_bytes, LINE)
         yield plan.StagePlan(
             gemm=_gemm(conf, matrix if conf.is_fwd else packed.stages_t[index]),
             postgemm=Symbol("cell", f"stage_{index}", (program, layout.dtype, not conf.is_fwd)),
+            has_means=stage.has_means,
             operand=_offset(conf, stage.operand),
             target=_offset(conf, stage.target),
             adds_to_layer_gemm=target.part.kind == "input",
             slots=target.part.slots,
             units=target.units,
             blocks=target.blocks,
-            layer_panel=inputs[0].offset // layout.block if inputs else -1,
-            fused_blocks=blocking.fused_blocks(conf.target, target.part.slots * matrix.panel_bytes),
+            inputs=_input_parts(conf).get(target.part.gates, NULL),
+            fused_blocks=blocking.fused_blocks(conf.target, block_bytes),
         )
 
 
@@ -195,10 +237,13 @@ def _weight_gemms(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.We
         array, (k, gates, units) = first + [*shapes].index(name), axes_of(name, len(shapes[name]))
         return plan.Destination(array=array, gate=gate, k_axis=k, gate_axis=gates, unit_axis=units)
 
-    def gemm(source: int, width: int, part: PartLayout, slots: Iterable) -> plan.WeightGemm:
+    def gemm(
+        source: int, width: int, part: PartLayout, slots: Iterable, heads: int = 1
+    ) -> plan.WeightGemm:
         return plan.WeightGemm(
             source=source,
             width=width,
+            heads=heads,
             part=part.offset * layout.itemsize,
             slots=part.part.slots,
             units=part.units,
@@ -206,9 +251,10 @@ def _weight_gemms(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.We
         )
 
     for stage, matrix in zip(layout.program.stages, layout.cells[cell].stages, strict=True):
-        part = layout.parts[stage.target]
-        slots = [("iter", gate) for gate in part.part.gates] or [("projection", 0)]
-        yield gemm(_offset(conf, stage.operand), matrix.k, part, slots)
+        if stage.target is not None:
+            source, slots = _offset(conf, stage.operand), layout.program.weights_of(stage)
+            part, heads = layout.parts[stage.target], layout.program.heads
+            yield gemm(source, matrix.head or matrix.k, part, slots, heads)
     for part in layout.parts:
         if part.part.kind == "input" and "layer" in shapes:
             slots = [("layer", gate) for gate in part.part.gates]

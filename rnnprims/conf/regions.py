@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from rnnprims.cells.sweeps import count_temporaries
 from rnnprims.conf import blocking
 from rnnprims.conf.desc import has_integer_weights
 from rnnprims.conf.layout import round_up
@@ -62,14 +63,22 @@ def _cpu_regions(conf: RnnConf) -> dict[str, Region]:
     converted_row = converts * 2 * conf.weights_layout.input_columns
     tile_bytes = blocking.gradient_scratch(conf.n_iter * conf.mb, lines, converted_row)
     tiles = (backward * conf.target.cores, tile_bytes)
-    item, reset = conf.weights_layout.itemsize, (conf.stack_layers, conf.n_dir, conf.mb)
+    item, by_row = conf.weights_layout.itemsize, (conf.stack_layers, conf.n_dir, conf.mb)
     return {
         "codes": _scratch(operands, item, "layer, dir, row, unit"),
-        "reset_states": _scratch((*reset, conf.states_ws_ld), item, "layer, dir, row, unit"),
+        "reset_states": _scratch((*by_row, conf.states_ws_ld), item, "layer, dir, row, unit"),
+        "temporaries": _scratch((*by_row, _temporaries(conf)), item, "layer, dir, row, unit"),
         "row_index": _scratch(origins, 8, "dir, packed row, (t, row, h)"),
         "tiles": _scratch(tiles, 1, "thread, byte"),
         "sorted_rows": _scratch((conf.mb, 2), 8, "rank, (row, length)"),
     }
+
+
+def _temporaries(conf: RnnConf) -> int:
+    """The elements that a row's sweeps leave for each other. They lie as a part's slots do."""
+    stages = [stage for program in conf.programs for stage in program.stages if stage.has_means]
+    counts = (count_temporaries(s.forward if conf.is_fwd else s.backward) for s in stages)
+    return max(counts, default=0) * round_up(max(conf.sic, conf.dic), conf.weights_layout.block)
 
 
 def _gpu_regions(conf: RnnConf) -> dict[str, Region]:
@@ -111,5 +120,5 @@ def has_backward_aliases(conf: RnnConf) -> bool:
     hand, no packed weight is read once the first weight gradient is written, so those may replace
     the packed weights. With other parts, a gradient could land on a value still to be read.
     """
-    layout = conf.weights_layout
-    return layout.engine == "cpu" and {p.part.kind for p in layout.parts} <= {"input", "recurrent"}
+    kinds = {part.part.kind for part in conf.weights_layout.parts}
+    return conf.weights_layout.engine == "cpu" and kinds <= {"input", "recurrent", "x", "keys"}

@@ -7,7 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rnnprims.conf.desc import RnnDesc, has_integer_weights
+from rnnprims.cells.program import Program
+from rnnprims.conf.desc import RnnDesc, has_integer_weights, programs_of
 from rnnprims.conf.layout import WeightsLayout, round_up
 from rnnprims.conf.target import LINE, Target
 from rnnprims.runtime import options
@@ -119,9 +120,14 @@ class RnnConf:
 
     def _iter_gemms(self, cells: int | None) -> list[tuple[int, int]]:
         layout = self.weights_layout
-        targets = [layout.parts[stage.target].part for stage in layout.program.stages]
-        gemms = (pair for c in layout.cells[:cells] for pair in zip(targets, c.stages, strict=True))
-        return [(part.slots, matrix.size) for part, matrix in gemms if part.gates]
+        slots = list(map(layout.program.weights_of, layout.program.stages))
+        gemms = (pair for c in layout.cells[:cells] for pair in zip(slots, c.stages, strict=True))
+        return [(len(gates), matrix.size) for gates, matrix in gemms if "iter" in dict(gates)]
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        """The traced cell of each direction."""
+        return programs_of(self.desc, self.is_training)
 
     def _end(self, space: str) -> int:
         ends = (r.offset + r.size for r in self.regions.values() if r.space == space)

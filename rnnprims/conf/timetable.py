@@ -1,4 +1,4 @@
-"""`resets` and `mask` as a *timetable*: the times at which each row runs, in the order that it does.
+"""`resets` and `mask` as a *timetable*: the times at which each row runs, in their order.
 
 An engine then needs no equations for either. A masked row is a shorter row. A row with resets runs
 its pieces from the first to the last in both directions, and in reverse each piece backwards.
@@ -48,9 +48,7 @@ def with_timetable(
         rank = np.where(runs, piece * steps + (-time if reverse else time), (steps + 1) ** 2)
         order = rank.argsort(axis=0, kind="stable")
         pieces = np.where(time < rows[:batch], np.take_along_axis(piece, order, 0), last_piece)
-        table[:steps] = 2 * (
-            np.where(time < lengths[:batch], order, NO_TIME) if call.packed else order
-        )
+        table[:steps] = 2 * (np.where(present, order, NO_TIME) if call.packed else order)
         table += np.diff(pieces, axis=0, prepend=0, append=last_piece) > 0
     return call._replace(has_timetable=True), rows
 

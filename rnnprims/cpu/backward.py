@@ -9,9 +9,16 @@ from rnnprims.conf.target import LINE
 from rnnprims.cpu import gradients
 from rnnprims.cpu import partition as partitions
 from rnnprims.cpu.arguments import data_of
-from rnnprims.cpu.cell import CellArgs, aim_at_states, converted, open_cell, reset_rows
+from rnnprims.cpu.cell import (
+    CellArgs,
+    aim_at_states,
+    converted,
+    open_cell,
+    postgemm_by_rows,
+    reset_rows,
+)
 from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local, zero_bytes
-from rnnprims.cpu.gemm import Extent, Rows, run_gemm
+from rnnprims.cpu.gemm import Extent, Rows, run_iter_gemm
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import Job, drop_out, row_of, view_argument, view_layer, zero_padding
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
@@ -137,10 +144,13 @@ def _run_step(
             _iter_gemm(args, pending, team)
             if index == last_stage:
                 _gather_output_gradient(args, partition, step, first, last)
-            call(stage.postgemm, frame, args.rows, first, last)
+            if not stage.has_means:
+                call(stage.postgemm, frame, 0, args.rows, first, last)
+        if stage.has_means:
+            postgemm_by_rows(args, stage, team)
         a = Rows(frame.diff_gates + stage.target, frame.diff_gates_stride)
         pending.a, pending.a_stride = converted(args, stage.gemm, a, team)
-        pending.stage, pending.rows = stage, args.rows
+        pending.stage, pending.rows = stage, args.rows if stage.gemm.panels else 0
         pending.diff_gates, pending.diff_h = frame.diff_gates, frame.diff_h
 
 
@@ -156,7 +166,7 @@ def _iter_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
         first, last = item_range(team, stage.gemm.panels)
         extent = Extent(pending.rows, stage.gemm.k, first, last, args.descends)
         a = Rows(pending.a, pending.a_stride)
-        run_gemm(stage.gemm, args.job.weights, a, c_in, c, extent)
+        run_iter_gemm(stage.gemm, args.job.weights, a, c_in, c, extent)
 
 
 @jit

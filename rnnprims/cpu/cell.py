@@ -1,10 +1,10 @@
 """The cell executor. In each stage of a step: the layer GEMM, the iter GEMM, and the postgemm."""
 
-from rnnprims.conf.plan import FROM_H, CellPlan, Gemm, StagePlan
+from rnnprims.conf.plan import FROM_H, CellPlan, Gemm, InputPart, StagePlan
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen.intrinsics import call, copy_bytes, local, zero_bytes
 from rnnprims.cpu.codegen.postgemm import Frame
-from rnnprims.cpu.gemm import Extent, Rows, run_gemm
+from rnnprims.cpu.gemm import Extent, Rows, run_gemm, run_iter_gemm
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import Job, cell_of
 from rnnprims.cpu.partition import Partition, is_reset, slot
@@ -44,7 +44,9 @@ def open_cell(args: CellArgs, partition: Partition, layer: int) -> None:
     frame.gates_stride, frame.part_offsets = plan.gates_stride, plan.part_offsets
     frame.h_stride, frame.c_stride = plan.h.row_stride, plan.c.row_stride
     frame.vectors, frame.scalars = job.weights + args.cell.vectors, args.cell.scalars
-    frame.hidden_bytes = plan.hidden_bytes
+    frame.hidden_bytes, frame.temporaries_stride = plan.hidden_bytes, plan.temporaries_stride
+    frame.temporaries = job.scratchpad + args.cell.temporaries
+    frame.temporaries += partition.first * plan.temporaries_stride
 
 
 @jit
@@ -75,29 +77,27 @@ def reset_rows(args: CellArgs, partition: Partition, step: int, team: Team) -> N
 
 
 @jit
-def layer_gemm(args: CellArgs, stage: StagePlan, first: int, last: int) -> None:
-    """pre-activations = bias + x W, for blocks `first` to `last` of the stage's gates."""
-    if stage.layer_panel < 0:
-        return
+def layer_gemm(args: CellArgs, part: InputPart, first: int, last: int) -> None:
+    """pre-activations = bias + x W, for blocks `first` to `last` of this part."""
     job, plan, gemm = args.job, args.job.plan, args.cell.layer_gemm
     x, gates = Rows(args.inputs, plan.gathered_stride), Rows(args.frame.gates, plan.gates_stride)
-    begin, end = stage.layer_panel + first * stage.slots, stage.layer_panel + last * stage.slots
+    begin, end = part.panel + first * part.slots, part.panel + last * part.slots
     extent = Extent(args.rows, gemm.k, begin, end, args.descends)
     run_gemm(gemm, job.weights, x, Rows(job.weights + args.cell.bias, 0), gates, extent)
     if gemm.k == 0:
-        _add_skipped_input(args, stage, begin, end)
+        _add_skipped_input(args, part, begin, end)
 
 
 @jit
-def _add_skipped_input(args: CellArgs, stage: StagePlan, begin: int, end: int) -> None:
+def _add_skipped_input(args: CellArgs, part: InputPart, begin: int, end: int) -> None:
     """With `skip_input`, x itself is added to every gate."""
     plan, block = args.job.plan, LINE // args.job.plan.itemsize
     for row in range(args.rows):
         for line in range(begin, end):
-            unit = (line - stage.layer_panel) // stage.slots * block
+            unit = (line - part.panel) // part.slots * block
             source = args.inputs + row * plan.gathered_stride + unit * plan.itemsize
             target = args.frame.gates + row * plan.gates_stride + line * LINE
-            call(plan.add_row, target, plan.itemsize, source, min(block, stage.units - unit))
+            call(plan.add_row, target, plan.itemsize, source, min(block, plan.hidden_size - unit))
 
 
 @jit
@@ -107,7 +107,8 @@ def _iter_gemm(args: CellArgs, stage: StagePlan, a: Rows, first: int, last: int)
     bias = Rows(args.job.weights + args.cell.bias + stage.target, 0)
     k = 0 if stage.operand == FROM_H and args.h_is_zero and not stage.gemm.convert else stage.gemm.k
     extent = Extent(args.rows, k, first * stage.slots, last * stage.slots, args.descends)
-    run_gemm(stage.gemm, args.job.weights, a, c if stage.adds_to_layer_gemm else bias, c, extent)
+    c_in = c if stage.adds_to_layer_gemm else bias
+    run_iter_gemm(stage.gemm, args.job.weights, a, c_in, c, extent)
 
 
 @jit
@@ -126,7 +127,7 @@ def converted(args: CellArgs, gemm: Gemm, a: Rows, team: Team) -> Rows:
 def _tile_size(args: CellArgs, stage: StagePlan) -> int:
     """How many blocks of units to take from GEMM to postgemm at once. Their pre-activations must
     stay in L1, and the postgemm works on two blocks at a time."""
-    size = stage.fused_blocks if args.inputs and stage.layer_panel >= 0 else stage.blocks
+    size = stage.fused_blocks if args.inputs and stage.inputs.slots else stage.blocks
     block_bytes, budget = args.rows * stage.slots * LINE, args.job.plan.l1_budget
     return size if size * block_bytes <= budget else max(budget // block_bytes & -2, 2)
 
@@ -143,6 +144,14 @@ def _next_tile(tiles: _Tiles, descends: int) -> bool:
 
 
 @jit
+def postgemm_by_rows(args: CellArgs, stage: StagePlan, team: Team) -> None:
+    """A mean needs all units of a row, so this is a phase of its own, which shares out the rows."""
+    while next_item(team):
+        first, last = item_range(team, args.rows)
+        call(stage.postgemm, args.frame, first, last, 0, stage.blocks)
+
+
+@jit
 def run_step(args: CellArgs, team: Team) -> None:
     tiles = local(_Tiles)
     for index in range(args.job.plan.n_stages):
@@ -151,10 +160,15 @@ def run_step(args: CellArgs, team: Team) -> None:
         if stage.operand == FROM_H:
             a = Rows(args.frame.h, args.frame.h_stride)
         a, tiles.size = converted(args, stage.gemm, a, team), _tile_size(args, stage)
+        args.frame.units = stage.units
         while next_item(team):
             tiles.begin, tiles.end = item_range(team, stage.blocks)
             while _next_tile(tiles, args.descends):
-                if args.inputs:
-                    layer_gemm(args, stage, tiles.first, tiles.last)
-                _iter_gemm(args, stage, a, tiles.first, tiles.last)
-                call(stage.postgemm, args.frame, args.rows, tiles.first, tiles.last)
+                if stage.gemm.panels:
+                    if args.inputs and stage.inputs.slots:
+                        layer_gemm(args, stage.inputs, tiles.first, tiles.last)
+                    _iter_gemm(args, stage, a, tiles.first, tiles.last)
+                if not stage.has_means:
+                    call(stage.postgemm, args.frame, 0, args.rows, tiles.first, tiles.last)
+        if stage.has_means:
+            postgemm_by_rows(args, stage, team)

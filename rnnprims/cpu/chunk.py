@@ -1,13 +1,16 @@
 """One layer's work on a chunk of time: one layer GEMM for all its steps, then the recurrence."""
 
+from rnnprims.cells import dropout
 from rnnprims.cpu.arguments import data_of
 from rnnprims.cpu.cell import CellArgs, aim_at_states, layer_gemm, open_cell, reset_rows, run_step
-from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local
+from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local, set_word
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import cell_of, row_of
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, has_resets, slot, time_of
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.runtime.records import Pointer, Record
+
+*_, _cell_key = map(jit, (dropout.mix, dropout.row_key, dropout.cell_key))
 
 
 class Chunk(Record):
@@ -29,7 +32,8 @@ def open_chunk(chunk: Chunk, partition: Partition, index: int, steps: int) -> No
     """The partition's chunk of this index, if each has so many steps."""
     chunk.partition, chunk.index, chunk.rows = partition, index, 0
     chunk.start, chunk.stop = index * steps, min((index + 1) * steps, partition.steps)
-    chunk.is_merged = partition.job.plan.merge_gemm_layer != 0 and chunk.stop - chunk.start > 1
+    plan, is_long = partition.job.plan, chunk.stop - chunk.start > 1
+    chunk.is_merged = (plan.merge_gemm_layer != 0 and is_long) or not plan.may_fuse_layer_gemm
     for step in range(chunk.start, chunk.stop):
         chunk.rows += active_rows(partition, step)
 
@@ -45,7 +49,7 @@ def place_chunk(chunk: Chunk, layer: int, input_row: int, gate_row: int) -> None
 
 @jit
 def _gather_input(chunk: Chunk, team: Team) -> None:
-    """Copies the item's input rows, and their attention, into packed order."""
+    """Copies the item's input rows into packed order, and starts their gate rows."""
     partition, job, plan = chunk.partition, chunk.partition.job, chunk.partition.job.plan
     cell, packed = cell_of(plan, chunk.layer, partition.direction), 0
     for step in range(chunk.start, chunk.stop):
@@ -64,11 +68,24 @@ def _gather_input(chunk: Chunk, team: Team) -> None:
                 call(cell.layer_gemm.convert, target, source, cell.input_size, plan.static.scheme)
             else:
                 copy_bytes(target, source, cell.input_size * plan.itemsize)
+            gates = chunk.gates + (packed + row) * plan.gates_stride
+            if plan.x >= 0:
+                copy_bytes(gates + plan.x, source, cell.input_size * plan.itemsize)
             if plan.attention >= 0:
                 source = (time * job.batch + batch_row(partition, row)) * plan.itemsize
-                target = chunk.gates + (packed + row) * plan.gates_stride + plan.attention
-                copy_bytes(target, data_of(job.args.attention) + source, plan.itemsize)
+                source += data_of(job.args.attention)
+                copy_bytes(gates + plan.attention, source, plan.itemsize)
+            if plan.keys >= 0:
+                _write_keys(chunk, gates + plan.keys, time, batch_row(partition, row))
         packed += rows
+
+
+@jit
+def _write_keys(chunk: Chunk, keys: int, time: int, row: int) -> None:
+    job = chunk.partition.job
+    cell = chunk.layer * job.plan.n_directions + chunk.partition.direction
+    set_word(keys, 0, _cell_key(job.seed, job.seed >> 32, cell, time, row))
+    set_word(keys, 1, _cell_key(job.seed, job.seed >> 32, cell, dropout.ANY_TIME, row))
 
 
 @jit
@@ -101,9 +118,9 @@ def run_layer_gemm(chunk: Chunk, team: Team) -> None:
     args.rows, args.inputs, args.frame.gates = chunk.rows, chunk.gathered, chunk.gates
     args.descends = chunk.index & 1
     while chunk.is_merged and next_item(team):
-        for index in range(job.plan.n_stages):
-            first, last = item_range(team, args.cell.stages[index].blocks)
-            layer_gemm(args, args.cell.stages[index], first, last)
+        for index in range(args.cell.n_inputs):
+            first, last = item_range(team, args.cell.inputs[index].blocks)
+            layer_gemm(args, args.cell.inputs[index], first, last)
 
 
 @jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rnnprims.conf import layout
 from rnnprims.conf.plan import Gemm
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.codegen.intrinsics import call, local
+from rnnprims.cpu.codegen.intrinsics import address_of, call, local
 from rnnprims.cpu.codegen.microkernel import MicroTile
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.threading.team import balance
@@ -35,9 +35,31 @@ class Extent(NamedTuple):
 @jit
 def run_gemm(gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent) -> None:
     """C = C_in + A B. C_in may be C, or one row with a stride of 0."""
+    _run_panels(gemm, weights, a, c_in, c, extent, 0)
+
+
+@jit
+def run_iter_gemm(gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent) -> None:
+    """The same for a B that may be block-diagonal."""
+    if not address_of(gemm.windows):
+        _run_panels(gemm, weights, a, c_in, c, extent, 0)
+        return
+    first, last = extent.first, extent.last
+    while first < last:
+        window = gemm.windows[last - 1 if extent.descends else first]
+        begin, end = max(window.first_panel, first), min(window.last_panel, last)
+        part = Extent(extent.m, window.k if extent.k else 0, begin, end, extent.descends)
+        _run_panels(gemm, weights, a, c_in, c, part, window.a_offset)
+        first, last = (first, begin) if extent.descends else (end, last)
+
+
+@jit
+def _run_panels(
+    gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent, a_offset: int
+) -> None:
     tile, panel_bytes = local(MicroTile), gemm.panel_bytes
     tile.a_stride, tile.c_in_stride, tile.c_stride = a.stride, c_in.stride, c.stride
-    tile.k, tile.panel_bytes = extent.k, panel_bytes
+    tile.k, tile.panel_bytes, tile.a_offset = extent.k, panel_bytes, a_offset
     m_blocks = 1 if extent.m <= gemm.mc else ceil_div(extent.m, gemm.mc)
     for m_block in range(m_blocks):
         first_row, last_row = balance(extent.m, m_block, m_blocks)
@@ -60,7 +82,7 @@ def run_gemm(gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Ext
             if tiles == 1 and panel_bytes > _LOOKAHEAD:
                 tile.prefetch = _LOOKAHEAD
             for index in range(tiles):
-                tile.a = a.address + row * a.stride
+                tile.a = a.address + a_offset + row * a.stride
                 tile.c_in = c_in.address + row * c_in.stride + panel * LINE
                 tile.c = c.address + row * c.stride + panel * LINE
                 rows = mr + (index < taller)

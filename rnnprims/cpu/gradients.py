@@ -42,9 +42,11 @@ class _WeightTile(Record):
     cell: Pointer[CellPlan]
     gemm: Pointer[WeightGemm]
     scratch: int
+    first_unit: int  # of its head
+    last_unit: int
     first: int  # lines
     last: int
-    offset: int  # bytes of the source
+    offset: int  # bytes of the source, from the start of the head
     size: int
     k_blocks: int  # of rows. Each is summed on its own,
     group: int  # then so many of those sums are, and then the groups
@@ -75,10 +77,8 @@ def index_rows(job: Job) -> None:
             for step in range(partition.steps):
                 for row in range(active_rows(partition, step)):
                     origin = _origin(job, cell_of(job.plan, 0, direction), job.packed_rows)
-                    origin.time, origin.row = (
-                        time_of(partition, step, row),
-                        batch_row(partition, row),
-                    )
+                    origin.time = time_of(partition, step, row)
+                    origin.row = batch_row(partition, row)
                     h = slot(job.plan.h, step, partition.first + row)
                     origin.h = -1 if is_reset(partition, step, row) else h
                     job.packed_rows += 1
@@ -102,12 +102,12 @@ def _sum_gates(job: Job, cell: CellPlan, packed: int, first: int, last: int, res
     """The gradient of a skipped input, which was added to every gate."""
     plan = job.plan
     zero_bytes(result, (last - first) * LINE)
-    for index in range(plan.n_stages):
-        stage = cell.stages[index]
-        part = diff_gate_row(job, cell, packed) + stage.layer_panel * LINE
-        for line in range(first * stage.slots, last * stage.slots if stage.layer_panel >= 0 else 0):
-            total = result + (line // stage.slots - first) * LINE
-            call(plan.add_row, total, plan.itemsize, part + line * LINE, LINE // plan.itemsize)
+    for index in range(cell.n_inputs):
+        part = cell.inputs[index]
+        lines = diff_gate_row(job, cell, packed) + part.panel * LINE
+        for line in range(first * part.slots, last * part.slots):
+            total = result + (line // part.slots - first) * LINE
+            call(plan.add_row, total, plan.itemsize, lines + line * LINE, LINE // plan.itemsize)
 
 
 @jit
@@ -149,6 +149,9 @@ def of_input(job: Job, thread: TaskThread) -> None:
             row, origin = scratch + (packed - begin) * stride, _origin(job, cell, packed)
             if not gemm.k:
                 _sum_gates(job, cell, packed, first, last, row)
+            if plan.x >= 0:
+                direct = diff_gate_row(job, cell, packed) + plan.x + first * LINE
+                call(plan.add_row, row, plan.itemsize, direct, count)
             target = row_of(job.target, origin.time, origin.row) + cell.input_column * plan.itemsize
             call(write, target + first * LINE, plan.itemsize, row, count)
 
@@ -164,6 +167,12 @@ def _source_row(tile: _WeightTile, packed: int) -> int:
 
 
 @jit
+def _first_unit(tile: _WeightTile, line: int) -> int:
+    """Of a line of gate gradients, within the tile's head."""
+    return max(line // tile.gemm.slots * (LINE // tile.job.plan.itemsize), tile.first_unit)
+
+
+@jit
 def _destination(tile: _WeightTile, line: int) -> tuple[int, int, int, int]:
     """Where one line of gate gradients goes: the address of its first unit at k = 0, the strides
     of the units and of k, and how many units there are, which is 0 if it has no weights."""
@@ -174,8 +183,8 @@ def _destination(tile: _WeightTile, line: int) -> tuple[int, int, int, int]:
     tensor = tile.job.args.diff_weights[place.array]
     unit_stride, k_stride = stride_of(tensor, place.unit_axis), stride_of(tensor, place.k_axis)
     address = tensor.data + place.gate * stride_of(tensor, place.gate_axis)
-    units = min(side, tile.gemm.units - block * side)
-    return address + block * side * unit_stride, unit_stride, k_stride, units
+    first, last = _first_unit(tile, line), min((block + 1) * side, tile.last_unit)
+    return address + first * unit_stride, unit_stride, k_stride, last - first
 
 
 @jit
@@ -223,7 +232,7 @@ def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, packed: int, k_bloc
     """The gradient for the units of one line (+)= `packed`.T @ the packed source."""
     plan, item = tile.job.plan, tile.job.plan.itemsize
     address, unit_stride, k_stride, units = _destination(tile, line)
-    a, zeros = Rows(packed, item), Rows(plan.zeros, 0)
+    a, zeros = Rows(packed + _first_unit(tile, line) * item % LINE, item), Rows(plan.zeros, 0)
     adds = tile.job.accumulates or k_block >= tile.group
     # Whole panels of a gradient that has its k side by side are computed in place.
     direct = tile.size // LINE if k_stride == item and tile.group == 1 else 0
@@ -249,7 +258,7 @@ def _multiply(tile: _WeightTile) -> None:
         begin, end = balance(job.packed_rows, k_block, tile.k_blocks)
         gemm.k, gemm.nc = end - begin, job.plan.l1_budget // (max(end - begin, 1) * LINE)
         for k in range(gemm.k):
-            row = _source_row(tile, begin + k) + tile.offset
+            row = _source_row(tile, begin + k) + tile.first_unit * job.plan.itemsize + tile.offset
             _pack_row(tile.scratch + k * LINE, row, tile.size)
         _round_panels(tile, tile.scratch, ceil_div(tile.size, LINE), gemm.k)
         for first in range(tile.first, tile.last, GRADIENT_MC):
@@ -274,17 +283,27 @@ def of_weights(job: Job, thread: TaskThread) -> None:
         tile.cell = cell_of(plan, job.first_layer, direction)
         for index in range(tile.cell.n_weight_gemms):
             tile.gemm = gemm = tile.cell.weight_gemms[index]
-            lines = ceil_div(gemm.units * plan.itemsize, LINE) * gemm.slots
-            panels = ceil_div(gemm.width * plan.itemsize, LINE)
-            column_tiles = ceil_div(panels, GRADIENT_NC)
-            line_tiles = max(min(job.gradient_threads, lines), ceil_div(lines, GRADIENT_KC + 1))
-            for item in range(column_tiles * line_tiles):
-                if claims_next(thread):
-                    tile.first, tile.last = balance(lines, item % line_tiles, line_tiles)
-                    left, right = balance(panels, item // line_tiles, column_tiles)
-                    tile.offset = left * LINE
-                    tile.size = min(right * LINE, gemm.width * plan.itemsize) - tile.offset
-                    if gemm.source == FROM_ONES:
-                        _sum_rows(tile)
-                    else:
-                        _multiply(tile)
+            for head in range(gemm.heads):
+                tile.first_unit, tile.last_unit = balance(gemm.units, head, gemm.heads)
+                _claim_tiles(tile, thread)
+
+
+@jit
+def _claim_tiles(tile: _WeightTile, thread: TaskThread) -> None:
+    """Of one head."""
+    gemm, itemsize = tile.gemm, tile.job.plan.itemsize
+    start = tile.first_unit * itemsize // LINE * gemm.slots
+    lines = ceil_div(tile.last_unit * itemsize, LINE) * gemm.slots - start
+    panels = ceil_div(gemm.width * itemsize, LINE)
+    column_tiles, threads = ceil_div(panels, GRADIENT_NC), tile.job.gradient_threads
+    line_tiles = max(min(ceil_div(threads, gemm.heads), lines), ceil_div(lines, GRADIENT_KC + 1))
+    for item in range(column_tiles * line_tiles):
+        if claims_next(thread):
+            first, last = balance(lines, item % line_tiles, line_tiles)
+            left, right = balance(panels, item // line_tiles, column_tiles)
+            tile.first, tile.last, tile.offset = start + first, start + last, left * LINE
+            tile.size = min(right * LINE, gemm.width * itemsize) - tile.offset
+            if gemm.source == FROM_ONES:
+                _sum_rows(tile)
+            else:
+                _multiply(tile)

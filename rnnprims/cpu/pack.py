@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rnnprims.conf.layout import MATRICES, WeightsLayout, axes_of
+from rnnprims.conf.layout import MATRICES, WeightsLayout, axes_of, head_window
 from rnnprims.conf.target import LINE
 from rnnprims.cpu import cpython
 from rnnprims.cpu.arguments import Tensor, stride_of
@@ -16,6 +16,7 @@ from rnnprims.runtime.records import NULL, Function, Pointer, Record, Symbol, Ta
 
 _BYTES_PER_THREAD = 256 << 10
 _BYTES_WORTH_WAKING = 2 << 20
+_head_window = jit(head_window)
 
 
 class _Piece(Record):
@@ -33,6 +34,7 @@ class _Piece(Record):
     k_step: int
     unit_block: int
     unit_step: int
+    head: int
     rounds: int  # to bfloat16. The steps are then those of a float32 tile, which is made first
     in_place: int
 
@@ -64,12 +66,12 @@ class _Packing(Record):
 def packer_of(layout: WeightsLayout, threads: Threads) -> Packer:
     pieces, first, size = [], 1, layout.size - layout.start
     for cell, shapes in enumerate(map(dict, layout.shapes)):
-        for name, gate, k, units, offset, *strides in layout.placements(cell):
+        for name, gate, k, units, offset, *strides, head in layout.placements(cell):
             array = first + [*shapes].index(name), *axes_of(name, len(shapes[name]))
             in_place = name in MATRICES and layout.cells[cell].stages[0].in_place
             rounds = 2 in strides  # bytes from a bfloat16 to the other of its pair
             strides = [LINE if stride == 2 else stride for stride in strides]
-            modes = rounds, in_place
+            modes = head, rounds, in_place
             pieces.append((*array, gate, k, units, offset - layout.start, *strides, *modes))
         first += len(shapes)
     return Packer(
@@ -91,6 +93,10 @@ def packer_of(layout: WeightsLayout, threads: Threads) -> Packer:
 def _pack_tile(packing: _Packing, piece: _Piece, k: int, unit: int) -> None:
     """The tile that starts at block `k` of K and block `unit` of the units."""
     target = packing.tensors[0].data + piece.offset + k * piece.k_block + unit * piece.unit_block
+    if piece.head:
+        is_transposed, side = piece.unit_step == LINE, LINE // packing.packer.itemsize
+        first, _ = _head_window(k if is_transposed else unit, side, piece.head, piece.units)
+        target -= first * (piece.unit_block if is_transposed else piece.k_block)
     tile, side = address_of(local(_Tile)) if piece.rounds else target, LINE // 4
     _arrange_tile(packing, piece, k, unit, tile)
     if piece.rounds:
@@ -100,16 +106,35 @@ def _pack_tile(packing: _Packing, piece: _Piece, k: int, unit: int) -> None:
 
 @jit
 def _arrange_tile(packing: _Packing, piece: _Piece, k: int, unit: int, target: int) -> None:
+    side, head = LINE // packing.packer.itemsize, piece.head
+    k, unit = k * side, unit * side
+    n_k, n_units = min(side, piece.k - k), min(side, piece.units - unit)
+    # GEMMs sum over the padding of a transpose, and over what lies between heads.
+    if n_k < side or n_units < side or head % side:
+        intrinsics.zero_bytes(target, LINE * (side if piece.unit_step == LINE else n_k))
+    if not head:
+        _copy_weights(packing, piece, k, n_k, unit, n_units, target)
+        return
+    for index in range(max(k, unit) // head, ceil_div(min(k + n_k, unit + n_units), head)):
+        start, end = index * head, (index + 1) * head
+        top, left = max(k, start), max(unit, start)
+        corner = target + (top - k) * piece.k_step + (left - unit) * piece.unit_step
+        height, width = min(k + n_k, end) - top, min(unit + n_units, end) - left
+        _copy_weights(packing, piece, top - start, height, left, width, corner)
+
+
+@jit
+def _copy_weights(
+    packing: _Packing, piece: _Piece, k: int, n_k: int, unit: int, n_units: int, target: int
+) -> None:
+    """A rectangle of the plain array, which fits in a tile."""
     packer, tensor, item = packing.packer, packing.tensors[piece.array], packing.packer.itemsize
     side, k_stride = LINE // item, stride_of(tensor, piece.k_axis)
     unit_stride = stride_of(tensor, piece.unit_axis)
     gate_stride = stride_of(tensor, piece.gate_axis)
-    source = tensor.data + piece.gate * gate_stride + (k * k_stride + unit * unit_stride) * side
+    source = tensor.data + piece.gate * gate_stride + k * k_stride + unit * unit_stride
     # Name the axes by the source's order: `inner` is the one to read along.
-    outer = min(side, piece.k - k * side), k_stride, piece.k_step
-    inner = min(side, piece.units - unit * side), unit_stride, piece.unit_step
-    if outer[0] < side or inner[0] < side:  # GEMMs sum over the padding of a transpose
-        intrinsics.zero_bytes(target, LINE * (side if piece.unit_step == LINE else outer[0]))
+    outer, inner = (n_k, k_stride, piece.k_step), (n_units, unit_stride, piece.unit_step)
     if unit_stride != item:
         outer, inner = inner, outer
     (rows, row_stride, row_step), (columns, column_stride, column_step) = outer, inner
@@ -151,7 +176,10 @@ def _pack_pieces(packing: _Packing, thread: pool.TaskThread) -> None:
         # A work item is a strip of whole source rows, which the prefetchers can follow.
         for strip in range(k_blocks if along_units else unit_blocks):
             if pool.claims_next(thread):
-                for tile in range(unit_blocks if along_units else k_blocks):
+                first, last = 0, unit_blocks if along_units else k_blocks
+                if piece.head:  # two blocks are in each other's windows, or neither is
+                    first, last = _head_window(strip, side, piece.head, piece.units)
+                for tile in range(first, last):
                     k, unit = (strip, tile) if along_units else (tile, strip)
                     _pack_tile(packing, piece, k, unit)
 

@@ -6,7 +6,7 @@ is split into chunks, and a chunk runs through a whole stack of layers before th
 
 import math
 
-from rnnprims.conf import dropout
+from rnnprims.cells import dropout
 from rnnprims.conf.call import Call
 from rnnprims.conf.desc import programs_of
 from rnnprims.conf.layout import PackedMatrix, ceil_div

@@ -22,7 +22,7 @@ from rnnprims.runtime import arrays, options
 from rnnprims.weights.plain import PlainWeights
 from rnnprims.weights.rounding import stored_types
 
-FORMAT, VERSION = "rnnprims", 2  # which adds int16 and fpmath. A file has the lowest that will do
+FORMAT, VERSION = "rnnprims", 2  # a file has the lowest version that will do
 MAX_HEADER_BYTES = 1 << 20
 
 _HEADER_KEYS = ("format", "version", "class", "cell", "network", "initial_state", "flip_output")
@@ -35,8 +35,14 @@ CELL_KEYS = {
     "Rnn": (*_ACTIVATION_KEYS, "clip"),
     "Lstm": (*_ACTIVATION_KEYS, "clip", "peephole", "proj_size", "coupled", "cell_clip"),
     "Gru": (*_ACTIVATION_KEYS, "clip", "linear_before_reset", "attention"),
+    "LayerNormLstm": ("zoneout", "recurrent_dropout", "eps"),
+    "LayerNormGru": ("zoneout", "recurrent_dropout", "eps"),
+    "SLstm": ("heads",),
+    "MinGru": ("positive",),
+    "Sru": ("project_input", "highway_scale"),
     "user": ("name", "gates", "states"),
 }
+_CELLS_OF_VERSION_1 = ("Rnn", "Lstm", "Gru", "user")
 _BYTE = np.dtype(np.uint8)
 
 
@@ -85,9 +91,11 @@ def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
     cell = _read_cell(header["cell"], given_cell)
     desc = RnnDesc(cell, **_record("network", header["network"], _network_keys(header["version"])))
     if header["version"] < _version_for(desc):
-        raise ValueError(f"version: expected 2 for int16 weights, found {header['version']}")
+        raise ValueError(
+            f"version: expected 2 for this cell and these weights, found {header['version']}"
+        )
     cell_type = header["cell"]["type"]
-    kinds = ["Network"] if cell_type == "user" else ["Network", cell_type.upper()]
+    kinds = ["Network", *{cell_type.upper()} & {"RNN", "LSTM", "GRU"}]
     kind = options.choice("class", header["class"], kinds)
 
     cells = desc.num_layers * desc.num_directions
@@ -114,7 +122,10 @@ def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
 
 
 def _version_for(desc: RnnDesc) -> int:
-    return 2 if "int16" in (desc.weights_dtype or ()) or desc.fpmath != "strict" else 1
+    is_new_cell = _describe_cell(desc.cell)["type"] not in _CELLS_OF_VERSION_1
+    return (
+        2 if is_new_cell or "int16" in (desc.weights_dtype or ()) or desc.fpmath != "strict" else 1
+    )
 
 
 def _network_keys(version: int) -> tuple[str, ...]:
@@ -153,7 +164,7 @@ def _describe_cell(cell: Cell) -> dict[str, Any]:
     if type(cell) is not BUILT_IN.get(name):  # a subclass may have other equations
         return {"type": "user", "name": name, "gates": [*cell.gates], "states": [*cell.states]}
     values = {key: getattr(cell, key) for key in CELL_KEYS[name]}
-    for key in _ACTIVATION_KEYS:
+    for key in values.keys() & _ACTIVATION_KEYS:
         values[key] = values[key] and [[each.name, *each.parameters] for each in values[key]]
     return {"type": name, **values}
 
@@ -176,7 +187,7 @@ def _read_cell(described: Any, given: Cell | None) -> Cell:
     if given is not None:
         raise ValueError(f"cell: expected None, since the file has the built-in cell {kind}")
     for key in _ACTIVATION_KEYS:
-        if values[key] is not None:
+        if values.get(key) is not None:
             values[key] = [_read_activation(key, entry) for entry in values[key]]
     return BUILT_IN[kind](**values)
 

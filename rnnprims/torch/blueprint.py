@@ -7,6 +7,7 @@ Keys are the same in every process, because compiled graphs that hold them are c
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 from torch import nn
 
 from rnnprims.cells import Cell, Lstm, Rnn
+from rnnprims.cells.base import Evaluating
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.network.layers import Network
 from rnnprims.runtime.backend import Array
@@ -78,8 +80,7 @@ class Blueprint:
         slot = Slot(name, shape, len(self.names), name in _MATRIX_NAMES)
         parameters = {name: shape}
         if slot.is_matrix:
-            rows = self._bias_size if len(shape) == 3 else shape[1]
-            parameters = {_MATRIX_NAMES[name]: (rows, shape[0])}
+            parameters = {_MATRIX_NAMES[name]: (math.prod(shape[1:]), shape[0])}
         elif name == "bias" and self._two_biases:
             parameters = dict.fromkeys(("bias_ih", "bias_hh"), (self._bias_size,))
         for entry in parameters.items():
@@ -152,7 +153,7 @@ _registered: dict[str, Blueprint] = {}
 
 def register(desc: RnnDesc) -> str:
     """The key of a network of any cell. Two descriptors share one only if they compute alike."""
-    programs = [(p.listing, p.scalars) for p in programs_of(desc)]
+    programs = [(p.listing, p.scalars) for p in programs_of(desc) + programs_of(desc, True)]
     sizes = desc.num_layers, desc.weight_shapes(0), desc.input_size
     identity = repr((programs, sizes, desc.direction, desc.merge, desc.fpmath))
     key = f"{type(desc.cell).__name__}#{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
@@ -160,6 +161,13 @@ def register(desc: RnnDesc) -> str:
         shared = dataclasses.replace(desc, batch_first=False, dropout=0.0)  # each call has its own
         _registered[key] = Blueprint(shared, two_biases=False)
     return key
+
+
+def register_for_evaluation(desc: RnnDesc) -> str:
+    """The same for a module in evaluation mode, which may still need gradients."""
+    if programs_of(desc, training=True) is programs_of(desc):
+        return register(desc)
+    return register(dataclasses.replace(desc, cell=Evaluating(desc.cell), dropout=0.0))
 
 
 def key_of(module: nn.RNNBase) -> str:

@@ -76,12 +76,14 @@ def run(
     states: Sequence[Tensor],
     lengths: Tensor | None = None,
     attention: Tensor | None = None,
+    cell_trains: bool = False,
 ) -> Sequence[Tensor]:
     """An `Operation`'s outputs, in the precision of the arithmetic. For a packed sequence, y is its
     rows, and the other tensors are in the order of the batch before it was sorted.
 
     Args:
         frozen: the module's packed weights, and the tensors from which its parameters follow.
+        cell_trains: the cell's equations are those for training, which may draw masks.
     """
     x: Any = sequence
     batch_sizes = order = inverse = None
@@ -95,7 +97,7 @@ def run(
     if order is not None:
         per_row = [_in_order(tensor, order) for tensor in per_row]
     inputs, seed = [x, *parameters, *per_row], None
-    if settings[2]:
+    if settings[2] or cell_trains:
         if frozen:
             refuse_training()
         seed = torch.randint(2**62, (), device="cpu")

@@ -13,20 +13,19 @@ import torch
 from torch import Tensor
 from torch.fx.experimental import symbolic_shapes
 
+from rnnprims.cells import dropout as masks
 from rnnprims.cells import expr
-from rnnprims.cells.program import Place, Program
-from rnnprims.conf import dropout as masks
+from rnnprims.cells.program import DRAWS, Place, Program
 from rnnprims.conf.call import checked_lengths, describe_call
 from rnnprims.conf.desc import RnnDesc, programs_of
-from rnnprims.torch import blueprint, context
+from rnnprims.torch import blueprint, context, flags
 from rnnprims.torch.operation import Settings
 from rnnprims.torch.tensors import ARITHMETIC
 
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "sqrt")},
-    **{name: getattr(torch, name) for name in ("where", "tanh", "sigmoid", "exp")},
-    "expm1": torch.expm1,
-    "log1p": torch.log1p,
+    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "where")},
+    **{name: getattr(torch, name) for name in expr.FUNCTIONS},
+    "mean": lambda value: value.mean(-1, keepdim=True) if value.dim() else value,
     "less": operator.lt,
     "less_equal": operator.le,
 }
@@ -95,6 +94,9 @@ def _forward(
     weights = plan.plain_weights(inputs[1:first_state], torch.cat)
     if plan.one_step:
         x, states = x[None], [state[None] for state in states]
+    resets = mask = None
+    if lengths is not None and flags.are_joined(lengths):
+        (resets, mask), lengths = lengths.to(x.device).unbind(), None
     if batch_sizes is not None:
         real = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
         lengths, rows = real.sum(0), real.flatten().nonzero()[:, 0].to(x.device)
@@ -109,11 +111,17 @@ def _forward(
     steps, batch = x.shape[:2]
     states = states or [x.new_zeros(len(weights), batch, width) for width in desc.state_sizes]
     per_step = {"attention": attention[0].reshape(steps, batch, 1)} if attention else {}
-    if lengths is not None:
-        active = _positions(x, 0) < lengths.to(x.device).reshape(-1, 1)
+    active = None if lengths is None else _positions(x, 0) < lengths.to(x.device).reshape(-1, 1)
+    if resets is not None and mask is not None:
+        per_step["resets"], mask = resets.reshape(steps, batch, 1), mask.reshape(steps, batch, 1)
+        if active is not None:
+            per_step["resets"], mask = per_step["resets"] & active, mask & active
+        active = mask
+    if active is not None:
         # Padding may hold anything, and a NaN there would reach the gradients of the weights.
         x = torch.where(active, x, 0)
-        per_step = {name: torch.where(active, value, 0) for name, value in per_step.items()}
+        if attention:
+            per_step["attention"] = torch.where(active, per_step["attention"], 0)
         per_step["active"] = active
 
     y, *states = _layers(network, weights, x, states, per_step, dropout, seed)
@@ -168,14 +176,15 @@ def _layers(
         for side, source in enumerate(sources):
             index = layer * desc.num_directions + side
             initial = [state[index] for state in states]
-            y, *final = _recurrence(network, side == 1, weights[index], source, initial, per_step)
+            given = per_step | _keys(desc, seed, index, x)
+            y, *final = _recurrence(network, side == 1, weights[index], source, initial, given)
             outputs.append(y)
             finals.append(final)
         last = layer == desc.num_layers - 1
         joined = last or desc.merge == "each_layer"
         summed = joined and desc.direction == "bi_sum"
         y = outputs[0] + outputs[1] if summed else torch.cat(outputs, 2)
-        if seed is not None and not last:
+        if seed is not None and dropout and not last:
             key = masks.row_key(
                 seed & 2**32 - 1, seed >> 32, layer, *(_positions(y, a) for a in (0, 1))
             )
@@ -183,6 +192,17 @@ def _layers(
             y = torch.where(kept, y * masks.scale(dropout), 0)
         sources = [y] * len(outputs) if joined else list(y.chunk(len(outputs), 2))
     return [y, *map(torch.stack, zip(*finals, strict=True))]
+
+
+def _keys(desc: RnnDesc, seed: Tensor | None, cell: int, x: Tensor) -> dict[str, Tensor]:
+    """Of the masks within a cell, by the buffer of their draws, each as (T, N, 1)."""
+    if seed is None or programs_of(desc, training=True)[0].find_part("keys") is None:
+        return {}
+    time, row = _positions(x, 0), _positions(x, 1)
+    return {
+        buffer: masks.cell_key(seed & 2**32 - 1, seed >> 32, cell, when, row)
+        for buffer, when in zip(DRAWS, (time, torch.full_like(time, masks.ANY_TIME)), strict=True)
+    }
 
 
 def _recurrence(
@@ -195,7 +215,7 @@ def _recurrence(
 ) -> list[Tensor]:
     """y and the final states of one direction of one layer."""
     desc = blueprint.find(network).desc
-    program, backwards = programs_of(desc)[second], second or desc.direction == "r2l"
+    program, backwards = programs_of(desc, True)[second], second or desc.direction == "r2l"
     if "layer" in weights:
         sums = (x @ weights["layer"].flatten(1)).unflatten(2, (program.n_gates, desc.hidden_size))
     else:
@@ -203,8 +223,16 @@ def _recurrence(
     if "bias" in weights:
         sums = sums + weights["bias"][: program.n_gates]
     shared, per_step = _step_weights(program, weights), {"sums": sums, **per_step}
-    if backwards:
-        per_step = {name: tensor.flip(0) for name, tensor in per_step.items()}
+    if program.find_part("x") is not None:
+        per_step["x"] = x
+    order = _mirrored_pieces(per_step["resets"]) if backwards and "resets" in per_step else None
+
+    def mirror(sequence: Tensor) -> Tensor:
+        if order is None:
+            return sequence.flip(0) if backwards else sequence
+        return sequence.flatten(2).take_along_dim(order, 0).reshape(sequence.shape)
+
+    per_step = {name: t if name == "resets" else mirror(t) for name, t in per_step.items()}
     names = [*shared, *per_step]
 
     def advance(row: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
@@ -212,7 +240,12 @@ def _recurrence(
 
     loop = _loop if has_dynamic_steps(x.shape[0]) else _unroll
     y, *states = loop(advance, list(per_step.values()), states)
-    return [y.flip(0) if backwards else y, *states]
+    return [mirror(y), *states]
+
+
+def _mirrored_pieces(resets: Tensor) -> Tensor:
+    """The order of time that reverses each piece of a row, and keeps the pieces in their order."""
+    return (resets.cumsum(0) * resets.shape[0] - _positions(resets, 0)).argsort(0)
 
 
 def has_dynamic_steps(steps: Any) -> bool:
@@ -249,11 +282,20 @@ def _step_weights(program: Program, weights: dict[str, Tensor]) -> dict[str, Ten
     """Each stage's matrix, under its number; the bias; and the vectors."""
     shared = {name: weights[name].clone() for name in ("bias",) if name in weights}
     for index, stage in enumerate(program.stages):
-        gates = [weights["iter"][:, gate] for gate in program.parts[stage.target].gates]
-        shared[str(index)] = torch.cat(gates or [weights["projection"]], 1)
+        if slots := program.weights_of(stage):  # as (K, slots, units)
+            columns = [weights[n][:, gate] if n == "iter" else weights[n] for n, gate in slots]
+            shared[str(index)] = torch.stack(columns, 1)
     if program.vectors:
         shared["vectors"] = torch.cat([weights[name] for name, _ in program.vectors])
     return shared
+
+
+def _products(operand: Tensor, matrix: Tensor, heads: int) -> Sequence[Tensor]:
+    """Of each slot."""
+    if heads == 1:
+        return (operand @ matrix.flatten(1)).chunk(matrix.shape[1], 1)
+    by_head = operand.unflatten(1, (heads, -1)), matrix.unflatten(2, (heads, -1))
+    return torch.einsum("nak,ksau->snau", *by_head).flatten(2).unbind()
 
 
 def step(
@@ -261,13 +303,17 @@ def step(
 ) -> list[Tensor]:
     """One row of y, and the new states."""
     desc, given = blueprint.find(network).desc, dict(zip(names, tensors, strict=True))
-    program, h, sums = programs_of(desc)[second], states[0], given["sums"].unbind(1)
+    if "resets" in given:
+        states = [torch.where(given["resets"], 0, state) for state in states]
+    program, h, sums = programs_of(desc, True)[second], states[0], given["sums"].unbind(1)
     values = {Place("state", index): state for index, state in enumerate(states)}
     values |= {Place("scalar", i): h.new_full((), v) for i, v in enumerate(program.scalars)}
     values |= {Place("vector", i): given["vectors"][i] for i in range(program.n_vectors)}
     for number, part in enumerate(program.parts):
         if part.kind == "attention":
             values[Place("attention", number)] = given["attention"]
+        elif part.kind == "x":
+            values[Place("gates", number)] = given["x"]
         for slot, (gate, row) in enumerate(zip(part.gates, part.biases, strict=True)):
             if part.kind == "input":
                 values[Place("gates", number, slot)] = sums[gate]
@@ -275,24 +321,26 @@ def step(
                 values[Place("gates", number, slot)] = given["bias"][row]
 
     for index, stage in enumerate(program.stages):
-        operand = h
-        if stage.operand is not None:
-            operand = values[Place("gates", stage.operand)].expand_as(sums[0])
-        products = (operand @ given[str(index)]).chunk(program.parts[stage.target].slots, 1)
-        for slot, product in enumerate(products):
-            place = Place("gates", stage.target, slot)
-            values[place] = values[place] + product if place in values else product
+        if stage.target is not None:
+            operand = h if stage.operand is None else values[Place("gates", stage.operand)]
+            for slot, product in enumerate(_products(operand, given[str(index)], program.heads)):
+                place = Place("gates", stage.target, slot)
+                values[place] = values[place] + product if place in values else product
+        like = h if program.parts[program.width_part(stage)].is_as_wide_as_h else sums[0]
         nodes: dict[expr.Expr, Tensor] = {}
         for node in expr.walk(value for _, value in stage.forward):
-            if node.op == "load":
+            if node.op == "load" and node.payload.buffer in DRAWS:
+                key = masks.site_key(given[node.payload.buffer], node.payload.slot)
+                nodes[node] = masks.draw(key, _positions(like[None], 2)[0]).to(h.dtype)
+            elif node.op == "load":
                 nodes[node] = values[node.payload]
             elif node.op == "constant":
                 nodes[node] = h.new_full((), node.payload)
             else:
                 nodes[node] = _OPERATIONS[node.op](*(nodes[arg] for arg in node.args))
-        values |= {place: nodes[value] for place, value in stage.forward}
+        values |= {place: nodes[value].expand_as(like) for place, value in stage.forward}
 
-    new = [values[Place("next_state", i)].expand_as(old) for i, old in enumerate(states)]
+    new = [values[Place("next_state", index)] for index in range(len(states))]
     if (active := given.get("active")) is None:
         return [new[0], *new]
     kept = [torch.where(active, *pair) for pair in zip(new, states, strict=True)]

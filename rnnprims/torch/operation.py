@@ -13,13 +13,14 @@ from torch import Tensor
 from rnnprims.conf.call import Call, checked_lengths, describe_call, join_state
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.signature import GROUPS, SEED, STAMP, UNWANTED
+from rnnprims.conf.timetable import with_timetable
 from rnnprims.engine import Entry, Request
 from rnnprims.network.model import Primitives
 from rnnprims.primitive.forward import Forward, ForwardCall
 from rnnprims.runtime import parallelism
 from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.lazy import lazy, remember
-from rnnprims.torch import blueprint, tensors
+from rnnprims.torch import blueprint, flags, tensors
 from rnnprims.torch.tensors import ARITHMETIC
 from rnnprims.weights.plain import PlainWeights
 
@@ -105,6 +106,10 @@ class Operation:
     def describe(self, x: Tensor, lengths: Tensor | None, batch_sizes: Tensor | None) -> Sizes:
         if lengths is None and batch_sizes is None:
             return self._full_sizes(x.shape)
+        if flags.are_joined(lengths):
+            return with_timetable(
+                self.desc, *self.describe(x, None, batch_sizes), *flags.split(lengths)
+            )
         given = (None if t is None else np.array(t.tolist()) for t in (lengths, batch_sizes))
         call, rows = describe_call(self.desc, x.shape, *given)
         return call, checked_lengths(call, rows)

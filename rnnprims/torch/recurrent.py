@@ -8,9 +8,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnnprims.cells import Cell
 from rnnprims.conf.call import split_state
-from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.runtime import arrays
-from rnnprims.torch import blueprint, context, dispatch
+from rnnprims.torch import blueprint, context, dispatch, flags
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.tensors import ARITHMETIC
 
@@ -22,6 +22,7 @@ class Recurrent(KernelModule):
     The parameters of layer k end in `_l{k}`, and in `_l{k}_reverse` for the second direction:
     `weight_ih` (G * H, input width) and `weight_hh` (G * H, state width), with the gates in the
     cell's order; `bias` (n_bias, H); the cell's vectors, such as `peephole`; `weight_hr` (P, H).
+    `weight_hh` has only the gates that have recurrent weights, and is as wide as one head.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class Recurrent(KernelModule):
         if dtype is not None and dtype not in ARITHMETIC:
             raise TypeError(f"dtype: expected one of {list(ARITHMETIC)}, found {dtype!r}")
         self.batch_first, self.dropout = desc.batch_first, desc.dropout
-        self._network = blueprint.register(desc)
+        self._register()
         plan = blueprint.find(self._network)
         self._names = tuple(plan.names)
         for name, shape in zip(plan.names, plan.shapes, strict=True):
@@ -59,7 +60,11 @@ class Recurrent(KernelModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._register()
+
+    def _register(self) -> None:
         self._network = blueprint.register(self._desc)
+        self._evaluated = blueprint.register_for_evaluation(self._desc)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(
@@ -72,10 +77,13 @@ class Recurrent(KernelModule):
         return self._desc.output_size
 
     def reset_parameters(self) -> None:
-        """Uniform within 1 / sqrt(H), as in torch.nn."""
-        bound = self._desc.hidden_size**-0.5
-        for parameter in self.parameters():
-            nn.init.uniform_(parameter, -bound, bound)
+        """Uniform within 1 / sqrt(H), as in torch.nn, but for vectors with an `init`."""
+        bound, fixed = self._desc.hidden_size**-0.5, dict(programs_of(self._desc)[0].initial_values)
+        for name, parameter in self.named_parameters():
+            if (weight := name.rpartition("_l")[0]) in fixed:
+                nn.init.constant_(parameter, fixed[weight])
+            else:
+                nn.init.uniform_(parameter, -bound, bound)
 
     def forward(
         self,
@@ -83,6 +91,9 @@ class Recurrent(KernelModule):
         state: Any = None,
         lengths: Any = None,
         attention: Tensor | None = None,
+        *,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Any, Any]:
         """Returns y and the final state.
 
@@ -91,15 +102,23 @@ class Recurrent(KernelModule):
             state: h, or a tuple such as (h, c); each (layers * directions, N, width).
             lengths: the steps of each row, from 0 to T. y is 0 beyond them.
             attention: (T, N), for a cell that takes it.
+            resets: (T, N) booleans. A true one starts a new sequence at that step, from zeros.
+            mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
         """
-        return self._run_kernels(input, state, lengths, attention)
+        return self._run_kernels(input, state, lengths, attention, resets, mask)
 
-    def _run_kernels(self, input: Any, state: Any, lengths: Any, attention: Any) -> tuple[Any, Any]:
+    def _run_kernels(
+        self, input: Any, state: Any, lengths: Any, attention: Any, resets: Any, mask: Any
+    ) -> tuple[Any, Any]:
         x = input.data if isinstance(input, PackedSequence) else input
         if isinstance(x, fx.Proxy):
-            return self._fx_node(x.tracer, input, state, lengths, attention)
+            return self._fx_node(x.tracer, input, state, lengths, attention, resets, mask)
         if not (lengths is None or isinstance(lengths, Tensor)):
             lengths = _as_tensor(lengths)
+        elif lengths is not None and lengths.dim() > 1:
+            raise ValueError(f"lengths: expected one for each row, found {tuple(lengths.shape)}")
+        if resets is not None or mask is not None:
+            lengths = flags.joined(input, self.batch_first, lengths, resets, mask)
         named = [] if state is None else split_state("state", state, len(self._desc.cell.states))
         if not (attention is None or isinstance(attention, Tensor)):
             raise TypeError(f"attention: expected a tensor, found {arrays.describe(attention)}")
@@ -108,9 +127,11 @@ class Recurrent(KernelModule):
         route = context.route(
             [x, *parameters, *states, *([] if attention is None else [attention])]
         )
+        network = self._network if self.training else self._evaluated
         outputs = dispatch.run(
-            route, (self._network, self.batch_first, dropout, state is not None), parameters,
+            route, (network, self.batch_first, dropout, state is not None), parameters,
             self._frozen_weights(route, self._names, parameters), input, states, lengths, attention,
+            cell_trains=network != self._evaluated,
         )  # fmt: skip
         dtype = context.autocast_dtype(x) or x.dtype
         if dtype is not outputs[0].dtype:

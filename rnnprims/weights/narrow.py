@@ -16,8 +16,8 @@ def pack_stored(layout: WeightsLayout, stored: PlainWeights) -> np.ndarray:
         for piece in layout.slices(index):
             matrix, columns = piece.matrix, layout.column(piece, np.arange(piece.part.units))
             gate = (..., piece.gate, slice(None)) if piece.name != "projection" else ...
-            values = weights[piece.name][gate].reshape(matrix.k, -1)
-            addresses = matrix.address(np.arange(matrix.k)[:, None], columns)
+            values = weights[piece.name][gate].reshape(-1, piece.part.units)
+            addresses = matrix.address(layout.rows(piece), columns)
             packed.view(values.dtype)[addresses // values.itemsize] = values
             if not matrix.header:
                 continue

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.conf.layout import MATRICES, Shapes, WeightsLayout, plain_shapes, round_up
 from rnnprims.conf.target import LINE
 from rnnprims.runtime import arrays, forks, memory
@@ -120,14 +120,18 @@ def _numpy_random() -> Any:
 
 
 def random_weights(desc: RnnDesc, seed: int | None) -> PlainWeights:
-    """Uniform within 1 / sqrt(H), as in PyTorch."""
+    """Uniform within 1 / sqrt(H), as in PyTorch, but for vectors with an `init`."""
     shapes, dtype = plain_shapes(desc), np.dtype(desc.dtype)
     _require_memory(shapes, dtype)
     generator, bound = _numpy_random().default_rng(seed), 1 / math.sqrt(desc.hidden_size)
-    return [
-        {key: frozen(generator.uniform(-bound, bound, shape).astype(dtype)) for key, shape in cell}
-        for cell in shapes
-    ]
+    fixed = dict(programs_of(desc)[0].initial_values)
+
+    def draw(key: str, shape: tuple[int, ...]) -> np.ndarray:
+        if key in fixed:
+            return np.full(shape, fixed[key], dtype)
+        return generator.uniform(-bound, bound, shape).astype(dtype)
+
+    return [{key: frozen(draw(key, shape)) for key, shape in cell} for cell in shapes]
 
 
 def gradient_bytes(layout: WeightsLayout) -> int:

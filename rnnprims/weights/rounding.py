@@ -24,7 +24,8 @@ def stored_form(weights: object, layout: WeightsLayout) -> PlainWeights:
     for index, cell in enumerate(weights):  # type: ignore[arg-type, var-annotated]
         dtype, shapes = layout.cells[index].stages[0].dtype, dict(layout.shapes[index])
         label = f"weights[{index}]"
-        if dtype == "float32" or getattr(_get(cell, "iter"), "dtype", None) != dtype_of(dtype):
+        matrix = _get(cell, "iter" if "iter" in shapes else "layer")
+        if dtype == "float32" or getattr(matrix, "dtype", None) != dtype_of(dtype):
             (cell,) = check_weights("weights", [cell], (layout.shapes[index],), _FLOAT, first=index)
             cell = _round(label, cell, dtype, layout.quantization)
         stored.append(_checked(label, cell, stored_types(shapes, dtype)))

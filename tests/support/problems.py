@@ -6,8 +6,7 @@ import numpy as np
 
 import rnnprims as rp
 from rnnprims import reference
-from rnnprims.cells import Activation, Gru, Lstm, Rnn
-from rnnprims.conf import dropout
+from rnnprims.cells import Activation, Gru, Lstm, Rnn, dropout
 
 # Few enough to compile quickly, and between them every option.
 CELLS = [

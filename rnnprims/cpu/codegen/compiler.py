@@ -8,7 +8,7 @@ import functools
 import operator
 import typing
 from collections.abc import Callable, Sequence
-from inspect import Parameter, Signature
+from inspect import Parameter, Signature, get_annotations
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -90,7 +90,7 @@ def _element(context: Any, builder: ir.IRBuilder, called: Any, args: Any) -> ir.
 
 
 def _signature(executor: Callable[..., Any]) -> Any:
-    *parameters, result = map(_type_of, executor.__annotations__.values())
+    *parameters, result = map(_type_of, get_annotations(executor, eval_str=True).values())
     return result(*parameters)
 
 

@@ -38,6 +38,7 @@ class MicroTile(Record):
     # and moves on by `prefetch_step` bytes for each line that it reads.
     prefetch: int
     prefetch_step: int
+    a_offset: int = 0  # from the start of a's first row, where an integer row has its scale
 
 
 def load_tile(kernel: Kernel) -> Any:
@@ -100,4 +101,5 @@ def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, wid
         tail.carried = accumulate(tail.carried, tail.index, None)
     matrices = addresses(tile.c_in, tile.c_in_stride), addresses(tile.c, tile.c_stride)
     for (i, p, v), total, source, result in zip(places, tail.carried, *matrices, strict=True):
-        result.store(dot.finish(total, source, a_rows[i], panels[p], v, tile.k))
+        row = a_rows[i] + -kernel.field(MicroTile, "a_offset", I64)
+        result.store(dot.finish(total, source, row, panels[p], v, tile.k))

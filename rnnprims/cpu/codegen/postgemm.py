@@ -1,10 +1,10 @@
 """A stage's postgemm, its elementwise work, as a vector kernel.
 
-    kernel(frame, rows, first_block, last_block)
+    kernel(frame, first_row, last_row, first_block, last_block)
 
-evaluates the stage's assignments for those blocks of units in each of `rows` rows. It works on
-whole lines: the lanes past the last unit hold garbage that nothing reads, except in the gate
-gradients, where they are set to zero because a GEMM sums over them.
+evaluates the stage's assignments for those blocks of units in those rows; a stage with means must
+be given all blocks. It works on whole lines. The lanes past the last unit hold garbage, which is
+set to zero where it would enter a mean, or the gate gradients, over which a GEMM sums.
 """
 
 import functools
@@ -13,9 +13,10 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from rnnprims.cells import expr
+from rnnprims.cells import dropout, expr
 from rnnprims.cells.expr import Expr
-from rnnprims.cells.program import Assignments, Place, Program
+from rnnprims.cells.program import DRAWS, Assignments, Place, Program, is_uniform
+from rnnprims.cells.sweeps import Sweep, count_temporaries, sweeps_of
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen import activations
 from rnnprims.cpu.codegen.vector import FLOATS, I32, I64, Kernel, Value, bytes_of
@@ -37,8 +38,10 @@ class Frame(Record):
     scalars: int
     part_offsets: int  # int64 table: each part's first byte in the gate row
     hidden_bytes: int  # of one state in `c`, or one vector
-    # Backward only.
     units: int  # the width of the stage
+    temporaries: int
+    temporaries_stride: int
+    # Backward only.
     diff_gates: int
     diff_gates_stride: int
     diff_h: int
@@ -59,19 +62,15 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "less": operator.lt,
     "less_equal": operator.le,
     "where": Value.select,
-    "tanh": activations.tanh,
-    "sigmoid": activations.sigmoid,
-    "exp": activations.exp,
-    "expm1": activations.expm1,
-    "log1p": activations.log1p,
-    "sqrt": activations.sqrt,
+    **{name: getattr(activations, name) for name in expr.FUNCTIONS},
 }
 
 
 def emit_stages(module: ir.Module, program: Program, dtype: str, backward: bool) -> None:
     """Defines `stage_0`, `stage_1` and so on."""
     for index, stage in enumerate(program.stages):
-        with Kernel(module, f"stage_{index}", "*frame rows first_block last_block") as kernel:
+        arguments = "*frame first_row last_row first_block last_block"
+        with Kernel(module, f"stage_{index}", arguments) as kernel:
             assignments = stage.backward if backward else stage.forward
             _PostgemmEmitter(kernel, program, dtype).emit(assignments)
 
@@ -86,35 +85,58 @@ class _PostgemmEmitter:
         self.line = ir.VectorType(self.scalar, self.lanes)
 
     def emit(self, assignments: Assignments) -> None:
-        kernel = self.kernel
-        _, rows, first_block, last_block = kernel.args
-        graph = expr.walk(value for _, value in assignments)
-        sources = expr.places(graph)
-        origins = {p: self._origin(p) for p in sources + [place for place, _ in assignments]}
-        units = self._field("units", I64)
-
-        def emit_blocks(starts: dict[Place, Value], block: Value, count: int) -> None:
-            lines = {
-                place: [starts[place] + (block + i) * step for i in range(count)]
-                for place, (_, _, step) in origins.items()
+        sweeps, (_, first_row, last_row, _, _) = sweeps_of(assignments), self.kernel.args
+        self._n_temporaries = count_temporaries(assignments)
+        pairs = [pair for sweep in sweeps for lists in sweep for pair in lists]
+        places = [place for place, _ in pairs] + expr.places(value for _, value in pairs)
+        origins = {place: self._origin(place) for place in places if place.buffer != "shared"}
+        self._units, self._steps = self._field("units", I64), {p: o[2] for p, o in origins.items()}
+        with self.kernel.loop(first_row, last_row) as row:
+            self._starts = {
+                p: base + row.index * stride for p, (base, stride, _) in origins.items()
             }
-            loaded = {place: self._load(place, lines[place]) for place in sources}
-            values = self._evaluate(graph, loaded, count * self.lanes)
-            for place, node in assignments:
-                for i, address in enumerate(lines[place]):
-                    value = values[node].shuffle(range(i * self.lanes, (i + 1) * self.lanes))
-                    if place.buffer == "diff_gates":
-                        value = self._lanes_below(units - (block + i) * self.lanes).select(value, 0)
-                    address.store(value)
+            self._shared: dict[Place, Value] = {}
+            for sweep in sweeps:
+                self._emit_sweep(sweep)
 
-        with kernel.loop(0, rows) as row:
-            starts = {p: base + row.index * stride for p, (base, stride, _) in origins.items()}
-            # Activations are long chains. LLVM splits a value of two lines into registers, and
-            # so interleaves enough of them to keep the pipes full.
-            with kernel.loop(first_block, last_block - 1, 2) as pairs:
-                emit_blocks(starts, pairs.index, 2)
-            with kernel.when(pairs.index < last_block):
-                emit_blocks(starts, pairs.index, 1)
+    def _emit_sweep(self, sweep: Sweep) -> None:
+        kernel, (*_, first_block, last_block) = self.kernel, self.kernel.args
+        for place, value in sweep.shared:
+            self._shared[place] = self._evaluate([value], first_block, 1)[value].lane(0)
+        totals = [kernel.constant(self.line, 0)] * len(sweep.means)
+        # Activations are long chains. LLVM splits a value of two lines into registers, and
+        # so interleaves enough of them to keep the pipes full.
+        with kernel.loop(first_block, last_block - 1, 2, totals) as pairs:
+            pairs.carried = self._emit_blocks(sweep, pairs.index, 2, pairs.carried)
+        with kernel.loop(pairs.index, last_block, 1, pairs.carried) as odd:
+            odd.carried = self._emit_blocks(sweep, odd.index, 1, odd.carried)
+        share = 1 / self._units.convert("sitofp", self.scalar)
+        for (place, _), total in zip(sweep.means, odd.carried, strict=True):
+            while (half := total.type.count // 2) > 0:
+                total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
+            self._shared[place] = total.lane(0) * share
+
+    def _emit_blocks(
+        self, sweep: Sweep, block: Value, count: int, totals: list[Value]
+    ) -> list[Value]:
+        """Each lane of a total sums its own units, block after block."""
+        roots = [value for _, value in sweep.assignments + sweep.means]
+        values = self._evaluate(roots, block, count * self.lanes)
+
+        def line(node: Expr, index: int, clears_padding: bool) -> Value:
+            value = values[node].shuffle(range(index * self.lanes, (index + 1) * self.lanes))
+            left = (self._units - (block + index) * self.lanes).convert("trunc", I32)
+            is_unit = self._ramp(self.lanes) < left.splat(self.lanes)
+            return is_unit.select(value, 0) if clears_padding else value
+
+        for place, node in sweep.assignments:
+            for i in range(count):
+                self._address(place, block + i).store(line(node, i, place.buffer == "diff_gates"))
+        for i in range(count):
+            totals = [
+                t + line(node, i, True) for t, (_, node) in zip(totals, sweep.means, strict=True)
+            ]
+        return totals
 
     def _origin(self, place: Place) -> tuple[Value, Value | int, int]:
         """Where row 0 and block 0 of a place is, and the bytes to the next row and block."""
@@ -123,31 +145,44 @@ class _PostgemmEmitter:
             return self._field("scalars") + number * bytes_of(self.scalar), 0, 0
         if buffer == "vector":
             return self._field("vectors") + self._field("hidden_bytes", I64) * number, 0, LINE
-        if buffer in ("gates", "diff_gates", "attention"):
-            row = "gates" if buffer == "attention" else buffer
+        if buffer == "temporary":  # all rows of a call use those of its first, which stay in L1
+            first = self.kernel.args[1] * self._field("temporaries_stride", I64)
+            return self._field("temporaries") + first + number * LINE, 0, self._n_temporaries * LINE
+        if buffer in ("gates", "diff_gates", "attention", *DRAWS):
+            row = buffer if buffer == "diff_gates" else "gates"
             part = (self._field("part_offsets") + 8 * number).load(I64)
-            step = 0 if buffer == "attention" else self.program.parts[number].slots * LINE
-            return self._field(row) + part + slot * LINE, self._field(f"{row}_stride", I64), step
+            start = part + (8 * DRAWS.index(buffer) if buffer in DRAWS else slot * LINE)
+            step = self.program.parts[number].slots * LINE
+            return self._field(row) + start, self._field(f"{row}_stride", I64), step
         state = "c" if number else "h"
         base = self._field(buffer.replace("state", state))
         stride = self._field("diff_stride" if "diff" in buffer else f"{state}_stride", I64)
         return base + self._field("hidden_bytes", I64) * max(number - 1, 0), stride, LINE
 
-    def _load(self, place: Place, lines: list[Value]) -> Value:
-        if place.buffer in ("scalar", "attention"):
-            return lines[0].load(self.scalar).splat(len(lines) * self.lanes)
+    def _address(self, place: Place, block: Value) -> Value:
+        return self._starts[place] + block * self._steps[place]
+
+    def _load(self, place: Place, block: Value, lanes: int) -> Value:
+        if place.buffer == "shared":
+            return self._shared[place].splat(lanes)
+        if is_uniform(place):
+            return self._starts[place].load(self.scalar).splat(lanes)
+        if place.buffer in DRAWS:
+            key = dropout.site_key(self._starts[place].load(I32), place.slot).splat(lanes)
+            units = (block * self.lanes).convert("trunc", I32).splat(lanes) + self._ramp(lanes)
+            return dropout.draw(key, units).convert("sitofp", self.scalar)
+        lines = (self._address(place, block + i) for i in range(lanes // self.lanes))
         first, *second = (address.load(self.line) for address in lines)
-        return first.shuffle(range(len(lines) * self.lanes), *second)
+        return first.shuffle(range(lanes), *second)
 
-    def _lanes_below(self, count: Value) -> Value:
-        lanes = self.kernel.constant(ir.VectorType(I32, self.lanes), range(self.lanes))
-        return lanes < count.convert("trunc", I32).splat(self.lanes)
+    def _ramp(self, lanes: int) -> Value:
+        return self.kernel.constant(ir.VectorType(I32, lanes), range(lanes))
 
-    def _evaluate(
-        self, graph: list[Expr], loaded: dict[Place, Value], lanes: int
-    ) -> dict[Expr, Value]:
+    def _evaluate(self, roots: list[Expr], block: Value, lanes: int) -> dict[Expr, Value]:
+        """For so many units from the start of this block."""
+        loaded = {place: self._load(place, block, lanes) for place in expr.places(roots)}
         values: dict[Expr, Value] = {}
-        for node in graph:
+        for node in expr.walk(roots):
             product = next((arg for arg in node.args if arg.op == "mul"), None)
             if node.op == "load":
                 values[node] = loaded[node.payload]

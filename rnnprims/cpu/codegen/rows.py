@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from rnnprims.conf import dropout
+from rnnprims.cells import dropout
 from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.vector import FLOATS, I32, Kernel, Value, bytes_of
 

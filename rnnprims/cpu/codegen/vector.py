@@ -141,6 +141,9 @@ class Value:
         first = self._wrap(self.builder.insert_element(empty, self.ir, I32(0)))
         return first.shuffle([0] * lanes)
 
+    def lane(self, index: int) -> Value:
+        return self._wrap(self.builder.extract_element(self.ir, I32(index)))
+
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """Picks lanes from this vector followed by `other`."""
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))

@@ -60,8 +60,9 @@ def _team_cycles(conf: RnnConf, steps: int, rows: int, size: int, distance: floa
     fraction = ceil_div(layout.parts[0].blocks, size) / layout.parts[0].blocks
     step = sum(_layer_cycles(conf, rows, chunk, fraction, conf.stack_layers))
     if size > 1:
-        converts = conf.converts_operands
-        waits = _BARRIER * len(layout.program.stages) * (1 + converts)
+        waits = _BARRIER * sum(
+            1 + conf.converts_operands + s.has_means for s in layout.program.stages
+        )
         step += distance * (
             waits + _MEETING * 3 / chunk + _TRANSFER * rows * layout.parts[0].blocks
         )
@@ -159,7 +160,8 @@ def candidates(conf: RnnConf, steps: int, batch: int, threads: int) -> list[Spli
 
 def gradient_threads(conf: RnnConf, rows: int, threads: int) -> int:
     """Each needs a tile of scratch."""
-    cycles = 0 if conf.is_fwd else rows * conf.weights_iter_pack_size // conf.n_layer // LINE
+    weights = max(conf.weights_iter_pack_size, conf.weights_layer_pack_size)
+    cycles = 0 if conf.is_fwd else rows * weights // conf.n_layer // LINE
     return min(threads, conf.target.cores, 1 + cycles // (4 * _HAND_OFF))
 
 

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from rnnprims.conf import dropout
+from rnnprims.cells import dropout
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled

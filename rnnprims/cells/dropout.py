@@ -9,6 +9,8 @@ from typing import Any
 _WORD = 0xFFFFFFFF
 _GOLDEN = 0x9E3779B9
 _DRAW_BITS = 24
+_FIRST_CELL = 1 << 16  # beyond any layer's number
+ANY_TIME = _WORD
 
 
 def mix(word: Any) -> Any:
@@ -22,6 +24,17 @@ def mix(word: Any) -> Any:
 def row_key(seed_low: Any, seed_high: Any, layer: Any, step: Any, row: Any) -> Any:
     """The key of one row of a layer's output, at time `step` of the input."""
     return mix(mix(mix(mix(mix(seed_low + _GOLDEN) ^ seed_high) + layer) + step) + row)
+
+
+def cell_key(seed_low: Any, seed_high: Any, cell: Any, time: Any, row: Any) -> Any:
+    """The key of the masks within a cell: a layer and direction. A mask that is the same at every
+    step has `ANY_TIME`."""
+    return row_key(seed_low, seed_high, _FIRST_CELL + cell, time, row)
+
+
+def site_key(key: Any, site: int) -> Any:
+    """From a `cell_key`, the key of one call of `step.dropout`."""
+    return mix(key + site)
 
 
 def draw(key: Any, unit: Any) -> Any:

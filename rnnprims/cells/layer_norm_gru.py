@@ -1,0 +1,31 @@
+"""The GRU of Ba, Kiros and Hinton, "Layer Normalization", 2016."""
+
+from rnnprims.cells.expr import Expr, sigmoid, tanh
+from rnnprims.cells.layer_norm_cell import LayerNormCell
+from rnnprims.cells.trace import Step
+
+
+class LayerNormGru(LayerNormCell):
+    """A GRU that normalises its input and recurrent sums: the two gates together, and the candidate
+    on its own.
+
+    Args:
+        zoneout: the chance that a unit of h keeps its old value in training.
+        recurrent_dropout: in training, the fraction of h that the recurrent product does not see.
+        eps: what is added to each variance.
+    """
+
+    gates = ("update", "reset", "candidate")
+
+    def equations(self, step: Step) -> Expr:
+        def normalised(sums: tuple[Expr, ...], name: str) -> list[Expr]:
+            gains = step.vectors(name, 3, init=1)
+            return self._normalised(sums[:2], gains[:2]) + self._normalised(sums[2:], gains[2:])
+
+        inputs, recurrent = self._split_sums(step)
+        x_u, x_r, x_o = normalised(inputs, "input_gain")
+        h_u, h_r, h_o = normalised(recurrent, "recurrent_gain")
+        b_u, b_r, b_x, b_h = step.vectors("shift", 4, init=0)
+        update = sigmoid(b_u + x_u + h_u)
+        candidate = tanh(b_x + x_o + sigmoid(b_r + x_r + h_r) * (b_h + h_o))
+        return self._zoned_out(step, step.h, (1 - update) * step.h + update * candidate)

@@ -1,0 +1,36 @@
+"""The sLSTM of Beck et al., "xLSTM: Extended Long Short-Term Memory", 2024."""
+
+from dataclasses import dataclass
+
+from rnnprims.cells.activations import Activation
+from rnnprims.cells.base import Cell
+from rnnprims.cells.expr import Expr, exp, maximum, minimum, sigmoid, tanh, where
+from rnnprims.cells.trace import Step
+from rnnprims.runtime import options
+
+
+@dataclass(frozen=True, kw_only=True)
+class SLstm(Cell):
+    """An LSTM with an exponential input gate. The state n normalises c, and both are kept divided
+    by exp(m), so that nothing overflows.
+
+    Args:
+        heads: the blocks on the diagonal of the recurrent weights. It must divide H.
+    """
+
+    gates = ("input", "forget", "candidate", "output")
+    states = ("h", "c", "n", "m")
+
+    heads: int = 1
+
+    def __post_init__(self) -> None:
+        options.settle(self, heads=options.integer("heads", self.heads, 1))
+
+    def equations(self, step: Step) -> tuple[Expr, Expr, Expr, Expr]:
+        h, c, n, m = step.states
+        i, f, candidate, o = step.sums(h, heads=self.heads)
+        decayed = m - Activation("softplus")(step, -f)  # m + log(sigmoid(f))
+        m = where(n > 0, maximum(decayed, i), i)  # n is 0 before the first step
+        i, f = exp(i - m), exp(minimum(decayed - m, 0))
+        c, n = f * c + i * tanh(candidate), f * n + i
+        return sigmoid(o) * c / n, c, n, m

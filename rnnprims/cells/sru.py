@@ -1,0 +1,40 @@
+"""The SRU of Lei et al., "Simple Recurrent Units for Highly Parallelizable Recurrence", 2018."""
+
+from dataclasses import dataclass
+
+from rnnprims.cells.base import Cell
+from rnnprims.cells.expr import Expr, sigmoid
+from rnnprims.cells.trace import Step
+from rnnprims.runtime import options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sru(Cell):
+    """A cell whose gates see the old c through peepholes alone, with a highway from its input.
+
+    Args:
+        project_input: the highway carries a fourth gate's x W + b, not x. That is needed unless
+            each layer's input is H wide.
+        highway_scale: the paper's scaling correction, by which the highway is multiplied.
+    """
+
+    states = ("h", "c")
+
+    project_input: bool = False
+    highway_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        options.settle(
+            self,
+            project_input=options.flag("project_input", self.project_input),
+            highway_scale=options.real("highway_scale", self.highway_scale),
+            gates=("candidate", "forget", "reset", "highway")[: 4 if self.project_input else 3],
+        )
+
+    def equations(self, step: Step) -> tuple[Expr, Expr]:
+        candidate, f, r, *projected = step.inputs()
+        c, (peep_f, peep_r) = step.states[1], step.vectors("peephole", 2)
+        f, r = sigmoid(f + peep_f * c), sigmoid(r + peep_r * c)
+        c = candidate + f * (c - candidate)
+        highway = step.scalar(self.highway_scale) * (projected[0] if projected else step.x)
+        return highway + r * (c - highway), c

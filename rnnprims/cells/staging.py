@@ -1,0 +1,126 @@
+"""Cuts the graph of a cell's equations into stages."""
+
+from dataclasses import dataclass, field
+
+from rnnprims.cells import expr
+from rnnprims.cells.derive import derive_backward
+from rnnprims.cells.expr import Expr, TraceError
+from rnnprims.cells.program import DRAWS, PART_KINDS, Part, Place, Program, Stage
+
+MAX_NODES = 2000  # values and operations in one cell; an LSTM has about 20
+
+
+@dataclass
+class Product:
+    operand: Expr
+    operand_part: int | None  # None if the operand is h itself
+    target: int
+
+
+@dataclass
+class Trace:
+    """All that the equations have asked of their `Step`."""
+
+    gates: tuple[str, ...]
+    n_states: int
+    n_bias: int
+    loads: dict[Place, Expr] = field(default_factory=dict)
+    parts: list[Part] = field(default_factory=list)
+    products: list[Product] = field(default_factory=list)
+    vectors: dict[str, int] = field(default_factory=dict)
+    initial_values: dict[str, float] = field(default_factory=dict)
+    scalars: list[float] = field(default_factory=list)
+    projection_size: int | None = None
+    heads: int = 1
+    asks_for_training: bool = False
+
+
+def program_of(trace: Trace, returned: object) -> Program:
+    """The program that computes `returned`, the new states."""
+    values = returned if isinstance(returned, tuple | list) else (returned,)
+    if returned is None or len(values) != trace.n_states:
+        raise TraceError(f"equations must return the {trace.n_states} new state(s)")
+    summed = {gate for part in trace.parts for gate in part.gates}
+    if unused := [name for gate, name in enumerate(trace.gates) if gate not in summed]:
+        raise TraceError(f"the gates {unused} are never summed")
+    if trace.vectors:
+        trace.parts.append(Part("vectors", sum(trace.vectors.values())))
+    _sort_parts(trace)
+    forward = _assign_to_stages(trace, [expr.as_expr(value) for value in values])
+    _check_graph(trace, expr.walk(value for stage in forward for value in stage.values()))
+    if trace.projection_size is not None:
+        _check_widths(trace, forward)
+    gemms: list[tuple] = [(product.operand_part, product.target) for product in trace.products]
+    gemms = [(None, None)] * (len(forward) - len(gemms)) + gemms
+    backward = derive_backward(trace.parts, trace.n_states, forward, gemms[0][1] is not None)
+    return Program(
+        parts=tuple(trace.parts),
+        stages=tuple(
+            Stage(operand, target, tuple(forward[index].items()), backward[index])
+            for index, (operand, target) in enumerate(gemms)
+        ),
+        n_gates=len(trace.gates),
+        n_bias=trace.n_bias,
+        n_states=trace.n_states,
+        vectors=tuple(trace.vectors.items()),
+        projection_size=trace.projection_size,
+        scalars=tuple(trace.scalars),
+        heads=trace.heads,
+        initial_values=tuple(trace.initial_values.items()),
+        asks_for_training=trace.asks_for_training,
+    )
+
+
+def _sort_parts(trace: Trace) -> None:
+    """Puts the input parts side by side, so that one GEMM fills them all."""
+    order = sorted(range(len(trace.parts)), key=lambda i: PART_KINDS.index(trace.parts[i].kind))
+    trace.parts = [trace.parts[old] for old in order]
+    for place, value in trace.loads.items():
+        if place.buffer in ("gates", "attention", *DRAWS):
+            value.payload = place._replace(number=order.index(place.number))
+    for product in trace.products:
+        product.target = order.index(product.target)
+        if product.operand_part is not None:
+            product.operand_part = order.index(product.operand_part)
+
+
+def _assign_to_stages(trace: Trace, states: list[Expr]) -> list[dict[Place, Expr]]:
+    """A stage computes the next one's operand; the last of each width computes the states."""
+    stages: list[dict[Place, Expr]] = [
+        {Place("gates", product.operand_part): product.operand}
+        for product in trace.products
+        if product.operand_part is not None
+    ]
+    stages.append({Place("next_state", 0): states[0]})
+    last_hidden = stages[-1 if trace.projection_size is None else -2]
+    for index, value in enumerate(states[1:], start=1):
+        last_hidden[Place("next_state", index)] = value
+    return stages
+
+
+def _check_graph(trace: Trace, nodes: list[Expr]) -> None:
+    if len(nodes) > MAX_NODES:
+        raise TraceError(
+            f"equations: expected at most {MAX_NODES} values and operations, found {len(nodes)}"
+        )
+    # Such a value names a place in another cell's buffers.
+    if {node for node in nodes if node.op == "load"} - set(trace.loads.values()):
+        raise TraceError(
+            "equations used a value from another trace: do not keep a step or its values "
+            "from one call of equations to the next"
+        )
+
+
+def _check_widths(trace: Trace, stages: list[dict[Place, Expr]]) -> None:
+    """Of a cell with a projection, whose last stage but one alone is H wide."""
+    for stage in stages:
+        for place in expr.places(stage.values()):
+            if place.buffer in ("scalar", *DRAWS):
+                continue
+            in_part = place.buffer == "gates" and trace.parts[place.number].is_as_wide_as_h
+            if (in_part or place == Place("state", 0)) == (stage is stages[-2]):
+                raise TraceError(
+                    "with step.project, the new h and the first operand depend only on the "
+                    "projection, the old h and step.x, and no other value depends on those "
+                    "elementwise"
+                )

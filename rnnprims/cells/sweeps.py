@@ -1,0 +1,102 @@
+"""Orders a postgemm that takes means into *sweeps* over the units of one row.
+
+A mean needs every unit, so what follows from it waits for the next sweep. Only the last sweep
+writes the stage's results. A value that a later sweep needs again is recomputed there or, if that
+is dear, kept in a temporary.
+"""
+
+from typing import NamedTuple
+
+from rnnprims.cells import expr
+from rnnprims.cells.expr import Expr
+from rnnprims.cells.program import Assignments, Place, is_uniform
+
+_CHEAP = ("load", "add", "sub", "mul", "neg", "abs", "less", "less_equal", "where")
+_MOST_RECOMPUTED = 4  # cheap operations
+
+
+class Sweep(NamedTuple):
+    """Its values have no mean in them, but loads of what earlier sweeps left."""
+
+    shared: Assignments  # first, in order and once for the row: places of the buffer "shared"
+    assignments: Assignments  # for each unit
+    means: Assignments  # each "shared" place gets the mean of its value over the units
+
+
+def sweeps_of(assignments: Assignments) -> list[Sweep]:
+    nodes = expr.walk(value for _, value in assignments)
+    uniform, level = expr.uniform_nodes(nodes, is_uniform), dict[Expr, int]()
+    for node in nodes:
+        level[node] = max((level[arg] for arg in node.args), default=0) + (node.op == "mean")
+    means = [node for node in nodes if node.op == "mean"]
+    if not means:
+        return [Sweep((), assignments, ())]
+    last = max(level.values())
+    roots = [[m.args[0] for m in means if level[m] == index + 1] for index in range(last)]
+    roots.append([value for _, value in assignments])
+
+    derived = [n for n in nodes if n in uniform and level[n] and n.op not in expr.COMPARISONS]
+    shared = {node: Place("shared", index) for index, node in enumerate(derived)}
+    kept = _worth_keeping(roots, uniform)
+    temporary = {node: Place("temporary", index) for index, node in enumerate(kept)}
+    sweeps = []
+    for index in range(last + 1):
+        ready = shared | {node: temporary[node] for node in kept if kept[node] < index}
+        rewritten = _with_loads(nodes, ready)
+        own = [(temporary[node], node) for node in kept if kept[node] == index]
+        sweeps.append(
+            Sweep(
+                shared=tuple(
+                    (shared[n], Expr(n.op, tuple(rewritten[arg] for arg in n.args)))
+                    for n in derived
+                    if level[n] == index and n.op != "mean"
+                ),
+                assignments=tuple((p, rewritten[v]) for p, v in (assignments, own)[index < last]),
+                means=tuple(
+                    (shared[m], rewritten[m.args[0]]) for m in means if level[m] == index + 1
+                ),
+            )
+        )
+    return sweeps
+
+
+def count_temporaries(assignments: Assignments) -> int:
+    return sum(len(sweep.assignments) for sweep in sweeps_of(assignments)[:-1])
+
+
+def _worth_keeping(roots: list[list[Expr]], uniform: set[Expr]) -> dict[Expr, int]:
+    """The values that get a temporary, and the sweep that first computes each."""
+    first_sweep: dict[Expr, int] = {}
+    kept: dict[Expr, int] = {}
+    for index, values in enumerate(roots):
+        pending, seen = list(values), set[Expr]()
+        while pending:
+            if (node := pending.pop()) in seen or node in uniform or node in kept:
+                continue
+            seen.add(node)
+            is_known = first_sweep.setdefault(node, index) < index
+            if is_known and node.op not in expr.COMPARISONS and _is_dear(node, {*uniform, *kept}):
+                kept[node] = first_sweep[node]
+            else:
+                pending += node.args
+    return kept
+
+
+def _is_dear(value: Expr, at_hand: set[Expr]) -> bool:
+    needed, pending = set[Expr](), [value]
+    while pending and len(needed) <= _MOST_RECOMPUTED:
+        if (node := pending.pop()) not in at_hand:
+            needed.add(node)
+            pending += node.args
+    return len(needed) > _MOST_RECOMPUTED or any(node.op not in _CHEAP for node in needed)
+
+
+def _with_loads(nodes: list[Expr], places: dict[Expr, Place]) -> dict[Expr, Expr]:
+    """A copy of the graph in which these nodes are loaded, not computed."""
+    copies: dict[Expr, Expr] = {}
+    for node in nodes:
+        args = tuple(copies[arg] for arg in node.args)
+        copies[node] = (
+            expr.load(places[node]) if node in places else Expr(node.op, args, node.payload)
+        )
+    return copies

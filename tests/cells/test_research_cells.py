@@ -1,0 +1,131 @@
+"""Means, heads, input-only gates and dropout, against the same equations in a PyTorch loop."""
+
+import numpy as np
+import pytest
+
+import rnnprims as rp
+from rnnprims.cells import LayerNormLstm, MinGru, SLstm
+from tests.support import problems, schedules
+from tests.support.pieces import run_in_pieces, with_flags
+from tests.support.problems import assert_close, assert_same_bits
+from tests.support.research_cells import MIXED_CELLS, READY_CELLS, loop_results, research_problem
+
+CELLS = READY_CELLS + MIXED_CELLS
+
+
+@pytest.mark.parametrize("cell", CELLS, ids=repr)
+def test_outputs_and_gradients_match_a_loop(cell):
+    for seed in range(8):
+        problem = research_problem(cell, seed)
+        assert_close(problem.run(), loop_results(problem, False), 1e-12, problem)
+        found = problem.vjp()[0], problems.gradients(problem)
+        assert_close(found, loop_results(problem, True), 1e-11, problem)
+
+
+@pytest.mark.parametrize("cell", READY_CELLS, ids=repr)
+def test_float32_matches_the_reference_and_the_loop(cell):
+    for seed in range(8, 14):
+        problem = research_problem(cell, seed, "float32")
+        assert_close(problem.run(), problem.expected(), 2e-5, problem)
+        assert_close(problems.gradients(problem), loop_results(problem, True)[1], 1e-4, problem)
+
+
+@pytest.mark.parametrize("cell", CELLS, ids=repr)
+def test_a_row_keeps_its_bits_on_any_threads_and_in_pieces(cell):
+    for seed, split in enumerate([(1, 1, 3), (2, 2, 2), (1, 1, 2, 1)], start=20):
+        problem, flags = with_flags(research_problem(cell, seed))
+        expected = run_in_pieces(problem, **flags), problems.gradients(problem, **flags)
+        with schedules.forced_split(*split):
+            problem = schedules.renewed(problem)
+            found = problem.run(**flags), problems.gradients(problem, **flags)
+        assert_same_bits((found[0], found[1][:2]), (expected[0], expected[1][:2]), problem)
+        assert_close(found[1], expected[1], 1e-12, problem)
+
+
+@pytest.mark.parametrize(
+    ("heads", "size"), [(40, 1), (9, 4), (5, 8), (3, 16), (4, 24), (2, 48), (2, 150), (2, 272)]
+)
+def test_heads_of_any_size_equal_a_dense_matrix_of_blocks(heads, size):
+    net, rng = rp.Network(SLstm(heads=heads), 5, heads * size, seed=0), np.random.default_rng(0)
+    (weights,), x = net.weights, rng.standard_normal((6, 9, 5))
+    assert weights["iter"].shape == (size, 4, heads * size)
+    is_inside = np.kron(np.eye(heads), np.ones((size, size)))[:, None]
+    blocks = np.tile(weights["iter"], (heads, 1, 1)) * is_inside
+    dense = rp.Network(SLstm(), 5, heads * size, weights=[weights | {"iter": blocks}])
+    assert_same_bits(net(x), dense(x))
+    assert size * heads < 48 or net.packed_size < dense.packed_size
+    ours, theirs = (problems.gradients(problems.Problem(each, x)) for each in (net, dense))
+    theirs[3][0]["iter"] = (theirs[3][0]["iter"] * is_inside).reshape(heads, size, 4, -1).sum(0)
+    assert_close(ours, theirs, 1e-5)
+    for dtype in ("int8", "int16"):
+        assert_close(net.quantize(dtype=dtype)(x), dense.quantize(dtype=dtype)(x), 1e-6)
+    for dtype in ("bfloat16", "float16"):
+        assert_same_bits(net.astype(dtype)(x), dense.astype(dtype)(x))
+
+
+@pytest.mark.parametrize("geometry", ["avx512_bf16", "neon_dot"])
+def test_heads_on_other_instruction_sets(geometry):
+    x = np.random.default_rng(0).standard_normal((3, 4, 5))
+    exact = rp.Network(SLstm(heads=3), 5, 72, seed=0)
+    with schedules.geometry(geometry):
+        net = rp.Network(SLstm(heads=3), 5, 72, seed=0, fpmath="bf16")
+        found = problems.gradients(problems.Problem(net, x)), net.quantize()(x)
+    assert_close(found, (problems.gradients(problems.Problem(exact, x)), exact(x)), 0.03)
+
+
+@pytest.mark.parametrize("cell", READY_CELLS, ids=repr)
+def test_streams_narrow_weights_and_files(cell, tmp_path):
+    x = np.random.default_rng(0).standard_normal((6, 3, 21))
+    exact = rp.Network(cell, 21, 21, 2, seed=0)
+    for net, tolerance in (
+        (exact, 0),
+        (exact.quantize(dtype="int16"), 2e-3),
+        (exact.astype("float16"), 1e-2),
+    ):
+        stream = net.stream(3)
+        assert_same_bits((np.stack([stream.step(frame) for frame in x]), stream.state), net(x))
+        assert_close(net(x), exact(x), tolerance)
+        net.save(tmp_path / "net.npz")
+        loaded = rp.load(tmp_path / "net.npz")
+        assert loaded.desc.cell == cell
+        assert_same_bits(loaded(x), net(x))
+
+
+def test_a_cell_with_no_product_has_no_recurrent_weights():
+    assert rp.RnnDesc(MinGru(), 3, 5).weight_shapes(0) == {"layer": (3, 2, 5), "bias": (2, 5)}
+
+
+def test_vectors_start_from_their_init():
+    (weights,) = rp.Network(LayerNormLstm(), 3, 5).weights
+    assert (weights["input_gain"] == 1).all() and not weights["shift"].any()
+    assert weights["bias"].std() > 0
+
+
+class Masks(rp.cells.Cell):
+    """Its states are its dropout masks."""
+
+    gates = ("unused",)
+    states = ("each_step", "again", "each_row")
+
+    def equations(self, step):
+        step.inputs()
+        return step.dropout(1, 0.25), step.dropout(1, 0.25), step.dropout(1, 0.25, per_step=False)
+
+
+def test_masks_are_independent_and_only_in_training():
+    net, x = rp.Network(Masks(), 1, 500, direction="bi_concat"), np.zeros((8, 10, 1))
+    assert (net(x)[0] == 1).all()
+    (y, states), _ = net.vjp(x, seed=1)
+    assert set(np.unique(y)) == {0, np.float32(4 / 3)}
+    assert (y == 0).mean() == pytest.approx(0.25, abs=0.01)
+    shorter = net.vjp(x[:3], seed=1)[0][1]
+    assert np.array_equal(states[2], shorter[2])
+    pairs = [(y[0], y[1]), (y[:, 0], y[:, 1]), (y[..., :500], y[..., 500:]), states[:2], states[1:]]
+    for first, second in [*pairs, (y, net.vjp(x, seed=2)[0][0])]:
+        assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.05
+
+
+def test_slstm_survives_huge_gates():
+    net = rp.Network(SLstm(), 2, 20, seed=0)
+    (y, _), pullback = net.vjp(1e3 * np.random.default_rng(0).standard_normal((30, 4, 2)))
+    assert np.abs(y).max() <= 1 and np.isfinite(pullback(y).x).all()
