@@ -71,11 +71,17 @@ def _typed_nodes(file: ModelFile) -> dict[int, Node]:
     """Each node by its position, with the shapes that follow from those of the inputs.
 
     Those that the model declares in between may be stale. ONNX Runtime corrects them, but only for
-    operators that it knows.
+    operators that it knows. Nor may a shape follow from an initializer that a run can replace.
     """
     bare = ModelFile(file.proto, copy=True)
-    for graph in [node.graph for node in walk(bare.graph)]:
+    for graph in {id(node.graph): node.graph for node in walk(bare.graph)}.values():
         graph.ClearField("value_info")
+        for entry in graph.output:
+            if entry.type.HasField("tensor_type"):
+                entry.type.tensor_type.ClearField("shape")
+    if bare.proto.ir_version >= rewriting.FEEDS_INITIALIZERS:
+        fed, stored = {entry.name for entry in bare.graph.input}, bare.graph.initializer
+        rewriting.keep(stored, [tensor.name not in fed for tensor in stored])
     try:
         return {node.position: node for node in walk(bare.typed_graph())}
     except ValueError:  # ONNX Runtime will say what is wrong, if it minds

@@ -37,7 +37,7 @@ def rewrite(model: onnx.ModelProto, replacements: Sequence[Replacement]) -> None
     graph = model.graph
     if model.ir_version < FEEDS_INITIALIZERS:
         stored = {tensor.name for tensor in graph.initializer}
-        _keep(graph.input, [entry.name not in stored for entry in graph.input])
+        keep(graph.input, [entry.name not in stored for entry in graph.input])
         model.ir_version = FEEDS_INITIALIZERS
     _prune(graph)
 
@@ -108,11 +108,20 @@ def _declare(graph: onnx.GraphProto, name: str, element: int, shape: Sequence[_S
     """ONNX Runtime infers no shapes for a custom operator, and optimises less without them."""
     entries = [entry for entry in (*graph.output, *graph.value_info) if entry.name == name]
     for entry in entries or [graph.value_info.add(name=name)]:
-        if not entry.type.tensor_type.HasField("shape"):
+        if not _agrees(entry.type.tensor_type.shape.dim, shape):
             entry.type.CopyFrom(helper.make_tensor_type_proto(element, shape))
         for dim, size in zip(entry.type.tensor_type.shape.dim, shape, strict=False):
             if isinstance(size, int):
                 dim.dim_value = size
+
+
+def _agrees(dims: Sequence[onnx.TensorShapeProto.Dimension], shape: Sequence[_Size]) -> bool:
+    """A declared shape that is wrong in one place is stale, so none of it can be trusted."""
+    return len(dims) == len(shape) and all(
+        dim.dim_value == size
+        for dim, size in zip(dims, shape, strict=True)
+        if isinstance(size, int) and dim.HasField("dim_value") and dim.dim_value >= 0
+    )
 
 
 def _prune(graph: onnx.GraphProto) -> set[str]:
@@ -129,13 +138,13 @@ def _prune(graph: onnx.GraphProto) -> set[str]:
             names = set(node.input).union(*map(_prune, subgraphs(node))) - read
             read |= names
             pending += names
-    _keep(graph.node, live)
-    _keep(graph.initializer, [tensor.name in read for tensor in graph.initializer])
-    _keep(graph.value_info, [entry.name in read for entry in graph.value_info])
+    keep(graph.node, live)
+    keep(graph.initializer, [tensor.name in read for tensor in graph.initializer])
+    keep(graph.value_info, [entry.name in read for entry in graph.value_info])
     return read
 
 
-def _keep(entries: list, wanted: list[bool]) -> None:
+def keep(entries: list, wanted: list[bool]) -> None:
     for place in reversed(range(len(wanted))):
         if not wanted[place]:
             del entries[place]

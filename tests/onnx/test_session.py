@@ -250,6 +250,30 @@ def test_shapes_that_an_edit_of_the_inputs_left_stale_are_not_trusted():
     assert check(model, fed).run(None, fed)[0].tolist() == [3, 1, 2, 5]
 
 
+@pytest.mark.parametrize(
+    ("name", "stale", "declared"),
+    [("X", [3, 1, 8], [3, 2, 8]), ("Y", [3, 5], [3, 2, 8]), ("Y", [9, 1, 1, 5], ["T", 2, 8])],
+)
+def test_stale_shapes_of_the_graphs_outputs_are_not_trusted(name, stale, declared):
+    node, fed, stored = problem(without=["sequence_lens", "initial_h", "initial_c"])
+    before, after = helper.make_node("Neg", ["x"], ["X"]), helper.make_node("Shape", ["Y"], ["s"])
+    model = make_model([before, node, after], fed := {"x": fed["X"]}, stored)
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", 1, declared))
+    model.graph.output.append(helper.make_tensor_value_info(name, 1, stale))
+    assert check(model, fed).run(None, fed)[0].tolist() == [3, 1, 2, 5]
+
+
+def test_no_shape_follows_from_an_initializer_that_a_run_replaces():
+    node, fed, stored = problem(without=["sequence_lens", "initial_h", "initial_c"])
+    before = helper.make_node("Reshape", ["x", "sizes"], ["X"])
+    fed, stored["sizes"] = {"x": fed["X"], "sizes": np.array([2, 3, 8])}, np.array([3, 2, 8])
+    model = make_model([before, node, helper.make_node("Shape", ["Y"], ["s"])], fed, stored)
+    model.graph.input[1].CopyFrom(helper.make_tensor_value_info("sizes", TensorProto.INT64, [3]))
+    session = check(model, fed)
+    assert session.run(None, fed)[0].tolist() == [2, 1, 3, 5]
+    assert session.run(None, {"x": fed["x"]})[0].tolist() == [3, 1, 2, 5]
+
+
 def test_one_set_of_options_serves_many_sessions_and_the_other_ways_to_run():
     node, fed, stored = problem()
     model, options = make_model([node], fed, stored).SerializeToString(), session_options()
@@ -298,7 +322,8 @@ def test_input_of_another_type_than_the_weights_is_refused():
 @pytest.mark.parametrize(
     ("target", "value", "message"),
     [
-        ("platform.libc_ver", lambda: ("glibc", "2.17"), "glibc 2.28 or later"),
+        ("platform.libc_ver", lambda: ("glibc", "2.17"), "glibc 2.28 or later.* with glibc 2.17"),
+        ("platform.libc_ver", lambda: ("", ""), "found linux on .* such as musl"),
         ("platform.machine", lambda: "riscv64", "found linux on riscv64"),
         ("onnxruntime.__version__", "1.23.2", "onnxruntime 1.24 or later"),
     ],

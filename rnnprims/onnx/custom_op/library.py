@@ -32,7 +32,10 @@ def is_supported() -> bool:
 def exporting(address: int) -> Iterator[Path]:
     """A library whose `RegisterCustomOps` is at this address. One thread at a time may use it."""
     if not is_supported():
-        found = " ".join([sys.platform, "on", platform.machine(), *platform.libc_ver()]).strip()
+        found = f"{'macOS' if system.IS_MACOS else sys.platform} on {platform.machine()}"
+        if system.IS_LINUX:
+            libc = " ".join(platform.libc_ver()).strip()
+            found += f" with {libc or 'another C library, such as musl'}"
         raise OSError(
             "InferenceSession: expected Linux on x86-64 or Arm64 with glibc 2.28 or later, or "
             f"Windows on x86-64, found {found} (rnnprims.from_onnx works on any system)"
