@@ -8,14 +8,13 @@ from typing import Any
 
 import onnx
 import onnxruntime
-import psutil
 from onnx import numpy_helper
 
 from rnnprims.conf.desc import NARROW_DTYPES
 from rnnprims.onnx.custom_op import registration
 from rnnprims.onnx.model import Budget, ModelFile, Source
 from rnnprims.onnx.placement import NodePlacement, place_nodes
-from rnnprims.runtime import options, parallelism
+from rnnprims.runtime import options, parallelism, system
 
 PROVIDERS = ["CPUExecutionProvider"]
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -80,7 +79,7 @@ def serialized(file: ModelFile, sess_options: onnxruntime.SessionOptions) -> byt
 def _threads(sess_options: onnxruntime.SessionOptions) -> int:
     """The most that a node uses. By default ONNX Runtime has one for each physical core."""
     limit, asked = parallelism.get_num_threads(), sess_options.intra_op_num_threads
-    return min(limit, asked if asked > 0 else psutil.cpu_count(logical=False) or limit)
+    return min(limit, asked if asked > 0 else system.physical_cores() or limit)
 
 
 def _checked(sess_options: object) -> onnxruntime.SessionOptions:

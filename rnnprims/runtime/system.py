@@ -78,6 +78,13 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min([allowed, *_cgroup_quotas(root)]))
 
 
+def physical_cores() -> int | None:
+    """The machine's cores, not counting hyperthreads, or None if the system does not tell."""
+    import psutil
+
+    return psutil.cpu_count(logical=False)
+
+
 def cpus_under_openmp() -> set[int]:
     """The process's CPUs if OpenMP is told to bind threads, and otherwise none. A runtime then pins
     the main thread, whose own mask no longer tells."""

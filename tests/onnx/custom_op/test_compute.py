@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
-import psutil
 import pytest
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
@@ -17,6 +16,7 @@ from rnnprims.cpu.threading.autotune import Split
 from rnnprims.cpu.threading.pool import POOL, Pool
 from rnnprims.onnx import InferenceSession
 from rnnprims.onnx.custom_op import compute, kernel
+from rnnprims.runtime import parallelism, system
 from rnnprims.runtime.records import layout_of
 from tests.support import isolation
 from tests.support.onnx_models import (
@@ -81,6 +81,15 @@ def test_several_threads_may_run_one_session_on_shapes_of_their_own(threads):
         assert_same_bits(in_our_terms(outputs), net(x))
 
 
+@pytest.mark.parametrize(
+    ("cores", "asked", "used"), [(2, 0, 2), (8, 0, 4), (None, 0, 4), (2, 3, 3)]
+)
+def test_the_default_is_a_thread_for_each_physical_core(monkeypatch, cores, asked, used):
+    monkeypatch.setattr(system, "physical_cores", lambda: cores)
+    monkeypatch.setattr(parallelism, "get_num_threads", lambda: 4)
+    assert InferenceSession(lstm()[0], session_options(asked))._kernels[0]._threads.limit == used
+
+
 @isolation.isolated
 @pytest.mark.parametrize(("directions", "groups", "team"), [(2, 2, 1), (1, 1, 4)])
 def test_a_split_runs_on_onnx_runtimes_threads_however_few(directions, groups, team):
@@ -90,7 +99,7 @@ def test_a_split_runs_on_onnx_runtimes_threads_however_few(directions, groups, t
     ways = {"directions": directions, "groups": groups, "team_size": team, "pipeline_steps": 0}
     schedule.candidates = lambda *_: [Split(**ways, threads=4, worth_waking=1, cycles=1)]
     rp.set_num_threads(4)
-    psutil.cpu_count = lambda logical: 4  # ONNX Runtime's default may well be fewer
+    system.physical_cores = lambda: 4  # ONNX Runtime's default may well be fewer
     for threads in (4, 0):
         session = InferenceSession(model, session_options(threads))
         before = POOL.copy()
