@@ -1,5 +1,6 @@
 """Fills the kernel cache, so that later processes on this kind of CPU compile nothing."""
 
+import contextlib
 import os
 
 from rnnprims.cells import Gru, Lstm, Rnn
@@ -8,12 +9,12 @@ from rnnprims.conf.rnn import PROP_KINDS
 from rnnprims.conf.static import Quantization
 from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc
-from rnnprims.runtime import cache, system
+from rnnprims.runtime import cache, forks, system
 from rnnprims.weights.conventions import TorchGru
 
 
 def precompile() -> None:
-    """The executors, the GEMMs of every dtype, and the usual built-in cells. No size matters."""
+    """The executors, the GEMMs of every dtype, the usual built-in cells, and the ONNX operator."""
     (folder := system.cache_folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
     (probe := folder / f"probe-{os.getpid()}").touch()  # the cache would pass over this error
     probe.unlink()
@@ -26,4 +27,16 @@ def precompile() -> None:
     ):
         for prop_kind in PROP_KINDS[: 1 if desc.weights_dtype else None]:
             Primitive(PrimitiveDesc(desc, prop_kind))
+    _precompile_onnx_operator()
     print(f"compiled {cache.compilations()} file(s) into {folder}")
+
+
+def _precompile_onnx_operator() -> None:
+    """Does nothing where `InferenceSession` cannot run."""
+    with contextlib.suppress(ImportError):  # the onnx extra is absent, or too old
+        with forks.uninterrupted():
+            import onnxruntime
+
+            from rnnprims.onnx.custom_op import library, registration
+        if library.is_supported():
+            registration.register(onnxruntime.SessionOptions())

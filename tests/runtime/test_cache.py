@@ -156,6 +156,12 @@ x = np.ones((5, 3, 7))
 for net in (rp.LSTM(7, 9, 2, direction="bi_sum"), rp.GRU(7, 40, dtype="float64"), rp.RNN(7, 3)):
     outputs, pullback = net.vjp(x)
     pullback(*outputs), net.quantize()(x), net.astype("bfloat16")(x)
+from tests.support import onnx_models as models
+fed, stored = models.split(models.random_tensors("GRU", np.random.default_rng(0)))
+model = models.make_model([models.make_node("GRU", fed | stored)], fed, stored)
+if models.is_supported():
+    from rnnprims.onnx import InferenceSession
+    InferenceSession(model).run(None, fed), InferenceSession(model, dtype="int16").run(None, fed)
 print(1, cache.compilations())
 """
     assert outcome(start(code, folder)) == (1, 0)
