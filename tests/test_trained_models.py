@@ -6,7 +6,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import rnnprims.onnx
 from rnnprims import reference
+from rnnprims.onnx.custom_op import library
 from tests.support import examples, onnx_models, silero
 from tests.support.gold import assert_close
 
@@ -69,21 +71,32 @@ def test_the_lstm_is_within_1e_5_of_float64(frames):
 @onnx_models.needs_session
 def test_speech_probabilities_match_onnx_runtime_on_the_whole_model(frames):
     ours, theirs = (
-        kind(voice_activity.model_file(), onnx_models.session_options())
-        for kind in (voice_activity.InferenceSession, onnxruntime.InferenceSession)
+        kind(voice_activity.model_file(voice_activity.BY_FRAME), onnx_models.session_options())
+        for kind in (rnnprims.onnx.InferenceSession, onnxruntime.InferenceSession)
     )
     assert [place.reason for place in ours.placements] == [None] * 4
     assert_close(*(voice_activity.speech_probabilities(s, frames) for s in (ours, theirs)), 1e-5)
 
 
-@onnx_models.needs_session
-@pytest.mark.parametrize("options", [[], ["--dtype", "int8"]])
-def test_the_printed_speech_is_where_the_recordings_labels_put_it(options, monkeypatch, capsys):
+def test_the_detector_matches_onnx_runtime_with_no_session(frames):
+    session = onnxruntime.InferenceSession(voice_activity.model_file(voice_activity.BY_FRAME))
+    expected = voice_activity.speech_probabilities(session, frames)
+    assert_close(voice_activity.Detector()(frames), expected, 1e-5)
+
+
+@pytest.mark.parametrize("refused", [pytest.param(False, marks=onnx_models.needs_session), True])
+@pytest.mark.parametrize("options", [[], ["--dtype", "int8"], ["--dtype", "float16"]])
+def test_the_printed_speech_is_where_the_recordings_labels_put_it(
+    options, refused, monkeypatch, capsys
+):
     monkeypatch.setattr(sys, "argv", ["voice_activity.py", *options])
+    monkeypatch.setattr(library, "is_supported", lambda: not refused)
     voice_activity.main()
+    output, errors = capsys.readouterr()
+    assert errors.startswith("InferenceSession: expected Linux") == refused
     times = np.arange(0, 30, 0.01)
     found, labelled = np.zeros((2, len(times)), bool)
-    for words in map(str.split, capsys.readouterr().out.splitlines()[:-1]):
+    for words in map(str.split, output.splitlines()[:-1]):
         found |= (float(words[2]) <= times) & (times < float(words[5]))
     for words in map(bytes.split, voice_activity.sample_file("sample.rttm").splitlines()):
         labelled |= (float(words[3]) <= times) & (times < float(words[3]) + float(words[4]))
