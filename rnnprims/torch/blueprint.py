@@ -4,16 +4,19 @@ An operator of PyTorch takes only tensors, numbers and strings, so a blueprint t
 Keys are the same in every process, because compiled graphs that hold them are cached on disk.
 """
 
+import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import nn
 
 from rnnprims.cells import Cell, Lstm, Rnn
 from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.network.layers import Network
 from rnnprims.runtime.backend import Array
-from rnnprims.torch.importer import attribute_name
 from rnnprims.weights import conventions, flat
 from rnnprims.weights.plain import PlainWeights
 
@@ -21,6 +24,16 @@ Concatenate = Callable[[Any], Array]  # NumPy's or PyTorch's
 
 _MATRIX_NAMES = {ours: theirs for theirs, ours in conventions.MATRICES.items()}
 _MATRIX_NAMES["projection"] = "weight_hr"
+_OPTIONS = (
+    "cell", "input_size", "hidden_size", "num_layers", "direction", "merge", "bias", "skip_input",
+    "fpmath",
+)  # fmt: skip
+
+
+def attribute_name(parameter: flat.Parameter, one_step: bool) -> str:
+    """What torch.nn's module calls the parameter. Its cells, of `one_step`, add no suffix."""
+    suffix = f"_l{parameter.layer}" + "_reverse" * parameter.direction
+    return parameter.name if one_step else parameter.name + suffix
 
 
 class Slot(NamedTuple):
@@ -40,21 +53,24 @@ class Blueprint:
 
     Args:
         two_biases: the bias is torch.nn's pair of `bias_ih` and `bias_hh`.
+        one_step: the module is one of torch.nn's cells. Its x has no axis of time, its states
+            have none of layers, and it returns no y.
     """
 
-    def __init__(self, desc: RnnDesc, two_biases: bool) -> None:
-        self.desc = desc
+    def __init__(self, desc: RnnDesc, two_biases: bool, one_step: bool = False) -> None:
+        self.desc, self.one_step = desc, one_step
         self.names: list[str] = []
         self.shapes: list[tuple[int, ...]] = []
         self._two_biases = two_biases and desc.bias
         self._bias_size = len(desc.cell.gates) * desc.hidden_size
         # The two biases are added, except for the last gates, where the plain bias has both.
-        self._summed = 2 * self._bias_size - programs_of(desc)[0].n_bias * desc.hidden_size
+        self._summed_gates = 2 * len(desc.cell.gates) - programs_of(desc)[0].n_bias
         self._cells = [
             [self._add(layer, direction, *weight) for weight in desc.weight_shapes(layer).items()]
             for layer in range(desc.num_layers)
             for direction in range(desc.num_directions)
         ]
+        self.matrix_positions = {s.position for slots in self._cells for s in slots if s.is_matrix}
         if len(set(self.names)) < len(self.names):
             raise ValueError(f"cell: expected weights with distinct names, found {self.names}")
 
@@ -67,41 +83,65 @@ class Blueprint:
         elif name == "bias" and self._two_biases:
             parameters = dict.fromkeys(("bias_ih", "bias_hh"), (self._bias_size,))
         for entry in parameters.items():
-            self.names.append(attribute_name(flat.Parameter(layer, direction, *entry)))
+            parameter = flat.Parameter(layer, direction, *entry)
+            self.names.append(attribute_name(parameter, self.one_step))
             self.shapes.append(entry[1])
         return slot
 
     def plain_weights(self, parameters: Sequence[Array], concatenate: Concatenate) -> PlainWeights:
+        return self.join_biases(self.views(parameters), concatenate)
+
+    def views(self, parameters: Sequence[Array]) -> PlainWeights:
+        """The plain weights, but for a pair in place of a bias that is kept as two."""
         for name, shape, parameter in zip(self.names, self.shapes, parameters, strict=True):
             if parameter.shape != shape:
                 raise ValueError(f"{name}: expected shape {shape}, found {tuple(parameter.shape)}")
-        cells, summed = [], self._summed
+        cells = []
         for slots in self._cells:
-            plain = {}
+            cell: dict[str, Any] = {}
             for name, shape, position, is_matrix in slots:
                 array = parameters[position]
-                if is_matrix:
-                    array = array.T
-                elif self._two_biases and summed == self._bias_size:
-                    array = array + parameters[position + 1]
-                elif self._two_biases:
-                    second = parameters[position + 1]
-                    both = array[:summed] + second[:summed]
-                    array = concatenate((both, array[summed:], second[summed:]))
-                plain[name] = array.reshape(shape)
-            cells.append(plain)
+                if self._two_biases and not is_matrix:
+                    pair = array, parameters[position + 1]
+                    cell[name] = [bias.reshape(-1, self.desc.hidden_size) for bias in pair]
+                else:
+                    cell[name] = (array.T if is_matrix else array).reshape(shape)
+            cells.append(cell)
         return cells
+
+    def join_biases(self, views: PlainWeights, concatenate: Concatenate) -> PlainWeights:
+        """The plain weights, from the values that are in their `views` now."""
+        if not self._two_biases:
+            return views
+        cells, summed = [], self._summed_gates
+        for cell in views:
+            first, second = cell["bias"]
+            bias = first + second
+            if summed < len(bias):
+                bias = concatenate((bias[:summed], first[summed:], second[summed:]))
+            cells.append({**cell, "bias": bias})
+        return cells
+
+    def network(self, parameters: Sequence[np.ndarray], **options: Any) -> Network:
+        """With a copy of these parameters, and in their dtype."""
+        return Network(
+            **{option: getattr(self.desc, option) for option in _OPTIONS},
+            dtype=parameters[0].dtype,
+            weights=self.plain_weights(parameters, np.concatenate),
+            **options,
+        )
 
     def parameter_gradients(self, plain: PlainWeights, concatenate: Concatenate) -> list[Array]:
         """No two share memory, since optimisers and clipping write to them in place."""
         gradients, size = [], self._bias_size
+        summed = self._summed_gates * self.desc.hidden_size
         for slots, cell in zip(self._cells, plain, strict=True):
             for name, shape, _, is_matrix in slots:
                 if is_matrix:
                     gradients.append(cell[name].reshape(shape[0], -1).T)
                 elif self._two_biases:
                     bias = cell[name].reshape(-1)
-                    gradients += bias[:size], concatenate((bias[: self._summed], bias[size:]))
+                    gradients += bias[:size], concatenate((bias[:summed], bias[size:]))
                 else:
                     gradients.append(cell[name])
         return gradients
@@ -114,10 +154,11 @@ def register(desc: RnnDesc) -> str:
     """The key of a network of any cell. Two descriptors share one only if they compute alike."""
     programs = [(p.listing, p.scalars) for p in programs_of(desc)]
     sizes = desc.num_layers, desc.weight_shapes(0), desc.input_size
-    identity = repr((programs, sizes, desc.direction, desc.merge))
+    identity = repr((programs, sizes, desc.direction, desc.merge, desc.fpmath))
     key = f"{type(desc.cell).__name__}#{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     if key not in _registered:
-        _registered[key] = Blueprint(desc, two_biases=False)
+        shared = dataclasses.replace(desc, batch_first=False, dropout=0.0)  # each call has its own
+        _registered[key] = Blueprint(shared, two_biases=False)
     return key
 
 
@@ -125,8 +166,13 @@ def key_of(module: nn.RNNBase) -> str:
     """The key of one of torch.nn's networks. It says all, so it needs no registration."""
     return (
         f"{module.mode} {module.input_size} {module.hidden_size} {module.num_layers} "
-        f"{module.proj_size} {int(module.bias)} {2 if module.bidirectional else 1}"
+        f"{module.proj_size} {1 if module.bias else 0} {2 if module.bidirectional else 1}"
     )
+
+
+def key_of_cell(module: nn.RNNCellBase, mode: str, bias: bool) -> str:
+    """The same for one of torch.nn's cells, whose `mode` is that of the network."""
+    return f"{mode}_CELL {module.input_size} {module.hidden_size} 1 0 {1 if bias else 0} 1"
 
 
 def find(key: str) -> Blueprint:
@@ -134,11 +180,17 @@ def find(key: str) -> Blueprint:
         return _registered[key]
     if "#" in key:
         raise ValueError(f"network: expected a Recurrent that this process has made, found {key}")
-    mode, *numbers = key.split()
+    return _parse(key)
+
+
+@functools.lru_cache(256)
+def _parse(key: str) -> Blueprint:
+    name, *numbers = key.split()
+    mode = name.removesuffix("_CELL")
     input_size, hidden_size, layers, proj_size, bias, directions = map(int, numbers)
     cell: Cell = Lstm(proj_size=proj_size) if mode == "LSTM" else conventions.TorchGru()
     if mode not in ("LSTM", "GRU"):
         cell = Rnn(activations=mode.removeprefix("RNN_"))
     direction = "bi_concat" if directions == 2 else "l2r"
     desc = RnnDesc(cell, input_size, hidden_size, layers, direction=direction, bias=bool(bias))
-    return Blueprint(desc, two_biases=True)
+    return Blueprint(desc, two_biases=True, one_step=mode != name)

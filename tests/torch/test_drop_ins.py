@@ -1,18 +1,19 @@
 """rnnprims.torch's LSTM, GRU and RNN behave as torch.nn's do."""
 
 import copy
+import os
 import pickle
 import random
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils import parametrize, prune
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnnprims as rp
 import rnnprims.torch
-from rnnprims.torch import swap_modules
+from tests.support.isolation import isolated
 from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
@@ -247,41 +248,52 @@ def test_autocast_gives_torchs_types_and_float32_accuracy(kind, x_dtype, is_pack
         assert_agree([t.float() for t in found], exact, torch.finfo(torch.bfloat16).eps)
 
 
-class Tagger(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.first = nn.LSTM(4, 4)
-        self.rest = nn.ModuleList([nn.GRU(4, 4), nn.RNN(4, 4, nonlinearity="relu"), self.first])
-        parametrizations.weight_norm(self.rest[0], "weight_hh_l0")
-
-    def forward(self, x):
-        for layer in (self.first, *self.rest):
-            x, _ = layer(x)
-        return x
+def test_what_has_passed_through_a_module_can_still_be_resized():
+    ours, _ = pair("lstm")
+    x, state = sequence(3, 2, 4), random_state(ours, 2)
+    outputs = results(ours, x, state)[:3]
+    for tensor in (x, *state, *outputs, *ours.parameters()):
+        tensor.untyped_storage().resize_(0)
+        assert tensor.untyped_storage().nbytes() == 0
+    with pytest.raises(RuntimeError, match=r"input: .* a storage is freed"):
+        ours(x)
 
 
-def test_one_call_swaps_a_models_modules_and_keeps_all_else():
-    model, x, calls = Tagger().double(), sequence(3, 2, 4), []
-    untouched, parameters = Tagger().double(), list(model.parameters())
-    model.first.register_forward_hook(lambda *_: calls.append(1))
-    assert swap_modules(model) is model
-    kinds = (rnnprims.torch.GRU, rnnprims.torch.RNN, rnnprims.torch.LSTM)
-    assert all(map(isinstance, model.rest, kinds))
-    assert not any(map(isinstance, untouched.rest, kinds))
-    assert list(map(id, model.parameters())) == list(map(id, parameters))
-    assert_agree(results(swap_modules(model), x), results(untouched, x))
-    assert len(calls) == 2
-    parametrize.remove_parametrizations(model.rest[0], "weight_hh_l0")
-    assert type(model.rest[0]) is rnnprims.torch.GRU
+def test_a_lazily_negated_input_is_read_by_its_values():
+    ours, theirs = pair("gru", input_size=1)
+    x = torch.full((1, 1, 1), 1j, dtype=torch.complex128).conj().imag
+    assert x.is_neg() and x.is_contiguous()
+    assert_agree(ours(x), theirs(x))
 
 
-def test_swapping_takes_a_bare_module_and_leaves_a_subclass_with_a_warning():
-    class Custom(nn.GRU):
-        pass
+def test_complex_numbers_run_as_in_torch():
+    ours, theirs = pair("gru", dtype=torch.complex128)
+    x = sequence(3, 2, 4, dtype=torch.complex128)
+    assert_agree(ours(x), theirs(x), 0)
 
-    assert type(swap_modules(nn.GRU(2, 2))) is rnnprims.torch.GRU
-    with pytest.warns(UserWarning, match="inner: left as it is"):
-        assert type(swap_modules(nn.ModuleDict({"inner": Custom(2, 2)})).inner) is Custom
-    with pytest.raises(TypeError, match="model: expected"):
-        swap_modules([nn.GRU(2, 2)])
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_a_short_call_sees_a_silent_change_of_each_parameter(kind):
+    (ours, theirs), x = pair(kind), sequence(2, 1, 4)
+    with torch.no_grad():
+        for name, _ in theirs.named_parameters():
+            ours(x)
+            for module in (ours, theirs):
+                getattr(module, name).data.add_(0.25)  # which no version counter sees
+            assert_agree(ours(x), theirs(x))
+
+
+@isolated
+def test_bfloat16_products_are_used_under_autocast_and_where_they_are_asked_for():
+    os.environ["RNNPRIMS_ISA"] = "avx512_bf16"
+    torch.manual_seed(0)
+    lstm, x = rnnprims.torch.LSTM(40, 40), torch.randn(5, 3, 40)
+    allowed = rnnprims.torch.Recurrent(rp.cells.Lstm(), 40, 40, fpmath="bf16")
+    with torch.autocast("cpu", torch.bfloat16):
+        y = lstm(x)[0]
+    net = rp.LSTM(40, 40, weights=rp.from_torch(lstm).weights, fpmath="bf16")
+    assert torch.equal(y, torch.from_numpy(net(x.numpy())[0]).bfloat16())
+    assert not torch.equal(y, lstm(x)[0].bfloat16())
+    served = rp.from_torch(allowed)
+    assert served.desc.fpmath == "bf16"
+    assert torch.equal(allowed(x)[0], torch.from_numpy(served(x.numpy())[0]))

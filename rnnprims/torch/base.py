@@ -1,0 +1,103 @@
+"""What all modules of `rnnprims.torch` share."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rnnprims.runtime import forks
+from rnnprims.torch import context, emitter
+from rnnprims.torch.frozen import Freezer, refuse_training
+
+
+class KernelModule(nn.Module):
+    """It has no attribute of its own until it is frozen. Its private names and those of its
+    subclasses are long, since `swap_modules` mixes them into users' classes."""
+
+    __jit_ignored_attributes__ = ("_freezer",)
+    _freezer: Freezer | None = None
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._prepare_compiler()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._prepare_compiler()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # PyTorch's quantizers set this on every module, and then pass over those of other types.
+        if name == "qconfig" and not (self._freezer and self._freezer.dtype):
+            warnings.warn(
+                f"model: PyTorch cannot quantize rnnprims's {type(self).__name__}, which stays in "
+                "floating point. Call restore_modules(model) first, or use "
+                "swap_modules(model, frozen=True, dtype='int8')",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        self._warn_of_own_weights()
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*arguments, **keywords)
+        if self._freezer:  # not every tensor has a version counter
+            self._freezer.forget()
+
+    def _prepare_compiler(self) -> None:
+        """The compiler cannot read the emitter's code, but can record what it runs."""
+        with forks.uninterrupted():  # the first call imports the compiler
+            torch.compiler.allow_in_graph([emitter.forward, emitter.step])
+        if isinstance(self, nn.RNNBase):
+            context.allow_compilation()
+
+    def _current_weights(self, names: Sequence[str]) -> list[Any]:
+        """With pruning and parametrizations applied, which turn a parameter into an attribute."""
+        own = self._parameters  # ten times as fast as `getattr`
+        return [own[name] if name in own else getattr(self, name) for name in names]
+
+    def _frozen_weights(
+        self, route: str, names: Sequence[str], weights: Sequence[Tensor]
+    ) -> tuple[Freezer, Sequence[Tensor]] | None:
+        """If the call runs on packed weights: those, and the stored tensors that they follow."""
+        if self._freezer is None:
+            return None
+        if route == context.TRANSFORMED:
+            refuse_training()
+        if route == context.STANDARD:
+            self._warn_of_own_weights()
+            return None
+        own = self._parameters
+        for name in names:
+            if name not in own:
+                pairs = zip(names, weights, strict=True)
+                return self._freezer, [t for n, w in pairs for t in self._sources_of(n) or [w]]
+        return self._freezer, weights
+
+    def _warn_of_own_weights(self) -> None:
+        if self._freezer and self._freezer.dtype not in (None, "float32"):
+            warnings.warn(
+                "dtype: exports, scripts and traces run on PyTorch's operators, so they have the "
+                f"module's own weights and not {self._freezer.dtype} ones",
+                stacklevel=2,
+            )
+
+    def _fx_node(self, tracer: Any, *arguments: Any) -> Any:
+        """What torch.fx records for the part of a call that is `_run_kernels`."""
+        if self is tracer.root:
+            raise TypeError(
+                f"root: torch.fx takes a {type(self).__name__} only within another module"
+            )
+        return tracer.create_proxy("call_method", "_run_kernels", (self, *arguments), {})
+
+    def _sources_of(self, name: str) -> list[Tensor]:
+        """What pruning, a norm or a parametrization computes this weight from at every call."""
+        prefixes = f"{name}_", f"parametrizations.{name}."
+        return [
+            tensor
+            for key, tensor in (*self.named_parameters(), *self.named_buffers())
+            if key.startswith(prefixes) and not key.startswith(f"{name}_reverse")
+        ]
