@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -30,6 +31,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         sess_options: an `onnxruntime.SessionOptions`, in which the operator is registered.
         dtype: "int8", "int16", "float16" or "bfloat16", for the weights of the recurrent nodes.
             By default they stay as the model has them.
+        providers: so that a call written for ONNX Runtime works. It may name only the CPU's.
     """
 
     def __init__(
@@ -38,7 +40,10 @@ class InferenceSession(onnxruntime.InferenceSession):
         sess_options: onnxruntime.SessionOptions | None = None,
         *,
         dtype: Any = None,
+        providers: Sequence[str] | None = None,
     ) -> None:
+        if providers not in (None, PROVIDERS, tuple(PROVIDERS)):
+            raise ValueError(f"providers: expected None or {PROVIDERS}, found {providers!r}")
         dtype = None if dtype is None else options.dtype_name("dtype", dtype, NARROW_DTYPES)
         sess_options = _checked(sess_options)
         file = ModelFile(model, copy=True)

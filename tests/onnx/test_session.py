@@ -295,6 +295,14 @@ def test_a_dtype_for_a_model_with_no_recurrent_node_gives_a_warning():
         assert InferenceSession(model, dtype=np.int8).placements == ()
 
 
+def test_a_call_that_names_the_cpus_provider_needs_no_change():
+    node, fed, stored = problem()
+    model = make_model([node], fed, stored)
+    session = InferenceSession(model, session_options(), providers=["CPUExecutionProvider"])
+    assert session.get_providers() == ["CPUExecutionProvider"]
+    np.testing.assert_array_equal(session.run(None, fed)[0], check(model, fed).run(None, fed)[0])
+
+
 def test_bad_arguments_are_refused_by_name():
     node, fed, stored = problem()
     model, saving = make_model([node], fed, stored), session_options()
@@ -303,6 +311,7 @@ def test_bad_arguments_are_refused_by_name():
         ({"model": 3}, "model: expected a path"),
         ({"model": b"nonsense"}, "model: expected an ONNX model"),
         ({"dtype": "int4"}, "dtype: expected one of"),
+        ({"providers": ["CUDAExecutionProvider"]}, "providers: expected None or"),
         ({"sess_options": {}}, "sess_options: expected an onnxruntime.SessionOptions"),
         ({"sess_options": saving}, "sess_options: expected no optimized_model_filepath"),
     ):
