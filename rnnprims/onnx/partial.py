@@ -31,7 +31,10 @@ UNKNOWABLE = (
 )
 _MAX_RANK = 16  # the axes that stand for a shape whose rank is not declared
 _FOLLOWED = MOVERS | SIZED | ELEMENTWISE
-_PRODUCTS = {"Gemm", "MatMul", "ReduceProd"}  # followed only where no input's entries reach
+# Followed only where no input's entries reach. If two equal entries along an axis give what one
+# gives, so does any number of them.
+_REDUCING = {"Gemm", "LayerNormalization", "LogSoftmax", "MatMul", "Softmax"}
+_REDUCING |= {f"Reduce{name}" for name in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")}
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,7 @@ def _apply(node: onnx.NodeProto, inputs: list[Any], folder: Folder) -> list[Part
     present = list(filter(None, inputs))
     repeated = any(entry.repeated for entry in present)
     unknown = [bool(entry.unknown.any()) for entry in present]
-    if (repeated or any(unknown)) and name not in _FOLLOWED | _PRODUCTS:
+    if (repeated or any(unknown)) and name not in _FOLLOWED | _REDUCING:
         raise _refusal(node)
     if name != "Reshape" and any(entry.periodic for entry in present):
         raise _refusal(node)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from onnx import helper
+from torch.nn import functional
 from torch.nn.utils import rnn
 
 import rnnprims as rp
@@ -56,6 +57,10 @@ SPREADS = {
     "add_zeros": lambda h, x: h + torch.zeros_like(x[:4, :, :1]),
     "tanh": lambda h, x: h.repeat(1, x.size(1), 1).tanh(),
     "linear": lambda h, x: h.repeat(1, x.size(1), 1) @ torch.arange(25.0).view(5, 5).sin(),
+    "leaky_relu": lambda h, x: functional.leaky_relu(h.repeat(1, x.size(1), 1)),
+    "softmax": lambda h, x: h.repeat(1, x.size(1), 1).softmax(2),
+    "layer_norm": lambda h, x: functional.layer_norm(h.repeat(1, x.size(1), 1), [5]),
+    "normalize": lambda h, x: functional.normalize(h.repeat(1, x.size(1), 1), dim=2),
     "cut": lambda h, x: h.repeat(1, 64, 1)[:, : x.size(1)],
     "numel": lambda h, x: h.repeat(1, x[0].numel() // 8, 1),
 }
@@ -103,6 +108,8 @@ def test_values_may_come_from_a_size_that_the_model_declares():
         lambda h, x: h.repeat(1, x.size(1), 1) * (x.size(0) > 2),
         lambda h, x: h.repeat(1, x.size(1), 1).tril(),
         lambda h, x: h.repeat(1, x.size(1), 1).cumsum(1),
+        lambda h, x: h.repeat(1, x.size(1), 1).softmax(1),
+        lambda h, x: functional.normalize(h.repeat(1, x.size(1), 1), dim=1),
         lambda h, x: x.new_ones(x.size(1), x.size(1)) @ h.repeat(1, x.size(1), 1),
         lambda h, x: torch.cat([h, h, -h, h], 1)[:, : x.size(1)],
         lambda h, x: torch.cat([h, -h], 1).repeat(1, x.size(1) // 2, 1),
