@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 Array: TypeAlias = NDArray[np.float64]
 States: TypeAlias = tuple[Array, ...]
@@ -26,7 +26,18 @@ _ACTIVATIONS: dict[str, Callable[[Array, float, float], Array]] = {
     "elu": lambda x, a, b: np.where(x < 0, a * np.expm1(x), x),
     "softsign": lambda x, a, b: np.where(np.isinf(x), np.sign(x), x / (1 + np.abs(x))),
     "softplus": lambda x, a, b: np.logaddexp(x, 0),
+    "selu": lambda x, a, b: b * np.where(x < 0, a * np.expm1(x), x),
+    "hard_tanh": lambda x, a, b: np.clip(x, a, b),
+    "hard_swish": lambda x, a, b: _gated(x, np.clip(x + 3, 0, 6) / 6),
+    "silu": lambda x, a, b: _gated(x, expit(x)),
+    "mish": lambda x, a, b: _gated(x, np.tanh(np.logaddexp(x, 0))),
+    "gelu": lambda x, a, b: _gated(x, ndtr(x.astype(np.float64))),
 }
+
+
+def _gated(x: Array, gate: Array) -> Array:
+    """A closed gate gives 0 even for an infinite x."""
+    return np.where(gate == 0, 0, x) * gate
 
 
 def _clipped(x: Array, bound: float | None) -> Array:

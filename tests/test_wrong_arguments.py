@@ -140,6 +140,7 @@ def calls():
     cell = {"activations": ["sigmoid", "tanh", "tanh"], "reverse_activations": None, "clip": None}
     cell |= {"peephole": False, "proj_size": 0, "coupled": False, "cell_clip": None}
     extras = {"weights": net.weights, "seed": None, "initial_state": state(), "flip_output": False}
+    extras |= {"merge_output": None}
     capacities = {"steps": T, "batch": N, "weights_dtype": None, "quantization": None}
     scratch = pd.backward().scratchpad_size
     return {

@@ -1,13 +1,49 @@
-"""ONNX's eleven activations, and the options that the built-in cells share."""
+"""The named activations, and the options that the built-in cells share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import ClassVar, TypeAlias
 
 from rnnprims.cells.base import Cell
-from rnnprims.cells.expr import Expr, clamp, exp, expm1, log1p, minimum, relu, sigmoid, tanh, where
+from rnnprims.cells.expr import (
+    Expr,
+    clamp,
+    exp,
+    expm1,
+    log1p,
+    maximum,
+    minimum,
+    relu,
+    sigmoid,
+    tanh,
+    where,
+)
 from rnnprims.cells.trace import Step
 from rnnprims.runtime import options
+
+# The normal distribution's tail beyond z, times exp(z^2 / 2), as a polynomial in (z - 5) / (z + 5)
+# with the highest power first. It interpolates at the Chebyshev points for z from 0 to 9.
+_TAIL = (
+    1.9792581640481004e-08, 1.5023423987319596e-07, 2.3198330396909302e-07, -7.91053126216468e-07,
+    -1.3873159722795399e-06, 6.60476735346067e-06, 9.73125864161376e-07, -6.0414634331343645e-05,
+    0.00013427885414562306, 0.0002195497052620624, -0.0023788447041731605, 0.008991370572101655,
+    -0.02341390047014494, 0.04785535228465296, -0.08088387726444968, 0.11606881188598772,
+    -0.14345755526401066, 0.07691930497500635,
+)  # fmt: skip
+_FAR_LEFT = -42  # from here down, the smooth ramps are 0 to within float64's epsilon
+
+
+def _elu(x: Expr, alpha: Expr) -> Expr:
+    return where(x > 0, x, alpha * expm1(minimum(x, 0)))
+
+
+def _gelu(x: Expr) -> Expr:
+    z = minimum(where(x <= 0, -x, x), 9)
+    u = (z - 5) / (z + 5)
+    polynomial = _TAIL[0] * u + _TAIL[1]
+    for coefficient in _TAIL[2:]:
+        polynomial = polynomial * u + coefficient
+    return relu(x) - z * exp(-0.5 * z * z) * polynomial
 
 
 def _softplus(x: Expr) -> Expr:
@@ -16,7 +52,8 @@ def _softplus(x: Expr) -> Expr:
 
 
 # name: (formula, the default of each parameter that it takes)
-FORMULAS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
+_Formulas: TypeAlias = dict[str, tuple[Callable[..., Expr], tuple[float, ...]]]
+ONNX_FORMULAS: _Formulas = {
     "relu": (relu, ()),
     "tanh": (tanh, ()),
     "sigmoid": (sigmoid, ()),
@@ -25,10 +62,22 @@ FORMULAS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
     "thresholded_relu": (lambda x, alpha: where(x <= alpha, 0, x), (1.0,)),
     "scaled_tanh": (lambda x, alpha, beta: alpha * tanh(beta * x), (1.0, 1.0)),
     "hard_sigmoid": (lambda x, alpha, beta: clamp(alpha * x + beta, 0, 1), (0.2, 0.5)),
-    "elu": (lambda x, alpha: where(x > 0, x, alpha * expm1(minimum(x, 0))), (1.0,)),
+    "elu": (_elu, (1.0,)),
     # The clamp changes no finite result, and turns inf / inf into 1.
     "softsign": (lambda x: (z := clamp(x, -1e18, 1e18)) / (1 + abs(z)), ()),
     "softplus": (_softplus, ()),
+}
+FORMULAS: _Formulas = {
+    **ONNX_FORMULAS,
+    "selu": (
+        lambda x, alpha, beta: beta * _elu(x, alpha),
+        (1.6732632423543772, 1.0507009873554805),
+    ),
+    "hard_tanh": (clamp, (-1.0, 1.0)),
+    "hard_swish": (lambda x: maximum(x, -3) * clamp(x / 6 + 0.5, 0, 1), ()),
+    "silu": (lambda x: (z := maximum(x, _FAR_LEFT)) / (1 + exp(-z)), ()),
+    "mish": (lambda x: (z := maximum(x, _FAR_LEFT)) * tanh(_softplus(z)), ()),
+    "gelu": (_gelu, ()),
 }
 _SPELLINGS = {name.replace("_", ""): name for name in FORMULAS} | {"logistic": "sigmoid"}
 

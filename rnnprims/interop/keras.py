@@ -12,13 +12,19 @@ from rnnprims.cells import Activation, Gru, Lstm, Rnn
 from rnnprims.cells.activations import StandardCell
 from rnnprims.interop.keras_model import choose_layer
 from rnnprims.network.layers import Network
+from rnnprims.network.output import ALL_STEPS
 from rnnprims.runtime import arrays, options
 from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights
 
 _ACTIVATIONS = {
     **{name: Activation(name) for name in ("tanh", "sigmoid", "relu", "elu")},
-    **{name: Activation(name) for name in ("softplus", "softsign")},
+    **{name: Activation(name) for name in ("softplus", "softsign", "selu", "gelu", "mish")},
+    **{name: Activation(name) for name in ("silu", "hard_swish", "hard_tanh")},
+    "swish": Activation("silu"),
+    "hard_silu": Activation("hard_swish"),
+    "celu": Activation("elu"),
+    "relu6": Activation("hard_tanh", 0, 6),
     "linear": Activation("affine", 1, 0),
     "leaky_relu": Activation("leaky_relu", 0.2),
     "hard_sigmoid": Activation("hard_sigmoid", 1 / 6, 0.5),
@@ -26,7 +32,13 @@ _ACTIVATIONS = {
 }
 _KERAS_2_ACTIVATIONS = _ACTIVATIONS | {"hard_sigmoid": Activation("hard_sigmoid", 0.2, 0.5)}
 _KERAS_2_KEYS = {"time_major", "implementation"}
-_MERGE_MODES = {"concat": "bi_concat", "sum": "bi_sum"}
+# merge_mode: (direction, merge_output)
+_MERGE_MODES = {
+    "concat": ("bi_concat", None),
+    "sum": ("bi_sum", None),
+    "ave": ("bi_concat", "mean"),
+    "mul": ("bi_concat", "product"),
+}
 # A bare get_config() does not name its class. The first of these keys that it has, does.
 _TELLING_KEYS = {
     "layer": "Bidirectional",
@@ -75,20 +87,15 @@ def from_keras(
     if kind == "Bidirectional":
         first, second = _both_directions(config, weights)
         cell = replace(first.cell, reverse_activations=second.cell.activations)
-        direction, count = _merged_direction(config.get("merge_mode", "concat")), 2
+        (direction, merge_output), count = _merging(config.get("merge_mode", "concat")), 2
     else:
         first = _direction(kind, config, weights)
         cell, direction, count = first.cell, "r2l" if first.go_backwards else "l2r", 1
+        merge_output = None
     plain = _plain_weights(first, count, weights)
     if first.stateful:
         warnings.warn(
             "stateful: a network keeps no state between calls; pass each call's state to the next",
-            stacklevel=2,
-        )
-    if first.go_backwards:
-        warnings.warn(
-            "go_backwards: given `lengths`, the network flips y within each row's length. Keras "
-            "flips all T steps, so its outputs stand T - length steps later",
             stacklevel=2,
         )
     return Network(
@@ -102,7 +109,8 @@ def from_keras(
         batch_first=not first.time_major,
         dtype=plain[0]["layer"].dtype.name,
         weights=plain,
-        flip_output=first.go_backwards,
+        flip_output=ALL_STEPS if first.go_backwards else False,
+        merge_output=merge_output,
     )
 
 
@@ -117,12 +125,10 @@ def _class_and_config(name: str, entry: object) -> tuple[str, Mapping[str, Any]]
     raise ValueError(f"{name}: expected the config of a recurrent layer, found {found}")
 
 
-def _merged_direction(mode: object) -> str:
-    if mode in ("ave", "mul", None):
-        raise ValueError(
-            f"merge_mode: expected concat or sum, found {mode!r}, which a network cannot compute "
-            "(import the config with merge_mode='concat', and combine the two halves of y)"
-        )
+def _merging(mode: object) -> tuple[str, str | None]:
+    if mode is None:
+        warnings.warn("merge_mode: the two outputs of None are the halves of y", stacklevel=3)
+        mode = "concat"
     return _MERGE_MODES[options.choice("merge_mode", mode, _MERGE_MODES)]
 
 

@@ -1,4 +1,4 @@
-"""What a network does around its primitive: it supplies a fixed initial state, and flips y."""
+"""A network's fixed initial state, which serves a call that gives none."""
 
 from typing import Any
 
@@ -32,14 +32,3 @@ def spread_state(initial: Any, call: Call) -> list[np.ndarray]:
             raise ValueError(f"x: expected the batch of initial_state, {batch}, found {call.batch}")
         spread.append(state.repeat(call.batch if batch == 1 else 1, axis=1).reshape(shape))
     return spread
-
-
-def mirrored_rows(call: Call, lengths: np.ndarray | None, batch_first: bool) -> np.ndarray:
-    """The order of y's rows that reverses each sequence within its own length."""
-    ends = np.full(call.batch, call.steps) if lengths is None else lengths[: call.batch]
-    time, row = np.arange(call.steps)[:, None], np.arange(call.batch)
-    mirrored = np.where(time < ends, ends - 1 - time, time)  # (T, N)
-    if lengths is not None and call.packed:
-        return (lengths[call.batch :][mirrored] + row)[time < ends]
-    order = (row * call.steps + mirrored).T if batch_first else mirrored * call.batch + row
-    return order.reshape(-1)

@@ -15,8 +15,9 @@ from rnnprims.conf.call import Call, checked_lengths, describe_call, join_state,
 from rnnprims.conf.desc import DTYPES, INTEGER_DTYPES, RnnDesc
 from rnnprims.network import storage
 from rnnprims.network.calibration import LayerReport, choose_precision, sample_arguments
-from rnnprims.network.initial_state import mirrored_rows, own_state, spread_state
+from rnnprims.network.initial_state import own_state, spread_state
 from rnnprims.network.model import UNBOUND, Model, Primitives
+from rnnprims.network.output import OutputTransform, checked_flip, checked_merge
 from rnnprims.network.stream import Stream
 from rnnprims.primitive.backward import Gradients
 from rnnprims.primitive.engines import ENGINES
@@ -38,9 +39,13 @@ class Network:
     Args:
         weights: plain weights, which are copied. Random ones by default, drawn from `seed`.
         initial_state: the state of a call that gives none, with a batch of N or 1.
-        flip_output: reverse y in time within each row's length, as Keras's `go_backwards` does.
+        flip_output: reverse y in time. True does so within each row's length, and "all_steps"
+            with the padding, as Keras's `go_backwards` does.
+        merge_output: "mean" or "product" of the two halves of a "bi_concat" y, in their place.
         engine: "cpu" or "cuda", which also takes and returns PyTorch, CuPy and Numba arrays.
     """
+
+    _merge_output: str | None = None  # released pickles lack it
 
     def __init__(
         self,
@@ -59,7 +64,8 @@ class Network:
         weights: Any = None,
         seed: int | None = None,
         initial_state: Any = None,
-        flip_output: bool = False,
+        flip_output: bool | str = False,
+        merge_output: str | None = None,
         engine: str = "cpu",
         fpmath: str = "strict",
     ) -> None:
@@ -75,12 +81,13 @@ class Network:
                 raise ValueError("seed: expected None, since weights are given")
         plain = random_weights(desc, seed) if weights is None else snapshot(weights, desc)
         primitives = Primitives(desc, options.choice("engine", engine, ENGINES))
-        self._adopt(Model(desc, plain, primitives), initial_state, flip_output)
+        self._adopt(Model(desc, plain, primitives), initial_state, flip_output, merge_output)
 
-    def _adopt(self, model: Model, initial_state: Any, flip_output: bool) -> None:
+    def _adopt(self, model: Model, initial_state: Any, flip_output: Any, merge_output: Any) -> None:
         self._model, self._dtype = model, np.dtype(model.desc.dtype)
         self._initial_state = own_state(model.desc, initial_state)
-        self._flip_output = options.flag("flip_output", flip_output)
+        self._flip_output = checked_flip(flip_output)
+        self._merge_output = checked_merge(merge_output, model.desc)
         self._report: tuple[LayerReport, ...] | None = None
 
     @property
@@ -151,13 +158,12 @@ class Network:
         """Writes one .npz file for `load`, under exactly this name. A file that is already there
         is replaced only once the new one is whole."""
         kind = next(name for name, base in _CLASSES.items() if isinstance(self, base))
-        storage.write(
-            path, storage.SavedNetwork(kind, self._model, self._initial_state, self.flip_output)
-        )
+        output = self._flip_output, self._merge_output
+        storage.write(path, storage.SavedNetwork(kind, self._model, self._initial_state, *output))
 
     def _with_model(self, model: Model) -> Self:
         other = copy.copy(self)
-        other._adopt(model, self.initial_state, self._flip_output)
+        other._adopt(model, self.initial_state, self._flip_output, self._merge_output)
         other._report = self._report if model.weights is self._model.weights else None
         return other
 
@@ -178,8 +184,12 @@ class Network:
         return self._initial_state and join_state([frozen(state) for state in self._initial_state])
 
     @property
-    def flip_output(self) -> bool:
+    def flip_output(self) -> bool | str:
         return self._flip_output
+
+    @property
+    def merge_output(self) -> str | None:
+        return self._merge_output
 
     @property
     def packed_size(self) -> int:
@@ -222,14 +232,15 @@ class Network:
         if lengths is not None:
             lengths = arrays.as_array("lengths", lengths)
         y = out if return_sequence is True else y_argument(return_sequence, out)
-        if not self._flip_output or not return_sequence:
+        if not (self._flip_output or self._merge_output) or not return_sequence:
             return entry(weights, x, y, state, None, lengths, attention)
         backend, lengths = model.backend_of(x), checked_lengths(call, lengths)
+        output = self._output(backend, call, lengths)
         if out is not None:
-            backend.check_out(out, self._dtype, call.y_shape)
+            backend.check_out(out, self._dtype, output.shape)
             backend.check_apart({"out": out}, {"x": x})
         y, state = entry(weights, x, None, state, None, lengths, attention)
-        y = self._flipped(backend, y, call, lengths)
+        y = output.forward(y)
         if out is not None:
             backend.assign(out, y)
         return y if out is None else out, state
@@ -257,6 +268,7 @@ class Network:
         if state is None and self._initial_state:
             state = self._default_state(backend, call)
         state, rows = self._convert_state(backend, "state", state), checked_lengths(call, rows)
+        output = self._output(backend, call, rows)
         forward, backward, packed = self._model.training(call)
         result = forward(
             packed, x, state, lengths, attention=attention, batch_sizes=batch_sizes, seed=seed
@@ -264,11 +276,11 @@ class Network:
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
             if dy is not None:
-                dy = backend.check("dy", backend.convert("dy", dy, dtype), dtype, call.y_shape)
-                dy = self._flipped(backend, dy, call, rows)
+                dy = backend.check("dy", backend.convert("dy", dy, dtype), dtype, output.shape)
+                dy = output.backward(result.y, dy)
             return backward(packed, x, result, dy, self._convert_state(backend, "dstate", dstate))
 
-        return (self._flipped(backend, result.y, call, rows), result.state), pullback
+        return (output.forward(result.y), result.state), pullback
 
     def __repr__(self) -> str:
         desc = self.desc
@@ -287,10 +299,9 @@ class Network:
     def _default_state(self, backend: ArrayBackend, call: Call) -> Any:
         return join_state([backend.from_numpy(s) for s in spread_state(self._initial_state, call)])
 
-    def _flipped(self, backend: ArrayBackend, y: Any, call: Call, lengths: ndarray | None) -> Any:
-        if not self._flip_output:
-            return y
-        return backend.permute_rows(y, mirrored_rows(call, lengths, self.desc.batch_first))
+    def _output(self, backend: ArrayBackend, call: Call, lengths: Any) -> OutputTransform:
+        flip, merge = self._flip_output, self._merge_output
+        return OutputTransform(flip, merge, self.desc.batch_first, backend, call, lengths)
 
 
 class _StandardNetwork(Network):
@@ -327,11 +338,15 @@ _CLASSES: dict[str, type[Network]] = {"RNN": RNN, "LSTM": LSTM, "GRU": GRU, "Net
 
 
 def network_of(
-    model: Model, initial_state: Any, flip_output: bool = False, kind: str = "Network"
+    model: Model,
+    initial_state: Any,
+    flip_output: bool | str = False,
+    merge_output: str | None = None,
+    kind: str = "Network",
 ) -> Network:
     """A network around weights that may be in stored form already."""
     network = object.__new__(_CLASSES[kind])
-    network._adopt(model, initial_state, flip_output)
+    network._adopt(model, initial_state, flip_output, merge_output)
     return network
 
 
@@ -341,5 +356,5 @@ def load(path: str | os.PathLike, cell: Cell | None = None) -> Network:
     Args:
         cell: for a network of a user-defined cell, an instance like the one that it was saved with.
     """
-    kind, model, states, flip_output = storage.read(path, copy.copy(cell))
-    return network_of(model, states and join_state(states), flip_output, kind)
+    kind, model, states, flip_output, merge_output = storage.read(path, copy.copy(cell))
+    return network_of(model, states and join_state(states), flip_output, merge_output, kind)

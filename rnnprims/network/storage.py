@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnprims.cells import BUILT_IN, Activation, Cell
+from rnnprims.cells.activations import ONNX_FORMULAS
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import plain_shapes
 from rnnprims.network.archive import Archive, open_regular_file, write_arrays
 from rnnprims.network.model import Model, stored_model
+from rnnprims.network.output import ALL_STEPS, checked_flip, checked_merge
 from rnnprims.runtime import arrays, options
 from rnnprims.weights.plain import PlainWeights
 from rnnprims.weights.rounding import stored_types
 
-FORMAT, VERSION = "rnnprims", 2  # which adds int16 and fpmath. A file has the lowest that will do
+FORMAT, VERSION = "rnnprims", 2  # a file has the lowest that will do
 MAX_HEADER_BYTES = 1 << 20
 
 _HEADER_KEYS = ("format", "version", "class", "cell", "network", "initial_state", "flip_output")
@@ -46,20 +48,24 @@ class SavedNetwork(NamedTuple):
     kind: str
     model: Model
     initial_state: list[np.ndarray] | None
-    flip_output: bool
+    flip_output: bool | str
+    merge_output: str | None
 
 
 def write(path: str | os.PathLike, saved: SavedNetwork) -> None:
     desc = saved.model.desc
+    version = 2 if _needs_version_2(desc, saved.flip_output, saved.merge_output) else 1
     header = {
         "format": FORMAT,
-        "version": _version_for(desc),
+        "version": version,
         "class": saved.kind,
         "cell": _describe_cell(desc.cell),
-        "network": {key: getattr(desc, key) for key in _network_keys(_version_for(desc))},
+        "network": {key: getattr(desc, key) for key in _network_keys(version)},
         "initial_state": saved.initial_state is not None,
         "flip_output": saved.flip_output,
+        "merge_output": saved.merge_output,
     }
+    header = {key: header[key] for key in _header_keys(version)}
     members = {"header": np.frombuffer(json.dumps(header).encode(), _BYTE)}
     for name, index, key, _, _ in _weight_members(desc):
         members[name] = _to_disk(saved.model.weights[index][key])
@@ -84,8 +90,10 @@ def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
     header = _read_header(archive)
     cell = _read_cell(header["cell"], given_cell)
     desc = RnnDesc(cell, **_record("network", header["network"], _network_keys(header["version"])))
-    if header["version"] < _version_for(desc):
-        raise ValueError(f"version: expected 2 for int16 weights, found {header['version']}")
+    flip = checked_flip(header["flip_output"])
+    merge = checked_merge(header.get("merge_output"), desc)
+    if header["version"] < 2 and (additions := _needs_version_2(desc, flip, merge)):
+        raise ValueError(f"version: expected 2 for {additions[0]}, found {header['version']}")
     cell_type = header["cell"]["type"]
     kinds = ["Network"] if cell_type == "user" else ["Network", cell_type.upper()]
     kind = options.choice("class", header["class"], kinds)
@@ -109,12 +117,25 @@ def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
         ]
     if unread:
         raise ValueError(f"expected only the arrays that the header implies, found {min(unread)!r}")
-    model = stored_model(desc, weights)
-    return SavedNetwork(kind, model, states, options.flag("flip_output", header["flip_output"]))
+    return SavedNetwork(kind, stored_model(desc, weights), states, flip, merge)
 
 
-def _version_for(desc: RnnDesc) -> int:
-    return 2 if "int16" in (desc.weights_dtype or ()) or desc.fpmath != "strict" else 1
+def _needs_version_2(desc: RnnDesc, flip: bool | str, merge: str | None) -> list[str]:
+    """What this network has that version 1 cannot hold."""
+    cell = _describe_cell(desc.cell)
+    activations = [name for key in _ACTIVATION_KEYS for name, *_ in cell.get(key) or ()]
+    additions = {
+        "int16 weights": "int16" in (desc.weights_dtype or ()),
+        "fpmath": desc.fpmath != "strict",
+        f"flip_output={ALL_STEPS!r}": flip == ALL_STEPS,
+        "merge_output": merge is not None,
+        **{name: name not in ONNX_FORMULAS for name in activations},
+    }
+    return [name for name, is_used in additions.items() if is_used]
+
+
+def _header_keys(version: int) -> tuple[str, ...]:
+    return (*_HEADER_KEYS, "merge_output") if version > 1 else _HEADER_KEYS
 
 
 def _network_keys(version: int) -> tuple[str, ...]:
@@ -138,7 +159,7 @@ def _read_header(archive: Archive) -> dict[str, Any]:
         raise ValueError(
             f"version: expected at most {VERSION}, found {version}, which needs a newer rnnprims"
         )
-    return _record("header", header, _HEADER_KEYS)
+    return _record("header", header, _header_keys(version))
 
 
 def _record(name: str, value: Any, keys: Collection[str]) -> dict[str, Any]:

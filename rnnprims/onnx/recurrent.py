@@ -9,7 +9,7 @@ import onnx
 from onnx import AttributeProto
 
 from rnnprims.cells import Activation, Gru, Lstm, Rnn
-from rnnprims.cells.activations import StandardCell
+from rnnprims.cells.activations import ONNX_FORMULAS, StandardCell
 from rnnprims.onnx.model import operator_name
 from rnnprims.runtime import options
 from rnnprims.weights import conventions
@@ -175,6 +175,7 @@ def _activations(given: Mapping[str, Any], cell: type[StandardCell], directions:
     chosen = []
     for name in given.get("activations", ())[: roles * directions]:
         plain = Activation(name.decode())
+        options.choice("activations", plain.name, ONNX_FORMULAS)
         keys = list(unused)[: len(plain.parameters)]
         chosen.append(Activation(plain.name, *(next(unused[key], None) for key in keys)))
     sides = {"activations": chosen[:roles], "reverse_activations": chosen[roles:]}

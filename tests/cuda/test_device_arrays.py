@@ -32,6 +32,16 @@ def training_primitives(net, steps=3, batch=3):
     return rp.Primitive(pd), rp.Primitive(pd.backward()), pd
 
 
+def test_merged_halves_are_of_the_callers_kind(library):
+    net = rp.RNN(3, 3, direction="bi_concat", merge_output="product", seed=0)
+    x = np.random.default_rng(0).standard_normal((2, 2, 3), np.float32)
+    (expected, _), on_cpu = net.vjp(x)
+    (y, _), pullback = net.to("cuda").vjp(moved := library.to_device(x))
+    found = y, pullback(y).x
+    assert {type(array) for array in found} == {type(moved)}
+    assert_close(tree_map(library.to_host, found), (expected, on_cpu(expected).x), 1e-5)
+
+
 def test_results_are_of_the_callers_kind(library):
     initial = np.full((1, 1, 3), 0.5)
     problem = small_problem(Gru(attention=True), 3, flip_output=True, initial_state=initial)

@@ -18,8 +18,7 @@ layers = keras.layers
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:__array__ implementation:DeprecationWarning",
-    "ignore:go_backwards",
-    "error:model|reset_after",
+    "error:model|reset_after|merge_mode",
 )
 
 X = np.random.default_rng(0).normal(size=(3, 6, 4)).astype(np.float32)  # (N, T, C)
@@ -61,9 +60,19 @@ def test_one_direction(make, use_bias, go_backwards):
 
 
 @every_kind
-@pytest.mark.parametrize(("merge_mode", "use_bias"), [("concat", True), ("sum", False)])
+@pytest.mark.parametrize(
+    ("merge_mode", "use_bias"), [("concat", True), ("sum", False), ("ave", True), ("mul", True)]
+)
 def test_bidirectional(make, merge_mode, use_bias):
     check(layers.Bidirectional(make(use_bias=use_bias), merge_mode))
+
+
+def test_outputs_that_are_not_merged_stand_side_by_side_with_a_warning():
+    layer = built(layers.Bidirectional(layers.GRU(5, return_sequences=True), None))
+    with pytest.warns(UserWarning, match="merge_mode: .* the halves of y") as caught:
+        y, _ = rp.from_keras(layer)(X)
+    assert caught[-1].filename == __file__
+    assert_close(y, np.concatenate([half.detach().numpy() for half in layer(X)], axis=2), 2e-6)
 
 
 def test_a_backward_layer_with_its_own_activations():
@@ -73,10 +82,17 @@ def test_a_backward_layer_with_its_own_activations():
 
 @pytest.mark.parametrize(
     "name",
-    [None, "sigmoid", "relu", "elu", "softplus", "softsign", "leaky_relu", "sparse_sigmoid"],
-)
+    [
+        None, "sigmoid", "relu", "elu", "softplus", "softsign", "leaky_relu", "sparse_sigmoid",
+        "selu", "silu", "swish", "relu6", "gelu", "mish", "hard_silu", "hard_tanh", "celu",
+    ],
+)  # fmt: skip
 def test_activations(name):
-    check(KINDS["rnn"](activation=name))
+    layer = built(KINDS["rnn"](activation=name))
+    net = rp.from_keras(layer)
+    assert_close(net(X), run(layer), 2e-6)
+    # Inputs that reach every kink.
+    np.testing.assert_allclose(net(10 * X[:, :1])[0], run(layer, 10 * X[:, :1])[0], 2e-6, 2e-6)
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
@@ -91,11 +107,11 @@ def test_the_generic_layer_around_a_cell(cell):
 
 @pytest.mark.parametrize("cell", [layers.SimpleRNNCell, layers.LSTMCell, layers.GRUCell])
 @pytest.mark.parametrize("use_bias", [True, False])
-@pytest.mark.parametrize("way", ["forwards", "backwards", "concat", "sum"])
+@pytest.mark.parametrize("way", ["forwards", "backwards", "concat", "sum", "mul"])
 def test_a_stack_of_like_cells_is_a_deep_network(cell, use_bias, way):
     cells = [cell(5, use_bias=use_bias) for _ in range(3)]
     layer = layers.RNN(cells, go_backwards=way == "backwards", **EVERYTHING)
-    layer = built(layers.Bidirectional(layer, way) if way in ("concat", "sum") else layer)
+    layer = built(layers.Bidirectional(layer, way) if way in ("concat", "sum", "mul") else layer)
     y, *states = (tensor.detach().numpy() for tensor in keras.tree.flatten(layer(X)))
     parts = 2 if cell is layers.LSTMCell else 1
     # From (direction, layer, part, N, H) to (part, layer * direction, N, H).
@@ -155,13 +171,13 @@ def test_an_initial_state():
     assert_close(rp.from_keras(layer)(X, (h, c)), expected, 2e-6)
 
 
-def test_going_backwards_flips_each_row_within_its_length_and_says_so():
-    layer, lengths = built(KINDS["gru"](go_backwards=True)), [2, 6, 1]
-    with pytest.warns(UserWarning, match="go_backwards: .* Keras flips all T steps"):
-        y, h = rp.from_keras(layer)(X, lengths=lengths)
-    for row, length in enumerate(lengths):
-        assert_close((y[[row], :length], h[:, [row]]), run(layer, X[[row], :length]), 2e-6)
-        assert not y[row, length:].any()
+def test_going_backwards_flips_the_padding_too():
+    layer = built(KINDS["gru"](go_backwards=True, zero_output_for_mask=True))
+    x, lengths = X[:, :5], np.array([2, 5, 1])
+    y, h = rp.from_keras(layer)(x, lengths=lengths)
+    assert y[0].any(axis=1).tolist() == [False, False, False, True, True]
+    mask = keras.ops.convert_to_tensor(np.arange(5) < lengths[:, None])
+    assert_close((y, h), run(layer, x, mask=mask), 2e-6)
 
 
 def test_a_float64_layer_gives_a_float64_network():
@@ -243,13 +259,12 @@ def against(backward, **options):
         (layers.RNN([layers.GRUCell(5), layers.LSTMCell(5)]), r"cells\[1\]: expected cell to be"),
         (keras.Sequential([layers.Dense(5)]), "model: expected a recurrent layer, found none"),
         (keras.Sequential([layers.ConvLSTM1D(5, 1)]), "layer: .* found 'ConvLSTM1D'"),
-        (layers.LSTM(5, activation="gelu"), "activation: expected one of .* found 'gelu'"),
+        (layers.LSTM(5, activation="softmax"), "activation: expected one of .* found 'softmax'"),
         (
             layers.GRU(5, recurrent_activation=layers.ReLU(6)),
             "recurrent_activation: expected one of",
         ),
-        (layers.Bidirectional(layers.GRU(5), "mul"), "merge_mode: .* found 'mul'"),
-        (layers.Bidirectional(layers.GRU(5), "ave"), "merge_mode: .* combine the two halves"),
+        (layers.Bidirectional(layers.GRU(5)).get_config() | {"merge_mode": "max"}, "merge_mode: "),
         (against(layers.GRU(5), go_backwards=True), "go_backwards: expected False"),
         (against(layers.GRU(4, go_backwards=True)), "backward_layer: expected units to be 5"),
         (against(layers.LSTM(5, go_backwards=True)), "backward_layer: expected cell to be Gru"),

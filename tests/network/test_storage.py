@@ -176,6 +176,9 @@ def text(content):
         ("version", "1", "version: expected an integer"),
         ("format", "other", "the header of another format"),
         ("class", "GRU", "class: expected one of Network, LSTM"),
+        ("flip_output", "all_steps", "version: expected 2 for flip_output='all_steps', found 1"),
+        ("merge_output", None, "header: expected the keys"),
+        ("cell.activations", [["silu"]], "version: expected 2 for silu, found 1"),
         ("surplus", 1, "header: expected the keys"),
         (
             "initial_state",
@@ -446,3 +449,23 @@ def test_a_file_has_the_lowest_version_that_can_hold_it(dtype, version, tmp_path
         assert json.loads(members["header"].tobytes())["version"] == version
         assert members["weights/1/projection"].dtype == dtype
     assert_same_bits(rp.load(path)(x), net(x))
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "version"),
+    [
+        ("flip_output", True, 1),
+        ("flip_output", "all_steps", 2),
+        ("merge_output", "product", 2),
+        ("activations", "elu", 1),
+        ("activations", "silu", 2),
+        ("reverse_activations", "silu", 2),
+    ],
+)
+def test_an_option_that_version_1_lacks_raises_the_version(option, value, version, tmp_path):
+    net, x = rp.RNN(5, 7, direction="bi_concat", seed=0, **{option: value}), np.ones((3, 2, 5))
+    net.save(path := tmp_path / "net.npz")
+    with np.load(path) as members:
+        header = json.loads(members["header"].tobytes())
+    assert (header["version"], "merge_output" in header) == (version, version == 2)
+    assert_same_bits(rp.load(path)(x, lengths=[1, 3]), net(x, lengths=[1, 3]))

@@ -119,7 +119,8 @@ def test_tensors_that_contradict_each_other(path, load, change, cause):
     [
         ({"direction": "sideways"}, "direction: expected one of"),
         ({"direction": 1}, "direction: expected type STRING, found INT"),
-        ({"activations": ["Gelu"]}, "activation: .* found 'Gelu'"),
+        ({"activations": ["Erf"]}, "activation: .* found 'Erf'"),
+        ({"activations": ["Gelu"]}, "activations: .* found 'gelu'"),
         ({"input_forget": 1}, "attribute: .* found 'input_forget'"),
         ({"layout": 2}, "layout: expected 0 to 1"),
         ({"clip": -1.0}, "clip: expected"),

@@ -26,6 +26,12 @@ BOUNDS = {
     "tanh": (0, 3.5),
     "scaled_tanh": (0, 3.5),
     "sigmoid": (1.6, 0),
+    "hard_tanh": (0, 0),
+    "selu": (0.5, 3),
+    "hard_swish": (2, 1),
+    "silu": (0.5, 2),
+    "mish": (0.5, 5),
+    "gelu": (2, 1),
 }
 
 
@@ -44,7 +50,9 @@ def check_bound(name, dtype, batches):
         with np.errstate(all="ignore"):
             exact = _ACTIVATIONS[name](x.astype(wider), activation.alpha, activation.beta)
         allowed = (absolute + relative * abs(exact)) * info.eps + 2 * info.tiny
-        wrong = ~(abs(function(x) - exact) <= allowed)
+        found = function(x)
+        overflows = (exact > info.max) & (found == np.inf)
+        wrong = ~(overflows | (abs(found - exact) <= allowed))
         assert not wrong.any(), x[wrong]
 
 
