@@ -32,8 +32,8 @@ def choose_layer(model: Any, wanted: str | int | None) -> Any:
     for layer in every:
         if _option(layer, "mask_zero") or _class_name(layer) == "Masking":
             warnings.warn(
-                f"model: the mask of {_describe(layer)} is left behind. A call's `lengths` stand "
-                'for padding at the end only, as from pad_sequences(padding="post")',
+                f"model: the mask of {_describe(layer)} is left behind. Give each call its own "
+                "as `mask=`, which is (T, N): the transpose of Keras's",
                 stacklevel=3,
             )
     return matches[0]

@@ -18,6 +18,7 @@ layers = keras.layers
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:__array__ implementation:DeprecationWarning",
+    "ignore:Layer .* was passed an input with a mask",
     "error:model|reset_after|merge_mode",
 )
 
@@ -159,7 +160,7 @@ def test_the_keyword_layer_takes_a_layer_alone_and_is_never_ignored():
 def test_a_models_mask_is_not_left_behind_in_silence(masker, shape):
     model = keras.Sequential([keras.Input(shape), masker, layers.LSTM(5)])
     for source in (model, model.get_config()):
-        with pytest.warns(UserWarning, match="model: the mask of .* padding at the end") as caught:
+        with pytest.warns(UserWarning, match="model: the mask of .* `mask=`") as caught:
             rp.from_keras(source, model.layers[1].get_weights())
         assert caught[-1].filename == __file__
 
@@ -178,6 +179,30 @@ def test_going_backwards_flips_the_padding_too():
     assert y[0].any(axis=1).tolist() == [False, False, False, True, True]
     mask = keras.ops.convert_to_tensor(np.arange(5) < lengths[:, None])
     assert_close((y, h), run(layer, x, mask=mask), 2e-6)
+
+
+# Padding at the start, gaps, and a row with no step.
+MASK = np.array([[0, 0, 1, 1, 1, 1], [1, 0, 1, 0, 1, 0], [0, 0, 0, 0, 0, 0]], bool)
+
+
+@every_kind
+@pytest.mark.parametrize("way", ["forwards", "backwards", "concat", "ave", "mul"])
+def test_a_mask_of_any_pattern(make, way):
+    layer = make(go_backwards=way == "backwards", zero_output_for_mask=True)
+    layer = built(layer if way.endswith("wards") else layers.Bidirectional(layer, way))
+    expected = run(layer, mask=keras.ops.convert_to_tensor(MASK))
+    assert_close(rp.from_keras(layer)(X, mask=MASK.T), expected, 2e-6)
+
+
+def test_a_model_on_sequences_that_are_padded_at_the_start():
+    ids = keras.utils.pad_sequences([[3, 1], [5, 2, 8, 4], [7]])
+    embedding, layer = layers.Embedding(9, 4, mask_zero=True), built(KINDS["lstm"]())
+    tokens = keras.Input((4,), dtype="int32")
+    model = keras.Model(tokens, layer(embedding(tokens)))
+    with pytest.warns(UserWarning, match="model: the mask of"):
+        net = rp.from_keras(model)
+    x = embedding.get_weights()[0][ids]
+    assert_close(net(x, mask=ids.T != 0), run(model, ids), 2e-6)
 
 
 def test_a_float64_layer_gives_a_float64_network():
