@@ -100,7 +100,8 @@ def _choose(model: ModelFile, wanted: str | int | None) -> Node:
     if not (nodes := outside + inside):
         raise ValueError(
             "expected an RNN, LSTM or GRU node, found none (an exporter may have unrolled the "
-            "layer, as PyTorch's does with torch.nn.RNN unless dynamo=False)"
+            "layer, as PyTorch's does with torch.nn.RNN unless dynamo=False, or "
+            "rnnprims.torch.swap_modules has replaced it)"
         )
     if wanted is None and len(outside) == 1 and inside:
         warnings.warn(

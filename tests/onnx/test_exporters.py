@@ -16,6 +16,7 @@ from torch import nn
 import rnnprims as rp
 from rnnprims.onnx import InferenceSession, recurrent_nodes
 from rnnprims.onnx.custom_op.library import is_supported
+from rnnprims.torch import swap_modules
 from tests.support.onnx_models import needs_session, run_in_onnx_runtime, session_options
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:initial_")
@@ -110,11 +111,11 @@ def run_layers(path, feeds, batch_first):
     return [y.swapaxes(0, batch_first), *map(np.concatenate, zip(*finals, strict=True))]
 
 
-# dynamo, kind, dynamic, state. The dynamo exporter unrolls torch.nn.RNN, and takes seconds.
+# dynamo, kind, dynamic, state. The dynamo exporter takes seconds.
 STATES = ("zero", "learned", "given")
 CASES = [
     *itertools.product([False], ["LSTM", "GRU", "RNN"], [False, True], STATES),
-    *itertools.product([True], ["LSTM", "GRU"], [False, True], STATES),
+    *itertools.product([True], ["LSTM", "GRU", "RNN"], [False, True], STATES),
 ]
 
 
@@ -126,6 +127,8 @@ def test_an_export_and_its_conversions(dynamo, kind, dynamic, state, tmp_path):
     options = {name: bool(rng.integers(2)) for name in ("bidirectional", "batch_first")}
     rnn = getattr(nn, kind)(WIDTH, HIDDEN, int(rng.integers(1, 4)), **options)
     module = Model(rnn, state).eval()
+    if dynamo and kind == "RNN":  # which it unrolls, unless it is our drop-in
+        swap_modules(module)
     batch = int(rng.choice([2, 3, 5] if dynamo and dynamic else [1, 2, 3, 5]))  # 1 would be fixed
     inputs = module.random_inputs(3, batch)
     data = export(module, inputs, dynamo, dynamic).SerializeToString()
