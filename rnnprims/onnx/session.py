@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
 import onnxruntime
-import psutil
 from onnx import numpy_helper
 
 from rnnprims.conf.desc import NARROW_DTYPES
 from rnnprims.onnx.custom_op import registration
 from rnnprims.onnx.model import Budget, ModelFile, Source
 from rnnprims.onnx.placement import NodePlacement, place_nodes
-from rnnprims.runtime import options, parallelism
+from rnnprims.runtime import options, parallelism, system
 
 PROVIDERS = ["CPUExecutionProvider"]
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -31,6 +31,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         sess_options: an `onnxruntime.SessionOptions`, in which the operator is registered.
         dtype: "int8", "int16", "float16" or "bfloat16", for the weights of the recurrent nodes.
             By default they stay as the model has them.
+        providers: so that a call written for ONNX Runtime works. It may name only the CPU's.
     """
 
     def __init__(
@@ -39,7 +40,10 @@ class InferenceSession(onnxruntime.InferenceSession):
         sess_options: onnxruntime.SessionOptions | None = None,
         *,
         dtype: Any = None,
+        providers: Sequence[str] | None = None,
     ) -> None:
+        if providers not in (None, PROVIDERS, tuple(PROVIDERS)):
+            raise ValueError(f"providers: expected None or {PROVIDERS}, found {providers!r}")
         dtype = None if dtype is None else options.dtype_name("dtype", dtype, NARROW_DTYPES)
         sess_options = _checked(sess_options)
         file = ModelFile(model, copy=True)
@@ -80,7 +84,7 @@ def serialized(file: ModelFile, sess_options: onnxruntime.SessionOptions) -> byt
 def _threads(sess_options: onnxruntime.SessionOptions) -> int:
     """The most that a node uses. By default ONNX Runtime has one for each physical core."""
     limit, asked = parallelism.get_num_threads(), sess_options.intra_op_num_threads
-    return min(limit, asked if asked > 0 else psutil.cpu_count(logical=False) or limit)
+    return min(limit, asked if asked > 0 else system.physical_cores() or limit)
 
 
 def _checked(sess_options: object) -> onnxruntime.SessionOptions:
