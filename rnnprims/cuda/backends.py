@@ -16,7 +16,7 @@ from numba import cuda
 from rnnprims.conf.layout import ceil_div
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.rowwise import ROWS_PER_BLOCK, permute_kernel
-from rnnprims.cuda.runtime import driver
+from rnnprims.cuda.runtime import capture, driver
 from rnnprims.cuda.runtime.access import DeviceAccess, StagedAccess
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer, require
@@ -66,8 +66,11 @@ class DeviceBackend:
 
     _narrow_outputs: tuple[str, ...] = ()  # the 16-bit dtypes to which `assign` can convert
 
-    def __init__(self, device: Device, stream: int) -> None:
-        self.device, self._stream = device, stream
+    _other_streams: frozenset[int] = frozenset()  # those of the arrays that it has admitted
+
+    def __init__(self, device: Device, stream: int, x: Array = None) -> None:
+        """The array interface promises that `stream` exists for as long as `x` does."""
+        self.device, self._stream, self._x = device, stream, x
 
     @property
     def stream(self) -> int:
@@ -95,7 +98,14 @@ class DeviceBackend:
                 raise ValueError(f"{name}: expected aligned elements, found {view}")
             if stream is not None and stream != (self.stream or _LEGACY_STREAM):
                 self.device.order(stream, self.stream)
+                self._other_streams |= {stream}
         return np.dtype(interface["typestr"])
+
+    def hand_back(self) -> None:
+        """Makes the stream of each admitted array wait for the work so far, so that its owner may
+        read or overwrite it."""
+        for stream in self._other_streams:
+            self.device.order(self.stream, stream)
 
     def require(self, name: str, nbytes: int) -> None:
         require(self.device, name, nbytes)
@@ -109,8 +119,17 @@ class DeviceBackend:
 
     def _new(self, shape: Shape, strides: Shape, dtype: np.dtype) -> Array:
         with self.device:
-            stream = cuda.external_stream(self.stream) if self.stream else 0
-            return cuda.device_array(shape, dtype, strides, stream=stream)
+            return cuda.device_array(shape, dtype, strides, stream=self._numba_stream())
+
+    def _numba_stream(self) -> Any:
+        """A result advertises its stream, so it must hold what keeps that stream alive."""
+        if not self.stream:
+            return 0
+        if isinstance(stream := getattr(self._x, "stream", None), cuda.cudadrv.driver.Stream):
+            return stream
+        stream = cuda.external_stream(self.stream)
+        stream.owner = self._x
+        return stream
 
     def _in_c_order(self, name: str, array: Array) -> Array:
         """Returns a contiguous copy of a strided array, or raises if this backend cannot copy
@@ -202,7 +221,7 @@ class DeviceBackend:
         moved = self.empty(array.shape, array.dtype)
         if array.size:
             with self.device:
-                self.device.upload(self.address(moved), array.copy(), self.stream)
+                capture.send(self.device, self.address(moved), array, self.stream)
         return moved
 
     def to_numpy(self, array: Array) -> np.ndarray:
@@ -223,6 +242,7 @@ class DeviceBackend:
         if (view := self.view(array)).nbytes:
             with self.device:
                 self.device.copy(self.address(out), self.address(array), view.nbytes, self.stream)
+                self.hand_back()
 
     def permute_rows(self, array: Array, order: np.ndarray) -> Array:
         dtype, source = self.admit("dy", array), self._contiguous("dy", array)
@@ -235,6 +255,7 @@ class DeviceBackend:
                 len(order), array.shape[-1], *map(self.address, (table, source, result)),
             )  # fmt: skip
             recording.replay((), self.stream)
+            self.hand_back()
         return result
 
 
@@ -329,8 +350,11 @@ class StagedBackend(NumpyBackend):
     def access(self, device: Device) -> DeviceAccess:
         return StagedAccess(device, _staged_backend(device))
 
+    def hand_back(self) -> None:
+        """A call has waited for its work before it returns, so no stream needs to."""
+
     def check_bytes(self, name: str, value: Any, nbytes: int, writable: bool) -> Array:
-        return self._buffers.check_bytes(name, value, nbytes, writable)
+        return DeviceBackend(self.device, DEFAULT_STREAM).check_bytes(name, value, nbytes, writable)
 
     def check_apart(self, outputs: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
         def overlap(first: Array, second: Array) -> bool:
@@ -364,4 +388,4 @@ def backend_of(x: Any) -> DeviceBackend | StagedBackend:
         return _staged_backend(driver.current_device())
     is_cupy = isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
     stream = interface.get("stream") or DEFAULT_STREAM
-    return (CupyBackend if is_cupy else DeviceBackend)(driver.current_device(), stream)
+    return (CupyBackend if is_cupy else DeviceBackend)(driver.current_device(), stream, x)

@@ -1,5 +1,6 @@
 """The conf for a GPU: which kernels run its recurrences and GEMMs."""
 
+import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,11 +35,16 @@ class KernelChoice(NamedTuple):
             return "step"
         return "grid" if self.persistent.blocks > 1 else "block"
 
+    def warn_of_fallback(self, fault: str, target: CudaTarget) -> None:
+        message = f"the persistent {self.family} kernel {fault} on {target.device_name}"
+        warnings.warn(f"{message}; the per-step kernel runs instead", RuntimeWarning, 6)
+
 
 @dataclass(frozen=True)
 class CudaConf(RnnConf):
     target: CudaTarget
     by_dtype: dict[str, KernelChoice]  # by the dtype of a layer's weights
+    falls_back: bool = True  # to the per-step kernel, if the driver refuses a persistent one
 
     def kernels_of(self, layer: int) -> KernelChoice:
         return self.by_dtype[self.desc.layer_dtype(layer)]

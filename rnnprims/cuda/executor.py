@@ -15,8 +15,10 @@ from rnnprims.cuda.backends import backend_of
 from rnnprims.cuda.backward import Passes, record_backward
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.conf import CudaConf
-from rnnprims.cuda.grid import record_forward
+from rnnprims.cuda.grid import drops_out, record_forward
+from rnnprims.cuda.kernels.rowwise import Seed
 from rnnprims.cuda.pack import packing, unpacker
+from rnnprims.cuda.runtime import capture
 from rnnprims.cuda.runtime.access import DeviceAccess
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
@@ -78,6 +80,7 @@ class Executor:
         layout, stride = conf.weights_layout, conf.regions["diff_weights"].stride(0)
         layers = [range(i, i + conf.n_dir) for i in range(0, len(layout.cells), conf.n_dir)]
         self._unpackers = [unpacker(device, layout, c, stride) for c in layers if not conf.is_fwd]
+        self._counter = capture.replay_counter(device) if drops_out(conf) else None
         # Recording a call loads every kernel that any call can need.
         call = call_of(conf.desc, (1, 1, conf.slc), 1, (1,))
         with device:
@@ -120,7 +123,7 @@ class Executor:
         scratch = access.read(arguments.scratchpad) or access.temporary(self._scratch_bytes)
         scratch += -scratch % PAGE
         if (table := _row_table(call, arguments.lengths)) is not None:
-            self._device.upload(scratch + self._table, table, access.stream)
+            capture.send(self._device, scratch + self._table, table, access.stream)
         return scratch, table is not None
 
     def _states(self, address_of: Callable[[Array], int], state: Any) -> list[int]:
@@ -136,9 +139,13 @@ class Executor:
             if id(workspace) not in _stamps:
                 weakref.finalize(workspace, _stamps.pop, id(workspace), None)
             _stamps[id(workspace)], receipt[OFFSET] = receipt[STAMP], -kept % PAGE
+        seed = Seed(receipt[SEED] if kept else 0)
+        is_drawn = self._counter and seed.value == receipt[STAMP]
+        if self._counter and is_drawn and self._device.is_capturing(access.stream):
+            seed = Seed(seed.value, self._counter.address, 1)
         values = (
-            arguments.weights.address, scratch, kept + -kept % PAGE, kept and receipt[SEED],
-            read(arguments.x), write(arguments.y), read(arguments.attention),
+            arguments.weights.address, scratch, kept + -kept % PAGE,
+            read(arguments.x), *seed, write(arguments.y), read(arguments.attention),
             *self._states(read, arguments.state), *self._states(write, arguments.state_out),
         )  # fmt: skip
         recording = self._recording(record_forward, request.call, ragged, arguments.y is not None)
@@ -158,7 +165,7 @@ class Executor:
             request.accumulates, arguments.diff_gates is not None,
         )  # fmt: skip
         values = (
-            arguments.weights.address, scratch, kept, receipt[SEED], read(arguments.x),
+            arguments.weights.address, scratch, kept, read(arguments.x),
             read(arguments.y), write(arguments.dx), write(arguments.attention),
             read(arguments.diff_gates),
             *self._states(read, arguments.state), *self._states(write, arguments.state_out),

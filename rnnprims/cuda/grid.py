@@ -9,10 +9,10 @@ import math
 from rnnprims.conf import dropout
 from rnnprims.conf.call import Call
 from rnnprims.conf.desc import programs_of
-from rnnprims.conf.layout import PackedMatrix, ceil_div
+from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
 from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.conf.target import LINE
-from rnnprims.cuda.conf import CudaConf
+from rnnprims.cuda.conf import CudaConf, KernelChoice
 from rnnprims.cuda.kernels import gemm, quantize, rowwise
 from rnnprims.cuda.kernels.cell import LayerParams
 from rnnprims.cuda.kernels.formats import format_of
@@ -25,23 +25,29 @@ from rnnprims.cuda.runtime.recording import Recording, variables
 from rnnprims.runtime.backend import Shape
 
 
+def drops_out(conf: CudaConf) -> bool:
+    return conf.is_training and conf.n_layer > 1 and dropout.threshold(conf.desc.dropout) > 0
+
+
 class Grid:
     """What forward and backward share: views of the conf's regions, and the recurrence.
 
-    The recording's first variables are the weights, the scratchpad, the workspace, the seed and x.
+    The recording's first variables are the weights, the scratchpad, the workspace and x.
     `others` are the rest.
     """
 
     def __init__(
         self, conf: CudaConf, device: Device, call: Call, ragged: bool, n_others: int
     ) -> None:
-        self.conf, self.call, self.recording = conf, call, Recording(device)
+        self.conf, self.call, self.device, self.recording = conf, call, device, Recording(device)
         self.layout, self.form = conf.weights_layout, format_of(conf.desc.dtype)
         static = conf.desc.quantization
         scheme = (static.data_scale, static.data_shift) if static else (0, 0)
         self.scheme = Scheme(*map(self.form.bits, scheme))
-        self.weights, scratchpad, workspace, self.seed, self.x, *others = variables(5 + n_others)
+        self.weights, scratchpad, workspace, self.x, *others = variables(4 + n_others)
         self.others = others
+        # The dropout seed lies in the spare line that follows the workspace's regions.
+        self.seed = workspace + round_up(conf.workspace_size, 8)
         self._base_addresses = {"scratchpad": scratchpad, "workspace": workspace}
         table = self.address("row_index") if ragged else 0
         self.batch = Batch(call.steps, call.batch, table, int(conf.is_reverse(0)))
@@ -166,22 +172,24 @@ class Grid:
         )
 
     def recur(self, params: LayerParams, start: int, stop: int, layer: int = 0) -> None:
-        conf, recording, batch = self.conf, self.recording, self.call.batch
-        cell, step, tiling = conf.kernels_of(layer)[:3]
-        if tiling is not None:
-            counters = self.address("counters")
-            recording.zero(counters, conf.regions["counters"].size * (tiling.blocks > 1))
-            grid = tiling.groups(conf.target, conf.n_dir, batch), tiling.blocks, conf.n_dir
-            recording.launch(persistent_kernel(cell, tiling), grid, start, stop, counters, params)
+        conf, recording, device, batch = self.conf, self.recording, self.device, self.call.batch
+        kernels = conf.kernels_of(layer)
+        if (tiling := kernels.persistent) is None:
+            _record_steps(recording, kernels, conf.n_dir, params, range(start, stop))
             return
-        tiles = ceil_div(batch, step.rows)
-        launches = [
-            (step_kernel(cell, index, step), (tiles, ceil_div(units, step.units), conf.n_dir))
-            for index, units in enumerate(params.units)
-        ]
-        recording.loop(range(start, stop)[:: -1 if cell.backward else 1], launches, params)
-        if cell.backward:  # the last product gives the gradient of the initial h
-            recording.loop(range(-1, 0), launches[:1], params)
+
+        def fall_back(fault: str) -> Recording:
+            kernels.warn_of_fallback(fault, conf.target)
+            _record_steps(
+                steps := Recording(device), kernels, conf.n_dir, params, range(start, stop)
+            )
+            return steps
+
+        kernel, counters = persistent_kernel(kernels.cell, tiling), self.address("counters")
+        recording.zero(counters, conf.regions["counters"].size * (tiling.blocks > 1))
+        grid = tiling.groups(conf.target, conf.n_dir, batch), tiling.blocks, conf.n_dir
+        fallback = fall_back if conf.falls_back else None
+        recording.launch(kernel, grid, start, stop, counters, params, fallback=fallback)
 
     def exchange_states(
         self, h: RingRef, c: RingRef, states: list[int], at_end: bool, to_rings: bool
@@ -204,13 +212,27 @@ class Grid:
 
     def drop_out(self, values: SequenceRef, layer: int) -> None:
         conf, desc = self.conf, self.conf.desc
-        if conf.is_training and (threshold := dropout.threshold(desc.dropout)):
+        if drops_out(conf):
+            threshold = dropout.threshold(desc.dropout)
             scale = self.form.bits(dropout.scale(desc.dropout))
             self.recording.launch(
                 rowwise.dropout_kernel(self.form),
                 (self.row_blocks(self.call.steps),),
                 self.batch, values, conf.layer_width, layer, self.seed, threshold, scale,
             )  # fmt: skip
+
+
+def _record_steps(
+    recording: Recording, kernels: KernelChoice, directions: int, params: LayerParams, steps: range
+) -> None:
+    cell, step, tiles = kernels.cell, kernels.step, ceil_div(params.batch.size, kernels.step.rows)
+    launches = [
+        (step_kernel(cell, index, step), (tiles, ceil_div(units, step.units), directions))
+        for index, units in enumerate(params.units)
+    ]
+    recording.loop(steps[:: -1 if cell.backward else 1], launches, params)
+    if cell.backward:  # the last product gives the gradient of the initial h
+        recording.loop(range(-1, 0), launches[:1], params)
 
 
 def _quantize_input(grid: Grid, layer: int, start: int, stop: int, source: SourceRef) -> SourceRef:
@@ -244,10 +266,12 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int) -> None:
 def record_forward(
     conf: CudaConf, device: Device, call: Call, ragged: bool, wants_y: bool
 ) -> Recording:
-    """Records a forward call. Its variables are those of `Grid`, then y, the attention, the initial
-    states and the final states."""
-    grid = Grid(conf, device, call, ragged, 2 + 2 * conf.n_states)
-    y, attention, *states = grid.others
+    """Records a forward call. Its variables are those of `Grid`, then the fields of a `Seed`, y,
+    the attention, the initial states and the final states."""
+    grid = Grid(conf, device, call, ragged, 5 + 2 * conf.n_states)
+    seed, (y, attention, *states) = rowwise.Seed(*grid.others[:3]), grid.others[3:]
+    if drops_out(conf):
+        grid.recording.launch(rowwise.seed_kernel(), (1,), seed, grid.seed)
     if (static := conf.desc.quantization) is None:
         _run_layers(grid, y, wants_y, attention, states)
         return grid.recording

@@ -104,7 +104,8 @@ class WeightReorder:
             recording.launch(self._kernel, grid, table, packed, splits, accumulate, arrays)
 
 
-@functools.lru_cache(256)
+# These two never drop a table, since a CUDA graph may hold its address.
+@functools.cache
 def packing(device: Device, layout: WeightsLayout) -> tuple[Recording, WeightReorder]:
     """The recording that packs all weights, and the object that owns its table. Its variables are
     the packed buffer's address, and then the address and strides of each plain array."""
@@ -115,7 +116,7 @@ def packing(device: Device, layout: WeightsLayout) -> tuple[Recording, WeightReo
     return recording, reorder
 
 
-@functools.lru_cache(256)
+@functools.cache
 def unpacker(device: Device, layout: WeightsLayout, cells: range, stride: int) -> WeightReorder:
     """Unpacks the gradients of one layer, whose directions lie `stride` bytes apart."""
     return WeightReorder(device, layout, cells, [index * stride for index in range(len(cells))])

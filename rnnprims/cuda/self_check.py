@@ -1,10 +1,10 @@
 """Compares a persistent kernel with the per-step kernel, once for each device, on a tiny problem.
 
 The persistent kernels depend most on the hardware's barriers, memory model and limits. If one fails
-the check, the per-step kernel runs instead, so calls are slower but still right.
+the check, the per-step kernel runs instead, so calls are slower but still right. A kernel that
+faults, or traps at a barrier, takes the process's context with it, so that can only be reported.
 """
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from rnnprims.conf.signature import Arguments
 from rnnprims.cuda.conf import CudaConf, KernelChoice, configure
 from rnnprims.cuda.executor import Executor, pack
 from rnnprims.cuda.kernels.persistent import persistent_kernel
-from rnnprims.cuda.runtime.driver import Device
+from rnnprims.cuda.runtime.driver import Device, LaunchRefusedError
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
 from rnnprims.engine import Request
 from rnnprims.runtime.parallelism import Threads
@@ -43,8 +43,7 @@ def _checked(conf: CudaConf, kernels: KernelChoice, device: Device) -> KernelCho
     if key not in _faults:
         _faults[key] = fault = _find_fault(conf, kernels, device)
         if fault:
-            message = f"the persistent {kernels.family} kernel {fault} on {conf.target.device_name}"
-            warnings.warn(f"{message}; the per-step kernel runs instead", RuntimeWarning, 5)
+            kernels.warn_of_fallback(fault, conf.target)
     return kernels._replace(persistent=None) if _faults[key] else kernels
 
 
@@ -54,17 +53,28 @@ def _find_fault(conf: CudaConf, kernels: KernelChoice, device: Device) -> str | 
     with device:
         if not device.blocks_per_core(persistent_kernel(cell, tiling)):
             return "does not fit"
-    # The same kernel, on ragged rows that fill one tile and start another.
+    # The same kernel, on ragged rows that fill a tile of each team that can run, and start another.
+    teams = tiling.groups(conf.target, conf.n_dir, 2**31) if tiling.blocks > 1 else 1
     static = conf.desc.quantization and replace(conf.desc.quantization, config="f32u8f32f32")
     desc = replace(
-        conf.desc, input_size=4, num_layers=1, steps=_STEPS, batch=tiling.rows + 1,
+        conf.desc, input_size=4, num_layers=1, steps=_STEPS, batch=teams * tiling.rows + 1,
         skip_input=False, batch_first=False, weights_dtype=dtype, quantization=static,
     )  # fmt: skip
     prop_kind = "forward_training" if conf.is_fwd else "backward"
     prop_kind = "forward_inference" if desc.weights_dtype else prop_kind
     slow = configure(desc, conf.target, prop_kind, "step")
     fast = replace(slow, by_dtype={dtype: slow.kernels._replace(persistent=tiling)})
-    for found, expected in zip(_run(fast, device), _run(slow, device), strict=True):
+    reference = _run(slow, device)
+    try:
+        results = _run(replace(fast, falls_back=False), device)
+    except LaunchRefusedError as refusal:
+        return refusal.fault
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{error}, in the self-check of the persistent {kernels.family} kernel. Set "
+            "RNNPRIMS_CUDA_KERNEL=step, and start the process again"
+        ) from None
+    for found, expected in zip(results, reference, strict=True):
         tolerance = _TOLERANCE[desc.dtype] * np.nanmax(np.abs(expected), initial=1)
         if not np.allclose(found, expected, 0, tolerance, equal_nan=True):
             return "gave wrong results"

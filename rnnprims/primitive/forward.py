@@ -8,7 +8,7 @@ import numpy as np
 
 from rnnprims.conf.call import Call, checked_lengths, describe_call, with_ldnc_states
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.conf.signature import SEED, UNWANTED
+from rnnprims.conf.signature import SEED, STAMP, UNWANTED
 from rnnprims.engine import Entry, Request
 from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc
@@ -38,10 +38,10 @@ class Result:
 
 
 def new_receipt(seed: int | None) -> np.ndarray:
-    """With a random stamp, and a random seed if none is given."""
+    """With a random stamp. That is also the seed if none is given, which tells an engine that any
+    masks will do."""
     receipt = np.frombuffer(os.urandom(32), np.int64) & (2**63 - 1)
-    if seed is not None:
-        receipt[SEED] = options.integer("seed", seed, 0, 2**63 - 1)
+    receipt[SEED] = receipt[STAMP] if seed is None else options.integer("seed", seed, 0, 2**63 - 1)
     return receipt
 
 

@@ -33,6 +33,10 @@ def real(name):
     return Library(lambda a: backends.cuda.to_device(a.copy()), lambda d: d.copy_to_host())
 
 
+class Stream(int):
+    """Like Numba's, an object that can be referred to."""
+
+
 class DeviceArray:
     """Offers the array interface and little else."""
 
@@ -44,7 +48,7 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self):
-        return self.host.__array_interface__ | {"stream": self.stream}
+        return self.host.__array_interface__ | {"stream": int(self.stream)}
 
 
 class CupyArray(DeviceArray):
@@ -64,7 +68,8 @@ def emulated(name, device, monkeypatch):
 
     if name == "numba":
         numba = SimpleNamespace(
-            external_stream=int,
+            external_stream=Stream,
+            cudadrv=SimpleNamespace(driver=SimpleNamespace(Stream=Stream)),
             device_array=lambda *layout, stream: DeviceArray(new(*layout), stream),
         )
         monkeypatch.setattr(backends, "cuda", numba)

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -69,6 +70,30 @@ def test_an_array_of_another_stream_is_waited_for_on_the_device(emulator, monkey
     state = libraries.DeviceArray(to_device(problem.state).host, 0x99)
     problem.net(to_device(problem.x), state)
     assert ("order", (0x99, libraries.STREAM)) in emulator.log
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_the_stream_of_out_waits_for_the_last_write(flips, emulator, monkeypatch):
+    to_device, _ = libraries.emulated("numba", emulator, monkeypatch)
+    problem = on_cuda(small_problem(Rnn(), 3, flip_output=flips))
+    out = libraries.DeviceArray(to_device(problem.x).host, 0x99)
+    problem.net(to_device(problem.x), out=out)
+    work = [entry for entry in emulator.log if entry[0] != "free"]
+    assert work[-1] == ("order", (libraries.STREAM, 0x99))
+
+
+def test_a_result_keeps_the_stream_that_it_advertises_alive(emulator, monkeypatch):
+    to_device, _ = libraries.emulated("numba", emulator, monkeypatch)
+    net, x = rp.RNN(3, 3, engine="cuda"), to_device(np.zeros((1, 1, 3), np.float32))
+    y, owner = net(x)[0], weakref.ref(x)
+    later, earlier = net(y)[0], weakref.ref(y)
+    del x, y
+    gc.collect()
+    assert owner()
+    assert not earlier()  # so a loop that feeds results back holds only its first x
+    del later
+    gc.collect()
+    assert not owner()
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -35,6 +35,12 @@ def use_the_driver(folder):
             device.free(address, None)
             with pytest.raises(MemoryError, match="CUDA_ERROR_OUT_OF_MEMORY"):
                 device.allocate(1 << 50, None)
+            with library.device.capture():
+                assert device.is_capturing(5)
+            assert not device.is_capturing(5)
+            kernel = next(kernel for kernel in library.device.loaded if kernel.cooperative)
+            with pytest.raises(driver.LaunchRefusedError, match="COOPERATIVE_LAUNCH_TOO_LARGE"):
+                device.launch(kernel, device.load(kernel), (99, 2, 1), 0, 0)
     finally:
         assert not library.errors, library.errors
     expected = {("copy", 1 << 47), ("order", (5, 7)), ("recurrence_on_a_grid", 0)}

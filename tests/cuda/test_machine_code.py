@@ -3,6 +3,7 @@ source does."""
 
 import re
 
+import numpy as np
 import pytest
 
 import rnnprims as rp
@@ -96,6 +97,7 @@ def test_small_kernels(target):
         pack.reorder_kernel(FLOAT32, False),
         pack.reorder_kernel(FLOAT32, True),
         rowwise.states_kernel(FLOAT32, 2),
+        rowwise.seed_kernel(),
         rowwise.dropout_kernel(FLOAT32),
         rowwise.skipped_input_kernel(FLOAT32, (2, 1)),
         rowwise.skipped_input_gradient_kernel(FLOAT32, (2, 1)),
@@ -129,6 +131,14 @@ def test_the_compiled_ptx_agrees_with_the_cpu(
     use_family(kernels)
     problem = small_problem(cell, 3, steps=2, **options)
     check_training(problem)
+
+
+def test_compiling_leaves_numpy_and_numba_cuda_unpatched(monkeypatch):
+    monkeypatch.delattr(np, "row_stack", raising=False)  # as in NumPy 2.5
+    original = compiler.dispatcher.get_current_device
+    compiler.compile_kernel(rowwise.seed_kernel(), "sm_80")
+    assert not hasattr(np, "row_stack")
+    assert compiler.dispatcher.get_current_device is original
 
 
 def test_machine_code_is_kept_on_disk_and_damage_costs_a_compilation(tmp_path, monkeypatch):

@@ -1,11 +1,14 @@
 """A persistent kernel is compared with the per-step kernel once, when a primitive is created."""
 
+import math
+
 import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Rnn
+from rnnprims.cuda.runtime.driver import LaunchRefusedError
 from tests.cuda.emulator.device import EmulatedDevice
-from tests.cuda.parity import check_training, small_problem
+from tests.cuda.parity import check_inference, check_training, small_problem
 
 
 class SkipsTheLastStep(EmulatedDevice):
@@ -18,6 +21,27 @@ class SkipsTheLastStep(EmulatedDevice):
 class HasNoRoom(EmulatedDevice):
     def blocks_per_core(self, kernel):
         return 0
+
+
+class Refuses(EmulatedDevice):
+    error = LaunchRefusedError("engine: CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
+
+    def launch(self, kernel, function, grid, *others):
+        if kernel.name.startswith("recurrence") and self.objects_to(grid):
+            raise self.error
+        super().launch(kernel, function, grid, *others)
+
+    def objects_to(self, grid):
+        return True
+
+
+class RefusesAFullGrid(Refuses):
+    def objects_to(self, grid):
+        return math.prod(grid) == self.target.cores
+
+
+class Traps(Refuses):
+    error = RuntimeError("engine: CUDA_ERROR_LAUNCH_FAILED")
 
 
 def recurrent_kernels(device):
@@ -38,7 +62,12 @@ def test_a_sound_kernel_is_checked_once(persistent, prop_kind, use_device, use_f
 
 
 @pytest.mark.parametrize(
-    ("faulty", "fault"), [(SkipsTheLastStep, "gave wrong results"), (HasNoRoom, "does not fit")]
+    ("faulty", "fault"),
+    [
+        (SkipsTheLastStep, "gave wrong results"),
+        (HasNoRoom, "does not fit"),
+        (Refuses, "was refused"),
+    ],
 )
 def test_a_faulty_kernel_warns_and_gives_way(faulty, fault, use_device):
     device, problem = use_device(faulty(), check=True), small_problem(Rnn(), 4)
@@ -48,3 +77,36 @@ def test_a_faulty_kernel_warns_and_gives_way(faulty, fault, use_device):
     device.log.clear()
     check_training(problem)
     assert recurrent_kernels(device) == {"recurrent_step"}
+
+
+def test_the_check_fills_the_device(use_device, use_family):
+    use_device(RefusesAFullGrid(), check=True)
+    use_family("grid")
+    with pytest.warns(RuntimeWarning, match="grid kernel was refused with .*OUT_OF_RESOURCES"):
+        rp.Primitive(rp.PrimitiveDesc(rp.RnnDesc(Rnn(), 3, 4, steps=5), engine="cuda"))
+
+
+def test_a_fault_in_the_check_says_how_to_do_without_the_kernel(use_device):
+    use_device(Traps(), check=True)
+    with pytest.raises(RuntimeError, match=r"LAUNCH_FAILED, in the self-check .*KERNEL=step"):
+        rp.Primitive(rp.PrimitiveDesc(rp.RnnDesc(Rnn(), 3, 4, steps=5), engine="cuda"))
+
+
+@pytest.mark.parametrize("persistent", ["block", "grid"])
+def test_a_launch_that_is_refused_later_warns_and_gives_way(persistent, use_device, use_family):
+    device, problem = use_device(Refuses()), small_problem(Rnn(), 3, 2)
+    use_family(persistent)
+    with pytest.warns(RuntimeWarning, match=f"persistent {persistent} kernel was refused"):
+        check_inference(problem)
+        check_training(problem)
+    assert recurrent_kernels(device) == {"recurrent_step"}
+
+
+def test_a_refused_launch_is_not_tried_again(use_device):
+    use_device(Refuses())
+    problem = small_problem(Rnn(), 3)
+    net = problem.net.to("cuda")
+    with pytest.warns(RuntimeWarning, match="was refused") as warned:
+        for _ in range(2):
+            net(problem.x)
+    assert len(warned) == 1

@@ -1,7 +1,6 @@
 """From a kernel to machine code for one architecture, through numba-cuda and nvJitLink."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Iterator
 from importlib import import_module, metadata
@@ -25,36 +24,28 @@ class Compiled(NamedTuple):
     log: str  # the assembler's, with registers and spills
 
 
-@functools.cache
-def _import_numba_cuda_arrays() -> None:
-    """numba-cuda 0.30 names `np.row_stack` on import, and NumPy 2.5 has removed it."""
-    if not hasattr(np, "row_stack"):
-        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
-        try:
-            import_module("numba.cuda.np.arrayobj")
-        finally:
-            del vars(np)["row_stack"]
-
-
 @contextlib.contextmanager
-def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
-    """Numba opens the current device to learn a device function's architecture. This gives it the
-    architecture instead, so that it compiles the same way with a GPU and without."""
-    with global_compiler_lock:
-        original = dispatcher.get_current_device
+def _patched_numba_cuda(capability: tuple[int, int]) -> Iterator[None]:
+    """Every patch to numba-cuda, with the versions that need it. All are undone on the way out."""
+    with global_compiler_lock, contextlib.ExitStack() as undo:
+        # numba-cuda 0.30 with NumPy 2.5 or later: its first compilation imports a module that
+        # names `np.row_stack`, which is gone.
+        if not hasattr(np, "row_stack"):
+            vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+            undo.callback(vars(np).pop, "row_stack")
+            import_module("numba.cuda.np.arrayobj")
+        # numba-cuda 0.30: it opens the current device to learn a device function's architecture.
+        # Given the architecture instead, it compiles the same way with a GPU and without.
+        undo.callback(setattr, dispatcher, "get_current_device", dispatcher.get_current_device)
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
-        try:
-            yield
-        finally:
-            dispatcher.get_current_device = original
+        yield
 
 
 @forks.uninterrupted()
 def compile_kernel(kernel: CudaKernel, architecture: str) -> Compiled:
-    _import_numba_cuda_arrays()
     capability = divmod(int(architecture.removeprefix("sm_")), 10)
     function, bounds = kernel.dispatcher.py_func, (kernel.threads, 1)
-    with _compiling_for(capability):
+    with _patched_numba_cuda(capability):
         ptx, _ = cuda.compile_ptx(function, kernel.signature, cc=capability, launch_bounds=bounds)
     options = LinkerOptions(arch=architecture, verbose=True, ptxas_options=["-v"])
     linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)

@@ -1,7 +1,7 @@
 """The small kernels around the recurrence and the GEMMs. In most, a warp takes one row."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from rnnprims.conf import dropout
 from rnnprims.conf.target import LINE
@@ -73,6 +73,29 @@ def states_kernel(form: NumberFormat, n_states: int) -> CudaKernel:
     return exchange_states
 
 
+class Seed(NamedTuple):
+    """A call's dropout seed is `value`, xor the word at `address` unless that is 0. Each call adds
+    `advance` to that word."""
+
+    value: int = 0
+    address: int = 0
+    advance: int = 0
+
+
+@functools.cache
+def seed_kernel() -> CudaKernel:
+    """Writes the seed to `target`, where the forward and the backward pass read it."""
+
+    @kernel((), WARP)
+    def draw_seed(seed: Seed, target: int) -> None:
+        if ptx.thread_index() == 0:
+            word = ptx.load_word(seed.address, seed.address != 0)
+            ptx.store(target, seed.value ^ word)
+            ptx.store(seed.address, word + seed.advance, seed.advance != 0)
+
+    return draw_seed
+
+
 @functools.cache
 def dropout_kernel(form: NumberFormat) -> CudaKernel:
     """Applies the mask of a layer's output, to that output or to its gradient."""
@@ -86,13 +109,14 @@ def dropout_kernel(form: NumberFormat) -> CudaKernel:
         values: SequenceRef,
         width: int,
         layer: int,
-        seed: int,
+        seed_address: int,
         threshold: int,
         scale: int,
     ) -> None:
         index, lane = row_and_lane()
         time, row = split_index(batch, 0, index)
         if time < row.length:
+            seed = ptx.load_word(seed_address)
             start, key = at_time(values, row, time, True), row_key(seed, layer, time, row.number)
             for unit in range(lane, width, WARP):
                 factor = ptx.from_bits(real, scale if draw(key, unit) >= threshold else 0)

@@ -22,8 +22,11 @@ class DeviceAccess:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._temporaries.clear()  # freed in the order of the stream
-        self.device.__exit__(*exception)
+        try:
+            self._temporaries.clear()  # freed in the order of the stream
+            self._backend.hand_back()
+        finally:
+            self.device.__exit__(*exception)
 
     def read(self, array: Array) -> int:
         """The address of a C-ordered input, or of a buffer; 0 for None."""

@@ -20,13 +20,31 @@ _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 _OLDEST_ARCHITECTURE = 80  # the first with asynchronous copies
 _STATIC_SHARED_BYTES = 1024  # which the linker reports for a kernel that declares none
 _KEPT_POOL_BYTES = 256 << 20  # freed bytes that stay mapped between calls
+_CAPTURE_ADVICE = ". Make the same call once before the capture, and give it device arrays"
+# These say that a launch asks for more than the context has. Unlike a fault, they are not sticky.
+_REFUSALS = (
+    cuda.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
+    cuda.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
+    cuda.CUresult.CUDA_ERROR_NOT_SUPPORTED,
+)
+
+
+class LaunchRefusedError(RuntimeError):
+    """Nothing of the launch has run, and the device can still be used."""
+
+    @property
+    def fault(self) -> str:
+        return f"was refused with {str(self).removeprefix('engine: ')}"
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
     """Each binding returns a status, and then its result if it has one."""
     if returned[0] != _SUCCESS:
-        is_memory = returned[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-        raise (MemoryError if is_memory else RuntimeError)(f"engine: {returned[0].name}")
+        name = returned[0].name
+        advice = _CAPTURE_ADVICE if name.startswith("CUDA_ERROR_STREAM_CAPTURE") else ""
+        raise (MemoryError if name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError)(
+            f"engine: {name}{advice}"
+        )
     return returned[-1]
 
 
@@ -66,9 +84,18 @@ class Device:
         reads them before this returns."""
         shape = (*grid, kernel.threads, 1, 1, kernel.shared_bytes)
         if kernel.cooperative:
-            _checked(cuda.cuLaunchCooperativeKernel(function, *shape, stream, parameters))
+            returned = cuda.cuLaunchCooperativeKernel(function, *shape, stream, parameters)
         else:
-            _checked(cuda.cuLaunchKernel(function, *shape, stream, parameters, 0))
+            returned = cuda.cuLaunchKernel(function, *shape, stream, parameters, 0)
+        if returned[0] != _SUCCESS:
+            if returned[0] in _REFUSALS:
+                raise LaunchRefusedError(f"engine: {returned[0].name}")
+            _checked(returned)
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether work on this stream goes into a graph."""
+        status = _checked(cuda.cuStreamIsCapturing(stream))
+        return status != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
     @lazy
     def _pool(self) -> Any:
@@ -100,7 +127,8 @@ class Device:
         _checked(cuda.cuMemcpyDtoDAsync(target, source, nbytes, stream))
 
     def upload(self, address: int, array: np.ndarray, stream: int) -> None:
-        """Pageable memory has been read when this returns. Pinned memory is read later."""
+        """Pageable memory has been read when this returns, unless a graph is being captured: see
+        `capture.send`. Pinned memory is read later."""
         _checked(cuda.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, stream))
 
     def download(self, array: np.ndarray, address: int, stream: int) -> None:

@@ -4,13 +4,13 @@ What changes from call to call, mostly addresses, is recorded as a *variable* pl
 one NumPy expression fills in the parameters of all launches.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rnnprims.cuda.codegen.jit import CudaKernel
-from rnnprims.cuda.runtime.driver import Device
+from rnnprims.cuda.runtime.driver import Device, LaunchRefusedError
 
 _OFFSET_BITS = 80
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
@@ -33,6 +33,7 @@ class _LaunchCommand(NamedTuple):
     function: Any
     grid: tuple[int, ...]
     first: int  # the index of its first argument in the recording's words
+    fallback: Callable[[str], "Recording"] | None = None
 
 
 class _ZeroCommand(NamedTuple):
@@ -48,13 +49,24 @@ class _LoopCommand(NamedTuple):
 class Recording:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._commands: list[_LaunchCommand | _ZeroCommand | _LoopCommand] = []
+        self._commands: list[_LaunchCommand | _ZeroCommand | _LoopCommand | Recording] = []
         self._words: list[int] = []
         self._tables: tuple[np.ndarray, ...] = ()
 
-    def launch(self, kernel: CudaKernel, grid: tuple[int, ...], *arguments: Any) -> None:
-        """Loads the kernel, even if the grid is empty and nothing is launched."""
-        self._commands += self._prepare(kernel, grid, arguments)
+    def launch(
+        self,
+        kernel: CudaKernel,
+        grid: tuple[int, ...],
+        *arguments: Any,
+        fallback: Callable[[str], "Recording"] | None = None,
+    ) -> None:
+        """Loads the kernel, even if the grid is empty and nothing is launched.
+
+        If the driver refuses the launch, `fallback` is told why. It records the same work, with the
+        same variables, and that takes the launch's place from then on.
+        """
+        launches = self._prepare(kernel, grid, arguments)
+        self._commands += [launch._replace(fallback=fallback) for launch in launches]
 
     def loop(
         self, steps: range, grids: Sequence[tuple[CudaKernel, tuple[int, ...]]], params: Any
@@ -89,14 +101,22 @@ class Recording:
         words = np.array((0, *values), np.int64)[numbers] + offsets
         pointers = ramp + words.ctypes.data
         device, table = self._device, pointers.ctypes.data
-        for command in self._commands:
+        for index, command in enumerate(self._commands):
             if isinstance(command, _LaunchCommand):
-                kernel, function, grid, first = command
-                device.launch(kernel, function, grid, table + 8 * first, stream)
+                kernel, function, grid, first, fallback = command
+                try:
+                    device.launch(kernel, function, grid, table + 8 * first, stream)
+                except LaunchRefusedError as refusal:
+                    if fallback is None:
+                        raise
+                    self._commands[index] = other = fallback(refusal.fault)
+                    other.replay(values, stream)
+            elif isinstance(command, Recording):
+                command.replay(values, stream)
             elif isinstance(command, _ZeroCommand):
                 device.zero(int(words[command.first]), command.nbytes, stream)
             else:
                 for step in command.steps:
-                    for kernel, function, grid, first in command.launches:
+                    for kernel, function, grid, first, _ in command.launches:
                         words[first] = step
                         device.launch(kernel, function, grid, table + 8 * first, stream)

@@ -1,8 +1,11 @@
 """A stand-in for the driver's `Device`. All that lies above the driver runs unchanged."""
 
+import contextlib
 import ctypes
+import functools
 import random
 import threading
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -49,6 +52,7 @@ class EmulatedDevice:
         self.target, self.ordinal = target, ordinal
         self.memory, self.log, self.loaded = GlobalMemory(), [], {}
         self._random, self._local = random.Random(0), threading.local()
+        self._graph = None
 
     def __enter__(self):
         self._local.depth = getattr(self._local, "depth", 0) + 1
@@ -60,6 +64,29 @@ class EmulatedDevice:
         if not getattr(self._local, "depth", 0):
             raise Fault(f"{method} without a current context")
         self.log.append((method, stream))
+
+    @contextlib.contextmanager
+    def capture(self):
+        """Gives a function that replays the work within, which does not run now. As in CUDA, a
+        launch keeps its parameters and a copy keeps only its addresses."""
+        self._graph = graph = []
+        try:
+            yield lambda: [node() for node in graph]
+        finally:
+            self._graph = None
+
+    def is_capturing(self, stream):
+        return self._graph is not None
+
+    def _submit(self, work, *arguments):
+        if self._graph is None:
+            work(*arguments)
+        else:
+            self._graph.append(functools.partial(work, *arguments))
+
+    def _outside_capture(self, method):
+        if self._graph is not None:
+            raise Fault(f"{method} during a capture")
 
     def load(self, kernel):
         if kernel not in self.loaded:
@@ -80,7 +107,7 @@ class EmulatedDevice:
             raise Fault(f"the blocks of {grid} cannot all be resident")
         pointers = (ctypes.POINTER(ctypes.c_int64) * function).from_address(parameters)
         with _one_launch:
-            self.execute(kernel, grid, [pointer[0] for pointer in pointers])
+            self._submit(self.execute, kernel, grid, [pointer[0] for pointer in pointers])
 
     def execute(self, kernel, grid, words):
         """Runs the kernel's own source, with twins in place of the instructions."""
@@ -91,23 +118,32 @@ class EmulatedDevice:
 
     def allocate(self, nbytes, stream):
         self._note("allocate", stream)
+        if stream is None:
+            self._outside_capture("allocate")
         return self.memory.allocate(max(nbytes, 1))
 
     def free(self, address, stream):
         self._note("free", stream)
-        self.memory.free(address)
+        if self._graph is None:  # a graph owns what it has allocated
+            self.memory.free(address)
 
     def zero(self, address, nbytes, stream):
         self._note("zero", stream)
-        self.memory.bytes(address, nbytes)[:] = 0
+        self._submit(self.memory.bytes(address, nbytes).fill, 0)
 
     def copy(self, target, source, nbytes, stream):
         self._note("copy", stream)
-        self.memory.bytes(target, nbytes)[:] = self.memory.bytes(source, nbytes)
+        self._submit(np.copyto, *(self.memory.bytes(at, nbytes) for at in (target, source)))
 
     def upload(self, address, array, stream):
         self._note("upload", stream)
         self.memory.bytes(address, array.nbytes)
+        self._submit(self._upload, address, weakref.ref(array))
+
+    @staticmethod
+    def _upload(address, source):
+        if (array := source()) is None:
+            raise Fault("a copy from host memory that has been freed")
         ctypes.memmove(address, array.ctypes.data, array.nbytes)
 
     def download(self, array, address, stream):
@@ -117,6 +153,7 @@ class EmulatedDevice:
 
     def synchronize(self, stream):
         self._note("synchronize", stream)
+        self._outside_capture("synchronize")
 
     def order(self, earlier, later):
         self._note("order", (earlier, later))

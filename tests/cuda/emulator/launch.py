@@ -112,7 +112,7 @@ class Launch:
         return self._memory.span(address).elements(type(value), address, 1)
 
     def load_word(self, address, when=True):
-        """Words are tables from the host, which no kernel writes."""
+        """No launch reads a word after it has written it."""
         if when and address not in self._words:
             self._words[address] = int(self._read(np.int64, address, 1)[0])
         return self._words[address] if when else 0

@@ -18,6 +18,7 @@ void *(*find)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function) { *function = find(name); return 0; }
 """
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_CONTEXT = 1, 2, 201
+_COOPERATIVE_LAUNCH_TOO_LARGE = 720
 _CONTEXT, _POOL, _EVENT = 0xC0, 0xB0, 0xE0
 _WITHOUT_CONTEXT = ("Init", "Driver", "Device", "CtxPush")
 
@@ -155,7 +156,9 @@ class Driver:
         self._launch(False, function, (x, y, z, u, v, w, shared), stream, parameters)
 
     def LaunchCooperativeKernel(self, function, x, y, z, u, v, w, shared, stream, parameters):
-        self._launch(True, function, (x, y, z, u, v, w, shared), stream, parameters)
+        if _int(x) * _int(y) * _int(z) > self.device.target.cores:
+            return _COOPERATIVE_LAUNCH_TOO_LARGE
+        return self._launch(True, function, (x, y, z, u, v, w, shared), stream, parameters)
 
     def MemPoolCreate(self, result, properties):
         assert list((c_int * 4).from_address(properties)) == [1, 0, 1, 0]  # pinned, on device 0
@@ -194,6 +197,9 @@ class Driver:
 
     def StreamSynchronize(self, stream):
         self.device.synchronize(stream)
+
+    def StreamIsCapturing(self, stream, result):
+        _put(result, self.device.is_capturing(stream), c_int)
 
     def EventCreate(self, result, flags):
         _put(result, _EVENT)

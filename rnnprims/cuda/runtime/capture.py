@@ -1,0 +1,31 @@
+"""What a call must do differently while its stream is captured into a CUDA graph.
+
+A graph holds a copy of each launch's parameters, but only the address of the host memory that an
+upload reads. No Python runs when it is replayed, so whatever must differ between replays has to
+come from device memory.
+"""
+
+import functools
+
+import numpy as np
+
+from rnnprims.cuda.runtime.driver import Device
+from rnnprims.cuda.runtime.memory import Buffer
+
+# The graphs are other libraries', and nothing tells when they end, so these last as the process.
+_recorded: dict[bytes, np.ndarray] = {}
+
+
+def send(device: Device, address: int, array: np.ndarray, stream: int) -> None:
+    """Uploads the values that `array` has now, in C order. The caller may then reuse it."""
+    values = array.tobytes()
+    copy = np.frombuffer(values, np.uint8)
+    if device.is_capturing(stream):
+        copy = _recorded.setdefault(values, copy)
+    device.upload(address, copy, stream)
+
+
+@functools.cache
+def replay_counter(device: Device) -> Buffer:
+    """A word that graphs mix into their dropout seeds, and advance. No capture can make it."""
+    return Buffer.holding(device, np.zeros(1, np.int64))
