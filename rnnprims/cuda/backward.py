@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from rnnprims.conf.call import Call
 from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
+from rnnprims.conf.regions import COUNTER_BYTES
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.grid import Grid
 from rnnprims.cuda.kernels import gemm, rowwise
 from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SequenceRef, SourceRef
-from rnnprims.cuda.pack import WeightReorder
+from rnnprims.cuda.pack import BiasPair, WeightReorder
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording
 
@@ -21,6 +22,7 @@ from rnnprims.cuda.runtime.recording import Recording
 class Passes(NamedTuple):
     data: bool
     dx: bool
+    dstate: bool
     weights: bool
     accumulate: bool
     keeps_gates: bool  # the gate gradients of all layers are in a buffer of the caller's
@@ -28,11 +30,6 @@ class Passes(NamedTuple):
 
 def _at_part(grid: Grid, ring: RingRef, part: int) -> RingRef:
     return ring._replace(address=ring.address + grid.layout.parts[part].offset * grid.form.itemsize)
-
-
-def _diff_states(grid: Grid, layer: int) -> tuple[RingRef, RingRef]:
-    h = grid.states("ws_diff_states", layer)
-    return h, h._replace(address=h.address + grid.conf.states_ws_ld * grid.form.itemsize)
 
 
 def _input_gradient(grid: Grid, layer: int, diff_gates: RingRef, target: SequenceRef) -> None:
@@ -103,11 +100,12 @@ def record_backward(
 ) -> Recording:
     """Records a backward call. Its variables are those of `Grid`, then dy, dx, the attention's
     gradient, the caller's buffer of gate gradients, the gradients of the final and of the initial
-    states, and the address and strides of each weight's gradient."""
+    states, a `BiasPair`, and the words of each weight's gradient."""
     n_states, n_words = conf.n_states, sum(unpacker.n_words for unpacker in unpackers)
-    grid = Grid(conf, device, call, ragged, 4 + 2 * n_states + n_words * passes.weights)
+    grid = Grid(conf, device, call, ragged, 4 + 2 * n_states + (2 + n_words) * passes.weights)
     dy, dx, diff_attention, kept, *rest = grid.others
     states, words, recording = rest[: 2 * n_states], rest[2 * n_states :], grid.recording
+    pair = BiasPair(*words[:2])
     region, attention = conf.regions["diff_gates"], grid.layout.program.find_part("attention")
     rows = kept if passes.keeps_gates else grid.address("diff_gates")
     layer_stride, row = region.size * passes.keeps_gates, region.stride(1)
@@ -118,7 +116,7 @@ def record_backward(
             recording.zero(rows, region.size + (conf.n_layer - 1) * layer_stride)
         if attention is not None:
             recording.zero(diff_attention, call.steps * call.batch * grid.form.itemsize)
-        grid.exchange_states(*_diff_states(grid, 0), states[:n_states], at_end=True, to_rings=True)
+        grid.exchange_states(states[:n_states], at_end=True, to_rings=True)
 
     above = grid.user_sequence(dy, conf.dlc)
     for layer in reversed(range(conf.n_layer)):
@@ -126,8 +124,9 @@ def record_backward(
             rows + layer * layer_stride, region.stride(0), conf.mb * row, row, 0, -1
         )
         if passes.data:
-            (diff_h, diff_c), params = _diff_states(grid, layer), grid.params(layer, 0, above)
+            (diff_h, diff_c), params = grid.diff_states(layer), grid.params(layer, 0, above)
             params = params._replace(diff_gates=diff_gates, diff_h=diff_h, diff_c=diff_c)
+            recording.zero(grid.address("counters"), grid.teams(layer) * COUNTER_BYTES)
             grid.recur(params, 0, call.steps)
             if attention is not None:
                 recording.launch(
@@ -149,11 +148,9 @@ def record_backward(
             )
             packed = grid.address("diff_weights")
             unpackers[layer].record(
-                recording, packed, words[first:], splits, int(passes.accumulate)
+                recording, packed, pair, words[first:], splits, int(passes.accumulate)
             )
             del words[first:]
-    if passes.data:
-        grid.exchange_states(
-            *_diff_states(grid, 0), states[n_states:], at_end=False, to_rings=False
-        )
+    if passes.dstate:
+        grid.exchange_states(states[n_states:], at_end=False, to_rings=False)
     return recording

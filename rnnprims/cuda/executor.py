@@ -17,7 +17,7 @@ from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.grid import drops_out, record_forward
 from rnnprims.cuda.kernels.rowwise import Seed
-from rnnprims.cuda.pack import packing, unpacker
+from rnnprims.cuda.pack import BiasPair, packing, unpacker
 from rnnprims.cuda.runtime import capture
 from rnnprims.cuda.runtime.access import DeviceAccess
 from rnnprims.cuda.runtime.driver import Device
@@ -30,18 +30,21 @@ from rnnprims.runtime.lazy import remember
 # A stamp tells which forward call last filled a workspace. Reading it from device memory would wait
 # for the stream, so the host keeps it, by the id of the workspace object.
 _stamps: dict[int, int] = {}
+_NO_SEED = Seed()
+
+
+def array_words(name: str, address: int, strides: Sequence[int], twin: int = 0) -> tuple[int, ...]:
+    """A plain array as the kernels that pack and unpack take it."""
+    return address, *((*strides, 0)[axis] for axis in axes_of(name, len(strides))), twin
 
 
 def _words(
     access: DeviceAccess, shapes: Shapes, arrays: Sequence[Array], reads: bool, writes: bool
 ) -> list[int]:
-    """The address and strides of each plain array."""
-    words: list[int] = []
-    for (name, shape), array in zip(
-        (pair for cell in shapes for pair in cell), arrays, strict=True
-    ):
-        address, strides = access.strided(array, reads, writes)
-        words += address, *((*strides, 0)[axis] for axis in axes_of(name, len(shape)))
+    """An empty `BiasPair`, and the words of each plain array."""
+    words = [*BiasPair()]
+    for (name, _), array in zip((pair for cell in shapes for pair in cell), arrays, strict=True):
+        words += array_words(name, *access.strided(array, reads, writes))
     return words
 
 
@@ -55,7 +58,7 @@ def pack(
     ]
     backend = backend_of(arrays[0])
     with backend.access(device or backend.device) as access:
-        packed = access.lasting(max(layout.size, room))
+        packed = access.lasting(max(layout.size - layout.start, room))
         recording, _ = packing(access.device, layout)
         words = _words(access, layout.shapes, arrays, True, False)
         recording.replay((packed.address, *words), access.stream)
@@ -87,7 +90,7 @@ class Executor:
             if conf.is_fwd:
                 record_forward(conf, device, call, False, True)
             else:
-                record_backward(conf, device, call, False, Passes(*[True] * 5), self._unpackers)
+                record_backward(conf, device, call, False, Passes(*[True] * 6), self._unpackers)
 
     def bind(self, request: Request) -> Entry:
         """The arrays are other libraries' objects and each launch is Python's, so Python checks."""
@@ -106,25 +109,45 @@ class Executor:
 
         return entry
 
-    def _recording(self, record: Callable[..., Recording], *options: object) -> Recording:
-        """`options` are the call, whether it is ragged, and the passes."""
-        return self._recordings.get(options[:3]) or remember(
-            self._recordings, options[:3], record(self.conf, self._device, *options)
-        )
+    def launch_forward(
+        self, call: Call, lengths: np.ndarray | None, stream: int, wants_y: bool, *values: int
+    ) -> None:
+        """For a call that has been checked, on the current device. `values` are the variables of
+        `record_forward`."""
+        self._launch(record_forward, (call, lengths, wants_y), stream, values)
 
-    def _begin(self, access: DeviceAccess, call: Call, arguments: Arguments) -> tuple[int, bool]:
-        """Returns the scratchpad's address, and starts to upload the call's table of rows to it, if
-        the call is ragged."""
+    def launch_backward(
+        self, call: Call, lengths: np.ndarray | None, stream: int, passes: Passes, *values: int
+    ) -> None:
+        """The same for `record_backward`."""
+        self._launch(record_backward, (call, lengths, passes), stream, values, self._unpackers)
+
+    def _launch(
+        self,
+        record: Callable[..., Recording],
+        options: tuple[Call, np.ndarray | None, object],
+        stream: int,
+        values: Sequence[int],
+        *others: object,
+    ) -> None:
+        (call, lengths, passes), scratch = options, values[1]
+        if (table := _row_table(call, lengths)) is not None:
+            capture.send(self._device, scratch + self._table, table, stream)
+        key = call, table is not None, passes
+        recording = self._recordings.get(key) or remember(
+            self._recordings, key, record(self.conf, self._device, *key, *others)
+        )
+        recording.replay(values, stream)
+
+    def _buffers(self, access: DeviceAccess, arguments: Arguments) -> tuple[int, int]:
+        """The addresses of the weights and of the scratchpad."""
         if arguments.weights.device is not self._device:
             raise ValueError(
                 f"packed: expected weights on cuda:{self._device.ordinal}, "
                 f"found them on cuda:{arguments.weights.device.ordinal}"
             )
         scratch = access.read(arguments.scratchpad) or access.temporary(self._scratch_bytes)
-        scratch += -scratch % PAGE
-        if (table := _row_table(call, arguments.lengths)) is not None:
-            capture.send(self._device, scratch + self._table, table, access.stream)
-        return scratch, table is not None
+        return arguments.weights.address - self.conf.weights_layout.start, scratch + -scratch % PAGE
 
     def _states(self, address_of: Callable[[Array], int], state: Any) -> list[int]:
         if state is None:
@@ -132,24 +155,22 @@ class Executor:
         return list(map(address_of, state if self.conf.n_states > 1 else [state]))
 
     def _forward(self, request: Request, arguments: Arguments, access: DeviceAccess) -> None:
-        read, write = access.read, access.write
+        read, write, seed = access.read, access.write, _NO_SEED
         receipt, workspace = arguments.receipt, arguments.workspace
-        (scratch, ragged), kept = self._begin(access, request.call, arguments), read(workspace)
+        buffers, kept = self._buffers(access, arguments), read(workspace)
         if workspace is not None:
             if id(workspace) not in _stamps:
                 weakref.finalize(workspace, _stamps.pop, id(workspace), None)
             _stamps[id(workspace)], receipt[OFFSET] = receipt[STAMP], -kept % PAGE
-        seed = Seed(receipt[SEED] if kept else 0)
-        is_drawn = self._counter and seed.value == receipt[STAMP]
-        if self._counter and is_drawn and self._device.is_capturing(access.stream):
-            seed = Seed(seed.value, self._counter.address, 1)
-        values = (
-            arguments.weights.address, scratch, kept + -kept % PAGE,
-            read(arguments.x), *seed, write(arguments.y), read(arguments.attention),
+            seed, is_drawn = Seed(receipt[SEED]), receipt[SEED] == receipt[STAMP]
+            if self._counter and is_drawn and self._device.is_capturing(access.stream):
+                seed = Seed(seed.value, self._counter.address, 1)
+        self.launch_forward(
+            request.call, arguments.lengths, access.stream, arguments.y is not None, *buffers,
+            kept + -kept % PAGE, read(arguments.x), *seed, write(arguments.y),
+            read(arguments.attention),
             *self._states(read, arguments.state), *self._states(write, arguments.state_out),
         )  # fmt: skip
-        recording = self._recording(record_forward, request.call, ragged, arguments.y is not None)
-        recording.replay(values, access.stream)
 
     def _backward(self, request: Request, arguments: Arguments, access: DeviceAccess) -> None:
         read, write, receipt = access.read, access.write, arguments.receipt.tolist()
@@ -158,18 +179,15 @@ class Executor:
             raise ValueError(
                 "result: expected the workspace that its forward call filled, found another call's"
             )
-        scratch, ragged = self._begin(access, request.call, arguments)
         gradients, shapes = arguments.diff_weights, self.conf.weights_layout.shapes
         passes = Passes(
-            arguments.y is not None, arguments.dx is not None, bool(gradients),
-            request.accumulates, arguments.diff_gates is not None,
+            arguments.y is not None, arguments.dx is not None, arguments.state_out is not None,
+            bool(gradients), request.accumulates, arguments.diff_gates is not None,
         )  # fmt: skip
-        values = (
-            arguments.weights.address, scratch, kept, read(arguments.x),
-            read(arguments.y), write(arguments.dx), write(arguments.attention),
-            read(arguments.diff_gates),
+        self.launch_backward(
+            request.call, arguments.lengths, access.stream, passes,
+            *self._buffers(access, arguments), kept, read(arguments.x), read(arguments.y),
+            write(arguments.dx), write(arguments.attention), read(arguments.diff_gates),
             *self._states(read, arguments.state), *self._states(write, arguments.state_out),
             *(_words(access, shapes, gradients, request.accumulates, True) if gradients else ()),
         )  # fmt: skip
-        recording = self._recording(record_backward, request.call, ragged, passes, self._unpackers)
-        recording.replay(values, access.stream)

@@ -19,6 +19,7 @@ from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.int8 import Scheme
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
+from rnnprims.cuda.kernels.states import STATE_ROWS, Prologue, StateRings, states_kernel
 from rnnprims.cuda.kernels.step import step_kernel
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording, variables
@@ -163,6 +164,8 @@ class Grid:
             matrices_stride=self.weights_stride(layer, cell.backward),
             bias=packed.bias,
             vectors=packed.vectors,
+            final=(),
+            state_bytes=(),
             parts=tuple(part.offset * self.form.itemsize for part in layout.parts),
             scalars=tuple(scalars),
             units=tuple(size.units for size in cell.sizes(layout)),
@@ -186,21 +189,35 @@ class Grid:
             return steps
 
         kernel, counters = persistent_kernel(kernels.cell, tiling), self.address("counters")
-        recording.zero(counters, conf.regions["counters"].size * (tiling.blocks > 1))
         grid = tiling.groups(conf.target, conf.n_dir, batch), tiling.blocks, conf.n_dir
         fallback = fall_back if conf.falls_back else None
         recording.launch(kernel, grid, start, stop, counters, params, fallback=fallback)
 
-    def exchange_states(
-        self, h: RingRef, c: RingRef, states: list[int], at_end: bool, to_rings: bool
-    ) -> None:
+    def rings(self) -> StateRings:
+        """Those of the states or, in a backward pass, of their gradients."""
+        conf, h, c = self.conf, self.states("ws_states", 0), self.states("ws_c_states", 0)
+        if not conf.is_fwd:
+            h, c = self.diff_states(0)
+        return StateRings(h, c, conf.sic, conf.dic, self.hidden_bytes)
+
+    def diff_states(self, layer: int) -> tuple[RingRef, RingRef]:
+        h = self.states("ws_diff_states", layer)
+        return h, h._replace(address=h.address + self.conf.states_ws_ld * self.form.itemsize)
+
+    def exchange_states(self, arrays: list[int], at_end: bool, to_rings: bool) -> None:
         conf = self.conf
         self.recording.launch(
-            rowwise.states_kernel(self.form, conf.n_states),
-            (self.row_blocks(1), conf.n_layer * conf.n_dir),
-            self.batch, h, c, conf.sic, conf.dic, self.hidden_bytes,
-            int(at_end), int(to_rings), tuple(states),
+            states_kernel(self.form, conf.n_states),
+            (ceil_div(self.call.batch, STATE_ROWS), conf.n_layer * conf.n_dir),
+            self.batch, self.rings(), int(at_end), int(to_rings), tuple(arrays),
         )  # fmt: skip
+
+    def teams(self, layer: int) -> int:
+        """How many barriers the layer's recurrence has."""
+        conf, tiling = self.conf, self.conf.kernels_of(layer).persistent
+        if tiling is None or tiling.blocks == 1:
+            return 0
+        return conf.n_dir * tiling.groups(conf.target, conf.n_dir, self.call.batch)
 
     def convert_static(
         self, source: tuple[int, str], target: tuple[int, str], shape: Shape
@@ -247,20 +264,23 @@ def _quantize_input(grid: Grid, layer: int, start: int, stop: int, source: Sourc
     return SourceRef(NO_SEQUENCE, ring, source.width)
 
 
-def _layer_gemm(grid: Grid, layer: int, start: int, stop: int) -> None:
+def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologue) -> None:
     conf, source, gates = grid.conf, grid.source(layer), grid.gates(layer, start)
     packed, tile = grid.layout.cells[layer * conf.n_dir], conf.kernels.input_tile
     bias, rows = grid.weights + packed.bias, (grid.batch, start, stop, source)
     if packed.layer is None:
-        kernel = rowwise.skipped_input_kernel(grid.form, grid.input_slots)
+        kernel = rowwise.skipped_input_kernel(grid.form, grid.input_slots, conf.n_states)
         blocks, stride = (grid.row_blocks(stop - start), conf.n_dir), grid.weights_stride(layer)
-        grid.recording.launch(kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates)
+        grid.recording.launch(
+            kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates, prologue
+        )
         return
     if (form := conf.kernels_of(layer).cell.format).is_int8:
         rows = (grid.batch, start, stop, _quantize_input(grid, layer, start, stop, source))
     matrix = grid.matrix(layer, packed.layer, grid.layout.input_columns)
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
-    grid.recording.launch(gemm.input_kernel(form, tile), tiles, *rows, matrix, bias, gates)
+    kernel = gemm.input_kernel(form, tile, conf.n_states)
+    grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue)
 
 
 def record_forward(
@@ -294,8 +314,13 @@ def record_forward(
 
 def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[int]) -> None:
     conf, call = grid.conf, grid.call
-    rings = grid.states("ws_states", 0), grid.states("ws_c_states", 0)
-    grid.exchange_states(*rings, states[: conf.n_states], at_end=False, to_rings=True)
+    initial, final = states[: conf.n_states], states[conf.n_states :]
+    if not call.steps:  # there is no GEMM and no recurrence to pass the states on
+        grid.exchange_states(initial, at_end=False, to_rings=True)
+        grid.exchange_states(final, at_end=True, to_rings=False)
+        return
+    prologue = Prologue(grid.rings(), -1, (*initial,), (*final,), grid.address("counters"), 0)
+    row_bytes = tuple(width * grid.form.itemsize for width in conf.desc.state_sizes)
     for first in range(0, conf.n_layer, conf.stack_layers):
         top = first + conf.stack_layers - 1
         is_sum = conf.wiring(top, 1).adds_output
@@ -309,10 +334,16 @@ def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[
         for start in range(0, call.steps, conf.chunk_steps):
             stop = min(start + conf.chunk_steps, call.steps)
             for layer in range(first, top + 1):
-                _layer_gemm(grid, layer, start, stop)
+                cell = layer * conf.n_dir
+                job = prologue._replace(first_cell=-1 if start else cell, teams=grid.teams(layer))
+                _layer_gemm(grid, layer, start, stop, job)
                 params = grid.params(layer, start, target if layer == top else NO_SEQUENCE)
-                params = params._replace(attention=grid.by_time_and_row(attention))
+                pairs = zip(final, row_bytes, strict=True)
+                params = params._replace(
+                    attention=grid.by_time_and_row(attention),
+                    final=tuple(address + cell * call.batch * row for address, row in pairs),
+                    state_bytes=row_bytes,
+                )
                 grid.recur(params, start, stop, layer)
         if top < conf.n_layer - 1:
             grid.drop_out(target, top)
-    grid.exchange_states(*rings, states[conf.n_states :], at_end=True, to_rings=False)

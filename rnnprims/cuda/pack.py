@@ -4,7 +4,7 @@ Gradients come out of their GEMMs in the packed layout, so unpacking them follow
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,16 +17,25 @@ from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.cuda.runtime.recording import Recording, variables
 
-WORDS_PER_ARRAY = 4  # its address, and its strides as (k, gate, unit)
+WORDS_PER_ARRAY = 5  # its address, its strides as (k, gate, unit), and its twin's address or 0
 _ARRAYS = 16  # in one launch
 _THREADS, _TILE_K = 64, 64  # a block moves `_TILE_K` values of K, for one block of units
 _FIELDS = len(Placement._fields)
 
 
+class BiasPair(NamedTuple):
+    """How a bias follows from an array and its *twin*, as in torch.nn. Each has `gates` rows. The
+    first `summed` of the two are added, and the twin's other rows come after the array's."""
+
+    gates: int = 0
+    summed: int = 0
+
+
 @functools.cache
 def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
     """`table` has a row for each `Placement`, with the array's number in place of its name. The
-    grid is (blocks of units, placements, runs of K). Unpacking sums the `splits`."""
+    grid is (blocks of units, placements, runs of K). Unpacking sums the `splits`, and can
+    accumulate only into arrays that have no twin."""
     real, size, block = form.real, form.itemsize, form.block
 
     @unrolled
@@ -36,11 +45,22 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
 
     @kernel((form, unpack), _THREADS, arrays=_ARRAYS * WORDS_PER_ARRAY)
     def move_weights(
-        table: int, packed: int, splits: Splits, accumulate: int, arrays: tuple[int, ...]
+        table: int,
+        packed: int,
+        splits: Splits,
+        accumulate: int,
+        pair: BiasPair,
+        arrays: tuple[int, ...],
     ) -> None:
         piece, (units, _, run) = look_up(table), ptx.block_index()
         first = piece.name * WORDS_PER_ARRAY
-        address = arrays[first] + piece.gate * arrays[first + 2]
+        gate_stride, twin = arrays[first + 2], arrays[first + 4]
+        address, is_extra = arrays[first] + piece.gate * gate_stride, piece.gate >= pair.gates
+        in_array, in_twin = (
+            twin == 0 or not is_extra,
+            twin != 0 and (is_extra or piece.gate < pair.summed),
+        )
+        twin += (piece.gate - pair.gates + pair.summed if is_extra else piece.gate) * gate_stride
         k_stride, unit_stride = arrays[first + 1], arrays[first + 3]
         tiles = (min(piece.k - run * _TILE_K, _TILE_K) + block - 1) // block
         for index in range(ptx.thread_index(), tiles * block * block, _THREADS):
@@ -53,14 +73,16 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
             ours += k * piece.k_step + unit * piece.unit_step
             k, unit = tile * block + k, units * block + unit
             if k < piece.k and unit < piece.units:
-                theirs = address + k * k_stride + unit * unit_stride
+                offset = k * k_stride + unit * unit_stride
                 if unpack:
-                    total = ptx.load(real, theirs, accumulate != 0)
+                    total = ptx.load(real, address + offset, accumulate != 0)
                     for split in range(splits.number):
                         total += ptx.load(real, ours + split * splits.stride)
-                    ptx.store(theirs, total)
+                    ptx.store(address + offset, total, in_array)
+                    ptx.store(twin + offset, total, in_twin)
                 else:
-                    ptx.store(ours, ptx.load(real, theirs))
+                    value = ptx.load(real, address + offset, in_array)
+                    ptx.store(ours, value + ptx.load(real, twin + offset) if in_twin else value)
 
     return move_weights
 
@@ -82,6 +104,7 @@ class WeightReorder:
                 pieces = [p._replace(offset=p.offset + shift) for p in pieces if p.offset in span]
             arrays += [[p for p in pieces if p.name == name] for name, _ in layout.shapes[cell]]
         self.n_words = WORDS_PER_ARRAY * len(arrays)
+        self.nbytes = layout.itemsize * sum(p.k * p.units for array in arrays for p in array)
         rows: list[tuple[int, ...]] = []
         self._launches = []
         for first in range(0, len(arrays), _ARRAYS):
@@ -95,24 +118,33 @@ class WeightReorder:
         self._table = Buffer.holding(device, np.array(rows, np.int64))
 
     def record(
-        self, recording: Recording, packed: int, words: list[int], splits: Splits, accumulate: int
+        self,
+        recording: Recording,
+        packed: int,
+        pair: BiasPair,
+        words: list[int],
+        splits: Splits,
+        accumulate: int,
     ) -> None:
         count = _ARRAYS * WORDS_PER_ARRAY
         for grid, offset, first in self._launches:
             arrays = (*words[first : first + count], *[0] * count)[:count]
             table = self._table.address + offset
-            recording.launch(self._kernel, grid, table, packed, splits, accumulate, arrays)
+            recording.launch(self._kernel, grid, table, packed, splits, accumulate, pair, arrays)
 
 
 # These two never drop a table, since a CUDA graph may hold its address.
 @functools.cache
 def packing(device: Device, layout: WeightsLayout) -> tuple[Recording, WeightReorder]:
     """The recording that packs all weights, and the object that owns its table. Its variables are
-    the packed buffer's address, and then the address and strides of each plain array."""
+    the packed buffer's address, a `BiasPair`, and the words of each plain array."""
     recording, reorder = Recording(device), WeightReorder(device, layout, range(len(layout.cells)))
-    packed, *words = variables(1 + reorder.n_words)
-    recording.zero(packed, layout.size)
-    reorder.record(recording, packed, words, Splits(0, 0, 0), 0)
+    packed, gates, summed, *words = variables(3 + reorder.n_words)
+    if reorder.nbytes < layout.size - layout.start:  # the rest is padding
+        recording.zero(packed, layout.size - layout.start)
+    reorder.record(
+        recording, packed - layout.start, BiasPair(gates, summed), words, Splits(0, 0, 0), 0
+    )
     return recording, reorder
 
 

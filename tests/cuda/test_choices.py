@@ -82,12 +82,19 @@ def test_a_call_takes_two_launches_a_layer_and_loads_nothing(use_device):
         device.log.clear()
         primitive(packed, np.zeros((steps, batch, 16), np.float32))
         staging = ("allocate", "upload", "download", "synchronize", "free")
-        assert [name for name, _ in device.log if name not in staging] == [
-            "exchange_states",
-            *["layer_gemm", "recurrence_on_one_block"] * 2,
-            "exchange_states",
-        ]
+        work = [name for name, _ in device.log if name not in staging]
+        assert work == ["layer_gemm", "recurrence_on_one_block"] * 2
     assert "persistent block" in str(pd)
+
+
+def test_one_layer_takes_two_launches_with_every_kernel(family, use_device):
+    device = use_device(DryDevice(H100))
+    net, x = rp.LSTM(16, 32, engine="cuda"), np.zeros((1 if family == "step" else 9, 4, 16), "f4")
+    _, state = net(x)
+    device.log.clear()
+    net(x, state)
+    staging = ("allocate", "upload", "download", "synchronize", "free")
+    assert len([name for name, _ in device.log if name not in staging]) == 2
 
 
 def test_what_cannot_run_is_refused_by_name(use_device, use_family):

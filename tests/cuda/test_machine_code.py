@@ -2,6 +2,7 @@
 source does."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from rnnprims.cells import Gru, Lstm, Rnn
 from rnnprims.conf import blocking
 from rnnprims.cuda import conf, pack
 from rnnprims.cuda.codegen import compiler
-from rnnprims.cuda.kernels import gemm, quantize, rowwise
+from rnnprims.cuda.kernels import gemm, quantize, rowwise, states
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.kernels.step import step_kernel
@@ -61,7 +62,12 @@ def test_recurrent_kernels(family, cell, hidden, batch, dtype, prop_kind, target
 
 @TARGETS
 @pytest.mark.parametrize(
-    "make", [gemm.input_kernel, gemm.input_gradient_kernel, gemm.weight_gradient_kernel]
+    "make",
+    [
+        partial(gemm.input_kernel, n_states=2),
+        gemm.input_gradient_kernel,
+        gemm.weight_gradient_kernel,
+    ],
 )
 def test_gemms(make, target):
     check_machine_code(make(FLOAT32, blocking.SMALL), target)
@@ -86,7 +92,7 @@ def test_kernels_of_narrow_weights(family, hidden, batch, dtype, target):
         desc, target, "forward_inference", family
     ).kernels[:4]
     recurrent = persistent_kernel(cell, persistent) if persistent else step_kernel(cell, 0, step)
-    for kernel in (recurrent, gemm.input_kernel(cell.format, tile)):
+    for kernel in (recurrent, gemm.input_kernel(cell.format, tile, 2)):
         check_machine_code(kernel, target)
         assert ("dp4a" in compiled(kernel, target.name).ptx) == (dtype == "int8")
 
@@ -96,10 +102,10 @@ def test_small_kernels(target):
     for kernel in (
         pack.reorder_kernel(FLOAT32, False),
         pack.reorder_kernel(FLOAT32, True),
-        rowwise.states_kernel(FLOAT32, 2),
+        states.states_kernel(FLOAT32, 2),
         rowwise.seed_kernel(),
         rowwise.dropout_kernel(FLOAT32),
-        rowwise.skipped_input_kernel(FLOAT32, (2, 1)),
+        rowwise.skipped_input_kernel(FLOAT32, (2, 1), 2),
         rowwise.skipped_input_gradient_kernel(FLOAT32, (2, 1)),
         rowwise.attention_gradient_kernel(FLOAT32),
         rowwise.column_sum_kernel(FLOAT32),

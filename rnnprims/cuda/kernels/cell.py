@@ -46,6 +46,8 @@ class LayerParams(NamedTuple):
     matrices_stride: int
     bias: int  # offsets from `weights`
     vectors: int
+    final: tuple[int, ...]  # forward: the caller's final states of the first direction
+    state_bytes: tuple[int, ...]  # the size of a row of each
     parts: tuple[int, ...]  # offsets in the gate row
     scalars: tuple[int, ...]  # the bits of each, for one direction and then the other
     units: tuple[int, ...]  # this field and those below have one entry for each phase
@@ -56,7 +58,10 @@ class LayerParams(NamedTuple):
 
 def param_lengths(cell: CellSpec) -> dict[str, int]:
     by_phase = dict.fromkeys(("units", "k_sizes", "matrices", "panel_bytes"), len(cell.phases))
-    return by_phase | {"parts": len(cell.programs[0].parts), "scalars": 2 * cell.n_scalars}
+    states = dict.fromkeys(
+        ("final", "state_bytes"), cell.programs[0].n_states * (not cell.backward)
+    )
+    return by_phase | states | {"parts": len(cell.programs[0].parts), "scalars": 2 * cell.n_scalars}
 
 
 def column_scales(
@@ -181,6 +186,8 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
     roots = [value for p in cell.programs for _, value in cell.assignments(p, phase)]
     places = list(dict.fromkeys(accumulated + expr.places(roots)))
     is_last = phase.stage == len(stages) - 1
+    assigned = cell.assignments(cell.programs[0], phase)
+    next_states = [place for place, _ in assigned if place.buffer == "next_state"]
 
     def fetch(
         params: LayerParams, place: Place, row: BatchRow, step: int, unit: int, active: Any
@@ -235,7 +242,9 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
 
     def equations(program: Program) -> Callable[..., None]:
         @unrolled
-        def run(params: LayerParams, row: BatchRow, step: int, unit: int, inputs: Any) -> None:
+        def run(params: LayerParams, row: BatchRow, step: int, unit: int, inputs: Any) -> Any:
+            """Returns the values of `next_states`."""
+
             def address(place: Place, when: Any = True) -> int:
                 return _address(cell, params, place, row, step, unit, when)
 
@@ -246,7 +255,7 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
                     ptx.store_shared(shared, value)
                 ptx.store(address(place), value)
             if backward:
-                return
+                return ()
             # Store the pre-activations: later stages may read them, and the backward pass does.
             for place in accumulated:
                 ptx.store(address(place), given[place], params.training != 0 if is_last else True)
@@ -258,14 +267,23 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
                 output = address(Place("output"), wanted)
                 ptx.store(output, results[_H], wanted & (params.adds_output == 0))
                 ptx.atomic_add(output, results[_H], wanted & (params.adds_output != 0))
+            return tuple(results[place] for place in next_states)
 
         return run
+
+    @unrolled
+    def store_final(params: LayerParams, row: BatchRow, unit: int, values: Any) -> None:
+        index = ptx.fresh(row.direction) * params.batch.size + ptx.fresh(row.number)
+        offset = ptx.fresh(unit) * cell.format.itemsize
+        for place, value in zip(next_states, values, strict=True):
+            start = params.final[place.number] + index * params.state_bytes[place.number]
+            ptx.store(start + offset, value)
 
     @unrolled
     def store_initial_gradient(params: LayerParams, row: BatchRow, unit: int, inputs: Any) -> None:
         ptx.store(_address(cell, params, _DIFF_H, row, 0, unit, True), inputs[0])
 
-    differ = len(cell.programs) > 1
+    differ, has_final = len(cell.programs) > 1, bool(next_states)
     run_first, run_second = equations(cell.programs[0]), equations(cell.programs[-1])
 
     @device
@@ -276,9 +294,12 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
             totals = add_accumulators(row, step, inputs, acc)
             if backward and step < 0:  # a last GEMM gives the gradient of the initial h
                 store_initial_gradient(params, row, unit, totals)
-            elif differ and row.direction == 1:
-                run_second(params, row, step, unit, totals)
+                return
+            if differ and row.direction == 1:
+                states = run_second(params, row, step, unit, totals)
             else:
-                run_first(params, row, step, unit, totals)
+                states = run_first(params, row, step, unit, totals)
+            if has_final and step + 1 == row.length:
+                store_final(params, row, unit, states)
 
     return PostgemmFunctions(operand, read, finish, prefetch)

@@ -28,6 +28,7 @@ from rnnprims.cuda.kernels.rows import (
     split_index,
     time_of,
 )
+from rnnprims.cuda.kernels.states import Prologue, prologue_function
 
 _STAGES = 4
 _QUARTERS = LINE // VECTOR
@@ -167,7 +168,7 @@ class _RowsByMatrix:
 
 
 @functools.cache
-def input_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
+def input_kernel(form: NumberFormat, tile: GemmTile, n_states: int) -> CudaKernel:
     """gates = bias + source @ matrix, for steps `start` to `stop`.
 
     The grid is (tiles of rows, tiles of columns, directions). For int8, the source is the ring that
@@ -175,8 +176,7 @@ def input_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
     """
     product, zeros, size = _RowsByMatrix(form, tile), _zeros(form, tile), form.itemsize
     run, tile_rows, tile_columns = product.run, tile.rows, tile.columns
-
-    k_itemsize = product.k_itemsize
+    k_itemsize, run_prologue = product.k_itemsize, prologue_function(form, n_states, tile.threads)
 
     @unrolled
     def dequantize(
@@ -216,7 +216,9 @@ def input_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
             for column, start, total in zip(columns, biases, totals, strict=True):
                 ptx.store(address + column * size, start + total, (step < stop) & (column < width))
 
-    @kernel((form, tile), tile.threads, _STAGES * product.stage_bytes)
+    shared_bytes = _STAGES * product.stage_bytes
+
+    @kernel((form, tile, n_states), tile.threads, shared_bytes, initial=n_states, final=n_states)
     def layer_gemm(
         batch: Batch,
         start: int,
@@ -225,8 +227,10 @@ def input_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
         matrix: MatrixRef,
         bias: int,
         gates: RingRef,
+        prologue: Prologue,
     ) -> None:
-        down, across, direction = ptx.block_index()
+        (down, across, direction), (height, width, _) = ptx.block_index(), ptx.grid_size()
+        run_prologue(batch, prologue, direction, down * width + across, height * width)
         row, column = start * batch.size + down * tile_rows, across * tile_columns
         operands = find_rows(batch, source, direction, row, stop), matrix, direction, column
         acc = run(zeros(), operands, (matrix.k * k_itemsize + LINE - 1) // LINE)

@@ -24,6 +24,7 @@ from rnnprims.cuda.kernels.rows import (
     split_index,
     time_of,
 )
+from rnnprims.cuda.kernels.states import Prologue, prologue_function
 
 ROWS_PER_BLOCK = 4
 THREADS = ROWS_PER_BLOCK * WARP
@@ -33,44 +34,6 @@ THREADS = ROWS_PER_BLOCK * WARP
 def row_and_lane() -> Any:
     thread = ptx.thread_index()
     return ptx.block_index()[0] * ROWS_PER_BLOCK + thread // WARP, thread % WARP
-
-
-@functools.cache
-def states_kernel(form: NumberFormat, n_states: int) -> CudaKernel:
-    """Copies the caller's states into the rings, or back. A missing state is zeros.
-
-    A row uses the slot of step `length` if `at_end`, or else that of step 0. The grid's y counts
-    layers times directions, as the caller's arrays do, and indexes the rings as their direction.
-    """
-    real, size = form.real, form.itemsize
-
-    @kernel((form, n_states), THREADS, states=n_states)
-    def exchange_states(
-        batch: Batch,
-        h: RingRef,
-        c: RingRef,
-        state_size: int,
-        hidden_size: int,
-        hidden_bytes: int,
-        at_end: int,
-        to_rings: int,
-        states: tuple[int, ...],
-    ) -> None:
-        (rank, lane), cell = row_and_lane(), ptx.block_index()[1]
-        if rank >= batch.size:
-            return
-        row = find_row(batch, 0, rank)
-        step = row.length if at_end else 0
-        for index in range(n_states):
-            ours, width = at_step(h, cell, step, rank), state_size
-            if index > 0:
-                ours, width = at_step(c, cell, step, rank) + (index - 1) * hidden_bytes, hidden_size
-            theirs = states[index] + (cell * batch.size + row.number) * width * size
-            source, target = (theirs, ours) if to_rings else (ours, theirs)
-            for byte in range(lane * size, width * size, WARP * size):
-                ptx.store(target + byte, ptx.load(real, source + byte, states[index] != 0))
-
-    return exchange_states
 
 
 class Seed(NamedTuple):
@@ -140,11 +103,12 @@ def _unit_columns(form: NumberFormat, slots: tuple[int, ...]) -> Any:
 
 
 @functools.cache
-def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
+def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: int) -> CudaKernel:
     """gates = bias + x, for every gate. The grid's y is the direction."""
     real, size, columns = form.real, form.itemsize, _unit_columns(form, slots)
+    run_prologue = prologue_function(form, n_states, THREADS)
 
-    @kernel((form, slots), THREADS)
+    @kernel((form, slots, n_states), THREADS, initial=n_states, final=n_states)
     def add_input(
         batch: Batch,
         start: int,
@@ -154,8 +118,10 @@ def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKern
         bias: int,
         bias_stride: int,
         gates: RingRef,
+        prologue: Prologue,
     ) -> None:
-        (index, lane), direction = row_and_lane(), ptx.block_index()[1]
+        (index, lane), (block, direction, _) = row_and_lane(), ptx.block_index()
+        run_prologue(batch, prologue, direction, block, ptx.grid_size()[0])
         step, row = split_index(batch, direction, start * batch.size + index)
         x, gate_row = (
             source_row(source, row, step, step < stop),

@@ -51,7 +51,7 @@ class Recording:
         self._device = device
         self._commands: list[_LaunchCommand | _ZeroCommand | _LoopCommand | Recording] = []
         self._words: list[int] = []
-        self._tables: tuple[np.ndarray, ...] = ()
+        self._spare: list[tuple[Any, ...]] = []  # a replay takes one, so threads share none
 
     def launch(
         self,
@@ -91,16 +91,23 @@ class Recording:
         self._words += words
         return [launch] if all(grid) else []
 
-    def _split_words(self) -> tuple[np.ndarray, ...]:
+    def _new_tables(self) -> tuple[Any, ...]:
+        """Each word's variable and offset, room for the words, and the driver's table of pointers
+        to them with its address."""
         numbers = [(word + (1 << _OFFSET_BITS - 1)) >> _OFFSET_BITS for word in self._words]
         offsets = [w - (n << _OFFSET_BITS) for w, n in zip(self._words, numbers, strict=True)]
-        return np.array(numbers, np.intp), np.array(offsets, np.int64), 8 * np.arange(len(numbers))
+        words = np.empty(len(numbers), np.int64)
+        pointers = words.ctypes.data + 8 * np.arange(len(numbers))
+        indices = np.array(numbers, np.intp)
+        return indices, np.array(offsets, np.int64), words, pointers, pointers.ctypes.data
 
     def replay(self, values: Sequence[int], stream: int) -> None:
-        numbers, offsets, ramp = self._tables = self._tables or self._split_words()
-        words = np.array((0, *values), np.int64)[numbers] + offsets
-        pointers = ramp + words.ctypes.data
-        device, table = self._device, pointers.ctypes.data
+        try:
+            tables = self._spare.pop()
+        except IndexError:
+            tables = self._new_tables()
+        (numbers, offsets, words, _, table), device = tables, self._device
+        np.add(np.array((0, *values), np.int64)[numbers], offsets, words)
         for index, command in enumerate(self._commands):
             if isinstance(command, _LaunchCommand):
                 kernel, function, grid, first, fallback = command
@@ -120,3 +127,4 @@ class Recording:
                     for kernel, function, grid, first, _ in command.launches:
                         words[first] = step
                         device.launch(kernel, function, grid, table + 8 * first, stream)
+        self._spare.append(tables)

@@ -1,0 +1,108 @@
+"""The states on their way between the caller's arrays and the rings.
+
+A forward call has no launch for them. The kernel that computes a layer's input also does the
+`Prologue` of its recurrence, and the recurrence stores each row's last states: see `cell`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rnnprims.conf.regions import COUNTER_BYTES
+from rnnprims.cuda.codegen import ptx
+from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel
+from rnnprims.cuda.codegen.ptx import WARP
+from rnnprims.cuda.kernels.formats import NumberFormat
+from rnnprims.cuda.kernels.rows import Batch, BatchRow, RingRef, at_step, find_row
+
+STATE_ROWS = 4  # for each block of `states_kernel`
+
+
+class StateRings(NamedTuple):
+    """Those of all layers. A *cell* counts layers times directions, as the caller's arrays do, and
+    indexes the rings as their direction."""
+
+    h: RingRef
+    c: RingRef
+    state_size: int
+    hidden_size: int
+    hidden_bytes: int
+
+
+class Prologue(NamedTuple):
+    """What must be done before a launch of the recurrence."""
+
+    rings: StateRings
+    first_cell: int  # that of the layer's first direction, or -1 if the rings hold its states
+    initial: tuple[int, ...]
+    final: tuple[int, ...]
+    counters: int
+    teams: int  # whose counters start at zero
+
+
+def _row_copier(form: NumberFormat, n_states: int) -> Callable[..., None]:
+    real, size = form.real, form.itemsize
+
+    @device
+    def copy_row(
+        batch: Batch,
+        rings: StateRings,
+        cell: int,
+        row: BatchRow,
+        step: int,
+        to_rings: bool,
+        states: tuple[int, ...],
+    ) -> None:
+        """A warp copies one row of each state. A missing state is zeros."""
+        for index in range(n_states):
+            ours, width = at_step(rings.h, cell, step, row.rank), rings.state_size
+            if index > 0:
+                ours = at_step(rings.c, cell, step, row.rank) + (index - 1) * rings.hidden_bytes
+                width = rings.hidden_size
+            theirs = states[index] + (cell * batch.size + row.number) * width * size
+            source, target = (theirs, ours) if to_rings else (ours, theirs)
+            for byte in range(ptx.thread_index() % WARP * size, width * size, WARP * size):
+                ptx.store(target + byte, ptx.load(real, source + byte, states[index] != 0))
+
+    return copy_row
+
+
+def prologue_function(form: NumberFormat, n_states: int, threads: int) -> Callable[..., None]:
+    """The `blocks` of each direction share the work, and this is number `block` among them."""
+    copy_row, warps = _row_copier(form, n_states), threads // WARP
+
+    @device
+    def run_prologue(batch: Batch, job: Prologue, direction: int, block: int, blocks: int) -> None:
+        thread, cell = ptx.thread_index(), job.first_cell + direction
+        if direction == 0 and block == 0:
+            for team in range(thread, job.teams, threads):
+                ptx.store(job.counters + team * COUNTER_BYTES, 0)
+        rank = block * warps + thread // WARP
+        while job.first_cell >= 0 and rank < batch.size:
+            row = find_row(batch, 0, rank)
+            copy_row(batch, job.rings, cell, row, 0, True, job.initial)
+            if row.length == 0:  # it has no last step
+                copy_row(batch, job.rings, cell, row, 0, False, job.final)
+            rank += blocks * warps
+
+    return run_prologue
+
+
+@functools.cache
+def states_kernel(form: NumberFormat, n_states: int) -> CudaKernel:
+    """Copies the caller's states into the rings, or back. The grid's y is the cell.
+
+    A row uses the slot of step `length` if `at_end`, or else that of step 0.
+    """
+    copy_row = _row_copier(form, n_states)
+
+    @kernel((form, n_states), STATE_ROWS * WARP, states=n_states)
+    def exchange_states(
+        batch: Batch, rings: StateRings, at_end: int, to_rings: int, states: tuple[int, ...]
+    ) -> None:
+        block, cell, _ = ptx.block_index()
+        row = find_row(batch, 0, block * STATE_ROWS + ptx.thread_index() // WARP)
+        if row.rank < batch.size:
+            copy_row(batch, rings, cell, row, row.length if at_end else 0, to_rings != 0, states)
+
+    return exchange_states
