@@ -19,7 +19,7 @@ from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR, WARP
 from rnnprims.cuda.kernels import int8
 from rnnprims.cuda.kernels.formats import format_of
-from rnnprims.cuda.kernels.persistent import team_barrier
+from rnnprims.cuda.kernels.persistent import team_arrive, team_wait
 from rnnprims.cuda.runtime import driver
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
 from rnnprims.cuda.runtime.recording import Recording
@@ -150,7 +150,8 @@ def _fetch(value: Any, memory: Any, turn: Any) -> Any:
 
 @device
 def _barrier(value: Any, memory: int, turn: int) -> Any:
-    team_barrier(memory, (turn + 1) * ptx.grid_size()[0])
+    team_arrive(memory)
+    team_wait(memory, (turn + 1) * ptx.grid_size()[0])
     return value
 
 

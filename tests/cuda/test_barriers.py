@@ -38,9 +38,9 @@ def skip(monkeypatch, instruction, caller, nth=0):
 @pytest.mark.parametrize(
     ("kernels", "instruction", "caller", "nth"),
     [
-        ("grid", "arrivals", "team_barrier", 0),
-        ("grid", "sync_threads", "team_barrier", 0),
-        ("grid", "sync_threads", "team_barrier", 1),
+        ("grid", "arrivals", "team_wait", 0),
+        ("grid", "sync_threads", "team_arrive", 0),
+        ("grid", "sync_threads", "team_wait", 0),
         ("grid", "sync_threads", "runner.<locals>.run", 1),
         ("grid", "sync_threads", "runner.<locals>.run", 0),
         ("block", "sync_threads", "runner.<locals>.run", 0),
@@ -64,14 +64,14 @@ def test_a_missing_barrier_is_a_race(kernels, instruction, caller, nth, use_fami
 
 def test_a_block_that_never_arrives_is_a_deadlock(use_family, monkeypatch):
     use_family("grid")
-    skip(monkeypatch, "arrive", "team_barrier")
+    skip(monkeypatch, "arrive", "team_arrive")
     with pytest.raises(Fault, match="deadlock"):
         check_training(problem())
 
 
 def test_a_block_gives_up_on_one_that_never_arrives(use_family, monkeypatch):
     use_family("grid")
-    skip(monkeypatch, "arrive", "team_barrier")
+    skip(monkeypatch, "arrive", "team_arrive")
     monkeypatch.setattr(persistent, "_MOST_POLLS", 50)
     with pytest.raises(Fault, match="trap"):
         check_training(problem())

@@ -164,7 +164,7 @@ def atomic_add(address: Any, value: Any, when: Any = True) -> None:
 @unrolled
 def prefetch(address: Any, when: Any = True) -> None:
     with _only(when):
-        _assembly("prefetch.global.L1 [$0];", _VOID, address.ir)
+        _assembly(f"prefetch.global.L1 [$0+{address.offset}];", _VOID, address.base)
 
 
 # Shared memory.
@@ -272,6 +272,18 @@ def fresh(word: Any) -> Any:
     """Returns `word` through an opaque move, so that what is computed from it is neither hoisted
     out of a loop nor carried between iterations. That would take registers, which hold weights."""
     return IrValue(_assembly("mov.b64 $0, $1;", WORD, lift(word).ir))
+
+
+@unrolled
+def small(word: Any) -> Any:
+    """A word that fits in an int32. Two of these are compared and added in 32 bits."""
+    return IrValue(builder().sext(_narrow(word), WORD))
+
+
+@unrolled
+def low(word: Any) -> Any:
+    """A word modulo 2**32. As an index, it is multiplied by a stride in half the instructions."""
+    return IrValue(builder().zext(_narrow(word), WORD))
 
 
 @unrolled

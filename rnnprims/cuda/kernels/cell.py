@@ -83,12 +83,14 @@ Mirror = Callable[[Place, BatchRow, Any, Any], Any]
 
 class PostgemmFunctions(NamedTuple):
     """The device functions of a phase's postgemm, and the address of its GEMM's operand. `active`
-    is false in threads that have no work."""
+    is false in threads that have no work. `held` has the values of the states that the phase
+    computes, or is empty if `read` is to load them."""
 
     operand: Callable[..., int]  # (params, direction, step, rank)
-    read: Callable[..., Any]  # (params, row, step, unit, active) -> inputs
-    finish: Callable[..., None]  # (params, row, step, unit, active, inputs, acc)
+    read: Callable[..., Any]  # (params, row, step, unit, active, held) -> inputs
+    finish: Callable[..., Any]  # (params, row, step, unit, active, inputs, acc) -> held
     prefetch: Callable[..., None]  # (params, row, step, unit, active)
+    read_states: Callable[..., Any]  # (params, row, step, unit, active) -> held
 
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -188,6 +190,7 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
     is_last = phase.stage == len(stages) - 1
     assigned = cell.assignments(cell.programs[0], phase)
     next_states = [place for place, _ in assigned if place.buffer == "next_state"]
+    states = [place._replace(buffer="state") for place in next_states]
 
     def fetch(
         params: LayerParams, place: Place, row: BatchRow, step: int, unit: int, active: Any
@@ -222,12 +225,23 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
         return at_step(ring, direction, step + phase.lag, rank) + params.parts[phase.operand]
 
     @unrolled
-    def read(params: LayerParams, row: BatchRow, step: int, unit: int, active: Any) -> Any:
-        return tuple(fetch(params, place, row, step, unit, active) for place in places)
+    def read(
+        params: LayerParams, row: BatchRow, step: int, unit: int, active: Any, held: Any
+    ) -> Any:
+        known = dict(zip(states, held, strict=False))
+        return tuple(
+            known[place] if place in known else fetch(params, place, row, step, unit, active)
+            for place in places
+        )
+
+    @unrolled
+    def read_states(params: LayerParams, row: BatchRow, step: int, unit: int, active: Any) -> Any:
+        return tuple(fetch(params, place, row, step, unit, active) for place in states)
 
     @unrolled
     def prefetch(params: LayerParams, row: BatchRow, step: int, unit: int, active: Any) -> None:
         """Prefetches into L1 the inputs of this step that earlier kernels wrote."""
+        step = ptx.small(step)
         alive = active & (step >= 0) & (step < row.length)
         for place in places:
             is_input = place.buffer == "gates" and parts[place.number].kind == "input"
@@ -284,22 +298,25 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
         ptx.store(_address(cell, params, _DIFF_H, row, 0, unit, True), inputs[0])
 
     differ, has_final = len(cell.programs) > 1, bool(next_states)
+    no_states = unrolled(lambda: (real(0),) * len(next_states))
     run_first, run_second = equations(cell.programs[0]), equations(cell.programs[-1])
 
     @device
     def finish(
         params: LayerParams, row: BatchRow, step: int, unit: int, active: Any, inputs: Any, acc: Any
-    ) -> None:
+    ) -> Any:
+        held = no_states()
         if active and step < row.length:
             totals = add_accumulators(row, step, inputs, acc)
             if backward and step < 0:  # a last GEMM gives the gradient of the initial h
                 store_initial_gradient(params, row, unit, totals)
-                return
+                return held
             if differ and row.direction == 1:
-                states = run_second(params, row, step, unit, totals)
+                held = run_second(params, row, step, unit, totals)
             else:
-                states = run_first(params, row, step, unit, totals)
-            if has_final and step + 1 == row.length:
-                store_final(params, row, unit, states)
+                held = run_first(params, row, step, unit, totals)
+            if has_final and ptx.small(step + 1) == row.length:
+                store_final(params, row, unit, held)
+        return held
 
-    return PostgemmFunctions(operand, read, finish, prefetch)
+    return PostgemmFunctions(operand, read, finish, prefetch, read_states)

@@ -20,7 +20,14 @@ from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels import int8
-from rnnprims.cuda.kernels.cell import LayerParams, Mirror, column_scales, param_lengths, postgemm
+from rnnprims.cuda.kernels.cell import (
+    LayerParams,
+    Mirror,
+    PostgemmFunctions,
+    column_scales,
+    param_lengths,
+    postgemm,
+)
 from rnnprims.cuda.kernels.formats import clamp
 from rnnprims.cuda.kernels.rows import BatchRow, find_row
 from rnnprims.cuda.phases import CellSpec
@@ -36,8 +43,8 @@ class _PhaseFunctions(NamedTuple):
 
     fetch_operand: Callable[..., None]  # (params, direction, step, first rank, buffer)
     find_item: Callable[..., Any]  # (params, first rank) -> row, unit, active
-    run_tile: Callable[..., None]  # (params, registers, item, step, buffer)
-    prefetch: Callable[..., None]
+    run_tile: Callable[..., Any]  # (params, registers, item, step, inputs, buffer) -> next states
+    postgemm: PostgemmFunctions
 
 
 @unrolled
@@ -88,7 +95,8 @@ def _phase(
     cell: CellSpec, tiling: PersistentTiling, index: int, mirror: Mirror | None
 ) -> _PhaseFunctions:
     form, phase, lag = cell.format, tiling.phases[index], cell.phases[index].lag
-    operand, read, finish, prefetch = postgemm(cell, cell.phases[index], mirror)
+    functions = postgemm(cell, cell.phases[index], mirror)
+    operand, finish = functions.operand, functions.finish
     lanes, threads, rows = phase.lanes, tiling.threads, tiling.rows
     row_bytes, k_bytes = phase.row_bytes, phase.k * form.itemsize
     first_vector = sum(earlier.weight_vectors for earlier in tiling.phases[:index])
@@ -158,34 +166,38 @@ def _phase(
         return totals
 
     @device
-    def run_tile(params: LayerParams, registers: Any, item: Any, step: int, buffer: int) -> None:
-        row, unit, active = item
-        inputs = read(params, row, step, unit, active)
-        finish(params, row, step, unit, active, inputs, multiply(params, registers, item, buffer))
+    def run_tile(
+        params: LayerParams, registers: Any, item: Any, step: int, inputs: Any, buffer: int
+    ) -> Any:
+        (row, unit, active), acc = item, multiply(params, registers, item, buffer)
+        return finish(params, row, step, unit, active, inputs, acc)
 
-    return _PhaseFunctions(fetch_operand, find_item, run_tile, prefetch)
+    return _PhaseFunctions(fetch_operand, find_item, run_tile, functions)
 
 
-def _in_turn(runs: list[Callable[..., None]]) -> Callable[..., None]:
-    """One device function that runs the phases in order. At step -1 of a backward pass, which gives
-    the gradient of the initial h, only the first phase runs."""
+def _in_turn(runs: list[Callable[..., Any]]) -> Callable[..., Any]:
+    """One device function that runs the phases in order, and returns the `context` of the next
+    step. At step -1 of a backward pass, which gives the gradient of the initial h, only the first
+    phase runs."""
     if len(runs) == 1:
         return runs[0]
     first, rest = runs[0], _in_turn(runs[1:])
 
     @device
-    def run_all(params: LayerParams, registers: Any, context: Any, step: int) -> None:
+    def run_all(params: LayerParams, registers: Any, context: Any, step: int) -> Any:
         first(params, registers, context, step)
         if step >= 0:
             rest(params, registers, context, step)
+        return context
 
     return run_all
 
 
 @device
-def _steps(backward: bool, start: int, stop: int, longest: int) -> range:
-    stop = min(stop, longest)
-    return range(stop - 1, start - 2, -1) if backward else range(start, stop)
+def _steps(backward: bool, start: int, stop: int, longest: int) -> tuple[int, int, int]:
+    """The first step, the one after the last, and the increment."""
+    start, stop = ptx.small(start), ptx.small(max(min(stop, longest), start))
+    return (ptx.small(stop - 1), ptx.small(start - 2), -1) if backward else (start, stop, 1)
 
 
 def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None]:
@@ -215,23 +227,31 @@ def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[...,
 
     phases = [_phase(cell, tiling, index, mirror) for index in range(len(cell.phases))]
 
-    def runner(index: int) -> Callable[..., None]:
-        run_tile, prefetch, lag = (
-            phases[index].run_tile,
-            phases[index].prefetch,
-            cell.phases[index].lag,
-        )
-        operand_at = unrolled(lambda step: buffer(index, step + lag))
+    # With one phase, a thread has all states of its unit, and keeps them in registers.
+    carries = len(phases) == 1 and not backward
+
+    def runner(index: int) -> Callable[..., Any]:
+        run_tile, (_, read, _, prefetch, _) = phases[index].run_tile, phases[index].postgemm
+        operand_at = unrolled(lambda step: buffer(index, step + cell.phases[index].lag))
 
         @device
-        def run(params: LayerParams, registers: Any, context: Any, step: int) -> None:
-            items, stop = context
-            (row, unit, active), ahead = items[index], step - 2 if backward else step + 2
+        def run(params: LayerParams, registers: Any, context: Any, step: int) -> Any:
+            items, stop, held = context
+            (row, unit, active), ahead = items[index], ptx.small(step + (-2 if backward else 2))
             prefetch(params, row, ahead, unit, active and ahead < stop)
-            run_tile(params, registers, items[index], step, operand_at(step))
+            inputs = read(params, row, step, unit, active, held)
+            states = run_tile(params, registers, items[index], step, inputs, operand_at(step))
             ptx.sync_threads()
+            return items, stop, to_hold(states)
 
         return run
+
+    to_hold = unrolled(lambda states: states if carries else ())
+
+    @unrolled
+    def first_states(params: LayerParams, item: Any, step: int) -> Any:
+        row, unit, active = item
+        return phases[0].postgemm.read_states(params, row, step, unit, active) if carries else ()
 
     load_weights, fetch_h = _weight_loader(cell, tiling), phases[0].fetch_operand
     run_step = _in_turn([runner(index) for index in range(len(phases))])
@@ -252,20 +272,28 @@ def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[...,
             _wait_for_copies()
             ptx.sync_threads()
         longest = find_row(params.batch, direction, tile * rows).length
-        for step in _steps(backward, start, stop, longest):
-            run_step(params, registers, (items, stop), step)
+        step, end, increment = _steps(backward, start, stop, longest)
+        context = items, ptx.small(stop), first_states(params, items[0], step)
+        while step != end:
+            context = run_step(params, registers, context, step)
+            step = ptx.small(step + increment)
 
     return recurrence_on_one_block
 
 
 @device
-def team_barrier(counter: int, expected: int) -> None:
-    """A barrier for the blocks of a team. `sync_threads` orders a block's stores before the
-    release, and the acquire before its loads, so only one thread needs to use the counter.
-    If a block never arrives, the launch ends with an error rather than hang the GPU."""
+def team_arrive(counter: int) -> None:
+    """The first half of a barrier for the blocks of a team. `sync_threads` orders a block's stores
+    before the release, and the acquire before its loads, so only one thread uses the counter."""
     ptx.sync_threads()
     if ptx.thread_index() == 0:
         ptx.arrive(counter)
+
+
+@device
+def team_wait(counter: int, expected: int) -> None:
+    """If a block never arrives, the launch ends with an error rather than hang the GPU."""
+    if ptx.thread_index() == 0:
         polls = 0
         while ptx.arrivals(counter) < expected:
             polls += 1
@@ -276,14 +304,27 @@ def team_barrier(counter: int, expected: int) -> None:
 def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None]:
     backward, rows, blocks, n_phases = cell.backward, tiling.rows, tiling.blocks, len(cell.phases)
 
-    def runner(index: int) -> Callable[..., None]:
-        fetch_operand, find_item, run_tile, _ = _phase(cell, tiling, index, None)
+    def runner(index: int) -> Callable[..., Any]:
+        fetch_operand, find_item, run_tile, functions = _phase(cell, tiling, index, None)
         tile_bytes, staged = rows * tiling.phases[index].row_bytes, tiling.staged_tiles
 
+        @unrolled
+        def read_tile(params: LayerParams, rank: int, step: int) -> Any:
+            row, unit, active = item = find_item(params, rank)
+            return item, functions.read(params, row, ptx.fresh(step), unit, active, ())
+
         @device
-        def run(params: LayerParams, registers: Any, context: Any, step: int) -> None:
+        def run(params: LayerParams, registers: Any, context: Any, step: int) -> Any:
             (group, _, direction), (counter, first_step) = ptx.block_index(), context
             rank, stride = group * rows, ptx.grid_size()[0] * rows
+            expected = (abs(step - first_step) * n_phases + index) * blocks
+            # With one phase, only the operand comes from other blocks, so the first tile's other
+            # inputs are loaded while the team gathers.
+            if n_phases > 1:
+                team_wait(counter, expected)
+            item, inputs = read_tile(params, rank, step)
+            if n_phases == 1:
+                team_wait(counter, expected)
             while rank < params.batch.size:
                 if rank >= stride:  # the previous tiles may still be in use
                     ptx.sync_threads()
@@ -300,10 +341,14 @@ def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None
                         # it shows the assembler that warps are converged; otherwise sm_80's
                         # shuffles call a subroutine.
                         ptx.sync_threads()
-                        item = find_item(params, rank)
-                        run_tile(params, registers, item, ptx.fresh(step), tile * tile_bytes)
+                        if rank >= stride:
+                            item, inputs = read_tile(params, rank, step)
+                        run_tile(
+                            params, registers, item, ptx.fresh(step), inputs, tile * tile_bytes
+                        )
                     rank += stride
-            team_barrier(counter, (abs(step - first_step) * n_phases + index + 1) * blocks)
+            team_arrive(counter)
+            return context
 
         return run
 
@@ -314,11 +359,12 @@ def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None
         group, _, direction = ptx.block_index()
         registers = load_weights(params)
         counter = counters + (direction * ptx.grid_size()[0] + group) * COUNTER_BYTES
-        steps = _steps(
-            backward, start, stop, find_row(params.batch, direction, group * rows).length
-        )
-        for step in steps:
-            run_step(params, registers, (counter, steps.start), step)
+        longest = find_row(params.batch, direction, group * rows).length
+        first, end, increment = _steps(backward, start, stop, longest)
+        step = first
+        while step != end:
+            run_step(params, registers, (counter, first), step)
+            step = ptx.small(step + increment)
 
     return recurrence_on_a_grid
 

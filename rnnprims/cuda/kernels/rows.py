@@ -2,7 +2,8 @@
 
 The recurrence counts *steps* from 0 in both directions, and takes rows by *rank*, longest first.
 So the rows that are alive at a step are always the first few. The arrays between layers, and the
-caller's, are indexed by *time* and by the row's own index.
+caller's, are indexed by *time* and by the row's own index. Each of these fits in 32 bits, but a
+stride may not.
 """
 
 from typing import Any, NamedTuple
@@ -67,7 +68,7 @@ def find_row(batch: Batch, direction: int, rank: int) -> BatchRow:
         direction,
         rank,
         ptx.select(ragged, number, rank),
-        ptx.select(exists, ptx.select(ragged, length, batch.steps), -1),
+        ptx.small(ptx.select(exists, ptx.select(ragged, length, batch.steps), -1)),
         (direction | batch.first_is_reverse) != 0,
     )
 
@@ -87,17 +88,19 @@ def time_of(row: BatchRow, step: int) -> int:
 
 @unrolled
 def at_step(ring: RingRef, direction: int, step: int, rank: int) -> int:
-    slot = ((step + ring.shift) & ring.mask) * ring.step_stride
-    return ring.address + direction * ring.direction_stride + rank * ring.row_stride + slot
+    start = ring.address + ptx.low(direction) * ring.direction_stride
+    slot = ptx.low((step + ring.shift) & ring.mask)
+    return start + ptx.low(rank) * ring.row_stride + slot * ring.step_stride
 
 
 @unrolled
 def at_time(sequence: SequenceRef, row: BatchRow, time: int, when: Any) -> int:
     """The address of a row at a time. If `when` is false, the time need not exist and the address
     must not be used."""
+    time = ptx.low(time)
     first = ptx.load_word(sequence.first_rows + 8 * time, when & (sequence.first_rows != 0))
-    start = sequence.address + row.direction * sequence.direction_stride
-    return start + time * sequence.time_stride + (first + row.number) * sequence.row_stride
+    start = sequence.address + ptx.low(row.direction) * sequence.direction_stride
+    return start + time * sequence.time_stride + ptx.low(first + row.number) * sequence.row_stride
 
 
 @unrolled

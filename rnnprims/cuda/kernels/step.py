@@ -21,7 +21,7 @@ from rnnprims.cuda.tiling import StepTiling
 def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
     form, phase = cell.format, cell.phases[index]
     lanes = Lanes(tiling.lanes, tiling.rows, 1, phase.slots)
-    operand, read, finish, _ = postgemm(cell, phase)
+    operand, read, finish = postgemm(cell, phase)[:3]
     rows, block_units, lag, item = tiling.rows, tiling.units, phase.lag, form.itemsize
     lane_count, span = lanes.size, form.ratio * VECTOR  # operand bytes per weight vector
     stride, is_int8 = lane_count * span, form.is_int8
@@ -118,7 +118,10 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
             group * block_units + unit,
         )
         active = is_first and unit < params.units[index]
-        inputs, operands = read(params, row, step, unit, active), find_largest(params, addresses)
+        inputs, operands = (
+            read(params, row, step, unit, active, ()),
+            find_largest(params, addresses),
+        )
         if unit < params.units[index] and step + lag < longest:
             matrix = params.weights + direction * params.matrices_stride + params.matrices[index]
             k, end = thread % lane_count * span, params.k_sizes[index] * item

@@ -229,6 +229,16 @@ class Launch:
         return word
 
     @staticmethod
+    def small(word):
+        if not -(2**31) <= word < 2**31:
+            raise Fault(f"{word} in 32 bits")
+        return word
+
+    @staticmethod
+    def low(word):
+        return word % 2**32
+
+    @staticmethod
     def quotient(dividend, divisor):
         if not (0 <= dividend < 2**32 and 0 < divisor < 2**32):
             raise Fault(f"{dividend} // {divisor} in 32 bits")
