@@ -26,4 +26,7 @@ def precompile() -> None:
     ):
         for prop_kind in PROP_KINDS[: 1 if desc.weights_dtype else None]:
             Primitive(PrimitiveDesc(desc, prop_kind))
+    from rnnprims.cpu import tensor_call  # which loads LLVM
+
+    tensor_call.executor()
     print(f"compiled {cache.compilations()} file(s) into {folder}")

@@ -105,7 +105,7 @@ def _has_form(tensor: Tensor, form: _Form) -> bool:
 
 
 @jit
-def _is_acceptable(tensor: Tensor, expected: Expected) -> bool:
+def is_acceptable(tensor: Tensor, expected: Expected) -> bool:
     size, in_c_order = itemsize_of(tensor), True
     begin, end = tensor.data, tensor.data + size
     for index in range(tensor.rank - 1, -1, -1):
@@ -143,7 +143,7 @@ def check(args: ExecArgs, table: Table[Expected], count: int, overlaps: int) -> 
     for index in range(count):
         expected, tensors = table[index], word(args, table[index].field)
         if tensors:
-            if not _is_acceptable(table_at(Tensor, tensors)[expected.index], expected):
+            if not is_acceptable(table_at(Tensor, tensors)[expected.index], expected):
                 return 1 + expected.field
         elif expected.usage & REQUIRED:
             return 1 + expected.field

@@ -22,6 +22,7 @@ allocate, free = c_function("PyMem_Malloc"), c_function("PyMem_Free")
 new_reference, drop_reference = c_function("Py_NewRef"), c_function("Py_DecRef")
 call_object, raise_no_memory = c_function("PyObject_Vectorcall"), c_function("PyErr_NoMemory")
 as_integer, new_tuple = c_function("PyLong_AsSsize_t"), c_function("PyTuple_New")
+new_integer, clear_error = c_function("PyLong_FromSsize_t"), c_function("PyErr_Clear")
 set_item = c_function("PyTuple_SetItem", returns_int=True)
 
 
@@ -29,6 +30,7 @@ class Interpreter(Record):
     """Addresses that differ from process to process, so that cached code cannot hold them."""
 
     none: int
+    false: int
     unwanted: int
     tuple: int
     ndarray: int
@@ -38,6 +40,7 @@ class Interpreter(Record):
 INTERPRETER = Linked(
     Interpreter(
         none=id(None),
+        false=id(False),
         unwanted=id(UNWANTED),
         tuple=id(tuple),
         ndarray=id(np.ndarray),

@@ -31,7 +31,7 @@ from rnnprims.runtime.records import Linked
 @functools.cache
 def executors() -> dict[object, int]:
     """The C addresses of what every program needs. Backward is compiled apart, if it is used."""
-    functions = entry.execute, execute_from_python, pack.pack_from_python, grid.forward
+    functions = entry.execute, execute_from_python, pack.pack, pack.pack_from_python, grid.forward
     return dict(zip(functions, jit.load(*functions), strict=True))
 
 
@@ -65,9 +65,7 @@ class CpuEngine:
             for field, specs in signature.items()
             for spec in specs
         )
-        nbytes = self.conf.scratchpad_bytes
-        take_scratch = partial(memory.take_scratch, nbytes)
-        give_back = memory.spare_scratch.append if nbytes <= memory.KEPT_SCRATCH_BYTES else id
+        take_scratch, give_back = scratch_functions(self.conf.scratchpad_bytes)
 
         def builtin(checks_overlap: bool, refused: Callable[..., object]) -> Entry:
             addresses = INTERPRETER.address, binding.address, checks_overlap
@@ -76,7 +74,7 @@ class CpuEngine:
 
         def explain(*values: Any) -> tuple[Any, ...]:
             """Says what is wrong, or else mends what the kernels do not take as it is."""
-            run, given = builtin(False, _refuse_workspace), Arguments(*values)
+            run, given = builtin(False, refuse_workspace), Arguments(*values)
             return run_checked(run, given, signature, request.call, NUMPY, request.converts)
 
         return builtin(True, explain)
@@ -111,8 +109,8 @@ class CpuEngine:
         layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads, room: int
     ) -> np.ndarray:
         packed = memory.aligned_empty(max(layout.size - layout.start, room))
-        for cell in () if layout.start else layout.cells:
-            packed[cell.bias : cell.vectors] = 0  # a slot may have no bias
+        for begin, end in pack.unwritten_spans(layout):
+            packed[begin:end] = 0
         pairs, packer = zip(weights, layout.shapes, strict=True), _packer(layout, threads)
         packer(packed, *[cell[name] for cell, shapes in pairs for name, _ in shapes])
         return packed
@@ -122,7 +120,13 @@ class CpuEngine:
         return packed
 
 
-def _refuse_workspace(*_: object) -> NoReturn:
+def scratch_functions(nbytes: int) -> tuple[Callable[..., object], ...]:
+    """One that gives a call its scratch, and one that takes it back."""
+    give_back = memory.spare_scratch.append if nbytes <= memory.KEPT_SCRATCH_BYTES else id
+    return partial(memory.take_scratch, nbytes), give_back
+
+
+def refuse_workspace(*_: object) -> NoReturn:
     """The one thing that only the entry checks."""
     raise ValueError(
         "result: expected the workspace that its forward call filled, found one that another "
@@ -132,9 +136,13 @@ def _refuse_workspace(*_: object) -> NoReturn:
 
 @functools.lru_cache(64)
 @forks.prepares
-def _packer(layout: WeightsLayout, threads: Threads) -> Callable[..., None]:
+def linked_packer(layout: WeightsLayout, threads: Threads) -> Linked:
     if threads.borrowed:
         pool.find_openmp()
-    packer = Linked(pack.packer_of(layout, threads), partial(kernels.resolve, host_target()))
+    return Linked(pack.packer_of(layout, threads), partial(kernels.resolve, host_target()))
+
+
+def _packer(layout: WeightsLayout, threads: Threads) -> Callable[..., None]:
+    packer = linked_packer(layout, threads)
     closure = INTERPRETER.address, packer.address, packer
     return jit.builtin(executors()[pack.pack_from_python], closure)

@@ -87,6 +87,11 @@ def packer_of(layout: WeightsLayout, threads: Threads) -> Packer:
     )
 
 
+def unwritten_spans(layout: WeightsLayout) -> list[tuple[int, int]]:
+    """The bytes that must be zeroed before packing: a slot may have no bias."""
+    return [] if layout.start else [(cell.bias, cell.vectors) for cell in layout.cells]
+
+
 @jit
 def _pack_tile(packing: _Packing, piece: _Piece, k: int, unit: int) -> None:
     """The tile that starts at block `k` of K and block `unit` of the units."""
@@ -157,23 +162,30 @@ def _pack_pieces(packing: _Packing, thread: pool.TaskThread) -> None:
 
 
 @jit
-def pack_from_python(closure: int, values: int, count: int) -> int:
-    """A builtin that takes the buffer and then all plain arrays, which were checked. Its closure
-    starts with the addresses of the `Interpreter` and of the `Packer`."""
-    python = at(cpython.Interpreter, cpython.integer_in(closure, 0))
-    packing, packer = local(_Packing), at(Packer, cpython.integer_in(closure, 1))
-    packing.packer = packer
-    packing.tensors = table_at(Tensor, cpython.allocate(count * intrinsics.size_of(Tensor)))
-    if not address_of(packing.tensors):
-        return cpython.raise_no_memory()
-    for index in range(count):
-        cpython.describe(python, word(values, index), packing.tensors[index])
-    thread = cpython.release_gil()
+def pack(packer: Packer, tensors: Table[Tensor]) -> None:
+    """Of the buffer and then all plain arrays, which were checked."""
+    packing = local(_Packing)
+    packing.packer, packing.tensors = packer, tensors
     has_pool = pool.reserve(packer.pool, packer.threads, packer.worth_waking, packer.borrows)
     threads = packer.threads if has_pool else 1
     pool.run(packer.pool, threads, address_of(_pack_pieces), address_of(packing))
     if has_pool:
         pool.release(packer.pool)
+
+
+@jit
+def pack_from_python(closure: int, values: int, count: int) -> int:
+    """`pack` as a builtin. Its closure starts with the addresses of the `Interpreter` and of the
+    `Packer`."""
+    python = at(cpython.Interpreter, cpython.integer_in(closure, 0))
+    packer = at(Packer, cpython.integer_in(closure, 1))
+    tensors = table_at(Tensor, cpython.allocate(count * intrinsics.size_of(Tensor)))
+    if not address_of(tensors):
+        return cpython.raise_no_memory()
+    for index in range(count):
+        cpython.describe(python, word(values, index), tensors[index])
+    thread = cpython.release_gil()
+    pack(packer, tensors)
     cpython.take_gil(thread)
-    cpython.free(packing.tensors)
+    cpython.free(tensors)
     return cpython.new_reference(python.none)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnprims.conf.layout import MATRICES
-from rnnprims.conf.regions import has_backward_aliases
 from rnnprims.conf.signature import UNWANTED
 from rnnprims.engine import Request
 from rnnprims.primitive.base import Primitive
@@ -100,26 +99,6 @@ class Backward(Primitive, is_fwd=False):
             record.receipt, data if wants_dx else UNWANTED, diff_gates, arrays,
         )  # fmt: skip
         return Gradients(dx, state, diff_weights, *attention)
-
-    def _run_once(
-        self, request: Request, record: ForwardCall, weights: PlainWeights, x: Array,
-        workspace: Array, dy: Array, dstate: Any, wants_dx: bool, wants_weights: bool,
-        overwrites: bool,
-    ) -> Gradients:  # fmt: skip
-        """On weights that are packed for this call alone. If it `overwrites` the workspace, it uses
-        the conf's aliases."""
-        engine, layout, gradients = self._engine, self._layout, None
-        overwrites = overwrites and has_backward_aliases(engine.conf)
-        room = plain.gradient_bytes(layout) if overwrites else 0
-        packed = engine.pack(layout, weights, request.threads, room)
-        if wants_weights and overwrites:
-            gradients = plain.gradients_in(packed, layout)
-        elif wants_weights:
-            gradients = self._new_weight_gradients(engine.backend_of(x))
-        return self._run(
-            request, record, packed, x, workspace, dy, dstate, wants_dx, gradients,
-            workspace if overwrites else None,
-        )  # fmt: skip
 
     def _record(self, result: Result) -> ForwardCall:
         if not isinstance(result, Result) or result._record is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from rnnprims.conf.call import Call
@@ -73,12 +74,12 @@ class Primitive:
     def _entry(self, request: Request) -> Entry:
         if not (entry := self._entries.get(request)):
             entry = remember(self._entries, request, self._engine.bind(request))
-        if not self._verbose:
-            return entry
+        return self._logged(entry, request.call) if self._verbose else entry
 
-        def logged(*arguments: object) -> tuple[Any, ...]:
+    def _logged(self, entry: Callable[..., Any], call: Call) -> Callable[..., Any]:
+        def logged(*arguments: object) -> Any:
             started, results = time.perf_counter(), entry(*arguments)
-            self._log(request.call, 1e3 * (time.perf_counter() - started))
+            self._log(call, 1e3 * (time.perf_counter() - started))
             return results
 
         return logged

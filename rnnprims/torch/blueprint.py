@@ -18,7 +18,7 @@ from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.network.layers import Network
 from rnnprims.runtime.backend import Array
 from rnnprims.weights import conventions, flat
-from rnnprims.weights.plain import PlainWeights
+from rnnprims.weights.plain import Holder, PlainWeights, Span
 
 Concatenate = Callable[[Any], Array]  # NumPy's or PyTorch's
 
@@ -70,7 +70,6 @@ class Blueprint:
             for layer in range(desc.num_layers)
             for direction in range(desc.num_directions)
         ]
-        self.matrix_positions = {s.position for slots in self._cells for s in slots if s.is_matrix}
         if len(set(self.names)) < len(self.names):
             raise ValueError(f"cell: expected weights with distinct names, found {self.names}")
 
@@ -121,6 +120,19 @@ class Blueprint:
                 bias = concatenate((bias[:summed], first[summed:], second[summed:]))
             cells.append({**cell, "bias": bias})
         return cells
+
+    def holders(self, first: int) -> tuple[Holder, ...]:
+        """Of the plain weights, or of their gradients, if the parameters stand from `first` on."""
+        size, summed = self._bias_size, self._summed_gates * self.desc.hidden_size
+
+        def holder(slot: Slot) -> Holder:
+            position = first + slot.position
+            if slot.is_matrix or not self._two_biases:
+                return position
+            apart = Span(position + 1, summed, size, size - summed)
+            return Span(position, 0, 0, size), Span(position + 1, 0, 0, summed), apart
+
+        return tuple(holder(slot) for slots in self._cells for slot in slots)
 
     def network(self, parameters: Sequence[np.ndarray], **options: Any) -> Network:
         """With a copy of these parameters, and in their dtype."""

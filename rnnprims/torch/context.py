@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.fx.experimental import proxy_tensor
 
-from rnnprims.torch.tensors import ARITHMETIC
+from rnnprims.torch.operation import ARITHMETIC
 
 # The routes that a call can take.
 EAGER = "eager"  # straight to the kernels

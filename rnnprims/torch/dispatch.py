@@ -15,11 +15,9 @@ from torch.nn.utils.rnn import PackedSequence
 from rnnprims.runtime import arrays
 from rnnprims.torch import context, emitter, library
 from rnnprims.torch.context import COMPILED, EAGER, STANDARD
+from rnnprims.torch.engines import operation_for
 from rnnprims.torch.frozen import Freezer, refuse_training
-from rnnprims.torch.operation import Operation, Saved, Settings, Sizes, operation_for
-from rnnprims.torch.tensors import ARITHMETIC
-
-_N_SAVED = len(Saved._fields)
+from rnnprims.torch.operation import ARITHMETIC, N_SAVED, Operation, Settings, Sizes
 
 
 class Recurrence(torch.autograd.Function):
@@ -28,12 +26,11 @@ class Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: tuple[Operation, Sizes, Any], *inputs: Tensor) -> Any:
         ctx.job = operation, sizes, rows = job
-        outputs, saved = operation.forward(sizes, inputs, rows[2], True)
-        assert saved is not None
-        ctx.save_for_backward(*saved, *inputs)
+        outputs = operation.forward(sizes, inputs, rows[2], True)
+        ctx.save_for_backward(*outputs[-N_SAVED:], *inputs)
         ctx.hooked = context.has_saved_tensor_hooks()
         ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        return tuple(outputs[:-N_SAVED])
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
@@ -41,7 +38,7 @@ class Recurrence(torch.autograd.Function):
             return torch.compiler.disable(Recurrence.backward)(ctx, *incoming)
         operation, sizes, rows = ctx.job
         tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        saved, inputs = tensors[:_N_SAVED], tensors[_N_SAVED:]
+        saved, inputs = tensors[:N_SAVED], tensors[N_SAVED:]
         given = [gradient for gradient in incoming if gradient is not None]
         # Gradients are enabled here under create_graph, which is for a second derivative.
         if (
@@ -115,14 +112,14 @@ def run(
             rows = None if lengths is None else lengths.clone(), batch_sizes, seed
             outputs = Recurrence.apply((operation, sizes, rows), *inputs)
         else:
-            outputs, _ = operation.forward(sizes, inputs, seed, False)
+            outputs = operation.forward(sizes, inputs, seed, False)
     elif route != COMPILED:
         outputs = emitter.forward(settings, inputs, lengths, batch_sizes, seed)
     elif frozen:
         outputs = library.serve(*settings, inputs, lengths, batch_sizes, frozen[0].key, frozen[1])
     else:
         outputs = library.forward(*settings, inputs, lengths, batch_sizes, seed, save)
-        outputs = outputs[:-_N_SAVED] if save else outputs
+        outputs = outputs[:-N_SAVED] if save else outputs
     if inverse is None:
         return outputs
     return [outputs[0], *(state.index_select(1, inverse) for state in outputs[1:])]

@@ -13,8 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from rnnprims.conf.call import join_state, split_state
 from rnnprims.torch import blueprint, context, dispatch, emitter, onnx_rnn, scripting
 from rnnprims.torch.base import KernelModule
-from rnnprims.torch.operation import Settings
-from rnnprims.torch.tensors import ARITHMETIC
+from rnnprims.torch.operation import ARITHMETIC, Settings
 
 _CELL_WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 

@@ -19,8 +19,7 @@ from rnnprims.conf import dropout as masks
 from rnnprims.conf.call import checked_lengths, describe_call
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.torch import blueprint, context
-from rnnprims.torch.operation import Settings
-from rnnprims.torch.tensors import ARITHMETIC
+from rnnprims.torch.operation import ARITHMETIC, Settings
 
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "sqrt")},

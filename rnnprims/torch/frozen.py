@@ -8,14 +8,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from rnnprims.conf.call import Call
-from rnnprims.network.model import Model
-from rnnprims.primitive.forward import Forward
 from rnnprims.runtime import options
-from rnnprims.runtime.backend import Array
 from rnnprims.torch import blueprint
-from rnnprims.torch.operation import BoundForward, Operation, Settings
-from rnnprims.torch.tensors import ARITHMETIC
+from rnnprims.torch.engines import new_operation
+from rnnprims.torch.operation import ARITHMETIC, Operation, Settings
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "int16")
 
@@ -41,23 +37,6 @@ def checked_dtype(dtype: Any) -> str | None:
 def check_precision(dtype: str | None, weight: Tensor) -> None:
     if dtype is not None and weight.dtype is torch.float64:
         raise ValueError(f"dtype: {dtype} weights compute in float32, but the module is float64")
-
-
-class FrozenOperation(Operation):
-    """Runs on a model's packed weights, so its inputs have no parameters."""
-
-    _takes_parameters = False
-
-    def __init__(self, model: Model, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._model = model
-
-    def _forward_primitive(self, call: Call, training: bool) -> Forward:
-        primitive, _, self._weights = self._model.inference(call)
-        return primitive
-
-    def _packed(self, binding: BoundForward, inputs: Sequence[Tensor]) -> Array:
-        return self._weights
 
 
 class Freezer:
@@ -97,7 +76,7 @@ class Freezer:
             self._held = (settings[:2], marks), operations, [t.detach() for t in sources]
         operation, x = operations[settings[3]], inputs[0]
         sizes = operation.describe(x, lengths, batch_sizes)
-        return operation.forward(sizes, (x, *inputs[1 + n_parameters :]), None, False)[0]
+        return operation.forward(sizes, (x, *inputs[1 + n_parameters :]), None, False)
 
     def _pack(self, settings: Settings, parameters: Sequence[Tensor]) -> dict[bool, Operation]:
         """For calls without an initial state, and with one."""
@@ -111,7 +90,5 @@ class Freezer:
         elif self.dtype is not None:
             network = network.astype(self.dtype)
         model = network.to(first.device.type)._model
-        return {
-            stateful: FrozenOperation(model, key, batch_first, 0.0, stateful, dtype, first.device)
-            for stateful in (False, True)
-        }
+        rest = dtype, first.device, False, model
+        return {s: new_operation(key, batch_first, 0.0, s, *rest) for s in (False, True)}

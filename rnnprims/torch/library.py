@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from rnnprims.torch import blueprint, emitter, frozen
-from rnnprims.torch.operation import Saved, operation_for
-
-_N_SAVED = len(Saved._fields)
+from rnnprims.torch.engines import operation_for
+from rnnprims.torch.operation import N_SAVED
 
 
 @torch.library.custom_op("rnnprims::forward", mutates_args=())
@@ -31,8 +30,7 @@ def forward(
     x = inputs[0]
     operation = operation_for(network, batch_first, dropout, stateful, x.dtype, x.device)
     sizes = operation.describe(x, lengths, batch_sizes)
-    outputs, saved = operation.forward(sizes, inputs, seed, save, repeatable=True)
-    return [*outputs, *(saved or ())]
+    return operation.forward(sizes, inputs, seed, save, repeatable=save)
 
 
 @torch.library.custom_op("rnnprims::backward", mutates_args=())
@@ -100,7 +98,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
         # These sizes are the engine's business. A graph that knew them would be tied to one
         # shape, one machine and one release.
         size = torch.library.get_ctx().new_dynamic_size
-        outputs += [x.new_empty(size(), dtype=torch.uint8) for _ in range(_N_SAVED - 1)]
+        outputs += [x.new_empty(size(), dtype=torch.uint8) for _ in range(N_SAVED - 1)]
         outputs.append(torch.empty(size(), dtype=torch.int64, device="cpu"))
     return outputs
 
@@ -126,12 +124,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
             "or trace it again with gradients enabled"
         )
     ctx.wanted = [tensor.requires_grad for tensor in tensors]
-    ctx.save_for_backward(lengths, batch_sizes, seed, *output[-_N_SAVED:], *tensors)
+    ctx.save_for_backward(lengths, batch_sizes, seed, *output[-N_SAVED:], *tensors)
 
 
 def _differentiate(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
     lengths, batch_sizes, seed, *tensors = ctx.saved_tensors
-    saved, inputs, incoming = tensors[:_N_SAVED], tensors[_N_SAVED:], incoming[:-_N_SAVED]
+    saved, inputs, incoming = tensors[:N_SAVED], tensors[N_SAVED:], incoming[:-N_SAVED]
     if torch.is_grad_enabled():  # under create_graph
         rows = lengths, batch_sizes, seed
         gradients = emitter.backward(ctx.settings, inputs, rows, incoming, ctx.wanted)

@@ -12,7 +12,7 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.runtime import arrays
 from rnnprims.torch import blueprint, context, dispatch
 from rnnprims.torch.base import KernelModule
-from rnnprims.torch.tensors import ARITHMETIC
+from rnnprims.torch.operation import ARITHMETIC
 
 
 class Recurrent(KernelModule):

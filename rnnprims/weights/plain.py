@@ -4,18 +4,31 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.conf.layout import MATRICES, Shapes, WeightsLayout, plain_shapes, round_up
-from rnnprims.conf.target import LINE
+from rnnprims.conf.layout import Shapes, WeightsLayout, plain_shapes
 from rnnprims.runtime import arrays, forks, memory
 from rnnprims.runtime.backend import NUMPY, ArrayBackend
 
 # One dict for each layer and direction, in the states' order. See `RnnDesc.weight_shapes`.
 PlainWeights: TypeAlias = list[dict[str, np.ndarray]]
+
+
+class Span(NamedTuple):
+    """So many elements of the tensor at `position`, from its `offset`, add to a plain weight's from
+    `start`."""
+
+    position: int
+    offset: int
+    start: int
+    size: int
+
+
+# Where a framework keeps a plain weight: the position of a tensor, or the spans whose sum it is.
+Holder: TypeAlias = int | tuple[Span, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,29 +141,6 @@ def random_weights(desc: RnnDesc, seed: int | None) -> PlainWeights:
         {key: frozen(generator.uniform(-bound, bound, shape).astype(dtype)) for key, shape in cell}
         for cell in shapes
     ]
-
-
-def gradient_bytes(layout: WeightsLayout) -> int:
-    return sum(_padded_bytes(layout, shape) for cell in layout.shapes for _, shape in cell)
-
-
-def gradients_in(buffer: np.ndarray, layout: WeightsLayout) -> PlainWeights:
-    """Plain arrays side by side in `buffer`; the matrices with their input axis last."""
-    cells: PlainWeights = [{} for _ in layout.shapes]
-    offset, item = 0, layout.itemsize
-    for cell, shapes in zip(cells, layout.shapes, strict=True):
-        for name, shape in shapes:
-            row = shape[0] * item
-            strides = (item, row * shape[2], row) if len(shape) == 3 else (item, row)
-            cell[name] = np.ndarray(
-                shape, layout.dtype, buffer, offset, strides if name in MATRICES else None
-            )
-            offset += _padded_bytes(layout, shape)
-    return cells
-
-
-def _padded_bytes(layout: WeightsLayout, shape: tuple[int, ...]) -> int:
-    return round_up(math.prod(shape) * layout.itemsize, LINE)
 
 
 def frozen(array: np.ndarray) -> np.ndarray:

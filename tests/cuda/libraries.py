@@ -14,7 +14,8 @@ import torch
 from rnnprims.cuda import backends
 from rnnprims.cuda.runtime import driver
 from rnnprims.network.model import Primitives
-from rnnprims.torch import dispatch, operation
+from rnnprims.torch import dispatch
+from rnnprims.torch.on_cuda import CudaOperation
 
 STREAM = 0x5700
 
@@ -99,7 +100,7 @@ def emulated_torch_modules(device, monkeypatch):
 
     def on_cuda(*arguments):
         *settings, own_device, narrows = arguments
-        made = operation.Operation(*settings, torch.device("cuda", 0), narrows)
+        made = CudaOperation(*settings, torch.device("cuda", 0), narrows)
         made.device = own_device
         made._primitives, made._device = Primitives(made.desc, "cuda"), contextlib.nullcontext
         return made

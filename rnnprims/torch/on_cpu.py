@@ -1,0 +1,180 @@
+"""The operation on the CPU engine. Compiled code checks the tensors and packs the weights, so
+Python looks at them only after a refusal."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from itertools import starmap
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, from_numpy, get_num_threads
+
+from rnnprims.conf.call import Call
+from rnnprims.conf.layout import round_up
+from rnnprims.conf.regions import has_backward_aliases
+from rnnprims.conf.signature import Arguments
+from rnnprims.conf.target import LINE
+from rnnprims.cpu.engine import refuse_workspace
+from rnnprims.cpu.tensor_call import Framework, bind_tensors
+from rnnprims.engine import Request
+from rnnprims.primitive.base import Primitive
+from rnnprims.runtime import memory, parallelism
+from rnnprims.runtime.backend import Array, Shape
+from rnnprims.runtime.lazy import remember
+from rnnprims.torch.operation import Operation, Sizes, new_receipt, zeroed_workspace
+
+_TORCH = Framework(Tensor, Tensor.is_neg)
+
+
+class _BoundForward(NamedTuple):
+    # Takes the inputs, the outputs, the frozen weights, the lengths, the workspace and the receipt.
+    run: Callable[..., int]
+    outputs: list[Shape]
+    frozen: list[Array]  # the packed weights, or nothing
+    workspace_bytes: int
+
+
+class _BoundBackward(NamedTuple):
+    # Takes x, the parameters, the saved tensors, the incoming gradients, those that it computes,
+    # the buffer if it packs there, and the lengths.
+    run: Callable[..., int]
+    incoming: list[Shape]
+    gradients: list[tuple[int, Shape, int | None]]  # of which input; for a parameter, its offset
+    buffer_bytes: int  # of the buffer that holds the parameters' gradients
+    packs_in_buffer: bool
+
+
+class CpuOperation(Operation):
+    """It passes on only the arguments that a call has. PyTorch allocates the results, so that they
+    can be resized like any of its own."""
+
+    def forward(
+        self, sizes: Sizes, inputs: Sequence[Tensor], seed: Tensor | None, save: bool,
+        repeatable: bool = False,
+    ) -> list[Tensor]:  # fmt: skip
+        (call, lengths), training = sizes, save or seed is not None
+        key = call, lengths is None, training, get_num_threads(), parallelism.current
+        run, shapes, others, size = self._bindings.get(key) or remember(
+            self._bindings, key, self._bind_forward(*key[:3])
+        )
+        if lengths is not None:
+            others = [*others, lengths]
+        if training:
+            workspace = zeroed_workspace(size, inputs[0]) if repeatable else np.empty(size, "u1")
+            others = [*others, workspace, new_receipt(seed)]
+        outputs = [*starmap(inputs[0].new_empty, shapes)]
+        if run(*inputs, *outputs, *others):
+            inputs = self._dense_inputs(call, inputs)
+            outputs = [*starmap(inputs[0].new_empty, shapes)]
+            if run(*inputs, *outputs, *others):
+                raise RuntimeError("input: expected tensors whose memory can be read")
+        if save:
+            outputs += workspace if repeatable else from_numpy(workspace), from_numpy(others[-1])
+        return outputs
+
+    def backward(
+        self, sizes: Sizes, inputs: Sequence[Tensor], saved: Sequence[Tensor],
+        incoming: Sequence[Tensor | None], wanted: Sequence[bool], last_use: bool = False,
+    ) -> list[Tensor | None]:  # fmt: skip
+        (call, lengths), real = sizes, self.desc.dtype
+        incoming = [None, *incoming] if self._one_step else incoming
+        has_dstate = any(gradient is not None for gradient in incoming[1:])
+        variant = call, lengths is None, has_dstate, tuple(wanted), last_use
+        key = variant, get_num_threads(), parallelism.current
+        run, shapes, places, size, packs_in_buffer = self._bindings.get(key) or remember(
+            self._bindings, key, self._bind_backward(*variant)
+        )
+        slopes = [np.zeros(s, real) if g is None else g for g, s in zip(incoming, shapes)]  # noqa: B905
+        buffer, x, n_read = memory.aligned_empty(size), inputs[0], self._first_state
+        new_empty = (x if x.dtype is self.dtype else x.new_empty(0, dtype=self.dtype)).new_empty
+        gradients: list[Any] = [None] * len(inputs)
+        others: list[Any] = []
+        for index, shape, offset in places:
+            if offset is None:
+                others.append(gradient := new_empty(*shape))
+            else:
+                others.append(array := np.ndarray(shape, real, buffer, offset))
+                gradient = from_numpy(array)
+            if wanted[index]:
+                gradients[index] = gradient
+        if packs_in_buffer:
+            others.append(buffer)
+        if lengths is not None:
+            others.append(lengths)
+        if run(*inputs[:n_read], *saved, *slopes, *others):
+            slopes = [self._dense(g) if isinstance(g, Tensor) else g for g in slopes]
+            saved = [tensor.contiguous() for tensor in saved]
+            if run(*self._dense_inputs(call, inputs)[:n_read], *saved, *slopes, *others):
+                refuse_workspace()
+        if self._takes_attention and wanted[-1]:
+            gradients[-1] = gradients[-1].view(inputs[-1].shape)
+        return gradients
+
+    def _bind_forward(self, call: Call, is_full: bool, training: bool) -> _BoundForward:
+        primitive, packed = self._forward_primitive(call, training)
+        inputs, outputs = self._input_shapes(call), self._output_shapes(call)
+        final = len(inputs) + len(outputs) - self._n_states
+        after = itertools.count(len(inputs) + len(outputs))
+        positions = Arguments(
+            x=0,
+            state=tuple(range(self._first_state, self._attention)) or None,
+            attention=self._attention if self._takes_attention else None,
+            y=None if self._one_step else len(inputs),
+            state_out=tuple(range(final, final + self._n_states)),
+            weights=next(after) if self._frozen else None,
+            lengths=None if is_full else next(after),
+            workspace=next(after) if training else None,
+            receipt=next(after) if training else None,
+        )
+        run = self._bind(primitive, call, positions, dict(enumerate([*inputs, *outputs])))
+        frozen = [packed] if self._frozen else []
+        return _BoundForward(run, outputs, frozen, primitive.pd.conf.workspace_bytes)
+
+    def _bind_backward(
+        self, call: Call, is_full: bool, has_dstate: bool, wanted: Sequence[bool], last_use: bool
+    ) -> _BoundBackward:
+        """The parameters' gradients lie side by side. If the workspace may be overwritten, they
+        take the place of the packed weights: see `has_backward_aliases`."""
+        primitive, inputs = self._primitives.get("backward", call), self._input_shapes(call)
+        conf, shapes = primitive.pd.conf, dict(enumerate(inputs[: self._first_state]))
+        after, states = itertools.count(len(shapes)), slice(self._first_state, self._attention)
+
+        def take(shape: Shape) -> int:
+            shapes[position := next(after)] = shape
+            return position
+
+        workspace, receipt = next(after), next(after)
+        incoming = [call.y_shape, *self._output_shapes(call)[-self._n_states :] * has_dstate]
+        dy, *dstate = map(take, incoming)
+        positions: list[Any] = [None] * len(inputs)  # of the gradients
+        gradients, size = [], 0
+        for group in (slice(1), slice(1, states.start), states, slice(states.stop, None)):
+            for index in range(len(inputs))[group] if any(wanted[group]) else ():
+                is_parameter, shape = 0 < index < states.start, inputs[index]
+                gradients.append((index, shape, size if is_parameter else None))
+                positions[index] = take(shape)
+                size += is_parameter * round_up(math.prod(shape) * self.dtype.itemsize, LINE)
+        overwrites, layout = last_use and has_backward_aliases(conf), conf.weights_layout
+        packs_in_buffer = overwrites and size > 0
+        arguments = Arguments(
+            x=0, y=dy, state=tuple(dstate) or None, workspace=workspace, receipt=receipt,
+            dx=positions[0], state_out=tuple(positions[states]) if any(wanted[states]) else None,
+            attention=positions[-1] if self._takes_attention else None,
+            diff_gates=workspace if overwrites else None,
+            diff_weights=self.blueprint.holders(positions[1]) if size else None,
+            weights=next(after) if packs_in_buffer else None,
+            lengths=None if is_full else next(after),
+        )  # fmt: skip
+        size = max(size, (layout.size - layout.start) * packs_in_buffer)
+        run = self._bind(primitive, call, arguments, shapes)
+        return _BoundBackward(run, incoming, gradients, size, packs_in_buffer)
+
+    def _bind(
+        self, primitive: Primitive, call: Call, positions: Arguments, shapes: dict[int, Shape]
+    ) -> Callable[..., int]:
+        request = Request(call, parallelism.borrow_openmp(get_num_threads()))
+        weights = () if self._frozen else self.blueprint.holders(1)
+        engine: Any = primitive._engine
+        run = bind_tensors(engine, request, _TORCH, positions, weights, shapes)
+        return primitive._logged(run, call) if primitive._verbose else run
