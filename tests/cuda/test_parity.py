@@ -109,11 +109,9 @@ def test_a_product_that_takes_each_lane_several_turns(family):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_large_tiles_and_split_k(dtype, monkeypatch):
-    choose, forced = (
-        conf._choose,
-        {"input_tile": blocking.LARGE, "weights_tile": blocking.LARGE, "splits": 3},
-    )
-    monkeypatch.setattr(conf, "_choose", lambda *a: choose(*a)._replace(**forced))
+    monkeypatch.setattr(conf, "layer_tile", lambda *_: blocking.LARGE)
+    for module in (conf, blocking):  # the second sizes the scratchpad
+        monkeypatch.setattr(module, "weight_gradient_tile", lambda *_: (blocking.LARGE, 3))
     check_training(small_problem(Rnn(), 4, width=5, steps=5, batch=4, dtype=dtype))
 
 
