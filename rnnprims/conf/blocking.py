@@ -20,7 +20,7 @@ GRADIENT_C_LINE = GRADIENT_NC * LINE * LINE // 4  # the result for one line of g
 # Beyond so many blocks of KC rows, they are summed in groups, to keep the rounding error small.
 GRADIENT_GROUP = 32
 
-_READS_PER_PACKING = 3  # reading weights in place takes twice as long as reading packed ones
+_READS_PER_PACKING = 8  # so many reads of weights in place lose as much time as packing takes
 
 ACROSS = 8  # on a GPU, threads along the columns of a tile
 _ROWS_PER_SPLIT, _MOST_SPLITS = 64, 64

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
+from torch.autograd.forward_ad import unpack_dual
+from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental import proxy_tensor
+from torch.overrides import has_torch_function_unary
 
 from rnnprims.torch.operation import ARITHMETIC
 
@@ -20,6 +22,9 @@ STANDARD = "standard"  # something must see PyTorch's own operators, or only the
 TRANSFORMED = "transformed"  # PyTorch differentiates or batches each operator itself
 
 _PLAIN = nn.Parameter, Tensor
+_is_tracing = torch.jit.is_tracing
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def route(tensors: Sequence[Any]) -> str:
@@ -30,24 +35,22 @@ def route(tensors: Sequence[Any]) -> str:
     x = tensors[0]
     if not (x.is_cpu or x.is_cuda) or x.dtype not in ARITHMETIC:
         return STANDARD
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         if torch.compiler.is_exporting():
             return STANDARD
-        return TRANSFORMED if torch._C._are_functorch_transforms_active() else COMPILED
+        return TRANSFORMED if _are_transforms_active() else COMPILED
     if _is_recorded(x):
         return STANDARD
     # Only within a dual level is the primal another object.
-    if torch._C._are_functorch_transforms_active() or forward_ad.unpack_dual(x).primal is not x:
-        return TRANSFORMED
-    return EAGER
+    return TRANSFORMED if _are_transforms_active() or unpack_dual(x)[0] is not x else EAGER
 
 
 def _is_recorded(x: Tensor) -> bool:
     """Whether a tracer, or a mode such as the FLOP counter's, sees each operator."""
-    if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
+    if _is_tracing() or _count_dispatch_modes():
         return True
     # A trace from above autograd keeps its mode elsewhere.
-    return torch.overrides.has_torch_function_unary(x) and proxy_tensor.get_proxy_mode() is not None
+    return has_torch_function_unary(x) and proxy_tensor.get_proxy_mode() is not None
 
 
 def _is_plain_subclass(kind: type) -> bool:
@@ -55,12 +58,20 @@ def _is_plain_subclass(kind: type) -> bool:
     return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def have_memory(tensors: Iterable[Tensor]) -> bool:
-    """Batched gradients and PyTorch's lazy zeros have none, though they pass for plain tensors."""
+def is_first_derivative(x: Tensor, incoming: Iterable[Tensor | None]) -> bool:
+    """Whether the backward pass that is running is a plain one, which the kernels can serve."""
+    given = [x]
     try:
-        return all(tensor.data_ptr() or not tensor.numel() for tensor in tensors)
+        for gradient in incoming:
+            if gradient is not None:
+                given.append(gradient)
+                # Batched gradients and lazy zeros have no memory, but pass for plain tensors.
+                if not gradient.data_ptr() and gradient.numel():
+                    return False
     except RuntimeError:
         return False
+    # Gradients are enabled here under create_graph, which is for a second derivative.
+    return not torch.is_grad_enabled() and route(given) == EAGER
 
 
 def values_of(tensor: Tensor) -> Any:

@@ -17,39 +17,31 @@ from rnnprims.torch import context, emitter, library
 from rnnprims.torch.context import COMPILED, EAGER, STANDARD
 from rnnprims.torch.engines import operation_for
 from rnnprims.torch.frozen import Freezer, refuse_training
-from rnnprims.torch.operation import ARITHMETIC, N_SAVED, Operation, Settings, Sizes
+from rnnprims.torch.operation import ARITHMETIC, N_SAVED, Operation, Rows, Settings
 
 
 class Recurrence(torch.autograd.Function):
-    """The last of the `job` is the call's lengths, batch sizes and seed."""
-
     @staticmethod
-    def forward(ctx: Any, job: tuple[Operation, Sizes, Any], *inputs: Tensor) -> Any:
-        ctx.job = operation, sizes, rows = job
-        outputs = operation.forward(sizes, inputs, rows[2], True)
-        ctx.save_for_backward(*outputs[-N_SAVED:], *inputs)
+    def forward(ctx: Any, job: tuple[Operation, Rows], *inputs: Tensor) -> Any:
+        ctx.job = operation, rows = job
+        *outputs, workspace, receipt = operation.forward(inputs, rows, True)
+        ctx.save_for_backward(workspace, receipt, *inputs)
         ctx.hooked = context.has_saved_tensor_hooks()
         ctx.set_materialize_grads(False)
-        return tuple(outputs[:-N_SAVED])
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # compiled autograd, after an eager forward
             return torch.compiler.disable(Recurrence.backward)(ctx, *incoming)
-        operation, sizes, rows = ctx.job
-        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        saved, inputs = tensors[:N_SAVED], tensors[N_SAVED:]
-        given = [gradient for gradient in incoming if gradient is not None]
-        # Gradients are enabled here under create_graph, which is for a second derivative.
-        if (
-            torch.is_grad_enabled()
-            or context.route([inputs[0], *given]) != EAGER
-            or not context.have_memory(given)
-        ):
+        (operation, rows), wanted = ctx.job, ctx.needs_input_grad[1:]
+        workspace, receipt, *inputs = ctx.saved_tensors
+        if not context.is_first_derivative(inputs[0], incoming):
             return None, *emitter.backward(operation.settings, inputs, rows, incoming, wanted)
         # A hook, such as checkpointing's, may have handed out memory that it also keeps.
         last_use = not (context.keeps_graph() or ctx.hooked)
-        return None, *operation.backward(sizes, inputs, saved, incoming, wanted, last_use)
+        saved = workspace, receipt
+        return None, *operation.backward(inputs, rows, saved, incoming, wanted, last_use)
 
 
 class FrozenRecurrence(torch.autograd.Function):
@@ -67,62 +59,64 @@ class FrozenRecurrence(torch.autograd.Function):
 def run(
     route: str,
     settings: Settings,
-    parameters: Sequence[Tensor],
+    inputs: list[Tensor],
+    first_state: int,
     frozen: tuple[Freezer, Sequence[Tensor]] | None,
-    sequence: Tensor | PackedSequence,
-    states: Sequence[Tensor],
+    packed: PackedSequence | None,
     lengths: Tensor | None = None,
     attention: Tensor | None = None,
-) -> Sequence[Tensor]:
-    """An `Operation`'s outputs, in the precision of the arithmetic. For a packed sequence, y is its
-    rows, and the other tensors are in the order of the batch before it was sorted.
+) -> tuple[Sequence[Tensor], torch.dtype | None]:
+    """An `Operation`'s outputs, in the precision of the arithmetic; and autocast's type, if any.
 
     Args:
+        inputs: x, the parameters and, from `first_state` on, the states.
         frozen: the module's packed weights, and the tensors from which its parameters follow.
+        packed: the sequence whose data x is. y is then its rows, and the other tensors are in the
+            order of the batch before it was sorted.
     """
-    x: Any = sequence
-    batch_sizes = order = inverse = None
-    if isinstance(sequence, PackedSequence):
-        x, batch_sizes, order, inverse = sequence
-    dtype = parameters[0].dtype
-    for tensor in (x, *states):
+    x, dtype, batch_sizes, seed = inputs[0], inputs[1].dtype, None, None
+    for tensor in x, *inputs[first_state:]:
         if route == STANDARD or tensor.dtype is not dtype:
             _check_type("input" if tensor is x else "state", tensor, x, dtype)
-    per_row = states if attention is None else [*states, attention]
-    if order is not None:
-        per_row = [_in_order(tensor, order) for tensor in per_row]
-    inputs, seed = [x, *parameters, *per_row], None
+    if attention is not None:
+        inputs = [*inputs, attention]
+    if packed is not None:
+        _, batch_sizes, order, inverse = packed
+        if order is not None:
+            inputs = inputs[:first_state] + [_in_order(t, order) for t in inputs[first_state:]]
     if settings[2]:
         if frozen:
             refuse_training()
         seed = torch.randint(2**62, (), device="cpu")
-    save = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    narrow, save = context.autocast_dtype(x), False
+    for tensor in inputs if torch.is_grad_enabled() else ():
+        if save := tensor.requires_grad:
+            break
 
+    rows = lengths, batch_sizes, seed
     if route == EAGER and frozen:
-        arguments = settings, frozen[1], inputs, len(parameters), lengths, batch_sizes
         if save:
-            outputs = FrozenRecurrence.apply(partial(frozen[0].run, *arguments), *inputs)
+            serve = partial(frozen[0].run, settings, frozen[1], inputs, first_state, rows)
+            outputs = FrozenRecurrence.apply(serve, *inputs)
         else:
-            outputs = frozen[0].run(*arguments)
+            outputs = frozen[0].run(settings, frozen[1], inputs, first_state, rows)
     elif route == EAGER:
-        narrows = context.autocast_dtype(x) is torch.bfloat16
-        operation = operation_for(*settings, x.dtype, x.device, narrows)
-        sizes = operation.describe(x, lengths, batch_sizes)
+        operation = operation_for(settings, x.dtype, x.device, narrow is torch.bfloat16)
         if save:
-            rows = None if lengths is None else lengths.clone(), batch_sizes, seed
-            outputs = Recurrence.apply((operation, sizes, rows), *inputs)
+            rows = rows if lengths is None else (lengths.clone(), *rows[1:])
+            outputs = Recurrence.apply((operation, rows), *inputs)
         else:
-            outputs = operation.forward(sizes, inputs, seed, False)
+            outputs = operation.forward(inputs, rows, False)
     elif route != COMPILED:
-        outputs = emitter.forward(settings, inputs, lengths, batch_sizes, seed)
+        outputs = emitter.forward(settings, inputs, *rows)
     elif frozen:
         outputs = library.serve(*settings, inputs, lengths, batch_sizes, frozen[0].key, frozen[1])
     else:
-        outputs = library.forward(*settings, inputs, lengths, batch_sizes, seed, save)
+        outputs = library.forward(*settings, inputs, *rows, save)
         outputs = outputs[:-N_SAVED] if save else outputs
-    if inverse is None:
-        return outputs
-    return [outputs[0], *(state.index_select(1, inverse) for state in outputs[1:])]
+    if packed is not None and inverse is not None:
+        outputs = [outputs[0], *(state.index_select(1, inverse) for state in outputs[1:])]
+    return outputs, narrow
 
 
 def _check_type(name: str, tensor: Any, x: Tensor, dtype: torch.dtype) -> None:
@@ -145,9 +139,7 @@ def _in_order(tensor: Tensor, order: Tensor) -> Tensor:
     return tensor.index_select(1, order)
 
 
-def module_result(sequence: Tensor | PackedSequence, outputs: Sequence[Tensor]) -> tuple[Any, Any]:
+def module_result(packed: PackedSequence | None, outputs: Sequence[Tensor]) -> tuple[Any, Any]:
     """(y, state), as torch.nn's modules return them."""
-    y: Any = outputs[0]
-    if isinstance(sequence, PackedSequence):
-        y = PackedSequence(y, *sequence[1:])
+    y = outputs[0] if packed is None else PackedSequence(outputs[0], *packed[1:])
     return y, outputs[1] if len(outputs) == 2 else tuple(outputs[1:])

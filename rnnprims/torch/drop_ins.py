@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnprims.conf.call import join_state, split_state
+from rnnprims.conf.call import split_state
 from rnnprims.torch import blueprint, context, dispatch, emitter, onnx_rnn, scripting
 from rnnprims.torch.base import KernelModule
-from rnnprims.torch.operation import ARITHMETIC, Settings
+from rnnprims.torch.operation import Settings
 
 _CELL_WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+_SEQUENCES = tuple, list
 
 
 class DropIn(KernelModule):
@@ -27,7 +28,7 @@ class DropIn(KernelModule):
         """With the names of the weights."""
         raise NotImplementedError
 
-    def _torch_result(self, input: Any, outputs: Sequence[Tensor]) -> Any:
+    def _torch_result(self, packed: PackedSequence | None, outputs: Sequence[Tensor]) -> Any:
         raise NotImplementedError
 
     def _torch_forward(self, input: Any, hx: Any) -> Any:
@@ -44,13 +45,15 @@ class DropIn(KernelModule):
         return False
 
     def _run_kernels(self, input: Any, hx: Any) -> Any:
-        x = input.data if isinstance(input, PackedSequence) else input
-        settings, names = self._kernel_settings(hx is not None)
-        parameters, states = self._current_weights(names), () if hx is None else (hx,)
-        if self._state_count == 2 and isinstance(hx, (tuple, list)) and len(hx) == 2:
+        packed = input if isinstance(input, PackedSequence) else None
+        x, states = input if packed is None else input.data, () if hx is None else (hx,)
+        if self._state_count == 2 and isinstance(hx, _SEQUENCES) and len(hx) == 2:
             states = hx  # type: ignore[assignment]
-        route = context.route([x, *parameters, *states])
-        frozen = self._frozen_weights(route, names, parameters)
+        settings, names = self._kernel_settings(hx is not None)
+        parameters = self._current_weights(names)
+        inputs = [x, *parameters, *states]
+        route = context.route(inputs)
+        frozen = self._freezer and self._frozen_weights(route, names, parameters)
         if route == context.STANDARD:
             for tensor in (x, *states):
                 if isinstance(tensor, fx.Proxy):
@@ -59,21 +62,21 @@ class DropIn(KernelModule):
                 return self._torch_forward(input, hx)
         try:
             if 0 < len(states) < self._state_count:
-                split_state("hx", hx, self._state_count)
-            outputs = dispatch.run(route, settings, parameters, frozen, input, states)
+                split_state("hx", hx, 2)
+            outputs, narrow = dispatch.run(route, settings, inputs, 1 + len(names), frozen, packed)
         except (TypeError, ValueError):
             # torch.nn words the error, since callers may catch it. But its fused kernels trust the
             # shapes of the parameters.
             if [parameter.shape for parameter in parameters] == blueprint.find(settings[0]).shapes:
                 self._torch_forward(input, hx)
             raise
-        if narrow := context.autocast_dtype(x):
+        if narrow is not None:
             mixed = narrow if x.is_cuda else torch.promote_types(narrow, (x, *states)[-1].dtype)
-            dtypes = self._autocast_dtypes(narrow, mixed, x is not input)
+            dtypes = self._autocast_dtypes(narrow, mixed, packed is not None)
             outputs = [y.to(dtype) for y, dtype in zip(outputs, dtypes, strict=False)]
-        elif ARITHMETIC[x.dtype] is not x.dtype:
+        elif outputs[0].dtype is not x.dtype:
             outputs = [output.to(x.dtype) for output in outputs]
-        return self._torch_result(input, outputs)
+        return self._torch_result(packed, outputs)
 
     def _fx_leaf(self, tracer: Any, input: Any, hx: Any) -> fx.Proxy:
         """torch.fx has traced into the module, where torch.nn's would have been a leaf."""
@@ -215,8 +218,8 @@ class _CellDropIn(DropIn, nn.RNNCellBase):
         settings = blueprint.key_of_cell(self, self._cell_mode(), bias), False, 0.0, stateful
         return settings, _CELL_WEIGHTS if bias else _CELL_WEIGHTS[:2]
 
-    def _torch_result(self, input: Any, outputs: Sequence[Tensor]) -> Any:
-        return join_state(outputs)
+    def _torch_result(self, packed: PackedSequence | None, outputs: Sequence[Tensor]) -> Any:
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _autocast_dtypes(
         self, narrow: torch.dtype, mixed: torch.dtype, packed: bool

@@ -1,21 +1,21 @@
 """The operation for a device."""
 
 import functools
-from typing import Any
 
 import torch
 
+from rnnprims.network.model import Model
 from rnnprims.torch.on_cpu import CpuOperation
 from rnnprims.torch.on_cuda import CudaOperation
-from rnnprims.torch.operation import Operation
+from rnnprims.torch.operation import Operation, Settings
 
 
 def new_operation(
-    network: str, batch_first: bool, dropout: float, stateful: bool, dtype: torch.dtype,
-    device: torch.device, *more: Any,
+    settings: Settings, dtype: torch.dtype, device: torch.device, narrows: bool = False,
+    frozen: Model | None = None,
 ) -> Operation:  # fmt: skip
     kind = CpuOperation if device.type == "cpu" else CudaOperation
-    return kind(network, batch_first, dropout, stateful, dtype, device, *more)
+    return kind(settings, dtype, device, narrows, frozen)
 
 
 operation_for = functools.lru_cache(256)(new_operation)

@@ -11,7 +11,7 @@ from torch import Tensor
 from rnnprims.runtime import options
 from rnnprims.torch import blueprint
 from rnnprims.torch.engines import new_operation
-from rnnprims.torch.operation import ARITHMETIC, Operation, Settings
+from rnnprims.torch.operation import ARITHMETIC, Operation, Rows, Settings
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "int16")
 
@@ -58,25 +58,19 @@ class Freezer:
         self._held: tuple[Any, Any, Any] = None, None, None
 
     def run(
-        self,
-        settings: Settings,
-        sources: Sequence[Tensor],
-        inputs: Sequence[Tensor],
-        n_parameters: int,
-        lengths: Tensor | None,
-        batch_sizes: Tensor | None,
-    ) -> list[Tensor]:
+        self, settings: Settings, sources: Sequence[Tensor], inputs: Sequence[Tensor],
+        first_state: int, rows: Rows,
+    ) -> list[Tensor]:  # fmt: skip
         """An `Operation`'s outputs. Its parameters follow from the stored tensors in `sources`."""
-        # A tensor that was made in inference mode has no version counter.
-        marks = [(t.data_ptr(), -1 if t.is_inference() else t._version) for t in sources]
+        marks: list[object] = [settings[0], settings[1]]
+        for tensor in sources:  # one that was made in inference mode has no version counter
+            marks += tensor.data_ptr(), -1 if tensor.is_inference() else tensor._version
         packed_from, operations, _ = self._held
-        if (settings[:2], marks) != packed_from:
-            operations = self._pack(settings, inputs[1 : 1 + n_parameters])
+        if marks != packed_from:
+            operations = self._pack(settings, inputs[1:first_state])
             # While their memory is held, no other tensor can take one of these addresses.
-            self._held = (settings[:2], marks), operations, [t.detach() for t in sources]
-        operation, x = operations[settings[3]], inputs[0]
-        sizes = operation.describe(x, lengths, batch_sizes)
-        return operation.forward(sizes, (x, *inputs[1 + n_parameters :]), None, False)
+            self._held = marks, operations, [tensor.detach() for tensor in sources]
+        return operations[settings[3]].forward((inputs[0], *inputs[first_state:]), rows, False)
 
     def _pack(self, settings: Settings, parameters: Sequence[Tensor]) -> dict[bool, Operation]:
         """For calls without an initial state, and with one."""
@@ -91,4 +85,4 @@ class Freezer:
             network = network.astype(self.dtype)
         model = network.to(first.device.type)._model
         rest = dtype, first.device, False, model
-        return {s: new_operation(key, batch_first, 0.0, s, *rest) for s in (False, True)}
+        return {s: new_operation((key, batch_first, 0.0, s), *rest) for s in (False, True)}

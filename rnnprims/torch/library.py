@@ -28,9 +28,8 @@ def forward(
 ) -> list[Tensor]:
     """The outputs and then, if `save`, the tensors that backward needs."""
     x = inputs[0]
-    operation = operation_for(network, batch_first, dropout, stateful, x.dtype, x.device)
-    sizes = operation.describe(x, lengths, batch_sizes)
-    return operation.forward(sizes, inputs, seed, save, repeatable=save)
+    operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
+    return operation.forward(inputs, (lengths, batch_sizes, seed), save, repeatable=save)
 
 
 @torch.library.custom_op("rnnprims::backward", mutates_args=())
@@ -48,9 +47,8 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of the inputs that are `wanted`, from those of the outputs."""
     x = inputs[0]
-    operation = operation_for(network, batch_first, dropout, stateful, x.dtype, x.device)
-    sizes = operation.describe(x, lengths, batch_sizes)
-    gradients = operation.backward(sizes, inputs, saved, incoming, wanted)
+    operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
+    gradients = operation.backward(inputs, (lengths, batch_sizes, None), saved, incoming, wanted)
     return [gradient.contiguous() for gradient in gradients if gradient is not None]
 
 
@@ -68,7 +66,9 @@ def serve(
 ) -> list[Tensor]:
     """The outputs of a frozen module."""
     settings, count = (network, batch_first, dropout, stateful), len(blueprint.find(network).names)
-    return frozen.by_key[freezer].run(settings, sources, inputs, count, lengths, batch_sizes)
+    return frozen.by_key[freezer].run(
+        settings, sources, inputs, 1 + count, (lengths, batch_sizes, None)
+    )
 
 
 @torch.library.custom_op("rnnprims::refuse_training", mutates_args=())
@@ -81,7 +81,7 @@ def refuse_training(incoming: Sequence[Tensor], inputs: Sequence[Tensor]) -> lis
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
     *settings, inputs, _, batch_sizes, _, save = arguments
     x = inputs[0]
-    operation = operation_for(*settings, x.dtype, x.device)
+    operation = operation_for(tuple(settings), x.dtype, x.device)
     desc, stateful = operation.desc, settings[-1]
     if batch_sizes is None:
         batch = [x.shape[0 if desc.batch_first else 1]] if x.dim() == 3 else []
@@ -111,7 +111,7 @@ def _serve_shapes(*arguments: Any) -> list[Tensor]:
 @backward.register_fake
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
     *settings, inputs, _, _, _, _, wanted = arguments
-    dtype = operation_for(*settings, inputs[0].dtype, inputs[0].device).dtype
+    dtype = operation_for(tuple(settings), inputs[0].dtype, inputs[0].device).dtype
     pairs = zip(inputs, wanted, strict=True)
     return [tensor.new_empty(tensor.shape, dtype=dtype) for tensor, wants in pairs if wants]
 

@@ -4,7 +4,8 @@ Python looks at them only after a refusal."""
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from itertools import starmap
+from itertools import repeat, starmap
+from operator import is_not
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from rnnprims.primitive.base import Primitive
 from rnnprims.runtime import memory, parallelism
 from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.lazy import remember
-from rnnprims.torch.operation import Operation, Sizes, new_receipt, zeroed_workspace
+from rnnprims.torch.operation import Operation, Rows, new_receipt, zeroed_workspace
 
 _TORCH = Framework(Tensor, Tensor.is_neg)
 
@@ -50,22 +51,24 @@ class CpuOperation(Operation):
     can be resized like any of its own."""
 
     def forward(
-        self, sizes: Sizes, inputs: Sequence[Tensor], seed: Tensor | None, save: bool,
-        repeatable: bool = False,
-    ) -> list[Tensor]:  # fmt: skip
-        (call, lengths), training = sizes, save or seed is not None
-        key = call, lengths is None, training, get_num_threads(), parallelism.current
+        self, inputs: Sequence[Tensor], rows: Rows, save: bool, repeatable: bool = False
+    ) -> list[Tensor]:
+        x, (lengths, batch_sizes, seed), call = inputs[0], rows, None
+        if lengths is not None or batch_sizes is not None:
+            call, ragged = self._describe(x, rows)
+        training = save or seed is not None
+        key = call or x.shape, training, get_num_threads(), parallelism.current
         run, shapes, others, size = self._bindings.get(key) or remember(
-            self._bindings, key, self._bind_forward(*key[:3])
+            self._bindings, key, self._bind_forward(x, rows, training)
         )
-        if lengths is not None:
-            others = [*others, lengths]
+        if call:
+            others = [*others, ragged]
         if training:
-            workspace = zeroed_workspace(size, inputs[0]) if repeatable else np.empty(size, "u1")
+            workspace = zeroed_workspace(size, x) if repeatable else np.empty(size, np.uint8)
             others = [*others, workspace, new_receipt(seed)]
-        outputs = [*starmap(inputs[0].new_empty, shapes)]
+        outputs = [*starmap(x.new_empty, shapes)]
         if run(*inputs, *outputs, *others):
-            inputs = self._dense_inputs(call, inputs)
+            inputs = self._dense_inputs(self._describe(x, rows)[0], inputs)
             outputs = [*starmap(inputs[0].new_empty, shapes)]
             if run(*inputs, *outputs, *others):
                 raise RuntimeError("input: expected tensors whose memory can be read")
@@ -74,19 +77,21 @@ class CpuOperation(Operation):
         return outputs
 
     def backward(
-        self, sizes: Sizes, inputs: Sequence[Tensor], saved: Sequence[Tensor],
+        self, inputs: Sequence[Tensor], rows: Rows, saved: Sequence[Tensor],
         incoming: Sequence[Tensor | None], wanted: Sequence[bool], last_use: bool = False,
     ) -> list[Tensor | None]:  # fmt: skip
-        (call, lengths), real = sizes, self.desc.dtype
-        incoming = [None, *incoming] if self._one_step else incoming
-        has_dstate = any(gradient is not None for gradient in incoming[1:])
-        variant = call, lengths is None, has_dstate, tuple(wanted), last_use
-        key = variant, get_num_threads(), parallelism.current
+        x, real, n_read, call = inputs[0], self._real, self._first_state, None
+        if rows[0] is not None or rows[1] is not None:
+            call, ragged = self._describe(x, rows)
+        slopes: list[Any] = [None, *incoming] if self._one_step else [*incoming]
+        has_dstate = any(map(is_not, slopes[1:], repeat(None)))
+        variant = has_dstate, tuple(wanted), last_use
+        key = call or x.shape, variant, get_num_threads(), parallelism.current
         run, shapes, places, size, packs_in_buffer = self._bindings.get(key) or remember(
-            self._bindings, key, self._bind_backward(*variant)
+            self._bindings, key, self._bind_backward(x, rows, *variant)
         )
-        slopes = [np.zeros(s, real) if g is None else g for g, s in zip(incoming, shapes)]  # noqa: B905
-        buffer, x, n_read = memory.aligned_empty(size), inputs[0], self._first_state
+        slopes = [np.zeros(s, real) if g is None else g for g, s in zip(slopes, shapes)]  # noqa: B905
+        buffer = memory.aligned_empty(size)
         new_empty = (x if x.dtype is self.dtype else x.new_empty(0, dtype=self.dtype)).new_empty
         gradients: list[Any] = [None] * len(inputs)
         others: list[Any] = []
@@ -100,18 +105,20 @@ class CpuOperation(Operation):
                 gradients[index] = gradient
         if packs_in_buffer:
             others.append(buffer)
-        if lengths is not None:
-            others.append(lengths)
+        if call:
+            others.append(ragged)
         if run(*inputs[:n_read], *saved, *slopes, *others):
             slopes = [self._dense(g) if isinstance(g, Tensor) else g for g in slopes]
             saved = [tensor.contiguous() for tensor in saved]
-            if run(*self._dense_inputs(call, inputs)[:n_read], *saved, *slopes, *others):
+            dense = self._dense_inputs(self._describe(x, rows)[0], inputs)
+            if run(*dense[:n_read], *saved, *slopes, *others):
                 refuse_workspace()
         if self._takes_attention and wanted[-1]:
             gradients[-1] = gradients[-1].view(inputs[-1].shape)
         return gradients
 
-    def _bind_forward(self, call: Call, is_full: bool, training: bool) -> _BoundForward:
+    def _bind_forward(self, x: Tensor, rows: Rows, training: bool) -> _BoundForward:
+        call, lengths = self._describe(x, rows)
         primitive, packed = self._forward_primitive(call, training)
         inputs, outputs = self._input_shapes(call), self._output_shapes(call)
         final = len(inputs) + len(outputs) - self._n_states
@@ -123,7 +130,7 @@ class CpuOperation(Operation):
             y=None if self._one_step else len(inputs),
             state_out=tuple(range(final, final + self._n_states)),
             weights=next(after) if self._frozen else None,
-            lengths=None if is_full else next(after),
+            lengths=None if lengths is None else next(after),
             workspace=next(after) if training else None,
             receipt=next(after) if training else None,
         )
@@ -132,10 +139,11 @@ class CpuOperation(Operation):
         return _BoundForward(run, outputs, frozen, primitive.pd.conf.workspace_bytes)
 
     def _bind_backward(
-        self, call: Call, is_full: bool, has_dstate: bool, wanted: Sequence[bool], last_use: bool
+        self, x: Tensor, rows: Rows, has_dstate: bool, wanted: Sequence[bool], last_use: bool
     ) -> _BoundBackward:
         """The parameters' gradients lie side by side. If the workspace may be overwritten, they
         take the place of the packed weights: see `has_backward_aliases`."""
+        call, lengths = self._describe(x, rows)
         primitive, inputs = self._primitives.get("backward", call), self._input_shapes(call)
         conf, shapes = primitive.pd.conf, dict(enumerate(inputs[: self._first_state]))
         after, states = itertools.count(len(shapes)), slice(self._first_state, self._attention)
@@ -164,7 +172,7 @@ class CpuOperation(Operation):
             diff_gates=workspace if overwrites else None,
             diff_weights=self.blueprint.holders(positions[1]) if size else None,
             weights=next(after) if packs_in_buffer else None,
-            lengths=None if is_full else next(after),
+            lengths=None if lengths is None else next(after),
         )  # fmt: skip
         size = max(size, (layout.size - layout.start) * packs_in_buffer)
         run = self._bind(primitive, call, arguments, shapes)

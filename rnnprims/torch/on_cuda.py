@@ -13,21 +13,20 @@ from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.forward import ForwardCall
 from rnnprims.runtime import parallelism
 from rnnprims.runtime.backend import Array, Shape
-from rnnprims.torch.operation import Operation, Sizes, new_receipt, zeroed_workspace
+from rnnprims.torch.operation import Operation, Rows, new_receipt, zeroed_workspace
 
 
 class CudaOperation(Operation):
     def forward(
-        self, sizes: Sizes, inputs: Sequence[Tensor], seed: Tensor | None, save: bool,
-        repeatable: bool = False,
-    ) -> list[Tensor]:  # fmt: skip
-        (call, lengths), training = sizes, save or seed is not None
+        self, inputs: Sequence[Tensor], rows: Rows, save: bool, repeatable: bool = False
+    ) -> list[Tensor]:
+        (call, lengths), training = self._describe(inputs[0], rows), save or rows[2] is not None
         with self._device():
             x, *rest = inputs = [tensor.detach() for tensor in self._dense_inputs(call, inputs)]
             primitive, packed = self._forward_primitive(call, training)
             outputs = [x.new_empty(shape) for shape in self._output_shapes(call)]
             states = inputs[self._first_state : self._attention]
-            receipt, workspace = new_receipt(seed) if training else None, None
+            receipt, workspace = new_receipt(rows[2]) if training else None, None
             if repeatable:
                 workspace = zeroed_workspace(primitive.pd.conf.workspace_bytes, x)
             results = primitive._entry(Request(call, parallelism.current))(
@@ -41,10 +40,10 @@ class CudaOperation(Operation):
         return outputs
 
     def backward(
-        self, sizes: Sizes, inputs: Sequence[Tensor], saved: Sequence[Tensor],
+        self, inputs: Sequence[Tensor], rows: Rows, saved: Sequence[Tensor],
         incoming: Sequence[Tensor | None], wanted: Sequence[bool], last_use: bool = False,
     ) -> list[Tensor | None]:  # fmt: skip
-        (call, lengths), first_state = sizes, self._first_state
+        (call, lengths), first_state = self._describe(inputs[0], rows), self._first_state
         with self._device():
             dense = [tensor.detach() for tensor in self._dense_inputs(call, inputs)]
             x, primitive = dense[0].view(call.x_shape), self._primitives.get("backward", call)

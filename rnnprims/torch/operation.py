@@ -1,7 +1,6 @@
 """Forward and backward on tensors, through the primitives. Autograd is not known here."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +18,9 @@ from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.lazy import lazy
 from rnnprims.torch import blueprint
 
-Settings = tuple[str, bool, float, bool]  # the first four arguments of an `Operation`
-Sizes = tuple[Call, np.ndarray | None]  # a call, and its lengths
+# A module's blueprint by its key; `batch_first`; its dropout; and whether a state is given.
+Settings = tuple[str, bool, float, bool]
+Rows = tuple[Tensor | None, Tensor | None, Tensor | None]  # lengths, batch sizes and dropout's seed
 
 # The precision of the arithmetic, for each type of tensor.
 ARITHMETIC = {
@@ -48,18 +48,11 @@ class Operation:
     """
 
     def __init__(
-        self,
-        network: str,
-        batch_first: bool,
-        dropout: float,
-        stateful: bool,
-        dtype: torch.dtype,
-        device: torch.device,
-        narrows: bool = False,
+        self, settings: Settings, dtype: torch.dtype, device: torch.device, narrows: bool = False,
         frozen: Model | None = None,
-    ) -> None:
+    ) -> None:  # fmt: skip
         """If it `narrows`, products may be in bfloat16."""
-        self.settings = network, batch_first, dropout, stateful
+        self.settings = network, batch_first, dropout, stateful = settings
         self.blueprint = blueprint.find(network)
         self.dtype, self.device = ARITHMETIC[dtype], device
         self.desc = dataclasses.replace(
@@ -70,32 +63,24 @@ class Operation:
             fpmath="bf16" if narrows or dtype is torch.bfloat16 else self.blueprint.desc.fpmath,
         )
         self._frozen, self._one_step = frozen, self.blueprint.one_step
+        self._real = np.dtype(self.desc.dtype)
         self._n_states = len(self.desc.state_sizes)
         self._takes_attention = programs_of(self.desc)[0].find_part("attention") is not None
         parameters = [] if frozen else self.blueprint.names
         self._names = ["input", *parameters, *["state"] * self._n_states * stateful]
         self._first_state, self._attention = 1 + len(parameters), len(self._names)
         self._names += ["attention"] * self._takes_attention
-        self._full_sizes = functools.lru_cache(256)(self._describe_shape)
         self._bindings: dict[object, Any] = {}
 
-    def describe(self, x: Tensor, lengths: Tensor | None, batch_sizes: Tensor | None) -> Sizes:
-        if lengths is None and batch_sizes is None:
-            return self._full_sizes(x.shape)
-        given = (None if t is None else np.array(t.tolist()) for t in (lengths, batch_sizes))
-        call, rows = describe_call(self.desc, x.shape, *given)
-        return call, checked_lengths(call, rows)
-
     def forward(
-        self, sizes: Sizes, inputs: Sequence[Tensor], seed: Tensor | None, save: bool,
-        repeatable: bool = False,
-    ) -> list[Tensor]:  # fmt: skip
+        self, inputs: Sequence[Tensor], rows: Rows, save: bool, repeatable: bool = False
+    ) -> list[Tensor]:
         """The outputs and then, if it is to `save`, the tensors that backward needs. If those are
         `repeatable`, equal calls save equal bytes, which costs a pass over them."""
         raise NotImplementedError
 
     def backward(
-        self, sizes: Sizes, inputs: Sequence[Tensor], saved: Sequence[Tensor],
+        self, inputs: Sequence[Tensor], rows: Rows, saved: Sequence[Tensor],
         incoming: Sequence[Tensor | None], wanted: Sequence[bool], last_use: bool = False,
     ) -> list[Tensor | None]:  # fmt: skip
         """The gradient of each input that is `wanted`, from that of each output; None is zero.
@@ -109,8 +94,13 @@ class Operation:
     def _primitives(self) -> Primitives:
         return Primitives(self.desc, self.device.type, one_pass=self.device.type == "cpu")
 
-    def _describe_shape(self, shape: Shape) -> Sizes:
-        return describe_call(self.desc, (1, *shape) if self._one_step else shape)
+    def _describe(self, x: Tensor, rows: Rows) -> tuple[Call, np.ndarray | None]:
+        """The call, and its lengths."""
+        given = (None if tensor is None else np.array(tensor.tolist()) for tensor in rows[:2])
+        call, lengths = describe_call(
+            self.desc, (1, *x.shape) if self._one_step else x.shape, *given
+        )
+        return call, checked_lengths(call, lengths)
 
     def _forward_primitive(self, call: Call, training: bool) -> tuple[Forward, Array]:
         """With the packed weights, if they are frozen."""

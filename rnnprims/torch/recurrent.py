@@ -105,17 +105,16 @@ class Recurrent(KernelModule):
             raise TypeError(f"attention: expected a tensor, found {arrays.describe(attention)}")
         dropout = self.dropout if self.training and self._desc.num_layers > 1 else 0.0
         states, parameters = [tensor for _, tensor in named], self._current_weights(self._names)
-        route = context.route(
-            [x, *parameters, *states, *([] if attention is None else [attention])]
-        )
-        outputs = dispatch.run(
-            route, (self._network, self.batch_first, dropout, state is not None), parameters,
-            self._frozen_weights(route, self._names, parameters), input, states, lengths, attention,
+        inputs, packed = [x, *parameters, *states], None if x is input else input
+        route = context.route(inputs if attention is None else [*inputs, attention])
+        outputs, narrow = dispatch.run(
+            route, (self._network, self.batch_first, dropout, state is not None), inputs,
+            1 + len(parameters), self._frozen_weights(route, self._names, parameters), packed,
+            lengths, attention,
         )  # fmt: skip
-        dtype = context.autocast_dtype(x) or x.dtype
-        if dtype is not outputs[0].dtype:
+        if (dtype := narrow or x.dtype) is not outputs[0].dtype:
             outputs = [output.to(dtype) for output in outputs]
-        return dispatch.module_result(input, outputs)
+        return dispatch.module_result(packed, outputs)
 
     def extra_repr(self) -> str:
         desc = self._desc

@@ -98,9 +98,8 @@ def emulated(name, device, monkeypatch):
 def emulated_torch_modules(device, monkeypatch):
     """Sends `rnnprims.torch` down its CUDA path, with tensors that are really on the CPU."""
 
-    def on_cuda(*arguments):
-        *settings, own_device, narrows = arguments
-        made = CudaOperation(*settings, torch.device("cuda", 0), narrows)
+    def on_cuda(settings, dtype, own_device, narrows):
+        made = CudaOperation(settings, dtype, torch.device("cuda", 0), narrows)
         made.device = own_device
         made._primitives, made._device = Primitives(made.desc, "cuda"), contextlib.nullcontext
         return made

@@ -8,11 +8,13 @@ from typing import Any
 
 from llvmlite import ir
 
+from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.microkernel import load_tile
 from rnnprims.cpu.codegen.vector import FLOATS, POINTER, Kernel, Value
 
 _F32, _COLUMNS = FLOATS["float32"], LINE // 4
+_WAYS = 8
 
 
 def emit_in_place(module: ir.Module, target: Target) -> None:
@@ -21,7 +23,14 @@ def emit_in_place(module: ir.Module, target: Target) -> None:
     for mr in range(1, len(target.tiles) + 1):
         with Kernel(module, f"gemm_{mr}", "*tile") as kernel:
             tile, width = load_tile(kernel), min(_COLUMNS, lanes * (2 if mr <= 2 else 1))
-            with kernel.loop(0, tile.panels * _COLUMNS, width) as columns:
+            done, stop = tile.k.like(0), tile.panels * _COLUMNS
+            # Columns that lie whole pages apart share a set of L1, which cannot hold them all.
+            if width > _WAYS:
+                collides = (tile.k & (PAGE // 4 - 1)).compare("==", 0)
+                with kernel.loop(0, collides.select(stop, 0), _WAYS) as columns:
+                    _emit_columns(kernel, tile, mr, columns.index, lanes, _WAYS // lanes)
+                done = columns.index
+            with kernel.loop(done, stop, width) as columns:
                 _emit_columns(kernel, tile, mr, columns.index, lanes, width // lanes)
 
 
@@ -36,6 +45,11 @@ def _emit_columns(
         for v in range(vectors)
     ]
 
+    # Short runs in so many places defeat the hardware's prefetcher. But the next panel's columns
+    # lie end to end, so they are fetched in order, as fast as these are read.
+    following = (tile.b + (first + _COLUMNS).at_most(tile.panels * _COLUMNS - 1) * 8).load(POINTER)
+    bytes_per_k = 4 * lanes * vectors
+
     def in_c(matrix: Value, stride: Value) -> list[Value]:
         return [matrix + stride * i + (first + v * lanes) * 4 for v, i in places]
 
@@ -49,9 +63,12 @@ def _emit_columns(
         kernel.fence()
 
     done, totals = tile.k.like(0), [at.load(vector) for at in in_c(tile.c_in, tile.c_in_stride)]
-    for step in (8, 4, 1):
+    for step in (16, 4, 1):
         with kernel.loop(done, tile.k - (step - 1), step, totals) as loop:
             for more in range(0, step, 4):
+                fetched = following + loop.index * bytes_per_k + more * bytes_per_k
+                for offset in range(0, 4 * bytes_per_k if step == 16 else 0, LINE):
+                    (fetched + offset).prefetch()
                 multiply_add(loop.carried, loop.index + more, min(step, 4))
         done, totals = loop.index, loop.carried
     for address, total in zip(in_c(tile.c, tile.c_stride), totals, strict=True):
