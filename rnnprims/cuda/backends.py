@@ -5,6 +5,7 @@ No array library is imported here: if one of its arrays arrives, the caller has 
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -28,8 +29,14 @@ _BYTE = np.dtype(np.uint8)
 _LEGACY_STREAM = 1  # the array interface's name for the default stream
 
 
-def _c_strides(shape: Shape, itemsize: int) -> Shape:
+def c_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def matrix_strides(shape: Shape, itemsize: int) -> Shape:
+    """Those of a plain matrix whose input axis is the last in memory, as in PyTorch."""
+    stored = c_strides((*shape[1:], shape[0]), itemsize)
+    return stored[-1], *stored[:-1]
 
 
 class View(NamedTuple):
@@ -47,7 +54,7 @@ class View(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        axes = zip(self.shape, self.strides, _c_strides(self.shape, self.itemsize), strict=True)
+        axes = zip(self.shape, self.strides, c_strides(self.shape, self.itemsize), strict=True)
         return not self.nbytes or all(size == 1 or ours == c for size, ours, c in axes)
 
     def overlaps(self, other: "View") -> bool:
@@ -80,7 +87,7 @@ class DeviceBackend:
         interface = array.__cuda_array_interface__
         shape, itemsize = tuple(interface["shape"]), np.dtype(interface["typestr"]).itemsize
         address, read_only = interface["data"]
-        strides = tuple(interface.get("strides") or _c_strides(shape, itemsize))
+        strides = tuple(interface.get("strides") or c_strides(shape, itemsize))
         return View(address, shape, strides, itemsize, not read_only)
 
     def admit(self, name: str, value: Any) -> Any:
@@ -111,11 +118,10 @@ class DeviceBackend:
         require(self.device, name, nbytes)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
-        return self._new(shape, _c_strides(shape, dtype.itemsize), dtype)
+        return self._new(shape, c_strides(shape, dtype.itemsize), dtype)
 
     def empty_matrix(self, shape: Shape, dtype: np.dtype) -> Array:
-        stored = _c_strides((*shape[1:], shape[0]), dtype.itemsize)
-        return self._new(shape, (stored[-1], *stored[:-1]), dtype)
+        return self._new(shape, matrix_strides(shape, dtype.itemsize), dtype)
 
     def _new(self, shape: Shape, strides: Shape, dtype: np.dtype) -> Array:
         with self.device:
@@ -286,6 +292,7 @@ class TorchBackend(DeviceBackend):
     """Tensors on one device, with PyTorch's current stream and its caching allocator."""
 
     _narrow_outputs = ("float16", "bfloat16")
+    address: Any = operator.methodcaller("data_ptr")
 
     def __init__(self, device: Device, place: Any) -> None:
         self.device, self._place, self._torch = device, place, sys.modules["torch"]
@@ -300,9 +307,6 @@ class TorchBackend(DeviceBackend):
     def view(self, array: Array) -> View:
         shape = tuple(array.shape)
         return View(array.data_ptr(), shape, self.strides(array), array.element_size(), True)
-
-    def address(self, array: Array) -> int:
-        return array.data_ptr()
 
     def strides(self, array: Array) -> Shape:
         itemsize = array.element_size()
@@ -319,10 +323,10 @@ class TorchBackend(DeviceBackend):
         self.admit(name, value)
         if value.is_complex():
             raise TypeError(f"{name}: expected real numbers, found {value.dtype}")
-        return value.to(self._theirs[dtype])
+        return value if value.dtype is self._theirs[dtype] else value.to(self._theirs[dtype])
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
-        return self._torch.empty(shape, dtype=self._theirs[dtype], device=self._place)
+        return self._torch.empty(*shape, dtype=self._theirs[dtype], device=self._place)
 
     def _new(self, shape: Shape, strides: Shape, dtype: np.dtype) -> Array:
         steps = [stride // dtype.itemsize for stride in strides]
@@ -337,7 +341,8 @@ class TorchBackend(DeviceBackend):
         super().assign(out, array.to(out.dtype))
 
     def temporary(self, nbytes: int) -> Buffer:
-        return self.lasting(nbytes)
+        owner = self._torch.empty(nbytes, dtype=self._torch.uint8, device=self._place)
+        return Buffer(self.device, self.address(owner), nbytes, owner)
 
 
 class StagedBackend(NumpyBackend):

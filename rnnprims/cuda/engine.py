@@ -6,15 +6,18 @@ from typing import cast
 
 import numpy as np
 
+from rnnprims.conf.call import Call
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda import backends, executor, self_check
 from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, describe
+from rnnprims.cuda.direct import DirectCall
 from rnnprims.cuda.runtime import driver, memory
 from rnnprims.runtime import options
 from rnnprims.runtime.backend import Array, ArrayBackend
 from rnnprims.runtime.parallelism import Threads
+from rnnprims.weights.plain import Holder
 
 
 class CudaEngine(executor.Executor):
@@ -23,6 +26,12 @@ class CudaEngine(executor.Executor):
         if conf.target != device.target:
             raise ValueError(f"pd: expected one made for {device.target}, found {conf.target}")
         super().__init__(self_check.checked(cast(CudaConf, conf), device), device)
+
+    def direct(
+        self, call: Call, holders: Sequence[Holder], first_state: int, stateful: bool,
+        frozen: memory.Buffer | None,
+    ) -> DirectCall:  # fmt: skip
+        return DirectCall(self, self._device, call, holders, first_state, stateful, frozen)
 
     @staticmethod
     def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:

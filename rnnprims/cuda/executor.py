@@ -58,17 +58,17 @@ def pack(
     ]
     backend = backend_of(arrays[0])
     with backend.access(device or backend.device) as access:
-        packed = access.lasting(max(layout.size - layout.start, room))
+        packed = access.lasting(max(layout.size, room))
         recording, _ = packing(access.device, layout)
         words = _words(access, layout.shapes, arrays, True, False)
         recording.replay((packed.address, *words), access.stream)
     return packed
 
 
-def _row_table(call: Call, lengths: np.ndarray | None) -> np.ndarray | None:
+def _row_table(call: Call, lengths: np.ndarray) -> np.ndarray | None:
     """The rows from the longest to the shortest, their lengths in that order, and for packed input
     each step's first row. None if all rows are `steps` long."""
-    if lengths is None or not (call.packed or (lengths < call.steps).any()):
+    if not (call.packed or (lengths < call.steps).any()):
         return None
     order = np.argsort(-lengths[: call.batch], kind="stable")
     return np.concatenate([order, lengths[order], lengths[call.batch :]])
@@ -101,7 +101,7 @@ class Executor:
 
         def entry(*values: Any) -> tuple[Any, ...]:
             def launch(*checked: Any) -> None:
-                arguments = Arguments(*(None if v is UNWANTED else v for v in checked))
+                arguments = Arguments._make([None if v is UNWANTED else v for v in checked])
                 with backend.access(self._device) as access:
                     run(request, arguments, access)
 
@@ -133,7 +133,8 @@ class Executor:
         *others: object,
     ) -> None:
         (call, lengths, passes), scratch = options, values[1]
-        if (table := _row_table(call, lengths)) is not None:
+        table = None if lengths is None else _row_table(call, lengths)
+        if table is not None:
             capture.send(self._device, scratch + self._table, table, stream)
         key = call, table is not None, passes
         recording = self._recordings.get(key) or remember(
@@ -149,7 +150,7 @@ class Executor:
                 f"found them on cuda:{arguments.weights.device.ordinal}"
             )
         scratch = access.read(arguments.scratchpad) or access.temporary(self._scratch_bytes)
-        return arguments.weights.address - self.conf.weights_layout.start, scratch + -scratch % PAGE
+        return arguments.weights.address, scratch + -scratch % PAGE
 
     def _states(self, address_of: Callable[[Array], int], state: Any) -> list[int]:
         if state is None:

@@ -87,7 +87,7 @@ def run(
     if settings[2]:
         if frozen:
             refuse_training()
-        seed = torch.randint(2**62, (), device="cpu")
+        seed = torch.randint(2**62, (), device=x.device if x.is_cuda else "cpu")
     narrow, save = context.autocast_dtype(x), False
     for tensor in inputs if torch.is_grad_enabled() else ():
         if save := tensor.requires_grad:

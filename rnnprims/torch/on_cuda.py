@@ -1,95 +1,140 @@
-"""The operation on the CUDA engine, whose entry takes tensors as they are."""
+"""The operation on the CUDA engine. All that follows from a call's shape is worked out once, so a
+call only checks its tensors, allocates, and hands their addresses to the engine."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import starmap
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rnnprims.conf.call import Call, join_state
-from rnnprims.conf.signature import UNWANTED
-from rnnprims.engine import Request
-from rnnprims.primitive.base import Primitive
-from rnnprims.primitive.forward import ForwardCall
-from rnnprims.runtime import parallelism
-from rnnprims.runtime.backend import Array, Shape
-from rnnprims.torch.operation import Operation, Rows, new_receipt, zeroed_workspace
+from rnnprims.conf.call import Call
+from rnnprims.runtime.backend import Shape
+from rnnprims.runtime.lazy import remember
+from rnnprims.torch.operation import Operation, Rows, new_receipt
+
+# The seed goes through the workspace, which starts at its tensor, so a receipt has nothing to say.
+_RECEIPT = torch.from_numpy(new_receipt(None))
+
+
+class Binding(NamedTuple):
+    """What all calls of one size and kind have in common."""
+
+    call: Call
+    backend: Any
+    run: Callable[..., None]  # of a `DirectCall`
+    inputs: list[Shape]
+    outputs: list[Shape]
+    room: int  # in elements
+    workspace: int  # in bytes
 
 
 class CudaOperation(Operation):
     def forward(
         self, inputs: Sequence[Tensor], rows: Rows, save: bool, repeatable: bool = False
     ) -> list[Tensor]:
-        (call, lengths), training = self._describe(inputs[0], rows), save or rows[2] is not None
-        with self._device():
-            x, *rest = inputs = [tensor.detach() for tensor in self._dense_inputs(call, inputs)]
-            primitive, packed = self._forward_primitive(call, training)
-            outputs = [x.new_empty(shape) for shape in self._output_shapes(call)]
-            states = inputs[self._first_state : self._attention]
-            receipt, workspace = new_receipt(rows[2]) if training else None, None
-            if repeatable:
-                workspace = zeroed_workspace(primitive.pd.conf.workspace_bytes, x)
-            results = primitive._entry(Request(call, parallelism.current))(
-                packed if self._frozen else self._pack(primitive, inputs), x.view(call.x_shape),
-                UNWANTED if self._one_step else outputs[0], _as_state(call, states),
-                _as_state(call, outputs[-self._n_states :]), lengths,
-                rest[-1] if self._takes_attention else None, None, workspace, receipt,
-            )  # fmt: skip
-            if save:
-                outputs += self._tensor(results[2]), torch.from_numpy(receipt)
+        seed = rows[2]
+        kind = "forward_training" if save or seed is not None else "forward_inference"
+        (_, backend, run, _, shapes, size, kept), lengths, inputs, addresses = self._prepare(
+            kind, inputs, rows
+        )
+        x, address = inputs[0], backend.address
+        outputs, room = list(starmap(x.new_empty, shapes)), x.new_empty(size)
+        results, workspace = list(map(address, outputs)), None
+        if kept:
+            workspace = (x.new_zeros if repeatable else x.new_empty)(kept, dtype=torch.uint8)
+        if seed is not None:  # on the device, where each replay of a graph draws it anew
+            seed = seed.to(self.device, torch.int64)
+        run(
+            backend.stream, lengths, address(room), addresses, 0 if self._one_step else results[0],
+            results[-self._n_states :], kept and address(workspace),
+            0 if seed is None else address(seed),
+        )  # fmt: skip
+        if save and workspace is not None:
+            outputs += workspace, _RECEIPT.clone() if repeatable else _RECEIPT
         return outputs
 
     def backward(
         self, inputs: Sequence[Tensor], rows: Rows, saved: Sequence[Tensor],
         incoming: Sequence[Tensor | None], wanted: Sequence[bool], last_use: bool = False,
     ) -> list[Tensor | None]:  # fmt: skip
-        (call, lengths), first_state = self._describe(inputs[0], rows), self._first_state
-        with self._device():
-            dense = [tensor.detach() for tensor in self._dense_inputs(call, inputs)]
-            x, primitive = dense[0].view(call.x_shape), self._primitives.get("backward", call)
-            incoming = [None, *incoming] if self._one_step else incoming
-            shapes: list[Shape] = [call.y_shape]
-            if any(gradient is not None for gradient in incoming[1:]):
-                shapes += call.state_shapes
-            dy, *dstate = (
-                x.new_zeros(shape) if gradient is None else self._dense(gradient).detach()
-                for gradient, shape in zip(incoming, shapes, strict=False)
+        binding, lengths, dense, addresses = self._prepare("backward", inputs, rows)
+        x, backend, workspace = dense[0], binding.backend, saved[0].contiguous()
+        if workspace.nbytes < binding.workspace or workspace.device != self.device:
+            raise ValueError("saved: expected the workspace of the forward call, found another")
+        slopes = list(map(self._dense_gradient, incoming, binding.outputs))
+        if self._one_step:  # a cell's y is its h
+            slopes.insert(1, None)
+        if slopes[0] is None:
+            slopes[0] = x.new_zeros(binding.call.y_shape)
+        # The kernels give the gradients of all parameters or none, and so for the states.
+        first, last = self._first_state, self._attention
+        gradients: list[Any] = [torch.empty_like(x) if wanted[0] else None]
+        for group in slice(1, first), slice(first, last):
+            tensors = dense[group]
+            gradients += (
+                map(torch.empty_like, tensors) if any(wanted[group]) else [None] * len(tensors)
             )
-            (workspace, receipt), plain = (tensor.contiguous() for tensor in saved), None
-            if any(wanted[1:first_state]):
-                plain = primitive._new_weight_gradients(primitive._engine.backend_of(x))
-            found = primitive._run(
-                Request(call, parallelism.current),
-                ForwardCall(self.desc, call, lengths, receipt.numpy()),
-                self._pack(primitive, dense), x, workspace, dy, _as_state(call, dstate), wanted[0],
-                plain, None,
-            )  # fmt: skip
-            gradients = [found.x]
-            if plain is None:
-                gradients += [None] * (first_state - 1)
+        if self._takes_attention:
+            gradients.append(x.new_empty(inputs[-1].shape))
+        address, room = backend.address, x.new_empty(binding.room)
+        binding.run(
+            backend.stream, lengths, address(room), addresses, address(workspace),
+            [0 if g is None else address(g) for g in slopes],
+            [0 if g is None else address(g) for g in gradients],
+        )  # fmt: skip
+        if all(wanted):
+            return gradients
+        return [g if wants else None for g, wants in zip(gradients, wanted, strict=True)]
+
+    def _prepare(
+        self, kind: str, inputs: Sequence[Tensor], rows: Rows
+    ) -> tuple[Binding, np.ndarray | None, Sequence[Tensor], list[int]]:
+        """The binding, the lengths, the inputs as kernels can read them, and their addresses."""
+        x, lengths = inputs[0], None
+        key: tuple[str, Any] = kind, x.shape
+        if rows[0] is not None or rows[1] is not None:
+            call, lengths = self._describe(x, rows)
+            key = kind, call
+        binding = self._bindings.get(key) or remember(
+            self._bindings, key, self._bind(kind, x, rows)
+        )
+        address = binding.backend.address
+        if self._are_dense(inputs, binding.inputs) and all(found := list(map(address, inputs))):
+            return binding, lengths, inputs, found
+        inputs = self._dense_inputs(binding.call, inputs)
+        return binding, lengths, inputs, list(map(address, inputs))
+
+    def _dense_gradient(self, gradient: Tensor | None, shape: Shape) -> Tensor | None:
+        if gradient is None or self._are_dense((gradient,), (shape,)):
+            return gradient
+        return self._checked("gradient", gradient, shape)
+
+    def _are_dense(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> bool:
+        dtype, device = self.dtype, self.device
+        for tensor, shape in zip(tensors, shapes):  # noqa: B905  (a keyword makes it slow)
+            if tensor.dtype is not dtype or tensor.shape != shape or tensor.device != device:
+                return False
+            if not tensor.is_contiguous() or tensor.is_neg():
+                return False
+        return len(tensors) == len(shapes)
+
+    def _bind(self, kind: str, x: Tensor, rows: Rows) -> Binding:
+        call, backend = self._describe(x, rows)[0], self._primitives.backend_of(x)
+        primitive: Any
+        with backend.device:  # type: ignore[attr-defined]
+            if kind == "backward":
+                primitive, packed = self._primitives.get(kind, call), None
             else:
-                gradients += self.blueprint.parameter_gradients(plain, torch.cat)
-            if self._attention > first_state:
-                gradients += found.state if self._n_states > 1 else [found.state]
-            gradients += [found.attention] * self._takes_attention
-            # By way of one axis, an axis of size 1 gets its usual stride, which DDP insists on.
-            return [
-                self._tensor(gradient.reshape(-1).reshape(tensor.shape)) if wants else None
-                for gradient, tensor, wants in zip(gradients, inputs, wanted, strict=True)
-            ]
-
-    def _pack(self, primitive: Primitive, inputs: Sequence[Tensor]) -> Array:
-        weights = self.blueprint.plain_weights(inputs[1 : self._first_state], torch.cat)
-        return primitive._engine.pack(primitive._layout, weights, parallelism.current, 0)
-
-    def _device(self) -> Any:
-        return torch.cuda.device(self.device)
-
-    def _tensor(self, array: Array) -> Tensor:
-        return torch.as_tensor(array, device=self.device)
-
-
-def _as_state(call: Call, tensors: Sequence[Tensor]) -> Any:
-    """A cell's states get an axis of layers."""
-    views = [tensor.view(shape) for tensor, shape in zip(tensors, call.state_shapes, strict=False)]
-    return join_state(views) if views else None
+                primitive, packed = self._forward_primitive(call, kind == "forward_training")
+        holders = () if self._frozen else self.blueprint.holders(1)
+        direct = primitive._engine.direct(
+            call, holders, self._first_state, self.settings[3], packed
+        )
+        run = direct.backward if kind == "backward" else direct.forward
+        return Binding(
+            call, backend, primitive._logged(run, call) if primitive._verbose else run,
+            self._input_shapes(call), self._output_shapes(call),
+            direct.room // self.dtype.itemsize + 1, primitive.pd.conf.workspace_bytes,
+        )  # fmt: skip

@@ -1,7 +1,7 @@
 """PyTorch's, CuPy's and Numba's device arrays: the real ones on a GPU, and likenesses of them on
 the emulator, whose addresses are the host's."""
 
-import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ import torch
 from rnnprims.cuda import backends
 from rnnprims.cuda.runtime import driver
 from rnnprims.network.model import Primitives
-from rnnprims.torch import dispatch
+from rnnprims.torch import dispatch, frozen
 from rnnprims.torch.on_cuda import CudaOperation
 
 STREAM = 0x5700
@@ -103,11 +103,13 @@ def emulated(name, device, monkeypatch):
 def emulated_torch_modules(device, monkeypatch):
     """Sends `rnnprims.torch` down its CUDA path, with tensors that are really on the CPU."""
 
-    def on_cuda(settings, dtype, own_device, narrows):
-        made = CudaOperation(settings, dtype, torch.device("cuda", 0), narrows)
-        made.device = own_device
-        made._primitives, made._device = Primitives(made.desc, "cuda"), contextlib.nullcontext
+    def on_cuda(settings, dtype, own_device, *others):
+        made = CudaOperation(settings, dtype, torch.device("cuda", 0), *others)
+        made._primitives, made.device = Primitives(made.desc, "cuda"), own_device
+        if made._frozen:
+            made._frozen = made._frozen.on_engine("cuda")
         return made
 
     emulated("torch", device, monkeypatch)
-    monkeypatch.setattr(dispatch, "operation_for", on_cuda)
+    monkeypatch.setattr(dispatch, "operation_for", functools.cache(on_cuda))
+    monkeypatch.setattr(frozen, "new_operation", on_cuda)

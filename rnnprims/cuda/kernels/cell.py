@@ -254,7 +254,7 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
             acc = [ptx.select(step + 1 < row.length, acc[0], real(0))]
         return (*map(operator.add, inputs, acc), *inputs[len(acc) :])
 
-    def equations(program: Program) -> Callable[..., None]:
+    def equations(program: Program) -> Callable[..., Any]:
         @unrolled
         def run(params: LayerParams, row: BatchRow, step: int, unit: int, inputs: Any) -> Any:
             """Returns the values of `next_states`."""

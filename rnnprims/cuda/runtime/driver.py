@@ -82,11 +82,15 @@ class Device:
     ) -> None:
         """`parameters` is the address of a table of pointers to the kernel's arguments. The driver
         reads them before this returns."""
-        shape = (*grid, kernel.threads, 1, 1, kernel.shared_bytes)
+        (x, y, z), threads, shared = grid, kernel.threads, kernel.shared_bytes
         if kernel.cooperative:
-            returned = cuda.cuLaunchCooperativeKernel(function, *shape, stream, parameters)
+            returned = cuda.cuLaunchCooperativeKernel(
+                function, x, y, z, threads, 1, 1, shared, stream, parameters
+            )
         else:
-            returned = cuda.cuLaunchKernel(function, *shape, stream, parameters, 0)
+            returned = cuda.cuLaunchKernel(
+                function, x, y, z, threads, 1, 1, shared, stream, parameters, 0
+            )
         if returned[0] != _SUCCESS:
             if returned[0] in _REFUSALS:
                 raise LaunchRefusedError(f"engine: {returned[0].name}")

@@ -1,9 +1,11 @@
 """A call's launches, worked out once for its shape and then replayed.
 
-What changes from call to call, mostly addresses, is recorded as a *variable* plus an offset. So
-one NumPy expression fills in the parameters of all launches.
+What changes from call to call, mostly addresses, is recorded as a *variable* plus an offset. The
+driver takes a pointer to each argument, so all launches share one copy of each such word, and a
+replay writes only those.
 """
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from rnnprims.cuda.codegen.jit import CudaKernel
 from rnnprims.cuda.runtime.driver import Device, LaunchRefusedError
 
 _OFFSET_BITS = 80
+_STEP = -1 << _OFFSET_BITS  # the word that holds a loop's step
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
@@ -46,12 +49,30 @@ class _LoopCommand(NamedTuple):
     launches: list[_LaunchCommand]
 
 
+class _Arguments:
+    """The memory that the driver reads: a step, the values, the words that follow from them and the
+    constants, and at `table` a pointer into those for each of a recording's words."""
+
+    def __init__(self, words: list[int], n_values: int) -> None:
+        computed = dict.fromkeys([_STEP, *variables(n_values)])
+        numbers = {word: (word + (1 << _OFFSET_BITS - 1)) >> _OFFSET_BITS for word in words}
+        derived = [word for word, number in numbers.items() if number and word not in computed]
+        constants = [word for word, number in numbers.items() if not number]
+        self.derived = [(numbers[w] - 1, w - (numbers[w] << _OFFSET_BITS)) for w in derived]
+        places = {word: place for place, word in enumerate([*computed, *derived, *constants])}
+        self.places = [places[word] for word in words]
+        memory = np.array([0] * (len(places) - len(constants)) + constants, np.int64)
+        self._pointers = memory.ctypes.data + 8 * np.array(self.places, np.int64)
+        self.words, self.table = memory.data, self._pointers.ctypes.data
+        self.write = struct.Struct(f"{n_values + len(derived)}q").pack_into
+
+
 class Recording:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._commands: list[_LaunchCommand | _ZeroCommand | _LoopCommand | Recording] = []
         self._words: list[int] = []
-        self._spare: list[tuple[Any, ...]] = []  # a replay takes one, so threads share none
+        self._spare: list[_Arguments] = []  # a replay takes one, so threads share none
 
     def launch(
         self,
@@ -72,7 +93,7 @@ class Recording:
         self, steps: range, grids: Sequence[tuple[CudaKernel, tuple[int, ...]]], params: Any
     ) -> None:
         """For each step, launches each kernel with (step, params)."""
-        launches = [one for pair in grids for one in self._prepare(*pair, (0, params))]
+        launches = [one for pair in grids for one in self._prepare(*pair, (_STEP, params))]
         self._commands.append(_LoopCommand(steps, launches))
 
     def zero(self, address: int, nbytes: int) -> None:
@@ -91,23 +112,13 @@ class Recording:
         self._words += words
         return [launch] if all(grid) else []
 
-    def _new_tables(self) -> tuple[Any, ...]:
-        """Each word's variable and offset, room for the words, and the driver's table of pointers
-        to them with its address."""
-        numbers = [(word + (1 << _OFFSET_BITS - 1)) >> _OFFSET_BITS for word in self._words]
-        offsets = [w - (n << _OFFSET_BITS) for w, n in zip(self._words, numbers, strict=True)]
-        words = np.empty(len(numbers), np.int64)
-        pointers = words.ctypes.data + 8 * np.arange(len(numbers))
-        indices = np.array(numbers, np.intp)
-        return indices, np.array(offsets, np.int64), words, pointers, pointers.ctypes.data
-
     def replay(self, values: Sequence[int], stream: int) -> None:
         try:
-            tables = self._spare.pop()
+            arguments = self._spare.pop()
         except IndexError:
-            tables = self._new_tables()
-        (numbers, offsets, words, _, table), device = tables, self._device
-        np.add(np.array((0, *values), np.int64)[numbers], offsets, words)
+            arguments = _Arguments(self._words, len(values))
+        words, table, device = arguments.words, arguments.table, self._device
+        arguments.write(words, 8, *values, *[values[i] + offset for i, offset in arguments.derived])
         for index, command in enumerate(self._commands):
             if isinstance(command, _LaunchCommand):
                 kernel, function, grid, first, fallback = command
@@ -121,10 +132,10 @@ class Recording:
             elif isinstance(command, Recording):
                 command.replay(values, stream)
             elif isinstance(command, _ZeroCommand):
-                device.zero(int(words[command.first]), command.nbytes, stream)
+                device.zero(words[arguments.places[command.first]], command.nbytes, stream)
             else:
                 for step in command.steps:
+                    words[0] = step
                     for kernel, function, grid, first, _ in command.launches:
-                        words[first] = step
                         device.launch(kernel, function, grid, table + 8 * first, stream)
-        self._spare.append(tables)
+        self._spare.append(arguments)

@@ -1,0 +1,159 @@
+"""The modules of `rnnprims.torch` compute on CUDA what they do on the CPU, in few launches."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+
+import rnnprims.torch as ours
+from rnnprims.cells import Gru, Lstm
+from rnnprims.cuda import backends
+from tests.cuda import libraries
+from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
+from tests.support.problems import assert_close
+
+
+@pytest.fixture
+def move(gpu, monkeypatch):
+    """Its first use sends all later calls to CUDA."""
+
+    def to_cuda(*things):
+        if isinstance(gpu, EmulatedDevice):
+            libraries.emulated_torch_modules(gpu, monkeypatch)
+            return things
+        return [thing.cuda() for thing in things]
+
+    torch.manual_seed(0)
+    return to_cuda
+
+
+def tensors_in(tree):
+    if isinstance(tree, PackedSequence):
+        return [tree.data]
+    return [tree] if torch.is_tensor(tree) else [t for branch in tree for t in tensors_in(branch)]
+
+
+def train(module, call, tensors, used=slice(None)):
+    tensors = [tensor.detach().requires_grad_() for tensor in tensors]
+    outputs = tensors_in(call(module, *tensors))
+    loss = sum(output.square().sum() for output in outputs[used])
+    gradients = torch.autograd.grad(loss, [*tensors, *module.parameters()])
+    return [tensor.numpy(force=True) for tensor in (*outputs, *gradients)]
+
+
+def with_pair(module, x, *state):
+    return module(x, state)
+
+
+def with_h(module, *tensors):
+    return module(*tensors)
+
+
+def packed(module, x):
+    return module(pack_padded_sequence(x, [1, 2], enforce_sorted=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "call", "shapes", "used"),
+    [
+        ("GRU", {"bidirectional": True}, packed, [(2, 2, 3)], slice(None)),
+        ("GRU", {"bias": False, "batch_first": True}, with_h, [(2, 1, 3), (1, 2, 4)], slice(1)),
+        ("LSTM", {"proj_size": 2}, with_pair, [(2, 3), (1, 2), (1, 4)], slice(2, 3)),
+        ("RNN", {"num_layers": 5, "dtype": torch.float64}, with_h, [(1, 1, 3)], slice(None)),
+        ("LSTMCell", {}, with_pair, [(2, 3), (2, 4), (2, 4)], slice(None)),
+        ("GRUCell", {}, with_h, [(3,), (4,)], slice(None)),
+    ],
+)
+def test_a_module_trains_like_pytorchs(name, options, call, shapes, used, move):
+    theirs, module = (getattr(package, name)(3, 4, **options) for package in (torch.nn, ours))
+    module.load_state_dict(theirs.state_dict())
+    tensors = [torch.randn(shape, dtype=options.get("dtype")) for shape in shapes]
+    expected = train(theirs, call, tensors, used)
+    module, *tensors = move(module, *tensors)
+    assert_close(train(module, call, tensors, used), expected, 1e-5)
+
+
+@pytest.mark.parametrize("cell", [Lstm(peephole=True), Gru(attention=True)], ids=repr)
+def test_any_cell_with_lengths_and_strided_input(cell, move):
+    def call(module, x, attention=None):
+        return module(x.transpose(0, 1), lengths=[2, 0], attention=attention)
+
+    module = ours.Recurrent(cell, 3, 4)
+    tensors = [torch.randn(2, 2, 3), *[torch.rand(2, 2, 1)] * isinstance(cell, Gru)]
+    expected = train(module, call, tensors)
+    module, *tensors = move(module, *tensors)
+    assert_close(train(module, call, tensors), expected, 1e-5)
+
+
+def test_weights_without_padding_and_weights_that_change(move):
+    theirs, module, x = torch.nn.RNN(16, 16), ours.RNN(16, 16), torch.randn(2, 1, 16)
+    module, given = move(module, x)
+    for _ in range(2):
+        theirs.reset_parameters()
+        for target, source in zip(module.parameters(), theirs.parameters(), strict=True):
+            target.data.copy_(source)  # which no version counter sees
+        assert_close(train(module, with_h, [given]), train(theirs, with_h, [x]), 1e-5)
+
+
+def test_bad_tensors_are_refused_before_any_launch(emulator, monkeypatch):
+    libraries.emulated_torch_modules(emulator, monkeypatch)
+    module, x = ours.Recurrent(Gru(), 3, 4), torch.zeros(2, 2, 3)
+    module(x)
+    emulator.log.clear()
+    freed = torch.zeros(1, 2, 4)
+    freed.untyped_storage().resize_(0)
+    for error, message, keywords in (
+        (ValueError, r"state: expected shape \(1, 2, 4\)", {"state": torch.zeros(1, 3, 4)}),
+        (ValueError, "attention: expected None", {"attention": torch.zeros(2, 2)}),
+        (ValueError, "lengths: expected", {"lengths": [1, 3]}),
+        (RuntimeError, "state: expected a tensor with memory", {"state": freed}),
+    ):
+        with pytest.raises(error, match=message):
+            module(x, **keywords)
+    assert {name for name, _ in emulator.log} <= {"load"}
+
+
+def test_a_module_packs_in_one_launch_and_a_frozen_one_in_none(use_device, monkeypatch):
+    device = use_device(DryDevice(H100))
+    libraries.emulated_torch_modules(device, monkeypatch)
+    module, x = ours.LSTM(32, 32), torch.zeros(5, 2, 32)
+    served = ours.swap_modules(torch.nn.Sequential(copy.deepcopy(module)), frozen=True)
+    for model, packing in (module, ["move_weights"]), (served, []):
+        with torch.no_grad():
+            model(x)
+            device.log.clear()
+            model(x)
+        names = [*packing, "layer_gemm", "recurrence_on_one_block"]
+        assert device.log == [(name, libraries.STREAM) for name in names]
+
+
+def test_a_frozen_module_serves_like_pytorchs(move):
+    theirs, x = torch.nn.Sequential(torch.nn.GRU(3, 4)), torch.randn(2, 2, 3)
+    served, given = move(ours.swap_modules(copy.deepcopy(theirs), frozen=True), x)
+    with torch.no_grad():
+        found, expected = ([t.cpu().numpy() for t in pair] for pair in (served(given), theirs(x)))
+    assert_close(found, expected, 1e-5)
+
+
+def test_a_graph_reads_the_dropout_seed_from_the_device(emulator, monkeypatch):
+    torch.manual_seed(0)
+    module, x, seed = ours.RNN(3, 4, 2, dropout=0.5), torch.randn(2, 2, 3), torch.tensor(0)
+    monkeypatch.setattr(torch, "randint", lambda *_, device: seed)
+    expected = {number: seed.fill_(number) and train(module, with_h, [x]) for number in (1, 2**40)}
+    libraries.emulated_torch_modules(emulator, monkeypatch)
+    pool, address = [], backends.TorchBackend.address  # a graph keeps its tensors' memory
+    monkeypatch.setattr(
+        backends.TorchBackend, "address", lambda b, t: pool.append(t) or address(b, t)
+    )
+    train(module, with_h, [x])
+    dy = torch.empty(2, 2, 4), torch.empty(2, 2, 4)
+    with emulator.capture() as replay:
+        outputs = module(x.requires_grad_())
+        found = *outputs, *torch.autograd.grad(outputs, [x, *module.parameters()], dy)
+    for number, results in expected.items():
+        seed.fill_(number)
+        for gradient, output in zip(dy, results, strict=False):
+            gradient.copy_(2 * torch.from_numpy(output))
+        replay()
+        assert_close([tensor.detach().numpy() for tensor in found], results, 1e-5)
