@@ -45,6 +45,10 @@ class Engine(Protocol):
         """The conf for this machine. Compiles nothing."""
 
     @staticmethod
+    def for_one_pass(conf: RnnConf) -> RnnConf:
+        """For weights in PyTorch's order of axes that serve a single call, and outlive it."""
+
+    @staticmethod
     def describe(conf: RnnConf) -> list[str]:
         """Lines on the kernels that it would choose. Compiles nothing."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rnnprims.conf.checks import allocator, run_checked
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.conf.init import init_conf
+from rnnprims.conf.init import for_one_pass, init_conf
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.planner import plan_of
 from rnnprims.conf.rnn import RnnConf
@@ -79,6 +79,8 @@ class CpuEngine:
             return run_checked(run, given, signature, request.call, NUMPY, request.converts)
 
         return builtin(True, explain)
+
+    for_one_pass = staticmethod(for_one_pass)
 
     @staticmethod
     def require(name: str, nbytes: int) -> None:

@@ -13,8 +13,9 @@ from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.grid import Grid
 from rnnprims.cuda.kernels import gemm, rowwise
+from rnnprims.cuda.kernels.plain import BiasPair
 from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SequenceRef, SourceRef
-from rnnprims.cuda.pack import BiasPair, WeightReorder
+from rnnprims.cuda.pack import WeightReorder
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording
 

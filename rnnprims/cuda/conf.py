@@ -1,13 +1,14 @@
 """The conf for a GPU: which kernels run its recurrences and GEMMs."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rnnprims.conf.blocking import GemmTile, layer_tile, weight_gradient_tile
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import init_conf
 from rnnprims.conf.rnn import RnnConf
+from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.phases import CellSpec, cell_spec
 from rnnprims.cuda.tiling import (
     CudaTarget,
@@ -86,6 +87,19 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
     layers = {desc.layer_dtype(layer): layer for layer in range(desc.num_layers)}
     by_dtype = {dtype: _choose(conf, target, family, layer) for dtype, layer in layers.items()}
     return CudaConf(**vars(conf), by_dtype=by_dtype)
+
+
+def for_one_pass(conf: CudaConf) -> CudaConf:
+    """For weights that serve a single call. A forward pass reads them in place, if the recurrent
+    matrices' columns are whole vectors. Those must then also start on one."""
+    layout, kernels = conf.weights_layout, conf.kernels
+    is_whole = all(m.k * layout.itemsize % VECTOR == 0 for m in layout.cells[0].stages)
+    if not (conf.is_fwd and is_whole) or layout.is_narrow or conf.desc.skip_input:
+        return conf
+    # The kernel then also depends on which plain row each vector is.
+    listings = *kernels.cell.listings, repr(layout.program.vector_rows)
+    kernels = kernels._replace(cell=replace(kernels.cell, listings=listings, in_place=True))
+    return replace(conf, by_dtype=dict.fromkeys(conf.by_dtype, kernels))
 
 
 def describe(conf: CudaConf) -> list[str]:

@@ -1,7 +1,8 @@
 """Calls of one size for a framework that checks and allocates its own arrays, and gives addresses.
 
 Its `inputs` are x, the parameters, and then the initial states and the attention if it has those.
-Parameters are dense and in PyTorch's order of axes. One launch packs them for each call.
+Parameters are dense and in PyTorch's order of axes. A forward call reads them in place if its conf
+can. Otherwise, each call packs them.
 """
 
 import operator
@@ -17,7 +18,8 @@ from rnnprims.cuda.backends import c_strides, matrix_strides
 from rnnprims.cuda.backward import Passes
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.executor import Executor, array_words
-from rnnprims.cuda.pack import BiasPair, packing
+from rnnprims.cuda.kernels.plain import BiasPair
+from rnnprims.cuda.pack import packing
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.weights.plain import Holder
@@ -26,6 +28,8 @@ from rnnprims.weights.plain import Holder
 class DirectCall:
     """`holders` say where among the inputs each plain weight is. Without any, the weights are
     packed already, in `frozen`. A call needs `room` bytes of its own on its stream."""
+
+    ALIGNMENT = VECTOR
 
     def __init__(
         self, executor: Executor, device: Device, call: Call, holders: Sequence[Holder],
@@ -36,11 +40,19 @@ class DirectCall:
         self._no_states = [] if stateful else [0] * conf.n_states
         self._states = slice(first_state, first_state + conf.n_states * stateful)
         self._first_state, self._packed_at = first_state, self.room
+        self._in_place, layout = conf.kernels.cell.in_place, conf.weights_layout
+        # The positions of the inputs that must start on a multiple of `ALIGNMENT`.
+        self.aligned: list[int] = []
         if holders:
-            layout = conf.weights_layout.for_one_pass(not conf.is_fwd)
+            self._constants, self._pick = _word_picker(layout, holders, first_state)
+        if self._in_place:
+            names = (name for cell in layout.shapes for name, _ in cell)
+            pairs = zip(names, holders, strict=True)
+            self.aligned = [h for n, h in pairs if n in MATRICES[1:] and isinstance(h, int)]
+        elif holders:
+            layout = layout.for_one_pass(not conf.is_fwd)
             with device:
                 self._packing, _ = packing(device, layout)
-            self._constants, self._pick = _word_picker(layout, holders, first_state)
             self._start, self.room = layout.start, self.room + layout.size - layout.start
 
     def forward(
@@ -54,6 +66,7 @@ class DirectCall:
                 self._call, lengths, stream, y != 0, self._weights(stream, room, inputs), room,
                 workspace, inputs[0], 0, seed, 0, y, attention,
                 *(self._no_states or inputs[self._states]), *final,
+                *(self._words(inputs) if self._in_place else ()),
             )  # fmt: skip
 
     def backward(
@@ -84,6 +97,8 @@ class DirectCall:
     def _weights(self, stream: int, room: int, inputs: list[int]) -> int:
         if self._frozen:
             return self._frozen.address
+        if self._in_place:
+            return 0
         self._packing.replay((room + self._packed_at, *self._words(inputs)), stream)
         return room + self._packed_at - self._start
 

@@ -11,7 +11,7 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda import backends, executor, self_check
-from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, describe
+from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, describe, for_one_pass
 from rnnprims.cuda.direct import DirectCall
 from rnnprims.cuda.runtime import driver, memory
 from rnnprims.runtime import options
@@ -38,6 +38,10 @@ class CudaEngine(executor.Executor):
         family = os.environ.get("RNNPRIMS_CUDA_KERNEL") or "auto"
         family = options.choice("RNNPRIMS_CUDA_KERNEL", family, FAMILIES)
         return configure(desc, driver.current_device().target, prop_kind, family)
+
+    @staticmethod
+    def for_one_pass(conf: RnnConf) -> RnnConf:
+        return for_one_pass(cast(CudaConf, conf))
 
     @staticmethod
     def require(name: str, nbytes: int) -> None:

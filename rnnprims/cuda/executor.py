@@ -8,7 +8,7 @@ import numpy as np
 
 from rnnprims.conf.call import Call, call_of
 from rnnprims.conf.checks import run_checked
-from rnnprims.conf.layout import Shapes, WeightsLayout, axes_of
+from rnnprims.conf.layout import MATRICES, Shapes, WeightsLayout, axes_of
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.signature import OFFSET, SEED, STAMP, UNWANTED, Arguments, signature_of
 from rnnprims.cuda.backends import backend_of
@@ -16,8 +16,9 @@ from rnnprims.cuda.backward import Passes, record_backward
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.grid import drops_out, record_forward
+from rnnprims.cuda.kernels.plain import BiasPair
 from rnnprims.cuda.kernels.rowwise import Seed
-from rnnprims.cuda.pack import BiasPair, packing, unpacker
+from rnnprims.cuda.pack import packing, unpacker
 from rnnprims.cuda.runtime import capture
 from rnnprims.cuda.runtime.access import DeviceAccess
 from rnnprims.cuda.runtime.driver import Device
@@ -72,6 +73,19 @@ def _row_table(call: Call, lengths: np.ndarray) -> np.ndarray | None:
         return None
     order = np.argsort(-lengths[: call.batch], kind="stable")
     return np.concatenate([order, lengths[order], lengths[call.batch :]])
+
+
+class PlainBuffers(Buffer):
+    """Copies of NumPy weights on a device, for a conf that reads them in place."""
+
+    def __init__(self, device: Device, weights: Sequence[Mapping[str, np.ndarray]], shapes: Shapes):
+        buffers, self.words = [], [*BiasPair()]
+        for cell, named in zip(weights, shapes, strict=True):
+            for name, _ in named:
+                array = np.moveaxis(cell[name], 0, -1) if name in MATRICES else cell[name]
+                buffers.append(Buffer.holding(device, array.copy()))
+                self.words += array_words(name, buffers[-1].address, (0,) * array.ndim)
+        super().__init__(device, 0, 0, buffers)
 
 
 class Executor:
@@ -173,6 +187,7 @@ class Executor:
             kept + -kept % PAGE, read(arguments.x), *seed, write(arguments.y),
             read(arguments.attention),
             *self._states(read, arguments.state), *self._states(write, arguments.state_out),
+            *(arguments.weights.words if self.conf.kernels.cell.in_place else ()),
         )  # fmt: skip
 
     def _backward(self, request: Request, arguments: Arguments, access: DeviceAccess) -> None:

@@ -18,9 +18,11 @@ from rnnprims.cuda.kernels.cell import LayerParams
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.int8 import Scheme
 from rnnprims.cuda.kernels.persistent import persistent_kernel
+from rnnprims.cuda.kernels.plain import LAYER_NAMES, TWIN, BiasPair, PlainRef, cell_names
 from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.states import STATE_ROWS, Prologue, StateRings, states_kernel
 from rnnprims.cuda.kernels.step import step_kernel
+from rnnprims.cuda.pack import WORDS_PER_ARRAY
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording, variables
 from rnnprims.runtime.backend import Shape
@@ -47,6 +49,7 @@ class Grid:
         self.scheme = Scheme(*map(self.form.bits, scheme))
         self.weights, scratchpad, workspace, self.x, *others = variables(4 + n_others)
         self.others = others
+        self.plain_words: list[int] = []  # if weights are read in place: the variables of `packing`
         # The dropout seed lies in the spare line that follows the workspace's regions.
         self.seed = workspace + round_up(conf.workspace_size, 8)
         self._base_addresses = {"scratchpad": scratchpad, "workspace": workspace}
@@ -132,6 +135,21 @@ class Grid:
         )
         return gemm.MatrixRef(start, stride, packed.panel_bytes, packed.k, columns)
 
+    def plain(self, layer: int, names: tuple[str, ...]) -> PlainRef:
+        """Describes a layer's weights of these names, if they are read in place."""
+        if not self.plain_words:
+            return PlainRef(BiasPair(), 0, ())
+        gates, summed, *words = self.plain_words
+        arrays = [
+            (cell, name) for cell, shapes in enumerate(self.layout.shapes) for name, _ in shapes
+        ]
+        found = dict(zip(arrays, words[::WORDS_PER_ARRAY], strict=True))
+        twins = zip(arrays, words[WORDS_PER_ARRAY - 1 :: WORDS_PER_ARRAY], strict=True)
+        found |= {(cell, TWIN): twin for (cell, name), twin in twins if name == "bias"}
+        cells = layer * self.conf.n_dir, (layer + 1) * self.conf.n_dir - 1
+        addresses = tuple(found.get((cell, name), 0) for name in names for cell in cells)
+        return PlainRef(BiasPair(gates, summed), self.conf.dic, addresses)
+
     def row_blocks(self, steps: int) -> int:
         return ceil_div(steps * self.call.batch, rowwise.ROWS_PER_BLOCK)
 
@@ -159,6 +177,7 @@ class Grid:
             training=int(conf.is_training),
             scheme=self.scheme,
             hidden_bytes=self.hidden_bytes,
+            plain=self.plain(layer, cell_names(layout.program)),
             weights=self.weights,
             weights_stride=self.weights_stride(layer),
             matrices_stride=self.weights_stride(layer, cell.backward),
@@ -279,17 +298,23 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologu
         rows = (grid.batch, start, stop, _quantize_input(grid, layer, start, stop, source))
     matrix = grid.matrix(layer, packed.layer, grid.layout.input_columns)
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
-    kernel = gemm.input_kernel(form, tile, conf.n_states)
-    grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue)
+    parts = tuple(p.part for p in grid.layout.parts if p.part.kind == "input")
+    kernel = gemm.input_kernel(form, tile, conf.n_states, parts * conf.kernels.cell.in_place)
+    plain = grid.plain(layer, LAYER_NAMES)
+    grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue, plain)
 
 
 def record_forward(
     conf: CudaConf, device: Device, call: Call, ragged: bool, wants_y: bool
 ) -> Recording:
     """Records a forward call. Its variables are those of `Grid`, then the fields of a `Seed`, y,
-    the attention, the initial states and the final states."""
-    grid = Grid(conf, device, call, ragged, 5 + 2 * conf.n_states)
-    seed, (y, attention, *states) = rowwise.Seed(*grid.others[:3]), grid.others[3:]
+    the attention, the initial states and the final states. For weights that are read in place,
+    a `BiasPair` and the words of each plain array follow."""
+    count, arrays = 5 + 2 * conf.n_states, sum(map(len, conf.weights_layout.shapes))
+    n_words = (2 + WORDS_PER_ARRAY * arrays) * conf.kernels.cell.in_place
+    grid = Grid(conf, device, call, ragged, count + n_words)
+    seed, (y, attention, *states) = rowwise.Seed(*grid.others[:3]), grid.others[3:count]
+    grid.plain_words = grid.others[count:]
     if drops_out(conf):
         grid.recording.launch(rowwise.seed_kernel(), (1,), seed, grid.seed)
     if (static := conf.desc.quantization) is None:

@@ -4,7 +4,7 @@ Gradients come out of their GEMMs in the packed layout, so unpacking them follow
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.kernels.formats import NumberFormat, format_of
 from rnnprims.cuda.kernels.gemm import Splits
+from rnnprims.cuda.kernels.plain import BiasPair, bias_rows
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.cuda.runtime.recording import Recording, variables
@@ -21,14 +22,6 @@ WORDS_PER_ARRAY = 5  # its address, its strides as (k, gate, unit), and its twin
 _ARRAYS = 16  # in one launch
 _THREADS, _TILE_K = 64, 64  # a block moves `_TILE_K` values of K, for one block of units
 _FIELDS = len(Placement._fields)
-
-
-class BiasPair(NamedTuple):
-    """How a bias follows from an array and its *twin*, as in torch.nn. Each has `gates` rows. The
-    first `summed` of the two are added, and the twin's other rows come after the array's."""
-
-    gates: int = 0
-    summed: int = 0
 
 
 @functools.cache
@@ -55,12 +48,8 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
         piece, (units, _, run) = look_up(table), ptx.block_index()
         first = piece.name * WORDS_PER_ARRAY
         gate_stride, twin = arrays[first + 2], arrays[first + 4]
-        address, is_extra = arrays[first] + piece.gate * gate_stride, piece.gate >= pair.gates
-        in_array, in_twin = (
-            twin == 0 or not is_extra,
-            twin != 0 and (is_extra or piece.gate < pair.summed),
-        )
-        twin += (piece.gate - pair.gates + pair.summed if is_extra else piece.gate) * gate_stride
+        in_array, in_twin, twin_gate = bias_rows(pair, twin, piece.gate)
+        address, twin = arrays[first] + piece.gate * gate_stride, twin + twin_gate * gate_stride
         k_stride, unit_stride = arrays[first + 1], arrays[first + 3]
         tiles = (min(piece.k - run * _TILE_K, _TILE_K) + block - 1) // block
         for index in range(ptx.thread_index(), tiles * block * block, _THREADS):

@@ -39,6 +39,7 @@ class CellSpec:
     backward: bool
     n_scalars: int
     programs: tuple[Program, ...] = field(compare=False, repr=False)  # the distinct directions
+    in_place: bool = False  # it reads plain weights, and no packed ones: see `kernels.plain`
 
     @property
     def phases(self) -> list[CellPhase]:

@@ -12,7 +12,7 @@ import numpy as np
 from rnnprims.conf.call import describe_call, join_state
 from rnnprims.conf.signature import Arguments
 from rnnprims.cuda.conf import CudaConf, KernelChoice, configure
-from rnnprims.cuda.executor import Executor, pack
+from rnnprims.cuda.executor import Executor, PlainBuffers, pack
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.runtime.driver import Device, LaunchRefusedError
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
@@ -63,7 +63,7 @@ def _find_fault(conf: CudaConf, kernels: KernelChoice, device: Device) -> str | 
     prop_kind = "forward_training" if conf.is_fwd else "backward"
     prop_kind = "forward_inference" if desc.weights_dtype else prop_kind
     slow = configure(desc, conf.target, prop_kind, "step")
-    fast = replace(slow, by_dtype={dtype: slow.kernels._replace(persistent=tiling)})
+    fast = replace(slow, by_dtype={dtype: slow.kernels._replace(cell=cell, persistent=tiling)})
     reference = _run(slow, device)
     try:
         results = _run(replace(fast, falls_back=False), device)
@@ -95,7 +95,12 @@ def _run(conf: CudaConf, device: Device) -> list[np.ndarray]:
     if layout.is_narrow:
         weights = Buffer.holding(device, pack_stored(layout, stored_form(plain, layout)))
     else:
-        weights = pack(layout, plain, device, 0)
+        in_place = conf.kernels.cell.in_place
+        weights = (
+            PlainBuffers(device, plain, layout.shapes)
+            if in_place
+            else pack(layout, plain, device, 0)
+        )
         workspace = Buffer.allocate(device, conf.workspace_bytes, DEFAULT_STREAM)
     x, y, attention = draw(call.x_shape, call.y_shape, call.attention_shape)
     x = desc.quantization.encode(x) if desc.quantization else x

@@ -8,7 +8,6 @@ from typing import Any, Literal, TypeAlias, overload
 from rnnprims.cells import BUILT_IN
 from rnnprims.conf.call import Call
 from rnnprims.conf.desc import RnnDesc, programs_of, with_capacity
-from rnnprims.conf.init import for_one_pass
 from rnnprims.conf.layout import lay_out_weights, round_up
 from rnnprims.engine import Entry, Request
 from rnnprims.primitive.backward import Backward
@@ -69,7 +68,7 @@ class Primitives:
         if (primitive := self._by_size.get(key)) is None:
             pd = PrimitiveDesc(with_capacity(self.desc, *key[1:]), prop_kind, self.engine)
             if self._one_pass:
-                pd._conf = for_one_pass(pd.conf)
+                pd._conf = engine_class(self.engine).for_one_pass(pd.conf)
             primitive = remember(self._by_size, key, Primitive(pd))
         return primitive
 

@@ -23,7 +23,8 @@ class Binding(NamedTuple):
 
     call: Call
     backend: Any
-    run: Callable[..., None]  # of a `DirectCall`
+    run: Callable[..., None]  # of the `DirectCall`
+    direct: Any
     inputs: list[Shape]
     outputs: list[Shape]
     room: int  # in elements
@@ -36,7 +37,7 @@ class CudaOperation(Operation):
     ) -> list[Tensor]:
         seed = rows[2]
         kind = "forward_training" if save or seed is not None else "forward_inference"
-        (_, backend, run, _, shapes, size, kept), lengths, inputs, addresses = self._prepare(
+        (_, backend, run, _, _, shapes, size, kept), lengths, inputs, addresses = self._prepare(
             kind, inputs, rows
         )
         x, address = inputs[0], backend.address
@@ -100,11 +101,15 @@ class CudaOperation(Operation):
         binding = self._bindings.get(key) or remember(
             self._bindings, key, self._bind(kind, x, rows)
         )
-        address = binding.backend.address
-        if self._are_dense(inputs, binding.inputs) and all(found := list(map(address, inputs))):
-            return binding, lengths, inputs, found
-        inputs = self._dense_inputs(binding.call, inputs)
-        return binding, lengths, inputs, list(map(address, inputs))
+        address, direct = binding.backend.address, binding.direct
+        if not (self._are_dense(inputs, binding.inputs) and all(found := [*map(address, inputs)])):
+            inputs = self._dense_inputs(binding.call, inputs)
+            found = list(map(address, inputs))
+        for position in direct.aligned:
+            if found[position] % direct.ALIGNMENT:  # a view into a flat buffer, as FSDP makes
+                inputs = [*inputs[:position], inputs[position].clone(), *inputs[position + 1 :]]
+                found[position] = address(inputs[position])
+        return binding, lengths, inputs, found
 
     def _dense_gradient(self, gradient: Tensor | None, shape: Shape) -> Tensor | None:
         if gradient is None or self._are_dense((gradient,), (shape,)):
@@ -134,7 +139,7 @@ class CudaOperation(Operation):
         )
         run = direct.backward if kind == "backward" else direct.forward
         return Binding(
-            call, backend, primitive._logged(run, call) if primitive._verbose else run,
+            call, backend, primitive._logged(run, call) if primitive._verbose else run, direct,
             self._input_shapes(call), self._output_shapes(call),
             direct.room // self.dtype.itemsize + 1, primitive.pd.conf.workspace_bytes,
         )  # fmt: skip

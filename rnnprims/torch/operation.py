@@ -92,7 +92,7 @@ class Operation:
 
     @lazy
     def _primitives(self) -> Primitives:
-        return Primitives(self.desc, self.device.type, one_pass=self.device.type == "cpu")
+        return Primitives(self.desc, self.device.type, one_pass=True)
 
     def _describe(self, x: Tensor, rows: Rows) -> tuple[Call, np.ndarray | None]:
         """The call, and its lengths."""

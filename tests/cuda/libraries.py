@@ -105,7 +105,7 @@ def emulated_torch_modules(device, monkeypatch):
 
     def on_cuda(settings, dtype, own_device, *others):
         made = CudaOperation(settings, dtype, torch.device("cuda", 0), *others)
-        made._primitives, made.device = Primitives(made.desc, "cuda"), own_device
+        made._primitives, made.device = Primitives(made.desc, "cuda", one_pass=True), own_device
         if made._frozen:
             made._frozen = made._frozen.on_engine("cuda")
         return made

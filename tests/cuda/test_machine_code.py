@@ -6,8 +6,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import rnnprims as rp
+import rnnprims.torch
 from rnnprims.cells import Gru, Lstm, Rnn
 from rnnprims.conf import blocking
 from rnnprims.cuda import conf, pack
@@ -16,6 +18,7 @@ from rnnprims.cuda.kernels import gemm, quantize, rowwise, states
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.kernels.step import step_kernel
+from tests.cuda import libraries
 from tests.cuda.emulator.assembly import AssemblyDevice, compiled
 from tests.cuda.emulator.device import A100, H100
 from tests.cuda.parity import check_training, small_problem
@@ -95,6 +98,34 @@ def test_kernels_of_narrow_weights(family, hidden, batch, dtype, target):
     for kernel in (recurrent, gemm.input_kernel(cell.format, tile, 2)):
         check_machine_code(kernel, target)
         assert ("dp4a" in compiled(kernel, target.name).ptx) == (dtype == "int8")
+
+
+@pytest.mark.parametrize(
+    ("family", "cell", "hidden", "batch", "target"),
+    [
+        ("step", Gru(), 512, 32, H100),
+        ("block", Lstm(), 128, 1, A100),
+        ("block", Gru(), 128, 1, H100),
+        ("grid", Gru(), 1024, 4, A100),
+    ],
+    ids=lambda value: getattr(value, "name", repr(value)),
+)
+def test_kernels_that_read_weights_in_place(family, cell, hidden, batch, target):
+    desc = rp.RnnDesc(cell, hidden, hidden, steps=100, batch=batch)
+    chosen = conf.for_one_pass(conf.configure(desc, target, "forward_training", family))
+    spec, step, persistent, tile = chosen.kernels[:4]
+    parts = tuple(part for part in spec.programs[0].parts if part.kind == "input")
+    assert spec.in_place
+    recurrent = persistent_kernel(spec, persistent) if persistent else step_kernel(spec, 0, step)
+    for kernel in (recurrent, gemm.input_kernel(FLOAT32, tile, chosen.n_states, parts)):
+        check_machine_code(kernel, target)
+
+
+def test_the_compiled_ptx_reads_a_modules_parameters_in_place(use_device, monkeypatch):
+    module, x = rnnprims.torch.GRU(3, 4).requires_grad_(False), torch.ones(2, 1, 3)
+    expected = module(x)
+    libraries.emulated_torch_modules(use_device(AssemblyDevice()), monkeypatch)
+    torch.testing.assert_close(module(x), expected)
 
 
 @TARGETS

@@ -1,16 +1,18 @@
 """The modules of `rnnprims.torch` compute on CUDA what they do on the CPU, in few launches."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnnprims.torch as ours
-from rnnprims.cells import Gru, Lstm
+from rnnprims.cells import Cell, Gru, Lstm
 from rnnprims.cuda import backends
 from tests.cuda import libraries
 from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
+from tests.cuda.parity import Odd
 from tests.support.problems import assert_close
 
 
@@ -86,6 +88,65 @@ def test_any_cell_with_lengths_and_strided_input(cell, move):
     assert_close(train(module, call, tensors), expected, 1e-5)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ours.GRU(5, 20, bidirectional=True),
+        lambda: ours.LSTM(3, 8, 2, proj_size=4, bias=False),
+        lambda: ours.RNN(17, 2, dtype=torch.float64),
+        lambda: ours.Recurrent(Odd(), 3, 4, direction="bi_sum"),
+        lambda: ours.Recurrent(Lstm(peephole=True), 3, 4),
+    ],
+)
+def test_parameters_are_read_in_place_by_every_kernel(make, family, move, gpu):
+    module = make().requires_grad_(False)
+    first = next(module.parameters())
+    x = torch.randn(2, 2, first.shape[1], dtype=first.dtype)
+    expected = [tensor.numpy() for tensor in tensors_in(module(x))]
+    module, x = move(module, x)
+    assert_close([tensor.cpu().numpy() for tensor in tensors_in(module(x))], expected, 1e-5)
+    assert "move_weights" not in dict(getattr(gpu, "log", ()))
+
+
+@dataclass(frozen=True)
+class Scaled(Cell):
+    """Its equations are the same whether its two vectors are one weight or two."""
+
+    apart: bool
+    gates = ("a",)
+
+    def equations(self, step):
+        (a,), rows = step.sums(step.states[0], "a"), {"u": 1, "v": 1} if self.apart else {"u": 2}
+        u, v = (row for name, count in rows.items() for row in step.vectors(name, count))
+        return a * u + v
+
+
+def test_cells_that_differ_only_in_their_weights_have_their_own_kernels(move):
+    modules = [ours.Recurrent(Scaled(apart), 3, 4).requires_grad_(False) for apart in (False, True)]
+    x = torch.randn(2, 1, 3)
+    expected = [module(x)[0].numpy() for module in modules]
+    x, *modules = move(x, *modules)
+    assert_close([module(x)[0].cpu().numpy() for module in modules], expected, 1e-5)
+
+
+def test_parameters_that_start_anywhere_in_a_flat_buffer(move):
+    module, x = ours.GRU(3, 4).requires_grad_(False), torch.randn(2, 2, 3)
+    expected = module(x)[0].numpy()
+    module, x = move(module, x)
+    for parameter in module.parameters():
+        flat = torch.cat([x.new_zeros(1), parameter.flatten()])
+        parameter.data = flat[1:].view(parameter.shape)
+    assert_close(module(x)[0].cpu().numpy(), expected, 1e-5)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_kernel_that_reads_in_place_passes_the_self_check(use_device, monkeypatch):
+    device = use_device(EmulatedDevice(), check=True)
+    libraries.emulated_torch_modules(device, monkeypatch)
+    ours.GRU(3, 4).requires_grad_(False)(torch.zeros(2, 1, 3))
+    assert [name for name, _ in device.log].count("recurrence_on_one_block") == 2
+
+
 def test_weights_without_padding_and_weights_that_change(move):
     theirs, module, x = torch.nn.RNN(16, 16), ours.RNN(16, 16), torch.randn(2, 1, 16)
     module, given = move(module, x)
@@ -114,12 +175,13 @@ def test_bad_tensors_are_refused_before_any_launch(emulator, monkeypatch):
     assert {name for name, _ in emulator.log} <= {"load"}
 
 
-def test_a_module_packs_in_one_launch_and_a_frozen_one_in_none(use_device, monkeypatch):
+@pytest.mark.parametrize(("hidden", "first"), [(32, []), (30, ["zero", "move_weights"])])
+def test_a_module_takes_two_launches_unless_it_must_pack(hidden, first, use_device, monkeypatch):
     device = use_device(DryDevice(H100))
     libraries.emulated_torch_modules(device, monkeypatch)
-    module, x = ours.LSTM(32, 32), torch.zeros(5, 2, 32)
+    module, x = ours.LSTM(32, hidden), torch.zeros(5, 2, 32)
     served = ours.swap_modules(torch.nn.Sequential(copy.deepcopy(module)), frozen=True)
-    for model, packing in (module, ["move_weights"]), (served, []):
+    for model, packing in (module, first), (served, []):
         with torch.no_grad():
             model(x)
             device.log.clear()

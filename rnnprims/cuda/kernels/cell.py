@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from rnnprims.cells import expr
-from rnnprims.cells.program import Assignments, Place, Program
+from rnnprims.cells.program import Assignments, Part, Place, Program
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import device, unrolled
 from rnnprims.cuda.kernels.int8 import Scheme
+from rnnprims.cuda.kernels.plain import PlainRef, address_of, bias_row, cell_names, load_bias
 from rnnprims.cuda.kernels.rows import (
     Batch,
     BatchRow,
@@ -41,6 +42,7 @@ class LayerParams(NamedTuple):
     training: int
     scheme: Scheme
     hidden_bytes: int
+    plain: PlainRef  # if it is read in place. Otherwise, the packed weights:
     weights: int  # of the first direction
     weights_stride: int  # to the second direction's bias and vectors
     matrices_stride: int
@@ -61,7 +63,47 @@ def param_lengths(cell: CellSpec) -> dict[str, int]:
     states = dict.fromkeys(
         ("final", "state_bytes"), cell.programs[0].n_states * (not cell.backward)
     )
+    states["addresses"] = 2 * len(cell_names(cell.programs[0])) * cell.in_place
     return by_phase | states | {"parts": len(cell.programs[0].parts), "scalars": 2 * cell.n_scalars}
+
+
+def matrix_address(cell: CellSpec, index: int, params: LayerParams, direction: Any) -> Any:
+    """That of a phase's weights."""
+    if not cell.in_place:
+        return params.weights + direction * params.matrices_stride + params.matrices[index]
+    name = "iter" if _target(cell, index).gates else "projection"
+    return address_of(params.plain, cell_names(cell.programs[0]), name, direction)
+
+
+def weight_offset(
+    cell: CellSpec, index: int, params: LayerParams, unit: Any, slot: int, k: Any
+) -> Any:
+    """Where a phase's matrix has byte `k` of the weights of a unit's slot."""
+    form = cell.format
+    if not cell.in_place:
+        column = form.column(unit, cell.phases[index].slots, slot)
+        return form.weights_at(params.panel_bytes[index], column, k)
+    column = params.units[index] * (_target(cell, index).gates or (0,))[slot] + unit
+    return column * params.k_sizes[index] * form.itemsize + k
+
+
+def _target(cell: CellSpec, index: int) -> Part:
+    program = cell.programs[0]
+    return program.parts[program.stages[cell.phases[index].product].target]
+
+
+def _load_plain(
+    cell: CellSpec, plain: PlainRef, place: Place, direction: Any, unit: Any, when: Any
+) -> Any:
+    """A bias or a vector that is read in place."""
+    form, program, names = cell.format, cell.programs[0], cell_names(cell.programs[0])
+    if place.buffer == "vector":
+        name, row = program.vector_rows[place.number]
+        offset = (plain.hidden_size * row + unit) * form.itemsize
+        return ptx.load(form.real, address_of(plain, names, name, direction) + offset, when)
+    if (row := bias_row(program.parts[place.number], place.slot)) < 0:
+        return form.real(0)
+    return load_bias(form, plain, names, direction, row, unit, when)
 
 
 def column_scales(
@@ -69,7 +111,7 @@ def column_scales(
 ) -> Any:
     """Loads the scales of a unit's columns in a phase's int8 weights."""
     form, slots = cell.format, cell.phases[index].slots
-    matrix = params.weights + row.direction * params.matrices_stride + params.matrices[index]
+    matrix = matrix_address(cell, index, params, row.direction)
     columns = (form.column(unit, slots, slot) for slot in range(slots))
     return [
         form.load_scale(matrix, params.panel_bytes[index], column, active) for column in columns
@@ -215,6 +257,8 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
             return ptx.load(real, at_time(params.attention, row, time_of(row, step), alive), alive)
         elif place in accumulated and parts[place.number].kind != "input":
             place = place._replace(buffer="bias")
+        if cell.in_place and place.buffer in ("bias", "vector"):
+            return _load_plain(cell, params.plain, place, row.direction, unit, alive)
         return ptx.load(real, _address(cell, params, place, row, step, unit, alive), alive)
 
     @unrolled

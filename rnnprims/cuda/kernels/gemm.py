@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from rnnprims.cells.program import Part
 from rnnprims.conf.blocking import ACROSS, GemmTile
 from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.conf.target import LINE
@@ -16,6 +17,7 @@ from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels import int8
 from rnnprims.cuda.kernels.formats import NumberFormat, clamp
+from rnnprims.cuda.kernels.plain import LAYER_NAMES, PlainRef, address_of, load_bias, locate
 from rnnprims.cuda.kernels.rows import (
     Batch,
     RingRef,
@@ -101,10 +103,11 @@ class _RowsByMatrix:
 
     Thread (down, across) has rows down, down + threads / 8, ... and columns across, across + 8, ...
     For int8, the rows are quantized already. With 16-bit weights, a line of a row needs only half a
-    line of weights.
+    line of weights. `run` takes the tile's first column or, if the matrix is read `in_place`, the
+    addresses of this thread's `copied_columns`.
     """
 
-    def __init__(self, form: NumberFormat, tile: GemmTile) -> None:
+    def __init__(self, form: NumberFormat, tile: GemmTile, in_place: bool = False) -> None:
         self.tile, self.stage_bytes = tile, (tile.rows + tile.columns) * _PITCH
         copy, copiers, size = _copier(form), tile.threads // _QUARTERS, form.itemsize
         right, self.k_itemsize = tile.rows * _PITCH, 1 if form.is_int8 else size
@@ -124,12 +127,20 @@ class _RowsByMatrix:
                 ptx.start_copy(VECTOR, at + right + offset * _PITCH, source, valid)
 
         @device
+        def copy_plain(matrix: MatrixRef, direction: int, columns: Any, k: int, at: int) -> None:
+            for column in columns:
+                copy(at + right, column, k, matrix.k * size)
+                at += copiers * _PITCH
+
+        copy_columns = copy_plain if in_place else copy_weights
+
+        @device
         def fetch(operands: Any, line: int, stage: int) -> None:
-            rows, matrix, direction, first_column = operands
+            rows, matrix, direction, columns = operands
             thread = ptx.thread_index()
             byte = thread % _QUARTERS * VECTOR
             k, at = line * LINE + byte, stage + thread // _QUARTERS * _PITCH + byte
-            copy_weights(matrix, direction, first_column, k, at)
+            copy_columns(matrix, direction, columns, k, at)
             for row in rows:
                 copy(at, row, k, matrix.k * k_itemsize)
                 at += copiers * _PITCH
@@ -158,6 +169,10 @@ class _RowsByMatrix:
         offsets = range(0, self.tile.rows, self.tile.threads // _QUARTERS)
         return [first + ptx.thread_index() // _QUARTERS + offset for offset in offsets]
 
+    def copied_columns(self, first: Any) -> list[Any]:
+        offsets = range(0, self.tile.columns, self.tile.threads // _QUARTERS)
+        return [first + ptx.thread_index() // _QUARTERS + offset for offset in offsets]
+
     def own(self, first_row: Any, first_column: Any) -> tuple[list[Any], list[Any]]:
         """The rows and the columns of this thread's accumulators."""
         thread, tile = ptx.thread_index(), self.tile
@@ -168,13 +183,17 @@ class _RowsByMatrix:
 
 
 @functools.cache
-def input_kernel(form: NumberFormat, tile: GemmTile, n_states: int) -> CudaKernel:
+def input_kernel(
+    form: NumberFormat, tile: GemmTile, n_states: int, in_place: tuple[Part, ...] = ()
+) -> CudaKernel:
     """gates = bias + source @ matrix, for steps `start` to `stop`.
 
     The grid is (tiles of rows, tiles of columns, directions). For int8, the source is the ring that
-    `quantize.quantize_input_kernel` has filled.
+    `quantize.quantize_input_kernel` has filled. Given the input parts as `in_place`, it reads
+    `plain`, and only the sizes of `matrix`.
     """
-    product, zeros, size = _RowsByMatrix(form, tile), _zeros(form, tile), form.itemsize
+    product, zeros = _RowsByMatrix(form, tile, bool(in_place)), _zeros(form, tile)
+    size, addresses = form.itemsize, 2 * len(LAYER_NAMES) * bool(in_place)
     run, tile_rows, tile_columns = product.run, tile.rows, tile.columns
     k_itemsize, run_prologue = product.k_itemsize, prologue_function(form, n_states, tile.threads)
 
@@ -204,12 +223,32 @@ def input_kernel(form: NumberFormat, tile: GemmTile, n_states: int) -> CudaKerne
         return tuple(source_row(source, row, step, step < stop) for step, row in found)
 
     @unrolled
+    def find_columns(plain: PlainRef, matrix: MatrixRef, direction: int, first: int) -> Any:
+        if not in_place:
+            return first
+        start = address_of(plain, LAYER_NAMES, "layer", direction)
+        found = (locate(form, in_place, plain, column) for column in product.copied_columns(first))
+        return tuple(
+            ptx.select(gate >= 0, start + (gate * plain.hidden_size + unit) * matrix.k * size, 0)
+            for gate, _, unit in found
+        )
+
+    @unrolled
+    def load_biases(plain: PlainRef, bias: int, corner: Any, width: int) -> Any:
+        _, columns = product.own(*corner[:2])
+        if not in_place:
+            return tuple(ptx.load(form.real, bias + c * size, c < width) for c in columns)
+        return tuple(
+            load_bias(form, plain, LAYER_NAMES, corner[2], row, unit, row >= 0)
+            for _, row, unit in (locate(form, in_place, plain, column) for column in columns)
+        )
+
+    @unrolled
     def write(
-        batch: Batch, gates: RingRef, corner: Any, stop: int, width: int, bias: int, acc: Any
+        batch: Batch, gates: RingRef, corner: Any, stop: int, width: int, biases: Any, acc: Any
     ) -> None:
         first_row, first_column, direction = corner
         rows, columns = product.own(first_row, first_column)
-        biases = [ptx.load(form.real, bias + column * size, column < width) for column in columns]
         for index, totals in zip(rows, acc, strict=True):
             step = ptx.quotient(index, batch.size)
             address = at_step(gates, direction, step, index - step * batch.size)
@@ -218,7 +257,9 @@ def input_kernel(form: NumberFormat, tile: GemmTile, n_states: int) -> CudaKerne
 
     shared_bytes = _STAGES * product.stage_bytes
 
-    @kernel((form, tile, n_states), tile.threads, shared_bytes, initial=n_states, final=n_states)
+    lengths = {"initial": n_states, "final": n_states, "addresses": addresses}
+
+    @kernel((form, tile, n_states, in_place), tile.threads, shared_bytes, **lengths)
     def layer_gemm(
         batch: Batch,
         start: int,
@@ -228,16 +269,19 @@ def input_kernel(form: NumberFormat, tile: GemmTile, n_states: int) -> CudaKerne
         bias: int,
         gates: RingRef,
         prologue: Prologue,
+        plain: PlainRef,
     ) -> None:
         (down, across, direction), (height, width, _) = ptx.block_index(), ptx.grid_size()
         run_prologue(batch, prologue, direction, down * width + across, height * width)
         row, column = start * batch.size + down * tile_rows, across * tile_columns
-        operands = find_rows(batch, source, direction, row, stop), matrix, direction, column
+        columns = find_columns(plain, matrix, direction, column)
+        operands = find_rows(batch, source, direction, row, stop), matrix, direction, columns
         acc = run(zeros(), operands, (matrix.k * k_itemsize + LINE - 1) // LINE)
         corner = row, column, direction
         reals = dequantize(batch, source, matrix, corner, stop, acc)
         bias += direction * matrix.direction_stride
-        write(batch, gates, corner, stop, matrix.columns, bias, reals)
+        biases = load_biases(plain, bias, corner, matrix.columns)
+        write(batch, gates, corner, stop, matrix.columns, biases, reals)
 
     return layer_gemm
 

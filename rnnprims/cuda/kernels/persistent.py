@@ -25,8 +25,10 @@ from rnnprims.cuda.kernels.cell import (
     Mirror,
     PostgemmFunctions,
     column_scales,
+    matrix_address,
     param_lengths,
     postgemm,
+    weight_offset,
 )
 from rnnprims.cuda.kernels.formats import clamp
 from rnnprims.cuda.kernels.rows import BatchRow, find_row
@@ -61,7 +63,7 @@ def _weight_loader(cell: CellSpec, tiling: PersistentTiling) -> Callable[[LayerP
         """The address of each vector of a phase in the order of use, and whether it exists."""
         thread, (_, block, direction) = ptx.thread_index(), ptx.block_index()
         phase, lanes = tiling.phases[index], tiling.phases[index].lanes
-        matrix = params.weights + direction * params.matrices_stride + params.matrices[index]
+        matrix = matrix_address(cell, index, params, direction)
         for k_step, own, slot in product(*map(range, (phase.vectors, lanes.units, lanes.slots))):
             k, local = (
                 (k_step * lanes.size + thread % lanes.size) * VECTOR,
@@ -69,9 +71,7 @@ def _weight_loader(cell: CellSpec, tiling: PersistentTiling) -> Callable[[LayerP
             )
             unit = block * phase.block_units + local
             exists = (local < phase.block_units) & (unit < phase.units)
-            offset = form.weights_at(
-                params.panel_bytes[index], form.column(unit, lanes.slots, slot), k
-            )
+            offset = weight_offset(cell, index, params, unit, slot, k)
             yield matrix + offset, exists & (k * form.ratio < phase.k * form.itemsize)
 
     @unrolled

@@ -10,7 +10,14 @@ from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels import int8
-from rnnprims.cuda.kernels.cell import LayerParams, column_scales, param_lengths, postgemm
+from rnnprims.cuda.kernels.cell import (
+    LayerParams,
+    column_scales,
+    matrix_address,
+    param_lengths,
+    postgemm,
+    weight_offset,
+)
 from rnnprims.cuda.kernels.lanes import Accumulators, Lanes
 from rnnprims.cuda.kernels.rows import BatchRow, find_row
 from rnnprims.cuda.phases import CellSpec
@@ -35,6 +42,7 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
         operands = tuple(operand(params, direction, step, rank) for rank in ranks)
         return operands, lanes.zeros(form), lanes.item(thread)
 
+    find_matrix = unrolled(lambda params, direction: matrix_address(cell, index, params, direction))
     no_magnitudes = unrolled(lambda: (form.real(0),) * rows * is_int8)
     in_group = unrolled(lambda largest: int8.largest_in_group(largest, lane_count))
 
@@ -66,11 +74,8 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
             vectors = [
                 int8.quantize(form, params.scheme, *r) for r in zip(largest, vectors, strict=True)
             ]
-        columns = (form.column(unit, phase.slots, slot) for slot in range(phase.slots))
-        offsets = (
-            form.weights_at(params.panel_bytes[index], column, k // form.ratio)
-            for column in columns
-        )
+        slots = range(phase.slots)
+        offsets = (weight_offset(cell, index, params, unit, s, k // form.ratio) for s in slots)
         return lanes.multiply(form, acc, [form.load_weights(matrix + o) for o in offsets], vectors)
 
     @unrolled
@@ -123,7 +128,7 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
             find_largest(params, addresses),
         )
         if unit < params.units[index] and step + lag < longest:
-            matrix = params.weights + direction * params.matrices_stride + params.matrices[index]
+            matrix = find_matrix(params, direction)
             k, end = thread % lane_count * span, params.k_sizes[index] * item
             while k + span <= end:
                 acc = add_vector(params, matrix, unit, k, operands, acc)
