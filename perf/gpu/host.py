@@ -25,7 +25,7 @@ from typing import Any
 CALLS = ("network", "module, inference", "module, training")
 # An LSTM's T, N and H: one for each family of kernels. Time is spent on launches, not on elements.
 SHAPES = ((20, 1, 64), (20, 4, 256), (1, 4, 64))
-_ROUNDS, _SAMPLES, _CALLS_PER_SAMPLE = 5, 10, 20
+_ROUNDS, _SAMPLES, _CALLS_PER_SAMPLE = 40, 5, 10
 
 # An H100 that counts launches and memsets. The bindings find each function through the last one.
 _DRIVER = r"""

@@ -80,7 +80,9 @@ class CpuEngine:
 
         return builtin(True, explain)
 
-    for_one_pass = staticmethod(for_one_pass)
+    @staticmethod
+    def for_one_pass(conf: RnnConf) -> RnnConf:
+        return for_one_pass(conf)
 
     @staticmethod
     def require(name: str, nbytes: int) -> None:

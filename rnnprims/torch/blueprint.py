@@ -143,21 +143,6 @@ class Blueprint:
             **options,
         )
 
-    def parameter_gradients(self, plain: PlainWeights, concatenate: Concatenate) -> list[Array]:
-        """No two share memory, since optimisers and clipping write to them in place."""
-        gradients, size = [], self._bias_size
-        summed = self._summed_gates * self.desc.hidden_size
-        for slots, cell in zip(self._cells, plain, strict=True):
-            for name, shape, _, is_matrix in slots:
-                if is_matrix:
-                    gradients.append(cell[name].reshape(shape[0], -1).T)
-                elif self._two_biases:
-                    bias = cell[name].reshape(-1)
-                    gradients += bias[:size], concatenate((bias[:summed], bias[size:]))
-                else:
-                    gradients.append(cell[name])
-        return gradients
-
 
 _registered: dict[str, Blueprint] = {}
 

@@ -24,10 +24,3 @@ def test_views_follow_torchs_convention_and_copy_no_matrix(kind, convert, concat
     expected = conventions.TORCH.plain_weights(plan.desc.cell, named)
     problems.assert_same_bits([np.asarray(plain[name]) for name in expected], expected)
     assert np.shares_memory(plain["iter"], named["weight_hh"])
-
-    found = plan.parameter_gradients([plain], concatenate)
-    gradients = {name: np.empty_like(array) for name, array in named.items()}
-    conventions.TORCH.fill_parameters(plan.desc.cell, gradients, expected, gradient=True)
-    problems.assert_same_bits([np.asarray(gradient) for gradient in found], gradients)
-    assert np.shares_memory(found[1], named["weight_hh"])
-    assert not np.shares_memory(found[2], found[3])
