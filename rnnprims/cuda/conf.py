@@ -93,7 +93,9 @@ def for_one_pass(conf: CudaConf) -> CudaConf:
     """For weights that serve a single call. A forward pass reads them in place, if the recurrent
     matrices' columns are whole vectors. Those must then also start on one."""
     layout, kernels = conf.weights_layout, conf.kernels
-    is_whole = all(m.k * layout.itemsize % VECTOR == 0 for m in layout.cells[0].stages)
+    is_whole = all(
+        m.k * layout.itemsize % VECTOR == 0 and not m.head for m in layout.cells[0].stages
+    )
     if not (conf.is_fwd and is_whole) or layout.is_narrow or conf.desc.skip_input:
         return conf
     # The kernel then also depends on which plain row each vector is.

@@ -66,6 +66,11 @@ def pack(
     return packed
 
 
+def check_supported(call: Call) -> None:
+    if call.has_timetable:
+        raise ValueError("engine: expected cpu for resets and mask")
+
+
 def _row_table(call: Call, lengths: np.ndarray) -> np.ndarray | None:
     """The rows from the longest to the shortest, their lengths in that order, and for packed input
     each step's first row. None if all rows are `steps` long."""
@@ -109,8 +114,7 @@ class Executor:
     def bind(self, request: Request) -> Entry:
         """The arrays are other libraries' objects and each launch is Python's, so Python checks."""
         call, signature = request.call, signature_of(self.conf, request.call)
-        if call.has_timetable:
-            raise ValueError("engine: expected cpu for resets and mask")
+        check_supported(call)
         run = self._forward if self.conf.is_fwd else self._backward
 
         def entry(*values: Any) -> tuple[Any, ...]:

@@ -65,6 +65,7 @@ def run(
     packed: PackedSequence | None,
     lengths: Tensor | None = None,
     attention: Tensor | None = None,
+    cell_trains: bool = False,
 ) -> tuple[Sequence[Tensor], torch.dtype | None]:
     """An `Operation`'s outputs, in the precision of the arithmetic; and autocast's type, if any.
 
@@ -73,6 +74,7 @@ def run(
         frozen: the module's packed weights, and the tensors from which its parameters follow.
         packed: the sequence whose data x is. y is then its rows, and the other tensors are in the
             order of the batch before it was sorted.
+        cell_trains: the cell's equations are those for training, which may draw masks.
     """
     x, dtype, batch_sizes, seed = inputs[0], inputs[1].dtype, None, None
     for tensor in x, *inputs[first_state:]:
@@ -84,7 +86,7 @@ def run(
         _, batch_sizes, order, inverse = packed
         if order is not None:
             inputs = inputs[:first_state] + [_in_order(t, order) for t in inputs[first_state:]]
-    if settings[2]:
+    if settings[2] or cell_trains:
         if frozen:
             refuse_training()
         seed = torch.randint(2**62, (), device=x.device if x.is_cuda else "cpu")

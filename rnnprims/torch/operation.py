@@ -12,11 +12,12 @@ from rnnprims.conf.call import Call, checked_lengths, describe_call
 from rnnprims.conf.desc import programs_of
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.signature import GROUPS, SEED, STAMP
+from rnnprims.conf.timetable import with_timetable
 from rnnprims.network.model import Model, Primitives
 from rnnprims.primitive.forward import Forward
 from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.lazy import lazy
-from rnnprims.torch import blueprint
+from rnnprims.torch import blueprint, flags
 
 # A module's blueprint by its key; `batch_first`; its dropout; and whether a state is given.
 Settings = tuple[str, bool, float, bool]
@@ -96,6 +97,9 @@ class Operation:
 
     def _describe(self, x: Tensor, rows: Rows) -> tuple[Call, np.ndarray | None]:
         """The call, and its lengths."""
+        if flags.are_joined(rows[0]):
+            full = self._describe(x, (None, *rows[1:]))
+            return with_timetable(self.desc, *full, *flags.split(rows[0]))
         given = (None if tensor is None else np.array(tensor.tolist()) for tensor in rows[:2])
         call, lengths = describe_call(
             self.desc, (1, *x.shape) if self._one_step else x.shape, *given

@@ -167,6 +167,7 @@ def test_bad_tensors_are_refused_before_any_launch(emulator, monkeypatch):
     for error, message, keywords in (
         (ValueError, r"state: expected shape \(1, 2, 4\)", {"state": torch.zeros(1, 3, 4)}),
         (ValueError, "attention: expected None", {"attention": torch.zeros(2, 2)}),
+        (ValueError, "engine: expected cpu", {"resets": torch.eye(2, dtype=torch.bool)}),
         (ValueError, "lengths: expected", {"lengths": [1, 3]}),
         (RuntimeError, "state: expected a tensor with memory", {"state": freed}),
     ):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from rnnprims.cells import expr
-from rnnprims.cells.program import Assignments, Part, Place, Program
+from rnnprims.cells.program import Assignments, Place, Program
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import device, unrolled
 from rnnprims.cuda.kernels.int8 import Scheme
@@ -71,7 +71,7 @@ def matrix_address(cell: CellSpec, index: int, params: LayerParams, direction: A
     """That of a phase's weights."""
     if not cell.in_place:
         return params.weights + direction * params.matrices_stride + params.matrices[index]
-    name = "iter" if _target(cell, index).gates else "projection"
+    name, _ = _plain_slots(cell, index)[0]
     return address_of(params.plain, cell_names(cell.programs[0]), name, direction)
 
 
@@ -83,13 +83,14 @@ def weight_offset(
     if not cell.in_place:
         column = form.column(unit, cell.phases[index].slots, slot)
         return form.weights_at(params.panel_bytes[index], column, k)
-    column = params.units[index] * (_target(cell, index).gates or (0,))[slot] + unit
+    column = params.units[index] * _plain_slots(cell, index)[slot][1] + unit
     return column * params.k_sizes[index] * form.itemsize + k
 
 
-def _target(cell: CellSpec, index: int) -> Part:
+def _plain_slots(cell: CellSpec, index: int) -> list[tuple[str, int]]:
+    """The plain matrix and the gate of each of a phase's slots."""
     program = cell.programs[0]
-    return program.parts[program.stages[cell.phases[index].product].target]
+    return program.weights_of(program.stages[cell.phases[index].product])
 
 
 def _load_plain(
