@@ -5,6 +5,7 @@ No array library is imported here: if one of its arrays arrives, the caller has 
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from numba import cuda
 from rnnprims.conf.layout import ceil_div
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.rowwise import ROWS_PER_BLOCK, permute_kernel
-from rnnprims.cuda.runtime import driver
+from rnnprims.cuda.runtime import capture, driver
 from rnnprims.cuda.runtime.access import DeviceAccess, StagedAccess
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer, require
@@ -28,8 +29,14 @@ _BYTE = np.dtype(np.uint8)
 _LEGACY_STREAM = 1  # the array interface's name for the default stream
 
 
-def _c_strides(shape: Shape, itemsize: int) -> Shape:
+def c_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def matrix_strides(shape: Shape, itemsize: int) -> Shape:
+    """Those of a plain matrix whose input axis is the last in memory, as in PyTorch."""
+    stored = c_strides((*shape[1:], shape[0]), itemsize)
+    return stored[-1], *stored[:-1]
 
 
 class View(NamedTuple):
@@ -47,7 +54,7 @@ class View(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        axes = zip(self.shape, self.strides, _c_strides(self.shape, self.itemsize), strict=True)
+        axes = zip(self.shape, self.strides, c_strides(self.shape, self.itemsize), strict=True)
         return not self.nbytes or all(size == 1 or ours == c for size, ours, c in axes)
 
     def overlaps(self, other: "View") -> bool:
@@ -66,8 +73,11 @@ class DeviceBackend:
 
     _narrow_outputs: tuple[str, ...] = ()  # the 16-bit dtypes to which `assign` can convert
 
-    def __init__(self, device: Device, stream: int) -> None:
-        self.device, self._stream = device, stream
+    _other_streams: frozenset[int] = frozenset()  # those of the arrays that it has admitted
+
+    def __init__(self, device: Device, stream: int, x: Array = None) -> None:
+        """The array interface promises that `stream` exists for as long as `x` does."""
+        self.device, self._stream, self._x = device, stream, x
 
     @property
     def stream(self) -> int:
@@ -77,7 +87,7 @@ class DeviceBackend:
         interface = array.__cuda_array_interface__
         shape, itemsize = tuple(interface["shape"]), np.dtype(interface["typestr"]).itemsize
         address, read_only = interface["data"]
-        strides = tuple(interface.get("strides") or _c_strides(shape, itemsize))
+        strides = tuple(interface.get("strides") or c_strides(shape, itemsize))
         return View(address, shape, strides, itemsize, not read_only)
 
     def admit(self, name: str, value: Any) -> Any:
@@ -95,22 +105,37 @@ class DeviceBackend:
                 raise ValueError(f"{name}: expected aligned elements, found {view}")
             if stream is not None and stream != (self.stream or _LEGACY_STREAM):
                 self.device.order(stream, self.stream)
+                self._other_streams |= {stream}
         return np.dtype(interface["typestr"])
+
+    def hand_back(self) -> None:
+        """Makes the stream of each admitted array wait for the work so far, so that its owner may
+        read or overwrite it."""
+        for stream in self._other_streams:
+            self.device.order(self.stream, stream)
 
     def require(self, name: str, nbytes: int) -> None:
         require(self.device, name, nbytes)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
-        return self._new(shape, _c_strides(shape, dtype.itemsize), dtype)
+        return self._new(shape, c_strides(shape, dtype.itemsize), dtype)
 
     def empty_matrix(self, shape: Shape, dtype: np.dtype) -> Array:
-        stored = _c_strides((*shape[1:], shape[0]), dtype.itemsize)
-        return self._new(shape, (stored[-1], *stored[:-1]), dtype)
+        return self._new(shape, matrix_strides(shape, dtype.itemsize), dtype)
 
     def _new(self, shape: Shape, strides: Shape, dtype: np.dtype) -> Array:
         with self.device:
-            stream = cuda.external_stream(self.stream) if self.stream else 0
-            return cuda.device_array(shape, dtype, strides, stream=stream)
+            return cuda.device_array(shape, dtype, strides, stream=self._numba_stream())
+
+    def _numba_stream(self) -> Any:
+        """A result advertises its stream, so it must hold what keeps that stream alive."""
+        if not self.stream:
+            return 0
+        if isinstance(stream := getattr(self._x, "stream", None), cuda.cudadrv.driver.Stream):
+            return stream
+        stream = cuda.external_stream(self.stream)
+        stream.owner = self._x
+        return stream
 
     def _in_c_order(self, name: str, array: Array) -> Array:
         """Returns a contiguous copy of a strided array, or raises if this backend cannot copy
@@ -202,7 +227,7 @@ class DeviceBackend:
         moved = self.empty(array.shape, array.dtype)
         if array.size:
             with self.device:
-                self.device.upload(self.address(moved), array.copy(), self.stream)
+                capture.send(self.device, self.address(moved), array, self.stream)
         return moved
 
     def to_numpy(self, array: Array) -> np.ndarray:
@@ -223,6 +248,7 @@ class DeviceBackend:
         if (view := self.view(array)).nbytes:
             with self.device:
                 self.device.copy(self.address(out), self.address(array), view.nbytes, self.stream)
+                self.hand_back()
 
     def permute_rows(self, array: Array, order: np.ndarray) -> Array:
         dtype, source = self.admit("dy", array), self._contiguous("dy", array)
@@ -235,6 +261,7 @@ class DeviceBackend:
                 len(order), array.shape[-1], *map(self.address, (table, source, result)),
             )  # fmt: skip
             recording.replay((), self.stream)
+            self.hand_back()
         return result
 
 
@@ -265,6 +292,7 @@ class TorchBackend(DeviceBackend):
     """Tensors on one device, with PyTorch's current stream and its caching allocator."""
 
     _narrow_outputs = ("float16", "bfloat16")
+    address: Any = operator.methodcaller("data_ptr")
 
     def __init__(self, device: Device, place: Any) -> None:
         self.device, self._place, self._torch = device, place, sys.modules["torch"]
@@ -279,9 +307,6 @@ class TorchBackend(DeviceBackend):
     def view(self, array: Array) -> View:
         shape = tuple(array.shape)
         return View(array.data_ptr(), shape, self.strides(array), array.element_size(), True)
-
-    def address(self, array: Array) -> int:
-        return array.data_ptr()
 
     def strides(self, array: Array) -> Shape:
         itemsize = array.element_size()
@@ -298,10 +323,10 @@ class TorchBackend(DeviceBackend):
         self.admit(name, value)
         if value.is_complex():
             raise TypeError(f"{name}: expected real numbers, found {value.dtype}")
-        return value.to(self._theirs[dtype])
+        return value if value.dtype is self._theirs[dtype] else value.to(self._theirs[dtype])
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
-        return self._torch.empty(shape, dtype=self._theirs[dtype], device=self._place)
+        return self._torch.empty(*shape, dtype=self._theirs[dtype], device=self._place)
 
     def _new(self, shape: Shape, strides: Shape, dtype: np.dtype) -> Array:
         steps = [stride // dtype.itemsize for stride in strides]
@@ -316,7 +341,8 @@ class TorchBackend(DeviceBackend):
         super().assign(out, array.to(out.dtype))
 
     def temporary(self, nbytes: int) -> Buffer:
-        return self.lasting(nbytes)
+        owner = self._torch.empty(nbytes, dtype=self._torch.uint8, device=self._place)
+        return Buffer(self.device, self.address(owner), nbytes, owner)
 
 
 class StagedBackend(NumpyBackend):
@@ -329,8 +355,11 @@ class StagedBackend(NumpyBackend):
     def access(self, device: Device) -> DeviceAccess:
         return StagedAccess(device, _staged_backend(device))
 
+    def hand_back(self) -> None:
+        """A call has waited for its work before it returns, so no stream needs to."""
+
     def check_bytes(self, name: str, value: Any, nbytes: int, writable: bool) -> Array:
-        return self._buffers.check_bytes(name, value, nbytes, writable)
+        return DeviceBackend(self.device, DEFAULT_STREAM).check_bytes(name, value, nbytes, writable)
 
     def check_apart(self, outputs: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
         def overlap(first: Array, second: Array) -> bool:
@@ -364,4 +393,4 @@ def backend_of(x: Any) -> DeviceBackend | StagedBackend:
         return _staged_backend(driver.current_device())
     is_cupy = isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
     stream = interface.get("stream") or DEFAULT_STREAM
-    return (CupyBackend if is_cupy else DeviceBackend)(driver.current_device(), stream)
+    return (CupyBackend if is_cupy else DeviceBackend)(driver.current_device(), stream, x)

@@ -9,39 +9,49 @@ import math
 from rnnprims.cells import dropout
 from rnnprims.conf.call import Call
 from rnnprims.conf.desc import programs_of
-from rnnprims.conf.layout import PackedMatrix, ceil_div
+from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
 from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.conf.target import LINE
-from rnnprims.cuda.conf import CudaConf
+from rnnprims.cuda.conf import CudaConf, KernelChoice
 from rnnprims.cuda.kernels import gemm, quantize, rowwise
 from rnnprims.cuda.kernels.cell import LayerParams
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.int8 import Scheme
 from rnnprims.cuda.kernels.persistent import persistent_kernel
+from rnnprims.cuda.kernels.plain import LAYER_NAMES, TWIN, BiasPair, PlainRef, cell_names
 from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
+from rnnprims.cuda.kernels.states import STATE_ROWS, Prologue, StateRings, states_kernel
 from rnnprims.cuda.kernels.step import step_kernel
+from rnnprims.cuda.pack import WORDS_PER_ARRAY
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording, variables
 from rnnprims.runtime.backend import Shape
 
 
+def drops_out(conf: CudaConf) -> bool:
+    return conf.is_training and conf.n_layer > 1 and dropout.threshold(conf.desc.dropout) > 0
+
+
 class Grid:
     """What forward and backward share: views of the conf's regions, and the recurrence.
 
-    The recording's first variables are the weights, the scratchpad, the workspace, the seed and x.
+    The recording's first variables are the weights, the scratchpad, the workspace and x.
     `others` are the rest.
     """
 
     def __init__(
         self, conf: CudaConf, device: Device, call: Call, ragged: bool, n_others: int
     ) -> None:
-        self.conf, self.call, self.recording = conf, call, Recording(device)
+        self.conf, self.call, self.device, self.recording = conf, call, device, Recording(device)
         self.layout, self.form = conf.weights_layout, format_of(conf.desc.dtype)
         static = conf.desc.quantization
         scheme = (static.data_scale, static.data_shift) if static else (0, 0)
         self.scheme = Scheme(*map(self.form.bits, scheme))
-        self.weights, scratchpad, workspace, self.seed, self.x, *others = variables(5 + n_others)
+        self.weights, scratchpad, workspace, self.x, *others = variables(4 + n_others)
         self.others = others
+        self.plain_words: list[int] = []  # if weights are read in place: the variables of `packing`
+        # The dropout seed lies in the spare line that follows the workspace's regions.
+        self.seed = workspace + round_up(conf.workspace_size, 8)
         self._base_addresses = {"scratchpad": scratchpad, "workspace": workspace}
         table = self.address("row_index") if ragged else 0
         self.batch = Batch(call.steps, call.batch, table, int(conf.is_reverse(0)))
@@ -125,6 +135,21 @@ class Grid:
         )
         return gemm.MatrixRef(start, stride, packed.panel_bytes, packed.k, columns)
 
+    def plain(self, layer: int, names: tuple[str, ...]) -> PlainRef:
+        """Describes a layer's weights of these names, if they are read in place."""
+        if not self.plain_words:
+            return PlainRef(BiasPair(), 0, ())
+        gates, summed, *words = self.plain_words
+        arrays = [
+            (cell, name) for cell, shapes in enumerate(self.layout.shapes) for name, _ in shapes
+        ]
+        found = dict(zip(arrays, words[::WORDS_PER_ARRAY], strict=True))
+        twins = zip(arrays, words[WORDS_PER_ARRAY - 1 :: WORDS_PER_ARRAY], strict=True)
+        found |= {(cell, TWIN): twin for (cell, name), twin in twins if name == "bias"}
+        cells = layer * self.conf.n_dir, (layer + 1) * self.conf.n_dir - 1
+        addresses = tuple(found.get((cell, name), 0) for name in names for cell in cells)
+        return PlainRef(BiasPair(gates, summed), self.conf.dic, addresses)
+
     def row_blocks(self, steps: int) -> int:
         return ceil_div(steps * self.call.batch, rowwise.ROWS_PER_BLOCK)
 
@@ -152,11 +177,14 @@ class Grid:
             training=int(conf.is_training),
             scheme=self.scheme,
             hidden_bytes=self.hidden_bytes,
+            plain=self.plain(layer, cell_names(layout.program)),
             weights=self.weights,
             weights_stride=self.weights_stride(layer),
             matrices_stride=self.weights_stride(layer, cell.backward),
             bias=packed.bias,
             vectors=packed.vectors,
+            final=(),
+            state_bytes=(),
             parts=tuple(part.offset * self.form.itemsize for part in layout.parts),
             scalars=tuple(scalars),
             units=tuple(size.units for size in cell.sizes(layout)),
@@ -166,33 +194,49 @@ class Grid:
         )
 
     def recur(self, params: LayerParams, start: int, stop: int, layer: int = 0) -> None:
-        conf, recording, batch = self.conf, self.recording, self.call.batch
-        cell, step, tiling = conf.kernels_of(layer)[:3]
-        if tiling is not None:
-            counters = self.address("counters")
-            recording.zero(counters, conf.regions["counters"].size * (tiling.blocks > 1))
-            grid = tiling.groups(conf.target, conf.n_dir, batch), tiling.blocks, conf.n_dir
-            recording.launch(persistent_kernel(cell, tiling), grid, start, stop, counters, params)
+        conf, recording, device, batch = self.conf, self.recording, self.device, self.call.batch
+        kernels = conf.kernels_of(layer)
+        if (tiling := kernels.persistent) is None:
+            _record_steps(recording, kernels, conf.n_dir, params, range(start, stop))
             return
-        tiles = ceil_div(batch, step.rows)
-        launches = [
-            (step_kernel(cell, index, step), (tiles, ceil_div(units, step.units), conf.n_dir))
-            for index, units in enumerate(params.units)
-        ]
-        recording.loop(range(start, stop)[:: -1 if cell.backward else 1], launches, params)
-        if cell.backward:  # the last product gives the gradient of the initial h
-            recording.loop(range(-1, 0), launches[:1], params)
 
-    def exchange_states(
-        self, h: RingRef, c: RingRef, states: list[int], at_end: bool, to_rings: bool
-    ) -> None:
+        def fall_back(fault: str) -> Recording:
+            kernels.warn_of_fallback(fault, conf.target)
+            _record_steps(
+                steps := Recording(device), kernels, conf.n_dir, params, range(start, stop)
+            )
+            return steps
+
+        kernel, counters = persistent_kernel(kernels.cell, tiling), self.address("counters")
+        grid = tiling.groups(conf.target, conf.n_dir, batch), tiling.blocks, conf.n_dir
+        fallback = fall_back if conf.falls_back else None
+        recording.launch(kernel, grid, start, stop, counters, params, fallback=fallback)
+
+    def rings(self) -> StateRings:
+        """Those of the states or, in a backward pass, of their gradients."""
+        conf, h, c = self.conf, self.states("ws_states", 0), self.states("ws_c_states", 0)
+        if not conf.is_fwd:
+            h, c = self.diff_states(0)
+        return StateRings(h, c, conf.sic, conf.dic, self.hidden_bytes)
+
+    def diff_states(self, layer: int) -> tuple[RingRef, RingRef]:
+        h = self.states("ws_diff_states", layer)
+        return h, h._replace(address=h.address + self.conf.states_ws_ld * self.form.itemsize)
+
+    def exchange_states(self, arrays: list[int], at_end: bool, to_rings: bool) -> None:
         conf = self.conf
         self.recording.launch(
-            rowwise.states_kernel(self.form, conf.n_states),
-            (self.row_blocks(1), conf.n_layer * conf.n_dir),
-            self.batch, h, c, conf.sic, conf.dic, self.hidden_bytes,
-            int(at_end), int(to_rings), tuple(states),
+            states_kernel(self.form, conf.n_states),
+            (ceil_div(self.call.batch, STATE_ROWS), conf.n_layer * conf.n_dir),
+            self.batch, self.rings(), int(at_end), int(to_rings), tuple(arrays),
         )  # fmt: skip
+
+    def teams(self, layer: int) -> int:
+        """How many barriers the layer's recurrence has."""
+        conf, tiling = self.conf, self.conf.kernels_of(layer).persistent
+        if tiling is None or tiling.blocks == 1:
+            return 0
+        return conf.n_dir * tiling.groups(conf.target, conf.n_dir, self.call.batch)
 
     def convert_static(
         self, source: tuple[int, str], target: tuple[int, str], shape: Shape
@@ -204,13 +248,27 @@ class Grid:
 
     def drop_out(self, values: SequenceRef, layer: int) -> None:
         conf, desc = self.conf, self.conf.desc
-        if conf.is_training and (threshold := dropout.threshold(desc.dropout)):
+        if drops_out(conf):
+            threshold = dropout.threshold(desc.dropout)
             scale = self.form.bits(dropout.scale(desc.dropout))
             self.recording.launch(
                 rowwise.dropout_kernel(self.form),
                 (self.row_blocks(self.call.steps),),
                 self.batch, values, conf.layer_width, layer, self.seed, threshold, scale,
             )  # fmt: skip
+
+
+def _record_steps(
+    recording: Recording, kernels: KernelChoice, directions: int, params: LayerParams, steps: range
+) -> None:
+    cell, step, tiles = kernels.cell, kernels.step, ceil_div(params.batch.size, kernels.step.rows)
+    launches = [
+        (step_kernel(cell, index, step), (tiles, ceil_div(units, step.units), directions))
+        for index, units in enumerate(params.units)
+    ]
+    recording.loop(steps[:: -1 if cell.backward else 1], launches, params)
+    if cell.backward:  # the last product gives the gradient of the initial h
+        recording.loop(range(-1, 0), launches[:1], params)
 
 
 def _quantize_input(grid: Grid, layer: int, start: int, stop: int, source: SourceRef) -> SourceRef:
@@ -225,29 +283,40 @@ def _quantize_input(grid: Grid, layer: int, start: int, stop: int, source: Sourc
     return SourceRef(NO_SEQUENCE, ring, source.width)
 
 
-def _layer_gemm(grid: Grid, layer: int, start: int, stop: int) -> None:
+def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologue) -> None:
     conf, source, gates = grid.conf, grid.source(layer), grid.gates(layer, start)
     packed, tile = grid.layout.cells[layer * conf.n_dir], conf.kernels.input_tile
     bias, rows = grid.weights + packed.bias, (grid.batch, start, stop, source)
     if packed.layer is None:
-        kernel = rowwise.skipped_input_kernel(grid.form, grid.input_slots)
+        kernel = rowwise.skipped_input_kernel(grid.form, grid.input_slots, conf.n_states)
         blocks, stride = (grid.row_blocks(stop - start), conf.n_dir), grid.weights_stride(layer)
-        grid.recording.launch(kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates)
+        grid.recording.launch(
+            kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates, prologue
+        )
         return
     if (form := conf.kernels_of(layer).cell.format).is_int8:
         rows = (grid.batch, start, stop, _quantize_input(grid, layer, start, stop, source))
     matrix = grid.matrix(layer, packed.layer, grid.layout.input_columns)
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
-    grid.recording.launch(gemm.input_kernel(form, tile), tiles, *rows, matrix, bias, gates)
+    parts = tuple(p.part for p in grid.layout.parts if p.part.kind == "input")
+    kernel = gemm.input_kernel(form, tile, conf.n_states, parts * conf.kernels.cell.in_place)
+    plain = grid.plain(layer, LAYER_NAMES)
+    grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue, plain)
 
 
 def record_forward(
     conf: CudaConf, device: Device, call: Call, ragged: bool, wants_y: bool
 ) -> Recording:
-    """Records a forward call. Its variables are those of `Grid`, then y, the attention, the initial
-    states and the final states."""
-    grid = Grid(conf, device, call, ragged, 2 + 2 * conf.n_states)
-    y, attention, *states = grid.others
+    """Records a forward call. Its variables are those of `Grid`, then the fields of a `Seed`, y,
+    the attention, the initial states and the final states. For weights that are read in place,
+    a `BiasPair` and the words of each plain array follow."""
+    count, arrays = 5 + 2 * conf.n_states, sum(map(len, conf.weights_layout.shapes))
+    n_words = (2 + WORDS_PER_ARRAY * arrays) * conf.kernels.cell.in_place
+    grid = Grid(conf, device, call, ragged, count + n_words)
+    seed, (y, attention, *states) = rowwise.Seed(*grid.others[:3]), grid.others[3:count]
+    grid.plain_words = grid.others[count:]
+    if drops_out(conf):
+        grid.recording.launch(rowwise.seed_kernel(), (1,), seed, grid.seed)
     if (static := conf.desc.quantization) is None:
         _run_layers(grid, y, wants_y, attention, states)
         return grid.recording
@@ -270,8 +339,13 @@ def record_forward(
 
 def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[int]) -> None:
     conf, call = grid.conf, grid.call
-    rings = grid.states("ws_states", 0), grid.states("ws_c_states", 0)
-    grid.exchange_states(*rings, states[: conf.n_states], at_end=False, to_rings=True)
+    initial, final = states[: conf.n_states], states[conf.n_states :]
+    if not call.steps:  # there is no GEMM and no recurrence to pass the states on
+        grid.exchange_states(initial, at_end=False, to_rings=True)
+        grid.exchange_states(final, at_end=True, to_rings=False)
+        return
+    prologue = Prologue(grid.rings(), -1, (*initial,), (*final,), grid.address("counters"), 0)
+    row_bytes = tuple(width * grid.form.itemsize for width in conf.desc.state_sizes)
     for first in range(0, conf.n_layer, conf.stack_layers):
         top = first + conf.stack_layers - 1
         is_sum = conf.wiring(top, 1).adds_output
@@ -285,10 +359,16 @@ def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[
         for start in range(0, call.steps, conf.chunk_steps):
             stop = min(start + conf.chunk_steps, call.steps)
             for layer in range(first, top + 1):
-                _layer_gemm(grid, layer, start, stop)
+                cell = layer * conf.n_dir
+                job = prologue._replace(first_cell=-1 if start else cell, teams=grid.teams(layer))
+                _layer_gemm(grid, layer, start, stop, job)
                 params = grid.params(layer, start, target if layer == top else NO_SEQUENCE)
-                params = params._replace(attention=grid.by_time_and_row(attention))
+                pairs = zip(final, row_bytes, strict=True)
+                params = params._replace(
+                    attention=grid.by_time_and_row(attention),
+                    final=tuple(address + cell * call.batch * row for address, row in pairs),
+                    state_bytes=row_bytes,
+                )
                 grid.recur(params, start, stop, layer)
         if top < conf.n_layer - 1:
             grid.drop_out(target, top)
-    grid.exchange_states(*rings, states[conf.n_states :], at_end=True, to_rings=False)

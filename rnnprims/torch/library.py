@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from rnnprims.torch import blueprint, emitter, frozen
-from rnnprims.torch.operation import Saved, operation_for
-
-_N_SAVED = len(Saved._fields)
+from rnnprims.torch.engines import operation_for
+from rnnprims.torch.operation import N_SAVED
 
 
 @torch.library.custom_op("rnnprims::forward", mutates_args=())
@@ -29,10 +28,8 @@ def forward(
 ) -> list[Tensor]:
     """The outputs and then, if `save`, the tensors that backward needs."""
     x = inputs[0]
-    operation = operation_for(network, batch_first, dropout, stateful, x.dtype, x.device)
-    sizes = operation.describe(x, lengths, batch_sizes)
-    outputs, saved = operation.forward(sizes, inputs, seed, save, repeatable=True)
-    return [*outputs, *(saved or ())]
+    operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
+    return operation.forward(inputs, (lengths, batch_sizes, seed), save, repeatable=save)
 
 
 @torch.library.custom_op("rnnprims::backward", mutates_args=())
@@ -50,9 +47,8 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of the inputs that are `wanted`, from those of the outputs."""
     x = inputs[0]
-    operation = operation_for(network, batch_first, dropout, stateful, x.dtype, x.device)
-    sizes = operation.describe(x, lengths, batch_sizes)
-    gradients = operation.backward(sizes, inputs, saved, incoming, wanted)
+    operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
+    gradients = operation.backward(inputs, (lengths, batch_sizes, None), saved, incoming, wanted)
     return [gradient.contiguous() for gradient in gradients if gradient is not None]
 
 
@@ -70,7 +66,9 @@ def serve(
 ) -> list[Tensor]:
     """The outputs of a frozen module."""
     settings, count = (network, batch_first, dropout, stateful), len(blueprint.find(network).names)
-    return frozen.by_key[freezer].run(settings, sources, inputs, count, lengths, batch_sizes)
+    return frozen.by_key[freezer].run(
+        settings, sources, inputs, 1 + count, (lengths, batch_sizes, None)
+    )
 
 
 @torch.library.custom_op("rnnprims::refuse_training", mutates_args=())
@@ -83,7 +81,7 @@ def refuse_training(incoming: Sequence[Tensor], inputs: Sequence[Tensor]) -> lis
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
     *settings, inputs, _, batch_sizes, _, save = arguments
     x = inputs[0]
-    operation = operation_for(*settings, x.dtype, x.device)
+    operation = operation_for(tuple(settings), x.dtype, x.device)
     desc, stateful = operation.desc, settings[-1]
     if batch_sizes is None:
         batch = [x.shape[0 if desc.batch_first else 1]] if x.dim() == 3 else []
@@ -100,7 +98,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
         # These sizes are the engine's business. A graph that knew them would be tied to one
         # shape, one machine and one release.
         size = torch.library.get_ctx().new_dynamic_size
-        outputs += [x.new_empty(size(), dtype=torch.uint8) for _ in range(_N_SAVED - 1)]
+        outputs += [x.new_empty(size(), dtype=torch.uint8) for _ in range(N_SAVED - 1)]
         outputs.append(torch.empty(size(), dtype=torch.int64, device="cpu"))
     return outputs
 
@@ -113,7 +111,7 @@ def _serve_shapes(*arguments: Any) -> list[Tensor]:
 @backward.register_fake
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
     *settings, inputs, _, _, _, _, wanted = arguments
-    dtype = operation_for(*settings, inputs[0].dtype, inputs[0].device).dtype
+    dtype = operation_for(tuple(settings), inputs[0].dtype, inputs[0].device).dtype
     pairs = zip(inputs, wanted, strict=True)
     return [tensor.new_empty(tensor.shape, dtype=dtype) for tensor, wants in pairs if wants]
 
@@ -126,12 +124,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
             "or trace it again with gradients enabled"
         )
     ctx.wanted = [tensor.requires_grad for tensor in tensors]
-    ctx.save_for_backward(lengths, batch_sizes, seed, *output[-_N_SAVED:], *tensors)
+    ctx.save_for_backward(lengths, batch_sizes, seed, *output[-N_SAVED:], *tensors)
 
 
 def _differentiate(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
     lengths, batch_sizes, seed, *tensors = ctx.saved_tensors
-    saved, inputs, incoming = tensors[:_N_SAVED], tensors[_N_SAVED:], incoming[:-_N_SAVED]
+    saved, inputs, incoming = tensors[:N_SAVED], tensors[N_SAVED:], incoming[:-N_SAVED]
     if torch.is_grad_enabled():  # under create_graph
         rows = lengths, batch_sizes, seed
         gradients = emitter.backward(ctx.settings, inputs, rows, incoming, ctx.wanted)

@@ -2,18 +2,23 @@
 source does."""
 
 import re
+from functools import partial
 
+import numpy as np
 import pytest
+import torch
 
 import rnnprims as rp
+import rnnprims.torch
 from rnnprims.cells import Gru, Lstm, Rnn
 from rnnprims.conf import blocking
 from rnnprims.cuda import conf, pack
 from rnnprims.cuda.codegen import compiler
-from rnnprims.cuda.kernels import gemm, quantize, rowwise
+from rnnprims.cuda.kernels import gemm, quantize, rowwise, states
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.kernels.step import step_kernel
+from tests.cuda import libraries
 from tests.cuda.emulator.assembly import AssemblyDevice, compiled
 from tests.cuda.emulator.device import A100, H100
 from tests.cuda.parity import check_training, small_problem
@@ -60,7 +65,12 @@ def test_recurrent_kernels(family, cell, hidden, batch, dtype, prop_kind, target
 
 @TARGETS
 @pytest.mark.parametrize(
-    "make", [gemm.input_kernel, gemm.input_gradient_kernel, gemm.weight_gradient_kernel]
+    "make",
+    [
+        partial(gemm.input_kernel, n_states=2),
+        gemm.input_gradient_kernel,
+        gemm.weight_gradient_kernel,
+    ],
 )
 def test_gemms(make, target):
     check_machine_code(make(FLOAT32, blocking.SMALL), target)
@@ -85,9 +95,37 @@ def test_kernels_of_narrow_weights(family, hidden, batch, dtype, target):
         desc, target, "forward_inference", family
     ).kernels[:4]
     recurrent = persistent_kernel(cell, persistent) if persistent else step_kernel(cell, 0, step)
-    for kernel in (recurrent, gemm.input_kernel(cell.format, tile)):
+    for kernel in (recurrent, gemm.input_kernel(cell.format, tile, 2)):
         check_machine_code(kernel, target)
         assert ("dp4a" in compiled(kernel, target.name).ptx) == (dtype == "int8")
+
+
+@pytest.mark.parametrize(
+    ("family", "cell", "hidden", "batch", "target"),
+    [
+        ("step", Gru(), 512, 32, H100),
+        ("block", Lstm(), 128, 1, A100),
+        ("block", Gru(), 128, 1, H100),
+        ("grid", Gru(), 1024, 4, A100),
+    ],
+    ids=lambda value: getattr(value, "name", repr(value)),
+)
+def test_kernels_that_read_weights_in_place(family, cell, hidden, batch, target):
+    desc = rp.RnnDesc(cell, hidden, hidden, steps=100, batch=batch)
+    chosen = conf.for_one_pass(conf.configure(desc, target, "forward_training", family))
+    spec, step, persistent, tile = chosen.kernels[:4]
+    parts = tuple(part for part in spec.programs[0].parts if part.kind == "input")
+    assert spec.in_place
+    recurrent = persistent_kernel(spec, persistent) if persistent else step_kernel(spec, 0, step)
+    for kernel in (recurrent, gemm.input_kernel(FLOAT32, tile, chosen.n_states, parts)):
+        check_machine_code(kernel, target)
+
+
+def test_the_compiled_ptx_reads_a_modules_parameters_in_place(use_device, monkeypatch):
+    module, x = rnnprims.torch.GRU(3, 4).requires_grad_(False), torch.ones(2, 1, 3)
+    expected = module(x)
+    libraries.emulated_torch_modules(use_device(AssemblyDevice()), monkeypatch)
+    torch.testing.assert_close(module(x), expected)
 
 
 @TARGETS
@@ -95,9 +133,10 @@ def test_small_kernels(target):
     for kernel in (
         pack.reorder_kernel(FLOAT32, False),
         pack.reorder_kernel(FLOAT32, True),
-        rowwise.states_kernel(FLOAT32, 2),
+        states.states_kernel(FLOAT32, 2),
+        rowwise.seed_kernel(),
         rowwise.dropout_kernel(FLOAT32),
-        rowwise.skipped_input_kernel(FLOAT32, (2, 1)),
+        rowwise.skipped_input_kernel(FLOAT32, (2, 1), 2),
         rowwise.skipped_input_gradient_kernel(FLOAT32, (2, 1)),
         rowwise.attention_gradient_kernel(FLOAT32),
         rowwise.column_sum_kernel(FLOAT32),
@@ -129,6 +168,14 @@ def test_the_compiled_ptx_agrees_with_the_cpu(
     use_family(kernels)
     problem = small_problem(cell, 3, steps=2, **options)
     check_training(problem)
+
+
+def test_compiling_leaves_numpy_and_numba_cuda_unpatched(monkeypatch):
+    monkeypatch.delattr(np, "row_stack", raising=False)  # as in NumPy 2.5
+    original = compiler.dispatcher.get_current_device
+    compiler.compile_kernel(rowwise.seed_kernel(), "sm_80")
+    assert not hasattr(np, "row_stack")
+    assert compiler.dispatcher.get_current_device is original
 
 
 def test_machine_code_is_kept_on_disk_and_damage_costs_a_compilation(tmp_path, monkeypatch):

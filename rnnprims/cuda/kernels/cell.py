@@ -13,6 +13,7 @@ from rnnprims.cells.program import Assignments, Place, Program
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import device, unrolled
 from rnnprims.cuda.kernels.int8 import Scheme
+from rnnprims.cuda.kernels.plain import PlainRef, address_of, bias_row, cell_names, load_bias
 from rnnprims.cuda.kernels.rows import (
     Batch,
     BatchRow,
@@ -41,11 +42,14 @@ class LayerParams(NamedTuple):
     training: int
     scheme: Scheme
     hidden_bytes: int
+    plain: PlainRef  # if it is read in place. Otherwise, the packed weights:
     weights: int  # of the first direction
     weights_stride: int  # to the second direction's bias and vectors
     matrices_stride: int
     bias: int  # offsets from `weights`
     vectors: int
+    final: tuple[int, ...]  # forward: the caller's final states of the first direction
+    state_bytes: tuple[int, ...]  # the size of a row of each
     parts: tuple[int, ...]  # offsets in the gate row
     scalars: tuple[int, ...]  # the bits of each, for one direction and then the other
     units: tuple[int, ...]  # this field and those below have one entry for each phase
@@ -56,7 +60,51 @@ class LayerParams(NamedTuple):
 
 def param_lengths(cell: CellSpec) -> dict[str, int]:
     by_phase = dict.fromkeys(("units", "k_sizes", "matrices", "panel_bytes"), len(cell.phases))
-    return by_phase | {"parts": len(cell.programs[0].parts), "scalars": 2 * cell.n_scalars}
+    states = dict.fromkeys(
+        ("final", "state_bytes"), cell.programs[0].n_states * (not cell.backward)
+    )
+    states["addresses"] = 2 * len(cell_names(cell.programs[0])) * cell.in_place
+    return by_phase | states | {"parts": len(cell.programs[0].parts), "scalars": 2 * cell.n_scalars}
+
+
+def matrix_address(cell: CellSpec, index: int, params: LayerParams, direction: Any) -> Any:
+    """That of a phase's weights."""
+    if not cell.in_place:
+        return params.weights + direction * params.matrices_stride + params.matrices[index]
+    name, _ = _plain_slots(cell, index)[0]
+    return address_of(params.plain, cell_names(cell.programs[0]), name, direction)
+
+
+def weight_offset(
+    cell: CellSpec, index: int, params: LayerParams, unit: Any, slot: int, k: Any
+) -> Any:
+    """Where a phase's matrix has byte `k` of the weights of a unit's slot."""
+    form = cell.format
+    if not cell.in_place:
+        column = form.column(unit, cell.phases[index].slots, slot)
+        return form.weights_at(params.panel_bytes[index], column, k)
+    column = params.units[index] * _plain_slots(cell, index)[slot][1] + unit
+    return column * params.k_sizes[index] * form.itemsize + k
+
+
+def _plain_slots(cell: CellSpec, index: int) -> list[tuple[str, int]]:
+    """The plain matrix and the gate of each of a phase's slots."""
+    program = cell.programs[0]
+    return program.weights_of(program.stages[cell.phases[index].product])
+
+
+def _load_plain(
+    cell: CellSpec, plain: PlainRef, place: Place, direction: Any, unit: Any, when: Any
+) -> Any:
+    """A bias or a vector that is read in place."""
+    form, program, names = cell.format, cell.programs[0], cell_names(cell.programs[0])
+    if place.buffer == "vector":
+        name, row = program.vector_rows[place.number]
+        offset = (plain.hidden_size * row + unit) * form.itemsize
+        return ptx.load(form.real, address_of(plain, names, name, direction) + offset, when)
+    if (row := bias_row(program.parts[place.number], place.slot)) < 0:
+        return form.real(0)
+    return load_bias(form, plain, names, direction, row, unit, when)
 
 
 def column_scales(
@@ -64,7 +112,7 @@ def column_scales(
 ) -> Any:
     """Loads the scales of a unit's columns in a phase's int8 weights."""
     form, slots = cell.format, cell.phases[index].slots
-    matrix = params.weights + row.direction * params.matrices_stride + params.matrices[index]
+    matrix = matrix_address(cell, index, params, row.direction)
     columns = (form.column(unit, slots, slot) for slot in range(slots))
     return [
         form.load_scale(matrix, params.panel_bytes[index], column, active) for column in columns
@@ -78,12 +126,14 @@ Mirror = Callable[[Place, BatchRow, Any, Any], Any]
 
 class PostgemmFunctions(NamedTuple):
     """The device functions of a phase's postgemm, and the address of its GEMM's operand. `active`
-    is false in threads that have no work."""
+    is false in threads that have no work. `held` has the values of the states that the phase
+    computes, or is empty if `read` is to load them."""
 
     operand: Callable[..., int]  # (params, direction, step, rank)
-    read: Callable[..., Any]  # (params, row, step, unit, active) -> inputs
-    finish: Callable[..., None]  # (params, row, step, unit, active, inputs, acc)
+    read: Callable[..., Any]  # (params, row, step, unit, active, held) -> inputs
+    finish: Callable[..., Any]  # (params, row, step, unit, active, inputs, acc) -> held
     prefetch: Callable[..., None]  # (params, row, step, unit, active)
+    read_states: Callable[..., Any]  # (params, row, step, unit, active) -> held
 
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -181,6 +231,9 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
     roots = [value for p in cell.programs for _, value in cell.assignments(p, phase)]
     places = list(dict.fromkeys(accumulated + expr.places(roots)))
     is_last = phase.stage == len(stages) - 1
+    assigned = cell.assignments(cell.programs[0], phase)
+    next_states = [place for place, _ in assigned if place.buffer == "next_state"]
+    states = [place._replace(buffer="state") for place in next_states]
 
     def fetch(
         params: LayerParams, place: Place, row: BatchRow, step: int, unit: int, active: Any
@@ -205,6 +258,8 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
             return ptx.load(real, at_time(params.attention, row, time_of(row, step), alive), alive)
         elif place in accumulated and parts[place.number].kind != "input":
             place = place._replace(buffer="bias")
+        if cell.in_place and place.buffer in ("bias", "vector"):
+            return _load_plain(cell, params.plain, place, row.direction, unit, alive)
         return ptx.load(real, _address(cell, params, place, row, step, unit, alive), alive)
 
     @unrolled
@@ -215,12 +270,23 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
         return at_step(ring, direction, step + phase.lag, rank) + params.parts[phase.operand]
 
     @unrolled
-    def read(params: LayerParams, row: BatchRow, step: int, unit: int, active: Any) -> Any:
-        return tuple(fetch(params, place, row, step, unit, active) for place in places)
+    def read(
+        params: LayerParams, row: BatchRow, step: int, unit: int, active: Any, held: Any
+    ) -> Any:
+        known = dict(zip(states, held, strict=False))
+        return tuple(
+            known[place] if place in known else fetch(params, place, row, step, unit, active)
+            for place in places
+        )
+
+    @unrolled
+    def read_states(params: LayerParams, row: BatchRow, step: int, unit: int, active: Any) -> Any:
+        return tuple(fetch(params, place, row, step, unit, active) for place in states)
 
     @unrolled
     def prefetch(params: LayerParams, row: BatchRow, step: int, unit: int, active: Any) -> None:
         """Prefetches into L1 the inputs of this step that earlier kernels wrote."""
+        step = ptx.small(step)
         alive = active & (step >= 0) & (step < row.length)
         for place in places:
             is_input = place.buffer == "gates" and parts[place.number].kind == "input"
@@ -233,9 +299,11 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
             acc = [ptx.select(step + 1 < row.length, acc[0], real(0))]
         return (*map(operator.add, inputs, acc), *inputs[len(acc) :])
 
-    def equations(program: Program) -> Callable[..., None]:
+    def equations(program: Program) -> Callable[..., Any]:
         @unrolled
-        def run(params: LayerParams, row: BatchRow, step: int, unit: int, inputs: Any) -> None:
+        def run(params: LayerParams, row: BatchRow, step: int, unit: int, inputs: Any) -> Any:
+            """Returns the values of `next_states`."""
+
             def address(place: Place, when: Any = True) -> int:
                 return _address(cell, params, place, row, step, unit, when)
 
@@ -246,7 +314,7 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
                     ptx.store_shared(shared, value)
                 ptx.store(address(place), value)
             if backward:
-                return
+                return ()
             # Store the pre-activations: later stages may read them, and the backward pass does.
             for place in accumulated:
                 ptx.store(address(place), given[place], params.training != 0 if is_last else True)
@@ -258,27 +326,42 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
                 output = address(Place("output"), wanted)
                 ptx.store(output, results[_H], wanted & (params.adds_output == 0))
                 ptx.atomic_add(output, results[_H], wanted & (params.adds_output != 0))
+            return tuple(results[place] for place in next_states)
 
         return run
+
+    @unrolled
+    def store_final(params: LayerParams, row: BatchRow, unit: int, values: Any) -> None:
+        index = ptx.fresh(row.direction) * params.batch.size + ptx.fresh(row.number)
+        offset = ptx.fresh(unit) * cell.format.itemsize
+        for place, value in zip(next_states, values, strict=True):
+            start = params.final[place.number] + index * params.state_bytes[place.number]
+            ptx.store(start + offset, value)
 
     @unrolled
     def store_initial_gradient(params: LayerParams, row: BatchRow, unit: int, inputs: Any) -> None:
         ptx.store(_address(cell, params, _DIFF_H, row, 0, unit, True), inputs[0])
 
-    differ = len(cell.programs) > 1
+    differ, has_final = len(cell.programs) > 1, bool(next_states)
+    no_states = unrolled(lambda: (real(0),) * len(next_states))
     run_first, run_second = equations(cell.programs[0]), equations(cell.programs[-1])
 
     @device
     def finish(
         params: LayerParams, row: BatchRow, step: int, unit: int, active: Any, inputs: Any, acc: Any
-    ) -> None:
+    ) -> Any:
+        held = no_states()
         if active and step < row.length:
             totals = add_accumulators(row, step, inputs, acc)
             if backward and step < 0:  # a last GEMM gives the gradient of the initial h
                 store_initial_gradient(params, row, unit, totals)
-            elif differ and row.direction == 1:
-                run_second(params, row, step, unit, totals)
+                return held
+            if differ and row.direction == 1:
+                held = run_second(params, row, step, unit, totals)
             else:
-                run_first(params, row, step, unit, totals)
+                held = run_first(params, row, step, unit, totals)
+            if has_final and ptx.small(step + 1) == row.length:
+                store_final(params, row, unit, held)
+        return held
 
-    return PostgemmFunctions(operand, read, finish, prefetch)
+    return PostgemmFunctions(operand, read, finish, prefetch, read_states)

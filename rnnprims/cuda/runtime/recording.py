@@ -1,18 +1,21 @@
 """A call's launches, worked out once for its shape and then replayed.
 
-What changes from call to call, mostly addresses, is recorded as a *variable* plus an offset. So
-one NumPy expression fills in the parameters of all launches.
+What changes from call to call, mostly addresses, is recorded as a *variable* plus an offset. The
+driver takes a pointer to each argument, so all launches share one copy of each such word, and a
+replay writes only those.
 """
 
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rnnprims.cuda.codegen.jit import CudaKernel
-from rnnprims.cuda.runtime.driver import Device
+from rnnprims.cuda.runtime.driver import Device, LaunchRefusedError
 
 _OFFSET_BITS = 80
+_STEP = -1 << _OFFSET_BITS  # the word that holds a loop's step
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
@@ -33,6 +36,7 @@ class _LaunchCommand(NamedTuple):
     function: Any
     grid: tuple[int, ...]
     first: int  # the index of its first argument in the recording's words
+    fallback: Callable[[str], "Recording"] | None = None
 
 
 class _ZeroCommand(NamedTuple):
@@ -45,22 +49,51 @@ class _LoopCommand(NamedTuple):
     launches: list[_LaunchCommand]
 
 
+class _Arguments:
+    """The memory that the driver reads: a step, the values, the words that follow from them and the
+    constants, and at `table` a pointer into those for each of a recording's words."""
+
+    def __init__(self, words: list[int], n_values: int) -> None:
+        computed = dict.fromkeys([_STEP, *variables(n_values)])
+        numbers = {word: (word + (1 << _OFFSET_BITS - 1)) >> _OFFSET_BITS for word in words}
+        derived = [word for word, number in numbers.items() if number and word not in computed]
+        constants = [word for word, number in numbers.items() if not number]
+        self.derived = [(numbers[w] - 1, w - (numbers[w] << _OFFSET_BITS)) for w in derived]
+        places = {word: place for place, word in enumerate([*computed, *derived, *constants])}
+        self.places = [places[word] for word in words]
+        memory = np.array([0] * (len(places) - len(constants)) + constants, np.int64)
+        self._pointers = memory.ctypes.data + 8 * np.array(self.places, np.int64)
+        self.words, self.table = memory.data, self._pointers.ctypes.data
+        self.write = struct.Struct(f"{n_values + len(derived)}q").pack_into
+
+
 class Recording:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._commands: list[_LaunchCommand | _ZeroCommand | _LoopCommand] = []
+        self._commands: list[_LaunchCommand | _ZeroCommand | _LoopCommand | Recording] = []
         self._words: list[int] = []
-        self._tables: tuple[np.ndarray, ...] = ()
+        self._spare: list[_Arguments] = []  # a replay takes one, so threads share none
 
-    def launch(self, kernel: CudaKernel, grid: tuple[int, ...], *arguments: Any) -> None:
-        """Loads the kernel, even if the grid is empty and nothing is launched."""
-        self._commands += self._prepare(kernel, grid, arguments)
+    def launch(
+        self,
+        kernel: CudaKernel,
+        grid: tuple[int, ...],
+        *arguments: Any,
+        fallback: Callable[[str], "Recording"] | None = None,
+    ) -> None:
+        """Loads the kernel, even if the grid is empty and nothing is launched.
+
+        If the driver refuses the launch, `fallback` is told why. It records the same work, with the
+        same variables, and that takes the launch's place from then on.
+        """
+        launches = self._prepare(kernel, grid, arguments)
+        self._commands += [launch._replace(fallback=fallback) for launch in launches]
 
     def loop(
         self, steps: range, grids: Sequence[tuple[CudaKernel, tuple[int, ...]]], params: Any
     ) -> None:
         """For each step, launches each kernel with (step, params)."""
-        launches = [one for pair in grids for one in self._prepare(*pair, (0, params))]
+        launches = [one for pair in grids for one in self._prepare(*pair, (_STEP, params))]
         self._commands.append(_LoopCommand(steps, launches))
 
     def zero(self, address: int, nbytes: int) -> None:
@@ -79,24 +112,30 @@ class Recording:
         self._words += words
         return [launch] if all(grid) else []
 
-    def _split_words(self) -> tuple[np.ndarray, ...]:
-        numbers = [(word + (1 << _OFFSET_BITS - 1)) >> _OFFSET_BITS for word in self._words]
-        offsets = [w - (n << _OFFSET_BITS) for w, n in zip(self._words, numbers, strict=True)]
-        return np.array(numbers, np.intp), np.array(offsets, np.int64), 8 * np.arange(len(numbers))
-
     def replay(self, values: Sequence[int], stream: int) -> None:
-        numbers, offsets, ramp = self._tables = self._tables or self._split_words()
-        words = np.array((0, *values), np.int64)[numbers] + offsets
-        pointers = ramp + words.ctypes.data
-        device, table = self._device, pointers.ctypes.data
-        for command in self._commands:
+        try:
+            arguments = self._spare.pop()
+        except IndexError:
+            arguments = _Arguments(self._words, len(values))
+        words, table, device = arguments.words, arguments.table, self._device
+        arguments.write(words, 8, *values, *[values[i] + offset for i, offset in arguments.derived])
+        for index, command in enumerate(self._commands):
             if isinstance(command, _LaunchCommand):
-                kernel, function, grid, first = command
-                device.launch(kernel, function, grid, table + 8 * first, stream)
+                kernel, function, grid, first, fallback = command
+                try:
+                    device.launch(kernel, function, grid, table + 8 * first, stream)
+                except LaunchRefusedError as refusal:
+                    if fallback is None:
+                        raise
+                    self._commands[index] = other = fallback(refusal.fault)
+                    other.replay(values, stream)
+            elif isinstance(command, Recording):
+                command.replay(values, stream)
             elif isinstance(command, _ZeroCommand):
-                device.zero(int(words[command.first]), command.nbytes, stream)
+                device.zero(words[arguments.places[command.first]], command.nbytes, stream)
             else:
                 for step in command.steps:
-                    for kernel, function, grid, first in command.launches:
-                        words[first] = step
+                    words[0] = step
+                    for kernel, function, grid, first, _ in command.launches:
                         device.launch(kernel, function, grid, table + 8 * first, stream)
+        self._spare.append(arguments)
