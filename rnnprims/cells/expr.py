@@ -175,7 +175,10 @@ def as_expr(value: object) -> Expr:
         return value
     if isinstance(value, numbers.Real):
         return Expr("constant", payload=float(value))
-    _refuse(f"a value of type {type(value).__name__}", "use numbers, or step.vectors for weights")
+    advice = "use numbers, or step.vectors for weights"
+    if isinstance(value, tuple | list) and any(isinstance(each, Expr) for each in value):
+        advice = "unpack it, as in (a,) = layer_norm(a), or mean(*values)"
+    _refuse(f"a value of type {type(value).__name__}", advice)
 
 
 def _apply(op: str, *args: object) -> Expr:

@@ -6,7 +6,7 @@ from rnnprims.cells import dropout, expr
 from rnnprims.cells.expr import Expr, TraceError, Value
 from rnnprims.cells.program import Part, Place
 from rnnprims.cells.staging import Product, Trace
-from rnnprims.runtime import options
+from rnnprims.runtime import arrays, options
 
 _RESERVED_WEIGHTS = ("layer", "iter", "projection", "bias")  # and the same with "_scale"
 
@@ -134,6 +134,8 @@ class Step:
     def _input_part(self, names: Sequence[str]) -> int:
         gates = self._trace.gates
         for name in names or gates:
+            if not isinstance(name, str):
+                raise TraceError(f"gates: expected names, found {arrays.describe(name)}")
             if name not in self._unused_gates:
                 raise TraceError(
                     f"each of the gates {gates} is summed once, but {name!r} "
@@ -164,7 +166,9 @@ class Step:
         if trace.projection_size is not None:
             raise TraceError("step.project must be the last product of a cell")
         if trace.products and heads != trace.heads:  # they share one matrix
-            raise TraceError(f"heads: expected {trace.heads}, as in the first product, not {heads}")
+            raise TraceError(
+                f"heads: expected {trace.heads}, as in the first product, found {heads}"
+            )
         if trace.products or operand is not self.h:
             part = self._add_part(Part("operand" if trace.products else "first_operand"))
         trace.heads = heads

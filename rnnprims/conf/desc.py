@@ -111,6 +111,11 @@ class RnnDesc:
         options.settle(self, _programs=programs, _training_programs=training or programs)
         options.settle(self, _equations=equations, weights_dtype=self._checked_weights_dtype())
         self._check_sizes(programs[0])
+        if self.dropout and self.num_layers == 1:
+            options.warn_if_made_by_user(
+                f"dropout: {self.dropout} has no effect with num_layers=1, since it acts between "
+                "layers. For dropout within a cell, see step.dropout"
+            )
 
     def _traced(self, training: bool) -> tuple[Program, ...]:
         programs = tuple(trace(self.cell, bool(d), training) for d in range(self.num_directions))
@@ -128,7 +133,8 @@ class RnnDesc:
                 f"hidden_size: expected a multiple of the cell's {program.heads} heads, "
                 f"found {self.hidden_size}"
             )
-        for layer in range(min(self.num_layers, 2) if program.find_part("x") else 0):
+        reads_x = program.find_part("x") is not None
+        for layer in range(min(self.num_layers, 2) if reads_x else 0):
             if (width := self.layer_input_size(layer)) != self.state_size:
                 raise ValueError(
                     f"{'direction' if layer else 'input_size'}: expected each layer's input to be "

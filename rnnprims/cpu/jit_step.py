@@ -1,4 +1,4 @@
-"""Lets a user's own `@njit` function take a stream as an argument and call its `step`."""
+"""Lets a user's own `@njit` function take a stream as an argument and call its methods."""
 
 from typing import Any, NoReturn
 
@@ -12,16 +12,23 @@ from numba.extending import intrinsic, models, overload_method, register_jitable
 from rnnprims.conf.signature import POSITION
 from rnnprims.cpu.arguments import Axis, ExecArgs, Tensor, dtype_code
 from rnnprims.cpu.codegen import compiler
-from rnnprims.cpu.codegen.intrinsics import at, call
+from rnnprims.cpu.codegen.intrinsics import at, call, copy_bytes
 from rnnprims.cpu.engine import CpuEngine, executors
 from rnnprims.cpu.entry import execute
 from rnnprims.engine import Request
 from rnnprims.runtime import cache
-from rnnprims.runtime.records import Function, Linked, Pointer, Record
+from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Record, Table
 
 _X_REFUSED = 1 + POSITION("x")
 
 compiler.register()
+
+
+class _StateRows(Record):
+    """One state of one layer."""
+
+    data: Constants
+    row_bytes: int
 
 
 class _StepCall(Record):
@@ -29,6 +36,10 @@ class _StepCall(Record):
     binding: Any
     args: Pointer[ExecArgs]
     output_size: int
+    batch: int
+    n_states: int
+    states: Table[_StateRows]
+    spare: Constants  # room for a copy of any of them
 
 
 def _tensor(array: np.ndarray) -> Tensor:
@@ -49,8 +60,13 @@ class NativeStep:
             weights=_tensor(weights), x=frame, y=frame, state=state, state_out=state,
             scratchpad=_tensor(scratchpad),
         )  # fmt: skip
-        binding, size = engine.binding(request), engine.conf.dlc
-        step = _StepCall(execute=executors()[execute], binding=binding, args=args, output_size=size)
+        layers = [layer for array in states for layer in array]
+        step = _StepCall(
+            execute=executors()[execute], binding=engine.binding(request), args=args,
+            output_size=engine.conf.dlc, batch=request.call.batch, n_states=len(layers),
+            states=tuple(_StateRows(data=layer, row_bytes=layer[0].nbytes) for layer in layers),
+            spare=np.empty(max(layer.nbytes for layer in layers), np.uint8),
+        )  # fmt: skip
         self._alive = Linked(step), weights, states, scratchpad
         self.address, self.type = self._alive[0].address, _StreamType(from_dtype(dtype))
 
@@ -135,6 +151,30 @@ def _step(stream, x, out=None):  # type: ignore[no-untyped-def]  # Numba compare
         return y
 
     return step
+
+
+@overload_method(_StreamType, "select")
+def _select(stream, rows):  # type: ignore[no-untyped-def]
+    if not (
+        isinstance(rows, types.Array) and isinstance(rows.dtype, types.Integer) and rows.ndim == 1
+    ):
+        raise TypingError(f"rows: expected an array of integers with one axis, found {rows}")
+
+    def select(stream, rows):  # type: ignore[no-untyped-def]
+        own = at(_StepCall, _address(stream))
+        sources = rows.astype(np.int64)  # a copy, so that what is checked is what is used
+        if len(sources) != own.batch:
+            raise ValueError("rows: expected one index for each row of the stream")
+        if sources.min() < 0 or sources.max() >= own.batch:
+            raise ValueError("rows: expected indices from 0 to the stream's batch less 1")
+        for index in range(own.n_states):
+            data, size = own.states[index].data, own.states[index].row_bytes
+            copy_bytes(own.spare, data, own.batch * size)
+            for row, source in enumerate(sources):
+                copy_bytes(data + row * size, own.spare + source * size, size)
+        _keep_until_here(stream)
+
+    return select
 
 
 @intrinsic

@@ -9,7 +9,7 @@ from rnnprims.network.model import Model
 
 # The dtypes to try, from the one that was asked for. At most widths, int16 beats float16.
 _LADDERS = {"int8": ("int8", "float16", "float32"), "int16": ("int16", "float32")}
-_SAMPLE_KEYS = {"x", "state", "lengths", "attention", "batch_sizes"}
+_SAMPLE_KEYS = {"x", "state", "lengths", "attention", "batch_sizes", "resets", "mask"}
 
 
 class LayerReport(NamedTuple):

@@ -19,7 +19,7 @@ class Stream:
     the whole sequence. Use each stream from one thread at a time.
 
     A stream on the CPU can be passed to an `@njit` function, which may call `step(x, out=None)`
-    with one frame.
+    with one frame, and `select(rows)`.
     """
 
     def __init__(self, model: Model, batch: int, initial: list[np.ndarray] | None) -> None:
@@ -72,6 +72,14 @@ class Stream:
         for index, state in enumerate(self._states()):
             start = self._initial[index] if self._initial else 0
             state[:, rows] = np.broadcast_to(start, state.shape)[:, rows]
+
+    def select(self, rows: Any) -> None:
+        """Gives row i the state that row `rows[i]` has now, as a beam search needs. It takes
+        `batch` indices, which may repeat."""
+        rows = arrays.integers("rows", rows, 0, self._batch - 1)
+        arrays.check("rows", rows, rows.dtype, (self._batch,))
+        for state in self._states():
+            state[...] = state[:, rows]
 
     def step(self, x: Any, out: Any = None, *, active: Any = None, attention: Any = None) -> Any:
         """Advances by one frame (N, C), or by a chunk laid out as the network's x. Returns y.

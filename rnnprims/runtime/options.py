@@ -2,9 +2,14 @@
 
 import math
 import numbers
+import sys
+import warnings
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
+
+_REBUILDERS = ("rnnprims", "dataclasses")
 
 
 def integer(name: str, value: object, minimum: int, maximum: int = 2**31 - 1) -> int:
@@ -46,6 +51,20 @@ def dtype_name(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         value = np.dtype(value).name
     return choice(name, value, choices)
+
+
+def warn_if_made_by_user(message: str) -> None:
+    """For a constructor. It warns at the user's line, if only our constructors lie in between.
+
+    What we rebuild ourselves, as on loading, unpickling or a change of dtype, has had its warning.
+    """
+    frame: Any = sys._getframe(1)
+    level = 2
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _REBUILDERS:
+        if frame.f_code.co_name not in ("__init__", "__post_init__"):
+            return
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def settle(frozen: object, **fields: object) -> None:

@@ -229,8 +229,10 @@ def _recurrence(
     def mirror(sequence: Tensor) -> Tensor:
         if order is None:
             return sequence.flip(0) if backwards else sequence
-        return sequence.flatten(2).take_along_dim(order, 0).reshape(sequence.shape)
+        rows = sequence.flatten(2)  # take_along_dim would tie an export to one T
+        return rows.gather(0, order.expand_as(rows)).unflatten(2, sequence.shape[2:])
 
+    # A mirrored piece still starts where its reset is.
     per_step = {name: t if name == "resets" else mirror(t) for name, t in per_step.items()}
     names = [*shared, *per_step]
 

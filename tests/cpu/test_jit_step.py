@@ -1,4 +1,4 @@
-"""A stream's step, called from the user's own @njit functions."""
+"""A stream's methods, called from the user's own @njit functions."""
 
 import gc
 import weakref
@@ -93,6 +93,36 @@ def test_a_bad_frame_is_refused_before_the_step(net, x, out, error, message):
     with pytest.raises(error, match=message):
         step_into(stream, x, out)
     assert not np.any(stream.state)
+
+
+@njit
+def select(stream, rows):
+    stream.select(rows)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_selected_rows_go_on_from_their_sources(dtype):
+    net = rp.LSTM(7, 20, 2, proj_size=5, dtype=dtype, seed=0)
+    stream, rows = net.stream(3), np.array([2, 9, 0, 9, 0], np.uint8)[::2]
+    stream.step(X[:4])
+    select(stream, rows)
+    y, state = net(np.concatenate([X[:4, rows], X[4:]]))
+    assert_same_bits((stream.step(X[4:]), stream.state), (y[4:], state))
+
+
+@pytest.mark.parametrize(
+    ("rows", "error"),
+    [
+        *((rows, ValueError) for rows in ([1, 0], [1, 0, 2, 0], [1, 0, 3], [1, 0, -1])),
+        *((rows, TypingError) for rows in ([1.0, 0, 2], [True, False, True], [[1, 0, 2]])),
+    ],
+)
+def test_bad_rows_are_refused_before_any_moves(net, rows, error):
+    stream = net.stream(3)
+    stream.step(X)
+    with pytest.raises(error, match="rows: expected"):
+        select(stream, np.array(rows))
+    assert_same_bits(stream.state, net(X)[1])
 
 
 def test_attention_is_refused():

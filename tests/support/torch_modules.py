@@ -26,6 +26,27 @@ def pair(kind, input_size=4, hidden_size=5, num_layers=2, dtype=torch.float64, *
     return modules
 
 
+def module_of(net):
+    """A float64 `Recurrent` with this network's weights."""
+    desc = net.desc
+    names = ("direction", "merge", "bias", "skip_input", "batch_first")
+    module = rnnprims.torch.Recurrent(
+        desc.cell, desc.input_size, desc.hidden_size, desc.num_layers, dtype=torch.float64,
+        **{name: getattr(desc, name) for name in names},
+    )  # fmt: skip
+    matrices = {"layer": "weight_ih", "iter": "weight_hh", "projection": "weight_hr"}
+    loaded = {}
+    for index, cell in enumerate(net.weights):
+        layer, reverse = divmod(index, desc.num_directions)
+        for name, array in cell.items():
+            value = array.reshape(len(array), -1).T if name in matrices else array
+            loaded[f"{matrices.get(name, name)}_l{layer}{'_reverse' * reverse}"] = torch.tensor(
+                value
+            )
+    module.load_state_dict(loaded)
+    return module
+
+
 def tensors(tree):
     """The tensors in nested tuples. A packed sequence counts as its rows."""
     if isinstance(tree, PackedSequence):

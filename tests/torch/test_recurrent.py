@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from rnnprims import cells, reference
 from rnnprims.torch import Recurrent, blueprint
 from tests.support import problems
-from tests.support.torch_modules import assert_agree, results, tensors
+from tests.support.torch_modules import assert_agree, module_of, results, tensors
 
 
 class LiGru(cells.Cell):
@@ -54,33 +54,13 @@ def test_a_user_defined_cell_agrees_with_its_equations_in_a_loop():
     assert_agree(results(module, *arguments), results(LiGruLoop(module), *arguments))
 
 
-def _module_of(net):
-    desc = net.desc
-    names = ("direction", "merge", "bias", "skip_input", "batch_first")
-    module = Recurrent(
-        desc.cell, desc.input_size, desc.hidden_size, desc.num_layers, dtype=torch.float64,
-        **{name: getattr(desc, name) for name in names},
-    )  # fmt: skip
-    matrices = {"layer": "weight_ih", "iter": "weight_hh", "projection": "weight_hr"}
-    loaded = {}
-    for index, cell in enumerate(net.weights):
-        layer, reverse = divmod(index, desc.num_directions)
-        for name, array in cell.items():
-            value = array.reshape(len(array), -1).T if name in matrices else array
-            loaded[f"{matrices.get(name, name)}_l{layer}{'_reverse' * reverse}"] = torch.tensor(
-                value
-            )
-    module.load_state_dict(loaded)
-    return module
-
-
 @pytest.mark.parametrize("seed", range(30))
 def test_options_that_torch_lacks_agree_with_the_reference_and_finite_differences(seed):
     smooth = [cells.Lstm(peephole=True, proj_size=19), cells.Gru(linear_before_reset=False)]
     problem = problems.random_problem(
         seed, "float64", [*smooth, cells.Gru(attention=True)], dropout=0
     )
-    module = _module_of(problem.net)
+    module = module_of(problem.net)
     arrays = {"input": np.nan_to_num(problem.x), "state": problem.state}
     given = problems.tree_map(torch.tensor, arrays | {"attention": problem.attention})
     tree = given, dict(module.named_parameters())
