@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.conf.layout import PackedMatrix, WeightsLayout, ceil_div, round_up
+from rnnprims.conf.layout import BY_ROWS, PackedMatrix, WeightsLayout, ceil_div, round_up
 from rnnprims.conf.target import LINE, Target
 
 # On a CPU, a thread computes the gradients of the weights and the input in tiles of its own.
@@ -57,6 +57,8 @@ def mc(target: Target, row_bytes: int) -> int:
 
 def nc(target: Target, matrix: PackedMatrix) -> int:
     """Panels that stay in L1 while all rows pass them."""
+    if matrix.in_place == BY_ROWS:  # C stays there instead, so that long runs of B pass it
+        return target.l1_bytes // 2 // LINE // 4
     return target.l1_bytes // 2 // max(matrix.panel_bytes, LINE)
 
 

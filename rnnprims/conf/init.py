@@ -12,11 +12,11 @@ from rnnprims.conf.target import Target
 
 def for_one_pass(conf: RnnConf) -> RnnConf:
     """For weights that are packed for a single call. Their matrices must have k as the last axis
-    in memory, and outlive the call: a short forward pass reads them where they lie."""
+    in memory, and outlive the call: a short pass reads them where they lie."""
     layout = conf.weights_layout
     is_plain = layout.cells[0].stages[0].dtype == "float32" and not layout.is_narrow
     is_short = blocking.reads_in_place(conf.target, conf.n_iter, conf.mb)
-    if conf.is_fwd and is_plain and is_short and layout.program.heads == 1:
+    if is_plain and is_short and layout.program.heads == 1:
         layout = lay_out_weights(conf.desc, layout.engine, layout.training, in_place=True)
     return replace(conf, weights_layout=layout.for_one_pass(not conf.is_fwd))
 

@@ -12,8 +12,9 @@ Panels of narrower weights have the same columns. Each column there holds a *gro
 side by side, as the instructions want them, and an integer panel starts with a line of its
 columns' scales and a line of their sums.
 
-A panel that is *in place* holds no weights, but the address of each column. Its k lie side by side
-there, in a plain matrix that has PyTorch's order.
+A panel that is *in place* holds no weights, but addresses in a plain matrix that has PyTorch's
+order. Forward it has that of each column, whose k lie side by side there. A transpose's panel has
+a `RowGroup` for each line of k.
 
 Recurrent weights with heads are block-diagonal. A panel then holds only its *window* of k: the
 whole blocks that its own units' heads reach into. Weights there that join two heads are zero.
@@ -37,9 +38,11 @@ from rnnprims.conf.static import Quantization
 from rnnprims.conf.target import LINE
 from rnnprims.runtime import forks
 from rnnprims.runtime.lazy import lazy
+from rnnprims.runtime.records import Record, layout_of
 
 MATRICES = ("layer", "iter", "projection")  # the plain weights that `weights_dtype` applies to
 INTEGER_HEADER = 2 * LINE
+BY_COLUMNS, BY_ROWS = "by columns", "by rows"  # how a matrix is read in place
 
 # For each layer and direction, the name and shape of each plain weight.
 Shapes: TypeAlias = tuple[tuple[tuple[str, tuple[int, ...]], ...], ...]
@@ -92,6 +95,15 @@ def head_window(index: int, block: int, head: int, units: int) -> tuple[int, int
     return index * block // head * head // block, ceil_div(end, block)
 
 
+class RowGroup(Record):
+    """The rows of an in-place transpose for one line of k, from one panel's first column on."""
+
+    address: int
+    stride: int
+    rows: int  # the rest of the line is padding
+    width: int  # the bytes of a row that belong to this panel
+
+
 class PartLayout(NamedTuple):
     """Where a part lies in the gate row, in elements."""
 
@@ -111,7 +123,7 @@ class PackedMatrix(NamedTuple):
     panel_bytes: int
     dtype: str = "float32"
     group: int = 1
-    in_place: bool = False
+    in_place: str = ""
     head: int = 0  # the units of a head, if there are several. `k` is then the widest window
 
     @property
@@ -129,6 +141,9 @@ class PackedMatrix(NamedTuple):
 
     def address(self, k: Any, column: Any) -> Any:
         """Of the weight in row k that adds to byte `column` of the result."""
+        if self.in_place == BY_ROWS:  # that of its group
+            group = k // (LINE // 4) * layout_of(RowGroup)[1]
+            return self.offset + column // LINE * self.panel_bytes + group
         size = dtype_of(self.dtype).itemsize
         inside = packed_offset(column, k * size, self.panel_bytes, self.group * size, max(size, 4))
         return self.offset + self.header + inside
@@ -254,8 +269,9 @@ class WeightsLayout:
                     yield GateSlice("layer", gate, part, slot, packed.layer, start, packed.layer_t)
         gemms = zip_longest(program.stages, packed.stages, packed.stages_t)
         for stage, matrix, transposed in gemms:
+            target = self.parts[program.width_part(stage)]
             for slot, (name, gate) in enumerate(program.weights_of(stage)):
-                yield GateSlice(name, gate, self.parts[stage.target], slot, matrix, 0, transposed)
+                yield GateSlice(name, gate, target, slot, matrix, 0, transposed)
 
     @lazy
     def windows(self) -> list[tuple[int, int]]:
@@ -317,7 +333,7 @@ def lay_out_weights(
     itemsize = np.dtype(desc.dtype).itemsize
     block = LINE // itemsize
     parts = _lay_out_parts(desc, program, block)
-    size = 0
+    size, reading = 0, BY_COLUMNS * in_place
 
     def reserve(nbytes: int) -> int:
         nonlocal size
@@ -332,8 +348,9 @@ def lay_out_weights(
         shape = PackedMatrix(size, k, ceil_div(columns, block), 0, dtype, group, head=head)
         weights = round_up(k, group) * block * dtype_of(dtype).itemsize
         packed = shape._replace(panel_bytes=shape.header + round_up(weights, LINE))
-        if in_place:
-            packed = shape._replace(panel_bytes=8 * block, in_place=True)
+        if reading:
+            table = k // block * layout_of(RowGroup)[1] if reading == BY_ROWS else 8 * block
+            packed = shape._replace(panel_bytes=table, in_place=reading)
         reserve(packed.size)
         return packed
 
@@ -362,6 +379,7 @@ def lay_out_weights(
                     vectors=reserve(program.n_vectors * parts[0].blocks * LINE),
                 )
             )
+    reading = BY_ROWS * in_place
     for index, cell in enumerate(cells if training else ()):
         layer = index // desc.num_directions
         cells[index] = cell._replace(

@@ -108,7 +108,7 @@ def _static_int8(conf: RnnConf) -> plan.StaticInt8:
 def _gemm(
     conf: RnnConf, b: PackedMatrix, reads_x: bool = False, a_is_packed: bool = False
 ) -> plan.Gemm:
-    target, convert, product = conf.target, NULL, "in place" if b.in_place else b.dtype
+    target, convert, product = conf.target, NULL, b.in_place or b.dtype
     if conf.desc.quantization:
         convert = Symbol("quantize", "quantize_u8" if reads_x else "quantize_fixed")
     elif b.dtype in INTEGER_DTYPES:

@@ -10,7 +10,9 @@ from rnnprims.cpu.partition import Partition, active_rows, batch_row, has_resets
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.runtime.records import Pointer, Record
 
-*_, _cell_key = map(jit, (dropout.mix, dropout.row_key, dropout.cell_key))
+jit(dropout.mix)
+jit(dropout.row_key)
+_cell_key = jit(dropout.cell_key)
 
 
 class Chunk(Record):

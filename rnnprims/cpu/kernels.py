@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from rnnprims.conf.layout import BY_COLUMNS, BY_ROWS
 from rnnprims.conf.target import Target, runs_natively
 from rnnprims.cpu.codegen import native
 from rnnprims.cpu.codegen.dot import dot_for
-from rnnprims.cpu.codegen.in_place import emit_in_place
+from rnnprims.cpu.codegen.in_place import emit_by_columns, emit_by_rows
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize
@@ -24,8 +25,8 @@ def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[
     if name == "cell":
         return (variant[0].listing, *variant[1:]), lambda module: emit_stages(module, *variant)
     product, a_is_packed = variant
-    if product == "in place":
-        return (target.name, product), lambda module: emit_in_place(module, target)
+    if in_place := {BY_COLUMNS: emit_by_columns, BY_ROWS: emit_by_rows}.get(product):
+        return (target.name, product), lambda module: in_place(module, target)
     dot = dot_for(target, product, not runs_natively(target), a_is_packed)
     return (target.name, target.tiles, variant), lambda module: emit_gemm(module, dot)
 

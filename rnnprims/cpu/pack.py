@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rnnprims.conf.layout import MATRICES, WeightsLayout, axes_of, head_window
+from rnnprims.conf.layout import MATRICES, RowGroup, WeightsLayout, axes_of, head_window
 from rnnprims.conf.target import LINE
 from rnnprims.cpu import cpython
 from rnnprims.cpu.arguments import Tensor, stride_of
@@ -16,6 +16,7 @@ from rnnprims.runtime.records import NULL, Function, Pointer, Record, Symbol, Ta
 
 _BYTES_PER_THREAD = 256 << 10
 _BYTES_WORTH_WAKING = 2 << 20
+_TO_COLUMNS, _TO_ROWS = 1, 2
 _head_window = jit(head_window)
 
 
@@ -36,7 +37,7 @@ class _Piece(Record):
     unit_step: int
     head: int
     rounds: int  # to bfloat16. The steps are then those of a float32 tile, which is made first
-    in_place: int
+    in_place: int  # what its panels point to, or 0 if they hold the weights
 
 
 class _Tile(Record):
@@ -68,7 +69,9 @@ def packer_of(layout: WeightsLayout, threads: Threads) -> Packer:
     for cell, shapes in enumerate(map(dict, layout.shapes)):
         for name, gate, k, units, offset, *strides, head in layout.placements(cell):
             array = first + [*shapes].index(name), *axes_of(name, len(shapes[name]))
-            in_place = name in MATRICES and layout.cells[cell].stages[0].in_place
+            in_place = 0
+            if name in MATRICES and layout.cells[cell].stages[0].in_place:
+                in_place = _TO_ROWS if offset >= layout.forward_span(-1).stop else _TO_COLUMNS
             rounds = 2 in strides  # bytes from a bfloat16 to the other of its pair
             strides = [LINE if stride == 2 else stride for stride in strides]
             modes = head, rounds, in_place
@@ -169,12 +172,29 @@ def _point_to_columns(packing: _Packing, piece: _Piece, thread: pool.TaskThread)
 
 
 @jit
+def _point_to_rows(packing: _Packing, piece: _Piece, thread: pool.TaskThread) -> None:
+    tensor, side = packing.tensors[piece.array], LINE // 4
+    first = tensor.data + piece.gate * stride_of(tensor, piece.gate_axis)
+    stride = stride_of(tensor, piece.unit_axis)
+    for panel in range(ceil_div(piece.k, side) if pool.claims_next(thread) else 0):
+        groups = packing.tensors[0].data + piece.offset + panel * piece.k_block
+        for block in range(ceil_div(piece.units, side)):
+            group = at(RowGroup, groups + block * piece.unit_block)
+            group.address, group.stride = first + block * side * stride + panel * LINE, stride
+            group.rows = min(side, piece.units - block * side)
+            group.width = min(LINE, 4 * piece.k - panel * LINE)
+
+
+@jit
 def _pack_pieces(packing: _Packing, thread: pool.TaskThread) -> None:
     packer, side = packing.packer, LINE // packing.packer.itemsize
     for index in range(packer.n_pieces):
         piece = packer.pieces[index]
         along_units = stride_of(packing.tensors[piece.array], piece.unit_axis) == packer.itemsize
         k_blocks, unit_blocks = ceil_div(piece.k, side), ceil_div(piece.units, side)
+        if piece.in_place == _TO_ROWS:
+            _point_to_rows(packing, piece, thread)
+            continue
         if piece.in_place:
             _point_to_columns(packing, piece, thread)
             continue

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from rnnprims.cpu import dlpack, entry, jit, kernels, pack
 from rnnprims.cpu.arguments import Axis, Tensor, dtype_code, expected_table
 from rnnprims.cpu.cpython import INTERPRETER
 from rnnprims.cpu.engine import CpuEngine, executors, linked_packer, scratch_functions
-from rnnprims.cpu.tensor_entry import SCRATCH, Place, PreparedCall, Transfer, execute_on_tensors
+from rnnprims.cpu.tensor_entry import SCRATCH, Location, PreparedCall, Transfer, execute_on_tensors
 from rnnprims.engine import Request
 from rnnprims.runtime import forks, memory
 from rnnprims.runtime.backend import Shape
@@ -56,7 +56,7 @@ def bind_tensors(
     if positions.weights is None:
         own["weights"] = builder.reserve(layout.size - layout.start)
     if weights:
-        packed = own.get("weights") or Place(position=positions.weights, offset=0)
+        packed = own.get("weights") or Location(position=positions.weights, offset=0)
         builder.add_argument(signature["weights"][0]._replace(usage=BUFFER | WRITTEN), packed)
         for begin, end in pack.unwritten_spans(layout):
             builder.zero(packed, begin, end)
@@ -70,10 +70,10 @@ def bind_tensors(
             builder.add_weights(given, gradients=True)
         elif given is not None:
             for spec, position in zip(specs, np.atleast_1d(given).tolist(), strict=True):
-                builder.add_argument(spec, Place(position=position, offset=0))
+                builder.add_argument(spec, Location(position=position, offset=0))
     expected = {str(position): [builder.specs[position]] for position in range(len(builder.specs))}
     record = PreparedCall(
-        python=INTERPRETER, describe=dlpack.describer_of(framework.tensor_class),
+        python=cast(Any, INTERPRETER), describe=dlpack.describer_of(framework.tensor_class),
         expected=expected_table(expected), n_tensors=len(expected),
         views=tuple(builder.views), places=tuple(builder.places), n_views=len(builder.views),
         fields=np.array(fields, np.int64), itemsize=layout.itemsize,
@@ -95,19 +95,19 @@ class _Builder:
         self._real, self.scratch_bytes = np.dtype(self._layout.dtype), 0
         self.specs: dict[int, ArgumentSpec] = {}  # by position
         self.views: list[Tensor] = []
-        self.places: list[Place] = []
+        self.places: list[Location] = []
         self.transfers: list[Transfer] = []
 
-    def reserve(self, nbytes: int) -> Place:
+    def reserve(self, nbytes: int) -> Location:
         start = round_up(self.scratch_bytes, memory.CACHE_LINE)
         self.scratch_bytes = start + nbytes
-        return Place(position=SCRATCH, offset=start)
+        return Location(position=SCRATCH, offset=start)
 
-    def zero(self, place: Place, begin: int, end: int) -> None:
+    def zero(self, place: Location, begin: int, end: int) -> None:
         target, count = self._within(place, begin, 1), (end - begin) // self._real.itemsize
         self.transfers.append(Transfer(function=NULL, target=target, source=target, count=count))
 
-    def add_argument(self, spec: ArgumentSpec, place: Place) -> None:
+    def add_argument(self, spec: ArgumentSpec, place: Location) -> None:
         dtype, shape = spec.forms[0]
         if place.position in self._shapes:
             self._expect(place.position, dtype, math.prod(shape), spec.usage)
@@ -126,7 +126,7 @@ class _Builder:
                 strides = item, *_strides(shape[1:], shape[0] * item)
             if isinstance(holder, int):
                 self._expect(holder, real, size, usage)
-                self._add_view(Place(position=holder, offset=0), real, shape, strides)
+                self._add_view(Location(position=holder, offset=0), real, shape, strides)
                 continue
             whole = self.reserve(size * item)
             self._add_view(whole, real, shape, strides)
@@ -135,7 +135,7 @@ class _Builder:
             for position, offset, start, count in holder:
                 self._expect(position, real, offset + count, usage)
                 ours = self._within(whole, start, item)
-                theirs = Place(position=position, offset=offset * item)
+                theirs = Location(position=position, offset=offset * item)
                 target, source = (theirs, ours) if gradients else (ours, theirs)
                 kernel = Symbol("rows", "store" if gradients else "add", self._layout.dtype)
                 transfer = Transfer(function=kernel, target=target, source=source, count=count)
@@ -146,15 +146,15 @@ class _Builder:
         assert math.prod(shape) >= size, "a view must lie within its tensor"
         self.specs[position] = ArgumentSpec("", usage, ((dtype, shape),))
 
-    def _add_view(self, place: Place, dtype: np.dtype, shape: Shape, strides: Shape) -> None:
+    def _add_view(self, place: Location, dtype: np.dtype, shape: Shape, strides: Shape) -> None:
         axes = tuple(Axis(size=n, stride=step) for n, step in zip(shape, strides, strict=True))
         view = Tensor(data=0, dtype=dtype_code(dtype), writable=1, rank=len(shape), axes=axes)
         self.views.append(view)
         self.places.append(place)
 
     @staticmethod
-    def _within(place: Place, index: int, itemsize: int) -> Place:
-        return Place(position=place.position, offset=place.offset + index * itemsize)
+    def _within(place: Location, index: int, itemsize: int) -> Location:
+        return Location(position=place.position, offset=place.offset + index * itemsize)
 
 
 def _strides(shape: Shape, last: int) -> Shape:

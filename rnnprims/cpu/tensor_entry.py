@@ -21,15 +21,15 @@ _N_FIELDS = len(Arguments._fields)
 SCRATCH = -1  # as the position of a tensor: the call's own memory
 
 
-class Place(Record):
+class Location(Record):
     position: int  # of a tensor among the builtin's arguments
     offset: int
 
 
 class Transfer(Record):
     function: Function  # a row kernel of `codegen/rows`. If it is null, the target is zeroed
-    target: Place
-    source: Place
+    target: Location
+    source: Location
     count: int
 
 
@@ -39,7 +39,7 @@ class PreparedCall(Record):
     expected: Table[Expected]  # by position
     n_tensors: int
     views: Table[Tensor]  # those of the packer, if there is one, and then those of the entry
-    places: Table[Place]  # of their data
+    places: Table[Location]  # of their data
     n_views: int
     fields: Constants  # for each of `ExecArgs`, its first view, or -1
     transfers: Table[Transfer]
@@ -108,7 +108,7 @@ def _find_tensors(prepared: PreparedCall, closure: int, values: int, addresses: 
 
 
 @jit
-def _address(place: Place, addresses: int) -> int:
+def _address(place: Location, addresses: int) -> int:
     return word(addresses, place.position) + place.offset
 
 

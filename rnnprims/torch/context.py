@@ -13,7 +13,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental import proxy_tensor
 from torch.overrides import has_torch_function_unary
 
-from rnnprims.torch.operation import ARITHMETIC
+# The precision of the arithmetic, for each type of tensor.
+ARITHMETIC = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+}
 
 # The routes that a call can take.
 EAGER = "eager"  # straight to the kernels

@@ -14,10 +14,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnnprims.runtime import arrays
 from rnnprims.torch import context, emitter, library
-from rnnprims.torch.context import COMPILED, EAGER, STANDARD
+from rnnprims.torch.context import ARITHMETIC, COMPILED, EAGER, STANDARD
 from rnnprims.torch.engines import operation_for
 from rnnprims.torch.frozen import Freezer, refuse_training
-from rnnprims.torch.operation import ARITHMETIC, N_SAVED, Operation, Rows, Settings
+from rnnprims.torch.operation import N_SAVED, Operation, Rows, Settings
 
 
 class Recurrence(torch.autograd.Function):

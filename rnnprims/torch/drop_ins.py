@@ -53,7 +53,7 @@ class DropIn(KernelModule):
         parameters = self._current_weights(names)
         inputs = [x, *parameters, *states]
         route = context.route(inputs)
-        frozen = self._freezer and self._frozen_weights(route, names, parameters)
+        frozen = self._frozen_weights(route, names, parameters) if self._freezer else None
         if route == context.STANDARD:
             for tensor in (x, *states):
                 if isinstance(tensor, fx.Proxy):
@@ -103,7 +103,7 @@ class _StackDropIn(DropIn, nn.RNNBase):
         settings = blueprint.key_of(self), self.batch_first, dropout, stateful
         return settings, self._flat_weights_names
 
-    _torch_result = staticmethod(dispatch.module_result)  # type: ignore[assignment]
+    _torch_result = staticmethod(dispatch.module_result)
 
     def _torch_forward(self, input: Any, hx: Any) -> Any:
         if isinstance(self, nn.RNN) and onnx_rnn.is_wanted(self, input):

@@ -19,7 +19,8 @@ from rnnprims.cells.program import DRAWS, Place, Program
 from rnnprims.conf.call import checked_lengths, describe_call
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.torch import blueprint, context, flags
-from rnnprims.torch.operation import ARITHMETIC, Settings
+from rnnprims.torch.context import ARITHMETIC
+from rnnprims.torch.operation import Settings
 
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "where")},

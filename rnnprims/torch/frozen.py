@@ -10,8 +10,9 @@ from torch import Tensor
 
 from rnnprims.runtime import options
 from rnnprims.torch import blueprint
+from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.engines import new_operation
-from rnnprims.torch.operation import ARITHMETIC, Operation, Rows, Settings
+from rnnprims.torch.operation import Operation, Rows, Settings
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "int16")
 

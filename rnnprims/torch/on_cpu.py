@@ -9,7 +9,7 @@ from operator import is_not
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, from_numpy, get_num_threads
+from torch import Tensor, as_tensor, from_numpy, get_num_threads
 
 from rnnprims.conf.call import Call
 from rnnprims.conf.layout import round_up
@@ -73,7 +73,7 @@ class CpuOperation(Operation):
             if run(*inputs, *outputs, *others):
                 raise RuntimeError("input: expected tensors whose memory can be read")
         if save:
-            outputs += workspace if repeatable else from_numpy(workspace), from_numpy(others[-1])
+            outputs += as_tensor(workspace), from_numpy(others[-1])
         return outputs
 
     def backward(

@@ -18,7 +18,7 @@ from rnnprims.torch.operation import Operation, Rows, new_receipt
 _RECEIPT = torch.from_numpy(new_receipt(None))
 
 
-class Binding(NamedTuple):
+class _BoundCall(NamedTuple):
     """What all calls of one size and kind have in common."""
 
     call: Call
@@ -91,7 +91,7 @@ class CudaOperation(Operation):
 
     def _prepare(
         self, kind: str, inputs: Sequence[Tensor], rows: Rows
-    ) -> tuple[Binding, np.ndarray | None, Sequence[Tensor], list[int]]:
+    ) -> tuple[_BoundCall, np.ndarray | None, Sequence[Tensor], list[int]]:
         """The binding, the lengths, the inputs as kernels can read them, and their addresses."""
         x, lengths = inputs[0], None
         key: tuple[str, Any] = kind, x.shape
@@ -125,7 +125,7 @@ class CudaOperation(Operation):
                 return False
         return len(tensors) == len(shapes)
 
-    def _bind(self, kind: str, x: Tensor, rows: Rows) -> Binding:
+    def _bind(self, kind: str, x: Tensor, rows: Rows) -> _BoundCall:
         call, backend = self._describe(x, rows)[0], self._primitives.backend_of(x)
         primitive: Any
         with backend.device:  # type: ignore[attr-defined]
@@ -138,7 +138,7 @@ class CudaOperation(Operation):
             call, holders, self._first_state, self.settings[3], packed
         )
         run = direct.backward if kind == "backward" else direct.forward
-        return Binding(
+        return _BoundCall(
             call, backend, primitive._logged(run, call) if primitive._verbose else run, direct,
             self._input_shapes(call), self._output_shapes(call),
             direct.room // self.dtype.itemsize + 1, primitive.pd.conf.workspace_bytes,

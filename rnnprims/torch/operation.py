@@ -18,18 +18,11 @@ from rnnprims.primitive.forward import Forward
 from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.lazy import lazy
 from rnnprims.torch import blueprint, flags
+from rnnprims.torch.context import ARITHMETIC
 
 # A module's blueprint by its key; `batch_first`; its dropout; and whether a state is given.
 Settings = tuple[str, bool, float, bool]
 Rows = tuple[Tensor | None, Tensor | None, Tensor | None]  # lengths, batch sizes and dropout's seed
-
-# The precision of the arithmetic, for each type of tensor.
-ARITHMETIC = {
-    torch.float16: torch.float32,
-    torch.bfloat16: torch.float32,
-    torch.float32: torch.float32,
-    torch.float64: torch.float64,
-}
 
 # What backward needs of a forward call, besides its inputs: the workspace, and the receipt, which
 # is on the host. Both are tensors, because checkpointing replaces them with those of another call.
@@ -147,7 +140,7 @@ class Operation:
         if tensor.shape != shape:
             raise ValueError(f"{name}: expected shape {shape}, found {tuple(tensor.shape)}")
         if tensor.numel() and not tensor.untyped_storage().nbytes():
-            raise RuntimeError(f"{name}: expected a tensor with memory, but its storage is freed")
+            raise RuntimeError(f"{name}: expected tensors with memory, but a storage is freed")
         return self._dense(tensor)
 
     def _dense(self, tensor: Tensor) -> Tensor:

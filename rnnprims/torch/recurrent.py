@@ -12,7 +12,7 @@ from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.runtime import arrays
 from rnnprims.torch import blueprint, context, dispatch, flags
 from rnnprims.torch.base import KernelModule
-from rnnprims.torch.operation import ARITHMETIC
+from rnnprims.torch.context import ARITHMETIC
 
 
 class Recurrent(KernelModule):

@@ -41,7 +41,7 @@ def test_a_cell_is_a_value(cell):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Activation("gelu"), "activation: expected one of relu"),
+        (lambda: Activation("softmax"), "activation: expected one of relu"),
         (lambda: Activation("tanh", 0.5), "alpha: tanh takes none"),
         (lambda: Activation("elu", 1, 2), "beta: elu takes none"),
         (lambda: Activation("elu", float("nan")), "alpha: expected a finite"),

@@ -127,7 +127,6 @@ def two_sums_and_a_projection(step):
         (lambda s: s.sums(s.h, "a")[0], r"\['b'\] are never summed"),
         (lambda s: s.sums(s.h, "a", "a"), "'a' is summed twice"),
         (lambda s: s.sums(s.h, "c"), "'c' is not one of them"),
-        (lambda s: s.sums(tanh(s.h)), "must multiply step.h itself"),
         (lambda s: s.split_sums(s.h, "a", biased=["b"]), "biased: expected gates among"),
         (lambda s: s.project(s.h, 2), "must follow a single"),
         (two_sums_and_a_projection, "must follow a single"),

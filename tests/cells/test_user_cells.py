@@ -8,7 +8,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Cell, sigmoid, tanh, where
-from rnnprims.cells.trace import MAX_NODES
+from rnnprims.cells.staging import MAX_NODES
 from rnnprims.conf.desc import DIRECTIONS
 from rnnprims.runtime import cache
 from tests.support import problems

@@ -14,6 +14,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.conf.call import checked_lengths, describe_call
+from rnnprims.conf.regions import has_backward_aliases
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.static import CONFIGS
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE
@@ -161,9 +162,13 @@ class Case:
         *outputs, workspace = forward._entry(request)(
             packed, x, None, state, None, lengths, attention, None, None, receipt
         )
-        grads = backward._run_once(
-            request, ForwardCall(self.desc, call, lengths, receipt), weights, x, workspace,
-            *placed(self._cotangents(tuple(outputs))), True, True, not self.passes_apart,
+        packed = backward._engine.pack(backward.pd.weights_layout, weights, request.threads, 0)
+        overwrites = has_backward_aliases(backward.pd.conf) and not self.passes_apart
+        grads = backward._run(
+            request, ForwardCall(self.desc, call, lengths, receipt), packed, x, workspace,
+            *placed(self._cotangents(tuple(outputs))), True,
+            backward._new_weight_gradients(backward._engine.backend_of(x)),
+            workspace if overwrites else None,
         )  # fmt: skip
         return tuple(outputs), (grads.x, grads.state, grads.attention, grads.weights)
 

@@ -1,23 +1,26 @@
-"""The float32 micro-kernels for weights that are read in place, column by column.
+"""The float32 micro-kernels for weights that are read in place: see `layout`.
 
-They transpose blocks of 4 x 4 in registers. So each sum adds its terms in the order of the packed
-kernels, and has their bits.
+Each sum adds its terms in the order of the packed kernels, and has their bits. For that, those that
+read by columns transpose blocks of 4 x 4 in registers. Those that read by rows keep C in memory,
+and add a few whole rows of B to it at a time.
 """
 
 from typing import Any
 
 from llvmlite import ir
 
+from rnnprims.conf.layout import RowGroup
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.microkernel import load_tile
-from rnnprims.cpu.codegen.vector import FLOATS, POINTER, Kernel, Value
+from rnnprims.cpu.codegen.vector import FLOATS, I64, POINTER, Kernel, Value
+from rnnprims.runtime.records import layout_of
 
 _F32, _COLUMNS = FLOATS["float32"], LINE // 4
 _WAYS = 8
 
 
-def emit_in_place(module: ir.Module, target: Target) -> None:
+def emit_by_columns(module: ir.Module, target: Target) -> None:
     """Defines `gemm_1` to `gemm_<MR>`."""
     lanes = min(target.vector_bytes // 4, 8)  # each needs an address, in a register
     for mr in range(1, len(target.tiles) + 1):
@@ -97,3 +100,57 @@ def _joined(parts: list[Value]) -> Value:
         return parts[0]
     low, high = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
     return low.shuffle(range(2 * low.type.count), high)
+
+
+def emit_by_rows(module: ir.Module, target: Target) -> None:
+    """Defines `gemm_1` to `gemm_<MR>`, for a K of whole lines."""
+    vector, (fields, size) = ir.VectorType(_F32, target.vector_bytes // 4), layout_of(RowGroup)
+    line_kind = ir.VectorType(_F32, _COLUMNS)
+    for mr in range(1, len(target.tiles) + 1):
+        with Kernel(module, f"gemm_{mr}", "*tile") as kernel:
+            tile = load_tile(kernel)
+            with kernel.loop(0, tile.panels * LINE, LINE) as lines:
+                for i in range(mr):
+                    line = (tile.c_in + tile.c_in_stride * i + lines.index).load(line_kind)
+                    (tile.c + tile.c_stride * i + lines.index).store(line)
+            with kernel.loop(0, tile.k, _COLUMNS) as groups:
+                first = tile.b + (groups.index >> _COLUMNS.bit_length() - 1) * size
+                last = first + (tile.panels - 1) * tile.panel_bytes
+                b = (first + fields["address"].offset).load(POINTER)
+                stride, count = ((first + fields[n].offset).load(I64) for n in ("stride", "rows"))
+                width = (tile.panels - 1) * LINE + (last + fields["width"].offset).load(I64)
+                done = count.like(0)
+                for depth in (8 if mr == 1 else 4 if mr <= 3 else 2, 1):  # A stays in registers
+                    with kernel.loop(done, count - (depth - 1), depth) as rows:
+                        a, source = (
+                            tile.a + (groups.index + rows.index) * 4,
+                            b + stride * rows.index,
+                        )
+                        _add_rows(kernel, tile, mr, a, source, stride, depth, width, vector)
+                    done = rows.index
+
+
+def _add_rows(
+    kernel: Kernel, tile: Any, mr: int, a: Value, b: Value, stride: Value, depth: int, width: Value,
+    vector: ir.VectorType,
+) -> None:  # fmt: skip
+    """C += (mr x depth of A) @ (depth rows of B, each `width` bytes)."""
+    rows, done = [b + stride * j for j in range(depth)], width.like(0)
+    results = [tile.c + tile.c_stride * i for i in range(mr)]
+    scalars = [
+        [(a + tile.a_stride * i + 4 * j).load(_F32) for j in range(depth)] for i in range(mr)
+    ]
+    ahead = stride * _COLUMNS  # to the same gate's next group
+    for kind, step in ((vector, LINE), (ir.VectorType(_F32, 1), 4)):
+        lefts = [[scalar.splat(kind.count) for scalar in each] for each in scalars]
+        with kernel.loop(done, width - (step - 1), step) as loop:
+            for row in rows if step == LINE else ():
+                (row + loop.index + ahead).prefetch()
+            for offset in range(0, step, 4 * kind.count):
+                weights = [(row + loop.index + offset).load(kind) for row in rows]
+                for result, each in zip(results, lefts, strict=True):
+                    total = (address := result + loop.index + offset).load(kind)
+                    for left, weight in zip(each, weights, strict=True):
+                        total = left.fma(weight, total)
+                    address.store(total)
+        done = loop.index

@@ -160,7 +160,9 @@ def candidates(conf: RnnConf, steps: int, batch: int, threads: int) -> list[Spli
 
 def gradient_threads(conf: RnnConf, rows: int, threads: int) -> int:
     """Each needs a tile of scratch."""
-    weights = max(conf.weights_iter_pack_size, conf.weights_layer_pack_size)
+    cells = conf.weights_layout.cells
+    recurrent = sum(matrix.streamed for cell in cells for matrix in cell.stages)
+    weights = max(recurrent, sum(cell.layer.streamed for cell in cells if cell.layer))
     cycles = 0 if conf.is_fwd else rows * weights // conf.n_layer // LINE
     return min(threads, conf.target.cores, 1 + cycles // (4 * _HAND_OFF))
 

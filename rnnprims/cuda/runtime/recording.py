@@ -49,7 +49,7 @@ class _LoopCommand(NamedTuple):
     launches: list[_LaunchCommand]
 
 
-class _Arguments:
+class _ArgumentBlock:
     """The memory that the driver reads: a step, the values, the words that follow from them and the
     constants, and at `table` a pointer into those for each of a recording's words."""
 
@@ -72,7 +72,7 @@ class Recording:
         self._device = device
         self._commands: list[_LaunchCommand | _ZeroCommand | _LoopCommand | Recording] = []
         self._words: list[int] = []
-        self._spare: list[_Arguments] = []  # a replay takes one, so threads share none
+        self._spare: list[_ArgumentBlock] = []  # a replay takes one, so threads share none
 
     def launch(
         self,
@@ -116,7 +116,7 @@ class Recording:
         try:
             arguments = self._spare.pop()
         except IndexError:
-            arguments = _Arguments(self._words, len(values))
+            arguments = _ArgumentBlock(self._words, len(values))
         words, table, device = arguments.words, arguments.table, self._device
         arguments.write(words, 8, *values, *[values[i] + offset for i, offset in arguments.derived])
         for index, command in enumerate(self._commands):
