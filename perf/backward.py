@@ -24,8 +24,11 @@ def setting(threads: int, onednn: bool = True) -> Iterator[None]:
         yield
 
 
-def contender(module: Any, problem: Problem, threads: int, onednn: bool = True) -> Contender:
-    """Gives y, and the gradients of x and of each parameter for a random gradient of y."""
+def contender(
+    module: Any, problem: Problem, threads: int, onednn: bool = True, **keywords: Any
+) -> Contender:
+    """Gives y, and the gradients of x and of each parameter for a random gradient of y. The
+    `keywords` go to the module."""
     shape, x = problem.shape, pytorch.inputs(problem)
     size = shape.steps, shape.batch, shape.directions * shape.hidden_size
     dy = torch.randn(size, generator=torch.Generator().manual_seed(0))
@@ -34,7 +37,7 @@ def contender(module: Any, problem: Problem, threads: int, onednn: bool = True) 
     leaves = [pytorch.values(x).requires_grad_(), *parameters]
 
     def call() -> tuple[torch.Tensor, ...]:
-        y = pytorch.values(module(x)[0])
+        y = pytorch.values(module(x, **keywords)[0])
         return y, *torch.autograd.grad(y, leaves, dy)
 
     return Contender(call, arrays, partial(setting, threads, onednn))

@@ -10,12 +10,11 @@ from rnnprims.conf.target import LINE, Target
 # On a CPU, a thread computes the gradients of the weights and the input in tiles of its own.
 GRADIENT_KC = 255  # rows of one tile. An odd number of lines spreads a row over the cache sets
 GRADIENT_NC = 16  # panels of the source
-GRADIENT_MC = 4  # lines of gate gradients packed at once: enough for memory to stream
 INPUT_GRADIENT_MC = 96  # rows of one tile of the input's gradient
-# A thread's scratch has the packed source, the packed gate gradients, and the result.
+# A thread's scratch has the packed source, a line of rounded gate gradients, and the result.
 GRADIENT_PANEL_BYTES = GRADIENT_KC * LINE
 GRADIENT_A = GRADIENT_NC * GRADIENT_PANEL_BYTES
-GRADIENT_C = GRADIENT_A + GRADIENT_MC * GRADIENT_PANEL_BYTES
+GRADIENT_C = GRADIENT_A + GRADIENT_PANEL_BYTES
 GRADIENT_C_LINE = GRADIENT_NC * LINE * LINE // 4  # the result for one line of gate gradients
 # Beyond so many blocks of KC rows, they are summed in groups, to keep the rounding error small.
 GRADIENT_GROUP = 32
@@ -48,6 +47,16 @@ def chunk_steps(desc: RnnDesc, target: Target, layout: WeightsLayout, row_bytes:
 def reads_in_place(target: Target, steps: int, batch: int) -> bool:
     """Whether a call reads its weights so few times that packing them would not pay."""
     return steps * ceil_div(batch, len(target.tiles)) <= _READS_PER_PACKING
+
+
+def kc(target: Target, matrix: PackedMatrix) -> int:
+    """So much of K that NR panels, and the next NR, leave most of L2 to A. An integer kernel scales
+    its sums when it ends, so it takes all of K, as do those that read in place."""
+    k = max(matrix.k, 1)
+    if matrix.header or matrix.in_place:
+        return k
+    blocks = ceil_div(k * matrix.row_bytes * target.tiles[-1], target.l2_bytes // 8)
+    return round_up(ceil_div(k, blocks), LINE // 4)
 
 
 def mc(target: Target, row_bytes: int) -> int:

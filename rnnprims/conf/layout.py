@@ -132,6 +132,12 @@ class PackedMatrix(NamedTuple):
         return self.panels * self.k * LINE if self.in_place else self.size
 
     @property
+    def row_bytes(self) -> int:
+        """Of one k of a panel."""
+        size = dtype_of(self.dtype).itemsize
+        return LINE // max(size, 4) * size
+
+    @property
     def header(self) -> int:
         return INTEGER_HEADER if self.dtype in INTEGER_DTYPES else 0
 

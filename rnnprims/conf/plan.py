@@ -10,7 +10,7 @@ FROM_H, FROM_INPUT, FROM_ONES = -1, -2, -3  # operands that do not lie in the ga
 
 class MicroKernel(Record):
     function: Function
-    nr: int  # in panels, and a power of two
+    nr: int  # in panels
 
 
 class Window(Record):
@@ -33,6 +33,11 @@ class Gemm(Record):
     mr: int
     mc: int  # rows
     nc: int  # panels
+    kc: int
+    kc_a_bytes: int  # of a row of A, for so many k
+    kc_b_bytes: int  # and of a panel
+    a_step: int = 0  # these two are as in `MicroTile`
+    a_ahead: int = 0
     convert: Function = NULL  # makes a row of A from float32. Null if it serves as it is
     windows: Table[Window] = NULL  # by panel. Null if B is dense
 
@@ -192,4 +197,4 @@ class Plan(Record):
     tiles: int  # offset in the scratchpad
     tiles_stride: int  # between threads
     pair_lines: Function  # rounds the panels of a tile for bfloat16 products, or is null
-    tile_gemm: Gemm  # of a weight gradient, whose A is packed too. K and NC are left to each tile
+    tile_gemm: Gemm  # of a weight gradient, whose A is transposed. Each tile sets its sizes

@@ -66,7 +66,7 @@ def plan_of(conf: RnnConf) -> plan.Plan:
         tiles=regions["tiles"].offset,
         tiles_stride=regions["tiles"].stride(0),
         pair_lines=Symbol("quantize", "pair_lines") if layout.rounds else NULL,
-        tile_gemm=NULL if conf.is_fwd else _gemm(conf, tile, a_is_packed=True),
+        tile_gemm=NULL if conf.is_fwd else _gemm(conf, tile, a_is_transposed=True),
     )
 
 
@@ -106,7 +106,7 @@ def _static_int8(conf: RnnConf) -> plan.StaticInt8:
 
 
 def _gemm(
-    conf: RnnConf, b: PackedMatrix, reads_x: bool = False, a_is_packed: bool = False
+    conf: RnnConf, b: PackedMatrix, reads_x: bool = False, a_is_transposed: bool = False
 ) -> plan.Gemm:
     target, convert, product = conf.target, NULL, b.in_place or b.dtype
     if conf.desc.quantization:
@@ -116,28 +116,36 @@ def _gemm(
     elif b.dtype == "bfloat16" and conf.has_bf16_products:
         convert, product = Symbol("quantize", "to_bfloat16"), "pairs"
     windows, k = _windows(conf, b, product) if b.head else (NULL, b.k)
+    kc, variant = blocking.kc(target, b), (product, a_is_transposed)
     return plan.Gemm(
         b=b.offset,
         k=k,
         panels=b.panels,
         panel_bytes=b.panel_bytes,
         kernels=tuple(
-            plan.MicroKernel(function=Symbol("gemm", f"gemm_{mr}", (product, a_is_packed)), nr=nr)
+            plan.MicroKernel(function=Symbol("gemm", f"gemm_{mr}", variant), nr=nr)
             for mr, nr in enumerate(target.tiles, start=1)
         ),
         mr=len(target.tiles),
         mc=blocking.mc(target, b.k * conf.weights_layout.itemsize),
         nc=blocking.nc(target, b),
+        kc=kc,
+        kc_a_bytes=kc * _a_itemsize(conf, b, product),
+        kc_b_bytes=kc * b.row_bytes,
         convert=convert if b.k else NULL,
         windows=windows,
     )
+
+
+def _a_itemsize(conf: RnnConf, b: PackedMatrix, product: str) -> int:
+    return 4 // b.group if product in ("pairs", *INTEGER_DTYPES) else conf.weights_layout.itemsize
 
 
 def _windows(conf: RnnConf, b: PackedMatrix, product: str) -> tuple[tuple[plan.Window, ...], int]:
     """Each panel's, and the K of all together. Forward, a block of units has a panel for each slot.
     Backward it has one, whose K has the slots."""
     layout, block = conf.weights_layout, conf.weights_layout.block
-    a_itemsize = 4 // b.group if product in ("pairs", *INTEGER_DTYPES) else layout.itemsize
+    a_itemsize = _a_itemsize(conf, b, product)
     widest = max(last - first for first, last in layout.windows)
     k_slots, panel_slots = ceil_div(b.k, widest * block), b.panels // len(layout.windows)
     windows: list[plan.Window] = []

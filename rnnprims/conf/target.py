@@ -39,7 +39,11 @@ _AVX2 = Target(
     "avx2", 32, (4, 2, 2, 1, 1, 1), int8_dot="vpmaddwd", needs=("x86_64", "avx2", "fma", "f16c")
 )
 _AVX512 = Target(
-    "avx512", 64, (8, 4, 4, 4, 4, 4), int8_dot="vpmaddwd", needs=("x86_64", "avx512f", "avx512bw")
+    "avx512",
+    64,
+    (8, 4, 4, 4, 4, 4, 3, 3),
+    int8_dot="vpmaddwd",
+    needs=("x86_64", "avx512f", "avx512bw"),
 )
 _NEON = Target("neon", 16, (4, 2, 1, 1, 1), needs=("aarch64",))
 

@@ -17,7 +17,14 @@ from rnnprims.cpu.cell import (
     postgemm_by_rows,
     reset_rows,
 )
-from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local, zero_bytes
+from rnnprims.cpu.codegen.intrinsics import (
+    address_of,
+    call,
+    copy_bytes,
+    local,
+    prefetch,
+    zero_bytes,
+)
 from rnnprims.cpu.gemm import Extent, Rows, run_iter_gemm
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import Job, drop_out, row_of, view_argument, view_layer, zero_padding
@@ -102,6 +109,7 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
     diff_c = diff_h + plan.h.row_stride
     frame.diff_gates_stride, frame.diff_stride = plan.diff_gates_stride, ring.row_stride
     frame.diff_output = diff_h + 2 * ring.slot_stride + partition.first * ring.row_stride
+    frame.to_earlier_h, frame.to_earlier_c = -plan.h.slot_stride, -plan.c.slot_stride
     while next_item(team):
         if team.item == 0:
             exchange_states(partition, job.first_layer, diff_h, ring, diff_c, ring, False, True)
@@ -112,6 +120,7 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
         packed -= args.rows
         aim_at_states(args, step, partition.first)
         frame.gates = job.workspace + cell.gates + packed * plan.gates_stride
+        frame.to_earlier_gates = -args.rows * plan.gates_stride
         frame.diff_gates = gradients.diff_gate_row(job, cell, packed)
         before, after = slot(ring, step, partition.first), slot(ring, step + 1, partition.first)
         frame.diff_h, frame.diff_next_h = diff_h + before, diff_h + after
@@ -194,7 +203,10 @@ def _gather_output_gradient(
     """These blocks of the gradient from the layer above, in the partition's order of rows."""
     plan, frame = args.job.plan, args.frame
     begin, end = first * LINE, min(last * LINE, plan.state_size * plan.itemsize)
+    to_earlier = args.job.source.step_stride * (1 if partition.reverse else -1)
     for row in range(args.rows if begin < end else 0):
         source = row_of(args.job.source, time_of(partition, step, row), batch_row(partition, row))
         source += args.cell.output_column * plan.itemsize
         copy_bytes(frame.diff_output + row * frame.diff_stride + begin, source + begin, end - begin)
+        for offset in range(begin, end, LINE):
+            prefetch(source + to_earlier + offset)

@@ -32,6 +32,15 @@ class Extent(NamedTuple):
     descends: int  # last panel first: every other step does, to begin with those still in the cache
 
 
+class _Heights(NamedTuple):
+    """Of the tiles in a block of rows. The first `n_tall` have `tall` rows, the others one less."""
+
+    tiles: int
+    tall: int
+    n_tall: int
+    prefetch_step: int
+
+
 @jit
 def run_gemm(gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent) -> None:
     """C = C_in + A B. C_in may be C, or one row with a stride of 0."""
@@ -57,35 +66,56 @@ def run_iter_gemm(gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent
 def _run_panels(
     gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent, a_offset: int
 ) -> None:
+    """Blocks of MC rows, then of NC panels, then of KC. A sum goes through C unchanged from one
+    block of K to the next, so it has the same bits however K is cut."""
     tile, panel_bytes = local(MicroTile), gemm.panel_bytes
-    tile.a_stride, tile.c_in_stride, tile.c_stride = a.stride, c_in.stride, c.stride
-    tile.k, tile.panel_bytes, tile.a_offset = extent.k, panel_bytes, a_offset
+    tile.a_stride, tile.a_step, tile.a_ahead = a.stride, gemm.a_step, gemm.a_ahead
+    tile.c_stride, tile.panel_bytes, tile.a_offset = c.stride, panel_bytes, a_offset
     m_blocks = 1 if extent.m <= gemm.mc else ceil_div(extent.m, gemm.mc)
     for m_block in range(m_blocks):
-        first_row, last_row = balance(extent.m, m_block, m_blocks)
-        # Tiles of nearly equal height: 8 rows are better done as 4 + 4 than as 6 + 2.
-        tiles, mr, taller = 1, last_row - first_row, 0
-        if mr > gemm.mr:
-            tiles = ceil_div(mr, gemm.mr)
-            mr, taller = divmod(mr, tiles)
-        nr, remaining = gemm.kernels[mr - 1].nr, extent.last - extent.first
-        nc, tile.prefetch_step = max(gemm.nc & -nr, nr), ceil_div(LINE, tiles)
+        row, end = balance(extent.m, m_block, m_blocks)
+        heights = _heights(gemm, end - row)
+        nr, remaining = gemm.kernels[heights.tall - 1].nr, extent.last - extent.first
+        nc = nr if gemm.nc < 2 * nr else gemm.nc // nr * nr
+        kc = gemm.kc if heights.tiles > 1 else extent.k  # one tile reads each weight once
+        tile.prefetch_step = heights.prefetch_step
         while remaining > 0:
-            tile.panels = panels = min(nc, remaining)
-            panel, remaining = extent.last - remaining, remaining - panels
+            tile.panels = min(nc, remaining)
+            panel, remaining = extent.last - remaining, remaining - tile.panels
             if extent.descends:
                 panel = extent.first + remaining
-            tile.b, row = weights + gemm.b + panel * panel_bytes, first_row
-            # The first tile of rows would stall on weights from far away, so all tiles share in
-            # fetching the next NC panels.
-            tile.prefetch = (-panels if extent.descends else panels) * panel_bytes
-            if tiles == 1 and panel_bytes > _LOOKAHEAD:
-                tile.prefetch = _LOOKAHEAD
-            for index in range(tiles):
-                tile.a = a.address + a_offset + row * a.stride
-                tile.c_in = c_in.address + row * c_in.stride + panel * LINE
-                tile.c = c.address + row * c.stride + panel * LINE
-                rows = mr + (index < taller)
-                call(gemm.kernels[rows - 1].function, tile)
-                tile.prefetch += panel_bytes * tile.prefetch_step // LINE
-                row += rows
+            to_next = (-tile.panels if extent.descends else tile.panels) * panel_bytes
+            if heights.tiles == 1 and panel_bytes > _LOOKAHEAD:
+                to_next = _LOOKAHEAD
+            source, block, k_left = c_in, 0, extent.k
+            while block == 0 or k_left > 0:
+                tile.k, k_left = min(kc, k_left), k_left - kc
+                tile.a = a.address + a_offset + row * a.stride + block * gemm.kc_a_bytes
+                tile.b = weights + gemm.b + panel * panel_bytes + block * gemm.kc_b_bytes
+                tile.c_in = source.address + row * source.stride + panel * LINE
+                tile.c, tile.c_in_stride = c.address + row * c.stride + panel * LINE, source.stride
+                tile.prefetch = gemm.kc_b_bytes if k_left > 0 else to_next - block * gemm.kc_b_bytes
+                _run_tiles(gemm, tile, heights)
+                source, block = c, block + 1
+
+
+@jit
+def _heights(gemm: Gemm, rows: int) -> _Heights:
+    """Nearly equal ones: with an MR of 6, 8 rows are better done as 4 + 4 than as 6 + 2."""
+    if rows <= gemm.mr:
+        return _Heights(1, rows, 1, LINE)
+    tiles = ceil_div(rows, gemm.mr)
+    tall = ceil_div(rows, tiles)
+    return _Heights(tiles, tall, rows - tiles * (tall - 1), ceil_div(LINE, tiles))
+
+
+@jit
+def _run_tiles(gemm: Gemm, tile: MicroTile, heights: _Heights) -> None:
+    """Takes the tile down one block of C. The first would stall on weights from far away, so all
+    share in fetching the next block of them."""
+    share = min(gemm.panel_bytes, gemm.kc_b_bytes) * heights.prefetch_step // LINE
+    for index in range(heights.tiles):
+        rows = heights.tall - (index >= heights.n_tall)
+        call(gemm.kernels[rows - 1].function, tile)
+        tile.a, tile.prefetch = tile.a + rows * tile.a_stride, tile.prefetch + share
+        tile.c_in, tile.c = tile.c_in + rows * tile.c_in_stride, tile.c + rows * tile.c_stride

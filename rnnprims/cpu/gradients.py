@@ -5,11 +5,11 @@ place in the result does not depend on the thread that computes it.
 """
 
 from rnnprims.conf import blocking
-from rnnprims.conf.blocking import GRADIENT_KC, GRADIENT_MC, GRADIENT_NC, GRADIENT_PANEL_BYTES
+from rnnprims.conf.blocking import GRADIENT_KC, GRADIENT_NC, GRADIENT_PANEL_BYTES
 from rnnprims.conf.plan import FROM_H, FROM_INPUT, FROM_ONES, CellPlan, Gemm, WeightGemm
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.arguments import stride_of
-from rnnprims.cpu.codegen.intrinsics import call, copy_bytes, local, table_at, zero_bytes
+from rnnprims.cpu.codegen.intrinsics import call, copy_bytes, local, prefetch, table_at, zero_bytes
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import Job, cell_of, row_of
@@ -25,6 +25,8 @@ from rnnprims.cpu.partition import (
 from rnnprims.cpu.threading.pool import TaskThread, claims_next
 from rnnprims.cpu.threading.team import balance
 from rnnprims.runtime.records import Pointer, Record
+
+_ROWS_AHEAD = 8
 
 
 class _RowOrigin(Record):
@@ -211,28 +213,37 @@ def _sum_rows(tile: _WeightTile) -> None:
 
 
 @jit
-def _pack_row(target: int, source: int, size: int) -> None:
-    """Deals `size` bytes out to the panels of a tile, a line to each."""
+def _pack_row(target: int, source: int, size: int, later: int) -> None:
+    """Deals `size` bytes out to the panels of a tile, a line to each, and prefetches `later`."""
     lines, rest = divmod(size, LINE)
+    prefetch(later + size - 1)
     for line in range(lines):
+        prefetch(later + line * LINE)
         copy_bytes(target + line * GRADIENT_PANEL_BYTES, source + line * LINE, LINE)
     if rest:
         copy_bytes(target + lines * GRADIENT_PANEL_BYTES, source + lines * LINE, rest)
 
 
 @jit
-def _round_panels(tile: _WeightTile, first: int, count: int, k: int) -> None:
-    for index in range(count if tile.job.plan.pair_lines else 0):
-        panel = first + index * GRADIENT_PANEL_BYTES
-        call(tile.job.plan.pair_lines, panel, panel, k, 0)
+def _pack_source(tile: _WeightTile, begin: int, end: int) -> None:
+    """These rows, as the B of the tile's GEMM."""
+    plan = tile.job.plan
+    start = tile.first_unit * plan.itemsize + tile.offset
+    for packed in range(begin, end):
+        later = _source_row(tile, min(packed + _ROWS_AHEAD, tile.job.packed_rows - 1)) + start
+        row = _source_row(tile, packed) + start
+        _pack_row(tile.scratch + (packed - begin) * LINE, row, tile.size, later)
+    for index in range(ceil_div(tile.size, LINE) if plan.pair_lines else 0):
+        panel = tile.scratch + index * GRADIENT_PANEL_BYTES
+        call(plan.pair_lines, panel, panel, end - begin, LINE)
 
 
 @jit
-def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, packed: int, k_block: int) -> None:
-    """The gradient for the units of one line (+)= `packed`.T @ the packed source."""
+def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, first: int, k_block: int) -> None:
+    """The gradient for the units of one line (+)= A.T @ the packed source. A starts at `first`."""
     plan, item = tile.job.plan, tile.job.plan.itemsize
     address, unit_stride, k_stride, units = _destination(tile, line)
-    a, zeros = Rows(packed + _first_unit(tile, line) * item % LINE, item), Rows(plan.zeros, 0)
+    a, zeros = Rows(first + _first_unit(tile, line) * item % LINE, item), Rows(plan.zeros, 0)
     adds = tile.job.accumulates or k_block >= tile.group
     # Whole panels of a gradient that has its k side by side are computed in place.
     direct = tile.size // LINE if k_stride == item and tile.group == 1 else 0
@@ -252,24 +263,25 @@ def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, packed: int, k_bloc
 
 @jit
 def _multiply(tile: _WeightTile) -> None:
-    job, gemm = tile.job, local(Gemm, tile.job.plan.tile_gemm)
-    a = tile.scratch + blocking.GRADIENT_A
+    """The gate gradients are read where they lie, unless they must be rounded."""
+    job, plan, gemm = tile.job, tile.job.plan, local(Gemm, tile.job.plan.tile_gemm)
+    stride, rounded = plan.diff_gates_stride, tile.scratch + blocking.GRADIENT_A
+    gemm.a_step, gemm.a_ahead = LINE if plan.pair_lines else stride, 0
     for k_block in range(tile.k_blocks):
         begin, end = balance(job.packed_rows, k_block, tile.k_blocks)
-        gemm.k, gemm.nc = end - begin, job.plan.l1_budget // (max(end - begin, 1) * LINE)
-        for k in range(gemm.k):
-            row = _source_row(tile, begin + k) + tile.first_unit * job.plan.itemsize + tile.offset
-            _pack_row(tile.scratch + k * LINE, row, tile.size)
-        _round_panels(tile, tile.scratch, ceil_div(tile.size, LINE), gemm.k)
-        for first in range(tile.first, tile.last, GRADIENT_MC):
-            lines = min(GRADIENT_MC, tile.last - first)
-            for k in range(gemm.k):
-                row = diff_gate_row(job, tile.cell, begin + k) + tile.gemm.part + first * LINE
-                _pack_row(a + k * LINE, row, lines * LINE)
-            _round_panels(tile, a, lines, gemm.k)
-            for line in range(lines):
-                packed = a + line * GRADIENT_PANEL_BYTES
-                _multiply_line(tile, gemm, first + line, packed, k_block)
+        gemm.k = gemm.kc = end - begin
+        gemm.nc = plan.l1_budget // (max(gemm.k, 1) * LINE)
+        _pack_source(tile, begin, end)
+        for line in range(tile.first, tile.last):
+            a = diff_gate_row(job, tile.cell, begin) + tile.gemm.part + line * LINE
+            if plan.pair_lines:
+                call(plan.pair_lines, rounded, a, gemm.k, stride)
+                a = rounded
+            elif line + 1 < tile.last:
+                gemm.a_ahead = LINE
+            else:  # the first line of the next block
+                gemm.a_ahead = gemm.k * stride - (line - tile.first) * LINE
+            _multiply_line(tile, gemm, line, a, k_block)
 
 
 @jit

@@ -21,13 +21,13 @@ def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[
     if name == "rows":
         return (target.vector_bytes, variant), lambda module: emit_rows(module, target, variant)
     if name == "quantize":
-        return target.name, lambda module: emit_quantize(module, target)
+        return target.name, lambda module: emit_quantize(module, target, runs_natively(target))
     if name == "cell":
         return (variant[0].listing, *variant[1:]), lambda module: emit_stages(module, *variant)
-    product, a_is_packed = variant
+    product, a_is_transposed = variant
     if in_place := {BY_COLUMNS: emit_by_columns, BY_ROWS: emit_by_rows}.get(product):
         return (target.name, product), lambda module: in_place(module, target)
-    dot = dot_for(target, product, not runs_natively(target), a_is_packed)
+    dot = dot_for(target, product, not runs_natively(target), a_is_transposed)
     return (target.name, target.tiles, variant), lambda module: emit_gemm(module, dot)
 
 

@@ -109,7 +109,7 @@ def _pack_tile(packing: _Packing, piece: _Piece, k: int, unit: int) -> None:
     _arrange_tile(packing, piece, k, unit, tile)
     if piece.rounds:
         lines = side if piece.unit_step == LINE else min(side, piece.k - k * side)
-        call(packing.packer.pair_lines, target, tile, lines, 0)
+        call(packing.packer.pair_lines, target, tile, lines, LINE)
 
 
 @jit

@@ -5,13 +5,24 @@ every few columns, and the matching elements of a row of a, spread over all lane
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from llvmlite import ir
 
 from rnnprims.conf.desc import INTEGER_DTYPES
 from rnnprims.conf.layout import INTEGER_HEADER
 from rnnprims.conf.target import LINE, Target
-from rnnprims.cpu.codegen.vector import FLOATS, I8, I16, I32, Value, bytes_of, constant, intrinsic
+from rnnprims.cpu.codegen.vector import (
+    BF16,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    Value,
+    bytes_of,
+    constant,
+    intrinsic,
+)
 
 SCALE_BYTES = 4  # a quantized row starts with its float32 scale
 
@@ -20,9 +31,13 @@ class Dot:
     """Weights and rows of the same floating-point type."""
 
     step_bytes = LINE  # of one panel
+    is_transposed = False
 
-    def __init__(self, target: Target, dtype: str = "float32") -> None:
-        self.target = target
+    def __init__(self, target: Target, emulate: bool, dtype: str = "float32") -> None:
+        """With `emulate`, plain IR stands in for what this machine lacks."""
+        self.target, self.emulate = target, emulate
+        # The class of the accumulators, if a fence must hold them: only AVX-512's tiles need it.
+        self.registers = "v" if target.vector_bytes == LINE and not emulate else ""
         self.scalar = FLOATS[dtype]
         self.lanes = target.vector_bytes // bytes_of(self.scalar)
         self.vector = ir.VectorType(self.scalar, self.lanes)
@@ -31,10 +46,10 @@ class Dot:
     def steps(self, k_size: Value) -> Value:
         return k_size
 
-    def row(self, a: Value, stride: Value, index: int) -> Value:
-        return a + stride * index
+    def row(self, tile: Any, index: int) -> Value:
+        return (tile.a + tile.a_stride * index).opaque("r")  # or each step works it out again
 
-    def left(self, row: Value, k: Value, more: int) -> Value:
+    def left(self, tile: Any, row: Value, k: Value, more: int) -> Value:
         size = bytes_of(self.scalar)
         return (row + k * size + more * size).load(self.scalar).splat(self.lanes)
 
@@ -58,10 +73,12 @@ class Dot:
 
 
 class TransposedDot(Dot):
-    """For weight gradients. a is a panel too: a[i, k] is element i of its line k.
+    """For weight gradients. a[i, k] is element i of a line of gate gradients in row k.
 
     K is one block of many, so its products are summed on their own and then added to c_in.
     """
+
+    is_transposed = True
 
     def begin(self, c_in: Value) -> Value:
         return constant(c_in.builder, self.vector, 0)
@@ -69,11 +86,11 @@ class TransposedDot(Dot):
     def finish(self, total: Value, c_in: Value, *others: object) -> Value:
         return total + c_in.load(self.vector)
 
-    def row(self, a: Value, stride: Value, index: int) -> Value:
-        return a + index * bytes_of(self.scalar)
+    def row(self, tile: Any, index: int) -> Value:
+        return tile.a + index * bytes_of(self.scalar)
 
-    def left(self, row: Value, k: Value, more: int) -> Value:
-        return (row + k * LINE + more * LINE).load(self.scalar).splat(self.lanes)
+    def left(self, tile: Any, row: Value, k: Value, more: int) -> Value:
+        return (row + (k + more) * tile.a_step).load(self.scalar).splat(self.lanes)
 
 
 class Float16Dot(Dot):
@@ -110,29 +127,13 @@ class Bfloat16Dot(Dot):
         return (pair & -0x10000 if more & 1 else pair << 16).view(self.vector)
 
 
-class _Bfloat(ir.Type):
-    """llvmlite has no such type."""
-
-    def __str__(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Bfloat)
-
-    def __hash__(self) -> int:
-        return hash(_Bfloat)
-
-
 class PairDot(Dot):
     """Products of bfloat16, summed in float32. A word of either operand holds two adjacent k, and
-    is loaded as if it were one float32.
-
-    With `emulate`, plain IR stands in for an instruction that this machine lacks.
-    """
+    is loaded as if it were one float32."""
 
     def __init__(self, target: Target, emulate: bool) -> None:
-        super().__init__(target)
-        self.emulate, self.pairs = emulate, ir.VectorType(_Bfloat(), 2 * self.lanes)
+        super().__init__(target, emulate)
+        self.pairs = ir.VectorType(BF16, 2 * self.lanes)
 
     def steps(self, k_size: Value) -> Value:
         return (k_size + 1) >> 1
@@ -163,13 +164,11 @@ class IntegerDot(Dot):
     The sum is exact. For int8, `vpmaddubsw`, the usual choice on AVX2, saturates at 16 bits, so
     without a dot-product instruction the weights are widened and go through `vpmaddwd`. At a large
     MR that costs nothing: both forms are limited to two multiplications a cycle.
-
-    With `emulate`, plain IR stands in for instructions that this machine lacks.
     """
 
     def __init__(self, target: Target, dtype: str, emulate: bool) -> None:
-        super().__init__(target)
-        self.how, self.emulate = instruction_for(target, dtype), emulate
+        super().__init__(target, emulate)
+        self.how = instruction_for(target, dtype)
         self.weight, stored = (I8 if dtype == "int8" else I16), quantized_type(self.how)
         self.group = 32 // stored.width
         self.step_bytes = LINE // 4 * self.group * bytes_of(self.weight)
@@ -179,7 +178,7 @@ class IntegerDot(Dot):
     def steps(self, k_size: Value) -> Value:
         return (k_size + (self.group - 1)) >> (self.group // 2)
 
-    def left(self, row: Value, k: Value, more: int) -> Value:
+    def left(self, tile: Any, row: Value, k: Value, more: int) -> Value:
         return (row + k * 4 + (SCALE_BYTES + more * 4)).load(I32).splat(self.lanes)
 
     def weights(self, panel: Value, vector: int, k: Value, more: int | None) -> Value:
@@ -193,6 +192,7 @@ class IntegerDot(Dot):
         return constant(c_in.builder, self.accumulator, 0)
 
     def multiply_add(self, left: Value, weights: Value, total: Value) -> Value:
+        """Sums are opaque, or LLVM regroups them, which keeps many products alive and spills."""
         how, bits, a = self.how, 8 * self.target.vector_bytes, left.view(self.operand)
         if self.emulate:
             return _out_of_line(self._plain, a, weights, total)
@@ -200,14 +200,14 @@ class IntegerDot(Dot):
             for k in range(2):
                 factors = weights.shuffle(range(4 * k, 4 * k + 4)), a.shuffle([k] * 4)
                 product = intrinsic("llvm.aarch64.neon.smull.v4i32", self.accumulator, *factors)
-                total = _in_order(total + product, "w", pinned=True)
+                total = (total + product).opaque("w", pinned=True)
             return total
         if how == "plain":
             total = self._plain(a, weights, total)
-            return _in_order(total, "w") if self.target.name == "neon" else total
+            return total.opaque("w") if self.target.name == "neon" else total
         if how == "vpmaddwd":
             name = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}[bits]
-            return _in_order(total + intrinsic(name, self.accumulator, a, weights), "v")
+            return (total + intrinsic(name, self.accumulator, a, weights)).opaque("v")
         if how in ("vpdpbusd", "vpdpwssd"):
             name = f"llvm.x86.avx512.{how}.{bits}"
             return intrinsic(name, self.accumulator, total, left, weights.view(self.accumulator))
@@ -242,14 +242,6 @@ def _out_of_line(body: Callable[..., Value], *args: Value) -> Value:
     return intrinsic(body.__name__, result, *args)
 
 
-def _in_order(total: Value, registers: str, pinned: bool = False) -> Value:
-    """Stops LLVM from regrouping integer sums, which keeps many products alive and spills. If it
-    is `pinned`, a sum also stays on its side of a fence."""
-    signature = ir.FunctionType(total.type, [total.type])
-    opaque = total.builder.asm(signature, "", f"={registers},0", [total.ir], pinned)
-    return Value(total.builder, opaque)
-
-
 def instruction_for(target: Target, dtype: str) -> str:
     """The one that multiplies integers of this dtype."""
     if dtype == "int8":
@@ -269,13 +261,13 @@ def quantized_bias(instruction: str) -> int:
     return 128 if instruction == "vpdpbusd" else 0
 
 
-def dot_for(target: Target, weights_dtype: str, emulate: bool, a_is_packed: bool = False) -> Dot:
+def dot_for(target: Target, weights_dtype: str, emulate: bool, transposed: bool = False) -> Dot:
     """`weights_dtype` may also be "pairs", for bfloat16 on both sides."""
     if weights_dtype == "pairs":
-        return (TransposedPairDot if a_is_packed else PairDot)(target, emulate)
-    if a_is_packed:
-        return TransposedDot(target, weights_dtype)
+        return (TransposedPairDot if transposed else PairDot)(target, emulate)
+    if transposed:
+        return TransposedDot(target, emulate, weights_dtype)
     if weights_dtype in INTEGER_DTYPES:
         return IntegerDot(target, weights_dtype, emulate)
     narrow = {"float16": Float16Dot, "bfloat16": Bfloat16Dot}.get(weights_dtype)
-    return narrow(target) if narrow else Dot(target, weights_dtype)
+    return narrow(target, emulate) if narrow else Dot(target, emulate, weights_dtype)

@@ -108,6 +108,14 @@ def zero_bytes(builder: ir.IRBuilder, target: ir.Value, size: ir.Value) -> None:
 
 
 @intrinsic
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Starts to fetch this line into the L2 cache. Any address is safe."""
+    read, level_2, data = map(_I32, (0, 2, 1))
+    pointer = pointer_to(builder, address, _I8)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, level_2, data)
+
+
+@intrinsic
 def pause(builder: ir.IRBuilder) -> None:
     """Tells the core that this is a spin loop."""
     if _IS_X86:

@@ -39,6 +39,10 @@ class MicroTile(Record):
     prefetch: int
     prefetch_step: int
     a_offset: int = 0  # from the start of a's first row, where an integer row has its scale
+    # A transposed a has its rows side by side, and this many bytes from one k to the next. Its
+    # kernels prefetch no weights, but from `a_ahead` bytes past each k of a.
+    a_step: int = 0
+    a_ahead: int = 0
 
 
 def load_tile(kernel: Kernel) -> Any:
@@ -61,7 +65,7 @@ def emit_gemm(module: ir.Module, dot: Dot) -> None:
 
 def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, width: int) -> None:
     """`rows` x `width` panels of C, from panel `first`, held in registers from `c_in` to `c`."""
-    a_rows = [dot.row(tile.a, tile.a_stride, i) for i in range(rows)]
+    a_rows = [dot.row(tile, i) for i in range(rows)]
     panels = [tile.b + (first + panel) * tile.panel_bytes for panel in range(width)]
     # One accumulator for each (row, panel, vector of the panel's line).
     places = [(i, p, v) for i in range(rows) for p in range(width) for v in range(dot.vectors)]
@@ -75,28 +79,32 @@ def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, wid
 
     def accumulate(accumulators: list[Value], k: Value, more: int | None) -> list[Value]:
         """Adds the outer product of step `k + more`; k is even unless `more` is None."""
-        lefts = functools.cache(lambda i: dot.left(a_rows[i], k, more or 0))
+        lefts = functools.cache(lambda i: dot.left(tile, a_rows[i], k, more or 0))
         weights = functools.cache(lambda p, v: dot.weights(panels[p], v, k, more))
         updated = [
             dot.multiply_add(lefts(i), weights(p, v), total)
             for (i, p, v), total in zip(places, accumulators, strict=True)
         ]
-        kernel.fence()
+        kernel.fence(updated, dot.registers)
         return updated
 
     accumulators = [dot.begin(address) for address in addresses(tile.c_in, tile.c_in_stride)]
+    for address in addresses(tile.c, tile.c_stride)[:: dot.vectors] if dot.is_transposed else ():
+        address.prefetch()
     # Flat tiles have short bodies, and wide ones are long enough as they are.
     steps, unroll = dot.steps(tile.k), 4 if width == 1 or rows <= 2 else 2
     with kernel.loop(0, steps - (unroll - 1), unroll, accumulators) as body:
-        # Flatter tiles are bound by their loads, and read enough streams to fill the bus.
-        # In the fullest wide tiles, a prefetch makes LLVM spill.
-        for panel in panels if rows > 2 and (width == 1 or len(places) < 20) else ():
-            pace = tile.prefetch_step * dot.step_bytes >> 6
-            fetched = panel + tile.prefetch + body.index * pace
-            for line in range(max(unroll * dot.step_bytes // LINE, 1)):
-                (fetched + line * LINE).prefetch()
         for more in range(unroll):
             body.carried = accumulate(body.carried, body.index, more)
+        if dot.is_transposed:
+            for more in range(unroll):
+                (tile.a + (body.index + more) * tile.a_step + tile.a_ahead).prefetch()
+        elif rows > 2:  # flatter tiles are bound by their loads, and fill the bus as they are
+            pace = tile.prefetch_step * dot.step_bytes >> 6
+            ahead = (panels[0] + tile.prefetch + body.index * pace).opaque("r")
+            for panel in range(width):
+                for line in range(max(unroll * dot.step_bytes // LINE, 1)):
+                    (ahead + tile.panel_bytes * panel + line * LINE).prefetch()
     with kernel.loop(body.index, steps, 1, body.carried) as tail:
         tail.carried = accumulate(tail.carried, tail.index, None)
     matrices = addresses(tile.c_in, tile.c_in_stride), addresses(tile.c, tile.c_stride)

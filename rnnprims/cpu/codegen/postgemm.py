@@ -50,6 +50,11 @@ class Frame(Record):
     diff_next_c: int
     diff_output: int
     diff_stride: int
+    # From each row of the gates, h and c to the one in the step before. Backward takes that next,
+    # and a walk down through memory is one that the hardware does not foresee.
+    to_earlier_gates: int
+    to_earlier_h: int
+    to_earlier_c: int
 
 
 _OPERATIONS: dict[str, Callable[..., Value]] = {
@@ -72,12 +77,17 @@ def emit_stages(module: ir.Module, program: Program, dtype: str, backward: bool)
         arguments = "*frame first_row last_row first_block last_block"
         with Kernel(module, f"stage_{index}", arguments) as kernel:
             assignments = stage.backward if backward else stage.forward
-            _PostgemmEmitter(kernel, program, dtype).emit(assignments)
+            _PostgemmEmitter(kernel, program, dtype, backward).emit(assignments)
+
+
+def _state(place: Place) -> str:
+    """The `Frame`'s name for the buffer that holds this state."""
+    return "c" if place.number else "h"
 
 
 class _PostgemmEmitter:
-    def __init__(self, kernel: Kernel, program: Program, dtype: str) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, program: Program, dtype: str, backward: bool) -> None:
+        self.kernel, self.backward = kernel, backward
         self.program = program
         self._field = functools.partial(kernel.field, Frame)
         self.scalar = FLOATS[dtype]
@@ -91,6 +101,11 @@ class _PostgemmEmitter:
         places = [place for place, _ in pairs] + expr.places(value for _, value in pairs)
         origins = {place: self._origin(place) for place in places if place.buffer != "shared"}
         self._units, self._steps = self._field("units", I64), {p: o[2] for p, o in origins.items()}
+        self._earlier = {
+            place: self._field(f"to_earlier_{place.buffer.replace('state', _state(place))}", I64)
+            for place in origins
+            if self.backward and place.buffer in ("gates", "state")
+        }
         with self.kernel.loop(first_row, last_row) as row:
             self._starts = {
                 p: base + row.index * stride for p, (base, stride, _) in origins.items()
@@ -154,7 +169,7 @@ class _PostgemmEmitter:
             start = part + (8 * DRAWS.index(buffer) if buffer in DRAWS else slot * LINE)
             step = self.program.parts[number].slots * LINE
             return self._field(row) + start, self._field(f"{row}_stride", I64), step
-        state = "c" if number else "h"
+        state = _state(place)
         base = self._field(buffer.replace("state", state))
         stride = self._field("diff_stride" if "diff" in buffer else f"{state}_stride", I64)
         return base + self._field("hidden_bytes", I64) * max(number - 1, 0), stride, LINE
@@ -171,7 +186,9 @@ class _PostgemmEmitter:
             key = dropout.site_key(self._starts[place].load(I32), place.slot).splat(lanes)
             units = (block * self.lanes).convert("trunc", I32).splat(lanes) + self._ramp(lanes)
             return dropout.draw(key, units).convert("sitofp", self.scalar)
-        lines = (self._address(place, block + i) for i in range(lanes // self.lanes))
+        lines = [self._address(place, block + i) for i in range(lanes // self.lanes)]
+        for address in lines if place in self._earlier else ():
+            (address + self._earlier[place]).prefetch()
         first, *second = (address.load(self.line) for address in lines)
         return first.shuffle(range(lanes), *second)
 

@@ -5,7 +5,7 @@
     quantize_fixed, quantize_u8                  the same with the static scheme's scale and shift
     snap, encode, encode_add, decode             float32 or u8 rows, on the static scheme's grid
     to_bfloat16                                  a row for `PairDot`, with a zero if it is odd
-    pair_lines(target, source, count)            the lines of a panel likewise; it may be in place
+    pair_lines(target, source, count, stride)    lines to a panel likewise; it may be in place
 
 `scheme` is the address of the data scale and shift, as two float32.
 """
@@ -21,7 +21,7 @@ from rnnprims.conf.desc import INT16_NORM
 from rnnprims.conf.static import U8_MIDPOINT
 from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.dot import SCALE_BYTES, quantized_bias, quantized_type
-from rnnprims.cpu.codegen.vector import FLOATS, I8, I16, I32, Kernel, Value, bytes_of
+from rnnprims.cpu.codegen.vector import BF16, FLOATS, I8, I16, I32, Kernel, Value, bytes_of
 
 _F32 = FLOATS["float32"]
 _ARGUMENTS = "*target *source count *scheme"
@@ -30,11 +30,15 @@ _Convert = Callable[["_RowEmitter", Value, Value], Value]
 _ROUNDER = 1.5 * 2.0**23  # adding it rounds to an integer, ties to even, held in the low bits
 
 
-def emit_quantize(module: ir.Module, target: Target) -> None:
-    quantizers = "quantize_int8", "quantize_int16", "quantize_fixed", "quantize_u8"
-    for name in (*quantizers, "to_bfloat16", "pair_lines"):
+def emit_quantize(module: ir.Module, target: Target, native: bool = False) -> None:
+    """`native` says that this machine has the target's instructions."""
+    for name in ("quantize_int8", "quantize_int16", "quantize_fixed", "quantize_u8"):
         with Kernel(module, name, _ARGUMENTS) as kernel:
             getattr(_RowEmitter(kernel, target), name)()
+    rounded = functools.partial(_bfloat16, native=native and bool(target.bf16_dot))
+    with Kernel(module, "to_bfloat16", _ARGUMENTS) as kernel:
+        _RowEmitter(kernel, target).to_bfloat16(rounded)
+    _emit_pair_lines(module, rounded)
     conversions: dict[str, tuple[ir.Type, ir.Type, _Convert]] = {
         "snap": (_F32, _F32, lambda row, value, _: row.decode(row.encode(value))),
         "decode": (I8, _F32, lambda row, level, _: row.decode(level.convert("uitofp", _F32))),
@@ -46,15 +50,36 @@ def emit_quantize(module: ir.Module, target: Target) -> None:
             _RowEmitter(kernel, target).map(source, result, 0, convert)
 
 
+def _emit_pair_lines(module: ir.Module, rounded: Callable[[Value], Value]) -> None:
+    with Kernel(module, "pair_lines", "*target *source count stride") as kernel:
+        target, source, count, stride = kernel.args
+
+        def line(index: Value) -> Value:
+            (source + index * stride + 2 * LINE).prefetch()
+            return rounded((source + index * stride).load(ir.VectorType(_F32, LINE // 4)))
+
+        def store(index: Value, even: Value, odd: Value) -> None:
+            lanes = [lane // 2 + lane % 2 * even.type.count for lane in range(LINE // 2)]
+            (target + index * (LINE // 2)).store(even.shuffle(lanes, odd))
+
+        with kernel.loop(0, count - 1, 2) as pairs:
+            store(pairs.index, line(pairs.index), line(pairs.index + 1))
+        with kernel.when(pairs.index < count):
+            store(pairs.index, last := line(pairs.index), last.like(0))
+
+
 def _bits(value: Value) -> Value:
     return value.convert("bitcast", I32)
 
 
-def _bfloat16(value: Value) -> Value:
-    """Rounded to nearest, with ties to even, in the low half of a word."""
+def _bfloat16(value: Value, native: bool) -> Value:
+    """The 16 bits, rounded to nearest with ties to even. x86's own instruction flushes denormals,
+    as its product does."""
+    if native:
+        return value.convert("fptrunc", BF16).convert("bitcast", I16)
     bits = _bits(value)
     rounded = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
-    return value.compare("==", value).select(rounded, 0x7FC0)
+    return value.compare("==", value).select(rounded, 0x7FC0).convert("trunc", I16)
 
 
 def _byte(level: Value) -> Value:
@@ -88,7 +113,7 @@ class _RowEmitter:
     def map(self, source: ir.Type, result: ir.Type, offset: int, convert: _Convert) -> None:
         """target[i] = convert(self, source[i], the address of target[i])."""
         done = self.count.like(0)
-        for lanes in (self.lanes, 4, 1):
+        for lanes in (self.lanes, 8, 1):
             with self.kernel.loop(done, self.count - (lanes - 1), lanes) as loop:
                 kind = ir.VectorType(source, lanes)
                 value = (self.source + loop.index * bytes_of(source)).load(kind)
@@ -158,16 +183,6 @@ class _RowEmitter:
         scale = 1 / self.scheme.load(_F32)
         self._store_row(scale, I8, lambda level: level.convert("zext", I32) - U8_MIDPOINT)
 
-    def to_bfloat16(self) -> None:
+    def to_bfloat16(self, rounded: Callable[[Value], Value]) -> None:
         (self.target + (self.count - 1 | 1) * 2).store(self.kernel.constant(I16, 0))
-        self.map(_F32, I16, 0, lambda _, value, __: _bfloat16(value).convert("trunc", I16))
-
-    def pair_lines(self) -> None:
-        def line(index: Value) -> Value:
-            return _bfloat16((self.source + index * LINE).load(ir.VectorType(_F32, LINE // 4)))
-
-        with self.kernel.loop(0, self.count - 1, 2) as pairs:
-            both = line(pairs.index) | line(pairs.index + 1) << 16
-            (self.target + pairs.index * (LINE // 2)).store(both)
-        with self.kernel.when(pairs.index < self.count):
-            (self.target + pairs.index * (LINE // 2)).store(line(pairs.index))
+        self.map(_F32, I16, 0, lambda _, value, __: rounded(value))

@@ -11,6 +11,21 @@ from llvmlite import ir
 
 from rnnprims.runtime.records import Record, layout_of
 
+
+class _Bfloat(ir.Type):
+    """llvmlite has no such type."""
+
+    def __str__(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bfloat)
+
+    def __hash__(self) -> int:
+        return hash(_Bfloat)
+
+
+BF16 = _Bfloat()
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 POINTER = ir.PointerType()
 FLOATS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
@@ -149,6 +164,12 @@ class Value:
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return self._wrap(self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
 
+    def opaque(self, registers: str, pinned: bool = False) -> Value:
+        """The same value, in a register of this class, with its origin hidden from LLVM. If it is
+        `pinned`, it also stays on its side of a fence."""
+        signature = ir.FunctionType(self.type, [self.type])
+        return self._wrap(self.builder.asm(signature, "", f"={registers},0", [self.ir], pinned))
+
     def load(self, kind: ir.Type) -> Value:
         """Loads and stores assume no alignment."""
         return self._wrap(self.builder.load(self.ir, typ=kind, align=1))
@@ -209,9 +230,12 @@ class Kernel:
     def constant(self, kind: ir.Type, number: float | Sequence[float]) -> Value:
         return constant(self.builder, kind, number)
 
-    def fence(self) -> None:
-        """No instruction, but LLVM may not move loads across it, which it does until it spills."""
-        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+    def fence(self, values: Sequence[Value] = (), registers: str = "") -> None:
+        """No instruction, but LLVM may not move loads across it, which it does until it spills.
+        With a class of `registers`, these values are computed before it too."""
+        held = [value.ir for value in values if registers]
+        signature = ir.FunctionType(ir.VoidType(), [value.type for value in held])
+        self.builder.asm(signature, "", f"{registers}," * len(held) + "~{memory}", held, True)
 
     def when(self, condition: Value) -> contextlib.AbstractContextManager:
         return self.builder.if_then(condition.ir)

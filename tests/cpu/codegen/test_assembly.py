@@ -127,7 +127,7 @@ def test_row_kernels_call_no_library(name):
     for emit in (
         lambda module: emit_rows(module, target, "float32"),
         lambda module: emit_rows(module, target, "float64"),
-        lambda module: emit_quantize(module, target),
+        lambda module: emit_quantize(module, target, True),
     ):
         text = assembly(emit, *CPUS[name])
         assert inner_loops(text)

@@ -29,7 +29,7 @@ def multiply(target, dtype, rows, a, a_stride, panels, k, start, transposed=Fals
     tile = MicroTile(
         a=a, a_stride=a_stride, b=panels, panel_bytes=panels[0].nbytes, k=k, panels=len(panels),
         c_in=c_in, c_in_stride=c_in_stride, c=c, c_stride=c.strides[0],
-        prefetch=0, prefetch_step=LINE,
+        prefetch=0, prefetch_step=LINE, a_step=LINE,
     )  # fmt: skip
     linked = Linked(tile)
     kernel(linked.address)
