@@ -24,8 +24,7 @@ _GRID = [
 ]  # fmt: skip
 _PLAIN, _NORMALISED, _RESET = "LSTM", "layer-norm LSTM", "LSTM with resets"
 _EPISODE = 50  # steps from one reset to the next, on average
-# A layer-norm cell magnifies rounding errors from step to step.
-_TOLERANCE = 1e-2
+_CHECKED_STEPS = 16  # an untrained layer-norm cell magnifies rounding errors from step to step
 
 
 def measure(options: Options) -> Report:
@@ -67,9 +66,11 @@ def _beside_loop(name: str, problem: Problem, threads: int) -> dict[str, Contend
     cell, steps = torch_loops.CELLS[name]
     module = _module(cell, problem)
     twins = module, torch_loops.Loop(module, steps)
-    mine, theirs = (backward.contender(twin, problem, threads) for twin in twins)
+    short = draw(replace(problem.shape, steps=_CHECKED_STEPS))
+    found = (backward.contender(twin, short, threads).outputs() for twin in twins)
     label = f"{problem.shape.name}, {name} against its loop"
-    check_agreement(label, mine.outputs(), theirs.outputs(), _TOLERANCE)
+    check_agreement(label, *found, backward.GRADIENT_TOLERANCE)
+    mine, theirs = (backward.contender(twin, problem, threads) for twin in twins)
     return {ours.NAME: mine, PYTORCH: theirs}
 
 

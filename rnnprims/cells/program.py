@@ -63,7 +63,7 @@ class Part:
     x               the layer's input
     attention       the row's attention; in the gradient row, each unit's part of its gradient
     keys            one block, which starts with an int64 key for each of the `DRAWS`
-    vectors         gradient row only: this row's part of the gradient of each vector
+    vectors         gradient only: this row's part of that of each vector. A CPU sums it at once
     """
 
     kind: str

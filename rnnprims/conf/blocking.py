@@ -18,6 +18,8 @@ GRADIENT_C = GRADIENT_A + GRADIENT_PANEL_BYTES
 GRADIENT_C_LINE = GRADIENT_NC * LINE * LINE // 4  # the result for one line of gate gradients
 # Beyond so many blocks of KC rows, they are summed in groups, to keep the rounding error small.
 GRADIENT_GROUP = 32
+# So many rows of a step add to one sum of the vectors' gradients, which keeps the sums in L2.
+ROWS_PER_VECTOR_SUM = 4
 
 _READS_PER_PACKING = 8  # so many reads of weights in place lose as much time as packing takes
 

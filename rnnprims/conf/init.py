@@ -30,6 +30,7 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
     item, n_dir, n_states = layout.itemsize, desc.num_directions, layout.program.n_states
     joins = n_dir == 2 and desc.merge == "each_layer"
     gates_ld = get_good_ld(sum(p.columns for p in layout.parts if p.part.kind != "vectors"), item)
+    all_parts = get_good_ld(sum(part.columns for part in layout.parts), item)
     c_width = (n_states - 1) * round_up(desc.hidden_size, layout.block)
     inputs = [desc.layer_input_size(layer) for layer in range(min(desc.num_layers, 2))]
     if bf16 and backward:  # a stage's converted operand has the same ld
@@ -53,7 +54,7 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
         dic=desc.hidden_size,
         dlc=desc.output_size,
         gates_ws_ld=gates_ld,
-        diff_gates_ws_ld=get_good_ld(sum(part.columns for part in layout.parts), item),
+        diff_gates_ws_ld=all_parts if engine == "cuda" else gates_ld,  # see `diff_vectors`
         states_ws_ld=get_good_ld(desc.state_size, item),
         c_states_ws_ld=get_good_ld(c_width, item) if c_width else 0,
         layer_ws_ld=get_good_ld(desc.output_size if joins else n_dir * desc.state_size, item),

@@ -216,6 +216,7 @@ class WeightsLayout:
     quantization: Quantization | None = None
     start: int = 0  # a buffer holds the bytes from `start` to `size`: see `for_one_pass`
     rounds: bool = False  # float32 matrices become bfloat16 as they are packed, for `fpmath`
+    is_backward: bool = False  # of a matrix, only the transpose is packed
 
     @property
     def is_narrow(self) -> bool:
@@ -227,7 +228,8 @@ class WeightsLayout:
         backward pass needs only the vectors."""
         if not backward:
             return replace(self, size=self.forward_span(-1).stop)
-        return replace(self, start=0 if self.program.vectors else self.forward_span(-1).stop)
+        start = 0 if self.program.vectors else self.forward_span(-1).stop
+        return replace(self, start=start, is_backward=True)
 
     def forward_span(self, cell: int) -> range:
         """A cell's bytes without its transposes. CUDA's weight gradients are laid out alike."""
@@ -303,7 +305,8 @@ class WeightsLayout:
             column, item = self.column(piece, unit), self.itemsize
             copies = [piece.matrix.address(k, column)]
             if piece.transposed:
-                copies.append(piece.transposed.address(column // item, k * item))
+                transpose = piece.transposed.address(column // item, k * item)
+                copies = [transpose] if self.is_backward else [*copies, transpose]
             for first, *others in map(np.ndarray.tolist, copies):
                 if self.start <= first < self.size:
                     head, units = piece.matrix.head, piece.part.units

@@ -6,6 +6,7 @@ Offsets and strides are in bytes. A *panel* and a *block* are as `layout` define
 from rnnprims.runtime.records import NULL, Constants, Function, Record, Table
 
 FROM_H, FROM_INPUT, FROM_ONES = -1, -2, -3  # operands that do not lie in the gate row
+IN_VECTOR_SUMS = -1  # a part that does not lie in the row of gate gradients
 
 
 class MicroKernel(Record):
@@ -82,7 +83,7 @@ class WeightGemm(Record):
     source: int  # offset in the gate row, FROM_H, FROM_INPUT or FROM_ONES
     width: int  # of the source, or of one head of it
     heads: int
-    part: int  # offset in the row of gate gradients
+    part: int  # offset in the row of gate gradients, or IN_VECTOR_SUMS
     slots: int
     units: int
     destinations: Table[Destination]  # by slot
@@ -114,6 +115,8 @@ class CellPlan(Record):
     diff_states: int
     row_index: int
     diff_gates: int  # offset in a layer's gate gradients
+    vector_sums: int  # offsets in `diff_vectors`
+    vector_run: int
     weight_gemms: Table[WeightGemm]
     n_weight_gemms: int
     reads_h: int  # see `Program`
@@ -192,6 +195,8 @@ class Plan(Record):
     diff_gates_alias: int  # offset in the workspace, or -1: see `has_backward_aliases`
     diff_gates_stride: int
     diff_gates_layer_stride: int  # when the gate gradients of all layers are kept
+    diff_vectors: int  # offset in the scratchpad
+    diff_vectors_stride: int
     diff_states: Ring
     diff_layers: LayerBuffers
     tiles: int  # offset in the scratchpad

@@ -61,6 +61,8 @@ def plan_of(conf: RnnConf) -> plan.Plan:
         diff_gates_alias=regions["ws_gates"].offset if has_backward_aliases(conf) else -1,
         diff_gates_stride=diff_gates.stride(1),
         diff_gates_layer_stride=diff_gates.size,
+        diff_vectors=regions["diff_vectors"].offset,
+        diff_vectors_stride=regions["diff_vectors"].stride(2),
         diff_states=_ring(regions["ws_diff_states"], 2),  # the third slot is for the output's
         diff_layers=_layer_buffers(regions["diff_layers"]),
         tiles=regions["tiles"].offset,
@@ -175,7 +177,7 @@ def _cell(conf: RnnConf, layer: int, direction: int) -> plan.CellPlan:
     packed, wiring = layout.cells[layer * conf.n_dir + direction], conf.wiring(layer, direction)
     matrix = packed.layer if conf.is_fwd else packed.layer_t
     skipped = PackedMatrix(0, 0, layout.input_columns // layout.block, 0, layout.dtype)
-    inputs = _input_parts(conf).values()
+    inputs, sums = _input_parts(conf).values(), regions["diff_vectors"]
     weight_gemms = () if conf.is_fwd else tuple(_weight_gemms(conf, layer, direction))
 
     def by_cell(name: str) -> int:
@@ -207,6 +209,8 @@ def _cell(conf: RnnConf, layer: int, direction: int) -> plan.CellPlan:
         diff_states=by_cell("ws_diff_states"),
         row_index=by_direction("row_index"),
         diff_gates=direction * regions["diff_gates"].stride(0),
+        vector_sums=layer * sums.stride(0) + direction * sums.stride(1),
+        vector_run=conf.n_layer * sums.stride(0) + direction * sums.stride(1),
         weight_gemms=weight_gemms,
         n_weight_gemms=len(weight_gemms),
         reads_h=program.reads_h,
@@ -248,11 +252,12 @@ def _weight_gemms(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.We
     def gemm(
         source: int, width: int, part: PartLayout, slots: Iterable, heads: int = 1
     ) -> plan.WeightGemm:
+        is_summed = part.part.kind == "vectors"
         return plan.WeightGemm(
             source=source,
             width=width,
             heads=heads,
-            part=part.offset * layout.itemsize,
+            part=plan.IN_VECTOR_SUMS if is_summed else part.offset * layout.itemsize,
             slots=part.part.slots,
             units=part.units,
             destinations=tuple(destination(*slot) for slot in slots),

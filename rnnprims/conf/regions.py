@@ -11,6 +11,7 @@ from rnnprims.conf.rnn import PAGE, Region, RnnConf
 COUNTER_BYTES = 128  # on a GPU, a team's barrier has a line of L2 to itself
 SCALE_BYTES = 16  # on a GPU, the room for a quantized row's scale, which keeps rows aligned
 
+_ALIASED_KINDS = {"input", "recurrent", "x", "keys", "vectors"}
 _STATES, _LAYERS = "layer, dir, step, row, unit", "layer, step, row, unit"
 
 
@@ -64,10 +65,15 @@ def _cpu_regions(conf: RnnConf) -> dict[str, Region]:
     tile_bytes = blocking.gradient_scratch(conf.n_iter * conf.mb, lines, converted_row)
     tiles = (backward * conf.target.cores, tile_bytes)
     item, by_row = conf.weights_layout.itemsize, (conf.stack_layers, conf.n_dir, conf.mb)
+    vectors = sum(p.columns for p in conf.weights_layout.parts if p.part.kind == "vectors")
+    # The gradients of the vectors are summed as the steps go: first over a run of steps, in the
+    # rows that follow the last layer's, and then those runs.
+    sums = (backward * (conf.n_layer + 1), conf.n_dir, conf.mb, vectors)
     return {
         "codes": _scratch(operands, item, "layer, dir, row, unit"),
         "reset_states": _scratch((*by_row, conf.states_ws_ld), item, "layer, dir, row, unit"),
         "temporaries": _scratch((*by_row, _temporaries(conf)), item, "layer, dir, row, unit"),
+        "diff_vectors": _scratch(sums, item, "layer, dir, row, unit"),
         "row_index": _scratch(origins, 8, "dir, packed row, (t, row, h)"),
         "tiles": _scratch(tiles, 1, "thread, byte"),
         "sorted_rows": _scratch((conf.mb, 2), 8, "rank, (row, length)"),
@@ -113,6 +119,13 @@ def placed(regions: Mapping[str, Region]) -> dict[str, Region]:
     return result
 
 
+def kept_gradient_bytes(conf: RnnConf) -> int:
+    """What a data pass leaves for a later weights pass: `diff_gates` for each layer, and then a
+    CPU's `diff_vectors`."""
+    vectors = conf.regions.get("diff_vectors")
+    return conf.n_layer * conf.regions["diff_gates"].size + (vectors.size if vectors else 0)
+
+
 def has_backward_aliases(conf: RnnConf) -> bool:
     """Whether the last backward pass over a workspace can do with next to no memory of its own.
 
@@ -121,4 +134,4 @@ def has_backward_aliases(conf: RnnConf) -> bool:
     the packed weights. With other parts, a gradient could land on a value still to be read.
     """
     kinds = {part.part.kind for part in conf.weights_layout.parts}
-    return conf.weights_layout.engine == "cpu" and kinds <= {"input", "recurrent", "x", "keys"}
+    return conf.weights_layout.engine == "cpu" and kinds <= _ALIASED_KINDS

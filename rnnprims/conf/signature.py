@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rnnprims.conf.call import Call
+from rnnprims.conf.regions import kept_gradient_bytes
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, RESULT, STRIDED, WRITTEN
 from rnnprims.runtime.backend import Array, Shape
@@ -98,9 +99,8 @@ def signature_of(conf: RnnConf, call: Call) -> Signature:
         signature["workspace"] = buffer(name, usage | RESULT * forward, conf.workspace_bytes)
         signature["receipt"] = array("receipt", usage | OPAQUE, _INT64, (GROUPS + 1,))
     if not forward:
-        kept = conf.n_layer * conf.regions["diff_gates"].size
         signature["dx"] = array("dx", result, real, call.x_shape)
-        signature["diff_gates"] = buffer("gates", OPAQUE, kept)
+        signature["diff_gates"] = buffer("gates", OPAQUE, kept_gradient_bytes(conf))
     signature["diff_weights"] = [
         ArgumentSpec(f"out[{index}][{name!r}]", WRITTEN | STRIDED, ((real, shape),))
         for index, cell in enumerate(() if forward else layout.shapes)

@@ -4,6 +4,7 @@ The recurrence only fills in the gate gradients. The gradients of the layer's in
 follow from those as whole-sequence GEMMs, in `gradients`.
 """
 
+from rnnprims.conf.blocking import ROWS_PER_VECTOR_SUM
 from rnnprims.conf.plan import FROM_H, StagePlan
 from rnnprims.conf.target import LINE
 from rnnprims.cpu import gradients
@@ -25,13 +26,15 @@ from rnnprims.cpu.codegen.intrinsics import (
     prefetch,
     zero_bytes,
 )
-from rnnprims.cpu.gemm import Extent, Rows, run_iter_gemm
+from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_iter_gemm
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import Job, drop_out, row_of, view_argument, view_layer, zero_padding
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.runtime.records import Pointer, Record
+
+_SHORTEST_RUN = 64  # steps: see `diff_vectors`
 
 
 class _PendingGemm(Record):
@@ -50,8 +53,11 @@ class _PendingGemm(Record):
 def backward(job: Job) -> None:
     """The data pass if there is a dy, and the weights pass if there are weight gradients."""
     plan, args, kept = job.plan, job.args, data_of(job.args.diff_gates)
+    job.diff_vectors = job.scratchpad + plan.diff_vectors
     if kept == args.workspace.data:
         kept = job.workspace + plan.diff_gates_alias
+    elif kept:
+        job.diff_vectors = kept + plan.n_layers * plan.diff_gates_layer_stride
     gradients.index_rows(job)
     if address_of(args.attention):
         zero_bytes(args.attention.data, job.steps * job.batch * plan.itemsize)
@@ -110,9 +116,16 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
     frame.diff_gates_stride, frame.diff_stride = plan.diff_gates_stride, ring.row_stride
     frame.diff_output = diff_h + 2 * ring.slot_stride + partition.first * ring.row_stride
     frame.to_earlier_h, frame.to_earlier_c = -plan.h.slot_stride, -plan.c.slot_stride
+    frame.diff_vectors_stride = stride = plan.diff_vectors_stride
+    frame.diff_vectors = job.diff_vectors + cell.vector_run + partition.first * stride
+    vector_sums, run = job.diff_vectors + cell.vector_sums + partition.first * stride, _SHORTEST_RUN
+    while run * run < partition.steps:  # the rounding error is least with as many runs as steps
+        run *= 2
     while next_item(team):
         if team.item == 0:
             exchange_states(partition, job.first_layer, diff_h, ring, diff_c, ring, False, True)
+            zero_bytes(vector_sums, partition.rows * stride)
+            zero_bytes(frame.diff_vectors, ceil_div(partition.rows, ROWS_PER_VECTOR_SUM) * stride)
 
     pending.rows, packed = 0, partitions.packed_rows_before(job, partition.group + 1)
     for step in range(partition.steps - 1, -1, -1):
@@ -132,6 +145,8 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
         if resets:
             _finish_gemm(args, pending, team)
             _stop_at_resets(args, partition, step, team)
+        if stride and step & run - 1 == 0:
+            _end_vector_run(args, partition, vector_sums, team)
 
     args.descends = 1
     _finish_gemm(args, pending, team)
@@ -156,7 +171,7 @@ def _run_step(
             if not stage.has_means:
                 call(stage.postgemm, frame, 0, args.rows, first, last)
         if stage.has_means:
-            postgemm_by_rows(args, stage, team)
+            postgemm_by_rows(args, stage, ROWS_PER_VECTOR_SUM, team)
         a = Rows(frame.diff_gates + stage.target, frame.diff_gates_stride)
         pending.a, pending.a_stride = converted(args, stage.gemm, a, team)
         pending.stage, pending.rows = stage, args.rows if stage.gemm.panels else 0
@@ -184,6 +199,17 @@ def _finish_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
     while pending.rows and next_item(team):
         _iter_gemm(args, pending, team)
     pending.rows = 0
+
+
+@jit
+def _end_vector_run(args: CellArgs, partition: Partition, sums: int, team: Team) -> None:
+    """Adds what the last few steps gave the vectors' gradients to the layer's sums."""
+    plan, stride = args.job.plan, args.frame.diff_vectors_stride
+    while next_item(team):
+        first, last = item_range(team, ceil_div(partition.rows, ROWS_PER_VECTOR_SUM))
+        run, size = args.frame.diff_vectors + first * stride, (last - first) * stride
+        call(plan.add_row, sums + first * stride, plan.itemsize, run, size // plan.itemsize)
+        zero_bytes(run, size)
 
 
 @jit

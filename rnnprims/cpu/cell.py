@@ -4,7 +4,7 @@ from rnnprims.conf.plan import FROM_H, CellPlan, Gemm, InputPart, StagePlan
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen.intrinsics import call, copy_bytes, local, zero_bytes
 from rnnprims.cpu.codegen.postgemm import Frame
-from rnnprims.cpu.gemm import Extent, Rows, run_gemm, run_iter_gemm
+from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm, run_iter_gemm
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import Job, cell_of
 from rnnprims.cpu.partition import Partition, is_reset, slot
@@ -144,11 +144,13 @@ def _next_tile(tiles: _Tiles, descends: int) -> bool:
 
 
 @jit
-def postgemm_by_rows(args: CellArgs, stage: StagePlan, team: Team) -> None:
-    """A mean needs all units of a row, so this is a phase of its own, which shares out the rows."""
+def postgemm_by_rows(args: CellArgs, stage: StagePlan, group: int, team: Team) -> None:
+    """A mean needs all units of a row, so this is a phase of its own, which shares out groups of
+    so many rows."""
     while next_item(team):
-        first, last = item_range(team, args.rows)
-        call(stage.postgemm, args.frame, first, last, 0, stage.blocks)
+        first, last = item_range(team, ceil_div(args.rows, group))
+        end = min(last * group, args.rows)
+        call(stage.postgemm, args.frame, first * group, end, 0, stage.blocks)
 
 
 @jit
@@ -171,4 +173,4 @@ def run_step(args: CellArgs, team: Team) -> None:
                 if not stage.has_means:
                     call(stage.postgemm, args.frame, 0, args.rows, tiles.first, tiles.last)
         if stage.has_means:
-            postgemm_by_rows(args, stage, team)
+            postgemm_by_rows(args, stage, 1, team)

@@ -6,7 +6,15 @@ place in the result does not depend on the thread that computes it.
 
 from rnnprims.conf import blocking
 from rnnprims.conf.blocking import GRADIENT_KC, GRADIENT_NC, GRADIENT_PANEL_BYTES
-from rnnprims.conf.plan import FROM_H, FROM_INPUT, FROM_ONES, CellPlan, Gemm, WeightGemm
+from rnnprims.conf.plan import (
+    FROM_H,
+    FROM_INPUT,
+    FROM_ONES,
+    IN_VECTOR_SUMS,
+    CellPlan,
+    Gemm,
+    WeightGemm,
+)
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.arguments import stride_of
 from rnnprims.cpu.codegen.intrinsics import call, copy_bytes, local, prefetch, table_at, zero_bytes
@@ -50,6 +58,7 @@ class _WeightTile(Record):
     last: int
     offset: int  # bytes of the source, from the start of the head
     size: int
+    rows: int
     k_blocks: int  # of rows. Each is summed on its own,
     group: int  # then so many of those sums are, and then the groups
 
@@ -199,11 +208,14 @@ def _sum_rows(tile: _WeightTile) -> None:
     """A bias's or a vector's gradient."""
     job, plan, size = tile.job, tile.job.plan, (tile.last - tile.first) * LINE
     item, block_sum, group_sum = plan.itemsize, tile.scratch, tile.scratch + size
+    rows = Rows(diff_gate_row(job, tile.cell, 0) + tile.gemm.part, plan.diff_gates_stride)
+    if tile.gemm.part == IN_VECTOR_SUMS:
+        rows = Rows(job.diff_vectors + tile.cell.vector_sums, plan.diff_vectors_stride)
     for k_block in range(tile.k_blocks):
         zero_bytes(block_sum, size if k_block % tile.group else 2 * size)
-        begin, end = balance(job.packed_rows, k_block, tile.k_blocks)
-        for packed in range(begin, end):
-            lines = diff_gate_row(job, tile.cell, packed) + tile.gemm.part + tile.first * LINE
+        begin, end = balance(tile.rows, k_block, tile.k_blocks)
+        for row in range(begin, end):
+            lines = rows.address + row * rows.stride + tile.first * LINE
             call(plan.add_row, block_sum, item, lines, size // item)
         call(plan.add_row, group_sum, item, block_sum, size // item)
         write = plan.add_row if job.accumulates or k_block >= tile.group else plan.store_row
@@ -268,7 +280,7 @@ def _multiply(tile: _WeightTile) -> None:
     stride, rounded = plan.diff_gates_stride, tile.scratch + blocking.GRADIENT_A
     gemm.a_step, gemm.a_ahead = LINE if plan.pair_lines else stride, 0
     for k_block in range(tile.k_blocks):
-        begin, end = balance(job.packed_rows, k_block, tile.k_blocks)
+        begin, end = balance(tile.rows, k_block, tile.k_blocks)
         gemm.k = gemm.kc = end - begin
         gemm.nc = plan.l1_budget // (max(gemm.k, 1) * LINE)
         _pack_source(tile, begin, end)
@@ -288,16 +300,21 @@ def _multiply(tile: _WeightTile) -> None:
 def of_weights(job: Job, thread: TaskThread) -> None:
     plan, tile = job.plan, local(_WeightTile)
     tile.job, tile.scratch = job, _scratch_of(job, thread)
-    tile.k_blocks, tile.group = max(ceil_div(job.packed_rows, GRADIENT_KC), 1), 1
-    while tile.k_blocks > blocking.GRADIENT_GROUP and tile.group * tile.group < tile.k_blocks:
-        tile.group += 1
     for direction in range(plan.n_directions):
         tile.cell = cell_of(plan, job.first_layer, direction)
         for index in range(tile.cell.n_weight_gemms):
             tile.gemm = gemm = tile.cell.weight_gemms[index]
+            _cut_rows(tile, job.batch if gemm.part == IN_VECTOR_SUMS else job.packed_rows)
             for head in range(gemm.heads):
                 tile.first_unit, tile.last_unit = balance(gemm.units, head, gemm.heads)
                 _claim_tiles(tile, thread)
+
+
+@jit
+def _cut_rows(tile: _WeightTile, rows: int) -> None:
+    tile.rows, tile.k_blocks, tile.group = rows, max(ceil_div(rows, GRADIENT_KC), 1), 1
+    while tile.k_blocks > blocking.GRADIENT_GROUP and tile.group * tile.group < tile.k_blocks:
+        tile.group += 1
 
 
 @jit

@@ -56,6 +56,7 @@ class Job(Record):
 
     # Backward only. Its source and target may be gradients, which flow down.
     diff_gates: int  # this layer's
+    diff_vectors: int
     accumulates: int
     gradient_threads: int
     packed_rows: int  # the sum of the lengths

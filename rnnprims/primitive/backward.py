@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnprims.conf.layout import MATRICES
+from rnnprims.conf.regions import kept_gradient_bytes
 from rnnprims.conf.signature import UNWANTED
 from rnnprims.engine import Request
 from rnnprims.primitive.base import Primitive
@@ -74,8 +75,7 @@ class Backward(Primitive, is_fwd=False):
         elif wrt != "data":
             out = self._new_weight_gradients(backend)
         else:
-            size = conf.n_layer * conf.regions["diff_gates"].size
-            gates = GateGradients(record, backend.empty_bytes(size))
+            gates = GateGradients(record, backend.empty_bytes(kept_gradient_bytes(conf)))
         found = self._run(
             Request(call, parallelism.current, accumulates=bool(accumulate)), record, weights, x,
             result.workspace, dy, dstate, wrt != "weights", out, gates and gates.buffer,

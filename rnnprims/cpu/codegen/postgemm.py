@@ -17,6 +17,7 @@ from rnnprims.cells import dropout, expr
 from rnnprims.cells.expr import Expr
 from rnnprims.cells.program import DRAWS, Assignments, Place, Program, is_uniform
 from rnnprims.cells.sweeps import Sweep, count_temporaries, sweeps_of
+from rnnprims.conf.blocking import ROWS_PER_VECTOR_SUM
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen import activations
 from rnnprims.cpu.codegen.vector import FLOATS, I32, I64, Kernel, Value, bytes_of
@@ -50,6 +51,8 @@ class Frame(Record):
     diff_next_c: int
     diff_output: int
     diff_stride: int
+    diff_vectors: int  # sums that the kernel adds to: one for every `ROWS_PER_VECTOR_SUM` rows
+    diff_vectors_stride: int
     # From each row of the gates, h and c to the one in the step before. Backward takes that next,
     # and a walk down through memory is one that the hardware does not foresee.
     to_earlier_gates: int
@@ -107,8 +110,10 @@ class _PostgemmEmitter:
             if self.backward and place.buffer in ("gates", "state")
         }
         with self.kernel.loop(first_row, last_row) as row:
+            group = row.index >> ROWS_PER_VECTOR_SUM.bit_length() - 1
             self._starts = {
-                p: base + row.index * stride for p, (base, stride, _) in origins.items()
+                place: base + (group if self._is_summed(place) else row.index) * stride
+                for place, (base, stride, _) in origins.items()
             }
             self._shared: dict[Place, Value] = {}
             for sweep in sweeps:
@@ -146,12 +151,17 @@ class _PostgemmEmitter:
 
         for place, node in sweep.assignments:
             for i in range(count):
-                self._address(place, block + i).store(line(node, i, place.buffer == "diff_gates"))
+                address = self._address(place, block + i)
+                value = line(node, i, place.buffer == "diff_gates")
+                address.store(address.load(self.line) + value if self._is_summed(place) else value)
         for i in range(count):
             totals = [
                 t + line(node, i, True) for t, (_, node) in zip(totals, sweep.means, strict=True)
             ]
         return totals
+
+    def _is_summed(self, place: Place) -> bool:
+        return place.buffer == "diff_gates" and self.program.parts[place.number].kind == "vectors"
 
     def _origin(self, place: Place) -> tuple[Value, Value | int, int]:
         """Where row 0 and block 0 of a place is, and the bytes to the next row and block."""
@@ -163,6 +173,9 @@ class _PostgemmEmitter:
         if buffer == "temporary":  # all rows of a call use those of its first, which stay in L1
             first = self.kernel.args[1] * self._field("temporaries_stride", I64)
             return self._field("temporaries") + first + number * LINE, 0, self._n_temporaries * LINE
+        if self._is_summed(place):
+            first, step = self._field("diff_vectors") + slot * LINE, self.program.n_vectors * LINE
+            return first, self._field("diff_vectors_stride", I64), step
         if buffer in ("gates", "diff_gates", "attention", *DRAWS):
             row = buffer if buffer == "diff_gates" else "gates"
             part = (self._field("part_offsets") + 8 * number).load(I64)
@@ -180,6 +193,8 @@ class _PostgemmEmitter:
     def _load(self, place: Place, block: Value, lanes: int) -> Value:
         if place.buffer == "shared":
             return self._shared[place].splat(lanes)
+        if self._is_summed(place):  # what another stage found is in the sum already
+            return self.kernel.constant(ir.VectorType(self.scalar, lanes), 0)
         if is_uniform(place):
             return self._starts[place].load(self.scalar).splat(lanes)
         if place.buffer in DRAWS:
