@@ -94,14 +94,24 @@ UNTRACEABLE = {
     ],
     "making an array": [lambda a, b: np.asarray(a)],
     "PyTorch's": [lambda a, b: torch.sigmoid(a), lambda a, b: torch.nn.functional.gelu(a)],
-    "attribute": [lambda a, b: a.tanh(), lambda a, b: a.shape],
+    "attribute": [lambda a, b: a.tanh(), lambda a, b: a.shape, lambda a, b: a.mean()],
     "a value of type": [
         lambda a, b: a * np.ones(3),
         lambda a, b: np.ones(3) * a,
         lambda a, b: a + 1j,
         lambda a, b: tanh("a"),
     ],
-    "comparison used as a number": [lambda a, b: (a > 0) * b, lambda a, b: a < b],
+    "tuple .* unpack it": [
+        lambda a, b: cells.layer_norm(a) * b,
+        lambda a, b: tanh(cells.layer_norm(a)),
+        lambda a, b: cells.mean((a, b)),
+    ],
+    "at least one to take the mean of": [lambda a, b: cells.mean(), lambda a, b: cells.layer_norm()],
+    "comparison used as a number": [
+        lambda a, b: (a > 0) * b,
+        lambda a, b: a < b,
+        lambda a, b: cells.mean(a > 0),
+    ],
     "this condition": [lambda a, b: where(a, a, b), lambda a, b: where(True, a, b)],
     "at most 2000 values and operations, found 50002": [long_chain],
     "must return the 1 new state": [lambda a, b: None, lambda a, b: (a, b)],
@@ -134,6 +144,18 @@ def two_sums_and_a_projection(step):
         (lambda s: s.sums(s.project(*s.sums(s.h, "a"), 2), "b"), "must be the last product"),
         (lambda s: s.project(s.sums(s.h)[0] * s.h, 2), "with step.project"),
         (lambda s: s.project(a := s.sums(s.h)[0], 2) + a, "with step.project"),
+        (lambda s: s.inputs("a")[0], r"\['b'\] are never summed"),
+        (lambda s: s.inputs("a") + s.sums(s.h), "'a' is summed twice"),
+        (lambda s: s.inputs(s.h), "gates: expected names, found Expr"),
+        (lambda s: s.sums(s.h, ["a", "b"]), "gates: expected names, found a list of 2"),
+        (lambda s: s.project(s.inputs()[0], 2), "must follow a single"),
+        (lambda s: s.project(s.sums(s.h, heads=2)[0], 2), "with one head"),
+        (lambda s: s.sums(*s.sums(s.h, "a", heads=2), "b"), "heads: expected 2, as in the first"),
+        (lambda s: s.project(s.sums(s.h)[0] + s.x, 2), "with step.project"),
+        (lambda s: s.project(a := s.sums(s.h)[0], 2) + cells.mean(a), "with step.project"),
+        (lambda s: s.project(s.sums(s.inputs("a")[0], "b")[0], 2), "with step.project"),
+        (lambda s: s.dropout(s.sums(s.h), 0.5), "unpack it"),
+        (lambda s: s.dropout(s.h > 0, 0.5), "comparison used as a number"),
         (lambda s: s.vectors("bias", 1), "expected a new name"),
         (lambda s: s.vectors("iter_scale", 1), "expected a new name"),
         (lambda s: s.vectors("v_scale", 1) + s.vectors("v_scale", 1), "expected a new name"),
@@ -143,6 +165,44 @@ def two_sums_and_a_projection(step):
 def test_a_misused_step_is_explained(equations, message):
     with pytest.raises(TraceError, match=message):
         rp.RnnDesc(cell_of(equations), 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("equations", "error", "name"),
+    [
+        (lambda s: s.sums(s.h, heads=0), ValueError, "heads"),
+        (lambda s: s.split_sums(s.h, heads=2.0), TypeError, "heads"),
+        (lambda s: s.sums(s.h, heads=4)[0], ValueError, "hidden_size"),
+        (lambda s: s.inputs()[0] + s.x, ValueError, "input_size"),
+        (lambda s: s.dropout(s.h, 1.5), ValueError, "p"),
+        (lambda s: s.dropout(s.h, s.h), TypeError, "p"),
+        (lambda s: s.dropout(s.h, 0.5, per_step="no"), TypeError, "per_step"),
+        (lambda s: s.vectors("v", 1, init=[1.0]), TypeError, "init"),
+        (lambda s: cells.layer_norm(s.h, eps=-1), ValueError, "eps"),
+    ],
+)
+def test_a_wrong_number_is_named(equations, error, name):
+    with pytest.raises(error, match=f"^{name}: expected"):
+        rp.RnnDesc(cell_of(equations), 2, 6)
+
+
+def test_every_layer_of_a_cell_that_reads_x_needs_an_input_as_wide_as_h():
+    with pytest.raises(ValueError, match=r"^direction: expected .* found 12 in layer 1"):
+        rp.RnnDesc(cells.Sru(), 6, 6, 2, direction="bi_concat")
+
+
+@pytest.mark.parametrize(
+    "in_training",
+    [
+        lambda s: s.inputs()[0],
+        lambda s: s.sums(s.h, heads=2)[0],
+        lambda s: s.sums(s.h)[0] + s.x,
+        lambda s: s.sums(s.h)[0] + s.vectors("v", 1)[0],
+    ],
+)
+def test_training_and_inference_need_the_same_weights(in_training):
+    with pytest.raises(ValueError, match="training and inference must have the same"):
+        rp.RnnDesc(cell_of(lambda s: in_training(s) if s.training else s.sums(s.h)[0]), 2, 2)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ RNNPRIMS_TEST_SEEDS=0:10000 chooses the problems.
 
 import contextlib
 import os
+import random
 import signal
 from dataclasses import replace
 from unittest import mock
@@ -17,6 +18,7 @@ from rnnprims.conf.call import checked_lengths, describe_call
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.static import CONFIGS
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE
+from rnnprims.conf.timetable import with_timetable
 from rnnprims.cpu.threading.pool import POOL
 from rnnprims.engine import Request
 from rnnprims.network.model import Primitives
@@ -25,6 +27,7 @@ from rnnprims.runtime import memory, parallelism
 from rnnprims.runtime.records import Linked
 from tests.support import isolation
 from tests.support.guards import POISON, Guards
+from tests.support.pieces import with_flags
 from tests.support.problems import (
     CELLS,
     TOLERANCE,
@@ -33,6 +36,7 @@ from tests.support.problems import (
     random_problem,
     tree_map,
 )
+from tests.support.research_cells import READY_CELLS, ResidualProjection, research_problem
 from tests.support.schedules import GEOMETRIES, SPLITS, forced_split, geometry
 
 FAMILIES = [
@@ -46,20 +50,26 @@ KINDS = [
 ]
 KINDS += [(f"bf16{kind}", "avx512_bf16") for kind in ("", " backward", " one_pass")]
 STATIC_CELLS = [rp.cells.Lstm(), rp.cells.Gru(linear_before_reset=False)]
+RESEARCH_CELLS = [*READY_CELLS, ResidualProjection()]
+RESEARCH_KINDS = [kind for kind in KINDS if kind[0] != "static"]
 
 
 class Case:
     """A problem as the primitives take it."""
 
-    def __init__(self, seed, family):
+    def __init__(self, seed, family, research_cell=None):
         precision, _, backward = family.partition(" ")
         static, self.one_pass = precision == "static", backward == "one_pass"
-        self.problem = problem = random_problem(
-            seed,
-            "float64" if precision == "float64" else "float32",
-            **{"cells": STATIC_CELLS, "skip_input": False} if static else {"cells": CELLS},
-            fpmath="bf16" if precision == "bf16" else "strict",
-        )
+        dtype = "float64" if precision == "float64" else "float32"
+        if research_cell:
+            problem = research_problem(research_cell, seed, dtype, sizes=(1, 5, 16, 23, 37, 48))
+        else:
+            fixed = {"cells": STATIC_CELLS, "skip_input": False} if static else {"cells": CELLS}
+            problem = random_problem(seed, dtype, **fixed)
+        self.flags = {}
+        if random.Random(seed).random() < 0.3:
+            problem, self.flags = with_flags(problem)
+        self.problem, fpmath = problem, "bf16" if precision == "bf16" else "strict"
         rng, (steps, batch) = problem.rng, problem.sizes
         self.packed_input = rng.random() < 0.2
         self.lengths, self.batch_sizes = problem.lengths, None
@@ -73,7 +83,7 @@ class Case:
             problem.net = problem.net.astype(precision)
         self.backward, self.weights = bool(backward), problem.net.weights
         self.x, self.state = problem.x, problem.state
-        self.desc = replace(problem.net.desc, steps=steps, batch=batch)
+        self.desc = replace(problem.net.desc, steps=steps, batch=batch, fpmath=fpmath)
         if precision in ("int8", "int16"):
             self.desc = replace(self.desc, weights_dtype=precision)
         if static:
@@ -122,7 +132,7 @@ class Case:
             packed, x, state, placed(self.lengths), batch_sizes=self.batch_sizes,
             attention=placed(problem.attention), return_sequence=bool(self.return_sequence),
             seed=problem.seed if self.backward else None,
-            scratchpad=scratchpad, workspace=buffer(pd.workspace_size),
+            scratchpad=scratchpad, workspace=buffer(pd.workspace_size), **self.flags,
         )  # fmt: skip
         if guards:
             check_gaps(scratchpad, 0, pd.conf, "scratchpad")
@@ -150,6 +160,9 @@ class Case:
     def _run_one_pass(self, weights, x, state, placed):
         """As the PyTorch modules do: each pass packs for itself, and may spend the workspace."""
         call, lengths = describe_call(self.desc, x.shape, self.lengths, self.batch_sizes)
+        call, lengths = with_timetable(
+            self.desc, call, lengths, self.flags.get("resets"), self.flags.get("mask")
+        )
         lengths, receipt = placed(checked_lengths(call, lengths)), new_receipt(self.problem.seed)
         primitives = Primitives(self.desc, one_pass=True)
         request = Request(call, parallelism.current)
@@ -191,7 +204,12 @@ def allocating_from(guards):
         is_constant = linked._resolve and value is not POOL  # part of a plan or a packer
         return keep(linked, guards.sealed_copy(value) if is_constant else value)
 
+    def guarded_timetable(*arguments):
+        call, table = with_timetable(*arguments)
+        return call, guards.sealed_copy(table)
+
     with (
+        mock.patch("rnnprims.primitive.forward.with_timetable", guarded_timetable),
         mock.patch("rnnprims.cpu.engine.NUMPY", guards),
         mock.patch.object(memory, "aligned_empty", guards.empty_bytes),
         mock.patch.object(memory, "take_scratch", guards.empty_bytes),
@@ -201,12 +219,13 @@ def allocating_from(guards):
         yield
 
 
-def check_guarded(seed):
-    family, instruction_set = KINDS[seed % len(KINDS)]
-    case = Case(seed, family)
+def check_guarded(seed, research):
+    kinds = RESEARCH_KINDS if research else KINDS
+    family, instruction_set = kinds[seed % len(kinds)]
+    case = Case(seed, family, random.Random(~seed).choice(RESEARCH_CELLS) if research else None)
     problem, dtype = case.problem, case.desc.dtype
     split = [*SPLITS, *[(1, 1, 1)] * 4][problem.rng.integers(len(SPLITS) + 4)]
-    print(family, instruction_set, split, problem, flush=True)
+    print(family, instruction_set, split, problem, [*case.flags], flush=True)
     guards = Guards(problem.rng)
     with geometry(instruction_set), forced_split(*split), allocating_from(guards):
         outputs, gradients = case.run(guards)
@@ -217,7 +236,8 @@ def check_guarded(seed):
         plain_outputs, plain_gradients = case.run()
     assert_same_bits(outputs, plain_outputs)
     assert_close(gradients, plain_gradients, 10 * TOLERANCE[dtype])
-    if rounds or family in ("int8", "int16", "static"):
+    # Other tests check the values that the reference cannot give.
+    if rounds or family in ("int8", "int16", "static") or research or case.flags:
         assert_close(outputs, outputs, 0)  # which fails on a NaN
     else:
         y, state = problem.expected(case.backward)
@@ -225,14 +245,21 @@ def check_guarded(seed):
         assert_close(outputs, (y, state), TOLERANCE[dtype])
 
 
-def check_all_guarded(start, stop):
+def check_all_guarded(start, stop, research):
     for seed in range(start, stop):
-        check_guarded(seed)
+        check_guarded(seed, research)
 
 
-def test_no_kernel_leaves_its_buffers_or_reads_what_it_did_not_write():
-    start, stop = map(int, os.environ.get("RNNPRIMS_TEST_SEEDS", f"0:{8 * len(KINDS)}").split(":"))
-    output = isolation.run(check_all_guarded, seconds=300 + stop - start, start=start, stop=stop)
+@pytest.mark.parametrize(
+    ("research", "count"),
+    [(False, 8 * len(KINDS)), (True, 4 * len(RESEARCH_KINDS))],
+    ids=["standard cells", "means, heads and input-only gates"],
+)
+def test_no_kernel_leaves_its_buffers_or_reads_what_it_did_not_write(research, count):
+    start, stop = map(int, os.environ.get("RNNPRIMS_TEST_SEEDS", f"0:{count}").split(":"))
+    output = isolation.run(
+        check_all_guarded, seconds=300 + stop - start, start=start, stop=stop, research=research
+    )
     assert output.count("RnnDesc") == stop - start
 
 

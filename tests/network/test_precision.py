@@ -241,6 +241,13 @@ def test_any_tolerance_is_met_on_the_sample(tolerance):
     assert (quantized.desc.weights_dtype == ("int8",) * 3) == (tolerance == 10)
 
 
+def test_a_sample_may_have_resets_and_a_mask():
+    net, x, _ = badly_scaled()
+    mask, resets = np.random.default_rng(0).random((2, 40, 6)) < 0.6
+    sample = {"x": np.where(mask[..., None], x, np.nan), "mask": mask, "resets": resets}
+    assert 0 < error(net.quantize(sample)(**sample)[0], net(**sample)[0]) <= 0.02
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [

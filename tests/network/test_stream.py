@@ -158,6 +158,17 @@ class TestResuming:
             assert_same_bits(frames(each, X[5:]), expected)
 
 
+@pytest.mark.parametrize("rows", [[2, 0, 1], [1, 1, 0]])
+@pytest.mark.parametrize("cell", [Gru(), Lstm(peephole=True, proj_size=19)], ids=repr)
+def test_selected_rows_go_on_from_their_sources(cell, rows):
+    net = rp.Network(cell, 7, 20, 2, seed=0)
+    stream = net.stream(3)
+    stream.step(X[:5])
+    stream.select(rows)
+    y, state = net(np.concatenate([X[:5, rows], X[5:]]))
+    assert_same_bits((stream.step(X[5:]), stream.state), (y[5:], state))
+
+
 def test_a_stream_keeps_the_weights_that_it_started_with(net):
     stream, expected = net.stream(3), net(X)[0]
     net.weights = rp.LSTM(7, 20, 2, seed=1).weights

@@ -14,6 +14,7 @@ from rnnprims.runtime import forks
 _TANH_P = (1.0, 0.134467945, 0.00357431243, 2.19391095e-05, 1.52924375e-08)
 _TANH_Q = (1.0, 0.467801243, 0.0261748005, 0.000341571722, 8.5476853e-07)
 _TANH_LIMIT = 9.0
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
 class _Format(NamedTuple):
@@ -25,7 +26,7 @@ class _Format(NamedTuple):
     ln2_low: float
     erf_limit: float  # from where erf rounds to 1
     erf_terms: int
-    sine_terms: int  # of the Taylor series on [-pi / 2, pi / 2]
+    sine_terms: int  # of the Taylor series of sine and cosine together, on [-pi / 4, pi / 4]
     pi: tuple[float, ...]  # a sum of short pieces, whose products with a multiple are exact
 
 
@@ -40,21 +41,16 @@ def _pieces_of_pi(bits: int, count: int) -> tuple[float, ...]:
 
 _FORMATS = {
     32: _Format(
-        23, 127, 7, 5, 0.693359375, -2.1219444005469057e-4, 4.25, 14, 7, _pieces_of_pi(8, 4)
+        mantissa_bits=23, exponent_bias=127, exp_terms=7, log_terms=5,
+        ln2_high=0.693359375, ln2_low=-2.1219444005469057e-4,
+        erf_limit=4.25, erf_terms=13, sine_terms=11, pi=_pieces_of_pi(8, 4),
     ),
     64: _Format(
-        52,
-        1023,
-        13,
-        11,
-        0.6931471803691238,
-        1.9082149292705877e-10,
-        6.25,
-        36,
-        12,
-        _pieces_of_pi(22, 3),
+        mantissa_bits=52, exponent_bias=1023, exp_terms=13, log_terms=11,
+        ln2_high=0.6931471803691238, ln2_low=1.9082149292705877e-10,
+        erf_limit=6.25, erf_terms=35, sine_terms=18, pi=_pieces_of_pi(22, 3),
     ),
-}
+}  # fmt: skip
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -138,27 +134,27 @@ def _log(u: Value, lost: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    """1 - exp(-x P(x)), where P interpolates -log(erfc(x)) / x. That is accurate near 0 too."""
+    """1 - exp(-x (s + x Q(x))), where s is erf's slope at 0. That is accurate near 0 too."""
     form = _FORMATS[bits_of(x.type)]
     size, half = abs(x).at_most(form.erf_limit), form.erf_limit / 2
-    exponent = size * _polynomial(size.fma(1 / half, -1), _erf_exponent(half, form.erf_terms))
-    return expm1(-exponent).apply("copysign", x)
+    q = _polynomial(size.fma(1 / half, -1), _erf_exponent(half, form.erf_terms))
+    return expm1(-size * size.fma(q, _ERF_SLOPE)).apply("copysign", x)
 
 
 def _erf_exponent(half: float, terms: int) -> list[float]:
-    """The coefficients of P in t = x / half - 1."""
+    """The coefficients of Q in t = x / half - 1, fitted for the error of s + x Q."""
 
-    def exact(t: float) -> float:
-        x = half * (t + 1)
-        return -(math.log1p(-math.erf(x)) if x < 0.5 else math.log(math.erfc(x))) / x
+    def exact(x: float) -> float:
+        exponent = -(math.log1p(-math.erf(x)) if x < 0.5 else math.log(math.erfc(x)))
+        return (exponent / x - _ERF_SLOPE) / x
 
     with forks.uninterrupted():
         from numpy.polynomial import chebyshev
 
     nodes = chebyshev.chebpts1(4 * terms)  # so many that their rounding errors average out
-    return chebyshev.cheb2poly(
-        chebyshev.chebfit(nodes, list(map(exact, nodes)), terms - 1)
-    ).tolist()
+    sizes = half * (nodes + 1)
+    fit = chebyshev.chebfit(nodes, list(map(exact, sizes)), terms - 1, w=sizes / (1 + sizes) ** 2)
+    return chebyshev.cheb2poly(fit).tolist()
 
 
 def sin(x: Value) -> Value:
@@ -166,22 +162,24 @@ def sin(x: Value) -> Value:
 
 
 def cos(x: Value) -> Value:
-    return _sine(x, 0.5)
+    return _sine(x, 1)
 
 
-def _sine(x: Value, half_turns: float) -> Value:
-    """sin(x + half_turns pi) = (-1)^n sin(r), where n pi + r is that angle."""
+def _sine(x: Value, quarter_turns: int) -> Value:
+    """sin(x + quarter_turns pi / 2). With x = n pi / 2 + r, that is the sine or the cosine of r,
+    or its negative, as the quadrant has it."""
     form, integers = _FORMATS[bits_of(x.type)], ir.IntType(bits_of(x.type))
-    shift = 1.5 * 2.0**form.mantissa_bits
-    shifted = x.fma(1 / math.pi, half_turns) + shift
-    multiple, r = shifted - shift - half_turns, x
+    shift = 1.5 * 2.0**form.mantissa_bits + quarter_turns
+    shifted = x.fma(2 / math.pi, shift)
+    n, r = shifted - shift, x
     for piece in form.pi:
-        r = multiple.fma(-piece, r)
-    r = r.at_most(2).at_least(-2)  # for an x so large that it has no fraction of a turn left
-    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, form.sine_terms)]
-    sine = (r * r * r).fma(_polynomial(r * r, series), r).at_most(1).at_least(-1)
-    sign = shifted.convert("bitcast", integers) << (bits_of(x.type) - 1)
-    return (sine.convert("bitcast", integers) ^ sign).view(x.type)
+        r = n.fma(-piece / 2, r)
+    r = r.at_most(1).at_least(-1)  # for an x so large that it has no fraction of a turn left
+    series = [(-1) ** (k // 2) / math.factorial(k) for k in range(form.sine_terms)]
+    square, quadrant = r * r, shifted.convert("bitcast", integers)
+    sine = (square * r).fma(_polynomial(square, series[3::2]), r)
+    value = ((quadrant & 1) > 0).select(_polynomial(square, series[::2]), sine)
+    return ((quadrant & 2) > 0).select(-value, value)
 
 
 def sqrt(x: Value) -> Value:
