@@ -118,7 +118,7 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
         frame.diff_c, frame.diff_next_c = diff_c + before, diff_c + after
         resets = partitions.has_resets(partition, step, args.rows)
         if resets:
-            reset_rows(args, partition, step, team)
+            reset_rows(args, partition, step, team, False)
         _run_step(args, pending, partition, step, team)
         if resets:
             _finish_gemm(args, pending, team)

@@ -59,9 +59,10 @@ def aim_at_states(args: CellArgs, step: int, row: int) -> None:
 
 
 @jit
-def reset_rows(args: CellArgs, partition: Partition, step: int, team: Team) -> None:
+def reset_rows(args: CellArgs, partition: Partition, step: int, team: Team, is_fwd: bool) -> None:
     """Zeroes the states that enter this step in the rows that it resets. h is also the output of
-    the step before, so the frame turns to a copy."""
+    the step before, so the frame turns to a copy. Backward finds the others zeroed already, and
+    must not write to the workspace."""
     job, plan, frame = args.job, args.job.plan, args.frame
     copy = job.scratchpad + args.cell.reset_h + partition.first * frame.h_stride
     while next_item(team):
@@ -70,7 +71,7 @@ def reset_rows(args: CellArgs, partition: Partition, step: int, team: Team) -> N
             offset, size = row * frame.h_stride, plan.state_size * plan.itemsize
             if is_reset(partition, step, row):
                 zero_bytes(copy + offset, size)
-                zero_bytes(frame.c + row * frame.c_stride, frame.c_stride)
+                zero_bytes(frame.c + row * frame.c_stride, frame.c_stride * is_fwd)
             else:
                 copy_bytes(copy + offset, frame.h + offset, size)
     frame.h = copy

@@ -135,7 +135,7 @@ def run_recurrence(chunk: Chunk, team: Team) -> None:
         args.h_is_zero = step == 0 and not address_of(job.args.state)
         aim_at_states(args, step, partition.first)
         if has_resets(partition, step, args.rows):
-            reset_rows(args, partition, step, team)
+            reset_rows(args, partition, step, team, True)
         run_step(args, team)
         args.frame.gates += args.rows * job.plan.gates_stride
     while chunk.layer == job.last_layer - 1 and job.target.address and next_item(team):
