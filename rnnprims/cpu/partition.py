@@ -32,7 +32,7 @@ def open_partition(partition: Partition, job: Job, direction: int, group: int) -
     partition.reverse = cell_of(job.plan, 0, direction).reverse
     size, larger = divmod(job.batch, job.groups)
     partition.rows, partition.first = size + (group < larger), size * group + min(group, larger)
-    partition.steps = job.sorted_rows[group].length if job.ragged else job.steps if size else 0
+    partition.steps = 0 if not size else job.sorted_rows[group].length if job.ragged else job.steps
 
 
 @jit

@@ -1,5 +1,7 @@
 """`resets` and `mask`, against the pieces of each row run apart."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -83,3 +85,16 @@ def test_wrong_flags_are_named(name, value, message):
     for call in (net, net.vjp):
         with pytest.raises((TypeError, ValueError), match=f"{name}: expected {message}"):
             call(np.zeros((2, 4, 3)), **{name: value})
+
+
+@pytest.mark.parametrize("sizes", [(4, 0), (0, 3)])
+@pytest.mark.parametrize("name", ["resets", "mask"])
+def test_an_empty_call_reads_nothing_from_its_scratchpad(name, sizes):
+    net, x = rp.LSTM(3, 5, direction="bi_sum", seed=0), np.zeros((*sizes, 3), np.float32)
+    pd = rp.PrimitiveDesc(replace(net.desc, steps=4, batch=3), "forward_training")
+    packed = rp.reorder(net.weights, pd.weights_layout)
+    dirty = np.full(pd.scratchpad_size + pd.backward().scratchpad_size, 0x7F, np.uint8)
+    result = rp.Primitive(pd)(packed, x, scratchpad=dirty, **{name: np.ones(sizes, bool)})
+    found = rp.Primitive(pd.backward())(packed, x, result, result.y, scratchpad=dirty)
+    assert result.y.shape == (*sizes, 5)
+    assert not any(each.any() for each in problems.leaves((result.state, found.weights)))
