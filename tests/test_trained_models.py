@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
+from scipy.special import log_softmax
 
 import rnnprims.onnx
 from rnnprims import reference
@@ -39,6 +40,24 @@ def test_words_are_pronounced_as_in_the_dictionary(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["pronounce.py", *DICTIONARY])
     pronounce.main()
     assert dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines()) == DICTIONARY
+
+
+def test_a_beam_holds_distinct_pronunciations_with_their_true_probabilities(pronouncer, capsys):
+    beam_search, arrays = examples.load("beam_search"), pronouncer.arrays
+    spoken, scores = zip(*beam_search.pronunciations(pronouncer, "tomato", 5), strict=True)
+    assert spoken[0] == pronouncer(["tomato"])[0] and len(set(map(tuple, spoken))) == 5
+    assert list(scores) == sorted(scores, reverse=True)
+    encoder, decoder = pronouncer.encoder, pronouncer.decoder
+    _, state = reference.forward(encoder.desc, encoder.weights, pronouncer.embed(["tomato"])[0])
+    for phonemes, score in zip(spoken, scores, strict=True):
+        codes = [pronounce.PHONEMES.index(name) for name in ("<s>", *phonemes, "</s>")]
+        x = arrays["dec_emb"][codes[:-1], None]
+        y, _ = reference.forward(decoder.desc, decoder.weights, x, state)
+        chances = log_softmax(y[:, 0] @ arrays["fc_w"].T + arrays["fc_b"], axis=1)
+        assert score == pytest.approx(chances[range(len(y)), codes[1:]].sum(), abs=1e-4)
+    beam_search.main(["--width", "2", "route"])
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split(None, 2)[2] for line in lines] == ["R UW1 T", "R AW1 T"]
 
 
 def test_both_grus_are_within_1e_5_of_float64(pronouncer):

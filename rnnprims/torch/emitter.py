@@ -247,7 +247,7 @@ def _recurrence(
 
 def _mirrored_pieces(resets: Tensor) -> Tensor:
     """The order of time that reverses each piece of a row, and keeps the pieces in their order."""
-    return (resets.cumsum(0) * resets.shape[0] - _positions(resets, 0)).argsort(0)
+    return (resets.long().cumsum(0) * resets.shape[0] - _positions(resets, 0)).argsort(0)
 
 
 def has_dynamic_steps(steps: Any) -> bool:

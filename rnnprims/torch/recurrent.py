@@ -1,5 +1,6 @@
 """A module for any cell, with the options that torch.nn lacks."""
 
+import copy
 from typing import Any, NoReturn
 
 import torch
@@ -44,7 +45,8 @@ class Recurrent(KernelModule):
     ) -> None:
         super().__init__()
         self._desc = desc = RnnDesc(
-            cell, input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
+            copy.copy(cell),  # it is traced again at the first call, and the caller may change it
+            input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
             skip_input=skip_input, batch_first=batch_first, dropout=dropout, fpmath=fpmath,
         )  # fmt: skip
         if dtype is not None and dtype not in ARITHMETIC:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rnnprims.cells import Gru
-from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.runtime import arrays, options
 from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights, snapshot
@@ -50,9 +50,15 @@ def _parameters(desc: RnnDesc, layout: str) -> list[Parameter]:
     if not isinstance(desc, RnnDesc):
         raise TypeError(f"desc: expected an RnnDesc, found {type(desc).__name__}")
     _LAYOUTS[options.choice("layout", layout, _LAYOUTS)].gate_positions(desc.cell)
-    for name in ("peephole", "projection") if layout == "miopen" else ("peephole",):
-        if name in desc.weight_shapes(0):
+    held = ["layer", "iter", "bias", *["projection"] * (layout == "torch")]
+    for name in desc.weight_shapes(0):
+        if name not in held:
             raise ValueError(f"desc: expected no {name} in the {layout} layout, found {desc.cell}")
+    if len(programs_of(desc)[0].recurrent_gates) < len(desc.cell.gates):
+        raise ValueError(
+            f"desc: expected recurrent weights for all gates in the {layout} layout, "
+            f"found {desc.cell}"
+        )
     if isinstance(desc.cell, Gru) and not desc.cell.linear_before_reset:
         raise ValueError(
             f"desc: expected a linear-before-reset GRU in the {layout} layout, found {desc.cell}"

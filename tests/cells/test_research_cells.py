@@ -1,10 +1,13 @@
 """Means, heads, input-only gates and dropout, against the same equations in a PyTorch loop."""
 
+import pickle
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.cells import LayerNormLstm, MinGru, SLstm
+from rnnprims.cells import LayerNormLstm, MinGru, SLstm, layer_norm, tanh
 from tests.support import problems, schedules
 from tests.support.pieces import run_in_pieces, with_flags
 from tests.support.problems import assert_close, assert_same_bits
@@ -82,6 +85,8 @@ def test_streams_narrow_weights_and_files(cell, tmp_path):
         (exact, 0),
         (exact.quantize(dtype="int16"), 2e-3),
         (exact.astype("float16"), 1e-2),
+        (exact.astype("bfloat16"), 5e-2),
+        (exact.quantize(), 1e-1),
     ):
         stream = net.stream(3)
         assert_same_bits((np.stack([stream.step(frame) for frame in x]), stream.state), net(x))
@@ -90,6 +95,46 @@ def test_streams_narrow_weights_and_files(cell, tmp_path):
         loaded = rp.load(tmp_path / "net.npz")
         assert loaded.desc.cell == cell
         assert_same_bits(loaded(x), net(x))
+        assert_same_bits(pickle.loads(pickle.dumps(stream)).step(x), stream.step(x))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float16", "bfloat16"])
+@pytest.mark.parametrize("cell", READY_CELLS, ids=repr)
+def test_narrow_weights_in_any_direction_with_lengths_and_flags(cell, dtype):
+    for seed in range(30, 33):
+        problem = research_problem(cell, seed, "float32")
+        net = problem.net.quantize(dtype=dtype) if "int" in dtype else problem.net.astype(dtype)
+        problem = replace(problem, net=net)
+        # The reference has the rounded weights, but does not round the rows that integers multiply.
+        tolerance = {"int8": 0.1, "int16": 1e-3}.get(dtype, 2e-5)
+        assert_close(problem.run(), problem.expected(), tolerance, problem)
+        problem, flags = with_flags(problem)
+        assert_same_bits(problem.run(**flags), run_in_pieces(problem, **flags), problem)
+
+
+class NormalisedInReverse(rp.cells.Cell):
+    gates = ("total",)
+
+    def equations(self, step):
+        h = tanh(*step.sums(step.h))
+        return layer_norm(h)[0] if step.reverse else h
+
+
+def test_one_direction_alone_may_take_means():
+    net = rp.Network(NormalisedInReverse(), 3, 37, 2, direction="bi_concat", dtype="float64", seed=0)
+    problem = problems.Problem(net, np.random.default_rng(0).standard_normal((4, 3, 3)))
+    with schedules.forced_split(1, 1, 3):
+        found = problem.vjp()[0], problems.gradients(problem)
+    assert_close(found, loop_results(problem, True), 1e-11)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(16, "float32"), (48, "float32"), (8, "float64")])
+def test_a_nan_stays_in_a_head_of_whole_blocks(size, dtype):
+    net = rp.Network(SLstm(heads=3), 2, 3 * size, dtype=dtype, seed=0)
+    state = np.ones((4, 1, 3 * size))
+    state[0, 0, size] = np.nan
+    y, _ = net(np.ones((4, 2)), tuple(state))
+    assert (np.isnan(y) == (np.arange(3 * size) // size == 1)).all()
 
 
 def test_a_cell_with_no_product_has_no_recurrent_weights():

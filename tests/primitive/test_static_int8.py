@@ -119,6 +119,17 @@ def test_a_missing_state_and_padding_are_real_zero(cell, config):
     assert (y[2:, 1:3] == (101 if y.dtype == np.uint8 else 0)).all()
 
 
+@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize("cell", COVERED, ids=repr)
+def test_a_reset_state_and_a_skipped_step_are_real_zero(cell, config):
+    desc, weights, x, state = problem(cell, config, direction="bi_concat")
+    time = np.arange(6)[:, None].repeat(5, axis=1)
+    y, final = run(desc, weights, x, state, resets=time == 2, mask=time != 4)
+    assert_same_bits(y[:2], run(desc, weights, x[:2], state)[0])
+    assert_same_bits((y[[2, 3, 5]], final), run(desc, weights, x[[2, 3, 5]]))
+    assert (y[4] == (101 if y.dtype == np.uint8 else 0)).all()
+
+
 @pytest.mark.parametrize("config", ["u8u8u8u8", "u8u8u8f32"])
 def test_bi_sum_adds_real_values(config):
     desc, weights, x, state = problem(Lstm(), config, shift=128.0, layers=1, direction="bi_sum")

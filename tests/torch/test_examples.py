@@ -36,3 +36,24 @@ def test_the_character_model_learns_along_torchs_curve_and_plots_it(tmp_path, ca
     assert ours == pytest.approx(theirs, abs=1e-4)
     assert "25/25" in capsys.readouterr().err
     assert imread(plot).std() > 0
+
+
+def test_the_policy_learns_to_recall_its_cue(capsys):
+    scores = examples.load("policy_update").main(["--rollouts", "12"])
+    assert scores[0] < 0.4 and scores[-1] > 0.9
+    assert capsys.readouterr().out.count("forward and backward") == 2
+
+
+def test_the_policys_update_has_the_gradients_of_the_usual_loop():
+    example = examples.load("policy_update")
+    torch.manual_seed(0)
+    policy, h = example.Policy(), torch.randn(1, example.ENVIRONMENTS, example.HIDDEN)
+    environments = example.Environments()
+    for _ in range(2):  # the second starts within episodes
+        rollout, h = example.collect(policy, environments, h)
+    leaves, found = (rollout.x.requires_grad_(), rollout.h.requires_grad_()), []
+    for policy.memory in (policy.memory, example.GruLoop(policy.memory)):
+        loss = example.loss_of(policy, rollout)
+        found.append([loss, *(1e3 * slope for slope in torch.autograd.grad(loss, leaves))])
+    assert all(tensor.abs().max() > 0.01 for tensor in found[0])
+    assert_agree(*found, 1e-5)

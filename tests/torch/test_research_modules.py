@@ -4,6 +4,7 @@ import io
 import random
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -135,6 +136,26 @@ def test_masks_follow_the_mode_and_not_whether_gradients_are_enabled():
     assert_agree(module(x), served, 0)
 
 
+class Dropped(rp.cells.Cell):
+    gates, rate = ("total",), 0.0
+
+    def equations(self, step):
+        return step.dropout(*step.sums(step.h), self.rate)
+
+
+def test_changing_the_cell_does_not_reach_the_module():
+    module = Recurrent(cell := Dropped(), 4, 5)
+    cell.rate = 1.0
+    assert module(torch.ones(3, 2, 4))[0].all()
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_vmap_shares_the_masks_only_if_it_is_told_to(randomness):
+    module, x = Recurrent(NOISY, 4, 5, dtype=torch.float64), randn(6, 3, 4)
+    y, _ = torch.vmap(module, randomness=randomness)(torch.stack([x, x]))
+    assert torch.allclose(*y) == (randomness == "same")
+
+
 def test_changing_the_flags_after_forward_does_not_reach_backward():
     module, x = Recurrent(Gru(), 4, 5, dtype=torch.float64), randn(6, 3, 4)
     resets = random_flags(6, 3)[0]
@@ -217,6 +238,17 @@ def test_a_recording_takes_other_flags_than_it_saw(cell, record):
     module = Calling(Recurrent(cell, 4, 6, direction="r2l", dtype=torch.float64))
     seen, other = ((randn(3, 2, 4), *random_flags(3, 2)) for _ in range(2))
     assert_agree(seeded(record(module, seen), *other), seeded(module, *other), 1e-11)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_onnx_file_takes_flags(tmp_path):
+    module = Calling(Recurrent(SLstm(heads=3), 4, 6, direction="r2l")).eval()
+    seen, other = ((torch.randn(3, 2, 4), *random_flags(3, 2)) for _ in range(2))
+    names, path = ["x", "resets", "mask"], tmp_path / "model.onnx"
+    torch.onnx.export(module, seen, path, input_names=names, dynamo=False)
+    given = {name: tensor.numpy() for name, tensor in zip(names, other, strict=True)}
+    found = onnxruntime.InferenceSession(path).run(None, given)
+    assert_agree([*map(torch.from_numpy, found)], module(*other), 1e-6)
 
 
 def test_an_export_with_flags_may_leave_the_number_of_steps_open():

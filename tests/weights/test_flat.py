@@ -98,6 +98,31 @@ def test_a_gate_view_of_a_strided_matrix_is_no_copy():
     assert view[2, 3, 1] == matrix[3 * 3 + 1, 2]
 
 
+class WithHeads(Rnn):
+    def equations(self, step):
+        return step.sums(step.h, heads=3)[0]
+
+
+class WithGain(Rnn):
+    def equations(self, step):
+        return step.sums(step.h)[0] * step.vectors("gain", 1)[0]
+
+
+class InputOnly(Rnn):
+    def equations(self, step):
+        return step.inputs()[0]
+
+
+def test_heads_are_kept_as_blocks_one_below_the_other():
+    desc = rp.RnnDesc(WithHeads(), 6, 6, skip_input=True, bias=False)
+    blocks, h = np.random.default_rng(0).normal(size=(3, 2, 2)), np.arange(6.0)
+    weights = rp.from_flat(desc, blocks.ravel(), "torch")
+    net = rp.Network(WithHeads(), 6, 6, skip_input=True, bias=False, weights=weights)
+    expected = torch.block_diag(*torch.tensor(blocks)).numpy() @ h
+    assert_close(net(np.zeros((1, 6)), h[None])[0][0], expected, 1e-6)
+    assert_close(rp.to_flat(desc, weights, "torch"), blocks.ravel(), 1e-6)
+
+
 @pytest.mark.parametrize(
     ("cell", "buffer", "layout", "error", "message"),
     [
@@ -105,6 +130,9 @@ def test_a_gate_view_of_a_strided_matrix_is_no_copy():
         (Rnn(), np.ones((2, 2)), "torch", ValueError, "buffer: expected shape"),
         (Rnn(), np.ones(4, complex), "torch", TypeError, "buffer: expected real"),
         (Rnn(), np.ones(4), "cudnn", ValueError, "layout: expected one of miopen, torch"),
+        (WithGain(), [], "torch", ValueError, "desc: expected no gain"),
+        (InputOnly(), [], "miopen", ValueError, "desc: expected recurrent weights for all"),
+        (rp.cells.SLstm(), [], "torch", TypeError, "cell: expected Rnn, Lstm or Gru"),
         (Lstm(peephole=True), [], "torch", ValueError, "desc: expected no peephole"),
         (Lstm(proj_size=1), [], "miopen", ValueError, "desc: expected no projection"),
         (Gru(linear_before_reset=False), [], "miopen", ValueError, "desc: expected a linear-"),
