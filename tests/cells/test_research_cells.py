@@ -121,7 +121,9 @@ class NormalisedInReverse(rp.cells.Cell):
 
 
 def test_one_direction_alone_may_take_means():
-    net = rp.Network(NormalisedInReverse(), 3, 37, 2, direction="bi_concat", dtype="float64", seed=0)
+    net = rp.Network(
+        NormalisedInReverse(), 3, 37, 2, direction="bi_concat", dtype="float64", seed=0
+    )
     problem = problems.Problem(net, np.random.default_rng(0).standard_normal((4, 3, 3)))
     with schedules.forced_split(1, 1, 3):
         found = problem.vjp()[0], problems.gradients(problem)

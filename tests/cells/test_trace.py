@@ -106,7 +106,10 @@ UNTRACEABLE = {
         lambda a, b: tanh(cells.layer_norm(a)),
         lambda a, b: cells.mean((a, b)),
     ],
-    "at least one to take the mean of": [lambda a, b: cells.mean(), lambda a, b: cells.layer_norm()],
+    "at least one to take the mean of": [
+        lambda a, b: cells.mean(),
+        lambda a, b: cells.layer_norm(),
+    ],
     "comparison used as a number": [
         lambda a, b: (a > 0) * b,
         lambda a, b: a < b,

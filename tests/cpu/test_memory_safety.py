@@ -37,7 +37,7 @@ from tests.support.problems import (
     random_problem,
     tree_map,
 )
-from tests.support.research_cells import READY_CELLS, ResidualProjection, research_problem
+from tests.support.research_cells import MIXED_CELLS, READY_CELLS, research_problem
 from tests.support.schedules import GEOMETRIES, SPLITS, forced_split, geometry
 
 FAMILIES = [
@@ -51,7 +51,6 @@ KINDS = [
 ]
 KINDS += [(f"bf16{kind}", "avx512_bf16") for kind in ("", " backward", " one_pass")]
 STATIC_CELLS = [rp.cells.Lstm(), rp.cells.Gru(linear_before_reset=False)]
-RESEARCH_CELLS = [*READY_CELLS, ResidualProjection()]
 RESEARCH_KINDS = [kind for kind in KINDS if kind[0] != "static"]
 
 
@@ -227,7 +226,9 @@ def allocating_from(guards):
 def check_guarded(seed, research):
     kinds = RESEARCH_KINDS if research else KINDS
     family, instruction_set = kinds[seed % len(kinds)]
-    case = Case(seed, family, random.Random(~seed).choice(RESEARCH_CELLS) if research else None)
+    # Other tests compile the random cells in float64 anyway.
+    cells = READY_CELLS + (MIXED_CELLS if "float64" in family else MIXED_CELLS[-1:])
+    case = Case(seed, family, random.Random(~seed).choice(cells) if research else None)
     problem, dtype = case.problem, case.desc.dtype
     split = [*SPLITS, *[(1, 1, 1)] * 4][problem.rng.integers(len(SPLITS) + 4)]
     print(family, instruction_set, split, problem, [*case.flags], flush=True)

@@ -52,7 +52,8 @@ def test_the_policys_update_has_the_gradients_of_the_usual_loop():
     for _ in range(2):  # the second starts within episodes
         rollout, h = example.collect(policy, environments, h)
     leaves, found = (rollout.x.requires_grad_(), rollout.h.requires_grad_()), []
-    for policy.memory in (policy.memory, example.GruLoop(policy.memory)):
+    for memory in (policy.memory, example.GruLoop(policy.memory)):
+        policy.memory = memory
         loss = example.loss_of(policy, rollout)
         found.append([loss, *(1e3 * slope for slope in torch.autograd.grad(loss, leaves))])
     assert all(tensor.abs().max() > 0.01 for tensor in found[0])
