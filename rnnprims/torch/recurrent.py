@@ -93,7 +93,7 @@ class Recurrent(KernelModule):
         state: Any = None,
         lengths: Any = None,
         attention: Tensor | None = None,
-        *,
+        # Not keyword-only: the TorchScript-based ONNX exporter passes every default by position.
         resets: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> tuple[Any, Any]:
