@@ -158,6 +158,17 @@ class TestResuming:
             assert_same_bits(frames(each, X[5:]), expected)
 
 
+@pytest.mark.parametrize("rows", [[2, 0, 1], [1, 1, 0]])
+@pytest.mark.parametrize("cell", [Gru(), Lstm(peephole=True, proj_size=19)], ids=repr)
+def test_selected_rows_go_on_from_their_sources(cell, rows):
+    net = rp.Network(cell, 7, 20, 2, seed=0)
+    stream = net.stream(3)
+    stream.step(X[:5])
+    stream.select(rows)
+    y, state = net(np.concatenate([X[:5, rows], X[5:]]))
+    assert_same_bits((stream.step(X[5:]), stream.state), (y[5:], state))
+
+
 def test_a_stream_keeps_the_weights_that_it_started_with(net):
     stream, expected = net.stream(3), net(X)[0]
     net.weights = rp.LSTM(7, 20, 2, seed=1).weights
@@ -204,6 +215,9 @@ def overlapping(stream):
         (lambda s: s.step(X[0], attention=SCORES[0]), "attention: expected None"),
         (lambda s: s.reset([3]), "rows: expected integers from 0 to 2"),
         (lambda s: s.reset([True]), "rows: expected shape"),
+        (lambda s: s.select([0, 1]), r"rows: expected shape \(3,\), found \(2,\)"),
+        (lambda s: s.select([2, 1, -1]), "rows: expected integers from 0 to 2"),
+        (lambda s: s.select([True, False, True]), "rows: expected integers, found bool"),
         (lambda s: setattr(s, "state", s.state[0]), "state: expected a tuple of 2"),
         (lambda s: setattr(s, "state", (0 * s.state[0], X)), r"state\[1\]: expected shape"),
     ],
