@@ -86,9 +86,10 @@ def packed_offset(column: Any, k_byte: Any, panel_bytes: Any, group: int, itemsi
     return tile + column % LINE // itemsize * group + k_byte % group
 
 
-def head_window(index: int, block: int, head: int, units: int) -> tuple[int, int]:
+def head_window(index: Any, block: int, head: Any, units: Any) -> tuple[Any, Any]:
     """The window of the block of units at `index`, as a range of blocks. Heads are `head` wide."""
-    end = min(ceil_div((index + 1) * block, head) * head, units)
+    end = ceil_div((index + 1) * block, head) * head
+    end -= (end > units) * (end - units)  # a kernel's values cannot branch, as `min` would
     return index * block // head * head // block, ceil_div(end, block)
 
 

@@ -32,14 +32,16 @@ def regions_of(conf: RnnConf) -> dict[str, Region]:
         # keeps those of every layer, so that one launch loads or stores them all.
         space, gates = "scratchpad", (1, n_dir, chunk * mb)
         outputs = min(layers - 1, 2) if conf.stack_layers < layers else 0
-        slots = 2 if on_gpu and conf.stack_layers == 1 else max(2, 1 << (chunk - 1).bit_length())
+        slots = 2 if on_gpu else max(2, 1 << (chunk - 1).bit_length())
         held = layers if on_gpu else conf.stack_layers
         h, c = (held, n_dir, slots, mb), (held, n_dir, 2, mb)
     diff_ld = conf.states_ws_ld + conf.c_states_ws_ld
     diff_states = (backward * layers, n_dir, 2) if on_gpu else (int(backward), n_dir, 3)
     diff_layers = (backward * min(layers - 1, 2), steps, mb, conf.layer_ws_ld)
     diff_gates = (backward * n_dir, steps * mb, conf.diff_gates_ws_ld)
-    gathered = (0 if on_gpu or backward else n_dir, chunk * mb, conf.input_ws_ld)
+    # On a GPU, this holds the input of a layer that is not the lowest of its stack.
+    gathers = conf.stack_layers > 1 if on_gpu else not backward
+    gathered = (gathers * n_dir, chunk * mb, conf.input_ws_ld)
     regions = {
         "ws_gates": Region(
             space, 0, (*gates, conf.gates_ws_ld), item, "layer, dir, packed row, gate row"
@@ -87,9 +89,11 @@ def _gpu_regions(conf: RnnConf) -> dict[str, Region]:
     gradient = max(len(layout.forward_span(cell)) for cell in (0, -1))
     operand = SCALE_BYTES + round_up(max(map(desc.layer_input_size, range(conf.n_layer))), 16)
     operands = (has_integer_weights(desc) * n_dir, conf.chunk_steps, mb, operand)
+    words = 2 * mb + conf.n_iter + n_dir * mb * (conf.n_iter + 1)
     regions = {
         "codes": _scratch(operands, 1, "dir, step, row, byte"),
-        "row_index": _scratch((2 * mb + conf.n_iter,), 8, "order, lengths, first rows"),
+        "temporaries": _scratch((n_dir, mb, _temporaries(conf)), layout.itemsize, "dir, row, unit"),
+        "row_index": _scratch((words,), 8, "order, lengths, first rows, timetables"),
         "tiles": _scratch((0,), 1, "byte"),
         "diff_weights": _scratch(
             (n_dir, 0 if conf.is_fwd else splits, gradient), 1, "dir, split, packed byte"

@@ -4,6 +4,7 @@ The recurrence computes only the gradients of the gates. The gradients of the la
 weights then follow from those as whole-sequence GEMMs.
 """
 
+import math
 from typing import NamedTuple
 
 from rnnprims.conf.call import Call
@@ -36,20 +37,27 @@ def _at_part(grid: Grid, ring: RingRef, part: int) -> RingRef:
 def _input_gradient(grid: Grid, layer: int, diff_gates: RingRef, target: SequenceRef) -> None:
     conf, batch, width = grid.conf, grid.batch, grid.conf.desc.layer_input_size(layer)
     packed, tile = grid.layout.cells[layer * conf.n_dir].layer_t, conf.kernels.input_tile
-    if packed is None:
-        grid.recording.launch(
-            rowwise.skipped_input_gradient_kernel(grid.form, grid.input_slots),
-            (grid.row_blocks(batch.steps),),
-            batch, diff_gates, conf.n_dir, width, grid.hidden_bytes, target,
-        )  # fmt: skip
-        return
     target = grid.as_input(target, layer)
     joined = 1 if target.direction_stride else conf.n_dir
-    grid.recording.launch(
-        gemm.input_gradient_kernel(grid.form, tile),
-        tile.grid(batch.steps * batch.size, width, conf.n_dir // joined),
-        batch, diff_gates, grid.matrix(layer, packed, width), joined, target,
-    )  # fmt: skip
+
+    def sum_gates(part: int, slots: tuple[int, ...], accumulate: int) -> None:
+        grid.recording.launch(
+            rowwise.gate_sum_kernel(grid.form, slots),
+            (grid.row_blocks(batch.steps), conf.n_dir // joined),
+            batch, _at_part(grid, diff_gates, part), joined, width, grid.hidden_bytes, target,
+            accumulate,
+        )  # fmt: skip
+
+    if packed is None:
+        sum_gates(0, grid.input_slots, 0)
+    else:
+        grid.recording.launch(
+            gemm.input_gradient_kernel(grid.form, tile),
+            tile.grid(batch.steps * batch.size, width, conf.n_dir // joined),
+            batch, diff_gates, grid.matrix(layer, packed, width), joined, target,
+        )  # fmt: skip
+    if (x_part := grid.layout.program.find_part("x")) is not None:
+        sum_gates(x_part, (1,), 1)
 
 
 def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> gemm.Splits:
@@ -62,12 +70,13 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> gemm.Split
     splits, grid_z = gemm.Splits(count, rows, region.stride(1)), conf.n_dir * count
 
     def multiply(source: SourceRef, part: int, like: PackedMatrix) -> None:
-        sizes = like.panel_bytes, like.k, like.panels * form.block
+        sizes = like.panel_bytes, source.width, like.panels * form.block
         result = gemm.MatrixRef(start + like.offset, region.stride(0), *sizes)
         grid.recording.launch(
-            gemm.weight_gradient_kernel(form, tile),
+            gemm.weight_gradient_kernel(form, tile, like.head > 0),
             tile.grid(result.columns, result.k, grid_z),
             batch, source, _at_part(grid, diff_gates, part), splits, result,
+            gemm.Heads(like.head, program.parts[part].slots),
         )  # fmt: skip
 
     def sum_columns(part: int, blocks: int, slots: int, offset: int) -> None:
@@ -80,10 +89,12 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> gemm.Split
     if packed.layer:
         multiply(grid.source(layer), 0, packed.layer)
     for stage, matrix in zip(program.stages, packed.stages, strict=True):
-        operand = grid.states("ws_states", layer)
+        operand, width = grid.states("ws_states", layer), conf.sic
         if stage.operand is not None:
             operand = _at_part(grid, grid.gates(layer), stage.operand)
-        multiply(SourceRef(NO_SEQUENCE, operand, matrix.k), stage.target, matrix)
+            width = layout.parts[stage.operand].units
+        if stage.target is not None:
+            multiply(SourceRef(NO_SEQUENCE, operand, width), stage.target, matrix)
     if conf.desc.bias:
         sum_columns(0, (packed.vectors - packed.bias) // LINE, 1, packed.bias)
     if program.n_vectors:
@@ -117,6 +128,8 @@ def record_backward(
             recording.zero(rows, region.size + (conf.n_layer - 1) * layer_stride)
         if attention is not None:
             recording.zero(diff_attention, call.steps * call.batch * grid.form.itemsize)
+        if passes.dx and call.packed and call.has_timetable:  # kernels pass over skipped rows
+            recording.zero(dx, math.prod(call.x_shape) * grid.form.itemsize)
         grid.exchange_states(states[:n_states], at_end=True, to_rings=True)
 
     above = grid.user_sequence(dy, conf.dlc)

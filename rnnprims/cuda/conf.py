@@ -33,7 +33,7 @@ class KernelChoice(NamedTuple):
     @property
     def family(self) -> str:
         if self.persistent is None:
-            return "step"
+            return "scan" if self.cell.is_scan else "step"
         return "grid" if self.persistent.blocks > 1 else "block"
 
     def warn_of_fallback(self, fault: str, target: CudaTarget) -> None:
@@ -58,10 +58,15 @@ class CudaConf(RnnConf):
 
 def _choose(conf: RnnConf, target: CudaTarget, family: str, layer: int) -> KernelChoice:
     desc, layout, backward = conf.desc, conf.weights_layout, not conf.is_fwd
-    cell, directions = cell_spec(desc, backward, layer), desc.num_directions
+    cell, directions = cell_spec(conf, layer), desc.num_directions
     sizes, persistent = cell.sizes(layout), None
+    if family in ("block", "grid") and not cell.can_persist:
+        raise ValueError(
+            f"RNNPRIMS_CUDA_KERNEL: expected step for a cell with means, heads, or a first product "
+            f"that is absent or not of h itself; found {family!r}"
+        )
     # A single step reads each weight only once, so keeping weights on chip would gain nothing.
-    if family != "step" and (desc.steps > 1 or family != "auto"):
+    if cell.can_persist and family != "step" and (desc.steps > 1 or family != "auto"):
         families = ("block", "grid") if family == "auto" else (family,)
         batch = batch_class(desc.batch)
         persistent = persistent_tiling(cell, sizes, target, directions, batch, families)
@@ -114,11 +119,14 @@ def describe(conf: CudaConf) -> list[str]:
 
 def _describe(conf: CudaConf, kernels: KernelChoice, label: str) -> list[str]:
     target, tiling = conf.target, kernels.persistent
-    if tiling is None:
+    if kernels.cell.is_scan:
+        recurrence = "scan, with no recurrent product"
+    elif tiling is None:
         step = kernels.step
         recurrence = (
             f"per step, {step.rows} row(s) x {step.units} units a block, {step.lanes} lanes"
         )
+        recurrence += "; postgemms by rows" * any(phase.by_rows for phase in kernels.cell.phases)
     else:
         groups = tiling.groups(target, conf.n_dir, conf.mb)
         recurrence = (

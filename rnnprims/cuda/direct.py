@@ -17,7 +17,7 @@ from rnnprims.conf.target import LINE
 from rnnprims.cuda.backends import c_strides, matrix_strides
 from rnnprims.cuda.backward import Passes
 from rnnprims.cuda.codegen.ptx import VECTOR
-from rnnprims.cuda.executor import Executor, array_words, check_supported
+from rnnprims.cuda.executor import Executor, array_words
 from rnnprims.cuda.kernels.plain import BiasPair
 from rnnprims.cuda.pack import packing
 from rnnprims.cuda.runtime.driver import Device
@@ -35,7 +35,6 @@ class DirectCall:
         self, executor: Executor, device: Device, call: Call, holders: Sequence[Holder],
         first_state: int, stateful: bool, frozen: Buffer | None,
     ) -> None:  # fmt: skip
-        check_supported(call)
         conf, self._executor, self._device, self._call = executor.conf, executor, device, call
         self._frozen, self.room = frozen, round_up(conf.scratchpad_size, LINE)
         self._no_states = [] if stateful else [0] * conf.n_states

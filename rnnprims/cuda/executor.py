@@ -15,7 +15,7 @@ from rnnprims.cuda.backends import backend_of
 from rnnprims.cuda.backward import Passes, record_backward
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.conf import CudaConf
-from rnnprims.cuda.grid import drops_out, record_forward
+from rnnprims.cuda.grid import draws_masks, record_forward
 from rnnprims.cuda.kernels.plain import BiasPair
 from rnnprims.cuda.kernels.rowwise import Seed
 from rnnprims.cuda.pack import packing, unpacker
@@ -66,18 +66,24 @@ def pack(
     return packed
 
 
-def check_supported(call: Call) -> None:
-    if call.has_timetable:
-        raise ValueError("engine: expected cpu for resets and mask")
-
-
 def _row_table(call: Call, lengths: np.ndarray) -> np.ndarray | None:
-    """The rows from the longest to the shortest, their lengths in that order, and for packed input
-    each step's first row. None if all rows are `steps` long."""
-    if not (call.packed or (lengths < call.steps).any()):
+    """The rows from the longest to the shortest, their lengths in that order, for packed input each
+    step's first row, and any timetables: see `kernels.rows`. None if all rows are `steps` long."""
+    if not (call.packed or call.has_timetable or (lengths < call.steps).any()):
         return None
-    order = np.argsort(-lengths[: call.batch], kind="stable")
-    return np.concatenate([order, lengths[order], lengths[call.batch :]])
+    order, head = (
+        np.argsort(-lengths[: call.batch], kind="stable"),
+        call.batch + call.steps * call.packed,
+    )
+    table = [order, lengths[order], lengths[call.batch : head]]
+    if call.has_timetable and call.batch:
+        entries = lengths[head:].reshape(-1, call.steps + 1, call.batch)[..., order].swapaxes(1, 2)
+        length, step = lengths[order, None], np.arange(call.steps + 1)
+        steps = np.broadcast_to(length, entries.shape).copy()
+        # Entries that are no steps all land on time T, which no kernel asks for.
+        np.put_along_axis(steps, np.where(step < length, entries >> 1, call.steps), step, axis=2)
+        table.append((steps << 32 | entries & 0xFFFFFFFF).ravel())
+    return np.concatenate(table)
 
 
 class PlainBuffers(Buffer):
@@ -102,7 +108,7 @@ class Executor:
         layout, stride = conf.weights_layout, conf.regions["diff_weights"].stride(0)
         layers = [range(i, i + conf.n_dir) for i in range(0, len(layout.cells), conf.n_dir)]
         self._unpackers = [unpacker(device, layout, c, stride) for c in layers if not conf.is_fwd]
-        self._counter = capture.replay_counter(device) if drops_out(conf) else None
+        self._counter = capture.replay_counter(device) if draws_masks(conf) else None
         # Recording a call loads every kernel that any call can need.
         call = call_of(conf.desc, (1, 1, conf.slc), 1, (1,))
         with device:
@@ -114,7 +120,6 @@ class Executor:
     def bind(self, request: Request) -> Entry:
         """The arrays are other libraries' objects and each launch is Python's, so Python checks."""
         call, signature = request.call, signature_of(self.conf, request.call)
-        check_supported(call)
         run = self._forward if self.conf.is_fwd else self._backward
 
         def entry(*values: Any) -> tuple[Any, ...]:

@@ -8,28 +8,30 @@ import math
 
 from rnnprims.cells import dropout
 from rnnprims.conf.call import Call
-from rnnprims.conf.desc import programs_of
 from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
 from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.conf.target import LINE
-from rnnprims.cuda.conf import CudaConf, KernelChoice
+from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.kernels import gemm, quantize, rowwise
-from rnnprims.cuda.kernels.cell import LayerParams
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.int8 import Scheme
-from rnnprims.cuda.kernels.persistent import persistent_kernel
+from rnnprims.cuda.kernels.params import LayerParams
 from rnnprims.cuda.kernels.plain import LAYER_NAMES, TWIN, BiasPair, PlainRef, cell_names
 from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.states import STATE_ROWS, Prologue, StateRings, states_kernel
-from rnnprims.cuda.kernels.step import step_kernel
 from rnnprims.cuda.pack import WORDS_PER_ARRAY
+from rnnprims.cuda.recurrence import record_recurrence
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording, variables
 from rnnprims.runtime.backend import Shape
 
 
-def drops_out(conf: CudaConf) -> bool:
+def _drops_between_layers(conf: CudaConf) -> bool:
     return conf.is_training and conf.n_layer > 1 and dropout.threshold(conf.desc.dropout) > 0
+
+
+def draws_masks(conf: CudaConf) -> bool:
+    return _drops_between_layers(conf) or conf.programs[0].find_part("keys") is not None
 
 
 class Grid:
@@ -54,7 +56,8 @@ class Grid:
         self.seed = workspace + round_up(conf.workspace_size, 8)
         self._base_addresses = {"scratchpad": scratchpad, "workspace": workspace}
         table = self.address("row_index") if ragged else 0
-        self.batch = Batch(call.steps, call.batch, table, int(conf.is_reverse(0)))
+        timetables = (table + 8 * (2 * call.batch + call.steps * call.packed)) * call.has_timetable
+        self.batch = Batch(call.steps, call.batch, table, int(conf.is_reverse(0)), timetables)
         self.hidden_bytes = self.layout.parts[0].blocks * LINE
         self.input_slots = tuple(p.part.slots for p in self.layout.parts if p.part.kind == "input")
 
@@ -106,13 +109,24 @@ class Grid:
         column = self.conf.wiring(layer, 1).output_column
         return sequence._replace(direction_stride=column * self.form.itemsize)
 
-    def source(self, layer: int) -> SourceRef:
-        """A layer's input."""
+    def within_stack(self, first_step: int) -> SequenceRef:
+        """A chunk of the output of a layer that is not the top of its stack. The next layer has
+        read all of it before its own recurrence starts, so one buffer serves them all."""
+        region = self.conf.regions["ws_cell_comp"]
+        step_stride = self.conf.mb * region.stride(1)
+        start = self.address("ws_cell_comp") - first_step * step_stride
+        return SequenceRef(start, region.stride(0), step_stride, region.stride(1), 0, 1)
+
+    def part_offset(self, kind: str) -> int:
+        """In bytes, or -1 if the gate row has no such part."""
+        part = self.layout.program.find_part(kind)
+        return -1 if part is None else self.layout.parts[part].offset * self.form.itemsize
+
+    def source(self, layer: int, first_step: int = 0) -> SourceRef:
+        """A layer's input, in the chunk that starts at this step."""
         width = self.conf.desc.layer_input_size(layer)
         if layer % self.conf.stack_layers:
-            return SourceRef(
-                NO_SEQUENCE, self.states("ws_states", layer - 1)._replace(shift=1), width
-            )
+            return SourceRef(self.within_stack(first_step), NO_RING, width)
         below = (
             self.layer_output("ws_grid_comp", layer - 1)
             if layer
@@ -160,9 +174,15 @@ class Grid:
         matrices = [stages[phase.product] for phase in cell.phases]
         scalars = [
             self.form.bits(value)
-            for program in (programs_of(conf.desc) * 2)[:2]
+            for program in (conf.programs * 2)[:2]
             for value in (*program.scalars, *[0] * cell.n_scalars)[: cell.n_scalars]
         ]
+        operands = [None if p.operand is None else layout.parts[p.operand] for p in cell.phases]
+        k_sizes = [
+            conf.sic if o is None else o.columns if cell.backward else o.units for o in operands
+        ]
+        strides = conf.regions["temporaries"].stride
+        line_bytes = round_up(max(conf.sic, conf.dic) * self.form.itemsize, LINE)
         return LayerParams(
             batch=self.batch,
             gates=self.gates(layer, first_step),
@@ -171,12 +191,16 @@ class Grid:
             diff_gates=NO_RING,
             diff_h=NO_RING,
             diff_c=NO_RING,
-            output=self.as_output(output, layer),
+            temporaries=RingRef(
+                self.address("temporaries"), strides(0), line_bytes, strides(1), 0, 0
+            ),
+            output=output if output.is_by_step else self.as_output(output, layer),
             adds_output=int(conf.wiring(layer, 1).adds_output),
             attention=NO_SEQUENCE,
             training=int(conf.is_training),
             scheme=self.scheme,
             hidden_bytes=self.hidden_bytes,
+            head=max(matrix.head for matrix in matrices),
             plain=self.plain(layer, cell_names(layout.program)),
             weights=self.weights,
             weights_stride=self.weights_stride(layer),
@@ -188,29 +212,14 @@ class Grid:
             parts=tuple(part.offset * self.form.itemsize for part in layout.parts),
             scalars=tuple(scalars),
             units=tuple(size.units for size in cell.sizes(layout)),
-            k_sizes=tuple(matrix.k for matrix in matrices),
+            k_sizes=tuple(k_sizes),
             matrices=tuple(matrix.offset for matrix in matrices),
             panel_bytes=tuple(matrix.panel_bytes for matrix in matrices),
         )
 
     def recur(self, params: LayerParams, start: int, stop: int, layer: int = 0) -> None:
-        conf, recording, device, batch = self.conf, self.recording, self.device, self.call.batch
-        kernels = conf.kernels_of(layer)
-        if (tiling := kernels.persistent) is None:
-            _record_steps(recording, kernels, conf.n_dir, params, range(start, stop))
-            return
-
-        def fall_back(fault: str) -> Recording:
-            kernels.warn_of_fallback(fault, conf.target)
-            _record_steps(
-                steps := Recording(device), kernels, conf.n_dir, params, range(start, stop)
-            )
-            return steps
-
-        kernel, counters = persistent_kernel(kernels.cell, tiling), self.address("counters")
-        grid = tiling.groups(conf.target, conf.n_dir, batch), tiling.blocks, conf.n_dir
-        fallback = fall_back if conf.falls_back else None
-        recording.launch(kernel, grid, start, stop, counters, params, fallback=fallback)
+        counters, kernels = self.address("counters"), self.conf.kernels_of(layer)
+        record_recurrence(self.recording, self.conf, kernels, params, range(start, stop), counters)
 
     def rings(self) -> StateRings:
         """Those of the states or, in a backward pass, of their gradients."""
@@ -227,7 +236,7 @@ class Grid:
         conf = self.conf
         self.recording.launch(
             states_kernel(self.form, conf.n_states),
-            (ceil_div(self.call.batch, STATE_ROWS), conf.n_layer * conf.n_dir),
+            (ceil_div(self.call.batch, STATE_ROWS), conf.n_layer, conf.n_dir),
             self.batch, self.rings(), int(at_end), int(to_rings), tuple(arrays),
         )  # fmt: skip
 
@@ -248,7 +257,7 @@ class Grid:
 
     def drop_out(self, values: SequenceRef, layer: int) -> None:
         conf, desc = self.conf, self.conf.desc
-        if drops_out(conf):
+        if _drops_between_layers(conf):
             threshold = dropout.threshold(desc.dropout)
             scale = self.form.bits(dropout.scale(desc.dropout))
             self.recording.launch(
@@ -256,19 +265,6 @@ class Grid:
                 (self.row_blocks(self.call.steps),),
                 self.batch, values, conf.layer_width, layer, self.seed, threshold, scale,
             )  # fmt: skip
-
-
-def _record_steps(
-    recording: Recording, kernels: KernelChoice, directions: int, params: LayerParams, steps: range
-) -> None:
-    cell, step, tiles = kernels.cell, kernels.step, ceil_div(params.batch.size, kernels.step.rows)
-    launches = [
-        (step_kernel(cell, index, step), (tiles, ceil_div(units, step.units), directions))
-        for index, units in enumerate(params.units)
-    ]
-    recording.loop(steps[:: -1 if cell.backward else 1], launches, params)
-    if cell.backward:  # the last product gives the gradient of the initial h
-        recording.loop(range(-1, 0), launches[:1], params)
 
 
 def _quantize_input(grid: Grid, layer: int, start: int, stop: int, source: SourceRef) -> SourceRef:
@@ -284,9 +280,14 @@ def _quantize_input(grid: Grid, layer: int, start: int, stop: int, source: Sourc
 
 
 def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologue) -> None:
-    conf, source, gates = grid.conf, grid.source(layer), grid.gates(layer, start)
+    conf, source, gates = grid.conf, grid.source(layer, start), grid.gates(layer, start)
     packed, tile = grid.layout.cells[layer * conf.n_dir], conf.kernels.input_tile
     bias, rows = grid.weights + packed.bias, (grid.batch, start, stop, source)
+    if max(offsets := (grid.part_offset("x"), grid.part_offset("keys"))) >= 0:
+        grid.recording.launch(
+            rowwise.gate_row_kernel(grid.form), (grid.row_blocks(stop - start), conf.n_dir),
+            *rows, gates, *offsets, grid.seed, layer * conf.n_dir,
+        )  # fmt: skip
     if packed.layer is None:
         kernel = rowwise.skipped_input_kernel(grid.form, grid.input_slots, conf.n_states)
         blocks, stride = (grid.row_blocks(stop - start), conf.n_dir), grid.weights_stride(layer)
@@ -315,7 +316,7 @@ def record_forward(
     grid = Grid(conf, device, call, ragged, count + n_words)
     seed, (y, attention, *states) = rowwise.Seed(*grid.others[:3]), grid.others[3:count]
     grid.plain_words = grid.others[count:]
-    if drops_out(conf):
+    if draws_masks(conf):
         grid.recording.launch(rowwise.seed_kernel(), (1,), seed, grid.seed)
     if (static := conf.desc.quantization) is None:
         _run_layers(grid, y, wants_y, attention, states)
@@ -354,7 +355,8 @@ def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[
             grid.recording.zero(target.address, is_sum * call.steps * target.time_stride)
         else:
             target = grid.user_sequence(y, conf.dlc)
-            if wants_y and (is_sum or (grid.batch.table and not call.packed)):
+            has_gaps = call.has_timetable or (grid.batch.table and not call.packed)
+            if wants_y and (is_sum or has_gaps):
                 grid.recording.zero(y, math.prod(call.y_shape) * grid.form.itemsize)
         for start in range(0, call.steps, conf.chunk_steps):
             stop = min(start + conf.chunk_steps, call.steps)
@@ -362,7 +364,8 @@ def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[
                 cell = layer * conf.n_dir
                 job = prologue._replace(first_cell=-1 if start else cell, teams=grid.teams(layer))
                 _layer_gemm(grid, layer, start, stop, job)
-                params = grid.params(layer, start, target if layer == top else NO_SEQUENCE)
+                output = target if layer == top else grid.within_stack(start)
+                params = grid.params(layer, start, output)
                 pairs = zip(final, row_bytes, strict=True)
                 params = params._replace(
                     attention=grid.by_time_and_row(attention),

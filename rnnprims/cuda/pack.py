@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims.conf.layout import Placement, WeightsLayout, ceil_div
+from rnnprims.conf.layout import Placement, WeightsLayout, ceil_div, head_window
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.kernels.formats import NumberFormat, format_of
@@ -36,6 +36,17 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
         row = table + ptx.block_index()[1] * (8 * _FIELDS)
         return Placement(*(ptx.load_word(row + 8 * field) for field in range(_FIELDS)))
 
+    @unrolled
+    def on_diagonal(piece: Placement, k: int, unit: int) -> Any:
+        """For an element of a matrix with heads: its k in the plain array, or `piece.k` if it joins
+        two heads; and by how many bytes its window moves it."""
+        is_transposed, head_start = piece.k_step != size, unit // piece.head * piece.head
+        panel = ptx.select(is_transposed, k, unit) // block
+        first, _ = head_window(panel, block, piece.head, piece.units)
+        is_inside = (k >= head_start) & (k < head_start + piece.head)
+        moved = first * ptx.select(is_transposed, piece.unit_block, piece.k_block)
+        return ptx.select(is_inside, k - head_start, piece.k), moved
+
     @kernel((form, unpack), _THREADS, arrays=_ARRAYS * WORDS_PER_ARRAY)
     def move_weights(
         table: int,
@@ -61,6 +72,9 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
             ours = packed + piece.offset + tile * piece.k_block + units * piece.unit_block
             ours += k * piece.k_step + unit * piece.unit_step
             k, unit = tile * block + k, units * block + unit
+            if piece.head:
+                k, moved = on_diagonal(piece, k, unit)
+                ours -= moved
             if k < piece.k and unit < piece.units:
                 offset = k * k_stride + unit * unit_stride
                 if unpack:
@@ -93,18 +107,20 @@ class WeightReorder:
                 pieces = [p._replace(offset=p.offset + shift) for p in pieces if p.offset in span]
             arrays += [[p for p in pieces if p.name == name] for name, _ in layout.shapes[cell]]
         self.n_words = WORDS_PER_ARRAY * len(arrays)
-        self.nbytes = layout.itemsize * sum(p.k * p.units for array in arrays for p in array)
+        self.nbytes = layout.itemsize * sum((p.head or p.k) * p.units for a in arrays for p in a)
         rows: list[tuple[int, ...]] = []
         self._launches = []
         for first in range(0, len(arrays), _ARRAYS):
             batch = [
                 (n, p) for n, array in enumerate(arrays[first : first + _ARRAYS]) for p in array
             ]
+            if not batch:  # a backward pass reads no bias
+                continue
             units, k = max(p.units for _, p in batch), max(p.k for _, p in batch)
             grid = ceil_div(units, layout.block), len(batch), ceil_div(k, _TILE_K)
             self._launches.append((grid, 8 * _FIELDS * len(rows), first * WORDS_PER_ARRAY))
             rows += [(number, *piece[1:]) for number, piece in batch]
-        self._table = Buffer.holding(device, np.array(rows, np.int64))
+        self._table = Buffer.holding(device, np.array(rows or [0], np.int64))
 
     def record(
         self,

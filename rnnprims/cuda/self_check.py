@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from rnnprims.conf.call import describe_call, join_state
+from rnnprims.conf.desc import programs_of
 from rnnprims.conf.signature import Arguments
 from rnnprims.cuda.conf import CudaConf, KernelChoice, configure
 from rnnprims.cuda.executor import Executor, PlainBuffers, pack
@@ -56,12 +57,15 @@ def _find_fault(conf: CudaConf, kernels: KernelChoice, device: Device) -> str | 
     # The same kernel, on ragged rows that fill a tile of each team that can run, and start another.
     teams = tiling.groups(conf.target, conf.n_dir, 2**31) if tiling.blocks > 1 else 1
     static = conf.desc.quantization and replace(conf.desc.quantization, config="f32u8f32f32")
+    width = 4 if conf.programs[0].find_part("x") is None else conf.sic
     desc = replace(
-        conf.desc, input_size=4, num_layers=1, steps=_STEPS, batch=teams * tiling.rows + 1,
+        conf.desc, input_size=width, num_layers=1, steps=_STEPS, batch=teams * tiling.rows + 1,
         skip_input=False, batch_first=False, weights_dtype=dtype, quantization=static,
     )  # fmt: skip
     prop_kind = "forward_training" if conf.is_fwd else "backward"
-    prop_kind = "forward_inference" if desc.weights_dtype else prop_kind
+    # Inference shares its kernel with training, unless it has weights or equations of its own.
+    if desc.weights_dtype or conf.programs is not programs_of(conf.desc, training=True):
+        prop_kind = "forward_inference"
     slow = configure(desc, conf.target, prop_kind, "step")
     fast = replace(slow, by_dtype={dtype: slow.kernels._replace(cell=cell, persistent=tiling)})
     reference = _run(slow, device)
@@ -101,6 +105,7 @@ def _run(conf: CudaConf, device: Device) -> list[np.ndarray]:
             if in_place
             else pack(layout, plain, device, 0)
         )
+    if conf.is_training:
         workspace = Buffer.allocate(device, conf.workspace_bytes, DEFAULT_STREAM)
     x, y, attention = draw(call.x_shape, call.y_shape, call.attention_shape)
     x = desc.quantization.encode(x) if desc.quantization else x

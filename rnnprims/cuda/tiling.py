@@ -126,6 +126,11 @@ def step_tiling(sizes: tuple[GemmSize, ...], batch: int) -> StepTiling:
     return StepTiling(min(batch_class(batch), 8), WARP if is_long_k else 8)
 
 
+def row_threads(units: int) -> int:
+    """The block size of a postgemm that runs by rows."""
+    return next((threads for threads in (WARP, 128) if threads >= units), 256)
+
+
 @functools.lru_cache(256)
 def persistent_tiling(
     cell: CellSpec,

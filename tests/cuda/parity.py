@@ -51,9 +51,9 @@ def on_cuda(problem):
     return replace(problem, net=problem.net.to("cuda"))
 
 
-def check_inference(problem):
-    y, state = on_cuda(problem).run()
-    assert_close((y, state), problem.run(), TOLERANCE[problem.net.desc.dtype], problem)
+def check_inference(problem, **flags):
+    y, state = on_cuda(problem).run(**flags)
+    assert_close((y, state), problem.run(**flags), TOLERANCE[problem.net.desc.dtype], problem)
     assert not y[~problem.is_real].any()
 
 
@@ -61,9 +61,9 @@ def gradients_of(grads):
     return grads.x, grads.state, grads.weights, grads.attention
 
 
-def check_training(problem):
+def check_training(problem, **flags):
     tolerance = TOLERANCE[problem.net.desc.dtype]
-    (expected, on_cpu), (found, on_gpu) = problem.vjp(), on_cuda(problem).vjp()
+    (expected, on_cpu), (found, on_gpu) = problem.vjp(**flags), on_cuda(problem).vjp(**flags)
     assert_close(found, expected, tolerance, problem)
     dy, dstate = tree_map(lambda a: problem.rng.standard_normal(a.shape), expected)
     dy[~problem.is_real] = np.nan

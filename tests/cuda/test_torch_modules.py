@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnnprims.torch as ours
-from rnnprims.cells import Cell, Gru, Lstm
+from rnnprims.cells import Cell, Gru, LayerNormLstm, Lstm, MinGru, SLstm, Sru
 from rnnprims.cuda import backends
 from tests.cuda import libraries
 from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
@@ -86,6 +86,28 @@ def test_any_cell_with_lengths_and_strided_input(cell, move):
     expected = train(module, call, tensors)
     module, *tensors = move(module, *tensors)
     assert_close(train(module, call, tensors), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        (LayerNormLstm(zoneout=0.2, recurrent_dropout=0.3, eps=1e-3), {}),
+        (SLstm(heads=2), {}),
+        (Sru(), {}),
+        (MinGru(), {"skip_input": True}),
+    ],
+    ids=repr,
+)
+def test_research_cells_with_resets_and_a_mask(cell, options, move, monkeypatch):
+    def call(module, x):
+        resets = torch.tensor([[0, 0], [1, 0], [0, 1]], dtype=torch.bool, device=x.device)
+        return module(x, resets=resets, mask=~resets.flip(0))
+
+    monkeypatch.setattr(torch, "randint", lambda *_, device: torch.tensor(2**40 + 1))
+    module, x = ours.Recurrent(cell, 4, 4, dtype=torch.float64, **options), torch.randn(3, 2, 4)
+    expected = [train(module.train(mode), call, [x.double()]) for mode in (True, False)]
+    module, x = move(module, x.double())
+    assert_close([train(module.train(mode), call, [x]) for mode in (True, False)], expected, 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +189,7 @@ def test_bad_tensors_are_refused_before_any_launch(emulator, monkeypatch):
     for error, message, keywords in (
         (ValueError, r"state: expected shape \(1, 2, 4\)", {"state": torch.zeros(1, 3, 4)}),
         (ValueError, "attention: expected None", {"attention": torch.zeros(2, 2)}),
-        (ValueError, "engine: expected cpu", {"resets": torch.eye(2, dtype=torch.bool)}),
+        (ValueError, "resets: expected shape", {"resets": torch.eye(3, dtype=torch.bool)}),
         (ValueError, "lengths: expected", {"lengths": [1, 3]}),
         (RuntimeError, "state: expected a tensor with memory", {"state": freed}),
     ):

@@ -298,6 +298,11 @@ def from_bits(real: Any, word: Any) -> Any:
     return IrValue(builder().bitcast(_narrow(word) if real is np.float32 else word.ir, REALS[real]))
 
 
+def to_real(real: Any, word: Any) -> Any:
+    """The real nearest to a word that fits in an int32."""
+    return IrValue(builder().sitofp(_narrow(word), REALS[real]))
+
+
 def _libdevice(name: str, *arguments: Any) -> IrValue:
     operands = [lift(argument).ir for argument in arguments]
     kind = operands[0].type
@@ -320,7 +325,7 @@ def maximum(first: Any, second: Any) -> Any:
 
 
 def function(name: str, x: Any) -> Any:
-    """abs, sqrt, tanh, exp, expm1 or log1p, within two units in the last place."""
+    """abs, or one of `expr.FUNCTIONS` but the sigmoid, within two units in the last place."""
     return _libdevice("fabs" if name == "abs" else name, x)
 
 

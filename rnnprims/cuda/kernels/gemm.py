@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from rnnprims.cells.program import Part
 from rnnprims.conf.blocking import ACROSS, GemmTile
+from rnnprims.conf.layout import head_window
 from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
@@ -28,7 +29,7 @@ from rnnprims.cuda.kernels.rows import (
     has_padding,
     source_row,
     split_index,
-    time_of,
+    step_of,
 )
 from rnnprims.cuda.kernels.states import Prologue, prologue_function
 
@@ -299,8 +300,9 @@ def input_gradient_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
     def find_rows(batch: Batch, diff_gates: RingRef, direction: int, first: int) -> Any:
         found = (split_index(batch, direction, index) for index in product.copied_rows(first))
         return tuple(
-            ptx.select(time < r.length, at_step(diff_gates, direction, time_of(r, time), r.rank), 0)
-            for time, r in found
+            ptx.select(step < row.length, at_step(diff_gates, direction, step, row.rank), 0)
+            for time, row in found
+            for step in [step_of(batch, row, time)]
         )
 
     @unrolled
@@ -309,7 +311,7 @@ def input_gradient_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
         rows, columns = product.own(first_row, first_column)
         for index, totals in zip(rows, acc, strict=True):
             time, row = split_index(batch, direction, index)
-            alive = time < row.length
+            alive = step_of(batch, row, time) < row.length
             exists = alive | (has_padding(target) & (time < batch.steps))
             address = at_time(target, row, time, exists)
             for column, total in zip(columns, totals, strict=True):
@@ -340,12 +342,22 @@ class Splits(NamedTuple):
     stride: int
 
 
+class Heads(NamedTuple):
+    """Of a block-diagonal matrix: the units of a head, and the slots of the result."""
+
+    units: int
+    slots: int
+
+
 @functools.cache
-def weight_gradient_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
+def weight_gradient_kernel(
+    form: NumberFormat, tile: GemmTile, has_heads: bool = False
+) -> CudaKernel:
     """result = source.T @ diff_gates, packed like the weights, for each split of the rows.
 
     Here K is the outer axis of both operands, so a thread takes outer products of vectors. The
-    grid is (tiles of the gates' columns, tiles of the source's, directions * splits).
+    grid is (tiles of the gates' columns, tiles of the source's, directions * splits). With
+    heads, `result.k` is the source's width, and only each column's window is computed.
     """
     copy, zeros, size, tile_k = _copier(form), _zeros(form, tile), form.itemsize, form.block
     copiers, gate_bytes, source_bytes = (
@@ -403,27 +415,48 @@ def weight_gradient_kernel(form: NumberFormat, tile: GemmTile) -> CudaKernel:
             )
         return acc
 
+    def window(result: MatrixRef, heads: Heads, column: Any) -> tuple[Any, Any]:
+        """The first byte of K that this byte of the columns has, and the one after its last."""
+        if not has_heads:
+            return 0, result.k * size
+        block = ptx.quotient(column // LINE, heads.slots)
+        first, last = head_window(block, form.block, heads.units, result.k)
+        return first * LINE, last * LINE
+
     @unrolled
-    def write(result: MatrixRef, start: int, acc: Any) -> None:
+    def is_off_diagonal(result: MatrixRef, heads: Heads) -> Any:
+        if not has_heads:
+            return False
+        down, across, _ = ptx.block_index()
+        first, _ = window(result, heads, down * gate_bytes)
+        _, last = window(result, heads, down * gate_bytes + (gate_bytes - size))
+        return (across * source_bytes >= last) | ((across + 1) * source_bytes <= first)
+
+    @unrolled
+    def write(result: MatrixRef, heads: Heads, start: int, acc: Any) -> None:
         (down, across, _), (gate_offsets, source_offsets) = ptx.block_index(), own()
         columns = [down * gate_bytes + o + e for o in gate_offsets for e in range(0, VECTOR, size)]
         for column, totals in zip(columns, acc, strict=True):
+            first, last = window(result, heads, column)
             for turn, k in enumerate(across * source_bytes + offset for offset in source_offsets):
-                exists = (column < result.columns * size) & (k < result.k * size)
+                exists = (column < result.columns * size) & (k >= first) & (k < last)
                 vector = totals[turn * form.per_vector : (turn + 1) * form.per_vector]
-                address = start + form.weights_at(result.panel_bytes, column, k)
+                address = start + form.weights_at(result.panel_bytes, column, k - first)
                 ptx.store_vector(address, vector, exists)
 
     run = _pipeline(fetch, multiply, tile_k * pitch)
 
-    @kernel((form, tile), tile.threads, _STAGES * tile_k * pitch)
+    @kernel((form, tile, has_heads), tile.threads, _STAGES * tile_k * pitch)
     def weight_gradient(
-        batch: Batch, source: SourceRef, diff_gates: RingRef, splits: Splits, result: MatrixRef
-    ) -> None:
+        batch: Batch, source: SourceRef, diff_gates: RingRef, splits: Splits, result: MatrixRef,
+        heads: Heads,
+    ) -> None:  # fmt: skip
+        if is_off_diagonal(result, heads):
+            return
         direction, first, stop, offset = find_split(batch, splits)
         operands = batch, source, diff_gates, result.columns, direction, first, stop
         acc = run(zeros(), operands, (stop - first + tile_k - 1) // tile_k)
-        write(result, result.address + direction * result.direction_stride + offset, acc)
+        write(result, heads, result.address + direction * result.direction_stride + offset, acc)
 
     return weight_gradient
 

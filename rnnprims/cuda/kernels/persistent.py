@@ -20,17 +20,16 @@ from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels import int8
-from rnnprims.cuda.kernels.cell import (
+from rnnprims.cuda.kernels.cell import PostgemmFunctions, postgemm
+from rnnprims.cuda.kernels.formats import clamp
+from rnnprims.cuda.kernels.params import (
     LayerParams,
-    Mirror,
-    PostgemmFunctions,
     column_scales,
     matrix_address,
     param_lengths,
-    postgemm,
     weight_offset,
 )
-from rnnprims.cuda.kernels.formats import clamp
+from rnnprims.cuda.kernels.places import Mirror
 from rnnprims.cuda.kernels.rows import BatchRow, find_row
 from rnnprims.cuda.phases import CellSpec
 from rnnprims.cuda.tiling import PersistentTiling

@@ -4,6 +4,10 @@ The recurrence counts *steps* from 0 in both directions, and takes rows by *rank
 So the rows that are alive at a step are always the first few. The arrays between layers, and the
 caller's, are indexed by *time* and by the row's own index. Each of these fits in 32 bits, but a
 stride may not.
+
+With `resets` or `mask`, a row has a timetable of T + 1 words for each direction. The low half of
+word k is entry k of `conf.timetable`. The high half is the step that runs at time k, or the row's
+length if none does.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +21,7 @@ class Batch(NamedTuple):
     size: int
     table: int  # `Call.rows`, or 0 if all rows are `steps` long
     first_is_reverse: int  # the second direction always runs in reverse
+    timetables: int  # by direction and rank, or 0
 
 
 class RingRef(NamedTuple):
@@ -38,6 +43,7 @@ class SequenceRef(NamedTuple):
     time_stride: int
     row_stride: int
     first_rows: int  # packed data: the address of a table of each time's first row; otherwise 0
+    is_by_step: int = 0  # and not by time, as between the layers of a stack
 
 
 class SourceRef(NamedTuple):
@@ -54,6 +60,7 @@ class BatchRow(NamedTuple):
     number: int  # the row's index in the batch
     length: int  # -1 for a rank beyond the batch, which has not even an initial state
     is_reverse: bool
+    timetable: int  # or 0
 
 
 NO_RING, NO_SEQUENCE = RingRef(0, 0, 0, 0, 0, 0), SequenceRef(0, 0, 0, 0, 0)
@@ -64,12 +71,14 @@ def find_row(batch: Batch, direction: int, rank: int) -> BatchRow:
     exists, ragged = rank < batch.size, batch.table != 0
     number = ptx.load_word(batch.table + 8 * rank, exists & ragged)
     length = ptx.load_word(batch.table + 8 * (batch.size + rank), exists & ragged)
+    timetable = batch.timetables + 8 * (batch.steps + 1) * ptx.low(direction * batch.size + rank)
     return BatchRow(
         direction,
         rank,
         ptx.select(ragged, number, rank),
         ptx.small(ptx.select(exists, ptx.select(ragged, length, batch.steps), -1)),
         (direction | batch.first_is_reverse) != 0,
+        ptx.select(exists & (batch.timetables != 0), timetable, 0),
     )
 
 
@@ -80,10 +89,32 @@ def split_index(batch: Batch, direction: int, index: int) -> tuple[int, BatchRow
     return step, find_row(batch, direction, index - step * batch.size)
 
 
+def _entry(row: BatchRow, step: Any) -> Any:
+    """0 if there is none."""
+    exists = (row.timetable != 0) & (step >= 0) & (step <= row.length)
+    return ptx.low(ptx.load_word(row.timetable + 8 * step, exists))
+
+
 @unrolled
 def time_of(row: BatchRow, step: int) -> int:
-    """The time of a row's step. This is its own inverse: given a time, it returns the step."""
-    return ptx.select(row.is_reverse, row.length - 1 - step, step)
+    """The time of a row's step. It means nothing for a step that the row does not have."""
+    untimed = ptx.select(row.is_reverse, row.length - 1 - step, step)
+    return ptx.select(row.timetable != 0, _entry(row, step) >> 1, untimed)
+
+
+@unrolled
+def step_of(batch: Batch, row: BatchRow, time: int) -> int:
+    """The row's step at this time. If it has none, the result is not below its length."""
+    is_listed = (row.timetable != 0) & (time < batch.steps)
+    listed = ptx.load_word(row.timetable + 8 * time, is_listed) >> 32
+    untimed = ptx.select(row.is_reverse & (time < row.length), row.length - 1 - time, time)
+    return ptx.select(is_listed, listed, untimed)
+
+
+@unrolled
+def is_reset(row: BatchRow, step: int) -> bool:
+    """Whether zeros take the place of the states that enter a step, or of the final ones."""
+    return (_entry(row, step) & 1) != 0
 
 
 @unrolled
@@ -104,10 +135,16 @@ def at_time(sequence: SequenceRef, row: BatchRow, time: int, when: Any) -> int:
 
 
 @unrolled
+def at_own_step(sequence: SequenceRef, row: BatchRow, step: int, when: Any) -> int:
+    time = ptx.select(sequence.is_by_step != 0, step, time_of(row, step))
+    return at_time(sequence, row, time, when)
+
+
+@unrolled
 def source_row(source: SourceRef, row: BatchRow, step: int, when: Any) -> int:
     """The address of a row's GEMM input at this step; 0 if the row has ended or `when` is false."""
     alive = when & (step < row.length)
-    by_time = at_time(source.sequence, row, time_of(row, step), alive)
+    by_time = at_own_step(source.sequence, row, step, alive)
     by_step = at_step(source.ring, row.direction, step, row.rank)
     return ptx.select(alive, ptx.select(source.sequence.address != 0, by_time, by_step), 0)
 

@@ -22,6 +22,7 @@ from rnnprims.cuda.kernels.rows import (
     has_padding,
     source_row,
     split_index,
+    step_of,
     time_of,
 )
 from rnnprims.cuda.kernels.states import Prologue, prologue_function
@@ -77,15 +78,46 @@ def dropout_kernel(form: NumberFormat) -> CudaKernel:
         scale: int,
     ) -> None:
         index, lane = row_and_lane()
-        time, row = split_index(batch, 0, index)
-        if time < row.length:
-            seed = ptx.load_word(seed_address)
+        step, row = split_index(batch, 0, index)
+        if step < row.length:
+            seed, time = ptx.load_word(seed_address), time_of(row, step)
             start, key = at_time(values, row, time, True), row_key(seed, layer, time, row.number)
             for unit in range(lane, width, WARP):
                 factor = ptx.from_bits(real, scale if draw(key, unit) >= threshold else 0)
                 ptx.store(start + unit * size, ptx.load(real, start + unit * size) * factor)
 
     return drop_out
+
+
+@functools.cache
+def gate_row_kernel(form: NumberFormat) -> CudaKernel:
+    """Fills the parts "x" and "keys", for steps `start` to `stop`. Each is given by its offset in
+    the gate row, or -1 if there is none. The grid's y is the direction."""
+    real, size = form.real, form.itemsize
+
+    @unrolled
+    def store_keys(address: int, seed: int, cell: int, time: int, row: int) -> None:
+        for index, when in enumerate((time, dropout.ANY_TIME)):
+            ptx.store(address + 8 * index, dropout.cell_key(seed, seed >> 32, cell, when, row))
+
+    @kernel(form, THREADS)
+    def start_gate_rows(
+        batch: Batch, start: int, stop: int, source: SourceRef, gates: RingRef, x_part: int,
+        keys_part: int, seed_address: int, first_cell: int,
+    ) -> None:  # fmt: skip
+        (index, lane), direction = row_and_lane(), ptx.block_index()[1]
+        step, row = split_index(batch, direction, start * batch.size + index)
+        x = source_row(source, row, step, step < stop)
+        if x == 0:
+            return
+        gate_row = at_step(gates, direction, step, row.rank)
+        for byte in range(lane * size, source.width * size if x_part >= 0 else 0, WARP * size):
+            ptx.store(gate_row + x_part + byte, ptx.load(real, x + byte))
+        if keys_part >= 0 and lane == 0:
+            seed, time = ptx.load_word(seed_address), time_of(row, step)
+            store_keys(gate_row + keys_part, seed, first_cell + direction, time, row.number)
+
+    return start_gate_rows
 
 
 def _unit_columns(form: NumberFormat, slots: tuple[int, ...]) -> Any:
@@ -137,31 +169,34 @@ def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: i
 
 
 @functools.cache
-def skipped_input_gradient_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
-    """dx = the sum of all gates' gradients, in all directions. Padding gets 0."""
+def gate_sum_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
+    """The gradient of an x that enters the gate row with no GEMM: the sum over all slots of these
+    parts, and over `joined` directions. Padding gets 0. The grid's y is directions / joined."""
     real, size, columns = form.real, form.itemsize, _unit_columns(form, slots)
 
     @kernel((form, slots), THREADS)
     def sum_gates(
         batch: Batch,
         diff_gates: RingRef,
-        directions: int,
+        joined: int,
         width: int,
         hidden_bytes: int,
         dx: SequenceRef,
+        accumulate: int,
     ) -> None:
-        index, lane = row_and_lane()
-        time, row = split_index(batch, 0, index)
-        alive = time < row.length
+        (index, lane), first = row_and_lane(), ptx.block_index()[1]
+        time, row = split_index(batch, first, index)
+        alive = step_of(batch, row, time) < row.length
         if not (alive or (has_padding(dx) and time < batch.steps)):
             return
+        target = at_time(dx, row, time, True)
         for unit in range(lane, width, WARP):
-            total = real(0)
-            for direction in range(directions if alive else 0):
-                step = time_of(find_row(batch, direction, row.rank), time)
+            total = ptx.load(real, target + unit * size, accumulate != 0)
+            for direction in range(first, first + joined if alive else 0):
+                step = step_of(batch, find_row(batch, direction, row.rank), time)
                 for column in columns(hidden_bytes, unit):
                     total += ptx.load(real, at_step(diff_gates, direction, step, row.rank) + column)
-            ptx.store(at_time(dx, row, time, True) + unit * size, total)
+            ptx.store(target + unit * size, total)
 
     return sum_gates
 
@@ -179,11 +214,11 @@ def attention_gradient_kernel(form: NumberFormat) -> CudaKernel:
     ) -> None:
         index, lane = row_and_lane()
         time, row = split_index(batch, 0, index)
-        if time >= row.length:
+        if step_of(batch, row, time) >= row.length:
             return
         total = real(0)
         for direction in range(directions):
-            step = time_of(find_row(batch, direction, row.rank), time)
+            step = step_of(batch, find_row(batch, direction, row.rank), time)
             for unit in range(lane, width, WARP):
                 total += ptx.load(
                     real, at_step(diff_attention, direction, step, row.rank) + unit * size

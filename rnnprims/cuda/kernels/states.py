@@ -13,7 +13,7 @@ from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel
 from rnnprims.cuda.codegen.ptx import WARP
 from rnnprims.cuda.kernels.formats import NumberFormat
-from rnnprims.cuda.kernels.rows import Batch, BatchRow, RingRef, at_step, find_row
+from rnnprims.cuda.kernels.rows import Batch, BatchRow, RingRef, at_step, find_row, is_reset
 
 STATE_ROWS = 4  # for each block of `states_kernel`
 
@@ -53,7 +53,8 @@ def _row_copier(form: NumberFormat, n_states: int) -> Callable[..., None]:
         to_rings: bool,
         states: tuple[int, ...],
     ) -> None:
-        """A warp copies one row of each state. A missing state is zeros."""
+        """A warp copies one row of each state. One that is missing or reset is zeros."""
+        is_cut = is_reset(row, step)
         for index in range(n_states):
             ours, width = at_step(rings.h, cell, step, row.rank), rings.state_size
             if index > 0:
@@ -62,7 +63,8 @@ def _row_copier(form: NumberFormat, n_states: int) -> Callable[..., None]:
             theirs = states[index] + (cell * batch.size + row.number) * width * size
             source, target = (theirs, ours) if to_rings else (ours, theirs)
             for byte in range(ptx.thread_index() % WARP * size, width * size, WARP * size):
-                ptx.store(target + byte, ptx.load(real, source + byte, states[index] != 0))
+                value = ptx.load(real, source + byte, states[index] != 0 and not is_cut)
+                ptx.store(target + byte, value)
 
     return copy_row
 
@@ -79,7 +81,7 @@ def prologue_function(form: NumberFormat, n_states: int, threads: int) -> Callab
                 ptx.store(job.counters + team * COUNTER_BYTES, 0)
         rank = block * warps + thread // WARP
         while job.first_cell >= 0 and rank < batch.size:
-            row = find_row(batch, 0, rank)
+            row = find_row(batch, direction, rank)
             copy_row(batch, job.rings, cell, row, 0, True, job.initial)
             if row.length == 0:  # it has no last step
                 copy_row(batch, job.rings, cell, row, 0, False, job.final)
@@ -90,7 +92,8 @@ def prologue_function(form: NumberFormat, n_states: int, threads: int) -> Callab
 
 @functools.cache
 def states_kernel(form: NumberFormat, n_states: int) -> CudaKernel:
-    """Copies the caller's states into the rings, or back. The grid's y is the cell.
+    """Copies the caller's states into the rings, or back. The grid's y is the layer, and its z the
+    direction.
 
     A row uses the slot of step `length` if `at_end`, or else that of step 0.
     """
@@ -100,8 +103,9 @@ def states_kernel(form: NumberFormat, n_states: int) -> CudaKernel:
     def exchange_states(
         batch: Batch, rings: StateRings, at_end: int, to_rings: int, states: tuple[int, ...]
     ) -> None:
-        block, cell, _ = ptx.block_index()
-        row = find_row(batch, 0, block * STATE_ROWS + ptx.thread_index() // WARP)
+        block, layer, direction = ptx.block_index()
+        cell = layer * ptx.grid_size()[2] + direction
+        row = find_row(batch, direction, block * STATE_ROWS + ptx.thread_index() // WARP)
         if row.rank < batch.size:
             copy_row(batch, rings, cell, row, row.length if at_end else 0, to_rings != 0, states)
 

@@ -6,19 +6,21 @@ The grid is (tiles of rows, groups of units, directions).
 import functools
 from typing import Any
 
+from rnnprims.conf.layout import head_window
+from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels import int8
-from rnnprims.cuda.kernels.cell import (
+from rnnprims.cuda.kernels.cell import postgemm
+from rnnprims.cuda.kernels.lanes import Accumulators, Lanes
+from rnnprims.cuda.kernels.params import (
     LayerParams,
     column_scales,
     matrix_address,
     param_lengths,
-    postgemm,
     weight_offset,
 )
-from rnnprims.cuda.kernels.lanes import Accumulators, Lanes
 from rnnprims.cuda.kernels.rows import BatchRow, find_row
 from rnnprims.cuda.phases import CellSpec
 from rnnprims.cuda.tiling import StepTiling
@@ -43,6 +45,19 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
         return operands, lanes.zeros(form), lanes.item(thread)
 
     find_matrix = unrolled(lambda params, direction: matrix_address(cell, index, params, direction))
+
+    @unrolled
+    def find_window(params: LayerParams, unit: int, operands: Any) -> Any:
+        """The operands from the first k that this unit multiplies, and the bytes from there on."""
+        (addresses, largest), end = operands, params.k_sizes[index] * item
+        if cell.programs[0].heads == 1:
+            return operands, end
+        line = LINE * (1 if phase.operand is None else cell.programs[0].parts[phase.operand].slots)
+        window = head_window(unit // form.block, form.block, params.head, params.units[index])
+        first, last = (blocks * line for blocks in window)
+        moved = tuple(address + first for address in addresses)
+        return (moved, largest), ptx.select(last < end, last, end) - first
+
     no_magnitudes = unrolled(lambda: (form.real(0),) * rows * is_int8)
     in_group = unrolled(lambda largest: int8.largest_in_group(largest, lane_count))
 
@@ -90,12 +105,12 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
 
     @unrolled
     def add_tail(
-        params: LayerParams, matrix: int, unit: int, k: int, operands: Any, acc: Accumulators
-    ) -> Accumulators:
+        params: LayerParams, matrix: int, unit: int, k: int, end: int, operands: Any,
+        acc: Accumulators,
+    ) -> Accumulators:  # fmt: skip
         """Adds the last, partial vector of K. It masks the row's padding, which may hold
         anything."""
-        offsets, end = [k + byte for byte in range(0, span, item)], params.k_sizes[index] * item
-        addresses, largest = operands
+        (addresses, largest), offsets = operands, [k + byte for byte in range(0, span, item)]
         vectors = [[ptx.load(form.real, row + o, o < end) for o in offsets] for row in addresses]
         return multiply(params, matrix, unit, k, vectors, largest, acc)
 
@@ -129,12 +144,12 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
         )
         if unit < params.units[index] and step + lag < longest:
             matrix = find_matrix(params, direction)
-            k, end = thread % lane_count * span, params.k_sizes[index] * item
+            k, (window, end) = thread % lane_count * span, find_window(params, unit, operands)
             while k + span <= end:
-                acc = add_vector(params, matrix, unit, k, operands, acc)
+                acc = add_vector(params, matrix, unit, k, window, acc)
                 k += stride
             if k < end:
-                acc = add_tail(params, matrix, unit, k, operands, acc)
+                acc = add_tail(params, matrix, unit, k, end, window, acc)
         finish(
             params,
             row,

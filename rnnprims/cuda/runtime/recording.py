@@ -69,7 +69,7 @@ class _Arguments:
 
 class Recording:
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self.device = device
         self._commands: list[_LaunchCommand | _ZeroCommand | _LoopCommand | Recording] = []
         self._words: list[int] = []
         self._spare: list[_Arguments] = []  # a replay takes one, so threads share none
@@ -108,7 +108,7 @@ class Recording:
         assert len(words) == len(list(flatten(kernel.parameters))), kernel.name
         if any(size > most for size, most in zip(grid, _LARGEST_GRID, strict=True)):
             raise ValueError(f"desc: expected sizes that CUDA can launch, found a grid of {grid}")
-        launch = _LaunchCommand(kernel, self._device.load(kernel), grid, len(self._words))
+        launch = _LaunchCommand(kernel, self.device.load(kernel), grid, len(self._words))
         self._words += words
         return [launch] if all(grid) else []
 
@@ -117,7 +117,7 @@ class Recording:
             arguments = self._spare.pop()
         except IndexError:
             arguments = _Arguments(self._words, len(values))
-        words, table, device = arguments.words, arguments.table, self._device
+        words, table, device = arguments.words, arguments.table, self.device
         arguments.write(words, 8, *values, *[values[i] + offset for i, offset in arguments.derived])
         for index, command in enumerate(self._commands):
             if isinstance(command, _LaunchCommand):

@@ -8,6 +8,7 @@ waited for.
 import functools
 import importlib
 import itertools
+import math
 import operator
 import struct
 
@@ -249,6 +250,10 @@ class Launch:
         return np.array([word], np.int64).view(real)[0]
 
     @staticmethod
+    def to_real(real, word):
+        return real(Launch.small(word))
+
+    @staticmethod
     def fma(first, second, addend):
         return type(addend)(np.longdouble(first) * second + addend)
 
@@ -280,7 +285,7 @@ class Launch:
 
     @staticmethod
     def function(name, x):
-        return getattr(np, name)(x)
+        return type(x)(math.erf(x)) if name == "erf" else getattr(np, name)(x)
 
     @staticmethod
     def divide(dividend, divisor):

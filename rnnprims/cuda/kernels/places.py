@@ -1,0 +1,145 @@
+"""Loads and stores the `Place`s that a postgemm names, for one row and unit.
+
+A reset takes effect at the end of the step before it: that step stores zeros as its next states,
+and backward it takes zeros as their gradients. So no GEMM needs to know of resets.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rnnprims.cells import dropout
+from rnnprims.cells.program import DRAWS, Place
+from rnnprims.cuda.codegen import ptx
+from rnnprims.cuda.kernels.params import LayerParams
+from rnnprims.cuda.kernels.plain import PlainRef, address_of, bias_row, cell_names, load_bias
+from rnnprims.cuda.kernels.rows import BatchRow, at_own_step, at_step
+from rnnprims.cuda.phases import CellSpec
+
+_H = Place("next_state", 0)
+
+# Given a place that was just computed, and the row, step and unit: its address in shared memory,
+# or None if it has none.
+Mirror = Callable[[Place, BatchRow, Any, Any], Any]
+
+
+def _weights(params: LayerParams, row: BatchRow) -> int:
+    return params.weights + row.direction * params.weights_stride
+
+
+def locate(
+    cell: CellSpec,
+    params: LayerParams,
+    place: Place,
+    row: BatchRow,
+    step: int,
+    unit: int,
+    when: Any,
+) -> int:
+    """The address of a `Place`. The buffer "bias" is laid out like a gate row, and "output" is the
+    layer's output."""
+    form, buffer = cell.format, place.buffer
+    if buffer in ("gates", "diff_gates", "attention", "bias", *DRAWS):
+        offset = params.parts[place.number]
+        if buffer in DRAWS:
+            offset += 8 * DRAWS.index(buffer)
+        elif buffer != "attention":
+            offset += form.column(unit, cell.programs[0].parts[place.number].slots, place.slot)
+        if buffer == "bias":
+            return _weights(params, row) + params.bias + offset
+        ring = params.diff_gates if buffer == "diff_gates" else params.gates
+        return at_step(ring, row.direction, step, row.rank) + offset
+    offset = unit * form.itemsize
+    if buffer == "vector":
+        return _weights(params, row) + params.vectors + place.number * params.hidden_bytes + offset
+    if buffer in ("output", "diff_output"):
+        return at_own_step(params.output, row, step, when) + offset
+    if buffer == "temporary":
+        start = at_step(params.temporaries, row.direction, 0, row.rank)
+        return start + params.temporaries.step_stride * place.number + offset
+    h, c = (params.diff_h, params.diff_c) if buffer.startswith("diff") else (params.h, params.c)
+    step += "next" in buffer
+    if place.number == 0:
+        return at_step(h, row.direction, step, row.rank) + offset
+    return (
+        at_step(c, row.direction, step, row.rank)
+        + (place.number - 1) * params.hidden_bytes
+        + offset
+    )
+
+
+def _load_plain(
+    cell: CellSpec, plain: PlainRef, place: Place, direction: Any, unit: Any, when: Any
+) -> Any:
+    """A bias or a vector that is read in place."""
+    form, program, names = cell.format, cell.programs[0], cell_names(cell.programs[0])
+    if place.buffer == "vector":
+        name, row = program.vector_rows[place.number]
+        offset = (plain.hidden_size * row + unit) * form.itemsize
+        return ptx.load(form.real, address_of(plain, names, name, direction) + offset, when)
+    if (row := bias_row(program.parts[place.number], place.slot)) < 0:
+        return form.real(0)
+    return load_bias(form, plain, names, direction, row, unit, when)
+
+
+def load(
+    cell: CellSpec, params: LayerParams, place: Place, row: BatchRow, step: int, unit: int,
+    when: Any,
+) -> Any:  # fmt: skip
+    real = cell.format.real
+    if place.buffer == "scalar":
+        ours, reverse = params.scalars[place.number :: cell.n_scalars]
+        return ptx.from_bits(real, ptx.select(row.direction == 0, ours, reverse))
+    if place.buffer == "attention" and not cell.backward:
+        return ptx.load(real, at_own_step(params.attention, row, step, when), when)
+    if cell.in_place and place.buffer in ("bias", "vector"):
+        return _load_plain(cell, params.plain, place, row.direction, unit, when)
+    address = locate(cell, params, place, row, step, unit, when)
+    if place.buffer in DRAWS:
+        key = dropout.site_key(ptx.load_word(address, when), place.slot)
+        return ptx.to_real(real, dropout.draw(key, unit))
+    return ptx.load(real, address, when)
+
+
+def across_reset(cell: CellSpec, values: Mapping[Place, Any], is_cut: Any) -> dict[Place, Any]:
+    """With zeros for those that pass between this step and the next, if that one is reset."""
+    zero, passing = cell.format.real(0), ("next_state", "diff_next_state")
+    return {p: ptx.select(is_cut, zero, v) if p.buffer in passing else v for p, v in values.items()}
+
+
+def store_results(
+    cell: CellSpec, params: LayerParams, row: BatchRow, step: int, unit: int,
+    given: Mapping[Place, Any], results: Mapping[Place, Any], is_cut: Any,
+    mirror: Mirror | None = None,
+) -> dict[Place, Any]:  # fmt: skip
+    """Stores what a stage has computed from the `given` values, and returns what it stored."""
+
+    def address(place: Place, when: Any = True) -> int:
+        return locate(cell, params, place, row, step, unit, when)
+
+    stored = across_reset(cell, results, is_cut)
+    for place, value in stored.items():
+        if mirror and (shared := mirror(place, row, step, unit)) is not None:
+            ptx.store_shared(shared, value)
+        ptx.store(address(place), value)
+    for place, value in given.items():
+        if place.buffer == "attention" and not cell.backward:  # which reads it from the gate row
+            ptx.store(address(place), value, (params.training != 0) & (unit == 0))
+    if _H in results:
+        wanted = params.output.address != 0
+        output = address(Place("output"), wanted)
+        ptx.store(output, results[_H], wanted & (params.adds_output == 0))
+        ptx.atomic_add(output, results[_H], wanted & (params.adds_output != 0))
+    return stored
+
+
+def store_final(
+    cell: CellSpec, params: LayerParams, row: BatchRow, unit: int, values: Mapping[Place, Any],
+    when: Any = True,
+) -> None:  # fmt: skip
+    """Stores the next states among `values` as the caller's final ones."""
+    index = ptx.fresh(row.direction) * params.batch.size + ptx.fresh(row.number)
+    offset = ptx.fresh(unit) * cell.format.itemsize
+    for place, value in values.items():
+        if place.buffer == "next_state":
+            start = params.final[place.number] + index * params.state_bytes[place.number]
+            ptx.store(start + offset, value, when)
