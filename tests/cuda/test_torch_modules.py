@@ -191,7 +191,7 @@ def test_bad_tensors_are_refused_before_any_launch(emulator, monkeypatch):
         (ValueError, "attention: expected None", {"attention": torch.zeros(2, 2)}),
         (ValueError, "resets: expected shape", {"resets": torch.eye(3, dtype=torch.bool)}),
         (ValueError, "lengths: expected", {"lengths": [1, 3]}),
-        (RuntimeError, "state: expected a tensor with memory", {"state": freed}),
+        (RuntimeError, "state: expected tensors with memory", {"state": freed}),
     ):
         with pytest.raises(error, match=message):
             module(x, **keywords)
