@@ -146,6 +146,11 @@ class RnnConf:
         return has_bf16_products(self.desc, self.target)
 
     @property
+    def narrow_products(self) -> tuple[str, ...]:
+        """The dtypes to which `fpmath` has some GEMM round its factors."""
+        return ("bfloat16",) * self.has_bf16_products
+
+    @property
     def converts_operands(self) -> bool:
         """Whether some GEMM needs its A in another type."""
         return has_integer_weights(self.desc) or self.has_bf16_products

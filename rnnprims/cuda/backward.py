@@ -16,6 +16,8 @@ from rnnprims.cuda.grid import Grid
 from rnnprims.cuda.kernels import gemm, rowwise
 from rnnprims.cuda.kernels.plain import BiasPair
 from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SequenceRef, SourceRef
+from rnnprims.cuda.kernels.tiles import MatrixRef
+from rnnprims.cuda.kernels.weight_gradient import Heads, Splits, weight_gradient_kernel
 from rnnprims.cuda.pack import WeightReorder
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording
@@ -52,7 +54,7 @@ def _input_gradient(grid: Grid, layer: int, diff_gates: RingRef, target: Sequenc
         sum_gates(0, grid.input_slots, 0)
     else:
         grid.recording.launch(
-            gemm.input_gradient_kernel(grid.form, tile),
+            gemm.input_gradient_kernel(grid.form, tile, conf.kernels.products),
             tile.grid(batch.steps * batch.size, width, conf.n_dir // joined),
             batch, diff_gates, grid.matrix(layer, packed, width), joined, target,
         )  # fmt: skip
@@ -60,23 +62,23 @@ def _input_gradient(grid: Grid, layer: int, diff_gates: RingRef, target: Sequenc
         sum_gates(x_part, (1,), 1)
 
 
-def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> gemm.Splits:
+def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
     """Fills the region `diff_weights`, whose splits are still to be summed."""
     conf, layout, form, batch = grid.conf, grid.layout, grid.form, grid.batch
     cell, region, tile = layer * conf.n_dir, conf.regions["diff_weights"], conf.kernels.weights_tile
     packed, count, program = layout.cells[cell], conf.kernels.splits, layout.program
     start = grid.address("diff_weights") - layout.forward_span(cell).start
     rows = round_up(ceil_div(batch.steps * batch.size, count), form.block)
-    splits, grid_z = gemm.Splits(count, rows, region.stride(1)), conf.n_dir * count
+    splits, grid_z = Splits(count, rows, region.stride(1)), conf.n_dir * count
 
     def multiply(source: SourceRef, part: int, like: PackedMatrix) -> None:
         sizes = like.panel_bytes, source.width, like.panels * form.block
-        result = gemm.MatrixRef(start + like.offset, region.stride(0), *sizes)
+        result = MatrixRef(start + like.offset, region.stride(0), *sizes)
         grid.recording.launch(
-            gemm.weight_gradient_kernel(form, tile, like.head > 0),
+            weight_gradient_kernel(form, tile, conf.kernels.products, like.head > 0),
             tile.grid(result.columns, result.k, grid_z),
             batch, source, _at_part(grid, diff_gates, part), splits, result,
-            gemm.Heads(like.head, program.parts[part].slots),
+            Heads(like.head, program.parts[part].slots),
         )  # fmt: skip
 
     def sum_columns(part: int, blocks: int, slots: int, offset: int) -> None:

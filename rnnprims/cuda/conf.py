@@ -1,5 +1,6 @@
 """The conf for a GPU: which kernels run its recurrences and GEMMs."""
 
+import math
 import warnings
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import init_conf
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda.codegen.ptx import VECTOR
+from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.phases import CellSpec, cell_spec
 from rnnprims.cuda.tiling import (
     CudaTarget,
@@ -21,6 +23,16 @@ from rnnprims.cuda.tiling import (
 
 FAMILIES = ("auto", "step", "block", "grid")
 
+# By `fpmath` and the dtype of the weights. Narrow weights are multiplied as they are.
+_PRODUCTS = {
+    ("tf32", "float32"): "tf32",
+    ("bf16", "float32"): "bfloat16",
+    ("bf16", "bfloat16"): "bfloat16",
+    ("tf32", "float16"): "float16",
+    ("bf16", "float16"): "float16",
+}
+_MOST_ROWS_BY_LANES = 8  # the per-step kernel of `Lanes` reads the weights once for so many
+
 
 class KernelChoice(NamedTuple):
     cell: CellSpec
@@ -29,6 +41,8 @@ class KernelChoice(NamedTuple):
     input_tile: GemmTile  # of the layer GEMM, or of the GEMM for the input's gradient
     weights_tile: GemmTile
     splits: int  # the split-K factor of the weight gradients, whose K is the rows
+    products: str = ""  # the dtype of the factors, if the GEMMs run on the tensor cores
+    step_tile: GemmTile | None = None  # if there is one, a step is such a GEMM
 
     @property
     def family(self) -> str:
@@ -46,6 +60,8 @@ class CudaConf(RnnConf):
     target: CudaTarget
     by_dtype: dict[str, KernelChoice]  # by the dtype of a layer's weights
     falls_back: bool = True  # to the per-step kernel, if the driver refuses a persistent one
+    family: str = "auto"  # as it was asked for
+    plain_dtype: str = ""  # see `for_one_pass`
 
     def kernels_of(self, layer: int) -> KernelChoice:
         return self.by_dtype[self.desc.layer_dtype(layer)]
@@ -55,10 +71,24 @@ class CudaConf(RnnConf):
         """The first layer's kernels. In training, all layers have the same."""
         return self.kernels_of(0)
 
+    @property
+    def narrow_products(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(k.products for k in self.by_dtype.values() if k.products))
 
-def _choose(conf: RnnConf, target: CudaTarget, family: str, layer: int) -> KernelChoice:
-    desc, layout, backward = conf.desc, conf.weights_layout, not conf.is_fwd
-    cell, directions = cell_spec(conf, layer), desc.num_directions
+
+def _step_tile(conf: RnnConf, target: CudaTarget, cell: CellSpec) -> GemmTile | None:
+    """That of a per-step GEMM, if one has rows enough to fill its tiles and occupy the device."""
+    slots, units = max(phase.slots for phase in cell.phases), conf.dic
+    tile = layer_tile(target, conf.mb, slots * units, conf.n_dir)
+    blocks = math.prod(tile.grid(conf.mb, slots * units, conf.n_dir))
+    fits = cell.programs[0].heads == 1 and 0 < slots <= tile.columns
+    return tile if fits and conf.mb > _MOST_ROWS_BY_LANES and 4 * blocks >= target.cores else None
+
+
+def _choose(
+    conf: RnnConf, target: CudaTarget, family: str, cell: CellSpec, products: str
+) -> KernelChoice:
+    desc, layout, directions = conf.desc, conf.weights_layout, conf.n_dir
     sizes, persistent = cell.sizes(layout), None
     if family in ("block", "grid") and not cell.can_persist:
         raise ValueError(
@@ -69,7 +99,7 @@ def _choose(conf: RnnConf, target: CudaTarget, family: str, layer: int) -> Kerne
     if cell.can_persist and family != "step" and (desc.steps > 1 or family != "auto"):
         families = ("block", "grid") if family == "auto" else (family,)
         batch = batch_class(desc.batch)
-        persistent = persistent_tiling(cell, sizes, target, directions, batch, families)
+        persistent = persistent_tiling(cell, sizes, target, directions, batch, families, products)
         if persistent is None and family != "auto":
             raise ValueError(
                 f"RNNPRIMS_CUDA_KERNEL: expected a kernel that has room for these weights on "
@@ -77,10 +107,18 @@ def _choose(conf: RnnConf, target: CudaTarget, family: str, layer: int) -> Kerne
             )
     rows, gates = conf.chunk_steps * conf.mb, layout.input_columns
     widest = max(map(desc.layer_input_size, range(min(desc.num_layers, 2))))
-    input_tile = layer_tile(target, rows, *((widest, 1) if backward else (gates, directions)))
+    input_tile = layer_tile(target, rows, *((widest, 1) if cell.backward else (gates, directions)))
     weights_tile, splits = weight_gradient_tile(desc, target, gates)
+    step_tile = _step_tile(conf, target, cell) if products else None
     return KernelChoice(
-        cell, step_tiling(sizes, desc.batch), persistent, input_tile, weights_tile, splits
+        cell,
+        step_tiling(sizes, desc.batch),
+        persistent,
+        input_tile,
+        weights_tile,
+        splits,
+        products,
+        step_tile,
     )
 
 
@@ -90,23 +128,36 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
         raise ValueError(f"desc: expected steps * batch below 2**31 on CUDA, found {rows}")
     conf = init_conf(desc, target, prop_kind, "cuda")
     layers = {desc.layer_dtype(layer): layer for layer in range(desc.num_layers)}
-    by_dtype = {dtype: _choose(conf, target, family, layer) for dtype, layer in layers.items()}
-    return CudaConf(**vars(conf), by_dtype=by_dtype)
+    by_dtype = {
+        dtype: _choose(
+            conf, target, family, cell_spec(conf, layer), _PRODUCTS.get((desc.fpmath, dtype), "")
+        )
+        for dtype, layer in layers.items()
+    }
+    return CudaConf(**vars(conf), by_dtype=by_dtype, family=family)
 
 
-def for_one_pass(conf: CudaConf) -> CudaConf:
+def for_one_pass(conf: CudaConf, products: str = "", plain_dtype: str = "") -> CudaConf:
     """For weights that serve a single call. A forward pass reads them in place, if the recurrent
-    matrices' columns are whole vectors. Those must then also start on one."""
-    layout, kernels = conf.weights_layout, conf.kernels
-    is_whole = all(
-        m.k * layout.itemsize % VECTOR == 0 and not m.head for m in layout.cells[0].stages
-    )
-    if not (conf.is_fwd and is_whole) or layout.is_narrow or conf.desc.skip_input:
+    matrices' columns are whole vectors. Those must then also start on one.
+
+    Args:
+        products: the factors to which float32 may be rounded, whatever `fpmath` says.
+        plain_dtype: that of the plain weights and their gradients, if they have 16 bits.
+    """
+    layout, cell = conf.weights_layout, conf.kernels.cell
+    if layout.is_narrow:
         return conf
-    # The kernel then also depends on which plain row each vector is.
-    listings = *kernels.cell.listings, repr(layout.program.vector_rows)
-    kernels = kernels._replace(cell=replace(kernels.cell, listings=listings, in_place=True))
-    return replace(conf, by_dtype=dict.fromkeys(conf.by_dtype, kernels))
+    form, products = format_of(layout.dtype, plain_dtype), products or conf.kernels.products
+    size, widths = form.weight_bytes, [packed.layer.k for packed in layout.cells if packed.layer]
+    is_whole = all(m.k * size % VECTOR == 0 and not m.head for m in layout.cells[0].stages)
+    is_usable = plain_dtype in ("", products) and not any(k * size % 4 for k in widths)
+    if conf.is_fwd and is_whole and is_usable and not conf.desc.skip_input:
+        # The kernel then also depends on which plain row each vector is.
+        listings = *cell.listings, repr(layout.program.vector_rows)
+        cell = replace(cell, listings=listings, format=form, in_place=True)
+    kernels = _choose(conf, conf.target, conf.family, cell, products)
+    return replace(conf, by_dtype={layout.dtype: kernels}, plain_dtype=plain_dtype)
 
 
 def describe(conf: CudaConf) -> list[str]:
@@ -121,12 +172,13 @@ def _describe(conf: CudaConf, kernels: KernelChoice, label: str) -> list[str]:
     target, tiling = conf.target, kernels.persistent
     if kernels.cell.is_scan:
         recurrence = "scan, with no recurrent product"
+    elif tiling is None and (tile := kernels.step_tile):
+        recurrence = f"per step, a GEMM in tiles of {tile.rows}x{tile.columns} on the tensor cores"
     elif tiling is None:
         step = kernels.step
         recurrence = (
             f"per step, {step.rows} row(s) x {step.units} units a block, {step.lanes} lanes"
         )
-        recurrence += "; postgemms by rows" * any(phase.by_rows for phase in kernels.cell.phases)
     else:
         groups = tiling.groups(target, conf.n_dir, conf.mb)
         recurrence = (
@@ -135,10 +187,13 @@ def _describe(conf: CudaConf, kernels: KernelChoice, label: str) -> list[str]:
             f"a thread has {tiling.register_vectors} weight vectors in registers and "
             f"{tiling.spilled_vectors} in shared memory"
         )
+        recurrence += "; on the tensor cores" * bool(tiling.products)
+    recurrence += "; postgemms by rows" * any(phase.by_rows for phase in kernels.cell.phases)
     tiles = f"input {kernels.input_tile.rows}x{kernels.input_tile.columns}"
     if not conf.is_fwd:
         tile = kernels.weights_tile
         tiles += f", weights {tile.rows}x{tile.columns} in {kernels.splits} split(s)"
+    tiles += "; on the tensor cores" * bool(kernels.products)
     return [f"kernel   {label}{recurrence}", f"tiles    {label}{tiles}"]
 
 

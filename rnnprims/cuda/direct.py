@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rnnprims.conf.call import Call
-from rnnprims.conf.layout import MATRICES, WeightsLayout, round_up
+from rnnprims.conf.layout import MATRICES, WeightsLayout, dtype_of, round_up
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.backends import c_strides, matrix_strides
 from rnnprims.cuda.backward import Passes
@@ -43,16 +43,19 @@ class DirectCall:
         self._in_place, layout = conf.kernels.cell.in_place, conf.weights_layout
         # The positions of the inputs that must start on a multiple of `ALIGNMENT`.
         self.aligned: list[int] = []
+        itemsize = dtype_of(conf.plain_dtype or layout.dtype).itemsize
         if holders:
-            self._constants, self._pick = _word_picker(layout, holders, first_state)
+            self._constants, self._pick = _word_picker(layout, itemsize, holders, first_state)
         if self._in_place:
             names = (name for cell in layout.shapes for name, _ in cell)
             pairs = zip(names, holders, strict=True)
-            self.aligned = [h for n, h in pairs if n in MATRICES[1:] and isinstance(h, int)]
+            # The layer GEMM can copy four bytes at a time.
+            copied = MATRICES[itemsize >= 4 :]
+            self.aligned = [h for n, h in pairs if n in copied and isinstance(h, int)]
         elif holders:
             layout = layout.for_one_pass(not conf.is_fwd)
             with device:
-                self._packing, _ = packing(device, layout)
+                self._packing, _ = packing(device, layout, conf.plain_dtype)
             self._start, self.room = layout.start, self.room + layout.size - layout.start
 
     def forward(
@@ -104,7 +107,7 @@ class DirectCall:
 
 
 def _word_picker(
-    layout: WeightsLayout, holders: Sequence[Holder], count: int
+    layout: WeightsLayout, itemsize: int, holders: Sequence[Holder], count: int
 ) -> tuple[list[int], Callable[[list[int]], Any]]:
     """Constants, and what picks a `BiasPair` and each plain weight's words from `count` addresses
     followed by those constants."""
@@ -116,7 +119,7 @@ def _word_picker(
 
     named = (entry for cell in layout.shapes for entry in cell)
     for (name, shape), holder in zip(named, holders, strict=True):
-        strides = (matrix_strides if name in MATRICES else c_strides)(shape, layout.itemsize)
+        strides = (matrix_strides if name in MATRICES else c_strides)(shape, itemsize)
         if isinstance(holder, int):
             position, twin = holder, count
         else:

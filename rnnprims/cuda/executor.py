@@ -107,7 +107,9 @@ class Executor:
         self._recordings: dict[tuple[object, ...], Recording] = {}
         layout, stride = conf.weights_layout, conf.regions["diff_weights"].stride(0)
         layers = [range(i, i + conf.n_dir) for i in range(0, len(layout.cells), conf.n_dir)]
-        self._unpackers = [unpacker(device, layout, c, stride) for c in layers if not conf.is_fwd]
+        self._unpackers = [
+            unpacker(device, layout, conf.plain_dtype, c, stride) for c in layers if not conf.is_fwd
+        ]
         self._counter = capture.replay_counter(device) if draws_masks(conf) else None
         # Recording a call loads every kernel that any call can need.
         call = call_of(conf.desc, (1, 1, conf.slc), 1, (1,))

@@ -19,6 +19,7 @@ from rnnprims.cuda.kernels.params import LayerParams
 from rnnprims.cuda.kernels.plain import LAYER_NAMES, TWIN, BiasPair, PlainRef, cell_names
 from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.states import STATE_ROWS, Prologue, StateRings, states_kernel
+from rnnprims.cuda.kernels.tiles import MatrixRef
 from rnnprims.cuda.pack import WORDS_PER_ARRAY
 from rnnprims.cuda.recurrence import record_recurrence
 from rnnprims.cuda.runtime.driver import Device
@@ -140,14 +141,14 @@ class Grid:
         offsets = [(cell.stages_t if transposed else cell.stages)[0].offset for cell in cells]
         return offsets[-1] - offsets[0]
 
-    def matrix(self, layer: int, packed: PackedMatrix, columns: int) -> gemm.MatrixRef:
+    def matrix(self, layer: int, packed: PackedMatrix, columns: int) -> MatrixRef:
         """Describes a packed matrix of both directions. In a backward pass, it is a transposed
         one."""
         start, stride = (
             self.weights + packed.offset,
             self.weights_stride(layer, not self.conf.is_fwd),
         )
-        return gemm.MatrixRef(start, stride, packed.panel_bytes, packed.k, columns)
+        return MatrixRef(start, stride, packed.panel_bytes, packed.k, columns)
 
     def plain(self, layer: int, names: tuple[str, ...]) -> PlainRef:
         """Describes a layer's weights of these names, if they are read in place."""
@@ -281,7 +282,7 @@ def _quantize_input(grid: Grid, layer: int, start: int, stop: int, source: Sourc
 
 def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologue) -> None:
     conf, source, gates = grid.conf, grid.source(layer, start), grid.gates(layer, start)
-    packed, tile = grid.layout.cells[layer * conf.n_dir], conf.kernels.input_tile
+    packed, kernels = grid.layout.cells[layer * conf.n_dir], conf.kernels_of(layer)
     bias, rows = grid.weights + packed.bias, (grid.batch, start, stop, source)
     if max(offsets := (grid.part_offset("x"), grid.part_offset("keys"))) >= 0:
         grid.recording.launch(
@@ -295,12 +296,15 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologu
             kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates, prologue
         )
         return
-    if (form := conf.kernels_of(layer).cell.format).is_int8:
+    if (form := kernels.cell.format).is_int8:
         rows = (grid.batch, start, stop, _quantize_input(grid, layer, start, stop, source))
     matrix = grid.matrix(layer, packed.layer, grid.layout.input_columns)
+    tile = kernels.input_tile
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
     parts = tuple(p.part for p in grid.layout.parts if p.part.kind == "input")
-    kernel = gemm.input_kernel(form, tile, conf.n_states, parts * conf.kernels.cell.in_place)
+    kernel = gemm.input_kernel(
+        form, tile, conf.n_states, kernels.products, parts * kernels.cell.in_place
+    )
     plain = grid.plain(layer, LAYER_NAMES)
     grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue, plain)
 

@@ -12,8 +12,8 @@ from rnnprims.conf.layout import Placement, WeightsLayout, ceil_div, head_window
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.kernels.formats import NumberFormat, format_of
-from rnnprims.cuda.kernels.gemm import Splits
 from rnnprims.cuda.kernels.plain import BiasPair, bias_rows
+from rnnprims.cuda.kernels.weight_gradient import Splits
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.cuda.runtime.recording import Recording, variables
@@ -28,8 +28,11 @@ _FIELDS = len(Placement._fields)
 def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
     """`table` has a row for each `Placement`, with the array's number in place of its name. The
     grid is (blocks of units, placements, runs of K). Unpacking sums the `splits`, and can
-    accumulate only into arrays that have no twin."""
+    accumulate only into arrays that have no twin. The plain arrays have the `form`'s dtype of
+    weights, and the packed ones its reals."""
     real, size, block = form.real, form.itemsize, form.block
+    load_plain = unrolled(lambda address, when: form.load_plain(address, when))
+    store_plain = unrolled(lambda address, value, when: form.store_plain(address, value, when))
 
     @unrolled
     def look_up(table: int) -> Any:
@@ -78,14 +81,16 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
             if k < piece.k and unit < piece.units:
                 offset = k * k_stride + unit * unit_stride
                 if unpack:
-                    total = ptx.load(real, address + offset, accumulate != 0)
+                    total = load_plain(address + offset, accumulate != 0)
                     for split in range(splits.number):
                         total += ptx.load(real, ours + split * splits.stride)
-                    ptx.store(address + offset, total, in_array)
-                    ptx.store(twin + offset, total, in_twin)
+                    store_plain(address + offset, total, in_array)
+                    store_plain(twin + offset, total, in_twin)
                 else:
-                    value = ptx.load(real, address + offset, in_array)
-                    ptx.store(ours, value + ptx.load(real, twin + offset) if in_twin else value)
+                    value = load_plain(address + offset, in_array)
+                    ptx.store(
+                        ours, value + load_plain(twin + offset, in_twin) if in_twin else value
+                    )
 
     return move_weights
 
@@ -96,9 +101,14 @@ class WeightReorder:
     owns a table on the device, so it must outlive the recordings that use it."""
 
     def __init__(
-        self, device: Device, layout: WeightsLayout, cells: range, starts: list[int] | None = None
+        self,
+        device: Device,
+        layout: WeightsLayout,
+        plain_dtype: str,
+        cells: range,
+        starts: list[int] | None = None,
     ) -> None:
-        self._kernel = reorder_kernel(format_of(layout.dtype), starts is not None)
+        self._kernel = reorder_kernel(format_of(layout.dtype, plain_dtype), starts is not None)
         arrays: list[list[Placement]] = []
         for index, cell in enumerate(cells):
             pieces, span = list(layout.placements(cell)), layout.forward_span(cell)
@@ -140,10 +150,15 @@ class WeightReorder:
 
 # These two never drop a table, since a CUDA graph may hold its address.
 @functools.cache
-def packing(device: Device, layout: WeightsLayout) -> tuple[Recording, WeightReorder]:
+def packing(
+    device: Device, layout: WeightsLayout, plain_dtype: str = ""
+) -> tuple[Recording, WeightReorder]:
     """The recording that packs all weights, and the object that owns its table. Its variables are
     the packed buffer's address, a `BiasPair`, and the words of each plain array."""
-    recording, reorder = Recording(device), WeightReorder(device, layout, range(len(layout.cells)))
+    recording, reorder = (
+        Recording(device),
+        WeightReorder(device, layout, plain_dtype, range(len(layout.cells))),
+    )
     packed, gates, summed, *words = variables(3 + reorder.n_words)
     if reorder.nbytes < layout.size - layout.start:  # the rest is padding
         recording.zero(packed, layout.size - layout.start)
@@ -154,6 +169,10 @@ def packing(device: Device, layout: WeightsLayout) -> tuple[Recording, WeightReo
 
 
 @functools.cache
-def unpacker(device: Device, layout: WeightsLayout, cells: range, stride: int) -> WeightReorder:
+def unpacker(
+    device: Device, layout: WeightsLayout, plain_dtype: str, cells: range, stride: int
+) -> WeightReorder:
     """Unpacks the gradients of one layer, whose directions lie `stride` bytes apart."""
-    return WeightReorder(device, layout, cells, [index * stride for index in range(len(cells))])
+    return WeightReorder(
+        device, layout, plain_dtype, cells, [index * stride for index in range(len(cells))]
+    )

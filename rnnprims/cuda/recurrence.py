@@ -6,6 +6,7 @@ from rnnprims.cuda.kernels.by_rows import postgemm_kernel, scan_kernel
 from rnnprims.cuda.kernels.params import LayerParams
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.kernels.step import step_kernel
+from rnnprims.cuda.kernels.step_gemm import step_gemm_kernel
 from rnnprims.cuda.runtime.recording import Recording
 from rnnprims.cuda.tiling import row_threads
 
@@ -40,7 +41,14 @@ def _record_steps(
         if cell.is_scan:
             recording.launch(scan_kernel(cell, threads), by_rows, steps.start, steps.stop, params)
             return
-        if phase.slots:
+        if phase.slots and (tile := kernels.step_tile):
+            tiles = (
+                ceil_div(batch, tile.rows),
+                ceil_div(units, tile.columns // phase.slots),
+                directions,
+            )
+            launches.append((step_gemm_kernel(cell, index, tile, kernels.products), tiles))
+        elif phase.slots:
             tiles = ceil_div(batch, step.rows), ceil_div(units, step.units), directions
             launches.append((step_kernel(cell, index, step), tiles))
         if phase.by_rows:

@@ -1,16 +1,20 @@
-"""Compares a persistent kernel with the per-step kernel, once for each device, on a tiny problem.
+"""Compares the kernels that depend most on the hardware with the per-step kernel in float32, once
+for each device, on a tiny problem.
 
-The persistent kernels depend most on the hardware's barriers, memory model and limits. If one fails
-the check, the per-step kernel runs instead, so calls are slower but still right. A kernel that
-faults, or traps at a barrier, takes the process's context with it, so that can only be reported.
+The persistent kernels depend on its barriers, memory model and limits, and those on the tensor
+cores on its layout of fragments. If one fails the check, a plainer kernel runs instead, so calls
+are slower but still right. A kernel that faults, or traps at a barrier, takes the process's context
+with it, so that can only be reported.
 """
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
 
 from rnnprims.conf.call import describe_call, join_state
 from rnnprims.conf.desc import programs_of
+from rnnprims.conf.layout import dtype_of
 from rnnprims.conf.signature import Arguments
 from rnnprims.cuda.conf import CudaConf, KernelChoice, configure
 from rnnprims.cuda.executor import Executor, PlainBuffers, pack
@@ -25,68 +29,113 @@ from rnnprims.weights.rounding import stored_form
 
 _STEPS = 3
 _TOLERANCE = {"float32": 1e-4, "float64": 1e-10}  # the two differ only in their order of summation
+_ROUNDED_TOLERANCE = 3e-2  # of the norm: bfloat16 rounds by 4e-3, and a misplaced factor by about 1
+_GEMM_WIDTH, _GEMM_BATCH = 24, 10  # more than a line of K, and than one fragment's columns
 
 _faults: dict[object, str | None] = {}
 
 
 def checked(conf: CudaConf, device: Device) -> CudaConf:
-    """Returns `conf`, with the per-step kernel in place of each persistent one that fails."""
+    """Returns `conf`, with a plainer kernel in place of each one that fails."""
     by_dtype = {}
     for dtype, kernels in conf.by_dtype.items():
-        by_dtype[dtype] = _checked(conf, kernels, device)
+        kernels = _with_checked_gemms(conf, dtype, kernels, device)
+        by_dtype[dtype] = _with_checked_recurrence(conf, dtype, kernels, device)
     return conf if by_dtype == conf.by_dtype else replace(conf, by_dtype=by_dtype)
 
 
-def _checked(conf: CudaConf, kernels: KernelChoice, device: Device) -> KernelChoice:
+def _with_checked_gemms(
+    conf: CudaConf, dtype: str, kernels: KernelChoice, device: Device
+) -> KernelChoice:
+    """These take any size, so a small hidden size stands for all."""
+    if not kernels.products:
+        return kernels
+    names = "cell", "products", "step_tile", "input_tile", "weights_tile"
+    tested = {name: getattr(kernels, name) for name in names}
+    if (key := (device, *tested.values())) not in _faults:
+        hidden = _GEMM_WIDTH * conf.programs[0].heads
+        slow = _reference(conf, dtype, _GEMM_WIDTH, hidden, _GEMM_BATCH)
+        fast = replace(slow, by_dtype={dtype: slow.kernels._replace(**tested)})
+        advice = "the tensor-core GEMMs. Use fpmath='strict' and float32, with TF32 off in PyTorch"
+        _faults[key] = fault = _compare(slow, fast, device, advice)
+        if fault:
+            message = f"the tensor-core GEMMs {fault} on {conf.target.device_name}"
+            warnings.warn(f"{message}; float32 products run instead", RuntimeWarning, 6)
+    return kernels._replace(products="", step_tile=None) if _faults[key] else kernels
+
+
+def _with_checked_recurrence(
+    conf: CudaConf, dtype: str, kernels: KernelChoice, device: Device
+) -> KernelChoice:
     if kernels.persistent is None:
         return kernels
-    key = (device, kernels.cell, kernels.persistent)
-    if key not in _faults:
-        _faults[key] = fault = _find_fault(conf, kernels, device)
+    if (key := (device, kernels.cell, kernels.persistent)) not in _faults:
+        _faults[key] = fault = _find_fault(conf, dtype, kernels, device)
         if fault:
             kernels.warn_of_fallback(fault, conf.target)
     return kernels._replace(persistent=None) if _faults[key] else kernels
 
 
-def _find_fault(conf: CudaConf, kernels: KernelChoice, device: Device) -> str | None:
-    cell, tiling, dtype = kernels.cell, kernels.persistent, kernels.cell.format.weights_dtype
+def _find_fault(conf: CudaConf, dtype: str, kernels: KernelChoice, device: Device) -> str | None:
+    cell, tiling = kernels.cell, kernels.persistent
     assert tiling is not None
     with device:
         if not device.blocks_per_core(persistent_kernel(cell, tiling)):
             return "does not fit"
     # The same kernel, on ragged rows that fill a tile of each team that can run, and start another.
     teams = tiling.groups(conf.target, conf.n_dir, 2**31) if tiling.blocks > 1 else 1
+    slow = _reference(conf, dtype, 4, conf.dic, teams * tiling.rows + 1)
+    fast = replace(slow, by_dtype={dtype: slow.kernels._replace(cell=cell, persistent=tiling)})
+    advice = f"the persistent {kernels.family} kernel. Set RNNPRIMS_CUDA_KERNEL=step"
+    return _compare(slow, fast, device, advice)
+
+
+def _reference(conf: CudaConf, dtype: str, width: int, hidden: int, batch: int) -> CudaConf:
+    """One layer of the same cell and pass, on the per-step kernel with exact products."""
+    program = conf.programs[0]
+    if program.find_part("x") is not None:
+        width = program.projection_size or hidden
     static = conf.desc.quantization and replace(conf.desc.quantization, config="f32u8f32f32")
-    width = 4 if conf.programs[0].find_part("x") is None else conf.sic
     desc = replace(
-        conf.desc, input_size=width, num_layers=1, steps=_STEPS, batch=teams * tiling.rows + 1,
-        skip_input=False, batch_first=False, weights_dtype=dtype, quantization=static,
+        conf.desc, input_size=width, hidden_size=hidden, num_layers=1, steps=_STEPS, batch=batch,
+        skip_input=False, batch_first=False, dropout=0.0, weights_dtype=dtype, quantization=static,
+        fpmath="strict",
     )  # fmt: skip
     prop_kind = "forward_training" if conf.is_fwd else "backward"
     # Inference shares its kernel with training, unless it has weights or equations of its own.
     if desc.weights_dtype or conf.programs is not programs_of(conf.desc, training=True):
         prop_kind = "forward_inference"
-    slow = configure(desc, conf.target, prop_kind, "step")
-    fast = replace(slow, by_dtype={dtype: slow.kernels._replace(cell=cell, persistent=tiling)})
-    reference = _run(slow, device)
+    return configure(desc, conf.target, prop_kind, "step")
+
+
+def _compare(slow: CudaConf, fast: CudaConf, device: Device, advice: str) -> str | None:
+    kernels = fast.kernels
+    plain_dtype = kernels.cell.format.weights_dtype if kernels.cell.in_place else slow.desc.dtype
+    reference = _run(slow, device, plain_dtype)
     try:
-        results = _run(replace(fast, falls_back=False), device)
+        results = _run(replace(fast, falls_back=False), device, plain_dtype)
     except LaunchRefusedError as refusal:
         return refusal.fault
     except RuntimeError as error:
-        raise RuntimeError(
-            f"{error}, in the self-check of the persistent {kernels.family} kernel. Set "
-            "RNNPRIMS_CUDA_KERNEL=step, and start the process again"
-        ) from None
+        message = f"{error}, in the self-check of {advice}, and start the process again"
+        raise RuntimeError(message) from None
+    rounds = kernels.persistent.products if kernels.persistent else kernels.products
     for found, expected in zip(results, reference, strict=True):
-        tolerance = _TOLERANCE[desc.dtype] * np.nanmax(np.abs(expected), initial=1)
-        if not np.allclose(found, expected, 0, tolerance, equal_nan=True):
+        if rounds:  # by the norm, since a rounded value may land on the other side of a jump
+            exists = np.isfinite(expected)
+            error_norm = np.linalg.norm(found[exists] - expected[exists])
+            is_right = error_norm <= _ROUNDED_TOLERANCE * np.linalg.norm(expected[exists]) + 1e-3
+        else:
+            tolerance = _TOLERANCE[slow.desc.dtype] * np.nanmax(np.abs(expected), initial=1)
+            is_right = np.allclose(found, expected, 0, tolerance, equal_nan=True)
+        if not is_right:
             return "gave wrong results"
     return None
 
 
-def _run(conf: CudaConf, device: Device) -> list[np.ndarray]:
-    """Runs `conf` on seeded input. Before a backward pass, the per-step kernel runs forward."""
+def _run(conf: CudaConf, device: Device, plain_dtype: str) -> list[np.ndarray]:
+    """Runs `conf` on seeded input, with weights that `plain_dtype` can hold. Before a backward
+    pass, the per-step kernel runs forward."""
     desc, generator = conf.desc, np.random.default_rng(0)
     lengths = _STEPS - np.arange(desc.batch) % _STEPS
     call, _ = describe_call(desc, (_STEPS, desc.batch, desc.input_size))
@@ -99,12 +148,12 @@ def _run(conf: CudaConf, device: Device) -> list[np.ndarray]:
     if layout.is_narrow:
         weights = Buffer.holding(device, pack_stored(layout, stored_form(plain, layout)))
     else:
-        in_place = conf.kernels.cell.in_place
-        weights = (
-            PlainBuffers(device, plain, layout.shapes)
-            if in_place
-            else pack(layout, plain, device, 0)
-        )
+        plain = [{name: w.astype(dtype_of(plain_dtype)) for name, w in c.items()} for c in plain]
+        if conf.kernels.cell.in_place:
+            weights = PlainBuffers(device, plain, layout.shapes)
+        else:
+            plain = [{name: w.astype(desc.dtype) for name, w in c.items()} for c in plain]
+            weights = pack(layout, plain, device, 0)
     if conf.is_training:
         workspace = Buffer.allocate(device, conf.workspace_bytes, DEFAULT_STREAM)
     x, y, attention = draw(call.x_shape, call.y_shape, call.attention_shape)
@@ -120,5 +169,6 @@ def _run(conf: CudaConf, device: Device) -> list[np.ndarray]:
     if conf.is_fwd:
         return [y, *final]
     dy, dx = draw(call.y_shape, call.x_shape)
-    Executor(conf, device).bind(request)(*arguments._replace(y=dy, dx=dx))
-    return [dx, *final]
+    gradients = tuple(np.zeros(shape, desc.dtype) for cell in layout.shapes for _, shape in cell)
+    Executor(conf, device).bind(request)(*arguments._replace(y=dy, dx=dx, diff_weights=gradients))
+    return [dx, *final, *gradients]

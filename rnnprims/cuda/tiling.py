@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rnnprims.conf.layout import ceil_div
-from rnnprims.conf.target import Target
+from rnnprims.conf.target import LINE, Target
 from rnnprims.cuda.codegen.ptx import VECTOR, WARP
 from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.lanes import Lanes
+from rnnprims.cuda.kernels.warps import QUAD, Warps
 from rnnprims.cuda.phases import CellSpec, GemmSize
 
 # For tiling, a batch size is rounded up to one of these, so that few kernels serve all sizes.
@@ -29,6 +30,7 @@ _MOST_UNROLLED_PRODUCTS = 2048  # per thread; bounds the code size and the compi
 # In clocks.
 _EQUATIONS, _LATENCY, _SHUFFLE_LATENCY, _FMA_LATENCY, _TEAM_BARRIER = 200, 300, 30, 4, 2000
 _QUANTIZATION = 44  # of the 16 values that one vector of int8 weights multiplies
+_MMA, _MMA_LATENCY, _BLOCK_BARRIER = 8, 33, 40
 _L2_BYTES_PER_CLOCK = 32
 
 
@@ -56,21 +58,26 @@ class StepTiling(NamedTuple):
 class PhaseTiling(NamedTuple):
     """How one phase's GEMM is divided among the blocks of a team and their lanes."""
 
-    lanes: Lanes
+    lanes: Lanes | Warps
     units: int  # of the whole phase
     k: int
     block_units: int
     vectors: int  # of weights along K, for each lane
-    ratio: int  # see `NumberFormat`
+    ratio: int  # how many vectors of the operand one of those multiplies
 
     @property
     def weight_vectors(self) -> int:
         return self.vectors * self.lanes.units * self.lanes.slots
 
     @property
-    def row_bytes(self) -> int:
+    def used_bytes(self) -> int:
         """The size of one row of the operand in shared memory."""
         return self.vectors * self.ratio * self.lanes.size * VECTOR
+
+    @property
+    def row_bytes(self) -> int:
+        """The stride of those rows. Two quads read a line of two rows at once, from other banks."""
+        return self.used_bytes | LINE if isinstance(self.lanes, Warps) else self.used_bytes
 
     def place(self, byte: Any) -> Any:
         """Where a byte of the operand lies in its row in shared memory. One vector of narrow
@@ -89,7 +96,7 @@ class PhaseTiling(NamedTuple):
 
 
 class PersistentTiling(NamedTuple):
-    """Shared memory holds the operands, and then the weights that are not in registers."""
+    """Shared memory holds the operands, any partial sums, and the weights not in registers."""
 
     threads: int
     blocks: int  # in a team
@@ -99,7 +106,17 @@ class PersistentTiling(NamedTuple):
     staged_tiles: int  # on a grid: how many tiles of the operand are fetched together
 
     @property
+    def products(self) -> str:
+        """The dtype of the factors, if it uses the tensor cores."""
+        lanes = self.phases[0].lanes
+        return lanes.dtype if isinstance(lanes, Warps) else ""
+
+    @property
     def weights_offset(self) -> int:
+        return self.operand_bytes + max(phase.lanes.partial_bytes for phase in self.phases)
+
+    @property
+    def operand_bytes(self) -> int:
         row_bytes = [phase.row_bytes for phase in self.phases]
         return self.rows * (self.staged_tiles * max(row_bytes) or 2 * sum(row_bytes))
 
@@ -139,17 +156,20 @@ def persistent_tiling(
     directions: int,
     batch: int,
     families: tuple[str, ...],
+    products: str = "",
 ) -> PersistentTiling | None:
-    """The best among `families`, "block" and "grid"; None if the weights do not fit on chip."""
+    """The best among `families`, "block" and "grid"; None if the weights do not fit on chip. It
+    may use the tensor cores if it is given the dtype of their `products`."""
     widest, most_blocks = max(size.units for size in sizes), target.cores // directions
     teams = [1] * ("block" in families)
     if "grid" in families and target.cooperative:
         counts = {max(2, ceil_div(widest, 1 << level)) for level in range(10)}
         teams += sorted(count for count in counts | {most_blocks} if 2 <= count <= most_blocks)
+    tiles = [(rows, "") for rows in (1, 2, 4, 8)] + [(8, products), (16, products)] * bool(products)
     tilings = (
-        _fit(cell, sizes, target, directions, batch, threads, blocks, rows)
+        _fit(cell, sizes, target, directions, batch, threads, blocks, rows, dtype)
         for blocks in teams
-        for rows in (1, 2, 4, 8)
+        for rows, dtype in tiles
         for threads in _BLOCK_SIZES
         if rows <= batch
     )
@@ -161,16 +181,25 @@ def persistent_tiling(
 
 
 def _phase_tilings(
-    form: NumberFormat, size: GemmSize, slots: int, threads: int, blocks: int, rows: int
-) -> Iterator[PhaseTiling]:
-    block_units = ceil_div(size.units, blocks)
-    for count in (1, 2, 4, 8, 16, 32):
-        units = 1 << (ceil_div(block_units, threads // count) - 1).bit_length()
-        if rows * units <= count:
-            vectors = ceil_div(size.k, count * form.per_vector * form.ratio)
-            yield PhaseTiling(
-                Lanes(count, rows, units, slots), *size, block_units, vectors, form.ratio
-            )
+    form: NumberFormat, size: GemmSize, slots: int, threads: int, blocks: int, rows: int,
+    products: str,
+) -> Iterator[PhaseTiling]:  # fmt: skip
+    block_units, warps = ceil_div(size.units, blocks), threads // WARP
+    choices: list[Lanes | Warps] = []
+    if products:
+        ratio = 1 if products == "tf32" else 2
+        for count in (QUAD * splits for splits in range(1, warps + 1) if warps % splits == 0):
+            units = ceil_div(block_units, threads // count)
+            choices.append(Warps(count, rows, units, slots, threads, products))
+    else:
+        ratio = form.ratio
+        for count in (1, 2, 4, 8, 16, 32):
+            units = 1 << (ceil_div(block_units, threads // count) - 1).bit_length()
+            choices.append(Lanes(count, rows, units, slots))
+    for lanes in choices:
+        if rows * lanes.units <= lanes.size:
+            vectors = ceil_div(size.k, lanes.size * form.per_vector * ratio)
+            yield PhaseTiling(lanes, *size, block_units, vectors, ratio)
 
 
 def _fit(
@@ -182,22 +211,24 @@ def _fit(
     threads: int,
     blocks: int,
     rows: int,
+    dtype: str,
 ) -> PersistentTiling | None:
     form, phases = cell.format, []
     for phase, size in zip(cell.phases, sizes, strict=True):
-        if not (choices := list(_phase_tilings(form, size, phase.slots, threads, blocks, rows))):
+        choices = list(_phase_tilings(form, size, phase.slots, threads, blocks, rows, dtype))
+        if not choices:
             return None
         phases.append(min(choices, key=lambda phase: _tile_clocks(form, phase, threads, 0)))
     vectors = sum(phase.weight_vectors for phase in phases)
-    accumulators = max(rows * phase.lanes.units * phase.lanes.slots for phase in phases)
+    accumulators = max(phase.lanes.accumulators for phase in phases)
     warps = ceil_div(threads, _SCHEDULERS * WARP)
     registers = min(_REGISTERS_PER_SCHEDULER // (warps * WARP) // 8 * 8, _MOST_REGISTERS)
     registers -= (
         _WORKING_REGISTERS[form.itemsize]
         + accumulators * form.itemsize // 4
-        + 4 * rows * form.ratio
+        + 4 * phases[0].lanes.loaded_rows * phases[0].ratio
     )
-    registers -= _EXTRA_REGISTERS * (form.ratio > 1)
+    registers -= _EXTRA_REGISTERS * (form.ratio > 1 or bool(dtype))
     registers -= _EXTRA_REGISTERS * (len(phases) - 1 + (blocks > 1))
     products = sum(_products(form, phase) for phase in phases) * form.per_vector // 4
     if registers < 4 or products > _MOST_UNROLLED_PRODUCTS:
@@ -209,12 +240,14 @@ def _fit(
     if blocks == 1:
         return tiling
     tiles = ceil_div(batch, rows * tiling.groups(target, directions, batch))
-    return tiling._replace(staged_tiles=min(tiles, 1 + spare // tiling.weights_offset))
+    return tiling._replace(staged_tiles=min(tiles, 1 + spare // tiling.operand_bytes))
 
 
 def _products(form: NumberFormat, phase: PhaseTiling) -> int:
     """A thread's clocks of arithmetic for one tile. A float64 product takes two."""
     rows = phase.lanes.rows
+    if isinstance(phase.lanes, Warps):  # two instructions for each four accumulators and vector
+        return _MMA * phase.vectors * phase.lanes.accumulators // 2
     if form.is_int8:  # every group of lanes quantizes the operand for itself
         return rows * (4 * phase.weight_vectors + _QUANTIZATION * phase.vectors)
     return 4 * form.ratio * phase.weight_vectors * (rows + (form.ratio > 1))  # and widening
@@ -224,6 +257,14 @@ def _tile_clocks(form: NumberFormat, phase: PhaseTiling, threads: int, spilled: 
     """The clocks for one tile of one phase, if the fraction `spilled` of the weights is in shared
     memory."""
     lanes, warps = phase.lanes, threads // WARP
+    if isinstance(lanes, Warps):
+        vector_loads = lanes.loaded_rows * phase.vectors * phase.ratio
+        roundings, sums = 4 * lanes.loaded_rows * phase.vectors, lanes.slots * lanes.splits
+        traffic = 4 * (vector_loads + spilled * phase.weight_vectors) + lanes.accumulators + sums
+        instructions = _products(form, phase) + roundings + 2 * sums + _EQUATIONS
+        chain = 2 * _MMA_LATENCY * phase.vectors + _EQUATIONS
+        busiest = max(ceil_div(warps, _SCHEDULERS) * instructions, warps * traffic, chain)
+        return busiest + _BLOCK_BARRIER + 2 * _SHUFFLE_LATENCY + _LATENCY
     levels, items = lanes.size.bit_length() - 1, lanes.rows * lanes.units
     shuffles = lanes.slots * (items + levels - items.bit_length()) * form.itemsize // 4
     operand_loads, weight_loads = lanes.rows * phase.vectors, spilled * phase.weight_vectors

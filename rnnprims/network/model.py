@@ -9,6 +9,7 @@ from rnnprims.cells import BUILT_IN
 from rnnprims.conf.call import Call
 from rnnprims.conf.desc import RnnDesc, programs_of, with_capacity
 from rnnprims.conf.layout import lay_out_weights, round_up
+from rnnprims.conf.rnn import RnnConf
 from rnnprims.engine import Entry, Request
 from rnnprims.primitive.backward import Backward
 from rnnprims.primitive.base import Primitive
@@ -68,9 +69,12 @@ class Primitives:
         if (primitive := self._by_size.get(key)) is None:
             pd = PrimitiveDesc(with_capacity(self.desc, *key[1:]), prop_kind, self.engine)
             if self._one_pass:
-                pd._conf = engine_class(self.engine).for_one_pass(pd.conf)
+                pd._conf = self._for_one_pass(pd.conf)
             primitive = remember(self._by_size, key, Primitive(pd))
         return primitive
+
+    def _for_one_pass(self, conf: RnnConf) -> RnnConf:
+        return engine_class(self.engine).for_one_pass(conf)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _retraced, (self.desc, self.engine, _equations(self.desc))

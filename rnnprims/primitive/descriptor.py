@@ -95,8 +95,8 @@ class PrimitiveDesc:
             f"weights  {layout.size:,} bytes packed",
         ]
         if conf.desc.fpmath != "strict":
-            narrows = conf.has_bf16_products
-            products = "bfloat16 products" if narrows else "but no product is narrowed"
+            narrows = " and ".join(conf.narrow_products)
+            products = f"{narrows} products" if narrows else "but no product is narrowed"
             lines.append(f"fpmath   {conf.desc.fpmath}, {products}")
         sizes = {"workspace": self.workspace_size, "scratchpad": self.scratchpad_size}
         for space, size in sizes.items():

@@ -103,7 +103,7 @@ def run(
         else:
             outputs = frozen[0].run(settings, frozen[1], inputs, first_state, rows)
     elif route == EAGER:
-        operation = operation_for(settings, x.dtype, x.device, narrow is torch.bfloat16)
+        operation = operation_for(settings, x.dtype, x.device, narrow)
         if save:
             rows = rows if lengths is None else (lengths.clone(), *rows[1:])
             outputs = Recurrence.apply((operation, rows), *inputs)

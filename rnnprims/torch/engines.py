@@ -11,11 +11,11 @@ from rnnprims.torch.operation import Operation, Settings
 
 
 def new_operation(
-    settings: Settings, dtype: torch.dtype, device: torch.device, narrows: bool = False,
-    frozen: Model | None = None,
+    settings: Settings, dtype: torch.dtype, device: torch.device,
+    autocast: torch.dtype | None = None, frozen: Model | None = None,
 ) -> Operation:  # fmt: skip
     kind = CpuOperation if device.type == "cpu" else CudaOperation
-    return kind(settings, dtype, device, narrows, frozen)
+    return kind(settings, dtype, device, autocast, frozen)
 
 
 operation_for = functools.lru_cache(256)(new_operation)

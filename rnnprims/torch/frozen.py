@@ -85,5 +85,5 @@ class Freezer:
         elif self.dtype is not None:
             network = network.astype(self.dtype)
         model = network.to(first.device.type)._model
-        rest = dtype, first.device, False, model
+        rest = dtype, first.device, None, model
         return {s: new_operation((key, batch_first, 0.0, s), *rest) for s in (False, True)}

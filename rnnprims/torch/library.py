@@ -49,7 +49,7 @@ def backward(
     x = inputs[0]
     operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
     gradients = operation.backward(inputs, (lengths, batch_sizes, None), saved, incoming, wanted)
-    return [gradient.contiguous() for gradient in gradients if gradient is not None]
+    return [g.to(operation.dtype).contiguous() for g in gradients if g is not None]
 
 
 @torch.library.custom_op("rnnprims::serve", mutates_args=())

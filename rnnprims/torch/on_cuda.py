@@ -2,6 +2,7 @@
 call only checks its tensors, allocates, and hands their addresses to the engine."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -10,12 +11,31 @@ import torch
 from torch import Tensor
 
 from rnnprims.conf.call import Call
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.rnn import RnnConf
+from rnnprims.network.model import Model, Primitives
+from rnnprims.primitive.engines import engine_class
 from rnnprims.runtime.backend import Shape
-from rnnprims.runtime.lazy import remember
+from rnnprims.runtime.lazy import lazy, remember
 from rnnprims.torch.operation import Operation, Rows, new_receipt
 
 # The seed goes through the workspace, which starts at its tensor, so a receipt has nothing to say.
 _RECEIPT = torch.from_numpy(new_receipt(None))
+_HALVES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+
+_Form = tuple[Shape, torch.dtype]
+
+
+class _RoundingPrimitives(Primitives):
+    """With what PyTorch can ask for and a descriptor cannot: see `cuda.conf.for_one_pass`."""
+
+    def __init__(self, desc: RnnDesc, products: str, plain_dtype: str) -> None:
+        super().__init__(desc, "cuda", one_pass=True)
+        self._precision = products, plain_dtype
+
+    def _for_one_pass(self, conf: RnnConf) -> RnnConf:
+        engine: Any = engine_class("cuda")
+        return engine.for_one_pass(conf, *self._precision)
 
 
 class _BoundCall(NamedTuple):
@@ -25,7 +45,7 @@ class _BoundCall(NamedTuple):
     backend: Any
     run: Callable[..., None]  # of the `DirectCall`
     direct: Any
-    inputs: list[Shape]
+    inputs: list[_Form]
     outputs: list[Shape]
     room: int  # in elements
     workspace: int  # in bytes
@@ -93,17 +113,19 @@ class CudaOperation(Operation):
         self, kind: str, inputs: Sequence[Tensor], rows: Rows
     ) -> tuple[_BoundCall, np.ndarray | None, Sequence[Tensor], list[int]]:
         """The binding, the lengths, the inputs as kernels can read them, and their addresses."""
-        x, lengths = inputs[0], None
-        key: tuple[str, Any] = kind, x.shape
+        x, lengths, weights = inputs[0], None, self.dtype
+        if self._first_state > 1 and inputs[1].dtype is not weights:
+            weights = self._weights_dtype(inputs[1 : self._first_state])
+        size: Any = x.shape
         if rows[0] is not None or rows[1] is not None:
-            call, lengths = self._describe(x, rows)
-            key = kind, call
+            size, lengths = self._describe(x, rows)
+        key = kind, size, weights, self._tf32_setting.fp32_precision == "tf32"
         binding = self._bindings.get(key) or remember(
-            self._bindings, key, self._bind(kind, x, rows)
+            self._bindings, key, self._bind(kind, x, rows, *key[2:])
         )
         address, direct = binding.backend.address, binding.direct
         if not (self._are_dense(inputs, binding.inputs) and all(found := [*map(address, inputs)])):
-            inputs = self._dense_inputs(binding.call, inputs)
+            inputs = self._readable(binding, inputs)
             found = list(map(address, inputs))
         for position in direct.aligned:
             if found[position] % direct.ALIGNMENT:  # a view into a flat buffer, as FSDP makes
@@ -111,35 +133,82 @@ class CudaOperation(Operation):
                 found[position] = address(inputs[position])
         return binding, lengths, inputs, found
 
+    @lazy
+    def _tf32_setting(self) -> Any:
+        """The one that PyTorch's own way to compute this obeys: cuDNN, or a loop of products."""
+        is_cudnns = not self._one_step and "#" not in self.settings[0]
+        return torch.backends.cudnn.rnn if is_cudnns else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+
+    def _weights_dtype(self, parameters: Sequence[Tensor]) -> torch.dtype:
+        """The kernels read 16-bit parameters as they are, if all have the same type."""
+        dtype = parameters[0].dtype
+        is_usable = self.dtype is torch.float32 and dtype in _HALVES
+        return dtype if is_usable and all(p.dtype is dtype for p in parameters) else self.dtype
+
+    def _readable(self, binding: _BoundCall, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Raises, or gives them with a copy in place of each that the kernels cannot read."""
+        if len(inputs) != len(binding.inputs):
+            self._dense_inputs(binding.call, inputs)  # which says what is amiss
+        return [
+            tensor
+            if self._are_dense((tensor,), (form,)) and tensor.data_ptr()
+            else self._checked(name, tensor, form[0]).to(form[1])
+            for name, tensor, form in zip(self._names, inputs, binding.inputs, strict=True)
+        ]
+
     def _dense_gradient(self, gradient: Tensor | None, shape: Shape) -> Tensor | None:
-        if gradient is None or self._are_dense((gradient,), (shape,)):
+        if gradient is None or self._are_dense((gradient,), ((shape, self.dtype),)):
             return gradient
         return self._checked("gradient", gradient, shape)
 
-    def _are_dense(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> bool:
-        dtype, device = self.dtype, self.device
-        for tensor, shape in zip(tensors, shapes):  # noqa: B905  (a keyword makes it slow)
+    def _are_dense(self, tensors: Sequence[Tensor], forms: Sequence[_Form]) -> bool:
+        device = self.device
+        for tensor, (shape, dtype) in zip(tensors, forms):  # noqa: B905  (a keyword makes it slow)
             if tensor.dtype is not dtype or tensor.shape != shape or tensor.device != device:
                 return False
             if not tensor.is_contiguous() or tensor.is_neg():
                 return False
-        return len(tensors) == len(shapes)
+        return len(tensors) == len(forms)
 
-    def _bind(self, kind: str, x: Tensor, rows: Rows) -> _BoundCall:
+    @lazy
+    def _by_precision(self) -> dict[tuple[str, str], Any]:
+        """`_RoundingPrimitives` or, for frozen weights, a `Model`."""
+        return {}
+
+    def _primitive(
+        self, kind: str, call: Call, weights: torch.dtype, tf32: bool
+    ) -> tuple[Any, Any]:
+        """With the packed weights, if they are frozen."""
+        frozen, is_free = self._frozen, self.dtype is torch.float32 and self.desc.fpmath == "strict"
+        key = _HALVES.get(self._factors, "tf32" * (tf32 and is_free)), _HALVES.get(weights, "")
+        if frozen and not key[0]:
+            return frozen.inference(call)[::2]
+        if key not in self._by_precision:
+            self._by_precision[key] = (
+                Model(replace(frozen.desc, fpmath="tf32"), frozen.weights).on_engine("cuda")
+                if frozen
+                else _RoundingPrimitives(self.desc, *key)
+            )
+        found = self._by_precision[key]
+        return found.inference(call)[::2] if frozen else (found.get(kind, call), None)
+
+    def _bind(
+        self, kind: str, x: Tensor, rows: Rows, weights: torch.dtype, tf32: bool
+    ) -> _BoundCall:
         call, backend = self._describe(x, rows)[0], self._primitives.backend_of(x)
-        primitive: Any
         with backend.device:  # type: ignore[attr-defined]
-            if kind == "backward":
-                primitive, packed = self._primitives.get(kind, call), None
-            else:
-                primitive, packed = self._forward_primitive(call, kind == "forward_training")
+            primitive, packed = self._primitive(kind, call, weights, tf32)
         holders = () if self._frozen else self.blueprint.holders(1)
         direct = primitive._engine.direct(
             call, holders, self._first_state, self.settings[3], packed
         )
         run = direct.backward if kind == "backward" else direct.forward
+        forms = [
+            (shape, weights if 0 < position < self._first_state else self.dtype)
+            for position, shape in enumerate(self._input_shapes(call))
+        ]
         return _BoundCall(
             call, backend, primitive._logged(run, call) if primitive._verbose else run, direct,
-            self._input_shapes(call), self._output_shapes(call),
+            forms, self._output_shapes(call),
             direct.room // self.dtype.itemsize + 1, primitive.pd.conf.workspace_bytes,
         )  # fmt: skip

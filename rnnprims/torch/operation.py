@@ -42,10 +42,11 @@ class Operation:
     """
 
     def __init__(
-        self, settings: Settings, dtype: torch.dtype, device: torch.device, narrows: bool = False,
-        frozen: Model | None = None,
+        self, settings: Settings, dtype: torch.dtype, device: torch.device,
+        autocast: torch.dtype | None = None, frozen: Model | None = None,
     ) -> None:  # fmt: skip
-        """If it `narrows`, products may be in bfloat16."""
+        """Products may be in the type of `autocast`, or else in that of x."""
+        self._factors = autocast or dtype
         self.settings = network, batch_first, dropout, stateful = settings
         self.blueprint = blueprint.find(network)
         self.dtype, self.device = ARITHMETIC[dtype], device
@@ -54,7 +55,7 @@ class Operation:
             batch_first=batch_first,
             dropout=dropout,
             dtype=str(self.dtype).removeprefix("torch."),
-            fpmath="bf16" if narrows or dtype is torch.bfloat16 else self.blueprint.desc.fpmath,
+            fpmath="bf16" if torch.bfloat16 in (autocast, dtype) else self.blueprint.desc.fpmath,
         )
         self._frozen, self._one_step = frozen, self.blueprint.one_step
         self._real = np.dtype(self.desc.dtype)

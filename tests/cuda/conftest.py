@@ -4,8 +4,10 @@ import functools
 import warnings
 
 import pytest
+import torch
 
-from rnnprims.cuda import self_check
+from rnnprims.conf import blocking
+from rnnprims.cuda import conf, self_check, tiling
 from rnnprims.cuda.runtime import driver
 from tests.cuda.emulator.device import EmulatedDevice
 
@@ -33,6 +35,13 @@ def real_gpu():
         return None
 
 
+@pytest.fixture(autouse=True)
+def exact_products_in_pytorch():
+    """By default PyTorch lets cuDNN round to TF32, and the modules follow it."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 @pytest.fixture
 def use_device(monkeypatch):
     """Makes a stand-in the current device, without the self-check, which doubles the time."""
@@ -56,8 +65,17 @@ def gpu(use_device, pytestconfig):
     if pytestconfig.getoption("gpu_only", False):
         driver.current_device()  # raises if there is none
     with warnings.catch_warnings():  # a kernel that fails its self-check must fail the test
-        warnings.filterwarnings("error", "the persistent")
+        warnings.filterwarnings("error", "the (persistent|tensor-core)")
         yield real_gpu() or use_device(EmulatedDevice())
+
+
+@pytest.fixture
+def use_tensor_cores(monkeypatch):
+    """Has the recurrence take them wherever they are allowed, however small the problem."""
+    clocks, choose = tiling._step_clocks, tiling.persistent_tiling.__wrapped__
+    monkeypatch.setattr(tiling, "_step_clocks", lambda f, t, *a: (not t.products, clocks(f, t, *a)))
+    monkeypatch.setattr(conf, "persistent_tiling", choose)
+    monkeypatch.setattr(conf, "_step_tile", lambda *_: blocking.SMALL)
 
 
 @pytest.fixture

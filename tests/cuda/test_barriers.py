@@ -46,7 +46,7 @@ def skip(monkeypatch, instruction, caller, nth=0):
         ("block", "sync_threads", "runner.<locals>.run", 0),
         ("block", "sync_threads", "recurrence_on_one_block", 0),
         ("block", "sync_threads", "recurrence_on_one_block", 1),
-        ("step", "sync_threads", "_pipeline.<locals>.run", 0),
+        ("step", "sync_threads", "pipeline.<locals>.run", 0),
         ("step", "sync_threads", "input_gradient", 0),
         ("step", "sync_threads", "sum_columns", 0),
     ],

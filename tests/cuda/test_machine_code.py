@@ -2,22 +2,27 @@
 source does."""
 
 import re
+import shutil
+import subprocess
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from cuda import pathfinder
 
 import rnnprims as rp
 import rnnprims.torch
-from rnnprims.cells import Gru, Lstm, Rnn
+from rnnprims.cells import Gru, LayerNormLstm, Lstm, Rnn, SLstm, Sru
 from rnnprims.conf import blocking
 from rnnprims.cuda import conf, pack
 from rnnprims.cuda.codegen import compiler
-from rnnprims.cuda.kernels import gemm, quantize, rowwise, states
+from rnnprims.cuda.kernels import by_rows, gemm, quantize, rowwise, states
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.kernels.step import step_kernel
+from rnnprims.cuda.kernels.step_gemm import step_gemm_kernel
+from rnnprims.cuda.kernels.weight_gradient import weight_gradient_kernel
 from tests.cuda import libraries
 from tests.cuda.emulator.assembly import AssemblyDevice, compiled
 from tests.cuda.emulator.device import A100, H100
@@ -69,7 +74,7 @@ def test_recurrent_kernels(family, cell, hidden, batch, dtype, prop_kind, target
     [
         partial(gemm.input_kernel, n_states=2),
         gemm.input_gradient_kernel,
-        gemm.weight_gradient_kernel,
+        weight_gradient_kernel,
     ],
 )
 def test_gemms(make, target):
@@ -117,12 +122,73 @@ def test_kernels_that_read_weights_in_place(family, cell, hidden, batch, target)
     parts = tuple(part for part in spec.programs[0].parts if part.kind == "input")
     assert spec.in_place
     recurrent = persistent_kernel(spec, persistent) if persistent else step_kernel(spec, 0, step)
-    for kernel in (recurrent, gemm.input_kernel(FLOAT32, tile, chosen.n_states, parts)):
+    for kernel in (recurrent, gemm.input_kernel(FLOAT32, tile, chosen.n_states, in_place=parts)):
         check_machine_code(kernel, target)
 
 
-def test_the_compiled_ptx_reads_a_modules_parameters_in_place(use_device, monkeypatch):
-    module, x = rnnprims.torch.GRU(3, 4).requires_grad_(False), torch.ones(2, 1, 3)
+def test_kernels_of_research_cells():
+    def kernels_of(cell, target, prop_kind):
+        return conf.configure(rp.RnnDesc(cell, 512, 512, batch=32), target, prop_kind).kernels
+
+    normalised = kernels_of(LayerNormLstm(zoneout=0.1), A100, "backward")
+    headed, scanned = (
+        kernels_of(SLstm(heads=4), H100, "backward"),
+        kernels_of(Sru(), A100, "backward"),
+    )
+    check_machine_code(by_rows.postgemm_kernel(normalised.cell, 0, 256), A100)
+    check_machine_code(step_kernel(headed.cell, 0, headed.step), H100)
+    check_machine_code(by_rows.scan_kernel(scanned.cell, 256), A100)
+    check_machine_code(weight_gradient_kernel(FLOAT32, blocking.LARGE, has_heads=True), H100)
+
+
+def check_tensor_cores(kernel, target, products, folder):
+    check_machine_code(kernel, target)
+    (path := folder / "kernel.cubin").write_bytes(compiled(kernel, target.name).cubin)
+    tool = shutil.which("nvdisasm") or pathfinder.find_nvidia_binary_utility("nvdisasm")
+    listing = subprocess.run([tool, "-c", path], capture_output=True, text=True, check=True).stdout
+    name = {"tf32": "1688.F32.TF32", "bfloat16": "16816.F32.BF16", "float16": "16816.F32"}[products]
+    assert set(re.findall(r"HMMA\S*", listing)) == {f"HMMA.{name}"}
+
+
+@pytest.mark.parametrize(
+    ("products", "tile", "target"),
+    [("tf32", blocking.LARGE, A100), ("bfloat16", blocking.LARGE, H100)],
+    ids=["sm_80", "sm_90"],
+)
+def test_gemms_on_the_tensor_cores(products, tile, target, tmp_path):
+    cell = conf.configure(rp.RnnDesc(Lstm(), 8, 8), target, "forward_training").kernels.cell
+    for kernel in (
+        gemm.input_kernel(FLOAT32, tile, 2, products),
+        gemm.input_gradient_kernel(FLOAT32, tile, products),
+        weight_gradient_kernel(FLOAT32, tile, products),
+        step_gemm_kernel(cell, 0, tile, products),
+    ):
+        check_tensor_cores(kernel, target, products, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("prop_kind", "products", "target"),
+    [
+        ("forward_training", "tf32", A100),
+        ("forward_training", "float16", H100),
+        ("backward", "bfloat16", A100),
+        ("backward", "tf32", H100),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_persistent_kernels_on_the_tensor_cores(prop_kind, products, target, tmp_path):
+    plain = conf.configure(rp.RnnDesc(Lstm(), 768, 768, steps=100, batch=16), target, prop_kind)
+    kernels = conf.for_one_pass(plain, products, products * (products == "float16")).kernels
+    check_tensor_cores(
+        persistent_kernel(kernels.cell, kernels.persistent), target, products, tmp_path
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_compiled_ptx_reads_a_modules_parameters_in_place(dtype, use_device, monkeypatch):
+    torch.manual_seed(0)
+    module, x = rnnprims.torch.GRU(2, 8, dtype=dtype), torch.ones(2, 1, 2, dtype=dtype)
+    module.requires_grad_(False)
     expected = module(x)
     libraries.emulated_torch_modules(use_device(AssemblyDevice()), monkeypatch)
     torch.testing.assert_close(module(x), expected)
@@ -133,6 +199,7 @@ def test_small_kernels(target):
     for kernel in (
         pack.reorder_kernel(FLOAT32, False),
         pack.reorder_kernel(FLOAT32, True),
+        pack.reorder_kernel(format_of("float32", "bfloat16"), True),
         states.states_kernel(FLOAT32, 2),
         rowwise.seed_kernel(),
         rowwise.dropout_kernel(FLOAT32),
@@ -149,10 +216,19 @@ def test_small_kernels(target):
         check_machine_code(kernel, target)
 
 
+class Headed(rp.cells.Cell):
+    gates = ("a",)
+
+    def equations(self, step):
+        (a,) = step.sums(step.h, heads=2)
+        return step.dropout(a - rp.cells.mean(a * a), 0.3) + step.x
+
+
 @pytest.mark.parametrize(
     ("kernels", "cell", "options"),
     [
         ("step", Rnn(clip=0.8), {"layers": 2, "dropout": 0.4, "flip_output": True}),
+        ("step", Headed(), {"hidden": 18, "width": 18, "batch": 1, "ragged": False}),
         ("block", Lstm(peephole=True), {"direction": "bi_sum"}),
         ("grid", Gru(linear_before_reset=False, attention=True), {"skip_input": True}),
     ],
@@ -167,8 +243,8 @@ def test_the_compiled_ptx_agrees_with_the_cpu(
     )
     use_device(AssemblyDevice())
     use_family(kernels)
-    problem = small_problem(cell, 3, steps=2, **options)
-    check_training(problem)
+    problem = small_problem(cell, **{"hidden": 3, "steps": 2} | options)
+    check_training(problem, resets=np.eye(*problem.sizes, -1, dtype=bool))
 
 
 def test_compiling_leaves_numpy_and_numba_cuda_unpatched(monkeypatch):

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 import rnnprims.torch as ours
 from rnnprims.cells import Cell, Gru, LayerNormLstm, Lstm, MinGru, SLstm, Sru
 from rnnprims.cuda import backends
+from rnnprims.torch.on_cuda import CudaOperation
 from tests.cuda import libraries
 from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
 from tests.cuda.parity import Odd
@@ -41,7 +42,7 @@ def train(module, call, tensors, used=slice(None)):
     outputs = tensors_in(call(module, *tensors))
     loss = sum(output.square().sum() for output in outputs[used])
     gradients = torch.autograd.grad(loss, [*tensors, *module.parameters()])
-    return [tensor.numpy(force=True) for tensor in (*outputs, *gradients)]
+    return [tensor.double().numpy(force=True) for tensor in (*outputs, *gradients)]
 
 
 def with_pair(module, x, *state):
@@ -211,6 +212,77 @@ def test_a_module_takes_two_launches_unless_it_must_pack(hidden, first, use_devi
             model(x)
         names = [*packing, "layer_gemm", "recurrence_on_one_block"]
         assert device.log == [(name, libraries.STREAM) for name in names]
+
+
+def products_of(device):
+    """The factors of the GEMMs that have been loaded since the last call."""
+    keys = [
+        kernel.key for kernel in device.loaded if kernel.name in ("layer_gemm", "weight_gradient")
+    ]
+    device.loaded.clear()
+    return {
+        next((n for n in ("tf32", "bfloat16", "float16") if f"'{n}'" in key), "") for key in keys
+    }
+
+
+def test_products_follow_pytorchs_settings_and_autocast(use_device, monkeypatch):
+    libraries.emulated_torch_modules(device := use_device(DryDevice(H100)), monkeypatch)
+    frozen = ours.swap_modules(torch.nn.Sequential(torch.nn.GRU(3, 4)), frozen=True)
+    like_cudnn, like_loops = (
+        [ours.GRU(3, 4), frozen],
+        [ours.GRUCell(3, 4), ours.Recurrent(Gru(), 3, 4)],
+    )
+
+    def products(*modules):
+        found, x = [], torch.zeros(2, 3)
+        for module in modules:
+            y = tensors_in(module(x))[0]
+            if module is not frozen:
+                y.sum().backward()
+            found += products_of(device)
+        return found
+
+    assert products(*like_cudnn, *like_loops) == [""] * 4
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        assert products(*like_cudnn, *like_loops) == ["tf32"] * 2  # the others load nothing new
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert products(*like_cudnn, *like_loops) == ["tf32"] * 2
+    for name in ("bfloat16", "float16"):
+        with torch.autocast("cpu", getattr(torch, name)):
+            assert products(like_cudnn[0], *like_loops) == [name] * 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "hidden", "family"),
+    [
+        (torch.float16, 6, 8, "step"),
+        (torch.bfloat16, 18, 24, "grid"),
+        (torch.float16, 3, 5, "block"),  # these cannot be read in place
+    ],
+    indirect=["family"],
+    ids=str,
+)
+def test_16_bit_parameters_are_not_converted(
+    dtype, width, hidden, family, use_tensor_cores, move, monkeypatch
+):
+    theirs, module = torch.nn.GRU(width, hidden), ours.GRU(width, hidden, dtype=dtype)
+    theirs.load_state_dict(module.state_dict())
+    x = torch.randn(2, 5, width, dtype=dtype)
+    expected = train(theirs, with_h, [x.float()])
+    module, x = move(module, x)
+    converted, convert = [], CudaOperation._dense
+    monkeypatch.setattr(CudaOperation, "_dense", lambda o, t: converted.append(t) or convert(o, t))
+    assert_close(train(module, with_h, [x]), expected, 4 * torch.finfo(dtype).eps)
+    assert converted and not any(isinstance(tensor, torch.nn.Parameter) for tensor in converted)
+
+
+def test_parameters_of_mixed_types_under_autocast(move):
+    module, x = ours.RNN(4, 8, dtype=torch.bfloat16), torch.randn(2, 1, 4)
+    module.bias_hh_l0.data = module.bias_hh_l0.data.float()
+    expected = train(copy.deepcopy(module).float(), with_h, [x])
+    module, x = move(module, x)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert_close(train(module, with_h, [x]), expected, 4 * torch.finfo(torch.bfloat16).eps)
 
 
 def test_a_frozen_module_serves_like_pytorchs(move):

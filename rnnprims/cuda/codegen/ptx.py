@@ -172,7 +172,7 @@ def prefetch(address: Any, when: Any = True) -> None:
 
 @unrolled
 def load_shared(real: Any, address: Any) -> Any:
-    return IrValue(builder().load(_shared(address, REALS[real])))
+    return IrValue(builder().load(_shared(address, ELEMENTS[real])))
 
 
 @unrolled
@@ -373,6 +373,17 @@ def widen(dtype: str, pair: Any) -> tuple[Any, Any]:
     return IrValue(low), IrValue(high)
 
 
+def load_half(dtype: str, address: Any, when: Any = True) -> Any:
+    """A float16 or a bfloat16, as a float32."""
+    bits = _load(ELEMENTS[np.uint16], address, when)
+    return widen(dtype, IrValue(builder().zext(bits, _I32)))[0]
+
+
+def store_half(dtype: str, address: Any, value: Any, when: Any = True) -> None:
+    (pair,) = round_factors(dtype, (value, value))
+    store(address, IrValue(builder().trunc(pair.ir, ELEMENTS[np.uint16])), when)
+
+
 def low_bytes(reals: Any) -> Any:
     """The lowest byte of each of four float32, as one int32."""
 
@@ -389,3 +400,37 @@ def dot_bytes(first: Any, second: Any, total: Any) -> Any:
         operands = (lift(operand).ir for operand in (*pair, total))
         total = IrValue(_assembly("dp4a.s32.s32 $0, $1, $2, $3;", _I32, *operands, pure=True))
     return total
+
+
+# Tensor cores. The `dtype` of their factors is "tf32", "float16" or "bfloat16".
+
+_FACTOR_TYPES = {"tf32": "tf32", "float16": "f16", "bfloat16": "bf16"}
+
+
+def round_factors(dtype: str, reals: Any) -> tuple[Any, ...]:
+    """Rounds float32 to the nearest. Each int32 of the result has one tf32, or two 16-bit values
+    with the first in its low half."""
+    values = [lift(real).ir for real in reals]
+    text, groups = "cvt.rna.tf32.f32 $0, $1;", [[value] for value in values]
+    if dtype != "tf32":
+        text = f"cvt.rn.{_FACTOR_TYPES[dtype]}x2.f32 $0, $2, $1;"
+        groups = [values[first : first + 2] for first in range(0, len(values), 2)]
+    return tuple(IrValue(_assembly(text, _I32, *group, pure=True)) for group in groups)
+
+
+def mma(dtype: str, fragments: Any) -> list[tuple[Any, ...]]:
+    """A B + C for each (A, B, C) of `fragments`, which have 4 int32, 2 int32 and 4 float32. The
+    shape is m16n8k8 for tf32 and m16n8k16 otherwise. All lanes of a warp must call it together."""
+    name, k = _FACTOR_TYPES[dtype], 8 if dtype == "tf32" else 16
+    text = (
+        f"mma.sync.aligned.m16n8k{k}.row.col.f32.{name}.{name}.f32 "
+        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+    kind = ir.FunctionType(ir.LiteralStructType([_FLOAT] * 4), [_I32] * 6 + [_FLOAT] * 4)
+    instruction = ir.InlineAsm(kind, text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", side_effect=True)
+    emit, results = builder(), []
+    for a, b, c in fragments:
+        operands = [lift(operand).ir for operand in (*a, *b, *c)]
+        total = emit.call(instruction, operands, attrs=("convergent",))
+        results.append(tuple(IrValue(emit.extract_value(total, index)) for index in range(4)))
+    return results

@@ -35,6 +35,10 @@ class NumberFormat:
         return self.itemsize // dtype_of(self.weights_dtype).itemsize
 
     @property
+    def weight_bytes(self) -> int:
+        return self.itemsize // self.ratio
+
+    @property
     def stored(self) -> Any:
         """The element type with which a vector of weights is loaded."""
         return self.real if self.ratio == 1 else np.int32
@@ -70,6 +74,18 @@ class NumberFormat:
 
     def load_weights(self, address: Any, when: Any = True) -> Any:
         return ptx.load_vector(self.stored, address, when)
+
+    def load_plain(self, address: Any, when: Any = True) -> Any:
+        """One plain weight as a real. All those of a network have the same dtype."""
+        if self.ratio == 1:
+            return ptx.load(self.real, address, when)
+        return ptx.load_half(self.weights_dtype, address, when)
+
+    def store_plain(self, address: Any, value: Any, when: Any = True) -> None:
+        if self.ratio == 1:
+            ptx.store(address, value, when)
+        else:
+            ptx.store_half(self.weights_dtype, address, value, when)
 
     def load_scale(self, matrix: Any, panel_bytes: Any, column: Any, when: Any) -> Any:
         """Loads the scale of a column of int8 weights."""

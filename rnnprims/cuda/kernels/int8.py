@@ -14,7 +14,6 @@ import numpy as np
 from rnnprims.conf.static import U8_MIDPOINT
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.kernels.formats import NumberFormat, clamp
-from rnnprims.cuda.kernels.lanes import Lanes
 
 _real = np.float32
 _ROUNDER = _real(1.5 * 2**23)  # adding it rounds to an integer, ties to even, held in the low bits
@@ -77,7 +76,7 @@ def dequantize(total: Any, of_row: Any, of_column: Any) -> Any:
 
 
 def dequantize_item(
-    form: NumberFormat, lanes: Lanes, scheme: Scheme, largest: Any, scales: Any, totals: Any
+    form: NumberFormat, lanes: Any, scheme: Scheme, largest: Any, scales: Any, totals: Any
 ) -> tuple[Any, ...]:
     """Dequantizes the accumulators of this thread's row and unit, given each row's `largest`
     magnitude and the columns' `scales`."""

@@ -23,6 +23,27 @@ class Lanes(NamedTuple):
     units: int
     slots: int
 
+    @property
+    def loaded_rows(self) -> int:
+        """The rows of the operand that one thread reads."""
+        return self.rows
+
+    @property
+    def accumulators(self) -> int:
+        return self.rows * self.units * self.slots
+
+    @property
+    def partial_bytes(self) -> int:
+        """The shared memory that `reduce` needs."""
+        return 0
+
+    def k_lane(self, thread: Any) -> Any:
+        """The thread's place among those that split K."""
+        return thread % self.size
+
+    def operand_rows(self, thread: Any) -> list[Any]:
+        return list(range(self.rows))
+
     def zeros(self, form: NumberFormat) -> Accumulators:
         return ((form.zero,) * self.slots,) * (self.rows * self.units)
 
@@ -51,7 +72,7 @@ class Lanes(NamedTuple):
             for operand in [operands[item // self.units]]
         )
 
-    def reduce(self, acc: Accumulators, thread: Any) -> tuple[Any, ...]:
+    def reduce(self, acc: Accumulators, thread: Any, partials: int = 0) -> tuple[Any, ...]:
         """A butterfly reduction that returns the slots of this thread's item. While a lane has
         several items, it gives half of them to its partner, so each level shuffles half as many
         values as the one before."""

@@ -68,7 +68,7 @@ def weight_offset(
         column = form.column(unit, cell.phases[index].slots, slot)
         return form.weights_at(params.panel_bytes[index], column, k)
     column = params.units[index] * _plain_slots(cell, index)[slot][1] + unit
-    return column * params.k_sizes[index] * form.itemsize + k
+    return column * params.k_sizes[index] * form.weight_bytes + k
 
 
 def _plain_slots(cell: CellSpec, index: int) -> list[tuple[str, int]]:

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rnnprims.cells.program import Place
 from rnnprims.conf.regions import COUNTER_BYTES
 from rnnprims.cuda.codegen import ptx
@@ -31,6 +33,7 @@ from rnnprims.cuda.kernels.params import (
 )
 from rnnprims.cuda.kernels.places import Mirror
 from rnnprims.cuda.kernels.rows import BatchRow, find_row
+from rnnprims.cuda.kernels.warps import Warps
 from rnnprims.cuda.phases import CellSpec
 from rnnprims.cuda.tiling import PersistentTiling
 
@@ -57,28 +60,41 @@ def _wait_for_copies() -> None:
 def _weight_loader(cell: CellSpec, tiling: PersistentTiling) -> Callable[[LayerParams], Any]:
     """Loads this thread's weights, and returns the vectors that stay in registers."""
     form = cell.format
+    rounds = bool(tiling.products) and form.ratio == 1
 
-    def vectors(params: LayerParams, index: int) -> Iterator[tuple[Any, Any]]:
-        """The address of each vector of a phase in the order of use, and whether it exists."""
+    def vectors(params: LayerParams, index: int) -> Iterator[list[tuple[Any, Any]]]:
+        """For each vector of a phase in the order of use: the address of each stored vector that it
+        is made of, and whether that exists."""
         thread, (_, block, direction) = ptx.thread_index(), ptx.block_index()
         phase, lanes = tiling.phases[index], tiling.phases[index].lanes
-        matrix = matrix_address(cell, index, params, direction)
+        matrix, pieces = matrix_address(cell, index, params, direction), phase.ratio // form.ratio
         for k_step, own, slot in product(*map(range, (phase.vectors, lanes.units, lanes.slots))):
             k, local = (
-                (k_step * lanes.size + thread % lanes.size) * VECTOR,
+                (k_step * lanes.size + lanes.k_lane(thread)) * (pieces * VECTOR),
                 lanes.first_unit(thread) + own,
             )
             unit = block * phase.block_units + local
             exists = (local < phase.block_units) & (unit < phase.units)
-            offset = weight_offset(cell, index, params, unit, slot, k)
-            yield matrix + offset, exists & (k * form.ratio < phase.k * form.itemsize)
+            start = matrix + weight_offset(cell, index, params, unit, slot, k)
+            yield [
+                (start + byte, exists & (k + byte < phase.k * form.weight_bytes))
+                for byte in range(0, pieces * VECTOR, VECTOR)
+            ]
+
+    def load_vector(pieces: list[tuple[Any, Any]]) -> Any:
+        values = tuple(value for piece in pieces for value in form.load_weights(*piece))
+        return ptx.round_factors(tiling.products, values) if rounds else values
 
     @unrolled
     def load_weights(params: LayerParams) -> Any:
         every = [vector for index in range(len(tiling.phases)) for vector in vectors(params, index)]
-        for number, (address, exists) in enumerate(every[tiling.register_vectors :]):
-            ptx.start_copy(VECTOR, _spilled(tiling, number), address, ptx.select(exists, VECTOR, 0))
-        registers = tuple(form.load_weights(*vector) for vector in every[: tiling.register_vectors])
+        for number, pieces in enumerate(every[tiling.register_vectors :]):
+            target, (address, exists) = _spilled(tiling, number), pieces[0]
+            if rounds:
+                ptx.store_shared_vector(target, load_vector(pieces))
+            else:
+                ptx.start_copy(VECTOR, target, address, ptx.select(exists, VECTOR, 0))
+        registers = tuple(map(load_vector, every[: tiling.register_vectors]))
         _wait_for_copies()
         return registers
 
@@ -97,7 +113,8 @@ def _phase(
     functions = postgemm(cell, cell.phases[index], mirror)
     operand, finish = functions.operand, functions.finish
     lanes, threads, rows = phase.lanes, tiling.threads, tiling.rows
-    row_bytes, k_bytes = phase.row_bytes, phase.k * form.itemsize
+    row_bytes, used_bytes, k_bytes = phase.row_bytes, phase.used_bytes, phase.k * form.itemsize
+    stored = np.int32 if isinstance(lanes, Warps) else form.stored
     first_vector = sum(earlier.weight_vectors for earlier in tiling.phases[:index])
 
     @unrolled
@@ -116,7 +133,7 @@ def _phase(
     ) -> None:
         """Starts to copy a tile's rows, padded with zeros, unless they have all ended."""
         if step + lag < find_row(params.batch, direction, rank).length:
-            for k in range(ptx.thread_index() * VECTOR, row_bytes, threads * VECTOR):
+            for k in range(ptx.thread_index() * VECTOR, used_bytes, threads * VECTOR):
                 copy_rows(params, direction, step, rank, buffer, k)
 
     @unrolled
@@ -136,16 +153,16 @@ def _phase(
         def weights(number: int) -> Any:
             if number < len(registers):
                 return registers[number]
-            return ptx.load_shared_vector(form.stored, _spilled(tiling, number - len(registers)))
+            return ptx.load_shared_vector(stored, _spilled(tiling, number - len(registers)))
 
         def load_rows(start: Any, k_step: int) -> list[Any]:
-            parts = [(k_step * form.ratio + p) * lanes.size * VECTOR for p in range(form.ratio)]
+            parts = [(k_step * phase.ratio + p) * lanes.size * VECTOR for p in range(phase.ratio)]
             return [
                 [e for part in parts for e in ptx.load_shared_vector(form.real, row + part)]
-                for row in (start + r * row_bytes for r in range(rows))
+                for row in (start + r * row_bytes for r in lanes.operand_rows(thread))
             ]
 
-        start = buffer + thread % lanes.size * VECTOR
+        start = buffer + lanes.k_lane(thread) * VECTOR
         if form.is_int8:
             scales, largest = column_scales(cell, index, params, *item), (form.real(0),) * rows
             for k_step in range(phase.vectors):
@@ -159,7 +176,7 @@ def _phase(
                 operands = [int8.quantize(form, params.scheme, *pair) for pair in pairs]
             vectors = [weights(first_vector + k_step * columns + c) for c in range(columns)]
             acc = lanes.multiply(form, acc, vectors, operands)
-        totals = lanes.reduce(acc, thread)
+        totals = lanes.reduce(acc, thread, tiling.operand_bytes)
         if form.is_int8:
             return int8.dequantize_item(form, lanes, params.scheme, largest, scales, totals)
         return totals
@@ -201,7 +218,7 @@ def _steps(backward: bool, start: int, stop: int, longest: int) -> tuple[int, in
 
 def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None]:
     form, backward, rows, threads = cell.format, cell.backward, tiling.rows, tiling.threads
-    parts, operand_bytes = cell.programs[0].parts, tiling.weights_offset
+    parts, operand_bytes = cell.programs[0].parts, tiling.operand_bytes
     row_buffer = "diff_gates" if backward else "gates"
 
     def buffer(index: int, step: Any) -> Any:

@@ -74,8 +74,8 @@ def _load_plain(
     form, program, names = cell.format, cell.programs[0], cell_names(cell.programs[0])
     if place.buffer == "vector":
         name, row = program.vector_rows[place.number]
-        offset = (plain.hidden_size * row + unit) * form.itemsize
-        return ptx.load(form.real, address_of(plain, names, name, direction) + offset, when)
+        offset = (plain.hidden_size * row + unit) * form.weight_bytes
+        return form.load_plain(address_of(plain, names, name, direction) + offset, when)
     if (row := bias_row(program.parts[place.number], place.slot)) < 0:
         return form.real(0)
     return load_bias(form, plain, names, direction, row, unit, when)

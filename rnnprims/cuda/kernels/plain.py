@@ -60,7 +60,7 @@ def load_bias(
     array, twin = (address_of(plain, names, name, direction) for name in ("bias", TWIN))
     in_array, in_twin, twin_gate = bias_rows(plain.pair, twin, gate)
     first, second = (
-        ptx.load(form.real, start + (plain.hidden_size * row + unit) * form.itemsize, when & used)
+        form.load_plain(start + (plain.hidden_size * row + unit) * form.weight_bytes, when & used)
         for start, row, used in ((array, gate, in_array & (array != 0)), (twin, twin_gate, in_twin))
     )
     return first + second

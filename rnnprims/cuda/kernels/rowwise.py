@@ -9,7 +9,6 @@ from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import WARP
 from rnnprims.cuda.kernels.formats import NumberFormat
-from rnnprims.cuda.kernels.gemm import Splits, find_split
 from rnnprims.cuda.kernels.lanes import Lanes
 from rnnprims.cuda.kernels.rows import (
     Batch,
@@ -26,6 +25,7 @@ from rnnprims.cuda.kernels.rows import (
     time_of,
 )
 from rnnprims.cuda.kernels.states import Prologue, prologue_function
+from rnnprims.cuda.kernels.weight_gradient import Splits, find_split
 
 ROWS_PER_BLOCK = 4
 THREADS = ROWS_PER_BLOCK * WARP

@@ -12,6 +12,7 @@ import struct
 import numpy as np
 
 from rnnprims.cuda.codegen.compiler import compile_kernel
+from tests.cuda.emulator import tensor_cores
 from tests.cuda.emulator.device import EmulatedDevice
 from tests.cuda.emulator.launch import Launch
 
@@ -33,6 +34,11 @@ _REAL = {name: _INTEGER[name] for name in ("mov", "add", "sub", "mul", "neg", "a
     "max": "np.fmax({0}, {1})", "copysign": "np.copysign({1}, {0})",
 }  # fmt: skip
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_FACTORS = {
+    ("rna", "tf32", "f32"): "tf32",
+    ("rn", "f16x2", "f32"): "float16",
+    ("rn", "bf16x2", "f32"): "bfloat16",
+}
 _SPECIAL = {"%tid.x": "launch.thread_index()", "shared_memory": "0"} | {
     f"%{name}.{axis}": f"launch.{method}()[{index}]"
     for name, method in (("ctaid", "block_index"), ("nctaid", "grid_size"))
@@ -102,9 +108,13 @@ def _elements(operand):
 
 
 def _access_bits(op, method, kind, values, address):
+    element = {"8": "np.uint8", "16": "np.uint16"}.get(kind[1:], "np.int32")
     if op == "st":
-        return f"launch.{method}({address}, np.uint8({_read(values[0], kind)}))"
-    loaded = f"np.ravel(launch.{method}(np.{'uint8' if kind == 'u8' else 'int32'}, {address}))"
+        return f"launch.{method}({address}, {element}({_read(values[0], kind)}))"
+    loaded = f"np.ravel(launch.{method}({element}, {address}))"
+    if len(values) == 2:  # half a vector
+        halves = (f"launch.{method[:-7]}({element}, {address} + {byte})" for byte in (0, 4))
+        loaded = f"[{', '.join(halves)}]"
     writes = (_write(value, kind, f"int(loaded[{i}])") for i, value in enumerate(values))
     return "; ".join([f"loaded = {loaded}", *writes])
 
@@ -124,7 +134,8 @@ def _access(op, suffixes, operands):
         return _write(values[0], kind, f"launch.arrivals({address})")
     if len(values) > 1:
         method += "_vector"
-    if kind == "u8" or (op == "ld" and kind in ("u32", "b32")):  # bits, which must stay as they are
+    # These are bits, which must stay as they are.
+    if kind[1:] in ("8", "16") or (op == "ld" and kind in ("u32", "b32")):
         return _access_bits(op, method, kind, values, address)
     if op == "st":
         stored = "".join(f"{_read(value, real)}, " for value in values)
@@ -157,6 +168,14 @@ def _communication(opcode, operands):
             return f"launch.arrive({_address(operands[0])})"
         case ["red", "global", "add", kind]:
             return f"launch.atomic_add({_address(operands[0])}, {_read(operands[1], kind)})"
+        case ["mma", *_]:
+            d, *given = map(_elements, operands)
+            fragments = ", ".join(
+                f"[{', '.join(_read(value, kind) for value in values)}]"
+                for values, kind in zip(given, ("u32", "u32", "f32"), strict=True)
+            )
+            call = f"launch.mma({tensor_cores.dtype_of_instruction(opcode)!r}, [({fragments})])"
+            return f"(({', '.join(map(_name, d))}),) = {call}"
         case ["prefetch", "global", "L1"]:
             return f"launch.prefetch({_address(operands[0])})"
     raise NotImplementedError(opcode)
@@ -170,6 +189,9 @@ def _arithmetic(op, suffixes, target, sources):
     if op == "mov" and "{" in sources[0]:
         low, high = (_read(half, "b32") for half in _elements(sources[0]))
         return _write(target, kind, f"{low} | {high} << 32")
+    if op == "cvt" and (dtype := _FACTORS.get(tuple(suffixes))):  # the last source is the low half
+        values = ", ".join(_read(source, "f32") for source in reversed(sources))
+        return _write(target, "b32", f"int(launch.round_factors({dtype!r}, [{values}])[0])")
     if op == "selp":
         first, second = (_read(source, kind) for source in sources[:2])
         return _write(target, kind, f"{first} if {_name(sources[2])} else {second}")
@@ -208,7 +230,7 @@ def _statement(opcode, operands):
         return "launch.trap(True)"
     if op in ("ld", "st"):
         return _access(op, suffixes, operands)
-    if op in ("bar", "shfl", "cp", "red", "prefetch"):
+    if op in ("bar", "shfl", "cp", "red", "prefetch", "mma"):
         return _communication(opcode, operands)
     return _arithmetic(op, suffixes, operands[0], operands[1:])
 

@@ -15,6 +15,7 @@ import struct
 import numpy as np
 
 from rnnprims.conf.layout import dtype_of
+from tests.cuda.emulator import tensor_cores
 from tests.cuda.emulator.memory import POISON, Fault, GlobalAccesses, Moment, SharedMemory
 
 WARP = 32
@@ -212,14 +213,33 @@ class Launch:
         if when:
             raise Fault("trap")
 
-    def exchange(self, reals, distance):
+    def _meet(self, offer):
+        """Waits for the warp, and returns what its threads have offered, by their index."""
         block, index = self._block, self._thread.index
         offered = block.warps.setdefault(index // WARP, {})
-        offered[index] = reals
+        offered[index] = offer
         if len(offered) == WARP:
             block.ready += [block.threads[lane] for lane in block.warps.pop(index // WARP)]
         self._scheduler.switch()
-        return offered[index ^ distance]
+        return offered
+
+    def exchange(self, reals, distance):
+        index = self._thread.index
+        return self._meet(reals)[index ^ distance]
+
+    def mma(self, dtype, fragments):
+        index, offered = self._thread.index, self._meet(fragments)
+        if "results" not in offered:
+            offered["results"] = tensor_cores.mma(dtype, [offered[i] for i in sorted(offered)])
+        return list(map(tuple, offered["results"][index % WARP]))
+
+    round_factors = staticmethod(tensor_cores.round_factors)
+
+    def load_half(self, dtype, address, when=True):
+        return np.float32(self.load(np.uint16, address, when).view(dtype_of(dtype)))
+
+    def store_half(self, dtype, address, value, when=True):
+        self.store(address, np.array([value]).astype(dtype_of(dtype)).view(np.uint16)[0], when)
 
     @staticmethod
     def select(condition, if_true, if_false):

@@ -10,7 +10,7 @@ import numpy as np
 POISON = 0xFF  # NaN in every float type
 VECTOR = 16
 _SEVERAL = -1  # in place of a thread
-_SIZES = {np.float32: 4, np.float64: 8, np.int64: 8, np.int32: 4, np.uint8: 1}
+_SIZES = {np.float32: 4, np.float64: 8, np.int64: 8, np.int32: 4, np.uint16: 2, np.uint8: 1}
 
 
 class Fault(AssertionError):

@@ -1,0 +1,187 @@
+"""A block's tile of a GEMM, which it computes in registers.
+
+It walks along K one cache line at a time, while asynchronous copies fill the next few lines into
+shared memory. Given the dtype of its `products`, it rounds the factors as it reads them from there,
+and multiplies them on the tensor cores.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rnnprims.conf.blocking import ACROSS, GemmTile
+from rnnprims.conf.target import LINE
+from rnnprims.cuda.codegen import ptx
+from rnnprims.cuda.codegen.jit import device, unrolled
+from rnnprims.cuda.codegen.ptx import VECTOR, WARP
+from rnnprims.cuda.kernels.formats import NumberFormat
+from rnnprims.cuda.kernels.warps import QUAD, QUADS, multiply_factors, quad_and_lane
+
+STAGES = 4
+_QUARTERS = LINE // VECTOR
+
+
+class MatrixRef(NamedTuple):
+    """A packed matrix of each direction. Its sizes are in elements."""
+
+    address: int
+    direction_stride: int
+    panel_bytes: int
+    k: int
+    columns: int
+
+
+def copier(form: NumberFormat) -> Callable[..., None]:
+    """Copies a vector of the caller's data, which need only be aligned to its elements."""
+    size = form.itemsize
+
+    @unrolled
+    def copy_whole(target: int, source: int, valid: int) -> None:
+        ptx.start_copy(VECTOR, target, source, valid)
+
+    @unrolled
+    def copy_elements(target: int, source: int, valid: int) -> None:
+        for byte in range(0, VECTOR, size):
+            ptx.start_copy(size, target + byte, source + byte, ptx.select(byte < valid, size, 0))
+
+    @device
+    def copy(target: int, row: int, offset: int, row_bytes: int) -> None:
+        """Copies from this offset of a row. The address 0 stands for a row of zeros."""
+        valid = min(max(row_bytes - offset, 0), VECTOR) if row else 0
+        if row % VECTOR == 0:
+            copy_whole(target, row + offset, valid)
+        else:
+            copy_elements(target, row + offset, valid)
+
+    return copy
+
+
+def pipeline(
+    fetch: Callable[..., None], multiply: Callable[..., Any], stage_bytes: int
+) -> Callable[..., Any]:
+    wait = unrolled(lambda: ptx.wait_for_copies(STAGES - 2))
+
+    @device
+    def run(acc: Any, operands: Any, lines: int) -> Any:
+        for line in range(1 - STAGES, lines):
+            if line >= 0:
+                wait()
+                ptx.sync_threads()  # this line has arrived, and the previous stage is free again
+            ahead = line + STAGES - 1
+            if ahead < lines:
+                fetch(operands, ahead, (ahead & (STAGES - 1)) * stage_bytes)
+            ptx.commit_copies()
+            if line >= 0:
+                acc = multiply(acc, (line & (STAGES - 1)) * stage_bytes)
+        return acc
+
+    return run
+
+
+def zeros_of(form: NumberFormat, tile: GemmTile) -> Callable[[], Any]:
+    return unrolled(lambda: ((form.zero,) * tile.each,) * tile.each)
+
+
+def warp_corner(tile: GemmTile) -> tuple[Any, Any]:
+    """On the tensor cores, warps lie two across. This is the first row and column of this one."""
+    warp = ptx.thread_index() // WARP
+    return warp // 2 * (QUADS * tile.each), warp % 2 * (QUAD * tile.each)
+
+
+class RowsByMatrix:
+    """Rows times a matrix. Both have K innermost, so a thread takes dot products.
+
+    `run(acc, (rows, columns, k), lines)` takes the addresses of this thread's `copied_rows` and
+    `copied_columns`, where 0 stands for zeros. The matrix is packed, unless it is read `in_place`.
+    For int8, the rows are quantized already. With 16-bit weights, a line of a row needs only half a
+    line of weights.
+    """
+
+    def __init__(
+        self, form: NumberFormat, tile: GemmTile, products: str = "", in_place: bool = False
+    ) -> None:
+        ratio, k_itemsize = (1, 1) if form.is_int8 else (form.ratio, form.itemsize)
+        # Eight lanes read at once: a vector of eight lines, or on tensor cores two whole lines.
+        pitch = LINE if products and ratio == 1 else LINE + VECTOR
+        self.tile, self.products, self.k_itemsize = tile, products, k_itemsize
+        stage_bytes = (tile.rows + tile.columns) * pitch
+        self.shared_bytes = STAGES * stage_bytes
+        copy, copiers = copier(form), tile.threads // _QUARTERS
+        element, weight_bytes = form.stored if form.is_int8 else form.real, form.weight_bytes
+
+        @unrolled
+        def copy_packed(at: int, column: int, k: int, row_bytes: int) -> None:
+            source = column + (form.weights_at(0, 0, k) - form.weights_at(0, 0, 0))
+            ptx.start_copy(VECTOR, at, source, ptx.select(column != 0, VECTOR, 0))
+
+        copy_column = copy if in_place else copy_packed
+
+        @device
+        def fetch(operands: Any, line: int, stage: int) -> None:
+            (rows, columns, k), thread = operands, ptx.thread_index()
+            byte = thread % _QUARTERS * VECTOR
+            at = stage + thread // _QUARTERS * pitch + byte
+            for row in rows:
+                copy(at, row, line * LINE + byte, k * k_itemsize)
+                at += copiers * pitch
+            for column in columns:
+                if ratio == 1 or byte < LINE // ratio:
+                    copy_column(at, column, line * (LINE // ratio) + byte, k * weight_bytes)
+                at += copiers * pitch
+
+        @unrolled
+        def multiply(acc: Any, stage: int) -> Any:
+            rows, columns = self.own(0, tile.rows)
+
+            def load(kind: Any, line: Any, first: int, count: int) -> list[Any]:
+                at = [stage + line * pitch + (first + i) * VECTOR for i in range(count)]
+                return [e for address in at for e in ptx.load_shared_vector(kind, address)]
+
+            for k in range(_QUARTERS // ratio):
+                left = [load(element, row, k * ratio, ratio) for row in rows]
+                weights = [form.widen(load(form.stored, column, k, 1)) for column in columns]
+                acc = tuple(
+                    tuple(map(form.dot, weights, [operand] * tile.each, totals))
+                    for operand, totals in zip(left, acc, strict=True)
+                )
+            return acc
+
+        @unrolled
+        def multiply_on_tensor_cores(acc: Any, stage: int) -> Any:
+            (quad, lane), (_, first) = quad_and_lane(ptx.thread_index()), warp_corner(tile)
+
+            def factors(line: Any, is_rounded: bool) -> Any:
+                if is_rounded:
+                    at = stage + line * pitch + lane * (VECTOR // ratio)
+                    return [ptx.load_shared(form.stored, at + byte) for byte in (0, 4)]
+                vector = ptx.load_shared_vector(form.real, stage + line * pitch + lane * VECTOR)
+                return ptx.round_factors(products, vector)
+
+            left = [factors(row, False) for row in self.own(0, 0)[0]]
+            columns = (first + quad + tile.rows + c for c in range(0, QUAD * tile.each, QUADS))
+            return multiply_factors(products, acc, left, [factors(c, ratio > 1) for c in columns])
+
+        self.run = pipeline(fetch, multiply_on_tensor_cores if products else multiply, stage_bytes)
+
+    def copied_rows(self, first: Any) -> list[Any]:
+        """The rows whose addresses `run` needs from this thread."""
+        offsets = range(0, self.tile.rows, self.tile.threads // _QUARTERS)
+        return [first + ptx.thread_index() // _QUARTERS + offset for offset in offsets]
+
+    def copied_columns(self, first: Any) -> list[Any]:
+        offsets = range(0, self.tile.columns, self.tile.threads // _QUARTERS)
+        return [first + ptx.thread_index() // _QUARTERS + offset for offset in offsets]
+
+    def own(self, first_row: Any, first_column: Any) -> tuple[list[Any], list[Any]]:
+        """The rows and the columns of this thread's accumulators."""
+        thread, tile = ptx.thread_index(), self.tile
+        if self.products:
+            (quad, lane), (row, column) = quad_and_lane(thread), warp_corner(tile)
+            row, column = first_row + row + quad, first_column + column + 2 * lane
+            return (
+                [row + QUADS * i for i in range(tile.each)],
+                [column + (i // 2 * QUADS + i % 2) for i in range(tile.each)],
+            )
+        return (
+            [first_row + thread // ACROSS + r for r in range(0, tile.rows, tile.threads // ACROSS)],
+            [first_column + thread % ACROSS + c for c in range(0, tile.columns, ACROSS)],
+        )

@@ -1,0 +1,129 @@
+"""Products on the tensor cores, and their use in the persistent kernels.
+
+A warp is eight *quads* of four lanes. In `mma.sync`, quad q holds row q and row q + 8 of the left
+factor and column q of the right one, and its lanes divide K. Both factors are divided alike, and
+the order of K does not matter to a dot product. So a lane may hold any values of K, if it holds the
+same ones of both factors: here, those of a vector that it has loaded. Lane i of quad q gets columns
+2 i and 2 i + 1 of its rows of the result.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnprims.cuda.codegen import ptx
+from rnnprims.cuda.codegen.ptx import WARP
+
+QUAD, QUADS = 4, 8
+Matrix = tuple[tuple[Any, ...], ...]
+
+
+def quad_and_lane(thread: Any) -> tuple[Any, Any]:
+    return thread % WARP // QUAD, thread % QUAD
+
+
+def multiply_factors(dtype: str, acc: Matrix, left: Sequence[Any], right: Sequence[Any]) -> Matrix:
+    """Adds the products of this lane's rows and columns. Each of those is the same even number of
+    words from `ptx.round_factors`. `acc` has a row for each of `left`, and two columns for each of
+    `right`."""
+    count, words = len(left), len(right[0])
+    left = [*left, (np.int32(0),) * words][: count + count % 2]
+    totals = [list(row) for row in (*acc, (np.float32(0),) * len(acc[0]))]
+    tiles = [(i, j) for i in range(0, count, 2) for j in range(0, 2 * len(right), 2)]
+    for k in range(0, words, 2):
+        fragments = [
+            (
+                (left[i][k], left[i + 1][k], left[i][k + 1], left[i + 1][k + 1]),
+                right[j // 2][k : k + 2],
+                (*totals[i][j : j + 2], *totals[i + 1][j : j + 2]),
+            )
+            for i, j in tiles
+        ]
+        for (i, j), result in zip(tiles, ptx.mma(dtype, fragments), strict=True):
+            totals[i][j : j + 2], totals[i + 1][j : j + 2] = result[:2], result[2:]
+    return tuple(map(tuple, totals[:count]))
+
+
+class Warps(NamedTuple):
+    """A recurrent product for a tile of rows, in the place of `Lanes`.
+
+    The weights are the left factor, and a quad holds all slots of a few units. The rows are the
+    right one, eight at a time. Neighbouring warps split K, and add up their results through shared
+    memory, so that each *item*, a row and a unit, ends in a thread of its own.
+    """
+
+    size: int  # the lanes that split K: a quad from each of those warps
+    rows: int  # a multiple of 8, and `rows * units <= size`
+    units: int
+    slots: int
+    threads: int
+    dtype: str  # of the factors
+
+    @property
+    def splits(self) -> int:
+        return self.size // QUAD
+
+    @property
+    def block_units(self) -> int:
+        return self.threads // self.size * self.units
+
+    @property
+    def loaded_rows(self) -> int:
+        """The rows of the operand that one thread reads."""
+        return self.rows // QUADS
+
+    @property
+    def accumulators(self) -> int:
+        return 2 * self.loaded_rows * (self.units * self.slots + self.units * self.slots % 2)
+
+    @property
+    def partial_bytes(self) -> int:
+        """The shared memory that `reduce` needs."""
+        return self._partial(self.splits, 0, 0, 0)
+
+    def _partial(self, split: Any, slot: int, row: Any, unit: Any) -> Any:
+        # The padding puts the rows that a quad's lanes store in different banks.
+        return (((split * self.slots + slot) * self.rows + row) * (self.block_units + 4) + unit) * 4
+
+    def zeros(self, form: object) -> Matrix:
+        return ((np.float32(0),) * 2 * self.loaded_rows,) * (self.units * self.slots)
+
+    def k_lane(self, thread: Any) -> Any:
+        return thread // WARP % self.splits * QUAD + thread % QUAD
+
+    def first_unit(self, thread: Any) -> Any:
+        return (thread // (WARP * self.splits) * QUADS + quad_and_lane(thread)[0]) * self.units
+
+    def operand_rows(self, thread: Any) -> list[Any]:
+        return [quad_and_lane(thread)[0] + first for first in range(0, self.rows, QUADS)]
+
+    def item(self, thread: Any) -> tuple[Any, Any, Any]:
+        row = thread // self.block_units
+        return row % self.rows, thread % self.block_units, row < self.rows
+
+    def multiply(
+        self, form: object, acc: Matrix, weights: Sequence[Any], operands: Sequence[Any]
+    ) -> Matrix:
+        """The `weights` are rounded already."""
+        rows = [ptx.round_factors(self.dtype, operand) for operand in operands]
+        return multiply_factors(self.dtype, acc, weights, rows)
+
+    def reduce(self, acc: Matrix, thread: Any, partials: int) -> tuple[Any, ...]:
+        """Returns the slots of this thread's item. The block must pass a barrier before the next
+        use of the shared memory at `partials`."""
+        split, lane, unit = thread // WARP % self.splits, thread % QUAD, self.first_unit(thread)
+        ours = self._partial(split, 0, 2 * lane, unit) + partials
+        for index, totals in enumerate(acc):
+            own, slot = divmod(index, self.slots)
+            for column, total in enumerate(totals):
+                row = column // 2 * QUADS + column % 2
+                ptx.store_shared(ours + self._partial(0, slot, row, own), total)
+        ptx.sync_threads()
+        row, unit, _ = self.item(thread)
+        ours, sums = self._partial(0, 0, row, unit) + partials, []
+        for slot in range(self.slots):
+            places = (ours + self._partial(split, slot, 0, 0) for split in range(self.splits))
+            first, *others = (ptx.load_shared(np.float32, place) for place in places)
+            sums.append(sum(others, first))
+        return tuple(sums)
