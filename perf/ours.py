@@ -33,7 +33,7 @@ def cell(shape: Shape) -> rp.cells.Cell:
     return getattr(rp.cells, shape.cell.capitalize())()
 
 
-def network(problem: Problem, user_cell: rp.cells.Cell | None = None) -> Any:
+def network(problem: Problem, user_cell: rp.cells.Cell | None = None, **options: Any) -> Any:
     shape = problem.shape
     return rp.Network(
         user_cell or cell(shape),
@@ -42,6 +42,7 @@ def network(problem: Problem, user_cell: rp.cells.Cell | None = None) -> Any:
         shape.layers,
         direction=direction(shape),
         weights=problem.weights,
+        **options,
     )
 
 

@@ -79,7 +79,8 @@ def _inputs(problem: Problem, dtype: torch.dtype) -> tuple[Any, Any]:
 def _net(problem: Problem, dtype: torch.dtype) -> Contender:
     x, state = _inputs(problem, dtype)
     sizes = x.batch_sizes.numpy() if isinstance(x, PackedSequence) else None
-    net = ours.network(problem)
+    rounds = dtype == torch.float16 or torch.backends.cudnn.rnn.fp32_precision == "tf32"
+    net = ours.network(problem, fpmath="tf32" if rounds else "strict")  # as cuDNN does
     net = net.astype("float16") if dtype == torch.float16 else net
     call = partial(net.to("cuda"), pytorch.values(x), state, batch_sizes=sizes)
     return Contender(call, _arrays)

@@ -1,4 +1,4 @@
-"""The host's share of a CUDA call: its time and its launches, over a driver that does nothing.
+"""The host's share of a CUDA call: its CPU time and its launches, over a driver that does nothing.
 
     python -m perf.gpu.host [CHECKOUT ...]
 
@@ -15,6 +15,7 @@ import multiprocessing
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -109,9 +110,11 @@ def _contender(call: str, steps: int, batch: int, hidden: int) -> Callable[[], o
 
 
 def _turn(library: Path, call: str, shape: tuple[int, ...]) -> tuple[float, int, int]:
-    """The least seconds per call, and a call's launches and memsets."""
+    """The least CPU seconds of the process per call, and a call's launches and memsets."""
     run, driver = _contender(call, *shape), ctypes.CDLL(str(library))
-    seconds = min(timeit.repeat(run, number=_CALLS_PER_SAMPLE, repeat=_SAMPLES))
+    seconds = min(
+        timeit.repeat(run, timer=time.process_time, number=_CALLS_PER_SAMPLE, repeat=_SAMPLES)
+    )
     launches, memsets = (ctypes.c_long.in_dll(driver, name) for name in ("launches", "memsets"))
     launches.value = memsets.value = 0
     run()

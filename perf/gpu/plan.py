@@ -18,8 +18,12 @@ _TEST_GROUPS = {
     "cells": ("test_parity.py", "every_cell"),
     "parity": ("test_parity.py", "not every_cell"),
     "gold": ("test_gold_cases.py", "test_"),
+    "tensor-cores": ("test_tensor_cores.py", "test_"),
+    "research": ("test_research_cells.py", "test_"),
+    "timetables": ("test_timetables.py", "test_"),
     "narrow": ("test_narrow_weights.py", "test_"),
 }
+_SMOKE_FILES = "test_parity.py test_tensor_cores.py test_research_cells.py"
 # Not initcheck: kernels load padding that nothing wrote, and then mask it.
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 
@@ -28,10 +32,11 @@ def _worker(*arguments: str) -> list[str]:
     return [*PYTHON, "-m", "perf.gpu.worker", *arguments]
 
 
-def _pytest(file: str, *options: str) -> list[str]:
+def _pytest(files: str, *options: str) -> list[str]:
     """With -v each test prints its name first, so a job that times out says where."""
     common = ["-v", "--tb=short", "-p", "no:cacheprovider", "--gpu-only"]
-    return [*PYTHON, "-m", "pytest", f"tests/cuda/{file}", *common, *options]
+    paths = [f"tests/cuda/{file}" for file in files.split(" ")]
+    return [*PYTHON, "-m", "pytest", *paths, *common, *options]
 
 
 def _sanitizer(tool: str) -> list[str]:
@@ -47,7 +52,7 @@ def _sanitizer(tool: str) -> list[str]:
 
 def all_jobs() -> list[Job]:
     smoke = {
-        family: _pytest("test_parity.py", "-m", "smoke", "-k", selection)
+        family: _pytest(_SMOKE_FILES, "-m", "smoke", "-k", selection)
         for family, selection in _FAMILIES.items()
     }
     grouped = {f"--ignore=tests/cuda/{file}" for file, _ in _TEST_GROUPS.values()}

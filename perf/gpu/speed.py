@@ -1,5 +1,6 @@
 """One shape: each contender is checked against PyTorch in float64, and then timed."""
 
+import re
 import statistics
 import sys
 import warnings
@@ -39,9 +40,10 @@ _PASSES = {
     "Training": (contenders.training, contenders.training, list(PRECISIONS)),
     "Families": (contenders.families, contenders.forward, ["float32"]),
 }
-_SELF_CHECK = "the persistent"  # starts the warning that a kernel has failed it
+_SELF_CHECK = "the (persistent|tensor-core)"  # starts the warning that a kernel has failed it
 _FAMILY_OF = {
     "recurrent_step": "step",
+    "recurrent_step_gemm": "step GEMM",
     "recurrence_on_one_block": "block",
     "recurrence_on_a_grid": "grid",
 }
@@ -116,7 +118,7 @@ def _check(
             contender.outputs()  # compiles, packs weights and runs the self-check
         for warning in warned:
             print(message := f"{name}: {warning.message}")
-            if str(warning.message).startswith(_SELF_CHECK):
+            if re.match(_SELF_CHECK, str(warning.message)):
                 faults[name] = message
         with _counting_launches() as launches[name], _poisoning_new_tensors():
             found = contender.outputs()

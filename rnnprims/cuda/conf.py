@@ -1,6 +1,5 @@
 """The conf for a GPU: which kernels run its recurrences and GEMMs."""
 
-import math
 import warnings
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,7 +16,9 @@ from rnnprims.cuda.tiling import (
     PersistentTiling,
     StepTiling,
     batch_class,
+    is_faster,
     persistent_tiling,
+    step_gemm_tile,
     step_tiling,
 )
 
@@ -31,7 +32,6 @@ _PRODUCTS = {
     ("tf32", "float16"): "float16",
     ("bf16", "float16"): "float16",
 }
-_MOST_ROWS_BY_LANES = 8  # the per-step kernel of `Lanes` reads the weights once for so many
 
 
 class KernelChoice(NamedTuple):
@@ -76,15 +76,6 @@ class CudaConf(RnnConf):
         return tuple(dict.fromkeys(k.products for k in self.by_dtype.values() if k.products))
 
 
-def _step_tile(conf: RnnConf, target: CudaTarget, cell: CellSpec) -> GemmTile | None:
-    """That of a per-step GEMM, if one has rows enough to fill its tiles and occupy the device."""
-    slots, units = max(phase.slots for phase in cell.phases), conf.dic
-    tile = layer_tile(target, conf.mb, slots * units, conf.n_dir)
-    blocks = math.prod(tile.grid(conf.mb, slots * units, conf.n_dir))
-    fits = cell.programs[0].heads == 1 and 0 < slots <= tile.columns
-    return tile if fits and conf.mb > _MOST_ROWS_BY_LANES and 4 * blocks >= target.cores else None
-
-
 def _choose(
     conf: RnnConf, target: CudaTarget, family: str, cell: CellSpec, products: str
 ) -> KernelChoice:
@@ -109,7 +100,10 @@ def _choose(
     widest = max(map(desc.layer_input_size, range(min(desc.num_layers, 2))))
     input_tile = layer_tile(target, rows, *((widest, 1) if cell.backward else (gates, directions)))
     weights_tile, splits = weight_gradient_tile(desc, target, gates)
-    step_tile = _step_tile(conf, target, cell) if products else None
+    problem = cell, sizes, target, directions, desc.batch
+    step_tile = step_gemm_tile(*problem) if products else None
+    if family == "auto" and persistent and step_tile and is_faster(step_tile, persistent, *problem):
+        persistent = None
     return KernelChoice(
         cell,
         step_tiling(sizes, desc.batch),

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rnnprims.conf.blocking import LARGE, SMALL, GemmTile
 from rnnprims.conf.layout import ceil_div
 from rnnprims.conf.target import LINE, Target
 from rnnprims.cuda.codegen.ptx import VECTOR, WARP
@@ -21,6 +22,7 @@ from rnnprims.cuda.phases import CellSpec, GemmSize
 # For tiling, a batch size is rounded up to one of these, so that few kernels serve all sizes.
 BATCH_CLASSES = (1, 4, 32, 256)
 
+_STEP_ROWS = 8  # the most in a tile of the per-step kernel, unless that is a GEMM
 _BLOCK_SIZES = (32, 64, 128, 192, 256, 384, 512)
 _SCHEDULERS, _REGISTERS_PER_SCHEDULER, _MOST_REGISTERS = 4, 16 << 10, 255
 # Registers that a thread needs for addresses and equations, in 32-bit words.
@@ -30,7 +32,7 @@ _MOST_UNROLLED_PRODUCTS = 2048  # per thread; bounds the code size and the compi
 # In clocks.
 _EQUATIONS, _LATENCY, _SHUFFLE_LATENCY, _FMA_LATENCY, _TEAM_BARRIER = 200, 300, 30, 4, 2000
 _QUANTIZATION = 44  # of the 16 values that one vector of int8 weights multiplies
-_MMA, _MMA_LATENCY, _BLOCK_BARRIER = 8, 33, 40
+_MMA, _MMA_LATENCY, _BLOCK_BARRIER, _LAUNCH = 8, 33, 40, 6000
 _L2_BYTES_PER_CLOCK = 32
 
 
@@ -140,7 +142,47 @@ def batch_class(batch: int) -> int:
 
 def step_tiling(sizes: tuple[GemmSize, ...], batch: int) -> StepTiling:
     is_long_k = max(size.k for size in sizes) >= 256
-    return StepTiling(min(batch_class(batch), 8), WARP if is_long_k else 8)
+    return StepTiling(min(batch_class(batch), _STEP_ROWS), WARP if is_long_k else 8)
+
+
+def step_gemm_tile(
+    cell: CellSpec, sizes: tuple[GemmSize, ...], target: CudaTarget, directions: int, batch: int
+) -> GemmTile | None:
+    """The tile of a per-step GEMM on the tensor cores, if the cell and the batch suit one."""
+    slots = max(phase.slots for phase in cell.phases)
+    if cell.programs[0].heads > 1 or batch <= _STEP_ROWS:
+        return None
+    return min(
+        (tile for tile in (SMALL, LARGE) if 0 < slots <= tile.columns),
+        key=lambda tile: _step_gemm_clocks(tile, cell, sizes, target, directions, batch),
+        default=None,
+    )
+
+
+def is_faster(
+    tile: GemmTile, than: PersistentTiling, cell: CellSpec, sizes: tuple[GemmSize, ...],
+    target: CudaTarget, directions: int, batch: int,
+) -> bool:  # fmt: skip
+    """Whether a per-step GEMM beats a persistent kernel. Each block of the latter fetches every row
+    of its team, which at a large batch is more than the weights that it saves."""
+    clocks = _step_gemm_clocks(tile, cell, sizes, target, directions, batch)
+    return clocks < _step_clocks(cell.format, than, target, directions, batch)
+
+
+def _step_gemm_clocks(
+    tile: GemmTile, cell: CellSpec, sizes: tuple[GemmSize, ...], target: CudaTarget,
+    directions: int, batch: int,
+) -> float:  # fmt: skip
+    """L2 bounds it: its rate, or its latency for the few lines that a block has on their way."""
+    total, form = 0.0, cell.format
+    for phase, size in zip(cell.phases, sizes, strict=True):
+        units = tile.columns // max(phase.slots, 1)
+        blocks = ceil_div(batch, tile.rows) * ceil_div(size.units, units) * directions
+        line_bytes = (min(tile.rows, batch) + tile.columns / form.ratio) * LINE
+        line = max(ceil_div(blocks, target.cores) * line_bytes / _L2_BYTES_PER_CLOCK, _LATENCY / 2)
+        turns = ceil_div(min(tile.rows, batch) * units, tile.threads)
+        total += _LAUNCH + ceil_div(size.k, form.block) * line + turns * (_LATENCY + _EQUATIONS)
+    return total
 
 
 def row_threads(units: int) -> int:

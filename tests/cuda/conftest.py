@@ -73,9 +73,11 @@ def gpu(use_device, pytestconfig):
 def use_tensor_cores(monkeypatch):
     """Has the recurrence take them wherever they are allowed, however small the problem."""
     clocks, choose = tiling._step_clocks, tiling.persistent_tiling.__wrapped__
-    monkeypatch.setattr(tiling, "_step_clocks", lambda f, t, *a: (not t.products, clocks(f, t, *a)))
+    monkeypatch.setattr(
+        tiling, "_step_clocks", lambda f, t, *a: clocks(f, t, *a) + 1e9 * (not t.products)
+    )
     monkeypatch.setattr(conf, "persistent_tiling", choose)
-    monkeypatch.setattr(conf, "_step_tile", lambda *_: blocking.SMALL)
+    monkeypatch.setattr(conf, "step_gemm_tile", lambda *_: blocking.SMALL)
 
 
 @pytest.fixture

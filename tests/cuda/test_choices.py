@@ -26,14 +26,21 @@ def test_the_family_follows_the_size_of_the_weights():
     assert family_of(Lstm(), 64, steps=1) == "step"
 
 
+def test_with_tensor_cores_a_large_batch_takes_a_gemm_for_each_step():
+    assert family_of(Lstm(), 1024, batch=32, fpmath="tf32") == "grid"
+    assert family_of(Lstm(), 1024, batch=512, fpmath="tf32") == "step"
+    assert family_of(Lstm(), 1024, batch=512) == "grid"
+
+
 @pytest.mark.parametrize("target", [A100, H100, TINY, gpu("sm_86", 1, 99, 1 << 20)])
 def test_a_persistent_kernel_fits_the_device_and_covers_the_problem(target):
     rng, families = np.random.default_rng(0), Counter()
-    for _ in range(60):
+    for _ in range(90):
         hidden, batch = (int(2 ** rng.uniform(0, top)) for top in (11, 10))
         desc = rp.RnnDesc(
             rng.choice(CELLS), 8, hidden, steps=9, batch=batch,
             direction=str(rng.choice(["l2r", "bi_sum"])), dtype=rng.choice(["float32", "float64"]),
+            fpmath=str(rng.choice(["strict", "tf32", "bf16"])),
         )  # fmt: skip
         kernels = configure(
             desc, target, str(rng.choice(["forward_inference", "backward"]))
@@ -46,7 +53,8 @@ def test_a_persistent_kernel_fits_the_device_and_covers_the_problem(target):
             for phase in tiling.phases:
                 assert tiling.threads // phase.lanes.size * phase.lanes.units >= phase.block_units
                 assert tiling.blocks * phase.block_units >= phase.units
-                assert phase.row_bytes >= phase.k * kernels.cell.format.itemsize
+                assert tiling.rows * phase.block_units <= tiling.threads
+                assert phase.row_bytes >= phase.used_bytes >= phase.k * kernels.cell.format.itemsize
     assert families["block"] and (families["grid"] or target.cores == 1)
 
 

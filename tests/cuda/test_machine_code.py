@@ -177,7 +177,8 @@ def test_gemms_on_the_tensor_cores(products, tile, target, tmp_path):
     ids=lambda value: getattr(value, "name", value),
 )
 def test_persistent_kernels_on_the_tensor_cores(prop_kind, products, target, tmp_path):
-    plain = conf.configure(rp.RnnDesc(Lstm(), 768, 768, steps=100, batch=16), target, prop_kind)
+    desc = rp.RnnDesc(Lstm(), 1024, 1024, steps=100, batch=32)
+    plain = conf.configure(desc, target, prop_kind, "grid")
     kernels = conf.for_one_pass(plain, products, products * (products == "float16")).kernels
     check_tensor_cores(
         persistent_kernel(kernels.cell, kernels.persistent), target, products, tmp_path

@@ -80,7 +80,7 @@ def test_every_factor_meets_its_partner(fpmath, family, use_tensor_cores, gpu):
 @FPMATHS
 def test_large_tiles_and_split_k(fpmath, use_family, monkeypatch, gpu):
     use_family("step")
-    for name in ("layer_tile", "_step_tile"):
+    for name in ("layer_tile", "step_gemm_tile"):
         monkeypatch.setattr(conf, name, lambda *_: blocking.LARGE)
     for module in (conf, blocking):  # the second sizes the scratchpad
         monkeypatch.setattr(module, "weight_gradient_tile", lambda *_: (blocking.LARGE, 2))

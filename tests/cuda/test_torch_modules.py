@@ -225,7 +225,7 @@ def products_of(device):
     }
 
 
-def test_products_follow_pytorchs_settings_and_autocast(use_device, monkeypatch):
+def test_products_follow_pytorchs_settings_and_autocast(use_device, monkeypatch, request):
     libraries.emulated_torch_modules(device := use_device(DryDevice(H100)), monkeypatch)
     frozen = ours.swap_modules(torch.nn.Sequential(torch.nn.GRU(3, 4)), frozen=True)
     like_cudnn, like_loops = (
@@ -245,7 +245,8 @@ def test_products_follow_pytorchs_settings_and_autocast(use_device, monkeypatch)
     assert products(*like_cudnn, *like_loops) == [""] * 4
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         assert products(*like_cudnn, *like_loops) == ["tf32"] * 2  # the others load nothing new
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
     assert products(*like_cudnn, *like_loops) == ["tf32"] * 2
     for name in ("bfloat16", "float16"):
         with torch.autocast("cpu", getattr(torch, name)):

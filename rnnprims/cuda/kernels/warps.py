@@ -25,24 +25,30 @@ def quad_and_lane(thread: Any) -> tuple[Any, Any]:
 
 def multiply_factors(dtype: str, acc: Matrix, left: Sequence[Any], right: Sequence[Any]) -> Matrix:
     """Adds the products of this lane's rows and columns. Each of those is the same even number of
-    words from `ptx.round_factors`. `acc` has a row for each of `left`, and two columns for each of
-    `right`."""
-    count, words = len(left), len(right[0])
-    left = [*left, (np.int32(0),) * words][: count + count % 2]
-    totals = [list(row) for row in (*acc, (np.float32(0),) * len(acc[0]))]
-    tiles = [(i, j) for i in range(0, count, 2) for j in range(0, 2 * len(right), 2)]
-    for k in range(0, words, 2):
-        fragments = [
-            (
-                (left[i][k], left[i + 1][k], left[i][k + 1], left[i + 1][k + 1]),
-                right[j // 2][k : k + 2],
-                (*totals[i][j : j + 2], *totals[i + 1][j : j + 2]),
+    words from `ptx.round_factors`: four, if the rows are odd in number. `acc` has a row for each of
+    `left`, and two columns for each of `right`."""
+    totals, unused = [list(row) for row in acc], (np.float32(0),) * 2
+    tiles = [(i, j) for i in range(0, len(left), 2) for j in range(0, 2 * len(right), 2)]
+    for k in range(0, len(right[0]), 2):
+        fragments, owners = [], []
+        for i, j in tiles:
+            rows: tuple[int | None, ...] = i, i + 1
+            if i + 1 < len(left):
+                upper, lower = left[i][k : k + 2], left[i + 1][k : k + 2]
+            else:
+                # A lone row fills both halves of the fragment, and each turn keeps one half of the
+                # result. Zeros in the other half would take as many registers as the weights do.
+                upper, lower, rows = left[i][:2], left[i][2:], (None, i) if k else (i, None)
+            c = [e for row in rows for e in (unused if row is None else totals[row][j : j + 2])]
+            fragments.append(
+                ((upper[0], lower[0], upper[1], lower[1]), right[j // 2][k : k + 2], c)
             )
-            for i, j in tiles
-        ]
-        for (i, j), result in zip(tiles, ptx.mma(dtype, fragments), strict=True):
-            totals[i][j : j + 2], totals[i + 1][j : j + 2] = result[:2], result[2:]
-    return tuple(map(tuple, totals[:count]))
+            owners.append(rows)
+        for (_, j), rows, result in zip(tiles, owners, ptx.mma(dtype, fragments), strict=True):
+            for row, pair in zip(rows, (result[:2], result[2:]), strict=True):
+                if row is not None:
+                    totals[row][j : j + 2] = pair
+    return tuple(map(tuple, totals))
 
 
 class Warps(NamedTuple):
