@@ -130,7 +130,7 @@ class WeightReorder:
             grid = ceil_div(units, layout.block), len(batch), ceil_div(k, _TILE_K)
             self._launches.append((grid, 8 * _FIELDS * len(rows), first * WORDS_PER_ARRAY))
             rows += [(number, *piece[1:]) for number, piece in batch]
-        self._table = Buffer.holding(device, np.array(rows or [0], np.int64))
+        self._table = Buffer.holding(device, np.array(rows or [(0,)], np.int64))
 
     def record(
         self,

@@ -27,7 +27,7 @@ _BLOCK_SIZES = (32, 64, 128, 192, 256, 384, 512)
 _SCHEDULERS, _REGISTERS_PER_SCHEDULER, _MOST_REGISTERS = 4, 16 << 10, 255
 # Registers that a thread needs for addresses and equations, in 32-bit words.
 _WORKING_REGISTERS = {4: 100, 8: 136}
-_EXTRA_REGISTERS = 16  # for each further phase, narrow weights, and a grid's loops over tiles
+_EXTRA_REGISTERS = 16  # for a further phase, narrow weights or a grid; twice for tensor cores
 _MOST_UNROLLED_PRODUCTS = 2048  # per thread; bounds the code size and the compile time
 # In clocks.
 _EQUATIONS, _LATENCY, _SHUFFLE_LATENCY, _FMA_LATENCY, _TEAM_BARRIER = 200, 300, 30, 4, 2000
@@ -173,13 +173,14 @@ def _step_gemm_clocks(
     tile: GemmTile, cell: CellSpec, sizes: tuple[GemmSize, ...], target: CudaTarget,
     directions: int, batch: int,
 ) -> float:  # fmt: skip
-    """L2 bounds it: its rate, or its latency for the few lines that a block has on their way."""
+    """A line of K takes as long as L2 or the tensor cores need, or a part of L2's latency."""
     total, form = 0.0, cell.format
     for phase, size in zip(cell.phases, sizes, strict=True):
         units = tile.columns // max(phase.slots, 1)
         blocks = ceil_div(batch, tile.rows) * ceil_div(size.units, units) * directions
         line_bytes = (min(tile.rows, batch) + tile.columns / form.ratio) * LINE
-        line = max(ceil_div(blocks, target.cores) * line_bytes / _L2_BYTES_PER_CLOCK, _LATENCY / 2)
+        busy = max(line_bytes / _L2_BYTES_PER_CLOCK, tile.rows * tile.columns * _MMA / 256)
+        line = max(ceil_div(blocks, target.cores) * busy, _LATENCY / 2)
         turns = ceil_div(min(tile.rows, batch) * units, tile.threads)
         total += _LAUNCH + ceil_div(size.k, form.block) * line + turns * (_LATENCY + _EQUATIONS)
     return total
@@ -270,7 +271,7 @@ def _fit(
         + accumulators * form.itemsize // 4
         + 4 * phases[0].lanes.loaded_rows * phases[0].ratio
     )
-    registers -= _EXTRA_REGISTERS * (form.ratio > 1 or bool(dtype))
+    registers -= _EXTRA_REGISTERS * (2 if dtype else form.ratio > 1)
     registers -= _EXTRA_REGISTERS * (len(phases) - 1 + (blocks > 1))
     products = sum(_products(form, phase) for phase in phases) * form.per_vector // 4
     if registers < 4 or products > _MOST_UNROLLED_PRODUCTS:
@@ -299,6 +300,7 @@ def _tile_clocks(form: NumberFormat, phase: PhaseTiling, threads: int, spilled: 
     """The clocks for one tile of one phase, if the fraction `spilled` of the weights is in shared
     memory."""
     lanes, warps = phase.lanes, threads // WARP
+    instructions: float
     if isinstance(lanes, Warps):
         vector_loads = lanes.loaded_rows * phase.vectors * phase.ratio
         roundings, sums = 4 * lanes.loaded_rows * phase.vectors, lanes.slots * lanes.splits

@@ -137,7 +137,7 @@ class CudaOperation(Operation):
     def _tf32_setting(self) -> Any:
         """The one that PyTorch's own way to compute this obeys: cuDNN, or a loop of products."""
         is_cudnns = not self._one_step and "#" not in self.settings[0]
-        return torch.backends.cudnn.rnn if is_cudnns else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+        return torch.backends.cudnn.rnn if is_cudnns else torch.backends.cuda.matmul
 
     def _weights_dtype(self, parameters: Sequence[Tensor]) -> torch.dtype:
         """The kernels read 16-bit parameters as they are, if all have the same type."""

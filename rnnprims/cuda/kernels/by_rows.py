@@ -77,6 +77,8 @@ def _sweeper(
         results = evaluate(form, every, places.across_reset(cell, given, is_cut))
         terms = [results.pop(place) for place, _ in sweep.means]
         stored = places.store_results(cell, params, row, step, unit, given, results, is_cut)
+        if places.NEXT_H in results:
+            places.store_output(cell, params, row, step, unit, results[places.NEXT_H], True)
         if is_last and not cell.backward:
             places.store_final(cell, params, row, unit, stored, step + 1 == row.length)
         return tuple(total + term for total, term in zip(totals, terms, strict=True))

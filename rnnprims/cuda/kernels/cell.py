@@ -2,7 +2,8 @@
 
 It comes in two halves. `read` loads what the equations need, and is called before the GEMM so that
 the loads overlap it. `finish` takes the GEMM's accumulators, computes and stores. If the postgemm
-runs `by_rows`, in a kernel of its own, `finish` only stores the sums.
+runs `by_rows`, in a kernel of its own, `finish` only stores the sums. The layer's output is left to
+`emit`, since no thread of the recurrence waits for it.
 """
 
 import operator
@@ -16,11 +17,13 @@ from rnnprims.cuda.codegen.jit import device, unrolled
 from rnnprims.cuda.kernels.equations import evaluate
 from rnnprims.cuda.kernels.params import LayerParams
 from rnnprims.cuda.kernels.places import (
+    NEXT_H,
     Mirror,
     across_reset,
     load,
     locate,
     store_final,
+    store_output,
     store_results,
 )
 from rnnprims.cuda.kernels.rows import BatchRow, at_step, is_reset
@@ -36,9 +39,10 @@ class PostgemmFunctions(NamedTuple):
 
     operand: Callable[..., int]  # (params, direction, step, rank)
     read: Callable[..., Any]  # (params, row, step, unit, active, held) -> inputs
-    finish: Callable[..., Any]  # (params, row, step, unit, active, inputs, acc) -> held
+    finish: Callable[..., Any]  # (params, row, step, unit, active, inputs, acc) -> held, output
     prefetch: Callable[..., None]  # (params, row, step, unit, active)
     read_states: Callable[..., Any]  # (params, row, step, unit, active) -> held
+    emit: Callable[..., None]  # (params, row, step, unit, active, output)
 
 
 def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> PostgemmFunctions:
@@ -128,9 +132,9 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
         def run(
             params: LayerParams, row: BatchRow, step: int, unit: int, totals: Any, is_cut: Any
         ) -> Any:
-            """Returns the values of `next_states`."""
+            """Returns the values of `next_states`, and the output."""
             if by_rows:
-                return ()
+                return nothing()
             given = dict(zip(places, totals, strict=True))
             results = evaluate(cell.format, cell.assignments(program, phase), given)
             stored = store_results(cell, params, row, step, unit, given, results, is_cut, mirror)
@@ -138,7 +142,7 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
                 store_sums(
                     params, row, step, unit, totals, params.training != 0 if is_last else True
                 )
-            return tuple(stored[place] for place in next_states)
+            return tuple(stored[place] for place in next_states), results.get(NEXT_H, real(0))
 
         return run
 
@@ -146,27 +150,32 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
     def store_states(params: LayerParams, row: BatchRow, unit: int, values: Any) -> None:
         store_final(cell, params, row, unit, dict(zip(next_states, values, strict=True)))
 
+    @unrolled
+    def emit(params: LayerParams, row: BatchRow, step: int, unit: int, active: Any, h: Any) -> None:
+        if NEXT_H in next_states:
+            store_output(cell, params, row, step, unit, h, active & (step < row.length))
+
     differ, has_final = len(cell.programs) > 1, bool(next_states)
-    no_states = unrolled(lambda: (real(0),) * len(next_states))
+    nothing = unrolled(lambda: ((real(0),) * len(next_states), real(0)))
     run_first, run_second = equations(cell.programs[0]), equations(cell.programs[-1])
 
     @device
     def finish(
         params: LayerParams, row: BatchRow, step: int, unit: int, active: Any, inputs: Any, acc: Any
     ) -> Any:
-        held, (values, is_cut) = no_states(), inputs
+        results, (values, is_cut) = nothing(), inputs
         if active and step < row.length:
             totals = add_accumulators(row, step, values, is_cut, acc)
             # Backward, a last GEMM at step -1 gives the gradient of the initial h.
             if by_rows or (backward and step < 0):
                 store_sums(params, row, step, unit, totals, True)
-                return held
+                return results
             if differ and row.direction == 1:
-                held = run_second(params, row, step, unit, totals, is_cut)
+                results = run_second(params, row, step, unit, totals, is_cut)
             else:
-                held = run_first(params, row, step, unit, totals, is_cut)
+                results = run_first(params, row, step, unit, totals, is_cut)
             if has_final and ptx.small(step + 1) == row.length:
-                store_states(params, row, unit, held)
-        return held
+                store_states(params, row, unit, results[0])
+        return results
 
-    return PostgemmFunctions(operand, read, finish, prefetch, read_states)
+    return PostgemmFunctions(operand, read, finish, prefetch, read_states, emit)

@@ -33,7 +33,7 @@ from rnnprims.cuda.kernels.params import (
 )
 from rnnprims.cuda.kernels.places import Mirror
 from rnnprims.cuda.kernels.rows import BatchRow, find_row
-from rnnprims.cuda.kernels.warps import Warps
+from rnnprims.cuda.kernels.warps import interleave
 from rnnprims.cuda.phases import CellSpec
 from rnnprims.cuda.tiling import PersistentTiling
 
@@ -47,7 +47,7 @@ class _PhaseFunctions(NamedTuple):
 
     fetch_operand: Callable[..., None]  # (params, direction, step, first rank, buffer)
     find_item: Callable[..., Any]  # (params, first rank) -> row, unit, active
-    run_tile: Callable[..., Any]  # (params, registers, item, step, inputs, buffer) -> next states
+    run_tile: Callable[..., Any]  # (params, registers, item, step, inputs, buffer), as `finish`
     postgemm: PostgemmFunctions
 
 
@@ -60,7 +60,6 @@ def _wait_for_copies() -> None:
 def _weight_loader(cell: CellSpec, tiling: PersistentTiling) -> Callable[[LayerParams], Any]:
     """Loads this thread's weights, and returns the vectors that stay in registers."""
     form = cell.format
-    rounds = bool(tiling.products) and form.ratio == 1
 
     def vectors(params: LayerParams, index: int) -> Iterator[list[tuple[Any, Any]]]:
         """For each vector of a phase in the order of use: the address of each stored vector that it
@@ -81,24 +80,36 @@ def _weight_loader(cell: CellSpec, tiling: PersistentTiling) -> Callable[[LayerP
                 for byte in range(0, pieces * VECTOR, VECTOR)
             ]
 
-    def load_vector(pieces: list[tuple[Any, Any]]) -> Any:
+    def load_factors(pieces: list[tuple[Any, Any]]) -> Any:
         values = tuple(value for piece in pieces for value in form.load_weights(*piece))
-        return ptx.round_factors(tiling.products, values) if rounds else values
+        return ptx.round_factors(tiling.products, values) if form.ratio == 1 else values
+
+    def fragments(params: LayerParams) -> Iterator[Any]:
+        for index, phase in enumerate(tiling.phases):
+            every, columns = list(vectors(params, index)), phase.weight_vectors // phase.vectors
+            for first in range(0, len(every), columns):
+                yield from interleave(list(map(load_factors, every[first : first + columns])))
+
+    @unrolled
+    def load_fragments(params: LayerParams) -> Any:
+        registers = []
+        for number, fragment in enumerate(fragments(params), -tiling.register_vectors):
+            if number < 0:
+                registers.append(fragment)
+            else:
+                ptx.store_shared_vector(_spilled(tiling, number), fragment)
+        return tuple(registers)
 
     @unrolled
     def load_weights(params: LayerParams) -> Any:
-        every = [vector for index in range(len(tiling.phases)) for vector in vectors(params, index)]
-        for number, pieces in enumerate(every[tiling.register_vectors :]):
-            target, (address, exists) = _spilled(tiling, number), pieces[0]
-            if rounds:
-                ptx.store_shared_vector(target, load_vector(pieces))
-            else:
-                ptx.start_copy(VECTOR, target, address, ptx.select(exists, VECTOR, 0))
-        registers = tuple(map(load_vector, every[: tiling.register_vectors]))
+        every = [piece for i in range(len(tiling.phases)) for (piece,) in vectors(params, i)]
+        for number, (address, exists) in enumerate(every[tiling.register_vectors :]):
+            ptx.start_copy(VECTOR, _spilled(tiling, number), address, ptx.select(exists, VECTOR, 0))
+        registers = tuple(form.load_weights(*vector) for vector in every[: tiling.register_vectors])
         _wait_for_copies()
         return registers
 
-    return load_weights
+    return load_fragments if tiling.products else load_weights
 
 
 def _spilled(tiling: PersistentTiling, number: int) -> Any:
@@ -114,7 +125,7 @@ def _phase(
     operand, finish = functions.operand, functions.finish
     lanes, threads, rows = phase.lanes, tiling.threads, tiling.rows
     row_bytes, used_bytes, k_bytes = phase.row_bytes, phase.used_bytes, phase.k * form.itemsize
-    stored = np.int32 if isinstance(lanes, Warps) else form.stored
+    stored = np.int32 if tiling.products else form.stored
     first_vector = sum(earlier.weight_vectors for earlier in tiling.phases[:index])
 
     @unrolled
@@ -247,7 +258,7 @@ def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[...,
     carries = len(phases) == 1 and not backward
 
     def runner(index: int) -> Callable[..., Any]:
-        run_tile, (_, read, _, prefetch, _) = phases[index].run_tile, phases[index].postgemm
+        run_tile, (_, read, _, prefetch, _, emit) = phases[index].run_tile, phases[index].postgemm
         operand_at = unrolled(lambda step: buffer(index, step + cell.phases[index].lag))
 
         @device
@@ -256,8 +267,9 @@ def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[...,
             (row, unit, active), ahead = items[index], ptx.small(step + (-2 if backward else 2))
             prefetch(params, row, ahead, unit, active and ahead < stop)
             inputs = read(params, row, step, unit, active, held)
-            states = run_tile(params, registers, items[index], step, inputs, operand_at(step))
+            states, h = run_tile(params, registers, items[index], step, inputs, operand_at(step))
             ptx.sync_threads()
+            emit(params, row, step, unit, active, h)
             return items, stop, to_hold(states)
 
         return run
@@ -319,6 +331,7 @@ def team_wait(counter: int, expected: int) -> None:
 
 def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None]:
     backward, rows, blocks, n_phases = cell.backward, tiling.rows, tiling.blocks, len(cell.phases)
+    real = cell.format.real
 
     def runner(index: int) -> Callable[..., Any]:
         fetch_operand, find_item, run_tile, functions = _phase(cell, tiling, index, None)
@@ -329,6 +342,11 @@ def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None
             row, unit, active = item = find_item(params, rank)
             return item, functions.read(params, row, ptx.fresh(step), unit, active, ())
 
+        @unrolled
+        def emit(params: LayerParams, item: Any, step: int, h: Any) -> None:
+            row, unit, active = item
+            functions.emit(params, row, ptx.fresh(step), unit, active, h)
+
         @device
         def run(params: LayerParams, registers: Any, context: Any, step: int) -> Any:
             (group, _, direction), (counter, first_step) = ptx.block_index(), context
@@ -338,7 +356,7 @@ def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None
             # inputs are loaded while the team gathers.
             if n_phases > 1:
                 team_wait(counter, expected)
-            item, inputs = read_tile(params, rank, step)
+            (item, inputs), h = read_tile(params, rank, step), real(0)
             if n_phases == 1:
                 team_wait(counter, expected)
             while rank < params.batch.size:
@@ -358,12 +376,14 @@ def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None
                         # shuffles call a subroutine.
                         ptx.sync_threads()
                         if rank >= stride:
+                            emit(params, item, step, h)
                             item, inputs = read_tile(params, rank, step)
-                        run_tile(
+                        _, h = run_tile(
                             params, registers, item, ptx.fresh(step), inputs, tile * tile_bytes
                         )
                     rank += stride
             team_arrive(counter)
+            emit(params, item, step, h)  # the last tile's, which the team need not wait for
             return context
 
         return run

@@ -15,7 +15,7 @@ from rnnprims.cuda.kernels.plain import PlainRef, address_of, bias_row, cell_nam
 from rnnprims.cuda.kernels.rows import BatchRow, at_own_step, at_step
 from rnnprims.cuda.phases import CellSpec
 
-_H = Place("next_state", 0)
+NEXT_H = Place("next_state", 0)
 
 # Given a place that was just computed, and the row, step and unit: its address in shared memory,
 # or None if it has none.
@@ -113,8 +113,8 @@ def store_results(
 ) -> dict[Place, Any]:  # fmt: skip
     """Stores what a stage has computed from the `given` values, and returns what it stored."""
 
-    def address(place: Place, when: Any = True) -> int:
-        return locate(cell, params, place, row, step, unit, when)
+    def address(place: Place) -> int:
+        return locate(cell, params, place, row, step, unit, True)
 
     stored = across_reset(cell, results, is_cut)
     for place, value in stored.items():
@@ -124,12 +124,16 @@ def store_results(
     for place, value in given.items():
         if place.buffer == "attention" and not cell.backward:  # which reads it from the gate row
             ptx.store(address(place), value, (params.training != 0) & (unit == 0))
-    if _H in results:
-        wanted = params.output.address != 0
-        output = address(Place("output"), wanted)
-        ptx.store(output, results[_H], wanted & (params.adds_output == 0))
-        ptx.atomic_add(output, results[_H], wanted & (params.adds_output != 0))
     return stored
+
+
+def store_output(
+    cell: CellSpec, params: LayerParams, row: BatchRow, step: int, unit: int, h: Any, when: Any
+) -> None:
+    wanted = when & (params.output.address != 0)
+    output = locate(cell, params, Place("output"), row, step, unit, wanted)
+    ptx.store(output, h, wanted & (params.adds_output == 0))
+    ptx.atomic_add(output, h, wanted & (params.adds_output != 0))
 
 
 def store_final(

@@ -60,7 +60,8 @@ class BatchRow(NamedTuple):
     number: int  # the row's index in the batch
     length: int  # -1 for a rank beyond the batch, which has not even an initial state
     is_reverse: bool
-    timetable: int  # or 0
+    timetable: int
+    entries: int  # one for each step and one for the final states; 0 if there is no timetable
 
 
 NO_RING, NO_SEQUENCE = RingRef(0, 0, 0, 0, 0, 0), SequenceRef(0, 0, 0, 0, 0)
@@ -72,13 +73,15 @@ def find_row(batch: Batch, direction: int, rank: int) -> BatchRow:
     number = ptx.load_word(batch.table + 8 * rank, exists & ragged)
     length = ptx.load_word(batch.table + 8 * (batch.size + rank), exists & ragged)
     timetable = batch.timetables + 8 * (batch.steps + 1) * ptx.low(direction * batch.size + rank)
+    length = ptx.small(ptx.select(exists, ptx.select(ragged, length, batch.steps), -1))
     return BatchRow(
         direction,
         rank,
         ptx.select(ragged, number, rank),
-        ptx.small(ptx.select(exists, ptx.select(ragged, length, batch.steps), -1)),
+        length,
         (direction | batch.first_is_reverse) != 0,
-        ptx.select(exists & (batch.timetables != 0), timetable, 0),
+        timetable,
+        ptx.low(ptx.select(batch.timetables != 0, length + 1, 0)),
     )
 
 
@@ -91,21 +94,21 @@ def split_index(batch: Batch, direction: int, index: int) -> tuple[int, BatchRow
 
 def _entry(row: BatchRow, step: Any) -> Any:
     """0 if there is none."""
-    exists = (row.timetable != 0) & (step >= 0) & (step <= row.length)
-    return ptx.low(ptx.load_word(row.timetable + 8 * step, exists))
+    step = ptx.low(step)
+    return ptx.low(ptx.load_word(row.timetable + 8 * step, step < row.entries))
 
 
 @unrolled
 def time_of(row: BatchRow, step: int) -> int:
     """The time of a row's step. It means nothing for a step that the row does not have."""
     untimed = ptx.select(row.is_reverse, row.length - 1 - step, step)
-    return ptx.select(row.timetable != 0, _entry(row, step) >> 1, untimed)
+    return ptx.select(row.entries != 0, _entry(row, step) >> 1, untimed)
 
 
 @unrolled
 def step_of(batch: Batch, row: BatchRow, time: int) -> int:
     """The row's step at this time. If it has none, the result is not below its length."""
-    is_listed = (row.timetable != 0) & (time < batch.steps)
+    is_listed = (row.entries != 0) & (time < batch.steps)
     listed = ptx.load_word(row.timetable + 8 * time, is_listed) >> 32
     untimed = ptx.select(row.is_reverse & (time < row.length), row.length - 1 - time, time)
     return ptx.select(is_listed, listed, untimed)

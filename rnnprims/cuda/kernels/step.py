@@ -30,7 +30,7 @@ from rnnprims.cuda.tiling import StepTiling
 def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
     form, phase = cell.format, cell.phases[index]
     lanes = Lanes(tiling.lanes, tiling.rows, 1, phase.slots)
-    operand, read, finish = postgemm(cell, phase)[:3]
+    operand, read, finish, _, _, emit = postgemm(cell, phase)
     rows, block_units, lag, item = tiling.rows, tiling.units, phase.lag, form.itemsize
     lane_count, span = lanes.size, form.ratio * VECTOR  # operand bytes per weight vector
     stride, is_int8 = lane_count * span, form.is_int8
@@ -150,14 +150,8 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
                 k += stride
             if k < end:
                 acc = add_tail(params, matrix, unit, k, end, window, acc)
-        finish(
-            params,
-            row,
-            step,
-            unit,
-            active,
-            inputs,
-            reduce(params, row, unit, active, operands, acc),
-        )
+        totals = reduce(params, row, unit, active, operands, acc)
+        _, output = finish(params, row, step, unit, active, inputs, totals)
+        emit(params, row, step, unit, active, output)
 
     return recurrent_step

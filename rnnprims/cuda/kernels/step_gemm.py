@@ -23,7 +23,7 @@ from rnnprims.cuda.phases import CellSpec
 def step_gemm_kernel(cell: CellSpec, index: int, tile: GemmTile, products: str) -> CudaKernel:
     form, phase = cell.format, cell.phases[index]
     product, zeros = RowsByMatrix(form, tile, products, cell.in_place), zeros_of(form, tile)
-    operand, read, finish, prefetch, _ = postgemm(cell, phase)
+    operand, read, finish, prefetch, _, emit = postgemm(cell, phase)
     run, size, threads, tile_rows = product.run, form.itemsize, tile.threads, tile.rows
     block_units, pitch = tile.columns // phase.slots, (tile.columns + 8) * size
 
@@ -82,6 +82,7 @@ def step_gemm_kernel(cell: CellSpec, index: int, tile: GemmTile, products: str) 
         for item in range(ptx.thread_index(), items, threads):
             row, unit, active = find_item(params, item)
             inputs = read(params, row, step, unit, active, ())
-            finish(params, row, step, unit, active, inputs, sums_of(item))
+            _, output = finish(params, row, step, unit, active, inputs, sums_of(item))
+            emit(params, row, step, unit, active, output)
 
     return recurrent_step_gemm

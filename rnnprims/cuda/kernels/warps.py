@@ -51,6 +51,28 @@ def multiply_factors(dtype: str, acc: Matrix, left: Sequence[Any], right: Sequen
     return tuple(map(tuple, totals))
 
 
+def interleave(rows: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """Rows of four words as the left fragments that `multiply_factors` makes of them. `mma.sync`
+    wants a fragment in neighbouring registers, so weights are kept in this order."""
+    fragments = []
+    for first in range(0, len(rows), 2):
+        words = [word for row in rows[first : first + 2] for word in row]
+        half = len(words) // 2
+        mixed = [word for pair in zip(words[:half], words[half:], strict=True) for word in pair]
+        fragments += [tuple(mixed[start : start + 4]) for start in range(0, len(mixed), 4)]
+    return fragments
+
+
+def _rows_of(fragments: Sequence[Any]) -> list[list[Any]]:
+    """The inverse of `interleave`."""
+    rows = []
+    for first in range(0, len(fragments), 2):
+        mixed = [word for fragment in fragments[first : first + 2] for word in fragment]
+        words = mixed[::2] + mixed[1::2]
+        rows += [words[start : start + 4] for start in range(0, len(words), 4)]
+    return rows
+
+
 class Warps(NamedTuple):
     """A recurrent product for a tile of rows, in the place of `Lanes`.
 
@@ -111,9 +133,9 @@ class Warps(NamedTuple):
     def multiply(
         self, form: object, acc: Matrix, weights: Sequence[Any], operands: Sequence[Any]
     ) -> Matrix:
-        """The `weights` are rounded already."""
+        """The `weights` are rounded and interleaved."""
         rows = [ptx.round_factors(self.dtype, operand) for operand in operands]
-        return multiply_factors(self.dtype, acc, weights, rows)
+        return multiply_factors(self.dtype, acc, _rows_of(weights), rows)
 
     def reduce(self, acc: Matrix, thread: Any, partials: int) -> tuple[Any, ...]:
         """Returns the slots of this thread's item. The block must pass a barrier before the next
