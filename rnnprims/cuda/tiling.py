@@ -27,7 +27,7 @@ _BLOCK_SIZES = (32, 64, 128, 192, 256, 384, 512)
 _SCHEDULERS, _REGISTERS_PER_SCHEDULER, _MOST_REGISTERS = 4, 16 << 10, 255
 # Registers that a thread needs for addresses and equations, in 32-bit words.
 _WORKING_REGISTERS = {4: 100, 8: 136}
-_EXTRA_REGISTERS = 16  # for a further phase, narrow weights or a grid; twice for tensor cores
+_EXTRA_REGISTERS = 16  # for each further phase, narrow factors, and a grid's loops over tiles
 _MOST_UNROLLED_PRODUCTS = 2048  # per thread; bounds the code size and the compile time
 # In clocks.
 _EQUATIONS, _LATENCY, _SHUFFLE_LATENCY, _FMA_LATENCY, _TEAM_BARRIER = 200, 300, 30, 4, 2000
@@ -271,7 +271,7 @@ def _fit(
         + accumulators * form.itemsize // 4
         + 4 * phases[0].lanes.loaded_rows * phases[0].ratio
     )
-    registers -= _EXTRA_REGISTERS * (2 if dtype else form.ratio > 1)
+    registers -= _EXTRA_REGISTERS * (form.ratio > 1 or bool(dtype))
     registers -= _EXTRA_REGISTERS * (len(phases) - 1 + (blocks > 1))
     products = sum(_products(form, phase) for phase in phases) * form.per_vector // 4
     if registers < 4 or products > _MOST_UNROLLED_PRODUCTS:

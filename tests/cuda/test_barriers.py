@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from rnnprims.cells import Rnn
+from rnnprims.cells import LayerNormGru, Rnn
 from rnnprims.cuda import conf, tiling
 from rnnprims.cuda.kernels import persistent
 from tests.cuda.emulator.launch import Launch
 from tests.cuda.emulator.memory import Fault
-from tests.cuda.parity import check_training, small_problem
+from tests.cuda.parity import check_training, on_cuda, small_problem
 
 pytestmark = pytest.mark.usefixtures("emulator")
 
@@ -60,6 +60,30 @@ def test_a_missing_barrier_is_a_race(kernels, instruction, caller, nth, use_fami
     skip(monkeypatch, instruction, caller, nth)
     with pytest.raises(Fault, match="race in"):
         check_training(problem())
+
+
+@pytest.mark.parametrize(
+    ("kernels", "caller", "nth"),
+    [
+        ("block", "Warps.reduce", 0),
+        ("step", "recurrent_step_gemm", 0),
+        ("step", "recurrent_step_gemm", 1),
+    ],
+)
+def test_so_is_one_on_the_tensor_cores(
+    kernels, caller, nth, use_family, use_tensor_cores, monkeypatch
+):
+    use_family(kernels)
+    skip(monkeypatch, "sync_threads", caller, nth)
+    with pytest.raises(Fault, match="race in"):
+        on_cuda(small_problem(Rnn(), 6, steps=2, batch=5, fpmath="tf32")).run()
+
+
+@pytest.mark.parametrize("nth", [0, 1])
+def test_so_is_one_in_a_mean(nth, monkeypatch):
+    skip(monkeypatch, "sync_threads", "_block_sums", nth)
+    with pytest.raises(Fault, match="race in"):
+        on_cuda(small_problem(LayerNormGru(), 33, steps=1, batch=1, ragged=False)).run()
 
 
 def test_a_block_that_never_arrives_is_a_deadlock(use_family, monkeypatch):

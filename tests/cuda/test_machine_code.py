@@ -13,7 +13,7 @@ from cuda import pathfinder
 
 import rnnprims as rp
 import rnnprims.torch
-from rnnprims.cells import Gru, LayerNormLstm, Lstm, Rnn, SLstm, Sru
+from rnnprims.cells import Gru, LayerNormLstm, Lstm, Rnn, SLstm, Sru, expr
 from rnnprims.conf import blocking
 from rnnprims.cuda import conf, pack
 from rnnprims.cuda.codegen import compiler
@@ -139,6 +139,23 @@ def test_kernels_of_research_cells():
     check_machine_code(step_kernel(headed.cell, 0, headed.step), H100)
     check_machine_code(by_rows.scan_kernel(scanned.cell, 256), A100)
     check_machine_code(weight_gradient_kernel(FLOAT32, blocking.LARGE, has_heads=True), H100)
+
+
+class EveryFunction(rp.cells.Cell):
+    gates = ("a",)
+
+    def equations(self, step):
+        (a,) = step.inputs()
+        return sum(getattr(expr, name)(a) for name in expr.FUNCTIONS)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_function_compiles(dtype):
+    """The sine of a huge angle takes a table on the stack, so this checks only for spills."""
+    desc = rp.RnnDesc(EveryFunction(), 8, 8, dtype=dtype)
+    cell = conf.configure(desc, H100, "forward_inference").kernels.cell
+    log = compiled(by_rows.scan_kernel(cell, 32), H100.name).log
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
 
 
 def check_tensor_cores(kernel, target, products, folder):

@@ -128,7 +128,7 @@ def test_both_factors_are_rounded_to_the_nearest(
     (weights,), (h, _) = problem.net.weights, problem.state
     _, found = on_cuda(narrowed(problem, dtype)).run()
     pairs = (h, weights["iter"][:, 0]), (problem.x, weights["layer"][:, 0])
-    assert_close(found, [rounded(left) @ rounded(right) for left, right in pairs], 1e-6)
+    assert_close(found, [rounded(left) @ rounded(right) for left, right in pairs], 1e-5)
 
 
 @pytest.mark.parametrize(

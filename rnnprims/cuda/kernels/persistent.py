@@ -84,21 +84,21 @@ def _weight_loader(cell: CellSpec, tiling: PersistentTiling) -> Callable[[LayerP
         values = tuple(value for piece in pieces for value in form.load_weights(*piece))
         return ptx.round_factors(tiling.products, values) if form.ratio == 1 else values
 
-    def fragments(params: LayerParams) -> Iterator[Any]:
-        for index, phase in enumerate(tiling.phases):
-            every, columns = list(vectors(params, index)), phase.weight_vectors // phase.vectors
-            for first in range(0, len(every), columns):
-                yield from interleave(list(map(load_factors, every[first : first + columns])))
-
     @unrolled
     def load_fragments(params: LayerParams) -> Any:
-        registers = []
-        for number, fragment in enumerate(fragments(params), -tiling.register_vectors):
-            if number < 0:
-                registers.append(fragment)
-            else:
-                ptx.store_shared_vector(_spilled(tiling, number), fragment)
-        return tuple(registers)
+        """From the last to the first, so that the registers are free until they get their own."""
+        registers, number = [], tiling.spilled_vectors
+        for index, phase in reversed(list(enumerate(tiling.phases))):
+            every, columns = list(vectors(params, index)), phase.weight_vectors // phase.vectors
+            for first in reversed(range(0, len(every), columns)):
+                rows = list(map(load_factors, every[first : first + columns]))
+                for fragment in reversed(interleave(rows)):
+                    if (number := number - 1) < 0:
+                        registers.append(fragment)
+                    else:
+                        ptx.store_shared_vector(_spilled(tiling, number), fragment)
+                ptx.sync_threads()  # only so that the assembler does not start all loads and spill
+        return tuple(reversed(registers))
 
     @unrolled
     def load_weights(params: LayerParams) -> Any:
