@@ -35,8 +35,8 @@ def real_gpu():
         return None
 
 
-@pytest.fixture(autouse=True)
-def exact_products_in_pytorch():
+@pytest.fixture
+def tf32_off():
     """By default PyTorch lets cuDNN round to TF32, and the modules follow it."""
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield

@@ -184,17 +184,17 @@ def test_gemms_on_the_tensor_cores(products, tile, target, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("prop_kind", "products", "target"),
+    ("prop_kind", "products", "hidden", "target"),
     [
-        ("forward_training", "tf32", A100),
-        ("forward_training", "float16", H100),
-        ("backward", "bfloat16", A100),
-        ("backward", "tf32", H100),
+        ("forward_training", "tf32", 768, A100),
+        ("forward_training", "float16", 768, H100),
+        ("backward", "bfloat16", 1024, A100),
+        ("backward", "tf32", 1024, H100),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_persistent_kernels_on_the_tensor_cores(prop_kind, products, target, tmp_path):
-    desc = rp.RnnDesc(Lstm(), 1024, 1024, steps=100, batch=32)
+def test_persistent_kernels_on_the_tensor_cores(prop_kind, products, hidden, target, tmp_path):
+    desc = rp.RnnDesc(Lstm(), hidden, hidden, steps=100, batch=32)
     plain = conf.configure(desc, target, prop_kind, "grid")
     kernels = conf.for_one_pass(plain, products, products * (products == "float16")).kernels
     check_tensor_cores(
@@ -203,7 +203,9 @@ def test_persistent_kernels_on_the_tensor_cores(prop_kind, products, target, tmp
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_the_compiled_ptx_reads_a_modules_parameters_in_place(dtype, use_device, monkeypatch):
+def test_the_compiled_ptx_reads_a_modules_parameters_in_place(
+    dtype, use_device, tf32_off, monkeypatch
+):
     torch.manual_seed(0)
     module, x = rnnprims.torch.GRU(2, 8, dtype=dtype), torch.ones(2, 1, 2, dtype=dtype)
     module.requires_grad_(False)

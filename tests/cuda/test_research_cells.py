@@ -60,7 +60,8 @@ def test_means_in_stages_of_different_widths(gpu):
 
 
 @pytest.mark.smoke
-def test_a_mean_over_several_warps_and_turns(gpu, monkeypatch):
+@pytest.mark.parametrize("family", ["step"], indirect=True)
+def test_a_mean_over_several_warps_and_turns(family, gpu, monkeypatch):
     monkeypatch.setattr(recurrence, "row_threads", lambda units: 64)
     check_training(small_problem(Centred(), 70, steps=2, batch=1, ragged=False))
 

@@ -16,6 +16,8 @@ from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
 from tests.cuda.parity import Odd
 from tests.support.problems import assert_close
 
+pytestmark = pytest.mark.usefixtures("tf32_off")
+
 
 @pytest.fixture
 def move(gpu, monkeypatch):
