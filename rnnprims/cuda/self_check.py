@@ -159,6 +159,8 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str) -> list[np.ndarray]:
     x, y, attention = draw(call.x_shape, call.y_shape, call.attention_shape)
     x = desc.quantization.encode(x) if desc.quantization else x
     initial, final = draw(*call.state_shapes), draw(*call.state_shapes)
+    # Some cells divide by a state. Near a pole, any rounding would pass for a fault.
+    initial[1:] = [np.abs(state) + 0.1 for state in initial[1:]]
     request = Request(call, Threads(1))
     arguments = Arguments(
         weights, x, y, join_state(initial), join_state(final), lengths,

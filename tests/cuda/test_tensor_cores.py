@@ -211,6 +211,13 @@ def test_the_self_check_runs_each_kernel_once(prop_kind, use_device, use_tensor_
     assert not rounding & {name for name, _ in device.log}
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_cell_that_divides_by_a_state_passes_the_self_check(use_device):
+    use_device(EmulatedDevice(), check=True)
+    desc = rp.RnnDesc(SLstm(), 3, 4, steps=5, batch=16, fpmath="bf16")
+    rp.Primitive(rp.PrimitiveDesc(desc, engine="cuda"))
+
+
 def test_on_hardware_with_other_fragments_float32_products_run_instead(
     use_device, use_tensor_cores, monkeypatch
 ):
