@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims.conf.layout import Placement, WeightsLayout, ceil_div
+from rnnprims.conf.layout import Placement, WeightsLayout, ceil_div, head_window
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.kernels.formats import NumberFormat, format_of
-from rnnprims.cuda.kernels.gemm import Splits
 from rnnprims.cuda.kernels.plain import BiasPair, bias_rows
+from rnnprims.cuda.kernels.weight_gradient import Splits
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.cuda.runtime.recording import Recording, variables
@@ -28,13 +28,27 @@ _FIELDS = len(Placement._fields)
 def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
     """`table` has a row for each `Placement`, with the array's number in place of its name. The
     grid is (blocks of units, placements, runs of K). Unpacking sums the `splits`, and can
-    accumulate only into arrays that have no twin."""
+    accumulate only into arrays that have no twin. The plain arrays have the `form`'s dtype of
+    weights, and the packed ones its reals."""
     real, size, block = form.real, form.itemsize, form.block
+    load_plain = unrolled(lambda address, when: form.load_plain(address, when))
+    store_plain = unrolled(lambda address, value, when: form.store_plain(address, value, when))
 
     @unrolled
     def look_up(table: int) -> Any:
         row = table + ptx.block_index()[1] * (8 * _FIELDS)
         return Placement(*(ptx.load_word(row + 8 * field) for field in range(_FIELDS)))
+
+    @unrolled
+    def on_diagonal(piece: Placement, k: int, unit: int) -> Any:
+        """For an element of a matrix with heads: its k in the plain array, or `piece.k` if it joins
+        two heads; and by how many bytes its window moves it."""
+        is_transposed, head_start = piece.k_step != size, unit // piece.head * piece.head
+        panel = ptx.select(is_transposed, k, unit) // block
+        first, _ = head_window(panel, block, piece.head, piece.units)
+        is_inside = (k >= head_start) & (k < head_start + piece.head)
+        moved = first * ptx.select(is_transposed, piece.unit_block, piece.k_block)
+        return ptx.select(is_inside, k - head_start, piece.k), moved
 
     @kernel((form, unpack), _THREADS, arrays=_ARRAYS * WORDS_PER_ARRAY)
     def move_weights(
@@ -61,17 +75,22 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
             ours = packed + piece.offset + tile * piece.k_block + units * piece.unit_block
             ours += k * piece.k_step + unit * piece.unit_step
             k, unit = tile * block + k, units * block + unit
+            if piece.head:
+                k, moved = on_diagonal(piece, k, unit)
+                ours -= moved
             if k < piece.k and unit < piece.units:
                 offset = k * k_stride + unit * unit_stride
                 if unpack:
-                    total = ptx.load(real, address + offset, accumulate != 0)
+                    total = load_plain(address + offset, accumulate != 0)
                     for split in range(splits.number):
                         total += ptx.load(real, ours + split * splits.stride)
-                    ptx.store(address + offset, total, in_array)
-                    ptx.store(twin + offset, total, in_twin)
+                    store_plain(address + offset, total, in_array)
+                    store_plain(twin + offset, total, in_twin)
                 else:
-                    value = ptx.load(real, address + offset, in_array)
-                    ptx.store(ours, value + ptx.load(real, twin + offset) if in_twin else value)
+                    value = load_plain(address + offset, in_array)
+                    ptx.store(
+                        ours, value + load_plain(twin + offset, in_twin) if in_twin else value
+                    )
 
     return move_weights
 
@@ -82,9 +101,14 @@ class WeightReorder:
     owns a table on the device, so it must outlive the recordings that use it."""
 
     def __init__(
-        self, device: Device, layout: WeightsLayout, cells: range, starts: list[int] | None = None
+        self,
+        device: Device,
+        layout: WeightsLayout,
+        plain_dtype: str,
+        cells: range,
+        starts: list[int] | None = None,
     ) -> None:
-        self._kernel = reorder_kernel(format_of(layout.dtype), starts is not None)
+        self._kernel = reorder_kernel(format_of(layout.dtype, plain_dtype), starts is not None)
         arrays: list[list[Placement]] = []
         for index, cell in enumerate(cells):
             pieces, span = list(layout.placements(cell)), layout.forward_span(cell)
@@ -93,18 +117,20 @@ class WeightReorder:
                 pieces = [p._replace(offset=p.offset + shift) for p in pieces if p.offset in span]
             arrays += [[p for p in pieces if p.name == name] for name, _ in layout.shapes[cell]]
         self.n_words = WORDS_PER_ARRAY * len(arrays)
-        self.nbytes = layout.itemsize * sum(p.k * p.units for array in arrays for p in array)
+        self.nbytes = layout.itemsize * sum((p.head or p.k) * p.units for a in arrays for p in a)
         rows: list[tuple[int, ...]] = []
         self._launches = []
         for first in range(0, len(arrays), _ARRAYS):
             batch = [
                 (n, p) for n, array in enumerate(arrays[first : first + _ARRAYS]) for p in array
             ]
+            if not batch:  # a backward pass reads no bias
+                continue
             units, k = max(p.units for _, p in batch), max(p.k for _, p in batch)
             grid = ceil_div(units, layout.block), len(batch), ceil_div(k, _TILE_K)
             self._launches.append((grid, 8 * _FIELDS * len(rows), first * WORDS_PER_ARRAY))
             rows += [(number, *piece[1:]) for number, piece in batch]
-        self._table = Buffer.holding(device, np.array(rows, np.int64))
+        self._table = Buffer.holding(device, np.array(rows or [(0,)], np.int64))
 
     def record(
         self,
@@ -124,10 +150,15 @@ class WeightReorder:
 
 # These two never drop a table, since a CUDA graph may hold its address.
 @functools.cache
-def packing(device: Device, layout: WeightsLayout) -> tuple[Recording, WeightReorder]:
+def packing(
+    device: Device, layout: WeightsLayout, plain_dtype: str = ""
+) -> tuple[Recording, WeightReorder]:
     """The recording that packs all weights, and the object that owns its table. Its variables are
     the packed buffer's address, a `BiasPair`, and the words of each plain array."""
-    recording, reorder = Recording(device), WeightReorder(device, layout, range(len(layout.cells)))
+    recording, reorder = (
+        Recording(device),
+        WeightReorder(device, layout, plain_dtype, range(len(layout.cells))),
+    )
     packed, gates, summed, *words = variables(3 + reorder.n_words)
     if reorder.nbytes < layout.size - layout.start:  # the rest is padding
         recording.zero(packed, layout.size - layout.start)
@@ -138,6 +169,10 @@ def packing(device: Device, layout: WeightsLayout) -> tuple[Recording, WeightReo
 
 
 @functools.cache
-def unpacker(device: Device, layout: WeightsLayout, cells: range, stride: int) -> WeightReorder:
+def unpacker(
+    device: Device, layout: WeightsLayout, plain_dtype: str, cells: range, stride: int
+) -> WeightReorder:
     """Unpacks the gradients of one layer, whose directions lie `stride` bytes apart."""
-    return WeightReorder(device, layout, cells, [index * stride for index in range(len(cells))])
+    return WeightReorder(
+        device, layout, plain_dtype, cells, [index * stride for index in range(len(cells))]
+    )

@@ -8,12 +8,15 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnnprims.torch as ours
-from rnnprims.cells import Cell, Gru, Lstm
+from rnnprims.cells import Cell, Gru, LayerNormLstm, Lstm, MinGru, SLstm, Sru
 from rnnprims.cuda import backends
+from rnnprims.torch.on_cuda import CudaOperation
 from tests.cuda import libraries
 from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
 from tests.cuda.parity import Odd
 from tests.support.problems import assert_close
+
+pytestmark = pytest.mark.usefixtures("tf32_off")
 
 
 @pytest.fixture
@@ -41,7 +44,7 @@ def train(module, call, tensors, used=slice(None)):
     outputs = tensors_in(call(module, *tensors))
     loss = sum(output.square().sum() for output in outputs[used])
     gradients = torch.autograd.grad(loss, [*tensors, *module.parameters()])
-    return [tensor.numpy(force=True) for tensor in (*outputs, *gradients)]
+    return [tensor.double().numpy(force=True) for tensor in (*outputs, *gradients)]
 
 
 def with_pair(module, x, *state):
@@ -86,6 +89,28 @@ def test_any_cell_with_lengths_and_strided_input(cell, move):
     expected = train(module, call, tensors)
     module, *tensors = move(module, *tensors)
     assert_close(train(module, call, tensors), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        (LayerNormLstm(zoneout=0.2, recurrent_dropout=0.3, eps=1e-3), {}),
+        (SLstm(heads=2), {}),
+        (Sru(), {}),
+        (MinGru(), {"skip_input": True}),
+    ],
+    ids=repr,
+)
+def test_research_cells_with_resets_and_a_mask(cell, options, move, monkeypatch):
+    def call(module, x):
+        resets = torch.tensor([[0, 0], [1, 0], [0, 1]], dtype=torch.bool, device=x.device)
+        return module(x, resets=resets, mask=~resets.flip(0))
+
+    monkeypatch.setattr(torch, "randint", lambda *_, device: torch.tensor(2**40 + 1))
+    module, x = ours.Recurrent(cell, 4, 4, dtype=torch.float64, **options), torch.randn(3, 2, 4)
+    expected = [train(module.train(mode), call, [x.double()]) for mode in (True, False)]
+    module, x = move(module, x.double())
+    assert_close([train(module.train(mode), call, [x]) for mode in (True, False)], expected, 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -167,9 +192,9 @@ def test_bad_tensors_are_refused_before_any_launch(emulator, monkeypatch):
     for error, message, keywords in (
         (ValueError, r"state: expected shape \(1, 2, 4\)", {"state": torch.zeros(1, 3, 4)}),
         (ValueError, "attention: expected None", {"attention": torch.zeros(2, 2)}),
-        (ValueError, "engine: expected cpu", {"resets": torch.eye(2, dtype=torch.bool)}),
+        (ValueError, "resets: expected shape", {"resets": torch.eye(3, dtype=torch.bool)}),
         (ValueError, "lengths: expected", {"lengths": [1, 3]}),
-        (RuntimeError, "state: expected a tensor with memory", {"state": freed}),
+        (RuntimeError, "state: expected tensors with memory", {"state": freed}),
     ):
         with pytest.raises(error, match=message):
             module(x, **keywords)
@@ -189,6 +214,78 @@ def test_a_module_takes_two_launches_unless_it_must_pack(hidden, first, use_devi
             model(x)
         names = [*packing, "layer_gemm", "recurrence_on_one_block"]
         assert device.log == [(name, libraries.STREAM) for name in names]
+
+
+def products_of(device):
+    """The factors of the GEMMs that have been loaded since the last call."""
+    keys = [
+        kernel.key for kernel in device.loaded if kernel.name in ("layer_gemm", "weight_gradient")
+    ]
+    device.loaded.clear()
+    return {
+        next((n for n in ("tf32", "bfloat16", "float16") if f"'{n}'" in key), "") for key in keys
+    }
+
+
+def test_products_follow_pytorchs_settings_and_autocast(use_device, monkeypatch, request):
+    libraries.emulated_torch_modules(device := use_device(DryDevice(H100)), monkeypatch)
+    frozen = ours.swap_modules(torch.nn.Sequential(torch.nn.GRU(3, 4)), frozen=True)
+    like_cudnn, like_loops = (
+        [ours.GRU(3, 4), frozen],
+        [ours.GRUCell(3, 4), ours.Recurrent(Gru(), 3, 4)],
+    )
+
+    def products(*modules):
+        found, x = [], torch.zeros(2, 3)
+        for module in modules:
+            y = tensors_in(module(x))[0]
+            if module is not frozen:
+                y.sum().backward()
+            found += products_of(device)
+        return found
+
+    assert products(*like_cudnn, *like_loops) == [""] * 4
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        assert products(*like_cudnn, *like_loops) == ["tf32"] * 2  # the others load nothing new
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    assert products(*like_cudnn, *like_loops) == ["tf32"] * 2
+    for name in ("bfloat16", "float16"):
+        with torch.autocast("cpu", getattr(torch, name)):
+            assert products(like_cudnn[0], *like_loops) == [name] * 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "hidden", "family"),
+    [
+        (torch.float16, 6, 8, "step"),
+        (torch.bfloat16, 18, 24, "grid"),
+        (torch.float16, 3, 5, "block"),  # these cannot be read in place
+    ],
+    indirect=["family"],
+    ids=str,
+)
+def test_16_bit_parameters_are_not_converted(
+    dtype, width, hidden, family, use_tensor_cores, move, monkeypatch
+):
+    theirs, module = torch.nn.GRU(width, hidden), ours.GRU(width, hidden, dtype=dtype)
+    theirs.load_state_dict(module.state_dict())
+    x = torch.randn(2, 5, width, dtype=dtype)
+    expected = train(theirs, with_h, [x.float()])
+    module, x = move(module, x)
+    converted, convert = [], CudaOperation._dense
+    monkeypatch.setattr(CudaOperation, "_dense", lambda o, t: converted.append(t) or convert(o, t))
+    assert_close(train(module, with_h, [x]), expected, 4 * torch.finfo(dtype).eps)
+    assert converted and not any(isinstance(tensor, torch.nn.Parameter) for tensor in converted)
+
+
+def test_parameters_of_mixed_types_under_autocast(move):
+    module, x = ours.RNN(4, 8, dtype=torch.bfloat16), torch.randn(2, 1, 4)
+    module.bias_hh_l0.data = module.bias_hh_l0.data.float()
+    expected = train(copy.deepcopy(module).float(), with_h, [x])
+    module, x = move(module, x)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert_close(train(module, with_h, [x]), expected, 4 * torch.finfo(torch.bfloat16).eps)
 
 
 def test_a_frozen_module_serves_like_pytorchs(move):

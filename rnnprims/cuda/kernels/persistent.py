@@ -14,24 +14,26 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rnnprims.cells.program import Place
 from rnnprims.conf.regions import COUNTER_BYTES
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels import int8
-from rnnprims.cuda.kernels.cell import (
+from rnnprims.cuda.kernels.cell import PostgemmFunctions, postgemm
+from rnnprims.cuda.kernels.formats import clamp
+from rnnprims.cuda.kernels.params import (
     LayerParams,
-    Mirror,
-    PostgemmFunctions,
     column_scales,
     matrix_address,
     param_lengths,
-    postgemm,
     weight_offset,
 )
-from rnnprims.cuda.kernels.formats import clamp
+from rnnprims.cuda.kernels.places import Mirror
 from rnnprims.cuda.kernels.rows import BatchRow, find_row
+from rnnprims.cuda.kernels.warps import interleave
 from rnnprims.cuda.phases import CellSpec
 from rnnprims.cuda.tiling import PersistentTiling
 
@@ -45,7 +47,7 @@ class _PhaseFunctions(NamedTuple):
 
     fetch_operand: Callable[..., None]  # (params, direction, step, first rank, buffer)
     find_item: Callable[..., Any]  # (params, first rank) -> row, unit, active
-    run_tile: Callable[..., Any]  # (params, registers, item, step, inputs, buffer) -> next states
+    run_tile: Callable[..., Any]  # (params, registers, item, step, inputs, buffer), as `finish`
     postgemm: PostgemmFunctions
 
 
@@ -59,31 +61,55 @@ def _weight_loader(cell: CellSpec, tiling: PersistentTiling) -> Callable[[LayerP
     """Loads this thread's weights, and returns the vectors that stay in registers."""
     form = cell.format
 
-    def vectors(params: LayerParams, index: int) -> Iterator[tuple[Any, Any]]:
-        """The address of each vector of a phase in the order of use, and whether it exists."""
+    def vectors(params: LayerParams, index: int) -> Iterator[list[tuple[Any, Any]]]:
+        """For each vector of a phase in the order of use: the address of each stored vector that it
+        is made of, and whether that exists."""
         thread, (_, block, direction) = ptx.thread_index(), ptx.block_index()
         phase, lanes = tiling.phases[index], tiling.phases[index].lanes
-        matrix = matrix_address(cell, index, params, direction)
+        matrix, pieces = matrix_address(cell, index, params, direction), phase.ratio // form.ratio
         for k_step, own, slot in product(*map(range, (phase.vectors, lanes.units, lanes.slots))):
             k, local = (
-                (k_step * lanes.size + thread % lanes.size) * VECTOR,
+                (k_step * lanes.size + lanes.k_lane(thread)) * (pieces * VECTOR),
                 lanes.first_unit(thread) + own,
             )
             unit = block * phase.block_units + local
             exists = (local < phase.block_units) & (unit < phase.units)
-            offset = weight_offset(cell, index, params, unit, slot, k)
-            yield matrix + offset, exists & (k * form.ratio < phase.k * form.itemsize)
+            start = matrix + weight_offset(cell, index, params, unit, slot, k)
+            yield [
+                (start + byte, exists & (k + byte < phase.k * form.weight_bytes))
+                for byte in range(0, pieces * VECTOR, VECTOR)
+            ]
+
+    def load_factors(pieces: list[tuple[Any, Any]]) -> Any:
+        values = tuple(value for piece in pieces for value in form.load_weights(*piece))
+        return ptx.round_factors(tiling.products, values) if form.ratio == 1 else values
+
+    @unrolled
+    def load_fragments(params: LayerParams) -> Any:
+        """From the last to the first, so that the registers are free until they get their own."""
+        registers, number = [], tiling.spilled_vectors
+        for index, phase in reversed(list(enumerate(tiling.phases))):
+            every, columns = list(vectors(params, index)), phase.weight_vectors // phase.vectors
+            for first in reversed(range(0, len(every), columns)):
+                rows = list(map(load_factors, every[first : first + columns]))
+                for fragment in reversed(interleave(rows)):
+                    if (number := number - 1) < 0:
+                        registers.append(fragment)
+                    else:
+                        ptx.store_shared_vector(_spilled(tiling, number), fragment)
+                ptx.sync_threads()  # only so that the assembler does not start all loads and spill
+        return tuple(reversed(registers))
 
     @unrolled
     def load_weights(params: LayerParams) -> Any:
-        every = [vector for index in range(len(tiling.phases)) for vector in vectors(params, index)]
+        every = [piece for i in range(len(tiling.phases)) for (piece,) in vectors(params, i)]
         for number, (address, exists) in enumerate(every[tiling.register_vectors :]):
             ptx.start_copy(VECTOR, _spilled(tiling, number), address, ptx.select(exists, VECTOR, 0))
         registers = tuple(form.load_weights(*vector) for vector in every[: tiling.register_vectors])
         _wait_for_copies()
         return registers
 
-    return load_weights
+    return load_fragments if tiling.products else load_weights
 
 
 def _spilled(tiling: PersistentTiling, number: int) -> Any:
@@ -98,7 +124,8 @@ def _phase(
     functions = postgemm(cell, cell.phases[index], mirror)
     operand, finish = functions.operand, functions.finish
     lanes, threads, rows = phase.lanes, tiling.threads, tiling.rows
-    row_bytes, k_bytes = phase.row_bytes, phase.k * form.itemsize
+    row_bytes, used_bytes, k_bytes = phase.row_bytes, phase.used_bytes, phase.k * form.itemsize
+    stored = np.int32 if tiling.products else form.stored
     first_vector = sum(earlier.weight_vectors for earlier in tiling.phases[:index])
 
     @unrolled
@@ -117,7 +144,7 @@ def _phase(
     ) -> None:
         """Starts to copy a tile's rows, padded with zeros, unless they have all ended."""
         if step + lag < find_row(params.batch, direction, rank).length:
-            for k in range(ptx.thread_index() * VECTOR, row_bytes, threads * VECTOR):
+            for k in range(ptx.thread_index() * VECTOR, used_bytes, threads * VECTOR):
                 copy_rows(params, direction, step, rank, buffer, k)
 
     @unrolled
@@ -137,16 +164,16 @@ def _phase(
         def weights(number: int) -> Any:
             if number < len(registers):
                 return registers[number]
-            return ptx.load_shared_vector(form.stored, _spilled(tiling, number - len(registers)))
+            return ptx.load_shared_vector(stored, _spilled(tiling, number - len(registers)))
 
         def load_rows(start: Any, k_step: int) -> list[Any]:
-            parts = [(k_step * form.ratio + p) * lanes.size * VECTOR for p in range(form.ratio)]
+            parts = [(k_step * phase.ratio + p) * lanes.size * VECTOR for p in range(phase.ratio)]
             return [
                 [e for part in parts for e in ptx.load_shared_vector(form.real, row + part)]
-                for row in (start + r * row_bytes for r in range(rows))
+                for row in (start + r * row_bytes for r in lanes.operand_rows(thread))
             ]
 
-        start = buffer + thread % lanes.size * VECTOR
+        start = buffer + lanes.k_lane(thread) * VECTOR
         if form.is_int8:
             scales, largest = column_scales(cell, index, params, *item), (form.real(0),) * rows
             for k_step in range(phase.vectors):
@@ -160,7 +187,7 @@ def _phase(
                 operands = [int8.quantize(form, params.scheme, *pair) for pair in pairs]
             vectors = [weights(first_vector + k_step * columns + c) for c in range(columns)]
             acc = lanes.multiply(form, acc, vectors, operands)
-        totals = lanes.reduce(acc, thread)
+        totals = lanes.reduce(acc, thread, tiling.operand_bytes)
         if form.is_int8:
             return int8.dequantize_item(form, lanes, params.scheme, largest, scales, totals)
         return totals
@@ -202,7 +229,7 @@ def _steps(backward: bool, start: int, stop: int, longest: int) -> tuple[int, in
 
 def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None]:
     form, backward, rows, threads = cell.format, cell.backward, tiling.rows, tiling.threads
-    parts, operand_bytes = cell.programs[0].parts, tiling.weights_offset
+    parts, operand_bytes = cell.programs[0].parts, tiling.operand_bytes
     row_buffer = "diff_gates" if backward else "gates"
 
     def buffer(index: int, step: Any) -> Any:
@@ -231,7 +258,7 @@ def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[...,
     carries = len(phases) == 1 and not backward
 
     def runner(index: int) -> Callable[..., Any]:
-        run_tile, (_, read, _, prefetch, _) = phases[index].run_tile, phases[index].postgemm
+        run_tile, (_, read, _, prefetch, _, emit) = phases[index].run_tile, phases[index].postgemm
         operand_at = unrolled(lambda step: buffer(index, step + cell.phases[index].lag))
 
         @device
@@ -240,8 +267,9 @@ def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[...,
             (row, unit, active), ahead = items[index], ptx.small(step + (-2 if backward else 2))
             prefetch(params, row, ahead, unit, active and ahead < stop)
             inputs = read(params, row, step, unit, active, held)
-            states = run_tile(params, registers, items[index], step, inputs, operand_at(step))
+            states, h = run_tile(params, registers, items[index], step, inputs, operand_at(step))
             ptx.sync_threads()
+            emit(params, row, step, unit, active, h)
             return items, stop, to_hold(states)
 
         return run
@@ -303,6 +331,7 @@ def team_wait(counter: int, expected: int) -> None:
 
 def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None]:
     backward, rows, blocks, n_phases = cell.backward, tiling.rows, tiling.blocks, len(cell.phases)
+    real = cell.format.real
 
     def runner(index: int) -> Callable[..., Any]:
         fetch_operand, find_item, run_tile, functions = _phase(cell, tiling, index, None)
@@ -313,6 +342,11 @@ def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None
             row, unit, active = item = find_item(params, rank)
             return item, functions.read(params, row, ptx.fresh(step), unit, active, ())
 
+        @unrolled
+        def emit(params: LayerParams, item: Any, step: int, h: Any) -> None:
+            row, unit, active = item
+            functions.emit(params, row, ptx.fresh(step), unit, active, h)
+
         @device
         def run(params: LayerParams, registers: Any, context: Any, step: int) -> Any:
             (group, _, direction), (counter, first_step) = ptx.block_index(), context
@@ -322,7 +356,7 @@ def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None
             # inputs are loaded while the team gathers.
             if n_phases > 1:
                 team_wait(counter, expected)
-            item, inputs = read_tile(params, rank, step)
+            (item, inputs), h = read_tile(params, rank, step), real(0)
             if n_phases == 1:
                 team_wait(counter, expected)
             while rank < params.batch.size:
@@ -342,12 +376,14 @@ def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None
                         # shuffles call a subroutine.
                         ptx.sync_threads()
                         if rank >= stride:
+                            emit(params, item, step, h)
                             item, inputs = read_tile(params, rank, step)
-                        run_tile(
+                        _, h = run_tile(
                             params, registers, item, ptx.fresh(step), inputs, tile * tile_bytes
                         )
                     rank += stride
             team_arrive(counter)
+            emit(params, item, step, h)  # the last tile's, which the team need not wait for
             return context
 
         return run
