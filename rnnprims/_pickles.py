@@ -30,7 +30,10 @@ _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "flat": ("weights.flat", {}),
     "importers": ("interop.importers", {}),
     "keras": ("interop.keras", {}),
-    "layers": ("network.layers", {}),
+    "layers": (
+        "network.standard",
+        {"Network": "network.layers:Network", "load": "network.loading:load"},
+    ),
     "layout": ("conf.layout", {}),
     "model": ("network.model", {}),
     "parallelism": ("runtime.parallelism", {}),

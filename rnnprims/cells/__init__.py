@@ -1,4 +1,9 @@
-"""The built-in cells, and what it takes to write another."""
+"""The built-in cells, and what it takes to write another.
+
+A cell is a subclass of `Cell` whose `equations` compute the new states from what a `Step` offers,
+with + - * /, comparisons and the functions here. They work on an `Expr`, a symbolic value that
+stands for an (N, H) array, unit by unit. A `Value` is an `Expr` or a number.
+"""
 
 from rnnprims.cells.activations import Activation
 from rnnprims.cells.base import Cell

@@ -1,5 +1,7 @@
 """The named activations, and the options that the built-in cells share."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import ClassVar, TypeAlias
@@ -84,7 +86,13 @@ _SPELLINGS = {name.replace("_", ""): name for name in FORMULAS} | {"logistic": "
 
 @dataclass(frozen=True)
 class Activation:
-    """An activation by name, such as "leaky_relu" or ONNX's "LeakyRelu", with its parameters."""
+    """An activation by name, such as "leaky_relu" or ONNX's "LeakyRelu", with its parameters.
+
+    Args:
+        name: tanh, sigmoid, relu, leaky_relu, thresholded_relu, elu, selu, affine, scaled_tanh,
+            hard_sigmoid, hard_tanh, hard_swish, softsign, softplus, silu, mish or gelu.
+        alpha, beta: for those that take them. None stands for the default.
+    """
 
     name: str
     alpha: float | None = None
@@ -103,9 +111,11 @@ class Activation:
 
     @property
     def parameters(self) -> tuple[float, ...]:
+        """Those of alpha and beta that it takes, with the defaults filled in."""
         return tuple(value for value in (self.alpha, self.beta) if value is not None)
 
     def __call__(self, step: Step, x: Expr) -> Expr:
+        """Applies it to each unit of x, in a cell's equations."""
         return FORMULAS[self.name][0](x, *map(step.scalar, self.parameters))
 
     def __repr__(self) -> str:
@@ -133,10 +143,8 @@ def clip_option(name: str, value: object) -> float | None:
 class StandardCell(Cell):
     """A cell whose activations are options, one per role.
 
-    Args:
-        activations: one for each role, or a single one for all.
-        reverse_activations: the same for the second direction, where it differs from the first.
-        clip: the limit on each gate's whole pre-activation.
+    Attributes:
+        default_activations: the name for each role, where `activations` is not given.
     """
 
     default_activations: ClassVar[tuple[str, ...]]

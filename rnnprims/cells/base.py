@@ -21,7 +21,8 @@ class Cell:
     states: ClassVar[Sequence[str]] = ("h",)
 
     def equations(self, step: Step) -> Expr | Sequence[Expr]:
-        """The new states, from the values that `step` offers. Called to trace, never to run."""
+        """Returns the new states, in the order of `states`, from the values that `step` offers. It
+        is called on symbolic values when a network is made, and never on data."""
         raise TraceError(f"cell: {type(self).__name__} does not define equations(self, step)")
 
     def __repr__(self) -> str:

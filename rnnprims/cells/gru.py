@@ -12,12 +12,19 @@ _GATE, _CANDIDATE = range(2)
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Gru(StandardCell):
-    """A GRU. Its activations serve the gates and the candidate.
+    """A GRU, with the gates update, reset and candidate, and the state h.
+
+    Its weights are `layer` (C, 3, H), `iter` (H, 3, H) and `bias` (4, H), or (3, H) unless it is
+    linear before reset.
 
     Args:
         linear_before_reset: the reset gate scales `h U + b'`, as in PyTorch and cuDNN, and the
             bias has b' as a fourth row. Otherwise it scales h before the product.
-        attention: AUGRU, whose update gate is scaled by 1 minus the row's attention.
+        attention: AUGRU, whose update gate is scaled by 1 minus the call's `attention`, (T, N).
+        activations: those of the gates and the candidate, or one for both, as names or
+            `cells.Activation`s. By default "sigmoid" and "tanh".
+        reverse_activations: the same for the second direction, where it differs from the first.
+        clip: the limit on each gate's whole pre-activation. None or 0 means no limit.
     """
 
     gates = ("update", "reset", "candidate")

@@ -9,6 +9,9 @@ class LayerNormGru(LayerNormCell):
     """A GRU that normalises its input and recurrent sums: the two gates together, and the candidate
     on its own.
 
+    Its state is h. Beside `layer` (C, 3, H), `iter` (H, 3, H) and `bias` (3, H), it has
+    `input_gain` and `recurrent_gain`, each (3, H), and `shift` (4, H).
+
     Args:
         zoneout: the chance that a unit of h keeps its old value in training.
         recurrent_dropout: in training, the fraction of h that the recurrent product does not see.

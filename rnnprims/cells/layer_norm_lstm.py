@@ -8,6 +8,10 @@ from rnnprims.cells.trace import Step
 class LayerNormLstm(LayerNormCell):
     """An LSTM that normalises its input sums, its recurrent sums, and c on its way to h.
 
+    Its states are h and c. Beside `layer` (C, 4, H), `iter` (H, 4, H) and `bias` (4, H), it has
+    `input_gain`, `recurrent_gain` and `shift`, each (4, H), and `cell_gain` and `cell_shift`, each
+    (1, H).
+
     Args:
         zoneout: the chance that a unit of h, or of c, keeps its old value in training.
         recurrent_dropout: in training, the fraction of h that the recurrent product does not see.

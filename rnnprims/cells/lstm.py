@@ -12,13 +12,20 @@ _GATE, _CANDIDATE, _OUTPUT = range(3)
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Lstm(StandardCell):
-    """An LSTM. Its activations serve the gates, the candidate and the output.
+    """An LSTM, with the gates input, forget, candidate and output, and the states h and c.
+
+    Its weights are `layer` (C, 4, H), `iter` (S, 4, H) and `bias` (4, H); with the options, also
+    `peephole` (3, H) and `projection` (H, S).
 
     Args:
         peephole: the input and forget gates also see the old c, and the output gate the new c.
-        proj_size: project h to this width. None or 0 means no projection.
+        proj_size: S, the width to which h is projected. None or 0 means no projection.
         coupled: the forget gate is 1 minus the input gate; its own weights are unused.
-        cell_clip: the limit on c.
+        cell_clip: the limit on c. None or 0 means no limit.
+        activations: those of the gates, the candidate and the output, or one for all, as names or
+            `cells.Activation`s. By default "sigmoid", "tanh" and "tanh".
+        reverse_activations: the same for the second direction, where it differs from the first.
+        clip: the limit on each gate's whole pre-activation. None or 0 means no limit.
     """
 
     gates = ("input", "forget", "candidate", "output")

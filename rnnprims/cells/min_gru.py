@@ -12,6 +12,8 @@ from rnnprims.runtime import options
 class MinGru(Cell):
     """A GRU whose gate and candidate see only the input, so that it has no recurrent weights.
 
+    Its state is h, and its weights are `layer` (C, 2, H) and `bias` (2, H).
+
     Args:
         positive: the candidate z becomes z + 1/2, or sigmoid(z) below 0. Models that were trained
             with a scan over logarithms need this.

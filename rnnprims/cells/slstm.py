@@ -14,6 +14,9 @@ class SLstm(Cell):
     """An LSTM with an exponential input gate. The state n normalises c, and both are kept divided
     by exp(m), so that nothing overflows.
 
+    Its states are h, c, n and m. Its weights are `layer` (C, 4, H), `iter` (H / heads, 4, H) and
+    `bias` (4, H).
+
     Args:
         heads: the blocks on the diagonal of the recurrent weights. It must divide H.
     """

@@ -12,6 +12,9 @@ from rnnprims.runtime import options
 class Sru(Cell):
     """A cell whose gates see the old c through peepholes alone, with a highway from its input.
 
+    Its states are h and c. Its weights are `layer` (C, G, H), `bias` (G, H) and `peephole` (2, H),
+    where G is 3, or 4 with `project_input`.
+
     Args:
         project_input: the highway carries a fourth gate's x W + b, not x. That is needed unless
             each layer's input is H wide.

@@ -1,5 +1,7 @@
 """What a cell's equations may ask for while they run on symbolic values."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from rnnprims.cells import dropout, expr
@@ -12,7 +14,11 @@ _RESERVED_WEIGHTS = ("layer", "iter", "projection", "bias")  # and the same with
 
 
 class Step:
-    """What a cell's `equations` may ask for. Every value stands for all rows and hidden units.
+    """What a cell's `equations` may ask for. Each value stands for an (N, H) array: all rows and
+    hidden units of one step. With a projection, h and x are (N, S).
+
+    W, U and P are the plain weights `layer` (C, G, H), `iter` (S, G, H) and `projection` (H, S).
+    Each gate is taken exactly once, by `inputs`, `sums` or `split_sums`.
 
     Attributes:
         reverse: true while tracing the second direction of a bidirectional network.
@@ -44,7 +50,7 @@ class Step:
 
     @property
     def attention(self) -> Expr:
-        """The row's entry of the call's `attention` argument."""
+        """The row's entry of the call's `attention`, which is (T, N). All units share it."""
         return self._load("attention", self._only_part("attention"))
 
     @property
@@ -97,7 +103,7 @@ class Step:
         return self._read(target)[0]
 
     def vectors(self, name: str, count: int, init: float | None = None) -> tuple[Expr, ...]:
-        """Learned per-unit weights: the rows of `weights[name]`, of shape (count, hidden).
+        """Learned per-unit weights: the rows of `weights[name]`, of shape (count, H).
 
         A new network fills them with `init` if that is given, and otherwise at random.
         """

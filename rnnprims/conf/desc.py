@@ -1,5 +1,8 @@
 """The validated problem: what to compute, and nothing about how."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
@@ -26,14 +29,16 @@ INT16_NORM = 46_000
 
 @dataclass(frozen=True)
 class RnnDesc:
-    """A recurrent network and the largest input that it will see.
+    """A recurrent network and the largest input that it will see, checked and immutable.
+
+    x is (T, N, C), y is (T, N, `output_size`), and each state is (L * D, N, one of `state_sizes`).
 
     Args:
         cell: an instance of a `rnnprims.cells.Cell`.
-        input_size, hidden_size, num_layers: C, H and L.
+        input_size, hidden_size, num_layers: C, the width of x; H, the hidden units; and L.
         direction: "l2r", "r2l", "bi_concat" or "bi_sum".
         merge: whether two directions join after "each_layer", or only after the "last_layer".
-        steps, batch: capacities. A call may bring a smaller T or N.
+        steps, batch: the largest T and N. A call may bring less.
         bias: whether the weights have a bias.
         skip_input: the first layer has no input weights, and adds x to every gate.
         batch_first: x and y are (N, T, width) rather than (T, N, width).
@@ -41,7 +46,8 @@ class RnnDesc:
         dtype: "float32" or "float64", for data and arithmetic.
         weights_dtype: for float32 inference, the type in which the matrices are kept:
             "bfloat16", "float16", "int8" or "int16", or a list with a type for each layer. The
-            rows that integers multiply are scaled and rounded at run time.
+            rows that integers multiply are scaled and rounded at run time. It reads back as a
+            tuple of L names, or None if all are `dtype`.
         quantization: oneDNN's static int8 scheme.
         fpmath: "tf32" or "bf16" allow float32 products to round their factors that far, where
             that is faster. Sums and states stay in float32. `print(pd)` says what runs.
@@ -61,7 +67,7 @@ class RnnDesc:
     batch_first: bool = False
     dropout: float = 0.0
     dtype: str = "float32"
-    weights_dtype: Any = None
+    weights_dtype: str | Sequence[str] | None = None
     quantization: Quantization | None = None
     fpmath: str = "strict"
     _programs: tuple[Program, ...] = field(init=False, repr=False, compare=False)
@@ -183,11 +189,12 @@ class RnnDesc:
 
     @property
     def num_directions(self) -> int:
+        """D: 2 for "bi_concat" and "bi_sum", and otherwise 1."""
         return 2 if self.direction.startswith("bi_") else 1
 
     @property
     def state_size(self) -> int:
-        """The width of h: the hidden size, or the projection's."""
+        """S, the width of h: the hidden size, or the projection's."""
         return self._programs[0].projection_size or self.hidden_size
 
     @property
@@ -197,7 +204,7 @@ class RnnDesc:
 
     @property
     def output_size(self) -> int:
-        """The width of y."""
+        """The width of y: S, or 2 S for "bi_concat"."""
         return self.state_size * (2 if self.direction == "bi_concat" else 1)
 
     def layer_input_size(self, layer: int) -> int:
@@ -207,7 +214,10 @@ class RnnDesc:
         return self.output_size if self.merge == "each_layer" else self.state_size
 
     def weight_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
-        """The name and shape of each plain weight of one direction of this layer."""
+        """The name and shape of each plain weight of one direction of this layer. Of these,
+        it has those that the cell and the options need: `layer` (the layer's input width, G, H),
+        `iter` (S / heads, the recurrent gates, H), `bias` (G or more, H), the cell's vectors
+        (count, H), and `projection` (H, S)."""
         program, hidden = self._programs[0], self.hidden_size
         shapes: dict[str, tuple[int, ...]] = {}
         if layer > 0 or not self.skip_input:

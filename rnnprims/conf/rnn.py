@@ -19,7 +19,8 @@ PROP_KINDS = ("forward_inference", "forward_training", "backward")
 
 def get_good_ld(dim: int, elem_bytes: int) -> int:
     """A leading dimension of whole cache lines that is no multiple of 256 elements, so that the
-    rows of a tile do not all fall in the same cache sets."""
+    rows of a tile do not all fall in the same cache sets. It is in elements, for rows of `dim`
+    elements of `elem_bytes` each."""
     quantum = LINE // options.integer("elem_bytes", elem_bytes, 1, LINE)
     ld = round_up(options.integer("dim", dim, 0, 2**63 - 1), quantum)
     return ld + quantum if ld % 256 == 0 else ld
@@ -58,9 +59,36 @@ class Wiring(NamedTuple):
 
 @dataclass(frozen=True)
 class RnnConf:
-    """Everything that is decided before a kernel runs. Leading dimensions are in elements.
+    """Everything that is decided before a kernel runs. `PrimitiveDesc.conf` gives one.
 
-    Each region `ws_x` also answers to mkl-dnn's `ws_x_offset` and `ws_x_size`, in bytes.
+    The names follow mkl-dnn's `rnn_conf_t`. Leading dimensions (`ld`) are in elements, and sizes
+    and offsets in bytes. Each region `ws_x` also answers to `ws_x_offset` and `ws_x_size`.
+
+    Attributes:
+        desc, target, weights_layout: the problem, the machine, and how the weights are packed.
+        is_fwd, is_training, use_workspace: the pass. The last two are true for backward too.
+        exec_dir: the descriptor's direction.
+        n_layer, n_dir, n_iter, mb: L, D, and the largest T and N.
+        slc, sic, dic, dlc: the widths C, S and H, and that of y.
+        n_gates, n_states, n_bias: the cell's gates and states, and the rows of its bias.
+        is_lbr: a recurrent product is kept apart from x W, as in a linear-before-reset GRU.
+        gates_ws_ld, diff_gates_ws_ld: of the gate row, and of its gradient.
+        states_ws_ld, c_states_ws_ld: of h, and of all other states of a row side by side.
+        layer_ws_ld, input_ws_ld: of a layer's output, and of its input as gathered for its GEMM.
+        gates_ld, gates_nld, states_nld: G * H, N and N.
+        chunk_steps: the steps that share one layer GEMM.
+        merge_gemm_layer, merge_gemm_iter: whether a layer GEMM spans steps, and whether the
+            gradient of the recurrent weights does.
+        stack_layers: the layers that a chunk of time passes through before the next one starts.
+        regions: the memory map, with the `space`, `offset`, `shape` and `size` of each by name.
+        workspace_size, scratchpad_size: where the last region of each ends.
+        parts_weights_layer, parts_weights_iter, parts_bias: the gates in each GEMM.
+        n_parts_weights_layer, n_parts_weights_iter, n_parts_bias: the lengths of those.
+        part_weights_layer_pack_size, part_weights_iter_pack_size: each GEMM's packed bytes, in the
+            first layer and direction.
+        weights_layer_pack_size, weights_iter_pack_size: the packed bytes of all layers.
+        weights_layer_comp_offset, weights_iter_comp_offset: where an int8 panel has the sums of
+            its columns, oneDNN's compensation.
     """
 
     desc: RnnDesc
@@ -70,25 +98,25 @@ class RnnConf:
     is_training: bool
 
     n_layer: int
-    n_iter: int  # T
+    n_iter: int
     n_dir: int
     n_states: int
-    mb: int  # minibatch, N
-    slc: int  # source layer channels, C
-    sic: int  # source iteration channels: the width of h
-    dic: int  # destination iteration channels, H
-    dlc: int  # destination layer channels: the width of y
+    mb: int
+    slc: int
+    sic: int
+    dic: int
+    dlc: int
 
-    gates_ws_ld: int  # the gate row
+    gates_ws_ld: int
     diff_gates_ws_ld: int
-    states_ws_ld: int  # h
-    c_states_ws_ld: int  # all other states of a row, side by side
-    layer_ws_ld: int  # a layer's output
-    input_ws_ld: int  # a layer's input, gathered for its GEMM
+    states_ws_ld: int
+    c_states_ws_ld: int
+    layer_ws_ld: int
+    input_ws_ld: int
 
-    chunk_steps: int  # steps that share one layer GEMM
+    chunk_steps: int
     merge_gemm_layer: bool
-    stack_layers: int  # layers that a chunk of time passes through before the next chunk starts
+    stack_layers: int
     regions: dict[str, Region]
 
     # The rest of mkl-dnn's fields follow from those.
@@ -96,13 +124,12 @@ class RnnConf:
     use_workspace = property(lambda self: self.is_training)
     workspace_size = property(lambda self: self._end("workspace"))
     scratchpad_size = property(lambda self: self._end("scratchpad"))
-    merge_gemm_iter = property(lambda self: not self.is_fwd)  # for the weights' gradient
+    merge_gemm_iter = property(lambda self: not self.is_fwd)
     is_lbr = property(lambda self: self.weights_layout.program.find_part("recurrent") is not None)
     n_gates = property(lambda self: self.weights_layout.program.n_gates)
     n_bias = property(lambda self: self.weights_layout.program.n_bias)
     gates_ld = property(lambda self: self.n_gates * self.dic)
     gates_nld = states_nld = property(lambda self: self.mb)
-    # The gates in each GEMM, and its packed bytes in the first cell; then the bytes in all cells.
     parts_weights_layer = property(lambda self: (self.n_gates,))
     parts_weights_iter = property(lambda self: tuple(gates for gates, _ in self._iter_gemms(1)))
     parts_bias = property(lambda self: (self.n_bias,))
@@ -112,7 +139,6 @@ class RnnConf:
     part_weights_iter_pack_size = property(lambda self: tuple(n for _, n in self._iter_gemms(1)))
     weights_layer_pack_size = property(lambda self: sum(self._layer_bytes()))
     weights_iter_pack_size = property(lambda self: sum(n for _, n in self._iter_gemms(None)))
-    # In an int8 panel, the bytes before its columns' sums: oneDNN's compensation.
     weights_layer_comp_offset = weights_iter_comp_offset = property(lambda self: LINE)
 
     def _layer_bytes(self) -> list[int]:
@@ -135,6 +161,7 @@ class RnnConf:
 
     @property
     def dt_conf(self) -> str:
+        """The dtypes in one word, such as "all_f32" or "f32_int8"."""
         if self.desc.quantization:
             return self.desc.quantization.config
         if self.desc.weights_dtype:
@@ -143,6 +170,7 @@ class RnnConf:
 
     @property
     def has_bf16_products(self) -> bool:
+        """Whether a CPU multiplies in bfloat16, as `fpmath` may allow."""
         return has_bf16_products(self.desc, self.target)
 
     @property
@@ -162,12 +190,12 @@ class RnnConf:
 
     @property
     def workspace_bytes(self) -> int:
-        """Of a buffer for the workspace: any address will do, and it starts with a stamp."""
+        """The size of a buffer for the workspace, at any address. It starts with a stamp."""
         return self.workspace_size + LINE + PAGE if self.is_training else 0
 
     @property
     def scratchpad_bytes(self) -> int:
-        """Of a buffer for the scratchpad, at any address."""
+        """The size of a buffer for the scratchpad, at any address."""
         return self.scratchpad_size + PAGE
 
     def __getattr__(self, name: str) -> int:
@@ -178,10 +206,11 @@ class RnnConf:
 
     @property
     def layer_width(self) -> int:
-        """Of a sequence between two layers."""
+        """The width of a sequence between two layers."""
         return self.dlc if self.desc.merge == "each_layer" else self.n_dir * self.sic
 
     def wiring(self, layer: int, direction: int) -> Wiring:
+        """The columns at which this layer and direction reads its input and writes its output."""
         separate = self.desc.merge == "last_layer"
         sums = self.exec_dir == "bi_sum" and (layer == self.n_layer - 1 or not separate)
         return Wiring(
@@ -191,4 +220,5 @@ class RnnConf:
         )
 
     def is_reverse(self, direction: int) -> bool:
+        """Whether this direction, 0 or 1, runs from the last step to the first."""
         return direction == 1 or self.exec_dir == "r2l"

@@ -18,7 +18,7 @@ def from_torch(module: torch.nn.Module) -> Network:
 
     The module may be scripted or dynamically quantized, or be an `rnnprims.torch.Recurrent`. The
     network keeps its `batch_first` and `dropout`. A float64 module gives a float64 network, and
-    any other a float32 one. Needs the `torch` extra.
+    any other a float32 one. Its x, y and states have the module's shapes. Needs the `torch` extra.
     """
     with forks.uninterrupted():
         import rnnprims.torch  # noqa: F401  (first: another thread may be importing it too)
@@ -29,6 +29,9 @@ def from_torch(module: torch.nn.Module) -> Network:
 
 def from_onnx(model: Source, node: str | int | None = None) -> Network:
     """A network from one RNN, LSTM or GRU node of an ONNX model. Needs the `onnx` extra.
+
+    It takes the node's X, (T, N, C), and gives y as (T, N, D * H), where ONNX's Y is (T, D, N, H).
+    With `layout=1` it is `batch_first`. States are (D, N, H) in either layout.
 
     Args:
         model: a path, the bytes of a file, or an `onnx.ModelProto`.

@@ -1,9 +1,11 @@
 """A network from a Keras layer, or from its config and weights. Keras itself is never imported."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -63,10 +65,23 @@ class _Direction:
     stateful: bool
 
 
+class KerasLayer(Protocol):
+    """A layer or a model, of any version of Keras."""
+
+    def get_config(self) -> Mapping[str, object]: ...
+
+    def get_weights(self) -> Sequence[ArrayLike]: ...
+
+
 def from_keras(
-    model: Any = None, weights: Sequence[ArrayLike] | None = None, *, layer: Any = None
+    model: KerasLayer | Mapping[str, object] | None = None,
+    weights: Sequence[ArrayLike] | None = None,
+    *,
+    layer: str | int | KerasLayer | Mapping[str, object] | None = None,
 ) -> Network:
     """A batch-first network from a Keras SimpleRNN, LSTM, GRU or RNN, or a Bidirectional of one.
+
+    x is (N, T, C) and y is (N, T, width), as in Keras. Each state is (L * D, N, H).
 
     Args:
         model: a built layer or a whole model, or the config of either: `get_config()`, or a dict
@@ -75,15 +90,15 @@ def from_keras(
         layer: a name, or a position among the model's recurrent layers. It may be left out if
             there is only one. Without `model`, it is the layer itself or its config.
     """
-    layer = choose_layer(layer, None) if model is None else choose_layer(model, layer)
-    if not isinstance(layer, Mapping):
-        if not (hasattr(layer, "get_config") and hasattr(layer, "get_weights")):
+    chosen = choose_layer(layer, None) if model is None else choose_layer(model, layer)
+    if not isinstance(chosen, Mapping):
+        if not (hasattr(chosen, "get_config") and hasattr(chosen, "get_weights")):
             raise TypeError(
-                f"model: expected a Keras model, layer or config, found {type(layer).__name__}"
+                f"model: expected a Keras model, layer or config, found {type(chosen).__name__}"
             )
-        weights = layer.get_weights() if weights is None else weights
-        layer = {"class_name": type(layer).__name__, "config": layer.get_config()}
-    kind, config = _class_and_config("layer", layer)
+        weights = chosen.get_weights() if weights is None else weights
+        chosen = {"class_name": type(chosen).__name__, "config": chosen.get_config()}
+    kind, config = _class_and_config("layer", chosen)
     if kind == "Bidirectional":
         first, second = _both_directions(config, weights)
         cell = replace(first.cell, reverse_activations=second.cell.activations)

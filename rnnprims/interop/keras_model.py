@@ -11,7 +11,7 @@ from rnnprims.runtime import options
 _RECURRENT_CLASSES = ("SimpleRNN", "LSTM", "GRU", "RNN", "Bidirectional")
 
 
-def choose_layer(model: Any, wanted: str | int | None) -> Any:
+def choose_layer(model: Any, wanted: object) -> Any:
     """The recurrent layer with this name or position. A layer stands for a model of itself."""
     if not isinstance(wanted, str | None):
         wanted = options.integer("layer", wanted, 0)

@@ -13,7 +13,13 @@ _SAMPLE_KEYS = {"x", "state", "lengths", "attention", "batch_sizes", "resets", "
 
 
 class LayerReport(NamedTuple):
-    """`error` is the relative error of y, by norm, when this layer alone is quantized."""
+    """An entry of `Network.report`.
+
+    Attributes:
+        layer: its index, from 0.
+        error: the relative error of y on the sample, by norm, when this layer alone is quantized.
+        weights_dtype: the type that was chosen for its matrices.
+    """
 
     layer: int
     error: float

@@ -1,16 +1,17 @@
 """The everyday API: a network that owns its weights and takes input of any size."""
 
+from __future__ import annotations
+
 import copy
-import dataclasses
 import os
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Generic, Protocol, Self
 
 import numpy as np
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
-from rnnprims.cells import Cell, Gru, Lstm, Rnn
-from rnnprims.cells.activations import StandardCell
+from rnnprims.cells import Cell
 from rnnprims.conf.call import Call, checked_lengths, describe_call, join_state, split_state
 from rnnprims.conf.desc import DTYPES, INTEGER_DTYPES, RnnDesc
 from rnnprims.conf.timetable import with_timetable
@@ -25,6 +26,7 @@ from rnnprims.primitive.engines import ENGINES
 from rnnprims.primitive.forward import y_argument
 from rnnprims.runtime import arrays, options, parallelism
 from rnnprims.runtime.backend import ArrayBackend
+from rnnprims.runtime.hints import DType, Input, Output, State, StateInput, WeightsInput
 from rnnprims.runtime.lazy import remember
 from rnnprims.weights.plain import PlainWeights, frozen, random_weights, snapshot
 from rnnprims.weights.rounding import real_values
@@ -32,24 +34,32 @@ from rnnprims.weights.rounding import real_values
 DEFAULT_TOLERANCE = 0.02
 
 
-class Network:
-    """Layers of any cell, with their weights. NumPy in, NumPy out; safe to call from any thread.
+class Pullback(Protocol):
+    """The backward pass of one `Network.vjp`. It may be called many times."""
 
-    The arguments up to `dtype`, and `fpmath`, are those of `RnnDesc`.
+    def __call__(self, dy: Input | None, dstate: StateInput | None = None) -> Gradients:
+        """The gradients of x, the initial state, the weights and `attention`, each in its shape.
 
-    Args:
-        weights: plain weights, which are copied. Random ones by default, drawn from `seed`.
-        initial_state: the state of a call that gives none, with a batch of N or 1.
-        flip_output: reverse y in time. True does so within each row's length, and "all_steps"
-            with the padding, as Keras's `go_backwards` does.
-        merge_output: "mean" or "product" of the two halves of a "bi_concat" y, in their place.
-        engine: "cpu" or "cuda", which also takes and returns PyTorch, CuPy and Numba arrays.
+        Args:
+            dy: the gradient of y, in y's shape, or None for zeros.
+            dstate: the gradient of the final state, in its form, or None for zeros.
+        """
+
+
+class Network(Generic[State]):
+    """Layers of any cell, with their weights: `y, state = net(x)`.
+
+    It takes input of any T and N, and any number of threads may call it at once. `cell` is an
+    instance of a `cells.Cell`, built in or your own. x is (T, N, C), and y is (T, N, S), or 2 S
+    wide under "bi_concat". The state is h, of shape (L * D, N, S), or a tuple with h first and the
+    cell's other states, each (L * D, N, H).
     """
 
+    _saved_as = "Network"  # the class that `load` gives, for a subclass too
     _merge_output: str | None = None  # released pickles lack it
 
     def __init__(
-        self,
+        self: Network[Any],
         cell: Cell,
         input_size: int,
         hidden_size: int,
@@ -61,20 +71,45 @@ class Network:
         skip_input: bool = False,
         batch_first: bool = False,
         dropout: float = 0.0,
-        dtype: Any = "float32",
-        weights: Any = None,
+        dtype: DType = "float32",
+        weights: WeightsInput | None = None,
         seed: int | None = None,
-        initial_state: Any = None,
+        initial_state: StateInput | None = None,
         flip_output: bool | str = False,
         merge_output: str | None = None,
         engine: str = "cpu",
         fpmath: str = "strict",
     ) -> None:
+        """Checks the arguments, and compiles nothing until the first call.
+
+        Args:
+            input_size: C, the width of x.
+            hidden_size: H, the units of each layer and direction.
+            num_layers: L.
+            direction: "l2r" runs from the first step to the last, and "r2l" the other way.
+                "bi_concat" runs both and puts their outputs side by side; "bi_sum" adds them.
+            merge: whether two directions join after "each_layer", as in PyTorch, or only after
+                the "last_layer", as in oneDNN.
+            bias: whether the weights have a bias.
+            skip_input: the first layer has no input weights, and adds x to every gate. C must be H.
+            batch_first: x and y are (N, T, width) rather than (T, N, width). Nothing else changes.
+            dropout: in `vjp`, the fraction of values that are zeroed between layers.
+            dtype: "float32" or "float64". For narrower weights, see `astype` and `quantize`.
+            weights: plain weights, which are copied: see `weights`. Random ones by default.
+            seed: fixes the random weights.
+            initial_state: the state of a call that gives none, with a batch of N or 1.
+            flip_output: reverse y in time. True does so within each row's length, and "all_steps"
+                with the padding, as Keras's `go_backwards` does.
+            merge_output: "mean" or "product" of the two halves of a "bi_concat" y, in their place.
+            engine: "cpu" or "cuda", which also takes and returns PyTorch, CuPy and Numba arrays.
+            fpmath: "tf32" or "bf16" allow float32 products to round their factors that far, where
+                that is faster. "strict" rounds nothing.
+        """
         desc = RnnDesc(
             copy.copy(cell),  # the caller may change theirs
             input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
-            skip_input=skip_input, batch_first=batch_first, dropout=dropout, dtype=dtype,
-            fpmath=fpmath,
+            skip_input=skip_input, batch_first=batch_first, dropout=dropout,
+            dtype=options.dtype_name("dtype", dtype, DTYPES), fpmath=fpmath,
         )  # fmt: skip
         if seed is not None:
             seed = options.integer("seed", seed, 0, 2**63 - 1)
@@ -98,13 +133,14 @@ class Network:
 
     @property
     def engine(self) -> str:
+        """Where it runs: "cpu" or "cuda"."""
         return self._model.engine
 
     def to(self, engine: str) -> Self:
         """A new network with the same weights, which runs on "cpu" or "cuda"."""
         return self._with_model(self._model.on_engine(options.choice("engine", engine, ENGINES)))
 
-    def astype(self, dtype: Any) -> Self:
+    def astype(self, dtype: DType) -> Self:
         """A new network in "float32" or "float64", or with "bfloat16" or "float16" weights.
 
         With 16-bit weights, the sums, the states and y stay in float32.
@@ -114,14 +150,18 @@ class Network:
         return self._with_model(self._model.with_dtypes(arithmetic, dtype))
 
     def quantize(
-        self, sample: Any = None, tolerance: float = DEFAULT_TOLERANCE, *, dtype: Any = "int8"
+        self,
+        sample: Input | Mapping[str, StateInput | None] | None = None,
+        tolerance: float = DEFAULT_TOLERANCE,
+        *,
+        dtype: DType = "int8",
     ) -> Self:
         """A new network with integer weights, each column with its own scale. It needs no
         calibration: the rows that they multiply are scaled one by one at run time.
 
         Args:
-            sample: an x, or a dict of a call's arguments. Layers then stay in float16 or float32
-                as far as needed to keep y within `tolerance`, and `report` tells of each.
+            sample: an x of shape (T, N, C), or a dict of a call's arguments. Layers then stay in
+                float16 or float32 as far as needed to keep y within `tolerance`: see `report`.
             tolerance: the relative error of y on the sample, by norm.
             dtype: "int8", or "int16", whose error is about 2e-4 up to a width of 1,000.
         """
@@ -146,11 +186,12 @@ class Network:
 
     @property
     def report(self) -> tuple[LayerReport, ...] | None:
-        """From `quantize(sample)`: each layer's `error` when quantized, and its `weights_dtype`."""
+        """What `quantize(sample)` found and chose, for each layer. None for other networks."""
         return self._report
 
-    def stream(self, batch: int = 1) -> Stream:
-        """`batch` sequences to be fed a frame or a chunk at a time."""
+    def stream(self, batch: int = 1) -> Stream[State]:
+        """`batch` sequences to be fed a frame (N, C) or a chunk (T, N, C) at a time, where N is
+        `batch`. The direction must be "l2r"."""
         if self._flip_output and self.desc.direction == "l2r":
             raise ValueError("flip_output: a stream cannot give its last output first")
         return Stream(self._model, batch, self._initial_state)
@@ -158,8 +199,7 @@ class Network:
     def save(self, path: str | os.PathLike) -> None:
         """Writes one .npz file for `load`, under exactly this name. A file that is already there
         is replaced only once the new one is whole."""
-        kind = next(name for name, base in _CLASSES.items() if isinstance(self, base))
-        output = self._flip_output, self._merge_output
+        kind, output = self._saved_as, (self._flip_output, self._merge_output)
         storage.write(path, storage.SavedNetwork(kind, self._model, self._initial_state, *output))
 
     def _with_model(self, model: Model) -> Self:
@@ -170,26 +210,31 @@ class Network:
 
     @property
     def weights(self) -> PlainWeights:
-        """The plain weights, read-only. Assigning new ones copies them and packs them anew."""
+        """The plain weights: a dict for each layer and direction, such as `layer` (C, G, H),
+        `iter` (S, G, H) and `bias` (G, H); see `RnnDesc.weight_shapes`. The arrays are read-only.
+        Assigning a new list copies it and packs it anew."""
         values = real_values(self._model.weights, self.desc.dtype)
         return [{key: frozen(array) for key, array in cell.items()} for cell in values]
 
     @weights.setter
-    def weights(self, weights: Any) -> None:
+    def weights(self, weights: WeightsInput) -> None:
         self._model = self._model.with_weights(snapshot(weights, self.desc))
         self._report = None
 
     @property
-    def initial_state(self) -> Any:
-        """The state of a call that gives none; None stands for zeros."""
-        return self._initial_state and join_state([frozen(state) for state in self._initial_state])
+    def initial_state(self) -> State | None:
+        """The state of a call that gives none, each part (L * D, N or 1, width). None is zeros."""
+        states = self._initial_state
+        return join_state([frozen(state) for state in states]) if states else None
 
     @property
     def flip_output(self) -> bool | str:
+        """Whether y is reversed in time: False, True or "all_steps"."""
         return self._flip_output
 
     @property
     def merge_output(self) -> str | None:
+        """How the halves of a "bi_concat" y are merged: "mean", "product" or None."""
         return self._merge_output
 
     @property
@@ -199,29 +244,32 @@ class Network:
 
     def __call__(
         self,
-        x: Any,
-        state: Any = None,
-        lengths: Any = None,
+        x: Input,
+        state: StateInput | None = None,
+        lengths: ArrayLike | None = None,
         *,
-        attention: Any = None,
-        batch_sizes: Any = None,
-        resets: Any = None,
-        mask: Any = None,
+        attention: Input | None = None,
+        batch_sizes: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
         return_sequence: bool = True,
-        out: Any = None,
-    ) -> tuple[Any, Any]:
-        """Runs the network, and returns y and the final state.
+        out: Output | None = None,
+    ) -> tuple[Output, State]:
+        """Runs inference, and returns y and the final state. y has the axes of x, with the last
+        one S wide, or 2 S under "bi_concat". Input of another dtype is converted.
 
         Args:
             x: (T, N, C), or (N, T, C) if `batch_first`, or (T, C) for a single sequence.
-            state: h, or a tuple such as (h, c); each (layers * directions, N, width).
-            lengths: the steps of each row, from 0 to T. y is 0 beyond them.
+            state: h, or a tuple such as (h, c); each (L * D, N, width), with no N for a single
+                sequence. By default `initial_state`, or else zeros.
+            lengths: (N,), the steps of each row, from 0 to T in any order. y is 0 beyond them.
             attention: (T, N), for a cell that takes it.
-            batch_sizes: x is packed: `batch_sizes[t]` rows of step t, step after step. So is y.
+            batch_sizes: (T,), for packed input: x is (sum(batch_sizes), C), with `batch_sizes[t]`
+                rows of step t, step after step. So is y.
             resets: (T, N) booleans. A true one starts a new sequence at that step, from zeros.
             mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
             return_sequence: if False, y is not stored, and None is returned in its place.
-            out: an array to hold y.
+            out: an array of y's shape to hold y. It may be float16 or bfloat16.
         """
         model = self._model
         if type(x) is not ndarray or x.dtype is not self._dtype:
@@ -256,24 +304,25 @@ class Network:
 
     def vjp(
         self,
-        x: Any,
-        state: Any = None,
-        lengths: Any = None,
+        x: Input,
+        state: StateInput | None = None,
+        lengths: ArrayLike | None = None,
         *,
-        attention: Any = None,
-        batch_sizes: Any = None,
-        resets: Any = None,
-        mask: Any = None,
+        attention: Input | None = None,
+        batch_sizes: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
         seed: int | None = None,
-    ) -> tuple[tuple[Any, Any], Callable[..., Gradients]]:
-        """A training forward: returns `(y, state), pullback`. `seed` fixes the dropout masks.
+    ) -> tuple[tuple[Output, State], Pullback]:
+        """A training forward, with dropout at work: returns `(y, state), pullback`. The arguments
+        and the shapes are those of a call, and `seed` fixes the dropout masks.
 
         `pullback(dy, dstate=None)` returns the gradients `.x`, `.state`, `.weights` and
         `.attention`. It may be called many times, and `dy` may be None for zeros.
         """
         backend, dtype = self._model.backend_of(x), self._dtype
-        x = backend.copy(backend.convert("x", x, dtype))  # the pullback outlives the caller's x
-        call, rows = describe_call(self.desc, x.shape, lengths, batch_sizes)
+        own_x = backend.copy(backend.convert("x", x, dtype))  # the pullback outlives the caller's
+        call, rows = describe_call(self.desc, own_x.shape, lengths, batch_sizes)
         if attention is not None:
             attention = backend.convert("attention", attention, dtype)
         if state is None and self._initial_state:
@@ -282,7 +331,7 @@ class Network:
         output = self._output(backend, call, rows)
         forward, backward, packed = self._model.training(call)
         result = forward(
-            packed, x, state, lengths, attention=attention, batch_sizes=batch_sizes,
+            packed, own_x, state, lengths, attention=attention, batch_sizes=batch_sizes,
             resets=resets, mask=mask, seed=seed,
         )  # fmt: skip
 
@@ -290,7 +339,8 @@ class Network:
             if dy is not None:
                 dy = backend.check("dy", backend.convert("dy", dy, dtype), dtype, output.shape)
                 dy = output.backward(result.y, dy)
-            return backward(packed, x, result, dy, self._convert_state(backend, "dstate", dstate))
+            dstate = self._convert_state(backend, "dstate", dstate)
+            return backward(packed, own_x, result, dy, dstate)
 
         return (output.forward(result.y), result.state), pullback
 
@@ -316,57 +366,14 @@ class Network:
         return OutputTransform(flip, merge, self.desc.batch_first, backend, call, lengths)
 
 
-class _StandardNetwork(Network):
-    """Takes the options of its cell beside those of `Network`."""
-
-    _cell_class: type[StandardCell]
-
-    def __init__(self, input_size: int, hidden_size: int, num_layers: int = 1, **keywords: Any):
-        names = {field.name for field in dataclasses.fields(self._cell_class)}
-        cell = self._cell_class(**{name: keywords.pop(name) for name in names & set(keywords)})
-        super().__init__(cell, input_size, hidden_size, num_layers, **keywords)
-
-
-class RNN(_StandardNetwork):
-    """A vanilla RNN. Takes the keywords of `cells.Rnn` and of `Network`."""
-
-    _cell_class = Rnn
-
-
-class LSTM(_StandardNetwork):
-    """An LSTM. Takes the keywords of `cells.Lstm` and of `Network`."""
-
-    _cell_class = Lstm
-
-
-class GRU(_StandardNetwork):
-    """A GRU, linear before reset by default. Takes the keywords of `cells.Gru` and `Network`."""
-
-    _cell_class = Gru
-
-
-# By their names in a saved file. A subclass is saved as the first of these that it derives from.
-_CLASSES: dict[str, type[Network]] = {"RNN": RNN, "LSTM": LSTM, "GRU": GRU, "Network": Network}
-
-
 def network_of(
     model: Model,
     initial_state: Any,
     flip_output: bool | str = False,
     merge_output: str | None = None,
-    kind: str = "Network",
+    cls: type[Network] = Network,
 ) -> Network:
     """A network around weights that may be in stored form already."""
-    network = object.__new__(_CLASSES[kind])
+    network = object.__new__(cls)
     network._adopt(model, initial_state, flip_output, merge_output)
     return network
-
-
-def load(path: str | os.PathLike, cell: Cell | None = None) -> Network:
-    """The network that `Network.save` wrote, on the CPU. Nothing in the file is run or imported.
-
-    Args:
-        cell: for a network of a user-defined cell, an instance like the one that it was saved with.
-    """
-    kind, model, states, flip_output, merge_output = storage.read(path, copy.copy(cell))
-    return network_of(model, states and join_state(states), flip_output, merge_output, kind)

@@ -1,22 +1,26 @@
 """A network that is fed a frame or a chunk at a time, and keeps its state in between."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import Any, Generic
 
 import numpy as np
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
 from rnnprims.conf.call import call_of, join_state, split_state
 from rnnprims.network.model import UNBOUND, BoundCall, Model
 from rnnprims.runtime import arrays, forks, options, parallelism
 from rnnprims.runtime.backend import Shape
+from rnnprims.runtime.hints import Input, Output, State, StateInput
 from rnnprims.runtime.lazy import remember
 
 
-class Stream:
-    """`batch` independent sequences in progress. `Network.stream` makes one.
+class Stream(Generic[State]):
+    """N independent sequences in progress, each a row. `Network.stream` makes one.
 
-    It shares the packed weights that the network had then, and gives the same bits as a call on
-    the whole sequence. Use each stream from one thread at a time.
+    It shares the packed weights that the network had then. On the CPU it gives the same bits as a
+    call on the whole sequence. Use each stream from one thread at a time.
 
     A stream on the CPU can be passed to an `@njit` function, which may call `step(x, out=None)`
     with one frame, and `select(rows)`.
@@ -44,15 +48,17 @@ class Stream:
 
     @property
     def batch(self) -> int:
+        """N, the number of rows."""
         return self._batch
 
     @property
-    def state(self) -> Any:
-        """A copy of the state, as a network takes it. Assign one to resume from there."""
+    def state(self) -> State:
+        """A copy of the state in NumPy arrays: h, or a tuple such as (h, c), each (L, N, width).
+        Assign one to resume from there."""
         return join_state([state.copy() for state in self._states()])
 
     @state.setter
-    def state(self, state: Any) -> None:
+    def state(self, state: StateInput) -> None:
         ours = self._states()
         checked = [
             arrays.check(name, arrays.convert(name, value, self._dtype), self._dtype, own.shape)
@@ -61,32 +67,42 @@ class Stream:
         for own, new in zip(ours, checked, strict=True):
             own[...] = new
 
-    def reset(self, rows: Any = None) -> None:
-        """Starts these rows afresh: indices, a mask of `batch` booleans, or None for all."""
+    def reset(self, rows: ArrayLike | None = None) -> None:
+        """Sets these rows to the network's `initial_state`, or else to zeros. `rows` holds indices
+        or N booleans, or is None for all."""
+        chosen: slice | np.ndarray
         if rows is None:
-            rows = slice(None)
+            chosen = slice(None)
         elif arrays.as_array("rows", rows).dtype == bool:
-            rows = self._mask("rows", rows)
+            chosen = self._mask("rows", rows)
         else:
-            rows = arrays.integers("rows", rows, 0, self._batch - 1)
+            chosen = arrays.integers("rows", rows, 0, self._batch - 1)
         for index, state in enumerate(self._states()):
             start = self._initial[index] if self._initial else 0
-            state[:, rows] = np.broadcast_to(start, state.shape)[:, rows]
+            state[:, chosen] = np.broadcast_to(start, state.shape)[:, chosen]
 
-    def select(self, rows: Any) -> None:
+    def select(self, rows: ArrayLike) -> None:
         """Gives row i the state that row `rows[i]` has now, as a beam search needs. It takes
-        `batch` indices, which may repeat."""
+        N indices, which may repeat."""
         rows = arrays.integers("rows", rows, 0, self._batch - 1)
         arrays.check("rows", rows, rows.dtype, (self._batch,))
         for state in self._states():
             state[...] = state[:, rows]
 
-    def step(self, x: Any, out: Any = None, *, active: Any = None, attention: Any = None) -> Any:
-        """Advances by one frame (N, C), or by a chunk laid out as the network's x. Returns y.
+    def step(
+        self,
+        x: Input,
+        out: Output | None = None,
+        *,
+        active: ArrayLike | None = None,
+        attention: Input | None = None,
+    ) -> Output:
+        """Advances by a frame or a chunk. Returns y, with the axes of x and the last one S wide.
 
         Args:
-            x: with a batch of 1, a frame may also be (C,).
-            out: an array to hold y. A frame in the network's dtype then allocates nothing.
+            x: a frame (N, C), or (C,) if N is 1; or a chunk (T, N, C), or (N, T, C) if the network
+                is `batch_first`.
+            out: an array to hold y. With an x in the network's dtype, no array is then allocated.
             active: N booleans. The other rows cost nothing, keep their state, and give y = 0.
             attention: (N,) for a frame or (T, N) for a chunk, for a cell that takes it.
         """

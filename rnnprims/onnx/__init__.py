@@ -1,10 +1,17 @@
-"""ONNX's RNN, LSTM and GRU operators, alone or in whole models. Needs the `onnx` extra."""
+"""ONNX's RNN, LSTM and GRU operators, alone or in whole models. Needs the `onnx` extra.
+
+A model, whose type is written `Source`, is a path, the bytes of a file, or an `onnx.ModelProto`.
+"""
 
 from typing import TYPE_CHECKING
 
-from rnnprims.onnx.backend import Backend
-from rnnprims.onnx.importer import recurrent_nodes
-from rnnprims.runtime import forks
+from rnnprims.runtime import extras, forks
+
+try:
+    from rnnprims.onnx.backend import Backend
+    from rnnprims.onnx.importer import recurrent_nodes
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(extras.missing(__name__, "onnx", error), name=error.name) from error
 
 if TYPE_CHECKING:
     from rnnprims.onnx.session import InferenceSession
@@ -20,5 +27,5 @@ def __getattr__(name: str) -> object:
         with forks.uninterrupted():
             from rnnprims.onnx.session import InferenceSession
     except ImportError as error:
-        raise ImportError(f"{name}: needs the onnx extra of rnnprims ({error})") from error
+        raise ImportError(extras.missing(name, "onnx", error)) from error
     return InferenceSession

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx.backend import base
 
 from rnnprims.network.layers import Network
@@ -14,6 +15,8 @@ from rnnprims.onnx.graph import Node, walk
 from rnnprims.onnx.model import Budget, ModelFile, Source, blaming, node_name, operator_name
 from rnnprims.onnx.recurrent import CELLS, WEIGHTS, Operator, floats
 from rnnprims.runtime import options
+
+Feeds: TypeAlias = Sequence[ArrayLike] | Mapping[str, ArrayLike] | np.ndarray
 
 
 class _PreparedNode:
@@ -75,6 +78,8 @@ class _PreparedNode:
 
 
 class PreparedModel(base.BackendRep):
+    """A model that is ready to run, from `Backend.prepare`."""
+
     def __init__(self, model: ModelFile) -> None:
         graph = model.graph
         if others := _other_operators(graph):
@@ -96,7 +101,7 @@ class PreparedModel(base.BackendRep):
                 raise ValueError(f"expected outputs that a node computes, found {name!r}")
         self._result = base.namedtupledict("Outputs", self._outputs)
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def run(self, inputs: Feeds, **kwargs: object) -> tuple[np.ndarray, ...]:
         """The graph's outputs, which may be indexed by position or by name.
 
         Args:
@@ -125,19 +130,24 @@ class PreparedModel(base.BackendRep):
 class Backend(base.Backend):
     """Runs graphs of RNN, LSTM and GRU nodes: `Backend.prepare(model).run(inputs)`.
 
-    A model is a path, the bytes of a file, or an `onnx.ModelProto`.
+    It implements `onnx.backend.base.Backend`, with ONNX's shapes: X is (T, N, C), Y is
+    (T, D, N, H) and a state is (D, N, H), or each has N first under `layout=1`. `Feeds` are the
+    graph's inputs, as a list or as a dict by name.
     """
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """True for "CPU" alone."""
         return device == "CPU"
 
     @classmethod
-    def is_compatible(cls, model: Source, device: str = "CPU", **kwargs: Any) -> bool:
+    def is_compatible(cls, model: Source, device: str = "CPU", **kwargs: object) -> bool:
+        """Whether the device is "CPU", and the graph holds only RNN, LSTM and GRU nodes."""
         return cls.supports_device(device) and not _other_operators(ModelFile(model).graph)
 
     @classmethod
-    def prepare(cls, model: Source, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+    def prepare(cls, model: Source, device: str = "CPU", **kwargs: object) -> PreparedModel:
+        """Checks the model and reads its weights. It has no options: any keyword is refused."""
         options.choice("device", device, ["CPU"])
         _refuse(kwargs)
         loaded = ModelFile(model)
@@ -148,12 +158,13 @@ class Backend(base.Backend):
     def run_node(
         cls,
         node: onnx.NodeProto,
-        inputs: Any,
+        inputs: Feeds,
         device: str = "CPU",
-        outputs_info: Sequence[Any] | None = None,
-        **kwargs: Any,
-    ) -> tuple[Any, ...]:
-        """Runs one node. Its outputs' types and shapes follow from it, without `outputs_info`."""
+        outputs_info: Sequence[tuple[np.dtype, tuple[int, ...]]] | None = None,
+        **kwargs: int,
+    ) -> tuple[np.ndarray, ...]:
+        """Runs one node. Its outputs' types and shapes follow from it, without `outputs_info`.
+        The one keyword is `opset_version`, by default the newest."""
         opset = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
         sources, results = (
             [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]

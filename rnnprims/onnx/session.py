@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import onnx
 import onnxruntime
@@ -16,6 +15,7 @@ from rnnprims.onnx.custom_op import registration
 from rnnprims.onnx.model import Budget, ModelFile, Source
 from rnnprims.onnx.placement import NodePlacement, place_nodes
 from rnnprims.runtime import options, parallelism, system
+from rnnprims.runtime.hints import DType
 
 PROVIDERS = ["CPUExecutionProvider"]
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -24,6 +24,7 @@ _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 class InferenceSession(onnxruntime.InferenceSession):
     """An `onnxruntime.InferenceSession` on the CPU whose RNN, LSTM and GRU nodes run on rnnprims.
 
+    `run` and its other methods are ONNX Runtime's, so inputs and outputs have the model's shapes.
     Any number of threads may run it at once. Its weights are freed with its last reference.
 
     Args:
@@ -39,7 +40,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         model: Source,
         sess_options: onnxruntime.SessionOptions | None = None,
         *,
-        dtype: Any = None,
+        dtype: DType | None = None,
         providers: Sequence[str] | None = None,
     ) -> None:
         if providers not in (None, PROVIDERS, tuple(PROVIDERS)):

@@ -1,7 +1,8 @@
 """All the weights of a network in one buffer, as MIOpen and PyTorch order them."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from rnnprims.cells import Gru
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.runtime import arrays, options
+from rnnprims.runtime.hints import WeightsInput
 from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights, snapshot
 
@@ -91,6 +93,8 @@ def from_flat(
     """Plain weights, in the descriptor's dtype, from one flat buffer.
 
     Args:
+        desc: a network of `Rnn`, `Lstm` or `Gru`, whose `weight_shapes` the result has.
+        buffer: one axis, with exactly the weights of `desc`, and two biases for each gate.
         layout: "miopen", or "torch" for a module's parameters joined end to end.
         gradient: the buffer holds gradients, so that its two biases are not to be added.
     """
@@ -105,15 +109,13 @@ def from_flat(
 
 
 def to_flat(
-    desc: RnnDesc,
-    weights: Sequence[Mapping[str, ArrayLike]],
-    layout: str,
-    *,
-    gradient: bool = False,
+    desc: RnnDesc, weights: WeightsInput, layout: str, *, gradient: bool = False
 ) -> np.ndarray:
-    """One flat buffer, in the descriptor's dtype, from plain weights.
+    """A buffer of one axis, in the descriptor's dtype, from plain weights: see `from_flat`.
 
     Args:
+        desc: a network of `Rnn`, `Lstm` or `Gru`.
+        weights: a dict for each layer and direction, in the shapes of `desc.weight_shapes`.
         layout: "miopen", or "torch" for a module's parameters joined end to end.
         gradient: `weights` holds gradients. The gradient of a bias goes to both of the layout's
             biases, whereas a bias itself goes to the first and leaves the second zero.

@@ -33,7 +33,11 @@ Holder: TypeAlias = int | tuple[Span, ...]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedWeights:
-    """A snapshot of plain weights in a primitive's layout. `reorder` makes one."""
+    """A snapshot of plain weights in a primitive's layout. `reorder` makes one.
+
+    Attributes:
+        layout: the `weights_layout` that it was packed for. It serves any T and N.
+    """
 
     layout: WeightsLayout
     _buffer: Any
@@ -49,6 +53,7 @@ class PackedWeights:
 
     @property
     def nbytes(self) -> int:
+        """Its size in bytes."""
         return self.layout.size
 
     def __repr__(self) -> str:
