@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import rnnprims as rp
+from rnnprims.conf.target import INSTRUCTION_SETS
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -30,6 +33,36 @@ def test_the_code_of_a_page_runs(page, tmp_path):
         [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_python_of_a_page_escapes_being_run(page):
+    """Under another label, or indented. The one session is the example of `help(rnnprims)`."""
+    blocks = re.findall(r"^( *```\w*)\n(.*?)^ *```", page.read_text("utf-8"), re.S | re.M)
+    for label, text in blocks:
+        if label == "```pycon":
+            assert text in rp.__doc__
+        elif label != "```python":
+            assert label.strip(" `") in ("text", "sh", "bat", "dockerfile")
+
+
+def test_the_architecture_page_has_the_tiles_of_each_instruction_set():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    for name, target in INSTRUCTION_SETS.items():
+        tiles = " ".join(f"{mr}x{16 * nr}" for mr, nr in enumerate(target.tiles, start=1))
+        assert f"| `{name.partition('_')[0]}` | {8 * target.vector_bytes} bits | {tiles} |" in page
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "call.svg"])
+def test_the_files_that_the_architecture_names_exist(name):
+    paths = [
+        path.as_posix()
+        for folder in ("rnnprims", "tests")
+        for path in (ROOT / folder).rglob("*.py")
+    ]
+    named = re.findall(r"[\w/]+\.py\b", (ROOT / "docs" / name).read_text("utf-8"))
+    assert named
+    assert [file for file in named if not any(path.endswith(f"/{file}") for path in paths)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
