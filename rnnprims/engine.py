@@ -62,9 +62,9 @@ class Engine(Protocol):
 
     @staticmethod
     def pack(
-        layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads, room: int
+        layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads
     ) -> Array:
-        """`weights` have the layout's shapes and dtype. The buffer has at least `room` bytes."""
+        """`weights` have the layout's shapes and dtype."""
 
     @staticmethod
     def upload(packed: np.ndarray) -> Array:

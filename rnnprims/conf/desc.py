@@ -45,6 +45,8 @@ class RnnDesc:
         quantization: oneDNN's static int8 scheme.
         fpmath: "tf32" or "bf16" allow float32 products to round their factors that far, where
             that is faster. Sums and states stay in float32. `print(pd)` says what runs.
+        data_dtype: "bfloat16" gives that type to a float32 primitive's x, y and h. The other
+            states and all gradients stay in float32, as in oneDNN.
     """
 
     cell: Cell
@@ -64,6 +66,7 @@ class RnnDesc:
     weights_dtype: Any = None
     quantization: Quantization | None = None
     fpmath: str = "strict"
+    data_dtype: str | None = None
     _programs: tuple[Program, ...] = field(init=False, repr=False, compare=False)
     _training_programs: tuple[Program, ...] = field(init=False, repr=False, compare=False)
     _equations: tuple[object, ...] = field(init=False, repr=False)  # a user's cell may change
@@ -110,6 +113,7 @@ class RnnDesc:
         )
         options.settle(self, _programs=programs, _training_programs=training or programs)
         options.settle(self, _equations=equations, weights_dtype=self._checked_weights_dtype())
+        options.settle(self, data_dtype=self._checked_data_dtype())
         self._check_sizes(programs[0])
         if self.dropout and self.num_layers == 1:
             options.warn_if_made_by_user(
@@ -176,6 +180,18 @@ class RnnDesc:
         for name in set(INTEGER_DTYPES) & set(dtypes) if k > MAX_INTEGER_K else ():
             raise ValueError(f"weights_dtype: {name} sums {MAX_INTEGER_K} terms at most, not {k}")
         return dtypes
+
+    def _checked_data_dtype(self) -> str | None:
+        """None if it is `dtype`."""
+        if self.data_dtype is None:
+            return None
+        name = options.dtype_name("data_dtype", self.data_dtype, (self.dtype, "bfloat16"))
+        if name == "bfloat16" and (self.dtype != "float32" or has_integer_weights(self)):
+            raise ValueError(
+                "data_dtype: expected float32 or 16-bit float weights with bfloat16 data, found "
+                + ", ".join(dict.fromkeys(self.weights_dtype or [self.dtype]))
+            )
+        return None if name == self.dtype else name
 
     def layer_dtype(self, layer: int) -> str:
         """The type of this layer's matrices."""

@@ -140,10 +140,12 @@ class LayerBuffers(Record):
     row_stride: int
 
 
-class StaticInt8(Record):
-    """Kernels from and to the caller's types. Each is null where that is float32 as it stands."""
+class CallerTypes(Record):
+    """Kernels from and to the caller's types, for static int8 and for bfloat16 data. Each is null
+    where there is nothing to convert."""
 
-    scheme: Constants = NULL  # the data scale and shift
+    scheme: Constants = NULL  # static int8's data scale and shift
+    read_x: Function = NULL  # widens bfloat16. A GEMM that converts its operand reads x itself
     read_h: Function = NULL
     write_h: Function = NULL
     write_y: Function = NULL
@@ -184,8 +186,8 @@ class Plan(Record):
 
     dropout_threshold: int  # 0 for no dropout
     dropout_scale: Constants
-    static: StaticInt8
-    zeros: Constants  # backward and static int8: a row of them, as wide as any
+    caller: CallerTypes
+    zeros: Constants  # backward and `caller`: a row of them, as wide as any
     store_row: Function
     add_row: Function
     dropout_row: Function

@@ -17,7 +17,7 @@ from rnnprims.runtime.records import NULL, Symbol
 
 def plan_of(conf: RnnConf) -> plan.Plan:
     desc, layout, regions = conf.desc, conf.weights_layout, conf.regions
-    item, diff_gates = layout.itemsize, regions["diff_gates"]
+    item, diff_gates, caller = layout.itemsize, regions["diff_gates"], _caller_types(conf)
     widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc)
     tile = PackedMatrix(0, 0, 0, blocking.GRADIENT_PANEL_BYTES, layout.cells[0].stages[0].dtype)
     return plan.Plan(
@@ -52,8 +52,8 @@ def plan_of(conf: RnnConf) -> plan.Plan:
         layers=_layer_buffers(regions["ws_grid_comp"]),
         dropout_threshold=dropout.threshold(desc.dropout) if conf.is_training else 0,
         dropout_scale=_reals(conf, [dropout.scale(desc.dropout)]),
-        static=_static_int8(conf),
-        zeros=np.zeros(widest if desc.quantization or not conf.is_fwd else 0, desc.dtype),
+        caller=caller,
+        zeros=np.zeros(0 if caller is NULL and conf.is_fwd else widest, desc.dtype),
         store_row=Symbol("rows", "store", desc.dtype),
         add_row=Symbol("rows", "add", desc.dtype),
         dropout_row=Symbol("rows", "dropout", desc.dtype),
@@ -94,11 +94,20 @@ def _layer_buffers(region: Region) -> plan.LayerBuffers:
     )
 
 
-def _static_int8(conf: RnnConf) -> plan.StaticInt8:
+def _caller_types(conf: RnnConf) -> plan.CallerTypes:
+    if conf.desc.data_dtype:
+        widen, narrow, add = (
+            Symbol("quantize", name) for name in ("widen", "narrow", "narrow_add")
+        )
+        if not conf.is_fwd:
+            return plan.CallerTypes(read_x=widen)
+        return plan.CallerTypes(
+            read_x=widen, read_h=widen, write_h=narrow, write_y=narrow, add_y=add
+        )
     if (scheme := conf.desc.quantization) is None:
         return NULL
     h_is_u8, y_is_u8 = scheme.state_dtype == "uint8", scheme.output_dtype == "uint8"
-    return plan.StaticInt8(
+    return plan.CallerTypes(
         scheme=_reals(conf, [scheme.data_scale, scheme.data_shift]),
         read_h=Symbol("quantize", "decode" if h_is_u8 else "snap"),
         write_h=Symbol("quantize", "encode") if h_is_u8 else NULL,
@@ -116,7 +125,9 @@ def _gemm(
     elif b.dtype in INTEGER_DTYPES:
         convert = Symbol("quantize", f"quantize_{b.dtype}")
     elif b.dtype == "bfloat16" and conf.has_bf16_products:
-        convert, product = Symbol("quantize", "to_bfloat16"), "pairs"
+        is_rounded = reads_x and conf.desc.data_dtype
+        convert = Symbol("quantize", "copy_bfloat16" if is_rounded else "to_bfloat16")
+        product = "pairs"
     windows, k = _windows(conf, b, product) if b.head else (NULL, b.k)
     kc, variant = blocking.kc(target, b), (product, a_is_transposed)
     return plan.Gemm(
@@ -189,7 +200,7 @@ def _cell(conf: RnnConf, layer: int, direction: int) -> plan.CellPlan:
         return regions[name].offset + direction * regions[name].stride(0)
 
     return plan.CellPlan(
-        layer_gemm=_gemm(conf, matrix or skipped, reads_x=layer == 0),
+        layer_gemm=_gemm(conf, matrix or skipped, reads_x=layer == 0 and conf.is_fwd),
         inputs=tuple(inputs),
         n_inputs=len(inputs),
         stages=tuple(_stages(conf, layer, direction)),

@@ -137,8 +137,9 @@ class RnnConf:
     def dt_conf(self) -> str:
         if self.desc.quantization:
             return self.desc.quantization.config
-        if self.desc.weights_dtype:
-            return "f32_" + "_".join(dict.fromkeys(self.desc.weights_dtype))
+        if self.desc.weights_dtype or self.desc.data_dtype:
+            weights = dict.fromkeys(self.desc.weights_dtype or [self.desc.dtype])
+            return "_".join(["bf16" if self.desc.data_dtype else "f32", *weights])
         return self.desc.dtype.replace("float", "all_f")
 
     @property

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rnnprims.conf.call import Call
+from rnnprims.conf.layout import dtype_of
 from rnnprims.conf.regions import kept_gradient_bytes
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, RESULT, STRIDED, WRITTEN
@@ -62,7 +63,9 @@ def signature_of(conf: RnnConf, call: Call) -> Signature:
     dtypes, result = [conf.desc.dtype] * (2 + conf.n_states), WRITTEN | RESULT
     if scheme := conf.desc.quantization:
         dtypes[:3] = "uint8", scheme.output_dtype, scheme.state_dtype
-    x_dtype, y_dtype, *state_dtypes = map(np.dtype, dtypes)
+    elif narrow := conf.desc.data_dtype:  # gradients stay wide
+        dtypes[: 3 if forward else 1] = [narrow] * (3 if forward else 1)
+    x_dtype, y_dtype, *state_dtypes = map(dtype_of, dtypes)
 
     def array(name: str, usage: int, dtype: np.dtype, *shapes: Shape) -> list[ArgumentSpec]:
         return [ArgumentSpec(name, usage, tuple((dtype, shape) for shape in shapes))]

@@ -9,12 +9,13 @@ from rnnprims.cpu.jit import jit
 from rnnprims.runtime.records import NULL, Constants, Pointer, Record, Table, Trailing
 
 MAX_RANK = 4
+BFLOAT16_CODE = ord("E") << 8 | 2  # its kind is that of any bytes, so its character stands in
 _STATE, _STATE_OUT = POSITION("state"), POSITION("state_out")
 _FLOAT32_EXPONENT = 0x7F800000
 
 
 def dtype_code(dtype: np.dtype) -> int:
-    return ord(dtype.kind) << 8 | dtype.itemsize
+    return BFLOAT16_CODE if dtype.char == "E" else ord(dtype.kind) << 8 | dtype.itemsize
 
 
 class Axis(Record):

@@ -120,7 +120,7 @@ def converted(args: CellArgs, gemm: Gemm, a: Rows, team: Team) -> Rows:
         first, last = item_range(team, args.rows)
         for row in range(first, last):
             target, source = args.converted + row * plan.gathered_stride, a.address + row * a.stride
-            call(gemm.convert, target, source, gemm.k, plan.static.scheme)
+            call(gemm.convert, target, source, gemm.k, plan.caller.scheme)
     return Rows(args.converted, plan.gathered_stride) if gemm.convert else a
 
 

@@ -67,12 +67,12 @@ def _gather_input(chunk: Chunk, team: Team) -> None:
                 source = job.workspace + below.h + slot(plan.h, step + 1, partition.first + row)
             target = chunk.gathered + (packed + row) * plan.gathered_stride
             if cell.layer_gemm.convert:
-                call(cell.layer_gemm.convert, target, source, cell.input_size, plan.static.scheme)
+                call(cell.layer_gemm.convert, target, source, cell.input_size, plan.caller.scheme)
             else:
-                copy_bytes(target, source, cell.input_size * plan.itemsize)
+                _copy_input(chunk, target, source, cell.input_size)
             gates = chunk.gates + (packed + row) * plan.gates_stride
             if plan.x >= 0:
-                copy_bytes(gates + plan.x, source, cell.input_size * plan.itemsize)
+                _copy_input(chunk, gates + plan.x, source, cell.input_size)
             if plan.attention >= 0:
                 source = (time * job.batch + batch_row(partition, row)) * plan.itemsize
                 source += data_of(job.args.attention)
@@ -80,6 +80,15 @@ def _gather_input(chunk: Chunk, team: Team) -> None:
             if plan.keys >= 0:
                 _write_keys(chunk, gates + plan.keys, time, batch_row(partition, row))
         packed += rows
+
+
+@jit
+def _copy_input(chunk: Chunk, target: int, source: int, count: int) -> None:
+    plan = chunk.partition.job.plan
+    if plan.caller.read_x and chunk.layer == 0:
+        call(plan.caller.read_x, target, source, count, 0)
+    else:
+        copy_bytes(target, source, count * plan.itemsize)
 
 
 @jit
@@ -96,16 +105,16 @@ def _scatter_output(chunk: Chunk, team: Team) -> None:
     partition, job, plan = chunk.partition, chunk.partition.job, chunk.partition.job.plan
     cell = cell_of(plan, chunk.layer, partition.direction)
     write = plan.add_row if cell.adds_output else plan.store_row
-    quantize = plan.static.add_y if cell.adds_output else plan.static.write_y
-    quantize = quantize if job.last_layer == plan.n_layers else 0
-    column = cell.output_column * (1 if quantize else plan.itemsize)
+    narrow = plan.caller.add_y if cell.adds_output else plan.caller.write_y
+    narrow = narrow if job.last_layer == plan.n_layers else 0
+    column = cell.output_column * (job.target.itemsize if narrow else plan.itemsize)
     first, last = item_range(team, chunk.stop - chunk.start)
     for step in range(chunk.start + first, chunk.start + last):
         for row in range(active_rows(partition, step)):
             h = job.workspace + cell.h + slot(plan.h, step + 1, partition.first + row)
             target = row_of(job.target, time_of(partition, step, row), batch_row(partition, row))
-            if quantize:
-                call(quantize, target + column, h, plan.state_size, plan.static.scheme)
+            if narrow:
+                call(narrow, target + column, h, plan.state_size, plan.caller.scheme)
             else:
                 call(write, target + column, plan.itemsize, h, plan.state_size)
 

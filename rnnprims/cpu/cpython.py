@@ -7,7 +7,7 @@ take to run. All of this needs the GIL.
 import numpy as np
 
 from rnnprims.conf.signature import UNWANTED
-from rnnprims.cpu.arguments import MAX_RANK, Tensor, dtype_code
+from rnnprims.cpu.arguments import BFLOAT16_CODE, MAX_RANK, Tensor, dtype_code
 from rnnprims.cpu.codegen.intrinsics import at, c_function, half_word, word
 from rnnprims.cpu.jit import jit
 from rnnprims.runtime.records import Constants, Linked, Record
@@ -15,7 +15,7 @@ from rnnprims.runtime.records import Constants, Linked, Record
 _HEADER, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__  # a header ends with the type
 _WRITEABLE, _BIG_ENDIAN = 0x400, ord(">")
 _NUMBERS = "?bBhHiIlLqQfd"  # NumPy's first types, by their numbers
-_N_NUMBERS = len(_NUMBERS)
+_N_NUMBERS, _FIRST_USER_TYPE = len(_NUMBERS), 256
 
 release_gil, take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
 allocate, free = c_function("PyMem_Malloc"), c_function("PyMem_Free")
@@ -84,11 +84,13 @@ def describe(python: Interpreter, value: int, tensor: Tensor) -> None:
     array = at(_Ndarray, value + _HEADER)
     if word(value + _HEADER, -1) != python.ndarray or array.ndim & 0xFF > MAX_RANK:
         return
-    # A dtype goes on with its scalar type, four chars of which the third is the byte order, and
-    # its number.
+    # A dtype goes on with its scalar type, four chars of which the second is its own and the third
+    # is the byte order, and its number.
     chars, number = half_word(array.dtype + _HEADER, 2), half_word(array.dtype + _HEADER, 3)
-    if 0 <= number < _N_NUMBERS and chars >> 16 & 0xFF != _BIG_ENDIAN:
-        tensor.data, tensor.dtype = array.data, word(python.dtype_codes, number)
+    is_bfloat16 = number >= _FIRST_USER_TYPE and chars & 0xFF00 == BFLOAT16_CODE & 0xFF00
+    if (0 <= number < _N_NUMBERS or is_bfloat16) and chars >> 16 & 0xFF != _BIG_ENDIAN:
+        tensor.data = array.data
+        tensor.dtype = BFLOAT16_CODE if is_bfloat16 else word(python.dtype_codes, number)
         tensor.rank, tensor.writable = array.ndim & 0xFF, array.flags & _WRITEABLE
         for index in range(tensor.rank):
             axis = tensor.axes[index]

@@ -111,9 +111,9 @@ class CpuEngine:
 
     @staticmethod
     def pack(
-        layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads, room: int
+        layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads
     ) -> np.ndarray:
-        packed = memory.aligned_empty(max(layout.size - layout.start, room))
+        packed = memory.aligned_empty(layout.size - layout.start)
         for begin, end in pack.unwritten_spans(layout):
             packed[begin:end] = 0
         pairs, packer = zip(weights, layout.shapes, strict=True), _packer(layout, threads)

@@ -240,10 +240,15 @@ def _pack_row(target: int, source: int, size: int, later: int) -> None:
 def _pack_source(tile: _WeightTile, begin: int, end: int) -> None:
     """These rows, as the B of the tile's GEMM."""
     plan = tile.job.plan
-    start = tile.first_unit * plan.itemsize + tile.offset
+    start, wide = tile.first_unit * plan.itemsize + tile.offset, tile.scratch + blocking.GRADIENT_A
+    widens = plan.caller.read_x and tile.gemm.source == FROM_INPUT and tile.job.first_layer == 0
+    start = start // 2 if widens else start
     for packed in range(begin, end):
         later = _source_row(tile, min(packed + _ROWS_AHEAD, tile.job.packed_rows - 1)) + start
         row = _source_row(tile, packed) + start
+        if widens:
+            call(plan.caller.read_x, wide, row, tile.size // plan.itemsize, 0)
+            row = wide
         _pack_row(tile.scratch + (packed - begin) * LINE, row, tile.size, later)
     for index in range(ceil_div(tile.size, LINE) if plan.pair_lines else 0):
         panel = tile.scratch + index * GRADIENT_PANEL_BYTES

@@ -20,7 +20,8 @@ class Sequence(Record):
     address: int  # 0 if it is not wanted
     step_stride: int
     row_stride: int
-    row_bytes: int  # of a caller's array
+    itemsize: int  # this and the width are those of a caller's array
+    width: int
     first_rows: int  # packed input: a table of each step's first row, in place of step_stride
 
 
@@ -94,8 +95,11 @@ def row_of(sequence: Sequence, time: int, row: int) -> int:
 def view_argument(sequence: Sequence, job: Job, tensor: Tensor) -> None:
     """x, y, or the gradient of either."""
     sequence.address, sequence.first_rows = data_of(tensor), job.first_rows
-    row = tensor.axes[tensor.rank - 1].size * itemsize_of(tensor) if address_of(tensor) else 0
-    sequence.row_bytes, sequence.step_stride, sequence.row_stride = row, job.batch * row, row
+    sequence.itemsize = sequence.width = 0
+    if address_of(tensor):
+        sequence.itemsize, sequence.width = itemsize_of(tensor), tensor.axes[tensor.rank - 1].size
+    row = sequence.width * sequence.itemsize
+    sequence.step_stride, sequence.row_stride = job.batch * row, row
     if job.plan.batch_first and not job.first_rows:
         sequence.step_stride, sequence.row_stride = row, job.steps * row
 
@@ -110,7 +114,7 @@ def view_layer(sequence: Sequence, buffers: LayerBuffers, base: int, layer: int)
 @jit
 def zero_padding(job: Job, sequence: Sequence) -> None:
     """Of an argument: the times at which a row does not run."""
-    plan, static = job.plan, job.plan.static
+    plan, caller = job.plan, job.plan.caller
     has_gaps = job.timetable or (job.ragged and not job.first_rows)
     for rank in range(job.batch if has_gaps and sequence.address else 0):
         for step in range(job.sorted_rows[rank].length, job.steps):
@@ -118,10 +122,10 @@ def zero_padding(job: Job, sequence: Sequence) -> None:
             if time == NO_TIME:
                 break
             row = row_of(sequence, time, job.sorted_rows[rank].row)
-            if static.write_y:
-                call(static.write_y, row, plan.zeros, sequence.row_bytes, static.scheme)
+            if caller.write_y:
+                call(caller.write_y, row, plan.zeros, sequence.width, caller.scheme)
             else:
-                zero_bytes(row, sequence.row_bytes)
+                zero_bytes(row, sequence.width * sequence.itemsize)
 
 
 @jit

@@ -131,7 +131,7 @@ def exchange_states(
         is_zero = is_reset(partition, step, row)
         for state in range(plan.n_states):
             ours, width = h + slot(h_ring, step, partition.first + row), plan.state_size
-            convert = plan.static.read_h if load else plan.static.write_h
+            convert = plan.caller.read_h if load else plan.caller.write_h
             if state > 0:
                 ours = c + slot(c_ring, step, partition.first + row)
                 ours, width, convert = ours + (state - 1) * plan.hidden_bytes, plan.hidden_size, 0
@@ -142,7 +142,7 @@ def exchange_states(
             theirs = tensors[state].data + (first + batch_row(partition, row)) * size
             target, source = (ours, theirs) if load else (theirs, ours)
             if convert:
-                call(convert, target, plan.zeros if is_zero else source, width, plan.static.scheme)
+                call(convert, target, plan.zeros if is_zero else source, width, plan.caller.scheme)
             elif is_zero:
                 zero_bytes(target, size)
             else:

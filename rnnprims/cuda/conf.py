@@ -120,6 +120,8 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
     """A pure function of its arguments."""
     if (rows := desc.steps * desc.batch) >= 2**31:
         raise ValueError(f"desc: expected steps * batch below 2**31 on CUDA, found {rows}")
+    if desc.data_dtype:
+        raise ValueError(f"data_dtype: expected None on CUDA, found {desc.data_dtype!r}")
     conf = init_conf(desc, target, prop_kind, "cuda")
     layers = {desc.layer_dtype(layer): layer for layer in range(desc.num_layers)}
     by_dtype = {

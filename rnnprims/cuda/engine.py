@@ -53,9 +53,9 @@ class CudaEngine(executor.Executor):
 
     @staticmethod
     def pack(
-        layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads, room: int
+        layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads
     ) -> memory.Buffer:
-        return executor.pack(layout, weights, None, room)
+        return executor.pack(layout, weights, None)
 
     @staticmethod
     def describe(conf: RnnConf) -> list[str]:

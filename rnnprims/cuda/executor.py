@@ -50,7 +50,7 @@ def _words(
 
 
 def pack(
-    layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], device: Device | None, room: int
+    layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], device: Device | None
 ) -> Buffer:
     """Packs device arrays on their own device and stream. NumPy arrays are packed on `device`, or
     on the current one."""
@@ -59,7 +59,7 @@ def pack(
     ]
     backend = backend_of(arrays[0])
     with backend.access(device or backend.device) as access:
-        packed = access.lasting(max(layout.size, room))
+        packed = access.lasting(layout.size)
         recording, _ = packing(access.device, layout)
         words = _words(access, layout.shapes, arrays, True, False)
         recording.replay((packed.address, *words), access.stream)

@@ -153,7 +153,7 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str) -> list[np.ndarray]:
             weights = PlainBuffers(device, plain, layout.shapes)
         else:
             plain = [{name: w.astype(desc.dtype) for name, w in c.items()} for c in plain]
-            weights = pack(layout, plain, device, 0)
+            weights = pack(layout, plain, device)
     if conf.is_training:
         workspace = Buffer.allocate(device, conf.workspace_bytes, DEFAULT_STREAM)
     x, y, attention = draw(call.x_shape, call.y_shape, call.attention_shape)

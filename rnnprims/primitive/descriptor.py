@@ -124,4 +124,4 @@ def reorder(weights: object, layout: WeightsLayout) -> PackedWeights:
         return PackedWeights(layout, engine.upload(pack_stored(layout, stored)))
     dtype = np.dtype(layout.dtype)
     plain = check_weights("weights", weights, layout.shapes, dtype, engine.backend_of)
-    return PackedWeights(layout, engine.pack(layout, plain, parallelism.current, 0))
+    return PackedWeights(layout, engine.pack(layout, plain, parallelism.current))

@@ -169,12 +169,12 @@ class Case:
         forward, backward = (
             primitives.get(kind, call) for kind in ("forward_training", "backward")
         )
-        packed = forward._engine.pack(forward.pd.weights_layout, weights, request.threads, 0)
+        packed = forward._engine.pack(forward.pd.weights_layout, weights, request.threads)
         attention = placed(self.problem.attention)
         *outputs, workspace = forward._entry(request)(
             packed, x, None, state, None, lengths, attention, None, None, receipt
         )
-        packed = backward._engine.pack(backward.pd.weights_layout, weights, request.threads, 0)
+        packed = backward._engine.pack(backward.pd.weights_layout, weights, request.threads)
         overwrites = has_backward_aliases(backward.pd.conf) and not self.passes_apart
         grads = backward._run(
             request, ForwardCall(self.desc, call, lengths, receipt), packed, x, workspace,

@@ -4,7 +4,8 @@
     quantize_int16                               the same
     quantize_fixed, quantize_u8                  the same with the static scheme's scale and shift
     snap, encode, encode_add, decode             float32 or u8 rows, on the static scheme's grid
-    to_bfloat16                                  a row for `PairDot`, with a zero if it is odd
+    widen, narrow, narrow_add                    rows from and to a caller's bfloat16
+    to_bfloat16, copy_bfloat16                   a row for `PairDot`, with a zero if it is odd
     pair_lines(target, source, count, stride)    lines to a panel likewise; it may be in place
 
 `scheme` is the address of the data scale and shift, as two float32.
@@ -37,13 +38,22 @@ def emit_quantize(module: ir.Module, target: Target, native: bool = False) -> No
             getattr(_RowEmitter(kernel, target), name)()
     rounded = functools.partial(_bfloat16, native=native and bool(target.bf16_dot))
     with Kernel(module, "to_bfloat16", _ARGUMENTS) as kernel:
-        _RowEmitter(kernel, target).to_bfloat16(rounded)
+        _RowEmitter(kernel, target).to_pairs(_F32, rounded)
+    with Kernel(module, "copy_bfloat16", _ARGUMENTS) as kernel:
+        _RowEmitter(kernel, target).to_pairs(I16, lambda bits: bits)
     _emit_pair_lines(module, rounded)
     conversions: dict[str, tuple[ir.Type, ir.Type, _Convert]] = {
         "snap": (_F32, _F32, lambda row, value, _: row.decode(row.encode(value))),
         "decode": (I8, _F32, lambda row, level, _: row.decode(level.convert("uitofp", _F32))),
         "encode": (_F32, I8, lambda row, value, _: _byte(row.encode(value))),
         "encode_add": (_F32, I8, _encode_sum),
+        "widen": (I16, _F32, lambda _, bits, __: _widened(bits)),
+        "narrow": (_F32, I16, lambda _, value, __: rounded(value)),
+        "narrow_add": (
+            _F32,
+            I16,
+            lambda _, value, y: rounded(_widened(y.load(value.with_element(I16))) + value),
+        ),
     }
     for name, (source, result, convert) in conversions.items():
         with Kernel(module, name, _ARGUMENTS) as kernel:
@@ -80,6 +90,10 @@ def _bfloat16(value: Value, native: bool) -> Value:
     bits = _bits(value)
     rounded = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
     return value.compare("==", value).select(rounded, 0x7FC0).convert("trunc", I16)
+
+
+def _widened(bits: Value) -> Value:
+    return (bits.convert("zext", I32) << 16).convert("bitcast", _F32)
 
 
 def _byte(level: Value) -> Value:
@@ -183,6 +197,6 @@ class _RowEmitter:
         scale = 1 / self.scheme.load(_F32)
         self._store_row(scale, I8, lambda level: level.convert("zext", I32) - U8_MIDPOINT)
 
-    def to_bfloat16(self, rounded: Callable[[Value], Value]) -> None:
+    def to_pairs(self, source: ir.Type, rounded: Callable[[Value], Value]) -> None:
         (self.target + (self.count - 1 | 1) * 2).store(self.kernel.constant(I16, 0))
-        self.map(_F32, I16, 0, lambda _, value, __: rounded(value))
+        self.map(source, I16, 0, lambda _, value, __: rounded(value))
