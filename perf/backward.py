@@ -44,4 +44,4 @@ def contender(
 
 
 def arrays(tensors: Any) -> list[np.ndarray]:
-    return [tensor.detach().numpy() for tensor in tensors]
+    return [tensor.detach().float().numpy() for tensor in tensors]

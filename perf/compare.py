@@ -51,13 +51,14 @@ def rate(
 def summary(
     title: str, rows: list[Row], groups: Mapping[str, Callable[[Row], bool]], key: str = "ratio"
 ) -> Table:
-    """The geometric mean and the worst of `key`, for each group of shapes and thread count."""
+    """The geometric mean and the range of `key`, for each group of shapes and thread count."""
     lines = [
         {
             "shapes": group,
             "threads": threads,
             "count": len(chosen),
             "geometric mean": geometric_mean(chosen.values()),
+            "best": max(chosen.values()),
             "worst": min(chosen.values()),
             "worst shape": min(chosen, key=chosen.__getitem__),
         }
@@ -71,7 +72,9 @@ def summary(
             }
         )
     ]
-    columns = show(str, "shapes", "threads", "count") | show(ratio, "geometric mean", "worst")
+    columns = show(str, "shapes", "threads", "count") | show(
+        ratio, "geometric mean", "best", "worst"
+    )
     return Table(title, columns | show(str, "worst shape"), lines)
 
 

@@ -38,7 +38,8 @@ def measure(options: Options) -> Report:
         net = ours.network(problem)
         nets = {"float32": net}
         nets |= {dtype: net.quantize(dtype=dtype) for dtype in ("int8", "int16")}
-        nets |= {dtype: net.astype(dtype) for dtype in ("bfloat16", "float16")}
+        nets["bfloat16"] = ours.network(problem, fpmath="bf16").astype("bfloat16")
+        nets["float16"] = net.astype("float16")
         errors.append({"shape": shape.name})
         enter = partial(_contenders, nets, problem, entries, errors[-1])
         rows += map(_rated, compare.race_rows(shape, options, enter))

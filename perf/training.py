@@ -7,6 +7,7 @@ from importlib import import_module
 
 import torch
 
+import rnnprims as rp
 from perf import backward, compare, memory, ours, report
 from perf.options import Options, progress
 from perf.peers import PYTORCH, pytorch
@@ -16,6 +17,7 @@ from perf.shapes import Shape
 from perf.timing import Contender, fastest_form
 
 _LIBRARIES = {ours.NAME: "rnnprims.torch", PYTORCH: "torch.nn"}
+_AUTOCAST_TOLERANCE = 0.05  # tells two roundings to bfloat16 from two networks
 _VOCABULARY = 256
 _MODELS = (
     Shape("lstm_model", "lstm", 2, 64, 32, 64, 256),
@@ -27,10 +29,12 @@ _Job = Callable[[str, Problem, int, bool], Contender]
 
 
 def measure(options: Options) -> Report:
-    layers, models, peaks = [], [], []
+    layers, mixed, models, peaks = [], [], [], []
     for shape in progress(options.shapes, "training"):
         rows = _race(_layer, shape, options)
         layers += rows
+        if shape.batch >= 16 and _has_bf16_products():
+            mixed += _race(_layer_under_autocast, shape, options, _AUTOCAST_TOLERANCE)
         if memory.AVAILABLE:
             peaks.append(_peak_memory(shape, rows[-1]))
     for shape in progress(_MODELS, "whole models"):
@@ -47,6 +51,8 @@ def measure(options: Options) -> Report:
     tables = [
         Table("Forward plus backward", times, layers),
         compare.summary("Against torch.nn", layers, groups),
+        Table("Forward plus backward under bfloat16 autocast", times, compare.by_threads(mixed)),
+        compare.summary("Against torch.nn under autocast", mixed, groups),
         Table("Peak memory beyond weights and input", sizes, peaks),
         Table("An optimiser step of a whole model", times | show(str, "sizes"), models),
     ]
@@ -54,7 +60,13 @@ def measure(options: Options) -> Report:
     return Report(title, tables, compare.bars(layers))
 
 
-def _race(job: _Job, shape: Shape, options: Options) -> list[Row]:
+def _has_bf16_products() -> bool:
+    return rp.PrimitiveDesc(rp.RnnDesc(rp.cells.Lstm(), 1, 1, fpmath="bf16")).conf.has_bf16_products
+
+
+def _race(
+    job: _Job, shape: Shape, options: Options, tolerance: float = backward.GRADIENT_TOLERANCE
+) -> list[Row]:
     problem = draw(shape)
 
     def enter(threads: int) -> dict[str, Contender]:
@@ -64,7 +76,7 @@ def _race(job: _Job, shape: Shape, options: Options) -> list[Row]:
             for form, onednn in pytorch.backends(shape).items()
         ]
         label = f"{shape.name}, {ours.NAME} against {PYTORCH}"
-        theirs = fastest_form(label, forms, mine.outputs(), backward.GRADIENT_TOLERANCE)
+        theirs = fastest_form(label, forms, mine.outputs(), tolerance)
         return {ours.NAME: mine, PYTORCH: theirs}
 
     rows = compare.race_rows(shape, options, enter)
@@ -75,6 +87,12 @@ def _race(job: _Job, shape: Shape, options: Options) -> list[Row]:
 
 def _layer(library: str, problem: Problem, threads: int, onednn: bool) -> Contender:
     module = pytorch.build(problem, import_module(_LIBRARIES[library]))
+    return backward.contender(module, problem, threads, onednn)
+
+
+def _layer_under_autocast(library: str, problem: Problem, threads: int, onednn: bool) -> Contender:
+    module = pytorch.build(problem, import_module(_LIBRARIES[library]))
+    module.forward = torch.autocast("cpu", torch.bfloat16)(module.forward)
     return backward.contender(module, problem, threads, onednn)
 
 

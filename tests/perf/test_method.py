@@ -55,6 +55,7 @@ def test_each_shape_is_rated_against_its_own_fastest_peer():
     (line,) = compare.summary("", rows, {"all": compare.every}).rows
     assert line["geometric mean"] == pytest.approx(2)
     assert (line["worst"], line["worst shape"]) == (0.5, "lost")
+    assert line["best"] == 8
 
 
 def test_gated_sequences_are_summed_up_apart_from_steps_and_vanilla_rnns():
