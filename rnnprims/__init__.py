@@ -44,10 +44,9 @@ from rnnprims.network.layers import Network
 from rnnprims.network.loading import load
 from rnnprims.network.standard import GRU, LSTM, RNN
 from rnnprims.network.stream import Stream
-from rnnprims.primitive.backward import Gradients
 from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc, reorder
-from rnnprims.primitive.forward import Result
+from rnnprims.primitive.results import Gradients, Result
 from rnnprims.runtime.parallelism import get_num_threads, set_num_threads
 from rnnprims.weights.flat import from_flat, to_flat
 from rnnprims.weights.plain import PackedWeights

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rnnprims.conf.call import Call
-from rnnprims.primitive.forward import ForwardCall
+from rnnprims.primitive.results import ForwardCall
 
 # A module of then: the one that has its names now, and each name that went elsewhere.
 # `cuda.conf`, `cuda.phases` and `cuda.tiling` still exist and are imported on demand, so a stand-in

@@ -21,9 +21,9 @@ from rnnprims.network.initial_state import own_state, spread_state
 from rnnprims.network.model import UNBOUND, Model, Primitives
 from rnnprims.network.output import OutputTransform, checked_flip, checked_merge
 from rnnprims.network.stream import Stream
-from rnnprims.primitive.backward import Gradients
 from rnnprims.primitive.engines import ENGINES
 from rnnprims.primitive.forward import y_argument
+from rnnprims.primitive.results import Gradients
 from rnnprims.runtime import arrays, options, parallelism
 from rnnprims.runtime.backend import ArrayBackend
 from rnnprims.runtime.hints import DType, Input, Output, State, StateInput, WeightsInput

@@ -1,7 +1,8 @@
 """The backward primitive."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
@@ -10,45 +11,28 @@ from rnnprims.conf.regions import kept_gradient_bytes
 from rnnprims.conf.signature import UNWANTED
 from rnnprims.engine import Request
 from rnnprims.primitive.base import Primitive
-from rnnprims.primitive.forward import ForwardCall, Result
+from rnnprims.primitive.results import ForwardCall, GateGradients, Gradients, Result
 from rnnprims.runtime import options, parallelism
 from rnnprims.runtime.backend import Array, ArrayBackend
+from rnnprims.runtime.hints import Output, StateInput
 from rnnprims.weights import plain
 from rnnprims.weights.plain import PackedWeights, PlainWeights
 
 
-class GateGradients(NamedTuple):
-    """What a data pass leaves for a later weights pass. It is opaque."""
-
-    record: ForwardCall
-    buffer: Array
-
-
-@dataclass(slots=True, eq=False)
-class Gradients:
-    """What a backward call returns. What it did not compute is None."""
-
-    x: Array = None
-    state: Any = None
-    weights: PlainWeights | None = None
-    attention: Array = None
-    gates: GateGradients | None = None
-
-
 class Backward(Primitive, is_fwd=False):
-    def __call__(
+    def __call__(  # type: ignore[override]
         self,
         packed: PackedWeights,
-        x: Array,
+        x: Output,
         result: Result,
-        dy: Array = None,
-        dstate: Any = None,
+        dy: Output | None = None,
+        dstate: StateInput | None = None,
         wrt: str = "both",
         accumulate: bool = False,
         *,
         gates: GateGradients | None = None,
         out: PlainWeights | None = None,
-        scratchpad: Array = None,
+        scratchpad: Output | None = None,
     ) -> Gradients:
         options.choice("wrt", wrt, ("both", "data", "weights"))
         if options.flag("accumulate", accumulate) and out is None:

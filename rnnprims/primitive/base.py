@@ -6,28 +6,27 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, overload
+
+from numpy.typing import ArrayLike
 
 from rnnprims.conf.call import Call
 from rnnprims.engine import Entry, Request
 from rnnprims.primitive.descriptor import PrimitiveDesc
 from rnnprims.primitive.engines import engine_class
+from rnnprims.primitive.results import GateGradients, Gradients, Result
 from rnnprims.runtime import forks
 from rnnprims.runtime.backend import Array
+from rnnprims.runtime.hints import Output, StateInput
 from rnnprims.runtime.lazy import remember
-from rnnprims.weights.plain import PackedWeights
+from rnnprims.weights.plain import PackedWeights, PlainWeights
 
 
 class Primitive:
-    """A compiled forward or backward pass. Any number of threads may call it at once.
+    """The compiled pass of a `PrimitiveDesc`: forward or backward, as its `prop_kind` says.
 
-    Forward:
-        primitive(packed, x, state=None, lengths=None, *, attention=None, batch_sizes=None,
-                  resets=None, mask=None, return_sequence=True, seed=None, out=None,
-                  state_out=None, workspace=None, scratchpad=None) -> Result
-    Backward:
-        primitive(packed, x, result, dy, dstate=None, wrt="both", accumulate=False, *,
-                  gates=None, out=None, scratchpad=None) -> Gradients
+    Making one compiles its kernels, or loads them from the cache. Any number of threads may call
+    it at once, each with buffers of its own.
     """
 
     _subclasses: ClassVar[dict[bool | None, type[Primitive]]] = {}
@@ -35,7 +34,7 @@ class Primitive:
     def __init_subclass__(cls, is_fwd: bool | None = None) -> None:
         Primitive._subclasses[is_fwd] = cls
 
-    def __new__(cls, pd: PrimitiveDesc) -> Any:
+    def __new__(cls, pd: PrimitiveDesc) -> Primitive:
         if not isinstance(pd, PrimitiveDesc):
             raise TypeError(f"pd: expected a PrimitiveDesc, found {type(pd).__name__}")
         return super().__new__(Primitive._subclasses[pd.conf.is_fwd])
@@ -51,9 +50,63 @@ class Primitive:
 
     @property
     def pd(self) -> PrimitiveDesc:
+        """The descriptor that it was made from."""
         return self._pd
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    @overload
+    def __call__(
+        self, packed: PackedWeights, x: Output, state: StateInput | None = None,
+        lengths: ArrayLike | None = None, *, attention: Output | None = None,
+        batch_sizes: ArrayLike | None = None, resets: ArrayLike | None = None,
+        mask: ArrayLike | None = None, return_sequence: bool = True, seed: int | None = None,
+        out: Output | None = None, state_out: StateInput | None = None,
+        workspace: Output | None = None, scratchpad: Output | None = None,
+    ) -> Result: ...  # fmt: skip
+
+    @overload
+    def __call__(
+        self, packed: PackedWeights, x: Output, result: Result, dy: Output | None = None,
+        dstate: StateInput | None = None, wrt: str = "both", accumulate: bool = False, *,
+        gates: GateGradients | None = None, out: PlainWeights | None = None,
+        scratchpad: Output | None = None,
+    ) -> Gradients: ...  # fmt: skip
+
+    def __call__(self, *arguments: object, **keywords: object) -> Result | Gradients:
+        """Runs the pass. Arrays must have the descriptor's types: none is converted.
+
+        Forward:
+            primitive(packed, x, state=None, lengths=None, *, attention=None, batch_sizes=None,
+                      resets=None, mask=None, return_sequence=True, seed=None, out=None,
+                      state_out=None, workspace=None, scratchpad=None) -> Result
+        Backward:
+            primitive(packed, x, result, dy=None, dstate=None, wrt="both", accumulate=False, *,
+                      gates=None, out=None, scratchpad=None) -> Gradients
+
+        Args:
+            packed: what `reorder` made for `pd.weights_layout`.
+            x: (T, N, C), (N, T, C) if `batch_first`, or (T, C), within the descriptor's `steps`
+                and `batch`. Backward needs the x and `packed` that forward saw.
+            state: h or a tuple such as (h, c), each (L * D, N, width) or (L, D, N, width). Zeros
+                by default.
+            lengths: (N,) integers from 0 to T.
+            attention: (T, N) or (T, N, 1), for a cell that takes it.
+            batch_sizes: (T,) integers. x is then packed as in PyTorch, (sum(batch_sizes), C), and
+                so are y and the gradients of both.
+            resets, mask: (T, N) booleans: where a new sequence starts, and which steps run.
+            return_sequence: whether y is stored.
+            seed: in training, fixes the dropout masks.
+            out: forward, a C-contiguous array for y. Backward, arrays in the plain weights' shapes
+                for their gradients.
+            state_out: C-contiguous arrays for the final state. They may be `state` itself.
+            workspace, scratchpad: contiguous arrays of at least `pd.workspace_size` and
+                `pd.scratchpad_size` bytes.
+            result: that of a "forward_training" primitive of the same `RnnDesc`.
+            dy, dstate: the gradients of y and of the final state, in their shapes. One may be None
+                for zeros.
+            wrt: the gradients that are wanted: "data", "weights" or "both".
+            accumulate: whether the weights' gradients are added to `out`.
+            gates: with wrt="weights", the `gates` of a data pass, in place of dy and dstate.
+        """
         raise NotImplementedError  # __new__ always gives a subclass
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.rnn import PROP_KINDS, RnnConf
 from rnnprims.primitive.engines import ENGINES, engine_class
 from rnnprims.runtime import options, parallelism
+from rnnprims.runtime.hints import WeightsInput
 from rnnprims.weights.narrow import pack_stored
 from rnnprims.weights.plain import PackedWeights, by_cell, check_weights
 from rnnprims.weights.rounding import stored_form
@@ -39,18 +43,22 @@ class PrimitiveDesc:
 
     @property
     def conf(self) -> RnnConf:
+        """The leading dimensions, gate layout and memory map that the executors follow."""
         return self._conf
 
     @property
     def desc(self) -> RnnDesc:
+        """The problem."""
         return self._conf.desc
 
     @property
     def prop_kind(self) -> str:
+        """The pass: "forward_inference", "forward_training" or "backward"."""
         return self._prop_kind
 
     @property
     def engine(self) -> str:
+        """Where it runs: "cpu" or "cuda"."""
         return self.weights_layout.engine
 
     @property
@@ -109,19 +117,24 @@ class PrimitiveDesc:
         return "\n".join(lines)
 
 
-def reorder(weights: object, layout: WeightsLayout) -> PackedWeights:
+def reorder(
+    weights: WeightsInput | Mapping[str, ArrayLike], layout: WeightsLayout
+) -> PackedWeights:
     """Packs a snapshot of plain weights for the primitives that have this `weights_layout`.
 
-    `weights` is a list with a dict for each layer and direction, or one dict of oneDNN's whole
-    arrays, such as "weights_layer" in `ldigo` order.
+    Args:
+        weights: a list with a dict for each layer and direction, such as "layer" (C, G, H), "iter"
+            (S, G, H) and "bias" (G, H): see `RnnDesc.weight_shapes`. Or one dict of oneDNN's whole
+            arrays, such as "weights_layer" (L, D, C, G, H).
+        layout: `pd.weights_layout`.
     """
     if not isinstance(layout, WeightsLayout):
         raise TypeError(f"layout: expected a pd.weights_layout, found {type(layout).__name__}")
-    engine, weights = engine_class(layout.engine), by_cell(weights, layout.shapes)
+    engine, cells = engine_class(layout.engine), by_cell(weights, layout.shapes)
     engine.require("weights", layout.size)
     if layout.is_narrow:
-        stored = stored_form(weights, layout)
+        stored = stored_form(cells, layout)
         return PackedWeights(layout, engine.upload(pack_stored(layout, stored)))
     dtype = np.dtype(layout.dtype)
-    plain = check_weights("weights", weights, layout.shapes, dtype, engine.backend_of)
+    plain = check_weights("weights", cells, layout.shapes, dtype, engine.backend_of)
     return PackedWeights(layout, engine.pack(layout, plain, parallelism.current))

@@ -3,7 +3,7 @@
 import functools
 
 from rnnprims.engine import Engine
-from rnnprims.runtime import forks
+from rnnprims.runtime import extras, forks
 
 ENGINES = ("cpu", "cuda")
 
@@ -26,9 +26,7 @@ def _cuda_engine() -> type[Engine]:
     try:
         from rnnprims.cuda.runtime.driver import current_device
     except ImportError as error:
-        raise RuntimeError(
-            f"engine: 'cuda' needs numba-cuda: pip install 'rnnprims[cuda]' ({error})"
-        ) from error
+        raise RuntimeError(extras.missing("engine", "cuda", error)) from error
     current_device()  # one clear error, if there is none
     from rnnprims.cuda.engine import CudaEngine
 

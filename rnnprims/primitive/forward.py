@@ -1,41 +1,25 @@
 """The forward primitive."""
 
+from __future__ import annotations
+
 import os
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rnnprims.conf.call import Call, checked_lengths, describe_call, with_ldnc_states
-from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.signature import SEED, STAMP, UNWANTED
 from rnnprims.conf.timetable import with_timetable
 from rnnprims.engine import Entry, Request
 from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc
+from rnnprims.primitive.results import ForwardCall, Result
 from rnnprims.runtime import arrays, options, parallelism
 from rnnprims.runtime.backend import Array
+from rnnprims.runtime.hints import Output, StateInput
 from rnnprims.runtime.lazy import remember
 from rnnprims.weights.plain import PackedWeights
-
-
-class ForwardCall(NamedTuple):
-    """The call that filled a workspace."""
-
-    desc: RnnDesc
-    call: Call
-    lengths: np.ndarray | None
-    receipt: np.ndarray
-
-
-@dataclass(slots=True, eq=False)
-class Result:
-    """What a forward call returns. `workspace` is None in inference."""
-
-    y: Array
-    state: Any
-    workspace: Array = None
-    _record: ForwardCall | None = field(default=None, repr=False)
 
 
 def new_receipt(seed: int | None) -> np.ndarray:
@@ -59,23 +43,23 @@ class Forward(Primitive, is_fwd=True):
         super().__init__(pd)
         self._by_shape: dict[object, tuple[Call, Entry]] = {}
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self,
         packed: PackedWeights,
-        x: Array,
-        state: Any = None,
-        lengths: Any = None,
+        x: Output,
+        state: StateInput | None = None,
+        lengths: ArrayLike | None = None,
         *,
-        attention: Array = None,
-        batch_sizes: Any = None,
-        resets: Any = None,
-        mask: Any = None,
+        attention: Output | None = None,
+        batch_sizes: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
         return_sequence: bool = True,
         seed: int | None = None,
-        out: Array = None,
-        state_out: Any = None,
-        workspace: Array = None,
-        scratchpad: Array = None,
+        out: Output | None = None,
+        state_out: StateInput | None = None,
+        workspace: Output | None = None,
+        scratchpad: Output | None = None,
     ) -> Result:
         state_out = tuple(state_out) if type(state_out) is list else state_out
         h = state_out if state is None else state

@@ -23,7 +23,8 @@ from rnnprims.conf.timetable import with_timetable
 from rnnprims.cpu.threading.pool import POOL
 from rnnprims.engine import Request
 from rnnprims.network.model import Primitives
-from rnnprims.primitive.forward import ForwardCall, new_receipt
+from rnnprims.primitive.forward import new_receipt
+from rnnprims.primitive.results import ForwardCall
 from rnnprims.runtime import memory, parallelism
 from rnnprims.runtime.records import Linked
 from tests.support import isolation
