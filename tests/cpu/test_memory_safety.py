@@ -23,7 +23,8 @@ from rnnprims.conf.timetable import with_timetable
 from rnnprims.cpu.threading.pool import POOL
 from rnnprims.engine import Request
 from rnnprims.network.model import Primitives
-from rnnprims.primitive.forward import ForwardCall, new_receipt
+from rnnprims.primitive.forward import new_receipt
+from rnnprims.primitive.results import ForwardCall
 from rnnprims.runtime import memory, parallelism
 from rnnprims.runtime.records import Linked
 from tests.support import isolation
@@ -169,12 +170,12 @@ class Case:
         forward, backward = (
             primitives.get(kind, call) for kind in ("forward_training", "backward")
         )
-        packed = forward._engine.pack(forward.pd.weights_layout, weights, request.threads, 0)
+        packed = forward._engine.pack(forward.pd.weights_layout, weights, request.threads)
         attention = placed(self.problem.attention)
         *outputs, workspace = forward._entry(request)(
             packed, x, None, state, None, lengths, attention, None, None, receipt
         )
-        packed = backward._engine.pack(backward.pd.weights_layout, weights, request.threads, 0)
+        packed = backward._engine.pack(backward.pd.weights_layout, weights, request.threads)
         overwrites = has_backward_aliases(backward.pd.conf) and not self.passes_apart
         grads = backward._run(
             request, ForwardCall(self.desc, call, lengths, receipt), packed, x, workspace,
