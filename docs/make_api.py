@@ -23,8 +23,8 @@ SECTIONS = [
         network.calibration:LayerReport"""),
     ("Importing and loading", "rnnprims", "from_torch from_onnx from_keras load from_flat to_flat"),
     ("Threads", "rnnprims", "set_num_threads get_num_threads"),
-    ("Primitives", "rnnprims", """RnnDesc PrimitiveDesc reorder PackedWeights Primitive
-        primitive.forward:Forward Result primitive.backward:Backward Gradients Quantization"""),
+    ("Primitives", "rnnprims", """RnnDesc PrimitiveDesc reorder PackedWeights Primitive Result
+        Gradients Quantization"""),
     ("Cells", "rnnprims.cells", """Lstm Gru Rnn LayerNormLstm LayerNormGru SLstm MinGru Sru
         Activation Cell Step TraceError"""),
     ("PyTorch", "rnnprims.torch", """swap_modules restore_modules LSTM GRU RNN LSTMCell GRUCell
@@ -84,8 +84,8 @@ def is_constructed(name: str, value: Any) -> bool:
 
 def type_name(hint: Any) -> str:
     text = hint if isinstance(hint, str) else inspect.formatannotation(hint)
-    text = re.sub(r"\b(rnnprims|collections|typing)(\.[a-z_]+)*\.|~", "", text)
-    return text.replace("numpy.", "np.")
+    text = re.sub(r"\b(rnnprims|collections|typing|torch\.nn\.utils)(\.[a-z_]+)*\.|~", "", text)
+    return text.replace("numpy.", "np.").replace("torch.Tensor", "Tensor")
 
 
 def signature(name: str, function: Any) -> str:
@@ -125,6 +125,8 @@ def markdown(doc: str) -> Iterator[str]:
             yield f"```pycon\n{block}\n```"
         elif block.startswith("    "):
             yield f"```text\n{textwrap.dedent(block)}\n```"
+        elif title == "Returns:":
+            yield filled(f"Returns {body}")
         elif not (title.endswith(":") and body.startswith("    ")):
             yield from filter(None, [filled(block)])
         elif all(re.fullmatch(r"[\w*., ]+", names) and text for names, _, text in entries):

@@ -27,6 +27,7 @@ Letters in shapes:
 Types in signatures:
     Input: numbers that NumPy can make an array of; for the CUDA engine, also an array on the GPU.
     Output: a NumPy array; or, if x is on a GPU, an array of its library: PyTorch, CuPy or Numba.
+        An argument of this type must be such an array already.
     StateInput, State: h as an Input or an Output, or a tuple of them such as (h, c).
     WeightsInput, PlainWeights: a list with a dict of arrays for each layer and direction.
     DType: a name such as "float32", or NumPy's dtype or scalar type.

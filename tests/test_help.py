@@ -71,6 +71,4 @@ def test_a_docstring_lists_no_argument_that_does_not_exist(public):
 
 def test_no_public_signature_says_any(public):
     signatures = (make_api.signature(name, routine) for name, routine in routines(public))
-    # `Primitive(pd)` gives a `Forward` or a `Backward`, whose calls differ.
-    vague = [text.partition("(")[0] for text in signatures if re.search(r"\bAny\b", text)]
-    assert set(vague) <= {"rp.Primitive.__call__"}
+    assert [text for text in signatures if re.search(r"\bAny\b", text)] == []

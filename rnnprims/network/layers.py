@@ -342,7 +342,8 @@ class Network(Generic[State]):
             dstate = self._convert_state(backend, "dstate", dstate)
             return backward(packed, own_x, result, dy, dstate)
 
-        return (output.forward(result.y), result.state), pullback
+        final: Any = result.state  # whose form the cell decides
+        return (output.forward(result.y), final), pullback
 
     def __repr__(self) -> str:
         desc = self.desc

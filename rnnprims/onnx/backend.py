@@ -161,11 +161,11 @@ class Backend(base.Backend):
         inputs: Feeds,
         device: str = "CPU",
         outputs_info: Sequence[tuple[np.dtype, tuple[int, ...]]] | None = None,
-        **kwargs: int,
+        **kwargs: object,
     ) -> tuple[np.ndarray, ...]:
         """Runs one node. Its outputs' types and shapes follow from it, without `outputs_info`.
         The one keyword is `opset_version`, by default the newest."""
-        opset = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
+        opset: Any = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
         sources, results = (
             [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
             for names in (node.input, node.output)
