@@ -171,11 +171,11 @@ def entry(name: str, value: Any) -> Iterator[str]:
     if is_constructed(name, value):
         yield from markdown(own_doc(value.__init__))
     documented = {key: member for key, member in members(value).items() if own_doc(member)}
-    yield from table("Member", {key: m for key, m in documented.items() if is_brief(m)})
-    for key, member in documented.items():
-        if not is_brief(member):
+    for key in sorted(documented, key=lambda key: key != "__call__"):
+        if not is_brief(member := documented[key]):
             yield f"```text\n{signature(f'{value.__name__}.{key}', member)}\n```"
             yield from markdown(own_doc(member))
+    yield from table("Member", {key: m for key, m in documented.items() if is_brief(m)})
 
 
 def blocks() -> Iterator[str]:
@@ -199,7 +199,14 @@ def blocks() -> Iterator[str]:
 
 
 def page() -> str:
-    return "\n\n".join(blocks()) + "\n"
+    """A list of arguments that the page has had already becomes a link."""
+    kept, first_under, name = [], {}, ""
+    for block in blocks():
+        name = block.strip("#` ") if block.startswith("### ") else name
+        if block.count("\n- ") > 1 and (owner := first_under.setdefault(block, name)) != name:
+            block = f"The arguments are as in [`{owner}`](#{owner.lower().replace('.', '')})."
+        kept.append(block)
+    return "\n\n".join(kept) + "\n"
 
 
 if __name__ == "__main__":
