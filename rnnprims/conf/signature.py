@@ -6,7 +6,7 @@ import numpy as np
 
 from rnnprims.conf.call import Call
 from rnnprims.conf.layout import dtype_of
-from rnnprims.conf.regions import kept_gradient_bytes
+from rnnprims.conf.regions import has_backward_aliases, kept_gradient_bytes
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, RESULT, STRIDED, WRITTEN
 from rnnprims.runtime.backend import Array, Shape
@@ -103,7 +103,10 @@ def signature_of(conf: RnnConf, call: Call) -> Signature:
         signature["receipt"] = array("receipt", usage | OPAQUE, _INT64, (GROUPS + 1,))
     if not forward:
         signature["dx"] = array("dx", result, real, call.x_shape)
-        signature["diff_gates"] = buffer("gates", OPAQUE, kept_gradient_bytes(conf))
+        kept = kept_gradient_bytes(conf)
+        if has_backward_aliases(conf):  # in the workspace, only the gate rows are replaced
+            kept = min(kept, conf.workspace_bytes)
+        signature["diff_gates"] = buffer("gates", OPAQUE, kept)
     signature["diff_weights"] = [
         ArgumentSpec(f"out[{index}][{name!r}]", WRITTEN | STRIDED, ((real, shape),))
         for index, cell in enumerate(() if forward else layout.shapes)

@@ -140,6 +140,8 @@ class _PostgemmEmitter:
         self, sweep: Sweep, block: Value, count: int, totals: list[Value]
     ) -> list[Value]:
         """Each lane of a total sums its own units, block after block."""
+        # LLVM would spend seconds on giving each of a large cell's addresses a counter of its own.
+        block = block.opaque("r")
         roots = [value for _, value in sweep.assignments + sweep.means]
         values = self._evaluate(roots, block, count * self.lanes)
 
