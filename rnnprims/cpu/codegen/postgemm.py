@@ -88,6 +88,14 @@ def _state(place: Place) -> str:
     return "c" if place.number else "h"
 
 
+def _first_of(place: Place) -> tuple[Place, int]:
+    """Places whose lines lie side by side share the register that holds the address of the first.
+    Gives that one, and the bytes from it to this one."""
+    if place.buffer == "temporary":
+        return place._replace(number=0), place.number * LINE
+    return place._replace(slot=0), place.slot * LINE
+
+
 class _PostgemmEmitter:
     def __init__(self, kernel: Kernel, program: Program, dtype: str, backward: bool) -> None:
         self.kernel, self.backward = kernel, backward
@@ -102,7 +110,8 @@ class _PostgemmEmitter:
         self._n_temporaries = count_temporaries(assignments)
         pairs = [pair for sweep in sweeps for lists in sweep for pair in lists]
         places = [place for place, _ in pairs] + expr.places(value for _, value in pairs)
-        origins = {place: self._origin(place) for place in places if place.buffer != "shared"}
+        firsts = dict.fromkeys(_first_of(place)[0] for place in places if place.buffer != "shared")
+        origins = {place: self._origin(place) for place in firsts}
         self._units, self._steps = self._field("units", I64), {p: o[2] for p, o in origins.items()}
         self._earlier = {
             place: self._field(f"to_earlier_{place.buffer.replace('state', _state(place))}", I64)
@@ -153,7 +162,7 @@ class _PostgemmEmitter:
 
         for place, node in sweep.assignments:
             for i in range(count):
-                address = self._address(place, block + i)
+                address = self._address(place, block, i)
                 value = line(node, i, place.buffer == "diff_gates")
                 address.store(address.load(self.line) + value if self._is_summed(place) else value)
         for i in range(count):
@@ -166,22 +175,22 @@ class _PostgemmEmitter:
         return place.buffer == "diff_gates" and self.program.parts[place.number].kind == "vectors"
 
     def _origin(self, place: Place) -> tuple[Value, Value | int, int]:
-        """Where row 0 and block 0 of a place is, and the bytes to the next row and block."""
-        buffer, number, slot = place
+        """Where row 0 and block 0 of a first place is, and the bytes to the next row and block."""
+        buffer, number, _ = place
         if buffer == "scalar":
             return self._field("scalars") + number * bytes_of(self.scalar), 0, 0
         if buffer == "vector":
             return self._field("vectors") + self._field("hidden_bytes", I64) * number, 0, LINE
         if buffer == "temporary":  # all rows of a call use those of its first, which stay in L1
             first = self.kernel.args[1] * self._field("temporaries_stride", I64)
-            return self._field("temporaries") + first + number * LINE, 0, self._n_temporaries * LINE
+            return self._field("temporaries") + first, 0, self._n_temporaries * LINE
         if self._is_summed(place):
-            first, step = self._field("diff_vectors") + slot * LINE, self.program.n_vectors * LINE
-            return first, self._field("diff_vectors_stride", I64), step
+            stride, step = self._field("diff_vectors_stride", I64), self.program.n_vectors * LINE
+            return self._field("diff_vectors"), stride, step
         if buffer in ("gates", "diff_gates", "attention", *DRAWS):
             row = buffer if buffer == "diff_gates" else "gates"
-            part = (self._field("part_offsets") + 8 * number).load(I64)
-            start = part + (8 * DRAWS.index(buffer) if buffer in DRAWS else slot * LINE)
+            start = (self._field("part_offsets") + 8 * number).load(I64)
+            start += 8 * DRAWS.index(buffer) if buffer in DRAWS else 0
             step = self.program.parts[number].slots * LINE
             return self._field(row) + start, self._field(f"{row}_stride", I64), step
         state = _state(place)
@@ -189,8 +198,11 @@ class _PostgemmEmitter:
         stride = self._field("diff_stride" if "diff" in buffer else f"{state}_stride", I64)
         return base + self._field("hidden_bytes", I64) * max(number - 1, 0), stride, LINE
 
-    def _address(self, place: Place, block: Value) -> Value:
-        return self._starts[place] + block * self._steps[place]
+    def _address(self, place: Place, block: Value, later: int = 0) -> Value:
+        """Of the place, so many blocks after this one."""
+        first, offset = _first_of(place)
+        step = self._steps[first]
+        return self._starts[first] + block * step + (offset + later * step)
 
     def _load(self, place: Place, block: Value, lanes: int) -> Value:
         if place.buffer == "shared":
@@ -198,14 +210,16 @@ class _PostgemmEmitter:
         if self._is_summed(place):  # what another stage found is in the sum already
             return self.kernel.constant(ir.VectorType(self.scalar, lanes), 0)
         if is_uniform(place):
-            return self._starts[place].load(self.scalar).splat(lanes)
+            return self._starts[_first_of(place)[0]].load(self.scalar).splat(lanes)
         if place.buffer in DRAWS:
-            key = dropout.site_key(self._starts[place].load(I32), place.slot).splat(lanes)
+            row_key = self._starts[_first_of(place)[0]].load(I32)
+            key = dropout.site_key(row_key, place.slot).splat(lanes)
             units = (block * self.lanes).convert("trunc", I32).splat(lanes) + self._ramp(lanes)
             return dropout.draw(key, units).convert("sitofp", self.scalar)
-        lines = [self._address(place, block + i) for i in range(lanes // self.lanes)]
-        for address in lines if place in self._earlier else ():
-            (address + self._earlier[place]).prefetch()
+        lines = [self._address(place, block, i) for i in range(lanes // self.lanes)]
+        earlier = self._earlier.get(_first_of(place)[0])
+        for address in () if earlier is None else lines:
+            (address + earlier).prefetch()
         first, *second = (address.load(self.line) for address in lines)
         return first.shuffle(range(lanes), *second)
 
