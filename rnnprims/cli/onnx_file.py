@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnprims.cli.speed import forward_operations, speed_line
+from rnnprims.cli.speed import forward_operations, measure_speed
 from rnnprims.interop.importers import from_onnx
 from rnnprims.onnx import recurrent_nodes
 from rnnprims.runtime import arrays
@@ -48,7 +48,7 @@ def run_node(
             np.save(file, y)
         print(f"saved    {target}")
     operations = forward_operations(network.desc, math.prod(x.shape[:-1]))
-    print(speed_line(lambda: network(x), operations, seconds))
+    print(f"speed    {measure_speed(lambda: network(x), operations, seconds)}")
 
 
 def _name_or_position(model: Path, node: str | None) -> str | int | None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rnnprims.runtime import options
 
+BUILT_IN_PROBLEM = "l2t50mb16sic256"
 _KEYS = ("l", "t", "mb", "sic", "slc", "dhc", "dic")
 _TOKEN = re.compile(rf"({'|'.join(_KEYS)})([0-9]{{1,18}})(?![0-9])_*")
 

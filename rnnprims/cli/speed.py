@@ -4,10 +4,24 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from rnnprims.conf.desc import RnnDesc
 
 _MOST_CALLS = 100_000
+
+
+class Speed(NamedTuple):
+    median_ms: float
+    fastest_ms: float
+    gflops: float  # at the median
+    calls: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.median_ms:.4g} ms, {self.gflops:.3g} GFLOP/s "
+            f"(median of {self.calls:,} call(s); fastest {self.fastest_ms:.4g} ms)"
+        )
 
 
 def forward_operations(desc: RnnDesc, rows: int) -> int:
@@ -32,10 +46,7 @@ def time_calls(call: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
-def speed_line(call: Callable[[], object], operations: int, seconds: float) -> str:
+def measure_speed(call: Callable[[], object], operations: int, seconds: float) -> Speed:
     times = time_calls(call, seconds)
     median = statistics.median(times)
-    return (
-        f"speed    {1e3 * median:.4g} ms, {operations / median / 1e9:.3g} GFLOP/s "
-        f"(median of {len(times):,} call(s); fastest {1e3 * min(times):.4g} ms)"
-    )
+    return Speed(1e3 * median, 1e3 * min(times), operations / median / 1e9, len(times))

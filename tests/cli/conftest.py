@@ -1,7 +1,15 @@
 import pytest
+import threadpoolctl
 
 import rnnprims as rp
 from rnnprims.cli.command import main
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_blas_thread():
+    """The others would spin after each run of the reference."""
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        yield
 
 
 @pytest.fixture
@@ -30,3 +38,16 @@ def refusal(driver):
         return line
 
     return run
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """Writes files, from a dict of texts or bytes by path, in a fresh working folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(contents):
+        for name, text in contents.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+
+    return write

@@ -4,39 +4,38 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.primitive.backward import Backward
-from rnnprims.primitive.forward import Forward
+from rnnprims.cli import command, flags, series
+from rnnprims.cli.trial import Outcome
 from rnnprims.runtime import cache
 
 SMALL = ("l2t5mb3sic20slc7", "--seconds", 0)
 
 
-def python_m(*arguments, folder, **keywords):
-    command = [sys.executable, "-m", "rnnprims", *arguments]
-    return subprocess.run(command, cwd=folder, text=True, timeout=120, check=False, **keywords)
-
-
-def test_no_arguments_give_the_plan_the_error_and_the_speed(tmp_path):
-    done = python_m(folder=tmp_path, capture_output=True)
-    assert done.returncode == 0, done.stderr
-    assert "forward_inference Lstm() l2r all_f32 l2t50mb16sic256" in done.stdout
-    assert "ws_gates" in done.stdout
-    assert 0 < float(re.search(r"^error +(\S+)", done.stdout, re.M)[1]) < 1e-5
-    time, rate = map(float, re.search(r"^speed +(\S+) ms, (\S+) GFLOP", done.stdout, re.M).groups())
+def test_the_built_in_problem_gives_the_plan_the_error_and_the_speed(driver):
+    status, output, errors = driver("--seconds", 0)
+    assert (status, errors) == (0, [])
+    assert output.startswith("cpu forward_inference Lstm() l2r all_f32 l2t50mb16sic256")
+    assert "ws_gates" in output
+    assert 0 < float(re.search(r"^error +(\S+)", output, re.M)[1]) < 1e-5
+    time, rate = map(float, re.search(r"\nspeed +(\S+) ms, (\S+) GFLOP.*\n\Z", output).groups())
     assert time * rate * 1e6 == pytest.approx(2 * 2 * 50 * 16 * 512 * 1024, rel=0.01)
 
 
 @pytest.mark.posix
-def test_a_reader_that_leaves_causes_no_traceback(tmp_path):
+def test_a_reader_that_leaves_causes_no_traceback():
     reader, writer = os.pipe()
     os.close(reader)
     with os.fdopen(writer) as pipe:
-        done = python_m("sic4", folder=tmp_path, stdout=pipe, stderr=subprocess.PIPE)
+        done = subprocess.run(
+            [sys.executable, "-m", "rnnprims"], stdout=pipe, stderr=subprocess.PIPE,
+            text=True, timeout=120, check=False,
+        )  # fmt: skip
     assert (done.returncode, done.stderr) == (141, "")
 
 
@@ -50,6 +49,9 @@ def test_a_reader_that_leaves_causes_no_traceback(tmp_path):
         ("--prop backward --dtype float64", "backward Lstm() l2r all_f64"),
         ("--prop BWD_DW --cell augru", "backward Gru(attention=True)"),
         ("--prop backward --peephole --projection", "Lstm(peephole=True, proj_size=20)"),
+        ("--with-peephole=true --with-projection=true", "Lstm(peephole=True, proj_size=20)"),
+        ("--alg=VANILLA_RNN --activation=RELU", "Rnn(activations=('relu',))"),
+        ("--l=1 --t=2 --mb=4 --cfg=f32", "all_f32 l1t2mb4sic20slc7dhc20"),
     ],
 )
 def test_options_reach_the_primitive(driver, arguments, plan):
@@ -59,30 +61,6 @@ def test_options_reach_the_primitive(driver, arguments, plan):
     assert ("in the gradients" in output) == output.startswith("cpu backward")
 
 
-@pytest.mark.parametrize("fault", [1e-2, np.nan])
-@pytest.mark.parametrize(
-    ("kind", "spoilt", "what"),
-    [
-        (Forward, lambda result: result.y, "outputs"),
-        (Forward, lambda result: result.state[1], "outputs"),
-        (Backward, lambda gradients: gradients.x, "gradients"),
-        (Backward, lambda gradients: gradients.weights[1]["iter"], "gradients"),
-    ],
-)
-def test_a_wrong_result_gives_status_1(driver, monkeypatch, kind, spoilt, what, fault):
-    run = kind.__call__
-
-    def wrong(*arguments, **keywords):
-        result = run(*arguments, **keywords)
-        spoilt(result)[0] += fault
-        return result
-
-    monkeypatch.setattr(kind, "__call__", wrong)
-    status, _, (line,) = driver(*SMALL, "--prop", "backward")
-    assert status == 1
-    assert line.startswith(f"rnnprims: error: {what}: expected an error within")
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -90,9 +68,12 @@ def test_a_wrong_result_gives_status_1(driver, monkeypatch, kind, spoilt, what, 
         ("l5000sic4", "num_layers"),
         ("t2000000000mb2000000000sic4", "bytes, but this process can have"),
         ("mb1sic5000000", "bytes, but this process can have"),
-        ("sic4 sic5", "unrecognized arguments: sic5"),
+        ("sic4 sic5dhc6", "error: sic5dhc6: problem: expected dhc"),
         ("sic4 --cell elman", "--cell"),
         ("sic4 --cell gru --peephole", "--peephole: expected --cell lstm"),
+        ("sic4 --cell rnn --with-projection", "--with-projection: expected --cell lstm"),
+        ("sic4 --activation RELU", "--activation: expected --cell rnn, found lstm"),
+        ("sic4 --dtype int8 --prop BWD_DW", "expected forward_inference for int8 weights"),
         ("sic4 --threads 0", "--threads"),
         ("sic4 --seconds nan", "--seconds"),
         ("sic4 --input x.npy", "--input"),
@@ -102,16 +83,24 @@ def test_bad_arguments_give_one_line(refusal, arguments, message):
     assert message in refusal(*arguments.split())
 
 
-def test_it_says_once_that_it_is_compiling_and_only_if_it_is(capsys, monkeypatch, tmp_path):
-    from rnnprims.cli import command
+def test_the_help_and_the_manual_name_every_flag(driver):
+    status, output, _ = driver("-h")
+    manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text("utf-8")
+    assert status == 0
+    assert set(flags.BY_NAME) - set(re.findall(r"-[\w-]+", output)) == {"--cfg"}
+    assert set(flags.BY_NAME) - set(re.findall(r"-[\w-]+", manual)) == {"-h"}
+    assert driver("--version") == (0, f"rnnprims {rp.__version__}\n", [])
 
+
+def test_it_says_once_that_it_is_compiling_and_only_if_it_is(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("RNNPRIMS_CACHE_DIR", str(tmp_path))
 
     def trial(*_):
         for name in missing:
             assert cache.fetch("cpu", name, "", bytes) == b""
+        return Outcome(None, [])
 
-    monkeypatch.setattr(command, "run_trial", trial)
+    monkeypatch.setattr(series, "run_trial", trial)
     for missing, lines in ((["no-such-kernel", "nor-this"], 1), ([], 0)):  # noqa: B007
         assert command.main(["sic4"]) == 0
         assert capsys.readouterr().err.count("compiling") == lines
