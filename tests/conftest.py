@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -8,6 +9,10 @@ import rnnprims as rp
 
 # ONNX Runtime reads this when it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Test processes share the cores, so a library's idle threads must not spin.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+# Compiling makes many objects, and each full collection would visit all of PyTorch's.
+gc.set_threshold(100_000, 50, 100)
 
 # Markers, and whether the tests that have them can run here.
 SYSTEMS = {"posix": os.name == "posix", "linux": sys.platform == "linux"}
