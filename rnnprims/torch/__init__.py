@@ -1,4 +1,19 @@
-"""torch.nn's recurrent modules on our primitives. Needs the `torch` extra."""
+"""torch.nn's recurrent modules on our primitives. Needs the `torch` extra.
+
+    model = swap_modules(torch.nn.LSTM(8, 32))  # or any model that holds such modules
+    y, (h, c) = model(torch.randn(20, 4, 8))  # (T, N, C) gives y of (T, N, H)
+
+`swap_modules` converts a model in place, `LSTM` and its kin stand in for torch.nn's classes, and
+`Recurrent` takes any cell.
+"""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        'rnnprims.torch: needs PyTorch. In the checkout of rnnprims, run: pip install ".[torch]"',
+        name="torch",
+    )
 
 from rnnprims.torch import drop_ins
 from rnnprims.torch.drop_ins import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell

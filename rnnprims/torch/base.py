@@ -36,6 +36,11 @@ class KernelModule(nn.Module):
                 "swap_modules(model, frozen=True, dtype='int8')",
                 stacklevel=2,
             )
+        # No counter shows these. A new parameter may be another view of the old one's memory, and
+        # a parametrization may follow the mode.
+        is_unseen = isinstance(value, nn.Parameter) or name == "training"
+        if is_unseen and self._freezer and value is not getattr(self, name, None):
+            self._freezer.forget()
         super().__setattr__(name, value)
 
     def __prepare_scriptable__(self) -> nn.Module:
@@ -94,10 +99,13 @@ class KernelModule(nn.Module):
         return tracer.create_proxy("call_method", "_run_kernels", (self, *arguments), {})
 
     def _sources_of(self, name: str) -> list[Tensor]:
-        """What pruning, a norm or a parametrization computes this weight from at every call."""
+        """What pruning, a norm or a parametrization computes this weight from at every call. It is
+        listed once more for each parametrization, so that adding or removing one shows."""
+        chains: Any = self._modules.get("parametrizations") or ()
+        count = len(chains[name]) if name in chains else 0
         prefixes = f"{name}_", f"parametrizations.{name}."
         return [
             tensor
             for key, tensor in (*self.named_parameters(), *self.named_buffers())
             if key.startswith(prefixes) and not key.startswith(f"{name}_reverse")
-        ]
+        ] * (1 + count)

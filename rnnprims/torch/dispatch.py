@@ -106,7 +106,8 @@ def run(
         operation = operation_for(settings, x.dtype, x.device, narrow)
         if save:
             rows = rows if lengths is None else (lengths.clone(), *rows[1:])
-            outputs = Recurrence.apply((operation, rows), *inputs)
+            x = _apart(x, settings[1])
+            outputs = Recurrence.apply((operation, rows), x, *inputs[1:])
         else:
             outputs = operation.forward(inputs, rows, False)
     elif route != COMPILED:
@@ -119,6 +120,16 @@ def run(
     if packed is not None and inverse is not None:
         outputs = [outputs[0], *(state.index_select(1, inverse) for state in outputs[1:])]
     return outputs, narrow
+
+
+def _apart(x: Tensor, batch_first: bool) -> Tensor:
+    """On a CPU, torch.nn saves a copy of an x that is not dense and time-major. So a model may go
+    on to change such an x, as in `x += lstm(x)[0]`."""
+    if x.is_cpu and x.layout is torch.strided:
+        transposes = batch_first and x.dim() == 3 and 1 not in x.shape[:2]
+        if transposes or not x.is_contiguous():
+            return x.clone(memory_format=torch.contiguous_format)
+    return x
 
 
 def _check_type(name: str, tensor: Any, x: Tensor, dtype: torch.dtype) -> None:

@@ -9,6 +9,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.types import Device
 
 from rnnprims.conf.call import split_state
 from rnnprims.torch import blueprint, context, dispatch, emitter, onnx_rnn, scripting
@@ -134,9 +135,36 @@ class _StackDropIn(DropIn, nn.RNNBase):
 
 
 class LSTM(_StackDropIn, scripting.ScriptedLstm, nn.LSTM):
-    """`torch.nn.LSTM`, with the same arguments, parameters and results."""
+    """`torch.nn.LSTM`, with the same arguments, parameters and results.
+
+    For C = `input_size` and H = `hidden_size`, layer k has `weight_ih_l{k}` (4 * H, input width),
+    `weight_hh_l{k}` (4 * H, P), and `bias_ih_l{k}` and `bias_hh_l{k}` (4 * H,). Its gates are
+    input, forget, cell and output. The second direction's names end in `_reverse`.
+
+    Args:
+        dropout: the chance of zeroing a value between two layers, in training mode.
+        proj_size: P, the width to which `weight_hr_l{k}` (P, H) projects h. With 0, P is H.
+    """
 
     _state_count = 2
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional,
+            proj_size, device=device, dtype=dtype,
+        )  # fmt: skip
 
     @overload
     @scripting.overload
@@ -152,7 +180,20 @@ class LSTM(_StackDropIn, scripting.ScriptedLstm, nn.LSTM):
     ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:
         pass
 
-    def forward(self, input: Any, hx: Any = None) -> Any:
+    def forward(
+        self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor | PackedSequence, tuple[Tensor, Tensor]]:
+        """Runs T steps of N rows, and returns y and the final (h, c).
+
+        Args:
+            input: (T, N, C), or (N, T, C) if `batch_first`, or (T, C), or a `PackedSequence`.
+            hx: the initial h, (layers * directions, N, P), and c, (layers * directions, N, H); or
+                None for zeros. They have no N if the input has none.
+
+        Returns:
+            y in the form of the input, with directions * P in place of C; and (h, c), shaped as
+            `hx`.
+        """
         if not torch.jit.is_scripting():
             return self._run_kernels(input, hx)
         if isinstance(input, PackedSequence):
@@ -161,7 +202,34 @@ class LSTM(_StackDropIn, scripting.ScriptedLstm, nn.LSTM):
 
 
 class GRU(_StackDropIn, scripting.ScriptedRnn, nn.GRU):
-    """`torch.nn.GRU`, with the same arguments, parameters and results."""
+    """`torch.nn.GRU`, with the same arguments, parameters and results.
+
+    For C = `input_size` and H = `hidden_size`, layer k has `weight_ih_l{k}` (3 * H, input width),
+    `weight_hh_l{k}` (3 * H, H), and `bias_ih_l{k}` and `bias_hh_l{k}` (3 * H,). Its gates are
+    reset, update and candidate. The second direction's names end in `_reverse`.
+
+    Args:
+        dropout: the chance of zeroing a value between two layers, in training mode.
+        proj_size: must be 0, since only an LSTM has a projection.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional,
+            device=device, dtype=dtype, **_refused_projection(proj_size),
+        )  # fmt: skip
 
     @overload
     @scripting.overload
@@ -175,7 +243,19 @@ class GRU(_StackDropIn, scripting.ScriptedRnn, nn.GRU):
     ) -> tuple[PackedSequence, Tensor]:
         pass
 
-    def forward(self, input: Any, hx: Any = None) -> Any:
+    def forward(
+        self, input: Tensor | PackedSequence, hx: Tensor | None = None
+    ) -> tuple[Tensor | PackedSequence, Tensor]:
+        """Runs T steps of N rows, and returns y and the final h.
+
+        Args:
+            input: (T, N, C), or (N, T, C) if `batch_first`, or (T, C), or a `PackedSequence`.
+            hx: the initial h, (layers * directions, N, H), or None for zeros. It has no N if the
+                input has none.
+
+        Returns:
+            y in the form of the input, with directions * H in place of C; and h, shaped as `hx`.
+        """
         if not torch.jit.is_scripting():
             return self._run_kernels(input, hx)
         if isinstance(input, PackedSequence):
@@ -184,7 +264,36 @@ class GRU(_StackDropIn, scripting.ScriptedRnn, nn.GRU):
 
 
 class RNN(_StackDropIn, scripting.ScriptedRnn, nn.RNN):
-    """`torch.nn.RNN`, with the same arguments, parameters and results."""
+    """`torch.nn.RNN`, with the same arguments, parameters and results.
+
+    For C = `input_size` and H = `hidden_size`, layer k has `weight_ih_l{k}` (H, input width),
+    `weight_hh_l{k}` (H, H), and `bias_ih_l{k}` and `bias_hh_l{k}` (H,). The second direction's
+    names end in `_reverse`.
+
+    Args:
+        nonlinearity: "tanh" or "relu".
+        dropout: the chance of zeroing a value between two layers, in training mode.
+        proj_size: must be 0, since only an LSTM has a projection.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            input_size, hidden_size, num_layers, nonlinearity, bias, batch_first, dropout,
+            bidirectional, device=device, dtype=dtype, **_refused_projection(proj_size),
+        )  # fmt: skip
 
     @overload
     @scripting.overload
@@ -198,12 +307,29 @@ class RNN(_StackDropIn, scripting.ScriptedRnn, nn.RNN):
     ) -> tuple[PackedSequence, Tensor]:
         pass
 
-    def forward(self, input: Any, hx: Any = None) -> Any:
+    def forward(
+        self, input: Tensor | PackedSequence, hx: Tensor | None = None
+    ) -> tuple[Tensor | PackedSequence, Tensor]:
+        """Runs T steps of N rows, and returns y and the final h.
+
+        Args:
+            input: (T, N, C), or (N, T, C) if `batch_first`, or (T, C), or a `PackedSequence`.
+            hx: the initial h, (layers * directions, N, H), or None for zeros. It has no N if the
+                input has none.
+
+        Returns:
+            y in the form of the input, with directions * H in place of C; and h, shaped as `hx`.
+        """
         if not torch.jit.is_scripting():
             return self._run_kernels(input, hx)
         if isinstance(input, PackedSequence):
             return self._script_sequence(input, hx)
         return self._script_tensor(input, hx)
+
+
+def _refused_projection(proj_size: int) -> dict[str, int]:
+    """torch.nn's GRU and RNN take it by position, but raise at the keyword, even for 0."""
+    return {"proj_size": proj_size} if proj_size else {}
 
 
 class _CellDropIn(DropIn, nn.RNNCellBase):
@@ -228,10 +354,24 @@ class _CellDropIn(DropIn, nn.RNNCellBase):
 
 
 class LSTMCell(_CellDropIn, nn.LSTMCell):
-    """`torch.nn.LSTMCell`, with the same arguments, parameters and results."""
+    """`torch.nn.LSTMCell`, with the same arguments, parameters and results.
+
+    For C = `input_size` and H = `hidden_size`, it has `weight_ih` (4 * H, C), `weight_hh`
+    (4 * H, H), and `bias_ih` and `bias_hh` (4 * H,). Its gates are input, forget, cell and output.
+    """
 
     _state_count = 2
     _torch_forward = scripting.renamed(nn.LSTMCell.forward, "_torch_forward")
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, device, dtype)
 
     def _cell_mode(self) -> str:
         return "LSTM"
@@ -239,29 +379,73 @@ class LSTMCell(_CellDropIn, nn.LSTMCell):
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
+        """Runs one step of N rows, and returns the new (h, c), each (N, H).
+
+        Args:
+            input: (N, C), or (C,), in which case h and c have no N either.
+            hx: h and c, each (N, H), or None for zeros.
+        """
         if torch.jit.is_scripting():
             return self._torch_forward(input, hx)
         return self._run_kernels(input, hx)
 
 
 class GRUCell(_CellDropIn, nn.GRUCell):
-    """`torch.nn.GRUCell`, with the same arguments, parameters and results."""
+    """`torch.nn.GRUCell`, with the same arguments, parameters and results.
+
+    For C = `input_size` and H = `hidden_size`, it has `weight_ih` (3 * H, C), `weight_hh`
+    (3 * H, H), and `bias_ih` and `bias_hh` (3 * H,). Its gates are reset, update and candidate.
+    """
 
     _torch_forward = scripting.renamed(nn.GRUCell.forward, "_torch_forward")
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, device, dtype)
 
     def _cell_mode(self) -> str:
         return "GRU"
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        """Runs one step of N rows, and returns the new h, (N, H).
+
+        Args:
+            input: (N, C), or (C,), in which case h has no N either.
+            hx: h, (N, H), or None for zeros.
+        """
         if torch.jit.is_scripting():
             return self._torch_forward(input, hx)
         return self._run_kernels(input, hx)
 
 
 class RNNCell(_CellDropIn, nn.RNNCell):
-    """`torch.nn.RNNCell`, with the same arguments, parameters and results."""
+    """`torch.nn.RNNCell`, with the same arguments, parameters and results.
+
+    For C = `input_size` and H = `hidden_size`, it has `weight_ih` (H, C), `weight_hh` (H, H), and
+    `bias_ih` and `bias_hh` (H,).
+
+    Args:
+        nonlinearity: "tanh" or "relu".
+    """
 
     _torch_forward = scripting.renamed(nn.RNNCell.forward, "_torch_forward")
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, nonlinearity, device, dtype)
 
     def _cell_mode(self) -> str:
         if self.nonlinearity not in ("tanh", "relu"):
@@ -269,6 +453,12 @@ class RNNCell(_CellDropIn, nn.RNNCell):
         return "RNN_TANH" if self.nonlinearity == "tanh" else "RNN_RELU"
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        """Runs one step of N rows, and returns the new h, (N, H).
+
+        Args:
+            input: (N, C), or (C,), in which case h has no N either.
+            hx: h, (N, H), or None for zeros.
+        """
         if torch.jit.is_scripting():
             return self._torch_forward(input, hx)
         return self._run_kernels(input, hx)

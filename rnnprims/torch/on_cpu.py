@@ -9,7 +9,7 @@ from operator import is_not
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, as_tensor, from_numpy, get_num_threads
+from torch import Tensor, from_numpy, get_num_threads
 
 from rnnprims.conf.call import Call
 from rnnprims.conf.layout import round_up
@@ -73,7 +73,8 @@ class CpuOperation(Operation):
             if run(*inputs, *outputs, *others):
                 raise RuntimeError("input: expected tensors whose memory can be read")
         if save:
-            outputs += as_tensor(workspace), from_numpy(others[-1])
+            kept = from_numpy(workspace) if isinstance(workspace, np.ndarray) else workspace
+            outputs += kept, from_numpy(others[-1])
         return outputs
 
     def backward(

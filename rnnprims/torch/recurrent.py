@@ -4,8 +4,10 @@ import copy
 from typing import Any, NoReturn
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.types import Device
 
 from rnnprims.cells import Cell
 from rnnprims.conf.call import split_state
@@ -17,13 +19,25 @@ from rnnprims.torch.context import ARITHMETIC
 
 
 class Recurrent(KernelModule):
-    """Layers of any cell, built in or user-defined. The arguments up to `dropout`, and `fpmath`,
-    are `RnnDesc`'s.
+    """Layers of any cell, built in or user-defined, as a PyTorch module.
 
-    The parameters of layer k end in `_l{k}`, and in `_l{k}_reverse` for the second direction:
-    `weight_ih` (G * H, input width) and `weight_hh` (G * H, state width), with the gates in the
-    cell's order; `bias` (n_bias, H); the cell's vectors, such as `peephole`; `weight_hr` (P, H).
+    The parameters of layer k end in `_l{k}`, and in `_l{k}_reverse` for the second direction. For
+    G gates, in the cell's order, they are `weight_ih` (G * H, input width); `weight_hh`
+    (G * H, state width); `bias` (G, H), with a further row for each bias that the cell keeps apart;
+    the cell's vectors, such as `peephole` (count, H); and `weight_hr` (P, H) for a projection.
     `weight_hh` has only the gates that have recurrent weights, and is as wide as one head.
+
+    Args:
+        cell: the equations of one step, such as `cells.LayerNormLstm()`.
+        input_size: C, the width of the input.
+        hidden_size: H, the number of units.
+        direction: "l2r", "r2l", or both, joined by "bi_concat" or "bi_sum".
+        merge: where the two directions are joined: after "each_layer", or the "last_layer" only.
+        skip_input: the first layer has no `weight_ih`, and adds x to each gate, so C must be H.
+        batch_first: the input and y are (N, T, width) in place of (T, N, width).
+        dropout: the chance of zeroing a value between two layers, in training mode.
+        dtype: of the parameters. The arithmetic of 16-bit ones is in float32.
+        fpmath: "strict", or "tf32" or "bf16" to allow narrower products.
     """
 
     def __init__(
@@ -39,7 +53,7 @@ class Recurrent(KernelModule):
         skip_input: bool = False,
         batch_first: bool = False,
         dropout: float = 0.0,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         fpmath: str = "strict",
     ) -> None:
@@ -90,22 +104,27 @@ class Recurrent(KernelModule):
     def forward(
         self,
         input: Tensor | PackedSequence,
-        state: Any = None,
-        lengths: Any = None,
+        state: Tensor | tuple[Tensor, ...] | None = None,
+        lengths: Tensor | ArrayLike | None = None,
         attention: Tensor | None = None,
         # Not keyword-only: the TorchScript-based ONNX exporter passes every default by position.
         resets: Tensor | None = None,
         mask: Tensor | None = None,
-    ) -> tuple[Any, Any]:
-        """Returns y and the final state.
+    ) -> tuple[Tensor | PackedSequence, Tensor | tuple[Tensor, ...]]:
+        """Runs T steps of N rows, and returns y and the final state.
 
         Args:
             input: (T, N, C), or (N, T, C) if `batch_first`, or (T, C), or a `PackedSequence`.
-            state: h, or a tuple such as (h, c); each (layers * directions, N, width).
-            lengths: the steps of each row, from 0 to T. y is 0 beyond them.
+            state: h, or a tuple such as (h, c), each (layers * directions, N, width); or None
+                for zeros.
+            lengths: (N,), the steps of each row, from 0 to T. y is 0 beyond them.
             attention: (T, N), for a cell that takes it.
             resets: (T, N) booleans. A true one starts a new sequence at that step, from zeros.
             mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
+
+        Returns:
+            y in the form of the input, with `output_size` in place of C; and the state, shaped as
+            `state`.
         """
         return self._run_kernels(input, state, lengths, attention, resets, mask)
 
@@ -139,6 +158,7 @@ class Recurrent(KernelModule):
         return dispatch.module_result(packed, outputs)
 
     def extra_repr(self) -> str:
+        """The cell, the sizes and the direction, as `print(module)` shows them."""
         desc = self._desc
         return (
             f"{desc.cell!r}, {desc.input_size}, {desc.hidden_size}, "

@@ -5,6 +5,7 @@ import warnings
 from typing import Any, TypeVar
 
 import torch
+from numpy.typing import DTypeLike
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -20,12 +21,15 @@ _OURS: dict[type, type] = {getattr(nn, name): getattr(drop_ins, name) for name i
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
 
 
-def swap_modules(model: AnyModule, frozen: bool = False, dtype: Any = None) -> AnyModule:
+def swap_modules(
+    model: AnyModule, frozen: bool = False, dtype: torch.dtype | DTypeLike | None = None
+) -> AnyModule:
     """Turns every LSTM, GRU, RNN, LSTMCell, GRUCell and RNNCell of torch.nn in `model` into ours,
     in place, and returns `model`.
 
     Each stays the same object, so its parameters, hooks and optimisers carry on. An instance of a
-    subclass keeps its methods, and its `super().forward` becomes ours.
+    subclass keeps its methods, and its `super().forward` becomes ours. It warns if it swaps
+    nothing, and of each such module that it has to leave.
 
     Args:
         frozen: for serving. The modules pack their weights once rather than at every call, and

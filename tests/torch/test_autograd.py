@@ -132,6 +132,23 @@ def test_changing_an_input_in_place_before_backward_raises(x):
             y.sum().backward()
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_an_input_of_which_torch_saves_a_copy_may_be_changed_in_place(batch_first, x):
+    def gradients(module):
+        y = 2 * x if batch_first else (2 * x).transpose(0, 1)
+        y += module(y)[0]
+        return torch.autograd.grad(y.square().sum(), [x, *module.parameters()])
+
+    assert_agree(*map(gradients, pair("gru", 4, 4, batch_first=batch_first)))
+
+
+def test_the_default_device_may_be_another_than_the_modules(x):
+    ours, theirs = pair("gru")
+    with torch.device("meta"):
+        found = torch.autograd.grad(ours(x)[0].sum(), x)
+    assert_agree(found, torch.autograd.grad(theirs(x)[0].sum(), x))
+
+
 def test_the_output_may_be_changed_in_place(x):
     ours, theirs = pair("gru")
     found = torch.autograd.grad(ours(x)[0].relu_().sum(), x)

@@ -4,6 +4,8 @@ import copy
 import os
 import pickle
 import random
+import runpy
+import sys
 
 import pytest
 import torch
@@ -70,6 +72,38 @@ def test_a_seed_gives_torchs_parameters_and_attributes(kind):
     assert vars(ours).keys() == vars(theirs).keys()
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert_agree(ours.all_weights, theirs.all_weights, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("LSTM", (2, False, True, 0.5, True, 3)),
+        ("GRU", (2, False, True, 0.5, True, 0)),
+        ("RNN", (2, "relu", False, True, 0.5, True, 0)),
+        ("LSTMCell", (False,)),
+        ("GRUCell", (False,)),
+        ("RNNCell", (False, "relu")),
+    ],
+)
+def test_the_arguments_have_torchs_order_and_defaults(name, options):
+    for arguments in ((4, 5), (4, 5, *options, "meta", torch.float64)):
+        ours, theirs = (getattr(library, name)(*arguments) for library in (rnnprims.torch, nn))
+        plain = {key: value for key, value in vars(theirs).items() if not key.startswith("_")}
+        assert plain.items() <= vars(ours).items()
+        for found, expected in zip(ours.parameters(), theirs.parameters(), strict=True):
+            assert (found.device, found.dtype) == (expected.device, expected.dtype)
+
+
+@pytest.mark.parametrize("kind", ["gru", "tanh"])
+def test_only_an_lstm_takes_a_projection(kind):
+    with pytest.raises(ValueError, match="proj_size argument is only supported for LSTM"):
+        getattr(rnnprims.torch, KINDS[kind][0])(4, 5, proj_size=3)
+
+
+def test_without_pytorch_the_import_names_the_install_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[torch\]"'):
+        runpy.run_path(rnnprims.torch.__file__)
 
 
 def test_a_packed_result_keeps_the_order_of_its_input():

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import rnnprims as rp
@@ -92,6 +92,37 @@ def test_no_change_leaves_a_stale_result(change):
         CHANGES[change](module)
     x = X.to(theirs.weight_ih_l0.dtype)
     assert_agree(ours(x), theirs(x), 1e-6)
+
+
+def _parametrize(kind):
+    return lambda m: parametrize.register_parametrization(m, "weight_hh_l0", kind())
+
+
+def _transpose(module):
+    module.weight_hh_l0 = nn.Parameter(module.weight_hh_l0.detach().T)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [nn.Module.eval, _transpose],
+        [_parametrize(nn.Tanh), _parametrize(nn.Sigmoid)],
+        [
+            _parametrize(nn.Sigmoid),
+            lambda m: parametrize.remove_parametrizations(m, "weight_hh_l0", False),
+        ],
+        [_parametrize(nn.Dropout), nn.Module.eval],
+    ],
+    ids=["a view as the parameter", "a further parametrization", "none left", "the mode"],
+)
+def test_a_change_that_writes_to_no_tensor_is_packed_too(changes, packings):
+    ours, theirs = frozen_pair("tanh")
+    for change in changes:
+        for module in (ours, theirs):
+            change(module)
+        ours(X)
+    assert_agree(ours.train(ours.training)(X), theirs(X), 1e-6)
+    assert len(packings) == 2
 
 
 def test_weights_that_have_no_version_counter_are_packed_again_after_loading():
