@@ -43,7 +43,7 @@ def test_no_python_of_a_page_escapes_being_run(page):
         if label == "```pycon":
             assert text in rp.__doc__
         elif label != "```python":
-            assert label.strip(" `") in ("text", "sh", "bat", "dockerfile")
+            assert label.strip(" `") in ("text", "sh", "console", "bat", "dockerfile")
 
 
 def test_the_architecture_page_has_the_tiles_of_each_instruction_set():

@@ -5,6 +5,7 @@ import doctest
 import importlib
 import inspect
 import re
+import typing
 
 import pytest
 
@@ -66,7 +67,8 @@ def test_a_docstring_lists_no_argument_that_does_not_exist(public):
         sections = (inspect.cleandoc(doc or "").partition("Args:\n")[2] for doc in docs)
         entries = "\n".join(section.partition("\n\n")[0] for section in sections)
         listed = " ".join(re.findall(r"^    (\w[\w, ]*): ", entries, re.M)).replace(",", "").split()
-        assert set(listed) <= set(inspect.signature(routine).parameters), name
+        forms = routine, *typing.get_overloads(routine)
+        assert set(listed) <= {key for f in forms for key in inspect.signature(f).parameters}, name
 
 
 def test_no_public_signature_says_any(public):

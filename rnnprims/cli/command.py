@@ -15,7 +15,7 @@ from rnnprims.cli.precompile import precompile
 from rnnprims.cli.problem import BUILT_IN_PROBLEM
 from rnnprims.cli.scope import SOURCES, with_options
 from rnnprims.cli.series import run_alone, run_series
-from rnnprims.runtime import cache, parallelism
+from rnnprims.runtime import cache, extras, parallelism
 
 
 def _run(arguments: list[Argument]) -> None:
@@ -57,7 +57,7 @@ def _run_onnx(model: Path, arguments: list[Argument]) -> None:
     try:
         from rnnprims.cli import onnx_file
     except ImportError as error:
-        raise ImportError(f"{model}: needs the onnx extra of rnnprims ({error})") from error
+        raise ImportError(extras.missing(str(model), "onnx", error)) from error
 
     for_model = (*flags.TIMING, flags.INPUT)
     for_node = (*for_model, *flags.NODE)

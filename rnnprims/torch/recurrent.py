@@ -1,5 +1,7 @@
 """A module for any cell, with the options that torch.nn lacks."""
 
+from __future__ import annotations
+
 import copy
 from typing import Any, NoReturn
 

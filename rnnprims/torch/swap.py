@@ -1,5 +1,7 @@
 """Turns a model's recurrent modules into ours, and back, by changing their classes."""
 
+from __future__ import annotations
+
 import functools
 import warnings
 from typing import Any, TypeVar
