@@ -1,7 +1,8 @@
 """Runs a problem on random data through the primitives, times it and checks it."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def run_trial(pd: PrimitiveDesc, seconds: float) -> Outcome:
     operations = forward_operations(desc, desc.steps * desc.batch)
 
     forward = PrimitiveDesc(desc, "forward_training") if is_backward else pd
-    timed = functools.partial(Primitive(forward), packed, **inputs)
+    timed: Callable[[], Any] = functools.partial(Primitive(forward), packed, **inputs)
     result = timed()
     if is_backward:
         dy = generator.standard_normal(result.y.shape).astype(desc.dtype)

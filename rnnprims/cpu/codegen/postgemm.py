@@ -209,17 +209,16 @@ class _PostgemmEmitter:
             return self._shared[place].splat(lanes)
         if self._is_summed(place):  # what another stage found is in the sum already
             return self.kernel.constant(ir.VectorType(self.scalar, lanes), 0)
+        origin, _ = _first_of(place)
         if is_uniform(place):
-            return self._starts[_first_of(place)[0]].load(self.scalar).splat(lanes)
+            return self._starts[origin].load(self.scalar).splat(lanes)
         if place.buffer in DRAWS:
-            row_key = self._starts[_first_of(place)[0]].load(I32)
-            key = dropout.site_key(row_key, place.slot).splat(lanes)
+            key = dropout.site_key(self._starts[origin].load(I32), place.slot).splat(lanes)
             units = (block * self.lanes).convert("trunc", I32).splat(lanes) + self._ramp(lanes)
             return dropout.draw(key, units).convert("sitofp", self.scalar)
         lines = [self._address(place, block, i) for i in range(lanes // self.lanes)]
-        earlier = self._earlier.get(_first_of(place)[0])
-        for address in () if earlier is None else lines:
-            (address + earlier).prefetch()
+        for address in lines if origin in self._earlier else ():
+            (address + self._earlier[origin]).prefetch()
         first, *second = (address.load(self.line) for address in lines)
         return first.shuffle(range(lanes), *second)
 
