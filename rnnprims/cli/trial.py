@@ -1,7 +1,6 @@
 """Runs a problem on random data through the primitives, times it and checks it."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,12 +31,12 @@ def run_trial(pd: PrimitiveDesc, seconds: float) -> Outcome:
     operations = forward_operations(desc, desc.steps * desc.batch)
 
     forward = PrimitiveDesc(desc, "forward_training") if is_backward else pd
-    timed: Callable[[], Any] = functools.partial(Primitive(forward), packed, **inputs)
+    timed = functools.partial(Primitive(forward), packed, **inputs)
     result = timed()
     if is_backward:
         dy = generator.standard_normal(result.y.shape).astype(desc.dtype)
         timed = functools.partial(Primitive(pd), packed, inputs["x"], result, dy)
-        gradients = timed()
+        gradients: Any = timed()
         operations *= 2  # each GEMM has one for the data and one for the weights
     # Time first: the reference wakes BLAS threads, which then spin for a while.
     speed = measure_speed(timed, operations, seconds)
