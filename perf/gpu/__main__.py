@@ -49,7 +49,9 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _run(jobs: Sequence[Job], results: Results, timeout: float, deadline: float) -> None:
-    ends = runner.run(jobs, with_toolkit(os.environ), report.cores(), timeout, deadline)
+    # A borrowed machine may have no home folder to keep the kernels in, and jobs must share them.
+    environment = {"RNNPRIMS_CACHE_DIR": str(report.ROOT / "build" / "kernels"), **os.environ}
+    ends = runner.run(jobs, with_toolkit(environment), report.cores(), timeout, deadline)
     with contextlib.closing(ends):
         for job, record, output in ends:
             line = f"{job.name}: {record.outcome} after {record.seconds:.0f} s"

@@ -96,7 +96,7 @@ def _counting_launches() -> Iterator[Counter[str]]:
 
 
 @contextmanager
-def _poisoning_new_tensors() -> Iterator[None]:
+def poisoning_new_tensors() -> Iterator[None]:
     """In this mode `torch.empty` gives NaN. Otherwise it may give the memory of the previous
     contender's results, and a kernel that wrote nothing would pass."""
     before = torch.get_deterministic_debug_mode()
@@ -120,7 +120,7 @@ def _check(
             print(message := f"{name}: {warning.message}")
             if re.match(_SELF_CHECK, str(warning.message)):
                 faults[name] = message
-        with _counting_launches() as launches[name], _poisoning_new_tensors():
+        with _counting_launches() as launches[name], poisoning_new_tensors():
             found = contender.outputs()
         try:
             check_agreement(name, found, expected, tolerance)

@@ -27,7 +27,7 @@ def _cuda_engine() -> type[Engine]:
         from rnnprims.cuda.runtime.driver import current_device
     except ImportError as error:
         raise RuntimeError(
-            f"engine: 'cuda' needs numba-cuda: pip install 'rnnprims[cuda]' ({error})"
+            f"engine: 'cuda' needs numba-cuda: in the checkout, pip install \".[cuda]\" ({error})"
         ) from error
     current_device()  # one clear error, if there is none
     from rnnprims.cuda.engine import CudaEngine

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections import Counter
 
 import pytest
 import torch
@@ -11,20 +12,41 @@ from rnnprims.cuda import conf, self_check, tiling
 from rnnprims.cuda.runtime import driver
 from tests.cuda.emulator.device import EmulatedDevice
 
+FAMILIES = ("step", "block", "grid")
+
 
 def pytest_addoption(parser):
     about = "run only the tests that take `gpu`, and fail them if there is no GPU"
     parser.addoption("--gpu-only", action="store_true", help=about)
+    about = "run tests that are marked `in_turns` with every family of kernels, as --gpu-only does"
+    parser.addoption("--every-family", action="store_true", help=about)
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "smoke: a small case, which also runs under the sanitizer")
+    config.addinivalue_line("markers", "in_turns: the families of kernels share out its cases")
+
+
+def _out_of_turn(items):
+    """Case i of a test is left to family i, modulo their number."""
+    counts = Counter()
+    for item in items:
+        if item.get_closest_marker("in_turns"):
+            family = item.callspec.params["family"]
+            if family != FAMILIES[counts[item.function, family] % len(FAMILIES)]:
+                yield item
+            counts[item.function, family] += 1
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("gpu_only", False):
-        config.hook.pytest_deselected(items=[i for i in items if "gpu" not in i.fixturenames])
-        items[:] = [item for item in items if "gpu" in item.fixturenames]
+        dropped = {item for item in items if "gpu" not in item.fixturenames}
+    elif config.getoption("every_family", False) or any("::" in name for name in config.args):
+        return
+    else:
+        dropped = set(_out_of_turn(items))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @functools.cache
@@ -85,7 +107,7 @@ def use_family(monkeypatch):
     return functools.partial(monkeypatch.setenv, "RNNPRIMS_CUDA_KERNEL")
 
 
-@pytest.fixture(params=["step", "block", "grid"])
+@pytest.fixture(params=FAMILIES)
 def family(request, use_family):
     use_family(request.param)
     return request.param

@@ -40,5 +40,5 @@ def test_without_a_gpu_and_until_it_is_asked_for():
 def test_without_numba_cuda(monkeypatch):
     monkeypatch.delitem(sys.modules, "rnnprims.cuda.runtime.driver")
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(RuntimeError, match=r"pip install 'rnnprims\[cuda\]'"):
+    with pytest.raises(RuntimeError, match=r'pip install "\.\[cuda\]"'):
         rp.LSTM(2, 3).to("cuda")

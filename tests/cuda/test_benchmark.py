@@ -1,5 +1,6 @@
 """The jobs of `python -m perf.gpu`, on the emulator."""
 
+import gc
 import json
 import shutil
 import sys
@@ -43,7 +44,7 @@ def test_a_shape_is_timed_beside_cudnn_in_each_precision(emulator, tables, monke
         for row, name in ((row, name) for row in tables[title] for name in ours):
             assert row[f"cuDNN / {name}"] == row["cuDNN"] / row[name]
             assert row[f"{name} event"] and row["cuDNN event"] and row["kernel"] == "block"
-            assert (row["errors"][name] > 1e-5) == (row["precision"] == "float16")
+            assert (row["errors"][name] > 1e-5) == (row["precision"] != "float32")
     launches = tables["Families"][0]["launches"]
     assert (launches["step"]["recurrent_step"], launches["grid"]["recurrence_on_a_grid"]) == (2, 1)
 
@@ -129,11 +130,13 @@ def select_tests_without_greenlet():
         plugin = SimpleNamespace(
             pytest_collection_finish=lambda session: items.extend(session.items)
         )
+        gc.freeze()  # pytest ends with several collections
         assert pytest.main([*arguments, "--collect-only"], [plugin]) == 0
         return items
 
     commands = {job.name: job.command[len(plan.PYTHON) + 2 :] for job in plan.all_jobs()}
-    every = [item.nodeid for item in collect(["tests/cuda"]) if "gpu" in item.fixturenames]
+    items = collect(["tests/cuda", "--every-family"])
+    every = [item.nodeid for item in items if "gpu" in item.fixturenames]
     groups = [collect(command) for name, command in commands.items() if name.startswith("tests/")]
     assert Counter(item.nodeid for group in groups for item in group) == Counter(every)
     for family in ("step", "block", "grid"):
@@ -145,4 +148,5 @@ def select_tests_without_greenlet():
 
 
 def test_the_groups_load_without_greenlet_cover_each_test_once_and_never_emulate():
-    isolation.run(select_tests_without_greenlet, env={"CUDA_VISIBLE_DEVICES": ""})
+    settings = {"CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    isolation.run(select_tests_without_greenlet, env=settings)

@@ -93,6 +93,14 @@ def test_a_run_that_the_budget_ends_can_be_resumed(run, tmp_path):
     assert records["good"]["rows"]
 
 
+def test_jobs_keep_their_kernels_in_the_checkout_unless_told_otherwise(run, monkeypatch):
+    probe = "import os; print(os.environ['RNNPRIMS_CACHE_DIR'])"
+    monkeypatch.setenv("RNNPRIMS_CACHE_DIR", "chosen")
+    assert run([], probe=probe)[1]["probe"]["summary"] == "chosen"
+    monkeypatch.delenv("RNNPRIMS_CACHE_DIR")
+    assert run([], probe=probe)[1]["probe"]["summary"] == str(report.ROOT / "build" / "kernels")
+
+
 def test_a_selected_job_brings_what_it_comes_after(run):
     jobs = [job("check/a"), job("check/ab"), job("speed/a", after="check/a"), job("speed/ab")]
     assert list(run(jobs, "speed/a")[1]) == ["probe", "check/a", "speed/a"]

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import rnnprims as rp
-import rnnprims.torch
 from rnnprims.cells import Gru, Rnn
 from tests.cuda import libraries
 from tests.cuda.emulator.device import EmulatedDevice
@@ -177,26 +176,6 @@ def test_arrays_and_weights_of_another_device_are_refused(emulator, use_device, 
     to_device, _ = libraries.emulated("numba", second, monkeypatch)
     with pytest.raises(ValueError, match=r"x: expected an array on cuda:0, .* on cuda:1"):
         forward(packed, to_device(problem.x))
-
-
-def test_a_torch_module_trains_like_pytorchs(gpu, monkeypatch):
-    torch.manual_seed(0)
-    theirs = torch.nn.GRU(3, 4, bidirectional=True)
-    ours, x = rnnprims.torch.GRU(3, 4, bidirectional=True), torch.randn(3, 2, 3)
-    ours.load_state_dict(theirs.state_dict())
-
-    def train(module, x):
-        y, h = module(x.requires_grad_())
-        gradients = torch.autograd.grad(y.square().sum() + h.sum(), [x, *module.parameters()])
-        return [tensor.numpy(force=True) for tensor in (y, h, *gradients)]
-
-    expected = train(theirs, x)
-    if isinstance(gpu, EmulatedDevice):
-        libraries.emulated_torch_modules(gpu, monkeypatch)
-    else:
-        ours, x = ours.cuda(), x.detach().cuda()
-    assert_close(train(ours, x), expected, 1e-5)
-    assert not isinstance(gpu, EmulatedDevice) or ("input_gradient", libraries.STREAM) in gpu.log
 
 
 def test_a_stream_of_steps_keeps_its_state_on_the_device(library):

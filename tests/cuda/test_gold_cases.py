@@ -14,12 +14,10 @@ def narrow(arrays):
     return tree_map(lambda array: array.astype(np.float32), arrays)
 
 
+@pytest.mark.in_turns
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize(
-    "turn", range(len(gold.forward_cases())), ids=map(str, gold.forward_cases())
-)
-def test_gold(turn, family):
-    case = gold.forward_cases()[turn]
+@pytest.mark.parametrize("case", gold.forward_cases(), ids=str)
+def test_gold(case, family):
     expected = case.gradients
     pd = rp.PrimitiveDesc(
         case.desc(), "forward_training" if expected else "forward_inference", "cuda"
@@ -29,11 +27,9 @@ def test_gold(turn, family):
     result = rp.Primitive(pd)(packed, x, state, case.lengths, attention=attention)
     case.check_forward(result.y, result.state, TOLERANCE)
     if expected:
-        # The families share the kernels of the weights' gradients, so they take turns with those.
-        wrt = "both" if family == ("step", "block", "grid")[turn % 3] else "data"
         found = rp.Primitive(pd.backward())(
-            packed, x, result, *narrow([expected.dy, expected.dstate]), wrt
+            packed, x, result, *narrow([expected.dy, expected.dstate])
         )
-        for name in ("x", "state", "weights")[: 3 if wrt == "both" else 2]:
+        for name in ("x", "state", "weights"):
             tolerance = case.tolerance + TOLERANCE
             gold.assert_close(getattr(found, name), getattr(expected, name), tolerance)

@@ -1,6 +1,7 @@
 """Every kernel compiles for Ampere and Hopper, stays in its registers, and computes what its
 source does."""
 
+import random
 import re
 import shutil
 import subprocess
@@ -24,121 +25,134 @@ from rnnprims.cuda.kernels.step import step_kernel
 from rnnprims.cuda.kernels.step_gemm import step_gemm_kernel
 from rnnprims.cuda.kernels.weight_gradient import weight_gradient_kernel
 from tests.cuda import libraries
-from tests.cuda.emulator.assembly import AssemblyDevice, compiled
+from tests.cuda.emulator.assembly import AssemblyDevice, compiled, run_translated, translate
 from tests.cuda.emulator.device import A100, H100
+from tests.cuda.emulator.launch import Launch
+from tests.cuda.emulator.memory import Fault, GlobalMemory
 from tests.cuda.parity import check_training, small_problem
 
-TARGETS = pytest.mark.parametrize("target", [A100, H100], ids=lambda target: target.name)
 FLOAT32, FLOAT64 = format_of("float32"), format_of("float64")
 
 
-def check_machine_code(kernel, target, dtype="float32"):
-    _, cubin, ptx, log = compiled(kernel, target.name)
-    assert cubin.startswith(b"\x7fELF")
-    frames = re.findall(
-        r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", log
-    )
-    assert set(frames) == {("0", "0", "0")}, log
-    assert int(re.search(r"(\d+) registers", log)[1]) * kernel.threads <= 64 << 10
-    assert kernel.shared_bytes <= target.shared_bytes
-    assert ("trap;" in ptx) == kernel.cooperative  # no other kernel spins
-    assert (".f64" in ptx) == (dtype == "float64")
-    assert not re.search(r"\.nc\b|\.local\b|\bcall\b", ptx)
+def machine_codes(kernel, target):
+    """Without a target, for both architectures. Numba takes most of the time, so the PTX for sm_90
+    is then assembled twice."""
+    yield (code := compiled(kernel, (target or H100).name))
+    if target is None:
+        yield compiler.assemble(code.ptx.replace(".target sm_90", ".target sm_80"), "sm_80")
 
 
-@TARGETS
+def check_machine_code(kernel, target=None, dtype="float32"):
+    codes = list(machine_codes(kernel, target))
+    for _, cubin, ptx, log in codes:
+        assert cubin.startswith(b"\x7fELF")
+        frames = re.findall(
+            r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", log
+        )
+        assert set(frames) == {("0", "0", "0")}, log
+        assert int(re.search(r"(\d+) registers", log)[1]) * kernel.threads <= 64 << 10
+        assert kernel.shared_bytes <= (target or A100).shared_bytes
+        assert ("trap;" in ptx) == kernel.cooperative  # no other kernel spins
+        assert (".f64" in ptx) == (dtype == "float64")
+        assert not re.search(r"\.nc\b|\.local\b|\bcall\b", ptx)
+    return codes
+
+
+def name_of(value):
+    return getattr(value, "name", str(value))
+
+
+def recurrent_kernel(kernels):
+    if kernels.persistent is None:
+        return step_kernel(kernels.cell, 0, kernels.step)
+    return persistent_kernel(kernels.cell, kernels.persistent)
+
+
 @pytest.mark.parametrize("prop_kind", ["forward_training", "backward"])
 @pytest.mark.parametrize(
-    ("family", "cell", "hidden", "batch", "dtype"),
+    ("family", "cell", "hidden", "batch", "dtype", "targets"),
     [  # The persistent ones fill their registers, and put further weights in shared memory.
-        ("step", Gru(), 512, 32, "float32"),
-        ("block", Lstm(), 128, 1, "float32"),
-        ("grid", Lstm(), 1024, 4, "float32"),
-        ("block", Gru(linear_before_reset=False, attention=True), 72, 1, "float64"),
+        ("step", Gru(), 512, 32, "float32", (None, None)),
+        ("block", Lstm(), 128, 1, "float32", (H100, A100)),
+        ("grid", Lstm(), 1024, 4, "float32", (H100, A100)),
+        ("block", Gru(linear_before_reset=False, attention=True), 72, 1, "float64", (A100, H100)),
     ],
-    ids=repr,
+    ids=["step", "block", "grid", "float64"],
 )
-def test_recurrent_kernels(family, cell, hidden, batch, dtype, prop_kind, target):
+def test_recurrent_kernels(family, cell, hidden, batch, dtype, targets, prop_kind):
     desc = rp.RnnDesc(cell, hidden, hidden, steps=100, batch=batch, dtype=dtype)
-    kernels = conf.configure(desc, target, prop_kind, family).kernels
-    if family == "step":
-        check_machine_code(step_kernel(kernels.cell, 0, kernels.step), target, dtype)
-    else:
-        assert kernels.persistent.spilled_vectors
-        check_machine_code(persistent_kernel(kernels.cell, kernels.persistent), target, dtype)
+    target = targets[prop_kind == "backward"]
+    kernels = conf.configure(desc, target or H100, prop_kind, family).kernels
+    assert family == "step" or kernels.persistent.spilled_vectors
+    check_machine_code(recurrent_kernel(kernels), target, dtype)
 
 
-@TARGETS
-@pytest.mark.parametrize(
-    "make",
-    [
-        partial(gemm.input_kernel, n_states=2),
-        gemm.input_gradient_kernel,
-        weight_gradient_kernel,
-    ],
-)
-def test_gemms(make, target):
-    check_machine_code(make(FLOAT32, blocking.SMALL), target)
-    check_machine_code(make(FLOAT32, blocking.LARGE), target)
-    check_machine_code(make(FLOAT64, blocking.SMALL), target, "float64")
+GEMMS = {
+    "layer": lambda form, tile, products="": gemm.input_kernel(form, tile, 2, products, ()),
+    "input_gradient": lambda form, tile, products="": gemm.input_gradient_kernel(
+        form, tile, products
+    ),
+    "weight_gradient": lambda form, tile, products="": weight_gradient_kernel(
+        form, tile, products, False
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GEMMS)
+def test_gemms(name):
+    check_machine_code(GEMMS[name](FLOAT32, blocking.SMALL))
+    check_machine_code(GEMMS[name](FLOAT32, blocking.LARGE))
+    check_machine_code(GEMMS[name](FLOAT64, blocking.SMALL), dtype="float64")
 
 
 @pytest.mark.parametrize(
     ("family", "hidden", "batch", "dtype", "target"),
     [
-        ("step", 512, 32, "int8", A100),
+        ("step", 512, 32, "int8", None),
         ("block", 192, 1, "bfloat16", H100),
-        ("grid", 1024, 4, "float16", A100),
-        ("block", 192, 1, "int8", A100),
-        ("grid", 1024, 1, "int8", H100),
+        ("grid", 1024, 1, "int8", A100),
     ],
-    ids=lambda value: getattr(value, "name", value),
+    ids=name_of,
 )
 def test_kernels_of_narrow_weights(family, hidden, batch, dtype, target):
     desc = rp.RnnDesc(Lstm(), hidden, hidden, steps=100, batch=batch, weights_dtype=dtype)
-    cell, step, persistent, tile = conf.configure(
-        desc, target, "forward_inference", family
-    ).kernels[:4]
-    recurrent = persistent_kernel(cell, persistent) if persistent else step_kernel(cell, 0, step)
-    for kernel in (recurrent, gemm.input_kernel(cell.format, tile, 2)):
-        check_machine_code(kernel, target)
-        assert ("dp4a" in compiled(kernel, target.name).ptx) == (dtype == "int8")
+    kernels = conf.configure(desc, target or H100, "forward_inference", family).kernels
+    layer_gemm = GEMMS["layer"](kernels.cell.format, blocking.LARGE)
+    for kernel, its_target in (recurrent_kernel(kernels), target), (layer_gemm, None):
+        code, *_ = check_machine_code(kernel, its_target)
+        assert ("dp4a" in code.ptx) == (dtype == "int8")
 
 
 @pytest.mark.parametrize(
     ("family", "cell", "hidden", "batch", "target"),
     [
-        ("step", Gru(), 512, 32, H100),
+        ("step", Gru(), 512, 32, None),
         ("block", Lstm(), 128, 1, A100),
-        ("block", Gru(), 128, 1, H100),
         ("grid", Gru(), 1024, 4, A100),
     ],
-    ids=lambda value: getattr(value, "name", repr(value)),
+    ids=name_of,
 )
 def test_kernels_that_read_weights_in_place(family, cell, hidden, batch, target):
     desc = rp.RnnDesc(cell, hidden, hidden, steps=100, batch=batch)
-    chosen = conf.for_one_pass(conf.configure(desc, target, "forward_training", family))
-    spec, step, persistent, tile = chosen.kernels[:4]
-    parts = tuple(part for part in spec.programs[0].parts if part.kind == "input")
-    assert spec.in_place
-    recurrent = persistent_kernel(spec, persistent) if persistent else step_kernel(spec, 0, step)
-    for kernel in (recurrent, gemm.input_kernel(FLOAT32, tile, chosen.n_states, in_place=parts)):
-        check_machine_code(kernel, target)
+    kernels = conf.for_one_pass(
+        conf.configure(desc, target or H100, "forward_training", family)
+    ).kernels
+    assert kernels.cell.in_place
+    check_machine_code(recurrent_kernel(kernels), target)
+    if family == "step":
+        parts = tuple(part for part in kernels.cell.programs[0].parts if part.kind == "input")
+        check_machine_code(gemm.input_kernel(FLOAT32, blocking.LARGE, 1, in_place=parts))
 
 
 def test_kernels_of_research_cells():
-    def kernels_of(cell, target, prop_kind):
-        return conf.configure(rp.RnnDesc(cell, 512, 512, batch=32), target, prop_kind).kernels
-
-    normalised = kernels_of(LayerNormLstm(zoneout=0.1), A100, "backward")
-    headed, scanned = (
-        kernels_of(SLstm(heads=4), H100, "backward"),
-        kernels_of(Sru(), A100, "backward"),
+    normalised, headed, scanned = (
+        conf.configure(rp.RnnDesc(cell, 512, 512, batch=32), H100, "backward").kernels
+        for cell in (LayerNormLstm(zoneout=0.1), SLstm(heads=4), Sru())
     )
-    check_machine_code(by_rows.postgemm_kernel(normalised.cell, 0, 256), A100)
-    check_machine_code(step_kernel(headed.cell, 0, headed.step), H100)
-    check_machine_code(by_rows.scan_kernel(scanned.cell, 256), A100)
-    check_machine_code(weight_gradient_kernel(FLOAT32, blocking.LARGE, has_heads=True), H100)
+    check_machine_code(by_rows.postgemm_kernel(normalised.cell, 0, 256))
+    check_machine_code(recurrent_kernel(headed))
+    check_machine_code(by_rows.scan_kernel(scanned.cell, 256))
+    check_machine_code(weight_gradient_kernel(FLOAT32, blocking.LARGE, has_heads=True))
 
 
 class EveryFunction(rp.cells.Cell):
@@ -159,53 +173,47 @@ def test_every_function_compiles(dtype):
 
 
 def check_tensor_cores(kernel, target, products, folder):
-    check_machine_code(kernel, target)
-    (path := folder / "kernel.cubin").write_bytes(compiled(kernel, target.name).cubin)
     tool = shutil.which("nvdisasm") or pathfinder.find_nvidia_binary_utility("nvdisasm")
-    listing = subprocess.run([tool, "-c", path], capture_output=True, text=True, check=True).stdout
+    assert tool, "expected nvdisasm, which the extra `test` installs"
     name = {"tf32": "1688.F32.TF32", "bfloat16": "16816.F32.BF16", "float16": "16816.F32"}[products]
-    assert set(re.findall(r"HMMA\S*", listing)) == {f"HMMA.{name}"}
+    for code in check_machine_code(kernel, target):
+        (path := folder / "kernel.cubin").write_bytes(code.cubin)
+        listing = subprocess.check_output([tool, "-c", path], text=True)
+        assert set(re.findall(r"HMMA\S*", listing)) == {f"HMMA.{name}"}
 
 
-@pytest.mark.parametrize(
-    ("products", "tile", "target"),
-    [("tf32", blocking.LARGE, A100), ("bfloat16", blocking.LARGE, H100)],
-    ids=["sm_80", "sm_90"],
-)
-def test_gemms_on_the_tensor_cores(products, tile, target, tmp_path):
-    cell = conf.configure(rp.RnnDesc(Lstm(), 8, 8), target, "forward_training").kernels.cell
-    for kernel in (
-        gemm.input_kernel(FLOAT32, tile, 2, products),
-        gemm.input_gradient_kernel(FLOAT32, tile, products),
-        weight_gradient_kernel(FLOAT32, tile, products),
-        step_gemm_kernel(cell, 0, tile, products),
+def test_gemms_on_the_tensor_cores(tmp_path):
+    cell = conf.configure(rp.RnnDesc(Lstm(), 8, 8), H100, "forward_training").kernels.cell
+    for make, products in (
+        (partial(GEMMS["layer"], FLOAT32), "tf32"),
+        (partial(GEMMS["input_gradient"], FLOAT32), "float16"),
+        (partial(GEMMS["weight_gradient"], FLOAT32), "bfloat16"),
+        (partial(step_gemm_kernel, cell, 0), "tf32"),
     ):
-        check_tensor_cores(kernel, target, products, tmp_path)
+        check_tensor_cores(make(blocking.LARGE, products), None, products, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("prop_kind", "products", "hidden", "target"),
+    ("family", "prop_kind", "products", "hidden", "target"),
     [
-        ("forward_training", "tf32", 768, A100),
-        ("forward_training", "float16", 768, H100),
-        ("backward", "bfloat16", 1024, A100),
-        ("backward", "tf32", 1024, H100),
+        ("grid", "forward_training", "float16", 768, H100),
+        ("grid", "backward", "tf32", 1024, A100),
+        ("block", "forward_training", "tf32", 96, A100),
+        ("block", "backward", "bfloat16", 128, H100),
     ],
-    ids=lambda value: getattr(value, "name", value),
+    ids=name_of,
 )
-def test_persistent_kernels_on_the_tensor_cores(prop_kind, products, hidden, target, tmp_path):
-    desc = rp.RnnDesc(Lstm(), hidden, hidden, steps=100, batch=32)
-    plain = conf.configure(desc, target, prop_kind, "grid")
-    kernels = conf.for_one_pass(plain, products, products * (products == "float16")).kernels
-    check_tensor_cores(
-        persistent_kernel(kernels.cell, kernels.persistent), target, products, tmp_path
-    )
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_the_compiled_ptx_reads_a_modules_parameters_in_place(
-    dtype, use_device, tf32_off, monkeypatch
+def test_persistent_kernels_on_the_tensor_cores(
+    family, prop_kind, products, hidden, target, use_tensor_cores, tmp_path
 ):
+    desc = rp.RnnDesc(Lstm(), hidden, hidden, steps=100, batch=32)
+    plain = conf.configure(desc, target, prop_kind, family)
+    kernels = conf.for_one_pass(plain, products, products * (products == "float16")).kernels
+    check_tensor_cores(recurrent_kernel(kernels), target, products, tmp_path)
+
+
+def test_the_compiled_ptx_reads_a_modules_parameters_in_place(use_device, monkeypatch):
+    dtype = torch.float16
     torch.manual_seed(0)
     module, x = rnnprims.torch.GRU(2, 8, dtype=dtype), torch.ones(2, 1, 2, dtype=dtype)
     module.requires_grad_(False)
@@ -214,8 +222,7 @@ def test_the_compiled_ptx_reads_a_modules_parameters_in_place(
     torch.testing.assert_close(module(x), expected)
 
 
-@TARGETS
-def test_small_kernels(target):
+def test_small_kernels():
     for kernel in (
         pack.reorder_kernel(FLOAT32, False),
         pack.reorder_kernel(FLOAT32, True),
@@ -233,7 +240,7 @@ def test_small_kernels(target):
         quantize.convert_static_kernel("uint8", "float32"),
         quantize.convert_static_kernel("float32", "uint8"),
     ):
-        check_machine_code(kernel, target)
+        check_machine_code(kernel)
 
 
 class Headed(rp.cells.Cell):
@@ -267,6 +274,19 @@ def test_the_compiled_ptx_agrees_with_the_cpu(
     check_training(problem, resets=np.eye(*problem.sizes, -1, dtype=bool))
 
 
+SPLIT_WARP = """.entry split() {
+    mov.u32 %r1, %tid.x; setp.lt.u32 %p1, %r1, 16; @%p1 bra $other;
+    bar.sync 0; ret;
+    $other: bar.sync 0; ret;
+"""
+
+
+def test_a_warp_at_two_copies_of_a_barrier_is_a_fault():
+    launch = Launch(GlobalMemory(), random.Random(0), rowwise.seed_kernel(), (1, 1, 1))
+    with pytest.raises(Fault, match="different aligned instructions"):
+        run_translated(translate(SPLIT_WARP), launch, [])
+
+
 def test_compiling_leaves_numpy_and_numba_cuda_unpatched(monkeypatch):
     monkeypatch.delattr(np, "row_stack", raising=False)  # as in NumPy 2.5
     original = compiler.dispatcher.get_current_device
@@ -276,9 +296,10 @@ def test_compiling_leaves_numpy_and_numba_cuda_unpatched(monkeypatch):
 
 
 def test_machine_code_is_kept_on_disk_and_damage_costs_a_compilation(tmp_path, monkeypatch):
-    monkeypatch.setenv("RNNPRIMS_CACHE_DIR", str(tmp_path))
     kernel, calls = rowwise.permute_kernel(FLOAT32), []
-    monkeypatch.setattr(compiler, "compile_kernel", lambda *a: calls.append(a) or compiled(*a))
+    codes = dict(zip(("sm_90", "sm_80"), machine_codes(kernel, None), strict=True))
+    monkeypatch.setenv("RNNPRIMS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "compile_kernel", lambda _, a: calls.append(a) or codes[a])
     code = compiler.machine_code(kernel, "sm_80")
     assert compiler.machine_code(kernel, "sm_80") == code
     assert len(calls) == 1

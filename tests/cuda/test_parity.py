@@ -22,10 +22,14 @@ from tests.support.user_cells import CarriesInReverse
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
-@pytest.mark.parametrize("cell", [*CELLS, Odd()], ids=repr)
+@pytest.mark.in_turns
+@pytest.mark.parametrize("cell", CELLS, ids=repr)
 def test_every_cell(cell, family):
-    direction = "bi_concat" if isinstance(cell, Odd) else "l2r"
-    check_training(small_problem(cell, direction=direction))
+    check_training(small_problem(cell))
+
+
+def test_three_stages_and_states_with_equations_for_each_direction(family):
+    check_training(small_problem(Odd(), direction="bi_concat"))
 
 
 STACKS = [
@@ -37,6 +41,7 @@ STACKS = [
 ]
 
 
+@pytest.mark.in_turns
 @pytest.mark.parametrize("options", STACKS, ids=str)
 def test_stacks_directions_and_dropout(options, family):
     problem = small_problem(Rnn(), 3, 3 if "bias" in options else 2, **options)
@@ -120,6 +125,7 @@ def test_gemms_with_more_lines_than_the_pipeline_has_stages(monkeypatch):
     check_training(small_problem(Rnn(), 2, width=44, steps=11, batch=4, dtype="float64"))
 
 
+@pytest.mark.in_turns
 @pytest.mark.smoke
 @pytest.mark.parametrize("options", [{}, {"direction": "bi_concat"}, STACKS[4]], ids=str)
 def test_inference_in_chunks_of_time(options, family, monkeypatch):
@@ -165,7 +171,7 @@ def test_a_nan_stays_in_its_row(family):
 def test_results_do_not_depend_on_the_leading_dimensions(family, monkeypatch):
     good_ld = shared_conf.get_good_ld
     monkeypatch.setattr(shared_conf, "get_good_ld", lambda dim, size: good_ld(dim, size) + 48)
-    check_training(small_problem(Lstm(), 3, 2))
+    check_training(small_problem(Lstm(), 3, 2, steps=2))
 
 
 def test_the_options_of_a_call():

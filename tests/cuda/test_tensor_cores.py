@@ -106,6 +106,7 @@ class Apart(cells.Cell):
         return of_h, of_x
 
 
+@pytest.mark.in_turns
 @pytest.mark.parametrize(
     ("fpmath", "dtype", "bits"),
     [

@@ -25,6 +25,7 @@ def flagged(cell, hidden=3, layers=1, ragged=False, **options):
     return problem, {"resets": RESETS, "mask": MASK}
 
 
+@pytest.mark.in_turns
 @pytest.mark.parametrize(
     ("cell", "options"),
     [

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnnprims.torch as ours
+from perf.gpu.speed import poisoning_new_tensors
 from rnnprims.cells import Cell, Gru, LayerNormLstm, Lstm, MinGru, SLstm, Sru
 from rnnprims.cuda import backends
 from rnnprims.torch.on_cuda import CudaOperation
@@ -21,7 +22,8 @@ pytestmark = pytest.mark.usefixtures("tf32_off")
 
 @pytest.fixture
 def move(gpu, monkeypatch):
-    """Its first use sends all later calls to CUDA."""
+    """Its first use sends all later calls to CUDA. New tensors start as NaN, since the allocator
+    of a GPU hands out what earlier calls have left."""
 
     def to_cuda(*things):
         if isinstance(gpu, EmulatedDevice):
@@ -30,7 +32,8 @@ def move(gpu, monkeypatch):
         return [thing.cuda() for thing in things]
 
     torch.manual_seed(0)
-    return to_cuda
+    with poisoning_new_tensors():
+        yield to_cuda
 
 
 def tensors_in(tree):
@@ -113,6 +116,7 @@ def test_research_cells_with_resets_and_a_mask(cell, options, move, monkeypatch)
     assert_close([train(module.train(mode), call, [x]) for mode in (True, False)], expected, 1e-12)
 
 
+@pytest.mark.in_turns
 @pytest.mark.parametrize(
     "make",
     [

@@ -47,6 +47,10 @@ def compile_kernel(kernel: CudaKernel, architecture: str) -> Compiled:
     function, bounds = kernel.dispatcher.py_func, (kernel.threads, 1)
     with _patched_numba_cuda(capability):
         ptx, _ = cuda.compile_ptx(function, kernel.signature, cc=capability, launch_bounds=bounds)
+    return assemble(ptx, architecture)
+
+
+def assemble(ptx: str, architecture: str) -> Compiled:
     options = LinkerOptions(arch=architecture, verbose=True, ptxas_options=["-v"])
     linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
     cubin = bytes(linker.link("cubin").code)

@@ -6,17 +6,29 @@ assembly. It knows only the instructions that our kernels compile to, and raises
 """
 
 import functools
+import pickle
 import re
 import struct
 
 import numpy as np
 
+from rnnprims.cuda.codegen import compiler
 from rnnprims.cuda.codegen.compiler import compile_kernel
+from rnnprims.runtime import cache
 from tests.cuda.emulator import tensor_cores
 from tests.cuda.emulator.device import EmulatedDevice
-from tests.cuda.emulator.launch import Launch
+from tests.cuda.emulator.launch import WARP, Launch, without_gc
+from tests.cuda.emulator.memory import Fault
 
-compiled = functools.cache(compile_kernel)
+
+@functools.cache
+@without_gc()
+def compiled(kernel, architecture):
+    """With its PTX and the assembler's log. The kernel cache shares it among pytest's workers."""
+    key = repr(("with PTX", compiler._VERSIONS, architecture, kernel.key))
+    build = functools.partial(compile_kernel, kernel, architecture)
+    return pickle.loads(cache.fetch("cuda", kernel.name, key, lambda: pickle.dumps(build())))
+
 
 _INTEGER = {
     "mov": "{0}", "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "neg": "-{0}",
@@ -39,6 +51,8 @@ _FACTORS = {
     ("rn", "f16x2", "f32"): "float16",
     ("rn", "bf16x2", "f32"): "bfloat16",
 }
+# Every thread of a warp must reach the very same one of these, and not a copy in another branch.
+_ALIGNED = ("bar.sync", "mma.sync")
 _SPECIAL = {"%tid.x": "launch.thread_index()", "shared_memory": "0"} | {
     f"%{name}.{axis}": f"launch.{method}()[{index}]"
     for name, method in (("ctaid", "block_index"), ("nctaid", "grid_size"))
@@ -236,11 +250,11 @@ def _statement(opcode, operands):
 
 
 def translate(ptx):
-    """A function of (launch, words). Each run of straight-line code is one `if` of a loop."""
+    """A function of (launch, words, meet). Each run of straight-line code is one `if` of a loop."""
     body = ptx[ptx.index(".entry") :].split("{", 1)[1]
     body = re.sub(r"//.*|\.(reg|pragma) .*?;|^\s*[{}]\s*$", "", body, flags=re.MULTILINE)
     runs, labels = [[]], {}
-    for text in re.findall(r"\$\w+:|[^\s;][^;]*", body):
+    for site, text in enumerate(re.findall(r"\$\w+:|[^\s;][^;]*", body)):
         if text.endswith(":"):
             labels[text[:-1]] = len(runs)
             runs.append([])
@@ -249,16 +263,29 @@ def translate(ptx):
         operands = re.findall(r"\{.*?}|[^,\s]+", rest)
         is_branch = opcode.startswith("bra")
         statement = f"run = labels['{operands[0]}']" if is_branch else _statement(opcode, operands)
+        if opcode.startswith(_ALIGNED):
+            statement = f"passed += 1; meet(passed, {site}); {statement}"
         condition = f"if {'not ' * bool(negated)}{_name(guard)}: " if guard else ""
         runs[-1].append(condition + statement)
         runs += [[]] * is_branch
     registers = " = ".join(sorted({_name(r) for r in re.findall(r"%(?:p|r|rd|rs)\d+", body)}))
-    lines = ["def thread(launch, words):", f" run = {registers} = 0", " while True:"]
+    lines = ["def thread(launch, words, meet):", f" run = passed = {registers} = 0", " while True:"]
     for index, run in enumerate(runs):
         lines += [f"  if run == {index}:", f"   run = {index + 1}", *(f"   {line}" for line in run)]
     names = _NAMES | {"labels": labels}
     exec("\n".join(lines), names)
     return names["thread"]
+
+
+def run_translated(thread, launch, words):
+    sites = {}
+
+    def meet(count, site):
+        warp = launch.block_index(), launch.thread_index() // WARP
+        if sites.setdefault((warp, count), site) != site:
+            raise Fault("the threads of a warp are at different aligned instructions")
+
+    launch.run(lambda: thread(launch, words, meet))
 
 
 class AssemblyDevice(EmulatedDevice):
@@ -271,5 +298,6 @@ class AssemblyDevice(EmulatedDevice):
             ptx = compiled(kernel, self.target.name).ptx
             assert len(re.findall(r"\.param \.u64 ", ptx)) == ptx.count(".param ") == len(words)
             self._threads[kernel] = translate(ptx)
-        launch = Launch(self.memory, self._random, kernel, grid)
-        launch.run(lambda: self._threads[kernel](launch, words))
+        run_translated(
+            self._threads[kernel], Launch(self.memory, self._random, kernel, grid), words
+        )

@@ -105,7 +105,10 @@ class EmulatedDevice:
         assert 0 < grid[0] < 2**31 and 0 < grid[1] < 2**16 and 0 < grid[2] < 2**16, grid
         if kernel.cooperative and np.prod(grid) > self.target.cores:
             raise Fault(f"the blocks of {grid} cannot all be resident")
-        pointers = (ctypes.POINTER(ctypes.c_int64) * function).from_address(parameters)
+        self._start(kernel, function, grid, parameters)
+
+    def _start(self, kernel, count, grid, parameters):
+        pointers = (ctypes.POINTER(ctypes.c_int64) * count).from_address(parameters)
         with _one_launch:
             self._submit(self.execute, kernel, grid, [pointer[0] for pointer in pointers])
 
@@ -165,5 +168,5 @@ class EmulatedDevice:
 class DryDevice(EmulatedDevice):
     """Checks the shape of each launch, and runs none."""
 
-    def execute(self, kernel, grid, words):
+    def _start(self, kernel, count, grid, parameters):
         pass

@@ -5,12 +5,15 @@ are alive at once. Shared memory starts as NaN, and an asynchronous copy leaves 
 waited for.
 """
 
+import contextlib
 import functools
+import gc
 import importlib
 import itertools
 import math
 import operator
 import struct
+import threading
 
 import numpy as np
 
@@ -28,16 +31,47 @@ def _greenlet():
     return importlib.import_module("greenlet")
 
 
+@contextlib.contextmanager
+def without_gc():
+    """For work that makes many small objects, each of which brings a pass over PyTorch's nearer."""
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            undo.callback(gc.enable)
+        gc.disable()
+        yield
+
+
+class _Greenlets(threading.local):
+    """A new one costs more than most threads' work, so each runs one `body` after another."""
+
+    def __init__(self):
+        self.idle, self.body = [], None
+
+    def take(self):
+        return self.idle.pop() if self.idle else _greenlet().greenlet(self._serve)
+
+    def _serve(self):
+        own = _greenlet().getcurrent()
+        np.seterr(all="ignore")  # for this greenlet alone
+        while True:
+            self.body()
+            self.idle.append(own)
+            own.parent.switch()
+
+
+_greenlets = _Greenlets()
+
+
 class _Thread:
-    def __init__(self, block, index, body):
-        self.block, self.index, self.greenlet = block, index, _greenlet().greenlet(body)
+    def __init__(self, block, index):
+        self.block, self.index, self.greenlet = block, index, None
         self.copies, self.groups, self.clock = [], [], 0
 
 
 class _Block:
-    def __init__(self, index, threads, shared_bytes, body):
+    def __init__(self, index, threads, shared_bytes):
         self.index, self.shared = index, SharedMemory(shared_bytes)
-        self.threads = [_Thread(self, thread, body) for thread in range(threads)]
+        self.threads = [_Thread(self, thread) for thread in range(threads)]
         self.ready, self.at_barrier, self.warps = list(self.threads), [], {}
         self.epoch, self.known, self.acquired = 0, {}, {}
 
@@ -57,15 +91,13 @@ class Launch:
         self._memory, self._random, self._kernel, self._grid = memory, random, kernel, grid
         self._accesses, self._released, self._words = GlobalAccesses(), {}, {}
 
+    @without_gc()
     def run(self, body):
-        kernel, self._scheduler = self._kernel, _greenlet().getcurrent()
-        body = np.errstate(all="ignore")(body)
+        kernel, self._scheduler, _greenlets.body = self._kernel, _greenlet().getcurrent(), body
         indices = list(itertools.product(*map(range, self._grid)))
         self._random.shuffle(indices)
         for together in [indices] if kernel.cooperative else [[index] for index in indices]:
-            self._run_blocks(
-                [_Block(i, kernel.threads, kernel.shared_bytes, body) for i in together]
-            )
+            self._run_blocks([_Block(i, kernel.threads, kernel.shared_bytes) for i in together])
         self._accesses.check()
 
     def _run_blocks(self, blocks):
@@ -78,6 +110,8 @@ class Launch:
                 self._thread, self._block = thread, block
                 self._moment = Moment(block.index, block.epoch, thread.index, block.known)
                 thread.clock += 1
+                if thread.greenlet is None:
+                    thread.greenlet = _greenlets.take()
                 thread.greenlet.switch()
             idle = idle + 1 if self._polled and len(threads) == 1 else 0
             if len(block.at_barrier) == len(block.threads):
@@ -275,6 +309,8 @@ class Launch:
 
     @staticmethod
     def fma(first, second, addend):
+        if not first * second:  # most of a tile is padding
+            return addend
         return type(addend)(np.longdouble(first) * second + addend)
 
     @staticmethod
