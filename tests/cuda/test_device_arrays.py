@@ -185,6 +185,15 @@ def test_a_stream_of_steps_keeps_its_state_on_the_device(library):
     assert_close(np.stack(found), problem.net(problem.x)[0], 1e-5)
 
 
+def test_a_stream_selects_rows_between_steps_on_the_device(library):
+    problem = small_problem(Rnn(), 3, steps=2, batch=2, ragged=False)
+    stream, x = problem.net.to("cuda").stream(batch=2), problem.x
+    stream.step(library.to_device(x[0]))
+    stream.select([1, 1])
+    found = library.to_host(stream.step(library.to_device(x[1])))
+    assert_close(found, problem.net(np.stack([x[0, [1, 1]], x[1]]))[0][1], 1e-5)
+
+
 def test_calls_leave_no_memory_behind(emulator):
     problem = on_cuda(small_problem(Rnn(), 2, steps=2, batch=1, ragged=False))
 

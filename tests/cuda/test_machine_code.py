@@ -197,9 +197,9 @@ def test_gemms_on_the_tensor_cores(tmp_path):
     ("family", "prop_kind", "products", "hidden", "target"),
     [
         ("grid", "forward_training", "float16", 768, H100),
-        ("grid", "backward", "tf32", 1024, A100),
-        ("block", "forward_training", "tf32", 96, A100),
-        ("block", "backward", "bfloat16", 128, H100),
+        ("grid", "backward", "bfloat16", 1024, A100),
+        ("block", "forward_training", "tf32", 48, A100),
+        ("block", "backward", "tf32", 64, H100),
     ],
     ids=name_of,
 )

@@ -137,5 +137,12 @@ def test_the_self_check_covers_each_dtype(use_device, use_family):
 
 
 def test_int16_is_refused_by_name(gpu):
-    with pytest.raises(ValueError, match=r"^engine: expected cpu for int16"):
-        rp.LSTM(3, 4, engine="cuda").quantize(dtype="int16")
+    net = rp.LSTM(3, 4, 2)
+    mixed = dataclasses.replace(net.desc, weights_dtype=("float32", "int16"))
+    for ask in (
+        lambda: net.to("cuda").quantize(dtype="int16"),
+        lambda: net.quantize(dtype="int16").to("cuda")(np.zeros((1, 1, 3))),
+        lambda: rp.PrimitiveDesc(mixed, engine="cuda"),
+    ):
+        with pytest.raises(ValueError, match=r"^engine: expected cpu for int16"):
+            ask()
