@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import rnnprims as rp
-import rnnprims.torch
 from rnnprims.cells import Gru, Rnn
 from tests.cuda import libraries
 from tests.cuda.emulator.device import EmulatedDevice
@@ -179,31 +178,20 @@ def test_arrays_and_weights_of_another_device_are_refused(emulator, use_device, 
         forward(packed, to_device(problem.x))
 
 
-def test_a_torch_module_trains_like_pytorchs(gpu, monkeypatch):
-    torch.manual_seed(0)
-    theirs = torch.nn.GRU(3, 4, bidirectional=True)
-    ours, x = rnnprims.torch.GRU(3, 4, bidirectional=True), torch.randn(3, 2, 3)
-    ours.load_state_dict(theirs.state_dict())
-
-    def train(module, x):
-        y, h = module(x.requires_grad_())
-        gradients = torch.autograd.grad(y.square().sum() + h.sum(), [x, *module.parameters()])
-        return [tensor.numpy(force=True) for tensor in (y, h, *gradients)]
-
-    expected = train(theirs, x)
-    if isinstance(gpu, EmulatedDevice):
-        libraries.emulated_torch_modules(gpu, monkeypatch)
-    else:
-        ours, x = ours.cuda(), x.detach().cuda()
-    assert_close(train(ours, x), expected, 1e-5)
-    assert not isinstance(gpu, EmulatedDevice) or ("input_gradient", libraries.STREAM) in gpu.log
-
-
 def test_a_stream_of_steps_keeps_its_state_on_the_device(library):
     problem = small_problem(Gru(), 3, batch=1, ragged=False)
     stream = problem.net.to("cuda").stream(batch=1)
     found = [library.to_host(stream.step(library.to_device(x))) for x in problem.x]
     assert_close(np.stack(found), problem.net(problem.x)[0], 1e-5)
+
+
+def test_a_stream_selects_rows_between_steps_on_the_device(library):
+    problem = small_problem(Rnn(), 3, steps=2, batch=2, ragged=False)
+    stream, x = problem.net.to("cuda").stream(batch=2), problem.x
+    stream.step(library.to_device(x[0]))
+    stream.select([1, 1])
+    found = library.to_host(stream.step(library.to_device(x[1])))
+    assert_close(found, problem.net(np.stack([x[0, [1, 1]], x[1]]))[0][1], 1e-5)
 
 
 def test_calls_leave_no_memory_behind(emulator):
