@@ -231,9 +231,12 @@ def test_checkpointing_recomputes_with_the_same_dropout(reentrant, x):
     assert_agree(found, gradients(lambda function, x: function(x)), 0)
 
 
-def test_threads_may_share_a_module():
-    ours, theirs = pair("lstm", hidden_size=64)
-    inputs = [torch.randn(steps, 8, 4, dtype=torch.float64) for steps in range(1, 25)]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_threads_may_share_a_module(dtype):
+    ours, theirs = pair("lstm", hidden_size=64, dtype=dtype)
+    inputs = [torch.randn(steps, 8, 4, dtype=dtype) for steps in (1, 2, 9, 24) for _ in range(4)]
+    expected = [results(theirs, x) for x in inputs]
+    torch.set_num_threads(2)
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda x: results(ours, x), inputs))
-    assert_agree(found, [results(theirs, x) for x in inputs])
+    assert_agree(found, expected, 1e-5 if dtype == torch.float32 else 1e-12)

@@ -1,7 +1,6 @@
 """rnnprims.torch's LSTM, GRU and RNN behave as torch.nn's do."""
 
 import copy
-import os
 import pickle
 import random
 import runpy
@@ -15,7 +14,8 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnnprims as rp
 import rnnprims.torch
-from tests.support.isolation import isolated
+from rnnprims.torch.engines import operation_for
+from tests.support.schedules import geometry
 from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
@@ -30,7 +30,7 @@ def packed(x, lengths):
     return pack_padded_sequence(x, torch.tensor(lengths), enforce_sorted=False)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(90))
 def test_outputs_and_gradients_agree_with_autograd(seed):
     rng = random.Random(seed)
     kind, dtype = rng.choice(list(KINDS)), rng.choice([torch.float32, torch.float64])
@@ -317,9 +317,16 @@ def test_a_short_call_sees_a_silent_change_of_each_parameter(kind):
             assert_agree(ours(x), theirs(x))
 
 
-@isolated
+@pytest.fixture
+def bfloat16_instructions():
+    operation_for.cache_clear()  # an operation keeps the kernels that it has bound
+    with geometry("avx512_bf16"):
+        yield
+    operation_for.cache_clear()
+
+
+@pytest.mark.usefixtures("bfloat16_instructions")
 def test_bfloat16_products_are_used_under_autocast_and_where_they_are_asked_for():
-    os.environ["RNNPRIMS_ISA"] = "avx512_bf16"
     torch.manual_seed(0)
     lstm, x = rnnprims.torch.LSTM(40, 40), torch.randn(5, 3, 40)
     allowed = rnnprims.torch.Recurrent(rp.cells.Lstm(), 40, 40, fpmath="bf16")

@@ -1,7 +1,11 @@
-"""The drop-ins run on PyTorch's threads, and leave them as they were."""
+"""The drop-ins run on PyTorch's threads, and leave them as they were.
+
+A new process takes seconds to import PyTorch, so checks share one where their order allows it.
+"""
 
 import os
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -34,9 +38,20 @@ def check_drop_in():
         assert torch.equal(lstm(x)[0][:, :1], lstm(x[:, :1])[0])
 
 
-@isolated
-def test_workers_that_a_drop_in_starts_keep_their_denormals():
-    torch.set_num_threads(1)
+def check_that_ctrl_c_spoils_nothing_while_the_first_module_imports_the_compiler():
+    pending = [signal.SIGINT]
+
+    def interrupt(event, arguments):
+        if event == "import" and arguments[0].startswith("torch._dynamo.polyfills") and pending:
+            signal.raise_signal(pending.pop())
+
+    sys.addaudithook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        rnnprims.torch.GRU(3, 4)
+    assert rnnprims.torch.GRU(3, 4)(torch.ones(2, 3))[0].shape == (2, 4)
+
+
+def check_that_workers_which_a_drop_in_starts_keep_their_denormals():
     lstm, x = rnnprims.torch.LSTM(256, 256), torch.ones(20, 16, 256)
     torch.set_num_threads(2)
     rp.set_num_threads(2)
@@ -44,9 +59,14 @@ def test_workers_that_a_drop_in_starts_keep_their_denormals():
     assert (torch.full((10**6,), 1e-40) * 1.0).view(torch.int32).all()
 
 
-@pytest.mark.linux
 @isolated
-def test_a_forked_child_does_not_wait_for_its_parents_team():
+def test_the_first_module_and_the_first_parallel_call_of_a_process():
+    torch.set_num_threads(1)
+    check_that_ctrl_c_spoils_nothing_while_the_first_module_imports_the_compiler()
+    check_that_workers_which_a_drop_in_starts_keep_their_denormals()
+
+
+def check_that_a_forked_child_does_not_wait_for_its_parents_team():
     lstm, x = rnnprims.torch.LSTM(64, 128), torch.ones(20, 16, 64)
     use_pytorchs_threads(2)
     if (child := os.fork()) == 0:
@@ -57,9 +77,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_team():
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.linux
-@isolated
-def test_training_starts_no_threads_after_its_first_step():
+def check_that_training_starts_no_threads_after_its_first_step():
     lstm, x = rnnprims.torch.LSTM(64, 64), torch.ones(20, 8, 64)
     use_pytorchs_threads(4)
     seen = []
@@ -68,6 +86,13 @@ def test_training_starts_no_threads_after_its_first_step():
         torch.ones(10**6).mul(2)
         seen.append(thread_ids())
     assert all(ids == seen[0] for ids in seen)
+
+
+@pytest.mark.linux
+@isolated
+def test_a_team_that_pytorch_has_started_is_shared_but_not_with_a_child():
+    check_that_a_forked_child_does_not_wait_for_its_parents_team()
+    check_that_training_starts_no_threads_after_its_first_step()
 
 
 BOUND = """
@@ -109,24 +134,3 @@ def test_no_second_pool_starts_beside_a_preloaded_runtime():
     with tempfile.TemporaryDirectory() as folder:
         (copy := Path(folder, "libomp.so.99")).write_bytes(code)
         isolation.run(borrow_from_the_preloaded_runtime, env={"LD_PRELOAD": copy})
-
-
-INTERRUPTED = """
-import signal, sys, torch, rnnprims.torch
-pending = [signal.SIGINT]
-
-def interrupt(event, arguments):
-    if event == "import" and arguments[0].startswith("torch._dynamo.polyfills") and pending:
-        signal.raise_signal(pending.pop())
-
-sys.addaudithook(interrupt)
-try:
-    rnnprims.torch.GRU(3, 4)
-    sys.exit("the signal was lost")
-except KeyboardInterrupt:
-    assert rnnprims.torch.GRU(3, 4)(torch.ones(2, 3))[0].shape == (2, 4)
-"""
-
-
-def test_ctrl_c_while_the_first_module_imports_the_compiler_spoils_nothing():
-    isolation.finish(isolation.start("-c", INTERRUPTED))

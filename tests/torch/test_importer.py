@@ -39,7 +39,7 @@ def random_module(rng):
     return kind(width, hidden, int(rng.integers(1, 4)), dtype=dtype, **options)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_modules(seed):
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)

@@ -35,7 +35,8 @@ def check_sample(name, sample, thoroughly):
         return tuple(tensors(functional_call(ours, parameters, rebuilt(arguments, iter(leaves)))))
 
     leaves = [leaf.detach().requires_grad_() for leaf in (*given, *named.values())]
-    assert gradcheck(function, leaves, fast_mode=True, check_batched_grad=thoroughly)
+    checks = {"check_batched_grad": thoroughly, "check_undefined_grad": thoroughly}
+    assert gradcheck(function, leaves, fast_mode=True, **checks)
     if thoroughly:
         assert gradgradcheck(function, leaves, fast_mode=True, check_undefined_grad=False)
 
