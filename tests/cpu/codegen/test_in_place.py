@@ -19,7 +19,7 @@ def run_one_pass(net, weights, x, state):
     call, _ = describe_call(net.desc, x.shape)
     forward = Primitives(net.desc, one_pass=True).get("forward_inference", call)
     layout, threads = forward.pd.weights_layout, parallelism.current
-    packed = forward._engine.pack(layout, weights, threads, 0)
+    packed = forward._engine.pack(layout, weights, threads)
     return layout, forward._entry(Request(call, threads))(packed, x, None, state, None)
 
 
