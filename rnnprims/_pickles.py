@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rnnprims.conf.call import Call
-from rnnprims.primitive.forward import ForwardCall
+from rnnprims.primitive.results import ForwardCall
 
 # A module of then: the one that has its names now, and each name that went elsewhere.
 # `cuda.conf`, `cuda.phases` and `cuda.tiling` still exist and are imported on demand, so a stand-in
@@ -30,7 +30,10 @@ _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "flat": ("weights.flat", {}),
     "importers": ("interop.importers", {}),
     "keras": ("interop.keras", {}),
-    "layers": ("network.layers", {}),
+    "layers": (
+        "network.standard",
+        {"Network": "network.layers:Network", "load": "network.loading:load"},
+    ),
     "layout": ("conf.layout", {}),
     "model": ("network.model", {}),
     "parallelism": ("runtime.parallelism", {}),
