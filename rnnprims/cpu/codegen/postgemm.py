@@ -99,7 +99,7 @@ class _PostgemmEmitter:
 
     def emit(self, assignments: Assignments) -> None:
         sweeps, (_, first_row, last_row, _, _) = sweeps_of(assignments), self.kernel.args
-        self._n_temporaries = count_temporaries(assignments)
+        self._n_temporaries, self._has_means = count_temporaries(assignments), len(sweeps) > 1
         pairs = [pair for sweep in sweeps for lists in sweep for pair in lists]
         places = [place for place, _ in pairs] + expr.places(value for _, value in pairs)
         origins = {place: self._origin(place) for place in places if place.buffer != "shared"}
@@ -140,6 +140,8 @@ class _PostgemmEmitter:
         self, sweep: Sweep, block: Value, count: int, totals: list[Value]
     ) -> list[Value]:
         """Each lane of a total sums its own units, block after block."""
+        if self._has_means:  # LLVM would search for seconds how best to step so many addresses
+            block = block.opaque("r")
         roots = [value for _, value in sweep.assignments + sweep.means]
         values = self._evaluate(roots, block, count * self.lanes)
 
