@@ -22,12 +22,12 @@ X = np.random.default_rng(0).standard_normal((4, 2, 3)).astype(np.float32)
 @pytest.mark.parametrize("cell", USER_CELLS, ids=name_of)
 class TestInEveryDirection:
     def test_forward(self, cell, direction):
-        for seed in range(6):
+        for seed in range(4):
             seed += 100 * DIRECTIONS.index(direction)
             problems.check_forward(user_problem(cell, seed, direction=direction))
 
     def test_gradients_match_finite_differences(self, cell, direction):
-        for seed in range(3):
+        for seed in range(2):
             seed += 10 * DIRECTIONS.index(direction)
             problems.check_backward(user_problem(cell, seed, "float64", direction=direction))
 

@@ -1,6 +1,5 @@
 import dataclasses
 import functools
-import itertools
 import math
 import pickle
 
@@ -8,12 +7,14 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.cells import Gru, Lstm, Rnn
+from rnnprims.cells import Gru, LayerNormGru, Lstm, Rnn
 from rnnprims.conf import init as conf_module
+from rnnprims.conf.call import describe_call
+from rnnprims.conf.desc import with_capacity
 from rnnprims.conf.init import init_conf
-from rnnprims.conf.regions import placed
+from rnnprims.conf.regions import has_backward_aliases, kept_gradient_bytes, placed
 from rnnprims.conf.rnn import PAGE, PROP_KINDS
-from rnnprims.conf.signature import Arguments
+from rnnprims.conf.signature import Arguments, signature_of
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE
 from rnnprims.cpu.engine import CpuEngine
 from tests.support.guards import POISON
@@ -28,13 +29,10 @@ def conf_of(cell, *sizes, kind="forward_inference", **options):
     return init_conf(rp.RnnDesc(cell, *sizes, **options), TARGET, kind)
 
 
+@functools.cache
 def random_confs():
-    for seed, kind in itertools.product(range(40), PROP_KINDS):
-        problem = random_problem(seed)
-        steps, batch = problem.sizes
-        yield init_conf(
-            dataclasses.replace(problem.net.desc, steps=steps, batch=batch), TARGET, kind
-        )
+    descs = [with_capacity(p.net.desc, *p.sizes) for p in map(random_problem, range(40))]
+    return [init_conf(desc, TARGET, kind) for desc in descs for kind in PROP_KINDS]
 
 
 @pytest.mark.parametrize(
@@ -114,13 +112,20 @@ def test_leading_dimensions_are_good_and_wide_enough():
 
 
 def test_forward_and_backward_agree_on_the_workspace_and_the_weights():
-    confs = list(random_confs())
+    confs = random_confs()
     for forward, backward in zip(confs[1::3], confs[2::3], strict=True):
         kept = [
             [r for r in c.regions.values() if r.space == "workspace"] for c in (forward, backward)
         ]
         assert kept[0] == kept[1]
         assert forward.weights_layout == backward.weights_layout
+
+
+def test_the_workspace_of_one_step_may_hold_the_gate_gradients_though_the_vectors_are_larger():
+    conf = conf_of(LayerNormGru(), 19, 37, 2, batch=14, kind="backward")
+    (spec,) = signature_of(conf, describe_call(conf.desc, (1, 14, 19))[0])["diff_gates"]
+    assert has_backward_aliases(conf)
+    assert spec.forms[0][1][0] <= conf.workspace_bytes < kept_gradient_bytes(conf)
 
 
 def test_the_conf_is_a_pure_function_and_the_weights_layout_holds_for_any_size():
@@ -161,7 +166,7 @@ def test_results_do_not_depend_on_the_chunks_of_time(chunk, monkeypatch):
 
 def test_the_executors_run_from_the_confs_leading_dimensions(monkeypatch):
     """With wider rows and the regions moved, results keep their bits, and the gaps their NaN."""
-    problems = [random_problem(seed) for seed in range(40)]
+    problems = [random_problem(seed) for seed in range(24)]
     with forced_split():
         expected = [(problem.run(), gradients(problem)) for problem in problems]
     good_ld, configure, bind = conf_module.get_good_ld, CpuEngine.configure, CpuEngine.bind

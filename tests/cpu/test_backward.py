@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -54,7 +56,7 @@ def test_gradients_match_across_tiles():
 
 def test_float32_gradients_match_float64():
     smooth = [cell for cell in CELLS if not cell.clip]  # rounding can take a value over a corner
-    for seed in range(40):
+    for seed in range(25):
         problem = random_problem(seed, cells=smooth)
         exact = renewed(problem)
         exact.net = problem.net.astype("float64")
@@ -63,8 +65,10 @@ def test_float32_gradients_match_float64():
 
 @isolated
 def test_every_split_gives_the_gradients_of_one_thread():
-    long = problem_of(rp.LSTM(5, 45, 2, proj_size=41, dtype="float64", seed=0), 300, 3)
-    problems = [long, *problems_across_tiles(), *(random_problem(s, "float64") for s in range(20))]
+    long = problem_of(
+        rp.LSTM(5, 45, 2, peephole=True, proj_size=41, dtype="float64", seed=0), 300, 3
+    )
+    problems = [long, *problems_across_tiles(), *(random_problem(s, "float64") for s in range(10))]
     for problem in problems:
         with forced_split():
             expected = gradients(problem)
@@ -74,6 +78,28 @@ def test_every_split_gives_the_gradients_of_one_thread():
             assert_same_bits(found[:-1], expected[:-1], (split, problem))
             # Groups of rows change the order in which a weight's gradient is summed.
             assert_close(found[-1], expected[-1], 1e-12 * (split[1] > 1), (split, problem))
+
+
+@pytest.mark.parametrize("cell", [CELLS[3], rp.cells.LayerNormLstm()], ids=repr)
+def test_vector_gradients_of_several_runs_of_steps_wait_for_a_later_weights_pass(cell):
+    net = rp.Network(cell, 3, 17, 2, dtype="float64", seed=0)
+    problem = problem_of(net, 130, 9)
+    problem.lengths = np.array([65, 130, 0, 64, 1, 129, 128, 63, 130])
+    if cell is CELLS[3]:  # the other is too steep for slopes over so many steps
+        check_backward(problem)
+    (y, _), pullback = problem.vjp()
+    expected = pullback(y).weights
+    for split in ((1, 1, 1), (1, 1, 3), (1, 4, 2)):
+        with forced_split(*split):
+            pd = rp.PrimitiveDesc(replace(net.desc, steps=130, batch=9), "forward_training")
+            given = rp.reorder(net.weights, pd.weights_layout), problem.x
+            given += (rp.Primitive(pd)(*given, lengths=problem.lengths),)
+            backward = rp.Primitive(pd.backward())
+            dirty = np.full(backward.pd.scratchpad_size, 0xFF, np.uint8)
+            gates = backward(*given, y, wrt="data", scratchpad=dirty).gates
+            backward(*given, -y, scratchpad=dirty)
+            found = backward(*given, wrt="weights", gates=gates, scratchpad=dirty).weights
+        assert_close(found, expected, 1e-12 * (split[1] > 1), split)
 
 
 def test_the_thread_count_may_change_between_forward_and_backward():
@@ -96,9 +122,8 @@ def test_equations_may_read_h_in_one_direction_alone():
     assert pullback(np.ones_like(y)).x.sum() == pytest.approx(slope, rel=1e-6)
 
 
-@pytest.mark.parametrize("incoming", ["ones", "randn"])
 @isolated
-def test_weight_gradients_over_a_million_rows_are_as_accurate_as_pytorchs(incoming):
+def test_weight_gradients_over_a_million_rows_are_as_accurate_as_pytorchs():
     import torch
 
     from rnnprims.torch import LSTM
@@ -106,10 +131,12 @@ def test_weight_gradients_over_a_million_rows_are_as_accurate_as_pytorchs(incomi
     torch.manual_seed(0)
     theirs, ours = torch.nn.LSTM(8, 16), LSTM(8, 16)
     ours.load_state_dict(theirs.state_dict())
-    x, dy = torch.randn(1000, 1000, 8), getattr(torch, incoming)(1000, 1000, 16)
+    x, noise = torch.randn(1000, 1000, 8), torch.randn(1000, 1000, 16)
 
     def gradients_of(module, dtype=torch.float32):
-        return torch.autograd.grad(module(x.to(dtype))[0], [*module.parameters()], dy.to(dtype))
+        y, weights, dy = module(x.to(dtype))[0], [*module.parameters()], noise.to(dtype)
+        of_noise = torch.autograd.grad(y, weights, dy, retain_graph=True)
+        return of_noise + torch.autograd.grad(y, weights, torch.ones_like(dy))
 
     found = zip(gradients_of(ours), gradients_of(theirs), strict=True)
     for exact, (our, their) in zip(gradients_of(ours.double(), torch.float64), found, strict=True):

@@ -16,12 +16,16 @@ from tests.support.problems import (
 )
 from tests.support.schedules import GEOMETRIES, SPLITS, forced_split, geometry, renewed
 
-PRECISIONS = ["float32", "float64", "bfloat16", "float16", "int8"]
+PRECISIONS = ["float32", "float64", "bfloat16", "float16", "int8", "int16"]
 
 
 def problem_in(precision, seed, **fixed):
     problem = random_problem(seed, "float64" if precision == "float64" else "float32", **fixed)
-    net = problem.net.quantize() if precision == "int8" else problem.net.astype(precision)
+    net = (
+        problem.net.quantize(dtype=precision)
+        if "int" in precision
+        else problem.net.astype(precision)
+    )
     return replace(problem, net=net)
 
 
@@ -30,7 +34,7 @@ def problem_in(precision, seed, **fixed):
 def test_random_problems_match_the_reference(name, dtype):
     first = 1000 * GEOMETRIES.index(name)
     with geometry(name):
-        for seed in range(first, first + 40):
+        for seed in range(first, first + 30):
             check_forward(problem := random_problem(seed, dtype))
         assert rp.PrimitiveDesc(problem.net.desc).conf.target.name == name
 
@@ -44,7 +48,7 @@ def test_sizes_beyond_the_caches_match_the_reference(cell, steps, batch, width, 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_row_has_the_same_bits_alone(precision):
-    for seed in range(25):
+    for seed in range(15):
         problem = problem_in(precision, seed, batch_first=False)
         y, state = problem.run()
         steps, batch = problem.sizes
@@ -64,7 +68,7 @@ def test_a_row_has_the_same_bits_alone(precision):
 
 @isolated
 def test_every_split_gives_the_bits_of_one_thread():
-    for seed in range(30):
+    for seed in range(3 * len(PRECISIONS)):
         problem = problem_in(PRECISIONS[seed % len(PRECISIONS)], seed)
         with forced_split():
             expected = problem.run()

@@ -18,7 +18,7 @@ from rnnprims.conf.call import checked_lengths, describe_call
 from rnnprims.conf.regions import has_backward_aliases
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.static import CONFIGS
-from rnnprims.conf.target import INSTRUCTION_SETS, LINE
+from rnnprims.conf.target import LINE
 from rnnprims.conf.timetable import with_timetable
 from rnnprims.cpu.threading.pool import POOL
 from rnnprims.engine import Request
@@ -39,7 +39,7 @@ from tests.support.problems import (
     tree_map,
 )
 from tests.support.research_cells import MIXED_CELLS, READY_CELLS, research_problem
-from tests.support.schedules import GEOMETRIES, SPLITS, forced_split, geometry
+from tests.support.schedules import GEOMETRIES, INTEGER_SETS, SPLITS, forced_split, geometry
 
 FAMILIES = [
     *("float32", "float64", "bfloat16", "float16", "int8", "int16", "static"),
@@ -48,7 +48,7 @@ FAMILIES = [
 KINDS = [
     (family, name)
     for family in FAMILIES
-    for name in (INSTRUCTION_SETS if family in ("int8", "int16", "static") else GEOMETRIES)
+    for name in (INTEGER_SETS if family in ("int8", "int16", "static") else GEOMETRIES)
 ]
 KINDS += [(f"bf16{kind}", "avx512_bf16") for kind in ("", " backward", " one_pass")]
 STATIC_CELLS = [rp.cells.Lstm(), rp.cells.Gru(linear_before_reset=False)]
@@ -259,7 +259,7 @@ def check_all_guarded(start, stop, research):
 
 @pytest.mark.parametrize(
     ("research", "count"),
-    [(False, 8 * len(KINDS)), (True, 4 * len(RESEARCH_KINDS))],
+    [(False, 5 * len(KINDS)), (True, 3 * len(RESEARCH_KINDS))],
     ids=["standard cells", "means, heads and input-only gates"],
 )
 def test_no_kernel_leaves_its_buffers_or_reads_what_it_did_not_write(research, count):

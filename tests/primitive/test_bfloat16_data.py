@@ -1,6 +1,5 @@
 """`data_dtype="bfloat16"` is the float32 primitive between a widening and a rounding."""
 
-import itertools
 import pickle
 from dataclasses import replace
 
@@ -90,9 +89,10 @@ def test_with_resets_a_mask_or_packed_input_on_any_threads(fpmath):
 
 
 def test_with_16_bit_weights_in_either_layer(fpmath):
-    for seed, dtypes in enumerate(itertools.permutations(["bfloat16", "float16", "float32"], 2)):
+    other = "float16" if fpmath["fpmath"] == "strict" else "float32"
+    for seed in range(8):
         problem = random_problem(seed, cells=[rp.cells.Gru()])
-        dtypes = (dtypes * 2)[: problem.net.desc.num_layers]
+        dtypes = (("bfloat16", other) * 3)[seed % 2 :][: problem.net.desc.num_layers]
         check(problem, options=fpmath | {"weights_dtype": dtypes})
 
 

@@ -11,8 +11,10 @@ from rnnprims.conf.target import INSTRUCTION_SETS, host_target
 from rnnprims.cpu import engine
 from rnnprims.cpu.threading import schedule
 
-# The other instruction sets differ from these in their int8 kernels alone.
+# The other instruction sets differ from these in their integer and bfloat16 products alone.
 GEOMETRIES = [name for name in INSTRUCTION_SETS if "_" not in name]
+# A set with bfloat16 products has the integer kernels of the set that it extends.
+INTEGER_SETS = [name for name, target in INSTRUCTION_SETS.items() if not target.bf16_dot]
 # (directions, groups of rows, members of a team, steps in a chunk if the team is a layer pipeline)
 SPLITS = [
     *((2, 1, 1), (1, 2, 1), (1, 5, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 1, 5), (2, 2, 3)),

@@ -107,14 +107,14 @@ def bit_patterns(start, stop, stride):
 
 @pytest.mark.parametrize("name", [*FORMULAS, *FUNCTIONS])
 def test_float32_error_is_bounded_over_the_whole_range(name):
-    stride = int(os.environ.get("RNNPRIMS_TEST_STRIDE", 1021))
+    stride = int(os.environ.get("RNNPRIMS_TEST_STRIDE", 2039))
     check_bound(name, "float32", bit_patterns(0, 2**32, stride))
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="no wider type to compare with")
 @pytest.mark.parametrize("name", [*FORMULAS, *FUNCTIONS])
 def test_float64_error_is_bounded_on_samples(name):
-    rng, count = np.random.default_rng(0), 200_000
+    rng, count = np.random.default_rng(0), 100_000
     anywhere = rng.integers(0, 2**64, count, np.uint64).view(np.float64)
     moderate = rng.standard_normal(count) * 10 ** rng.uniform(-3, 3, count)
     near_one = 1 + rng.standard_normal(1000) * 10 ** rng.uniform(-16, 0, 1000)

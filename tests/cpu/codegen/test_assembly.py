@@ -1,8 +1,8 @@
 """The machine code for every instruction set, most of which this machine cannot run."""
 
-import functools
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from llvmlite import ir
@@ -18,7 +18,7 @@ from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize
 from rnnprims.cpu.codegen.rows import emit_rows
-from tests.support.schedules import GEOMETRIES
+from tests.support.schedules import GEOMETRIES, INTEGER_SETS
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 # The first CPUs that had each set.
@@ -48,10 +48,9 @@ INT8 = {
     "neon": r"\b(smull|smlal|mul|mla)2?\s+v",
     "portable": r"pmaddwd|pmul",
 }
-INT8 |= {"avx512_bf16": INT8["avx512_vnni"], "neon_bf16": INT8["neon_dot"]}
 PAIRS = {"avx512_bf16": r"vdpbf16ps.*%zmm", "neon_bf16": r"bfdot\s+v\d+\.4s"}
 INT16 = {name: pattern.replace("vpdpbusd", "vpdpwssd") for name, pattern in INT8.items()}
-INT16 |= dict.fromkeys(("neon", "neon_dot", "neon_bf16"), r"smlal2?\s+v")
+INT16 |= dict.fromkeys(("neon", "neon_dot"), r"smlal2?\s+v")
 CALL = re.compile(r"^\s+(callq?|blr?)\s|@PLT", re.MULTILINE)
 VECTOR_ON_STACK = re.compile(r"^(?=.*(?:%[xyz]mm|\b[qds]\d+,)).*?([-\d]*\(%rsp\)|\[sp.*)", re.M)
 
@@ -70,7 +69,6 @@ def inner_loops(text):
     return [body[: body.index(f"{label}\n")] for label, body in blocks if f"{label}\n" in body]
 
 
-@functools.cache
 def gemm(name, dtype):
     target = INSTRUCTION_SETS[name]
     weights, _, transposed = dtype.partition(" ")
@@ -82,20 +80,10 @@ def kinds_of_gemm():
     for name in GEOMETRIES:
         for dtype in ("float32", "float32 transposed", "bfloat16", "float16"):
             yield name, dtype, FLOAT32[name]
-        for dtype in ("float64", "float64 transposed"):
-            yield name, dtype, as_float64(FLOAT32[name])
-    yield from ((name, "int8", INT8[name]) for name in INSTRUCTION_SETS)
-    yield from ((name, "int16", INT16[name]) for name in INSTRUCTION_SETS)
+        yield name, "float64", as_float64(FLOAT32[name])
+    yield from ((name, "int8", INT8[name]) for name in INTEGER_SETS)
+    yield from ((name, "int16", INT16[name]) for name in INTEGER_SETS)
     yield from ((n, dtype, PAIRS[n]) for n in PAIRS for dtype in ("pairs", "pairs transposed"))
-
-
-@pytest.mark.parametrize(("name", "dtype", "instruction"), list(kinds_of_gemm()))
-def test_each_tile_multiplies_with_the_sets_own_instruction(name, dtype, instruction):
-    text = gemm(name, dtype)
-    loops = inner_loops(text)
-    assert len(loops) >= sum(INSTRUCTION_SETS[name].tiles)
-    assert all(re.search(instruction, loop) for loop in loops)
-    assert not CALL.search(text)
 
 
 def spill_slots(text):
@@ -103,15 +91,19 @@ def spill_slots(text):
     return max(len(set(VECTOR_ON_STACK.findall(loop))) for loop in inner_loops(text))
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),  # The fallbacks in plain IR make no claim to speed.
-    [k[:2] for k in kinds_of_gemm() if k[0] != "portable" and k[:2] != ("neon", "int8")],
-)
-def test_tiles_stay_in_registers(name, dtype):
+@pytest.mark.parametrize(("name", "dtype", "instruction"), list(kinds_of_gemm()))
+def test_tiles_use_the_sets_own_instruction_and_stay_in_registers(name, dtype, instruction):
+    text = gemm(name, dtype)
+    loops = inner_loops(text)
+    assert len(loops) >= sum(INSTRUCTION_SETS[name].tiles)
+    assert all(re.search(instruction, loop) for loop in loops)
+    assert not CALL.search(text)
+    if name == "portable" or (name, dtype) == ("neon", "int8"):
+        return  # the fallbacks in plain IR make no claim to speed
     # Widening a weight takes registers, and costs the fullest tile of these sets a few.
     widens = name in ("avx2", "neon") and dtype in ("bfloat16", "float16", "int8")
     needs_product = (name, dtype) == ("avx2", "int16")  # in a register, before it is added
-    assert spill_slots(gemm(name, dtype)) <= (3 if widens else 2 if needs_product else 0)
+    assert spill_slots(text) <= (3 if widens else 2 if needs_product else 0)
 
 
 @pytest.mark.parametrize("name", ["avx2", "neon"])
@@ -124,11 +116,9 @@ def test_a_tile_too_large_for_the_registers_is_seen_to_spill(name):
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_row_kernels_call_no_library(name):
     target = INSTRUCTION_SETS[name]
-    for emit in (
-        lambda module: emit_rows(module, target, "float32"),
-        lambda module: emit_rows(module, target, "float64"),
-        lambda module: emit_quantize(module, target, True),
-    ):
+    dtypes = ("float32", "float64") if name in GEOMETRIES else ()
+    emitters = [partial(emit_rows, target=target, dtype=dtype) for dtype in dtypes]
+    for emit in (*emitters, partial(emit_quantize, target=target, native=True)):
         text = assembly(emit, *CPUS[name])
         assert inner_loops(text)
         assert not CALL.search(text)
@@ -142,8 +132,7 @@ class EveryOperation(rp.cells.Cell):
         return sum((rp.cells.Activation(name)(step, x) for name in FORMULAS), rp.cells.sqrt(x))
 
 
-@pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("dtype", "backward"), [("float32", 0), ("float32", 1), ("float64", 0)])
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_elementwise_work_is_vectorised_and_calls_no_library(name, dtype, backward):
     (program,) = programs_of(rp.RnnDesc(EveryOperation(), 1, 1))

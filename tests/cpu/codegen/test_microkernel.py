@@ -12,7 +12,7 @@ from rnnprims.cpu import kernels
 from rnnprims.cpu.codegen.dot import SCALE_BYTES, quantized_bias
 from rnnprims.cpu.codegen.microkernel import MicroTile
 from rnnprims.runtime.records import Linked, Symbol
-from tests.support.schedules import GEOMETRIES
+from tests.support.schedules import GEOMETRIES, INTEGER_SETS
 
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 K_SIZES = [0, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 35]
@@ -54,7 +54,8 @@ def tiles(target):
 
 @pytest.mark.parametrize(
     ("dtype", "transposed"),
-    [*itertools.product(["float32", "float64"], [False, True]), ("bfloat16", 0), ("float16", 0)],
+    [(dtype, False) for dtype in ("float32", "float64", "bfloat16", "float16")]
+    + [("float32", True), ("float64", True)],
 )
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_floating_point_tiles(name, dtype, transposed):
@@ -69,7 +70,7 @@ def test_floating_point_tiles(name, dtype, transposed):
         a[:, k] = np.nan
         packed = as_panels(b.astype(dtype_of(dtype)), block, 2 if dtype == "bfloat16" else 1)
         given = a.T.copy() if transposed else a
-        c = multiply(target, dtype, rows, given, a.strides[0], packed, k, start, bool(transposed))
+        c = multiply(target, dtype, rows, given, a.strides[0], packed, k, start, transposed)
         assert (c == start + a[:rows, :k] @ b).all(), (rows, panels, k)
 
 
@@ -92,7 +93,7 @@ def test_every_finite_float16_weight_is_widened_exactly(name):
     assert (c == b).all()
 
 
-@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+@pytest.mark.parametrize("name", INTEGER_SETS)
 def test_int8_tiles_sum_exactly(name):
     target, rng = INSTRUCTION_SETS[name], np.random.default_rng(0)
     group = target.int8_group

@@ -14,11 +14,10 @@ import pytest
 import rnnprims as rp
 from rnnprims.cells import Cell, Gru, Lstm
 from rnnprims.conf.desc import INT16_NORM, MAX_INTEGER_K
-from rnnprims.conf.target import INSTRUCTION_SETS
 from tests.support.problems import assert_same_bits
-from tests.support.schedules import SPLITS, forced_split
+from tests.support.schedules import GEOMETRIES, INTEGER_SETS, SPLITS, forced_split
 
-every_set = pytest.mark.parametrize("name", INSTRUCTION_SETS)
+every_set = pytest.mark.parametrize("name", INTEGER_SETS)
 
 
 class Product(Cell):
@@ -77,6 +76,22 @@ def test_int16_products_are_exact_in_every_tile(name, monkeypatch):
 
 
 @every_set
+def test_int16_sums_at_the_edge_of_32_bits_equal_int64s(name, monkeypatch):
+    """Each row is as long as its scale of 1 allows, and each column is parallel to one row."""
+    monkeypatch.setenv("RNNPRIMS_ISA", name)
+    rng = np.random.default_rng(0)
+    for depth in (2, 3, 64, 1001, MAX_INTEGER_K):
+        a = rng.choice([-1, 1], (5, depth)) * math.isqrt((INT16_NORM**2 - 32767**2) // (depth - 1))
+        a[:, 0] = 32767
+        b = a.T.copy()
+        b[1:] = np.sign(b[1:]) * math.isqrt((2**31 - 1 - 32767**2) // (depth - 1))
+        b = np.hstack([b, -b])
+        sums = a @ b
+        assert 0.98 * 2**31 < sums.max() == -sums.min() < 2**31
+        np.testing.assert_array_equal(integer_product(a, np.int16(b)), np.float32(sums))
+
+
+@every_set
 @pytest.mark.parametrize("depth", [2, 3, 1000, 124_700, MAX_INTEGER_K])
 def test_int16_rows_that_are_parallel_to_a_column_do_not_overflow(name, depth, monkeypatch):
     """Cauchy-Schwarz is then tight. With equal elements all roundings go one way: the farthest up
@@ -110,7 +125,7 @@ def test_the_extreme_static_codes_do_not_saturate(name, depth, monkeypatch):
     assert c[0].tolist() == [[255 * 127 * depth, 255 * -128 * depth], [0, 0]]
 
 
-@every_set
+@pytest.mark.parametrize("name", GEOMETRIES)
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_every_16_bit_weight_is_widened_exactly(name, dtype, monkeypatch):
     monkeypatch.setenv("RNNPRIMS_ISA", name)
@@ -123,16 +138,15 @@ def test_every_16_bit_weight_is_widened_exactly(name, dtype, monkeypatch):
     np.testing.assert_array_equal(net(np.eye(257)[None])[0][0], matrix[:, 0])
 
 
-def outputs(batch):
-    """Of every scheme, on the rows `batch` of one input."""
+def outputs(batch, floats=("float16", "bfloat16")):
+    """Of the integer schemes and then of these floats, on the rows `batch` of one input."""
     x = np.random.default_rng(0).standard_normal((5, 29, 67)).astype(np.float32)[:, batch]
     net = rp.Network(Gru(linear_before_reset=False), 67, 201, 2, direction="bi_sum", seed=0)
-    found = [each(x) for each in (net.quantize(), net.astype("float16"), net.astype("bfloat16"))]
-    found.append(net.quantize(dtype="int16")(x))
     scheme = rp.Quantization("u8u8u8u8", 40, 128, 1800)
     pd = rp.PrimitiveDesc(dataclasses.replace(net.desc, steps=5, batch=29, quantization=scheme))
     result = rp.Primitive(pd)(rp.reorder(net.weights, pd.weights_layout), scheme.encode(x))
-    return [array for pair in (*found, (result.y, result.state)) for array in pair]
+    nets = [net.quantize(), net.quantize(dtype="int16"), *map(net.astype, floats)]
+    return [result.y, result.state, *(array for each in nets for array in each(x))]
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +160,8 @@ def test_bits_depend_on_no_instruction_set_batch_or_threads(name, on_this_machin
     assert rp.PrimitiveDesc(rp.RnnDesc(Lstm(), 1, 1)).conf.target.name == name
     for threads, batch in ((1, slice(None)), (2, slice(3, 4)), (3, slice(9, 20))):
         rp.set_num_threads(threads)
-        assert_same_bits(outputs(batch), [array[:, batch] for array in on_this_machine])
+        found = outputs(batch) if name in GEOMETRIES else outputs(batch, floats=())
+        assert_same_bits(found, [array[:, batch] for array in on_this_machine[: len(found)]])
 
 
 @pytest.mark.parametrize("split", SPLITS, ids=str)

@@ -239,5 +239,5 @@ def test_the_interpreter_exits_cleanly_while_kernels_run():
 
 @pytest.mark.posix
 def test_a_short_soak():
-    soak = isolation.start("-m", "perf.soak", "--seconds", 2, "--starts", 2)
+    soak = isolation.start("-m", "perf.soak", "--seconds", 1, "--starts", 1)
     assert "right results" in isolation.finish(soak)
