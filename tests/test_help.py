@@ -4,7 +4,9 @@ import dataclasses
 import doctest
 import importlib
 import inspect
+import pydoc
 import re
+import sys
 import typing
 
 import pytest
@@ -37,6 +39,20 @@ def test_help_opens_with_an_example_that_runs():
     assert rp.__doc__.splitlines()[2].startswith(">>> ")
     failed, attempted = doctest.testmod(rp, verbose=False)
     assert attempted and not failed
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_help_and_completion_show_every_exported_name(public, name):
+    module = importlib.import_module(name)
+    assert set(module.__all__) <= set(dir(module))
+
+
+def test_help_shows_the_session_and_works_without_onnx_runtime(public, monkeypatch):
+    module = importlib.import_module("rnnprims.onnx")
+    assert "class InferenceSession" in pydoc.plaintext.document(module)
+    monkeypatch.delitem(sys.modules, "rnnprims.onnx.session")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "class Backend" in pydoc.plaintext.document(module)
 
 
 def test_the_api_page_is_that_of_the_docstrings(public):

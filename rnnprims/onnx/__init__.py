@@ -3,6 +3,7 @@
 A model, whose type is written `Source`, is a path, the bytes of a file, or an `onnx.ModelProto`.
 """
 
+import importlib.util
 from typing import TYPE_CHECKING
 
 from rnnprims.runtime import extras, forks
@@ -29,3 +30,8 @@ def __getattr__(name: str) -> object:
     except ImportError as error:
         raise ImportError(extras.missing(name, "onnx", error)) from error
     return InferenceSession
+
+
+def __dir__() -> list[str]:
+    """Shows the session to `help` and to completion, if ONNX Runtime is there for it."""
+    return [*globals(), *(["InferenceSession"] if importlib.util.find_spec("onnxruntime") else [])]
