@@ -1,5 +1,6 @@
 """Splits a batch file into lines of words, with benchdnn's comments and continuations."""
 
+import codecs
 import re
 from pathlib import Path
 
@@ -7,13 +8,14 @@ from rnnprims.cli.arguments import Word
 
 # A comment, or a word. Between double quotes, a word may have spaces.
 _PIECE = re.compile(r'#.*|((?:"[^"]*"|\S)+)')
+_LINE_END = re.compile(r"\r\n?|\n")
 
 
 def read_lines(path: Path) -> list[list[Word]]:
     """A backslash at the end continues a line. If it touches a word, it also continues the word."""
     lines: list[list[Word]] = []
     continues_line = continues_word = False
-    for number, text in enumerate(_read_text(path).split("\n"), 1):
+    for number, text in enumerate(_LINE_END.split(_read_text(path)), 1):
         place, pieces = f"{path}:{number}", [piece for piece in _PIECE.findall(text) if piece]
         if not pieces:
             continue
@@ -34,10 +36,16 @@ def read_lines(path: Path) -> list[list[Word]]:
 
 
 def _read_text(path: Path) -> str:
+    """UTF-8, or the UTF-16 with a byte-order mark that Windows PowerShell's `>` writes."""
+    data = path.read_bytes()
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "UTF-16" if is_wide else "UTF-8"
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
+        line = len(_LINE_END.split(data[: error.start].decode(encoding)))
         raise ValueError(
-            f"{path}:{line}: expected UTF-8 text, found the byte {byte:#04x}; save it as UTF-8"
+            f"{path}:{line}: expected {encoding} text, found the byte {data[error.start]:#04x}; "
+            "save it as UTF-8"
         ) from error
+    return text.removeprefix("\ufeff")
