@@ -4,11 +4,73 @@ Backward keeps nothing but the gate row and the states: it recomputes the activa
 cheap beside the GEMMs and needs no knowledge of the cell.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from rnnprims.cells import expr
-from rnnprims.cells.expr import Expr
+from rnnprims.cells.expr import Expr, where
 from rnnprims.cells.program import Assignments, Part, Place, is_uniform
+
+# op: (gradient g of the result, the result y, arguments) -> gradient of each argument
+_RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
+    "add": lambda g, y, a, b: (g, g),
+    "sub": lambda g, y, a, b: (g, -g),
+    "mul": lambda g, y, a, b: (g * b, g * a),
+    "div": lambda g, y, a, b: (g / b, -(g / b) * y),
+    "neg": lambda g, y, a: (-g,),
+    "abs": lambda g, y, a: (where(a < 0, -g, where(a <= 0, 0, g)),),  # slope 0 at 0
+    "sqrt": lambda g, y, a: (0.5 * g / y,),
+    "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
+    "tanh": lambda g, y, a: (g * (1 - y * y),),
+    "sigmoid": lambda g, y, a: (g * (y - y * y),),
+    "exp": lambda g, y, a: (g * y,),
+    "expm1": lambda g, y, a: (g * (y + 1),),
+    "log1p": lambda g, y, a: (g / (a + 1),),
+    "log": lambda g, y, a: (g / a,),
+    "erf": lambda g, y, a: (g * expr.exp(-a * a) * (2 / math.sqrt(math.pi)),),
+    "sin": lambda g, y, a: (g * expr.cos(a),),
+    "cos": lambda g, y, a: (-g * expr.sin(a),),
+    "mean": lambda g, y, a: (g,),  # `gradients` has averaged g
+}
+
+
+def gradients(
+    seeds: Iterable[tuple[Expr, Expr]], is_uniform: Callable[[Any], bool] = lambda place: False
+) -> dict[Any, Expr]:
+    """Reverse mode: from (value, its gradient) pairs, the gradient of each place they read.
+
+    A uniform value is the same in all units of a row, and its gradient is the sum of one term for
+    each unit. Replacing each term by their mean keeps that sum. This is done for values that are
+    computed from a mean, so that their rules run once for a row and not once for each unit.
+    """
+    by_node: dict[Expr, Expr] = {}
+    by_place: dict[Any, Expr] = {}
+
+    def accumulate(totals: dict[Any, Expr], key: object, term: Expr) -> None:
+        totals[key] = totals[key] + term if key in totals else term
+
+    for value, gradient in seeds:
+        accumulate(by_node, value, gradient)
+    nodes = expr.walk(list(by_node))
+    uniform = expr.uniform_nodes(nodes, is_uniform)
+    for node in reversed(nodes):
+        if node not in by_node or node.op == "constant":
+            continue
+        if node.op == "load":
+            accumulate(by_place, node.payload, by_node[node])
+            continue
+        gradient = by_node[node]
+        follows_from_mean = node in uniform and expr.has_mean([node])
+        if follows_from_mean and gradient not in expr.uniform_nodes(
+            expr.walk([gradient]), is_uniform
+        ):
+            gradient = expr.mean(gradient)
+        terms = _RULES[node.op](gradient, node, *node.args)
+        for arg, term in zip(node.args, terms, strict=True):
+            if term is not None:
+                accumulate(by_node, arg, term)
+    return by_place
 
 
 def derive_backward(
@@ -23,7 +85,7 @@ def derive_backward(
     written: set[Place] = set()
     for stage in reversed(range(len(forward))):
         seeds = [(value, _incoming(place)) for place, value in forward[stage].items()]
-        for source, gradient in expr.gradients(seeds, is_uniform).items():
+        for source, gradient in gradients(seeds, is_uniform).items():
             if place := _gradient_place(source, parts):
                 total = expr.load(place) + gradient if place in written else gradient
                 backward[stage][place] = total

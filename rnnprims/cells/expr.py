@@ -1,7 +1,7 @@
-"""A small graph of elementwise expressions, with gradient rules.
+"""A small graph of elementwise expressions.
 
-A cell's equations build the graph once. Each engine walks it to emit code, and `gradients`
-derives the backward pass from it. An emitter needs to know only these operations:
+A cell's equations build the graph once. Each engine walks it to emit code, and `derive` makes
+the backward pass from it. An emitter needs to know only these operations:
 
     load, constant                     leaves; `payload` is the place to read, or the number
     add, sub, mul, div, neg, abs
@@ -12,7 +12,6 @@ derives the backward pass from it. An emitter needs to know only these operation
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -320,61 +319,3 @@ def listing(roots: Iterable[Expr]) -> str:
     number = {node: index for index, node in enumerate(walk(roots))}
     lines = [f"{node.op} {[number[arg] for arg in node.args]} {node.payload}" for node in number]
     return "\n".join([*lines, f"return {[number[root] for root in roots]}"])
-
-
-# op: (gradient g of the result, the result y, arguments) -> gradient of each argument
-_RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
-    "add": lambda g, y, a, b: (g, g),
-    "sub": lambda g, y, a, b: (g, -g),
-    "mul": lambda g, y, a, b: (g * b, g * a),
-    "div": lambda g, y, a, b: (g / b, -(g / b) * y),
-    "neg": lambda g, y, a: (-g,),
-    "abs": lambda g, y, a: (where(a < 0, -g, where(a <= 0, 0, g)),),  # slope 0 at 0
-    "sqrt": lambda g, y, a: (0.5 * g / y,),
-    "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
-    "tanh": lambda g, y, a: (g * (1 - y * y),),
-    "sigmoid": lambda g, y, a: (g * (y - y * y),),
-    "exp": lambda g, y, a: (g * y,),
-    "expm1": lambda g, y, a: (g * (y + 1),),
-    "log1p": lambda g, y, a: (g / (a + 1),),
-    "log": lambda g, y, a: (g / a,),
-    "erf": lambda g, y, a: (g * exp(-a * a) * (2 / math.sqrt(math.pi)),),
-    "sin": lambda g, y, a: (g * cos(a),),
-    "cos": lambda g, y, a: (-g * sin(a),),
-    "mean": lambda g, y, a: (g,),  # `gradients` has averaged g
-}
-
-
-def gradients(
-    seeds: Iterable[tuple[Expr, Expr]], is_uniform: Callable[[Any], bool] = lambda place: False
-) -> dict[Any, Expr]:
-    """Reverse mode: from (value, its gradient) pairs, the gradient of each place they read.
-
-    The gradient of a uniform value is the sum of its units' parts, so each part may be replaced by
-    their mean. That is done on entering what follows from a mean, whose rules then run once a row.
-    """
-    by_node: dict[Expr, Expr] = {}
-    by_place: dict[Any, Expr] = {}
-
-    def accumulate(totals: dict[Any, Expr], key: object, term: Expr) -> None:
-        totals[key] = totals[key] + term if key in totals else term
-
-    for value, gradient in seeds:
-        accumulate(by_node, value, gradient)
-    nodes = walk(list(by_node))
-    uniform = uniform_nodes(nodes, is_uniform)
-    for node in reversed(nodes):
-        if node not in by_node or node.op == "constant":
-            continue
-        if node.op == "load":
-            accumulate(by_place, node.payload, by_node[node])
-            continue
-        gradient = by_node[node]
-        follows_from_mean = node in uniform and has_mean([node])
-        if follows_from_mean and gradient not in uniform_nodes(walk([gradient]), is_uniform):
-            gradient = mean(gradient)
-        terms = _RULES[node.op](gradient, node, *node.args)
-        for arg, term in zip(node.args, terms, strict=True):
-            if term is not None:
-                accumulate(by_node, arg, term)
-    return by_place

@@ -5,7 +5,7 @@ import operator
 import pytest
 import torch
 
-from rnnprims.cells import expr
+from rnnprims.cells import derive, expr
 
 OPERATIONS = {"div": operator.truediv, "less": operator.lt, "less_equal": operator.le}
 A, B = expr.load("a"), expr.load("b")
@@ -59,28 +59,28 @@ def test_value_and_gradients_match_pytorch(name):
     value, expected = ours(A, B), theirs(inputs["a"], inputs["b"])
     torch.testing.assert_close(evaluate(value, **inputs), expected)
     expected.backward(g)
-    gradients = expr.gradients([(value, expr.load("g"))])
+    gradients = derive.gradients([(value, expr.load("g"))])
     for place in "ab":
         torch.testing.assert_close(evaluate(gradients[place], **inputs), inputs[place].grad)
 
 
 def test_every_rule_is_checked():
-    assert set(expr._RULES) <= set(FUNCTIONS)
+    assert set(derive._RULES) <= set(FUNCTIONS)
 
 
 def test_seeds_and_loads_of_one_place_add_up():
     value, one = A * expr.load("a"), expr.as_expr(1)
-    gradients = expr.gradients([(value, one), (value, one), (A, one)])
+    gradients = derive.gradients([(value, one), (value, one), (A, one)])
     assert evaluate(gradients["a"], a=3) == 2 * 6 + 1
 
 
 def test_a_condition_has_no_gradient():
-    assert list(expr.gradients([(expr.where(A > 0, B, 1), expr.as_expr(1))])) == ["b"]
+    assert list(derive.gradients([(expr.where(A > 0, B, 1), expr.as_expr(1))])) == ["b"]
 
 
 @pytest.mark.parametrize("function", [expr.relu, abs])
 def test_a_corner_at_zero_has_slope_zero_as_in_pytorch(function):
-    assert evaluate(expr.gradients([(function(A), expr.as_expr(1))])["a"], a=0) == 0
+    assert evaluate(derive.gradients([(function(A), expr.as_expr(1))])["a"], a=0) == 0
 
 
 @pytest.mark.parametrize(
