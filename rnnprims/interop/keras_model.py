@@ -20,15 +20,8 @@ def choose_layer(model: Any, wanted: object) -> Any:
     every = list({id(layer): layer for layer in _layers(model)}.values())  # some may be shared
     if not (found := list(filter(_is_recurrent, every))):
         raise ValueError("model: expected a recurrent layer, found none")
-    matches = [
-        e for i, e in enumerate(found) if wanted is None or wanted in (i, _option(e, "name"))
-    ]
-    if len(matches) != 1:
-        shared = ", which several share" if matches and wanted is not None else ""
-        listing = "".join(f"\n  {i}: {_describe(layer)}" for i, layer in enumerate(found))
-        raise ValueError(
-            f"layer: expected one of these by name or position, found {wanted!r}{shared}{listing}"
-        )
+    names, labels = [_option(e, "name") for e in found], [_describe(e) for e in found]
+    chosen = found[options.position("layer", wanted, names, labels)]
     for layer in every:
         if _option(layer, "mask_zero") or _class_name(layer) == "Masking":
             warnings.warn(
@@ -36,7 +29,7 @@ def choose_layer(model: Any, wanted: object) -> Any:
                 "as `mask=`, which is (T, N): the transpose of Keras's",
                 stacklevel=3,
             )
-    return matches[0]
+    return chosen
 
 
 def _layers(entry: Any) -> Iterator[Any]:

@@ -110,14 +110,8 @@ def _choose(model: ModelFile, wanted: str | int | None) -> Node:
             stacklevel=4,
         )
         return outside[0]
-    matches = [n for i, n in enumerate(nodes) if wanted in (None, i, node_name(n.proto))]
-    if len(matches) != 1:
-        shared = ", which several share" if matches and wanted is not None else ""
-        listing = "".join(f"\n  {i}: {describe(node)}" for i, node in enumerate(nodes))
-        raise ValueError(
-            f"node: expected one of these by name or position, found {wanted!r}{shared}{listing}"
-        )
-    return matches[0]
+    names, labels = [node_name(n.proto) for n in nodes], [str(describe(n)) for n in nodes]
+    return nodes[options.position("node", wanted, names, labels)]
 
 
 def _network(node: Node, folder: Folder) -> Network:

@@ -4,7 +4,7 @@ import math
 import numbers
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,19 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name}: expected one of {', '.join(choices)}; found {value!r}")
     return value
+
+
+def position(name: str, value: object, names: Sequence[object], labels: Sequence[str]) -> int:
+    """The index of the one entry that `value` names or numbers. None will do if there is only one.
+    The error lists the `labels`."""
+    matches = [i for i, entry in enumerate(names) if value is None or value in (i, entry)]
+    if len(matches) != 1:
+        shared = ", which several share" if matches and value is not None else ""
+        listing = "".join(f"\n  {i}: {label}" for i, label in enumerate(labels))
+        raise ValueError(
+            f"{name}: expected one of these by name or position, found {value!r}{shared}{listing}"
+        )
+    return matches[0]
 
 
 def dtype_name(name: str, value: object, choices: Collection[str]) -> str:
