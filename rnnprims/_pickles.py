@@ -15,7 +15,7 @@ import numpy as np
 from rnnprims.conf.call import Call
 from rnnprims.primitive.results import ForwardCall
 
-# A module of then: the one that has its names now, and each name that went elsewhere.
+# By a released module's name: the module that has its names now, and those that went elsewhere.
 # `cuda.conf`, `cuda.phases` and `cuda.tiling` still exist and are imported on demand, so a stand-in
 # would hide them. Each ends with an alias for its renamed class instead.
 _MOVED: dict[str, tuple[str, dict[str, str]]] = {
@@ -37,7 +37,8 @@ _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "layout": ("conf.layout", {}),
     "model": ("network.model", {}),
     "parallelism": ("runtime.parallelism", {}),
-    "primitive": ("primitive.backward", {"Record": "_pickles:_RecordOfVersion1"}),  # it imports all
+    # `primitive.backward` imports every name that such a pickle can hold.
+    "primitive": ("primitive.backward", {"Record": "_pickles:_RecordOfVersion1"}),
     "primitive_desc": ("primitive.descriptor", {}),
     "static": ("conf.static", {}),
     "stream": ("network.stream", {}),
@@ -62,7 +63,8 @@ class _RecordOfVersion1:
 
 
 def _find(home: str, others: dict[str, str], name: str) -> object:
-    # Tools that inspect every module must not start an import, nor a package's modules be hidden.
+    # Only classes and the functions that pickles name are found. Otherwise a tool that inspects
+    # every module would start an import, and a package's own modules would be hidden.
     public = *sys.modules["rnnprims"].__all__, *sys.modules["rnnprims.cells"].__all__
     if not name[:1].isupper() and name not in (*public, "_rebuild", "_restore", "_retraced"):
         raise AttributeError(name)

@@ -1,6 +1,7 @@
 """Kinds of input that have broken other libraries, in each way of running a network.
 
-Threads and forks are in cpu/test_threads.py, and the disk cache in cpu/test_cache.py.
+Threads are in cpu/threading/test_pool.py, forks in runtime/test_forks.py, and the kernel cache in
+runtime/test_cache.py.
 """
 
 import ctypes

@@ -30,7 +30,8 @@ class Cell:
 
 
 class Evaluating(Cell):
-    """A cell as it is in inference, for a pass that is to have gradients all the same."""
+    """Wraps a cell so that `step.training` is false even in a training pass. That gives gradients
+    with no dropout, as PyTorch's `eval()` mode does."""
 
     def __init__(self, cell: Cell) -> None:
         self.cell = cell

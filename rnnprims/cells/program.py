@@ -63,7 +63,7 @@ class Part:
     x               the layer's input
     attention       the row's attention; in the gradient row, each unit's part of its gradient
     keys            one block, which starts with an int64 key for each of the `DRAWS`
-    vectors         gradient only: this row's part of that of each vector. A CPU sums it at once
+    vectors         in a GPU's gradient row only: this row's term of each vector's gradient
     """
 
     kind: str
@@ -111,7 +111,7 @@ class Program:
     scalars: tuple[float, ...]
     heads: int = 1  # the blocks on the diagonal of the recurrent weights
     initial_values: tuple[tuple[str, float], ...] = ()  # of the vectors that have one
-    asks_for_training: bool = False  # so the program for training may differ
+    asks_for_training: bool = False  # the equations read `step.training`, so are traced again
 
     @property
     def n_vectors(self) -> int:
@@ -153,7 +153,7 @@ class Program:
     def listing(self) -> str:
         """Text that determines the generated code. Sizes and scalars are not in it.
 
-        Pickles of user-defined cells hold it, so that of a released cell must not change.
+        Pickles of user-defined cells hold it, so the text for a given cell must never change.
         """
         lines = [repr(self.parts), f"states {self.n_states}"]
         lines += [f"heads {self.heads}"] * (self.heads > 1)

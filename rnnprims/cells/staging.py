@@ -112,7 +112,8 @@ def _check_graph(trace: Trace, nodes: list[Expr]) -> None:
 
 
 def _check_widths(trace: Trace, stages: list[dict[Place, Expr]]) -> None:
-    """Of a cell with a projection, whose last stage but one alone is H wide."""
+    """With a projection, the last stage but one is H wide, and the others are as wide as h. A stage
+    may read only values of its own width."""
     for stage in stages:
         for place in expr.places(stage.values()):
             if place.buffer in ("scalar", *DRAWS):

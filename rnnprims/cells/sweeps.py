@@ -2,7 +2,7 @@
 
 A mean needs every unit, so what follows from it waits for the next sweep. Only the last sweep
 writes the stage's results. A value that a later sweep needs again is recomputed there or, if that
-is dear, kept in a temporary.
+is costly, kept in a temporary.
 """
 
 from typing import NamedTuple
@@ -24,8 +24,10 @@ class Sweep(NamedTuple):
 
 
 def sweeps_of(assignments: Assignments) -> list[Sweep]:
+    """One sweep, and one more for each mean in the longest chain of means."""
     nodes = expr.walk(value for _, value in assignments)
-    uniform, level = expr.uniform_nodes(nodes, is_uniform), dict[Expr, int]()
+    uniform = expr.uniform_nodes(nodes, is_uniform)
+    level: dict[Expr, int] = {}  # the first sweep that can know each value
     for node in nodes:
         level[node] = max((level[arg] for arg in node.args), default=0) + (node.op == "mean")
     means = [node for node in nodes if node.op == "mean"]
@@ -43,7 +45,8 @@ def sweeps_of(assignments: Assignments) -> list[Sweep]:
     for index in range(last + 1):
         ready = shared | {node: temporary[node] for node in kept if kept[node] < index}
         rewritten = _with_loads(nodes, ready)
-        own = [(temporary[node], node) for node in kept if kept[node] == index]
+        temporaries = [(temporary[node], node) for node in kept if kept[node] == index]
+        written = assignments if index == last else temporaries
         sweeps.append(
             Sweep(
                 shared=tuple(
@@ -51,7 +54,7 @@ def sweeps_of(assignments: Assignments) -> list[Sweep]:
                     for n in derived
                     if level[n] == index and n.op != "mean"
                 ),
-                assignments=tuple((p, rewritten[v]) for p, v in (assignments, own)[index < last]),
+                assignments=tuple((p, rewritten[v]) for p, v in written),
                 means=tuple(
                     (shared[m], rewritten[m.args[0]]) for m in means if level[m] == index + 1
                 ),
@@ -75,14 +78,14 @@ def _worth_keeping(roots: list[list[Expr]], uniform: set[Expr]) -> dict[Expr, in
                 continue
             seen.add(node)
             is_known = first_sweep.setdefault(node, index) < index
-            if is_known and node.op not in expr.COMPARISONS and _is_dear(node, {*uniform, *kept}):
+            if is_known and node.op not in expr.COMPARISONS and _is_costly(node, {*uniform, *kept}):
                 kept[node] = first_sweep[node]
             else:
                 pending += node.args
     return kept
 
 
-def _is_dear(value: Expr, at_hand: set[Expr]) -> bool:
+def _is_costly(value: Expr, at_hand: set[Expr]) -> bool:
     needed, pending = set[Expr](), [value]
     while pending and len(needed) <= _MOST_RECOMPUTED:
         if (node := pending.pop()) not in at_hand:

@@ -7,15 +7,14 @@ import numpy as np
 
 from rnnprims import reference
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.primitive.backward import Gradients
-from rnnprims.primitive.forward import Result
+from rnnprims.primitive.results import Gradients, Result
 
 # The largest errors that pass. In float64, that of a gradient is mostly the finite difference's.
 _OUTPUT_LIMITS = {"float32": 1e-5, "float64": 1e-12}
 _NARROW_LIMITS = {"bfloat16": 1e-2, "float16": 1e-3, "int8": 3e-2, "int16": 1e-3}
 _GRADIENT_LIMITS = {"float32": 1e-4, "float64": 1e-6}
 _INT16_WIDTH = 4096  # beyond it, int16's limit grows as its error does, with the square root
-_STEP = 1e-6
+_STEP = 1e-6  # of the finite difference
 
 
 class Deviation(NamedTuple):
@@ -25,7 +24,7 @@ class Deviation(NamedTuple):
 
     @property
     def passes(self) -> bool:
-        return self.error <= self.limit  # which NaN is not
+        return self.error <= self.limit  # false for NaN
 
 
 def output_error(desc: RnnDesc, arguments: dict[str, Any], result: Result) -> Deviation:

@@ -34,7 +34,7 @@ def read_inputs(path: Path, graph: onnx.GraphProto) -> Feeds:
 
 
 def make_up_inputs(graph: onnx.GraphProto, run: Callable[[Feeds], object]) -> Feeds:
-    """The first guess that `run` takes. One open axis is long and the others are 1, or all are."""
+    """The first guess that `run` takes. In each, at most one open axis is longer than 1."""
     entries = _required(graph)
     for entry in entries:
         if not entry.type.tensor_type.HasField("shape"):

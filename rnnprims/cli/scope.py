@@ -50,7 +50,8 @@ def _span(arguments: Sequence[Argument]) -> tuple[int, int]:
 
 
 def _last_options_first(arguments: Sequence[Argument]) -> list[Argument]:
-    """Options after the last subject are for all, unless they could be meant for it alone."""
+    """Moves the options after the last subject to the front, so that they hold for all. If other
+    options stand between subjects, these might be meant for the last alone, and are refused."""
     start, end = _span(arguments)
     between = {argument.key for argument in arguments[start:end]}.difference(SOURCES)
     for last in arguments[end:]:

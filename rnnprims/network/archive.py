@@ -48,7 +48,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
                 shutil.copyfileobj(new, old)
                 old.flush()
                 os.fsync(old.fileno())
-    except OSError as error:  # it would name the draft
+    except OSError as error:  # which would name the draft, not the user's file
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         with contextlib.suppress(OSError):
@@ -56,7 +56,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 
 
 def open_regular_file(path: Path) -> IO[bytes]:
-    """Opening a pipe would block."""
+    """Refuses anything else, since opening a pipe would block."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise ValueError(f"{path}: expected a saved network, found something other than a file")
     return path.open("rb")

@@ -7,7 +7,7 @@ import numpy as np
 
 from rnnprims.network.model import Model
 
-# The dtypes to try, from the one that was asked for. At most widths, int16 beats float16.
+# The dtypes to try in turn. float16 does not follow int16, since it is usually less accurate.
 _LADDERS = {"int8": ("int8", "float16", "float32"), "int16": ("int16", "float32")}
 _SAMPLE_KEYS = {"x", "state", "lengths", "attention", "batch_sizes", "resets", "mask"}
 

@@ -49,10 +49,10 @@ def _retraced(desc: RnnDesc, engine: str, equations: tuple[object, ...] | None) 
 
 
 class Primitives:
-    """The primitives of one descriptor, for calls of any size. Threads that race make two.
+    """The primitives of one descriptor, for calls of any size. Threads that race may each make one.
 
-    With `one_pass`, each takes only the packed weights that it reads itself, from matrices
-    in PyTorch's order of axes, which must outlive the call.
+    `one_pass` is for PyTorch, whose weights may change between calls. Each primitive then packs
+    only what it reads itself, from matrices in PyTorch's order of axes that outlive the call.
     """
 
     def __init__(self, desc: RnnDesc, engine: str = "cpu", one_pass: bool = False) -> None:
@@ -83,7 +83,7 @@ class Primitives:
 class Model:
     """Immutable but for its caches, so a call in flight is not disturbed by new weights.
 
-    `weights` are in stored form: see `rounding`.
+    `weights` are in stored form: see `weights/rounding.py`.
     """
 
     def __init__(

@@ -125,7 +125,7 @@ class Stream(Generic[State]):
         self.state = saved["state"]
 
     def _states(self) -> list[np.ndarray]:
-        """The arrays that hold the state on the host. It comes back there if it is away."""
+        """The arrays that hold the state on the host. It is copied back if it is on a GPU."""
         if self._kind is not ndarray:
             away = split_state("state", self._state, len(self._on_host))
             for own, (_, theirs) in zip(self._on_host, away, strict=True):

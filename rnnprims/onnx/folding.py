@@ -135,8 +135,8 @@ def _other_work(operator: str, inputs: list[np.ndarray], outputs: _Layouts) -> _
     """What is read or multiplied beyond the size of the outputs. Claiming it bounds the time."""
     shape, dtype = outputs[0]
     if "MatMul" in operator or operator == "Gemm":
-        depth = max(inputs[0].shape) if operator == "Gemm" else inputs[0].shape[-1]
-        return [((*shape, depth), dtype)]
+        k = max(inputs[0].shape) if operator == "Gemm" else inputs[0].shape[-1]
+        return [((*shape, k), dtype)]
     if operator in ("Erf", "Gelu"):  # onnx.reference makes Python objects of the entries
         return [((*shape, 8), np.dtype(np.float64))]
     read = [] if operator in (*MOVERS, "Shape") else inputs

@@ -31,8 +31,8 @@ UNKNOWABLE = (
 )
 _MAX_RANK = 16  # the axes that stand for a shape whose rank is not declared
 _FOLLOWED = MOVERS | SIZED | ELEMENTWISE
-# Followed only where no input's entries reach. If two equal entries along an axis give what one
-# gives, so does any number of them.
+# These are followed only for values that do not depend on an input's entries. Along an axis of
+# unknown size, they are tried with one entry and with two equal ones, and must give the same.
 _REDUCING = {"Gemm", "LayerNormalization", "LogSoftmax", "MatMul", "Softmax"}
 _REDUCING |= {f"Reduce{name}" for name in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")}
 

@@ -18,8 +18,8 @@ _MATRICES = {"W": "layer", "R": "iter"}
 
 def quantized_arguments(operator: Operator, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """`operator.network_arguments`, with the weights in stored int8 form."""
-    # Whole numbers of 9 bits pass through the float importer unharmed.
-    centred = {name: _centred_codes(name, tensors).swapaxes(1, 2) for name in _MATRICES}
+    # Less its zero point, a value is a whole number of 9 bits, which float32 holds exactly.
+    centred = {name: _without_zero_point(name, tensors).swapaxes(1, 2) for name in _MATRICES}
     arguments = operator.network_arguments({**tensors, **centred})
     gates = conventions.ONNX.gate_positions(arguments["cell"])
     for name, key in _MATRICES.items():
@@ -29,7 +29,7 @@ def quantized_arguments(operator: Operator, tensors: Mapping[str, np.ndarray]) -
     return arguments
 
 
-def _centred_codes(name: str, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+def _without_zero_point(name: str, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
     quantized, zeros = tensors[name], tensors[f"{name}_zero_point"]
     if quantized.dtype not in (np.int8, np.uint8) or quantized.ndim != 3:
         raise ValueError(

@@ -15,7 +15,7 @@ from rnnprims.onnx.custom_op import compute, schema
 from rnnprims.onnx.graph import Node, subgraphs
 from rnnprims.onnx.recurrent import Operator
 
-FEEDS_INITIALIZERS = 4  # the first IR version in which a run may replace one that is an input
+FEEDS_INITIALIZERS = 4  # from this IR version, a run may replace an initializer that is an input
 _Size = int | str | None
 _GUESSED = "unk__"  # how shape inference starts the names that it makes up
 

@@ -23,14 +23,15 @@ from rnnprims.weights.plain import PackedWeights
 
 
 def new_receipt(seed: int | None) -> np.ndarray:
-    """With a random stamp. That is also the seed if none is given, which tells an engine that any
-    masks will do."""
+    """The dropout seed and a random stamp, for one training forward. With no `seed`, the stamp
+    serves as one: an engine that finds the two equal may draw any masks."""
     receipt = np.frombuffer(os.urandom(32), np.int64) & (2**63 - 1)
     receipt[SEED] = receipt[STAMP] if seed is None else options.integer("seed", seed, 0, 2**63 - 1)
     return receipt
 
 
 def y_argument(return_sequence: object, out: Array) -> object:
+    """What an entry takes as y: the caller's array, None to allocate one, or `UNWANTED`."""
     if options.flag("return_sequence", return_sequence):
         return out
     if out is not None:

@@ -21,7 +21,7 @@ import llvmlite
 
 from rnnprims.runtime import system
 
-SHARED_SOURCES = ("cells", "conf", "runtime")  # whose code and constants reach both engines'
+SHARED_SOURCES = ("cells", "conf", "runtime")  # both engines compile code from these
 
 listeners: list[Callable[[str], None]] = []  # told what is about to be compiled
 _compiled: list[str] = []
@@ -55,7 +55,7 @@ def fingerprint(engine: str) -> str:
 def fetch(engine: str, name: str, key: str, compile: Callable[[], bytes]) -> bytes:
     """What `compile` returns, or returned in an earlier process. `key` must determine that."""
     entry = f"{name}-{hashlib.sha256((fingerprint(engine) + key).encode()).hexdigest()[:32]}"
-    with contextlib.suppress(OSError, RuntimeError):  # which says that there is no home folder
+    with contextlib.suppress(OSError, RuntimeError):  # the latter if there is no home folder
         stored = (system.cache_folder() / entry).read_bytes()
         if stored == _sealed(entry, stored[32:]):
             return stored[32:]

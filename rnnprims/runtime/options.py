@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-_REBUILDERS = ("rnnprims", "dataclasses")
+_OWN_PACKAGES = ("rnnprims", "dataclasses")  # whose frames are not the user's
 
 
 def integer(name: str, value: object, minimum: int, maximum: int = 2**31 - 1) -> int:
@@ -67,13 +67,13 @@ def dtype_name(name: str, value: object, choices: Collection[str]) -> str:
 
 
 def warn_if_made_by_user(message: str) -> None:
-    """For a constructor. It warns at the user's line, if only our constructors lie in between.
+    """Warns at the user's line if the user called a constructor, directly or through ours.
 
-    What we rebuild ourselves, as on loading, unpickling or a change of dtype, has had its warning.
+    It is silent for what we rebuild ourselves, as on loading, unpickling or a change of dtype.
     """
     frame: Any = sys._getframe(1)
     level = 2
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _REBUILDERS:
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES:
         if frame.f_code.co_name not in ("__init__", "__post_init__"):
             return
         frame, level = frame.f_back, level + 1

@@ -92,7 +92,7 @@ def cpus_under_openmp() -> set[int]:
     if not IS_LINUX or settings <= {"", "false", "none", "disabled"}:
         return set()
     cpus = os.sched_getaffinity(0)
-    # Asking a runtime starts it, which could pin a thread that is still free.
+    # Asking a runtime starts it, which may pin this thread. So none is asked if it has all CPUs.
     runtimes = threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers
     for runtime in (each.dynlib for each in runtimes if len(cpus) < (os.cpu_count() or 1)):
         for place in range(runtime.omp_get_num_places()):
