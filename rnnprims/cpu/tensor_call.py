@@ -13,11 +13,11 @@ from rnnprims.conf.layout import MATRICES, round_up
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.signature import Arguments, ArgumentSpec, signature_of
 from rnnprims.conf.usage import BUFFER, WRITTEN
-from rnnprims.cpu import dlpack, entry, jit, kernels, pack
+from rnnprims.cpu import dlpack, entry, jit, kernels, pack, tensor_entry
 from rnnprims.cpu.arguments import Axis, Tensor, dtype_code, expected_table
 from rnnprims.cpu.cpython import INTERPRETER
 from rnnprims.cpu.engine import CpuEngine, executors, linked_packer, scratch_functions
-from rnnprims.cpu.tensor_entry import SCRATCH, Location, PreparedCall, Transfer, execute_on_tensors
+from rnnprims.cpu.tensor_entry import PACKED_ROWS, SCRATCH, Location, PreparedCall, Transfer
 from rnnprims.engine import Request
 from rnnprims.runtime import forks, memory
 from rnnprims.runtime.backend import Shape
@@ -28,11 +28,12 @@ from rnnprims.weights.plain import Holder
 class Framework(NamedTuple):
     tensor_class: type
     is_unreadable: Callable[[Any], bool]  # its memory does not hold its values
+    storage_offset: Callable[[Any], Any]  # in elements
 
 
 @functools.cache
 def executor() -> int:
-    return jit.load(execute_on_tensors)[0]
+    return jit.load(tensor_entry.execute_on_tensors)[0]
 
 
 @forks.prepares
@@ -42,6 +43,9 @@ def bind_tensors(
 ) -> Callable[..., int]:  # fmt: skip
     """A function of dense tensors or arrays, results included. It returns 0, or 1 if it refuses
     them. No result may overlap another argument.
+
+    If the call is packed, its x, y and dx may have fewer rows than it says, as long as all have
+    the same number. The caller must then see to it that the lengths reach no further.
 
     Args:
         positions: where each argument stands among them, and a `Holder` for each weight gradient.
@@ -71,6 +75,9 @@ def bind_tensors(
         elif given is not None:
             for spec, position in zip(specs, np.atleast_1d(given).tolist(), strict=True):
                 builder.add_argument(spec, Location(position=position, offset=0))
+    for position in (positions.x, positions.y, positions.dx) if request.call.packed else ():
+        if position is not None:
+            builder.leave_rows_open(position)
     expected = {str(position): [builder.specs[position]] for position in range(len(builder.specs))}
     record = PreparedCall(
         python=cast(Any, INTERPRETER), describe=dlpack.describer_of(framework.tensor_class),
@@ -84,7 +91,8 @@ def bind_tensors(
     )  # fmt: skip
     prepared = Linked(record, functools.partial(kernels.resolve, conf.target))
     scratch = scratch_functions(builder.scratch_bytes + PAGE)
-    return jit.builtin(executor(), (prepared.address, *scratch, framework.is_unreadable, prepared))
+    queries = framework.is_unreadable, framework.storage_offset
+    return jit.builtin(executor(), (prepared.address, *scratch, *queries, prepared))
 
 
 class _Builder:
@@ -115,6 +123,11 @@ class _Builder:
             forms = tuple(form for form in spec.forms if form[0] == dtype)
             self.specs.setdefault(place.position, spec._replace(forms=forms))
         self._add_view(place, dtype, shape, _strides(shape, dtype.itemsize))
+
+    def leave_rows_open(self, position: int) -> None:
+        ((dtype, shape),) = self.specs[position].forms
+        forms = ((dtype, (PACKED_ROWS, *shape[1:])),)
+        self.specs[position] = self.specs[position]._replace(forms=forms)
 
     def add_weights(self, holders: Sequence[Holder], gradients: bool) -> None:
         """A weight that is a sum of spans lies in the scratch, and so does its gradient."""

@@ -7,7 +7,7 @@ A call only checks that each tensor is as expected, and fills those in.
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.signature import Arguments
 from rnnprims.cpu import cpython, dlpack
-from rnnprims.cpu.arguments import ExecArgs, Expected, Tensor, is_acceptable
+from rnnprims.cpu.arguments import ExecArgs, Expected, Tensor, is_acceptable, itemsize_of
 from rnnprims.cpu.codegen import intrinsics
 from rnnprims.cpu.codegen.intrinsics import address_of, at, call, local, set_word, size_of, word
 from rnnprims.cpu.cpython import Interpreter, call_object, drop_reference, item_of
@@ -15,10 +15,13 @@ from rnnprims.cpu.jit import jit
 from rnnprims.runtime.records import Constants, Function, Pointer, Record, Table
 
 # The builtin's closure is a tuple, which starts with the address of a `PreparedCall`.
-_PREPARED, _TAKE_SCRATCH, _GIVE_BACK, _IS_UNREADABLE = range(4)
+_PREPARED, _TAKE_SCRATCH, _GIVE_BACK, _IS_UNREADABLE, _STORAGE_OFFSET = range(5)
 _N_FIELDS = len(Arguments._fields)
+_FIRST_SIZE = 2  # the word of an expected form at which its shape starts
+_LARGEST_OFFSET = 2**39  # bytes into a storage. Nearly all real addresses are above it
 
 SCRATCH = -1  # as the position of a tensor: the call's own memory
+PACKED_ROWS = -1  # as the expected size of a first axis: that of x, which is the first tensor
 
 
 class Location(Record):
@@ -43,7 +46,7 @@ class PreparedCall(Record):
     n_views: int
     fields: Constants  # for each of `ExecArgs`, its first view, or -1
     transfers: Table[Transfer]
-    n_before: int  # of those come before the packing, and the others last of all
+    n_before: int  # so many transfers run before the packing, and the others after the entry
     n_transfers: int
     itemsize: int
     pack: Function
@@ -89,7 +92,7 @@ def _run_with_scratch(prepared: PreparedCall, closure: int, views: int, addresse
 @jit
 def _find_tensors(prepared: PreparedCall, closure: int, values: int, addresses: int) -> bool:
     """False if one is not as expected. Asking about it may then have raised."""
-    python, tensor = prepared.python, local(Tensor)
+    python, tensor, expected, rows = prepared.python, local(Tensor), local(Expected), 0
     for position in range(prepared.n_tensors):
         cpython.describe(python, word(values, position), tensor)
         if not tensor.dtype:
@@ -97,14 +100,30 @@ def _find_tensors(prepared: PreparedCall, closure: int, values: int, addresses: 
                 return False
             answer = call_object(item_of(closure, _IS_UNREADABLE), values + 8 * position, 1, 0)
             drop_reference(answer)
-            if answer != python.false:
+            if answer != python.false or _is_freed(closure, values + 8 * position, tensor):
                 return False
-        if not is_acceptable(tensor, prepared.expected[position]):
-            return False
-        if tensor.end and not tensor.data:  # its memory has been freed
+        rows = rows if position else tensor.axes[0].size
+        intrinsics.copy_bytes(expected, prepared.expected[position], size_of(Expected))
+        if word(expected.first, _FIRST_SIZE) == PACKED_ROWS:
+            set_word(expected.first, _FIRST_SIZE, rows)
+        if not is_acceptable(tensor, expected):
             return False
         set_word(addresses, position, tensor.data)
     return True
+
+
+@jit
+def _is_freed(closure: int, argument: int, tensor: Tensor) -> bool:
+    """A freed storage is at address 0, so the address of a tensor in it is only its offset."""
+    if not 0 <= tensor.data < _LARGEST_OFFSET:
+        return False
+    for axis in range(tensor.rank):
+        if not tensor.axes[axis].size:
+            return False
+    answer = call_object(item_of(closure, _STORAGE_OFFSET), argument, 1, 0)
+    is_freed = not answer or tensor.data == cpython.as_integer(answer) * itemsize_of(tensor)
+    drop_reference(answer)
+    return is_freed
 
 
 @jit

@@ -12,7 +12,7 @@ from rnnprims.runtime import options
 from rnnprims.torch import blueprint
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.engines import new_operation
-from rnnprims.torch.operation import Operation, Rows, Settings
+from rnnprims.torch.operation import Operation, Rows, Settings, check_storage
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "int16")
 
@@ -20,7 +20,7 @@ _numbers = itertools.count()
 by_key: weakref.WeakValueDictionary[str, "Freezer"] = weakref.WeakValueDictionary()
 
 
-def refuse_training(*_: object) -> NoReturn:
+def refuse_training() -> NoReturn:
     raise RuntimeError(
         "frozen: this module cannot train, since it runs on a packed copy of its weights and keeps "
         "nothing for a backward pass. To train it, call swap_modules(model) without frozen=True. "
@@ -77,9 +77,11 @@ class Freezer:
         """For calls without an initial state, and with one."""
         (key, batch_first, _, _), first = settings, parameters[0]
         check_precision(self.dtype, first)
-        dtype = ARITHMETIC[first.dtype]
+        dtype, plan = ARITHMETIC[first.dtype], blueprint.find(key)
+        for name, parameter in zip(plan.names, parameters, strict=True):
+            check_storage(name, parameter)
         values = [p.detach().to("cpu", dtype, copy=True).numpy() for p in parameters]
-        network = blueprint.find(key).network(values, batch_first=batch_first)
+        network = plan.network(values, batch_first=batch_first)
         if self.dtype in ("int8", "int16"):
             network = network.quantize(dtype=self.dtype)
         elif self.dtype is not None:

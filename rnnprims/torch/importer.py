@@ -19,6 +19,7 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import stored_model
 from rnnprims.torch import blueprint
+from rnnprims.torch.operation import check_storage
 from rnnprims.torch.recurrent import Recurrent
 from rnnprims.weights import conventions, flat
 from rnnprims.weights.plain import PlainWeights
@@ -159,6 +160,7 @@ def _values(name: str, tensor: torch.Tensor, shape: tuple[int, ...], dtype: str)
         raise TypeError(f"module.{name}: expected real numbers, found {tensor.dtype}")
     if tensor.is_meta:
         raise ValueError(f"module.{name}: expected values, found a tensor on the meta device")
+    check_storage(f"module.{name}", tensor)
     if tensor.shape != shape:
         raise ValueError(f"module.{name}: expected shape {shape}, found {tuple(tensor.shape)}")
     return tensor.detach().to("cpu", getattr(torch, dtype)).numpy()

@@ -25,7 +25,7 @@ from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.lazy import remember
 from rnnprims.torch.operation import Operation, Rows, new_receipt, zeroed_workspace
 
-_TORCH = Framework(Tensor, Tensor.is_neg)
+_TORCH = Framework(Tensor, Tensor.is_neg, Tensor.storage_offset)
 
 
 class _BoundForward(NamedTuple):
@@ -41,7 +41,7 @@ class _BoundBackward(NamedTuple):
     # the buffer if it packs there, and the lengths.
     run: Callable[..., int]
     incoming: list[Shape]
-    gradients: list[tuple[int, Shape, int | None]]  # of which input; for a parameter, its offset
+    gradients: list[tuple[int, Shape, int | None]]  # input's index, shape, offset in the buffer
     buffer_bytes: int  # of the buffer that holds the parameters' gradients
     packs_in_buffer: bool
 
@@ -57,12 +57,13 @@ class CpuOperation(Operation):
         if lengths is not None or batch_sizes is not None:
             call, ragged = self._describe(x, rows)
         training = save or seed is not None
-        key = call or x.shape, training, get_num_threads(), parallelism.current
+        extent = _with_most_rows(call) if call else x.shape
+        key = extent, training, get_num_threads(), parallelism.current
         run, shapes, others, size = self._bindings.get(key) or remember(
             self._bindings, key, self._bind_forward(x, rows, training)
         )
         if call:
-            others = [*others, ragged]
+            others, shapes = [*others, ragged], self._output_shapes(call)
         if training:
             workspace = zeroed_workspace(size, x) if repeatable else np.empty(size, np.uint8)
             others = [*others, workspace, new_receipt(seed)]
@@ -87,10 +88,14 @@ class CpuOperation(Operation):
         slopes: list[Any] = [None, *incoming] if self._one_step else [*incoming]
         has_dstate = any(map(is_not, slopes[1:], repeat(None)))
         variant = has_dstate, tuple(wanted), last_use
-        key = call or x.shape, variant, get_num_threads(), parallelism.current
+        extent = _with_most_rows(call) if call else x.shape
+        key = extent, variant, get_num_threads(), parallelism.current
         run, shapes, places, size, packs_in_buffer = self._bindings.get(key) or remember(
             self._bindings, key, self._bind_backward(x, rows, *variant)
         )
+        if call:  # a packed call has its own number of rows
+            shapes = [call.y_shape, *shapes[1:]]
+            places = [(i, shape if i else call.x_shape, offset) for i, shape, offset in places]
         slopes = [np.zeros(s, real) if g is None else g for g, s in zip(slopes, shapes)]  # noqa: B905
         buffer = memory.aligned_empty(size)
         new_empty = (x if x.dtype is self.dtype else x.new_empty(0, dtype=self.dtype)).new_empty
@@ -120,6 +125,7 @@ class CpuOperation(Operation):
 
     def _bind_forward(self, x: Tensor, rows: Rows, training: bool) -> _BoundForward:
         call, lengths = self._describe(x, rows)
+        call = _with_most_rows(call)
         primitive, packed = self._forward_primitive(call, training)
         inputs, outputs = self._input_shapes(call), self._output_shapes(call)
         final = len(inputs) + len(outputs) - self._n_states
@@ -142,9 +148,10 @@ class CpuOperation(Operation):
     def _bind_backward(
         self, x: Tensor, rows: Rows, has_dstate: bool, wanted: Sequence[bool], last_use: bool
     ) -> _BoundBackward:
-        """The parameters' gradients lie side by side. If the workspace may be overwritten, they
-        take the place of the packed weights: see `has_backward_aliases`."""
+        """The parameters' gradients lie side by side in one buffer. If the workspace may be
+        overwritten, the weights are first packed into that buffer: see `has_backward_aliases`."""
         call, lengths = self._describe(x, rows)
+        call = _with_most_rows(call)
         primitive, inputs = self._primitives.get("backward", call), self._input_shapes(call)
         conf, shapes = primitive.pd.conf, dict(enumerate(inputs[: self._first_state]))
         after, states = itertools.count(len(shapes)), slice(self._first_state, self._attention)
@@ -158,6 +165,7 @@ class CpuOperation(Operation):
         dy, *dstate = map(take, incoming)
         positions: list[Any] = [None] * len(inputs)  # of the gradients
         gradients, size = [], 0
+        # The kernels give all gradients of a group, or none: x, parameters, states, attention.
         for group in (slice(1), slice(1, states.start), states, slice(states.stop, None)):
             for index in range(len(inputs))[group] if any(wanted[group]) else ():
                 is_parameter, shape = 0 < index < states.start, inputs[index]
@@ -187,3 +195,11 @@ class CpuOperation(Operation):
         engine: Any = primitive._engine
         run = bind_tensors(engine, request, _TORCH, positions, weights, shapes)
         return primitive._logged(run, call) if primitive._verbose else run
+
+
+def _with_most_rows(call: Call) -> Call:
+    """A packed call is bound for T * N rows, since nearly every batch has another number."""
+    if not call.packed:
+        return call
+    rows = call.steps * call.batch
+    return call._replace(x_shape=(rows, call.x_shape[1]), y_shape=(rows, call.y_shape[1]))

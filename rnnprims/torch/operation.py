@@ -140,12 +140,17 @@ class Operation:
             tensor = tensor[..., 0]
         if tensor.shape != shape:
             raise ValueError(f"{name}: expected shape {shape}, found {tuple(tensor.shape)}")
-        if tensor.numel() and not tensor.untyped_storage().nbytes():
-            raise RuntimeError(f"{name}: expected tensors with memory, but a storage is freed")
+        check_storage(name, tensor)
         return self._dense(tensor)
 
     def _dense(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype).contiguous().resolve_neg()
+
+
+def check_storage(name: str, tensor: Tensor) -> None:
+    """FSDP frees the storage of a parameter between its uses. PyTorch crashes copying from one."""
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError(f"{name}: expected tensors with memory, but a storage is freed")
 
 
 def new_receipt(seed: Tensor | None) -> np.ndarray:

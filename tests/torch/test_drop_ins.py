@@ -293,6 +293,37 @@ def test_what_has_passed_through_a_module_can_still_be_resized():
         ours(x)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("name", ["input", "weight_hh_l0"])
+def test_a_view_into_a_freed_buffer_is_refused_until_it_is_filled_again(name, frozen):
+    ours, _ = pair("gru", dtype=torch.float32)
+    x = torch.randn(2, 2, 4)
+    tensor = x if name == "input" else ours.weight_hh_l0
+    values = torch.cat([torch.ones(16), tensor.detach().flatten()])
+    buffer = values.clone()
+    tensor.data = buffer[16:].view(tensor.shape)
+    expected = rnnprims.torch.swap_modules(ours, frozen=frozen)(x)
+    buffer.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=f"^{name}: .* a storage is freed"):
+        ours(x)
+    buffer.untyped_storage().resize_(values.nbytes)
+    buffer.copy_(values)
+    assert_agree(ours(x), expected, 0)
+
+
+def test_packed_batches_of_one_size_share_a_binding_whatever_their_lengths(monkeypatch):
+    def check(lengths):
+        x = torch.nn.utils.rnn.pack_padded_sequence(torch.randn(5, 3, 4).double(), lengths)
+        x.data.requires_grad_()
+        assert_agree(results(ours, x), results(theirs, x))
+
+    ours, theirs = pair("lstm", bidirectional=True)
+    check([5, 3, 2])
+    monkeypatch.delattr("rnnprims.torch.on_cpu.bind_tensors")
+    for lengths in [5, 1, 1], [5, 5, 5], [5, 4, 2]:
+        check(lengths)
+
+
 def test_a_lazily_negated_input_is_read_by_its_values():
     ours, theirs = pair("gru", input_size=1)
     x = torch.full((1, 1, 1), 1j, dtype=torch.complex128).conj().imag
