@@ -17,7 +17,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 class _DlTensor(Record):
     data: int
     device: int  # two C ints: its type and its number
-    form: int  # the rank, as a C int; a byte each for the type's code and its bits; its lanes
+    form: int  # from the low end: the rank (4 bytes), the type's code (1), bits (1) and lanes (2)
     shape: int
     strides: int  # in elements
     byte_offset: int

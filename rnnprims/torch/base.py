@@ -6,15 +6,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from rnnprims.runtime import forks
 from rnnprims.torch import context, emitter
 from rnnprims.torch.frozen import Freezer, refuse_training
 
+# PyTorch's forward pre-hooks that compute a weight from tensors whose names start with its own.
+WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
+
 
 class KernelModule(nn.Module):
-    """It has no attribute of its own until it is frozen. Its private names and those of its
-    subclasses are long, since `swap_modules` mixes them into users' classes."""
+    """A module that runs on our kernels, and can be frozen.
+
+    `swap_modules` mixes this class into users' classes without calling `__init__`. So it needs no
+    attribute on the instance, and its private names are long enough not to clash with theirs.
+    """
 
     __jit_ignored_attributes__ = ("_freezer",)
     _freezer: Freezer | None = None
@@ -36,8 +45,8 @@ class KernelModule(nn.Module):
                 "swap_modules(model, frozen=True, dtype='int8')",
                 stacklevel=2,
             )
-        # No counter shows these. A new parameter may be another view of the old one's memory, and
-        # a parametrization may follow the mode.
+        # No version counter shows these changes: a new parameter may be another view of the old
+        # one's memory, and a parametrization may depend on the mode.
         is_unseen = isinstance(value, nn.Parameter) or name == "training"
         if is_unseen and self._freezer and value is not getattr(self, name, None):
             self._freezer.forget()
@@ -67,7 +76,8 @@ class KernelModule(nn.Module):
     def _frozen_weights(
         self, route: str, names: Sequence[str], weights: Sequence[Tensor]
     ) -> tuple[Freezer, Sequence[Tensor]] | None:
-        """If the call runs on packed weights: those, and the stored tensors that they follow."""
+        """The packed weights, and the tensors whose changes make them stale. None if the call
+        does not run on packed weights."""
         if self._freezer is None:
             return None
         if route == context.TRANSFORMED:
@@ -99,10 +109,14 @@ class KernelModule(nn.Module):
         return tracer.create_proxy("call_method", "_run_kernels", (self, *arguments), {})
 
     def _sources_of(self, name: str) -> list[Tensor]:
-        """What pruning, a norm or a parametrization computes this weight from at every call. It is
-        listed once more for each parametrization, so that adding or removing one shows."""
+        """The tensors from which PyTorch's pruning, norms or parametrizations compute this weight,
+        or none if other code sets it. The list is repeated for each parametrization, so that
+        adding or removing one changes it."""
         chains: Any = self._modules.get("parametrizations") or ()
         count = len(chains[name]) if name in chains else 0
+        hooks = self._forward_pre_hooks.values()
+        if not (count or any(isinstance(hook, WEIGHT_HOOKS) for hook in hooks)):
+            return []
         prefixes = f"{name}_", f"parametrizations.{name}."
         return [
             tensor

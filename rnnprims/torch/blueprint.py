@@ -89,10 +89,6 @@ class Blueprint:
         return slot
 
     def plain_weights(self, parameters: Sequence[Array], concatenate: Concatenate) -> PlainWeights:
-        return self.join_biases(self.views(parameters), concatenate)
-
-    def views(self, parameters: Sequence[Array]) -> PlainWeights:
-        """The plain weights, but for a pair in place of a bias that is kept as two."""
         for name, shape, parameter in zip(self.names, self.shapes, parameters, strict=True):
             if parameter.shape != shape:
                 raise ValueError(f"{name}: expected shape {shape}, found {tuple(parameter.shape)}")
@@ -103,27 +99,22 @@ class Blueprint:
                 array = parameters[position]
                 if self._two_biases and not is_matrix:
                     pair = array, parameters[position + 1]
-                    cell[name] = [bias.reshape(-1, self.desc.hidden_size) for bias in pair]
+                    cell[name] = self._joined_bias(pair, concatenate)
                 else:
                     cell[name] = (array.T if is_matrix else array).reshape(shape)
             cells.append(cell)
         return cells
 
-    def join_biases(self, views: PlainWeights, concatenate: Concatenate) -> PlainWeights:
-        """The plain weights, from the values that are in their `views` now."""
-        if not self._two_biases:
-            return views
-        cells, summed = [], self._summed_gates
-        for cell in views:
-            first, second = cell["bias"]
-            bias = first + second
-            if summed < len(bias):
-                bias = concatenate((bias[:summed], first[summed:], second[summed:]))
-            cells.append({**cell, "bias": bias})
-        return cells
+    def _joined_bias(self, pair: Sequence[Array], concatenate: Concatenate) -> Array:
+        first, second = (bias.reshape(-1, self.desc.hidden_size) for bias in pair)
+        bias, summed = first + second, self._summed_gates
+        if summed == len(bias):
+            return bias
+        return concatenate((bias[:summed], first[summed:], second[summed:]))
 
     def holders(self, first: int) -> tuple[Holder, ...]:
-        """Of the plain weights, or of their gradients, if the parameters stand from `first` on."""
+        """Which of a call's tensors hold each plain weight, if the parameters start at position
+        `first`. The same goes for their gradients."""
         size, summed = self._bias_size, self._summed_gates * self.desc.hidden_size
 
         def holder(slot: Slot) -> Holder:

@@ -86,11 +86,12 @@ def run(
         _, batch_sizes, order, inverse = packed
         if order is not None:
             inputs = inputs[:first_state] + [_in_order(t, order) for t in inputs[first_state:]]
-    if settings[2] or cell_trains:
+    if settings[2] or cell_trains:  # there is dropout, between layers or within the cell
         if frozen:
             refuse_training()
         seed = torch.randint(2**62, (), device=x.device if x.is_cuda else "cpu")
     narrow, save = context.autocast_dtype(x), False
+    # `save` is whether backward may follow. A loop finds that sooner than `any` does.
     for tensor in inputs if torch.is_grad_enabled() else ():
         if save := tensor.requires_grad:
             break
@@ -105,8 +106,9 @@ def run(
     elif route == EAGER:
         operation = operation_for(settings, x.dtype, x.device, narrow)
         if save:
-            rows = rows if lengths is None else (lengths.clone(), *rows[1:])
-            x = _apart(x, settings[1])
+            if lengths is not None:  # the caller may change them before backward
+                rows = lengths.clone(), batch_sizes, seed
+            x = _copy_if_torch_would(x, settings[1])
             outputs = Recurrence.apply((operation, rows), x, *inputs[1:])
         else:
             outputs = operation.forward(inputs, rows, False)
@@ -122,7 +124,7 @@ def run(
     return outputs, narrow
 
 
-def _apart(x: Tensor, batch_first: bool) -> Tensor:
+def _copy_if_torch_would(x: Tensor, batch_first: bool) -> Tensor:
     """On a CPU, torch.nn saves a copy of an x that is not dense and time-major. So a model may go
     on to change such an x, as in `x += lstm(x)[0]`."""
     if x.is_cpu and x.layout is torch.strided:

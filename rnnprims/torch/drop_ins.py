@@ -26,7 +26,7 @@ class DropIn(KernelModule):
     _state_count = 1
 
     def _kernel_settings(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
-        """With the names of the weights."""
+        """The operation's settings, and the names of the weights in the order of its inputs."""
         raise NotImplementedError
 
     def _torch_result(self, packed: PackedSequence | None, outputs: Sequence[Tensor]) -> Any:
@@ -38,11 +38,12 @@ class DropIn(KernelModule):
     def _autocast_dtypes(
         self, narrow: torch.dtype, mixed: torch.dtype, packed: bool
     ) -> Sequence[torch.dtype]:
-        """Those of torch.nn's outputs on a CPU. What it computes from a product alone is `narrow`,
-        and what it mixes with the old state is promoted."""
+        """The types of torch.nn's outputs under autocast. One that comes from a product alone is
+        `narrow`, and one that also takes in the old state is `mixed`."""
         raise NotImplementedError
 
     def _needs_loop(self, x: Any) -> bool:
+        """Whether an export needs the emitter's loop over time in place of torch.nn's operator."""
         return False
 
     def _run_kernels(self, input: Any, hx: Any) -> Any:
@@ -94,7 +95,8 @@ class DropIn(KernelModule):
 
 
 class _StackDropIn(DropIn, nn.RNNBase):
-    """TorchScript wants a class's overloads of `forward`, and the method, in its own body."""
+    """The base of LSTM, GRU and RNN. Each repeats `forward` and its overloads, since TorchScript
+    looks for them only in the class's own body."""
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels take the weights from wherever they lie."""
@@ -333,7 +335,7 @@ def _refused_projection(proj_size: int) -> dict[str, int]:
 
 
 class _CellDropIn(DropIn, nn.RNNCellBase):
-    """TorchScript compiles the branch of `forward` that calls torch.nn's, and no other."""
+    """The base of the cells. Of their `forward`, TorchScript compiles only the first branch."""
 
     def _cell_mode(self) -> str:
         raise NotImplementedError

@@ -195,7 +195,7 @@ def _layers(
 
 
 def _keys(desc: RnnDesc, seed: Tensor | None, cell: int, x: Tensor) -> dict[str, Tensor]:
-    """Of the masks within a cell, by the buffer of their draws, each as (T, N, 1)."""
+    """The random keys of a cell's own dropout masks, each (T, N, 1), by their name in `DRAWS`."""
     if seed is None or programs_of(desc, training=True)[0].find_part("keys") is None:
         return {}
     time, row = _positions(x, 0), _positions(x, 1)
@@ -264,7 +264,7 @@ def _unroll(advance: Any, sequences: list[Tensor], states: list[Tensor]) -> list
 
 
 def _loop(advance: Any, sequences: list[Tensor], states: list[Tensor]) -> list[Tensor]:
-    """As an operator, which takes no tensors that share memory."""
+    """`_unroll` as a `torch.while_loop`. That takes no tensors that share memory, so it clones."""
 
     def goes_on(time: Tensor, y: Tensor, *states: Tensor) -> Tensor:
         return time < steps
@@ -293,7 +293,7 @@ def _step_weights(program: Program, weights: dict[str, Tensor]) -> dict[str, Ten
 
 
 def _products(operand: Tensor, matrix: Tensor, heads: int) -> Sequence[Tensor]:
-    """Of each slot."""
+    """The operand (N, K) times each slot of the matrix (K / heads, slots, units)."""
     if heads == 1:
         return (operand @ matrix.flatten(1)).chunk(matrix.shape[1], 1)
     by_head = operand.unflatten(1, (heads, -1)), matrix.unflatten(2, (heads, -1))

@@ -18,7 +18,7 @@ def joined(
     sequence: Tensor | PackedSequence, batch_first: bool, lengths: Tensor | None, resets: Any,
     mask: Any,
 ) -> Tensor:  # fmt: skip
-    """At least one of the two is given. The rows of a packed sequence come out sorted."""
+    """`resets` or `mask` may be None, but not both. A packed sequence's rows come out sorted."""
     order: Tensor | None = None
     shape: tuple[int, ...]
     if isinstance(sequence, PackedSequence):
@@ -45,7 +45,8 @@ def joined(
 
 
 def _batch_of(packed: PackedSequence, given: Any) -> int:
-    """A graph cannot read `batch_sizes`. It takes the flags' word, which the operation checks."""
+    """N. A compiled graph cannot read `batch_sizes`, so it takes N from the `given` flags, and the
+    operation checks it later."""
     if packed.sorted_indices is not None:
         return packed.sorted_indices.shape[0]
     if torch.compiler.is_dynamo_compiling() and isinstance(given, Tensor) and given.dim() == 2:
@@ -64,7 +65,8 @@ def _check(name: str, given: Any, shape: tuple[int, ...], device: torch.device) 
 
 
 def _checked_lengths(lengths: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor:
-    """No operation sees them once they are folded in. A recording checks their shape alone."""
+    """They are checked here, since the operation sees only the flags. A trace or an export can
+    check their shape, but not their values."""
     steps, batch = (*shape, 1)[:2]
     if tuple(lengths.shape) != shape[1:] and tuple(lengths.shape) != (batch,):
         raise ValueError(f"lengths: expected shape ({batch},), found {tuple(lengths.shape)}")

@@ -56,6 +56,8 @@ class Freezer:
         return Freezer, (self.dtype,)
 
     def forget(self) -> None:
+        # The sources' addresses and versions at the packing, the operations, and the sources. They
+        # are one tuple, so that no thread sees a mix of two packings.
         self._held: tuple[Any, Any, Any] = None, None, None
 
     def run(

@@ -19,6 +19,7 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import stored_model
 from rnnprims.torch import blueprint
+from rnnprims.torch.base import WEIGHT_HOOKS
 from rnnprims.torch.operation import check_storage
 from rnnprims.torch.recurrent import Recurrent
 from rnnprims.weights import conventions, flat
@@ -27,7 +28,6 @@ from rnnprims.weights.plain import PlainWeights
 _STACKS = nn.LSTM, nn.GRU, nn.RNN
 _CELLS = nn.LSTMCell, nn.GRUCell, nn.RNNCell
 _QUANTIZED = dynamic.LSTM, dynamic.GRU, dynamic.LSTMCell, dynamic.GRUCell, dynamic.RNNCell
-_WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
 
 
 def import_module(module: Any) -> Network:
@@ -71,7 +71,7 @@ def _extra_behaviour(module: Any) -> str | None:
     if own:
         return "what its own forward does"
     hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-    return "its hooks" if any(not isinstance(hook, _WEIGHT_HOOKS) for hook in hooks) else None
+    return "its hooks" if any(not isinstance(hook, WEIGHT_HOOKS) for hook in hooks) else None
 
 
 def _tensors(module: Any, names: Iterable[str]) -> list[torch.Tensor]:

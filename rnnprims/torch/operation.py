@@ -101,7 +101,7 @@ class Operation:
         return call, checked_lengths(call, lengths)
 
     def _forward_primitive(self, call: Call, training: bool) -> tuple[Forward, Array]:
-        """With the packed weights, if they are frozen."""
+        """The primitive, and its packed weights if they are frozen."""
         if self._frozen:
             return self._frozen.inference(call)[::2]
         kind = "forward_training" if training else "forward_inference"
@@ -119,7 +119,7 @@ class Operation:
         return [call.y_shape, *call.state_shapes]
 
     def _dense_inputs(self, call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Raises, or gives them with a copy in place of each that the kernels cannot read."""
+        """Checks the inputs, and copies each one whose layout or type the kernels cannot read."""
         if len(inputs) > len(self._names):
             raise ValueError("attention: expected None, since this cell takes no attention")
         if len(inputs) < len(self._names):
@@ -161,7 +161,7 @@ def new_receipt(seed: Tensor | None) -> np.ndarray:
 
 
 def zeroed_workspace(size: int, x: Tensor) -> Tensor:
-    """It starts on a page, since its layout follows from its address."""
+    """A workspace that starts on a page, since its layout depends on its address."""
     buffer = x.new_zeros(size + PAGE, dtype=torch.uint8)
     # Through DLPack the slice gets a storage of its own, in which its offset is 0.
     return torch.from_dlpack(buffer[-buffer.data_ptr() % PAGE :][:size])

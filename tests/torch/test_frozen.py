@@ -146,6 +146,18 @@ def test_computed_weights_are_packed_when_what_they_follow_from_changes(packings
         assert len(packings) == count + 1
 
 
+def test_a_weight_that_the_users_code_computes_is_never_stale():
+    x, found = torch.randn(3, 2, 4), []
+    theirs = nn.GRU(4, 4)
+    for module in swap_modules(copy.deepcopy(theirs), frozen=True), theirs:
+        module.weight_hh_l0_raw = module.weight_hh_l0  # as AWD-LSTM's weight dropout has it
+        del module.weight_hh_l0
+        for scale in 0.5, 1.0:
+            module.weight_hh_l0 = scale * module.weight_hh_l0_raw
+            found.append(module(x))
+    assert_agree(found[:2], found[2:], 1e-6)
+
+
 def test_it_refuses_to_train_until_it_is_swapped_again():
     ours, theirs = frozen_pair()
     refusal = pytest.raises(RuntimeError, match=r"^frozen: .* without frozen=True")
