@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 import sys
 
 import pytest
@@ -13,6 +14,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 # Compiling makes many objects, and each full collection would visit all of PyTorch's.
 gc.set_threshold(100_000, 50, 100)
+# A shell's background job ignores Ctrl-C, and so would the processes that tests start.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Markers, and whether the tests that have them can run here.
 SYSTEMS = {"posix": os.name == "posix", "linux": sys.platform == "linux"}

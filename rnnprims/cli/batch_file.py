@@ -1,6 +1,5 @@
 """Splits a batch file into lines of words, with benchdnn's comments and continuations."""
 
-import codecs
 import re
 from pathlib import Path
 
@@ -8,14 +7,13 @@ from rnnprims.cli.arguments import Word
 
 # A comment, or a word. Between double quotes, a word may have spaces.
 _PIECE = re.compile(r'#.*|((?:"[^"]*"|\S)+)')
-_LINE_END = re.compile(r"\r\n?|\n")
 
 
 def read_lines(path: Path) -> list[list[Word]]:
     """A backslash at the end continues a line. If it touches a word, it also continues the word."""
     lines: list[list[Word]] = []
     continues_line = continues_word = False
-    for number, text in enumerate(_LINE_END.split(_read_text(path)), 1):
+    for number, text in enumerate(_read_text(path).split("\n"), 1):
         place, pieces = f"{path}:{number}", [piece for piece in _PIECE.findall(text) if piece]
         if not pieces:
             continue
@@ -36,16 +34,10 @@ def read_lines(path: Path) -> list[list[Word]]:
 
 
 def _read_text(path: Path) -> str:
-    """UTF-8, or the UTF-16 with a byte-order mark that Windows PowerShell's `>` writes."""
-    data = path.read_bytes()
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "UTF-16" if is_wide else "UTF-8"
     try:
-        text = data.decode(encoding)
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        line = len(_LINE_END.split(data[: error.start].decode(encoding)))
+        line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
         raise ValueError(
-            f"{path}:{line}: expected {encoding} text, found the byte {data[error.start]:#04x}; "
-            "save it as UTF-8"
+            f"{path}:{line}: expected UTF-8 text, found the byte {byte:#04x}; save it as UTF-8"
         ) from error
-    return text.removeprefix("\ufeff")

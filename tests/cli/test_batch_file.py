@@ -29,12 +29,6 @@ def test_marks_line_ends_and_comments_change_nothing(files, mark, line_end, text
     assert read_lines(Path("shapes")) == LINES
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_a_file_from_windows_powershell_is_read(files, encoding):
-    files({"shapes": ("\ufeff" + TEXT.replace("\n", "\r\n")).encode(encoding)})
-    assert read_lines(Path("shapes")) == LINES
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -51,8 +45,7 @@ def test_a_file_from_windows_powershell_is_read(files, encoding):
         ("sic4\n--batch=absent", "shapes:2: --batch: cannot read absent"),
         ("sic4\n--batch=shapes", "shapes:2: --batch: shapes includes itself"),
         ("sic4\n# Größe".encode("cp1252"), "shapes:2: expected UTF-8 text"),
-        ("sic4\r# Größe".encode("cp1252"), "shapes:2: expected UTF-8 text"),
-        ("sic4\r\nsic5".encode("utf-16")[:-1], "shapes:2: expected UTF-16 text"),
+        ("sic4".encode("utf-16"), "shapes:1: expected UTF-8 text"),
         ("# nothing\n", "shapes: expected a problem, found none"),
     ],
 )

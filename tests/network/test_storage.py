@@ -138,7 +138,8 @@ def test_the_format_has_every_option():
     def options(kind):
         return {field.name for field in dataclasses.fields(kind) if field.init}
 
-    unsaved = {"cell", "steps", "batch", "quantization"}  # a network sets none but the first
+    # A network sets none of these but the first.
+    unsaved = {"cell", "steps", "batch", "quantization", "data_dtype"}
     assert {*storage.NETWORK_KEYS, "fpmath"} == options(rp.RnnDesc) - unsaved
     for name, cell in BUILT_IN.items():
         assert set(storage.CELL_KEYS[name]) == options(cell)

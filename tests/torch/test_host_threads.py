@@ -39,7 +39,6 @@ def check_drop_in():
 
 
 def check_that_ctrl_c_spoils_nothing_while_the_first_module_imports_the_compiler():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     pending = [signal.SIGINT]
 
     def interrupt(event, arguments):
