@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rnnprims.cells.activations import StandardCell
 from rnnprims.cells.expr import Expr
+from rnnprims.cells.standard import StandardCell
 from rnnprims.cells.trace import Step
 from rnnprims.runtime import options
 

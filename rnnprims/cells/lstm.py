@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rnnprims.cells.activations import StandardCell, clip_option, limit
 from rnnprims.cells.expr import Expr
+from rnnprims.cells.standard import StandardCell, clip_option, limit
 from rnnprims.cells.trace import Step
 from rnnprims.runtime import options
 

@@ -143,6 +143,10 @@ class Program:
         """The index of the first part of this kind."""
         return next((i for i, part in enumerate(self.parts) if part.kind == kind), None)
 
+    @property
+    def takes_attention(self) -> bool:
+        return self.find_part("attention") is not None
+
     @lazy
     def reads_h(self) -> bool:
         """Whether `backward` writes a gradient of h, to which the first stage's GEMM then adds."""

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
-from rnnprims.cells.activations import StandardCell
 from rnnprims.cells.base import Cell, trace
 from rnnprims.cells.gru import Gru
 from rnnprims.cells.lstm import Lstm
 from rnnprims.cells.program import Program, with_rounded_output
+from rnnprims.cells.standard import StandardCell
 from rnnprims.conf.static import Quantization
 from rnnprims.runtime import options
 

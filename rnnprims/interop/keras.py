@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rnnprims.cells import Activation, Gru, Lstm, Rnn
-from rnnprims.cells.activations import StandardCell
+from rnnprims.cells.standard import StandardCell
 from rnnprims.interop.keras_model import choose_layer
 from rnnprims.network.layers import Network
 from rnnprims.network.output import ALL_STEPS

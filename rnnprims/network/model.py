@@ -107,7 +107,7 @@ class Model:
 
     @property
     def takes_attention(self) -> bool:
-        return programs_of(self.desc)[0].find_part("attention") is not None
+        return programs_of(self.desc)[0].takes_attention
 
     def with_weights(self, weights: PlainWeights) -> Model:
         return Model.rounding(self._primitives, weights)

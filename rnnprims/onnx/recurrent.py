@@ -9,7 +9,8 @@ import onnx
 from onnx import AttributeProto
 
 from rnnprims.cells import Activation, Gru, Lstm, Rnn
-from rnnprims.cells.activations import ONNX_FORMULAS, StandardCell
+from rnnprims.cells.activations import ONNX_FORMULAS
+from rnnprims.cells.standard import StandardCell
 from rnnprims.onnx.model import operator_name
 from rnnprims.runtime import options
 from rnnprims.weights import conventions

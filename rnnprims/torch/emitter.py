@@ -149,7 +149,7 @@ def _check_shapes(
     for name, tensor, shapes in checks:
         if not any(len(shape) == tensor.dim() and shape == tensor.shape for shape in shapes):
             raise ValueError(f"{name}: expected shape {shapes[0]}, found {tuple(tensor.shape)}")
-    if bool(attention) != (programs_of(desc)[0].find_part("attention") is not None):
+    if bool(attention) != programs_of(desc)[0].takes_attention:
         expected = "None, since this cell takes none" if attention else f"shape {scores}"
         raise ValueError(f"attention: expected {expected}")
 

@@ -60,7 +60,7 @@ class Operation:
         self._frozen, self._one_step = frozen, self.blueprint.one_step
         self._real = np.dtype(self.desc.dtype)
         self._n_states = len(self.desc.state_sizes)
-        self._takes_attention = programs_of(self.desc)[0].find_part("attention") is not None
+        self._takes_attention = programs_of(self.desc)[0].takes_attention
         parameters = [] if frozen else self.blueprint.names
         self._names = ["input", *parameters, *["state"] * self._n_states * stateful]
         self._first_state, self._attention = 1 + len(parameters), len(self._names)
