@@ -1,11 +1,13 @@
 """Small kernels on the driver layer alone: the probe, and the constants of the cost model.
 
 A constant is what one more turn of a loop costs, in the SM's own clocks, so neither the launch nor
-the clock rate enters it. Each turn takes the last one's result, so turns cannot overlap.
+the clock rate enters it. Each turn takes the last one's result, so turns cannot overlap. Only a
+launch is timed by the host.
 """
 
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,14 @@ import numpy as np
 from cuda import pathfinder
 
 from perf.gpu.runner import emit
+from rnnprims.cuda import cost
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR, WARP
 from rnnprims.cuda.kernels import int8
 from rnnprims.cuda.kernels.formats import format_of
-from rnnprims.cuda.kernels.persistent import team_arrive, team_wait
+from rnnprims.cuda.kernels.on_chip import finish_copies
+from rnnprims.cuda.kernels.team import team_arrive, team_wait
 from rnnprims.cuda.runtime import driver
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
 from rnnprims.cuda.runtime.recording import Recording
@@ -30,6 +34,7 @@ THREADS = 256  # of a typical persistent block
 
 _real = np.float32
 _SOURCE = Path(__file__).read_text()  # for the keys: the kernel cache knows only the library's
+_CHAINS = 4  # independent products that each warp has in flight
 _FETCHES = 8  # vectors that each thread has in flight
 
 # Takes (value, memory, turn) and returns the next value. `memory` starts as zeros.
@@ -106,6 +111,25 @@ def _shuffle(value: Any, memory: Any, turn: Any) -> Any:
     return value
 
 
+def _products(value: Any, chains: int) -> Any:
+    """Each chain is `REPEATS` dependent TF32 products."""
+    factors = ptx.round_factors("tf32", [value] * 4)
+    totals = [(value + _real(chain),) * 4 for chain in range(chains)]
+    for _ in range(REPEATS):
+        totals = ptx.mma("tf32", [(factors, factors[:2], total) for total in totals])
+    return sum((total[0] for total in totals[1:]), totals[0][0]) * _real(0)
+
+
+@unrolled
+def _one_chain(value: Any, memory: Any, turn: Any) -> Any:
+    return _products(value, 1)
+
+
+@unrolled
+def _several_chains(value: Any, memory: Any, turn: Any) -> Any:
+    return _products(value, _CHAINS)
+
+
 @unrolled
 def _l2_load(value: Any, memory: Any, turn: Any) -> Any:
     word = 0
@@ -143,8 +167,7 @@ def _fetch(value: Any, memory: Any, turn: Any) -> Any:
     for index in range(_FETCHES):
         offset = (ptx.thread_index() + index * THREADS) * VECTOR
         ptx.start_copy(VECTOR, offset, memory + offset, VECTOR)
-    ptx.commit_copies()
-    ptx.wait_for_copies(0)
+    finish_copies()
     return value
 
 
@@ -155,8 +178,33 @@ def _barrier(value: Any, memory: int, turn: int) -> Any:
     return value
 
 
+def _clocks_per_launch() -> float:
+    """For empty kernels in one stream, so the host's time if that is longer than the GPU's.
+    The clock rate comes from a kernel's own count over a long loop."""
+    gpu, entry = driver.current_device(), _loop(_fma, WARP, 0, False)
+    counted = np.zeros(1 + WARP, np.int64)
+    results = Buffer.holding(gpu, counted)
+
+    def seconds(launches: int, turns: int) -> float:
+        recording, samples = Recording(gpu), []
+        with gpu:
+            for _ in range(launches):
+                recording.launch(entry, (1,), results.address, 0, turns)
+            for _ in range(SAMPLES):
+                start = time.perf_counter()
+                recording.replay((), DEFAULT_STREAM)
+                gpu.synchronize(DEFAULT_STREAM)
+                samples.append(time.perf_counter() - start)
+            gpu.download(counted, results.address, DEFAULT_STREAM)
+            gpu.synchronize(DEFAULT_STREAM)
+        return min(samples)
+
+    launch_seconds, loop_seconds = seconds(TURNS, 0) / TURNS, seconds(1, TURNS * TURNS)
+    return launch_seconds * int(counted[0]) / loop_seconds
+
+
 def measure_constants() -> None:
-    """Emits each under its name in rnnprims/cuda/tiling.py. The one that could hang is last."""
+    """Emits each under its name in rnnprims/cuda/cost.py. The one that could hang is last."""
 
     def report(constant: str, measures: str, value: float) -> None:
         emit("Constants", {"constant": constant, "measures": measures, "value": value})
@@ -165,11 +213,14 @@ def measure_constants() -> None:
     for constant, measures, turn in (
         ("_FMA_LATENCY", "clocks of a dependent FMA", _fma),
         ("_SHUFFLE_LATENCY", "clocks of a shuffle and its sum", _shuffle),
+        ("_MMA_LATENCY", "clocks of a dependent mma.sync", _one_chain),
         ("_LATENCY", "clocks of an acquiring load from L2", _l2_load),
     ):
         report(constant, measures, clocks_per_turn(turn) / REPEATS)
+    clocks = clocks_per_turn(_several_chains, 2 * cost.SCHEDULERS * WARP) / (2 * _CHAINS * REPEATS)
+    report("_MMA", "clocks between two mma.sync of one scheduler", clocks)
     clocks = clocks_per_turn(_hand_over, THREADS, shared=8 * THREADS)
-    report("_LATENCY", "clocks of a store, a barrier and a load in shared memory", clocks)
+    report("_BLOCK_BARRIER", "clocks of a store, a barrier and a load in shared memory", clocks)
     report("_EQUATIONS", "clocks of an LSTM's equations", clocks_per_turn(_lstm))
     # The model counts this one in instructions. Eight warps keep each of four schedulers issuing.
     clocks = clocks_per_turn(_quantize, 32 * WARP, shared=4 * VECTOR) / 8
@@ -177,6 +228,7 @@ def measure_constants() -> None:
     fetched = _FETCHES * THREADS * VECTOR
     clocks = clocks_per_turn(_fetch, THREADS, cores, fetched)
     report("_L2_BYTES_PER_CLOCK", f"bytes a clock into each of {cores} SMs", fetched / clocks)
+    report("_LAUNCH", "clocks of a launch, one of many in a stream", _clocks_per_launch())
     for blocks in sorted({min(size, cores) for size in (2, 8, 32, 64, cores)}):
         clocks = clocks_per_turn(_barrier, THREADS, blocks)
         report("_TEAM_BARRIER", f"clocks of a barrier among {blocks} blocks", clocks)

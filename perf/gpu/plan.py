@@ -23,7 +23,7 @@ _TEST_GROUPS = {
     "timetables": ("test_timetables.py", "test_"),
     "narrow": ("test_narrow_weights.py", "test_"),
 }
-_SMOKE_FILES = "test_parity.py test_tensor_cores.py test_research_cells.py"
+_SMOKE_FILES = " ".join(dict.fromkeys(file for file, _ in _TEST_GROUPS.values()))
 # Not initcheck: kernels load padding that nothing wrote, and then mask it.
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 

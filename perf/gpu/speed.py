@@ -38,7 +38,7 @@ EVENT_SAMPLES = 15
 _PASSES = {
     "Forward": (contenders.forward, contenders.forward, list(PRECISIONS)),
     "Training": (contenders.training, contenders.training, list(PRECISIONS)),
-    "Families": (contenders.families, contenders.forward, ["float32"]),
+    "Families": (contenders.families, contenders.forward, ["default", "float32"]),
 }
 _SELF_CHECK = "the (persistent|tensor-core)"  # starts the warning that a kernel has failed it
 _FAMILY_OF = {

@@ -302,6 +302,7 @@ class TorchBackend(DeviceBackend):
 
     @property
     def stream(self) -> int:
+        # The public `current_stream` builds an object in each call.
         return self._torch._C._cuda_getCurrentRawStream(self.device.ordinal)
 
     def view(self, array: Array) -> View:

@@ -24,11 +24,13 @@ from rnnprims.cuda.runtime.recording import Recording
 
 
 class Passes(NamedTuple):
-    data: bool
+    """What a backward call computes."""
+
+    data: bool  # the recurrence, which gives the gradients of the gates
     dx: bool
     dstate: bool
     weights: bool
-    accumulate: bool
+    accumulate: bool  # the gradients of the weights are added to the caller's arrays
     keeps_gates: bool  # the gate gradients of all layers are in a buffer of the caller's
 
 
@@ -158,10 +160,8 @@ def record_backward(
             elif passes.dx:
                 _input_gradient(grid, 0, diff_gates, grid.user_sequence(dx, conf.slc))
         if passes.weights:
-            splits, first = (
-                _weight_gradients(grid, layer, diff_gates),
-                len(words) - unpackers[layer].n_words,
-            )
+            splits = _weight_gradients(grid, layer, diff_gates)
+            first = len(words) - unpackers[layer].n_words
             packed = grid.address("diff_weights")
             unpackers[layer].record(
                 recording, packed, pair, words[first:], splits, int(passes.accumulate)

@@ -11,14 +11,12 @@ from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.phases import CellSpec, cell_spec
+from rnnprims.cuda.search import is_faster, persistent_tiling, step_gemm_tile
 from rnnprims.cuda.tiling import (
     CudaTarget,
     PersistentTiling,
     StepTiling,
     batch_class,
-    is_faster,
-    persistent_tiling,
-    step_gemm_tile,
     step_tiling,
 )
 

@@ -17,9 +17,9 @@ from rnnprims.conf.target import LINE
 from rnnprims.cuda.backends import c_strides, matrix_strides
 from rnnprims.cuda.backward import Passes
 from rnnprims.cuda.codegen.ptx import VECTOR
-from rnnprims.cuda.executor import Executor, array_words
+from rnnprims.cuda.executor import Executor
 from rnnprims.cuda.kernels.plain import BiasPair
-from rnnprims.cuda.pack import packing
+from rnnprims.cuda.pack import array_words, packing
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.weights.plain import Holder
@@ -49,8 +49,8 @@ class DirectCall:
         if self._in_place:
             names = (name for cell in layout.shapes for name, _ in cell)
             pairs = zip(names, holders, strict=True)
-            # The layer GEMM can copy four bytes at a time.
-            copied = MATRICES[itemsize >= 4 :]
+            # The layer GEMM takes any matrix that starts on a multiple of four bytes.
+            copied = [name for name in MATRICES if name != "layer" or itemsize < 4]
             self.aligned = [h for n, h in pairs if n in copied and isinstance(h, int)]
         elif holders:
             layout = layout.for_one_pass(not conf.is_fwd)

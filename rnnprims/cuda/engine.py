@@ -10,7 +10,7 @@ from rnnprims.conf.call import Call
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.rnn import RnnConf
-from rnnprims.cuda import backends, executor, self_check
+from rnnprims.cuda import backends, executor, pack, self_check
 from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, describe, for_one_pass
 from rnnprims.cuda.direct import DirectCall
 from rnnprims.cuda.runtime import driver, memory
@@ -55,7 +55,7 @@ class CudaEngine(executor.Executor):
     def pack(
         layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads
     ) -> memory.Buffer:
-        return executor.pack(layout, weights, None)
+        return pack.pack(layout, weights, None)
 
     @staticmethod
     def describe(conf: RnnConf) -> list[str]:

@@ -1,28 +1,27 @@
 """Runs one conf on one device: finds the addresses of a call's arrays, and replays its launches."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rnnprims.conf.call import Call, call_of
 from rnnprims.conf.checks import run_checked
-from rnnprims.conf.layout import MATRICES, Shapes, WeightsLayout, axes_of
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.signature import OFFSET, SEED, STAMP, UNWANTED, Arguments, signature_of
 from rnnprims.cuda.backends import backend_of
 from rnnprims.cuda.backward import Passes, record_backward
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.conf import CudaConf
-from rnnprims.cuda.grid import draws_masks, record_forward
-from rnnprims.cuda.kernels.plain import BiasPair
+from rnnprims.cuda.forward import record_forward
+from rnnprims.cuda.grid import draws_masks
 from rnnprims.cuda.kernels.rowwise import Seed
-from rnnprims.cuda.pack import packing, unpacker
+from rnnprims.cuda.pack import plain_words, unpacker
+from rnnprims.cuda.row_table import row_table
 from rnnprims.cuda.runtime import capture
 from rnnprims.cuda.runtime.access import DeviceAccess
 from rnnprims.cuda.runtime.driver import Device
-from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.cuda.runtime.recording import Recording
 from rnnprims.engine import Entry, Request
 from rnnprims.runtime.backend import Array
@@ -32,71 +31,6 @@ from rnnprims.runtime.lazy import remember
 # for the stream, so the host keeps it, by the id of the workspace object.
 _stamps: dict[int, int] = {}
 _NO_SEED = Seed()
-
-
-def array_words(name: str, address: int, strides: Sequence[int], twin: int = 0) -> tuple[int, ...]:
-    """A plain array as the kernels that pack and unpack take it."""
-    return address, *((*strides, 0)[axis] for axis in axes_of(name, len(strides))), twin
-
-
-def _words(
-    access: DeviceAccess, shapes: Shapes, arrays: Sequence[Array], reads: bool, writes: bool
-) -> list[int]:
-    """An empty `BiasPair`, and the words of each plain array."""
-    words = [*BiasPair()]
-    for (name, _), array in zip((pair for cell in shapes for pair in cell), arrays, strict=True):
-        words += array_words(name, *access.strided(array, reads, writes))
-    return words
-
-
-def pack(
-    layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], device: Device | None
-) -> Buffer:
-    """Packs device arrays on their own device and stream. NumPy arrays are packed on `device`, or
-    on the current one."""
-    arrays = [
-        cell[name] for cell, named in zip(weights, layout.shapes, strict=True) for name, _ in named
-    ]
-    backend = backend_of(arrays[0])
-    with backend.access(device or backend.device) as access:
-        packed = access.lasting(layout.size)
-        recording, _ = packing(access.device, layout)
-        words = _words(access, layout.shapes, arrays, True, False)
-        recording.replay((packed.address, *words), access.stream)
-    return packed
-
-
-def _row_table(call: Call, lengths: np.ndarray) -> np.ndarray | None:
-    """The rows from the longest to the shortest, their lengths in that order, for packed input each
-    step's first row, and any timetables: see `kernels.rows`. None if all rows are `steps` long."""
-    if not (call.packed or call.has_timetable or (lengths < call.steps).any()):
-        return None
-    order, head = (
-        np.argsort(-lengths[: call.batch], kind="stable"),
-        call.batch + call.steps * call.packed,
-    )
-    table = [order, lengths[order], lengths[call.batch : head]]
-    if call.has_timetable and call.batch:
-        entries = lengths[head:].reshape(-1, call.steps + 1, call.batch)[..., order].swapaxes(1, 2)
-        length, step = lengths[order, None], np.arange(call.steps + 1)
-        steps = np.broadcast_to(length, entries.shape).copy()
-        # Entries that are no steps all land on time T, which no kernel asks for.
-        np.put_along_axis(steps, np.where(step < length, entries >> 1, call.steps), step, axis=2)
-        table.append((steps << 32 | entries & 0xFFFFFFFF).ravel())
-    return np.concatenate(table)
-
-
-class PlainBuffers(Buffer):
-    """Copies of NumPy weights on a device, for a conf that reads them in place."""
-
-    def __init__(self, device: Device, weights: Sequence[Mapping[str, np.ndarray]], shapes: Shapes):
-        buffers, self.words = [], [*BiasPair()]
-        for cell, named in zip(weights, shapes, strict=True):
-            for name, _ in named:
-                array = np.moveaxis(cell[name], 0, -1) if name in MATRICES else cell[name]
-                buffers.append(Buffer.holding(device, array.copy()))
-                self.words += array_words(name, buffers[-1].address, (0,) * array.ndim)
-        super().__init__(device, 0, 0, buffers)
 
 
 class Executor:
@@ -120,7 +54,7 @@ class Executor:
                 record_backward(conf, device, call, False, Passes(*[True] * 6), self._unpackers)
 
     def bind(self, request: Request) -> Entry:
-        """The arrays are other libraries' objects and each launch is Python's, so Python checks."""
+        """Unlike the CPU's entry, this one is Python, since the arrays are other libraries'."""
         call, signature = request.call, signature_of(self.conf, request.call)
         run = self._forward if self.conf.is_fwd else self._backward
 
@@ -141,27 +75,30 @@ class Executor:
     ) -> None:
         """For a call that has been checked, on the current device. `values` are the variables of
         `record_forward`."""
-        self._launch(record_forward, (call, lengths, wants_y), stream, values)
+        self._launch(record_forward, call, lengths, wants_y, stream, values)
 
     def launch_backward(
         self, call: Call, lengths: np.ndarray | None, stream: int, passes: Passes, *values: int
     ) -> None:
         """The same for `record_backward`."""
-        self._launch(record_backward, (call, lengths, passes), stream, values, self._unpackers)
+        self._launch(record_backward, call, lengths, passes, stream, values, self._unpackers)
 
     def _launch(
         self,
         record: Callable[..., Recording],
-        options: tuple[Call, np.ndarray | None, object],
+        call: Call,
+        lengths: np.ndarray | None,
+        wanted: bool | Passes,
         stream: int,
         values: Sequence[int],
         *others: object,
     ) -> None:
-        (call, lengths, passes), scratch = options, values[1]
-        table = None if lengths is None else _row_table(call, lengths)
+        """Replays `record(conf, device, call, ragged, wanted, *others)`, which it records once."""
+        scratch = values[1]
+        table = None if lengths is None else row_table(call, lengths)
         if table is not None:
             capture.send(self._device, scratch + self._table, table, stream)
-        key = call, table is not None, passes
+        key = call, table is not None, wanted
         recording = self._recordings.get(key) or remember(
             self._recordings, key, record(self.conf, self._device, *key, *others)
         )
@@ -213,10 +150,13 @@ class Executor:
             arguments.y is not None, arguments.dx is not None, arguments.state_out is not None,
             bool(gradients), request.accumulates, arguments.diff_gates is not None,
         )  # fmt: skip
+        words = (
+            plain_words(access, shapes, gradients, request.accumulates, True) if gradients else []
+        )
         self.launch_backward(
             request.call, arguments.lengths, access.stream, passes,
             *self._buffers(access, arguments), kept, read(arguments.x), read(arguments.y),
             write(arguments.dx), write(arguments.attention), read(arguments.diff_gates),
             *self._states(read, arguments.state), *self._states(write, arguments.state_out),
-            *(_words(access, shapes, gradients, request.accumulates, True) if gradients else ()),
+            *words,
         )  # fmt: skip

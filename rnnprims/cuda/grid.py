@@ -1,26 +1,21 @@
-"""The grid executor: layers, directions and time, forward, as a recording of launches.
-
-A layer takes one GEMM for the input of both directions, and then its recurrence. In inference, time
-is split into chunks, and a chunk runs through a whole stack of layers before the next starts.
-"""
+"""The grid of layers, directions and time: what `forward` and `backward` both record with."""
 
 import math
 
 from rnnprims.cells import dropout
 from rnnprims.conf.call import Call
 from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
-from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf
-from rnnprims.cuda.kernels import gemm, quantize, rowwise
+from rnnprims.cuda.kernels import quantize, rowwise
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.int8 import Scheme
 from rnnprims.cuda.kernels.params import LayerParams
-from rnnprims.cuda.kernels.plain import LAYER_NAMES, TWIN, BiasPair, PlainRef, cell_names
+from rnnprims.cuda.kernels.plain import TWIN, BiasPair, PlainRef, cell_names
+from rnnprims.cuda.kernels.reorder import WORDS_PER_ARRAY
 from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
-from rnnprims.cuda.kernels.states import STATE_ROWS, Prologue, StateRings, states_kernel
+from rnnprims.cuda.kernels.states import STATE_ROWS, StateRings, states_kernel
 from rnnprims.cuda.kernels.tiles import MatrixRef
-from rnnprims.cuda.pack import WORDS_PER_ARRAY
 from rnnprims.cuda.recurrence import record_recurrence
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording, variables
@@ -68,19 +63,14 @@ class Grid:
 
     def states(self, name: str, layer: int) -> RingRef:
         region = self.conf.regions[name]
-        keeps_all = region.space == "workspace"
-        start, strides = (
-            self.address(name) + layer * region.stride(0),
-            map(region.stride, (1, 2, 3)),
-        )
-        return RingRef(start, *strides, 0, -1 if keeps_all else region.shape[2] - 1)  # type: ignore[call-arg]
+        start = self.address(name) + layer * region.stride(0)
+        mask = -1 if region.space == "workspace" else region.shape[2] - 1  # -1 keeps every step
+        return RingRef(start, region.stride(1), region.stride(2), region.stride(3), 0, mask)
 
     def gates(self, layer: int, first_step: int = 0) -> RingRef:
         region = self.conf.regions["ws_gates"]
-        start, row = (
-            self.address("ws_gates") + layer % region.shape[0] * region.stride(0),
-            region.stride(2),
-        )
+        start = self.address("ws_gates") + layer % region.shape[0] * region.stride(0)
+        row = region.stride(2)
         return RingRef(start, region.stride(1), self.conf.mb * row, row, -first_step, -1)
 
     def user_sequence(self, address: int, width: int) -> SequenceRef:
@@ -144,10 +134,8 @@ class Grid:
     def matrix(self, layer: int, packed: PackedMatrix, columns: int) -> MatrixRef:
         """Describes a packed matrix of both directions. In a backward pass, it is a transposed
         one."""
-        start, stride = (
-            self.weights + packed.offset,
-            self.weights_stride(layer, not self.conf.is_fwd),
-        )
+        start = self.weights + packed.offset
+        stride = self.weights_stride(layer, not self.conf.is_fwd)
         return MatrixRef(start, stride, packed.panel_bytes, packed.k, columns)
 
     def plain(self, layer: int, names: tuple[str, ...]) -> PlainRef:
@@ -266,116 +254,3 @@ class Grid:
                 (self.row_blocks(self.call.steps),),
                 self.batch, values, conf.layer_width, layer, self.seed, threshold, scale,
             )  # fmt: skip
-
-
-def _quantize_input(grid: Grid, layer: int, start: int, stop: int, source: SourceRef) -> SourceRef:
-    """Quantizes the input of an int8 layer, and returns where the quantized rows are."""
-    conf, strides = grid.conf, map(grid.conf.regions["codes"].stride, range(3))
-    ring = RingRef._make((grid.address("codes") + SCALE_BYTES, *strides, -start, -1))
-    grid.recording.launch(
-        quantize.quantize_input_kernel(conf.kernels_of(layer).cell.format),
-        (grid.row_blocks(stop - start), conf.n_dir),
-        grid.batch, start, stop, source, grid.scheme, ring,
-    )  # fmt: skip
-    return SourceRef(NO_SEQUENCE, ring, source.width)
-
-
-def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologue) -> None:
-    conf, source, gates = grid.conf, grid.source(layer, start), grid.gates(layer, start)
-    packed, kernels = grid.layout.cells[layer * conf.n_dir], conf.kernels_of(layer)
-    bias, rows = grid.weights + packed.bias, (grid.batch, start, stop, source)
-    if max(offsets := (grid.part_offset("x"), grid.part_offset("keys"))) >= 0:
-        grid.recording.launch(
-            rowwise.gate_row_kernel(grid.form), (grid.row_blocks(stop - start), conf.n_dir),
-            *rows, gates, *offsets, grid.seed, layer * conf.n_dir,
-        )  # fmt: skip
-    if packed.layer is None:
-        kernel = rowwise.skipped_input_kernel(grid.form, grid.input_slots, conf.n_states)
-        blocks, stride = (grid.row_blocks(stop - start), conf.n_dir), grid.weights_stride(layer)
-        grid.recording.launch(
-            kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates, prologue
-        )
-        return
-    if (form := kernels.cell.format).is_int8:
-        rows = (grid.batch, start, stop, _quantize_input(grid, layer, start, stop, source))
-    matrix = grid.matrix(layer, packed.layer, grid.layout.input_columns)
-    tile = kernels.input_tile
-    tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
-    parts = tuple(p.part for p in grid.layout.parts if p.part.kind == "input")
-    kernel = gemm.input_kernel(
-        form, tile, conf.n_states, kernels.products, parts * kernels.cell.in_place
-    )
-    plain = grid.plain(layer, LAYER_NAMES)
-    grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue, plain)
-
-
-def record_forward(
-    conf: CudaConf, device: Device, call: Call, ragged: bool, wants_y: bool
-) -> Recording:
-    """Records a forward call. Its variables are those of `Grid`, then the fields of a `Seed`, y,
-    the attention, the initial states and the final states. For weights that are read in place,
-    a `BiasPair` and the words of each plain array follow."""
-    count, arrays = 5 + 2 * conf.n_states, sum(map(len, conf.weights_layout.shapes))
-    n_words = (2 + WORDS_PER_ARRAY * arrays) * conf.kernels.cell.in_place
-    grid = Grid(conf, device, call, ragged, count + n_words)
-    seed, (y, attention, *states) = rowwise.Seed(*grid.others[:3]), grid.others[3:count]
-    grid.plain_words = grid.others[count:]
-    if draws_masks(conf):
-        grid.recording.launch(rowwise.seed_kernel(), (1,), seed, grid.seed)
-    if (static := conf.desc.quantization) is None:
-        _run_layers(grid, y, wants_y, attention, states)
-        return grid.recording
-    # The layers work in float32, so the caller's arrays are dequantized before and quantized after.
-    real_x, real_y, real_h = ((grid.address(f"real_{name}"), "float32") for name in "xyh")
-    initial, final = ((states[index], static.state_dtype) for index in (0, conf.n_states))
-    grid.convert_static((grid.x, "uint8"), real_x, call.x_shape)
-    grid.convert_static(initial, real_h, call.state_shapes[0])
-    grid.x, quantizes_y = real_x[0], wants_y and static.output_dtype == "uint8"
-    states[0] = real_h[0]
-    if quantizes_h := static.state_dtype == "uint8":
-        states[conf.n_states] = real_h[0]
-    _run_layers(grid, real_y[0] if quantizes_y else y, wants_y, attention, states)
-    if quantizes_h:
-        grid.convert_static(real_h, final, call.state_shapes[0])
-    if quantizes_y:
-        grid.convert_static(real_y, (y, "uint8"), call.y_shape)
-    return grid.recording
-
-
-def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[int]) -> None:
-    conf, call = grid.conf, grid.call
-    initial, final = states[: conf.n_states], states[conf.n_states :]
-    if not call.steps:  # there is no GEMM and no recurrence to pass the states on
-        grid.exchange_states(initial, at_end=False, to_rings=True)
-        grid.exchange_states(final, at_end=True, to_rings=False)
-        return
-    prologue = Prologue(grid.rings(), -1, (*initial,), (*final,), grid.address("counters"), 0)
-    row_bytes = tuple(width * grid.form.itemsize for width in conf.desc.state_sizes)
-    for first in range(0, conf.n_layer, conf.stack_layers):
-        top = first + conf.stack_layers - 1
-        is_sum = conf.wiring(top, 1).adds_output
-        if top < conf.n_layer - 1:
-            target = grid.layer_output("ws_grid_comp", top)
-            grid.recording.zero(target.address, is_sum * call.steps * target.time_stride)
-        else:
-            target = grid.user_sequence(y, conf.dlc)
-            has_gaps = call.has_timetable or (grid.batch.table and not call.packed)
-            if wants_y and (is_sum or has_gaps):
-                grid.recording.zero(y, math.prod(call.y_shape) * grid.form.itemsize)
-        for start in range(0, call.steps, conf.chunk_steps):
-            stop = min(start + conf.chunk_steps, call.steps)
-            for layer in range(first, top + 1):
-                cell = layer * conf.n_dir
-                job = prologue._replace(first_cell=-1 if start else cell, teams=grid.teams(layer))
-                _layer_gemm(grid, layer, start, stop, job)
-                output = target if layer == top else grid.within_stack(start)
-                params = grid.params(layer, start, output)
-                pairs = zip(final, row_bytes, strict=True)
-                params = params._replace(
-                    attention=grid.by_time_and_row(attention),
-                    final=tuple(address + cell * call.batch * row for address, row in pairs),
-                    state_bytes=row_bytes,
-                )
-                grid.recur(params, start, stop, layer)
-        if top < conf.n_layer - 1:
-            grid.drop_out(target, top)

@@ -8,17 +8,20 @@ with it, so that can only be reported.
 """
 
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rnnprims.conf.call import describe_call, join_state
 from rnnprims.conf.desc import programs_of
-from rnnprims.conf.layout import dtype_of
+from rnnprims.conf.layout import MATRICES, Shapes, dtype_of
 from rnnprims.conf.signature import Arguments
 from rnnprims.cuda.conf import CudaConf, KernelChoice, configure
-from rnnprims.cuda.executor import Executor, PlainBuffers, pack
+from rnnprims.cuda.executor import Executor
 from rnnprims.cuda.kernels.persistent import persistent_kernel
+from rnnprims.cuda.kernels.plain import BiasPair
+from rnnprims.cuda.pack import array_words, pack
 from rnnprims.cuda.runtime.driver import Device, LaunchRefusedError
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
 from rnnprims.engine import Request
@@ -133,6 +136,19 @@ def _compare(slow: CudaConf, fast: CudaConf, device: Device, advice: str) -> str
     return None
 
 
+class _PlainBuffers(Buffer):
+    """Copies of NumPy weights on a device, for a conf that reads them in place."""
+
+    def __init__(self, device: Device, weights: Sequence[Mapping[str, np.ndarray]], shapes: Shapes):
+        buffers, self.words = [], [*BiasPair()]
+        for cell, named in zip(weights, shapes, strict=True):
+            for name, _ in named:
+                array = np.moveaxis(cell[name], 0, -1) if name in MATRICES else cell[name]
+                buffers.append(Buffer.holding(device, array.copy()))
+                self.words += array_words(name, buffers[-1].address, (0,) * array.ndim)
+        super().__init__(device, 0, 0, buffers)
+
+
 def _run(conf: CudaConf, device: Device, plain_dtype: str) -> list[np.ndarray]:
     """Runs `conf` on seeded input, with weights that `plain_dtype` can hold. Before a backward
     pass, the per-step kernel runs forward."""
@@ -150,7 +166,7 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str) -> list[np.ndarray]:
     else:
         plain = [{name: w.astype(dtype_of(plain_dtype)) for name, w in c.items()} for c in plain]
         if conf.kernels.cell.in_place:
-            weights = PlainBuffers(device, plain, layout.shapes)
+            weights = _PlainBuffers(device, plain, layout.shapes)
         else:
             plain = [{name: w.astype(desc.dtype) for name, w in c.items()} for c in plain]
             weights = pack(layout, plain, device)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rnnprims.conf import blocking
-from rnnprims.cuda import conf, self_check, tiling
+from rnnprims.cuda import conf, cost, search, self_check
 from rnnprims.cuda.runtime import driver
 from tests.cuda.emulator.device import EmulatedDevice
 
@@ -94,9 +94,9 @@ def gpu(use_device, pytestconfig):
 @pytest.fixture
 def use_tensor_cores(monkeypatch):
     """Has the recurrence take them wherever they are allowed, however small the problem."""
-    clocks, choose = tiling._step_clocks, tiling.persistent_tiling.__wrapped__
+    clocks, choose = cost.step_clocks, search.persistent_tiling.__wrapped__
     monkeypatch.setattr(
-        tiling, "_step_clocks", lambda f, t, *a: clocks(f, t, *a) + 1e9 * (not t.products)
+        cost, "step_clocks", lambda f, t, *a: clocks(f, t, *a) + 1e9 * (not t.products)
     )
     monkeypatch.setattr(conf, "persistent_tiling", choose)
     monkeypatch.setattr(conf, "step_gemm_tile", lambda *_: blocking.SMALL)

@@ -1,6 +1,7 @@
 """PyTorch's, CuPy's and Numba's device arrays: the real ones on a GPU, and likenesses of them on
 the emulator, whose addresses are the host's."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from rnnprims.cuda.runtime import driver
 from rnnprims.network.model import Primitives
 from rnnprims.torch import dispatch, frozen
 from rnnprims.torch.on_cuda import CudaOperation
+from tests.cuda.emulator.device import EmulatedDevice
 
 STREAM = 0x5700
 
@@ -55,6 +57,10 @@ class DeviceArray:
 class CupyArray(DeviceArray):
     def astype(self, dtype, copy):
         return self if dtype == self.dtype else sys.modules["cupy"].asarray(self.host.astype(dtype))
+
+
+def on(device, name, monkeypatch):
+    return emulated(name, device, monkeypatch) if isinstance(device, EmulatedDevice) else real(name)
 
 
 def emulated(name, device, monkeypatch):
@@ -98,6 +104,21 @@ def emulated(name, device, monkeypatch):
     monkeypatch.setattr(backends, "_torch_backend", backends._torch_backend.__wrapped__)
     monkeypatch.setattr(backends.TorchBackend, "address", address)
     return Library(torch.tensor, lambda t: t.numpy())
+
+
+@contextlib.contextmanager
+def torch_graph(device, monkeypatch):
+    """Captures the work within, and gives the function that replays it."""
+    if not isinstance(device, EmulatedDevice):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            yield graph.replay
+        return
+    pool, address = [], backends.TorchBackend.address  # a graph keeps its tensors' memory
+    monkeypatch.setattr(
+        backends.TorchBackend, "address", lambda b, t: pool.append(t) or address(b, t)
+    )
+    with device.capture() as replay:
+        yield replay
 
 
 def emulated_torch_modules(device, monkeypatch):

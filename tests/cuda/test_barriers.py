@@ -7,7 +7,7 @@ import pytest
 
 from rnnprims.cells import LayerNormGru, Rnn
 from rnnprims.cuda import conf, tiling
-from rnnprims.cuda.kernels import persistent
+from rnnprims.cuda.kernels import team
 from tests.cuda.emulator.launch import Launch
 from tests.cuda.emulator.memory import Fault
 from tests.cuda.parity import check_training, on_cuda, small_problem
@@ -96,14 +96,14 @@ def test_a_block_that_never_arrives_is_a_deadlock(use_family, monkeypatch):
 def test_a_block_gives_up_on_one_that_never_arrives(use_family, monkeypatch):
     use_family("grid")
     skip(monkeypatch, "arrive", "team_arrive")
-    monkeypatch.setattr(persistent, "_MOST_POLLS", 50)
+    monkeypatch.setattr(team, "_MOST_POLLS", 50)
     with pytest.raises(Fault, match="trap"):
         check_training(problem())
 
 
 def test_a_copy_that_is_not_waited_for_gives_wrong_results(use_family, monkeypatch):
     use_family("grid")
-    skip(monkeypatch, "wait_for_copies", "_wait_for_copies")
+    skip(monkeypatch, "wait_for_copies", "finish_copies")
     with pytest.raises(AssertionError, match="nan"):
         check_training(problem())
 

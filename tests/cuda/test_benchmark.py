@@ -14,6 +14,7 @@ from perf.gpu import contenders, microbenchmarks, plan, speed
 from perf.gpu.results import Results
 from perf.gpu.runner import Record
 from perf.shapes import Shape
+from rnnprims.cuda import cost
 from rnnprims.cuda.codegen import compiler
 from tests.cuda.emulator import rehearsal
 from tests.cuda.emulator.device import EmulatedDevice
@@ -45,6 +46,7 @@ def test_a_shape_is_timed_beside_cudnn_in_each_precision(emulator, tables, monke
             assert row[f"cuDNN / {name}"] == row["cuDNN"] / row[name]
             assert row[f"{name} event"] and row["cuDNN event"] and row["kernel"] == "block"
             assert (row["errors"][name] > 1e-5) == (row["precision"] != "float32")
+    assert [row["precision"] for row in tables["Families"]] == ["default", "float32"]
     launches = tables["Families"][0]["launches"]
     assert (launches["step"]["recurrent_step"], launches["grid"]["recurrence_on_a_grid"]) == (2, 1)
 
@@ -106,6 +108,9 @@ def test_the_constants_are_the_clocks_of_one_operation(emulator, tables, monkeyp
     microbenchmarks.measure_constants()
     found = {row["constant"]: row["value"] for row in tables["Constants"]}
     assert (found["_FMA_LATENCY"], found["_SHUFFLE_LATENCY"], found["_LATENCY"]) == (4, 1, 1)
+    assert found.keys() == {name for name in vars(cost) if name[0] == "_" and name.isupper()}
+    assert (found["_MMA_LATENCY"], found["_MMA"]) == (1, 1 / 8)  # a warp's chains wait together
+    assert found["_LAUNCH"] > 0
     assert found["_L2_BYTES_PER_CLOCK"] == 8 * 64 * 16
     for kernel in emulator.loaded:
         assert compiler.compile_kernel(kernel, "sm_90").ptx.count("%clock64") == 2

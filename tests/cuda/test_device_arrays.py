@@ -22,9 +22,7 @@ NAMES = ["torch", "cupy", "numba"]
 
 @pytest.fixture(params=NAMES)
 def library(request, gpu, monkeypatch):
-    if isinstance(gpu, EmulatedDevice):
-        return libraries.emulated(request.param, gpu, monkeypatch)
-    return libraries.real(request.param)
+    return libraries.on(gpu, request.param, monkeypatch)
 
 
 def training_primitives(net, steps=3, batch=3):

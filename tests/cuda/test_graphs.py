@@ -33,6 +33,19 @@ def test_a_replay_has_the_lengths_and_the_default_state_of_its_capture(cupy, emu
     assert_close(tree_map(cupy.to_host, results), expected, 1e-5)
 
 
+def test_pytorch_captures_a_ragged_call(family, gpu, monkeypatch):
+    to_device, to_host = libraries.on(gpu, "torch", monkeypatch)
+    problem = small_problem(Rnn(), 3)
+    net, x = on_cuda(problem).net, to_device(0 * problem.x)
+    net(x, lengths=problem.lengths)
+    with libraries.torch_graph(gpu, monkeypatch) as replay:
+        results = net(x, lengths=problem.lengths)
+    x.copy_(to_device(problem.x))
+    replay()
+    expected = problem.net(problem.x, lengths=problem.lengths)
+    assert_close(tree_map(to_host, results), expected, 1e-5)
+
+
 @pytest.mark.parametrize("seed", [None, 5])
 def test_each_replay_draws_new_masks_unless_the_seed_is_given(seed, cupy, emulator):
     net = rp.RNN(4, 4, 2, activations="relu", bias=False, dropout=0.5, seed=0)

@@ -16,9 +16,9 @@ import rnnprims as rp
 import rnnprims.torch
 from rnnprims.cells import Gru, LayerNormLstm, Lstm, Rnn, SLstm, Sru, expr
 from rnnprims.conf import blocking
-from rnnprims.cuda import conf, pack
+from rnnprims.cuda import conf
 from rnnprims.cuda.codegen import compiler
-from rnnprims.cuda.kernels import by_rows, gemm, quantize, rowwise, states
+from rnnprims.cuda.kernels import by_rows, gemm, quantize, reorder, rowwise, states
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.kernels.step import step_kernel
@@ -224,9 +224,9 @@ def test_the_compiled_ptx_reads_a_modules_parameters_in_place(use_device, monkey
 
 def test_small_kernels():
     for kernel in (
-        pack.reorder_kernel(FLOAT32, False),
-        pack.reorder_kernel(FLOAT32, True),
-        pack.reorder_kernel(format_of("float32", "bfloat16"), True),
+        reorder.reorder_kernel(FLOAT32, False),
+        reorder.reorder_kernel(FLOAT32, True),
+        reorder.reorder_kernel(format_of("float32", "bfloat16"), True),
         states.states_kernel(FLOAT32, 2),
         rowwise.seed_kernel(),
         rowwise.dropout_kernel(FLOAT32),

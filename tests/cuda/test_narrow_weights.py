@@ -56,6 +56,7 @@ def test_weights_in_shared_memory(dtype, use_family, monkeypatch, gpu):
     check_inference(narrowed(small_problem(Lstm(proj_size=4), 17, steps=2), dtype))
 
 
+@pytest.mark.smoke
 def test_a_row_that_int8_cannot_scale_becomes_nan_and_no_other(family, gpu):
     problem = on_cuda(narrowed(small_problem(Rnn(), batch=4, ragged=False), "int8"))
     problem.x[0, 3] = problem.state[0, 3] = 0

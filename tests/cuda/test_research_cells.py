@@ -13,6 +13,7 @@ from tests.cuda.parity import check_inference, check_training, narrowed, on_cuda
 from tests.support.problems import assert_close
 from tests.support.research_cells import RandomCell, ResidualProjection
 
+STEP_ONLY = pytest.mark.parametrize("family", ["step"], indirect=True)
 READY = [
     LayerNormLstm(zoneout=0.2, recurrent_dropout=0.3, eps=1e-3),
     LayerNormGru(zoneout=0.1),
@@ -55,12 +56,14 @@ def test_random_cells(seed, options, gpu):
     check_training(problem)
 
 
-def test_means_in_stages_of_different_widths(gpu):
+@pytest.mark.smoke
+@STEP_ONLY
+def test_means_in_stages_of_different_widths(family, gpu):
     check_training(small_problem(ResidualProjection(), 5, width=21, steps=2, dtype="float64"))
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("family", ["step"], indirect=True)
+@STEP_ONLY
 def test_a_mean_over_several_warps_and_turns(family, gpu, monkeypatch):
     monkeypatch.setattr(recurrence, "row_threads", lambda units: 64)
     check_training(small_problem(Centred(), 70, steps=2, batch=1, ragged=False))
@@ -101,8 +104,10 @@ class Headed(cells.Cell):
         return cells.tanh(a) * cells.sigmoid(b)
 
 
+@pytest.mark.smoke
+@STEP_ONLY
 @pytest.mark.parametrize(("heads", "size"), [(10, 1), (5, 7), (2, 16)])
-def test_heads_whose_windows_start_in_different_blocks(heads, size, gpu):
+def test_heads_whose_windows_start_at_different_lines(heads, size, family, gpu):
     options = {"steps": 2, "batch": 1, "ragged": False, "dtype": "float64"}
     check_training(small_problem(Headed(heads), heads * size, **options))
 

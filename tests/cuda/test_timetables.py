@@ -48,6 +48,7 @@ def test_postgemms_by_rows(cell):
     check_training(problem, **flags)
 
 
+@pytest.mark.smoke
 def test_a_stack_in_chunks_of_time_equals_its_pieces(family, monkeypatch):
     monkeypatch.setattr("rnnprims.conf.blocking.chunk_steps", lambda *_: 2)
     problem, flags = flagged(Lstm(), 2, 2, direction="bi_concat", merge="last_layer")

@@ -10,7 +10,6 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 import rnnprims.torch as ours
 from perf.gpu.speed import poisoning_new_tensors
 from rnnprims.cells import Cell, Gru, LayerNormLstm, Lstm, MinGru, SLstm, Sru
-from rnnprims.cuda import backends
 from rnnprims.torch.on_cuda import CudaOperation
 from tests.cuda import libraries
 from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
@@ -300,19 +299,32 @@ def test_a_frozen_module_serves_like_pytorchs(move):
     assert_close(found, expected, 1e-5)
 
 
+def test_a_graph_trains_on_the_input_of_its_replay(move, gpu, monkeypatch):
+    module, x, dy = ours.RNN(3, 4), torch.randn(2, 2, 3), torch.randn(2, 2, 4)
+
+    def step(x, dy):
+        y = module(x)[0]
+        return y.detach(), *torch.autograd.grad(y, [*module.parameters()], dy)
+
+    expected = [tensor.numpy() for tensor in step(x, dy)]
+    module, given, dy = move(module, torch.zeros_like(x), dy)
+    step(given, dy)
+    with libraries.torch_graph(gpu, monkeypatch) as replay:
+        found = step(given, dy)
+    given.copy_(x)
+    replay()
+    assert_close([tensor.numpy(force=True) for tensor in found], expected, 1e-5)
+
+
 def test_a_graph_reads_the_dropout_seed_from_the_device(emulator, monkeypatch):
     torch.manual_seed(0)
     module, x, seed = ours.RNN(3, 4, 2, dropout=0.5), torch.randn(2, 2, 3), torch.tensor(0)
     monkeypatch.setattr(torch, "randint", lambda *_, device: seed)
     expected = {number: seed.fill_(number) and train(module, with_h, [x]) for number in (1, 2**40)}
     libraries.emulated_torch_modules(emulator, monkeypatch)
-    pool, address = [], backends.TorchBackend.address  # a graph keeps its tensors' memory
-    monkeypatch.setattr(
-        backends.TorchBackend, "address", lambda b, t: pool.append(t) or address(b, t)
-    )
     train(module, with_h, [x])
     dy = torch.empty(2, 2, 4), torch.empty(2, 2, 4)
-    with emulator.capture() as replay:
+    with libraries.torch_graph(emulator, monkeypatch) as replay:
         outputs = module(x.requires_grad_())
         found = *outputs, *torch.autograd.grad(outputs, [x, *module.parameters()], dy)
     for number, results in expected.items():

@@ -11,7 +11,7 @@ from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.kernels import int8
 from rnnprims.cuda.kernels.formats import NumberFormat
-from rnnprims.cuda.kernels.plain import LAYER_NAMES, PlainRef, address_of, load_bias, locate
+from rnnprims.cuda.kernels.plain import LAYER_NAMES, PlainRef, address_of, gate_of_column, load_bias
 from rnnprims.cuda.kernels.rows import (
     Batch,
     RingRef,
@@ -87,7 +87,10 @@ def input_kernel(
         if not in_place:
             return _packed_columns(form, matrix, direction, product.copied_columns(first))
         start = address_of(plain, LAYER_NAMES, "layer", direction)
-        found = (locate(form, in_place, plain, column) for column in product.copied_columns(first))
+        found = (
+            gate_of_column(form, in_place, plain, column)
+            for column in product.copied_columns(first)
+        )
         return tuple(
             ptx.select(
                 gate >= 0,
@@ -104,7 +107,9 @@ def input_kernel(
             return tuple(ptx.load(form.real, bias + c * size, c < width) for c in columns)
         return tuple(
             load_bias(form, plain, LAYER_NAMES, corner[2], row, unit, row >= 0)
-            for _, row, unit in (locate(form, in_place, plain, column) for column in columns)
+            for _, row, unit in (
+                gate_of_column(form, in_place, plain, column) for column in columns
+            )
         )
 
     @unrolled

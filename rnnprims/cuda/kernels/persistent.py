@@ -1,8 +1,7 @@
 """The persistent kernels: a run of steps in one launch, with the recurrent weights on chip.
 
-Each thread keeps its weights in registers, and puts those that do not fit in shared memory. The
-grid is (groups of rows, blocks of a team, directions). A *team* is the set of blocks that divide
-the units of the same rows.
+The grid is (groups of rows, blocks of a team, directions). A *team* is the set of blocks that
+divide the units of the same rows.
 
 one block   has one tile of rows, and hands operands from phase to phase in shared memory
 grid        a team meets at a barrier after each phase, and reads the next operand from L2. It takes
@@ -10,8 +9,7 @@ grid        a team meets at a barrier after each phase, and reads the next opera
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from itertools import product
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,22 +22,17 @@ from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels import int8
 from rnnprims.cuda.kernels.cell import PostgemmFunctions, postgemm
 from rnnprims.cuda.kernels.formats import clamp
+from rnnprims.cuda.kernels.on_chip import finish_copies, spilled_at, weight_loader
 from rnnprims.cuda.kernels.params import (
     LayerParams,
     column_scales,
-    matrix_address,
     param_lengths,
-    weight_offset,
 )
 from rnnprims.cuda.kernels.places import Mirror
 from rnnprims.cuda.kernels.rows import BatchRow, find_row
-from rnnprims.cuda.kernels.warps import interleave
+from rnnprims.cuda.kernels.team import team_arrive, team_wait
 from rnnprims.cuda.phases import CellSpec
 from rnnprims.cuda.tiling import PersistentTiling
-
-# A poll is a round trip to L2, so this is several seconds. Unlike a clock, the count stands still
-# while another process has the GPU.
-_MOST_POLLS = 1 << 25
 
 
 class _PhaseFunctions(NamedTuple):
@@ -49,72 +42,6 @@ class _PhaseFunctions(NamedTuple):
     find_item: Callable[..., Any]  # (params, first rank) -> row, unit, active
     run_tile: Callable[..., Any]  # (params, registers, item, step, inputs, buffer), as `finish`
     postgemm: PostgemmFunctions
-
-
-@unrolled
-def _wait_for_copies() -> None:
-    ptx.commit_copies()
-    ptx.wait_for_copies(0)
-
-
-def _weight_loader(cell: CellSpec, tiling: PersistentTiling) -> Callable[[LayerParams], Any]:
-    """Loads this thread's weights, and returns the vectors that stay in registers."""
-    form = cell.format
-
-    def vectors(params: LayerParams, index: int) -> Iterator[list[tuple[Any, Any]]]:
-        """For each vector of a phase in the order of use: the address of each stored vector that it
-        is made of, and whether that exists."""
-        thread, (_, block, direction) = ptx.thread_index(), ptx.block_index()
-        phase, lanes = tiling.phases[index], tiling.phases[index].lanes
-        matrix, pieces = matrix_address(cell, index, params, direction), phase.ratio // form.ratio
-        for k_step, own, slot in product(*map(range, (phase.vectors, lanes.units, lanes.slots))):
-            k, local = (
-                (k_step * lanes.size + lanes.k_lane(thread)) * (pieces * VECTOR),
-                lanes.first_unit(thread) + own,
-            )
-            unit = block * phase.block_units + local
-            exists = (local < phase.block_units) & (unit < phase.units)
-            start = matrix + weight_offset(cell, index, params, unit, slot, k)
-            yield [
-                (start + byte, exists & (k + byte < phase.k * form.weight_bytes))
-                for byte in range(0, pieces * VECTOR, VECTOR)
-            ]
-
-    def load_factors(pieces: list[tuple[Any, Any]]) -> Any:
-        values = tuple(value for piece in pieces for value in form.load_weights(*piece))
-        return ptx.round_factors(tiling.products, values) if form.ratio == 1 else values
-
-    @unrolled
-    def load_fragments(params: LayerParams) -> Any:
-        """From the last to the first, so that the registers are free until they get their own."""
-        registers, number = [], tiling.spilled_vectors
-        for index, phase in reversed(list(enumerate(tiling.phases))):
-            every, columns = list(vectors(params, index)), phase.weight_vectors // phase.vectors
-            for first in reversed(range(0, len(every), columns)):
-                rows = list(map(load_factors, every[first : first + columns]))
-                for fragment in reversed(interleave(rows)):
-                    if (number := number - 1) < 0:
-                        registers.append(fragment)
-                    else:
-                        ptx.store_shared_vector(_spilled(tiling, number), fragment)
-                ptx.sync_threads()  # only so that the assembler does not start all loads and spill
-        return tuple(reversed(registers))
-
-    @unrolled
-    def load_weights(params: LayerParams) -> Any:
-        every = [piece for i in range(len(tiling.phases)) for (piece,) in vectors(params, i)]
-        for number, (address, exists) in enumerate(every[tiling.register_vectors :]):
-            ptx.start_copy(VECTOR, _spilled(tiling, number), address, ptx.select(exists, VECTOR, 0))
-        registers = tuple(form.load_weights(*vector) for vector in every[: tiling.register_vectors])
-        _wait_for_copies()
-        return registers
-
-    return load_fragments if tiling.products else load_weights
-
-
-def _spilled(tiling: PersistentTiling, number: int) -> Any:
-    """Where a vector of this thread's weights lies in shared memory."""
-    return ptx.thread_index() * VECTOR + (tiling.weights_offset + number * tiling.threads * VECTOR)
 
 
 def _phase(
@@ -164,7 +91,7 @@ def _phase(
         def weights(number: int) -> Any:
             if number < len(registers):
                 return registers[number]
-            return ptx.load_shared_vector(stored, _spilled(tiling, number - len(registers)))
+            return ptx.load_shared_vector(stored, spilled_at(tiling, number - len(registers)))
 
         def load_rows(start: Any, k_step: int) -> list[Any]:
             parts = [(k_step * phase.ratio + p) * lanes.size * VECTOR for p in range(phase.ratio)]
@@ -281,7 +208,7 @@ def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[...,
         row, unit, active = item
         return phases[0].postgemm.read_states(params, row, step, unit, active) if carries else ()
 
-    load_weights, fetch_h = _weight_loader(cell, tiling), phases[0].fetch_operand
+    load_weights, fetch_h = weight_loader(cell, tiling), phases[0].fetch_operand
     run_step = _in_turn([runner(index) for index in range(len(phases))])
     find_items = unrolled(
         lambda params, rank: tuple(phase.find_item(params, rank) for phase in phases)
@@ -297,7 +224,7 @@ def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[...,
         ptx.sync_threads()
         if not backward:
             fetch_h(params, direction, start, tile * rows, h_at(start))
-            _wait_for_copies()
+            finish_copies()
             ptx.sync_threads()
         longest = find_row(params.batch, direction, tile * rows).length
         step, end, increment = _steps(backward, start, stop, longest)
@@ -307,26 +234,6 @@ def _one_block_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[...,
             step = ptx.small(step + increment)
 
     return recurrence_on_one_block
-
-
-@device
-def team_arrive(counter: int) -> None:
-    """The first half of a barrier for the blocks of a team. `sync_threads` orders a block's stores
-    before the release, and the acquire before its loads, so only one thread uses the counter."""
-    ptx.sync_threads()
-    if ptx.thread_index() == 0:
-        ptx.arrive(counter)
-
-
-@device
-def team_wait(counter: int, expected: int) -> None:
-    """If a block never arrives, the launch ends with an error rather than hang the GPU."""
-    if ptx.thread_index() == 0:
-        polls = 0
-        while ptx.arrivals(counter) < expected:
-            polls += 1
-            ptx.trap(polls == _MOST_POLLS)
-    ptx.sync_threads()
 
 
 def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None]:
@@ -368,7 +275,7 @@ def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None
                         params, direction, step, rank + count * stride, count * tile_bytes
                     )
                     count += 1
-                _wait_for_copies()
+                finish_copies()
                 for tile in range(count):
                     if step < find_row(params.batch, direction, rank).length:
                         # This barrier makes the copies visible. Later tiles have one too, because
@@ -388,7 +295,7 @@ def _grid_kernel(cell: CellSpec, tiling: PersistentTiling) -> Callable[..., None
 
         return run
 
-    load_weights = _weight_loader(cell, tiling)
+    load_weights = weight_loader(cell, tiling)
     run_step = _in_turn([runner(index) for index in range(n_phases)])
 
     def recurrence_on_a_grid(start: int, stop: int, counters: int, params: LayerParams) -> None:

@@ -122,7 +122,7 @@ def store_results(
             ptx.store_shared(shared, value)
         ptx.store(address(place), value)
     for place, value in given.items():
-        if place.buffer == "attention" and not cell.backward:  # which reads it from the gate row
+        if place.buffer == "attention" and not cell.backward:  # backward reads it from the gate row
             ptx.store(address(place), value, (params.training != 0) & (unit == 0))
     return stored
 

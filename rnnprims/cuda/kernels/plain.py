@@ -71,7 +71,9 @@ def bias_row(part: Part, slot: int) -> int:
     return row if part.biases and (row := part.biases[slot]) is not None else -1
 
 
-def locate(form: NumberFormat, parts: tuple[Part, ...], plain: PlainRef, column: Any) -> Any:
+def gate_of_column(
+    form: NumberFormat, parts: tuple[Part, ...], plain: PlainRef, column: Any
+) -> Any:
     """The gate, the row of the bias and the unit of a column of the gate row, which starts with
     these parts. Both rows are -1 for padding."""
     blocks, line = (plain.hidden_size + form.block - 1) // form.block, ptx.low(column // form.block)

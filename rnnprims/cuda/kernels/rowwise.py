@@ -155,10 +155,8 @@ def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: i
         (index, lane), (block, direction, _) = row_and_lane(), ptx.block_index()
         run_prologue(batch, prologue, direction, block, ptx.grid_size()[0])
         step, row = split_index(batch, direction, start * batch.size + index)
-        x, gate_row = (
-            source_row(source, row, step, step < stop),
-            at_step(gates, direction, step, row.rank),
-        )
+        x = source_row(source, row, step, step < stop)
+        gate_row = at_step(gates, direction, step, row.rank)
         bias += direction * bias_stride
         for unit in range(lane, source.width if x else 0, WARP):
             value = ptx.load(real, x + unit * size)

@@ -133,15 +133,11 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
         addresses, acc, (tile_row, unit, is_first) = start(
             params, direction, step, tile * rows, thread
         )
-        row, unit = (
-            find_row(params.batch, direction, tile * rows + tile_row),
-            group * block_units + unit,
-        )
+        row = find_row(params.batch, direction, tile * rows + tile_row)
+        unit += group * block_units
         active = is_first and unit < params.units[index]
-        inputs, operands = (
-            read(params, row, step, unit, active, ()),
-            find_largest(params, addresses),
-        )
+        inputs = read(params, row, step, unit, active, ())
+        operands = find_largest(params, addresses)
         if unit < params.units[index] and step + lag < longest:
             matrix = find_matrix(params, direction)
             k, (window, end) = thread % lane_count * span, find_window(params, unit, operands)

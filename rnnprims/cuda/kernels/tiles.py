@@ -17,7 +17,7 @@ from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.warps import QUAD, QUADS, multiply_factors, quad_and_lane
 
 STAGES = 4
-_QUARTERS = LINE // VECTOR
+_QUARTERS = LINE // VECTOR  # the threads that copy one line
 
 
 class MatrixRef(NamedTuple):
@@ -58,6 +58,7 @@ def copier(form: NumberFormat) -> Callable[..., None]:
 def pipeline(
     fetch: Callable[..., None], multiply: Callable[..., Any], stage_bytes: int
 ) -> Callable[..., Any]:
+    """A device function that adds `lines` lines of K to `acc`, while it fetches the next ones."""
     wait = unrolled(lambda: ptx.wait_for_copies(STAGES - 2))
 
     @device
@@ -100,7 +101,8 @@ class RowsByMatrix:
         self, form: NumberFormat, tile: GemmTile, products: str = "", in_place: bool = False
     ) -> None:
         ratio, k_itemsize = (1, 1) if form.is_int8 else (form.ratio, form.itemsize)
-        # Eight lanes read at once: a vector of eight lines, or on tensor cores two whole lines.
+        # Shared memory serves eight lanes' vectors at once. They lie in eight lines, which padding
+        # puts in different banks. On the tensor cores they are two whole lines, which need none.
         pitch = LINE if products and ratio == 1 else LINE + VECTOR
         self.tile, self.products, self.k_itemsize = tile, products, k_itemsize
         stage_bytes = (tile.rows + tile.columns) * pitch
@@ -164,11 +166,13 @@ class RowsByMatrix:
 
     def copied_rows(self, first: Any) -> list[Any]:
         """The rows whose addresses `run` needs from this thread."""
-        offsets = range(0, self.tile.rows, self.tile.threads // _QUARTERS)
-        return [first + ptx.thread_index() // _QUARTERS + offset for offset in offsets]
+        return self._copied(first, self.tile.rows)
 
     def copied_columns(self, first: Any) -> list[Any]:
-        offsets = range(0, self.tile.columns, self.tile.threads // _QUARTERS)
+        return self._copied(first, self.tile.columns)
+
+    def _copied(self, first: Any, count: int) -> list[Any]:
+        offsets = range(0, count, self.tile.threads // _QUARTERS)
         return [first + ptx.thread_index() // _QUARTERS + offset for offset in offsets]
 
     def own(self, first_row: Any, first_column: Any) -> tuple[list[Any], list[Any]]:

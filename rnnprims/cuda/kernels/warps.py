@@ -24,9 +24,12 @@ def quad_and_lane(thread: Any) -> tuple[Any, Any]:
 
 
 def multiply_factors(dtype: str, acc: Matrix, left: Sequence[Any], right: Sequence[Any]) -> Matrix:
-    """Adds the products of this lane's rows and columns. Each of those is the same even number of
-    words from `ptx.round_factors`: four, if the rows are odd in number. `acc` has a row for each of
-    `left`, and two columns for each of `right`."""
+    """Returns `acc` plus the products of this lane's rows, `left`, and its columns, `right`.
+
+    Each row and column has the same even number of words from `ptx.round_factors`. That number must
+    be four if there is an odd number of rows. `acc` has a row for each of `left`, and two columns
+    for each of `right`.
+    """
     totals, unused = [list(row) for row in acc], (np.float32(0),) * 2
     tiles = [(i, j) for i in range(0, len(left), 2) for j in range(0, 2 * len(right), 2)]
     for k in range(0, len(right[0]), 2):

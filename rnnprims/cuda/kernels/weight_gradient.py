@@ -42,11 +42,8 @@ def weight_gradient_kernel(
     heads, `result.k` is the source's width, and only each column's window is computed.
     """
     copy, zeros, size, tile_k = copier(form), zeros_of(form, tile), form.itemsize, form.block
-    copiers, gate_bytes, source_bytes = (
-        tile.threads // tile_k,
-        tile.rows * size,
-        tile.columns * size,
-    )
+    copiers = tile.threads // tile_k  # the threads that copy one row of K
+    gate_bytes, source_bytes = tile.rows * size, tile.columns * size
     # On the tensor cores, eight lanes read two vectors from each of four rows at once.
     pitch = gate_bytes + source_bytes + (2 * VECTOR if products else LINE)
 
@@ -107,8 +104,9 @@ def weight_gradient_kernel(
 
     @unrolled
     def multiply_on_tensor_cores(acc: Any, stage: int) -> Any:
-        """A lane takes every fourth row of K. A quad's columns of the source are neighbours, one
-        for each of the warp's tiles, so those of a lane's results are neighbours too."""
+        """A lane takes every fourth row of K. A quad loads `half` neighbouring columns of the
+        source, and gives one to each `mma.sync`. So a lane's results are neighbouring columns too,
+        and can be stored as vectors."""
         (quad, lane), half = quad_and_lane(ptx.thread_index()), tile.each // 2
         rows = [stage + (lane + k) * pitch for k in range(0, tile_k, QUAD)]
         offset = (warp_corner(tile)[1] + quad * half) * size + gate_bytes

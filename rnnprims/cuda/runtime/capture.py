@@ -12,7 +12,7 @@ import numpy as np
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 
-# The graphs are other libraries', and nothing tells when they end, so these last as the process.
+# The graphs are other libraries', and nothing tells when they end, so these are never freed.
 _recorded: dict[bytes, np.ndarray] = {}
 
 
@@ -27,5 +27,6 @@ def send(device: Device, address: int, array: np.ndarray, stream: int) -> None:
 
 @functools.cache
 def replay_counter(device: Device) -> Buffer:
-    """A word that graphs mix into their dropout seeds, and advance. No capture can make it."""
+    """A word that each replay mixes into its dropout seed, and then advances. Making it waits for
+    the GPU, so it must exist before any capture."""
     return Buffer.holding(device, np.zeros(1, np.int64))
