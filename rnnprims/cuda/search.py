@@ -18,6 +18,7 @@ _REGISTERS_PER_SCHEDULER, _MOST_REGISTERS = 16 << 10, 255
 # By item size: the 32-bit registers that a thread needs for addresses and equations.
 _WORKING_REGISTERS = {4: 100, 8: 136}
 _EXTRA_REGISTERS = 16  # for each further phase, narrow factors, and a grid's loops over tiles
+_BACKWARD_REGISTERS = 4  # for a backward step's further arrays, if there are no extra ones
 _MOST_UNROLLED_PRODUCTS = 2048  # per thread; bounds the code size and the compile time
 
 
@@ -125,8 +126,8 @@ def _fit(
         + accumulators * form.itemsize // 4
         + 4 * phases[0].lanes.loaded_rows * phases[0].ratio
     )
-    registers -= _EXTRA_REGISTERS * (form.ratio > 1 or bool(dtype))
-    registers -= _EXTRA_REGISTERS * (len(phases) - 1 + (blocks > 1))
+    extras = (form.ratio > 1 or bool(dtype)) + len(phases) - 1 + (blocks > 1)
+    registers -= max(_EXTRA_REGISTERS * extras, _BACKWARD_REGISTERS * cell.backward)
     products = sum(cost.product_clocks(form, phase) for phase in phases) * form.per_vector // 4
     if registers < 4 or products > _MOST_UNROLLED_PRODUCTS:
         return None

@@ -87,6 +87,12 @@ def test_recurrent_kernels(family, cell, hidden, batch, dtype, targets, prop_kin
     check_machine_code(recurrent_kernel(kernels), target, dtype)
 
 
+@pytest.mark.parametrize("hidden", [80, 96])
+def test_the_backward_kernels_that_need_the_most_working_registers(hidden):
+    desc = rp.RnnDesc(Gru(), hidden, hidden, steps=100, batch=1)
+    check_machine_code(recurrent_kernel(conf.configure(desc, H100, "backward").kernels), H100)
+
+
 GEMMS = {
     "layer": lambda form, tile, products="": gemm.input_kernel(form, tile, 2, products, ()),
     "input_gradient": lambda form, tile, products="": gemm.input_gradient_kernel(
