@@ -16,9 +16,9 @@ import rnnprims as rp
 import rnnprims.torch
 from rnnprims.cells import Gru, LayerNormLstm, Lstm, Rnn, SLstm, Sru, expr
 from rnnprims.conf import blocking
-from rnnprims.cuda import conf, pack
+from rnnprims.cuda import conf
 from rnnprims.cuda.codegen import compiler
-from rnnprims.cuda.kernels import by_rows, gemm, quantize, rowwise, states
+from rnnprims.cuda.kernels import by_rows, gemm, quantize, reorder, rowwise, states
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.kernels.step import step_kernel
@@ -85,6 +85,12 @@ def test_recurrent_kernels(family, cell, hidden, batch, dtype, targets, prop_kin
     kernels = conf.configure(desc, target or H100, prop_kind, family).kernels
     assert family == "step" or kernels.persistent.spilled_vectors
     check_machine_code(recurrent_kernel(kernels), target, dtype)
+
+
+@pytest.mark.parametrize("hidden", [80, 96])
+def test_the_backward_kernels_that_need_the_most_working_registers(hidden):
+    desc = rp.RnnDesc(Gru(), hidden, hidden, steps=100, batch=1)
+    check_machine_code(recurrent_kernel(conf.configure(desc, H100, "backward").kernels), H100)
 
 
 GEMMS = {
@@ -224,9 +230,9 @@ def test_the_compiled_ptx_reads_a_modules_parameters_in_place(use_device, monkey
 
 def test_small_kernels():
     for kernel in (
-        pack.reorder_kernel(FLOAT32, False),
-        pack.reorder_kernel(FLOAT32, True),
-        pack.reorder_kernel(format_of("float32", "bfloat16"), True),
+        reorder.reorder_kernel(FLOAT32, False),
+        reorder.reorder_kernel(FLOAT32, True),
+        reorder.reorder_kernel(format_of("float32", "bfloat16"), True),
         states.states_kernel(FLOAT32, 2),
         rowwise.seed_kernel(),
         rowwise.dropout_kernel(FLOAT32),
