@@ -8,10 +8,12 @@ from rnnprims.conf.layout import BY_ROWS, PackedMatrix, WeightsLayout, ceil_div,
 from rnnprims.conf.target import LINE, Target
 
 # On a CPU, a thread computes the gradients of the weights and the input in tiles of its own.
-GRADIENT_KC = 255  # rows of one tile. An odd number of lines spreads a row over the cache sets
-GRADIENT_NC = 16  # panels of the source
-INPUT_GRADIENT_MC = 96  # rows of one tile of the input's gradient
-# A thread's scratch has the packed source, a line of rounded gate gradients, and the result.
+GRADIENT_KC = 255  # packed rows at a time. Panels of an odd number of lines use all cache sets
+GRADIENT_NC = 16  # the most panels in a tile
+GRADIENT_LINES = 256  # the most lines of gate gradients in a tile of a weight's gradient
+INPUT_GRADIENT_MC = 96  # the most rows in a tile of the input's gradient
+# A thread's scratch starts with B, the packed source. Then come A, which is a line of gate
+# gradients from each row if they must be rounded, and C.
 GRADIENT_PANEL_BYTES = GRADIENT_KC * LINE
 GRADIENT_A = GRADIENT_NC * GRADIENT_PANEL_BYTES
 GRADIENT_C = GRADIENT_A + GRADIENT_PANEL_BYTES
@@ -21,16 +23,18 @@ GRADIENT_GROUP = 32
 # So many rows of a step add to one sum of the vectors' gradients, which keeps the sums in L2.
 ROWS_PER_VECTOR_SUM = 4
 
-_READS_PER_PACKING = 8  # so many reads of weights in place lose as much time as packing takes
+# Reading weights in place is slower than reading panels. After so many reads, packing would pay.
+_READS_PER_PACKING = 8
 
 ACROSS = 8  # on a GPU, threads along the columns of a tile
 _ROWS_PER_SPLIT, _MOST_SPLITS = 64, 64
 
 
 def gradient_scratch(rows: int, lines: int, converted_row: int) -> int:
-    """A thread's bytes. The sum of a group needs room for all lines of a tile. For the input's
-    gradient, that room holds the converted rows of gate gradients, a line apart."""
-    held = min(lines, GRADIENT_KC + 1) if rows > GRADIENT_GROUP * GRADIENT_KC else 1
+    """The bytes of a thread's scratch. C holds the result for one line of gate gradients, or for
+    all lines of a tile if blocks are summed in groups. The input's gradient uses the same room for
+    its rounded rows of gate gradients, of `converted_row` bytes and a line of padding each."""
+    held = min(lines, GRADIENT_LINES) if rows > GRADIENT_GROUP * GRADIENT_KC else 1
     return GRADIENT_C + max(held * GRADIENT_C_LINE, INPUT_GRADIENT_MC * (converted_row + LINE))
 
 
@@ -42,6 +46,7 @@ def chunk_steps(desc: RnnDesc, target: Target, layout: WeightsLayout, row_bytes:
         rows = 2**63 if layout.training else target.l2_bytes // 2 // step
     else:  # they must not push out recurrent weights that would otherwise stay
         room = target.l2_bytes - sum(matrix.size for matrix in layout.cells[0].stages)
+        # Other limits, from 12 to 400 rows, were no faster on Zen 3.
         rows = min(max(room // 4 // row_bytes, 48), 96) if room > 0 else 96
     return max(1, min(desc.steps, rows // max(desc.batch, 1)))
 
@@ -52,8 +57,9 @@ def reads_in_place(target: Target, steps: int, batch: int) -> bool:
 
 
 def kc(target: Target, matrix: PackedMatrix) -> int:
-    """So much of K that NR panels, and the next NR, leave most of L2 to A. An integer kernel scales
-    its sums when it ends, so it takes all of K, as do those that read in place."""
+    """KC: a block of K so short that a tile's NR panels fill about an eighth of L2. That leaves
+    room for A and for the next panels. K is not cut for an integer kernel, which scales its sums
+    when it ends, nor for weights that are read in place."""
     k = max(matrix.k, 1)
     if matrix.header or matrix.in_place:
         return k
@@ -62,13 +68,13 @@ def kc(target: Target, matrix: PackedMatrix) -> int:
 
 
 def mc(target: Target, row_bytes: int) -> int:
-    """Rows of A that stay in L2 while all panels pass them."""
+    """MC: the rows of A that stay in L2 while all panels pass them."""
     return max(target.l2_bytes // 2 // max(row_bytes, 1), 48)
 
 
 def nc(target: Target, matrix: PackedMatrix) -> int:
-    """Panels that stay in L1 while all rows pass them."""
-    if matrix.in_place == BY_ROWS:  # C stays there instead, so that long runs of B pass it
+    """NC: the panels that stay in L1 while all rows pass them."""
+    if matrix.in_place == BY_ROWS:  # these kernels keep C in L1, and stream long rows of B
         return target.l1_bytes // 2 // LINE // 4
     return target.l1_bytes // 2 // max(matrix.panel_bytes, LINE)
 

@@ -33,7 +33,9 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
     all_parts = get_good_ld(sum(part.columns for part in layout.parts), item)
     c_width = (n_states - 1) * round_up(desc.hidden_size, layout.block)
     inputs = [desc.layer_input_size(layer) for layer in range(min(desc.num_layers, 2))]
-    if bf16 and backward:  # a stage's converted operand has the same ld
+    # A stage's converted operand has the input's ld too. Backward, it is a part of the gate
+    # gradients in bfloat16, which takes half the room.
+    if bf16 and backward:
         inputs += [part.columns // 2 for part in layout.parts]
     elif bf16 or has_integer_weights(desc):
         inputs += [desc.state_size, desc.hidden_size]

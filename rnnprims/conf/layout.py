@@ -92,7 +92,7 @@ def packed_offset(column: Any, k_byte: Any, panel_bytes: Any, group: int, itemsi
 def head_window(index: Any, block: int, head: Any, units: Any) -> tuple[Any, Any]:
     """The window of the block of units at `index`, as a range of blocks. Heads are `head` wide."""
     end = ceil_div((index + 1) * block, head) * head
-    end -= (end > units) * (end - units)  # a kernel's values cannot branch, as `min` would
+    end -= (end > units) * (end - units)  # min(end, units), with no branch, for traced values
     return index * block // head * head // block, ceil_div(end, block)
 
 
@@ -343,7 +343,7 @@ def lay_out_weights(
     itemsize = np.dtype(desc.dtype).itemsize
     block = LINE // itemsize
     parts = _lay_out_parts(desc, program, block)
-    size, reading = 0, BY_COLUMNS * in_place
+    size, reading = 0, BY_COLUMNS if in_place else ""
 
     def reserve(nbytes: int) -> int:
         nonlocal size
@@ -357,6 +357,7 @@ def lay_out_weights(
             group = LINE // dtype_of(dtype).itemsize
         shape = PackedMatrix(size, k, ceil_div(columns, block), 0, dtype, group, head=head)
         weights = round_up(k, group) * block * dtype_of(dtype).itemsize
+        # Panels lie end to end: padding between them gains nothing.
         packed = shape._replace(panel_bytes=shape.header + round_up(weights, LINE))
         if reading:
             table = k // block * layout_of(RowGroup)[1] if reading == BY_ROWS else 8 * block
@@ -389,7 +390,7 @@ def lay_out_weights(
                     vectors=reserve(program.n_vectors * parts[0].blocks * LINE),
                 )
             )
-    reading = BY_ROWS * in_place
+    reading = BY_ROWS if in_place else ""
     for index, cell in enumerate(cells if training else ()):
         layer = index // desc.num_directions
         cells[index] = cell._replace(

@@ -35,8 +35,8 @@ class Gemm(Record):
     mc: int  # rows
     nc: int  # panels
     kc: int
-    kc_a_bytes: int  # of a row of A, for so many k
-    kc_b_bytes: int  # and of a panel
+    kc_a_bytes: int  # from one block of K to the next, in a row of A
+    kc_b_bytes: int  # the same in a panel
     a_step: int = 0  # these two are as in `MicroTile`
     a_ahead: int = 0
     convert: Function = NULL  # makes a row of A from float32. Null if it serves as it is
@@ -168,7 +168,7 @@ class Plan(Record):
 
     chunk_steps: int
     merge_gemm_layer: int
-    may_fuse_layer_gemm: int  # into the steps: every gate belongs to some stage's GEMM
+    may_fuse_layer_gemm: int  # a step may run it, since every gate belongs to some stage's GEMM
     stack_layers: int
     l1_budget: int  # bytes of one operand that may wait in L1
     weights_start: int  # the first packed byte that the weights' buffer holds
@@ -187,7 +187,7 @@ class Plan(Record):
     dropout_threshold: int  # 0 for no dropout
     dropout_scale: Constants
     caller: CallerTypes
-    zeros: Constants  # backward and `caller`: a row of them, as wide as any
+    zeros: Constants  # a row of them, as wide as any other, for backward and for `caller`
     store_row: Function
     add_row: Function
     dropout_row: Function

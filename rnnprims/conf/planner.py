@@ -125,8 +125,8 @@ def _gemm(
     elif b.dtype in INTEGER_DTYPES:
         convert = Symbol("quantize", f"quantize_{b.dtype}")
     elif b.dtype == "bfloat16" and conf.has_bf16_products:
-        is_rounded = reads_x and conf.desc.data_dtype
-        convert = Symbol("quantize", "copy_bfloat16" if is_rounded else "to_bfloat16")
+        a_is_bfloat16 = reads_x and conf.desc.data_dtype
+        convert = Symbol("quantize", "copy_bfloat16" if a_is_bfloat16 else "to_bfloat16")
         product = "pairs"
     windows, k = _windows(conf, b, product) if b.head else (NULL, b.k)
     kc, variant = blocking.kc(target, b), (product, a_is_transposed)
@@ -151,12 +151,13 @@ def _gemm(
 
 
 def _a_itemsize(conf: RnnConf, b: PackedMatrix, product: str) -> int:
+    """Of A as the kernels take it. A dot product takes a group of k from four bytes."""
     return 4 // b.group if product in ("pairs", *INTEGER_DTYPES) else conf.weights_layout.itemsize
 
 
 def _windows(conf: RnnConf, b: PackedMatrix, product: str) -> tuple[tuple[plan.Window, ...], int]:
-    """Each panel's, and the K of all together. Forward, a block of units has a panel for each slot.
-    Backward it has one, whose K has the slots."""
+    """The window of each panel, and the K that they span together. Forward, a block of units has a
+    panel for each slot. Backward it has one panel, and the slots multiply its K."""
     layout, block = conf.weights_layout, conf.weights_layout.block
     a_itemsize = _a_itemsize(conf, b, product)
     widest = max(last - first for first, last in layout.windows)

@@ -27,7 +27,8 @@ def get_good_ld(dim: int, elem_bytes: int) -> int:
 
 
 def has_bf16_products(desc: RnnDesc, target: Target) -> bool:
-    """Float32 weights are rounded for them, unless other layers have narrow weights."""
+    """Whether some GEMM multiplies in bfloat16. In a float32 network all do. In one with narrow
+    weights, only the layers whose weights are bfloat16 do."""
     fits = "bfloat16" in desc.weights_dtype if desc.weights_dtype else desc.dtype == "float32"
     return desc.fpmath == "bf16" and fits and bool(target.bf16_dot)
 

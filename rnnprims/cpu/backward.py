@@ -1,13 +1,12 @@
 """The grid executor, backward: layers from the top, and in each the recurrence against time.
 
 The recurrence only fills in the gate gradients. The gradients of the layer's input and weights then
-follow from those as whole-sequence GEMMs, in `gradients`.
+follow from those as whole-sequence GEMMs, in `input_gradient` and `weight_gradient`.
 """
 
 from rnnprims.conf.blocking import ROWS_PER_VECTOR_SUM
 from rnnprims.conf.plan import FROM_H, StagePlan
 from rnnprims.conf.target import LINE
-from rnnprims.cpu import gradients
 from rnnprims.cpu import partition as partitions
 from rnnprims.cpu.arguments import data_of
 from rnnprims.cpu.cell import (
@@ -27,14 +26,18 @@ from rnnprims.cpu.codegen.intrinsics import (
     zero_bytes,
 )
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_iter_gemm
+from rnnprims.cpu.input_gradient import input_gradient, sum_attention
 from rnnprims.cpu.jit import jit
 from rnnprims.cpu.job import Job, drop_out, row_of, view_argument, view_layer, zero_padding
+from rnnprims.cpu.packed_rows import diff_gate_row, index_rows
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.team import Team, item_range, next_item
+from rnnprims.cpu.weight_gradient import weight_gradients
 from rnnprims.runtime.records import Pointer, Record
 
-_SHORTEST_RUN = 64  # steps: see `diff_vectors`
+# The vectors' gradients are summed over runs of at least so many steps, and then over the runs.
+_SHORTEST_RUN = 64
 
 
 class _PendingGemm(Record):
@@ -54,11 +57,11 @@ def backward(job: Job) -> None:
     """The data pass if there is a dy, and the weights pass if there are weight gradients."""
     plan, args, kept = job.plan, job.args, data_of(job.args.diff_gates)
     job.diff_vectors = job.scratchpad + plan.diff_vectors
-    if kept == args.workspace.data:
+    if kept == args.workspace.data:  # the caller lets the gate gradients replace the gate rows
         kept = job.workspace + plan.diff_gates_alias
     elif kept:
         job.diff_vectors = kept + plan.n_layers * plan.diff_gates_layer_stride
-    gradients.index_rows(job)
+    index_rows(job)
     if address_of(args.attention):
         zero_bytes(args.attention.data, job.steps * job.batch * plan.itemsize)
     # With the gate gradients of all layers kept, the weights pass waits for the whole data pass.
@@ -83,7 +86,7 @@ def _data_pass(job: Job, layer: int) -> None:
         view_layer(job.source, plan.diff_layers, job.scratchpad, layer)
     partitions.run_partitions(job, address_of(_run_recurrence))
     if address_of(job.args.attention):
-        gradients.sum_attention(job)
+        sum_attention(job)
     if layer == 0:
         view_argument(job.target, job, job.args.dx)
         zero_padding(job, job.target)
@@ -91,7 +94,7 @@ def _data_pass(job: Job, layer: int) -> None:
         view_layer(job.target, plan.diff_layers, job.scratchpad, layer - 1)
     for direction in range(plan.n_directions if job.target.address else 0):
         job.first_direction = direction  # in turn, since both may add to the same rows
-        pool.run(job.pool, job.gradient_threads, address_of(gradients.of_input), address_of(job))
+        pool.run(job.pool, job.gradient_threads, address_of(input_gradient), address_of(job))
     if layer > 0:
         drop_out(job, job.target, layer - 1)
 
@@ -102,7 +105,7 @@ def _weights_pass(job: Job, layer: int) -> None:
         view_argument(job.source, job, job.args.x)
     else:
         view_layer(job.source, job.plan.layers, job.workspace, layer - 1)
-    pool.run(job.pool, job.gradient_threads, address_of(gradients.of_weights), address_of(job))
+    pool.run(job.pool, job.gradient_threads, address_of(weight_gradients), address_of(job))
 
 
 @jit
@@ -134,7 +137,7 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
         aim_at_states(args, step, partition.first)
         frame.gates = job.workspace + cell.gates + packed * plan.gates_stride
         frame.to_earlier_gates = -args.rows * plan.gates_stride
-        frame.diff_gates = gradients.diff_gate_row(job, cell, packed)
+        frame.diff_gates = diff_gate_row(job, cell, packed)
         before, after = slot(ring, step, partition.first), slot(ring, step + 1, partition.first)
         frame.diff_h, frame.diff_next_h = diff_h + before, diff_h + after
         frame.diff_c, frame.diff_next_c = diff_c + before, diff_c + after
@@ -145,7 +148,7 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
         if resets:
             _finish_gemm(args, pending, team)
             _stop_at_resets(args, partition, step, team)
-        if stride and step & run - 1 == 0:
+        if stride and step & (run - 1) == 0:
             _end_vector_run(args, partition, vector_sums, team)
 
     args.descends = 1
@@ -195,7 +198,7 @@ def _iter_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
 
 @jit
 def _finish_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
-    """In a phase of its own."""
+    """Runs the pending GEMM now, in a phase of its own."""
     while pending.rows and next_item(team):
         _iter_gemm(args, pending, team)
     pending.rows = 0

@@ -127,7 +127,8 @@ def converted(args: CellArgs, gemm: Gemm, a: Rows, team: Team) -> Rows:
 @jit
 def _tile_size(args: CellArgs, stage: StagePlan) -> int:
     """How many blocks of units to take from GEMM to postgemm at once. Their pre-activations must
-    stay in L1, and the postgemm works on two blocks at a time."""
+    stay in L1, and the postgemm works on two blocks at a time. A tile has all the step's rows:
+    cutting a wide batch into slices as well gains nothing."""
     size = stage.fused_blocks if args.inputs and stage.inputs.slots else stage.blocks
     block_bytes, budget = args.rows * stage.slots * LINE, args.job.plan.l1_budget
     return size if size * block_bytes <= budget else max(budget // block_bytes & -2, 2)

@@ -106,7 +106,7 @@ def _scatter_output(chunk: Chunk, team: Team) -> None:
     cell = cell_of(plan, chunk.layer, partition.direction)
     write = plan.add_row if cell.adds_output else plan.store_row
     narrow = plan.caller.add_y if cell.adds_output else plan.caller.write_y
-    narrow = narrow if job.last_layer == plan.n_layers else 0
+    narrow = narrow if job.last_layer == plan.n_layers else 0  # only y has the caller's type
     column = cell.output_column * (job.target.itemsize if narrow else plan.itemsize)
     first, last = item_range(team, chunk.stop - chunk.start)
     for step in range(chunk.start + first, chunk.start + last):

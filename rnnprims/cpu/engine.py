@@ -113,7 +113,7 @@ class CpuEngine:
     def pack(
         layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads
     ) -> np.ndarray:
-        packed = memory.aligned_empty(layout.size - layout.start)
+        packed = memory.aligned_empty(layout.size - layout.start)  # huge pages gain nothing
         for begin, end in pack.unwritten_spans(layout):
             packed[begin:end] = 0
         pairs, packer = zip(weights, layout.shapes, strict=True), _packer(layout, threads)
@@ -127,6 +127,7 @@ class CpuEngine:
 
 def scratch_functions(nbytes: int) -> tuple[Callable[..., object], ...]:
     """One that gives a call its scratch, and one that takes it back."""
+    # A large one is dropped: `id` does nothing with it, and costs no Python frame.
     give_back = memory.spare_scratch.append if nbytes <= memory.KEPT_SCRATCH_BYTES else id
     return partial(memory.take_scratch, nbytes), give_back
 

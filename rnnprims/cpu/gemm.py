@@ -111,8 +111,8 @@ def _heights(gemm: Gemm, rows: int) -> _Heights:
 
 @jit
 def _run_tiles(gemm: Gemm, tile: MicroTile, heights: _Heights) -> None:
-    """Takes the tile down one block of C. The first would stall on weights from far away, so all
-    share in fetching the next block of them."""
+    """Runs the micro-kernel down one block of C. The top tile would wait for its weights to come
+    from memory, so every tile prefetches a share of the next block's."""
     share = min(gemm.panel_bytes, gemm.kc_b_bytes) * heights.prefetch_step // LINE
     for index in range(heights.tiles):
         rows = heights.tall - (index >= heights.n_tall)

@@ -5,7 +5,7 @@ from rnnprims.conf.timetable import NO_TIME
 from rnnprims.cpu.arguments import ExecArgs, Tensor, data_of, itemsize_of
 from rnnprims.cpu.codegen.intrinsics import address_of, call, word, zero_bytes
 from rnnprims.cpu.jit import jit
-from rnnprims.cpu.threading.pool import Pool
+from rnnprims.cpu.threading.pool import Pool, TaskThread
 from rnnprims.runtime.records import Function, Pointer, Record, Table
 
 
@@ -66,6 +66,12 @@ class Job(Record):
 @jit
 def cell_of(plan: Plan, layer: int, direction: int) -> CellPlan:
     return plan.cells[layer * plan.n_directions + direction]
+
+
+@jit
+def scratch_of(job: Job, thread: TaskThread) -> int:
+    """A thread's part of the `tiles` region."""
+    return job.scratchpad + job.plan.tiles + thread.index * job.plan.tiles_stride
 
 
 @jit

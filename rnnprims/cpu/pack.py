@@ -36,7 +36,7 @@ class _Piece(Record):
     unit_block: int
     unit_step: int
     head: int
-    rounds: int  # to bfloat16. The steps are then those of a float32 tile, which is made first
+    rounds: int  # to bfloat16. The tile is first made in float32, to which the steps then apply
     in_place: int  # what its panels point to, or 0 if they hold the weights
 
 
@@ -72,7 +72,8 @@ def packer_of(layout: WeightsLayout, threads: Threads) -> Packer:
             in_place = 0
             if name in MATRICES and layout.cells[cell].stages[0].in_place:
                 in_place = _TO_ROWS if offset >= layout.forward_span(-1).stop else _TO_COLUMNS
-            rounds = 2 in strides  # bytes from a bfloat16 to the other of its pair
+            rounds = layout.rounds and name in MATRICES
+            # The two k of a bfloat16 pair lie 2 bytes apart, but a line apart in the float32 tile.
             strides = [LINE if stride == 2 else stride for stride in strides]
             modes = head, rounds, in_place
             pieces.append((*array, gate, k, units, offset - layout.start, *strides, *modes))
@@ -211,7 +212,7 @@ def _pack_pieces(packing: _Packing, thread: pool.TaskThread) -> None:
 
 @jit
 def pack(packer: Packer, tensors: Table[Tensor]) -> None:
-    """Of the buffer and then all plain arrays, which were checked."""
+    """`tensors` are the buffer to fill and then all plain arrays, already checked."""
     packing = local(_Packing)
     packing.packer, packing.tensors = packer, tensors
     has_pool = pool.reserve(packer.pool, packer.threads, packer.worth_waking, packer.borrows)

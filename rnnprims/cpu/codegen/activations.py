@@ -11,6 +11,7 @@ from rnnprims.runtime import forks
 
 # tanh(x) = x P(x^2) / Q(x^2): a minimax fit on [0, 8], with relative error 7e-9 before rounding.
 # It passes 1 before x = 9 and keeps rising, so clamping the result saturates it exactly.
+# Its latency sets its speed, not its length: fewer terms, or Estrin's scheme, gain nothing.
 _TANH_P = (1.0, 0.134467945, 0.00357431243, 2.19391095e-05, 1.52924375e-08)
 _TANH_Q = (1.0, 0.467801243, 0.0261748005, 0.000341571722, 8.5476853e-07)
 _TANH_LIMIT = 9.0

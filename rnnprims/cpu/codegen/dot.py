@@ -28,7 +28,19 @@ SCALE_BYTES = 4  # a quantized row starts with its float32 scale
 
 
 class Dot:
-    """Weights and rows of the same floating-point type."""
+    """Weights and rows of the same floating-point type. A micro-kernel calls:
+
+        steps(K)                                  how many steps cover K
+        row(tile, i)                              the address of row i of a
+        begin(c_in)                               an accumulator's first value
+        left(tile, row, k, more)                  that row's elements for step `k + more`
+        weights(panel, vector, k, more)           one vector of the panel for that step
+        multiply_add(left, weights, total)
+        finish(total, c_in, row, panel, ...)      the vector to store in c
+
+    `more` is a constant of the unrolled loop, in which k is even. `weights` gets None for it in
+    the loop's tail, where k may be odd.
+    """
 
     step_bytes = LINE  # of one panel
     is_transposed = False
@@ -36,7 +48,8 @@ class Dot:
     def __init__(self, target: Target, emulate: bool, dtype: str = "float32") -> None:
         """With `emulate`, plain IR stands in for what this machine lacks."""
         self.target, self.emulate = target, emulate
-        # The class of the accumulators, if a fence must hold them: only AVX-512's tiles need it.
+        # The accumulators' register class, if each step's fence must pin them. Only AVX-512's
+        # tiles need that.
         self.registers = "v" if target.vector_bytes == LINE and not emulate else ""
         self.scalar = FLOATS[dtype]
         self.lanes = target.vector_bytes // bytes_of(self.scalar)
@@ -47,7 +60,7 @@ class Dot:
         return k_size
 
     def row(self, tile: Any, index: int) -> Value:
-        return (tile.a + tile.a_stride * index).opaque("r")  # or each step works it out again
+        return (tile.a + tile.a_stride * index).opaque("r")  # or LLVM recomputes it every step
 
     def left(self, tile: Any, row: Value, k: Value, more: int) -> Value:
         size = bytes_of(self.scalar)
@@ -113,7 +126,8 @@ class Float16Dot(Dot):
 
 
 class Bfloat16Dot(Dot):
-    """A word holds a column's weights for an even k and the next, so each is one operation away."""
+    """bfloat16 weights, widened for float32 products. A 32-bit word holds a column's weights for an
+    even k and the next, so a shift widens the first and a mask the second."""
 
     step_bytes = LINE // 2
 
@@ -168,15 +182,15 @@ class IntegerDot(Dot):
 
     def __init__(self, target: Target, dtype: str, emulate: bool) -> None:
         super().__init__(target, emulate)
-        self.how = instruction_for(target, dtype)
-        self.weight, stored = (I8 if dtype == "int8" else I16), quantized_type(self.how)
+        self.instruction = instruction_for(target, dtype)
+        self.weight, stored = (I8 if dtype == "int8" else I16), quantized_type(self.instruction)
         self.group = 32 // stored.width
         self.step_bytes = LINE // 4 * self.group * bytes_of(self.weight)
         self.accumulator = ir.VectorType(I32, self.lanes)
         self.operand = ir.VectorType(stored, self.lanes * self.group)
 
     def steps(self, k_size: Value) -> Value:
-        return (k_size + (self.group - 1)) >> (self.group // 2)
+        return (k_size + (self.group - 1)) >> (self.group.bit_length() - 1)
 
     def left(self, tile: Any, row: Value, k: Value, more: int) -> Value:
         return (row + k * 4 + (SCALE_BYTES + more * 4)).load(I32).splat(self.lanes)
@@ -184,7 +198,7 @@ class IntegerDot(Dot):
     def weights(self, panel: Value, vector: int, k: Value, more: int | None) -> Value:
         kind = ir.VectorType(self.weight, self.operand.count)
         values = self._load(panel + INTEGER_HEADER, vector, k, more, kind)
-        if self.how == "smlal" and not self.emulate:  # which takes one k at a time
+        if self.instruction == "smlal" and not self.emulate:  # which takes one k at a time
             return values.shuffle([0, 2, 4, 6, 1, 3, 5, 7])
         return values.convert("sext", self.operand.element)
 
@@ -193,28 +207,28 @@ class IntegerDot(Dot):
 
     def multiply_add(self, left: Value, weights: Value, total: Value) -> Value:
         """Sums are opaque, or LLVM regroups them, which keeps many products alive and spills."""
-        how, bits, a = self.how, 8 * self.target.vector_bytes, left.view(self.operand)
+        bits, a = 8 * self.target.vector_bytes, left.view(self.operand)
         if self.emulate:
             return _out_of_line(self._plain, a, weights, total)
-        if how == "smlal":
+        if self.instruction == "smlal":
             for k in range(2):
                 factors = weights.shuffle(range(4 * k, 4 * k + 4)), a.shuffle([k] * 4)
                 product = intrinsic("llvm.aarch64.neon.smull.v4i32", self.accumulator, *factors)
                 total = (total + product).opaque("w", pinned=True)
             return total
-        if how == "plain":
+        if self.instruction == "plain":
             total = self._plain(a, weights, total)
             return total.opaque("w") if self.target.name == "neon" else total
-        if how == "vpmaddwd":
+        if self.instruction == "vpmaddwd":
             name = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}[bits]
             return (total + intrinsic(name, self.accumulator, a, weights)).opaque("v")
-        if how in ("vpdpbusd", "vpdpwssd"):
-            name = f"llvm.x86.avx512.{how}.{bits}"
+        if self.instruction in ("vpdpbusd", "vpdpwssd"):
+            name = f"llvm.x86.avx512.{self.instruction}.{bits}"
             return intrinsic(name, self.accumulator, total, left, weights.view(self.accumulator))
         return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", self.accumulator, total, a, weights)
 
     def _plain(self, a: Value, weights: Value, total: Value) -> Value:
-        wide = a.convert("zext" if quantized_bias(self.how) else "sext", I32)
+        wide = a.convert("zext" if quantized_bias(self.instruction) else "sext", I32)
         products = wide * weights.convert("sext", I32)
         for first in range(self.group):
             total = total + products.shuffle(range(first, self.operand.count, self.group))
@@ -224,7 +238,7 @@ class IntegerDot(Dot):
         self, total: Value, c_in: Value, row: Value, panel: Value, vector: int, k_size: Value
     ) -> Value:
         header = panel + vector * self.target.vector_bytes
-        if bias := quantized_bias(self.how):
+        if bias := quantized_bias(self.instruction):
             total = total - (k_size > 0).select((header + LINE).load(self.accumulator) * bias, 0)
         scale = row.load(self.scalar).splat(self.lanes) * header.load(self.vector)
         return total.convert("sitofp", self.scalar).fma(scale, c_in.load(self.vector))
@@ -243,7 +257,7 @@ def _out_of_line(body: Callable[..., Value], *args: Value) -> Value:
 
 
 def instruction_for(target: Target, dtype: str) -> str:
-    """The one that multiplies integers of this dtype."""
+    """The target's instruction for products of int8 or of int16."""
     if dtype == "int8":
         return target.int8_dot
     if "aarch64" in target.needs:

@@ -17,7 +17,7 @@ from rnnprims.cpu.codegen.vector import FLOATS, I64, POINTER, Kernel, Value
 from rnnprims.runtime.records import layout_of
 
 _F32, _COLUMNS = FLOATS["float32"], LINE // 4
-_WAYS = 8
+_WAYS = 8  # of L1
 
 
 def emit_by_columns(module: ir.Module, target: Target) -> None:
@@ -114,7 +114,7 @@ def emit_by_rows(module: ir.Module, target: Target) -> None:
                     line = (tile.c_in + tile.c_in_stride * i + lines.index).load(line_kind)
                     (tile.c + tile.c_stride * i + lines.index).store(line)
             with kernel.loop(0, tile.k, _COLUMNS) as groups:
-                first = tile.b + (groups.index >> _COLUMNS.bit_length() - 1) * size
+                first = tile.b + (groups.index >> (_COLUMNS.bit_length() - 1)) * size
                 last = first + (tile.panels - 1) * tile.panel_bytes
                 b = (first + fields["address"].offset).load(POINTER)
                 stride, count = ((first + fields[n].offset).load(I64) for n in ("stride", "rows"))

@@ -91,7 +91,7 @@ def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, wid
     accumulators = [dot.begin(address) for address in addresses(tile.c_in, tile.c_in_stride)]
     for address in addresses(tile.c, tile.c_stride)[:: dot.vectors] if dot.is_transposed else ():
         address.prefetch()
-    # Flat tiles have short bodies, and wide ones are long enough as they are.
+    # A tile that is flat or narrow does little in a step, so it is unrolled further.
     steps, unroll = dot.steps(tile.k), 4 if width == 1 or rows <= 2 else 2
     with kernel.loop(0, steps - (unroll - 1), unroll, accumulators) as body:
         for more in range(unroll):
@@ -99,8 +99,8 @@ def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, wid
         if dot.is_transposed:
             for more in range(unroll):
                 (tile.a + (body.index + more) * tile.a_step + tile.a_ahead).prefetch()
-        elif rows > 2:  # flatter tiles are bound by their loads, and fill the bus as they are
-            pace = tile.prefetch_step * dot.step_bytes >> 6
+        elif rows > 2:  # flatter tiles are bound by their loads, so a prefetch gains them nothing
+            pace = (tile.prefetch_step * dot.step_bytes) >> (LINE.bit_length() - 1)  # per step
             ahead = (panels[0] + tile.prefetch + body.index * pace).opaque("r")
             for panel in range(width):
                 for line in range(max(unroll * dot.step_bytes // LINE, 1)):

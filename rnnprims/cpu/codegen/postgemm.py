@@ -119,7 +119,7 @@ class _PostgemmEmitter:
             if self.backward and place.buffer in ("gates", "state")
         }
         with self.kernel.loop(first_row, last_row) as row:
-            group = row.index >> ROWS_PER_VECTOR_SUM.bit_length() - 1
+            group = row.index >> (ROWS_PER_VECTOR_SUM.bit_length() - 1)
             self._starts = {
                 place: base + (group if self._is_summed(place) else row.index) * stride
                 for place, (base, stride, _) in origins.items()

@@ -5,8 +5,8 @@
     quantize_fixed, quantize_u8                  the same with the static scheme's scale and shift
     snap, encode, encode_add, decode             float32 or u8 rows, on the static scheme's grid
     widen, narrow, narrow_add                    rows from and to a caller's bfloat16
-    to_bfloat16, copy_bfloat16                   a row for `PairDot`, with a zero if it is odd
-    pair_lines(target, source, count, stride)    lines to a panel likewise; it may be in place
+    to_bfloat16, copy_bfloat16                   a row for `PairDot`, padded to an even length
+    pair_lines(target, source, count, stride)    float32 lines to a `PairDot` panel, even in place
 
 `scheme` is the address of the data scale and shift, as two float32.
 """
@@ -21,7 +21,7 @@ from llvmlite import ir
 from rnnprims.conf.desc import INT16_NORM
 from rnnprims.conf.static import U8_MIDPOINT
 from rnnprims.conf.target import LINE, Target
-from rnnprims.cpu.codegen.dot import SCALE_BYTES, quantized_bias, quantized_type
+from rnnprims.cpu.codegen.dot import SCALE_BYTES, instruction_for, quantized_bias, quantized_type
 from rnnprims.cpu.codegen.vector import BF16, FLOATS, I8, I16, I32, Kernel, Value, bytes_of
 
 _F32 = FLOATS["float32"]
@@ -110,7 +110,7 @@ class _RowEmitter:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel = kernel
         self.lanes = 2 * target.vector_bytes // 4  # two registers narrow into one
-        self.int8_dot = target.int8_dot
+        self.instruction_for = functools.partial(instruction_for, target)
         self.target, self.source, self.count, self.scheme = kernel.args
 
     def _parameter(self, index: int, like: Value) -> Value:
@@ -156,10 +156,11 @@ class _RowEmitter:
         return bits.view(_F32)
 
     def _store_row(
-        self, scale: Value, source: ir.Type, level_of: Callable[[Value], Value], how: str = ""
+        self, scale: Value, source: ir.Type, level_of: Callable[[Value], Value], dtype: str = "int8"
     ) -> None:
-        """`level_of` gives int32 values, for the instruction `how` or else for int8's."""
-        stored, bias = quantized_type(how or self.int8_dot), quantized_bias(how or self.int8_dot)
+        """The scale, and then the values of `level_of` as the products of `dtype` take them."""
+        instruction = self.instruction_for(dtype)
+        stored, bias = quantized_type(instruction), quantized_bias(instruction)
         self.target.store(scale)
         self.map(
             source, stored, SCALE_BYTES,
@@ -183,10 +184,11 @@ class _RowEmitter:
             return scaled.fma(scaled, total)
 
         norm = self._reduce(_F32, add_square, operator.add).apply("sqrt")
+        # Its norm becomes `INT16_NORM`, unless its greatest element would then leave int16.
         factor = unit * (INT16_NORM / norm).at_most(32767 / 128)
         scale = (largest < math.inf).select(1 / factor, math.nan)
         self._store_row(
-            scale, _F32, lambda x: _bits(x.fma(factor.splat(x.type.count), _ROUNDER)), "vpmaddwd"
+            scale, _F32, lambda x: _bits(x.fma(factor.splat(x.type.count), _ROUNDER)), "int16"
         )
 
     def quantize_fixed(self) -> None:
@@ -198,5 +200,6 @@ class _RowEmitter:
         self._store_row(scale, I8, lambda level: level.convert("zext", I32) - U8_MIDPOINT)
 
     def to_pairs(self, source: ir.Type, rounded: Callable[[Value], Value]) -> None:
-        (self.target + (self.count - 1 | 1) * 2).store(self.kernel.constant(I16, 0))
+        # Zeroes the second of the last pair. If the count is even, the row then overwrites it.
+        (self.target + ((self.count - 1) | 1) * 2).store(self.kernel.constant(I16, 0))
         self.map(source, I16, 0, lambda _, value, __: rounded(value))

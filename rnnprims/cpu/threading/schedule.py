@@ -31,7 +31,8 @@ def _gemm_cycles(conf: RnnConf, rows: int, size: float, working_set: float) -> f
     target = conf.target
     fetch = _FETCH_LINE[(working_set > target.l1_bytes) + (working_set > 0.8 * target.l2_bytes)]
     arithmetic = rows * LINE / (2 * target.vector_bytes)  # on two FMA pipes
-    # A line holds two or four times the weights, but 16-bit products are also twice as fast.
+    # A line of narrow weights holds more products. With int16 or bfloat16 products each is as much
+    # faster, so the line takes as long as one of float32.
     if set(conf.desc.weights_dtype or ()) - {"int16"} and not conf.has_bf16_products:
         arithmetic *= 2 + 1 / rows
     return size / LINE * (max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch))
@@ -159,7 +160,7 @@ def candidates(conf: RnnConf, steps: int, batch: int, threads: int) -> list[Spli
 
 
 def gradient_threads(conf: RnnConf, rows: int, threads: int) -> int:
-    """Each needs a tile of scratch."""
+    """For the whole-sequence GEMMs of backward. The scratchpad has tiles for one thread a core."""
     cells = conf.weights_layout.cells
     recurrent = sum(matrix.streamed for cell in cells for matrix in cell.stages)
     weights = max(recurrent, sum(cell.layer.streamed for cell in cells if cell.layer))

@@ -8,7 +8,8 @@ All members run the same loops, which are a series of *phases* with one work ite
 
 The loop ends when every item is done, so it is also the barrier. A member takes its own item,
 whose weights are in its cache, and then any that nobody has claimed. So an absent member is not
-missed, and a late one skips through the phases that are over and joins in.
+missed, and a late one skips through the phases that are over and joins in. More and smaller items
+than members are no faster.
 
 Of a member's counters, `claimed` is the last phase in which its item was claimed. `done` is twice
 the last phase in which it was finished, plus 1 if another member had to do it. A partition's first

@@ -1,11 +1,11 @@
-"""The whole-sequence GEMMs of the backward pass: the gradients of a layer's input and weights.
+"""The gradients of a layer's weights: (packed gate gradients).T @ source, over the whole sequence.
 
-Both work on the packed rows of gate gradients, in tiles that threads claim one at a time. A tile's
-place in the result does not depend on the thread that computes it.
+The *source* is what the weights multiplied: x, h or a stage's operand, and ones for a bias. Threads
+claim tiles of the result one at a time. No tile's sums depend on the thread that computes it.
 """
 
 from rnnprims.conf import blocking
-from rnnprims.conf.blocking import GRADIENT_KC, GRADIENT_NC, GRADIENT_PANEL_BYTES
+from rnnprims.conf.blocking import GRADIENT_KC, GRADIENT_LINES, GRADIENT_NC, GRADIENT_PANEL_BYTES
 from rnnprims.conf.plan import (
     FROM_H,
     FROM_INPUT,
@@ -17,32 +17,16 @@ from rnnprims.conf.plan import (
 )
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.arguments import stride_of
-from rnnprims.cpu.codegen.intrinsics import call, copy_bytes, local, prefetch, table_at, zero_bytes
+from rnnprims.cpu.codegen.intrinsics import call, copy_bytes, local, prefetch, zero_bytes
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
 from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, cell_of, row_of
-from rnnprims.cpu.partition import (
-    Partition,
-    active_rows,
-    batch_row,
-    is_reset,
-    open_partition,
-    slot,
-    time_of,
-)
+from rnnprims.cpu.job import Job, cell_of, row_of, scratch_of
+from rnnprims.cpu.packed_rows import diff_gate_row, origin_of
 from rnnprims.cpu.threading.pool import TaskThread, claims_next
 from rnnprims.cpu.threading.team import balance
 from rnnprims.runtime.records import Pointer, Record
 
-_ROWS_AHEAD = 8
-
-
-class _RowOrigin(Record):
-    """Where a packed row came from."""
-
-    time: int
-    row: int  # of the batch
-    h: int  # the offset of the state that entered its step, or -1 after a reset
+_ROWS_AHEAD = 8  # how far the packing of the source prefetches
 
 
 class _WeightTile(Record):
@@ -59,117 +43,15 @@ class _WeightTile(Record):
     offset: int  # bytes of the source, from the start of the head
     size: int
     rows: int
-    k_blocks: int  # of rows. Each is summed on its own,
-    group: int  # then so many of those sums are, and then the groups
-
-
-@jit
-def _origin(job: Job, cell: CellPlan, packed: int) -> _RowOrigin:
-    return table_at(_RowOrigin, job.scratchpad + cell.row_index)[packed]
-
-
-@jit
-def _scratch_of(job: Job, thread: TaskThread) -> int:
-    return job.scratchpad + job.plan.tiles + thread.index * job.plan.tiles_stride
-
-
-@jit
-def diff_gate_row(job: Job, cell: CellPlan, packed: int) -> int:
-    return job.diff_gates + cell.diff_gates + packed * job.plan.diff_gates_stride
-
-
-@jit
-def index_rows(job: Job) -> None:
-    partition = local(Partition)
-    for direction in range(job.plan.n_directions):
-        job.packed_rows = 0
-        for group in range(job.groups):
-            open_partition(partition, job, direction, group)
-            for step in range(partition.steps):
-                for row in range(active_rows(partition, step)):
-                    origin = _origin(job, cell_of(job.plan, 0, direction), job.packed_rows)
-                    origin.time = time_of(partition, step, row)
-                    origin.row = batch_row(partition, row)
-                    h = slot(job.plan.h, step, partition.first + row)
-                    origin.h = -1 if is_reset(partition, step, row) else h
-                    job.packed_rows += 1
-
-
-@jit
-def sum_attention(job: Job) -> None:
-    """Adds this layer's part to the gradient of the attention."""
-    plan = job.plan
-    for direction in range(plan.n_directions):
-        cell = cell_of(plan, job.first_layer, direction)
-        for packed in range(job.packed_rows):
-            origin = _origin(job, cell, packed)
-            total = job.args.attention.data + (origin.time * job.batch + origin.row) * plan.itemsize
-            by_unit = diff_gate_row(job, cell, packed) + plan.attention
-            call(plan.add_row, total, 0, by_unit, plan.hidden_size)
-
-
-@jit
-def _sum_gates(job: Job, cell: CellPlan, packed: int, first: int, last: int, result: int) -> None:
-    """The gradient of a skipped input, which was added to every gate."""
-    plan = job.plan
-    zero_bytes(result, (last - first) * LINE)
-    for index in range(cell.n_inputs):
-        part = cell.inputs[index]
-        lines = diff_gate_row(job, cell, packed) + part.panel * LINE
-        for line in range(first * part.slots, last * part.slots):
-            total = result + (line // part.slots - first) * LINE
-            call(plan.add_row, total, plan.itemsize, lines + line * LINE, LINE // plan.itemsize)
-
-
-@jit
-def _gate_gradients(job: Job, cell: CellPlan, begin: int, end: int, room: int) -> Rows:
-    """These rows as the A of the layer's GEMM."""
-    gemm = cell.layer_gemm
-    if not gemm.convert:
-        return Rows(diff_gate_row(job, cell, begin), job.plan.diff_gates_stride)
-    stride = 2 * gemm.k + LINE
-    for row in range(end - begin):
-        call(gemm.convert, room + row * stride, diff_gate_row(job, cell, begin + row), gemm.k, 0)
-    return Rows(room, stride)
-
-
-@jit
-def of_input(job: Job, thread: TaskThread) -> None:
-    """job.target (+)= gate gradients @ W.T, for one direction."""
-    plan, cell = job.plan, cell_of(job.plan, job.first_layer, job.first_direction)
-    gemm, scratch = cell.layer_gemm, _scratch_of(job, thread)
-    write = plan.add_row if job.first_direction and not cell.input_column else plan.store_row
-    input_bytes, stride = cell.input_size * plan.itemsize, (GRADIENT_NC + 1) * LINE
-    panels = ceil_div(input_bytes, LINE)
-    row_tiles = ceil_div(job.packed_rows, blocking.INPUT_GRADIENT_MC)
-    column_tiles = ceil_div(panels, GRADIENT_NC)
-    if row_tiles * column_tiles < job.gradient_threads:
-        column_tiles = min(panels, job.gradient_threads)
-    for item in range(row_tiles * column_tiles):
-        if not claims_next(thread):
-            continue
-        begin, end = balance(job.packed_rows, item % row_tiles, row_tiles)
-        first, last = balance(panels, item // row_tiles, column_tiles)
-        if gemm.k:
-            a = _gate_gradients(job, cell, begin, end, scratch + blocking.GRADIENT_C)
-            c = Rows(scratch - first * LINE, stride)
-            extent = Extent(end - begin, gemm.k, first, last, 0)
-            run_gemm(gemm, job.weights, a, Rows(plan.zeros, 0), c, extent)
-        count = (min(last * LINE, input_bytes) - first * LINE) // plan.itemsize
-        for packed in range(begin, end):
-            row, origin = scratch + (packed - begin) * stride, _origin(job, cell, packed)
-            if not gemm.k:
-                _sum_gates(job, cell, packed, first, last, row)
-            if plan.x >= 0:
-                direct = diff_gate_row(job, cell, packed) + plan.x + first * LINE
-                call(plan.add_row, row, plan.itemsize, direct, count)
-            target = row_of(job.target, origin.time, origin.row) + cell.input_column * plan.itemsize
-            call(write, target + first * LINE, plan.itemsize, row, count)
+    # To keep the rounding error small, the rows are summed in blocks, the blocks in groups, and
+    # the groups into the gradient.
+    k_blocks: int
+    group: int  # blocks
 
 
 @jit
 def _source_row(tile: _WeightTile, packed: int) -> int:
-    job, cell, origin = tile.job, tile.cell, _origin(tile.job, tile.cell, packed)
+    job, cell, origin = tile.job, tile.cell, origin_of(tile.job, tile.cell, packed)
     if tile.gemm.source == FROM_H:
         return job.workspace + cell.h + origin.h if origin.h >= 0 else job.plan.zeros
     if tile.gemm.source == FROM_INPUT:
@@ -238,11 +120,11 @@ def _pack_row(target: int, source: int, size: int, later: int) -> None:
 
 @jit
 def _pack_source(tile: _WeightTile, begin: int, end: int) -> None:
-    """These rows, as the B of the tile's GEMM."""
+    """Packs these rows of the source into panels: the B of the tile's GEMM."""
     plan = tile.job.plan
     start, wide = tile.first_unit * plan.itemsize + tile.offset, tile.scratch + blocking.GRADIENT_A
     widens = plan.caller.read_x and tile.gemm.source == FROM_INPUT and tile.job.first_layer == 0
-    start = start // 2 if widens else start
+    start = start // 2 if widens else start  # the caller's x is bfloat16
     for packed in range(begin, end):
         later = _source_row(tile, min(packed + _ROWS_AHEAD, tile.job.packed_rows - 1)) + start
         row = _source_row(tile, packed) + start
@@ -302,9 +184,10 @@ def _multiply(tile: _WeightTile) -> None:
 
 
 @jit
-def of_weights(job: Job, thread: TaskThread) -> None:
+def weight_gradients(job: Job, thread: TaskThread) -> None:
+    """Of all weights of the job's layer, in both directions."""
     plan, tile = job.plan, local(_WeightTile)
-    tile.job, tile.scratch = job, _scratch_of(job, thread)
+    tile.job, tile.scratch = job, scratch_of(job, thread)
     for direction in range(plan.n_directions):
         tile.cell = cell_of(plan, job.first_layer, direction)
         for index in range(tile.cell.n_weight_gemms):
@@ -317,6 +200,7 @@ def of_weights(job: Job, thread: TaskThread) -> None:
 
 @jit
 def _cut_rows(tile: _WeightTile, rows: int) -> None:
+    """Into blocks of KC. If there are many, a group has about the square root of their number."""
     tile.rows, tile.k_blocks, tile.group = rows, max(ceil_div(rows, GRADIENT_KC), 1), 1
     while tile.k_blocks > blocking.GRADIENT_GROUP and tile.group * tile.group < tile.k_blocks:
         tile.group += 1
@@ -324,13 +208,13 @@ def _cut_rows(tile: _WeightTile, rows: int) -> None:
 
 @jit
 def _claim_tiles(tile: _WeightTile, thread: TaskThread) -> None:
-    """Of one head."""
+    """Cuts one head's gradient into tiles, and computes those that this thread gets."""
     gemm, itemsize = tile.gemm, tile.job.plan.itemsize
     start = tile.first_unit * itemsize // LINE * gemm.slots
     lines = ceil_div(tile.last_unit * itemsize, LINE) * gemm.slots - start
     panels = ceil_div(gemm.width * itemsize, LINE)
     column_tiles, threads = ceil_div(panels, GRADIENT_NC), tile.job.gradient_threads
-    line_tiles = max(min(ceil_div(threads, gemm.heads), lines), ceil_div(lines, GRADIENT_KC + 1))
+    line_tiles = max(min(ceil_div(threads, gemm.heads), lines), ceil_div(lines, GRADIENT_LINES))
     for item in range(column_tiles * line_tiles):
         if claims_next(thread):
             first, last = balance(lines, item % line_tiles, line_tiles)

@@ -1,0 +1,55 @@
+"""The rows of the backward pass's whole-sequence GEMMs.
+
+The gate gradients of a layer are *packed*: the active rows of each step, step after step and group
+after group, with no padding. An index says where in the batch and in time each came from.
+"""
+
+from rnnprims.conf.plan import CellPlan
+from rnnprims.cpu.codegen.intrinsics import local, table_at
+from rnnprims.cpu.jit import jit
+from rnnprims.cpu.job import Job, cell_of
+from rnnprims.cpu.partition import (
+    Partition,
+    active_rows,
+    batch_row,
+    is_reset,
+    open_partition,
+    slot,
+    time_of,
+)
+from rnnprims.runtime.records import Record
+
+
+class _RowOrigin(Record):
+    """Where a packed row came from."""
+
+    time: int
+    row: int  # of the batch
+    h: int  # the offset of the state that entered its step, or -1 after a reset
+
+
+@jit
+def origin_of(job: Job, cell: CellPlan, packed: int) -> _RowOrigin:
+    return table_at(_RowOrigin, job.scratchpad + cell.row_index)[packed]
+
+
+@jit
+def diff_gate_row(job: Job, cell: CellPlan, packed: int) -> int:
+    return job.diff_gates + cell.diff_gates + packed * job.plan.diff_gates_stride
+
+
+@jit
+def index_rows(job: Job) -> None:
+    partition = local(Partition)
+    for direction in range(job.plan.n_directions):
+        job.packed_rows = 0
+        for group in range(job.groups):
+            open_partition(partition, job, direction, group)
+            for step in range(partition.steps):
+                for row in range(active_rows(partition, step)):
+                    origin = origin_of(job, cell_of(job.plan, 0, direction), job.packed_rows)
+                    origin.time = time_of(partition, step, row)
+                    origin.row = batch_row(partition, row)
+                    h = slot(job.plan.h, step, partition.first + row)
+                    origin.h = -1 if is_reset(partition, step, row) else h
+                    job.packed_rows += 1
