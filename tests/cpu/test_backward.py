@@ -72,7 +72,7 @@ def test_every_split_gives_the_gradients_of_one_thread():
     for problem in problems:
         with forced_split():
             expected = gradients(problem)
-        for split in (split for split in SPLITS if len(split) == 3):  # training has no relays
+        for split in (split for split in SPLITS if len(split) == 3):  # training has no pipeline
             with forced_split(*split):
                 found = gradients(renewed(problem))
             assert_same_bits(found[:-1], expected[:-1], (split, problem))
@@ -87,8 +87,9 @@ def test_vector_gradients_of_several_runs_of_steps_wait_for_a_later_weights_pass
     problem.lengths = np.array([65, 130, 0, 64, 1, 129, 128, 63, 130])
     if cell is CELLS[3]:  # the other is too steep for slopes over so many steps
         check_backward(problem)
-    (y, _), pullback = problem.vjp()
-    expected = pullback(y).weights
+    with forced_split():  # this machine's own split may have several groups of rows
+        (y, _), pullback = renewed(problem).vjp()
+        expected = pullback(y).weights
     for split in ((1, 1, 1), (1, 1, 3), (1, 4, 2)):
         with forced_split(*split):
             pd = rp.PrimitiveDesc(replace(net.desc, steps=130, batch=9), "forward_training")
