@@ -21,8 +21,8 @@ FORMS = {
 
 
 def converted(label, net, sample, held_out):
-    """Each form of `net` by name, once its error is checked."""
-    exact, forms = net(**held_out)[0], {}
+    """Each form of `net` by name, once its error against float64 is checked."""
+    exact, forms = net.astype("float64")(**held_out)[0], {}
     for name, (convert, bound) in FORMS.items():
         forms[name] = narrow = convert(net, sample)
         error = np.linalg.norm(narrow(**held_out)[0] - exact) / np.linalg.norm(exact)

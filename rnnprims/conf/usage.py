@@ -1,6 +1,9 @@
 """How an entry uses an argument, as flags."""
 
-# Without STRIDED it must be in C order, and FINITE is for values that are quantized. A BUFFER has
-# any dtype and at least its bytes. An OPAQUE one is the library's own, so it is not searched for
-# overlaps. A RESULT is allocated if it is None, and is returned.
-REQUIRED, WRITTEN, STRIDED, FINITE, BUFFER, OPAQUE, RESULT = (1 << bit for bit in range(7))
+REQUIRED = 1
+WRITTEN = 2
+STRIDED = 4  # it need not be in C order
+FINITE = 8  # it will be quantized, so it may hold no NaN or infinity
+BUFFER = 16  # it may have any dtype, and more bytes than are needed
+OPAQUE = 32  # it is the library's own, so it is not searched for overlaps
+RESULT = 64  # it is returned, and allocated if it is None
