@@ -84,7 +84,7 @@ def test_int16_sums_at_the_edge_of_32_bits_equal_int64s(name, monkeypatch):
         a = rng.choice([-1, 1], (5, depth)) * math.isqrt((INT16_NORM**2 - 32767**2) // (depth - 1))
         a[:, 0] = 32767
         b = a.T.copy()
-        b[1:] = np.sign(b[1:]) * math.isqrt((2**31 - 1 - 32767**2) // (depth - 1))
+        b[1:] = np.sign(b[1:]) * min(math.isqrt((2**31 - 1 - 32767**2) // (depth - 1)), 32767)
         b = np.hstack([b, -b])
         sums = a @ b
         assert 0.98 * 2**31 < sums.max() == -sums.min() < 2**31
