@@ -94,7 +94,7 @@ def signature_of(conf: RnnConf, call: Call) -> Signature:
         "attention": [ArgumentSpec("attention")],
         "scratchpad": buffer("scratchpad", WRITTEN, conf.scratchpad_bytes),
     } | {name: [ArgumentSpec(name)] for name in ("workspace", "receipt", "dx", "diff_gates")}
-    if layout.program.find_part("attention") is not None:
+    if layout.program.takes_attention:
         usage = REQUIRED if forward else result
         signature["attention"] = array("attention", usage, real, scores, (*scores, 1))
     if conf.is_training:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import threadpoolctl
 
 IS_LINUX, IS_MACOS, IS_WINDOWS = (sys.platform == name for name in ("linux", "darwin", "win32"))
@@ -174,5 +173,8 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[tuple[Path, Path]]:
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("RNNPRIMS_CACHE_DIR")
-    return Path(chosen) if chosen else platformdirs.user_cache_path("rnnprims", appauthor=False)
+    if chosen := os.environ.get("RNNPRIMS_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs  # Here, so that `perf.gpu` runs from a checkout with nothing installed.
+
+    return platformdirs.user_cache_path("rnnprims", appauthor=False)
