@@ -24,6 +24,8 @@ from rnnprims.runtime import forks
 from rnnprims.runtime.records import Record, RecordClass, layout_of, record_in
 
 _BYTES = ir.IntType(8).as_pointer()
+# Numba's rewrites are for arrays, which executors lack, and take a twentieth of its time.
+_OPTIONS = {"error_model": "numpy", "debug": False, "no_rewrites": True}
 
 
 class PointerType(types.Type):
@@ -153,7 +155,7 @@ def _compile(executor: Callable[..., Any]) -> str:
     """The IR of a module that defines this executor's symbol."""
     disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False  # Python cannot run it
     try:
-        compiled = numba.cfunc(_signature(executor), error_model="numpy", debug=False)(executor)
+        compiled = numba.cfunc(_signature(executor), **_OPTIONS)(executor)
     finally:
         numba.config.DISABLE_JIT = disabled
     # The C wrapper calls the function itself as `noinline`.
