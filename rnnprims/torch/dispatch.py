@@ -106,8 +106,8 @@ def run(
     elif route == EAGER:
         operation = operation_for(settings, x.dtype, x.device, narrow)
         if save:
-            if lengths is not None:  # the caller may change them before backward
-                rows = lengths.clone(), batch_sizes, seed
+            if lengths is not None or batch_sizes is not None:
+                rows = operation.kept_for_backward(x, rows)
             x = _copy_if_torch_would(x, settings[1])
             outputs = Recurrence.apply((operation, rows), x, *inputs[1:])
         else:

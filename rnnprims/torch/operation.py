@@ -32,6 +32,12 @@ _RECEIPT = np.zeros(GROUPS + 1, np.int64)
 _RECEIPT[STAMP] = 1  # no workspace serves two calls here, so it need not tell them apart
 
 
+class _KeptRows(Rows):
+    """With what `Operation._describe` makes of them."""
+
+    description: tuple[Call, np.ndarray | None]
+
+
 class Operation:
     """One network in one precision on one device. Unless it is frozen, it holds no weights, so
     modules share it. Each engine has a subclass.
@@ -85,12 +91,24 @@ class Operation:
         """
         raise NotImplementedError
 
+    def kept_for_backward(self, x: Tensor, rows: Rows) -> Rows:
+        """Rows with lengths or batch sizes, described once for both passes."""
+        lengths = rows[0]
+        if not (lengths is None or flags.are_joined(lengths)):  # the caller may change its own
+            lengths = lengths.clone()
+        rows = lengths, *rows[1:]
+        kept = _KeptRows(rows)
+        kept.description = self._describe(x, rows)
+        return kept
+
     @lazy
     def _primitives(self) -> Primitives:
         return Primitives(self.desc, self.device.type, one_pass=True)
 
     def _describe(self, x: Tensor, rows: Rows) -> tuple[Call, np.ndarray | None]:
         """The call, and its lengths."""
+        if isinstance(rows, _KeptRows):
+            return rows.description
         if flags.are_joined(rows[0]):
             full = self._describe(x, (None, *rows[1:]))
             return with_timetable(self.desc, *full, *flags.split(rows[0]))

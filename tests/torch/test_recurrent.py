@@ -94,6 +94,16 @@ def test_a_packed_sequence_equals_its_padded_form():
     assert_agree(found, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_changing_the_lengths_after_forward_does_not_reach_backward(dtype):
+    module, x = Recurrent(LiGru(), 4, 5), torch.randn(6, 3, 4, requires_grad=True)
+    lengths = torch.tensor([6, 2, 4], dtype=dtype)
+    expected = torch.autograd.grad(module(x, lengths=lengths)[0].sum(), x)
+    loss = module(x, lengths=lengths)[0].sum()
+    lengths.fill_(1)
+    assert_agree(torch.autograd.grad(loss, x), expected, 0)
+
+
 def test_cells_that_differ_only_in_a_number_or_an_equation_do_not_mix():
     x = randn(3, 2, 2)
     kinds = [cells.Rnn(), cells.Rnn(activations="relu")]
