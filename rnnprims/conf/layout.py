@@ -224,6 +224,11 @@ class WeightsLayout:
         """Whether it holds weights in stored form: see `rounding`."""
         return not self.rounds and any(cell.stages[0].dtype != self.dtype for cell in self.cells)
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether its panels hold only the addresses of the plain weights."""
+        return bool(self.cells[0].stages[0].in_place)
+
     def for_one_pass(self, backward: bool) -> WeightsLayout:
         """The bytes that one pass reads. The transposes of all cells come last, and of the rest a
         backward pass needs only the vectors."""

@@ -125,10 +125,10 @@ class CpuEngine:
         return packed
 
 
-def scratch_functions(nbytes: int) -> tuple[Callable[..., object], ...]:
+def scratch_functions(nbytes: int, keep: bool = True) -> tuple[Callable[..., object], ...]:
     """One that gives a call its scratch, and one that takes it back."""
     # A large one is dropped: `id` does nothing with it, and costs no Python frame.
-    give_back = memory.spare_scratch.append if nbytes <= memory.KEPT_SCRATCH_BYTES else id
+    give_back = memory.spare_scratch.append if keep and nbytes <= memory.KEPT_SCRATCH_BYTES else id
     return partial(memory.take_scratch, nbytes), give_back
 
 

@@ -70,7 +70,7 @@ def packer_of(layout: WeightsLayout, threads: Threads) -> Packer:
         for name, gate, k, units, offset, *strides, head in layout.placements(cell):
             array = first + [*shapes].index(name), *axes_of(name, len(shapes[name]))
             in_place = 0
-            if name in MATRICES and layout.cells[cell].stages[0].in_place:
+            if name in MATRICES and layout.is_in_place:
                 in_place = _TO_ROWS if offset >= layout.forward_span(-1).stop else _TO_COLUMNS
             rounds = layout.rounds and name in MATRICES
             # The two k of a bfloat16 pair lie 2 bytes apart, but a line apart in the float32 tile.

@@ -24,6 +24,8 @@ from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.records import NULL, Linked, Symbol
 from rnnprims.weights.plain import Holder
 
+_SMALL_SCRATCH_BYTES = 256 << 10
+
 
 class Framework(NamedTuple):
     tensor_class: type
@@ -90,7 +92,9 @@ def bind_tensors(
         execute=executors()[entry.execute], binding=engine.binding(request),
     )  # fmt: skip
     prepared = Linked(record, functools.partial(kernels.resolve, conf.target))
-    scratch = scratch_functions(builder.scratch_bytes + PAGE)
+    # Backward packs elsewhere, so forward's packed weights would only add to its peak of memory.
+    keep = not (conf.is_fwd and conf.is_training and builder.scratch_bytes > _SMALL_SCRATCH_BYTES)
+    scratch = scratch_functions(builder.scratch_bytes + PAGE, keep)
     queries = framework.is_unreadable, framework.storage_offset
     return jit.builtin(executor(), (prepared.address, *scratch, *queries, prepared))
 

@@ -38,12 +38,11 @@ class _BoundForward(NamedTuple):
 
 class _BoundBackward(NamedTuple):
     # Takes x, the parameters, the saved tensors, the incoming gradients, those that it computes,
-    # the buffer if it packs there, and the lengths.
+    # the buffer if there is one, and the lengths.
     run: Callable[..., int]
     incoming: list[Shape]
     gradients: list[tuple[int, Shape, int | None]]  # input's index, shape, offset in the buffer
-    buffer_bytes: int  # of the buffer that holds the parameters' gradients
-    packs_in_buffer: bool
+    buffer_bytes: int  # of the buffer for the packed weights and then their gradients, or 0
 
 
 class CpuOperation(Operation):
@@ -90,14 +89,14 @@ class CpuOperation(Operation):
         variant = has_dstate, tuple(wanted), last_use
         extent = _with_most_rows(call) if call else x.shape
         key = extent, variant, get_num_threads(), parallelism.current
-        run, shapes, places, size, packs_in_buffer = self._bindings.get(key) or remember(
+        run, shapes, places, size = self._bindings.get(key) or remember(
             self._bindings, key, self._bind_backward(x, rows, *variant)
         )
         if call:  # a packed call has its own number of rows
             shapes = [call.y_shape, *shapes[1:]]
             places = [(i, shape if i else call.x_shape, offset) for i, shape, offset in places]
         slopes = [np.zeros(s, real) if g is None else g for g, s in zip(slopes, shapes)]  # noqa: B905
-        buffer = memory.aligned_empty(size)
+        buffer: Any = memory.aligned_empty(size) if size else None
         new_empty = (x if x.dtype is self.dtype else x.new_empty(0, dtype=self.dtype)).new_empty
         gradients: list[Any] = [None] * len(inputs)
         others: list[Any] = []
@@ -109,7 +108,7 @@ class CpuOperation(Operation):
                 gradient = from_numpy(array)
             if wanted[index]:
                 gradients[index] = gradient
-        if packs_in_buffer:
+        if size:
             others.append(buffer)
         if call:
             others.append(ragged)
@@ -148,8 +147,9 @@ class CpuOperation(Operation):
     def _bind_backward(
         self, x: Tensor, rows: Rows, has_dstate: bool, wanted: Sequence[bool], last_use: bool
     ) -> _BoundBackward:
-        """The parameters' gradients lie side by side in one buffer. If the workspace may be
-        overwritten, the weights are first packed into that buffer: see `has_backward_aliases`."""
+        """If the workspace may be overwritten, the weights are packed into a buffer in which their
+        gradients then lie side by side: see `has_backward_aliases`. Weights that are read in place
+        need no such room, and the allocator recycles separate gradients sooner than one buffer."""
         call, lengths = self._describe(x, rows)
         call = _with_most_rows(call)
         primitive, inputs = self._primitives.get("backward", call), self._input_shapes(call)
@@ -164,28 +164,27 @@ class CpuOperation(Operation):
         incoming = [call.y_shape, *self._output_shapes(call)[-self._n_states :] * has_dstate]
         dy, *dstate = map(take, incoming)
         positions: list[Any] = [None] * len(inputs)  # of the gradients
-        gradients, size = [], 0
+        overwrites, layout = last_use and has_backward_aliases(conf), conf.weights_layout
+        gradients, size, has_buffer = [], 0, overwrites and not layout.is_in_place
         # The kernels give all gradients of a group, or none: x, parameters, states, attention.
         for group in (slice(1), slice(1, states.start), states, slice(states.stop, None)):
             for index in range(len(inputs))[group] if any(wanted[group]) else ():
-                is_parameter, shape = 0 < index < states.start, inputs[index]
-                gradients.append((index, shape, size if is_parameter else None))
+                in_buffer, shape = has_buffer and 0 < index < states.start, inputs[index]
+                gradients.append((index, shape, size if in_buffer else None))
                 positions[index] = take(shape)
-                size += is_parameter * round_up(math.prod(shape) * self.dtype.itemsize, LINE)
-        overwrites, layout = last_use and has_backward_aliases(conf), conf.weights_layout
-        packs_in_buffer = overwrites and size > 0
+                size += in_buffer * round_up(math.prod(shape) * self.dtype.itemsize, LINE)
         arguments = Arguments(
             x=0, y=dy, state=tuple(dstate) or None, workspace=workspace, receipt=receipt,
             dx=positions[0], state_out=tuple(positions[states]) if any(wanted[states]) else None,
             attention=positions[-1] if self._takes_attention else None,
             diff_gates=workspace if overwrites else None,
-            diff_weights=self.blueprint.holders(positions[1]) if size else None,
-            weights=next(after) if packs_in_buffer else None,
+            diff_weights=self.blueprint.holders(positions[1]) if positions[1] else None,
+            weights=next(after) if size else None,
             lengths=None if lengths is None else next(after),
         )  # fmt: skip
-        size = max(size, (layout.size - layout.start) * packs_in_buffer)
+        size = size and max(size, layout.size - layout.start)
         run = self._bind(primitive, call, arguments, shapes)
-        return _BoundBackward(run, incoming, gradients, size, packs_in_buffer)
+        return _BoundBackward(run, incoming, gradients, size)
 
     def _bind(
         self, primitive: Primitive, call: Call, positions: Arguments, shapes: dict[int, Shape]

@@ -13,6 +13,7 @@ from torch.func import functional_call
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
+from rnnprims.runtime import memory
 from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results, tensors
 
 
@@ -183,6 +184,13 @@ def test_backward_frees_the_workspace_without_the_garbage_collector(x):
         gc.enable()
     with pytest.raises(RuntimeError, match="backward through the graph a second time"):
         y.sum().backward()
+
+
+def test_forward_leaves_no_packed_weights_to_add_to_the_peak_of_backward():
+    ours, _ = pair("lstm", 256, 256, 1, dtype=torch.float32)
+    memory.spare_scratch.clear()
+    ours(torch.randn(10, 8, 256))
+    assert sum(map(len, memory.spare_scratch)) < ours.weight_hh_l0.nbytes
 
 
 def test_a_loop_over_steps_keeps_one_copy_of_the_weights():
