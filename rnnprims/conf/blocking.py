@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import BY_ROWS, PackedMatrix, WeightsLayout, ceil_div, round_up
-from rnnprims.conf.target import LINE, Target
+from rnnprims.conf.target import AMX_LINES, LINE, Target
 
 # On a CPU, a thread computes the gradients of the weights and the input in tiles of its own.
 GRADIENT_KC = 255  # packed rows at a time. Panels of an odd number of lines use all cache sets
@@ -16,6 +16,7 @@ INPUT_GRADIENT_MC = 96  # the most rows in a tile of the input's gradient
 # gradients from each row if they must be rounded, and C.
 GRADIENT_PANEL_BYTES = GRADIENT_KC * LINE
 GRADIENT_A = GRADIENT_NC * GRADIENT_PANEL_BYTES
+GRADIENT_ROW_BYTES = round_up(2 * GRADIENT_KC, LINE)  # of that A, if it is transposed for AMX
 GRADIENT_C = GRADIENT_A + GRADIENT_PANEL_BYTES
 GRADIENT_C_LINE = GRADIENT_NC * LINE * LINE // 4  # the result for one line of gate gradients
 # Beyond so many blocks of KC rows, they are summed in groups, to keep the rounding error small.
@@ -64,7 +65,7 @@ def kc(target: Target, matrix: PackedMatrix) -> int:
     if matrix.header or matrix.in_place:
         return k
     blocks = ceil_div(k * matrix.row_bytes * target.tiles[-1], target.l2_bytes // 8)
-    return round_up(ceil_div(k, blocks), LINE // 4)
+    return round_up(ceil_div(k, blocks), 2 * AMX_LINES)
 
 
 def mc(target: Target, row_bytes: int) -> int:
@@ -77,6 +78,20 @@ def nc(target: Target, matrix: PackedMatrix) -> int:
     if matrix.in_place == BY_ROWS:  # these kernels keep C in L1, and stream long rows of B
         return target.l1_bytes // 2 // LINE // 4
     return target.l1_bytes // 2 // max(matrix.panel_bytes, LINE)
+
+
+def rows_on_amx(target: Target, product: str) -> range:
+    """The heights of the tiles that AMX computes. It sums bfloat16 in an order of its own, so it
+    takes all rows or none. Sums of int8 are exact, and vectors are faster on a few rows."""
+    fewest = {"pairs": 1, "int8": 5}.get(product) if target.has_amx else None
+    return range(fewest, 2 * AMX_LINES + 1) if fewest else range(0)
+
+
+def amx_panels(target: Target, matrix: PackedMatrix) -> int:
+    """The panels for one call of an AMX kernel, which must first configure its registers. They
+    stay in L2 while all rows pass them."""
+    block = min(matrix.panel_bytes, kc(target, matrix) * matrix.row_bytes) if matrix.k else LINE
+    return round_up(target.l2_bytes // 4 // block or 1, 4)
 
 
 def fused_blocks(target: Target, block_bytes: int) -> int:

@@ -204,4 +204,6 @@ class Plan(Record):
     tiles: int  # offset in the scratchpad
     tiles_stride: int  # between threads
     pair_lines: Function  # rounds the panels of a tile for bfloat16 products, or is null
+    round_gates: Function  # the same for its A, which AMX takes transposed
+    tile_a_stride: int  # from one unit to the next in that A
     tile_gemm: Gemm  # of a weight gradient, whose A is transposed. Each tile sets its sizes

@@ -11,7 +11,7 @@ from rnnprims.conf.desc import INTEGER_DTYPES
 from rnnprims.conf.layout import PackedMatrix, PartLayout, axes_of, ceil_div
 from rnnprims.conf.regions import has_backward_aliases
 from rnnprims.conf.rnn import Region, RnnConf
-from rnnprims.conf.target import LINE
+from rnnprims.conf.target import LINE, Target
 from rnnprims.runtime.records import NULL, Symbol
 
 
@@ -20,6 +20,8 @@ def plan_of(conf: RnnConf) -> plan.Plan:
     item, diff_gates, caller = layout.itemsize, regions["diff_gates"], _caller_types(conf)
     widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc)
     tile = PackedMatrix(0, 0, 0, blocking.GRADIENT_PANEL_BYTES, layout.cells[0].stages[0].dtype)
+    on_amx = layout.rounds and conf.target.has_amx
+    round_gates = Symbol("quantize", "pair_columns" if on_amx else "pair_lines")
     return plan.Plan(
         cells=tuple(_cell(conf, *divmod(i, conf.n_dir)) for i in range(len(layout.cells))),
         n_layers=conf.n_layer,
@@ -68,6 +70,8 @@ def plan_of(conf: RnnConf) -> plan.Plan:
         tiles=regions["tiles"].offset,
         tiles_stride=regions["tiles"].stride(0),
         pair_lines=Symbol("quantize", "pair_lines") if layout.rounds else NULL,
+        round_gates=round_gates if layout.rounds else NULL,
+        tile_a_stride=blocking.GRADIENT_ROW_BYTES if on_amx else item,
         tile_gemm=NULL if conf.is_fwd else _gemm(conf, tile, a_is_transposed=True),
     )
 
@@ -129,17 +133,14 @@ def _gemm(
         convert = Symbol("quantize", "copy_bfloat16" if a_is_bfloat16 else "to_bfloat16")
         product = "pairs"
     windows, k = _windows(conf, b, product) if b.head else (NULL, b.k)
-    kc, variant = blocking.kc(target, b), (product, a_is_transposed)
+    kc, kernels = blocking.kc(target, b), _micro_kernels(target, b, product, a_is_transposed)
     return plan.Gemm(
         b=b.offset,
         k=k,
         panels=b.panels,
         panel_bytes=b.panel_bytes,
-        kernels=tuple(
-            plan.MicroKernel(function=Symbol("gemm", f"gemm_{mr}", variant), nr=nr)
-            for mr, nr in enumerate(target.tiles, start=1)
-        ),
-        mr=len(target.tiles),
+        kernels=kernels,
+        mr=len(kernels),
         mc=blocking.mc(target, b.k * conf.weights_layout.itemsize),
         nc=blocking.nc(target, b),
         kc=kc,
@@ -148,6 +149,22 @@ def _gemm(
         convert=convert if b.k else NULL,
         windows=windows,
     )
+
+
+def _micro_kernels(
+    target: Target, b: PackedMatrix, product: str, a_is_transposed: bool
+) -> tuple[plan.MicroKernel, ...]:
+    """For 1 to MR rows."""
+    on_amx = blocking.rows_on_amx(target, product)
+    vectors = [
+        plan.MicroKernel(function=Symbol("gemm", f"gemm_{mr}", (product, a_is_transposed)), nr=nr)
+        for mr, nr in enumerate(target.tiles[: on_amx.start - 1 if on_amx else None], start=1)
+    ]
+    nr = blocking.amx_panels(target, b) if on_amx else 0
+    tiles = [
+        plan.MicroKernel(function=Symbol("amx", f"gemm_{mr}", product), nr=nr) for mr in on_amx
+    ]
+    return *vectors, *tiles
 
 
 def _a_itemsize(conf: RnnConf, b: PackedMatrix, product: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from rnnprims.runtime import options, system
 
 LINE = 64  # the width of a weight panel in bytes, on every CPU. A cache's is `memory.CACHE_LINE`
+AMX_LINES = 16  # in one of its tile registers
 ARM = ("aarch64", "arm64")  # how its triples start
 
 
@@ -30,6 +31,10 @@ class Target:
     bf16_dot: str = ""  # the instruction that multiplies pairs of bfloat16, if there is one
 
     @property
+    def has_amx(self) -> bool:
+        return "amx-tile" in self.needs
+
+    @property
     def int8_group(self) -> int:
         """How many values of k that instruction sums into each lane."""
         return 2 if self.int8_dot in ("plain", "vpmaddwd") else 4
@@ -48,19 +53,21 @@ _AVX512 = Target(
 _NEON = Target("neon", 16, (4, 2, 1, 1, 1), needs=("aarch64",))
 
 
-def _with(base: Target, suffix: str, feature: str, **dots: Any) -> Target:
+def _with(base: Target, suffix: str, *features: str, **dots: Any) -> Target:
     name = f"{base.name.partition('_')[0]}_{suffix}"
-    return replace(base, name=name, needs=(*base.needs, feature), **dots)
+    return replace(base, name=name, needs=(*base.needs, *features), **dots)
 
 
 _AVX512_VNNI = _with(_AVX512, "vnni", "avx512vnni", int8_dot="vpdpbusd")
+_AVX512_BF16 = _with(_AVX512_VNNI, "bf16", "avx512bf16", bf16_dot="vdpbf16ps")
 _NEON_DOT = _with(_NEON, "dot", "dotprod", int8_dot="sdot")
 
 # Best first.
 INSTRUCTION_SETS = {
     target.name: target
     for target in (
-        _with(_AVX512_VNNI, "bf16", "avx512bf16", bf16_dot="vdpbf16ps"),
+        _with(_AVX512_BF16, "amx", "amx-tile", "amx-bf16", "amx-int8", bf16_dot="tdpbf16ps"),
+        _AVX512_BF16,
         _AVX512_VNNI,
         _AVX512,
         _with(_AVX2, "vnni", "avxvnni", int8_dot="vpdpbusd"),
@@ -73,9 +80,10 @@ INSTRUCTION_SETS = {
 }
 
 
-def host_target() -> Target:
-    """This machine. RNNPRIMS_ISA picks another set's tiles, which run here, though slower."""
-    name = os.environ.get("RNNPRIMS_ISA") or _best_instruction_set()
+def host_target(wants_amx: bool = False) -> Target:
+    """This machine. RNNPRIMS_ISA picks another set's tiles, which run here, though slower. Asking
+    for AMX changes the whole process, so only a problem that can use it does."""
+    name = os.environ.get("RNNPRIMS_ISA") or _best_instruction_set(wants_amx)
     return _on_this_machine(options.choice("RNNPRIMS_ISA", name, INSTRUCTION_SETS))
 
 
@@ -106,12 +114,23 @@ def host_cpu() -> tuple[str, str, str]:
     return triple, llvm.get_host_cpu_name(), features
 
 
-def runs_natively(target: Target) -> bool:
+def _host_has(*needs: str) -> bool:
     triple, _, features = host_cpu()
     architecture = triple.partition("-")[0].replace("arm64", "aarch64")
-    return set(target.needs) <= {architecture, *(f[1:] for f in features.split(",") if "+" in f)}
+    return set(needs) <= {architecture, *(f[1:] for f in features.split(",") if "+" in f)}
+
+
+def runs_natively(target: Target) -> bool:
+    return _host_has(*target.needs) and (not target.has_amx or system.request_amx())
 
 
 @functools.cache
-def _best_instruction_set() -> str:
-    return next(name for name, target in INSTRUCTION_SETS.items() if runs_natively(target))
+def _best_instruction_set(wants_amx: bool) -> str:
+    # On the CPUs that have AMX, `vdpbf16ps` multiplies half as fast as float32's FMA.
+    return next(
+        name
+        for name, target in INSTRUCTION_SETS.items()
+        if (wants_amx or not target.has_amx)
+        and not (target is _AVX512_BF16 and _host_has("amx-bf16"))
+        and runs_natively(target)
+    )

@@ -94,7 +94,8 @@ class CpuEngine:
 
     @staticmethod
     def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
-        return init_conf(desc, host_target(), prop_kind)
+        wants_amx = desc.fpmath == "bf16" or "int8" in (desc.weights_dtype or ())
+        return init_conf(desc, host_target(wants_amx), prop_kind)
 
     @staticmethod
     def describe(conf: RnnConf) -> list[str]:
@@ -145,7 +146,8 @@ def refuse_workspace(*_: object) -> NoReturn:
 def linked_packer(layout: WeightsLayout, threads: Threads) -> Linked:
     if threads.borrowed:
         pool.find_openmp()
-    return Linked(pack.packer_of(layout, threads), partial(kernels.resolve, host_target()))
+    target = host_target(wants_amx=layout.rounds)
+    return Linked(pack.packer_of(layout, threads), partial(kernels.resolve, target))
 
 
 def _packer(layout: WeightsLayout, threads: Threads) -> Callable[..., None]:

@@ -7,6 +7,7 @@ from typing import Any
 from rnnprims.conf.layout import BY_COLUMNS, BY_ROWS
 from rnnprims.conf.target import Target, runs_natively
 from rnnprims.cpu.codegen import native
+from rnnprims.cpu.codegen.amx import emit_amx_gemm
 from rnnprims.cpu.codegen.dot import dot_for
 from rnnprims.cpu.codegen.in_place import emit_by_columns, emit_by_rows
 from rnnprims.cpu.codegen.microkernel import emit_gemm
@@ -21,14 +22,18 @@ def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[
     if name == "rows":
         return (target.vector_bytes, variant), lambda module: emit_rows(module, target, variant)
     if name == "quantize":
-        return target.name, lambda module: emit_quantize(module, target, runs_natively(target))
+        is_native = runs_natively(target)
+        return (target.name, is_native), lambda module: emit_quantize(module, target, is_native)
     if name == "cell":
         return (variant[0].listing, *variant[1:]), lambda module: emit_stages(module, *variant)
+    if name == "amx":
+        dot = dot_for(target, variant, not runs_natively(target))
+        return (variant, dot.emulate), lambda module: emit_amx_gemm(module, dot)
     product, a_is_transposed = variant
     if in_place := {BY_COLUMNS: emit_by_columns, BY_ROWS: emit_by_rows}.get(product):
         return (target.name, product), lambda module: in_place(module, target)
     dot = dot_for(target, product, not runs_natively(target), a_is_transposed)
-    return (target.name, target.tiles, variant), lambda module: emit_gemm(module, dot)
+    return (target.name, target.tiles, variant, dot.emulate), lambda module: emit_gemm(module, dot)
 
 
 @functools.lru_cache(256)

@@ -142,7 +142,8 @@ def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, first: int, k_block
     """The gradient for the units of one line (+)= A.T @ the packed source. A starts at `first`."""
     plan, item = tile.job.plan, tile.job.plan.itemsize
     address, unit_stride, k_stride, units = _destination(tile, line)
-    a, zeros = Rows(first + _first_unit(tile, line) * item % LINE, item), Rows(plan.zeros, 0)
+    skipped, zeros = _first_unit(tile, line) % (LINE // item), Rows(plan.zeros, 0)
+    a = Rows(first + skipped * plan.tile_a_stride, plan.tile_a_stride)
     adds = tile.job.accumulates or k_block >= tile.group
     # Whole panels of a gradient that has its k side by side are computed in place.
     direct = tile.size // LINE if k_stride == item and tile.group == 1 else 0
@@ -174,7 +175,7 @@ def _multiply(tile: _WeightTile) -> None:
         for line in range(tile.first, tile.last):
             a = diff_gate_row(job, tile.cell, begin) + tile.gemm.part + line * LINE
             if plan.pair_lines:
-                call(plan.pair_lines, rounded, a, gemm.k, stride)
+                call(plan.round_gates, rounded, a, gemm.k, stride)
                 a = rounded
             elif line + 1 < tile.last:
                 gemm.a_ahead = LINE

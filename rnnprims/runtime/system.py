@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import sys
@@ -23,6 +24,7 @@ _OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFI
 # By LLVM's name: the entry and bit of Linux's auxiliary vector, and macOS's name.
 _ARM_FEATURES = {"dotprod": (16, 20, "FEAT_DotProd"), "bf16": (26, 14, "FEAT_BF16")}
 _PF_FORKNOEXEC = 0x40
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
 def _read(path: Path) -> str:
@@ -61,6 +63,14 @@ def arm_features() -> list[str]:
         if (IS_LINUX and ctypes.CDLL(None).getauxval(entry) >> bit & 1)
         or (IS_MACOS and _sysctl(f"hw.optional.arm.{name}"))
     ]
+
+
+@functools.cache
+def request_amx() -> bool:
+    """Whether Linux lets this x86 process use AMX. A signal's frame then has room for the tile
+    registers, so Linux refuses if a thread's signal stack is too small, and refuses later ones."""
+    request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return IS_LINUX and ctypes.CDLL(None).syscall(*request) == 0
 
 
 def usable_cores(root: Path = Path("/")) -> int:

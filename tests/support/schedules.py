@@ -54,7 +54,9 @@ def forced_split(directions=1, groups=1, team=1, pipeline_steps=0):
             mock.patch.object(
                 schedule, "gradient_threads", lambda conf, *_: 1 if conf.is_fwd else most
             ),
-            mock.patch.object(engine, "host_target", lambda: replace(host_target(), cores=most)),
+            mock.patch.object(
+                engine, "host_target", lambda wants_amx: replace(host_target(wants_amx), cores=most)
+            ),
         ):
             yield
     finally:

@@ -43,6 +43,7 @@ class Dot:
     """
 
     step_bytes = LINE  # of one panel
+    header = 0  # the bytes of a panel before its first step
     is_transposed = False
 
     def __init__(self, target: Target, emulate: bool, dtype: str = "float32") -> None:
@@ -180,6 +181,8 @@ class IntegerDot(Dot):
     MR that costs nothing: both forms are limited to two multiplications a cycle.
     """
 
+    header = INTEGER_HEADER
+
     def __init__(self, target: Target, dtype: str, emulate: bool) -> None:
         super().__init__(target, emulate)
         self.instruction = instruction_for(target, dtype)
@@ -197,7 +200,7 @@ class IntegerDot(Dot):
 
     def weights(self, panel: Value, vector: int, k: Value, more: int | None) -> Value:
         kind = ir.VectorType(self.weight, self.operand.count)
-        values = self._load(panel + INTEGER_HEADER, vector, k, more, kind)
+        values = self._load(panel + self.header, vector, k, more, kind)
         if self.instruction == "smlal" and not self.emulate:  # which takes one k at a time
             return values.shuffle([0, 2, 4, 6, 1, 3, 5, 7])
         return values.convert("sext", self.operand.element)

@@ -7,6 +7,7 @@
     widen, narrow, narrow_add                    rows from and to a caller's bfloat16
     to_bfloat16, copy_bfloat16                   a row for `PairDot`, padded to an even length
     pair_lines(target, source, count, stride)    float32 lines to a `PairDot` panel, even in place
+    pair_columns                                 the same to AMX's A: a row for each column
 
 `scheme` is the address of the data scale and shift, as two float32.
 """
@@ -18,11 +19,22 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
+from rnnprims.conf.blocking import GRADIENT_ROW_BYTES
 from rnnprims.conf.desc import INT16_NORM
 from rnnprims.conf.static import U8_MIDPOINT
-from rnnprims.conf.target import LINE, Target
+from rnnprims.conf.target import AMX_LINES, LINE, Target
 from rnnprims.cpu.codegen.dot import SCALE_BYTES, instruction_for, quantized_bias, quantized_type
-from rnnprims.cpu.codegen.vector import BF16, FLOATS, I8, I16, I32, Kernel, Value, bytes_of
+from rnnprims.cpu.codegen.vector import (
+    BF16,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    Kernel,
+    Value,
+    bytes_of,
+    intrinsic,
+)
 
 _F32 = FLOATS["float32"]
 _ARGUMENTS = "*target *source count *scheme"
@@ -42,6 +54,8 @@ def emit_quantize(module: ir.Module, target: Target, native: bool = False) -> No
     with Kernel(module, "copy_bfloat16", _ARGUMENTS) as kernel:
         _RowEmitter(kernel, target).to_pairs(I16, lambda bits: bits)
     _emit_pair_lines(module, rounded)
+    if target.has_amx:
+        _emit_pair_columns(module)
     conversions: dict[str, tuple[ir.Type, ir.Type, _Convert]] = {
         "snap": (_F32, _F32, lambda row, value, _: row.decode(row.encode(value))),
         "decode": (I8, _F32, lambda row, level, _: row.decode(level.convert("uitofp", _F32))),
@@ -76,6 +90,31 @@ def _emit_pair_lines(module: ir.Module, rounded: Callable[[Value], Value]) -> No
             store(pairs.index, line(pairs.index), line(pairs.index + 1))
         with kernel.when(pairs.index < count):
             store(pairs.index, last := line(pairs.index), last.like(0))
+
+
+def _emit_pair_columns(module: ir.Module) -> None:
+    """A block of lines is paired, and then its 16 x 16 words are transposed."""
+    words = ir.VectorType(I32, AMX_LINES)
+    with Kernel(module, "pair_columns", "*target *source count stride") as kernel:
+        target, source, count, stride = kernel.args
+        paired = kernel.local(AMX_LINES * LINE)
+        with kernel.loop(0, count, 2 * AMX_LINES) as block:
+            lines = (count - block.index).at_most(2 * AMX_LINES)
+            first = source + block.index * stride
+            intrinsic("pair_lines", ir.VoidType(), paired, first, lines, stride)
+            rows = [(paired + index * LINE).load(words) for index in range(AMX_LINES)]
+            half = AMX_LINES // 2
+            for _ in range(AMX_LINES.bit_length() - 1):  # so many perfect shuffles transpose
+                rows = [
+                    rows[i].shuffle(
+                        [start + j // 2 + j % 2 * AMX_LINES for j in range(AMX_LINES)],
+                        rows[i + half],
+                    )
+                    for i in range(half)
+                    for start in (0, half)
+                ]
+            for index, row in enumerate(rows):
+                (target + index * GRADIENT_ROW_BYTES + block.index * 2).store(row)
 
 
 def _bits(value: Value) -> Value:

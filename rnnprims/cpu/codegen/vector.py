@@ -174,6 +174,13 @@ class Value:
         """Loads and stores assume no alignment."""
         return self._wrap(self.builder.load(self.ir, typ=kind, align=1))
 
+    def load_first(self, kind: ir.VectorType, count: Value) -> Value:
+        """Reads only so many lanes. The others are zero."""
+        lanes = constant(self.builder, ir.VectorType(I32, kind.count), range(kind.count))
+        mask = lanes < count.convert("trunc", I32).splat(kind.count)
+        arguments = self, self._wrap(I32(1)), mask, constant(self.builder, kind, 0)
+        return intrinsic(f"llvm.masked.load.{_mangled(kind)}.p0", kind, *arguments)
+
     def store(self, value: Value) -> None:
         self.builder.store(value.ir, self.ir, align=1)
 
@@ -229,6 +236,12 @@ class Kernel:
 
     def constant(self, kind: ir.Type, number: float | Sequence[float]) -> Value:
         return constant(self.builder, kind, number)
+
+    def local(self, nbytes: int) -> Value:
+        """Room on the stack that starts at a line. Ask for it before the first branch."""
+        room = self.builder.alloca(I8, nbytes)
+        room.align, room.type = 64, POINTER
+        return Value(self.builder, room)
 
     def fence(self, values: Sequence[Value] = (), registers: str = "") -> None:
         """No instruction, but LLVM may not move loads across it, which it does until it spills.
