@@ -1,5 +1,6 @@
 """`fpmath="bf16"`. On a CPU without the instruction, plain IR stands in for it."""
 
+import itertools
 import pickle
 
 import ml_dtypes
@@ -13,7 +14,7 @@ from tests.support.problems import assert_close, assert_same_bits, gradients, ra
 from tests.support.schedules import SPLITS, forced_split, renewed
 
 
-@pytest.fixture(params=["avx512_bf16", "neon_bf16"])
+@pytest.fixture(params=["avx512_amx", "avx512_bf16", "neon_bf16"])
 def has_products(request, monkeypatch):
     monkeypatch.setenv("RNNPRIMS_ISA", request.param)
 
@@ -50,8 +51,8 @@ def test_rounding_is_to_nearest_even_and_keeps_nan_and_infinity(has_products):
 
 @pytest.mark.parametrize("cell", problems.CELLS, ids=repr)
 def test_every_cell_stays_near_float32_forward_and_backward(cell, monkeypatch):
-    monkeypatch.setenv("RNNPRIMS_ISA", "avx512_bf16")
-    for seed in range(4):
+    for seed, name in itertools.product(range(4), ("avx512_amx", "avx512_bf16")):
+        monkeypatch.setenv("RNNPRIMS_ISA", name)
         strict = random_problem(seed, cells=[cell])
         narrow = random_problem(seed, cells=[cell], fpmath="bf16")
         assert_close(narrow.run(), strict.expected(), 0.02, narrow)
@@ -65,7 +66,7 @@ def test_every_cell_stays_near_float32_forward_and_backward(cell, monkeypatch):
 
 def test_a_row_keeps_its_bits_in_any_split_batch_or_stream(has_products):
     net = rp.LSTM(35, 100, 2, proj_size=19, seed=0, fpmath="bf16")
-    x = np.random.default_rng(0).standard_normal((9, 21, 35), np.float32)
+    x = np.random.default_rng(0).standard_normal((9, 41, 35), np.float32)
     problem = problems.Problem(net, x)
     (y, _), data_gradients, stream = net(x), gradients(problem)[:2], net.stream(1)
     assert_same_bits(np.stack([stream.step(frame[4:5]) for frame in x]), y[:, 4:5])

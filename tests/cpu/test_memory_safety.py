@@ -50,7 +50,12 @@ KINDS = [
     for family in FAMILIES
     for name in (INTEGER_SETS if family in ("int8", "int16", "static") else GEOMETRIES)
 ]
-KINDS += [(f"bf16{kind}", "avx512_bf16") for kind in ("", " backward", " one_pass")]
+KINDS += [
+    (f"bf16{kind}", name)
+    for kind in ("", " backward", " one_pass")
+    for name in ("avx512_bf16", "avx512_amx")
+]
+KINDS += [("int8", "avx512_amx"), ("static", "avx512_amx")]
 STATIC_CELLS = [rp.cells.Lstm(), rp.cells.Gru(linear_before_reset=False)]
 RESEARCH_KINDS = [kind for kind in KINDS if kind[0] != "static"]
 

@@ -1,8 +1,8 @@
 """The GEMM micro-kernels on Intel's AMX, for bfloat16 pairs and for int8. They take a `MicroTile`.
 
-AMX has eight tile registers of up to 16 lines. Sixteen lines of a panel are a tile of B as they lie,
-so the packed weights are those of the vector kernels. A kernel holds four tiles of C: 2 x 2, or
-1 x 4 if it has at most 16 rows. Every row sums its terms in the same order, 16 lines at a time.
+AMX has eight tile registers of up to 16 lines. Sixteen lines of a panel are a tile of B as they
+lie, so the packed weights are those of the vector kernels. A kernel holds four tiles of C: 2 x 2,
+or 1 x 4 if it has at most 16 rows. Every row sums its terms in the same order, 16 lines at a time.
 """
 
 import contextlib

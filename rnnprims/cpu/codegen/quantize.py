@@ -24,21 +24,12 @@ from rnnprims.conf.desc import INT16_NORM
 from rnnprims.conf.static import U8_MIDPOINT
 from rnnprims.conf.target import AMX_LINES, LINE, Target
 from rnnprims.cpu.codegen.dot import SCALE_BYTES, instruction_for, quantized_bias, quantized_type
-from rnnprims.cpu.codegen.vector import (
-    BF16,
-    FLOATS,
-    I8,
-    I16,
-    I32,
-    Kernel,
-    Value,
-    bytes_of,
-    intrinsic,
-)
+from rnnprims.cpu.codegen.vector import BF16, FLOATS, I8, I16, I32, Kernel, Value, bytes_of
 
 _F32 = FLOATS["float32"]
 _ARGUMENTS = "*target *source count *scheme"
 _Combine = Callable[[Value, Value], Value]
+_Round = Callable[[Value], Value]
 _Convert = Callable[["_RowEmitter", Value, Value], Value]
 _ROUNDER = 1.5 * 2.0**23  # adding it rounds to an integer, ties to even, held in the low bits
 
@@ -53,9 +44,11 @@ def emit_quantize(module: ir.Module, target: Target, native: bool = False) -> No
         _RowEmitter(kernel, target).to_pairs(_F32, rounded)
     with Kernel(module, "copy_bfloat16", _ARGUMENTS) as kernel:
         _RowEmitter(kernel, target).to_pairs(I16, lambda bits: bits)
-    _emit_pair_lines(module, rounded)
+    with Kernel(module, "pair_lines", "*target *source count stride") as kernel:
+        _pair_lines(kernel, rounded, *kernel.args)
     if target.has_amx:
-        _emit_pair_columns(module)
+        with Kernel(module, "pair_columns", "*target *source count stride") as kernel:
+            _pair_columns(kernel, rounded, *kernel.args)
     conversions: dict[str, tuple[ir.Type, ir.Type, _Convert]] = {
         "snap": (_F32, _F32, lambda row, value, _: row.decode(row.encode(value))),
         "decode": (I8, _F32, lambda row, level, _: row.decode(level.convert("uitofp", _F32))),
@@ -74,47 +67,40 @@ def emit_quantize(module: ir.Module, target: Target, native: bool = False) -> No
             _RowEmitter(kernel, target).map(source, result, 0, convert)
 
 
-def _emit_pair_lines(module: ir.Module, rounded: Callable[[Value], Value]) -> None:
-    with Kernel(module, "pair_lines", "*target *source count stride") as kernel:
-        target, source, count, stride = kernel.args
+def _pair_lines(kernel: Kernel, rounded: _Round, *arguments: Value) -> None:
+    target, source, count, stride = arguments
 
-        def line(index: Value) -> Value:
-            (source + index * stride + 2 * LINE).prefetch()
-            return rounded((source + index * stride).load(ir.VectorType(_F32, LINE // 4)))
+    def line(index: Value) -> Value:
+        (source + index * stride + 2 * LINE).prefetch()
+        return rounded((source + index * stride).load(ir.VectorType(_F32, LINE // 4)))
 
-        def store(index: Value, even: Value, odd: Value) -> None:
-            lanes = [lane // 2 + lane % 2 * even.type.count for lane in range(LINE // 2)]
-            (target + index * (LINE // 2)).store(even.shuffle(lanes, odd))
-
-        with kernel.loop(0, count - 1, 2) as pairs:
-            store(pairs.index, line(pairs.index), line(pairs.index + 1))
-        with kernel.when(pairs.index < count):
-            store(pairs.index, last := line(pairs.index), last.like(0))
+    with kernel.loop(0, count - 1, 2) as pairs:
+        pair = _interleaved(line(pairs.index), line(pairs.index + 1))
+        (target + pairs.index * (LINE // 2)).store(pair)
+    with kernel.when(pairs.index < count):
+        pair = _interleaved(last := line(pairs.index), last.like(0))
+        (target + pairs.index * (LINE // 2)).store(pair)
 
 
-def _emit_pair_columns(module: ir.Module) -> None:
-    """A block of lines is paired, and then its 16 x 16 words are transposed."""
-    words = ir.VectorType(I32, AMX_LINES)
-    with Kernel(module, "pair_columns", "*target *source count stride") as kernel:
-        target, source, count, stride = kernel.args
-        paired = kernel.local(AMX_LINES * LINE)
-        with kernel.loop(0, count, 2 * AMX_LINES) as block:
-            lines = (count - block.index).at_most(2 * AMX_LINES)
-            first = source + block.index * stride
-            intrinsic("pair_lines", ir.VoidType(), paired, first, lines, stride)
-            rows = [(paired + index * LINE).load(words) for index in range(AMX_LINES)]
-            half = AMX_LINES // 2
-            for _ in range(AMX_LINES.bit_length() - 1):  # so many perfect shuffles transpose
-                rows = [
-                    rows[i].shuffle(
-                        [start + j // 2 + j % 2 * AMX_LINES for j in range(AMX_LINES)],
-                        rows[i + half],
-                    )
-                    for i in range(half)
-                    for start in (0, half)
-                ]
-            for index, row in enumerate(rows):
-                (target + index * GRADIENT_ROW_BYTES + block.index * 2).store(row)
+def _pair_columns(kernel: Kernel, rounded: _Round, *arguments: Value) -> None:
+    """Pairs a block of lines, and transposes its 16 x 16 words by four perfect shuffles."""
+    target, source, count, stride = arguments
+    paired, words = kernel.local(AMX_LINES * LINE), ir.VectorType(I32, AMX_LINES)
+    with kernel.loop(0, count, 2 * AMX_LINES) as block:
+        lines = (count - block.index).at_most(2 * AMX_LINES)
+        _pair_lines(kernel, rounded, paired, source + block.index * stride, lines, stride)
+        rows = [(paired + index * LINE).load(words) for index in range(AMX_LINES)]
+        for _ in range(4):
+            mixed = map(_interleaved, rows[: AMX_LINES // 2], rows[AMX_LINES // 2 :])
+            halves = range(AMX_LINES), range(AMX_LINES, 2 * AMX_LINES)
+            rows = [both.shuffle(half) for both in mixed for half in halves]
+        for index, row in enumerate(rows):
+            (target + index * GRADIENT_ROW_BYTES + block.index * 2).store(row)
+
+
+def _interleaved(even: Value, odd: Value) -> Value:
+    lanes = even.type.count
+    return even.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], odd)
 
 
 def _bits(value: Value) -> Value:

@@ -12,6 +12,7 @@ from rnnprims.cells.activations import FORMULAS
 from rnnprims.conf.desc import programs_of
 from rnnprims.conf.target import INSTRUCTION_SETS
 from rnnprims.cpu.codegen import atomic, native
+from rnnprims.cpu.codegen.amx import emit_amx_gemm
 from rnnprims.cpu.codegen.dot import dot_for
 from rnnprims.cpu.codegen.intrinsics import WORD
 from rnnprims.cpu.codegen.microkernel import emit_gemm
@@ -23,6 +24,7 @@ from tests.support.schedules import GEOMETRIES, INTEGER_SETS
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 # The first CPUs that had each set.
 CPUS = {
+    "avx512_amx": (X86, "sapphirerapids"),
     "avx512_bf16": (X86, "cooperlake"),
     "neon_bf16": (ARM, "neoverse-v1"),
     "avx512_vnni": (X86, "cascadelake"),
@@ -104,6 +106,13 @@ def test_tiles_use_the_sets_own_instruction_and_stay_in_registers(name, dtype, i
     widens = name in ("avx2", "neon") and dtype in ("bfloat16", "float16", "int8")
     needs_product = (name, dtype) == ("avx2", "int16")  # in a register, before it is added
     assert spill_slots(text) <= (3 if widens else 2 if needs_product else 0)
+
+
+@pytest.mark.parametrize(("product", "instruction"), [("pairs", "tdpbf16ps"), ("int8", "tdpbusd")])
+def test_amx_does_four_products_for_four_loads(product, instruction):
+    dot = dot_for(INSTRUCTION_SETS["avx512_amx"], product, False)
+    loops = inner_loops(assembly(lambda module: emit_amx_gemm(module, dot), *CPUS["avx512_amx"]))
+    assert (4, 4) in [(loop.count(instruction), loop.count("tileloadd")) for loop in loops]
 
 
 @pytest.mark.parametrize("name", ["avx2", "neon"])

@@ -20,8 +20,12 @@ UNTOUCHED = -12345
 
 
 def multiply(target, dtype, rows, a, a_stride, panels, k, start, transposed=False):
-    """Runs the kernel for `rows` rows, in place if `start` has as many and else from its one."""
     kernel = KERNEL(kernels.resolve(target, Symbol("gemm", f"gemm_{rows}", (dtype, transposed))))
+    return run_kernel(kernel, rows, a, a_stride, panels, k, start)
+
+
+def run_kernel(kernel, rows, a, a_stride, panels, k, start):
+    """In place if `start` has `rows` rows, and else from its one."""
     c = np.full((rows + 1, start.shape[1] + 3), UNTOUCHED, start.dtype)
     if len(start) == rows:
         c[:rows, :-3] = start
@@ -93,23 +97,29 @@ def test_every_finite_float16_weight_is_widened_exactly(name):
     assert (c == b).all()
 
 
+def int8_problem(target, rng, rows, panels, k, starts):
+    """a and the panels as the kernels take them, the start, and the result."""
+    group = target.int8_group
+    # Half of the values are the extremes, which saturate a 16-bit sum.
+    a, b = (
+        rng.integers(-256, 256, shape).clip(-128, 127)
+        for shape in ((rows, round_up(k + 1, 4)), (k, panels * 16))
+    )
+    row_scales = 2 ** rng.integers(0, 2, (rows, 1)).astype(np.float32)
+    scales = 2 ** rng.integers(0, 2, panels * 16).astype(np.float32)
+    start = rng.integers(-9, 10, (starts, panels * 16)).astype(np.float32)
+    stored = (a + quantized_bias(target.int8_dot)).astype(f"u{4 // group}")
+    given = np.hstack([row_scales.view(np.uint8), stored.view(np.uint8)])
+    assert given.shape[1] == SCALE_BYTES + stored[0].nbytes
+    pieces = scales, b.sum(axis=0, dtype=np.int32), as_panels(b.astype(np.int8), 16, group)
+    packed = np.hstack([piece.reshape(panels, -1).view(np.uint8) for piece in pieces])
+    return given, packed, start, start + a[:, :k] @ b * row_scales * scales
+
+
 @pytest.mark.parametrize("name", INTEGER_SETS)
 def test_int8_tiles_sum_exactly(name):
     target, rng = INSTRUCTION_SETS[name], np.random.default_rng(0)
-    group = target.int8_group
     for rows, panels, k, starts in tiles(target):
-        # Half of the values are the extremes, which saturate a 16-bit sum.
-        a, b = (
-            rng.integers(-256, 256, shape).clip(-128, 127)
-            for shape in ((rows, round_up(k + 1, 4)), (k, panels * 16))
-        )
-        row_scales = 2 ** rng.integers(0, 2, (rows, 1)).astype(np.float32)
-        scales = 2 ** rng.integers(0, 2, panels * 16).astype(np.float32)
-        start = rng.integers(-9, 10, (starts, panels * 16)).astype(np.float32)
-        stored = (a + quantized_bias(target.int8_dot)).astype(f"u{4 // group}")
-        given = np.hstack([row_scales.view(np.uint8), stored.view(np.uint8)])
-        assert given.shape[1] == SCALE_BYTES + stored[0].nbytes
-        pieces = scales, b.sum(axis=0, dtype=np.int32), as_panels(b.astype(np.int8), 16, group)
-        packed = np.hstack([piece.reshape(panels, -1).view(np.uint8) for piece in pieces])
-        c = multiply(target, "int8", rows, given, given.strides[0], packed, k, start)
-        assert (c == start + a[:, :k] @ b * row_scales * scales).all(), (rows, panels, k)
+        a, packed, start, expected = int8_problem(target, rng, rows, panels, k, starts)
+        c = multiply(target, "int8", rows, a, a.strides[0], packed, k, start)
+        assert (c == expected).all(), (rows, panels, k)
