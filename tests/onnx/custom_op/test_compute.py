@@ -1,6 +1,7 @@
 """The operator under changing shapes, several threads, bad input and interrupts."""
 
 import gc
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,12 +156,13 @@ def test_an_interrupt_while_a_shape_is_bound_reaches_the_caller(monkeypatch):
 
     model, fed = lstm()
     session = InferenceSession(model, session_options())
+    gc.collect()  # or a finalizer may run first, and Python ignores what is raised in one
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(kernel, "describe_call", interrupted)
         try:
             session.run(None, fed)
         except Fail:
-            gc.collect()  # Python raises it after its next call
+            time.sleep(0)  # Python raises it after its next call
     assert np.isfinite(session.run(None, fed)[0]).all()
 
 
