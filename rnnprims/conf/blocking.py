@@ -80,11 +80,14 @@ def nc(target: Target, matrix: PackedMatrix) -> int:
     return target.l1_bytes // 2 // max(matrix.panel_bytes, LINE)
 
 
-def rows_on_amx(target: Target, product: str) -> range:
+def rows_on_amx(target: Target, matrix: PackedMatrix, has_pairs: bool) -> range:
     """The heights of the tiles that AMX computes. It sums bfloat16 in an order of its own, so it
-    takes all rows or none. Sums of int8 are exact, and vectors are faster on a few rows."""
-    fewest = {"pairs": 1, "int8": 5}.get(product) if target.has_amx else None
-    return range(fewest, 2 * AMX_LINES + 1) if fewest else range(0)
+    takes all rows or none. Sums of int8 are exact, and vectors are faster on a few rows, or on a K
+    that does not fill a tile."""
+    is_bfloat16 = has_pairs and matrix.dtype == "bfloat16"
+    if target.has_amx and (is_bfloat16 or (matrix.dtype == "int8" and matrix.k >= 4 * AMX_LINES)):
+        return range(1 if is_bfloat16 else 5, 2 * AMX_LINES + 1)
+    return range(0)
 
 
 def amx_panels(target: Target, matrix: PackedMatrix) -> int:

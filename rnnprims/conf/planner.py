@@ -155,7 +155,7 @@ def _micro_kernels(
     target: Target, b: PackedMatrix, product: str, a_is_transposed: bool
 ) -> tuple[plan.MicroKernel, ...]:
     """For 1 to MR rows."""
-    on_amx = blocking.rows_on_amx(target, product)
+    on_amx = blocking.rows_on_amx(target, b, product == "pairs")
     vectors = [
         plan.MicroKernel(function=Symbol("gemm", f"gemm_{mr}", (product, a_is_transposed)), nr=nr)
         for mr, nr in enumerate(target.tiles[: on_amx.start - 1 if on_amx else None], start=1)

@@ -70,8 +70,8 @@ def test_heads_of_any_size_equal_a_dense_matrix_of_blocks(heads, size):
 @pytest.mark.parametrize(("pairs", "integers"), [("avx512_bf16", "neon_dot"), ("avx512_amx",) * 2])
 def test_heads_with_products_of_pairs_and_of_four_bytes(pairs, integers):
     x = np.random.default_rng(0).standard_normal((3, 6, 5))
-    exact = rp.Network(SLstm(heads=3), 5, 72, seed=0)
-    net = rp.Network(SLstm(heads=3), 5, 72, seed=0, fpmath="bf16")
+    exact = rp.Network(SLstm(heads=3), 5, 168, seed=0)
+    net = rp.Network(SLstm(heads=3), 5, 168, seed=0, fpmath="bf16")
     with schedules.geometry(pairs):
         found = problems.gradients(problems.Problem(net, x))
     with schedules.geometry(integers):

@@ -9,9 +9,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from rnnprims.conf.blocking import rows_on_amx
 from rnnprims.conf.layout import ceil_div
 from rnnprims.conf.rnn import RnnConf
-from rnnprims.conf.target import LINE
+from rnnprims.conf.target import AMX_LINES, LINE
 from rnnprims.cpu.threading.autotune import Split, Tuner
 
 # In cycles.
@@ -23,6 +24,7 @@ _HAND_OFF = 5_000  # to workers that are awake
 _WAKE = 300_000  # until a sleeping worker runs
 _NEAR, _FAR = 0.3, 3  # what scales those, between cores that share a cache and cores that do not
 _POSTGEMM = 16  # per line of the gate row
+_AMX_LINE = 1.5  # for each tile of rows
 _FETCH_LINE = (1, 2, 3.5)  # from L1, from L2, and from further away
 
 
@@ -35,6 +37,9 @@ def _gemm_cycles(conf: RnnConf, rows: int, size: float, working_set: float) -> f
     # faster, so the line takes as long as one of float32.
     if set(conf.desc.weights_dtype or ()) - {"int16"} and not conf.has_bf16_products:
         arithmetic *= 2 + 1 / rows
+    on_amx = rows_on_amx(target, conf.weights_layout.cells[0].stages[0], conf.has_bf16_products)
+    if on_amx and rows >= on_amx.start:
+        arithmetic = _AMX_LINE * ceil_div(rows, AMX_LINES)
     return size / LINE * (max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch))
 
 
