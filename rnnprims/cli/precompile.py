@@ -20,9 +20,13 @@ def precompile() -> None:
     probe.unlink()
     static = Lstm(), Gru(linear_before_reset=False)
     cells = Rnn(), Rnn(activations="relu"), Lstm(proj_size=1), Gru(), TorchGru(), *static
+    mixed = "float32", *NARROW_DTYPES
     for desc in (
         *(RnnDesc(cell, 2, 2, dtype=dtype) for cell in cells for dtype in DTYPES),
         *(RnnDesc(Lstm(), 2, 2, weights_dtype=dtype) for dtype in NARROW_DTYPES),
+        # With int8 or bfloat16 products, all layers may run on another instruction set.
+        RnnDesc(Lstm(), 2, 2, len(mixed), weights_dtype=mixed),
+        RnnDesc(Lstm(), 2, 2, fpmath="bf16"),
         *(RnnDesc(cell, 2, 2, quantization=Quantization("u8u8u8u8", 1, 0, 1)) for cell in static),
     ):
         for prop_kind in PROP_KINDS[: 1 if desc.weights_dtype else None]:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from rnnprims.conf.blocking import rows_on_amx
 from rnnprims.conf.checks import allocator, run_checked
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import for_one_pass, init_conf
@@ -25,7 +26,7 @@ from rnnprims.engine import Entry, Request
 from rnnprims.runtime import forks, memory
 from rnnprims.runtime.backend import NUMPY, Array, ArrayBackend
 from rnnprims.runtime.parallelism import Threads, get_num_threads
-from rnnprims.runtime.records import Linked
+from rnnprims.runtime.records import Linked, Symbol
 
 
 @functools.cache
@@ -40,6 +41,9 @@ class CpuEngine:
         self.conf = conf
         self._grid = executors()[grid.forward] if conf.is_fwd else jit.load(backward.backward)[0]
         self._plan: Any = Linked(plan_of(conf), partial(kernels.resolve, conf.target))
+        if conf.target.has_amx and "int8" in (conf.desc.weights_dtype or ()):
+            # A short K does not use it, but no new size may compile anything.
+            kernels.resolve(conf.target, Symbol("amx", "gemm_1", "int8"))
         self._tuner: Any = functools.lru_cache(256)(lambda *key: Linked(schedule.tuner(conf, *key)))
 
     def binding(self, request: Request) -> Linked:
@@ -105,6 +109,7 @@ class CpuEngine:
         split = schedule.choose(conf, conf.n_iter, conf.mb, limit)
         return [
             f"kernel   {target.name}, {8 * target.vector_bytes}-bit vectors, tiles {tiles}",
+            *_describe_amx(conf),
             f"threads  {split.threads} of {limit}: {split.directions} direction(s) x "
             f"{split.groups} group(s) of rows x {split.team_size} "
             + ("in a layer pipeline" if split.pipeline_steps else "part(s) of the units"),
@@ -124,6 +129,18 @@ class CpuEngine:
     @staticmethod
     def upload(packed: np.ndarray) -> np.ndarray:
         return packed
+
+
+def _describe_amx(conf: RnnConf) -> list[str]:
+    """A line, if AMX takes the place of the vector tiles in some GEMM."""
+    products = {
+        f"{matrix.dtype} from {rows.start} row(s)"
+        for cell in conf.weights_layout.cells
+        for matrix in (cell.layer, *cell.stages)
+        if matrix and (rows := rows_on_amx(conf.target, matrix, conf.has_bf16_products))
+    }
+    line = f"amx      tiles up to 16x64 and 32x32, for {' and '.join(sorted(products))}"
+    return [line] if products else []
 
 
 def scratch_functions(nbytes: int, keep: bool = True) -> tuple[Callable[..., object], ...]:

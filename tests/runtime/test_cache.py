@@ -156,6 +156,11 @@ x = np.ones((5, 3, 7))
 for net in (rp.LSTM(7, 9, 2, direction="bi_sum"), rp.GRU(7, 40, dtype="float64"), rp.RNN(7, 3)):
     outputs, pullback = net.vjp(x)
     pullback(*outputs), net.quantize()(x), net.astype("bfloat16")(x)
+net, x = rp.LSTM(70, 70, fpmath="bf16"), np.ones((5, 9, 70))
+outputs, pullback = net.vjp(x)
+pullback(*outputs), net.quantize()(x)
+mixed = "int8", "float16", "float32"
+rp.Primitive(rp.PrimitiveDesc(rp.RnnDesc(rp.cells.Lstm(), 7, 9, 3, weights_dtype=mixed)))
 from tests.support import onnx_models as models
 fed, stored = models.split(models.random_tensors("GRU", np.random.default_rng(0)))
 model = models.make_model([models.make_node("GRU", fed | stored)], fed, stored)

@@ -77,6 +77,31 @@ def test_int8_has_the_bits_of_the_vector_kernels():
     assert_same_bits(*results)
 
 
+@isolation.isolated
+def test_a_wider_int8_problem_loads_no_more_code():
+    with geometry("avx512_amx"):
+        rp.GRU(4, 4).quantize()(np.ones((1, 1, 4)))
+        loaded = set(native._loaded)
+        rp.GRU(70, 70).quantize()(np.ones((1, 9, 70)))
+    assert set(native._loaded) == loaded
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "products"),
+    [
+        (8, {"fpmath": "bf16", "skip_input": True}, "bfloat16 from 1 row(s)"),
+        (64, {"weights_dtype": "int8"}, "int8 from 5 row(s)"),
+        (63, {"weights_dtype": "int8"}, None),
+        (64, {"weights_dtype": "bfloat16"}, None),
+    ],
+)
+def test_a_printed_descriptor_says_what_runs_on_amx(width, options, products):
+    with geometry("avx512_amx"):
+        text = str(rp.PrimitiveDesc(rp.RnnDesc(rp.cells.Lstm(), width, 8, **options)))
+    found = [line for line in text.splitlines() if line.startswith("amx")]
+    assert found == [f"amx      tiles up to 16x64 and 32x32, for {products}"] * bool(products)
+
+
 @pytest.mark.usefixtures("amx")
 def test_another_librarys_tile_configuration_survives_a_call():
     def emit(module):
