@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rnnprims.cells.program import Program
 from rnnprims.conf.desc import RnnDesc, has_integer_weights, programs_of
 from rnnprims.conf.layout import WeightsLayout, round_up
-from rnnprims.conf.target import LINE, Target
+from rnnprims.conf.target import INSTRUCTION_SETS, LINE, Target
 from rnnprims.runtime import options
 
 PAGE = 4096
@@ -31,6 +31,11 @@ def has_bf16_products(desc: RnnDesc, target: Target) -> bool:
     weights, only the layers whose weights are bfloat16 do."""
     fits = "bfloat16" in desc.weights_dtype if desc.weights_dtype else desc.dtype == "float32"
     return desc.fpmath == "bf16" and fits and bool(target.bf16_dot)
+
+
+def can_use_amx(desc: RnnDesc) -> bool:
+    has_int8 = "int8" in (desc.weights_dtype or ())
+    return has_int8 or has_bf16_products(desc, INSTRUCTION_SETS["avx512_amx"])
 
 
 class Region(NamedTuple):

@@ -13,7 +13,7 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import for_one_pass, init_conf
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.planner import plan_of
-from rnnprims.conf.rnn import RnnConf
+from rnnprims.conf.rnn import RnnConf, can_use_amx
 from rnnprims.conf.signature import Arguments, results_of, signature_of
 from rnnprims.conf.target import host_target
 from rnnprims.conf.usage import RESULT
@@ -98,8 +98,7 @@ class CpuEngine:
 
     @staticmethod
     def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
-        wants_amx = desc.fpmath == "bf16" or "int8" in (desc.weights_dtype or ())
-        return init_conf(desc, host_target(wants_amx), prop_kind)
+        return init_conf(desc, host_target(can_use_amx(desc)), prop_kind)
 
     @staticmethod
     def describe(conf: RnnConf) -> list[str]:
