@@ -22,7 +22,7 @@ _WAYS = 8  # of L1
 
 def emit_by_columns(module: ir.Module, target: Target) -> None:
     """Defines `gemm_1` to `gemm_<MR>`."""
-    lanes = min(target.vector_bytes // 4, 8)  # each needs an address, in a register
+    lanes = target.vector_bytes // 4
     for mr in range(1, len(target.tiles) + 1):
         with Kernel(module, f"gemm_{mr}", "*tile") as kernel:
             tile, width = load_tile(kernel), min(_COLUMNS, lanes * (2 if mr <= 2 else 1))
@@ -31,7 +31,8 @@ def emit_by_columns(module: ir.Module, target: Target) -> None:
             if width > _WAYS:
                 collides = (tile.k & (PAGE // 4 - 1)).compare("==", 0)
                 with kernel.loop(0, collides.select(stop, 0), _WAYS) as columns:
-                    _emit_columns(kernel, tile, mr, columns.index, lanes, _WAYS // lanes)
+                    narrow = min(lanes, _WAYS)
+                    _emit_columns(kernel, tile, mr, columns.index, narrow, _WAYS // narrow)
                 done = columns.index
             with kernel.loop(done, stop, width) as columns:
                 _emit_columns(kernel, tile, mr, columns.index, lanes, width // lanes)
