@@ -1,17 +1,19 @@
 """Checks a call's arguments against its signature in Python, which can say what is wrong."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rnnprims.conf.call import Call, checked_lengths, join_state, split_state
-from rnnprims.conf.signature import UNWANTED, Arguments, ArgumentSpec, Signature, results_of
+from rnnprims.conf.signature import POSITION, UNWANTED, ArgumentSpec, Signature, results_of
 from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, RESULT, STRIDED, WRITTEN
 from rnnprims.runtime.backend import Array, ArrayBackend
 from rnnprims.runtime.memory import SURELY_FITS
+
+_Y, _LENGTHS = POSITION("y"), POSITION("lengths")
 
 
 def allocator(name: str, spec: ArgumentSpec, backend: ArrayBackend) -> Callable[[], Any]:
@@ -22,48 +24,73 @@ def allocator(name: str, spec: ArgumentSpec, backend: ArrayBackend) -> Callable[
     return empty if nbytes <= SURELY_FITS else lambda: backend.require(name, nbytes) or empty()
 
 
-def run_checked(
-    run: Callable[..., object], given: Arguments, signature: Signature, call: Call,
-    backend: ArrayBackend, converts: bool,
-) -> tuple[Any, ...]:  # fmt: skip
-    """Raises, or calls `run` and returns the results. An input that kernels do not take as it is
-    is copied, and if the call `converts`, so is such a y."""
-    inputs: dict[str, Array] = {}
-    outputs: dict[str, Array] = {}
+class Checks:
+    """Of one kind of call. Every CUDA call passes them, so little is left to that call."""
 
-    def check(spec: ArgumentSpec, value: Any) -> Array:
-        name, usage, forms = spec
-        if converts and not usage & WRITTEN and value is not None and forms:
-            value = backend.convert(name, value, forms[0][0])
-        (outputs if usage & WRITTEN else inputs)[name] = value = _check_array(spec, value, backend)
-        return value
+    def __init__(self, signature: Signature, call: Call, converts: bool) -> None:
+        self._signature, self._call, self._converts = signature, call, converts
+        # With each field's specs, whether it needs work even if it is None.
+        self._fields = [
+            (POSITION(field), field, specs, specs[0].usage & (RESULT | REQUIRED))
+            for field, specs in signature.items()
+            if specs and not specs[0].usage & OPAQUE
+        ]
+        self._results = list(map(POSITION, results_of(signature)))
 
-    values: dict[str, Any] = given._asdict() | {"lengths": checked_lengths(call, given.lengths)}
-    stages_y = converts and given.y is not None and given.y is not UNWANTED
-    if stages_y := stages_y and not backend.check_out(given.y, *signature["y"][0].forms[0]):
-        outputs["out"], values["y"] = given.y, None
-    for field, specs in signature.items():
-        value, usage = values[field], specs[0].usage if specs else 0
-        if value is None and usage & RESULT:
-            values[field] = join_state([allocator(field, spec, backend)() for spec in specs])
-        elif value is UNWANTED or (value is None and not usage & REQUIRED):
-            continue
-        elif field == "diff_weights":
-            values[field] = tuple(map(check, specs, value))
-        elif not usage & OPAQUE:
-            named = split_state(specs[0].name.partition("[")[0], value, len(specs))
-            values[field] = join_state([*map(check, specs, dict(named).values())])
-    # A final state may replace the initial one.
-    for initial, final in zip(signature["state"], signature["state_out"], strict=True):
-        pair = inputs.get(initial.name), outputs.get(final.name)
-        if pair[0] is not None and pair[1] is not None and backend.is_same(*pair):
-            del inputs[initial.name]
-    backend.check_apart(outputs, inputs)
-    run(*values.values())
-    if stages_y:
-        backend.assign(given.y, values["y"])
-    values |= {field: value for field, value in given._asdict().items() if value is not None}
-    return tuple(None if values[f] is UNWANTED else values[f] for f in results_of(signature))
+    def run(
+        self, run: Callable[..., object], given: Sequence[Any], backend: ArrayBackend
+    ) -> tuple[Any, ...]:
+        """Raises, or calls `run` with the fields of `Arguments` and returns the results. An input
+        that kernels do not take as it is is copied, and if the call `converts`, so is such a y."""
+        inputs: dict[str, Array] = {}
+        outputs: dict[str, Array] = {}
+        converts, values, y = self._converts, list(given), given[_Y]
+
+        def check(spec: ArgumentSpec, value: Any) -> Array:
+            name, usage, forms = spec
+            if converts and not usage & WRITTEN and value is not None and forms:
+                value = backend.convert(name, value, forms[0][0])
+            value = (outputs if usage & WRITTEN else inputs)[name] = _check_array(
+                spec, value, backend
+            )
+            return value
+
+        values[_LENGTHS] = checked_lengths(self._call, given[_LENGTHS])
+        stages_y = converts and y is not None and y is not UNWANTED
+        if stages_y := stages_y and not backend.check_out(y, *self._signature["y"][0].forms[0]):
+            outputs["out"], values[_Y] = y, None
+        for position, field, specs, is_needed in self._fields:
+            value = values[position]
+            if (value is None and not is_needed) or value is UNWANTED:
+                continue
+            if value is None and specs[0].usage & RESULT:
+                values[position] = join_state([allocator(field, spec, backend)() for spec in specs])
+            elif field == "diff_weights":
+                values[position] = tuple(map(check, specs, value))
+            elif len(specs) == 1:
+                values[position] = check(specs[0], value)
+            else:
+                named = split_state(specs[0].name.partition("[")[0], value, len(specs))
+                values[position] = tuple(map(check, specs, dict(named).values()))
+        if outputs:
+            self._check_apart(outputs, inputs, backend)
+        run(*values)
+        if stages_y:
+            backend.assign(y, values[_Y])
+        results = [values[i] if given[i] is None else given[i] for i in self._results]
+        return tuple([None if result is UNWANTED else result for result in results])
+
+    def _check_apart(
+        self, outputs: dict[str, Array], inputs: dict[str, Array], backend: ArrayBackend
+    ) -> None:
+        """A final state may replace the initial one."""
+        for initial, final in zip(
+            self._signature["state"], self._signature["state_out"], strict=True
+        ):
+            pair = inputs.get(initial.name), outputs.get(final.name)
+            if pair[0] is not None and pair[1] is not None and backend.is_same(*pair):
+                del inputs[initial.name]
+        backend.check_apart(outputs, inputs)
 
 
 def _check_array(spec: ArgumentSpec, value: Any, backend: ArrayBackend) -> Array:

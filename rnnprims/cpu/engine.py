@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rnnprims.conf.blocking import rows_on_amx
-from rnnprims.conf.checks import allocator, run_checked
+from rnnprims.conf.checks import Checks, allocator
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import for_one_pass, init_conf
 from rnnprims.conf.layout import WeightsLayout
@@ -80,7 +80,7 @@ class CpuEngine:
         def explain(*values: Any) -> tuple[Any, ...]:
             """Says what is wrong, or else mends what the kernels do not take as it is."""
             run, given = builtin(False, refuse_workspace), Arguments(*values)
-            return run_checked(run, given, signature, request.call, NUMPY, request.converts)
+            return Checks(signature, request.call, request.converts).run(run, given, NUMPY)
 
         return builtin(True, explain)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rnnprims.conf.call import Call, call_of
-from rnnprims.conf.checks import run_checked
+from rnnprims.conf.checks import Checks
 from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.signature import OFFSET, SEED, STAMP, UNWANTED, Arguments, signature_of
 from rnnprims.cuda.backends import backend_of
@@ -55,7 +55,7 @@ class Executor:
 
     def bind(self, request: Request) -> Entry:
         """Unlike the CPU's entry, this one is Python, since the arrays are other libraries'."""
-        call, signature = request.call, signature_of(self.conf, request.call)
+        checks = Checks(signature_of(self.conf, request.call), request.call, request.converts)
         run = self._forward if self.conf.is_fwd else self._backward
 
         def entry(*values: Any) -> tuple[Any, ...]:
@@ -66,7 +66,7 @@ class Executor:
 
             given = Arguments(*values)
             backend = backend_of(given.x)
-            return run_checked(launch, given, signature, call, backend, request.converts)
+            return checks.run(launch, given, backend)
 
         return entry
 

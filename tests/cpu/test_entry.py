@@ -96,7 +96,7 @@ def test_ordinary_calls_of_every_api_need_no_check_in_python(monkeypatch):
     torch = pytest.importorskip("torch")
     from rnnprims.torch import LSTM
 
-    monkeypatch.delattr(engine, "run_checked")
+    monkeypatch.delattr(engine, "Checks")
     host = Host()
     net, x, state, lengths = host.net, *map(host.given.get, ("x", "state", "lengths"))
     y, _ = net(x, state, lengths, out=host.given["y"])
