@@ -186,7 +186,8 @@ def assert_two_threads_give_the_bits_of_one(call):
 @pytest.mark.parametrize(("hidden", "batch"), [(128, 24), (512, 1)], ids=["rows", "units"])
 def test_threaded_forward(hidden, batch, precision):
     net = converted(rp.LSTM(32, hidden, seed=0), precision)
-    x = np.random.default_rng(0).standard_normal((16, batch, 32), np.float32)
+    # Long enough to be worth waking a worker for, even on AMX.
+    x = np.random.default_rng(0).standard_normal((40, batch, 32), np.float32)
     found = assert_two_threads_give_the_bits_of_one(lambda: net(x))
     assert_near_reference(found, net, x, precision)
 

@@ -32,7 +32,7 @@ def emit_amx_gemm(module: ir.Module, dot: Dot) -> None:
                 intrinsic(f"tiles_{height}", ir.VoidType(), *arguments)
 
 
-class _Tiles:
+class _TileRegisters:
     """The tile registers. Register i has `rows[i]` lines."""
 
     def __init__(self, kernel: Kernel, dot: Dot, rows: list[Value]) -> None:
@@ -72,7 +72,7 @@ class _Tiles:
         self._emit("tdpbusd" if isinstance(self.dot, IntegerDot) else "tdpbf16ps", c, a, b)
 
 
-class _EmulatedTiles(_Tiles):
+class _EmulatedRegisters(_TileRegisters):
     """The same in memory, for a CPU without AMX."""
 
     @contextlib.contextmanager
@@ -123,7 +123,7 @@ class _Emitter:
         of_a = [*[full] * (height - 1), self.rows - (height - 1) * AMX_LINES]
         of_c = [rows for rows in of_a for _ in range(self.width)]
         rows = [*of_c, *of_a, *[full] * (_N_TILES - _N_SUMS - height)]
-        self.tiles = (_EmulatedTiles if dot.emulate else _Tiles)(kernel, dot, rows)
+        self.tiles = (_EmulatedRegisters if dot.emulate else _TileRegisters)(kernel, dot, rows)
         self.a = self.tile.a + SCALE_BYTES * self.is_integer
         lines = dot.steps(self.tile.k)
         self.whole, self.rest = lines & -AMX_LINES, lines & (AMX_LINES - 1)

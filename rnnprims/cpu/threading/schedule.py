@@ -24,7 +24,7 @@ _HAND_OFF = 5_000  # to workers that are awake
 _WAKE = 300_000  # until a sleeping worker runs
 _NEAR, _FAR = 0.3, 3  # what scales those, between cores that share a cache and cores that do not
 _POSTGEMM = 16  # per line of the gate row
-_AMX_LINE = 1.5  # for each tile of rows
+_AMX_LINE = 3  # for each tile of rows, with its share of loading A and storing C
 _FETCH_LINE = (1, 2, 3.5)  # from L1, from L2, and from further away
 
 
