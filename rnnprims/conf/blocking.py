@@ -60,7 +60,8 @@ def reads_in_place(target: Target, steps: int, batch: int) -> bool:
 def kc(target: Target, matrix: PackedMatrix) -> int:
     """KC: a block of K so short that a tile's NR panels fill about an eighth of L2. That leaves
     room for A and for the next panels. K is not cut for an integer kernel, which scales its sums
-    when it ends, nor for weights that are read in place."""
+    when it ends, nor for weights that are read in place. A block holds whole AMX tiles of pairs, so
+    that a sum has the same bits whether K is cut or not."""
     k = max(matrix.k, 1)
     if matrix.header or matrix.in_place:
         return k

@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from rnnprims.conf.target import AMX_LINES, LINE
 from rnnprims.cpu.codegen.dot import SCALE_BYTES, Dot, IntegerDot
-from rnnprims.cpu.codegen.microkernel import load_tile
+from rnnprims.cpu.codegen.microkernel import load_tile, over_panels
 from rnnprims.cpu.codegen.vector import I8, I16, I32, I64, Kernel, Operand, Value, intrinsic
 
 _TILE_BYTES = AMX_LINES * LINE
@@ -132,18 +132,14 @@ class _Emitter:
         self.sums = kernel.local(height * _TILE_BYTES * self.is_integer)
 
     def emit(self) -> None:
-        kernel, panels = self.kernel, self.tile.panels
+        kernel = self.kernel
         with self.tiles.configured():
             with kernel.when(self.rest > 0):
                 _zero_lines(kernel, self.b_rest, self.rows.like(self.width * AMX_LINES))
                 with kernel.loop(0, self.rows) as row:
                     words = self.a + row.index * self.tile.a_stride + self.whole * 4
                     (self.a_rest + row.index * LINE).store(words.load_first(_WORDS, self.rest))
-            with kernel.loop(0, panels - (self.width - 1), self.width) as whole:
-                self._emit_panels(whole.index, self.width)
-            for width in range(1, self.width):
-                with kernel.when((panels - whole.index).compare("==", width)):
-                    self._emit_panels(whole.index, width)
+            over_panels(kernel, self.tile.panels, self.width, self._emit_panels)
 
     def _emit_panels(self, first: Value, width: int) -> None:
         kernel, tile, tiles = self.kernel, self.tile, self.tiles

@@ -8,6 +8,7 @@ rows. What the operands hold, and how they are multiplied, is up to a `Dot`.
 """
 
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,11 +57,18 @@ def emit_gemm(module: ir.Module, dot: Dot) -> None:
     for mr, nr in enumerate(dot.target.tiles, start=1):
         with Kernel(module, f"gemm_{mr}", "*tile") as kernel:
             tile = load_tile(kernel)
-            with kernel.loop(0, tile.panels - (nr - 1), nr) as whole:
-                _emit_tile(kernel, dot, tile, mr, whole.index, nr)
-            for width in range(1, nr):
-                with kernel.when((tile.panels - whole.index).compare("==", width)):
-                    _emit_tile(kernel, dot, tile, mr, whole.index, width)
+            over_panels(
+                kernel, tile.panels, nr, functools.partial(_emit_tile, kernel, dot, tile, mr)
+            )
+
+
+def over_panels(kernel: Kernel, panels: Value, nr: int, emit: Callable[[Value, int], None]) -> None:
+    """Covers the panels with `emit(first, width)`: `nr` at a time, and then those that are left."""
+    with kernel.loop(0, panels - (nr - 1), nr) as whole:
+        emit(whole.index, nr)
+    for width in range(1, nr):
+        with kernel.when((panels - whole.index).compare("==", width)):
+            emit(whole.index, width)
 
 
 def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, width: int) -> None:

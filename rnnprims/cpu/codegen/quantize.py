@@ -24,6 +24,7 @@ from rnnprims.conf.desc import INT16_NORM
 from rnnprims.conf.static import U8_MIDPOINT
 from rnnprims.conf.target import AMX_LINES, LINE, Target
 from rnnprims.cpu.codegen.dot import SCALE_BYTES, instruction_for, quantized_bias, quantized_type
+from rnnprims.cpu.codegen.rows import transposed
 from rnnprims.cpu.codegen.vector import BF16, FLOATS, I8, I16, I32, Kernel, Value, bytes_of
 
 _F32 = FLOATS["float32"]
@@ -83,18 +84,14 @@ def _pair_lines(kernel: Kernel, rounded: _Round, *arguments: Value) -> None:
 
 
 def _pair_columns(kernel: Kernel, rounded: _Round, *arguments: Value) -> None:
-    """Pairs a block of lines, and transposes its 16 x 16 words by four perfect shuffles."""
+    """Pairs a block of lines, and transposes its 16 x 16 words."""
     target, source, count, stride = arguments
     paired, words = kernel.local(AMX_LINES * LINE), ir.VectorType(I32, AMX_LINES)
     with kernel.loop(0, count, 2 * AMX_LINES) as block:
         lines = (count - block.index).at_most(2 * AMX_LINES)
         _pair_lines(kernel, rounded, paired, source + block.index * stride, lines, stride)
         rows = [(paired + index * LINE).load(words) for index in range(AMX_LINES)]
-        for _ in range(4):
-            mixed = map(_interleaved, rows[: AMX_LINES // 2], rows[AMX_LINES // 2 :])
-            halves = range(AMX_LINES), range(AMX_LINES, 2 * AMX_LINES)
-            rows = [both.shuffle(half) for both in mixed for half in halves]
-        for index, row in enumerate(rows):
+        for index, row in enumerate(transposed(rows)):
             (target + index * GRADIENT_ROW_BYTES + block.index * 2).store(row)
 
 

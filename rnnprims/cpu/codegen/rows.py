@@ -73,7 +73,7 @@ def _emit_copy_tile(module: ir.Module, scalar: ir.Type) -> None:
 
 
 def _emit_transpose_tile(module: ir.Module, scalar: ir.Type) -> None:
-    """By quarters of half a line square, each in log2(side) rounds of shuffles."""
+    """By quarters of half a line square."""
     with Kernel(module, "transpose_tile", "*target *source source_stride") as kernel:
         target, source, stride = kernel.args
         half = LINE // 2
@@ -81,10 +81,15 @@ def _emit_transpose_tile(module: ir.Module, scalar: ir.Type) -> None:
         for down, across in ((0, 0), (1, 0), (0, 1), (1, 1)):
             corner = source + stride * (down * side) + across * half
             rows = [(corner + stride * i).load(ir.VectorType(scalar, side)) for i in range(side)]
-            for distance in (1 << level for level in range(side.bit_length() - 1)):
-                rows = _swap_blocks(rows, distance)
-            for i, row in enumerate(rows):
+            for i, row in enumerate(transposed(rows)):
                 (target + ((across * side + i) * LINE + down * half)).store(row)
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """A square of vectors, in log2(side) rounds of shuffles."""
+    for level in range(len(rows).bit_length() - 1):
+        rows = _swap_blocks(rows, 1 << level)
+    return rows
 
 
 def _swap_blocks(rows: list[Value], distance: int) -> list[Value]:
