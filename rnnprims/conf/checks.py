@@ -25,11 +25,12 @@ def allocator(name: str, spec: ArgumentSpec, backend: ArrayBackend) -> Callable[
 
 
 class Checks:
-    """Of one kind of call. Every CUDA call passes them, so little is left to that call."""
+    """The checks for one signature, prepared once because CUDA runs them on every call."""
 
     def __init__(self, signature: Signature, call: Call, converts: bool) -> None:
         self._signature, self._call, self._converts = signature, call, converts
-        # With each field's specs, whether it needs work even if it is None.
+        # (position, name, specs, whether None must still be allocated or refused). No OPAQUE field
+        # is a result.
         self._fields = [
             (POSITION(field), field, specs, specs[0].usage & (RESULT | REQUIRED))
             for field, specs in signature.items()
@@ -40,8 +41,8 @@ class Checks:
     def run(
         self, run: Callable[..., object], given: Sequence[Any], backend: ArrayBackend
     ) -> tuple[Any, ...]:
-        """Raises, or calls `run` with the fields of `Arguments` and returns the results. An input
-        that kernels do not take as it is is copied, and if the call `converts`, so is such a y."""
+        """Raises, or calls `run` with the fields of `Arguments` and returns the results. Inputs
+        that kernels cannot read are copied. If the call `converts`, an unsuitable y is too."""
         inputs: dict[str, Array] = {}
         outputs: dict[str, Array] = {}
         converts, values, y = self._converts, list(given), given[_Y]
@@ -56,8 +57,9 @@ class Checks:
             return value
 
         values[_LENGTHS] = checked_lengths(self._call, given[_LENGTHS])
-        stages_y = converts and y is not None and y is not UNWANTED
-        if stages_y := stages_y and not backend.check_out(y, *self._signature["y"][0].forms[0]):
+        may_copy = converts and y is not None and y is not UNWANTED
+        copies_y = may_copy and not backend.check_out(y, *self._signature["y"][0].forms[0])
+        if copies_y:
             outputs["out"], values[_Y] = y, None
         for position, field, specs, is_needed in self._fields:
             value = values[position]
@@ -75,7 +77,7 @@ class Checks:
         if outputs:
             self._check_apart(outputs, inputs, backend)
         run(*values)
-        if stages_y:
+        if copies_y:
             backend.assign(y, values[_Y])
         results = [values[i] if given[i] is None else given[i] for i in self._results]
         return tuple([None if result is UNWANTED else result for result in results])

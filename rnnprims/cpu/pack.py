@@ -36,7 +36,7 @@ class _Piece(Record):
     unit_block: int
     unit_step: int
     head: int
-    rounds: int  # to bfloat16. The tile is first made in float32, to which the steps then apply
+    rounds: int  # to bfloat16, from a float32 tile, which `k_step` and `unit_step` describe
     in_place: int  # what its panels point to, or 0 if they hold the weights
 
 

@@ -138,12 +138,12 @@ def _pack_source(tile: _WeightTile, begin: int, end: int) -> None:
 
 
 @jit
-def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, first: int, k_block: int) -> None:
-    """The gradient for the units of one line (+)= A.T @ the packed source. A starts at `first`."""
+def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, a_start: int, k_block: int) -> None:
+    """The gradient for the units of one line (+)= A.T @ the packed source."""
     plan, item = tile.job.plan, tile.job.plan.itemsize
     address, unit_stride, k_stride, units = _destination(tile, line)
     skipped, zeros = _first_unit(tile, line) % (LINE // item), Rows(plan.zeros, 0)
-    a = Rows(first + skipped * plan.tile_a_stride, plan.tile_a_stride)
+    a = Rows(a_start + skipped * plan.tile_a_stride, plan.tile_a_stride)
     adds = tile.job.accumulates or k_block >= tile.group
     # Whole panels of a gradient that has its k side by side are computed in place.
     direct = tile.size // LINE if k_stride == item and tile.group == 1 else 0

@@ -57,7 +57,7 @@ class _TileRegisters:
         self._emit("ldtilecfg", theirs)
 
     def load(self, tile: int, address: Value, stride: Operand, streams: bool = False) -> None:
-        """What `streams` is not read again soon, so it should not push A out of L1."""
+        """`streams` marks data that is read once, so that it does not evict A from L1."""
         self._emit(
             "tileloaddt164" if streams else "tileloadd64", tile, address, address.like(stride)
         )
@@ -176,7 +176,7 @@ class _Emitter:
         return [(i, i * self.width + panel) for i in range(self.height)]
 
     def _multiply(self, a: Value, a_stride: Value, b: list[Value]) -> None:
-        """Registers are not renamed, so B takes turns with all that are left."""
+        """The CPU does not rename tile registers, so B rotates through the spare ones."""
         first_b = _N_SUMS + self.height
         for p, address in enumerate(b):
             weights = first_b + p % (_N_TILES - first_b)

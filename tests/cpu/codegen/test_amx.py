@@ -10,6 +10,7 @@ from llvmlite import ir
 from ml_dtypes import bfloat16
 
 import rnnprims as rp
+from rnnprims.conf.rnn import can_use_amx
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE, runs_natively
 from rnnprims.cpu.codegen import native
 from rnnprims.cpu.codegen.amx import emit_amx_gemm
@@ -75,6 +76,21 @@ def test_int8_has_the_bits_of_the_vector_kernels():
         with geometry(name):
             results.append(rp.GRU(70, 83, 2, seed=0).quantize()(x))
     assert_same_bits(*results)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, True),
+        ({"weights_dtype": "bfloat16"}, True),
+        ({"weights_dtype": "int8"}, True),
+        ({"dtype": "float64"}, False),
+        ({"weights_dtype": "float16"}, False),
+        ({"weights_dtype": "int16"}, False),
+    ],
+)
+def test_only_weights_that_amx_multiplies_ask_for_it(options, expected):
+    assert can_use_amx(rp.RnnDesc(rp.cells.Lstm(), 8, 8, fpmath="bf16", **options)) == expected
 
 
 @isolation.isolated

@@ -12,7 +12,15 @@ from tests.support.guards import Guards
 from tests.support.problems import CELLS, assert_same_bits, tree_map
 from tests.support.schedules import GEOMETRIES, geometry
 
-SIZES = [(1, 1), (3, 50), (4, 16), (13, 7), (64, 33), (71, 99)]
+SIZES = [
+    (1, 1),
+    (3, 50),
+    (4, 16),
+    (13, 7),
+    (64, 33),
+    (71, 99),
+    (1024, 19),
+]  # the last: columns a page apart
 
 
 def run_one_pass(net, weights, x, state):
