@@ -114,6 +114,12 @@ def _gpu_regions(conf: RnnConf) -> dict[str, Region]:
     return regions
 
 
+def with_data_bytes(regions: Mapping[str, Region], itemsize: int) -> dict[str, Region]:
+    """A GPU's regions, where the sequences between layers have elements of this size."""
+    names = "ws_grid_comp", "ws_cell_comp", "diff_layers"
+    return placed({**regions, **{n: regions[n]._replace(itemsize=itemsize) for n in names}})
+
+
 def placed(regions: Mapping[str, Region]) -> dict[str, Region]:
     """The regions one after another in their spaces, each on a new page."""
     result, ends = {}, {"workspace": 0, "scratchpad": 0}

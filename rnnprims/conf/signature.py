@@ -58,9 +58,10 @@ def timetable_size(conf: RnnConf, call: Call) -> int:
     return conf.n_dir * (call.steps + 1) * call.batch
 
 
-def signature_of(conf: RnnConf, call: Call) -> Signature:
+def signature_of(conf: RnnConf, call: Call, half: str = "") -> Signature:
+    """`half` is the dtype of x, y, the states and all their gradients, if a GPU's have 16 bits."""
     layout, forward, real = conf.weights_layout, conf.is_fwd, np.dtype(conf.desc.dtype)
-    dtypes, result = [conf.desc.dtype] * (2 + conf.n_states), WRITTEN | RESULT
+    dtypes, result = [half or conf.desc.dtype] * (2 + conf.n_states), WRITTEN | RESULT
     if scheme := conf.desc.quantization:
         dtypes[:3] = "uint8", scheme.output_dtype, scheme.state_dtype
     elif narrow := conf.desc.data_dtype:  # gradients stay wide
@@ -102,7 +103,7 @@ def signature_of(conf: RnnConf, call: Call) -> Signature:
         signature["workspace"] = buffer(name, usage | RESULT * forward, conf.workspace_bytes)
         signature["receipt"] = array("receipt", usage | OPAQUE, _INT64, (GROUPS + 1,))
     if not forward:
-        signature["dx"] = array("dx", result, real, call.x_shape)
+        signature["dx"] = array("dx", result, y_dtype, call.x_shape)
         kept = kept_gradient_bytes(conf)
         if has_backward_aliases(conf):  # in the workspace, only the gate rows are replaced
             kept = min(kept, conf.workspace_bytes)

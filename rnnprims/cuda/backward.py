@@ -14,6 +14,7 @@ from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.grid import Grid
 from rnnprims.cuda.kernels import gemm, rowwise
+from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.plain import BiasPair
 from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.tiles import MatrixRef
@@ -66,14 +67,14 @@ def _input_gradient(grid: Grid, layer: int, diff_gates: RingRef, target: Sequenc
 
 def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
     """Fills the region `diff_weights`, whose splits are still to be summed."""
-    conf, layout, form, batch = grid.conf, grid.layout, grid.form, grid.batch
+    conf, layout, form, batch = grid.conf, grid.layout, grid.real_form, grid.batch
     cell, region, tile = layer * conf.n_dir, conf.regions["diff_weights"], conf.kernels.weights_tile
     packed, count, program = layout.cells[cell], conf.kernels.splits, layout.program
     start = grid.address("diff_weights") - layout.forward_span(cell).start
     rows = round_up(ceil_div(batch.steps * batch.size, count), form.block)
     splits, grid_z = Splits(count, rows, region.stride(1)), conf.n_dir * count
 
-    def multiply(source: SourceRef, part: int, like: PackedMatrix) -> None:
+    def multiply(form: NumberFormat, source: SourceRef, part: int, like: PackedMatrix) -> None:
         sizes = like.panel_bytes, source.width, like.panels * form.block
         result = MatrixRef(start + like.offset, region.stride(0), *sizes)
         grid.recording.launch(
@@ -91,14 +92,14 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
         )  # fmt: skip
 
     if packed.layer:
-        multiply(grid.source(layer), 0, packed.layer)
+        multiply(grid.form, grid.source(layer), 0, packed.layer)
     for stage, matrix in zip(program.stages, packed.stages, strict=True):
         operand, width = grid.states("ws_states", layer), conf.sic
         if stage.operand is not None:
             operand = _at_part(grid, grid.gates(layer), stage.operand)
             width = layout.parts[stage.operand].units
         if stage.target is not None:
-            multiply(SourceRef(NO_SEQUENCE, operand, width), stage.target, matrix)
+            multiply(form, SourceRef(NO_SEQUENCE, operand, width), stage.target, matrix)
     if conf.desc.bias:
         sum_columns(0, (packed.vectors - packed.bias) // LINE, 1, packed.bias)
     if program.n_vectors:
@@ -133,7 +134,7 @@ def record_backward(
         if attention is not None:
             recording.zero(diff_attention, call.steps * call.batch * grid.form.itemsize)
         if passes.dx and call.packed and call.has_timetable:  # kernels pass over skipped rows
-            recording.zero(dx, math.prod(call.x_shape) * grid.form.itemsize)
+            recording.zero(dx, math.prod(call.x_shape) * grid.form.data_bytes)
         grid.exchange_states(states[:n_states], at_end=True, to_rings=True)
 
     above = grid.user_sequence(dy, conf.dlc)
@@ -148,7 +149,7 @@ def record_backward(
             grid.recur(params, 0, call.steps)
             if attention is not None:
                 recording.launch(
-                    rowwise.attention_gradient_kernel(grid.form),
+                    rowwise.attention_gradient_kernel(grid.real_form),
                     (grid.row_blocks(call.steps),),
                     grid.batch, _at_part(grid, diff_gates, attention), conf.n_dir, conf.dic,
                     grid.by_time_and_row(diff_attention),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rnnprims.conf.blocking import GemmTile, layer_tile, weight_gradient_tile
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import init_conf
+from rnnprims.conf.regions import with_data_bytes
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels.formats import format_of
@@ -70,6 +71,11 @@ class CudaConf(RnnConf):
         return self.kernels_of(0)
 
     @property
+    def data_dtype(self) -> str:
+        """See `for_one_pass`."""
+        return self.kernels.cell.format.data_dtype
+
+    @property
     def narrow_products(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(k.products for k in self.by_dtype.values() if k.products))
 
@@ -131,27 +137,32 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
     return CudaConf(**vars(conf), by_dtype=by_dtype, family=family)
 
 
-def for_one_pass(conf: CudaConf, products: str = "", plain_dtype: str = "") -> CudaConf:
+def for_one_pass(
+    conf: CudaConf, products: str = "", plain_dtype: str = "", data_dtype: str = ""
+) -> CudaConf:
     """For weights that serve a single call. A forward pass reads them in place, if the recurrent
     matrices' columns are whole vectors. Those must then also start on one.
 
     Args:
         products: the factors to which float32 may be rounded, whatever `fpmath` says.
         plain_dtype: that of the plain weights and their gradients, if they have 16 bits.
+        data_dtype: likewise for the data, as `kernels.formats` defines them. It must be that of the
+            products, and no direction may add to the other's output.
     """
     layout, cell = conf.weights_layout, conf.kernels.cell
     if layout.is_narrow:
         return conf
-    form, products = format_of(layout.dtype, plain_dtype), products or conf.kernels.products
-    size, widths = form.weight_bytes, [packed.layer.k for packed in layout.cells if packed.layer]
+    form = format_of(layout.dtype, plain_dtype, data_dtype=data_dtype)
+    products, size = products or conf.kernels.products, form.weight_bytes
     is_whole = all(m.k * size % VECTOR == 0 and not m.head for m in layout.cells[0].stages)
-    is_usable = plain_dtype in ("", products) and not any(k * size % 4 for k in widths)
-    if conf.is_fwd and is_whole and is_usable and not conf.desc.skip_input:
+    cell = replace(cell, format=format_of(layout.dtype, data_dtype=data_dtype))
+    if conf.is_fwd and is_whole and plain_dtype in ("", products) and not conf.desc.skip_input:
         # The kernel then also depends on which plain row each vector is.
         listings = *cell.listings, repr(layout.program.vector_rows)
         cell = replace(cell, listings=listings, format=form, in_place=True)
     kernels = _choose(conf, conf.target, conf.family, cell, products)
-    return replace(conf, by_dtype={layout.dtype: kernels}, plain_dtype=plain_dtype)
+    regions = with_data_bytes(conf.regions, form.data_bytes)
+    return replace(conf, by_dtype={layout.dtype: kernels}, plain_dtype=plain_dtype, regions=regions)
 
 
 def describe(conf: CudaConf) -> list[str]:

@@ -49,8 +49,7 @@ class DirectCall:
         if self._in_place:
             names = (name for cell in layout.shapes for name, _ in cell)
             pairs = zip(names, holders, strict=True)
-            # The layer GEMM takes any matrix that starts on a multiple of four bytes.
-            copied = [name for name in MATRICES if name != "layer" or itemsize < 4]
+            copied = [name for name in MATRICES if name != "layer"]  # which may start anywhere
             self.aligned = [h for n, h in pairs if n in copied and isinstance(h, int)]
         elif holders:
             layout = layout.for_one_pass(not conf.is_fwd)

@@ -55,7 +55,8 @@ class Executor:
 
     def bind(self, request: Request) -> Entry:
         """Unlike the CPU's entry, this one is Python, since the arrays are other libraries'."""
-        checks = Checks(signature_of(self.conf, request.call), request.call, request.converts)
+        signature = signature_of(self.conf, request.call, self.conf.data_dtype)
+        checks = Checks(signature, request.call, request.converts)
         run = self._forward if self.conf.is_fwd else self._backward
 
         def entry(*values: Any) -> tuple[Any, ...]:

@@ -101,7 +101,7 @@ def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[
         grid.exchange_states(final, at_end=True, to_rings=False)
         return
     prologue = Prologue(grid.rings(), -1, (*initial,), (*final,), grid.address("counters"), 0)
-    row_bytes = tuple(width * grid.form.itemsize for width in conf.desc.state_sizes)
+    row_bytes = tuple(width * grid.form.data_bytes for width in conf.desc.state_sizes)
     for first in range(0, conf.n_layer, conf.stack_layers):
         top = first + conf.stack_layers - 1
         is_sum = conf.wiring(top, 1).adds_output
@@ -112,7 +112,7 @@ def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[
             target = grid.user_sequence(y, conf.dlc)
             has_gaps = call.has_timetable or (grid.batch.table and not call.packed)
             if wants_y and (is_sum or has_gaps):
-                grid.recording.zero(y, math.prod(call.y_shape) * grid.form.itemsize)
+                grid.recording.zero(y, math.prod(call.y_shape) * grid.form.data_bytes)
         for start in range(0, call.steps, conf.chunk_steps):
             stop = min(start + conf.chunk_steps, call.steps)
             for layer in range(first, top + 1):

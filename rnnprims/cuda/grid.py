@@ -41,7 +41,9 @@ class Grid:
         self, conf: CudaConf, device: Device, call: Call, ragged: bool, n_others: int
     ) -> None:
         self.conf, self.call, self.device, self.recording = conf, call, device, Recording(device)
-        self.layout, self.form = conf.weights_layout, format_of(conf.desc.dtype)
+        self.layout = conf.weights_layout
+        self.form = format_of(conf.desc.dtype, data_dtype=conf.data_dtype)
+        self.real_form = format_of(conf.desc.dtype)  # for kernels that touch no data
         static = conf.desc.quantization
         scheme = (static.data_scale, static.data_shift) if static else (0, 0)
         self.scheme = Scheme(*map(self.form.bits, scheme))
@@ -75,7 +77,7 @@ class Grid:
 
     def user_sequence(self, address: int, width: int) -> SequenceRef:
         """Describes the caller's x or y, or the gradient of either."""
-        call, row = self.call, width * self.form.itemsize
+        call, row = self.call, width * self.form.data_bytes
         if call.packed:
             return SequenceRef(address, 0, 0, row, self.batch.table + 16 * call.batch)
         if self.conf.desc.batch_first:
@@ -94,11 +96,11 @@ class Grid:
 
     def as_input(self, sequence: SequenceRef, layer: int) -> SequenceRef:
         column = self.conf.wiring(layer, 1).input_column
-        return sequence._replace(direction_stride=column * self.form.itemsize)
+        return sequence._replace(direction_stride=column * self.form.data_bytes)
 
     def as_output(self, sequence: SequenceRef, layer: int) -> SequenceRef:
         column = self.conf.wiring(layer, 1).output_column
-        return sequence._replace(direction_stride=column * self.form.itemsize)
+        return sequence._replace(direction_stride=column * self.form.data_bytes)
 
     def within_stack(self, first_step: int) -> SequenceRef:
         """A chunk of the output of a layer that is not the top of its stack. The next layer has

@@ -114,9 +114,10 @@ def _reference(conf: CudaConf, dtype: str, width: int, hidden: int, batch: int) 
 def _compare(slow: CudaConf, fast: CudaConf, device: Device, advice: str) -> str | None:
     kernels = fast.kernels
     plain_dtype = kernels.cell.format.weights_dtype if kernels.cell.in_place else slow.desc.dtype
-    reference = _run(slow, device, plain_dtype)
+    dtypes = plain_dtype, fast.data_dtype or slow.desc.dtype
+    reference = _run(slow, device, *dtypes)
     try:
-        results = _run(replace(fast, falls_back=False), device, plain_dtype)
+        results = _run(replace(fast, falls_back=False), device, *dtypes)
     except LaunchRefusedError as refusal:
         return refusal.fault
     except RuntimeError as error:
@@ -124,7 +125,7 @@ def _compare(slow: CudaConf, fast: CudaConf, device: Device, advice: str) -> str
         raise RuntimeError(message) from None
     rounds = kernels.persistent.products if kernels.persistent else kernels.products
     for found, expected in zip(results, reference, strict=True):
-        if rounds:  # by the norm, since a rounded value may land on the other side of a jump
+        if rounds or fast.data_dtype:  # by the norm, since a rounded value may cross a jump
             exists = np.isfinite(expected)
             error_norm = np.linalg.norm(found[exists] - expected[exists])
             is_right = error_norm <= _ROUNDED_TOLERANCE * np.linalg.norm(expected[exists]) + 1e-3
@@ -149,15 +150,19 @@ class _PlainBuffers(Buffer):
         super().__init__(device, 0, 0, buffers)
 
 
-def _run(conf: CudaConf, device: Device, plain_dtype: str) -> list[np.ndarray]:
-    """Runs `conf` on seeded input, with weights that `plain_dtype` can hold. Before a backward
-    pass, the per-step kernel runs forward."""
+def _run(conf: CudaConf, device: Device, plain_dtype: str, data_dtype: str) -> list[np.ndarray]:
+    """Runs `conf` on seeded weights and data that these dtypes can hold. Before a backward pass,
+    the per-step kernel runs forward."""
     desc, generator = conf.desc, np.random.default_rng(0)
     lengths = _STEPS - np.arange(desc.batch) % _STEPS
     call, _ = describe_call(desc, (_STEPS, desc.batch, desc.input_size))
 
     def draw(*shapes: tuple[int, ...]) -> list[np.ndarray]:
         return [generator.uniform(-1, 1, shape).astype(desc.dtype) for shape in shapes]
+
+    def as_data(of: CudaConf, *arrays: np.ndarray) -> list[np.ndarray]:
+        own = dtype_of(of.data_dtype or desc.dtype)
+        return [array.astype(dtype_of(data_dtype)).astype(own) for array in arrays]
 
     forward = conf if conf.is_fwd else configure(desc, conf.target, "forward_training", "step")
     layout, plain, workspace = conf.weights_layout, random_weights(desc, 0), None
@@ -173,10 +178,12 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str) -> list[np.ndarray]:
     if conf.is_training:
         workspace = Buffer.allocate(device, conf.workspace_bytes, DEFAULT_STREAM)
     x, y, attention = draw(call.x_shape, call.y_shape, call.attention_shape)
-    x = desc.quantization.encode(x) if desc.quantization else x
     initial, final = draw(*call.state_shapes), draw(*call.state_shapes)
     # Some cells divide by a state. Near a pole, any rounding would pass for a fault.
     initial[1:] = [np.abs(state) + 0.1 for state in initial[1:]]
+    x, y = as_data(forward, x, y)
+    x = desc.quantization.encode(x) if desc.quantization else x
+    initial, final = as_data(forward, *initial), as_data(forward, *final)
     request = Request(call, Threads(1))
     arguments = Arguments(
         weights, x, y, join_state(initial), join_state(final), lengths,
@@ -185,8 +192,12 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str) -> list[np.ndarray]:
     )  # fmt: skip
     Executor(forward, device).bind(request)(*arguments)
     if conf.is_fwd:
-        return [y, *final]
-    dy, dx = draw(call.y_shape, call.x_shape)
+        return [result.astype(desc.dtype) for result in (y, *final)]
+    x, dy, dx = as_data(conf, x, *draw(call.y_shape, call.x_shape))
+    initial, final = as_data(conf, *initial), as_data(conf, *final)
     gradients = tuple(np.zeros(shape, desc.dtype) for cell in layout.shapes for _, shape in cell)
-    Executor(conf, device).bind(request)(*arguments._replace(y=dy, dx=dx, diff_weights=gradients))
-    return [dx, *final, *gradients]
+    arguments = arguments._replace(
+        x=x, y=dy, state=join_state(initial), state_out=join_state(final)
+    )
+    Executor(conf, device).bind(request)(*arguments._replace(dx=dx, diff_weights=gradients))
+    return [result.astype(desc.dtype) for result in (dx, *final, *gradients)]

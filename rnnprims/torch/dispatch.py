@@ -67,7 +67,7 @@ def run(
     attention: Tensor | None = None,
     cell_trains: bool = False,
 ) -> tuple[Sequence[Tensor], torch.dtype | None]:
-    """An `Operation`'s outputs, in the precision of the arithmetic; and autocast's type, if any.
+    """An `Operation`'s outputs, not yet converted for the caller; and autocast's type, if any.
 
     Args:
         inputs: x, the parameters and, from `first_state` on, the states.

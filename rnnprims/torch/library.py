@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rnnprims.torch import blueprint, emitter, frozen
+from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.engines import operation_for
 from rnnprims.torch.operation import N_SAVED
 
@@ -49,7 +50,8 @@ def backward(
     x = inputs[0]
     operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
     gradients = operation.backward(inputs, (lengths, batch_sizes, None), saved, incoming, wanted)
-    return [g.to(operation.dtype).contiguous() for g in gradients if g is not None]
+    pairs = zip(gradients, inputs, strict=True)
+    return [g.to(tensor.dtype).contiguous() for g, tensor in pairs if g is not None]
 
 
 @torch.library.custom_op("rnnprims::serve", mutates_args=())
@@ -93,7 +95,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
     shapes = [(*x.shape[:-1], desc.output_size), *((cells, *batch, n) for n in desc.state_sizes)]
     if operation.blueprint.one_step:
         shapes = [(*x.shape[:-1], n) for n in desc.state_sizes]
-    outputs = [x.new_empty(shape, dtype=operation.dtype) for shape in shapes]
+    outputs = [x.new_empty(shape, dtype=operation.data_dtype) for shape in shapes]
     if save:
         # These sizes are the engine's business. A graph that knew them would be tied to one
         # shape, one machine and one release.
@@ -105,15 +107,14 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
 
 @serve.register_fake
 def _serve_shapes(*arguments: Any) -> list[Tensor]:
-    return _forward_shapes(*arguments[:-2], None, False)
+    return [y.to(ARITHMETIC[y.dtype]) for y in _forward_shapes(*arguments[:-2], None, False)]
 
 
 @backward.register_fake
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    *settings, inputs, _, _, _, _, wanted = arguments
-    dtype = operation_for(tuple(settings), inputs[0].dtype, inputs[0].device).dtype
+    *_, inputs, _, _, _, _, wanted = arguments
     pairs = zip(inputs, wanted, strict=True)
-    return [tensor.new_empty(tensor.shape, dtype=dtype) for tensor, wants in pairs if wants]
+    return [tensor.new_empty(tensor.shape) for tensor, wants in pairs if wants]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

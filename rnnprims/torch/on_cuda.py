@@ -29,13 +29,13 @@ _Form = tuple[Shape, torch.dtype]
 class _RoundingPrimitives(Primitives):
     """With what PyTorch can ask for and a descriptor cannot: see `cuda.conf.for_one_pass`."""
 
-    def __init__(self, desc: RnnDesc, products: str, plain_dtype: str) -> None:
+    def __init__(self, desc: RnnDesc, *dtypes: str) -> None:
         super().__init__(desc, "cuda", one_pass=True)
-        self._precision = products, plain_dtype
+        self._dtypes = dtypes
 
     def _for_one_pass(self, conf: RnnConf) -> RnnConf:
         engine: Any = engine_class("cuda")
-        return engine.for_one_pass(conf, *self._precision)
+        return engine.for_one_pass(conf, *self._dtypes)
 
 
 class _BoundCall(NamedTuple):
@@ -52,6 +52,11 @@ class _BoundCall(NamedTuple):
 
 
 class CudaOperation(Operation):
+    def _data_dtype(self) -> torch.dtype:
+        """Two directions that add into one output need atomics, which sm_80 lacks in bfloat16."""
+        is_narrow = self._factors in _HALVES and self.desc.direction != "bi_sum"
+        return self._factors if is_narrow else self.dtype
+
     def forward(
         self, inputs: Sequence[Tensor], rows: Rows, save: bool, repeatable: bool = False
     ) -> list[Tensor]:
@@ -98,7 +103,7 @@ class CudaOperation(Operation):
                 map(torch.empty_like, tensors) if any(wanted[group]) else [None] * len(tensors)
             )
         if self._takes_attention:
-            gradients.append(x.new_empty(inputs[-1].shape))
+            gradients.append(x.new_empty(inputs[-1].shape, dtype=self.dtype))
         address, room = backend.address, x.new_empty(binding.room)
         binding.run(
             backend.stream, lengths, address(room), addresses, address(workspace),
@@ -152,14 +157,14 @@ class CudaOperation(Operation):
         return [
             tensor
             if self._are_dense((tensor,), (form,)) and tensor.data_ptr()
-            else self._checked(name, tensor, form[0]).to(form[1])
+            else self._checked(name, tensor, *form)
             for name, tensor, form in zip(self._names, inputs, binding.inputs, strict=True)
         ]
 
     def _dense_gradient(self, gradient: Tensor | None, shape: Shape) -> Tensor | None:
-        if gradient is None or self._are_dense((gradient,), ((shape, self.dtype),)):
+        if gradient is None or self._are_dense((gradient,), ((shape, self.data_dtype),)):
             return gradient
-        return self._checked("gradient", gradient, shape)
+        return self._checked("gradient", gradient, shape, self.data_dtype)
 
     def _are_dense(self, tensors: Sequence[Tensor], forms: Sequence[_Form]) -> bool:
         device = self.device
@@ -187,7 +192,7 @@ class CudaOperation(Operation):
             self._by_precision[key] = (
                 Model(replace(frozen.desc, fpmath="tf32"), frozen.weights).on_engine("cuda")
                 if frozen
-                else _RoundingPrimitives(self.desc, *key)
+                else _RoundingPrimitives(self.desc, *key, _HALVES.get(self.data_dtype, ""))
             )
         found = self._by_precision[key]
         return found.inference(call)[::2] if frozen else (found.get(kind, call), None)
@@ -203,12 +208,11 @@ class CudaOperation(Operation):
             call, holders, self._first_state, self.settings[3], packed
         )
         run = direct.backward if kind == "backward" else direct.forward
-        forms = [
-            (shape, weights if 0 < position < self._first_state else self.dtype)
-            for position, shape in enumerate(self._input_shapes(call))
-        ]
+        dtypes = [self.data_dtype] * self._attention + [self.dtype] * self._takes_attention
+        dtypes[1 : self._first_state] = [weights] * (self._first_state - 1)
+        forms = list(zip(self._input_shapes(call), dtypes, strict=True))
         return _BoundCall(
             call, backend, primitive._logged(run, call) if primitive._verbose else run, direct,
             forms, self._output_shapes(call),
-            direct.room // self.dtype.itemsize + 1, primitive.pd.conf.workspace_bytes,
+            direct.room // self.data_dtype.itemsize + 1, primitive.pd.conf.workspace_bytes,
         )  # fmt: skip

@@ -63,6 +63,7 @@ class Operation:
             dtype=str(self.dtype).removeprefix("torch."),
             fpmath="bf16" if torch.bfloat16 in (autocast, dtype) else self.blueprint.desc.fpmath,
         )
+        self.data_dtype = self._data_dtype()
         self._frozen, self._one_step = frozen, self.blueprint.one_step
         self._real = np.dtype(self.desc.dtype)
         self._n_states = len(self.desc.state_sizes)
@@ -72,6 +73,10 @@ class Operation:
         self._first_state, self._attention = 1 + len(parameters), len(self._names)
         self._names += ["attention"] * self._takes_attention
         self._bindings: dict[object, Any] = {}
+
+    def _data_dtype(self) -> torch.dtype:
+        """That in which the kernels take x and the states, and give the outputs."""
+        return self.dtype
 
     def forward(
         self, inputs: Sequence[Tensor], rows: Rows, save: bool, repeatable: bool = False
@@ -145,7 +150,9 @@ class Operation:
             raise ValueError(f"attention: expected a tensor of shape {shape}, found None")
         return list(map(self._checked, self._names, inputs, self._input_shapes(call)))
 
-    def _checked(self, name: str, tensor: Tensor, shape: Shape) -> Tensor:
+    def _checked(
+        self, name: str, tensor: Tensor, shape: Shape, dtype: torch.dtype | None = None
+    ) -> Tensor:
         if tensor.device != self.device:
             raise ValueError(
                 f"{name}: expected a tensor on {self.device}, found one on {tensor.device}"
@@ -159,10 +166,10 @@ class Operation:
         if tensor.shape != shape:
             raise ValueError(f"{name}: expected shape {shape}, found {tuple(tensor.shape)}")
         check_storage(name, tensor)
-        return self._dense(tensor)
+        return self._dense(tensor, dtype)
 
-    def _dense(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype).contiguous().resolve_neg()
+    def _dense(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return tensor.to(dtype or self.dtype).contiguous().resolve_neg()
 
 
 def check_storage(name: str, tensor: Tensor) -> None:

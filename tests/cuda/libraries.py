@@ -15,7 +15,7 @@ import torch
 from rnnprims.cuda import backends
 from rnnprims.cuda.runtime import driver
 from rnnprims.network.model import Primitives
-from rnnprims.torch import dispatch, frozen
+from rnnprims.torch import dispatch, frozen, library
 from rnnprims.torch.on_cuda import CudaOperation
 from tests.cuda.emulator.device import EmulatedDevice
 
@@ -133,4 +133,5 @@ def emulated_torch_modules(device, monkeypatch):
 
     emulated("torch", device, monkeypatch)
     monkeypatch.setattr(dispatch, "operation_for", functools.cache(on_cuda))
+    monkeypatch.setattr(library, "operation_for", dispatch.operation_for)
     monkeypatch.setattr(frozen, "new_operation", on_cuda)

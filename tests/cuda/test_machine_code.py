@@ -32,6 +32,7 @@ from tests.cuda.emulator.memory import Fault, GlobalMemory
 from tests.cuda.parity import check_training, small_problem
 
 FLOAT32, FLOAT64 = format_of("float32"), format_of("float64")
+HALF_DATA = format_of("float32", data_dtype="float16")
 
 
 def machine_codes(kernel, target):
@@ -192,8 +193,10 @@ def test_gemms_on_the_tensor_cores(tmp_path):
     cell = conf.configure(rp.RnnDesc(Lstm(), 8, 8), H100, "forward_training").kernels.cell
     for make, products in (
         (partial(GEMMS["layer"], FLOAT32), "tf32"),
-        (partial(GEMMS["input_gradient"], FLOAT32), "float16"),
+        (partial(GEMMS["input_gradient"], HALF_DATA), "float16"),
         (partial(GEMMS["weight_gradient"], FLOAT32), "bfloat16"),
+        (partial(GEMMS["layer"], HALF_DATA), "float16"),
+        (partial(GEMMS["weight_gradient"], HALF_DATA), "float16"),
         (partial(step_gemm_kernel, cell, 0), "tf32"),
     ):
         check_tensor_cores(make(blocking.LARGE, products), None, products, tmp_path)
@@ -214,18 +217,24 @@ def test_persistent_kernels_on_the_tensor_cores(
 ):
     desc = rp.RnnDesc(Lstm(), hidden, hidden, steps=100, batch=32)
     plain = conf.configure(desc, target, prop_kind, family)
-    kernels = conf.for_one_pass(plain, products, products * (products == "float16")).kernels
+    dtypes = products, products * (products == "float16"), products * (products != "tf32")
+    kernels = conf.for_one_pass(plain, *dtypes).kernels
     check_tensor_cores(recurrent_kernel(kernels), target, products, tmp_path)
 
 
-def test_the_compiled_ptx_reads_a_modules_parameters_in_place(use_device, monkeypatch):
-    dtype = torch.float16
+def test_the_compiled_ptx_reads_a_modules_16_bit_tensors_in_place(use_device, monkeypatch):
     torch.manual_seed(0)
-    module, x = rnnprims.torch.GRU(2, 8, dtype=dtype), torch.ones(2, 1, 2, dtype=dtype)
-    module.requires_grad_(False)
-    expected = module(x)
+    module = rnnprims.torch.GRU(3, 8).half()
+    x, h = torch.ones(2, 1, 3).half().requires_grad_(), torch.rand(1, 1, 8).half().requires_grad_()
+
+    def results():
+        outputs = module(x, h)
+        return outputs, torch.autograd.grad(outputs, [x, h, *module.parameters()], outputs)
+
+    expected = results()
     libraries.emulated_torch_modules(use_device(AssemblyDevice()), monkeypatch)
-    torch.testing.assert_close(module(x), expected)
+    torch.testing.assert_close(results()[0], expected[0])
+    torch.testing.assert_close(results()[1], expected[1], atol=2e-3, rtol=2e-3)
 
 
 def test_small_kernels():

@@ -10,6 +10,9 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 import rnnprims.torch as ours
 from perf.gpu.speed import poisoning_new_tensors
 from rnnprims.cells import Cell, Gru, LayerNormLstm, Lstm, MinGru, SLstm, Sru
+from rnnprims.conf import blocking
+from rnnprims.cuda import conf
+from rnnprims.torch import context, library
 from rnnprims.torch.on_cuda import CudaOperation
 from tests.cuda import libraries
 from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
@@ -55,6 +58,15 @@ def with_pair(module, x, *state):
 
 def with_h(module, *tensors):
     return module(*tensors)
+
+
+def with_flags(module, x):
+    resets = torch.tensor([[0, 0], [1, 0], [0, 1]], dtype=torch.bool, device=x.device)
+    return module(x, resets=resets, mask=~resets.flip(0))
+
+
+def with_attention(module, x, attention):
+    return module(x, attention=attention, lengths=[2, 1])
 
 
 def packed(module, x):
@@ -104,15 +116,12 @@ def test_any_cell_with_lengths_and_strided_input(cell, move):
     ids=repr,
 )
 def test_research_cells_with_resets_and_a_mask(cell, options, move, monkeypatch):
-    def call(module, x):
-        resets = torch.tensor([[0, 0], [1, 0], [0, 1]], dtype=torch.bool, device=x.device)
-        return module(x, resets=resets, mask=~resets.flip(0))
-
     monkeypatch.setattr(torch, "randint", lambda *_, device: torch.tensor(2**40 + 1))
     module, x = ours.Recurrent(cell, 4, 4, dtype=torch.float64, **options), torch.randn(3, 2, 4)
-    expected = [train(module.train(mode), call, [x.double()]) for mode in (True, False)]
+    expected = [train(module.train(mode), with_flags, [x.double()]) for mode in (True, False)]
     module, x = move(module, x.double())
-    assert_close([train(module.train(mode), call, [x]) for mode in (True, False)], expected, 1e-12)
+    found = [train(module.train(mode), with_flags, [x]) for mode in (True, False)]
+    assert_close(found, expected, 1e-12)
 
 
 @pytest.mark.in_turns
@@ -258,28 +267,138 @@ def test_products_follow_pytorchs_settings_and_autocast(use_device, monkeypatch,
             assert products(like_cudnn[0], *like_loops) == [name] * 3
 
 
+@pytest.fixture
+def converted(monkeypatch):
+    """The dtypes to which the operation copies tensors, and those in which it gives results."""
+    copied, results = [], set()
+    dense, forward, backward = CudaOperation._dense, CudaOperation.forward, CudaOperation.backward
+
+    def noting(method):
+        def run(*arguments):
+            tensors = method(*arguments)
+            results.update(t.dtype for t in tensors if t is not None and t.is_floating_point())
+            return tensors
+
+        return run
+
+    def copy_noted(operation, tensor, dtype):
+        copied.extend([dtype] * (tensor.dtype is not dtype))
+        return dense(operation, tensor, dtype)
+
+    monkeypatch.setattr(CudaOperation, "_dense", copy_noted)
+    monkeypatch.setattr(CudaOperation, "forward", noting(forward))
+    monkeypatch.setattr(CudaOperation, "backward", noting(backward))
+    return copied, results
+
+
+def check_16_bit_training(module, call, shapes, dtype, move):
+    """Against the same rounded values in float32 on the CPU."""
+    module, tensors = module.to(dtype), [torch.randn(shape, dtype=dtype) for shape in shapes]
+    expected = train(copy.deepcopy(module).float(), call, [tensor.float() for tensor in tensors])
+    module, *tensors = move(module, *tensors)
+    assert_close(train(module, call, tensors), expected, 4 * torch.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize(
     ("dtype", "width", "hidden", "family"),
     [
         (torch.float16, 6, 8, "step"),
-        (torch.bfloat16, 18, 24, "grid"),
-        (torch.float16, 3, 5, "block"),  # these cannot be read in place
+        (torch.bfloat16, 35, 24, "grid"),  # every other row and column starts between two words
+        (torch.float16, 3, 5, "block"),  # these weights cannot be read in place
     ],
     indirect=["family"],
     ids=str,
 )
-def test_16_bit_parameters_are_not_converted(
-    dtype, width, hidden, family, use_tensor_cores, move, monkeypatch
+def test_16_bit_tensors_are_not_converted(
+    dtype, width, hidden, family, use_tensor_cores, move, converted
 ):
-    theirs, module = torch.nn.GRU(width, hidden), ours.GRU(width, hidden, dtype=dtype)
-    theirs.load_state_dict(module.state_dict())
-    x = torch.randn(2, 5, width, dtype=dtype)
-    expected = train(theirs, with_h, [x.float()])
+    shapes = (2, 5, width), (1, 5, hidden)
+    check_16_bit_training(ours.GRU(width, hidden), with_h, shapes, dtype, move)
+    assert converted == ([], {dtype})
+
+
+@pytest.mark.parametrize(
+    ("make", "call", "shapes"),
+    [
+        (lambda: ours.LSTM(3, 5, 2, bidirectional=True, dropout=0.3), packed, [(2, 2, 3)]),
+        (lambda: ours.LSTM(2, 4, proj_size=3), with_pair, [(2, 2), (1, 3), (1, 4)]),
+        (lambda: ours.LSTMCell(3, 8), with_pair, [(2, 3), (2, 8), (2, 8)]),
+        (lambda: ours.Recurrent(Sru(), 5, 5, 2), with_flags, [(3, 2, 5)]),
+        (lambda: ours.Recurrent(MinGru(), 3, 3, skip_input=True), with_h, [(2, 2, 3)]),
+        (lambda: ours.Recurrent(Gru(attention=True), 3, 4), with_attention, [(2, 2, 3), (2, 2)]),
+        (lambda: ours.Recurrent(Gru(), 3, 4, direction="bi_sum"), with_h, [(2, 1, 3)]),
+    ],
+)
+def test_every_kernel_takes_16_bit_data(make, call, shapes, move, monkeypatch):
+    monkeypatch.setattr(torch, "randint", lambda *_, device: torch.tensor(2**40 + 1))
+    check_16_bit_training(make(), call, shapes, torch.float16, move)
+
+
+@pytest.mark.parametrize(
+    ("tile", "products"),
+    [(blocking.LARGE, "bfloat16"), (blocking.LARGE, ""), (blocking.SMALL, "")],
+    ids=["large", "large_float32_products", "small_float32_products"],
+)
+def test_16_bit_data_in_other_tiles(tile, products, move, monkeypatch):
+    """Float32 products are what runs after a failed self-check."""
+    choose = conf._choose
+
+    def choose_tile(*problem):
+        return choose(*problem[:-1], products)._replace(input_tile=tile, weights_tile=tile)
+
+    monkeypatch.setattr(conf, "_choose", choose_tile)
+    check_16_bit_training(ours.RNN(67, 8), with_h, [(2, 2, 67)], torch.bfloat16, move)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_kernels_of_16_bit_data_pass_the_self_check(use_device, monkeypatch):
+    libraries.emulated_torch_modules(device := use_device(EmulatedDevice(), True), monkeypatch)
+    train(ours.RNN(3, 8).half(), with_h, [torch.zeros(2, 1, 3).half()])
+    assert [name for name, _ in device.log].count("recurrence_on_one_block") == 4
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_compiled_operators_declare_the_dtypes_of_16_bit_data(frozen, move, monkeypatch):
+    """Dynamo cannot trace the emulator's tensors, so this takes the compiled route without it."""
+    name, calls = "serve" if frozen else "forward", []
+    operator = getattr(library, name)
+    monkeypatch.setattr(library, name, lambda *a: calls.append(a) or operator(*a))
+    monkeypatch.setattr(context, "route", lambda _: context.COMPILED)
+    model = ours.swap_modules(torch.nn.Sequential(torch.nn.RNN(4, 8).half()), frozen=frozen)
+    model, x = move(model, torch.randn(2, 1, 4).half())
+    with torch.no_grad():
+        model(x)
+        declared = getattr(library, f"_{name}_shapes")(*calls[0])
+        assert [y.dtype for y in operator(*calls[0])] == [y.dtype for y in declared]
+
+
+def test_16_bit_layers_in_inference_on_a_view_of_x(move):
+    module, flat = ours.GRU(8, 8, 3).bfloat16(), torch.randn(33, dtype=torch.bfloat16)
+    with torch.no_grad():
+        expected = copy.deepcopy(module).float()(flat[1:].view(2, 2, 8).float())
+        module, flat = move(module, flat)
+        found = module(flat[1:].view(2, 2, 8))
+    found, expected = ([t.float().cpu().numpy() for t in pair] for pair in (found, expected))
+    assert_close(found, expected, 4 * torch.finfo(torch.bfloat16).eps)
+
+
+def test_autocast_narrows_x_and_leaves_the_parameters(move, converted):
+    module, x = ours.RNN(4, 8), torch.randn(2, 1, 4)
+    expected = train(module, with_h, [x])
     module, x = move(module, x)
-    converted, convert = [], CudaOperation._dense
-    monkeypatch.setattr(CudaOperation, "_dense", lambda o, t: converted.append(t) or convert(o, t))
-    assert_close(train(module, with_h, [x]), expected, 4 * torch.finfo(dtype).eps)
-    assert converted and not any(isinstance(tensor, torch.nn.Parameter) for tensor in converted)
+    with torch.autocast(x.device.type, torch.float16):
+        assert_close(train(module, with_h, [x]), expected, 4 * torch.finfo(torch.float16).eps)
+    assert converted[0] == [torch.float16] * 2  # x, for each pass
+
+
+def test_a_second_derivative_of_16_bit_data(move):
+    def curvature(module, x):
+        (slope,) = torch.autograd.grad(module(x.requires_grad_())[0].sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0].float().cpu().numpy()
+
+    module, x = ours.RNN(4, 8).half(), torch.randn(2, 1, 4).half()
+    expected = curvature(copy.deepcopy(module).float(), x.float())
+    assert_close(curvature(*move(module, x)), expected, 4 * torch.finfo(torch.float16).eps)
 
 
 def test_parameters_of_mixed_types_under_autocast(move):

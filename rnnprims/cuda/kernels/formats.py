@@ -3,9 +3,13 @@
 A packed matrix is a list of panels, one for each cache line of the result. A panel is a list of
 tiles along K, and a tile holds one line of K for each of its units. So lanes that split K read
 whole lines, in 16-byte vectors. Narrow weights stay narrow until they are multiplied.
+
+*Data* are the sequences below, between and above the layers, the caller's states, and the gradients
+of all those. They may have 16 bits, while the gate rows and the rings of states hold reals.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +18,7 @@ import numpy as np
 from rnnprims.conf.layout import INTEGER_HEADER, dtype_of, gate_offset, packed_offset
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
+from rnnprims.cuda.codegen.jit import unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.runtime.lazy import lazy
 
@@ -24,6 +29,7 @@ class NumberFormat:
     itemsize: int
     weights_dtype: str
     is_static: bool  # whether int8 quantizes rows by the static scheme
+    data_dtype: str = ""  # if the data have 16 bits
 
     @lazy
     def is_int8(self) -> bool:
@@ -37,6 +43,15 @@ class NumberFormat:
     @property
     def weight_bytes(self) -> int:
         return self.itemsize // self.ratio
+
+    @property
+    def half_weights(self) -> str:
+        """The weights' dtype, if it has 16 bits."""
+        return self.weights_dtype if self.ratio == 2 else ""
+
+    @property
+    def data_bytes(self) -> int:
+        return 2 if self.data_dtype else self.itemsize
 
     @property
     def stored(self) -> Any:
@@ -77,15 +92,30 @@ class NumberFormat:
 
     def load_plain(self, address: Any, when: Any = True) -> Any:
         """One plain weight as a real. All those of a network have the same dtype."""
-        if self.ratio == 1:
-            return ptx.load(self.real, address, when)
-        return ptx.load_half(self.weights_dtype, address, when)
+        return self._load(self.half_weights, address, when)
 
     def store_plain(self, address: Any, value: Any, when: Any = True) -> None:
-        if self.ratio == 1:
-            ptx.store(address, value, when)
-        else:
-            ptx.store_half(self.weights_dtype, address, value, when)
+        _store(self.half_weights, address, value, when)
+
+    def load_data(self, address: Any, when: Any = True) -> Any:
+        return self._load(self.data_dtype, address, when)
+
+    def store_data(self, address: Any, value: Any, when: Any = True) -> None:
+        _store(self.data_dtype, address, value, when)
+
+    def _load(self, half: str, address: Any, when: Any) -> Any:
+        return ptx.load_half(half, address, when) if half else ptx.load(self.real, address, when)
+
+    def load_shared_reals(self, half: str, address: Any, count: int) -> list[Any]:
+        """Neighbouring values that are aligned to their whole size, and 16-bit if `half` says
+        so."""
+        if half:
+            pairs = (ptx.load_shared(np.int32, address + byte) for byte in range(0, 2 * count, 4))
+            return [real for pair in pairs for real in ptx.widen(half, pair)]
+        if count < self.per_vector:
+            return [ptx.load_shared(self.real, address + i * self.itemsize) for i in range(count)]
+        vectors = range(0, count * self.itemsize, VECTOR)
+        return [e for byte in vectors for e in ptx.load_shared_vector(self.real, address + byte)]
 
     def load_scale(self, matrix: Any, panel_bytes: Any, column: Any, when: Any) -> Any:
         """Loads the scale of a column of int8 weights."""
@@ -103,10 +133,24 @@ class NumberFormat:
 
 
 @functools.cache
-def format_of(dtype: str, weights_dtype: str = "", is_static: bool = False) -> NumberFormat:
-    return NumberFormat(
-        np.dtype(dtype).type, np.dtype(dtype).itemsize, weights_dtype or dtype, is_static
-    )
+def format_of(
+    dtype: str, weights_dtype: str = "", is_static: bool = False, data_dtype: str = ""
+) -> NumberFormat:
+    real = np.dtype(dtype)
+    return NumberFormat(real.type, real.itemsize, weights_dtype or dtype, is_static, data_dtype)
+
+
+@functools.cache
+def data_access(form: NumberFormat) -> tuple[Callable[..., Any], Callable[..., None]]:
+    """`load_data` and `store_data`, as kernels and device functions can call them."""
+    return unrolled(lambda *a: form.load_data(*a)), unrolled(lambda *a: form.store_data(*a))
+
+
+def _store(half: str, address: Any, value: Any, when: Any) -> None:
+    if half:
+        ptx.store_half(half, address, value, when)
+    else:
+        ptx.store(address, value, when)
 
 
 def clamp(value: Any, low: Any, high: Any) -> Any:

@@ -52,8 +52,12 @@ def input_kernel(
     `quantize.quantize_input_kernel` has filled. Given the input parts as `in_place`, it reads
     `plain`, and only the sizes of `matrix`.
     """
-    product, zeros = RowsByMatrix(form, tile, products, bool(in_place)), zeros_of(form, tile)
-    size, addresses = form.itemsize, 2 * len(LAYER_NAMES) * bool(in_place)
+    product = RowsByMatrix(form, tile, products, bool(in_place), form.data_dtype)
+    zeros, size, addresses = (
+        zeros_of(form, tile),
+        form.itemsize,
+        2 * len(LAYER_NAMES) * bool(in_place),
+    )
     run, tile_rows, tile_columns = product.run, tile.rows, tile.columns
     k_itemsize, run_prologue = product.k_itemsize, prologue_function(form, n_states, tile.threads)
 
@@ -188,7 +192,9 @@ def input_gradient_kernel(form: NumberFormat, tile: GemmTile, products: str = ""
             address = at_time(target, row, time, exists)
             for column, total in zip(columns, totals, strict=True):
                 value = ptx.select(alive, total, form.real(0))
-                ptx.store(address + column * size, value, exists & (column < width))
+                form.store_data(
+                    address + column * form.data_bytes, value, exists & (column < width)
+                )
 
     @kernel((form, tile, products), tile.threads, product.shared_bytes)
     def input_gradient(

@@ -52,7 +52,7 @@ def locate(
     if buffer == "vector":
         return _weights(params, row) + params.vectors + place.number * params.hidden_bytes + offset
     if buffer in ("output", "diff_output"):
-        return at_own_step(params.output, row, step, when) + offset
+        return at_own_step(params.output, row, step, when) + unit * form.data_bytes
     if buffer == "temporary":
         start = at_step(params.temporaries, row.direction, 0, row.rank)
         return start + params.temporaries.step_stride * place.number + offset
@@ -97,6 +97,8 @@ def load(
     if place.buffer in DRAWS:
         key = dropout.site_key(ptx.load_word(address, when), place.slot)
         return ptx.to_real(real, dropout.draw(key, unit))
+    if place.buffer == "diff_output":
+        return cell.format.load_data(address, when)
     return ptx.load(real, address, when)
 
 
@@ -132,8 +134,9 @@ def store_output(
 ) -> None:
     wanted = when & (params.output.address != 0)
     output = locate(cell, params, Place("output"), row, step, unit, wanted)
-    ptx.store(output, h, wanted & (params.adds_output == 0))
-    ptx.atomic_add(output, h, wanted & (params.adds_output != 0))
+    cell.format.store_data(output, h, wanted & (params.adds_output == 0))
+    if not cell.format.data_dtype:  # directions are summed only in reals
+        ptx.atomic_add(output, h, wanted & (params.adds_output != 0))
 
 
 def store_final(
@@ -142,8 +145,8 @@ def store_final(
 ) -> None:  # fmt: skip
     """Stores the next states among `values` as the caller's final ones."""
     index = ptx.fresh(row.direction) * params.batch.size + ptx.fresh(row.number)
-    offset = ptx.fresh(unit) * cell.format.itemsize
+    offset = ptx.fresh(unit) * cell.format.data_bytes
     for place, value in values.items():
         if place.buffer == "next_state":
             start = params.final[place.number] + index * params.state_bytes[place.number]
-            ptx.store(start + offset, value, when)
+            cell.format.store_data(start + offset, value, when)

@@ -8,7 +8,7 @@ from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import WARP
-from rnnprims.cuda.kernels.formats import NumberFormat
+from rnnprims.cuda.kernels.formats import NumberFormat, data_access
 from rnnprims.cuda.kernels.lanes import Lanes
 from rnnprims.cuda.kernels.rows import (
     Batch,
@@ -63,7 +63,7 @@ def seed_kernel() -> CudaKernel:
 @functools.cache
 def dropout_kernel(form: NumberFormat) -> CudaKernel:
     """Applies the mask of a layer's output, to that output or to its gradient."""
-    real, size = form.real, form.itemsize
+    real, size, (load_data, store_data) = form.real, form.data_bytes, data_access(form)
     row_key = unrolled(lambda seed, *position: dropout.row_key(seed, seed >> 32, *position))
     draw = unrolled(lambda key, unit: dropout.draw(key, unit))
 
@@ -84,7 +84,7 @@ def dropout_kernel(form: NumberFormat) -> CudaKernel:
             start, key = at_time(values, row, time, True), row_key(seed, layer, time, row.number)
             for unit in range(lane, width, WARP):
                 factor = ptx.from_bits(real, scale if draw(key, unit) >= threshold else 0)
-                ptx.store(start + unit * size, ptx.load(real, start + unit * size) * factor)
+                store_data(start + unit * size, load_data(start + unit * size) * factor)
 
     return drop_out
 
@@ -93,7 +93,7 @@ def dropout_kernel(form: NumberFormat) -> CudaKernel:
 def gate_row_kernel(form: NumberFormat) -> CudaKernel:
     """Fills the parts "x" and "keys", for steps `start` to `stop`. Each is given by its offset in
     the gate row, or -1 if there is none. The grid's y is the direction."""
-    real, size = form.real, form.itemsize
+    size, data_bytes, (load_data, _) = form.itemsize, form.data_bytes, data_access(form)
 
     @unrolled
     def store_keys(address: int, seed: int, cell: int, time: int, row: int) -> None:
@@ -111,8 +111,8 @@ def gate_row_kernel(form: NumberFormat) -> CudaKernel:
         if x == 0:
             return
         gate_row = at_step(gates, direction, step, row.rank)
-        for byte in range(lane * size, source.width * size if x_part >= 0 else 0, WARP * size):
-            ptx.store(gate_row + x_part + byte, ptx.load(real, x + byte))
+        for unit in range(lane, source.width if x_part >= 0 else 0, WARP):
+            ptx.store(gate_row + x_part + unit * size, load_data(x + unit * data_bytes))
         if keys_part >= 0 and lane == 0:
             seed, time = ptx.load_word(seed_address), time_of(row, step)
             store_keys(gate_row + keys_part, seed, first_cell + direction, time, row.number)
@@ -137,8 +137,8 @@ def _unit_columns(form: NumberFormat, slots: tuple[int, ...]) -> Any:
 @functools.cache
 def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: int) -> CudaKernel:
     """gates = bias + x, for every gate. The grid's y is the direction."""
-    real, size, columns = form.real, form.itemsize, _unit_columns(form, slots)
-    run_prologue = prologue_function(form, n_states, THREADS)
+    real, size, (load_data, _) = form.real, form.data_bytes, data_access(form)
+    columns, run_prologue = _unit_columns(form, slots), prologue_function(form, n_states, THREADS)
 
     @kernel((form, slots, n_states), THREADS, initial=n_states, final=n_states)
     def add_input(
@@ -159,7 +159,7 @@ def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: i
         gate_row = at_step(gates, direction, step, row.rank)
         bias += direction * bias_stride
         for unit in range(lane, source.width if x else 0, WARP):
-            value = ptx.load(real, x + unit * size)
+            value = load_data(x + unit * size)
             for column in columns(hidden_bytes, unit):
                 ptx.store(gate_row + column, ptx.load(real, bias + column) + value)
 
@@ -170,7 +170,8 @@ def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: i
 def gate_sum_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
     """The gradient of an x that enters the gate row with no GEMM: the sum over all slots of these
     parts, and over `joined` directions. Padding gets 0. The grid's y is directions / joined."""
-    real, size, columns = form.real, form.itemsize, _unit_columns(form, slots)
+    real, size, (load_data, store_data) = form.real, form.data_bytes, data_access(form)
+    columns = _unit_columns(form, slots)
 
     @kernel((form, slots), THREADS)
     def sum_gates(
@@ -189,12 +190,12 @@ def gate_sum_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
             return
         target = at_time(dx, row, time, True)
         for unit in range(lane, width, WARP):
-            total = ptx.load(real, target + unit * size, accumulate != 0)
+            total = load_data(target + unit * size, accumulate != 0)
             for direction in range(first, first + joined if alive else 0):
                 step = step_of(batch, find_row(batch, direction, row.rank), time)
                 for column in columns(hidden_bytes, unit):
                     total += ptx.load(real, at_step(diff_gates, direction, step, row.rank) + column)
-            ptx.store(target + unit * size, total)
+            store_data(target + unit * size, total)
 
     return sum_gates
 

@@ -12,7 +12,7 @@ from rnnprims.conf.regions import COUNTER_BYTES
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel
 from rnnprims.cuda.codegen.ptx import WARP
-from rnnprims.cuda.kernels.formats import NumberFormat
+from rnnprims.cuda.kernels.formats import NumberFormat, data_access
 from rnnprims.cuda.kernels.rows import Batch, BatchRow, RingRef, at_step, find_row, is_reset
 
 STATE_ROWS = 4  # for each block of `states_kernel`
@@ -41,7 +41,8 @@ class Prologue(NamedTuple):
 
 
 def _row_copier(form: NumberFormat, n_states: int) -> Callable[..., None]:
-    real, size = form.real, form.itemsize
+    real, size, data_bytes = form.real, form.itemsize, form.data_bytes
+    load_data, store_data = data_access(form)
 
     @device
     def copy_row(
@@ -60,11 +61,14 @@ def _row_copier(form: NumberFormat, n_states: int) -> Callable[..., None]:
             if index > 0:
                 ours = at_step(rings.c, cell, step, row.rank) + (index - 1) * rings.hidden_bytes
                 width = rings.hidden_size
-            theirs = states[index] + (cell * batch.size + row.number) * width * size
-            source, target = (theirs, ours) if to_rings else (ours, theirs)
-            for byte in range(ptx.thread_index() % WARP * size, width * size, WARP * size):
-                value = ptx.load(real, source + byte, states[index] != 0 and not is_cut)
-                ptx.store(target + byte, value)
+            theirs = states[index] + (cell * batch.size + row.number) * width * data_bytes
+            exists = states[index] != 0 and not is_cut
+            for unit in range(ptx.thread_index() % WARP, width, WARP):
+                in_ring, in_array = ours + unit * size, theirs + unit * data_bytes
+                if to_rings:
+                    ptx.store(in_ring, load_data(in_array, exists))
+                else:
+                    store_data(in_array, ptx.load(real, in_ring, exists))
 
     return copy_row
 

@@ -8,12 +8,14 @@ and multiplies them on the tensor cores.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rnnprims.conf.blocking import ACROSS, GemmTile
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import device, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR, WARP
-from rnnprims.cuda.kernels.formats import NumberFormat
+from rnnprims.cuda.kernels.formats import NumberFormat, clamp
 from rnnprims.cuda.kernels.warps import QUAD, QUADS, multiply_factors, quad_and_lane
 
 STAGES = 4
@@ -30,9 +32,10 @@ class MatrixRef(NamedTuple):
     columns: int
 
 
-def copier(form: NumberFormat) -> Callable[..., None]:
-    """Copies a vector of the caller's data, which need only be aligned to its elements."""
-    size = form.itemsize
+def copier(form: NumberFormat, half: str = "") -> Callable[..., None]:
+    """Copies a vector of the caller's array, which need only be aligned to its elements. Those are
+    reals, or of the 16-bit dtype `half`."""
+    size, has_halves = form.itemsize, bool(half)
 
     @unrolled
     def copy_whole(target: int, source: int, valid: int) -> None:
@@ -41,7 +44,14 @@ def copier(form: NumberFormat) -> Callable[..., None]:
     @unrolled
     def copy_elements(target: int, source: int, valid: int) -> None:
         for byte in range(0, VECTOR, size):
-            ptx.start_copy(size, target + byte, source + byte, ptx.select(byte < valid, size, 0))
+            ptx.start_copy(size, target + byte, source + byte, clamp(valid - byte, 0, size))
+
+    @unrolled
+    def copy_halves(target: int, source: int, valid: int) -> None:
+        """An asynchronous copy needs multiples of four bytes, so these go through registers."""
+        if has_halves:
+            reals = [ptx.load_half(half, source + b, b < valid) for b in range(0, VECTOR, 2)]
+            ptx.store_shared_vector(target, ptx.round_factors(half, reals))
 
     @device
     def copy(target: int, row: int, offset: int, row_bytes: int) -> None:
@@ -49,6 +59,8 @@ def copier(form: NumberFormat) -> Callable[..., None]:
         valid = min(max(row_bytes - offset, 0), VECTOR) if row else 0
         if row % VECTOR == 0:
             copy_whole(target, row + offset, valid)
+        elif has_halves and row % size:
+            copy_halves(target, row + offset, valid)
         else:
             copy_elements(target, row + offset, valid)
 
@@ -93,38 +105,43 @@ class RowsByMatrix:
 
     `run(acc, (rows, columns, k), lines)` takes the addresses of this thread's `copied_rows` and
     `copied_columns`, where 0 stands for zeros. The matrix is packed, unless it is read `in_place`.
-    For int8, the rows are quantized already. With 16-bit weights, a line of a row needs only half a
-    line of weights.
+    For int8, the rows are quantized already. `half_rows` is their dtype if they have 16 bits. Such
+    rows or weights fill only half of each line, and any `products` must be of their type.
     """
 
     def __init__(
-        self, form: NumberFormat, tile: GemmTile, products: str = "", in_place: bool = False
-    ) -> None:
-        ratio, k_itemsize = (1, 1) if form.is_int8 else (form.ratio, form.itemsize)
+        self, form: NumberFormat, tile: GemmTile, products: str = "", in_place: bool = False,
+        half_rows: str = "",
+    ) -> None:  # fmt: skip
+        halves, k_itemsize = (half_rows, form.half_weights), 1 if form.is_int8 else form.itemsize
+        row_ratio, ratio = (2 if half else 1 for half in halves)
         # Shared memory serves eight lanes' vectors at once. They lie in eight lines, which padding
         # puts in different banks. On the tensor cores they are two whole lines, which need none.
-        pitch = LINE if products and ratio == 1 else LINE + VECTOR
+        row_pitch, pitch = (LINE if products and not half else LINE + VECTOR for half in halves)
         self.tile, self.products, self.k_itemsize = tile, products, k_itemsize
-        stage_bytes = (tile.rows + tile.columns) * pitch
-        self.shared_bytes = STAGES * stage_bytes
-        copy, copiers = copier(form), tile.threads // _QUARTERS
-        element, weight_bytes = form.stored if form.is_int8 else form.real, form.weight_bytes
+        row_bytes, weight_bytes = k_itemsize // row_ratio, form.weight_bytes
+        first_column = tile.rows * row_pitch
+        stage_bytes = first_column + tile.columns * pitch
+        self.shared_bytes, copiers = STAGES * stage_bytes, tile.threads // _QUARTERS
 
         @unrolled
         def copy_packed(at: int, column: int, k: int, row_bytes: int) -> None:
             source = column + (form.weights_at(0, 0, k) - form.weights_at(0, 0, 0))
             ptx.start_copy(VECTOR, at, source, ptx.select(column != 0, VECTOR, 0))
 
-        copy_column = copy if in_place else copy_packed
+        copy_row = copier(form, half_rows)
+        copy_column = copier(form, form.half_weights) if in_place else copy_packed
 
         @device
         def fetch(operands: Any, line: int, stage: int) -> None:
             (rows, columns, k), thread = operands, ptx.thread_index()
             byte = thread % _QUARTERS * VECTOR
-            at = stage + thread // _QUARTERS * pitch + byte
+            at = stage + thread // _QUARTERS * row_pitch + byte
             for row in rows:
-                copy(at, row, line * LINE + byte, k * k_itemsize)
-                at += copiers * pitch
+                if row_ratio == 1 or byte < LINE // row_ratio:
+                    copy_row(at, row, line * (LINE // row_ratio) + byte, k * row_bytes)
+                at += copiers * row_pitch
+            at = stage + first_column + thread // _QUARTERS * pitch + byte
             for column in columns:
                 if ratio == 1 or byte < LINE // ratio:
                     copy_column(at, column, line * (LINE // ratio) + byte, k * weight_bytes)
@@ -132,15 +149,21 @@ class RowsByMatrix:
 
         @unrolled
         def multiply(acc: Any, stage: int) -> Any:
-            rows, columns = self.own(0, tile.rows)
+            rows, columns = self.own(0, 0)
 
-            def load(kind: Any, line: Any, first: int, count: int) -> list[Any]:
-                at = [stage + line * pitch + (first + i) * VECTOR for i in range(count)]
-                return [e for address in at for e in ptx.load_shared_vector(kind, address)]
+            def load_row(row: Any, k: int) -> Any:
+                at = stage + row * row_pitch + k * ratio * VECTOR // row_ratio
+                if form.is_int8:
+                    return ptx.load_shared_vector(form.stored, at)
+                return form.load_shared_reals(half_rows, at, ratio * form.per_vector)
+
+            def load_column(column: Any, k: int) -> Any:
+                at = stage + first_column + column * pitch + k * VECTOR
+                return form.widen(ptx.load_shared_vector(form.stored, at))
 
             for k in range(_QUARTERS // ratio):
-                left = [load(element, row, k * ratio, ratio) for row in rows]
-                weights = [form.widen(load(form.stored, column, k, 1)) for column in columns]
+                left = [load_row(row, k) for row in rows]
+                weights = [load_column(column, k) for column in columns]
                 acc = tuple(
                     tuple(map(form.dot, weights, [operand] * tile.each, totals))
                     for operand, totals in zip(left, acc, strict=True)
@@ -151,16 +174,17 @@ class RowsByMatrix:
         def multiply_on_tensor_cores(acc: Any, stage: int) -> Any:
             (quad, lane), (_, first) = quad_and_lane(ptx.thread_index()), warp_corner(tile)
 
-            def factors(line: Any, is_rounded: bool) -> Any:
-                if is_rounded:
-                    at = stage + line * pitch + lane * (VECTOR // ratio)
-                    return [ptx.load_shared(form.stored, at + byte) for byte in (0, 4)]
-                vector = ptx.load_shared_vector(form.real, stage + line * pitch + lane * VECTOR)
+            def factors(line: Any, half: str) -> Any:
+                if half:
+                    at = stage + line + lane * (VECTOR // 2)
+                    return [ptx.load_shared(np.int32, at + byte) for byte in (0, 4)]
+                vector = ptx.load_shared_vector(form.real, stage + line + lane * VECTOR)
                 return ptx.round_factors(products, vector)
 
-            left = [factors(row, False) for row in self.own(0, 0)[0]]
-            columns = (first + quad + tile.rows + c for c in range(0, QUAD * tile.each, QUADS))
-            return multiply_factors(products, acc, left, [factors(c, ratio > 1) for c in columns])
+            left = [factors(row * row_pitch, half_rows) for row in self.own(0, 0)[0]]
+            columns = (first + quad + c for c in range(0, QUAD * tile.each, QUADS))
+            right = [factors(first_column + c * pitch, form.half_weights) for c in columns]
+            return multiply_factors(products, acc, left, right)
 
         self.run = pipeline(fetch, multiply_on_tensor_cores if products else multiply, stage_bytes)
 

@@ -39,9 +39,11 @@ def weight_gradient_kernel(
 
     Here K is the outer axis of both operands, so a thread takes outer products of vectors. The
     grid is (tiles of the gates' columns, tiles of the source's, directions * splits). With
-    heads, `result.k` is the source's width, and only each column's window is computed.
+    heads, `result.k` is the source's width, and only each column's window is computed. The source
+    has the dtype of the format's data.
     """
-    copy, zeros, size, tile_k = copier(form), zeros_of(form, tile), form.itemsize, form.block
+    half_source, size, tile_k = form.data_dtype, form.itemsize, form.block
+    copy, zeros, ratio = copier(form, half_source), zeros_of(form, tile), size // form.data_bytes
     copiers = tile.threads // tile_k  # the threads that copy one row of K
     gate_bytes, source_bytes = tile.rows * size, tile.columns * size
     # On the tensor cores, eight lanes read two vectors from each of four rows at once.
@@ -77,25 +79,29 @@ def weight_gradient_kernel(
         address, at = source_row(source, row, step, index < stop), stage + thread // copiers * pitch
         gates = at_step(diff_gates, direction, step, row.rank)
         copy_gates(at + byte, gates, down * gate_bytes + byte, columns * size, address != 0)
-        for turn in range(source_bytes // (copiers * VECTOR)):
+        for turn in range(source_bytes // (ratio * copiers * VECTOR)):
             offset = byte + turn * copiers * VECTOR
             copy(
                 at + gate_bytes + offset,
                 address,
-                across * source_bytes + offset,
-                source.width * size,
+                across * (source_bytes // ratio) + offset,
+                source.width * (size // ratio),
             )
 
     @unrolled
     def multiply(acc: Any, stage: int) -> Any:
         gate_offsets, source_offsets = own()
 
-        def load(row: Any, offsets: list[Any]) -> list[Any]:
-            return [e for o in offsets for e in ptx.load_shared_vector(form.real, row + o)]
+        def load(half: str, row: Any, offsets: list[Any]) -> list[Any]:
+            return [
+                e for o in offsets for e in form.load_shared_reals(half, row + o, form.per_vector)
+            ]
 
+        if half_source:
+            source_offsets = [offset // ratio for offset in source_offsets]
         for k in range(tile_k):
-            gates = load(stage + k * pitch, gate_offsets)
-            inputs = load(stage + k * pitch + gate_bytes, source_offsets)
+            gates = load("", stage + k * pitch, gate_offsets)
+            inputs = load(half_source, stage + k * pitch + gate_bytes, source_offsets)
             acc = tuple(
                 tuple(map(ptx.fma, [gate] * tile.each, inputs, totals))
                 for gate, totals in zip(gates, acc, strict=True)
@@ -109,16 +115,11 @@ def weight_gradient_kernel(
         and can be stored as vectors."""
         (quad, lane), half = quad_and_lane(ptx.thread_index()), tile.each // 2
         rows = [stage + (lane + k) * pitch for k in range(0, tile_k, QUAD)]
-        offset = (warp_corner(tile)[1] + quad * half) * size + gate_bytes
+        offset = (warp_corner(tile)[1] + quad * half) * form.data_bytes + gate_bytes
         gates = [
             [e for o in own()[0] for e in ptx.load_shared_vector(form.real, r + o)] for r in rows
         ]
-        inputs = [
-            ptx.load_shared_vector(form.real, row + offset)
-            if half == form.per_vector
-            else [ptx.load_shared(form.real, row + offset + i * size) for i in range(half)]
-            for row in rows
-        ]
+        inputs = [form.load_shared_reals(half_source, row + offset, half) for row in rows]
         left, right = (
             [ptx.round_factors(products, values) for values in zip(*by_k, strict=True)]
             for by_k in (gates, inputs)
