@@ -33,6 +33,7 @@ from rnnprims.weights.rounding import stored_form
 _STEPS = 3
 _TOLERANCE = {"float32": 1e-4, "float64": 1e-10}  # the two differ only in their order of summation
 _ROUNDED_TOLERANCE = 3e-2  # of the norm: bfloat16 rounds by 4e-3, and a misplaced factor by about 1
+_ROUNDING = {"": 0, "float16": 2**-10, "bfloat16": 2**-7}  # of a result, by the data's dtype
 _GEMM_WIDTH, _GEMM_BATCH = 24, 10  # more than a line of K, and than one fragment's columns
 
 _faults: dict[object, str | None] = {}
@@ -125,13 +126,13 @@ def _compare(slow: CudaConf, fast: CudaConf, device: Device, advice: str) -> str
         raise RuntimeError(message) from None
     rounds = kernels.persistent.products if kernels.persistent else kernels.products
     for found, expected in zip(results, reference, strict=True):
-        if rounds or fast.data_dtype:  # by the norm, since a rounded value may cross a jump
+        if rounds:  # by the norm, since a rounded value may land on the other side of a jump
             exists = np.isfinite(expected)
             error_norm = np.linalg.norm(found[exists] - expected[exists])
             is_right = error_norm <= _ROUNDED_TOLERANCE * np.linalg.norm(expected[exists]) + 1e-3
         else:
             tolerance = _TOLERANCE[slow.desc.dtype] * np.nanmax(np.abs(expected), initial=1)
-            is_right = np.allclose(found, expected, 0, tolerance, equal_nan=True)
+            is_right = np.allclose(found, expected, _ROUNDING[fast.data_dtype], tolerance, True)
         if not is_right:
             return "gave wrong results"
     return None

@@ -108,6 +108,8 @@ def run(
         if save:
             if lengths is not None or batch_sizes is not None:
                 rows = operation.kept_for_backward(x, rows)
+            if operation.data_dtype is narrow:  # once for both passes
+                x = x.to(narrow)
             x = _copy_if_torch_would(x, settings[1])
             outputs = Recurrence.apply((operation, rows), x, *inputs[1:])
         else:

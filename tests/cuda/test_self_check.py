@@ -6,6 +6,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Rnn
+from rnnprims.cuda import conf, self_check
 from rnnprims.cuda.runtime.driver import LaunchRefusedError
 from tests.cuda.emulator.device import EmulatedDevice
 from tests.cuda.parity import check_inference, check_training, small_problem
@@ -59,6 +60,33 @@ def test_a_sound_kernel_is_checked_once(persistent, prop_kind, use_device, use_f
     device.log.clear()
     rp.Primitive(rp.PrimitiveDesc(rp.RnnDesc(Rnn(), 7, 4, 2, steps=9), prop_kind, "cuda"))
     assert not recurrent_kernels(device)
+
+
+class RoundsWrongly(EmulatedDevice):
+    """One of the persistent kernel's 16-bit results is a few units in the last place off."""
+
+    is_wrong = False
+
+    def execute(self, kernel, grid, words):
+        super().execute(kernel, grid, words)
+        self.is_wrong |= kernel.name.startswith("recurrence")
+
+    def download(self, array, address, stream):
+        super().download(array, address, stream)
+        if self.is_wrong and array.itemsize == 2:
+            array.reshape(-1).view("u2")[abs(array).argmax()] += 4
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_results_may_differ_only_by_their_rounding(dtype, use_device):
+    def fault_on(device):
+        desc = rp.RnnDesc(Rnn(), 8, 8, steps=5)
+        plain = conf.configure(desc, device.target, "forward_training", "block")
+        narrow = conf.for_one_pass(plain, dtype, "", dtype)
+        return self_check._find_fault(narrow, "float32", narrow.kernels, use_device(device))
+
+    assert fault_on(EmulatedDevice()) is None
+    assert fault_on(RoundsWrongly()) == "gave wrong results"
 
 
 @pytest.mark.parametrize(

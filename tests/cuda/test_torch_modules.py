@@ -382,13 +382,13 @@ def test_16_bit_layers_in_inference_on_a_view_of_x(move):
     assert_close(found, expected, 4 * torch.finfo(torch.bfloat16).eps)
 
 
-def test_autocast_narrows_x_and_leaves_the_parameters(move, converted):
+def test_autocast_gives_16_bit_data_and_leaves_the_parameters(move, converted):
     module, x = ours.RNN(4, 8), torch.randn(2, 1, 4)
     expected = train(module, with_h, [x])
     module, x = move(module, x)
     with torch.autocast(x.device.type, torch.float16):
         assert_close(train(module, with_h, [x]), expected, 4 * torch.finfo(torch.float16).eps)
-    assert converted[0] == [torch.float16] * 2  # x, for each pass
+    assert converted == ([], {torch.float16, torch.float32})
 
 
 def test_a_second_derivative_of_16_bit_data(move):

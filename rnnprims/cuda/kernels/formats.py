@@ -29,7 +29,7 @@ class NumberFormat:
     itemsize: int
     weights_dtype: str
     is_static: bool  # whether int8 quantizes rows by the static scheme
-    data_dtype: str = ""  # if the data have 16 bits
+    data_dtype: str = ""  # that of the data if they have 16 bits, or else empty
 
     @lazy
     def is_int8(self) -> bool:

@@ -106,7 +106,7 @@ class RowsByMatrix:
     `run(acc, (rows, columns, k), lines)` takes the addresses of this thread's `copied_rows` and
     `copied_columns`, where 0 stands for zeros. The matrix is packed, unless it is read `in_place`.
     For int8, the rows are quantized already. `half_rows` is their dtype if they have 16 bits. Such
-    rows or weights fill only half of each line, and any `products` must be of their type.
+    rows or weights take half the room, and any `products` must be of their type.
     """
 
     def __init__(
@@ -116,8 +116,8 @@ class RowsByMatrix:
         halves, k_itemsize = (half_rows, form.half_weights), 1 if form.is_int8 else form.itemsize
         row_ratio, ratio = (2 if half else 1 for half in halves)
         # Shared memory serves eight lanes' vectors at once. They lie in eight lines, which padding
-        # puts in different banks. On the tensor cores they are two whole lines, which need none.
-        row_pitch, pitch = (LINE if products and not half else LINE + VECTOR for half in halves)
+        # puts in different banks. On the tensor cores they are neighbours, which need none.
+        row_pitch, pitch = (LINE // r + VECTOR * (not products) for r in (row_ratio, ratio))
         self.tile, self.products, self.k_itemsize = tile, products, k_itemsize
         row_bytes, weight_bytes = k_itemsize // row_ratio, form.weight_bytes
         first_column = tile.rows * row_pitch
