@@ -74,11 +74,13 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
     rows = round_up(ceil_div(batch.steps * batch.size, count), form.block)
     splits, grid_z = Splits(count, rows, region.stride(1)), conf.n_dir * count
 
-    def multiply(form: NumberFormat, source: SourceRef, part: int, like: PackedMatrix) -> None:
+    def multiply(
+        source_form: NumberFormat, source: SourceRef, part: int, like: PackedMatrix
+    ) -> None:
         sizes = like.panel_bytes, source.width, like.panels * form.block
         result = MatrixRef(start + like.offset, region.stride(0), *sizes)
         grid.recording.launch(
-            weight_gradient_kernel(form, tile, conf.kernels.products, like.head > 0),
+            weight_gradient_kernel(source_form, tile, conf.kernels.products, like.head > 0),
             tile.grid(result.columns, result.k, grid_z),
             batch, source, _at_part(grid, diff_gates, part), splits, result,
             Heads(like.head, program.parts[part].slots),

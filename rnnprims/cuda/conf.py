@@ -72,7 +72,7 @@ class CudaConf(RnnConf):
 
     @property
     def data_dtype(self) -> str:
-        """See `for_one_pass`."""
+        """That given to `for_one_pass`. The descriptor's `data_dtype` is for the CPU alone."""
         return self.kernels.cell.format.data_dtype
 
     @property

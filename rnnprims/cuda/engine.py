@@ -40,8 +40,10 @@ class CudaEngine(executor.Executor):
         return configure(desc, driver.current_device().target, prop_kind, family)
 
     @staticmethod
-    def for_one_pass(conf: RnnConf, *dtypes: str) -> RnnConf:
-        return for_one_pass(cast(CudaConf, conf), *dtypes)
+    def for_one_pass(
+        conf: RnnConf, products: str = "", plain_dtype: str = "", data_dtype: str = ""
+    ) -> RnnConf:
+        return for_one_pass(cast(CudaConf, conf), products, plain_dtype, data_dtype)
 
     @staticmethod
     def require(name: str, nbytes: int) -> None:

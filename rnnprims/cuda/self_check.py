@@ -132,7 +132,8 @@ def _compare(slow: CudaConf, fast: CudaConf, device: Device, advice: str) -> str
             is_right = error_norm <= _ROUNDED_TOLERANCE * np.linalg.norm(expected[exists]) + 1e-3
         else:
             tolerance = _TOLERANCE[slow.desc.dtype] * np.nanmax(np.abs(expected), initial=1)
-            is_right = np.allclose(found, expected, _ROUNDING[fast.data_dtype], tolerance, True)
+            rounding = _ROUNDING[fast.data_dtype]
+            is_right = np.allclose(found, expected, rounding, tolerance, equal_nan=True)
         if not is_right:
             return "gave wrong results"
     return None
@@ -198,7 +199,8 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str, data_dtype: str) -> l
     initial, final = as_data(conf, *initial), as_data(conf, *final)
     gradients = tuple(np.zeros(shape, desc.dtype) for cell in layout.shapes for _, shape in cell)
     arguments = arguments._replace(
-        x=x, y=dy, state=join_state(initial), state_out=join_state(final)
-    )
-    Executor(conf, device).bind(request)(*arguments._replace(dx=dx, diff_weights=gradients))
+        x=x, y=dy, state=join_state(initial), state_out=join_state(final), dx=dx,
+        diff_weights=gradients,
+    )  # fmt: skip
+    Executor(conf, device).bind(request)(*arguments)
     return [result.astype(desc.dtype) for result in (dx, *final, *gradients)]

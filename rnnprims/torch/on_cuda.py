@@ -29,9 +29,9 @@ _Form = tuple[Shape, torch.dtype]
 class _RoundingPrimitives(Primitives):
     """With what PyTorch can ask for and a descriptor cannot: see `cuda.conf.for_one_pass`."""
 
-    def __init__(self, desc: RnnDesc, *dtypes: str) -> None:
+    def __init__(self, desc: RnnDesc, products: str, plain_dtype: str, data_dtype: str) -> None:
         super().__init__(desc, "cuda", one_pass=True)
-        self._dtypes = dtypes
+        self._dtypes = products, plain_dtype, data_dtype
 
     def _for_one_pass(self, conf: RnnConf) -> RnnConf:
         engine: Any = engine_class("cuda")

@@ -233,8 +233,9 @@ def test_the_compiled_ptx_reads_a_modules_16_bit_tensors_in_place(use_device, mo
 
     expected = results()
     libraries.emulated_torch_modules(use_device(AssemblyDevice()), monkeypatch)
-    torch.testing.assert_close(results()[0], expected[0])
-    torch.testing.assert_close(results()[1], expected[1], atol=2e-3, rtol=2e-3)
+    found = results()
+    torch.testing.assert_close(found[0], expected[0])
+    torch.testing.assert_close(found[1], expected[1], atol=2e-3, rtol=2e-3)
 
 
 def test_small_kernels():

@@ -291,10 +291,12 @@ def converted(monkeypatch):
     return copied, results
 
 
-def check_16_bit_training(module, call, shapes, dtype, move):
-    """Against the same rounded values in float32 on the CPU."""
+def check_16_bit_training(module, call, shapes, dtype, move, theirs=None):
+    """Against the same rounded values in float32 on the CPU: in `theirs`, or else in a copy."""
     module, tensors = module.to(dtype), [torch.randn(shape, dtype=dtype) for shape in shapes]
-    expected = train(copy.deepcopy(module).float(), call, [tensor.float() for tensor in tensors])
+    reference = theirs or copy.deepcopy(module).float()
+    reference.load_state_dict(module.state_dict())
+    expected = train(reference, call, [tensor.float() for tensor in tensors])
     module, *tensors = move(module, *tensors)
     assert_close(train(module, call, tensors), expected, 4 * torch.finfo(dtype).eps)
 
@@ -312,8 +314,8 @@ def check_16_bit_training(module, call, shapes, dtype, move):
 def test_16_bit_tensors_are_not_converted(
     dtype, width, hidden, family, use_tensor_cores, move, converted
 ):
-    shapes = (2, 5, width), (1, 5, hidden)
-    check_16_bit_training(ours.GRU(width, hidden), with_h, shapes, dtype, move)
+    shapes, theirs = [(2, 5, width), (1, 5, hidden)], torch.nn.GRU(width, hidden)
+    check_16_bit_training(ours.GRU(width, hidden), with_h, shapes, dtype, move, theirs)
     assert converted == ([], {dtype})
 
 

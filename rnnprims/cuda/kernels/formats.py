@@ -123,9 +123,9 @@ class NumberFormat:
 
     def widen(self, weights: Any) -> Any:
         """A vector of weights as `dot` takes it."""
-        if self.ratio != 2:
+        if not (half := self.half_weights):
             return weights
-        return [real for pair in weights for real in ptx.widen(self.weights_dtype, pair)]
+        return [real for pair in weights for real in ptx.widen(half, pair)]
 
     def dot(self, weights: Any, operand: Any, total: Any) -> Any:
         """`total` plus the dot product of widened weights and as many reals or quantized values."""

@@ -53,11 +53,8 @@ def input_kernel(
     `plain`, and only the sizes of `matrix`.
     """
     product = RowsByMatrix(form, tile, products, bool(in_place), form.data_dtype)
-    zeros, size, addresses = (
-        zeros_of(form, tile),
-        form.itemsize,
-        2 * len(LAYER_NAMES) * bool(in_place),
-    )
+    zeros = zeros_of(form, tile)
+    size, addresses = form.itemsize, 2 * len(LAYER_NAMES) * bool(in_place)
     run, tile_rows, tile_columns = product.run, tile.rows, tile.columns
     k_itemsize, run_prologue = product.k_itemsize, prologue_function(form, n_states, tile.threads)
 

@@ -113,13 +113,13 @@ class RowsByMatrix:
         self, form: NumberFormat, tile: GemmTile, products: str = "", in_place: bool = False,
         half_rows: str = "",
     ) -> None:  # fmt: skip
-        halves, k_itemsize = (half_rows, form.half_weights), 1 if form.is_int8 else form.itemsize
-        row_ratio, ratio = (2 if half else 1 for half in halves)
+        k_itemsize = 1 if form.is_int8 else form.itemsize
+        row_ratio, ratio = (2 if half else 1 for half in (half_rows, form.half_weights))
         # Shared memory serves eight lanes' vectors at once. They lie in eight lines, which padding
         # puts in different banks. On the tensor cores they are neighbours, which need none.
         row_pitch, pitch = (LINE // r + VECTOR * (not products) for r in (row_ratio, ratio))
         self.tile, self.products, self.k_itemsize = tile, products, k_itemsize
-        row_bytes, weight_bytes = k_itemsize // row_ratio, form.weight_bytes
+        row_itemsize, weight_bytes = k_itemsize // row_ratio, form.weight_bytes
         first_column = tile.rows * row_pitch
         stage_bytes = first_column + tile.columns * pitch
         self.shared_bytes, copiers = STAGES * stage_bytes, tile.threads // _QUARTERS
@@ -139,7 +139,7 @@ class RowsByMatrix:
             at = stage + thread // _QUARTERS * row_pitch + byte
             for row in rows:
                 if row_ratio == 1 or byte < LINE // row_ratio:
-                    copy_row(at, row, line * (LINE // row_ratio) + byte, k * row_bytes)
+                    copy_row(at, row, line * (LINE // row_ratio) + byte, k * row_itemsize)
                 at += copiers * row_pitch
             at = stage + first_column + thread // _QUARTERS * pitch + byte
             for column in columns:

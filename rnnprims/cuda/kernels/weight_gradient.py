@@ -88,17 +88,13 @@ def weight_gradient_kernel(
                 source.width * (size // ratio),
             )
 
+    def load(half: str, row: Any, offsets: list[Any]) -> list[Any]:
+        return [e for o in offsets for e in form.load_shared_reals(half, row + o, form.per_vector)]
+
     @unrolled
     def multiply(acc: Any, stage: int) -> Any:
         gate_offsets, source_offsets = own()
-
-        def load(half: str, row: Any, offsets: list[Any]) -> list[Any]:
-            return [
-                e for o in offsets for e in form.load_shared_reals(half, row + o, form.per_vector)
-            ]
-
-        if half_source:
-            source_offsets = [offset // ratio for offset in source_offsets]
+        source_offsets = [offset // ratio for offset in source_offsets]
         for k in range(tile_k):
             gates = load("", stage + k * pitch, gate_offsets)
             inputs = load(half_source, stage + k * pitch + gate_bytes, source_offsets)
@@ -110,22 +106,20 @@ def weight_gradient_kernel(
 
     @unrolled
     def multiply_on_tensor_cores(acc: Any, stage: int) -> Any:
-        """A lane takes every fourth row of K. A quad loads `half` neighbouring columns of the
+        """A lane takes every fourth row of K. A quad loads `count` neighbouring columns of the
         source, and gives one to each `mma.sync`. So a lane's results are neighbouring columns too,
         and can be stored as vectors."""
-        (quad, lane), half = quad_and_lane(ptx.thread_index()), tile.each // 2
+        (quad, lane), count = quad_and_lane(ptx.thread_index()), tile.each // 2
         rows = [stage + (lane + k) * pitch for k in range(0, tile_k, QUAD)]
-        offset = (warp_corner(tile)[1] + quad * half) * form.data_bytes + gate_bytes
-        gates = [
-            [e for o in own()[0] for e in ptx.load_shared_vector(form.real, r + o)] for r in rows
-        ]
-        inputs = [form.load_shared_reals(half_source, row + offset, half) for row in rows]
+        offset = (warp_corner(tile)[1] + quad * count) * form.data_bytes + gate_bytes
+        gates = [load("", row, own()[0]) for row in rows]
+        inputs = [form.load_shared_reals(half_source, row + offset, count) for row in rows]
         left, right = (
             [ptx.round_factors(products, values) for values in zip(*by_k, strict=True)]
             for by_k in (gates, inputs)
         )
         by_tile = tuple(
-            tuple(totals[i // 2 + i % 2 * half] for i in range(tile.each)) for totals in acc
+            tuple(totals[i // 2 + i % 2 * count] for i in range(tile.each)) for totals in acc
         )
         return tuple(t[::2] + t[1::2] for t in multiply_factors(products, by_tile, left, right))
 
