@@ -72,7 +72,8 @@ class CudaConf(RnnConf):
 
     @property
     def data_dtype(self) -> str:
-        """That given to `for_one_pass`. The descriptor's `data_dtype` is for the CPU alone."""
+        """The 16-bit dtype of x, y and the states, as given to `for_one_pass`; or empty. The
+        descriptor's `data_dtype` is for the CPU alone."""
         return self.kernels.cell.format.data_dtype
 
     @property
@@ -146,8 +147,8 @@ def for_one_pass(
     Args:
         products: the factors to which float32 may be rounded, whatever `fpmath` says.
         plain_dtype: that of the plain weights and their gradients, if they have 16 bits.
-        data_dtype: likewise for the data, as `kernels.formats` defines them. It must be that of the
-            products, and no direction may add to the other's output.
+        data_dtype: likewise for the data, as `kernels.formats` defines them. It must equal
+            `products`, and the direction must not be "bi_sum".
     """
     layout, cell = conf.weights_layout, conf.kernels.cell
     if layout.is_narrow:

@@ -49,7 +49,8 @@ class DirectCall:
         if self._in_place:
             names = (name for cell in layout.shapes for name, _ in cell)
             pairs = zip(names, holders, strict=True)
-            copied = [name for name in MATRICES if name != "layer"]  # which may start anywhere
+            # The layer GEMM's matrix needs no alignment.
+            copied = [name for name in MATRICES if name != "layer"]
             self.aligned = [h for n, h in pairs if n in copied and isinstance(h, int)]
         elif holders:
             layout = layout.for_one_pass(not conf.is_fwd)

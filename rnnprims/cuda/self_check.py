@@ -58,7 +58,8 @@ def _with_checked_gemms(
     tested = {name: getattr(kernels, name) for name in names}
     if (key := (device, *tested.values())) not in _faults:
         hidden = _GEMM_WIDTH * conf.programs[0].heads
-        slow = _reference(conf, dtype, _GEMM_WIDTH, hidden, _GEMM_BATCH)
+        # With an odd width, the rows of x start at every alignment.
+        slow = _reference(conf, dtype, _GEMM_WIDTH - 1, hidden, _GEMM_BATCH)
         fast = replace(slow, by_dtype={dtype: slow.kernels._replace(**tested)})
         advice = "the tensor-core GEMMs. Use fpmath='strict' and float32, with TF32 off in PyTorch"
         _faults[key] = fault = _compare(slow, fast, device, advice)

@@ -17,7 +17,7 @@ from rnnprims.torch import context, emitter, library
 from rnnprims.torch.context import ARITHMETIC, COMPILED, EAGER, STANDARD
 from rnnprims.torch.engines import operation_for
 from rnnprims.torch.frozen import Freezer, refuse_training
-from rnnprims.torch.operation import N_SAVED, Operation, Rows, Settings
+from rnnprims.torch.operation import N_SAVED, Operation, Rows, Settings, check_storage
 
 
 class Recurrence(torch.autograd.Function):
@@ -108,8 +108,9 @@ def run(
         if save:
             if lengths is not None or batch_sizes is not None:
                 rows = operation.kept_for_backward(x, rows)
-            if operation.data_dtype is narrow:  # once for both passes
-                x = x.to(narrow)
+            if operation.data_dtype is narrow and x.layout is torch.strided:
+                check_storage("input", x)
+                x = x.to(narrow)  # here, so that backward need not convert it again
             x = _copy_if_torch_would(x, settings[1])
             outputs = Recurrence.apply((operation, rows), x, *inputs[1:])
         else:

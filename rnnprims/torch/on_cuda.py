@@ -53,7 +53,8 @@ class _BoundCall(NamedTuple):
 
 class CudaOperation(Operation):
     def _data_dtype(self) -> torch.dtype:
-        """Two directions that add into one output need atomics, which sm_80 lacks in bfloat16."""
+        """The factors' type, if it has 16 bits. But "bi_sum" keeps float32: it adds with atomics,
+        which sm_80 lacks in bfloat16."""
         is_narrow = self._factors in _HALVES and self.desc.direction != "bi_sum"
         return self._factors if is_narrow else self.dtype
 

@@ -328,6 +328,7 @@ def test_16_bit_tensors_are_not_converted(
         (lambda: ours.Recurrent(Sru(), 5, 5, 2), with_flags, [(3, 2, 5)]),
         (lambda: ours.Recurrent(MinGru(), 3, 3, skip_input=True), with_h, [(2, 2, 3)]),
         (lambda: ours.Recurrent(Gru(attention=True), 3, 4), with_attention, [(2, 2, 3), (2, 2)]),
+        # This one falls back to float32 data.
         (lambda: ours.Recurrent(Gru(), 3, 4, direction="bi_sum"), with_h, [(2, 1, 3)]),
     ],
 )
@@ -391,6 +392,14 @@ def test_autocast_gives_16_bit_data_and_leaves_the_parameters(move, converted):
     with torch.autocast(x.device.type, torch.float16):
         assert_close(train(module, with_h, [x]), expected, 4 * torch.finfo(torch.float16).eps)
     assert converted == ([], {torch.float16, torch.float32})
+
+
+def test_autocast_refuses_an_x_whose_storage_is_freed(move):
+    module, x = move(ours.RNN(4, 8), torch.zeros(2, 1, 4))
+    x.untyped_storage().resize_(0)
+    message = "input: expected tensors with memory"
+    with torch.autocast(x.device.type, torch.float16), pytest.raises(RuntimeError, match=message):
+        module(x)
 
 
 def test_a_second_derivative_of_16_bit_data(move):

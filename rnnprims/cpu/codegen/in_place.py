@@ -28,7 +28,7 @@ def emit_by_columns(module: ir.Module, target: Target) -> None:
             tile, width = load_tile(kernel), min(_COLUMNS, lanes * (2 if mr <= 2 else 1))
             done, stop = tile.k.like(0), tile.panels * _COLUMNS
             # Columns that lie whole pages apart share a set of L1, which cannot hold them all.
-            # Taking two groups of them in turn, a line each, is slower than one group at a time.
+            # So take `_WAYS` at a time. Alternating between two such groups measured slower.
             if width > _WAYS:
                 collides = (tile.k & (PAGE // 4 - 1)).compare("==", 0)
                 with kernel.loop(0, collides.select(stop, 0), _WAYS) as columns:

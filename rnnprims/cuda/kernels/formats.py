@@ -107,8 +107,8 @@ class NumberFormat:
         return ptx.load_half(half, address, when) if half else ptx.load(self.real, address, when)
 
     def load_shared_reals(self, half: str, address: Any, count: int) -> list[Any]:
-        """Neighbouring values that are aligned to their whole size, and 16-bit if `half` says
-        so."""
+        """Loads `count` neighbouring values as reals. `half` is their 16-bit dtype, or empty. The
+        address is aligned to their total size."""
         if half:
             pairs = (ptx.load_shared(np.int32, address + byte) for byte in range(0, 2 * count, 4))
             return [real for pair in pairs for real in ptx.widen(half, pair)]

@@ -116,7 +116,7 @@ class RowsByMatrix:
         k_itemsize = 1 if form.is_int8 else form.itemsize
         row_ratio, ratio = (2 if half else 1 for half in (half_rows, form.half_weights))
         # Shared memory serves eight lanes' vectors at once. They lie in eight lines, which padding
-        # puts in different banks. On the tensor cores they are neighbours, which need none.
+        # puts in different banks. On the tensor cores they are contiguous, so need no padding.
         row_pitch, pitch = (LINE // r + VECTOR * (not products) for r in (row_ratio, ratio))
         self.tile, self.products, self.k_itemsize = tile, products, k_itemsize
         row_itemsize, weight_bytes = k_itemsize // row_ratio, form.weight_bytes
