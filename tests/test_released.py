@@ -1,6 +1,7 @@
 """What was stored, or written, against a released version keeps working."""
 
 import gzip
+import io
 import pickle
 import pkgutil
 from pathlib import Path
@@ -11,51 +12,98 @@ import pytest
 import rnnprims as rp
 from tests.support import isolation
 from tests.support.problems import assert_close, assert_same_bits
+from tests.support.user_cells import Leaky, LiGru
 
 DATA = Path(__file__).parent / "data"
 X = np.random.default_rng(0).standard_normal((4, 3, 5), np.float32)
-TOLERANCE = 1e-5  # the bits were those of another CPU
+LENGTHS = [2, 4, 3]
+RELEASES = pytest.mark.parametrize("release", ["v1", "v2"])
 
 
-def stored(name):
-    return pickle.loads(gzip.decompress((DATA / f"pickled_v1/{name}.pickle.gz").read_bytes()))
+def tolerance(name):
+    """The last bits differ between CPUs and releases. In int16 that may round a value of h the
+    other way, by 1 / 32,767 of its row's greatest."""
+    return {"int16": 3e-5, "float64": 1e-13}.get(name, 1e-5)
 
 
-def test_pickled_networks_give_their_results_and_pickle_again():
-    networks = stored("networks")
-    for net, expected in networks.values():
-        assert_close(net(X, lengths=[2, 4, 3]), expected, TOLERANCE)
+def stored(name, release="v1"):
+    path = DATA / f"pickled_{release}/{name}.pickle.gz"
+    return pickle.loads(gzip.decompress(path.read_bytes()))
+
+
+def saved_by_torch(name, weights_only=False):
+    torch = pytest.importorskip("torch")
+    data = gzip.decompress((DATA / f"pickled_v2/{name}.pt.gz").read_bytes())
+    return torch.load(io.BytesIO(data), weights_only=weights_only)
+
+
+def check_module(name, module, expected):
+    import torch
+
+    x = torch.from_numpy(X)
+    y = module(x[0] if name.endswith("_cell") else x)[0]
+    torch.testing.assert_close(y, expected, rtol=0, atol=tolerance(name), msg=name)
+    return y
+
+
+def test_saved_networks_give_their_results_and_save_again(tmp_path):
+    pickled = stored("networks", "v2")
+    with np.load(DATA / "saved_v2/expected.npz") as outputs:
+        assert len(outputs) == 15
+        for name, expected in outputs.items():
+            cell = Leaky(0.25) if name.startswith("user") else None
+            net = rp.load(DATA / f"saved_v2/{name}.npz", cell)
+            y, _ = net(X, lengths=LENGTHS)
+            assert_close(y, expected, tolerance(name), name)
+            assert_same_bits(net.weights, pickled[name][0].weights)
+            net.save(tmp_path / "again.npz")
+            assert_same_bits(rp.load(tmp_path / "again.npz", cell)(X, lengths=LENGTHS)[0], y)
+
+
+@RELEASES
+def test_pickled_networks_give_their_results_and_pickle_again(release):
+    for name, (net, expected) in stored("networks", release).items():
+        assert_close(net(X, lengths=LENGTHS), expected, tolerance(name), name)
         assert_same_bits(pickle.loads(pickle.dumps(net))(X), net(X))
+
+
+def test_pickled_networks_keep_their_class_and_report():
+    networks = stored("networks")
     assert type(networks["gru"][0]) is rp.GRU
     assert [layer.weights_dtype for layer in networks["calibrated"][0].report] == ["int8"] * 2
+    report = stored("networks", "v2")["mixed"][0].report
+    assert [layer.weights_dtype for layer in report] == ["float16", "int8"]
 
 
-def test_pickled_streams_go_on_where_they_stopped():
-    for stream, expected in stored("streams").values():
-        assert_close(np.stack([stream.step(frame) for frame in X[2:]]), expected, TOLERANCE)
+@RELEASES
+def test_pickled_streams_go_on_where_they_stopped(release):
+    for name, (stream, expected) in stored("streams", release).items():
+        assert_close(np.stack([stream.step(frame) for frame in X[2:]]), expected, tolerance(name))
 
 
-def test_pickled_descriptors_primitives_and_packed_weights_run():
-    for case in stored("inference").values():
+@RELEASES
+def test_pickled_descriptors_primitives_and_packed_weights_run(release):
+    for name, case in stored("inference", release).items():
         pd, expected = case["pd"], (case["result"].y, case["result"].state)
         assert pd.desc == case["desc"] == case["conf"].desc
-        assert case["conf"].target.name == "avx2" and case["conf"].gates_ld == 24
+        assert case["conf"].target.name.startswith("avx") and case["conf"].gates_ld == 24
         for forward in (case["forward"], rp.Primitive(pd)):
             for packed in (case["packed"], rp.reorder(case["weights"], case["layout"])):
                 if packed.layout == pd.weights_layout:  # int8 is packed for an instruction set
                     result = forward(packed, case["x"])
-                    assert_close((result.y, result.state), expected, TOLERANCE)
-        assert case["desc"].quantization or case["layout"] == pd.weights_layout
+                    assert_close((result.y, result.state), expected, tolerance(name), name)
+        assert name in ("static", "int8") or case["layout"] == pd.weights_layout
 
 
-def test_pickled_results_can_still_be_differentiated():
-    for case in stored("training").values():
+@RELEASES
+def test_pickled_results_can_still_be_differentiated(release):
+    for name, case in stored("training", release).items():
         given, both = (case["packed"], case["x"], case["result"]), case["both"]
         found = case["backward"](*given, case["result"].y)
         expected = both.x, both.state, both.weights
-        assert_close((found.x, found.state, found.weights), expected, TOLERANCE)
+        assert_close((found.x, found.state, found.weights), expected, tolerance(name), name)
         later = case["backward"](*given, wrt="weights", gates=case["data"].gates)
-        assert_close(later.weights, both.weights, TOLERANCE)
+        assert_close(later.weights, both.weights, tolerance(name), name)
         assert not case["conf"].is_fwd and case["conf"].merge_gemm_iter
 
 
@@ -68,22 +116,38 @@ def test_a_pickled_cuda_conf_opens():
 
 def test_saved_torch_modules_give_their_results_and_train():
     torch = pytest.importorskip("torch")
-    for module, expected in torch.load(DATA / "pickled_v1/modules.pt", weights_only=False).values():
+    first = torch.load(DATA / "pickled_v1/modules.pt", weights_only=False)
+    for name, (module, expected) in (*first.items(), *saved_by_torch("modules").items()):
         assert type(module).__module__.startswith("rnnprims.torch")
-        y, _ = module(torch.from_numpy(X))
-        torch.testing.assert_close(y, expected, rtol=0, atol=TOLERANCE)
-        y.sum().backward()
+        check_module(name, module, expected).square().sum().backward()
         assert all(parameter.grad.any() for parameter in module.parameters())
 
 
-def test_the_code_of_the_released_manual_runs(tmp_path):
-    pages = sorted((DATA / "manual_v1").glob("*.txt"))
+def test_saved_frozen_modules_keep_their_precision_and_pickle_again():
+    torch = pytest.importorskip("torch")
+    with torch.no_grad():
+        for name, (module, expected) in saved_by_torch("frozen").items():
+            check_module(name, module, expected)
+            check_module(name, pickle.loads(pickle.dumps(module)), expected)
+
+
+def test_saved_state_dicts_give_their_results():
+    names = {"rt": pytest.importorskip("rnnprims.torch"), "cells": rp.cells, "LiGru": LiGru}
+    for code, (state, expected) in saved_by_torch("state_dicts", weights_only=True).items():
+        module = eval(code, names).eval()
+        module.load_state_dict(state)
+        check_module(code, module, expected)
+
+
+@pytest.mark.parametrize(("release", "count"), [("v1", 9), ("v2", 11)])
+def test_the_code_of_a_released_manual_runs(release, count, tmp_path):
+    pages = sorted((DATA / f"manual_{release}").glob("*.txt"))
     code = """if True:
         import sys
         for page in sys.argv[1:]:
             exec(compile(open(page).read(), page, "exec"), {"__name__": "__main__"})
     """
-    assert len(pages) == 9
+    assert len(pages) == count
     isolation.finish(isolation.start("-c", code, *pages, cwd=tmp_path), 300)
 
 
