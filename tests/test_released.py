@@ -120,7 +120,8 @@ def test_saved_torch_modules_give_their_results_and_train():
     for name, (module, expected) in (*first.items(), *saved_by_torch("modules").items()):
         assert type(module).__module__.startswith("rnnprims.torch")
         check_module(name, module, expected).square().sum().backward()
-        assert all(parameter.grad.any() for parameter in module.parameters())
+        unused = "weight_hh" if name.endswith("_cell") else None  # it multiplies zeros
+        assert all(p.grad.any() for key, p in module.named_parameters() if key != unused)
 
 
 def test_saved_frozen_modules_keep_their_precision_and_pickle_again():
