@@ -5,7 +5,7 @@ from collections.abc import Callable
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from rnnprims.conf.target import host_cpu
+from rnnprims.conf.target import ARM, host_cpu
 from rnnprims.runtime import cache, forks
 
 # Loaded code is never freed: plans hold its addresses.
@@ -19,8 +19,10 @@ def machine_for(triple: str, cpu: str, features: str = "") -> llvm.TargetMachine
     llvm.initialize_all_asmprinters()
     if triple.startswith("x86_64"):  # or LLVM splits vpdpwssd, for a latency that a tile hides
         features = f"{features},+fast-dpwssd".lstrip(",")
+    # In Mach-O for Arm the loader puts the C library out of the range of the small model's calls.
+    model = "large" if triple.startswith(ARM) and "-apple-" in triple else "small"
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=3, reloc="pic", codemodel="small", jit=True
+        cpu, features, opt=3, reloc="pic", codemodel=model, jit=True
     )
 
 

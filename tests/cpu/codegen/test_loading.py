@@ -2,12 +2,16 @@
 
 import mmap
 
+import llvmlite.binding as llvm
 import numpy as np
 import psutil
 import pytest
+from llvmlite import ir
 
 import rnnprims as rp
 from rnnprims import reference
+from rnnprims.cpu.codegen import intrinsics, native
+from rnnprims.cpu.codegen.intrinsics import WORD
 from tests.support import isolation
 from tests.support.isolation import isolated
 from tests.support.problems import assert_close
@@ -48,3 +52,25 @@ def bytes_kept_by_each_new_cell():
 
 def test_a_cell_that_differs_in_a_literal_keeps_little_memory():
     assert int(isolation.run(bytes_kept_by_each_new_cell)) < 150_000
+
+
+def emit_a_call_of_the_c_library(module):
+    function = ir.Function(module, ir.FunctionType(WORD, [WORD] * 3), "copy")
+    builder = ir.IRBuilder(function.append_basic_block())
+    intrinsics.copy_bytes(builder, *function.args)
+    builder.ret(builder.call(intrinsics.declare(builder, "far_away", WORD), []))
+
+
+@pytest.mark.posix
+@isolated
+def test_an_object_for_apples_arm_links_to_a_distant_c_library():
+    """It is linked, and never called. Mach-O puts an underscore before each name."""
+    triple = "arm64-apple-darwin23.0.0"
+    for name in ("memcpy", "far_away", "_memcpy", "_far_away"):
+        llvm.add_symbol(name, 1 << 40)
+    machine = native.machine_for(triple, "apple-m1")
+    code = machine.emit_object(native.emitted(emit_a_call_of_the_c_library, triple))
+    engine = llvm.create_mcjit_compiler(native.emitted(lambda _: None, triple), machine, True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    assert engine.get_function_address("copy")
