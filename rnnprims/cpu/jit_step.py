@@ -1,5 +1,6 @@
 """Lets a user's own `@njit` function take a stream as an argument and call its methods."""
 
+import ctypes
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,13 +12,15 @@ from numba.extending import intrinsic, models, overload_method, register_jitable
 
 from rnnprims.conf.signature import POSITION
 from rnnprims.cpu.arguments import Axis, ExecArgs, Tensor, dtype_code
-from rnnprims.cpu.codegen import compiler
+from rnnprims.cpu.codegen import atomic, compiler
 from rnnprims.cpu.codegen.intrinsics import at, call, copy_bytes
 from rnnprims.cpu.engine import CpuEngine, executors
 from rnnprims.cpu.entry import execute
+from rnnprims.cpu.jit import jit, load
 from rnnprims.engine import Request
 from rnnprims.runtime import cache
 from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Record, Table
+from rnnprims.runtime.turns import COMPILED, FREE, WAIT, Turns
 
 _X_REFUSED = 1 + POSITION("x")
 
@@ -40,6 +43,19 @@ class _StepCall(Record):
     n_states: int
     states: Table[_StateRows]
     spare: Constants  # room for a copy of any of them
+    turn: Constants  # `Turns.word`
+    wait: Function
+
+
+@jit
+def _compare_and_swap(address: int, old: int, new: int) -> int:
+    return atomic.replace(address, old, new)
+
+
+@register_jitable
+def _take_turn(own: _StepCall) -> None:
+    while not atomic.replace(own.turn, FREE, COMPILED):
+        call(own.wait)
 
 
 def _tensor(array: np.ndarray) -> Tensor:
@@ -52,8 +68,10 @@ class NativeStep:
     """One step of a stream, as compiled code sees it. It keeps its arrays alive."""
 
     def __init__(
-        self, engine: CpuEngine, request: Request, weights: np.ndarray, states: list[np.ndarray]
-    ) -> None:
+        self, engine: CpuEngine, request: Request, weights: np.ndarray, states: list[np.ndarray],
+        turns: Turns,
+    ) -> None:  # fmt: skip
+        turns.share(*load(_compare_and_swap))
         scratchpad, dtype = np.empty(engine.conf.scratchpad_bytes, np.uint8), states[0].dtype
         frame, state = _tensor(np.empty((0, 0), dtype)), tuple(map(_tensor, states))
         args = ExecArgs(
@@ -66,6 +84,7 @@ class NativeStep:
             output_size=engine.conf.dlc, batch=request.call.batch, n_states=len(layers),
             states=tuple(_StateRows(data=layer, row_bytes=layer[0].nbytes) for layer in layers),
             spare=np.empty(max(layer.nbytes for layer in layers), np.uint8),
+            turn=turns.word, wait=ctypes.cast(WAIT, ctypes.c_void_p).value,
         )  # fmt: skip
         self._alive = Linked(step), weights, states, scratchpad
         self.address, self.type = self._alive[0].address, _StreamType(from_dtype(dtype))
@@ -136,9 +155,11 @@ def _step(stream, x, out=None):  # type: ignore[no-untyped-def]  # Numba compare
         own = at(_StepCall, _address(stream))
         y = np.empty((*x.shape[:-1], own.output_size), x.dtype) if out is None else out
         frame = np.ascontiguousarray(x)
+        _take_turn(own)
         _describe(frame, own.args.x)
         _describe(y, own.args.y)
         refusal = call(own.execute, own.binding, own.args, 1)
+        atomic.store(own.turn, FREE)
         _keep_until_here((frame, stream))
         if refusal == _X_REFUSED:
             raise ValueError("x: expected one frame of the stream's batch and input size")
@@ -167,11 +188,13 @@ def _select(stream, rows):  # type: ignore[no-untyped-def]
             raise ValueError("rows: expected one index for each row of the stream")
         if sources.min() < 0 or sources.max() >= own.batch:
             raise ValueError("rows: expected indices from 0 to the stream's batch less 1")
+        _take_turn(own)
         for index in range(own.n_states):
             data, size = own.states[index].data, own.states[index].row_bytes
             copy_bytes(own.spare, data, own.batch * size)
             for row, source in enumerate(sources):
                 copy_bytes(data + row * size, own.spare + source * size, size)
+        atomic.store(own.turn, FREE)
         _keep_until_here(stream)
 
     return select

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Generic
 
 import numpy as np
@@ -14,13 +15,14 @@ from rnnprims.runtime import arrays, forks, options, parallelism
 from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.hints import Input, Output, State, StateInput
 from rnnprims.runtime.lazy import remember
+from rnnprims.runtime.turns import Turns
 
 
 class Stream(Generic[State]):
     """N independent sequences in progress, each a row. `Network.stream` makes one.
 
     It shares the packed weights that the network had then. On the CPU it gives the same bits as a
-    call on the whole sequence. Use each stream from one thread at a time.
+    call on the whole sequence. Threads that share a stream take turns.
 
     A stream on the CPU can be passed to an `@njit` function, which may call `step(x, out=None)`
     with one frame, and `select(rows)`.
@@ -44,6 +46,7 @@ class Stream(Generic[State]):
         # Each step advances the state in place, in arrays of the kind that x last was.
         self._state, self._kind = join_state(self._on_host), ndarray
         self._native_steps: dict[parallelism.Threads, Any] = {}
+        self._turns = Turns()
         self.reset()
 
     @property
@@ -55,17 +58,16 @@ class Stream(Generic[State]):
     def state(self) -> State:
         """A copy of the state in NumPy arrays: h, or a tuple such as (h, c), each (L, N, width).
         Assign one to resume from there."""
-        return join_state([state.copy() for state in self._states()])
+        return join_state(self._turns.run(lambda: [state.copy() for state in self._states()]))
 
     @state.setter
     def state(self, state: StateInput) -> None:
-        ours = self._states()
+        ours = self._on_host
         checked = [
             arrays.check(name, arrays.convert(name, value, self._dtype), self._dtype, own.shape)
             for (name, value), own in zip(split_state("state", state, len(ours)), ours, strict=True)
         ]
-        for own, new in zip(ours, checked, strict=True):
-            own[...] = new
+        self._turns.run(self._assign, slice(None), checked)
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Sets these rows to the network's `initial_state`, or else to zeros. `rows` holds indices
@@ -77,17 +79,18 @@ class Stream(Generic[State]):
             chosen = self._mask("rows", rows)
         else:
             chosen = arrays.integers("rows", rows, 0, self._batch - 1)
-        for index, state in enumerate(self._states()):
-            start = self._initial[index] if self._initial else 0
-            state[:, chosen] = np.broadcast_to(start, state.shape)[:, chosen]
+        starts = [
+            np.broadcast_to(self._initial[index] if self._initial else 0, own.shape)[:, chosen]
+            for index, own in enumerate(self._on_host)
+        ]
+        self._turns.run(self._assign, chosen, starts)
 
     def select(self, rows: ArrayLike) -> None:
         """Gives row i the state that row `rows[i]` has now, as a beam search needs. It takes
         N indices, which may repeat."""
         rows = arrays.integers("rows", rows, 0, self._batch - 1)
         arrays.check("rows", rows, rows.dtype, (self._batch,))
-        for state in self._states():
-            state[...] = state[:, rows]
+        self._turns.run(lambda: self._assign(slice(None), [s[:, rows] for s in self._states()]))
 
     def step(
         self,
@@ -106,23 +109,32 @@ class Stream(Generic[State]):
             active: N booleans. The other rows cost nothing, keep their state, and give y = 0.
             attention: (N,) for a frame or (T, N) for a chunk, for a cell that takes it.
         """
-        if type(x) is not self._kind or x.dtype is not self._dtype:
-            x = self._take(x)
-        threads, call, entry, weights = self._bound.get(x.shape, UNBOUND)
-        if threads is not parallelism.current:
-            _, call, entry, weights = self._bind(x.shape)
-        lengths = None if active is None else self._mask("active", active) * call.steps
-        if attention is not None and len(x.shape) < 3:
-            backend, dtype = self._model.backend_of(x), self._dtype
-            attention = backend.convert("attention", attention, dtype)
-            attention = backend.check("attention", attention, dtype, (self._batch,)).reshape(1, -1)
-        return entry(weights, x, out, self._state, self._state, lengths, attention)[0]
+        turns = self._turns
+        with turns.lock:
+            if type(x) is not self._kind or x.dtype is not self._dtype:
+                x = self._take(x)
+            threads, call, entry, weights = self._bound.get(x.shape, UNBOUND)
+            if threads is not parallelism.current:
+                _, call, entry, weights = self._bind(x.shape)
+            lengths = None if active is None else self._mask("active", active) * call.steps
+            if attention is not None and len(x.shape) < 3:
+                backend, dtype = self._model.backend_of(x), self._dtype
+                attention = backend.convert("attention", attention, dtype)
+                attention = backend.check("attention", attention, dtype, (self._batch,))
+                attention = attention.reshape(1, -1)
+            if turns.replace:  # `@njit` code has this stream too
+                entry = functools.partial(turns.run, entry)
+            return entry(weights, x, out, self._state, self._state, lengths, attention)[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stream, (self._model, self._batch, self._initial), {"state": self.state}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self.state = saved["state"]
+
+    def _assign(self, rows: slice | np.ndarray, values: list[np.ndarray]) -> None:
+        for own, value in zip(self._states(), values, strict=True):
+            own[:, rows] = value
 
     def _states(self) -> list[np.ndarray]:
         """The arrays that hold the state on the host. It is copied back if it is on a GPU."""
@@ -159,7 +171,8 @@ class Stream(Generic[State]):
     @property
     def _native(self) -> Any:
         """What `@njit` code gets when it is passed this stream."""
-        return self._native_steps.get(parallelism.current) or self._new_native_step()
+        step = self._native_steps.get(parallelism.current)
+        return step or self._turns.run(self._new_native_step)
 
     @forks.prepares
     def _new_native_step(self) -> Any:
@@ -169,7 +182,8 @@ class Stream(Generic[State]):
             from rnnprims.cpu.jit_step import NativeStep
 
         primitive, request, weights = self._model.inference(self._call)
-        step = NativeStep(primitive._engine, request, weights, self._on_host)  # type: ignore[arg-type]
+        engine: Any = primitive._engine
+        step = NativeStep(engine, request, weights, self._on_host, self._turns)
         return remember(self._native_steps, request.threads, step)
 
     # Numba asks any object for this, so it need not be imported until a stream is passed to it.
