@@ -12,7 +12,7 @@ from rnnprims.primitive.results import Gradients, Result
 # The largest errors that pass. In float64, that of a gradient is mostly the finite difference's.
 _OUTPUT_LIMITS = {"float32": 1e-5, "float64": 1e-12}
 _NARROW_LIMITS = {"bfloat16": 1e-2, "float16": 1e-3, "int8": 3e-2, "int16": 1e-3}
-_GRADIENT_LIMITS = {"float32": 1e-4, "float64": 1e-6}
+_GRADIENT_LIMITS = {"float32": 1e-4, "float64": 1e-6, "bfloat16": 5e-2}
 _INT16_WIDTH = 4096  # beyond it, int16's limit grows as its error does, with the square root
 _STEP = 1e-6  # of the finite difference
 
@@ -34,7 +34,7 @@ def output_error(desc: RnnDesc, arguments: dict[str, Any], result: Result) -> De
     and the states', and relative where the norm is above 1.
     """
     expected, found = reference.forward(desc, **arguments), (result.y, result.state)
-    if not desc.weights_dtype:
+    if not (desc.weights_dtype or _rounds_factors(desc)):
         exact = _flat(expected)
         largest = np.max(np.abs(_flat(found) - exact) / np.maximum(np.abs(exact), 1))
         return Deviation("outputs", float(largest), _OUTPUT_LIMITS[desc.dtype])
@@ -42,7 +42,7 @@ def output_error(desc: RnnDesc, arguments: dict[str, Any], result: Result) -> De
         np.linalg.norm(ours - exact) / np.maximum(np.linalg.norm(exact), 1)
         for ours, exact in zip(map(_flat, found), map(_flat, expected), strict=True)
     ]
-    limit = _NARROW_LIMITS[dtype := desc.layer_dtype(0)]
+    limit = _NARROW_LIMITS[dtype := desc.layer_dtype(0) if desc.weights_dtype else "bfloat16"]
     if dtype == "int16":
         width = max(desc.input_size, desc.hidden_size, desc.output_size)
         limit *= math.ceil(math.sqrt(width / _INT16_WIDTH))
@@ -71,7 +71,12 @@ def gradient_error(
         )
         slope = np.vdot(above - below, dy) / (2 * _STEP)
         errors.append(abs(gradient @ direction - slope) / np.maximum(np.linalg.norm(gradient), 1))
-    return Deviation("gradients", float(np.max(errors)), _GRADIENT_LIMITS[desc.dtype])
+    limit = _GRADIENT_LIMITS["bfloat16" if _rounds_factors(desc) else desc.dtype]
+    return Deviation("gradients", float(np.max(errors)), limit)
+
+
+def _rounds_factors(desc: RnnDesc) -> bool:
+    return desc.fpmath == "bf16" and desc.dtype == "float32"
 
 
 def _flat(tree: Any) -> np.ndarray:

@@ -40,7 +40,7 @@ def _run(arguments: list[Argument]) -> None:
 
 
 def _run_problems(arguments: list[Argument]) -> None:
-    allowed = (*flags.TIMING, *flags.PROBLEM, *flags.SERIES)
+    allowed = (*flags.TIMING, *flags.PROBLEM, *flags.IDLE, *flags.SERIES)
     refuse_others(arguments, allowed, "with a problem; it is for an ONNX file")
     keys = {argument.key for argument in arguments}
     if keys.isdisjoint(SOURCES):
@@ -76,6 +76,9 @@ def _run_onnx(model: Path, arguments: list[Argument]) -> None:
             refuse_others(arguments, for_model, "with a whole ONNX model")
             onnx_file.survey(model, source, seconds)
         else:
+            if chosen["output"]:
+                given = [argument.values[0] for argument in arguments if argument.key == "input"]
+                onnx_file.check_target(chosen["output"], model, given)
             onnx_file.run_node(model, chosen["node"], source, chosen["output"], seconds)
 
 

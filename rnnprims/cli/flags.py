@@ -2,13 +2,14 @@
 
 import argparse
 import functools
+import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.cli.problem import BUILT_IN_PROBLEM
-from rnnprims.conf.desc import DIRECTIONS, DTYPES, MERGES, NARROW_DTYPES
+from rnnprims.conf.desc import DIRECTIONS, DTYPES, FPMATHS, MERGES, NARROW_DTYPES
 from rnnprims.conf.rnn import PROP_KINDS
 from rnnprims.runtime import options, parallelism
 
@@ -82,9 +83,11 @@ def _choice(names: tuple[str, ...], choices: Collection[str], default: str, note
     return Flag(names, f"{note}{', '.join(choices)} (default: {default})", read, "NAME", default)
 
 
+_TRUTH = _list_of(functools.partial(_word, TRUTHS, ("true", "false")))
+
+
 def _switch(name: str, help: str) -> Flag:
-    read = _list_of(functools.partial(_word, TRUTHS, ("true", "false")))
-    return Flag((f"--{name}", f"--with-{name}"), help, read, default=False, is_switch=True)
+    return Flag((f"--{name}", f"--with-{name}"), help, _TRUTH, default=False, is_switch=True)
 
 
 def _size(key: str, what: str) -> Flag:
@@ -92,11 +95,20 @@ def _size(key: str, what: str) -> Flag:
     return Flag((f"--{key}",), f"{what}, in place of the problem's (0: its own)", read, "N", 0)
 
 
-def _cfg(name: str, text: str) -> tuple[str]:
-    """benchdnn's other configurations narrow the data too, which `--dtype` does not."""
-    if text.lower() != "f32":
-        raise ValueError(f"{name}: expected f32, found {text!r}; for other types use --dtype")
-    return ("float32",)
+def _like(pattern: str, example: str, **ours: str) -> _Reader:
+    """For benchdnn's values, of which we lack some. Those are skipped; a typo is refused."""
+
+    def read(name: str, text: str) -> str:
+        if not re.fullmatch(pattern, text, re.IGNORECASE):
+            raise ValueError(f"{name}: expected a value such as {example}, found {text!r}")
+        return ours.get(text.lower() or "empty", text.lower())
+
+    return _list_of(read)
+
+
+def _idle(name: str, why: str, read: _Reader = _TRUTH, default: Any = False) -> Flag:
+    """benchdnn's files have it, and a problem that runs with it says why it changes nothing."""
+    return Flag((f"--{name}",), why, read, "VALUE", default)
 
 
 def _path(name: str, text: str) -> tuple[Path]:
@@ -132,6 +144,32 @@ PROBLEM = (
     _size("l", "layers"),
     _size("t", "steps"),
     _size("mb", "batch"),
+    Flag(
+        ("--fpmath", "--attr-fpmath"), f"{', '.join(FPMATHS)} (default: strict)",
+        _like("|(strict|tf32|bf16|fp?16|any)(:true|:false)?", "bf16", empty="strict"), "NAME",
+        "strict",
+    ),
+    Flag(
+        ("--tag",), "the layouts of x, the weights and y, as in ntc:any:ntc (default: any)",
+        _like(r"|\w+(:\w+)*", "tnc:any:tnc", empty="any"), "TAGS", "any",
+    ),
+    Flag(
+        ("--trivial-strides",), "false pads the rows of x (default: true)", _TRUTH, default=True,
+        is_switch=True,
+    ),
+    Flag(
+        ("--flags",), "backward overwrites the weights' gradients (O), or adds to them (empty)",
+        _like("|o|none|undef", "O", empty="add", none="add", undef="add", o="overwrite"), "O",
+        "overwrite",
+    ),
+)  # fmt: skip
+_SCALING = _like("|none|common|per_oc", "per_oc", empty="none")
+IDLE = (
+    _idle("skip-nonlinear", "the activations always run, since the reference is in float64"),
+    _idle("scaling", "integer weights always have a scale for each column", _SCALING, "none"),
+    _idle("scaling-proj", "so do those of a projection", _SCALING, "none"),
+    _idle("allow-enum-tags-only", "a tag that we lack is always skipped", default=True),
+    _idle("allow-unimpl", "what we lack is always skipped", default=True),
 )
 SERIES = (
     Flag(("--batch",), "read options and problems from this file", _path, "FILE"),
@@ -148,10 +186,13 @@ NODE = (
 _GROUPS = {
     "options": (*ACTIONS, *TIMING),
     "for problems": (*PROBLEM, *SERIES),
+    "for benchdnn's files, without effect": IDLE,
     "for an ONNX file": (INPUT, *NODE),
 }
 BY_NAME = {name: flag for group in _GROUPS.values() for flag in group for name in flag.names}
-BY_NAME["--cfg"] = BY_NAME["--dtype"]._replace(read=_cfg)
+BY_NAME["--cfg"] = BY_NAME["--dtype"]._replace(
+    read=_like("(f64|b?f32|b?f16|u8|s8)+", "f32", f32="float32")
+)
 
 
 def help_text() -> str:

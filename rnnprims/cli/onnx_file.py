@@ -1,7 +1,9 @@
 """The driver on an ONNX file: the whole model, or one node on the array in a .npy file."""
 
 import math
+import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from rnnprims.cli.speed import forward_operations, measure_speed
 from rnnprims.interop.importers import from_onnx
 from rnnprims.onnx import recurrent_nodes
+from rnnprims.onnx.model import ModelFile
 from rnnprims.runtime import arrays
 
 
@@ -29,6 +32,19 @@ def survey(model: Path, source: Path | None, seconds: float) -> None:
         if source is not None:
             raise
         warnings.warn(f"the model was not timed: {error}", stacklevel=1)
+
+
+def check_target(target: Path, model: Path, sources: Sequence[Path]) -> None:
+    """It must be no input, by any name or link. A model's external data lies beside the model or,
+    in a download cache, beside what that links to."""
+    file, inputs = ModelFile(model), dict.fromkeys(sources, "--input") | {model: "the model"}
+    sparse = [t for each in file.graph.sparse_initializer for t in (each.values, each.indices)]
+    for entry in (entry for t in (*file.tensors(), *sparse) for entry in t.external_data):
+        for folder in {model.parent, model.resolve().parent} if entry.key == "location" else ():
+            inputs[folder / entry.value] = "the model's external data"
+    for path, what in inputs.items():
+        if os.path.exists(target) and os.path.exists(path) and target.samefile(path):
+            raise ValueError(f"--output: expected a file of its own, found {what}, {path}")
 
 
 def run_node(

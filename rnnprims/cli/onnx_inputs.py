@@ -1,22 +1,34 @@
 """Inputs for a whole ONNX model: read from a .npz file, or made up from their declared types."""
 
 import contextlib
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
 
+from rnnprims.cli.onnx_profile import Feeds, NodeCost
 from rnnprims.onnx.model import blaming, numpy_dtype
 from rnnprims.runtime import memory
 
-Feeds: TypeAlias = dict[str, np.ndarray]
 _Axis: TypeAlias = str | tuple[str, int]  # by its own name, or else by its input and position
 
 _LENGTHS = (100, 256, 512)  # the longer ones are what models of audio frames take
-_MOST_AXES = 4
+_MOST = 8  # open axes, and inputs that may be lengths
+_MOST_WIDTHS = 2
+_MOST_FAILURES = 5000
+_MANY_STEPS = 12  # what is left of 100 after a model has subsampled it
 _WAY_OUT = "give them with --input X.npz"
+
+
+class _Guess(NamedTuple):
+    sizes: dict[_Axis, int]  # other open axes are 1
+    values: dict[
+        str, int
+    ]  # of inputs. Other integers and single numbers are 1, and the rest random
 
 
 def read_inputs(path: Path, graph: onnx.GraphProto) -> Feeds:
@@ -33,24 +45,85 @@ def read_inputs(path: Path, graph: onnx.GraphProto) -> Feeds:
     return feeds
 
 
-def make_up_inputs(graph: onnx.GraphProto, run: Callable[[Feeds], object]) -> Feeds:
-    """The first guess that `run` takes. In each, at most one open axis is longer than 1."""
-    entries = _required(graph)
+def make_up_inputs(
+    graph: onnx.GraphProto,
+    widths: Collection[int],
+    run: Callable[[Feeds], object],
+    observe: Callable[[Iterable[Feeds]], list[dict[int, NodeCost]]],
+) -> Feeds:
+    """Of the guesses that `run` takes, the one on which `observe` finds the nodes to take the most
+    steps. Names mean nothing. `widths` are the sizes that an open axis may have to be."""
+    entries, failures = _required(graph), []
     for entry in entries:
         if not entry.type.tensor_type.HasField("shape"):
             raise ValueError(f"expected inputs with shapes, found {entry.name!r} ({_WAY_OUT})")
-    axes = dict.fromkeys(a for entry in entries for a in _axes(entry) if not isinstance(a, int))
-    likely = sorted(axes, key=_is_batch)[:_MOST_AXES]
-    for long, length in [*((axis, n) for axis in likely for n in _LENGTHS), (None, 1)]:
+    rows = [entry.name for entry in entries if _is_one_for_each_row(entry)][:_MOST]
+
+    def made_up(guess: _Guess) -> Feeds:
         generator = np.random.default_rng(0)
-        feeds = {entry.name: _made_up(entry, long, length, generator) for entry in entries}
-        try:
-            run(feeds)
-        except ValueError as error:
-            failure = error
-        else:
-            return feeds
-    raise ValueError(f"no made-up inputs would run ({_WAY_OUT}): {failure}")
+        return {entry.name: _made_up(entry, guess, generator) for entry in entries}
+
+    def runs(guess: _Guess) -> bool:
+        if len(failures) < _MOST_FAILURES:
+            try:
+                run(made_up(guess))
+                return True
+            except ValueError as error:
+                failures.append(error)
+        return False
+
+    def best_of(guesses: list[_Guess]) -> tuple[tuple[int, int], _Guess]:
+        """With the steps that ran, and those that x had. Of equals, the first."""
+        seen = [costs.values() for costs in observe(map(made_up, guesses))]
+        steps = [(sum(n.longest for n in nodes), sum(n.steps for n in nodes)) for nodes in seen]
+        return max(zip(steps, guesses, strict=True), key=lambda pair: pair[0])
+
+    kept: list[_Guess] = []
+    for count in range(_MOST_WIDTHS + 1):
+        for tries in _guesses(entries, widths, count, rows):
+            kept += itertools.islice(filter(runs, tries), 1)
+        if kept:
+            steps, guess = best_of(kept)
+            if count or steps[1] >= _MANY_STEPS:  # or else the long axis may be a width
+                break
+    if not kept:
+        unsure = [
+            f"{e.name!r} ({', '.join('?' if _open([a]) else str(a) for a in _axes(e))})"
+            for e in [entry for entry in entries if _open(_axes(entry))] or entries
+        ]
+        raise ValueError(f"no guess at {', '.join(unsure)} would run ({_WAY_OUT}): {failures[0]}")
+    for name in rows:  # it may hold lengths, which are then the size of some axis
+        sizes = sorted({size for array in made_up(guess).values() for size in array.shape} - {1})
+        tries = (guess._replace(values=guess.values | {name: size}) for size in sizes)
+        if steps[0] < steps[1] or steps[1] < _MANY_STEPS:
+            steps, guess = best_of([guess, *filter(runs, tries)])
+    return made_up(guess)
+
+
+def _guesses(
+    entries: list[onnx.ValueInfoProto], widths: Collection[int], count: int, rows: list[str]
+) -> Iterator[list[_Guess]]:
+    """For each choice of `count` widths and of the axes that are time, the guesses to try in turn.
+    Inputs may each have a name of their own for time, but then have it in the same position."""
+    shapes = [_axes(entry) for entry in entries]
+    axes = _open([*(a for shape in shapes for a in shape[-1:]), *itertools.chain(*shapes)])
+    times: list[Sequence[_Axis]] = [[], *([axis] for axis in axes)]
+    for column in map(_open, itertools.zip_longest(*shapes, fillvalue=1)):
+        times += [column, *itertools.combinations(column, 2)]
+    fills = dict.fromkeys([(), *((name,) for name in rows), tuple(rows)])
+    for wide in itertools.combinations(axes, count):
+        for sizes in itertools.product(widths, repeat=count):
+            fixed = dict(zip(wide, sizes, strict=True))
+            for time in dict.fromkeys(tuple(t) for t in times if fixed.keys().isdisjoint(t)):
+                yield [
+                    _Guess(dict.fromkeys(time, length) | fixed, dict.fromkeys(names, length))
+                    for length in _LENGTHS[: None if time else 1]
+                    for names in fills
+                ]
+
+
+def _open(axes: Iterable[int | _Axis]) -> list[_Axis]:
+    return list(dict.fromkeys(axis for axis in axes if not isinstance(axis, int)))[:_MOST]
 
 
 def _required(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -65,18 +138,18 @@ def _axes(entry: onnx.ValueInfoProto) -> list[int | _Axis]:
     ]
 
 
-def _is_batch(axis: _Axis) -> bool:
-    return isinstance(axis, str) and ("batch" in axis.lower() or axis.lower() in ("b", "n"))
+def _is_one_for_each_row(entry: onnx.ValueInfoProto) -> bool:
+    is_flag = entry.type.tensor_type.elem_type == onnx.TensorProto.BOOL
+    return not is_flag and all(axis == 1 for axis in _axes(entry)[1:])
 
 
 def _made_up(
-    entry: onnx.ValueInfoProto, long: _Axis | None, length: int, generator: np.random.Generator
+    entry: onnx.ValueInfoProto, guess: _Guess, generator: np.random.Generator
 ) -> np.ndarray:
-    """Real numbers are random. Others are 1, unless their name says that they are lengths."""
-    shape = [a if isinstance(a, int) else length if a == long else 1 for a in _axes(entry)]
+    shape = [a if isinstance(a, int) else guess.sizes.get(a, 1) for a in _axes(entry)]
     with blaming(f"input {entry.name!r}", ValueError, MemoryError):
         dtype = numpy_dtype(entry.type.tensor_type.elem_type)
-        memory.require("its data", 16 * int(np.prod(shape, dtype=object)))
-    if dtype.kind in "biu":
-        return np.full(shape, length if "len" in entry.name.lower() else 1).astype(dtype)
+        memory.require("its data", 16 * math.prod(shape))
+    if dtype.kind in "biu" or entry.name in guess.values or math.prod(shape) == 1:
+        return np.full(shape, guess.values.get(entry.name, 1)).astype(dtype)
     return generator.uniform(-1, 1, shape).astype(dtype)

@@ -4,15 +4,15 @@ import functools
 import math
 import statistics
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
-from rnnprims.cli.onnx_inputs import Feeds, make_up_inputs, read_inputs
-from rnnprims.cli.onnx_profile import NodeCost, profile
+from rnnprims.cli.onnx_inputs import make_up_inputs, read_inputs
+from rnnprims.cli.onnx_profile import Feeds, NodeCost, profile, profile_each
 from rnnprims.cli.speed import time_calls
 from rnnprims.conf.desc import NARROW_DTYPES
 from rnnprims.onnx.model import ModelFile, blaming
@@ -29,22 +29,30 @@ def compare(model: Path, source: Path | None, seconds: float) -> None:
     graph = ModelFile(model).graph
     with blaming(str(model), Exception):  # ONNX Runtime's errors have no base of their own
         plain = onnxruntime.InferenceSession(model, _options(), PROVIDERS)
+        ours = InferenceSession(model, _options())
 
     def run(session: onnxruntime.InferenceSession, feeds: Feeds) -> Sequence[Any]:
         with blaming(str(source or model), Exception):
             return session.run(None, feeds)
 
+    def observe(inputs: Iterable[Feeds]) -> list[dict[int, NodeCost]]:
+        with blaming(str(model), Exception):
+            return [costs for _, costs in profile_each(model, inputs, _options())]
+
     if source is None:
-        feeds = make_up_inputs(graph, functools.partial(run, plain))
+        descs = [place.desc for place in ours.placements if place.desc]
+        widths = dict.fromkeys(w for desc in descs for w in (desc.input_size, desc.hidden_size))
+        feeds = make_up_inputs(graph, list(widths)[:4], functools.partial(run, plain), observe)
     else:
         feeds = read_inputs(source, graph)
     expected = run(plain, feeds)
     with blaming(str(model), Exception):
-        ours = InferenceSession(model, _options())
         costs = profile(model, feeds, _options())
     print(f"inputs   {source or 'made up (give real ones with --input X.npz)'}")
     for name, array in feeds.items():
-        print(f"         {name}: {array.dtype} {array.shape}")
+        is_filled = source is None and array.size and (array == array.flat[0]).all()
+        filling = f", all {array.flat[0]}" if is_filled else ""
+        print(f"         {name}: {array.dtype} {array.shape}{filling}")
     for position, placement in enumerate(ours.placements):
         print(f"node {position:<3} {_describe(placement, costs.get(position))}", flush=True)
 
@@ -76,8 +84,9 @@ def _describe(placement: NodePlacement, cost: NodeCost | None) -> str:
     if (desc := placement.desc) is None:
         return f"{share}; stays with ONNX Runtime: {placement.reason}"
     sizes = f"C={desc.input_size} H={desc.hidden_size} {desc.direction}"
-    if cost:  # ONNX Runtime runs no node that is batch-first
-        sizes = "T={} N={} ".format(*cost.x_shape) + sizes
+    if cost:
+        sizes = f"T={cost.steps} N={cost.batch} {sizes}"
+        sizes += f", lengths up to {cost.longest}" * (cost.longest < cost.steps)
     return f"{sizes}: {share}"
 
 

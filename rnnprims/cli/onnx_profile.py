@@ -4,55 +4,91 @@ import collections
 import json
 import re
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+import onnx
 import onnxruntime
 
-from rnnprims.cli.onnx_inputs import Feeds
+from rnnprims.onnx.graph import subgraphs
 from rnnprims.onnx.importer import find_nodes
 from rnnprims.onnx.model import ModelFile, Source
 from rnnprims.onnx.session import PROVIDERS, serialized
 
-_RUNS = 5  # of which the fastest counts
-_MARK = "rnnprims_node_{}_"  # ONNX Runtime adds to the names of the nodes that it moves
+Feeds: TypeAlias = dict[str, np.ndarray]
+
+_MARK = "rnnprims_{}_{}_"  # ONNX Runtime adds to the names of the nodes that it moves
 _CONTAINERS = ("If", "Loop", "Scan", "SequenceMap")  # whose time is that of the nodes in them
 
 
 class NodeCost(NamedTuple):
+    """Sizes are those of its last run, if it is in a loop."""
+
     share: float  # of the time in all nodes
-    x_shape: tuple[int, ...]  # the last, if it is in a loop
+    steps: int
+    batch: int
+    longest: int  # of its `sequence_lens`, or else `steps`
 
 
 def profile(
     model: Source, feeds: Feeds, options: onnxruntime.SessionOptions
 ) -> dict[int, NodeCost]:
-    """The nodes that ran, by their positions in `recurrent_nodes`."""
+    """The nodes that ran, by their positions in `recurrent_nodes`, in the fastest of some runs."""
+    return min(profile_each(model, [feeds] * 5, options), key=lambda run: run[0])[1]
+
+
+def profile_each(
+    model: Source, inputs: Iterable[Feeds], options: onnxruntime.SessionOptions
+) -> list[tuple[int, dict[int, NodeCost]]]:
+    """The time and the nodes of a run on each of the inputs."""
     file = ModelFile(model, copy=True)
     for position, node in enumerate(node for nodes in find_nodes(file) for node in nodes):
-        node.proto.name = _MARK.format(position)
+        node.proto.name = _MARK.format("node", position)
+    _show_lengths(file.graph)
     with tempfile.TemporaryDirectory() as folder:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
         session = onnxruntime.InferenceSession(serialized(file, options), options, PROVIDERS)
-        for _ in range(_RUNS):
+        for feeds in inputs:
             session.run(None, feeds)
-        return _costs(json.loads(Path(session.end_profiling()).read_text()))
+        events = json.loads(Path(session.end_profiling()).read_text())
+    return [(run["dur"], _costs(events, run)) for run in events if run["name"] == "model_run"]
 
 
-def _costs(events: list[dict[str, Any]]) -> dict[int, NodeCost]:
-    run = min((e for e in events if e["name"] == "model_run"), key=lambda e: e["dur"])
+def _show_lengths(graph: onnx.GraphProto) -> None:
+    """A profile has shapes but no values. So each node gets a tensor as long as its longest row."""
+    make = onnx.helper.make_node
+    for node in list(graph.node):
+        for inner in subgraphs(node):
+            _show_lengths(inner)
+        if node.name.startswith("rnnprims_node_") and any(lengths := node.input[4:5]):
+            most, size, name = (node.name.replace("node", w) for w in ("most", "size", "longest"))
+            graph.node.extend([
+                make("ReduceMax", lengths, [most], most),
+                make("Cast", [most], [size], size, to=onnx.TensorProto.INT64),
+                make("Tile", [size, size], [name], name),
+            ])  # fmt: skip
+
+
+def _costs(events: list[dict[str, Any]], run: dict[str, Any]) -> dict[int, NodeCost]:
     times: collections.Counter[int | None] = collections.Counter()
-    shapes = {}
+    sizes, longest = {}, {}
     for event in events:
-        is_within = 0 <= event["ts"] - run["ts"] <= run["dur"]
+        is_within = 0 <= event["ts"] - run["ts"] < run["dur"]
         if (
             is_within
             and event["name"].endswith("_kernel_time")
-            and event["args"]["op_name"] not in _CONTAINERS
+            and (facts := event["args"])["op_name"] not in _CONTAINERS
         ):
-            mark = re.search(_MARK.format(r"(\d+)") + "_kernel_time$", event["name"])
-            times[mark and int(mark[1])] += event["dur"]
-            if mark:
-                (shapes[int(mark[1])],) = event["args"]["input_type_shape"][0].values()
+            mark = re.search(_MARK.format("([a-z]+)", r"(\d+)") + "_kernel_time$", event["name"])
+            if not mark:
+                times[None] += event["dur"]
+            elif mark[1] == "node":  # ONNX Runtime runs none that is batch-first
+                times[int(mark[2])] += event["dur"]
+                ((steps, batch, _),) = facts["input_type_shape"][0].values()
+                sizes[int(mark[2])] = steps, batch
+            elif mark[1] == "longest":
+                longest[int(mark[2])] = int(facts["output_size"]) // 8
     total = max(times.total(), 1)
-    return {index: NodeCost(times[index] / total, tuple(shape)) for index, shape in shapes.items()}
+    return {i: NodeCost(times[i] / total, t, n, longest.get(i, t)) for i, (t, n) in sizes.items()}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rnnprims.runtime import options
 
 BUILT_IN_PROBLEM = "l2t50mb16sic256"
-_KEYS = ("l", "t", "mb", "sic", "slc", "dhc", "dic")
+_KEYS = ("l", "t", "mb", "sic", "slc", "dhc", "dic", "dlc")
 _TOKEN = re.compile(rf"({'|'.join(_KEYS)})([0-9]{{1,18}})(?![0-9])_*")
 
 
@@ -20,7 +20,7 @@ class Problem(NamedTuple):
     name: str = ""
 
 
-def parse_problem(text: str, projection: bool = False) -> Problem:
+def read_sizes(text: str) -> tuple[dict[str, int], str]:
     """Keys with their numbers in any order, optional underscores, and last an optional n + name."""
     sizes: dict[str, int] = {}
     rest = text.lstrip("_")
@@ -37,10 +37,15 @@ def parse_problem(text: str, projection: bool = False) -> Problem:
         sizes[key] = options.integer(f"problem: {key}", int(token[2]), 1)
     if "sic" not in sizes:
         raise ValueError(f"problem: expected sic, the width of the state, found {text[:40]!r}")
+    return sizes, rest[1:].strip('"')
 
+
+def parse_problem(text: str, projection: bool = False) -> Problem:
+    """Also refuses widths that no cell of ours has."""
+    sizes, name = read_sizes(text)
     state = sizes["sic"]
     # A step's output is the next one's state. Only a projection lets the hidden layer differ.
-    for key in ("dic",) if projection else ("dhc", "dic"):
+    for key in ("dic", "dlc") if projection else ("dhc", "dic", "dlc"):
         if sizes.get(key, state) != state:
             hint = " (an LSTM may differ, with --projection)" if key == "dhc" else ""
             raise ValueError(
@@ -53,5 +58,5 @@ def parse_problem(text: str, projection: bool = False) -> Problem:
         input_size=sizes.get("slc", state),
         hidden_size=sizes.get("dhc", state),
         state_size=state,
-        name=rest[1:].strip('"'),
+        name=name,
     )

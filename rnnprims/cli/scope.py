@@ -1,5 +1,7 @@
 """Decides which options hold for which subject, through `--batch` and `--reset`."""
 
+import collections
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +15,8 @@ Held: TypeAlias = dict[str, Argument]  # the options in force, by their keys
 
 SOURCES = (SUBJECT, "batch")  # the keys of the arguments that bring subjects
 _TIMING = {flag.key for flag in flags.TIMING}
+# A file counts each time that it is included.
+_LIMITS = {"levels of inclusion": 64, "files in all": 10_000, "bytes in all": 4 << 20}
 
 
 def with_options(command_line: Sequence[Argument]) -> list[tuple[Argument, Held]]:
@@ -22,7 +26,7 @@ def with_options(command_line: Sequence[Argument]) -> list[tuple[Argument, Held]
     given: list[Argument] = []
     held: Held = {}
     typed: Held = {}  # on the command line: what a file's --reset goes back to
-    for argument in _spliced(_last_options_first(command_line), Path(), ()):
+    for argument in _spliced(_last_options_first(command_line), Path(), (), collections.Counter()):
         if argument.key == SUBJECT:
             subjects.append((argument, held))
         elif argument.key == "reset":
@@ -35,8 +39,10 @@ def with_options(command_line: Sequence[Argument]) -> list[tuple[Argument, Held]
     if not subjects:
         files = ", ".join(str(each.values[0]) for each in command_line if each.key == "batch")
         raise ValueError(f"{files}: expected a problem, found none")
-    used = {option for _, options in subjects for option in options.values()}
-    for option in dict.fromkeys(option for option in given if option not in used):
+    in_force = {id(options): options for _, options in subjects}.values()
+    used = {id(option) for options in in_force for option in options.values()}
+    reached = {option for option in given if id(option) in used}
+    for option in dict.fromkeys(option for option in given if option not in reached):
         where = f"{option.place}: " if option.place else ""
         values = ",".join(map(str, option.values))
         warnings.warn(f"{where}{option.text}={values} is replaced or unused", stacklevel=1)
@@ -64,7 +70,10 @@ def _last_options_first(arguments: Sequence[Argument]) -> list[Argument]:
 
 
 def _spliced(
-    arguments: Sequence[Argument], folder: Path, open_files: tuple[Path, ...]
+    arguments: Sequence[Argument],
+    folder: Path,
+    open_files: tuple[object, ...],
+    read: collections.Counter[str],
 ) -> Iterator[Argument]:
     """With the contents of each batch file in its place. Their names are relative to `folder`."""
     for argument in arguments:
@@ -72,20 +81,31 @@ def _spliced(
             yield argument
             continue
         path = folder / argument.values[0]
-        try:
-            lines = read_lines(path)
-        except OSError as error:
-            with at(argument.place):
+        with at(argument.place):
+            try:
+                with path.open("rb") as file:
+                    data = file.read(_LIMITS["bytes in all"] + 1)
+                    identity = (status := os.fstat(file.fileno())).st_dev, status.st_ino
+            except OSError as error:
                 raise ValueError(f"--batch: cannot read {path}: {error.strerror}") from error
-        if path.resolve() in open_files:
-            raise ValueError(f"{argument.place}: --batch: {path} includes itself")
-        for line in map(read_arguments, lines):
+            if identity in open_files:
+                raise ValueError(f"--batch: {path} includes itself")
+            read.update({"files in all": 1, "bytes in all": len(data)})
+            read["levels of inclusion"] = len(open_files) + 1
+            for what, most in _LIMITS.items():
+                if read[what] > most:
+                    raise ValueError(
+                        f"--batch: expected at most {most:,} {what}, found more at {path}"
+                    )
+        for line in map(read_arguments, read_lines(path, data)):
             _check_line(line)
-            yield from _spliced(line, path.parent, (*open_files, path.resolve()))
+            yield from _spliced(line, path.parent, (*open_files, identity), read)
 
 
 def _check_line(line: Sequence[Argument]) -> None:
-    refuse_others(line, (*flags.TIMING, *flags.PROBLEM, *flags.SERIES), "in a batch file")
+    refuse_others(
+        line, (*flags.TIMING, *flags.PROBLEM, *flags.IDLE, *flags.SERIES), "in a batch file"
+    )
     # A command line would give such an option to this line's problems, and benchdnn to the next.
     for last in line[_span(line)[1] :]:
         raise ValueError(

@@ -8,23 +8,31 @@ from rnnprims.cli.trial import Outcome
 
 _NO_COLUMN = ("l", "t", "mb", "seconds")  # the sizes show in the problem
 _FIGURES = ("ms", "GFLOP/s", "error", "limit")
+_WIDEST = 80  # a longer text sticks out of its column
 
 
-def summary(cases: Sequence[Case], outcomes: Mapping[int, Outcome]) -> str:
-    """A row for each case, and their counts. `outcomes` are by the cases' numbers, from 1.
+def printable(text: str) -> str:
+    """A file's control characters must not reach the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def summary(
+    cases: Sequence[Case], outcomes: Mapping[int, Outcome], obstacles: Mapping[int, str]
+) -> str:
+    """A row for each case, and their counts. The mappings are by the cases' numbers, from 1.
 
     An option has a column if some case departs from its default.
     """
     keys = [
         key
-        for key, default in DEFAULTS.items()
-        if key not in _NO_COLUMN and any(case.chosen[key] != default for case in cases)
+        for index, (key, default) in enumerate(DEFAULTS.items())
+        if key not in _NO_COLUMN and any(case.values[index] != default for case in cases)
     ]
     titles = ["#", "problem", *["name"] * any(case.name for case in cases), *keys, *_FIGURES]
-    rows = [_row(number, case, outcomes.get(number)) for number, case in enumerate(cases, 1)]
+    rows = [_row(n, case, outcomes.get(n), obstacles.get(n)) for n, case in enumerate(cases, 1)]
     counts = collections.Counter(row["result"].partition(":")[0] for row in rows)
     rows.insert(0, {title: title for title in (*titles, "result")})
-    widths = {title: max(len(row[title]) for row in rows) for title in titles}
+    widths = {title: min(max(len(row[title]) for row in rows), _WIDEST) for title in titles}
     aligns = {title: ">" if title in ("#", *_FIGURES) else "<" for title in titles}
     lines = [
         "  ".join([*(f"{row[t]:{aligns[t]}{widths[t]}}" for t in titles), row["result"]])
@@ -33,12 +41,12 @@ def summary(cases: Sequence[Case], outcomes: Mapping[int, Outcome]) -> str:
     return "\n".join([*lines, ", ".join(f"{count} {word}" for word, count in counts.items())])
 
 
-def _row(number: int, case: Case, outcome: Outcome | None) -> dict[str, str]:
+def _row(number: int, case: Case, outcome: Outcome | None, obstacle: str | None) -> dict[str, str]:
     row = {key: "all" if v is None else str(v).lower() for key, v in case.chosen.items()}
-    problem = case.pd.conf.problem if case.pd else case.problem.text
-    row |= {"#": str(number), "problem": problem, "name": case.name or "-"}
+    problem = outcome.problem if outcome else printable(case.problem.text)
+    row |= {"#": str(number), "problem": problem, "name": printable(case.name) or "-"}
     if outcome is None:
-        result = "not run" if case.pd else f"skipped: {case.obstacle}"
+        result = f"skipped: {obstacle}" if obstacle else "not run"
         return row | dict.fromkeys(_FIGURES, "-") | {"result": result}
     worst = max(outcome.deviations, key=lambda each: (not each.passes, each.error / each.limit))
     return row | {

@@ -13,7 +13,8 @@ from rnnprims.weights.plain import PlainWeights, random_weights
 
 def trial_inputs(desc: RnnDesc, generator: np.random.Generator) -> dict[str, Any]:
     """The keyword arguments of a forward call."""
-    call, _ = describe_call(desc, (desc.steps, desc.batch, desc.input_size))
+    rows = (desc.batch, desc.steps) if desc.batch_first else (desc.steps, desc.batch)
+    call, _ = describe_call(desc, (*rows, desc.input_size))
 
     def uniform(low: int, shape: tuple[int, ...]) -> np.ndarray:
         return generator.uniform(low, 1, shape).astype(desc.dtype)
@@ -32,7 +33,7 @@ def trial_weights(desc: RnnDesc, prop_kind: str) -> PlainWeights:
     weights = random_weights(desc, seed=0)
     if prop_kind == "backward" and desc.cell == Rnn(activations="relu"):
         return [_away_from_zero(cell) for cell in weights]
-    if desc.weights_dtype:
+    if desc.weights_dtype or desc.fpmath == "bf16":
         return [_with_small_sums(cell, desc.hidden_size) for cell in weights]
     return weights
 

@@ -30,7 +30,7 @@ def test_values_have_our_spellings_and_benchdnns(line, expected):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--tag=tnc:any:tnc", "--tag: expected no such option"),
+        ("--tag=tnc;any", "--tag: expected a value such as tnc:any:tnc"),
         ("--dir r2l", "--dir: expected no such option"),
         ("--cell", "--cell: expected a value"),
         ("--cell --peephole", "--cell: expected a value"),
@@ -38,7 +38,7 @@ def test_values_have_our_spellings_and_benchdnns(line, expected):
         ("--alg=sum", "--alg: expected one of rnn, lstm"),
         ("--dtype=int8,", "int8, int16; found ''"),
         ("--with-peephole=yes", "--with-peephole: expected one of true, false; found 'yes'"),
-        ("--cfg=bf16", "for other types use --dtype"),
+        ("--cfg=bf61", "--cfg: expected a value such as f32"),
         ("--mb=1.5", "--mb: expected an integer, found '1.5'"),
         ("--t -1", "--t: expected 0 to"),
         ("--seconds 0,5", "--seconds: expected a number, found '0,5'"),

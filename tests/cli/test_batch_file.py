@@ -26,7 +26,7 @@ LINES = [
 @pytest.mark.parametrize("text", [TEXT, TEXT.rstrip(), TEXT.rstrip() + " \\"], ids=range(3))
 def test_marks_line_ends_and_comments_change_nothing(files, mark, line_end, text):
     files({"shapes": mark + text.replace("\n", line_end)})
-    assert read_lines(Path("shapes")) == LINES
+    assert read_lines(Path("shapes"), Path("shapes").read_bytes()) == LINES
 
 
 @pytest.mark.parametrize(
@@ -36,11 +36,10 @@ def test_marks_line_ends_and_comments_change_nothing(files, mark, line_end, text
         ("sic4\n--cell=elman\nsic4", "shapes:2: --cell: expected one of"),
         ("sic4\n--mb=x\nsic4", "shapes:2: --mb: expected an integer"),
         ("sic4\n--cell\ngru sic4", "shapes:2: --cell: expected a value"),
-        ("sic4\n--tag=any sic4", "shapes:2: --tag: expected no such option"),
+        ("sic4\n--tags=any sic4", "shapes:2: --tags: expected no such option"),
         ("sic4\n--precompile", "shapes:2: --precompile: expected no such option in a batch file"),
         ("sic4 --cell gru\nsic5", "shapes:1: --cell: expected it before the problem"),
-        ("--peephole\nsic4\n--cell gru\nsic4", "shapes:4: --peephole (from shapes:1): expected"),
-        ("sic4\nmb1sic5000000", "shapes:2: problem: needs"),
+        ("sic4\n--batch=a\0b", "shapes:2: embedded null"),
         ('sic4\nsic4n"open name', "shapes:2: expected a closing quote"),
         ("sic4\n--batch=absent", "shapes:2: --batch: cannot read absent"),
         ("sic4\n--batch=shapes", "shapes:2: --batch: shapes includes itself"),
@@ -56,3 +55,28 @@ def test_an_error_names_the_file_the_line_and_the_cause_before_anything_runs(
     status, output, (line,) = driver("--batch", "shapes")
     assert (status, output) == (2, "")
     assert line.startswith(f"rnnprims: error: {message}")
+
+
+MANY = ",".join(map(str, range(1, 200)))
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ({f"{i}": f"--batch={i + 1}" for i in range(2000)}, "63:1: --batch: expected at most 64"),
+        ({f"{i}": f"--batch={i + 1}\n" * 2 for i in range(30)} | {"30": "sic4"}, "10,000 files"),
+        ({"0": "--batch=1\n" * 50, "1": "#" * 100_000}, "4,194,304 bytes"),
+        ({"0": f"--l={MANY} --t={MANY} --mb={MANY}\nsic4"}, "0:2: expected at most 1,000,000"),
+        ({"0": "sic4n\\\n" + "a\\\n" * 500_000}, "words of at most 4096"),
+    ],
+    ids=["chain", "doubling", "bytes", "combinations", "word"],
+)
+def test_a_file_past_a_limit_is_refused_in_one_line(refusal, files, contents, message):
+    files(contents)
+    assert message in refusal("--batch=0")
+
+
+def test_control_characters_in_a_name_do_not_reach_the_terminal(driver, files):
+    files({"shapes": 'sic4n"a\x1b[2J\bb"\nsic4dhc5n\x1bc'})
+    status, output, _ = driver("--batch=shapes", "--seconds=0")
+    assert status == 0 and r"a\x1b[2J\x08b" in output and "\x1b" not in output

@@ -1,10 +1,12 @@
 """The driver on ONNX files."""
 
 import io
+import os
 import random
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -109,3 +111,27 @@ def test_without_the_onnx_package_it_names_the_extra(refusal, monkeypatch):
     monkeypatch.delattr(rnnprims.cli, "onnx_file", raising=False)
     monkeypatch.setitem(sys.modules, "rnnprims.cli.onnx_file", None)
     assert 'needs the onnx extra: pip install ".[onnx]"' in refusal("two.onnx")
+
+
+@pytest.mark.parametrize("spelling", ["same", "dotted", "hard link", "symbolic link"])
+@pytest.mark.parametrize("name", ["two.onnx", "x.npy", "weights.bin"])
+def test_no_input_is_overwritten(refusal, tmp_path, name, spelling):
+    onnx.save(
+        onnx.load("two.onnx"), "two.onnx", save_as_external_data=True, location="weights.bin",
+        size_threshold=0,
+    )  # fmt: skip
+    target = {"same": name, "dotted": f"../{tmp_path.name}/{name}"}.get(spelling, "y.npy")
+    if "link" in spelling:
+        if spelling == "symbolic link" and sys.platform == "win32":
+            pytest.skip("needs a privilege")
+        (os.link if spelling == "hard link" else os.symlink)(name, target)
+    before = (tmp_path / name).read_bytes()
+    line = refusal("two.onnx", "--node=0", "--input=x.npy", "--output", target)
+    assert "--output: expected a file of its own" in line and name in line
+    assert (tmp_path / name).read_bytes() == before
+
+
+def test_an_earlier_output_is_replaced(driver, expected):
+    for node in (0, 1):
+        driver("two.onnx", f"--node={node}", "--input=x.npy", "--output=y.npy", "--seconds=0")
+        np.testing.assert_allclose(np.load("y.npy"), expected[node], atol=1e-6)

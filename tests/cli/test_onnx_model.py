@@ -72,11 +72,14 @@ def test_it_says_why_a_node_stays_with_onnx_runtime(driver, model):
 
 
 def test_it_says_when_no_inputs_that_it_makes_up_will_run(driver, model):
-    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "width"
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 9
     onnx.save(model, "model.onnx")
     status, output, (warning,) = driver("model.onnx", "--seconds", 0)
     assert (status, output.count("\n")) == (0, 2)
-    assert "no made-up inputs would run (give them with --input X.npz)" in warning
+    assert (
+        "no guess at 'x' (?, ?, 9), 'lengths' (?) would run (give them with --input X.npz)"
+        in warning
+    )
 
 
 @pytest.mark.parametrize(

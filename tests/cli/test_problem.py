@@ -32,7 +32,8 @@ def test_a_projection_narrows_the_state(text):
         ("", "expected sic"),
         ("l2t3", "expected sic"),
         ("sic", "found 'sic'"),
-        ("sic4dlc4", "found 'dlc4'"),
+        ("sic4xlc4", "found 'xlc4'"),
+        ("sic4dlc5", "expected dlc to be sic"),
         ("sic4t-1", "found 't-1'"),
         ("sic4t1.5", "found '.5'"),
         ("sic4t\N{ARABIC-INDIC DIGIT THREE}", "and then a number"),
@@ -88,6 +89,8 @@ def test_a_mutated_problem_is_refused_in_one_line_or_means_what_it_says():
         written = dict(zip(pieces[::2], (int(n.rstrip("_")) for n in pieces[1::2]), strict=True))
         assert len(written) == len(pieces) // 2, text
         read = dict(zip(("l", "t", "mb", "slc", "dhc", "sic"), problem, strict=False))
-        assert written.items() <= (read | {"dic": problem.state_size}).items(), text
+        assert (
+            written.items() <= (read | dict.fromkeys(("dic", "dlc"), problem.state_size)).items()
+        ), text
         assert min(read.values()) >= 1, text
     assert 1000 < accepted < 19_000

@@ -7,7 +7,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cli.arguments import Word, read_arguments
-from rnnprims.cli.cases import plan_cases
+from rnnprims.cli.cases import plan, plan_cases
 from rnnprims.primitive.forward import Forward
 
 
@@ -79,10 +79,10 @@ def test_the_batch_file_of_the_manual_means_what_it_says(files):
     manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text("utf-8")
     files({"shapes": re.search(r"### Batch files.*?```text\n(.*?)```", manual, re.S)[1]})
     cases = plan_cases(read_arguments([Word("--batch=shapes")]))
-    assert [(case.name, case.pd.desc.layer_dtype(0)) for case in cases[:4]] == [
+    assert [(case.name, plan(case).desc.layer_dtype(0)) for case in cases[:4]] == [
         (name, dtype) for name in ("encoder", "small encoder") for dtype in ("float32", "int8")
     ]
-    assert [(c.pd.desc.cell, c.pd.desc.direction, c.pd.conf.dt_conf) for c in cases[4:]] == [
+    assert [(pd.desc.cell, pd.desc.direction, pd.conf.dt_conf) for pd in map(plan, cases[4:])] == [
         (rp.cells.Rnn(activations=activation), direction, "all_f32")
         for activation in ("relu", "tanh")
         for direction in ("l2r", "bi_concat")
