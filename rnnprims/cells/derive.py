@@ -23,7 +23,7 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "sqrt": lambda g, y, a: (0.5 * g / y,),
     "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
     "tanh": lambda g, y, a: (g * (1 - y * y),),
-    "sigmoid": lambda g, y, a: (g * (y - y * y),),
+    "sigmoid": lambda g, y, a: (g * Expr("sigmoid_slope", (a,)),),  # y - y * y cancels near 1
     "exp": lambda g, y, a: (g * y,),
     "expm1": lambda g, y, a: (g * (y + 1),),
     "log1p": lambda g, y, a: (g / (a + 1),),

@@ -7,6 +7,7 @@ the backward pass from it. An emitter needs to know only these operations:
     add, sub, mul, div, neg, abs
     less, less_equal, where            comparisons are false on NaN, and feed `where` alone
     the `FUNCTIONS`
+    sigmoid_slope                      the sigmoid's derivative, which only `derive` writes
     mean                               over the units; `sweeps` takes it out for the engines
 """
 
@@ -197,7 +198,7 @@ def tanh(x: Value) -> Expr:
 
 
 def sigmoid(x: Value) -> Expr:
-    """The logistic function; saturates at exactly 0 and 1."""
+    """The logistic function, accurate relative to its value in both tails."""
     return _apply("sigmoid", x)
 
 

@@ -8,6 +8,7 @@ import torch
 from rnnprims.cells import derive, expr
 
 OPERATIONS = {"div": operator.truediv, "less": operator.lt, "less_equal": operator.le}
+OPERATIONS["sigmoid_slope"] = lambda a: a.sigmoid() * (-a).sigmoid()
 A, B = expr.load("a"), expr.load("b")
 # name: (ours, PyTorch's); b is positive
 FUNCTIONS = {

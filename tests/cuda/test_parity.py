@@ -16,6 +16,7 @@ from tests.cuda.parity import (
     on_cuda,
     small_problem,
 )
+from tests.support import tails
 from tests.support.problems import CELLS, assert_close, assert_same_bits, leaves, tree_map
 from tests.support.user_cells import CarriesInReverse
 
@@ -153,7 +154,7 @@ def test_empty_input_passes_states_and_gradients_through(steps, batch, family):
 
 def test_large_preactivations_saturate_exactly(family):
     weights = [{"layer": np.ones((1, 1, 2)), "iter": np.zeros((2, 1, 2))}]
-    x = np.array([50, 89, 1e4, np.inf, -50, -89, -1e4, -np.inf]).reshape(1, 8, 1)
+    x = np.array([50, 89, 1e4, np.inf, -105, -200, -1e4, -np.inf]).reshape(1, 8, 1)
     for name, low in (("sigmoid", 0), ("tanh", -1)):
         net = rp.RNN(1, 2, activations=name, bias=False, weights=weights, engine="cuda")
         assert (net(x)[0] == np.where(x > 0, 1, low)).all()
@@ -208,3 +209,9 @@ def test_the_passes_of_backward_apart_within_capacities_into_strided_arrays():
 
 def test_more_weights_than_one_launch_packs():
     check_inference(small_problem(Rnn(), 2, 6, steps=1, batch=1, ragged=False))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("check", [tails.check_sigmoid, tails.check_ratio_and_log_of_shut_gates])
+def test_gates_and_their_slopes_are_accurate_in_both_tails(gpu, check, dtype):
+    check(dtype, "cuda")

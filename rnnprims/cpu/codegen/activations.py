@@ -15,6 +15,9 @@ from rnnprims.runtime import forks
 _TANH_P = (1.0, 0.134467945, 0.00357431243, 2.19391095e-05, 1.52924375e-08)
 _TANH_Q = (1.0, 0.467801243, 0.0261748005, 0.000341571722, 8.5476853e-07)
 _TANH_LIMIT = 9.0
+# exp(-r): a minimax fit on [-ln 2 / 2, ln 2 / 2], with relative error 9e-8. Its terms are in pairs,
+# for Estrin's scheme.
+_DECAY = ((1.0, -0.999999702), (0.499991477, -0.166676372), (0.0418980233, -0.00829029549))
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
@@ -62,26 +65,38 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _scaled_tanh(x: Value, scale: float) -> Value:
-    """scale * tanh(scale * x) in float32. A power of two folds into the coefficients for free."""
-    square = (x * x).at_most((_TANH_LIMIT / scale) ** 2)
-    p = _polynomial(square, [c * scale ** (2 * n + 2) for n, c in enumerate(_TANH_P)])
-    q = _polynomial(square, [c * scale ** (2 * n) for n, c in enumerate(_TANH_Q)])
-    return (x * p / q).at_most(scale).at_least(-scale)
-
-
 def tanh(x: Value) -> Value:
     if bits_of(x.type) == 32:
-        return _scaled_tanh(x, 1.0)
+        square = (x * x).at_most(_TANH_LIMIT**2)
+        ratio = x * _polynomial(square, _TANH_P) / _polynomial(square, _TANH_Q)
+        return ratio.at_most(1).at_least(-1)
     grown = expm1((2 * abs(x)).at_most(40))
     return (grown / (grown + 2)).apply("copysign", x)
 
 
+def _odds_against(x: Value) -> tuple[Value, Value]:
+    """Two factors of exp(-x), whose product is exact. In float32 they cost half of `exp`."""
+    if bits_of(x.type) == 64:
+        return exp(-x), x.like(1)
+    x = x.at_least(-128 * math.log(2)).at_most(127 * math.log(2))  # the power is then inf, or 0
+    shift = 1.5 * 2**23 + 127  # see `_reduced_exp`
+    shifted = x.fma(-1 / math.log(2), shift)
+    r = (shifted - shift).fma(math.log(2), x)
+    square, (low, middle, high) = r * r, (_polynomial(r, pair) for pair in _DECAY)
+    power = (shifted.convert("bitcast", ir.IntType(32)) << 23).view(x.type)
+    return power, high.fma(square, middle).fma(square, low)
+
+
 def sigmoid(x: Value) -> Value:
-    if bits_of(x.type) == 32:
-        return _scaled_tanh(x, 0.5) + 0.5
-    # Zero from where its mirror image rounds to one.
-    return (x < -38).select(0, 1 / (1 + exp(-x)))
+    power, rest = _odds_against(x)
+    return 1 / power.fma(rest, 1)
+
+
+def sigmoid_slope(x: Value) -> Value:
+    """exp(-x) sigmoid(x)^2. LLVM shares all but the last products with the sigmoid itself."""
+    (power, rest), y = _odds_against(x), sigmoid(x)
+    largest = 2.0 ** _FORMATS[bits_of(x.type)].exponent_bias  # beyond which y is 0
+    return (power * rest).at_most(largest) * y * y
 
 
 def _reduced_exp(x: Value) -> tuple[Value, Value]:

@@ -70,7 +70,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "less": operator.lt,
     "less_equal": operator.le,
     "where": Value.select,
-    **{name: getattr(activations, name) for name in expr.FUNCTIONS},
+    **{name: getattr(activations, name) for name in (*expr.FUNCTIONS, "sigmoid_slope")},
 }
 
 

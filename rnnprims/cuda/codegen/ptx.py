@@ -336,14 +336,21 @@ def divide(dividend: Any, divisor: Any) -> Any:
     return IrValue(builder().fdiv(*operands))
 
 
-def logistic(x: Any) -> Any:
-    """1 / (1 + exp(-x)). In float32 it takes four instructions, and is right to about 2e-7."""
+def odds_against(x: Any) -> Any:
+    """exp(-x). In float32 it is off by as much as a rounding of x would make it."""
     x = lift(x)
     if x.type != _FLOAT:
-        return divide(np.float64(1), function("exp", -x) + np.float64(1))
+        return function("exp", -x)
     exponent = x * np.float32(-1 / math.log(2))
-    power = IrValue(_assembly("ex2.approx.ftz.f32 $0, $1;", _FLOAT, exponent.ir, pure=True))
-    total = power + np.float32(1)
+    return IrValue(_assembly("ex2.approx.ftz.f32 $0, $1;", _FLOAT, exponent.ir, pure=True))
+
+
+def logistic(x: Any) -> Any:
+    """1 / (1 + exp(-x)). In float32 it takes four instructions."""
+    odds = odds_against(x)
+    if odds.type != _FLOAT:
+        return divide(np.float64(1), odds + np.float64(1))
+    total = odds + np.float32(1)
     return IrValue(_assembly("rcp.approx.ftz.f32 $0, $1;", _FLOAT, total.ir, pure=True))
 
 

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from rnnprims.cells import expr
 from rnnprims.cells.program import Assignments, Place
 from rnnprims.cuda.codegen import ptx
@@ -17,8 +19,6 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "less": operator.lt,
     "less_equal": operator.le,
 }
-# By item size: below this the sigmoid is set to 0, as above its negative it rounds to 1.
-_SIGMOID_FLOOR = {4: -18, 8: -38}
 
 
 def evaluate(
@@ -37,8 +37,11 @@ def evaluate(
             case "div":
                 value = ptx.divide(*arguments)
             case "sigmoid":
-                saturated = arguments[0] < real(_SIGMOID_FLOOR[form.itemsize])
-                value = ptx.select(saturated, real(0), ptx.logistic(*arguments))
+                value = ptx.logistic(*arguments)
+            case "sigmoid_slope":
+                odds, y = ptx.odds_against(*arguments), ptx.logistic(*arguments)
+                largest = np.finfo(real).max  # beyond which y is 0
+                value = ptx.select(odds > largest, largest, odds) * y * y
             case name if name in _OPERATORS:
                 value = _OPERATORS[name](*arguments)
             case name:

@@ -13,6 +13,7 @@ import rnnprims as rp
 from rnnprims.cells import Activation, Cell, expr
 from rnnprims.cells.activations import FORMULAS
 from rnnprims.reference import _ACTIVATIONS
+from tests.support import tails
 
 # (absolute, relative) in units of the dtype's epsilon. Flushed denormals come on top.
 BOUNDS = {
@@ -26,7 +27,7 @@ BOUNDS = {
     "softplus": (0, 3),
     "tanh": (0, 3.5),
     "scaled_tanh": (0, 3.5),
-    "sigmoid": (1.6, 0),
+    "sigmoid": (0, 4),
     "hard_tanh": (0, 0),
     "selu": (0.5, 3),
     "hard_swish": (2, 1),
@@ -153,8 +154,21 @@ def test_parameters_infinities_and_nan_follow_the_definition(name, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("name", "low"), [("sigmoid", 0), ("tanh", -1)])
 def test_gates_stay_in_range_and_reach_its_ends(name, low, dtype):
-    function, x = as_function(name, dtype), np.linspace(-100, 100, 1_000_001)
+    function, x = as_function(name, dtype), np.linspace(-800, 800, 1_000_001)
     y = function(x)
     assert (y.min(), y.max()) == (low, 1)
-    assert (y[x < -40] == low).all()
+    assert (y[x < (-40 if low else np.log(np.finfo(dtype).tiny) - 2)] == low).all()
     assert (y[x > 40] == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("check", [tails.check_sigmoid, tails.check_ratio_and_log_of_shut_gates])
+def test_gates_and_their_slopes_are_accurate_in_both_tails(check, dtype):
+    check(dtype, "cpu")
+
+
+def test_a_long_memory_behind_a_nearly_shut_gate_does_not_drift():
+    bias = np.array([[-14.0], [14], [2], [5]])
+    weights = [{"layer": np.zeros((1, 4, 1)), "iter": np.zeros((1, 4, 1)), "bias": bias}]
+    net, x = rp.LSTM(1, 1, weights=weights), np.zeros((100_000, 1, 1))
+    assert abs(net(x)[0] - net.astype("float64")(x)[0]).max() < 1e-4

@@ -348,6 +348,10 @@ class Launch:
         return dividend / divisor
 
     @staticmethod
+    def odds_against(x):
+        return np.exp(-x)
+
+    @staticmethod
     def logistic(x):
         return 1 / (1 + np.exp(-x))
 
