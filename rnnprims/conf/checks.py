@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from rnnprims.conf.call import Call, checked_lengths, join_state, split_state
 from rnnprims.conf.signature import POSITION, UNWANTED, ArgumentSpec, Signature, results_of
 from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, RESULT, STRIDED, WRITTEN
@@ -110,6 +108,6 @@ def _check_array(spec: ArgumentSpec, value: Any, backend: ArrayBackend) -> Array
         return backend.check_writable(name, array, not usage & STRIDED)
     array = backend.readable(name, value, dtype, shape)
     # An infinite c can make a NaN too.
-    if usage & FINITE and isinstance(array, np.ndarray) and not np.isfinite(array).all():
+    if usage & FINITE and not backend.is_finite(array):
         raise ValueError(f"{name}: expected finite numbers to quantize, found NaN or infinity")
     return array

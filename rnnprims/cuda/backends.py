@@ -104,6 +104,11 @@ class DeviceBackend:
             if any(offset % view.itemsize for offset in (view.address, *view.strides)):
                 raise ValueError(f"{name}: expected aligned elements, found {view}")
             if stream is not None and stream != (self.stream or _LEGACY_STREAM):
+                if self.device.is_capturing(self.stream):
+                    raise ValueError(
+                        f"{name}: expected an array on the stream of x during a graph capture, "
+                        "found one on another"
+                    )
                 self.device.order(stream, self.stream)
                 self._other_streams |= {stream}
         return np.dtype(interface["typestr"])
@@ -125,6 +130,11 @@ class DeviceBackend:
 
     def _new(self, shape: Shape, strides: Shape, dtype: np.dtype) -> Array:
         with self.device:
+            if self.device.is_capturing(self.stream):  # Numba's cuMemAlloc would end the capture
+                raise RuntimeError(
+                    "x: Numba cannot allocate during a graph capture. Give a primitive or a stream "
+                    "an array for each result, as out= is, or use PyTorch's or CuPy's arrays"
+                )
             return cuda.device_array(shape, dtype, strides, stream=self._numba_stream())
 
     def _numba_stream(self) -> Any:
@@ -208,6 +218,13 @@ class DeviceBackend:
 
     def is_same(self, first: Array, second: Array) -> bool:
         return self.address(first) == self.address(second)
+
+    def is_finite(self, array: Array) -> bool:
+        """Waits for the stream. In a capture there are no values yet."""
+        with self.device:
+            if self.view(array).itemsize == 1 or self.device.is_capturing(self.stream):
+                return True
+        return bool(np.isfinite(self.to_numpy(array)).all())
 
     def empty_bytes(self, nbytes: int) -> Array:
         return self.empty((nbytes,), _BYTE)

@@ -1,6 +1,5 @@
 """Runs one conf on one device: finds the addresses of a call's arrays, and replays its launches."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from rnnprims.cuda.grid import draws_masks
 from rnnprims.cuda.kernels.rowwise import Seed
 from rnnprims.cuda.pack import plain_words, unpacker
 from rnnprims.cuda.row_table import row_table
-from rnnprims.cuda.runtime import capture
+from rnnprims.cuda.runtime import capture, stamps
 from rnnprims.cuda.runtime.access import DeviceAccess
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording
@@ -27,9 +26,6 @@ from rnnprims.engine import Entry, Request
 from rnnprims.runtime.backend import Array
 from rnnprims.runtime.lazy import remember
 
-# A stamp tells which forward call last filled a workspace. Reading it from device memory would wait
-# for the stream, so the host keeps it, by the id of the workspace object.
-_stamps: dict[int, int] = {}
 _NO_SEED = Seed()
 
 
@@ -125,9 +121,8 @@ class Executor:
         receipt, workspace = arguments.receipt, arguments.workspace
         buffers, kept = self._buffers(access, arguments), read(workspace)
         if workspace is not None:
-            if id(workspace) not in _stamps:
-                weakref.finalize(workspace, _stamps.pop, id(workspace), None)
-            _stamps[id(workspace)], receipt[OFFSET] = receipt[STAMP], -kept % PAGE
+            stamps.note(workspace, kept, self.conf.workspace_bytes, receipt[STAMP])
+            receipt[OFFSET] = -kept % PAGE
             seed, is_drawn = Seed(receipt[SEED]), receipt[SEED] == receipt[STAMP]
             if self._counter and is_drawn and self._device.is_capturing(access.stream):
                 seed = Seed(seed.value, self._counter.address, 1)
@@ -142,7 +137,7 @@ class Executor:
     def _backward(self, request: Request, arguments: Arguments, access: DeviceAccess) -> None:
         read, write, receipt = access.read, access.write, arguments.receipt.tolist()
         kept, stamp = read(arguments.workspace) + receipt[OFFSET], receipt[STAMP]
-        if _stamps.get(id(arguments.workspace), stamp) != stamp or kept % VECTOR:
+        if not stamps.is_intact(arguments.workspace, stamp) or kept % VECTOR:
             raise ValueError(
                 "result: expected the workspace that its forward call filled, found another call's"
             )

@@ -40,6 +40,8 @@ class ArrayBackend(Protocol):
     def is_same(self, first: Array, second: Array) -> bool:
         """Whether two arrays in C order, of one size, are the same memory."""
 
+    def is_finite(self, array: Array) -> bool: ...
+
     def require(self, name: str, nbytes: int) -> Any:
         """Raises a MemoryError if its memory cannot hold this much."""
 
@@ -102,6 +104,9 @@ class NumpyBackend:
 
     def is_same(self, first: Array, second: Array) -> bool:
         return first.ctypes.data == second.ctypes.data
+
+    def is_finite(self, array: Array) -> bool:
+        return bool(np.isfinite(array).all())
 
     def empty_matrix(self, shape: Shape, dtype: np.dtype) -> Array:
         stored = np.empty((*shape[1:], shape[0]), dtype)

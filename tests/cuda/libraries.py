@@ -74,10 +74,15 @@ def emulated(name, device, monkeypatch):
         return host
 
     if name == "numba":
+
+        def device_array(*layout, stream):
+            device._outside_capture("cuMemAlloc")
+            return DeviceArray(new(*layout), stream)
+
         numba = SimpleNamespace(
             external_stream=Stream,
             cudadrv=SimpleNamespace(driver=SimpleNamespace(Stream=Stream)),
-            device_array=lambda *layout, stream: DeviceArray(new(*layout), stream),
+            device_array=device_array,
         )
         monkeypatch.setattr(backends, "cuda", numba)
         return Library(lambda a: DeviceArray(filled(a)), lambda d: d.host)

@@ -212,3 +212,34 @@ def test_threads_share_a_network_and_a_pickle_keeps_its_engine(gpu):
     assert copy.net.engine == "cuda"
     with ThreadPoolExecutor(3) as pool:
         assert_close(list(pool.map(lambda _: copy.run(), range(3))), [problem.run()] * 3, 1e-5)
+
+
+@pytest.mark.parametrize("shift", [0, 256, -256])
+def test_a_workspace_that_was_overwritten_through_another_view_is_refused(
+    shift, emulator, monkeypatch
+):
+    to_device, _ = libraries.emulated("numba", emulator, monkeypatch)
+    problem = small_problem(Rnn(), 3, ragged=False)
+    forward, backward, pd = training_primitives(problem.net)
+    packed, x = rp.reorder(problem.net.weights, pd.weights_layout), to_device(problem.x)
+    size = pd.workspace_size
+    arena = to_device(np.zeros(3 * size, np.uint8)).host
+    first, beside, second = (
+        forward(packed, x, workspace=libraries.DeviceArray(arena[start : start + size]))
+        for start in (256, 256 + size + max(shift, 0), 256 + shift)
+    )
+    with pytest.raises(ValueError, match="result: expected the workspace that its forward"):
+        backward(packed, x, first, first.y)
+    assert_close(*(backward(packed, x, each, each.y).x.host for each in (beside, second)), 0)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_static_state_that_cannot_be_quantized_is_refused(library, bad):
+    net, scheme = rp.LSTM(3, 3, seed=0), rp.Quantization("u8u8u8u8", 100, 128, 200)
+    pd = rp.PrimitiveDesc(replace(net.desc, quantization=scheme), engine="cuda")
+    forward, packed = rp.Primitive(pd), rp.reorder(net.weights, pd.weights_layout)
+    x, h = (library.to_device(np.full((1, 1, 3), 128, np.uint8)) for _ in range(2))
+    fine, wrong = (library.to_device(np.float32([[[0, value, 0]]])) for value in (1, bad))
+    assert library.to_host(forward(packed, x, (h, fine)).y).all()
+    with pytest.raises(ValueError, match=r"state\[1\]: expected finite numbers"):
+        forward(packed, x, (h, wrong))

@@ -10,6 +10,7 @@ import pytest
 
 from rnnprims.cells import Rnn
 from rnnprims.cuda.runtime import driver
+from rnnprims.cuda.runtime.memory import Buffer
 from tests.cuda.emulator import libcuda
 from tests.cuda.parity import check_training, small_problem
 
@@ -36,8 +37,12 @@ def use_the_driver(folder):
             with pytest.raises(MemoryError, match="CUDA_ERROR_OUT_OF_MEMORY"):
                 device.allocate(1 << 50, None)
             with library.device.capture():
-                assert device.is_capturing(5)
+                assert device.is_capturing(5) and device.is_capturing(0)
             assert not device.is_capturing(5)
+            buffer, library.captures_apart = Buffer.allocate(device, 64, None), True
+            address = buffer.address
+            del buffer
+            assert not device.owns(address) and library.mode == 0
             kernel = next(kernel for kernel in library.device.loaded if kernel.cooperative)
             with pytest.raises(driver.LaunchRefusedError, match="COOPERATIVE_LAUNCH_TOO_LARGE"):
                 device.launch(kernel, device.load(kernel), (99, 2, 1), 0, 0)

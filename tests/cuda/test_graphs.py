@@ -63,3 +63,41 @@ def test_each_replay_draws_new_masks_unless_the_seed_is_given(seed, cupy, emulat
         # y is linear in x, so these agree if both passes have the same masks.
         assert dx.host.sum() == pytest.approx(result.y.host.sum(), 1e-5)
     assert len(seen) == (3 if seed is None else 1)
+
+
+def test_weights_that_die_during_a_capture_are_freed_after_it(cupy, emulator):
+    x = np.ones((2, 1, 3), np.float32)
+    net, other = (rp.RNN(3, 3, seed=0, engine="cuda") for _ in range(2))
+    (expected, _), pullback = other.vjp(x)  # which holds a workspace
+    net(on_device := cupy.to_device(x))
+    gc.collect()
+    emulator.log.clear()
+    with emulator.capture() as replay:
+        del other, pullback
+        gc.collect()
+        y, _ = net(on_device)
+    assert {stream for _, stream in emulator.log} == {libraries.STREAM}
+    replay()
+    assert_close(y.host, expected, 1e-5)
+    net(on_device)
+    assert {("free", None), ("free", 0)} <= set(emulator.log)
+
+
+def test_numbas_arrays_are_captured_if_the_call_allocates_none(emulator, monkeypatch):
+    to_device, _ = libraries.emulated("numba", emulator, monkeypatch)
+    net, x = rp.RNN(3, 3, seed=0), np.ones((2, 1, 3), np.float32)
+    pd = rp.PrimitiveDesc(replace(net.desc, steps=2), engine="cuda")
+    forward, packed = rp.Primitive(pd), rp.reorder(net.weights, pd.weights_layout)
+    stream = net.to("cuda").stream()
+    given, y, streamed, h = map(to_device, (x, 0 * x, 0 * x, 0 * x[:1]))
+    stream.step(to_device(x[:0]))
+    with emulator.capture() as replay:
+        with pytest.raises(RuntimeError, match="x: Numba cannot allocate during a graph capture"):
+            forward(packed, given)
+        with pytest.raises(ValueError, match="out: expected an array on the stream of x"):
+            forward(packed, given, out=libraries.DeviceArray(y.host, 0x99), state_out=h)
+        forward(packed, given, out=y, state_out=h)
+        stream.step(given, streamed)
+    assert not y.host.any()
+    replay()
+    assert_close(((y.host, h.host), streamed.host), (net(x), net(x)[0]), 1e-5)

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from rnnprims.cuda.runtime.driver import Device
-from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
+from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer, free_deferred
 from rnnprims.runtime.backend import Array
 
 
@@ -25,6 +25,7 @@ class DeviceAccess:
         try:
             self._temporaries.clear()  # freed in the order of the stream
             self._backend.hand_back()
+            free_deferred(self.device)
         finally:
             self.device.__exit__(*exception)
 

@@ -97,9 +97,12 @@ class Device:
             _checked(returned)
 
     def is_capturing(self, stream: int) -> bool:
-        """Whether work on this stream goes into a graph."""
-        status = _checked(cuda.cuStreamIsCapturing(stream))
-        return status != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+        """Whether work on this stream goes into a graph or, on the default one, would end the
+        capture of another stream that waits for it."""
+        returned = cuda.cuStreamIsCapturing(stream)
+        if returned[0] == cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+            return True
+        return _checked(returned) != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
     @lazy
     def _pool(self) -> Any:
@@ -120,9 +123,16 @@ class Device:
         return int(_checked(cuda.cuMemAllocFromPoolAsync(max(nbytes, 1), self._pool, stream)))
 
     def free(self, address: int, stream: int | None) -> None:
-        _checked(
-            cuda.cuMemFree(address) if stream is None else cuda.cuMemFreeAsync(address, stream)
-        )
+        """Any stream may be in a capture, and no call finds out. Only in the relaxed mode does
+        freeing leave that capture valid."""
+        exchange = cuda.cuThreadExchangeStreamCaptureMode
+        mode = _checked(exchange(cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            _checked(
+                cuda.cuMemFree(address) if stream is None else cuda.cuMemFreeAsync(address, stream)
+            )
+        finally:
+            exchange(mode)
 
     def zero(self, address: int, nbytes: int, stream: int) -> None:
         _checked(cuda.cuMemsetD8Async(address, 0, nbytes, stream))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+from collections.abc import MutableMapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,6 +12,8 @@ import numpy as np
 from rnnprims.cuda.runtime.driver import Device
 
 DEFAULT_STREAM = 0
+
+_unfreed: MutableMapping[Device, list[tuple[int, int | None]]] = weakref.WeakKeyDictionary()
 
 
 def require(device: Device, name: str, nbytes: int) -> None:
@@ -20,8 +24,21 @@ def require(device: Device, name: str, nbytes: int) -> None:
 
 
 def _free(device: Device, address: int, stream: int | None) -> None:
+    """A finaliser, so it may run in the middle of a capture."""
     with device:
-        device.free(address, stream)
+        if stream:  # a call's own temporary, which a graph must free as it has allocated it
+            device.free(address, stream)
+        else:
+            _unfreed.setdefault(device, []).append((address, stream))
+            free_deferred(device)
+
+
+def free_deferred(device: Device) -> None:
+    """Frees what has waited for a capture to end, if that has ended."""
+    if (waiting := _unfreed.get(device)) and not device.is_capturing(DEFAULT_STREAM):
+        with contextlib.suppress(IndexError):  # other threads and finalisers take some too
+            while True:
+                device.free(*waiting.pop())
 
 
 class Buffer:
@@ -34,6 +51,7 @@ class Buffer:
     def allocate(device: Device, nbytes: int, stream: int | None) -> Buffer:
         """Allocates memory for use on `stream`, or on any stream if that is None."""
         with device:
+            free_deferred(device)
             buffer = Buffer(device, device.allocate(nbytes, stream), nbytes)
         # At exit the driver may be gone already, and takes the memory with it.
         weakref.finalize(buffer, _free, device, buffer.address, stream).atexit = False

@@ -127,6 +127,8 @@ class EmulatedDevice:
 
     def free(self, address, stream):
         self._note("free", stream)
+        if not stream:
+            self._outside_capture("free")
         if self._graph is None:  # a graph owns what it has allocated
             self.memory.free(address)
 

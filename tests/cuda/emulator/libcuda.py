@@ -19,6 +19,8 @@ int cuGetProcAddress_v2(const char *name, void **function) { *function = find(na
 """
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_CONTEXT = 1, 2, 201
 _COOPERATIVE_LAUNCH_TOO_LARGE = 720
+_CAPTURE_UNSUPPORTED, _CAPTURE_IMPLICIT = 900, 906
+_GLOBAL, _RELAXED = 0, 2
 _CONTEXT, _POOL, _EVENT = 0xC0, 0xB0, 0xE0
 _WITHOUT_CONTEXT = ("Init", "Driver", "Device", "CtxPush")
 
@@ -61,6 +63,7 @@ class Driver:
         self.device, self.depth, self.errors = EmulatedDevice(), 0, []
         self._kernels, self._functions, self._limits, self._kept = kernels, [None], {}, []
         self.device.__enter__()
+        self.mode, self.captures_apart = _GLOBAL, False  # on a stream that waits for no other
 
     def install(self, folder):
         library = ctypes.CDLL(folder / "libcuda.so.1")
@@ -177,7 +180,13 @@ class Driver:
         _put(result, self.device.allocate(nbytes, stream))
 
     def MemFree(self, address):
-        self.device.free(address, None)
+        if self.captures_apart and self.mode != _RELAXED:
+            return _CAPTURE_UNSUPPORTED
+        return self.device.free(address, None)
+
+    def ThreadExchangeStreamCaptureMode(self, address):
+        mode = c_int.from_address(address)
+        self.mode, mode.value = mode.value, self.mode
 
     def MemFreeAsync(self, address, stream):
         self.device.free(address, stream)
@@ -199,7 +208,9 @@ class Driver:
         self.device.synchronize(stream)
 
     def StreamIsCapturing(self, stream, result):
-        _put(result, self.device.is_capturing(stream), c_int)
+        if not stream and self.device.is_capturing(stream):
+            return _CAPTURE_IMPLICIT
+        return _put(result, self.device.is_capturing(stream), c_int)
 
     def EventCreate(self, result, flags):
         _put(result, _EVENT)
