@@ -1,52 +1,37 @@
-"""What a primitive asks of an engine."""
+"""All that anything above asks of an engine."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from rnnprims.conf.call import Call
+from rnnprims.conf.checks import Checks
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.conf.layout import WeightsLayout
+from rnnprims.conf.ports import Convention
 from rnnprims.conf.rnn import RnnConf
-from rnnprims.runtime.backend import Array, ArrayBackend
-from rnnprims.runtime.parallelism import Threads
-
-
-class Request(NamedTuple):
-    """All that is fixed about a call before its arrays are known."""
-
-    call: Call
-    threads: Threads
-    converts: bool = False  # any real input will do, and y may be strided or in 16 bits
-    accumulates: bool = False  # adds to the weight gradients
+from rnnprims.runtime.backend import Array
 
 
 class Entry(Protocol):
-    """The one way into an engine's kernels. It takes the fields of `Arguments` in their order,
-    checks them, and raises before any kernel runs. It returns the signature's results. Any number
-    of threads may call it at once."""
+    """An executable, as a function of Python's. It takes the fields of `Arguments` in their order,
+    raises before any kernel runs if one is wrong, and returns the `results_of` its conf. Any
+    number of threads may call it at once."""
 
     def __call__(self, *arguments: object) -> tuple[Any, ...]: ...
 
 
-class Engine(Protocol):
-    """Runs one conf. Creating it compiles all that it needs."""
+class Executable(Protocol):
+    """One pass of a problem, for every T and N. Making one compiles all that it needs. A host
+    gives it the arrays and the threads of each call."""
 
     conf: RnnConf
+    convention: Convention
+    checks: Checks
 
-    def __init__(self, conf: RnnConf) -> None: ...
-
-    def bind(self, request: Request) -> Entry:
-        """For a call within the conf's capacity."""
+    def __init__(self, conf: RnnConf, convention: Convention) -> None: ...
 
     @staticmethod
     def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
         """The conf for this machine. Compiles nothing."""
-
-    @staticmethod
-    def for_one_pass(conf: RnnConf) -> RnnConf:
-        """For weights in PyTorch's order of axes that serve a single call, and outlive it."""
 
     @staticmethod
     def describe(conf: RnnConf) -> list[str]:
@@ -55,16 +40,6 @@ class Engine(Protocol):
     @staticmethod
     def require(name: str, nbytes: int) -> None:
         """Raises a MemoryError if the engine's memory cannot hold this much."""
-
-    @staticmethod
-    def backend_of(x: object) -> ArrayBackend:
-        """That of all arrays in a call with this x."""
-
-    @staticmethod
-    def pack(
-        layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], threads: Threads
-    ) -> Array:
-        """`weights` have the layout's shapes and dtype."""
 
     @staticmethod
     def upload(packed: np.ndarray) -> Array:

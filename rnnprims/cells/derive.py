@@ -117,7 +117,7 @@ def _incoming(result: Place) -> Expr:
 
 def _gradient_place(source: Place, parts: Sequence[Part]) -> Place | None:
     match source.buffer:
-        case "gates" | "attention":
+        case "gates" | "side":
             return source._replace(buffer="diff_gates")
         case "state":
             return source._replace(buffer="diff_state")

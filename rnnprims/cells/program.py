@@ -18,7 +18,7 @@ class Place(NamedTuple):
 
     buffer            number   slot
     gates             part     slot   the gate row
-    attention         part            one number per row: the first element of its part
+    side              part            one number per row: the first element of its part
     step_draw         part     site   a dropout's random integer for this row, step and unit
     row_draw          part     site   one that is the same at every step
     state             state           the states that enter the step; state 0 is h
@@ -40,14 +40,13 @@ class Place(NamedTuple):
 
 DRAWS = ("step_draw", "row_draw")  # in the order of their keys
 PART_KINDS = (
-    "input", "recurrent", "projection", "first_operand", "operand", "x", "attention", "keys",
-    "vectors",
+    "input", "recurrent", "projection", "first_operand", "operand", "x", "side", "keys", "vectors",
 )  # fmt: skip
 
 
 def is_uniform(place: Place) -> bool:
     """Whether it is the same in all units of a row."""
-    return place.buffer in ("scalar", "attention", "shared")
+    return place.buffer in ("scalar", "side", "shared")
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Part:
     first_operand   the left operand of the first GEMM, unless that is h itself
     operand         the left operand of a later GEMM
     x               the layer's input
-    attention       the row's attention; in the gradient row, each unit's part of its gradient
+    side            a side input's number; in the gradient row, each unit's part of its gradient
     keys            one block, which starts with an int64 key for each of the `DRAWS`
     vectors         in a GPU's gradient row only: this row's term of each vector's gradient
     """
@@ -112,6 +111,7 @@ class Program:
     heads: int = 1  # the blocks on the diagonal of the recurrent weights
     initial_values: tuple[tuple[str, float], ...] = ()  # of the vectors that have one
     asks_for_training: bool = False  # the equations read `step.training`, so are traced again
+    side_inputs: tuple[str, ...] = ()  # their names, in the order of their parts
 
     @property
     def n_vectors(self) -> int:
@@ -144,8 +144,9 @@ class Program:
         return next((i for i, part in enumerate(self.parts) if part.kind == kind), None)
 
     @property
-    def takes_attention(self) -> bool:
-        return self.find_part("attention") is not None
+    def side_parts(self) -> list[int]:
+        """The part of each side input."""
+        return [index for index, part in enumerate(self.parts) if part.kind == "side"]
 
     @lazy
     def reads_h(self) -> bool:
@@ -161,6 +162,7 @@ class Program:
         """
         lines = [repr(self.parts), f"states {self.n_states}"]
         lines += [f"heads {self.heads}"] * (self.heads > 1)
+        lines += [f"side input {name}" for name in self.side_inputs]
         for stage in self.stages:
             lines.append(f"stage {stage.operand} {stage.target} {[p for p, _ in stage.forward]}")
             lines.append(expr.listing(value for _, value in stage.forward))

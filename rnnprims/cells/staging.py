@@ -30,6 +30,7 @@ class Trace:
     vectors: dict[str, int] = field(default_factory=dict)
     initial_values: dict[str, float] = field(default_factory=dict)
     scalars: list[float] = field(default_factory=list)
+    side_inputs: dict[str, int] = field(default_factory=dict)  # the part of each
     projection_size: int | None = None
     heads: int = 1
     asks_for_training: bool = False
@@ -68,6 +69,7 @@ def program_of(trace: Trace, returned: object) -> Program:
         heads=trace.heads,
         initial_values=tuple(trace.initial_values.items()),
         asks_for_training=trace.asks_for_training,
+        side_inputs=tuple(trace.side_inputs),
     )
 
 
@@ -76,7 +78,7 @@ def _sort_parts(trace: Trace) -> None:
     order = sorted(range(len(trace.parts)), key=lambda i: PART_KINDS.index(trace.parts[i].kind))
     trace.parts = [trace.parts[old] for old in order]
     for place, value in trace.loads.items():
-        if place.buffer in ("gates", "attention", *DRAWS):
+        if place.buffer in ("gates", "side", *DRAWS):
             value.payload = place._replace(number=order.index(place.number))
     for product in trace.products:
         product.target = order.index(product.target)

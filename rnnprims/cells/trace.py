@@ -11,6 +11,10 @@ from rnnprims.cells.staging import Product, Trace
 from rnnprims.runtime import arrays, options
 
 _RESERVED_WEIGHTS = ("layer", "iter", "projection", "bias")  # and the same with "_scale"
+_RESERVED_INPUTS = (
+    "self", "packed", "input", "x", "state", "lengths", "batch_sizes", "resets", "mask", "active",
+    "return_sequence", "seed", "out", "state_out", "workspace", "scratchpad",
+)  # fmt: skip
 
 
 class Step:
@@ -50,8 +54,18 @@ class Step:
 
     @property
     def attention(self) -> Expr:
-        """The row's entry of the call's `attention`, which is (T, N). All units share it."""
-        return self._load("attention", self._only_part("attention"))
+        """The side input of this name."""
+        return self.side_input("attention")
+
+    def side_input(self, name: str) -> Expr:
+        """The row's entry of a further input, which is (T, N). All units share it. A call gives
+        it by this keyword, and it has a gradient."""
+        parts = self._trace.side_inputs
+        if not (isinstance(name, str) and name.isidentifier()) or name in _RESERVED_INPUTS:
+            raise TraceError(f"name: expected an identifier that no call uses yet, found {name!r}")
+        if name not in parts:
+            parts[name] = self._add_part(Part("side"))
+        return self._load("side", parts[name])
 
     @property
     def training(self) -> bool:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.extents import Limits
 from rnnprims.conf.layout import BY_ROWS, PackedMatrix, WeightsLayout, ceil_div, round_up
 from rnnprims.conf.target import AMX_LINES, LINE, Target
 
@@ -31,30 +32,38 @@ ACROSS = 8  # on a GPU, threads along the columns of a tile
 _ROWS_PER_SPLIT, _MOST_SPLITS = 64, 64
 
 
-def gradient_scratch(rows: int, lines: int, converted_row: int) -> int:
-    """The bytes of a thread's scratch. C holds the result for one line of gate gradients, or for
-    all lines of a tile if blocks are summed in groups. The input's gradient uses the same room for
-    its rounded rows of gate gradients, of `converted_row` bytes and a line of padding each."""
-    held = min(lines, GRADIENT_LINES) if rows > GRADIENT_GROUP * GRADIENT_KC else 1
-    return GRADIENT_C + max(held * GRADIENT_C_LINE, INPUT_GRADIENT_MC * (converted_row + LINE))
+def limits(
+    desc: RnnDesc, layout: WeightsLayout, target: Target, gate_row_bytes: int, converts: bool
+) -> Limits:
+    """A thread's C holds the result for one line of gate gradients, or for all lines of a tile if
+    blocks are summed in groups. The input's gradient uses the same room for its rows of gate
+    gradients, if it `converts` them, with a line of padding each."""
+    lines = min(max(part.blocks * part.part.slots for part in layout.parts), GRADIENT_LINES)
+    rounded = INPUT_GRADIENT_MC * (converts * 2 * layout.input_columns + LINE)
+    rows = chunk_rows(desc, layout, target, gate_row_bytes)
+    return Limits(
+        chunk_rows=rows,
+        most_ring_slots=2 if layout.engine == "cuda" else rows,
+        tile_bytes=GRADIENT_C + max(GRADIENT_C_LINE, rounded),
+        long_tile_bytes=GRADIENT_C + max(lines * GRADIENT_C_LINE, rounded),
+        most_short_rows=GRADIENT_GROUP * GRADIENT_KC,
+    )
 
 
-def chunk_steps(desc: RnnDesc, target: Target, layout: WeightsLayout, row_bytes: int) -> int:
-    """Steps per layer GEMM. More rows spread the cost of fetching the layer's weights, but their
-    pre-activations wait in cache for their step."""
+def chunk_rows(desc: RnnDesc, layout: WeightsLayout, target: Target, gate_row_bytes: int) -> int:
+    """The most rows of a layer GEMM. More spread the cost of fetching the layer's weights, but
+    their pre-activations wait in cache for their step."""
     if layout.engine == "cuda":  # they may fill half of L2
         step = desc.num_directions * sum(part.columns for part in layout.parts) * layout.itemsize
-        rows = 2**63 if layout.training else target.l2_bytes // 2 // step
-    else:  # they must not push out recurrent weights that would otherwise stay
-        room = target.l2_bytes - sum(matrix.size for matrix in layout.cells[0].stages)
-        # Other limits, from 12 to 400 rows, were no faster on Zen 3.
-        rows = min(max(room // 4 // row_bytes, 48), 96) if room > 0 else 96
-    return max(1, min(desc.steps, rows // max(desc.batch, 1)))
+        return 2**62 if layout.training else target.l2_bytes // 2 // step
+    # They must not push out recurrent weights that would otherwise stay.
+    room = target.l2_bytes - sum(matrix.size for matrix in layout.cells[0].stages)
+    return min(max(room // 4 // gate_row_bytes, 48), 96) if room > 0 else 96
 
 
-def reads_in_place(target: Target, steps: int, batch: int) -> bool:
+def reads_in_place(mr: int, steps: int, batch: int) -> bool:
     """Whether a call reads its weights so few times that packing them would not pay."""
-    return steps * ceil_div(batch, len(target.tiles)) <= _READS_PER_PACKING
+    return steps * ceil_div(batch, mr) <= _READS_PER_PACKING
 
 
 def kc(target: Target, matrix: PackedMatrix) -> int:

@@ -157,7 +157,7 @@ class RnnDesc:
             raise TypeError(f"quantization: expected a Quantization, found {scheme!r}")
         cell = self.cell
         lstm = type(cell) is Lstm and not cell.proj_size
-        gru = type(cell) is Gru and not (cell.linear_before_reset or cell.attention)
+        gru = type(cell) is Gru and not (cell.linear_before_reset or program.side_inputs)
         if not (lstm or gru) or self.skip_input:
             raise ValueError(
                 "quantization: expected an LSTM without projection or a classic GRU, with input "
@@ -264,8 +264,7 @@ def _structure(program: Program) -> tuple[object, ...]:
 def _signature(program: Program) -> tuple[object, ...]:
     """What decides the weights and the arguments of a call."""
     matrices = tuple(program.recurrent_gates), program.heads, program.projection_size
-    inputs = (program.find_part(kind) is None for kind in ("attention", "x"))
-    return matrices, program.n_bias, program.vectors, *inputs
+    return matrices, program.n_bias, program.vectors, program.side_inputs, program.find_part("x") is None
 
 
 def programs_of(desc: RnnDesc, training: bool = False) -> tuple[Program, ...]:

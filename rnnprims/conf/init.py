@@ -2,23 +2,11 @@
 
 from dataclasses import replace
 
-from rnnprims.conf import blocking
 from rnnprims.conf.desc import RnnDesc, has_integer_weights
 from rnnprims.conf.layout import lay_out_weights, round_up
 from rnnprims.conf.regions import regions_of
 from rnnprims.conf.rnn import RnnConf, get_good_ld, has_bf16_products
 from rnnprims.conf.target import Target
-
-
-def for_one_pass(conf: RnnConf) -> RnnConf:
-    """For weights that are packed for a single call. Their matrices must have k as the last axis
-    in memory, and outlive the call: a short pass reads them where they lie."""
-    layout = conf.weights_layout
-    is_plain = layout.cells[0].stages[0].dtype == "float32" and not layout.is_narrow
-    is_short = blocking.reads_in_place(conf.target, conf.n_iter, conf.mb)
-    if is_plain and is_short and layout.program.heads == 1:
-        layout = lay_out_weights(conf.desc, layout.engine, layout.training, in_place=True)
-    return replace(conf, weights_layout=layout.for_one_pass(not conf.is_fwd))
 
 
 def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu") -> RnnConf:
@@ -39,7 +27,6 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
         inputs += [part.columns // 2 for part in layout.parts]
     elif bf16 or has_integer_weights(desc):
         inputs += [desc.state_size, desc.hidden_size]
-    chunk = blocking.chunk_steps(desc, target, layout, gates_ld * item)
     conf = RnnConf(
         desc=desc,
         target=target,
@@ -61,8 +48,6 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
         c_states_ws_ld=get_good_ld(c_width, item) if c_width else 0,
         layer_ws_ld=get_good_ld(desc.output_size if joins else n_dir * desc.state_size, item),
         input_ws_ld=get_good_ld(max(inputs), item),
-        chunk_steps=chunk,
-        merge_gemm_layer=backward or chunk > 1,
         stack_layers=1 if training or joins else desc.num_layers,
         regions={},
     )

@@ -1,20 +1,39 @@
 """A conf as the records that the CPU's executors read. `planner` fills them in.
 
+A plan serves every T and N, and is plain data: it holds no address, and names kernels by number.
 Offsets and strides are in bytes. A *panel* and a *block* are as `layout` defines them.
 """
 
-from rnnprims.runtime.records import NULL, Constants, Function, Record, Table
+from rnnprims.conf.extents import Limits
+from rnnprims.runtime.records import NULL, Constants, KernelNumber, Pointer, Relocatable, Table
 
+MAX_REGIONS = 16
 FROM_H, FROM_INPUT, FROM_ONES = -1, -2, -3  # operands that do not lie in the gate row
 IN_VECTOR_SUMS = -1  # a part that does not lie in the row of gate gradients
 
 
-class MicroKernel(Record):
-    function: Function
+class RegionSize(Relocatable):
+    """`coefficient` bytes for each row of an extent."""
+
+    in_workspace: int
+    extent: int  # its index in `Extents`
+    coefficient: int
+
+
+class Slice(Relocatable):
+    """Of a region. It starts `coefficient` bytes in for each row of the region's extent."""
+
+    region: int
+    extent: int
+    coefficient: int
+
+
+class MicroKernel(Relocatable):
+    function: KernelNumber
     nr: int  # in panels
 
 
-class Window(Record):
+class Window(Relocatable):
     """The range of K of one panel of block-diagonal weights."""
 
     first_panel: int  # those that have this same range
@@ -23,7 +42,7 @@ class Window(Record):
     k: int
 
 
-class Gemm(Record):
+class Gemm(Relocatable):
     """C = C_in + A B, where B is packed."""
 
     b: int  # offset in the packed weights
@@ -39,11 +58,12 @@ class Gemm(Record):
     kc_b_bytes: int  # the same in a panel
     a_step: int = 0  # these two are as in `MicroTile`
     a_ahead: int = 0
-    convert: Function = NULL  # makes a row of A from float32. Null if it serves as it is
-    windows: Table[Window] = NULL  # by panel. Null if B is dense
+    convert: KernelNumber = NULL  # makes a row of A from float32. 0 if it serves as it is
+    has_windows: int = 0
+    windows: Table[Window] = NULL  # by panel, unless B is dense
 
 
-class InputPart(Record):
+class InputPart(Relocatable):
     """A part of the gate row that the layer GEMM fills."""
 
     panel: int  # its first
@@ -51,11 +71,11 @@ class InputPart(Record):
     blocks: int
 
 
-class StagePlan(Record):
+class StagePlan(Relocatable):
     """gate row[target] += operand @ weights, and then the postgemm."""
 
     gemm: Gemm  # in a backward plan, with the transposed weights. It may have no panels
-    postgemm: Function
+    postgemm: KernelNumber
     has_means: int  # so the postgemm takes whole rows
     operand: int  # offset in the gate row, or FROM_H
     target: int
@@ -67,17 +87,18 @@ class StagePlan(Record):
     fused_blocks: int  # blocks at a time, in a step that does its own layer GEMM
 
 
-class Destination(Record):
-    """One gate of a weight's gradient."""
+class GateSource(Relocatable):
+    """A `parameters.Source`, and the second one if the gate is a sum of two."""
 
-    array: int = -1  # among the call's weight gradients, or -1 for none
-    gate: int = 0
+    array: int = -1  # or none
+    start: int = 0
     k_axis: int = -1
     gate_axis: int = -1
     unit_axis: int = -1
+    twin: int = -1  # its array. All else is the same
 
 
-class WeightGemm(Record):
+class WeightGemm(Relocatable):
     """A weight gradient: (a part of the gate gradients).T @ source."""
 
     source: int  # offset in the gate row, FROM_H, FROM_INPUT or FROM_ONES
@@ -86,10 +107,10 @@ class WeightGemm(Record):
     part: int  # offset in the row of gate gradients, or IN_VECTOR_SUMS
     slots: int
     units: int
-    destinations: Table[Destination]  # by slot
+    destinations: Table[GateSource]  # by slot
 
 
-class CellPlan(Record):
+class CellPlan(Relocatable):
     """One layer and direction."""
 
     layer_gemm: Gemm  # in a backward plan, the transpose. K is 0 if the input is skipped
@@ -99,60 +120,115 @@ class CellPlan(Record):
     bias: int  # offsets in the packed weights
     vectors: int
     scalars: Constants
+    direction: int
     reverse: int
     input_size: int
     input_column: int  # in elements
     output_column: int
     adds_output: int
-    gates: int  # offsets in the workspace, which in inference is the scratchpad
-    h: int
-    c: int
-    gathered: int  # offsets in the scratchpad
-    converted: int
-    reset_h: int
-    temporaries: int
+    gates: Slice
+    h: Slice
+    c: Slice
+    gathered: Slice
+    converted: Slice
+    reset_h: Slice
+    temporaries: Slice
     # Backward only.
-    diff_states: int
-    row_index: int
-    diff_gates: int  # offset in a layer's gate gradients
-    vector_sums: int  # offsets in `diff_vectors`
+    diff_states: Slice
+    row_index: Slice
+    vector_sums: int  # for each row of the batch, the bytes before these two in `diff_vectors`
     vector_run: int
     weight_gemms: Table[WeightGemm]
     n_weight_gemms: int
     reads_h: int  # see `Program`
 
 
-class Ring(Record):
-    """States by step: those that enter step s are in slot `s & mask`."""
-
-    mask: int
-    slot_stride: int
-    row_stride: int
-
-
-class LayerBuffers(Record):
+class LayerBuffers(Relocatable):
     """Sequences between layers: the output of layer l is in buffer `l % count`."""
 
-    offset: int
+    first: Slice
     count: int
-    stride: int
-    step_stride: int
     row_stride: int
 
 
-class CallerTypes(Record):
-    """Kernels from and to the caller's types, for static int8 and for bfloat16 data. Each is null
+class CallerTypes(Relocatable):
+    """Kernels from and to the caller's types, for static int8 and for bfloat16 data. Each is 0
     where there is nothing to convert."""
 
     scheme: Constants = NULL  # static int8's data scale and shift
-    read_x: Function = NULL  # widens bfloat16. A GEMM that converts its operand reads x itself
-    read_h: Function = NULL
-    write_h: Function = NULL
-    write_y: Function = NULL
-    add_y: Function = NULL
+    read_x: KernelNumber = NULL  # widens bfloat16. A GEMM that converts its operand reads x itself
+    read_h: KernelNumber = NULL
+    write_h: KernelNumber = NULL
+    write_y: KernelNumber = NULL
+    add_y: KernelNumber = NULL
 
 
-class Plan(Record):
+class Piece(Relocatable):
+    """A `Placement`, with its source in place of its name."""
+
+    source: GateSource
+    k: int
+    units: int
+    offset: int
+    k_block: int
+    k_step: int
+    unit_block: int
+    unit_step: int
+    head: int
+    rounds: int  # to bfloat16, from a float32 tile, which `k_step` and `unit_step` describe
+    in_place: int  # what its panels point to, or 0 if they hold the weights
+
+
+TO_COLUMNS, TO_ROWS = 1, 2
+
+
+class Packer(Relocatable):
+    """From a call's parameters to the packed bytes from `start` on."""
+
+    function: KernelNumber  # 0 if the weights come packed
+    start: int
+    size: int
+    pieces: Table[Piece]
+    n_pieces: int
+    biases: Constants  # where each cell's starts. It is zeroed first, since a slot may have none
+    n_biases: int
+    bias_bytes: int
+    copy_tile: KernelNumber
+    transpose_tile: KernelNumber
+    pair_lines: KernelNumber
+
+
+class Costs(Relocatable):
+    """What the choice of a split needs to know of a layer and of the machine."""
+
+    recurrent_bytes: int  # that a step's GEMMs read
+    input_bytes: int  # the same for the layer GEMMs of all cells together
+    gradient_bytes: int  # of a layer's larger matrices. 0 in a forward plan
+    blocks: int  # of units
+    lines: int  # of the gate row's input parts
+    barriers: int  # in a team's step
+    side_by_side: int  # directions that may run at once
+    widens: int  # the weights are narrow, and their products no faster than float32's
+    amx_rows: int  # from so many on, AMX multiplies; or 0
+    vector_bytes: int
+    l1_bytes: int
+    l2_bytes: int
+    cores: int
+
+
+class Plan(Relocatable):
+    grid: KernelNumber  # forward or backward. 0 in a plan that only packs
+    share: KernelNumber  # runs a job on several threads
+    reserve: KernelNumber  # one that is never called, so that its library is compiled now
+    packer: Packer
+    costs: Costs
+    short_mr: int  # if not 0, a call that `reads_in_place` with this MR follows the next plan
+    short: Pointer["Plan"]
+
+    limits: Limits
+    regions: Table[RegionSize]
+    n_regions: int
+
     cells: Table[CellPlan]  # by layer, then by direction
     n_layers: int
     n_directions: int
@@ -165,45 +241,41 @@ class Plan(Record):
     layer_width: int
     batch_first: int
     training: int
+    is_forward: int
 
-    chunk_steps: int
-    merge_gemm_layer: int
     may_fuse_layer_gemm: int  # a step may run it, since every gate belongs to some stage's GEMM
     stack_layers: int
     l1_budget: int  # bytes of one operand that may wait in L1
-    weights_start: int  # the first packed byte that the weights' buffer holds
     part_offsets: Constants
-    attention: int  # offsets in the gate row, or -1
-    x: int
+    side_offsets: Constants  # in the gate row, of each side input
+    n_side_inputs: int
+    x: int  # offsets in the gate row, or -1
     keys: int
     gates_stride: int
     gathered_stride: int
     temporaries_stride: int
-    sorted_rows: int  # offset in the scratchpad
-    h: Ring
-    c: Ring
+    h_stride: int
+    c_stride: int
+    sorted_rows: Slice
     layers: LayerBuffers
 
     dropout_threshold: int  # 0 for no dropout
     dropout_scale: Constants
     caller: CallerTypes
     zeros: Constants  # a row of them, as wide as any other, for backward and for `caller`
-    store_row: Function
-    add_row: Function
-    dropout_row: Function
+    store_row: KernelNumber
+    add_row: KernelNumber
+    dropout_row: KernelNumber
 
     # Backward only.
-    diff_gates: int  # offset in the scratchpad
-    diff_gates_alias: int  # offset in the workspace, or -1: see `has_backward_aliases`
+    diff_gates: Slice
     diff_gates_stride: int
-    diff_gates_layer_stride: int  # when the gate gradients of all layers are kept
-    diff_vectors: int  # offset in the scratchpad
+    diff_vectors: Slice
     diff_vectors_stride: int
-    diff_states: Ring
+    diff_states_stride: int
     diff_layers: LayerBuffers
-    tiles: int  # offset in the scratchpad
-    tiles_stride: int  # between threads
-    pair_lines: Function  # rounds the panels of a tile for bfloat16 products, or is null
-    round_gates: Function  # the same for its A, which AMX takes transposed
+    tiles: Slice
+    pair_lines: KernelNumber  # rounds the panels of a tile for bfloat16 products, or is 0
+    round_gates: KernelNumber  # the same for its A, which AMX takes transposed
     tile_a_stride: int  # from one unit to the next in that A
     tile_gemm: Gemm  # of a weight gradient, whose A is transposed. Each tile sets its sizes

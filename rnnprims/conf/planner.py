@@ -1,74 +1,119 @@
 """Writes a conf out as a `Plan`, which names its kernels for the engine to link."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from rnnprims.cells import dropout
 from rnnprims.conf import blocking, plan
 from rnnprims.conf.desc import INTEGER_DTYPES
-from rnnprims.conf.layout import PackedMatrix, PartLayout, axes_of, ceil_div
-from rnnprims.conf.regions import has_backward_aliases
-from rnnprims.conf.rnn import Region, RnnConf
+from rnnprims.conf.extents import EXTENT
+from rnnprims.conf.layout import (
+    MATRICES,
+    PackedMatrix,
+    PartLayout,
+    WeightsLayout,
+    ceil_div,
+    lay_out_weights,
+)
+from rnnprims.conf.parameters import PLAIN, Parameters, parameters_of
+from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.target import LINE, Target
-from rnnprims.runtime.records import NULL, Symbol
+from rnnprims.runtime.records import NULL, Symbol, blank
 
 
-def plan_of(conf: RnnConf) -> plan.Plan:
+def plan_of(conf: RnnConf, order: str = "") -> plan.Plan:
+    """With an `order` of parameters, each call packs those. Their matrices must then have k as the
+    last axis in memory, since a short call reads them where they lie."""
+    layout = conf.weights_layout
+    whole = _plan(conf, order)
+    is_plain = layout.cells[0].stages[0].dtype == "float32" and not layout.is_narrow
+    if order and is_plain and layout.program.heads == 1:
+        in_place = lay_out_weights(conf.desc, layout.engine, layout.training, in_place=True)
+        whole.short_mr = len(conf.target.tiles)
+        whole.short = _plan(replace(conf, weights_layout=in_place), order)
+    return whole
+
+
+def packing_plan(layout: WeightsLayout, order: str = PLAIN, **others: object) -> plan.Plan:
+    """Without `others`, a plan that does nothing else."""
+    rows = {f"{name}_row": Symbol("rows", name, layout.dtype) for name in ("store", "add")}
+    return blank(
+        plan.Plan, share=Symbol("executor", "share"), itemsize=layout.itemsize,
+        packer=_packer(layout, parameters_of(layout, order)) if order else NULL, **rows, **others,
+    )  # fmt: skip
+
+
+def _plan(conf: RnnConf, order: str) -> plan.Plan:
     desc, layout, regions = conf.desc, conf.weights_layout, conf.regions
-    item, diff_gates, caller = layout.itemsize, regions["diff_gates"], _caller_types(conf)
+    item, caller, parameters = layout.itemsize, _caller_types(conf), parameters_of(layout, order or PLAIN)
     widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc)
     tile = PackedMatrix(0, 0, 0, blocking.GRADIENT_PANEL_BYTES, layout.cells[0].stages[0].dtype)
     on_amx = layout.rounds and conf.target.has_amx
     round_gates = Symbol("quantize", "pair_columns" if on_amx else "pair_lines")
-    return plan.Plan(
-        cells=tuple(_cell(conf, *divmod(i, conf.n_dir)) for i in range(len(layout.cells))),
+    cells = (_cell(conf, parameters, *divmod(i, conf.n_dir)) for i in range(len(layout.cells)))
+    sizes = [
+        plan.RegionSize(
+            in_workspace=region.space == "workspace",
+            extent=EXTENT(region.extent),
+            coefficient=math.prod(region.outer) * region.row_bytes,
+        )
+        for region in regions.values()
+    ]
+    assert len(sizes) <= plan.MAX_REGIONS
+    # A short K does not use AMX, but no new size of layer may compile anything.
+    may_use_amx = conf.target.has_amx and "int8" in (desc.weights_dtype or ())
+    return packing_plan(
+        layout.for_one_pass(not conf.is_fwd),
+        order,
+        grid=Symbol("executor", "forward" if conf.is_fwd else "backward"),
+        costs=costs_of(conf),
+        reserve=Symbol("amx", "gemm_1", "int8") if may_use_amx else NULL,
+        limits=conf.limits,
+        regions=tuple(sizes),
+        n_regions=len(sizes),
+        cells=tuple(cells),
         n_layers=conf.n_layer,
         n_directions=conf.n_dir,
         n_stages=len(layout.program.stages),
         n_states=conf.n_states,
-        itemsize=item,
         state_size=conf.sic,
         hidden_size=conf.dic,
         hidden_bytes=layout.parts[0].blocks * LINE,
         layer_width=conf.layer_width,
         batch_first=desc.batch_first,
         training=conf.is_training,
-        chunk_steps=conf.chunk_steps,
-        merge_gemm_layer=conf.merge_gemm_layer,
+        is_forward=conf.is_fwd,
         may_fuse_layer_gemm=len(layout.program.recurrent_gates) == conf.n_gates,
         stack_layers=conf.stack_layers,
         l1_budget=conf.target.l1_bytes // 2,
-        weights_start=layout.start,
         part_offsets=np.array([part.offset * item for part in layout.parts], np.int64),
-        attention=_offset(conf, layout.program.find_part("attention")),
+        side_offsets=np.array([_offset(conf, p) for p in layout.program.side_parts], np.int64),
+        n_side_inputs=len(layout.program.side_inputs),
         x=_offset(conf, layout.program.find_part("x")),
         keys=_offset(conf, layout.program.find_part("keys")),
         gates_stride=conf.gates_ws_ld * item,
         gathered_stride=conf.input_ws_ld * item,
-        temporaries_stride=regions["temporaries"].stride(2),
-        sorted_rows=regions["sorted_rows"].offset,
-        h=_ring(regions["ws_states"]),
-        c=_ring(regions["ws_c_states"]),
-        layers=_layer_buffers(regions["ws_grid_comp"]),
+        temporaries_stride=regions["temporaries"].row_bytes,
+        h_stride=regions["ws_states"].row_bytes,
+        c_stride=regions["ws_c_states"].row_bytes,
+        sorted_rows=_slice(conf, "sorted_rows"),
+        layers=_layer_buffers(conf, "ws_grid_comp"),
         dropout_threshold=dropout.threshold(desc.dropout) if conf.is_training else 0,
         dropout_scale=_reals(conf, [dropout.scale(desc.dropout)]),
         caller=caller,
         zeros=np.zeros(0 if caller is NULL and conf.is_fwd else widest, desc.dtype),
-        store_row=Symbol("rows", "store", desc.dtype),
-        add_row=Symbol("rows", "add", desc.dtype),
         dropout_row=Symbol("rows", "dropout", desc.dtype),
-        diff_gates=diff_gates.offset,
-        diff_gates_alias=regions["ws_gates"].offset if has_backward_aliases(conf) else -1,
-        diff_gates_stride=diff_gates.stride(1),
-        diff_gates_layer_stride=diff_gates.size,
-        diff_vectors=regions["diff_vectors"].offset,
-        diff_vectors_stride=regions["diff_vectors"].stride(2),
-        diff_states=_ring(regions["ws_diff_states"], 2),  # the third slot is for the output's
-        diff_layers=_layer_buffers(regions["diff_layers"]),
-        tiles=regions["tiles"].offset,
-        tiles_stride=regions["tiles"].stride(0),
+        diff_gates=_slice(conf, "diff_gates"),
+        diff_gates_stride=regions["diff_gates"].row_bytes,
+        diff_vectors=_slice(conf, "diff_vectors"),
+        diff_vectors_stride=regions["diff_vectors"].row_bytes,
+        diff_states_stride=regions["ws_diff_states"].row_bytes,
+        diff_layers=_layer_buffers(conf, "diff_layers"),
+        tiles=_slice(conf, "tiles"),
         pair_lines=Symbol("quantize", "pair_lines") if layout.rounds else NULL,
         round_gates=round_gates if layout.rounds else NULL,
         tile_a_stride=blocking.GRADIENT_ROW_BYTES if on_amx else item,
@@ -86,15 +131,79 @@ def _offset(conf: RnnConf, part: int | None) -> int:
     return plan.FROM_H if part is None else layout.parts[part].offset * layout.itemsize
 
 
-def _ring(states: Region, slots: int = 0) -> plan.Ring:
-    mask = -1 if states.space == "workspace" else (slots or states.shape[2]) - 1
-    return plan.Ring(mask=mask, slot_stride=states.stride(2), row_stride=states.stride(3))
+def _slice(conf: RnnConf, name: str, *index: int) -> plan.Slice:
+    """At this index of the region's outer axes. One beyond an axis goes round."""
+    region, arrays = conf.regions[name], 0
+    for size, position in itertools.zip_longest(region.outer, index, fillvalue=0):
+        arrays = arrays * size + position % max(size, 1)
+    number, extent = [*conf.regions].index(name), EXTENT(region.extent)
+    return plan.Slice(region=number, extent=extent, coefficient=arrays * region.row_bytes)
 
 
-def _layer_buffers(region: Region) -> plan.LayerBuffers:
-    layer, step, row = map(region.stride, range(3))
+def _layer_buffers(conf: RnnConf, name: str) -> plan.LayerBuffers:
+    region = conf.regions[name]
     return plan.LayerBuffers(
-        offset=region.offset, count=region.shape[0], stride=layer, step_stride=step, row_stride=row
+        first=_slice(conf, name), count=region.outer[0], row_stride=region.row_bytes
+    )
+
+
+def costs_of(conf: RnnConf) -> plan.Costs:
+    layout, target, cells = conf.weights_layout, conf.target, conf.weights_layout.cells
+    inputs = sum(cell.layer.streamed for cell in cells if cell.layer)
+    recurrent = sum(matrix.streamed for matrix in cells[0].stages)
+    narrow = set(conf.desc.weights_dtype or ()) - {"int16"}
+    return plan.Costs(
+        recurrent_bytes=recurrent,
+        input_bytes=inputs,
+        gradient_bytes=0 if conf.is_fwd else max(inputs // conf.n_layer, recurrent * conf.n_dir),
+        blocks=layout.parts[0].blocks,
+        lines=layout.input_columns // layout.block,
+        barriers=sum(1 + conf.converts_operands + s.has_means for s in layout.program.stages),
+        # Forward, the second direction of a sum adds to what the first one wrote.
+        side_by_side=1 if conf.exec_dir == "bi_sum" and conf.is_fwd else conf.n_dir,
+        widens=bool(narrow) and not conf.has_bf16_products,
+        amx_rows=blocking.rows_on_amx(target, cells[0].stages[0], conf.has_bf16_products).start,
+        vector_bytes=target.vector_bytes,
+        l1_bytes=target.l1_bytes,
+        l2_bytes=target.l2_bytes,
+        cores=target.cores,
+    )
+
+
+def _gate_source(parameters: Parameters, cell: int, name: str, gate: int | None) -> plan.GateSource:
+    if gate is None:
+        return plan.GateSource()
+    first, *twin = parameters.sources(cell, name, gate)
+    return plan.GateSource(**first._asdict(), twin=twin[0].array if twin else -1)
+
+
+def _packer(layout: WeightsLayout, parameters: Parameters) -> plan.Packer:
+    pieces, biases = [], [] if layout.start else [cell.bias for cell in layout.cells]
+    for cell in range(len(layout.cells)):
+        for name, gate, k, units, offset, *strides, head in layout.placements(cell):
+            is_transposed = offset >= layout.forward_span(-1).stop
+            in_place = plan.TO_ROWS if is_transposed else plan.TO_COLUMNS
+            # The two k of a bfloat16 pair lie 2 bytes apart, but a line apart in the float32 tile.
+            k_block, k_step, unit_block, unit_step = (LINE if s == 2 else s for s in strides)
+            pieces += [plan.Piece(
+                source=_gate_source(parameters, cell, name, gate), k=k, units=units,
+                offset=offset, k_block=k_block, k_step=k_step,
+                unit_block=unit_block, unit_step=unit_step, head=head,
+                rounds=name in MATRICES and layout.rounds,
+                in_place=in_place if name in MATRICES and layout.is_in_place else 0,
+            )]  # fmt: skip
+    return plan.Packer(
+        function=Symbol("executor", "pack"),
+        start=layout.start,
+        size=layout.size - layout.start,
+        pieces=tuple(pieces),
+        n_pieces=len(pieces),
+        biases=np.array(biases, np.int64),
+        n_biases=len(biases),
+        bias_bytes=layout.cells[0].vectors - layout.cells[0].bias,
+        copy_tile=Symbol("rows", "copy_tile", layout.dtype),
+        transpose_tile=Symbol("rows", "transpose_tile", layout.dtype),
+        pair_lines=Symbol("quantize", "pair_lines") if layout.rounds else NULL,
     )
 
 
@@ -147,6 +256,7 @@ def _gemm(
         kc_a_bytes=kc * _a_itemsize(conf, b, product),
         kc_b_bytes=kc * b.row_bytes,
         convert=convert if b.k else NULL,
+        has_windows=bool(b.head),
         windows=windows,
     )
 
@@ -201,22 +311,13 @@ def _input_parts(conf: RnnConf) -> dict[tuple[int, ...], plan.InputPart]:
     }
 
 
-def _cell(conf: RnnConf, layer: int, direction: int) -> plan.CellPlan:
-    layout, regions, program = conf.weights_layout, conf.regions, conf.programs[direction]
+def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> plan.CellPlan:
+    layout, program = conf.weights_layout, conf.programs[direction]
     packed, wiring = layout.cells[layer * conf.n_dir + direction], conf.wiring(layer, direction)
     matrix = packed.layer if conf.is_fwd else packed.layer_t
     skipped = PackedMatrix(0, 0, layout.input_columns // layout.block, 0, layout.dtype)
-    inputs, sums = _input_parts(conf).values(), regions["diff_vectors"]
-    weight_gemms = () if conf.is_fwd else tuple(_weight_gemms(conf, layer, direction))
-
-    def by_cell(name: str) -> int:
-        region = regions[name]
-        start = region.offset + layer % max(region.shape[0], 1) * region.stride(0)
-        return start + direction * region.stride(1)
-
-    def by_direction(name: str) -> int:
-        return regions[name].offset + direction * regions[name].stride(0)
-
+    inputs, sums = _input_parts(conf).values(), conf.regions["diff_vectors"].row_bytes
+    gemms = () if conf.is_fwd else tuple(_weight_gemms(conf, parameters, layer, direction))
     return plan.CellPlan(
         layer_gemm=_gemm(conf, matrix or skipped, reads_x=layer == 0 and conf.is_fwd),
         inputs=tuple(inputs),
@@ -225,23 +326,23 @@ def _cell(conf: RnnConf, layer: int, direction: int) -> plan.CellPlan:
         bias=packed.bias,
         vectors=packed.vectors,
         scalars=_reals(conf, program.scalars),
+        direction=direction,
         reverse=conf.is_reverse(direction),
         input_size=conf.desc.layer_input_size(layer),
         **wiring._asdict(),
-        gates=by_cell("ws_gates"),
-        h=by_cell("ws_states"),
-        c=by_cell("ws_c_states"),
-        gathered=by_direction("ws_cell_comp"),
-        converted=by_cell("codes"),
-        reset_h=by_cell("reset_states"),
-        temporaries=by_cell("temporaries"),
-        diff_states=by_cell("ws_diff_states"),
-        row_index=by_direction("row_index"),
-        diff_gates=direction * regions["diff_gates"].stride(0),
-        vector_sums=layer * sums.stride(0) + direction * sums.stride(1),
-        vector_run=conf.n_layer * sums.stride(0) + direction * sums.stride(1),
-        weight_gemms=weight_gemms,
-        n_weight_gemms=len(weight_gemms),
+        gates=_slice(conf, "ws_gates", layer, direction),
+        h=_slice(conf, "ws_states", layer, direction),
+        c=_slice(conf, "ws_c_states", layer, direction),
+        gathered=_slice(conf, "ws_cell_comp", direction),
+        converted=_slice(conf, "codes", layer, direction),
+        reset_h=_slice(conf, "reset_states", layer, direction),
+        temporaries=_slice(conf, "temporaries", layer, direction),
+        diff_states=_slice(conf, "ws_diff_states", layer, direction),
+        row_index=_slice(conf, "row_index", direction),
+        vector_sums=(layer * conf.n_dir + direction) * sums,
+        vector_run=(conf.n_layer * conf.n_dir + direction) * sums,
+        weight_gemms=gemms,
+        n_weight_gemms=len(gemms),
         reads_h=program.reads_h,
     )
 
@@ -267,16 +368,11 @@ def _stages(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.StagePla
         )
 
 
-def _weight_gemms(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.WeightGemm]:
-    """Gradient arrays are numbered through all cells, each cell's in its plain weights' order."""
+def _weight_gemms(
+    conf: RnnConf, parameters: Parameters, layer: int, direction: int
+) -> Iterator[plan.WeightGemm]:
     layout, cell = conf.weights_layout, layer * conf.n_dir + direction
-    shapes, first = dict(layout.shapes[cell]), sum(map(len, layout.shapes[:cell]))
-
-    def destination(name: str, gate: int | None) -> plan.Destination:
-        if gate is None:
-            return plan.Destination()
-        array, (k, gates, units) = first + [*shapes].index(name), axes_of(name, len(shapes[name]))
-        return plan.Destination(array=array, gate=gate, k_axis=k, gate_axis=gates, unit_axis=units)
+    shapes = dict(layout.shapes[cell])
 
     def gemm(
         source: int, width: int, part: PartLayout, slots: Iterable, heads: int = 1
@@ -289,7 +385,7 @@ def _weight_gemms(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.We
             part=plan.IN_VECTOR_SUMS if is_summed else part.offset * layout.itemsize,
             slots=part.part.slots,
             units=part.units,
-            destinations=tuple(destination(*slot) for slot in slots),
+            destinations=tuple(_gate_source(parameters, cell, *slot) for slot in slots),
         )
 
     for stage, matrix in zip(layout.program.stages, layout.cells[cell].stages, strict=True):

@@ -1,84 +1,105 @@
 """The memory map of both engines: every region of the workspace and the scratchpad."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from rnnprims.cells.sweeps import count_temporaries
 from rnnprims.conf import blocking
 from rnnprims.conf.desc import has_integer_weights
+from rnnprims.conf.extents import next_page
 from rnnprims.conf.layout import round_up
-from rnnprims.conf.rnn import PAGE, Region, RnnConf
+from rnnprims.conf.rnn import Region, RnnConf
 
 COUNTER_BYTES = 128  # on a GPU, a team's barrier has a line of L2 to itself
 SCALE_BYTES = 16  # on a GPU, the room for a quantized row's scale, which keeps rows aligned
 
 _ALIASED_KINDS = {"input", "recurrent", "x", "keys", "vectors"}
 _STATES, _LAYERS = "layer, dir, step, row, unit", "layer, step, row, unit"
+_BY_ROW = "layer, dir, row, unit"
+
+
+class _Rows(NamedTuple):
+    """An extent, and the axes that it stands for in the largest call."""
+
+    extent: str
+    shape: tuple[int, ...]
+
+
+def _rows(conf: RnnConf, extent: str, *shape: int) -> _Rows:
+    return _Rows(extent, shape or (getattr(conf.extents, extent),))
+
+
+def _region(
+    outer: tuple[int, ...], rows: _Rows, width: int, itemsize: int, axes: str,
+    space: str = "scratchpad",
+) -> Region:  # fmt: skip
+    return Region(space, 0, (*outer, *rows.shape, width), itemsize, axes, outer, rows.extent, width)
 
 
 def _scratch(shape: tuple[int, ...], itemsize: int, axes: str) -> Region:
+    """One that only a GPU has, whose conf is made for a size of call."""
     return Region("scratchpad", 0, shape, itemsize, axes)
 
 
 def regions_of(conf: RnnConf) -> dict[str, Region]:
     """In mkl-dnn's order. A region that a pass does not use is empty."""
     layers, n_dir, steps, mb = conf.n_layer, conf.n_dir, conf.n_iter, conf.mb
-    item, chunk, backward = conf.weights_layout.itemsize, conf.chunk_steps, not conf.is_fwd
+    item, backward = conf.weights_layout.itemsize, int(not conf.is_fwd)
     on_gpu = conf.weights_layout.engine == "cuda"
+    batch, chunk, packed = (_rows(conf, extent) for extent in ("batch", "chunk_rows", "rows"))
+    sequence, gate_axes = _rows(conf, "rows", steps, mb), "dir, packed row, gate row"
+    c_cells: tuple[int, ...]
     if conf.is_training:
         # Backward reads the pre-activations, the states and the input of every layer and step.
-        space, gates, outputs = "workspace", (layers, n_dir, steps * mb), layers - 1
-        h = c = (layers, n_dir, steps + 1, mb)
+        space, gate_cells, gate_rows, outputs = "workspace", (layers, n_dir), packed, layers - 1
+        h_cells = c_cells = layers, n_dir
+        h_rows = c_rows = _rows(conf, "state_rows", steps + 1, mb)
     else:
-        # Only one chunk is alive: states go round a ring, whose size is a power of two. A GPU
-        # keeps those of every layer, so that one launch loads or stores them all.
-        space, gates = "scratchpad", (1, n_dir, chunk * mb)
+        # Only one chunk is alive, and states go round a ring. A GPU keeps those of every layer, so
+        # that one launch loads or stores them all.
+        space, gate_cells, gate_rows = "scratchpad", (1, n_dir), chunk
         outputs = min(layers - 1, 2) if conf.stack_layers < layers else 0
-        slots = 2 if on_gpu else max(2, 1 << (chunk - 1).bit_length())
-        held = layers if on_gpu else conf.stack_layers
-        h, c = (held, n_dir, slots, mb), (held, n_dir, 2, mb)
+        h_cells = layers if on_gpu else conf.stack_layers, n_dir
+        h_rows = _rows(conf, "ring_rows", conf.extents.ring_slots, mb)
+        c_cells, c_rows = (*h_cells, 2), batch
     diff_ld = conf.states_ws_ld + conf.c_states_ws_ld
-    diff_states = (backward * layers, n_dir, 2) if on_gpu else (int(backward), n_dir, 3)
-    diff_layers = (backward * min(layers - 1, 2), steps, mb, conf.layer_ws_ld)
-    diff_gates = (backward * n_dir, steps * mb, conf.diff_gates_ws_ld)
+    diff_states = (backward * layers, n_dir, 2) if on_gpu else (backward, n_dir, 3)
+    diff_layers = backward * min(layers - 1, 2)
     # On a GPU, this holds the input of a layer that is not the lowest of its stack.
-    gathers = conf.stack_layers > 1 if on_gpu else not backward
-    gathered = (gathers * n_dir, chunk * mb, conf.input_ws_ld)
+    gathered = n_dir * (conf.stack_layers > 1 if on_gpu else not backward)
     regions = {
-        "ws_gates": Region(
-            space, 0, (*gates, conf.gates_ws_ld), item, "layer, dir, packed row, gate row"
+        "ws_gates": _region(
+            gate_cells, gate_rows, conf.gates_ws_ld, item, f"layer, {gate_axes}", space
         ),
-        "ws_states": Region(space, 0, (*h, conf.states_ws_ld), item, _STATES),
-        "ws_c_states": Region(space, 0, (*c, conf.c_states_ws_ld), item, _STATES),
-        "ws_diff_states": _scratch((*diff_states, mb, diff_ld), item, _STATES),
-        "ws_grid_comp": Region(space, 0, (outputs, steps, mb, conf.layer_ws_ld), item, _LAYERS),
-        "ws_cell_comp": _scratch(gathered, item, "dir, packed row, unit"),
-        "diff_layers": _scratch(diff_layers, item, _LAYERS),
-        "diff_gates": _scratch(diff_gates, item, "dir, packed row, gate row"),
+        "ws_states": _region(h_cells, h_rows, conf.states_ws_ld, item, _STATES, space),
+        "ws_c_states": _region(c_cells, c_rows, conf.c_states_ws_ld, item, _STATES, space),
+        "ws_diff_states": _region(diff_states, batch, diff_ld, item, _STATES),
+        "ws_grid_comp": _region((outputs,), sequence, conf.layer_ws_ld, item, _LAYERS, space),
+        "ws_cell_comp": _region((gathered,), chunk, conf.input_ws_ld, item, "dir, packed row, unit"),
+        "diff_layers": _region((diff_layers,), sequence, conf.layer_ws_ld, item, _LAYERS),
+        "diff_gates": _region((backward * n_dir,), packed, conf.diff_gates_ws_ld, item, gate_axes),
     }
     return placed(regions | (_gpu_regions if on_gpu else _cpu_regions)(conf))
 
 
 def _cpu_regions(conf: RnnConf) -> dict[str, Region]:
-    backward, converts = not conf.is_fwd, conf.converts_operands
-    operands = (conf.stack_layers, converts * conf.n_dir, conf.mb, conf.input_ws_ld)
-    origins = (backward * conf.n_dir, conf.n_iter * conf.mb, 3)
-    lines = max(part.blocks * part.part.slots for part in conf.weights_layout.parts)
-    converted_row = converts * 2 * conf.weights_layout.input_columns
-    tile_bytes = blocking.gradient_scratch(conf.n_iter * conf.mb, lines, converted_row)
-    tiles = (backward * conf.target.cores, tile_bytes)
-    item, by_row = conf.weights_layout.itemsize, (conf.stack_layers, conf.n_dir, conf.mb)
+    backward, item, batch = not conf.is_fwd, conf.weights_layout.itemsize, _rows(conf, "batch")
+    cells, threads = (conf.stack_layers, conf.n_dir), backward * conf.target.cores
+    converted = conf.stack_layers, conf.converts_operands * conf.n_dir
     vectors = sum(p.columns for p in conf.weights_layout.parts if p.part.kind == "vectors")
     # The gradients of the vectors are summed as the steps go: first over a run of steps, in the
     # rows that follow the last layer's, and then those runs.
-    sums = (backward * (conf.n_layer + 1), conf.n_dir, conf.mb, vectors)
+    sums = backward * (conf.n_layer + 1), conf.n_dir
+    origins = (backward * conf.n_dir,), _rows(conf, "rows"), 3, 8, "dir, packed row, (t, row, h)"
+    tiles = (threads, conf.extents.tile_bytes), 1, "thread, byte", (threads,), "tile_bytes", 1
     return {
-        "codes": _scratch(operands, item, "layer, dir, row, unit"),
-        "reset_states": _scratch((*by_row, conf.states_ws_ld), item, "layer, dir, row, unit"),
-        "temporaries": _scratch((*by_row, _temporaries(conf)), item, "layer, dir, row, unit"),
-        "diff_vectors": _scratch(sums, item, "layer, dir, row, unit"),
-        "row_index": _scratch(origins, 8, "dir, packed row, (t, row, h)"),
-        "tiles": _scratch(tiles, 1, "thread, byte"),
-        "sorted_rows": _scratch((conf.mb, 2), 8, "rank, (row, length)"),
+        "codes": _region(converted, batch, conf.input_ws_ld, item, _BY_ROW),
+        "reset_states": _region(cells, batch, conf.states_ws_ld, item, _BY_ROW),
+        "temporaries": _region(cells, batch, _temporaries(conf), item, _BY_ROW),
+        "diff_vectors": _region(sums, batch, vectors, item, _BY_ROW),
+        "row_index": _region(*origins),
+        "tiles": Region("scratchpad", 0, *tiles),
+        "sorted_rows": _region((), batch, 2, 8, "rank, (row, length)"),
     }
 
 
@@ -124,7 +145,7 @@ def placed(regions: Mapping[str, Region]) -> dict[str, Region]:
     """The regions one after another in their spaces, each on a new page."""
     result, ends = {}, {"workspace": 0, "scratchpad": 0}
     for name, region in regions.items():
-        result[name] = region._replace(offset=round_up(ends[region.space], PAGE))
+        result[name] = region._replace(offset=next_page(ends[region.space]))
         ends[region.space] = result[name].offset + region.size
     return result
 

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rnnprims.cells.program import Program
+from rnnprims.conf import blocking
 from rnnprims.conf.desc import RnnDesc, has_integer_weights, programs_of
+from rnnprims.conf.extents import PAGE, Extents, Limits, set_extents
 from rnnprims.conf.layout import WeightsLayout, round_up
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE, Target
 from rnnprims.runtime import options
+from rnnprims.runtime.lazy import lazy
+from rnnprims.runtime.records import blank
 
-PAGE = 4096
 PROP_KINDS = ("forward_inference", "forward_training", "backward")
 
 
@@ -39,13 +42,23 @@ def can_use_amx(desc: RnnDesc) -> bool:
 
 
 class Region(NamedTuple):
-    """A C-ordered array in the workspace or the scratchpad, at a page-aligned byte offset."""
+    """A C-ordered array in the workspace or the scratchpad, at a page-aligned byte offset.
+
+    For any T and N it is `outer` arrays, each of `extent` rows of `width` elements.
+    """
 
     space: str  # "workspace" or "scratchpad"
     offset: int
     shape: tuple[int, ...]
     itemsize: int
     axes: str
+    outer: tuple[int, ...] = ()
+    extent: str = "one"  # a field of `Extents`
+    width: int = 0
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.itemsize
 
     @property
     def size(self) -> int:
@@ -120,8 +133,6 @@ class RnnConf:
     layer_ws_ld: int
     input_ws_ld: int
 
-    chunk_steps: int
-    merge_gemm_layer: bool
     stack_layers: int
     regions: dict[str, Region]
 
@@ -130,6 +141,9 @@ class RnnConf:
     use_workspace = property(lambda self: self.is_training)
     workspace_size = property(lambda self: self._end("workspace"))
     scratchpad_size = property(lambda self: self._end("scratchpad"))
+    chunk_steps = property(lambda self: self.extents.chunk_steps)
+    merge_gemm_layer = property(lambda self: not self.is_fwd or self.chunk_steps > 1)
+    prop_kind = property(lambda self: PROP_KINDS[self.is_training + (not self.is_fwd)])
     merge_gemm_iter = property(lambda self: not self.is_fwd)
     is_lbr = property(lambda self: self.weights_layout.program.find_part("recurrent") is not None)
     n_gates = property(lambda self: self.weights_layout.program.n_gates)
@@ -160,6 +174,19 @@ class RnnConf:
     def programs(self) -> tuple[Program, ...]:
         """The traced cell of each direction."""
         return programs_of(self.desc, self.is_training)
+
+    @property
+    def limits(self) -> Limits:
+        """What decides the regions' extents in a call of any size."""
+        layout, converts = self.weights_layout, self.converts_operands
+        return blocking.limits(self.desc, layout, self.target, self.gates_ws_ld * layout.itemsize, converts)
+
+    @lazy
+    def extents(self) -> Extents:
+        """Those of the largest call."""
+        extents = blank(Extents)
+        set_extents(extents, self.limits, self.n_iter, self.mb, self.n_iter * self.mb)
+        return extents
 
     def _end(self, space: str) -> int:
         ends = (r.offset + r.size for r in self.regions.values() if r.space == space)

@@ -1,12 +1,26 @@
-"""A call's arguments as compiled code has them, and their check against the signature."""
+"""A call's arguments as compiled code has them, and their check against the ports."""
+
+import collections
 
 import numpy as np
 
-from rnnprims.conf.signature import POSITION, Signature
-from rnnprims.conf.usage import BUFFER, FINITE, OPAQUE, REQUIRED, STRIDED, WRITTEN
-from rnnprims.cpu.codegen.intrinsics import address_of, half_word, table_at, word
-from rnnprims.cpu.jit import jit
-from rnnprims.runtime.records import NULL, Constants, Pointer, Record, Table, Trailing
+from rnnprims.conf.ports import (
+    ABSENT,
+    BUFFER,
+    COLUMN,
+    FINITE,
+    NARROW,
+    OPAQUE,
+    POSITION,
+    REQUIRED,
+    STRIDED,
+    WRITTEN,
+    Arguments,
+    Ports,
+)
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import address_of, half_word, table_at, word
+from rnnprims.runtime.records import Constants, Pointer, Record, Table, Trailing, layout_of
 
 MAX_RANK = 4
 BFLOAT16_CODE = ord("E") << 8 | 2  # its kind is that of any bytes, so its character stands in
@@ -16,6 +30,9 @@ _FLOAT32_EXPONENT = 0x7F800000
 
 def dtype_code(dtype: np.dtype) -> int:
     return BFLOAT16_CODE if dtype.char == "E" else ord(dtype.kind) << 8 | dtype.itemsize
+
+
+INT32_CODE = dtype_code(np.dtype(np.int32))
 
 
 class Axis(Record):
@@ -36,50 +53,85 @@ class Tensor(Record):
 
 
 class ExecArgs(Record):
-    """`Arguments`, field by field. What is absent is null."""
+    """`Arguments`, role by role. What is absent is null."""
 
-    weights: Pointer[Tensor]
     x: Pointer[Tensor]
+    weights: Pointer[Tensor]
     y: Pointer[Tensor]
     state: Table[Tensor]
     state_out: Table[Tensor]
-    lengths: Pointer[Tensor] = NULL
-    attention: Pointer[Tensor] = NULL
+    lengths: Pointer[Tensor]
+    side_inputs: Table[Tensor]
+    batch_sizes: Pointer[Tensor]
+    resets: Pointer[Tensor]
+    mask: Pointer[Tensor]
+    parameters: Table[Tensor]
     scratchpad: Pointer[Tensor]
-    workspace: Pointer[Tensor] = NULL
-    receipt: Pointer[Tensor] = NULL
-    dx: Pointer[Tensor] = NULL
-    diff_gates: Pointer[Tensor] = NULL
-    diff_weights: Table[Tensor] = NULL
+    workspace: Pointer[Tensor]
+    receipt: Pointer[Tensor]
+    dy: Pointer[Tensor]
+    dstate_out: Table[Tensor]
+    gates: Pointer[Tensor]
+    dx: Pointer[Tensor]
+    dstate: Table[Tensor]
+    dside_inputs: Table[Tensor]
+    dparameters: Table[Tensor]
+    gates_out: Pointer[Tensor]
 
 
-class _Form(Record):
-    alignment = 16 + 8 * MAX_RANK  # the shape follows
-
-    dtype: int
-    rank: int  # -1 if no array has this form
+assert (*layout_of(ExecArgs)[0],) == Arguments._fields
 
 
-class Expected(Record):
-    """A `ArgumentSpec`, as tensor `index` of the `count` in a field of `ExecArgs`."""
+class CallSizes(Record):
+    """As `ports.Sizes`."""
 
-    field: int
+    steps: int
+    batch: int
+    rows: int
+    workspace: int
+    scratchpad: int
+
+
+class PortSpec(Record):
+    """A `Port`. Its `axes` go on in the words that follow."""
+
+    alignment = 8 * (6 + MAX_RANK)
+
+    role: int
     index: int
-    count: int
+    count: int  # of its role's tuple, or 0 for a bare array
     usage: int
-    first: _Form
-    second: _Form
+    dtype: int
+    rank: int
 
 
-def expected_table(signature: Signature) -> Constants:
-    rows = []
-    for field, specs in enumerate(signature.values()):
-        for index, (_, usage, forms) in enumerate(specs):
-            rows.append([field, index, len(specs), usage])
-            for dtype, shape in forms:
-                rows[-1] += dtype_code(dtype), len(shape), *shape, *[0] * (MAX_RANK - len(shape))
-            rows[-1] += [-1] * (2 + MAX_RANK) * (2 - len(forms))
+def port_table(forms: list[Ports]) -> Constants:
+    """Of `PortSpec`, form after form."""
+    counts = collections.Counter(port.role for port in forms[0] if port.index is not None)
+    rows = [
+        (POSITION(role), index or 0, counts[role], usage, dtype_code(dtype), len(axes), *axes)
+        + (0,) * (MAX_RANK - len(axes))
+        for ports in forms
+        for role, _, dtype, axes, usage, index in ports
+    ]
     return np.array(rows, np.int64)
+
+
+@jit
+def axis_of(port: PortSpec, index: int) -> int:
+    return word(port, 6 + index)
+
+
+@jit
+def size_along(port: PortSpec, index: int, sizes: CallSizes) -> int:
+    axis = axis_of(port, index)
+    return axis if axis >= 0 else word(sizes, -1 - axis)
+
+
+@jit
+def tensor_of(args: ExecArgs, port: PortSpec) -> Tensor:
+    """Of a role that is present."""
+    return table_at(Tensor, word(args, port.role))[port.index]
 
 
 @jit
@@ -98,15 +150,34 @@ def stride_of(tensor: Tensor, axis: int) -> int:
 
 
 @jit
-def _has_form(tensor: Tensor, form: _Form) -> bool:
-    fits = tensor.dtype == form.dtype and tensor.rank == form.rank
-    for axis in range(form.rank if fits else 0):
-        fits &= tensor.axes[axis].size == word(form, 2 + axis)
+def shape_like(tensor: Tensor, port: PortSpec, sizes: CallSizes) -> int:
+    """Describes an array in C order that the port would take, but for its data. Gives its bytes."""
+    tensor.dtype, tensor.rank, tensor.writable, size = port.dtype, port.rank, 1, port.dtype & 0xFF
+    for index in range(port.rank - 1, -1, -1):
+        axis = tensor.axes[index]
+        axis.size, axis.stride = size_along(port, index, sizes), size
+        size *= axis.size
+    return size
+
+
+@jit
+def _has_form(tensor: Tensor, port: PortSpec, sizes: CallSizes) -> bool:
+    if tensor.dtype != port.dtype and not (port.usage & NARROW and tensor.dtype == INT32_CODE):
+        return False
+    is_column = port.usage & COLUMN and tensor.rank == port.rank + 1
+    if tensor.rank != port.rank and not (is_column and tensor.axes[port.rank].size == 1):
+        return False
+    fits = True
+    for index in range(port.rank):
+        fits &= tensor.axes[index].size == size_along(port, index, sizes)
     return fits
 
 
 @jit
-def is_acceptable(tensor: Tensor, expected: Expected) -> bool:
+def is_acceptable(args: ExecArgs, port: PortSpec, sizes: CallSizes) -> bool:
+    if not word(args, port.role):
+        return not port.usage & REQUIRED
+    tensor = tensor_of(args, port)
     size, in_c_order = itemsize_of(tensor), True
     begin, end = tensor.data, tensor.data + size
     for index in range(tensor.rank - 1, -1, -1):
@@ -115,43 +186,28 @@ def is_acceptable(tensor: Tensor, expected: Expected) -> bool:
         size, span = size * axis.size, (axis.size - 1) * axis.stride
         begin, end = begin + min(span, 0), end + max(span, 0)
     tensor.begin, tensor.end = begin if size else 0, end if size else 0
-    if expected.usage & BUFFER:
-        fits = size >= word(expected.first, 2)
+    if port.usage & BUFFER:
+        fits = size >= size_along(port, 0, sizes)
     else:
-        fits = _has_form(tensor, expected.first) or _has_form(tensor, expected.second)
-    fits &= in_c_order or size == 0 or expected.usage & STRIDED != 0
-    fits &= tensor.writable != 0 or expected.usage & WRITTEN == 0
-    if fits and expected.usage & FINITE and itemsize_of(tensor) == 4:
+        fits = _has_form(tensor, port, sizes) and not port.usage & ABSENT
+    fits &= in_c_order or size == 0 or port.usage & STRIDED != 0
+    fits &= tensor.writable != 0 or port.usage & WRITTEN == 0
+    if fits and port.usage & FINITE and itemsize_of(tensor) == 4:
         for index in range(size // 4):
             fits &= half_word(tensor.data, index) & _FLOAT32_EXPONENT != _FLOAT32_EXPONENT
     return fits
 
 
 @jit
-def _overlaps(args: ExecArgs, output: Expected, other: Expected) -> bool:
+def overlaps_another(args: ExecArgs, ports: Table[PortSpec], count: int, index: int) -> bool:
     """By their bounds. A final state may replace the initial one."""
-    ours = table_at(Tensor, word(args, output.field))[output.index]
-    theirs = table_at(Tensor, word(args, other.field))[other.index]
-    replaces = output.field == _STATE_OUT and other.field == _STATE and output.index == other.index
-    if replaces and ours.data == theirs.data:
-        return False
-    return ours.begin < theirs.end and theirs.begin < ours.end
-
-
-@jit
-def check(args: ExecArgs, table: Table[Expected], count: int, overlaps: int) -> int:
-    """0, or 1 plus the position of a field that is not as expected."""
-    for index in range(count):
-        expected, tensors = table[index], word(args, table[index].field)
-        if tensors:
-            if not is_acceptable(table_at(Tensor, tensors)[expected.index], expected):
-                return 1 + expected.field
-        elif expected.usage & REQUIRED:
-            return 1 + expected.field
-    for index in range(count if overlaps else 0):
-        output = table[index]
-        for other in range(count if output.usage & WRITTEN and word(args, output.field) else 0):
-            is_searched = word(args, table[other].field) and not table[other].usage & OPAQUE
-            if is_searched and other != index and _overlaps(args, output, table[other]):
-                return 1 + output.field
-    return 0
+    output, ours = ports[index], tensor_of(args, ports[index])
+    for position in range(count):
+        other = ports[position]
+        if position != index and word(args, other.role) and not other.usage & OPAQUE:
+            theirs, is_state = tensor_of(args, other), output.role == _STATE_OUT
+            replaces = is_state and other.role == _STATE and output.index == other.index
+            is_apart = ours.begin >= theirs.end or theirs.begin >= ours.end
+            if not (is_apart or (replaces and ours.data == theirs.data)):
+                return True
+    return False

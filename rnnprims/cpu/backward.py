@@ -17,7 +17,7 @@ from rnnprims.cpu.cell import (
     postgemm_by_rows,
     reset_rows,
 )
-from rnnprims.cpu.codegen.intrinsics import (
+from rnnprims.jit.intrinsics import (
     address_of,
     call,
     copy_bytes,
@@ -26,12 +26,11 @@ from rnnprims.cpu.codegen.intrinsics import (
     zero_bytes,
 )
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_iter_gemm
-from rnnprims.cpu.input_gradient import input_gradient, sum_attention
-from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, drop_out, row_of, view_argument, view_layer, zero_padding
+from rnnprims.cpu.input_gradient import input_gradient, sum_side_inputs
+from rnnprims.jit.executors import jit
+from rnnprims.cpu.job import Job, address, drop_out, kernel, row_of, run_task, view_argument, view_layer, zero_padding
 from rnnprims.cpu.packed_rows import diff_gate_row, index_rows
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
-from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.cpu.weight_gradient import weight_gradients
 from rnnprims.runtime.records import Pointer, Record
@@ -54,26 +53,27 @@ class _PendingGemm(Record):
 
 @jit
 def backward(job: Job) -> None:
-    """The data pass if there is a dy, and the weights pass if there are weight gradients."""
-    plan, args, kept = job.plan, job.args, data_of(job.args.diff_gates)
-    job.diff_vectors = job.scratchpad + plan.diff_vectors
-    if kept == args.workspace.data:  # the caller lets the gate gradients replace the gate rows
-        kept = job.workspace + plan.diff_gates_alias
-    elif kept:
-        job.diff_vectors = kept + plan.n_layers * plan.diff_gates_layer_stride
+    """The data pass, unless the gate gradients are given; and the weights pass, if it is wanted."""
+    plan, args, kept = job.plan, job.args, data_of(job.args.gates) or data_of(job.args.gates_out)
+    job.diff_vectors = address(job, plan.diff_vectors)
+    layer_bytes = plan.n_directions * job.extents.rows * plan.diff_gates_stride
+    if kept:
+        job.diff_vectors = kept + plan.n_layers * layer_bytes
+    elif job.overwrites:  # the gate gradients replace the gate rows
+        kept = address(job, plan.cells[0].gates)
     index_rows(job)
-    if address_of(args.attention):
-        zero_bytes(args.attention.data, job.steps * job.batch * plan.itemsize)
+    if address_of(args.dside_inputs):
+        for side in range(plan.n_side_inputs):
+            zero_bytes(args.dside_inputs[side].data, job.steps * job.batch * plan.itemsize)
     # With the gate gradients of all layers kept, the weights pass waits for the whole data pass.
     visits = 2 if kept else 1
     for visit in range(visits):
         for layer in range(plan.n_layers - 1, -1, -1):
-            job.first_layer, job.diff_gates = layer, job.scratchpad + plan.diff_gates
-            if kept:
-                job.diff_gates = kept + layer * plan.diff_gates_layer_stride
-            if visit == 0 and address_of(args.y):
+            job.first_layer = layer
+            job.diff_gates = kept + layer * layer_bytes if kept else address(job, plan.diff_gates)
+            if visit == 0 and not address_of(args.gates):
                 _data_pass(job, layer)
-            if visit == visits - 1 and address_of(args.diff_weights):
+            if visit == visits - 1 and address_of(args.dparameters):
                 _weights_pass(job, layer)
 
 
@@ -81,20 +81,21 @@ def backward(job: Job) -> None:
 def _data_pass(job: Job, layer: int) -> None:
     plan = job.plan
     if layer == plan.n_layers - 1:
-        view_argument(job.source, job, job.args.y)
+        view_argument(job.source, job, job.args.dy)
     else:
-        view_layer(job.source, plan.diff_layers, job.scratchpad, layer)
+        view_layer(job.source, job, plan.diff_layers, layer)
     partitions.run_partitions(job, address_of(_run_recurrence))
-    if address_of(job.args.attention):
-        sum_attention(job)
+    if address_of(job.args.dside_inputs):
+        sum_side_inputs(job)
     if layer == 0:
         view_argument(job.target, job, job.args.dx)
         zero_padding(job, job.target)
     else:
-        view_layer(job.target, plan.diff_layers, job.scratchpad, layer - 1)
-    for direction in range(plan.n_directions if job.target.address else 0):
-        job.first_direction = direction  # in turn, since both may add to the same rows
-        pool.run(job.pool, job.gradient_threads, address_of(input_gradient), address_of(job))
+        view_layer(job.target, job, plan.diff_layers, layer - 1)
+    if job.target.address:
+        for direction in range(plan.n_directions):  # in turn, since both may add to the same rows
+            job.first_direction = direction
+            run_task(job, job.gradient_threads, address_of(input_gradient))
     if layer > 0:
         drop_out(job, job.target, layer - 1)
 
@@ -104,8 +105,8 @@ def _weights_pass(job: Job, layer: int) -> None:
     if layer == 0:
         view_argument(job.source, job, job.args.x)
     else:
-        view_layer(job.source, job.plan.layers, job.workspace, layer - 1)
-    pool.run(job.pool, job.gradient_threads, address_of(weight_gradients), address_of(job))
+        view_layer(job.source, job, job.plan.layers, layer - 1)
+    run_task(job, job.gradient_threads, address_of(weight_gradients))
 
 
 @jit
@@ -113,15 +114,15 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
     job, plan = partition.job, partition.job.plan
     args, pending = local(CellArgs), local(_PendingGemm)
     open_cell(args, partition, job.first_layer)
-    cell, frame, ring = args.cell, args.frame, plan.diff_states
-    diff_h = job.scratchpad + cell.diff_states
-    diff_c = diff_h + plan.h.row_stride
+    cell, frame, ring = args.cell, args.frame, job.diff_states
+    diff_h = address(job, cell.diff_states)
+    diff_c = diff_h + plan.h_stride
     frame.diff_gates_stride, frame.diff_stride = plan.diff_gates_stride, ring.row_stride
     frame.diff_output = diff_h + 2 * ring.slot_stride + partition.first * ring.row_stride
-    frame.to_earlier_h, frame.to_earlier_c = -plan.h.slot_stride, -plan.c.slot_stride
     frame.diff_vectors_stride = stride = plan.diff_vectors_stride
-    frame.diff_vectors = job.diff_vectors + cell.vector_run + partition.first * stride
-    vector_sums, run = job.diff_vectors + cell.vector_sums + partition.first * stride, _SHORTEST_RUN
+    vectors, run = job.diff_vectors + partition.first * stride, _SHORTEST_RUN
+    frame.diff_vectors = vectors + cell.vector_run * job.extents.batch
+    vector_sums = vectors + cell.vector_sums * job.extents.batch
     while run * run < partition.steps:  # the rounding error is least with as many runs as steps
         run *= 2
     while next_item(team):
@@ -134,11 +135,12 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
     for step in range(partition.steps - 1, -1, -1):
         args.rows, args.descends = active_rows(partition, step), step & 1
         packed -= args.rows
-        aim_at_states(args, step, partition.first)
-        frame.gates = job.workspace + cell.gates + packed * plan.gates_stride
+        aim_at_states(args, partition, step)
+        frame.to_earlier_h, frame.to_earlier_c = frame.h - frame.next_h, frame.c - frame.next_c
+        frame.gates = address(job, cell.gates) + packed * plan.gates_stride
         frame.to_earlier_gates = -args.rows * plan.gates_stride
         frame.diff_gates = diff_gate_row(job, cell, packed)
-        before, after = slot(ring, step, partition.first), slot(ring, step + 1, partition.first)
+        before, after = slot(partition, ring, step), slot(partition, ring, step + 1)
         frame.diff_h, frame.diff_next_h = diff_h + before, diff_h + after
         frame.diff_c, frame.diff_next_c = diff_c + before, diff_c + after
         resets = partitions.has_resets(partition, step, args.rows)
@@ -172,7 +174,7 @@ def _run_step(
             if index == last_stage:
                 _gather_output_gradient(args, partition, step, first, last)
             if not stage.has_means:
-                call(stage.postgemm, frame, 0, args.rows, first, last)
+                call(kernel(args.job, stage.postgemm), frame, 0, args.rows, first, last)
         if stage.has_means:
             postgemm_by_rows(args, stage, ROWS_PER_VECTOR_SUM, team)
         a = Rows(frame.diff_gates + stage.target, frame.diff_gates_stride)
@@ -193,14 +195,15 @@ def _iter_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
         first, last = item_range(team, stage.gemm.panels)
         extent = Extent(pending.rows, stage.gemm.k, first, last, args.descends)
         a = Rows(pending.a, pending.a_stride)
-        run_iter_gemm(stage.gemm, args.job.weights, a, c_in, c, extent)
+        run_iter_gemm(stage.gemm, args.job.kernels, args.job.weights, a, c_in, c, extent)
 
 
 @jit
 def _finish_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
     """Runs the pending GEMM now, in a phase of its own."""
-    while pending.rows and next_item(team):
-        _iter_gemm(args, pending, team)
+    if pending.rows:
+        while next_item(team):
+            _iter_gemm(args, pending, team)
     pending.rows = 0
 
 
@@ -211,7 +214,8 @@ def _end_vector_run(args: CellArgs, partition: Partition, sums: int, team: Team)
     while next_item(team):
         first, last = item_range(team, ceil_div(partition.rows, ROWS_PER_VECTOR_SUM))
         run, size = args.frame.diff_vectors + first * stride, (last - first) * stride
-        call(plan.add_row, sums + first * stride, plan.itemsize, run, size // plan.itemsize)
+        add = kernel(args.job, plan.add_row)
+        call(add, sums + first * stride, plan.itemsize, run, size // plan.itemsize)
         zero_bytes(run, size)
 
 
@@ -233,9 +237,15 @@ def _gather_output_gradient(
     plan, frame = args.job.plan, args.frame
     begin, end = first * LINE, min(last * LINE, plan.state_size * plan.itemsize)
     to_earlier = args.job.source.step_stride * (1 if partition.reverse else -1)
-    for row in range(args.rows if begin < end else 0):
+    if begin >= end:
+        return
+    for row in range(args.rows):
+        target = frame.diff_output + row * frame.diff_stride + begin
+        if not args.job.source.address:
+            zero_bytes(target, end - begin)
+            continue
         source = row_of(args.job.source, time_of(partition, step, row), batch_row(partition, row))
         source += args.cell.output_column * plan.itemsize
-        copy_bytes(frame.diff_output + row * frame.diff_stride + begin, source + begin, end - begin)
+        copy_bytes(target, source + begin, end - begin)
         for offset in range(begin, end, LINE):
             prefetch(source + to_earlier + offset)

@@ -2,11 +2,11 @@
 
 from rnnprims.conf.plan import FROM_H, CellPlan, Gemm, InputPart, StagePlan
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.codegen.intrinsics import call, copy_bytes, local, zero_bytes
+from rnnprims.jit.intrinsics import call, copy_bytes, local, zero_bytes
 from rnnprims.cpu.codegen.postgemm import Frame
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm, run_iter_gemm
-from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, cell_of
+from rnnprims.jit.executors import jit
+from rnnprims.cpu.job import Job, address, cell_of, kernel
 from rnnprims.cpu.partition import Partition, is_reset, slot
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.runtime.records import Pointer, Record
@@ -18,6 +18,8 @@ class CellArgs(Record):
     job: Pointer[Job]
     cell: Pointer[CellPlan]
     frame: Frame
+    h: int  # the cell's rings
+    c: int
     rows: int
     inputs: int  # the gathered input, or 0 once a merged layer GEMM has dealt with it
     converted: int  # room for an iter GEMM's A
@@ -40,22 +42,22 @@ def open_cell(args: CellArgs, partition: Partition, layer: int) -> None:
     """Sets what stays the same from step to step."""
     job, plan, frame = partition.job, partition.job.plan, args.frame
     args.job, args.cell = job, cell_of(plan, layer, partition.direction)
-    args.converted = job.scratchpad + args.cell.converted + partition.first * plan.gathered_stride
+    args.converted = address(job, args.cell.converted) + partition.first * plan.gathered_stride
     frame.gates_stride, frame.part_offsets = plan.gates_stride, plan.part_offsets
-    frame.h_stride, frame.c_stride = plan.h.row_stride, plan.c.row_stride
+    frame.h_stride, frame.c_stride = plan.h_stride, plan.c_stride
+    args.h, args.c = address(job, args.cell.h), address(job, args.cell.c)
     frame.vectors, frame.scalars = job.weights + args.cell.vectors, args.cell.scalars
     frame.hidden_bytes, frame.temporaries_stride = plan.hidden_bytes, plan.temporaries_stride
-    frame.temporaries = job.scratchpad + args.cell.temporaries
+    frame.temporaries = address(job, args.cell.temporaries)
     frame.temporaries += partition.first * plan.temporaries_stride
 
 
 @jit
-def aim_at_states(args: CellArgs, step: int, row: int) -> None:
-    """Points the frame at the states before and after `step`, from this row on."""
-    frame, plan = args.frame, args.job.plan
-    h, c = args.job.workspace + args.cell.h, args.job.workspace + args.cell.c
-    frame.h, frame.next_h = h + slot(plan.h, step, row), h + slot(plan.h, step + 1, row)
-    frame.c, frame.next_c = c + slot(plan.c, step, row), c + slot(plan.c, step + 1, row)
+def aim_at_states(args: CellArgs, partition: Partition, step: int) -> None:
+    """Points the frame at the states before and after `step`."""
+    frame, h, c = args.frame, args.job.h, args.job.c
+    frame.h, frame.next_h = args.h + slot(partition, h, step), args.h + slot(partition, h, step + 1)
+    frame.c, frame.next_c = args.c + slot(partition, c, step), args.c + slot(partition, c, step + 1)
 
 
 @jit
@@ -64,7 +66,7 @@ def reset_rows(args: CellArgs, partition: Partition, step: int, team: Team, is_f
     the step before, so the frame turns to a copy. Backward finds the others zeroed already, and
     must not write to the workspace."""
     job, plan, frame = args.job, args.job.plan, args.frame
-    copy = job.scratchpad + args.cell.reset_h + partition.first * frame.h_stride
+    copy = address(job, args.cell.reset_h) + partition.first * frame.h_stride
     while next_item(team):
         first, last = item_range(team, args.rows)
         for row in range(first, last):
@@ -84,7 +86,7 @@ def layer_gemm(args: CellArgs, part: InputPart, first: int, last: int) -> None:
     x, gates = Rows(args.inputs, plan.gathered_stride), Rows(args.frame.gates, plan.gates_stride)
     begin, end = part.panel + first * part.slots, part.panel + last * part.slots
     extent = Extent(args.rows, gemm.k, begin, end, args.descends)
-    run_gemm(gemm, job.weights, x, Rows(job.weights + args.cell.bias, 0), gates, extent)
+    run_gemm(gemm, job.kernels, job.weights, x, Rows(job.weights + args.cell.bias, 0), gates, extent)
     if gemm.k == 0:
         _add_skipped_input(args, part, begin, end)
 
@@ -93,12 +95,13 @@ def layer_gemm(args: CellArgs, part: InputPart, first: int, last: int) -> None:
 def _add_skipped_input(args: CellArgs, part: InputPart, begin: int, end: int) -> None:
     """With `skip_input`, x itself is added to every gate."""
     plan, block = args.job.plan, LINE // args.job.plan.itemsize
+    add = kernel(args.job, plan.add_row)
     for row in range(args.rows):
         for line in range(begin, end):
             unit = (line - part.panel) // part.slots * block
             source = args.inputs + row * plan.gathered_stride + unit * plan.itemsize
             target = args.frame.gates + row * plan.gates_stride + line * LINE
-            call(plan.add_row, target, plan.itemsize, source, min(block, plan.hidden_size - unit))
+            call(add, target, plan.itemsize, source, min(block, plan.hidden_size - unit))
 
 
 @jit
@@ -109,26 +112,27 @@ def _iter_gemm(args: CellArgs, stage: StagePlan, a: Rows, first: int, last: int)
     k = 0 if stage.operand == FROM_H and args.h_is_zero and not stage.gemm.convert else stage.gemm.k
     extent = Extent(args.rows, k, first * stage.slots, last * stage.slots, args.descends)
     c_in = c if stage.adds_to_layer_gemm else bias
-    run_iter_gemm(stage.gemm, args.job.weights, a, c_in, c, extent)
+    run_iter_gemm(stage.gemm, args.job.kernels, args.job.weights, a, c_in, c, extent)
 
 
 @jit
 def converted(args: CellArgs, gemm: Gemm, a: Rows, team: Team) -> Rows:
     """The step's rows of A as this GEMM takes them."""
-    plan = args.job.plan
-    while gemm.convert and next_item(team):
+    if not gemm.convert:
+        return a
+    plan, convert = args.job.plan, kernel(args.job, gemm.convert)
+    while next_item(team):
         first, last = item_range(team, args.rows)
         for row in range(first, last):
             target, source = args.converted + row * plan.gathered_stride, a.address + row * a.stride
-            call(gemm.convert, target, source, gemm.k, plan.caller.scheme)
-    return Rows(args.converted, plan.gathered_stride) if gemm.convert else a
+            call(convert, target, source, gemm.k, plan.caller.scheme)
+    return Rows(args.converted, plan.gathered_stride)
 
 
 @jit
 def _tile_size(args: CellArgs, stage: StagePlan) -> int:
     """How many blocks of units to take from GEMM to postgemm at once. Their pre-activations must
-    stay in L1, and the postgemm works on two blocks at a time. A tile has all the step's rows:
-    cutting a wide batch into slices as well gains nothing."""
+    stay in L1, and the postgemm works on two blocks at a time. A tile has all the step's rows."""
     size = stage.fused_blocks if args.inputs and stage.inputs.slots else stage.blocks
     block_bytes, budget = args.rows * stage.slots * LINE, args.job.plan.l1_budget
     return size if size * block_bytes <= budget else max(budget // block_bytes & -2, 2)
@@ -152,7 +156,7 @@ def postgemm_by_rows(args: CellArgs, stage: StagePlan, group: int, team: Team) -
     while next_item(team):
         first, last = item_range(team, ceil_div(args.rows, group))
         end = min(last * group, args.rows)
-        call(stage.postgemm, args.frame, first * group, end, 0, stage.blocks)
+        call(kernel(args.job, stage.postgemm), args.frame, first * group, end, 0, stage.blocks)
 
 
 @jit
@@ -164,7 +168,7 @@ def run_step(args: CellArgs, team: Team) -> None:
         if stage.operand == FROM_H:
             a = Rows(args.frame.h, args.frame.h_stride)
         a, tiles.size = converted(args, stage.gemm, a, team), _tile_size(args, stage)
-        args.frame.units = stage.units
+        args.frame.units, postgemm = stage.units, kernel(args.job, stage.postgemm)
         while next_item(team):
             tiles.begin, tiles.end = item_range(team, stage.blocks)
             while _next_tile(tiles, args.descends):
@@ -173,6 +177,6 @@ def run_step(args: CellArgs, team: Team) -> None:
                         layer_gemm(args, stage.inputs, tiles.first, tiles.last)
                     _iter_gemm(args, stage, a, tiles.first, tiles.last)
                 if not stage.has_means:
-                    call(stage.postgemm, args.frame, 0, args.rows, tiles.first, tiles.last)
+                    call(postgemm, args.frame, 0, args.rows, tiles.first, tiles.last)
         if stage.has_means:
             postgemm_by_rows(args, stage, 1, team)

@@ -1,11 +1,10 @@
 """One layer's work on a chunk of time: one layer GEMM for all its steps, then the recurrence."""
 
 from rnnprims.cells import dropout
-from rnnprims.cpu.arguments import data_of
 from rnnprims.cpu.cell import CellArgs, aim_at_states, layer_gemm, open_cell, reset_rows, run_step
-from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local, set_word
-from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import cell_of, row_of
+from rnnprims.jit.intrinsics import address_of, call, copy_bytes, local, set_word, word
+from rnnprims.jit.executors import jit
+from rnnprims.cpu.job import address, cell_of, kernel, row_of
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, has_resets, slot, time_of
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.runtime.records import Pointer, Record
@@ -34,8 +33,7 @@ def open_chunk(chunk: Chunk, partition: Partition, index: int, steps: int) -> No
     """The partition's chunk of this index, if each has so many steps."""
     chunk.partition, chunk.index, chunk.rows = partition, index, 0
     chunk.start, chunk.stop = index * steps, min((index + 1) * steps, partition.steps)
-    plan, is_long = partition.job.plan, chunk.stop - chunk.start > 1
-    chunk.is_merged = (plan.merge_gemm_layer != 0 and is_long) or not plan.may_fuse_layer_gemm
+    chunk.is_merged = chunk.stop - chunk.start > 1 or not partition.job.plan.may_fuse_layer_gemm
     for step in range(chunk.start, chunk.stop):
         chunk.rows += active_rows(partition, step)
 
@@ -45,38 +43,41 @@ def place_chunk(chunk: Chunk, layer: int, input_row: int, gate_row: int) -> None
     """Takes the chunk to this layer, and to these first rows of its buffers."""
     job, plan = chunk.partition.job, chunk.partition.job.plan
     chunk.layer, cell = layer, cell_of(plan, layer, chunk.partition.direction)
-    chunk.gathered = job.scratchpad + cell.gathered + input_row * plan.gathered_stride
-    chunk.gates = job.workspace + cell.gates + gate_row * plan.gates_stride
+    chunk.gathered = address(job, cell.gathered) + input_row * plan.gathered_stride
+    chunk.gates = address(job, cell.gates) + gate_row * plan.gates_stride
 
 
 @jit
 def _gather_input(chunk: Chunk, team: Team) -> None:
     """Copies the item's input rows into packed order, and starts their gate rows."""
     partition, job, plan = chunk.partition, chunk.partition.job, chunk.partition.job.plan
-    cell, packed = cell_of(plan, chunk.layer, partition.direction), 0
+    cell, packed, below = cell_of(plan, chunk.layer, partition.direction), 0, 0
+    convert = kernel(job, cell.layer_gemm.convert)
     for step in range(chunk.start, chunk.stop):
         rows = active_rows(partition, step)
         first, last = item_range(team, rows)
+        if chunk.layer > job.first_layer:
+            below = address(job, cell_of(plan, chunk.layer - 1, partition.direction).h)
+            below += slot(partition, job.h, step + 1)
         for row in range(first, last):
             time = time_of(partition, step, row)
             if chunk.layer == job.first_layer:
                 source = row_of(job.source, time, batch_row(partition, row))
                 source += cell.input_column * plan.itemsize
             else:
-                below = cell_of(plan, chunk.layer - 1, partition.direction)
-                source = job.workspace + below.h + slot(plan.h, step + 1, partition.first + row)
+                source = below + row * plan.h_stride
             target = chunk.gathered + (packed + row) * plan.gathered_stride
-            if cell.layer_gemm.convert:
-                call(cell.layer_gemm.convert, target, source, cell.input_size, plan.caller.scheme)
+            if convert:
+                call(convert, target, source, cell.input_size, plan.caller.scheme)
             else:
                 _copy_input(chunk, target, source, cell.input_size)
             gates = chunk.gates + (packed + row) * plan.gates_stride
             if plan.x >= 0:
                 _copy_input(chunk, gates + plan.x, source, cell.input_size)
-            if plan.attention >= 0:
+            for side in range(plan.n_side_inputs):
                 source = (time * job.batch + batch_row(partition, row)) * plan.itemsize
-                source += data_of(job.args.attention)
-                copy_bytes(gates + plan.attention, source, plan.itemsize)
+                source += job.args.side_inputs[side].data
+                copy_bytes(gates + word(plan.side_offsets, side), source, plan.itemsize)
             if plan.keys >= 0:
                 _write_keys(chunk, gates + plan.keys, time, batch_row(partition, row))
         packed += rows
@@ -86,7 +87,7 @@ def _gather_input(chunk: Chunk, team: Team) -> None:
 def _copy_input(chunk: Chunk, target: int, source: int, count: int) -> None:
     plan = chunk.partition.job.plan
     if plan.caller.read_x and chunk.layer == 0:
-        call(plan.caller.read_x, target, source, count, 0)
+        call(kernel(chunk.partition.job, plan.caller.read_x), target, source, count, 0)
     else:
         copy_bytes(target, source, count * plan.itemsize)
 
@@ -104,14 +105,15 @@ def _scatter_output(chunk: Chunk, team: Team) -> None:
     """Copies h at the item's steps to the job's target."""
     partition, job, plan = chunk.partition, chunk.partition.job, chunk.partition.job.plan
     cell = cell_of(plan, chunk.layer, partition.direction)
-    write = plan.add_row if cell.adds_output else plan.store_row
-    narrow = plan.caller.add_y if cell.adds_output else plan.caller.write_y
+    write = kernel(job, plan.add_row if cell.adds_output else plan.store_row)
+    narrow = kernel(job, plan.caller.add_y if cell.adds_output else plan.caller.write_y)
     narrow = narrow if job.last_layer == plan.n_layers else 0  # only y has the caller's type
     column = cell.output_column * (job.target.itemsize if narrow else plan.itemsize)
     first, last = item_range(team, chunk.stop - chunk.start)
     for step in range(chunk.start + first, chunk.start + last):
+        states = address(job, cell.h) + slot(partition, job.h, step + 1)
         for row in range(active_rows(partition, step)):
-            h = job.workspace + cell.h + slot(plan.h, step + 1, partition.first + row)
+            h = states + row * plan.h_stride
             target = row_of(job.target, time_of(partition, step, row), batch_row(partition, row))
             if narrow:
                 call(narrow, target + column, h, plan.state_size, plan.caller.scheme)
@@ -128,10 +130,11 @@ def run_layer_gemm(chunk: Chunk, team: Team) -> None:
     args.job, args.cell = job, cell_of(job.plan, chunk.layer, chunk.partition.direction)
     args.rows, args.inputs, args.frame.gates = chunk.rows, chunk.gathered, chunk.gates
     args.descends = chunk.index & 1
-    while chunk.is_merged and next_item(team):
-        for index in range(args.cell.n_inputs):
-            first, last = item_range(team, args.cell.inputs[index].blocks)
-            layer_gemm(args, args.cell.inputs[index], first, last)
+    if chunk.is_merged:
+        while next_item(team):
+            for index in range(args.cell.n_inputs):
+                first, last = item_range(team, args.cell.inputs[index].blocks)
+                layer_gemm(args, args.cell.inputs[index], first, last)
 
 
 @jit
@@ -142,10 +145,11 @@ def run_recurrence(chunk: Chunk, team: Team) -> None:
     for step in range(chunk.start, chunk.stop):
         args.rows, args.descends = active_rows(partition, step), (job.earlier_steps + step) & 1
         args.h_is_zero = step == 0 and not address_of(job.args.state)
-        aim_at_states(args, step, partition.first)
+        aim_at_states(args, partition, step)
         if has_resets(partition, step, args.rows):
             reset_rows(args, partition, step, team, True)
         run_step(args, team)
         args.frame.gates += args.rows * job.plan.gates_stride
-    while chunk.layer == job.last_layer - 1 and job.target.address and next_item(team):
-        _scatter_output(chunk, team)
+    if chunk.layer == job.last_layer - 1 and job.target.address:
+        while next_item(team):
+            _scatter_output(chunk, team)

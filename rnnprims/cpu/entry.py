@@ -1,161 +1,251 @@
-"""The CPU engine's one entry: it checks a call's arguments, finds its threads, and runs its grid.
+"""The one way into the CPU engine, for every host and every T and N.
 
-    int64_t execute(const Binding *binding, ExecArgs *args, int64_t checks_overlap);
+    int64_t admit(Call *call, int64_t checks_overlap);
+    int64_t execute(Call *call);
 
-It returns 0, or 1 plus the position in `ExecArgs` of an argument that it refuses. It needs neither
-Python nor the GIL, and allocates nothing: the caller gives the scratchpad, and each result that it
-wants.
+A host describes the arrays that it was given, and `admit` checks them against the ports. That
+finds T and N, and with them the sizes of all results and buffers, which the host then provides.
+A host whose arrays have no shapes sets T and N itself, and calls `measure` instead.
+
+Each returns 0, or 1 plus the position of a role that it refuses. None allocates, and on one thread
+none needs anything of Python's.
 """
 
+from rnnprims.conf import blocking, extents
+from rnnprims.conf.extents import PAGE, Extents
 from rnnprims.conf.plan import Plan
-from rnnprims.conf.rnn import PAGE
-from rnnprims.conf.signature import POSITION
+from rnnprims.conf.ports import BUFFER, MAX_SIZE, POSITION, WRITTEN
 from rnnprims.conf.target import LINE
-from rnnprims.conf.timetable import NO_TIME
-from rnnprims.cpu.arguments import ExecArgs, Expected, check, data_of, itemsize_of
-from rnnprims.cpu.codegen import intrinsics
-from rnnprims.cpu.codegen.intrinsics import address_of, at, call, half_word, local, table_at, word
-from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, SortedRow, time_at
-from rnnprims.cpu.threading import autotune, pool
-from rnnprims.runtime.records import Function, Pointer, Record, Table
+from rnnprims.cpu import arguments
+from rnnprims.cpu.arguments import CallSizes, ExecArgs, PortSpec, data_of, itemsize_of
+from rnnprims.cpu.job import Job, Receipt, RegionStarts, Ring, address, kernel, run_job
+from rnnprims.cpu.threading.autotune import Tuner
+from rnnprims.cpu.threading.pool import Pool
+from rnnprims.cpu.timetable import RowOrder, SortedRow, count_rows, order_rows
+from rnnprims.jit import intrinsics
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import address_of, at, local, set_word, size_of, table_at, word
+from rnnprims.runtime.records import Constants, Pointer, Record, Table
 
-_LENGTHS, _SCRATCHPAD, _WORKSPACE = map(POSITION, ("lengths", "scratchpad", "workspace"))
-_qsort = intrinsics.c_function("qsort")
+_X, _LENGTHS, _WORKSPACE = (1 + POSITION(role) for role in ("x", "lengths", "workspace"))
+_set_extents, _next_page = jit(extents.set_extents), jit(extents.next_page)
+_reads_in_place = jit(blocking.reads_in_place)
 
 
 class Binding(Record):
-    """A plan, bound to a `Request`."""
+    """An executable, as one kind of caller sees it: see `Convention`. Nothing writes to it."""
 
     plan: Pointer[Plan]
-    grid: Function  # forward or backward
-    is_forward: int
-    expected: Table[Expected]
-    n_expected: int
-    n_results: int
-    steps: int
-    batch: int
-    packed: int
-    has_timetable: int
+    kernels: Constants  # the address of each of the plan's, by its number
+    tuner: Pointer[Tuner]
+    ports: Table[PortSpec]  # form after form
+    n_ports: int
+    n_forms: int
+    most_steps: int  # -1 without a capacity
+    most_batch: int
     accumulates: int
-    pool: Pointer[pool.Pool]
-    tuner: Pointer[autotune.Tuner]
+    overwrites: int
+
+
+class Call(Record):
+    # From the host.
+    binding: Pointer[Binding]
+    args: ExecArgs
+    threads: int  # the most. If it is 1, the next two are not read
+    pool: Pointer[Pool]
     borrows: int  # the threads, from OpenMP
+    tables: int  # room for `tables_bytes`
 
-
-class _Receipt(Record):
-    """See `signature`. A workspace starts with the stamp, and its regions at the offset."""
-
-    seed: int
-    stamp: int
-    offset: int
-    groups: int  # which order the rows of the workspace
+    # From `admit`.
+    ports: Table[PortSpec]  # of the form that fits
+    sizes: CallSizes
+    tables_bytes: int
+    plan: Pointer[Plan]
+    packed_at: int  # in the scratchpad, where the parameters are packed; or -1
+    order: RowOrder
+    extents: Extents
+    offsets: RegionStarts
 
 
 @jit
-def execute(binding: Binding, args: ExecArgs, checks_overlap: int) -> int:
-    refusal = check(args, binding.expected, binding.n_expected, checks_overlap)
-    if refusal or not address_of(args.scratchpad):
-        return refusal or 1 + _SCRATCHPAD
-    job, plan, tuner = local(Job), binding.plan, binding.tuner
-    job.plan, job.args, job.steps, job.batch = plan, args, binding.steps, binding.batch
-    job.weights, job.accumulates = args.weights.data - plan.weights_start, binding.accumulates
-    job.workspace = job.scratchpad = args.scratchpad.data + -args.scratchpad.data % PAGE
-    if not _sort_rows(job, binding):
-        return 1 + _LENGTHS
-    split = autotune.pick(tuner)
-    job.groups, job.earlier_steps = split.groups, tuner.steps
-    if plan.training and not _open_workspace(job, binding.is_forward):
-        return 1 + _WORKSPACE
-    tuner.steps += job.steps
-    started = pool.now_ns() if tuner.count > 1 else 0
-    has_pool = _find_threads(job, binding, split)
-    call(binding.grid, job)
-    if has_pool:
-        pool.release(job.pool)
-    if tuner.count > 1 and job.threads == split.threads:
-        autotune.record(tuner, split, pool.elapsed_ns(started))
+def open_call(call: Call, binding: Binding) -> None:
+    """With no arguments, on one thread."""
+    call.binding, call.threads, call.tables = binding, 1, 0
+    intrinsics.zero_bytes(call.args, size_of(ExecArgs))
+
+
+@jit
+def admit(call: Call, checks_overlap: int) -> int:
+    binding, refusal = call.binding, 0
+    for form in range(binding.n_forms):
+        call.ports = binding.ports[form * binding.n_ports]
+        found = _admit_form(call, checks_overlap)
+        if not found:
+            return 0
+        refusal = max(refusal, found)
+    return refusal
+
+
+@jit
+def _admit_form(call: Call, checks_overlap: int) -> int:
+    args, ports, count = call.args, call.ports, call.binding.n_ports
+    if not _read_sizes(call):
+        return _X
+    for buffers in range(2):  # their sizes follow from the other arguments
+        for index in range(count):
+            is_due = (ports[index].usage & BUFFER != 0) == buffers
+            if is_due and not arguments.is_acceptable(args, ports[index], call.sizes):
+                return 1 + ports[index].role
+        if not buffers and (refusal := measure(call)):
+            return refusal
+    if checks_overlap:
+        for index in range(count):
+            is_written = ports[index].usage & WRITTEN and word(args, ports[index].role)
+            if is_written and arguments.overlaps_another(args, ports, count, index):
+                return 1 + ports[index].role
     return 0
 
 
 @jit
-def _longer_first(first: SortedRow, second: SortedRow) -> int:
-    return second.length - first.length or first.row - second.row
-
-
-@jit
-def _sort_rows(job: Job, binding: Binding) -> bool:
-    """False if a length, a packed step or a time reaches beyond x."""
-    lengths, rows = job.args.lengths, table_at(SortedRow, job.scratchpad + job.plan.sorted_rows)
-    job.sorted_rows, job.ragged, is_sorted = rows, binding.packed | binding.has_timetable, True
-    job.first_rows = job.timetable = 0
-    for row in range(job.batch if address_of(lengths) else 0):
-        is_int64 = itemsize_of(lengths) == 8
-        length = word(lengths.data, row) if is_int64 else half_word(lengths.data, row)
-        if not 0 <= length <= job.steps:
+def _read_sizes(call: Call) -> bool:
+    """From x, which is the first port, and from the batch sizes."""
+    sizes, x, port, given = call.sizes, call.args.x, call.ports[0], call.args.batch_sizes
+    sizes.steps = sizes.batch = sizes.rows = 1
+    if not address_of(x):
+        return True
+    if x.rank != port.rank:
+        return False
+    for index in range(port.rank):
+        if (axis := arguments.axis_of(port, index)) < 0:
+            set_word(sizes, -1 - axis, x.axes[index].size)
+    if address_of(given):
+        if given.rank != 1 or itemsize_of(given) != 8 or not given.axes[0].size:
             return False
-        rows[row].row, rows[row].length = row, length
-        job.ragged |= length < job.steps
-        is_sorted &= row == 0 or length <= rows[row - 1].length
-    if not is_sorted:
-        _qsort(rows, job.batch, SortedRow, _longer_first)
-    if binding.packed:
-        job.first_rows = lengths.data + 8 * job.batch
-    if binding.has_timetable:
-        job.timetable = lengths.data + 8 * (job.batch + job.steps * binding.packed)
-        return _is_timetable_sound(job)
-    active = job.batch
-    for time in range(job.steps if binding.packed else 0):
-        while active and rows[active - 1].length <= time:
-            active -= 1
-        if not (is_sorted and 0 <= word(job.first_rows, time) <= job.args.x.axes[0].size - active):
-            return False
+        sizes.steps, sizes.batch = given.axes[0].size, word(given.data, 0)
     return True
 
 
 @jit
-def _is_timetable_sound(job: Job) -> bool:
-    is_sound = True
-    for direction in range(job.plan.n_directions):
-        for step in range(job.steps):
-            for row in range(job.batch):
-                time = time_at(job, direction, step, row)
-                earliest = 0 if step < word(job.args.lengths.data, row) else NO_TIME
-                is_sound &= earliest <= time < job.steps
-                if is_sound and job.first_rows and time != NO_TIME:
-                    is_sound = 0 <= word(job.first_rows, time) < job.args.x.axes[0].size - row
-    return is_sound
+def measure(call: Call) -> int:
+    """Places the regions for `sizes.steps` and `sizes.batch`, and gives the sizes of the buffers."""
+    binding, sizes, order, plan = call.binding, call.sizes, call.order, call.binding.plan
+    steps, batch, has_capacity = sizes.steps, sizes.batch, binding.most_steps >= 0
+    if not (0 <= steps <= MAX_SIZE and 0 <= batch <= MAX_SIZE):
+        return _X
+    if has_capacity and (steps > binding.most_steps or batch > binding.most_batch):
+        return _X
+    if plan.short_mr and _reads_in_place(plan.short_mr, steps, batch):
+        plan = plan.short
+    call.plan = plan
+    _describe_rows(call)
+    if not count_rows(order) or (order.batch_sizes and order.rows != sizes.rows):
+        return _LENGTHS
+    order.starts = order.is_ragged and plan.layers.count and not has_capacity
+    order.timetable = plan.n_directions * (steps + 1) * batch if order.resets | order.mask else 0
+    call.tables_bytes = 8 * (steps * (order.batch_sizes != 0) + batch * order.starts + order.timetable)
+
+    if has_capacity:
+        steps, batch = binding.most_steps, binding.most_batch
+        _set_extents(call.extents, plan.limits, steps, batch, steps * batch)
+    else:
+        _set_extents(call.extents, plan.limits, steps, order.live, order.rows)
+    workspace = scratchpad = 0
+    for index in range(plan.n_regions):
+        region = plan.regions[index]
+        start = _next_page(workspace if region.in_workspace else scratchpad)
+        end = start + region.coefficient * word(call.extents, region.extent)
+        workspace, scratchpad = (end, scratchpad) if region.in_workspace else (workspace, end)
+        set_word(call.offsets, index, start)
+    call.packed_at, room = -1, call.args.weights
+    if plan.packer.function and not (address_of(room) and room.axes[0].size >= plan.packer.size):
+        call.packed_at = _next_page(scratchpad)
+        scratchpad = call.packed_at + plan.packer.size
+    sizes.workspace, sizes.scratchpad = workspace + LINE + PAGE, scratchpad + PAGE
+    return 0
 
 
 @jit
-def _open_workspace(job: Job, is_forward: int) -> bool:
-    """False if a backward pass finds that the workspace no longer holds its forward's values."""
-    buffer, receipt = job.args.workspace, at(_Receipt, job.args.receipt.data)
-    if is_forward:
-        intrinsics.set_word(buffer.data, 0, receipt.stamp)
-        receipt.offset, receipt.groups = LINE + -(buffer.data + LINE) % PAGE, job.groups
-    job.seed, job.groups, job.workspace = receipt.seed, receipt.groups, buffer.data + receipt.offset
-    overwrites = data_of(job.args.diff_gates) == buffer.data
-    if overwrites and (job.plan.diff_gates_alias < 0 or not buffer.writable):
-        return False
-    is_sound = 0 <= receipt.offset <= LINE + PAGE and 1 <= receipt.groups <= max(job.batch, 1)
-    return is_sound and word(buffer.data, 0) == receipt.stamp
+def _describe_rows(call: Call) -> None:
+    args, order, plan = call.args, call.order, call.plan
+    order.steps, order.batch, order.directions = call.sizes.steps, call.sizes.batch, plan.n_directions
+    order.reverses = plan.n_directions and plan.cells[0].reverse
+    order.lengths, order.batch_sizes = data_of(args.lengths), data_of(args.batch_sizes)
+    order.resets, order.mask = data_of(args.resets), data_of(args.mask)
+    order.length_bytes = itemsize_of(args.lengths) if order.lengths else 0
+    # An idle row has nothing to do if its state stays where it is, and as it is.
+    stays = address_of(args.state) != 0 and address_of(args.state_out) != 0
+    stays &= order.lengths != 0 and not (plan.training | plan.caller.read_h | order.resets | order.mask)
+    for state in range(plan.n_states):
+        stays = stays and args.state[state].data == args.state_out[state].data
+    order.skips_idle = stays
 
 
 @jit
-def _find_threads(job: Job, binding: Binding, split: autotune.Split) -> bool:
-    """Tries to reserve the pool, and tells whether it did. The call runs alone if it cannot, or if
-    the split deals the rows into other groups than those of the workspace."""
-    job.pool, job.directions = binding.pool, split.directions
-    job.threads, job.team_size, job.pipeline_steps = 1, 1, 0
-    threads = split.threads if job.groups == split.groups else 1
-    has_pool = pool.reserve(job.pool, threads, split.worth_waking, binding.borrows)
-    if has_pool:
-        job.threads, job.team_size = threads, split.team_size
-        job.pipeline_steps = split.pipeline_steps
-    elif not job.plan.training:
-        job.groups = 1
-    wanted = binding.tuner.gradient_threads
-    has_pool = has_pool or pool.reserve(job.pool, wanted, split.worth_waking, binding.borrows)
-    job.gradient_threads = wanted if has_pool else 1
-    return has_pool
+def execute(call: Call) -> int:
+    job, plan, args = local(Job), call.plan, call.args
+    job.plan, job.kernels, job.args, job.extents = plan, call.binding.kernels, args, call.extents
+    job.accumulates, job.overwrites = call.binding.accumulates, call.binding.overwrites
+    job.groups, job.tuner, job.earlier_steps = 1, call.binding.tuner, 0
+    job.limit, job.pool, job.borrows = call.threads, call.pool, call.borrows
+    job.threads = job.directions = job.team_size = job.gradient_threads = job.pack_threads = 1
+    scratchpad = _next_page(data_of(args.scratchpad))
+    packed = scratchpad + call.packed_at if call.packed_at >= 0 else args.weights.data
+    job.weights, job.pipeline_steps, workspace = packed - plan.packer.start, 0, 0
+    if plan.training and not (workspace := _open_workspace(job, call.order.live)):
+        return _WORKSPACE
+    for index in range(plan.n_regions):
+        base = workspace if plan.regions[index].in_workspace else scratchpad
+        set_word(job.regions, index, base + word(call.offsets, index))
+    if not _open_rows(job, call):
+        return _LENGTHS
+    if address_of(job.tuner):
+        job.earlier_steps = job.tuner.steps
+        job.tuner.steps += job.steps
+    if call.threads > 1:
+        intrinsics.call(kernel(job, plan.share), job)
+    else:
+        run_job(job)
+    return 0
+
+
+@jit
+def _open_workspace(job: Job, batch: int) -> int:
+    """Where its regions start, or 0 if a backward pass finds that it no longer holds its forward's
+    values. A copy at any address will do."""
+    buffer, receipt = job.args.workspace.data, at(Receipt, job.args.receipt.data)
+    if job.plan.is_forward:
+        set_word(buffer, 0, receipt.stamp)
+        receipt.offset, receipt.groups = LINE + -buffer % LINE, 1
+    job.seed, job.groups = receipt.seed, receipt.groups
+    is_sound = 0 <= receipt.offset <= LINE + PAGE and 1 <= job.groups <= max(batch, 1)
+    return buffer + receipt.offset if is_sound and word(buffer, 0) == receipt.stamp else 0
+
+
+@jit
+def _open_rows(job: Job, call: Call) -> bool:
+    order, plan = call.order, job.plan
+    job.steps, job.batch, job.live, job.rows = order.steps, order.batch, order.live, order.rows
+    job.ragged, job.first_rows, job.starts, job.timetable = order.is_ragged, 0, 0, 0
+    is_compact = job.ragged and plan.training and call.binding.most_steps < 0
+    _open_ring(job.h, job, plan.h_stride, -1 if plan.training else job.extents.ring_slots - 1)
+    _open_ring(job.c, job, plan.c_stride, -1 if plan.training else 1)
+    _open_ring(job.diff_states, job, plan.diff_states_stride, 1)
+    job.h.is_compact = job.c.is_compact = is_compact
+    if not job.ragged:
+        return True
+    job.sorted_rows = order.sorted = table_at(SortedRow, address(job, plan.sorted_rows))
+    room = call.tables
+    if order.batch_sizes:
+        job.first_rows, room = room, room + 8 * job.steps
+    if order.starts:
+        job.starts, room = room, room + 8 * job.batch
+    if order.timetable:
+        job.timetable = room
+    order.first_rows, order.starts, order.timetable = job.first_rows, job.starts, job.timetable
+    return order_rows(order)
+
+
+@jit
+def _open_ring(ring: Ring, job: Job, row_stride: int, mask: int) -> None:
+    ring.mask, ring.row_stride, ring.is_compact = mask, row_stride, 0
+    ring.slot_stride = job.extents.batch * row_stride

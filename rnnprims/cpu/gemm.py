@@ -5,9 +5,9 @@ from typing import NamedTuple
 from rnnprims.conf import layout
 from rnnprims.conf.plan import Gemm
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.codegen.intrinsics import address_of, call, local
+from rnnprims.jit.intrinsics import call, local, word
 from rnnprims.cpu.codegen.microkernel import MicroTile
-from rnnprims.cpu.jit import jit
+from rnnprims.jit.executors import jit
 from rnnprims.cpu.threading.team import balance
 
 ceil_div = jit(layout.ceil_div)
@@ -42,29 +42,29 @@ class _Heights(NamedTuple):
 
 
 @jit
-def run_gemm(gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent) -> None:
-    """C = C_in + A B. C_in may be C, or one row with a stride of 0."""
-    _run_panels(gemm, weights, a, c_in, c, extent, 0)
+def run_gemm(gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent) -> None:
+    """C = C_in + A B. C_in may be C, or one row with a stride of 0. `kernels` is a job's."""
+    _run_panels(gemm, kernels, weights, a, c_in, c, extent, 0)
 
 
 @jit
-def run_iter_gemm(gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent) -> None:
+def run_iter_gemm(gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent) -> None:
     """The same for a B that may be block-diagonal."""
-    if not address_of(gemm.windows):
-        _run_panels(gemm, weights, a, c_in, c, extent, 0)
+    if not gemm.has_windows:
+        _run_panels(gemm, kernels, weights, a, c_in, c, extent, 0)
         return
     first, last = extent.first, extent.last
     while first < last:
         window = gemm.windows[last - 1 if extent.descends else first]
         begin, end = max(window.first_panel, first), min(window.last_panel, last)
         part = Extent(extent.m, window.k if extent.k else 0, begin, end, extent.descends)
-        _run_panels(gemm, weights, a, c_in, c, part, window.a_offset)
+        _run_panels(gemm, kernels, weights, a, c_in, c, part, window.a_offset)
         first, last = (first, begin) if extent.descends else (end, last)
 
 
 @jit
 def _run_panels(
-    gemm: Gemm, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent, a_offset: int
+    gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent, a_offset: int
 ) -> None:
     """Blocks of MC rows, then of NC panels, then of KC. A sum goes through C unchanged from one
     block of K to the next, so it has the same bits however K is cut."""
@@ -95,7 +95,7 @@ def _run_panels(
                 tile.c_in = source.address + row * source.stride + panel * LINE
                 tile.c, tile.c_in_stride = c.address + row * c.stride + panel * LINE, source.stride
                 tile.prefetch = gemm.kc_b_bytes if k_left > 0 else to_next - block * gemm.kc_b_bytes
-                _run_tiles(gemm, tile, heights)
+                _run_tiles(gemm, kernels, tile, heights)
                 source, block = c, block + 1
 
 
@@ -110,12 +110,12 @@ def _heights(gemm: Gemm, rows: int) -> _Heights:
 
 
 @jit
-def _run_tiles(gemm: Gemm, tile: MicroTile, heights: _Heights) -> None:
+def _run_tiles(gemm: Gemm, kernels: int, tile: MicroTile, heights: _Heights) -> None:
     """Runs the micro-kernel down one block of C. The top tile would wait for its weights to come
     from memory, so every tile prefetches a share of the next block's."""
     share = min(gemm.panel_bytes, gemm.kc_b_bytes) * heights.prefetch_step // LINE
     for index in range(heights.tiles):
         rows = heights.tall - (index >= heights.n_tall)
-        call(gemm.kernels[rows - 1].function, tile)
+        call(word(kernels, gemm.kernels[rows - 1].function), tile)
         tile.a, tile.prefetch = tile.a + rows * tile.a_stride, tile.prefetch + share
         tile.c_in, tile.c = tile.c_in + rows * tile.c_in_stride, tile.c + rows * tile.c_stride

@@ -5,10 +5,10 @@ starts, so no buffer grows with T unless two directions must meet between layers
 """
 
 from rnnprims.cpu.chunk import Chunk, open_chunk, place_chunk, run_layer_gemm, run_recurrence
-from rnnprims.cpu.codegen.intrinsics import address_of, local
+from rnnprims.jit.intrinsics import address_of, local
 from rnnprims.cpu.gemm import ceil_div
-from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, cell_of, drop_out, view_argument, view_layer, zero_padding
+from rnnprims.jit.executors import jit
+from rnnprims.cpu.job import Job, address, cell_of, drop_out, view_argument, view_layer, zero_padding
 from rnnprims.cpu.partition import Partition, exchange_states, packed_rows_before, run_partitions
 from rnnprims.cpu.pipeline import run_pipeline
 from rnnprims.cpu.threading.team import Team, item_range, next_item
@@ -22,12 +22,12 @@ def forward(job: Job) -> None:
         if job.first_layer == 0:
             view_argument(job.source, job, job.args.x)
         else:
-            view_layer(job.source, plan.layers, job.workspace, job.first_layer - 1)
+            view_layer(job.source, job, plan.layers, job.first_layer - 1)
         if job.last_layer == plan.n_layers:
             view_argument(job.target, job, job.args.y)
             zero_padding(job, job.target)
         else:
-            view_layer(job.target, plan.layers, job.workspace, job.last_layer - 1)
+            view_layer(job.target, job, plan.layers, job.last_layer - 1)
         run_partitions(job, address_of(_run_stack))
         if job.last_layer < plan.n_layers:
             drop_out(job, job.target, job.last_layer - 1)
@@ -46,10 +46,11 @@ def _run_stack(partition: Partition, team: Team) -> None:
 @jit
 def _run_chunks(partition: Partition, team: Team) -> None:
     job, plan, chunk = partition.job, partition.job.plan, local(Chunk)
-    row = partition.first * plan.chunk_steps
+    steps = job.extents.chunk_steps
+    row = partition.first * steps
     gate_row = packed_rows_before(job, partition.group) if plan.training else row
-    for index in range(ceil_div(partition.steps, plan.chunk_steps)):
-        open_chunk(chunk, partition, index, plan.chunk_steps)
+    for index in range(ceil_div(partition.steps, steps)):
+        open_chunk(chunk, partition, index, steps)
         for layer in range(job.first_layer, job.last_layer):
             place_chunk(chunk, layer, row, gate_row)
             run_layer_gemm(chunk, team)
@@ -65,5 +66,5 @@ def _exchange_states(partition: Partition, team: Team, load: bool) -> None:
         first, last = item_range(team, job.last_layer - job.first_layer)
         for layer in range(job.first_layer + first, job.first_layer + last):
             cell = cell_of(plan, layer, partition.direction)
-            h, c = job.workspace + cell.h, job.workspace + cell.c
-            exchange_states(partition, layer, h, plan.h, c, plan.c, load, load)
+            h, c = address(job, cell.h), address(job, cell.c)
+            exchange_states(partition, layer, h, job.h, c, job.c, load, load)

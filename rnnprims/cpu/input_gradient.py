@@ -1,4 +1,4 @@
-"""The gradients of a layer's inputs, x and the attention, from its packed gate gradients.
+"""The gradients of a layer's inputs, x and the side inputs, from its packed gate gradients.
 
 That of x is one GEMM over the whole sequence, in tiles that threads claim one at a time.
 """
@@ -7,39 +7,40 @@ from rnnprims.conf import blocking
 from rnnprims.conf.blocking import GRADIENT_NC
 from rnnprims.conf.plan import CellPlan
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.codegen.intrinsics import call, zero_bytes
+from rnnprims.jit.intrinsics import call, word, zero_bytes
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
-from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, cell_of, row_of, scratch_of
+from rnnprims.jit.executors import jit
+from rnnprims.cpu.job import Job, cell_of, kernel, row_of, scratch_of
 from rnnprims.cpu.packed_rows import diff_gate_row, origin_of
 from rnnprims.cpu.threading.pool import TaskThread, claims_next
 from rnnprims.cpu.threading.team import balance
 
 
 @jit
-def sum_attention(job: Job) -> None:
-    """Adds this layer's part to the gradient of the attention."""
-    plan = job.plan
-    for direction in range(plan.n_directions):
-        cell = cell_of(plan, job.first_layer, direction)
-        for packed in range(job.packed_rows):
-            origin = origin_of(job, cell, packed)
-            total = job.args.attention.data + (origin.time * job.batch + origin.row) * plan.itemsize
-            by_unit = diff_gate_row(job, cell, packed) + plan.attention
-            call(plan.add_row, total, 0, by_unit, plan.hidden_size)
+def sum_side_inputs(job: Job) -> None:
+    """Adds this layer's part to the gradient of each."""
+    plan, add = job.plan, kernel(job, job.plan.add_row)
+    for side in range(plan.n_side_inputs):
+        for direction in range(plan.n_directions):
+            cell, totals = cell_of(plan, job.first_layer, direction), job.args.dside_inputs[side]
+            for packed in range(job.packed_rows):
+                origin = origin_of(job, cell, packed)
+                total = totals.data + (origin.time * job.batch + origin.row) * plan.itemsize
+                by_unit = diff_gate_row(job, cell, packed) + word(plan.side_offsets, side)
+                call(add, total, 0, by_unit, plan.hidden_size)
 
 
 @jit
 def _sum_gates(job: Job, cell: CellPlan, packed: int, first: int, last: int, result: int) -> None:
     """The gradient of a skipped input, which was added to every gate."""
-    plan = job.plan
+    plan, add = job.plan, kernel(job, job.plan.add_row)
     zero_bytes(result, (last - first) * LINE)
     for index in range(cell.n_inputs):
         part = cell.inputs[index]
         lines = diff_gate_row(job, cell, packed) + part.panel * LINE
         for line in range(first * part.slots, last * part.slots):
             total = result + (line // part.slots - first) * LINE
-            call(plan.add_row, total, plan.itemsize, lines + line * LINE, LINE // plan.itemsize)
+            call(add, total, plan.itemsize, lines + line * LINE, LINE // plan.itemsize)
 
 
 @jit
@@ -48,9 +49,9 @@ def _gate_gradients(job: Job, cell: CellPlan, begin: int, end: int, room: int) -
     gemm = cell.layer_gemm
     if not gemm.convert:
         return Rows(diff_gate_row(job, cell, begin), job.plan.diff_gates_stride)
-    stride = 2 * gemm.k + LINE
+    stride, convert = 2 * gemm.k + LINE, kernel(job, gemm.convert)
     for row in range(end - begin):
-        call(gemm.convert, room + row * stride, diff_gate_row(job, cell, begin + row), gemm.k, 0)
+        call(convert, room + row * stride, diff_gate_row(job, cell, begin + row), gemm.k, 0)
     return Rows(room, stride)
 
 
@@ -59,7 +60,8 @@ def input_gradient(job: Job, thread: TaskThread) -> None:
     """job.target (+)= gate gradients @ W.T, for one direction."""
     plan, cell = job.plan, cell_of(job.plan, job.first_layer, job.first_direction)
     gemm, scratch = cell.layer_gemm, scratch_of(job, thread)
-    write = plan.add_row if job.first_direction and not cell.input_column else plan.store_row
+    add = kernel(job, plan.add_row)
+    write = add if job.first_direction and not cell.input_column else kernel(job, plan.store_row)
     input_bytes, stride = cell.input_size * plan.itemsize, (GRADIENT_NC + 1) * LINE
     panels = ceil_div(input_bytes, LINE)
     row_tiles = ceil_div(job.packed_rows, blocking.INPUT_GRADIENT_MC)
@@ -75,7 +77,7 @@ def input_gradient(job: Job, thread: TaskThread) -> None:
             a = _gate_gradients(job, cell, begin, end, scratch + blocking.GRADIENT_C)
             c = Rows(scratch - first * LINE, stride)
             extent = Extent(end - begin, gemm.k, first, last, 0)
-            run_gemm(gemm, job.weights, a, Rows(plan.zeros, 0), c, extent)
+            run_gemm(gemm, job.kernels, job.weights, a, Rows(plan.zeros, 0), c, extent)
         count = (min(last * LINE, input_bytes) - first * LINE) // plan.itemsize
         for packed in range(begin, end):
             row, origin = scratch + (packed - begin) * stride, origin_of(job, cell, packed)
@@ -83,6 +85,6 @@ def input_gradient(job: Job, thread: TaskThread) -> None:
                 _sum_gates(job, cell, packed, first, last, row)
             if plan.x >= 0:
                 direct = diff_gate_row(job, cell, packed) + plan.x + first * LINE
-                call(plan.add_row, row, plan.itemsize, direct, count)
+                call(add, row, plan.itemsize, direct, count)
             target = row_of(job.target, origin.time, origin.row) + cell.input_column * plan.itemsize
             call(write, target + first * LINE, plan.itemsize, row, count)

@@ -1,17 +1,38 @@
 """One call in progress, and the sequences that it reads and writes."""
 
-from rnnprims.conf.plan import CellPlan, LayerBuffers, Plan
-from rnnprims.conf.timetable import NO_TIME
+from rnnprims.conf.extents import Extents
+from rnnprims.conf.plan import MAX_REGIONS, CellPlan, LayerBuffers, Plan, Slice
 from rnnprims.cpu.arguments import ExecArgs, Tensor, data_of, itemsize_of
-from rnnprims.cpu.codegen.intrinsics import address_of, call, word, zero_bytes
-from rnnprims.cpu.jit import jit
-from rnnprims.cpu.threading.pool import Pool, TaskThread
-from rnnprims.runtime.records import Function, Pointer, Record, Table
+from rnnprims.cpu.threading.autotune import Tuner
+from rnnprims.cpu.threading.pool import Pool, TaskThread, run_alone
+from rnnprims.cpu.timetable import NO_TIME, SortedRow, length_of, row_in_batch
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import address_of, at, call, word, zero_bytes
+from rnnprims.runtime.records import Function, KernelNumber, Pointer, Record, Table
 
 
-class SortedRow(Record):
-    row: int  # of the batch
-    length: int
+class RegionStarts(Record):
+    alignment = 8 * MAX_REGIONS
+
+    first: int
+
+
+class Receipt(Record):
+    """See `ports`. A workspace starts with the stamp, and its regions at the offset."""
+
+    seed: int
+    stamp: int
+    offset: int
+    groups: int  # which order the rows of the workspace
+
+
+class Ring(Record):
+    """States by step: those that enter step s are in slot `s & mask`."""
+
+    mask: int
+    slot_stride: int
+    row_stride: int
+    is_compact: int  # a slot holds only the rows that are active before or after it
 
 
 class Sequence(Record):
@@ -23,24 +44,37 @@ class Sequence(Record):
     itemsize: int  # this and the width are those of a caller's array
     width: int
     first_rows: int  # packed input: a table of each step's first row, in place of step_stride
+    starts: int  # likewise, of each row's first step, in place of row_stride
 
 
 class Job(Record):
     plan: Pointer[Plan]
+    kernels: int
     args: Pointer[ExecArgs]
+    extents: Pointer[Extents]
+    regions: RegionStarts
     weights: int
-    scratchpad: int
-    workspace: int  # in inference, the scratchpad
-    steps: int
-    batch: int
-    ragged: int  # some rows are shorter than `steps`, or the input is packed
-    sorted_rows: Table[SortedRow]  # if so, the longest first
-    first_rows: int
-    timetable: int  # 0 if there is none. A call that has one is ragged
+    h: Ring
+    c: Ring
     seed: int
     earlier_steps: int  # of calls before this one, whose parity sets `Extent.descends`
 
+    steps: int  # these are as in a `RowOrder`. The tables are 0 unless the call is ragged
+    batch: int
+    live: int
+    rows: int
+    ragged: int
+    sorted_rows: Table[SortedRow]
+    first_rows: int
+    starts: int
+    timetable: int
+
+    limit: int  # of threads
     pool: Pointer[Pool]
+    borrows: int
+    tuner: Pointer[Tuner]
+    run_shared: Function  # `pool.run`, which a job on one thread does not link
+    pack_threads: int
     threads: int  # this and the next four are as in a `Split`
     directions: int
     groups: int
@@ -58,9 +92,46 @@ class Job(Record):
     # Backward only. Its source and target may be gradients, which flow down.
     diff_gates: int  # this layer's
     diff_vectors: int
+    diff_states: Ring
     accumulates: int
+    overwrites: int
     gradient_threads: int
-    packed_rows: int  # the sum of the lengths
+    packed_rows: int  # the steps that run
+
+
+@jit
+def kernel(job: Job, number: KernelNumber) -> Function:
+    return word(job.kernels, number)
+
+
+@jit
+def address(job: Job, piece: Slice) -> int:
+    return word(job.regions, piece.region) + piece.coefficient * word(job.extents, piece.extent)
+
+
+@jit
+def run_job(job: Job) -> None:
+    """Once its threads are settled."""
+    plan = job.plan
+    if plan.packer.function:
+        call(kernel(job, plan.packer.function), job)
+    if plan.training and plan.is_forward:
+        at(Receipt, job.args.receipt.data).groups = job.groups
+    if plan.training and job.ragged:
+        for rank in range(job.live - 1, -1, -1):
+            later = job.sorted_rows[rank + job.groups].rest if rank + job.groups < job.live else 0
+            job.sorted_rows[rank].rest = length_of(job.sorted_rows[rank]) + later
+    if plan.grid:
+        call(kernel(job, plan.grid), job)
+
+
+@jit
+def run_task(job: Job, threads: int, function: Function) -> None:
+    """Calls `function(job, TaskThread)` on up to so many threads."""
+    if threads == 1:
+        run_alone(function, address_of(job))
+    else:
+        call(job.run_shared, job.pool, threads, function, job)
 
 
 @jit
@@ -71,7 +142,7 @@ def cell_of(plan: Plan, layer: int, direction: int) -> CellPlan:
 @jit
 def scratch_of(job: Job, thread: TaskThread) -> int:
     """A thread's part of the `tiles` region."""
-    return job.scratchpad + job.plan.tiles + thread.index * job.plan.tiles_stride
+    return address(job, job.plan.tiles) + thread.index * job.extents.tile_bytes
 
 
 @jit
@@ -94,6 +165,8 @@ def is_reset_at(job: Job, direction: int, step: int, row: int) -> bool:
 def row_of(sequence: Sequence, time: int, row: int) -> int:
     if sequence.first_rows:
         return sequence.address + (word(sequence.first_rows, time) + row) * sequence.row_stride
+    if sequence.starts:
+        return sequence.address + (word(sequence.starts, row) + time) * sequence.step_stride
     return sequence.address + time * sequence.step_stride + row * sequence.row_stride
 
 
@@ -101,7 +174,7 @@ def row_of(sequence: Sequence, time: int, row: int) -> int:
 def view_argument(sequence: Sequence, job: Job, tensor: Tensor) -> None:
     """x, y, or the gradient of either."""
     sequence.address, sequence.first_rows = data_of(tensor), job.first_rows
-    sequence.itemsize = sequence.width = 0
+    sequence.itemsize = sequence.width = sequence.starts = 0
     if address_of(tensor):
         sequence.itemsize, sequence.width = itemsize_of(tensor), tensor.axes[tensor.rank - 1].size
     row = sequence.width * sequence.itemsize
@@ -111,38 +184,46 @@ def view_argument(sequence: Sequence, job: Job, tensor: Tensor) -> None:
 
 
 @jit
-def view_layer(sequence: Sequence, buffers: LayerBuffers, base: int, layer: int) -> None:
-    sequence.address = base + buffers.offset + layer % buffers.count * buffers.stride
-    sequence.step_stride, sequence.row_stride = buffers.step_stride, buffers.row_stride
-    sequence.first_rows = 0
+def view_layer(sequence: Sequence, job: Job, buffers: LayerBuffers, layer: int) -> None:
+    stride = sequence.row_stride = buffers.row_stride
+    sequence.address = address(job, buffers.first) + layer % buffers.count * job.extents.rows * stride
+    sequence.step_stride = stride if job.starts else job.extents.batch * stride
+    sequence.first_rows, sequence.starts = 0, job.starts
 
 
 @jit
 def zero_padding(job: Job, sequence: Sequence) -> None:
     """Of an argument: the times at which a row does not run."""
-    plan, caller = job.plan, job.plan.caller
-    has_gaps = job.timetable or (job.ragged and not job.first_rows)
-    for rank in range(job.batch if has_gaps and sequence.address else 0):
-        for step in range(job.sorted_rows[rank].length, job.steps):
-            time = time_at(job, 0, step, job.sorted_rows[rank].row) if job.timetable else step
+    plan, caller, size = job.plan, job.plan.caller, sequence.width * sequence.itemsize
+    if not sequence.address or not (job.timetable or (job.ragged and not job.first_rows)):
+        return
+    if job.live < job.batch:  # the idle rows are not listed
+        zero_bytes(sequence.address, job.steps * job.batch * size)
+        return
+    for rank in range(job.live):
+        row = row_in_batch(job.sorted_rows[rank])
+        for step in range(length_of(job.sorted_rows[rank]), job.steps):
+            time = time_at(job, 0, step, row) if job.timetable else step
             if time == NO_TIME:
                 break
-            row = row_of(sequence, time, job.sorted_rows[rank].row)
+            target = row_of(sequence, time, row)
             if caller.write_y:
-                call(caller.write_y, row, plan.zeros, sequence.width, caller.scheme)
+                call(kernel(job, caller.write_y), target, plan.zeros, sequence.width, caller.scheme)
             else:
-                zero_bytes(row, sequence.width * sequence.itemsize)
+                zero_bytes(target, size)
 
 
 @jit
 def drop_out(job: Job, sequence: Sequence, layer: int) -> None:
     """Applies the mask of this layer's output, to that output or to its gradient."""
     plan = job.plan
-    for rank in range(job.batch if plan.dropout_threshold else 0):
-        row = job.sorted_rows[rank].row if job.ragged else rank
-        for step in range(job.sorted_rows[rank].length if job.ragged else job.steps):
+    if not plan.dropout_threshold:
+        return
+    for rank in range(job.live):
+        row = row_in_batch(job.sorted_rows[rank]) if job.ragged else rank
+        for step in range(length_of(job.sorted_rows[rank]) if job.ragged else job.steps):
             time = time_at(job, 0, step, row) if job.timetable else step
             call(
-                plan.dropout_row, row_of(sequence, time, row), plan.layer_width,
+                kernel(job, plan.dropout_row), row_of(sequence, time, row), plan.layer_width,
                 job.seed, layer, time, row, plan.dropout_threshold, plan.dropout_scale,
             )  # fmt: skip

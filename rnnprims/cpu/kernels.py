@@ -1,4 +1,4 @@
-"""Finds the generated kernel behind a plan's `Symbol`. Each library is compiled on first use."""
+"""Finds the function behind a plan's `Symbol`. Each library is compiled on first use."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,9 @@ from typing import Any
 
 from rnnprims.conf.layout import BY_COLUMNS, BY_ROWS
 from rnnprims.conf.target import Target, runs_natively
-from rnnprims.cpu.codegen import native
+from rnnprims.cpu import backward, grid, pack
+from rnnprims.cpu.threading import sharing
+from rnnprims.jit import executors, native
 from rnnprims.cpu.codegen.amx import emit_amx_gemm
 from rnnprims.cpu.codegen.dot import dot_for
 from rnnprims.cpu.codegen.in_place import emit_by_columns, emit_by_rows
@@ -15,6 +17,9 @@ from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize
 from rnnprims.cpu.codegen.rows import emit_rows
 from rnnprims.runtime.records import Symbol
+
+# Those that a plan names. Each is compiled apart, with all that it calls.
+EXECUTORS = {f.__name__: f for f in (grid.forward, backward.backward, pack.pack, sharing.share)}
 
 
 def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[[Any], None]]:
@@ -38,5 +43,7 @@ def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[
 
 @functools.lru_cache(256)
 def resolve(target: Target, symbol: Symbol) -> int:
+    if symbol.library == "executor":
+        return executors.load(EXECUTORS[symbol.name])[0]
     key, emit = _library(target, symbol.library, symbol.variant)
     return native.load(symbol.library, repr(key), lambda: native.emitted(emit))(symbol.name)

@@ -5,9 +5,9 @@ after group, with no padding. An index says where in the batch and in time each 
 """
 
 from rnnprims.conf.plan import CellPlan
-from rnnprims.cpu.codegen.intrinsics import local, table_at
-from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, cell_of
+from rnnprims.jit.intrinsics import local, table_at
+from rnnprims.jit.executors import jit
+from rnnprims.cpu.job import Job, address, cell_of
 from rnnprims.cpu.partition import (
     Partition,
     active_rows,
@@ -30,12 +30,13 @@ class _RowOrigin(Record):
 
 @jit
 def origin_of(job: Job, cell: CellPlan, packed: int) -> _RowOrigin:
-    return table_at(_RowOrigin, job.scratchpad + cell.row_index)[packed]
+    return table_at(_RowOrigin, address(job, cell.row_index))[packed]
 
 
 @jit
 def diff_gate_row(job: Job, cell: CellPlan, packed: int) -> int:
-    return job.diff_gates + cell.diff_gates + packed * job.plan.diff_gates_stride
+    row = cell.direction * job.extents.rows + packed
+    return job.diff_gates + row * job.plan.diff_gates_stride
 
 
 @jit
@@ -46,10 +47,10 @@ def index_rows(job: Job) -> None:
         for group in range(job.groups):
             open_partition(partition, job, direction, group)
             for step in range(partition.steps):
+                h = slot(partition, job.h, step)
                 for row in range(active_rows(partition, step)):
                     origin = origin_of(job, cell_of(job.plan, 0, direction), job.packed_rows)
                     origin.time = time_of(partition, step, row)
                     origin.row = batch_row(partition, row)
-                    h = slot(job.plan.h, step, partition.first + row)
-                    origin.h = -1 if is_reset(partition, step, row) else h
+                    origin.h = -1 if is_reset(partition, step, row) else h + row * job.h.row_stride
                     job.packed_rows += 1

@@ -6,11 +6,11 @@ are always its first few, and padding is never computed. Steps are counted in th
 execution: in reverse, the longest row starts alone, and the others join as their inputs come.
 """
 
-from rnnprims.conf.plan import Ring
 from rnnprims.cpu.arguments import itemsize_of
-from rnnprims.cpu.codegen.intrinsics import address_of, call, copy_bytes, local, zero_bytes
-from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, SortedRow, cell_of, is_reset_at, time_at
+from rnnprims.jit.intrinsics import address_of, call, copy_bytes, local, zero_bytes
+from rnnprims.jit.executors import jit
+from rnnprims.cpu.job import Job, Ring, cell_of, is_reset_at, kernel, run_task, time_at
+from rnnprims.cpu.timetable import SortedRow, length_of, row_in_batch
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.team import Team, join
 from rnnprims.runtime.records import Function, Pointer, Record
@@ -24,15 +24,17 @@ class Partition(Record):
     rows: int
     first: int  # its first row in the state buffers
     steps: int  # the length of its longest row
+    first_slot: int  # its first row in a compact ring
 
 
 @jit
 def open_partition(partition: Partition, job: Job, direction: int, group: int) -> None:
     partition.job, partition.direction, partition.group = job, direction, group
     partition.reverse = cell_of(job.plan, 0, direction).reverse
-    size, larger = divmod(job.batch, job.groups)
+    size, larger = divmod(job.live, job.groups)
     partition.rows, partition.first = size + (group < larger), size * group + min(group, larger)
-    partition.steps = 0 if not size else job.sorted_rows[group].length if job.ragged else job.steps
+    partition.steps = 0 if not size else _length(partition, 0)
+    partition.first_slot = packed_rows_before(job, group) + partition.first if job.h.is_compact else 0
 
 
 @jit
@@ -42,8 +44,13 @@ def _sorted_row(partition: Partition, row: int) -> SortedRow:
 
 
 @jit
+def _length(partition: Partition, row: int) -> int:
+    return length_of(_sorted_row(partition, row)) if partition.job.ragged else partition.job.steps
+
+
+@jit
 def batch_row(partition: Partition, row: int) -> int:
-    return _sorted_row(partition, row).row if partition.job.ragged else partition.first + row
+    return row_in_batch(_sorted_row(partition, row)) if partition.job.ragged else partition.first + row
 
 
 @jit
@@ -54,8 +61,7 @@ def _position(partition: Partition, step: int) -> int:
 
 @jit
 def _first_step(partition: Partition, row: int) -> int:
-    is_late = partition.reverse and partition.job.ragged
-    return partition.steps - _sorted_row(partition, row).length if is_late else 0
+    return partition.steps - _length(partition, row) if partition.reverse else 0
 
 
 @jit
@@ -76,18 +82,18 @@ def is_reset(partition: Partition, step: int, row: int) -> bool:
 @jit
 def has_resets(partition: Partition, step: int, rows: int) -> bool:
     found = False
-    for row in range(rows if partition.job.timetable else 0):
-        found |= is_reset(partition, step, row)
+    if partition.job.timetable:
+        for row in range(rows):
+            found |= is_reset(partition, step, row)
     return found
 
 
 @jit
-def active_rows(partition: Partition, step: int) -> int:
-    time, high = _position(partition, step), partition.rows
-    low = 0 if partition.job.ragged else high
+def _longer_than(partition: Partition, time: int) -> int:
+    low, high = 0, partition.rows
     while low < high:
         middle = (low + high) >> 1
-        if _sorted_row(partition, middle).length > time:
+        if length_of(_sorted_row(partition, middle)) > time:
             low = middle + 1
         else:
             high = middle
@@ -95,21 +101,43 @@ def active_rows(partition: Partition, step: int) -> int:
 
 
 @jit
+def active_rows(partition: Partition, step: int) -> int:
+    if not partition.job.ragged:
+        return partition.rows
+    return _longer_than(partition, _position(partition, step))
+
+
+@jit
+def _rows_until(partition: Partition, time: int) -> int:
+    """The steps that a ragged partition's rows take before this time."""
+    longer = _longer_than(partition, time)
+    return longer * time + (_sorted_row(partition, longer).rest if longer < partition.rows else 0)
+
+
+@jit
 def packed_rows_before(job: Job, group: int) -> int:
     """In training, the gate rows of all steps lie group by group, with no gaps."""
     if not job.ragged:
-        size, larger = divmod(job.batch, job.groups)
+        size, larger = divmod(job.live, job.groups)
         return (size * group + min(group, larger)) * job.steps
     total = 0
-    for rank in range(job.batch):
-        total += job.sorted_rows[rank].length if rank % job.groups < group else 0
+    for rank in range(min(group, job.live)):
+        total += job.sorted_rows[rank].rest
     return total
 
 
 @jit
-def slot(ring: Ring, step: int, row: int) -> int:
-    """The offset of the state that enters `step`."""
-    return (step & ring.mask) * ring.slot_stride + row * ring.row_stride
+def slot(partition: Partition, ring: Ring, step: int) -> int:
+    """The offset of the partition's states that enter `step`. In a compact ring, the slot in which
+    all rows start, or in reverse end, has them all. Each other one has those of one step."""
+    if not ring.is_compact:
+        return (step & ring.mask) * ring.slot_stride + partition.first * ring.row_stride
+    if partition.reverse:
+        rows = _rows_until(partition, partition.steps)
+        rows -= _rows_until(partition, partition.steps - step)
+    else:
+        rows = partition.rows + _rows_until(partition, step - 1) if step else 0
+    return (partition.first_slot + rows) * ring.row_stride
 
 
 @jit
@@ -117,24 +145,29 @@ def exchange_states(
     partition: Partition, layer: int, h: int, h_ring: Ring, c: int, c_ring: Ring,
     at_start: bool, load: bool,
 ) -> None:  # fmt: skip
-    """Loads the call's `state` into the rings at `h` and `c`, or stores its `state_out`.
+    """Loads the call's states into the rings at `h` and `c`, or stores them. Backward, those are
+    the states' gradients.
 
     Each row's state goes in the slot before its own first step, or after its last. No other step
     touches that row, so this can be done for all rows at once.
     """
-    job, plan = partition.job, partition.job.plan
-    tensors = job.args.state if load else job.args.state_out
+    job, plan, args = partition.job, partition.job.plan, partition.job.args
+    tensors = args.state if load else args.state_out
+    if not plan.is_forward:
+        tensors = args.dstate_out if load else args.dstate
+    if not (load or address_of(tensors)):
+        return
     first = (layer * plan.n_directions + partition.direction) * job.batch
-    for row in range(partition.rows if load or address_of(tensors) else 0):
-        length = _sorted_row(partition, row).length if job.ragged else partition.steps
-        step = _first_step(partition, row) + (0 if at_start else length)
+    for row in range(partition.rows):
+        step = _first_step(partition, row) + (0 if at_start else _length(partition, row))
         is_zero = is_reset(partition, step, row)
         for state in range(plan.n_states):
-            ours, width = h + slot(h_ring, step, partition.first + row), plan.state_size
-            convert = plan.caller.read_h if load else plan.caller.write_h
+            ring, ours, width = h_ring, h, plan.state_size
+            convert = kernel(job, plan.caller.read_h if load else plan.caller.write_h)
             if state > 0:
-                ours = c + slot(c_ring, step, partition.first + row)
-                ours, width, convert = ours + (state - 1) * plan.hidden_bytes, plan.hidden_size, 0
+                ring, ours, width = c_ring, c + (state - 1) * plan.hidden_bytes, plan.hidden_size
+                convert = 0
+            ours += slot(partition, ring, step) + row * ring.row_stride
             if load and (is_zero or not address_of(tensors)):
                 zero_bytes(ours, width * plan.itemsize)
                 continue
@@ -166,5 +199,5 @@ def run_partitions(job: Job, function: Function) -> None:
     """Calls `function(partition, team)` for every direction and group, on each member of a team."""
     job.run_partition, job.first_direction = function, 0
     while job.first_direction < job.plan.n_directions:
-        pool.run(job.pool, job.threads, address_of(_partitions_task), address_of(job))
+        run_task(job, job.threads, address_of(_partitions_task))
         job.first_direction += job.directions

@@ -6,9 +6,9 @@ not once per step, which suits steps that take about as long as a barrier.
 """
 
 from rnnprims.cpu.chunk import Chunk, open_chunk, place_chunk, run_layer_gemm, run_recurrence
-from rnnprims.cpu.codegen.intrinsics import local
+from rnnprims.jit.intrinsics import local
 from rnnprims.cpu.gemm import ceil_div
-from rnnprims.cpu.jit import jit
+from rnnprims.jit.executors import jit
 from rnnprims.cpu.partition import Partition
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 
@@ -30,7 +30,7 @@ def run_pipeline(partition: Partition, team: Team) -> None:
                 # layer GEMMs fill in turn. If a member's first stage is a recurrence, it reads the
                 # part that the member before it has filled.
                 filler = team.item - (stage == first and stage & 1)
-                row = partition.first * job.plan.chunk_steps
+                row = partition.first * job.extents.chunk_steps
                 row += (2 * filler + (index & 1)) * steps * partition.rows
                 place_chunk(chunk, job.first_layer + stage // 2, row, row)
                 if stage & 1:

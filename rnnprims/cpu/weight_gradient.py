@@ -17,10 +17,10 @@ from rnnprims.conf.plan import (
 )
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.arguments import stride_of
-from rnnprims.cpu.codegen.intrinsics import call, copy_bytes, local, prefetch, zero_bytes
+from rnnprims.jit.intrinsics import call, copy_bytes, local, prefetch, zero_bytes
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
-from rnnprims.cpu.jit import jit
-from rnnprims.cpu.job import Job, cell_of, row_of, scratch_of
+from rnnprims.jit.executors import jit
+from rnnprims.cpu.job import Job, address, cell_of, kernel, row_of, scratch_of
 from rnnprims.cpu.packed_rows import diff_gate_row, origin_of
 from rnnprims.cpu.threading.pool import TaskThread, claims_next
 from rnnprims.cpu.threading.team import balance
@@ -53,10 +53,10 @@ class _WeightTile(Record):
 def _source_row(tile: _WeightTile, packed: int) -> int:
     job, cell, origin = tile.job, tile.cell, origin_of(tile.job, tile.cell, packed)
     if tile.gemm.source == FROM_H:
-        return job.workspace + cell.h + origin.h if origin.h >= 0 else job.plan.zeros
+        return address(job, cell.h) + origin.h if origin.h >= 0 else job.plan.zeros
     if tile.gemm.source == FROM_INPUT:
         return row_of(job.source, origin.time, origin.row) + cell.input_column * job.plan.itemsize
-    return job.workspace + cell.gates + packed * job.plan.gates_stride + tile.gemm.source
+    return address(job, cell.gates) + packed * job.plan.gates_stride + tile.gemm.source
 
 
 @jit
@@ -66,18 +66,19 @@ def _first_unit(tile: _WeightTile, line: int) -> int:
 
 
 @jit
-def _destination(tile: _WeightTile, line: int) -> tuple[int, int, int, int]:
+def _destination(tile: _WeightTile, line: int, is_twin: bool) -> tuple[int, int, int, int]:
     """Where one line of gate gradients goes: the address of its first unit at k = 0, the strides
     of the units and of k, and how many units there are, which is 0 if it has no weights."""
     side, (block, gate) = LINE // tile.job.plan.itemsize, divmod(line, tile.gemm.slots)
     place = tile.gemm.destinations[gate]
-    if place.array < 0:
+    array = place.twin if is_twin else place.array
+    if array < 0:
         return 0, 0, 0, 0
-    tensor = tile.job.args.diff_weights[place.array]
+    tensor = tile.job.args.dparameters[array]
     unit_stride, k_stride = stride_of(tensor, place.unit_axis), stride_of(tensor, place.k_axis)
-    address = tensor.data + place.gate * stride_of(tensor, place.gate_axis)
+    start = tensor.data + place.start * stride_of(tensor, place.gate_axis)
     first, last = _first_unit(tile, line), min((block + 1) * side, tile.last_unit)
-    return address + first * unit_stride, unit_stride, k_stride, last - first
+    return start + first * unit_stride, unit_stride, k_stride, last - first
 
 
 @jit
@@ -92,18 +93,21 @@ def _sum_rows(tile: _WeightTile) -> None:
     item, block_sum, group_sum = plan.itemsize, tile.scratch, tile.scratch + size
     rows = Rows(diff_gate_row(job, tile.cell, 0) + tile.gemm.part, plan.diff_gates_stride)
     if tile.gemm.part == IN_VECTOR_SUMS:
-        rows = Rows(job.diff_vectors + tile.cell.vector_sums, plan.diff_vectors_stride)
+        rows = Rows(job.diff_vectors + tile.cell.vector_sums * job.extents.batch, plan.diff_vectors_stride)
+    add, store = kernel(job, plan.add_row), kernel(job, plan.store_row)
     for k_block in range(tile.k_blocks):
         zero_bytes(block_sum, size if k_block % tile.group else 2 * size)
         begin, end = balance(tile.rows, k_block, tile.k_blocks)
         for row in range(begin, end):
             lines = rows.address + row * rows.stride + tile.first * LINE
-            call(plan.add_row, block_sum, item, lines, size // item)
-        call(plan.add_row, group_sum, item, block_sum, size // item)
-        write = plan.add_row if job.accumulates or k_block >= tile.group else plan.store_row
-        for line in range(tile.first, tile.last if _ends_group(tile, k_block) else 0):
-            address, unit_stride, _, units = _destination(tile, line)
-            call(write, address, unit_stride, group_sum + (line - tile.first) * LINE, units)
+            call(add, block_sum, item, lines, size // item)
+        call(add, group_sum, item, block_sum, size // item)
+        write = add if job.accumulates or k_block >= tile.group else store
+        if _ends_group(tile, k_block):
+            for line in range(tile.first, tile.last):
+                for twin in range(2):
+                    target, unit_stride, _, units = _destination(tile, line, twin == 1)
+                    call(write, target, unit_stride, group_sum + (line - tile.first) * LINE, units)
 
 
 @jit
@@ -129,33 +133,38 @@ def _pack_source(tile: _WeightTile, begin: int, end: int) -> None:
         later = _source_row(tile, min(packed + _ROWS_AHEAD, tile.job.packed_rows - 1)) + start
         row = _source_row(tile, packed) + start
         if widens:
-            call(plan.caller.read_x, wide, row, tile.size // plan.itemsize, 0)
+            call(kernel(tile.job, plan.caller.read_x), wide, row, tile.size // plan.itemsize, 0)
             row = wide
         _pack_row(tile.scratch + (packed - begin) * LINE, row, tile.size, later)
-    for index in range(ceil_div(tile.size, LINE) if plan.pair_lines else 0):
-        panel = tile.scratch + index * GRADIENT_PANEL_BYTES
-        call(plan.pair_lines, panel, panel, end - begin, LINE)
+    if plan.pair_lines:
+        for index in range(ceil_div(tile.size, LINE)):
+            panel = tile.scratch + index * GRADIENT_PANEL_BYTES
+            call(kernel(tile.job, plan.pair_lines), panel, panel, end - begin, LINE)
 
 
 @jit
 def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, a_start: int, k_block: int) -> None:
     """The gradient for the units of one line (+)= A.T @ the packed source."""
-    plan, item = tile.job.plan, tile.job.plan.itemsize
-    address, unit_stride, k_stride, units = _destination(tile, line)
+    plan, item, kernels = tile.job.plan, tile.job.plan.itemsize, tile.job.kernels
+    start, unit_stride, k_stride, units = _destination(tile, line, False)
     skipped, zeros = _first_unit(tile, line) % (LINE // item), Rows(plan.zeros, 0)
     a = Rows(a_start + skipped * plan.tile_a_stride, plan.tile_a_stride)
     adds = tile.job.accumulates or k_block >= tile.group
     # Whole panels of a gradient that has its k side by side are computed in place.
     direct = tile.size // LINE if k_stride == item and tile.group == 1 else 0
-    c = Rows(address + tile.offset // item * k_stride, unit_stride)
-    run_gemm(gemm, tile.scratch, a, c if adds else zeros, c, Extent(units, gemm.k, 0, direct, 0))
+    c = Rows(start + tile.offset // item * k_stride, unit_stride)
+    extent = Extent(units, gemm.k, 0, direct, 0)
+    run_gemm(gemm, kernels, tile.scratch, a, c if adds else zeros, c, extent)
     if direct * LINE < tile.size:
         held = (line - tile.first) * blocking.GRADIENT_C_LINE if tile.group > 1 else 0
         rest = Rows(tile.scratch + blocking.GRADIENT_C + held, GRADIENT_NC * LINE)
         extent = Extent(units, gemm.k, direct, ceil_div(tile.size, LINE), 0)
-        run_gemm(gemm, tile.scratch, a, rest if k_block % tile.group else zeros, rest, extent)
-        done, write = direct * LINE // item, plan.add_row if adds else plan.store_row
-        for unit in range(units if _ends_group(tile, k_block) else 0):
+        c_in = rest if k_block % tile.group else zeros
+        run_gemm(gemm, kernels, tile.scratch, a, c_in, rest, extent)
+        if not _ends_group(tile, k_block):
+            return
+        done, write = direct * LINE // item, kernel(tile.job, plan.add_row if adds else plan.store_row)
+        for unit in range(units):
             target = c.address + unit * unit_stride + done * k_stride
             row = rest.address + unit * rest.stride + direct * LINE
             call(write, target, k_stride, row, tile.size // item - done)
@@ -166,6 +175,7 @@ def _multiply(tile: _WeightTile) -> None:
     """The gate gradients are read where they lie, unless they must be rounded."""
     job, plan, gemm = tile.job, tile.job.plan, local(Gemm, tile.job.plan.tile_gemm)
     stride, rounded = plan.diff_gates_stride, tile.scratch + blocking.GRADIENT_A
+    gemm.kernels = plan.tile_gemm.kernels
     gemm.a_step, gemm.a_ahead = LINE if plan.pair_lines else stride, 0
     for k_block in range(tile.k_blocks):
         begin, end = balance(tile.rows, k_block, tile.k_blocks)
@@ -175,7 +185,7 @@ def _multiply(tile: _WeightTile) -> None:
         for line in range(tile.first, tile.last):
             a = diff_gate_row(job, tile.cell, begin) + tile.gemm.part + line * LINE
             if plan.pair_lines:
-                call(plan.round_gates, rounded, a, gemm.k, stride)
+                call(kernel(job, plan.round_gates), rounded, a, gemm.k, stride)
                 a = rounded
             elif line + 1 < tile.last:
                 gemm.a_ahead = LINE
@@ -193,7 +203,7 @@ def weight_gradients(job: Job, thread: TaskThread) -> None:
         tile.cell = cell_of(plan, job.first_layer, direction)
         for index in range(tile.cell.n_weight_gemms):
             tile.gemm = gemm = tile.cell.weight_gemms[index]
-            _cut_rows(tile, job.batch if gemm.part == IN_VECTOR_SUMS else job.packed_rows)
+            _cut_rows(tile, job.live if gemm.part == IN_VECTOR_SUMS else job.packed_rows)
             for head in range(gemm.heads):
                 tile.first_unit, tile.last_unit = balance(gemm.units, head, gemm.heads)
                 _claim_tiles(tile, thread)

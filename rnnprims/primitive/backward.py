@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from rnnprims.conf.layout import MATRICES
+from rnnprims.conf.ports import UNWANTED, Arguments, by_name
 from rnnprims.conf.regions import kept_gradient_bytes
-from rnnprims.conf.signature import UNWANTED
-from rnnprims.engine import Request
+from rnnprims.engine import Entry
 from rnnprims.primitive.base import Primitive
-from rnnprims.primitive.results import ForwardCall, GateGradients, Gradients, Result
-from rnnprims.runtime import options, parallelism
-from rnnprims.runtime.backend import Array, ArrayBackend
+from rnnprims.primitive.descriptor import PrimitiveDesc
+from rnnprims.primitive.engines import new_entry
+from rnnprims.primitive.results import ForwardRecord, GateGradients, Gradients, Result
+from rnnprims.runtime import options
+from rnnprims.runtime.backend import ArrayBackend
 from rnnprims.runtime.hints import Output, StateInput
 from rnnprims.weights import plain
 from rnnprims.weights.plain import PackedWeights, PlainWeights
 
 
 class Backward(Primitive, is_fwd=False):
+    def _open(self, pd: PrimitiveDesc, has_capacity: bool) -> None:
+        super()._open(pd, has_capacity)
+        self._entries: dict[tuple[int, int, bool], Entry] = {}
+        self._entry(3, 2, False)  # which compiles all that any will need
+
+    def _entry(self, x_rank: int, state_axes: int, accumulates: bool) -> Entry:
+        """For the forward call's own form."""
+        if (key := (x_rank, state_axes, accumulates)) not in self._entries:
+            forms = tuple(
+                form
+                for form in self._convention.forms
+                if (len(form.sequence) + 1, len(form.state)) == (x_rank, state_axes)
+            )
+            convention = self._convention._replace(forms=forms, accumulates=accumulates)
+            self._entries[key] = new_entry(self._pd.conf, convention)
+        return self._entries[key]
+
     def __call__(  # type: ignore[override]
         self,
         packed: PackedWeights,
@@ -46,45 +63,35 @@ class Backward(Primitive, is_fwd=False):
         if gates is None and dy is None and dstate is None:
             raise ValueError("dy: expected the gradient of y, of the final state, or of both")
         weights, record = self._weights(packed), self._record(result)
-        backend, conf, call = self._engine.backend_of(x), self._pd.conf, record.call
-        dtype = np.dtype(conf.desc.dtype)
+        backend, conf, gates_out = self._backend_of(x), self._pd.conf, None
+        if getattr(x, "shape", record.x_shape) != record.x_shape:
+            raise ValueError(f"x: expected shape {record.x_shape}, found {tuple(x.shape)}")
         if gates is not None:
             if not isinstance(gates, GateGradients) or gates.record is not record:
                 raise ValueError("gates: expected the .gates of a data pass over this result")
             dy = None
-        elif dy is None:  # without `gates`, even a weights pass needs the data pass first
-            dy = backend.zeros(call.y_shape, dtype)
         if out is not None:
+            dtype = np.dtype(conf.desc.dtype)
             out = plain.check_weights("out", out, self._layout.shapes, dtype, lambda _: backend)
         elif wrt != "data":
             out = self._new_weight_gradients(backend)
         else:
-            gates = GateGradients(record, backend.empty_bytes(kept_gradient_bytes(conf)))
-        found = self._run(
-            Request(call, parallelism.current, accumulates=bool(accumulate)), record, weights, x,
-            result.workspace, dy, dstate, wrt != "weights", out, gates and gates.buffer,
-            scratchpad,
+            gates_out = GateGradients(record, backend.empty_bytes(kept_gradient_bytes(conf)))
+        lengths, batch_sizes, resets, mask = record.rows
+        data = UNWANTED if wrt == "weights" else None
+        arguments = Arguments(
+            x, weights, lengths=lengths, batch_sizes=batch_sizes, resets=resets, mask=mask,
+            scratchpad=scratchpad, workspace=result.workspace, receipt=record.receipt, dy=dy,
+            dstate_out=dstate, gates=gates and gates.buffer, dx=data, dstate=data,
+            dside_inputs=data, gates_out=gates_out and gates_out.buffer,
+            dparameters=tuple([a for cell in out for a in cell.values()]) if out else UNWANTED,
         )  # fmt: skip
-        if wrt == "weights":
-            return Gradients(weights=out)
-        found.gates = gates
-        return found
+        entry = self._entry(len(record.x_shape), record.state_axes, bool(accumulate))
+        dx, state, side, _ = entry(*arguments)
+        others = by_name(conf.desc, side)
+        return Gradients(dx, state, out, others.pop("attention", None), gates_out, others)
 
-    def _run(
-        self, request: Request, record: ForwardCall, weights: Array, x: Array, workspace: Array,
-        dy: Array, dstate: Any, wants_dx: bool, diff_weights: PlainWeights | None,
-        diff_gates: Array, scratchpad: Array = None,
-    ) -> Gradients:  # fmt: skip
-        """With no dy, there are no data gradients."""
-        data = UNWANTED if dy is None else None
-        arrays = diff_weights and tuple([a for cell in diff_weights for a in cell.values()])
-        state, *attention, dx = self._entry(request)(
-            weights, x, dy, dstate, data, record.lengths, data, scratchpad, workspace,
-            record.receipt, data if wants_dx else UNWANTED, diff_gates, arrays,
-        )  # fmt: skip
-        return Gradients(dx, state, diff_weights, *attention)
-
-    def _record(self, result: Result) -> ForwardCall:
+    def _record(self, result: Result) -> ForwardRecord:
         if not isinstance(result, Result) or result._record is None:
             raise ValueError("result: expected the result of a forward_training primitive")
         ours, theirs = self._pd.desc, result._record.desc

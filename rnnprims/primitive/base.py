@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import os
-import sys
-import time
-from collections.abc import Callable
 from typing import Any, ClassVar, overload
 
 from numpy.typing import ArrayLike
 
-from rnnprims.conf.call import Call
-from rnnprims.engine import Entry, Request
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.ports import Convention, Form, Size, sequence_forms
 from rnnprims.primitive.descriptor import PrimitiveDesc
-from rnnprims.primitive.engines import engine_class
+from rnnprims.primitive.engines import engine_named
 from rnnprims.primitive.results import GateGradients, Gradients, Result
-from rnnprims.runtime import forks
 from rnnprims.runtime.backend import Array
 from rnnprims.runtime.hints import Output, StateInput
-from rnnprims.runtime.lazy import remember
 from rnnprims.weights.plain import PackedWeights, PlainWeights
+
+
+def primitive_forms(desc: RnnDesc) -> tuple[Form, ...]:
+    """The states may also be in oneDNN's shape."""
+    forms, ldnc = sequence_forms(desc), (desc.num_layers, desc.num_directions, Size.N)
+    return *forms, *(form._replace(state=ldnc) for form in forms)
 
 
 class Primitive:
@@ -39,14 +39,14 @@ class Primitive:
             raise TypeError(f"pd: expected a PrimitiveDesc, found {type(pd).__name__}")
         return super().__new__(Primitive._subclasses[pd.conf.is_fwd])
 
-    @forks.prepares
     def __init__(self, pd: PrimitiveDesc) -> None:
+        engine_named(pd.engine).executable.require("pd", pd.scratchpad_size + pd.workspace_size)
+        self._open(pd, has_capacity=True)
+
+    def _open(self, pd: PrimitiveDesc, has_capacity: bool) -> None:
         self._pd, self._layout = pd, pd.weights_layout
-        self._verbose = os.environ.get("RNNPRIMS_VERBOSE", "0") not in ("", "0")
-        self._entries: dict[Request, Entry] = {}
-        engine = engine_class(pd.engine)
-        engine.require("pd", pd.scratchpad_size + pd.workspace_size)
-        self._engine = engine(pd.conf)
+        self._backend_of = engine_named(pd.engine).backend_of
+        self._convention = Convention(primitive_forms(pd.desc), has_capacity=has_capacity)
 
     @property
     def pd(self) -> PrimitiveDesc:
@@ -60,7 +60,7 @@ class Primitive:
         batch_sizes: ArrayLike | None = None, resets: ArrayLike | None = None,
         mask: ArrayLike | None = None, return_sequence: bool = True, seed: int | None = None,
         out: Output | None = None, state_out: StateInput | None = None,
-        workspace: Output | None = None, scratchpad: Output | None = None,
+        workspace: Output | None = None, scratchpad: Output | None = None, **side_inputs: Output,
     ) -> Result: ...  # fmt: skip
 
     @overload
@@ -77,7 +77,7 @@ class Primitive:
         Forward:
             primitive(packed, x, state=None, lengths=None, *, attention=None, batch_sizes=None,
                       resets=None, mask=None, return_sequence=True, seed=None, out=None,
-                      state_out=None, workspace=None, scratchpad=None) -> Result
+                      state_out=None, workspace=None, scratchpad=None, **side_inputs) -> Result
         Backward:
             primitive(packed, x, result, dy=None, dstate=None, wrt="both", accumulate=False, *,
                       gates=None, out=None, scratchpad=None) -> Gradients
@@ -90,6 +90,7 @@ class Primitive:
                 by default.
             lengths: (N,) integers from 0 to T.
             attention: (T, N) or (T, N, 1), for a cell that takes it.
+            side_inputs: likewise, each other `step.side_input` of the cell, by its name.
             batch_sizes: (T,) integers. x is then packed as in PyTorch, (sum(batch_sizes), C), and
                 so are y and the gradients of both.
             resets, mask: (T, N) booleans: where a new sequence starts, and which steps run.
@@ -124,25 +125,9 @@ class Primitive:
             self._layout = packed.layout  # so that the next call finds it by identity
         return packed._buffer
 
-    def _entry(self, request: Request) -> Entry:
-        if not (entry := self._entries.get(request)):
-            entry = remember(self._entries, request, self._engine.bind(request))
-        return self._logged(entry, request.call) if self._verbose else entry
 
-    def _logged(self, entry: Callable[..., Any], call: Call) -> Callable[..., Any]:
-        def logged(*arguments: object) -> Any:
-            started, results = time.perf_counter(), entry(*arguments)
-            self._log(call, 1e3 * (time.perf_counter() - started))
-            return results
-
-        return logged
-
-    def _log(self, call: Call, milliseconds: float) -> None:
-        pd, conf = self._pd, self._pd.conf
-        problem = conf.problem.replace(f"t{conf.n_iter}mb{conf.mb}", f"t{call.steps}mb{call.batch}")
-        fields = (pd.engine, conf.target.name, pd.prop_kind, conf.dt_conf, conf.exec_dir)
-        print(
-            f"rnnprims_verbose,exec,{','.join(fields)},{type(pd.desc.cell).__name__},"
-            f"{problem},{milliseconds:.6g}",
-            file=sys.stderr,
-        )
+def for_any_size(pd: PrimitiveDesc) -> Any:
+    """A primitive to which the descriptor's `steps` and `batch` are no limit."""
+    primitive = Primitive.__new__(Primitive, pd)
+    primitive._open(pd, has_capacity=False)
+    return primitive

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.rnn import PROP_KINDS, RnnConf
-from rnnprims.primitive.engines import ENGINES, engine_class
-from rnnprims.runtime import options, parallelism
+from rnnprims.primitive.engines import ENGINES, engine_named
+from rnnprims.runtime import options
 from rnnprims.runtime.hints import WeightsInput
 from rnnprims.weights.narrow import pack_stored
 from rnnprims.weights.plain import PackedWeights, by_cell, check_weights
@@ -39,7 +39,7 @@ class PrimitiveDesc:
                 f"found {prop_kind}; train in float32"
             )
         engine = options.choice("engine", engine, ENGINES)
-        self._conf = engine_class(engine).configure(desc, prop_kind)
+        self._conf = engine_named(engine).executable.configure(desc, prop_kind)
 
     @property
     def conf(self) -> RnnConf:
@@ -96,7 +96,7 @@ class PrimitiveDesc:
         lines = [
             f"{self.engine} {self._prop_kind} {conf.desc.cell!r} {conf.exec_dir}{merge} "
             f"{conf.dt_conf} {conf.problem}",
-            *engine_class(self.engine).describe(conf),
+            *engine_named(self.engine).executable.describe(conf),
             f"gates    {parts}, in blocks of {layout.block} units; ld {conf.gates_ws_ld}",
             f"gemm     {conf.chunk_steps} step(s) per layer GEMM; "
             f"recurrent parts of {conf.parts_weights_iter} gates",
@@ -130,11 +130,11 @@ def reorder(
     """
     if not isinstance(layout, WeightsLayout):
         raise TypeError(f"layout: expected a pd.weights_layout, found {type(layout).__name__}")
-    engine, cells = engine_class(layout.engine), by_cell(weights, layout.shapes)
-    engine.require("weights", layout.size)
+    engine, cells = engine_named(layout.engine), by_cell(weights, layout.shapes)
+    engine.executable.require("weights", layout.size)
     if layout.is_narrow:
         stored = stored_form(cells, layout)
-        return PackedWeights(layout, engine.upload(pack_stored(layout, stored)))
+        return PackedWeights(layout, engine.executable.upload(pack_stored(layout, stored)))
     dtype = np.dtype(layout.dtype)
     plain = check_weights("weights", cells, layout.shapes, dtype, engine.backend_of)
-    return PackedWeights(layout, engine.pack(layout, plain, parallelism.current))
+    return PackedWeights(layout, engine.pack(layout, plain))

@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rnnprims.conf.call import Call, checked_lengths, describe_call, with_ldnc_states
-from rnnprims.conf.signature import SEED, STAMP, UNWANTED
-from rnnprims.conf.timetable import with_timetable
-from rnnprims.engine import Entry, Request
+from rnnprims.conf.checks import find_form
+from rnnprims.conf.ports import SEED, STAMP, UNWANTED, side_arguments
 from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc
-from rnnprims.primitive.results import ForwardCall, Result
-from rnnprims.runtime import arrays, options, parallelism
+from rnnprims.primitive.engines import new_entry
+from rnnprims.primitive.results import ForwardRecord, Result
+from rnnprims.runtime import arrays, options
 from rnnprims.runtime.backend import Array
 from rnnprims.runtime.hints import Output, StateInput
-from rnnprims.runtime.lazy import remember
 from rnnprims.weights.plain import PackedWeights
 
 
@@ -39,10 +37,16 @@ def y_argument(return_sequence: object, out: Array) -> object:
     return UNWANTED
 
 
+def own_rows(*rows: Any) -> tuple[Any, ...]:
+    """Copies of a call's lengths, batch sizes, resets and mask, which its backward pass needs."""
+    named = zip(("lengths", "batch_sizes", "resets", "mask"), rows, strict=True)
+    return tuple([None if v is None else arrays.as_array(name, v).copy() for name, v in named])
+
+
 class Forward(Primitive, is_fwd=True):
-    def __init__(self, pd: PrimitiveDesc) -> None:
-        super().__init__(pd)
-        self._by_shape: dict[object, tuple[Call, Entry]] = {}
+    def _open(self, pd: PrimitiveDesc, has_capacity: bool) -> None:
+        super()._open(pd, has_capacity)
+        self._entry = new_entry(pd.conf, self._convention)
 
     def __call__(  # type: ignore[override]
         self,
@@ -61,46 +65,28 @@ class Forward(Primitive, is_fwd=True):
         state_out: StateInput | None = None,
         workspace: Output | None = None,
         scratchpad: Output | None = None,
+        **side_inputs: Output,
     ) -> Result:
+        desc, receipt, side = self._pd.desc, None, None
         state_out = tuple(state_out) if type(state_out) is list else state_out
-        h = state_out if state is None else state
-        is_ldnc = getattr(h[0] if isinstance(h, (tuple, list)) and h else h, "ndim", 0) == 4
-        key = getattr(x, "shape", None), parallelism.current, is_ldnc
-        if batch_sizes is not None or not (bound := self._by_shape.get(key)):
-            call, lengths = self._describe(x, lengths, batch_sizes)
-            call = with_ldnc_states(self._pd.desc, call) if is_ldnc else call
-            bound = call, self._entry(Request(call, key[1]))
-            if batch_sizes is None:
-                remember(self._by_shape, key, bound)
-        (call, entry), record, receipt = bound, None, None
-        if resets is not None or mask is not None:
-            call, lengths = with_timetable(self._pd.desc, call, lengths, resets, mask)
-            entry = self._entry(Request(call, key[1]))
+        if attention is not None or side_inputs:
+            side = side_arguments(desc, attention=attention, **side_inputs)
         if self._layout.training:
-            lengths, receipt = checked_lengths(call, lengths), new_receipt(seed)
-            record = ForwardCall(self._pd.desc, call, lengths, receipt)
+            receipt = new_receipt(seed)
+            rows = lengths, batch_sizes, resets, mask = own_rows(lengths, batch_sizes, resets, mask)
             if workspace is not None:  # the result has it as bytes
-                workspace = self._engine.backend_of(x).check_bytes("workspace", workspace, 0, True)
+                workspace = self._backend_of(x).check_bytes("workspace", workspace, 0, True)
         elif seed is not None or workspace is not None:
             name = "workspace" if seed is None else "seed"
             raise ValueError(f"{name}: expected None, since prop_kind is not forward_training")
         elif lengths is not None:
             lengths = arrays.as_array("lengths", lengths)
         y = out if return_sequence is True else y_argument(return_sequence, out)
-        results = entry(
-            self._weights(packed), x, y, state, state_out, lengths, attention, scratchpad,
-            workspace, receipt,
+        results = self._entry(
+            x, self._weights(packed), y, state, state_out, lengths, side, batch_sizes, resets, mask,
+            None, scratchpad, workspace, receipt,
         )  # fmt: skip
-        return Result(results[0], results[1], results[2] if record else None, record)
-
-    def _describe(self, x: Array, lengths: Any, batch_sizes: Any) -> tuple[Call, Any]:
-        if not hasattr(x, "shape"):
-            raise TypeError(f"x: expected an array, found {arrays.describe(x)}")
-        desc = self._pd.desc
-        call, lengths = describe_call(desc, x.shape, lengths, batch_sizes)
-        if call.steps > desc.steps or call.batch > desc.batch:
-            raise ValueError(
-                f"x: expected at most steps={desc.steps} and batch={desc.batch}, "
-                f"found {call.steps} and {call.batch}"
-            )
-        return call, lengths
+        if receipt is None:
+            return Result(*results)
+        form, _ = find_form(self._convention.forms, desc.input_size, x.shape, batch_sizes, results[1])
+        return Result(*results[:3], ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt))

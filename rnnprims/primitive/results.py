@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnprims.conf.call import Call
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.runtime.backend import Array
+from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.hints import Output
 from rnnprims.weights.plain import PlainWeights
 
 
-class ForwardCall(NamedTuple):
+class ForwardRecord(NamedTuple):
     """The call that filled a workspace."""
 
     desc: RnnDesc
-    call: Call
-    lengths: np.ndarray | None
+    x_shape: Shape
+    state_axes: int  # before a state's width
+    rows: tuple[Any, ...]  # its lengths, batch sizes, resets and mask
     receipt: np.ndarray
 
 
@@ -37,13 +37,13 @@ class Result:
     y: Output
     state: Output
     workspace: Output = None
-    _record: ForwardCall | None = field(default=None, repr=False)
+    _record: ForwardRecord | None = field(default=None, repr=False)
 
 
 class GateGradients(NamedTuple):
     """What a data pass leaves for a later weights pass. It is opaque."""
 
-    record: ForwardCall
+    record: ForwardRecord
     buffer: Array
 
 
@@ -55,6 +55,7 @@ class Gradients:
         x, state, attention: the gradients of those arguments, in their shapes: (T, N, C), h or a
             tuple such as (h, c) of (L * D, N, width), and (T, N).
         weights: a dict for each layer and direction, in the plain weights' shapes.
+        side_inputs: that of each `step.side_input` but `attention`, by its name.
         gates: after wrt="data", what a later wrt="weights" needs. It is opaque.
     """
 
@@ -63,3 +64,4 @@ class Gradients:
     weights: PlainWeights | None = None
     attention: Output = None
     gates: GateGradients | None = None
+    side_inputs: dict[str, Output] = field(default_factory=dict)

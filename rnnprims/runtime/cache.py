@@ -21,7 +21,9 @@ import llvmlite
 
 from rnnprims.runtime import system
 
-SHARED_SOURCES = ("cells", "conf", "runtime")  # both engines compile code from these
+# The packages from which each engine's code is compiled.
+_SHARED = "cells", "conf", "runtime"
+SOURCES = {"cpu": ("cpu", "hosts", "jit", *_SHARED), "cuda": ("cuda", *_SHARED)}
 
 listeners: list[Callable[[str], None]] = []  # told what is about to be compiled
 _compiled: list[str] = []
@@ -47,7 +49,7 @@ def fingerprint(engine: str) -> str:
     """An engine asks at its import, so that this describes the code that the process runs."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     digest = hashlib.sha256(repr((sys.version, llvmlite.__version__, settings)).encode())
-    for package in (engine, *SHARED_SOURCES):
+    for package in SOURCES[engine]:
         digest.update(b"".join(_sources(f"rnnprims.{package}")))
     return digest.hexdigest()
 

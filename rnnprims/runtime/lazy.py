@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
-_KEPT = 256  # entries in a cache of `remember`
 
 
 class lazy(Generic[_T]):
@@ -20,11 +19,3 @@ class lazy(Generic[_T]):
         if instance is None:
             return self  # type: ignore[return-value]
         return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
-
-
-def remember(cache: dict[Any, _T], key: object, value: _T) -> _T:
-    """Stores and returns `value`. A cache that is full starts again."""
-    if len(cache) >= _KEPT:
-        cache.clear()
-    cache[key] = value
-    return value

@@ -38,10 +38,11 @@ def aligned_zeros(nbytes: int) -> np.ndarray:
 
 
 def take_scratch(nbytes: int) -> np.ndarray:
-    """At least this many bytes, for one call, which may then add them to `spare_scratch`."""
+    """At least this many bytes, for one call, which may then add them to `spare_scratch`. A new
+    one has room to grow, so that calls of rising sizes find most of its pages mapped."""
     try:
         if len(spare := spare_scratch.pop()) >= nbytes:
             return spare
     except IndexError:
         pass
-    return np.empty(nbytes, np.uint8)
+    return np.empty(max(nbytes, min(2 * nbytes + (1 << 20), KEPT_SCRATCH_BYTES)), np.uint8)

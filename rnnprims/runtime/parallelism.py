@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from typing import NamedTuple
 
+import numpy as np
 import threadpoolctl
 
 from rnnprims.runtime import options
@@ -23,20 +23,7 @@ def _default() -> int:
     return min(usable_cores(), MAX_THREADS)
 
 
-class Threads(NamedTuple):
-    """The most threads that a call may use, and whose they are."""
-
-    limit: int
-    borrowed: bool = False  # from the process's OpenMP runtime, if it has one
-
-
-current = Threads(_default())
-
-
-def borrow_openmp(count: int) -> Threads:
-    """For a call between a framework's operators. OpenMP's workers spin there, so workers of our
-    own would have to fight them for the cores."""
-    return Threads(min(count, current.limit), True)
+LIMIT = np.array([_default()], np.int64)  # compiled code reads it at every call
 
 
 def set_num_threads(count: int) -> None:
@@ -45,13 +32,12 @@ def set_num_threads(count: int) -> None:
     The default is the number of cores that the affinity mask and the container's quota allow,
     or OMP_NUM_THREADS if that is less. `threadpoolctl.threadpool_limits` also sets it.
     """
-    global current
-    current = Threads(options.integer("count", count, 1, MAX_THREADS))
+    LIMIT[0] = options.integer("count", count, 1, MAX_THREADS)
 
 
 def get_num_threads() -> int:
     """The most threads that a CPU call uses."""
-    return current.limit
+    return int(LIMIT[0])
 
 
 class _ThreadpoolControl(threadpoolctl.LibController):

@@ -6,7 +6,6 @@ Every field is one 64-bit word, apart from a nested record, which lies in place.
 import dataclasses
 import functools
 import typing
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -18,9 +17,10 @@ _R = TypeVar("_R")
 Pointer: TypeAlias = Annotated[_R, "pointer"]  # the address of one record
 Table: TypeAlias = tuple[_R, ...]  # the address of an array of records
 Trailing: TypeAlias = Annotated[Table[_R], "trailing"]  # last and in place, as C's `R name[]`
-Constants: TypeAlias = Any  # an address, for which Python gives an array
-Function: TypeAlias = Any  # the address of a C function, for which Python may give a `Symbol`
-NULL: Any = 0  # a null address, or a nested record of zeros
+Constants: TypeAlias = Annotated[Any, "constants"]  # an address, for which Python gives an array
+Function: TypeAlias = Any  # the address of a C function
+KernelNumber: TypeAlias = Any  # an index into a table of those, for which Python gives a `Symbol`
+NULL: Any = 0  # a null address, no kernel, or a nested record of zeros
 
 
 class Symbol(NamedTuple):
@@ -44,10 +44,16 @@ class Record(metaclass=RecordClass):
     alignment: ClassVar[int] = 8  # the size in bytes is a multiple of it
 
 
+class Relocatable(Record):
+    """It holds no address. What it points to, it finds by the distance from that field, so such a
+    field is never null, and a copy of the record must have it set again."""
+
+
 class Field(NamedTuple):
     offset: int
     record: type[Record] | None  # that it points to or, if `nested`, holds
     nested: bool
+    is_relative: bool
 
 
 def record_in(annotation: Any) -> type[Record] | None:
@@ -60,46 +66,71 @@ def record_in(annotation: Any) -> type[Record] | None:
 @functools.cache
 def layout_of(record: type[Record]) -> tuple[dict[str, Field], int]:
     """The fields, and the size in bytes."""
-    fields, size = {}, 0
-    for field in dataclasses.fields(record):
-        kind: Any = record_in(field.type)
-        trails = "trailing" in typing.get_args(field.type)
-        fields[field.name] = Field(size, kind, trails or kind is field.type)
-        size += 0 if trails else layout_of(kind)[1] if fields[field.name].nested else 8
+    fields, size, types = {}, 0, typing.get_type_hints(record, include_extras=True)
+    for name in (field.name for field in dataclasses.fields(record)):
+        kind: Any = record_in(types[name])
+        trails = "trailing" in typing.get_args(types[name])
+        nested, points = trails or kind is types[name], bool(kind) or types[name] == Constants
+        is_relative = points and not nested and issubclass(record, Relocatable)
+        fields[name] = Field(size, kind, nested, is_relative)
+        size += 0 if trails else layout_of(kind)[1] if nested else 8
     return fields, size + -size % record.alignment
 
 
+def blank(record: type[_R], **fields: Any) -> _R:
+    """With zeros in all other fields."""
+    return record(**dict.fromkeys(layout_of(record)[0], NULL) | fields)
+
+
 class Linked:
-    """A record in memory, at `address`. It lasts, with all it points to, as long as this object."""
+    """A record in memory, at `address`. It lasts, with all it points to, as long as this object.
 
-    def __init__(self, record: Record, resolve: Callable[[Symbol], int] = NULL) -> None:
+    Attributes:
+        words: the record, and then all that its relative fields point to.
+        symbols: the kernels that it names. Their numbers start at 1.
+    """
+
+    def __init__(self, record: Record) -> None:
         self._kept: list[object] = []
-        self._resolve = resolve
-        self.address = self._word(record)
+        self._words: list[int] = []
+        self.symbols: dict[Symbol, int] = {}
+        self._append(record)
+        self.words = np.array(self._words, np.int64)
+        self.address = self.words.ctypes.data
+        del self._words
 
-    def _word(self, value: Any) -> int:
-        if isinstance(value, int):
-            return value
-        if isinstance(value, Symbol):
-            return self._resolve(value)
-        if isinstance(value, Record | tuple):
-            value = np.array(self._words(value), np.int64)
-        return self._keep(value)
+    def _append(self, value: Record | Table[Record] | np.ndarray) -> int:
+        """Returns the index of its first word."""
+        start = len(self._words)
+        if isinstance(value, np.ndarray):
+            padded = value.tobytes() + bytes(-value.nbytes % 8)
+            self._words += np.frombuffer(padded, np.int64).tolist()
+        else:
+            records = value if isinstance(value, tuple) else (value,)
+            self._words += [0] * sum(layout_of(type(record))[1] // 8 for record in records)
+            self._fill(start, records)
+        return start
 
-    def _keep(self, value: "np.ndarray | Linked") -> int:
-        self._kept.append(value)
+    def _fill(self, start: int, records: Record | Table[Record]) -> None:
+        for record in records if isinstance(records, tuple) else (records,):
+            fields, size = layout_of(type(record))
+            for name, (offset, _, nested, is_relative) in fields.items():
+                index, value = start + offset // 8, getattr(record, name)
+                if isinstance(value, int):
+                    self._words[index] = value
+                elif isinstance(value, Symbol):
+                    self._words[index] = self.symbols.setdefault(value, len(self.symbols) + 1)
+                elif nested:
+                    self._fill(index, value)
+                elif is_relative:
+                    self._words[index] = 8 * (self._append(value) - index)
+                else:
+                    self._words[index] = self._keep(value)
+            start += size // 8
+
+    def _keep(self, value: Any) -> int:
+        self._kept.append(value := Linked(value) if isinstance(value, Record | tuple) else value)
         return value.address if isinstance(value, Linked) else value.ctypes.data
-
-    def _words(self, records: Record | Table[Record]) -> list[int]:
-        if isinstance(records, tuple):
-            return [word for record in records for word in self._words(record)]
-        fields, size = layout_of(type(records))
-        words = [0] * (size // 8)
-        for name, (offset, _, nested) in fields.items():
-            if (value := getattr(records, name)) is not NULL:
-                found = self._words(value) if nested else [self._word(value)]
-                words[offset // 8 : offset // 8 + len(found)] = found
-        return words
 
 
 def zeros(record: type[Record], trailing: int) -> Any:

@@ -142,7 +142,7 @@ def test_the_fingerprint_covers_what_compiled_modules_import(engine):
     imported = set()
     for source in (PACKAGE / engine).rglob("*.py"):
         text = source.read_text()
-        if "rnnprims.cpu.jit import" in text or source.parent.name in ("codegen", "kernels"):
+        if "rnnprims.jit.executors import" in text or source.parent.name in ("codegen", "kernels"):
             for node in ast.walk(ast.parse(text)):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("rnnprims"):
                     imported.add(node.module.split(".")[1])

@@ -187,7 +187,7 @@ class _PostgemmEmitter:
         if self._is_summed(place):
             stride, step = self._field("diff_vectors_stride", I64), self.program.n_vectors * LINE
             return self._field("diff_vectors"), stride, step
-        if buffer in ("gates", "diff_gates", "attention", *DRAWS):
+        if buffer in ("gates", "diff_gates", "side", *DRAWS):
             row = buffer if buffer == "diff_gates" else "gates"
             start = (self._field("part_offsets") + 8 * number).load(I64)
             start += 8 * DRAWS.index(buffer) if buffer in DRAWS else 0

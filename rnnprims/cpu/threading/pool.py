@@ -11,9 +11,9 @@ import functools
 
 import numpy as np
 
-from rnnprims.cpu.codegen import atomic, intrinsics
-from rnnprims.cpu.codegen.intrinsics import address_of, at, c_function, call, local, pause
-from rnnprims.cpu.jit import jit
+from rnnprims.jit import atomic, intrinsics
+from rnnprims.jit.intrinsics import address_of, at, c_function, call, local, pause
+from rnnprims.jit.executors import jit
 from rnnprims.runtime import system
 from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.parallelism import MAX_THREADS
@@ -109,7 +109,7 @@ class TaskThread(Record):
 
     pool: Pointer[Pool]
     index: int
-    is_alone: int  # it then leaves the pool, which may be another caller's, untouched
+    is_alone: int  # it then has no pool
     seen: int  # work items that it has asked for
     claimed: int  # the next one that is its own
 
@@ -159,6 +159,11 @@ def _run_here(pool: Pool, function: Function, argument: int, index: int, is_alon
     thread.seen, thread.claimed = 0, -1
     call(function, argument, thread)
     intrinsics.swap_float_mode(mode)
+
+
+@jit
+def run_alone(function: Function, argument: int) -> None:
+    _run_here(at(Pool, 0), function, argument, 0, 1)
 
 
 @jit
@@ -267,10 +272,7 @@ def release(pool: Pool) -> None:
 @jit
 def run(pool: Pool, threads: int, function: Function, argument: int) -> None:
     """Calls `function(argument, TaskThread)` here as thread 0, and on those of the workers 1 to
-    `threads - 1` that arrive in time. More than one thread needs the pool reserved."""
-    if threads == 1:
-        _run_here(pool, function, argument, 0, 1)
-        return
+    `threads - 1` that arrive in time. The pool must be reserved."""
     pool.items.value = 0
     for index in range(threads):
         worker = pool.workers[index]
@@ -304,5 +306,6 @@ system.at_fork(after_in_child=lambda: POOL.fill(0))
 
 @functools.cache
 def find_openmp() -> None:
-    """Lets calls borrow from the OpenMP runtime that this process has loaded, if there is one."""
+    """Lets calls borrow from the OpenMP runtime that this process has loaded, if there is one.
+    Between a framework's operators its workers spin, so ours would have to fight them for cores."""
     _OPENMP[1], _OPENMP[0] = reversed(system.openmp_functions() or (0, 0))

@@ -3,177 +3,167 @@
 Directions and groups of rows run without synchronisation, but each reads all of its weights. A
 team divides the weights among its members' caches, and pays for a barrier in every stage; or
 it passes chunks of time along a layer pipeline, and pays for filling that.
+
+Each call does this anew. Python can run it too, to describe a conf.
 """
 
-import math
-from collections.abc import Iterator
-from dataclasses import replace
-
-from rnnprims.conf.blocking import rows_on_amx
-from rnnprims.conf.layout import ceil_div
+from rnnprims.conf.plan import Costs, Plan
+from rnnprims.conf.planner import costs_of
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.target import AMX_LINES, LINE
-from rnnprims.cpu.threading.autotune import Split, Tuner
+from rnnprims.cpu.gemm import ceil_div
+from rnnprims.cpu.threading.autotune import Split, log2
+from rnnprims.jit.executors import jit
+from rnnprims.runtime.records import Pointer, Record, Trailing, blank
 
 # In cycles.
 _BARRIER = 2_000  # with the wait for the other members' states
 _MEETING = 700  # a barrier alone
 _TRANSFER = 20  # of one more line between cores
 _STEP = 200  # latencies and calls that no split shortens
-_HAND_OFF = 5_000  # to workers that are awake
-_WAKE = 300_000  # until a sleeping worker runs
-_NEAR, _FAR = 0.3, 3  # what scales those, between cores that share a cache and cores that do not
+HAND_OFF = 5_000  # to workers that are awake
+_NEAR, _FAR = 0.3, 3.0  # what scales those, between cores that share a cache and cores that do not
 _POSTGEMM = 16  # per line of the gate row
 _AMX_LINE = 3  # for each tile of rows, with its share of loading A and storing C
-_FETCH_LINE = (1, 2, 3.5)  # from L1, from L2, and from further away
+_MOST_CYCLES = 2**62
+
+# The best split as a rule; if the cores are near, or far; the same as `NEAR` with no team that
+# splits the units; and on one thread.
+LIKELY, NEAR, FAR, UNSPLIT, SERIAL = range(5)
+N_CHOICES = 5
 
 
-def _gemm_cycles(conf: RnnConf, rows: int, size: float, working_set: float) -> float:
+class Search(Record):
+    alignment = 512  # which leaves room for the splits
+
+    plan: Pointer[Plan]
+    steps: int
+    batch: int
+    chunk_steps: int
+    threads: int  # the most
+    groups: int  # if it is not 0, it is fixed
+    best: Trailing[Split]
+
+
+@jit
+def _gemm_cycles(costs: Costs, rows: int, size: float, working_set: float) -> float:
     """Of multiplying `rows` rows by `size` bytes of weights: arithmetic or fetching, if slower."""
-    target = conf.target
-    fetch = _FETCH_LINE[(working_set > target.l1_bytes) + (working_set > 0.8 * target.l2_bytes)]
-    arithmetic = rows * LINE / (2 * target.vector_bytes)  # on two FMA pipes
-    # A line of narrow weights holds more products. With int16 or bfloat16 products each is as much
-    # faster, so the line takes as long as one of float32.
-    if set(conf.desc.weights_dtype or ()) - {"int16"} and not conf.has_bf16_products:
+    fetch = 3.5 if working_set > 0.8 * costs.l2_bytes else 1.0 + (working_set > costs.l1_bytes)
+    arithmetic = rows * LINE / (2 * costs.vector_bytes)  # on two FMA pipes
+    if costs.widens:  # a line of narrow weights holds more products
         arithmetic *= 2 + 1 / rows
-    on_amx = rows_on_amx(target, conf.weights_layout.cells[0].stages[0], conf.has_bf16_products)
-    if on_amx and rows >= on_amx.start:
-        arithmetic = _AMX_LINE * ceil_div(rows, AMX_LINES)
+    if 0 < costs.amx_rows <= rows:
+        arithmetic = float(_AMX_LINE * ceil_div(rows, AMX_LINES))
     return size / LINE * (max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch))
 
 
+@jit
 def _layer_cycles(
-    conf: RnnConf, rows: int, chunk: int, fraction: float, resident: float
-) -> tuple[float, float]:
-    """Per step of a layer: (the layer GEMM, the recurrence), for this fraction of the units, on a
-    thread that has the weights of `resident` layers to hold."""
-    layout = conf.weights_layout
-    recurrent = fraction * sum(matrix.streamed for matrix in layout.cells[0].stages)
-    inputs = fraction * sum(c.layer.streamed for c in layout.cells if c.layer) / len(layout.cells)
-    everything = (recurrent + inputs) * resident
-    postgemm = fraction * rows * _POSTGEMM * layout.input_columns / layout.block
-    return (
-        _gemm_cycles(conf, rows * chunk, inputs, everything) / chunk,
-        _gemm_cycles(conf, rows, recurrent, recurrent if chunk > 2 else everything)
-        + postgemm
-        + _STEP,
-    )
-
-
-def _team_cycles(conf: RnnConf, steps: int, rows: int, size: int, distance: float) -> float:
-    layout, chunk = conf.weights_layout, min(conf.chunk_steps, steps)
-    fraction = ceil_div(layout.parts[0].blocks, size) / layout.parts[0].blocks
-    step = sum(_layer_cycles(conf, rows, chunk, fraction, conf.stack_layers))
-    if size > 1:
-        waits = _BARRIER * sum(
-            1 + conf.converts_operands + s.has_means for s in layout.program.stages
-        )
-        step += distance * (
-            waits + _MEETING * 3 / chunk + _TRANSFER * rows * layout.parts[0].blocks
-        )
-    return step * steps * conf.n_layer
-
-
-def _pipeline_cycles(
-    conf: RnnConf, steps: int, rows: int, size: int, chunk: int, distance: float
+    plan: Plan, rows: int, chunk: int, fraction: float, resident: float, recurrence: bool
 ) -> float:
-    layout, stages = conf.weights_layout, 2 * conf.stack_layers
-    layer_gemm, recurrence = _layer_cycles(conf, rows, chunk, 1, conf.stack_layers / size)
-    passed_on = distance * _TRANSFER * rows * layout.input_columns / layout.block
-    runs = (range(stages * i // size, stages * (i + 1) // size) for i in range(size))
-    slowest = max(
-        sum(recurrence if stage & 1 else layer_gemm for stage in run) + passed_on * (run.start & 1)
-        for run in runs
-    )
-    phases = steps / chunk + size - 1
-    return phases * (slowest * chunk + distance * _BARRIER) * conf.n_layer / conf.stack_layers
+    """Per step of a layer, of its layer GEMM or its recurrence. That is for this fraction of the
+    units, on a thread that has the weights of `resident` layers to hold."""
+    costs = plan.costs
+    recurrent = fraction * costs.recurrent_bytes
+    inputs = fraction * costs.input_bytes / (plan.n_layers * plan.n_directions)
+    everything = (recurrent + inputs) * resident
+    if not recurrence:
+        return _gemm_cycles(costs, rows * chunk, inputs, everything) / chunk
+    gemm = _gemm_cycles(costs, rows, recurrent, recurrent if chunk > 2 else everything)
+    return gemm + fraction * rows * _POSTGEMM * costs.lines + _STEP
 
 
-def _ways(
-    conf: RnnConf, steps: int, rows: int, most: int, distance: float
-) -> Iterator[tuple[float, int, int]]:
-    """(cycles, team size, pipeline steps) of each way to run a partition on `most` threads."""
-    for size in {most, *(1 << power for power in range(most.bit_length()))}:
-        if size <= conf.weights_layout.parts[0].blocks:
-            yield _team_cycles(conf, steps, rows, size, distance), size, 0
-        if 1 < size <= 2 * conf.stack_layers and not conf.is_training:
-            longest = min(conf.chunk_steps, steps) // (2 * size)
-            for chunk in {longest, longest // 2} - {0}:
-                yield _pipeline_cycles(conf, steps, rows, size, chunk, distance), size, chunk
+@jit
+def _offer(search: Search, split: Split, work: float, waits: float) -> None:
+    """`work` and `waits` are the cycles of a partition; the latter scale with the distance."""
+    used = split.directions * split.groups * split.team_size
+    split.threads = used if used <= search.threads else 1
+    # More threads must gain a little, or they are better left to other work.
+    doublings = log2(used) + used / (1 << log2(used)) - 1
+    scale = search.plan.n_directions / split.directions * (1 + 0.05 * doublings)
+    work, waits = work * scale, waits * scale + (HAND_OFF if used > 1 else 0)
+    for choice in range(N_CHOICES):
+        distance = 1.0 if choice == LIKELY else _FAR if choice == FAR else _NEAR
+        best, rank = search.best[choice], int(min(work + distance * waits, _MOST_CYCLES - 1024))
+        splits_units = split.team_size > 1 and not split.pipeline_steps
+        is_barred = (choice == UNSPLIT and splits_units) or (choice == SERIAL and used > 1)
+        if rank < best.rank and not is_barred:
+            best.directions, best.groups, best.threads = split.directions, split.groups, split.threads
+            best.team_size, best.pipeline_steps = split.team_size, split.pipeline_steps
+            best.rank, best.cycles = rank, int(min(work + waits, _MOST_CYCLES))
 
 
-def choose(
-    conf: RnnConf,
-    steps: int,
-    batch: int,
-    threads: int,
-    groups: int = 0,
-    distance: float = 1,
-    splits_units: bool = True,
-) -> Split:
-    """The fastest split on at most this many threads. `groups`, if given, is fixed.
-
-    `distance` scales the cost of all that passes between cores.
-    """
-    # Forward, the second direction of a sum adds to what the first one wrote.
-    side_by_side = 1 if conf.exec_dir == "bi_sum" and conf.is_fwd else conf.n_dir
-    costs = {}
-    for directions in {1, min(side_by_side, threads)}:
-        most_groups = min(threads // directions, max(batch, 1))
-        for n_groups in [groups] if groups else {most_groups >> i for i in range(9)} - {0}:
-            partitions, rows = directions * n_groups, ceil_div(max(batch, 1), n_groups)
-            if partitions > threads and directions > 1:
-                continue
-            most = max(threads // partitions, 1)
-            for cycles, size, pipeline in _ways(conf, max(steps, 1), rows, most, distance):
-                if size > 1 and not (pipeline or splits_units):
-                    continue
-                # More threads must gain a little, or they are better left to other work.
-                used = partitions * size
-                cycles *= conf.n_dir / directions * (1 + 0.05 * math.log2(used))
-                cycles += distance * _HAND_OFF if used > 1 else 0
-                costs[directions, n_groups, size, pipeline] = cycles
-    (directions, n_groups, size, pipeline), cycles = min(costs.items(), key=lambda item: item[1])
-    used = directions * n_groups * size
-    return Split(
-        directions=directions,
-        groups=n_groups,
-        team_size=size,
-        pipeline_steps=pipeline,
-        threads=used if used <= threads else 1,
-        worth_waking=cycles > _WAKE,
-        cycles=min(round(cycles), 2**62),
-    )
+@jit
+def _offer_team(search: Search, split: Split, rows: int) -> None:
+    plan, costs, chunk = search.plan, search.plan.costs, min(search.chunk_steps, search.steps)
+    fraction, resident = ceil_div(costs.blocks, split.team_size) / costs.blocks, float(plan.stack_layers)
+    work = _layer_cycles(plan, rows, chunk, fraction, resident, False)
+    work += _layer_cycles(plan, rows, chunk, fraction, resident, True)
+    waits = _BARRIER * costs.barriers + _MEETING * 3 / chunk + _TRANSFER * rows * costs.blocks
+    split.pipeline_steps, steps = 0, search.steps * plan.n_layers
+    _offer(search, split, work * steps, waits * steps * (split.team_size > 1))
 
 
-def candidates(conf: RnnConf, steps: int, batch: int, threads: int) -> list[Split]:
-    """`choose`'s split and, in inference, those that may win on this machine all the same."""
-    if not conf.is_fwd:  # the forward pass has dealt the rows into groups
-        groups = choose(replace(conf, is_fwd=True), steps, batch, threads).groups
-        return [choose(conf, steps, batch, threads, groups)]
-    first = choose(conf, steps, batch, threads)
-    if conf.is_training or threads == 1:
-        return [first]
-    near, far = (choose(conf, steps, batch, threads, 0, distance) for distance in (_NEAR, _FAR))
-    # Timing a candidate has a cost, so one that would lose clearly even then is left out.
-    others = choose(conf, steps, batch, threads, 0, _NEAR, False), choose(conf, steps, batch, 1)
-    by_work: dict[tuple[int, ...], Split] = {}
-    for s in (first, near, far, *(s for s in others if s.cycles < 1.6 * far.cycles)):
-        by_work.setdefault((s.directions, s.groups, s.team_size, s.pipeline_steps > 0), s)
-    return list(by_work.values())
+@jit
+def _offer_pipeline(search: Search, split: Split, rows: int, chunk: int) -> None:
+    plan, size, stages = search.plan, split.team_size, 2 * search.plan.stack_layers
+    layer_gemm = _layer_cycles(plan, rows, chunk, 1.0, plan.stack_layers / size, False)
+    recurrence = _layer_cycles(plan, rows, chunk, 1.0, plan.stack_layers / size, True)
+    work = waits = 0.0  # of the slowest member
+    for member in range(size):
+        first, last = stages * member // size, stages * (member + 1) // size
+        recurrences = last // 2 - first // 2
+        own = recurrences * recurrence + (last - first - recurrences) * layer_gemm
+        passed_on = float(_TRANSFER * rows * plan.costs.lines * (first & 1))
+        if own + passed_on > work + waits:
+            work, waits = own, passed_on
+    phases = (search.steps / chunk + size - 1) * plan.n_layers / plan.stack_layers
+    split.pipeline_steps = chunk
+    _offer(search, split, phases * work * chunk, phases * (waits * chunk + _BARRIER))
 
 
-def gradient_threads(conf: RnnConf, rows: int, threads: int) -> int:
-    """For the whole-sequence GEMMs of backward. The scratchpad has tiles for one thread a core."""
-    cells = conf.weights_layout.cells
-    recurrent = sum(matrix.streamed for cell in cells for matrix in cell.stages)
-    weights = max(recurrent, sum(cell.layer.streamed for cell in cells if cell.layer))
-    cycles = 0 if conf.is_fwd else rows * weights // conf.n_layer // LINE
-    return min(threads, conf.target.cores, 1 + cycles // (4 * _HAND_OFF))
+@jit
+def _offer_ways(search: Search, split: Split) -> None:
+    """Each way to run the split's partitions on their share of the threads."""
+    most = max(search.threads // (split.directions * split.groups), 1)
+    rows, size = ceil_div(search.batch, split.groups), 0
+    while size < most:
+        split.team_size = size = min(max(2 * size, 1), most)
+        if size <= search.plan.costs.blocks:
+            _offer_team(search, split, rows)
+        if 1 < size <= 2 * search.plan.stack_layers and not search.plan.training:
+            for halvings in range(2):
+                if chunk := min(search.chunk_steps, search.steps) // (2 * size) >> halvings:
+                    _offer_pipeline(search, split, rows, chunk)
+        if search.best[SERIAL].rank < _NEAR * HAND_OFF:
+            return
 
 
-def tuner(conf: RnnConf, steps: int, batch: int, threads: int) -> Tuner:
-    splits = tuple(candidates(conf, steps, batch, threads))
-    helpers = gradient_threads(conf, steps * batch, threads)
-    return Tuner(candidates=splits, count=len(splits), gradient_threads=helpers)
+@jit
+def choose(search: Search, split: Split) -> None:
+    """Fills `search.best`. `split` is room for one more."""
+    search.steps, search.batch = max(search.steps, 1), max(search.batch, 1)
+    for choice in range(N_CHOICES):
+        search.best[choice].rank = _MOST_CYCLES
+    for directions in range(1, min(search.plan.costs.side_by_side, search.threads) + 1):
+        most_groups = search.groups or min(search.threads // directions, search.batch)
+        for halvings in range(0 if search.groups else log2(most_groups), -1, -1):
+            split.directions, split.groups = directions, most_groups >> halvings
+            if directions == 1 or directions * split.groups <= search.threads:
+                _offer_ways(search, split)
+            if search.best[SERIAL].rank < _NEAR * HAND_OFF:  # no other can win
+                return
+
+
+def likely_split(conf: RnnConf, threads: int) -> Split:
+    """Of the conf's largest call."""
+    plan = blank(
+        Plan, costs=costs_of(conf), n_layers=conf.n_layer, n_directions=conf.n_dir,
+        stack_layers=conf.stack_layers, training=conf.is_training,
+    )  # fmt: skip
+    search = Search(
+        plan=plan, steps=conf.n_iter, batch=conf.mb, chunk_steps=conf.chunk_steps, threads=threads,
+        groups=0, best=tuple(blank(Split) for _ in range(N_CHOICES)),
+    )  # fmt: skip
+    choose(search, blank(Split))
+    return search.best[LIKELY]

@@ -8,17 +8,16 @@ All members run the same loops, which are a series of *phases* with one work ite
 
 The loop ends when every item is done, so it is also the barrier. A member takes its own item,
 whose weights are in its cache, and then any that nobody has claimed. So an absent member is not
-missed, and a late one skips through the phases that are over and joins in. More and smaller items
-than members are no faster.
+missed, and a late one skips through the phases that are over and joins in.
 
 Of a member's counters, `claimed` is the last phase in which its item was claimed. `done` is twice
 the last phase in which it was finished, plus 1 if another member had to do it. A partition's first
 member has `started` set once any thread has begun that partition.
 """
 
-from rnnprims.cpu.codegen import atomic
-from rnnprims.cpu.codegen.intrinsics import pause
-from rnnprims.cpu.jit import jit
+from rnnprims.jit import atomic
+from rnnprims.jit.intrinsics import pause
+from rnnprims.jit.executors import jit
 from rnnprims.cpu.threading.pool import Pool, TaskThread, relax
 from rnnprims.runtime.records import Pointer, Record
 
@@ -55,11 +54,10 @@ def _claim_or_wait(team: Team) -> int:
         item = (team.rank + team.tried) % team.size
         owner = team.pool.workers[team.first + item]
         done = atomic.load(owner.done)
-        for _ in range(_PATIENCE if team.tried else 0):
-            if done >= finished or done & 1:
-                break
+        patience = _PATIENCE if team.tried else 0
+        while patience and done < finished and not done & 1:
             pause()
-            done = atomic.load(owner.done)
+            done, patience = atomic.load(owner.done), patience - 1
         team.tried += 1
         unclaimed = done < finished and atomic.load(owner.claimed) < team.phase
         if unclaimed and atomic.replace(owner.claimed, team.phase - 1, team.phase):

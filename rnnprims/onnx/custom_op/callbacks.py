@@ -6,8 +6,8 @@ the exception and returns garbage.
 """
 
 from rnnprims.cpu import cpython
-from rnnprims.cpu.codegen.intrinsics import c_function, call, local, set_word, word
-from rnnprims.cpu.jit import jit
+from rnnprims.jit.intrinsics import c_function, call, local, set_word, word
+from rnnprims.jit.executors import jit
 from rnnprims.onnx.custom_op.c_api import CREATE_STATUS, FAIL
 from rnnprims.runtime.records import Constants, Record
 

@@ -11,8 +11,8 @@ bad input.
 import numpy as np
 
 from rnnprims.cpu.arguments import ExecArgs, Tensor, dtype_code, itemsize_of
-from rnnprims.cpu.codegen import atomic
-from rnnprims.cpu.codegen.intrinsics import (
+from rnnprims.jit import atomic
+from rnnprims.jit.intrinsics import (
     address_of,
     at,
     call,
@@ -25,7 +25,7 @@ from rnnprims.cpu.codegen.intrinsics import (
     zero_bytes,
 )
 from rnnprims.cpu.entry import Binding
-from rnnprims.cpu.jit import jit
+from rnnprims.jit.executors import jit
 from rnnprims.cpu.threading.pool import Pool
 from rnnprims.onnx.custom_op.c_api import (
     GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE,

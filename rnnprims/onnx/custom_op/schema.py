@@ -2,8 +2,8 @@
 
 from onnx import TensorProto
 
-from rnnprims.cpu.codegen.intrinsics import call, set_word, word
-from rnnprims.cpu.jit import jit
+from rnnprims.jit.intrinsics import call, set_word, word
+from rnnprims.jit.executors import jit
 from rnnprims.onnx.custom_op.c_api import (
     KERNEL_INFO_GET_ATTRIBUTE_INT64,
     OPTIONAL,

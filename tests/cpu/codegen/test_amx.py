@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16
 import rnnprims as rp
 from rnnprims.conf.rnn import can_use_amx
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE, runs_natively
-from rnnprims.cpu.codegen import native
+from rnnprims.jit import native
 from rnnprims.cpu.codegen.amx import emit_amx_gemm
 from rnnprims.cpu.codegen.dot import dot_for
 from rnnprims.cpu.codegen.vector import Kernel, intrinsic

@@ -11,10 +11,10 @@ import rnnprims as rp
 from rnnprims.cells.activations import FORMULAS
 from rnnprims.conf.desc import programs_of
 from rnnprims.conf.target import INSTRUCTION_SETS
-from rnnprims.cpu.codegen import atomic, native
+from rnnprims.jit import atomic, native
 from rnnprims.cpu.codegen.amx import emit_amx_gemm
 from rnnprims.cpu.codegen.dot import dot_for
-from rnnprims.cpu.codegen.intrinsics import WORD
+from rnnprims.jit.intrinsics import WORD
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize

@@ -12,11 +12,11 @@ from numba.extending import intrinsic, models, overload_method, register_jitable
 
 from rnnprims.conf.signature import POSITION
 from rnnprims.cpu.arguments import Axis, ExecArgs, Tensor, dtype_code
-from rnnprims.cpu.codegen import atomic, compiler
-from rnnprims.cpu.codegen.intrinsics import at, call, copy_bytes
+from rnnprims.jit import atomic, compiler
+from rnnprims.jit.intrinsics import at, call, copy_bytes
 from rnnprims.cpu.engine import CpuEngine, executors
 from rnnprims.cpu.entry import execute
-from rnnprims.cpu.jit import jit, load
+from rnnprims.jit.executors import jit, load
 from rnnprims.engine import Request
 from rnnprims.runtime import cache
 from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Record, Table

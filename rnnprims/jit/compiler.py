@@ -18,8 +18,8 @@ from numba import extending, types
 from numba.core.typing.templates import AttributeTemplate  # what `infer_getattr` takes
 
 from rnnprims.conf.target import host_cpu
-from rnnprims.cpu.codegen import intrinsics, native
-from rnnprims.cpu.codegen.intrinsics import WORD, declare, symbol_of
+from rnnprims.jit import intrinsics, native
+from rnnprims.jit.intrinsics import WORD, declare, symbol_of
 from rnnprims.runtime import forks
 from rnnprims.runtime.records import Record, RecordClass, layout_of, record_in
 
@@ -47,7 +47,7 @@ def _type_of(annotation: Any) -> types.Type:
         return types.UniTuple(types.int64, len(typing.get_args(annotation)))
     if hasattr(annotation, "_fields"):
         return types.NamedUniTuple(types.int64, len(annotation._fields), annotation)
-    return {None: types.void, bool: types.boolean}.get(annotation, types.int64)
+    return {None: types.void, bool: types.boolean, float: types.float64}.get(annotation, types.int64)
 
 
 @extending.infer_getattr
@@ -59,26 +59,30 @@ class _FieldTypes(AttributeTemplate):
         return field and _type_of(field.record or int)
 
 
-def _field(builder: ir.IRBuilder, kind: PointerType, record: ir.Value, name: str) -> ir.Value:
-    """The address of a field, typed by what it holds."""
-    offset, target, nested = layout_of(kind.record)[0][name]
-    address = builder.gep(record, [WORD(offset)])
-    held = _BYTES if target else WORD
-    return address if nested else builder.bitcast(address, held.as_pointer())
-
-
 @extending.lower_getattr_generic(PointerType)
 def _get_field(context: Any, builder: ir.IRBuilder, kind: Any, record: Any, name: str) -> ir.Value:
-    address = _field(builder, kind, record, name)
-    return address if layout_of(kind.record)[0][name].nested else builder.load(address, align=1)
+    offset, target, nested, is_relative = layout_of(kind.record)[0][name]
+    address = builder.gep(record, [WORD(offset)])
+    if nested:
+        return address
+    held = _BYTES if target and not is_relative else WORD
+    value = builder.load(builder.bitcast(address, held.as_pointer()), align=1)
+    if is_relative:
+        value = builder.gep(address, [value])
+        return value if target else builder.ptrtoint(value, WORD)
+    return value
 
 
 @extending.lower_setattr_generic(PointerType)
 def _set_field(context: Any, builder: ir.IRBuilder, called: Any, args: Any, name: str) -> None:
     kind, given = called.args
-    held = _type_of(layout_of(kind.record)[0][name].record or int)
-    value = context.cast(builder, args[1], given, held)
-    builder.store(value, _field(builder, kind, args[0], name), align=1)
+    offset, target, _, is_relative = layout_of(kind.record)[0][name]
+    address = builder.gep(args[0], [WORD(offset)])
+    value = context.cast(builder, args[1], given, _type_of(target or int))
+    if is_relative:
+        value = builder.ptrtoint(value, WORD) if target else value
+        value = builder.sub(value, builder.ptrtoint(address, WORD))
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
 
 @extending.type_callable(operator.getitem)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rnnprims.cpu import jit
-from rnnprims.cpu.codegen.intrinsics import address_of, call, local, word
+from rnnprims.jit.intrinsics import address_of, call, local, word
 from rnnprims.runtime.records import Linked, Pointer, Record, Table, Trailing
 from tests.support import isolation
 

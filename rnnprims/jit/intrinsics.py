@@ -89,6 +89,12 @@ def half_word(builder: ir.IRBuilder, table: ir.Value, index: ir.Value) -> ir.Val
 
 
 @intrinsic
+def byte(builder: ir.IRBuilder, table: ir.Value, index: ir.Value) -> ir.Value:
+    """Element `index` of a uint8 array."""
+    return builder.zext(builder.load(builder.gep(pointer_to(builder, table, _I8), [index])), WORD)
+
+
+@intrinsic
 def call(builder: ir.IRBuilder, function: ir.Value, *args: ir.Value) -> ir.Value:
     """Calls the C function at this address. If that returns nothing, the result is garbage."""
     signature = ir.FunctionType(WORD, [WORD] * len(args))

@@ -1,8 +1,8 @@
-"""All JIT policy of the CPU engine.
+"""All JIT policy on the CPU.
 
 An executor is a Python function marked `@jit`, whose annotations are its C signature. It handles
-records, addresses and integers alone. Arithmetic on data is left to generated kernels, whose
-addresses the plan holds, so one compilation serves every cell, dtype and tile.
+records, addresses and integers alone. Arithmetic on data is left to generated kernels, which
+the plan names, so one compilation serves every cell, dtype and tile.
 
 Numba compiles executors to object files. A process that finds those in the cache never imports it.
 """
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from llvmlite.binding import ModuleRef
 
-from rnnprims.cpu.codegen import intrinsics, native
+from rnnprims.jit import intrinsics, native
 from rnnprims.runtime import forks
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -30,20 +30,17 @@ def jit(function: _F) -> _F:
     return function
 
 
-def load(*functions: Callable[..., Any], sources: str = "") -> list[int]:
-    """The C addresses of these executors, which are compiled together with all that they call.
-
-    Executors outside this engine give the `cache.fingerprint` of their own package as `sources`.
-    """
+def load(*functions: Callable[..., Any]) -> list[int]:
+    """The C addresses of these executors, which are compiled together with all that they call."""
 
     def build() -> ModuleRef:
         with forks.uninterrupted():
-            from rnnprims.cpu.codegen import compiler
+            from rnnprims.jit import compiler
 
         return compiler.build_module(functions)
 
     names = list(map(intrinsics.symbol_of, functions))
-    address = native.load(functions[0].__name__, repr(names) + sources, build)
+    address = native.load(functions[0].__name__, repr(names), build)
     return list(map(address, names))
 
 

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from rnnprims.cpu.codegen.intrinsics import WORD, intrinsic, pointer_to
+from rnnprims.jit.intrinsics import WORD, intrinsic, pointer_to
 
 
 @intrinsic

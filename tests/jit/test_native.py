@@ -10,8 +10,8 @@ from llvmlite import ir
 
 import rnnprims as rp
 from rnnprims import reference
-from rnnprims.cpu.codegen import intrinsics, native
-from rnnprims.cpu.codegen.intrinsics import WORD
+from rnnprims.jit import intrinsics, native
+from rnnprims.jit.intrinsics import WORD
 from tests.support import isolation
 from tests.support.isolation import isolated
 from tests.support.problems import assert_close

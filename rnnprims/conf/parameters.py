@@ -1,0 +1,72 @@
+"""*Parameters*: the arrays in which a caller keeps the plain weights, and gets their gradients.
+
+PLAIN       as `RnnDesc.weight_shapes` has them, with any strides
+ROW_MAJOR   as PyTorch keeps them: a matrix (K, G, H) is (G * H, K)
+PAIRED      the same, with torch.nn's two biases of (G * H). They are added, except in the last
+            gates, if the plain bias has a row for each of the two
+"""
+
+import math
+from typing import NamedTuple
+
+from rnnprims.cells.program import Program
+from rnnprims.conf.layout import MATRICES, Shapes, WeightsLayout, axes_of
+from rnnprims.runtime.backend import Shape
+
+PLAIN, ROW_MAJOR, PAIRED = "plain", "row major", "paired"
+_NAMES = {"layer": "weight_ih", "iter": "weight_hh", "projection": "weight_hr"}
+_PAIR = "bias_ih", "bias_hh"
+
+
+class Parameter(NamedTuple):
+    cell: int
+    name: str
+    shape: Shape
+
+
+class Source(NamedTuple):
+    """One gate of a plain weight, in a parameter. An axis that it lacks is -1."""
+
+    array: int
+    start: int  # its index along the gate axis
+    k_axis: int
+    gate_axis: int
+    unit_axis: int
+
+
+class Parameters:
+    """Attributes:
+    arrays: cell after cell, each cell's in the order of its plain weights.
+    n_summed: the first gates, in which a pair of biases is added.
+    """
+
+    def __init__(self, shapes: Shapes, program: Program, order: str) -> None:
+        self._shapes, self._order, self._n_gates = list(map(dict, shapes)), order, program.n_gates
+        self.n_summed = 2 * program.n_gates - program.n_bias
+        self.arrays: list[Parameter] = []
+        self._first: dict[tuple[int, str], int] = {}
+        for cell, weights in enumerate(shapes):
+            for name, shape in weights:
+                self._first[cell, name] = len(self.arrays)
+                if order != PLAIN and name in MATRICES:
+                    self.arrays += [Parameter(cell, _NAMES[name], (math.prod(shape[1:]), shape[0]))]
+                elif order == PAIRED and name == "bias":
+                    self.arrays += [Parameter(cell, n, (self._n_gates * shape[1],)) for n in _PAIR]
+                else:
+                    self.arrays += [Parameter(cell, name, shape)]
+
+    def sources(self, cell: int, name: str, gate: int) -> list[Source]:
+        """The one or two whose sum this gate is. Each gets its gradient."""
+        array, shape = self._first[cell, name], self._shapes[cell][name]
+        if self._order != PLAIN and name in MATRICES:
+            return [Source(array, gate * shape[-1], 1, 0, 0)]
+        if self._order != PAIRED or name != "bias":
+            return [Source(array, gate, *axes_of(name, len(shape)))]
+        places = [(array, gate), (array + 1, gate)][: 1 + (gate < self.n_summed)]
+        if gate >= self._n_gates:
+            places = [(array + 1, gate - self._n_gates + self.n_summed)]
+        return [Source(array, row * shape[-1], -1, 0, 0) for array, row in places]
+
+
+def parameters_of(layout: WeightsLayout, order: str) -> Parameters:
+    return Parameters(layout.shapes, layout.program, order)

@@ -1,0 +1,1 @@
+"""Python and LLVM IR to object files; loading and linking them."""
