@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims.conf.call import Call
-from rnnprims.primitive.results import ForwardCall
 
 # By a released module's name: the module that has its names now, and those that went elsewhere.
 # `cuda.conf`, `cuda.phases` and `cuda.tiling` still exist and are imported on demand, so a stand-in

@@ -85,9 +85,7 @@ class Checks:
         results: the roles that an entry returns.
     """
 
-    def __init__(
-        self, conf: RnnConf, convention: Convention, half: str = ""
-    ) -> None:
+    def __init__(self, conf: RnnConf, convention: Convention, half: str = "") -> None:
         self._conf, self._convention, self.results = conf, convention, results_of(conf)
         self.forms = {form: ports_of(conf, convention, form, half) for form in convention.forms}
 
@@ -112,7 +110,11 @@ class Checks:
     def run(self, run: Run, given: Arguments, backend: ArrayBackend) -> tuple[Any, ...]:
         """Raises, or returns what `run` does for arguments that kernels can take. Inputs that they
         cannot read are copied. If the convention `converts`, an unsuitable y is too."""
-        converts, out, first = self._convention.converts, given.y, self.forms[self._convention.forms[0]][0]
+        converts, out, first = (
+            self._convention.converts,
+            given.y,
+            self.forms[self._convention.forms[0]][0],
+        )
         if converts:
             given = given._replace(x=backend.convert(first.name, given.x, first.dtype))
         (ports, sizes), values = self.sizes_of(given), list(given)
@@ -131,7 +133,9 @@ class Checks:
                 continue
             items = [value] if group[0].index is None else _items(group, value)
             checker = NUMPY if role in ON_HOST else backend
-            checked = [self._check(*pair, sizes, checker) for pair in zip(group, items, strict=True)]
+            checked = [
+                self._check(*pair, sizes, checker) for pair in zip(group, items, strict=True)
+            ]
             values[POSITION(role)] = checked[0] if group[0].index is None else tuple(checked)
             if not flags & usage.OPAQUE:
                 named = zip((port.name for port in group), checked, strict=True)
@@ -147,7 +151,9 @@ class Checks:
         if out is not None and values[POSITION("y")] is None:
             backend.assign(out, results[0])
         own = (given[POSITION(role)] for role in self.results)
-        return tuple([r if o is None or o is UNWANTED else o for o, r in zip(own, results, strict=True)])
+        return tuple(
+            [r if o is None or o is UNWANTED else o for o, r in zip(own, results, strict=True)]
+        )
 
     def _check(self, port: Port, value: Any, sizes: Sizes, backend: ArrayBackend) -> Array:
         name, dtype, shape, flags = port.name, port.dtype, sizes.of(port.axes), port.usage
@@ -172,7 +178,7 @@ class Checks:
             return backend.check_writable(name, array, not flags & usage.STRIDED)
         array = backend.readable(name, value, dtype, shape)
         # An infinite c can make a NaN too.
-        if flags & usage.FINITE and isinstance(array, np.ndarray) and not np.isfinite(array).all():
+        if flags & usage.FINITE and not backend.is_finite(array):
             raise ValueError(f"{name}: expected finite numbers to quantize, found NaN or infinity")
         return array
 

@@ -264,7 +264,13 @@ def _structure(program: Program) -> tuple[object, ...]:
 def _signature(program: Program) -> tuple[object, ...]:
     """What decides the weights and the arguments of a call."""
     matrices = tuple(program.recurrent_gates), program.heads, program.projection_size
-    return matrices, program.n_bias, program.vectors, program.side_inputs, program.find_part("x") is None
+    return (
+        matrices,
+        program.n_bias,
+        program.vectors,
+        program.side_inputs,
+        program.find_part("x") is None,
+    )
 
 
 def programs_of(desc: RnnDesc, training: bool = False) -> tuple[Program, ...]:

@@ -49,7 +49,11 @@ def packing_plan(layout: WeightsLayout, order: str = PLAIN, **others: object) ->
 
 def _plan(conf: RnnConf, order: str) -> plan.Plan:
     desc, layout, regions = conf.desc, conf.weights_layout, conf.regions
-    item, caller, parameters = layout.itemsize, _caller_types(conf), parameters_of(layout, order or PLAIN)
+    item, caller, parameters = (
+        layout.itemsize,
+        _caller_types(conf),
+        parameters_of(layout, order or PLAIN),
+    )
     widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc)
     tile = PackedMatrix(0, 0, 0, blocking.GRADIENT_PANEL_BYTES, layout.cells[0].stages[0].dtype)
     on_amx = layout.rounds and conf.target.has_amx

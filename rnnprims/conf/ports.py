@@ -68,7 +68,9 @@ class Arguments(NamedTuple):
     lengths, batch sizes, resets and mask as forward had them."""
 
     x: Array = None
-    weights: Array = None  # packed. With `parameters`, bytes in which to pack those, if they suffice
+    weights: Array = (
+        None  # packed. With `parameters`, bytes in which to pack those, if they suffice
+    )
     y: Array = None
     state: Any = None
     state_out: Any = None  # may be the same arrays

@@ -75,7 +75,9 @@ def regions_of(conf: RnnConf) -> dict[str, Region]:
         "ws_c_states": _region(c_cells, c_rows, conf.c_states_ws_ld, item, _STATES, space),
         "ws_diff_states": _region(diff_states, batch, diff_ld, item, _STATES),
         "ws_grid_comp": _region((outputs,), sequence, conf.layer_ws_ld, item, _LAYERS, space),
-        "ws_cell_comp": _region((gathered,), chunk, conf.input_ws_ld, item, "dir, packed row, unit"),
+        "ws_cell_comp": _region(
+            (gathered,), chunk, conf.input_ws_ld, item, "dir, packed row, unit"
+        ),
         "diff_layers": _region((diff_layers,), sequence, conf.layer_ws_ld, item, _LAYERS),
         "diff_gates": _region((backward * n_dir,), packed, conf.diff_gates_ws_ld, item, gate_axes),
     }

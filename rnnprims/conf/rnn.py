@@ -179,7 +179,9 @@ class RnnConf:
     def limits(self) -> Limits:
         """What decides the regions' extents in a call of any size."""
         layout, converts = self.weights_layout, self.converts_operands
-        return blocking.limits(self.desc, layout, self.target, self.gates_ws_ld * layout.itemsize, converts)
+        return blocking.limits(
+            self.desc, layout, self.target, self.gates_ws_ld * layout.itemsize, converts
+        )
 
     @lazy
     def extents(self) -> Extents:

@@ -17,6 +17,24 @@ from rnnprims.cpu.cell import (
     postgemm_by_rows,
     reset_rows,
 )
+from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_iter_gemm
+from rnnprims.cpu.input_gradient import input_gradient, sum_side_inputs
+from rnnprims.cpu.job import (
+    Job,
+    address,
+    drop_out,
+    kernel,
+    row_of,
+    run_task,
+    view_argument,
+    view_layer,
+    zero_padding,
+)
+from rnnprims.cpu.packed_rows import diff_gate_row, index_rows
+from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
+from rnnprims.cpu.threading.team import Team, item_range, next_item
+from rnnprims.cpu.weight_gradient import weight_gradients
+from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import (
     address_of,
     call,
@@ -25,14 +43,6 @@ from rnnprims.jit.intrinsics import (
     prefetch,
     zero_bytes,
 )
-from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_iter_gemm
-from rnnprims.cpu.input_gradient import input_gradient, sum_side_inputs
-from rnnprims.jit.executors import jit
-from rnnprims.cpu.job import Job, address, drop_out, kernel, row_of, run_task, view_argument, view_layer, zero_padding
-from rnnprims.cpu.packed_rows import diff_gate_row, index_rows
-from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
-from rnnprims.cpu.threading.team import Team, item_range, next_item
-from rnnprims.cpu.weight_gradient import weight_gradients
 from rnnprims.runtime.records import Pointer, Record
 
 # The vectors' gradients are summed over runs of at least so many steps, and then over the runs.

@@ -2,13 +2,13 @@
 
 from rnnprims.conf.plan import FROM_H, CellPlan, Gemm, InputPart, StagePlan
 from rnnprims.conf.target import LINE
-from rnnprims.jit.intrinsics import call, copy_bytes, local, zero_bytes
 from rnnprims.cpu.codegen.postgemm import Frame
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm, run_iter_gemm
-from rnnprims.jit.executors import jit
 from rnnprims.cpu.job import Job, address, cell_of, kernel
 from rnnprims.cpu.partition import Partition, is_reset, slot
 from rnnprims.cpu.threading.team import Team, item_range, next_item
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import call, copy_bytes, local, zero_bytes
 from rnnprims.runtime.records import Pointer, Record
 
 
@@ -86,7 +86,9 @@ def layer_gemm(args: CellArgs, part: InputPart, first: int, last: int) -> None:
     x, gates = Rows(args.inputs, plan.gathered_stride), Rows(args.frame.gates, plan.gates_stride)
     begin, end = part.panel + first * part.slots, part.panel + last * part.slots
     extent = Extent(args.rows, gemm.k, begin, end, args.descends)
-    run_gemm(gemm, job.kernels, job.weights, x, Rows(job.weights + args.cell.bias, 0), gates, extent)
+    run_gemm(
+        gemm, job.kernels, job.weights, x, Rows(job.weights + args.cell.bias, 0), gates, extent
+    )
     if gemm.k == 0:
         _add_skipped_input(args, part, begin, end)
 

@@ -2,11 +2,11 @@
 
 from rnnprims.cells import dropout
 from rnnprims.cpu.cell import CellArgs, aim_at_states, layer_gemm, open_cell, reset_rows, run_step
-from rnnprims.jit.intrinsics import address_of, call, copy_bytes, local, set_word, word
-from rnnprims.jit.executors import jit
 from rnnprims.cpu.job import address, cell_of, kernel, row_of
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, has_resets, slot, time_of
 from rnnprims.cpu.threading.team import Team, item_range, next_item
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import address_of, call, copy_bytes, local, set_word, word
 from rnnprims.runtime.records import Pointer, Record
 
 jit(dropout.mix)

@@ -96,7 +96,8 @@ def _admit_form(call: Call, checks_overlap: int) -> int:
             is_due = (ports[index].usage & BUFFER != 0) == buffers
             if is_due and not arguments.is_acceptable(args, ports[index], call.sizes):
                 return 1 + ports[index].role
-        if not buffers and (refusal := measure(call)):
+        refusal = 0 if buffers else measure(call)
+        if refusal:
             return refusal
     if checks_overlap:
         for index in range(count):
@@ -116,7 +117,8 @@ def _read_sizes(call: Call) -> bool:
     if x.rank != port.rank:
         return False
     for index in range(port.rank):
-        if (axis := arguments.axis_of(port, index)) < 0:
+        axis = arguments.axis_of(port, index)
+        if axis < 0:
             set_word(sizes, -1 - axis, x.axes[index].size)
     if address_of(given):
         if given.rank != 1 or itemsize_of(given) != 8 or not given.axes[0].size:
@@ -127,7 +129,7 @@ def _read_sizes(call: Call) -> bool:
 
 @jit
 def measure(call: Call) -> int:
-    """Places the regions for `sizes.steps` and `sizes.batch`, and gives the sizes of the buffers."""
+    """Places the regions for `sizes.steps` and `sizes.batch`, and sizes the buffers."""
     binding, sizes, order, plan = call.binding, call.sizes, call.order, call.binding.plan
     steps, batch, has_capacity = sizes.steps, sizes.batch, binding.most_steps >= 0
     if not (0 <= steps <= MAX_SIZE and 0 <= batch <= MAX_SIZE):
@@ -142,7 +144,9 @@ def measure(call: Call) -> int:
         return _LENGTHS
     order.starts = order.is_ragged and plan.layers.count and not has_capacity
     order.timetable = plan.n_directions * (steps + 1) * batch if order.resets | order.mask else 0
-    call.tables_bytes = 8 * (steps * (order.batch_sizes != 0) + batch * order.starts + order.timetable)
+    call.tables_bytes = 8 * (
+        steps * (order.batch_sizes != 0) + batch * order.starts + order.timetable
+    )
 
     if has_capacity:
         steps, batch = binding.most_steps, binding.most_batch
@@ -167,14 +171,20 @@ def measure(call: Call) -> int:
 @jit
 def _describe_rows(call: Call) -> None:
     args, order, plan = call.args, call.order, call.plan
-    order.steps, order.batch, order.directions = call.sizes.steps, call.sizes.batch, plan.n_directions
+    order.steps, order.batch, order.directions = (
+        call.sizes.steps,
+        call.sizes.batch,
+        plan.n_directions,
+    )
     order.reverses = plan.n_directions and plan.cells[0].reverse
     order.lengths, order.batch_sizes = data_of(args.lengths), data_of(args.batch_sizes)
     order.resets, order.mask = data_of(args.resets), data_of(args.mask)
     order.length_bytes = itemsize_of(args.lengths) if order.lengths else 0
     # An idle row has nothing to do if its state stays where it is, and as it is.
     stays = address_of(args.state) != 0 and address_of(args.state_out) != 0
-    stays &= order.lengths != 0 and not (plan.training | plan.caller.read_h | order.resets | order.mask)
+    stays &= order.lengths != 0 and not (
+        plan.training | plan.caller.read_h | order.resets | order.mask
+    )
     for state in range(plan.n_states):
         stays = stays and args.state[state].data == args.state_out[state].data
     order.skips_idle = stays
@@ -190,8 +200,9 @@ def execute(call: Call) -> int:
     job.threads = job.directions = job.team_size = job.gradient_threads = job.pack_threads = 1
     scratchpad = _next_page(data_of(args.scratchpad))
     packed = scratchpad + call.packed_at if call.packed_at >= 0 else args.weights.data
-    job.weights, job.pipeline_steps, workspace = packed - plan.packer.start, 0, 0
-    if plan.training and not (workspace := _open_workspace(job, call.order.live)):
+    job.weights, job.pipeline_steps = packed - plan.packer.start, 0
+    workspace = _open_workspace(job, call.order.live) if plan.training else scratchpad
+    if plan.training and not workspace:
         return _WORKSPACE
     for index in range(plan.n_regions):
         base = workspace if plan.regions[index].in_workspace else scratchpad

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from rnnprims.conf import layout
 from rnnprims.conf.plan import Gemm
 from rnnprims.conf.target import LINE
-from rnnprims.jit.intrinsics import call, local, word
 from rnnprims.cpu.codegen.microkernel import MicroTile
-from rnnprims.jit.executors import jit
 from rnnprims.cpu.threading.team import balance
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import call, local, word
 
 ceil_div = jit(layout.ceil_div)
 
@@ -42,13 +42,17 @@ class _Heights(NamedTuple):
 
 
 @jit
-def run_gemm(gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent) -> None:
+def run_gemm(
+    gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent
+) -> None:
     """C = C_in + A B. C_in may be C, or one row with a stride of 0. `kernels` is a job's."""
     _run_panels(gemm, kernels, weights, a, c_in, c, extent, 0)
 
 
 @jit
-def run_iter_gemm(gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent) -> None:
+def run_iter_gemm(
+    gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent
+) -> None:
     """The same for a B that may be block-diagonal."""
     if not gemm.has_windows:
         _run_panels(gemm, kernels, weights, a, c_in, c, extent, 0)
@@ -64,7 +68,14 @@ def run_iter_gemm(gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c
 
 @jit
 def _run_panels(
-    gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent, a_offset: int
+    gemm: Gemm,
+    kernels: int,
+    weights: int,
+    a: Rows,
+    c_in: Rows,
+    c: Rows,
+    extent: Extent,
+    a_offset: int,
 ) -> None:
     """Blocks of MC rows, then of NC panels, then of KC. A sum goes through C unchanged from one
     block of K to the next, so it has the same bits however K is cut."""

@@ -5,13 +5,21 @@ starts, so no buffer grows with T unless two directions must meet between layers
 """
 
 from rnnprims.cpu.chunk import Chunk, open_chunk, place_chunk, run_layer_gemm, run_recurrence
-from rnnprims.jit.intrinsics import address_of, local
 from rnnprims.cpu.gemm import ceil_div
-from rnnprims.jit.executors import jit
-from rnnprims.cpu.job import Job, address, cell_of, drop_out, view_argument, view_layer, zero_padding
+from rnnprims.cpu.job import (
+    Job,
+    address,
+    cell_of,
+    drop_out,
+    view_argument,
+    view_layer,
+    zero_padding,
+)
 from rnnprims.cpu.partition import Partition, exchange_states, packed_rows_before, run_partitions
 from rnnprims.cpu.pipeline import run_pipeline
 from rnnprims.cpu.threading.team import Team, item_range, next_item
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import address_of, local
 
 
 @jit

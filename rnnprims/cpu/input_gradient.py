@@ -7,13 +7,13 @@ from rnnprims.conf import blocking
 from rnnprims.conf.blocking import GRADIENT_NC
 from rnnprims.conf.plan import CellPlan
 from rnnprims.conf.target import LINE
-from rnnprims.jit.intrinsics import call, word, zero_bytes
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
-from rnnprims.jit.executors import jit
 from rnnprims.cpu.job import Job, cell_of, kernel, row_of, scratch_of
 from rnnprims.cpu.packed_rows import diff_gate_row, origin_of
 from rnnprims.cpu.threading.pool import TaskThread, claims_next
 from rnnprims.cpu.threading.team import balance
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import call, word, zero_bytes
 
 
 @jit

@@ -186,7 +186,9 @@ def view_argument(sequence: Sequence, job: Job, tensor: Tensor) -> None:
 @jit
 def view_layer(sequence: Sequence, job: Job, buffers: LayerBuffers, layer: int) -> None:
     stride = sequence.row_stride = buffers.row_stride
-    sequence.address = address(job, buffers.first) + layer % buffers.count * job.extents.rows * stride
+    sequence.address = (
+        address(job, buffers.first) + layer % buffers.count * job.extents.rows * stride
+    )
     sequence.step_stride = stride if job.starts else job.extents.batch * stride
     sequence.first_rows, sequence.starts = 0, job.starts
 

@@ -7,8 +7,6 @@ from typing import Any
 from rnnprims.conf.layout import BY_COLUMNS, BY_ROWS
 from rnnprims.conf.target import Target, runs_natively
 from rnnprims.cpu import backward, grid, pack
-from rnnprims.cpu.threading import sharing
-from rnnprims.jit import executors, native
 from rnnprims.cpu.codegen.amx import emit_amx_gemm
 from rnnprims.cpu.codegen.dot import dot_for
 from rnnprims.cpu.codegen.in_place import emit_by_columns, emit_by_rows
@@ -16,6 +14,8 @@ from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize
 from rnnprims.cpu.codegen.rows import emit_rows
+from rnnprims.cpu.threading import sharing
+from rnnprims.jit import executors, native
 from rnnprims.runtime.records import Symbol
 
 # Those that a plan names. Each is compiled apart, with all that it calls.

@@ -70,7 +70,11 @@ def _copy_weights(
     job: Job, piece: Piece, k: int, n_k: int, unit: int, n_units: int, target: int
 ) -> None:
     """A rectangle of the plain array, which fits in a tile."""
-    packer, tensor, item = job.plan.packer, job.args.parameters[piece.source.array], job.plan.itemsize
+    packer, tensor, item = (
+        job.plan.packer,
+        job.args.parameters[piece.source.array],
+        job.plan.itemsize,
+    )
     side, k_stride = LINE // item, stride_of(tensor, piece.source.k_axis)
     unit_stride = stride_of(tensor, piece.source.unit_axis)
     source = _gate(job, piece, piece.source.array) + k * k_stride + unit * unit_stride
@@ -101,7 +105,9 @@ def _point_to_columns(job: Job, piece: Piece) -> None:
         panel = job.weights + piece.offset + block * piece.unit_block
         for lane in range(side):
             unit = min(block * side + lane, piece.units - 1)
-            intrinsics.set_word(panel, lane, first + unit * stride_of(tensor, piece.source.unit_axis))
+            intrinsics.set_word(
+                panel, lane, first + unit * stride_of(tensor, piece.source.unit_axis)
+            )
 
 
 @jit
@@ -123,7 +129,10 @@ def _pack_pieces(job: Job, thread: pool.TaskThread) -> None:
     packer, side = job.plan.packer, LINE // job.plan.itemsize
     for index in range(packer.n_pieces):
         piece = packer.pieces[index]
-        along_units = stride_of(job.args.parameters[piece.source.array], piece.source.unit_axis) == job.plan.itemsize
+        along_units = (
+            stride_of(job.args.parameters[piece.source.array], piece.source.unit_axis)
+            == job.plan.itemsize
+        )
         k_blocks, unit_blocks = ceil_div(piece.k, side), ceil_div(piece.units, side)
         if piece.in_place:
             if not pool.claims_next(thread):

@@ -5,8 +5,6 @@ after group, with no padding. An index says where in the batch and in time each 
 """
 
 from rnnprims.conf.plan import CellPlan
-from rnnprims.jit.intrinsics import local, table_at
-from rnnprims.jit.executors import jit
 from rnnprims.cpu.job import Job, address, cell_of
 from rnnprims.cpu.partition import (
     Partition,
@@ -17,6 +15,8 @@ from rnnprims.cpu.partition import (
     slot,
     time_of,
 )
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import local, table_at
 from rnnprims.runtime.records import Record
 
 

@@ -7,12 +7,12 @@ execution: in reverse, the longest row starts alone, and the others join as thei
 """
 
 from rnnprims.cpu.arguments import itemsize_of
-from rnnprims.jit.intrinsics import address_of, call, copy_bytes, local, zero_bytes
-from rnnprims.jit.executors import jit
 from rnnprims.cpu.job import Job, Ring, cell_of, is_reset_at, kernel, run_task, time_at
-from rnnprims.cpu.timetable import SortedRow, length_of, row_in_batch
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.team import Team, join
+from rnnprims.cpu.timetable import SortedRow, length_of, row_in_batch
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import address_of, call, copy_bytes, local, zero_bytes
 from rnnprims.runtime.records import Function, Pointer, Record
 
 
@@ -34,7 +34,9 @@ def open_partition(partition: Partition, job: Job, direction: int, group: int) -
     size, larger = divmod(job.live, job.groups)
     partition.rows, partition.first = size + (group < larger), size * group + min(group, larger)
     partition.steps = 0 if not size else _length(partition, 0)
-    partition.first_slot = packed_rows_before(job, group) + partition.first if job.h.is_compact else 0
+    partition.first_slot = (
+        packed_rows_before(job, group) + partition.first if job.h.is_compact else 0
+    )
 
 
 @jit
@@ -50,7 +52,9 @@ def _length(partition: Partition, row: int) -> int:
 
 @jit
 def batch_row(partition: Partition, row: int) -> int:
-    return row_in_batch(_sorted_row(partition, row)) if partition.job.ragged else partition.first + row
+    return (
+        row_in_batch(_sorted_row(partition, row)) if partition.job.ragged else partition.first + row
+    )
 
 
 @jit

@@ -6,11 +6,11 @@ not once per step, which suits steps that take about as long as a barrier.
 """
 
 from rnnprims.cpu.chunk import Chunk, open_chunk, place_chunk, run_layer_gemm, run_recurrence
-from rnnprims.jit.intrinsics import local
 from rnnprims.cpu.gemm import ceil_div
-from rnnprims.jit.executors import jit
 from rnnprims.cpu.partition import Partition
 from rnnprims.cpu.threading.team import Team, item_range, next_item
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import local
 
 
 @jit

@@ -17,13 +17,13 @@ from rnnprims.conf.plan import (
 )
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.arguments import stride_of
-from rnnprims.jit.intrinsics import call, copy_bytes, local, prefetch, zero_bytes
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
-from rnnprims.jit.executors import jit
 from rnnprims.cpu.job import Job, address, cell_of, kernel, row_of, scratch_of
 from rnnprims.cpu.packed_rows import diff_gate_row, origin_of
 from rnnprims.cpu.threading.pool import TaskThread, claims_next
 from rnnprims.cpu.threading.team import balance
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import call, copy_bytes, local, prefetch, zero_bytes
 from rnnprims.runtime.records import Pointer, Record
 
 _ROWS_AHEAD = 8  # how far the packing of the source prefetches
@@ -93,7 +93,9 @@ def _sum_rows(tile: _WeightTile) -> None:
     item, block_sum, group_sum = plan.itemsize, tile.scratch, tile.scratch + size
     rows = Rows(diff_gate_row(job, tile.cell, 0) + tile.gemm.part, plan.diff_gates_stride)
     if tile.gemm.part == IN_VECTOR_SUMS:
-        rows = Rows(job.diff_vectors + tile.cell.vector_sums * job.extents.batch, plan.diff_vectors_stride)
+        rows = Rows(
+            job.diff_vectors + tile.cell.vector_sums * job.extents.batch, plan.diff_vectors_stride
+        )
     add, store = kernel(job, plan.add_row), kernel(job, plan.store_row)
     for k_block in range(tile.k_blocks):
         zero_bytes(block_sum, size if k_block % tile.group else 2 * size)
@@ -163,7 +165,10 @@ def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, a_start: int, k_blo
         run_gemm(gemm, kernels, tile.scratch, a, c_in, rest, extent)
         if not _ends_group(tile, k_block):
             return
-        done, write = direct * LINE // item, kernel(tile.job, plan.add_row if adds else plan.store_row)
+        done, write = (
+            direct * LINE // item,
+            kernel(tile.job, plan.add_row if adds else plan.store_row),
+        )
         for unit in range(units):
             target = c.address + unit * unit_stride + done * k_stride
             row = rest.address + unit * rest.stride + direct * LINE

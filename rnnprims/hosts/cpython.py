@@ -8,8 +8,8 @@ import numpy as np
 
 from rnnprims.conf.ports import UNWANTED
 from rnnprims.cpu.arguments import BFLOAT16_CODE, MAX_RANK, Tensor, dtype_code
-from rnnprims.jit.intrinsics import at, c_function, half_word, word
 from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import at, c_function, half_word, word
 from rnnprims.runtime.records import Constants, Linked, Record
 
 _HEADER, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__  # a header ends with the type

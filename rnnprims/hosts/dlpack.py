@@ -3,8 +3,8 @@
 import ctypes
 
 from rnnprims.cpu.arguments import MAX_RANK, Tensor
-from rnnprims.jit.intrinsics import call, local, word
 from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import call, local, word
 from rnnprims.runtime.records import Function, Record
 
 _MAJOR_VERSION, _CPU, _N_KINDS = 1, 1, 3

@@ -1,4 +1,4 @@
-"""Lets a user's own `@njit` function take a stream as an argument and call its methods."""
+"""The host for Numba: it lets a user's own `@njit` function take a stream and call its methods."""
 
 import ctypes
 from typing import Any, NoReturn
@@ -10,16 +10,19 @@ from numba.core.errors import TypingError
 from numba.core.imputils import lower_constant
 from numba.extending import intrinsic, models, overload_method, register_jitable
 
-from rnnprims.conf.signature import POSITION
+from rnnprims.conf.desc import with_capacity
+from rnnprims.conf.init import init_conf
+from rnnprims.conf.ports import POSITION, Convention, Form, Size
+from rnnprims.conf.rnn import RnnConf
 from rnnprims.cpu.arguments import Axis, ExecArgs, Tensor, dtype_code
+from rnnprims.cpu.engine import CpuExecutable
+from rnnprims.cpu.entry import Binding, Call, admit, execute, open_call
+from rnnprims.cpu.threading.pool import POOL, Pool
 from rnnprims.jit import atomic, compiler
-from rnnprims.jit.intrinsics import at, call, copy_bytes
-from rnnprims.cpu.engine import CpuEngine, executors
-from rnnprims.cpu.entry import execute
 from rnnprims.jit.executors import jit, load
-from rnnprims.engine import Request
-from rnnprims.runtime import cache
-from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Record, Table
+from rnnprims.jit.intrinsics import at, call, copy_bytes, local, size_of, word
+from rnnprims.runtime import cache, parallelism
+from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Record, Table, blank
 from rnnprims.runtime.turns import COMPILED, FREE, WAIT, Turns
 
 _X_REFUSED = 1 + POSITION("x")
@@ -35,9 +38,11 @@ class _StateRows(Record):
 
 
 class _StepCall(Record):
-    execute: Function
-    binding: Any
-    args: Pointer[ExecArgs]
+    advance: Function
+    binding: Pointer[Binding]
+    args: ExecArgs
+    pool: Pointer[Pool]
+    limit: Constants
     output_size: int
     batch: int
     n_states: int
@@ -50,6 +55,19 @@ class _StepCall(Record):
 @jit
 def _compare_and_swap(address: int, old: int, new: int) -> int:
     return atomic.replace(address, old, new)
+
+
+@jit
+def _advance(own: _StepCall) -> int:
+    step = local(Call)
+    open_call(step, own.binding)
+    copy_bytes(step.args, own.args, size_of(ExecArgs))
+    step.threads, step.pool, step.borrows = word(own.limit, 0), own.pool, 0
+    return admit(step, 1) or execute(step)
+
+
+def load_executors() -> list[int]:
+    return load(_advance, _compare_and_swap)
 
 
 @register_jitable
@@ -68,20 +86,23 @@ class NativeStep:
     """One step of a stream, as compiled code sees it. It keeps its arrays alive."""
 
     def __init__(
-        self, engine: CpuEngine, request: Request, weights: np.ndarray, states: list[np.ndarray],
-        turns: Turns,
-    ) -> None:  # fmt: skip
-        turns.share(*load(_compare_and_swap))
-        scratchpad, dtype = np.empty(engine.conf.scratchpad_bytes, np.uint8), states[0].dtype
+        self, conf: RnnConf, weights: np.ndarray, states: list[np.ndarray], turns: Turns
+    ) -> None:
+        (advance, compare_and_swap), batch = load_executors(), states[0].shape[1]
+        turns.share(compare_and_swap)
+        conf = init_conf(with_capacity(conf.desc, 1, batch), conf.target, conf.prop_kind)
+        form = Form((Size.N,), (conf.n_layer, Size.N), ())
+        binding: Any = CpuExecutable(conf, Convention((form,), has_capacity=True)).binding
+        scratchpad, dtype = np.empty(conf.scratchpad_bytes, np.uint8), states[0].dtype
         frame, state = _tensor(np.empty((0, 0), dtype)), tuple(map(_tensor, states))
-        args = ExecArgs(
-            weights=_tensor(weights), x=frame, y=frame, state=state, state_out=state,
+        args = blank(
+            ExecArgs, weights=_tensor(weights), x=frame, y=frame, state=state, state_out=state,
             scratchpad=_tensor(scratchpad),
         )  # fmt: skip
         layers = [layer for array in states for layer in array]
         step = _StepCall(
-            execute=executors()[execute], binding=engine.binding(request), args=args,
-            output_size=engine.conf.dlc, batch=request.call.batch, n_states=len(layers),
+            advance=advance, binding=binding, args=args, pool=POOL, limit=parallelism.LIMIT,
+            output_size=conf.dlc, batch=batch, n_states=len(layers),
             states=tuple(_StateRows(data=layer, row_bytes=layer[0].nbytes) for layer in layers),
             spare=np.empty(max(layer.nbytes for layer in layers), np.uint8),
             turn=turns.word, wait=ctypes.cast(WAIT, ctypes.c_void_p).value,
@@ -158,7 +179,8 @@ def _step(stream, x, out=None):  # type: ignore[no-untyped-def]  # Numba compare
         _take_turn(own)
         _describe(frame, own.args.x)
         _describe(y, own.args.y)
-        refusal = call(own.execute, own.binding, own.args, 1)
+        is_frame = own.args.x.axes[0].size == own.batch
+        refusal = call(own.advance, own) if is_frame else _X_REFUSED
         atomic.store(own.turn, FREE)
         _keep_until_here((frame, stream))
         if refusal == _X_REFUSED:

@@ -191,7 +191,12 @@ def _provide_result(own: _PythonCall, port: PortSpec, index: int) -> bool:
 @jit
 def _new_array(own: _PythonCall, index: int, new_buffer: int) -> int:
     """For the port of this index, and described as its argument. Null if that has raised."""
-    host, port, tensor, objects = own.host, own.call.ports[index], own.tensors[index], local(_Objects)
+    host, port, tensor, objects = (
+        own.host,
+        own.call.ports[index],
+        own.tensors[index],
+        local(_Objects),
+    )
     nbytes, array = shape_like(tensor, port, own.call.sizes), 0
     if nbytes > SURELY_FITS:
         objects.first = cpython.new_integer(index)
@@ -307,5 +312,7 @@ def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, Array]]) -> np.nd
     packed = memory.aligned_empty(layout.size)
     pairs = zip(weights, layout.shapes, strict=True)
     plain = tuple([cell[name] for cell, shapes in pairs for name, _ in shapes])
-    _builtin(*link_packer(layout), (), _refuse_checked)(*Arguments(weights=packed, parameters=plain))
+    _builtin(*link_packer(layout), (), _refuse_checked)(
+        *Arguments(weights=packed, parameters=plain)
+    )
     return packed

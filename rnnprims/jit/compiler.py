@@ -47,7 +47,9 @@ def _type_of(annotation: Any) -> types.Type:
         return types.UniTuple(types.int64, len(typing.get_args(annotation)))
     if hasattr(annotation, "_fields"):
         return types.NamedUniTuple(types.int64, len(annotation._fields), annotation)
-    return {None: types.void, bool: types.boolean, float: types.float64}.get(annotation, types.int64)
+    return {None: types.void, bool: types.boolean, float: types.float64}.get(
+        annotation, types.int64
+    )
 
 
 @extending.infer_getattr

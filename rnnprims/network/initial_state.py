@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims.conf.call import Call, split_state
+from rnnprims.conf.checks import split_state
 from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.ports import Form, Sizes
 from rnnprims.runtime import arrays
 from rnnprims.weights.plain import frozen
 
@@ -24,11 +25,14 @@ def own_state(desc: RnnDesc, state: Any) -> list[np.ndarray] | None:
     return copies
 
 
-def spread_state(initial: Any, call: Call) -> list[np.ndarray]:
+def spread_state(initial: Any, form: Form, sizes: Sizes) -> list[np.ndarray]:
     """Arrays in the shapes of this call's states. A batch of 1 serves every row."""
     spread = []
-    for state, shape in zip(initial, call.state_shapes, strict=True):
-        if (batch := state.shape[1]) not in (1, call.batch):
-            raise ValueError(f"x: expected the batch of initial_state, {batch}, found {call.batch}")
-        spread.append(state.repeat(call.batch if batch == 1 else 1, axis=1).reshape(shape))
+    for state in initial:
+        if (batch := state.shape[1]) not in (1, sizes.batch):
+            raise ValueError(
+                f"x: expected the batch of initial_state, {batch}, found {sizes.batch}"
+            )
+        state = state.repeat(sizes.batch if batch == 1 else 1, axis=1)
+        spread.append(state.reshape(*sizes.of(form.state), state.shape[-1]))
     return spread

@@ -12,22 +12,21 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from rnnprims.cells import Cell
-from rnnprims.conf.call import Call, checked_lengths, describe_call, join_state, split_state
+from rnnprims.conf.checks import find_form, split_state
 from rnnprims.conf.desc import DTYPES, INTEGER_DTYPES, RnnDesc
-from rnnprims.conf.timetable import with_timetable
+from rnnprims.conf.ports import Form, Sizes, join_state, sequence_forms, side_arguments
 from rnnprims.network import storage
 from rnnprims.network.calibration import LayerReport, choose_precision, sample_arguments
 from rnnprims.network.initial_state import own_state, spread_state
-from rnnprims.network.model import UNBOUND, Model, Primitives
+from rnnprims.network.model import Model, Passes
 from rnnprims.network.output import OutputTransform, checked_flip, checked_merge
 from rnnprims.network.stream import Stream
 from rnnprims.primitive.engines import ENGINES
-from rnnprims.primitive.forward import y_argument
+from rnnprims.primitive.forward import own_rows, y_argument
 from rnnprims.primitive.results import Gradients
-from rnnprims.runtime import arrays, options, parallelism
+from rnnprims.runtime import arrays, options
 from rnnprims.runtime.backend import ArrayBackend
 from rnnprims.runtime.hints import DType, Input, Output, State, StateInput, WeightsInput
-from rnnprims.runtime.lazy import remember
 from rnnprims.weights.plain import PlainWeights, frozen, random_weights, snapshot
 from rnnprims.weights.rounding import real_values
 
@@ -116,8 +115,8 @@ class Network(Generic[State]):
             if weights is not None:
                 raise ValueError("seed: expected None, since weights are given")
         plain = random_weights(desc, seed) if weights is None else snapshot(weights, desc)
-        primitives = Primitives(desc, options.choice("engine", engine, ENGINES))
-        self._adopt(Model(desc, plain, primitives), initial_state, flip_output, merge_output)
+        passes = Passes(desc, options.choice("engine", engine, ENGINES))
+        self._adopt(Model(desc, plain, passes), initial_state, flip_output, merge_output)
 
     def _adopt(self, model: Model, initial_state: Any, flip_output: Any, merge_output: Any) -> None:
         self._model, self._dtype = model, np.dtype(model.desc.dtype)
@@ -240,7 +239,7 @@ class Network(Generic[State]):
     @property
     def packed_size(self) -> int:
         """The bytes of the packed weights that inference reads."""
-        return self._model.packed_size()
+        return self._model.passes.inference.weights_layout.size
 
     def __call__(
         self,
@@ -254,6 +253,7 @@ class Network(Generic[State]):
         mask: ArrayLike | None = None,
         return_sequence: bool = True,
         out: Output | None = None,
+        **side_inputs: Input,
     ) -> tuple[Output, State]:
         """Runs inference, and returns y and the final state. y has the axes of x, with the last
         one S wide, or 2 S under "bi_concat". Input of another dtype is converted.
@@ -270,33 +270,26 @@ class Network(Generic[State]):
             mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
             return_sequence: if False, y is not stored, and None is returned in its place.
             out: an array of y's shape to hold y. It may be float16 or bfloat16.
+            side_inputs: (T, N), each other `step.side_input` of the cell, by its name.
         """
-        model = self._model
+        model, side = self._model, None
         if type(x) is not ndarray or x.dtype is not self._dtype:
             x = model.backend_of(x).convert("x", x, self._dtype)
-        threads, call, entry, weights = model.bound.get(x.shape, UNBOUND)
-        if threads is not parallelism.current or batch_sizes is not None:
-            call, lengths = describe_call(model.desc, x.shape, lengths, batch_sizes)
-            _, _, entry, weights = bound = model.bind(call)
-            if not call.packed:
-                remember(model.bound, x.shape, bound)
         if state is None and self._initial_state:
-            state = self._default_state(model.backend_of(x), call)
+            state = self._default_state(x, batch_sizes)
         if lengths is not None:
             lengths = arrays.as_array("lengths", lengths)
-        rows = lengths
-        if resets is not None or mask is not None:
-            timed, rows = with_timetable(model.desc, call, lengths, resets, mask)
-            _, _, entry, weights = model.bind(timed)
+        if attention is not None or side_inputs:
+            side = side_arguments(model.desc, attention=attention, **side_inputs)
         y = out if return_sequence is True else y_argument(return_sequence, out)
+        entry, weights = model.inference
         if not (self._flip_output or self._merge_output) or not return_sequence:
-            return entry(weights, x, y, state, None, rows, attention)
-        backend, lengths = model.backend_of(x), checked_lengths(call, lengths)
-        output = self._output(backend, call, lengths)
+            return entry(x, weights, y, state, None, lengths, side, batch_sizes, resets, mask)
+        backend, output = model.backend_of(x), self._output(x, lengths, batch_sizes)
         if out is not None:
             backend.check_out(out, self._dtype, output.shape)
             backend.check_apart({"out": out}, {"x": x})
-        y, state = entry(weights, x, None, state, None, rows, attention)
+        y, state = entry(x, weights, None, state, None, lengths, side, batch_sizes, resets, mask)
         y = output.forward(y)
         if out is not None:
             backend.assign(out, y)
@@ -313,26 +306,29 @@ class Network(Generic[State]):
         resets: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         seed: int | None = None,
+        **side_inputs: Input,
     ) -> tuple[tuple[Output, State], Pullback]:
         """A training forward, with dropout at work: returns `(y, state), pullback`. The arguments
         and the shapes are those of a call, and `seed` fixes the dropout masks.
 
-        `pullback(dy, dstate=None)` returns the gradients `.x`, `.state`, `.weights` and
-        `.attention`. It may be called many times, and `dy` may be None for zeros.
+        `pullback(dy, dstate=None)` returns the gradients `.x`, `.state`, `.weights`,
+        `.attention` and `.side_inputs`. It may be called many times. A `dy` of None is zeros.
         """
         backend, dtype = self._model.backend_of(x), self._dtype
         own_x = backend.copy(backend.convert("x", x, dtype))  # the pullback outlives the caller's
-        call, rows = describe_call(self.desc, own_x.shape, lengths, batch_sizes)
-        if attention is not None:
-            attention = backend.convert("attention", attention, dtype)
+        lengths, batch_sizes, resets, mask = own_rows(lengths, batch_sizes, resets, mask)
+        output = self._output(own_x, lengths, batch_sizes)
+        sides = {"attention": attention, **side_inputs}
+        sides = {
+            n: backend.convert(n, value, dtype) for n, value in sides.items() if value is not None
+        }
         if state is None and self._initial_state:
-            state = self._default_state(backend, call)
-        state, rows = self._convert_state(backend, "state", state), checked_lengths(call, rows)
-        output = self._output(backend, call, rows)
-        forward, backward, packed = self._model.training(call)
+            state = self._default_state(own_x, batch_sizes)
+        state = self._convert_state(backend, "state", state)
+        forward, backward, packed = self._model.training
         result = forward(
-            packed, own_x, state, lengths, attention=attention, batch_sizes=batch_sizes,
-            resets=resets, mask=mask, seed=seed,
+            packed, own_x, state, lengths, batch_sizes=batch_sizes, resets=resets, mask=mask,
+            seed=seed, **sides,
         )  # fmt: skip
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
@@ -359,12 +355,16 @@ class Network(Generic[State]):
         named = split_state(name, state, len(self.desc.state_sizes))
         return join_state([backend.convert(label, value, self._dtype) for label, value in named])
 
-    def _default_state(self, backend: ArrayBackend, call: Call) -> Any:
-        return join_state([backend.from_numpy(s) for s in spread_state(self._initial_state, call)])
+    def _form(self, x: Any, batch_sizes: Any) -> tuple[Form, Sizes]:
+        return find_form(sequence_forms(self.desc), self.desc.input_size, x.shape, batch_sizes)
 
-    def _output(self, backend: ArrayBackend, call: Call, lengths: Any) -> OutputTransform:
-        flip, merge = self._flip_output, self._merge_output
-        return OutputTransform(flip, merge, self.desc.batch_first, backend, call, lengths)
+    def _default_state(self, x: Any, batch_sizes: Any) -> Any:
+        states = spread_state(self._initial_state, *self._form(x, batch_sizes))
+        return join_state(list(map(self._model.backend_of(x).from_numpy, states)))
+
+    def _output(self, x: Any, lengths: Any, batch_sizes: Any) -> OutputTransform:
+        how = self._flip_output, self._merge_output, self.desc, self._model.backend_of(x)
+        return OutputTransform(*how, *self._form(x, batch_sizes), lengths, batch_sizes)
 
 
 def network_of(

@@ -4,7 +4,7 @@ import copy
 import os
 
 from rnnprims.cells import Cell
-from rnnprims.conf.call import join_state
+from rnnprims.conf.ports import join_state
 from rnnprims.network import storage
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.standard import GRU, LSTM, RNN

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnprims.conf.call import Call
+from rnnprims.conf.checks import checked_batch_sizes, checked_lengths
 from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.ports import Form, Sizes
 from rnnprims.runtime import options
 from rnnprims.runtime.backend import Array, ArrayBackend, Shape
 
@@ -37,15 +38,19 @@ class OutputTransform(NamedTuple):
 
     flip: bool | str
     merge: str | None
-    batch_first: bool
+    desc: RnnDesc
     backend: ArrayBackend
-    call: Call
-    lengths: np.ndarray | None
+    form: Form
+    sizes: Sizes
+    lengths: Any
+    batch_sizes: Any
 
     @property
     def shape(self) -> Shape:
-        *rows, width = self.call.y_shape
-        return (*rows, width // 2 if self.merge else width)
+        return (
+            *self.sizes.of(self.form.sequence),
+            self.desc.output_size // (2 if self.merge else 1),
+        )
 
     def forward(self, y: Array) -> Array:
         if self.merge:
@@ -69,19 +74,19 @@ class OutputTransform(NamedTuple):
         return np.split(self.backend.to_numpy(y), 2, axis=-1)
 
     def _flipped(self, y: Array) -> Array:
-        if not self.flip:
-            return y
-        with_padding = self.flip == ALL_STEPS and not self.call.packed
-        order = _mirrored_rows(self.call, None if with_padding else self.lengths, self.batch_first)
-        return self.backend.permute_rows(y, order)
+        return self.backend.permute_rows(y, self._mirrored_rows()) if self.flip else y
 
-
-def _mirrored_rows(call: Call, lengths: np.ndarray | None, batch_first: bool) -> np.ndarray:
-    """The order of y's rows that reverses each sequence within its own length."""
-    ends = np.full(call.batch, call.steps) if lengths is None else lengths[: call.batch]
-    time, row = np.arange(call.steps)[:, None], np.arange(call.batch)
-    mirrored = np.where(time < ends, ends - 1 - time, time)  # (T, N)
-    if lengths is not None and call.packed:
-        return (lengths[call.batch :][mirrored] + row)[time < ends]
-    order = (row * call.steps + mirrored).T if batch_first else mirrored * call.batch + row
-    return order.reshape(-1)
+    def _mirrored_rows(self) -> np.ndarray:
+        """The order of y's rows that reverses each sequence within its own length."""
+        (steps, batch, *_), row = self.sizes, np.arange(self.sizes.batch)
+        if self.form.is_packed:
+            sizes = checked_batch_sizes(self.batch_sizes)
+            lengths, first_rows = np.searchsorted(-sizes, -row), np.cumsum(sizes) - sizes
+            time = np.repeat(np.arange(steps), sizes)
+            row = np.arange(len(time)) - first_rows[time]
+            return first_rows[lengths[row] - 1 - time] + row
+        is_whole, time = self.lengths is None or self.flip == ALL_STEPS, np.arange(steps)[:, None]
+        ends = np.full(batch, steps) if is_whole else checked_lengths(self.lengths, self.sizes)
+        mirrored = np.where(time < ends, ends - 1 - time, time)  # (T, N)
+        order = (row * steps + mirrored).T if self.desc.batch_first else mirrored * batch + row
+        return order.reshape(-1)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Generic
 
 import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from rnnprims.conf.call import call_of, join_state, split_state
-from rnnprims.network.model import UNBOUND, BoundCall, Model
-from rnnprims.runtime import arrays, forks, options, parallelism
+from rnnprims.conf.checks import split_state
+from rnnprims.conf.desc import programs_of
+from rnnprims.conf.ports import Convention, Form, Size, join_state, sequence_forms, side_arguments
+from rnnprims.network.model import Model
+from rnnprims.runtime import arrays, forks, options
 from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.hints import Input, Output, State, StateInput
-from rnnprims.runtime.lazy import remember
 from rnnprims.runtime.turns import Turns
 
 
@@ -40,12 +40,16 @@ class Stream(Generic[State]):
         if initial and {state.shape[1] for state in initial} - {1, batch}:
             raise ValueError(f"batch: expected that of the network's initial_state, found {batch}")
         self._initial = initial
-        self._bound: dict[Shape, BoundCall] = {}  # by the shape of x
-        self._call = self._bind((batch, desc.input_size))[1]
-        self._on_host = [np.empty(shape, self._dtype) for shape in self._call.state_shapes]
+        chunk = sequence_forms(desc)[0]
+        forms = *(Form(axes, chunk.state, (Size.N,)) for axes in [(Size.N,), ()]), chunk
+        self._entry = model.passes.entry(Convention(forms, converts=True, is_stream=True))
+        self._weights = model.packed
+        self._on_host = [
+            np.empty((desc.num_layers, batch, n), self._dtype) for n in desc.state_sizes
+        ]
         # Each step advances the state in place, in arrays of the kind that x last was.
         self._state, self._kind = join_state(self._on_host), ndarray
-        self._native_steps: dict[parallelism.Threads, Any] = {}
+        self._native_step: Any = None
         self._turns = Turns()
         self.reset()
 
@@ -99,6 +103,7 @@ class Stream(Generic[State]):
         *,
         active: ArrayLike | None = None,
         attention: Input | None = None,
+        **side_inputs: Input,
     ) -> Output:
         """Advances by a frame or a chunk. Returns y, with the axes of x and the last one S wide.
 
@@ -108,23 +113,26 @@ class Stream(Generic[State]):
             out: an array to hold y. With an x in the network's dtype, no array is then allocated.
             active: N booleans. The other rows cost nothing, keep their state, and give y = 0.
             attention: (N,) for a frame or (T, N) for a chunk, for a cell that takes it.
+            side_inputs: likewise, each other `step.side_input` of the cell, by its name.
         """
-        turns = self._turns
+        turns, side = self._turns, None
+        if attention is not None or side_inputs:
+            side = side_arguments(self._model.desc, attention=attention, **side_inputs)
+        if active is not None:
+            active = arrays.as_array("active", active)
         with turns.lock:
             if type(x) is not self._kind or x.dtype is not self._dtype:
                 x = self._take(x)
-            threads, call, entry, weights = self._bound.get(x.shape, UNBOUND)
-            if threads is not parallelism.current:
-                _, call, entry, weights = self._bind(x.shape)
-            lengths = None if active is None else self._mask("active", active) * call.steps
-            if attention is not None and len(x.shape) < 3:
-                backend, dtype = self._model.backend_of(x), self._dtype
-                attention = backend.convert("attention", attention, dtype)
-                attention = backend.check("attention", attention, dtype, (self._batch,))
-                attention = attention.reshape(1, -1)
-            if turns.replace:  # `@njit` code has this stream too
-                entry = functools.partial(turns.run, entry)
-            return entry(weights, x, out, self._state, self._state, lengths, attention)[0]
+            state = self._state
+            try:
+                if turns.replace:  # `@njit` code has this stream too
+                    return turns.run(
+                        self._entry, x, self._weights, out, state, state, active, side
+                    )[0]
+                return self._entry(x, self._weights, out, state, state, active, side)[0]
+            except ValueError:
+                self._check_frame(tuple(x.shape))
+                raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stream, (self._model, self._batch, self._initial), {"state": self.state}
@@ -153,17 +161,14 @@ class Stream(Generic[State]):
             self._kind = type(x)
         return x
 
-    def _bind(self, shape: Shape) -> BoundCall:
+    def _check_frame(self, shape: Shape) -> None:
+        """The entry takes N from x, and would blame another argument."""
         desc, frame = self._model.desc, (self._batch, self._model.desc.input_size)
-        steps, *rest = (1,) * (3 - len(shape)) + tuple(shape)
-        if desc.batch_first and len(shape) == 3:
-            steps, rest[0] = rest[0], steps
-        if tuple(rest) != frame or not shape:
+        rest = shape[::2] if desc.batch_first and len(shape) == 3 else (1, *shape)[-2:]
+        if rest != frame or not 1 <= len(shape) <= 3:
             raise ValueError(
-                f"x: expected a frame of shape {frame} or a chunk of such, found {tuple(shape)}"
-            )
-        bound = self._model.bind(call_of(desc, shape, steps, (self._batch,)))
-        return remember(self._bound, shape, bound)
+                f"x: expected a frame of shape {frame} or a chunk of such, found {shape}"
+            ) from None
 
     def _mask(self, name: str, mask: Any) -> np.ndarray:
         return arrays.check(name, arrays.as_array(name, mask), np.dtype(bool), (self._batch,))
@@ -171,20 +176,20 @@ class Stream(Generic[State]):
     @property
     def _native(self) -> Any:
         """What `@njit` code gets when it is passed this stream."""
-        step = self._native_steps.get(parallelism.current)
-        return step or self._turns.run(self._new_native_step)
+        return self._native_step or self._turns.run(self._new_native_step)
 
     @forks.prepares
     def _new_native_step(self) -> Any:
-        if self._model.engine != "cpu" or self._model.takes_attention:
-            raise TypeError("stream: expected one on the CPU, and without attention, for @njit")
+        model = self._model
+        if model.engine != "cpu" or (names := programs_of(model.desc)[0].side_inputs):
+            without = f", and without {names[0]}," if model.engine == "cpu" else ""
+            raise TypeError(f"stream: expected one on the CPU{without} for @njit")
         with forks.uninterrupted():
-            from rnnprims.cpu.jit_step import NativeStep
+            from rnnprims.hosts.njit import NativeStep
 
-        primitive, request, weights = self._model.inference(self._call)
-        engine: Any = primitive._engine
-        step = NativeStep(engine, request, weights, self._on_host, self._turns)
-        return remember(self._native_steps, request.threads, step)
+        conf = model.passes.inference.conf
+        self._native_step = NativeStep(conf, self._weights, self._on_host, self._turns)
+        return self._native_step
 
     # Numba asks any object for this, so it need not be imported until a stream is passed to it.
     _numba_type_ = property(lambda self: self._native.type)

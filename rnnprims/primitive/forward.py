@@ -88,5 +88,9 @@ class Forward(Primitive, is_fwd=True):
         )  # fmt: skip
         if receipt is None:
             return Result(*results)
-        form, _ = find_form(self._convention.forms, desc.input_size, x.shape, batch_sizes, results[1])
-        return Result(*results[:3], ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt))
+        form, _ = find_form(
+            self._convention.forms, desc.input_size, x.shape, batch_sizes, results[1]
+        )
+        return Result(
+            *results[:3], ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt)
+        )

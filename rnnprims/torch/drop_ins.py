@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
-from rnnprims.conf.call import split_state
+from rnnprims.conf.checks import split_state
 from rnnprims.torch import blueprint, context, dispatch, emitter, onnx_rnn, scripting
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.operation import Settings

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
 from rnnprims.cells import Cell
-from rnnprims.conf.call import split_state
+from rnnprims.conf.checks import split_state
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.runtime import arrays
 from rnnprims.torch import blueprint, context, dispatch, flags

@@ -9,8 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from rnnprims.conf.extents import PAGE
 from rnnprims.conf.layout import RowGroup
-from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.microkernel import load_tile
 from rnnprims.cpu.codegen.vector import FLOATS, I64, POINTER, Kernel, Value

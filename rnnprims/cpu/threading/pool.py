@@ -12,8 +12,8 @@ import functools
 import numpy as np
 
 from rnnprims.jit import atomic, intrinsics
-from rnnprims.jit.intrinsics import address_of, at, c_function, call, local, pause
 from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import address_of, at, c_function, call, local, pause
 from rnnprims.runtime import system
 from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.parallelism import MAX_THREADS

@@ -15,10 +15,10 @@ the last phase in which it was finished, plus 1 if another member had to do it. 
 member has `started` set once any thread has begun that partition.
 """
 
-from rnnprims.jit import atomic
-from rnnprims.jit.intrinsics import pause
-from rnnprims.jit.executors import jit
 from rnnprims.cpu.threading.pool import Pool, TaskThread, relax
+from rnnprims.jit import atomic
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import pause
 from rnnprims.runtime.records import Pointer, Record
 
 # Spins before looking whether an item was claimed. Looking makes its owner's next claim slower.
