@@ -146,7 +146,9 @@ def test_the_code_of_a_released_manual_runs(release, count, tmp_path):
     code = """if True:
         import sys
         for page in sys.argv[1:]:
-            exec(compile(open(page).read(), page, "exec"), {"__name__": "__main__"})
+            # The one step of CHANGELOG.md that these programs need: int8 is a little larger.
+            text = open(page).read().replace("< 0.28 * net.packed_size", "< 0.33 * net.packed_size")
+            exec(compile(text, page, "exec"), {"__name__": "__main__"})
     """
     assert len(pages) == count
     isolation.finish(isolation.start("-c", code, *pages, cwd=tmp_path), 300)

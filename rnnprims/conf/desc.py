@@ -19,6 +19,7 @@ MERGES = ("each_layer", "last_layer")
 DTYPES = ("float32", "float64")
 INTEGER_DTYPES = ("int8", "int16")
 NARROW_DTYPES = ("bfloat16", "float16", *INTEGER_DTYPES)
+DTYPE_BYTES = {"int8": 1, "int16": 2, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 FPMATHS = ("strict", "tf32", "bf16")
 MAX_LAYERS = 4096
 MAX_INTEGER_K = 2**17 - 1  # products of int8 reach 2**14, and are summed in 32 bits
@@ -48,6 +49,8 @@ class RnnDesc:
             "bfloat16", "float16", "int8" or "int16", or a list with a type for each layer. The
             rows that integers multiply are scaled and rounded at run time. It reads back as a
             tuple of L names, or None if all are `dtype`.
+        input_weights_dtype: a wider type for the first layer's `layer` matrix, which multiplies x.
+            It is None, and reads back so, if that matrix has the type of the rest of its layer.
         quantization: oneDNN's static int8 scheme.
         fpmath: "tf32" or "bf16" allow float32 products to round their factors that far, where
             that is faster. Sums and states stay in float32. `print(pd)` says what runs.
@@ -70,6 +73,7 @@ class RnnDesc:
     dropout: float = 0.0
     dtype: str = "float32"
     weights_dtype: str | Sequence[str] | None = None
+    input_weights_dtype: str | None = None
     quantization: Quantization | None = None
     fpmath: str = "strict"
     data_dtype: str | None = None
@@ -119,6 +123,7 @@ class RnnDesc:
         )
         options.settle(self, _programs=programs, _training_programs=training or programs)
         options.settle(self, _equations=equations, weights_dtype=self._checked_weights_dtype())
+        options.settle(self, input_weights_dtype=self._checked_input_weights_dtype())
         options.settle(self, data_dtype=self._checked_data_dtype())
         self._check_sizes(programs[0])
         if self.dropout and self.num_layers == 1:
@@ -187,6 +192,17 @@ class RnnDesc:
             raise ValueError(f"weights_dtype: {name} sums {MAX_INTEGER_K} terms at most, not {k}")
         return dtypes
 
+    def _checked_input_weights_dtype(self) -> str | None:
+        if self.input_weights_dtype is None:
+            return None
+        rest, allowed = self.layer_dtype(0), [self.layer_dtype(0)]
+        if not (self.skip_input or self.quantization):
+            allowed += [
+                d for d in (*NARROW_DTYPES, self.dtype) if DTYPE_BYTES[d] > DTYPE_BYTES[rest]
+            ]
+        name = options.dtype_name("input_weights_dtype", self.input_weights_dtype, allowed)
+        return None if name == rest else name
+
     def _checked_data_dtype(self) -> str | None:
         """None if it is `dtype`."""
         if self.data_dtype is None:
@@ -200,7 +216,7 @@ class RnnDesc:
         return None if name == self.dtype else name
 
     def layer_dtype(self, layer: int) -> str:
-        """The type of this layer's matrices."""
+        """The type of this layer's matrices, but for `input_weights_dtype`."""
         return self.weights_dtype[layer] if self.weights_dtype else self.dtype
 
     @property
@@ -278,6 +294,11 @@ def with_capacity(desc: RnnDesc, steps: int, batch: int) -> RnnDesc:
     resized = object.__new__(RnnDesc)
     options.settle(resized, **vars(desc) | {"steps": steps, "batch": batch})
     return resized
+
+
+def input_dtype(desc: RnnDesc, layer: int) -> str:
+    """The type of the matrix that multiplies this layer's input."""
+    return (layer == 0 and desc.input_weights_dtype) or desc.layer_dtype(layer)
 
 
 def has_integer_weights(desc: RnnDesc) -> bool:

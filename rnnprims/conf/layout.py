@@ -33,7 +33,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rnnprims.cells.program import Part, Program, Stage
-from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc, programs_of
+from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc, input_dtype, programs_of
 from rnnprims.conf.static import Quantization
 from rnnprims.conf.target import LINE
 from rnnprims.runtime import forks
@@ -218,6 +218,7 @@ class WeightsLayout:
     start: int = 0  # a buffer holds the bytes from `start` to `size`: see `for_one_pass`
     rounds: bool = False  # float32 matrices become bfloat16 as they are packed, for `fpmath`
     is_backward: bool = False  # of a matrix, only the transpose is packed
+    input_dtypes: tuple[str, ...] = ()  # the stored type of the first cells' `layer`, if it differs
 
     @property
     def is_narrow(self) -> bool:
@@ -257,7 +258,9 @@ class WeightsLayout:
 
     def __repr__(self) -> str:
         first = ", ".join(f"{name} {shape}" for name, shape in self.shapes[0])
-        dtypes = "/".join(dict.fromkeys(cell.stages[0].dtype for cell in self.cells))
+        dtypes = "/".join(
+            dict.fromkeys([*self.input_dtypes, *(c.stages[0].dtype for c in self.cells)])
+        )
         use = "training" if self.training else "inference"
         return (
             f"<{dtypes} {use} layout for {self.engine}: {len(self.cells)} cell(s), "
@@ -355,8 +358,12 @@ def lay_out_weights(
         size += nbytes
         return size - nbytes
 
-    def matrix(layer: int, k: int, columns: int, head: int = 0) -> PackedMatrix:
-        dtype = "bfloat16" if rounds else desc.layer_dtype(layer)
+    def matrix(layer: int, k: int, columns: int, head: int = 0, of_x: bool = False) -> PackedMatrix:
+        dtype = input_dtype(desc, layer) if of_x else desc.layer_dtype(layer)
+        if rounds:
+            dtype = "bfloat16"
+        elif (engine, dtype) == ("cuda", "int16"):  # it multiplies the same values as reals
+            dtype = "float32"
         group = {"bfloat16": 2, "int16": 2, "int8": int8_group}.get(dtype, 1)
         if engine == "cuda":
             group = LINE // dtype_of(dtype).itemsize
@@ -389,7 +396,7 @@ def lay_out_weights(
         for _ in range(desc.num_directions):
             cells.append(
                 CellWeights(
-                    layer=matrix(layer, width, inputs) if multiplies_input else None,
+                    layer=matrix(layer, width, inputs, of_x=True) if multiplies_input else None,
                     stages=tuple(product(layer, stage, False) for stage in program.stages),
                     bias=reserve(_columns(parts, "input", "recurrent", "projection") * itemsize),
                     vectors=reserve(program.n_vectors * parts[0].blocks * LINE),
@@ -402,7 +409,8 @@ def lay_out_weights(
             layer_t=cell.layer and matrix(layer, inputs, cell.layer.k),
             stages_t=tuple(product(layer, stage, True) for stage in program.stages),
         )
+    wider = (desc.input_weights_dtype,) * desc.num_directions if desc.input_weights_dtype else ()
     return WeightsLayout(
         engine, desc.dtype, training, block, parts, tuple(cells), plain_shapes(desc), size,
-        program, desc.quantization, 0, rounds,
+        program, desc.quantization, 0, rounds, False, wider,
     )  # fmt: skip

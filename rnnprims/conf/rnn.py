@@ -172,7 +172,8 @@ class RnnConf:
             return self.desc.quantization.config
         if self.desc.weights_dtype or self.desc.data_dtype:
             weights = dict.fromkeys(self.desc.weights_dtype or [self.desc.dtype])
-            return "_".join(["bf16" if self.desc.data_dtype else "f32", *weights])
+            wider = [f"input_{dtype}" for dtype in self.weights_layout.input_dtypes[:1]]
+            return "_".join(["bf16" if self.desc.data_dtype else "f32", *weights, *wider])
         return self.desc.dtype.replace("float", "all_f")
 
     @property

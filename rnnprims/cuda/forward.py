@@ -11,6 +11,7 @@ from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.grid import Grid, draws_masks
 from rnnprims.cuda.kernels import gemm, quantize, rowwise
+from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.plain import LAYER_NAMES
 from rnnprims.cuda.kernels.reorder import WORDS_PER_ARRAY
 from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SourceRef
@@ -47,15 +48,16 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologu
             kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates, prologue
         )
         return
-    if (form := kernels.cell.format).is_int8:
+    form, products = kernels.cell.format, kernels.products
+    if layer == 0 and conf.desc.input_weights_dtype:
+        form, products = format_of(conf.desc.dtype, packed.layer.dtype), ""
+    if form.is_int8:
         rows = (grid.batch, start, stop, _quantize_input(grid, layer, start, stop, source))
     matrix = grid.matrix(layer, packed.layer, grid.layout.input_columns)
     tile = kernels.input_tile
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
     parts = tuple(p.part for p in grid.layout.parts if p.part.kind == "input")
-    kernel = gemm.input_kernel(
-        form, tile, conf.n_states, kernels.products, parts * kernels.cell.in_place
-    )
+    kernel = gemm.input_kernel(form, tile, conf.n_states, products, parts * kernels.cell.in_place)
     plain = grid.plain(layer, LAYER_NAMES)
     grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue, plain)
 

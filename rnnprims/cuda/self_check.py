@@ -104,7 +104,7 @@ def _reference(conf: CudaConf, dtype: str, width: int, hidden: int, batch: int) 
     desc = replace(
         conf.desc, input_size=width, hidden_size=hidden, num_layers=1, steps=_STEPS, batch=batch,
         skip_input=False, batch_first=False, dropout=0.0, weights_dtype=dtype, quantization=static,
-        fpmath="strict",
+        input_weights_dtype=None, fpmath="strict",
     )  # fmt: skip
     prop_kind = "forward_training" if conf.is_fwd else "backward"
     # Inference shares its kernel with training, unless it has weights or equations of its own.

@@ -1,14 +1,22 @@
-"""Chooses each layer's precision from the error that it causes on sample input."""
+"""Chooses each layer's precision: from the weights, or from the error on sample input."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnnprims.conf.desc import DTYPE_BYTES, RnnDesc
+from rnnprims.conf.layout import MATRICES
 from rnnprims.network.model import Model
 
 # The dtypes to try in turn. float16 does not follow int16, since it is usually less accurate.
 _LADDERS = {"int8": ("int8", "float16", "float32"), "int16": ("int16", "float32")}
+_INPUT_LADDER = "float16", "int16", "float32"
+# By the network's dtype: the `_unevenness` beyond which x is multiplied in float32. Models that
+# read normalised features stay below the first, and those that read raw powers pass it.
+_MOST_UNEVEN = {"int16": 1.05, "int8": 100}
 _SAMPLE_KEYS = {"x", "state", "lengths", "attention", "batch_sizes", "resets", "mask"}
 
 
@@ -18,7 +26,8 @@ class LayerReport(NamedTuple):
     Attributes:
         layer: its index, from 0.
         error: the relative error of y on the sample, by norm, when this layer alone is quantized.
-        weights_dtype: the type that was chosen for its matrices.
+        weights_dtype: the widest type that was chosen for its matrices. In layer 0 that may be the
+            descriptor's `input_weights_dtype`.
     """
 
     layer: int
@@ -37,37 +46,82 @@ def sample_arguments(sample: Any) -> Mapping[str, Any]:
     return arguments
 
 
+def _unevenness(matrix: np.ndarray) -> float:
+    """1 if the weights of all features are of one size. If training has made up for features of
+    different sizes, it is how much more harm it does to round a row of them on one scale."""
+    squares = np.square(matrix, dtype=np.float64).sum(axis=(1, 2))
+    squares = squares[(squares > 0) & (squares < np.inf)]
+    return math.sqrt(squares.mean() * (1 / squares).mean()) if squares.size else 1
+
+
+def _sizes(desc: RnnDesc, layer: int) -> dict[str, int]:
+    """The elements of each matrix."""
+    return {k: math.prod(shape) for k, shape in desc.weight_shapes(layer).items() if k in MATRICES}
+
+
+def with_default_precision(model: Model, dtype: str) -> Model:
+    """`model`, which is in float32, in `dtype` but for the product with x. Every other product
+    takes states, whose units are of one size. The features of x need not be."""
+    desc, wider = model.desc, None
+    if not desc.skip_input:
+        work = sum(sum(_sizes(desc, layer).values()) for layer in range(desc.num_layers))
+        is_cheap = dtype == "int16" and 8 * _sizes(desc, 0)["layer"] <= work
+        uneven = max(_unevenness(cell["layer"]) for cell in model.weights[: desc.num_directions])
+        wider = "float32" if is_cheap or uneven > _MOST_UNEVEN[dtype] else "int16"
+    return model.with_dtypes("float32", dtype, wider)
+
+
+def _choices(desc: RnnDesc, layer: int, dtype: str) -> list[tuple[str, str]]:
+    """The types of a layer's other matrices and of its `layer`, from the fewest bytes up."""
+    sizes = _sizes(desc, layer)
+    inputs, pairs = sizes.pop("layer", 0), [(each, each) for each in _LADDERS[dtype]]
+    for rest in _LADDERS[dtype] if layer == 0 and inputs else ():
+        pairs += [(rest, each) for each in _INPUT_LADDER if DTYPE_BYTES[each] > DTYPE_BYTES[rest]]
+    pairs.sort(key=lambda p: DTYPE_BYTES[p[0]] * sum(sizes.values()) + DTYPE_BYTES[p[1]] * inputs)
+    return pairs[: pairs.index(("float32", "float32")) + 1]
+
+
 def choose_precision(
     model: Model, dtype: str, tolerance: float, run: Callable[[Model], np.ndarray]
-) -> tuple[LayerReport, ...]:
-    """Starts from `dtype`, and moves the worst layer up the ladder until y is within `tolerance`.
+) -> tuple[Model, tuple[LayerReport, ...]]:
+    """Starts from `dtype`, and widens the worst layer until y is within `tolerance`. Each layer
+    then goes back to its narrowest choice that keeps y so.
 
     `model` is in float32, and `run` gives a model's y on the sample.
     """
-    layers, exact = model.desc.num_layers, np.asarray(run(model), np.float64)
+    layers, exact = range(model.desc.num_layers), np.asarray(run(model), np.float64)
     if not exact.size or not np.isfinite(exact).all():
         raise ValueError("sample: expected input that gives a finite, non-empty output")
     norm = max(float(np.linalg.norm(exact)), np.finfo(np.float64).tiny)
+    choices = [_choices(model.desc, layer, dtype) for layer in layers]
+    widest = [len(each) - 1 for each in choices]
 
-    def error(dtypes: Sequence[str]) -> float:
+    def narrowed(ranks: tuple[int, ...] | list[int]) -> Model:
+        pairs = [choices[layer][ranks[layer]] for layer in layers]
+        return model.with_dtypes("float32", [rest for rest, _ in pairs], pairs[0][1])
+
+    @functools.cache
+    def error(*ranks: int) -> float:
         try:
-            trial = model.with_dtypes("float32", dtypes)
+            trial = narrowed(ranks)
         except ValueError:
-            if "float16" in dtypes:  # the weights are beyond its range
-                return np.inf
+            if any("float16" in choices[layer][ranks[layer]] for layer in layers):
+                return np.inf  # the weights are beyond its range
             raise
         y = run(trial)
         return float(np.linalg.norm(y - exact)) / norm if np.isfinite(y).all() else np.inf
 
-    def alone(layer: int, dtype: str) -> float:
-        return error([dtype if i == layer else "float32" for i in range(layers)])
+    def error_with(ranks: list[int], layer: int, rank: int) -> float:
+        return error(*ranks[:layer], rank, *ranks[layer + 1 :])
 
-    chosen, ladder = [dtype] * layers, _LADDERS[dtype]
-    at_first = [alone(layer, dtype) for layer in range(layers)]
-    errors = list(at_first)
-    while max(errors) > tolerance or error(chosen) > tolerance:
-        narrow = [layer for layer in range(layers) if chosen[layer] != ladder[-1]]
-        worst = max(narrow, key=errors.__getitem__)
-        chosen[worst] = ladder[ladder.index(chosen[worst]) + 1]
-        errors[worst] = alone(worst, chosen[worst])
-    return tuple(LayerReport(layer, at_first[layer], chosen[layer]) for layer in range(layers))
+    chosen = [0] * len(layers)
+    while chosen != widest and error(*chosen) > tolerance:
+        narrow = (layer for layer in layers if chosen[layer] < widest[layer])
+        chosen[max(narrow, key=lambda layer: error_with(widest, layer, chosen[layer]))] += 1
+    for layer in layers:
+        fitting = (r for r in range(chosen[layer]) if error_with(chosen, layer, r) <= tolerance)
+        chosen[layer] = next(fitting, chosen[layer])
+    return narrowed(chosen), tuple(
+        LayerReport(layer, error_with(widest, layer, 0), choices[layer][chosen[layer]][1])
+        for layer in layers
+    )

@@ -16,7 +16,12 @@ from rnnprims.conf.call import Call, checked_lengths, describe_call, join_state,
 from rnnprims.conf.desc import DTYPES, INTEGER_DTYPES, RnnDesc
 from rnnprims.conf.timetable import with_timetable
 from rnnprims.network import storage
-from rnnprims.network.calibration import LayerReport, choose_precision, sample_arguments
+from rnnprims.network.calibration import (
+    LayerReport,
+    choose_precision,
+    sample_arguments,
+    with_default_precision,
+)
 from rnnprims.network.initial_state import own_state, spread_state
 from rnnprims.network.model import UNBOUND, Model, Primitives
 from rnnprims.network.output import OutputTransform, checked_flip, checked_merge
@@ -157,11 +162,12 @@ class Network(Generic[State]):
         dtype: DType = "int8",
     ) -> Self:
         """A new network with integer weights, each column with its own scale. It needs no
-        calibration: the rows that they multiply are scaled one by one at run time.
+        calibration: the rows that they multiply are scaled one by one at run time. With no
+        sample, the first layer's product with x is kept wider: see `desc.input_weights_dtype`.
 
         Args:
-            sample: an x of shape (T, N, C), or a dict of a call's arguments. Layers then stay in
-                float16 or float32 as far as needed to keep y within `tolerance`: see `report`.
+            sample: an x of shape (T, N, C), or a dict of a call's arguments. Each layer then
+                gets the narrowest types that keep y within `tolerance`: see `report`.
             tolerance: the relative error of y on the sample, by norm.
             dtype: "int8", or "int16", whose error is about 2e-4 up to a width of 1,000.
         """
@@ -171,16 +177,15 @@ class Network(Generic[State]):
         if sample is None:
             if tolerance != DEFAULT_TOLERANCE:
                 raise ValueError("tolerance: expected a sample to measure it on, found none")
-            return self._with_model(exact.with_dtypes("float32", dtype))
+            return self._with_model(with_default_precision(exact, dtype))
         arguments = sample_arguments(sample)
 
         def run(model: Model) -> np.ndarray:
             y, _ = self._with_model(model)(**arguments)
             return model.backend_of(y).to_numpy(y)
 
-        report = choose_precision(exact, dtype, tolerance, run)
-        dtypes = [layer.weights_dtype for layer in report]
-        quantized = self._with_model(exact.with_dtypes("float32", dtypes))
+        model, report = choose_precision(exact, dtype, tolerance, run)
+        quantized = self._with_model(model)
         quantized._report = report
         return quantized
 
@@ -346,11 +351,12 @@ class Network(Generic[State]):
         return (output.forward(result.y), final), pullback
 
     def __repr__(self) -> str:
-        desc = self.desc
+        desc, names = self.desc, ("weights_dtype", "input_weights_dtype")
+        narrow = "".join(f", {n}={getattr(desc, n)!r}" for n in names if getattr(desc, n))
         return (
             f"{type(self).__name__}({desc.cell!r}, {desc.input_size}, {desc.hidden_size}, "
             f"num_layers={desc.num_layers}, direction={desc.direction!r}, dtype={desc.dtype!r}"
-            + (f", weights_dtype={desc.weights_dtype})" if desc.weights_dtype else ")")
+            f"{narrow})"
         )
 
     def _convert_state(self, backend: ArrayBackend, name: str, state: Any) -> Any:

@@ -112,8 +112,11 @@ class Model:
     def with_weights(self, weights: PlainWeights) -> Model:
         return Model.rounding(self._primitives, weights)
 
-    def with_dtypes(self, dtype: str, weights_dtype: Any) -> Model:
-        desc = replace(self.desc, dtype=dtype, weights_dtype=weights_dtype)
+    def with_dtypes(
+        self, dtype: str, weights_dtype: Any, input_weights_dtype: str | None = None
+    ) -> Model:
+        matrices = {"weights_dtype": weights_dtype, "input_weights_dtype": input_weights_dtype}
+        desc = replace(self.desc, dtype=dtype, **matrices)
         if desc == self.desc:
             return self
         primitives = _retraced(desc, self.engine, _equations(self.desc))

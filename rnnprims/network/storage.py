@@ -15,7 +15,7 @@ import numpy as np
 
 from rnnprims.cells import BUILT_IN, Activation, Cell
 from rnnprims.cells.activations import ONNX_FORMULAS
-from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.desc import RnnDesc, input_dtype
 from rnnprims.conf.layout import plain_shapes
 from rnnprims.network.archive import Archive, open_regular_file, write_arrays
 from rnnprims.network.model import Model, stored_model
@@ -24,7 +24,7 @@ from rnnprims.runtime import arrays, options
 from rnnprims.weights.plain import PlainWeights
 from rnnprims.weights.rounding import stored_types
 
-FORMAT, VERSION = "rnnprims", 2  # a file has the lowest version that will do
+FORMAT, VERSION = "rnnprims", 3  # a file has the lowest version that will do
 MAX_HEADER_BYTES = 1 << 20
 
 _HEADER_KEYS = ("format", "version", "class", "cell", "network", "initial_state", "flip_output")
@@ -60,7 +60,7 @@ class SavedNetwork(NamedTuple):
 
 def write(path: str | os.PathLike, saved: SavedNetwork) -> None:
     desc = saved.model.desc
-    version = 2 if _needs_version_2(desc, saved.flip_output, saved.merge_output) else 1
+    version, _ = _lowest_version(desc, saved.flip_output, saved.merge_output)
     header = {
         "format": FORMAT,
         "version": version,
@@ -98,8 +98,9 @@ def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
     desc = RnnDesc(cell, **_record("network", header["network"], _network_keys(header["version"])))
     flip = checked_flip(header["flip_output"])
     merge = checked_merge(header.get("merge_output"), desc)
-    if header["version"] < 2 and (additions := _needs_version_2(desc, flip, merge)):
-        raise ValueError(f"version: expected 2 for {additions[0]}, found {header['version']}")
+    lowest, addition = _lowest_version(desc, flip, merge)
+    if header["version"] < lowest:
+        raise ValueError(f"version: expected {lowest} for {addition}, found {header['version']}")
     cell_type = header["cell"]["type"]
     kinds = ["Network", *{cell_type.upper()} & {"RNN", "LSTM", "GRU"}]
     kind = options.choice("class", header["class"], kinds)
@@ -126,8 +127,10 @@ def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
     return SavedNetwork(kind, stored_model(desc, weights), states, flip, merge)
 
 
-def _needs_version_2(desc: RnnDesc, flip: bool | str, merge: str | None) -> list[str]:
-    """What this network has that version 1 cannot hold."""
+def _lowest_version(desc: RnnDesc, flip: bool | str, merge: str | None) -> tuple[int, str]:
+    """The first version that can hold this network, and something that no earlier one can."""
+    if desc.input_weights_dtype:
+        return 3, "input_weights_dtype"
     cell = _describe_cell(desc.cell)
     activations = [name for key in _ACTIVATION_KEYS for name, *_ in cell.get(key) or ()]
     additions = {
@@ -138,7 +141,7 @@ def _needs_version_2(desc: RnnDesc, flip: bool | str, merge: str | None) -> list
         "merge_output": merge is not None,
         **{name: name not in ONNX_FORMULAS for name in activations},
     }
-    return [name for name, is_used in additions.items() if is_used]
+    return next(((2, name) for name, is_used in additions.items() if is_used), (1, ""))
 
 
 def _header_keys(version: int) -> tuple[str, ...]:
@@ -146,7 +149,7 @@ def _header_keys(version: int) -> tuple[str, ...]:
 
 
 def _network_keys(version: int) -> tuple[str, ...]:
-    return (*NETWORK_KEYS, "fpmath") if version > 1 else NETWORK_KEYS
+    return NETWORK_KEYS + ("fpmath",) * (version > 1) + ("input_weights_dtype",) * (version > 2)
 
 
 def _read_header(archive: Archive) -> dict[str, Any]:
@@ -218,7 +221,8 @@ def _read_activation(key: str, entry: Any) -> Activation:
 def _weight_members(desc: RnnDesc) -> Iterator[tuple[str, int, str, np.dtype, tuple[int, ...]]]:
     """Each stored weight: its name in the file, its cell and key, its dtype and its shape."""
     for index, shapes in enumerate(plain_shapes(desc)):
-        types = stored_types(dict(shapes), desc.layer_dtype(index // desc.num_directions))
+        layer = index // desc.num_directions
+        types = stored_types(dict(shapes), desc.layer_dtype(layer), input_dtype(desc, layer))
         for key, (dtype, shape) in types.items():
             yield f"weights/{index}/{key}", index, key, dtype, shape
 

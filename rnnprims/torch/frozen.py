@@ -47,13 +47,14 @@ class Freezer:
         key: stands for it in a compiled graph. See `by_key`.
     """
 
-    def __init__(self, dtype: str | None) -> None:
-        self.dtype, self.key = dtype, str(next(_numbers))
+    def __init__(self, dtype: str | None, widens_input: bool = False) -> None:
+        """Released pickles give only `dtype`, and have all their matrices in it."""
+        self.dtype, self._widens_input, self.key = dtype, widens_input, str(next(_numbers))
         by_key[self.key] = self
         self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Freezer, (self.dtype,)
+        return Freezer, (self.dtype, self._widens_input)
 
     def forget(self) -> None:
         # The sources' addresses and versions at the packing, the operations, and the sources. They
@@ -84,10 +85,10 @@ class Freezer:
             check_storage(name, parameter)
         values = [p.detach().to("cpu", dtype, copy=True).numpy() for p in parameters]
         network = plan.network(values, batch_first=batch_first)
-        if self.dtype in ("int8", "int16"):
+        if self.dtype in ("int8", "int16") and self._widens_input:
             network = network.quantize(dtype=self.dtype)
         elif self.dtype is not None:
-            network = network.astype(self.dtype)
+            network = network._with_model(network._model.with_dtypes("float32", self.dtype))
         model = network.to(first.device.type)._model
         rest = dtype, first.device, None, model
         return {s: new_operation((key, batch_first, 0.0, s), *rest) for s in (False, True)}

@@ -63,7 +63,7 @@ def swap_modules(
         module._prepare_compiler()
         vars(module).pop("_freezer", None)
         if frozen:
-            module._freezer = Freezer(dtype)
+            module._freezer = Freezer(dtype, widens_input=True)
     return model
 
 

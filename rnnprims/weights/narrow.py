@@ -17,6 +17,8 @@ def pack_stored(layout: WeightsLayout, stored: PlainWeights) -> np.ndarray:
             matrix, columns = piece.matrix, layout.column(piece, np.arange(piece.part.units))
             gate = (..., piece.gate, slice(None)) if piece.name != "projection" else ...
             values = weights[piece.name][gate].reshape(-1, piece.part.units)
+            if values.dtype.kind == "i" and not matrix.header:  # the engine multiplies it as reals
+                values = values * weights[f"{piece.name}_scale"][gate]
             addresses = matrix.address(layout.rows(piece), columns)
             packed.view(values.dtype)[addresses // values.itemsize] = values
             if not matrix.header:

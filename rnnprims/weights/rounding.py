@@ -1,7 +1,8 @@
 """Weights in 8 and 16 bits: how they are rounded.
 
-*Stored* weights are plain weights whose matrices have their layer's `weights_dtype`. An integer
-matrix has a float32 companion, such as "iter_scale", that multiplies each of its columns.
+*Stored* weights are plain weights whose matrices have their layer's `weights_dtype`, or the
+`input_weights_dtype`. An integer matrix has a float32 companion, such as "iter_scale", that
+multiplies each of its columns.
 """
 
 import numpy as np
@@ -16,19 +17,20 @@ _FLOAT = np.dtype(np.float32)
 
 
 def stored_form(weights: object, layout: WeightsLayout) -> PlainWeights:
-    """Checks `weights`, and rounds them to the layout's dtypes. A dict whose matrices have that
-    dtype is in stored form already."""
+    """Checks `weights`, and rounds them to the layout's dtypes. A dict whose matrices have those
+    is in stored form already."""
     if not isinstance(weights, list | tuple) or len(weights) != len(layout.cells):
         named_arrays("weights", weights, layout.shapes)
     stored = []
     for index, cell in enumerate(weights):  # type: ignore[arg-type, var-annotated]
         dtype, shapes = layout.cells[index].stages[0].dtype, dict(layout.shapes[index])
-        label = f"weights[{index}]"
-        matrix = _get(cell, "iter" if "iter" in shapes else "layer")
-        if dtype == "float32" or getattr(matrix, "dtype", None) != dtype_of(dtype):
+        wider = layout.input_dtypes[index] if index < len(layout.input_dtypes) else dtype
+        label, types = f"weights[{index}]", stored_types(shapes, dtype, wider)
+        key = "iter" if "iter" in shapes else "layer"
+        if types[key][0] == _FLOAT or getattr(_get(cell, key), "dtype", None) != types[key][0]:
             (cell,) = check_weights("weights", [cell], (layout.shapes[index],), _FLOAT, first=index)
-            cell = _round(label, cell, dtype, layout.quantization)
-        stored.append(_checked(label, cell, stored_types(shapes, dtype)))
+            cell = _round(label, cell, types, layout.quantization)
+        stored.append(_checked(label, cell, types))
     return stored
 
 
@@ -36,13 +38,13 @@ def _get(cell: object, key: str) -> object:
     return cell.get(key) if isinstance(cell, dict) else None
 
 
-def stored_types(shapes: dict[str, tuple[int, ...]], dtype: str) -> dict[str, tuple]:
+def stored_types(shapes: dict[str, tuple[int, ...]], dtype: str, of_input: str) -> dict[str, tuple]:
     """The dtype and shape of each array of one cell's stored weights."""
-    others = dtype_of(dtype) if dtype == "float64" else _FLOAT
-    types = {k: (dtype_of(dtype) if k in MATRICES else others, s) for k, s in shapes.items()}
-    if dtype in INTEGER_DTYPES:
-        types |= {f"{k}_scale": (_FLOAT, s[1:]) for k, s in shapes.items() if k in MATRICES}
-    return types
+    others = "float64" if dtype == "float64" else "float32"
+    names = dict.fromkeys(MATRICES, dtype) | {"layer": of_input}
+    types = {key: (dtype_of(names.get(key, others)), shape) for key, shape in shapes.items()}
+    scaled = [key for key in shapes if names.get(key) in INTEGER_DTYPES]
+    return types | {f"{key}_scale": (_FLOAT, shapes[key][1:]) for key in scaled}
 
 
 def _checked(label: str, cell: dict, types: dict[str, tuple]) -> dict[str, np.ndarray]:
@@ -64,11 +66,12 @@ def _require_finite(label: str, array: np.ndarray, dtype: str) -> None:
 
 
 def _round(
-    label: str, cell: dict[str, np.ndarray], dtype: str, static: Quantization | None
+    label: str, cell: dict[str, np.ndarray], types: dict[str, tuple], static: Quantization | None
 ) -> dict[str, np.ndarray]:
     stored = dict(cell)
     for key in set(MATRICES) & set(cell):
         _require_finite(f"{label}[{key!r}]", matrix := cell[key], "float32")
+        dtype = types[key][0].name
         with np.errstate(over="ignore"):
             if dtype not in INTEGER_DTYPES:
                 stored[key] = matrix.astype(dtype_of(dtype))

@@ -72,7 +72,7 @@ def check_training(problem, **flags):
     assert not grads.x[~problem.is_real].any()
 
 
-def narrowed(problem, weights_dtype):
-    """With weights of this dtype, or of one for each layer."""
+def narrowed(problem, *dtypes):
+    """With this `weights_dtype`, and then `input_weights_dtype`."""
     net = problem.net
-    return replace(problem, net=net._with_model(net._model.with_dtypes("float32", weights_dtype)))
+    return replace(problem, net=net._with_model(net._model.with_dtypes("float32", *dtypes)))

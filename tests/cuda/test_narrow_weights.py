@@ -39,6 +39,24 @@ def test_a_dtype_for_each_layer_in_chunks_of_time(family, monkeypatch, gpu):
     check_inference(narrowed(problem, ["bfloat16", "int8", "float32"]))
 
 
+@pytest.mark.parametrize(
+    "dtypes", [("int8", "float32"), ("int8", "float16"), ("bfloat16", "float32")], ids="-".join
+)
+def test_a_wider_product_with_x(dtypes, gpu):
+    problem = small_problem(Lstm(), 5, 2, width=19, direction="bi_concat", fpmath="tf32")
+    check_inference(narrowed(problem, *dtypes))
+
+
+def test_a_network_that_is_quantized_with_no_sample_moves_between_the_engines(family, gpu):
+    """A GPU does not round x to int16, which moves it by up to 1e-4 of its size."""
+    problem = small_problem(CLASSIC_GRU, 5, 2, width=19, direction="bi_sum")
+    on_gpu, problem.net = problem.net.to("cuda").quantize(), problem.net.quantize()
+    assert on_gpu.desc == problem.net.desc and on_gpu.desc.input_weights_dtype == "int16"
+    assert_same_bits(on_gpu.to("cpu")(problem.x[:1, 2:]), problem.net(problem.x[:1, 2:]))
+    y, state = on_cuda(problem).run()
+    assert_close((y, state), problem.run(), 1e-4)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 def test_large_tiles(dtype, monkeypatch, gpu):
     choose = conf._choose

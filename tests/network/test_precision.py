@@ -18,6 +18,14 @@ def narrowed(net, dtype):
     return net.quantize(dtype=dtype) if "int" in dtype else net.astype(dtype)
 
 
+def with_dtypes(net, *dtypes):
+    return net._with_model(net._model.with_dtypes("float32", *dtypes))
+
+
+def precision_of(net):
+    return net.desc.input_weights_dtype, *(net.desc.weights_dtype or ())
+
+
 def error(found, exact):
     return np.linalg.norm(found - exact) / np.linalg.norm(exact)
 
@@ -58,7 +66,7 @@ def test_int8_is_the_reference_with_rounded_weights_and_rows(cell, monkeypatch):
     exact = []
     for seed in range(8):
         problem = problems.random_problem(seed + 8 * problems.CELLS.index(cell), cells=[cell])
-        problem.net = problem.net.quantize()
+        problem.net = with_dtypes(problem.net, "int8")
         found, expected = problem.run(), problem.expected()
         # A value on the edge between two levels may fall either way, and its row then drifts.
         assert_close(found, expected, 1 / 127, problem)
@@ -178,7 +186,7 @@ def test_16_bit_arrays_go_in_and_out(dtype):
     assert_same_bits((y, final), (expected[0].astype(dtype), expected[1]))
 
 
-@pytest.mark.parametrize(("dtype", "share"), [("int8", 0.25), *((d, 0.5) for d in NARROW[1:])])
+@pytest.mark.parametrize(("dtype", "share"), [("int8", 5 / 16), *((d, 0.5) for d in NARROW[1:])])
 def test_packed_weights_shrink(dtype, share):
     net = rp.LSTM(256, 256, 2, seed=0)
     assert share <= narrowed(net, dtype).packed_size / net.packed_size < share + 0.01
@@ -212,12 +220,12 @@ def badly_scaled(largest_weight=61.0):
     return net, *(rng.uniform(-1, 1, (2, 40, 6, 24)) * sizes)
 
 
-def test_a_sample_keeps_the_badly_scaled_layer_out_of_int8():
+def test_a_sample_keeps_the_badly_scaled_product_out_of_int8():
     net, sample, x = badly_scaled()
     assert net.quantize().report is None
-    assert error(net.quantize()(x)[0], net(x)[0]) > 0.2
+    assert error(with_dtypes(net, "int8")(x)[0], net(x)[0]) > 0.2
     quantized = net.quantize(sample)
-    assert quantized.desc.weights_dtype == ("float16", "int8", "int8")
+    assert precision_of(quantized) == ("float16", "int8", "int8", "int8")
     assert [entry.weights_dtype for entry in quantized.report] == ["float16", "int8", "int8"]
     assert quantized.report[0].error > 0.2 > 0.02 > quantized.report[1].error > 0
     assert error(quantized(x)[0], net(x)[0]) < 0.02
@@ -228,7 +236,7 @@ def test_weights_beyond_float16_stay_in_float32():
     net, sample, _ = badly_scaled(largest_weight=1e6)
     with pytest.raises(ValueError, match="finite in float16"):
         net.astype("float16")
-    assert net.quantize(sample).desc.weights_dtype == ("float32", "int8", "int8")
+    assert precision_of(net.quantize(sample)) == ("float32", "int8", "int8", "int8")
 
 
 @pytest.mark.parametrize("tolerance", [0, 1e-5, 1e-3, 7e-3, 10])
@@ -238,7 +246,75 @@ def test_any_tolerance_is_met_on_the_sample(tolerance):
     sample = {"x": x, "lengths": [20, 40, 0, 7, 40, 40]}
     quantized = net.quantize(sample, tolerance)
     assert error(quantized(**sample)[0], net(**sample)[0]) <= tolerance
-    assert (quantized.desc.weights_dtype == ("int8",) * 3) == (tolerance == 10)
+    assert (precision_of(quantized) == (None, *["int8"] * 3)) == (tolerance == 10)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize("tolerance", [2e-4, 2e-3, 6e-3, 0.02])
+def test_no_part_of_a_choice_could_be_narrower(dtype, tolerance):
+    net, x, _ = badly_scaled()
+    of_input, *layers = precision_of(net.quantize(x, tolerance, dtype=dtype))
+    narrower = [(layers, None)] * bool(of_input)
+    for index in (index for index, each in enumerate(layers) if each != dtype):
+        narrower.append(([*layers[:index], dtype, *layers[index + 1 :]], of_input))
+    assert all(error(with_dtypes(net, *d)(x)[0], net(x)[0]) > tolerance for d in narrower)
+
+
+@pytest.mark.parametrize(
+    ("net", "for_int8", "for_int16"),
+    [
+        (rp.LSTM(40, 64, seed=0), "int16", None),
+        (rp.GRU(9, 64, direction="bi_concat", seed=0), "int16", "float32"),
+        (rp.LSTM(24, 64, 2, seed=0), "int16", "float32"),
+        (rp.LSTM(32, 32, 2, skip_input=True, seed=0), None, None),
+    ],
+)
+def test_with_no_sample_the_product_with_x_is_wider(net, for_int8, for_int16):
+    for dtype, wider in (("int8", for_int8), ("int16", for_int16)):
+        narrow = net.quantize(dtype=dtype)
+        assert precision_of(narrow) == (wider, *[dtype] * net.desc.num_layers)
+        assert narrow.astype("float16").desc.input_weights_dtype is None
+
+
+@pytest.mark.parametrize("kind", [rp.LSTM, rp.GRU])
+@pytest.mark.parametrize("decades", [2, 4, 8])
+@pytest.mark.parametrize(("dtype", "bound"), [("int8", 0.02), ("int16", 1e-3)])
+def test_weights_that_make_up_for_the_sizes_of_features_need_no_sample(kind, decades, dtype, bound):
+    """As when a normalisation is folded into them; here in the second direction alone."""
+    net, sizes = kind(24, 20, direction="bi_concat", seed=0), np.logspace(0, decades, 24)
+    first, second = net.weights
+    net.weights = [
+        first | {"layer": first["layer"] / sizes[-1]},
+        second | {"layer": second["layer"] / sizes[:, None, None]},
+    ]
+    assert 0 < error(net.quantize(dtype=dtype)(X * sizes)[0], net(X * sizes)[0]) < bound
+
+
+@pytest.mark.parametrize("of_input", ["int16", "float16", "bfloat16", "float32"])
+def test_the_wider_product_is_that_of_its_own_type(of_input):
+    """With no recurrent weights, the type of the other matrices cannot matter."""
+    cells = [cell for cell in problems.CELLS if not getattr(cell, "proj_size", None)]
+    for seed in range(8):
+        problem = random_problem(seed, cells=cells)
+        net = problem.net
+        if net.desc.skip_input:
+            continue
+        net.weights = [
+            {key: value * (key != "iter") for key, value in cell.items()} for cell in net.weights
+        ]
+        others = ["int8"] * (net.desc.num_layers - 1)
+        problem.net = with_dtypes(net, "int8", of_input)
+        found, problem.net = problem.run(), with_dtypes(net, [of_input, *others])
+        assert_close(found, problem.run(), 0, problem)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"weights_dtype": "float16"}, {"weights_dtype": "int8", "skip_input": True}],
+)
+def test_the_product_with_x_can_only_be_wider(options):
+    with pytest.raises(ValueError, match=r"^input_weights_dtype: expected one of"):
+        rp.RnnDesc(rp.cells.Lstm(), 4, 4, input_weights_dtype="int16", **options)
 
 
 def test_a_sample_may_have_resets_and_a_mask():

@@ -45,7 +45,7 @@ def path(tmp_path):
 @pytest.fixture
 def saved(path):
     state = np.ones((2, 2, 1, 4))
-    rp.LSTM(3, 4, 2, seed=0, initial_state=tuple(state)).quantize().save(path)
+    rp.LSTM(3, 4, 2, seed=0, initial_state=tuple(state)).quantize(X, 10).save(path)
     return path
 
 
@@ -140,7 +140,7 @@ def test_the_format_has_every_option():
 
     # A network sets none of these but the first.
     unsaved = {"cell", "steps", "batch", "quantization", "data_dtype"}
-    assert {*storage.NETWORK_KEYS, "fpmath"} == options(rp.RnnDesc) - unsaved
+    assert {*storage.NETWORK_KEYS, "fpmath", "input_weights_dtype"} == options(rp.RnnDesc) - unsaved
     for name, cell in BUILT_IN.items():
         assert set(storage.CELL_KEYS[name]) == options(cell)
 
@@ -173,7 +173,7 @@ def text(content):
 @pytest.mark.parametrize(
     ("place", "value", "cause"),
     [
-        ("version", 3, "version: expected at most 2, found 3, which needs a newer"),
+        ("version", 4, "version: expected at most 3, found 4, which needs a newer"),
         ("version", "1", "version: expected an integer"),
         ("format", "other", "the header of another format"),
         ("class", "GRU", "class: expected one of Network, LSTM"),
@@ -442,13 +442,18 @@ def test_saving_over_another_users_file_keeps_its_owner(owner, user):
         assert_same_bits(rp.load(file).weights, net.weights)
 
 
-@pytest.mark.parametrize(("dtype", "version"), [("int8", 1), ("int16", 2)])
-def test_a_file_has_the_lowest_version_that_can_hold_it(dtype, version, tmp_path):
-    net, x = rp.LSTM(5, 7, 2, proj_size=3, seed=0).quantize(dtype=dtype), np.ones((3, 2, 5))
+@pytest.mark.parametrize(
+    ("dtype", "of_input", "version"),
+    [("int8", "int8", 1), ("int16", "int16", 2), ("int8", "int16", 3), ("int16", "float32", 3)],
+)
+def test_a_file_has_the_lowest_version_that_can_hold_it(dtype, of_input, version, tmp_path):
+    net, x = rp.LSTM(5, 7, 2, proj_size=3, direction="bi_sum", seed=0), np.ones((3, 2, 5))
+    net = net._with_model(net._model.with_dtypes("float32", dtype, of_input))
     net.save(path := tmp_path / "net.npz")
     with np.load(path) as members:
         assert json.loads(members["header"].tobytes())["version"] == version
         assert members["weights/1/projection"].dtype == dtype
+        assert [members[f"weights/{i}/layer"].dtype for i in (1, 2)] == [of_input, dtype]
     assert_same_bits(rp.load(path)(x), net(x))
 
 
