@@ -1,7 +1,8 @@
 """Checks a call's arguments against the ports in Python, which can say what is wrong."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,25 @@ from rnnprims.conf.rnn import RnnConf
 from rnnprims.runtime import arrays
 from rnnprims.runtime.backend import NUMPY, Array, ArrayBackend, Shape
 
-Run = Callable[[Arguments, Ports, Sizes], tuple[Any, ...]]
+_Y = POSITION("y")
+
+
+class Role(NamedTuple):
+    """The ports of one argument."""
+
+    name: str
+    position: int
+    usage: int
+    is_bare: bool  # and no tuple
+    ports: Ports
+
+
+Run = Callable[[Arguments, Sequence[Role], Sizes], tuple[Any, ...]]
+
+
+def _roles(ports: Ports) -> list[Role]:
+    groups = (tuple(group) for _, group in itertools.groupby(ports, lambda port: port.role))
+    return [Role(g[0].role, POSITION(g[0].role), g[0].usage, g[0].index is None, g) for g in groups]
 
 
 def split_state(name: str, state: Any, count: int) -> list[tuple[str, Any]]:
@@ -59,22 +78,28 @@ def find_form(
     name: str = "x",
 ) -> tuple[Form, Sizes]:  # fmt: skip
     """Of a call whose x has this shape. `state` decides between forms that are alike in x."""
-    shape, is_packed = tuple(shape), batch_sizes is not None
-    forms = [form for form in forms if form.is_packed == is_packed]
-    if is_packed:
+    shape, is_packed, found = tuple(shape), batch_sizes is not None, None
+    rank = getattr(state[0] if isinstance(state, tuple | list) and state else state, "ndim", 0)
+    for form in forms:
+        if (is_packed or len(form.sequence) + 1 == len(shape)) and form.is_packed == is_packed:
+            if len(form.state) + 1 == rank or not (found or rank):
+                found = form
+                break
+            found = found or form
+    if found and is_packed:
         given = checked_batch_sizes(batch_sizes)
         sizes = Sizes(len(given), int(given[0]), int(given.sum()))
         if shape != (rows := (sizes.rows, width)):
             raise ValueError(f"{name}: expected shape {rows} for these batch_sizes, found {shape}")
-    elif fitting := [f for f in forms if len(f.sequence) + 1 == len(shape) and shape[-1] == width]:
-        forms, found = fitting, dict(zip(fitting[0].sequence, shape, strict=False))
-        sizes = Sizes(found.get(Size.T, 1), found.get(Size.N, 1), 1)
-    else:
-        texts = (str((*(Size(a).name for a in f.sequence), width)).replace("'", "") for f in forms)
-        expected = " or ".join(dict.fromkeys(texts))
-        raise ValueError(f"{name}: expected shape {expected}, found {shape}")
-    rank = getattr(state[0] if isinstance(state, tuple | list) and state else state, "ndim", 0)
-    return next((form for form in forms if len(form.state) + 1 == rank), forms[0]), sizes
+        return found, sizes
+    if found and shape[-1] == width:
+        lengths = [1, 1, 1]
+        for index, axis in enumerate(found.sequence):
+            lengths[-1 - axis] = shape[index]
+        return found, Sizes(*lengths)
+    forms = [form for form in forms if form.is_packed == is_packed]
+    texts = (str((*(Size(a).name for a in f.sequence), width)).replace("'", "") for f in forms)
+    raise ValueError(f"{name}: expected shape {' or '.join(dict.fromkeys(texts))}, found {shape}")
 
 
 class Checks:
@@ -85,12 +110,18 @@ class Checks:
         results: the roles that an entry returns.
     """
 
-    def __init__(self, conf: RnnConf, convention: Convention, half: str = "") -> None:
+    def __init__(
+        self, conf: RnnConf, convention: Convention,
+        measure: Callable[[Sizes], tuple[int, int]] | None = None,
+    ) -> None:  # fmt: skip
+        """`measure` gives the bytes of a call's workspace and scratchpad."""
         self._conf, self._convention, self.results = conf, convention, results_of(conf)
-        self.forms = {form: ports_of(conf, convention, form, half) for form in convention.forms}
+        self.forms = {form: ports_of(conf, convention, form) for form in convention.forms}
+        self._roles = {form: _roles(ports) for form, ports in self.forms.items()}
+        self._x, self._measure = self.forms[convention.forms[0]][0], measure
 
-    def sizes_of(self, given: Arguments) -> tuple[Ports, Sizes]:
-        name, conf = self.forms[self._convention.forms[0]][0].name, self._conf
+    def sizes_of(self, given: Arguments) -> tuple[Form, Sizes]:
+        name, conf = self._x.name, self._conf
         if not hasattr(given.x, "shape"):
             raise TypeError(f"{name}: expected an array, found {arrays.describe(given.x)}")
         if given.batch_sizes is not None and given.lengths is not None:
@@ -105,50 +136,37 @@ class Checks:
                 f"{name}: expected at most steps={most[0]} and batch={most[1]}, "
                 f"found {sizes.steps} and {sizes.batch}"
             )
-        return self.forms[form], sizes
+        return form, Sizes(*sizes[:3], *self._measure(sizes)) if self._measure else sizes
 
     def run(self, run: Run, given: Arguments, backend: ArrayBackend) -> tuple[Any, ...]:
         """Raises, or returns what `run` does for arguments that kernels can take. Inputs that they
         cannot read are copied. If the convention `converts`, an unsuitable y is too."""
-        converts, out, first = (
-            self._convention.converts,
-            given.y,
-            self.forms[self._convention.forms[0]][0],
-        )
+        converts, out, x = self._convention.converts, given.y, self._x
         if converts:
-            given = given._replace(x=backend.convert(first.name, given.x, first.dtype))
-        (ports, sizes), values = self.sizes_of(given), list(given)
-        inputs: dict[str, Array] = {}
-        outputs: dict[str, Array] = {}
-        by_role: dict[str, list[Port]] = {}
-        for port in ports:
-            by_role.setdefault(port.role, []).append(port)
-        if converts and out is not None and out is not UNWANTED:
-            (port,) = by_role["y"]
-            if not backend.check_out(out, port.dtype, sizes.of(port.axes)):
-                outputs[port.name], values[POSITION("y")] = out, None
-        for role, group in by_role.items():
-            value, flags = values[POSITION(role)], group[0].usage
+            given = Arguments(backend.convert(x.name, given.x, x.dtype), *given[1:])
+        (form, sizes), values = self.sizes_of(given), list(given)
+        roles, has_outputs = self._roles[form], False
+        for role, position, flags, is_bare, ports in roles:
+            value = values[position]
             if value is UNWANTED or (value is None and not flags & usage.REQUIRED):
                 continue
-            items = [value] if group[0].index is None else _items(group, value)
+            has_outputs |= flags & (usage.WRITTEN | usage.OPAQUE) == usage.WRITTEN
             checker = NUMPY if role in ON_HOST else backend
-            checked = [
-                self._check(*pair, sizes, checker) for pair in zip(group, items, strict=True)
-            ]
-            values[POSITION(role)] = checked[0] if group[0].index is None else tuple(checked)
-            if not flags & usage.OPAQUE:
-                named = zip((port.name for port in group), checked, strict=True)
-                (outputs if flags & usage.WRITTEN else inputs).update(named)
-        if outputs:
-            states = zip(by_role.get("state", ()), by_role.get("state_out", ()), strict=True)
-            for initial, final in states:  # a final state may replace the initial one
-                pair = inputs.get(initial.name), outputs.get(final.name)
-                if pair[0] is not None and pair[1] is not None and backend.is_same(*pair):
-                    del inputs[initial.name]
-            backend.check_apart(outputs, inputs)
-        results = list(run(Arguments._make(values), ports, sizes))
-        if out is not None and values[POSITION("y")] is None:
+            if position == _Y and converts:
+                values[_Y] = (
+                    out if backend.check_out(out, ports[0].dtype, sizes.of(ports[0].axes)) else None
+                )
+            elif is_bare:
+                values[position] = self._check(ports[0], value, sizes, checker)
+            else:
+                pairs = zip(ports, _items(ports, value), strict=True)
+                values[position] = tuple([self._check(p, v, sizes, checker) for p, v in pairs])
+        if has_outputs:
+            _check_apart(roles, Arguments._make(values)._replace(y=out), backend)
+        results = run(Arguments._make(values), roles, sizes)
+        if not has_outputs:
+            return results
+        if out is not None and values[_Y] is None:
             backend.assign(out, results[0])
         own = (given[POSITION(role)] for role in self.results)
         return tuple(
@@ -156,18 +174,19 @@ class Checks:
         )
 
     def _check(self, port: Port, value: Any, sizes: Sizes, backend: ArrayBackend) -> Array:
-        name, dtype, shape, flags = port.name, port.dtype, sizes.of(port.axes), port.usage
+        role, name, dtype, shape, flags, _ = port
+        shape = shape if shape and min(shape) >= 0 else sizes.of(shape)
         if flags & usage.BUFFER:
             return backend.check_bytes(name, value, shape[0], bool(flags & usage.WRITTEN))
         if value is None:
             raise (ValueError if flags & usage.REQUIRED else TypeError)(
                 f"{name}: expected an array of shape {shape}, found None"
             )
-        if port.role == "batch_sizes":
+        if role == "batch_sizes":
             return checked_batch_sizes(value)
         if flags & usage.NARROW:
             return checked_lengths(value, sizes, name)
-        if port.role in ON_HOST:
+        if role in ON_HOST:
             value = arrays.as_array(name, value)
         elif self._convention.converts and not flags & usage.WRITTEN:
             value = backend.convert(name, value, dtype)
@@ -183,7 +202,21 @@ class Checks:
         return array
 
 
-def _items(group: list[Port], value: Any) -> Sequence[Any]:
+def _check_apart(roles: Sequence[Role], checked: Arguments, backend: ArrayBackend) -> None:
+    inputs: dict[str, Array] = {}
+    outputs: dict[str, Array] = {}
+    for role, position, flags, is_bare, ports in roles:
+        if (value := checked[position]) is None or value is UNWANTED or flags & usage.OPAQUE:
+            continue
+        for port, array in zip(ports, [value] if is_bare else value, strict=True):
+            # A final state may replace the initial one.
+            final = checked.state_out if role == "state" else None
+            if final is None or not backend.is_same(array, final if is_bare else final[port.index]):
+                (outputs if flags & usage.WRITTEN else inputs)[port.name] = array
+    backend.check_apart(outputs, inputs)
+
+
+def _items(group: Ports, value: Any) -> Sequence[Any]:
     """Of a role that takes a tuple. A caller's states may be anything."""
     if "state" in group[0].role:
         return [item for _, item in split_state(group[0].name.partition("[")[0], value, len(group))]

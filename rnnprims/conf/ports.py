@@ -91,6 +91,7 @@ class Arguments(NamedTuple):
     dside_inputs: Any = None
     dparameters: Any = None
     gates_out: Array = None  # keeps the gate gradients of all layers
+    seed: Array = None  # on a GPU, in place of the receipt's: a graph's replay reads it anew
 
 
 POSITION = Arguments._fields.index
@@ -130,6 +131,9 @@ class Convention(NamedTuple):
     overwrites: bool = False  # backward may use up the workspace: see `has_backward_aliases`
     is_stream: bool = False  # booleans, named `active`, stand for lengths of 0 and T
     names: tuple[tuple[str, str], ...] = ()  # the caller's, in errors, for ports that it renames
+    # With `parameters` on a GPU, the dtypes of the factors, the parameters and the data, where they
+    # are not the descriptor's: see `cuda.conf.for_one_pass`.
+    narrow: tuple[str, str, str] = ("", "", "")
 
 
 Ports: TypeAlias = tuple[Port, ...]
@@ -145,11 +149,11 @@ def sequence_forms(desc: RnnDesc) -> tuple[Form, ...]:
     )
 
 
-def ports_of(conf: RnnConf, convention: Convention, form: Form, half: str = "") -> Ports:
-    """In the order of their roles. `half` is the dtype of x, y, the states and all their
-    gradients, if a GPU's have 16 bits."""
+def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
+    """In the order of their roles."""
     desc, layout, forward = conf.desc, conf.weights_layout, conf.is_fwd
-    dtypes, result = [half or desc.dtype] * (2 + conf.n_states), WRITTEN | RESULT
+    _, own_dtype, data_dtype = convention.narrow
+    dtypes, result = [data_dtype or desc.dtype] * (2 + conf.n_states), WRITTEN | RESULT
     if scheme := desc.quantization:
         dtypes[:3] = "uint8", scheme.output_dtype, scheme.state_dtype
     elif desc.data_dtype:  # gradients stay wide
@@ -169,6 +173,10 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form, half: str = "") 
         for index, name in enumerate(layout.program.side_inputs):
             yield Port(role, name, np.dtype(desc.dtype), form.by_step, usage | COLUMN, index)
 
+    def parameters(role: str, usage: int, name: str) -> Iterator[Port]:
+        for port in parameter_ports(layout, role, convention.parameters or PLAIN, usage, name):
+            yield port._replace(dtype=dtype_of(own_dtype or layout.dtype))
+
     sizes: Shape = Size.WORKSPACE, Size.SCRATCHPAD
     if convention.has_capacity:
         sizes = conf.workspace_bytes, conf.scratchpad_bytes
@@ -186,7 +194,7 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form, half: str = "") 
         ports += [Port("lengths", "lengths", _INT64, (Size.N,), lengths_usage | NARROW)]
     if convention.parameters:
         ports += [buffer("weights", "packed", 0, WRITTEN | OPAQUE)]
-        ports += parameter_ports(layout, "parameters", convention.parameters, REQUIRED | OPAQUE)
+        ports += parameters("parameters", REQUIRED | OPAQUE, "weights")
     else:
         ports += [buffer("weights", "packed", layout.size, REQUIRED | OPAQUE)]
     if conf.is_training:
@@ -195,6 +203,7 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form, half: str = "") 
             buffer("workspace", name, sizes[0], usage | WRITTEN * convention.overwrites),
             Port("receipt", "receipt", _INT64, (GROUPS + 1,), REQUIRED | OPAQUE),
         ]
+        ports += [Port("seed", "seed", _INT64, (), OPAQUE)] * (forward and layout.engine == "cuda")
     if forward:
         ports += [
             Port("y", "out", y_dtype, y_axes, result),
@@ -203,14 +212,13 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form, half: str = "") 
             *side_inputs("side_inputs", REQUIRED),
         ]
     else:
-        order = convention.parameters or PLAIN
         ports += [
             Port("dy", "dy", y_dtype, y_axes),
             *states("dstate_out", "dstate", 0),
             Port("dx", "dx", y_dtype, x_axes, result),
             *states("dstate", "dstate", result),
             *side_inputs("dside_inputs", result),
-            *parameter_ports(layout, "dparameters", order, result, "out"),
+            *parameters("dparameters", result, "out"),
         ]
         if convention.has_capacity:
             kept = kept_gradient_bytes(conf)

@@ -77,6 +77,7 @@ class ExecArgs(Record):
     dside_inputs: Table[Tensor]
     dparameters: Table[Tensor]
     gates_out: Pointer[Tensor]
+    seed: Pointer[Tensor]
 
 
 assert (*layout_of(ExecArgs)[0],) == Arguments._fields

@@ -4,35 +4,17 @@ The recurrence computes only the gradients of the gates. The gradients of the la
 weights then follow from those as whole-sequence GEMMs.
 """
 
-import math
-from typing import NamedTuple
-
-from rnnprims.conf.call import Call
 from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
+from rnnprims.conf.parameters import PLAIN
 from rnnprims.conf.regions import COUNTER_BYTES
 from rnnprims.conf.target import LINE
-from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.grid import Grid
 from rnnprims.cuda.kernels import gemm, rowwise
 from rnnprims.cuda.kernels.formats import NumberFormat
-from rnnprims.cuda.kernels.plain import BiasPair
 from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.tiles import MatrixRef
 from rnnprims.cuda.kernels.weight_gradient import Heads, Splits, weight_gradient_kernel
 from rnnprims.cuda.pack import WeightReorder
-from rnnprims.cuda.runtime.driver import Device
-from rnnprims.cuda.runtime.recording import Recording
-
-
-class Passes(NamedTuple):
-    """What a backward call computes."""
-
-    data: bool  # the recurrence, which gives the gradients of the gates
-    dx: bool
-    dstate: bool
-    weights: bool
-    accumulate: bool  # the gradients of the weights are added to the caller's arrays
-    keeps_gates: bool  # the gate gradients of all layers are in a buffer of the caller's
 
 
 def _at_part(grid: Grid, ring: RingRef, part: int) -> RingRef:
@@ -109,67 +91,57 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
     return splits
 
 
-def record_backward(
-    conf: CudaConf,
-    device: Device,
-    call: Call,
-    ragged: bool,
-    passes: Passes,
-    unpackers: list[WeightReorder],
-) -> Recording:
-    """Records a backward call. Its variables are those of `Grid`, then dy, dx, the attention's
-    gradient, the caller's buffer of gate gradients, the gradients of the final and of the initial
-    states, a `BiasPair`, and the words of each weight's gradient."""
-    n_states, n_words = conf.n_states, sum(unpacker.n_words for unpacker in unpackers)
-    grid = Grid(conf, device, call, ragged, 4 + 2 * n_states + (2 + n_words) * passes.weights)
-    dy, dx, diff_attention, kept, *rest = grid.others
-    states, words, recording = rest[: 2 * n_states], rest[2 * n_states :], grid.recording
-    pair = BiasPair(*words[:2])
-    region, attention = conf.regions["diff_gates"], grid.layout.program.find_part("attention")
-    rows = kept if passes.keeps_gates else grid.address("diff_gates")
-    layer_stride, row = region.size * passes.keeps_gates, region.stride(1)
-    if passes.data:
+def record_backward(grid: Grid) -> None:
+    conf, call, words, recording = grid.conf, grid.call, grid.words, grid.recording
+    dy, dx, known, kept = map(grid.array, ("dy", "dx", "gates", "gates_out"))
+    pairs = zip(grid.layout.program.side_parts, words.get("dside_inputs", ()), strict=True)
+    sides, region = [pair for pair in pairs if pair[1]], conf.regions["diff_gates"]
+    rows = known or kept or grid.address("diff_gates")
+    layer_stride, row = region.size * bool(known or kept), region.stride(1)
+    if not known:
         # GEMMs read these rows in whole cache lines. The padding is multiplied by zero weights, so
         # it must be finite.
         if conf.dic % grid.form.block or conf.sic % grid.form.block:
             recording.zero(rows, region.size + (conf.n_layer - 1) * layer_stride)
-        if attention is not None:
-            recording.zero(diff_attention, call.steps * call.batch * grid.form.itemsize)
-        if passes.dx and call.packed and call.has_timetable:  # kernels pass over skipped rows
-            recording.zero(dx, math.prod(call.x_shape) * grid.form.data_bytes)
-        grid.exchange_states(states[:n_states], at_end=True, to_rings=True)
+        for _, gradient in sides:
+            recording.zero(gradient, call.steps * call.batch * grid.form.itemsize)
+        if dx and call.packed and call.has_timetable:  # kernels pass over skipped rows
+            recording.zero(dx, call.rows * conf.slc * grid.form.data_bytes)
+        grid.exchange_states(words["dstate_out"], at_end=True, to_rings=True)
 
     above = grid.user_sequence(dy, conf.dlc)
     for layer in reversed(range(conf.n_layer)):
         diff_gates = RingRef(
             rows + layer * layer_stride, region.stride(0), conf.mb * row, row, 0, -1
         )
-        if passes.data:
+        if not known:
             (diff_h, diff_c), params = grid.diff_states(layer), grid.params(layer, 0, above)
             params = params._replace(diff_gates=diff_gates, diff_h=diff_h, diff_c=diff_c)
             recording.zero(grid.address("counters"), grid.teams(layer) * COUNTER_BYTES)
             grid.recur(params, 0, call.steps)
-            if attention is not None:
+            for part, gradient in sides:
                 recording.launch(
-                    rowwise.attention_gradient_kernel(grid.real_form),
+                    rowwise.side_gradient_kernel(grid.real_form),
                     (grid.row_blocks(call.steps),),
-                    grid.batch, _at_part(grid, diff_gates, attention), conf.n_dir, conf.dic,
-                    grid.by_time_and_row(diff_attention),
+                    grid.batch, _at_part(grid, diff_gates, part), conf.n_dir, conf.dic,
+                    grid.by_time_and_row(gradient),
                 )  # fmt: skip
             if layer > 0:
                 above = grid.layer_output("diff_layers", layer - 1)
                 _input_gradient(grid, layer, diff_gates, above)
                 grid.drop_out(above, layer - 1)
-            elif passes.dx:
+            elif dx:
                 _input_gradient(grid, 0, diff_gates, grid.user_sequence(dx, conf.slc))
-        if passes.weights:
-            splits = _weight_gradients(grid, layer, diff_gates)
-            first = len(words) - unpackers[layer].n_words
-            packed = grid.address("diff_weights")
-            unpackers[layer].record(
-                recording, packed, pair, words[first:], splits, int(passes.accumulate)
+        if grid.array("dparameters"):
+            splits, stride = (
+                _weight_gradients(grid, layer, diff_gates),
+                conf.regions["diff_weights"].stride(0),
             )
-            del words[first:]
-    if passes.dstate:
-        grid.exchange_states(states[n_states:], at_end=False, to_rings=False)
-    return recording
+            cells, order = range(layer * conf.n_dir, (layer + 1) * conf.n_dir), conf.order or PLAIN
+            reorder = WeightReorder(
+                grid.device, grid.layout, order, conf.plain_dtype, cells, stride
+            )
+            packed = grid.address("diff_weights")
+            reorder.record(recording, packed, words["dparameters"], splits, int(call.accumulates))
+    if grid.array("dstate"):
+        grid.exchange_states(words["dstate"], at_end=False, to_rings=False)

@@ -1,16 +1,19 @@
 """The conf for a GPU: which kernels run its recurrences and GEMMs."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from rnnprims.conf.blocking import GemmTile, layer_tile, weight_gradient_tile
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import init_conf
+from rnnprims.conf.layout import WeightsLayout
+from rnnprims.conf.parameters import ROW_MAJOR, parameters_of
 from rnnprims.conf.regions import with_data_bytes
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels.formats import format_of
+from rnnprims.cuda.kernels.plain import bias_sources
 from rnnprims.cuda.phases import CellSpec, cell_spec
 from rnnprims.cuda.search import is_faster, persistent_tiling, step_gemm_tile
 from rnnprims.cuda.tiling import (
@@ -20,6 +23,7 @@ from rnnprims.cuda.tiling import (
     batch_class,
     step_tiling,
 )
+from rnnprims.runtime.lazy import lazy
 
 FAMILIES = ("auto", "step", "block", "grid")
 
@@ -60,7 +64,25 @@ class CudaConf(RnnConf):
     by_dtype: dict[str, KernelChoice]  # by the dtype of a layer's weights
     falls_back: bool = True  # to the per-step kernel, if the driver refuses a persistent one
     family: str = "auto"  # as it was asked for
-    plain_dtype: str = ""  # see `for_one_pass`
+    plain_dtype: str = ""  # this and the next: see `for_one_pass`
+    order: str = ""
+
+    @property
+    def packed_by_call(self) -> WeightsLayout | None:
+        """What each call packs of its parameters."""
+        packs = self.order and not self.kernels.cell.in_place
+        return self.weights_layout.for_one_pass(not self.is_fwd) if packs else None
+
+    @lazy
+    def read_by_vectors(self) -> set[int]:
+        """The parameters that must start on a vector: recurrent matrices that are read in place."""
+        layout, parameters = self.weights_layout, parameters_of(self.weights_layout, self.order)
+        return {
+            parameters.sources(cell, name, 0)[0].array
+            for cell, shapes in enumerate(layout.shapes)
+            for name, _ in shapes
+            if self.kernels.cell.in_place and name in ("iter", "projection")
+        }
 
     def kernels_of(self, layer: int) -> KernelChoice:
         return self.by_dtype[self.desc.layer_dtype(layer)]
@@ -135,14 +157,16 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
         )
         for dtype, layer in layers.items()
     }
-    return CudaConf(**vars(conf), by_dtype=by_dtype, family=family)
+    given = {field.name: getattr(conf, field.name) for field in fields(conf)}
+    return CudaConf(**given, by_dtype=by_dtype, family=family)
 
 
 def for_one_pass(
-    conf: CudaConf, products: str = "", plain_dtype: str = "", data_dtype: str = ""
-) -> CudaConf:
-    """For weights that serve a single call. A forward pass reads them in place, if the recurrent
-    matrices' columns are whole vectors. Those must then also start on one.
+    conf: CudaConf, products: str = "", plain_dtype: str = "", data_dtype: str = "",
+    order: str = ROW_MAJOR,
+) -> CudaConf:  # fmt: skip
+    """For parameters in this `order`, which serve a single call. A forward pass reads them in
+    place, if the recurrent matrices' columns are whole vectors.
 
     Args:
         products: the factors to which float32 may be rounded, whatever `fpmath` says.
@@ -160,10 +184,17 @@ def for_one_pass(
     if conf.is_fwd and is_whole and plain_dtype in ("", products) and not conf.desc.skip_input:
         # The kernel then also depends on which plain row each vector is.
         listings = *cell.listings, repr(layout.program.vector_rows)
-        cell = replace(cell, listings=listings, format=form, in_place=True)
+        biases = bias_sources(layout, order)
+        cell = replace(cell, listings=listings, format=form, in_place=True, biases=biases)
     kernels = _choose(conf, conf.target, conf.family, cell, products)
     regions = with_data_bytes(conf.regions, form.data_bytes)
-    return replace(conf, by_dtype={layout.dtype: kernels}, plain_dtype=plain_dtype, regions=regions)
+    return replace(
+        conf,
+        by_dtype={layout.dtype: kernels},
+        plain_dtype=plain_dtype,
+        order=order,
+        regions=regions,
+    )
 
 
 def describe(conf: CudaConf) -> list[str]:

@@ -4,20 +4,13 @@ A layer takes one GEMM for the input of both directions, and then its recurrence
 is split into chunks, and a chunk runs through a whole stack of layers before the next starts.
 """
 
-import math
-
-from rnnprims.conf.call import Call
 from rnnprims.conf.regions import SCALE_BYTES
-from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.grid import Grid, draws_masks
 from rnnprims.cuda.kernels import gemm, quantize, rowwise
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.plain import LAYER_NAMES
-from rnnprims.cuda.kernels.reorder import WORDS_PER_ARRAY
 from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SourceRef
 from rnnprims.cuda.kernels.states import Prologue
-from rnnprims.cuda.runtime.driver import Device
-from rnnprims.cuda.runtime.recording import Recording
 
 
 def _quantize_input(grid: Grid, layer: int, start: int, stop: int, source: SourceRef) -> SourceRef:
@@ -57,47 +50,39 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologu
     tile = kernels.input_tile
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
     parts = tuple(p.part for p in grid.layout.parts if p.part.kind == "input")
-    kernel = gemm.input_kernel(form, tile, conf.n_states, products, parts * kernels.cell.in_place)
+    in_place = parts * kernels.cell.in_place, kernels.cell.biases
+    kernel = gemm.input_kernel(form, tile, conf.n_states, products, *in_place)
     plain = grid.plain(layer, LAYER_NAMES)
     grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue, plain)
 
 
-def record_forward(
-    conf: CudaConf, device: Device, call: Call, ragged: bool, wants_y: bool
-) -> Recording:
-    """Records a forward call. Its variables are those of `Grid`, then the fields of a `Seed`, y,
-    the attention, the initial states and the final states. For weights that are read in place,
-    a `BiasPair` and the words of each plain array follow."""
-    count, arrays = 5 + 2 * conf.n_states, sum(map(len, conf.weights_layout.shapes))
-    n_words = (2 + WORDS_PER_ARRAY * arrays) * conf.kernels.cell.in_place
-    grid = Grid(conf, device, call, ragged, count + n_words)
-    seed, (y, attention, *states) = rowwise.Seed(*grid.others[:3]), grid.others[3:count]
-    grid.plain_words = grid.others[count:]
+def record_forward(grid: Grid) -> None:
+    conf, call, y = grid.conf, grid.call, grid.array("y")
+    initial, final = grid.words["state"], grid.words["state_out"]
     if draws_masks(conf):
+        seed = rowwise.Seed(*grid.words["seed"])
         grid.recording.launch(rowwise.seed_kernel(), (1,), seed, grid.seed)
     if (static := conf.desc.quantization) is None:
-        _run_layers(grid, y, wants_y, attention, states)
-        return grid.recording
+        _run_layers(grid, y, initial, final)
+        return
     # The layers work in float32, so the caller's arrays are dequantized before and quantized after.
     real_x, real_y, real_h = ((grid.address(f"real_{name}"), "float32") for name in "xyh")
-    initial, final = ((states[index], static.state_dtype) for index in (0, conf.n_states))
-    grid.convert_static((grid.x, "uint8"), real_x, call.x_shape)
-    grid.convert_static(initial, real_h, call.state_shapes[0])
-    grid.x, quantizes_y = real_x[0], wants_y and static.output_dtype == "uint8"
-    states[0] = real_h[0]
-    if quantizes_h := static.state_dtype == "uint8":
-        states[conf.n_states] = real_h[0]
-    _run_layers(grid, real_y[0] if quantizes_y else y, wants_y, attention, states)
-    if quantizes_h:
-        grid.convert_static(real_h, final, call.state_shapes[0])
+    h_size = conf.n_layer * conf.n_dir * call.batch * conf.sic
+    grid.convert_static((grid.x, "uint8"), real_x, call.rows * conf.slc)
+    grid.convert_static((initial[0], static.state_dtype), real_h, h_size)
+    grid.x, quantizes_y = real_x[0], y and static.output_dtype == "uint8"
+    last_h = real_h[0] if static.state_dtype == "uint8" else final[0]
+    _run_layers(
+        grid, real_y[0] if quantizes_y else y, [real_h[0], *initial[1:]], [last_h, *final[1:]]
+    )
+    if static.state_dtype == "uint8":
+        grid.convert_static(real_h, (final[0], "uint8"), h_size)
     if quantizes_y:
-        grid.convert_static(real_y, (y, "uint8"), call.y_shape)
-    return grid.recording
+        grid.convert_static(real_y, (y, "uint8"), call.rows * conf.dlc)
 
 
-def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[int]) -> None:
+def _run_layers(grid: Grid, y: int, initial: list[int], final: list[int]) -> None:
     conf, call = grid.conf, grid.call
-    initial, final = states[: conf.n_states], states[conf.n_states :]
     if not call.steps:  # there is no GEMM and no recurrence to pass the states on
         grid.exchange_states(initial, at_end=False, to_rings=True)
         grid.exchange_states(final, at_end=True, to_rings=False)
@@ -113,8 +98,8 @@ def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[
         else:
             target = grid.user_sequence(y, conf.dlc)
             has_gaps = call.has_timetable or (grid.batch.table and not call.packed)
-            if wants_y and (is_sum or has_gaps):
-                grid.recording.zero(y, math.prod(call.y_shape) * grid.form.data_bytes)
+            if y and (is_sum or has_gaps):
+                grid.recording.zero(y, call.rows * conf.dlc * grid.form.data_bytes)
         for start in range(0, call.steps, conf.chunk_steps):
             stop = min(start + conf.chunk_steps, call.steps)
             for layer in range(first, top + 1):
@@ -125,7 +110,6 @@ def _run_layers(grid: Grid, y: int, wants_y: bool, attention: int, states: list[
                 params = grid.params(layer, start, output)
                 pairs = zip(final, row_bytes, strict=True)
                 params = params._replace(
-                    attention=grid.by_time_and_row(attention),
                     final=tuple(address + cell * call.batch * row for address, row in pairs),
                     state_bytes=row_bytes,
                 )

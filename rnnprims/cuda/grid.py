@@ -1,25 +1,42 @@
 """The grid of layers, directions and time: what `forward` and `backward` both record with."""
 
-import math
+from typing import NamedTuple
 
 from rnnprims.cells import dropout
-from rnnprims.conf.call import Call
 from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
+from rnnprims.conf.parameters import parameters_of
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.kernels import quantize, rowwise
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.int8 import Scheme
 from rnnprims.cuda.kernels.params import LayerParams
-from rnnprims.cuda.kernels.plain import TWIN, BiasPair, PlainRef, cell_names
-from rnnprims.cuda.kernels.reorder import WORDS_PER_ARRAY
-from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
+from rnnprims.cuda.kernels.plain import TWIN, PlainRef, cell_names
+from rnnprims.cuda.kernels.rows import NO_RING, Batch, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.states import STATE_ROWS, StateRings, states_kernel
 from rnnprims.cuda.kernels.tiles import MatrixRef
+from rnnprims.cuda.pack import WeightReorder
 from rnnprims.cuda.recurrence import record_recurrence
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording, variables
-from rnnprims.runtime.backend import Shape
+
+
+class Call(NamedTuple):
+    """All that a recording depends on, beside its conf."""
+
+    steps: int
+    batch: int
+    packed_rows: int
+    roles: tuple[str, ...]  # of the arrays that it has, in the order of their words
+    accumulates: bool = False
+    is_ragged: bool = False
+    packed: bool = False
+    has_timetable: bool = False
+
+    @property
+    def rows(self) -> int:
+        """Of x."""
+        return self.packed_rows if self.packed else self.steps * self.batch
 
 
 def _drops_between_layers(conf: CudaConf) -> bool:
@@ -33,13 +50,12 @@ def draws_masks(conf: CudaConf) -> bool:
 class Grid:
     """What forward and backward share: views of the conf's regions, and the recurrence.
 
-    The recording's first variables are the weights, the scratchpad, the workspace and x.
-    `others` are the rest.
+    Attributes:
+        words: by role, the recording's variables, or zeros if the call lacks that role.
     """
 
-    def __init__(
-        self, conf: CudaConf, device: Device, call: Call, ragged: bool, n_others: int
-    ) -> None:
+    def __init__(self, conf: CudaConf, device: Device, call: Call, counts: dict[str, int]) -> None:
+        """`counts` has the number of words of each role. Records the packing of any parameters."""
         self.conf, self.call, self.device, self.recording = conf, call, device, Recording(device)
         self.layout = conf.weights_layout
         self.form = format_of(conf.desc.dtype, data_dtype=conf.data_dtype)
@@ -47,17 +63,29 @@ class Grid:
         static = conf.desc.quantization
         scheme = (static.data_scale, static.data_shift) if static else (0, 0)
         self.scheme = Scheme(*map(self.form.bits, scheme))
-        self.weights, scratchpad, workspace, self.x, *others = variables(4 + n_others)
-        self.others = others
-        self.plain_words: list[int] = []  # if weights are read in place: the variables of `packing`
+        free = iter(variables(sum(counts[role] for role in call.roles)))
+        self.words = {role: [0] * count for role, count in counts.items()}
+        self.words |= {role: [next(free) for _ in range(counts[role])] for role in call.roles}
+        self.weights, scratchpad, workspace, self.x = map(
+            self.array, ("weights", "scratchpad", "workspace", "x")
+        )
+        if packed := conf.packed_by_call:
+            start = scratchpad + round_up(conf.scratchpad_size, LINE)
+            reorder = WeightReorder(device, packed, conf.order, conf.plain_dtype)
+            reorder.record(self.recording, start, self.words["parameters"])
+            self.weights = start - packed.start
         # The dropout seed lies in the spare line that follows the workspace's regions.
         self.seed = workspace + round_up(conf.workspace_size, 8)
         self._base_addresses = {"scratchpad": scratchpad, "workspace": workspace}
-        table = self.address("row_index") if ragged else 0
+        table = self.address("row_index") if call.is_ragged else 0
         timetables = (table + 8 * (2 * call.batch + call.steps * call.packed)) * call.has_timetable
         self.batch = Batch(call.steps, call.batch, table, int(conf.is_reverse(0)), timetables)
         self.hidden_bytes = self.layout.parts[0].blocks * LINE
         self.input_slots = tuple(p.part.slots for p in self.layout.parts if p.part.kind == "input")
+
+    def array(self, role: str) -> int:
+        """The address of a role's one array, or 0."""
+        return self.words.get(role, [0])[0]
 
     def address(self, name: str) -> int:
         region = self.conf.regions[name]
@@ -85,7 +113,7 @@ class Grid:
         return SequenceRef(address, 0, call.batch * row, row, 0)
 
     def by_time_and_row(self, address: int) -> SequenceRef:
-        """Describes a (T, N) array: the attention, or its gradient."""
+        """Describes a (T, N) array: a side input, or its gradient."""
         return SequenceRef(address, 0, self.call.batch * self.form.itemsize, self.form.itemsize, 0)
 
     def layer_output(self, name: str, layer: int) -> SequenceRef:
@@ -142,18 +170,17 @@ class Grid:
 
     def plain(self, layer: int, names: tuple[str, ...]) -> PlainRef:
         """Describes a layer's weights of these names, if they are read in place."""
-        if not self.plain_words:
-            return PlainRef(BiasPair(), 0, ())
-        gates, summed, *words = self.plain_words
-        arrays = [
-            (cell, name) for cell, shapes in enumerate(self.layout.shapes) for name, _ in shapes
-        ]
-        found = dict(zip(arrays, words[::WORDS_PER_ARRAY], strict=True))
-        twins = zip(arrays, words[WORDS_PER_ARRAY - 1 :: WORDS_PER_ARRAY], strict=True)
-        found |= {(cell, TWIN): twin for (cell, name), twin in twins if name == "bias"}
-        cells = layer * self.conf.n_dir, (layer + 1) * self.conf.n_dir - 1
-        addresses = tuple(found.get((cell, name), 0) for name in names for cell in cells)
-        return PlainRef(BiasPair(gates, summed), self.conf.dic, addresses)
+        conf, found = self.conf, {}
+        if not conf.kernels.cell.in_place:
+            return PlainRef(0, ())
+        sources, words = parameters_of(self.layout, conf.order).sources, self.words["parameters"]
+        cells = layer * conf.n_dir, (layer + 1) * conf.n_dir - 1
+        for cell in cells:
+            for name, _ in self.layout.shapes[cell]:
+                found[cell, name] = words[sources(cell, name, 0)[0].array]
+            if (cell, "bias") in found:
+                found[cell, TWIN] = words[sources(cell, "bias", conf.n_bias - 1)[-1].array]
+        return PlainRef(conf.dic, tuple(found.get((c, name), 0) for name in names for c in cells))
 
     def row_blocks(self, steps: int) -> int:
         return ceil_div(steps * self.call.batch, rowwise.ROWS_PER_BLOCK)
@@ -187,7 +214,7 @@ class Grid:
             ),
             output=output if output.is_by_step else self.as_output(output, layer),
             adds_output=int(conf.wiring(layer, 1).adds_output),
-            attention=NO_SEQUENCE,
+            by_step=self.by_time_and_row(0),
             training=int(conf.is_training),
             scheme=self.scheme,
             hidden_bytes=self.hidden_bytes,
@@ -200,6 +227,7 @@ class Grid:
             vectors=packed.vectors,
             final=(),
             state_bytes=(),
+            side_inputs=tuple(self.words.get("side_inputs", ())),
             parts=tuple(part.offset * self.form.itemsize for part in layout.parts),
             scalars=tuple(scalars),
             units=tuple(size.units for size in cell.sizes(layout)),
@@ -238,11 +266,9 @@ class Grid:
             return 0
         return conf.n_dir * tiling.groups(conf.target, conf.n_dir, self.call.batch)
 
-    def convert_static(
-        self, source: tuple[int, str], target: tuple[int, str], shape: Shape
-    ) -> None:
+    def convert_static(self, source: tuple[int, str], target: tuple[int, str], count: int) -> None:
         """Quantizes or dequantizes by the static scheme. Each array is an address and a dtype."""
-        kernel, count = quantize.convert_static_kernel(source[1], target[1]), math.prod(shape)
+        kernel = quantize.convert_static_kernel(source[1], target[1])
         blocks = (ceil_div(count, kernel.threads),)
         self.recording.launch(kernel, blocks, self.scheme, source[0], target[0], count)
 

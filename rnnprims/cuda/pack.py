@@ -1,134 +1,87 @@
-"""Packs plain weights on the device, many arrays in one launch.
+"""Packs parameters on the device, many arrays in one launch.
 
 Gradients come out of their GEMMs in the packed layout, so unpacking them follows the same table.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from rnnprims.conf.layout import Placement, Shapes, WeightsLayout, axes_of, ceil_div
-from rnnprims.cuda.backends import backend_of
+from rnnprims.conf.layout import WeightsLayout, ceil_div, dtype_of
+from rnnprims.conf.parameters import PLAIN, parameters_of
 from rnnprims.cuda.kernels.formats import format_of
-from rnnprims.cuda.kernels.plain import BiasPair
-from rnnprims.cuda.kernels.reorder import ARRAYS, FIELDS, TILE_K, WORDS_PER_ARRAY, reorder_kernel
+from rnnprims.cuda.kernels.reorder import ARRAYS, TILE_K, WORDS_PER_ARRAY, Piece, reorder_kernel
 from rnnprims.cuda.kernels.weight_gradient import Splits
-from rnnprims.cuda.runtime.access import DeviceAccess
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.cuda.runtime.recording import Recording, variables
-from rnnprims.runtime.backend import Array
 
 
+@functools.cache  # no table is ever dropped, since a CUDA graph may hold its address
 class WeightReorder:
-    """The launches that pack some cells' weights or, given `starts`, unpack their gradients.
-    `starts` has the offset of each cell's packed gradients, which have no transposes. This object
-    owns a table on the device, so it must outlive the recordings that use it."""
+    """The launches that pack all parameters of this `order`, or that unpack the gradients of some
+    `cells`. Those lie `stride` bytes apart, and have no transposes."""
 
     def __init__(
-        self,
-        device: Device,
-        layout: WeightsLayout,
-        plain_dtype: str,
-        cells: range,
-        starts: list[int] | None = None,
-    ) -> None:
-        self._kernel = reorder_kernel(format_of(layout.dtype, plain_dtype), starts is not None)
-        arrays: list[list[Placement]] = []
-        for index, cell in enumerate(cells):
-            pieces, span = list(layout.placements(cell)), layout.forward_span(cell)
-            if starts is not None:
-                shift = starts[index] - span.start
-                pieces = [p._replace(offset=p.offset + shift) for p in pieces if p.offset in span]
-            arrays += [[p for p in pieces if p.name == name] for name, _ in layout.shapes[cell]]
-        self.n_words = WORDS_PER_ARRAY * len(arrays)
-        self.nbytes = layout.itemsize * sum((p.head or p.k) * p.units for a in arrays for p in a)
-        rows: list[tuple[int, ...]] = []
+        self, device: Device, layout: WeightsLayout, order: str, plain_dtype: str = "",
+        cells: range | None = None, stride: int = 0,
+    ) -> None:  # fmt: skip
+        self._kernel = reorder_kernel(format_of(layout.dtype, plain_dtype), cells is not None)
+        self._layout, self._is_strided = layout, order == PLAIN
+        self._itemsize = dtype_of(plain_dtype or layout.dtype).itemsize
+        parameters, pieces = parameters_of(layout, order), list[Piece]()
+        self._shapes, self._axes = [array.shape for array in parameters.arrays], {}
+        for index, cell in enumerate(cells or range(len(layout.cells))):
+            span = layout.forward_span(cell)
+            shift = index * stride - span.start if cells else -layout.start
+            for place in layout.placements(cell):
+                if not cells or place.offset in span:
+                    sources = parameters.sources(cell, place.name, place.gate)
+                    self._axes |= {source.array: source[2:] for source in sources}
+                    ends = *sources[0][:2], *sources[-1][:2], len(sources)
+                    pieces.append(
+                        Piece._make((*ends, *place._replace(offset=place.offset + shift)[2:]))
+                    )
+        filled = layout.itemsize * sum((p.head or p.k) * p.units for p in pieces)
+        self._has_padding = not cells and filled < layout.size - layout.start
+        rows: list[Piece] = []
         self._launches = []
-        for first in range(0, len(arrays), ARRAYS):
-            batch = [
-                (n, p) for n, array in enumerate(arrays[first : first + ARRAYS]) for p in array
-            ]
-            if not batch:  # a backward pass reads no bias
-                continue
-            units, k = max(p.units for _, p in batch), max(p.k for _, p in batch)
+        while pieces:
+            first = min(p.array for p in pieces)
+            batch = [p for p in pieces if p.twin < first + ARRAYS]
+            pieces = [p for p in pieces if p.twin >= first + ARRAYS]
+            units, k = max(p.units for p in batch), max(p.k for p in batch)
             grid = ceil_div(units, layout.block), len(batch), ceil_div(k, TILE_K)
-            self._launches.append((grid, 8 * FIELDS * len(rows), first * WORDS_PER_ARRAY))
-            rows += [(number, *piece[1:]) for number, piece in batch]
+            self._launches.append((grid, 8 * len(Piece._fields) * len(rows), first))
+            rows += [p._replace(array=p.array - first, twin=p.twin - first) for p in batch]
         self._table = Buffer.holding(device, np.array(rows or [(0,)], np.int64))
 
     def record(
-        self,
-        recording: Recording,
-        packed: int,
-        pair: BiasPair,
-        words: list[int],
-        splits: Splits,
-        accumulate: int,
-    ) -> None:
-        count = ARRAYS * WORDS_PER_ARRAY
+        self, recording: Recording, packed: int, words: Sequence[int],
+        splits: Splits = Splits(0, 0, 0), accumulate: int = 0,  # noqa: B008
+    ) -> None:  # fmt: skip
+        """`words` has each parameter's address and, if it is plain, its strides."""
+        given, arrays, count = iter(words), list[int](), ARRAYS * WORDS_PER_ARRAY
+        for index, shape in enumerate(self._shapes):
+            arrays.append(next(given))
+            strides = [
+                next(given) if self._is_strided else self._itemsize * math.prod(shape[axis + 1 :])
+                for axis in range(len(shape))
+            ]
+            arrays += [(*strides, 0)[axis] for axis in self._axes.get(index, (-1, -1, -1))]
+        recording.zero(packed, self._has_padding * (self._layout.size - self._layout.start))
         for grid, offset, first in self._launches:
-            arrays = (*words[first : first + count], *[0] * count)[:count]
+            window = (*arrays[first * WORDS_PER_ARRAY :], *[0] * count)[:count]
             table = self._table.address + offset
-            recording.launch(self._kernel, grid, table, packed, splits, accumulate, pair, arrays)
-
-
-# These two never drop a table, since a CUDA graph may hold its address.
-@functools.cache
-def packing(
-    device: Device, layout: WeightsLayout, plain_dtype: str = ""
-) -> tuple[Recording, WeightReorder]:
-    """The recording that packs all weights, and the object that owns its table. Its variables are
-    the packed buffer's address, a `BiasPair`, and the words of each plain array."""
-    recording = Recording(device)
-    reorder = WeightReorder(device, layout, plain_dtype, range(len(layout.cells)))
-    packed, gates, summed, *words = variables(3 + reorder.n_words)
-    if reorder.nbytes < layout.size - layout.start:  # the rest is padding
-        recording.zero(packed, layout.size - layout.start)
-    reorder.record(
-        recording, packed - layout.start, BiasPair(gates, summed), words, Splits(0, 0, 0), 0
-    )
-    return recording, reorder
+            recording.launch(self._kernel, grid, table, packed, splits, accumulate, window)
 
 
 @functools.cache
-def unpacker(
-    device: Device, layout: WeightsLayout, plain_dtype: str, cells: range, stride: int
-) -> WeightReorder:
-    """Unpacks the gradients of one layer, whose directions lie `stride` bytes apart."""
-    return WeightReorder(
-        device, layout, plain_dtype, cells, [index * stride for index in range(len(cells))]
-    )
-
-
-def array_words(name: str, address: int, strides: Sequence[int], twin: int = 0) -> tuple[int, ...]:
-    """A plain array as the kernels that pack and unpack take it."""
-    return address, *((*strides, 0)[axis] for axis in axes_of(name, len(strides))), twin
-
-
-def plain_words(
-    access: DeviceAccess, shapes: Shapes, arrays: Sequence[Array], reads: bool, writes: bool
-) -> list[int]:
-    """An empty `BiasPair`, and the words of each plain array."""
-    words = [*BiasPair()]
-    for (name, _), array in zip((pair for cell in shapes for pair in cell), arrays, strict=True):
-        words += array_words(name, *access.strided(array, reads, writes))
-    return words
-
-
-def pack(
-    layout: WeightsLayout, weights: Sequence[Mapping[str, Array]], device: Device | None
-) -> Buffer:
-    """Packs device arrays on their own device and stream. NumPy arrays are packed on `device`, or
-    on the current one."""
-    arrays = [
-        cell[name] for cell, named in zip(weights, layout.shapes, strict=True) for name, _ in named
-    ]
-    backend = backend_of(arrays[0])
-    with backend.access(device or backend.device) as access:
-        packed = access.lasting(layout.size)
-        recording, _ = packing(access.device, layout)
-        words = plain_words(access, layout.shapes, arrays, True, False)
-        recording.replay((packed.address, *words), access.stream)
-    return packed
+def packing(device: Device, layout: WeightsLayout) -> Recording:
+    """Its variables are the packed buffer's address, and the words of the plain weights."""
+    count = sum(1 + len(shape) for cell in layout.shapes for _, shape in cell)
+    recording, (packed, *words) = Recording(device), variables(1 + count)
+    WeightReorder(device, layout, PLAIN).record(recording, packed, words)
+    return recording

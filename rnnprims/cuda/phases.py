@@ -48,6 +48,7 @@ class CellSpec:
     n_scalars: int
     programs: tuple[Program, ...] = field(compare=False, repr=False)  # the distinct directions
     in_place: bool = False  # it reads plain weights, and no packed ones: see `kernels.plain`
+    biases: tuple[tuple[int, int], ...] = ()  # then, its `bias_sources`
 
     @property
     def phases(self) -> list[CellPhase]:

@@ -1,26 +1,28 @@
 """The table from which kernels learn a ragged call's rows: see `kernels.rows`."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from rnnprims.conf.call import Call
+
+class RowTable(NamedTuple):
+    words: np.ndarray
+    is_packed: bool
+    has_timetable: bool
 
 
-def row_table(call: Call, lengths: np.ndarray) -> np.ndarray | None:
-    """The rows from the longest to the shortest, their lengths in that order, for packed input each
-    step's first row, and any timetables. None if all rows are `steps` long.
-
-    `lengths` has N lengths, then for packed input T first rows, then any `conf.timetable`.
-    """
-    if not (call.packed or call.has_timetable or (lengths < call.steps).any()):
-        return None
-    order = np.argsort(-lengths[: call.batch], kind="stable")
-    head = call.batch + call.steps * call.packed
-    table = [order, lengths[order], lengths[call.batch : head]]
-    if call.has_timetable and call.batch:
-        entries = lengths[head:].reshape(-1, call.steps + 1, call.batch)[..., order].swapaxes(1, 2)
-        length, step = lengths[order, None], np.arange(call.steps + 1)
+def row_table(
+    order: np.ndarray, lengths: np.ndarray, first_rows: np.ndarray | None = None,
+    timetable: np.ndarray | None = None,
+) -> RowTable:  # fmt: skip
+    """Of the rows from the longest to the shortest, their lengths in that order, for packed input
+    each step's first row, and any timetable of the shape (directions, T + 1, N)."""
+    parts = [order, lengths] if first_rows is None else [order, lengths, first_rows]
+    if timetable is not None:
+        entries, never = timetable[..., order].swapaxes(1, 2), timetable.shape[1] - 1
+        length, step = lengths[:, None], np.arange(never + 1)
         steps = np.broadcast_to(length, entries.shape).copy()
         # Entries that are no steps all land on time T, which no kernel asks for.
-        np.put_along_axis(steps, np.where(step < length, entries >> 1, call.steps), step, axis=2)
-        table.append((steps << 32 | entries & 0xFFFFFFFF).ravel())
-    return np.concatenate(table)
+        np.put_along_axis(steps, np.where(step < length, entries >> 1, never), step, axis=2)
+        parts.append((steps << 32 | entries & 0xFFFFFFFF).ravel())
+    return RowTable(np.concatenate(parts), first_rows is not None, timetable is not None)

@@ -8,24 +8,30 @@ with it, so that can only be reported.
 """
 
 import warnings
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from rnnprims.conf.call import describe_call, join_state
 from rnnprims.conf.desc import programs_of
-from rnnprims.conf.layout import MATRICES, Shapes, dtype_of
-from rnnprims.conf.signature import Arguments
+from rnnprims.conf.layout import dtype_of
+from rnnprims.conf.parameters import ROW_MAJOR
+from rnnprims.conf.ports import (
+    BUFFER,
+    ON_HOST,
+    POSITION,
+    RESULT,
+    Convention,
+    Port,
+    Sizes,
+    ports_of,
+    sequence_forms,
+)
 from rnnprims.cuda.conf import CudaConf, KernelChoice, configure
 from rnnprims.cuda.executor import Executor
 from rnnprims.cuda.kernels.persistent import persistent_kernel
-from rnnprims.cuda.kernels.plain import BiasPair
-from rnnprims.cuda.pack import array_words, pack
+from rnnprims.cuda.row_table import row_table
 from rnnprims.cuda.runtime.driver import Device, LaunchRefusedError
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
-from rnnprims.engine import Request
-from rnnprims.runtime.parallelism import Threads
 from rnnprims.weights.narrow import pack_stored
 from rnnprims.weights.plain import random_weights
 from rnnprims.weights.rounding import stored_form
@@ -110,7 +116,8 @@ def _reference(conf: CudaConf, dtype: str, width: int, hidden: int, batch: int) 
     # Inference shares its kernel with training, unless it has weights or equations of its own.
     if desc.weights_dtype or conf.programs is not programs_of(conf.desc, training=True):
         prop_kind = "forward_inference"
-    return configure(desc, conf.target, prop_kind, "step")
+    slow = configure(desc, conf.target, prop_kind, "step")
+    return slow if slow.weights_layout.is_narrow else replace(slow, order=conf.order or ROW_MAJOR)
 
 
 def _compare(slow: CudaConf, fast: CudaConf, device: Device, advice: str) -> str | None:
@@ -140,68 +147,49 @@ def _compare(slow: CudaConf, fast: CudaConf, device: Device, advice: str) -> str
     return None
 
 
-class _PlainBuffers(Buffer):
-    """Copies of NumPy weights on a device, for a conf that reads them in place."""
-
-    def __init__(self, device: Device, weights: Sequence[Mapping[str, np.ndarray]], shapes: Shapes):
-        buffers, self.words = [], [*BiasPair()]
-        for cell, named in zip(weights, shapes, strict=True):
-            for name, _ in named:
-                array = np.moveaxis(cell[name], 0, -1) if name in MATRICES else cell[name]
-                buffers.append(Buffer.holding(device, array.copy()))
-                self.words += array_words(name, buffers[-1].address, (0,) * array.ndim)
-        super().__init__(device, 0, 0, buffers)
-
-
 def _run(conf: CudaConf, device: Device, plain_dtype: str, data_dtype: str) -> list[np.ndarray]:
     """Runs `conf` on seeded weights and data that these dtypes can hold. Before a backward pass,
     the per-step kernel runs forward."""
-    desc, generator = conf.desc, np.random.default_rng(0)
-    lengths = _STEPS - np.arange(desc.batch) % _STEPS
-    call, _ = describe_call(desc, (_STEPS, desc.batch, desc.input_size))
+    desc, layout, forms = conf.desc, conf.weights_layout, sequence_forms(conf.desc)
+    lengths, sizes = _STEPS - np.arange(desc.batch) % _STEPS, Sizes(_STEPS, desc.batch, 1)
+    order, fixed = np.argsort(-lengths), dict(layout.program.initial_values)
 
-    def draw(*shapes: tuple[int, ...]) -> list[np.ndarray]:
-        return [generator.uniform(-1, 1, shape).astype(desc.dtype) for shape in shapes]
+    def draw(port: Port) -> np.ndarray:
+        """The same for each pass."""
+        generator = np.random.default_rng([POSITION(port.role), port.index or 0])
+        values = generator.uniform(-1, 1, sizes.of(port.axes))
+        if port.role == "parameters":
+            values[...] = fixed.get(port.name, values / np.sqrt(desc.hidden_size))
+        elif port.role == "state" and port.index:
+            # Some cells divide by a state. Near a pole, any rounding would pass for a fault.
+            values = np.abs(values) + 0.1
+        elif port.role == "x" and desc.quantization:
+            return desc.quantization.encode(values)
+        held = dtype_of(plain_dtype if port.role == "parameters" else data_dtype)
+        return values.astype(held).astype(port.dtype)
 
-    def as_data(of: CudaConf, *arrays: np.ndarray) -> list[np.ndarray]:
-        own = dtype_of(of.data_dtype or desc.dtype)
-        return [array.astype(dtype_of(data_dtype)).astype(own) for array in arrays]
-
-    forward = conf if conf.is_fwd else configure(desc, conf.target, "forward_training", "step")
-    layout, plain, workspace = conf.weights_layout, random_weights(desc, 0), None
-    if layout.is_narrow:
-        weights = Buffer.holding(device, pack_stored(layout, stored_form(plain, layout)))
-    else:
-        plain = [{name: w.astype(dtype_of(plain_dtype)) for name, w in c.items()} for c in plain]
-        if conf.kernels.cell.in_place:
-            weights = _PlainBuffers(device, plain, layout.shapes)
-        else:
-            plain = [{name: w.astype(desc.dtype) for name, w in c.items()} for c in plain]
-            weights = pack(layout, plain, device)
+    passes, buffers = [conf], {}
+    if not conf.is_fwd:
+        forward = configure(desc, conf.target, "forward_training", "step")
+        passes.insert(0, replace(forward, order=conf.order))
     if conf.is_training:
-        workspace = Buffer.allocate(device, conf.workspace_bytes, DEFAULT_STREAM)
-    x, y, attention = draw(call.x_shape, call.y_shape, call.attention_shape)
-    initial, final = draw(*call.state_shapes), draw(*call.state_shapes)
-    # Some cells divide by a state. Near a pole, any rounding would pass for a fault.
-    initial[1:] = [np.abs(state) + 0.1 for state in initial[1:]]
-    x, y = as_data(forward, x, y)
-    x = desc.quantization.encode(x) if desc.quantization else x
-    initial, final = as_data(forward, *initial), as_data(forward, *final)
-    request = Request(call, Threads(1))
-    arguments = Arguments(
-        weights, x, y, join_state(initial), join_state(final), lengths,
-        None if layout.program.find_part("attention") is None else attention,
-        workspace=workspace, receipt=np.zeros(4, np.int64) if workspace else None,
-    )  # fmt: skip
-    Executor(forward, device).bind(request)(*arguments)
-    if conf.is_fwd:
-        return [result.astype(desc.dtype) for result in (y, *final)]
-    x, dy, dx = as_data(conf, x, *draw(call.y_shape, call.x_shape))
-    initial, final = as_data(conf, *initial), as_data(conf, *final)
-    gradients = tuple(np.zeros(shape, desc.dtype) for cell in layout.shapes for _, shape in cell)
-    arguments = arguments._replace(
-        x=x, y=dy, state=join_state(initial), state_out=join_state(final), dx=dx,
-        diff_weights=gradients,
-    )  # fmt: skip
-    Executor(conf, device).bind(request)(*arguments)
-    return [result.astype(desc.dtype) for result in (dx, *final, *gradients)]
+        buffers["workspace"] = Buffer.allocate(device, conf.workspace_bytes, None)
+    if layout.is_narrow:
+        stored = stored_form(random_weights(desc, 0), layout)
+        buffers["weights"] = Buffer.holding(device, pack_stored(layout, stored))
+    for each in passes:
+        executor, results = Executor(each, device), []
+        buffers["scratchpad"] = Buffer.allocate(device, executor.buffer_bytes[1], None)
+        words, copies = {role: [buffer.address] for role, buffer in buffers.items()}, []
+        narrow = "", plain_dtype * each.kernels.cell.in_place, each.data_dtype
+        for port in ports_of(each, Convention(forms, conf.order, narrow=narrow), forms[0]):
+            if not (port.role in (*ON_HOST, "seed") or port.usage & BUFFER):
+                copies.append(Buffer.holding(device, array := draw(port)))
+                words.setdefault(port.role, []).append(copies[-1].address)
+                results += [(array, copies[-1].address)] * bool(port.usage & RESULT)
+        with device:
+            executor.execute(sizes, words, row_table(order, lengths[order]), False, DEFAULT_STREAM)
+            for result in results:
+                device.download(*result, DEFAULT_STREAM)
+            device.synchronize(DEFAULT_STREAM)
+    return [array.astype(desc.dtype) for array, _ in results]

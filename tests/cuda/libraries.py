@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from rnnprims.cuda import backends
 from rnnprims.cuda.runtime import driver
-from rnnprims.network.model import Primitives
+from rnnprims.hosts import device_arrays as backends
 from rnnprims.torch import dispatch, frozen, library
 from rnnprims.torch.on_cuda import CudaOperation
 from tests.cuda.emulator.device import EmulatedDevice

@@ -148,7 +148,9 @@ def test_kernels_that_read_weights_in_place(family, cell, hidden, batch, target)
     check_machine_code(recurrent_kernel(kernels), target)
     if family == "step":
         parts = tuple(part for part in kernels.cell.programs[0].parts if part.kind == "input")
-        check_machine_code(gemm.input_kernel(FLOAT32, blocking.LARGE, 1, in_place=parts))
+        check_machine_code(
+            gemm.input_kernel(FLOAT32, blocking.LARGE, 1, "", parts, kernels.cell.biases)
+        )
 
 
 def test_kernels_of_research_cells():
@@ -249,7 +251,7 @@ def test_small_kernels():
         rowwise.skipped_input_kernel(FLOAT32, (2, 1), 2),
         rowwise.gate_sum_kernel(FLOAT32, (2, 1)),
         rowwise.gate_row_kernel(FLOAT32),
-        rowwise.attention_gradient_kernel(FLOAT32),
+        rowwise.side_gradient_kernel(FLOAT32),
         rowwise.column_sum_kernel(FLOAT32),
         rowwise.permute_kernel(FLOAT32),
         quantize.quantize_input_kernel(format_of("float32", "int8")),

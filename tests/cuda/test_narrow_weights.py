@@ -34,7 +34,7 @@ def test_products_beyond_one_line_of_weights(dtype, family, gpu):
 
 
 def test_a_dtype_for_each_layer_in_chunks_of_time(family, monkeypatch, gpu):
-    monkeypatch.setattr("rnnprims.conf.blocking.chunk_steps", lambda desc, *_: min(desc.steps, 2))
+    monkeypatch.setattr("rnnprims.conf.blocking.chunk_rows", lambda desc, *_: 2 * desc.batch)
     problem = small_problem(Rnn(), 3, 3, skip_input=True, batch_first=True)
     check_inference(narrowed(problem, ["bfloat16", "int8", "float32"]))
 

@@ -130,7 +130,7 @@ def test_gemms_with_more_lines_than_the_pipeline_has_stages(monkeypatch):
 @pytest.mark.smoke
 @pytest.mark.parametrize("options", [{}, {"direction": "bi_concat"}, STACKS[4]], ids=str)
 def test_inference_in_chunks_of_time(options, family, monkeypatch):
-    monkeypatch.setattr("rnnprims.conf.blocking.chunk_steps", lambda desc, *_: min(desc.steps, 2))
+    monkeypatch.setattr("rnnprims.conf.blocking.chunk_rows", lambda desc, *_: 2 * desc.batch)
     check_inference(small_problem(Lstm(), 2, 2, steps=5, **options))
 
 

@@ -87,9 +87,38 @@ def test_a_scan_with_attention_in_both_directions_and_no_matrix(gpu):
     check_training(small_problem(Centred(True), 3, direction="bi_sum", skip_input=True))
 
 
+class Timed(cells.Cell):
+    """Two stages, which read one side input each and both read a third."""
+
+    gates = ("a", "b")
+
+    def equations(self, step):
+        elapsed, weight, both = map(step.side_input, ("elapsed", "weight", "both"))
+        (a,) = step.sums(step.h, "a")
+        (b,) = step.sums(cells.tanh(a * both) * weight, "b")
+        return step.h * cells.sigmoid(elapsed) + cells.tanh(b - both)
+
+
+def test_several_side_inputs_forward_and_backward(family, gpu):
+    problem = small_problem(Timed(), 3, 2, direction="bi_concat", batch_first=True, batch=2)
+    names = "weight", "both", "elapsed"
+    sides = {name: problem.rng.standard_normal((3, 2), np.float32) for name in names}
+
+    def results(net):
+        given = problem.x, problem.state, problem.lengths
+        outputs, pullback = net.vjp(*given, **sides)
+        grads = pullback(*outputs), pullback(None, outputs[1])
+        by_name = [[g.side_inputs[name] for name in names] for g in grads]
+        return net(*given, **sides), outputs, by_name, [(g.x, g.state, g.weights) for g in grads]
+
+    expected = results(problem.net)
+    assert all(gradient.any() for gradient in expected[2][0])
+    assert_close(results(on_cuda(problem).net), expected, 1e-5)
+
+
 def test_a_scan_over_several_blocks_of_units_and_chunks_of_time(gpu, monkeypatch):
     monkeypatch.setattr(recurrence, "row_threads", lambda units: 32)
-    monkeypatch.setattr(blocking, "chunk_steps", lambda desc, *_: min(desc.steps, 2))
+    monkeypatch.setattr(blocking, "chunk_rows", lambda desc, *_: 2 * desc.batch)
     check_inference(problem_for(Sru(), 35, 2, batch=1, ragged=False))
 
 

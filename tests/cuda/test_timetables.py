@@ -50,7 +50,7 @@ def test_postgemms_by_rows(cell):
 
 @pytest.mark.smoke
 def test_a_stack_in_chunks_of_time_equals_its_pieces(family, monkeypatch):
-    monkeypatch.setattr("rnnprims.conf.blocking.chunk_steps", lambda *_: 2)
+    monkeypatch.setattr("rnnprims.conf.blocking.chunk_rows", lambda desc, *_: 2 * desc.batch)
     problem, flags = flagged(Lstm(), 2, 2, direction="bi_concat", merge="last_layer")
     found = dataclasses.replace(problem, net=problem.net.to("cuda")).run(**flags)
     assert_close(found, run_in_pieces(problem, **flags), 1e-5)

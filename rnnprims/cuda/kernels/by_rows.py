@@ -41,7 +41,7 @@ def _block_sums(form: NumberFormat, threads: int, totals: list[Any]) -> list[Any
 
 
 def _sweeper(
-    cell: CellSpec, index: int, threads: int, sweep: Sweep, attention: list[Place]
+    cell: CellSpec, index: int, threads: int, sweep: Sweep, sides: list[Place]
 ) -> Callable[..., Any]:
     """One sweep as a device function, which takes and returns the row's "shared" values."""
     form, is_last = cell.format, not sweep.means
@@ -73,7 +73,7 @@ def _sweeper(
         is_cut: Any,
     ) -> Any:  # fmt: skip
         every = sweep.assignments + sweep.means
-        given = read(params, row, step, unit, shared, inputs_of(every) + attention * is_last)
+        given = read(params, row, step, unit, shared, inputs_of(every) + sides * is_last)
         results = evaluate(form, every, places.across_reset(cell, given, is_cut))
         terms = [results.pop(place) for place, _ in sweep.means]
         stored = places.store_results(cell, params, row, step, unit, given, results, is_cut)
@@ -115,10 +115,10 @@ def _row_function(cell: CellSpec, index: int, threads: int) -> tuple[Callable[..
     """The postgemm of one row and step as a device function, and the shared bytes that it needs."""
     assigned = [cell.assignments(program, cell.phases[index]) for program in cell.programs]
     read = expr.places(value for assignments in assigned for _, value in assignments)
-    attention = [place for place in read if place.buffer == "attention"]
+    sides = [place for place in read if place.buffer == "side"]
     by_direction = list(map(sweeps_of, assigned))
     runs = [
-        functools.reduce(_then, [_sweeper(cell, index, threads, s, attention) for s in sweeps])
+        functools.reduce(_then, [_sweeper(cell, index, threads, s, sides) for s in sweeps])
         for sweeps in by_direction
     ]
     every = [sweep for sweeps in by_direction for sweep in sweeps]

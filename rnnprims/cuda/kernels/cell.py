@@ -111,7 +111,8 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
         for place in places:
             is_input = place.buffer == "gates" and parts[place.number].kind == "input"
             if is_input or (backward and place.buffer in ("gates", "state", "diff_output")):
-                ptx.prefetch(locate(cell, params, place, row, step, unit, alive), alive)
+                when = alive & (place.buffer != "diff_output" or params.output.address != 0)
+                ptx.prefetch(locate(cell, params, place, row, step, unit, when), when)
 
     @unrolled
     def add_accumulators(row: BatchRow, step: int, values: Any, is_cut: Any, acc: Any) -> Any:

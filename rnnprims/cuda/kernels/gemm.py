@@ -45,6 +45,7 @@ def input_kernel(
     n_states: int,
     products: str = "",
     in_place: tuple[Part, ...] = (),
+    biases: tuple[tuple[int, int], ...] = (),
 ) -> CudaKernel:
     """gates = bias + source @ matrix, for steps `start` to `stop`.
 
@@ -107,7 +108,7 @@ def input_kernel(
         if not in_place:
             return tuple(ptx.load(form.real, bias + c * size, c < width) for c in columns)
         return tuple(
-            load_bias(form, plain, LAYER_NAMES, corner[2], row, unit, row >= 0)
+            load_bias(form, plain, LAYER_NAMES, biases, corner[2], row, unit, row >= 0)
             for _, row, unit in (
                 gate_of_column(form, in_place, plain, column) for column in columns
             )
@@ -115,20 +116,23 @@ def input_kernel(
 
     @unrolled
     def write(
-        batch: Batch, gates: RingRef, corner: Any, stop: int, width: int, biases: Any, acc: Any
+        batch: Batch, gates: RingRef, corner: Any, stop: int, width: int, starts: Any, acc: Any
     ) -> None:
         first_row, first_column, direction = corner
         rows, columns = product.own(first_row, first_column)
         for index, totals in zip(rows, acc, strict=True):
             step = ptx.quotient(index, batch.size)
             address = at_step(gates, direction, step, index - step * batch.size)
-            for column, start, total in zip(columns, biases, totals, strict=True):
+            for column, start, total in zip(columns, starts, totals, strict=True):
                 ptx.store(address + column * size, start + total, (step < stop) & (column < width))
 
     lengths = {"initial": n_states, "final": n_states, "addresses": addresses}
 
     @kernel(
-        (form, tile, n_states, products, in_place), tile.threads, product.shared_bytes, **lengths
+        (form, tile, n_states, products, in_place, biases),
+        tile.threads,
+        product.shared_bytes,
+        **lengths,
     )
     def layer_gemm(
         batch: Batch,
@@ -150,8 +154,8 @@ def input_kernel(
         corner = row, column, direction
         reals = dequantize(batch, source, matrix, corner, stop, acc)
         bias += direction * matrix.direction_stride
-        biases = load_biases(plain, bias, corner, matrix.columns)
-        write(batch, gates, corner, stop, matrix.columns, biases, reals)
+        starts = load_biases(plain, bias, corner, matrix.columns)
+        write(batch, gates, corner, stop, matrix.columns, starts, reals)
 
     return layer_gemm
 

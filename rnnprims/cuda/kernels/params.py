@@ -21,7 +21,7 @@ class LayerParams(NamedTuple):
     temporaries: RingRef  # of a postgemm that takes means
     output: SequenceRef  # forward, the layer's output; backward, its gradient
     adds_output: int  # whether both directions add into one output, which starts as zeros
-    attention: SequenceRef
+    by_step: SequenceRef  # the layout of a side input, at the address 0
     training: int
     scheme: Scheme
     hidden_bytes: int
@@ -34,6 +34,7 @@ class LayerParams(NamedTuple):
     vectors: int
     final: tuple[int, ...]  # forward: the caller's final states of the first direction
     state_bytes: tuple[int, ...]  # the size of a row of each
+    side_inputs: tuple[int, ...]  # forward: the address of each
     parts: tuple[int, ...]  # offsets in the gate row
     scalars: tuple[int, ...]  # the bits of each, for one direction and then the other
     units: tuple[int, ...]  # this field and those below have one entry for each phase
@@ -47,6 +48,7 @@ def param_lengths(cell: CellSpec) -> dict[str, int]:
     states = dict.fromkeys(
         ("final", "state_bytes"), cell.programs[0].n_states * (not cell.backward)
     )
+    states["side_inputs"] = len(cell.programs[0].side_inputs) * (not cell.backward)
     states["addresses"] = 2 * len(cell_names(cell.programs[0])) * cell.in_place
     return by_phase | states | {"parts": len(cell.programs[0].parts), "scalars": 2 * cell.n_scalars}
 

@@ -38,11 +38,11 @@ def locate(
     """The address of a `Place`. The buffer "bias" is laid out like a gate row, and "output" is the
     layer's output."""
     form, buffer = cell.format, place.buffer
-    if buffer in ("gates", "diff_gates", "attention", "bias", *DRAWS):
+    if buffer in ("gates", "diff_gates", "side", "bias", *DRAWS):
         offset = params.parts[place.number]
         if buffer in DRAWS:
             offset += 8 * DRAWS.index(buffer)
-        elif buffer != "attention":
+        elif buffer != "side":
             offset += form.column(unit, cell.programs[0].parts[place.number].slots, place.slot)
         if buffer == "bias":
             return _weights(params, row) + params.bias + offset
@@ -78,7 +78,7 @@ def _load_plain(
         return form.load_plain(address_of(plain, names, name, direction) + offset, when)
     if (row := bias_row(program.parts[place.number], place.slot)) < 0:
         return form.real(0)
-    return load_bias(form, plain, names, direction, row, unit, when)
+    return load_bias(form, plain, names, cell.biases, direction, row, unit, when)
 
 
 def load(
@@ -89,16 +89,17 @@ def load(
     if place.buffer == "scalar":
         ours, reverse = params.scalars[place.number :: cell.n_scalars]
         return ptx.from_bits(real, ptx.select(row.direction == 0, ours, reverse))
-    if place.buffer == "attention" and not cell.backward:
-        return ptx.load(real, at_own_step(params.attention, row, step, when), when)
+    if place.buffer == "side" and not cell.backward:
+        start = params.side_inputs[cell.programs[0].side_parts.index(place.number)]
+        return ptx.load(real, start + at_own_step(params.by_step, row, step, when), when)
     if cell.in_place and place.buffer in ("bias", "vector"):
         return _load_plain(cell, params.plain, place, row.direction, unit, when)
     address = locate(cell, params, place, row, step, unit, when)
     if place.buffer in DRAWS:
         key = dropout.site_key(ptx.load_word(address, when), place.slot)
         return ptx.to_real(real, dropout.draw(key, unit))
-    if place.buffer == "diff_output":
-        return cell.format.load_data(address, when)
+    if place.buffer == "diff_output":  # zeros if there is none
+        return cell.format.load_data(address, when & (params.output.address != 0))
     return ptx.load(real, address, when)
 
 
@@ -124,7 +125,7 @@ def store_results(
             ptx.store_shared(shared, value)
         ptx.store(address(place), value)
     for place, value in given.items():
-        if place.buffer == "attention" and not cell.backward:  # backward reads it from the gate row
+        if place.buffer == "side" and not cell.backward:  # backward reads it from the gate row
             ptx.store(address(place), value, (params.training != 0) & (unit == 0))
     return stored
 

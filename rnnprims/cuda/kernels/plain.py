@@ -4,29 +4,22 @@ A matrix is (gates * units, K), so each column of a product has its K side by si
 matrix. Other weights are (rows, units).
 """
 
+import math
 from typing import Any, NamedTuple
 
 from rnnprims.cells.program import Part, Program
+from rnnprims.conf.layout import WeightsLayout
+from rnnprims.conf.parameters import parameters_of
 from rnnprims.cuda.codegen import ptx
-from rnnprims.cuda.codegen.jit import unrolled
 from rnnprims.cuda.kernels.formats import NumberFormat
 
-TWIN = "twin of the bias"
+TWIN = "twin of the bias"  # the second of a pair
 LAYER_NAMES = "layer", "bias", TWIN  # all that the layer GEMM reads
-
-
-class BiasPair(NamedTuple):
-    """How a bias follows from an array and its *twin*, as in torch.nn. Each has `gates` rows. The
-    first `summed` of the two are added, and the twin's other rows come after the array's."""
-
-    gates: int = 0
-    summed: int = 0
 
 
 class PlainRef(NamedTuple):
     """One layer's weights."""
 
-    pair: BiasPair
     hidden_size: int
     addresses: tuple[int, ...]  # by name and then by direction; 0 for a weight that is absent
 
@@ -41,29 +34,32 @@ def address_of(plain: PlainRef, names: tuple[str, ...], name: str, direction: An
     return ptx.select(direction == 0, *plain.addresses[index : index + 2])
 
 
-@unrolled
-def bias_rows(pair: BiasPair, twin: int, gate: int) -> Any:
-    """Whether a row of the bias takes that of the array, whether it takes one of the twin, and
-    which. The address of the twin is 0 if there is none."""
-    is_extra = gate >= pair.gates
-    return (
-        (twin == 0) | (gate < pair.gates),
-        (twin != 0) & (is_extra | (gate < pair.summed)),
-        ptx.select(is_extra, pair.summed - pair.gates + gate, gate),
-    )
+def bias_sources(layout: WeightsLayout, order: str) -> tuple[tuple[int, int], ...]:
+    """For each row of the plain bias, the row of the "bias" and that of its `TWIN` whose sum it is;
+    -1 for none."""
+    parameters, rows = parameters_of(layout, order), []
+    gates, units = dict(layout.shapes[0]).get("bias", (0, 0))
+    for gate in range(gates):
+        first, found = parameters.sources(0, "bias", 0)[0].array, [-1, -1]
+        for array, start, *_ in parameters.sources(0, "bias", gate):
+            found[array - first] = start * math.prod(parameters.arrays[array].shape[1:]) // units
+        rows.append((found[0], found[1]))
+    return tuple(rows)
 
 
 def load_bias(
-    form: NumberFormat, plain: PlainRef, names: tuple[str, ...], direction: Any, gate: Any,
-    unit: Any, when: Any,
+    form: NumberFormat, plain: PlainRef, names: tuple[str, ...], sources: Any, direction: Any,
+    gate: Any, unit: Any, when: Any,
 ) -> Any:  # fmt: skip
-    array, twin = (address_of(plain, names, name, direction) for name in ("bias", TWIN))
-    in_array, in_twin, twin_gate = bias_rows(plain.pair, twin, gate)
-    first, second = (
-        form.load_plain(start + (plain.hidden_size * row + unit) * form.weight_bytes, when & used)
-        for start, row, used in ((array, gate, in_array & (array != 0)), (twin, twin_gate, in_twin))
-    )
-    return first + second
+    terms = []
+    for name, rows in zip(("bias", TWIN), zip(*sources, strict=True), strict=False):
+        row, start = -1, address_of(plain, names, name, direction)
+        for index, own in enumerate(rows):
+            row = ptx.select(gate == index, own, row) if own >= 0 else row
+        if not isinstance(row, int) or row >= 0:
+            offset = (plain.hidden_size * row + unit) * form.weight_bytes
+            terms.append(form.load_plain(start + offset, when & (row >= 0)))
+    return sum(terms[1:], terms[0]) if terms else form.real(0)
 
 
 def bias_row(part: Part, slot: int) -> int:

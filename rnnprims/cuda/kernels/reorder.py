@@ -1,38 +1,53 @@
 """The kernel that moves weights between plain arrays of any strides and the packed layout."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
-from rnnprims.conf.layout import Placement, head_window
+from rnnprims.conf.layout import head_window
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.kernels.formats import NumberFormat
-from rnnprims.cuda.kernels.plain import BiasPair, bias_rows
 from rnnprims.cuda.kernels.weight_gradient import Splits
 
-WORDS_PER_ARRAY = 5  # its address, its strides as (k, gate, unit), and its twin's address or 0
+WORDS_PER_ARRAY = 4  # its address, and its strides as (k, gate, unit)
 ARRAYS = 16  # in one launch
 _THREADS, TILE_K = 64, 64  # a block moves `TILE_K` values of K, for one block of units
-FIELDS = len(Placement._fields)
+
+
+class Piece(NamedTuple):
+    """A `Placement`, with the first and the last `Source` of its gate in place of its name."""
+
+    array: int
+    start: int
+    twin: int
+    twin_start: int
+    n_sources: int
+    k: int
+    units: int
+    offset: int
+    k_block: int
+    k_step: int
+    unit_block: int
+    unit_step: int
+    head: int
 
 
 @functools.cache
 def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
-    """`table` has a row for each `Placement`, with the array's number in place of its name. The
-    grid is (blocks of units, placements, runs of K). Unpacking sums the `splits`, and can
-    accumulate only into arrays that have no twin. The plain arrays have the `form`'s dtype of
-    weights, and the packed ones its reals."""
+    """`table` has a row for each `Piece`. The grid is (blocks of units, pieces, runs of K).
+    Unpacking sums the `splits`. The plain arrays have the `form`'s dtype of weights, and the packed
+    ones its reals."""
     real, size, block = form.real, form.itemsize, form.block
     load_plain = unrolled(lambda address, when: form.load_plain(address, when))
     store_plain = unrolled(lambda address, value, when: form.store_plain(address, value, when))
 
     @unrolled
     def look_up(table: int) -> Any:
-        row = table + ptx.block_index()[1] * (8 * FIELDS)
-        return Placement(*(ptx.load_word(row + 8 * field) for field in range(FIELDS)))
+        row = table + ptx.block_index()[1] * (8 * len(Piece._fields))
+        return Piece(*(ptx.load_word(row + 8 * field) for field in range(len(Piece._fields))))
 
     @unrolled
-    def on_diagonal(piece: Placement, k: int, unit: int) -> Any:
+    def on_diagonal(piece: Piece, k: int, unit: int) -> Any:
         """For an element of a matrix with heads: its k in the plain array, or `piece.k` if it joins
         two heads; and by how many bytes its window moves it."""
         is_transposed, head_start = piece.k_step != size, unit // piece.head * piece.head
@@ -44,18 +59,12 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
 
     @kernel((form, unpack), _THREADS, arrays=ARRAYS * WORDS_PER_ARRAY)
     def move_weights(
-        table: int,
-        packed: int,
-        splits: Splits,
-        accumulate: int,
-        pair: BiasPair,
-        arrays: tuple[int, ...],
+        table: int, packed: int, splits: Splits, accumulate: int, arrays: tuple[int, ...]
     ) -> None:
         piece, (units, _, run) = look_up(table), ptx.block_index()
-        first = piece.name * WORDS_PER_ARRAY
-        gate_stride, twin = arrays[first + 2], arrays[first + 4]
-        in_array, in_twin, twin_gate = bias_rows(pair, twin, piece.gate)
-        address, twin = arrays[first] + piece.gate * gate_stride, twin + twin_gate * gate_stride
+        first, second = piece.array * WORDS_PER_ARRAY, piece.twin * WORDS_PER_ARRAY
+        address = arrays[first] + piece.start * arrays[first + 2]
+        twin = arrays[second] + piece.twin_start * arrays[second + 2]
         k_stride, unit_stride = arrays[first + 1], arrays[first + 3]
         tiles = (min(piece.k - run * TILE_K, TILE_K) + block - 1) // block
         for index in range(ptx.thread_index(), tiles * block * block, _THREADS):
@@ -73,15 +82,14 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
             if k < piece.k and unit < piece.units:
                 offset = k * k_stride + unit * unit_stride
                 if unpack:
-                    total = load_plain(address + offset, accumulate != 0)
-                    for split in range(splits.number):
-                        total += ptx.load(real, ours + split * splits.stride)
-                    store_plain(address + offset, total, in_array)
-                    store_plain(twin + offset, total, in_twin)
+                    for source in range(piece.n_sources):
+                        theirs = (twin if source else address) + offset
+                        total = load_plain(theirs, accumulate != 0)
+                        for split in range(splits.number):
+                            total += ptx.load(real, ours + split * splits.stride)
+                        store_plain(theirs, total, True)
                 else:
-                    value = load_plain(address + offset, in_array)
-                    ptx.store(
-                        ours, value + load_plain(twin + offset, in_twin) if in_twin else value
-                    )
+                    value, is_sum = load_plain(address + offset, True), piece.n_sources > 1
+                    ptx.store(ours, value + load_plain(twin + offset, is_sum) if is_sum else value)
 
     return move_weights

@@ -6,8 +6,8 @@ caller's, are indexed by *time* and by the row's own index. Each of these fits i
 stride may not.
 
 With `resets` or `mask`, a row has a timetable of T + 1 words for each direction. The low half of
-word k is entry k of `conf.timetable`. The high half is the step that runs at time k, or the row's
-length if none does.
+word k is entry k of the host's timetable. The high half is the step that runs at time k, or the
+row's length if none does.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from rnnprims.cuda.codegen.jit import unrolled
 class Batch(NamedTuple):
     steps: int
     size: int
-    table: int  # `Call.rows`, or 0 if all rows are `steps` long
+    table: int  # a `RowTable`, or 0 if all rows are `steps` long
     first_is_reverse: int  # the second direction always runs in reverse
     timetables: int  # by direction and rank, or 0
 

@@ -201,15 +201,15 @@ def gate_sum_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
 
 
 @functools.cache
-def attention_gradient_kernel(form: NumberFormat) -> CudaKernel:
-    """Sums the attention's gradient over a layer's units and directions, and adds it to
+def side_gradient_kernel(form: NumberFormat) -> CudaKernel:
+    """Sums a side input's gradient over a layer's units and directions, and adds it to
     `result`."""
     real, size = form.real, form.itemsize
     warp_sum = unrolled(lambda total, lane: Lanes(WARP, 1, 1, 1).reduce(((total,),), lane)[0])
 
     @kernel(form, THREADS)
-    def sum_attention(
-        batch: Batch, diff_attention: RingRef, directions: int, width: int, result: SequenceRef
+    def sum_side(
+        batch: Batch, diff_side: RingRef, directions: int, width: int, result: SequenceRef
     ) -> None:
         index, lane = row_and_lane()
         time, row = split_index(batch, 0, index)
@@ -219,14 +219,12 @@ def attention_gradient_kernel(form: NumberFormat) -> CudaKernel:
         for direction in range(directions):
             step = step_of(batch, find_row(batch, direction, row.rank), time)
             for unit in range(lane, width, WARP):
-                total += ptx.load(
-                    real, at_step(diff_attention, direction, step, row.rank) + unit * size
-                )
+                total += ptx.load(real, at_step(diff_side, direction, step, row.rank) + unit * size)
         total, address = warp_sum(total, lane), at_time(result, row, time, True)
         if lane == 0:
             ptx.store(address, ptx.load(real, address) + total)
 
-    return sum_attention
+    return sum_side
 
 
 @functools.cache

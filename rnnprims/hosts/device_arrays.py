@@ -1,4 +1,4 @@
-"""The array backends of the CUDA engine. Results are of the same kind as x, on the same stream.
+"""The arrays of a call on a GPU. Results are of the same kind as x, on the same stream.
 
 No array library is imported here: if one of its arrays arrives, the caller has imported it already.
 """
@@ -7,20 +7,19 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import cuda
 
-from rnnprims.conf.layout import ceil_div
+from rnnprims.conf.layout import ceil_div, dtype_of
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.rowwise import ROWS_PER_BLOCK, permute_kernel
 from rnnprims.cuda.runtime import capture, driver
-from rnnprims.cuda.runtime.access import DeviceAccess, StagedAccess
 from rnnprims.cuda.runtime.driver import Device
-from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer, require
+from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer, free_deferred, require
 from rnnprims.cuda.runtime.recording import Recording
 from rnnprims.runtime import arrays
 from rnnprims.runtime.backend import Array, NumpyBackend, Shape
@@ -31,12 +30,6 @@ _LEGACY_STREAM = 1  # the array interface's name for the default stream
 
 def c_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def matrix_strides(shape: Shape, itemsize: int) -> Shape:
-    """Those of a plain matrix whose input axis is the last in memory, as in PyTorch."""
-    stored = c_strides((*shape[1:], shape[0]), itemsize)
-    return stored[-1], *stored[:-1]
 
 
 class View(NamedTuple):
@@ -113,11 +106,12 @@ class DeviceBackend:
                 self._other_streams |= {stream}
         return np.dtype(interface["typestr"])
 
-    def hand_back(self) -> None:
+    def finish(self) -> None:
         """Makes the stream of each admitted array wait for the work so far, so that its owner may
         read or overwrite it."""
         for stream in self._other_streams:
             self.device.order(self.stream, stream)
+        free_deferred(self.device)
 
     def require(self, name: str, nbytes: int) -> None:
         require(self.device, name, nbytes)
@@ -126,7 +120,8 @@ class DeviceBackend:
         return self._new(shape, c_strides(shape, dtype.itemsize), dtype)
 
     def empty_matrix(self, shape: Shape, dtype: np.dtype) -> Array:
-        return self._new(shape, matrix_strides(shape, dtype.itemsize), dtype)
+        *others, first = c_strides((*shape[1:], shape[0]), dtype.itemsize)
+        return self._new(shape, (first, *others), dtype)
 
     def _new(self, shape: Shape, strides: Shape, dtype: np.dtype) -> Array:
         with self.device:
@@ -153,18 +148,15 @@ class DeviceBackend:
         strides = self.view(array).strides
         raise ValueError(f"{name}: expected a C-contiguous array, found strides {strides}")
 
-    def temporary(self, nbytes: int) -> Buffer:
+    def temporary(self, nbytes: int) -> Array:
+        """Bytes that are freed in the order of the stream."""
         return Buffer.allocate(self.device, nbytes, self.stream)
 
     # The rest is the same for all libraries.
 
-    def access(self, device: Device) -> DeviceAccess:
-        if device is not self.device:
-            raise ValueError(
-                f"x: expected an array on cuda:{device.ordinal}, which was current when the "
-                f"primitive was created, found one on cuda:{self.device.ordinal}"
-            )
-        return DeviceAccess(device, self, self.stream)
+    def locate(self, arrays: Sequence[Array], reads: bool, writes: bool) -> list[int]:
+        """Where kernels find them."""
+        return [a.address if type(a) is Buffer else self.address(a) for a in arrays]
 
     def address(self, array: Array) -> int:
         return self.view(array).address
@@ -206,6 +198,8 @@ class DeviceBackend:
         return not is_narrow
 
     def check_bytes(self, name: str, value: Any, nbytes: int, writable: bool) -> Array:
+        if name == "packed" and type(value) is Buffer and value.nbytes >= nbytes:
+            return value  # the engine's own, whatever library has the other arrays
         self.admit(name, value)
         if (view := self.view(value)).nbytes < nbytes:
             raise ValueError(f"{name}: expected at least {nbytes} bytes, found {view.nbytes}")
@@ -265,7 +259,7 @@ class DeviceBackend:
         if (view := self.view(array)).nbytes:
             with self.device:
                 self.device.copy(self.address(out), self.address(array), view.nbytes, self.stream)
-                self.hand_back()
+                self.finish()
 
     def permute_rows(self, array: Array, order: np.ndarray) -> Array:
         dtype, source = self.admit("dy", array), self._contiguous("dy", array)
@@ -278,7 +272,7 @@ class DeviceBackend:
                 len(order), array.shape[-1], *map(self.address, (table, source, result)),
             )  # fmt: skip
             recording.replay((), self.stream)
-            self.hand_back()
+            self.finish()
         return result
 
 
@@ -313,8 +307,8 @@ class TorchBackend(DeviceBackend):
 
     def __init__(self, device: Device, place: Any) -> None:
         self.device, self._place, self._torch = device, place, sys.modules["torch"]
-        names = ("float32", "float64", "int64", "uint8")
-        self._theirs = {np.dtype(name): getattr(self._torch, name) for name in names}
+        names = ("float32", "float64", "int64", "uint8", *self._narrow_outputs)
+        self._theirs = {dtype_of(name): getattr(self._torch, name) for name in names}
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
 
     @property
@@ -335,13 +329,36 @@ class TorchBackend(DeviceBackend):
             raise TypeError(f"{name}: expected a tensor, as x is, found {arrays.describe(value)}")
         if value.device != self._place:
             raise ValueError(f"{name}: expected a tensor on {self._place}, found {value.device}")
+        if value.layout is not self._torch.strided:
+            raise TypeError(f"{name}: expected a strided tensor, found {value.layout}")
+        # FSDP frees the storage of a parameter between its uses.
+        if value.numel() and not value.untyped_storage().nbytes():
+            raise RuntimeError(f"{name}: expected tensors with memory, but a storage is freed")
         return self._ours.get(value.dtype) or str(value.dtype)
 
+    def _is_usual(self, value: Any, dtype: np.dtype) -> bool:
+        """Whether kernels can read it as it is. This is most of a call's time on the host."""
+        return (
+            isinstance(value, self._torch.Tensor)
+            and value.dtype is self._theirs[dtype]
+            and value.device == self._place
+            and value.layout is self._torch.strided
+            and value.is_contiguous()
+            and value.data_ptr() > value.storage_offset() * dtype.itemsize
+            and not value.is_neg()
+        )
+
+    def readable(self, name: str, value: Any, dtype: np.dtype, shape: Shape) -> Array:
+        is_usual = self._is_usual(value, dtype) and value.shape == shape
+        return value if is_usual else super().readable(name, value, dtype, shape)
+
     def convert(self, name: str, value: Any, dtype: np.dtype) -> Array:
+        if getattr(value, "dtype", None) is self._theirs[dtype] and value.device == self._place:
+            return value
         self.admit(name, value)
         if value.is_complex():
             raise TypeError(f"{name}: expected real numbers, found {value.dtype}")
-        return value if value.dtype is self._theirs[dtype] else value.to(self._theirs[dtype])
+        return value.to(self._theirs[dtype])
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         return self._torch.empty(*shape, dtype=self._theirs[dtype], device=self._place)
@@ -353,31 +370,53 @@ class TorchBackend(DeviceBackend):
         )
 
     def _contiguous(self, name: str, array: Array) -> Array:
-        return array.contiguous()
+        return array.contiguous().resolve_neg()
 
     def assign(self, out: Array, array: Array) -> None:
         super().assign(out, array.to(out.dtype))
 
-    def temporary(self, nbytes: int) -> Buffer:
-        owner = self._torch.empty(nbytes, dtype=self._torch.uint8, device=self._place)
-        return Buffer(self.device, self.address(owner), nbytes, owner)
+    temporary = DeviceBackend.empty_bytes
 
 
 class StagedBackend(NumpyBackend):
-    """NumPy arrays, which each call copies to the device and back. Buffers stay on the device."""
+    """One call's NumPy arrays, which it copies to the device and back. Buffers stay there."""
+
+    stream = DEFAULT_STREAM
 
     def __init__(self, device: Device) -> None:
         self.device, self._buffers = device, DeviceBackend(device, DEFAULT_STREAM)
-        self.address, self.temporary = self._buffers.address, self._buffers.temporary
+        self.temporary = self.empty_bytes = self._buffers.temporary  # type: ignore[method-assign]
+        self._copies: list[
+            tuple[np.ndarray | None, np.ndarray, Buffer]
+        ] = []  # the first if written
 
-    def access(self, device: Device) -> DeviceAccess:
-        return StagedAccess(device, _staged_backend(device))
+    def locate(self, arrays: Sequence[Array], reads: bool, writes: bool) -> list[int]:
+        if not isinstance(arrays[0], np.ndarray):
+            return self._buffers.locate(arrays, reads, writes)
+        for array in arrays:
+            dense = array if _has_no_gaps(array) else array.copy()
+            self._copies.append((array if writes else None, dense, self.temporary(dense.nbytes)))
+            if reads and dense.size:
+                self.device.upload(self._copies[-1][2].address, dense, self.stream)
+        return [buffer.address for _, _, buffer in self._copies[-len(arrays) :]]
 
-    def hand_back(self) -> None:
-        """A call has waited for its work before it returns, so no stream needs to."""
+    def strides(self, array: np.ndarray) -> Shape:
+        """Those of its copy."""
+        return array.strides if _has_no_gaps(array) else c_strides(array.shape, array.itemsize)
+
+    def finish(self) -> None:
+        """Copies the results back, and waits."""
+        results = [copy for copy in self._copies if copy[0] is not None and copy[0].size]
+        for _, dense, buffer in results:
+            self.device.download(dense, buffer.address, self.stream)
+        self.device.synchronize(self.stream)
+        for array, dense, _ in results:
+            if array is not None and dense is not array:
+                array[...] = dense
+        self._copies.clear()
 
     def check_bytes(self, name: str, value: Any, nbytes: int, writable: bool) -> Array:
-        return DeviceBackend(self.device, DEFAULT_STREAM).check_bytes(name, value, nbytes, writable)
+        return self._buffers.check_bytes(name, value, nbytes, writable)
 
     def check_apart(self, outputs: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
         def overlap(first: Array, second: Array) -> bool:
@@ -388,14 +427,16 @@ class StagedBackend(NumpyBackend):
 
         arrays.check_apart(outputs, inputs, overlap)
 
-    def empty_bytes(self, nbytes: int) -> Array:
-        return self.temporary(nbytes)
-
     def lasting(self, nbytes: int) -> Buffer:
         return Buffer.allocate(self.device, nbytes, None)
 
 
-_staged_backend = functools.cache(StagedBackend)
+Backend: TypeAlias = DeviceBackend | StagedBackend
+
+
+def _has_no_gaps(array: np.ndarray) -> bool:
+    """Whatever the order of its axes."""
+    return array.transpose(np.argsort(array.strides)[::-1]).flags.c_contiguous
 
 
 @functools.cache
@@ -403,12 +444,20 @@ def _torch_backend(place: Any) -> TorchBackend:
     return TorchBackend(driver.device_at(place.index), place)
 
 
-def backend_of(x: Any) -> DeviceBackend | StagedBackend:
+def backend_of(x: Any, device: Device | None = None) -> Backend:
+    """For a call on this `device`, or else on x's own or the current one."""
+    backend: Backend
     if getattr(x, "is_cuda", False) and isinstance(x, sys.modules["torch"].Tensor):
-        return _torch_backend(x.device)
-    interface = getattr(x, "__cuda_array_interface__", None)
-    if interface is None:
-        return _staged_backend(driver.current_device())
-    is_cupy = isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
-    stream = interface.get("stream") or DEFAULT_STREAM
-    return (CupyBackend if is_cupy else DeviceBackend)(driver.current_device(), stream, x)
+        backend = _torch_backend(x.device)
+    elif (interface := getattr(x, "__cuda_array_interface__", None)) is None:
+        return StagedBackend(device or driver.current_device())
+    else:
+        is_cupy = isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+        stream = interface.get("stream") or DEFAULT_STREAM
+        backend = (CupyBackend if is_cupy else DeviceBackend)(driver.current_device(), stream, x)
+    if device and device is not backend.device:
+        raise ValueError(
+            f"x: expected an array on cuda:{device.ordinal}, which was current when the "
+            f"primitive was created, found one on cuda:{backend.device.ordinal}"
+        )
+    return backend
