@@ -110,15 +110,11 @@ class Checks:
         results: the roles that an entry returns.
     """
 
-    def __init__(
-        self, conf: RnnConf, convention: Convention,
-        measure: Callable[[Sizes], tuple[int, int]] | None = None,
-    ) -> None:  # fmt: skip
-        """`measure` gives the bytes of a call's workspace and scratchpad."""
+    def __init__(self, conf: RnnConf, convention: Convention) -> None:
         self._conf, self._convention, self.results = conf, convention, results_of(conf)
         self.forms = {form: ports_of(conf, convention, form) for form in convention.forms}
         self._roles = {form: _roles(ports) for form, ports in self.forms.items()}
-        self._x, self._measure = self.forms[convention.forms[0]][0], measure
+        self._x = self.forms[convention.forms[0]][0]
 
     def sizes_of(self, given: Arguments) -> tuple[Form, Sizes]:
         name, conf = self._x.name, self._conf
@@ -136,7 +132,7 @@ class Checks:
                 f"{name}: expected at most steps={most[0]} and batch={most[1]}, "
                 f"found {sizes.steps} and {sizes.batch}"
             )
-        return form, Sizes(*sizes[:3], *self._measure(sizes)) if self._measure else sizes
+        return form, sizes
 
     def run(self, run: Run, given: Arguments, backend: ArrayBackend) -> tuple[Any, ...]:
         """Raises, or returns what `run` does for arguments that kernels can take. Inputs that they

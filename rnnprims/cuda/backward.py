@@ -104,9 +104,10 @@ def record_backward(grid: Grid) -> None:
         if conf.dic % grid.form.block or conf.sic % grid.form.block:
             recording.zero(rows, region.size + (conf.n_layer - 1) * layer_stride)
         for _, gradient in sides:
-            recording.zero(gradient, call.steps * call.batch * grid.form.itemsize)
-        if dx and call.packed and call.has_timetable:  # kernels pass over skipped rows
-            recording.zero(dx, call.rows * conf.slc * grid.form.data_bytes)
+            grid.zero_once(gradient, call.whole.steps * call.whole.batch * grid.form.itemsize)
+        # Kernels pass over the skipped rows of packed input, and over times beyond a group's steps.
+        if call.has_timetable if call.packed else call.batch < call.whole.batch:
+            grid.zero_once(dx, call.rows * conf.slc * grid.form.data_bytes)
         grid.exchange_states(words["dstate_out"], at_end=True, to_rings=True)
 
     above = grid.user_sequence(dy, conf.dlc)
@@ -142,6 +143,12 @@ def record_backward(grid: Grid) -> None:
                 grid.device, grid.layout, order, conf.plain_dtype, cells, stride
             )
             packed = grid.address("diff_weights")
-            reorder.record(recording, packed, words["dparameters"], splits, int(call.accumulates))
+            reorder.record(
+                recording,
+                packed,
+                words["dparameters"],
+                splits,
+                int(call.accumulates or call.is_later),
+            )
     if grid.array("dstate"):
         grid.exchange_states(words["dstate"], at_end=False, to_rings=False)

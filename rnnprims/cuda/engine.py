@@ -2,18 +2,21 @@
 
 import functools
 import os
-from typing import cast
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from rnnprims.conf.checks import Checks
 from rnnprims.conf.desc import RnnDesc, with_capacity
+from rnnprims.conf.extents import PAGE
 from rnnprims.conf.layout import round_up
 from rnnprims.conf.ports import Convention, Sizes
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda import self_check
 from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, describe, for_one_pass
-from rnnprims.cuda.executor import Executor
+from rnnprims.cuda.executor import Executor, Words
+from rnnprims.cuda.row_table import SortedRows
 from rnnprims.cuda.runtime import driver, memory
 from rnnprims.runtime import forks, options
 
@@ -36,6 +39,15 @@ def _new_executor(
     return Executor(self_check.checked(conf, device), device)
 
 
+class Group(NamedTuple):
+    """The rows of a call that run together."""
+
+    executor: Executor
+    steps: int
+    rows: SortedRows | None
+    workspace: int  # where its part starts
+
+
 class CudaExecutable:
     """Without a capacity, it compiles a class of size at the first call of that class."""
 
@@ -44,14 +56,31 @@ class CudaExecutable:
         if conf.target != self.device.target:
             raise ValueError(f"pd: expected one made for {self.device.target}, found {conf.target}")
         new = functools.partial(_new_executor, cast(CudaConf, conf), convention, self.device)
-        by_class = functools.lru_cache(256)(new)
-        own = new(conf.n_iter, conf.mb) if convention.has_capacity else None
+        self.checks, self._by_class = Checks(conf, convention), functools.lru_cache(256)(new)
+        self._own = new(conf.n_iter, conf.mb) if convention.has_capacity else None
 
-        def executor(sizes: Sizes) -> Executor:
-            return own or by_class(_size_class(sizes.steps), _size_class(sizes.batch))
+    def plan(self, sizes: Sizes, rows: SortedRows | None) -> tuple[Sizes, list[Group]]:
+        """The sizes with those of the buffers, and what `execute` takes. Both passes of a training
+        call get the same groups."""
+        conf, groups, workspace, scratchpad = self.conf, [], 0, 0
+        parts: Sequence[tuple[int, SortedRows | None]] = [(sizes.steps, rows)]
+        if rows and conf.is_training and not self._own:
+            row = conf.n_layer * conf.n_dir * conf.gates_ws_ld * conf.weights_layout.itemsize
+            parts = rows.groups(sizes.steps, row)
+        for steps, part in parts:
+            batch = len(part.order) if part else sizes.batch
+            executor = self._own or self._by_class(_size_class(steps), _size_class(batch))
+            groups.append(Group(executor, steps, part, start := workspace + -workspace % PAGE))
+            workspace = start + executor.workspace_bytes
+            scratchpad = max(scratchpad, executor.scratchpad_bytes)
+        return Sizes(*sizes[:3], workspace, scratchpad), groups
 
-        self.executor = executor
-        self.checks = Checks(conf, convention, lambda sizes: executor(sizes).buffer_bytes)
+    def execute(self, sizes: Sizes, groups: list[Group], words: Words, stream: int) -> None:
+        """For arguments that have been checked, within `with device`."""
+        accumulates = self.convention.accumulates
+        for index, (executor, steps, rows, start) in enumerate(groups):
+            own = words | {"workspace": [words["workspace"][0] + start]} if start else words
+            executor.execute(sizes, steps, rows, own, stream, accumulates, index > 0)
 
     @staticmethod
     def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:

@@ -11,7 +11,7 @@ from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.forward import record_forward
 from rnnprims.cuda.grid import Call, Grid, draws_masks
 from rnnprims.cuda.kernels.rowwise import Seed
-from rnnprims.cuda.row_table import RowTable
+from rnnprims.cuda.row_table import SortedRows
 from rnnprims.cuda.runtime import capture
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording
@@ -21,21 +21,22 @@ Words = dict[str, list[int]]
 
 
 def _record(conf: CudaConf, device: Device, counts: dict[str, int], *call: Any) -> Recording:
-    grid = Grid(conf, device, Call(*call), counts)
+    grid = Grid(conf, device, Call(Sizes(*call[0]), *call[1:]), counts)
     (record_forward if conf.is_fwd else record_backward)(grid)
     return grid.recording
 
 
 class Executor:
-    """Attributes:
-    buffer_bytes: of the workspace and of the scratchpad, which ends with any weights it packs.
-    """
+    """Its scratchpad ends with any weights that a call packs."""
 
     def __init__(self, conf: CudaConf, device: Device) -> None:
         self.conf, self._device, self._table = conf, device, conf.regions["row_index"].offset
         layout = conf.packed_by_call
         packed = layout.size - layout.start if layout else 0
-        self.buffer_bytes = conf.workspace_bytes, conf.scratchpad_bytes + packed
+        self.workspace_bytes, self.scratchpad_bytes = (
+            conf.workspace_bytes,
+            conf.scratchpad_bytes + packed,
+        )
         self._counter = capture.replay_counter(device) if draws_masks(conf) else None
         forms, counts = sequence_forms(conf.desc), {"seed": len(Seed())}
         for port in ports_of(conf, Convention(forms, conf.order, has_capacity=True), forms[0]):
@@ -45,7 +46,7 @@ class Executor:
         record = functools.partial(_record, conf, device, counts)
         self._recording = functools.lru_cache(256)(record)
         with device:  # which loads every kernel that any call can need
-            record(1, 1, 1, (*counts.keys() - {"gates"},))
+            record(Sizes(1, 1, 1), 1, 1, (*counts.keys() - {"gates"},))
 
     def seed_words(self, value: int, is_drawn: bool, stream: int) -> list[int]:
         """Those of the role "seed". One that was drawn on the host would be the same in each replay
@@ -55,14 +56,14 @@ class Executor:
         return [*Seed(value)]
 
     def execute(
-        self, sizes: Sizes, words: Words, table: RowTable | None, accumulates: bool, stream: int
-    ) -> None:
-        """For arguments that have been checked, within `with device`. The workspace starts on a
-        vector."""
-        scratchpad = words["scratchpad"]
+        self, sizes: Sizes, steps: int, rows: SortedRows | None, words: Words, stream: int,
+        accumulates: bool = False, is_later: bool = False,
+    ) -> None:  # fmt: skip
+        """Runs so many steps of these rows, or of all. The workspace starts on a vector."""
+        scratchpad, batch = words["scratchpad"], len(rows.order) if rows else sizes.batch
         scratchpad[0] += -scratchpad[0] % PAGE
-        call: tuple[object, ...] = *sizes[:3], tuple(words), accumulates
-        if table:
-            capture.send(self._device, scratchpad[0] + self._table, table.words, stream)
-            call += True, table.is_packed, table.has_timetable
+        call: tuple[Any, ...] = sizes[:3], steps, batch, tuple(words), accumulates, is_later
+        if rows:
+            capture.send(self._device, scratchpad[0] + self._table, rows.table(steps), stream)
+            call += True, rows.first_rows is not None, rows.timetable is not None
         self._recording(*call).replay([*chain(*words.values())], stream)

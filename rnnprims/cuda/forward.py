@@ -98,8 +98,8 @@ def _run_layers(grid: Grid, y: int, initial: list[int], final: list[int]) -> Non
         else:
             target = grid.user_sequence(y, conf.dlc)
             has_gaps = call.has_timetable or (grid.batch.table and not call.packed)
-            if y and (is_sum or has_gaps):
-                grid.recording.zero(y, call.rows * conf.dlc * grid.form.data_bytes)
+            if is_sum or has_gaps:
+                grid.zero_once(y, call.rows * conf.dlc * grid.form.data_bytes)
         for start in range(0, call.steps, conf.chunk_steps):
             stop = min(start + conf.chunk_steps, call.steps)
             for layer in range(first, top + 1):
@@ -110,7 +110,7 @@ def _run_layers(grid: Grid, y: int, initial: list[int], final: list[int]) -> Non
                 params = grid.params(layer, start, output)
                 pairs = zip(final, row_bytes, strict=True)
                 params = params._replace(
-                    final=tuple(address + cell * call.batch * row for address, row in pairs),
+                    final=tuple(address + cell * call.whole.batch * row for address, row in pairs),
                     state_bytes=row_bytes,
                 )
                 grid.recur(params, start, stop, layer)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from rnnprims.cells import dropout
 from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
 from rnnprims.conf.parameters import parameters_of
+from rnnprims.conf.ports import Sizes
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.kernels import quantize, rowwise
@@ -24,11 +25,12 @@ from rnnprims.cuda.runtime.recording import Recording, variables
 class Call(NamedTuple):
     """All that a recording depends on, beside its conf."""
 
-    steps: int
+    whole: Sizes  # of the caller's arrays
+    steps: int  # this and the next are of the group of rows that runs
     batch: int
-    packed_rows: int
     roles: tuple[str, ...]  # of the arrays that it has, in the order of their words
     accumulates: bool = False
+    is_later: bool = False  # an earlier group has zeroed the results, and begun the sums
     is_ragged: bool = False
     packed: bool = False
     has_timetable: bool = False
@@ -36,7 +38,7 @@ class Call(NamedTuple):
     @property
     def rows(self) -> int:
         """Of x."""
-        return self.packed_rows if self.packed else self.steps * self.batch
+        return self.whole.rows if self.packed else self.whole.steps * self.whole.batch
 
 
 def _drops_between_layers(conf: CudaConf) -> bool:
@@ -79,7 +81,9 @@ class Grid:
         self._base_addresses = {"scratchpad": scratchpad, "workspace": workspace}
         table = self.address("row_index") if call.is_ragged else 0
         timetables = (table + 8 * (2 * call.batch + call.steps * call.packed)) * call.has_timetable
-        self.batch = Batch(call.steps, call.batch, table, int(conf.is_reverse(0)), timetables)
+        self.batch = Batch(
+            call.steps, call.batch, table, int(conf.is_reverse(0)), timetables, call.whole.batch
+        )
         self.hidden_bytes = self.layout.parts[0].blocks * LINE
         self.input_slots = tuple(p.part.slots for p in self.layout.parts if p.part.kind == "input")
 
@@ -109,18 +113,20 @@ class Grid:
         if call.packed:
             return SequenceRef(address, 0, 0, row, self.batch.table + 16 * call.batch)
         if self.conf.desc.batch_first:
-            return SequenceRef(address, 0, row, call.steps * row, 0)
-        return SequenceRef(address, 0, call.batch * row, row, 0)
+            return SequenceRef(address, 0, row, call.whole.steps * row, 0)
+        return SequenceRef(address, 0, call.whole.batch * row, row, 0)
 
     def by_time_and_row(self, address: int) -> SequenceRef:
         """Describes a (T, N) array: a side input, or its gradient."""
-        return SequenceRef(address, 0, self.call.batch * self.form.itemsize, self.form.itemsize, 0)
+        return SequenceRef(
+            address, 0, self.call.whole.batch * self.form.itemsize, self.form.itemsize, 0
+        )
 
     def layer_output(self, name: str, layer: int) -> SequenceRef:
         """A layer's output, or its gradient."""
         region = self.conf.regions[name]
         start = self.address(name) + layer % region.shape[0] * region.stride(0)
-        return SequenceRef(start, 0, region.stride(1), region.stride(2), 0)
+        return SequenceRef(start, 0, region.stride(1), region.stride(2), 0, is_by_rank=1)
 
     def as_input(self, sequence: SequenceRef, layer: int) -> SequenceRef:
         column = self.conf.wiring(layer, 1).input_column
@@ -181,6 +187,10 @@ class Grid:
             if (cell, "bias") in found:
                 found[cell, TWIN] = words[sources(cell, "bias", conf.n_bias - 1)[-1].array]
         return PlainRef(conf.dic, tuple(found.get((c, name), 0) for name in names for c in cells))
+
+    def zero_once(self, address: int, nbytes: int) -> None:
+        """Zeroes a result of the caller's, if it has one."""
+        self.recording.zero(address, nbytes if address and not self.call.is_later else 0)
 
     def row_blocks(self, steps: int) -> int:
         return ceil_div(steps * self.call.batch, rowwise.ROWS_PER_BLOCK)

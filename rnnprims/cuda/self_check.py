@@ -29,7 +29,7 @@ from rnnprims.conf.ports import (
 from rnnprims.cuda.conf import CudaConf, KernelChoice, configure
 from rnnprims.cuda.executor import Executor
 from rnnprims.cuda.kernels.persistent import persistent_kernel
-from rnnprims.cuda.row_table import row_table
+from rnnprims.cuda.row_table import SortedRows
 from rnnprims.cuda.runtime.driver import Device, LaunchRefusedError
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
 from rnnprims.weights.narrow import pack_stored
@@ -179,7 +179,7 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str, data_dtype: str) -> l
         buffers["weights"] = Buffer.holding(device, pack_stored(layout, stored))
     for each in passes:
         executor, results = Executor(each, device), []
-        buffers["scratchpad"] = Buffer.allocate(device, executor.buffer_bytes[1], None)
+        buffers["scratchpad"] = Buffer.allocate(device, executor.scratchpad_bytes, None)
         words, copies = {role: [buffer.address] for role, buffer in buffers.items()}, []
         narrow = "", plain_dtype * each.kernels.cell.in_place, each.data_dtype
         for port in ports_of(each, Convention(forms, conf.order, narrow=narrow), forms[0]):
@@ -188,7 +188,9 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str, data_dtype: str) -> l
                 words.setdefault(port.role, []).append(copies[-1].address)
                 results += [(array, copies[-1].address)] * bool(port.usage & RESULT)
         with device:
-            executor.execute(sizes, words, row_table(order, lengths[order]), False, DEFAULT_STREAM)
+            executor.execute(
+                sizes, _STEPS, SortedRows(order, lengths[order]), words, DEFAULT_STREAM
+            )
             for result in results:
                 device.download(*result, DEFAULT_STREAM)
             device.synchronize(DEFAULT_STREAM)

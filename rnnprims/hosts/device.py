@@ -31,7 +31,7 @@ from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.engine import CudaExecutable
 from rnnprims.cuda.executor import Executor, Words
 from rnnprims.cuda.pack import packing
-from rnnprims.cuda.row_table import RowTable, row_table
+from rnnprims.cuda.row_table import SortedRows
 from rnnprims.cuda.runtime import stamps
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.engine import Entry
@@ -63,7 +63,7 @@ def _compiled_fill() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 13)(executors.load(fill_tables)[0])
 
 
-def _row_table(conf: RnnConf, given: Arguments, sizes: Sizes) -> RowTable | None:
+def _sorted_rows(conf: RnnConf, given: Arguments, sizes: Sizes) -> SortedRows | None:
     lengths, batch_sizes, resets, mask = given.lengths, given.batch_sizes, given.resets, given.mask
     steps, batch, is_timed = sizes.steps, sizes.batch, resets is not None or mask is not None
     if lengths is None and batch_sizes is None and not is_timed:
@@ -79,7 +79,7 @@ def _row_table(conf: RnnConf, given: Arguments, sizes: Sizes) -> RowTable | None
     if found < 0:
         raise RuntimeError("lengths: expected an array that does not change during the call")
     keys = rows[:, 0]
-    return row_table(keys & 0xFFFFFFFF, -(keys >> 32), first_rows, timetable) if found else None
+    return SortedRows(keys & 0xFFFFFFFF, -(keys >> 32), first_rows, timetable) if found else None
 
 
 def _words_of(backend: Backend, arrays: Sequence[Array], usage: int, reads: bool) -> list[int]:
@@ -90,7 +90,7 @@ def _words_of(backend: Backend, arrays: Sequence[Array], usage: int, reads: bool
 
 
 def _open_workspace(
-    executor: Executor, given: Arguments, workspace: Array, words: Words, stream: int
+    executor: Executor, given: Arguments, workspace: Array, nbytes: int, words: Words, stream: int
 ) -> None:
     """Moves its word to where the regions start. Forward also fills in the receipt and the seed."""
     receipt, (start,) = given.receipt, words["workspace"]
@@ -98,7 +98,7 @@ def _open_workspace(
     if executor.conf.is_fwd:
         receipt[OFFSET] = offset = -start % LINE
         if stamp:
-            stamps.note(workspace, start, executor.buffer_bytes[0], stamp)
+            stamps.note(workspace, start, nbytes, stamp)
         if "seed" in words:
             words["seed"] = [0, *words["seed"], 0]
         else:
@@ -117,8 +117,12 @@ def _run(
     sizes: Sizes,
 ) -> tuple[Any, ...]:  # fmt: skip
     """Allocates the results that are not given, and gives the executor the words of all arrays."""
-    device, accumulates = executable.device, executable.convention.accumulates
-    executor, table = executable.executor(sizes), _row_table(executable.conf, given, sizes)
+    sizes, groups = executable.plan(sizes, _sorted_rows(executable.conf, given, sizes))
+    device, accumulates, executor = (
+        executable.device,
+        executable.convention.accumulates,
+        groups[0].executor,
+    )
     words: Words = {}
     held: dict[str, Any] = {}
     if given.weights is not None and given.weights.device is not device:
@@ -142,6 +146,8 @@ def _run(
                 continue
             else:
                 arrays = [value] if is_bare else value
+                if usage & BUFFER and ports[0].axes[0] < 0:  # its size was not known before
+                    backend.check_bytes(ports[0].name, value, sizes.of(ports[0].axes)[0], False)
             reads = not usage & WRITTEN or usage & REQUIRED != 0 or accumulates
             held[role], words[role] = value, _words_of(backend, arrays, usage, reads)
         for index in executor.conf.read_by_vectors:
@@ -150,8 +156,8 @@ def _run(
                 (words["parameters"][index],) = backend.locate([copy], True, False)
         stream = backend.stream
         if given.receipt is not None:
-            _open_workspace(executor, given, held["workspace"], words, stream)
-        executor.execute(sizes, words, table, accumulates, stream)
+            _open_workspace(executor, given, held["workspace"], sizes.workspace, words, stream)
+        executable.execute(sizes, groups, words, stream)
         backend.finish()
     return tuple(map(held.get, executable.checks.results))
 

@@ -145,7 +145,7 @@ def store_final(
     when: Any = True,
 ) -> None:  # fmt: skip
     """Stores the next states among `values` as the caller's final ones."""
-    index = ptx.fresh(row.direction) * params.batch.size + ptx.fresh(row.number)
+    index = ptx.fresh(row.direction) * params.batch.whole_size + ptx.fresh(row.number)
     offset = ptx.fresh(unit) * cell.format.data_bytes
     for place, value in values.items():
         if place.buffer == "next_state":

@@ -1,8 +1,8 @@
 """Where the rows of a batch are, at each step.
 
 The recurrence counts *steps* from 0 in both directions, and takes rows by *rank*, longest first.
-So the rows that are alive at a step are always the first few. The arrays between layers, and the
-caller's, are indexed by *time* and by the row's own index. Each of these fits in 32 bits, but a
+So the rows that are alive at a step are always the first few. The caller's arrays are indexed by
+*time* and by the row's own *number*. Each of these fits in 32 bits, but a
 stride may not.
 
 With `resets` or `mask`, a row has a timetable of T + 1 words for each direction. The low half of
@@ -19,9 +19,10 @@ from rnnprims.cuda.codegen.jit import unrolled
 class Batch(NamedTuple):
     steps: int
     size: int
-    table: int  # a `RowTable`, or 0 if all rows are `steps` long
+    table: int  # `SortedRows.table`, or 0 if all rows are `steps` long
     first_is_reverse: int  # the second direction always runs in reverse
     timetables: int  # by direction and rank, or 0
+    whole_size: int  # of the caller's batch, of which this may be a group
 
 
 class RingRef(NamedTuple):
@@ -44,6 +45,7 @@ class SequenceRef(NamedTuple):
     row_stride: int
     first_rows: int  # packed data: the address of a table of each time's first row; otherwise 0
     is_by_step: int = 0  # and not by time, as between the layers of a stack
+    is_by_rank: int = 0  # and not by number, as between other layers
 
 
 class SourceRef(NamedTuple):
@@ -134,7 +136,8 @@ def at_time(sequence: SequenceRef, row: BatchRow, time: int, when: Any) -> int:
     time = ptx.low(time)
     first = ptx.load_word(sequence.first_rows + 8 * time, when & (sequence.first_rows != 0))
     start = sequence.address + ptx.low(row.direction) * sequence.direction_stride
-    return start + time * sequence.time_stride + ptx.low(first + row.number) * sequence.row_stride
+    index = first + ptx.select(sequence.is_by_rank != 0, row.rank, row.number)
+    return start + time * sequence.time_stride + ptx.low(index) * sequence.row_stride
 
 
 @unrolled

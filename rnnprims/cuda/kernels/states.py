@@ -61,7 +61,7 @@ def _row_copier(form: NumberFormat, n_states: int) -> Callable[..., None]:
             if index > 0:
                 ours = at_step(rings.c, cell, step, row.rank) + (index - 1) * rings.hidden_bytes
                 width = rings.hidden_size
-            theirs = states[index] + (cell * batch.size + row.number) * width * data_bytes
+            theirs = states[index] + (cell * batch.whole_size + row.number) * width * data_bytes
             exists = states[index] != 0 and not is_cut
             for unit in range(ptx.thread_index() % WARP, width, WARP):
                 in_ring, in_array = ours + unit * size, theirs + unit * data_bytes
