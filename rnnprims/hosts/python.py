@@ -252,7 +252,7 @@ def _builtin(
         "dtypes": tuple(port.dtype for port in ports),
         "refused": refused,
         "require": lambda index, nbytes: memory.require(ports[index].role, nbytes),
-        "empty": framework.new_like if framework else np.empty,
+        "empty": framework.new_like if framework else NUMPY.empty,
         "new_buffer": framework.new_buffer if framework else NUMPY.empty_bytes,
         "take_scratch": memory.take_scratch,
         "give_back": memory.spare_scratch.append,

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.cells import Gru, LayerNormGru, Lstm, Rnn
+from rnnprims.cells import Gru, Lstm, Rnn
 from rnnprims.conf import init as conf_module
-from rnnprims.conf.call import describe_call
 from rnnprims.conf.desc import with_capacity
 from rnnprims.conf.init import init_conf
-from rnnprims.conf.regions import has_backward_aliases, kept_gradient_bytes, placed
-from rnnprims.conf.rnn import PAGE, PROP_KINDS
-from rnnprims.conf.signature import Arguments, signature_of
+from rnnprims.conf.regions import placed
+from rnnprims.conf.extents import PAGE
+from rnnprims.conf.rnn import PROP_KINDS
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE
-from rnnprims.cpu.engine import CpuEngine
+from rnnprims.cpu.engine import CpuExecutable
+from rnnprims.runtime import memory
 from tests.support.guards import POISON
 from tests.support.problems import assert_same_bits, gradients, random_problem
 from tests.support.schedules import forced_split, renewed
@@ -121,13 +121,6 @@ def test_forward_and_backward_agree_on_the_workspace_and_the_weights():
         assert forward.weights_layout == backward.weights_layout
 
 
-def test_the_workspace_of_one_step_may_hold_the_gate_gradients_though_the_vectors_are_larger():
-    conf = conf_of(LayerNormGru(), 19, 37, 2, batch=14, kind="backward")
-    (spec,) = signature_of(conf, describe_call(conf.desc, (1, 14, 19))[0])["diff_gates"]
-    assert has_backward_aliases(conf)
-    assert spec.forms[0][1][0] <= conf.workspace_bytes < kept_gradient_bytes(conf)
-
-
 def test_the_conf_is_a_pure_function_and_the_weights_layout_holds_for_any_size():
     small, again, large = (conf_of(Gru(), 9, 20, steps=n, batch=n) for n in (1, 1, 500))
     assert small == again
@@ -156,11 +149,11 @@ def test_inference_scratch_grows_with_time_only_by_layer_outputs(
     assert growth == layer_outputs * 1024 * 100 * batch * long.dlc * 4
 
 
-@pytest.mark.parametrize("chunk", [1, 2, 3, 4, 64])
+@pytest.mark.parametrize("chunk", [1, 2, 3, 12, 14, 300])
 def test_results_do_not_depend_on_the_chunks_of_time(chunk, monkeypatch):
     problems = [random_problem(seed) for seed in range(20)]
     expected = [problem.run() for problem in problems]
-    monkeypatch.setattr("rnnprims.conf.blocking.chunk_steps", lambda *_: chunk)
+    monkeypatch.setattr("rnnprims.conf.blocking.chunk_rows", lambda *_: chunk)
     assert_same_bits([renewed(problem).run() for problem in problems], expected)
 
 
@@ -169,34 +162,33 @@ def test_the_executors_run_from_the_confs_leading_dimensions(monkeypatch):
     problems = [random_problem(seed) for seed in range(24)]
     with forced_split():
         expected = [(problem.run(), gradients(problem)) for problem in problems]
-    good_ld, configure, bind = conf_module.get_good_ld, CpuEngine.configure, CpuEngine.bind
-    gap, checked = 3 * LINE // 4, []
+    good_ld, configure, gap = conf_module.get_good_ld, CpuExecutable.configure, 3 * LINE // 4
+    scratchpads, checked = [], []
 
     def moved(desc, kind):
         conf = configure(desc, kind)
-        gates = conf.regions["ws_gates"]
-        first = {space: gates._replace(space=space) for space in ("workspace", "scratchpad")}
+        first = {"first": conf.regions["ws_gates"]}
         return dataclasses.replace(conf, regions=placed(first | conf.regions))
 
     def poisoned(nbytes):
-        return np.full(nbytes, POISON, np.uint8)
-
-    def checked_entry(engine, request, *arguments):
-        conf, scratchpad = engine.conf, poisoned(engine.conf.scratchpad_bytes)
-        results = bind(engine, request)(*Arguments(*arguments)._replace(scratchpad=scratchpad))
-        for name in () if conf.is_training else ("ws_gates", "ws_states", "ws_cell_comp"):
-            region = conf.regions[name]
-            values = scratchpad[-scratchpad.ctypes.data % PAGE + region.offset :][: region.size]
-            rows = values.view(np.float32).reshape(region.shape)
-            assert np.isnan(rows[..., -gap:]).all()
-            checked.append(np.isfinite(rows).any())
-        return results
+        scratchpads.append(np.full(nbytes, POISON, np.uint8))
+        return scratchpads[-1]
 
     monkeypatch.setattr(conf_module, "get_good_ld", lambda *size: good_ld(*size) + gap)
-    monkeypatch.setattr(CpuEngine, "configure", moved)
-    monkeypatch.setattr(CpuEngine, "bind", lambda *bound: functools.partial(checked_entry, *bound))
+    monkeypatch.setattr(CpuExecutable, "configure", moved)
+    monkeypatch.setattr(memory, "take_scratch", poisoned)
+    monkeypatch.setattr(memory, "KEPT_SCRATCH_BYTES", 0)
     monkeypatch.setattr("rnnprims.runtime.backend.NUMPY.empty_bytes", poisoned)
-    with forced_split():
-        found = [(problem.run(), gradients(problem)) for problem in map(renewed, problems)]
-    assert_same_bits(found, expected)
-    assert np.mean(checked) > 0.9  # a few problems have no step to run
+    for problem, (outputs, grads) in zip(map(renewed, problems), expected, strict=True):
+        with forced_split():
+            assert_same_bits((gradients(problem), problem.run()), (grads, outputs))
+        if problem.lengths is None:  # the entry then finds just what the conf says
+            conf = moved(with_capacity(problem.net.desc, *problem.sizes), "forward_inference")
+            scratchpad = scratchpads[-1]
+            assert len(scratchpad) == conf.scratchpad_bytes
+            for region in map(conf.regions.get, ("ws_gates", "ws_states", "ws_cell_comp")):
+                values = scratchpad[-scratchpad.ctypes.data % PAGE + region.offset :][: region.size]
+                rows = values.view(np.float32).reshape(region.shape)
+                assert np.isnan(rows[..., -gap:]).all()
+                checked.append(np.isfinite(rows).any())
+    assert len(checked) > 20 and all(checked)

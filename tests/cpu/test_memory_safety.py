@@ -14,21 +14,17 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.conf.call import checked_lengths, describe_call
+from rnnprims.conf.extents import PAGE
 from rnnprims.conf.regions import has_backward_aliases
-from rnnprims.conf.rnn import PAGE
 from rnnprims.conf.static import CONFIGS
 from rnnprims.conf.target import LINE
-from rnnprims.conf.timetable import with_timetable
-from rnnprims.cpu.threading.pool import POOL
-from rnnprims.engine import Request
-from rnnprims.network.model import Primitives
+from rnnprims.hosts import python as python_host
 from rnnprims.primitive.forward import new_receipt
-from rnnprims.primitive.results import ForwardCall
-from rnnprims.runtime import memory, parallelism
+from rnnprims.runtime import memory
 from rnnprims.runtime.records import Linked
 from tests.support import isolation
 from tests.support.guards import POISON, Guards
+from tests.support.one_pass import like_weights, row_major, run_one_pass
 from tests.support.pieces import with_flags
 from tests.support.problems import (
     CELLS,
@@ -127,18 +123,18 @@ class Case:
         x, state, weights = (
             placed(self.x),
             placed(self.state),
-            placed(self.weights, self.transposed or self.one_pass),
+            placed(self.weights, self.transposed),
         )
         if guards and self.one_pass:
-            return self._run_one_pass(weights, x, state, placed)
+            return self._run_one_pass(x, state, placed)
         packed, scratchpad = rp.reorder(weights, pd.weights_layout), buffer(pd.scratchpad_size)
         if guards:
             guards.seal(packed._buffer)
         result = rp.Primitive(pd)(
-            packed, x, state, placed(self.lengths), batch_sizes=self.batch_sizes,
+            packed, x, state, placed(self.lengths), batch_sizes=placed(self.batch_sizes),
             attention=placed(problem.attention), return_sequence=bool(self.return_sequence),
             seed=problem.seed if self.backward else None,
-            scratchpad=scratchpad, workspace=buffer(pd.workspace_size), **self.flags,
+            scratchpad=scratchpad, workspace=buffer(pd.workspace_size), **placed(self.flags),
         )  # fmt: skip
         if guards:
             check_gaps(scratchpad, 0, pd.conf, "scratchpad")
@@ -163,32 +159,24 @@ class Case:
             check_gaps(scratchpad, 0, pd.conf, "scratchpad")
         return (result.y, result.state), (grads.x, grads.state, grads.attention, grads.weights)
 
-    def _run_one_pass(self, weights, x, state, placed):
-        """As the PyTorch modules do: each pass packs for itself, and may spend the workspace."""
-        call, lengths = describe_call(self.desc, x.shape, self.lengths, self.batch_sizes)
-        call, lengths = with_timetable(
-            self.desc, call, lengths, self.flags.get("resets"), self.flags.get("mask")
+    def _run_one_pass(self, x, state, placed):
+        """As the PyTorch modules do: each pass packs for itself, has no more memory than the call's
+        own rows need, and may spend the workspace."""
+        desc, attention = self.desc, self.problem.attention
+        given = {"lengths": self.lengths, "batch_sizes": self.batch_sizes, **self.flags}
+        given = placed(given | {"parameters": row_major(self.weights)})
+        given |= {"x": x, "receipt": new_receipt(self.problem.seed)}
+        side = None if attention is None else (placed(attention),)
+        *outputs, workspace = run_one_pass(
+            desc, "forward_training", state=state, side_inputs=side, **given
         )
-        lengths, receipt = placed(checked_lengths(call, lengths)), new_receipt(self.problem.seed)
-        primitives = Primitives(self.desc, one_pass=True)
-        request = Request(call, parallelism.current)
-        forward, backward = (
-            primitives.get(kind, call) for kind in ("forward_training", "backward")
+        overwrites = has_backward_aliases(rp.PrimitiveDesc(desc).conf) and not self.passes_apart
+        dy, dstate = placed(self._cotangents(tuple(outputs)))
+        dx, dstate, dside, dparameters = run_one_pass(
+            desc, "backward", overwrites, workspace=workspace, dy=dy, dstate_out=dstate, **given
         )
-        packed = forward._engine.pack(forward.pd.weights_layout, weights, request.threads)
-        attention = placed(self.problem.attention)
-        *outputs, workspace = forward._entry(request)(
-            packed, x, None, state, None, lengths, attention, None, None, receipt
-        )
-        packed = backward._engine.pack(backward.pd.weights_layout, weights, request.threads)
-        overwrites = has_backward_aliases(backward.pd.conf) and not self.passes_apart
-        grads = backward._run(
-            request, ForwardCall(self.desc, call, lengths, receipt), packed, x, workspace,
-            *placed(self._cotangents(tuple(outputs))), True,
-            backward._new_weight_gradients(backward._engine.backend_of(x)),
-            workspace if overwrites else None,
-        )  # fmt: skip
-        return tuple(outputs), (grads.x, grads.state, grads.attention, grads.weights)
+        weights = like_weights(dparameters, self.weights)
+        return tuple(outputs), (dx, dstate, dside and dside[0], weights)
 
     def _cotangents(self, outputs):
         rng = np.random.default_rng(self.problem.seed)
@@ -197,7 +185,7 @@ class Case:
 
 def check_gaps(buffer, header, conf, name):
     """What lies between the regions of the memory map still holds the poison."""
-    base, end = header + -(buffer.ctypes.data + header) % PAGE, header
+    base, end = header + -buffer.ctypes.data % (LINE if header else PAGE), header
     for region in conf.regions.values():
         if region.space == name:
             assert (buffer[end : base + region.offset] == POISON).all(), region
@@ -211,16 +199,14 @@ def allocating_from(guards):
     keep = Linked._keep
 
     def guarded_keep(linked, value):
-        is_constant = linked._resolve and value is not POOL  # part of a plan or a packer
-        return keep(linked, guards.sealed_copy(value) if is_constant else value)
-
-    def guarded_timetable(*arguments):
-        call, table = with_timetable(*arguments)
-        return call, guards.sealed_copy(table)
+        is_plan = isinstance(value, Linked) and value.symbols
+        is_table = isinstance(value, np.ndarray) and value.ndim == 2  # of ports
+        if is_plan or is_table:
+            value = guards.sealed_copy(value.words if is_plan else value)
+        return keep(linked, value)
 
     with (
-        mock.patch("rnnprims.primitive.forward.with_timetable", guarded_timetable),
-        mock.patch("rnnprims.cpu.engine.NUMPY", guards),
+        mock.patch.object(python_host, "NUMPY", guards),
         mock.patch.object(memory, "aligned_empty", guards.empty_bytes),
         mock.patch.object(memory, "take_scratch", guards.empty_bytes),
         mock.patch.object(memory, "KEPT_SCRATCH_BYTES", 0),

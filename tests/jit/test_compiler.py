@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from rnnprims.cpu import jit
+from rnnprims.jit import executors
 from rnnprims.jit.intrinsics import address_of, call, local, word
 from rnnprims.runtime.records import Linked, Pointer, Record, Table, Trailing
 from tests.support import isolation
@@ -33,12 +33,12 @@ def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RNNPRIMS_CACHE_DIR", str(tmp_path))
 
 
-@jit.jit
+@executors.jit
 def digits(inner: Inner) -> int:
     return 10 * inner.first + inner.second
 
 
-@jit.jit
+@executors.jit
 def read_all(outer: Outer) -> int:
     copy = local(Inner, outer.table[1])
     copy.first += 1
@@ -48,7 +48,7 @@ def read_all(outer: Outer) -> int:
     return 10 * total + word(outer.numbers, 2)
 
 
-@jit.jit
+@executors.jit
 def may_raise(step: int) -> int:
     return len(range(0, 9, step))
 
@@ -58,7 +58,7 @@ def run_read_all():
     outer = Linked(
         Outer(before=1, nested=a, pointer=b, table=(a, c), numbers=np.arange(5, 8), rest=(a, d))
     )
-    print(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(*jit.load(read_all))(outer.address))
+    print(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(*executors.load(read_all))(outer.address))
 
 
 @pytest.mark.parametrize(
@@ -76,4 +76,4 @@ def test_python_and_compiled_code_agree_on_records_whatever_numbas_settings(sett
 
 def test_an_executor_that_would_need_numba_at_run_time_is_refused():
     with pytest.raises(RuntimeError, match="may raise"):
-        jit.load(may_raise)
+        executors.load(may_raise)

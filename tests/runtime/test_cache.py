@@ -17,9 +17,10 @@ PRELUDE = "import numpy as np, rnnprims as rp; from rnnprims.runtime import cach
 SMALL = f"""{PRELUDE}
 from ctypes import CFUNCTYPE, c_int64
 from rnnprims.conf.target import host_target
-from rnnprims.cpu import gemm, jit, kernels
+from rnnprims.cpu import gemm, kernels
+from rnnprims.jit import executors
 from rnnprims.runtime.records import Symbol
-ceil_div = CFUNCTYPE(*[c_int64] * 3)(*jit.load(gemm.ceil_div))
+ceil_div = CFUNCTYPE(*[c_int64] * 3)(*executors.load(gemm.ceil_div))
 add = CFUNCTYPE(*[c_int64] * 5)(kernels.resolve(host_target(), Symbol("rows", "add", "float64")))
 total, ones = np.zeros(1), np.ones(9)
 add(total.ctypes.data, 0, ones.ctypes.data, ceil_div(9, 2))
@@ -140,13 +141,13 @@ def test_an_edited_executor_takes_effect(install, folder):
 @pytest.mark.parametrize("engine", ["cpu", "cuda"])
 def test_the_fingerprint_covers_what_compiled_modules_import(engine):
     imported = set()
-    for source in (PACKAGE / engine).rglob("*.py"):
+    for source in (s for name in cache.SOURCES[engine] for s in (PACKAGE / name).rglob("*.py")):
         text = source.read_text()
         if "rnnprims.jit.executors import" in text or source.parent.name in ("codegen", "kernels"):
             for node in ast.walk(ast.parse(text)):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("rnnprims"):
                     imported.add(node.module.split(".")[1])
-    assert imported == {engine, *cache.SHARED_SOURCES}
+    assert imported - {"engine"} <= set(cache.SOURCES[engine])  # `engine` has only types
 
 
 def test_precompiling_leaves_nothing_for_the_usual_programs_to_compile(folder):

@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.conf.call import describe_call
-from rnnprims.engine import Request
-from rnnprims.network.model import Primitives
-from rnnprims.runtime import parallelism
+from rnnprims.conf import blocking
 from tests.support.guards import Guards
+from tests.support.one_pass import row_major, run_one_pass
 from tests.support.problems import CELLS, assert_same_bits, tree_map
 from tests.support.schedules import GEOMETRIES, geometry
 
@@ -23,14 +21,6 @@ SIZES = [
 ]  # the last: columns a page apart
 
 
-def run_one_pass(net, weights, x, state):
-    call, _ = describe_call(net.desc, x.shape)
-    forward = Primitives(net.desc, one_pass=True).get("forward_inference", call)
-    layout, threads = forward.pd.weights_layout, parallelism.current
-    packed = forward._engine.pack(layout, weights, threads)
-    return layout, forward._entry(Request(call, threads))(packed, x, None, state, None)
-
-
 @pytest.mark.parametrize("name", GEOMETRIES)
 @pytest.mark.parametrize("cell", [CELLS[0], CELLS[3], CELLS[6], CELLS[7]], ids=repr)
 def test_it_has_the_bits_of_packed_weights_and_reads_nothing_beyond_them(cell, name):
@@ -38,16 +28,19 @@ def test_it_has_the_bits_of_packed_weights_and_reads_nothing_beyond_them(cell, n
     guards = Guards(rng)
     for batch, (width, hidden) in enumerate(SIZES, start=1):
         net = rp.Network(cell, width, hidden, 2, direction="bi_sum", seed=0)
-        weights = tree_map(lambda a: guards.sealed_copy(a, transposed=True), net.weights)
+        weights = tree_map(guards.sealed_copy, row_major(net.weights))
         x = rng.standard_normal((1, batch, width), np.float32)
         state = net(x)[1]
         with geometry(name):
-            layout, found = run_one_pass(net, weights, x, state)
-        assert layout.cells[0].layer.in_place
+            found = run_one_pass(net.desc, x=x, state=state, parameters=weights)
+            assert blocking.reads_in_place(len(rp.PrimitiveDesc(net.desc).conf.target.tiles), 1, batch)
         assert_same_bits(found, net(x, state))
 
 
-def test_a_long_call_packs():
-    net = rp.GRU(20, 20)
-    layout, _ = run_one_pass(net, net.weights, np.ones((9, 1, 20), np.float32), None)
-    assert not layout.cells[0].layer.in_place
+@pytest.mark.parametrize(("steps", "packs"), [(8, False), (9, True)])
+def test_only_a_long_call_packs(steps, packs):
+    net = rp.GRU(64, 64, seed=0)
+    room = np.zeros(net.packed_size, np.uint8)
+    x = np.ones((steps, 1, 64), np.float32)
+    assert_same_bits(run_one_pass(net.desc, x=x, weights=room, parameters=row_major(net.weights)), net(x))
+    assert room[len(room) // 2 :].any() == packs
