@@ -1,21 +1,21 @@
 """Chooses what the driver does with its arguments, and reports a failure."""
 
-import contextlib
+import math
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from rnnprims import __version__
-from rnnprims.cli import flags
-from rnnprims.cli.arguments import SUBJECT, Argument, Word, read_arguments, refuse_others
-from rnnprims.cli.cases import plan_cases
+import numpy as np
+
+import rnnprims as rp
+from rnnprims.cli import options
+from rnnprims.cli.options import SUBJECT, Argument, refuse_others
 from rnnprims.cli.precompile import precompile
-from rnnprims.cli.problem import BUILT_IN_PROBLEM
-from rnnprims.cli.scope import SOURCES, with_options
-from rnnprims.cli.series import run_alone, run_series
-from rnnprims.runtime import cache, extras, parallelism
+from rnnprims.cli.problems import list_cases, run_cases
+from rnnprims.cli.trial import measure_speed
+from rnnprims.runtime import arrays, cache, extras
 
 
 def _run(arguments: list[Argument]) -> None:
@@ -23,77 +23,102 @@ def _run(arguments: list[Argument]) -> None:
     subjects = [argument.text for argument in arguments if argument.key == SUBJECT]
     models = [text for text in subjects if text.lower().endswith(".onnx") or os.path.isfile(text)]
     if "help" in keys:
-        print(flags.help_text(), end="")
+        options.show_help()
     elif "version" in keys:
-        print(f"rnnprims {__version__}")
+        print(f"rnnprims {rp.__version__}")
     elif "precompile" in keys:
         if subjects:
             raise ValueError(f"--precompile: expected no problem or file, found {subjects[0]}")
-        refuse_others(arguments, flags.ACTIONS, "with --precompile")
+        refuse_others(arguments, options.ACTIONS, "with --precompile")
         precompile()
     elif models:
         if len(subjects) > 1:
             raise ValueError(f"{models[0]}: expected an ONNX file alone, found {subjects}")
         _run_onnx(Path(models[0]), arguments)
     else:
-        _run_problems(arguments)
-
-
-def _run_problems(arguments: list[Argument]) -> None:
-    allowed = (*flags.TIMING, *flags.PROBLEM, *flags.IDLE, *flags.SERIES)
-    refuse_others(arguments, allowed, "with a problem; it is for an ONNX file")
-    keys = {argument.key for argument in arguments}
-    if keys.isdisjoint(SOURCES):
-        arguments = [*arguments, Argument(SUBJECT, BUILT_IN_PROBLEM)]
-    cases = plan_cases(arguments)
-    with _announcing_compilation():
-        if len(cases) > 1 or "batch" in keys:
-            run_series(cases)
-        else:
-            run_alone(cases[0])
+        refuse_others(arguments, options.FOR_PROBLEMS, "with a problem; it is for an ONNX file")
+        if keys.isdisjoint(options.SOURCES):
+            arguments.append(Argument(SUBJECT, options.BUILT_IN_PROBLEM, (), ""))
+        run_cases(list_cases(arguments))
 
 
 def _run_onnx(model: Path, arguments: list[Argument]) -> None:
     try:
-        from rnnprims.cli import onnx_file
+        from rnnprims.onnx import recurrent_nodes
     except ImportError as error:
         raise ImportError(extras.missing(str(model), "onnx", error)) from error
 
-    for_model = (*flags.TIMING, flags.INPUT)
-    for_node = (*for_model, *flags.NODE)
-    refuse_others(arguments, for_node, "with an ONNX file; it is for a problem")
-    ((_, held),) = with_options(arguments)
-    chosen = {flag.key: flag.default for flag in for_node}
-    for key, name, values, _ in held.values():
-        if len(values) > 1:
-            raise ValueError(f"{name}: expected one value with an ONNX file, found {len(values)}")
-        (chosen[key],) = values
-    if chosen["threads"]:
-        parallelism.set_num_threads(chosen["threads"])
-    source, seconds = chosen["input"], chosen["seconds"]
-    with _announcing_compilation():
-        if source is None or source.suffix.lower() == ".npz":
-            refuse_others(arguments, for_model, "with a whole ONNX model")
-            onnx_file.survey(model, source, seconds)
-        else:
-            if chosen["output"]:
-                given = [argument.values[0] for argument in arguments if argument.key == "input"]
-                onnx_file.check_target(chosen["output"], model, given)
-            onnx_file.run_node(model, chosen["node"], source, chosen["output"], seconds)
+    flags = options.TIMING | options.ONNX
+    refuse_others(arguments, flags, "with an ONNX file; it is for a problem")
+    ((_, held),) = options.with_options(arguments)
+    if "threads" in held and (count := len(held["threads"].values)) > 1:
+        raise ValueError(f"--threads: expected one value with an ONNX file, found {count}")
+    threads, seconds, source, node, target = (
+        held[key].values[0] if key in held else flags[key].default
+        for key in ("threads", "seconds", "input", "node", "output")
+    )
+    rp.set_num_threads(threads or rp.get_num_threads())
+    nodes = recurrent_nodes(model)
+    if source is None or source.suffix.lower() == ".npz":
+        refuse_others(arguments, [*options.TIMING, "input"], "with a whole ONNX model")
+        _survey(model, nodes, source, seconds)
+        return
+    if target:
+        _check_target(target, model, [each.values[0] for each in arguments if each.key == "input"])
+    # Exporters also use numbers as names. A number is a position wherever it can be one.
+    node = int(node) if node in map(str, range(len(nodes))) else node
+    _run_node(rp.from_onnx(model, node), source, target, seconds)
 
 
-@contextlib.contextmanager
-def _announcing_compilation() -> Iterator[None]:
-    def announce(_kernel: str) -> None:
-        if cache.compilations() == before + 1:
-            _say("compiling kernels; later runs will load them from the cache")
-
-    before = cache.compilations()
-    cache.listeners.append(announce)
+def _survey(model: Path, nodes: Sequence[object], source: Path | None, seconds: float) -> None:
+    """Lists the nodes, and times the model. With no `source` of inputs, the list is enough."""
+    if not nodes:
+        raise ValueError(f"{model}: expected an RNN, LSTM or GRU node, found none")
+    for position, node in enumerate(nodes):
+        print(f"{position}: {node}", flush=True)
     try:
-        yield
-    finally:
-        cache.listeners.remove(announce)
+        from rnnprims.cli.onnx_model import compare
+
+        compare(model, source, seconds)
+    except BrokenPipeError:
+        raise
+    except (ImportError, OSError, ValueError) as error:
+        if source is not None:
+            raise
+        warnings.warn(f"the model was not timed: {error}", stacklevel=1)
+
+
+def _check_target(target: Path, model: Path, sources: Sequence[Path]) -> None:
+    """It must be no input, by any name or link. A model's external data lies beside the model or,
+    in a download cache, beside what that links to."""
+    from rnnprims.onnx.model import ModelFile
+
+    file, inputs = ModelFile(model), dict.fromkeys(sources, "--input") | {model: "the model"}
+    sparse = [t for each in file.graph.sparse_initializer for t in (each.values, each.indices)]
+    for entry in (entry for t in (*file.tensors(), *sparse) for entry in t.external_data):
+        for folder in {model.parent, model.resolve().parent} if entry.key == "location" else ():
+            inputs[folder / entry.value] = "the model's external data"
+    for path, what in inputs.items():
+        if os.path.exists(target) and os.path.exists(path) and target.samefile(path):
+            raise ValueError(f"--output: expected a file of its own, found {what}, {path}")
+
+
+def _run_node(network: rp.Network, source: Path, target: Path | None, seconds: float) -> None:
+    with source.open("rb") as file:
+        try:
+            x = np.lib.format.read_array(file, allow_pickle=False)
+        except Exception as error:  # a damaged header can raise whatever Python's parser does
+            raise ValueError(f"{source}: expected an array in .npy format: {error}") from error
+    x = arrays.convert(str(source), x, np.dtype(network.desc.dtype))
+    print(f"network  {network}", flush=True)
+    with options.at(str(source)):
+        y, _ = network(x)
+    print(f"output   {y.dtype} {y.shape}, from {x.shape}")
+    if target is not None:
+        with target.open("wb") as saved:  # given a path, NumPy would add a suffix
+            np.save(saved, y)
+        print(f"saved    {target}")
+    print(measure_speed(lambda: network(x), network.desc, math.prod(x.shape[:-1]), seconds).line)
 
 
 def _say(message: object) -> None:
@@ -104,10 +129,17 @@ def _say(message: object) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for a wrong result, and 2 if there is no result."""
+
+    def announce(_kernel: str) -> None:
+        if cache.compilations() == before + 1:
+            _say("compiling kernels; later runs will load them from the cache")
+
+    before, words = cache.compilations(), sys.argv[1:] if arguments is None else arguments
+    cache.listeners.append(announce)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            _run(read_arguments(map(Word, sys.argv[1:] if arguments is None else arguments)))
+            _run(options.read_arguments((word, "") for word in words))
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has left. Without this, Python's own flush at exit would complain as well.
@@ -118,4 +150,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ArithmeticError, ImportError, MemoryError, OSError, TypeError, ValueError) as error:
         _say(f"error: {str(error) or type(error).__name__}")
         return 1 if type(error) is ArithmeticError else 2
+    finally:
+        cache.listeners.remove(announce)
     return 0

@@ -4,11 +4,13 @@ import re
 
 import pytest
 
-from rnnprims.cli.arguments import Word, read_arguments
+from rnnprims.cli.options import read_arguments
 
 
 def read(line):
-    return [(each.key, *each.values) for each in read_arguments(map(Word, line.split()))]
+    return [
+        (each.key, *each.values) for each in read_arguments((word, "") for word in line.split())
+    ]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +37,7 @@ def test_values_have_our_spellings_and_benchdnns(line, expected):
         ("--cell", "--cell: expected a value"),
         ("--cell --peephole", "--cell: expected a value"),
         ("--reset=false", "--reset: expected no value"),
-        ("--alg=sum", "--alg: expected one of rnn, lstm"),
+        ("--alg=sum", "--alg: expected one of lstm, rnn"),
         ("--dtype=int8,", "int8, int16; found ''"),
         ("--with-peephole=yes", "--with-peephole: expected one of true, false; found 'yes'"),
         ("--cfg=bf61", "--cfg: expected a value such as f32"),

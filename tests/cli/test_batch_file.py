@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rnnprims.cli.batch_file import read_lines
+from rnnprims.cli.options import read_lines
 
 TEXT = """\
 # Größen, "small" and "large \\
@@ -39,7 +39,7 @@ def test_marks_line_ends_and_comments_change_nothing(files, mark, line_end, text
         ("sic4\n--tags=any sic4", "shapes:2: --tags: expected no such option"),
         ("sic4\n--precompile", "shapes:2: --precompile: expected no such option in a batch file"),
         ("sic4 --cell gru\nsic5", "shapes:1: --cell: expected it before the problem"),
-        ("sic4\n--batch=a\0b", "shapes:2: embedded null"),
+        ("sic4\n--batch=a\0b", "shapes:2: --batch: embedded null"),
         ('sic4\nsic4n"open name', "shapes:2: expected a closing quote"),
         ("sic4\n--batch=absent", "shapes:2: --batch: cannot read absent"),
         ("sic4\n--batch=shapes", "shapes:2: --batch: shapes includes itself"),

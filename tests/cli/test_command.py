@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.cli import command, flags, series
-from rnnprims.cli.trial import Outcome
+from rnnprims.cli import command, options, problems
+from rnnprims.cli.trial import Deviation, Speed
 from rnnprims.runtime import cache
 
 SMALL = ("l2t5mb3sic20slc7", "--seconds", 0)
@@ -69,6 +69,9 @@ def test_options_reach_the_primitive(driver, arguments, plan):
         ("t2000000000mb2000000000sic4", "bytes, but this process can have"),
         ("mb1sic5000000", "bytes, but this process can have"),
         ("sic4 sic5dhc6", "error: sic5dhc6: problem: expected dhc"),
+        ("sic4dhc9", "--projection"),
+        ("sic4dic9", "expected dic to be sic, 4, found 9"),
+        ("sic4dlc5", "expected dlc to be sic"),
         ("sic4 --cell elman", "--cell"),
         ("sic4 --cell gru --peephole", "--peephole: expected --cell lstm"),
         ("sic4 --cell rnn --with-projection", "--with-projection: expected --cell lstm"),
@@ -87,8 +90,8 @@ def test_the_help_and_the_manual_name_every_flag(driver):
     status, output, _ = driver("-h")
     manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text("utf-8")
     assert status == 0
-    assert set(flags.BY_NAME) - set(re.findall(r"-[\w-]+", output)) == {"--cfg"}
-    assert set(flags.BY_NAME) - set(re.findall(r"-[\w-]+", manual)) == {"-h"}
+    assert set(options.KEYS) <= set(re.findall(r"-[\w-]+", output))
+    assert set(options.KEYS) - set(re.findall(r"-[\w-]+", manual)) == {"-h"}
     assert driver("--version") == (0, f"rnnprims {rp.__version__}\n", [])
 
 
@@ -98,9 +101,9 @@ def test_it_says_once_that_it_is_compiling_and_only_if_it_is(capsys, monkeypatch
     def trial(*_):
         for name in missing:
             assert cache.fetch("cpu", name, "", bytes) == b""
-        return Outcome(None, [])
+        return Speed(1, 1, ""), [Deviation("outputs", 0, 1)]
 
-    monkeypatch.setattr(series, "run_trial", trial)
+    monkeypatch.setattr(problems, "run_trial", trial)
     for missing, lines in ((["no-such-kernel", "nor-this"], 1), ([], 0)):  # noqa: B007
         assert command.main(["sic4"]) == 0
         assert capsys.readouterr().err.count("compiling") == lines

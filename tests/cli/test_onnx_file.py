@@ -10,7 +10,6 @@ import onnx
 import pytest
 from onnx import helper
 
-import rnnprims.cli
 from tests.support import onnx_models
 
 
@@ -108,8 +107,7 @@ def test_a_damaged_array_never_gives_a_traceback(driver, tmp_path):
 
 
 def test_without_the_onnx_package_it_names_the_extra(refusal, monkeypatch):
-    monkeypatch.delattr(rnnprims.cli, "onnx_file", raising=False)
-    monkeypatch.setitem(sys.modules, "rnnprims.cli.onnx_file", None)
+    monkeypatch.setitem(sys.modules, "rnnprims.onnx", None)
     assert 'needs the onnx extra: pip install ".[onnx]"' in refusal("two.onnx")
 
 

@@ -5,25 +5,27 @@ import re
 
 import pytest
 
-from rnnprims.cli.problem import Problem, parse_problem
+from rnnprims.cli.problems import parse_problem
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("sic8", Problem(1, 1, 2, 8, 8, 8)),
-        ("l2t50mb16sic256", Problem(2, 50, 16, 256, 256, 256)),
-        ("mb3_slc5__sic7_t4_l6_dhc7dic7", Problem(6, 4, 3, 5, 7, 7)),
-        ('t30sic512n"GNMT:encoder_l3"', Problem(1, 30, 2, 512, 512, 512, "GNMT:encoder_l3")),
+        ("sic8", (1, 1, 2, 8, 8, 8, "")),
+        ("l2t50mb16sic256", (2, 50, 16, 256, 256, 256, "")),
+        ("mb3_slc5__sic7_t4_l6_dhc7dic7", (6, 4, 3, 5, 7, 7, "")),
+        ('t30sic512n"GNMT:encoder_l3"', (1, 30, 2, 512, 512, 512, "GNMT:encoder_l3")),
     ],
 )
 def test_keys_come_in_any_order_and_have_benchdnns_defaults(text, expected):
-    assert parse_problem(text) == expected
+    sizes, name = parse_problem(text)
+    assert (*(sizes[key] for key in ("l", "t", "mb", "slc", "dhc", "sic")), name) == expected
 
 
 @pytest.mark.parametrize("text", ["sic4dhc9dic4", "sic4dhc9"])
-def test_a_projection_narrows_the_state(text):
-    assert parse_problem(text, projection=True) == Problem(1, 1, 2, 4, 9, 4)
+def test_a_projection_narrows_the_state(driver, text):
+    output = driver(text, "--projection", "--seconds=0")[1]
+    assert "Lstm(proj_size=4)" in output and "sic4slc4dhc9" in output
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,6 @@ def test_a_projection_narrows_the_state(text):
         ("l2t3", "expected sic"),
         ("sic", "found 'sic'"),
         ("sic4xlc4", "found 'xlc4'"),
-        ("sic4dlc5", "expected dlc to be sic"),
         ("sic4t-1", "found 't-1'"),
         ("sic4t1.5", "found '.5'"),
         ("sic4t\N{ARABIC-INDIC DIGIT THREE}", "and then a number"),
@@ -41,8 +42,6 @@ def test_a_projection_narrows_the_state(text):
         ("sic0", "sic: expected 1 to"),
         ("sic4mb2147483648", "mb: expected 1 to"),
         pytest.param("sic" + "9" * 10_000, "and then a number", id="long"),
-        ("sic4dhc9", "--projection"),
-        ("sic4dic9", "expected dic to be sic, 4, found 9"),
     ],
 )
 def test_a_bad_problem_is_refused_with_its_cause(text, message):
@@ -80,7 +79,7 @@ def test_a_mutated_problem_is_refused_in_one_line_or_means_what_it_says():
     for _ in range(20_000):
         text = mutated(rng.choice(["l2t50mb16sic256", "sic8_slc3_dhc8_t9_nx", "mb1sic5dic5"]), rng)
         try:
-            problem = parse_problem(text)
+            read, _ = parse_problem(text)
         except ValueError as error:
             assert re.fullmatch("problem: .*expected .*, found .*", str(error)), text
             continue
@@ -88,9 +87,6 @@ def test_a_mutated_problem_is_refused_in_one_line_or_means_what_it_says():
         _, *pieces = re.split("([a-z]+)", text.partition("n")[0])
         written = dict(zip(pieces[::2], (int(n.rstrip("_")) for n in pieces[1::2]), strict=True))
         assert len(written) == len(pieces) // 2, text
-        read = dict(zip(("l", "t", "mb", "slc", "dhc", "sic"), problem, strict=False))
-        assert (
-            written.items() <= (read | dict.fromkeys(("dic", "dlc"), problem.state_size)).items()
-        ), text
+        assert written.items() <= read.items(), text
         assert min(read.values()) >= 1, text
     assert 1000 < accepted < 19_000

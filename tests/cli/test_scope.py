@@ -2,8 +2,7 @@
 
 import pytest
 
-from rnnprims.cli.arguments import Word, read_arguments
-from rnnprims.cli.scope import with_options
+from rnnprims.cli.options import read_arguments, with_options
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -12,7 +11,7 @@ def scopes(line):
     """Such as "a; b mb=2", if a has no options and b has one."""
     return "; ".join(
         " ".join([subject.text, *(f"{key}={held[key].values[0]}" for key in sorted(held))])
-        for subject, held in with_options(read_arguments(map(Word, line.split())))
+        for subject, held in with_options(read_arguments((word, "") for word in line.split()))
     )
 
 

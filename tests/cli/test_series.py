@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import rnnprims as rp
-from rnnprims.cli.arguments import Word, read_arguments
-from rnnprims.cli.cases import plan, plan_cases
+from rnnprims.cli.options import read_arguments
+from rnnprims.cli.problems import list_cases, plan
 from rnnprims.primitive.forward import Forward
 
 
@@ -78,7 +78,7 @@ def test_a_failure_sets_the_status_and_keeps_the_table(
 def test_the_batch_file_of_the_manual_means_what_it_says(files):
     manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text("utf-8")
     files({"shapes": re.search(r"### Batch files.*?```text\n(.*?)```", manual, re.S)[1]})
-    cases = plan_cases(read_arguments([Word("--batch=shapes")]))
+    cases = list_cases(read_arguments([("--batch=shapes", "")]))
     assert [(case.name, plan(case).desc.layer_dtype(0)) for case in cases[:4]] == [
         (name, dtype) for name in ("encoder", "small encoder") for dtype in ("float32", "int8")
     ]
