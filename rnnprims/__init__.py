@@ -39,8 +39,8 @@ from rnnprims import _pickles, cells
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.rnn import RnnConf, get_good_ld
 from rnnprims.conf.static import Quantization
-from rnnprims.interop.importers import from_onnx, from_torch
-from rnnprims.interop.keras import from_keras
+from rnnprims.importers import from_onnx, from_torch
+from rnnprims.keras import from_keras
 from rnnprims.network.layers import Network
 from rnnprims.network.loading import load
 from rnnprims.network.standard import GRU, LSTM, RNN

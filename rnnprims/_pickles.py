@@ -28,8 +28,8 @@ _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "desc": ("conf.desc", {}),
     "expr": ("cells.expr", {}),
     "flat": ("weights.flat", {}),
-    "importers": ("interop.importers", {}),
-    "keras": ("interop.keras", {}),
+    "interop.importers": ("importers", {}),
+    "interop.keras": ("keras.importer", {}),
     "layers": (
         "network.standard",
         {"Network": "network.layers:Network", "load": "network.loading:load"},

@@ -13,7 +13,8 @@ PACKAGE = Path(rnnprims.__file__).parent
 LAYERS = [
     ["__main__", "cli"],
     ["__init__", "_pickles"],
-    ["torch", "onnx", "interop"],
+    ["importers"],
+    ["torch", "onnx", "keras"],
     ["network"],
     ["primitive"],
     ["cpu", "cuda"],

@@ -159,3 +159,14 @@ def test_every_public_class_and_function_unpickles_as_itself():
     found = stored("public_names")
     assert len(found) > 45
     assert found == {name: pkgutil.resolve_name(name) for name in found}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{folder}importers\nfrom_{x}" for folder in ("", "interop.") for x in ("torch", "onnx")),
+        *(f"{folder}keras\nfrom_keras" for folder in ("", "interop.")),
+    ],
+)
+def test_a_pickled_importer_opens(name):
+    assert pickle.loads(f"crnnprims.{name}\n.".encode()) is getattr(rp, name.split()[1])

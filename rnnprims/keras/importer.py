@@ -1,4 +1,4 @@
-"""A network from a Keras layer, or from its config and weights. Keras itself is never imported."""
+"""A network from a Keras layer, or from its config and weights."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from rnnprims.cells import Activation, Gru, Lstm, Rnn
 from rnnprims.cells.standard import StandardCell
-from rnnprims.interop.keras_model import choose_layer
+from rnnprims.keras.model import choose_layer
 from rnnprims.network.layers import Network
 from rnnprims.network.output import ALL_STEPS
 from rnnprims.runtime import arrays, options
