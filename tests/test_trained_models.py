@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 import rnnprims.onnx
 from rnnprims import reference
-from rnnprims.onnx.custom_op import library
+from rnnprims.hosts.onnx_runtime import library
 from tests.support import examples, onnx_models, silero
 from tests.support.gold import assert_close
 

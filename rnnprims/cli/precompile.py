@@ -44,6 +44,6 @@ def _precompile_onnx_operator() -> None:
         with forks.uninterrupted():
             import onnxruntime
 
-            from rnnprims.onnx.custom_op import library, registration
+            from rnnprims.hosts.onnx_runtime import library, registration
         if library.is_supported():
             registration.register(onnxruntime.SessionOptions())

@@ -52,6 +52,13 @@ class Tensor(Record):
     axes: Trailing[Axis]
 
 
+def tensor_record(array: np.ndarray) -> Tensor:
+    """It does not keep the array alive."""
+    axes = tuple(Axis(size=n, stride=s) for n, s in zip(array.shape, array.strides, strict=True))
+    code = dtype_code(array.dtype)
+    return Tensor(data=array.ctypes.data, dtype=code, writable=1, rank=array.ndim, axes=axes)
+
+
 class ExecArgs(Record):
     """`Arguments`, role by role. What is absent is null."""
 

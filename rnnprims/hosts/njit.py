@@ -14,7 +14,7 @@ from rnnprims.conf.desc import with_capacity
 from rnnprims.conf.init import init_conf
 from rnnprims.conf.ports import POSITION, Convention, Form, Size
 from rnnprims.conf.rnn import RnnConf
-from rnnprims.cpu.arguments import Axis, ExecArgs, Tensor, dtype_code
+from rnnprims.cpu.arguments import ExecArgs, Tensor, tensor_record
 from rnnprims.cpu.engine import CpuExecutable
 from rnnprims.cpu.entry import Binding, Call, admit, execute, open_call
 from rnnprims.cpu.threading.pool import POOL, Pool
@@ -76,12 +76,6 @@ def _take_turn(own: _StepCall) -> None:
         call(own.wait)
 
 
-def _tensor(array: np.ndarray) -> Tensor:
-    axes = tuple(Axis(size=n, stride=s) for n, s in zip(array.shape, array.strides, strict=True))
-    code = dtype_code(array.dtype)
-    return Tensor(data=array.ctypes.data, dtype=code, writable=1, rank=array.ndim, axes=axes)
-
-
 class NativeStep:
     """One step of a stream, as compiled code sees it. It keeps its arrays alive."""
 
@@ -94,10 +88,10 @@ class NativeStep:
         form = Form((Size.N,), (conf.n_layer, Size.N), ())
         binding: Any = CpuExecutable(conf, Convention((form,), has_capacity=True)).binding
         scratchpad, dtype = np.empty(conf.scratchpad_bytes, np.uint8), states[0].dtype
-        frame, state = _tensor(np.empty((0, 0), dtype)), tuple(map(_tensor, states))
+        frame, state = tensor_record(np.empty((0, 0), dtype)), tuple(map(tensor_record, states))
         args = blank(
-            ExecArgs, weights=_tensor(weights), x=frame, y=frame, state=state, state_out=state,
-            scratchpad=_tensor(scratchpad),
+            ExecArgs, weights=tensor_record(weights), x=frame, y=frame, state=state, state_out=state,
+            scratchpad=tensor_record(scratchpad),
         )  # fmt: skip
         layers = [layer for array in states for layer in array]
         step = _StepCall(

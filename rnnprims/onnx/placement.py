@@ -9,7 +9,7 @@ import numpy as np
 from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc
 from rnnprims.network.layers import Network
 from rnnprims.onnx import importer, rewriting
-from rnnprims.onnx.custom_op.kernel import NodeKernel
+from rnnprims.hosts.onnx_runtime.kernel import NodeKernel
 from rnnprims.onnx.folding import Folder
 from rnnprims.onnx.graph import GraphValue, Node, Origin, ancestors, walk
 from rnnprims.onnx.model import BAD_DATA, ModelFile, blaming
@@ -53,7 +53,8 @@ def place_nodes(
             placements.append(NodePlacement(described, None, str(error)))
             continue
         placements.append(NodePlacement(described, network.desc))
-        kernels.append(kernel := NodeKernel(str(described), network, has_y, threads, api))
+        packed = network._model.passes.inference.conf, network._model.packed
+        kernels.append(kernel := NodeKernel(str(described), *packed, has_y, threads, api))
         x = typed.get(node.position, node).inputs[0]
         x_type = x.declared if x else None
         replacements.append(

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.onnx.custom_op import compute, schema
+from rnnprims.hosts.onnx_runtime import compute, schema
 from rnnprims.onnx.graph import Node, subgraphs
 from rnnprims.onnx.recurrent import Operator
 

@@ -11,7 +11,7 @@ import onnxruntime
 from onnx import numpy_helper
 
 from rnnprims.conf.desc import NARROW_DTYPES
-from rnnprims.onnx.custom_op import registration
+from rnnprims.hosts.onnx_runtime import registration
 from rnnprims.onnx.model import Budget, ModelFile, Source
 from rnnprims.onnx.placement import NodePlacement, place_nodes
 from rnnprims.runtime import options, parallelism, system

@@ -13,14 +13,14 @@ SURELY_FITS = 64 << 20  # bytes
 
 # Scratchpads that calls have finished with, which are mapped already and likely to be cached.
 spare_scratch: deque[np.ndarray] = deque(maxlen=system.usable_cores())
-_usable_bytes = functools.cache(forks.uninterrupted()(system.usable_memory))
+usable_bytes = functools.cache(forks.uninterrupted()(system.usable_memory))
 
 
 def require(name: str, nbytes: int) -> None:
     """Refuses at once what the system would grant and then kill the process for touching."""
-    if nbytes > SURELY_FITS and nbytes > _usable_bytes():
+    if nbytes > SURELY_FITS and nbytes > usable_bytes():
         raise MemoryError(
-            f"{name}: needs {nbytes:,} bytes, but this process can have {_usable_bytes():,}"
+            f"{name}: needs {nbytes:,} bytes, but this process can have {usable_bytes():,}"
         )
 
 

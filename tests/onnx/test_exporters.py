@@ -15,7 +15,7 @@ from torch import nn
 
 import rnnprims as rp
 from rnnprims.onnx import InferenceSession, recurrent_nodes
-from rnnprims.onnx.custom_op.library import is_supported
+from rnnprims.hosts.onnx_runtime.library import is_supported
 from rnnprims.torch import swap_modules
 from tests.support.onnx_models import needs_session, run_in_onnx_runtime, session_options
 

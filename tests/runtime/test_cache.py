@@ -143,7 +143,7 @@ def test_the_fingerprint_covers_what_compiled_modules_import(engine):
     imported = set()
     for source in (s for name in cache.SOURCES[engine] for s in (PACKAGE / name).rglob("*.py")):
         text = source.read_text()
-        if "rnnprims.jit.executors import" in text or source.parent.name in ("codegen", "kernels"):
+        if "\n@jit\n" in text or source.parent.name in ("codegen", "kernels"):
             for node in ast.walk(ast.parse(text)):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("rnnprims"):
                     imported.add(node.module.split(".")[1])

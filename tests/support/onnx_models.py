@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
-from rnnprims.onnx.custom_op.library import is_supported
+from rnnprims.hosts.onnx_runtime.library import is_supported
 
 needs_session = pytest.mark.skipif(
     not is_supported(), reason="InferenceSession refuses this system"

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from rnnprims.onnx.custom_op import elf, pe
+from rnnprims.hosts.onnx_runtime import elf, pe
 from rnnprims.runtime import system
 
 _SYMBOL = "RegisterCustomOps"

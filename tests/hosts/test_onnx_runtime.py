@@ -12,13 +12,10 @@ from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import rnnprims as rp
-from rnnprims.cpu.threading import schedule
-from rnnprims.cpu.threading.autotune import Split
-from rnnprims.cpu.threading.pool import POOL, Pool
+from rnnprims.cpu.threading.pool import POOL
 from rnnprims.onnx import InferenceSession
-from rnnprims.onnx.custom_op import compute, kernel
+from rnnprims.hosts.onnx_runtime import compute, kernel
 from rnnprims.runtime import parallelism, system
-from rnnprims.runtime.records import layout_of
 from tests.support import isolation
 from tests.support.onnx_models import (
     in_our_terms,
@@ -30,6 +27,7 @@ from tests.support.onnx_models import (
     split,
 )
 from tests.support.problems import assert_same_bits
+from tests.support.schedules import forced_split, repeat_until_workers_help
 
 pytestmark = needs_session
 
@@ -46,29 +44,13 @@ def random_x(steps, batch):
     return np.random.default_rng(steps).standard_normal((steps, batch, 8), np.float32)
 
 
-@pytest.fixture
-def bound(monkeypatch):
-    """The shapes for which the operator has called Python."""
-    shapes, describe = [], kernel.describe_call
-
-    def noted(desc, shape):
-        shapes.append(shape[:2])
-        return describe(desc, shape)
-
-    monkeypatch.setattr(kernel, "describe_call", noted)
-    return shapes
-
-
-def test_python_is_called_once_for_each_shape_until_the_table_is_full(bound):
+def test_python_is_not_called_for_any_shape(monkeypatch):
     model, _ = lstm()
     session, net = InferenceSession(model, session_options()), rp.from_onnx(model)
-    shapes = [(steps, batch) for steps in range(1, 66) for batch in range(1, 5)]
-    kept = shapes[: compute.KEPT_SHAPES]
-    bound.clear()
-    for shape in kept + kept + shapes + shapes[:1]:
+    monkeypatch.setattr(kernel, "_KERNELS", None)  # through which any callback goes
+    for shape in [(steps, batch) for steps in range(1, 66) for batch in range(1, 5)]:
         x = random_x(*shape)
         assert_same_bits(in_our_terms(session.run(None, {"X": x})), net(x))
-    assert bound == shapes + shapes[:1]
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -88,7 +70,7 @@ def test_several_threads_may_run_one_session_on_shapes_of_their_own(threads):
 def test_the_default_is_a_thread_for_each_physical_core(monkeypatch, cores, asked, used):
     monkeypatch.setattr(system, "physical_cores", lambda: cores)
     monkeypatch.setattr(parallelism, "get_num_threads", lambda: 4)
-    assert InferenceSession(lstm()[0], session_options(asked))._kernels[0]._threads.limit == used
+    assert InferenceSession(lstm()[0], session_options(asked))._kernels[0].threads == used
 
 
 @isolation.isolated
@@ -97,18 +79,15 @@ def test_a_split_runs_on_onnx_runtimes_threads_however_few(directions, groups, t
     rp.set_num_threads(1)
     (model, _), x = lstm(hidden=64), random_x(30, 5)
     expected = rp.from_onnx(model)(x)
-    ways = {"directions": directions, "groups": groups, "team_size": team, "pipeline_steps": 0}
-    schedule.candidates = lambda *_: [Split(**ways, threads=4, worth_waking=1, cycles=1)]
-    rp.set_num_threads(4)
     system.physical_cores = lambda: 4  # ONNX Runtime's default may well be fewer
-    for threads in (4, 0):
-        session = InferenceSession(model, session_options(threads))
+    for threads in (0, 4):
+        with forced_split(directions, groups, team):
+            session = InferenceSession(model, session_options(threads))
         before = POOL.copy()
         for _ in range(20):
             assert_same_bits(in_our_terms(session.run(None, {"X": x})), expected)
         assert (before == POOL).all()
-        (slot,) = session._kernels[0]._slots.values()
-        assert slot.pool[layout_of(Pool)[0]["workers"].offset :].any()  # the barriers' counters
+    repeat_until_workers_help(lambda: session.run(None, {"X": x}))
 
 
 @pytest.mark.parametrize(
@@ -130,7 +109,7 @@ def test_a_split_runs_on_onnx_runtimes_threads_however_few(directions, groups, t
 def test_bad_input_is_named_and_the_session_goes_on(name, value, message):
     model, fed = lstm(compute.INPUTS)
     session = InferenceSession(model, session_options())
-    for _ in range(2):  # before the shape of X is bound, and after
+    for _ in range(2):  # before a good run, and after
         with pytest.raises(InvalidArgument, match=f"LSTM 'rnn': {name}: {message}"):
             session.run(None, fed | {name: np.asarray(value, fed[name].dtype)})
         assert np.isfinite(session.run(None, fed)[0]).all()
@@ -150,7 +129,7 @@ def test_a_batch_too_large_for_memory_raises():
         session.run(None, {"X": np.empty((0, 2**30, 8), np.float32)})
 
 
-def test_an_interrupt_while_a_shape_is_bound_reaches_the_caller(monkeypatch):
+def test_an_interrupt_while_an_error_is_explained_reaches_the_caller(monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
@@ -158,9 +137,9 @@ def test_an_interrupt_while_a_shape_is_bound_reaches_the_caller(monkeypatch):
     session = InferenceSession(model, session_options())
     gc.collect()  # or a finalizer may run first, and Python ignores what is raised in one
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(kernel, "describe_call", interrupted)
+        patch.setattr(kernel, "find_form", interrupted)
         try:
-            session.run(None, fed)
+            session.run(None, {"X": np.ones((3, 2, 9), np.float32)})
         except Fail:
             time.sleep(0)  # Python raises it after its next call
     assert np.isfinite(session.run(None, fed)[0]).all()
@@ -180,7 +159,7 @@ def test_the_weights_are_freed_with_the_last_reference_to_the_session():
     model, fed = lstm()
     session = InferenceSession(model)
     session.run(None, fed)
-    (weights,) = (weakref.ref(k._model._packed[False]._buffer) for k in session._kernels)
+    (weights,) = (weakref.ref(k._weights) for k in session._kernels)
     binding = session.io_binding()  # which holds the native session
     del session
     assert weights() is not None

@@ -5,10 +5,10 @@ A callback takes a kernel's handle and two more integers. It returns an address,
 the exception and returns garbage.
 """
 
-from rnnprims.cpu import cpython
+from rnnprims.hosts import cpython
 from rnnprims.jit.intrinsics import c_function, call, local, set_word, word
 from rnnprims.jit.executors import jit
-from rnnprims.onnx.custom_op.c_api import CREATE_STATUS, FAIL
+from rnnprims.hosts.onnx_runtime.c_api import CREATE_STATUS, FAIL
 from rnnprims.runtime.records import Constants, Record
 
 malloc, free = c_function("malloc"), c_function("free")
@@ -26,8 +26,6 @@ class Callbacks(Record):
     api: int
     interrupted: Constants  # a message
     attach: int
-    add_slot: int
-    bind: int
     explain: int
 
 
@@ -38,11 +36,11 @@ class _ThreeObjects(Record):
 
 
 @jit
-def ask_python(python: Callbacks, function: int, handle: int, context: int, slot: int) -> int:
+def ask_python(python: Callbacks, function: int, handle: int, context: int, size: int) -> int:
     state, arguments, result = _enter_python(), local(_ThreeObjects), 0
     set_word(arguments, 0, _new_integer(handle))
     set_word(arguments, 1, _new_integer(context))
-    set_word(arguments, 2, _new_integer(slot))
+    set_word(arguments, 2, _new_integer(size))
     if word(arguments, 0) and word(arguments, 1) and word(arguments, 2):
         result = cpython.call_object(function, arguments, 3, 0)
     if result:

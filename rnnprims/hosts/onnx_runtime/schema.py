@@ -1,23 +1,23 @@
 """What ONNX Runtime asks of the operator as it loads a model: its signature, and its kernels."""
 
-from onnx import TensorProto
+from collections.abc import Callable
 
 from rnnprims.jit.intrinsics import call, set_word, word
 from rnnprims.jit.executors import jit
-from rnnprims.onnx.custom_op.c_api import (
+from rnnprims.hosts.onnx_runtime.c_api import (
     KERNEL_INFO_GET_ATTRIBUTE_INT64,
     OPTIONAL,
     REQUIRED,
     OrtCustomOp,
 )
-from rnnprims.onnx.custom_op.callbacks import Callbacks, ask_python, release_object
-from rnnprims.onnx.custom_op.compute import INPUTS, LENGTHS, KernelRecord, X, compute
+from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, ask_python, release_object
+from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS, KernelRecord, X, compute
 from rnnprims.runtime.records import Constants, Pointer, Record
 
 DOMAIN = "rnnprims"
 OP_TYPES = {"float32": "Recurrent", "float64": "DoubleRecurrent"}
 HANDLE = "kernel"  # the one attribute of a node
-_N_INPUTS, _N_OUTPUTS, _INT32 = len(INPUTS), 3, int(TensorProto.INT32)
+_N_INPUTS, _N_OUTPUTS, _INT32 = len(INPUTS), 3, 6  # ONNX's number for it
 
 
 class RecurrentOp(Record):
@@ -84,7 +84,7 @@ def _destroy_kernel(kernel: KernelRecord) -> None:
 
 
 # By their fields in `OrtCustomOp`. An executor leaves out last parameters that it does not use.
-FUNCTIONS = {
+FUNCTIONS: dict[str, Callable[..., object]] = {
     "kernel_compute_v2": compute,
     "create_kernel_v2": _create_kernel,
     "kernel_destroy": _destroy_kernel,

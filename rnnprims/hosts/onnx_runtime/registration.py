@@ -3,19 +3,17 @@
 import ctypes
 import functools
 import weakref
-from typing import Any
 
 import numpy as np
 import onnxruntime
 from onnx import helper
 
-from rnnprims.cpu import jit
-from rnnprims.onnx.custom_op import c_api, library, schema
-from rnnprims.onnx.custom_op.kernel import c_string, callbacks
-from rnnprims.runtime import cache, forks
+from rnnprims.jit import executors
+from rnnprims.hosts.onnx_runtime import c_api, library, schema
+from rnnprims.hosts.onnx_runtime.kernel import c_string, callbacks
+from rnnprims.runtime import forks
 from rnnprims.runtime.records import Linked
 
-_SOURCES = cache.fingerprint("onnx.custom_op")
 _RegisterCustomOps = ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)
 
 # ONNX Runtime refuses options that have a domain twice.
@@ -57,8 +55,7 @@ def _addresses_behind(options: onnxruntime.SessionOptions) -> tuple[int, int]:
 @functools.cache
 def _domain(api: int) -> int:
     """An `OrtCustomOpDomain` with the operator in each dtype. It lasts as long as the process."""
-    executors: Any = schema.FUNCTIONS.values()
-    functions = dict(zip(schema.FUNCTIONS, jit.load(*executors, sources=_SOURCES), strict=True))
+    functions = dict(zip(schema.FUNCTIONS, executors.load(*schema.FUNCTIONS.values()), strict=True))
     (domain,) = c_api.invoke(api, c_api.CREATE_CUSTOM_OP_DOMAIN, schema.DOMAIN.encode(), results=1)
     for dtype, name in schema.OP_TYPES.items():
         op = schema.RecurrentOp(

@@ -1,0 +1,183 @@
+"""One run of a node: ONNX Runtime's tensors and threads, described to the entry.
+
+The inputs are X, sequence_lens, initial_h and initial_c. The outputs are Y, Y_h and Y_c. They are
+as in ONNX's operators, except that the states are always (directions, N, H), and that a time-major
+Y of two directions is (T, N, 2, H). Python is called only to explain a run that fails.
+"""
+
+from rnnprims.conf.ports import POSITION
+from rnnprims.cpu.arguments import INT32_CODE, MAX_RANK, Tensor, shape_like
+from rnnprims.cpu.entry import Binding, Call, admit, execute, open_call
+from rnnprims.cpu.threading.pool import Pool, Worker
+from rnnprims.hosts.onnx_runtime.c_api import (
+    GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE,
+    GET_TENSOR_MUTABLE_DATA,
+    KERNEL_CONTEXT_GET_INPUT,
+    KERNEL_CONTEXT_GET_OUTPUT,
+    KERNEL_CONTEXT_PARALLEL_FOR,
+)
+from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, ask_python, free, malloc
+from rnnprims.jit import intrinsics
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import address_of, at, half_word, local, set_word, size_of, table_at, word
+from rnnprims.runtime.memory import CACHE_LINE
+from rnnprims.runtime.records import Function, Pointer, Record
+
+INPUTS = ("X", "sequence_lens", "initial_h", "initial_c")
+X, LENGTHS, STATES = range(3)
+_Y, _STATE_OUT = POSITION("y"), POSITION("state_out")
+
+
+class KernelRecord(Record):
+    python: Pointer[Callbacks]
+    handle: int
+    owner: int  # the Python object that keeps all of this alive
+    binding: Pointer[Binding]
+    weights: Tensor
+    threads: int
+    most_bytes: int  # of a scratchpad
+    has_y: int
+
+
+class _Words(Record):
+    """Room for a shape, or for what a function of the C API gives."""
+
+    alignment = 8 * MAX_RANK
+
+    first: int
+
+
+class _NodeRun(Record):
+    kernel: Pointer[KernelRecord]
+    context: int
+    status: int  # of the first failure
+    call: Call
+    weights: Tensor
+    x: Tensor
+    lengths: Tensor
+    y: Tensor
+    scratchpad: Tensor
+    h: Tensor  # this and the next are a table, and so are the two after them
+    c: Tensor
+    h_out: Tensor
+    c_out: Tensor
+
+
+@jit
+def compute(kernel: KernelRecord, context: int) -> int:
+    """`KernelComputeV2`: returns an `OrtStatus *`."""
+    run = local(_NodeRun)
+    run.kernel, run.context, run.status, call = kernel, context, 0, run.call
+    open_call(call, kernel.binding)
+    intrinsics.copy_bytes(run.weights, kernel.weights, size_of(Tensor))
+    call.args.weights, call.args.x, call.sizes.scratchpad = run.weights, run.x, 0
+    _read_input(run, X, run.x, kernel.binding.ports[0].dtype)
+    if _read_input(run, LENGTHS, run.lengths, INT32_CODE):
+        call.args.lengths = run.lengths
+    is_done = not (run.status or admit(call, 0)) and call.sizes.scratchpad <= kernel.most_bytes
+    if not (is_done and _provide(run) and _execute(run)) and not run.status:
+        python = kernel.python
+        run.status = -ask_python(python, python.explain, kernel.handle, context, call.sizes.scratchpad)
+    return run.status
+
+
+@jit
+def _read_input(run: _NodeRun, index: int, tensor: Tensor, dtype: int) -> bool:
+    """Whether the node has this input. ONNX Runtime has checked its type."""
+    api, value, shape = run.kernel.python.api, local(_Words), local(_Words)
+    tensor.dtype = tensor.rank = value.first = 0
+    get_input, place = word(api, KERNEL_CONTEXT_GET_INPUT), address_of(shape)
+    run.status = run.status or intrinsics.call(get_input, run.context, index, value)
+    if run.status or not value.first:
+        return False
+    get_shape = word(api, GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE)
+    run.status = intrinsics.call(get_shape, value.first, place, place + 8, place + 16)
+    if not run.status and word(shape, 2) <= MAX_RANK:
+        tensor.data, tensor.dtype, tensor.rank = _data_of(run, value.first), dtype, word(shape, 2)
+        stride = dtype & 0xFF
+        for axis in range(tensor.rank - 1, -1, -1):
+            tensor.axes[axis].size, tensor.axes[axis].stride = word(word(shape, 1), axis), stride
+            stride *= tensor.axes[axis].size
+    return True
+
+
+@jit
+def _data_of(run: _NodeRun, value: int) -> int:
+    get_data, data = word(run.kernel.python.api, GET_TENSOR_MUTABLE_DATA), local(_Words)
+    run.status = run.status or intrinsics.call(get_data, value, data)
+    return 0 if run.status else data.first
+
+
+@jit
+def _new_output(run: _NodeRun, index: int, tensor: Tensor) -> None:
+    """For a tensor that has its shape. Y gets an axis for the directions."""
+    sizes, value, plan = local(_Words), local(_Words), run.call.plan
+    for axis in range(3):
+        set_word(sizes, axis, tensor.axes[axis].size)
+    if index == 0:
+        axis = 2 if plan.batch_first or plan.n_directions == 2 else 1
+        set_word(sizes, 2, word(sizes, 1))
+        set_word(sizes, axis, plan.n_directions)
+        set_word(sizes, 3, plan.state_size)
+    get_output, rank = word(run.kernel.python.api, KERNEL_CONTEXT_GET_OUTPUT), 3 + (index == 0)
+    run.status = run.status or intrinsics.call(get_output, run.context, index, sizes, rank, value)
+    tensor.data = _data_of(run, value.first)
+
+
+@jit
+def _provide(run: _NodeRun) -> bool:
+    """The outputs and the initial states. False if one of those is refused."""
+    call, args = run.call, run.call.args
+    args.state, args.state_out = table_at(Tensor, address_of(run.h)), table_at(Tensor, address_of(run.h_out))
+    for index in range(call.binding.n_ports):
+        port = call.ports[index]
+        if port.role == _Y and run.kernel.has_y:
+            shape_like(run.y, port, call.sizes)
+            _new_output(run, 0, run.y)
+            args.y = run.y
+        elif port.role == _STATE_OUT:
+            initial, final = args.state[port.index], args.state_out[port.index]
+            size = shape_like(final, port, call.sizes)
+            _new_output(run, 1 + port.index, final)
+            if not (_read_input(run, STATES + port.index, initial, port.dtype) or run.status):
+                intrinsics.zero_bytes(final.data, size)
+                intrinsics.copy_bytes(initial, final, size_of(Tensor))
+    return not (run.status or admit(call, 0))
+
+
+@jit
+def _execute(run: _NodeRun) -> bool:
+    """A run's pool only holds the counters of ONNX Runtime's threads, before its scratchpad."""
+    call, threads = run.call, run.kernel.threads
+    size = size_of(Pool) + threads * size_of(Worker) if threads > 1 else 0
+    memory = malloc(CACHE_LINE + size + call.sizes.scratchpad)
+    if not memory:
+        return False
+    call.threads, call.borrows, call.pool = threads, 0, at(Pool, memory + -memory % CACHE_LINE)
+    call.args.scratchpad, run.scratchpad.data = run.scratchpad, address_of(call.pool) + size
+    if size:
+        intrinsics.zero_bytes(call.pool, size)
+        call.pool.host.parallel_for, call.pool.host.context = address_of(_parallel_for), address_of(run)
+    refusal = execute(call)
+    free(memory)
+    if not refusal and call.order.rows < call.sizes.batch * max(call.sizes.steps, 1):
+        _zero_empty_rows(call)
+    return not refusal
+
+
+@jit
+def _parallel_for(run: _NodeRun, function: Function, pool: int, count: int) -> None:
+    parallel_for = word(run.kernel.python.api, KERNEL_CONTEXT_PARALLEL_FOR)
+    run.status = run.status or intrinsics.call(parallel_for, run.context, function, count, 0, pool)
+
+
+@jit
+def _zero_empty_rows(call: Call) -> None:
+    """As in ONNX Runtime, an empty row ends in zeros and not in its initial state."""
+    for row in range(call.sizes.batch):
+        if not call.sizes.steps or not half_word(call.args.lengths.data, row):
+            for index in range(call.plan.n_states):
+                state = call.args.state_out[index]
+                directions, size = state.axes[0], state.axes[1].stride
+                for direction in range(directions.size):
+                    intrinsics.zero_bytes(state.data + direction * directions.stride + row * size, size)

@@ -1,0 +1,94 @@
+"""The Python side of one node: it owns the executable and the weights, and explains bad input."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import secrets
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rnnprims.conf.checks import checked_lengths, find_form
+from rnnprims.conf.ports import Convention, sequence_forms
+from rnnprims.conf.rnn import RnnConf
+from rnnprims.cpu.arguments import tensor_record
+from rnnprims.cpu.engine import CpuExecutable
+from rnnprims.hosts.onnx_runtime import c_api
+from rnnprims.hosts.onnx_runtime.callbacks import Callbacks
+from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS, STATES, KernelRecord, X
+from rnnprims.runtime import memory
+from rnnprims.runtime.records import Linked
+
+# A model names its kernels by random handles, and so cannot pass off an address as one.
+_KERNELS: weakref.WeakValueDictionary[int, NodeKernel] = weakref.WeakValueDictionary()
+
+
+class NodeKernel:
+    """Runs a conf on packed weights, for the nodes that have its `handle`. Making one compiles."""
+
+    def __init__(
+        self, label: str, conf: RnnConf, weights: np.ndarray, has_y: bool, threads: int, api: int
+    ) -> None:
+        self.label, self.handle, self.threads = label, secrets.randbits(62), threads
+        self._conf, self._weights, self._api = conf, weights, api
+        self._forms = sequence_forms(conf.desc)[:1]
+        binding: Any = CpuExecutable(conf, Convention(self._forms)).binding
+        record = KernelRecord(
+            python=callbacks(api), handle=self.handle, owner=id(self), binding=binding,
+            weights=tensor_record(weights), threads=threads, most_bytes=memory.usable_bytes(),
+            has_y=has_y,
+        )  # fmt: skip
+        self._record = Linked(record)
+        _KERNELS[self.handle] = self
+
+    def attach(self, *_: int) -> int:
+        """ONNX Runtime now holds a reference, until it destroys its kernel."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        return self._record.address
+
+    def explain(self, context: int, nbytes: int) -> int:
+        """Raises for a run that the entry refused, or that got no scratchpad of this size."""
+        conf, (x_shape, _) = self._conf, c_api.input_of(self._api, context, X) or ((), 0)
+        _, sizes = find_form(self._forms, conf.slc, x_shape, name=INPUTS[X])
+        if given := c_api.input_of(self._api, context, LENGTHS):
+            shape, data = given
+            if shape != (sizes.batch,):
+                raise ValueError(f"{INPUTS[LENGTHS]}: expected shape {(sizes.batch,)}, found {shape}")
+            lengths = np.frombuffer(ctypes.string_at(data, 4 * sizes.batch), np.int32)
+            checked_lengths(lengths, sizes, INPUTS[LENGTHS])
+        order = -1 if conf.desc.batch_first else 1  # as the model has them
+        for index in range(STATES, len(INPUTS)):
+            if given := c_api.input_of(self._api, context, index):
+                wanted = (*(conf.n_dir, sizes.batch)[::order], conf.dic)
+                if (found := given[0][:2][::order] + given[0][2:]) != wanted:
+                    raise ValueError(f"{INPUTS[index]}: expected shape {wanted}, found {found}")
+        raise MemoryError(f"X: needs {nbytes:,} bytes of scratch for the shape {x_shape}")
+
+
+def c_string(text: str) -> np.ndarray:
+    return np.frombuffer(f"{text}\0".encode(), np.uint8)
+
+
+def _dispatch(api: int, method: Callable[..., int], handle: int, context: int, size: int) -> int:
+    if (kernel := _KERNELS.get(handle)) is None:
+        message = "model: expected a node that an open session made, found one from elsewhere"
+        return -c_api.new_status(api, c_api.INVALID_ARGUMENT, message)
+    try:
+        return method(kernel, context, size)
+    except Exception as error:
+        code = c_api.INVALID_ARGUMENT if isinstance(error, ValueError) else c_api.FAIL
+        return -c_api.new_status(api, code, f"{kernel.label}: {str(error) or type(error).__name__}")
+
+
+@functools.cache
+def callbacks(api: int) -> Any:
+    """A linked `Callbacks`, which lasts as long as the process."""
+    methods = NodeKernel.attach, NodeKernel.explain
+    functions = {method.__name__: functools.partial(_dispatch, api, method) for method in methods}
+    addresses = {name: id(function) for name, function in functions.items()}
+    record = Linked(Callbacks(api=api, interrupted=c_string("interrupted"), **addresses))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((record, functions)))
+    return record
