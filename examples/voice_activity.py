@@ -3,8 +3,8 @@
     python examples/voice_activity.py [recording.wav] [--dtype int16]
 
 The whole model runs in `rnnprims.onnx.InferenceSession`: its LSTM on rnnprims, and the rest on ONNX
-Runtime. Only the class differs from a program for ONNX Runtime alone. Where that session cannot
-run, as on macOS, `Detector` takes the LSTM out with `from_onnx` and does the rest in NumPy.
+Runtime. Only the class differs from a program for ONNX Runtime alone. Where our operator cannot
+load, as on macOS, `Detector` takes the LSTM out with `from_onnx` and does the rest in NumPy.
 The model is by the Silero Team, and the default recording is the sample conversation of
 pyannote.audio. Both packages are under the MIT licence.
 """
@@ -12,6 +12,7 @@ pyannote.audio. Both packages are under the MIT licence.
 import argparse
 import io
 import sys
+import warnings
 import wave
 from typing import BinaryIO
 
@@ -94,11 +95,11 @@ class Detector:
 
 
 def detect(frames: np.ndarray, dtype: str | None) -> np.ndarray:
-    model = model_file(BY_FRAME)
-    try:
-        session = rnnprims.onnx.InferenceSession(model, dtype=dtype)
-    except (ImportError, OSError) as error:
-        print(f"{error}\nRunning the LSTM through from_onnx instead.", file=sys.stderr)
+    with warnings.catch_warnings(action="ignore"):  # that `dtype` reaches no node, said below
+        session = rnnprims.onnx.InferenceSession(model_file(BY_FRAME), dtype=dtype)
+    if reason := session.placements[0].reason:
+        print(f"InferenceSession: {reason}", file=sys.stderr)
+        print("Running the LSTM through from_onnx instead.", file=sys.stderr)
         return Detector(dtype)(frames)
     return speech_probabilities(session, frames)
 

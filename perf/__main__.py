@@ -29,6 +29,7 @@ _MEASUREMENTS = {
         "whole ONNX models beside plain ONNX Runtime",
         [name for name, shape in SUITE.items() if shape.steps > 1],
     ),
+    "loading": ("memory and time to load ONNX models, beside plain ONNX Runtime", []),
     "baseline": ("this checkout beside the one given with --against", list(SUITE)),
     "robustness": (
         "scaling in T and N, denormals, and a busy machine",

@@ -36,16 +36,21 @@ def _measure(enter: Callable[[Shape], Contender], shape: Shape) -> int:
     tiny = replace(shape, steps=min(shape.steps, 4), batch=min(shape.batch, 2))
     enter(replace(tiny, input_size=8, hidden_size=8)).outputs()
     contender = enter(shape)
-    gc.collect()
-    libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _status("VmRSS")
+    before = start_watching()
     with contender.setting():
         for _ in range(2):
             contender.call()
-    return _status("VmHWM") - before
+    return status("VmHWM") - before
 
 
-def _status(field: str) -> int:
+def start_watching() -> int:
+    """Resets the high-water mark, and returns the size of the resident set."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return status("VmRSS")
+
+
+def status(field: str) -> int:
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return 1024 * int(fields[field].split()[0])

@@ -13,9 +13,10 @@ import onnx
 import onnxruntime
 
 from rnnprims.onnx.graph import subgraphs
+from rnnprims.onnx.handover import serialized
 from rnnprims.onnx.importer import find_nodes
 from rnnprims.onnx.model import ModelFile, Source
-from rnnprims.onnx.session import PROVIDERS, serialized
+from rnnprims.onnx.session import PROVIDERS
 
 Feeds: TypeAlias = dict[str, np.ndarray]
 

@@ -59,12 +59,20 @@ def _sizes(desc: RnnDesc, layer: int) -> dict[str, int]:
     return {k: math.prod(shape) for k, shape in desc.weight_shapes(layer).items() if k in MATRICES}
 
 
-def with_default_precision(model: Model, dtype: str) -> Model:
+def work_of(desc: RnnDesc) -> int:
+    """The elements of one direction's matrices."""
+    return sum(sum(_sizes(desc, layer).values()) for layer in range(desc.num_layers))
+
+
+def with_default_precision(model: Model, dtype: str, later_work: int = 0) -> Model:
     """`model`, which is in float32, in `dtype` but for the product with x. Every other product
-    takes states, whose units are of one size. The features of x need not be."""
+    takes states, whose units are of one size. The features of x need not be.
+
+    `later_work` is that of other models which continue its stack of layers.
+    """
     desc, wider = model.desc, None
     if not desc.skip_input:
-        work = sum(sum(_sizes(desc, layer).values()) for layer in range(desc.num_layers))
+        work = work_of(desc) + later_work
         is_cheap = dtype == "int16" and 8 * _sizes(desc, 0)["layer"] <= work
         uneven = max(_unevenness(cell["layer"]) for cell in model.weights[: desc.num_directions])
         wider = "float32" if is_cheap or uneven > _MOST_UNEVEN[dtype] else "int16"

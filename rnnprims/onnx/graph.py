@@ -104,7 +104,24 @@ def ancestors(value: GraphValue, wanted: Callable[[GraphValue, Node], bool]) -> 
     return sorted(nodes, key=lambda node: node.position)
 
 
-def data_inputs(node: Node) -> list[GraphValue]:
+def sources(value: GraphValue, through: Container[str]) -> Iterator[GraphValue]:
+    """The values whose entries reach `value` through these operators. Sizes do not count."""
+    pending, seen = [value], {value}
+    while pending:
+        node = (value := pending.pop()).source
+        if (
+            value.origin != Origin.CONSTANTS
+            and isinstance(node, Node)
+            and operator_name(node.proto) in through
+            and (data := set(_data_inputs(node)))
+        ):
+            pending += data - seen
+            seen |= data
+        else:
+            yield value
+
+
+def _data_inputs(node: Node) -> list[GraphValue]:
     """The inputs of a mover or an elementwise node whose entries reach its output."""
     name, inputs = node.proto.op_type, node.inputs
     if name == "Where":
@@ -120,15 +137,13 @@ def _only_measures(node: Node, value: GraphValue) -> bool:
 
 def _running_order(graph: onnx.GraphProto, leaves: Container[str]) -> list[int]:
     """Some converters leave a node before the one that computes its input."""
-    sources: dict[str, int] = {}
+    places: dict[str, int] = {}
     for place, node in enumerate(graph.node):
         for name in filter(None, node.output):
-            if name in sources or name in leaves:
+            if name in places or name in leaves:
                 raise ValueError(f"expected one source for {name!r}, found several")
-            sources[name] = place
-    needs = {
-        i: [sources[n] for n in node.input if n in sources] for i, node in enumerate(graph.node)
-    }
+            places[name] = place
+    needs = {i: [places[n] for n in node.input if n in places] for i, node in enumerate(graph.node)}
     try:
         return list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:

@@ -71,11 +71,10 @@ def _find(model: ModelFile) -> tuple[list[Node], list[Node]]:
 
 def find_nodes(model: ModelFile) -> tuple[list[Node], list[Node]]:
     """The recurrent nodes outside the model's functions, and those inside them."""
-    written, nodes = (
-        [node for node in walk(graph) if operator_name(node.proto) in OPERATORS]
-        for graph in (model.written, model.graph)
-    )
-    outside = set(map(describe, written))
+    nodes = [node for node in walk(model.graph) if operator_name(node.proto) in OPERATORS]
+    if model.written is model.graph:
+        return nodes, []
+    outside = {describe(n) for n in walk(model.written) if operator_name(n.proto) in OPERATORS}
     inside = {node for node in nodes if describe(node) not in outside}
     return [n for n in nodes if n not in inside], [n for n in nodes if n in inside]
 
@@ -138,11 +137,12 @@ def weights_of(node: Node, operator: Operator, folder: Folder) -> dict[str, np.n
 
 def network_with(operator: Operator, tensors: Mapping[str, np.ndarray]) -> Network:
     """A network that starts from zeros."""
-    if not operator.quantized:
-        return Network(**operator.network_arguments(tensors))
-    arguments = quantized_arguments(operator, tensors)
-    weights = arguments.pop("weights")
-    return network_of(stored_model(RnnDesc(**arguments, weights_dtype="int8"), weights), None)
+    if operator.quantized:
+        arguments = quantized_arguments(operator, tensors) | {"weights_dtype": "int8"}
+    else:
+        arguments = operator.network_arguments(tensors)
+    weights = arguments.pop("weights")  # which are new arrays, so the model can take them over
+    return network_of(stored_model(RnnDesc(**arguments), weights), None)
 
 
 def _weights(value: GraphValue, folder: Folder) -> np.ndarray:

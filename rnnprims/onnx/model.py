@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import mmap
 import os
 import re
 import stat
@@ -10,13 +12,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
 from numpy.typing import DTypeLike
+
+from rnnprims.onnx import wire
 
 Source: TypeAlias = str | os.PathLike | bytes | onnx.ModelProto
 
@@ -37,6 +41,18 @@ def blaming(culprit: str, *kinds: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         raise ValueError(f"{culprit}: {error}") from error
+
+
+class ExpansionError(ValueError):
+    """A model's functions would make it larger than any reader should allow."""
+
+
+def check_source(source: object) -> Source:
+    if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
+        raise TypeError(
+            f"model: expected a path, bytes or a ModelProto, found {type(source).__name__}"
+        )
+    return source
 
 
 class Budget:
@@ -61,21 +77,22 @@ class ModelFile:
 
     Attributes:
         proto: the model, with calls to its functions replaced by their bodies. With `copy`, it is
-            not the caller's own, and may be changed.
+            not the caller's own, and may be changed. Large tensors of a file or of bytes are
+            detached from it: `read` gives their values, and `pieces` the whole model.
         graph: its main graph.
         written: the main graph as the file has it.
         functions: those that could not be inlined, since they use another opset.
     """
 
     def __init__(self, source: Source, copy: bool = False) -> None:
-        if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
-            raise TypeError(
-                f"model: expected a path, bytes or a ModelProto, found {type(source).__name__}"
-            )
+        source = check_source(source)
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         with self.blamed():
+            self._fetch: wire.Fetch = functools.partial(_slice, source)
             if isinstance(source, str | os.PathLike):
-                source = _read_file(Path(source))
+                path = Path(source)
+                self._fetch = functools.partial(_read_again, path.absolute(), _version(path))
+                source = _read_file(path)
             elif copy and isinstance(source, onnx.ModelProto):
                 source = deepcopy(source)
             proto = _parse(source) if isinstance(source, bytes) else source
@@ -91,6 +108,10 @@ class ModelFile:
 
     def blamed(self) -> AbstractContextManager[None]:
         return blaming(str(self.path or "model"))
+
+    def pieces(self) -> wire.Pieces:
+        """The bytes of `proto` as it now is, with its large tensors."""
+        return wire.attach(self.proto.SerializeToString(), self._fetch)
 
     def typed_graph(self) -> onnx.GraphProto:
         """A copy of `graph` that also declares the shapes that follow from those of its inputs."""
@@ -113,18 +134,20 @@ class ModelFile:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 bits = re.search(r"\d+", dtype.name)  # types such as int4 are stored packed
                 size = -(-math.prod(tensor.dims) * int(bits[0] if bits else 8) // 8)
-                data = self._read_external(tensor, size)
+                data = wire.data_of(tensor, self._fetch) or self._read_external(tensor, size)
+                if len(data) != size:
+                    raise ValueError(f"expected {size} bytes, found {len(data)}")
+                if size == math.prod(tensor.dims) * dtype.itemsize:
+                    return np.frombuffer(data, dtype).reshape(tensor.dims)
                 tensor = onnx.TensorProto(
-                    dims=tensor.dims, data_type=tensor.data_type, raw_data=data
+                    dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data)
                 )
             array = onnx.numpy_helper.to_array(tensor)
             if array.dtype.names:  # an outdated onnx gives the bit patterns of narrow types
                 raise ValueError(f"expected an onnx that reads its type, found {onnx.__version__}")
             return array
 
-    def _read_external(self, tensor: onnx.TensorProto, needed: int) -> bytes:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = entries.get("location", "")
+    def external_file(self, location: str) -> Path:
         if self.path is None:
             raise ValueError(f"its data is in {location!r}, so pass the model's path")
         # In a download cache, the model and its data are both links into one other folder.
@@ -136,6 +159,11 @@ class ModelFile:
             )
         if not os.path.isfile(file):
             raise ValueError(f"expected external data in {location!r}, found no such file")
+        return file
+
+    def _read_external(self, tensor: onnx.TensorProto, needed: int) -> memoryview:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        file = self.external_file(location := entries.get("location", ""))
         offset = int(entries.get("offset", 0))
         length = min(int(entries.get("length", needed)), file.stat().st_size - offset)
         if offset < 0 or length != needed:
@@ -143,7 +171,14 @@ class ModelFile:
                 f"expected {needed} bytes at offset {offset} of {location!r}, "
                 f"found {0 if offset < 0 else max(length, 0)}"
             )
-        return np.fromfile(file, np.uint8, needed, offset=offset).tobytes()
+        return _read_range(file, offset, needed)
+
+
+def external_location(tensor: onnx.TensorProto) -> str:
+    """The file that holds its data, or "" if that is the model's own."""
+    location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+    is_external = tensor.data_location == onnx.TensorProto.EXTERNAL and location != wire.DETACHED
+    return location if is_external else ""
 
 
 def numpy_dtype(data_type: int) -> np.dtype:
@@ -176,6 +211,30 @@ def _read_file(path: Path) -> bytes:
     return path.read_bytes()
 
 
+def _version(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _read_range(path: Path, start: int, size: int) -> memoryview:
+    """Into pages of their own, which go back to the system as soon as they are dropped."""
+    pages = memoryview(mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY))[:size]
+    with path.open("rb") as stream:
+        stream.seek(start)
+        return pages[: stream.readinto(pages)]
+
+
+def _read_again(path: Path, version: tuple[int, ...], start: int, end: int) -> memoryview:
+    data = _read_range(path, start, end - start)
+    if _version(path) != version:
+        raise ValueError("expected a file that stays the same while it is read, found it changed")
+    return data
+
+
+def _slice(data: Any, start: int, end: int) -> memoryview:
+    return memoryview(data)[start:end]
+
+
 def _parse(data: bytes) -> onnx.ModelProto:
     if data[4:8] == b"ORTM":
         raise ValueError(
@@ -183,7 +242,7 @@ def _parse(data: bytes) -> onnx.ModelProto:
             "(pass the .onnx file that it was converted from)"
         )
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.ModelProto.FromString(wire.detach(data))
     except DecodeError as error:
         raise ValueError(
             f"expected an ONNX model, found data that is truncated, damaged, nested too deeply "
@@ -212,16 +271,17 @@ def _check_expanded_size(proto: onnx.ModelProto) -> None:
     if len(functions) != len(proto.functions):
         raise ValueError("expected functions with different names, found one name twice")
     count = copied = 0
+    refusal = ExpansionError if functions else ValueError
     pending = [(proto.graph.node, 0, 0)]
     while pending:
         nodes, depth, passed = pending.pop()
         count += len(nodes)
         if depth > MAX_NESTING:
-            raise ValueError(
+            raise refusal(
                 f"expected subgraphs and functions nested at most {MAX_NESTING} deep, found more"
             )
         if count > MAX_NODES:
-            raise ValueError(f"expected at most {MAX_NODES} nodes, found {count} or more")
+            raise refusal(f"expected at most {MAX_NODES} nodes, found {count} or more")
         for node in nodes:
             pending += [(a.g.node, depth + 1, passed) for a in node.attribute if a.HasField("g")]
             # An attribute that a caller passes is copied wherever the body refers to it.
@@ -231,6 +291,4 @@ def _check_expanded_size(proto: onnx.ModelProto) -> None:
                 given = [a.ByteSize() for a in (*node.attribute, *function.attribute_proto)]
                 pending.append((function.node, depth + 1, max([passed, *given])))
             if copied > MAX_FILE_BYTES:
-                raise ValueError(
-                    f"expected functions that expand to at most {MAX_FILE_BYTES} bytes"
-                )
+                raise refusal(f"expected functions that expand to at most {MAX_FILE_BYTES} bytes")

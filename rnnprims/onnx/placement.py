@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import collections
+import hashlib
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 
+from rnnprims.conf.call import describe_call
 from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc
-from rnnprims.network.layers import Network
+from rnnprims.network.calibration import work_of
+from rnnprims.network.layers import Network, network_of
+from rnnprims.network.model import Model, Primitives
 from rnnprims.onnx import importer, rewriting
 from rnnprims.onnx.custom_op.kernel import NodeKernel
 from rnnprims.onnx.folding import Folder
-from rnnprims.onnx.graph import GraphValue, Node, Origin, ancestors, walk
-from rnnprims.onnx.model import BAD_DATA, ModelFile, blaming
+from rnnprims.onnx.graph import GraphValue, Node, Origin, ancestors
+from rnnprims.onnx.model import BAD_DATA, ModelFile, blaming, external_location
+from rnnprims.onnx.precision import NodeCall, Precision, Role, layers_before, narrowed
 from rnnprims.onnx.recurrent import SCALES, WEIGHTS, Operator
+from rnnprims.onnx.settings import Overrides
 
 
 @dataclass(frozen=True)
@@ -36,29 +45,38 @@ class NodePlacement:
         return f"{self.node} on rnnprims, in {(self.desc.weights_dtype or [self.desc.dtype])[0]}"
 
 
+def nodes_of(file: ModelFile) -> list[importer.RecurrentNode]:
+    """In the order of `place_nodes`."""
+    found = [importer.describe(node) for nodes in importer.find_nodes(file) for node in nodes]
+    return found + [node for _, node in importer.left_in_functions(file)]
+
+
 def place_nodes(
-    file: ModelFile, dtype: str | None, threads: int, api: int
+    file: ModelFile,
+    precision: Precision,
+    overrides: Overrides,
+    threads: int,
+    api: int,
+    calls: dict[int, list[NodeCall]] | None = None,
 ) -> tuple[tuple[NodePlacement, ...], list[NodeKernel]]:
-    """Rewrites the model. The kernels that it then refers to must outlast its loading."""
-    outside, inside = importer.find_nodes(file)
+    """Rewrites the model. The kernels that it then refers to must outlast its loading.
+
+    If `calls` is given, each node notes there what its runs bring, under its position.
+    """
+    nodes = [node for found in importer.find_nodes(file) for node in found]
+    networks = _networks(nodes, _Networks(file, precision.dtype, overrides), precision)
     read, placements, kernels = set(rewriting.names_read(file.graph)), [], []
     replacements: list[rewriting.Replacement] = []
-    typed = _typed_nodes(file) if outside or inside else {}
-    for node in outside + inside:
+    for position, node in enumerate(nodes):
         described = importer.describe(node)
-        has_y = any(name in read for name in node.proto.output[:1] if name)
-        try:
-            network, outer = _network(node, file, dtype)
-        except BAD_DATA as error:
-            placements.append(NodePlacement(described, None, str(error)))
+        if isinstance(made := networks[node], str):
+            placements.append(NodePlacement(described, None, made))
             continue
+        (network, outer), has_y = made, any(name in read for name in node.proto.output[:1] if name)
         placements.append(NodePlacement(described, network.desc))
-        kernels.append(kernel := NodeKernel(str(described), network, has_y, threads, api))
-        x = typed.get(node.position, node).inputs[0]
-        x_type = x.declared if x else None
-        replacements.append(
-            rewriting.Replacement(node, kernel.handle, network.desc, outer, has_y, x_type)
-        )
+        noted = None if calls is None else calls.setdefault(position, [])
+        kernels.append(kernel := NodeKernel(str(described), network, has_y, threads, api, noted))
+        replacements.append(rewriting.Replacement(node, kernel.handle, network.desc, outer, has_y))
     for function, described in importer.left_in_functions(file):
         reason = f"function {function!r} uses another opset than the model"
         placements.append(NodePlacement(described, None, reason))
@@ -67,52 +85,101 @@ def place_nodes(
     return tuple(placements), kernels
 
 
-def _typed_nodes(file: ModelFile) -> dict[int, Node]:
-    """Each node by its position, with the shapes that follow from those of the inputs.
+def _networks(
+    nodes: list[Node], maker: _Networks, precision: Precision
+) -> dict[Node, tuple[Network, np.dtype] | str]:
+    """What `maker` makes of each node, or the reason why it cannot."""
+    made: dict[Node, tuple[Network, np.dtype] | str] = {}
+    later_work: collections.Counter[Node] = collections.Counter()
+    for position, node in sorted(enumerate(nodes), key=lambda entry: -entry[1].position):
+        before = layers_before(node) if precision.dtype in INTEGER_DTYPES else []
+        role = Role(not before, 0 if before else later_work[node])
+        try:
+            network, _ = made[node] = maker.of(node, precision.calls.get(position, ()), role)
+        except BAD_DATA as error:
+            if str(error).startswith("sample: "):
+                raise ValueError(f"{error}, at {importer.describe(node)}") from error
+            made[node] = str(error)
+            continue
+        for other in before:
+            later_work[other] += (work_of(network.desc) + later_work[node]) // len(before)
+    return made
 
-    Those that the model declares in between may be stale. ONNX Runtime corrects them, but only for
-    operators that it knows. Nor may a shape follow from an initializer that a run can replace.
-    """
-    bare = ModelFile(file.proto, copy=True)
-    for graph in {id(node.graph): node.graph for node in walk(bare.graph)}.values():
-        graph.ClearField("value_info")
-        for entry in graph.output:
-            if entry.type.HasField("tensor_type"):
-                entry.type.tensor_type.ClearField("shape")
-    if bare.proto.ir_version >= rewriting.FEEDS_INITIALIZERS:
-        fed, stored = {entry.name for entry in bare.graph.input}, bare.graph.initializer
-        rewriting.keep(stored, [tensor.name not in fed for tensor in stored])
-    try:
-        return {node.position: node for node in walk(bare.typed_graph())}
-    except ValueError:  # ONNX Runtime will say what is wrong, if it minds
-        return {}
 
+class _Networks:
+    """Makes each node's network. Nodes with equal weights and attributes share one."""
 
-def _network(node: Node, file: ModelFile, dtype: str | None) -> tuple[Network, np.dtype]:
-    """The node's weights as a network, and the dtype of the node's inputs and outputs."""
-    operator = Operator(node.proto)
-    for name, position in operator.inputs.items():
-        if name in WEIGHTS + SCALES and (value := node.inputs[position]):
-            with blaming(name):
-                _check_fixed(value, file)
-    tensors = importer.weights_of(node, operator, Folder(file))
-    network = importer.network_with(operator, tensors)
-    if dtype:
-        network = (
-            network.quantize(dtype=dtype) if dtype in INTEGER_DTYPES else network.astype(dtype)
+    def __init__(self, file: ModelFile, dtype: str | None, overrides: Overrides) -> None:
+        self._file, self._dtype, self._overrides = file, dtype, overrides
+        feeds = file.proto.ir_version >= rewriting.FEEDS_INITIALIZERS
+        self._fed = {entry.name for entry in file.graph.input if feeds}
+        self._digests: dict[GraphValue, Hashable] = {}
+        self._primitives: dict[RnnDesc, Primitives] = {}
+        self._made: dict[Hashable, tuple[Network, np.dtype]] = {}
+
+    def of(self, node: Node, calls: Sequence[NodeCall], role: Role) -> tuple[Network, np.dtype]:
+        """The network, and the dtype of the node's inputs and outputs."""
+        operator = Operator(node.proto)
+        weights = {
+            name: value
+            for name, position in operator.inputs.items()
+            if name in WEIGHTS + SCALES and (value := node.inputs[position])
+        }
+        for name, value in weights.items():
+            if value not in self._digests:
+                with blaming(name):
+                    self._check_fixed(value)
+                    self._digests[value] = _digest(Folder(self._file).evaluate(value))
+        key: Hashable = (
+            node.proto.op_type,
+            role,
+            *(attribute.SerializeToString() for attribute in node.proto.attribute),
+            *((name, self._digests[value]) for name, value in weights.items()),
         )
-    return network, np.dtype(np.float32) if operator.quantized else tensors["W"].dtype
+        if calls or key not in self._made:
+            network, outer = self._as_stored(node, operator)
+            network = narrowed(network, self._dtype, calls, role)
+            key = (key, network.desc) if calls else key
+            if key not in self._made:
+                self._made[key] = self._packed(network), outer
+        return self._made[key]
+
+    def _as_stored(self, node: Node, operator: Operator) -> tuple[Network, np.dtype]:
+        tensors = importer.weights_of(node, operator, Folder(self._file))
+        outer = np.dtype(np.float32) if operator.quantized else tensors["W"].dtype
+        return importer.network_with(operator, tensors), outer
+
+    def _packed(self, network: Network) -> Network:
+        """One that holds its weights once, and shares its primitives with those of its `desc`."""
+        primitives = self._primitives.setdefault(network.desc, network._model._primitives)
+        model = Model(desc := primitives.desc, network._model.weights, primitives)
+        model.inference(describe_call(desc, (1, 1, desc.input_size))[0])
+        model.weights = []
+        return network_of(model, None)
+
+    def _check_fixed(self, value: GraphValue) -> None:
+        """Weights are packed once from the model, so nothing must be able to give others."""
+        if value.origin != Origin.CONSTANTS:
+            raise ValueError(
+                f"expected constants, found {value.name!r}, which a run gives or computes"
+            )
+        nodes = ancestors(value, lambda *_: True)
+        for source in (value, *(entry for node in nodes for entry in node.inputs if entry)):
+            if source.name in self._fed:
+                raise ValueError(
+                    f"expected constants, found {source.name!r}, which a run may replace "
+                    "(remove it from the graph's inputs)"
+                )
+            tensor, overrides = source.source, self._overrides
+            location = isinstance(tensor, onnx.TensorProto) and external_location(tensor)
+            is_elsewhere = location and (overrides.has_folder or overrides.has_file(location))
+            if is_elsewhere or overrides.has_tensor(source.name):
+                raise ValueError(
+                    f"expected the model's own values, found {source.name!r}, which sess_options "
+                    "supplies"
+                )
 
 
-def _check_fixed(value: GraphValue, file: ModelFile) -> None:
-    """Weights are packed once, so a run must not be able to give others."""
-    if value.origin != Origin.CONSTANTS:
-        raise ValueError(f"expected constants, found {value.name!r}, which a run gives or computes")
-    nodes = ancestors(value, lambda *_: True)
-    sources = {value.name, *(name for node in nodes for name in node.proto.input)}
-    fed = [entry.name for entry in file.graph.input if entry.name in sources]
-    if fed and file.proto.ir_version >= rewriting.FEEDS_INITIALIZERS:
-        raise ValueError(
-            f"expected constants, found {fed[0]!r}, which a run may replace "
-            "(remove it from the graph's inputs)"
-        )
+def _digest(array: np.ndarray) -> Hashable:
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return array.dtype, array.shape, hashlib.sha256(data.data).digest()

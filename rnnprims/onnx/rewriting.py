@@ -11,13 +11,13 @@ import onnx
 from onnx import helper
 
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.onnx.custom_op import compute, schema
+from rnnprims.onnx.custom_op import compute, schema, shapes
 from rnnprims.onnx.graph import Node, subgraphs
 from rnnprims.onnx.recurrent import Operator
 
 FEEDS_INITIALIZERS = 4  # from this IR version, a run may replace an initializer that is an input
-_Size = int | str | None
-_GUESSED = "unk__"  # how shape inference starts the names that it makes up
+MADE_UP = f"{schema.DOMAIN}."  # how the names that we add start
+_Declared = dict[str, onnx.ValueInfoProto]
 
 
 class Replacement(NamedTuple):
@@ -26,13 +26,18 @@ class Replacement(NamedTuple):
     desc: RnnDesc
     dtype: np.dtype  # of the node's inputs and outputs
     has_y: bool
-    x_type: onnx.TypeProto | None  # what is known of X, from which the outputs' shapes follow
 
 
 def rewrite(model: onnx.ModelProto, replacements: Sequence[Replacement]) -> None:
+    declared: dict[int, _Declared] = {}  # the outputs of each graph
+    outputs = {name for entry in replacements for name in entry.node.proto.output}
     # From the last, so that the nodes which are added move none that is still to come.
     for replacement in sorted(replacements, key=lambda entry: -entry.node.place):
-        _replace(replacement)
+        if id(graph := replacement.node.graph) not in declared:
+            # Edits of a model leave the shapes in between stale. These are inferred anew.
+            keep(graph.value_info, [entry.name not in outputs for entry in graph.value_info])
+            declared[id(graph)] = {entry.name: entry for entry in graph.output}
+        _replace(replacement, declared[id(graph)])
     model.opset_import.add(domain=schema.DOMAIN, version=1)
     graph = model.graph
     if model.ir_version < FEEDS_INITIALIZERS:
@@ -42,12 +47,12 @@ def rewrite(model: onnx.ModelProto, replacements: Sequence[Replacement]) -> None
     _prune(graph)
 
 
-def _replace(replacement: Replacement) -> None:
+def _replace(replacement: Replacement, declared: _Declared) -> None:
     """Casts and transposes make up for what the operator has differently. ONNX Runtime cancels the
     transpose of Y against the one that exporters put after it."""
-    node, handle, desc, dtype, has_y, x_type = replacement
+    node, handle, desc, dtype, has_y = replacement
     proto, operator = node.proto, Operator(node.proto)
-    names = (f"{schema.DOMAIN}.{handle:x}.{index}" for index in itertools.count())
+    names = (f"{MADE_UP}{handle:x}.{index}" for index in itertools.count())
     ours, theirs = (helper.np_dtype_to_tensor_dtype(np.dtype(d)) for d in (desc.dtype, dtype))
     swaps_states = [1, 0, 2] if operator.batch_first else None
     swaps_y = [0, 2, 1, 3] if operator.directions == 2 and not operator.batch_first else None
@@ -64,7 +69,7 @@ def _replace(replacement: Replacement) -> None:
                 before.append(step)
         inputs.append(value)
 
-    first, second = _leading_sizes(x_type)
+    first, second = shapes.FIRST, shapes.SECOND
     directions, hidden = operator.directions, desc.hidden_size
     y = [first, second, directions, hidden]
     if not (swaps_y or operator.batch_first):
@@ -80,11 +85,18 @@ def _replace(replacement: Replacement) -> None:
                 after.insert(0, step)
         outputs.append(value or (next(names) if index else ""))  # the operator gives every state
         if outputs[-1]:
-            _declare(node.graph, outputs[-1], ours, state if index else y)
+            entry = declared.get(outputs[-1]) or node.graph.value_info.add(name=outputs[-1])
+            _declare(entry, ours, state if index else y)
 
     op_type, name = schema.OP_TYPES[desc.dtype], proto.name
     proto.CopyFrom(helper.make_node(op_type, inputs, outputs, name, domain=schema.DOMAIN))
-    proto.attribute.append(helper.make_attribute(schema.HANDLE, handle))
+    sizes = [*y, *state, len(outputs)]
+    for key, setting in (
+        (schema.HANDLE, handle),
+        (shapes.SIZES, sizes),
+        (shapes.UNKNOWN, next(names)),
+    ):
+        proto.attribute.append(helper.make_attribute(key, setting))
     for place, steps in ((node.place + 1, after), (node.place, before)):
         for step in reversed(steps):
             node.graph.node.insert(place, step)
@@ -96,26 +108,17 @@ def _conversions(source: int, target: int, axes: list[int] | None) -> list[onnx.
     return cast + ([helper.make_node("Transpose", [], [], perm=axes)] if axes else [])
 
 
-def _leading_sizes(declared: onnx.TypeProto | None) -> list[_Size]:
-    dims = (declared or onnx.TypeProto()).tensor_type.shape.dim
-    if len(dims) != 3:
-        return [None, None]
-    names = ["" if dim.dim_param.startswith(_GUESSED) else dim.dim_param for dim in dims]
-    return [dims[i].dim_value if dims[i].dim_value > 0 else names[i] or None for i in range(2)]
+def _declare(entry: onnx.ValueInfoProto, element: int, sizes: Sequence[int]) -> None:
+    """The sizes that hold whatever X is. The operator infers the others."""
+    shape = [size if size > 0 else None for size in sizes]
+    if not _agrees(entry.type.tensor_type.shape.dim, shape):
+        entry.type.CopyFrom(helper.make_tensor_type_proto(element, shape))
+    for dim, size in zip(entry.type.tensor_type.shape.dim, shape, strict=True):
+        if size:
+            dim.dim_value = size
 
 
-def _declare(graph: onnx.GraphProto, name: str, element: int, shape: Sequence[_Size]) -> None:
-    """ONNX Runtime infers no shapes for a custom operator, and optimises less without them."""
-    entries = [entry for entry in (*graph.output, *graph.value_info) if entry.name == name]
-    for entry in entries or [graph.value_info.add(name=name)]:
-        if not _agrees(entry.type.tensor_type.shape.dim, shape):
-            entry.type.CopyFrom(helper.make_tensor_type_proto(element, shape))
-        for dim, size in zip(entry.type.tensor_type.shape.dim, shape, strict=False):
-            if isinstance(size, int):
-                dim.dim_value = size
-
-
-def _agrees(dims: Sequence[onnx.TensorShapeProto.Dimension], shape: Sequence[_Size]) -> bool:
+def _agrees(dims: Sequence[onnx.TensorShapeProto.Dimension], shape: Sequence[int | None]) -> bool:
     """A declared shape that is wrong in one place is stale, so none of it can be trusted."""
     return len(dims) == len(shape) and all(
         dim.dim_value == size

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
 from rnnprims.onnx.folding import Folder
-from rnnprims.onnx.graph import ELEMENTWISE, MOVERS, GraphValue, Node, Origin, data_inputs
+from rnnprims.onnx.graph import ELEMENTWISE, MOVERS, GraphValue, Node, Origin, sources
 from rnnprims.onnx.model import blaming, operator_name
 from rnnprims.onnx.partial import UNKNOWABLE, evaluate_partially
 from rnnprims.onnx.recurrent import Operator
@@ -24,7 +23,7 @@ def stored_state(node: Node, operator: Operator, hidden: int, folder: Folder) ->
             continue
         try:
             with blaming(name):
-                if all(_is_zero(v, folder) for v in _sources(value, {*MOVERS, "Cast", "CastLike"})):
+                if all(_is_zero(v, folder) for v in sources(value, {*MOVERS, "Cast", "CastLike"})):
                     continue
                 rows = operator.swap_layout(_evaluate(value, one_row, folder))
         except ValueError as error:
@@ -43,28 +42,11 @@ def stored_state(node: Node, operator: Operator, hidden: int, folder: Folder) ->
     return operator.initial_state(parts, batch, hidden)
 
 
-def _sources(value: GraphValue, through: Container[str]) -> Iterator[GraphValue]:
-    """The values whose entries reach `value` through these operators. Sizes do not count."""
-    pending, seen = [value], {value}
-    while pending:
-        node = (value := pending.pop()).source
-        if (
-            value.origin != Origin.CONSTANTS
-            and isinstance(node, Node)
-            and operator_name(node.proto) in through
-            and (data := set(data_inputs(node)))
-        ):
-            pending += data - seen
-            seen |= data
-        else:
-            yield value
-
-
 def _is_given(value: GraphValue) -> bool:
     """Whether the entries of the graph's inputs make up some of the value."""
     return any(
         source.origin == Origin.INPUTS and not _fill(source)
-        for source in _sources(value, MOVERS | ELEMENTWISE)
+        for source in sources(value, MOVERS | ELEMENTWISE)
     )
 
 

@@ -38,7 +38,7 @@ class Convention:
         """Plain weights, or their gradients, copied from the library's parameters."""
         positions = self.gate_positions(cell)
         plain = {
-            ours: gate_view(parameters[theirs], len(positions)).take(positions, axis=1)
+            ours: _gates_at(gate_view(parameters[theirs], len(positions)), positions)
             for theirs, ours in MATRICES.items()
             if theirs in parameters
         }
@@ -96,6 +96,11 @@ class Convention:
         shared = bias[:summed] if gradient else np.zeros_like(bias[:summed])
         rows = np.argsort(self.gate_positions(cell))
         return bias[rows].ravel(), np.concatenate([shared, bias[gates:]])[rows].ravel()
+
+
+def _gates_at(gates: np.ndarray, positions: list[int]) -> np.ndarray:
+    """A copy in C order. `take` would copy a transposed view twice."""
+    return np.stack([gates[:, at] for at in positions], 1, np.empty(gates.shape, gates.dtype))
 
 
 def gate_view(matrix: np.ndarray, gates: int) -> np.ndarray:

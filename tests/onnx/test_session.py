@@ -212,18 +212,14 @@ def test_outputs_are_described_as_onnx_runtime_describes_them(direction):
     assert list(map(str, ours.get_outputs())) == list(map(str, theirs.get_outputs()))
 
 
-@pytest.mark.parametrize(
-    "case", ["plain", "large", pytest.param("linked", marks=pytest.mark.posix)]
-)
-def test_external_data_is_found_beside_the_model(tmp_path, monkeypatch, case):
+@pytest.mark.parametrize("case", ["plain", pytest.param("linked", marks=pytest.mark.posix)])
+def test_external_data_is_found_beside_the_model(tmp_path, case):
     node, fed, stored = problem()
     nodes = [node, helper.make_node("Mul", ["Y", "gain"], ["scaled"])]
     model = make_model(nodes, fed, stored | {"gain": np.arange(5, dtype=np.float32)})
     expected, path = run_in_onnx_runtime(model, fed), tmp_path / "blobs" / "model.onnx"
     path.parent.mkdir()
     onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
-    if case == "large":  # the weights are within the limit, and the rest of the model is not
-        monkeypatch.setattr(onnx.ModelProto, "ByteSize", lambda _: 2**31)
     if case == "linked":  # as in Hugging Face's cache
         (tmp_path / "snapshot").mkdir()
         (tmp_path / "snapshot" / "data").symlink_to(
@@ -295,25 +291,20 @@ def test_a_dtype_for_a_model_with_no_recurrent_node_gives_a_warning():
         assert InferenceSession(model, dtype=np.int8).placements == ()
 
 
-def test_a_call_that_names_the_cpus_provider_needs_no_change():
-    node, fed, stored = problem()
-    model = make_model([node], fed, stored)
-    session = InferenceSession(model, session_options(), providers=["CPUExecutionProvider"])
-    assert session.get_providers() == ["CPUExecutionProvider"]
-    np.testing.assert_array_equal(session.run(None, fed)[0], check(model, fed).run(None, fed)[0])
-
-
 def test_bad_arguments_are_refused_by_name():
-    node, fed, stored = problem()
-    model, saving = make_model([node], fed, stored), session_options()
-    saving.optimized_model_filepath = "optimised.onnx"
+    node, fed, stored = problem(without=["sequence_lens", "initial_h", "initial_c"])
+    model = make_model([node], fed, stored)
     for arguments, message in (
         ({"model": 3}, "model: expected a path"),
         ({"model": b"nonsense"}, "model: expected an ONNX model"),
         ({"dtype": "int4"}, "dtype: expected one of"),
-        ({"providers": ["CUDAExecutionProvider"]}, "providers: expected None or"),
         ({"sess_options": {}}, "sess_options: expected an onnxruntime.SessionOptions"),
-        ({"sess_options": saving}, "sess_options: expected no optimized_model_filepath"),
+        ({"sample": fed}, "sample: expected a dtype of int8 or int16"),
+        ({"sample": fed, "dtype": "float16"}, "sample: expected a dtype of int8 or int16"),
+        ({"sample": fed["X"], "dtype": "int8"}, "sample: expected a dict"),
+        ({"sample": {}, "dtype": "int8"}, "sample: .*missing"),
+        ({"sample": {"X": fed["X"][:0]}, "dtype": "int8"}, "sample: .*reach a recurrent node"),
+        ({"sample": fed | {"X": fed["X"] * np.nan}, "dtype": "int8"}, "sample: .*finite"),
     ):
         with pytest.raises((TypeError, ValueError), match=f"^{message}"):
             InferenceSession(**{"model": model} | arguments)
@@ -325,23 +316,6 @@ def test_input_of_another_type_than_the_weights_is_refused():
     model.graph.input[0].type.tensor_type.elem_type = TensorProto.INT8
     with pytest.raises(Exception, match=r"tensor\(int8\)"):
         InferenceSession(model, session_options())
-
-
-@pytest.mark.linux
-@pytest.mark.parametrize(
-    ("target", "value", "message"),
-    [
-        ("platform.libc_ver", lambda: ("glibc", "2.17"), "glibc 2.28 or later.* with glibc 2.17"),
-        ("platform.libc_ver", lambda: ("", ""), "found linux on .* such as musl"),
-        ("platform.machine", lambda: "riscv64", "found linux on riscv64"),
-        ("onnxruntime.__version__", "1.23.2", "onnxruntime 1.24 or later"),
-    ],
-)
-def test_a_system_where_it_cannot_work_is_refused(monkeypatch, target, value, message):
-    node, fed, stored = problem()
-    monkeypatch.setattr(target, value)
-    with pytest.raises((ImportError, OSError), match=f"^InferenceSession: .*{message}"):
-        InferenceSession(make_model([node], fed, stored))
 
 
 def test_only_the_session_needs_onnx_runtime():

@@ -7,9 +7,7 @@ from onnx import helper, numpy_helper
 
 from rnnprims.onnx.custom_op.library import is_supported
 
-needs_session = pytest.mark.skipif(
-    not is_supported(), reason="InferenceSession refuses this system"
-)
+needs_session = pytest.mark.skipif(not is_supported(), reason="our ONNX operator cannot load here")
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")

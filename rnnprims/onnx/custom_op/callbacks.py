@@ -29,6 +29,7 @@ class Callbacks(Record):
     add_slot: int
     bind: int
     explain: int
+    note_inputs: int
 
 
 class _ThreeObjects(Record):

@@ -62,7 +62,7 @@ class CallerSlot(Record):
 
 
 class KernelRecord(Record):
-    slots: int  # the first of a list, which only grows
+    slots: int  # the address of the first of a list, which only grows
     python: Pointer[Callbacks]
     handle: int
     owner: int  # the Python object that keeps all of this alive
@@ -75,6 +75,7 @@ class KernelRecord(Record):
     hidden_size: int
     n_states: int
     has_y: int
+    is_watched: int  # whether Python is shown each run's inputs
 
 
 class _Sizes(Record):
@@ -122,6 +123,8 @@ def compute(kernel: KernelRecord, context: int) -> int:
         if address_of(shape) and _describe_arguments(run, shape.binding.batch):
             _execute(run, slot, shape)
         atomic.store(slot, 0)
+    if kernel.is_watched:
+        _ask(run, kernel.python.note_inputs, 0)
     return run.status
 
 
@@ -137,13 +140,13 @@ def _ask(run: _NodeRun, function: int, slot: int) -> int:
 
 @jit
 def _claim_slot(run: _NodeRun) -> CallerSlot:
-    slot = at(CallerSlot, atomic.load(run.kernel))
+    slot = at(CallerSlot, atomic.load(run.kernel.slots))
     while address_of(slot) and not atomic.replace(slot, 0, 1):
         slot = at(CallerSlot, slot.next)
     if not address_of(slot):
         slot = at(CallerSlot, _ask(run, run.kernel.python.add_slot, 0))
-        while address_of(slot) and not atomic.replace(run.kernel, slot.next, slot):
-            slot.next = atomic.load(run.kernel)
+        while address_of(slot) and not atomic.replace(run.kernel.slots, slot.next, slot):
+            slot.next = atomic.load(run.kernel.slots)
     return slot
 
 

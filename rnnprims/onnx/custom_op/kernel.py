@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import math
 import secrets
 import weakref
 from collections.abc import Callable
@@ -35,6 +36,10 @@ from rnnprims.runtime.records import Linked, layout_of, zeros
 
 # A model names its kernels by random handles, and so cannot pass off an address as one.
 _KERNELS: weakref.WeakValueDictionary[int, NodeKernel] = weakref.WeakValueDictionary()
+# Nodes that share their primitives share their slots: the list's head, and each by its address.
+_SLOTS: weakref.WeakKeyDictionary[object, tuple[np.ndarray, dict[int, _SlotMemory]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class _SlotMemory:
@@ -56,20 +61,33 @@ class _SlotMemory:
 
 
 class NodeKernel:
-    """Runs `network` for the nodes that have its `handle`. Making one compiles and packs."""
+    """Runs `network` for the nodes that have its `handle`. Making one compiles and packs.
 
-    def __init__(self, label: str, network: Network, has_y: bool, threads: int, api: int) -> None:
+    Each run adds a copy of its inputs to `calls`, if that is given.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        network: Network,
+        has_y: bool,
+        threads: int,
+        api: int,
+        calls: list[dict[str, np.ndarray]] | None = None,
+    ) -> None:
+        self._calls = calls
         self.label, self.handle = label, secrets.randbits(62)
         self._model, self._threads, self._api = network._model, Threads(threads), api
-        self._slots: dict[int, _SlotMemory] = {}
+        first, self._slots = _SLOTS.setdefault(self._model._primitives, (np.zeros(1, np.int64), {}))
         desc = network.desc
         _, _, weights = self._model.inference(describe_call(desc, (1, 1, desc.input_size))[0])
         record = KernelRecord(
-            slots=0, python=callbacks(api), handle=self.handle, owner=id(self),
+            slots=first.ctypes.data, python=callbacks(api), handle=self.handle, owner=id(self),
             execute=engine.executors()[entry.execute], weights=weights,
             weights_bytes=weights.nbytes, dtype=dtype_code(np.dtype(desc.dtype)),
             batch_first=desc.batch_first, directions=desc.num_directions,
             hidden_size=desc.hidden_size, n_states=len(desc.state_sizes), has_y=has_y,
+            is_watched=calls is not None,
         )  # fmt: skip
         self._record = Linked(record)
         _KERNELS[self.handle] = self
@@ -113,6 +131,17 @@ class NodeKernel:
                     arrays.integers("sequence_lens", lengths, 0, call.steps)
         raise MemoryError(f"X: found no memory for the scratchpad of shape {call.x_shape}")
 
+    def note_inputs(self, context: int, *_: int) -> int:
+        inputs = {}
+        for index, name in enumerate(INPUTS):
+            if given := c_api.input_of(self._api, context, index):
+                dtype = np.dtype(np.int32 if index == LENGTHS else self._model.desc.dtype)
+                data = ctypes.string_at(given[1], math.prod(given[0]) * dtype.itemsize)
+                inputs[name] = np.frombuffer(data, dtype).reshape(given[0])
+        assert self._calls is not None
+        self._calls.append(inputs)
+        return 0
+
     def _call_of(self, context: int) -> Call:
         desc, (shape, _) = self._model.desc, c_api.input_of(self._api, context, X) or ((), 0)
         if len(shape) != 3 or shape[2] != desc.input_size:
@@ -139,7 +168,9 @@ def _dispatch(api: int, method: Callable[..., int], handle: int, context: int, s
 @functools.cache
 def callbacks(api: int) -> Any:
     """A linked `Callbacks`, which lasts as long as the process."""
+    methods: tuple[Callable[..., int], ...]
     methods = NodeKernel.attach, NodeKernel.add_slot, NodeKernel.bind, NodeKernel.explain
+    methods += (NodeKernel.note_inputs,)
     functions = {method.__name__: functools.partial(_dispatch, api, method) for method in methods}
     addresses = {name: id(function) for name, function in functions.items()}
     record = Linked(Callbacks(api=api, interrupted=c_string("interrupted"), **addresses))

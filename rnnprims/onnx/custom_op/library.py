@@ -7,11 +7,11 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import os
 import platform
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from rnnprims.onnx.custom_op import elf, pe
@@ -28,29 +28,45 @@ def is_supported() -> bool:
     return system.IS_LINUX and platform.machine() in elf.MACHINES and is_recent
 
 
-@contextlib.contextmanager
-def exporting(address: int) -> Iterator[Path]:
-    """A library whose `RegisterCustomOps` is at this address. One thread at a time may use it."""
+def require_support() -> None:
     if not is_supported():
         found = f"{'macOS' if system.IS_MACOS else sys.platform} on {platform.machine()}"
         if system.IS_LINUX:
             libc = " ".join(platform.libc_ver()).strip()
             found += f" with {libc or 'another C library, such as musl'}"
         raise OSError(
-            "InferenceSession: expected Linux on x86-64 or Arm64 with glibc 2.28 or later, or "
-            f"Windows on x86-64, found {found} (rnnprims.from_onnx works on any system)"
+            "expected Linux on x86-64 or Arm64 with glibc 2.28 or later, or Windows on x86-64, "
+            f"found {found}"
         )
-    if system.IS_WINDOWS:
-        path, target = _loaded_dll()
-        target.value = address
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "rnnprims.so")).write_bytes(elf.library_with(_SYMBOL, address))
-        yield path
 
 
 @functools.cache
+def exporting(address: int) -> str:
+    """The path of a library whose `RegisterCustomOps` is at this address.
+
+    It stays loaded, so the loader knows it by that path even if the file goes.
+    """
+    if system.IS_WINDOWS:
+        path, target = _loaded_dll()
+        target.value = address
+        return str(path)
+    contents = elf.library_with(_SYMBOL, address)
+    try:
+        # It is never closed, or another library could come by the same path.
+        descriptor = os.memfd_create("rnnprims")
+        os.write(descriptor, contents)
+        return _loaded(f"/proc/self/fd/{descriptor}")
+    except (AttributeError, OSError):  # a sandbox has no /proc, or Python was built without it
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "rnnprims.so")).write_bytes(contents)
+            return _loaded(str(path))
+
+
+def _loaded(path: str) -> str:
+    ctypes.CDLL(path)
+    return path
+
+
 def _loaded_dll() -> tuple[Path, ctypes.c_void_p]:
     """Windows cannot delete a loaded DLL, so all processes share one in the cache folder."""
     contents = pe.library_with(_SYMBOL)

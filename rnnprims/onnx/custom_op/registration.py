@@ -10,13 +10,17 @@ import onnxruntime
 from onnx import helper
 
 from rnnprims.cpu import jit
-from rnnprims.onnx.custom_op import c_api, library, schema
+from rnnprims.onnx.custom_op import c_api, library, schema, shapes
 from rnnprims.onnx.custom_op.kernel import c_string, callbacks
 from rnnprims.runtime import cache, forks
 from rnnprims.runtime.records import Linked
 
 _SOURCES = cache.fingerprint("onnx.custom_op")
-_RegisterCustomOps = ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)
+
+# The library's `RegisterCustomOps` notes its arguments by a builtin, which no signal can interrupt.
+_given: dict[int, int] = {}
+_register_custom_ops = ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)(_given.__setitem__)
+_REGISTER = ctypes.cast(_register_custom_ops, ctypes.c_void_p).value or 0
 
 # ONNX Runtime refuses options that have a domain twice.
 _registered: weakref.WeakKeyDictionary[onnxruntime.SessionOptions, int] = (
@@ -26,9 +30,13 @@ _registered: weakref.WeakKeyDictionary[onnxruntime.SessionOptions, int] = (
 
 @forks.prepares
 def register(options: onnxruntime.SessionOptions) -> int:
-    """Returns the address of the `OrtApi`. Other sessions can still use the options."""
+    """Returns the address of the `OrtApi`. Other sessions can still use the options.
+
+    Raises ImportError or OSError where the operator cannot load.
+    """
     if options not in _registered:
         _require_version()
+        library.require_support()
         address, base = _addresses_behind(options)
         api = c_api.api_of(base)
         c_api.invoke(api, c_api.ADD_CUSTOM_OP_DOMAIN, address, _domain(api))
@@ -39,19 +47,14 @@ def register(options: onnxruntime.SessionOptions) -> int:
 def _require_version() -> None:
     if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, c_api.VERSION):
         raise ImportError(
-            f"InferenceSession: expected onnxruntime 1.{c_api.VERSION} or later, "
-            f"found {onnxruntime.__version__}"
+            f"expected onnxruntime 1.{c_api.VERSION} or later, found {onnxruntime.__version__}"
         )
 
 
 def _addresses_behind(options: onnxruntime.SessionOptions) -> tuple[int, int]:
     """Its `OrtSessionOptions` and the `OrtApiBase`, which a library is given as it is loaded."""
-    given: dict[int, int] = {}
-    function = _RegisterCustomOps(given.__setitem__)  # a builtin, which no signal can interrupt
-    address = ctypes.cast(function, ctypes.c_void_p).value or 0
-    with library.exporting(address) as path:
-        options.register_custom_ops_library(str(path))
-    return given.popitem()
+    options.register_custom_ops_library(library.exporting(_REGISTER))
+    return _given.popitem()
 
 
 @functools.cache
@@ -61,11 +64,13 @@ def _domain(api: int) -> int:
     functions = dict(zip(schema.FUNCTIONS, jit.load(*executors, sources=_SOURCES), strict=True))
     (domain,) = c_api.invoke(api, c_api.CREATE_CUSTOM_OP_DOMAIN, schema.DOMAIN.encode(), results=1)
     for dtype, name in schema.OP_TYPES.items():
-        op = schema.RecurrentOp(
+        op = shapes.RecurrentOp(
             base=c_api.OrtCustomOp(version=c_api.VERSION, **functions),
             python=callbacks(api),
             name=c_string(name),
-            attribute=c_string(schema.HANDLE),
+            handle_attribute=c_string(schema.HANDLE),
+            sizes_attribute=c_string(shapes.SIZES),
+            unknown_attribute=c_string(shapes.UNKNOWN),
             element_type=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
         )
         linked = Linked(op)

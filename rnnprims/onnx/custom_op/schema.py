@@ -8,24 +8,15 @@ from rnnprims.onnx.custom_op.c_api import (
     KERNEL_INFO_GET_ATTRIBUTE_INT64,
     OPTIONAL,
     REQUIRED,
-    OrtCustomOp,
 )
-from rnnprims.onnx.custom_op.callbacks import Callbacks, ask_python, release_object
+from rnnprims.onnx.custom_op.callbacks import ask_python, release_object
 from rnnprims.onnx.custom_op.compute import INPUTS, LENGTHS, KernelRecord, X, compute
-from rnnprims.runtime.records import Constants, Pointer, Record
+from rnnprims.onnx.custom_op.shapes import RecurrentOp, infer_shapes
 
 DOMAIN = "rnnprims"
 OP_TYPES = {"float32": "Recurrent", "float64": "DoubleRecurrent"}
-HANDLE = "kernel"  # the one attribute of a node
+HANDLE = "kernel"  # the attribute that names a node's kernel
 _N_INPUTS, _N_OUTPUTS, _INT32 = len(INPUTS), 3, int(TensorProto.INT32)
-
-
-class RecurrentOp(Record):
-    base: OrtCustomOp
-    python: Pointer[Callbacks]
-    name: Constants
-    attribute: Constants
-    element_type: int
 
 
 @jit
@@ -72,7 +63,7 @@ def _output_characteristic() -> int:
 @jit
 def _create_kernel(op: RecurrentOp, api: int, info: int, kernel: int) -> int:
     """Puts the record's address in `*kernel`. The handle is kept there meanwhile."""
-    status = call(word(api, KERNEL_INFO_GET_ATTRIBUTE_INT64), info, op.attribute, kernel)
+    status = call(word(api, KERNEL_INFO_GET_ATTRIBUTE_INT64), info, op.handle_attribute, kernel)
     answer = -status or ask_python(op.python, op.python.attach, word(kernel, 0), 0, 0)
     set_word(kernel, 0, max(answer, 0))
     return max(-answer, 0)
@@ -88,6 +79,7 @@ FUNCTIONS = {
     "kernel_compute_v2": compute,
     "create_kernel_v2": _create_kernel,
     "kernel_destroy": _destroy_kernel,
+    "infer_output_shape": infer_shapes,
     "get_name": _name,
     "get_execution_provider_type": _on_cpu,
     "get_input_memory_type": _on_cpu,
