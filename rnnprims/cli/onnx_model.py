@@ -54,8 +54,11 @@ def compare(model: Path, source: Path | None, seconds: float) -> None:
 
     if source is None:
         descs = [place.desc for place in ours.placements if place.desc]
-        widths = dict.fromkeys(w for desc in descs for w in (desc.input_size, desc.hidden_size))
-        feeds = _make_up_inputs(graph, list(widths)[:4], functools.partial(run, plain), observe)
+        stored = {tensor.name: tensor.dims[:2] for tensor in graph.initializer if tensor.dims[1:]}
+        first = next((stored[i] for node in graph.node for i in node.input if i in stored), ())
+        widths = [*first, *(w for desc in descs for w in (desc.input_size, desc.hidden_size))]
+        widths = [width for width in dict.fromkeys(widths) if width > 1][:5]
+        feeds = _make_up_inputs(graph, widths, functools.partial(run, plain), observe)
     else:
         feeds = _read_inputs(source, graph)
     expected = run(plain, feeds)

@@ -78,3 +78,9 @@ def test_rows_that_are_all_shorter_than_x_are_reported(report):
     inputs = [X, ("lengths", INT32, ["unk__1"])]
     output = report(inputs, [TIME_FIRST], ["lengths"], ["--input=inputs.npz"])
     assert "T=50 N=2 C=8 H=5 l2r, lengths up to 7:" in output
+
+
+def test_an_open_width_before_a_projection_is_that_of_its_matrix(report):
+    before = [make_node("MatMul", ["x", "M"], ["X"])]
+    output = report([("x", FLOAT, [None] * 3)], before, M=np.ones((13, 8), np.float32))
+    assert "x: float32 (100, 1, 13)" in output
