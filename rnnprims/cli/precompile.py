@@ -5,10 +5,13 @@ import os
 
 from rnnprims.cells import Gru, Lstm, Rnn
 from rnnprims.conf.desc import DTYPES, NARROW_DTYPES, RnnDesc
+from rnnprims.conf.parameters import PAIRED
+from rnnprims.conf.ports import Convention, sequence_forms
 from rnnprims.conf.rnn import PROP_KINDS
 from rnnprims.conf.static import Quantization
 from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc
+from rnnprims.primitive.engines import new_entry
 from rnnprims.runtime import cache, forks, system
 from rnnprims.weights.conventions import TorchGru
 
@@ -31,9 +34,9 @@ def precompile() -> None:
     ):
         for prop_kind in PROP_KINDS[: 1 if desc.weights_dtype else None]:
             Primitive(PrimitiveDesc(desc, prop_kind))
-    from rnnprims.cpu import tensor_call  # which loads LLVM
-
-    tensor_call.executor()
+    desc = RnnDesc(Lstm(), 2, 2)
+    for prop_kind in PROP_KINDS:  # as PyTorch's modules run it
+        new_entry(PrimitiveDesc(desc, prop_kind).conf, Convention(sequence_forms(desc), PAIRED))
     _precompile_onnx_operator()
     print(f"compiled {cache.compilations()} file(s) into {folder}")
 

@@ -10,9 +10,9 @@ import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
 from rnnprims.conf import init as conf_module
 from rnnprims.conf.desc import with_capacity
+from rnnprims.conf.extents import PAGE
 from rnnprims.conf.init import init_conf
 from rnnprims.conf.regions import placed
-from rnnprims.conf.extents import PAGE
 from rnnprims.conf.rnn import PROP_KINDS
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE
 from rnnprims.cpu.engine import CpuExecutable

@@ -47,7 +47,9 @@ def word_of(record, name):
 def call_entry(binding, given):
     """The role that the entry refuses, or None; and the sizes that it found. Without a scratchpad
     the call is only admitted. ctypes releases the GIL."""
-    admit, execute = (ctypes.CFUNCTYPE(*[Word] * 3)(f) for f in executors.load(entry.admit, entry.execute))
+    admit, execute = (
+        ctypes.CFUNCTYPE(*[Word] * 3)(f) for f in executors.load(entry.admit, entry.execute)
+    )
     call = np.zeros(layout_of(entry.Call)[1] // 8, np.int64)
     tables = [(Tensor * len(each))(*map(tensor, each)) for each in map(leaves, Arguments(**given))]
     first, sizes = word_of(entry.Call, "args"), word_of(entry.Call, "sizes")
@@ -123,7 +125,10 @@ def test_compiled_code_refuses_an_argument_by_its_role_and_writes_nothing(name, 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_entry_finds_the_confs_sizes_for_any_shape(seed):
-    net, rng = problems.random_problem(seed, cells=[rp.cells.Lstm()], batch_first=False).net, np.random.default_rng(seed)
+    net, rng = (
+        problems.random_problem(seed, cells=[rp.cells.Lstm()], batch_first=False).net,
+        np.random.default_rng(seed),
+    )
     for prop_kind in ("forward_inference", "forward_training"):
         executable = executable_of(net.desc, prop_kind)
         weights = np.empty(executable.conf.weights_layout.size, np.uint8)
@@ -145,7 +150,10 @@ def test_a_plan_is_the_same_bytes_for_every_size_of_call(prop_kind):
 
 
 def test_a_plan_and_a_workspace_work_where_they_are_copied_to():
-    net, rng = rp.LSTM(C, H, 2, direction="bi_concat", dropout=0.3, seed=0), np.random.default_rng(0)
+    net, rng = (
+        rp.LSTM(C, H, 2, direction="bi_concat", dropout=0.3, seed=0),
+        np.random.default_rng(0),
+    )
     x, lengths = rng.standard_normal((T, N, C), np.float32), np.array([4, 5, 1])
     (y, state), pullback = net.vjp(x, lengths=lengths, seed=7)
     expected = pullback(y)
@@ -180,7 +188,9 @@ def test_a_plan_and_a_workspace_work_where_they_are_copied_to():
 def test_a_call_on_one_thread_needs_nothing_but_the_c_library():
     functions = entry.admit, entry.execute, pack.pack, grid.forward, backward.backward
     module = compiler.build_module(functions)
-    needed = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")}
+    needed = {
+        f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")
+    }
     assert needed <= {rp.runtime.system.C_YIELD}  # for a team's barrier
 
 
@@ -193,7 +203,10 @@ def test_ordinary_calls_of_every_api_and_of_new_shapes_run_no_python_of_the_engi
     stream, folders = net.stream(N), set()
 
     def run(steps, batch):
-        x, state = rng.standard_normal((steps, batch, C), np.float32), net(np.ones((1, batch, C)))[1]
+        x, state = (
+            rng.standard_normal((steps, batch, C), np.float32),
+            net(np.ones((1, batch, C)))[1],
+        )
         lengths, resets = rng.integers(0, steps + 1, batch), rng.random((steps, batch)) < 0.3
         y, _ = net(x, state, lengths, resets=resets, out=np.empty((steps, batch, H), np.float32))
         outputs, pullback = net.vjp(x, state, lengths, resets=resets)

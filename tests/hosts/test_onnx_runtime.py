@@ -13,8 +13,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import rnnprims as rp
 from rnnprims.cpu.threading.pool import POOL
-from rnnprims.onnx import InferenceSession
 from rnnprims.hosts.onnx_runtime import compute, kernel
+from rnnprims.onnx import InferenceSession
 from rnnprims.runtime import parallelism, system
 from tests.support import isolation
 from tests.support.onnx_models import (

@@ -58,7 +58,9 @@ def run_read_all():
     outer = Linked(
         Outer(before=1, nested=a, pointer=b, table=(a, c), numbers=np.arange(5, 8), rest=(a, d))
     )
-    print(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(*executors.load(read_all))(outer.address))
+    print(
+        ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(*executors.load(read_all))(outer.address)
+    )
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,10 @@ def like_weights(parameters, weights):
     """The reverse of that."""
     found = iter(parameters)
     return [
-        {n: (next(found).T if n in MATRICES else next(found)).reshape(a.shape) for n, a in c.items()}
+        {
+            n: (next(found).T if n in MATRICES else next(found)).reshape(a.shape)
+            for n, a in c.items()
+        }
         for c in weights
     ]
 

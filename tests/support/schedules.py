@@ -67,7 +67,9 @@ def forced_split(directions=1, groups=1, team=1, pipeline_steps=0):
     try:
         with (
             mock.patch.object(kernels, "resolve", forced),
-            mock.patch.object(autotune, "new_tuner", wishes.copy if most > 1 else autotune.new_tuner),
+            mock.patch.object(
+                autotune, "new_tuner", wishes.copy if most > 1 else autotune.new_tuner
+            ),
             mock.patch.object(
                 engine, "host_target", lambda wants_amx: replace(host_target(wants_amx), cores=most)
             ),

@@ -1,1 +1,1 @@
-"""The custom operator through which ONNX Runtime calls the CPU engine's entry."""
+"""The host for ONNX Runtime: a custom operator."""

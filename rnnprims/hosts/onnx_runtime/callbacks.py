@@ -6,9 +6,9 @@ the exception and returns garbage.
 """
 
 from rnnprims.hosts import cpython
-from rnnprims.jit.intrinsics import c_function, call, local, set_word, word
-from rnnprims.jit.executors import jit
 from rnnprims.hosts.onnx_runtime.c_api import CREATE_STATUS, FAIL
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import c_function, call, local, set_word, word
 from rnnprims.runtime.records import Constants, Record
 
 malloc, free = c_function("malloc"), c_function("free")
@@ -27,6 +27,7 @@ class Callbacks(Record):
     interrupted: Constants  # a message
     attach: int
     explain: int
+    note_inputs: int
 
 
 class _ThreeObjects(Record):

@@ -19,7 +19,16 @@ from rnnprims.hosts.onnx_runtime.c_api import (
 from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, ask_python, free, malloc
 from rnnprims.jit import intrinsics
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import address_of, at, half_word, local, set_word, size_of, table_at, word
+from rnnprims.jit.intrinsics import (
+    address_of,
+    at,
+    half_word,
+    local,
+    set_word,
+    size_of,
+    table_at,
+    word,
+)
 from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.records import Function, Pointer, Record
 
@@ -37,6 +46,7 @@ class KernelRecord(Record):
     threads: int
     most_bytes: int  # of a scratchpad
     has_y: int
+    is_watched: int  # whether Python is shown each run's inputs
 
 
 class _Words(Record):
@@ -75,9 +85,10 @@ def compute(kernel: KernelRecord, context: int) -> int:
     if _read_input(run, LENGTHS, run.lengths, INT32_CODE):
         call.args.lengths = run.lengths
     is_done = not (run.status or admit(call, 0)) and call.sizes.scratchpad <= kernel.most_bytes
-    if not (is_done and _provide(run) and _execute(run)) and not run.status:
-        python = kernel.python
-        run.status = -ask_python(python, python.explain, kernel.handle, context, call.sizes.scratchpad)
+    is_done, python = is_done and _provide(run) and _execute(run), kernel.python
+    if not run.status and (kernel.is_watched or not is_done):
+        function = python.note_inputs if is_done else python.explain
+        run.status = -ask_python(python, function, kernel.handle, context, call.sizes.scratchpad)
     return run.status
 
 
@@ -128,7 +139,10 @@ def _new_output(run: _NodeRun, index: int, tensor: Tensor) -> None:
 def _provide(run: _NodeRun) -> bool:
     """The outputs and the initial states. False if one of those is refused."""
     call, args = run.call, run.call.args
-    args.state, args.state_out = table_at(Tensor, address_of(run.h)), table_at(Tensor, address_of(run.h_out))
+    args.state, args.state_out = (
+        table_at(Tensor, address_of(run.h)),
+        table_at(Tensor, address_of(run.h_out)),
+    )
     for index in range(call.binding.n_ports):
         port = call.ports[index]
         if port.role == _Y and run.kernel.has_y:
@@ -157,7 +171,10 @@ def _execute(run: _NodeRun) -> bool:
     call.args.scratchpad, run.scratchpad.data = run.scratchpad, address_of(call.pool) + size
     if size:
         intrinsics.zero_bytes(call.pool, size)
-        call.pool.host.parallel_for, call.pool.host.context = address_of(_parallel_for), address_of(run)
+        call.pool.host.parallel_for, call.pool.host.context = (
+            address_of(_parallel_for),
+            address_of(run),
+        )
     refusal = execute(call)
     free(memory)
     if not refusal and call.order.rows < call.sizes.batch * max(call.sizes.steps, 1):
@@ -180,4 +197,6 @@ def _zero_empty_rows(call: Call) -> None:
                 state = call.args.state_out[index]
                 directions, size = state.axes[0], state.axes[1].stride
                 for direction in range(directions.size):
-                    intrinsics.zero_bytes(state.data + direction * directions.stride + row * size, size)
+                    intrinsics.zero_bytes(
+                        state.data + direction * directions.stride + row * size, size
+                    )

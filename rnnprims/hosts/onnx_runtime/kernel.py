@@ -1,9 +1,10 @@
-"""The Python side of one node: it owns the executable and the weights, and explains bad input."""
+"""The Python side of one node: it owns the weights, and explains bad input."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import secrets
 import weakref
 from collections.abc import Callable
@@ -12,10 +13,7 @@ from typing import Any
 import numpy as np
 
 from rnnprims.conf.checks import checked_lengths, find_form
-from rnnprims.conf.ports import Convention, sequence_forms
-from rnnprims.conf.rnn import RnnConf
 from rnnprims.cpu.arguments import tensor_record
-from rnnprims.cpu.engine import CpuExecutable
 from rnnprims.hosts.onnx_runtime import c_api
 from rnnprims.hosts.onnx_runtime.callbacks import Callbacks
 from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS, STATES, KernelRecord, X
@@ -27,19 +25,22 @@ _KERNELS: weakref.WeakValueDictionary[int, NodeKernel] = weakref.WeakValueDictio
 
 
 class NodeKernel:
-    """Runs a conf on packed weights, for the nodes that have its `handle`. Making one compiles."""
+    """Runs an executable of one form on packed weights, for the nodes that have its `handle`.
+
+    Each run adds a copy of its inputs to `calls`, if that is given.
+    """
 
     def __init__(
-        self, label: str, conf: RnnConf, weights: np.ndarray, has_y: bool, threads: int, api: int
-    ) -> None:
+        self, label: str, executable: Any, weights: np.ndarray, has_y: bool, threads: int, api: int,
+        calls: list[dict[str, np.ndarray]] | None = None,
+    ) -> None:  # fmt: skip
         self.label, self.handle, self.threads = label, secrets.randbits(62), threads
-        self._conf, self._weights, self._api = conf, weights, api
-        self._forms = sequence_forms(conf.desc)[:1]
-        binding: Any = CpuExecutable(conf, Convention(self._forms)).binding
+        self._conf, self._weights, self._api = executable.conf, weights, api
+        self._forms, self._calls = executable.convention.forms, calls
         record = KernelRecord(
-            python=callbacks(api), handle=self.handle, owner=id(self), binding=binding,
+            python=callbacks(api), handle=self.handle, owner=id(self), binding=executable.binding,
             weights=tensor_record(weights), threads=threads, most_bytes=memory.usable_bytes(),
-            has_y=has_y,
+            has_y=has_y, is_watched=calls is not None,
         )  # fmt: skip
         self._record = Linked(record)
         _KERNELS[self.handle] = self
@@ -56,7 +57,9 @@ class NodeKernel:
         if given := c_api.input_of(self._api, context, LENGTHS):
             shape, data = given
             if shape != (sizes.batch,):
-                raise ValueError(f"{INPUTS[LENGTHS]}: expected shape {(sizes.batch,)}, found {shape}")
+                raise ValueError(
+                    f"{INPUTS[LENGTHS]}: expected shape {(sizes.batch,)}, found {shape}"
+                )
             lengths = np.frombuffer(ctypes.string_at(data, 4 * sizes.batch), np.int32)
             checked_lengths(lengths, sizes, INPUTS[LENGTHS])
         order = -1 if conf.desc.batch_first else 1  # as the model has them
@@ -66,6 +69,17 @@ class NodeKernel:
                 if (found := given[0][:2][::order] + given[0][2:]) != wanted:
                     raise ValueError(f"{INPUTS[index]}: expected shape {wanted}, found {found}")
         raise MemoryError(f"X: needs {nbytes:,} bytes of scratch for the shape {x_shape}")
+
+    def note_inputs(self, context: int, *_: int) -> int:
+        inputs = {}
+        for index, name in enumerate(INPUTS):
+            if given := c_api.input_of(self._api, context, index):
+                dtype = np.dtype(np.int32 if index == LENGTHS else self._conf.desc.dtype)
+                data = ctypes.string_at(given[1], math.prod(given[0]) * dtype.itemsize)
+                inputs[name] = np.frombuffer(data, dtype).reshape(given[0])
+        assert self._calls is not None
+        self._calls.append(inputs)
+        return 0
 
 
 def c_string(text: str) -> np.ndarray:
@@ -86,7 +100,7 @@ def _dispatch(api: int, method: Callable[..., int], handle: int, context: int, s
 @functools.cache
 def callbacks(api: int) -> Any:
     """A linked `Callbacks`, which lasts as long as the process."""
-    methods = NodeKernel.attach, NodeKernel.explain
+    methods = NodeKernel.attach, NodeKernel.explain, NodeKernel.note_inputs
     functions = {method.__name__: functools.partial(_dispatch, api, method) for method in methods}
     addresses = {name: id(function) for name, function in functions.items()}
     record = Linked(Callbacks(api=api, interrupted=c_string("interrupted"), **addresses))

@@ -33,7 +33,9 @@ def test_it_has_the_bits_of_packed_weights_and_reads_nothing_beyond_them(cell, n
         state = net(x)[1]
         with geometry(name):
             found = run_one_pass(net.desc, x=x, state=state, parameters=weights)
-            assert blocking.reads_in_place(len(rp.PrimitiveDesc(net.desc).conf.target.tiles), 1, batch)
+            assert blocking.reads_in_place(
+                len(rp.PrimitiveDesc(net.desc).conf.target.tiles), 1, batch
+            )
         assert_same_bits(found, net(x, state))
 
 
@@ -42,5 +44,7 @@ def test_only_a_long_call_packs(steps, packs):
     net = rp.GRU(64, 64, seed=0)
     room = np.zeros(net.packed_size, np.uint8)
     x = np.ones((steps, 1, 64), np.float32)
-    assert_same_bits(run_one_pass(net.desc, x=x, weights=room, parameters=row_major(net.weights)), net(x))
+    assert_same_bits(
+        run_one_pass(net.desc, x=x, weights=room, parameters=row_major(net.weights)), net(x)
+    )
     assert room[len(room) // 2 :].any() == packs
