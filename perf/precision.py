@@ -17,6 +17,9 @@ from perf.timing import Contender, check_agreement, relative_error
 _NARROW = {"int8": 0.05, "int16": 0.002, "bfloat16": 0.05, "float16": 0.05}
 _PEER_INT8_TOLERANCE = 0.5
 
+# Every matrix in one type, which shows what `quantize()` pays for its wider product with x.
+_UNIFORM = {"int8": "all int8", "int16": "all int16"}
+
 _ORT_INT8 = {"ORT int8": False, "ORT 7-bit": True}  # the value is reduce_range
 _ONEDNN_BFLOAT16, _ONEDNN_INT8 = "oneDNN bfloat16", "oneDNN int8"
 _NARROW_PEERS = (*_ORT_INT8, _ONEDNN_BFLOAT16, _ONEDNN_INT8)
@@ -38,26 +41,31 @@ def measure(options: Options) -> Report:
         net = ours.network(problem)
         nets = {"float32": net}
         nets |= {dtype: net.quantize(dtype=dtype) for dtype in ("int8", "int16")}
+        for dtype, name in _UNIFORM.items():
+            nets[name] = net._with_model(net._model.with_dtypes("float32", dtype))
         nets["bfloat16"] = ours.network(problem, fpmath="bf16").astype("bfloat16")
         nets["float16"] = net.astype("float16")
         errors.append({"shape": shape.name})
         enter = partial(_contenders, nets, problem, entries, errors[-1])
         rows += map(_rated, compare.race_rows(shape, options, enter))
-        shares = {name: nets[name].packed_size / net.packed_size for name in _NARROW}
-        sizes.append({"shape": shape.name, "float32": net.packed_size, **shares})
+        shares = {name: nets[name].packed_size / net.packed_size for name in nets}
+        sizes.append({"shape": shape.name, **shares, "float32": net.packed_size})
 
     rows = compare.by_threads(rows)
     key = show(str, "shape")
     tables = [
         *_against_float32(rows),
+        *_against_uniform(rows),
         *_against_float32_peers(rows),
         *_against_onednn(rows),
         Table(
-            "Relative error of y", key | show(report.fine_error, *_NARROW, *_NARROW_PEERS), errors
+            "Relative error of y",
+            key | show(report.fine_error, *_NARROW, *_UNIFORM.values(), *_NARROW_PEERS),
+            errors,
         ),
         Table(
             "Packed weights, and the others' share of float32's",
-            key | show(report.size, "float32") | show(report.share, *_NARROW),
+            key | show(report.size, "float32") | show(report.share, *_NARROW, *_UNIFORM.values()),
             sizes,
         ),
         entries.absences(options.shapes),
@@ -86,7 +94,7 @@ def _contenders(
     """Also notes each one's error against our float32 in `errors`."""
     field = {name: ours.inference(net, problem, threads) for name, net in nets.items()}
     expected, label = field["float32"].outputs(), f"{problem.shape.name}, float32 against"
-    for name, tolerance in _NARROW.items():
+    for name, tolerance in (_NARROW | {n: _NARROW[d] for d, n in _UNIFORM.items()}).items():
         check_agreement(f"{label} {name}", field[name].outputs(), expected, tolerance)
     field |= entries.field(problem, threads, "float32", expected)
     errors |= {name: relative_error(c.outputs()[0], expected[0]) for name, c in field.items()}
@@ -97,6 +105,7 @@ def _rated(row: Row) -> Row:
     compare.rate(row, "int8", _ORT_INT8)
     compare.rate(row, "int16", peers.ALL, _INT16_RATIO, _INT16_RIVAL)
     row |= {f"{name} gain": row["float32"] / row[name] for name in _NARROW}
+    row |= {f"{dtype} cost": row[dtype] / row[name] for dtype, name in _UNIFORM.items()}
     return row | {
         f"{name} over oneDNN": row[rival] / row[name]
         for name, rival in _NEAREST.items()
@@ -120,6 +129,19 @@ def _against_float32(rows: list[Row]) -> list[Table]:
         ),
         compare.summary("int8 against ONNX Runtime's faster int8", rows, {"LSTM": compare.every}),
         *(compare.summary(f"{n} against float32", rows, wide, f"{n} gain") for n in _NARROW),
+    ]
+
+
+def _against_uniform(rows: list[Row]) -> list[Table]:
+    times = show(report.seconds, *(name for pair in _UNIFORM.items() for name in pair))
+    costs = show(report.ratio, *(f"{dtype} cost" for dtype in _UNIFORM))
+    title = "The cost of the wider product with x: time over that with every matrix in one type"
+    return [
+        _excerpt(title, times | costs, rows, "int8 cost"),
+        *(
+            compare.summary(f"Time of {dtype} over {name}", rows, compare.KINDS, f"{dtype} cost")
+            for dtype, name in _UNIFORM.items()
+        ),
     ]
 
 

@@ -83,14 +83,14 @@ def tolerance(mode):
 @pytest.mark.parametrize("size", [50, 89, 1e4, np.inf])
 def test_huge_sums_saturate_in_the_vector_body_and_its_tail(size, mode):
     signs = np.resize(np.float32([1, -1]), (1, 3, 17))  # so each unit meets both
-    outputs = {}
+    outputs, leak = {}, 10 * np.exp(-size)  # what a nearly shut gate lets through
     for network in NETWORKS:
         net = converted(network(17, 17, skip_input=True, seed=0), mode)
         state = state_for(net, 3)
         outputs[network], final = run(mode, net, signs * size, state)
         assert np.isfinite(leaves(final)).all()
         if network is rp.LSTM:  # all gates open, or all shut
-            assert (final[1] == np.where(signs > 0, state[1] + 1, 0)).all()
+            assert (abs(final[1] - np.where(signs > 0, state[1] + 1, 0)) <= leak).all()
         if network is rp.GRU:
             assert (final == np.where(signs > 0, state, -1)).all()
     assert (outputs[rp.RNN] == signs).all()
@@ -102,7 +102,8 @@ def test_saturated_gates_pass_no_gradient(size):
         x = np.resize(np.float32([size, -size]), (3, 3, 17))
         (y, _), pullback = network(17, 17, skip_input=True, seed=0).vjp(x)
         grads = pullback(np.ones_like(y))
-        assert not any(gradient.any() for gradient in leaves((grads.x, grads.weights)))
+        leak = 1e4 * np.exp(-size)  # the sum of the gates' true slopes is below this
+        assert all((abs(each) <= leak).all() for each in leaves((grads.x, grads.weights)))
         assert np.isfinite(leaves(grads.state)).all()
 
 

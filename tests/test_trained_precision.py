@@ -1,11 +1,12 @@
-"""What int8 and 16-bit weights cost the examples' trained models. `pytest -s` shows the figures."""
+"""What int8 and 16-bit weights cost trained models. `pytest -s` shows the figures."""
 
 import re
 from pydoc_data.topics import topics
 
 import numpy as np
+import pytest
 
-from tests.support import examples, silero
+from tests.support import examples, resemblyzer, silero
 
 pronounce = examples.load("pronounce")
 
@@ -20,14 +21,15 @@ FORMS = {
 }
 
 
-def converted(label, net, sample, held_out):
+def converted(label, net, sample, held_out, bounds=None):
     """Each form of `net` by name, once its error against float64 is checked."""
     exact, forms = net.astype("float64")(**held_out)[0], {}
     for name, (convert, bound) in FORMS.items():
         forms[name] = narrow = convert(net, sample)
         error = np.linalg.norm(narrow(**held_out)[0] - exact) / np.linalg.norm(exact)
-        print(f"{label:12} {name:24} {narrow.desc.weights_dtype[0]:9} error {error:.3%}")
-        assert 0 < error < bound
+        desc = narrow.desc
+        print(f"{label:12} {name:24} {desc.input_weights_dtype} {desc.weights_dtype} {error:.3%}")
+        assert 0 < error < (bounds or {}).get(name, bound)
     return forms
 
 
@@ -39,6 +41,14 @@ def test_voice_activity():
         changed = ((parts.probabilities(narrow(**held_out)[0]) > 0.5) != exact).sum()
         print(f"{name:24} changes {changed} of {len(exact)} decisions")
         assert changed <= 0.01 * len(exact)
+
+
+@pytest.mark.parametrize("layers", [3, 1])
+def test_a_speaker_encoder_that_reads_raw_powers(layers):
+    """With every matrix in int8 it is 30% off, and in int16 0.7%."""
+    net, x = resemblyzer.lstm(layers), resemblyzer.mel_powers()
+    bounds = {"quantize()": 0.08, "int16": 1e-3, "bfloat16": 0.01, "quantize(sample)": 0.025}
+    converted(f"{layers} x 256", net, {"x": x[:, ::2]}, {"x": x[:, 1::2]}, bounds)
 
 
 def test_pronunciation():

@@ -25,7 +25,7 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "tanh": lambda g, y, a: (g * (1 - y * y),),
     "sigmoid": lambda g, y, a: (g * Expr("sigmoid_slope", (a,)),),  # y - y * y cancels near 1
     "exp": lambda g, y, a: (g * y,),
-    "expm1": lambda g, y, a: (g * (y + 1),),
+    "expm1": lambda g, y, a: (g * expr.exp(a),),  # y + 1 cancels near -1
     "log1p": lambda g, y, a: (g / (a + 1),),
     "log": lambda g, y, a: (g / a,),
     "erf": lambda g, y, a: (g * expr.exp(-a * a) * (2 / math.sqrt(math.pi)),),
@@ -33,6 +33,8 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "cos": lambda g, y, a: (-g * expr.sin(a),),
     "mean": lambda g, y, a: (g,),  # `gradients` has averaged g
 }
+_UNBOUNDED = ("div", "sqrt", "exp", "expm1", "log", "log1p")  # in value or slope, on modest input
+_PASSING = ("add", "sub", "neg", "abs", "where", "mean")  # their rules multiply nothing
 
 
 def gradients(
@@ -54,6 +56,7 @@ def gradients(
         accumulate(by_node, value, gradient)
     nodes = expr.walk(list(by_node))
     uniform = expr.uniform_nodes(nodes, is_uniform)
+    guarded = _undefined_where_unused(nodes, list(by_node))
     for node in reversed(nodes):
         if node not in by_node or node.op == "constant":
             continue
@@ -69,8 +72,24 @@ def gradients(
         terms = _RULES[node.op](gradient, node, *node.args)
         for arg, term in zip(node.args, terms, strict=True):
             if term is not None:
+                if node in guarded:
+                    term = where(abs(gradient) <= 0, 0, term)
                 accumulate(by_node, arg, term)
     return by_place
+
+
+def _undefined_where_unused(nodes: list[Expr], roots: list[Expr]) -> set[Expr]:
+    """Those of a `walk` that reach the roots only as a side of a `where`, and whose rules may then
+    multiply a gradient of 0 by an infinity or a NaN."""
+    unbounded: set[Expr] = set()
+    for node in nodes:
+        if node.op in _UNBOUNDED or not unbounded.isdisjoint(node.args):
+            unbounded.add(node)
+    always_used = set(roots)
+    for node in reversed(nodes):
+        if node in always_used and node.op != "where":
+            always_used.update(node.args)
+    return {node for node in unbounded - always_used if node.op not in _PASSING}
 
 
 def derive_backward(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
+from rnnprims.cells import BUILT_IN, digest
 from rnnprims.cells.base import Cell, trace
 from rnnprims.cells.gru import Gru
 from rnnprims.cells.lstm import Lstm
@@ -265,11 +266,29 @@ class RnnDesc:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The traced graph is rebuilt, not stored.
-        return _rebuild, ({f.name: getattr(self, f.name) for f in fields(self) if f.init},)
+        arguments = {f.name: getattr(self, f.name) for f in fields(self) if f.init}
+        return _rebuild, (arguments, cell_digest(self))
 
 
-def _rebuild(arguments: dict[str, Any]) -> RnnDesc:
-    return RnnDesc(**arguments)
+def _rebuild(arguments: dict[str, Any], stored_digest: list[float] | None = None) -> RnnDesc:
+    """Older pickles have no digest."""
+    desc = RnnDesc(**arguments)
+    check_cell_digest(desc, stored_digest)
+    return desc
+
+
+def cell_digest(desc: RnnDesc) -> list[float] | None:
+    """Of a user's cell as it was traced, in each direction and mode. None for a built-in one."""
+    is_built_in = type(desc.cell) in BUILT_IN.values()
+    return None if is_built_in else digest.digest_of(desc._programs + desc._training_programs)
+
+
+def check_cell_digest(desc: RnnDesc, stored: list[float] | None) -> None:
+    if not (stored is None or digest.has_digest(desc._programs + desc._training_programs, stored)):
+        raise ValueError(
+            f"cell: expected the equations and attributes that it was stored with, but those of "
+            f"{desc.cell!r} have changed since"
+        )
 
 
 def _structure(program: Program) -> tuple[object, ...]:

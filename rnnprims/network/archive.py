@@ -30,6 +30,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     if target.exists() and not target.is_file():
         raise ValueError(f"{path}: expected a place for a file, found something else there")
     draft = target.with_name(f".rnnprims-{secrets.token_hex(8)}.tmp")
+    is_only_copy = False
     try:
         # A rename asks only the folder's permission, and root is never asked at all.
         if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
@@ -45,14 +46,18 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
             draft.replace(target)
         else:
             with target.open("wb") as old, draft.open("rb") as new:
+                is_only_copy = True
                 shutil.copyfileobj(new, old)
                 old.flush()
                 os.fsync(old.fileno())
+            is_only_copy = False
     except OSError as error:  # which would name the draft, not the user's file
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+        cause = (error.strerror or str(error)) + f" (the network is in {draft})" * is_only_copy
+        raise OSError(error.errno, cause, str(path)) from error
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            if not is_only_copy:
+                draft.unlink()
 
 
 def open_regular_file(path: Path) -> IO[bytes]:

@@ -17,7 +17,8 @@ def load(path: str | os.PathLike, cell: Cell | None = None) -> Network:
 
     Args:
         path: the file. One that is damaged, or of a newer format, raises a `ValueError`.
-        cell: for a network of a user-defined cell, an instance like the one that it was saved with.
+        cell: for a network of a user-defined cell, an instance with the equations and attributes
+            that it was saved with. Any other raises a `ValueError`.
     """
     kind, model, states, flip, merge = storage.read(path, copy.copy(cell))
     return network_of(model, states and join_state(states), flip, merge, _CLASSES[kind])

@@ -15,7 +15,7 @@ import numpy as np
 
 from rnnprims.cells import BUILT_IN, Activation, Cell
 from rnnprims.cells.activations import ONNX_FORMULAS
-from rnnprims.conf.desc import RnnDesc, input_dtype
+from rnnprims.conf.desc import RnnDesc, cell_digest, check_cell_digest, input_dtype
 from rnnprims.conf.layout import plain_shapes
 from rnnprims.network.archive import Archive, open_regular_file, write_arrays
 from rnnprims.network.model import Model, stored_model
@@ -61,6 +61,8 @@ class SavedNetwork(NamedTuple):
 def write(path: str | os.PathLike, saved: SavedNetwork) -> None:
     desc = saved.model.desc
     version, _ = _lowest_version(desc, saved.flip_output, saved.merge_output)
+    if digest := cell_digest(desc):
+        version = 3
     header = {
         "format": FORMAT,
         "version": version,
@@ -70,6 +72,7 @@ def write(path: str | os.PathLike, saved: SavedNetwork) -> None:
         "initial_state": saved.initial_state is not None,
         "flip_output": saved.flip_output,
         "merge_output": saved.merge_output,
+        "digest": digest,
     }
     header = {key: header[key] for key in _header_keys(version)}
     members = {"header": np.frombuffer(json.dumps(header).encode(), _BYTE)}
@@ -124,6 +127,7 @@ def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
         ]
     if unread:
         raise ValueError(f"expected only the arrays that the header implies, found {min(unread)!r}")
+    check_cell_digest(desc, _read_digest(header.get("digest"), cell_type, header["version"]))
     return SavedNetwork(kind, stored_model(desc, weights), states, flip, merge)
 
 
@@ -145,7 +149,7 @@ def _lowest_version(desc: RnnDesc, flip: bool | str, merge: str | None) -> tuple
 
 
 def _header_keys(version: int) -> tuple[str, ...]:
-    return (*_HEADER_KEYS, "merge_output") if version > 1 else _HEADER_KEYS
+    return _HEADER_KEYS + ("merge_output",) * (version > 1) + ("digest",) * (version > 2)
 
 
 def _network_keys(version: int) -> tuple[str, ...]:
@@ -210,6 +214,13 @@ def _read_cell(described: Any, given: Cell | None) -> Cell:
         if values.get(key) is not None:
             values[key] = [_read_activation(key, entry) for entry in values[key]]
     return BUILT_IN[kind](**values)
+
+
+def _read_digest(found: Any, cell_type: str, version: int) -> list[float] | None:
+    is_expected = cell_type == "user" and version > 2
+    if not isinstance(found, list if is_expected else type(None)):
+        raise ValueError(f"digest: expected {'a list' if is_expected else None}, found {found!r}")
+    return found and [options.real("digest", number) for number in found]
 
 
 def _read_activation(key: str, entry: Any) -> Activation:

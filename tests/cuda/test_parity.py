@@ -212,6 +212,10 @@ def test_more_weights_than_one_launch_packs():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("check", [tails.check_sigmoid, tails.check_ratio_and_log_of_shut_gates])
+@pytest.mark.parametrize("check", tails.IN_THE_TAILS)
 def test_gates_and_their_slopes_are_accurate_in_both_tails(gpu, check, dtype):
     check(dtype, "cuda")
+
+
+def test_the_unused_side_of_a_where_adds_nothing_to_a_gradient(gpu):
+    tails.check_the_unused_side_of_a_where("float32", "cuda")

@@ -131,7 +131,8 @@ def test_version_1_files_open(name, kind, path):
     net.save(path)
     with np.load(path) as now, np.load(VERSION_1 / f"{name}.npz") as then:
         assert now.files == then.files
-        assert_same_bits(dict(now), dict(then))
+        names = [name for name in now.files if kind or name != "header"]  # which gains a digest
+        assert_same_bits([now[name] for name in names], [then[name] for name in names])
 
 
 def test_the_format_has_every_option():
@@ -421,6 +422,19 @@ def test_a_read_only_file_is_not_replaced():
             rp.RNN(1, 1).save(file)
         assert (file.read_text(), os.listdir(folder)) == ("old", ["model"])
         file.chmod(0o666)
+
+
+def test_a_failed_copy_into_another_users_file_leaves_the_draft(saved, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("rnnprims.runtime.system.copy_owner", lambda *_: False)
+    monkeypatch.setattr("shutil.copyfileobj", full_disk)
+    with pytest.raises(OSError, match="No space left") as raised:
+        (net := rp.GRU(3, 4)).save(saved)
+    (draft,) = set(saved.parent.iterdir()) - {saved}
+    assert draft.name in str(raised.value)
+    assert_same_bits(rp.load(draft).weights, net.weights)
 
 
 @needs_root

@@ -38,6 +38,7 @@ def test_precision_rates_int16_against_the_fastest_float32_peer(tmp_path):
     for row in rows:
         fastest = min(row[name] for name in peers.ALL if name not in results["missing"])
         assert row["int16 over float32 peers"] == fastest / row["int16"]
+        assert row["int8 cost"] == row["int8"] / row["all int8"]
     absent = {row["peer"]: row["shapes"] for row in results["tables"]["Where a peer is absent"]}
     assert absent["ORT int8"] == "decoder_step"
     if peers.ONEDNN not in results["missing"]:

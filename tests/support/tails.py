@@ -1,4 +1,4 @@
-"""Checks of gates that are nearly shut or nearly open, for any engine."""
+"""Checks of values and slopes at the ends of the functions' ranges, for any engine."""
 
 import numpy as np
 from scipy.special import expit
@@ -53,3 +53,22 @@ def check_ratio_and_log_of_shut_gates(dtype, engine):
     np.testing.assert_allclose(y, f / (f + i) + np.log(f) / wide, rtol=tolerance)
     expected = f * i * (i - f) / (f + i) ** 2 + (1 - f) / wide - np.log(f) / wide**2
     np.testing.assert_allclose(slope, expected, rtol=0, atol=tolerance)
+
+
+def check_the_unused_side_of_a_where(dtype, engine):
+    def formula(a):
+        rising = cells.where(a > 0, a * cells.sqrt(a) + cells.tanh(cells.log(a)), 0)
+        return rising + cells.where(a < -1, cells.exp(a) / a, 0)
+
+    _, slope = value_and_slope(formula, np.array([-2, -0.5, 0, 1, 1e4], dtype), engine)
+    np.testing.assert_allclose(slope, [-0.75 * np.exp(-2), 0, 0, 2.5, 150], rtol=1e-5)
+
+
+def check_slope_of_expm1(dtype, engine):
+    """Which is that of elu."""
+    x = np.array([-60, -40, -17, -1, 20], dtype)
+    _, slope = value_and_slope(cells.expm1, x, engine)
+    np.testing.assert_allclose(slope, np.exp(x.astype(float)), rtol=4 * np.finfo(dtype).eps)
+
+
+IN_THE_TAILS = check_sigmoid, check_ratio_and_log_of_shut_gates, check_slope_of_expm1

@@ -162,7 +162,7 @@ def test_gates_stay_in_range_and_reach_its_ends(name, low, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("check", [tails.check_sigmoid, tails.check_ratio_and_log_of_shut_gates])
+@pytest.mark.parametrize("check", tails.IN_THE_TAILS)
 def test_gates_and_their_slopes_are_accurate_in_both_tails(check, dtype):
     check(dtype, "cpu")
 
@@ -172,3 +172,8 @@ def test_a_long_memory_behind_a_nearly_shut_gate_does_not_drift():
     weights = [{"layer": np.zeros((1, 4, 1)), "iter": np.zeros((1, 4, 1)), "bias": bias}]
     net, x = rp.LSTM(1, 1, weights=weights), np.zeros((100_000, 1, 1))
     assert abs(net(x)[0] - net.astype("float64")(x)[0]).max() < 1e-4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_unused_side_of_a_where_adds_nothing_to_a_gradient(dtype):
+    tails.check_the_unused_side_of_a_where(dtype, "cpu")
