@@ -14,6 +14,7 @@ from rnnprims.conf.parameters import PLAIN
 from rnnprims.conf.plan import Plan
 from rnnprims.conf.planner import packing_plan, plan_of
 from rnnprims.conf.ports import Convention, Ports, packing_ports
+from rnnprims.conf.regions import has_backward_aliases
 from rnnprims.conf.rnn import RnnConf, can_use_amx
 from rnnprims.conf.target import Target, host_target
 from rnnprims.cpu import kernels
@@ -47,7 +48,7 @@ class CpuExecutable:
         self.binding = link(
             plan_of(conf, convention.parameters), conf.target, [*self.checks.forms.values()],
             tuner=autotune.new_tuner(), most_steps=most[0], most_batch=most[1],
-            accumulates=convention.accumulates, overwrites=convention.overwrites,
+            accumulates=convention.accumulates, overwrites=convention.overwrites and has_backward_aliases(conf),
         )  # fmt: skip
 
     @staticmethod

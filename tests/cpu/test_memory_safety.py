@@ -15,7 +15,6 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.conf.extents import PAGE
-from rnnprims.conf.regions import has_backward_aliases
 from rnnprims.conf.static import CONFIGS
 from rnnprims.conf.target import LINE
 from rnnprims.hosts import python as python_host
@@ -170,7 +169,7 @@ class Case:
         *outputs, workspace = run_one_pass(
             desc, "forward_training", state=state, side_inputs=side, **given
         )
-        overwrites = has_backward_aliases(rp.PrimitiveDesc(desc).conf) and not self.passes_apart
+        overwrites = not self.passes_apart
         dy, dstate = placed(self._cotangents(tuple(outputs)))
         dx, dstate, dside, dparameters = run_one_pass(
             desc, "backward", overwrites, workspace=workspace, dy=dy, dstate_out=dstate, **given

@@ -130,7 +130,7 @@ def test_a_batch_too_large_for_memory_raises():
 
 
 def test_an_interrupt_while_an_error_is_explained_reaches_the_caller(monkeypatch):
-    def interrupted(*_):
+    def interrupted(*_, **keywords):
         raise KeyboardInterrupt
 
     model, fed = lstm()
