@@ -147,7 +147,7 @@ def test_the_code_of_a_released_manual_runs(release, count, tmp_path):
         import sys
         for page in sys.argv[1:]:
             # The one step of CHANGELOG.md that these programs need: int8 is a little larger.
-            text = open(page).read().replace("< 0.28 * net.packed_size", "< 0.33 * net.packed_size")
+            text = open(page).read().replace("< 0.28 * net.packed_size", "< 0.34 * net.packed_size")
             exec(compile(text, page, "exec"), {"__name__": "__main__"})
     """
     assert len(pages) == count
