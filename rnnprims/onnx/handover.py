@@ -23,7 +23,7 @@ _LARGE = 1 << 20  # bytes
 def handed_over(
     file: ModelFile, options: onnxruntime.SessionOptions
 ) -> Iterator[tuple[str | bytes, onnxruntime.SessionOptions]]:
-    """The model and the options to load it with.
+    """The model and the options to load it with. It closes `file`.
 
     The user's options gain our operator at most. Whatever else must change, changes in a copy.
     """
@@ -39,7 +39,9 @@ def handed_over(
         # ONNX Runtime heeds the folder for bytes. It makes the same copies of a file, and so a
         # large model takes less memory as one.
         has_external_data = any(map(external_location, file.tensors()))
-        yield _written(file, stack, in_memory=has_external_data), options
+        model = _written(file, stack, in_memory=has_external_data)
+        file.close()
+        yield model, options
 
 
 def serialized(file: ModelFile, options: onnxruntime.SessionOptions) -> bytes:

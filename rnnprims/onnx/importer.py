@@ -95,20 +95,12 @@ def describe(node: Node) -> RecurrentNode:
 
 
 def _choose(model: ModelFile, wanted: str | int | None) -> Node:
-    outside, inside = _find(model)
-    if not (nodes := outside + inside):
+    if not (nodes := [node for found in _find(model) for node in found]):
         raise ValueError(
             "expected an RNN, LSTM or GRU node, found none (an exporter may have unrolled the "
             "layer, as PyTorch's does with torch.nn.RNN unless dynamo=False, or "
             "rnnprims.torch.swap_modules has replaced it)"
         )
-    if wanted is None and len(outside) == 1 and inside:
-        warnings.warn(
-            f"node: taking {describe(outside[0])}, but the model's functions hold {len(inside)} "
-            "more (rnnprims.onnx.recurrent_nodes lists them all)",
-            stacklevel=4,
-        )
-        return outside[0]
     names, labels = [node_name(n.proto) for n in nodes], [str(describe(n)) for n in nodes]
     return nodes[options.position("node", wanted, names, labels)]
 
@@ -119,7 +111,7 @@ def _network(node: Node, folder: Folder) -> Network:
     lengths = node.inputs[operator.inputs.get("sequence_lens", 0)]
     if "sequence_lens" in operator.inputs and lengths and lengths.origin == Origin.CONSTANTS:
         with blaming("sequence_lens"):
-            _check_constant_lengths(folder.evaluate(lengths))
+            _check_constant_lengths(folder.evaluate(lengths), _steps(node, operator, folder.model))
     network = network_with(operator, tensors)
     state = stored_state(node, operator, network.desc.hidden_size, folder)
     return network_of(network._model, state)
@@ -138,7 +130,8 @@ def weights_of(node: Node, operator: Operator, folder: Folder) -> dict[str, np.n
 def network_with(operator: Operator, tensors: Mapping[str, np.ndarray]) -> Network:
     """A network that starts from zeros."""
     if operator.quantized:
-        arguments = quantized_arguments(operator, tensors) | {"weights_dtype": "int8"}
+        arguments = quantized_arguments(operator, tensors)
+        arguments["weights_dtype"] = "int8"
     else:
         arguments = operator.network_arguments(tensors)
     weights = arguments.pop("weights")  # which are new arrays, so the model can take them over
@@ -154,15 +147,19 @@ def _weights(value: GraphValue, folder: Folder) -> np.ndarray:
     return folder.evaluate(value)
 
 
-def _check_constant_lengths(lengths: np.ndarray) -> None:
-    """Lengths belong to a call. Equal ones are what an export for one fixed shape leaves behind."""
-    if not lengths.size or lengths.min() != lengths.max():
+def _steps(node: Node, operator: Operator, model: ModelFile) -> int | None:
+    """The node's T, if the model fixes it."""
+    twin = next(twin for twin in walk(model.typed_graph()) if twin.position == node.position)
+    declared = twin.inputs[0] and twin.inputs[0].declared
+    dims = declared.tensor_type.shape.dim if declared else ()
+    return (dims[operator.batch_first].dim_value or None) if len(dims) == 3 else None
+
+
+def _check_constant_lengths(lengths: np.ndarray, steps: int | None) -> None:
+    """Lengths belong to a call. An export for one fixed shape leaves some that cut nothing off."""
+    if set(lengths.flat) != {steps}:
         raise ValueError(
-            f"expected an input, found the constant {lengths}, which a network cannot hold "
-            "(rnnprims.onnx.Backend can)"
+            f"expected an input or the model's fixed T, found the constant {lengths}, which a "
+            "network cannot hold (rnnprims.onnx.InferenceSession can; or remove it from the node, "
+            "and give each call `lengths`)"
         )
-    warnings.warn(
-        f"sequence_lens: the model fixes every length at {lengths.flat[0]}, but the network runs "
-        "all the steps of x unless it is given lengths",
-        stacklevel=5,
-    )

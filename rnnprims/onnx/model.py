@@ -113,6 +113,10 @@ class ModelFile:
         """The bytes of `proto` as it now is, with its large tensors."""
         return wire.attach(self.proto.SerializeToString(), self._fetch)
 
+    def close(self) -> None:
+        """Frees the parsed model."""
+        del self.proto, self.graph, self.written, self.functions
+
     def typed_graph(self) -> onnx.GraphProto:
         """A copy of `graph` that also declares the shapes that follow from those of its inputs."""
         with blaming("shape inference", Exception):
@@ -123,6 +127,8 @@ class ModelFile:
         pending: list[onnx.GraphProto | onnx.FunctionProto] = [self.graph, *self.functions]
         while pending:
             yield from getattr(scope := pending.pop(), "initializer", ())
+            for sparse in getattr(scope, "sparse_initializer", ()):
+                yield from (sparse.values, sparse.indices)
             for attribute in (attribute for node in scope.node for attribute in node.attribute):
                 yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
                 pending += [attribute.g] if attribute.HasField("g") else []

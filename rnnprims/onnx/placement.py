@@ -119,7 +119,7 @@ class _Networks:
 
     def of(self, node: Node, calls: Sequence[NodeCall], role: Role) -> tuple[Network, np.dtype]:
         """The network, and the dtype of the node's inputs and outputs."""
-        operator = Operator(node.proto)
+        operator = Operator(node.proto, as_onnx_runtime=True)
         weights = {
             name: value
             for name, position in operator.inputs.items()

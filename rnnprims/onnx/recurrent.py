@@ -32,6 +32,7 @@ _ATTRIBUTES = {
     "hidden_size": AttributeProto.INT,
     "layout": AttributeProto.INT,
 }
+_OTHER_DEFAULTS = ("affine", "scaled_tanh", "thresholded_relu")  # in ONNX Runtime
 # operator: (its own attribute, the cell's option that it sets)
 _VARIANTS = {"LSTM": ("input_forget", "coupled"), "GRU": ("linear_before_reset",) * 2}
 
@@ -43,9 +44,13 @@ class Operator:
         inputs: the position of each input that the node has, by its name in the specification.
         states: the names of the initial states that the operator can take.
         quantized: whether W and R are in 8 bits, which `quantized.py` reads.
+
+    With `as_onnx_runtime`, it means what it does there, or is refused, where ONNX Runtime departs
+    from the specification.
     """
 
-    def __init__(self, node: onnx.NodeProto) -> None:
+    def __init__(self, node: onnx.NodeProto, as_onnx_runtime: bool = False) -> None:
+        self._as_onnx_runtime = as_onnx_runtime
         kind = options.choice("operator", operator_name(node), OPERATORS)
         self.quantized = kind == QUANTIZED_LSTM
         kind = "LSTM" if self.quantized else kind
@@ -57,6 +62,8 @@ class Operator:
             raise ValueError(f"expected at most {most} outputs, found {len(node.output)}")
 
         given = _attributes(node, kind)
+        if as_onnx_runtime:
+            _check_agreement(kind, given)
         direction = given.get("direction", "forward")
         self.direction = _DIRECTIONS[options.choice("direction", direction, _DIRECTIONS)]
         self.directions = 2 if direction == "bidirectional" else 1
@@ -75,7 +82,7 @@ class Operator:
         """The arguments of `Network`, given those of W, R, B and P that the node has."""
         dtype = "float64" if tensors["W"].dtype == np.float64 else "float32"
         activations: dict[str, Any] = {
-            key: [_inclusive(activation, dtype) for activation in side]
+            key: side if self._as_onnx_runtime else [_inclusive(each, dtype) for each in side]
             for key, side in self._activations.items()
         }
         cell, directions = self._cell_type(**self._options, **activations), self.directions
@@ -181,6 +188,20 @@ def _activations(given: Mapping[str, Any], cell: type[StandardCell], directions:
         chosen.append(Activation(plain.name, *(next(unused[key], None) for key in keys)))
     sides = {"activations": chosen[:roles], "reverse_activations": chosen[roles:]}
     return {key: side + side[-1:] * (roles - len(side)) for key, side in sides.items() if side}
+
+
+def _check_agreement(kind: str, given: Mapping[str, Any]) -> None:
+    """Refuses the attributes that ONNX Runtime reads in a way of its own."""
+    if kind == "RNN" and given.get("clip") == 0:
+        raise ValueError("clip: expected a positive number, found 0")
+    unused = {key: len(given.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
+    for activation in (Activation(name.decode()) for name in given.get("activations", ())):
+        for key in list(unused)[: len(activation.parameters)]:
+            unused[key] -= 1
+            if unused[key] < 0 and activation.name in _OTHER_DEFAULTS:
+                raise ValueError(
+                    f"activation_{key}: expected one for {activation.name}, found none"
+                )
 
 
 def _inclusive(activation: Activation, dtype: str) -> Activation:

@@ -84,8 +84,8 @@ def _replace(replacement: Replacement, declared: _Declared) -> None:
                 step.input.append(value := next(names))
                 after.insert(0, step)
         outputs.append(value or (next(names) if index else ""))  # the operator gives every state
-        if outputs[-1]:
-            entry = declared.get(outputs[-1]) or node.graph.value_info.add(name=outputs[-1])
+        if value:
+            entry = declared.get(value) or node.graph.value_info.add(name=value)
             _declare(entry, ours, state if index else y)
 
     op_type, name = schema.OP_TYPES[desc.dtype], proto.name

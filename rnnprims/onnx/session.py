@@ -50,6 +50,9 @@ class InferenceSession(onnxruntime.InferenceSession):
         kwargs: ONNX Runtime's, such as `disabled_optimizers`.
     """
 
+    _placements: tuple[NodePlacement, ...]
+    _kernels: list[NodeKernel]
+
     def __init__(
         self,
         model: Source | None = None,

@@ -11,7 +11,6 @@ from onnx import TensorProto, helper, numpy_helper
 
 from rnnprims.onnx import InferenceSession
 from rnnprims.onnx.custom_op import library
-from rnnprims.onnx.settings import CPU, DATA_FOLDER
 from tests.support import isolation
 from tests.support.gold import assert_close
 from tests.support.onnx_models import (
@@ -24,7 +23,8 @@ from tests.support.onnx_models import (
     split,
 )
 
-CUDA = "CUDAExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def problem(seed=0, hidden=32):
@@ -87,7 +87,7 @@ def test_the_model_may_be_given_by_either_name():
     expected = both(fed, path_or_bytes=model.SerializeToString()).run(None, fed)
     assert_close(InferenceSession(model=model).run(None, fed), expected, 0)
     with pytest.raises(TypeError, match=r"^model: .*both"):
-        InferenceSession(model, model=model)
+        InferenceSession(model, path_or_bytes=model)
     with pytest.warns(UserWarning, match="^dtpye: unknown"):
         InferenceSession(model, dtpye="int8")
 
@@ -199,6 +199,25 @@ def test_outputs_have_every_size_that_onnx_runtime_finds(through, declared):
     if through == "overrides":
         options.add_free_dimension_override_by_name("N", 2)
     assert taken(both({"x": fed["X"]}, model.SerializeToString(), options)) == [True]
+
+
+@needs_session
+@pytest.mark.parametrize(
+    ("attributes", "is_taken"),
+    [
+        ({"activations": ["Affine"]}, False),
+        ({"activations": ["ScaledTanh"], "activation_alpha": [0.5]}, False),
+        ({"activations": ["ThresholdedRelu"]}, False),
+        ({"activations": ["ThresholdedRelu"], "activation_alpha": [2.0]}, True),
+        ({"activations": ["HardSigmoid"]}, True),
+        ({"clip": 0.0}, False),
+    ],
+)
+def test_where_onnx_runtime_departs_from_the_specification_so_do_we(attributes, is_taken):
+    fed = {"X": np.float32([0.5, 2, 3]).reshape(1, 3, 1)}
+    stored = dict.fromkeys("WR", np.ones((1, 1, 1), np.float32))
+    model = make_model([make_node("RNN", "XWR", hidden_size=1, **attributes)], fed, stored)
+    assert taken(both(fed, model.SerializeToString())) == [is_taken]
 
 
 @needs_session

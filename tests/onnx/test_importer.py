@@ -95,13 +95,18 @@ def test_several_nodes_are_listed_and_chosen_by_name_or_position():
             rp.from_onnx(model, wanted)
 
 
-def test_constant_lengths_are_never_dropped_in_silence():
-    node = lstm([*TENSORS, "sequence_lens"])
-    with pytest.warns(UserWarning, match="sequence_lens: .* at 3") as caught:
-        rp.from_onnx(make_model([node], FED, STORED | {"sequence_lens": np.int32([3, 3])}))
-    assert caught[0].filename == __file__
-    with pytest.raises(ValueError, match=r"sequence_lens: .* constant \[3 1\]"):
-        rp.from_onnx(make_model([node], FED, STORED | {"sequence_lens": np.int32([3, 1])}))
+@pytest.mark.parametrize(
+    ("steps", "lengths"), [(3, [3, 3]), (3, [3, 1]), (3, [2, 2]), ("T", [3, 3])]
+)
+def test_constant_lengths_are_dropped_only_if_they_cut_nothing_off(steps, lengths, expected):
+    stored = STORED | {"sequence_lens": np.int32(lengths)}
+    model = make_model([lstm([*TENSORS, "sequence_lens"])], FED, stored)
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("X", 1, [steps, 2, 8]))
+    if lengths == [steps] * 2:
+        assert_close(rp.from_onnx(model)(X), expected, 1e-6)
+    else:
+        with pytest.raises(ValueError, match=r"sequence_lens: .* found the constant \["):
+            rp.from_onnx(model)
 
 
 def test_weights_that_are_inputs_are_refused():
@@ -142,9 +147,8 @@ def test_nodes_in_functions_are_listed_after_the_others(expected):
     assert [node.operator for node in recurrent_nodes(model)] == ["RNN", "LSTM"]
     for wanted in (1, recurrent_nodes(model)[1].name):
         assert_close(rp.from_onnx(model, wanted)(X), expected, 1e-6)
-    with pytest.warns(UserWarning, match="node: taking RNN 'rnn', .* hold 1 more") as caught:
-        assert rp.from_onnx(model).desc.hidden_size == 1
-    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match=r"node: .*\n  0: RNN 'rnn'\n  1: LSTM"):
+        rp.from_onnx(model)
 
 
 def test_a_function_of_another_opset_is_left_out_with_a_warning():

@@ -168,10 +168,8 @@ def _dispatch(api: int, method: Callable[..., int], handle: int, context: int, s
 @functools.cache
 def callbacks(api: int) -> Any:
     """A linked `Callbacks`, which lasts as long as the process."""
-    methods: tuple[Callable[..., int], ...]
-    methods = NodeKernel.attach, NodeKernel.add_slot, NodeKernel.bind, NodeKernel.explain
-    methods += (NodeKernel.note_inputs,)
-    functions = {method.__name__: functools.partial(_dispatch, api, method) for method in methods}
+    names = "attach", "add_slot", "bind", "explain", "note_inputs"
+    functions = {n: functools.partial(_dispatch, api, getattr(NodeKernel, n)) for n in names}
     addresses = {name: id(function) for name, function in functions.items()}
     record = Linked(Callbacks(api=api, interrupted=c_string("interrupted"), **addresses))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((record, functions)))
