@@ -1,6 +1,5 @@
 """Fills the kernel cache, so that later processes on this kind of CPU compile nothing."""
 
-import contextlib
 import os
 
 from rnnprims.cells import Gru, Lstm, Rnn
@@ -37,16 +36,8 @@ def precompile() -> None:
     desc = RnnDesc(Lstm(), 2, 2)
     for prop_kind in PROP_KINDS:  # as PyTorch's modules run it
         new_entry(PrimitiveDesc(desc, prop_kind).conf, Convention(sequence_forms(desc), PAIRED))
-    _precompile_onnx_operator()
+    with forks.uninterrupted():
+        from rnnprims.hosts import prebuild  # which loads LLVM
+
+    prebuild.load_executors()
     print(f"compiled {cache.compilations()} file(s) into {folder}")
-
-
-def _precompile_onnx_operator() -> None:
-    """Does nothing where `InferenceSession` cannot run."""
-    with contextlib.suppress(ImportError):  # the onnx extra is absent, or too old
-        with forks.uninterrupted():
-            import onnxruntime
-
-            from rnnprims.hosts.onnx_runtime import library, registration
-        if library.is_supported():
-            registration.register(onnxruntime.SessionOptions())

@@ -4,7 +4,8 @@ An executor is a Python function marked `@jit`, whose annotations are its C sign
 records, addresses and integers alone. Arithmetic on data is left to generated kernels, which
 the plan names, so one compilation serves every cell, dtype and tile.
 
-Numba compiles executors to object files. A process that finds those in the cache never imports it.
+Numba compiles executors to object files, for any CPU of the architecture. The package's build does
+that ahead of time. A process that finds the files, there or in the cache, never imports Numba.
 """
 
 import ctypes
@@ -19,6 +20,7 @@ from rnnprims.runtime import forks
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _METH_FASTCALL = 0x80
+_OBJECT_SIZES = object.__basicsize__, tuple.__basicsize__  # all that executors assume of a Python
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
@@ -40,7 +42,9 @@ def load(*functions: Callable[..., Any]) -> list[int]:
         return compiler.build_module(functions)
 
     names = list(map(intrinsics.symbol_of, functions))
-    address = native.load(functions[0].__name__, repr(names), build)
+    address = native.load(
+        functions[0].__name__, repr((names, _OBJECT_SIZES)), build, is_portable=True
+    )
     return list(map(address, names))
 
 

@@ -36,19 +36,30 @@ def emitted(emit: Callable[[ir.Module], None], triple: str = "") -> llvm.ModuleR
     return parsed
 
 
-def _object_file(module: llvm.ModuleRef) -> bytes:
+def any_cpu() -> tuple[str, str, str]:
+    """As `host_cpu`, for code that runs on every CPU of this architecture and system."""
+    return host_cpu()[0], "", ""
+
+
+def _object_file(module: llvm.ModuleRef, cpu: tuple[str, str, str]) -> bytes:
     # The loader needs writable memory for the addresses of C functions, and gets a page of it
     # only if the module has writable data.
     module.link_in(llvm.parse_assembly("@rnnprims.writable = global i64 1"))
-    with machine_for(*host_cpu()) as machine:  # which holds on to much of what it has compiled
+    with machine_for(*cpu) as machine:  # which holds on to much of what it has compiled
         return machine.emit_object(module)
 
 
 @forks.prepares
-def load(name: str, key: str, build: Callable[[], llvm.ModuleRef]) -> Callable[[str], int]:
-    """Gives the address of each function of a module by name. `key` must determine the module."""
+def load(
+    name: str, key: str, build: Callable[[], llvm.ModuleRef], is_portable: bool = False
+) -> Callable[[str], int]:
+    """Gives the address of each function of a module by name. `key` must determine the module.
+    Code that `is_portable` may have been compiled on another machine."""
     if (name, key) not in _loaded:
-        code = cache.fetch("cpu", name, repr((host_cpu(), key)), lambda: _object_file(build()))
+        cpu, compiler = (any_cpu(), "") if is_portable else (host_cpu(), cache.compiler_versions())
+        code = cache.fetch(
+            "cpu", name, repr((cpu, compiler, key)), lambda: _object_file(build(), cpu)
+        )
         machine, empty = machine_for(*host_cpu()), emitted(lambda module: None)
         # LLVM's own memory manager may put a module's sections over 2 GiB apart, and abort.
         engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
