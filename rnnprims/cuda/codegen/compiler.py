@@ -69,6 +69,6 @@ def machine_code(kernel: CudaKernel, architecture: str) -> tuple[str, bytes]:
         compiled = compile_kernel(kernel, architecture)
         return compiled.entry.encode() + b" " + compiled.cubin
 
-    key = repr((_VERSIONS, architecture, kernel.key))
+    key = repr((_VERSIONS, cache.compiler_versions(), architecture, kernel.key))
     entry, _, cubin = cache.fetch("cuda", kernel.name, key, build).partition(b" ")
     return entry.decode(), cubin
