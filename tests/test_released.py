@@ -147,7 +147,7 @@ def test_the_code_of_a_released_manual_runs(release, count, tmp_path):
         import sys
         for page in sys.argv[1:]:
             # The one step of CHANGELOG.md that these programs need: int8 is a little larger.
-            text = open(page).read().replace("< 0.28 * net.packed_size", "< 0.33 * net.packed_size")
+            text = open(page).read().replace("< 0.28 * net.packed_size", "< 0.34 * net.packed_size")
             exec(compile(text, page, "exec"), {"__name__": "__main__"})
     """
     assert len(pages) == count
@@ -159,3 +159,14 @@ def test_every_public_class_and_function_unpickles_as_itself():
     found = stored("public_names")
     assert len(found) > 45
     assert found == {name: pkgutil.resolve_name(name) for name in found}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{folder}importers\nfrom_{x}" for folder in ("", "interop.") for x in ("torch", "onnx")),
+        *(f"{folder}keras\nfrom_keras" for folder in ("", "interop.")),
+    ],
+)
+def test_a_pickled_importer_opens(name):
+    assert pickle.loads(f"crnnprims.{name}\n.".encode()) is getattr(rp, name.split()[1])

@@ -17,7 +17,6 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core.typing.templates import AttributeTemplate  # what `infer_getattr` takes
 
-from rnnprims.conf.target import host_cpu
 from rnnprims.jit import intrinsics, native
 from rnnprims.jit.intrinsics import WORD, declare, symbol_of
 from rnnprims.runtime import forks
@@ -184,7 +183,7 @@ def build_module(exported: Sequence[Callable[..., Any]]) -> llvm.ModuleRef:
             value.linkage = "internal"
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.loop_unrolling = False
-    passes = llvm.create_pass_builder(native.machine_for(*host_cpu()), tuning)
+    passes = llvm.create_pass_builder(native.machine_for(*native.any_cpu()), tuning)
     passes.getModulePassManager().run(module, passes)
     if any(function.name.startswith(("numba", "NRT")) for function in module.functions):
         raise RuntimeError(f"{names}: an executor may raise, which needs Numba at run time")

@@ -9,7 +9,7 @@ from rnnprims.cells import BUILT_IN
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import lay_out_weights
 from rnnprims.conf.ports import Convention, sequence_forms
-from rnnprims.engine import Entry
+from rnnprims.engine import Entry, Executable
 from rnnprims.primitive.backward import Backward
 from rnnprims.primitive.base import for_any_size
 from rnnprims.primitive.descriptor import PrimitiveDesc, reorder
@@ -47,6 +47,12 @@ class Passes:
     @lazy
     def inference(self) -> PrimitiveDesc:
         return PrimitiveDesc(self.desc, engine=self.engine)
+
+    @lazy
+    def on_batches(self) -> Executable:
+        """For a host outside Python, whose x always has T and N."""
+        convention = Convention(sequence_forms(self.desc)[:1])
+        return engine_named(self.engine).executable(self.inference.conf, convention)
 
     def entry(self, convention: Convention, framework: object = None) -> Entry:
         """For inference."""

@@ -1,8 +1,9 @@
 """Machine code on disk, for both engines.
 
-An entry's name covers everything that shaped it: the engine's sources, the versions of Python and
-LLVM, Numba's settings, and the caller's own key. So an entry is never stale, only unused. A
-damaged, unreadable or unwritable entry costs a compilation and nothing else.
+An entry's name covers the engine's sources and the caller's own key. So an entry is never stale,
+only unused. A damaged, unreadable or unwritable entry costs a compilation and nothing else.
+
+The package may bring entries of its own, in `prebuilt/`. Those serve whichever compiler is here.
 """
 
 import contextlib
@@ -47,18 +48,29 @@ def _sources(name: str) -> Iterator[bytes]:
 @functools.cache
 def fingerprint(engine: str) -> str:
     """An engine asks at its import, so that this describes the code that the process runs."""
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    digest = hashlib.sha256(repr((sys.version, llvmlite.__version__, settings)).encode())
+    digest = hashlib.sha256()
     for package in SOURCES[engine]:
         digest.update(b"".join(_sources(f"rnnprims.{package}")))
     return digest.hexdigest()
 
 
+def compiler_versions() -> str:
+    """For the key of code that a new compiler should replace."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    return repr((sys.version, llvmlite.__version__, settings))
+
+
+def _stored(entry: str) -> Iterator[bytes]:
+    with contextlib.suppress(OSError):
+        yield pkgutil.get_data("rnnprims", f"prebuilt/{entry}") or b""
+    with contextlib.suppress(OSError, RuntimeError):  # the latter if there is no home folder
+        yield (system.cache_folder() / entry).read_bytes()
+
+
 def fetch(engine: str, name: str, key: str, compile: Callable[[], bytes]) -> bytes:
     """What `compile` returns, or returned in an earlier process. `key` must determine that."""
     entry = f"{name}-{hashlib.sha256((fingerprint(engine) + key).encode()).hexdigest()[:32]}"
-    with contextlib.suppress(OSError, RuntimeError):  # the latter if there is no home folder
-        stored = (system.cache_folder() / entry).read_bytes()
+    for stored in _stored(entry):
         if stored == _sealed(entry, stored[32:]):
             return stored[32:]
     _compiled.append(name)

@@ -14,8 +14,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
 
 import rnnprims as rp
+from rnnprims.hosts.onnx_runtime.library import is_supported
 from rnnprims.onnx import InferenceSession, recurrent_nodes
-from rnnprims.onnx.custom_op.library import is_supported
 from rnnprims.torch import swap_modules
 from tests.support.onnx_models import needs_session, run_in_onnx_runtime, session_options
 

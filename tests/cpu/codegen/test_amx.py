@@ -12,10 +12,10 @@ from ml_dtypes import bfloat16
 import rnnprims as rp
 from rnnprims.conf.rnn import can_use_amx
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE, runs_natively
-from rnnprims.jit import native
 from rnnprims.cpu.codegen.amx import emit_amx_gemm
 from rnnprims.cpu.codegen.dot import dot_for
 from rnnprims.cpu.codegen.vector import Kernel, intrinsic
+from rnnprims.jit import native
 from tests.cpu.codegen.test_microkernel import KERNEL, as_panels, int8_problem, run_kernel
 from tests.support import isolation
 from tests.support.problems import assert_same_bits

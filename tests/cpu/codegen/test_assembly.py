@@ -11,14 +11,14 @@ import rnnprims as rp
 from rnnprims.cells.activations import FORMULAS
 from rnnprims.conf.desc import programs_of
 from rnnprims.conf.target import INSTRUCTION_SETS
-from rnnprims.jit import atomic, native
 from rnnprims.cpu.codegen.amx import emit_amx_gemm
 from rnnprims.cpu.codegen.dot import dot_for
-from rnnprims.jit.intrinsics import WORD
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize
 from rnnprims.cpu.codegen.rows import emit_rows
+from rnnprims.jit import atomic, native
+from rnnprims.jit.intrinsics import WORD
 from tests.support.schedules import GEOMETRIES, INTEGER_SETS
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"

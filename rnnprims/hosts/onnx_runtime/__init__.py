@@ -1,0 +1,1 @@
+"""The host for ONNX Runtime: a custom operator."""

@@ -1,1 +1,0 @@
-"""The custom operator through which ONNX Runtime calls the CPU engine's entry."""
