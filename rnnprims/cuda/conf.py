@@ -186,15 +186,9 @@ def for_one_pass(
         listings = *cell.listings, repr(layout.program.vector_rows)
         biases = bias_sources(layout, order)
         cell = replace(cell, listings=listings, format=form, in_place=True, biases=biases)
-    kernels = _choose(conf, conf.target, conf.family, cell, products)
+    by_dtype = {layout.dtype: _choose(conf, conf.target, conf.family, cell, products)}
     regions = with_data_bytes(conf.regions, form.data_bytes)
-    return replace(
-        conf,
-        by_dtype={layout.dtype: kernels},
-        plain_dtype=plain_dtype,
-        order=order,
-        regions=regions,
-    )
+    return replace(conf, by_dtype=by_dtype, plain_dtype=plain_dtype, order=order, regions=regions)
 
 
 def describe(conf: CudaConf) -> list[str]:

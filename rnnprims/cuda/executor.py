@@ -32,10 +32,9 @@ class Executor:
     def __init__(self, conf: CudaConf, device: Device) -> None:
         self.conf, self._device, self._table = conf, device, conf.regions["row_index"].offset
         layout = conf.packed_by_call
-        packed = layout.size - layout.start if layout else 0
-        self.workspace_bytes, self.scratchpad_bytes = (
-            conf.workspace_bytes,
-            conf.scratchpad_bytes + packed,
+        self.workspace_bytes = conf.workspace_bytes
+        self.scratchpad_bytes = conf.scratchpad_bytes + (
+            layout.size - layout.start if layout else 0
         )
         self._counter = capture.replay_counter(device) if draws_masks(conf) else None
         forms, counts = sequence_forms(conf.desc), {"seed": len(Seed())}

@@ -68,9 +68,8 @@ class Grid:
         free = iter(variables(sum(counts[role] for role in call.roles)))
         self.words = {role: [0] * count for role, count in counts.items()}
         self.words |= {role: [next(free) for _ in range(counts[role])] for role in call.roles}
-        self.weights, scratchpad, workspace, self.x = map(
-            self.array, ("weights", "scratchpad", "workspace", "x")
-        )
+        self.weights, self.x = self.array("weights"), self.array("x")
+        scratchpad, workspace = self.array("scratchpad"), self.array("workspace")
         if packed := conf.packed_by_call:
             start = scratchpad + round_up(conf.scratchpad_size, LINE)
             reorder = WeightReorder(device, packed, conf.order, conf.plain_dtype)
@@ -118,9 +117,8 @@ class Grid:
 
     def by_time_and_row(self, address: int) -> SequenceRef:
         """Describes a (T, N) array: a side input, or its gradient."""
-        return SequenceRef(
-            address, 0, self.call.whole.batch * self.form.itemsize, self.form.itemsize, 0
-        )
+        size = self.form.itemsize
+        return SequenceRef(address, 0, self.call.whole.batch * size, size, 0)
 
     def layer_output(self, name: str, layer: int) -> SequenceRef:
         """A layer's output, or its gradient."""

@@ -41,9 +41,8 @@ class WeightReorder:
                     sources = parameters.sources(cell, place.name, place.gate)
                     self._axes |= {source.array: source[2:] for source in sources}
                     ends = *sources[0][:2], *sources[-1][:2], len(sources)
-                    pieces.append(
-                        Piece._make((*ends, *place._replace(offset=place.offset + shift)[2:]))
-                    )
+                    piece = Piece._make(ends + place[2:])
+                    pieces.append(piece._replace(offset=place.offset + shift))
         filled = layout.itemsize * sum((p.head or p.k) * p.units for p in pieces)
         self._has_padding = not cells and filled < layout.size - layout.start
         rows: list[Piece] = []

@@ -152,7 +152,8 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str, data_dtype: str) -> l
     the per-step kernel runs forward."""
     desc, layout, forms = conf.desc, conf.weights_layout, sequence_forms(conf.desc)
     lengths, sizes = _STEPS - np.arange(desc.batch) % _STEPS, Sizes(_STEPS, desc.batch, 1)
-    order, fixed = np.argsort(-lengths), dict(layout.program.initial_values)
+    rows = SortedRows(order := np.argsort(-lengths), lengths[order])
+    fixed = dict(layout.program.initial_values)
 
     def draw(port: Port) -> np.ndarray:
         """The same for each pass."""
@@ -188,9 +189,7 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str, data_dtype: str) -> l
                 words.setdefault(port.role, []).append(copies[-1].address)
                 results += [(array, copies[-1].address)] * bool(port.usage & RESULT)
         with device:
-            executor.execute(
-                sizes, _STEPS, SortedRows(order, lengths[order]), words, DEFAULT_STREAM
-            )
+            executor.execute(sizes, _STEPS, rows, words, DEFAULT_STREAM)
             for result in results:
                 device.download(*result, DEFAULT_STREAM)
             device.synchronize(DEFAULT_STREAM)

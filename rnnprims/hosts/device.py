@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from rnnprims.conf.checks import Role
-from rnnprims.conf.extents import PAGE
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.ports import (
     BUFFER,
     OFFSET,
     ON_HOST,
-    REQUIRED,
     RESULT,
     SEED,
     STAMP,
@@ -53,9 +51,8 @@ def fill_tables(
     order.length_bytes, order.lengths, order.batch_sizes = length_bytes, lengths, batch_sizes
     order.resets, order.mask, order.sorted = resets, mask, table_at(SortedRow, rows)
     order.first_rows, order.timetable = first_rows, timetable
-    return (
-        order.is_ragged if count_rows(order) and (not order.is_ragged or order_rows(order)) else -1
-    )
+    is_sound = count_rows(order) and (not order.is_ragged or order_rows(order))
+    return order.is_ragged if is_sound else -1
 
 
 @functools.cache
@@ -90,7 +87,7 @@ def _words_of(backend: Backend, arrays: Sequence[Array], usage: int, reads: bool
 
 
 def _open_workspace(
-    executor: Executor, given: Arguments, workspace: Array, nbytes: int, words: Words, stream: int
+    executor: Executor, given: Arguments, array: Array, nbytes: int, words: Words, stream: int
 ) -> None:
     """Moves its word to where the regions start. Forward also fills in the receipt and the seed."""
     receipt, (start,) = given.receipt, words["workspace"]
@@ -98,14 +95,12 @@ def _open_workspace(
     if executor.conf.is_fwd:
         receipt[OFFSET] = offset = -start % LINE
         if stamp:
-            stamps.note(workspace, start, nbytes, stamp)
+            stamps.note(array, start, nbytes, stamp)
         if "seed" in words:
             words["seed"] = [0, *words["seed"], 0]
         else:
             words["seed"] = executor.seed_words(seed, seed == stamp, stream)
-    elif (start + offset) % VECTOR or not (
-        0 <= offset < PAGE and stamps.is_intact(workspace, stamp)
-    ):
+    elif (start + offset) % VECTOR or not (0 <= offset < LINE and stamps.is_intact(array, stamp)):
         raise ValueError(
             "result: expected the workspace that its forward call filled, found another call's"
         )
@@ -118,11 +113,7 @@ def _run(
 ) -> tuple[Any, ...]:  # fmt: skip
     """Allocates the results that are not given, and gives the executor the words of all arrays."""
     sizes, groups = executable.plan(sizes, _sorted_rows(executable.conf, given, sizes))
-    device, accumulates, executor = (
-        executable.device,
-        executable.convention.accumulates,
-        groups[0].executor,
-    )
+    device, executor = executable.device, groups[0].executor
     words: Words = {}
     held: dict[str, Any] = {}
     if given.weights is not None and given.weights.device is not device:
@@ -148,7 +139,9 @@ def _run(
                 arrays = [value] if is_bare else value
                 if usage & BUFFER and ports[0].axes[0] < 0:  # its size was not known before
                     backend.check_bytes(ports[0].name, value, sizes.of(ports[0].axes)[0], False)
-            reads = not usage & WRITTEN or usage & REQUIRED != 0 or accumulates
+            reads = not usage & WRITTEN or (
+                role == "dparameters" and executable.convention.accumulates
+            )
             held[role], words[role] = value, _words_of(backend, arrays, usage, reads)
         for index in executor.conf.read_by_vectors:
             if words["parameters"][index] % VECTOR:  # a view into a flat buffer, as FSDP makes

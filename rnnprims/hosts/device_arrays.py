@@ -227,13 +227,6 @@ class DeviceBackend:
         owner = self.empty_bytes(nbytes)
         return Buffer(self.device, self.address(owner), nbytes, owner)
 
-    def zeros(self, shape: Shape, dtype: np.dtype) -> Array:
-        array = self.empty(shape, dtype)
-        if (view := self.view(array)).nbytes:
-            with self.device:
-                self.device.zero(self.address(array), view.nbytes, self.stream)
-        return array
-
     def from_numpy(self, array: np.ndarray) -> Array:
         moved = self.empty(array.shape, array.dtype)
         if array.size:
@@ -386,9 +379,8 @@ class StagedBackend(NumpyBackend):
     def __init__(self, device: Device) -> None:
         self.device, self._buffers = device, DeviceBackend(device, DEFAULT_STREAM)
         self.temporary = self.empty_bytes = self._buffers.temporary  # type: ignore[method-assign]
-        self._copies: list[
-            tuple[np.ndarray | None, np.ndarray, Buffer]
-        ] = []  # the first if written
+        # The array if it is written, its form without gaps, and that on the device.
+        self._copies: list[tuple[Any, np.ndarray, Buffer]] = []
 
     def locate(self, arrays: Sequence[Array], reads: bool, writes: bool) -> list[int]:
         if not isinstance(arrays[0], np.ndarray):
@@ -411,7 +403,7 @@ class StagedBackend(NumpyBackend):
             self.device.download(dense, buffer.address, self.stream)
         self.device.synchronize(self.stream)
         for array, dense, _ in results:
-            if array is not None and dense is not array:
+            if dense is not array:
                 array[...] = dense
         self._copies.clear()
 

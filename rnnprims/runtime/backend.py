@@ -53,8 +53,6 @@ class ArrayBackend(Protocol):
     def empty_bytes(self, nbytes: int) -> Array:
         """A buffer that only kernels read and write."""
 
-    def zeros(self, shape: Shape, dtype: np.dtype) -> Array: ...
-
     def from_numpy(self, array: np.ndarray) -> Array: ...
 
     def to_numpy(self, array: Array) -> np.ndarray: ...
@@ -78,7 +76,6 @@ class NumpyBackend:
     check_apart: Any = staticmethod(arrays.check_apart)
     require = staticmethod(memory.require)
     empty: Any = staticmethod(np.empty)
-    zeros: Any = staticmethod(np.zeros)
 
     def readable(self, name: str, value: Any, dtype: np.dtype, shape: Shape) -> Array:
         array = arrays.check(name, value, dtype, shape)
