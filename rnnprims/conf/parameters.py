@@ -7,11 +7,14 @@ PAIRED      the same, with torch.nn's two biases of (G * H). They are added, exc
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from rnnprims.cells.program import Program
 from rnnprims.conf.layout import MATRICES, Shapes, WeightsLayout, axes_of
-from rnnprims.runtime.backend import Shape
+from rnnprims.runtime.backend import Array, Shape
+
+Concatenate = Callable[[Any], Array]  # NumPy's or PyTorch's
 
 PLAIN, ROW_MAJOR, PAIRED = "plain", "row major", "paired"
 _NAMES = {"layer": "weight_ih", "iter": "weight_hh", "projection": "weight_hr"}
@@ -35,9 +38,11 @@ class Source(NamedTuple):
 
 
 class Parameters:
-    """Attributes:
-    arrays: cell after cell, each cell's in the order of its plain weights.
-    n_summed: the first gates, in which a pair of biases is added.
+    """Those of one network, in one order.
+
+    Attributes:
+        arrays: cell after cell, each cell's in the order of its plain weights.
+        n_summed: the first gates, in which a pair of biases is added.
     """
 
     def __init__(self, shapes: Shapes, program: Program, order: str) -> None:
@@ -66,6 +71,28 @@ class Parameters:
         if gate >= self._n_gates:
             places = [(array + 1, gate - self._n_gates + self.n_summed)]
         return [Source(array, row * shape[-1], -1, 0, 0) for array, row in places]
+
+    def plain_weights(
+        self, given: Sequence[Array], concatenate: Concatenate
+    ) -> list[dict[str, Array]]:
+        """Of NumPy's arrays or of tensors. Nothing but a pair of biases is copied."""
+        cells: list[dict[str, Array]] = [{} for _ in self._shapes]
+        for (cell, name), index in self._first.items():
+            array, shape = given[index], self._shapes[cell][name]
+            if self._order == PAIRED and name == "bias":
+                first, second = (bias.reshape(-1, shape[1]) for bias in given[index : index + 2])
+                cells[cell][name] = join_biases(first, second, self.n_summed, concatenate)
+            else:
+                is_transposed = self._order != PLAIN and name in MATRICES
+                cells[cell][name] = (array.T if is_transposed else array).reshape(shape)
+        return cells
+
+
+def join_biases(first: Array, second: Array, n_summed: int, concatenate: Concatenate) -> Array:
+    """The plain bias, from a pair of (G, H)."""
+    if n_summed == len(first):
+        return first + second
+    return concatenate(((first + second)[:n_summed], first[n_summed:], second[n_summed:]))
 
 
 def parameters_of(layout: WeightsLayout, order: str) -> Parameters:

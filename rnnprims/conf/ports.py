@@ -130,6 +130,7 @@ class Convention(NamedTuple):
     overwrites: bool = False  # backward may use up the workspace: see `has_backward_aliases`
     is_stream: bool = False  # booleans, named `active`, stand for lengths of 0 and T
     names: tuple[tuple[str, str], ...] = ()  # the caller's, in errors, for ports that it renames
+    parameter_names: tuple[str, ...] = ()  # likewise, for all parameters
 
 
 Ports: TypeAlias = tuple[Port, ...]
@@ -217,16 +218,19 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form, half: str = "") 
             ports += [buffer("gates", "gates", kept, OPAQUE)]
             ports += [buffer("gates_out", "gates", kept, OPAQUE)]
     names = dict(convention.names)
-    ports = [port._replace(name=names.get(port.name, port.name)) for port in ports]
+    for index, port in enumerate(ports):
+        is_named = port.role == "parameters" and convention.parameter_names
+        name = convention.parameter_names[port.index or 0] if is_named else port.name
+        ports[index] = port._replace(name=names.get(name, name))
     return tuple(sorted(ports, key=lambda port: POSITION(port.role)))
 
 
 def parameter_ports(
     layout: WeightsLayout, role: str, order: str, usage: int, name: str = "weights"
 ) -> Iterator[Port]:
-    """Plain weights may have any strides. Those of other orders are named by their parameters."""
+    """Plain weights may have any strides."""
     for index, (cell, key, shape) in enumerate(parameters_of(layout, order).arrays):
-        label, flags = (f"{name}[{cell}][{key!r}]", STRIDED) if order == PLAIN else (key, 0)
+        label, flags = f"{name}[{cell}][{key!r}]", STRIDED * (order == PLAIN)
         yield Port(role, label, np.dtype(layout.dtype), shape, usage | flags, index)
 
 
@@ -243,13 +247,17 @@ def results_of(conf: RnnConf) -> tuple[str, ...]:
     return "dx", "dstate", "dside_inputs", "dparameters"
 
 
+class UnknownInputError(TypeError, ValueError):
+    """A keyword that is either misspelt, or meant for another cell."""
+
+
 def side_arguments(desc: RnnDesc, **given: Any) -> tuple[Any, ...] | None:
     """A call's keywords as `Arguments.side_inputs`."""
     names = programs_of(desc)[0].side_inputs
-    for name in given.keys() - names:
-        if given[name] is not None:
-            raise ValueError(f"{name}: expected None, since this cell takes no {name}")
-    return tuple(map(given.get, names)) or None
+    for name, value in given.items():
+        if value is not None and name not in names:
+            raise UnknownInputError(f"{name}: expected None, since this cell takes no {name}")
+    return tuple([given.get(name) for name in names]) or None
 
 
 def by_name(desc: RnnDesc, values: tuple[Any, ...] | None) -> dict[str, Any]:

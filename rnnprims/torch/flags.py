@@ -92,6 +92,6 @@ def are_joined(lengths: Tensor | None) -> bool:
 
 
 def split(both: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    """The resets and the mask, as `with_timetable` takes them."""
+    """The resets and the mask, as an entry takes them."""
     resets, mask = both.cpu().numpy()
     return resets, None if mask.all() else mask

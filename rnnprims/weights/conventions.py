@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
+from rnnprims.conf.parameters import join_biases
 
 MATRICES = {"weight_ih": "layer", "weight_hh": "iter"}
 _PEEPHOLE_GATES = ("input", "forget", "output")
@@ -84,9 +85,8 @@ class Convention:
         positions = self.gate_positions(cell)
         first, second = (bias.reshape(len(positions), -1)[positions] for bias in (first, second))
         summed = _summed_biases(cell)
-        if not gradient:
-            first[:summed] += second[:summed]
-        return np.concatenate([first, second[summed:]])
+        second[: summed * gradient] = 0
+        return join_biases(first, second, summed, np.concatenate)
 
     def split_bias(
         self, cell: Cell, bias: np.ndarray, *, gradient: bool = False
