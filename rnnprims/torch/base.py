@@ -83,10 +83,10 @@ class KernelModule(nn.Module):
                 stacklevel=2,
             )
 
-    def _fx_node(self, tracer: Any, *arguments: Any) -> Any:
+    def _fx_node(self, tracer: Any, *arguments: Any, **keywords: Any) -> Any:
         """What torch.fx records for the part of a call that is `_run_kernels`."""
         if self is tracer.root:
             raise TypeError(
                 f"root: torch.fx takes a {type(self).__name__} only within another module"
             )
-        return tracer.create_proxy("call_method", "_run_kernels", (self, *arguments), {})
+        return tracer.create_proxy("call_method", "_run_kernels", (self, *arguments), keywords)
