@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
+from rnnprims.onnx.custom_op import library
 from tests.support import isolation
 from tests.support.problems import assert_close, assert_same_bits
 from tests.support.user_cells import Leaky, LiGru
@@ -151,6 +152,8 @@ def test_the_code_of_a_released_manual_runs(release, count, tmp_path):
             exec(compile(text, page, "exec"), {"__name__": "__main__"})
     """
     assert len(pages) == count
+    if not library.is_supported():  # that page asserts that a node is ours
+        pages = [page for page in pages if page.stem != "onnx"]
     isolation.finish(isolation.start("-c", code, *pages, cwd=tmp_path), 300)
 
 

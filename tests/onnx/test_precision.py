@@ -1,11 +1,15 @@
 """Which precision each node of a session gets, with a sample and without."""
 
+import io
+
 import numpy as np
 import pytest
+import torch
 from onnx import helper
 
 import rnnprims as rp
 from rnnprims.onnx import InferenceSession
+from tests.support import resemblyzer
 from tests.support.onnx_models import (
     make_graph,
     make_model,
@@ -43,7 +47,7 @@ def types(session):
 
 
 def error(session, model, fed):
-    (found,), (exact,) = session.run(None, fed), run_in_onnx_runtime(model, fed)
+    found, exact = session.run(None, fed)[0], run_in_onnx_runtime(model, fed)[0]
     return np.linalg.norm(found - exact) / np.linalg.norm(exact)
 
 
@@ -57,6 +61,16 @@ def test_a_chain_of_nodes_is_quantized_as_the_stack_that_it_is(sizes, dtype, bou
     assert net.desc.input_weights_dtype
     assert types(session) == [(dtype, net.desc.input_weights_dtype), (dtype, None), (dtype, None)]
     assert error(session, model, fed) < bound
+
+
+@pytest.mark.filterwarnings("ignore")  # the exporter's
+def test_a_trained_speaker_encoder_that_reads_raw_powers():
+    x, file = resemblyzer.mel_powers()[:, ::2].astype(np.float32), io.BytesIO()
+    module, example = resemblyzer.torch_lstm(3), (torch.from_numpy(x),)
+    torch.onnx.export(module, example, file, input_names=["x"], dynamo=False)
+    model, fed = file.getvalue(), {"x": x}
+    for dtype, sample, bound in ("int8", None, 0.08), ("int16", None, 0.001), ("int8", fed, 0.03):
+        assert error(InferenceSession(model, dtype=dtype, sample=sample), model, fed) < bound
 
 
 def test_a_node_whose_x_is_computed_from_anothers_output_begins_a_stack():

@@ -11,12 +11,16 @@ from tests.support import examples, silero
 
 
 def lstm(layers):
+    return rp.from_torch(torch_lstm(layers))
+
+
+def torch_lstm(layers):
     """The first so many of its three."""
     data = examples.load("wheels").read("Resemblyzer", "0.1.4", "resemblyzer/pretrained.pt")
     state = torch.load(io.BytesIO(data), "cpu", weights_only=True)["model_state"]
     module = torch.nn.LSTM(40, 256, layers)
     module.load_state_dict({name: state[f"lstm.{name}"] for name in module.state_dict()})
-    return rp.from_torch(module)
+    return module
 
 
 def mel_powers():
