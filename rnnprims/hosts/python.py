@@ -290,7 +290,7 @@ def bind(executable: CpuExecutable, framework: Framework | None = None) -> Entry
     def explain(*values: Any) -> tuple[Any, ...]:
         return checks.run(lambda mended, *_: unchecked(*mended), Arguments(*values), backend)
 
-    return builtin(explain, True, framework, kept)
+    return builtin(explain, not framework, framework, kept)
 
 
 def _refuse_checked(*values: object) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Forward and backward on tensors, through the primitives. Autograd is not known here."""
+"""Forward and backward on tensors, through an engine's entry. Autograd is not known here."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,19 +6,27 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, from_numpy
 
-from rnnprims.conf.call import Call, checked_lengths, describe_call
 from rnnprims.conf.desc import programs_of
-from rnnprims.conf.rnn import PAGE
-from rnnprims.conf.signature import GROUPS, SEED, STAMP
-from rnnprims.conf.timetable import with_timetable
-from rnnprims.network.model import Model, Primitives
-from rnnprims.primitive.forward import Forward
-from rnnprims.runtime.backend import Array, Shape
-from rnnprims.runtime.lazy import lazy
+from rnnprims.conf.ports import (
+    GROUPS,
+    SEED,
+    STAMP,
+    UNWANTED,
+    Convention,
+    Form,
+    Size,
+    sequence_forms,
+)
+from rnnprims.engine import Entry
+from rnnprims.network.model import Model
+from rnnprims.primitive.descriptor import PrimitiveDesc
+from rnnprims.primitive.engines import new_entry
+from rnnprims.runtime.backend import Array
 from rnnprims.torch import blueprint, flags
 from rnnprims.torch.context import ARITHMETIC
+from rnnprims.torch.storage import check_dense_storages
 
 # A module's blueprint by its key; `batch_first`; its dropout; and whether a state is given.
 Settings = tuple[str, bool, float, bool]
@@ -30,21 +38,16 @@ N_SAVED = 2
 
 _RECEIPT = np.zeros(GROUPS + 1, np.int64)
 _RECEIPT[STAMP] = 1  # no workspace serves two calls here, so it need not tell them apart
-
-
-class _KeptRows(Rows):
-    """With what `Operation._describe` makes of them."""
-
-    description: tuple[Call, np.ndarray | None]
+_CELL_FORMS = Form((Size.N,), (Size.N,), (Size.N,)), Form((), (), ())
+_ALL_ROWS = None, None, None, None
 
 
 class Operation:
     """One network in one precision on one device. Unless it is frozen, it holds no weights, so
-    modules share it. Each engine has a subclass.
+    modules share it. Each engine has a subclass, which describes PyTorch to its host.
 
     Its `inputs` are one list: x, the parameters unless it is frozen, the initial states if it is
-    `stateful`, and the attention if there is any. Its `outputs` are y, unless it is a cell, and the
-    final states.
+    `stateful`, and the side inputs. Its `outputs` are y, unless it is a cell, and the final states.
     """
 
     def __init__(
@@ -54,36 +57,82 @@ class Operation:
         """Products may be in the type of `autocast`, or else in that of x."""
         self._factors = autocast or dtype
         self.settings = network, batch_first, dropout, stateful = settings
-        self.blueprint = blueprint.find(network)
+        self.blueprint = plan = blueprint.find(network)
         self.dtype, self.device = ARITHMETIC[dtype], device
-        self.desc = dataclasses.replace(
-            self.blueprint.desc,
+        self.desc = desc = dataclasses.replace(
+            plan.desc,
             batch_first=batch_first,
             dropout=dropout,
             dtype=str(self.dtype).removeprefix("torch."),
-            fpmath="bf16" if torch.bfloat16 in (autocast, dtype) else self.blueprint.desc.fpmath,
+            fpmath="bf16" if torch.bfloat16 in (autocast, dtype) else plan.desc.fpmath,
         )
         self.data_dtype = self._data_dtype()
-        self._frozen, self._one_step = frozen, self.blueprint.one_step
-        self._real = np.dtype(self.desc.dtype)
-        self._n_states = len(self.desc.state_sizes)
-        self._takes_attention = programs_of(self.desc)[0].takes_attention
-        parameters = [] if frozen else self.blueprint.names
-        self._names = ["input", *parameters, *["state"] * self._n_states * stateful]
-        self._first_state, self._attention = 1 + len(parameters), len(self._names)
-        self._names += ["attention"] * self._takes_attention
-        self._bindings: dict[object, Any] = {}
+        self._frozen, self._packed = frozen, frozen and frozen.packed
+        self._y = UNWANTED if plan.one_step else None
+        self._is_bare = len(desc.state_sizes) == 1  # an entry takes and gives one state bare
+        states, names = ["state"] * len(desc.state_sizes), [] if frozen else plan.names
+        self._names = ["input", *names, *states * stateful, *programs_of(desc)[0].side_inputs]
+        first_side = 1 + len(names) + len(states) * stateful
+        self._parameters, self._states = slice(1, 1 + len(names)), slice(1 + len(names), first_side)
+        self._sides = slice(first_side, None)
+        self._convention = Convention(
+            _CELL_FORMS if plan.one_step else sequence_forms(desc),
+            "" if frozen else plan.order,
+            converts=True,
+            names=(("x", "input"), *((f"state[{i}]", "state") for i in range(len(states)))),
+            parameter_names=tuple(names),
+        )
+        self._entries: dict[tuple[str, bool], Entry] = {}
 
     def _data_dtype(self) -> torch.dtype:
         """That in which the kernels take x and the states, and give the outputs."""
         return self.dtype
+
+    def _framework(self, zeroes_buffers: bool) -> object:
+        """PyTorch, as the engine's host wants it described."""
+        raise NotImplementedError
+
+    def _gradient_room(self, x: Tensor, batch_sizes: Any) -> tuple[Array, Any]:
+        """For the last use of a workspace: a buffer for the packed weights, and arrays in it for
+        the parameters' gradients. By default the entry allocates both."""
+        return None, None
+
+    def _bind(self, kind: str, option: bool) -> Entry:
+        """Forward, the `option` is to be repeatable. Backward, it is to use up the workspace."""
+        is_backward = kind == "backward"
+        framework = self._framework(option and not is_backward)
+        if self._frozen:
+            entry = self._frozen.passes.entry(self._convention, framework)
+        else:
+            convention = self._convention._replace(overwrites=option and is_backward)
+            entry = new_entry(
+                PrimitiveDesc(self.desc, kind, self.device.type).conf, convention, framework
+            )
+        return self._entries.setdefault((kind, option), entry)
 
     def forward(
         self, inputs: Sequence[Tensor], rows: Rows, save: bool, repeatable: bool = False
     ) -> list[Tensor]:
         """The outputs and then, if it is to `save`, the tensors that backward needs. If those are
         `repeatable`, equal calls save equal bytes, which costs a pass over them."""
-        raise NotImplementedError
+        (lengths, batch_sizes, seed), inputs, receipt = rows, tuple(inputs), None
+        key = "forward_inference", False
+        if save or seed is not None:
+            key, receipt = ("forward_training", repeatable), _RECEIPT.copy()
+            if seed is not None:
+                receipt[SEED] = int(seed)
+        is_whole = lengths is None and batch_sizes is None
+        given, sizes, resets, mask = _ALL_ROWS if is_whole else _on_host(lengths, batch_sizes)
+        state: Any = inputs[self._states] or None
+        results = (self._entries.get(key) or self._bind(*key))(
+            inputs[0], self._packed, self._y, state[0] if state and self._is_bare else state, None,
+            given, inputs[self._sides] or None, sizes, resets, mask,
+            inputs[self._parameters] or None, None, None, receipt,
+        )  # fmt: skip
+        outputs = [results[0], results[1]] if self._is_bare else [results[0], *results[1]]
+        if save:
+            outputs += _as_tensor(results[2]), from_numpy(receipt)
+        return outputs[1:] if self._y else outputs
 
     def backward(
         self, inputs: Sequence[Tensor], rows: Rows, saved: Sequence[Tensor],
@@ -94,99 +143,60 @@ class Operation:
         The weights are read again rather than kept packed, which would double their memory. On its
         `last_use`, the saved workspace may be overwritten.
         """
-        raise NotImplementedError
-
-    def kept_for_backward(self, x: Tensor, rows: Rows) -> Rows:
-        """Rows with lengths or batch sizes, described once for both passes."""
-        lengths = rows[0]
-        if not (lengths is None or flags.are_joined(lengths)):  # the caller may change its own
-            lengths = lengths.clone()
-        rows = lengths, *rows[1:]
-        kept = _KeptRows(rows)
-        kept.description = self._describe(x, rows)
-        return kept
-
-    @lazy
-    def _primitives(self) -> Primitives:
-        return Primitives(self.desc, self.device.type, one_pass=True)
-
-    def _describe(self, x: Tensor, rows: Rows) -> tuple[Call, np.ndarray | None]:
-        """The call, and its lengths."""
-        if isinstance(rows, _KeptRows):
-            return rows.description
-        if flags.are_joined(rows[0]):
-            full = self._describe(x, (None, *rows[1:]))
-            return with_timetable(self.desc, *full, *flags.split(rows[0]))
-        given = (None if tensor is None else np.array(tensor.tolist()) for tensor in rows[:2])
-        call, lengths = describe_call(
-            self.desc, (1, *x.shape) if self._one_step else x.shape, *given
-        )
-        return call, checked_lengths(call, lengths)
-
-    def _forward_primitive(self, call: Call, training: bool) -> tuple[Forward, Array]:
-        """The primitive, and its packed weights if they are frozen."""
-        if self._frozen:
-            return self._frozen.inference(call)[::2]
-        kind = "forward_training" if training else "forward_inference"
-        return self._primitives.get(kind, call), None
-
-    def _input_shapes(self, call: Call) -> list[Shape]:
-        x, *states = (shape[self._one_step :] for shape in (call.x_shape, *call.state_shapes))
-        parameters = [] if self._frozen else self.blueprint.shapes
-        attention = [call.attention_shape] * self._takes_attention
-        return [x, *parameters, *states * self.settings[3], *attention]
-
-    def _output_shapes(self, call: Call) -> list[Shape]:
-        if self._one_step:
-            return [shape[1:] for shape in call.state_shapes]
-        return [call.y_shape, *call.state_shapes]
-
-    def _dense_inputs(self, call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Checks the inputs, and copies each one whose layout or type the kernels cannot read."""
-        if len(inputs) > len(self._names):
-            raise ValueError("attention: expected None, since this cell takes no attention")
-        if len(inputs) < len(self._names):
-            shape = call.attention_shape
-            raise ValueError(f"attention: expected a tensor of shape {shape}, found None")
-        return list(map(self._checked, self._names, inputs, self._input_shapes(call)))
-
-    def _checked(
-        self, name: str, tensor: Tensor, shape: Shape, dtype: torch.dtype | None = None
-    ) -> Tensor:
-        if tensor.device != self.device:
-            raise ValueError(
-                f"{name}: expected a tensor on {self.device}, found one on {tensor.device}"
+        inputs, key, is_whole = tuple(inputs), ("backward", last_use), rows[0] is rows[1] is None
+        lengths, sizes, resets, mask = _ALL_ROWS if is_whole else _on_host(*rows[:2])
+        # That of a sum comes as a broadcast number.
+        slopes = [None if slope is None else slope.contiguous() for slope in incoming]
+        dy, *finals = [None, *slopes] if self._y else slopes
+        dstate_out: Any = None
+        if (like := next((slope for slope in finals if slope is not None), None)) is not None:
+            dstate_out = tuple([
+                like.new_zeros(*like.shape[:-1], width) if slope is None else slope
+                for slope, width in zip(finals, self.desc.state_sizes, strict=True)
+            ])  # fmt: skip
+        # The kernels give all gradients of a role, or none.
+        roles = slice(1), self._states, self._sides, self._parameters
+        dx, dstate, dsides, dparameters = (None if any(wanted[r]) else UNWANTED for r in roles)
+        room = None
+        if last_use and dparameters is None:
+            room, dparameters = self._gradient_room(inputs[0], sizes)
+        dx, dstate, dsides, dparameters = (self._entries.get(key) or self._bind(*key))(
+            inputs[0], room, None, None, None, lengths, None, sizes, resets, mask,
+            inputs[self._parameters], None, saved[0].contiguous(), saved[1], dy,
+            dstate_out[0] if dstate_out and self._is_bare else dstate_out, None,
+            dx, dstate, dsides, dparameters,
+        )  # fmt: skip
+        gradients: list[Any] = [dx, *[None] * (len(inputs) - 1)]
+        if dparameters is not None:
+            gradients[self._parameters] = (
+                dparameters if room is None else map(from_numpy, dparameters)
             )
-        if ARITHMETIC.get(tensor.dtype) is not self.dtype:
-            raise TypeError(f"{name}: expected {self.dtype}, found {tensor.dtype}")
-        if tensor.layout is not torch.strided:
-            raise TypeError(f"{name}: expected a strided tensor, found {tensor.layout}")
-        if (name, tensor.shape) == ("attention", (*shape, 1)):
-            tensor = tensor[..., 0]
-        if tensor.shape != shape:
-            raise ValueError(f"{name}: expected shape {shape}, found {tuple(tensor.shape)}")
-        check_storage(name, tensor)
-        return self._dense(tensor, dtype)
+        if dstate is not None:
+            gradients[self._states] = (dstate,) if self._is_bare else dstate
+        if dsides is not None:
+            gradients[self._sides] = map(Tensor.view_as, dsides, inputs[self._sides])
+        if all(wanted):
+            return gradients
+        return [g if wants else None for g, wants in zip(gradients, wanted, strict=True)]
 
-    def _dense(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return tensor.to(dtype or self.dtype).contiguous().resolve_neg()
+    def check_storages(self, inputs: Sequence[Tensor]) -> None:
+        """To be called before each pass, which trusts a dense tensor to have its memory."""
+        check_dense_storages(self._names, inputs)
 
 
-def check_storage(name: str, tensor: Tensor) -> None:
-    """FSDP frees the storage of a parameter between its uses. PyTorch crashes copying from one."""
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise RuntimeError(f"{name}: expected tensors with memory, but a storage is freed")
+def kept_for_backward(rows: Rows) -> Rows:
+    """The caller may go on to change its lengths."""
+    lengths = rows[0]
+    return lengths if lengths is None or flags.are_joined(lengths) else lengths.clone(), *rows[1:]
 
 
-def new_receipt(seed: Tensor | None) -> np.ndarray:
-    receipt = _RECEIPT.copy()
-    if seed is not None:
-        receipt[SEED] = int(seed)
-    return receipt
+def _on_host(lengths: Tensor | None, batch_sizes: Tensor | None) -> tuple[Any, ...]:
+    """The lengths, the batch sizes, the resets and the mask."""
+    sizes = None if batch_sizes is None else np.array(batch_sizes.tolist())
+    if flags.are_joined(lengths):
+        return None, sizes, *flags.split(lengths)
+    return None if lengths is None else np.array(lengths.tolist()), sizes, None, None
 
 
-def zeroed_workspace(size: int, x: Tensor) -> Tensor:
-    """A workspace that starts on a page, since its layout depends on its address."""
-    buffer = x.new_zeros(size + PAGE, dtype=torch.uint8)
-    # Through DLPack the slice gets a storage of its own, in which its offset is 0.
-    return torch.from_dlpack(buffer[-buffer.data_ptr() % PAGE :][:size])
+def _as_tensor(buffer: Array) -> Tensor:
+    return from_numpy(buffer) if type(buffer) is np.ndarray else buffer

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,20 +15,6 @@ from rnnprims.runtime.backend import NUMPY, ArrayBackend
 
 # One dict for each layer and direction, in the states' order. See `RnnDesc.weight_shapes`.
 PlainWeights: TypeAlias = list[dict[str, np.ndarray]]
-
-
-class Span(NamedTuple):
-    """So many elements of the tensor at `position`, from its `offset`, add to a plain weight's from
-    `start`."""
-
-    position: int
-    offset: int
-    start: int
-    size: int
-
-
-# Where a framework keeps a plain weight: the position of a tensor, or the spans whose sum it is.
-Holder: TypeAlias = int | tuple[Span, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
