@@ -48,13 +48,13 @@ from rnnprims.network.stream import Stream
 from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc, reorder
 from rnnprims.primitive.results import Gradients, Result
+from rnnprims.runtime import pickling
 from rnnprims.runtime.parallelism import get_num_threads, set_num_threads
+from rnnprims.runtime.pickling import unpickle
 from rnnprims.weights.flat import from_flat, to_flat
 from rnnprims.weights.plain import PackedWeights
 
 __version__ = "0.1.0"
-
-_pickles.install()
 
 __all__ = [
     "GRU",
@@ -81,4 +81,8 @@ __all__ = [
     "reorder",
     "set_num_threads",
     "to_flat",
+    "unpickle",
 ]
+
+pickling.publish(__name__, map(globals().get, __all__))
+_pickles.install()

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from rnnprims.onnx.custom_op import library
 
 import rnnprims as rp
-from rnnprims.onnx.custom_op import library
 from tests.support import isolation
+from tests.support.pickles import through_public_names
 from tests.support.problems import assert_close, assert_same_bits
-from tests.support.user_cells import Leaky, LiGru
+from tests.support.user_cells import Leaky, LiGru, Projected
 
 DATA = Path(__file__).parent / "data"
 X = np.random.default_rng(0).standard_normal((4, 3, 5), np.float32)
@@ -65,7 +66,7 @@ def test_saved_networks_give_their_results_and_save_again(tmp_path):
 def test_pickled_networks_give_their_results_and_pickle_again(release):
     for name, (net, expected) in stored("networks", release).items():
         assert_close(net(X, lengths=LENGTHS), expected, tolerance(name), name)
-        assert_same_bits(pickle.loads(pickle.dumps(net))(X), net(X))
+        assert_same_bits(through_public_names(net)(X), net(X))
 
 
 def test_pickled_networks_keep_their_class_and_report():
@@ -96,23 +97,48 @@ def test_pickled_descriptors_primitives_and_packed_weights_run(release):
         assert name in ("static", "int8") or case["layout"] == pd.weights_layout
 
 
-@RELEASES
-def test_pickled_results_can_still_be_differentiated(release):
-    for name, case in stored("training", release).items():
+@pytest.mark.parametrize("again", [False, True])
+@pytest.mark.parametrize("file", [("training",), ("training", "v2"), ("more_training", "v2")])
+def test_pickled_results_can_still_be_differentiated(file, again):
+    cases = stored(*file)
+    for name, case in (through_public_names(cases) if again else cases).items():
         given, both = (case["packed"], case["x"], case["result"]), case["both"]
-        found = case["backward"](*given, case["result"].y)
-        expected = both.x, both.state, both.weights
-        assert_close((found.x, found.state, found.weights), expected, tolerance(name), name)
+        found = case["backward"](*given, case["result"].y, case.get("dstate"))
+        for field in ("x", "state", "weights", *["attention"] * (name == "attention")):
+            assert_close(getattr(found, field), getattr(both, field), tolerance(name), name)
+        assert found.side_inputs == both.side_inputs == {}
         later = case["backward"](*given, wrt="weights", gates=case["data"].gates)
         assert_close(later.weights, both.weights, tolerance(name), name)
         assert not case["conf"].is_fwd and case["conf"].merge_gemm_iter
 
 
-def test_a_pickled_cuda_conf_opens():
+def test_pickled_networks_with_attention_give_their_results_unless_the_cell_changed(monkeypatch):
+    for net, attention, expected in stored("more_networks", "v2"):
+        assert_close(net(X, attention=attention), expected, 1e-5)
+    original = Projected.equations
+    monkeypatch.setattr(Projected, "equations", lambda *a: [2 * s for s in original(*a)])
+    with pytest.raises(ValueError, match=r"cell: .* have changed"):
+        stored("more_networks", "v2")
+
+
+@pytest.mark.parametrize("file", [("cuda_conf",), ("more_cuda_conf", "v2")])
+def test_a_pickled_cuda_conf_opens(file):
     pytest.importorskip("numba_cuda")
-    conf = stored("cuda_conf")
-    assert (conf.weights_layout.engine, conf.problem) == ("cuda", "l1t4mb3sic6slc5dhc6")
-    assert conf.kernels.family == "block"
+    for conf in (stored(*file), through_public_names(stored(*file))):
+        assert (conf.weights_layout.engine, conf.problem) == ("cuda", "l1t4mb3sic6slc5dhc6")
+        assert conf.kernels.family == "block"
+
+
+def test_a_saved_torch_module_with_attention_gives_its_results():
+    module, attention, expected = saved_by_torch("more_modules")
+    y, _ = module(attention.new_tensor(X), attention=attention)
+    assert_close(y.detach().numpy(), expected.numpy(), 1e-5)
+
+
+def test_a_pickled_subclass_of_torch_nn_stays_swapped():
+    torch, rt = pytest.importorskip("torch"), pytest.importorskip("rnnprims.torch")
+    blank = pickle.loads(b"crnnprims.torch.swap\n_new_swapped\n(ctorch.nn\nGRU\ntR.")
+    assert isinstance(blank, rt.GRU) and isinstance(blank, torch.nn.GRU)
 
 
 def test_saved_torch_modules_give_their_results_and_train():
@@ -130,7 +156,7 @@ def test_saved_frozen_modules_keep_their_precision_and_pickle_again():
     with torch.no_grad():
         for name, (module, expected) in saved_by_torch("frozen").items():
             check_module(name, module, expected)
-            check_module(name, pickle.loads(pickle.dumps(module)), expected)
+            check_module(name, through_public_names(module), expected)
 
 
 def test_saved_state_dicts_give_their_results():
@@ -157,9 +183,10 @@ def test_the_code_of_a_released_manual_runs(release, count, tmp_path):
     isolation.finish(isolation.start("-c", code, *pages, cwd=tmp_path), 300)
 
 
-def test_every_public_class_and_function_unpickles_as_itself():
+@pytest.mark.parametrize("file", [("public_names",), ("more_public_names", "v2")])
+def test_every_public_class_and_function_unpickles_as_itself(file):
     """A user's cell may hold one, such as `cells.tanh`."""
-    found = stored("public_names")
+    found = stored(*file)
     assert len(found) > 45
     assert found == {name: pkgutil.resolve_name(name) for name in found}
 

@@ -36,6 +36,7 @@ from rnnprims.cells.rnn import Rnn
 from rnnprims.cells.slstm import SLstm
 from rnnprims.cells.sru import Sru
 from rnnprims.cells.trace import Step
+from rnnprims.runtime import pickling
 
 BUILT_IN = {
     cell.__name__: cell
@@ -73,3 +74,5 @@ __all__ = [
     "tanh",
     "where",
 ]
+
+pickling.publish(__name__, map(globals().get, __all__))

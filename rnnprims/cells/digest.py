@@ -98,8 +98,8 @@ def _given(program: Program, place: Place) -> Any:
         return program.scalars[number]
     if buffer == "vector":
         return 2 * _made_up("vector {} {}".format(*program.vector_rows[number]))
-    if buffer == "attention":
-        return abs(_made_up(buffer)[:, :1])
+    if buffer == "side":
+        return abs(_made_up(program.side_inputs[program.side_parts.index(number)])[:, :1])
     if buffer in DRAWS:
         return abs(_made_up(f"mask {DRAWS.index(buffer)} {slot}")) * dropout.threshold(1)
     if buffer == "state":

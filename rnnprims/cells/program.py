@@ -158,7 +158,7 @@ class Program:
     def listing(self) -> str:
         """Text that determines the generated code. Sizes and scalars are not in it.
 
-        Pickles of user-defined cells hold it, so the text for a given cell must never change.
+        Released pickles of users' cells hold it, so `_pickles` must undo any change to the text.
         """
         lines = [repr(self.parts), f"states {self.n_states}"]
         lines += [f"heads {self.heads}"] * (self.heads > 1)

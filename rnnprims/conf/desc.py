@@ -264,17 +264,13 @@ class RnnDesc:
             shapes["projection"] = (hidden, program.projection_size)
         return shapes
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[dict[str, Any], list[float] | None]:
         # The traced graph is rebuilt, not stored.
-        arguments = {f.name: getattr(self, f.name) for f in fields(self) if f.init}
-        return _rebuild, (arguments, cell_digest(self))
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.init}, cell_digest(self)
 
-
-def _rebuild(arguments: dict[str, Any], stored_digest: list[float] | None = None) -> RnnDesc:
-    """Older pickles have no digest."""
-    desc = RnnDesc(**arguments)
-    check_cell_digest(desc, stored_digest)
-    return desc
+    def __setstate__(self, state: tuple[dict[str, Any], list[float] | None]) -> None:
+        RnnDesc.__init__(self, **state[0])
+        check_cell_digest(self, state[1])
 
 
 def cell_digest(desc: RnnDesc) -> list[float] | None:

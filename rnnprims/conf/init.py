@@ -1,12 +1,14 @@
 """`init_conf`: the conf of a problem on a machine."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 from rnnprims.conf.desc import RnnDesc, has_integer_weights
 from rnnprims.conf.layout import lay_out_weights, round_up
 from rnnprims.conf.regions import regions_of
-from rnnprims.conf.rnn import RnnConf, get_good_ld, has_bf16_products
+from rnnprims.conf.rnn import Region, RnnConf, get_good_ld, has_bf16_products
 from rnnprims.conf.target import Target
+from rnnprims.runtime import pickling
 
 
 def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu") -> RnnConf:
@@ -52,3 +54,8 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
         regions={},
     )
     return replace(conf, regions=regions_of(conf))
+
+
+pickling.register("conf", RnnConf, attrgetter("desc", "target", "prop_kind"), init_conf)
+pickling.register("target", Target)
+pickling.register("region", Region)

@@ -36,7 +36,7 @@ from rnnprims.cells.program import Part, Program, Stage
 from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc, input_dtype, programs_of
 from rnnprims.conf.static import Quantization
 from rnnprims.conf.target import LINE
-from rnnprims.runtime import forks
+from rnnprims.runtime import forks, pickling
 from rnnprims.runtime.lazy import lazy
 from rnnprims.runtime.records import Record, layout_of
 
@@ -414,3 +414,18 @@ def lay_out_weights(
         engine, desc.dtype, training, block, parts, tuple(cells), plain_shapes(desc), size,
         program, desc.quantization, 0, rounds, False, wider,
     )  # fmt: skip
+
+
+def _pickled(layout: WeightsLayout) -> Any:
+    """Without the equations, which packing does not read."""
+    stages = tuple(replace(stage, forward=(), backward=()) for stage in layout.program.stages)
+    return pickling.fields_of(replace(layout, program=replace(layout.program, stages=stages)))
+
+
+pickling.register("layout", WeightsLayout, _pickled)
+pickling.register("part layout", PartLayout)
+pickling.register("cell weights", CellWeights)
+pickling.register("packed matrix", PackedMatrix)
+pickling.register("program", Program)
+pickling.register("stage", Stage)
+pickling.register("part", Part)

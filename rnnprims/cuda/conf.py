@@ -1,7 +1,8 @@
 """The conf for a GPU: which kernels run its recurrences and GEMMs."""
 
 import warnings
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from rnnprims.conf.blocking import GemmTile, layer_tile, weight_gradient_tile
@@ -23,6 +24,7 @@ from rnnprims.cuda.tiling import (
     batch_class,
     step_tiling,
 )
+from rnnprims.runtime import pickling
 from rnnprims.runtime.lazy import lazy
 
 FAMILIES = ("auto", "step", "block", "grid")
@@ -228,4 +230,7 @@ def _describe(conf: CudaConf, kernels: KernelChoice, label: str) -> list[str]:
     return [f"kernel   {label}{recurrence}", f"tiles    {label}{tiles}"]
 
 
+_ARGUMENTS = attrgetter("desc", "target", "prop_kind", "family")
+pickling.register("cuda conf", CudaConf, _ARGUMENTS, configure)
+pickling.register("cuda target", CudaTarget, lambda t: [asdict(t)], lambda f: CudaTarget(**f))
 Kernels = KernelChoice  # the name in released pickles

@@ -10,6 +10,7 @@ import numpy as np
 from rnnprims.conf.desc import DTYPE_BYTES, RnnDesc
 from rnnprims.conf.layout import MATRICES
 from rnnprims.network.model import Model
+from rnnprims.runtime import pickling
 
 # The dtypes to try in turn. float16 does not follow int16, since it is usually less accurate.
 _LADDERS = {"int8": ("int8", "float16", "float32"), "int16": ("int16", "float32")}
@@ -33,6 +34,9 @@ class LayerReport(NamedTuple):
     layer: int
     error: float
     weights_dtype: str
+
+
+pickling.register("layer report", LayerReport)
 
 
 def sample_arguments(sample: Any) -> Mapping[str, Any]:

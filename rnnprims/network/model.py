@@ -21,19 +21,18 @@ from rnnprims.weights.plain import PackedWeights, PlainWeights, frozen
 from rnnprims.weights.rounding import real_values, stored_form
 
 
-def _equations(desc: RnnDesc) -> tuple[object, ...] | None:
+def equations_of(desc: RnnDesc) -> Any:
     """What a user's cell computed when `desc` traced it. Built-in cells cannot change."""
     return None if type(desc.cell) in BUILT_IN.values() else desc._equations
 
 
-def _retraced(desc: RnnDesc, engine: str, equations: tuple[object, ...] | None) -> Passes:
+def check_equations(desc: RnnDesc, found: object, expected: object) -> None:
     """For a descriptor that was copied from another, and so has traced the cell again."""
-    if _equations(desc) != equations:
+    if found != expected:
         raise ValueError(
             f"cell: expected the equations that the network was made with, but those of "
             f"{desc.cell!r} have changed since"
         )
-    return Passes(desc, engine)
 
 
 class Passes:
@@ -65,9 +64,6 @@ class Passes:
         pd = PrimitiveDesc(self.desc, "forward_training", self.engine)
         return for_any_size(pd), for_any_size(pd.backward())
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _retraced, (self.desc, self.engine, _equations(self.desc))
-
 
 class Model:
     """Immutable but for its caches, so a call in flight is not disturbed by new weights.
@@ -88,7 +84,8 @@ class Model:
         desc = passes.desc
         if desc.weights_dtype:
             weights = stored_form(weights, lay_out_weights(desc, passes.engine, False))
-        return _restore(weights, passes)
+        weights = [{key: frozen(array) for key, array in cell.items()} for cell in weights]
+        return Model(desc, weights, passes)
 
     def with_weights(self, weights: PlainWeights) -> Model:
         return Model.rounding(self.passes, weights)
@@ -100,8 +97,8 @@ class Model:
         desc = replace(self.desc, dtype=dtype, **matrices)
         if desc == self.desc:
             return self
-        passes = _retraced(desc, self.engine, _equations(self.desc))
-        return Model.rounding(passes, real_values(self.weights, dtype))
+        check_equations(desc, equations_of(desc), equations_of(self.desc))
+        return Model.rounding(Passes(desc, self.engine), real_values(self.weights, dtype))
 
     def on_engine(self, engine: str) -> Model:
         return Model(self.desc, self.weights, Passes(self.desc, engine))
@@ -121,15 +118,7 @@ class Model:
         forward, backward = self.passes.training
         return forward, backward, reorder(self.weights, forward.pd.weights_layout)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.weights, self.passes)
-
 
 def stored_model(desc: RnnDesc, weights: PlainWeights) -> Model:
     """A model on the CPU that takes over weights in stored form."""
     return Model.rounding(Passes(desc), weights)
-
-
-def _restore(weights: PlainWeights, passes: Passes) -> Model:
-    weights = [{key: frozen(array) for key, array in cell.items()} for cell in weights]
-    return Model(passes.desc, weights, passes)

@@ -7,7 +7,7 @@ here, not taken from the classes, and a new option needs a new version.
 import json
 import os
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from rnnprims.conf.layout import plain_shapes
 from rnnprims.network.archive import Archive, open_regular_file, write_arrays
 from rnnprims.network.model import Model, stored_model
 from rnnprims.network.output import ALL_STEPS, checked_flip, checked_merge
-from rnnprims.runtime import arrays, options
+from rnnprims.runtime import arrays, options, pickling
 from rnnprims.weights.plain import PlainWeights
 from rnnprims.weights.rounding import stored_types
 
@@ -59,6 +59,12 @@ class SavedNetwork(NamedTuple):
 
 
 def write(path: str | os.PathLike, saved: SavedNetwork) -> None:
+    header, members = _contents(saved)
+    text = np.frombuffer(json.dumps(header).encode(), _BYTE)
+    write_arrays(_as_path(path), {"header": text, **members})
+
+
+def _contents(saved: SavedNetwork) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     desc = saved.model.desc
     version, _ = _lowest_version(desc, saved.flip_output, saved.merge_output)
     if digest := cell_digest(desc):
@@ -74,13 +80,12 @@ def write(path: str | os.PathLike, saved: SavedNetwork) -> None:
         "merge_output": saved.merge_output,
         "digest": digest,
     }
-    header = {key: header[key] for key in _header_keys(version)}
-    members = {"header": np.frombuffer(json.dumps(header).encode(), _BYTE)}
+    members = {}
     for name, index, key, _, _ in _weight_members(desc):
         members[name] = _to_disk(saved.model.weights[index][key])
     for index, state in enumerate(saved.initial_state or ()):
         members[f"initial_state/{index}"] = _to_disk(state)
-    write_arrays(_as_path(path), members)
+    return {key: header[key] for key in _header_keys(version)}, members
 
 
 def read(path: str | os.PathLike, cell: Cell | None) -> SavedNetwork:
@@ -88,15 +93,35 @@ def read(path: str | os.PathLike, cell: Cell | None) -> SavedNetwork:
         raise TypeError(f"cell: expected an instance of a cells.Cell, found {cell!r}")
     with open_regular_file(_as_path(path)) as file:
         try:
-            return _read(Archive(file), cell)
+            archive = Archive(file)
+            return _read(_read_header(archive), archive.names - {"header"}, archive.read, cell)
         except (ValueError, TypeError, OverflowError) as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from error
         except (zipfile.BadZipFile, EOFError, OSError, RuntimeError) as error:
             raise ValueError(f"{os.fspath(path)}: the file is damaged: {error!r}") from error
 
 
-def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
-    header = _read_header(archive)
+def _pickled(model: Model) -> tuple[Any, ...]:
+    """A network or a stream holds this, beside its own options and state."""
+    header, members = _contents(SavedNetwork("Network", model, None, False, None))
+    cell = model.desc.cell if header["cell"]["type"] == "user" else None
+    return header, members, cell, model.engine
+
+
+def _unpickled(header: Any, members: Any, cell: Cell | None, engine: str) -> Model:
+    def read(name: str, dtype: np.dtype, shape: Any) -> np.ndarray:
+        return arrays.check(name, members.get(name), dtype, shape)
+
+    return _read(header, set(members), read, cell).model.on_engine(engine)
+
+
+pickling.register("model", Model, _pickled, _unpickled)
+
+
+def _read(
+    header: dict[str, Any], unread: set[str], read: Callable[..., np.ndarray],
+    given_cell: Cell | None,
+) -> SavedNetwork:  # fmt: skip
     cell = _read_cell(header["cell"], given_cell)
     desc = RnnDesc(cell, **_record("network", header["network"], _network_keys(header["version"])))
     flip = checked_flip(header["flip_output"])
@@ -110,11 +135,10 @@ def _read(archive: Archive, given_cell: Cell | None) -> SavedNetwork:
 
     cells = desc.num_layers * desc.num_directions
     weights: PlainWeights = [{} for _ in range(cells)]
-    unread = archive.names - {"header"}
 
     def take(name: str, dtype: np.dtype, shape: tuple[int | None, ...]) -> np.ndarray:
         unread.discard(name)
-        values = archive.read(name, _disk_dtype(dtype), shape)
+        values = read(name, _disk_dtype(dtype), shape)
         return values.astype(values.dtype.newbyteorder("="), "C", copy=False).view(dtype)
 
     for name, index, key, dtype, shape in _weight_members(desc):

@@ -6,7 +6,7 @@ A model, whose type is written `Source`, is a path, the bytes of a file, or an `
 import importlib.util
 from typing import TYPE_CHECKING
 
-from rnnprims.runtime import extras, forks
+from rnnprims.runtime import extras, forks, pickling
 
 try:
     from rnnprims.onnx.backend import Backend
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Backend", "InferenceSession", "recurrent_nodes"]
 
+pickling.publish(__name__, [Backend, recurrent_nodes])
+
 
 def __getattr__(name: str) -> object:
     """Only the session needs ONNX Runtime, so that is imported when the session is asked for."""
@@ -29,6 +31,7 @@ def __getattr__(name: str) -> object:
             from rnnprims.onnx.session import InferenceSession
     except ImportError as error:
         raise ImportError(extras.missing(name, "onnx", error)) from error
+    InferenceSession.__module__ = __name__
     return InferenceSession
 
 

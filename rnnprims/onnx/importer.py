@@ -17,7 +17,7 @@ from rnnprims.onnx.model import ModelFile, Source, blaming, node_name, operator_
 from rnnprims.onnx.quantized import quantized_arguments
 from rnnprims.onnx.recurrent import OPERATORS, SCALES, WEIGHTS, Operator
 from rnnprims.onnx.state import stored_state
-from rnnprims.runtime import options
+from rnnprims.runtime import options, pickling
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class RecurrentNode:
     def __str__(self) -> str:
         place = f" in {' > '.join(self.scope)}" if self.scope else ""
         return f"{self.operator} {self.name!r}{place}"
+
+
+pickling.register("onnx node", RecurrentNode)
 
 
 def recurrent_nodes(model: Source) -> list[RecurrentNode]:

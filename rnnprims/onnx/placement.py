@@ -22,6 +22,7 @@ from rnnprims.onnx.model import BAD_DATA, ModelFile, blaming, external_location
 from rnnprims.onnx.precision import NodeCall, Precision, Role, layers_before, narrowed
 from rnnprims.onnx.recurrent import SCALES, WEIGHTS, Operator
 from rnnprims.onnx.settings import Overrides
+from rnnprims.runtime import pickling
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class NodePlacement:
         if self.desc is None:
             return f"{self.node} on ONNX Runtime: {self.reason}"
         return f"{self.node} on rnnprims, in {(self.desc.weights_dtype or [self.desc.dtype])[0]}"
+
+
+pickling.register("placement", NodePlacement)
 
 
 def nodes_of(file: ModelFile) -> list[importer.RecurrentNode]:

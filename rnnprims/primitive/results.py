@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnprims.conf.desc import RnnDesc
+from rnnprims.runtime import pickling
 from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.hints import Output
 from rnnprims.weights.plain import PlainWeights
@@ -65,3 +66,7 @@ class Gradients:
     attention: Output = None
     gates: GateGradients | None = None
     side_inputs: dict[str, Output] = field(default_factory=dict)
+
+
+pickling.register("forward record", ForwardRecord)
+pickling.register("gate gradients", GateGradients)
