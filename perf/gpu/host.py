@@ -85,7 +85,7 @@ def _start(checkout: Path, library: Path) -> None:
     def on_cuda(*arguments: Any) -> Any:
         cpu, gpu = torch.device("cpu"), torch.device("cuda", 0)
         made = create(*(gpu if argument == cpu else argument for argument in arguments))
-        if made._primitives.engine != "cuda":
+        if getattr(made, "_primitives", made).engine != "cuda":
             raise RuntimeError("the module would not run on the CUDA engine")
         made.device = cpu
         return made

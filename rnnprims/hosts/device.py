@@ -155,13 +155,13 @@ def _run(
     return tuple(map(held.get, executable.checks.results))
 
 
-def bind(executable: CudaExecutable, framework: object = None) -> Entry:
-    """Results are of the same kind as x, whatever the framework."""
+def bind(executable: CudaExecutable, framework: Backend | None = None) -> Entry:
+    """A framework gives the backend of all its calls. Otherwise x decides."""
     _compiled_fill()
 
     def entry(*values: Any) -> tuple[Any, ...]:
         given = Arguments(*values)
-        backend = backend_of(given.x, executable.device)
+        backend = framework or backend_of(given.x, executable.device)
         return executable.checks.run(functools.partial(_run, executable, backend), given, backend)
 
     return entry

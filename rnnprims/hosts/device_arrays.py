@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -298,11 +298,19 @@ class TorchBackend(DeviceBackend):
     _narrow_outputs = ("float16", "bfloat16")
     address: Any = operator.methodcaller("data_ptr")
 
-    def __init__(self, device: Device, place: Any) -> None:
+    def __init__(
+        self, device: Device, place: Any, check_copied: Callable[[str, Array], None] | None = None,
+        zeroes_buffers: bool = False,
+    ) -> None:  # fmt: skip
+        """`check_copied` may refuse an input before it is converted or made dense."""
+        self._check_copied, self._zeroes_buffers = check_copied, zeroes_buffers
         self.device, self._place, self._torch = device, place, sys.modules["torch"]
         names = ("float32", "float64", "int64", "uint8", *self._narrow_outputs)
         self._theirs = {dtype_of(name): getattr(self._torch, name) for name in names}
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
+
+    def for_framework(self, *options: Any) -> "TorchBackend":
+        return TorchBackend(self.device, self._place, *options)
 
     @property
     def stream(self) -> int:
@@ -351,7 +359,7 @@ class TorchBackend(DeviceBackend):
         self.admit(name, value)
         if value.is_complex():
             raise TypeError(f"{name}: expected real numbers, found {value.dtype}")
-        return value.to(self._theirs[dtype])
+        return self._contiguous(name, value, self._theirs[dtype])
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         return self._torch.empty(*shape, dtype=self._theirs[dtype], device=self._place)
@@ -362,13 +370,19 @@ class TorchBackend(DeviceBackend):
             shape, steps, dtype=self._theirs[dtype], device=self._place
         )
 
-    def _contiguous(self, name: str, array: Array) -> Array:
-        return array.contiguous().resolve_neg()
+    def _contiguous(self, name: str, array: Array, dtype: Any = None) -> Array:
+        if self._check_copied:
+            self._check_copied(name, array)
+        return array.to(dtype or array.dtype).contiguous().resolve_neg()
 
     def assign(self, out: Array, array: Array) -> None:
         super().assign(out, array.to(out.dtype))
 
-    temporary = DeviceBackend.empty_bytes
+    def temporary(self, nbytes: int) -> Array:
+        return self._torch.empty(nbytes, dtype=self._torch.uint8, device=self._place)
+
+    def empty_bytes(self, nbytes: int) -> Array:
+        return self.temporary(nbytes).zero_() if self._zeroes_buffers else self.temporary(nbytes)
 
 
 class StagedBackend(NumpyBackend):

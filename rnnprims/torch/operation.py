@@ -50,6 +50,8 @@ class Operation:
     `stateful`, and the side inputs. Its `outputs` are y, unless it is a cell, and the final states.
     """
 
+    engine = "cpu"
+
     def __init__(
         self, settings: Settings, dtype: torch.dtype, device: torch.device,
         autocast: torch.dtype | None = None, frozen: Model | None = None,
@@ -67,7 +69,8 @@ class Operation:
             fpmath="bf16" if torch.bfloat16 in (autocast, dtype) else plan.desc.fpmath,
         )
         self.data_dtype = self._data_dtype()
-        self._frozen, self._packed = frozen, frozen and frozen.packed
+        self._frozen, self._packed = frozen, None
+        self._receipt = _RECEIPT
         self._y = UNWANTED if plan.one_step else None
         self._is_bare = len(desc.state_sizes) == 1  # an entry takes and gives one state bare
         states, names = ["state"] * len(desc.state_sizes), [] if frozen else plan.names
@@ -97,16 +100,22 @@ class Operation:
         the parameters' gradients. By default the entry allocates both."""
         return None, None
 
+    def _seeded(self, receipt: np.ndarray, seed: Tensor) -> tuple[Any, ...]:
+        """Hands dropout's seed over. Gives the entry's arguments after the receipt."""
+        receipt[SEED] = int(seed)
+        return ()
+
     def _bind(self, kind: str, option: bool) -> Entry:
         """Forward, the `option` is to be repeatable. Backward, it is to use up the workspace."""
         is_backward = kind == "backward"
         framework = self._framework(option and not is_backward)
         if self._frozen:
+            self._packed = self._frozen.packed
             entry = self._frozen.passes.entry(self._convention, framework)
         else:
             convention = self._convention._replace(overwrites=option and is_backward)
             entry = new_entry(
-                PrimitiveDesc(self.desc, kind, self.device.type).conf, convention, framework
+                PrimitiveDesc(self.desc, kind, self.engine).conf, convention, framework
             )
         return self._entries.setdefault((kind, option), entry)
 
@@ -117,17 +126,18 @@ class Operation:
         `repeatable`, equal calls save equal bytes, which costs a pass over them."""
         (lengths, batch_sizes, seed), inputs, receipt = rows, tuple(inputs), None
         key = "forward_inference", False
+        others: tuple[Any, ...] = ()
         if save or seed is not None:
-            key, receipt = ("forward_training", repeatable), _RECEIPT.copy()
+            key, receipt = ("forward_training", repeatable), self._receipt.copy()
             if seed is not None:
-                receipt[SEED] = int(seed)
+                others = self._seeded(receipt, seed)
         is_whole = lengths is None and batch_sizes is None
         given, sizes, resets, mask = _ALL_ROWS if is_whole else _on_host(lengths, batch_sizes)
         state: Any = inputs[self._states] or None
         results = (self._entries.get(key) or self._bind(*key))(
             inputs[0], self._packed, self._y, state[0] if state and self._is_bare else state, None,
             given, inputs[self._sides] or None, sizes, resets, mask,
-            inputs[self._parameters] or None, None, None, receipt,
+            inputs[self._parameters] or None, None, None, receipt, *others,
         )  # fmt: skip
         outputs = [results[0], results[1]] if self._is_bare else [results[0], *results[1]]
         if save:

@@ -128,12 +128,9 @@ def torch_graph(device, monkeypatch):
 def emulated_torch_modules(device, monkeypatch):
     """Sends `rnnprims.torch` down its CUDA path, with tensors that are really on the CPU."""
 
-    def on_cuda(settings, dtype, own_device, *others):
-        made = CudaOperation(settings, dtype, torch.device("cuda", 0), *others)
-        made._primitives, made.device = Primitives(made.desc, "cuda", one_pass=True), own_device
-        if made._frozen:
-            made._frozen = made._frozen.on_engine("cuda")
-        return made
+    def on_cuda(settings, dtype, own_device, autocast=None, model=None):
+        model = model and model.on_engine("cuda")
+        return CudaOperation(settings, dtype, own_device, autocast, model)
 
     emulated("torch", device, monkeypatch)
     monkeypatch.setattr(dispatch, "operation_for", functools.cache(on_cuda))

@@ -27,6 +27,19 @@ class Odd(cells.Cell):
         return new, decay * fast + new, cells.sqrt(slow * slow + b * b + 1) - 1
 
 
+@dataclass(frozen=True)
+class Timed(cells.Cell):
+    """Two stages, which read one side input each and both read a third."""
+
+    gates = ("a", "b")
+
+    def equations(self, step):
+        elapsed, weight, both = map(step.side_input, ("elapsed", "weight", "both"))
+        (a,) = step.sums(step.h, "a")
+        (b,) = step.sums(cells.tanh(a * both) * weight, "b")
+        return step.h * cells.sigmoid(elapsed) + cells.tanh(b - both)
+
+
 def small_problem(cell, hidden=5, layers=1, *, width=3, steps=3, batch=3, ragged=True, **keywords):
     """With initial states. If it is ragged, one row is empty and the padding is NaN."""
     rng = np.random.default_rng(hidden)

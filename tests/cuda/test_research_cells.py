@@ -9,7 +9,14 @@ from rnnprims.cells import LayerNormGru, LayerNormLstm, MinGru, SLstm, Sru
 from rnnprims.conf import blocking
 from rnnprims.cuda import conf, recurrence
 from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
-from tests.cuda.parity import check_inference, check_training, narrowed, on_cuda, small_problem
+from tests.cuda.parity import (
+    Timed,
+    check_inference,
+    check_training,
+    narrowed,
+    on_cuda,
+    small_problem,
+)
 from tests.support.problems import assert_close
 from tests.support.research_cells import RandomCell, ResidualProjection
 
@@ -85,18 +92,6 @@ class Centred(cells.Cell):
 
 def test_a_scan_with_attention_in_both_directions_and_no_matrix(gpu):
     check_training(small_problem(Centred(True), 3, direction="bi_sum", skip_input=True))
-
-
-class Timed(cells.Cell):
-    """Two stages, which read one side input each and both read a third."""
-
-    gates = ("a", "b")
-
-    def equations(self, step):
-        elapsed, weight, both = map(step.side_input, ("elapsed", "weight", "both"))
-        (a,) = step.sums(step.h, "a")
-        (b,) = step.sums(cells.tanh(a * both) * weight, "b")
-        return step.h * cells.sigmoid(elapsed) + cells.tanh(b - both)
 
 
 def test_several_side_inputs_forward_and_backward(family, gpu):

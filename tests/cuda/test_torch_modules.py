@@ -12,11 +12,12 @@ from perf.gpu.speed import poisoning_new_tensors
 from rnnprims.cells import Cell, Gru, LayerNormLstm, Lstm, MinGru, SLstm, Sru
 from rnnprims.conf import blocking
 from rnnprims.cuda import conf
+from rnnprims.hosts.device_arrays import TorchBackend
 from rnnprims.torch import context, library
 from rnnprims.torch.on_cuda import CudaOperation
 from tests.cuda import libraries
 from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
-from tests.cuda.parity import Odd
+from tests.cuda.parity import Odd, Timed
 from tests.support.problems import assert_close
 
 pytestmark = pytest.mark.usefixtures("tf32_off")
@@ -166,6 +167,17 @@ def test_cells_that_differ_only_in_their_weights_have_their_own_kernels(move):
     assert_close([module(x)[0].cpu().numpy() for module in modules], expected, 1e-5)
 
 
+def test_autograd_gives_the_gradient_of_each_side_input(move):
+    def call(module, x, elapsed, weight, both):
+        return module(x, lengths=[2, 1], both=both, weight=weight, elapsed=elapsed)
+
+    module = ours.Recurrent(Timed(), 3, 4)
+    tensors = [torch.randn(2, 2, 3), *torch.randn(3, 2, 2)]
+    expected = train(module, call, tensors)
+    module, *tensors = move(module, *tensors)
+    assert_close(train(module, call, tensors), expected, 1e-5)
+
+
 def test_parameters_that_start_anywhere_in_a_flat_buffer(move):
     module, x = ours.GRU(3, 4).requires_grad_(False), torch.randn(2, 2, 3)
     expected = module(x)[0].numpy()
@@ -297,7 +309,11 @@ def test_autocast_takes_what_would_run_on_cudnn_to_float16(use_device, monkeypat
 def converted(monkeypatch):
     """The dtypes to which the operation copies tensors, and those in which it gives results."""
     copied, results = [], set()
-    dense, forward, backward = CudaOperation._dense, CudaOperation.forward, CudaOperation.backward
+    dense, forward, backward = (
+        TorchBackend._contiguous,
+        CudaOperation.forward,
+        CudaOperation.backward,
+    )
 
     def noting(method):
         def run(*arguments):
@@ -307,11 +323,11 @@ def converted(monkeypatch):
 
         return run
 
-    def copy_noted(operation, tensor, dtype):
-        copied.extend([dtype] * (tensor.dtype is not dtype))
-        return dense(operation, tensor, dtype)
+    def copy_noted(backend, name, tensor, dtype=None):
+        copied.extend([dtype] * (dtype not in (None, tensor.dtype)))
+        return dense(backend, name, tensor, dtype)
 
-    monkeypatch.setattr(CudaOperation, "_dense", copy_noted)
+    monkeypatch.setattr(TorchBackend, "_contiguous", copy_noted)
     monkeypatch.setattr(CudaOperation, "forward", noting(forward))
     monkeypatch.setattr(CudaOperation, "backward", noting(backward))
     return copied, results
