@@ -79,7 +79,8 @@ def _start(checkout: Path, library: Path) -> None:
     torch.Tensor.is_cuda, torch._C._cuda_getCurrentRawStream = True, int
     torch.cuda.device = contextlib.nullcontext
 
-    create = dispatch.operation_for.__wrapped__
+    create = getattr(dispatch.operation_for, "__wrapped__", None)  # where older checkouts have it
+    create = create or import_module("rnnprims.torch.engines").new_operation
 
     def on_cuda(*arguments: Any) -> Any:
         cpu, gpu = torch.device("cpu"), torch.device("cuda", 0)

@@ -1,6 +1,6 @@
 """The base class of all cells, built in or user-defined."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from rnnprims.cells.expr import Expr, TraceError
@@ -29,24 +29,25 @@ class Cell:
         return f"{type(self).__name__}()"
 
 
-class Evaluating(Cell):
-    """Wraps a cell so that `step.training` is false even in a training pass. That gives gradients
-    with no dropout, as PyTorch's `eval()` mode does."""
+class Traced(Cell):
+    """Stands for a cell as it once was traced, whatever becomes of the values that it read.
 
-    def __init__(self, cell: Cell) -> None:
-        self.cell = cell
-        vars(self).update(gates=cell.gates, states=cell.states)
+    Args:
+        programs: by `reverse` and `training`.
+    """
 
-    def equations(self, step: Step) -> Expr | Sequence[Expr]:
-        step._training = False
-        return self.cell.equations(step)
+    def __init__(self, cell: Cell, programs: Mapping[tuple[bool, bool], Program]) -> None:
+        self.programs, self._text = programs, repr(cell)
+        vars(self).update(gates=tuple(cell.gates), states=tuple(cell.states))
 
     def __repr__(self) -> str:
-        return repr(self.cell)
+        return self._text
 
 
 def trace(cell: Cell, reverse: bool, training: bool = False) -> Program:
     """The program of `cell` for the first direction of a network, or for the second."""
+    if isinstance(cell, Traced):
+        return cell.programs[reverse, training]
     for attribute in ("gates", "states"):
         names = getattr(cell, attribute)
         if not (

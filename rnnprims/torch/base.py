@@ -5,17 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
+from torch import nn
 
 from rnnprims.runtime import forks
 from rnnprims.torch import context, emitter
 from rnnprims.torch.frozen import Freezer, refuse_training
-
-# PyTorch's forward pre-hooks that compute a weight from tensors whose names start with its own.
-WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
 
 
 class KernelModule(nn.Module):
@@ -45,8 +39,7 @@ class KernelModule(nn.Module):
                 "swap_modules(model, frozen=True, dtype='int8')",
                 stacklevel=2,
             )
-        # No version counter shows these changes: a new parameter may be another view of the old
-        # one's memory, and a parametrization may depend on the mode.
+        # The weights may have changed in too few elements for the freezer to see it.
         is_unseen = isinstance(value, nn.Parameter) or name == "training"
         if is_unseen and self._freezer and value is not getattr(self, name, None):
             self._freezer.forget()
@@ -73,24 +66,14 @@ class KernelModule(nn.Module):
         own = self._parameters  # ten times as fast as `getattr`
         return [own[name] if name in own else getattr(self, name) for name in names]
 
-    def _frozen_weights(
-        self, route: str, names: Sequence[str], weights: Sequence[Tensor]
-    ) -> tuple[Freezer, Sequence[Tensor]] | None:
-        """The packed weights, and the tensors whose changes make them stale. None if the call
-        does not run on packed weights."""
-        if self._freezer is None:
-            return None
-        if route == context.TRANSFORMED:
+    def _freezer_for(self, route: str) -> Freezer | None:
+        """None if the call does not run on packed weights."""
+        if self._freezer and route == context.TRANSFORMED:
             refuse_training()
         if route == context.STANDARD:
             self._warn_of_own_weights()
             return None
-        own = self._parameters
-        for name in names:
-            if name not in own:
-                pairs = zip(names, weights, strict=True)
-                return self._freezer, [t for n, w in pairs for t in self._sources_of(n) or [w]]
-        return self._freezer, weights
+        return self._freezer
 
     def _warn_of_own_weights(self) -> None:
         if self._freezer and self._freezer.dtype not in (None, "float32"):
@@ -107,19 +90,3 @@ class KernelModule(nn.Module):
                 f"root: torch.fx takes a {type(self).__name__} only within another module"
             )
         return tracer.create_proxy("call_method", "_run_kernels", (self, *arguments), {})
-
-    def _sources_of(self, name: str) -> list[Tensor]:
-        """The tensors from which PyTorch's pruning, norms or parametrizations compute this weight,
-        or none if other code sets it. The list is repeated for each parametrization, so that
-        adding or removing one changes it."""
-        chains: Any = self._modules.get("parametrizations") or ()
-        count = len(chains[name]) if name in chains else 0
-        hooks = self._forward_pre_hooks.values()
-        if not (count or any(isinstance(hook, WEIGHT_HOOKS) for hook in hooks)):
-            return []
-        prefixes = f"{name}_", f"parametrizations.{name}."
-        return [
-            tensor
-            for key, tensor in (*self.named_parameters(), *self.named_buffers())
-            if key.startswith(prefixes) and not key.startswith(f"{name}_reverse")
-        ] * (1 + count)

@@ -8,14 +8,15 @@ import dataclasses
 import functools
 import hashlib
 import math
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from torch import nn
 
 from rnnprims.cells import Cell, Lstm, Rnn
-from rnnprims.cells.base import Evaluating
+from rnnprims.cells.base import Traced
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.network.layers import Network
 from rnnprims.runtime.backend import Array
@@ -61,6 +62,7 @@ class Blueprint:
 
     def __init__(self, desc: RnnDesc, two_biases: bool, one_step: bool = False) -> None:
         self.desc, self.one_step = desc, one_step
+        self.operations: dict[object, Any] = {}  # kept here, so that they go when it does
         self.names: list[str] = []
         self.shapes: list[tuple[int, ...]] = []
         self._two_biases = two_biases and desc.bias
@@ -75,6 +77,9 @@ class Blueprint:
         if len(set(self.names)) < len(self.names):
             raise ValueError(f"cell: expected weights with distinct names, found {self.names}")
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     def _add(self, layer: int, direction: int, name: str, shape: tuple[int, ...]) -> Slot:
         slot = Slot(name, shape, len(self.names), name in _MATRIX_NAMES)
         parameters = {name: shape}
@@ -88,10 +93,15 @@ class Blueprint:
             self.shapes.append(entry[1])
         return slot
 
-    def plain_weights(self, parameters: Sequence[Array], concatenate: Concatenate) -> PlainWeights:
+    def check_shapes(self, parameters: Sequence[Array]) -> None:
+        if len(parameters) != len(self.names):
+            raise ValueError(f"weights: expected {self.names}, found {len(parameters)} tensors")
         for name, shape, parameter in zip(self.names, self.shapes, parameters, strict=True):
             if parameter.shape != shape:
                 raise ValueError(f"{name}: expected shape {shape}, found {tuple(parameter.shape)}")
+
+    def plain_weights(self, parameters: Sequence[Array], concatenate: Concatenate) -> PlainWeights:
+        self.check_shapes(parameters)
         cells = []
         for slots in self._cells:
             cell: dict[str, Any] = {}
@@ -129,33 +139,43 @@ class Blueprint:
     def network(self, parameters: Sequence[np.ndarray], **options: Any) -> Network:
         """With a copy of these parameters, and in their dtype."""
         return Network(
-            **{option: getattr(self.desc, option) for option in _OPTIONS},
+            **{option: getattr(self.desc, option) for option in _OPTIONS} | options,
             dtype=parameters[0].dtype,
             weights=self.plain_weights(parameters, np.concatenate),
-            **options,
         )
 
 
-_registered: dict[str, Blueprint] = {}
+# A blueprint of a `Recurrent` lives as long as a module or an autograd graph holds it.
+_registered: weakref.WeakValueDictionary[str, Blueprint] = weakref.WeakValueDictionary()
+_kept: set[Blueprint] = set()
 
 
-def register(desc: RnnDesc) -> str:
-    """The key of a network of any cell. Two descriptors share one only if they compute alike."""
-    programs = [(p.listing, p.scalars) for p in programs_of(desc) + programs_of(desc, True)]
+def register(desc: RnnDesc, training: bool) -> tuple[str, Blueprint]:
+    """The key and the blueprint of a network of any cell, as `desc` traced it. Two share a key only
+    if they compute alike. Unless it is for `training`, even its gradients are those of inference.
+    """
+    programs = {
+        (bool(direction), mode): program
+        for mode in (False, True)
+        for direction, program in enumerate(programs_of(desc, mode and training))
+    }
+    equations = [(program.listing, program.scalars) for program in programs.values()]
     sizes = desc.num_layers, desc.weight_shapes(0), desc.input_size
-    identity = repr((programs, sizes, desc.direction, desc.merge, desc.fpmath))
+    identity = repr((equations, sizes, desc.direction, desc.merge, desc.fpmath))
     key = f"{type(desc.cell).__name__}#{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-    if key not in _registered:
-        shared = dataclasses.replace(desc, batch_first=False, dropout=0.0)  # each call has its own
-        _registered[key] = Blueprint(shared, two_biases=False)
-    return key
+    cell = Traced(desc.cell, programs)
+    shared = dataclasses.replace(desc, cell=cell, batch_first=False, dropout=0.0)  # as calls differ
+    return key, _registered.setdefault(key, Blueprint(shared, two_biases=False))
 
 
-def register_for_evaluation(desc: RnnDesc) -> str:
-    """The same for a module in evaluation mode, which may still need gradients."""
-    if programs_of(desc, training=True) is programs_of(desc):
-        return register(desc)
-    return register(dataclasses.replace(desc, cell=Evaluating(desc.cell), dropout=0.0))
+def registered(key: str) -> Blueprint | None:
+    return _registered.get(key)
+
+
+def keep(key: str) -> None:
+    """For a compiled graph, which has only the key, and whose backward may outlive the module."""
+    if plan := registered(key):
+        _kept.add(plan)
 
 
 def key_of(module: nn.RNNBase) -> str:
@@ -172,11 +192,11 @@ def key_of_cell(module: nn.RNNCellBase, mode: str, bias: bool) -> str:
 
 
 def find(key: str) -> Blueprint:
-    if key in _registered:
-        return _registered[key]
-    if "#" in key:
-        raise ValueError(f"network: expected a Recurrent that this process has made, found {key}")
-    return _parse(key)
+    if "#" not in key:
+        return _parse(key)
+    if plan := _registered.get(key):
+        return plan
+    raise ValueError(f"network: expected a Recurrent that this process holds, found {key}")
 
 
 @functools.lru_cache(256)

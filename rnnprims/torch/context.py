@@ -4,11 +4,11 @@ Some of these questions have no public answer. PyTorch's private names for them 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental import proxy_tensor
 from torch.overrides import has_torch_function_unary
@@ -28,9 +28,10 @@ STANDARD = "standard"  # something must see PyTorch's own operators, or only the
 TRANSFORMED = "transformed"  # PyTorch differentiates or batches each operator itself
 
 _PLAIN = nn.Parameter, Tensor
-_is_tracing = torch.jit.is_tracing
+_is_tracing = torch._C._is_tracing
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_profiling = torch.autograd._profiler_enabled
 
 
 def route(tensors: Sequence[Any]) -> str:
@@ -42,13 +43,17 @@ def route(tensors: Sequence[Any]) -> str:
     if not (x.is_cpu or x.is_cuda) or x.dtype not in ARITHMETIC:
         return STANDARD
     if is_dynamo_compiling():
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return STANDARD
         return TRANSFORMED if _are_transforms_active() else COMPILED
     if _is_recorded(x):
         return STANDARD
-    # Only within a dual level is the primal another object.
-    return TRANSFORMED if _are_transforms_active() or unpack_dual(x)[0] is not x else EAGER
+    return TRANSFORMED if _are_transforms_active() or forward_ad._current_level >= 0 else EAGER
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.11, the public function also says so under torch.compile."""
+    return torch.compiler._is_exporting_flag
 
 
 def _is_recorded(x: Tensor) -> bool:
@@ -60,24 +65,25 @@ def _is_recorded(x: Tensor) -> bool:
 
 
 def _is_plain_subclass(kind: type) -> bool:
-    """Unlike those of fake and distributed tensors, its instances hold their own values."""
-    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    """Unlike fake, distributed and quantizing tensors, it leaves operators to PyTorch."""
+    if not issubclass(kind, Tensor) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    owner = next(base for base in kind.__mro__ if "__torch_function__" in base.__dict__)
+    return owner in _PLAIN or kind.__torch_function__ is nn.Parameter.__torch_function__
+
+
+def has_storage(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    """Batched gradients and lazy zeros have none, but pass for plain tensors."""
+    return tensor is not None and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
 def is_first_derivative(x: Tensor, incoming: Iterable[Tensor | None]) -> bool:
     """Whether the backward pass that is running is a plain one, which the kernels can serve."""
-    given = [x]
-    try:
-        for gradient in incoming:
-            if gradient is not None:
-                given.append(gradient)
-                # Batched gradients and lazy zeros have no memory, but pass for plain tensors.
-                if not gradient.data_ptr() and gradient.numel():
-                    return False
-    except RuntimeError:
+    given = [gradient for gradient in incoming if gradient is not None]
+    if not all(map(has_storage, given)):
         return False
     # Gradients are enabled here under create_graph, which is for a second derivative.
-    return not torch.is_grad_enabled() and route(given) == EAGER
+    return not torch.is_grad_enabled() and route([x, *given]) == EAGER
 
 
 def values_of(tensor: Tensor) -> Any:

@@ -17,7 +17,8 @@ from rnnprims.torch import context, emitter, library
 from rnnprims.torch.context import ARITHMETIC, COMPILED, EAGER, STANDARD
 from rnnprims.torch.engines import operation_for
 from rnnprims.torch.frozen import Freezer, refuse_training
-from rnnprims.torch.operation import N_SAVED, Operation, Rows, Settings, check_storage
+from rnnprims.torch.operation import N_SAVED, Operation, Rows, Settings
+from rnnprims.torch.storage import check_storage
 
 
 class Recurrence(torch.autograd.Function):
@@ -26,7 +27,7 @@ class Recurrence(torch.autograd.Function):
         ctx.job = operation, rows = job
         *outputs, workspace, receipt = operation.forward(inputs, rows, True)
         ctx.save_for_backward(workspace, receipt, *inputs)
-        ctx.hooked = context.has_saved_tensor_hooks()
+        ctx.hooked, ctx.spent = context.has_saved_tensor_hooks(), False
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
@@ -36,11 +37,18 @@ class Recurrence(torch.autograd.Function):
             return torch.compiler.disable(Recurrence.backward)(ctx, *incoming)
         (operation, rows), wanted = ctx.job, ctx.needs_input_grad[1:]
         workspace, receipt, *inputs = ctx.saved_tensors
+        operation.check_storages(inputs)
+        for gradient in incoming:
+            if context.has_storage(gradient):
+                check_storage("gradient", gradient)
         if not context.is_first_derivative(inputs[0], incoming):
             return None, *emitter.backward(operation.settings, inputs, rows, incoming, wanted)
+        saved: Sequence[Tensor] = workspace, receipt
+        if ctx.spent:  # an earlier backward overwrote the workspace, and was then interrupted
+            saved = operation.forward(inputs, rows, True)[-N_SAVED:]
         # A hook, such as checkpointing's, may have handed out memory that it also keeps.
         last_use = not (context.keeps_graph() or ctx.hooked)
-        saved = workspace, receipt
+        ctx.spent |= last_use
         return None, *operation.backward(inputs, rows, saved, incoming, wanted, last_use)
 
 
@@ -61,19 +69,21 @@ def run(
     settings: Settings,
     inputs: list[Tensor],
     first_state: int,
-    frozen: tuple[Freezer, Sequence[Tensor]] | None,
+    frozen: Freezer | None,
     packed: PackedSequence | None,
+    narrow: torch.dtype | None,
     lengths: Tensor | None = None,
     attention: Tensor | None = None,
     cell_trains: bool = False,
-) -> tuple[Sequence[Tensor], torch.dtype | None]:
-    """An `Operation`'s outputs, not yet converted for the caller; and autocast's type, if any.
+) -> Sequence[Tensor]:
+    """An `Operation`'s outputs, not yet converted for the caller.
 
     Args:
         inputs: x, the parameters and, from `first_state` on, the states.
-        frozen: the module's packed weights, and the tensors from which its parameters follow.
+        frozen: the module's packed weights.
         packed: the sequence whose data x is. y is then its rows, and the other tensors are in the
             order of the batch before it was sorted.
+        narrow: the type of products under autocast, if it is on.
         cell_trains: the cell's equations are those for training, which may draw masks.
     """
     x, dtype, batch_sizes, seed = inputs[0], inputs[1].dtype, None, None
@@ -85,46 +95,60 @@ def run(
     if packed is not None:
         _, batch_sizes, order, inverse = packed
         if order is not None:
-            inputs = inputs[:first_state] + [_in_order(t, order) for t in inputs[first_state:]]
+            in_order = [_in_order(route, tensor, order) for tensor in inputs[first_state:]]
+            inputs = inputs[:first_state] + in_order
     if settings[2] or cell_trains:  # there is dropout, between layers or within the cell
         if frozen:
             refuse_training()
         seed = torch.randint(2**62, (), device=x.device if x.is_cuda else "cpu")
-    narrow, save = context.autocast_dtype(x), False
+    save = False
     # `save` is whether backward may follow. A loop finds that sooner than `any` does.
     for tensor in inputs if torch.is_grad_enabled() else ():
         if save := tensor.requires_grad:
             break
 
     rows = lengths, batch_sizes, seed
-    if route == EAGER and frozen:
-        if save:
-            serve = partial(frozen[0].run, settings, frozen[1], inputs, first_state, rows)
-            outputs = FrozenRecurrence.apply(serve, *inputs)
-        else:
-            outputs = frozen[0].run(settings, frozen[1], inputs, first_state, rows)
-    elif route == EAGER:
-        operation = operation_for(settings, x.dtype, x.device, narrow)
-        if save:
-            if lengths is not None or batch_sizes is not None:
-                rows = operation.kept_for_backward(x, rows)
-            if operation.data_dtype is narrow and x.layout is torch.strided:
-                check_storage("input", x)
-                x = x.to(narrow)  # here, so that backward need not convert it again
-            x = _copy_if_torch_would(x, settings[1])
-            outputs = Recurrence.apply((operation, rows), x, *inputs[1:])
-        else:
-            outputs = operation.forward(inputs, rows, False)
+    if route == EAGER:
+        eager = _run_profiled if context.is_profiling() else _run_eagerly
+        outputs = eager(settings, inputs, first_state, rows, frozen, narrow, save)
     elif route != COMPILED:
         outputs = emitter.forward(settings, inputs, *rows)
     elif frozen:
-        outputs = library.serve(*settings, inputs, lengths, batch_sizes, frozen[0].key, frozen[1])
+        outputs = library.serve(*settings, inputs, lengths, batch_sizes, frozen.key)
     else:
         outputs = library.forward(*settings, inputs, *rows, save)
         outputs = outputs[:-N_SAVED] if save else outputs
     if packed is not None and inverse is not None:
         outputs = [outputs[0], *(state.index_select(1, inverse) for state in outputs[1:])]
-    return outputs, narrow
+    return outputs
+
+
+def _run_eagerly(
+    settings: Settings, inputs: list[Tensor], first_state: int, rows: Rows, frozen: Freezer | None,
+    narrow: torch.dtype | None, save: bool,
+) -> Sequence[Tensor]:  # fmt: skip
+    if frozen:
+        if not save:
+            return frozen.run(settings, inputs, first_state, rows)
+        serve = partial(frozen.run, settings, inputs, first_state, rows)
+        return FrozenRecurrence.apply(serve, *inputs)
+    x = inputs[0]
+    operation = operation_for(settings, x.dtype, x.device, narrow)
+    operation.check_storages(inputs)
+    if not save:
+        return operation.forward(inputs, rows, False)
+    if rows[0] is not None or rows[1] is not None:
+        rows = operation.kept_for_backward(x, rows)
+    if operation.data_dtype is narrow and x.layout is torch.strided:
+        check_storage("input", x)
+        x = x.to(narrow)  # here, so that backward need not convert it again
+    return Recurrence.apply((operation, rows), _copy_if_torch_would(x, settings[1]), *inputs[1:])
+
+
+def _run_profiled(*arguments: Any) -> Sequence[Tensor]:
+    """Under the name that the operator has in a compiled graph."""
+    with torch.profiler.record_function("rnnprims::forward"):
+        return _run_eagerly(*arguments)
 
 
 def _copy_if_torch_would(x: Tensor, batch_first: bool) -> Tensor:
@@ -133,6 +157,7 @@ def _copy_if_torch_would(x: Tensor, batch_first: bool) -> Tensor:
     if x.is_cpu and x.layout is torch.strided:
         transposes = batch_first and x.dim() == 3 and 1 not in x.shape[:2]
         if transposes or not x.is_contiguous():
+            check_storage("input", x)
             return x.clone(memory_format=torch.contiguous_format)
     return x
 
@@ -147,13 +172,15 @@ def _check_type(name: str, tensor: Any, x: Tensor, dtype: torch.dtype) -> None:
         raise TypeError(f"{name}: expected {dtype}, as the weights, found {tensor.dtype}")
 
 
-def _in_order(tensor: Tensor, order: Tensor) -> Tensor:
+def _in_order(route: str, tensor: Tensor, order: Tensor) -> Tensor:
     """A state, or the attention, with its rows sorted as those of a packed sequence are."""
     if tensor.dim() < 2 or tensor.shape[1] != order.shape[0]:
         raise ValueError(
             f"input: expected states and attention with its batch of {order.shape[0]} on axis 1, "
             f"found shape {tuple(tensor.shape)}"
         )
+    if route == EAGER:
+        check_storage("state", tensor)
     return tensor.index_select(1, order)
 
 

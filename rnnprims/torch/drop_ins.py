@@ -20,6 +20,14 @@ _CELL_WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 _SEQUENCES = tuple, list
 
 
+def own_step_of(kind: type) -> str | None:
+    """A method that torch.nn's `forward` calls and ours does not, if a subclass has its own."""
+    for name in "permute_hidden", "check_forward_args", "check_input", "check_hidden_size":
+        if getattr(getattr(kind, name), "__module__", None) != nn.RNNBase.__module__:
+            return name
+    return None
+
+
 class DropIn(KernelModule):
     """A subclass says what it computes, and has torch.nn's `forward` as `_torch_forward`."""
 
@@ -34,6 +42,10 @@ class DropIn(KernelModule):
 
     def _torch_forward(self, input: Any, hx: Any) -> Any:
         raise NotImplementedError
+
+    def _runs_on_cudnn(self, x: Tensor) -> bool:
+        """Whether torch.nn's module would."""
+        return False
 
     def _autocast_dtypes(
         self, narrow: torch.dtype, mixed: torch.dtype, packed: bool
@@ -55,22 +67,26 @@ class DropIn(KernelModule):
         parameters = self._current_weights(names)
         inputs = [x, *parameters, *states]
         route = context.route(inputs)
-        frozen = self._frozen_weights(route, names, parameters) if self._freezer else None
+        frozen = self._freezer_for(route) if self._freezer else None
         if route == context.STANDARD:
             for tensor in (x, *states):
                 if isinstance(tensor, fx.Proxy):
                     return self._fx_leaf(tensor.tracer, input, hx)
             if not self._needs_loop(input):
                 return self._torch_forward(input, hx)
+        narrow = context.autocast_dtype(x)
+        if narrow is not None and self._runs_on_cudnn(x):
+            narrow = torch.float16  # to which autocast takes cuDNN's RNNs, whatever its own type
         try:
             if 0 < len(states) < self._state_count:
                 split_state("hx", hx, 2)
-            outputs, narrow = dispatch.run(route, settings, inputs, 1 + len(names), frozen, packed)
+            first_state = 1 + len(parameters)
+            outputs = dispatch.run(route, settings, inputs, first_state, frozen, packed, narrow)
         except (TypeError, ValueError):
             # torch.nn words the error, since callers may catch it. But its fused kernels trust the
             # shapes of the parameters.
-            if [parameter.shape for parameter in parameters] == blueprint.find(settings[0]).shapes:
-                self._torch_forward(input, hx)
+            blueprint.find(settings[0]).check_shapes(parameters)
+            self._torch_forward(input, hx)
             raise
         if narrow is not None:
             mixed = narrow if x.is_cuda else torch.promote_types(narrow, (x, *states)[-1].dtype)
@@ -98,6 +114,11 @@ class _StackDropIn(DropIn, nn.RNNBase):
     """The base of LSTM, GRU and RNN. Each repeats `forward` and its overloads, since TorchScript
     looks for them only in the class's own body."""
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if own_step_of(cls):
+            cls._run_kernels = _StackDropIn._torch_forward  # type: ignore[assignment]
+
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels take the weights from wherever they lie."""
 
@@ -106,10 +127,27 @@ class _StackDropIn(DropIn, nn.RNNBase):
         settings = blueprint.key_of(self), self.batch_first, dropout, stateful
         return settings, self._flat_weights_names
 
+    def _current_weights(self, names: Sequence[str]) -> list[Any]:
+        """torch.nn computes with this list, into which adapters put weights of their own."""
+        self._update_flat_weights()
+        return self._flat_weights
+
+    def _weights_have_changed(self) -> bool:
+        """torch.nn's answer, without its slow `getattr` where the weights are parameters."""
+        own = self._parameters
+        for name, known in zip(self._flat_weights_names, self._flat_weight_refs):  # noqa: B905
+            if known is None or name not in own or known() is not own[name]:
+                return super()._weights_have_changed()
+        return False
+
+    def _runs_on_cudnn(self, x: Tensor) -> bool:
+        return x.is_cuda and torch.backends.cudnn.enabled
+
     _torch_result = staticmethod(dispatch.module_result)
 
     def _torch_forward(self, input: Any, hx: Any) -> Any:
         if isinstance(self, nn.RNN) and onnx_rnn.is_wanted(self, input):
+            self._update_flat_weights()
             return onnx_rnn.forward(self, input, hx)
         if isinstance(input, PackedSequence) and not torch.jit.is_tracing():
             # Its LSTM checks no packed call, and would read beyond a state that is too small.
@@ -122,7 +160,7 @@ class _StackDropIn(DropIn, nn.RNNBase):
 
     def _needs_loop(self, x: Any) -> bool:
         """PyTorch's operator fixes T in an export, but for one to ONNX."""
-        if not isinstance(x, Tensor) or x.dim() < 2 or not torch.compiler.is_exporting():
+        if not isinstance(x, Tensor) or x.dim() < 2 or not context.is_exporting():
             return False
         steps = x.shape[-2 if self.batch_first else 0]
         return emitter.has_dynamic_steps(steps) and not torch.onnx.is_in_onnx_export()

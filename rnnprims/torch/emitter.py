@@ -1,6 +1,7 @@
 """A traced cell as plain PyTorch operations, which PyTorch can record, batch and differentiate.
 
-It takes and gives what an `Operation` does, and draws the same dropout masks.
+It takes and gives what an `Operation` does, and draws the same dropout masks. It applies
+`unflatten` only to weights, since the older ONNX exporter takes its result's shape for a constant.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from rnnprims.cells import expr
 from rnnprims.cells.program import DRAWS, Place, Program
 from rnnprims.conf.call import checked_lengths, describe_call
 from rnnprims.conf.desc import RnnDesc, programs_of
-from rnnprims.torch import blueprint, context, flags
+from rnnprims.torch import blueprint, context, flags, traced_loop
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.operation import Settings
 
@@ -98,9 +99,11 @@ def _forward(
     if lengths is not None and flags.are_joined(lengths):
         (resets, mask), lengths = lengths.to(x.device).unbind(), None
     if batch_sizes is not None:
-        real = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
+        batch: Any = batch_sizes[0] if torch.jit.is_tracing() else int(batch_sizes[0])
+        real = torch.arange(batch, device="cpu") < batch_sizes[:, None]
         lengths, rows = real.sum(0), real.flatten().nonzero()[:, 0].to(x.device)
-        x = x.new_zeros(real.numel(), x.shape[-1]).index_copy(0, rows, x).unflatten(0, real.shape)
+        x = x.new_zeros(real.numel(), x.shape[-1]).index_copy(0, rows, x)
+        x = x.reshape(*real.shape, x.shape[-1])
     elif batch_first and x.dim() == 3:
         x = x.transpose(0, 1)
     _check_shapes(desc, x, states, lengths, attention)
@@ -217,7 +220,9 @@ def _recurrence(
     desc = blueprint.find(network).desc
     program, backwards = programs_of(desc, True)[second], second or desc.direction == "r2l"
     if "layer" in weights:
-        sums = (x @ weights["layer"].flatten(1)).unflatten(2, (program.n_gates, desc.hidden_size))
+        sums = (x @ weights["layer"].flatten(1)).reshape(
+            *x.shape[:2], program.n_gates, desc.hidden_size
+        )
     else:
         sums = torch.stack([x] * program.n_gates, 2)
     if "bias" in weights:
@@ -231,17 +236,20 @@ def _recurrence(
         if order is None:
             return sequence.flip(0) if backwards else sequence
         rows = sequence.flatten(2)  # take_along_dim would tie an export to one T
-        return rows.gather(0, order.expand_as(rows)).unflatten(2, sequence.shape[2:])
+        return rows.gather(0, order.expand_as(rows)).reshape(sequence.shape)
 
     # A mirrored piece still starts where its reset is.
     per_step = {name: t if name == "resets" else mirror(t) for name, t in per_step.items()}
     names = [*shared, *per_step]
 
-    def advance(row: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
-        return step(network, second, names, [*shared.values(), *row], list(states))
+    def advance(*groups: Sequence[Tensor]) -> list[Tensor]:
+        shared, row, states = groups
+        return step(network, second, names, [*shared, *row], list(states))
 
     loop = _loop if has_dynamic_steps(x.shape[0]) else _unroll
-    y, *states = loop(advance, list(per_step.values()), states)
+    if torch.jit.is_tracing():
+        loop = traced_loop.run
+    y, *states = loop(advance, list(shared.values()), list(per_step.values()), states)
     return [mirror(y), *states]
 
 
@@ -252,18 +260,22 @@ def _mirrored_pieces(resets: Tensor) -> Tensor:
 
 def has_dynamic_steps(steps: Any) -> bool:
     """Whether T is a symbol in a program that is being exported."""
-    return torch.compiler.is_exporting() and not symbolic_shapes.has_static_value(steps)
+    return context.is_exporting() and not symbolic_shapes.has_static_value(steps)
 
 
-def _unroll(advance: Any, sequences: list[Tensor], states: list[Tensor]) -> list[Tensor]:
+def _unroll(
+    advance: Any, shared: list[Tensor], sequences: list[Tensor], states: list[Tensor]
+) -> list[Tensor]:
     outputs = []
     for row in zip(*(sequence.unbind() for sequence in sequences), strict=True):
-        y, *states = advance(row, states)
+        y, *states = advance(shared, row, states)
         outputs.append(y)
     return [torch.stack(outputs) if outputs else states[0][None][:0], *states]
 
 
-def _loop(advance: Any, sequences: list[Tensor], states: list[Tensor]) -> list[Tensor]:
+def _loop(
+    advance: Any, shared: list[Tensor], sequences: list[Tensor], states: list[Tensor]
+) -> list[Tensor]:
     """`_unroll` as a `torch.while_loop`. That takes no tensors that share memory, so it clones."""
 
     def goes_on(time: Tensor, y: Tensor, *states: Tensor) -> Tensor:
@@ -271,7 +283,7 @@ def _loop(advance: Any, sequences: list[Tensor], states: list[Tensor]) -> list[T
 
     def body(time: Tensor, y: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
         row = [sequence.index_select(0, time[None])[0] for sequence in sequences]
-        h, *new = advance(row, states)
+        h, *new = advance(shared, row, states)
         return time + 1, y.index_copy(0, time[None], h[None]), *[state.clone() for state in new]
 
     start = sequences[0].new_zeros((), dtype=torch.int64)
@@ -296,7 +308,10 @@ def _products(operand: Tensor, matrix: Tensor, heads: int) -> Sequence[Tensor]:
     """The operand (N, K) times each slot of the matrix (K / heads, slots, units)."""
     if heads == 1:
         return (operand @ matrix.flatten(1)).chunk(matrix.shape[1], 1)
-    by_head = operand.unflatten(1, (heads, -1)), matrix.unflatten(2, (heads, -1))
+    by_head = (
+        operand.reshape(operand.shape[0], heads, matrix.shape[0]),
+        matrix.unflatten(2, (heads, -1)),
+    )
     return torch.einsum("nak,ksau->snau", *by_head).flatten(2).unbind()
 
 

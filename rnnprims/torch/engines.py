@@ -1,10 +1,10 @@
 """The operation for a device."""
 
-import functools
-
 import torch
 
 from rnnprims.network.model import Model
+from rnnprims.runtime.lazy import remember
+from rnnprims.torch import blueprint
 from rnnprims.torch.on_cpu import CpuOperation
 from rnnprims.torch.on_cuda import CudaOperation
 from rnnprims.torch.operation import Operation, Settings
@@ -18,4 +18,9 @@ def new_operation(
     return kind(settings, dtype, device, autocast, frozen)
 
 
-operation_for = functools.lru_cache(256)(new_operation)
+def operation_for(
+    settings: Settings, dtype: torch.dtype, device: torch.device,
+    autocast: torch.dtype | None = None,
+) -> Operation:  # fmt: skip
+    kept, key = blueprint.find(settings[0]).operations, (settings, dtype, device, autocast)
+    return kept.get(key) or remember(kept, key, new_operation(*key))

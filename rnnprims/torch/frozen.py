@@ -8,13 +8,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from rnnprims.network.layers import Network
+from rnnprims.network.model import Model
 from rnnprims.runtime import options
 from rnnprims.torch import blueprint
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.engines import new_operation
-from rnnprims.torch.operation import Operation, Rows, Settings, check_storage
+from rnnprims.torch.operation import Operation, Rows, Settings
+from rnnprims.torch.storage import check_storage
+from rnnprims.torch.watch import Watch
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "int16")
+Precision = tuple[str | Sequence[str], str | None]  # `weights_dtype` and `input_weights_dtype`
 
 _numbers = itertools.count()
 by_key: weakref.WeakValueDictionary[str, "Freezer"] = weakref.WeakValueDictionary()
@@ -47,48 +52,61 @@ class Freezer:
         key: stands for it in a compiled graph. See `by_key`.
     """
 
-    def __init__(self, dtype: str | None, widens_input: bool = False) -> None:
-        """Released pickles give only `dtype`, and have all their matrices in it."""
-        self.dtype, self._widens_input, self.key = dtype, widens_input, str(next(_numbers))
+    def __init__(
+        self, dtype: str | None, widens_input: bool = False, chosen: Precision | None = None
+    ) -> None:
+        """`chosen` is from a sample. Released pickles give only `dtype`, and have all their
+        matrices in it."""
+        self.dtype, self._widens_input, self._chosen = dtype, widens_input, chosen
+        self.key = str(next(_numbers))
         by_key[self.key] = self
         self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Freezer, (self.dtype, self._widens_input)
+        return Freezer, (self.dtype, self._widens_input, self._chosen)
 
     def forget(self) -> None:
-        # The sources' addresses and versions at the packing, the operations, and the sources. They
-        # are one tuple, so that no thread sees a mix of two packings.
+        # The blueprint's key and `batch_first`, the watch, and the operations. They are one tuple,
+        # so that no thread sees a mix of two packings.
         self._held: tuple[Any, Any, Any] = None, None, None
 
     def run(
-        self, settings: Settings, sources: Sequence[Tensor], inputs: Sequence[Tensor],
-        first_state: int, rows: Rows,
-    ) -> list[Tensor]:  # fmt: skip
-        """An `Operation`'s outputs. Its parameters follow from the stored tensors in `sources`."""
-        marks: list[object] = [settings[0], settings[1]]
-        for tensor in sources:  # one that was made in inference mode has no version counter
-            marks += tensor.data_ptr(), -1 if tensor.is_inference() else tensor._version
-        packed_from, operations, _ = self._held
-        if marks != packed_from:
-            operations = self._pack(settings, inputs[1:first_state])
-            # While their memory is held, no other tensor can take one of these addresses.
-            self._held = marks, operations, [tensor.detach() for tensor in sources]
-        return operations[settings[3]].forward((inputs[0], *inputs[first_state:]), rows, False)
+        self, settings: Settings, inputs: Sequence[Tensor], first_state: int, rows: Rows
+    ) -> list[Tensor]:
+        """The outputs of an `Operation`, from the inputs of one that is not frozen."""
+        (packed_for, watch, operations), weights = self._held, inputs[1:first_state]
+        if settings[:2] != packed_for or not watch.are_unchanged(weights):
+            plan = blueprint.find(settings[0])
+            plan.check_shapes(weights)
+            for name, weight in zip(plan.names, weights, strict=True):
+                check_storage(name, weight)
+            # The watch comes first, so that the next call sees a write that lands in between.
+            watch, operations = Watch(weights), self._pack(settings, weights)
+            self._held = settings[:2], watch, operations
+        operation, inputs = operations[settings[3]], (inputs[0], *inputs[first_state:])
+        operation.check_storages(inputs)
+        return operation.forward(inputs, rows, False)
 
     def _pack(self, settings: Settings, parameters: Sequence[Tensor]) -> dict[bool, Operation]:
-        """For calls without an initial state, and with one."""
-        (key, batch_first, _, _), first = settings, parameters[0]
-        check_precision(self.dtype, first)
-        dtype, plan = ARITHMETIC[first.dtype], blueprint.find(key)
-        for name, parameter in zip(plan.names, parameters, strict=True):
-            check_storage(name, parameter)
-        values = [p.detach().to("cpu", dtype, copy=True).numpy() for p in parameters]
-        network = plan.network(values, batch_first=batch_first)
-        if self.dtype in ("int8", "int16") and self._widens_input:
-            network = network.quantize(dtype=self.dtype)
-        elif self.dtype is not None:
-            network = network._with_model(network._model.with_dtypes("float32", self.dtype))
-        model = network.to(first.device.type)._model
-        rest = dtype, first.device, None, model
-        return {s: new_operation((key, batch_first, 0.0, s), *rest) for s in (False, True)}
+        check_precision(self.dtype, parameters[0])
+        network, device = network_for(settings, parameters), parameters[0].device
+        if self._chosen:
+            model = network._model.with_dtypes("float32", *self._chosen)
+        elif self.dtype in ("int8", "int16") and self._widens_input:
+            model = network.quantize(dtype=self.dtype)._model
+        else:
+            model = network._model.with_dtypes(network.desc.dtype, self.dtype)
+        return operations_of(model, settings, device)
+
+
+def network_for(settings: Settings, parameters: Sequence[Tensor]) -> Network:
+    """On the CPU, with a copy of the parameters."""
+    dtype = ARITHMETIC[parameters[0].dtype]
+    values = [p.detach().to("cpu", dtype, copy=True).numpy() for p in parameters]
+    return blueprint.find(settings[0]).network(values, batch_first=settings[1])
+
+
+def operations_of(model: Model, settings: Settings, device: torch.device) -> dict[bool, Operation]:
+    """For calls without an initial state, and with one."""
+    rest = getattr(torch, model.desc.dtype), device, None, model.on_engine(device.type)
+    return {s: new_operation((*settings[:2], 0.0, s), *rest) for s in (False, True)}

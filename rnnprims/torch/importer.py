@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.ao.nn.quantized import dynamic
+from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -19,22 +22,30 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import stored_model
 from rnnprims.torch import blueprint
-from rnnprims.torch.base import WEIGHT_HOOKS
-from rnnprims.torch.operation import check_storage
-from rnnprims.torch.recurrent import Recurrent
+from rnnprims.torch.recurrent import Recurrent, refuse_changed_cell
+from rnnprims.torch.storage import check_storage
+from rnnprims.torch.trial import trial
 from rnnprims.weights import conventions, flat
 from rnnprims.weights.plain import PlainWeights
 
 _STACKS = nn.LSTM, nn.GRU, nn.RNN
 _CELLS = nn.LSTMCell, nn.GRUCell, nn.RNNCell
 _QUANTIZED = dynamic.LSTM, dynamic.GRU, dynamic.LSTMCell, dynamic.GRUCell, dynamic.RNNCell
+# PyTorch's forward pre-hooks that compute a weight.
+_WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
 
 
 def import_module(module: Any) -> Network:
     kind = "Recurrent" if isinstance(module, Recurrent) else _kind(module)
     if extra := _extra_behaviour(module):
         warnings.warn(f"module: only its weights are taken, and not {extra}", stacklevel=3)
-    return _from_recurrent(module) if kind == "Recurrent" else _from_standard(module, kind)
+    computes_weights = extra or module._forward_pre_hooks or parametrize.is_parametrized(module)
+    with trial(module) if computes_weights else contextlib.nullcontext():
+        if extra and not isinstance(module, torch.jit.ScriptModule):
+            _run_until_weights_are_set(module)
+        else:
+            _apply_weight_hooks(module)
+        return _from_recurrent(module) if kind == "Recurrent" else _from_standard(module, kind)
 
 
 def _kind(module: object) -> str:
@@ -71,38 +82,67 @@ def _extra_behaviour(module: Any) -> str | None:
     if own:
         return "what its own forward does"
     hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-    return "its hooks" if any(not isinstance(hook, WEIGHT_HOOKS) for hook in hooks) else None
+    return "its hooks" if any(not isinstance(hook, _WEIGHT_HOOKS) for hook in hooks) else None
 
 
-def _tensors(module: Any, names: Iterable[str]) -> list[torch.Tensor]:
-    """The weights that the module's next forward would use in eval mode."""
-    # Attributes have parametrizations applied. What a hook sets is stale until the next forward.
-    fresh = module.get_weight() | module.get_bias() if isinstance(module, _QUANTIZED) else {}
+class _WeightsAreSetError(Exception):
+    """Ends a call before its forward hooks, which may take an adapter's weights out again."""
+
+
+def _run_until_weights_are_set(module: Any) -> None:
+    """The module's own code may set its weights for each call, so it is called on zeros. One that
+    wants other arguments is taken as it stands."""
+
+    def stop(*_: Any) -> None:
+        raise _WeightsAreSetError
+
+    width = module._desc.input_size if isinstance(module, Recurrent) else module.input_size
+    like = next(module.parameters(), torch.empty(0))
+    _apply_weight_hooks(module)
+    module.register_forward_hook(stop, prepend=True)
+    with contextlib.suppress(Exception):
+        module(like.new_zeros((1, width) if hasattr(module, "weight_hh") else (1, 1, width)))
+
+
+def _apply_weight_hooks(module: Any) -> None:
+    """What they set is stale until the next forward."""
     for hook in module._forward_pre_hooks.values():
-        if isinstance(hook, BasePruningMethod):
-            fresh[hook._tensor_name] = hook.apply_mask(module)
-        elif isinstance(hook, WeightNorm):
-            fresh[hook.name] = hook.compute_weight(module)
-        elif isinstance(hook, SpectralNorm):
-            fresh[hook.name] = hook.compute_weight(module, do_power_iteration=False)
-    return [fresh[name] if name in fresh else getattr(module, name) for name in names]
+        if isinstance(hook, _WEIGHT_HOOKS):
+            hook(module, ())
+    if isinstance(module, nn.RNNBase):
+        module._update_flat_weights()
+
+
+def _tensors(module: Any, names: Iterable[str]) -> list[Any]:
+    """The weights with which the module computes. Adapters put theirs into `_flat_weights`."""
+    found: dict[str, Any] = {}
+    if isinstance(module, _QUANTIZED):
+        found = module.get_weight() | module.get_bias()
+    elif hasattr(module, "_flat_weights"):
+        found = dict(zip(module._flat_weights_names, module._flat_weights, strict=True))
+    return [found[name] if name in found else getattr(module, name) for name in names]
 
 
 def _from_recurrent(module: Any) -> Network:
-    plan = blueprint.find(module._network)
+    plan, cell = module._plans[0], module._desc.cell
     tensors = _tensors(module, plan.names)
     dtype = _dtype(tensors[0])
     values = [_values(*e, dtype) for e in zip(plan.names, tensors, plan.shapes, strict=True)]
-    return plan.network(values, batch_first=module.batch_first, dropout=module.dropout)
+    # A network holds the user's own cell, which is how it is saved.
+    if dataclasses.replace(plan.desc, cell=cell)._equations != plan.desc._equations:
+        refuse_changed_cell(cell)
+    return plan.network(values, cell=cell, batch_first=module.batch_first, dropout=module.dropout)
 
 
 def _from_standard(module: Any, kind: str) -> Network:
     stacked = not kind.endswith("Cell")
+    # torch.nn's cells go by their parameters, and not by `bias`.
+    biases = [] if stacked else _tensors(module, ("bias_ih", "bias_hh"))
     arguments = {
         "cell": _cell(module, kind.removesuffix("Cell")),
         "input_size": module.input_size,
         "hidden_size": module.hidden_size,
-        "bias": module.bias,
+        "bias": module.bias if stacked else any(bias is not None for bias in biases),
     }
     if stacked:
         arguments |= {
@@ -116,6 +156,9 @@ def _from_standard(module: Any, kind: str) -> Network:
         for parameter in flat.torch_parameters(RnnDesc(**arguments))
     }
     tensors = dict(zip(names, _tensors(module, names.values()), strict=True))
+    for parameter in names:
+        if not stacked and tensors[parameter] is None and parameter.name.startswith("bias"):
+            tensors[parameter] = torch.zeros(parameter.shape)
     arguments["dtype"] = dtype = _dtype(next(iter(tensors.values())))
 
     def plain_weights(tensors: Mapping[flat.Parameter, torch.Tensor]) -> PlainWeights:
@@ -139,7 +182,11 @@ def _from_standard(module: Any, kind: str) -> Network:
 def _cell(module: Any, kind: str) -> Cell:
     if kind == "LSTM":
         return Lstm(proj_size=getattr(module, "proj_size", None))
-    return Gru(linear_before_reset=True) if kind == "GRU" else Rnn(activations=module.nonlinearity)
+    if kind == "GRU":
+        return Gru(linear_before_reset=True)
+    if hasattr(module, "mode"):  # nn.RNN reads its `nonlinearity` only when it is made
+        return Rnn(activations=module.mode.removeprefix("RNN_").lower())
+    return Rnn(activations=module.nonlinearity)
 
 
 def _scales(tensor: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,7 @@ def forward(
     """The outputs and then, if `save`, the tensors that backward needs."""
     x = inputs[0]
     operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
+    operation.check_storages(inputs)
     return operation.forward(inputs, (lengths, batch_sizes, seed), save, repeatable=save)
 
 
@@ -49,6 +50,7 @@ def backward(
     """The gradients of the inputs that are `wanted`, from those of the outputs."""
     x = inputs[0]
     operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
+    operation.check_storages(inputs)
     gradients = operation.backward(inputs, (lengths, batch_sizes, None), saved, incoming, wanted)
     pairs = zip(gradients, inputs, strict=True)
     return [g.to(tensor.dtype).contiguous() for g, tensor in pairs if g is not None]
@@ -64,13 +66,10 @@ def serve(
     lengths: Tensor | None,
     batch_sizes: Tensor | None,
     freezer: str,
-    sources: Sequence[Tensor],
 ) -> list[Tensor]:
     """The outputs of a frozen module."""
     settings, count = (network, batch_first, dropout, stateful), len(blueprint.find(network).names)
-    return frozen.by_key[freezer].run(
-        settings, sources, inputs, 1 + count, (lengths, batch_sizes, None)
-    )
+    return frozen.by_key[freezer].run(settings, inputs, 1 + count, (lengths, batch_sizes, None))
 
 
 @torch.library.custom_op("rnnprims::refuse_training", mutates_args=())
@@ -83,6 +82,7 @@ def refuse_training(incoming: Sequence[Tensor], inputs: Sequence[Tensor]) -> lis
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
     *settings, inputs, _, batch_sizes, _, save = arguments
     x = inputs[0]
+    blueprint.keep(settings[0])
     operation = operation_for(tuple(settings), x.dtype, x.device)
     desc, stateful = operation.desc, settings[-1]
     if batch_sizes is None:
@@ -107,7 +107,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
 
 @serve.register_fake
 def _serve_shapes(*arguments: Any) -> list[Tensor]:
-    return [y.to(ARITHMETIC[y.dtype]) for y in _forward_shapes(*arguments[:-2], None, False)]
+    return [y.to(ARITHMETIC[y.dtype]) for y in _forward_shapes(*arguments[:-1], None, False)]
 
 
 @backward.register_fake
@@ -142,12 +142,11 @@ def _differentiate(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(*inputs[4])
-    ctx.n_sources = len(inputs[-1])
 
 
 def _refuse(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
     gradients = refuse_training(incoming, ctx.saved_tensors)
-    return None, None, None, None, gradients, None, None, None, [None] * ctx.n_sources
+    return None, None, None, None, gradients, None, None, None
 
 
 refuse_training.register_fake(

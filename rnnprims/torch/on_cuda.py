@@ -17,10 +17,11 @@ from rnnprims.network.model import Model, Primitives
 from rnnprims.primitive.engines import engine_class
 from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.lazy import lazy, remember
-from rnnprims.torch.operation import Operation, Rows, new_receipt
+from rnnprims.torch.operation import Operation, Rows
 
-# The seed goes through the workspace, which starts at its tensor, so a receipt has nothing to say.
-_RECEIPT = torch.from_numpy(new_receipt(None))
+# The seed goes through the workspace, which starts at its tensor. So a receipt only says, by its
+# length, whether forward was allowed TF32. The setting may be another by the time of backward.
+_RECEIPTS = [torch.zeros(length, dtype=torch.int64, device="cpu") for length in (1, 2)]
 _HALVES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 _Form = tuple[Shape, torch.dtype]
@@ -61,10 +62,10 @@ class CudaOperation(Operation):
     def forward(
         self, inputs: Sequence[Tensor], rows: Rows, save: bool, repeatable: bool = False
     ) -> list[Tensor]:
-        seed = rows[2]
+        seed, tf32 = rows[2], self._allows_tf32()
         kind = "forward_training" if save or seed is not None else "forward_inference"
         (_, backend, run, _, _, shapes, size, kept), lengths, inputs, addresses = self._prepare(
-            kind, inputs, rows
+            kind, inputs, rows, tf32
         )
         x, address = inputs[0], backend.address
         outputs, room = list(starmap(x.new_empty, shapes)), x.new_empty(size)
@@ -79,14 +80,15 @@ class CudaOperation(Operation):
             0 if seed is None else address(seed),
         )  # fmt: skip
         if save and workspace is not None:
-            outputs += workspace, _RECEIPT.clone() if repeatable else _RECEIPT
+            outputs += workspace, _RECEIPTS[tf32].clone() if repeatable else _RECEIPTS[tf32]
         return outputs
 
     def backward(
         self, inputs: Sequence[Tensor], rows: Rows, saved: Sequence[Tensor],
         incoming: Sequence[Tensor | None], wanted: Sequence[bool], last_use: bool = False,
     ) -> list[Tensor | None]:  # fmt: skip
-        binding, lengths, dense, addresses = self._prepare("backward", inputs, rows)
+        tf32 = saved[1].numel() == 2
+        binding, lengths, dense, addresses = self._prepare("backward", inputs, rows, tf32)
         x, backend, workspace = dense[0], binding.backend, saved[0].contiguous()
         if workspace.nbytes < binding.workspace or workspace.device != self.device:
             raise ValueError("saved: expected the workspace of the forward call, found another")
@@ -116,7 +118,7 @@ class CudaOperation(Operation):
         return [g if wants else None for g, wants in zip(gradients, wanted, strict=True)]
 
     def _prepare(
-        self, kind: str, inputs: Sequence[Tensor], rows: Rows
+        self, kind: str, inputs: Sequence[Tensor], rows: Rows, tf32: bool
     ) -> tuple[_BoundCall, np.ndarray | None, Sequence[Tensor], list[int]]:
         """The binding, the lengths, the inputs as kernels can read them, and their addresses."""
         x, lengths, weights = inputs[0], None, self.dtype
@@ -125,7 +127,7 @@ class CudaOperation(Operation):
         size: Any = x.shape
         if rows[0] is not None or rows[1] is not None:
             size, lengths = self._describe(x, rows)
-        key = kind, size, weights, self._tf32_setting.fp32_precision == "tf32"
+        key = kind, size, weights, tf32
         binding = self._bindings.get(key) or remember(
             self._bindings, key, self._bind(kind, x, rows, *key[2:])
         )
@@ -139,11 +141,11 @@ class CudaOperation(Operation):
                 found[position] = address(inputs[position])
         return binding, lengths, inputs, found
 
-    @lazy
-    def _tf32_setting(self) -> Any:
-        """The one that PyTorch's own way to compute this obeys: cuDNN, or a loop of products."""
-        is_cudnns = not self._one_step and "#" not in self.settings[0]
-        return torch.backends.cudnn.rnn if is_cudnns else torch.backends.cuda.matmul
+    def _allows_tf32(self) -> bool:
+        """As PyTorch's own way to compute this would: cuDNN, or a loop of products."""
+        backends: Any = torch.backends
+        is_cudnns = not self._one_step and "#" not in self.settings[0] and backends.cudnn.enabled
+        return (backends.cudnn.rnn if is_cudnns else backends.cuda.matmul).fp32_precision == "tf32"
 
     def _weights_dtype(self, parameters: Sequence[Tensor]) -> torch.dtype:
         """The kernels read 16-bit parameters as they are, if all have the same type."""

@@ -5,15 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rnnprims.torch import context
+
 
 def is_wanted(module: nn.RNN, x: object) -> bool:
     """ONNX's node has no dropout, and ONNX Runtime has it for float32 alone."""
-    exporting = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+    exporting = context.is_exporting() and torch.onnx.is_in_onnx_export()
     drops = module.training and module.dropout > 0
     return exporting and not drops and isinstance(x, Tensor) and x.dtype is torch.float32
 
 
 def forward(module: nn.RNN, x: Tensor, hx: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The module's flat weights must be up to date."""
     if x.dim() == 2:
         axis = 0 if module.batch_first else 1
         y, h = forward(module, x.unsqueeze(axis), None if hx is None else hx.unsqueeze(1))
@@ -26,7 +29,10 @@ def forward(module: nn.RNN, x: Tensor, hx: Tensor | None) -> tuple[Tensor, Tenso
         "direction": "bidirectional" if module.bidirectional else "forward",
         "activations": [module.mode.removeprefix("RNN_").capitalize()] * directions,
     }
-    y, weights = x.transpose(0, 1) if module.batch_first else x, module.all_weights
+    flat: list[Any] = module._flat_weights
+    count = 4 if module.bias else 2
+    weights = [flat[first : first + count] for first in range(0, len(flat), count)]
+    y = x.transpose(0, 1) if module.batch_first else x
     for first in range(0, len(weights), directions):
         w, r, *biases = map(torch.stack, zip(*weights[first : first + directions], strict=True))
         h = hx[first : first + directions]

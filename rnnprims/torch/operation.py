@@ -19,6 +19,7 @@ from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.lazy import lazy
 from rnnprims.torch import blueprint, flags
 from rnnprims.torch.context import ARITHMETIC
+from rnnprims.torch.storage import check_dense_storages, check_storage
 
 # A module's blueprint by its key; `batch_first`; its dropout; and whether a state is given.
 Settings = tuple[str, bool, float, bool]
@@ -96,6 +97,10 @@ class Operation:
         """
         raise NotImplementedError
 
+    def check_storages(self, inputs: Sequence[Tensor]) -> None:
+        """To be called before each pass, which trusts a dense tensor to have its memory."""
+        check_dense_storages(self._names, inputs)
+
     def kept_for_backward(self, x: Tensor, rows: Rows) -> Rows:
         """Rows with lengths or batch sizes, described once for both passes."""
         lengths = rows[0]
@@ -170,12 +175,6 @@ class Operation:
 
     def _dense(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return tensor.to(dtype or self.dtype).contiguous().resolve_neg()
-
-
-def check_storage(name: str, tensor: Tensor) -> None:
-    """FSDP frees the storage of a parameter between its uses. PyTorch crashes copying from one."""
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise RuntimeError(f"{name}: expected tensors with memory, but a storage is freed")
 
 
 def new_receipt(seed: Tensor | None) -> np.ndarray:

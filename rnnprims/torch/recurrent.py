@@ -11,13 +11,14 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
-from rnnprims.cells import Cell
+from rnnprims.cells import BUILT_IN, Cell
 from rnnprims.conf.call import split_state
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.runtime import arrays
-from rnnprims.torch import blueprint, context, dispatch, flags
+from rnnprims.torch import blueprint, context, dispatch, flags, gate_order
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.context import ARITHMETIC
+from rnnprims.torch.storage import check_storage
 
 
 class Recurrent(KernelModule):
@@ -42,6 +43,9 @@ class Recurrent(KernelModule):
         fpmath: "strict", or "tf32" or "bf16" to allow narrower products.
     """
 
+    _version = gate_order.VERSION
+    _plans: tuple[blueprint.Blueprint, ...]
+
     def __init__(
         self,
         cell: Cell,
@@ -61,7 +65,7 @@ class Recurrent(KernelModule):
     ) -> None:
         super().__init__()
         self._desc = desc = RnnDesc(
-            copy.copy(cell),  # it is traced again at the first call, and the caller may change it
+            copy.copy(cell),  # a pickle holds it, and the caller may change theirs
             input_size, hidden_size, num_layers, direction=direction, merge=merge, bias=bias,
             skip_input=skip_input, batch_first=batch_first, dropout=dropout, fpmath=fpmath,
         )  # fmt: skip
@@ -69,20 +73,41 @@ class Recurrent(KernelModule):
             raise TypeError(f"dtype: expected one of {list(ARITHMETIC)}, found {dtype!r}")
         self.batch_first, self.dropout = desc.batch_first, desc.dropout
         self._register()
-        plan = blueprint.find(self._network)
+        plan = self._plans[0]
         self._names = tuple(plan.names)
         for name, shape in zip(plan.names, plan.shapes, strict=True):
             empty = torch.empty(shape, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(empty))
         self.reset_parameters()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has the cell, and in the keys a digest of its equations."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_plans"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        plans = [blueprint.registered(state.get(key, "")) for key in ("_network", "_evaluated")]
+        if all(plans):  # a copy within the process keeps the equations, whatever the cell says now
+            self._plans = tuple(filter(None, plans))
+            return
         self._register()
+        is_users = type(self._desc.cell) not in BUILT_IN.values()
+        if is_users and "_evaluated" in state and state["_network"] != self._network:
+            refuse_changed_cell(self._desc.cell)
 
     def _register(self) -> None:
-        self._network = blueprint.register(self._desc)
-        self._evaluated = blueprint.register_for_evaluation(self._desc)
+        """The blueprints, and their keys, for training mode and for evaluation."""
+        keys, self._plans = zip(
+            *(blueprint.register(self._desc, t) for t in (True, False)), strict=True
+        )
+        self._network, self._evaluated = keys
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
+    ) -> None:
+        gates, version = tuple(self._desc.cell.gates), metadata.get("version")
+        gate_order.check(gates, self._names, state_dict, prefix, version)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(
@@ -92,7 +117,7 @@ class Recurrent(KernelModule):
     @property
     def output_size(self) -> int:
         """The width of y."""
-        return self._desc.output_size
+        return self._plans[0].desc.output_size
 
     def reset_parameters(self) -> None:
         """Uniform within 1 / sqrt(H), as in torch.nn, but for vectors with an `init`."""
@@ -140,19 +165,28 @@ class Recurrent(KernelModule):
             lengths = _as_tensor(lengths)
         elif lengths is not None and lengths.dim() > 1:
             raise ValueError(f"lengths: expected one for each row, found {tuple(lengths.shape)}")
-        if resets is not None or mask is not None:
-            lengths = flags.joined(input, self.batch_first, lengths, resets, mask)
-        named = [] if state is None else split_state("state", state, len(self._desc.cell.states))
+        named = (
+            []
+            if state is None
+            else split_state("state", state, len(self._plans[0].desc.cell.states))
+        )
         if not (attention is None or isinstance(attention, Tensor)):
             raise TypeError(f"attention: expected a tensor, found {arrays.describe(attention)}")
         dropout = self.dropout if self.training and self._desc.num_layers > 1 else 0.0
         states, parameters = [tensor for _, tensor in named], self._current_weights(self._names)
         inputs, packed = [x, *parameters, *states], None if x is input else input
         route = context.route(inputs if attention is None else [*inputs, attention])
+        if lengths is not None or resets is not None or mask is not None:
+            for name, rows in ("lengths", lengths), ("resets", resets), ("mask", mask):
+                if route == context.EAGER and type(rows) is Tensor:
+                    check_storage(name, rows)
+            if resets is not None or mask is not None:
+                lengths = flags.joined(input, self.batch_first, lengths, resets, mask)
+        narrow = context.autocast_dtype(x) if isinstance(x, Tensor) else None
         network = self._network if self.training else self._evaluated
-        outputs, narrow = dispatch.run(
+        outputs = dispatch.run(
             route, (network, self.batch_first, dropout, state is not None), inputs,
-            1 + len(parameters), self._frozen_weights(route, self._names, parameters), packed,
+            1 + len(parameters), self._freezer_for(route), packed, narrow,
             lengths, attention, cell_trains=network != self._evaluated,
         )  # fmt: skip
         if (dtype := narrow or x.dtype) is not outputs[0].dtype:
@@ -166,6 +200,13 @@ class Recurrent(KernelModule):
             f"{desc.cell!r}, {desc.input_size}, {desc.hidden_size}, "
             f"num_layers={desc.num_layers}, direction={desc.direction!r}"
         )
+
+
+def refuse_changed_cell(cell: Cell) -> NoReturn:
+    raise ValueError(
+        f"cell: expected the equations that the module was made with, but those of {cell!r} have "
+        "changed since"
+    )
 
 
 def _as_tensor(lengths: Any) -> Tensor:

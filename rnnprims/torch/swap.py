@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +15,8 @@ from torch.nn.utils import parametrize
 from rnnprims.runtime import options
 from rnnprims.torch import drop_ins
 from rnnprims.torch.base import KernelModule
-from rnnprims.torch.frozen import Freezer, check_precision, checked_dtype
+from rnnprims.torch.frozen import Freezer, Precision, check_precision, checked_dtype
+from rnnprims.torch.sample import checked_sample, choose
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -24,7 +26,10 @@ _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
 
 
 def swap_modules(
-    model: AnyModule, frozen: bool = False, dtype: torch.dtype | DTypeLike | None = None
+    model: AnyModule,
+    frozen: bool = False,
+    dtype: torch.dtype | DTypeLike | None = None,
+    sample: torch.Tensor | tuple[object, ...] | Mapping[str, object] | None = None,
 ) -> AnyModule:
     """Turns every LSTM, GRU, RNN, LSTMCell, GRUCell and RNNCell of torch.nn in `model` into ours,
     in place, and returns `model`.
@@ -35,19 +40,24 @@ def swap_modules(
 
     Args:
         frozen: for serving. The modules pack their weights once rather than at every call, and
-            again after a change that PyTorch's version counters show. They refuse to train.
+            again after they have changed. They refuse to train.
         dtype: the type in which frozen modules keep their packed matrices: "int8", "int16",
             "bfloat16" or "float16". Inputs and outputs keep the module's own type.
+        sample: for "int8" and "int16", an input of the whole model: a tensor, a tuple of arguments
+            or a dict of keywords. Each module gets the narrowest types that keep its output within
+            2% on what reaches it, as by `Network.quantize`. The model runs once, in evaluation
+            mode, and is left as it was.
     """
     modules, frozen, dtype = _modules(model), options.flag("frozen", frozen), checked_dtype(dtype)
     if dtype is not None and not frozen:
         raise ValueError(f"dtype: expected None unless frozen=True, found {dtype!r}")
-    chosen = []
+    arguments = None if sample is None else checked_sample(model, sample, dtype)
+    chosen: dict[Any, str] = {}  # the modules to swap, and their names
     for name, module in modules:
         if reason := _obstacle(module):
             warnings.warn(f"{name}: left as it is, since {reason}", stacklevel=2)
         elif isinstance(module, (KernelModule, *_OURS)):
-            chosen.append(module)
+            chosen[module] = name
             for parameter in module.parameters():
                 check_precision(dtype, parameter)
     if not chosen:
@@ -56,14 +66,28 @@ def swap_modules(
             "that can be",
             stacklevel=2,
         )
-    for module in chosen:
-        if not isinstance(module, KernelModule):
-            _change_class(module, _swapped_class(parametrize.type_before_parametrizations(module)))
-        assert isinstance(module, KernelModule)
+    classes = [(module, type(module)) for module in chosen]
+    precisions: list[Precision | None] = [None] * len(chosen)
+    try:
+        for module in chosen:
+            if not isinstance(module, KernelModule):
+                kind = parametrize.type_before_parametrizations(module)
+                _change_class(module, _swapped_class(kind))
+        if arguments and dtype:
+            precisions = choose(model, [*chosen], arguments, dtype)
+    except BaseException:
+        for module, kind in classes:
+            module.__class__ = kind
+        raise
+    for (module, name), precision in zip(chosen.items(), precisions, strict=True):
+        if arguments and not precision:
+            warnings.warn(
+                f"sample: it does not reach {name}, which is as without one", stacklevel=2
+            )
         module._prepare_compiler()
         vars(module).pop("_freezer", None)
         if frozen:
-            module._freezer = Freezer(dtype, widens_input=True)
+            module._freezer = Freezer(dtype, widens_input=True, chosen=precision)
     return model
 
 
@@ -103,6 +127,8 @@ def _obstacle(module: nn.Module) -> str | None:
     elif isinstance(module, tuple(_OURS)):
         if "forward" in vars(module) and not isinstance(module, KernelModule):
             return "a function has been put in place of its forward; swap before doing that"
+        if isinstance(module, nn.RNNBase) and (name := drop_ins.own_step_of(type(module))):
+            return f"it has its own {name}, which only torch.nn's forward calls"
     elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
         return f"{type(module).__qualname__} derives from none of torch.nn's six classes"
     return None

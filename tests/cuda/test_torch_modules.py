@@ -264,7 +264,33 @@ def test_products_follow_pytorchs_settings_and_autocast(use_device, monkeypatch,
     assert products(*like_cudnn, *like_loops) == ["tf32"] * 2
     for name in ("bfloat16", "float16"):
         with torch.autocast("cpu", getattr(torch, name)):
-            assert products(like_cudnn[0], *like_loops) == [name] * 3
+            assert products(*like_loops) == [name] * 2
+            with torch.backends.cudnn.flags(enabled=False):
+                assert products(like_cudnn[0]) == [name]
+
+
+def test_without_cudnn_a_stack_has_no_tf32_in_either_pass(use_device, monkeypatch):
+    libraries.emulated_torch_modules(device := use_device(DryDevice(H100)), monkeypatch)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):
+            y, _ = ours.GRU(3, 4)(torch.zeros(2, 3))
+        y.sum().backward()
+    assert products_of(device) == {""}
+
+
+def test_autocast_takes_what_would_run_on_cudnn_to_float16(use_device, monkeypatch):
+    libraries.emulated_torch_modules(device := use_device(DryDevice(H100)), monkeypatch)
+
+    def dtypes(*modules):
+        return {y.dtype for module in modules for y in tensors_in(module(torch.zeros(2, 3)))}
+
+    stacks = ours.GRU(3, 4), ours.LSTM(3, 4, proj_size=2)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert dtypes(*stacks) == {torch.float16}
+        assert products_of(device) == {"float16"}
+        assert dtypes(ours.LSTMCell(3, 4), ours.Recurrent(Gru(), 3, 4)) == {torch.bfloat16}
+        with torch.backends.cudnn.flags(enabled=False):
+            assert dtypes(*stacks) == {torch.bfloat16}
 
 
 @pytest.fixture

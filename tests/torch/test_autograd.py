@@ -248,3 +248,24 @@ def test_threads_may_share_a_module(dtype):
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda x: results(ours, x), inputs))
     assert_agree(found, expected, 1e-5 if dtype == torch.float32 else 1e-12)
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "tanh"])
+def test_a_backward_that_was_interrupted_can_be_tried_again(kind, dtype, error):
+    module, _ = pair(kind, 4, 64, dtype=dtype, dropout=0.5)
+    x = torch.randn(20, 8, 4, dtype=dtype, requires_grad=True)
+    y, _ = module(x)
+    given = y, [x, *module.parameters()], torch.randn_like(y)
+    expected = torch.autograd.grad(*given, retain_graph=True)
+
+    def interrupt(*_):
+        raise error
+
+    with y.grad_fn.register_hook(interrupt):
+        for _ in range(2):
+            with pytest.raises(error):
+                torch.autograd.grad(*given)
+    assert_agree(torch.autograd.grad(*given, retain_graph=True), expected, 0)
+    assert_agree(torch.autograd.grad(*given), expected, 0)

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnnprims as rp
 import rnnprims.torch
-from rnnprims.torch.engines import operation_for
+from rnnprims.torch import blueprint
 from tests.support.schedules import geometry
 from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results, tensors
 
@@ -350,10 +350,10 @@ def test_a_short_call_sees_a_silent_change_of_each_parameter(kind):
 
 @pytest.fixture
 def bfloat16_instructions():
-    operation_for.cache_clear()  # an operation keeps the kernels that it has bound
+    blueprint._parse.cache_clear()  # a blueprint's operations keep the kernels that they have bound
     with geometry("avx512_bf16"):
         yield
-    operation_for.cache_clear()
+    blueprint._parse.cache_clear()
 
 
 @pytest.mark.usefixtures("bfloat16_instructions")

@@ -197,3 +197,45 @@ def test_the_flop_counter_counts_what_it_does_for_torch():
             tensors(module(X.double(), random_state(module, 2)))[0].sum().backward()
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
+
+
+class Ragged(nn.Module):
+    def __init__(self, cell, direction, resets):
+        super().__init__()
+        self.resets = resets
+        self.inner = Recurrent(cell, 4, 4, 2, direction=direction)
+
+    def forward(self, x, lengths):
+        return self.inner(x, lengths=lengths, resets=x[..., 0] > 1 if self.resets else None)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "options",
+    [
+        (rp.cells.Gru(), "bi_concat", False),
+        (rp.cells.LayerNormLstm(), "l2r", True),
+        (rp.cells.SLstm(heads=2), "r2l", True),
+    ],
+)
+def test_a_trace_of_any_cell_and_its_onnx_file_take_other_sizes(options, tmp_path):
+    model, example = Ragged(*options).eval(), (X, torch.tensor([3, 1]))
+    axes = {"x": {0: "T", 1: "N"}, "lengths": {0: "N"}}
+    torch.onnx.export(
+        model, example, tmp_path / "m.onnx", input_names=list(axes), dynamic_axes=axes, dynamo=False
+    )
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    trace = reloaded(torch.jit, torch.jit.trace(model, example))
+    for steps, lengths in (7, torch.tensor([2, 7, 0])), (1, torch.tensor([1])):
+        x = torch.randn(steps, len(lengths), 4)
+        found = session.run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
+        expected = model(x, lengths)
+        assert_agree([[*map(torch.from_numpy, found)], trace(x, lengths)], [expected] * 2, 1e-5)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_profiler_has_an_entry_for_each_call(frozen):
+    model = swap_modules(Model(), frozen=frozen)
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        model(X)
+    assert [event.name for event in profile.events()].count("rnnprims::forward") == 6

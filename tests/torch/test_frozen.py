@@ -1,6 +1,7 @@
 """`swap_modules(model, frozen=True)` packs once, misses no change, and does not train."""
 
 import copy
+import multiprocessing
 import pickle
 
 import pytest
@@ -11,7 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import rnnprims as rp
 from rnnprims.cpu.engine import CpuEngine
-from rnnprims.torch import Recurrent, swap_modules
+from rnnprims.torch import Recurrent, swap_modules, watch
 from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results
 
 X = torch.randn(3, 2, 4, generator=torch.Generator().manual_seed(0))
@@ -71,6 +72,12 @@ def _negated(module):
     return {name: -value for name, value in module.state_dict().items()}
 
 
+def _fused_step(module):
+    for parameter in module.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.Adam(module.parameters(), 0.1, fused=True).step()
+
+
 CHANGES = {
     "load_state_dict": lambda m: m.load_state_dict(_negated(m)),
     "assigned state_dict": lambda m: m.load_state_dict(_negated(m), assign=True),
@@ -79,6 +86,12 @@ CHANGES = {
     "in place": lambda m: m.bias_hh_l1.detach().add_(1),
     "new data": lambda m: setattr(m.weight_hh_l0, "data", torch.ones(15, 5)),
     "new parameter": lambda m: setattr(m, "bias_ih_l1", nn.Parameter(torch.ones(15))),
+    "data in place": lambda m: m.weight_ih_l1.data.mul_(0.5),
+    "clamped data": lambda m: m.weight_hh_l0.data.clamp_(max=m.weight_hh_l0.max().item() - 0.01),
+    "one gate's bias": lambda m: m.bias_ih_l0.data[5:10].fill_(1),
+    "the smallest pruned": lambda m: (w := m.weight_hh_l1.data).mul_(w.abs() > w.abs().min()),
+    "NumPy": lambda m: m.bias_hh_l0.detach().numpy().fill(1),
+    "fused optimiser": _fused_step,
     "pruning": lambda m: prune.l1_unstructured(m, "weight_hh_l0", 0.5),
     "batch_first": lambda m: setattr(m, "batch_first", True),
 }
@@ -92,6 +105,63 @@ def test_no_change_leaves_a_stale_result(change):
         CHANGES[change](module)
     x = X.to(theirs.weight_ih_l0.dtype)
     assert_agree(ours(x), theirs(x), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_weights_that_are_views_of_a_vector_follow_it(dtype, packings):
+    ours, _ = pair("gru", hidden_size=33, dtype=dtype)
+    vector = nn.utils.parameters_to_vector(ours.parameters()).detach()
+    nn.utils.vector_to_parameters(vector, swap_modules(ours, frozen=True).parameters())
+    before = ours(X.to(dtype))
+    assert_agree(ours(X.to(dtype)), before, 0)
+    assert len(packings) == 1
+    vector /= 2
+    assert_agree(ours(X.to(dtype)), copy.deepcopy(ours)(X.to(dtype)), 0)
+
+
+def test_a_write_by_another_process_to_shared_weights_is_seen():
+    ours, theirs = frozen_pair()
+    ours.share_memory()(X)
+    values = ours.weight_hh_l0.detach().numpy()
+    child = multiprocessing.get_context("fork").Process(target=values.fill, args=(0.25,))
+    child.start()
+    child.join()
+    theirs.weight_hh_l0.data.fill_(0.25)
+    assert_agree(ours(X), theirs(X), 1e-6)
+
+
+def test_data_that_is_transposed_or_mostly_zeros_is_watched_too():
+    ours, theirs = pair("tanh", hidden_size=64, dtype=torch.float32)
+    swap_modules(ours, frozen=True)
+    changes = [
+        lambda weight: setattr(weight, "data", weight.data.T),
+        lambda weight: weight.data.zero_()[7, 9].fill_(1),
+        lambda weight: weight.data.neg_(),
+    ]
+    for change in changes:
+        ours(X)
+        for module in (ours, theirs):
+            change(module.weight_hh_l0)
+        assert_agree(ours(X), theirs(X), 1e-6)
+
+
+def test_the_elements_of_parameters_on_a_gpu_are_read_through_pytorch():
+    parameters = [torch.randn(40, 30).T, torch.randn(40).bfloat16()]
+    read = watch._device_reader(parameters)
+    for parameter in parameters:
+        before = read()
+        assert read() == before
+        parameter *= 0.5
+        assert read() != before
+
+
+def test_a_setting_of_a_parametrization_that_is_no_tensor_is_seen():
+    ours, theirs = frozen_pair()
+    for module in (ours, theirs):
+        _parametrize(nn.LeakyReLU)(module)
+        module(X)
+        module.parametrizations.weight_hh_l0[0].negative_slope = 0.5
+    assert_agree(ours(X), theirs(X), 1e-6)
 
 
 def _parametrize(kind):

@@ -113,11 +113,12 @@ def test_pruned_and_reparametrized_weights_are_read_as_the_module_uses_them():
 )
 def test_weights_that_a_hook_computes_are_those_of_the_next_forward(apply):
     torch.manual_seed(0)
-    (module, trained), x = (nn.LSTM(3, 4).eval() for _ in range(2)), torch.randn(5, 2, 3)
+    module, trained = (nn.LSTM(3, 4).double().eval() for _ in range(2))
+    x = torch.randn(5, 2, 3, dtype=torch.float64)
     for each in (module, trained):
         apply(each, "weight_hh_l0")
     module.load_state_dict(trained.state_dict())
-    assert_close(rp.from_torch(module)(x.numpy()), arrays(trained(x)), 1e-6)
+    assert_close(rp.from_torch(module)(x.numpy()), arrays(trained(x)), 1e-12)
 
 
 class Flipped(nn.LSTM):

@@ -140,3 +140,13 @@ def test_autocast_compiles():
     (ours, _), x = pair("tanh", dtype=torch.float32), torch.randn(3, 2, 4, dtype=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
         assert_agree(results(compiled(ours), x), results(ours, x), 0)
+
+
+def test_the_kernels_are_reached_where_the_compiler_claims_to_be_exporting(monkeypatch):
+    """As that of PyTorch 2.11 does."""
+    monkeypatch.setattr(
+        torch.compiler, "is_exporting", lambda: torch.compiler.is_dynamo_compiling()
+    )
+    (ours, _), graphs = pair("gru"), []
+    compiled(ours, lambda graph, _: graphs.append(graph) or graph)(randn(3, 2, 4))
+    assert "rnnprims.forward" in graphs[0].code

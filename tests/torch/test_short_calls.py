@@ -29,7 +29,7 @@ def test_a_row_has_the_bits_of_a_long_call_that_packs_in_both_passes(kind, threa
     assert not reads_in_place(host_target(), 2, MANY_ROWS)
     expected = first_rows(MANY_ROWS)
     for batch in (1, 3, 7):  # the kernels differ with the number of rows
-        assert reads_in_place(host_target(), 2, 8)
+        assert reads_in_place(host_target(), 2, batch)
         assert_agree(first_rows(batch), [tensor[:, :batch] for tensor in expected], 0)
 
 
