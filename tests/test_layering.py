@@ -17,8 +17,10 @@ LAYERS = [
     ["torch", "onnx", "keras"],
     ["network"],
     ["primitive"],
+    ["hosts"],
     ["cpu", "cuda"],
     ["engine"],
+    ["jit"],
     ["weights"],
     ["conf"],
     ["cells"],
@@ -83,13 +85,27 @@ def test_the_engines_never_import_each_other():
     assert {"cpu", "cuda"} not in [{name.partition(".")[0] for name in edge} for edge in EDGES]
 
 
+def test_only_hosts_and_the_choice_of_engine_see_inside_an_engine():
+    inside = {"cpu", "cuda", "jit"}
+    outsiders = {name for name, other in EDGES if other.partition(".")[0] in inside}
+    assert {name.partition(".")[0] for name in outsiders - {"primitive.engines"}} == {
+        *inside,
+        "hosts",
+    }
+
+
+def test_no_engine_and_no_conf_names_an_input_of_some_cell():
+    for folder in ("conf", "cpu", "cuda", "hosts"):
+        assert not [p for p in (PACKAGE / folder).rglob("*.py") if "attention" in p.read_text()]
+
+
 def test_the_reference_shares_nothing():
     assert not [other for name, other in EDGES if name == "reference"]
 
 
 def test_on_the_cpu_only_codegen_touches_llvm_ir():
     for name, tree in SOURCES.items():
-        if name.startswith("cpu") and not name.startswith("cpu.codegen"):
+        if name.startswith(("cpu", "hosts")) and not name.startswith("cpu.codegen"):
             modules = [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
             assert not [module for module in modules if module == "llvmlite"], name
 

@@ -5,6 +5,7 @@ import pickle
 import random
 import runpy
 import sys
+import tracemalloc
 
 import pytest
 import torch
@@ -311,7 +312,7 @@ def test_a_view_into_a_freed_buffer_is_refused_until_it_is_filled_again(name, fr
     assert_agree(ours(x), expected, 0)
 
 
-def test_packed_batches_of_one_size_share_a_binding_whatever_their_lengths(monkeypatch):
+def test_packed_batches_share_an_entry_whatever_their_lengths(monkeypatch):
     def check(lengths):
         x = torch.nn.utils.rnn.pack_padded_sequence(torch.randn(5, 3, 4).double(), lengths)
         x.data.requires_grad_()
@@ -319,9 +320,22 @@ def test_packed_batches_of_one_size_share_a_binding_whatever_their_lengths(monke
 
     ours, theirs = pair("lstm", bidirectional=True)
     check([5, 3, 2])
-    monkeypatch.delattr("rnnprims.torch.on_cpu.bind_tensors")
+    monkeypatch.delattr("rnnprims.torch.operation.new_entry")
     for lengths in [5, 1, 1], [5, 5, 5], [5, 4, 2]:
         check(lengths)
+
+
+def test_a_packed_batch_takes_memory_for_the_sum_of_its_lengths():
+    """One long row among many short ones. T x N rows would take 3 GB."""
+    ours, theirs = pair("lstm", num_layers=2, bidirectional=True)
+    x = torch.nn.utils.rnn.pack_sequence([torch.randn(n, 4).double() for n in [500] + [2] * 999])
+    x.data.requires_grad_()
+    results(ours, x)  # which compiles
+    tracemalloc.start()
+    found, peak = results(ours, x), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_agree(found, results(theirs, x))
+    assert 1 << 20 < peak < 80 << 20
 
 
 def test_a_lazily_negated_input_is_read_by_its_values():
