@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from rnnprims.onnx.custom_op import library
 
 import rnnprims as rp
-from rnnprims.onnx.custom_op import library
 from tests.support import isolation
 from tests.support.problems import assert_close, assert_same_bits
 from tests.support.user_cells import Leaky, LiGru

@@ -11,6 +11,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
+from rnnprims.runtime import memory
 from tests.support.problems import assert_same_bits, tree_map
 from tests.support.user_cells import USER_CELLS
 
@@ -229,3 +230,20 @@ def test_a_refused_call_leaves_the_state_alone(net, misuse, message):
     with pytest.raises((TypeError, ValueError), match=message):
         misuse(stream)
     assert_same_bits(stream.state, before)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_idle_rows_take_no_scratch_and_change_no_bits(steps, monkeypatch):
+    net, rng, asked = rp.LSTM(3, 20, 2, seed=0), np.random.default_rng(0), []
+    monkeypatch.setattr(memory, "take_scratch", lambda n: asked.append(n) or np.empty(n, np.uint8))
+    monkeypatch.setattr(memory, "KEPT_SCRATCH_BYTES", 0)
+    crowd, few, rows = net.stream(2003), net.stream(4), [0, 9, 1024, 2002]
+    crowd.state = before = tuple(rng.standard_normal((2, 2, 2003, 20), np.float32))
+    few.state = tuple(state[:, rows] for state in before)
+    x, active = rng.standard_normal((steps, 2003, 3), np.float32), np.isin(range(2003), rows)
+    y = crowd.step(x, np.full((steps, 2003, 20), np.nan, np.float32), active=active)
+    assert np.array_equal(y[:, rows], few.step(x[:, rows])) and not y[:, ~active].any()
+    for now, old, alone in zip(crowd.state, before, few.state, strict=True):
+        assert np.array_equal(now[:, rows], alone)
+        assert np.array_equal(now[:, ~active], old[:, ~active])
+    assert asked[0] == asked[1]

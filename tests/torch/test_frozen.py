@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import rnnprims as rp
-from rnnprims.cpu.engine import CpuEngine
+from rnnprims.network import model
 from rnnprims.torch import Recurrent, swap_modules, watch
 from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results
 
@@ -25,8 +25,8 @@ def frozen_pair(kind="gru", **keywords):
 
 @pytest.fixture
 def packings(monkeypatch):
-    calls, pack = [], CpuEngine.pack
-    monkeypatch.setattr(CpuEngine, "pack", staticmethod(lambda *a: calls.append(1) or pack(*a)))
+    calls, pack = [], model.reorder
+    monkeypatch.setattr(model, "reorder", lambda *a: calls.append(1) or pack(*a))
     return calls
 
 

@@ -26,10 +26,10 @@ def test_a_row_has_the_bits_of_a_long_call_that_packs_in_both_passes(kind, threa
         outputs = tensors(module(given[0], given[1] if len(given) == 2 else given[1:]))
         return [*outputs, *torch.autograd.grad(sum(y.square().sum() for y in outputs), given)]
 
-    assert not reads_in_place(host_target(), 2, MANY_ROWS)
+    assert not reads_in_place(len(host_target().tiles), 2, MANY_ROWS)
     expected = first_rows(MANY_ROWS)
     for batch in (1, 3, 7):  # the kernels differ with the number of rows
-        assert reads_in_place(host_target(), 2, batch)
+        assert reads_in_place(len(host_target().tiles), 2, batch)
         assert_agree(first_rows(batch), [tensor[:, :batch] for tensor in expected], 0)
 
 
