@@ -124,7 +124,7 @@ class Checks:
             raise ValueError("lengths: expected None, since batch_sizes gives the lengths")
         state = given.state_out if given.state is None else given.state
         form, sizes = find_form(
-            self._convention.forms, conf.slc, given.x.shape, given.batch_sizes, state, name
+            self._convention.forms, conf.slc, given.x.shape, given.batch_sizes, state
         )
         most = (conf.n_iter, conf.mb) if self._convention.has_capacity else (MAX_SIZE, MAX_SIZE)
         if sizes.steps > most[0] or sizes.batch > most[1]:

@@ -144,7 +144,9 @@ def test_autocast_compiles():
 
 def test_the_kernels_are_reached_where_the_compiler_claims_to_be_exporting(monkeypatch):
     """As that of PyTorch 2.11 does."""
-    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: torch.compiler.is_dynamo_compiling())
+    monkeypatch.setattr(
+        torch.compiler, "is_exporting", lambda: torch.compiler.is_dynamo_compiling()
+    )
     (ours, _), graphs = pair("gru"), []
     compiled(ours, lambda graph, _: graphs.append(graph) or graph)(randn(3, 2, 4))
     assert "rnnprims.forward" in graphs[0].code
