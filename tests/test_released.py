@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rnnprims.onnx.custom_op import library
 
 import rnnprims as rp
+from rnnprims.hosts.onnx_runtime import library
 from tests.support import isolation
 from tests.support.pickles import through_public_names
 from tests.support.problems import assert_close, assert_same_bits

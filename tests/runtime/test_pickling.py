@@ -28,7 +28,8 @@ def test_exported_classes_and_functions_are_named_as_exported(module):
     module = importlib.import_module(module)
     for value in filter(callable, map(vars(module).get, module.__all__)):
         assert through_public_names(value) is value
-        typing.get_type_hints(value)  # which looks in the module that a class names
+        if isinstance(value, type):  # this looks in the module that the class names
+            assert set(typing.get_type_hints(value)) >= set(value.__annotations__)
 
 
 def test_cells_and_descriptors_come_back_equal():
