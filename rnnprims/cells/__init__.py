@@ -2,15 +2,17 @@
 
 A cell is a subclass of `Cell` whose `equations` compute the new states from what a `Step` offers,
 with + - * /, comparisons and the functions here. They work on an `Expr`, a symbolic value that
-stands for an (N, H) array, unit by unit. A `Value` is an `Expr` or a number.
+stands for an (N, width) array, unit by unit. A `Value` is an `Expr` or a number.
 """
 
 from rnnprims.cells.activations import Activation
 from rnnprims.cells.base import Cell
 from rnnprims.cells.expr import (
     TraceError,
+    cat,
     clamp,
     cos,
+    custom_gradient,
     erf,
     exp,
     expm1,
@@ -23,8 +25,11 @@ from rnnprims.cells.expr import (
     relu,
     sigmoid,
     sin,
+    split,
     sqrt,
+    stop_gradient,
     tanh,
+    total,
     where,
 )
 from rnnprims.cells.gru import Gru
@@ -56,8 +61,10 @@ __all__ = [
     "Sru",
     "Step",
     "TraceError",
+    "cat",
     "clamp",
     "cos",
+    "custom_gradient",
     "erf",
     "exp",
     "expm1",
@@ -70,8 +77,11 @@ __all__ = [
     "relu",
     "sigmoid",
     "sin",
+    "split",
     "sqrt",
+    "stop_gradient",
     "tanh",
+    "total",
     "where",
 ]
 

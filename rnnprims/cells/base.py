@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from rnnprims.cells.expr import Expr, TraceError
+from rnnprims.cells.expr import Expr, TraceError, as_expr, walk
 from rnnprims.cells.program import Program
-from rnnprims.cells.staging import program_of
-from rnnprims.cells.trace import Step
+from rnnprims.cells.general import GENERAL_OPERATIONS, general_program
+from rnnprims.cells.staging import check_graph, program_of
+from rnnprims.cells.trace import Sizes, Step
+from rnnprims.runtime import options
 
 
 class Cell:
@@ -14,11 +16,11 @@ class Cell:
 
     Attributes:
         gates: the names of the gates, in their order in the plain weights.
-        states: the names of the states. The first is the output, h.
+        states: the names of the states. The first is h. A dict gives each its width, or None for H.
     """
 
     gates: ClassVar[Sequence[str]] = ()
-    states: ClassVar[Sequence[str]] = ("h",)
+    states: ClassVar[Sequence[str] | Mapping[str, int | None]] = ("h",)
 
     def equations(self, step: Step) -> Expr | Sequence[Expr]:
         """Returns the new states, in the order of `states`, from the values that `step` offers. It
@@ -44,15 +46,18 @@ class Traced(Cell):
         return self._text
 
 
-def trace(cell: Cell, reverse: bool, training: bool = False) -> Program:
+_ANY_SIZES = Sizes(1, 1)
+
+
+def trace(cell: Cell, reverse: bool, training: bool = False, sizes: Sizes = _ANY_SIZES) -> Program:
     """The program of `cell` for the first direction of a network, or for the second."""
     if isinstance(cell, Traced):
         return cell.programs[reverse, training]
     for attribute in ("gates", "states"):
         names = getattr(cell, attribute)
         if not (
-            isinstance(names, tuple | list)
-            and names
+            isinstance(names, (tuple, list, dict) if attribute == "states" else (tuple, list))
+            and (names or attribute == "gates")
             and all(isinstance(name, str) for name in names)
             and len(set(names)) == len(names)
         ):
@@ -60,5 +65,23 @@ def trace(cell: Cell, reverse: bool, training: bool = False) -> Program:
                 f"cell: expected {type(cell).__name__}.{attribute} to be a tuple of distinct "
                 f"names, found {names!r}"
             )
-    step = Step(cell.gates, len(cell.states), reverse, training)
-    return program_of(step._trace, cell.equations(step))
+    step = Step(cell.gates, len(cell.states), reverse, training, sizes)
+    returned, found = cell.equations(step), step._trace
+    values = returned if isinstance(returned, tuple | list) else (returned,)
+    if returned is None or len(values) != found.n_states:
+        raise TraceError(f"equations must return the {found.n_states} new state(s)")
+    if step._unused_gates:
+        raise TraceError(f"the gates {step._unused_gates} are never summed")
+    states = list(map(as_expr, values))
+    nodes = walk([*states, *found.outputs, *(product.operand for product in found.products)])
+    check_graph(found, nodes)
+    given = cell.states if isinstance(cell.states, dict) else dict.fromkeys(cell.states)
+    has_widths = any(w is not None for w in given.values()) or found.widths or found.side_widths or found.outputs
+    if cell.gates and not has_widths and GENERAL_OPERATIONS.isdisjoint(node.op for node in nodes):
+        return program_of(found, states)
+    usual = [found.projection_size or sizes.hidden_size] + [sizes.hidden_size] * (len(given) - 1)
+    widths = [
+        default if width is None else options.integer(f"states[{name!r}]", width, 1)
+        for (name, width), default in zip(given.items(), usual, strict=True)
+    ]
+    return general_program(found, sizes, widths, states)

@@ -6,11 +6,12 @@ cheap beside the GEMMs and needs no knowledge of the cell.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr, where
-from rnnprims.cells.program import Assignments, Part, Place, is_uniform
+from rnnprims.cells.program import Part, Place, Stage, is_uniform, vector_places
 
 # op: (gradient g of the result, the result y, arguments) -> gradient of each argument
 _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
@@ -32,9 +33,15 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "sin": lambda g, y, a: (g * expr.cos(a),),
     "cos": lambda g, y, a: (-g * expr.sin(a),),
     "mean": lambda g, y, a: (g,),  # `gradients` has averaged g
+    "stop": lambda g, y, a: (None,),
+    "custom": lambda g, y, value, source, rule, incoming: (g, _given(rule, incoming, g), None, None),
 }
 _UNBOUNDED = ("div", "sqrt", "exp", "expm1", "log", "log1p")  # in value or slope, on modest input
 _PASSING = ("add", "sub", "neg", "abs", "where", "mean")  # their rules multiply nothing
+
+
+def _given(rule: Expr, incoming: Expr, gradient: Expr) -> Expr:
+    return expr.rewrite([rule], lambda node: gradient if node is incoming else None)[rule]
 
 
 def gradients(
@@ -93,45 +100,72 @@ def _undefined_where_unused(nodes: list[Expr], roots: list[Expr]) -> set[Expr]:
 
 
 def derive_backward(
-    parts: Sequence[Part],
-    n_states: int,
-    forward: Sequence[Mapping[Place, Expr]],
-    multiplies_h: bool,
-) -> list[Assignments]:
-    """Each stage's backward assignments. They run last stage first. If the first stage
-    `multiplies_h`, its GEMM gives h a gradient."""
-    backward: list[dict[Place, Expr]] = [{} for _ in forward]
-    written: set[Place] = set()
-    for stage in reversed(range(len(forward))):
-        seeds = [(value, _incoming(place)) for place, value in forward[stage].items()]
+    parts: Sequence[Part], stages: Sequence[Stage], state_widths: Sequence[int], y_is_h: bool = True,
+    relays: Mapping[tuple[int, int], tuple[int, Expr]] | None = None,
+) -> tuple[Stage, ...]:  # fmt: skip
+    """The stages with their backward halves, which run last stage first.
+
+    `relays` gives, for a stage and the part of a number that it reads, the part that takes the
+    number's gradient back, and what turns the mean of its terms into a term of the other stage.
+    """
+    backward: list[dict[Place, Expr]] = [{} for _ in stages]
+    written = {Place("diff_gates", i) for i, part in enumerate(parts) if part.kind == "output"}
+    adds, relays = [False] * len(stages), relays or {}
+
+    def incoming(result: Place) -> list[Expr]:
+        own = result._replace(buffer=f"diff_{result.buffer}")
+        places = [own] * (own in written or result.buffer == "next_state")
+        places += [Place("diff_output")] * (y_is_h and result == Place("next_state"))
+        for (_, source), (relay, _) in relays.items():
+            is_relayed = Place("gates", source) == result and Place("diff_gates", relay) in written
+            places += [Place("diff_side", relay)] * is_relayed
+        return list(map(expr.load, places))
+
+    for index, stage in reversed(list(enumerate(stages))):
+        terms = ((value, incoming(place)) for place, value in stage.forward)
+        seeds = [(value, sum(found[1:], found[0])) for value, found in terms if found]
         for source, gradient in gradients(seeds, is_uniform).items():
-            if place := _gradient_place(source, parts):
-                total = expr.load(place) + gradient if place in written else gradient
-                backward[stage][place] = total
+            place = _gradient_place(source, parts)
+            if source.buffer == "side" and (index, source.number) in relays:
+                relay, share = relays[index, source.number]
+                average = expr.mean(gradient) if stage.width > 1 else gradient
+                place, gradient = Place("diff_gates", relay), average * share
+            if place:
+                backward[index][place] = expr.load(place) + gradient if place in written else gradient
                 written.add(place)
+        if stage.target is not None:
+            place = Place("diff_state") if stage.operand is None else Place("diff_gates", stage.operand)
+            adds[index] = place in written
+            written.add(place)
 
     # What no equation reads has gradient zero, written by the first stage of its width to run.
-    projects = any(part.kind == "projection" for part in parts)
-    hidden, output = backward[-2 if projects else -1], backward[-1]
-    states = range(multiplies_h, n_states)
-    unread = [(Place("diff_state", state), hidden if state else output) for state in states] + [
-        (Place("diff_gates", index, slot), output if part.is_as_wide_as_h else hidden)
+    last_of = {_width_class(parts, stage): index for index, stage in enumerate(stages)}
+    unread = [(Place("diff_state", state), width) for state, width in enumerate(state_widths)] + [
+        (Place("diff_gates", index, slot), part.width or -part.is_as_wide_as_h)
         for index, part in enumerate(parts)
         for slot in range(part.slots)
-        if part.kind not in ("operand", "first_operand", "keys")  # a GEMM writes the first two
+        if part.kind not in ("operand", "first_operand", "keys", "relay")
     ]
-    for place, assignments in unread:
+    for place, width in unread:
         if place not in written:
-            assignments[place] = expr.as_expr(0)
-    return [tuple(assignments.items()) for assignments in backward]
+            backward[last_of.get(width, -1)][place] = expr.as_expr(0)
+    return tuple(
+        _without_marks(replace(stage, backward=tuple(found.items()), adds_to_diff_operand=flag))
+        for stage, found, flag in zip(stages, backward, adds, strict=True)
+    )
 
 
-def _incoming(result: Place) -> Expr:
-    """The gradient of a value that a forward stage wrote."""
-    gradient = expr.load(result._replace(buffer=f"diff_{result.buffer}"))
-    if result == Place("next_state", 0):
-        return gradient + expr.load(Place("diff_output"))
-    return gradient
+def _width_class(parts: Sequence[Part], stage: Stage) -> int:
+    """Its width. A program that has none of its own has 0 for H, and -1 for a projection's."""
+    return stage.width or -(stage.target is not None and parts[stage.target].kind == "projection")
+
+
+def _without_marks(stage: Stage) -> Stage:
+    """To an engine, a value with a stopped or a custom gradient is just that value."""
+    roots = (value for _, value in stage.forward + stage.backward)
+    plain = expr.rewrite(roots, lambda n: n.args[0] if n.op in ("stop", "custom") else None)
+    forward, backward = (tuple((p, plain[v]) for p, v in half) for half in (stage.forward, stage.backward))
+    return replace(stage, forward=forward, backward=backward, traced=stage.forward)
 
 
 def _gradient_place(source: Place, parts: Sequence[Part]) -> Place | None:
@@ -141,5 +175,5 @@ def _gradient_place(source: Place, parts: Sequence[Part]) -> Place | None:
         case "state":
             return source._replace(buffer="diff_state")
         case "vector":
-            return Place("diff_gates", len(parts) - 1, source.number)
+            return Place("diff_gates", *vector_places(parts)[source.number])
     return None

@@ -9,11 +9,15 @@ the backward pass from it. An emitter needs to know only these operations:
     the `FUNCTIONS`
     sigmoid_slope                      the sigmoid's derivative, which only `derive` writes
     mean                               over the units; `sweeps` takes it out for the engines
+
+Equations may also use `stop` and `custom`, which `derive` takes out; and `cat`, `split`, `total` and
+`dense`, which `pieces` does.
 """
 
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -45,7 +49,7 @@ def _refusing(*reason: Any) -> Any:
 
 
 class Expr:
-    """One value per row and hidden unit. Sets and dicts tell nodes apart by identity."""
+    """A vector for each row. Sets and dicts tell nodes apart by identity."""
 
     __slots__ = ("args", "op", "payload")
 
@@ -106,11 +110,11 @@ class Expr:
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Expr:
         # `np.float32(2) * value` arrives here, not at __rmul__.
-        operator = _UFUNCS.get(ufunc.__name__)
-        if operator is None or method != "__call__" or options:
+        function = _UFUNCS.get(ufunc.__name__)
+        if function is None or method != "__call__" or options:
             _refuse(f"numpy.{ufunc.__name__}")
         left, right = (as_expr(v.item() if _is_numpy_scalar(v) else v) for v in inputs)
-        return operator(left, right)
+        return function(left, right)
 
     def __array_function__(self, function: Any, *rest: Any) -> NoReturn:
         _refuse(f"numpy.{function.__name__}")
@@ -137,10 +141,10 @@ class Expr:
     )
     __rpow__ = _refusing("a value as an exponent", "use exp")
     __getitem__ = __setitem__ = __len__ = __iter__ = _refusing(
-        "indexing or unpacking a value", "equations treat all hidden units alike; see cells.mean"
+        "indexing or unpacking a value", "equations treat all hidden units alike; see cells.split"
     )
     __matmul__ = __rmatmul__ = _refusing(
-        "a matrix product", "use step.sums, step.split_sums or step.project"
+        "a matrix product", "use step.dense or step.sums"
     )
 
 
@@ -283,16 +287,71 @@ def layer_norm(*values: Value, eps: float = 1e-5) -> tuple[Expr, ...]:
     return tuple(value * factor for value in centred)
 
 
-def walk(roots: Iterable[Expr]) -> list[Expr]:
+def total(value: Value) -> Expr:
+    """One number for each row: the sum over the value's units."""
+    return _apply("total", value)
+
+
+def cat(*values: Value) -> Expr:
+    """The values side by side. It costs nothing."""
+    if not values:
+        raise TraceError("values: expected at least one to put side by side, found none")
+    return _apply("cat", *values)
+
+
+def split(value: Value, sizes: int | Sequence[int]) -> tuple[Expr, ...]:
+    """The value's units in so many equal runs, or in runs of these sizes. It costs nothing."""
+    if isinstance(sizes, tuple | list):
+        count = len(sizes := tuple(options.integer("sizes", size, 1) for size in sizes))
+    else:
+        count = sizes = options.integer("sizes", sizes, 1, 2**16)
+    return tuple(Expr("split", (as_expr(value),), (index, sizes)) for index in range(count))
+
+
+def stop_gradient(value: Value) -> Expr:
+    """The same value, through which no gradient flows."""
+    return _apply("stop", value)
+
+
+def custom_gradient(value: Value, *rules: tuple[Expr, Callable[[Expr], Value]]) -> Expr:
+    """The same value, whose gradient g goes only where the `rules` send it. Each is a pair of an
+    input of that width, and a function from g to the input's gradient. It works on g unit by unit,
+    and may use any other values."""
+    result = stop_gradient(value)
+    for source, rule in rules:
+        gradient = as_expr(rule(incoming := Expr("incoming", (result,))))
+        follows = {incoming}
+        for node in walk([gradient]):
+            if not follows.isdisjoint(node.args):
+                follows.add(node)
+                if node.op in ("mean", "total", "cat", "split", "dense"):
+                    _refuse(f"{node.op} of a gradient", "a custom gradient works unit by unit")
+        result = Expr("custom", (result, as_expr(source), gradient, incoming))
+    return result
+
+
+def walk(roots: Iterable[Expr], is_leaf: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:
     """Every node under `roots`, once, each after its arguments."""
     order: dict[Expr, None] = {}
     pending = list(roots)[::-1]
     while pending:
-        if missing := [arg for arg in pending[-1].args if arg not in order]:
+        args = () if is_leaf(pending[-1]) else pending[-1].args
+        if missing := [arg for arg in args if arg not in order]:
             pending += reversed(missing)
         else:
             order[pending.pop()] = None
     return list(order)
+
+
+def rewrite(roots: Iterable[Expr], replace: Callable[[Expr], Expr | None]) -> dict[Expr, Expr]:
+    """Each node under `roots`, once `replace` has had its say. That sees a node with its new
+    arguments, and gives None to keep it. What does not change is not copied."""
+    copies: dict[Expr, Expr] = {}
+    for node in walk(roots):
+        args = tuple(copies[arg] for arg in node.args)
+        copy = node if all(map(operator.is_, args, node.args)) else Expr(node.op, args, node.payload)
+        copies[node] = copy if (other := replace(copy)) is None else other
+    return copies
 
 
 def places(roots: Iterable[Expr]) -> list[Any]:

@@ -5,7 +5,8 @@ apart from the states, lives in that row's *gate row*, which is a list of `Part`
 pass fills a second row with the same parts, holding the gradient of each value.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rnnprims.cells import expr
@@ -26,6 +27,7 @@ class Place(NamedTuple):
     vector            vector          learned per-unit weights, such as peepholes
     scalar            scalar          run-time constants, such as alpha or a clip value
     diff_gates        part     slot   gradient of the gate row
+    diff_side         part            the first element of a relay part of that gradient
     diff_state        state           gradient of `state`
     diff_next_state   state           gradient of `next_state` from the following step
     diff_output                       gradient of the new h from the layer above
@@ -40,13 +42,48 @@ class Place(NamedTuple):
 
 DRAWS = ("step_draw", "row_draw")  # in the order of their keys
 PART_KINDS = (
-    "input", "recurrent", "projection", "first_operand", "operand", "x", "side", "keys", "vectors",
+    "input", "recurrent", "projection", "first_operand", "operand", "x", "side", "output", "keys",
+    "relay", "vectors",
 )  # fmt: skip
 
 
 def is_uniform(place: Place) -> bool:
     """Whether it is the same in all units of a row."""
-    return place.buffer in ("scalar", "side", "shared")
+    return place.buffer in ("scalar", "side", "diff_side", "shared")
+
+
+class Origin(NamedTuple):
+    """Where a slot's weights start in a plain weight."""
+
+    name: str
+    gate: int = 0  # the index along its gate (or row) axis
+    k: int = 0
+    unit: int = 0
+
+
+class Link(NamedTuple):
+    """Columns of one of a call's arrays, and the part or the state that holds them."""
+
+    array: int  # among the states; or 0 for x or y, and then the side inputs or outputs
+    column: int
+    width: int
+    place: int
+
+
+class Interface(NamedTuple):
+    """How a program meets a call's arrays and the plain weights."""
+
+    weights: tuple[tuple[str, tuple[int, ...]], ...]  # names and shapes
+    state_sizes: tuple[int, ...]
+    side_input_sizes: tuple[int, ...]  # 0 for one that has no axis of units
+    output_sizes: tuple[int, ...]  # y's, and then those of the side outputs
+    states: tuple[Link, ...]  # h first
+    inputs: tuple[Link, ...]
+    outputs: tuple[Link, ...]  # none is of y if y is h
+
+    @property
+    def y_is_h(self) -> bool:
+        return all(link.array for link in self.outputs)
 
 
 @dataclass(frozen=True)
@@ -58,9 +95,11 @@ class Part:
     recurrent       bias + operand U, for a stage that keeps it apart from the input part
     projection      operand P
     first_operand   the left operand of the first GEMM, unless that is h itself
-    operand         the left operand of a later GEMM
+    operand         the left operand of a later GEMM, or any value that a later stage reads
     x               the layer's input
     side            a side input's number; in the gradient row, each unit's part of its gradient
+    output          columns of y, unless y is h, or of a side output
+    relay           in the gradient row only: see `scheduling`
     keys            one block, which starts with an int64 key for each of the `DRAWS`
     vectors         in a GPU's gradient row only: this row's term of each vector's gradient
     """
@@ -69,6 +108,20 @@ class Part:
     slots: int = 1
     gates: tuple[int, ...] = ()  # each slot's gate in the plain weights
     biases: tuple[int | None, ...] = ()  # each slot's row in the plain bias, if it has one
+    # A general program has these in place of the last two.
+    width: int = field(default=0, repr=False)
+    of_x: tuple[Origin, ...] = field(default=(), repr=False)
+    rows: tuple[Origin | None, ...] = field(default=(), repr=False)
+
+    @property
+    def layer_origins(self) -> tuple[Origin, ...]:
+        """Of each slot's weights for x."""
+        return self.of_x or tuple(Origin("layer", g) for g in self.gates if self.kind == "input")
+
+    @property
+    def bias_origins(self) -> tuple[Origin | None, ...]:
+        rows = tuple(None if row is None else Origin("bias", row) for row in self.biases)
+        return rows or (self.rows if self.kind != "vectors" else ())
 
     @property
     def is_as_wide_as_h(self) -> bool:
@@ -87,20 +140,24 @@ class Stage:
     weights.T`. All assignments of one list read their inputs before any of them writes.
     """
 
-    operand: int | None  # a part; None stands for h, which only the first stage multiplies
-    target: int | None  # a part; None in a first stage that has no GEMM
+    operand: int | None  # a part; None stands for h
+    target: int | None  # a part; None in a stage that has no GEMM
     forward: Assignments
     backward: Assignments
+    width: int = 0  # this and the next are for a general program: see `width_part` and `weights_of`
+    origins: tuple[Origin, ...] = ()
+    traced: Assignments = ()  # `forward` with its `stop` and `custom` nodes
+    adds_to_diff_operand: bool = False  # backward has written to it before the GEMM
 
     @lazy
     def has_means(self) -> bool:
         """Its postgemms then work on whole rows."""
-        return expr.has_mean(value for _, value in self.forward)
+        return expr.has_mean(value for _, value in self.forward + self.backward)
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    parts: tuple[Part, ...]  # input parts come first, and a vectors part last
+    parts: tuple[Part, ...]  # input parts come first, and those of vectors last
     stages: tuple[Stage, ...]
     n_gates: int
     n_bias: int
@@ -112,15 +169,23 @@ class Program:
     initial_values: tuple[tuple[str, float], ...] = ()  # of the vectors that have one
     asks_for_training: bool = False  # the equations read `step.training`, so are traced again
     side_inputs: tuple[str, ...] = ()  # their names, in the order of their parts
+    # A *general* program has widths of its own, and so knows these. See `desc.interface_of`.
+    interface: Interface | None = None
 
     @property
     def n_vectors(self) -> int:
-        return sum(count for _, count in self.vectors)
+        return len(self.vector_places)
 
-    @property
-    def vector_rows(self) -> list[tuple[str, int]]:
-        """Each vector's plain weight, and its row there."""
-        return [(name, row) for name, count in self.vectors for row in range(count)]
+    @lazy
+    def vector_places(self) -> list[tuple[int, int]]:
+        """Each vector's part and slot in the gradient row."""
+        return vector_places(self.parts)
+
+    @lazy
+    def vector_rows(self) -> list[Origin]:
+        """Where each is in the plain weights."""
+        rows = [row for part in self.parts if part.kind == "vectors" for row in part.rows if row]
+        return rows or [Origin(name, row) for name, count in self.vectors for row in range(count)]
 
     @lazy
     def recurrent_gates(self) -> list[int]:
@@ -128,12 +193,17 @@ class Program:
         targets = (self.parts[s.target] for s in self.stages if s.target is not None)
         return sorted(gate for part in targets for gate in part.gates)
 
-    def weights_of(self, stage: Stage) -> list[tuple[str, int]]:
-        """For each slot of the stage's target, the plain matrix and the index on its gate axis."""
-        if stage.target is None:
-            return []
+    def weights_of(self, stage: Stage) -> list[Origin]:
+        """For each slot of the stage's target."""
+        if stage.target is None or stage.origins:
+            return list(stage.origins)
         gates = self.parts[stage.target].gates
-        return [("iter", self.recurrent_gates.index(g)) for g in gates] or [("projection", 0)]
+        return [Origin("iter", self.recurrent_gates.index(g)) for g in gates] or [Origin("projection")]
+
+    def starts_from_bias(self, stage: Stage) -> bool:
+        """Whether its GEMM is the first to write to its target."""
+        first = next(other for other in self.stages if other.target == stage.target)
+        return first is stage and (stage.target is None or self.parts[stage.target].kind != "input")
 
     def width_part(self, stage: Stage) -> int:
         """A part that has as many units as the stage."""
@@ -149,12 +219,6 @@ class Program:
         return [index for index, part in enumerate(self.parts) if part.kind == "side"]
 
     @lazy
-    def reads_h(self) -> bool:
-        """Whether `backward` writes a gradient of h, to which the first stage's GEMM then adds."""
-        written = (place for stage in self.stages for place, _ in stage.backward)
-        return Place("diff_state", 0) in written
-
-    @lazy
     def listing(self) -> str:
         """Text that determines the generated code. Sizes and scalars are not in it.
 
@@ -162,11 +226,19 @@ class Program:
         """
         lines = [repr(self.parts), f"states {self.n_states}"]
         lines += [f"heads {self.heads}"] * (self.heads > 1)
+        lines += [f"pieces {len(self.interface.states)}"] if self.interface else []
         lines += [f"side input {name}" for name in self.side_inputs]
         for stage in self.stages:
             lines.append(f"stage {stage.operand} {stage.target} {[p for p, _ in stage.forward]}")
             lines.append(expr.listing(value for _, value in stage.forward))
+            if stage.width or any(a is not b for (_, a), (_, b) in zip(stage.forward, stage.traced, strict=False)):
+                lines.append(str([place for place, _ in stage.backward]))
+                lines.append(expr.listing(value for _, value in stage.backward))
         return "\n".join(lines)
+
+
+def vector_places(parts: Sequence[Part]) -> list[tuple[int, int]]:
+    return [(i, slot) for i, p in enumerate(parts) if p.kind == "vectors" for slot in range(p.slots)]
 
 
 def with_rounded_output(program: Program, scale: float, shift: float) -> Program:
@@ -180,5 +252,5 @@ def with_rounded_output(program: Program, scale: float, shift: float) -> Program
 
     *earlier, last = program.stages
     forward = tuple((p, rounded(v) if p == Place("next_state") else v) for p, v in last.forward)
-    stages = (*earlier, replace(last, forward=forward))
+    stages = (*earlier, replace(last, forward=forward, traced=forward))
     return replace(program, stages=stages, scalars=(*program.scalars, scale, shift))

@@ -34,32 +34,29 @@ class Trace:
     projection_size: int | None = None
     heads: int = 1
     asks_for_training: bool = False
+    dropped: list[Expr] = field(default_factory=list)  # the value of each dropout
+    # Any of these makes a cell general.
+    widths: dict[str, int] = field(default_factory=dict)  # of vectors, by their names
+    side_widths: dict[str, int] = field(default_factory=dict)
+    dense: dict[str, int] = field(default_factory=dict)  # each layer's width
+    outputs: list[Expr] = field(default_factory=list)
 
 
-def program_of(trace: Trace, returned: object) -> Program:
-    """The program that computes `returned`, the new states."""
-    values = returned if isinstance(returned, tuple | list) else (returned,)
-    if returned is None or len(values) != trace.n_states:
-        raise TraceError(f"equations must return the {trace.n_states} new state(s)")
-    summed = {gate for part in trace.parts for gate in part.gates}
-    if unused := [name for gate, name in enumerate(trace.gates) if gate not in summed]:
-        raise TraceError(f"the gates {unused} are never summed")
+def program_of(trace: Trace, states: list[Expr]) -> Program:
+    """The program that computes these new states, all of whose values are H wide, or as wide as a
+    projection."""
     if trace.vectors:
         trace.parts.append(Part("vectors", sum(trace.vectors.values())))
     _sort_parts(trace)
-    forward = _assign_to_stages(trace, [expr.as_expr(value) for value in values])
-    _check_graph(trace, expr.walk(value for stage in forward for value in stage.values()))
+    forward = _assign_to_stages(trace, states)
     if trace.projection_size is not None:
         _check_widths(trace, forward)
     gemms: list[tuple] = [(product.operand_part, product.target) for product in trace.products]
     gemms = [(None, None)] * (len(forward) - len(gemms)) + gemms
-    backward = derive_backward(trace.parts, trace.n_states, forward, gemms[0][1] is not None)
+    stages = [Stage(*gemm, tuple(each.items()), ()) for gemm, each in zip(gemms, forward, strict=True)]
     return Program(
         parts=tuple(trace.parts),
-        stages=tuple(
-            Stage(operand, target, tuple(forward[index].items()), backward[index])
-            for index, (operand, target) in enumerate(gemms)
-        ),
+        stages=derive_backward(trace.parts, stages, [-1] + [0] * (trace.n_states - 1)),
         n_gates=len(trace.gates),
         n_bias=trace.n_bias,
         n_states=trace.n_states,
@@ -100,7 +97,7 @@ def _assign_to_stages(trace: Trace, states: list[Expr]) -> list[dict[Place, Expr
     return stages
 
 
-def _check_graph(trace: Trace, nodes: list[Expr]) -> None:
+def check_graph(trace: Trace, nodes: list[Expr]) -> None:
     if len(nodes) > MAX_NODES:
         raise TraceError(
             f"equations: expected at most {MAX_NODES} values and operations, found {len(nodes)}"

@@ -44,7 +44,10 @@ def sweeps_of(assignments: Assignments) -> list[Sweep]:
     sweeps = []
     for index in range(last + 1):
         ready = shared | {node: temporary[node] for node in kept if kept[node] < index}
-        rewritten = _with_loads(nodes, ready)
+        rewritten: dict[Expr, Expr] = {}
+        for n in nodes:
+            copy = Expr(n.op, tuple(rewritten[arg] for arg in n.args), n.payload)
+            rewritten[n] = expr.load(ready[n]) if n in ready else copy
         temporaries = [(temporary[node], node) for node in kept if kept[node] == index]
         written = assignments if index == last else temporaries
         sweeps.append(
@@ -92,14 +95,3 @@ def _is_costly(value: Expr, at_hand: set[Expr]) -> bool:
             needed.add(node)
             pending += node.args
     return len(needed) > _MOST_RECOMPUTED or any(node.op not in _CHEAP for node in needed)
-
-
-def _with_loads(nodes: list[Expr], places: dict[Expr, Place]) -> dict[Expr, Expr]:
-    """A copy of the graph in which these nodes are loaded, not computed."""
-    copies: dict[Expr, Expr] = {}
-    for node in nodes:
-        args = tuple(copies[arg] for arg in node.args)
-        copies[node] = (
-            expr.load(places[node]) if node in places else Expr(node.op, args, node.payload)
-        )
-    return copies

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rnnprims.cells import dropout, expr
 from rnnprims.cells.expr import Expr, TraceError, Value
@@ -17,25 +18,36 @@ _RESERVED_INPUTS = (
 )  # fmt: skip
 
 
+class Sizes(NamedTuple):
+    """What a trace knows of its network."""
+
+    input_size: int
+    hidden_size: int
+    bias: bool = True
+
+
 class Step:
-    """What a cell's `equations` may ask for. Each value stands for an (N, H) array: all rows and
-    hidden units of one step. With a projection, h and x are (N, S).
+    """What a cell's `equations` may ask for. Each value stands for an (N, width) array: all rows of
+    one step. Gates are H wide, and so is all else that is given no width; with a projection, h is
+    S wide. A number, or a value of width 1, goes with any other.
 
     W, U and P are the plain weights `layer` (C, G, H), `iter` (S, G, H) and `projection` (H, S).
     Each gate is taken exactly once, by `inputs`, `sums` or `split_sums`.
 
     Attributes:
         reverse: true while tracing the second direction of a bidirectional network.
+        input_size, hidden_size: the network's C and H.
     """
 
     def __init__(
-        self, gates: Sequence[str], n_states: int, reverse: bool, training: bool = False
+        self, gates: Sequence[str], n_states: int, reverse: bool, training: bool, sizes: Sizes
     ) -> None:
+        self.input_size, self.hidden_size, self._has_bias = sizes
         self.reverse, self._training = reverse, training
         self._trace = Trace(tuple(gates), n_states, n_bias=len(gates))
         self._states = tuple(self._load("state", index) for index in range(n_states))
         self._unused_gates = list(gates)
-        self._n_dropouts = 0
+        self._biases: dict[str, Expr] = {}  # of dense layers
 
     @property
     def states(self) -> tuple[Expr, ...]:
@@ -44,12 +56,12 @@ class Step:
 
     @property
     def h(self) -> Expr:
-        """The first state, which is the previous step's output."""
+        """The first state, which is the previous step's y unless the cell has an `output`."""
         return self._states[0]
 
     @property
     def x(self) -> Expr:
-        """The layer's input, which must then be as wide as h."""
+        """The layer's input."""
         return self._load("gates", self._only_part("x"))
 
     @property
@@ -57,14 +69,18 @@ class Step:
         """The side input of this name."""
         return self.side_input("attention")
 
-    def side_input(self, name: str) -> Expr:
-        """The row's entry of a further input, which is (T, N). All units share it. A call gives
-        it by this keyword, and it has a gradient."""
+    def side_input(self, name: str, width: int | None = None) -> Expr:
+        """The row's entry of a further input, which is (T, N, width); or (T, N), one number, if it
+        has no width. A call gives it by this keyword, and it has a gradient."""
         parts = self._trace.side_inputs
         if not (isinstance(name, str) and name.isidentifier()) or name in _RESERVED_INPUTS:
             raise TraceError(f"name: expected an identifier that no call uses yet, found {name!r}")
         if name not in parts:
             parts[name] = self._add_part(Part("side"))
+            if width is not None:
+                self._trace.side_widths[name] = options.integer("width", width, 1)
+        if (known := self._trace.side_widths.get(name)) != width:
+            raise TraceError(f"width: expected {known}, as {name!r} first had, found {width}")
         return self._load("side", parts[name])
 
     @property
@@ -116,17 +132,39 @@ class Step:
         self._trace.projection_size = options.integer("size", size, 1)
         return self._read(target)[0]
 
-    def vectors(self, name: str, count: int, init: float | None = None) -> tuple[Expr, ...]:
-        """Learned per-unit weights: the rows of `weights[name]`, of shape (count, H).
+    def dense(self, operand: Value, width: int, name: str, bias: bool = True) -> Expr:
+        """`operand weights[name]`, of shape (the operand's width, 1, `width`), plus the row of
+        `weights[name + "_bias"]`. A name that is given again shares its weights."""
+        trace, width = self._trace, options.integer("width", width, 1)
+        if name not in trace.dense:
+            trace.dense[self._new_name(name)] = width
+        if trace.dense[name] != width:
+            raise TraceError(f"width: expected {trace.dense[name]}, as {name!r} first had, found {width}")
+        product = Expr("dense", (expr.as_expr(operand),), name)
+        if not (options.flag("bias", bias) and self._has_bias):
+            return product
+        if name not in self._biases:
+            (self._biases[name],) = self.vectors(f"{name}_bias", 1, width=width)
+        return product + self._biases[name]
+
+    def output(self, *values: Value) -> None:
+        """Makes the first value y, in place of h. Any others are *side outputs*, each (T, N, width),
+        and a call then gives the tuple of them all as its y."""
+        if self._trace.outputs or not values:
+            raise TraceError("step.output must be called once, with all outputs")
+        self._trace.outputs = list(map(expr.as_expr, values))
+
+    def vectors(
+        self, name: str, count: int, init: float | None = None, width: int | None = None
+    ) -> tuple[Expr, ...]:
+        """Learned per-unit weights: the rows of `weights[name]`, of shape (count, width or H).
 
         A new network fills them with `init` if that is given, and otherwise at random.
         """
         vectors = self._trace.vectors
-        if not (isinstance(name, str) and name.isidentifier()):
-            raise TraceError(f"name: expected an identifier for these weights, found {name!r}")
-        if name in vectors or name.removesuffix("_scale") in _RESERVED_WEIGHTS:
-            raise TraceError(f"name: expected a new name for these weights, found {name!r}")
-        first = sum(vectors.values())
+        first, name = sum(vectors.values()), self._new_name(name)
+        if width is not None:
+            self._trace.widths[name] = options.integer("width", width, 1)
         vectors[name] = options.integer("count", count, 1)
         if init is not None:
             self._trace.initial_values[name] = options.real("init", init)
@@ -145,11 +183,20 @@ class Step:
         value = expr.as_expr(value)
         if p == 0 or not self.training:
             return value
-        self._n_dropouts += 1
+        self._trace.dropped.append(value)
         buffer = "step_draw" if per_step else "row_draw"
-        draw = self._load(buffer, self._only_part("keys"), self._n_dropouts)
+        draw = self._load(buffer, self._only_part("keys"), len(self._trace.dropped))
         threshold, scale = map(self.scalar, (dropout.threshold(p), dropout.scale(p)))
         return expr.where(draw < threshold, 0, value * scale)
+
+    def _new_name(self, name: str) -> str:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise TraceError(f"name: expected an identifier for these weights, found {name!r}")
+        matrices, vectors = (*_RESERVED_WEIGHTS, *self._trace.dense), self._trace.vectors
+        is_taken = name in matrices or name.removesuffix("_scale") in matrices
+        if is_taken or name in vectors or f"{name}_scale" in (*matrices, *vectors):
+            raise TraceError(f"name: expected a new name for these weights, found {name!r}")
+        return name
 
     def _input_part(self, names: Sequence[str]) -> int:
         gates = self._trace.gates

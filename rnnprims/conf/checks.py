@@ -58,6 +58,15 @@ def split_state(name: str, state: Any, count: int) -> list[tuple[str, Any]]:
     return [(f"{name}[{index}]", value) for index, value in enumerate(state)]
 
 
+def split_outputs(name: str, value: Any, count: int) -> tuple[Any, tuple[Any, ...] | None]:
+    """y and the side outputs, from a cell's `count` outputs or their gradients."""
+    if count == 1 or value is None:
+        return value, None
+    if not isinstance(value, tuple | list) or len(value) != count:
+        raise ValueError(f"{name}: expected a tuple of {count} arrays, found {arrays.describe(value)}")
+    return value[0], tuple(value[1:])
+
+
 def checked_batch_sizes(batch_sizes: Any) -> np.ndarray:
     sizes = arrays.integers("batch_sizes", batch_sizes, 1, MAX_SIZE)
     if sizes.ndim != 1 or not len(sizes) or (sizes[1:] > sizes[:-1]).any():

@@ -10,8 +10,9 @@ from rnnprims.cells import BUILT_IN, digest
 from rnnprims.cells.base import Cell, trace
 from rnnprims.cells.gru import Gru
 from rnnprims.cells.lstm import Lstm
-from rnnprims.cells.program import Program, with_rounded_output
+from rnnprims.cells.program import Interface, Link, Program, with_rounded_output
 from rnnprims.cells.standard import StandardCell
+from rnnprims.cells.trace import Sizes
 from rnnprims.conf.static import Quantization
 from rnnprims.runtime import options
 
@@ -120,7 +121,7 @@ class RnnDesc:
             grid = self.quantization.data_scale, self.quantization.data_shift
             programs = tuple(with_rounded_output(program, *grid) for program in programs)
         equations = tuple(
-            (p.listing, p.scalars, p.vectors, p.projection_size) for p in programs + training
+            (p.listing, p.scalars, p.vectors, p.projection_size, *wiring_of(p)) for p in programs + training
         )
         options.settle(self, _programs=programs, _training_programs=training or programs)
         options.settle(self, _equations=equations, weights_dtype=self._checked_weights_dtype())
@@ -134,12 +135,16 @@ class RnnDesc:
             )
 
     def _traced(self, training: bool) -> tuple[Program, ...]:
-        programs = tuple(trace(self.cell, bool(d), training) for d in range(self.num_directions))
+        sizes = Sizes(self.input_size, self.hidden_size, self.bias)
+        programs = tuple(trace(self.cell, bool(d), training, sizes) for d in range(self.num_directions))
         if len({_structure(program) for program in programs}) > 1:
             raise ValueError("cell: both directions must have the same products and weights")
         return programs
 
     def _check_sizes(self, program: Program) -> None:
+        if program.interface:
+            self._check_general(program.interface)
+            return
         if not self.weight_shapes(0):
             raise ValueError(
                 f"skip_input: expected a bias with it, since {self.cell!r} has no other weights"
@@ -157,6 +162,19 @@ class RnnDesc:
                     f"as wide as h ({self.state_size}), since {self.cell!r} uses step.x; "
                     f"found {width} in layer {layer}"
                 )
+
+    def _check_general(self, interface: Interface) -> None:
+        cell, plain = repr(self.cell), {"skip_input": False, "data_dtype": None}
+        if len(interface.output_sizes) > 1:
+            plain |= {"num_layers": 1, "direction": "l2r" if self.num_directions > 1 else self.direction}
+        for name, value in plain.items():
+            if getattr(self, name) != value:
+                raise ValueError(f"{name}: expected {value} for {cell}, found {getattr(self, name)}")
+        if self.num_layers > 1 and (width := self.layer_input_size(1)) != self.input_size:
+            raise ValueError(
+                f"num_layers: expected 1, since {cell} is made for an input of {self.input_size} "
+                f"and a second layer would get {width}"
+            )
 
     def _check_static_scheme(self, scheme: Quantization, program: Program) -> None:
         if not isinstance(scheme, Quantization):
@@ -188,7 +206,7 @@ class RnnDesc:
             return None
         if self.dtype != "float32":
             raise ValueError(f"dtype: expected float32 for narrow weights, found {self.dtype}")
-        k = max(self.input_size, self.hidden_size, 2 * self.state_size)
+        k = max(self.input_size, self.hidden_size, 2 * self.state_size, *(p.width for p in self._programs[0].parts))
         for name in set(INTEGER_DTYPES) & set(dtypes) if k > MAX_INTEGER_K else ():
             raise ValueError(f"weights_dtype: {name} sums {MAX_INTEGER_K} terms at most, not {k}")
         return dtypes
@@ -228,30 +246,41 @@ class RnnDesc:
     @property
     def state_size(self) -> int:
         """S, the width of h: the hidden size, or the projection's."""
-        return self._programs[0].projection_size or self.hidden_size
+        return self.state_sizes[0]
 
     @property
     def state_sizes(self) -> tuple[int, ...]:
         """The width of each state, h first."""
-        return (self.state_size,) + (self.hidden_size,) * (self._programs[0].n_states - 1)
+        program, hidden = self._programs[0], self.hidden_size
+        if program.interface:
+            return program.interface.state_sizes
+        return (program.projection_size or hidden,) + (hidden,) * (program.n_states - 1)
+
+    @property
+    def _y_size(self) -> int:
+        """Of one direction."""
+        interface = self._programs[0].interface
+        return interface.output_sizes[0] if interface else self.state_size
 
     @property
     def output_size(self) -> int:
-        """The width of y: S, or 2 S for "bi_concat"."""
-        return self.state_size * (2 if self.direction == "bi_concat" else 1)
+        """The width of y: S or that of the cell's `output`, and twice that for "bi_concat"."""
+        return self._y_size * (2 if self.direction == "bi_concat" else 1)
 
     def layer_input_size(self, layer: int) -> int:
         """The width of the input of one direction of this layer."""
         if layer == 0:
             return self.input_size
-        return self.output_size if self.merge == "each_layer" else self.state_size
+        return self.output_size if self.merge == "each_layer" else self._y_size
 
     def weight_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
         """The name and shape of each plain weight of one direction of this layer. Of these,
         it has those that the cell and the options need: `layer` (the layer's input width, G, H),
         `iter` (S / heads, the recurrent gates, H), `bias` (G or more, H), the cell's vectors
-        (count, H), and `projection` (H, S)."""
+        (count, H), `projection` (H, S), and those of the cell's dense layers."""
         program, hidden = self._programs[0], self.hidden_size
+        if program.interface:
+            return dict(program.interface.weights)
         shapes: dict[str, tuple[int, ...]] = {}
         if layer > 0 or not self.skip_input:
             shapes["layer"] = (self.layer_input_size(layer), program.n_gates, hidden)
@@ -289,11 +318,13 @@ def check_cell_digest(desc: RnnDesc, stored: list[float] | None) -> None:
 
 def _structure(program: Program) -> tuple[object, ...]:
     products = tuple((stage.operand, stage.target) for stage in program.stages)
-    return program.parts, products, _signature(program)
+    return program.parts, products, [s.origins for s in program.stages], program.interface, _signature(program)
 
 
 def _signature(program: Program) -> tuple[object, ...]:
     """What decides the weights and the arguments of a call."""
+    if program.interface:
+        return program.interface[:4], program.side_inputs
     matrices = tuple(program.recurrent_gates), program.heads, program.projection_size
     return (
         matrices,
@@ -304,9 +335,33 @@ def _signature(program: Program) -> tuple[object, ...]:
     )
 
 
+def wiring_of(program: Program) -> tuple[object, ...]:
+    """What a general program computes beyond its listing. Empty for any other."""
+    parts = tuple((part.width, part.of_x, part.rows) for part in program.parts)
+    stages = tuple((stage.width, stage.origins) for stage in program.stages)
+    return (program.interface, parts, stages) if program.interface else ()
+
+
 def programs_of(desc: RnnDesc, training: bool = False) -> tuple[Program, ...]:
     """The traced cell of each direction. They differ in their elementwise work alone."""
     return desc._training_programs if training else desc._programs
+
+
+def interface_of(desc: RnnDesc, program: Program) -> Interface:
+    """A general program's own, and for any other the one that follows from the sizes."""
+    if program.interface:
+        return program.interface
+    x, sizes = program.find_part("x"), desc.state_sizes
+    inputs = [Link(1 + index, 0, 1, part) for index, part in enumerate(program.side_parts)]
+    return Interface(
+        weights=tuple(desc.weight_shapes(0).items()),
+        state_sizes=sizes,
+        side_input_sizes=(0,) * len(inputs),
+        output_sizes=sizes[:1],
+        states=tuple(Link(index, 0, width, index) for index, width in enumerate(sizes)),
+        inputs=tuple(inputs if x is None else [Link(0, 0, sizes[0], x), *inputs]),
+        outputs=(),
+    )
 
 
 def with_capacity(desc: RnnDesc, steps: int, batch: int) -> RnnDesc:

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from rnnprims.conf.desc import RnnDesc, has_integer_weights
-from rnnprims.conf.layout import lay_out_weights, round_up
+from rnnprims.conf.desc import RnnDesc, has_integer_weights, interface_of
+from rnnprims.conf.layout import lay_out_weights
 from rnnprims.conf.regions import regions_of
-from rnnprims.conf.rnn import Region, RnnConf, get_good_ld, has_bf16_products
+from rnnprims.conf.rnn import Region, RnnConf, get_good_ld, has_bf16_products, state_offsets
 from rnnprims.conf.target import Target
 from rnnprims.runtime import pickling
 
@@ -21,14 +21,15 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
     joins = n_dir == 2 and desc.merge == "each_layer"
     gates_ld = get_good_ld(sum(p.columns for p in layout.parts if p.part.kind != "vectors"), item)
     all_parts = get_good_ld(sum(part.columns for part in layout.parts), item)
-    c_width = (n_states - 1) * round_up(desc.hidden_size, layout.block)
+    interface = interface_of(desc, layout.program)
+    h_size, c_width = interface.states[0].width, state_offsets(interface, layout.block)[-1]
     inputs = [desc.layer_input_size(layer) for layer in range(min(desc.num_layers, 2))]
     # A stage's converted operand has the input's ld too. Backward, it is a part of the gate
     # gradients in bfloat16, which takes half the room.
     if bf16 and backward:
         inputs += [part.columns // 2 for part in layout.parts]
     elif bf16 or has_integer_weights(desc):
-        inputs += [desc.state_size, desc.hidden_size]
+        inputs += [h_size, *(part.units for part in layout.parts)]
     conf = RnnConf(
         desc=desc,
         target=target,
@@ -41,16 +42,16 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
         n_states=n_states,
         mb=desc.batch,
         slc=desc.input_size,
-        sic=desc.state_size,
+        sic=h_size,
         dic=desc.hidden_size,
         dlc=desc.output_size,
         gates_ws_ld=gates_ld,
         diff_gates_ws_ld=all_parts if engine == "cuda" else gates_ld,  # see `diff_vectors`
-        states_ws_ld=get_good_ld(desc.state_size, item),
+        states_ws_ld=get_good_ld(h_size, item),
         c_states_ws_ld=get_good_ld(c_width, item) if c_width else 0,
-        layer_ws_ld=get_good_ld(desc.output_size if joins else n_dir * desc.state_size, item),
+        layer_ws_ld=get_good_ld(desc.output_size if joins else n_dir * desc._y_size, item),
         input_ws_ld=get_good_ld(max(inputs), item),
-        stack_layers=1 if training or joins else desc.num_layers,
+        stack_layers=1 if training or joins or not interface.y_is_h else desc.num_layers,
         regions={},
     )
     return replace(conf, regions=regions_of(conf))

@@ -27,20 +27,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rnnprims.cells.program import Part, Program, Stage
-from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc, input_dtype, programs_of
+from rnnprims.cells.program import Origin, Part, Program, Stage
+from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc, input_dtype, interface_of, programs_of
 from rnnprims.conf.static import Quantization
 from rnnprims.conf.target import LINE
 from rnnprims.runtime import forks, pickling
 from rnnprims.runtime.lazy import lazy
 from rnnprims.runtime.records import Record, layout_of
 
-MATRICES = ("layer", "iter", "projection")  # the plain weights that `weights_dtype` applies to
 INTEGER_HEADER = 2 * LINE
 BY_COLUMNS, BY_ROWS = "by columns", "by rows"  # how a matrix is read in place
 
@@ -69,6 +68,11 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
+    """Of a plain weight: whether a GEMM takes it, so that `weights_dtype` applies to it."""
+    return len(shape) == 3 or name == "projection"
 
 
 def axes_of(name: str, rank: int) -> tuple[int, int, int]:
@@ -162,7 +166,7 @@ class CellWeights(NamedTuple):
     layer: PackedMatrix | None  # x to the input parts; None when the input is skipped
     stages: tuple[PackedMatrix, ...]  # each stage's operand to its target; empty with no GEMM
     bias: int  # a gate row that holds each pre-activation's starting value
-    vectors: int  # (n_vectors, padded hidden size)
+    vectors: int  # one after another, each in whole blocks
     layer_t: PackedMatrix | None = None  # the transposes, which only training has
     stages_t: tuple[PackedMatrix, ...] = ()
 
@@ -170,8 +174,7 @@ class CellWeights(NamedTuple):
 class GateSlice(NamedTuple):
     """One gate of a plain weight, as columns of a packed matrix. A bias or a vector has K = 1."""
 
-    name: str
-    gate: int  # the index along the plain weight's gate (or row) axis
+    origin: Origin
     part: PartLayout
     slot: int
     matrix: PackedMatrix
@@ -189,8 +192,7 @@ class Placement(NamedTuple):
     those of the units, to the start of their panels.
     """
 
-    name: str
-    gate: int
+    origin: Origin
     k: int
     units: int
     offset: int
@@ -241,7 +243,7 @@ class WeightsLayout:
     def forward_span(self, cell: int) -> range:
         """A cell's bytes without its transposes. CUDA's weight gradients are laid out alike."""
         packed = self.cells[cell]
-        end = packed.vectors + self.program.n_vectors * self.parts[0].blocks * LINE
+        end = packed.vectors + self.vector_offsets[-1]
         return range((packed.layer or packed.stages[0]).offset, end)
 
     def __hash__(self) -> int:
@@ -269,26 +271,38 @@ class WeightsLayout:
 
     def slices(self, cell: int) -> Iterator[GateSlice]:
         """Every plain weight of this cell, the bias first. All other packed bytes are zero."""
-        packed, program = self.cells[cell], self.program
-        for part in self.parts if "bias" in dict(self.shapes[cell]) else ():
-            row = PackedMatrix(packed.bias, 1, 0, LINE, self.dtype)
-            for slot, gate in enumerate(part.part.biases):
-                if gate is not None:
-                    yield GateSlice("bias", gate, part, slot, row, part.offset * self.itemsize)
-        vector = self.parts[0]._replace(part=Part("vectors"))
-        for index, (name, gate) in enumerate(program.vector_rows):
-            row = PackedMatrix(packed.vectors, 1, 0, LINE, self.dtype)
-            yield GateSlice(name, gate, vector, 0, row, index * vector.blocks * LINE)
+        packed, program, names = self.cells[cell], self.program, dict(self.shapes[cell])
         for part in self.parts:
-            for slot, gate in enumerate(part.part.gates if part.part.kind == "input" else ()):
+            row = PackedMatrix(packed.bias, 1, 0, LINE, self.dtype)
+            for slot, origin in enumerate(part.part.bias_origins):
+                if origin and origin.name in names:
+                    yield GateSlice(origin, part, slot, row, part.offset * self.itemsize)
+        vectors = zip(program.vector_rows, program.vector_places, self.vector_offsets, strict=False)
+        for origin, (index, _), start in vectors:
+            row = PackedMatrix(packed.vectors, 1, 0, LINE, self.dtype)
+            yield GateSlice(origin, self.parts[index]._replace(part=Part("vectors")), 0, row, start)
+        for part in self.parts:
+            for slot, origin in enumerate(part.part.layer_origins):
                 if packed.layer:
                     start = part.offset * self.itemsize
-                    yield GateSlice("layer", gate, part, slot, packed.layer, start, packed.layer_t)
+                    yield GateSlice(origin, part, slot, packed.layer, start, packed.layer_t)
         gemms = zip_longest(program.stages, packed.stages, packed.stages_t)
         for stage, matrix, transposed in gemms:
-            target = self.parts[program.width_part(stage)]
-            for slot, (name, gate) in enumerate(program.weights_of(stage)):
-                yield GateSlice(name, gate, target, slot, matrix, 0, transposed)
+            for slot, origin in enumerate(program.weights_of(stage)):
+                yield GateSlice(origin, self.units_of(stage), slot, matrix, 0, transposed)
+
+    @lazy
+    def vector_offsets(self) -> list[int]:
+        """From a cell's first vector to each, and to their end."""
+        sizes = (self.parts[part].blocks * LINE for part, _ in self.program.vector_places)
+        return list(accumulate(sizes, initial=0))
+
+    def units_of(self, stage: Stage) -> PartLayout:
+        """The stage's target or, if it has none, a part as wide as the stage."""
+        if stage.target is not None or not stage.width:
+            return self.parts[self.program.width_part(stage)]
+        blocks = ceil_div(stage.width, self.block)
+        return PartLayout(Part("operand"), 0, stage.width, blocks, blocks * self.block)
 
     @lazy
     def windows(self) -> list[tuple[int, int]]:
@@ -319,7 +333,7 @@ class WeightsLayout:
             for first, *others in map(np.ndarray.tolist, copies):
                 if self.start <= first < self.size:
                     head, units = piece.matrix.head, piece.part.units
-                    source = piece.name, piece.gate, units if head else piece.matrix.k, units
+                    source = piece.origin, units if head else piece.matrix.k, units
                     yield Placement._make((*source, first, *(o - first for o in others), head))
 
 
@@ -334,7 +348,7 @@ def _columns(parts: tuple[PartLayout, ...], *kinds: str) -> int:
 def _lay_out_parts(desc: RnnDesc, program: Program, block: int) -> tuple[PartLayout, ...]:
     parts, offset = [], 0
     for part in program.parts:
-        units = desc.state_size if part.is_as_wide_as_h else desc.hidden_size
+        units = part.width or (desc.state_size if part.is_as_wide_as_h else desc.hidden_size)
         blocks = 1 if part.kind == "keys" else ceil_div(units, block)
         parts.append(PartLayout(part, offset, units, blocks, blocks * part.slots * block))
         offset += parts[-1].columns
@@ -350,7 +364,7 @@ def lay_out_weights(
     program = programs_of(desc, training)[0]
     itemsize = np.dtype(desc.dtype).itemsize
     block = LINE // itemsize
-    parts = _lay_out_parts(desc, program, block)
+    parts, h_size = _lay_out_parts(desc, program, block), interface_of(desc, program).states[0].width
     size, reading = 0, BY_COLUMNS if in_place else ""
 
     def reserve(nbytes: int) -> int:
@@ -381,7 +395,7 @@ def lay_out_weights(
         if stage.target is None:
             return matrix(layer, 0, 0)
         target = parts[stage.target]
-        k = desc.state_size if stage.operand is None else parts[stage.operand].units
+        k = h_size if stage.operand is None else parts[stage.operand].units
         if program.heads == 1:
             return matrix(layer, *((target.columns, k) if transposed else (k, target.columns)))
         window = block * max(last - first for first, last in _windows(k, program.heads, block))
@@ -392,14 +406,15 @@ def lay_out_weights(
     inputs = _columns(parts, "input")
     cells = []
     for layer in range(desc.num_layers):
-        width, multiplies_input = desc.layer_input_size(layer), "layer" in desc.weight_shapes(layer)
+        width = desc.layer_input_size(layer)
+        multiplies_input = inputs and (layer or not desc.skip_input)
         for _ in range(desc.num_directions):
             cells.append(
                 CellWeights(
                     layer=matrix(layer, width, inputs, of_x=True) if multiplies_input else None,
                     stages=tuple(product(layer, stage, False) for stage in program.stages),
                     bias=reserve(_columns(parts, "input", "recurrent", "projection") * itemsize),
-                    vectors=reserve(program.n_vectors * parts[0].blocks * LINE),
+                    vectors=reserve(_columns(parts, "vectors") * itemsize),
                 )
             )
     reading = BY_ROWS if in_place else ""

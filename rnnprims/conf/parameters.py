@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rnnprims.cells.program import Program
-from rnnprims.conf.layout import MATRICES, Shapes, WeightsLayout, axes_of
+from rnnprims.cells.program import Origin, Program
+from rnnprims.conf.layout import Shapes, WeightsLayout, axes_of, is_matrix
 from rnnprims.runtime.backend import Array, Shape
 
 Concatenate = Callable[[Any], Array]  # NumPy's or PyTorch's
@@ -35,6 +35,8 @@ class Source(NamedTuple):
     k_axis: int
     gate_axis: int
     unit_axis: int
+    k: int = 0  # where it starts along those two
+    unit: int = 0
 
 
 class Parameters:
@@ -53,20 +55,21 @@ class Parameters:
         for cell, weights in enumerate(shapes):
             for name, shape in weights:
                 self._first[cell, name] = len(self.arrays)
-                if order != PLAIN and name in MATRICES:
-                    self.arrays += [Parameter(cell, _NAMES[name], (math.prod(shape[1:]), shape[0]))]
+                if order != PLAIN and is_matrix(name, shape):
+                    self.arrays += [Parameter(cell, _NAMES.get(name, name), (math.prod(shape[1:]), shape[0]))]
                 elif order == PAIRED and name == "bias":
                     self.arrays += [Parameter(cell, n, (self._n_gates * shape[1],)) for n in _PAIR]
                 else:
                     self.arrays += [Parameter(cell, name, shape)]
 
-    def sources(self, cell: int, name: str, gate: int) -> list[Source]:
+    def sources(self, cell: int, origin: Origin) -> list[Source]:
         """The one or two whose sum this gate is. Each gets its gradient."""
+        name, gate, k, unit = origin
         array, shape = self._first[cell, name], self._shapes[cell][name]
-        if self._order != PLAIN and name in MATRICES:
-            return [Source(array, gate * shape[-1], 1, 0, 0)]
+        if self._order != PLAIN and is_matrix(name, shape):
+            return [Source(array, gate * shape[-1], 1, 0, 0, k, unit)]
         if self._order != PAIRED or name != "bias":
-            return [Source(array, gate, *axes_of(name, len(shape)))]
+            return [Source(array, gate, *axes_of(name, len(shape)), k, unit)]
         places = [(array, gate), (array + 1, gate)][: 1 + (gate < self.n_summed)]
         if gate >= self._n_gates:
             places = [(array + 1, gate - self._n_gates + self.n_summed)]
@@ -83,7 +86,7 @@ class Parameters:
                 first, second = (bias.reshape(-1, shape[1]) for bias in given[index : index + 2])
                 cells[cell][name] = join_biases(first, second, self.n_summed, concatenate)
             else:
-                is_transposed = self._order != PLAIN and name in MATRICES
+                is_transposed = self._order != PLAIN and is_matrix(name, shape)
                 cells[cell][name] = (array.T if is_transposed else array).reshape(shape)
         return cells
 

@@ -9,7 +9,6 @@ from rnnprims.runtime.records import NULL, Constants, KernelNumber, Pointer, Rel
 
 MAX_REGIONS = 16
 FROM_H, FROM_INPUT, FROM_ONES = -1, -2, -3  # operands that do not lie in the gate row
-IN_VECTOR_SUMS = -1  # a part that does not lie in the row of gate gradients
 
 
 class RegionSize(Relocatable):
@@ -75,11 +74,12 @@ class StagePlan(Relocatable):
     """gate row[target] += operand @ weights, and then the postgemm."""
 
     gemm: Gemm  # in a backward plan, with the transposed weights. It may have no panels
-    postgemm: KernelNumber
+    postgemm: KernelNumber  # 0 if it has nothing to do
     has_means: int  # so the postgemm takes whole rows
     operand: int  # offset in the gate row, or FROM_H
     target: int
-    adds_to_layer_gemm: int  # otherwise the target starts from the bias
+    adds: int  # to what its result holds. Otherwise that starts from the bias, or backward from 0
+    gives_y: int  # y is h, which this stage computes
     slots: int
     units: int
     blocks: int
@@ -95,7 +95,10 @@ class GateSource(Relocatable):
     k_axis: int = -1
     gate_axis: int = -1
     unit_axis: int = -1
+    k: int = 0
+    unit: int = 0
     twin: int = -1  # its array. All else is the same
+    accumulates: int = 0  # of a gradient that starts from zeros, and has several terms
 
 
 class WeightGemm(Relocatable):
@@ -104,10 +107,23 @@ class WeightGemm(Relocatable):
     source: int  # offset in the gate row, FROM_H, FROM_INPUT or FROM_ONES
     width: int  # of the source, or of one head of it
     heads: int
-    part: int  # offset in the row of gate gradients, or IN_VECTOR_SUMS
+    part: int  # offset in the row of gate gradients, or in a row of the vectors' sums
+    in_vector_sums: int
     slots: int
     units: int
     destinations: Table[GateSource]  # by slot
+    turn: int  # those of one turn write to no weight twice, and so can run at once
+
+
+class Columns(Relocatable):
+    """A `Link`."""
+
+    array: int
+    column: int  # in elements, since a caller's h may have another type
+    width: int  # likewise
+    offset: int  # in the gate row, or in a row of the states after h
+    stride: int = 0  # of a side input or output: the bytes of one row at one step
+    terms: int  # the units of its part, whose gradients add up if its width is 1
 
 
 class CellPlan(Relocatable):
@@ -140,7 +156,9 @@ class CellPlan(Relocatable):
     vector_run: int
     weight_gemms: Table[WeightGemm]
     n_weight_gemms: int
-    reads_h: int  # see `Program`
+    n_turns: int
+    zeroed: Constants  # the parameters whose gradients start from zeros
+    n_zeroed: int
 
 
 class LayerBuffers(Relocatable):
@@ -237,7 +255,6 @@ class Plan(Relocatable):
     itemsize: int
     state_size: int
     hidden_size: int
-    hidden_bytes: int  # padded to whole lines
     layer_width: int
     batch_first: int
     training: int
@@ -246,11 +263,17 @@ class Plan(Relocatable):
     may_fuse_layer_gemm: int  # a step may run it, since every gate belongs to some stage's GEMM
     stack_layers: int
     l1_budget: int  # bytes of one operand that may wait in L1
-    part_offsets: Constants
-    side_offsets: Constants  # in the gate row, of each side input
+    offsets: Constants  # see `Frame`
+    states: Table[Columns]  # h first
+    inputs: Table[Columns]  # of x and the side inputs, for the gate row
+    outputs: Table[Columns]
+    n_state_columns: int
+    n_inputs: int
+    n_outputs: int
     n_side_inputs: int
-    x: int  # offsets in the gate row, or -1
-    keys: int
+    n_side_outputs: int
+    y_is_h: int
+    keys: int  # offset in the gate row, or -1
     gates_stride: int
     gathered_stride: int
     temporaries_stride: int

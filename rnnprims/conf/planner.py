@@ -1,26 +1,29 @@
 """Writes a conf out as a `Plan`, which names its kernels for the engine to link."""
 
+import collections
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rnnprims.cells import dropout
+from rnnprims.cells.expr import has_mean
+from rnnprims.cells.program import Link, Origin, Place
 from rnnprims.conf import blocking, plan
 from rnnprims.conf.desc import INTEGER_DTYPES
 from rnnprims.conf.extents import EXTENT
 from rnnprims.conf.layout import (
-    MATRICES,
     PackedMatrix,
     PartLayout,
     WeightsLayout,
     ceil_div,
+    is_matrix,
     lay_out_weights,
 )
 from rnnprims.conf.parameters import PLAIN, Parameters, parameters_of
-from rnnprims.conf.rnn import RnnConf
+from rnnprims.conf.rnn import RnnConf, state_offsets
 from rnnprims.conf.target import LINE, Target
 from rnnprims.runtime.records import NULL, Symbol, blank
 
@@ -31,7 +34,7 @@ def plan_of(conf: RnnConf, order: str = "") -> plan.Plan:
     layout = conf.weights_layout
     whole = _plan(conf, order)
     is_plain = layout.cells[0].stages[0].dtype == "float32" and not layout.is_narrow
-    if order and is_plain and layout.program.heads == 1:
+    if order and is_plain and layout.program.heads == 1 and not layout.program.interface:
         in_place = lay_out_weights(conf.desc, layout.engine, layout.training, in_place=True)
         whole.short_mr = len(conf.target.tiles)
         whole.short = _plan(replace(conf, weights_layout=in_place), order)
@@ -49,12 +52,14 @@ def packing_plan(layout: WeightsLayout, order: str = PLAIN, **others: object) ->
 
 def _plan(conf: RnnConf, order: str) -> plan.Plan:
     desc, layout, regions = conf.desc, conf.weights_layout, conf.regions
+    interface, c_offsets = conf.interface, state_offsets(conf.interface, layout.block)
+    offsets = np.array([part.offset for part in layout.parts] + c_offsets[:-1], np.int64)
     item, caller, parameters = (
         layout.itemsize,
         _caller_types(conf),
         parameters_of(layout, order or PLAIN),
     )
-    widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc)
+    widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc, *(max(shape) for _, shape in interface.weights))
     tile = PackedMatrix(0, 0, 0, blocking.GRADIENT_PANEL_BYTES, layout.cells[0].stages[0].dtype)
     on_amx = layout.rounds and conf.target.has_amx
     round_gates = Symbol("quantize", "pair_columns" if on_amx else "pair_lines")
@@ -86,18 +91,26 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         n_states=conf.n_states,
         state_size=conf.sic,
         hidden_size=conf.dic,
-        hidden_bytes=layout.parts[0].blocks * LINE,
         layer_width=conf.layer_width,
         batch_first=desc.batch_first,
         training=conf.is_training,
         is_forward=conf.is_fwd,
-        may_fuse_layer_gemm=len(layout.program.recurrent_gates) == conf.n_gates,
+        may_fuse_layer_gemm=len(layout.program.recurrent_gates) == conf.n_gates > 0,
         stack_layers=conf.stack_layers,
         l1_budget=conf.target.l1_bytes // 2,
-        part_offsets=np.array([part.offset * item for part in layout.parts], np.int64),
-        side_offsets=np.array([_offset(conf, p) for p in layout.program.side_parts], np.int64),
-        n_side_inputs=len(layout.program.side_inputs),
-        x=_offset(conf, layout.program.find_part("x")),
+        offsets=np.append(offsets * item, layout.vector_offsets),
+        states=tuple(
+            plan.Columns(array=array, column=column, width=width, offset=start * item, terms=width)
+            for (array, column, width, _), start in zip(interface.states, [0, *c_offsets], strict=False)
+        ),
+        inputs=tuple(_columns(conf, link, (0, *interface.side_input_sizes)) for link in interface.inputs),
+        outputs=tuple(_columns(conf, link, interface.output_sizes) for link in interface.outputs),
+        n_state_columns=len(interface.states),
+        n_inputs=len(interface.inputs),
+        n_outputs=len(interface.outputs),
+        n_side_inputs=len(interface.side_input_sizes),
+        n_side_outputs=len(interface.output_sizes) - 1,
+        y_is_h=interface.y_is_h,
         keys=_offset(conf, layout.program.find_part("keys")),
         gates_stride=conf.gates_ws_ld * item,
         gathered_stride=conf.input_ws_ld * item,
@@ -144,6 +157,12 @@ def _slice(conf: RnnConf, name: str, *index: int) -> plan.Slice:
     return plan.Slice(region=number, extent=extent, coefficient=arrays * region.row_bytes)
 
 
+def _columns(conf: RnnConf, link: Link, sizes: Sequence[int]) -> plan.Columns:
+    array, column, width, part = link
+    terms, stride = conf.weights_layout.parts[part].units, (sizes[array] or 1) * conf.weights_layout.itemsize
+    return plan.Columns(array=array, column=column, width=width, offset=_offset(conf, part), stride=stride, terms=terms)
+
+
 def _layer_buffers(conf: RnnConf, name: str) -> plan.LayerBuffers:
     region = conf.regions[name]
     return plan.LayerBuffers(
@@ -160,8 +179,8 @@ def costs_of(conf: RnnConf) -> plan.Costs:
         recurrent_bytes=recurrent,
         input_bytes=inputs,
         gradient_bytes=0 if conf.is_fwd else max(inputs // conf.n_layer, recurrent * conf.n_dir),
-        blocks=layout.parts[0].blocks,
-        lines=layout.input_columns // layout.block,
+        blocks=max(layout.units_of(stage).blocks for stage in layout.program.stages),
+        lines=max(layout.input_columns, *(layout.units_of(s).columns for s in layout.program.stages)) // layout.block,
         barriers=sum(1 + conf.converts_operands + s.has_means for s in layout.program.stages),
         # Forward, the second direction of a sum adds to what the first one wrote.
         side_by_side=1 if conf.exec_dir == "bi_sum" and conf.is_fwd else conf.n_dir,
@@ -174,27 +193,28 @@ def costs_of(conf: RnnConf) -> plan.Costs:
     )
 
 
-def _gate_source(parameters: Parameters, cell: int, name: str, gate: int | None) -> plan.GateSource:
-    if gate is None:
+def _gate_source(parameters: Parameters, cell: int, origin: Origin | None) -> plan.GateSource:
+    if origin is None:
         return plan.GateSource()
-    first, *twin = parameters.sources(cell, name, gate)
+    first, *twin = parameters.sources(cell, origin)
     return plan.GateSource(**first._asdict(), twin=twin[0].array if twin else -1)
 
 
 def _packer(layout: WeightsLayout, parameters: Parameters) -> plan.Packer:
     pieces, biases = [], [] if layout.start else [cell.bias for cell in layout.cells]
     for cell in range(len(layout.cells)):
-        for name, gate, k, units, offset, *strides, head in layout.placements(cell):
+        for origin, k, units, offset, *strides, head in layout.placements(cell):
+            of_gemm = is_matrix(origin.name, dict(layout.shapes[cell])[origin.name])
             is_transposed = offset >= layout.forward_span(-1).stop
             in_place = plan.TO_ROWS if is_transposed else plan.TO_COLUMNS
             # The two k of a bfloat16 pair lie 2 bytes apart, but a line apart in the float32 tile.
             k_block, k_step, unit_block, unit_step = (LINE if s == 2 else s for s in strides)
             pieces += [plan.Piece(
-                source=_gate_source(parameters, cell, name, gate), k=k, units=units,
+                source=_gate_source(parameters, cell, origin), k=k, units=units,
                 offset=offset, k_block=k_block, k_step=k_step,
                 unit_block=unit_block, unit_step=unit_step, head=head,
-                rounds=name in MATRICES and layout.rounds,
-                in_place=in_place if name in MATRICES and layout.is_in_place else 0,
+                rounds=of_gemm and layout.rounds,
+                in_place=in_place if of_gemm and layout.is_in_place else 0,
             )]  # fmt: skip
     return plan.Packer(
         function=Symbol("executor", "pack"),
@@ -306,10 +326,10 @@ def _windows(conf: RnnConf, b: PackedMatrix, product: str) -> tuple[tuple[plan.W
 
 
 def _input_parts(conf: RnnConf) -> dict[tuple[int, ...], plan.InputPart]:
-    """By their gates."""
+    """By their gates, if they have any."""
     block = conf.weights_layout.block
     return {
-        part.gates: plan.InputPart(panel=offset // block, slots=part.slots, blocks=blocks)
+        part.gates or (-1, offset): plan.InputPart(panel=offset // block, slots=part.slots, blocks=blocks)
         for part, offset, _, blocks, _ in conf.weights_layout.parts
         if part.kind == "input"
     }
@@ -321,7 +341,7 @@ def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> 
     matrix = packed.layer if conf.is_fwd else packed.layer_t
     skipped = PackedMatrix(0, 0, layout.input_columns // layout.block, 0, layout.dtype)
     inputs, sums = _input_parts(conf).values(), conf.regions["diff_vectors"].row_bytes
-    gemms = () if conf.is_fwd else tuple(_weight_gemms(conf, parameters, layer, direction))
+    gemms, zeroed = ((), []) if conf.is_fwd else _weight_gemms(conf, parameters, layer, direction)
     return plan.CellPlan(
         layer_gemm=_gemm(conf, matrix or skipped, reads_x=layer == 0 and conf.is_fwd),
         inputs=tuple(inputs),
@@ -347,7 +367,9 @@ def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> 
         vector_run=(conf.n_layer * conf.n_dir + direction) * sums,
         weight_gemms=gemms,
         n_weight_gemms=len(gemms),
-        reads_h=program.reads_h,
+        n_turns=max((1 + gemm.turn for gemm in gemms), default=0),
+        zeroed=np.array(zeroed, np.int64),
+        n_zeroed=len(zeroed),
     )
 
 
@@ -355,15 +377,19 @@ def _stages(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.StagePla
     layout, program = conf.weights_layout, conf.programs[direction]
     packed = layout.cells[layer * conf.n_dir + direction]
     for index, stage in enumerate(program.stages):
-        target, matrix = layout.parts[program.width_part(stage)], packed.stages[index]
+        target, matrix = layout.units_of(stage), packed.stages[index]
+        work = stage.forward if conf.is_fwd else stage.backward
+        postgemm = Symbol("cell", f"stage_{index}", (program, layout.dtype, not conf.is_fwd))
+        adds = not program.starts_from_bias(stage) if conf.is_fwd else stage.adds_to_diff_operand
         block_bytes = target.part.slots * max(matrix.panel_bytes, LINE)
         yield plan.StagePlan(
             gemm=_gemm(conf, matrix if conf.is_fwd else packed.stages_t[index]),
-            postgemm=Symbol("cell", f"stage_{index}", (program, layout.dtype, not conf.is_fwd)),
-            has_means=stage.has_means,
+            postgemm=postgemm if work else NULL,
+            has_means=has_mean(value for _, value in work),
             operand=_offset(conf, stage.operand),
             target=_offset(conf, stage.target),
-            adds_to_layer_gemm=target.part.kind == "input",
+            adds=adds,
+            gives_y=conf.interface.y_is_h and Place("next_state") in dict(stage.forward),
             slots=target.part.slots,
             units=target.units,
             blocks=target.blocks,
@@ -374,34 +400,58 @@ def _stages(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.StagePla
 
 def _weight_gemms(
     conf: RnnConf, parameters: Parameters, layer: int, direction: int
-) -> Iterator[plan.WeightGemm]:
+) -> tuple[tuple[plan.WeightGemm, ...], list[int]]:
+    """And the parameters whose gradients start from zeros, since weights there are used twice or
+    not at all."""
     layout, cell = conf.weights_layout, layer * conf.n_dir + direction
-    shapes = dict(layout.shapes[cell])
-
-    def gemm(
-        source: int, width: int, part: PartLayout, slots: Iterable, heads: int = 1
-    ) -> plan.WeightGemm:
-        is_summed = part.part.kind == "vectors"
-        return plan.WeightGemm(
-            source=source,
-            width=width,
-            heads=heads,
-            part=plan.IN_VECTOR_SUMS if is_summed else part.offset * layout.itemsize,
-            slots=part.part.slots,
-            units=part.units,
-            destinations=tuple(_gate_source(parameters, cell, *slot) for slot in slots),
-        )
-
-    for stage, matrix in zip(layout.program.stages, layout.cells[cell].stages, strict=True):
+    shapes, packed, program = dict(layout.shapes[cell]), layout.cells[cell], layout.program
+    found: list[tuple[int, int, PartLayout, Sequence[Origin | None], int]] = []
+    for stage, matrix in zip(program.stages, packed.stages, strict=True):
         if stage.target is not None:
-            source, slots = _offset(conf, stage.operand), layout.program.weights_of(stage)
-            part, heads = layout.parts[stage.target], layout.program.heads
-            yield gemm(source, matrix.head or matrix.k, part, slots, heads)
+            source, origins = _offset(conf, stage.operand), program.weights_of(stage)
+            found += [(source, matrix.head or matrix.k, layout.parts[stage.target], origins, program.heads)]
+    vectors = iter(program.vector_rows)
     for part in layout.parts:
-        if part.part.kind == "input" and "layer" in shapes:
-            slots = [("layer", gate) for gate in part.part.gates]
-            yield gemm(plan.FROM_INPUT, shapes["layer"][0], part, slots)
-        if "bias" in shapes and any(row is not None for row in part.part.biases):
-            yield gemm(plan.FROM_ONES, 1, part, (("bias", row) for row in part.part.biases))
-        if part.part.kind == "vectors":
-            yield gemm(plan.FROM_ONES, 1, part, layout.program.vector_rows)
+        if packed.layer and part.part.kind == "input":
+            found += [(plan.FROM_INPUT, packed.layer.k, part, part.part.layer_origins, 1)]
+        rows = [row if row and row.name in shapes else None for row in part.part.bias_origins]
+        rows += itertools.islice(vectors, part.part.slots * (part.part.kind == "vectors"))
+        found += [(plan.FROM_ONES, 1, part, rows, 1)] * any(rows)
+
+    uses = [(o, k, part.units) for _, k, part, origins, _ in found for o in origins if o]
+    turns, covered = _turns(uses), collections.Counter[str]()
+    for origin, k, units in uses:
+        covered[origin.name] += k * units
+    shared = {origin.name for (origin, _, _), turn in zip(uses, turns, strict=True) if turn}
+    zeroed = shared | {name for name, shape in shapes.items() if covered[name] != math.prod(shape)}
+    first_vectors = sum(part.columns for part in layout.parts if part.part.kind != "vectors")
+    gemms, remaining = [], iter(turns)
+    for source, k, part, origins, heads in found:
+        own, is_summed = [origin and next(remaining) for origin in origins], part.part.kind == "vectors"
+        for turn in sorted({turn for turn in own if turn is not None}):
+            destinations = (
+                replace(_gate_source(parameters, cell, origin), accumulates=origin.name in zeroed)
+                if origin and when == turn
+                else plan.GateSource()
+                for origin, when in zip(origins, own, strict=True)
+            )
+            gemms += [plan.WeightGemm(
+                source=source, width=k, heads=heads, in_vector_sums=is_summed, turn=turn,
+                part=(part.offset - first_vectors * is_summed) * layout.itemsize,
+                slots=part.part.slots, units=part.units, destinations=tuple(destinations),
+            )]  # fmt: skip
+    return tuple(gemms), [parameters.sources(cell, Origin(name))[0].array for name in sorted(zeroed)]
+
+
+def _turns(uses: list[tuple[Origin, int, int]]) -> list[int]:
+    """For each use of (origin, K, units), the first turn in which no earlier use overlaps it."""
+    turns, earlier = [], collections.defaultdict(list)
+    for (name, gate, k, unit), rows, units in uses:
+        taken = {
+            turn
+            for top, bottom, left, right, turn in earlier[name, gate]
+            if top < k + rows and k < bottom and left < unit + units and unit < right
+        }
+        turns.append(next(turn for turn in itertools.count() if turn not in taken))
+        earlier[name, gate].append((k, k + rows, unit, unit + units, turns[-1]))
+    return turns

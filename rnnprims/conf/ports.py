@@ -91,6 +91,8 @@ class Arguments(NamedTuple):
     dside_inputs: Any = None
     dparameters: Any = None
     gates_out: Array = None  # keeps the gate gradients of all layers
+    side_outputs: Any = None  # the program's further outputs
+    dside_outputs: Any = None  # None stands for zeros
     seed: Array = None  # on a GPU, in place of the receipt's: a graph's replay reads it anew
 
 
@@ -171,8 +173,15 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
             yield Port(role, place[0], dtype, (*form.state, width), usage, place[1])
 
     def side_inputs(role: str, usage: int) -> Iterator[Port]:
-        for index, name in enumerate(layout.program.side_inputs):
-            yield Port(role, name, np.dtype(desc.dtype), form.by_step, usage | COLUMN, index)
+        named = zip(layout.program.side_inputs, conf.interface.side_input_sizes, strict=True)
+        for index, (name, width) in enumerate(named):
+            axes, flags = ((*form.by_step, width), usage) if width else (form.by_step, usage | COLUMN)
+            yield Port(role, name, np.dtype(desc.dtype), axes, flags, index)
+
+    def side_outputs(role: str, name: str, usage: int) -> Iterator[Port]:
+        for index, width in enumerate(conf.interface.output_sizes[1:]):
+            axes = *form.by_step, width
+            yield Port(role, f"{name}[{1 + index}]", np.dtype(desc.dtype), axes, usage, index)
 
     def parameters(role: str, usage: int, name: str) -> Iterator[Port]:
         for port in parameter_ports(layout, role, convention.parameters or PLAIN, usage, name):
@@ -211,10 +220,12 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
             *states("state", "state", FINITE * bool(scheme)),
             *states("state_out", "state_out", result),
             *side_inputs("side_inputs", REQUIRED),
+            *side_outputs("side_outputs", "y", result),
         ]
     else:
         ports += [
             Port("dy", "dy", y_dtype, y_axes),
+            *side_outputs("dside_outputs", "dy", 0),
             *states("dstate_out", "dstate", 0),
             Port("dx", "dx", y_dtype, x_axes, result),
             *states("dstate", "dstate", result),
@@ -251,7 +262,8 @@ def packing_ports(layout: WeightsLayout) -> Ports:
 def results_of(conf: RnnConf) -> tuple[str, ...]:
     """The roles that an entry returns. One that has no ports, or is `UNWANTED`, gives None."""
     if conf.is_fwd:
-        return ("y", "state_out", "workspace")[: 2 + conf.is_training]
+        sides = ("side_outputs",) * (len(conf.interface.output_sizes) > 1)
+        return ("y", "state_out", "workspace")[: 2 + conf.is_training] + sides
     return "dx", "dstate", "dside_inputs", "dparameters"
 
 

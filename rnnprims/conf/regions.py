@@ -109,7 +109,7 @@ def _temporaries(conf: RnnConf) -> int:
     """The elements that a row's sweeps leave for each other. They lie as a part's slots do."""
     stages = [stage for program in conf.programs for stage in program.stages if stage.has_means]
     counts = (count_temporaries(s.forward if conf.is_fwd else s.backward) for s in stages)
-    return max(counts, default=0) * round_up(max(conf.sic, conf.dic), conf.weights_layout.block)
+    return max(counts, default=0) * round_up(max(conf.sic, conf.dic, *(stage.width for stage in stages)), conf.weights_layout.block)
 
 
 def _gpu_regions(conf: RnnConf) -> dict[str, Region]:
@@ -164,7 +164,8 @@ def has_backward_aliases(conf: RnnConf) -> bool:
 
     The gate gradients then replace `ws_gates`, row by row. With the gradients of all layers at
     hand, no packed weight is read once the first weight gradient is written, so those may replace
-    the packed weights. With other parts, a gradient could land on a value still to be read.
+    the packed weights. With other parts or stages, a gradient could land on a value still to be read.
     """
+    is_one_stage = len(conf.weights_layout.program.stages) == 1
     kinds = {part.part.kind for part in conf.weights_layout.parts}
-    return conf.weights_layout.engine == "cpu" and kinds <= _ALIASED_KINDS
+    return conf.weights_layout.engine == "cpu" and is_one_stage and kinds <= _ALIASED_KINDS

@@ -5,11 +5,12 @@ The executors have no layout of their own. Field names follow mkl-dnn's `rnn_con
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
-from rnnprims.cells.program import Program
+from rnnprims.cells.program import Interface, Program
 from rnnprims.conf import blocking
-from rnnprims.conf.desc import RnnDesc, has_integer_weights, programs_of
+from rnnprims.conf.desc import RnnDesc, has_integer_weights, interface_of, programs_of
 from rnnprims.conf.extents import PAGE, Extents, Limits, set_extents
 from rnnprims.conf.layout import WeightsLayout, round_up
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE, Target
@@ -27,6 +28,11 @@ def get_good_ld(dim: int, elem_bytes: int) -> int:
     quantum = LINE // options.integer("elem_bytes", elem_bytes, 1, LINE)
     ld = round_up(options.integer("dim", dim, 0, 2**63 - 1), quantum)
     return ld + quantum if ld % 256 == 0 else ld
+
+
+def state_offsets(interface: Interface, block: int) -> list[int]:
+    """In a row of `ws_c_states`, the element at which each state but h starts; and the row's end."""
+    return [*accumulate((round_up(link.width, block) for link in interface.states[1:]), initial=0)]
 
 
 def has_bf16_products(desc: RnnDesc, target: Target) -> bool:
@@ -168,7 +174,7 @@ class RnnConf:
         layout = self.weights_layout
         slots = list(map(layout.program.weights_of, layout.program.stages))
         gemms = (pair for c in layout.cells[:cells] for pair in zip(slots, c.stages, strict=True))
-        return [(len(gates), matrix.size) for gates, matrix in gemms if "iter" in dict(gates)]
+        return [(len(gates), matrix.size) for gates, matrix in gemms if gates and gates[0].name != "projection"]
 
     @property
     def programs(self) -> tuple[Program, ...]:
@@ -189,6 +195,11 @@ class RnnConf:
         extents = blank(Extents)
         set_extents(extents, self.limits, self.n_iter, self.mb, self.n_iter * self.mb)
         return extents
+
+    @lazy
+    def interface(self) -> Interface:
+        """How the program meets a call's arrays."""
+        return interface_of(self.desc, self.weights_layout.program)
 
     def _end(self, space: str) -> int:
         ends = (r.offset + r.size for r in self.regions.values() if r.space == space)
@@ -244,15 +255,16 @@ class RnnConf:
     @property
     def layer_width(self) -> int:
         """The width of a sequence between two layers."""
-        return self.dlc if self.desc.merge == "each_layer" else self.n_dir * self.sic
+        return self.dlc if self.desc.merge == "each_layer" else self.n_dir * self.desc._y_size
 
     def wiring(self, layer: int, direction: int) -> Wiring:
         """The columns at which this layer and direction reads its input and writes its output."""
         separate = self.desc.merge == "last_layer"
         sums = self.exec_dir == "bi_sum" and (layer == self.n_layer - 1 or not separate)
+        column = direction * self.desc._y_size
         return Wiring(
-            input_column=direction * self.sic if separate and layer > 0 else 0,
-            output_column=0 if sums else direction * self.sic,
+            input_column=column if separate and layer > 0 else 0,
+            output_column=0 if sums else column,
             adds_output=sums and direction == 1,
         )
 

@@ -4,6 +4,7 @@ import collections
 
 import numpy as np
 
+from rnnprims.conf.plan import GateSource
 from rnnprims.conf.ports import (
     ABSENT,
     BUFFER,
@@ -84,6 +85,8 @@ class ExecArgs(Record):
     dside_inputs: Table[Tensor]
     dparameters: Table[Tensor]
     gates_out: Pointer[Tensor]
+    side_outputs: Table[Tensor]
+    dside_outputs: Table[Tensor]
     seed: Pointer[Tensor]
 
 
@@ -155,6 +158,19 @@ def itemsize_of(tensor: Tensor) -> int:
 @jit
 def stride_of(tensor: Tensor, axis: int) -> int:
     return tensor.axes[axis].stride if axis >= 0 else 0
+
+
+@jit
+def start_of(tensor: Tensor, source: GateSource) -> int:
+    """The address of a gate's first weight in this parameter."""
+    start = tensor.data + source.start * stride_of(tensor, source.gate_axis)
+    return start + source.k * stride_of(tensor, source.k_axis) + source.unit * stride_of(tensor, source.unit_axis)
+
+
+@jit
+def column_of(tensor: Tensor, row: int, column: int) -> int:
+    """The address of an element of a dense array. Rows are counted over all axes but the last."""
+    return tensor.data + (row * tensor.axes[tensor.rank - 1].size + column) * itemsize_of(tensor)
 
 
 @jit

@@ -28,12 +28,14 @@ from rnnprims.cpu.job import (
     run_task,
     view_argument,
     view_layer,
+    side_row,
+    zero_all,
     zero_padding,
 )
 from rnnprims.cpu.packed_rows import diff_gate_row, index_rows
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
 from rnnprims.cpu.threading.team import Team, item_range, next_item
-from rnnprims.cpu.weight_gradient import weight_gradients
+from rnnprims.cpu.weight_gradient import weight_gradients, zero_gradients
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import (
     address_of,
@@ -72,9 +74,7 @@ def backward(job: Job) -> None:
     elif job.overwrites:  # the gate gradients replace the gate rows
         kept = address(job, plan.cells[0].gates)
     index_rows(job)
-    if address_of(args.dside_inputs):
-        for side in range(plan.n_side_inputs):
-            zero_bytes(args.dside_inputs[side].data, job.steps * job.batch * plan.itemsize)
+    zero_all(args.dside_inputs, plan.n_side_inputs)
     # With the gate gradients of all layers kept, the weights pass waits for the whole data pass.
     visits = 2 if kept else 1
     for visit in range(visits):
@@ -116,7 +116,11 @@ def _weights_pass(job: Job, layer: int) -> None:
         view_argument(job.source, job, job.args.x)
     else:
         view_layer(job.source, job, job.plan.layers, layer - 1)
-    run_task(job, job.gradient_threads, address_of(weight_gradients))
+    if not job.accumulates:
+        zero_gradients(job)
+    for turn in range(job.plan.cells[layer * job.plan.n_directions].n_turns):
+        job.turn = turn
+        run_task(job, job.gradient_threads, address_of(weight_gradients))
 
 
 @jit
@@ -174,16 +178,19 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
 def _run_step(
     args: CellArgs, pending: _PendingGemm, partition: Partition, step: int, team: Team
 ) -> None:
-    last_stage, frame = args.job.plan.n_stages - 1, args.frame
-    for index in range(last_stage, -1, -1):
+    frame = args.frame
+    if args.job.plan.n_outputs:
+        while next_item(team):
+            _gather_part_gradients(args, partition, step, team)
+    for index in range(args.job.plan.n_stages - 1, -1, -1):
         stage = args.cell.stages[index]
         frame.units = stage.units
         while next_item(team):
             first, last = item_range(team, stage.blocks)
             _iter_gemm(args, pending, team)
-            if index == last_stage:
+            if stage.gives_y:
                 _gather_output_gradient(args, partition, step, first, last)
-            if not stage.has_means:
+            if stage.postgemm and not stage.has_means:
                 call(kernel(args.job, stage.postgemm), frame, 0, args.rows, first, last)
         if stage.has_means:
             postgemm_by_rows(args, stage, ROWS_PER_VECTOR_SUM, team)
@@ -195,13 +202,13 @@ def _run_step(
 
 @jit
 def _iter_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
-    """diff operand = diff target @ U.T, on top of what the equations gave h directly."""
+    """diff operand = diff target @ U.T, on top of what it has from elsewhere."""
     if pending.rows:
         stage, stride = pending.stage, args.frame.diff_gates_stride
         c_in, c = Rows(args.job.plan.zeros, 0), Rows(pending.diff_gates + stage.operand, stride)
         if stage.operand == FROM_H:
             c = Rows(pending.diff_h, args.frame.diff_stride)
-            c_in = c if args.cell.reads_h else c_in
+        c_in = c if stage.adds else c_in
         first, last = item_range(team, stage.gemm.panels)
         extent = Extent(pending.rows, stage.gemm.k, first, last, args.descends)
         a = Rows(pending.a, pending.a_stride)
@@ -237,6 +244,24 @@ def _stop_at_resets(args: CellArgs, partition: Partition, step: int, team: Team)
         for row in range(first, last):
             if partitions.is_reset(partition, step, row):
                 zero_bytes(args.frame.diff_h + row * args.frame.diff_stride, args.frame.diff_stride)
+
+
+@jit
+def _gather_part_gradients(args: CellArgs, partition: Partition, step: int, team: Team) -> None:
+    """Of the outputs that lie in the gate row, for the item's rows."""
+    job, plan, frame = args.job, args.job.plan, args.frame
+    first, last = item_range(team, args.rows)
+    for row in range(first, last):
+        time, in_batch = time_of(partition, step, row), batch_row(partition, row)
+        for index in range(plan.n_outputs):
+            columns, source = plan.outputs[index], 0
+            if columns.array and address_of(job.args.dside_outputs):
+                source = side_row(job, job.args.dside_outputs, columns, time, in_batch)
+            elif job.source.address and not columns.array:
+                source = row_of(job.source, time, in_batch)
+                source += (args.cell.output_column + columns.column) * plan.itemsize
+            target = frame.diff_gates + row * frame.diff_gates_stride + columns.offset
+            copy_bytes(target, source or plan.zeros, columns.width * plan.itemsize)
 
 
 @jit

@@ -43,11 +43,11 @@ def open_cell(args: CellArgs, partition: Partition, layer: int) -> None:
     job, plan, frame = partition.job, partition.job.plan, args.frame
     args.job, args.cell = job, cell_of(plan, layer, partition.direction)
     args.converted = address(job, args.cell.converted) + partition.first * plan.gathered_stride
-    frame.gates_stride, frame.part_offsets = plan.gates_stride, plan.part_offsets
+    frame.gates_stride, frame.offsets = plan.gates_stride, plan.offsets
     frame.h_stride, frame.c_stride = plan.h_stride, plan.c_stride
     args.h, args.c = address(job, args.cell.h), address(job, args.cell.c)
     frame.vectors, frame.scalars = job.weights + args.cell.vectors, args.cell.scalars
-    frame.hidden_bytes, frame.temporaries_stride = plan.hidden_bytes, plan.temporaries_stride
+    frame.temporaries_stride = plan.temporaries_stride
     frame.temporaries = address(job, args.cell.temporaries)
     frame.temporaries += partition.first * plan.temporaries_stride
 
@@ -113,7 +113,7 @@ def _iter_gemm(args: CellArgs, stage: StagePlan, a: Rows, first: int, last: int)
     bias = Rows(args.job.weights + args.cell.bias + stage.target, 0)
     k = 0 if stage.operand == FROM_H and args.h_is_zero and not stage.gemm.convert else stage.gemm.k
     extent = Extent(args.rows, k, first * stage.slots, last * stage.slots, args.descends)
-    c_in = c if stage.adds_to_layer_gemm else bias
+    c_in = c if stage.adds else bias
     run_iter_gemm(stage.gemm, args.job.kernels, args.job.weights, a, c_in, c, extent)
 
 
@@ -178,7 +178,7 @@ def run_step(args: CellArgs, team: Team) -> None:
                     if args.inputs and stage.inputs.slots:
                         layer_gemm(args, stage.inputs, tiles.first, tiles.last)
                     _iter_gemm(args, stage, a, tiles.first, tiles.last)
-                if not stage.has_means:
+                if postgemm and not stage.has_means:
                     call(postgemm, args.frame, 0, args.rows, tiles.first, tiles.last)
         if stage.has_means:
             postgemm_by_rows(args, stage, 1, team)

@@ -2,11 +2,11 @@
 
 from rnnprims.cells import dropout
 from rnnprims.cpu.cell import CellArgs, aim_at_states, layer_gemm, open_cell, reset_rows, run_step
-from rnnprims.cpu.job import address, cell_of, kernel, row_of
+from rnnprims.cpu.job import address, cell_of, kernel, row_of, side_row
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, has_resets, slot, time_of
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import address_of, call, copy_bytes, local, set_word, word
+from rnnprims.jit.intrinsics import address_of, call, copy_bytes, local, set_word
 from rnnprims.runtime.records import Pointer, Record
 
 jit(dropout.mix)
@@ -69,15 +69,16 @@ def _gather_input(chunk: Chunk, team: Team) -> None:
             target = chunk.gathered + (packed + row) * plan.gathered_stride
             if convert:
                 call(convert, target, source, cell.input_size, plan.caller.scheme)
-            else:
+            elif cell.n_inputs:
                 _copy_input(chunk, target, source, cell.input_size)
             gates = chunk.gates + (packed + row) * plan.gates_stride
-            if plan.x >= 0:
-                _copy_input(chunk, gates + plan.x, source, cell.input_size)
-            for side in range(plan.n_side_inputs):
-                source = (time * job.batch + batch_row(partition, row)) * plan.itemsize
-                source += job.args.side_inputs[side].data
-                copy_bytes(gates + word(plan.side_offsets, side), source, plan.itemsize)
+            for index in range(plan.n_inputs):
+                columns, ours = plan.inputs[index], gates + plan.inputs[index].offset
+                if columns.array:
+                    side = side_row(job, job.args.side_inputs, columns, time, batch_row(partition, row))
+                    copy_bytes(ours, side, columns.width * plan.itemsize)
+                else:
+                    _copy_input(chunk, ours, source + columns.column * plan.itemsize, columns.width)
             if plan.keys >= 0:
                 _write_keys(chunk, gates + plan.keys, time, batch_row(partition, row))
         packed += rows
@@ -122,6 +123,29 @@ def _scatter_output(chunk: Chunk, team: Team) -> None:
 
 
 @jit
+def _scatter_parts(chunk: Chunk, team: Team) -> None:
+    """Copies the outputs that lie in the item's gate rows."""
+    partition, job, plan = chunk.partition, chunk.partition.job, chunk.partition.job.plan
+    cell, gates = cell_of(plan, chunk.layer, partition.direction), chunk.gates
+    write, item = kernel(job, plan.add_row if cell.adds_output else plan.store_row), plan.itemsize
+    for step in range(chunk.start, chunk.stop):
+        rows = active_rows(partition, step)
+        first, last = item_range(team, rows)
+        for row in range(first, last):
+            time, in_batch = time_of(partition, step, row), batch_row(partition, row)
+            for index in range(plan.n_outputs):
+                columns, target = plan.outputs[index], 0
+                if columns.array and address_of(job.args.side_outputs):
+                    target = side_row(job, job.args.side_outputs, columns, time, in_batch)
+                elif job.target.address and not columns.array:
+                    target = row_of(job.target, time, in_batch)
+                    target += (cell.output_column + columns.column) * item
+                if target:
+                    call(write, target, item, gates + row * plan.gates_stride + columns.offset, columns.width)
+        gates += rows * plan.gates_stride
+
+
+@jit
 def run_layer_gemm(chunk: Chunk, team: Team) -> None:
     """The work that does not wait for the recurrence. Unmerged, the GEMM is left to the step."""
     job, args = chunk.partition.job, local(CellArgs)
@@ -150,6 +174,9 @@ def run_recurrence(chunk: Chunk, team: Team) -> None:
             reset_rows(args, partition, step, team, True)
         run_step(args, team)
         args.frame.gates += args.rows * job.plan.gates_stride
-    if chunk.layer == job.last_layer - 1 and job.target.address:
+    if chunk.layer == job.last_layer - 1 and job.target.address and job.plan.y_is_h:
         while next_item(team):
             _scatter_output(chunk, team)
+    if job.plan.n_outputs:
+        while next_item(team):
+            _scatter_parts(chunk, team)

@@ -13,7 +13,7 @@ from rnnprims.cpu.job import (
     drop_out,
     view_argument,
     view_layer,
-    zero_padding,
+    zero_padding, zero_all,
 )
 from rnnprims.cpu.partition import Partition, exchange_states, packed_rows_before, run_partitions
 from rnnprims.cpu.pipeline import run_pipeline
@@ -25,6 +25,8 @@ from rnnprims.jit.intrinsics import address_of, local
 @jit
 def forward(job: Job) -> None:
     plan = job.plan
+    if job.ragged:
+        zero_all(job.args.side_outputs, plan.n_side_outputs)
     for stack in range(plan.n_layers // plan.stack_layers):
         job.first_layer, job.last_layer = stack * plan.stack_layers, (stack + 1) * plan.stack_layers
         if job.first_layer == 0:

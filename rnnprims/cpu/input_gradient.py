@@ -8,26 +8,29 @@ from rnnprims.conf.blocking import GRADIENT_NC
 from rnnprims.conf.plan import CellPlan
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
-from rnnprims.cpu.job import Job, cell_of, kernel, row_of, scratch_of
+from rnnprims.cpu.job import Job, cell_of, kernel, row_of, scratch_of, side_row
 from rnnprims.cpu.packed_rows import diff_gate_row, origin_of
 from rnnprims.cpu.threading.pool import TaskThread, claims_next
 from rnnprims.cpu.threading.team import balance
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import call, word, zero_bytes
+from rnnprims.jit.intrinsics import call, zero_bytes
 
 
 @jit
 def sum_side_inputs(job: Job) -> None:
     """Adds this layer's part to the gradient of each."""
     plan, add = job.plan, kernel(job, job.plan.add_row)
-    for side in range(plan.n_side_inputs):
+    for index in range(plan.n_inputs):
+        columns = plan.inputs[index]
+        if not columns.array:
+            continue
+        step = plan.itemsize if columns.terms == columns.width else 0
         for direction in range(plan.n_directions):
-            cell, totals = cell_of(plan, job.first_layer, direction), job.args.dside_inputs[side]
+            cell = cell_of(plan, job.first_layer, direction)
             for packed in range(job.packed_rows):
-                origin = origin_of(job, cell, packed)
-                total = totals.data + (origin.time * job.batch + origin.row) * plan.itemsize
-                by_unit = diff_gate_row(job, cell, packed) + word(plan.side_offsets, side)
-                call(add, total, 0, by_unit, plan.hidden_size)
+                origin, terms = origin_of(job, cell, packed), diff_gate_row(job, cell, packed)
+                total = side_row(job, job.args.dside_inputs, columns, origin.time, origin.row)
+                call(add, total, step, terms + columns.offset, columns.terms)
 
 
 @jit
@@ -83,8 +86,12 @@ def input_gradient(job: Job, thread: TaskThread) -> None:
             row, origin = scratch + (packed - begin) * stride, origin_of(job, cell, packed)
             if not gemm.k:
                 _sum_gates(job, cell, packed, first, last, row)
-            if plan.x >= 0:
-                direct = diff_gate_row(job, cell, packed) + plan.x + first * LINE
-                call(add, row, plan.itemsize, direct, count)
+            for index in range(plan.n_inputs):  # the columns of x that the equations read directly
+                columns, start = plan.inputs[index], first * LINE // plan.itemsize
+                left, right = max(columns.column, start), min(columns.column + columns.width, start + count)
+                if left < right and not columns.array:
+                    direct = diff_gate_row(job, cell, packed) + columns.offset
+                    direct += (left - columns.column) * plan.itemsize
+                    call(add, row + (left - start) * plan.itemsize, plan.itemsize, direct, right - left)
             target = row_of(job.target, origin.time, origin.row) + cell.input_column * plan.itemsize
             call(write, target + first * LINE, plan.itemsize, row, count)

@@ -1,7 +1,7 @@
 """One call in progress, and the sequences that it reads and writes."""
 
 from rnnprims.conf.extents import Extents
-from rnnprims.conf.plan import MAX_REGIONS, CellPlan, LayerBuffers, Plan, Slice
+from rnnprims.conf.plan import MAX_REGIONS, CellPlan, Columns, LayerBuffers, Plan, Slice
 from rnnprims.cpu.arguments import ExecArgs, Tensor, data_of, itemsize_of
 from rnnprims.cpu.threading.autotune import Tuner
 from rnnprims.cpu.threading.pool import Pool, TaskThread, run_alone
@@ -86,6 +86,7 @@ class Job(Record):
     first_layer: int
     last_layer: int  # exclusive
     first_direction: int
+    turn: int  # see `WeightGemm`
     source: Sequence
     target: Sequence
 
@@ -168,6 +169,24 @@ def row_of(sequence: Sequence, time: int, row: int) -> int:
     if sequence.starts:
         return sequence.address + (word(sequence.starts, row) + time) * sequence.step_stride
     return sequence.address + time * sequence.step_stride + row * sequence.row_stride
+
+
+@jit
+def side_row(job: Job, tensors: Table[Tensor], columns: Columns, time: int, row: int) -> int:
+    """Of a side input, a side output, or the gradient of either."""
+    start = tensors[columns.array - 1].data + columns.column * job.plan.itemsize
+    return start + (time * job.batch + row) * columns.stride
+
+
+@jit
+def zero_all(tensors: Table[Tensor], count: int) -> None:
+    """Dense arrays, if they are wanted."""
+    if address_of(tensors):
+        for index in range(count):
+            size = itemsize_of(tensors[index])
+            for axis in range(tensors[index].rank):
+                size *= tensors[index].axes[axis].size
+            zero_bytes(tensors[index].data, size)
 
 
 @jit

@@ -3,7 +3,7 @@
 from rnnprims.conf.layout import RowGroup, head_window
 from rnnprims.conf.plan import TO_ROWS, Piece
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.arguments import stride_of
+from rnnprims.cpu.arguments import start_of, stride_of
 from rnnprims.cpu.gemm import ceil_div
 from rnnprims.cpu.job import Job, kernel, run_task
 from rnnprims.cpu.threading import pool
@@ -21,13 +21,6 @@ class _Tile(Record):
 
 
 @jit
-def _gate(job: Job, piece: Piece, array: int) -> int:
-    """The address of the piece's first weight in this parameter."""
-    tensor = job.args.parameters[array]
-    return tensor.data + piece.source.start * stride_of(tensor, piece.source.gate_axis)
-
-
-@jit
 def _pack_tile(job: Job, piece: Piece, k: int, unit: int) -> None:
     """The tile that starts at block `k` of K and block `unit` of the units."""
     target = job.weights + piece.offset + k * piece.k_block + unit * piece.unit_block
@@ -39,7 +32,7 @@ def _pack_tile(job: Job, piece: Piece, k: int, unit: int) -> None:
     _arrange_tile(job, piece, k, unit, tile)
     if piece.source.twin >= 0:  # a bias, which is one dense row
         item, first = job.plan.itemsize, unit * LINE // job.plan.itemsize
-        twin, count = _gate(job, piece, piece.source.twin), min(LINE // item, piece.units - first)
+        twin, count = start_of(job.args.parameters[piece.source.twin], piece.source), min(LINE // item, piece.units - first)
         call(kernel(job, job.plan.add_row), tile, item, twin + unit * LINE, count)
     if piece.rounds:
         lines = side if piece.unit_step == LINE else min(side, piece.k - k * side)
@@ -77,7 +70,7 @@ def _copy_weights(
     )
     side, k_stride = LINE // item, stride_of(tensor, piece.source.k_axis)
     unit_stride = stride_of(tensor, piece.source.unit_axis)
-    source = _gate(job, piece, piece.source.array) + k * k_stride + unit * unit_stride
+    source = start_of(tensor, piece.source) + k * k_stride + unit * unit_stride
     # Name the axes by the source's order: `inner` is the one to read along.
     outer, inner = (n_k, k_stride, piece.k_step), (n_units, unit_stride, piece.unit_step)
     if unit_stride != item:
@@ -100,7 +93,7 @@ def _copy_weights(
 def _point_to_columns(job: Job, piece: Piece) -> None:
     """The last column also stands for the padding, whose results nothing reads."""
     tensor, side = job.args.parameters[piece.source.array], LINE // 4
-    first = _gate(job, piece, piece.source.array)
+    first = start_of(tensor, piece.source)
     for block in range(ceil_div(piece.units, side)):
         panel = job.weights + piece.offset + block * piece.unit_block
         for lane in range(side):
@@ -113,7 +106,7 @@ def _point_to_columns(job: Job, piece: Piece) -> None:
 @jit
 def _point_to_rows(job: Job, piece: Piece) -> None:
     tensor, side = job.args.parameters[piece.source.array], LINE // 4
-    first = _gate(job, piece, piece.source.array)
+    first = start_of(tensor, piece.source)
     stride = stride_of(tensor, piece.source.unit_axis)
     for panel in range(ceil_div(piece.k, side)):
         groups = job.weights + piece.offset + panel * piece.k_block

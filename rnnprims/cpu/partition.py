@@ -6,7 +6,7 @@ are always its first few, and padding is never computed. Steps are counted in th
 execution: in reverse, the longest row starts alone, and the others join as their inputs come.
 """
 
-from rnnprims.cpu.arguments import itemsize_of
+from rnnprims.cpu.arguments import column_of, itemsize_of
 from rnnprims.cpu.job import Job, Ring, cell_of, is_reset_at, kernel, run_task, time_at
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.team import Team, join
@@ -165,18 +165,18 @@ def exchange_states(
     for row in range(partition.rows):
         step = _first_step(partition, row) + (0 if at_start else _length(partition, row))
         is_zero = is_reset(partition, step, row)
-        for state in range(plan.n_states):
-            ring, ours, width = h_ring, h, plan.state_size
+        for state in range(plan.n_state_columns):
+            columns, ring, ours = plan.states[state], h_ring, h
             convert = kernel(job, plan.caller.read_h if load else plan.caller.write_h)
             if state > 0:
-                ring, ours, width = c_ring, c + (state - 1) * plan.hidden_bytes, plan.hidden_size
-                convert = 0
+                ring, ours, convert = c_ring, c + columns.offset, 0
             ours += slot(partition, ring, step) + row * ring.row_stride
             if load and (is_zero or not address_of(tensors)):
-                zero_bytes(ours, width * plan.itemsize)
+                zero_bytes(ours, columns.width * plan.itemsize)
                 continue
-            size = width * itemsize_of(tensors[state])
-            theirs = tensors[state].data + (first + batch_row(partition, row)) * size
+            tensor, width = tensors[columns.array], columns.width
+            theirs = column_of(tensor, first + batch_row(partition, row), columns.column)
+            size = width * itemsize_of(tensor)
             target, source = (ours, theirs) if load else (theirs, ours)
             if convert:
                 call(convert, target, plan.zeros if is_zero else source, width, plan.caller.scheme)

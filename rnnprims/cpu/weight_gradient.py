@@ -10,20 +10,19 @@ from rnnprims.conf.plan import (
     FROM_H,
     FROM_INPUT,
     FROM_ONES,
-    IN_VECTOR_SUMS,
     CellPlan,
     Gemm,
     WeightGemm,
 )
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.arguments import stride_of
+from rnnprims.cpu.arguments import start_of, stride_of
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
 from rnnprims.cpu.job import Job, address, cell_of, kernel, row_of, scratch_of
 from rnnprims.cpu.packed_rows import diff_gate_row, origin_of
 from rnnprims.cpu.threading.pool import TaskThread, claims_next
 from rnnprims.cpu.threading.team import balance
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import call, copy_bytes, local, prefetch, zero_bytes
+from rnnprims.jit.intrinsics import call, copy_bytes, local, prefetch, word, zero_bytes
 from rnnprims.runtime.records import Pointer, Record
 
 _ROWS_AHEAD = 8  # how far the packing of the source prefetches
@@ -76,9 +75,15 @@ def _destination(tile: _WeightTile, line: int, is_twin: bool) -> tuple[int, int,
         return 0, 0, 0, 0
     tensor = tile.job.args.dparameters[array]
     unit_stride, k_stride = stride_of(tensor, place.unit_axis), stride_of(tensor, place.k_axis)
-    start = tensor.data + place.start * stride_of(tensor, place.gate_axis)
+    start = start_of(tensor, place)
     first, last = _first_unit(tile, line), min((block + 1) * side, tile.last_unit)
     return start + first * unit_stride, unit_stride, k_stride, last - first
+
+
+@jit
+def _adds(tile: _WeightTile, line: int, k_block: int) -> bool:
+    accumulates = tile.job.accumulates | tile.gemm.destinations[line % tile.gemm.slots].accumulates
+    return accumulates != 0 or k_block >= tile.group
 
 
 @jit
@@ -92,9 +97,9 @@ def _sum_rows(tile: _WeightTile) -> None:
     job, plan, size = tile.job, tile.job.plan, (tile.last - tile.first) * LINE
     item, block_sum, group_sum = plan.itemsize, tile.scratch, tile.scratch + size
     rows = Rows(diff_gate_row(job, tile.cell, 0) + tile.gemm.part, plan.diff_gates_stride)
-    if tile.gemm.part == IN_VECTOR_SUMS:
+    if tile.gemm.in_vector_sums:
         rows = Rows(
-            job.diff_vectors + tile.cell.vector_sums * job.extents.batch, plan.diff_vectors_stride
+            job.diff_vectors + tile.gemm.part + tile.cell.vector_sums * job.extents.batch, plan.diff_vectors_stride
         )
     add, store = kernel(job, plan.add_row), kernel(job, plan.store_row)
     for k_block in range(tile.k_blocks):
@@ -104,9 +109,9 @@ def _sum_rows(tile: _WeightTile) -> None:
             lines = rows.address + row * rows.stride + tile.first * LINE
             call(add, block_sum, item, lines, size // item)
         call(add, group_sum, item, block_sum, size // item)
-        write = add if job.accumulates or k_block >= tile.group else store
         if _ends_group(tile, k_block):
             for line in range(tile.first, tile.last):
+                write = add if _adds(tile, line, k_block) else store
                 for twin in range(2):
                     target, unit_stride, _, units = _destination(tile, line, twin == 1)
                     call(write, target, unit_stride, group_sum + (line - tile.first) * LINE, units)
@@ -149,9 +154,11 @@ def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, a_start: int, k_blo
     """The gradient for the units of one line (+)= A.T @ the packed source."""
     plan, item, kernels = tile.job.plan, tile.job.plan.itemsize, tile.job.kernels
     start, unit_stride, k_stride, units = _destination(tile, line, False)
+    if not units:
+        return
     skipped, zeros = _first_unit(tile, line) % (LINE // item), Rows(plan.zeros, 0)
     a = Rows(a_start + skipped * plan.tile_a_stride, plan.tile_a_stride)
-    adds = tile.job.accumulates or k_block >= tile.group
+    adds = _adds(tile, line, k_block)
     # Whole panels of a gradient that has its k side by side are computed in place.
     direct = tile.size // LINE if k_stride == item and tile.group == 1 else 0
     c = Rows(start + tile.offset // item * k_stride, unit_stride)
@@ -200,6 +207,21 @@ def _multiply(tile: _WeightTile) -> None:
 
 
 @jit
+def zero_gradients(job: Job) -> None:
+    """Those of the job's layer that start from zeros. They have two or three axes, of any strides."""
+    store = kernel(job, job.plan.store_row)
+    for direction in range(job.plan.n_directions):
+        cell = cell_of(job.plan, job.first_layer, direction)
+        for index in range(cell.n_zeroed):
+            tensor = job.args.dparameters[word(cell.zeroed, index)]
+            outer, middle, inner = tensor.axes[0], tensor.axes[1], tensor.axes[tensor.rank - 1]
+            for i in range(outer.size):
+                for j in range(middle.size if tensor.rank == 3 else 1):
+                    row = tensor.data + i * outer.stride + j * middle.stride
+                    call(store, row, inner.stride, job.plan.zeros, inner.size)
+
+
+@jit
 def weight_gradients(job: Job, thread: TaskThread) -> None:
     """Of all weights of the job's layer, in both directions."""
     plan, tile = job.plan, local(_WeightTile)
@@ -208,7 +230,9 @@ def weight_gradients(job: Job, thread: TaskThread) -> None:
         tile.cell = cell_of(plan, job.first_layer, direction)
         for index in range(tile.cell.n_weight_gemms):
             tile.gemm = gemm = tile.cell.weight_gemms[index]
-            _cut_rows(tile, job.live if gemm.part == IN_VECTOR_SUMS else job.packed_rows)
+            if gemm.turn != job.turn:
+                continue
+            _cut_rows(tile, job.live if gemm.in_vector_sums else job.packed_rows)
             for head in range(gemm.heads):
                 tile.first_unit, tile.last_unit = balance(gemm.units, head, gemm.heads)
                 _claim_tiles(tile, thread)

@@ -38,10 +38,10 @@ class WeightReorder:
             shift = index * stride - span.start if cells else -layout.start
             for place in layout.placements(cell):
                 if not cells or place.offset in span:
-                    sources = parameters.sources(cell, place.name, place.gate)
-                    self._axes |= {source.array: source[2:] for source in sources}
+                    sources = parameters.sources(cell, place.origin)
+                    self._axes |= {source.array: source[2:5] for source in sources}
                     ends = *sources[0][:2], *sources[-1][:2], len(sources)
-                    piece = Piece._make(ends + place[2:])
+                    piece = Piece._make(ends + place[1:])
                     pieces.append(piece._replace(offset=place.offset + shift))
         filled = layout.itemsize * sum((p.head or p.k) * p.units for p in pieces)
         self._has_padding = not cells and filled < layout.size - layout.start

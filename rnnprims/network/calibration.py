@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnprims.conf.desc import DTYPE_BYTES, RnnDesc
-from rnnprims.conf.layout import MATRICES
+from rnnprims.conf.layout import is_matrix
 from rnnprims.network.model import Model
 from rnnprims.runtime import pickling
 
@@ -60,7 +60,7 @@ def _unevenness(matrix: np.ndarray) -> float:
 
 def _sizes(desc: RnnDesc, layer: int) -> dict[str, int]:
     """The elements of each matrix."""
-    return {k: math.prod(shape) for k, shape in desc.weight_shapes(layer).items() if k in MATRICES}
+    return {k: math.prod(shape) for k, shape in desc.weight_shapes(layer).items() if is_matrix(k, shape)}
 
 
 def work_of(desc: RnnDesc) -> int:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from rnnprims.conf.layout import MATRICES
+from rnnprims.conf.layout import is_matrix
 from rnnprims.conf.ports import UNWANTED, Arguments, by_name
+from rnnprims.conf.checks import split_outputs
 from rnnprims.conf.regions import kept_gradient_bytes
 from rnnprims.engine import Entry
 from rnnprims.primitive.base import Primitive
@@ -78,10 +79,11 @@ class Backward(Primitive, is_fwd=False):
         else:
             gates_out = GateGradients(record, backend.empty_bytes(kept_gradient_bytes(conf)))
         lengths, batch_sizes, resets, mask = record.rows
+        dy, dsides = split_outputs("dy", dy, len(conf.interface.output_sizes))
         data = UNWANTED if wrt == "weights" else None
         arguments = Arguments(
             x, weights, lengths=lengths, batch_sizes=batch_sizes, resets=resets, mask=mask,
-            scratchpad=scratchpad, workspace=result.workspace, receipt=record.receipt, dy=dy,
+            scratchpad=scratchpad, workspace=result.workspace, receipt=record.receipt, dy=dy, dside_outputs=dsides,
             dstate_out=dstate, gates=gates and gates.buffer, dx=data, dstate=data,
             dside_inputs=data, gates_out=gates_out and gates_out.buffer,
             dparameters=tuple([a for cell in out for a in cell.values()]) if out else UNWANTED,
@@ -103,5 +105,5 @@ class Backward(Primitive, is_fwd=False):
         """Matrices lie in memory with the input axis last, which is how the GEMM produces them
         and how PyTorch keeps them."""
         dtype, shapes = np.dtype(self._layout.dtype), self._layout.shapes
-        empty = dict.fromkeys(MATRICES, backend.empty_matrix)
-        return [{n: empty.get(n, backend.empty)(s, dtype) for n, s in cell} for cell in shapes]
+        empty = backend.empty, backend.empty_matrix
+        return [{n: empty[is_matrix(n, s)](s, dtype) for n, s in cell} for cell in shapes]

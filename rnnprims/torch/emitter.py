@@ -296,7 +296,7 @@ def _step_weights(program: Program, weights: dict[str, Tensor]) -> dict[str, Ten
     shared = {name: weights[name].clone() for name in ("bias",) if name in weights}
     for index, stage in enumerate(program.stages):
         if slots := program.weights_of(stage):  # as (K, slots, units)
-            columns = [weights[n][:, gate] if n == "iter" else weights[n] for n, gate in slots]
+            columns = [weights[n][:, gate] if n == "iter" else weights[n] for n, gate, *_ in slots]
             shared[str(index)] = torch.stack(columns, 1)
     if program.vectors:
         shared["vectors"] = torch.cat([weights[name] for name, _ in program.vectors])

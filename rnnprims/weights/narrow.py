@@ -15,15 +15,17 @@ def pack_stored(layout: WeightsLayout, stored: PlainWeights) -> np.ndarray:
     for index, weights in enumerate(stored):
         for piece in layout.slices(index):
             matrix, columns = piece.matrix, layout.column(piece, np.arange(piece.part.units))
-            gate = (..., piece.gate, slice(None)) if piece.name != "projection" else ...
-            values = weights[piece.name][gate].reshape(-1, piece.part.units)
+            name, index_of_gate, k, unit = piece.origin
+            units = slice(unit, unit + piece.part.units)
+            gate = (..., units) if name == "projection" else (..., index_of_gate, units)
+            values = weights[name][gate].reshape(-1, piece.part.units)[k : k + len(layout.rows(piece))]
             if values.dtype.kind == "i" and not matrix.header:  # the engine multiplies it as reals
-                values = values * weights[f"{piece.name}_scale"][gate]
+                values = values * weights[f"{name}_scale"][gate]
             addresses = matrix.address(layout.rows(piece), columns)
             packed.view(values.dtype)[addresses // values.itemsize] = values
             if not matrix.header:
                 continue
-            scales, sums = weights[f"{piece.name}_scale"][gate], values.sum(axis=0, dtype=np.int32)
+            scales, sums = weights[f"{name}_scale"][gate], values.sum(axis=0, dtype=np.int32)
             panels = matrix.address(0, columns - columns % LINE) - matrix.header
             headers = (panels + columns % LINE) // 4
             reals[headers], packed.view(np.int32)[headers + LINE // 4] = scales, sums

@@ -8,7 +8,7 @@ multiplies each of its columns.
 import numpy as np
 
 from rnnprims.conf.desc import INT16_NORM, INTEGER_DTYPES
-from rnnprims.conf.layout import MATRICES, WeightsLayout, dtype_of
+from rnnprims.conf.layout import WeightsLayout, dtype_of, is_matrix
 from rnnprims.conf.static import Quantization
 from rnnprims.runtime import arrays
 from rnnprims.weights.plain import PlainWeights, check_weights, named_arrays
@@ -26,12 +26,17 @@ def stored_form(weights: object, layout: WeightsLayout) -> PlainWeights:
         dtype, shapes = layout.cells[index].stages[0].dtype, dict(layout.shapes[index])
         wider = layout.input_dtypes[index] if index < len(layout.input_dtypes) else dtype
         label, types = f"weights[{index}]", stored_types(shapes, dtype, wider)
-        key = "iter" if "iter" in shapes else "layer"
-        if types[key][0] == _FLOAT or getattr(_get(cell, key), "dtype", None) != types[key][0]:
+        key = max(shapes, key=lambda name: (is_matrix(name, shapes[name]), name == "iter"), default="")
+        if not key or types[key][0] == _FLOAT or getattr(_get(cell, key), "dtype", None) != types[key][0]:
             (cell,) = check_weights("weights", [cell], (layout.shapes[index],), _FLOAT, first=index)
             cell = _round(label, cell, types, layout.quantization)
         stored.append(_checked(label, cell, types))
     return stored
+
+
+def _is_scale(key: str, cell: dict[str, np.ndarray]) -> bool:
+    matrix = cell.get(key.removesuffix("_scale")) if key.endswith("_scale") else None
+    return matrix is not None and matrix.dtype.kind == "i"
 
 
 def _get(cell: object, key: str) -> object:
@@ -41,7 +46,7 @@ def _get(cell: object, key: str) -> object:
 def stored_types(shapes: dict[str, tuple[int, ...]], dtype: str, of_input: str) -> dict[str, tuple]:
     """The dtype and shape of each array of one cell's stored weights."""
     others = "float64" if dtype == "float64" else "float32"
-    names = dict.fromkeys(MATRICES, dtype) | {"layer": of_input}
+    names = {key: dtype for key, shape in shapes.items() if is_matrix(key, shape)} | {"layer": of_input}
     types = {key: (dtype_of(names.get(key, others)), shape) for key, shape in shapes.items()}
     scaled = [key for key in shapes if names.get(key) in INTEGER_DTYPES]
     return types | {f"{key}_scale": (_FLOAT, shapes[key][1:]) for key in scaled}
@@ -53,7 +58,7 @@ def _checked(label: str, cell: dict, types: dict[str, tuple]) -> dict[str, np.nd
     for key, (dtype, shape) in types.items():
         array = arrays.check(f"{label}[{key!r}]", cell[key], dtype, shape)
         _require_finite(f"{label}[{key!r}]", array, dtype.name)
-        if key.removesuffix("_scale") in MATRICES and key not in MATRICES and (array <= 0).any():
+        if _is_scale(key, cell) and (array <= 0).any():
             raise ValueError(f"{label}[{key!r}]: expected positive scales, found {array.min()}")
         if dtype == np.int16 and (norm := _norms(array).max()) ** 2 >= 2**31:
             raise ValueError(f"{label}[{key!r}]: expected norms below sqrt(2**31), found {norm}")
@@ -69,7 +74,7 @@ def _round(
     label: str, cell: dict[str, np.ndarray], types: dict[str, tuple], static: Quantization | None
 ) -> dict[str, np.ndarray]:
     stored = dict(cell)
-    for key in set(MATRICES) & set(cell):
+    for key in [key for key in cell if is_matrix(key, cell[key].shape)]:
         _require_finite(f"{label}[{key!r}]", matrix := cell[key], "float32")
         dtype = types[key][0].name
         with np.errstate(over="ignore"):
@@ -115,6 +120,5 @@ def real_values(stored: PlainWeights, dtype: str) -> PlainWeights:
         array = cell[key] * cell[f"{key}_scale"] if cell[key].dtype.kind == "i" else cell[key]
         return array.astype(dtype, copy=False)
 
-    scales = {f"{key}_scale" for key in MATRICES}
     with np.errstate(over="ignore"):  # as in any conversion of weights
-        return [{key: value(cell, key) for key in cell if key not in scales} for cell in stored]
+        return [{key: value(cell, key) for key in cell if not _is_scale(key, cell)} for cell in stored]

@@ -37,8 +37,9 @@ class Frame(Record):
     c_stride: int
     vectors: int
     scalars: int
-    part_offsets: int  # int64 table: each part's first byte in the gate row
-    hidden_bytes: int  # of one state in `c`, or one vector
+    # An int64 table: the first byte of each part in the gate row, of each state in `c`, and of each
+    # vector in `vectors`.
+    offsets: int
     units: int  # the width of the stage
     temporaries: int
     temporaries_stride: int
@@ -76,10 +77,11 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
 
 def emit_stages(module: ir.Module, program: Program, dtype: str, backward: bool) -> None:
     """Defines `stage_0`, `stage_1` and so on."""
+    arguments = "*frame first_row last_row first_block last_block"
     for index, stage in enumerate(program.stages):
-        arguments = "*frame first_row last_row first_block last_block"
+        if not (assignments := stage.backward if backward else stage.forward):
+            continue
         with Kernel(module, f"stage_{index}", arguments) as kernel:
-            assignments = stage.backward if backward else stage.forward
             _PostgemmEmitter(kernel, program, dtype, backward).emit(assignments)
 
 
@@ -100,6 +102,7 @@ class _PostgemmEmitter:
     def __init__(self, kernel: Kernel, program: Program, dtype: str, backward: bool) -> None:
         self.kernel, self.backward = kernel, backward
         self.program = program
+        self._n_c = (len(program.interface.states) if program.interface else program.n_states) - 1
         self._field = functools.partial(kernel.field, Frame)
         self.scalar = FLOATS[dtype]
         self.lanes = LINE // bytes_of(self.scalar)
@@ -176,27 +179,31 @@ class _PostgemmEmitter:
 
     def _origin(self, place: Place) -> tuple[Value, Value | int, int]:
         """Where row 0 and block 0 of a first place is, and the bytes to the next row and block."""
-        buffer, number, _ = place
+        (buffer, number, _), n_parts = place, len(self.program.parts)
         if buffer == "scalar":
             return self._field("scalars") + number * bytes_of(self.scalar), 0, 0
         if buffer == "vector":
-            return self._field("vectors") + self._field("hidden_bytes", I64) * number, 0, LINE
+            return self._field("vectors") + self._offset(n_parts + self._n_c + number), 0, LINE
         if buffer == "temporary":  # all rows of a call use those of its first, which stay in L1
             first = self.kernel.args[1] * self._field("temporaries_stride", I64)
             return self._field("temporaries") + first, 0, self._n_temporaries * LINE
         if self._is_summed(place):
-            stride, step = self._field("diff_vectors_stride", I64), self.program.n_vectors * LINE
-            return self._field("diff_vectors"), stride, step
-        if buffer in ("gates", "diff_gates", "side", *DRAWS):
-            row = buffer if buffer == "diff_gates" else "gates"
-            start = (self._field("part_offsets") + 8 * number).load(I64)
+            start = self._offset(number) - self._offset(self.program.vector_places[0][0])
+            stride, step = self._field("diff_vectors_stride", I64), self.program.parts[number].slots * LINE
+            return self._field("diff_vectors") + start, stride, step
+        if buffer in ("gates", "diff_gates", "side", "diff_side", *DRAWS):
+            row = "diff_gates" if buffer.startswith("diff") else "gates"
+            start = self._offset(number)
             start += 8 * DRAWS.index(buffer) if buffer in DRAWS else 0
             step = self.program.parts[number].slots * LINE
             return self._field(row) + start, self._field(f"{row}_stride", I64), step
         state = _state(place)
         base = self._field(buffer.replace("state", state))
         stride = self._field("diff_stride" if "diff" in buffer else f"{state}_stride", I64)
-        return base + self._field("hidden_bytes", I64) * max(number - 1, 0), stride, LINE
+        return base + self._offset(n_parts + number - 1) if number > 1 else base, stride, LINE
+
+    def _offset(self, index: int) -> Value:
+        return (self._field("offsets") + 8 * index).load(I64)
 
     def _address(self, place: Place, block: Value, later: int = 0) -> Value:
         """Of the place, so many blocks after this one."""

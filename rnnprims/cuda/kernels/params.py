@@ -76,7 +76,7 @@ def weight_offset(
 def _plain_slots(cell: CellSpec, index: int) -> list[tuple[str, int]]:
     """The plain matrix and the gate of each of a phase's slots."""
     program = cell.programs[0]
-    return program.weights_of(program.stages[cell.phases[index].product])
+    return [o[:2] for o in program.weights_of(program.stages[cell.phases[index].product])]
 
 
 def column_scales(

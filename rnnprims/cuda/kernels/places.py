@@ -73,7 +73,7 @@ def _load_plain(
     """A bias or a vector that is read in place."""
     form, program, names = cell.format, cell.programs[0], cell_names(cell.programs[0])
     if place.buffer == "vector":
-        name, row = program.vector_rows[place.number]
+        name, row, *_ = program.vector_rows[place.number]
         offset = (plain.hidden_size * row + unit) * form.weight_bytes
         return form.load_plain(address_of(plain, names, name, direction) + offset, when)
     if (row := bias_row(program.parts[place.number], place.slot)) < 0:

@@ -1,0 +1,258 @@
+"""Cuts a graph with `cat` and `split` into *pieces*, so that an engine sees neither.
+
+Elementwise work commutes with slicing. So each value is cut wherever anything that it meets is, and
+a piece of it is the same work on pieces of its leaves: columns of a dense layer's weights, of a
+state, of an input or of a vector. A dense layer on several pieces is a sum of products.
+
+The result has three kinds of node beside the elementwise ones:
+
+    leaf     payload `Leaf`
+    affine   payload `Affine`; its arguments are the operands
+    mean     payload: the width of its argument
+"""
+
+import collections
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rnnprims.cells import expr
+from rnnprims.cells.expr import Expr, TraceError
+from rnnprims.cells.program import Origin, Place
+
+_MOST_PIECES = 20_000  # values and operations, once they are cut
+
+
+class Source(NamedTuple):
+    """What a general cell reads: a "state", an "input" (x is 0), a "vector" or a "draw"."""
+
+    kind: str
+    key: object  # its number; or a vector's `Origin`, or a draw's `Place`
+    width: int | None  # None fits any
+
+
+class Leaf(NamedTuple):
+    source: Source
+    column: int
+    width: int
+
+
+class Affine(NamedTuple):
+    """bias + x W + the sum of each operand's product."""
+
+    width: int
+    products: tuple[tuple[Origin, int], ...] = ()  # with the operand's width
+    of_x: Origin | None = None
+    bias: Origin | None = None
+
+
+class Piece(NamedTuple):
+    """Columns of one of the step's results."""
+
+    array: int
+    column: int
+    width: int
+    value: Expr
+
+
+def widths_of(nodes: Iterable[Expr], known: dict[Expr, int | None]) -> dict[Expr, int | None]:
+    """Adds those of a `walk`. A number has None."""
+    for node in (node for node in nodes if node not in known):
+        sizes = [known[arg] for arg in node.args]
+        if node.op in ("source", "dense"):
+            known[node] = node.payload.width
+        elif node.op in ("mean", "total"):
+            known[node] = 1
+        elif node.op == "cat":
+            known[node] = sum(size or 1 for size in sizes)
+        elif node.op == "split":
+            start, stop = _bounds(node, sizes[0] or 1)
+            known[node] = stop - start
+        elif len(wide := {size for size in sizes if size not in (None, 1)}) > 1:
+            raise TraceError(f"equations: expected values of one width, found {sorted(wide)}")
+        else:
+            known[node] = max((size for size in sizes if size), default=None)
+            if node.op == "custom" and (sizes[0] or 1) != (sizes[1] or 1):
+                raise TraceError(
+                    f"custom_gradient: expected an input of width {sizes[0]}, found {sizes[1]}"
+                )
+    return known
+
+
+def _bounds(node: Expr, width: int) -> tuple[int, int]:
+    index, sizes = node.payload
+    if isinstance(sizes, int):
+        if width % sizes:
+            raise TraceError(f"split: expected a count that divides {width}, found {sizes}")
+        sizes = [width // sizes] * sizes
+    if sum(sizes) != width:
+        raise TraceError(f"split: expected sizes that add up to {width}, found {list(sizes)}")
+    return sum(sizes[:index]), sum(sizes[: index + 1])
+
+
+class Cutter:
+    """Attributes:
+    states: the pieces of the new states, cut as the old ones are.
+    outputs: those of the outputs.
+    scalars: the cell's, and further ones for the shares of a sum.
+    """
+
+    def __init__(
+        self, old: Sequence[Expr], new: Sequence[Expr], outputs: Sequence[Expr], scalars: list[float]
+    ) -> None:
+        self._nodes, self.scalars = expr.walk([*old, *new, *outputs]), scalars
+        self.widths = widths_of(self._nodes, {})
+        self._cuts: dict[Expr, set[int]] = {node: set() for node in self._nodes}
+        while self._spread_cuts(zip(old, new, strict=True)):
+            pass
+        self._pieces: dict[tuple[Expr, int], Expr] = {}
+        self._leaves: dict[Leaf, Expr] = {}
+        for node in self._nodes:
+            for start, stop in self._ranges(node):
+                self._pieces[node, start] = self._cut(node, start, stop)
+            if len(self._pieces) > _MOST_PIECES:
+                raise TraceError(
+                    f"equations: expected at most {_MOST_PIECES} values once cat and split are "
+                    "worked out. A state that shifts by a few units is cut into that many pieces"
+                )
+        results = [
+            Piece(array, start, stop - start, self._piece(value, start))
+            for array, value in enumerate([*new, *outputs])
+            for start, stop in self._ranges(value)
+        ]
+        merged = _merge_sums([piece.value for piece in results])
+        results = [piece._replace(value=merged[piece.value]) for piece in results]
+        self.states = [piece for piece in results if piece.array < len(old)]
+        self.outputs = [p._replace(array=p.array - len(old)) for p in results[len(self.states) :]]
+
+    def _spread_cuts(self, states: Iterable[tuple[Expr, Expr]]) -> bool:
+        """One pass each way. Whether any value got a new cut."""
+        pairs = [(old, new, 0) for old, new in states]
+        for node in self._nodes:
+            if node.op == "cat":
+                starts = [0, *itertools.accumulate(self.widths[arg] or 1 for arg in node.args)]
+                self._cuts[node].update(starts[1:-1])
+                pairs += zip(itertools.repeat(node), node.args, starts, strict=False)
+            elif node.op == "split":
+                start, stop = _bounds(node, whole := self.widths[node.args[0]] or 1)
+                self._cuts[node.args[0]].update({start, stop} - {0, whole})
+                pairs.append((node.args[0], node, start))
+            elif node.op not in ("dense", "mean", "total"):
+                pairs += [(node, arg, 0) for arg in node.args if self.widths[arg] == self.widths[node]]
+        before = sum(map(len, self._cuts.values()))
+        for whole, part, start in pairs + pairs[::-1]:
+            inside = range(start + 1, start + (self.widths[part] or 1))
+            self._cuts[part].update(cut - start for cut in self._cuts[whole] if cut in inside)
+            self._cuts[whole].update(cut + start for cut in self._cuts[part])
+        return sum(map(len, self._cuts.values())) > before
+
+    def _ranges(self, node: Expr) -> list[tuple[int, int]]:
+        return list(itertools.pairwise([0, *sorted(self._cuts[node]), self.widths[node] or 1]))
+
+    def _piece(self, node: Expr, start: int) -> Expr:
+        """A value of width 1 serves for any columns."""
+        return self._pieces[node, start if (self.widths[node] or 1) > 1 else 0]
+
+    def _cut(self, node: Expr, start: int, stop: int) -> Expr:
+        op, args = node.op, node.args
+        if op == "source":
+            return self._leaf(Leaf(node.payload, start, stop - start))
+        if op == "dense":
+            return self._product(node, start, stop)
+        if op == "split":
+            return self._piece(args[0], start + _bounds(node, self.widths[args[0]] or 1)[0])
+        if op == "cat":
+            for arg in args:
+                if start < (self.widths[arg] or 1):
+                    return self._piece(arg, start)
+                start -= self.widths[arg] or 1
+        if op in ("mean", "total"):
+            return self._sum(args[0], (self.widths[args[0]] or 1) if op == "mean" else 1)
+        if op == "draw":  # for the units of its argument
+            return self._leaf(Leaf(Source("draw", node.payload, None), start, stop - start))
+        if op == "spread":  # over those of its second
+            return self._piece(args[0], start)
+        if op == "incoming":
+            return Expr(op)
+        payload = stop - start if op == "custom" else node.payload
+        return Expr(op, tuple(self._piece(arg, start) for arg in args), payload)
+
+    def _leaf(self, leaf: Leaf) -> Expr:
+        return self._leaves.setdefault(leaf, Expr("leaf", payload=leaf))
+
+    def _product(self, node: Expr, start: int, stop: int) -> Expr:
+        """The first whole x among the operands is left to the layer GEMM."""
+        origin, of_x, k = node.payload.key._replace(unit=start), None, 0
+        operands, products, pending = [], [], [node.args[0]]
+        while pending:
+            if (value := pending.pop()).op == "cat":
+                pending += reversed(value.args)
+                continue
+            if not of_x and value.op == "source" and value.payload[:2] == ("input", 0):
+                of_x = origin._replace(k=k)
+            else:
+                for first, last in self._ranges(value):
+                    operands.append(self._piece(value, first))
+                    products.append((origin._replace(k=k + first), last - first))
+            k += self.widths[value] or 1
+        return Expr("affine", tuple(operands), Affine(stop - start, tuple(products), of_x))
+
+    def _sum(self, value: Expr, divisor: int) -> Expr:
+        by_width = collections.defaultdict(list)
+        for start, stop in self._ranges(value):
+            by_width[stop - start].append(self._piece(value, start))
+        terms = []
+        for width, (first, *others) in by_width.items():
+            term = sum(others, first)
+            term = Expr("mean", (term,), width) if width > 1 else term
+            terms.append(term if width == divisor else term * scalar(self.scalars, width / divisor))
+        return sum(terms[1:], terms[0])
+
+
+def scalar(scalars: list[float], value: float) -> Expr:
+    """A number that follows from widths, which no kernel has compiled in."""
+    scalars.append(value)
+    return expr.load(Place("scalar", len(scalars) - 1))
+
+
+def _merge_sums(roots: list[Expr]) -> dict[Expr, Expr]:
+    """A copy of the graph in which dense layers and a vector that are only added share one
+    accumulator."""
+    nodes = expr.walk(roots)
+    uses = collections.Counter([*roots, *(arg for node in nodes for arg in node.args)])
+    copies: dict[Expr, Expr] = {}
+    # Of each sum: the accumulator that it can take more into, and its other terms.
+    sums: dict[Expr, tuple[Expr | None, list[Expr]]] = {}
+    for node in nodes:
+        copies[node] = Expr(node.op, tuple(copies[arg] for arg in node.args), node.payload)
+        if node.op == "affine":
+            sums[node] = copies[node], []
+        elif node.op == "add":
+            sides = [sums[a] if a in sums and uses[a] == 1 else (None, [copies[a]]) for a in node.args]
+            affine, rest = sides[0][0], []
+            for term in (sides[1][0], *sides[0][1], *sides[1][1]):
+                if term is not None and affine is None and term is sides[1][0]:
+                    affine = term
+                elif term is not None:
+                    joined = affine is not None and _joined(affine, term, term is sides[1][0])
+                    affine, rest = (affine, [*rest, term]) if joined is False else (joined, rest)
+            sums[node] = affine, rest
+            if affine is not None:
+                copies[node] = sum(rest, affine)
+    return copies
+
+
+def _joined(affine: Expr, term: Expr, is_affine: bool) -> Expr | bool:
+    """False if the term does not fit in the accumulator."""
+    ours = affine.payload
+    if is_affine:
+        theirs = term.payload
+        if ours.width != theirs.width or (ours.of_x and theirs.of_x) or (ours.bias and theirs.bias):
+            return False
+        both = ours.products + theirs.products, ours.of_x or theirs.of_x, ours.bias or theirs.bias
+        return Expr("affine", affine.args + term.args, Affine(ours.width, *both))
+    if term.op != "leaf" or ours.bias:
+        return False
+    source, column, width = term.payload
+    is_bias = source.kind == "vector" and width == ours.width
+    return is_bias and Expr("affine", affine.args, ours._replace(bias=source.key._replace(unit=column)))
