@@ -17,7 +17,7 @@ from rnnprims.torch import context, emitter, library
 from rnnprims.torch.context import ARITHMETIC, COMPILED, EAGER, STANDARD
 from rnnprims.torch.engines import operation_for
 from rnnprims.torch.frozen import Freezer, refuse_training
-from rnnprims.torch.operation import N_SAVED, Operation, Rows, Settings, kept_for_backward
+from rnnprims.torch.operation import N_SAVED, Operation, Rows, Settings, copied_to_host
 from rnnprims.torch.storage import check_storage
 
 
@@ -73,6 +73,8 @@ def run(
     packed: PackedSequence | None,
     narrow: torch.dtype | None,
     lengths: Tensor | None = None,
+    resets: Any = None,
+    mask: Any = None,
     side_inputs: Sequence[Tensor] = (),
     cell_trains: bool = False,
 ) -> Sequence[Tensor]:
@@ -92,11 +94,18 @@ def run(
             _check_type("input" if tensor is x else "state", tensor, x, dtype)
     if side_inputs:
         inputs = [*inputs, *side_inputs]
+    order = inverse = None
     if packed is not None:
+        if lengths is not None:
+            raise ValueError("lengths: expected None, since batch_sizes gives the lengths")
         _, batch_sizes, order, inverse = packed
         if order is not None:
             in_order = [_in_order(route, tensor, order) for tensor in inputs[first_state:]]
             inputs = inputs[:first_state] + in_order
+    if resets is not None:
+        resets = _checked_flags("resets", resets, x, order)
+    if mask is not None:
+        mask = _checked_flags("mask", mask, x, order)
     if settings[2] or cell_trains:  # there is dropout, between layers or within the cell
         if frozen:
             refuse_training()
@@ -107,18 +116,18 @@ def run(
         if save := tensor.requires_grad:
             break
 
-    rows = lengths, batch_sizes, seed
+    rows = lengths, batch_sizes, resets, mask, seed
     if route == EAGER:
         eager = _run_profiled if context.is_profiling() else _run_eagerly
         outputs = eager(settings, inputs, first_state, rows, frozen, narrow, save)
     elif route != COMPILED:
-        outputs = emitter.forward(settings, inputs, *rows)
+        outputs = emitter.forward(settings, inputs, rows)
     elif frozen:
-        outputs = library.serve(*settings, inputs, lengths, batch_sizes, frozen.key)
+        outputs = library.serve(*settings, inputs, *rows, frozen.key)
     else:
         outputs = library.forward(*settings, inputs, *rows, save)
         outputs = outputs[:-N_SAVED] if save else outputs
-    if packed is not None and inverse is not None:
+    if inverse is not None:
         outputs = [outputs[0], *(state.index_select(1, inverse) for state in outputs[1:])]
     return outputs
 
@@ -137,8 +146,8 @@ def _run_eagerly(
     operation.check_storages(inputs)
     if not save:
         return operation.forward(inputs, rows, False)
-    if rows[0] is not None:
-        rows = kept_for_backward(rows)
+    if not (rows[0] is rows[2] is rows[3] is None):
+        rows = copied_to_host(rows)
     if operation.data_dtype is narrow and x.layout is torch.strided:
         check_storage("input", x)
         x = x.to(narrow)  # here, so that backward need not convert it again
@@ -170,6 +179,18 @@ def _check_type(name: str, tensor: Any, x: Tensor, dtype: torch.dtype) -> None:
         raise TypeError(f"{name}: expected real floating-point numbers, found {tensor.dtype}")
     if tensor.dtype != dtype and context.autocast_dtype(x) is None:
         raise TypeError(f"{name}: expected {dtype}, as the weights, found {tensor.dtype}")
+
+
+def _checked_flags(name: str, flags: Any, x: Tensor, order: Tensor | None) -> Tensor:
+    """With its rows sorted as those of a packed sequence are. The route checks its shape."""
+    if not (isinstance(flags, Tensor) and flags.dtype is torch.bool):
+        found = flags.dtype if isinstance(flags, Tensor) else arrays.describe(flags)
+        raise TypeError(f"{name}: expected a tensor of booleans, found {found}")
+    if not (flags.is_cpu or flags.device == x.device):
+        raise ValueError(f"{name}: expected a tensor on {x.device}, found one on {flags.device}")
+    if order is None or flags.shape[1:] != order.shape:
+        return flags
+    return flags.index_select(1, order.to(flags.device))
 
 
 def _in_order(route: str, tensor: Tensor, order: Tensor) -> Tensor:

@@ -20,9 +20,9 @@ from rnnprims.cells.program import DRAWS, Place, Program
 from rnnprims.conf.checks import checked_lengths, find_form
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.conf.ports import sequence_forms
-from rnnprims.torch import blueprint, context, flags, traced_loop
+from rnnprims.torch import blueprint, context, traced_loop
 from rnnprims.torch.context import ARITHMETIC
-from rnnprims.torch.operation import Settings
+from rnnprims.torch.operation import Rows, Settings
 
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "where")},
@@ -33,13 +33,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def forward(
-    settings: Settings,
-    inputs: Sequence[Tensor],
-    lengths: Tensor | None,
-    batch_sizes: Tensor | None,
-    seed: Tensor | None,
-) -> list[Tensor]:
+def forward(settings: Settings, inputs: Sequence[Tensor], rows: Rows) -> list[Tensor]:
     with contextlib.ExitStack() as stack:
         if context.autocast_dtype(inputs[0]):
             stack.enter_context(torch.autocast(inputs[0].device.type, enabled=False))
@@ -48,22 +42,22 @@ def forward(
             stack.enter_context(quiet)
         dtype = ARITHMETIC[inputs[0].dtype]
         inputs = [tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in inputs]
-        return _forward(settings, inputs, lengths, batch_sizes, seed)
+        return _forward(settings, inputs, rows)
 
 
 def backward(
     settings: Settings,
     inputs: Sequence[Tensor],
-    rows: tuple[Tensor | None, Tensor | None, Tensor | None],
+    rows: Rows,
     incoming: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """Runs `forward` again, whose last arguments are `rows`, and has autograd differentiate it."""
+    """Runs `forward` again, and has autograd differentiate it."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # One input may be another, or follow from another. Views keep their gradients apart.
         views = [tensor.view_as(tensor) for tensor in inputs]
-        pairs = zip(forward(settings, views, *rows), incoming, strict=True)
+        pairs = zip(forward(settings, views, rows), incoming, strict=True)
         used = [(y, gradient) for y, gradient in pairs if gradient is not None and y.requires_grad]
     if not used:
         return [None] * len(inputs)
@@ -80,15 +74,10 @@ def spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor |
     return [next(remaining) if wants else None for wants in wanted]
 
 
-def _forward(
-    settings: Settings,
-    inputs: list[Tensor],
-    lengths: Tensor | None,
-    batch_sizes: Tensor | None,
-    seed: Tensor | None,
-) -> list[Tensor]:
+def _forward(settings: Settings, inputs: list[Tensor], rows: Rows) -> list[Tensor]:
     """Brings each form of a call to x of (T, N, C), and its results back."""
     network, batch_first, dropout, stateful = settings
+    lengths, batch_sizes, resets, mask, seed = rows
     plan = blueprint.find(network)
     desc, first_state = plan.desc, 1 + len(plan.names)
     last_state = first_state + stateful * len(desc.state_sizes)
@@ -96,18 +85,16 @@ def _forward(
     weights = plan.plain_weights(inputs[1:first_state], torch.cat)
     if plan.one_step:
         x, states = x[None], [state[None] for state in states]
-    resets = mask = None
-    if lengths is not None and flags.are_joined(lengths):
-        (resets, mask), lengths = lengths.to(x.device).unbind(), None
     if batch_sizes is not None:
         batch: Any = batch_sizes[0] if torch.jit.is_tracing() else int(batch_sizes[0])
         real = torch.arange(batch, device="cpu") < batch_sizes[:, None]
-        lengths, rows = real.sum(0), real.flatten().nonzero()[:, 0].to(x.device)
-        x = x.new_zeros(real.numel(), x.shape[-1]).index_copy(0, rows, x)
+        lengths, places = real.sum(0), real.flatten().nonzero()[:, 0].to(x.device)
+        x = x.new_zeros(real.numel(), x.shape[-1]).index_copy(0, places, x)
         x = x.reshape(*real.shape, x.shape[-1])
     elif batch_first and x.dim() == 3:
         x = x.transpose(0, 1)
-    _check_shapes(desc, x, states, lengths, sides)
+    flags = {n: f for n, f in (("resets", resets), ("mask", mask)) if f is not None}
+    _check_shapes(desc, x, states, lengths, sides, flags)
 
     batched = x.dim() == 3
     if not batched:
@@ -116,11 +103,10 @@ def _forward(
     states = states or [x.new_zeros(len(weights), batch, width) for width in desc.state_sizes]
     per_step = {f"side {i}": side.reshape(steps, batch, 1) for i, side in enumerate(sides)}
     active = None if lengths is None else _positions(x, 0) < lengths.to(x.device).reshape(-1, 1)
-    if resets is not None and mask is not None:
-        per_step["resets"], mask = resets.reshape(steps, batch, 1), mask.reshape(steps, batch, 1)
-        if active is not None:
-            per_step["resets"], mask = per_step["resets"] & active, mask & active
-        active = mask
+    for name, given in flags.items():  # beyond a row's length, neither counts
+        given = given.to(x.device).reshape(steps, batch, 1)
+        per_step[name] = given if active is None else given & active
+    active = per_step.pop("mask", active)
     if active is not None:
         # Padding may hold anything, and a NaN there would reach the gradients of the weights.
         x = torch.where(active, x, 0)
@@ -132,15 +118,16 @@ def _forward(
     if not batched:
         y, states = y[:, 0], [state[:, 0] for state in states]
     elif batch_sizes is not None:
-        y = y.flatten(0, 1).index_select(0, rows)
+        y = y.flatten(0, 1).index_select(0, places)
     elif batch_first:
         y = y.transpose(0, 1).contiguous()
     return [state[0] for state in states] if plan.one_step else [y, *states]
 
 
 def _check_shapes(
-    desc: RnnDesc, x: Tensor, states: list[Tensor], lengths: Tensor | None, sides: list[Tensor]
-) -> None:
+    desc: RnnDesc, x: Tensor, states: list[Tensor], lengths: Tensor | None, sides: list[Tensor],
+    flags: dict[str, Tensor],
+) -> None:  # fmt: skip
     """PyTorch would broadcast many of these mistakes."""
     form, sizes = find_form(sequence_forms(desc), desc.input_size, x.shape)
     if lengths is not None and (values := context.values_of(lengths)) is not None:
@@ -149,6 +136,7 @@ def _check_shapes(
     checks = [("state", state, [(*sizes.of(form.state), width)]) for state, width in widths]
     named = zip(programs_of(desc)[0].side_inputs, sides, strict=True)
     checks += [(name, side, [by_step, (*by_step, 1)]) for name, side in named]
+    checks += [(name, given, [by_step]) for name, given in flags.items()]
     if lengths is not None:
         checks.append(("lengths", lengths, [(sizes.batch,), by_step[1:]]))
     for name, tensor, shapes in checks:

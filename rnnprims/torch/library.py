@@ -14,6 +14,8 @@ from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.engines import operation_for
 from rnnprims.torch.operation import N_SAVED
 
+_N_ROWS = 5  # the arguments that are `Rows`
+
 
 @torch.library.custom_op("rnnprims::forward", mutates_args=())
 def forward(
@@ -24,6 +26,8 @@ def forward(
     inputs: Sequence[Tensor],
     lengths: Tensor | None,
     batch_sizes: Tensor | None,
+    resets: Tensor | None,
+    mask: Tensor | None,
     seed: Tensor | None,
     save: bool,
 ) -> list[Tensor]:
@@ -31,7 +35,8 @@ def forward(
     x = inputs[0]
     operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
     operation.check_storages(inputs)
-    return operation.forward(inputs, (lengths, batch_sizes, seed), save, repeatable=save)
+    rows = lengths, batch_sizes, resets, mask, seed
+    return operation.forward(inputs, rows, save, repeatable=save)
 
 
 @torch.library.custom_op("rnnprims::backward", mutates_args=())
@@ -43,6 +48,8 @@ def backward(
     inputs: Sequence[Tensor],
     lengths: Tensor | None,
     batch_sizes: Tensor | None,
+    resets: Tensor | None,
+    mask: Tensor | None,
     saved: Sequence[Tensor],
     incoming: Sequence[Tensor],
     wanted: Sequence[bool],
@@ -51,7 +58,8 @@ def backward(
     x = inputs[0]
     operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
     operation.check_storages(inputs)
-    gradients = operation.backward(inputs, (lengths, batch_sizes, None), saved, incoming, wanted)
+    rows = lengths, batch_sizes, resets, mask, None
+    gradients = operation.backward(inputs, rows, saved, incoming, wanted)
     pairs = zip(gradients, inputs, strict=True)
     return [g.to(tensor.dtype).contiguous() for g, tensor in pairs if g is not None]
 
@@ -65,11 +73,16 @@ def serve(
     inputs: Sequence[Tensor],
     lengths: Tensor | None,
     batch_sizes: Tensor | None,
+    resets: Tensor | None,
+    mask: Tensor | None,
+    seed: Tensor | None,
     freezer: str,
 ) -> list[Tensor]:
     """The outputs of a frozen module."""
     settings, count = (network, batch_first, dropout, stateful), len(blueprint.find(network).names)
-    return frozen.by_key[freezer].run(settings, inputs, 1 + count, (lengths, batch_sizes, None))
+    return frozen.by_key[freezer].run(
+        settings, inputs, 1 + count, (lengths, batch_sizes, resets, mask, seed)
+    )
 
 
 @torch.library.custom_op("rnnprims::refuse_training", mutates_args=())
@@ -80,10 +93,10 @@ def refuse_training(incoming: Sequence[Tensor], inputs: Sequence[Tensor]) -> lis
 
 @forward.register_fake
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
-    *settings, inputs, _, batch_sizes, _, save = arguments
+    settings, (inputs, _, batch_sizes, *_, save) = arguments[:4], arguments[4:]
     x = inputs[0]
     blueprint.keep(settings[0])
-    operation = operation_for(tuple(settings), x.dtype, x.device)
+    operation = operation_for(settings, x.dtype, x.device)
     desc, stateful = operation.desc, settings[-1]
     if batch_sizes is None:
         batch = [x.shape[0 if desc.batch_first else 1]] if x.dim() == 3 else []
@@ -107,37 +120,36 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
 
 @serve.register_fake
 def _serve_shapes(*arguments: Any) -> list[Tensor]:
-    return [y.to(ARITHMETIC[y.dtype]) for y in _forward_shapes(*arguments[:-1], None, False)]
+    return [y.to(ARITHMETIC[y.dtype]) for y in _forward_shapes(*arguments[:-1], False)]
 
 
 @backward.register_fake
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    *_, inputs, _, _, _, _, wanted = arguments
+    inputs, *_, wanted = arguments[4:]
     pairs = zip(inputs, wanted, strict=True)
     return [tensor.new_empty(tensor.shape) for tensor, wants in pairs if wants]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    *ctx.settings, tensors, lengths, batch_sizes, seed, save = inputs
+    ctx.settings, (tensors, *rows, save) = inputs[:4], inputs[4:]
     if not save:
         raise RuntimeError(
             "rnnprims: this graph was traced without gradients, so run it under torch.no_grad(), "
             "or trace it again with gradients enabled"
         )
     ctx.wanted = [tensor.requires_grad for tensor in tensors]
-    ctx.save_for_backward(lengths, batch_sizes, seed, *output[-N_SAVED:], *tensors)
+    ctx.save_for_backward(*rows, *output[-N_SAVED:], *tensors)
 
 
 def _differentiate(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
-    lengths, batch_sizes, seed, *tensors = ctx.saved_tensors
+    rows, tensors = ctx.saved_tensors[:_N_ROWS], list(ctx.saved_tensors[_N_ROWS:])
     saved, inputs, incoming = tensors[:N_SAVED], tensors[N_SAVED:], incoming[:-N_SAVED]
     if torch.is_grad_enabled():  # under create_graph
-        rows = lengths, batch_sizes, seed
         gradients = emitter.backward(ctx.settings, inputs, rows, incoming, ctx.wanted)
     else:
-        found = backward(*ctx.settings, inputs, lengths, batch_sizes, saved, incoming, ctx.wanted)
+        found = backward(*ctx.settings, inputs, *rows[:-1], saved, incoming, ctx.wanted)
         gradients = emitter.spread(found, ctx.wanted)
-    return None, None, None, None, gradients, None, None, None, None
+    return None, None, None, None, gradients, *[None] * _N_ROWS, None
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -146,7 +158,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> Non
 
 def _refuse(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
     gradients = refuse_training(incoming, ctx.saved_tensors)
-    return None, None, None, None, gradients, None, None, None
+    return None, None, None, None, gradients, *[None] * _N_ROWS, None
 
 
 refuse_training.register_fake(

@@ -24,13 +24,14 @@ from rnnprims.network.model import Model
 from rnnprims.primitive.descriptor import PrimitiveDesc
 from rnnprims.primitive.engines import new_entry
 from rnnprims.runtime.backend import Array
-from rnnprims.torch import blueprint, flags
+from rnnprims.torch import blueprint
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.storage import check_dense_storages
 
 # A module's blueprint by its key; `batch_first`; its dropout; and whether a state is given.
 Settings = tuple[str, bool, float, bool]
-Rows = tuple[Tensor | None, Tensor | None, Tensor | None]  # lengths, batch sizes and dropout's seed
+# A call's lengths, batch sizes, resets and mask, and dropout's seed.
+Rows = tuple[Tensor | None, ...]
 
 # What backward needs of a forward call, besides its inputs: the workspace, and the receipt, which
 # is on the host. Both are tensors, because checkpointing replaces them with those of another call.
@@ -39,7 +40,6 @@ N_SAVED = 2
 _RECEIPT = np.zeros(GROUPS + 1, np.int64)
 _RECEIPT[STAMP] = 1  # no workspace serves two calls here, so it need not tell them apart
 _CELL_FORMS = Form((Size.N,), (Size.N,), (Size.N,)), Form((), (), ())
-_ALL_ROWS = None, None, None, None
 
 
 class Operation:
@@ -124,19 +124,19 @@ class Operation:
     ) -> list[Tensor]:
         """The outputs and then, if it is to `save`, the tensors that backward needs. If those are
         `repeatable`, equal calls save equal bytes, which costs a pass over them."""
-        (lengths, batch_sizes, seed), inputs, receipt = rows, tuple(inputs), None
+        (lengths, sizes, resets, mask, seed), inputs, receipt = rows, tuple(inputs), None
         key = "forward_inference", False
         others: tuple[Any, ...] = ()
         if save or seed is not None:
             key, receipt = ("forward_training", repeatable), self._receipt.copy()
             if seed is not None:
                 others = self._seeded(receipt, seed)
-        is_whole = lengths is None and batch_sizes is None
-        given, sizes, resets, mask = _ALL_ROWS if is_whole else _on_host(lengths, batch_sizes)
+        if not (lengths is sizes is resets is mask is None):
+            lengths, sizes, resets, mask = _on_host(rows)
         state: Any = inputs[self._states] or None
         results = (self._entries.get(key) or self._bind(*key))(
             inputs[0], self._packed, self._y, state[0] if state and self._is_bare else state, None,
-            given, inputs[self._sides] or None, sizes, resets, mask,
+            lengths, inputs[self._sides] or None, sizes, resets, mask,
             inputs[self._parameters] or None, None, None, receipt, *others,
         )  # fmt: skip
         outputs = [results[0], results[1]] if self._is_bare else [results[0], *results[1]]
@@ -153,8 +153,9 @@ class Operation:
         The weights are read again rather than kept packed, which would double their memory. On its
         `last_use`, the saved workspace may be overwritten.
         """
-        inputs, key, is_whole = tuple(inputs), ("backward", last_use), rows[0] is rows[1] is None
-        lengths, sizes, resets, mask = _ALL_ROWS if is_whole else _on_host(*rows[:2])
+        (lengths, sizes, resets, mask, _), inputs, key = rows, tuple(inputs), ("backward", last_use)
+        if not (lengths is sizes is resets is mask is None):
+            lengths, sizes, resets, mask = _on_host(rows)
         # That of a sum comes as a broadcast number.
         slopes = [None if slope is None else slope.contiguous() for slope in incoming]
         dy, *finals = [None, *slopes] if self._y else slopes
@@ -194,18 +195,15 @@ class Operation:
         check_dense_storages(self._names, inputs)
 
 
-def kept_for_backward(rows: Rows) -> Rows:
-    """The caller may go on to change its lengths."""
-    lengths = rows[0]
-    return lengths if lengths is None or flags.are_joined(lengths) else lengths.clone(), *rows[1:]
+def copied_to_host(rows: Rows) -> Rows:
+    """The caller may go on to change its own. The seed is ours."""
+    return *[None if given is None else given.to("cpu", copy=True) for given in rows[:-1]], rows[-1]
 
 
-def _on_host(lengths: Tensor | None, batch_sizes: Tensor | None) -> tuple[Any, ...]:
-    """The lengths, the batch sizes, the resets and the mask."""
-    sizes = None if batch_sizes is None else np.array(batch_sizes.tolist())
-    if flags.are_joined(lengths):
-        return None, sizes, *flags.split(lengths)
-    return None if lengths is None else np.array(lengths.tolist()), sizes, None, None
+def _on_host(rows: Rows) -> list[Any]:
+    """All but the seed, as an entry takes them."""
+    numbers = [None if given is None else np.array(given.tolist()) for given in rows[:2]]
+    return numbers + [None if given is None else given.cpu().numpy() for given in rows[2:-1]]
 
 
 def _as_tensor(buffer: Array) -> Tensor:

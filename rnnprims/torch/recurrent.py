@@ -16,7 +16,7 @@ from rnnprims.conf.checks import split_state
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.conf.ports import by_name, side_arguments
 from rnnprims.runtime import arrays
-from rnnprims.torch import blueprint, context, dispatch, flags, gate_order
+from rnnprims.torch import blueprint, context, dispatch, gate_order
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.storage import check_storage
@@ -175,8 +175,6 @@ class Recurrent(KernelModule):
             )
         if not (lengths is None or isinstance(lengths, Tensor)):
             lengths = _as_tensor(lengths)
-        elif lengths is not None and lengths.dim() > 1:
-            raise ValueError(f"lengths: expected one for each row, found {tuple(lengths.shape)}")
         named = (
             []
             if state is None
@@ -197,14 +195,12 @@ class Recurrent(KernelModule):
             for name, rows in ("lengths", lengths), ("resets", resets), ("mask", mask):
                 if route == context.EAGER and type(rows) is Tensor:
                     check_storage(name, rows)
-            if resets is not None or mask is not None:
-                lengths = flags.joined(input, self.batch_first, lengths, resets, mask)
         narrow = context.autocast_dtype(x) if isinstance(x, Tensor) else None
         network = self._network if self.training else self._evaluated
         outputs = dispatch.run(
             route, (network, self.batch_first, dropout, state is not None), inputs,
             1 + len(parameters), self._freezer_for(route), packed, narrow,
-            lengths, sides, cell_trains=network != self._evaluated,
+            lengths, resets, mask, sides, cell_trains=network != self._evaluated,
         )  # fmt: skip
         if (dtype := narrow or x.dtype) is not outputs[0].dtype:
             outputs = [output.to(dtype) for output in outputs]

@@ -15,7 +15,7 @@ from rnnprims.runtime import arrays
 from rnnprims.torch import blueprint
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.frozen import Freezer, Precision, network_for, operations_of
-from rnnprims.torch.operation import Rows, Settings
+from rnnprims.torch.operation import Rows, Settings, copied_to_host
 from rnnprims.torch.trial import trial
 
 Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
@@ -87,8 +87,7 @@ class _Recorder(Freezer):
         for index in range(len(outputs) - count, len(outputs)):
             state = _copy(outputs[index].to(inputs[0].dtype))
             self._states[state.numpy().tobytes()] = len(self.calls), index
-        lengths, batch_sizes = (t if t is None else t.to("cpu", copy=True) for t in rows[:2])
-        self.calls.append(_RecordedCall(settings[3], given, (lengths, batch_sizes, None), carried))
+        self.calls.append(_RecordedCall(settings[3], given, copied_to_host(rows), carried))
         return outputs
 
     def choose(self, dtype: str) -> Precision:

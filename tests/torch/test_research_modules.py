@@ -311,6 +311,17 @@ def test_wrong_flags_are_named(route, keywords, error, name):
         (loss if route == "eager" else torch.func.grad(loss))(torch.ones(2, 3, 4))
 
 
+@pytest.mark.parametrize("route", ["eager", "transformed"])
+def test_lengths_are_refused_beside_a_packed_sequence(route):
+    module, x = Recurrent(Gru(), 4, 5), pack_padded_sequence(torch.ones(3, 2, 4), [3, 2])
+
+    def loss(data):
+        return module(x._replace(data=data), lengths=[1, 1])[0].data.sum()
+
+    with pytest.raises(ValueError, match=r"^lengths: expected None"):
+        (loss if route == "eager" else torch.func.grad(loss))(x.data)
+
+
 @pytest.mark.parametrize("lengths", [[4, 1], [-1, 1], [1]])
 def test_a_compiled_graph_refuses_wrong_lengths_beside_flags(lengths):
     torch.compiler.reset()
