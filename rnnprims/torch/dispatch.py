@@ -123,9 +123,9 @@ def run(
     elif route != COMPILED:
         outputs = emitter.forward(settings, inputs, rows)
     elif frozen:
-        outputs = library.serve(*settings, inputs, *rows, frozen.key)
+        outputs = library.forward(*settings, inputs, *rows, False, frozen.key)
     else:
-        outputs = library.forward(*settings, inputs, *rows, save)
+        outputs = library.forward(*settings, inputs, *rows, save, "")
         outputs = outputs[:-N_SAVED] if save else outputs
     if inverse is not None:
         outputs = [outputs[0], *(state.index_select(1, inverse) for state in outputs[1:])]

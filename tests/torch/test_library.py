@@ -31,7 +31,7 @@ def test_opcheck(save):
     settings, seed = (blueprint.key_of(module), False, 0.5, True), torch.tensor(3)
     inputs = [randn(3, 2, 4), *module.parameters(), *random_state(module, 2)]
     constants = [tensor.detach() for tensor in inputs]
-    arguments = (*settings, inputs if save else constants, *[None] * 4, seed, save)
+    arguments = (*settings, inputs if save else constants, *[None] * 4, seed, save, "")
     checks = torch.library.opcheck(library.forward, arguments)
     if save:
         outputs = [tensor.detach() for tensor in library.forward(*arguments)]
@@ -45,7 +45,7 @@ def test_opcheck(save):
 def test_equal_calls_save_equal_bytes(kind):
     module, _ = pair(kind, hidden_size=21, bidirectional=True)
     inputs, lengths = [randn(5, 3, 4), *module.parameters()], torch.tensor([2, 5, 0])
-    arguments = blueprint.key_of(module), False, 0.0, False, inputs, lengths, *[None] * 4, True
+    arguments = blueprint.key_of(module), False, 0.0, False, inputs, lengths, *[None] * 4, True, ""
     first = library.forward(*arguments)
     results(module, randn(9, 7, 4))  # leaves other values in the scratchpad
     assert all(map(torch.equal, library.forward(*arguments), first))
