@@ -21,19 +21,13 @@ from rnnprims.conf.layout import plain_shapes
 from rnnprims.conf.parameters import PAIRED, ROW_MAJOR, Concatenate, Parameters
 from rnnprims.network.layers import Network
 from rnnprims.runtime.backend import Array
-from rnnprims.weights import conventions, flat
+from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights
 
 _OPTIONS = (
     "cell", "input_size", "hidden_size", "num_layers", "direction", "merge", "bias", "skip_input",
     "fpmath",
 )  # fmt: skip
-
-
-def attribute_name(parameter: flat.Parameter, one_step: bool) -> str:
-    """What torch.nn's module calls the parameter. Its cells, of `one_step`, add no suffix."""
-    suffix = f"_l{parameter.layer}" + "_reverse" * parameter.direction
-    return parameter.name if one_step else parameter.name + suffix
 
 
 class Blueprint:
@@ -48,10 +42,11 @@ class Blueprint:
     def __init__(self, desc: RnnDesc, order: str, one_step: bool = False) -> None:
         self.desc, self.order, self.one_step = desc, order, one_step
         self._parameters = Parameters(plain_shapes(desc), programs_of(desc)[0], order)
-        self.shapes = [shape for _, _, shape in self._parameters.arrays]
-        self.names = [
-            attribute_name(flat.Parameter(*divmod(cell, desc.num_directions), *array), one_step)
-            for cell, *array in self._parameters.arrays
+        self.arrays, count = self._parameters.arrays, desc.num_directions
+        self.shapes = [shape for _, _, shape in self.arrays]
+        self.names = [  # as torch.nn's modules call them
+            name if one_step else f"{name}_l{cell // count}" + "_reverse" * (cell % count)
+            for cell, name, _ in self.arrays
         ]
         self.operations: dict[object, Any] = {}  # kept here, so that they go when it does
         if len(set(self.names)) < len(self.names):

@@ -19,13 +19,14 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.parameters import PAIRED
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import stored_model
 from rnnprims.torch import blueprint
 from rnnprims.torch.recurrent import Recurrent, refuse_changed_cell
 from rnnprims.torch.storage import check_storage
 from rnnprims.torch.trial import trial
-from rnnprims.weights import conventions, flat
+from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights
 
 _STACKS = nn.LSTM, nn.GRU, nn.RNN
@@ -151,21 +152,18 @@ def _from_standard(module: Any, kind: str) -> Network:
             "batch_first": module.batch_first,
             "dropout": module.dropout,
         }
-    names = {
-        parameter: blueprint.attribute_name(parameter, one_step=not stacked)
-        for parameter in flat.torch_parameters(RnnDesc(**arguments))
-    }
-    tensors = dict(zip(names, _tensors(module, names.values()), strict=True))
-    for parameter in names:
-        if not stacked and tensors[parameter] is None and parameter.name.startswith("bias"):
-            tensors[parameter] = torch.zeros(parameter.shape)
+    plan = blueprint.Blueprint(RnnDesc(**arguments), PAIRED, one_step=not stacked)
+    tensors = dict(zip(plan.names, _tensors(module, plan.names), strict=True))
+    for name, shape in zip(plan.names, plan.shapes, strict=True):
+        if not stacked and tensors[name] is None and name.startswith("bias"):
+            tensors[name] = torch.zeros(shape)
     arguments["dtype"] = dtype = _dtype(next(iter(tensors.values())))
 
-    def plain_weights(tensors: Mapping[flat.Parameter, torch.Tensor]) -> PlainWeights:
-        units: dict[tuple[int, int], dict[str, np.ndarray]] = {}
-        for parameter, tensor in tensors.items():
-            values = _values(names[parameter], tensor, parameter.shape, dtype)
-            units.setdefault((parameter.layer, parameter.direction), {})[parameter.name] = values
+    def plain_weights(tensors: Mapping[str, torch.Tensor]) -> PlainWeights:
+        units: dict[int, dict[str, np.ndarray]] = {}
+        for name, (cell, key, shape) in zip(plan.names, plan.arrays, strict=True):
+            if name in tensors:
+                units.setdefault(cell, {})[key] = _values(name, tensors[name], shape, dtype)
         return [conventions.TORCH.plain_weights(arguments["cell"], u) for u in units.values()]
 
     quantized = {parameter: t for parameter, t in tensors.items() if t.is_quantized}

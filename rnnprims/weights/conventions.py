@@ -44,9 +44,11 @@ class Convention:
             if theirs in parameters
         }
         if "bias_ih" in parameters:
-            first = parameters["bias_ih"]
-            second = parameters.get("bias_hh", np.zeros_like(first))
-            plain["bias"] = self.join_biases(cell, first, second, gradient=gradient)
+            first, summed = parameters["bias_ih"], _summed_biases(cell)
+            pair = first, parameters.get("bias_hh", np.zeros_like(first))
+            first, second = (bias.reshape(len(positions), -1)[positions] for bias in pair)
+            second[: summed * gradient] = 0  # both terms of a sum have the sum's gradient
+            plain["bias"] = join_biases(first, second, summed, np.concatenate)
         if "peephole" in parameters:
             order = [gate for gate in self.lstm if gate in _PEEPHOLE_GATES]
             rows = [order.index(gate) for gate in _PEEPHOLE_GATES]
@@ -69,33 +71,14 @@ class Convention:
             if theirs in parameters:
                 gate_view(parameters[theirs], len(positions))[:, positions] = plain[ours]
         if "bias_ih" in parameters:
-            biases = self.split_bias(cell, plain["bias"], gradient=gradient)
-            parameters["bias_ih"][...], parameters["bias_hh"][...] = biases
+            bias, summed, rows = plain["bias"], _summed_biases(cell), np.argsort(positions)
+            # A sum goes to the first bias, and its gradient to both.
+            shared = bias[:summed] if gradient else np.zeros_like(bias[:summed])
+            second = np.concatenate([shared, bias[len(positions) :]])
+            parameters["bias_ih"][...] = bias[rows].ravel()
+            parameters["bias_hh"][...] = second[rows].ravel()
         if "weight_hr" in parameters:
             parameters["weight_hr"][...] = plain["projection"].T
-
-    def join_biases(
-        self, cell: Cell, first: np.ndarray, second: np.ndarray, *, gradient: bool = False
-    ) -> np.ndarray:
-        """Our (n_bias, H) bias from the input bias and the recurrent one.
-
-        The two are added, except where the reset gate comes between them. Both terms of a sum
-        have the sum's gradient, so gradients are not added.
-        """
-        positions = self.gate_positions(cell)
-        first, second = (bias.reshape(len(positions), -1)[positions] for bias in (first, second))
-        summed = _summed_biases(cell)
-        second[: summed * gradient] = 0
-        return join_biases(first, second, summed, np.concatenate)
-
-    def split_bias(
-        self, cell: Cell, bias: np.ndarray, *, gradient: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The input bias and the recurrent one. A sum goes to the first; its gradient to both."""
-        gates, summed = len(cell.gates), _summed_biases(cell)
-        shared = bias[:summed] if gradient else np.zeros_like(bias[:summed])
-        rows = np.argsort(self.gate_positions(cell))
-        return bias[rows].ravel(), np.concatenate([shared, bias[gates:]])[rows].ravel()
 
 
 def _gates_at(gates: np.ndarray, positions: list[int]) -> np.ndarray:

@@ -3,48 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rnnprims.cells import Gru
 from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.conf.layout import plain_shapes
+from rnnprims.conf.parameters import PAIRED, Parameter, Parameters
 from rnnprims.runtime import arrays, options
 from rnnprims.runtime.hints import WeightsInput
 from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights, snapshot
 
 _LAYOUTS = {"miopen": conventions.MIOPEN, "torch": conventions.TORCH}
-
-
-class Parameter(NamedTuple):
-    """One array of another library, under its name in `conventions`."""
-
-    layer: int
-    direction: int
-    name: str
-    shape: tuple[int, ...]
-
-
-def torch_parameters(desc: RnnDesc) -> list[Parameter]:
-    """The parameters in PyTorch's order: by layer, then by direction."""
-    parameters = []
-    rows = len(desc.cell.gates) * desc.hidden_size
-    for layer in range(desc.num_layers):
-        plain = desc.weight_shapes(layer)
-        shapes: dict[str, tuple[int, ...]] = {
-            theirs: (rows, plain[ours][0])
-            for theirs, ours in conventions.MATRICES.items()
-            if ours in plain
-        }
-        if "bias" in plain:
-            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
-        if "projection" in plain:
-            shapes["weight_hr"] = plain["projection"][::-1]
-        for direction in range(desc.num_directions):
-            parameters += [Parameter(layer, direction, *entry) for entry in shapes.items()]
-    return parameters
 
 
 def _parameters(desc: RnnDesc, layout: str) -> list[Parameter]:
@@ -65,10 +37,11 @@ def _parameters(desc: RnnDesc, layout: str) -> list[Parameter]:
         raise ValueError(
             f"desc: expected a linear-before-reset GRU in the {layout} layout, found {desc.cell}"
         )
-    parameters = torch_parameters(desc)
+    parameters = Parameters(plain_shapes(desc), programs_of(desc)[0], PAIRED).arrays
     if layout == "miopen":
         # All matrices, then all biases; within a layer, both directions' input parts come first.
-        parameters.sort(key=lambda p: (p.name.startswith("bias"), p.layer, p.name.endswith("hh")))
+        count = desc.num_directions
+        parameters.sort(key=lambda p: ("bias" in p.name, p.cell // count, p.name.endswith("hh")))
     return parameters
 
 
@@ -81,9 +54,9 @@ def _views(
 ) -> list[dict[str, np.ndarray]]:
     """The parameters of each layer and direction, as views of `buffer`."""
     units: list[dict[str, np.ndarray]] = [{} for _ in range(desc.num_layers * desc.num_directions)]
-    for layer, direction, name, shape in parameters:
+    for cell, name, shape in parameters:
         piece, buffer = np.split(buffer, [math.prod(shape)])
-        units[layer * desc.num_directions + direction][name] = piece.reshape(shape)
+        units[cell][name] = piece.reshape(shape)
     return units
 
 
