@@ -12,7 +12,7 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from rnnprims.cells import Cell
-from rnnprims.conf.checks import find_form, split_state
+from rnnprims.conf.checks import find_form
 from rnnprims.conf.desc import DTYPES, INTEGER_DTYPES, RnnDesc
 from rnnprims.conf.ports import Form, Sizes, join_state, sequence_forms, side_arguments
 from rnnprims.network import storage
@@ -30,7 +30,6 @@ from rnnprims.primitive.engines import ENGINES
 from rnnprims.primitive.forward import own_rows, y_argument
 from rnnprims.primitive.results import Gradients
 from rnnprims.runtime import arrays, options
-from rnnprims.runtime.backend import ArrayBackend
 from rnnprims.runtime.hints import DType, Input, Output, State, StateInput, WeightsInput
 from rnnprims.weights.plain import PlainWeights, frozen, random_weights, snapshot
 from rnnprims.weights.rounding import real_values
@@ -323,24 +322,18 @@ class Network(Generic[State]):
         own_x = backend.copy(backend.convert("x", x, dtype))  # the pullback outlives the caller's
         lengths, batch_sizes, resets, mask = own_rows(lengths, batch_sizes, resets, mask)
         output = self._output(own_x, lengths, batch_sizes)
-        sides = {"attention": attention, **side_inputs}
-        sides = {
-            n: backend.convert(n, value, dtype) for n, value in sides.items() if value is not None
-        }
         if state is None and self._initial_state:
             state = self._default_state(own_x, batch_sizes)
-        state = self._convert_state(backend, "state", state)
         forward, backward, packed = self._model.training
         result = forward(
             packed, own_x, state, lengths, batch_sizes=batch_sizes, resets=resets, mask=mask,
-            seed=seed, **sides,
+            seed=seed, attention=attention, **side_inputs,
         )  # fmt: skip
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
             if dy is not None:
                 dy = backend.check("dy", backend.convert("dy", dy, dtype), dtype, output.shape)
                 dy = output.backward(result.y, dy)
-            dstate = self._convert_state(backend, "dstate", dstate)
             return backward(packed, own_x, result, dy, dstate)
 
         final: Any = result.state  # whose form the cell decides
@@ -354,12 +347,6 @@ class Network(Generic[State]):
             f"num_layers={desc.num_layers}, direction={desc.direction!r}, dtype={desc.dtype!r}"
             f"{narrow})"
         )
-
-    def _convert_state(self, backend: ArrayBackend, name: str, state: Any) -> Any:
-        if state is None:
-            return None
-        named = split_state(name, state, len(self.desc.state_sizes))
-        return join_state([backend.convert(label, value, self._dtype) for label, value in named])
 
     def _form(self, x: Any, batch_sizes: Any) -> tuple[Form, Sizes]:
         return find_form(sequence_forms(self.desc), self.desc.input_size, x.shape, batch_sizes)

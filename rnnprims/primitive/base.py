@@ -46,7 +46,8 @@ class Primitive:
     def _open(self, pd: PrimitiveDesc, has_capacity: bool) -> None:
         self._pd, self._layout = pd, pd.weights_layout
         self._backend_of = engine_named(pd.engine).backend_of
-        self._convention = Convention(primitive_forms(pd.desc), has_capacity=has_capacity)
+        forms = primitive_forms(pd.desc)
+        self._convention = Convention(forms, has_capacity=has_capacity, converts=not has_capacity)
 
     @property
     def pd(self) -> PrimitiveDesc:
@@ -127,7 +128,7 @@ class Primitive:
 
 
 def for_any_size(pd: PrimitiveDesc) -> Any:
-    """A primitive to which the descriptor's `steps` and `batch` are no limit."""
+    """A network's: it converts its inputs, and `steps` and `batch` are no limit to it."""
     primitive = Primitive.__new__(Primitive, pd)
     primitive._open(pd, has_capacity=False)
     return primitive
