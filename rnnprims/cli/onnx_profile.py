@@ -45,7 +45,7 @@ def profile_each(
 ) -> list[tuple[int, dict[int, NodeCost]]]:
     """The time and the nodes of a run on each of the inputs."""
     file = ModelFile(model, copy=True)
-    for position, node in enumerate(node for nodes in find_nodes(file) for node in nodes):
+    for position, node in enumerate(find_nodes(file)):
         node.proto.name = _MARK.format("node", position)
     _show_lengths(file.graph)
     with tempfile.TemporaryDirectory() as folder:

@@ -12,6 +12,7 @@ from onnx.backend import base
 
 from rnnprims.network.layers import Network
 from rnnprims.onnx.graph import Node, walk
+from rnnprims.onnx.importer import network_with
 from rnnprims.onnx.model import Budget, ModelFile, Source, blaming, node_name, operator_name
 from rnnprims.onnx.recurrent import CELLS, WEIGHTS, Operator, floats
 from rnnprims.runtime import options
@@ -26,28 +27,22 @@ class _PreparedNode:
         self.label = f"{node.proto.op_type} {node_name(node.proto)!r}"
         self.outputs = list(node.proto.output)
         with blaming(self.label):
-            self.operator = Operator(node.proto)
-            values = {name: node.inputs[index] for name, index in self.operator.inputs.items()}
-            self.sources = {name: value.name for name, value in values.items() if value}
-            budget = Budget()
+            self.operator, budget = Operator(node), Budget()
             self.stored = {
                 name: model.read(value.source, budget)
-                for name, value in values.items()
-                if value and isinstance(value.source, onnx.TensorProto)
+                for name, value in self.operator.inputs.items()
+                if isinstance(value.source, onnx.TensorProto)
             }
-            fixed = all(name in self.stored for name in WEIGHTS if name in values)
-            self.network = self._build(self.stored) if fixed else None
-
-    def _build(self, tensors: Mapping[str, np.ndarray]) -> Network:
-        return Network(**self.operator.network_arguments(tensors))
+            fixed = self.stored.keys() >= self.operator.weights.keys()
+            self.network = network_with(self.operator, self.stored) if fixed else None
 
     def run(self, values: dict[str, np.ndarray]) -> None:
         """Adds the node's outputs to `values`, which holds the inputs and earlier outputs."""
-        fed = {name: values[source] for name, source in self.sources.items() if source in values}
+        fed = {n: values[v.name] for n, v in self.operator.inputs.items() if v.name in values}
         tensors, network = self.stored | fed, self.network
         with blaming(self.label):
             if network is None or any(name in fed for name in WEIGHTS):
-                network = self._build(tensors)
+                network = network_with(self.operator, tensors)
             results = self._apply(network, tensors)
         values.update(pair for pair in zip(self.outputs, results, strict=False) if pair[0])
 

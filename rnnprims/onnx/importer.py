@@ -15,7 +15,7 @@ from rnnprims.onnx.folding import Folder
 from rnnprims.onnx.graph import GraphValue, Node, Origin, subgraphs, walk
 from rnnprims.onnx.model import ModelFile, Source, blaming, node_name, operator_name
 from rnnprims.onnx.quantized import quantized_arguments
-from rnnprims.onnx.recurrent import OPERATORS, SCALES, WEIGHTS, Operator
+from rnnprims.onnx.recurrent import OPERATORS, Operator
 from rnnprims.onnx.state import stored_state
 from rnnprims.runtime import options, pickling
 
@@ -49,7 +49,7 @@ def recurrent_nodes(model: Source) -> list[RecurrentNode]:
     """
     loaded = ModelFile(model)
     with loaded.blamed():
-        return [describe(node) for nodes in _find(loaded) for node in nodes]
+        return [describe(node) for node in _find(loaded)]
 
 
 def import_node(source: Source, wanted: str | int | None) -> Network:
@@ -62,7 +62,7 @@ def import_node(source: Source, wanted: str | int | None) -> Network:
             return _network(node, Folder(model))
 
 
-def _find(model: ModelFile) -> tuple[list[Node], list[Node]]:
+def _find(model: ModelFile) -> list[Node]:
     for name in dict(left_in_functions(model)):
         warnings.warn(
             f"model: the recurrent nodes of function {name!r} are left out, since it "
@@ -72,14 +72,13 @@ def _find(model: ModelFile) -> tuple[list[Node], list[Node]]:
     return find_nodes(model)
 
 
-def find_nodes(model: ModelFile) -> tuple[list[Node], list[Node]]:
-    """The recurrent nodes outside the model's functions, and those inside them."""
+def find_nodes(model: ModelFile) -> list[Node]:
+    """The recurrent nodes outside the model's functions, and then those inside them."""
     nodes = [node for node in walk(model.graph) if operator_name(node.proto) in OPERATORS]
     if model.written is model.graph:
-        return nodes, []
+        return nodes
     outside = {describe(n) for n in walk(model.written) if operator_name(n.proto) in OPERATORS}
-    inside = {node for node in nodes if describe(node) not in outside}
-    return [n for n in nodes if n not in inside], [n for n in nodes if n in inside]
+    return sorted(nodes, key=lambda node: describe(node) not in outside)
 
 
 def left_in_functions(model: ModelFile) -> Iterator[tuple[str, RecurrentNode]]:
@@ -98,7 +97,7 @@ def describe(node: Node) -> RecurrentNode:
 
 
 def _choose(model: ModelFile, wanted: str | int | None) -> Node:
-    if not (nodes := [node for found in _find(model) for node in found]):
+    if not (nodes := _find(model)):
         raise ValueError(
             "expected an RNN, LSTM or GRU node, found none (an exporter may have unrolled the "
             "layer, as PyTorch's does with torch.nn.RNN unless dynamo=False, or "
@@ -109,24 +108,21 @@ def _choose(model: ModelFile, wanted: str | int | None) -> Node:
 
 
 def _network(node: Node, folder: Folder) -> Network:
-    operator = Operator(node.proto)
-    tensors = weights_of(node, operator, folder)
-    lengths = node.inputs[operator.inputs.get("sequence_lens", 0)]
-    if "sequence_lens" in operator.inputs and lengths and lengths.origin == Origin.CONSTANTS:
+    operator = Operator(node)
+    tensors = weights_of(operator, folder)
+    if (lengths := operator.inputs.get("sequence_lens")) and lengths.origin == Origin.CONSTANTS:
         with blaming("sequence_lens"):
             _check_constant_lengths(folder.evaluate(lengths), _steps(node, operator, folder.model))
     network = network_with(operator, tensors)
-    state = stored_state(node, operator, network.desc.hidden_size, folder)
+    state = stored_state(operator, network.desc.hidden_size, folder)
     return network_of(network._model, state)
 
 
-def weights_of(node: Node, operator: Operator, folder: Folder) -> dict[str, np.ndarray]:
-    """Those of W, R, B, P and the scales that the node has."""
+def weights_of(operator: Operator, folder: Folder) -> dict[str, np.ndarray]:
     tensors = {}
-    for name, position in operator.inputs.items():
-        if name in WEIGHTS + SCALES and (value := node.inputs[position]):
-            with blaming(name):
-                tensors[name] = _weights(value, folder)
+    for name, value in operator.weights.items():
+        with blaming(name):
+            tensors[name] = _weights(value, folder)
     return tensors
 
 

@@ -20,7 +20,7 @@ from rnnprims.onnx.folding import Folder
 from rnnprims.onnx.graph import GraphValue, Node, Origin, ancestors
 from rnnprims.onnx.model import BAD_DATA, ModelFile, blaming, external_location
 from rnnprims.onnx.precision import NodeCall, Precision, Role, layers_before, narrowed
-from rnnprims.onnx.recurrent import SCALES, WEIGHTS, Operator
+from rnnprims.onnx.recurrent import Operator
 from rnnprims.onnx.settings import Overrides
 from rnnprims.runtime import pickling
 
@@ -50,7 +50,7 @@ pickling.register("placement", NodePlacement)
 
 def nodes_of(file: ModelFile) -> list[importer.RecurrentNode]:
     """In the order of `place_nodes`."""
-    found = [importer.describe(node) for nodes in importer.find_nodes(file) for node in nodes]
+    found = [importer.describe(node) for node in importer.find_nodes(file)]
     return found + [node for _, node in importer.left_in_functions(file)]
 
 
@@ -66,7 +66,7 @@ def place_nodes(
 
     If `calls` is given, each node notes there what its runs bring, under its position.
     """
-    nodes = [node for found in importer.find_nodes(file) for node in found]
+    nodes = importer.find_nodes(file)
     networks = _networks(nodes, _Networks(file, precision.dtype, overrides), precision)
     read, placements, kernels = set(rewriting.names_read(file.graph)), [], []
     replacements: list[rewriting.Replacement] = []
@@ -123,13 +123,8 @@ class _Networks:
 
     def of(self, node: Node, calls: Sequence[NodeCall], role: Role) -> tuple[Network, np.dtype]:
         """The network, and the dtype of the node's inputs and outputs."""
-        operator = Operator(node.proto, as_onnx_runtime=True)
-        weights = {
-            name: value
-            for name, position in operator.inputs.items()
-            if name in WEIGHTS + SCALES and (value := node.inputs[position])
-        }
-        for name, value in weights.items():
+        operator = Operator(node, as_onnx_runtime=True)
+        for name, value in operator.weights.items():
             if value not in self._digests:
                 with blaming(name):
                     self._check_fixed(value)
@@ -138,18 +133,18 @@ class _Networks:
             node.proto.op_type,
             role,
             *(attribute.SerializeToString() for attribute in node.proto.attribute),
-            *((name, self._digests[value]) for name, value in weights.items()),
+            *((name, self._digests[value]) for name, value in operator.weights.items()),
         )
         if calls or key not in self._made:
-            network, outer = self._as_stored(node, operator)
+            network, outer = self._as_stored(operator)
             network = narrowed(network, self._dtype, calls, role)
             key = (key, network.desc) if calls else key
             if key not in self._made:
                 self._made[key] = self._packed(network), outer
         return self._made[key]
 
-    def _as_stored(self, node: Node, operator: Operator) -> tuple[Network, np.dtype]:
-        tensors = importer.weights_of(node, operator, Folder(self._file))
+    def _as_stored(self, operator: Operator) -> tuple[Network, np.dtype]:
+        tensors = importer.weights_of(operator, Folder(self._file))
         outer = np.dtype(np.float32) if operator.quantized else tensors["W"].dtype
         return importer.network_with(operator, tensors), outer
 

@@ -11,6 +11,7 @@ from onnx import AttributeProto
 from rnnprims.cells import Activation, Gru, Lstm, Rnn
 from rnnprims.cells.activations import ONNX_FORMULAS
 from rnnprims.cells.standard import StandardCell
+from rnnprims.onnx.graph import GraphValue, Node
 from rnnprims.onnx.model import operator_name
 from rnnprims.runtime import options
 from rnnprims.weights import conventions
@@ -41,7 +42,8 @@ class Operator:
     """The checked attributes of one recurrent node.
 
     Attributes:
-        inputs: the position of each input that the node has, by its name in the specification.
+        inputs: those that the node has, by their names in the specification.
+        weights: those of them that are W, R, B, P or scales.
         states: the names of the initial states that the operator can take.
         quantized: whether W and R are in 8 bits, which `quantized.py` reads.
 
@@ -49,19 +51,20 @@ class Operator:
     from the specification.
     """
 
-    def __init__(self, node: onnx.NodeProto, as_onnx_runtime: bool = False) -> None:
+    def __init__(self, node: Node, as_onnx_runtime: bool = False) -> None:
         self._as_onnx_runtime = as_onnx_runtime
-        kind = options.choice("operator", operator_name(node), OPERATORS)
+        kind = options.choice("operator", operator_name(node.proto), OPERATORS)
         self.quantized = kind == QUANTIZED_LSTM
         kind = "LSTM" if self.quantized else kind
         self._cell_type = CELLS[kind]
         self.states = tuple(f"initial_{name}" for name in self._cell_type.states)
         names = _INPUTS if kind == "LSTM" else _INPUTS[:6]
-        self.inputs = _input_positions(node, names, SCALES if self.quantized else ())
-        if len(node.output) > (most := 1 + len(self.states)):
-            raise ValueError(f"expected at most {most} outputs, found {len(node.output)}")
+        self.inputs = _named_inputs(node, names, SCALES if self.quantized else ())
+        self.weights = {n: value for n, value in self.inputs.items() if n in WEIGHTS + SCALES}
+        if (count := len(node.proto.output)) > (most := 1 + len(self.states)):
+            raise ValueError(f"expected at most {most} outputs, found {count}")
 
-        given = _attributes(node, kind)
+        given = _attributes(node.proto, kind)
         if as_onnx_runtime:
             _check_agreement(kind, given)
         direction = given.get("direction", "forward")
@@ -144,17 +147,17 @@ def floats(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return array
 
 
-def _input_positions(
-    node: onnx.NodeProto, standard: tuple[str, ...], scales: tuple[str, ...]
-) -> dict[str, int]:
+def _named_inputs(
+    node: Node, standard: tuple[str, ...], scales: tuple[str, ...]
+) -> dict[str, GraphValue]:
     names = standard + scales
-    if len(node.input) > len(names):
-        raise ValueError(f"expected at most {len(names)} inputs, found {len(node.input)}")
-    positions = {names[index]: index for index, value in enumerate(node.input) if value}
+    if len(node.inputs) > len(names):
+        raise ValueError(f"expected at most {len(names)} inputs, found {len(node.inputs)}")
+    inputs = {names[index]: value for index, value in enumerate(node.inputs) if value}
     for name in names[:3] + scales:
-        if name not in positions:
+        if name not in inputs:
             raise ValueError(f"{name}: expected an input, found none")
-    return positions
+    return inputs
 
 
 def _attributes(node: onnx.NodeProto, kind: str) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def _replace(replacement: Replacement, declared: _Declared) -> None:
     """Casts and transposes make up for what the operator has differently. ONNX Runtime cancels the
     transpose of Y against the one that exporters put after it."""
     node, handle, desc, dtype, has_y = replacement
-    proto, operator = node.proto, Operator(node.proto)
+    proto, operator = node.proto, Operator(node)
     names = (f"{MADE_UP}{handle:x}.{index}" for index in itertools.count())
     ours, theirs = (helper.np_dtype_to_tensor_dtype(np.dtype(d)) for d in (desc.dtype, dtype))
     swaps_states = [1, 0, 2] if operator.batch_first else None
@@ -61,7 +61,7 @@ def _replace(replacement: Replacement, declared: _Declared) -> None:
 
     inputs = []
     for name in compute.INPUTS:
-        value = proto.input[operator.inputs[name]] if name in operator.inputs else ""
+        value = operator.inputs[name].name if name in operator.inputs else ""
         if value and name != "sequence_lens":
             for step in _conversions(theirs, ours, None if name == "X" else swaps_states):
                 step.input.append(value)

@@ -14,12 +14,11 @@ from rnnprims.onnx.partial import UNKNOWABLE, evaluate_partially
 from rnnprims.onnx.recurrent import Operator
 
 
-def stored_state(node: Node, operator: Operator, hidden: int, folder: Folder) -> Any:
+def stored_state(operator: Operator, hidden: int, folder: Folder) -> Any:
     """The `initial_state` of the node's network. None stands for zeros, or for a call's state."""
     parts, one_row = {}, operator.swap_layout(np.empty((operator.directions, 1, hidden))).shape
     for name in operator.states:
-        value = node.inputs[operator.inputs[name]] if name in operator.inputs else None
-        if value is None or _is_given(value):
+        if (value := operator.inputs.get(name)) is None or _is_given(value):
             continue
         try:
             with blaming(name):
