@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc
-from rnnprims.network.calibration import with_default_precision
-from rnnprims.network.layers import Network, network_of
+from rnnprims.conf.desc import INTEGER_DTYPES
+from rnnprims.conf.ports import join_state
+from rnnprims.network.calibration import choose_precision, with_default_precision
+from rnnprims.network.layers import DEFAULT_TOLERANCE, Network, network_of
+from rnnprims.network.model import Model
 from rnnprims.onnx.graph import MOVERS, Node, sources
 from rnnprims.onnx.model import operator_name
 from rnnprims.onnx.recurrent import OPERATORS
@@ -50,36 +53,21 @@ def narrowed(network: Network, dtype: str | None, calls: Sequence[NodeCall], rol
     """With no sample, a chain of nodes gets the types that `quantize` gives to such a stack."""
     if dtype is None or dtype not in INTEGER_DTYPES:
         return network.astype(dtype) if dtype else network
-    if sample := _as_one_batch(network.desc, calls):
-        return network.quantize(sample, dtype=dtype)
     exact = network._model.with_dtypes("float32", "float32")
+    if any(np.any(call.get("sequence_lens", call["X"].size)) for call in calls):  # a step has run
+        replay = functools.partial(_replay, calls)
+        return network_of(choose_precision(exact, dtype, DEFAULT_TOLERANCE, replay)[0], None)
     if role.is_first:
         return network_of(with_default_precision(exact, dtype, role.later_work), None)
     return network_of(exact.with_dtypes("float32", dtype), None)
 
 
-def _as_one_batch(desc: RnnDesc, calls: Sequence[NodeCall]) -> dict[str, Any] | None:
-    """A node in a loop runs many times. None if there is not one step in all."""
-    xs = [call["X"].swapaxes(0, 1) if desc.batch_first else call["X"] for call in calls]
-    lengths = [
-        call.get("sequence_lens", np.full(x.shape[1], len(x)))
-        for call, x in zip(calls, xs, strict=True)
-    ]
-    if not any(map(np.any, lengths)):
-        return None
-    steps = max(map(len, xs))
-    x = np.concatenate([np.pad(x, [(0, steps - len(x)), (0, 0), (0, 0)]) for x in xs], axis=1)
-    zeros = [np.zeros((desc.num_directions, len(rows), desc.hidden_size)) for rows in lengths]
-    state = tuple(
-        np.concatenate(
-            [call.get(f"initial_{name}", zero) for call, zero in zip(calls, zeros, strict=True)],
-            axis=1,
-            dtype=np.float32,
-        )
-        for name in desc.cell.states
-    )
-    return {
-        "x": (x.swapaxes(0, 1) if desc.batch_first else x).astype(np.float32, copy=False),
-        "state": state if len(state) > 1 else state[0],
-        "lengths": np.concatenate(lengths),
-    }
+def _replay(calls: Sequence[NodeCall], model: Model) -> np.ndarray:
+    """All the y. A node in a loop runs many times."""
+    network, desc, outputs = network_of(model, None), model.desc, []
+    for call in calls:
+        batch = call["X"].shape[0 if desc.batch_first else 1]
+        zeros = np.zeros((desc.num_directions, batch, desc.hidden_size), np.float32)
+        state = join_state([call.get(f"initial_{name}", zeros) for name in desc.cell.states])
+        outputs.append(network(call["X"], state, call.get("sequence_lens"))[0])
+    return np.concatenate(outputs, axis=None)
