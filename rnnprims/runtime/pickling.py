@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-_MAKERS: dict[str, Callable[..., Any]] = {}
+MAKERS: dict[str, Callable[..., Any]] = {}
 # By the first word of a kind: the module that registers it, if `import rnnprims` does not.
 _ON_DEMAND = {"torch": "torch", "cuda": "cuda.conf", "onnx": "onnx", "placement": "onnx.placement"}
 
@@ -20,9 +20,9 @@ def unpickle(kind: str, *fields: Any) -> Any:
     """Pickles call this to make objects whose classes are not public. Programs have no need to."""
     if home := _ON_DEMAND.get(kind.partition(" ")[0]):
         importlib.import_module(f"rnnprims.{home}")
-    if kind not in _MAKERS:
+    if kind not in MAKERS:
         raise ValueError(f"kind: found {kind!r}, which needs a newer rnnprims")
-    return _MAKERS[kind](*fields)
+    return MAKERS[kind](*fields)
 
 
 def fields_of(record: Any) -> Iterable[Any]:
@@ -37,7 +37,7 @@ def register(
     make: Callable[..., Any] | None = None,
 ) -> None:  # fmt: skip
     """An instance is then pickled, and copied, as `make(*fields(instance))`."""
-    _MAKERS[kind] = make or cls
+    MAKERS[kind] = make or cls
     copyreg.pickle(cls, lambda instance: (unpickle, (kind, *fields(instance))))
 
 

@@ -15,6 +15,7 @@ if importlib.util.find_spec("torch") is None:
         name="torch",
     )
 
+from rnnprims.runtime import pickling
 from rnnprims.torch import drop_ins
 from rnnprims.torch.drop_ins import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from rnnprims.torch.recurrent import Recurrent
@@ -33,3 +34,6 @@ __all__ = [
     "restore_modules",
     "swap_modules",
 ]
+
+# `swap` says how the other three are pickled.
+pickling.publish(__name__, [GRUCell, LSTMCell, RNNCell, Recurrent, restore_modules, swap_modules])

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from rnnprims.network.layers import Network
 from rnnprims.network.model import Model
-from rnnprims.runtime import options
+from rnnprims.runtime import options, pickling
 from rnnprims.torch import blueprint
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.engines import new_operation
@@ -62,9 +63,6 @@ class Freezer:
         by_key[self.key] = self
         self.forget()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Freezer, (self.dtype, self._widens_input, self._chosen)
-
     def forget(self) -> None:
         # The blueprint's key and `batch_first`, the watch, and the operations. They are one tuple,
         # so that no thread sees a mix of two packings.
@@ -110,3 +108,6 @@ def operations_of(model: Model, settings: Settings, device: torch.device) -> dic
     """For calls without an initial state, and with one."""
     rest = getattr(torch, model.desc.dtype), device, None, model.on_engine(device.type)
     return {s: new_operation((*settings[:2], 0.0, s), *rest) for s in (False, True)}
+
+
+pickling.register("torch freezer", Freezer, attrgetter("dtype", "_widens_input", "_chosen"))

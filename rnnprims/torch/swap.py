@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import warnings
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from numpy.typing import DTypeLike
 from torch import nn
 from torch.nn.utils import parametrize
 
-from rnnprims.runtime import options
+from rnnprims.runtime import options, pickling
 from rnnprims.torch import drop_ins
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.frozen import Freezer, Precision, check_precision, checked_dtype
@@ -146,15 +147,23 @@ def _swapped_class(kind: type) -> type:
     if kind in _OURS:
         return _OURS[kind]
 
-    def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-        # Pickle cannot find this class by its name.
-        return _new_swapped, (kind,), module.__getstate__()
-
     ours = next(ours for theirs, ours in _OURS.items() if issubclass(kind, theirs))
-    members = {"_swapped_from": kind, "__module__": kind.__module__, "__reduce_ex__": reduce}
+    members = {"_swapped_from": kind, "__module__": kind.__module__, "__reduce_ex__": _reduce}
     return type(kind.__name__, (kind, ours), members | {"__doc__": kind.__doc__})
 
 
 def _new_swapped(kind: type) -> Any:
-    """Pickles name this function."""
+    """Released pickles name this function."""
     return object.__new__(_swapped_class(kind))
+
+
+def _reduce(module: Any, protocol: int = 0) -> tuple[Any, ...]:
+    """By the class that it is swapped from, since its own has no public name."""
+    kind = _THEIRS.get(type(module)) or module._swapped_from
+    return pickling.unpickle, ("torch swapped", kind), module.__getstate__()
+
+
+pickling.MAKERS["torch swapped"] = _new_swapped
+# TorchScript reads the source of these classes, so they must name the module that holds it.
+for _scripted in (drop_ins.LSTM, drop_ins.GRU, drop_ins.RNN):
+    copyreg.pickle(_scripted, _reduce)
