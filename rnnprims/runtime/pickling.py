@@ -16,7 +16,7 @@ MAKERS: dict[str, Callable[..., Any]] = {}
 _ON_DEMAND = {"torch": "torch", "cuda": "cuda.conf", "onnx": "onnx", "placement": "onnx.placement"}
 
 
-def unpickle(kind: str, *fields: Any) -> Any:
+def unpickle(kind: str, *fields: object) -> object:
     """Pickles call this to make objects whose classes are not public. Programs have no need to."""
     if home := _ON_DEMAND.get(kind.partition(" ")[0]):
         importlib.import_module(f"rnnprims.{home}")

@@ -20,9 +20,9 @@ from torch.nn.utils.weight_norm import WeightNorm
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.network.layers import Network, network_of
-from rnnprims.network.model import stored_model
+from rnnprims.network.model import check_equations, stored_model
 from rnnprims.torch import blueprint
-from rnnprims.torch.recurrent import Recurrent, refuse_changed_cell
+from rnnprims.torch.recurrent import Recurrent
 from rnnprims.torch.storage import check_storage
 from rnnprims.torch.trial import trial
 from rnnprims.weights import conventions, flat
@@ -129,8 +129,8 @@ def _from_recurrent(module: Any) -> Network:
     dtype = _dtype(tensors[0])
     values = [_values(*e, dtype) for e in zip(plan.names, tensors, plan.shapes, strict=True)]
     # A network holds the user's own cell, which is how it is saved.
-    if dataclasses.replace(plan.desc, cell=cell)._equations != plan.desc._equations:
-        refuse_changed_cell(cell)
+    now = dataclasses.replace(plan.desc, cell=cell)
+    check_equations(now, now._equations, plan.desc._equations)
     return plan.network(values, cell=cell, batch_first=module.batch_first, dropout=module.dropout)
 
 

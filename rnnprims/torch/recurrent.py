@@ -11,9 +11,9 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
-from rnnprims.cells import BUILT_IN, Cell
+from rnnprims.cells import Cell
 from rnnprims.conf.checks import split_state
-from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.conf.desc import RnnDesc, cell_digest, check_cell_digest, programs_of
 from rnnprims.conf.ports import by_name, side_arguments
 from rnnprims.runtime import arrays
 from rnnprims.torch import blueprint, context, dispatch, flags, gate_order
@@ -82,19 +82,22 @@ class Recurrent(KernelModule):
         self.reset_parameters()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle has the cell, and in the keys a digest of its equations."""
-        return {name: value for name, value in super().__getstate__().items() if name != "_plans"}
+        """With the descriptor's arguments, and a digest of the equations that the module runs."""
+        state = {name: value for name, value in super().__getstate__().items() if name != "_plans"}
+        arguments, digest = self._desc.__getstate__()
+        return state | {"_desc": (arguments, digest and cell_digest(self._plans[0].desc))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        desc, digest = state["_desc"], None
+        if isinstance(desc, tuple):  # released pickles have the descriptor itself
+            desc, digest = RnnDesc(**desc[0]), desc[1]
+        super().__setstate__(state | {"_desc": desc})
         plans = [blueprint.registered(state.get(key, "")) for key in ("_network", "_evaluated")]
         if all(plans):  # a copy within the process keeps the equations, whatever the cell says now
             self._plans = tuple(filter(None, plans))
-            return
-        self._register()
-        is_users = type(self._desc.cell) not in BUILT_IN.values()
-        if is_users and "_evaluated" in state and state["_network"] != self._network:
-            refuse_changed_cell(self._desc.cell)
+        else:
+            check_cell_digest(desc, digest)
+            self._register()
 
     def _register(self) -> None:
         """The blueprints, and their keys, for training mode and for evaluation."""
@@ -217,13 +220,6 @@ class Recurrent(KernelModule):
             f"{desc.cell!r}, {desc.input_size}, {desc.hidden_size}, "
             f"num_layers={desc.num_layers}, direction={desc.direction!r}"
         )
-
-
-def refuse_changed_cell(cell: Cell) -> NoReturn:
-    raise ValueError(
-        f"cell: expected the equations that the module was made with, but those of {cell!r} have "
-        "changed since"
-    )
 
 
 def _as_tensor(lengths: Any) -> Tensor:
