@@ -4,7 +4,7 @@ Nothing is traced: `LoopStep` hands out tensors, and `TORCH` stands in for `rnnp
 """
 
 import contextlib
-import sys
+import inspect
 from types import SimpleNamespace
 from unittest import mock
 
@@ -35,8 +35,8 @@ TORCH = SimpleNamespace(
 @contextlib.contextmanager
 def _on_tensors(cell):
     with contextlib.ExitStack() as stack:
-        for base in type(cell).__mro__[:-2]:
-            names = vars(sys.modules[base.__module__])
+        members = (member for base in type(cell).__mro__[:-2] for member in vars(base).values())
+        for names in (method.__globals__ for method in filter(inspect.isfunction, members)):
             own = {name: function for name, function in vars(TORCH).items() if name in names}
             stack.enter_context(mock.patch.dict(names, own))
         yield
