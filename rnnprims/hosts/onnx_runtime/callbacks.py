@@ -30,15 +30,17 @@ class Callbacks(Record):
     note_inputs: int
 
 
-class _ThreeObjects(Record):
-    alignment = 24
+class Words(Record):
+    """Room for a shape, for the arguments of a call, or for what the C API gives."""
+
+    alignment = 64
 
     first: int
 
 
 @jit
 def ask_python(python: Callbacks, function: int, handle: int, context: int, size: int) -> int:
-    state, arguments, result = _enter_python(), local(_ThreeObjects), 0
+    state, arguments, result = _enter_python(), local(Words), 0
     set_word(arguments, 0, _new_integer(handle))
     set_word(arguments, 1, _new_integer(context))
     set_word(arguments, 2, _new_integer(size))

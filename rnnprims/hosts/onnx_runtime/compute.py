@@ -16,7 +16,7 @@ from rnnprims.hosts.onnx_runtime.c_api import (
     KERNEL_CONTEXT_GET_OUTPUT,
     KERNEL_CONTEXT_PARALLEL_FOR,
 )
-from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, ask_python, free, malloc
+from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, Words, ask_python, free, malloc
 from rnnprims.jit import intrinsics
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import (
@@ -47,14 +47,6 @@ class KernelRecord(Record):
     most_bytes: int  # of a scratchpad
     has_y: int
     is_watched: int  # whether Python is shown each run's inputs
-
-
-class _Words(Record):
-    """Room for a shape, or for what a function of the C API gives."""
-
-    alignment = 8 * MAX_RANK
-
-    first: int
 
 
 class _NodeRun(Record):
@@ -95,7 +87,7 @@ def compute(kernel: KernelRecord, context: int) -> int:
 @jit
 def _read_input(run: _NodeRun, index: int, tensor: Tensor, dtype: int) -> bool:
     """Whether the node has this input. ONNX Runtime has checked its type."""
-    api, value, shape = run.kernel.python.api, local(_Words), local(_Words)
+    api, value, shape = run.kernel.python.api, local(Words), local(Words)
     tensor.dtype = tensor.rank = value.first = 0
     get_input, place = word(api, KERNEL_CONTEXT_GET_INPUT), address_of(shape)
     run.status = run.status or intrinsics.call(get_input, run.context, index, value)
@@ -114,7 +106,7 @@ def _read_input(run: _NodeRun, index: int, tensor: Tensor, dtype: int) -> bool:
 
 @jit
 def _data_of(run: _NodeRun, value: int) -> int:
-    get_data, data = word(run.kernel.python.api, GET_TENSOR_MUTABLE_DATA), local(_Words)
+    get_data, data = word(run.kernel.python.api, GET_TENSOR_MUTABLE_DATA), local(Words)
     run.status = run.status or intrinsics.call(get_data, value, data)
     return 0 if run.status else data.first
 
@@ -122,7 +114,7 @@ def _data_of(run: _NodeRun, value: int) -> int:
 @jit
 def _new_output(run: _NodeRun, index: int, tensor: Tensor) -> None:
     """For a tensor that has its shape. Y gets an axis for the directions."""
-    sizes, value, plan = local(_Words), local(_Words), run.call.plan
+    sizes, value, plan = local(Words), local(Words), run.call.plan
     for axis in range(3):
         set_word(sizes, axis, tensor.axes[axis].size)
     if index == 0:

@@ -20,7 +20,7 @@ from rnnprims.hosts.onnx_runtime.c_api import (
     SHAPE_INFER_CONTEXT_GET_INPUT_TYPE_SHAPE,
     SHAPE_INFER_CONTEXT_SET_OUTPUT_TYPE_SHAPE,
 )
-from rnnprims.hosts.onnx_runtime.callbacks import Callbacks
+from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, Words
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import address_of, call, local, set_word, word, zero_bytes
 from rnnprims.runtime.records import Constants, Pointer, Record
@@ -29,7 +29,7 @@ SIZES = "sizes"
 FIRST, SECOND = -1, -2  # in that attribute, they stand for the first two sizes of X
 # The C API cannot say that one size is unknown. So a node has a name for it in this attribute.
 UNKNOWN = "unknown_size"
-_ROOM = 64  # bytes
+_ROOM = Words.alignment  # bytes
 _INTS, _STRING = 2, 5  # of OrtOpAttrType
 
 
@@ -43,17 +43,11 @@ class RecurrentOp(Record):
     element_type: int
 
 
-class _Room(Record):
-    alignment = _ROOM
-
-    first: int
-
-
 @jit
 def infer_shapes(op: RecurrentOp, context: int) -> int:
     """`InferOutputShapeFn`. Where nothing is known of X, the shapes stay as the model declares."""
-    api, x, rank = op.python.api, local(_Room), local(_Room)
-    sizes, names, wanted, unknown = local(_Room), local(_Room), local(_Room), local(_Room)
+    api, x, rank = op.python.api, local(Words), local(Words)
+    sizes, names, wanted, unknown = local(Words), local(Words), local(Words), local(Words)
     if not (
         _succeeds(api, call(word(api, SHAPE_INFER_CONTEXT_GET_INPUT_TYPE_SHAPE), context, 0, x))
         and _succeeds(api, call(word(api, GET_DIMENSIONS_COUNT), x.first, rank))
@@ -90,8 +84,8 @@ def _has_text(string: int) -> bool:
 
 
 @jit
-def _read_attribute(api: int, context: int, name: Constants, kind: int, room: _Room) -> bool:
-    found, length = local(_Room), local(_Room)
+def _read_attribute(api: int, context: int, name: Constants, kind: int, room: Words) -> bool:
+    found, length = local(Words), local(Words)
     zero_bytes(room, _ROOM)
     get, read = word(api, SHAPE_INFER_CONTEXT_GET_ATTRIBUTE), word(api, READ_OP_ATTR)
     if not _succeeds(api, call(get, context, name, found)) or not found.first:
@@ -101,10 +95,10 @@ def _read_attribute(api: int, context: int, name: Constants, kind: int, room: _R
 
 @jit
 def _set_output(
-    op: RecurrentOp, context: int, index: int, wanted: int, x_sizes: _Room, x_names: _Room
+    op: RecurrentOp, context: int, index: int, wanted: int, x_sizes: Words, x_names: Words
 ) -> None:
     api, rank = op.python.api, 3 if index else 4
-    made, sizes, names, no_name = local(_Room), local(_Room), local(_Room), local(_Room)
+    made, sizes, names, no_name = local(Words), local(Words), local(Words), local(Words)
     no_name.first = 0
     for axis in range(rank):
         size = word(wanted, axis)
