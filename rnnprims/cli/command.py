@@ -94,8 +94,7 @@ def _check_target(target: Path, model: Path, sources: Sequence[Path]) -> None:
     from rnnprims.onnx.model import ModelFile
 
     file, inputs = ModelFile(model), dict.fromkeys(sources, "--input") | {model: "the model"}
-    sparse = [t for each in file.graph.sparse_initializer for t in (each.values, each.indices)]
-    for entry in (entry for t in (*file.tensors(), *sparse) for entry in t.external_data):
+    for entry in (entry for tensor in file.tensors() for entry in tensor.external_data):
         for folder in {model.parent, model.resolve().parent} if entry.key == "location" else ():
             inputs[folder / entry.value] = "the model's external data"
     for path, what in inputs.items():

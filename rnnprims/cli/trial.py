@@ -11,6 +11,7 @@ import numpy as np
 
 import rnnprims as rp
 from rnnprims import reference
+from rnnprims.network.calibration import work_of
 from rnnprims.weights.plain import random_weights
 
 # The largest errors that pass, by the type of the products' factors. In float64, that of a gradient
@@ -88,11 +89,9 @@ def time_calls(call: Callable[[], object], seconds: float) -> list[float]:
 
 def measure_speed(call: Callable[[], object], desc: rp.RnnDesc, rows: int, seconds: float) -> Speed:
     """Of a call in which this many rows pass through each matrix."""
-    shapes = [pair for i in range(desc.num_layers) for pair in desc.weight_shapes(i).items()]
-    size = sum(math.prod(s) for name, s in shapes if name in ("layer", "iter", "projection"))
     times = time_calls(call, seconds)
     median = 1e3 * statistics.median(times)
-    rate = 2 * rows * size * desc.num_directions / median / 1e6
+    rate = 2 * rows * work_of(desc) * desc.num_directions / median / 1e6
     spread = f"median of {len(times):,} call(s); fastest {1e3 * min(times):.4g} ms"
     return Speed(median, rate, f"speed    {median:.4g} ms, {rate:.3g} GFLOP/s ({spread})")
 
