@@ -178,6 +178,8 @@ class Recurrent(KernelModule):
             )
         if not (lengths is None or isinstance(lengths, Tensor)):
             lengths = _as_tensor(lengths)
+        elif lengths is not None and lengths.dim() > 1:
+            raise ValueError(f"lengths: expected one for each row, found {tuple(lengths.shape)}")
         named = (
             []
             if state is None
