@@ -63,7 +63,9 @@ def members(cls: type) -> dict[str, Any]:
     for base in ours:
         for key in vars(base) if base is cls or base not in shown else ():
             member, is_public = getattr(cls, key, None), key[0] != "_" or key == "__call__"
-            is_code = inspect.isroutine(member) or isinstance(member, property)
+            is_code = (inspect.isroutine(member) and callable(member)) or isinstance(
+                member, property
+            )
             if is_public and is_code and key not in shared:
                 found.setdefault(key, member)
     return found

@@ -50,7 +50,7 @@ def members(name, cls):
         for key in vars(base) if base.__module__.startswith("rnnprims") else ():
             if not key.startswith("_") or key in ("__init__", "__call__"):
                 member = getattr(cls, key, None)
-                yield f"{name}.{key}", signature(member) if inspect.isroutine(member) else None
+                yield f"{name}.{key}", signature(member) if callable(member) else None
 
 
 def surface(module_name):

@@ -90,7 +90,8 @@ class Recurrent(KernelModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         desc, digest = state["_desc"], None
         if isinstance(desc, tuple):  # released pickles have the descriptor itself
-            desc, digest = RnnDesc(**desc[0]), desc[1]
+            arguments, digest = desc
+            desc = RnnDesc(**arguments)
         super().__setstate__(state | {"_desc": desc})
         plans = [blueprint.registered(state.get(key, "")) for key in ("_network", "_evaluated")]
         if all(plans):  # a copy within the process keeps the equations, whatever the cell says now
