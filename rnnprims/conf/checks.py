@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -29,22 +29,15 @@ from rnnprims.runtime.backend import NUMPY, Array, ArrayBackend, Shape
 _Y = POSITION("y")
 
 
-class Role(NamedTuple):
-    """The ports of one argument."""
-
-    name: str
-    position: int
-    usage: int
-    is_bare: bool  # and no tuple
-    ports: Ports
-
-
-Run = Callable[[Arguments, Sequence[Role], Sizes], tuple[Any, ...]]
+# The ports of one argument, after its role, its position, its usage, and whether it is no tuple.
+# Python unpacks a plain tuple sooner than a named one.
+Role = tuple[str, int, int, bool, Ports]
+Run = Callable[[Arguments, Form, Sizes], tuple[Any, ...]]
 
 
 def _roles(ports: Ports) -> list[Role]:
     groups = (tuple(group) for _, group in itertools.groupby(ports, lambda port: port.role))
-    return [Role(g[0].role, POSITION(g[0].role), g[0].usage, g[0].index is None, g) for g in groups]
+    return [(g[0].role, POSITION(g[0].role), g[0].usage, g[0].index is None, g) for g in groups]
 
 
 def split_state(name: str, state: Any, count: int) -> list[tuple[str, Any]]:
@@ -107,13 +100,14 @@ class Checks:
 
     Attributes:
         forms: the ports of each form of call.
+        roles: the same, by argument.
         results: the roles that an entry returns.
     """
 
     def __init__(self, conf: RnnConf, convention: Convention) -> None:
         self._conf, self._convention, self.results = conf, convention, results_of(conf)
         self.forms = {form: ports_of(conf, convention, form) for form in convention.forms}
-        self._roles = {form: _roles(ports) for form, ports in self.forms.items()}
+        self.roles = {form: _roles(ports) for form, ports in self.forms.items()}
         self._x = self.forms[convention.forms[0]][0]
 
     def sizes_of(self, given: Arguments) -> tuple[Form, Sizes]:
@@ -141,7 +135,7 @@ class Checks:
         if converts:
             given = Arguments(backend.convert(x.name, given.x, x.dtype), *given[1:])
         (form, sizes), values = self.sizes_of(given), list(given)
-        roles, has_outputs = self._roles[form], False
+        roles, has_outputs = self.roles[form], False
         for role, position, flags, is_bare, ports in roles:
             value = values[position]
             if value is UNWANTED or (value is None and not flags & usage.REQUIRED):
@@ -149,17 +143,16 @@ class Checks:
             has_outputs |= flags & (usage.WRITTEN | usage.OPAQUE) == usage.WRITTEN
             checker = NUMPY if role in ON_HOST else backend
             if position == _Y and converts:
-                values[_Y] = (
-                    out if backend.check_out(out, ports[0].dtype, sizes.of(ports[0].axes)) else None
-                )
+                fits = backend.check_out(out, ports[0].dtype, sizes.of(ports[0].axes))
+                values[_Y] = out if fits else None
             elif is_bare:
-                values[position] = self._check(ports[0], value, sizes, checker)
+                values[position] = self.check(ports[0], value, sizes, checker)
             else:
                 pairs = zip(ports, _items(ports, value), strict=True)
-                values[position] = tuple([self._check(p, v, sizes, checker) for p, v in pairs])
+                values[position] = tuple([self.check(p, v, sizes, checker) for p, v in pairs])
         if has_outputs:
             _check_apart(roles, Arguments._make(values)._replace(y=out), backend)
-        results = run(Arguments._make(values), roles, sizes)
+        results = run(Arguments._make(values), form, sizes)
         if not has_outputs:
             return results
         if out is not None and values[_Y] is None:
@@ -169,9 +162,8 @@ class Checks:
             [r if o is None or o is UNWANTED else o for o, r in zip(own, results, strict=True)]
         )
 
-    def _check(self, port: Port, value: Any, sizes: Sizes, backend: ArrayBackend) -> Array:
-        role, name, dtype, shape, flags, _ = port
-        shape = shape if shape and min(shape) >= 0 else sizes.of(shape)
+    def check(self, port: Port, value: Any, sizes: Sizes, backend: ArrayBackend) -> Array:
+        (role, name, dtype, _, flags, _), shape = port, sizes.of(port.axes)
         if flags & usage.BUFFER:
             return backend.check_bytes(name, value, shape[0], bool(flags & usage.WRITTEN))
         if value is None:

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
@@ -39,13 +39,9 @@ def _new_executor(
     return Executor(self_check.checked(conf, device), device)
 
 
-class Group(NamedTuple):
-    """The rows of a call that run together."""
-
-    executor: Executor
-    steps: int
-    rows: SortedRows | None
-    workspace: int  # where its part starts
+# The rows of a call that run together: their executor, their steps, which rows unless all are as
+# long as x, and where their part of the workspace starts.
+Group = tuple[Executor, int, SortedRows | None, int]
 
 
 class CudaExecutable:
@@ -70,7 +66,7 @@ class CudaExecutable:
         for steps, part in parts:
             batch = len(part.order) if part else sizes.batch
             executor = self._own or self._by_class(_size_class(steps), _size_class(batch))
-            groups.append(Group(executor, steps, part, start := workspace + -workspace % PAGE))
+            groups.append((executor, steps, part, start := workspace + -workspace % PAGE))
             workspace = start + executor.workspace_bytes
             scratchpad = max(scratchpad, executor.scratchpad_bytes)
         return Sizes(*sizes[:3], workspace, scratchpad), groups

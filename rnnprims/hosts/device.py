@@ -1,4 +1,7 @@
-"""The host for Python's arrays on a GPU. It is Python, since the arrays are other libraries'."""
+"""The host for Python's arrays on a GPU. It is Python, since the arrays are other libraries'.
+
+A usual call on tensors is admitted here. The checks see any other, to say what is wrong or mend it.
+"""
 
 import ctypes
 import functools
@@ -10,16 +13,16 @@ import numpy as np
 from rnnprims.conf.checks import Role
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.ports import (
-    BUFFER,
+    FINITE,
     OFFSET,
     ON_HOST,
+    REQUIRED,
     RESULT,
-    SEED,
-    STAMP,
     STRIDED,
     UNWANTED,
     WRITTEN,
     Arguments,
+    Form,
     Sizes,
 )
 from rnnprims.conf.rnn import RnnConf
@@ -32,11 +35,10 @@ from rnnprims.cuda.pack import packing
 from rnnprims.cuda.row_table import SortedRows
 from rnnprims.cuda.runtime import stamps
 from rnnprims.cuda.runtime.memory import Buffer
-from rnnprims.engine import Entry
-from rnnprims.hosts.device_arrays import Backend, backend_of
+from rnnprims.hosts.device_arrays import Backend, TorchBackend, backend_of
 from rnnprims.jit import executors
 from rnnprims.jit.intrinsics import local, size_of, table_at, zero_bytes
-from rnnprims.runtime.backend import Array
+from rnnprims.runtime.backend import NUMPY, Array
 
 
 @executors.jit
@@ -91,7 +93,7 @@ def _open_workspace(
 ) -> None:
     """Moves its word to where the regions start. Forward also fills in the receipt and the seed."""
     receipt, (start,) = given.receipt, words["workspace"]
-    seed, stamp, offset = int(receipt[SEED]), int(receipt[STAMP]), int(receipt[OFFSET])
+    seed, stamp, offset, _ = receipt.tolist()
     if executor.conf.is_fwd:
         receipt[OFFSET] = offset = -start % LINE
         if stamp:
@@ -107,64 +109,92 @@ def _open_workspace(
     words["workspace"] = [start + offset]
 
 
-def _run(
-    executable: CudaExecutable, backend: Backend, given: Arguments, roles: Sequence[Role],
-    sizes: Sizes,
-) -> tuple[Any, ...]:  # fmt: skip
-    """Allocates the results that are not given, and gives the executor the words of all arrays."""
-    sizes, groups = executable.plan(sizes, _sorted_rows(executable.conf, given, sizes))
-    device, executor = executable.device, groups[0].executor
-    words: Words = {}
-    held: dict[str, Any] = {}
-    if given.weights is not None and given.weights.device is not device:
-        raise ValueError(
-            f"packed: expected weights on cuda:{device.ordinal}, "
-            f"found them on cuda:{given.weights.device.ordinal}"
-        )
-    with device:
-        for role, position, usage, is_bare, ports in roles:
-            value = given[position]
-            if value is None and usage & RESULT:
-                arrays = [
-                    backend.empty_bytes(*shape) if usage & BUFFER else backend.empty(shape, dtype)
-                    for _, _, dtype, axes, _, _ in ports
-                    for shape in [sizes.of(axes)]
-                ]
-                value = arrays[0] if is_bare else tuple(arrays)
-            elif value is None and role == "scratchpad":
-                arrays = [value := backend.temporary(sizes.scratchpad)]
-            elif value is None or value is UNWANTED or role in ON_HOST:
-                continue
-            else:
-                arrays = [value] if is_bare else value
-                if usage & BUFFER and ports[0].axes[0] < 0:  # its size was not known before
-                    backend.check_bytes(ports[0].name, value, sizes.of(ports[0].axes)[0], False)
-            reads = not usage & WRITTEN or (
-                role == "dparameters" and executable.convention.accumulates
+class _DeviceEntry:
+    def __init__(self, executable: CudaExecutable, framework: Backend | None = None) -> None:
+        """A framework gives the backend of all its calls. Otherwise x decides."""
+        self._executable, self._checks, self._framework = executable, executable.checks, framework
+        self._provided: dict[Form, list[Role]] = {
+            form: [role for role in roles if role[2] & RESULT or role[0] == "scratchpad"]
+            for form, roles in self._checks.roles.items()
+        }
+        _compiled_fill()
+
+    def __call__(self, *values: Any) -> tuple[Any, ...]:
+        given, device = Arguments(*values), self._executable.device
+        backend = self._framework or backend_of(given.x, device)
+        with device:
+            if type(backend) is TorchBackend and (results := self._run_usual(backend, given)):
+                return results
+            return self._checks.run(functools.partial(self._run_checked, backend), given, backend)
+
+    def _run_usual(self, backend: TorchBackend, given: Arguments) -> tuple[Any, ...] | None:
+        """Only if the call gives no outputs, and kernels can read its inputs as they are."""
+        (form, sizes), words = self._checks.sizes_of(given), {}
+        for role, position, usage, is_bare, ports in self._checks.roles[form]:
+            if (value := given[position]) is None:
+                if usage & REQUIRED:
+                    return None
+            elif role in ON_HOST:
+                if (checked := self._checks.check(ports[0], value, sizes, NUMPY)) is not value:
+                    given = given._replace(**{role: checked})
+            elif role == "weights" and type(value) is Buffer and value.nbytes >= ports[0].axes[0]:
+                words[role] = [value.address]
+            elif value is not UNWANTED:
+                if usage & (WRITTEN | FINITE) or role in ("weights", "gates", "gates_out"):
+                    return None
+                arrays = value if type(value) is tuple and not is_bare else (value,)
+                if (found := backend.locate_usual(arrays, ports, sizes)) is None:
+                    return None
+                words[role] = found
+        return self._run(backend, given, form, sizes, words)
+
+    def _run_checked(
+        self, backend: Backend, given: Arguments, form: Form, sizes: Sizes
+    ) -> tuple[Any, ...]:
+        words = {}
+        for role, position, usage, is_bare, _ in self._checks.roles[form]:
+            if not ((value := given[position]) is None or value is UNWANTED or role in ON_HOST):
+                adds = role == "dparameters" and self._executable.convention.accumulates
+                arrays, reads = [value] if is_bare else value, adds or not usage & WRITTEN
+                words[role] = _words_of(backend, arrays, usage, reads)
+        return self._run(backend, given, form, sizes, words)
+
+    def _run(
+        self, backend: Backend, given: Arguments, form: Form, sizes: Sizes, words: Words
+    ) -> tuple[Any, ...]:
+        """Allocates the results that are not given. `words` are those of the other arrays."""
+        executable, weights, workspace, held = self._executable, given.weights, given.workspace, {}
+        sizes, groups = executable.plan(sizes, _sorted_rows(executable.conf, given, sizes))
+        if weights is not None and weights.device is not executable.device:
+            raise ValueError(
+                f"packed: expected weights on cuda:{executable.device.ordinal}, "
+                f"found them on cuda:{weights.device.ordinal}"
             )
-            held[role], words[role] = value, _words_of(backend, arrays, usage, reads)
+        if workspace is not None and getattr(workspace, "nbytes", 0) < sizes.workspace:
+            backend.check_bytes("result.workspace", workspace, sizes.workspace, False)
+        for role, position, usage, is_bare, ports in self._provided[form]:
+            if given[position] is None:
+                if role == "scratchpad":
+                    arrays = [backend.temporary(sizes.scratchpad)]
+                elif role == "workspace":
+                    arrays = [workspace := backend.empty_bytes(sizes.workspace)]
+                else:
+                    arrays = [backend.empty(sizes.of(port.axes), port.dtype) for port in ports]
+                held[role] = arrays[0] if is_bare else tuple(arrays)
+                words[role] = _words_of(backend, arrays, usage, False)
+        executor, stream = groups[0][0], backend.stream
         for index in executor.conf.read_by_vectors:
             if words["parameters"][index] % VECTOR:  # a view into a flat buffer, as FSDP makes
                 copy = held[f"copy {index}"] = backend.copy(given.parameters[index])
                 (words["parameters"][index],) = backend.locate([copy], True, False)
-        stream = backend.stream
-        if given.receipt is not None:
-            _open_workspace(executor, given, held["workspace"], sizes.workspace, words, stream)
+        if workspace is not None:
+            _open_workspace(executor, given, workspace, sizes.workspace, words, stream)
         executable.execute(sizes, groups, words, stream)
         backend.finish()
-    return tuple(map(held.get, executable.checks.results))
+        return tuple(map(held.get, self._checks.results))
 
 
-def bind(executable: CudaExecutable, framework: Backend | None = None) -> Entry:
-    """A framework gives the backend of all its calls. Otherwise x decides."""
-    _compiled_fill()
-
-    def entry(*values: Any) -> tuple[Any, ...]:
-        given = Arguments(*values)
-        backend = framework or backend_of(given.x, executable.device)
-        return executable.checks.run(functools.partial(_run, executable, backend), given, backend)
-
-    return entry
+bind = _DeviceEntry
 
 
 def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, Array]]) -> Buffer:

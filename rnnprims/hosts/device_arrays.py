@@ -15,6 +15,7 @@ import numpy as np
 from numba import cuda
 
 from rnnprims.conf.layout import ceil_div, dtype_of
+from rnnprims.conf.ports import BUFFER, Ports, Sizes
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.rowwise import ROWS_PER_BLOCK, permute_kernel
 from rnnprims.cuda.runtime import capture, driver
@@ -337,25 +338,23 @@ class TorchBackend(DeviceBackend):
             raise RuntimeError(f"{name}: expected tensors with memory, but a storage is freed")
         return self._ours.get(value.dtype) or str(value.dtype)
 
-    def _is_usual(self, value: Any, dtype: np.dtype) -> bool:
-        """Whether kernels can read it as it is. This is most of a call's time on the host."""
-        return (
-            isinstance(value, self._torch.Tensor)
-            and value.dtype is self._theirs[dtype]
-            and value.device == self._place
-            and value.layout is self._torch.strided
-            and value.is_contiguous()
-            and value.data_ptr() > value.storage_offset() * dtype.itemsize
-            and not value.is_neg()
-        )
-
-    def readable(self, name: str, value: Any, dtype: np.dtype, shape: Shape) -> Array:
-        is_usual = self._is_usual(value, dtype) and value.shape == shape
-        return value if is_usual else super().readable(name, value, dtype, shape)
+    def locate_usual(self, tensors: Sequence[Any], ports: Ports, sizes: Sizes) -> list[int] | None:
+        """Their addresses, if kernels can read all as they are. A buffer may have any length."""
+        addresses, place, dtype = [], self._place, self._theirs[ports[0].dtype]
+        try:
+            for tensor, port in zip(tensors, ports):  # noqa: B905  (slow)
+                if tensor.dtype is not dtype or tensor.device != place or tensor.is_neg():
+                    return None
+                shape, axes = tensor.shape, port.axes
+                is_right = shape == axes or shape == sizes.of(axes) or port.usage & BUFFER
+                if not (is_right and tensor.is_contiguous() and (address := tensor.data_ptr())):
+                    return None
+                addresses.append(address)
+        except (AttributeError, RuntimeError):  # no tensor, or a sparse one
+            return None
+        return addresses if len(tensors) == len(ports) else None
 
     def convert(self, name: str, value: Any, dtype: np.dtype) -> Array:
-        if getattr(value, "dtype", None) is self._theirs[dtype] and value.device == self._place:
-            return value
         self.admit(name, value)
         if value.is_complex():
             raise TypeError(f"{name}: expected real numbers, found {value.dtype}")

@@ -53,8 +53,9 @@ class CudaOperation(Operation):
         self, inputs: Sequence[Tensor], rows: Rows, saved: Sequence[Tensor],
         incoming: Sequence[Tensor | None], wanted: Sequence[bool], last_use: bool = False,
     ) -> list[Tensor | None]:  # fmt: skip
-        variant = self._variant(inputs, bool(saved[1].tolist()[_TF32]))
-        return Operation.backward(variant, inputs, rows, saved, incoming, wanted)
+        receipt: Any = saved[1].numpy()
+        variant = self._variant(inputs, bool(receipt[_TF32]))
+        return Operation.backward(variant, inputs, rows, (saved[0], receipt), incoming, wanted)
 
     @lazy
     def _variants(self) -> dict[tuple[str, bool], Operation]:
