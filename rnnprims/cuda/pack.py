@@ -32,7 +32,8 @@ class WeightReorder:
         self._layout, self._is_strided = layout, order == PLAIN
         self._itemsize = dtype_of(plain_dtype or layout.dtype).itemsize
         parameters, pieces = parameters_of(layout, order), list[Piece]()
-        self._shapes, self._axes = [array.shape for array in parameters.arrays], {}
+        self._shapes = [array.shape for array in parameters.arrays]
+        self._axes: dict[int, tuple[int, ...]] = {}
         for index, cell in enumerate(cells or range(len(layout.cells))):
             span = layout.forward_span(cell)
             shift = index * stride - span.start if cells else -layout.start
@@ -45,7 +46,7 @@ class WeightReorder:
                     pieces.append(piece._replace(offset=place.offset + shift))
         filled = layout.itemsize * sum((p.head or p.k) * p.units for p in pieces)
         self._has_padding = not cells and filled < layout.size - layout.start
-        rows: list[Piece] = []
+        rows: list[tuple[int, ...]] = []
         self._launches = []
         while pieces:
             first = min(p.array for p in pieces)

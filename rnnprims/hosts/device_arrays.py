@@ -347,7 +347,7 @@ class TorchBackend(DeviceBackend):
                     return None
                 shape, axes = tensor.shape, port.axes
                 is_right = shape == axes or shape == sizes.of(axes) or port.usage & BUFFER
-                if not (is_right and tensor.is_contiguous() and (address := tensor.data_ptr())):
+                if not (is_right and tensor.is_contiguous() and (address := self.address(tensor))):
                     return None
                 addresses.append(address)
         except (AttributeError, RuntimeError):  # no tensor, or a sparse one
