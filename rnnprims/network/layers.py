@@ -325,9 +325,10 @@ class Network(Generic[State]):
         if state is None and self._initial_state:
             state = self._default_state(own_x, batch_sizes)
         forward, backward, packed = self._model.training
+        sides: dict[str, Any] = {"attention": attention, **side_inputs}
         result = forward(
             packed, own_x, state, lengths, batch_sizes=batch_sizes, resets=resets, mask=mask,
-            seed=seed, attention=attention, **side_inputs,
+            seed=seed, **sides,
         )  # fmt: skip
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:

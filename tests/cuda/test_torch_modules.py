@@ -405,15 +405,14 @@ def test_kernels_of_16_bit_data_pass_the_self_check(use_device, monkeypatch):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_compiled_operators_declare_the_dtypes_of_16_bit_data(frozen, move, monkeypatch):
     """Dynamo cannot trace the emulator's tensors, so this takes the compiled route without it."""
-    name, calls = "serve" if frozen else "forward", []
-    operator = getattr(library, name)
-    monkeypatch.setattr(library, name, lambda *a: calls.append(a) or operator(*a))
+    operator, calls = library.forward, []
+    monkeypatch.setattr(library, "forward", lambda *a: calls.append(a) or operator(*a))
     monkeypatch.setattr(context, "route", lambda _: context.COMPILED)
     model = ours.swap_modules(torch.nn.Sequential(torch.nn.RNN(4, 8).half()), frozen=frozen)
     model, x = move(model, torch.randn(2, 1, 4).half())
     with torch.no_grad():
         model(x)
-        declared = getattr(library, f"_{name}_shapes")(*calls[0])
+        declared = library._forward_shapes(*calls[0])
         assert [y.dtype for y in operator(*calls[0])] == [y.dtype for y in declared]
 
 
