@@ -160,7 +160,7 @@ class Recurrent(KernelModule):
             y in the form of the input, with `output_size` in place of C; and the state, shaped as
             `state`.
         """
-        return self._run_kernels(input, state, lengths, attention, resets, mask, **side_inputs)
+        return self._run_kernels(input, state, lengths, attention, resets, mask, side_inputs)
 
     def _run_kernels(
         self,
@@ -170,12 +170,12 @@ class Recurrent(KernelModule):
         attention: Any,
         resets: Any,
         mask: Any,
-        **side_inputs: Any,
+        side_inputs: Any = None,  # a dict, since torch.fx cannot unpack its stand-in for one
     ) -> tuple[Any, Any]:
         x = input.data if isinstance(input, PackedSequence) else input
         if isinstance(x, fx.Proxy):
             return self._fx_node(
-                x.tracer, input, state, lengths, attention, resets, mask, **side_inputs
+                x.tracer, input, state, lengths, attention, resets, mask, side_inputs
             )
         if not (lengths is None or isinstance(lengths, Tensor)):
             lengths = _as_tensor(lengths)
@@ -186,7 +186,7 @@ class Recurrent(KernelModule):
             if state is None
             else split_state("state", state, len(self._plans[0].desc.cell.states))
         )
-        sides = side_arguments(self._plans[0].desc, attention=attention, **side_inputs) or ()
+        sides = side_arguments(self._plans[0].desc, attention=attention, **side_inputs or {}) or ()
         for name, side in by_name(self._plans[0].desc, sides).items():
             if not isinstance(side, Tensor):
                 error = ValueError if side is None else TypeError
