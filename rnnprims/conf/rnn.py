@@ -85,7 +85,7 @@ class RnnConf:
 
     Attributes:
         desc, target, weights_layout: the problem, the machine, and how the weights are packed.
-        prop_kind, is_fwd, is_training, use_workspace: the pass. The last two are true for backward too.
+        prop_kind, is_fwd, is_training, use_workspace: the pass. The last two hold in backward too.
         exec_dir: the descriptor's direction.
         n_layer, n_dir, n_iter, mb: L, D, and the largest T and N.
         slc, sic, dic, dlc: the widths C, S and H, and that of y.
