@@ -9,7 +9,7 @@ from rnnprims.conf.ports import ON_HOST, STRIDED, Convention, Sizes, ports_of, s
 from rnnprims.cuda.backward import record_backward
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.forward import record_forward
-from rnnprims.cuda.grid import Call, Grid, draws_masks
+from rnnprims.cuda.grid import Grid, RecordedCall, draws_masks
 from rnnprims.cuda.kernels.rowwise import Seed
 from rnnprims.cuda.row_table import SortedRows
 from rnnprims.cuda.runtime import capture
@@ -21,7 +21,7 @@ Words = dict[str, list[int]]
 
 
 def _record(conf: CudaConf, device: Device, counts: dict[str, int], *call: Any) -> Recording:
-    grid = Grid(conf, device, Call(Sizes(*call[0]), *call[1:]), counts)
+    grid = Grid(conf, device, RecordedCall(Sizes(*call[0]), *call[1:]), counts)
     (record_forward if conf.is_fwd else record_backward)(grid)
     return grid.recording
 

@@ -22,7 +22,7 @@ from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording, variables
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
     """All that a recording depends on, beside its conf."""
 
     whole: Sizes  # of the caller's arrays
@@ -56,7 +56,9 @@ class Grid:
         words: by role, the recording's variables, or zeros if the call lacks that role.
     """
 
-    def __init__(self, conf: CudaConf, device: Device, call: Call, counts: dict[str, int]) -> None:
+    def __init__(
+        self, conf: CudaConf, device: Device, call: RecordedCall, counts: dict[str, int]
+    ) -> None:
         """`counts` has the number of words of each role. Records the packing of any parameters."""
         self.conf, self.call, self.device, self.recording = conf, call, device, Recording(device)
         self.layout = conf.weights_layout

@@ -12,7 +12,7 @@ import numpy as np
 from rnnprims.conf.layout import WeightsLayout, ceil_div, dtype_of
 from rnnprims.conf.parameters import PLAIN, parameters_of
 from rnnprims.cuda.kernels.formats import format_of
-from rnnprims.cuda.kernels.reorder import ARRAYS, TILE_K, WORDS_PER_ARRAY, Piece, reorder_kernel
+from rnnprims.cuda.kernels.reorder import ARRAYS, TILE_K, WORDS_PER_ARRAY, MovedGate, reorder_kernel
 from rnnprims.cuda.kernels.weight_gradient import Splits
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
@@ -31,7 +31,7 @@ class WeightReorder:
         self._kernel = reorder_kernel(format_of(layout.dtype, plain_dtype), cells is not None)
         self._layout, self._is_strided = layout, order == PLAIN
         self._itemsize = dtype_of(plain_dtype or layout.dtype).itemsize
-        parameters, pieces = parameters_of(layout, order), list[Piece]()
+        parameters, pieces = parameters_of(layout, order), list[MovedGate]()
         self._shapes = [array.shape for array in parameters.arrays]
         self._axes: dict[int, tuple[int, ...]] = {}
         for index, cell in enumerate(cells or range(len(layout.cells))):
@@ -42,7 +42,7 @@ class WeightReorder:
                     sources = parameters.sources(cell, place.name, place.gate)
                     self._axes |= {source.array: source[2:] for source in sources}
                     ends = *sources[0][:2], *sources[-1][:2], len(sources)
-                    piece = Piece._make(ends + place[2:])
+                    piece = MovedGate._make(ends + place[2:])
                     pieces.append(piece._replace(offset=place.offset + shift))
         filled = layout.itemsize * sum((p.head or p.k) * p.units for p in pieces)
         self._has_padding = not cells and filled < layout.size - layout.start
@@ -54,7 +54,7 @@ class WeightReorder:
             pieces = [p for p in pieces if p.twin >= first + ARRAYS]
             units, k = max(p.units for p in batch), max(p.k for p in batch)
             grid = ceil_div(units, layout.block), len(batch), ceil_div(k, TILE_K)
-            self._launches.append((grid, 8 * len(Piece._fields) * len(rows), first))
+            self._launches.append((grid, 8 * len(MovedGate._fields) * len(rows), first))
             rows += [p._replace(array=p.array - first, twin=p.twin - first) for p in batch]
         self._table = Buffer.holding(device, np.array(rows or [(0,)], np.int64))
 

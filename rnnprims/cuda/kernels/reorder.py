@@ -14,7 +14,7 @@ ARRAYS = 16  # in one launch
 _THREADS, TILE_K = 64, 64  # a block moves `TILE_K` values of K, for one block of units
 
 
-class Piece(NamedTuple):
+class MovedGate(NamedTuple):
     """A `Placement`, with the first and the last `Source` of its gate in place of its name."""
 
     array: int
@@ -34,7 +34,7 @@ class Piece(NamedTuple):
 
 @functools.cache
 def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
-    """`table` has a row for each `Piece`. The grid is (blocks of units, pieces, runs of K).
+    """`table` has a row for each `MovedGate`. The grid is (blocks of units, pieces, runs of K).
     Unpacking sums the `splits`. The plain arrays have the `form`'s dtype of weights, and the packed
     ones its reals."""
     real, size, block = form.real, form.itemsize, form.block
@@ -43,11 +43,13 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
 
     @unrolled
     def look_up(table: int) -> Any:
-        row = table + ptx.block_index()[1] * (8 * len(Piece._fields))
-        return Piece(*(ptx.load_word(row + 8 * field) for field in range(len(Piece._fields))))
+        row = table + ptx.block_index()[1] * (8 * len(MovedGate._fields))
+        return MovedGate(
+            *(ptx.load_word(row + 8 * field) for field in range(len(MovedGate._fields)))
+        )
 
     @unrolled
-    def on_diagonal(piece: Piece, k: int, unit: int) -> Any:
+    def on_diagonal(piece: MovedGate, k: int, unit: int) -> Any:
         """For an element of a matrix with heads: its k in the plain array, or `piece.k` if it joins
         two heads; and by how many bytes its window moves it."""
         is_transposed, head_start = piece.k_step != size, unit // piece.head * piece.head
