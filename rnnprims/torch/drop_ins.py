@@ -136,7 +136,7 @@ class _StackDropIn(DropIn, nn.RNNBase):
         """torch.nn's answer, without its slow `getattr` where the weights are parameters."""
         own = self._parameters
         for name, known in zip(self._flat_weights_names, self._flat_weight_refs):  # noqa: B905
-            if known is None or name not in own or known() is not own[name]:
+            if known is None or known() is not own.get(name, False):
                 return super()._weights_have_changed()
         return False
 

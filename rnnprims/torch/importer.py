@@ -41,10 +41,9 @@ def import_module(module: Any) -> Network:
         warnings.warn(f"module: only its weights are taken, and not {extra}", stacklevel=3)
     computes_weights = extra or module._forward_pre_hooks or parametrize.is_parametrized(module)
     with trial(module) if computes_weights else contextlib.nullcontext():
-        if extra and not isinstance(module, torch.jit.ScriptModule):
+        _apply_weight_hooks(module)
+        if _may_set_weights(module):
             _run_until_weights_are_set(module)
-        else:
-            _apply_weight_hooks(module)
         return _from_recurrent(module) if kind == "Recurrent" else _from_standard(module, kind)
 
 
@@ -71,15 +70,25 @@ def _kind(module: object) -> str:
     )
 
 
-def _extra_behaviour(module: Any) -> str | None:
-    """What a call of the module runs beside the recurrence, if anything."""
+def _has_own_forward(module: Any) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         # The forward of torch.nn's stacks is scripted as two overloads, and a subclass's as one.
-        own = hasattr(module, "mode") and not hasattr(module, "forward__0")
-    else:
-        homes = (str(getattr(f, "__module__", "")) for f in (module.forward, module.__call__))
-        own = not all(home.startswith(("torch.nn.", "torch.ao.", "rnnprims.")) for home in homes)
-    if own:
+        return hasattr(module, "mode") and not hasattr(module, "forward__0")
+    homes = (str(getattr(f, "__module__", "")) for f in (module.forward, module.__call__))
+    return not all(home.startswith(("torch.nn.", "torch.ao.", "rnnprims.")) for home in homes)
+
+
+def _may_set_weights(module: Any) -> bool:
+    """Whether the user's code runs before the recurrence. PyTorch's hooks do not count: those of
+    FSDP would wait for the other processes."""
+    homes = (str(getattr(hook, "__module__", "")) for hook in module._forward_pre_hooks.values())
+    is_users = _has_own_forward(module) or not all(home.startswith("torch.") for home in homes)
+    return is_users and not isinstance(module, torch.jit.ScriptModule)
+
+
+def _extra_behaviour(module: Any) -> str | None:
+    """What a call of the module runs beside the recurrence, if anything."""
+    if _has_own_forward(module):
         return "what its own forward does"
     hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
     return "its hooks" if any(not isinstance(hook, _WEIGHT_HOOKS) for hook in hooks) else None
@@ -98,7 +107,6 @@ def _run_until_weights_are_set(module: Any) -> None:
 
     width = module._desc.input_size if isinstance(module, Recurrent) else module.input_size
     like = next(module.parameters(), torch.empty(0))
-    _apply_weight_hooks(module)
     module.register_forward_hook(stop, prepend=True)
     with contextlib.suppress(Exception):
         module(like.new_zeros((1, width) if hasattr(module, "weight_hh") else (1, 1, width)))

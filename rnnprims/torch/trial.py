@@ -1,10 +1,12 @@
 """Running a user's model without leaving a trace in it."""
 
 import contextlib
+import random
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -23,12 +25,15 @@ def trial(model: nn.Module) -> Iterator[None]:
     tensors = [*model.buffers(), *(value for value in held if type(value) is torch.Tensor)]
     values = [(t, t.detach().clone()) for t in tensors if not nn.parameter.is_lazy(t)]
     gpus = {t.get_device() for t in (*model.parameters(), *tensors) if t.device.type == "cuda"}
+    generators = random.getstate(), np.random.get_state()
     try:
         with torch.no_grad(), torch.random.fork_rng(gpus):
             for own in modules:
                 own["training"] = False
             yield
     finally:
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
         for container, content in containers:
             container.clear()
             (container.extend if type(container) in (list, deque) else container.update)(content)

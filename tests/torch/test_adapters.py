@@ -51,6 +51,16 @@ def test_an_adapters_weights_are_used_and_trained(kind, attach):
     assert_agree(imported, [expected[0]] * 2, 1e-5)
 
 
+def test_an_import_has_the_weights_that_a_subclasss_forward_sets():
+    class Halved(nn.GRU):
+        def forward(self, x):
+            self._flat_weights[1] = self.weight_hh_l0 / 2
+            return super().forward(x)
+
+    module = Halved(4, 5)
+    assert_agree(torch.from_numpy(rp.from_torch(module)(X.numpy())[0]), module(X)[0], 1e-6)
+
+
 def test_a_frozen_module_follows_its_adapter():
     ours, theirs = adapted("gru", with_hooks)
     swap_modules(ours, frozen=True)

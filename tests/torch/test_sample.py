@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 
 import pytest
 import torch
@@ -89,7 +90,7 @@ class Streaming(nn.Module):
 
     def forward(self, x):
         self.calls += 1
-        y, self.state = self.gru(self.norm(x) + torch.randn(16), self.state)
+        y, self.state = self.gru(self.norm(x) + torch.randn(16) * random.random(), self.state)
         self.seen.append(y)
         return y
 
@@ -98,9 +99,10 @@ def test_the_model_is_left_as_it_was():
     model, x = Streaming(), torch.randn(5, 3, 16)
     model.gru.register_forward_hook(lambda *_: None)
     before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    pythons = random.getstate()
     with pytest.warns(UserWarning, match="^sample: it does not reach unused"):
         swap_modules(model, frozen=True, dtype="int8", sample=x)
-    assert torch.equal(torch.get_rng_state(), generator)
+    assert torch.equal(torch.get_rng_state(), generator) and random.getstate() == pythons
     assert_agree([*model.state_dict().values()], [*before.values()], 0)
     assert (model.state, model.seen, len(model.gru._forward_hooks)) == (None, [], 1)
     assert all(module.training for module in model.modules())
