@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
 from rnnprims.conf.checks import split_state
-from rnnprims.torch import blueprint, context, dispatch, emitter, onnx_rnn, scripting
+from rnnprims.torch import blueprint, context, dispatch, emitter, flags, onnx_rnn, scripting
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.operation import Settings
 
@@ -58,7 +58,7 @@ class DropIn(KernelModule):
         """Whether an export needs the emitter's loop over time in place of torch.nn's operator."""
         return False
 
-    def _run_kernels(self, input: Any, hx: Any) -> Any:
+    def _run_kernels(self, input: Any, hx: Any, resets: Any = None, mask: Any = None) -> Any:
         packed = input if isinstance(input, PackedSequence) else None
         x, states = input if packed is None else input.data, () if hx is None else (hx,)
         if self._state_count == 2 and isinstance(hx, _SEQUENCES) and len(hx) == 2:
@@ -68,12 +68,14 @@ class DropIn(KernelModule):
         inputs = [x, *parameters, *states]
         route = context.route(inputs)
         frozen = self._freezer_for(route) if self._freezer else None
+        has_flags = resets is not None or mask is not None  # which torch.nn's operators lack
         if route == context.STANDARD:
             for tensor in (x, *states):
                 if isinstance(tensor, fx.Proxy):
-                    return self._fx_leaf(tensor.tracer, input, hx)
-            if not self._needs_loop(input):
+                    return self._fx_leaf(tensor.tracer, input, hx, *(resets, mask) * has_flags)
+            if not (has_flags or self._needs_loop(input)):
                 return self._torch_forward(input, hx)
+        rows = flags.joined(input, settings[1], None, resets, mask) if has_flags else None
         narrow = context.autocast_dtype(x)
         if narrow is not None and self._runs_on_cudnn(x):
             narrow = torch.float16  # to which autocast takes cuDNN's RNNs, whatever its own type
@@ -81,7 +83,9 @@ class DropIn(KernelModule):
             if 0 < len(states) < self._state_count:
                 split_state("hx", hx, 2)
             first_state = 1 + len(parameters)
-            outputs = dispatch.run(route, settings, inputs, first_state, frozen, packed, narrow)
+            outputs = dispatch.run(
+                route, settings, inputs, first_state, frozen, packed, narrow, rows
+            )
         except (TypeError, ValueError):
             # torch.nn words the error, since callers may catch it. But its fused kernels trust the
             # shapes of the parameters.
@@ -96,7 +100,7 @@ class DropIn(KernelModule):
             outputs = [output.to(x.dtype) for output in outputs]
         return self._torch_result(packed, outputs)
 
-    def _fx_leaf(self, tracer: Any, input: Any, hx: Any) -> fx.Proxy:
+    def _fx_leaf(self, tracer: Any, input: Any, hx: Any, *rows: Any) -> fx.Proxy:
         """torch.fx has traced into the module, where torch.nn's would have been a leaf."""
         traced_more = (
             self is tracer.root
@@ -105,8 +109,8 @@ class DropIn(KernelModule):
             or self._forward_hooks
         )
         if traced_more:  # a call of the whole module would do that work twice
-            return self._fx_node(tracer, input, hx)
-        arguments = (input,) if hx is None else (input, hx)
+            return self._fx_node(tracer, input, hx, *rows)
+        arguments = (input,) if hx is None and not rows else (input, hx, *rows)
         return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
 
 
@@ -117,7 +121,15 @@ class _StackDropIn(DropIn, nn.RNNBase):
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         if own_step_of(cls):
-            cls._run_kernels = _StackDropIn._torch_forward  # type: ignore[assignment]
+            cls._run_kernels = _StackDropIn._run_own_step  # type: ignore[method-assign]
+
+    def _run_own_step(self, input: Any, hx: Any, resets: Any = None, mask: Any = None) -> Any:
+        if resets is not None or mask is not None:
+            raise TypeError(
+                f"{'mask' if resets is None else 'resets'}: expected None, since "
+                f"{type(self).__name__} has its own {own_step_of(type(self))}"
+            )
+        return self._torch_forward(input, hx)
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels take the weights from wherever they lie."""
@@ -209,33 +221,39 @@ class LSTM(_StackDropIn, scripting.ScriptedLstm, nn.LSTM):
     @overload
     @scripting.overload
     def forward(
-        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None,
+        resets: Tensor | None = None, mask: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:  # fmt: skip
         pass
 
     @overload
     @scripting.overload
     def forward(
-        self, input: PackedSequence, hx: tuple[Tensor, Tensor] | None = None
-    ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:
+        self, input: PackedSequence, hx: tuple[Tensor, Tensor] | None = None,
+        resets: Tensor | None = None, mask: Tensor | None = None,
+    ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:  # fmt: skip
         pass
 
     def forward(
-        self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None
-    ) -> tuple[Tensor | PackedSequence, tuple[Tensor, Tensor]]:
+        self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None,
+        resets: Tensor | None = None, mask: Tensor | None = None,
+    ) -> tuple[Tensor | PackedSequence, tuple[Tensor, Tensor]]:  # fmt: skip
         """Runs T steps of N rows, and returns y and the final (h, c).
 
         Args:
             input: (T, N, C), or (N, T, C) if `batch_first`, or (T, C), or a `PackedSequence`.
             hx: the initial h, (layers * directions, N, P), and c, (layers * directions, N, H); or
                 None for zeros. They have no N if the input has none.
+            resets: (T, N) booleans. A true one starts a new sequence at that step, from zeros.
+            mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
 
         Returns:
             y in the form of the input, with directions * P in place of C; and (h, c), shaped as
             `hx`.
         """
         if not torch.jit.is_scripting():
-            return self._run_kernels(input, hx)
+            return self._run_kernels(input, hx, resets, mask)
+        self._script_without_flags(resets, mask)
         if isinstance(input, PackedSequence):
             return self._script_sequence(input, hx)
         return self._script_tensor(input, hx)
@@ -273,31 +291,39 @@ class GRU(_StackDropIn, scripting.ScriptedRnn, nn.GRU):
 
     @overload
     @scripting.overload
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None,
+        resets: Tensor | None = None, mask: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         pass
 
     @overload
     @scripting.overload
     def forward(
-        self, input: PackedSequence, hx: Tensor | None = None
-    ) -> tuple[PackedSequence, Tensor]:
+        self, input: PackedSequence, hx: Tensor | None = None,
+        resets: Tensor | None = None, mask: Tensor | None = None,
+    ) -> tuple[PackedSequence, Tensor]:  # fmt: skip
         pass
 
     def forward(
-        self, input: Tensor | PackedSequence, hx: Tensor | None = None
-    ) -> tuple[Tensor | PackedSequence, Tensor]:
+        self, input: Tensor | PackedSequence, hx: Tensor | None = None,
+        resets: Tensor | None = None, mask: Tensor | None = None,
+    ) -> tuple[Tensor | PackedSequence, Tensor]:  # fmt: skip
         """Runs T steps of N rows, and returns y and the final h.
 
         Args:
             input: (T, N, C), or (N, T, C) if `batch_first`, or (T, C), or a `PackedSequence`.
             hx: the initial h, (layers * directions, N, H), or None for zeros. It has no N if the
                 input has none.
+            resets: (T, N) booleans. A true one starts a new sequence at that step, from zeros.
+            mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
 
         Returns:
             y in the form of the input, with directions * H in place of C; and h, shaped as `hx`.
         """
         if not torch.jit.is_scripting():
-            return self._run_kernels(input, hx)
+            return self._run_kernels(input, hx, resets, mask)
+        self._script_without_flags(resets, mask)
         if isinstance(input, PackedSequence):
             return self._script_sequence(input, hx)
         return self._script_tensor(input, hx)
@@ -337,31 +363,39 @@ class RNN(_StackDropIn, scripting.ScriptedRnn, nn.RNN):
 
     @overload
     @scripting.overload
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None,
+        resets: Tensor | None = None, mask: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         pass
 
     @overload
     @scripting.overload
     def forward(
-        self, input: PackedSequence, hx: Tensor | None = None
-    ) -> tuple[PackedSequence, Tensor]:
+        self, input: PackedSequence, hx: Tensor | None = None,
+        resets: Tensor | None = None, mask: Tensor | None = None,
+    ) -> tuple[PackedSequence, Tensor]:  # fmt: skip
         pass
 
     def forward(
-        self, input: Tensor | PackedSequence, hx: Tensor | None = None
-    ) -> tuple[Tensor | PackedSequence, Tensor]:
+        self, input: Tensor | PackedSequence, hx: Tensor | None = None,
+        resets: Tensor | None = None, mask: Tensor | None = None,
+    ) -> tuple[Tensor | PackedSequence, Tensor]:  # fmt: skip
         """Runs T steps of N rows, and returns y and the final h.
 
         Args:
             input: (T, N, C), or (N, T, C) if `batch_first`, or (T, C), or a `PackedSequence`.
             hx: the initial h, (layers * directions, N, H), or None for zeros. It has no N if the
                 input has none.
+            resets: (T, N) booleans. A true one starts a new sequence at that step, from zeros.
+            mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
 
         Returns:
             y in the form of the input, with directions * H in place of C; and h, shaped as `hx`.
         """
         if not torch.jit.is_scripting():
-            return self._run_kernels(input, hx)
+            return self._run_kernels(input, hx, resets, mask)
+        self._script_without_flags(resets, mask)
         if isinstance(input, PackedSequence):
             return self._script_sequence(input, hx)
         return self._script_tensor(input, hx)

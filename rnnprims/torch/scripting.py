@@ -29,6 +29,10 @@ class ScriptedStack:
 
         def __getattr__(self, name: str) -> Any: ...
 
+    def _script_without_flags(self, resets: Tensor | None, mask: Tensor | None) -> None:
+        if resets is not None or mask is not None:
+            raise ValueError("resets, mask: a script takes neither; use torch.export or a trace")
+
     def _script_dense(self, input: Tensor, states: list[Tensor]) -> list[Tensor]:
         if input.dim() != 2:
             return self._script_operator(input, None, states)
