@@ -1,11 +1,12 @@
 """The base class of all cells, built in or user-defined."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from rnnprims.cells.expr import Expr, TraceError, as_expr, walk
-from rnnprims.cells.program import Program
 from rnnprims.cells.general import GENERAL_OPERATIONS, general_program
+from rnnprims.cells.program import Program
 from rnnprims.cells.staging import check_graph, program_of
 from rnnprims.cells.trace import Sizes, Step
 from rnnprims.runtime import options
@@ -40,7 +41,7 @@ class Traced(Cell):
 
     def __init__(self, cell: Cell, programs: Mapping[tuple[bool, bool], Program]) -> None:
         self.programs, self._text = programs, repr(cell)
-        vars(self).update(gates=tuple(cell.gates), states=tuple(cell.states))
+        vars(self).update(gates=tuple(cell.gates), states=copy.copy(cell.states))
 
     def __repr__(self) -> str:
         return self._text
@@ -76,7 +77,12 @@ def trace(cell: Cell, reverse: bool, training: bool = False, sizes: Sizes = _ANY
     nodes = walk([*states, *found.outputs, *(product.operand for product in found.products)])
     check_graph(found, nodes)
     given = cell.states if isinstance(cell.states, dict) else dict.fromkeys(cell.states)
-    has_widths = any(w is not None for w in given.values()) or found.widths or found.side_widths or found.outputs
+    has_widths = (
+        any(w is not None for w in given.values())
+        or found.widths
+        or found.side_widths
+        or found.outputs
+    )
     if cell.gates and not has_widths and GENERAL_OPERATIONS.isdisjoint(node.op for node in nodes):
         return program_of(found, states)
     usual = [found.projection_size or sizes.hidden_size] + [sizes.hidden_size] * (len(given) - 1)

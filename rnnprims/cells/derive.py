@@ -34,7 +34,12 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "cos": lambda g, y, a: (-g * expr.sin(a),),
     "mean": lambda g, y, a: (g,),  # `gradients` has averaged g
     "stop": lambda g, y, a: (None,),
-    "custom": lambda g, y, value, source, rule, incoming: (g, _given(rule, incoming, g), None, None),
+    "custom": lambda g, y, value, source, rule, incoming: (
+        g,
+        _given(rule, incoming, g),
+        None,
+        None,
+    ),
 }
 _UNBOUNDED = ("div", "sqrt", "exp", "expm1", "log", "log1p")  # in value or slope, on modest input
 _PASSING = ("add", "sub", "neg", "abs", "where", "mean")  # their rules multiply nothing
@@ -131,10 +136,14 @@ def derive_backward(
                 average = expr.mean(gradient) if stage.width > 1 else gradient
                 place, gradient = Place("diff_gates", relay), average * share
             if place:
-                backward[index][place] = expr.load(place) + gradient if place in written else gradient
+                backward[index][place] = (
+                    expr.load(place) + gradient if place in written else gradient
+                )
                 written.add(place)
         if stage.target is not None:
-            place = Place("diff_state") if stage.operand is None else Place("diff_gates", stage.operand)
+            place = (
+                Place("diff_state") if stage.operand is None else Place("diff_gates", stage.operand)
+            )
             adds[index] = place in written
             written.add(place)
 
@@ -164,7 +173,9 @@ def _without_marks(stage: Stage) -> Stage:
     """To an engine, a value with a stopped or a custom gradient is just that value."""
     roots = (value for _, value in stage.forward + stage.backward)
     plain = expr.rewrite(roots, lambda n: n.args[0] if n.op in ("stop", "custom") else None)
-    forward, backward = (tuple((p, plain[v]) for p, v in half) for half in (stage.forward, stage.backward))
+    forward, backward = (
+        tuple((p, plain[v]) for p, v in half) for half in (stage.forward, stage.backward)
+    )
     return replace(stage, forward=forward, backward=backward, traced=stage.forward)
 
 

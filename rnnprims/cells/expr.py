@@ -143,9 +143,7 @@ class Expr:
     __getitem__ = __setitem__ = __len__ = __iter__ = _refusing(
         "indexing or unpacking a value", "equations treat all hidden units alike; see cells.split"
     )
-    __matmul__ = __rmatmul__ = _refusing(
-        "a matrix product", "use step.dense or step.sums"
-    )
+    __matmul__ = __rmatmul__ = _refusing("a matrix product", "use step.dense or step.sums")
 
 
 Value: TypeAlias = Expr | float
@@ -349,7 +347,9 @@ def rewrite(roots: Iterable[Expr], replace: Callable[[Expr], Expr | None]) -> di
     copies: dict[Expr, Expr] = {}
     for node in walk(roots):
         args = tuple(copies[arg] for arg in node.args)
-        copy = node if all(map(operator.is_, args, node.args)) else Expr(node.op, args, node.payload)
+        copy = (
+            node if all(map(operator.is_, args, node.args)) else Expr(node.op, args, node.payload)
+        )
         copies[node] = copy if (other := replace(copy)) is None else other
     return copies
 

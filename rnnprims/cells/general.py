@@ -50,7 +50,9 @@ class _Graph:
         self._copies: dict[Expr, Expr] = {}
         self._sources: dict[Source, Expr] = {}
         self._widths: dict[Expr, int | None] = {}
-        self._vectors = [Origin(n, row) for n, count in trace.vectors.items() for row in range(count)]
+        self._vectors = [
+            Origin(n, row) for n, count in trace.vectors.items() for row in range(count)
+        ]
         self._products = {product.target: product.operand for product in trace.products}
         self._recurrent = sorted(g for part in self._products for g in trace.parts[part].gates)
         self.weights: dict[str, tuple[int, ...]] = {}
@@ -98,13 +100,17 @@ class _Graph:
             return self.source("vector", origin, self.weights[origin.name][1])
         if buffer == "side":
             index = [*trace.side_inputs.values()].index(number)
-            return self.source("input", 1 + index, trace.side_widths.get([*trace.side_inputs][index], 1))
+            return self.source(
+                "input", 1 + index, trace.side_widths.get([*trace.side_inputs][index], 1)
+            )
         return self._gate(node.payload)
 
     def _gate(self, place: Place) -> Expr:
         part, hidden = self._trace.parts[place.number], self._sizes.hidden_size
         x, terms = self.source("input", 0, self._sizes.input_size), []
-        operand = self.of([self._products[place.number]])[0] if place.number in self._products else x
+        operand = (
+            self.of([self._products[place.number]])[0] if place.number in self._products else x
+        )
         if part.kind == "x":
             return x
         if part.kind == "projection":

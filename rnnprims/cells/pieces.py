@@ -98,7 +98,11 @@ class Cutter:
     """
 
     def __init__(
-        self, old: Sequence[Expr], new: Sequence[Expr], outputs: Sequence[Expr], scalars: list[float]
+        self,
+        old: Sequence[Expr],
+        new: Sequence[Expr],
+        outputs: Sequence[Expr],
+        scalars: list[float],
     ) -> None:
         self._nodes, self.scalars = expr.walk([*old, *new, *outputs]), scalars
         self.widths = widths_of(self._nodes, {})
@@ -138,7 +142,9 @@ class Cutter:
                 self._cuts[node.args[0]].update({start, stop} - {0, whole})
                 pairs.append((node.args[0], node, start))
             elif node.op not in ("dense", "mean", "total"):
-                pairs += [(node, arg, 0) for arg in node.args if self.widths[arg] == self.widths[node]]
+                pairs += [
+                    (node, arg, 0) for arg in node.args if self.widths[arg] == self.widths[node]
+                ]
         before = sum(map(len, self._cuts.values()))
         for whole, part, start in pairs + pairs[::-1]:
             inside = range(start + 1, start + (self.widths[part] or 1))
@@ -228,7 +234,9 @@ def _merge_sums(roots: list[Expr]) -> dict[Expr, Expr]:
         if node.op == "affine":
             sums[node] = copies[node], []
         elif node.op == "add":
-            sides = [sums[a] if a in sums and uses[a] == 1 else (None, [copies[a]]) for a in node.args]
+            sides = [
+                sums[a] if a in sums and uses[a] == 1 else (None, [copies[a]]) for a in node.args
+            ]
             affine, rest = sides[0][0], []
             for term in (sides[1][0], *sides[0][1], *sides[1][1]):
                 if term is not None and affine is None and term is sides[1][0]:
@@ -255,4 +263,6 @@ def _joined(affine: Expr, term: Expr, is_affine: bool) -> Expr | bool:
         return False
     source, column, width = term.payload
     is_bias = source.kind == "vector" and width == ours.width
-    return is_bias and Expr("affine", affine.args, ours._replace(bias=source.key._replace(unit=column)))
+    return is_bias and Expr(
+        "affine", affine.args, ours._replace(bias=source.key._replace(unit=column))
+    )

@@ -198,7 +198,9 @@ class Program:
         if stage.target is None or stage.origins:
             return list(stage.origins)
         gates = self.parts[stage.target].gates
-        return [Origin("iter", self.recurrent_gates.index(g)) for g in gates] or [Origin("projection")]
+        return [Origin("iter", self.recurrent_gates.index(g)) for g in gates] or [
+            Origin("projection")
+        ]
 
     def starts_from_bias(self, stage: Stage) -> bool:
         """Whether its GEMM is the first to write to its target."""
@@ -231,14 +233,18 @@ class Program:
         for stage in self.stages:
             lines.append(f"stage {stage.operand} {stage.target} {[p for p, _ in stage.forward]}")
             lines.append(expr.listing(value for _, value in stage.forward))
-            if stage.width or any(a is not b for (_, a), (_, b) in zip(stage.forward, stage.traced, strict=False)):
+            if stage.width or any(
+                a is not b for (_, a), (_, b) in zip(stage.forward, stage.traced, strict=False)
+            ):
                 lines.append(str([place for place, _ in stage.backward]))
                 lines.append(expr.listing(value for _, value in stage.backward))
         return "\n".join(lines)
 
 
 def vector_places(parts: Sequence[Part]) -> list[tuple[int, int]]:
-    return [(i, slot) for i, p in enumerate(parts) if p.kind == "vectors" for slot in range(p.slots)]
+    return [
+        (i, slot) for i, p in enumerate(parts) if p.kind == "vectors" for slot in range(p.slots)
+    ]
 
 
 def with_rounded_output(program: Program, scale: float, shift: float) -> Program:

@@ -65,11 +65,15 @@ class Scheduler:
             self._place(node)
         results = [(_Value(p.value, p.width), i) for i, p in enumerate(states)]
         written = [self._run(("output", i), "output", p.width) for i, p in enumerate(outputs)]
-        results += [(_Value(p.value, p.width), run) for p, run in zip(outputs, written, strict=True)]
+        results += [
+            (_Value(p.value, p.width), run) for p, run in zip(outputs, written, strict=True)
+        ]
         drafts = self._schedule([value for value, _ in results])
         self._write(drafts, results, y_is_h=len(outputs) < len(pieces.outputs))
         self.states = tuple(Link(*piece[:3], index) for index, piece in enumerate(states))
-        self.outputs = tuple(Link(*p[:3], self._index(r)) for p, r in zip(outputs, written, strict=True))
+        self.outputs = tuple(
+            Link(*p[:3], self._index(r)) for p, r in zip(outputs, written, strict=True)
+        )
         self.inputs = tuple(
             Link(leaf.source.key, leaf.column, leaf.width, self._index(run))
             for leaf, run in self._runs.items()
@@ -99,7 +103,11 @@ class Scheduler:
     def _is_h(self, value: _Value) -> bool:
         leaf = value.node.payload
         is_state = value.node.op == "leaf" and leaf.source.kind == "state"
-        return is_state and not self._numbers[leaf.source.key, leaf.column] and leaf.width == value.width
+        return (
+            is_state
+            and not self._numbers[leaf.source.key, leaf.column]
+            and leaf.width == value.width
+        )
 
     def _store(self, value: _Value) -> _Value:
         if value not in self._stored:
@@ -113,7 +121,9 @@ class Scheduler:
             operands = [_Value(a, k) for a, (_, k) in zip(node.args, payload.products, strict=True)]
             key = payload.width, bool(payload.of_x), *((id(v.node), v.width) for v in operands)
             run = self._run(key, "input" if payload.of_x else "recurrent", payload.width)
-            run.operands = [value if self._is_h(value) else self._store(value) for value in operands]
+            run.operands = [
+                value if self._is_h(value) else self._store(value) for value in operands
+            ]
         elif node.op == "leaf" and payload.source.kind == "vector":
             run = self._run(("vectors", payload.width), "vectors", payload.width)
         elif node.op == "leaf" and payload.source.kind == "input":
@@ -149,7 +159,11 @@ class Scheduler:
             nodes = self._walk(value)
             numbers = [n for node in nodes if (n := self._foreign(node, value.width)) is not None]
             pending += [self._store(number) for number in numbers if number not in self._stored]
-            sums = {self._run_of[n] for n in nodes if n.op == "affine" and n.payload.width == value.width}
+            sums = {
+                self._run_of[n]
+                for n in nodes
+                if n.op == "affine" and n.payload.width == value.width
+            }
             self._needs[value] = sums, numbers
         drafts: list[_Draft] = []
         done: set[_Value] = set()
@@ -162,7 +176,9 @@ class Scheduler:
 
         while pending:
             operands = ((run, run.operands[count]) for run, count in added.items())
-            run, operand = next(((r, o) for r, o in operands if o in done or self._is_h(o)), (None, None))
+            run, operand = next(
+                ((r, o) for r, o in operands if o in done or self._is_h(o)), (None, None)
+            )
             if run is None:
                 ready = [value for value in pending if is_ready(value)]
                 draft = _Draft(next((v for v in ready if v in self._stored), ready[0]).width)
@@ -214,19 +230,29 @@ class Scheduler:
                 if node not in copies:
                     copies[node] = self._in_stage(node, draft.width, at_hand, copies)
             stored = [value for value in draft.roots if value in self._stored]
-            assignments = {Place("gates", self._index(self._stored[v])): copies[v.node] for v in stored}
+            assignments = {
+                Place("gates", self._index(self._stored[v])): copies[v.node] for v in stored
+            }
             for value, place in results:
                 if value in draft.roots:
                     is_state = isinstance(place, int)
-                    place = Place("next_state", place) if is_state else Place("gates", self._index(place))
+                    place = (
+                        Place("next_state", place)
+                        if is_state
+                        else Place("gates", self._index(place))
+                    )
                     assignments[place] = copies[value.node]
             at_hand.update(stored)
             seeds = [(value, expr.load(Place("diff_output"))) for value in assignments.values()]
-            relays += [(index, p.number) for p in gradients(seeds, is_uniform) if p.buffer == "side"]
+            relays += [
+                (index, p.number) for p in gradients(seeds, is_uniform) if p.buffer == "side"
+            ]
             forward.append(assignments)
         return forward, relays
 
-    def _in_stage(self, node: Expr, width: int, at_hand: set[_Value], copies: dict[Expr, Expr]) -> Expr:
+    def _in_stage(
+        self, node: Expr, width: int, at_hand: set[_Value], copies: dict[Expr, Expr]
+    ) -> Expr:
         if (number := self._foreign(node, width)) is not None:
             return expr.load(Place("side", self._index(self._stored[number])))
         if (value := _Value(node, width)) in at_hand:
@@ -249,7 +275,10 @@ class Scheduler:
 
 
 def _part(run: _Run) -> Part:
-    part, payloads = Part(run.kind, len(run.slots) or 1, width=run.width), [n.payload for n in run.slots]
+    part, payloads = (
+        Part(run.kind, len(run.slots) or 1, width=run.width),
+        [n.payload for n in run.slots],
+    )
     if run.kind == "vectors":
         return replace(part, rows=tuple(p.source.key._replace(unit=p.column) for p in payloads))
     if run.kind in ("input", "recurrent"):

@@ -53,7 +53,9 @@ def program_of(trace: Trace, states: list[Expr]) -> Program:
         _check_widths(trace, forward)
     gemms: list[tuple] = [(product.operand_part, product.target) for product in trace.products]
     gemms = [(None, None)] * (len(forward) - len(gemms)) + gemms
-    stages = [Stage(*gemm, tuple(each.items()), ()) for gemm, each in zip(gemms, forward, strict=True)]
+    stages = [
+        Stage(*gemm, tuple(each.items()), ()) for gemm, each in zip(gemms, forward, strict=True)
+    ]
     return Program(
         parts=tuple(trace.parts),
         stages=derive_backward(trace.parts, stages, [-1] + [0] * (trace.n_states - 1)),

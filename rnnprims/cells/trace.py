@@ -139,7 +139,9 @@ class Step:
         if name not in trace.dense:
             trace.dense[self._new_name(name)] = width
         if trace.dense[name] != width:
-            raise TraceError(f"width: expected {trace.dense[name]}, as {name!r} first had, found {width}")
+            raise TraceError(
+                f"width: expected {trace.dense[name]}, as {name!r} first had, found {width}"
+            )
         product = Expr("dense", (expr.as_expr(operand),), name)
         if not (options.flag("bias", bias) and self._has_bias):
             return product

@@ -46,18 +46,20 @@ def split_state(name: str, state: Any, count: int) -> list[tuple[str, Any]]:
         return [(name, state)]
     if not isinstance(state, tuple | list) or len(state) != count:
         raise ValueError(
-            f"{name}: expected a tuple of {count} arrays, h first, found {arrays.describe(state)}"
+            f"{name}: expected a tuple of {count} arrays{', h first' * ('state' in name)}, found {arrays.describe(state)}"
         )
     return [(f"{name}[{index}]", value) for index, value in enumerate(state)]
 
 
-def split_outputs(name: str, value: Any, count: int) -> tuple[Any, tuple[Any, ...] | None]:
+def split_outputs(name: str, value: Any, count: int) -> tuple[Any, Any]:
     """y and the side outputs, from a cell's `count` outputs or their gradients."""
-    if count == 1 or value is None:
-        return value, None
+    if value is None or value is UNWANTED:
+        return value, value
     if not isinstance(value, tuple | list) or len(value) != count:
-        raise ValueError(f"{name}: expected a tuple of {count} arrays, found {arrays.describe(value)}")
-    return value[0], tuple(value[1:])
+        raise ValueError(
+            f"{name}: expected a tuple of {count} arrays, found {arrays.describe(value)}"
+        )
+    return value[0], None if all(side is None for side in value[1:]) else tuple(value[1:])
 
 
 def checked_batch_sizes(batch_sizes: Any) -> np.ndarray:

@@ -121,7 +121,8 @@ class RnnDesc:
             grid = self.quantization.data_scale, self.quantization.data_shift
             programs = tuple(with_rounded_output(program, *grid) for program in programs)
         equations = tuple(
-            (p.listing, p.scalars, p.vectors, p.projection_size, *wiring_of(p)) for p in programs + training
+            (p.listing, p.scalars, p.vectors, p.projection_size, *wiring_of(p))
+            for p in programs + training
         )
         options.settle(self, _programs=programs, _training_programs=training or programs)
         options.settle(self, _equations=equations, weights_dtype=self._checked_weights_dtype())
@@ -136,7 +137,9 @@ class RnnDesc:
 
     def _traced(self, training: bool) -> tuple[Program, ...]:
         sizes = Sizes(self.input_size, self.hidden_size, self.bias)
-        programs = tuple(trace(self.cell, bool(d), training, sizes) for d in range(self.num_directions))
+        programs = tuple(
+            trace(self.cell, bool(d), training, sizes) for d in range(self.num_directions)
+        )
         if len({_structure(program) for program in programs}) > 1:
             raise ValueError("cell: both directions must have the same products and weights")
         return programs
@@ -166,10 +169,15 @@ class RnnDesc:
     def _check_general(self, interface: Interface) -> None:
         cell, plain = repr(self.cell), {"skip_input": False, "data_dtype": None}
         if len(interface.output_sizes) > 1:
-            plain |= {"num_layers": 1, "direction": "l2r" if self.num_directions > 1 else self.direction}
+            plain |= {
+                "num_layers": 1,
+                "direction": "l2r" if self.num_directions > 1 else self.direction,
+            }
         for name, value in plain.items():
             if getattr(self, name) != value:
-                raise ValueError(f"{name}: expected {value} for {cell}, found {getattr(self, name)}")
+                raise ValueError(
+                    f"{name}: expected {value} for {cell}, found {getattr(self, name)}"
+                )
         if self.num_layers > 1 and (width := self.layer_input_size(1)) != self.input_size:
             raise ValueError(
                 f"num_layers: expected 1, since {cell} is made for an input of {self.input_size} "
@@ -206,7 +214,12 @@ class RnnDesc:
             return None
         if self.dtype != "float32":
             raise ValueError(f"dtype: expected float32 for narrow weights, found {self.dtype}")
-        k = max(self.input_size, self.hidden_size, 2 * self.state_size, *(p.width for p in self._programs[0].parts))
+        k = max(
+            self.input_size,
+            self.hidden_size,
+            2 * self.state_size,
+            *(p.width for p in self._programs[0].parts),
+        )
         for name in set(INTEGER_DTYPES) & set(dtypes) if k > MAX_INTEGER_K else ():
             raise ValueError(f"weights_dtype: {name} sums {MAX_INTEGER_K} terms at most, not {k}")
         return dtypes
@@ -318,7 +331,13 @@ def check_cell_digest(desc: RnnDesc, stored: list[float] | None) -> None:
 
 def _structure(program: Program) -> tuple[object, ...]:
     products = tuple((stage.operand, stage.target) for stage in program.stages)
-    return program.parts, products, [s.origins for s in program.stages], program.interface, _signature(program)
+    return (
+        program.parts,
+        products,
+        tuple(s.origins for s in program.stages),
+        program.interface,
+        _signature(program),
+    )
 
 
 def _signature(program: Program) -> tuple[object, ...]:
@@ -347,9 +366,9 @@ def programs_of(desc: RnnDesc, training: bool = False) -> tuple[Program, ...]:
     return desc._training_programs if training else desc._programs
 
 
-def interface_of(desc: RnnDesc, program: Program) -> Interface:
+def interface_of(desc: RnnDesc, program: Program | None = None) -> Interface:
     """A general program's own, and for any other the one that follows from the sizes."""
-    if program.interface:
+    if (program := program or desc._programs[0]).interface:
         return program.interface
     x, sizes = program.find_part("x"), desc.state_sizes
     inputs = [Link(1 + index, 0, 1, part) for index, part in enumerate(program.side_parts)]

@@ -56,7 +56,9 @@ class Parameters:
             for name, shape in weights:
                 self._first[cell, name] = len(self.arrays)
                 if order != PLAIN and is_matrix(name, shape):
-                    self.arrays += [Parameter(cell, _NAMES.get(name, name), (math.prod(shape[1:]), shape[0]))]
+                    self.arrays += [
+                        Parameter(cell, _NAMES.get(name, name), (math.prod(shape[1:]), shape[0]))
+                    ]
                 elif order == PAIRED and name == "bias":
                     self.arrays += [Parameter(cell, n, (self._n_gates * shape[1],)) for n in _PAIR]
                 else:

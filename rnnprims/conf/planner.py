@@ -59,7 +59,13 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         _caller_types(conf),
         parameters_of(layout, order or PLAIN),
     )
-    widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc, *(max(shape) for _, shape in interface.weights))
+    widest = max(
+        conf.input_ws_ld,
+        conf.states_ws_ld,
+        conf.gates_ws_ld,
+        conf.dlc,
+        *(max(shape) for _, shape in interface.weights),
+    )
     tile = PackedMatrix(0, 0, 0, blocking.GRADIENT_PANEL_BYTES, layout.cells[0].stages[0].dtype)
     on_amx = layout.rounds and conf.target.has_amx
     round_gates = Symbol("quantize", "pair_columns" if on_amx else "pair_lines")
@@ -101,9 +107,13 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         offsets=np.append(offsets * item, layout.vector_offsets),
         states=tuple(
             plan.Columns(array=array, column=column, width=width, offset=start * item, terms=width)
-            for (array, column, width, _), start in zip(interface.states, [0, *c_offsets], strict=False)
+            for (array, column, width, _), start in zip(
+                interface.states, [0, *c_offsets], strict=False
+            )
         ),
-        inputs=tuple(_columns(conf, link, (0, *interface.side_input_sizes)) for link in interface.inputs),
+        inputs=tuple(
+            _columns(conf, link, (0, *interface.side_input_sizes)) for link in interface.inputs
+        ),
         outputs=tuple(_columns(conf, link, interface.output_sizes) for link in interface.outputs),
         n_state_columns=len(interface.states),
         n_inputs=len(interface.inputs),
@@ -159,8 +169,18 @@ def _slice(conf: RnnConf, name: str, *index: int) -> plan.Slice:
 
 def _columns(conf: RnnConf, link: Link, sizes: Sequence[int]) -> plan.Columns:
     array, column, width, part = link
-    terms, stride = conf.weights_layout.parts[part].units, (sizes[array] or 1) * conf.weights_layout.itemsize
-    return plan.Columns(array=array, column=column, width=width, offset=_offset(conf, part), stride=stride, terms=terms)
+    terms, stride = (
+        conf.weights_layout.parts[part].units,
+        (sizes[array] or 1) * conf.weights_layout.itemsize,
+    )
+    return plan.Columns(
+        array=array,
+        column=column,
+        width=width,
+        offset=_offset(conf, part),
+        stride=stride,
+        terms=terms,
+    )
 
 
 def _layer_buffers(conf: RnnConf, name: str) -> plan.LayerBuffers:
@@ -180,7 +200,10 @@ def costs_of(conf: RnnConf) -> plan.Costs:
         input_bytes=inputs,
         gradient_bytes=0 if conf.is_fwd else max(inputs // conf.n_layer, recurrent * conf.n_dir),
         blocks=max(layout.units_of(stage).blocks for stage in layout.program.stages),
-        lines=max(layout.input_columns, *(layout.units_of(s).columns for s in layout.program.stages)) // layout.block,
+        lines=max(
+            layout.input_columns, *(layout.units_of(s).columns for s in layout.program.stages)
+        )
+        // layout.block,
         barriers=sum(1 + conf.converts_operands + s.has_means for s in layout.program.stages),
         # Forward, the second direction of a sum adds to what the first one wrote.
         side_by_side=1 if conf.exec_dir == "bi_sum" and conf.is_fwd else conf.n_dir,
@@ -329,7 +352,9 @@ def _input_parts(conf: RnnConf) -> dict[tuple[int, ...], plan.InputPart]:
     """By their gates, if they have any."""
     block = conf.weights_layout.block
     return {
-        part.gates or (-1, offset): plan.InputPart(panel=offset // block, slots=part.slots, blocks=blocks)
+        part.gates or (-1, offset): plan.InputPart(
+            panel=offset // block, slots=part.slots, blocks=blocks
+        )
         for part, offset, _, blocks, _ in conf.weights_layout.parts
         if part.kind == "input"
     }
@@ -409,7 +434,15 @@ def _weight_gemms(
     for stage, matrix in zip(program.stages, packed.stages, strict=True):
         if stage.target is not None:
             source, origins = _offset(conf, stage.operand), program.weights_of(stage)
-            found += [(source, matrix.head or matrix.k, layout.parts[stage.target], origins, program.heads)]
+            found += [
+                (
+                    source,
+                    matrix.head or matrix.k,
+                    layout.parts[stage.target],
+                    origins,
+                    program.heads,
+                )
+            ]
     vectors = iter(program.vector_rows)
     for part in layout.parts:
         if packed.layer and part.part.kind == "input":
@@ -427,7 +460,10 @@ def _weight_gemms(
     first_vectors = sum(part.columns for part in layout.parts if part.part.kind != "vectors")
     gemms, remaining = [], iter(turns)
     for source, k, part, origins, heads in found:
-        own, is_summed = [origin and next(remaining) for origin in origins], part.part.kind == "vectors"
+        own, is_summed = (
+            [origin and next(remaining) for origin in origins],
+            part.part.kind == "vectors",
+        )
         for turn in sorted({turn for turn in own if turn is not None}):
             destinations = (
                 replace(_gate_source(parameters, cell, origin), accumulates=origin.name in zeroed)
@@ -440,7 +476,9 @@ def _weight_gemms(
                 part=(part.offset - first_vectors * is_summed) * layout.itemsize,
                 slots=part.part.slots, units=part.units, destinations=tuple(destinations),
             )]  # fmt: skip
-    return tuple(gemms), [parameters.sources(cell, Origin(name))[0].array for name in sorted(zeroed)]
+    return tuple(gemms), [
+        parameters.sources(cell, Origin(name))[0].array for name in sorted(zeroed)
+    ]
 
 
 def _turns(uses: list[tuple[Origin, int, int]]) -> list[int]:

@@ -175,7 +175,9 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
     def side_inputs(role: str, usage: int) -> Iterator[Port]:
         named = zip(layout.program.side_inputs, conf.interface.side_input_sizes, strict=True)
         for index, (name, width) in enumerate(named):
-            axes, flags = ((*form.by_step, width), usage) if width else (form.by_step, usage | COLUMN)
+            axes, flags = (
+                ((*form.by_step, width), usage) if width else (form.by_step, usage | COLUMN)
+            )
             yield Port(role, name, np.dtype(desc.dtype), axes, flags, index)
 
     def side_outputs(role: str, name: str, usage: int) -> Iterator[Port]:

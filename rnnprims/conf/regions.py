@@ -109,7 +109,9 @@ def _temporaries(conf: RnnConf) -> int:
     """The elements that a row's sweeps leave for each other. They lie as a part's slots do."""
     stages = [stage for program in conf.programs for stage in program.stages if stage.has_means]
     counts = (count_temporaries(s.forward if conf.is_fwd else s.backward) for s in stages)
-    return max(counts, default=0) * round_up(max(conf.sic, conf.dic, *(stage.width for stage in stages)), conf.weights_layout.block)
+    return max(counts, default=0) * round_up(
+        max(conf.sic, conf.dic, *(stage.width for stage in stages)), conf.weights_layout.block
+    )
 
 
 def _gpu_regions(conf: RnnConf) -> dict[str, Region]:

@@ -174,7 +174,11 @@ class RnnConf:
         layout = self.weights_layout
         slots = list(map(layout.program.weights_of, layout.program.stages))
         gemms = (pair for c in layout.cells[:cells] for pair in zip(slots, c.stages, strict=True))
-        return [(len(gates), matrix.size) for gates, matrix in gemms if gates and gates[0].name != "projection"]
+        return [
+            (len(gates), matrix.size)
+            for gates, matrix in gemms
+            if gates and gates[0].name != "projection"
+        ]
 
     @property
     def programs(self) -> tuple[Program, ...]:

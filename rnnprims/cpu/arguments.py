@@ -164,7 +164,11 @@ def stride_of(tensor: Tensor, axis: int) -> int:
 def start_of(tensor: Tensor, source: GateSource) -> int:
     """The address of a gate's first weight in this parameter."""
     start = tensor.data + source.start * stride_of(tensor, source.gate_axis)
-    return start + source.k * stride_of(tensor, source.k_axis) + source.unit * stride_of(tensor, source.unit_axis)
+    return (
+        start
+        + source.k * stride_of(tensor, source.k_axis)
+        + source.unit * stride_of(tensor, source.unit_axis)
+    )
 
 
 @jit

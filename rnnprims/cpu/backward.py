@@ -26,9 +26,9 @@ from rnnprims.cpu.job import (
     kernel,
     row_of,
     run_task,
+    side_row,
     view_argument,
     view_layer,
-    side_row,
     zero_all,
     zero_padding,
 )

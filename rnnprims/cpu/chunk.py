@@ -75,7 +75,9 @@ def _gather_input(chunk: Chunk, team: Team) -> None:
             for index in range(plan.n_inputs):
                 columns, ours = plan.inputs[index], gates + plan.inputs[index].offset
                 if columns.array:
-                    side = side_row(job, job.args.side_inputs, columns, time, batch_row(partition, row))
+                    side = side_row(
+                        job, job.args.side_inputs, columns, time, batch_row(partition, row)
+                    )
                     copy_bytes(ours, side, columns.width * plan.itemsize)
                 else:
                     _copy_input(chunk, ours, source + columns.column * plan.itemsize, columns.width)
@@ -141,7 +143,13 @@ def _scatter_parts(chunk: Chunk, team: Team) -> None:
                     target = row_of(job.target, time, in_batch)
                     target += (cell.output_column + columns.column) * item
                 if target:
-                    call(write, target, item, gates + row * plan.gates_stride + columns.offset, columns.width)
+                    call(
+                        write,
+                        target,
+                        item,
+                        gates + row * plan.gates_stride + columns.offset,
+                        columns.width,
+                    )
         gates += rows * plan.gates_stride
 
 

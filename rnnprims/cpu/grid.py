@@ -13,7 +13,8 @@ from rnnprims.cpu.job import (
     drop_out,
     view_argument,
     view_layer,
-    zero_padding, zero_all,
+    zero_all,
+    zero_padding,
 )
 from rnnprims.cpu.partition import Partition, exchange_states, packed_rows_before, run_partitions
 from rnnprims.cpu.pipeline import run_pipeline

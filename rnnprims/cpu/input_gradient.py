@@ -88,10 +88,19 @@ def input_gradient(job: Job, thread: TaskThread) -> None:
                 _sum_gates(job, cell, packed, first, last, row)
             for index in range(plan.n_inputs):  # the columns of x that the equations read directly
                 columns, start = plan.inputs[index], first * LINE // plan.itemsize
-                left, right = max(columns.column, start), min(columns.column + columns.width, start + count)
+                left, right = (
+                    max(columns.column, start),
+                    min(columns.column + columns.width, start + count),
+                )
                 if left < right and not columns.array:
                     direct = diff_gate_row(job, cell, packed) + columns.offset
                     direct += (left - columns.column) * plan.itemsize
-                    call(add, row + (left - start) * plan.itemsize, plan.itemsize, direct, right - left)
+                    call(
+                        add,
+                        row + (left - start) * plan.itemsize,
+                        plan.itemsize,
+                        direct,
+                        right - left,
+                    )
             target = row_of(job.target, origin.time, origin.row) + cell.input_column * plan.itemsize
             call(write, target + first * LINE, plan.itemsize, row, count)

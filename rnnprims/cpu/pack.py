@@ -32,7 +32,10 @@ def _pack_tile(job: Job, piece: Piece, k: int, unit: int) -> None:
     _arrange_tile(job, piece, k, unit, tile)
     if piece.source.twin >= 0:  # a bias, which is one dense row
         item, first = job.plan.itemsize, unit * LINE // job.plan.itemsize
-        twin, count = start_of(job.args.parameters[piece.source.twin], piece.source), min(LINE // item, piece.units - first)
+        twin, count = (
+            start_of(job.args.parameters[piece.source.twin], piece.source),
+            min(LINE // item, piece.units - first),
+        )
         call(kernel(job, job.plan.add_row), tile, item, twin + unit * LINE, count)
     if piece.rounds:
         lines = side if piece.unit_step == LINE else min(side, piece.k - k * side)

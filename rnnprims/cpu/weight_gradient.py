@@ -99,7 +99,8 @@ def _sum_rows(tile: _WeightTile) -> None:
     rows = Rows(diff_gate_row(job, tile.cell, 0) + tile.gemm.part, plan.diff_gates_stride)
     if tile.gemm.in_vector_sums:
         rows = Rows(
-            job.diff_vectors + tile.gemm.part + tile.cell.vector_sums * job.extents.batch, plan.diff_vectors_stride
+            job.diff_vectors + tile.gemm.part + tile.cell.vector_sums * job.extents.batch,
+            plan.diff_vectors_stride,
         )
     add, store = kernel(job, plan.add_row), kernel(job, plan.store_row)
     for k_block in range(tile.k_blocks):

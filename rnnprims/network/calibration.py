@@ -60,7 +60,9 @@ def _unevenness(matrix: np.ndarray) -> float:
 
 def _sizes(desc: RnnDesc, layer: int) -> dict[str, int]:
     """The elements of each matrix."""
-    return {k: math.prod(shape) for k, shape in desc.weight_shapes(layer).items() if is_matrix(k, shape)}
+    return {
+        k: math.prod(shape) for k, shape in desc.weight_shapes(layer).items() if is_matrix(k, shape)
+    }
 
 
 def work_of(desc: RnnDesc) -> int:

@@ -12,7 +12,7 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from rnnprims.cells import Cell
-from rnnprims.conf.checks import find_form
+from rnnprims.conf.checks import find_form, split_state
 from rnnprims.conf.desc import DTYPES, INTEGER_DTYPES, RnnDesc
 from rnnprims.conf.ports import Form, Sizes, join_state, sequence_forms, side_arguments
 from rnnprims.network import storage
@@ -125,7 +125,7 @@ class Network(Generic[State]):
     def _adopt(self, model: Model, initial_state: Any, flip_output: Any, merge_output: Any) -> None:
         self._model, self._dtype = model, np.dtype(model.desc.dtype)
         self._initial_state = own_state(model.desc, initial_state)
-        self._flip_output = checked_flip(flip_output)
+        self._flip_output = checked_flip(flip_output, model.desc)
         self._merge_output = checked_merge(merge_output, model.desc)
         self._report: tuple[LayerReport, ...] | None = None
 
@@ -274,7 +274,7 @@ class Network(Generic[State]):
             mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
             return_sequence: if False, y is not stored, and None is returned in its place.
             out: an array of y's shape to hold y. It may be float16 or bfloat16.
-            side_inputs: (T, N), each other `step.side_input` of the cell, by its name.
+            side_inputs: (T, N) or (T, N, width), each other `step.side_input` of the cell, by its name.
         """
         model, side = self._model, None
         if type(x) is not ndarray or x.dtype is not self._dtype:
@@ -332,7 +332,13 @@ class Network(Generic[State]):
         )  # fmt: skip
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
-            if dy is not None:
+            if dy is not None and isinstance(result.y, tuple):
+                pairs = zip(split_state("dy", dy, len(result.y)), result.y, strict=True)
+                dy = tuple(
+                    backend.convert(name, np.zeros(y.shape) if slope is None else slope, dtype)
+                    for (name, slope), y in pairs
+                )
+            elif dy is not None:
                 dy = backend.check("dy", backend.convert("dy", dy, dtype), dtype, output.shape)
                 dy = output.backward(result.y, dy)
             return backward(packed, own_x, result, dy, dstate)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnprims.conf.checks import checked_batch_sizes, checked_lengths
-from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.desc import RnnDesc, interface_of
 from rnnprims.conf.ports import Form, Sizes
 from rnnprims.runtime import options
 from rnnprims.runtime.backend import Array, ArrayBackend, Shape
@@ -14,7 +14,9 @@ ALL_STEPS = "all_steps"
 MERGES = ("mean", "product")
 
 
-def checked_flip(value: Any) -> bool | str:
+def checked_flip(value: Any, desc: RnnDesc) -> bool | str:
+    if value is not False and len(interface_of(desc).output_sizes) > 1:
+        raise ValueError(f"flip_output: expected False with side outputs, found {value!r}")
     if isinstance(value, str) and value == ALL_STEPS:
         return ALL_STEPS
     try:

@@ -124,7 +124,7 @@ def _read(
 ) -> SavedNetwork:  # fmt: skip
     cell = _read_cell(header["cell"], given_cell)
     desc = RnnDesc(cell, **_record("network", header["network"], _network_keys(header["version"])))
-    flip = checked_flip(header["flip_output"])
+    flip = checked_flip(header["flip_output"], desc)
     merge = checked_merge(header.get("merge_output"), desc)
     lowest, addition = _lowest_version(desc, flip, merge)
     if header["version"] < lowest:

@@ -9,7 +9,7 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from rnnprims.conf.checks import split_state
-from rnnprims.conf.desc import programs_of
+from rnnprims.conf.desc import interface_of, programs_of
 from rnnprims.conf.ports import Convention, Form, Size, join_state, sequence_forms, side_arguments
 from rnnprims.network.model import Model
 from rnnprims.runtime import arrays, forks, options
@@ -181,7 +181,9 @@ class Stream(Generic[State]):
     @forks.prepares
     def _new_native_step(self) -> Any:
         model = self._model
-        if model.engine != "cpu" or (names := programs_of(model.desc)[0].side_inputs):
+        names = programs_of(model.desc)[0].side_inputs
+        names += ("side outputs",) * (len(interface_of(model.desc).output_sizes) > 1)
+        if model.engine != "cpu" or names:
             without = f", and without {names[0]}," if model.engine == "cpu" else ""
             raise TypeError(f"stream: expected one on the CPU{without} for @njit")
         with forks.uninterrupted():

@@ -6,7 +6,6 @@ import numpy as np
 
 from rnnprims.conf.layout import is_matrix
 from rnnprims.conf.ports import UNWANTED, Arguments, by_name
-from rnnprims.conf.checks import split_outputs
 from rnnprims.conf.regions import kept_gradient_bytes
 from rnnprims.engine import Entry
 from rnnprims.primitive.base import Primitive
@@ -79,11 +78,10 @@ class Backward(Primitive, is_fwd=False):
         else:
             gates_out = GateGradients(record, backend.empty_bytes(kept_gradient_bytes(conf)))
         lengths, batch_sizes, resets, mask = record.rows
-        dy, dsides = split_outputs("dy", dy, len(conf.interface.output_sizes))
         data = UNWANTED if wrt == "weights" else None
         arguments = Arguments(
             x, weights, lengths=lengths, batch_sizes=batch_sizes, resets=resets, mask=mask,
-            scratchpad=scratchpad, workspace=result.workspace, receipt=record.receipt, dy=dy, dside_outputs=dsides,
+            scratchpad=scratchpad, workspace=result.workspace, receipt=record.receipt, dy=dy,
             dstate_out=dstate, gates=gates and gates.buffer, dx=data, dstate=data,
             dside_inputs=data, gates_out=gates_out and gates_out.buffer,
             dparameters=tuple([a for cell in out for a in cell.values()]) if out else UNWANTED,

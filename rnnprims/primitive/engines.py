@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from rnnprims.conf.checks import split_outputs
 from rnnprims.conf.layout import WeightsLayout
-from rnnprims.conf.ports import Arguments, Convention
+from rnnprims.conf.ports import UNWANTED, Arguments, Convention
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.engine import Entry, Executable
 from rnnprims.runtime import extras, forks
@@ -57,9 +58,21 @@ def new_entry(conf: RnnConf, convention: Convention, framework: object = None) -
     engine = engine_named(conf.weights_layout.engine)
     executable = engine.executable(conf, convention)
     entry = engine.bind(executable, framework)
-    if os.environ.get("RNNPRIMS_VERBOSE", "0") in ("", "0"):
-        return entry
-    return functools.partial(_run_and_log, executable, entry)
+    if os.environ.get("RNNPRIMS_VERBOSE", "0") not in ("", "0"):
+        entry = functools.partial(_run_and_log, executable, entry)
+    count = len(conf.interface.output_sizes)
+    return entry if count == 1 else functools.partial(_run_with_side_outputs, conf, entry)
+
+
+def _run_with_side_outputs(conf: RnnConf, entry: Entry, *arguments: object) -> tuple[Any, ...]:
+    """To a caller, y and its gradient are tuples of all outputs."""
+    given, count = Arguments(*arguments), len(conf.interface.output_sizes)
+    y, sides = split_outputs("out", given.y, count)
+    dy, dsides = split_outputs("dy", given.dy, count)
+    results = entry(*given._replace(y=y, side_outputs=sides, dy=dy, dside_outputs=dsides))
+    if not conf.is_fwd:
+        return results
+    return None if y is UNWANTED else (results[0], *results[-1]), *results[1:-1]
 
 
 def _run_and_log(executable: Executable, entry: Entry, *arguments: object) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from torch import nn
 
 from rnnprims.cells import Cell, Lstm, Rnn
 from rnnprims.cells.base import Traced
-from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.conf.desc import RnnDesc, interface_of, programs_of, wiring_of
 from rnnprims.conf.layout import plain_shapes
 from rnnprims.conf.parameters import PAIRED, ROW_MAJOR, Concatenate, Parameters
 from rnnprims.network.layers import Network
@@ -48,6 +48,7 @@ class Blueprint:
             name if one_step else f"{name}_l{cell // count}" + "_reverse" * (cell % count)
             for cell, name, _ in self.arrays
         ]
+        self.n_side_outputs = len(interface_of(desc).output_sizes) - 1
         self.operations: dict[object, Any] = {}  # kept here, so that they go when it does
         if len(set(self.names)) < len(self.names):
             raise ValueError(f"cell: expected weights with distinct names, found {self.names}")
@@ -89,7 +90,7 @@ def register(desc: RnnDesc, training: bool) -> tuple[str, Blueprint]:
         for mode in (False, True)
         for direction, program in enumerate(programs_of(desc, mode and training))
     }
-    equations = [(program.listing, program.scalars) for program in programs.values()]
+    equations = [(p.listing, p.scalars, *wiring_of(p)) for p in programs.values()]
     sizes = desc.num_layers, desc.weight_shapes(0), desc.input_size
     identity = repr((equations, sizes, desc.direction, desc.merge, desc.fpmath))
     key = f"{type(desc.cell).__name__}#{hashlib.sha256(identity.encode()).hexdigest()[:32]}"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnnprims.conf.desc import interface_of
 from rnnprims.torch import blueprint, emitter, frozen
 from rnnprims.torch.engines import operation_for
 from rnnprims.torch.operation import N_SAVED
@@ -85,6 +86,8 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
         batch = [torch.library.get_ctx().new_dynamic_size()]
     cells = desc.num_layers * desc.num_directions
     shapes = [(*x.shape[:-1], desc.output_size), *((cells, *batch, n) for n in desc.state_sizes)]
+    steps = x.shape[desc.batch_first and x.dim() == 3] if batch_sizes is None else len(batch_sizes)
+    shapes[1:1] = [(steps, *batch, n) for n in interface_of(desc).output_sizes[1:]]
     if operation.blueprint.one_step:
         shapes = [(*x.shape[:-1], n) for n in desc.state_sizes]
     dtype = operation.dtype if freezer else operation.data_dtype

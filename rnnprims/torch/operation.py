@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from rnnprims.conf.desc import programs_of
+from rnnprims.conf.desc import interface_of, programs_of
 from rnnprims.conf.ports import (
     GROUPS,
     SEED,
@@ -47,7 +47,8 @@ class Operation:
     modules share it. Each engine has a subclass, which describes PyTorch to its host.
 
     Its `inputs` are one list: x, the parameters unless it is frozen, the initial states if it is
-    `stateful`, and the side inputs. Its `outputs` are y, unless it is a cell, and the final states.
+    `stateful`, and the side inputs. Its `outputs` are y, unless it is a cell, the side outputs and
+    the final states.
     """
 
     engine = "cpu"
@@ -72,6 +73,7 @@ class Operation:
         self._frozen, self._packed = frozen, None
         self._receipt = _RECEIPT
         self._y = UNWANTED if plan.one_step else None
+        self._side_sizes = interface_of(desc).output_sizes[1:]
         self._is_bare = len(desc.state_sizes) == 1  # an entry takes and gives one state bare
         states, names = ["state"] * len(desc.state_sizes), [] if frozen else plan.names
         self._names = ["input", *names, *states * stateful, *programs_of(desc)[0].side_inputs]
@@ -140,6 +142,8 @@ class Operation:
             inputs[self._parameters] or None, None, None, receipt, *others,
         )  # fmt: skip
         outputs = [results[0], results[1]] if self._is_bare else [results[0], *results[1]]
+        if self._side_sizes:
+            outputs[:1] = results[0]
         if save:
             outputs += _as_tensor(results[2]), from_numpy(receipt)
         return outputs[1:] if self._y else outputs
@@ -159,12 +163,9 @@ class Operation:
         # That of a sum comes as a broadcast number.
         slopes = [None if slope is None else slope.contiguous() for slope in incoming]
         dy, *finals = [None, *slopes] if self._y else slopes
-        dstate_out: Any = None
-        if (like := next((slope for slope in finals if slope is not None), None)) is not None:
-            dstate_out = tuple([
-                like.new_zeros(*like.shape[:-1], width) if slope is None else slope
-                for slope, width in zip(finals, self.desc.state_sizes, strict=True)
-            ])  # fmt: skip
+        if count := len(self._side_sizes):
+            dy = dy, *(_all_or_none(finals[:count], self._side_sizes) or [None] * count)
+        dstate_out = _all_or_none(finals[count:], self.desc.state_sizes)
         # The kernels give all gradients of a role, or none.
         roles = slice(1), self._states, self._sides, self._parameters
         dx, dstate, dsides, dparameters = (None if any(wanted[r]) else UNWANTED for r in roles)
@@ -193,6 +194,17 @@ class Operation:
     def check_storages(self, inputs: Sequence[Tensor]) -> None:
         """To be called before each pass, which trusts a dense tensor to have its memory."""
         check_dense_storages(self._names, inputs)
+
+
+def _all_or_none(slopes: Sequence[Tensor | None], widths: Sequence[int]) -> Any:
+    """The gradients of one role, with zeros for those that are missing; or None if all are."""
+    for like in slopes:
+        if like is not None:
+            pairs = zip(slopes, widths, strict=True)
+            return tuple(
+                [like.new_zeros(*like.shape[:-1], n) if s is None else s for s, n in pairs]
+            )
+    return None
 
 
 def copied_to_host(rows: Rows) -> Rows:

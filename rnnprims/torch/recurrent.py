@@ -154,7 +154,7 @@ class Recurrent(KernelModule):
             attention: (T, N), for a cell that takes it.
             resets: (T, N) booleans. A true one starts a new sequence at that step, from zeros.
             mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
-            side_inputs: (T, N), each other `step.side_input` of the cell, by its name.
+            side_inputs: (T, N) or (T, N, width), each other `step.side_input` of the cell, by its name.
 
         Returns:
             y in the form of the input, with `output_size` in place of C; and the state, shaped as
@@ -191,7 +191,7 @@ class Recurrent(KernelModule):
             if not isinstance(side, Tensor):
                 error = ValueError if side is None else TypeError
                 raise error(
-                    f"{name}: expected a tensor of shape (T, N), found {arrays.describe(side)}"
+                    f"{name}: expected a tensor with the axes (T, N), found {arrays.describe(side)}"
                 )
         dropout = self.dropout if self.training and self._desc.num_layers > 1 else 0.0
         states, parameters = [tensor for _, tensor in named], self._current_weights(self._names)
@@ -210,7 +210,7 @@ class Recurrent(KernelModule):
         )  # fmt: skip
         if (dtype := narrow or x.dtype) is not outputs[0].dtype:
             outputs = [output.to(dtype) for output in outputs]
-        return dispatch.module_result(packed, outputs)
+        return dispatch.module_result(packed, outputs, self._plans[0].n_side_outputs)
 
     def extra_repr(self) -> str:
         """The cell, the sizes and the direction, as `print(module)` shows them."""

@@ -18,7 +18,9 @@ def pack_stored(layout: WeightsLayout, stored: PlainWeights) -> np.ndarray:
             name, index_of_gate, k, unit = piece.origin
             units = slice(unit, unit + piece.part.units)
             gate = (..., units) if name == "projection" else (..., index_of_gate, units)
-            values = weights[name][gate].reshape(-1, piece.part.units)[k : k + len(layout.rows(piece))]
+            values = weights[name][gate].reshape(-1, piece.part.units)[
+                k : k + len(layout.rows(piece))
+            ]
             if values.dtype.kind == "i" and not matrix.header:  # the engine multiplies it as reals
                 values = values * weights[f"{name}_scale"][gate]
             addresses = matrix.address(layout.rows(piece), columns)

@@ -26,8 +26,14 @@ def stored_form(weights: object, layout: WeightsLayout) -> PlainWeights:
         dtype, shapes = layout.cells[index].stages[0].dtype, dict(layout.shapes[index])
         wider = layout.input_dtypes[index] if index < len(layout.input_dtypes) else dtype
         label, types = f"weights[{index}]", stored_types(shapes, dtype, wider)
-        key = max(shapes, key=lambda name: (is_matrix(name, shapes[name]), name == "iter"), default="")
-        if not key or types[key][0] == _FLOAT or getattr(_get(cell, key), "dtype", None) != types[key][0]:
+        key = max(
+            shapes, key=lambda name: (is_matrix(name, shapes[name]), name == "iter"), default=""
+        )
+        if (
+            not key
+            or types[key][0] == _FLOAT
+            or getattr(_get(cell, key), "dtype", None) != types[key][0]
+        ):
             (cell,) = check_weights("weights", [cell], (layout.shapes[index],), _FLOAT, first=index)
             cell = _round(label, cell, types, layout.quantization)
         stored.append(_checked(label, cell, types))
@@ -46,7 +52,9 @@ def _get(cell: object, key: str) -> object:
 def stored_types(shapes: dict[str, tuple[int, ...]], dtype: str, of_input: str) -> dict[str, tuple]:
     """The dtype and shape of each array of one cell's stored weights."""
     others = "float64" if dtype == "float64" else "float32"
-    names = {key: dtype for key, shape in shapes.items() if is_matrix(key, shape)} | {"layer": of_input}
+    names = {key: dtype for key, shape in shapes.items() if is_matrix(key, shape)} | {
+        "layer": of_input
+    }
     types = {key: (dtype_of(names.get(key, others)), shape) for key, shape in shapes.items()}
     scaled = [key for key in shapes if names.get(key) in INTEGER_DTYPES]
     return types | {f"{key}_scale": (_FLOAT, shapes[key][1:]) for key in scaled}
@@ -121,4 +129,6 @@ def real_values(stored: PlainWeights, dtype: str) -> PlainWeights:
         return array.astype(dtype, copy=False)
 
     with np.errstate(over="ignore"):  # as in any conversion of weights
-        return [{key: value(cell, key) for key in cell if not _is_scale(key, cell)} for cell in stored]
+        return [
+            {key: value(cell, key) for key in cell if not _is_scale(key, cell)} for cell in stored
+        ]

@@ -71,7 +71,10 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
         if place == _DIFF_NEXT_H:
             # Apart from the GEMM's result, h has a gradient only if the equations read h directly,
             # or at a row's last step, where it is that of the final state.
-            first, second = (p.stages[0].adds_to_diff_operand or p.stages[0].target is None for p in (cell.programs * 2)[:2])
+            first, second = (
+                p.stages[0].adds_to_diff_operand or p.stages[0].target is None
+                for p in (cell.programs * 2)[:2]
+            )
             alive &= ptx.select(row.direction == 0, first, second) | (step + 1 == row.length)
         elif backward and place in accumulated:
             return real(0)

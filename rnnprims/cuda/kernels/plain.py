@@ -26,7 +26,13 @@ class PlainRef(NamedTuple):
 
 def cell_names(program: Program) -> tuple[str, ...]:
     """All that the recurrence reads."""
-    return "iter", "bias", TWIN, "projection", *dict.fromkeys(row.name for row in program.vector_rows)
+    return (
+        "iter",
+        "bias",
+        TWIN,
+        "projection",
+        *dict.fromkeys(row.name for row in program.vector_rows),
+    )
 
 
 def address_of(plain: PlainRef, names: tuple[str, ...], name: str, direction: Any) -> Any:
