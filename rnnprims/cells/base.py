@@ -74,7 +74,7 @@ def trace(cell: Cell, reverse: bool, training: bool = False, sizes: Sizes = _ANY
     if step._unused_gates:
         raise TraceError(f"the gates {step._unused_gates} are never summed")
     states = list(map(as_expr, values))
-    nodes = walk([*states, *found.outputs, *(product.operand for product in found.products)])
+    nodes = walk([*states, *found.outputs, *found.layers, *(p.operand for p in found.products)])
     check_graph(found, nodes)
     given = cell.states if isinstance(cell.states, dict) else dict.fromkeys(cell.states)
     has_widths = (

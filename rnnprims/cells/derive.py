@@ -105,8 +105,8 @@ def _undefined_where_unused(nodes: list[Expr], roots: list[Expr]) -> set[Expr]:
 
 
 def derive_backward(
-    parts: Sequence[Part], stages: Sequence[Stage], state_widths: Sequence[int], y_is_h: bool = True,
-    relays: Mapping[tuple[int, int], tuple[int, Expr]] | None = None,
+    parts: Sequence[Part], stages: Sequence[Stage], state_widths: Sequence[int],
+    y_is_h: bool = True, relays: Mapping[tuple[int, int], tuple[int, Expr]] | None = None,
 ) -> tuple[Stage, ...]:  # fmt: skip
     """The stages with their backward halves, which run last stage first.
 

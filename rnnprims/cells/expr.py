@@ -10,8 +10,8 @@ the backward pass from it. An emitter needs to know only these operations:
     sigmoid_slope                      the sigmoid's derivative, which only `derive` writes
     mean                               over the units; `sweeps` takes it out for the engines
 
-Equations may also use `stop` and `custom`, which `derive` takes out; and `cat`, `split`, `total` and
-`dense`, which `pieces` does.
+Equations may also use `stop` and `custom`, which `derive` takes out; and `cat`, `split`, `total`
+and `dense`, which `pieces` does.
 """
 
 from __future__ import annotations

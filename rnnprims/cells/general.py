@@ -19,6 +19,7 @@ def general_program(
     if trace.heads > 1:
         raise TraceError("heads: expected 1 in a cell with widths, dense layers, cat or split")
     graph, scalars = _Graph(trace, sizes, state_sizes), list(trace.scalars)
+    graph.of(trace.layers)  # one that is not used has its weights too
     new, outputs = graph.of(states), graph.of(trace.outputs)
     old = [graph.source("state", index, width) for index, width in enumerate(state_sizes)]
     new = [graph.spread(value, like) for value, like in zip(new, old, strict=True)]

@@ -209,15 +209,14 @@ class Scheduler:
         for number, (stage, source) in enumerate(relays):
             share = drafts[stage].width / self.parts[source].width
             through[stage, source] = first + number, scalar(self._scalars, share)
-        stages = [
-            Stage(
-                None if d.operand is None or self._is_h(d.operand) else self._index(self._stored[d.operand]),
-                d.target and self._index(d.target), tuple(assignments.items()), (), d.width, d.origins,
-            )
-            for d, assignments in zip(drafts, forward, strict=True)
-        ]  # fmt: skip
+        stages = list(map(self._stage, drafts, forward))
         widths = [value.width for value, place in results if isinstance(place, int)]
         self.stages = derive_backward(self.parts, stages, widths, y_is_h, through)
+
+    def _stage(self, draft: _Draft, assignments: dict[Place, Expr]) -> Stage:
+        value, target = draft.operand, draft.target and self._index(draft.target)
+        operand = None if value is None or self._is_h(value) else self._index(self._stored[value])
+        return Stage(operand, target, tuple(assignments.items()), (), draft.width, draft.origins)
 
     def _assignments(
         self, drafts: list[_Draft], results: list[Any]

@@ -39,6 +39,7 @@ class Trace:
     widths: dict[str, int] = field(default_factory=dict)  # of vectors, by their names
     side_widths: dict[str, int] = field(default_factory=dict)
     dense: dict[str, int] = field(default_factory=dict)  # each layer's width
+    layers: list[Expr] = field(default_factory=list)  # each use of one
     outputs: list[Expr] = field(default_factory=list)
 
 

@@ -143,6 +143,7 @@ class Step:
                 f"width: expected {trace.dense[name]}, as {name!r} first had, found {width}"
             )
         product = Expr("dense", (expr.as_expr(operand),), name)
+        trace.layers.append(product)
         if not (options.flag("bias", bias) and self._has_bias):
             return product
         if name not in self._biases:
@@ -150,8 +151,8 @@ class Step:
         return product + self._biases[name]
 
     def output(self, *values: Value) -> None:
-        """Makes the first value y, in place of h. Any others are *side outputs*, each (T, N, width),
-        and a call then gives the tuple of them all as its y."""
+        """Makes the first value y, in place of h. Any others are *side outputs*, each
+        (T, N, width), and a call then gives the tuple of them all as its y."""
         if self._trace.outputs or not values:
             raise TraceError("step.output must be called once, with all outputs")
         self._trace.outputs = list(map(expr.as_expr, values))

@@ -46,7 +46,8 @@ def split_state(name: str, state: Any, count: int) -> list[tuple[str, Any]]:
         return [(name, state)]
     if not isinstance(state, tuple | list) or len(state) != count:
         raise ValueError(
-            f"{name}: expected a tuple of {count} arrays{', h first' * ('state' in name)}, found {arrays.describe(state)}"
+            f"{name}: expected a tuple of {count} arrays{', h first' * ('state' in name)}, "
+            f"found {arrays.describe(state)}"
         )
     return [(f"{name}[{index}]", value) for index, value in enumerate(state)]
 

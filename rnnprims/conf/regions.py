@@ -166,7 +166,7 @@ def has_backward_aliases(conf: RnnConf) -> bool:
 
     The gate gradients then replace `ws_gates`, row by row. With the gradients of all layers at
     hand, no packed weight is read once the first weight gradient is written, so those may replace
-    the packed weights. With other parts or stages, a gradient could land on a value still to be read.
+    the packed weights. With other parts or stages, a gradient could land on a value yet to be read.
     """
     is_one_stage = len(conf.weights_layout.program.stages) == 1
     kinds = {part.part.kind for part in conf.weights_layout.parts}

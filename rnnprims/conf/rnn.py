@@ -31,7 +31,7 @@ def get_good_ld(dim: int, elem_bytes: int) -> int:
 
 
 def state_offsets(interface: Interface, block: int) -> list[int]:
-    """In a row of `ws_c_states`, the element at which each state but h starts; and the row's end."""
+    """In a row of `ws_c_states`, the element at which each state but h starts, and the end."""
     return [*accumulate((round_up(link.width, block) for link in interface.states[1:]), initial=0)]
 
 

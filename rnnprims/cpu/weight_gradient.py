@@ -209,7 +209,7 @@ def _multiply(tile: _WeightTile) -> None:
 
 @jit
 def zero_gradients(job: Job) -> None:
-    """Those of the job's layer that start from zeros. They have two or three axes, of any strides."""
+    """Those of the job's layer that start from zeros. They have 2 or 3 axes, of any strides."""
     store = kernel(job, job.plan.store_row)
     for direction in range(job.plan.n_directions):
         cell = cell_of(job.plan, job.first_layer, direction)

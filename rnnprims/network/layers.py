@@ -274,7 +274,7 @@ class Network(Generic[State]):
             mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
             return_sequence: if False, y is not stored, and None is returned in its place.
             out: an array of y's shape to hold y. It may be float16 or bfloat16.
-            side_inputs: (T, N) or (T, N, width), each other `step.side_input` of the cell, by its name.
+            side_inputs: (T, N) or (T, N, width), each other `step.side_input`, by its name.
         """
         model, side = self._model, None
         if type(x) is not ndarray or x.dtype is not self._dtype:

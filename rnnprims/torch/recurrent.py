@@ -154,7 +154,7 @@ class Recurrent(KernelModule):
             attention: (T, N), for a cell that takes it.
             resets: (T, N) booleans. A true one starts a new sequence at that step, from zeros.
             mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
-            side_inputs: (T, N) or (T, N, width), each other `step.side_input` of the cell, by its name.
+            side_inputs: (T, N) or (T, N, width), each other `step.side_input`, by its name.
 
         Returns:
             y in the form of the input, with `output_size` in place of C; and the state, shaped as

@@ -2,6 +2,7 @@
 
 A cell's `body(step, f)` takes its functions from `f`, so the loop shares nothing with our lowering.
 """
+# ruff: noqa: RUF012
 
 import random
 import types
