@@ -23,6 +23,7 @@ _MEASUREMENTS = {
     "short_calls": ("swapped and frozen PyTorch modules on a few steps and rows", []),
     "models": ("whole PyTorch models before and after swap_modules", []),
     "cells": ("the ready cells beside loops in PyTorch, and the cost of resets", []),
+    "steps": ("scan beside the plain loop and torch.compile, and a new step's first call", []),
     "precision": ("int8, int16 and 16-bit weights: speed, error and size", list(SUITE)),
     "streaming": ("single steps, and user-defined cells", ["sensor", "forecast", "tagger"]),
     "session": (

@@ -3,8 +3,8 @@
     model = swap_modules(torch.nn.LSTM(8, 32))  # or any model that holds such modules
     y, (h, c) = model(torch.randn(20, 4, 8))  # (T, N, C) gives y of (T, N, H)
 
-`swap_modules` converts a model in place, `LSTM` and its kin stand in for torch.nn's classes, and
-`Recurrent` takes any cell.
+`swap_modules` converts a model in place, `LSTM` and its kin stand in for torch.nn's classes,
+`Recurrent` takes any cell, and `scan` fuses a loop that is written in PyTorch.
 """
 
 import importlib.util
@@ -18,6 +18,7 @@ if importlib.util.find_spec("torch") is None:
 from rnnprims.torch import drop_ins
 from rnnprims.torch.drop_ins import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from rnnprims.torch.recurrent import Recurrent
+from rnnprims.torch.steps.call import scan
 from rnnprims.torch.swap import restore_modules, swap_modules
 
 vars(drop_ins)["swap_modules"] = swap_modules  # where released pickles name it
@@ -31,5 +32,6 @@ __all__ = [
     "RNNCell",
     "Recurrent",
     "restore_modules",
+    "scan",
     "swap_modules",
 ]

@@ -3,7 +3,8 @@
 Some of these questions have no public answer. PyTorch's private names for them are all here.
 """
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -31,6 +32,8 @@ _PLAIN = nn.Parameter, Tensor
 _is_tracing = torch._C._is_tracing
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
 is_profiling = torch.autograd._profiler_enabled
 
 
@@ -106,6 +109,28 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+def is_compiler_watching() -> bool:
+    """Whether this thread is within a call of a compiled function."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+def needs_one_graph() -> bool:
+    """Of the compiler that is tracing the caller, as under `fullgraph=True`."""
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph
+
+
+vars(needs_one_graph)["_dynamo_marked_constant"] = True  # its decorator imports the compiler
 
 
 def keeps_graph() -> bool:

@@ -1,0 +1,140 @@
+"""`scan`: a step, run over a sequence.
+
+capture.py     calls the step: on stand-ins in `rehearsal.py`, or else under `recording.py`.
+               `surroundings.py` sees what it does to Python's objects
+lowering.py    splits a new recording between PyTorch and a cell, whose `values.py` come from
+               `rules.py` and `compound.py`
+plan.py        runs both
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from rnnprims.runtime import arrays, options
+from rnnprims.torch import context, flags
+from rnnprims.torch.steps import trees
+from rnnprims.torch.steps.capture import UsersStep, RetypedError, capture, without_steps
+from rnnprims.torch.steps.refusal import Refusal
+from rnnprims.torch.steps.spans import Spans
+from rnnprims.torch.steps.surroundings import assign
+
+Carry = TypeVar("Carry")
+X = TypeVar("X")
+Y = TypeVar("Y")
+
+
+def scan(
+    step: Callable[[Carry, X], tuple[Carry, Y]],
+    init: Carry,
+    xs: X,
+    *,
+    reverse: bool = False,
+    lengths: Tensor | ArrayLike | None = None,
+) -> tuple[Carry, Y]:
+    """The loop `for x in xs: carry, y = step(carry, x)`, fused. Returns the last carry, and the y of
+    all steps, stacked.
+
+    `init`, `xs` and y are tensors, or tuples, lists and dicts of them, in which None may stand too.
+    Gradients reach `init`, `xs` and every tensor that the step closes over. A step that cannot be
+    fused raises `cells.TraceError`, which names its line.
+
+    Args:
+        step: ordinary PyTorch code that keeps the rows of the batch apart.
+        init: the first carry. Its leaves are (N, ...).
+        xs: its leaves are (T, N, ...), or (T,) for a number that all rows share.
+        reverse: goes from the last step to the first. Each y stays in the place of its x.
+        lengths: (N,), the steps of each row, from 0 to T. Beyond them y is 0, and the carry is kept.
+    """
+    if torch.compiler.is_dynamo_compiling() and not context.needs_one_graph():
+        return torch.compiler.disable(_scan)(step, init, xs, reverse, lengths)
+    return _scan(step, init, xs, reverse, lengths)
+
+
+def _scan(step: Any, init: Any, xs: Any, reverse: bool, lengths: Any) -> tuple[Any, Any]:
+    if not callable(step):
+        raise TypeError(f"step: expected a function, found {arrays.describe(step)}")
+    carry: list[Tensor] = []
+    inputs: list[Tensor] = []
+    call = UsersStep(step, trees.flatten("init", init, carry), trees.flatten("xs", xs, inputs))
+    steps, batch = _sizes(call, carry, inputs)
+    if lengths is not None:
+        if not isinstance(lengths, Tensor):
+            lengths = (
+                torch.as_tensor(lengths)
+                if torch.compiler.is_compiling()
+                else torch.from_numpy(arrays.integers("lengths", lengths, 0, steps))
+            )
+        lengths = flags.checked_lengths(lengths, (steps, batch), inputs[0])
+    spans, leaves = Spans(steps, options.flag("reverse", reverse), lengths), carry + inputs
+    real = next((leaf for leaf in leaves if leaf.is_floating_point()), None)
+    try:
+        is_eager = (
+            context.route([torch.empty(0) if real is None else real, *leaves]) == context.EAGER
+        )
+        if is_eager and steps > 1 and batch:
+            return _fused(call, carry, inputs, batch, spans)
+        return (
+            _loop(call, carry, inputs, spans)
+            if steps
+            else (init, without_steps(call, carry, inputs))
+        )
+    except Refusal as refusal:
+        refusal.lines = refusal.lines or call.lines()
+        raise refusal.error() from None
+
+
+def _sizes(call: UsersStep, carry: list[Tensor], xs: list[Tensor]) -> tuple[int, int]:
+    """T and N."""
+    if not xs:
+        raise ValueError("xs: expected a tensor that gives T, such as torch.empty(T, N, 0)")
+    wide = next((x.shape[1:2] for x in xs if x.dim() > 1), (1,))
+    sizes = (*xs[0].shape[:1], *(carry[0].shape[:1] if carry else wide))
+    for name, form, leaves in ("xs", call.x, xs), ("init", call.carry, carry):
+        for index, leaf in enumerate(leaves):
+            found, wanted = (
+                (leaf.shape[:1], sizes[1:])
+                if leaves is carry
+                else (leaf.shape[:2], sizes[: leaf.dim()])
+            )
+            if not leaf.dim() or found != wanted:
+                axes = "N" if leaves is carry else "T, N"
+                known = f" with (T, N) = {sizes}" if len(sizes) == 2 else ""
+                raise ValueError(
+                    f"{name}{trees.paths(form)[index]}: expected shape ({axes}, ...){known}, found {tuple(leaf.shape)}"
+                )
+    return sizes[0], sizes[1]
+
+
+def _fused(
+    call: UsersStep, carry: list[Tensor], xs: list[Tensor], batch: int, spans: Spans, may_cast: bool = True
+) -> Any:
+    try:
+        plan, closed, numbers, forms, kept = capture(call, carry, xs, batch)
+    except RetypedError as error:
+        if not may_cast:
+            raise Refusal("keeps changing the dtype of the carry", "Cast it back") from None
+        return _fused(call, [*map(Tensor.to, carry, error.args[0])], xs, batch, spans, False)
+    carry, ys = plan.run(carry + xs + closed, numbers, spans)
+    for change, form, leaves in kept:  # as the loop's last step leaves them
+        last = carry + [y[0 if spans.reverse else -1] for y in ys]
+        found = (last[each] if isinstance(each, int) else each for each in leaves)
+        assign(change.owner, change.key, trees.unflatten(form, found))
+    return trees.unflatten(forms[0], iter(carry)), trees.unflatten(forms[1], iter(ys))
+
+
+def _loop(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans) -> Any:
+    """For a single step, and wherever PyTorch must see its own operators."""
+    every, order = [], slice(None, None, -1 if spans.reverse else 1)
+    for time, x in [*enumerate(zip(*(spans.filled(x).unbind() for x in xs), strict=True))][order]:
+        forms, new, ys = call.call_step([*carry, *x])
+        if spans.lengths is not None:
+            runs = [spans.active(leaf[None])[time] for leaf in new]
+            new = [torch.where(*each) for each in zip(runs, new, carry, strict=True)]
+        carry = new
+        every.append(ys)
+    stacked = [spans.zeroed(torch.stack(each)) for each in zip(*every[order], strict=True)]
+    return trees.unflatten(forms[0], iter(carry)), trees.unflatten(forms[1], iter(stacked))

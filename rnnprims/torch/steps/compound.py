@@ -1,0 +1,274 @@
+"""The ATen operators that work across units, in terms of maps, sums, maxima and products."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnnprims import cells
+from rnnprims.cells import clamp, exp, log, sigmoid, sqrt, tanh, where
+from rnnprims.cells.expr import Expr
+from rnnprims.torch.steps.refusal import Refusal
+from rnnprims.torch.steps.rules import Rule, choose, equal, flag, root, softplus, truth
+from rnnprims.torch.steps.values import Feed, Values
+
+
+class Compound:
+    """Each method has its operator's name. Tensors are tags, and so
+    are Python's numbers; `number` gives the value of one, which the plan is then tied to."""
+
+    def __init__(self, values: Values, number: Callable[[Any], Any]) -> None:
+        self._values, self._map, self._number = values, values.map, number
+
+    def _over(self, reduce: Rule, x: Tensor, dim: Any, keepdim: bool) -> Tensor:
+        dims = [dim] if isinstance(dim, int) else dim or range(x.dim())
+        dims = sorted(each % x.dim() for each in dims)
+        result = reduce(x.movedim(dims, [*range(-len(dims), 0)]).flatten(-len(dims)))
+        kept = [1 if axis in dims else size for axis, size in enumerate(x.shape)]
+        return result.reshape(kept) if keepdim else result
+
+    def sum(self, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+        return self._over(self._values.total, x, dim, keepdim)
+
+    def mean(self, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+        total = self.sum(x, dim, keepdim)
+        return self._map(operator.truediv, total, x.numel() / total.numel())
+
+    def any(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        return self._map(truth, self.sum(self._map(truth, x), dim, keepdim))
+
+    def all(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        zeros = self.any(self._map(lambda v: 1 - truth(v), x), dim, keepdim)
+        return self._map(lambda v: 1 - v, zeros)
+
+    def var_mean(
+        self, x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
+    ) -> Any:
+        mean = self.mean(x, dim, True)
+        total = self.sum(self._map(lambda v, m: (v - m) ** 2, x, mean), dim, keepdim)
+        count, lost = x.numel() / total.numel(), 1 if correction is None else correction
+        return self._map(lambda v, c: v / (count - c), total, lost), mean.reshape(total.shape)
+
+    def var(self, *args: Any, **keywords: Any) -> Tensor:
+        return self.var_mean(*args, **keywords)[0]
+
+    def std_mean(self, *args: Any, **keywords: Any) -> Any:
+        variance, mean = self.var_mean(*args, **keywords)
+        return self._map(root, variance), mean
+
+    def std(self, *args: Any, **keywords: Any) -> Tensor:
+        return self.std_mean(*args, **keywords)[0]
+
+    def linalg_vector_norm(
+        self, x: Tensor, order: Any = 2, *args: Any, dtype: Any = None
+    ) -> Tensor:
+        if (order := self._number(order)) == math.inf:
+            return self.amax(self._map(abs, x), *args)
+        if order not in (1, 2):
+            raise Refusal(f"takes a norm of order {order}", "Use 1, 2 or infinity")
+        total = self.sum(self._map(abs if order == 1 else lambda v: v * v, x), *args)
+        return total if order == 1 else self._map(root, total)
+
+    def _peak(self, x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
+        """x within the finite numbers, and the largest of those."""
+        most = torch.finfo(self._values.dtype).max
+        finite = self._map(lambda v: clamp(v, -most, most), x)
+        return finite, self._over(self._values.peak, finite, dim, True)
+
+    def amax(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        """Equal maxima share the gradient. The second term leaves the value exact."""
+        finite, peak = self._peak(x, dim)
+        hits = self._map(lambda v, p: flag(v >= p), finite, peak)
+        total, count = (self.sum(t, dim, keepdim) for t in (self._map(choose, hits, x, 0), hits))
+        return self._map(
+            lambda p, t, n: where(n > 1, p + (t - cells.stop_gradient(t)) / n, t / n),
+            peak.reshape(total.shape), total, count,
+        )  # fmt: skip
+
+    def amin(self, x: Tensor, *args: Any) -> Tensor:
+        return self._map(operator.neg, self.amax(self._map(operator.neg, x), *args))
+
+    def _places(self, x: Tensor, dim: int) -> Tensor:
+        return self._values.fixed(torch.arange(x.shape[dim]).view(-1, *[1] * (~dim % x.dim())))
+
+    def argmax(self, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        x, dim = (x.flatten(), 0) if dim is None else (x, dim)
+        places, last = self._places(x, dim), x.shape[dim]
+        first = self._map(lambda v, p, i: where(v >= p, -i, -last), *self._peak(x, dim), places)
+        return self._map(abs, self._over(self._values.peak, first, dim, keepdim))
+
+    def argmin(self, x: Tensor, *args: Any) -> Tensor:
+        return self.argmax(self._map(operator.neg, x), *args)
+
+    def max(self, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return self.amax(x)
+        index = self.argmax(x, dim, True)
+        return [t if keepdim else t.squeeze(dim) for t in (self.gather(x, dim, index), index)]
+
+    def min(self, x: Tensor, *args: Any) -> Any:
+        found = self.max(self._map(operator.neg, x), *args)
+        return (
+            [self._map(operator.neg, found[0]), found[1]]
+            if args
+            else self._map(operator.neg, found)
+        )
+
+    def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
+        x, index = x.movedim(dim, -1), index.movedim(dim, -1)
+        x = x[tuple(map(slice, index.shape[:-1]))][..., None, :]
+        hits = self._map(equal, index[..., None], self._places(x, -1))
+        return self.sum(self._map(choose, hits, x, 0), -1).movedim(-1, dim)
+
+    def scatter(self, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+        if (
+            index.shape != x.narrow(dim, 0, 1).shape
+            or self._values.of(value).numel() > index.numel()
+        ):
+            raise Refusal("scatters more than one element along an axis", "Use torch.where")
+        return self._map(choose, self._map(equal, index, self._places(x, dim)), value, x)
+
+    def embedding(self, weight: Tensor, index: Tensor, padding: int = -1, *flags: bool) -> Tensor:
+        if any(flags):
+            raise Refusal("has a sparse or scaled embedding", "Use a plain one")
+        hits = self._map(equal, index.reshape(-1, 1), self._places(weight.T, 1))
+        rows = self.mm(hits, weight).view(*index.shape, -1)
+        if padding < 0:
+            return rows
+        return self._map(
+            lambda v, i: choose(equal(i, padding), cells.stop_gradient(v), v),
+            rows,
+            index[..., None],
+        )
+
+    def index_select(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
+        """By a matrix that PyTorch makes of the indices at each call."""
+        size, feed = x.shape[dim], self._values.feed_of(index)
+        if not feed or index.dim() > 1 or (dim % x.dim() == 0 and size == self._values.batch > 1):
+            raise Refusal("picks rows, or units that change from step to step", "Use torch.gather")
+
+        def matrix(indices: Tensor) -> Tensor:
+            return torch.eye(size, device=indices.device)[indices.flatten()[feed.index.flatten()]]
+
+        chosen = self._values.source(Feed(feed.node, prepare=matrix), (index.numel(), size))
+        return self._along(x, dim, chosen.T)
+
+    def index(self, x: Tensor, indices: Any) -> Tensor:
+        if any(each is not None for each in indices[:-1]):
+            raise Refusal("indexes by several tensors", "Use torch.gather")
+        return self.index_select(x, len(indices) - 1, indices[-1])
+
+    def _along(self, x: Tensor, dim: int, matrix: Tensor) -> Tensor:
+        x = x.movedim(dim, -1)
+        return self.mm(x.reshape(-1, x.shape[-1]), matrix).view(*x.shape[:-1], -1).movedim(-1, dim)
+
+    def cumsum(self, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+        return self._along(
+            x, dim, self._values.fixed(torch.ones(x.shape[dim], x.shape[dim]).triu())
+        )
+
+    def logsumexp(self, x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+        peak = self._peak(x, dim)[1]
+        total = self.sum(self._map(lambda v, p: exp(v - p), x, peak), dim, keepdim)
+        return self._map(lambda t, p: log(t) + p, total, peak.reshape(total.shape))
+
+    def log_softmax(self, x: Tensor, dim: int, widens: bool) -> Tensor:
+        x = self._map(operator.sub, x, self._peak(x, dim)[1])
+        return self._map(lambda v, t: v - log(t), x, self.sum(self._map(exp, x), dim, True))
+
+    def softmax(self, x: Tensor, dim: int, widens: bool) -> Tensor:
+        x = self._map(lambda v, p: exp(v - p), x, self._peak(x, dim)[1])
+        return self._map(operator.truediv, x, self.sum(x, dim, True))
+
+    def _affine(self, x: Tensor, gain: Any, shift: Any) -> Tensor:
+        x = x if gain is None else self._map(operator.mul, x, gain)
+        return x if shift is None else self._map(operator.add, x, shift)
+
+    def fused_rms_norm(self, x: Tensor, shape: Any, gain: Any, eps: Any) -> Any:
+        squares = self.mean(self._map(lambda v: v * v, x), range(-len(shape), 0), True)
+        eps = torch.finfo(self._values.dtype).eps if eps is None else eps
+        factor = self._map(lambda v, e: 1 / sqrt(v + e), squares, eps)
+        return self._affine(self._map(operator.mul, x, factor), gain, None), factor
+
+    def native_layer_norm(self, x: Tensor, shape: Any, gain: Any, shift: Any, eps: Any) -> Any:
+        mean = self.mean(x, range(-len(shape), 0), True)
+        y, factor = self.fused_rms_norm(self._map(operator.sub, x, mean), shape, gain, eps)
+        return self._affine(y, None, shift), mean, factor
+
+    def native_group_norm(self, x: Tensor, gain: Any, shift: Any, *sizes: Any) -> Any:
+        rows, _, _, groups, eps = sizes
+        y = self.native_layer_norm(x.reshape(rows, groups, -1), [1], None, None, eps)[0]
+        return [self._affine(y.view(x.shape), *_by_channel(x, gain, shift))]
+
+    def native_batch_norm(self, x: Tensor, *args: Any) -> Any:
+        gain, shift, mean, variance = _by_channel(x, *args[:4])
+        if args[4]:  # from the batch's own statistics
+            variance, mean = self.var_mean(x, [0, *range(2, x.dim())], 0, True)
+        y = self._map(lambda v, m, s, e: (v - m) / sqrt(s + e), x, mean, variance, args[6])
+        return [self._affine(y, gain, shift)]
+
+    cudnn_batch_norm = native_batch_norm
+
+    def bmm(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._values.product(a, b)
+
+    def mm(self, a: Tensor, b: Tensor) -> Tensor:
+        """Either may be a vector."""
+        left, right = a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None]
+        return self.bmm(left[None], right[None]).reshape((*a.shape[:-1], *b.shape[1:]))
+
+    mv = dot = mm
+
+    def addmm(self, x: Tensor, a: Tensor, b: Tensor, beta: Any = None, alpha: Any = None) -> Tensor:
+        product = self.bmm(a, b) if a.dim() == 3 else self.mm(a, b)
+        return self._affine(product, alpha, x if beta is None else self._affine(x, beta, None))
+
+    addmv = baddbmm = addmm
+
+    def glu(self, x: Tensor, dim: int = -1) -> Tensor:
+        return self._map(lambda a, b: a * sigmoid(b), *x.chunk(2, dim))
+
+    def log_sigmoid_forward(self, x: Tensor) -> Any:
+        return [self._map(lambda v: -softplus(-v), x)]
+
+    def constant_pad_nd(self, x: Tensor, pad: Any, value: Any = 0) -> Tensor:
+        padded = torch.constant_pad_nd(x, pad, -1)
+        return torch.where(padded < 0, self._values.of(value), padded)
+
+    def thnn_fused_lstm_cell(self, of_x: Tensor, of_h: Tensor, c: Tensor, *biases: Any) -> Any:
+        for term in of_h, *biases:
+            of_x = self._affine(of_x, None, term)
+        i, f, g, o = of_x.chunk(4, 1)
+        c = self._map(lambda i, f, g, c: sigmoid(f) * c + sigmoid(i) * tanh(g), i, f, g, c)
+        return self._map(lambda o, c: sigmoid(o) * tanh(c), o, c), c
+
+    def thnn_fused_gru_cell(self, of_x: Tensor, of_h: Tensor, h: Tensor, *biases: Any) -> Any:
+        sums = (
+            self._affine(s, None, b)
+            for s, b in zip((of_x, of_h), (*biases, None, None), strict=False)
+        )
+
+        def new(h: Expr, r: Expr, z: Expr, n: Expr, r_h: Expr, z_h: Expr, n_h: Expr) -> Expr:
+            candidate = tanh(n + sigmoid(r + r_h) * n_h)
+            return candidate + sigmoid(z + z_h) * (h - candidate)
+
+        return [self._map(new, h, *(gate for each in sums for gate in each.chunk(3, 1)))]
+
+    def mkldnn_rnn_layer(self, x: Tensor, *args: Any) -> Any:
+        """nn.LSTM on a sequence within the step, which is as a rule one step long."""
+        (w, u, *biases, h, c, reverse), has_biases = args[:7], args[11]
+        shape, outputs = h.shape, []
+        h, c = h.reshape(shape[-2:]), c.reshape(shape[-2:])
+        for row in x.flip(0) if reverse else x:
+            h, c = self.thnn_fused_lstm_cell(
+                self.mm(row, w.T), self.mm(h, u.T), c, *biases * has_biases
+            )
+            outputs.append(h)
+        return torch.stack(outputs[::-1] if reverse else outputs), h.view(shape), c.view(shape)
+
+
+def _by_channel(x: Tensor, *vectors: Any) -> list[Any]:
+    return [v if v is None else v.reshape(-1, *[1] * (x.dim() - 2)) for v in vectors]

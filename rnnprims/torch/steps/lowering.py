@@ -1,0 +1,338 @@
+"""Splits a recording between the recurrence, which becomes a cell, and PyTorch.
+
+PyTorch has what depends only on closed-over tensors. It also has, for all steps at once, whatever of
+the rest does not depend on the carry, or feeds only y, unless that is cheaper within the cell.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnnprims.cells import expr
+from rnnprims.torch.steps import refusal, rules
+from rnnprims.torch.steps.compound import Compound
+from rnnprims.torch.steps.recording import CONSTANT, GRADIENT, INPUT, STATE, AtenNode, Recorder, Ref
+from rnnprims.torch.steps.refusal import Refusal
+from rnnprims.torch.steps.values import Feed, RowValue, Values, rows_of
+
+_EXACT = torch.bool, torch.int32, torch.int64  # whose arithmetic real numbers can follow
+_LINEAR = {"add": (2,), "sub": (2,), "neg": (1,), "mul": (1,), "div": (1,)}  # in so many gradients
+
+
+def name_of(op: Any) -> str:
+    space, _, name = str(op).partition(".")
+    return name.partition(".")[0] if space == "aten" else getattr(op, "__name__", str(op))
+
+
+def ancestors(nodes: Sequence[AtenNode], roots: Iterable[int], passes: Any = None) -> list[int]:
+    """In order, with the roots. It goes on only from those that `passes` lets it."""
+    found = set(roots)
+    for index in range(max(found, default=-1), -1, -1):
+        if index in found and (passes is None or passes(index)):
+            found.update(nodes[index].operands())
+    return sorted(found)
+
+
+class Lowering:
+    """Attributes:
+    states: for each leaf of the carry that has elements, its old and new values.
+    outputs: by node, the value that the cell gives out, and the places of its units in the tensor.
+    pinned: the numbers, by index, whose values the cell has compiled in.
+    mixing: a node of PyTorch's that may mix rows, if there is one.
+    """
+
+    def __init__(
+        self, recording: Recorder, carry: Sequence[int], ys: Sequence[int], batch: int, device: Any
+    ) -> None:
+        self._recording, self._device = recording, device
+        self.nodes = nodes = recording.nodes
+        is_wide = any(node.kind and node.dtype is torch.float64 for node in nodes)
+        self.values = Values(batch, torch.float64 if is_wide else torch.float32)
+        self.pinned: dict[int, float] = {}
+        self.mixing: int | None = None
+        self._elementwise = rules.elementwise(self.values.dtype)
+        self._compound = Compound(self.values, self._pin)
+        self._tags: dict[int, Any] = {}
+        self._numbers: dict[int, Tensor] = {}
+        self._seen: set[int] = set()
+
+        live = ancestors(nodes, [*carry, *ys])
+        customs = [index for index in live if nodes[index].op == "custom"]
+        slopes = [g for _, _, pairs in recording.backwards for _, g in pairs]
+        self._recurrent = set(ancestors(nodes, [*carry, *customs, *slopes]))
+        products = [nodes[i] for i in self._recurrent if name_of(nodes[i].op) in rules.PRODUCTS]
+        factors = [index for node in products for index in node.operands()[-2:]]
+        self._factors = set(
+            ancestors(nodes, factors, lambda i: name_of(nodes[i].op) in rules.MOVES)
+        )
+
+        old = {leaf: self._port("state", leaf) for leaf in range(len(carry)) if self._size(leaf)}
+        self._lower(live)
+        self.states = {leaf: (value, self._new_state(carry[leaf])) for leaf, value in old.items()}
+        self.outputs: dict[int, tuple[RowValue, Tensor]] = {}
+        self.after = ancestors(nodes, ys, self._is_left_to_torch)
+
+    def _size(self, index: int) -> int:
+        return self.nodes[index].shape.numel()
+
+    def _located(self, error: Refusal, index: int) -> Refusal:
+        error.lines = error.lines or self._recording.lines[index]
+        return error
+
+    def _new_state(self, index: int) -> RowValue:
+        try:
+            return self.values.gather(self.tags(index).reshape(self.values.batch, -1))
+        except Refusal as error:
+            raise self._located(error, index) from None
+
+    def _is_left_to_torch(self, index: int) -> bool:
+        """Of a node that y needs. If the cell has it, it becomes an output."""
+        if self.nodes[index].kind != STATE:
+            return False
+        if isinstance(tags := self._tags.get(index), Tensor) and tags.numel():
+            try:
+                order = self.values.order(rows_of(tags))
+                self.outputs[index] = self.values.gather(tags.flatten()[order]), order
+            except Refusal:
+                self.mixing = index
+        return index not in self.outputs
+
+    def _port(self, role: str, index: int) -> RowValue:
+        """Any axis of length N will do for the rows, since each use is checked."""
+        shape, batch = self.nodes[index].shape, self.values.batch
+        places = torch.arange(shape.numel()).view(shape)
+        order = places.movedim(shape.index(batch), 0).reshape(batch, -1)
+        value = self.values.add(role, order.shape[1], Feed(index, order))
+        self._tags[index] = self.values.tags(value, order, shape)
+        return value
+
+    def tags(self, index: int) -> Any:
+        """What the cell does not compute, it takes from PyTorch."""
+        if index in self._tags:
+            return self._tags[index]
+        node = self.nodes[index]
+        if node.shape is not None and not self._size(index):
+            return torch.zeros(node.shape, dtype=torch.int64)
+        if node.shape is None or node.kind > INPUT or node.dtype.is_complex:
+            raise Refusal("computes the carry from what we cannot hold", "Use real tensors")
+        if node.op is torch.ops.aten.full.default and node.dtype.is_floating_point:
+            self._tags[index] = self.values.of(self._operand(node.args[1])).expand(node.shape)
+        elif node.kind == CONSTANT and self._is_move(node, rules.VIEWS):
+            self._tags[index] = self._moved(node)
+        elif node.kind == INPUT and self.values.batch in node.shape:
+            self._port("input", index)
+        else:
+            self._tags[index] = self.values.source(Feed(index), node.shape)
+        return self._tags[index]
+
+    def _operand(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return [self._operand(each) for each in value]
+        if type(value) is not Ref:
+            return value
+        if not value.is_number:
+            return self.tags(value.index)
+        if value.index not in self._numbers:
+            self._numbers[value.index] = self.values.source(Feed(None, number=value.index), ())
+        return self._numbers[value.index]
+
+    def _pin(self, tags: Any) -> Any:
+        for index in (index for index, each in self._numbers.items() if each is tags):
+            return self.pinned.setdefault(index, self._recording.numbers[index])
+        return tags
+
+    def _lower(self, indices: list[int]) -> None:
+        for index in indices:
+            node = self.nodes[index]
+            if index in self._seen or index in self._tags or node.kind == CONSTANT:
+                continue
+            self._seen.add(index)
+            is_optional = node.kind == INPUT or index not in self._recurrent
+            try:
+                if not is_optional or self._is_cheaper_in_cell(index):
+                    self._tags[index] = self._apply(index)
+                elif self._may_mix(node):
+                    self.mixing = index
+            except Refusal as error:
+                if not is_optional:
+                    raise self._located(error, index) from None
+                if error.what == refusal.MIXING[0] or self._may_mix(node):
+                    self.mixing = index
+
+    def _is_cheaper_in_cell(self, index: int) -> bool:
+        """Elementwise work is. So is a product with x itself, which joins the layer GEMM."""
+        node, name = self.nodes[index], name_of(self.nodes[index].op)
+        operands = [self.nodes[each] for each in node.operands()]
+        if any(each.dtype in _EXACT[1:] for each in (node, *operands)):
+            return False
+        if node.kind == INPUT and index in self._factors:
+            return name in rules.VIEWS
+        if node.kind == INPUT and name in ("mm", "addmm"):
+            return operands[-1].kind == CONSTANT
+        return name in self._elementwise or name in rules.MOVES
+
+    def _may_mix(self, node: AtenNode) -> bool:
+        """A guess that errs towards yes, for an operator that has no rule."""
+        if node.op in ("x", "draw") or name_of(node.op) == "getitem":
+            return node.op == "x" and node.shape[:1] != (self.values.batch,) and node.shape != ()
+        names = [each.name for each in getattr(getattr(node.op, "_schema", None), "arguments", ())]
+        given = dict(zip(names, node.args, strict=False)) | dict(node.keywords)
+        rank = len(self.nodes[node.operands()[0]].shape or ())
+        dims = given.get("dim", given.get("dims"))
+        along_rows = {0, -rank} & set(dims if isinstance(dims, tuple) else [dims])
+        loses_rows = node.shape is not None and self.values.batch not in node.shape
+        return bool(along_rows or given.get("training") or loses_rows) and self.values.batch > 1
+
+    def _is_move(self, node: AtenNode, names: set[str]) -> bool:
+        """It may widen a type, but not reinterpret or narrow one."""
+        return name_of(node.op) in names and all(
+            each.dtype in (None, node.dtype) or node.dtype is None
+            or (each.dtype != node.dtype and "view" not in str(node.op) and node.dtype.is_floating_point)
+            for each in map(self.nodes.__getitem__, node.operands())
+        )  # fmt: skip
+
+    def _moved(self, node: AtenNode) -> Any:
+        args = self._operand(node.args)
+        if "view" in (name := name_of(node.op)) or "reshape" in name:
+            return args[0].reshape(node.shape)
+        if name == "overwritten":
+            return node.op(*args[:2], *node.args[2:])
+        if name == "getitem" and args[1] >= len(args[0]):
+            raise Refusal("uses a result that we lack", refusal.AFTERWARDS)
+        return node.op(*args, **dict(node.keywords))
+
+    def _apply(self, index: int) -> Any:
+        node, name = self.nodes[index], name_of(self.nodes[index].op)
+        lacking = Refusal(
+            f"computes the carry by {node.op}, which we lack, or lack with these arguments",
+            "Write it with other operators, or use a Python loop",
+        )
+        if name == "custom":
+            return self._custom(index)
+        if self._is_move(node, rules.MOVES):
+            return self._moved(node)
+        operands = [self.nodes[each] for each in node.operands()]
+        args, keywords = self._operand(node.args), {k: self._operand(v) for k, v in node.keywords}
+        is_bool, dtype = node.dtype is torch.bool, node.dtype or self.values.dtype
+        if name in ("_to_copy", "expand"):
+            if keywords.get("device", self._device) != self._device or dtype.is_complex:
+                raise lacking
+            is_cut = operands[0].dtype.is_floating_point and not dtype.is_floating_point
+            name = "to_bool" if is_bool else "trunc" if is_cut else "same"
+            args, keywords = [args[0].expand(node.shape)], {}
+        elif not (dtype.is_floating_point or dtype in _EXACT) or (
+            name[:3] in ("bit", "__a", "__o", "__x") and not is_bool
+        ):
+            raise lacking
+        elif name == "add" and is_bool:
+            name = "logical_or"
+        elif name.endswith(("index", "index_put")) and any(o.dtype is torch.bool for o in operands):
+            if name == "index" or len(args[1]) > 1 or args[2].numel() > 1 or any(args[3:]):
+                raise lacking
+            mask = args[1][0][(..., *[None] * (args[0].dim() - args[1][0].dim()))]
+            name, args = "masked_fill", [args[0], mask, args[2]]
+        if node.kind == GRADIENT and name not in self._elementwise:
+            raise Refusal(
+                f"has a custom Function whose backward applies {node.op} to its gradient",
+                "Keep in the Function only what works element by element",
+            )
+        try:
+            if name in self._elementwise:
+                return self._map(name, node, args, keywords)
+            if str(node.op).startswith("aten.") and hasattr(self._compound, name.lstrip("_")):
+                return getattr(self._compound, name.lstrip("_"))(*args, **keywords)
+        except TypeError as error:  # a form of the operator that its rule does not take
+            raise lacking from error
+        raise lacking
+
+    def _map(self, name: str, node: AtenNode, args: list[Any], keywords: dict[str, Any]) -> Tensor:
+        rule = self._elementwise[name]
+        if name == "pow" and (type(power := node.args[1]) is not Ref or power.is_number):
+            exponent = self._recording.numbers[power.index] if type(power) is Ref else power
+            if by_products := rules.power_by_products(exponent):
+                rule, args, _ = by_products, args[:1], self._pin(args[1])
+        given = dict(enumerate(args)) | keywords
+        keys = [key for key, value in given.items() if isinstance(value, Tensor | int)]
+        # In float64, what the loop holds in float32 is rounded as it is there.
+        sources = {
+            key: self.nodes[each.index]
+            for key, each in enumerate(node.args)
+            if type(each) is Ref and not each.is_number
+        }
+
+        def fit(value: Any, of: AtenNode | None) -> Any:
+            if self.values.dtype is torch.float32 or torch.float32 not in (
+                node.dtype,
+                of and of.dtype,
+            ):
+                return value
+            return rules.narrowed(value) if of and of.needs_grad else rules.rounded(value)
+
+        def function(*values: expr.Expr) -> expr.Expr:
+            bound = given | {k: fit(v, sources.get(k)) for k, v in zip(keys, values, strict=True)}
+            result = rule(*(bound[i] for i in range(len(args))), **{k: bound[k] for k in keywords})
+            return fit(expr.as_expr(result), node)
+
+        function(*map(expr.load, keys))  # now, so that a refusal has its line
+        if name == "same" and self.values.dtype is torch.float32:
+            return args[0]
+        return self.values.map(function, *(given[key] for key in keys))
+
+    def _custom(self, index: int) -> Tensor:
+        values, shape = self.values, self.nodes[index].shape
+        ((_, slopes, pairs),) = (each for each in self._recording.backwards if each[0] == index)
+        tags = self.tags(self.nodes[index].args[0].index)
+        order = values.order(rows_of(tags))
+        gradient = values.add("gradient", order.shape[1])
+        for slope in slopes:
+            is_own, like = self.nodes[slope].args[0], self.nodes[slope].shape
+            self._tags[slope] = (
+                values.tags(gradient, order, shape) if is_own else values.of(0).expand(like)
+            )
+        args = [values.gather(tags.flatten()[order]), gradient]
+        for source, result in pairs:
+            result = self._before_sum(source, result)
+            self._lower(
+                steps := ancestors(self.nodes, [result], lambda i: self.nodes[i].kind > INPUT)
+            )
+            is_split = len(slopes) > 1 and not (
+                self.nodes[result].kind == GRADIENT and all(map(self._is_linear, steps))
+            )
+            like = self.nodes[source].shape
+            if (
+                is_split
+                or self.nodes[result].shape != shape
+                or (like != shape and like.numel() >= shape.numel())
+            ):
+                raise Refusal(
+                    "has a custom Function that does not work element by element",
+                    "Give it one result, of the shape of its inputs",
+                )
+            args += [
+                values.gather(self.tags(i).expand(shape).flatten()[order]) for i in (source, result)
+            ]
+        return values.tags(values.add("custom", order.shape[1], None, *args), order, shape)
+
+    def _before_sum(self, source: int, result: int) -> int:
+        """A backward may sum the gradient of an input that was broadcast, as the cell then does."""
+        node, shape = self.nodes[result], self.nodes[source].shape
+        if name_of(node.op) in rules.VIEWS:
+            inner = self._before_sum(source, node.operands()[0])
+            return inner if inner != node.operands()[0] and "view" in str(node.op) else result
+        if name_of(node.op) != "sum":
+            return result
+        whole = self.nodes[node.operands()[0]].shape
+        dims = node.args[1] if node.args[1:] and node.args[1] else range(len(whole))
+        kept = [1 if {axis, axis - len(whole)} & {*dims} else n for axis, n in enumerate(whole)]
+        return node.operands()[0] if kept == [1] * (len(whole) - len(shape)) + [*shape] else result
+
+    def _is_linear(self, index: int) -> bool:
+        """So the gradients of a Function's results can be taken through it one at a time."""
+        node, name = self.nodes[index], name_of(self.nodes[index].op)
+        flags = [self.nodes[each].kind == GRADIENT for each in node.operands()]
+        if node.kind != GRADIENT or not flags or name in rules.VIEWS:
+            return True
+        return sum(flags) in _LINEAR.get(name, ()) and (name != "div" or flags[0])

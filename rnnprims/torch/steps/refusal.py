@@ -1,0 +1,51 @@
+"""Why a step cannot be fused, and at which of the user's lines."""
+
+import linecache
+import os
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from rnnprims.cells import TraceError
+
+Line = tuple[str, int]
+Reason = tuple[str, str]  # what the step does, and what to do about it
+
+AFTERWARDS = "Return what you need as part of y, and go on from there after scan"
+BRANCH = (
+    "takes the values of a tensor into Python, as a branch on data does",
+    "Use torch.where, and give distributions validate_args=False",
+)
+MIXING = "mixes the rows of the batch", "Keep each row to itself, or use a Python loop"
+HIDDEN = "Put that state in the carry, draw with PyTorch, and return results as part of y"
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+class Refusal(BaseException):
+    """A `TraceError` on its way out. PyTorch's operators would swallow that, as any TypeError."""
+
+    def __init__(self, what: str, advice: str, lines: Sequence[Line] = ()) -> None:
+        self.what, self.advice, self.lines = what, advice, lines
+
+    def error(self) -> TraceError:
+        quoted = (
+            f'\n  File "{file}", line {number}\n    {linecache.getline(file, number).strip()}'
+            for file, number in self.lines
+        )
+        return TraceError(f"step: it {self.what}. {self.advice}.{''.join(quoted)}")
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith((_OURS, _TORCH))
+
+
+def users_lines() -> list[Line]:
+    """Those that are running, from the step's own to the innermost."""
+    lines, frame = list[Line](), sys._getframe()
+    while frame.f_back and frame.f_code.co_name != "call_step":
+        if is_users(file := frame.f_code.co_filename):
+            lines.insert(0, (file, frame.f_lineno))
+        frame = frame.f_back
+    return lines

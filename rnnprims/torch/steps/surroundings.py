@@ -1,0 +1,207 @@
+"""The Python objects that a step can reach, so that what it does to them is seen and can be undone."""
+
+import collections
+import ctypes
+import functools
+import operator
+import random
+import sys
+import types
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rnnprims.torch.steps.refusal import Line, is_users
+
+NEAR, FAR = 4_000, 100_000  # objects that are looked at, the nearest first
+_LARGE = 1_000  # items, beyond which only a container's length is compared
+_LIBRARIES = "torch", "numpy", "rnnprims", "logging", "threading", "abc", "typing", "enum"
+_MISSING = object()
+
+
+class Change(NamedTuple):
+    """If `owner` is None, it was not just one item that got another value."""
+
+    name: str
+    owner: Any = None
+    key: Any = None
+    old: Any = None
+    new: Any = None
+
+
+@functools.lru_cache(1024)
+def _role(kind: type) -> str:
+    roles: dict[str, Any] = {
+        "": (torch.Tensor, types.ModuleType, str, int, float, types.NoneType),
+        "dict": dict,
+        "list": (list, set, collections.deque),
+        "tuple": tuple,
+        "function": types.FunctionType,
+        "bound": (types.MethodType, types.BuiltinMethodType, functools.partial, np.random.Generator),
+        "class": type,
+        "opaque": (np.ndarray, random.Random, np.random.BitGenerator, np.random.RandomState, Iterator),
+    }  # fmt: skip
+    role = next((role for role, kinds in roles.items() if issubclass(kind, kinds)), "object")
+    is_library = str(kind.__module__).partition(".")[0] in _LIBRARIES
+    return "" if role == "object" and is_library and not issubclass(kind, torch.nn.Module) else role
+
+
+@functools.lru_cache(1024)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return tuple({*code.co_names, *chain.from_iterable(inner)})
+
+
+def _state_of(value: Any) -> object:
+    """Iterators and generators of random numbers keep theirs in the object's own bytes."""
+    if isinstance(value, np.ndarray):
+        return value.flat[:_LARGE].tobytes()
+    if isinstance(value, types.GeneratorType):
+        return value.gi_frame and [
+            value.gi_frame.f_lasti,
+            *map(id, value.gi_frame.f_locals.values()),
+        ]
+    value, header = getattr(value, "_bit_generator", value), object.__basicsize__
+    return ctypes.string_at(id(value) + header, type(value).__basicsize__ - header)
+
+
+def _content(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+class Surroundings:
+    """As they are now. With a `limit` of `FAR`, they include the user's classes."""
+
+    def __init__(self, step: Any, limit: int) -> None:
+        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # each with its copy
+        self._lists: list[tuple[Any, list[Any]]] = []
+        self._sized: list[Any] = []
+        self._slots: list[tuple[Any, str, Any]] = []  # cells, globals and attributes of classes
+        self._opaque = [random.random.__self__, np.random.get_bit_generator()]  # type: ignore[attr-defined]
+        pending, seen = [step], set()
+        for value in pending:  # which grows
+            if not (role := _role(type(value))) or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if len(pending) > limit:
+                break
+            if role == "object":
+                pending += getattr(value, "__dict__", None), type(value) if limit == FAR else None
+            elif role in ("dict", "list") and not 0 < len(value) < _LARGE:
+                self._sized.append(value)
+            elif role == "dict":
+                self._dicts.append((value, dict(value)))
+                pending += value.values()
+            elif role == "list":
+                self._lists.append((value, list(value)))
+                pending += value
+            elif role == "tuple":
+                pending += value[:_LARGE]
+            elif role == "opaque":
+                self._opaque.append(value)
+            else:
+                pending += self._parts(role, value)
+        self._lengths = list(map(len, self._sized))
+        self._states = list(map(_state_of, self._opaque))
+
+    def _parts(self, role: str, value: Any) -> list[Any]:
+        if role == "bound":
+            names = "__self__", "__func__", "func", "args", "keywords", "bit_generator"
+            return [getattr(value, name, None) for name in names]
+        if str(value.__module__).partition(".")[0] in _LIBRARIES:
+            return []
+        if role == "class":
+            slots = [(value, name, each) for name, each in vars(value).items()]
+            others = value.__bases__
+        else:
+            code, scope = value.__code__, value.__globals__
+            cells = zip(value.__closure__ or (), code.co_freevars, strict=True)
+            slots = [(cell, name, _content(cell)) for cell, name in cells]
+            slots += [(scope, name, scope[name]) for name in _names_in(code) if name in scope]
+            others = value.__defaults__, value.__dict__
+        self._slots += slots
+        return [*others, *[slot[2] for slot in slots]]
+
+    def changes(self) -> list[Change]:
+        found = [
+            Change(name, owner, name, old, new)
+            for owner, name, old in self._slots
+            if (new := _item(owner, name)) is not old
+        ]
+        for now, copy in self._dicts:
+            if len(now) != len(copy) or not all(map(operator.is_, now.values(), copy.values())):
+                pairs = ((k, copy.get(k, _MISSING), now.get(k, _MISSING)) for k in copy | now)
+                found += [
+                    Change(str(k), now, k, old, new) for k, old, new in pairs if old is not new
+                ]
+        for now, items in self._lists:
+            if len(now) != len(items):
+                found.append(Change(f"a {type(now).__name__}"))
+            elif not all(map(operator.is_, now, items)):
+                owner = now if isinstance(now, list) else None
+                changed = enumerate(zip(items, now, strict=True))
+                found += [Change("a list", owner, i, a, b) for i, (a, b) in changed if a is not b]
+        if list(map(len, self._sized)) != self._lengths:
+            found.append(Change("a list, a set or a dict"))
+        if list(map(_state_of, self._opaque)) != self._states:
+            found.append(Change("an iterator, an array or a generator of random numbers"))
+        # Equal numbers and strings need not be one object.
+        return [c for c in found if not (type(c.old) in (int, float, str) and _equal(c.old, c.new))]
+
+    def restore(self) -> None:
+        """Arrays, iterators and generators of random numbers stay as they are."""
+        for change in self.changes():
+            if change.owner is not None:
+                assign(change.owner, change.key, change.old)
+        emptied = [(each, []) for each, n in zip(self._sized, self._lengths, strict=True) if not n]
+        for now, items in self._lists + emptied:
+            if len(now) != len(items):
+                now.clear()
+                (now.update if isinstance(now, set | dict) else now.extend)(items)
+
+    def culprit(self, run: Callable[[], object], name: str) -> list[Line]:
+        """Runs the step line by line, to find the one that makes the change of this name."""
+        lines: list[Line] = []
+        is_found = False
+
+        def follow(frame: types.FrameType, event: str, argument: object) -> Any:
+            nonlocal is_found
+            if is_found or not is_users(frame.f_code.co_filename):
+                return None
+            if not (is_found := any(change.name == name for change in self.changes())):
+                lines[:] = [(frame.f_code.co_filename, frame.f_lineno)]
+            return follow
+
+        previous = sys.gettrace()
+        sys.settrace(follow)
+        try:
+            run()
+        finally:
+            sys.settrace(previous)
+        return lines
+
+
+def _equal(old: object, new: object) -> bool:
+    return type(old) is type(new) and old == new
+
+
+def _item(owner: Any, name: str) -> object:
+    if type(owner) is types.CellType:
+        return _content(owner)
+    return (owner if type(owner) is dict else vars(owner)).get(name, _MISSING)
+
+
+def assign(owner: Any, key: Any, value: object) -> None:
+    if isinstance(owner, type | types.CellType):
+        name = key if isinstance(owner, type) else "cell_contents"
+        delattr(owner, name) if value is _MISSING else setattr(owner, name, value)
+    elif value is _MISSING:
+        del owner[key]
+    else:
+        owner[key] = value

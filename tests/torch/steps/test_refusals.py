@@ -1,0 +1,208 @@
+"""What cannot be fused is refused at the user's line, and leaves things as they were."""
+
+import copy
+import inspect
+import itertools
+import random
+
+import numpy as np
+import pytest
+import snntorch
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from rnnprims.cells import TraceError
+from rnnprims.torch import scan
+from tests.support.scans import check, leaf
+
+pytestmark = pytest.mark.usefixtures("without_kernels")
+T, H = 12, 4
+BRANCH, ROWS, PLACE, STATE = "into Python", "mixes the rows", "in place", "outside the carry"
+
+
+class Centred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient - gradient.mean(1, keepdim=True)
+
+
+class Outside(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.neuron = nn.BatchNorm1d(H), snntorch.Leaky(0.9, init_hidden=True)
+        self.register_buffer("total", torch.ones(H))
+        self.seen, self.count, self.last = [], 0, torch.zeros(H, H)
+        self.ticks, self.rng, self.array = itertools.count(), np.random.default_rng(0), np.zeros(1)
+
+
+# Each is on one line, which the error must name.
+REFUSED = {
+    "bool": (BRANCH, lambda h, o: h if h.sum() > 0 else -h),
+    "item": (BRANCH, lambda h, o: h * h[0, 0].item()),
+    "tolist": (BRANCH, lambda h, o: h * h.tolist()[0][0]),
+    "numpy": (BRANCH, lambda h, o: torch.from_numpy(h.detach().numpy())),
+    "equal": (BRANCH, lambda h, o: h * torch.equal(h, o.last)),
+    "a checked distribution": (BRANCH, lambda h, o: torch.distributions.Normal(h, 1).rsample()),
+    "a mask's shape": ("shape depends", lambda h, o: h * len(h[h > 0])),
+    "nonzero": ("shape depends", lambda h, o: h * len(h.nonzero())),
+    "a mean of rows": (ROWS, lambda h, o: h - h.mean(0)),
+    "a mean of all": (ROWS, lambda h, o: h - h.mean()),
+    "a transpose": (ROWS, lambda h, o: h + h.T),
+    "a transposed carry": (ROWS, lambda h, o: h.T),
+    "a sum without keepdim": (ROWS, lambda h, o: h + h.sum(1)),
+    "a roll": (ROWS, lambda h, o: h.roll(1, 0)),
+    "one row": (ROWS, lambda h, o: h * h[0]),
+    "a product of rows": (ROWS, lambda h, o: o.last @ h),
+    "a product of states": (ROWS, lambda h, o: h @ h),
+    "a softmax of rows": (ROWS, lambda h, o: h.softmax(0)),
+    "the batch's statistics": (ROWS, lambda h, o: F.batch_norm(h, None, None, training=True)),
+    "picked rows": ("picks rows", lambda h, o: h[[1, 0, 2, 3]]),
+    "a buffer": (PLACE, lambda h, o: h * o.total.mul_(0.9)),
+    "a view of a buffer": (PLACE, lambda h, o: h * o.total[1:].add_(1)[0]),
+    "a batch norm": (PLACE, lambda h, o: o.norm(h)),
+    "running means": (PLACE, lambda h, o: F.batch_norm(h, o.total, o.total, training=True)),
+    "behind autograd": ("behind autograd", lambda h, o: (h.detach().mul_(2), h)[1]),
+    "a list": (STATE, lambda h, o: o.seen.append(h) or h),
+    "a counter": (STATE, lambda h, o: setattr(o, "count", o.count + 1) or (h if o.count < 9 else -h)),
+    "an attribute": (STATE, lambda h, o: (h + o.last, setattr(o, "last", h))[0]),
+    "an iterator": (STATE, lambda h, o: h if next(o.ticks) < 9 else -h),
+    "an array": (STATE, lambda h, o: h if np.add(o.array, 1, o.array)[0] < 9 else -h),
+    "Python's draws": (STATE, lambda h, o: h if random.random() < 0.99 else -h),
+    "NumPy's draws": (STATE, lambda h, o: h if np.random.rand() < 0.99 else -h),
+    "a generator's draws": (STATE, lambda h, o: h if o.rng.random() < 0.99 else -h),
+    "a hidden neuron": (STATE, lambda h, o: o.neuron(h) + h),
+    "a draw from the state": ("distribution", lambda h, o: torch.bernoulli(h.sigmoid())),
+    "an operator": ("aten.sort", lambda h, o: h.sort(1).values),
+    "a hook": ("register_hook", lambda h, o: h.register_hook(print) and h),
+    "a gradient across units": ("backward applies", lambda h, o: Centred.apply(h)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refusal_names_the_line_and_leaves_no_trace(name):
+    """N is as large as the width, so shapes alone would not tell rows from units."""
+    (message, function), outside = REFUSED[name], Outside()
+    init, xs = leaf(H, H), leaf(T, H, H)
+    before = copy.deepcopy((dict(outside.named_buffers()), outside.last, init, xs, torch.get_rng_state()))
+    with pytest.raises(TraceError, match=message) as caught:
+        scan(lambda h, x: (function(h + x + torch.rand(()), outside), None), init, xs)
+    if name != "a gradient across units":
+        assert f'"{__file__}", line {function.__code__.co_firstlineno}\n' in str(caught.value)
+    after = dict(outside.named_buffers()), outside.last, init, xs, torch.get_rng_state()
+    torch.testing.assert_close(after, before)
+    assert (outside.seen, outside.count) == ([], 0)
+
+
+def test_an_operator_cannot_swallow_a_refusal():
+    def step(h, x):
+        h += x
+        return h, h
+
+    with pytest.raises(TraceError, match=r"in place(.|\n)*h \+= x"):
+        scan(step, leaf(2, H), leaf(T, 2, H))
+
+
+CALLS = 0
+
+
+class Counting(nn.Module):
+    def forward(self, h):
+        global CALLS
+        CALLS += 1
+        return h if CALLS < 9 else -h
+
+
+def test_a_counter_is_found_in_a_closure_and_behind_a_method():
+    count, module = 0, Counting()
+
+    def step(h, x):
+        nonlocal count
+        count += 1
+        return h + x if count < 9 else h, None
+
+    for function, line in (step, "count += 1"), (lambda h, x: (module(h + x), None), "CALLS += 1"):
+        with pytest.raises(TraceError, match=STATE) as caught:
+            scan(function, leaf(2, H), leaf(T, 2, H))
+        assert line in str(caught.value)
+    assert count == CALLS == 0
+
+
+def test_tensors_that_are_kept_out_of_sight_are_found(monkeypatch):
+    monkeypatch.setattr(inspect, "kept", [], raising=False)
+    with pytest.raises(TraceError, match=STATE):
+        scan(lambda h, x: (h + x, inspect.kept.append(h)), leaf(2, H), leaf(T, 2, H))
+
+
+def test_a_step_that_was_fused_is_refused_once_it_starts_to_draw():
+    teaches = False
+
+    def step(h, x):
+        return x if teaches and random.random() < 1e-9 else h + x, None
+
+    check(step, leaf(2, H), leaf(T, 2, H))
+    teaches = True
+    with pytest.raises(TraceError, match="random numbers"):
+        scan(step, leaf(2, H), leaf(T, 2, H))
+
+
+def test_a_first_step_that_differs_is_refused():
+    state = {"is_first": True}
+
+    def step(h, x):
+        is_first, state["is_first"] = state["is_first"], False
+        return x if is_first else h + x, None
+
+    with pytest.raises(TraceError, match=STATE):
+        scan(step, leaf(2, H), leaf(T, 2, H))
+    assert state["is_first"]
+
+
+def test_one_row_has_no_others_to_mix_with():
+    def step(h, x):
+        return (h + x - 0.5 * h.mean(0)).tanh(), None
+
+    check(step, leaf(1, H), leaf(T, 1, H))
+    with pytest.raises(TraceError, match=ROWS):
+        scan(step, leaf(2, H), leaf(T, 2, H))
+
+
+def test_rows_may_mix_outside_the_recurrence_unless_they_have_lengths():
+    def step(h, x):
+        return (h + x - x.mean(0)).tanh(), h.softmax(0)
+
+    check(step, leaf(3, H), leaf(T, 3, H))
+    with pytest.raises(TraceError, match="may mix the rows"):
+        scan(step, leaf(3, H), leaf(T, 3, H), lengths=[1, 2, 3])
+
+
+def test_integers_beyond_the_precision_are_refused():
+    with pytest.raises(TraceError, match="holds integers"):
+        scan(lambda n, x: (n + 1, None), torch.full((2,), 2**24 - 3), torch.empty(T, 2, 0).float())
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "changed"),
+    [
+        (TypeError, "step: expected a function", {"step": 3}),
+        (TypeError, r"step: expected it to return \(carry, y\)", {"step": lambda h, x: h}),
+        (TypeError, "y: expected tensors", {"step": lambda h, x: (h, 1.0)}),
+        (TraceError, "form of the carry", {"step": lambda h, x: ((h, h), None)}),
+        (TraceError, r"from \(2, 4\) on cpu into \(2, 8\)", {"step": lambda h, x: (h.repeat(1, 2), None)}),
+        (TypeError, "init: expected tensors", {"init": np.zeros((2, H))}),
+        (ValueError, r"init\[1\]: expected shape \(N, ...\)", {"init": (torch.ones(2, H), torch.ones(()))}),
+        (ValueError, r"xs\['b'\]: expected shape \(T, N", {"xs": {"a": torch.ones(T, 2), "b": torch.ones(3, 2)}}),
+        (ValueError, "xs: expected a tensor that gives T", {"xs": None}),
+        (ValueError, "lengths", {"lengths": [1, T + 1]}),
+        (ValueError, "lengths", {"lengths": torch.tensor([1, 2, 3])}),
+        (TypeError, "reverse", {"reverse": "no"}),
+    ],
+)  # fmt: skip
+def test_bad_arguments(error, message, changed):
+    arguments = {"step": lambda h, x: (h + x, h), "init": torch.ones(2, H), "xs": torch.ones(T, 2, H)}
+    with pytest.raises(error, match=message):
+        scan(**arguments | changed)
