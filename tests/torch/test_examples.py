@@ -58,3 +58,15 @@ def test_the_policys_update_has_the_gradients_of_the_usual_loop():
         found.append([loss, *(1e3 * slope for slope in torch.autograd.grad(loss, leaves))])
     assert all(tensor.abs().max() > 0.01 for tensor in found[0])
     assert_agree(*found, 1e-5)
+
+
+def test_the_spiking_network_learns_and_has_its_loops_loss():
+    scores, losses = examples.load("spiking_network").main(["--updates", "60"])
+    assert scores[0] < 0.5 and sum(scores[-10:]) > 9
+    assert losses[0] == pytest.approx(losses[1], abs=0.01)  # rounding may move a spike
+
+
+def test_the_world_model_learns_to_imagine_and_has_its_loops_loss():
+    errors, losses = examples.load("world_model").main(["--updates", "90"])
+    assert errors[-1] < errors[0] / 2
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
