@@ -163,7 +163,9 @@ class Compound:
 
     def _along(self, x: Tensor, dim: int, matrix: Tensor) -> Tensor:
         x = x.movedim(dim, -1)
-        return self.mm(x.reshape(-1, x.shape[-1]), matrix).view(*x.shape[:-1], -1).movedim(-1, dim)
+        rows = x.reshape(-1, x.shape[-1])
+        rows = self._values.sparing_infinities(self._map, lambda v: self.mm(v, matrix), rows)
+        return rows.view(*x.shape[:-1], -1).movedim(-1, dim)
 
     def cumsum(self, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
         return self._along(

@@ -7,6 +7,7 @@ whether rows stay apart, whatever N is.
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -167,7 +168,7 @@ class Values:
         used = list(dict.fromkeys(value for value, _ in pairs))
         starts = dict(zip(used, itertools.accumulate([0, *(v.width for v in used)]), strict=False))
         columns = torch.tensor([starts[value] + unit for value, unit in pairs])
-        return self._by_matrix(self.cat(used), len(pairs), torch.arange(len(pairs)), columns)
+        return self._by_matrix(self.cat(used), len(pairs), torch.arange(len(pairs)), columns, by_product)
 
     def _run(self, value: RowValue, first: int, count: int, stride: int) -> RowValue:
         if (taken := count if stride else 1) < value.width:
@@ -185,12 +186,28 @@ class Values:
             return values[0]
         return self.compute(cells.cat, *values, width=sum(value.width for value in values))
 
-    def _by_matrix(self, value: RowValue, width: int, targets: Tensor, columns: Tensor) -> RowValue:
+    def _by_matrix(self, value: RowValue, width: int, targets: Tensor, columns: Tensor, is_finite: bool = False) -> RowValue:
         if width * value.width > _MOST_ELEMENTS:
             raise Refusal(*_TOO_WIDE)
         matrix = torch.zeros(width, value.width, dtype=self.dtype)
         matrix[targets, columns] = 1
-        return self.add("dense", width, Feed(None, tensor=matrix), value)
+        dense = functools.partial(self.add, "dense", width, Feed(None, tensor=matrix))
+        return dense(value) if is_finite else self.sparing_infinities(self.compute, dense, value)
+
+    def sparing_infinities(self, each: Callable[..., Any], product: Any, x: Any) -> Any:
+        """A product with zeros and ones, in which 0 times an infinity is 0. `each` works element
+        by element. A second product counts the positive ones in fractions, and the others whole."""
+        inf, where, part, whole = math.inf, cells.where, 2**-12, 1 / torch.finfo(self.dtype).eps
+
+        def code(v: expr.Expr) -> expr.Expr:
+            return where(v < inf, where(v > -inf, 0, 1), where(v > 0, part, 1 + part))
+
+        def restored(finite: expr.Expr, count: expr.Expr) -> expr.Expr:
+            mixed = where(abs(count + whole - whole - count) > 0, math.nan, -inf)
+            return finite + where(count <= 0, 0, where(count < 1, inf, mixed))
+
+        finite = each(lambda v: where(abs(v) < inf, v, 0), x)
+        return each(restored, product(finite), product(each(code, x)))
 
     def map(self, function: Callable[..., Any], *operands: Any) -> Tensor:
         """Element by element, with broadcasting. `function` takes and gives `Expr`."""

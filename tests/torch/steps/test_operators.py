@@ -114,6 +114,7 @@ OPERATORS = {
     "slices": lambda h, w: torch.cat([h[:, 4:], h[:, 0, None], h[:, 1:4]], 1) * torch.stack(h.unbind(1)[::-1], 1),
     "shuffles": lambda h, w: h.roll(1, 1) * swapped(h) + heads(h).transpose(1, 2).reshape(-1, H) + F.pad(h[:, ::2], (1, 2), value=0.5),
     "a long shuffle": lambda h, w: w.down(swapped(w.up(h))),
+    "shuffled infinities": lambda h, w: w.down(swapped((u := w.up(h)).masked_fill(u > 0, -torch.inf)).exp()) + (1 / h.round().detach())[:, w.order].cumsum(1).nan_to_num(1, 2, 3),
     "indices": lambda h, w: h[:, [1, 0, 5, 5, 2, 3]] * h.index_select(1, w.order),
     "rows last": lambda h, w: (w.m @ h.T + w.v[:, None]).tanh().T,
     "products": lambda h, w: h @ w.m + torch.einsum("ni,ji->nj", h, w.m) + (h @ w.v)[:, None] + torch.addmm(w.v, h, w.m, beta=2, alpha=0.5),
