@@ -40,7 +40,7 @@ def joined(
     both = torch.stack([resets, runs])
     if lengths is not None:
         time = torch.arange(shape[0], device=both.device)[:, None]
-        both = both & (time < checked_lengths(lengths, shape, x).to(both.device)).reshape(shape)
+        both = both & (time < _checked_lengths(lengths, shape, x).to(both.device)).reshape(shape)
     return both if order is None else both.index_select(2, order.to(both.device))
 
 
@@ -64,7 +64,7 @@ def _check(name: str, given: Any, shape: tuple[int, ...], device: torch.device) 
         raise ValueError(f"{name}: expected a tensor on {device}, found one on {given.device}")
 
 
-def checked_lengths(lengths: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor:
+def _checked_lengths(lengths: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor:
     """They are checked here, since the operation sees only the flags. A trace or an export can
     check their shape, but not their values."""
     steps, batch = (*shape, 1)[:2]

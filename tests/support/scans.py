@@ -73,7 +73,7 @@ def default_dtype(dtype):
 def without_kernels():
     """The cell's program runs as PyTorch's operators, which saves compiling it."""
     run = dispatch.run
-    return mock.patch.object(dispatch, "run", lambda _, *rest: run(context.TRANSFORMED, *rest))
+    return mock.patch.object(dispatch, "run", lambda _, *a, **k: run(context.TRANSFORMED, *a, **k))
 
 
 def leaf(*shape):

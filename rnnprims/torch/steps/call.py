@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rnnprims.runtime import arrays, options
-from rnnprims.torch import context, flags
+from rnnprims.torch import context
 from rnnprims.torch.steps import trees
 from rnnprims.torch.steps.capture import UsersStep, RetypedError, capture, without_steps
 from rnnprims.torch.steps.refusal import Refusal
@@ -61,14 +61,7 @@ def _scan(step: Any, init: Any, xs: Any, reverse: bool, lengths: Any) -> tuple[A
     inputs: list[Tensor] = []
     call = UsersStep(step, trees.flatten("init", init, carry), trees.flatten("xs", xs, inputs))
     steps, batch = _sizes(call, carry, inputs)
-    if lengths is not None:
-        if not isinstance(lengths, Tensor):
-            lengths = (
-                torch.as_tensor(lengths)
-                if torch.compiler.is_compiling()
-                else torch.from_numpy(arrays.integers("lengths", lengths, 0, steps))
-            )
-        lengths = flags.checked_lengths(lengths, (steps, batch), inputs[0])
+    lengths = None if lengths is None else _checked_lengths(lengths, steps, batch)
     spans, leaves = Spans(steps, options.flag("reverse", reverse), lengths), carry + inputs
     real = next((leaf for leaf in leaves if leaf.is_floating_point()), None)
     try:
@@ -85,6 +78,17 @@ def _scan(step: Any, init: Any, xs: Any, reverse: bool, lengths: Any) -> tuple[A
     except Refusal as refusal:
         refusal.lines = refusal.lines or call.lines()
         raise refusal.error() from None
+
+
+def _checked_lengths(lengths: Any, steps: int, batch: int) -> Tensor:
+    """A trace or an export can check their shape, but not their values."""
+    if not torch.compiler.is_compiling():
+        values = context.values_of(lengths) if isinstance(lengths, Tensor) else lengths
+        if values is not None:
+            lengths = torch.from_numpy(arrays.integers("lengths", values, 0, steps))
+    if (lengths := torch.as_tensor(lengths)).shape != (batch,):
+        raise ValueError(f"lengths: expected shape ({batch},), found {tuple(lengths.shape)}")
+    return lengths
 
 
 def _sizes(call: UsersStep, carry: list[Tensor], xs: list[Tensor]) -> tuple[int, int]:
@@ -110,7 +114,12 @@ def _sizes(call: UsersStep, carry: list[Tensor], xs: list[Tensor]) -> tuple[int,
 
 
 def _fused(
-    call: UsersStep, carry: list[Tensor], xs: list[Tensor], batch: int, spans: Spans, may_cast: bool = True
+    call: UsersStep,
+    carry: list[Tensor],
+    xs: list[Tensor],
+    batch: int,
+    spans: Spans,
+    may_cast: bool = True,
 ) -> Any:
     try:
         plan, closed, numbers, forms, kept = capture(call, carry, xs, batch)

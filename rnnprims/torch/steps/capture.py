@@ -108,7 +108,9 @@ def without_steps(call: UsersStep, carry: list[Tensor], xs: list[Tensor]) -> Any
     return trees.unflatten(take.forms[1], ys)
 
 
-def _rehearse(call: UsersStep, inputs: list[Tensor], tree: Any, before: Surroundings) -> Capture | None:
+def _rehearse(
+    call: UsersStep, inputs: list[Tensor], tree: Any, before: Surroundings
+) -> Capture | None:
     try:
         with Rehearsal(inputs, tree) as rehearsal:
             forms, carry, ys = call.call_step(inputs)
@@ -134,7 +136,9 @@ def _isolated() -> Iterator[None]:
 class _Take:
     """One recorded call, on a copy of the carry and the first x."""
 
-    def __init__(self, call: UsersStep, carry: list[Tensor], xs: list[Tensor], with_lines: bool) -> None:
+    def __init__(
+        self, call: UsersStep, carry: list[Tensor], xs: list[Tensor], with_lines: bool
+    ) -> None:
         old = [_own(tensor, tensor.is_floating_point()) for tensor in carry]
         firsts = [_own(x[0] if len(x) else x.new_zeros(x.shape[1:]), x.requires_grad) for x in xs]
         self.recording = recording = Recorder(old, firsts, with_lines)
@@ -226,7 +230,12 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 
 
 def _record(
-    call: UsersStep, carry: list[Tensor], xs: list[Tensor], batch: int, root: Any, before: Surroundings
+    call: UsersStep,
+    carry: list[Tensor],
+    xs: list[Tensor],
+    batch: int,
+    root: Any,
+    before: Surroundings,
 ) -> Capture:
     """A step that is known, and changes nothing, is recorded once. Any other is recorded until it
     stops changing its surroundings, and must do the same each time."""
@@ -275,7 +284,9 @@ def _known_plan(call: UsersStep, take: _Take) -> StepPlan | None:
     return next((p for p in plans if all(numbers[i] == v for i, v in p.pinned.items())), None)
 
 
-def _new_plan(call: UsersStep, take: _Take, earlier: _Take, batch: int, device: torch.device) -> StepPlan:
+def _new_plan(
+    call: UsersStep, take: _Take, earlier: _Take, batch: int, device: torch.device
+) -> StepPlan:
     if not take.kept:
         _check_nothing_is_kept(earlier)
     with torch.inference_mode(False), torch.device("cpu"):

@@ -226,6 +226,7 @@ class Compound:
 
     def addmm(self, x: Tensor, a: Tensor, b: Tensor, beta: Any = None, alpha: Any = None) -> Tensor:
         product = self.bmm(a, b) if a.dim() == 3 else self.mm(a, b)
+        x = x.expand(product.shape)
         return self._affine(product, alpha, x if beta is None else self._affine(x, beta, None))
 
     addmv = baddbmm = addmm

@@ -217,7 +217,9 @@ class StepPlan:
             if self._mixing is not None:
                 what = "may mix the rows of the batch, which have other `lengths`"
                 raise Refusal(what, refusal.MIXING[1], self._mixing).error()
-            tensors |= {i: spans.filled(tensors[i]) for i in self._xs if self._before or self._after}
+            tensors |= {
+                i: spans.filled(tensors[i]) for i in self._xs if self._before or self._after
+            }
         self._replay(self._constants, tensors, numbers)
         if self._draws:
             self._draw(tensors, numbers, spans)
@@ -229,7 +231,8 @@ class StepPlan:
             inputs = [take(tensors, numbers, steps) for take in takes]
             last = first + len(self._cell.states)
             results = dispatch.run(
-                context.EAGER, settings, inputs[:last], first, None, None, None, spans.lengths, inputs[last:]
+                context.EAGER, settings, inputs[:last], first, None, None, None, spans.lengths,
+                side_inputs=inputs[last:],
             )  # fmt: skip
             if self._cell.has_functions and results[0].grad_fn:
                 results[0].grad_fn.register_prehook(_refuse_second_derivative)

@@ -258,8 +258,9 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         was_busy, self.is_busy = self.is_busy, True
         try:
-            if types:
-                self.refuse(f"uses a {types[0].__name__}", "Use plain tensors")
+            for kind in types:
+                if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                    self.refuse(f"uses a {kind.__name__}", "Use plain tensors")
             if _traits(op).is_composite:  # as under inference mode
                 with self:
                     return op.decompose(*args, **(kwargs or {}))

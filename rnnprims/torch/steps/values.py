@@ -168,7 +168,9 @@ class Values:
         used = list(dict.fromkeys(value for value, _ in pairs))
         starts = dict(zip(used, itertools.accumulate([0, *(v.width for v in used)]), strict=False))
         columns = torch.tensor([starts[value] + unit for value, unit in pairs])
-        return self._by_matrix(self.cat(used), len(pairs), torch.arange(len(pairs)), columns, by_product)
+        return self._by_matrix(
+            self.cat(used), len(pairs), torch.arange(len(pairs)), columns, by_product
+        )
 
     def _run(self, value: RowValue, first: int, count: int, stride: int) -> RowValue:
         if (taken := count if stride else 1) < value.width:
@@ -186,7 +188,9 @@ class Values:
             return values[0]
         return self.compute(cells.cat, *values, width=sum(value.width for value in values))
 
-    def _by_matrix(self, value: RowValue, width: int, targets: Tensor, columns: Tensor, is_finite: bool = False) -> RowValue:
+    def _by_matrix(
+        self, value: RowValue, width: int, targets: Tensor, columns: Tensor, is_finite: bool = False
+    ) -> RowValue:
         if width * value.width > _MOST_ELEMENTS:
             raise Refusal(*_TOO_WIDE)
         matrix = torch.zeros(width, value.width, dtype=self.dtype)
