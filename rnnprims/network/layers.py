@@ -30,7 +30,6 @@ from rnnprims.primitive.engines import ENGINES
 from rnnprims.primitive.forward import own_rows, y_argument
 from rnnprims.primitive.results import Gradients
 from rnnprims.runtime import arrays, options
-from rnnprims.runtime.backend import ArrayBackend
 from rnnprims.runtime.hints import DType, Input, Output, State, StateInput, WeightsInput
 from rnnprims.weights.plain import PlainWeights, frozen, random_weights, snapshot
 from rnnprims.weights.rounding import real_values
@@ -126,7 +125,7 @@ class Network(Generic[State]):
     def _adopt(self, model: Model, initial_state: Any, flip_output: Any, merge_output: Any) -> None:
         self._model, self._dtype = model, np.dtype(model.desc.dtype)
         self._initial_state = own_state(model.desc, initial_state)
-        self._flip_output = checked_flip(flip_output)
+        self._flip_output = checked_flip(flip_output, model.desc)
         self._merge_output = checked_merge(merge_output, model.desc)
         self._report: tuple[LayerReport, ...] | None = None
 
@@ -275,7 +274,7 @@ class Network(Generic[State]):
             mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
             return_sequence: if False, y is not stored, and None is returned in its place.
             out: an array of y's shape to hold y. It may be float16 or bfloat16.
-            side_inputs: (T, N), each other `step.side_input` of the cell, by its name.
+            side_inputs: (T, N) or (T, N, width), each other `step.side_input` of the cell, by its name.
         """
         model, side = self._model, None
         if type(x) is not ndarray or x.dtype is not self._dtype:
@@ -323,24 +322,25 @@ class Network(Generic[State]):
         own_x = backend.copy(backend.convert("x", x, dtype))  # the pullback outlives the caller's
         lengths, batch_sizes, resets, mask = own_rows(lengths, batch_sizes, resets, mask)
         output = self._output(own_x, lengths, batch_sizes)
-        sides = {"attention": attention, **side_inputs}
-        sides = {
-            n: backend.convert(n, value, dtype) for n, value in sides.items() if value is not None
-        }
         if state is None and self._initial_state:
             state = self._default_state(own_x, batch_sizes)
-        state = self._convert_state(backend, "state", state)
         forward, backward, packed = self._model.training
+        sides: dict[str, Any] = {"attention": attention, **side_inputs}
         result = forward(
             packed, own_x, state, lengths, batch_sizes=batch_sizes, resets=resets, mask=mask,
             seed=seed, **sides,
         )  # fmt: skip
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
-            if dy is not None:
+            if dy is not None and isinstance(result.y, tuple):
+                pairs = zip(split_state("dy", dy, len(result.y)), result.y, strict=True)
+                dy = tuple(
+                    backend.convert(name, np.zeros(y.shape) if slope is None else slope, dtype)
+                    for (name, slope), y in pairs
+                )
+            elif dy is not None:
                 dy = backend.check("dy", backend.convert("dy", dy, dtype), dtype, output.shape)
                 dy = output.backward(result.y, dy)
-            dstate = self._convert_state(backend, "dstate", dstate)
             return backward(packed, own_x, result, dy, dstate)
 
         final: Any = result.state  # whose form the cell decides
@@ -354,12 +354,6 @@ class Network(Generic[State]):
             f"num_layers={desc.num_layers}, direction={desc.direction!r}, dtype={desc.dtype!r}"
             f"{narrow})"
         )
-
-    def _convert_state(self, backend: ArrayBackend, name: str, state: Any) -> Any:
-        if state is None:
-            return None
-        named = split_state(name, state, len(self.desc.state_sizes))
-        return join_state([backend.convert(label, value, self._dtype) for label, value in named])
 
     def _form(self, x: Any, batch_sizes: Any) -> tuple[Form, Sizes]:
         return find_form(sequence_forms(self.desc), self.desc.input_size, x.shape, batch_sizes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from rnnprims.conf.layout import MATRICES
+from rnnprims.conf.layout import is_matrix
 from rnnprims.conf.ports import UNWANTED, Arguments, by_name
 from rnnprims.conf.regions import kept_gradient_bytes
 from rnnprims.engine import Entry
@@ -103,5 +103,5 @@ class Backward(Primitive, is_fwd=False):
         """Matrices lie in memory with the input axis last, which is how the GEMM produces them
         and how PyTorch keeps them."""
         dtype, shapes = np.dtype(self._layout.dtype), self._layout.shapes
-        empty = dict.fromkeys(MATRICES, backend.empty_matrix)
-        return [{n: empty.get(n, backend.empty)(s, dtype) for n, s in cell} for cell in shapes]
+        empty = backend.empty, backend.empty_matrix
+        return [{n: empty[is_matrix(n, s)](s, dtype) for n, s in cell} for cell in shapes]

@@ -16,24 +16,18 @@ from torch import nn
 
 from rnnprims.cells import Cell, Lstm, Rnn
 from rnnprims.cells.base import Traced
-from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.conf.desc import RnnDesc, interface_of, programs_of, wiring_of
 from rnnprims.conf.layout import plain_shapes
 from rnnprims.conf.parameters import PAIRED, ROW_MAJOR, Concatenate, Parameters
 from rnnprims.network.layers import Network
 from rnnprims.runtime.backend import Array
-from rnnprims.weights import conventions, flat
+from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights
 
 _OPTIONS = (
     "cell", "input_size", "hidden_size", "num_layers", "direction", "merge", "bias", "skip_input",
     "fpmath",
 )  # fmt: skip
-
-
-def attribute_name(parameter: flat.Parameter, one_step: bool) -> str:
-    """What torch.nn's module calls the parameter. Its cells, of `one_step`, add no suffix."""
-    suffix = f"_l{parameter.layer}" + "_reverse" * parameter.direction
-    return parameter.name if one_step else parameter.name + suffix
 
 
 class Blueprint:
@@ -48,11 +42,13 @@ class Blueprint:
     def __init__(self, desc: RnnDesc, order: str, one_step: bool = False) -> None:
         self.desc, self.order, self.one_step = desc, order, one_step
         self._parameters = Parameters(plain_shapes(desc), programs_of(desc)[0], order)
-        self.shapes = [shape for _, _, shape in self._parameters.arrays]
-        self.names = [
-            attribute_name(flat.Parameter(*divmod(cell, desc.num_directions), *array), one_step)
-            for cell, *array in self._parameters.arrays
+        self.arrays, count = self._parameters.arrays, desc.num_directions
+        self.shapes = [shape for _, _, shape in self.arrays]
+        self.names = [  # as torch.nn's modules call them
+            name if one_step else f"{name}_l{cell // count}" + "_reverse" * (cell % count)
+            for cell, name, _ in self.arrays
         ]
+        self.n_side_outputs = len(interface_of(desc).output_sizes) - 1
         self.operations: dict[object, Any] = {}  # kept here, so that they go when it does
         if len(set(self.names)) < len(self.names):
             raise ValueError(f"cell: expected weights with distinct names, found {self.names}")
@@ -94,7 +90,7 @@ def register(desc: RnnDesc, training: bool) -> tuple[str, Blueprint]:
         for mode in (False, True)
         for direction, program in enumerate(programs_of(desc, mode and training))
     }
-    equations = [(program.listing, program.scalars) for program in programs.values()]
+    equations = [(p.listing, p.scalars, *wiring_of(p)) for p in programs.values()]
     sizes = desc.num_layers, desc.weight_shapes(0), desc.input_size
     identity = repr((equations, sizes, desc.direction, desc.merge, desc.fpmath))
     key = f"{type(desc.cell).__name__}#{hashlib.sha256(identity.encode()).hexdigest()[:32]}"

@@ -19,13 +19,14 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from rnnprims.cells import Cell, Gru, Lstm, Rnn
 from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.parameters import PAIRED
 from rnnprims.network.layers import Network, network_of
-from rnnprims.network.model import stored_model
+from rnnprims.network.model import check_equations, stored_model
 from rnnprims.torch import blueprint
-from rnnprims.torch.recurrent import Recurrent, refuse_changed_cell
+from rnnprims.torch.recurrent import Recurrent
 from rnnprims.torch.storage import check_storage
 from rnnprims.torch.trial import trial
-from rnnprims.weights import conventions, flat
+from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights
 
 _STACKS = nn.LSTM, nn.GRU, nn.RNN
@@ -41,10 +42,9 @@ def import_module(module: Any) -> Network:
         warnings.warn(f"module: only its weights are taken, and not {extra}", stacklevel=3)
     computes_weights = extra or module._forward_pre_hooks or parametrize.is_parametrized(module)
     with trial(module) if computes_weights else contextlib.nullcontext():
-        if extra and not isinstance(module, torch.jit.ScriptModule):
+        _apply_weight_hooks(module)
+        if _may_set_weights(module):
             _run_until_weights_are_set(module)
-        else:
-            _apply_weight_hooks(module)
         return _from_recurrent(module) if kind == "Recurrent" else _from_standard(module, kind)
 
 
@@ -71,15 +71,25 @@ def _kind(module: object) -> str:
     )
 
 
-def _extra_behaviour(module: Any) -> str | None:
-    """What a call of the module runs beside the recurrence, if anything."""
+def _has_own_forward(module: Any) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         # The forward of torch.nn's stacks is scripted as two overloads, and a subclass's as one.
-        own = hasattr(module, "mode") and not hasattr(module, "forward__0")
-    else:
-        homes = (str(getattr(f, "__module__", "")) for f in (module.forward, module.__call__))
-        own = not all(home.startswith(("torch.nn.", "torch.ao.", "rnnprims.")) for home in homes)
-    if own:
+        return hasattr(module, "mode") and not hasattr(module, "forward__0")
+    homes = (str(getattr(f, "__module__", "")) for f in (module.forward, module.__call__))
+    return not all(home.startswith(("torch.nn.", "torch.ao.", "rnnprims.")) for home in homes)
+
+
+def _may_set_weights(module: Any) -> bool:
+    """Whether the user's code runs before the recurrence. PyTorch's hooks do not count: those of
+    FSDP would wait for the other processes."""
+    homes = (str(getattr(hook, "__module__", "")) for hook in module._forward_pre_hooks.values())
+    is_users = _has_own_forward(module) or not all(home.startswith("torch.") for home in homes)
+    return is_users and not isinstance(module, torch.jit.ScriptModule)
+
+
+def _extra_behaviour(module: Any) -> str | None:
+    """What a call of the module runs beside the recurrence, if anything."""
+    if _has_own_forward(module):
         return "what its own forward does"
     hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
     return "its hooks" if any(not isinstance(hook, _WEIGHT_HOOKS) for hook in hooks) else None
@@ -98,7 +108,6 @@ def _run_until_weights_are_set(module: Any) -> None:
 
     width = module._desc.input_size if isinstance(module, Recurrent) else module.input_size
     like = next(module.parameters(), torch.empty(0))
-    _apply_weight_hooks(module)
     module.register_forward_hook(stop, prepend=True)
     with contextlib.suppress(Exception):
         module(like.new_zeros((1, width) if hasattr(module, "weight_hh") else (1, 1, width)))
@@ -129,8 +138,8 @@ def _from_recurrent(module: Any) -> Network:
     dtype = _dtype(tensors[0])
     values = [_values(*e, dtype) for e in zip(plan.names, tensors, plan.shapes, strict=True)]
     # A network holds the user's own cell, which is how it is saved.
-    if dataclasses.replace(plan.desc, cell=cell)._equations != plan.desc._equations:
-        refuse_changed_cell(cell)
+    now = dataclasses.replace(plan.desc, cell=cell)
+    check_equations(now, now._equations, plan.desc._equations)
     return plan.network(values, cell=cell, batch_first=module.batch_first, dropout=module.dropout)
 
 
@@ -151,21 +160,18 @@ def _from_standard(module: Any, kind: str) -> Network:
             "batch_first": module.batch_first,
             "dropout": module.dropout,
         }
-    names = {
-        parameter: blueprint.attribute_name(parameter, one_step=not stacked)
-        for parameter in flat.torch_parameters(RnnDesc(**arguments))
-    }
-    tensors = dict(zip(names, _tensors(module, names.values()), strict=True))
-    for parameter in names:
-        if not stacked and tensors[parameter] is None and parameter.name.startswith("bias"):
-            tensors[parameter] = torch.zeros(parameter.shape)
+    plan = blueprint.Blueprint(RnnDesc(**arguments), PAIRED, one_step=not stacked)
+    tensors = dict(zip(plan.names, _tensors(module, plan.names), strict=True))
+    for name, shape in zip(plan.names, plan.shapes, strict=True):
+        if not stacked and tensors[name] is None and name.startswith("bias"):
+            tensors[name] = torch.zeros(shape)
     arguments["dtype"] = dtype = _dtype(next(iter(tensors.values())))
 
-    def plain_weights(tensors: Mapping[flat.Parameter, torch.Tensor]) -> PlainWeights:
-        units: dict[tuple[int, int], dict[str, np.ndarray]] = {}
-        for parameter, tensor in tensors.items():
-            values = _values(names[parameter], tensor, parameter.shape, dtype)
-            units.setdefault((parameter.layer, parameter.direction), {})[parameter.name] = values
+    def plain_weights(tensors: Mapping[str, torch.Tensor]) -> PlainWeights:
+        units: dict[int, dict[str, np.ndarray]] = {}
+        for name, (cell, key, shape) in zip(plan.names, plan.arrays, strict=True):
+            if name in tensors:
+                units.setdefault(cell, {})[key] = _values(name, tensors[name], shape, dtype)
         return [conventions.TORCH.plain_weights(arguments["cell"], u) for u in units.values()]
 
     quantized = {parameter: t for parameter, t in tensors.items() if t.is_quantized}

@@ -11,12 +11,12 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
-from rnnprims.cells import BUILT_IN, Cell
+from rnnprims.cells import Cell
 from rnnprims.conf.checks import split_state
-from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.conf.desc import RnnDesc, cell_digest, check_cell_digest, programs_of
 from rnnprims.conf.ports import by_name, side_arguments
 from rnnprims.runtime import arrays
-from rnnprims.torch import blueprint, context, dispatch, flags, gate_order
+from rnnprims.torch import blueprint, context, dispatch, gate_order
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.storage import check_storage
@@ -82,19 +82,23 @@ class Recurrent(KernelModule):
         self.reset_parameters()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle has the cell, and in the keys a digest of its equations."""
-        return {name: value for name, value in super().__getstate__().items() if name != "_plans"}
+        """With the descriptor's arguments, and a digest of the equations that the module runs."""
+        state = {name: value for name, value in super().__getstate__().items() if name != "_plans"}
+        arguments, digest = self._desc.__getstate__()
+        return state | {"_desc": (arguments, digest and cell_digest(self._plans[0].desc))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        desc, digest = state["_desc"], None
+        if isinstance(desc, tuple):  # released pickles have the descriptor itself
+            arguments, digest = desc
+            desc = RnnDesc(**arguments)
+        super().__setstate__(state | {"_desc": desc})
         plans = [blueprint.registered(state.get(key, "")) for key in ("_network", "_evaluated")]
         if all(plans):  # a copy within the process keeps the equations, whatever the cell says now
             self._plans = tuple(filter(None, plans))
-            return
-        self._register()
-        is_users = type(self._desc.cell) not in BUILT_IN.values()
-        if is_users and "_evaluated" in state and state["_network"] != self._network:
-            refuse_changed_cell(self._desc.cell)
+        else:
+            check_cell_digest(desc, digest)
+            self._register()
 
     def _register(self) -> None:
         """The blueprints, and their keys, for training mode and for evaluation."""
@@ -150,13 +154,13 @@ class Recurrent(KernelModule):
             attention: (T, N), for a cell that takes it.
             resets: (T, N) booleans. A true one starts a new sequence at that step, from zeros.
             mask: (T, N) booleans. A false step is skipped: the state carries on, and y is 0.
-            side_inputs: (T, N), each other `step.side_input` of the cell, by its name.
+            side_inputs: (T, N) or (T, N, width), each other `step.side_input` of the cell, by its name.
 
         Returns:
             y in the form of the input, with `output_size` in place of C; and the state, shaped as
             `state`.
         """
-        return self._run_kernels(input, state, lengths, attention, resets, mask, **side_inputs)
+        return self._run_kernels(input, state, lengths, attention, resets, mask, side_inputs)
 
     def _run_kernels(
         self,
@@ -166,12 +170,12 @@ class Recurrent(KernelModule):
         attention: Any,
         resets: Any,
         mask: Any,
-        **side_inputs: Any,
+        side_inputs: Any = None,  # a dict, since torch.fx cannot unpack its stand-in for one
     ) -> tuple[Any, Any]:
         x = input.data if isinstance(input, PackedSequence) else input
         if isinstance(x, fx.Proxy):
             return self._fx_node(
-                x.tracer, input, state, lengths, attention, resets, mask, **side_inputs
+                x.tracer, input, state, lengths, attention, resets, mask, side_inputs
             )
         if not (lengths is None or isinstance(lengths, Tensor)):
             lengths = _as_tensor(lengths)
@@ -182,12 +186,12 @@ class Recurrent(KernelModule):
             if state is None
             else split_state("state", state, len(self._plans[0].desc.cell.states))
         )
-        sides = side_arguments(self._plans[0].desc, attention=attention, **side_inputs) or ()
+        sides = side_arguments(self._plans[0].desc, attention=attention, **side_inputs or {}) or ()
         for name, side in by_name(self._plans[0].desc, sides).items():
             if not isinstance(side, Tensor):
                 error = ValueError if side is None else TypeError
                 raise error(
-                    f"{name}: expected a tensor of shape (T, N), found {arrays.describe(side)}"
+                    f"{name}: expected a tensor with the axes (T, N), found {arrays.describe(side)}"
                 )
         dropout = self.dropout if self.training and self._desc.num_layers > 1 else 0.0
         states, parameters = [tensor for _, tensor in named], self._current_weights(self._names)
@@ -197,18 +201,16 @@ class Recurrent(KernelModule):
             for name, rows in ("lengths", lengths), ("resets", resets), ("mask", mask):
                 if route == context.EAGER and type(rows) is Tensor:
                     check_storage(name, rows)
-            if resets is not None or mask is not None:
-                lengths = flags.joined(input, self.batch_first, lengths, resets, mask)
         narrow = context.autocast_dtype(x) if isinstance(x, Tensor) else None
         network = self._network if self.training else self._evaluated
         outputs = dispatch.run(
             route, (network, self.batch_first, dropout, state is not None), inputs,
             1 + len(parameters), self._freezer_for(route), packed, narrow,
-            lengths, sides, cell_trains=network != self._evaluated,
+            lengths, resets, mask, sides, cell_trains=network != self._evaluated,
         )  # fmt: skip
         if (dtype := narrow or x.dtype) is not outputs[0].dtype:
             outputs = [output.to(dtype) for output in outputs]
-        return dispatch.module_result(packed, outputs)
+        return dispatch.module_result(packed, outputs, self._plans[0].n_side_outputs)
 
     def extra_repr(self) -> str:
         """The cell, the sizes and the direction, as `print(module)` shows them."""
@@ -217,13 +219,6 @@ class Recurrent(KernelModule):
             f"{desc.cell!r}, {desc.input_size}, {desc.hidden_size}, "
             f"num_layers={desc.num_layers}, direction={desc.direction!r}"
         )
-
-
-def refuse_changed_cell(cell: Cell) -> NoReturn:
-    raise ValueError(
-        f"cell: expected the equations that the module was made with, but those of {cell!r} have "
-        "changed since"
-    )
 
 
 def _as_tensor(lengths: Any) -> Tensor:
