@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
 from rnnprims.conf.checks import split_state
-from rnnprims.torch import blueprint, context, dispatch, emitter, flags, onnx_rnn, scripting
+from rnnprims.torch import blueprint, context, dispatch, emitter, onnx_rnn, scripting
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.operation import Settings
 
@@ -75,7 +75,6 @@ class DropIn(KernelModule):
                     return self._fx_leaf(tensor.tracer, input, hx, *(resets, mask) * has_flags)
             if not (has_flags or self._needs_loop(input)):
                 return self._torch_forward(input, hx)
-        rows = flags.joined(input, settings[1], None, resets, mask) if has_flags else None
         narrow = context.autocast_dtype(x)
         if narrow is not None and self._runs_on_cudnn(x):
             narrow = torch.float16  # to which autocast takes cuDNN's RNNs, whatever its own type
@@ -84,7 +83,7 @@ class DropIn(KernelModule):
                 split_state("hx", hx, 2)
             first_state = 1 + len(parameters)
             outputs = dispatch.run(
-                route, settings, inputs, first_state, frozen, packed, narrow, rows
+                route, settings, inputs, first_state, frozen, packed, narrow, None, resets, mask
             )
         except (TypeError, ValueError):
             # torch.nn words the error, since callers may catch it. But its fused kernels trust the
