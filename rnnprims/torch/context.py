@@ -4,6 +4,7 @@ Some of these questions have no public answer. PyTorch's private names for them 
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
@@ -118,6 +119,14 @@ def without_saved_tensor_hooks() -> Iterator[None]:
             torch._C._autograd._pop_saved_tensors_default_hooks()
             stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
         yield
+
+
+def composite_kernel(op: Any) -> Any:
+    """What runs an ATen operator as others, if autograd's dispatch would; or None."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return None
+    return functools.partial(op._op_dk, key)
 
 
 def is_compiler_watching() -> bool:

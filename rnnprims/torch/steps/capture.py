@@ -202,7 +202,7 @@ class _Take:
             and all(
                 not nodes[made[id(t)][1]].kind if id(t) in made
                 else not t.requires_grad and any(_equal(t, u) for u in earlier.recording.closed)
-                for t in self.recording.closed
+                for t in self.recording.closed if id(t) not in self.recording.fresh
             )
         )  # fmt: skip
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rnnprims.torch import context
 from rnnprims.torch.steps import refusal
 from rnnprims.torch.steps.refusal import Line, Refusal
 
@@ -64,6 +65,11 @@ def getitem(results: Sequence[Any], index: int) -> Any:
     return results[index]
 
 
+def rewritten(old: Tensor, new: Tensor) -> Tensor:
+    """A tensor that has been changed in place without gradients."""
+    return new + (old - old.detach()).nan_to_num()
+
+
 def overwritten(old: Tensor, written: Tensor, *geometries: _Geometry) -> Tensor:
     """A view, once another view of its storage has been written to."""
     index = torch.as_tensor(_overlap(*geometries), device=old.device)
@@ -88,7 +94,7 @@ class _Traits(NamedTuple):
     fill: str | None  # its key in `_FILLS`
     written: tuple[int | str, ...]  # the arguments that it changes
     numbers: frozenset[int | str]  # those in which an integer is a number, and not a size
-    is_composite: bool
+    composite: Any  # what runs it as other operators
     is_random: bool
     changes_view: bool
     has_dynamic_shape: bool
@@ -106,7 +112,7 @@ def _traits(op: Any) -> _Traits:
         fill if fill in _FILLS else None,
         written,
         frozenset(k for k, a in keyed if "Tensor" in str(a.type) or "number" in str(a.type)),
-        op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd),
+        context.composite_kernel(op),
         torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name,
         torch.Tag.inplace_view in op.tags,
         torch.Tag.dynamic_output_shape in op.tags,
@@ -131,6 +137,7 @@ class Recorder(TorchDispatchMode):
         self.refusal: Refusal | None = None
         self.is_busy, self._with_lines = False, with_lines
         self.tensors: dict[int, tuple[Tensor, int]] = {}  # by id, each with its node
+        self.fresh: set[int] = set()  # the ids of those in `closed` that the step has made
         self._outer: set[int] = set()  # the storages that outlive the step
         self._writes: dict[int, list[tuple[_Geometry, int, bool]]] = {}  # by storage
         self._unwatched: set[int] = set()  # made without gradients, as in a Function's forward
@@ -209,6 +216,7 @@ class Recorder(TorchDispatchMode):
         inputs = [ref(self.use(self._at(*edge)), False) for edge in pairs]
         args = ref(index, False), *inputs
         if all(self.nodes[each.index].kind == CONSTANT for each in args):
+            self.fresh.add(id(tensor))
             return self._add_leaf("closed", CONSTANT, tensor)  # autograd has its history
         index = self._add("custom", args, tensor, kind=STATE)
         self._functions.append((index, function, tensor))
@@ -261,9 +269,9 @@ class Recorder(TorchDispatchMode):
             for kind in types:
                 if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
                     self.refuse(f"uses a {kind.__name__}", "Use plain tensors")
-            if _traits(op).is_composite:  # as under inference mode
+            if composite := _traits(op).composite:  # as under inference mode
                 with self:
-                    return op.decompose(*args, **(kwargs or {}))
+                    return composite(*args, **(kwargs or {}))
             return self._record(op, args, kwargs or {})
         finally:
             self.is_busy = was_busy
@@ -298,7 +306,13 @@ class Recorder(TorchDispatchMode):
         else:
             result = op(*args, **kwargs)
             index = self._computed(traits, result, given, keywords)
-        if isinstance(result, Tensor):
+        if targets and not (torch.is_grad_enabled() or traits.changes_view):
+            old = self.tensors[id(result)][1]
+            if self.nodes[old].needs_grad and result.requires_grad:  # and it keeps its history
+                self._name(result, self._add(rewritten, (ref(old, False), ref(index, False)), result))
+                index = self.tensors[id(result)][1]
+            self._name(result, index)
+        elif isinstance(result, Tensor):
             self._name_result(result, index)
         elif isinstance(result, (list, tuple)):
             for position, each in enumerate(result):
@@ -331,10 +345,8 @@ class Recorder(TorchDispatchMode):
     def _check_write(self, target: Any, count: int) -> None:
         is_outer = count > 1 or not isinstance(target, Tensor)
         if not is_outer:
-            index = self.tensors[id(target)][1] if id(target) in self.tensors else self.use(target)
+            self.use(target)  # which may be the first
             is_outer = target.numel() > 0 and _storage(target) in self._outer
-            if self.nodes[index].needs_grad and target.requires_grad > torch.is_grad_enabled():
-                self.refuse("changes a tensor in place behind autograd", "Make a new tensor")
         if is_outer:
             self.refuse(
                 "changes in place its arguments or a tensor from outside",

@@ -26,6 +26,7 @@ MOVES = VIEWS | {
 }  # fmt: skip
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "embedding"}
 Rule = Callable[..., Any]
+_SIXTH = 0.1666666716337204  # the slope of PyTorch's hard sigmoid, which is a float32
 
 
 def flag(comparison: Expr) -> Expr:
@@ -61,6 +62,11 @@ def softplus(x: Expr) -> Expr:
 def _within(x: Expr, low: Any, high: Any) -> Expr:
     """Unlike `clamp`, it has no slope at the bounds."""
     return where(x <= low, low, where(x >= high, high, x))
+
+
+def _rewritten(old: Expr, new: Expr) -> Expr:
+    """The new value, with the old one's gradient."""
+    return cells.stop_gradient(new) + where(abs(old) < math.inf, old - cells.stop_gradient(old), 0)
 
 
 def _atan(x: Expr) -> Expr:
@@ -178,7 +184,7 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
         "where": choose,
         "masked_fill": lambda x, mask, value: choose(mask, value, x),
         "heaviside": lambda x, at_zero: where(x > 0, 1, where(x < 0, 0, at_zero)),
-        "detach": cells.stop_gradient,
+        "detach": cells.stop_gradient, "rewritten": _rewritten,
         "to_bool": truth, "same": as_expr,
         "leaky_relu _prelu_kernel": lambda x, slope=0.01: where(x > 0, x, slope * x),
         "threshold": lambda x, limit, value: where(x <= limit, value, x),
@@ -189,7 +195,7 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
         "mish": lambda x: x * tanh(softplus(x)),
         "softplus": lambda x, b=1, limit=20: where(x * b > limit, x, softplus(x * b) / b),
         "hardtanh": lambda x, low=-1, high=1: _within(x, low, high),
-        "hardsigmoid": lambda x: _within(x + 3, 0, 6) / 6,
+        "hardsigmoid": lambda x: _rewritten((z := _within(x + 3, 0, 6)) * _SIXTH, z / 6),
         "hardswish": lambda x: x * _within(x + 3, 0, 6) / 6,
         "hardshrink": lambda x, limit=0.5: where(abs(x) <= limit, 0, x),
         "softshrink": lambda x, limit=0.5: where(abs(x) <= limit, 0, x - _sign(x) * limit),
