@@ -4,12 +4,11 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from rnnprims.cells.expr import Expr, TraceError, as_expr, walk
+from rnnprims.cells.expr import Expr, TraceError, as_expr, checked_size, walk
 from rnnprims.cells.general import GENERAL_OPERATIONS, general_program
 from rnnprims.cells.program import Program
 from rnnprims.cells.staging import check_graph, program_of
 from rnnprims.cells.trace import Sizes, Step
-from rnnprims.runtime import options
 
 
 class Cell:
@@ -74,8 +73,8 @@ def trace(cell: Cell, reverse: bool, training: bool = False, sizes: Sizes = _ANY
     if step._unused_gates:
         raise TraceError(f"the gates {step._unused_gates} are never summed")
     states = list(map(as_expr, values))
-    nodes = walk([*states, *found.outputs, *found.layers, *(p.operand for p in found.products)])
-    check_graph(found, nodes)
+    roots = [*states, *found.outputs, *found.layers, *(p.operand for p in found.products)]
+    check_graph(found, roots, nodes := walk(roots))
     given = cell.states if isinstance(cell.states, dict) else dict.fromkeys(cell.states)
     has_widths = (
         any(w is not None for w in given.values())
@@ -87,7 +86,7 @@ def trace(cell: Cell, reverse: bool, training: bool = False, sizes: Sizes = _ANY
         return program_of(found, states)
     usual = [found.projection_size or sizes.hidden_size] + [sizes.hidden_size] * (len(given) - 1)
     widths = [
-        default if width is None else options.integer(f"states[{name!r}]", width, 1)
+        default if width is None else checked_size(f"states[{name!r}]", width)
         for (name, width), default in zip(given.items(), usual, strict=True)
     ]
     return general_program(found, sizes, widths, states)

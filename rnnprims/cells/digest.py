@@ -3,8 +3,12 @@
 A digest is what one step computes from fixed made-up values, in float64. Those are named as the
 author of a cell names them, so a digest depends on neither our graph nor how the equations are
 spelled. Files hold digests: the values, and how results are summed, must never change.
+
+Gradients leave their mark on the odd rows. There, a stopped value is that of the row before, and a
+custom gradient adds its rule times what its input has gained since that row.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Sequence
@@ -13,10 +17,12 @@ from typing import Any
 import numpy as np
 
 from rnnprims.cells import dropout, expr
-from rnnprims.cells.program import DRAWS, Place, Program
+from rnnprims.cells.evaluation import run_stages
+from rnnprims.cells.program import DRAWS, Interface, Origin, Place, Program, Stage
 
 _SIZES = 2.0 ** np.arange(-10, 11)[:, None]  # of each row's values
-_UNITS = 32
+_UNITS = 32  # of a program that has no widths of its own
+_EVEN_ROWS = np.arange(len(_SIZES)) // 2 * 2
 _TOLERANCE = 1e-6  # so a constant may have been rounded to float32
 _NUDGE = 2.0**-48  # more than two platforms' functions differ by
 
@@ -29,6 +35,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": np.vectorize(math.erf),
     "mean": lambda x: _finite(x).mean(axis=1, keepdims=True),
+    "stop": lambda x: (x + 0 * _SIZES)[_EVEN_ROWS],
+    "incoming": lambda: _SIZES * _made_up("gradient", units=1),
+    "custom": lambda x, source, rule, _: x + _finite(rule * (source - _OPERATIONS["stop"](source))),
 }
 
 
@@ -44,68 +53,96 @@ def has_digest(programs: Sequence[Program], digest: Sequence[float]) -> bool:
     return len(digest) == len(found) and bool((abs(found - digest) <= room).all())
 
 
-def _made_up(name: str, rows: int = len(_SIZES)) -> np.ndarray:
+def _made_up(name: str, rows: int = len(_SIZES), units: int = _UNITS) -> np.ndarray:
     """(rows, units), from -1 to 1."""
-    words = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * rows * _UNITS), "<i2")
-    return (words.reshape(rows, _UNITS) + 0.5) / 2**15
+    words = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * rows * units), "<i2")
+    return (words.reshape(rows, units) + 0.5) / 2**15
+
+
+def _columns(program: Program, name: str, first: int = 0, count: int = 0) -> np.ndarray:
+    """Of a made-up value. In a general program, they do not depend on where it is cut."""
+    if not program.interface:
+        return _made_up(name)
+    return _made_up(name, first + count, len(_SIZES))[first:].T
 
 
 def _finite(values: Any) -> np.ndarray:
     """A made-up state may lie outside a function's domain. That must not spoil the other units."""
-    return np.nan_to_num(values + np.zeros((1, _UNITS)), nan=0.5, posinf=1e30, neginf=-1e30)
+    return np.nan_to_num(values + 0 * _SIZES, nan=0.5, posinf=1e30, neginf=-1e30)
 
 
 def _summary(programs: Sequence[Program], nudge: float) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        terms = [
-            np.arcsinh(_finite(state)) * _made_up(f"weight {index} {number}")
-            for index, program in enumerate(programs)
-            for number, state in enumerate(_new_states(program, nudge))
-        ]
-    return np.mean(terms, axis=(0, 2))
+    terms = []
+    for index, program in enumerate(programs):
+        hooks = (functools.partial(hook, program) for hook in (_given, _products))
+        with np.errstate(all="ignore"):
+            results = run_stages(program, *hooks, functools.partial(_compute, program, nudge))
+        for number, pieces in enumerate(results[: None if program.interface else -1]):
+            value = np.arcsinh(_finite(np.concatenate(pieces, 1)))
+            weight = _made_up(f"weight {index} {number}", units=value.shape[1])
+            terms.append((value * weight).mean(axis=1))
+    return np.mean(terms, axis=0)
 
 
-def _new_states(program: Program, nudge: float) -> list[np.ndarray]:
+def _compute(program: Program, nudge: float, stage: Stage, node: expr.Expr, nodes: dict) -> Any:
     """Each function's result is scaled by 1 + `nudge`."""
-    written: dict[Place, Any] = {}
-    for stage in program.stages:
-        if stage.target is not None:
-            place = Place("state") if stage.operand is None else Place("gates", stage.operand)
-            operand = _finite(written[place] if place in written else _given(program, place))
-            for slot, gate in enumerate(program.parts[stage.target].gates or ["projection"]):
-                product = operand @ _made_up(f"matrix {gate}", _UNITS) / 4
-                place = Place("gates", stage.target, slot)
-                written[place] = _given(program, place) + product
-        values: dict[expr.Expr, Any] = {}
-        for node in expr.walk(value for _, value in stage.forward):
-            if node.op == "load":
-                place = node.payload
-                values[node] = written[place] if place in written else _given(program, place)
-            elif node.op == "constant":
-                values[node] = node.payload
-            else:
-                operation = _OPERATIONS.get(node.op) or getattr(np, node.op)
-                value = operation(*(values[arg] for arg in node.args))
-                values[node] = value * (1 + nudge) if node.op in expr.FUNCTIONS else value
-        written |= {place: values[value] for place, value in stage.forward}
-    return [written[Place("next_state", index)] for index in range(program.n_states)]
+    args = [nodes[arg] for arg in node.args]
+    if node.op == "constant":
+        return node.payload
+    if node.op == "spread":
+        return args[0] + np.zeros((len(_SIZES), stage.width or _UNITS))
+    if node.op == "load":
+        column, site = divmod(node.payload.slot, dropout.MOST_SITES)
+        name = f"mask {DRAWS.index(node.payload.buffer)} {site}"
+        return abs(_columns(program, name, column, stage.width)) * dropout.threshold(1)
+    value = (_OPERATIONS.get(node.op) or getattr(np, node.op))(*args)
+    return value * (1 + nudge) if node.op in expr.FUNCTIONS else value
+
+
+def _products(program: Program, index: int, operand: np.ndarray) -> list[np.ndarray]:
+    stage, operand = program.stages[index], _finite(operand)
+    if program.interface:
+        return [_product(program.interface, operand, o, stage.width) for o in stage.origins]
+    gates = program.parts[program.width_part(stage)].gates or ["projection"]
+    return [operand @ _made_up(f"matrix {gate}", _UNITS) / 4 for gate in gates]
+
+
+def _product(interface: Interface, operand: np.ndarray, origin: Origin, width: int) -> np.ndarray:
+    """Each row of the matrix is the one before it, shifted. So it takes few numbers."""
+    (name, gate, k, unit), depth = origin, operand.shape[1]
+    numbers = _made_up(f"matrix {name} {gate}", 1, k + unit + depth + width - 1)[0, k + unit :]
+    matrix = np.lib.stride_tricks.sliding_window_view(numbers, width).copy()
+    return operand @ matrix / math.sqrt(dict(interface.weights)[name][0])
+
+
+def _vector(program: Program, origin: Origin, width: int) -> np.ndarray:
+    return 2 * _columns(program, f"vector {origin.name} {origin.gate}", origin.unit, width)
 
 
 def _given(program: Program, place: Place) -> Any:
     """What a place holds before the step."""
-    buffer, number, slot = place
+    (buffer, number, slot), interface = place, program.interface
     if buffer == "scalar":
         return program.scalars[number]
     if buffer == "vector":
-        return 2 * _made_up("vector {} {}".format(*program.vector_rows[number]))
-    if buffer == "side":
-        return abs(_made_up(program.side_inputs[program.side_parts.index(number)])[:, :1])
-    if buffer in DRAWS:
-        return abs(_made_up(f"mask {DRAWS.index(buffer)} {slot}")) * dropout.threshold(1)
+        width = program.parts[program.vector_places[number][0]].width
+        return _vector(program, program.vector_rows[number], width)
     if buffer == "state":
-        return _SIZES * _made_up(f"state {number}")
+        array, *run = interface.states[number][:3] if interface else [number]
+        return _SIZES * _columns(program, f"state {array}", *run)
     part = program.parts[number]
-    if part.kind == "x":
-        return _SIZES * _made_up("x")
-    bias = part.biases[slot] if part.biases else None  # an input's row of it stands for x W too
-    return 0 if bias is None else _SIZES * _made_up(f"bias {bias}")
+    if part.kind in ("x", "side"):
+        if interface:
+            array, *run = next(link[:3] for link in interface.inputs if link.place == number)
+        else:
+            array, run = part.kind == "side" and 1 + program.side_parts.index(number), []
+        values = _columns(program, ("x", *program.side_inputs)[array], *run)
+        return abs(values) if array else _SIZES * values
+    bias = part.bias_origins[slot] if part.bias_origins else None
+    if not interface:  # an input's row of the bias stands for x W too
+        return bias and _SIZES * _made_up(f"bias {bias.gate}")
+    start = _vector(program, bias, part.width) if bias else 0
+    if part.of_x:
+        x = _SIZES * _columns(program, "x", 0, interface.input_size)
+        return start + _product(interface, x, part.of_x[slot], part.width)
+    return start

@@ -11,6 +11,7 @@ _GOLDEN = 0x9E3779B9
 _DRAW_BITS = 24
 _FIRST_CELL = 1 << 16  # beyond any layer's number
 ANY_TIME = _WORD
+MOST_SITES = 1 << 12  # a piece of a value adds so many to its site for each column before it
 
 
 def mix(word: Any) -> Any:

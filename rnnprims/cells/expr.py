@@ -183,6 +183,13 @@ def as_expr(value: object) -> Expr:
     _refuse(f"a value of type {type(value).__name__}", advice)
 
 
+def checked_size(name: str, value: object, most: int = 2**31 - 1) -> int:
+    try:
+        return options.integer(name, value, 1, most)
+    except (TypeError, ValueError) as error:
+        raise TraceError(str(error)) from None
+
+
 def _apply(op: str, *args: object) -> Expr:
     return Expr(op, tuple(map(as_expr, args)))
 
@@ -299,10 +306,10 @@ def cat(*values: Value) -> Expr:
 
 def split(value: Value, sizes: int | Sequence[int]) -> tuple[Expr, ...]:
     """The value's units in so many equal runs, or in runs of these sizes. It costs nothing."""
-    if isinstance(sizes, tuple | list):
-        count = len(sizes := tuple(options.integer("sizes", size, 1) for size in sizes))
+    if isinstance(sizes, tuple | list) and sizes:
+        count = len(sizes := tuple(checked_size("sizes", size) for size in sizes))
     else:
-        count = sizes = options.integer("sizes", sizes, 1, 2**16)
+        count = sizes = checked_size("sizes", sizes, 2**16)
     return tuple(Expr("split", (as_expr(value),), (index, sizes)) for index in range(count))
 
 
@@ -316,13 +323,15 @@ def custom_gradient(value: Value, *rules: tuple[Expr, Callable[[Expr], Value]]) 
     input of that width, and a function from g to the input's gradient. It works on g unit by unit,
     and may use any other values."""
     result = stop_gradient(value)
+    if not all(isinstance(r, tuple | list) and len(r) == 2 and callable(r[1]) for r in rules):
+        raise TraceError("rules: expected pairs such as (input, lambda g: g * slope)")
     for source, rule in rules:
         gradient = as_expr(rule(incoming := Expr("incoming", (result,))))
         follows = {incoming}
         for node in walk([gradient]):
             if not follows.isdisjoint(node.args):
                 follows.add(node)
-                if node.op in ("mean", "total", "cat", "split", "dense"):
+                if node.op in ("mean", "total", "cat", "split", "dense", "custom"):
                     _refuse(f"{node.op} of a gradient", "a custom gradient works unit by unit")
         result = Expr("custom", (result, as_expr(source), gradient, incoming))
     return result

@@ -33,6 +33,7 @@ def general_program(
         states=found.states,
         inputs=found.inputs,
         outputs=found.outputs,
+        input_size=sizes.input_size,
     )
     return Program(
         parts=found.parts, stages=found.stages, n_gates=len(trace.gates), n_bias=trace.n_bias,

@@ -72,9 +72,10 @@ def widths_of(nodes: Iterable[Expr], known: dict[Expr, int | None]) -> dict[Expr
             raise TraceError(f"equations: expected values of one width, found {sorted(wide)}")
         else:
             known[node] = max((size for size in sizes if size), default=None)
-            if node.op == "custom" and (sizes[0] or 1) != (sizes[1] or 1):
+            if node.op == "custom" and {size or 1 for size in sizes[:2]} != {known[node] or 1}:
                 raise TraceError(
-                    f"custom_gradient: expected an input of width {sizes[0]}, found {sizes[1]}"
+                    f"custom_gradient: expected an input and a rule of width {sizes[0] or 1}, "
+                    f"found {sizes[1] or 1} and {sizes[2] or 1}"
                 )
     return known
 

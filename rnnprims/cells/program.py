@@ -7,7 +7,7 @@ pass fills a second row with the same parts, holding the gradient of each value.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr
@@ -60,6 +60,11 @@ class Origin(NamedTuple):
     k: int = 0
     unit: int = 0
 
+    def columns(self, units: int) -> tuple[Any, ...]:
+        """The index of so many units there, for every k."""
+        run = slice(self.unit, self.unit + units)
+        return (..., run) if self.name == "projection" else (..., self.gate, run)
+
 
 class Link(NamedTuple):
     """Columns of one of a call's arrays, and the part or the state that holds them."""
@@ -80,6 +85,7 @@ class Interface(NamedTuple):
     states: tuple[Link, ...]  # h first
     inputs: tuple[Link, ...]
     outputs: tuple[Link, ...]  # none is of y if y is h
+    input_size: int
 
     @property
     def y_is_h(self) -> bool:
@@ -192,6 +198,11 @@ class Program:
         """Those that have recurrent weights, in their order there."""
         targets = (self.parts[s.target] for s in self.stages if s.target is not None)
         return sorted(gate for part in targets for gate in part.gates)
+
+    @property
+    def input_matrices(self) -> set[str]:
+        """The plain weights that multiply x in the layer GEMM, with some or all of their rows."""
+        return {origin.name for part in self.parts for origin in part.layer_origins}
 
     def weights_of(self, stage: Stage) -> list[Origin]:
         """For each slot of the stage's target."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from rnnprims.cells import expr
 from rnnprims.cells.derive import derive_backward, gradients
+from rnnprims.cells.dropout import MOST_SITES
 from rnnprims.cells.expr import Expr
 from rnnprims.cells.pieces import Cutter, Leaf, scalar
 from rnnprims.cells.program import PART_KINDS, Link, Origin, Part, Place, Stage, is_uniform
@@ -269,7 +270,7 @@ class Scheduler:
         source, column, _ = node.payload
         if source.kind == "state":
             return expr.load(Place("state", self._numbers[source.key, column]))
-        site = source.key.slot + (column << 12)  # each piece has a mask of its own
+        site = source.key.slot + column * MOST_SITES  # each piece has a mask of its own
         return expr.load(Place(source.key.buffer, self._index(self._runs["keys"]), site))
 
 

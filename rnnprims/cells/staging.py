@@ -100,11 +100,14 @@ def _assign_to_stages(trace: Trace, states: list[Expr]) -> list[dict[Place, Expr
     return stages
 
 
-def check_graph(trace: Trace, nodes: list[Expr]) -> None:
+def check_graph(trace: Trace, roots: list[Expr], nodes: list[Expr]) -> None:
     if len(nodes) > MAX_NODES:
         raise TraceError(
             f"equations: expected at most {MAX_NODES} values and operations, found {len(nodes)}"
         )
+    forward = expr.rewrite(roots, lambda n: n.args[0] + n.args[1] if n.op == "custom" else None)
+    if any(node.op == "incoming" for node in expr.walk(forward[root] for root in roots)):
+        raise TraceError("custom_gradient: expected the gradient to be used only in its own rule")
     # Such a value names a place in another cell's buffers.
     if {node for node in nodes if node.op == "load"} - set(trace.loads.values()):
         raise TraceError(

@@ -75,10 +75,11 @@ class Step:
         parts = self._trace.side_inputs
         if not (isinstance(name, str) and name.isidentifier()) or name in _RESERVED_INPUTS:
             raise TraceError(f"name: expected an identifier that no call uses yet, found {name!r}")
+        width = width if width is None else expr.checked_size("width", width)
         if name not in parts:
             parts[name] = self._add_part(Part("side"))
-            if width is not None:
-                self._trace.side_widths[name] = options.integer("width", width, 1)
+            if width:
+                self._trace.side_widths[name] = width
         if (known := self._trace.side_widths.get(name)) != width:
             raise TraceError(f"width: expected {known}, as {name!r} first had, found {width}")
         return self._load("side", parts[name])
@@ -135,8 +136,10 @@ class Step:
     def dense(self, operand: Value, width: int, name: str, bias: bool = True) -> Expr:
         """`operand weights[name]`, of shape (the operand's width, 1, `width`), plus the row of
         `weights[name + "_bias"]`. A name that is given again shares its weights."""
-        trace, width = self._trace, options.integer("width", width, 1)
-        if name not in trace.dense:
+        trace, width = self._trace, expr.checked_size("width", width)
+        if not isinstance(bias, bool):
+            raise TraceError(f"bias: expected True or False, found {arrays.describe(bias)}")
+        if not (isinstance(name, str) and name in trace.dense):
             trace.dense[self._new_name(name)] = width
         if trace.dense[name] != width:
             raise TraceError(
@@ -144,7 +147,7 @@ class Step:
             )
         product = Expr("dense", (expr.as_expr(operand),), name)
         trace.layers.append(product)
-        if not (options.flag("bias", bias) and self._has_bias):
+        if not (bias and self._has_bias):
             return product
         if name not in self._biases:
             (self._biases[name],) = self.vectors(f"{name}_bias", 1, width=width)
@@ -167,7 +170,7 @@ class Step:
         vectors = self._trace.vectors
         first, name = sum(vectors.values()), self._new_name(name)
         if width is not None:
-            self._trace.widths[name] = options.integer("width", width, 1)
+            self._trace.widths[name] = expr.checked_size("width", width)
         vectors[name] = options.integer("count", count, 1)
         if init is not None:
             self._trace.initial_values[name] = options.real("init", init)
@@ -203,6 +206,8 @@ class Step:
 
     def _input_part(self, names: Sequence[str]) -> int:
         gates = self._trace.gates
+        if not gates:
+            raise TraceError("gates: expected the cell to name some, found none. See step.dense")
         for name in names or gates:
             if not isinstance(name, str):
                 raise TraceError(f"gates: expected names, found {arrays.describe(name)}")

@@ -51,8 +51,8 @@ class RnnDesc:
             "bfloat16", "float16", "int8" or "int16", or a list with a type for each layer. The
             rows that integers multiply are scaled and rounded at run time. It reads back as a
             tuple of L names, or None if all are `dtype`.
-        input_weights_dtype: a wider type for the first layer's `layer` matrix, which multiplies x.
-            It is None, and reads back so, if that matrix has the type of the rest of its layer.
+        input_weights_dtype: a wider type for the matrices that multiply x in the first layer, such
+            as `layer`. It is None, and reads back so, if they have the type of the rest of it.
         quantization: oneDNN's static int8 scheme.
         fpmath: "tf32" or "bf16" allow float32 products to round their factors that far, where
             that is faster. Sums and states stay in float32. `print(pd)` says what runs.
@@ -218,6 +218,7 @@ class RnnDesc:
             self.input_size,
             self.hidden_size,
             2 * self.state_size,
+            *self.state_sizes,
             *(p.width for p in self._programs[0].parts),
         )
         for name in set(INTEGER_DTYPES) & set(dtypes) if k > MAX_INTEGER_K else ():
@@ -228,7 +229,7 @@ class RnnDesc:
         if self.input_weights_dtype is None:
             return None
         rest, allowed = self.layer_dtype(0), [self.layer_dtype(0)]
-        if not (self.skip_input or self.quantization):
+        if self._programs[0].input_matrices and not (self.skip_input or self.quantization):
             allowed += [
                 d for d in (*NARROW_DTYPES, self.dtype) if DTYPE_BYTES[d] > DTYPE_BYTES[rest]
             ]
@@ -380,6 +381,7 @@ def interface_of(desc: RnnDesc, program: Program | None = None) -> Interface:
         states=tuple(Link(index, 0, width, index) for index, width in enumerate(sizes)),
         inputs=tuple(inputs if x is None else [Link(0, 0, sizes[0], x), *inputs]),
         outputs=(),
+        input_size=desc.input_size,
     )
 
 

@@ -32,7 +32,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rnnprims.cells.program import Origin, Part, Program, Stage
+from rnnprims.cells.program import Interface, Link, Origin, Part, Program, Stage
 from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc, input_dtype, interface_of, programs_of
 from rnnprims.conf.static import Quantization
 from rnnprims.conf.target import LINE
@@ -436,7 +436,7 @@ def lay_out_weights(
 
 def _pickled(layout: WeightsLayout) -> Any:
     """Without the equations, which packing does not read."""
-    stages = tuple(replace(stage, forward=(), backward=()) for stage in layout.program.stages)
+    stages = tuple(replace(s, forward=(), backward=(), traced=()) for s in layout.program.stages)
     return pickling.fields_of(replace(layout, program=replace(layout.program, stages=stages)))
 
 
@@ -447,3 +447,6 @@ pickling.register("packed matrix", PackedMatrix)
 pickling.register("program", Program)
 pickling.register("stage", Stage)
 pickling.register("part", Part)
+pickling.register("origin", Origin)
+pickling.register("link", Link)
+pickling.register("interface", Interface)

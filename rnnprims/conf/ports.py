@@ -163,6 +163,7 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
         dtypes[: 3 if forward else 1] = [desc.data_dtype] * (3 if forward else 1)
     x_dtype, y_dtype, *state_dtypes = map(dtype_of, dtypes)
     x_axes, y_axes = (*form.sequence, conf.slc), (*form.sequence, conf.dlc)
+    rows = form.sequence and form.by_step  # of what has a width and is neither x nor y
 
     def buffer(role: str, name: str, size: int, usage: int) -> Port:
         return Port(role, name, _BYTE, (size,), usage | BUFFER)
@@ -175,14 +176,12 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
     def side_inputs(role: str, usage: int) -> Iterator[Port]:
         named = zip(layout.program.side_inputs, conf.interface.side_input_sizes, strict=True)
         for index, (name, width) in enumerate(named):
-            axes, flags = (
-                ((*form.by_step, width), usage) if width else (form.by_step, usage | COLUMN)
-            )
+            axes, flags = ((*rows, width), usage) if width else (form.by_step, usage | COLUMN)
             yield Port(role, name, np.dtype(desc.dtype), axes, flags, index)
 
     def side_outputs(role: str, name: str, usage: int) -> Iterator[Port]:
         for index, width in enumerate(conf.interface.output_sizes[1:]):
-            axes = *form.by_step, width
+            axes = *rows, width
             yield Port(role, f"{name}[{1 + index}]", np.dtype(desc.dtype), axes, usage, index)
 
     def parameters(role: str, usage: int, name: str) -> Iterator[Port]:

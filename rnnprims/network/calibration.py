@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnprims.conf.desc import DTYPE_BYTES, RnnDesc
+from rnnprims.conf.desc import DTYPE_BYTES, RnnDesc, programs_of
 from rnnprims.conf.layout import is_matrix
 from rnnprims.network.model import Model
 from rnnprims.runtime import pickling
@@ -39,35 +39,40 @@ class LayerReport(NamedTuple):
 pickling.register("layer report", LayerReport)
 
 
-def sample_arguments(sample: Any) -> Mapping[str, Any]:
+def sample_arguments(sample: Any, desc: RnnDesc) -> Mapping[str, Any]:
     """The arguments of a call, from an x or a dict of them."""
     arguments = sample if isinstance(sample, Mapping) else {"x": sample}
-    if "x" not in arguments or set(arguments) - _SAMPLE_KEYS:
+    keys = _SAMPLE_KEYS.union(programs_of(desc)[0].side_inputs)
+    if "x" not in arguments or set(arguments) - keys:
         raise ValueError(
-            f"sample: expected x and others of {sorted(_SAMPLE_KEYS)} as keys, "
-            f"found {list(arguments)}"
+            f"sample: expected x and others of {sorted(keys)} as keys, found {list(arguments)}"
         )
     return arguments
 
 
-def _unevenness(matrix: np.ndarray) -> float:
+def _unevenness(weights: dict[str, np.ndarray], desc: RnnDesc) -> float:
     """1 if the weights of all features are of one size. If training has made up for features of
     different sizes, it is how much more harm it does to round a row of them on one scale."""
-    squares = np.square(matrix, dtype=np.float64).sum(axis=(1, 2))
+    squares = np.zeros(desc.input_size)
+    for part in programs_of(desc)[0].parts:
+        for at in part.layer_origins:
+            matrix = weights[at.name][at.columns(part.width or desc.hidden_size)]
+            squares += np.square(matrix[at.k : at.k + len(squares)], dtype=np.float64).sum(axis=1)
     squares = squares[(squares > 0) & (squares < np.inf)]
     return math.sqrt(squares.mean() * (1 / squares).mean()) if squares.size else 1
 
 
-def _sizes(desc: RnnDesc, layer: int) -> dict[str, int]:
-    """The elements of each matrix."""
-    return {
-        k: math.prod(shape) for k, shape in desc.weight_shapes(layer).items() if is_matrix(k, shape)
-    }
+def _sizes(desc: RnnDesc, layer: int) -> tuple[int, int]:
+    """The elements of its matrices that multiply its input, and the others."""
+    shapes, program = desc.weight_shapes(layer), programs_of(desc)[0]
+    origins = [(at, p.width or desc.hidden_size) for p in program.parts for at in p.layer_origins]
+    inputs = desc.layer_input_size(layer) * sum(n for at, n in set(origins) if at.name in shapes)
+    return inputs, sum(math.prod(s) for name, s in shapes.items() if is_matrix(name, s)) - inputs
 
 
 def work_of(desc: RnnDesc) -> int:
     """The elements of one direction's matrices."""
-    return sum(sum(_sizes(desc, layer).values()) for layer in range(desc.num_layers))
+    return sum(sum(_sizes(desc, layer)) for layer in range(desc.num_layers))
 
 
 def with_default_precision(model: Model, dtype: str, later_work: int = 0) -> Model:
@@ -77,21 +82,19 @@ def with_default_precision(model: Model, dtype: str, later_work: int = 0) -> Mod
     `later_work` is that of other models which continue its stack of layers.
     """
     desc, wider = model.desc, None
-    if not desc.skip_input:
-        work = work_of(desc) + later_work
-        is_cheap = dtype == "int16" and 8 * _sizes(desc, 0)["layer"] <= work
-        uneven = max(_unevenness(cell["layer"]) for cell in model.weights[: desc.num_directions])
+    if inputs := _sizes(desc, 0)[0]:
+        is_cheap = dtype == "int16" and 8 * inputs <= work_of(desc) + later_work
+        uneven = max(_unevenness(cell, desc) for cell in model.weights[: desc.num_directions])
         wider = "float32" if is_cheap or uneven > _MOST_UNEVEN[dtype] else "int16"
     return model.with_dtypes("float32", dtype, wider)
 
 
 def _choices(desc: RnnDesc, layer: int, dtype: str) -> list[tuple[str, str]]:
-    """The types of a layer's other matrices and of its `layer`, from the fewest bytes up."""
-    sizes = _sizes(desc, layer)
-    inputs, pairs = sizes.pop("layer", 0), [(each, each) for each in _LADDERS[dtype]]
+    """The types of a layer's other matrices and of those for its input, by their bytes."""
+    (inputs, others), pairs = _sizes(desc, layer), [(each, each) for each in _LADDERS[dtype]]
     for rest in _LADDERS[dtype] if layer == 0 and inputs else ():
         pairs += [(rest, each) for each in _INPUT_LADDER if DTYPE_BYTES[each] > DTYPE_BYTES[rest]]
-    pairs.sort(key=lambda p: DTYPE_BYTES[p[0]] * sum(sizes.values()) + DTYPE_BYTES[p[1]] * inputs)
+    pairs.sort(key=lambda p: DTYPE_BYTES[p[0]] * others + DTYPE_BYTES[p[1]] * inputs)
     return pairs[: pairs.index(("float32", "float32")) + 1]
 
 

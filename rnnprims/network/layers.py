@@ -55,7 +55,8 @@ class Network(Generic[State]):
     It takes input of any T and N, and any number of threads may call it at once. `cell` is an
     instance of a `cells.Cell`, built in or your own. x is (T, N, C), and y is (T, N, S), or 2 S
     wide under "bi_concat". The state is h, of shape (L * D, N, S), or a tuple with h first and the
-    cell's other states, each (L * D, N, H).
+    cell's other states, each (L * D, N, H). A cell may give them other widths, and may have side
+    outputs: y, `out` and dy are then tuples of y and those, each (T, N, width).
     """
 
     _saved_as = "Network"  # the class that `load` gives, for a subclass too
@@ -166,7 +167,7 @@ class Network(Generic[State]):
         Args:
             sample: an x of shape (T, N, C), or a dict of a call's arguments. Each layer then
                 gets the narrowest types that keep y within `tolerance`: see `report`.
-            tolerance: the relative error of y on the sample, by norm.
+            tolerance: the relative error of y on the sample, by norm, side outputs included.
             dtype: "int8", or "int16", whose error is about 2e-4 up to a width of 1,000.
         """
         dtype = options.dtype_name("dtype", dtype, INTEGER_DTYPES)
@@ -176,11 +177,12 @@ class Network(Generic[State]):
             if tolerance != DEFAULT_TOLERANCE:
                 raise ValueError("tolerance: expected a sample to measure it on, found none")
             return self._with_model(with_default_precision(exact, dtype))
-        arguments = sample_arguments(sample)
+        arguments = sample_arguments(sample, self.desc)
 
         def run(model: Model) -> np.ndarray:
             y, _ = self._with_model(model)(**arguments)
-            return model.backend_of(y).to_numpy(y)
+            outputs = y if isinstance(y, tuple) else [y]
+            return np.concatenate([model.backend_of(v).to_numpy(v).ravel() for v in outputs])
 
         model, report = choose_precision(exact, dtype, tolerance, run)
         quantized = self._with_model(model)

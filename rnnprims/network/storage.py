@@ -15,7 +15,7 @@ import numpy as np
 
 from rnnprims.cells import BUILT_IN, Activation, Cell
 from rnnprims.cells.activations import ONNX_FORMULAS
-from rnnprims.conf.desc import RnnDesc, cell_digest, check_cell_digest, input_dtype
+from rnnprims.conf.desc import RnnDesc, cell_digest, check_cell_digest, input_dtype, programs_of
 from rnnprims.conf.layout import plain_shapes
 from rnnprims.network.archive import Archive, open_regular_file, write_arrays
 from rnnprims.network.model import Model, stored_model
@@ -257,7 +257,8 @@ def _weight_members(desc: RnnDesc) -> Iterator[tuple[str, int, str, np.dtype, tu
     """Each stored weight: its name in the file, its cell and key, its dtype and its shape."""
     for index, shapes in enumerate(plain_shapes(desc)):
         layer = index // desc.num_directions
-        types = stored_types(dict(shapes), desc.layer_dtype(layer), input_dtype(desc, layer))
+        dtypes = desc.layer_dtype(layer), input_dtype(desc, layer)
+        types = stored_types(dict(shapes), *dtypes, programs_of(desc)[0])
         for key, (dtype, shape) in types.items():
             yield f"weights/{index}/{key}", index, key, dtype, shape
 

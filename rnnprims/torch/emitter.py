@@ -16,9 +16,10 @@ from torch.fx.experimental import symbolic_shapes
 
 from rnnprims.cells import dropout as masks
 from rnnprims.cells import expr
-from rnnprims.cells.program import DRAWS, Place, Program
+from rnnprims.cells.evaluation import run_stages
+from rnnprims.cells.program import DRAWS, Origin, Part, Place, Program, Stage
 from rnnprims.conf.checks import checked_lengths, find_form
-from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.conf.desc import RnnDesc, interface_of, programs_of
 from rnnprims.conf.ports import sequence_forms
 from rnnprims.torch import blueprint, context, traced_loop
 from rnnprims.torch.context import ARITHMETIC
@@ -30,6 +31,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "mean": lambda value: value.mean(-1, keepdim=True) if value.dim() else value,
     "less": operator.lt,
     "less_equal": operator.le,
+    "stop": Tensor.detach,
 }
 
 
@@ -101,7 +103,8 @@ def _forward(settings: Settings, inputs: list[Tensor], rows: Rows) -> list[Tenso
         x, states = x[:, None], [state[:, None] for state in states]
     steps, batch = x.shape[:2]
     states = states or [x.new_zeros(len(weights), batch, width) for width in desc.state_sizes]
-    per_step = {f"side {i}": side.reshape(steps, batch, 1) for i, side in enumerate(sides)}
+    widths = enumerate(interface_of(desc).side_input_sizes)
+    per_step = {f"side {i}": sides[i].reshape(steps, batch, width or 1) for i, width in widths}
     active = None if lengths is None else _positions(x, 0) < lengths.to(x.device).reshape(-1, 1)
     for name, given in flags.items():  # beyond a row's length, neither counts
         given = given.to(x.device).reshape(steps, batch, 1)
@@ -115,6 +118,8 @@ def _forward(settings: Settings, inputs: list[Tensor], rows: Rows) -> list[Tenso
         per_step["active"] = active
 
     y, *states = _layers(network, weights, x, states, per_step, dropout, seed)
+    if plan.n_side_outputs:  # which are time-major, with N on the axis where states have it
+        y, *states = *(v.contiguous() for v in y.split(interface_of(desc).output_sizes, 2)), *states
     if not batched:
         y, states = y[:, 0], [state[:, 0] for state in states]
     elif batch_sizes is not None:
@@ -134,8 +139,9 @@ def _check_shapes(
         checked_lengths(values, sizes)
     by_step, widths = sizes.of(form.by_step), zip(states, desc.state_sizes, strict=False)
     checks = [("state", state, [(*sizes.of(form.state), width)]) for state, width in widths]
-    named = zip(programs_of(desc)[0].side_inputs, sides, strict=True)
-    checks += [(name, side, [by_step, (*by_step, 1)]) for name, side in named]
+    named = programs_of(desc)[0].side_inputs, sides, interface_of(desc).side_input_sizes
+    for name, side, width in zip(*named, strict=True):
+        checks.append((name, side, [(*by_step, width)] if width else [by_step, (*by_step, 1)]))
     checks += [(name, given, [by_step]) for name, given in flags.items()]
     if lengths is not None:
         checks.append(("lengths", lengths, [(sizes.batch,), by_step[1:]]))
@@ -203,20 +209,21 @@ def _recurrence(
     states: list[Tensor],
     per_step: dict[str, Tensor],
 ) -> list[Tensor]:
-    """y and the final states of one direction of one layer."""
+    """All outputs side by side, and the final states, of one direction of one layer."""
     desc = blueprint.find(network).desc
     program, backwards = programs_of(desc, True)[second], second or desc.direction == "r2l"
-    if "layer" in weights:
-        sums = (x @ weights["layer"].flatten(1)).reshape(
-            *x.shape[:2], program.n_gates, desc.hidden_size
-        )
-    else:
-        sums = torch.stack([x] * program.n_gates, 2)
-    if "bias" in weights:
-        sums = sums + weights["bias"][: program.n_gates]
-    shared, per_step = _step_weights(program, weights), {"sums": sums, **per_step}
-    if program.find_part("x") is not None:
+    shared, per_step = _step_weights(desc, program, weights, x), dict(per_step)
+    for number, part in enumerate(program.parts):
+        if origins := part.layer_origins:
+            if origins[0].name in weights:
+                sums = x @ _matrix(weights, origins, x.shape[2], _units(desc, part)).flatten(1)
+            else:
+                sums = torch.cat([x] * part.slots, 2)
+            bias = shared.pop(f"sums {number}", None)
+            per_step[f"sums {number}"] = sums if bias is None else sums + bias
+    if program.interface or program.find_part("x") is not None:
         per_step["x"] = x
+    shared["blank"] = x.new_zeros(x.shape[1], sum(interface_of(desc).output_sizes))
     order = _mirrored_pieces(per_step["resets"]) if backwards and "resets" in per_step else None
 
     def mirror(sequence: Tensor) -> Tensor:
@@ -253,11 +260,12 @@ def has_dynamic_steps(steps: Any) -> bool:
 def _unroll(
     advance: Any, shared: list[Tensor], sequences: list[Tensor], states: list[Tensor]
 ) -> list[Tensor]:
+    """The last of `shared` has the shape of a row of y."""
     outputs = []
     for row in zip(*(sequence.unbind() for sequence in sequences), strict=True):
         y, *states = advance(shared, row, states)
         outputs.append(y)
-    return [torch.stack(outputs) if outputs else states[0][None][:0], *states]
+    return [torch.stack(outputs) if outputs else shared[-1][None][:0], *states]
 
 
 def _loop(
@@ -275,19 +283,40 @@ def _loop(
 
     start = sequences[0].new_zeros((), dtype=torch.int64)
     steps = start + sequences[0].shape[0]
-    y = states[0].new_zeros(sequences[0].shape[0], *states[0].shape)
+    y = shared[-1].new_zeros(sequences[0].shape[0], *shared[-1].shape)
     return list(torch.while_loop(goes_on, body, (start, y, *map(torch.clone, states)))[1:])
 
 
-def _step_weights(program: Program, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Each stage's matrix, under its number; the bias; and the vectors."""
-    shared = {name: weights[name].clone() for name in ("bias",) if name in weights}
+def _units(desc: RnnDesc, part: Part) -> int:
+    return part.width or (desc.state_size if part.is_as_wide_as_h else desc.hidden_size)
+
+
+def _matrix(weights: dict[str, Tensor], origins: Sequence[Origin], k: int, units: int) -> Tensor:
+    """(K, slots, units)."""
+    return torch.stack([weights[o.name][o.columns(units)][o.k : o.k + k] for o in origins], 1)
+
+
+def _step_weights(
+    desc: RnnDesc, program: Program, weights: dict[str, Tensor], x: Tensor
+) -> dict[str, Tensor]:
+    """Each stage's matrix, under its number; where each part's sums start; and the vectors."""
+    shared, units = {}, [_units(desc, part) for part in program.parts]
+
+    def row(origin: Origin | None, part: int) -> Tensor:
+        if origin and origin.name in weights:
+            return weights[origin.name][origin.columns(units[part])]
+        return x.new_zeros(units[part])
+
     for index, stage in enumerate(program.stages):
-        if slots := program.weights_of(stage):  # as (K, slots, units)
-            columns = [weights[n][:, gate] if n == "iter" else weights[n] for n, gate, *_ in slots]
-            shared[str(index)] = torch.stack(columns, 1)
-    if program.vectors:
-        shared["vectors"] = torch.cat([weights[name] for name, _ in program.vectors])
+        if stage.target is not None:
+            h = interface_of(desc, program).states[0]
+            k = h.width if stage.operand is None else units[stage.operand]
+            shared[str(index)] = _matrix(weights, program.weights_of(stage), k, units[stage.target])
+    for number, part in enumerate(program.parts):
+        if any(origin and origin.name in weights for origin in part.bias_origins):
+            shared[f"sums {number}"] = torch.cat([row(o, number) for o in part.bias_origins])
+    for index, origin in enumerate(program.vector_rows[: program.n_vectors]):
+        shared[f"vector {index}"] = row(origin, program.vector_places[index][0]).clone()
     return shared
 
 
@@ -305,47 +334,90 @@ def _products(operand: Tensor, matrix: Tensor, heads: int) -> Sequence[Tensor]:
 def step(
     network: str, second: bool, names: list[str], tensors: list[Tensor], states: list[Tensor]
 ) -> list[Tensor]:
-    """One row of y, and the new states."""
+    """One row of all outputs side by side, and the new states."""
     desc, given = blueprint.find(network).desc, dict(zip(names, tensors, strict=True))
     if "resets" in given:
         states = [torch.where(given["resets"], 0, state) for state in states]
-    program, h, sums = programs_of(desc, True)[second], states[0], given["sums"].unbind(1)
-    values = {Place("state", index): state for index, state in enumerate(states)}
-    values |= {Place("scalar", i): h.new_full((), v) for i, v in enumerate(program.scalars)}
-    values |= {Place("vector", i): given["vectors"][i] for i in range(program.n_vectors)}
+    program, h = programs_of(desc, True)[second], states[0]
+    interface = interface_of(desc, program)
+    values = {Place("scalar", i): h.new_full((), v) for i, v in enumerate(program.scalars)}
+    values |= {Place("vector", i): given[f"vector {i}"] for i in range(program.n_vectors)}
+    for array, column, width, place in interface.states:
+        values[Place("state", place)] = states[array][:, column : column + width]
+    for array, column, width, place in interface.inputs:
+        whole = given[f"side {array - 1}" if array else "x"]
+        values[Place("gates", place)] = whole[:, column : column + width]
     for number, part in enumerate(program.parts):
-        if part.kind == "side":
-            values[Place("side", number)] = given[f"side {program.side_parts.index(number)}"]
-        elif part.kind == "x":
-            values[Place("gates", number)] = given["x"]
-        for slot, (gate, row) in enumerate(zip(part.gates, part.biases, strict=True)):
-            if part.kind == "input":
-                values[Place("gates", number, slot)] = sums[gate]
-            elif row is not None and "bias" in given:
-                values[Place("gates", number, slot)] = given["bias"][row]
+        if (sums := given.get(f"sums {number}")) is not None:
+            slots = enumerate(sums.split(_units(desc, part), -1))
+            values |= {Place("gates", number, slot): value for slot, value in slots}
 
-    for index, stage in enumerate(program.stages):
-        if stage.target is not None:
-            operand = h if stage.operand is None else values[Place("gates", stage.operand)]
-            for slot, product in enumerate(_products(operand, given[str(index)], program.heads)):
-                place = Place("gates", stage.target, slot)
-                values[place] = values[place] + product if place in values else product
-        like = h if program.parts[program.width_part(stage)].is_as_wide_as_h else sums[0]
-        nodes: dict[expr.Expr, Tensor] = {}
-        for node in expr.walk(value for _, value in stage.forward):
-            if node.op == "load" and node.payload.buffer in DRAWS:
-                key = masks.site_key(given[node.payload.buffer], node.payload.slot)
-                nodes[node] = masks.draw(key, _positions(like[None], 2)[0]).to(h.dtype)
-            elif node.op == "load":
-                nodes[node] = values[node.payload]
-            elif node.op == "constant":
-                nodes[node] = h.new_full((), node.payload)
-            else:
-                nodes[node] = _OPERATIONS[node.op](*(nodes[arg] for arg in node.args))
-        values |= {place: nodes[value].expand_as(like) for place, value in stage.forward}
+    def products(index: int, operand: Tensor) -> Sequence[Tensor]:
+        return _products(operand, given[str(index)], program.heads)
 
-    new = [values[Place("next_state", index)] for index in range(len(states))]
+    def compute(stage: Stage, node: expr.Expr, nodes: dict[expr.Expr, Tensor]) -> Tensor:
+        if node.op in _OPERATIONS:
+            return _OPERATIONS[node.op](*(nodes[arg] for arg in node.args))
+        if node.op in ("constant", "incoming"):
+            return h.new_full((), node.payload if node.op == "constant" else 1)
+        units = stage.width or _units(desc, program.parts[program.width_part(stage)])
+        if node.op == "load":
+            key = masks.site_key(given[node.payload.buffer], node.payload.slot)
+            return masks.draw(key, torch.arange(units, device=h.device)).to(h.dtype)
+        value, *source = (nodes[arg].expand(h.shape[0], units) for arg in node.args[:2])
+        return value if node.op == "spread" else _with_rule(node, nodes, value, *source)
+
+    results = run_stages(program, values.get, products, compute)
+    groups = *results[: len(states)], [p for pieces in results[len(states) :] for p in pieces]
+    *new, y = (torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0] for pieces in groups)
     if (active := given.get("active")) is None:
-        return [new[0], *new]
+        return [y, *new]
     kept = [torch.where(active, *pair) for pair in zip(new, states, strict=True)]
-    return [torch.where(active, new[0], 0), *kept]
+    return [torch.where(active, y, 0), *kept]
+
+
+def _with_rule(
+    node: expr.Expr, nodes: dict[expr.Expr, Tensor], value: Tensor, source: Tensor
+) -> Tensor:
+    """A `custom` node. `nodes` has its rule's result for a gradient of 1."""
+    rule, incoming = node.args[2:]
+    if torch.jit.is_tracing() or context.is_exporting():  # a graph holds no backward of its own
+        return value + ((source - source.detach()) * nodes[rule].detach()).nan_to_num(0, 0, 0)
+    follows = {incoming: None}
+    for each in expr.walk([rule]):
+        if not follows.keys().isdisjoint(each.args):
+            follows[each] = None
+    read = [n for n in expr.walk([rule], lambda n: n not in follows) if n not in follows]
+
+    def apply(gradient: Tensor, others: Sequence[Tensor]) -> Tensor:
+        found = {incoming: gradient, **dict(zip(read, others, strict=True))}
+        for each in [*follows][1:]:
+            found[each] = _OPERATIONS[each.op](*(found[arg] for arg in each.args))
+        return found[rule].expand_as(gradient)
+
+    return _CustomGradient.apply(apply, value, source, *(nodes[each] for each in read))
+
+
+class _CustomGradient(torch.autograd.Function):
+    """`value`. Its gradient also reaches `source`, as `rule(gradient, others)`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(rule: Any, value: Tensor, source: Tensor, *others: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.rule = inputs[0]
+        ctx.save_for_backward(*inputs[3:])
+        ctx.save_for_forward(*inputs[3:])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        others = ctx.saved_tensors
+        return None, gradient, ctx.rule(gradient, others), *[None] * len(others)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, value: Tensor, source: Tensor, *others: Tensor) -> Tensor:  # type: ignore[override]
+        return value + ctx.rule(source, ctx.saved_tensors)

@@ -20,6 +20,7 @@ from rnnprims.torch import blueprint, context, dispatch, gate_order
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.storage import check_storage
+from rnnprims.weights.plain import initial_bound
 
 
 class Recurrent(KernelModule):
@@ -29,7 +30,8 @@ class Recurrent(KernelModule):
     G gates, in the cell's order, they are `weight_ih` (G * H, input width); `weight_hh`
     (G * H, state width); `bias` (G, H), with a further row for each bias that the cell keeps apart;
     the cell's vectors, such as `peephole` (count, H); and `weight_hr` (P, H) for a projection.
-    `weight_hh` has only the gates that have recurrent weights, and is as wide as one head.
+    `weight_hh` has only the gates that have recurrent weights, and is as wide as one head. A dense
+    layer has its own name, and the shape of `nn.Linear`'s weight; `name_bias` is (1, width).
 
     Args:
         cell: the equations of one step, such as `cells.LayerNormLstm()`.
@@ -125,12 +127,14 @@ class Recurrent(KernelModule):
         return self._plans[0].desc.output_size
 
     def reset_parameters(self) -> None:
-        """Uniform within 1 / sqrt(H), as in torch.nn, but for vectors with an `init`."""
-        bound, fixed = self._desc.hidden_size**-0.5, dict(programs_of(self._desc)[0].initial_values)
+        """Uniform within 1 / sqrt(H), as in torch.nn, but for vectors with an `init`, and dense
+        layers, which start as `nn.Linear` does."""
+        fixed = dict(programs_of(self._desc)[0].initial_values)
         for name, parameter in self.named_parameters():
             if (weight := name.rpartition("_l")[0]) in fixed:
                 nn.init.constant_(parameter, fixed[weight])
             else:
+                bound = initial_bound(self._desc, weight)
                 nn.init.uniform_(parameter, -bound, bound)
 
     def forward(
@@ -158,7 +162,7 @@ class Recurrent(KernelModule):
 
         Returns:
             y in the form of the input, with `output_size` in place of C; and the state, shaped as
-            `state`.
+            `state`. With side outputs y is a tuple, and those are (T, N, width).
         """
         return self._run_kernels(input, state, lengths, attention, resets, mask, side_inputs)
 

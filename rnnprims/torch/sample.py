@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from rnnprims.conf.desc import interface_of
 from rnnprims.network.calibration import choose_precision
 from rnnprims.network.layers import DEFAULT_TOLERANCE
 from rnnprims.network.model import Model
@@ -103,7 +104,8 @@ class _Recorder(Freezer):
             for index, (call, output) in carried.items():
                 inputs[index] = results[call][output].view_as(inputs[index])
             results.append(operations[stateful].forward(inputs, rows, False))
-        return torch.cat([outputs[0].flatten() for outputs in results]).numpy()
+        count = len(interface_of(model.desc).output_sizes)
+        return torch.cat([y.flatten() for outputs in results for y in outputs[:count]]).numpy()
 
 
 def _copy(tensor: Tensor) -> Tensor:

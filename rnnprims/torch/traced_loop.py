@@ -19,7 +19,7 @@ def run(
     advance: Advance, shared: list[Tensor], sequences: list[Tensor], states: list[Tensor]
 ) -> list[Tensor]:
     """y and the final states. `advance` takes the `shared` tensors, a row of each sequence and the
-    states, and gives a row of y and the new states."""
+    states, and gives a row of y, shaped as the last of `shared`, and the new states."""
     arguments = tuple(shared), tuple(sequences), tuple(states)
     with ThreadPoolExecutor(1) as other_thread:  # since one thread cannot record two traces
         loop = other_thread.submit(_script, advance, arguments).result()
@@ -44,7 +44,7 @@ def _script(advance: Advance, arguments: tuple[tuple[Tensor, ...], ...]) -> Any:
         # TorchScript knows only those names that the body uses.
         given, states = torch.jit.annotate(Given, given), torch.jit.annotate(States, states)
         times = torch.arange(given[0].size(0), device=states[0].device).unsqueeze(1)
-        rows = [states[0].unsqueeze(0)[:0]]
+        rows = [given[-1].unsqueeze(0)[:0]]
         for time in range(times.size(0)):
             y, states = step(times[time], given, states)
             rows.append(y.unsqueeze(0))

@@ -1,12 +1,15 @@
 """Packs weights in 8 and 16 bits. That happens once, so NumPy does it, for every engine."""
 
+from typing import Any
+
 import numpy as np
 
-from rnnprims.conf.layout import WeightsLayout
+from rnnprims.conf.layout import WeightsLayout, dtype_of
 from rnnprims.conf.static import U8_MIDPOINT
 from rnnprims.conf.target import LINE
 from rnnprims.runtime import memory
 from rnnprims.weights.plain import PlainWeights
+from rnnprims.weights.rounding import COLUMNS
 
 
 def pack_stored(layout: WeightsLayout, stored: PlainWeights) -> np.ndarray:
@@ -15,19 +18,21 @@ def pack_stored(layout: WeightsLayout, stored: PlainWeights) -> np.ndarray:
     for index, weights in enumerate(stored):
         for piece in layout.slices(index):
             matrix, columns = piece.matrix, layout.column(piece, np.arange(piece.part.units))
-            name, index_of_gate, k, unit = piece.origin
-            units = slice(unit, unit + piece.part.units)
-            gate = (..., units) if name == "projection" else (..., index_of_gate, units)
-            values = weights[name][gate].reshape(-1, piece.part.units)[
-                k : k + len(layout.rows(piece))
-            ]
-            if values.dtype.kind == "i" and not matrix.header:  # the engine multiplies it as reals
-                values = values * weights[f"{name}_scale"][gate]
+            (name, _, k, _), gate = piece.origin, piece.origin.columns(piece.part.units)
+            values = weights[name][gate].reshape(-1, piece.part.units)
+            values = values[k : k + len(layout.rows(piece))]
+            scales: Any = weights[f"{name}_scale"][gate] if values.dtype.kind == "i" else 1
+            # The engine multiplies it as reals, or it is stored wider for its rows that x meets.
+            if values.dtype.name != matrix.dtype:
+                values = values.astype(np.float32) * scales
+                if matrix.header:
+                    values, scales = COLUMNS[matrix.dtype](values)
+                values = values.astype(dtype_of(matrix.dtype), copy=False)
             addresses = matrix.address(layout.rows(piece), columns)
             packed.view(values.dtype)[addresses // values.itemsize] = values
             if not matrix.header:
                 continue
-            scales, sums = weights[f"{name}_scale"][gate], values.sum(axis=0, dtype=np.int32)
+            sums = values.sum(axis=0, dtype=np.int32)
             panels = matrix.address(0, columns - columns % LINE) - matrix.header
             headers = (panels + columns % LINE) // 4
             reals[headers], packed.view(np.int32)[headers + LINE // 4] = scales, sums

@@ -98,7 +98,7 @@ def check_weights(
     """The same arrays, which must have exactly these shapes and this dtype, and all belong to
     the backend of the first."""
     cells = named_arrays(name, weights, shapes, first)
-    check = backend_of(cells[0][0][2]).check
+    check = backend_of(cells[0][0][2]).check if cells[0] else NUMPY.check
     return [
         {key: check(label, value, dtype, dict(expected)[key]) for key, label, value in cell}
         for cell, expected in zip(cells, shapes, strict=True)
@@ -123,16 +123,26 @@ def _numpy_random() -> Any:
     return np.random  # which NumPy imports now
 
 
+def initial_bound(desc: RnnDesc, name: str) -> float:
+    """A new weight is uniform within this, as in PyTorch: 1 / sqrt(its operand's width) for a dense
+    layer and its bias, and otherwise 1 / sqrt(H)."""
+    shapes = desc.weight_shapes(0)
+    for matrix in {name, name.removesuffix("_bias")} - {"layer", "iter"}:
+        if len(shapes.get(matrix, ())) == 3:
+            return 1 / math.sqrt(shapes[matrix][0])
+    return 1 / math.sqrt(desc.hidden_size)
+
+
 def random_weights(desc: RnnDesc, seed: int | None) -> PlainWeights:
-    """Uniform within 1 / sqrt(H), as in PyTorch, but for vectors with an `init`."""
+    """Vectors with an `init` have that."""
     shapes, dtype = plain_shapes(desc), np.dtype(desc.dtype)
     _require_memory(shapes, dtype)
-    generator, bound = _numpy_random().default_rng(seed), 1 / math.sqrt(desc.hidden_size)
-    fixed = dict(programs_of(desc)[0].initial_values)
+    generator, fixed = _numpy_random().default_rng(seed), dict(programs_of(desc)[0].initial_values)
 
     def draw(key: str, shape: tuple[int, ...]) -> np.ndarray:
         if key in fixed:
             return np.full(shape, fixed[key], dtype)
+        bound = initial_bound(desc, key)
         return generator.uniform(-bound, bound, shape).astype(dtype)
 
     return [{key: frozen(draw(key, shape)) for key, shape in cell} for cell in shapes]

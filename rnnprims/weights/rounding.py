@@ -7,6 +7,7 @@ multiplies each of its columns.
 
 import numpy as np
 
+from rnnprims.cells.program import Program
 from rnnprims.conf.desc import INT16_NORM, INTEGER_DTYPES
 from rnnprims.conf.layout import WeightsLayout, dtype_of, is_matrix
 from rnnprims.conf.static import Quantization
@@ -25,15 +26,9 @@ def stored_form(weights: object, layout: WeightsLayout) -> PlainWeights:
     for index, cell in enumerate(weights):  # type: ignore[arg-type, var-annotated]
         dtype, shapes = layout.cells[index].stages[0].dtype, dict(layout.shapes[index])
         wider = layout.input_dtypes[index] if index < len(layout.input_dtypes) else dtype
-        label, types = f"weights[{index}]", stored_types(shapes, dtype, wider)
-        key = max(
-            shapes, key=lambda name: (is_matrix(name, shapes[name]), name == "iter"), default=""
-        )
-        if (
-            not key
-            or types[key][0] == _FLOAT
-            or getattr(_get(cell, key), "dtype", None) != types[key][0]
-        ):
+        label, types = f"weights[{index}]", stored_types(shapes, dtype, wider, layout.program)
+        key = next((name for name in shapes if types[name][0] != _FLOAT), None)
+        if not key or getattr(_get(cell, key), "dtype", None) != types[key][0]:
             (cell,) = check_weights("weights", [cell], (layout.shapes[index],), _FLOAT, first=index)
             cell = _round(label, cell, types, layout.quantization)
         stored.append(_checked(label, cell, types))
@@ -49,12 +44,13 @@ def _get(cell: object, key: str) -> object:
     return cell.get(key) if isinstance(cell, dict) else None
 
 
-def stored_types(shapes: dict[str, tuple[int, ...]], dtype: str, of_input: str) -> dict[str, tuple]:
+def stored_types(
+    shapes: dict[str, tuple[int, ...]], dtype: str, of_input: str, program: Program
+) -> dict[str, tuple]:
     """The dtype and shape of each array of one cell's stored weights."""
     others = "float64" if dtype == "float64" else "float32"
-    names = {key: dtype for key, shape in shapes.items() if is_matrix(key, shape)} | {
-        "layer": of_input
-    }
+    names = {key: dtype for key, shape in shapes.items() if is_matrix(key, shape)}
+    names |= dict.fromkeys(program.input_matrices, of_input)
     types = {key: (dtype_of(names.get(key, others)), shape) for key, shape in shapes.items()}
     scaled = [key for key in shapes if names.get(key) in INTEGER_DTYPES]
     return types | {f"{key}_scale": (_FLOAT, shapes[key][1:]) for key in scaled}
@@ -93,7 +89,7 @@ def _round(
                 factor = np.resize(np.array(static.weights_scales, _FLOAT), matrix.shape[1:])
                 stored[key], stored[f"{key}_scale"] = _to_int8(matrix * factor), 1 / factor
             else:
-                stored[key], stored[f"{key}_scale"] = _COLUMNS[dtype](matrix)
+                stored[key], stored[f"{key}_scale"] = COLUMNS[dtype](matrix)
     return stored
 
 
@@ -110,7 +106,7 @@ def _int16_columns(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.rint(matrix / scale).astype(np.int16), scale
 
 
-_COLUMNS = {"int8": int8_columns, "int16": _int16_columns}
+COLUMNS = {"int8": int8_columns, "int16": _int16_columns}
 
 
 def _norms(matrix: np.ndarray) -> np.ndarray:
