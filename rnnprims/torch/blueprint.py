@@ -71,7 +71,7 @@ class Blueprint:
         """With a copy of these parameters, and in their dtype."""
         return Network(
             **{option: getattr(self.desc, option) for option in _OPTIONS} | options,
-            dtype=parameters[0].dtype,
+            dtype=parameters[0].dtype if parameters else "float32",
             weights=self.plain_weights(parameters, np.concatenate),
         )
 

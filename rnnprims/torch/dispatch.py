@@ -88,7 +88,8 @@ def run(
         narrow: the type of products under autocast, if it is on.
         cell_trains: the cell's equations are those for training, which may draw masks.
     """
-    x, dtype, batch_sizes, seed = inputs[0], inputs[1].dtype, None, None
+    x, batch_sizes, seed = inputs[0], None, None
+    dtype = inputs[1].dtype if first_state > 1 else getattr(x, "dtype", torch.float32)
     for tensor in x, *inputs[first_state:]:
         if route == STANDARD or tensor.dtype is not dtype:
             _check_type("input" if tensor is x else "state", tensor, x, dtype)

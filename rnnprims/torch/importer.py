@@ -135,7 +135,7 @@ def _tensors(module: Any, names: Iterable[str]) -> list[Any]:
 def _from_recurrent(module: Any) -> Network:
     plan, cell = module._plans[0], module._desc.cell
     tensors = _tensors(module, plan.names)
-    dtype = _dtype(tensors[0])
+    dtype = _dtype(tensors[0] if tensors else torch.empty(0))
     values = [_values(*e, dtype) for e in zip(plan.names, tensors, plan.shapes, strict=True)]
     # A network holds the user's own cell, which is how it is saved.
     now = dataclasses.replace(plan.desc, cell=cell)

@@ -209,7 +209,7 @@ class Recurrent(KernelModule):
         network = self._network if self.training else self._evaluated
         outputs = dispatch.run(
             route, (network, self.batch_first, dropout, state is not None), inputs,
-            1 + len(parameters), self._freezer_for(route), packed, narrow,
+            1 + len(parameters), self._freezer_for(route) if parameters else None, packed, narrow,
             lengths, resets, mask, sides, cell_trains=network != self._evaluated,
         )  # fmt: skip
         if (dtype := narrow or x.dtype) is not outputs[0].dtype:

@@ -10,6 +10,7 @@ import rnnprims as rp
 from rnnprims import cells
 from rnnprims.cells import digest, exp, layer_norm, log, relu, sigmoid, sin, tanh
 from rnnprims.conf.desc import cell_digest
+from tests.support.general_cells import NAMED, RandomGraph
 from tests.support.research_cells import RandomCell
 from tests.support.user_cells import USER_CELLS, Leaky
 
@@ -95,3 +96,64 @@ def test_a_pickled_descriptor_refuses_other_equations(wrap, monkeypatch):
     monkeypatch.setattr(Leaky, "equations", lambda self, step: step.sums(step.h) * 2)
     with pytest.raises(ValueError, match=r"cell: .* Leaky\(\) have changed"):
         pickle.loads(data)
+
+
+@dataclass
+class General(cells.Cell):
+    """Each option changes one thing that a call or its gradient would show."""
+
+    states = ("h", "c")
+    change: str = ""
+
+    def equations(self, step):
+        def pick(name, usual, other):
+            return other if self.change == name else usual
+
+        (h, c), side = step.states, step.side_input(pick("side input", "a", "b"), 4)
+        operand = cells.cat(*pick("order", (step.x, h), (h, step.x)))
+        a, b = cells.split(step.dense(step.dropout(operand, 0.1), 8, "gates"), 2)
+        a, b = pick("halves", (a, b), (b, a))
+        (gain,) = step.vectors("gain", 1, width=4)
+        a = a * pick("stopped vector", gain, cells.stop_gradient(gain)) + side
+        rule = pick("rule", lambda g: g / (1 + a * a), lambda g: g / (1 + 1.01 * a * a))
+        rule = pick("clipped rule", rule, lambda g: cells.minimum(g, 5) / (1 + a * a))
+        spike = cells.custom_gradient(cells.where(a > 0, 1, 0), (pick("source", a, b), rule))
+        c = pick("stop", c, cells.stop_gradient(c)) + spike
+        if self.change == "spelling":
+            h = cells.cat(*(tanh(piece) for piece in cells.split(b * c, (1, 3))))
+        else:
+            h = tanh(c * b)
+        outputs = h, pick("side output", cells.total(b), cells.mean(b))
+        step.output(*pick("count", outputs, (*outputs, c)))
+        return h, c
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "side input", "order", "halves", "stopped vector", "rule", "clipped rule", "source", "stop",
+        "side output", "count",
+    ],
+)  # fmt: skip
+def test_a_general_cell_with_other_wiring_or_gradients_is_refused(change, tmp_path):
+    rp.Network(General(), 4, 4).save(tmp_path / "net")
+    assert rp.load(tmp_path / "net", General("spelling")).desc.output_size == 4
+    with pytest.raises(ValueError, match="net: cell: expected the equations"):
+        rp.load(tmp_path / "net", General(change))
+
+
+def test_a_stopped_gradient_among_gates_is_noticed(tmp_path):
+    saved = Namesake(lambda s, a, b: a * cells.stop_gradient(b))
+    with pytest.raises(ValueError, match="cell: expected the equations"):
+        save_and_load(tmp_path / "net", saved, Namesake(lambda s, a, b: a * b))
+
+
+def test_general_cells_keep_their_digests_and_are_told_apart():
+    cells = [General(), *(cell() for cell in NAMED), *map(RandomGraph, range(12))]
+    descs = [rp.RnnDesc(cell, getattr(cell, "input_size", 4), 4) for cell in cells]
+    digests = list(map(cell_digest, descs))
+    pinned = [1.682181251, 0.283277753, 0.158491083, 0.257679729, -0.207556283, -3.306153273]
+    np.testing.assert_allclose(np.sum(digests[:6], axis=1), pinned, rtol=0, atol=1e-8)
+    for desc in descs:
+        programs = desc._programs + desc._training_programs
+        assert [digest.has_digest(programs, d) for d in digests] == [d is desc for d in descs]

@@ -9,7 +9,7 @@ import torch
 
 import rnnprims as rp
 from rnnprims import cells
-from rnnprims.cells import Cell, Gru, Lstm, Rnn, TraceError, tanh, where
+from rnnprims.cells import Cell, Gru, Lstm, Rnn, TraceError, custom_gradient, tanh, where
 from rnnprims.cells.base import trace
 from tests.support.user_cells import FourStates, Projected
 
@@ -28,7 +28,7 @@ def cell_of(equations, gates=("a", "b"), states=("h",)):
         (Gru(), ["input", "recurrent"], 1),
         (
             Gru(linear_before_reset=False, attention=True),
-            2 * ["input"] + ["operand", "attention"],
+            2 * ["input"] + ["operand", "side"],
             2,
         ),
         (FourStates(), 3 * ["input"] + ["recurrent", "operand", "operand"], 3),
@@ -167,6 +167,47 @@ def two_sums_and_a_projection(step):
 def test_a_misused_step_is_explained(equations, message):
     with pytest.raises(TraceError, match=message):
         rp.RnnDesc(cell_of(equations), 2, 2)
+
+
+def leaks_a_gradient(step):
+    seen = []
+    return custom_gradient(step.h, (step.h, lambda g: seen.append(g) or g)) + seen[0]
+
+
+@pytest.mark.parametrize(
+    ("equations", "message"),
+    [
+        (lambda s: s.dense(s.h, 0, "a"), "width: expected 1 to"),
+        (lambda s: s.dense(s.h, "a", 4), "width: expected an integer"),
+        (lambda s: s.dense(s.h, 4, ["a"]), "name: expected an identifier"),
+        (lambda s: s.dense(s.h, 4, "a", None), "bias: expected True or False"),
+        (lambda s: s.dense(s.h, 4, "a") + s.dense(s.h, 1, "a"), "width: expected 4, as 'a'"),
+        (lambda s: s.dense(s.h, 4, "a") + s.dense(s.x, 4, "a"), "a: expected an operand of width"),
+        (lambda s: s.dense(s.h, 4, "a") + s.vectors("a_bias", 1)[0], "expected a new name"),
+        (lambda s: s.vectors("a", 1, width=-1), "width: expected 1 to"),
+        (lambda s: s.side_input("a", 4.0), "width: expected an integer"),
+        (lambda s: s.side_input("a", 4) + s.side_input("a"), "width: expected 4, as 'a'"),
+        (lambda s: s.output(), "called once"),
+        (lambda s: s.output(s.h) or s.output(s.h), "called once"),
+        (lambda s: s.sums(s.h), "gates: expected the cell to name some"),
+        (lambda s: s.h + s.x, r"one width, found \[3, 4\]"),
+        (lambda s: s.x, "new state of width 4, found 3"),
+        (lambda s: cells.cat(), "at least one"),
+        (lambda s: cells.cat([s.h, s.x]), "unpack it"),
+        (lambda s: cells.split(s.h, ()), "sizes: expected"),
+        (lambda s: cells.split(s.h, (5, -1)), "sizes: expected 1 to"),
+        (lambda s: cells.split(s.h, 3)[0], "a count that divides 4"),
+        (lambda s: cells.split(s.h, (1, 2))[0], "sizes that add up to 4"),
+        (lambda s: custom_gradient(s.h, s.h, abs), "rules: expected pairs"),
+        (lambda s: custom_gradient(s.h, (cells.total(s.h), abs)), "input and a rule of width 4"),
+        (lambda s: custom_gradient(1, (2, lambda g: g * s.h)), "input and a rule of width 1"),
+        (lambda s: custom_gradient(s.h, (s.h, cells.mean)), "unit by unit"),
+        (leaks_a_gradient, "only in its own rule"),
+    ],
+)
+def test_a_misused_general_step_is_explained(equations, message):
+    with pytest.raises(TraceError, match=message):
+        rp.RnnDesc(cell_of(equations, gates=()), 3, 4)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from rnnprims.torch import Recurrent, context
 from tests.support import general_cells
 from tests.support.general_cells import (
     NAMED,
+    DelayLine,
     Forecaster,
     RandomGraph,
     Spiking,
@@ -84,6 +85,7 @@ def test_plain_operations_agree_with_the_loop(seed, monkeypatch):
     assert_close(ours + gradients(ours, leaves), theirs + gradients(theirs, leaves))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("cell", [WorldModel(), Spiking()], ids=repr)
 def test_second_derivatives_and_transforms_agree_with_the_loop(cell):
     module = module_of(cell)
@@ -138,6 +140,12 @@ def test_a_recorded_graph_has_the_results_and_the_gradients(cell, record):
     assert_close([*found, *gradients(found, [x])], [*expected, *gradients(expected, [x])])
 
 
+def test_an_export_may_leave_the_number_of_steps_open():
+    module, x = module_of(DelayLine()), torch.randn(4, 3, 5, dtype=torch.float64)
+    program = torch.export.export(module, (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    assert_close(program.module()(x[1:]), module(x[1:]))
+
+
 @pytest.mark.parametrize("route", [context.EAGER, context.STANDARD])
 def test_every_form_of_input_gives_the_same(route, monkeypatch):
     monkeypatch.setattr(context, "route", lambda tensors: route)
@@ -183,6 +191,21 @@ def test_dropout_layers_and_directions_are_those_of_the_kernels(monkeypatch):
     assert_close(run(), expected)
     module.eval()
     assert not torch.allclose(run()[0], expected[0])
+
+
+class Sum(rp.cells.Cell):
+    def equations(self, step):
+        return step.h + step.x
+
+
+def test_a_cell_may_have_no_weights():
+    module, x = Recurrent(Sum(), 5, 5), torch.randn(4, 3, 5, requires_grad=True)
+    found, expected = module(x)[0], x.cumsum(0)
+    assert_close([found, *gradients([found], [x])], [expected, *gradients([expected], [x])], 1e-5)
+    assert_close(torch.from_numpy(rp.from_torch(module)(x.detach().numpy())[0]), found)
+    assert_close(rt.swap_modules(module, frozen=True, dtype="int8")(x)[0], found)
+    with pytest.raises(TypeError, match="input: expected a tensor"):
+        module([1.0])
 
 
 def test_dense_layers_start_as_linear_ones_do():
