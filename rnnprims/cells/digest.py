@@ -8,10 +8,10 @@ Gradients leave their mark on the odd rows. There, a stopped value is that of th
 custom gradient adds its rule times what its input has gained since that row.
 """
 
-import functools
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,9 +74,9 @@ def _finite(values: Any) -> np.ndarray:
 def _summary(programs: Sequence[Program], nudge: float) -> np.ndarray:
     terms = []
     for index, program in enumerate(programs):
-        hooks = (functools.partial(hook, program) for hook in (_given, _products))
+        given, products = partial(_given, program), partial(_products, program)
         with np.errstate(all="ignore"):
-            results = run_stages(program, *hooks, functools.partial(_compute, program, nudge))
+            results = run_stages(program, given, products, partial(_compute, program, nudge))
         for number, pieces in enumerate(results[: None if program.interface else -1]):
             value = np.arcsinh(_finite(np.concatenate(pieces, 1)))
             weight = _made_up(f"weight {index} {number}", units=value.shape[1])

@@ -55,7 +55,8 @@ def program_of(trace: Trace, states: list[Expr]) -> Program:
     gemms: list[tuple] = [(product.operand_part, product.target) for product in trace.products]
     gemms = [(None, None)] * (len(forward) - len(gemms)) + gemms
     stages = [
-        Stage(*gemm, tuple(each.items()), ()) for gemm, each in zip(gemms, forward, strict=True)
+        Stage(operand, target, tuple(each.items()), ())
+        for (operand, target), each in zip(gemms, forward, strict=True)
     ]
     return Program(
         parts=tuple(trace.parts),

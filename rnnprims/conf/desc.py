@@ -167,7 +167,7 @@ class RnnDesc:
                 )
 
     def _check_general(self, interface: Interface) -> None:
-        cell, plain = repr(self.cell), {"skip_input": False, "data_dtype": None}
+        cell, plain = repr(self.cell), dict[str, object](skip_input=False, data_dtype=None)
         if len(interface.output_sizes) > 1:
             plain |= {
                 "num_layers": 1,

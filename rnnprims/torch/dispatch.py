@@ -210,7 +210,7 @@ def module_result(
     packed: PackedSequence | None, outputs: Sequence[Tensor], n_sides: int = 0
 ) -> tuple[Any, Any]:
     """(y, state), as torch.nn's modules return them."""
-    y = outputs[0] if packed is None else PackedSequence(outputs[0], *packed[1:])
+    y: Any = outputs[0] if packed is None else PackedSequence(outputs[0], *packed[1:])
     if n_sides:
         y, outputs = (y, *outputs[1 : 1 + n_sides]), outputs[n_sides:]
     return y, outputs[1] if len(outputs) == 2 else tuple(outputs[1:])

@@ -119,7 +119,8 @@ def _forward(settings: Settings, inputs: list[Tensor], rows: Rows) -> list[Tenso
 
     y, *states = _layers(network, weights, x, states, per_step, dropout, seed)
     if plan.n_side_outputs:  # which are time-major, with N on the axis where states have it
-        y, *states = *(v.contiguous() for v in y.split(interface_of(desc).output_sizes, 2)), *states
+        y, *others = (part.contiguous() for part in y.split(interface_of(desc).output_sizes, 2))
+        states = others + states
     if not batched:
         y, states = y[:, 0], [state[:, 0] for state in states]
     elif batch_sizes is not None:
@@ -414,10 +415,10 @@ class _CustomGradient(torch.autograd.Function):
         ctx.save_for_forward(*inputs[3:])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         others = ctx.saved_tensors
         return None, gradient, ctx.rule(gradient, others), *[None] * len(others)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, value: Tensor, source: Tensor, *others: Tensor) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, _: None, value: Tensor, source: Tensor, *others: Tensor) -> Tensor:
         return value + ctx.rule(source, ctx.saved_tensors)

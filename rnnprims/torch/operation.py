@@ -161,7 +161,7 @@ class Operation:
         if not (lengths is sizes is resets is mask is None):
             lengths, sizes, resets, mask = _on_host(rows)
         # That of a sum comes as a broadcast number.
-        slopes = [None if slope is None else slope.contiguous() for slope in incoming]
+        slopes: list[Any] = [None if slope is None else slope.contiguous() for slope in incoming]
         dy, *finals = [None, *slopes] if self._y else slopes
         if count := len(self._side_sizes):
             dy = dy, *(_all_or_none(finals[:count], self._side_sizes) or [None] * count)

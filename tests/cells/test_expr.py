@@ -36,6 +36,11 @@ FUNCTIONS = {
     "minimum": (expr.minimum, torch.minimum),
     "clamp": (lambda a, b: expr.clamp(a, -b, b), lambda a, b: a.clamp(-b, b)),
     "relu": (lambda a, b: expr.relu(a) * b, lambda a, b: a.relu() * b),
+    "stop": (lambda a, b: expr.stop_gradient(a * b) * a + b, lambda a, b: (a * b).detach() * a + b),
+    "custom": (
+        lambda a, b: expr.custom_gradient(a * b, (a, lambda g: g * b), (b, lambda g: -g)),
+        lambda a, b: a * b.detach() + b.detach() - b,
+    ),
 }
 
 
@@ -45,6 +50,8 @@ def evaluate(root, **inputs):
         args = [values[arg] for arg in node.args]
         if node.op == "load":
             values[node] = torch.as_tensor(inputs[node.payload], dtype=torch.float64)
+        elif node.op in ("stop", "custom", "incoming"):
+            values[node] = args[0] if args else torch.nan
         elif node.op == "constant":
             values[node] = torch.tensor(node.payload, dtype=torch.float64)
         else:

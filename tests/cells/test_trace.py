@@ -116,7 +116,7 @@ UNTRACEABLE = {
         lambda a, b: cells.mean(a > 0),
     ],
     "this condition": [lambda a, b: where(a, a, b), lambda a, b: where(True, a, b)],
-    "at most 2000 values and operations, found 50002": [long_chain],
+    "at most 2000 values and operations, found 50003": [long_chain],
     "must return the 1 new state": [lambda a, b: None, lambda a, b: (a, b)],
 }
 
@@ -263,11 +263,17 @@ def test_a_value_from_another_trace_is_refused(keep):
         rp.RnnDesc(cell_of(equations), 2, 2)
 
 
-@pytest.mark.parametrize("names", [(), "ab", ("a", "a"), (1, 2), None])
+@pytest.mark.parametrize("names", ["ab", ("a", "a"), (1, 2), None, {1: 2}])
 @pytest.mark.parametrize("attribute", ["gates", "states"])
 def test_names_must_be_distinct_strings(attribute, names):
     with pytest.raises(TraceError, match=f"Mine.{attribute} to be a tuple of distinct names"):
         rp.RnnDesc(cell_of(None, **{attribute: names}), 2, 2)
+
+
+@pytest.mark.parametrize("states", [(), {}, {"h": 0}, {"h": "wide"}])
+def test_a_cell_needs_a_state_with_a_width(states):
+    with pytest.raises(TraceError, match="states"):
+        rp.RnnDesc(cell_of(lambda step: step.h, (), states), 2, 2)
 
 
 def test_a_cell_needs_equations():

@@ -32,8 +32,7 @@ def packed_by_placements(layout, weights):
             offsets = offsets + k % layout.block * place.k_step
             offsets = offsets + unit // layout.block * place.unit_block
             offsets += unit % layout.block * place.unit_step
-            plain = cell[place.name]
-            values = plain if place.name == "projection" else plain[..., place.gate, :]
+            values = cell[place.origin.name][place.origin.columns(place.units)]
             assert not packed[offsets // layout.itemsize].any()
             packed[offsets // layout.itemsize] = values
     return packed

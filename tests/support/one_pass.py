@@ -3,7 +3,7 @@
 import numpy as np
 
 import rnnprims as rp
-from rnnprims.conf.layout import MATRICES
+from rnnprims.conf.layout import is_matrix
 from rnnprims.conf.parameters import ROW_MAJOR
 from rnnprims.conf.ports import Arguments, Convention, sequence_forms
 from rnnprims.primitive.engines import new_entry
@@ -11,9 +11,9 @@ from rnnprims.primitive.engines import new_entry
 
 def row_major(weights):
     return tuple(
-        np.ascontiguousarray(array.reshape(len(array), -1).T) if name in MATRICES else array
+        np.ascontiguousarray(a.reshape(len(a), -1).T) if is_matrix(name, a.shape) else a
         for cell in weights
-        for name, array in cell.items()
+        for name, a in cell.items()
     )
 
 
@@ -22,7 +22,7 @@ def like_weights(parameters, weights):
     found = iter(parameters)
     return [
         {
-            n: (next(found).T if n in MATRICES else next(found)).reshape(a.shape)
+            n: (next(found).T if is_matrix(n, a.shape) else next(found)).reshape(a.shape)
             for n, a in c.items()
         }
         for c in weights
