@@ -113,8 +113,13 @@ def has_saved_tensor_hooks() -> bool:
 
 
 @contextlib.contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
+def unremembered() -> Iterator[None]:
+    """Operators run unseen by checkpointing's hooks and by autocast's cache of weights, and
+    TorchScript leaves their gradients to autograd."""
     with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        stack.enter_context(torch.jit.optimized_execution(False))
         while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
             torch._C._autograd._pop_saved_tensors_default_hooks()
             stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
@@ -127,6 +132,14 @@ def composite_kernel(op: Any) -> Any:
     if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
         return None
     return functools.partial(op._op_dk, key)
+
+
+def hidden_from_compiler(function: Any) -> Any:
+    """With all that it calls. `torch.compiler.disable` would import the compiler."""
+    frames = torch._C._dynamo.eval_frame
+    skips = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skips)
+    return function
 
 
 def is_compiler_watching() -> bool:

@@ -62,21 +62,22 @@ def _scan(step: Any, init: Any, xs: Any, reverse: bool, lengths: Any) -> tuple[A
     call = UsersStep(step, trees.flatten("init", init, carry), trees.flatten("xs", xs, inputs))
     steps, batch = _sizes(call, carry, inputs)
     lengths = None if lengths is None else _checked_lengths(lengths, steps, batch)
-    spans, leaves = Spans(steps, options.flag("reverse", reverse), lengths), carry + inputs
+    spans, leaves = Spans(steps, batch, options.flag("reverse", reverse), lengths), carry + inputs
     real = next((leaf for leaf in leaves if leaf.is_floating_point()), None)
     try:
         is_eager = (
             context.route([torch.empty(0) if real is None else real, *leaves]) == context.EAGER
         )
         if is_eager and steps > 1 and batch:
-            return _fused(call, carry, inputs, batch, spans)
+            return _fused(call, carry, inputs, spans)
         return (
             _loop(call, carry, inputs, spans)
             if steps
             else (init, without_steps(call, carry, inputs))
         )
     except Refusal as refusal:
-        refusal.lines = refusal.lines or call.lines()
+        if not refusal.lines and hasattr(code := call.code(), "co_filename"):
+            refusal.lines = [(code.co_filename, code.co_firstlineno)]
         raise refusal.error() from None
 
 
@@ -117,16 +118,15 @@ def _fused(
     call: UsersStep,
     carry: list[Tensor],
     xs: list[Tensor],
-    batch: int,
     spans: Spans,
     may_cast: bool = True,
 ) -> Any:
     try:
-        plan, closed, numbers, forms, kept = capture(call, carry, xs, batch)
+        plan, closed, numbers, forms, kept = capture(call, carry, xs, spans)
     except RetypedError as error:
         if not may_cast:
             raise Refusal("keeps changing the dtype of the carry", "Cast it back") from None
-        return _fused(call, [*map(Tensor.to, carry, error.args[0])], xs, batch, spans, False)
+        return _fused(call, [*map(Tensor.to, carry, error.args[0])], xs, spans, False)
     carry, ys = plan.run(carry + xs + closed, numbers, spans)
     for change, form, leaves in kept:  # as the loop's last step leaves them
         last = carry + [y[0 if spans.reverse else -1] for y in ys]

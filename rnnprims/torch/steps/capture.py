@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +16,13 @@ from rnnprims.torch.steps.plan import StepPlan
 from rnnprims.torch.steps.recording import Recorder, refs_in
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.rehearsal import Prompter, Rehearsal, UnrehearsedError, stand_in
+from rnnprims.torch.steps.spans import Spans
 from rnnprims.torch.steps.surroundings import FAR, NEAR, Change, Surroundings
 
-_KEPT = 256  # plans, and rehearsals
-_plans: dict[Any, list[StepPlan]] = {}  # by recording; they differ in the numbers that they pin
+_KEPT = 256  # plans, and paths through the trees
+_plans: dict[Any, list[StepPlan]] = {}  # by recording. They differ in the numbers that they pin
 _rehearsals: dict[Any, tuple[list[Tensor], dict[Any, Any]]] = {}  # stand-ins, and a tree of calls
-_ends: list[object] = []  # one for each path through those trees
+_paths: list[object] = []
 
 
 class UsersStep(NamedTuple):
@@ -31,15 +32,15 @@ class UsersStep(NamedTuple):
     carry: trees.Form
     x: trees.Form
 
-    def call_step(self, leaves: list[Tensor]) -> tuple[tuple[Any, Any], list[Tensor], list[Tensor]]:
+    def call_step(self, leaves: list[Tensor]) -> tuple[Any, list[Tensor], list[Tensor]]:
         """The forms of the new carry and of y, and the leaves of each."""
         given = iter(leaves)
         result = self.step(trees.unflatten(self.carry, given), trees.unflatten(self.x, given))
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
-            raise TypeError(
-                f"step: expected it to return (carry, y), found {arrays.describe(result)}"
-            )
-        carry, ys = list[Tensor](), list[Tensor]()
+            found = arrays.describe(result)
+            raise TypeError(f"step: expected it to return (carry, y), found {found}")
+        carry: list[Tensor] = []
+        ys: list[Tensor] = []
         form, y_form = trees.flatten("carry", result[0], carry), trees.flatten("y", result[1], ys)
         if form != self.carry:  # a tuple may stand for a list, and keys may come in any order
             ours, theirs = trees.paths(self.carry), trees.paths(form)
@@ -52,17 +53,13 @@ class UsersStep(NamedTuple):
                 form, carry = self.carry, [carry[theirs.index(path)] for path in ours]
         return (form, y_form), carry, ys
 
-    def lines(self) -> list[refusal.Line]:
-        code = self.code()
-        return [(code.co_filename, code.co_firstlineno)] if hasattr(code, "co_filename") else []
-
     def code(self) -> Any:
         step = getattr(self.step, "func", self.step)
         return getattr(getattr(step, "forward", step), "__code__", None) or type(step)
 
 
 class Capture(NamedTuple):
-    """`kept` are the places in which the step leaves tensors, which follow y's among the plan's."""
+    """`kept` has the places in which the step leaves tensors, with what `_Take.keep` says."""
 
     plan: StepPlan
     closed: list[Tensor]
@@ -72,45 +69,54 @@ class Capture(NamedTuple):
 
 
 class RetypedError(Exception):
-    """The step gives the carry other dtypes, as under autocast: its argument."""
+    """The step gives the carry other dtypes, as under autocast. They are its argument."""
 
 
-def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], batch: int) -> Capture:
+def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans) -> Capture:
     """`xs` are whole sequences."""
+    narrow = context.is_any_autocast_enabled() and torch.get_autocast_dtype(xs[0].device.type)
     key = (
-        call.code(), call.carry, call.x, torch.get_default_dtype(), torch.is_grad_enabled(),
-        context.is_any_autocast_enabled() and context.autocast_dtype(xs[0].new_empty(0, dtype=torch.float32)),
+        call.code(), call.carry, call.x, torch.get_default_dtype(), torch.is_grad_enabled(), narrow,
         *[(t.shape, t.dtype, t.device) for t in carry],
         *[(t.shape[1:], t.dtype, t.device, t.requires_grad) for t in xs],
     )  # fmt: skip
-    before = Surroundings(call.step, NEAR)
-    if known := _rehearsals.get(key):
+    known = _rehearsals.get(key)
+    before = Surroundings(call.step, NEAR if known else FAR)
+    if known and known[1]:
         if found := _rehearse(call, *known, before):
             return found
         before.restore()
-    try:
-        with _isolated():
-            return _record(call, carry, xs, batch, key, before)
-    except BaseException:
-        before.restore()
-        raise
+    firsts = [spans._replace(steps=1).filled(x[:1])[0] for x in xs]
+    with contextlib.ExitStack() as undo:
+        undo.callback(before.restore)
+        take, plan = _record(call, carry, firsts, spans.batch, before, undo)
+        undo.pop_all()
+    if len(_paths) >= _KEPT:
+        _rehearsals.clear()
+        _paths.clear()
+    if key not in _rehearsals:
+        _rehearsals[key] = [*map(stand_in, carry + firsts)], {}
+        _paths.append(key)
+    recording, prompter = take.recording, take.prompter
+    closed = [prompter.numbers.get(id(tensor)) for tensor in recording.closed]
+    if prompter.calls is not None and not take.kept and None not in closed:
+        _paths.append(end := prompter.add_to(_rehearsals[key][1]))
+        end[take.forms, prompter.sign(take.results)] = plan, closed, recording.numbers
+    return Capture(plan, recording.closed, recording.numbers, take.forms, take.kept)
 
 
 def without_steps(call: UsersStep, carry: list[Tensor], xs: list[Tensor]) -> Any:
     """The y of a sequence that has no steps. The step is called only for their shapes."""
     before = Surroundings(call.step, FAR)
     try:
-        with _isolated():
-            take = _Take(call, carry, xs, with_lines=False)
+        take = _Take(call, carry, [x.new_zeros(x.shape[1:]) for x in xs])
     finally:
         before.restore()
     ys = (y.new_empty(0, *y.shape) for y in take.results[len(carry) :])
     return trees.unflatten(take.forms[1], ys)
 
 
-def _rehearse(
-    call: UsersStep, inputs: list[Tensor], tree: Any, before: Surroundings
-) -> Capture | None:
+def _rehearse(call: UsersStep, inputs: Any, tree: Any, before: Surroundings) -> Capture | None:
     try:
         with Rehearsal(inputs, tree) as rehearsal:
             forms, carry, ys = call.call_step(inputs)
@@ -123,29 +129,19 @@ def _rehearse(
     return Capture(plan, [rehearsal.tensors[each] for each in closed], numbers, forms, [])
 
 
-@contextlib.contextmanager
-def _isolated() -> Iterator[None]:
-    """From what would remember a recording: checkpointing, and autocast's cache of weights."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(context.without_saved_tensor_hooks())
-        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        yield
-
-
 class _Take:
-    """One recorded call, on a copy of the carry and the first x."""
+    """One recorded call, on copies of the carry and of one x."""
 
     def __init__(
-        self, call: UsersStep, carry: list[Tensor], xs: list[Tensor], with_lines: bool
+        self, call: UsersStep, carry: list[Tensor], xs: list[Tensor], with_lines: bool = False
     ) -> None:
         old = [_own(tensor, tensor.is_floating_point()) for tensor in carry]
-        firsts = [_own(x[0] if len(x) else x.new_zeros(x.shape[1:]), x.requires_grad) for x in xs]
-        self.recording = recording = Recorder(old, firsts, with_lines)
-        self.prompter = Prompter(old + firsts, recording)
+        xs = [_own(x, x.requires_grad) for x in xs]
+        self.recording = recording = Recorder(old, xs, with_lines)
+        self.prompter = Prompter(old + xs, recording)
         try:
-            with recording, self.prompter:
-                self.forms, new, ys = call.call_step(old + firsts)
+            with context.unremembered(), recording, self.prompter:
+                self.forms, new, ys = call.call_step(old + xs)
             self.prompter.check_all_seen()
             self.results = new + ys
             self.carry, self.ys = [*map(recording.use, new)], [*map(recording.use, ys)]
@@ -153,69 +149,83 @@ class _Take:
         finally:
             if recording.refusal:  # whatever the step, or TorchScript, made of it
                 raise recording.refusal
-        for path, a, b in zip(trees.paths(call.carry), old, new, strict=True):
+        for index, (a, b) in enumerate(zip(old, new, strict=True)):
             if a.shape != b.shape or a.device != b.device:
+                a, b = (f"{tuple(t.shape)} on {t.device}" for t in (a, b))  # type: ignore[assignment]
                 raise Refusal(
-                    f"turns carry{path} from {tuple(a.shape)} on {a.device} into {tuple(b.shape)} on {b.device}",
+                    f"turns carry{trees.paths(call.carry)[index]} from {a} into {b}",
                     "Give init the shapes that the step returns",
                 )
-        if len(xs[0]) and [a.dtype for a in old] != [b.dtype for b in new]:
-            raise RetypedError([b.dtype for b in new])
 
     def keep(self, changes: list[Change]) -> list[Change]:
         """A step may leave tensors behind that it does not read again, as snnTorch's neurons do.
-        Notes those, and gives the other changes."""
+        Notes those in `kept`, and gives the other changes."""
         self.kept: list[Any] = []
-        others, recording = [], self.recording
+        others, closed = [], {*map(id, self.recording.closed)}
         for change in changes:
             old, new = list[Tensor](), list[Tensor]()
             with contextlib.suppress(TypeError):
                 forms = trees.flatten("", change.old, old), trees.flatten("", change.new, new)
-                is_read = any(a is b for a in old for b in recording.closed)
-                if (
-                    new
-                    and forms[0] == forms[1]
-                    and not is_read
-                    and [t.shape for t in old] == [t.shape for t in new]
-                ):
+                alike = forms[0] == forms[1] and [t.shape for t in old] == [t.shape for t in new]
+                if new and alike and closed.isdisjoint(map(id, old)):
                     self.kept.append((change, forms[1], [self._result(tensor) for tensor in new]))
                     continue
             others.append(change)
-        recording.record_backwards(self.prompter)
+        self.recording.record_backwards(self.prompter)
         return others
 
     def _result(self, tensor: Tensor) -> int | Tensor:
         """Its place among the plan's results, or itself if it is the same at every step."""
-        if id(tensor) not in self.recording.tensors:
+        recording = self.recording
+        if (
+            id(tensor) not in recording.tensors
+            or not recording.nodes[i := recording.use(tensor)].kind
+        ):
             return tensor
-        if not self.recording.nodes[index := self.recording.use(tensor)].kind:
-            return tensor
-        self.ys += [index] * (index not in self.carry + self.ys)
-        return (self.carry + self.ys).index(index)
+        self.ys += [i] * (i not in self.carry + self.ys)
+        return (self.carry + self.ys).index(i)
 
     def follows(self, earlier: "_Take") -> bool:
         """Whether it does the same, though it may read constants that the earlier one cached."""
         made, nodes = earlier.recording.tensors, earlier.recording.nodes
+
+        def is_same(tensor: Tensor) -> bool:
+            if id(tensor) in made:
+                return not nodes[made[id(tensor)][1]].kind
+            others = () if tensor.requires_grad else earlier.recording.closed
+            return id(tensor) in self.recording.fresh or any(_equal(tensor, t) for t in others)
+
         return (
             self._outline() == earlier._outline()
             and all(map(_equal, self.results, earlier.results))
-            and all(
-                not nodes[made[id(t)][1]].kind if id(t) in made
-                else not t.requires_grad and any(_equal(t, u) for u in earlier.recording.closed)
-                for t in self.recording.closed if id(t) not in self.recording.fresh
-            )
-        )  # fmt: skip
+            and all(map(is_same, self.recording.closed))
+        )
 
     def _outline(self) -> list[Any]:
-        numbers, nodes = self.recording.numbers, (n for n in self.recording.nodes if n.kind)
+        numbers = list(map(repr, self.recording.numbers))  # a NaN equals itself
         return [
-            (
-                node.op,
-                node.shape,
-                [repr(numbers[r.index]) for r in refs_in(node.args) if r.is_number],
-            )
-            for node in nodes
+            (node.op, node.shape, [numbers[r.index] for r in refs_in(node.args) if r.is_number])
+            for node in self.recording.nodes
+            if node.kind
         ]
+
+    def key(self, call: UsersStep) -> Any:
+        parts = self.recording.nodes, self.recording.backwards, self.carry, self.ys
+        return call.code(), self.prompter.tensors[0].device, *map(tuple, parts)
+
+    def known_plan(self, call: UsersStep) -> StepPlan | None:
+        numbers, plans = self.recording.numbers, _plans.get(self.key(call), ())
+        return next((p for p in plans if all(numbers[i] == v for i, v in p.pinned.items())), None)
+
+    def check_nothing_is_kept(self) -> None:
+        """By something beyond the surroundings. It uses up the take."""
+        nodes = self.recording.nodes
+        made = [weakref.ref(t) for t, index in self.recording.tensors.values() if nodes[index].kind]
+        vars(self).clear()
+        if any(each() is not None for each in made):
+            gc.collect()
+        if any(each() is not None for each in made):
+            raise Refusal("keeps tensors outside the carry", refusal.HIDDEN)
 
 
 def _own(tensor: Tensor, needs_grad: bool) -> Tensor:
@@ -230,91 +240,36 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 
 
 def _record(
-    call: UsersStep,
-    carry: list[Tensor],
-    xs: list[Tensor],
-    batch: int,
-    root: Any,
-    before: Surroundings,
-) -> Capture:
+    call: UsersStep, carry: list[Tensor], xs: list[Tensor], batch: int, before: Surroundings,
+    undo: contextlib.ExitStack,
+) -> tuple[_Take, StepPlan]:  # fmt: skip
     """A step that is known, and changes nothing, is recorded once. Any other is recorded until it
     stops changing its surroundings, and must do the same each time."""
-    take = _Take(call, carry, xs, with_lines=False)
-    plan = None if take.keep(before.changes()) else _known_plan(call, take)
-    for attempt in range(2 if plan is None else 0):
+    take = _Take(call, carry, xs)
+    if (dtypes := [t.dtype for t in take.results[: len(carry)]]) != [t.dtype for t in carry]:
+        raise RetypedError(dtypes)
+    if not take.keep(before.changes()) and (plan := take.known_plan(call)):
+        return take, plan
+    for _ in range(2):
         earlier, around = take, Surroundings(call.step, FAR)
-        try:
-            take = _Take(call, carry, xs, with_lines=True)
-            changes = take.keep(around.changes())
-            if not take.follows(earlier) or (changes and attempt):
-                _refuse_hidden_state(call, take, changes, lambda: _Take(call, carry, xs, False))
-            if not changes:
-                plan = _known_plan(call, take) or _new_plan(
-                    call, take, earlier, batch, xs[0].device if not carry else carry[0].device
-                )
-                break
-        except BaseException:
-            around.restore()
-            raise
-    assert plan is not None
-    recording, prompter = take.recording, take.prompter
-    closed = [prompter.numbers.get(id(tensor)) for tensor in recording.closed]
-    if prompter.calls is not None and not take.kept and None not in closed:
-        if len(_ends) >= _KEPT:
-            _rehearsals.clear()
-            _ends.clear()
-        inputs = [stand_in(tensor) for tensor in prompter.tensors[: len(carry) + len(xs)]]
-        end = prompter.add_to(_rehearsals.setdefault(root, (inputs, {}))[1])
-        end[take.forms, prompter.sign(take.results)] = plan, closed, recording.numbers
-        _ends.append(end)
-    return Capture(plan, recording.closed, recording.numbers, take.forms, take.kept)
-
-
-def _key(call: UsersStep, take: _Take) -> Any:
-    recording, device = take.recording, take.prompter.tensors[0].device
-    return (
-        call.code(),
-        device,
-        *map(tuple, (recording.nodes, recording.backwards, take.carry, take.ys)),
-    )
-
-
-def _known_plan(call: UsersStep, take: _Take) -> StepPlan | None:
-    numbers, plans = take.recording.numbers, _plans.get(_key(call, take), ())
-    return next((p for p in plans if all(numbers[i] == v for i, v in p.pinned.items())), None)
-
-
-def _new_plan(
-    call: UsersStep, take: _Take, earlier: _Take, batch: int, device: torch.device
-) -> StepPlan:
+        undo.callback(around.restore)
+        take = _Take(call, carry, xs, with_lines=True)
+        changes, is_same = take.keep(around.changes()), take.follows(earlier)
+        if not (changes and is_same):
+            break
+    if changes:
+        name = changes[0].name
+        lines = Surroundings(call.step, FAR).culprit(lambda: _Take(call, carry, xs), name)
+        raise Refusal(f"changes {name}, which is state outside the carry", refusal.HIDDEN, lines)
+    if not is_same:
+        raise Refusal("differs from call to call, by state outside the carry", refusal.HIDDEN)
+    if plan := take.known_plan(call):
+        return take, plan
     if not take.kept:
-        _check_nothing_is_kept(earlier)
+        earlier.check_nothing_is_kept()
     with torch.inference_mode(False), torch.device("cpu"):
-        plan = StepPlan(take.recording, take.carry, take.ys, batch, device)
+        plan = StepPlan(take.recording, take.carry, take.ys, batch, (carry + xs)[0].device)
     if len(_plans) >= _KEPT:
         _plans.clear()
-    _plans.setdefault(_key(call, take), []).append(plan)
-    return plan
-
-
-def _check_nothing_is_kept(take: _Take) -> None:
-    """By something beyond the surroundings. It uses up the take."""
-    nodes = take.recording.nodes
-    made = [weakref.ref(t) for t, index in take.recording.tensors.values() if nodes[index].kind]
-    vars(take).clear()
-    if any(each() is not None for each in made):
-        gc.collect()
-    if any(each() is not None for each in made):
-        raise Refusal("keeps tensors outside the carry", refusal.HIDDEN)
-
-
-def _refuse_hidden_state(call: UsersStep, take: _Take, changes: list[Change], run: Any) -> None:
-    if not changes:
-        raise Refusal(
-            "does something else each time, so it has state outside the carry", refusal.HIDDEN
-        )
-    name = changes[0].name
-    lines = Surroundings(call.step, FAR).culprit(run, name)
-    raise Refusal(
-        f"changes {name}, which is state outside the carry", refusal.HIDDEN, call.lines() + lines
-    )
+    _plans.setdefault(take.key(call), []).append(plan)
+    return take, plan

@@ -58,6 +58,7 @@ class Lowering:
         self._tags: dict[int, Any] = {}
         self._numbers: dict[int, Tensor] = {}
         self._seen: set[int] = set()
+        self._unchanged: set[int] = set()  # nodes that pass their operand on
 
         live = ancestors(nodes, [*carry, *ys])
         customs = [index for index in live if nodes[index].op == "custom"]
@@ -122,7 +123,9 @@ class Lowering:
             self._tags[index] = self.values.of(self._operand(node.args[1])).expand(node.shape)
         elif node.kind == CONSTANT and self._is_move(node, rules.VIEWS):
             self._tags[index] = self._moved(node)
-        elif node.kind == INPUT and self.values.batch in node.shape * (node.op == "x" or len(node.shape) > 1):
+        elif node.kind == INPUT and self.values.batch in node.shape * (
+            node.op == "x" or len(node.shape) > 1
+        ):
             self._port("input", index)
         else:
             self._tags[index] = self.values.source(Feed(index), node.shape)
@@ -147,7 +150,12 @@ class Lowering:
     def _lower(self, indices: list[int]) -> None:
         for index in indices:
             node = self.nodes[index]
-            if index in self._seen or index in self._tags or node.kind == CONSTANT:
+            if (
+                index in self._seen
+                or index in self._tags
+                or node.kind == CONSTANT
+                or node.op == "carry"
+            ):
                 continue
             self._seen.add(index)
             is_optional = node.kind == INPUT or index not in self._recurrent
@@ -212,6 +220,8 @@ class Lowering:
         )
         if name == "custom":
             return self._custom(index)
+        if index in self._unchanged:
+            return self.tags(node.operands()[0])
         if self._is_move(node, rules.MOVES):
             return self._moved(node)
         operands = [self.nodes[each] for each in node.operands()]
@@ -294,19 +304,14 @@ class Lowering:
             )
         args = [values.gather(tags.flatten()[order]), gradient]
         for source, result in pairs:
-            result = self._before_sum(source, result)
+            like = self.nodes[source].shape
+            self._put_off_sum(result, like)
             self._lower(
                 steps := ancestors(self.nodes, [result], lambda i: self.nodes[i].kind > INPUT)
             )
-            is_split = len(slopes) > 1 and not (
-                self.nodes[result].kind == GRADIENT and all(map(self._is_linear, steps))
-            )
-            like = self.nodes[source].shape
-            if (
-                is_split
-                or self.nodes[result].shape != shape
-                or (like != shape and like.numel() >= shape.numel())
-            ):
+            adds_up = self.nodes[result].kind == GRADIENT and all(map(self._is_linear, steps))
+            fits = self.tags(result).shape == shape and _padded(like, shape) is not None
+            if not fits or (len(slopes) > 1 and not adds_up):
                 raise Refusal(
                     "has a custom Function that does not work element by element",
                     "Give it one result, of the shape of its inputs",
@@ -316,18 +321,27 @@ class Lowering:
             ]
         return values.tags(values.add("custom", order.shape[1], None, *args), order, shape)
 
-    def _before_sum(self, source: int, result: int) -> int:
-        """A backward may sum the gradient of an input that was broadcast, as the cell then does."""
-        node, shape = self.nodes[result], self.nodes[source].shape
-        if name_of(node.op) in rules.VIEWS:
-            inner = self._before_sum(source, node.operands()[0])
-            return inner if inner != node.operands()[0] and "view" in str(node.op) else result
-        if name_of(node.op) != "sum":
-            return result
-        whole = self.nodes[node.operands()[0]].shape
-        dims = node.args[1] if node.args[1:] and node.args[1] else range(len(whole))
-        kept = [1 if {axis, axis - len(whole)} & {*dims} else n for axis, n in enumerate(whole)]
-        return node.operands()[0] if kept == [1] * (len(whole) - len(shape)) + [*shape] else result
+    def _put_off_sum(self, index: int, shape: torch.Size) -> None:
+        """A backward may sum the gradient of an input of this shape that was broadcast, and then
+        scale it. The cell sums it last."""
+        passed = []
+        while (node := self.nodes[index]).kind == GRADIENT and node.shape.numel() == shape.numel():
+            name, varying = name_of(node.op), [i for i in node.operands() if self.nodes[i].kind]
+            if name == "sum":
+                whole = self.nodes[varying[0]].shape
+                dims = {*(node.args[1] if node.args[1:] and node.args[1] else range(len(whole)))}
+                kept = [1 if {a, a - len(whole)} & dims else n for a, n in enumerate(whole)]
+                self._unchanged.update([index, *passed] * (kept == _padded(shape, whole)))
+            if name in ("view", "unsqueeze", "squeeze", "clone"):
+                passed.append(index)
+            elif not (
+                name in _LINEAR
+                and self._is_linear(index)
+                and len(varying) == 1
+                and (node.shape == shape or len(node.operands()) == 1)
+            ):
+                return
+            index = varying[0]
 
     def _is_linear(self, index: int) -> bool:
         """So the gradients of a Function's results can be taken through it one at a time."""
@@ -336,3 +350,10 @@ class Lowering:
         if node.kind != GRADIENT or not flags or name in rules.VIEWS:
             return True
         return sum(flags) in _LINEAR.get(name, ()) and (name != "div" or flags[0])
+
+
+def _padded(shape: torch.Size, whole: torch.Size) -> list[int] | None:
+    """With as many axes as the whole, if it broadcasts to that."""
+    sizes = [1] * (len(whole) - len(shape)) + [*shape]
+    fits = len(sizes) == len(whole) and all(a in (1, b) for a, b in zip(sizes, whole, strict=True))
+    return sizes if fits else None

@@ -140,7 +140,6 @@ class Recorder(TorchDispatchMode):
         self.fresh: set[int] = set()  # the ids of those in `closed` that the step has made
         self._outer: set[int] = set()  # the storages that outlive the step
         self._writes: dict[int, list[tuple[_Geometry, int, bool]]] = {}  # by storage
-        self._unwatched: set[int] = set()  # made without gradients, as in a Function's forward
         self._functions: list[tuple[int, Any, Tensor]] = []
         for op, kind, tensors in ("carry", STATE, carry), ("x", INPUT, xs):
             for tensor in tensors:
@@ -148,10 +147,10 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # true would import the compiler, which passes over code under a mode anyway
+        return False  # true would import the compiler
 
-    def refuse(self, what: str, advice: str) -> NoReturn:
-        self.refusal = self.refusal or Refusal(what, advice, refusal.users_lines())
+    def refuse(self, what: str, advice: str, lines: Sequence[Line] = ()) -> NoReturn:
+        self.refusal = self.refusal or Refusal(what, advice, lines or refusal.users_lines())
         raise self.refusal
 
     def _add(self, op: Any, args: Any, like: Any, keywords: Any = (), **given: Any) -> int:
@@ -193,25 +192,28 @@ class Recorder(TorchDispatchMode):
         known = self.tensors.get(id(tensor))
         index = known[1] if known else self._add_leaf("closed", CONSTANT, tensor)
         flows = tensor.requires_grad and torch.is_grad_enabled()
-        if flows and id(tensor) in self._unwatched:
-            index = self._from_function(tensor, index)
         if self._writes and tensor.numel():
             for where, written, is_tracked in self._writes.get(_storage(tensor), ()):
                 if written > index and _overlap(_geometry(tensor), where) is not None:
                     if self.nodes[index].needs_grad and not is_tracked:
-                        self.refuse("reads what it changed behind autograd", "Make a new tensor")
+                        lines = self.lines[written]
+                        self.refuse("changes a tensor behind autograd", "Make a new one", lines)
                     args = ref(index, False), ref(written, False), _geometry(tensor), where
                     index = self._add(overwritten, args, tensor)
             self._name(tensor, index)
+        if flows and not self.nodes[index].needs_grad:
+            index = self._from_function(tensor, index)
         return index if flows else self._detached(index)
 
     def _from_function(self, tensor: Tensor, index: int) -> int:
-        """A tensor that was made without gradients, and has one now."""
-        self._unwatched.remove(id(tensor))
-        if (function := tensor.grad_fn) is None:
-            return index
-        if not isinstance(function, BackwardCFunction) or "BackwardHook" in function.name():
-            self.refuse(f"has a {function.name()} in its graph", "Use a Python loop")
+        """A tensor that has a gradient, though the operators that made it passed none on."""
+        function: Any = tensor.grad_fn
+        is_python = isinstance(function, BackwardCFunction)
+        if function is None or (not is_python and _storage(tensor) in self._writes):
+            return index  # a view, which says that it needs a gradient if its base does
+        if not is_python or "BackwardHook" in function.name():
+            advice = "Use plain Python in place of scripts, extensions and backward hooks"
+            self.refuse(f"has a {function.name()} in its graph", advice)
         pairs = [edge for edge in function.next_functions if edge[0] is not None]
         inputs = [ref(self.use(self._at(*edge)), False) for edge in pairs]
         args = ref(index, False), *inputs
@@ -263,6 +265,7 @@ class Recorder(TorchDispatchMode):
             return ref(len(self.numbers) - 1, True)
         return value
 
+    @context.hidden_from_compiler
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         was_busy, self.is_busy = self.is_busy, True
         try:
@@ -309,27 +312,25 @@ class Recorder(TorchDispatchMode):
         if targets and not (torch.is_grad_enabled() or traits.changes_view):
             old = self.tensors[id(result)][1]
             if self.nodes[old].needs_grad and result.requires_grad:  # and it keeps its history
-                self._name(result, self._add(rewritten, (ref(old, False), ref(index, False)), result))
+                self._name(
+                    result, self._add(rewritten, (ref(old, False), ref(index, False)), result)
+                )
                 index = self.tensors[id(result)][1]
+        if isinstance(result, Tensor):
             self._name(result, index)
-        elif isinstance(result, Tensor):
-            self._name_result(result, index)
         elif isinstance(result, (list, tuple)):
             for position, each in enumerate(result):
                 if each is not None:
-                    self._name_result(each, self._add(getitem, (ref(index, False), position), each))
+                    self._name(each, self._add(getitem, (ref(index, False), position), each))
         elif self.nodes[index].kind:
             self.refuse(*refusal.BRANCH)
         if targets and result.numel() and not traits.changes_view:
             is_tracked = result.requires_grad and torch.is_grad_enabled()
+            if not is_tracked:
+                self.lines[index] = refusal.users_lines()
             write = _geometry(result), index, is_tracked
             self._writes.setdefault(_storage(result), []).append(write)
         return result
-
-    def _name_result(self, tensor: Tensor, index: int) -> None:
-        self._name(tensor, index)
-        if not torch.is_grad_enabled():
-            self._unwatched.add(id(tensor))
 
     def _computed(self, traits: _Traits, result: Any, args: Any, keywords: Any) -> int:
         like = result if isinstance(result, Tensor) else None

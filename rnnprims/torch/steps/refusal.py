@@ -4,6 +4,7 @@ import linecache
 import os
 import sys
 from collections.abc import Sequence
+from types import FrameType
 
 import torch
 
@@ -41,11 +42,11 @@ def is_users(file: str) -> bool:
     return not file.startswith((_OURS, _TORCH))
 
 
-def users_lines() -> list[Line]:
+def users_lines(frame: FrameType | None = None) -> list[Line]:
     """Those that are running, from the step's own to the innermost."""
-    lines, frame = list[Line](), sys._getframe()
-    while frame.f_back and frame.f_code.co_name != "call_step":
+    lines, frame = list[Line](), frame or sys._getframe()
+    while frame and frame.f_code.co_name not in ("call_step", "record_backwards"):
         if is_users(file := frame.f_code.co_filename):
             lines.insert(0, (file, frame.f_lineno))
         frame = frame.f_back
-    return lines
+    return lines if frame else []

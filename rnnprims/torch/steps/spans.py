@@ -8,6 +8,7 @@ from torch import Tensor
 
 class Spans(NamedTuple):
     steps: int
+    batch: int
     reverse: bool
     lengths: Tensor | None
 

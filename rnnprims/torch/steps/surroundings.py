@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rnnprims.torch.steps.refusal import Line, is_users
+from rnnprims.torch.steps.refusal import Line, is_users, users_lines
 
 NEAR, FAR = 4_000, 100_000  # objects that are looked at, the nearest first
 _LARGE = 1_000  # items, beyond which only a container's length is compared
@@ -175,7 +175,7 @@ class Surroundings:
             if is_found or not is_users(frame.f_code.co_filename):
                 return None
             if not (is_found := any(change.name == name for change in self.changes())):
-                lines[:] = [(frame.f_code.co_filename, frame.f_lineno)]
+                lines[:] = users_lines(frame.f_back if event == "return" else frame)
             return follow
 
         previous = sys.gettrace()

@@ -143,9 +143,16 @@ def test_a_step_may_hold_scripts_compiled_code_and_our_own_cells():
     def gate(h, x):
         return h * x.sigmoid() + x
 
-    cell = rnnprims.torch.GRUCell(H, H)
+    def by(run, inner):
+        return results(run, lambda h, x: (inner(h, x), h), init, xs, [])
+
+    cell, init, xs = rnnprims.torch.GRUCell(H, H), leaf(N, H), leaf(T, N, H)
     for inner in gate, torch.jit.script(gate), torch.compile(gate, backend="eager"):
-        check(lambda h, x, inner=inner: (inner(h, x), h), leaf(N, H), leaf(T, N, H))
+        assert_close([by(scan, inner) for _ in range(3)], [by(loop, gate)] * 3, 1e-9)
+    optimised = torch.jit.CompilationUnit("def f(h, x): return (h * x).tanh() * x + h").f
+    by(loop, optimised)
+    with pytest.raises(TraceError, match="in place of scripts"):
+        by(scan, optimised)
     check(lambda h, x: (cell(x, h), h), leaf(N, H), leaf(T, N, H), cell)
 
 

@@ -64,8 +64,8 @@ def filled(h):
 def changed_through_views(h):
     h = h * 1.5
     first, second = h[:, :4], h[:, 2:]
-    first.tanh_()
-    second.mul_(h[:, :4].clone())
+    first.mul_(0.5)
+    second.add_(h[:, :4].clone().sin())
     return h + first.sum(1, keepdim=True)
 
 
