@@ -265,6 +265,7 @@ def _record(
         raise Refusal("differs from call to call, by state outside the carry", refusal.HIDDEN)
     if plan := take.known_plan(call):
         return take, plan
+    take.recording.check_fresh()
     if not take.kept:
         earlier.check_nothing_is_kept()
     with torch.inference_mode(False), torch.device("cpu"):

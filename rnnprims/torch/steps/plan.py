@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -23,10 +23,10 @@ from rnnprims.torch.steps.values import Feed, RowValue
 Tensors = dict[Any, Any]  # by node
 
 
-def _needed(roots: Sequence[RowValue]) -> list[RowValue]:
+def _needed(roots: Sequence[RowValue], known: Container[RowValue] = ()) -> list[RowValue]:
     found, pending = set[RowValue](), list(roots)
     while pending:
-        if (value := pending.pop()) not in found:
+        if (value := pending.pop()) not in found and value not in known:
             found.add(value)
             pending += value.args
     return sorted(found, key=lambda value: value.number)
@@ -101,7 +101,7 @@ class Captured(cells.Cell):
 
         def slope(gradient: RowValue, result: RowValue, incoming: Expr) -> Expr:
             known = exprs | {gradient: incoming}
-            for value in (value for value in _needed([result]) if value not in exprs):
+            for value in _needed([result], exprs):
                 known[value] = incoming if value is gradient else evaluate(value, known)
             return known[result]
 

@@ -123,6 +123,7 @@ class Recorder(TorchDispatchMode):
     """Attributes:
     nodes: the carry's leaves, then x's, then the rest in order.
     closed: the tensors of the "closed" nodes, in order.
+    fresh: by id, those of them that a custom Function has made, each with that and its lines.
     backwards: for each "custom" node, its "gradient" nodes, and pairs of an input and its gradient.
     is_busy: it is within an operator.
     """
@@ -137,7 +138,7 @@ class Recorder(TorchDispatchMode):
         self.refusal: Refusal | None = None
         self.is_busy, self._with_lines = False, with_lines
         self.tensors: dict[int, tuple[Tensor, int]] = {}  # by id, each with its node
-        self.fresh: set[int] = set()  # the ids of those in `closed` that the step has made
+        self.fresh: dict[int, tuple[Any, Tensor, list[Line]]] = {}
         self._outer: set[int] = set()  # the storages that outlive the step
         self._writes: dict[int, list[tuple[_Geometry, int, bool]]] = {}  # by storage
         self._functions: list[tuple[int, Any, Tensor]] = []
@@ -171,13 +172,13 @@ class Recorder(TorchDispatchMode):
         self.tensors[id(tensor)] = tensor, index
         return index
 
-    def _add_leaf(self, op: str, kind: int, tensor: Tensor) -> int:
+    def _add_leaf(self, op: str, kind: int, tensor: Tensor, *args: str) -> int:
         if tensor.layout is not torch.strided:
             self.refuse(f"uses a tensor of layout {tensor.layout}", "Make it dense before scan")
         self._outer.add(tensor.untyped_storage().data_ptr())
         self.closed += [tensor] * (op == "closed")
         needs = tensor.requires_grad
-        return self._name(tensor, self._add(op, (), tensor, kind=kind, needs_grad=needs))
+        return self._name(tensor, self._add(op, args, tensor, kind=kind, needs_grad=needs))
 
     def _detached(self, index: int) -> int:
         node = self.nodes[index]
@@ -218,8 +219,8 @@ class Recorder(TorchDispatchMode):
         inputs = [ref(self.use(self._at(*edge)), False) for edge in pairs]
         args = ref(index, False), *inputs
         if all(self.nodes[each.index].kind == CONSTANT for each in args):
-            self.fresh.add(id(tensor))
-            return self._add_leaf("closed", CONSTANT, tensor)  # autograd has its history
+            self.fresh[id(tensor)] = function, tensor, refusal.users_lines()
+            return self._add_leaf("closed", CONSTANT, tensor, function.name())  # with its history
         index = self._add("custom", args, tensor, kind=STATE)
         self._functions.append((index, function, tensor))
         return self._name(tensor, index)
@@ -252,6 +253,26 @@ class Recorder(TorchDispatchMode):
             pairs = zip(self.nodes[index].operands()[1:], wanted, strict=True)
             rules = tuple((source, self.use(g)) for source, g in pairs if g is not None)
             self.backwards.append((index, gradient, rules))
+
+    def check_fresh(self) -> None:
+        """A Function of closed-over tensors gets the sum of all steps' gradients, and not each in
+        turn. Its backward must therefore be linear."""
+        for function, output, lines in self.fresh.values():
+            found = []
+            for factor in 2.0**-10, -(2.0**10):
+                waves = (
+                    torch.arange(torch.Size(m.shape).numel()).sin().view(m.shape)
+                    for m in function._input_metadata
+                )
+                with torch.no_grad():
+                    slopes = function.apply(*(factor * wave.to(output) for wave in waves))
+                slopes = slopes if isinstance(slopes, tuple) else (slopes,)
+                found.append([slope / factor for slope in slopes if slope is not None])
+            if not all(
+                torch.allclose(a, b, 1e-2, equal_nan=True) for a, b in zip(*found, strict=True)
+            ):
+                what = "applies to weights a Function whose backward is not linear"
+                self.refuse(what, "Apply it once, before scan", lines)
 
     def _argument(self, value: Any, is_number: bool) -> Any:
         if isinstance(value, Tensor):

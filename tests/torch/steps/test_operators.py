@@ -129,7 +129,7 @@ OPERATORS = {
     "cells": lambda h, w: w.gru(h, h) + w.rnn(h, h) + sum(w.lstm(h, (h, h))),
     "a parametrisation": lambda h, w: w.normed(h) + h * torch.tensor(0.5) * float(w.v[0].detach()),
     "dropout and noise": lambda h, w: F.dropout(h, 0.3) + torch.randn_like(h) * h + torch.rand(H) + torch.native_dropout(h, 0.5, True)[0],
-    "functions": lambda h, w: Spike.apply(h, w.v) + 9 * Clipped.apply(h, 0.4) + torch.mul(*Pair.apply(h)) + h @ Clipped.apply(w.m, 0.1),
+    "functions": lambda h, w: Spike.apply(h, w.v) + 9 * Clipped.apply(h, 0.4) + torch.mul(*Pair.apply(h)) + h @ Pair.apply(w.m / 4)[0],
     "float32": lambda h, w: h.float() + h,
 }  # fmt: skip
 
@@ -186,7 +186,9 @@ def test_a_gpus_fused_cells_have_the_rules_of_the_plain_ones():
         return h.clone(), of_x.clone()  # a recording's values are not used
 
     def fused(h, x):
-        sums = [(x @ m.weight_ih.T, h @ m.weight_hh.T, h, m.bias_ih, m.bias_hh) for m in (lstm, gru)]
+        sums = [
+            (x @ m.weight_ih.T, h @ m.weight_hh.T, h, m.bias_ih, m.bias_hh) for m in (lstm, gru)
+        ]
         first, second, _ = torch.ops.aten._thnn_fused_lstm_cell(*sums[0])
         return first + second + torch.ops.aten._thnn_fused_gru_cell(*sums[1])[0], None
 
@@ -209,7 +211,11 @@ def test_a_cached_parametrisation_is_computed_once_and_stays_usable():
         with parametrize.cached():
             return scans.scan(*arguments)[0] + layer.weight.sum()
 
-    expected = scans.results(lambda *a: scans.loop(*a)[0] + layer.weight.sum(), step, init, xs, [*layer.parameters()])
+    expected = scans.results(
+        lambda *a: scans.loop(*a)[0] + layer.weight.sum(), step, init, xs, [*layer.parameters()]
+    )
     for _ in range(3):
-        scans.assert_close(scans.results(cached, step, init, xs, [*layer.parameters()]), expected, 1e-9)
+        scans.assert_close(
+            scans.results(cached, step, init, xs, [*layer.parameters()]), expected, 1e-9
+        )
         scans.scan(step, init, xs)

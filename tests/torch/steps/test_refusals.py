@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from rnnprims.cells import TraceError
 from rnnprims.torch import scan
 from tests.support.scans import check, leaf
+from tests.torch.steps.test_operators import Clipped
 
 pytestmark = pytest.mark.usefixtures("without_kernels")
 T, H = 12, 4
@@ -47,7 +48,7 @@ REFUSED = {
     "tolist": (BRANCH, lambda h, o: h * h.tolist()[0][0]),
     "numpy": (BRANCH, lambda h, o: torch.from_numpy(h.detach().numpy())),
     "equal": (BRANCH, lambda h, o: h * torch.equal(h, o.last)),
-    "a checked distribution": (BRANCH, lambda h, o: torch.distributions.Normal(h, 1).rsample()),
+    "a checked distribution": (BRANCH, lambda h, o: torch.distributions.Normal(h, 1, True).rsample()),
     "a mask's shape": ("shape depends", lambda h, o: h * len(h[h > 0])),
     "nonzero": ("shape depends", lambda h, o: h * len(h.nonzero())),
     "a mean of rows": (ROWS, lambda h, o: h - h.mean(0)),
@@ -79,6 +80,7 @@ REFUSED = {
     "a draw from the state": ("distribution", lambda h, o: torch.bernoulli(h.sigmoid())),
     "an operator": ("aten.sort", lambda h, o: h.sort(1).values),
     "a hook": ("register_hook", lambda h, o: h.register_hook(print) and h),
+    "clipped weights": ("not linear", lambda h, o: h * Clipped.apply(o.norm.weight, 0.1)),
     "a gradient across units": ("backward applies", lambda h, o: Centred.apply(h)),
 }  # fmt: skip
 
@@ -88,7 +90,9 @@ def test_a_refusal_names_the_line_and_leaves_no_trace(name):
     """N is as large as the width, so shapes alone would not tell rows from units."""
     (message, function), outside = REFUSED[name], Outside()
     init, xs = leaf(H, H), leaf(T, H, H)
-    before = copy.deepcopy((dict(outside.named_buffers()), outside.last, init, xs, torch.get_rng_state()))
+    before = copy.deepcopy(
+        (dict(outside.named_buffers()), outside.last, init, xs, torch.get_rng_state())
+    )
     with pytest.raises(TraceError, match=message) as caught:
         scan(lambda h, x: (function(h + x + torch.rand(()), outside), None), init, xs)
     if name != "a gradient across units":
@@ -203,6 +207,10 @@ def test_integers_beyond_the_precision_are_refused():
     ],
 )  # fmt: skip
 def test_bad_arguments(error, message, changed):
-    arguments = {"step": lambda h, x: (h + x, h), "init": torch.ones(2, H), "xs": torch.ones(T, 2, H)}
+    arguments = {
+        "step": lambda h, x: (h + x, h),
+        "init": torch.ones(2, H),
+        "xs": torch.ones(T, 2, H),
+    }
     with pytest.raises(error, match=message):
         scan(**arguments | changed)
