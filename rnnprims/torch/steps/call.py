@@ -2,13 +2,14 @@
 
 capture.py     calls the step: on stand-ins in `rehearsal.py`, or else under `recording.py`.
                `surroundings.py` sees what it does to Python's objects
-lowering.py    splits a new recording between PyTorch and a cell, whose `values.py` come from
+lowering.py    splits a new recording between PyTorch and a cell. It makes `values.py` by
                `rules.py` and `compound.py`
+cell.py        is that cell
 plan.py        runs both
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from numpy.typing import ArrayLike
@@ -17,7 +18,7 @@ from torch import Tensor
 from rnnprims.runtime import arrays, options
 from rnnprims.torch import context
 from rnnprims.torch.steps import trees
-from rnnprims.torch.steps.capture import UsersStep, RetypedError, capture, without_steps
+from rnnprims.torch.steps.capture import RetypedError, UsersStep, capture, without_steps
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.spans import Spans
 from rnnprims.torch.steps.surroundings import assign
@@ -35,8 +36,8 @@ def scan(
     reverse: bool = False,
     lengths: Tensor | ArrayLike | None = None,
 ) -> tuple[Carry, Y]:
-    """The loop `for x in xs: carry, y = step(carry, x)`, fused. Returns the last carry, and the y of
-    all steps, stacked.
+    """The loop `for x in xs: carry, y = step(carry, x)`, fused. Returns the last carry, and the
+    y of all steps, stacked.
 
     `init`, `xs` and y are tensors, or tuples, lists and dicts of them, in which None may stand too.
     Gradients reach `init`, `xs` and every tensor that the step closes over. A step that cannot be
@@ -47,7 +48,7 @@ def scan(
         init: the first carry. Its leaves are (N, ...).
         xs: its leaves are (T, N, ...), or (T,) for a number that all rows share.
         reverse: goes from the last step to the first. Each y stays in the place of its x.
-        lengths: (N,), the steps of each row, from 0 to T. Beyond them y is 0, and the carry is kept.
+        lengths: (N,), the steps of each row, from 0 to T. Beyond them, y is 0 and the carry stays.
     """
     if torch.compiler.is_dynamo_compiling() and not context.needs_one_graph():
         return torch.compiler.disable(_scan)(step, init, xs, reverse, lengths)
@@ -63,18 +64,13 @@ def _scan(step: Any, init: Any, xs: Any, reverse: bool, lengths: Any) -> tuple[A
     steps, batch = _sizes(call, carry, inputs)
     lengths = None if lengths is None else _checked_lengths(lengths, steps, batch)
     spans, leaves = Spans(steps, batch, options.flag("reverse", reverse), lengths), carry + inputs
-    real = next((leaf for leaf in leaves if leaf.is_floating_point()), None)
+    first = leaves[0] if leaves[0].is_floating_point() else leaves[0].new_empty(0).float()
     try:
-        is_eager = (
-            context.route([torch.empty(0) if real is None else real, *leaves]) == context.EAGER
-        )
-        if is_eager and steps > 1 and batch:
+        if steps > 1 and batch and context.route([first, *leaves]) == context.EAGER:
             return _fused(call, carry, inputs, spans)
-        return (
-            _loop(call, carry, inputs, spans)
-            if steps
-            else (init, without_steps(call, carry, inputs))
-        )
+        if steps:
+            return _loop(call, carry, inputs, spans)
+        return init, without_steps(call, carry, inputs)
     except Refusal as refusal:
         if not refusal.lines and hasattr(code := call.code(), "co_filename"):
             refusal.lines = [(code.co_filename, code.co_firstlineno)]
@@ -96,30 +92,25 @@ def _sizes(call: UsersStep, carry: list[Tensor], xs: list[Tensor]) -> tuple[int,
     """T and N."""
     if not xs:
         raise ValueError("xs: expected a tensor that gives T, such as torch.empty(T, N, 0)")
-    wide = next((x.shape[1:2] for x in xs if x.dim() > 1), (1,))
-    sizes = (*xs[0].shape[:1], *(carry[0].shape[:1] if carry else wide))
-    for name, form, leaves in ("xs", call.x, xs), ("init", call.carry, carry):
-        for index, leaf in enumerate(leaves):
-            found, wanted = (
-                (leaf.shape[:1], sizes[1:])
-                if leaves is carry
-                else (leaf.shape[:2], sizes[: leaf.dim()])
-            )
-            if not leaf.dim() or found != wanted:
-                axes = "N" if leaves is carry else "T, N"
-                known = f" with (T, N) = {sizes}" if len(sizes) == 2 else ""
-                raise ValueError(
-                    f"{name}{trees.paths(form)[index]}: expected shape ({axes}, ...){known}, found {tuple(leaf.shape)}"
-                )
-    return sizes[0], sizes[1]
+    shapes, states = [x.shape for x in xs], [leaf.shape for leaf in carry]
+    steps = shapes[0][:1]
+    batch = states[0][:1] if states else next((s[1:2] for s in shapes if s[1:]), (1,))
+    for index, shape in enumerate(states):
+        if not shape or shape[:1] != batch:
+            _refuse_shape("init", call.carry, index, "(N, ...), with one N", shape)
+    for index, shape in enumerate(shapes):
+        if not shape or shape[:1] != steps or (shape[1:] and shape[1:2] != batch):
+            _refuse_shape("xs", call.x, index, f"(T, N, ...), with one T and N = {batch[0]}", shape)
+    return steps[0], batch[0]
+
+
+def _refuse_shape(name: str, form: trees.Form, index: int, wanted: str, shape: Any) -> NoReturn:
+    path = trees.paths(form)[index]
+    raise ValueError(f"{name}{path}: expected shape {wanted}, found {tuple(shape)}")
 
 
 def _fused(
-    call: UsersStep,
-    carry: list[Tensor],
-    xs: list[Tensor],
-    spans: Spans,
-    may_cast: bool = True,
+    call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans, may_cast: bool = True
 ) -> Any:
     try:
         plan, closed, numbers, forms, kept = capture(call, carry, xs, spans)

@@ -77,6 +77,7 @@ def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans
     narrow = context.is_any_autocast_enabled() and torch.get_autocast_dtype(xs[0].device.type)
     key = (
         call.code(), call.carry, call.x, torch.get_default_dtype(), torch.is_grad_enabled(), narrow,
+        spans.batch, spans.reverse,
         *[(t.shape, t.dtype, t.device) for t in carry],
         *[(t.shape[1:], t.dtype, t.device, t.requires_grad) for t in xs],
     )  # fmt: skip
@@ -89,7 +90,7 @@ def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans
     firsts = [spans._replace(steps=1).filled(x[:1])[0] for x in xs]
     with contextlib.ExitStack() as undo:
         undo.callback(before.restore)
-        take, plan = _record(call, carry, firsts, spans.batch, before, undo)
+        take, plan = _record(call, carry, firsts, spans, before, undo)
         undo.pop_all()
     if len(_paths) >= _KEPT:
         _rehearsals.clear()
@@ -209,12 +210,12 @@ class _Take:
             if node.kind
         ]
 
-    def key(self, call: UsersStep) -> Any:
+    def key(self, call: UsersStep, spans: Spans) -> Any:
         parts = self.recording.nodes, self.recording.backwards, self.carry, self.ys
-        return call.code(), self.prompter.tensors[0].device, *map(tuple, parts)
+        return call.code(), spans[1:3], self.prompter.tensors[0].device, *map(tuple, parts)
 
-    def known_plan(self, call: UsersStep) -> StepPlan | None:
-        numbers, plans = self.recording.numbers, _plans.get(self.key(call), ())
+    def known_plan(self, call: UsersStep, spans: Spans) -> StepPlan | None:
+        numbers, plans = self.recording.numbers, _plans.get(self.key(call, spans), ())
         return next((p for p in plans if all(numbers[i] == v for i, v in p.pinned.items())), None)
 
     def check_nothing_is_kept(self) -> None:
@@ -240,7 +241,7 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 
 
 def _record(
-    call: UsersStep, carry: list[Tensor], xs: list[Tensor], batch: int, before: Surroundings,
+    call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans, before: Surroundings,
     undo: contextlib.ExitStack,
 ) -> tuple[_Take, StepPlan]:  # fmt: skip
     """A step that is known, and changes nothing, is recorded once. Any other is recorded until it
@@ -248,7 +249,7 @@ def _record(
     take = _Take(call, carry, xs)
     if (dtypes := [t.dtype for t in take.results[: len(carry)]]) != [t.dtype for t in carry]:
         raise RetypedError(dtypes)
-    if not take.keep(before.changes()) and (plan := take.known_plan(call)):
+    if not take.keep(before.changes()) and (plan := take.known_plan(call, spans)):
         return take, plan
     for _ in range(2):
         earlier, around = take, Surroundings(call.step, FAR)
@@ -263,14 +264,14 @@ def _record(
         raise Refusal(f"changes {name}, which is state outside the carry", refusal.HIDDEN, lines)
     if not is_same:
         raise Refusal("differs from call to call, by state outside the carry", refusal.HIDDEN)
-    if plan := take.known_plan(call):
+    if plan := take.known_plan(call, spans):
         return take, plan
     take.recording.check_fresh()
     if not take.kept:
         earlier.check_nothing_is_kept()
     with torch.inference_mode(False), torch.device("cpu"):
-        plan = StepPlan(take.recording, take.carry, take.ys, batch, (carry + xs)[0].device)
+        plan = StepPlan(take.recording, take.carry, take.ys, spans, (carry + xs)[0].device)
     if len(_plans) >= _KEPT:
         _plans.clear()
-    _plans.setdefault(take.key(call), []).append(plan)
+    _plans.setdefault(take.key(call, spans), []).append(plan)
     return take, plan

@@ -4,8 +4,7 @@ PyTorch has what depends only on closed-over tensors. It also has, for all steps
 the rest does not depend on the carry, or feeds only y, unless that is cheaper within the cell.
 """
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch

@@ -76,7 +76,7 @@ class _Signer(TorchFunctionMode):
 
     def sign_call(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
         modes = torch.is_grad_enabled(), context.is_any_autocast_enabled()
-        return function, modes, self.sign(args), kwargs and self.sign(kwargs.items()) or None
+        return function, modes, self.sign(args), self.sign(kwargs.items()) if kwargs else ()
 
 
 class Rehearsal(_Signer):
@@ -96,6 +96,8 @@ class Rehearsal(_Signer):
             result = func(*args, **(kwargs or {}))
         elif type(result) is Ref:
             return self.tensors[result.index]
+        elif type(result) is int:
+            return result
         for each in result if isinstance(result, tuple) else (result,):
             if isinstance(each, Tensor) and id(each) not in self.numbers:
                 self.meet(each)
@@ -140,27 +142,23 @@ class Prompter(_Signer):
         sign, count = self.sign_call(func, args, kwargs), len(recording.nodes)
         result = _OWN.get(func, func)(*args, **kwargs)
         self._n_nodes = len(recording.nodes)
+        # What depends only on closed-over tensors is made, since the step may cache it.
+        varies = any(node.kind for node in recording.nodes[count:])
+        is_made = not varies and self._stood_in.isdisjoint(_ids((args, [*kwargs.values()])))
         tensors = result if isinstance(result, tuple) else (result,)
         if attribute in _QUERIES:
-            self.calls.append((sign, False, result))
+            self.calls.append((sign, is_made, result))
         elif id(result) in self.numbers:
-            self._stood_in.update([id(result)] * self._varies(count))
-            self.calls.append((sign, False, ref(self.numbers[id(result)], False)))
+            self._stood_in.update([] if is_made else [id(result)])
+            self.calls.append((sign, is_made, ref(self.numbers[id(result)], False)))
         elif tensors and all(isinstance(t, Tensor) and id(t) not in self.numbers for t in tensors):
-            # What depends only on closed-over tensors is made, since the step may cache it.
-            is_made = not self._varies(count) and self._stood_in.isdisjoint(
-                _ids((args, [*kwargs.values()]))
-            )
-            self._stood_in.update(() if is_made else map(id, tensors))
+            self._stood_in.update([] if is_made else map(id, tensors))
             for tensor in tensors:
                 self.meet(tensor)
             self.calls.append((sign, is_made, result))
         else:
             self.calls = None
         return result
-
-    def _varies(self, first: int) -> bool:
-        return any(node.kind for node in self._recording.nodes[first:])
 
     def add_to(self, branch: dict[Any, Any]) -> dict[Any, Any]:
         """Adds the calls to a tree, and gives the branch at their end."""

@@ -1,4 +1,4 @@
-"""The Python objects that a step can reach, so that what it does to them is seen and can be undone."""
+"""The Python objects that a step can reach. What it does to them is seen, and can be undone."""
 
 import collections
 import ctypes
@@ -32,21 +32,29 @@ class Change(NamedTuple):
     new: Any = None
 
 
+_ROLES: dict[str, Any] = {
+    "": (torch.Tensor, types.ModuleType, str, int, float, types.NoneType),
+    "dict": dict,
+    "list": (list, set, collections.deque),
+    "tuple": tuple,
+    "function": types.FunctionType,
+    "bound": (types.MethodType, types.BuiltinMethodType, functools.partial),
+    "class": type,
+    "opaque": (np.ndarray, np.random.Generator, np.random.RandomState, random.Random, Iterator),
+}
+
+
 @functools.lru_cache(1024)
 def _role(kind: type) -> str:
-    roles: dict[str, Any] = {
-        "": (torch.Tensor, types.ModuleType, str, int, float, types.NoneType),
-        "dict": dict,
-        "list": (list, set, collections.deque),
-        "tuple": tuple,
-        "function": types.FunctionType,
-        "bound": (types.MethodType, types.BuiltinMethodType, functools.partial, np.random.Generator),
-        "class": type,
-        "opaque": (np.ndarray, random.Random, np.random.BitGenerator, np.random.RandomState, Iterator),
-    }  # fmt: skip
-    role = next((role for role, kinds in roles.items() if issubclass(kind, kinds)), "object")
-    is_library = str(kind.__module__).partition(".")[0] in _LIBRARIES
-    return "" if role == "object" and is_library and not issubclass(kind, torch.nn.Module) else role
+    for role in (role for role, kinds in _ROLES.items() if issubclass(kind, kinds)):
+        return role
+    if _is_library(kind.__module__) and not issubclass(kind, torch.nn.Module):
+        return ""
+    return "opaque" if getattr(kind, "__slots__", None) else "object"
+
+
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
 @functools.lru_cache(1024)
@@ -55,17 +63,23 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
     return tuple({*code.co_names, *chain.from_iterable(inner)})
 
 
+def _memory(value: Any) -> Any:
+    """The object's own bytes, where iterators, slots and generators of random numbers have their
+    state. Reading them takes a tenth of the time of `getstate`."""
+    size = type(value).__basicsize__ - object.__basicsize__
+    return (ctypes.c_char * size).from_address(id(value) + object.__basicsize__)
+
+
+_global_memory = functools.lru_cache(2)(_memory)
+_PYTHONS_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
+
+
 def _state_of(value: Any) -> object:
-    """Iterators and generators of random numbers keep theirs in the object's own bytes."""
     if isinstance(value, np.ndarray):
         return value.flat[:_LARGE].tobytes()
-    if isinstance(value, types.GeneratorType):
-        return value.gi_frame and [
-            value.gi_frame.f_lasti,
-            *map(id, value.gi_frame.f_locals.values()),
-        ]
-    value, header = getattr(value, "_bit_generator", value), object.__basicsize__
-    return ctypes.string_at(id(value) + header, type(value).__basicsize__ - header)
+    if isinstance(value, types.GeneratorType) and (frame := value.gi_frame):
+        return frame.f_lasti, *map(id, frame.f_locals.values())
+    return _memory(getattr(value, "_bit_generator", value)).raw
 
 
 def _content(cell: types.CellType) -> object:
@@ -83,18 +97,21 @@ class Surroundings:
         self._lists: list[tuple[Any, list[Any]]] = []
         self._sized: list[Any] = []
         self._slots: list[tuple[Any, str, Any]] = []  # cells, globals and attributes of classes
-        self._opaque = [random.random.__self__, np.random.get_bit_generator()]  # type: ignore[attr-defined]
+        self._opaque: list[Any] = []
         pending, seen = [step], set()
         for value in pending:  # which grows
-            if not (role := _role(type(value))) or id(value) in seen:
+            if not (role := _role(type(value))):
+                continue
+            if role in ("dict", "list") and not 0 < len(value) < _LARGE:
+                self._sized.append(value)
+                continue
+            if id(value) in seen:
                 continue
             seen.add(id(value))
             if len(pending) > limit:
                 break
             if role == "object":
                 pending += getattr(value, "__dict__", None), type(value) if limit == FAR else None
-            elif role in ("dict", "list") and not 0 < len(value) < _LARGE:
-                self._sized.append(value)
             elif role == "dict":
                 self._dicts.append((value, dict(value)))
                 pending += value.values()
@@ -105,16 +122,21 @@ class Surroundings:
                 pending += value[:_LARGE]
             elif role == "opaque":
                 self._opaque.append(value)
+                pending.append(getattr(value, "__dict__", None))
             else:
                 pending += self._parts(role, value)
         self._lengths = list(map(len, self._sized))
-        self._states = list(map(_state_of, self._opaque))
+        self._states = self._opaque_states()
+
+    def _opaque_states(self) -> list[object]:
+        shared = _global_memory(_PYTHONS_GENERATOR), _global_memory(np.random.get_bit_generator())
+        return [shared[0].raw, shared[1].raw, *map(_state_of, self._opaque)]
 
     def _parts(self, role: str, value: Any) -> list[Any]:
         if role == "bound":
-            names = "__self__", "__func__", "func", "args", "keywords", "bit_generator"
+            names = "__self__", "__func__", "func", "args", "keywords"
             return [getattr(value, name, None) for name in names]
-        if str(value.__module__).partition(".")[0] in _LIBRARIES:
+        if _is_library(value.__module__):
             return []
         if role == "class":
             slots = [(value, name, each) for name, each in vars(value).items()]
@@ -123,7 +145,14 @@ class Surroundings:
             code, scope = value.__code__, value.__globals__
             cells = zip(value.__closure__ or (), code.co_freevars, strict=True)
             slots = [(cell, name, _content(cell)) for cell, name in cells]
-            slots += [(scope, name, scope[name]) for name in _names_in(code) if name in scope]
+            scopes, names = [scope], _names_in(code)
+            for scope in scopes:  # and the modules that it names
+                for name in filter(scope.__contains__, names):
+                    slots.append((scope, name, each := scope[name]))
+                    if type(each) is types.ModuleType and scope is scopes[0]:
+                        scopes += [vars(each)] * (
+                            vars(each) is not scope and not _is_library(each.__name__)
+                        )
             others = value.__defaults__, value.__dict__
         self._slots += slots
         return [*others, *[slot[2] for slot in slots]]
@@ -149,8 +178,8 @@ class Surroundings:
                 found += [Change("a list", owner, i, a, b) for i, (a, b) in changed if a is not b]
         if list(map(len, self._sized)) != self._lengths:
             found.append(Change("a list, a set or a dict"))
-        if list(map(_state_of, self._opaque)) != self._states:
-            found.append(Change("an iterator, an array or a generator of random numbers"))
+        if self._opaque_states() != self._states:
+            found.append(Change("an iterator, a slot, an array or a generator of random numbers"))
         # Equal numbers and strings need not be one object.
         return [c for c in found if not (type(c.old) in (int, float, str) and _equal(c.old, c.new))]
 

@@ -68,8 +68,8 @@ class Values:
 
     def add(self, role: str, width: int, detail: Any = None, *args: RowValue) -> RowValue:
         self.all.append(RowValue(len(self.all), role, width, detail, args))
-        if len(self.all) >> (63 - _VALUE) or self.batch >= NO_ROW:
-            raise Refusal("has too many operators or rows", "Use a Python loop")
+        if len(self.all) >> (63 - _VALUE) or self.batch >= NO_ROW or width > _UNITS:
+            raise Refusal("has too many operators, rows or weights", "Use a Python loop")
         return self.all[-1]
 
     def _once(self, key: object, *value: Any) -> RowValue:

@@ -1,6 +1,8 @@
 """The forms of a call, what may change between calls, and PyTorch's modes."""
 
 import collections
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -151,6 +153,16 @@ def test_flags_exponents_and_a_functions_numbers_are_seen_too():
         check(step, init, xs, layer.train(training))
     layer.eval().requires_grad_(False)
     check(step, init, xs, layer)
+
+
+def test_the_carry_can_be_cut_from_its_history_and_no_model_is_kept_alive():
+    net = Net()
+    for _ in range(2):
+        assert not net(leaf(N, H), leaf(T, N, H))[0].detach_().requires_grad
+    weight = weakref.ref(net.cell.weight_hh)
+    del net
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_known_step_is_only_rehearsed():

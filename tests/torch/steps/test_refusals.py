@@ -4,6 +4,7 @@ import copy
 import inspect
 import itertools
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -139,7 +140,7 @@ def test_a_counter_is_found_in_a_closure_and_behind_a_method():
 def test_tensors_that_are_kept_out_of_sight_are_found(monkeypatch):
     monkeypatch.setattr(inspect, "kept", [], raising=False)
     with pytest.raises(TraceError, match=STATE):
-        scan(lambda h, x: (h + x, inspect.kept.append(h)), leaf(2, H), leaf(T, 2, H))
+        scan(lambda h, x: (h + x, sys.modules["inspect"].kept.append(h)), leaf(2, H), leaf(T, 2, H))
 
 
 def test_a_step_that_was_fused_is_refused_once_it_starts_to_draw():
