@@ -2,8 +2,8 @@
 
     python examples/spiking_network.py
 
-Each class is a pattern of spike times, with the same number of spikes on every channel, so only their
-timing tells the classes apart. At the end, the same step is timed in its plain loop.
+Each class is a pattern of spike times, with the same number of spikes on every channel, so only
+their timing tells the classes apart. At the end, the same step is timed in its plain loop.
 """
 
 import argparse
@@ -57,7 +57,7 @@ class Network(nn.Module):
 
 
 def batch_of(patterns: Tensor) -> tuple[Tensor, Tensor]:
-    """Spike trains, (T, N, channels), in which each spike is up to two steps off; and their classes."""
+    """Spike trains, (T, N, channels), with each spike up to two steps off; and their classes."""
     labels = torch.randint(CLASSES, (BATCH,))
     times = patterns[:, labels] + torch.randint(5, (len(patterns), BATCH, CHANNELS))
     return torch.zeros(STEPS, BATCH, CHANNELS).scatter_(0, times, 1), labels

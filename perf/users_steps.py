@@ -103,7 +103,9 @@ def world_model(steps: int, batch: int, width: int) -> Loop:
         "into": nn.Sequential(nn.Linear(latent + actions, width), nn.LayerNorm(width), nn.SiLU()),
         "gru": nn.GRUCell(width, width),
         "prior": nn.Sequential(nn.Linear(width, width), nn.ELU(), nn.Linear(width, 2 * latent)),
-        "posterior": nn.Sequential(nn.Linear(2 * width, width), nn.ELU(), nn.Linear(width, 2 * latent)),
+        "posterior": nn.Sequential(
+            nn.Linear(2 * width, width), nn.ELU(), nn.Linear(width, 2 * latent)
+        ),
     })  # fmt: skip
 
     def step(state: tuple[Tensor, Tensor], x: tuple[Tensor, ...]) -> Any:

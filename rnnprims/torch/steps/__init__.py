@@ -1,1 +1,1 @@
-"""Takes a user's PyTorch step to a cell. `call.py` has `scan`, and says where each file comes in."""
+"""From a user's PyTorch step to a cell. `call.py` has `scan`, and says what each file does."""

@@ -1,7 +1,7 @@
 """Splits a recording between the recurrence, which becomes a cell, and PyTorch.
 
-PyTorch has what depends only on closed-over tensors. It also has, for all steps at once, whatever of
-the rest does not depend on the carry, or feeds only y, unless that is cheaper within the cell.
+PyTorch has what depends only on closed-over tensors. It also has, for all steps at once, whatever
+of the rest does not depend on the carry, or feeds only y, unless that is cheaper within the cell.
 """
 
 from collections.abc import Iterable, Sequence
@@ -195,11 +195,10 @@ class Lowering:
 
     def _is_move(self, node: AtenNode, names: set[str]) -> bool:
         """It may widen a type, but not reinterpret or narrow one."""
-        return name_of(node.op) in names and all(
-            each.dtype in (None, node.dtype) or node.dtype is None
-            or (each.dtype != node.dtype and "view" not in str(node.op) and node.dtype.is_floating_point)
-            for each in map(self.nodes.__getitem__, node.operands())
-        )  # fmt: skip
+        dtypes = {self.nodes[each].dtype for each in node.operands()} - {None}
+        is_same = node.dtype is None or dtypes <= {node.dtype}
+        widens = not is_same and node.dtype.is_floating_point and "view" not in str(node.op)
+        return name_of(node.op) in names and (is_same or widens)
 
     def _moved(self, node: AtenNode) -> Any:
         args = self._operand(node.args)

@@ -1,8 +1,8 @@
 """Tells in microseconds that a step does what it did before.
 
-The step is called on stand-ins, and each of its calls of PyTorch is looked up in a tree of those that
-recordings have seen. Nothing that changes from step to step is computed. At the first call that is
-not in the tree, the rehearsal stops, and the step is recorded.
+The step is called on stand-ins, and each of its calls of PyTorch is looked up in a tree of those
+that recordings have seen. Nothing that changes from step to step is computed. At the first call
+that is not in the tree, the rehearsal stops, and the step is recorded.
 """
 
 import types

@@ -1,6 +1,7 @@
-"""What each elementwise ATen operator is in a cell's terms. Booleans and integers are held as real numbers.
+"""What each elementwise ATen operator is in a cell's terms.
 
-Where a function has a corner, the gradient is the one that PyTorch gives there.
+Booleans and integers are held as real numbers. Where a function has a corner, the gradient is the
+one that PyTorch gives there.
 """
 
 import math
@@ -136,6 +137,10 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
         )
         return where(x > most, high, where(x < -most, low, where(x <= x, x, nan)))
 
+    def logit(x: Expr, eps: Any = None) -> Expr:
+        x = x if eps is None else clamp(x, eps, 1 - eps)
+        return log(x / (1 - x))
+
     def scaled(x: Expr, factor: Any) -> Expr:
         return x if factor is None else x * factor
 
@@ -154,7 +159,7 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
         "exp2": lambda x: exp(x * math.log(2)),
         "log2": lambda x: log(x) / math.log(2),
         "log10": lambda x: log(x) / math.log(10),
-        "logit": lambda x, eps=None: log((z := x if eps is None else clamp(x, eps, 1 - eps)) / (1 - z)),
+        "logit": logit,
         "logaddexp": lambda a, b: _maximum(a, b) + log1p(exp(-abs(a - b))),
         "erfc": lambda x: 1 - erf(x),
         "tan": lambda x: cells.sin(x) / cells.cos(x),

@@ -1,6 +1,6 @@
 """From tensors of any shape to a cell's values, which are one vector for each row.
 
-A tensor is stood for by one of the same shape that holds *tags*: each element's value, row and unit.
+In a tensor's place goes one of its shape that holds *tags*: each element's value, row and unit.
 PyTorch's own operators then work out every view, slice and concatenation, and the tags show exactly
 whether rows stay apart, whatever N is.
 """
@@ -250,10 +250,8 @@ class Values:
             table = table[..., torch.arange(-(-length // count) * count) % length]
             table = table.unflatten(2, (count, -1)).transpose(1, 2)
             picked = self.gather(table.flatten(1), by_product=True)
-            value = self.compute(
-                lambda v, n=count: cells.stop_gradient(functools.reduce(cells.maximum, cells.split(v, n))),
-                picked, width=picked.width // count,
-            )  # fmt: skip
+            largest = functools.partial(_largest_run, count)
+            value = self.compute(largest, picked, width=picked.width // count)
             places = torch.arange(self.batch * value.width).view(self.batch, -1)
             table = self.tags(value, places, table[:, 0].shape)
         return self.tags(self.gather(table[..., 0]), order, tags.shape[:-1])
@@ -280,6 +278,10 @@ class Values:
             results.append(self.add("dense", width, weights, self.gather(operand)))
         places = (order[..., None] * width + torch.arange(width)).flatten(1)
         return self.tags(self.cat(results), places, (*left.shape[:2], width))
+
+
+def _largest_run(count: int, runs: expr.Expr) -> expr.Expr:
+    return cells.stop_gradient(functools.reduce(cells.maximum, cells.split(runs, count)))
 
 
 def rows_of(tags: Tensor) -> Tensor:

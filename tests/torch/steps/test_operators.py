@@ -85,53 +85,199 @@ def swapped(h):
 
 # Of h, which is (N, H), and of w, which has closed-over tensors and modules.
 OPERATORS = {
-    "arithmetic": lambda h, w: (1 - h) * 3 / (2 + h * h) - torch.add(h, w.v, alpha=0.3) + torch.rsub(h, 2),
-    "fused arithmetic": lambda h, w: torch.addcmul(h, h, w.v, value=2).addcdiv(h, w.v.exp()).lerp(h.cos(), 0.3),
-    "powers": lambda h, w: h**2 + h**3 + (h.abs() + 1) ** -1.5 + (h.abs() + 1) ** 0.3 + 2**h + (h * h + 1) ** h.sin() + h**0,
-    "roots and logs": lambda h, w: (a := h.abs() + 1).sqrt() + a.rsqrt() + a.log() + a.log1p() + a.log2() + a.log10() + a.reciprocal(),
-    "exponentials": lambda h, w: h.exp() + h.expm1() + h.exp2() + h.sinh() + h.cosh() + h.logaddexp(w.v) + h.sigmoid().logit(),
-    "angles": lambda h, w: h.sin() + h.cos() + (0.2 * h).tan() + (5 * h).atan() + h.erf() + h.erfc() + h.hypot(w.v),
-    "rounding": lambda h, w: h * (h.round() + h.floor() + h.ceil() + h.trunc() + h.sign()) + h.frac() + h % 0.7 + h.fmod(0.7),
-    "bounds": lambda h, w: h.clamp(-0.5, 0.5) + h.clamp(min=w.v) + h.clamp_max(0.1) + torch.max(h, w.v) + torch.min(h, h),
-    "ramps": lambda h, w: F.relu(h) + F.leaky_relu(h, 0.2) + F.elu(h, 0.7) + F.selu(h) + F.celu(h, 2) + F.prelu(h, w.v) + F.relu6(4 * h),
-    "smooth ramps": lambda h, w: F.gelu(h) + F.gelu(h, approximate="tanh") + F.silu(h) + F.mish(h) + F.softplus(h, 2, 1) + F.logsigmoid(h),
-    "hard": lambda h, w: F.hardtanh(h) + F.hardsigmoid(3 * h) + F.hardswish(3 * h) + F.hardshrink(h) + F.softshrink(h) + F.threshold(h, 0.1, 2),
+    "arithmetic": lambda h, w: (
+        (1 - h) * 3 / (2 + h * h) - torch.add(h, w.v, alpha=0.3) + torch.rsub(h, 2)
+    ),
+    "fused arithmetic": lambda h, w: (
+        torch.addcmul(h, h, w.v, value=2).addcdiv(h, w.v.exp()).lerp(h.cos(), 0.3)
+    ),
+    "powers": lambda h, w: (
+        h**2
+        + h**3
+        + (h.abs() + 1) ** -1.5
+        + (h.abs() + 1) ** 0.3
+        + 2**h
+        + (h * h + 1) ** h.sin()
+        + h**0
+    ),
+    "roots and logs": lambda h, w: (
+        (a := h.abs() + 1).sqrt()
+        + a.rsqrt()
+        + a.log()
+        + a.log1p()
+        + a.log2()
+        + a.log10()
+        + a.reciprocal()
+    ),
+    "exponentials": lambda h, w: (
+        h.exp()
+        + h.expm1()
+        + h.exp2()
+        + h.sinh()
+        + h.cosh()
+        + h.logaddexp(w.v)
+        + h.sigmoid().logit()
+    ),
+    "angles": lambda h, w: (
+        h.sin() + h.cos() + (0.2 * h).tan() + (5 * h).atan() + h.erf() + h.erfc() + h.hypot(w.v)
+    ),
+    "rounding": lambda h, w: (
+        h * (h.round() + h.floor() + h.ceil() + h.trunc() + h.sign())
+        + h.frac()
+        + h % 0.7
+        + h.fmod(0.7)
+    ),
+    "bounds": lambda h, w: (
+        h.clamp(-0.5, 0.5)
+        + h.clamp(min=w.v)
+        + h.clamp_max(0.1)
+        + torch.max(h, w.v)
+        + torch.min(h, h)
+    ),
+    "ramps": lambda h, w: (
+        F.relu(h)
+        + F.leaky_relu(h, 0.2)
+        + F.elu(h, 0.7)
+        + F.selu(h)
+        + F.celu(h, 2)
+        + F.prelu(h, w.v)
+        + F.relu6(4 * h)
+    ),
+    "smooth ramps": lambda h, w: (
+        F.gelu(h)
+        + F.gelu(h, approximate="tanh")
+        + F.silu(h)
+        + F.mish(h)
+        + F.softplus(h, 2, 1)
+        + F.logsigmoid(h)
+    ),
+    "hard": lambda h, w: (
+        F.hardtanh(h)
+        + F.hardsigmoid(3 * h)
+        + F.hardswish(3 * h)
+        + F.hardshrink(h)
+        + F.softshrink(h)
+        + F.threshold(h, 0.1, 2)
+    ),
     "soft": lambda h, w: F.softsign(h) + F.tanhshrink(h) + F.glu(h).repeat(1, 2),
-    "corners": lambda h, w: (z := h - h.detach()).abs() + z.relu() + z.clamp(0, 1) + F.hardtanh(z, 0, 1) + F.leaky_relu(z) + z.norm(dim=1, keepdim=True),
-    "booleans": lambda h, w: h * ((h > 0) & (h <= 1) | ~(h >= -1) ^ (h < w.v)) + (h.round() == 0) * 0.5 + (h.floor() != 1).to(h.dtype),
-    "masks": lambda h, w: h.masked_fill(h > 0.5, -2) + torch.where(w.v > 0, h, 0.3) + h * (h > 1).any(1, keepdim=True) * (h > -2).all(1)[:, None],
-    "not finite": lambda h, w: h.detach().log().nan_to_num(0.5) * h + h.detach().sqrt().isnan() + (1 / h.round().detach()).isinf(),
+    "corners": lambda h, w: (
+        (z := h - h.detach()).abs()
+        + z.relu()
+        + z.clamp(0, 1)
+        + F.hardtanh(z, 0, 1)
+        + F.leaky_relu(z)
+        + z.norm(dim=1, keepdim=True)
+    ),
+    "booleans": lambda h, w: (
+        h * ((h > 0) & (h <= 1) | ~(h >= -1) ^ (h < w.v))
+        + (h.round() == 0) * 0.5
+        + (h.floor() != 1).to(h.dtype)
+    ),
+    "masks": lambda h, w: (
+        h.masked_fill(h > 0.5, -2)
+        + torch.where(w.v > 0, h, 0.3)
+        + h * (h > 1).any(1, keepdim=True) * (h > -2).all(1)[:, None]
+    ),
+    "not finite": lambda h, w: (
+        h.detach().log().nan_to_num(0.5) * h
+        + h.detach().sqrt().isnan()
+        + (1 / h.round().detach()).isinf()
+    ),
     "integers": lambda h, w: h * ((3 * h).long() % 2 + (h > 0).sum(1, keepdim=True)),
-    "sums": lambda h, w: h * h.sum(1, keepdim=True) + h.mean(-1)[:, None] + h.var(1, keepdim=True) + h.std(1, unbiased=False)[:, None],
-    "norms": lambda h, w: F.normalize(h) + h.norm(1, 1, True) + torch.linalg.vector_norm(h, torch.inf, 1, True) + F.cosine_similarity(h, w.v[None])[:, None],
-    "maxima": lambda h, w: h * h.amax(1, True) + h.amin(1, True) + h.max(1).values[:, None] + h.min(1, True)[0] + h.relu().amin(1, True),
-    "softmax": lambda h, w: (300 * h).softmax(1) + h.log_softmax(-1) + h.logsumexp(1, True) + h.masked_fill(w.v > 0, -torch.inf).softmax(1),
+    "sums": lambda h, w: (
+        h * h.sum(1, keepdim=True)
+        + h.mean(-1)[:, None]
+        + h.var(1, keepdim=True)
+        + h.std(1, unbiased=False)[:, None]
+    ),
+    "norms": lambda h, w: (
+        F.normalize(h)
+        + h.norm(1, 1, True)
+        + torch.linalg.vector_norm(h, torch.inf, 1, True)
+        + F.cosine_similarity(h, w.v[None])[:, None]
+    ),
+    "maxima": lambda h, w: (
+        h * h.amax(1, True)
+        + h.amin(1, True)
+        + h.max(1).values[:, None]
+        + h.min(1, True)[0]
+        + h.relu().amin(1, True)
+    ),
+    "softmax": lambda h, w: (
+        (300 * h).softmax(1)
+        + h.log_softmax(-1)
+        + h.logsumexp(1, True)
+        + h.masked_fill(w.v > 0, -torch.inf).softmax(1)
+    ),
     "softmax of many": lambda h, w: w.down(w.up(h).softmax(1)) + heads(h).softmax(2).flatten(1),
     "cumulative": lambda h, w: h.softmax(1).cumsum(1),
-    "one hot": lambda h, w: F.one_hot(h.argmax(1), H) + h + w.embedding(h.argmin(1)) + torch.zeros_like(h).scatter_(1, h.argmax(1, True), 2.0),
-    "layer norm": lambda h, w: w.norm(h) + F.layer_norm(heads(h), (3,)).flatten(1) + F.rms_norm(h, (H,), w.v),
+    "one hot": lambda h, w: (
+        F.one_hot(h.argmax(1), H)
+        + h
+        + w.embedding(h.argmin(1))
+        + torch.zeros_like(h).scatter_(1, h.argmax(1, True), 2.0)
+    ),
+    "layer norm": lambda h, w: (
+        w.norm(h) + F.layer_norm(heads(h), (3,)).flatten(1) + F.rms_norm(h, (H,), w.v)
+    ),
     "batch and group norm": lambda h, w: w.batch_norm(h) + F.group_norm(h, 2, w.v, w.v),
-    "slices": lambda h, w: torch.cat([h[:, 4:], h[:, 0, None], h[:, 1:4]], 1) * torch.stack(h.unbind(1)[::-1], 1),
-    "shuffles": lambda h, w: h.roll(1, 1) * swapped(h) + heads(h).transpose(1, 2).reshape(-1, H) + F.pad(h[:, ::2], (1, 2), value=0.5),
+    "slices": lambda h, w: (
+        torch.cat([h[:, 4:], h[:, 0, None], h[:, 1:4]], 1) * torch.stack(h.unbind(1)[::-1], 1)
+    ),
+    "shuffles": lambda h, w: (
+        h.roll(1, 1) * swapped(h)
+        + heads(h).transpose(1, 2).reshape(-1, H)
+        + F.pad(h[:, ::2], (1, 2), value=0.5)
+    ),
     "a long shuffle": lambda h, w: w.down(swapped(w.up(h))),
-    "shuffled infinities": lambda h, w: w.down(swapped((u := w.up(h)).masked_fill(u > 0, -torch.inf)).exp()) + (h / h.round().abs()).detach()[:, w.order].cumsum(1).nan_to_num(1, 2, 3),
+    "shuffled infinities": lambda h, w: (
+        w.down(swapped((u := w.up(h)).masked_fill(u > 0, -torch.inf)).exp())
+        + (h / h.round().abs()).detach()[:, w.order].cumsum(1).nan_to_num(1, 2, 3)
+    ),
     "indices": lambda h, w: h[:, [1, 0, 5, 5, 2, 3]] * h.index_select(1, w.order),
     "rows last": lambda h, w: (w.m @ h.T + w.v[:, None]).tanh().T,
-    "products": lambda h, w: h @ w.m + torch.einsum("ni,ji->nj", h, w.m) + (h @ w.v)[:, None] + torch.addmm(w.v, h, w.m, beta=2, alpha=0.5),
-    "a part of the weights": lambda h, w: F.linear(h[:, :2], w.m[:, 4:], w.m[0]) + h @ (w.m * (w.m > 0)),
-    "heads": lambda h, w: (heads(h) @ w.m[:3, :3] + torch.einsum("nak,aku->nau", heads(h), w.m[:, :3].reshape(2, 3, 3))).flatten(1),
-    "an outer product": lambda h, w: ((h[:, :, None] * h.cos()[:, None]).tanh() @ h[:, :, None])[..., 0],
-    "attention": lambda h, w: torch.einsum("ns,nsh->nh", (w.memory @ h[..., None])[..., 0].softmax(1), w.memory),
-    "a constant for each row": lambda h, w: h * w.memory[:, 0] + w.memory[:, 1, :1] + w.v.expand(len(h), H) + h.new_ones(h.shape),
+    "products": lambda h, w: (
+        h @ w.m
+        + torch.einsum("ni,ji->nj", h, w.m)
+        + (h @ w.v)[:, None]
+        + torch.addmm(w.v, h, w.m, beta=2, alpha=0.5)
+    ),
+    "a part of the weights": lambda h, w: (
+        F.linear(h[:, :2], w.m[:, 4:], w.m[0]) + h @ (w.m * (w.m > 0))
+    ),
+    "heads": lambda h, w: (
+        heads(h) @ w.m[:3, :3] + torch.einsum("nak,aku->nau", heads(h), w.m[:, :3].reshape(2, 3, 3))
+    ).flatten(1),
+    "an outer product": lambda h, w: ((h[:, :, None] * h.cos()[:, None]).tanh() @ h[:, :, None])[
+        ..., 0
+    ],
+    "attention": lambda h, w: torch.einsum(
+        "ns,nsh->nh", (w.memory @ h[..., None])[..., 0].softmax(1), w.memory
+    ),
+    "a constant for each row": lambda h, w: (
+        h * w.memory[:, 0] + w.memory[:, 1, :1] + w.v.expand(len(h), H) + h.new_ones(h.shape)
+    ),
     "a filled tensor": lambda h, w: filled(h),
-    "in place": lambda h, w: changed_through_views(h) + F.relu(h * 2, inplace=True) + (h + 1).pow_(2).sigmoid_(),
+    "in place": lambda h, w: (
+        changed_through_views(h) + F.relu(h * 2, inplace=True) + (h + 1).pow_(2).sigmoid_()
+    ),
     "no gradient": lambda h, w: without_gradient(h),
     "cells": lambda h, w: w.gru(h, h) + w.rnn(h, h) + sum(w.lstm(h, (h, h))),
     "a parametrisation": lambda h, w: w.normed(h) + h * torch.tensor(0.5) * float(w.v[0].detach()),
-    "dropout and noise": lambda h, w: F.dropout(h, 0.3) + torch.randn_like(h) * h + torch.rand(H) + torch.native_dropout(h, 0.5, True)[0],
-    "functions": lambda h, w: Spike.apply(h, w.v) + 9 * Clipped.apply(h, 0.4) + torch.mul(*Pair.apply(h)) + h @ Pair.apply(w.m / 4)[0],
+    "dropout and noise": lambda h, w: (
+        F.dropout(h, 0.3)
+        + torch.randn_like(h) * h
+        + torch.rand(H)
+        + torch.native_dropout(h, 0.5, True)[0]
+    ),
+    "functions": lambda h, w: (
+        Spike.apply(h, w.v)
+        + 9 * Clipped.apply(h, 0.4)
+        + torch.mul(*Pair.apply(h))
+        + h @ Pair.apply(w.m / 4)[0]
+    ),
     "float32": lambda h, w: h.float() + h,
-}  # fmt: skip
+}
 
 
 def weights(batch):

@@ -11,6 +11,7 @@ import pytest
 import snntorch
 import torch
 from torch import nn
+from torch.distributions import Normal
 from torch.nn import functional as F
 
 from rnnprims.cells import TraceError
@@ -49,7 +50,7 @@ REFUSED = {
     "tolist": (BRANCH, lambda h, o: h * h.tolist()[0][0]),
     "numpy": (BRANCH, lambda h, o: torch.from_numpy(h.detach().numpy())),
     "equal": (BRANCH, lambda h, o: h * torch.equal(h, o.last)),
-    "a checked distribution": (BRANCH, lambda h, o: torch.distributions.Normal(h, 1, True).rsample()),
+    "a checked distribution": (BRANCH, lambda h, o: Normal(h, 1, True).rsample()),
     "a mask's shape": ("shape depends", lambda h, o: h * len(h[h > 0])),
     "nonzero": ("shape depends", lambda h, o: h * len(h.nonzero())),
     "a mean of rows": (ROWS, lambda h, o: h - h.mean(0)),
@@ -70,7 +71,7 @@ REFUSED = {
     "running means": (PLACE, lambda h, o: F.batch_norm(h, o.total, o.total, training=True)),
     "behind autograd": ("behind autograd", lambda h, o: (h.detach().mul_(2), h)[1]),
     "a list": (STATE, lambda h, o: o.seen.append(h) or h),
-    "a counter": (STATE, lambda h, o: setattr(o, "count", o.count + 1) or (h if o.count < 9 else -h)),
+    "a counter": (STATE, lambda h, o: setattr(o, "count", o.count + 1) or h * (o.count < 9)),
     "an attribute": (STATE, lambda h, o: (h + o.last, setattr(o, "last", h))[0]),
     "an iterator": (STATE, lambda h, o: h if next(o.ticks) < 9 else -h),
     "an array": (STATE, lambda h, o: h if np.add(o.array, 1, o.array)[0] < 9 else -h),
@@ -197,16 +198,28 @@ def test_integers_beyond_the_precision_are_refused():
         (TypeError, r"step: expected it to return \(carry, y\)", {"step": lambda h, x: h}),
         (TypeError, "y: expected tensors", {"step": lambda h, x: (h, 1.0)}),
         (TraceError, "form of the carry", {"step": lambda h, x: ((h, h), None)}),
-        (TraceError, r"from \(2, 4\) on cpu into \(2, 8\)", {"step": lambda h, x: (h.repeat(1, 2), None)}),
+        (
+            TraceError,
+            r"from \(2, 4\) on cpu into \(2, 8\)",
+            {"step": lambda h, x: (h.repeat(1, 2), None)},
+        ),
         (TypeError, "init: expected tensors", {"init": np.zeros((2, H))}),
-        (ValueError, r"init\[1\]: expected shape \(N, ...\)", {"init": (torch.ones(2, H), torch.ones(()))}),
-        (ValueError, r"xs\['b'\]: expected shape \(T, N", {"xs": {"a": torch.ones(T, 2), "b": torch.ones(3, 2)}}),
+        (
+            ValueError,
+            r"init\[1\]: expected shape \(N, ...\)",
+            {"init": (torch.ones(2, H), torch.ones(()))},
+        ),
+        (
+            ValueError,
+            r"xs\['b'\]: expected shape \(T, N",
+            {"xs": {"a": torch.ones(T, 2), "b": torch.ones(3, 2)}},
+        ),
         (ValueError, "xs: expected a tensor that gives T", {"xs": None}),
         (ValueError, "lengths", {"lengths": [1, T + 1]}),
         (ValueError, "lengths", {"lengths": torch.tensor([1, 2, 3])}),
         (TypeError, "reverse", {"reverse": "no"}),
     ],
-)  # fmt: skip
+)
 def test_bad_arguments(error, message, changed):
     arguments = {
         "step": lambda h, x: (h + x, h),
