@@ -185,6 +185,11 @@ class Compound:
         x = self._map(lambda v, p: exp(v - p), x, self._peak(x, dim)[1])
         return self._map(operator.truediv, x, self.sum(x, dim, True))
 
+    def safe_softmax(self, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+        """Attention's, which is 0 where all is masked."""
+        x = self._map(lambda v, p: exp(v - p), x, self._peak(x, dim)[1])
+        return self._map(lambda v, t: v / where(t <= 0, 1, t), x, self.sum(x, dim, True))
+
     def _affine(self, x: Tensor, gain: Any, shift: Any) -> Tensor:
         x = x if gain is None else self._map(operator.mul, x, gain)
         return x if shift is None else self._map(operator.add, x, shift)

@@ -71,7 +71,9 @@ class Lowering:
 
         old = {leaf: self._port("state", leaf) for leaf in range(len(carry)) if self._size(leaf)}
         self._lower(live)
-        self.states = {leaf: (value, self._new_state(carry[leaf])) for leaf, value in old.items()}
+        self.states = {
+            leaf: (value, self._new_state(leaf, carry[leaf])) for leaf, value in old.items()
+        }
         self.outputs: dict[int, tuple[RowValue, Tensor]] = {}
         self.after = ancestors(nodes, ys, self._is_left_to_torch)
 
@@ -82,9 +84,13 @@ class Lowering:
         error.lines = error.lines or self._recording.lines[index]
         return error
 
-    def _new_state(self, index: int) -> RowValue:
+    def _new_state(self, leaf: int, index: int) -> RowValue:
+        """A window that slides by a few units would be cut into pieces of that size."""
         try:
-            return self.values.gather(self.tags(index).reshape(self.values.batch, -1))
+            old, new = (self.tags(i).reshape(self.values.batch, -1) for i in (leaf, index))
+            shifts = (new[0] - old[0]).abs()
+            slides = ((shifts > 0) & (shifts < len(shifts) / 8)).any()
+            return self.values.gather(new, by_product=bool(slides))
         except Refusal as error:
             raise self._located(error, index) from None
 

@@ -81,6 +81,17 @@ def _atan(x: Expr) -> Expr:
     return 8 * x * series
 
 
+def _atan2(y: Expr, x: Expr) -> Expr:
+    half_turn = where(y < 0, -math.pi, math.pi)
+    flat = _atan(y / where(abs(x) <= 0, 1, x)) + where(x < 0, half_turn, 0)
+    return where(abs(y) > abs(x), 0.5 * half_turn - _atan(x / y), flat)
+
+
+def _asinh(x: Expr) -> Expr:
+    """For x from 0 up."""
+    return log1p(x + x * x / (1 + sqrt(1 + x * x)))
+
+
 def root(x: Expr) -> Expr:
     """A norm has slope 0 at 0."""
     return where(x <= 0, 0, sqrt(x))
@@ -164,6 +175,11 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
         "erfc": lambda x: 1 - erf(x),
         "tan": lambda x: cells.sin(x) / cells.cos(x),
         "atan": _atan,
+        "atan2": _atan2,
+        "asin": lambda x: _atan2(x, sqrt((1 - x) * (1 + x))),
+        "acos": lambda x: _atan2(sqrt((1 - x) * (1 + x)), x),
+        "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
+        "asinh": lambda x: where(x < 0, -_asinh(-x), _asinh(x)),
         "sinh": lambda x: 0.5 * (expm1(x) - expm1(-x)),
         "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
         "hypot": lambda a, b: sqrt(a * a + b * b),

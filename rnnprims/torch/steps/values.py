@@ -23,8 +23,11 @@ from rnnprims.torch.steps.refusal import Refusal
 
 _VALUE, _ROW = 48, 28  # the lowest bit of each field
 NO_ROW, _UNITS = 2**20 - 1, 2**28 - 1
-_MOST_PIECES = 16  # beyond which a matrix of zeros and ones moves the units
+# Each piece of a value has code of its own. Beyond so many, or so many narrow ones, a matrix of
+# zeros and ones moves the units.
+_MOST_PIECES, _MOST_NARROW, _NARROW = 16, 4, 16
 _MOST_ELEMENTS = 2**22  # of such a matrix
+_FINITE = 2  # as `by_product`: the product need not spare infinities
 _TOO_WIDE = "works along an inner axis that is too long", "Use a Python loop"
 
 
@@ -123,9 +126,9 @@ class Values:
             raise Refusal(*refusal.MIXING)
         return rows.argsort(stable=True).view(self.batch, -1)
 
-    def gather(self, table: Tensor, narrow: bool = False, by_product: bool = False) -> RowValue:
+    def gather(self, table: Tensor, narrow: bool = False, by_product: int = False) -> RowValue:
         """The value whose units have these tags, (N, width). If they are all the same and it may be
-        `narrow`, its width is 1."""
+        `narrow`, its width is 1. If it is made `by_product`, it is cut nowhere."""
         is_weight = self.feed_of(table) and (table == table[0]).all()  # which costs less if wide
         if narrow and not is_weight and (table == table[:, :1]).all():
             table = table[:, :1]
@@ -154,7 +157,7 @@ class Values:
             key, "row" if len(table) > 1 else "vector", table.shape[1], self.feed_of(table)
         )
 
-    def _select(self, pairs: list[tuple[RowValue, int]], by_product: bool) -> RowValue:
+    def _select(self, pairs: list[tuple[RowValue, int]], by_product: int) -> RowValue:
         runs: list[list[Any]] = []  # value, first unit, count, and the step between units
         for value, unit in pairs:
             last = runs[-1] if runs else [None, 0, 0, 0]
@@ -163,13 +166,14 @@ class Values:
                 last[2:] = last[2] + 1, stride
             else:
                 runs.append([value, unit, 1, 1])
-        if len(runs) <= _MOST_PIECES and not by_product:
+        n_narrow = sum(count < _NARROW and count != value.width for value, _, count, _ in runs)
+        if len(runs) <= _MOST_PIECES and n_narrow <= _MOST_NARROW and not by_product:
             return self.cat([self._run(*run) for run in runs])
         used = list(dict.fromkeys(value for value, _ in pairs))
         starts = dict(zip(used, itertools.accumulate([0, *(v.width for v in used)]), strict=False))
         columns = torch.tensor([starts[value] + unit for value, unit in pairs])
         return self._by_matrix(
-            self.cat(used), len(pairs), torch.arange(len(pairs)), columns, by_product
+            self.cat(used), len(pairs), torch.arange(len(pairs)), columns, by_product == _FINITE
         )
 
     def _run(self, value: RowValue, first: int, count: int, stride: int) -> RowValue:
@@ -231,7 +235,7 @@ class Values:
         """Over the last axis."""
         order, table = self._vectors(tags)
         _, groups, length = table.shape
-        if groups > _MOST_PIECES // 4:
+        if groups > _MOST_NARROW:
             columns = torch.arange(groups * length)
             value = self._by_matrix(
                 self.gather(table.flatten(1)), groups, columns // length, columns
@@ -249,7 +253,7 @@ class Values:
             count = min(length, 8)
             table = table[..., torch.arange(-(-length // count) * count) % length]
             table = table.unflatten(2, (count, -1)).transpose(1, 2)
-            picked = self.gather(table.flatten(1), by_product=True)
+            picked = self.gather(table.flatten(1), by_product=_FINITE)
             largest = functools.partial(_largest_run, count)
             value = self.compute(largest, picked, width=picked.width // count)
             places = torch.arange(self.batch * value.width).view(self.batch, -1)

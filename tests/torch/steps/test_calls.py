@@ -63,6 +63,15 @@ def test_trees_of_leaves_of_any_rank_and_type():
     check(step, init, xs, [mix])
 
 
+def test_a_long_window_slides():
+    layer = nn.Linear(300, 1)
+
+    def step(window, x):
+        return torch.cat([window[:, 1:], y := layer(window) + x], 1), y
+
+    check(step, leaf(N, 300), leaf(T, N, 1), layer)
+
+
 @EMITTED
 def test_the_carry_may_come_back_in_another_order():
     def step(carry, x):

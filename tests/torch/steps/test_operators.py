@@ -121,6 +121,12 @@ OPERATORS = {
     "angles": lambda h, w: (
         h.sin() + h.cos() + (0.2 * h).tan() + (5 * h).atan() + h.erf() + h.erfc() + h.hypot(w.v)
     ),
+    "inverses": lambda h, w: (
+        h.atan2(w.v) + h.asinh() + (t := 0.9 * h.tanh()).asin() + 2 * t.acos() + t.atanh()
+    ),
+    "scaled attention": lambda h, w: F.scaled_dot_product_attention(h[:, None], w.memory, w.memory)[
+        :, 0
+    ],
     "rounding": lambda h, w: (
         h * (h.round() + h.floor() + h.ceil() + h.trunc() + h.sign())
         + h.frac()
