@@ -28,6 +28,7 @@ _GRID = [
     for size in (12, 64, 256)
 ]
 _SCAN, _LOOP, _COMPILED, _OWN = "scan", "loop", "torch.compile", "our LSTM"
+_COMPILED_WIDTH = 64  # and one thread: torch.compile takes many seconds for each shape
 _CHECKED_STEPS = 8  # later, a rounding error may have moved a spike
 
 
@@ -97,9 +98,9 @@ def _contenders(shape: Shape, threads: int) -> dict[str, Contender]:
     if shape.cell == "lstm":
         own = loop._replace(module=LSTM(shape.hidden_size, shape.hidden_size))
         field[_OWN] = _contender(lambda _, __, xs: own.module(xs)[::-1], own, threads)
-    if not os.environ.get("TORCH_COMPILE_DISABLE"):
-        if threads == 1:
-            torch.compiler.reset()  # or earlier shapes would use up its recompilations
+    is_compiled = threads == 1 and shape.hidden_size == _COMPILED_WIDTH
+    if is_compiled and not os.environ.get("TORCH_COMPILE_DISABLE"):
+        torch.compiler.reset()  # or earlier shapes would use up its recompilations
         compiled = loop._replace(step=torch.compile(loop.step, dynamic=False))
         field[_COMPILED] = _contender(plain_loop, compiled, threads)
     for contender in field.values():

@@ -120,7 +120,7 @@ class _StackDropIn(DropIn, nn.RNNBase):
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         if own_step_of(cls):
-            cls._run_kernels = _StackDropIn._run_own_step  # type: ignore[method-assign]
+            cls._run_kernels = _StackDropIn._run_own_step  # type: ignore[assignment]
 
     def _run_own_step(self, input: Any, hx: Any, resets: Any = None, mask: Any = None) -> Any:
         if resets is not None or mask is not None:

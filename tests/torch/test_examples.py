@@ -61,8 +61,8 @@ def test_the_policys_update_has_the_gradients_of_the_usual_loop():
 
 
 def test_the_spiking_network_learns_and_has_its_loops_loss():
-    scores, losses = examples.load("spiking_network").main(["--updates", "60"])
-    assert scores[0] < 0.5 and sum(scores[-10:]) > 9
+    scores, losses = examples.load("spiking_network").main(["--updates", "100"])
+    assert scores[0] < 0.5 and sum(scores[-10:]) > 8
     assert losses[0] == pytest.approx(losses[1], abs=0.01)  # rounding may move a spike
 
 

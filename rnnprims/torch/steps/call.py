@@ -8,6 +8,8 @@ cell.py        is that cell
 plan.py        runs both
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 

@@ -13,7 +13,7 @@ from rnnprims.runtime import arrays
 from rnnprims.torch import context
 from rnnprims.torch.steps import refusal, trees
 from rnnprims.torch.steps.plan import StepPlan
-from rnnprims.torch.steps.recording import Recorder, refs_in
+from rnnprims.torch.steps.recording import StepRecorder, refs_in
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.rehearsal import Prompter, Rehearsal, UnrehearsedError, stand_in
 from rnnprims.torch.steps.spans import Spans
@@ -138,7 +138,7 @@ class _Take:
     ) -> None:
         old = [_own(tensor, tensor.is_floating_point()) for tensor in carry]
         xs = [_own(x, x.requires_grad) for x in xs]
-        self.recording = recording = Recorder(old, xs, with_lines)
+        self.recording = recording = StepRecorder(old, xs, with_lines)
         self.prompter = Prompter(old + xs, recording)
         try:
             with context.unremembered(), recording, self.prompter:
@@ -211,7 +211,7 @@ class _Take:
         ]
 
     def key(self, call: UsersStep, spans: Spans) -> Any:
-        parts = self.recording.nodes, self.recording.backwards, self.carry, self.ys
+        parts: Any = self.recording.nodes, self.recording.backwards, self.carry, self.ys
         return call.code(), spans[1:3], self.prompter.tensors[0].device, *map(tuple, parts)
 
     def known_plan(self, call: UsersStep, spans: Spans) -> StepPlan | None:

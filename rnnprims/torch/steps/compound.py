@@ -146,7 +146,8 @@ class Compound:
 
     def index_select(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         """By a matrix that PyTorch makes of the indices at each call."""
-        size, feed = x.shape[dim], self._values.feed_of(index)
+        feed: Any = self._values.feed_of(index)
+        size = x.shape[dim]
         if not feed or index.dim() > 1 or (dim % x.dim() == 0 and size == self._values.batch > 1):
             raise Refusal("picks rows, or units that change from step to step", "Use torch.gather")
 

@@ -13,7 +13,15 @@ from torch import Tensor
 from rnnprims.cells import expr
 from rnnprims.torch.steps import refusal, rules
 from rnnprims.torch.steps.compound import Compound
-from rnnprims.torch.steps.recording import CONSTANT, GRADIENT, INPUT, STATE, AtenNode, Recorder, Ref
+from rnnprims.torch.steps.recording import (
+    CONSTANT,
+    GRADIENT,
+    INPUT,
+    STATE,
+    AtenNode,
+    Ref,
+    StepRecorder,
+)
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.values import Feed, RowValue, Values, rows_of
 
@@ -44,7 +52,12 @@ class Lowering:
     """
 
     def __init__(
-        self, recording: Recorder, carry: Sequence[int], ys: Sequence[int], batch: int, device: Any
+        self,
+        recording: StepRecorder,
+        carry: Sequence[int],
+        ys: Sequence[int],
+        batch: int,
+        device: Any,
     ) -> None:
         self._recording, self._device = recording, device
         self.nodes = nodes = recording.nodes
@@ -271,7 +284,7 @@ class Lowering:
         given = dict(enumerate(args)) | keywords
         keys = [key for key, value in given.items() if isinstance(value, Tensor | int)]
         # In float64, what the loop holds in float32 is rounded as it is there.
-        sources = {
+        sources: dict[Any, AtenNode] = {
             key: self.nodes[each.index]
             for key, each in enumerate(node.args)
             if type(each) is Ref and not each.is_number
@@ -328,7 +341,7 @@ class Lowering:
     def _put_off_sum(self, index: int, shape: torch.Size) -> None:
         """A backward may sum the gradient of an input of this shape that was broadcast, and then
         scale it. The cell sums it last."""
-        passed = []
+        passed: list[int] = []
         while (node := self.nodes[index]).kind == GRADIENT and node.shape.numel() == shape.numel():
             name, varying = name_of(node.op), [i for i in node.operands() if self.nodes[i].kind]
             if name == "sum":

@@ -13,7 +13,7 @@ from rnnprims.torch import blueprint, context, dispatch
 from rnnprims.torch.steps import refusal
 from rnnprims.torch.steps.cell import Captured
 from rnnprims.torch.steps.lowering import Lowering, ancestors, name_of
-from rnnprims.torch.steps.recording import CONSTANT, INPUT, STATE, AtenNode, Recorder, Ref
+from rnnprims.torch.steps.recording import CONSTANT, INPUT, STATE, AtenNode, Ref, StepRecorder
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.spans import Spans
 
@@ -30,7 +30,7 @@ class StepPlan:
     """
 
     def __init__(
-        self, recording: Recorder, carry: list[int], ys: list[int], spans: Spans, device: Any
+        self, recording: StepRecorder, carry: list[int], ys: list[int], spans: Spans, device: Any
     ) -> None:
         lowering = Lowering(recording, carry, ys, spans.batch, device)
         self._nodes = nodes = list(recording.nodes)

@@ -119,7 +119,7 @@ def _traits(op: Any) -> _Traits:
     )
 
 
-class Recorder(TorchDispatchMode):
+class StepRecorder(TorchDispatchMode):
     """Attributes:
     nodes: the carry's leaves, then x's, then the rest in order.
     closed: the tensors of the "closed" nodes, in order.

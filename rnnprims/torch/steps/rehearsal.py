@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from rnnprims.torch import context
 from rnnprims.torch.steps import refusal
-from rnnprims.torch.steps.recording import Recorder, Ref, ref
+from rnnprims.torch.steps.recording import Ref, StepRecorder, ref
 
 _ATOMS = {int, float, bool, str, types.NoneType, types.EllipsisType, torch.dtype, torch.device}
 _QUERIES = {
@@ -113,7 +113,7 @@ class Prompter(_Signer):
     """Goes with a recording. It refuses what that cannot see, and notes the `calls` for rehearsals,
     or None if the step must be recorded every time."""
 
-    def __init__(self, inputs: Sequence[Tensor], recording: Recorder) -> None:
+    def __init__(self, inputs: Sequence[Tensor], recording: StepRecorder) -> None:
         super().__init__(inputs)
         self.calls: list[tuple[Any, bool, Any]] | None = []
         self._recording, self._stood_in = recording, set(self.numbers)

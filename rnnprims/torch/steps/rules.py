@@ -48,6 +48,11 @@ def truth(x: Expr) -> Expr:
     return where(abs(x) <= 0, 0, 1)
 
 
+def _nonzero(x: Expr) -> Expr:
+    """For the side of a `where` that is not taken at 0, whose slope must be finite there."""
+    return where(abs(x) <= 0, 1, x)
+
+
 def _sign(x: Expr) -> Expr:
     return where(x > 0, 1, where(x < 0, -1, 0))
 
@@ -83,8 +88,8 @@ def _atan(x: Expr) -> Expr:
 
 def _atan2(y: Expr, x: Expr) -> Expr:
     half_turn = where(y < 0, -math.pi, math.pi)
-    flat = _atan(y / where(abs(x) <= 0, 1, x)) + where(x < 0, half_turn, 0)
-    return where(abs(y) > abs(x), 0.5 * half_turn - _atan(x / y), flat)
+    flat = _atan(y / _nonzero(x)) + where(x < 0, half_turn, 0)
+    return where(abs(y) > abs(x), 0.5 * half_turn - _atan(x / _nonzero(y)), flat)
 
 
 def _asinh(x: Expr) -> Expr:
@@ -94,7 +99,7 @@ def _asinh(x: Expr) -> Expr:
 
 def root(x: Expr) -> Expr:
     """A norm has slope 0 at 0."""
-    return where(x <= 0, 0, sqrt(x))
+    return where(x <= 0, 0, sqrt(_nonzero(x)))
 
 
 def rounded(x: Expr) -> Expr:
@@ -125,7 +130,7 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
     def power(x: Expr, p: Expr) -> Expr:
         sign = where(x < 0, where(p > floor(p), math.nan, 1 - 2 * (p - 2 * floor(p / 2))), 1)
         at_zero = where(p > 0, equal(p, 1) * x, where(p < 0, math.inf, 1))
-        return where(abs(x) <= 0, at_zero, sign * exp(p * log(abs(x))))
+        return where(abs(x) <= 0, at_zero, sign * exp(p * log(abs(_nonzero(x)))))
 
     def divide(a: Expr, b: Expr, rounding_mode: str | None = None) -> Expr:
         return {"floor": floor, "trunc": trunc}.get(rounding_mode or "", as_expr)(a / b)
@@ -226,13 +231,13 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
 
 def power_by_products(exponent: float) -> Rule | None:
     """For a small multiple of one half."""
-    if not (0 < abs(exponent) <= 16 and 2 * exponent % 1 == 0):
+    if not (0 < abs(exponent) <= 8 and 2 * exponent % 1 == 0):
         return None
 
     def rule(x: Expr) -> Expr:
-        result = sqrt(x) ** int(2 * abs(exponent)) if exponent % 1 else x ** int(abs(exponent))
         if exponent % 1 and exponent > 1:
-            result = where(abs(x) <= 0, 0, result)  # where the root's slope is infinite
+            return where(abs(x) <= 0, 0, sqrt(_nonzero(x)) ** int(2 * exponent))
+        result = sqrt(x) ** int(2 * abs(exponent)) if exponent % 1 else x ** int(abs(exponent))
         return result if exponent > 0 else 1 / result
 
     return rule

@@ -19,6 +19,7 @@ from rnnprims.torch.steps.refusal import Line, is_users, users_lines
 NEAR, FAR = 4_000, 100_000  # objects that are looked at, the nearest first
 _LARGE = 1_000  # items, beyond which only a container's length is compared
 _LIBRARIES = "torch", "numpy", "rnnprims", "logging", "threading", "abc", "typing", "enum"
+_BOUND = "__self__", "__func__", "func", "args", "keywords"
 _MISSING = object()
 
 
@@ -44,13 +45,15 @@ _ROLES: dict[str, Any] = {
 }
 
 
-@functools.lru_cache(1024)
-def _role(kind: type) -> str:
+def _role(kind: Any) -> str:
     for role in (role for role, kinds in _ROLES.items() if issubclass(kind, kinds)):
         return role
     if _is_library(kind.__module__) and not issubclass(kind, torch.nn.Module):
         return ""
     return "opaque" if getattr(kind, "__slots__", None) else "object"
+
+
+_role_of: Any = functools.lru_cache(1024)(_role)
 
 
 def _is_library(module: object) -> bool:
@@ -72,6 +75,7 @@ def _memory(value: Any) -> Any:
 
 _global_memory = functools.lru_cache(2)(_memory)
 _PYTHONS_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
+_numpys_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
 def _state_of(value: Any) -> object:
@@ -100,7 +104,7 @@ class Surroundings:
         self._opaque: list[Any] = []
         pending, seen = [step], set()
         for value in pending:  # which grows
-            if not (role := _role(type(value))):
+            if not (role := _role_of(type(value))):
                 continue
             if role in ("dict", "list") and not 0 < len(value) < _LARGE:
                 self._sized.append(value)
@@ -129,13 +133,12 @@ class Surroundings:
         self._states = self._opaque_states()
 
     def _opaque_states(self) -> list[object]:
-        shared = _global_memory(_PYTHONS_GENERATOR), _global_memory(np.random.get_bit_generator())
+        shared = _global_memory(_PYTHONS_GENERATOR), _global_memory(_numpys_generator())
         return [shared[0].raw, shared[1].raw, *map(_state_of, self._opaque)]
 
     def _parts(self, role: str, value: Any) -> list[Any]:
         if role == "bound":
-            names = "__self__", "__func__", "func", "args", "keywords"
-            return [getattr(value, name, None) for name in names]
+            return [getattr(value, name, None) for name in _BOUND]
         if _is_library(value.__module__):
             return []
         if role == "class":
@@ -188,7 +191,9 @@ class Surroundings:
         for change in self.changes():
             if change.owner is not None:
                 assign(change.owner, change.key, change.old)
-        emptied = [(each, []) for each, n in zip(self._sized, self._lengths, strict=True) if not n]
+        emptied: list[Any] = [
+            (each, []) for each, n in zip(self._sized, self._lengths, strict=True) if not n
+        ]
         for now, items in self._lists + emptied:
             if len(now) != len(items):
                 now.clear()

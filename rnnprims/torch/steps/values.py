@@ -160,7 +160,7 @@ class Values:
     def _select(self, pairs: list[tuple[RowValue, int]], by_product: int) -> RowValue:
         runs: list[list[Any]] = []  # value, first unit, count, and the step between units
         for value, unit in pairs:
-            last = runs[-1] if runs else [None, 0, 0, 0]
+            last: list[Any] = runs[-1] if runs else [None, 0, 0, 0]
             stride = unit - last[1] if last[2] == 1 else last[3]
             if last[0] is value and stride in (0, 1) and unit == last[1] + stride * last[2]:
                 last[2:] = last[2] + 1, stride

@@ -177,7 +177,7 @@ def test_the_carry_can_be_cut_from_its_history_and_no_model_is_kept_alive():
 def test_a_known_step_is_only_rehearsed():
     net, init, xs = Net(), leaf(N, H), leaf(T, N, H)
     expected = net(init, xs)
-    with mock.patch.object(capture, "Recorder", side_effect=AssertionError):
+    with mock.patch.object(capture, "StepRecorder", side_effect=AssertionError):
         torch.testing.assert_close(net(init, xs), expected)
 
 
