@@ -2,8 +2,8 @@
 
     python examples/spiking_network.py
 
-Each class is a pattern of spike times, with the same number of spikes on every channel, so only their
-timing tells the classes apart. At the end, the same step is timed in its plain loop.
+Each class is a pattern of spike times, with the same number of spikes on every channel, so only
+their timing tells the classes apart. At the end, the same step is timed in its plain loop.
 """
 
 import argparse
@@ -34,8 +34,14 @@ class Spike(torch.autograd.Function):
 class Network(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.into, self.among = nn.Linear(CHANNELS, NEURONS), nn.Linear(NEURONS, NEURONS, bias=False)
-        self.readout, self.leak = nn.Linear(NEURONS, CLASSES), nn.Parameter(torch.full((NEURONS,), 2.0))
+        self.into, self.among = (
+            nn.Linear(CHANNELS, NEURONS),
+            nn.Linear(NEURONS, NEURONS, bias=False),
+        )
+        self.readout, self.leak = (
+            nn.Linear(NEURONS, CLASSES),
+            nn.Parameter(torch.full((NEURONS,), 2.0)),
+        )
 
     def step(self, state: tuple[Tensor, Tensor], x: tuple[Tensor]) -> Any:
         potential, spikes = state
@@ -51,7 +57,7 @@ class Network(nn.Module):
 
 
 def batch_of(patterns: Tensor) -> tuple[Tensor, Tensor]:
-    """Spike trains, (T, N, channels), in which each spike is up to two steps off; and their classes."""
+    """Spike trains, (T, N, channels), with each spike up to two steps off; and their classes."""
     labels = torch.randint(CLASSES, (BATCH,))
     times = patterns[:, labels] + torch.randint(5, (len(patterns), BATCH, CHANNELS))
     return torch.zeros(STEPS, BATCH, CHANNELS).scatter_(0, times, 1), labels

@@ -119,10 +119,11 @@ def _traits(op: Any) -> _Traits:
     )
 
 
-class Recorder(TorchDispatchMode):
+class StepRecorder(TorchDispatchMode):
     """Attributes:
     nodes: the carry's leaves, then x's, then the rest in order.
     closed: the tensors of the "closed" nodes, in order.
+    fresh: by id, those of them that a custom Function has made, each with that and its lines.
     backwards: for each "custom" node, its "gradient" nodes, and pairs of an input and its gradient.
     is_busy: it is within an operator.
     """
@@ -137,10 +138,9 @@ class Recorder(TorchDispatchMode):
         self.refusal: Refusal | None = None
         self.is_busy, self._with_lines = False, with_lines
         self.tensors: dict[int, tuple[Tensor, int]] = {}  # by id, each with its node
-        self.fresh: set[int] = set()  # the ids of those in `closed` that the step has made
+        self.fresh: dict[int, tuple[Any, Tensor, list[Line]]] = {}
         self._outer: set[int] = set()  # the storages that outlive the step
         self._writes: dict[int, list[tuple[_Geometry, int, bool]]] = {}  # by storage
-        self._unwatched: set[int] = set()  # made without gradients, as in a Function's forward
         self._functions: list[tuple[int, Any, Tensor]] = []
         for op, kind, tensors in ("carry", STATE, carry), ("x", INPUT, xs):
             for tensor in tensors:
@@ -148,10 +148,10 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # true would import the compiler, which passes over code under a mode anyway
+        return False  # true would import the compiler
 
-    def refuse(self, what: str, advice: str) -> NoReturn:
-        self.refusal = self.refusal or Refusal(what, advice, refusal.users_lines())
+    def refuse(self, what: str, advice: str, lines: Sequence[Line] = ()) -> NoReturn:
+        self.refusal = self.refusal or Refusal(what, advice, lines or refusal.users_lines())
         raise self.refusal
 
     def _add(self, op: Any, args: Any, like: Any, keywords: Any = (), **given: Any) -> int:
@@ -172,13 +172,13 @@ class Recorder(TorchDispatchMode):
         self.tensors[id(tensor)] = tensor, index
         return index
 
-    def _add_leaf(self, op: str, kind: int, tensor: Tensor) -> int:
+    def _add_leaf(self, op: str, kind: int, tensor: Tensor, *args: str) -> int:
         if tensor.layout is not torch.strided:
             self.refuse(f"uses a tensor of layout {tensor.layout}", "Make it dense before scan")
         self._outer.add(tensor.untyped_storage().data_ptr())
         self.closed += [tensor] * (op == "closed")
         needs = tensor.requires_grad
-        return self._name(tensor, self._add(op, (), tensor, kind=kind, needs_grad=needs))
+        return self._name(tensor, self._add(op, args, tensor, kind=kind, needs_grad=needs))
 
     def _detached(self, index: int) -> int:
         node = self.nodes[index]
@@ -193,31 +193,34 @@ class Recorder(TorchDispatchMode):
         known = self.tensors.get(id(tensor))
         index = known[1] if known else self._add_leaf("closed", CONSTANT, tensor)
         flows = tensor.requires_grad and torch.is_grad_enabled()
-        if flows and id(tensor) in self._unwatched:
-            index = self._from_function(tensor, index)
         if self._writes and tensor.numel():
             for where, written, is_tracked in self._writes.get(_storage(tensor), ()):
                 if written > index and _overlap(_geometry(tensor), where) is not None:
                     if self.nodes[index].needs_grad and not is_tracked:
-                        self.refuse("reads what it changed behind autograd", "Make a new tensor")
+                        lines = self.lines[written]
+                        self.refuse("changes a tensor behind autograd", "Make a new one", lines)
                     args = ref(index, False), ref(written, False), _geometry(tensor), where
                     index = self._add(overwritten, args, tensor)
             self._name(tensor, index)
+        if flows and not self.nodes[index].needs_grad:
+            index = self._from_function(tensor, index)
         return index if flows else self._detached(index)
 
     def _from_function(self, tensor: Tensor, index: int) -> int:
-        """A tensor that was made without gradients, and has one now."""
-        self._unwatched.remove(id(tensor))
-        if (function := tensor.grad_fn) is None:
-            return index
-        if not isinstance(function, BackwardCFunction) or "BackwardHook" in function.name():
-            self.refuse(f"has a {function.name()} in its graph", "Use a Python loop")
+        """A tensor that has a gradient, though the operators that made it passed none on."""
+        function: Any = tensor.grad_fn
+        is_python = isinstance(function, BackwardCFunction)
+        if function is None or (not is_python and _storage(tensor) in self._writes):
+            return index  # a view, which says that it needs a gradient if its base does
+        if not is_python or "BackwardHook" in function.name():
+            advice = "Use plain Python in place of scripts, extensions and backward hooks"
+            self.refuse(f"has a {function.name()} in its graph", advice)
         pairs = [edge for edge in function.next_functions if edge[0] is not None]
         inputs = [ref(self.use(self._at(*edge)), False) for edge in pairs]
         args = ref(index, False), *inputs
         if all(self.nodes[each.index].kind == CONSTANT for each in args):
-            self.fresh.add(id(tensor))
-            return self._add_leaf("closed", CONSTANT, tensor)  # autograd has its history
+            self.fresh[id(tensor)] = function, tensor, refusal.users_lines()
+            return self._add_leaf("closed", CONSTANT, tensor, function.name())  # with its history
         index = self._add("custom", args, tensor, kind=STATE)
         self._functions.append((index, function, tensor))
         return self._name(tensor, index)
@@ -251,6 +254,26 @@ class Recorder(TorchDispatchMode):
             rules = tuple((source, self.use(g)) for source, g in pairs if g is not None)
             self.backwards.append((index, gradient, rules))
 
+    def check_fresh(self) -> None:
+        """A Function of closed-over tensors gets the sum of all steps' gradients, and not each in
+        turn. Its backward must therefore be linear."""
+        for function, output, lines in self.fresh.values():
+            found = []
+            for factor in 2.0**-10, -(2.0**10):
+                waves = (
+                    torch.arange(torch.Size(m.shape).numel()).sin().view(m.shape)
+                    for m in function._input_metadata
+                )
+                with torch.no_grad():
+                    slopes = function.apply(*(factor * wave.to(output) for wave in waves))
+                slopes = slopes if isinstance(slopes, tuple) else (slopes,)
+                found.append([slope / factor for slope in slopes if slope is not None])
+            if not all(
+                torch.allclose(a, b, 1e-2, equal_nan=True) for a, b in zip(*found, strict=True)
+            ):
+                what = "applies to weights a Function whose backward is not linear"
+                self.refuse(what, "Apply it once, before scan", lines)
+
     def _argument(self, value: Any, is_number: bool) -> Any:
         if isinstance(value, Tensor):
             return ref(self.use(value), False)
@@ -263,6 +286,7 @@ class Recorder(TorchDispatchMode):
             return ref(len(self.numbers) - 1, True)
         return value
 
+    @context.hidden_from_compiler
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         was_busy, self.is_busy = self.is_busy, True
         try:
@@ -309,27 +333,25 @@ class Recorder(TorchDispatchMode):
         if targets and not (torch.is_grad_enabled() or traits.changes_view):
             old = self.tensors[id(result)][1]
             if self.nodes[old].needs_grad and result.requires_grad:  # and it keeps its history
-                self._name(result, self._add(rewritten, (ref(old, False), ref(index, False)), result))
+                self._name(
+                    result, self._add(rewritten, (ref(old, False), ref(index, False)), result)
+                )
                 index = self.tensors[id(result)][1]
+        if isinstance(result, Tensor):
             self._name(result, index)
-        elif isinstance(result, Tensor):
-            self._name_result(result, index)
         elif isinstance(result, (list, tuple)):
             for position, each in enumerate(result):
                 if each is not None:
-                    self._name_result(each, self._add(getitem, (ref(index, False), position), each))
+                    self._name(each, self._add(getitem, (ref(index, False), position), each))
         elif self.nodes[index].kind:
             self.refuse(*refusal.BRANCH)
         if targets and result.numel() and not traits.changes_view:
             is_tracked = result.requires_grad and torch.is_grad_enabled()
+            if not is_tracked:
+                self.lines[index] = refusal.users_lines()
             write = _geometry(result), index, is_tracked
             self._writes.setdefault(_storage(result), []).append(write)
         return result
-
-    def _name_result(self, tensor: Tensor, index: int) -> None:
-        self._name(tensor, index)
-        if not torch.is_grad_enabled():
-            self._unwatched.add(id(tensor))
 
     def _computed(self, traits: _Traits, result: Any, args: Any, keywords: Any) -> int:
         like = result if isinstance(result, Tensor) else None
