@@ -14,7 +14,7 @@ The result has three kinds of node beside the elementwise ones:
 import collections
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr, TraceError
@@ -27,7 +27,7 @@ class Source(NamedTuple):
     """What a general cell reads: a "state", an "input" (x is 0), a "vector" or a "draw"."""
 
     kind: str
-    key: object  # its number; or a vector's `Origin`, or a draw's `Place`
+    key: Any  # its number; or a vector's `Origin`, or a draw's `Place`
     width: int | None  # None fits any
 
 

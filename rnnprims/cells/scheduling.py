@@ -64,16 +64,17 @@ class Scheduler:
         self._numbers = {(s.array, s.column): index for index, s in enumerate(states)}
         for node in nodes:
             self._place(node)
-        results = [(_Value(p.value, p.width), i) for i, p in enumerate(states)]
+        results: list[Any] = [(_Value(p.value, p.width), i) for i, p in enumerate(states)]
         written = [self._run(("output", i), "output", p.width) for i, p in enumerate(outputs)]
         results += [
             (_Value(p.value, p.width), run) for p, run in zip(outputs, written, strict=True)
         ]
         drafts = self._schedule([value for value, _ in results])
         self._write(drafts, results, y_is_h=len(outputs) < len(pieces.outputs))
-        self.states = tuple(Link(*piece[:3], index) for index, piece in enumerate(states))
+        self.states = tuple(Link(p.array, p.column, p.width, i) for i, p in enumerate(states))
         self.outputs = tuple(
-            Link(*p[:3], self._index(r)) for p, r in zip(outputs, written, strict=True)
+            Link(p.array, p.column, p.width, self._index(r))
+            for p, r in zip(outputs, written, strict=True)
         )
         self.inputs = tuple(
             Link(leaf.source.key, leaf.column, leaf.width, self._index(run))
@@ -215,7 +216,7 @@ class Scheduler:
         self.stages = derive_backward(self.parts, stages, widths, y_is_h, through)
 
     def _stage(self, draft: _Draft, assignments: dict[Place, Expr]) -> Stage:
-        value, target = draft.operand, draft.target and self._index(draft.target)
+        value, target = draft.operand, self._index(draft.target) if draft.target else None
         operand = None if value is None or self._is_h(value) else self._index(self._stored[value])
         return Stage(operand, target, tuple(assignments.items()), (), draft.width, draft.origins)
 

@@ -433,16 +433,9 @@ def _weight_gemms(
     found: list[tuple[int, int, PartLayout, Sequence[Origin | None], int]] = []
     for stage, matrix in zip(program.stages, packed.stages, strict=True):
         if stage.target is not None:
-            source, origins = _offset(conf, stage.operand), program.weights_of(stage)
-            found += [
-                (
-                    source,
-                    matrix.head or matrix.k,
-                    layout.parts[stage.target],
-                    origins,
-                    program.heads,
-                )
-            ]
+            source, k = _offset(conf, stage.operand), matrix.head or matrix.k
+            target = layout.parts[stage.target]
+            found += [(source, k, target, program.weights_of(stage), program.heads)]
     vectors = iter(program.vector_rows)
     for part in layout.parts:
         if packed.layer and part.part.kind == "input":
@@ -483,7 +476,7 @@ def _weight_gemms(
 
 def _turns(uses: list[tuple[Origin, int, int]]) -> list[int]:
     """For each use of (origin, K, units), the first turn in which no earlier use overlaps it."""
-    turns, earlier = [], collections.defaultdict(list)
+    turns, earlier = [], collections.defaultdict[tuple[str, int], list](list)
     for (name, gate, k, unit), rows, units in uses:
         taken = {
             turn

@@ -15,6 +15,7 @@ from tests.support.general_cells import (
     DenseLstm,
     Forecaster,
     Leaky,
+    RandomGraph,
     Spiking,
     WorldModel,
     Written,
@@ -57,7 +58,10 @@ def error_of(narrow, net, x, sides):
 
 NARROWED = {
     "int8": (lambda net: net.quantize(), 0.02),
-    "int8 throughout": (lambda net: net._with_model(net._model.with_dtypes("float32", "int8")), 0.02),
+    "int8 throughout": (
+        lambda net: net._with_model(net._model.with_dtypes("float32", "int8")),
+        0.02,
+    ),
     "int16": (lambda net: net.quantize(dtype="int16"), 3e-4),
     "bfloat16": (lambda net: net.astype("bfloat16"), 0.01),
     "float16": (lambda net: net.astype("float16"), 0.002),
@@ -75,6 +79,14 @@ def test_narrow_weights_stay_close_and_are_stored_whole(cell, name, tmp_path):
     for other in rp.load(tmp_path / "net", cell), pickle.loads(pickle.dumps(narrow)):
         assert other.desc.input_weights_dtype == narrow.desc.input_weights_dtype
         assert_equal(flat(other(x, **sides)), flat(narrow(x, **sides)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_wide_random_cells_stay_close_in_narrow_weights(seed):
+    net = network_of(RandomGraph(seed, widths=(1, 16, 33, 130, 300)))
+    x, sides = inputs_of(net.desc, 12)
+    for narrowed, tolerance in NARROWED.values():
+        assert error_of(narrowed(net), net, x, sides) < tolerance
 
 
 def test_the_rows_that_meet_x_are_kept_wider():
@@ -104,7 +116,9 @@ def test_rounded_products_stay_close():
     net, rounding = (network_of(WorldModel(), fpmath=fpmath) for fpmath in ("strict", "bf16"))
     x, sides = inputs_of(net.desc)
     assert error_of(rounding, net, x, sides) < 0.01
-    found, exact = (n.vjp(x, **sides)[1]((np.ones((5, 3, 25)), None, None)) for n in (rounding, net))
+    found, exact = (
+        n.vjp(x, **sides)[1]((np.ones((5, 3, 25)), None, None)) for n in (rounding, net)
+    )
     assert_equal(found.weights[0].values(), exact.weights[0].values(), 0.3)
 
 

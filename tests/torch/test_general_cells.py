@@ -3,6 +3,7 @@
 import copy
 import io
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -138,6 +139,17 @@ def test_a_recorded_graph_has_the_results_and_the_gradients(cell, record):
     found = record(model, (x, *sides.values()))(x, *sides.values())
     expected = model(x, *sides.values())
     assert_close([*found, *gradients(found, [x])], [*expected, *gradients(expected, [x])])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_onnx_runtime_runs_an_export(tmp_path):
+    model = Model(module_of(WorldModel(), torch.float32)).eval()
+    x, _, sides = arguments_of(model.module)
+    given = {"x": x, **sides}
+    torch.onnx.export(model, (*given.values(),), tmp_path / "m", input_names=[*given], dynamo=False)
+    session = onnxruntime.InferenceSession(tmp_path / "m")
+    found = session.run(None, {name: value.detach().numpy() for name, value in given.items()})
+    assert_close([*map(torch.from_numpy, found)], [*model(*given.values())], 1e-5)
 
 
 def test_an_export_may_leave_the_number_of_steps_open():
