@@ -140,10 +140,15 @@ def layer_tile(target: Target, rows: int, columns: int, count: int) -> GemmTile:
     return LARGE if blocks >= target.cores and rows >= LARGE.rows else SMALL
 
 
-def weight_gradient_tile(desc: RnnDesc, target: Target, gates: int) -> tuple[GemmTile, int]:
+def weight_gradient_tile(
+    desc: RnnDesc, target: Target, layout: WeightsLayout
+) -> tuple[GemmTile, int]:
     """The tile, and the split-K factor: K is all the rows of a call."""
     most = min(max(desc.steps * desc.batch // _ROWS_PER_SPLIT, 1), _MOST_SPLITS)
-    sizes = gates, desc.state_size, desc.num_directions
+    sizes, cell = (layout.input_columns, desc.state_size, desc.num_directions), layout.cells[0]
+    if layout.program.interface:
+        largest = max(filter(None, (cell.layer, *cell.stages)), key=lambda matrix: matrix.size)
+        sizes = largest.panels * layout.block or 1, largest.k or 1, desc.num_directions
     tile = LARGE if most * math.prod(LARGE.grid(*sizes)) >= 2 * target.cores else SMALL
     warps = math.prod(tile.grid(*sizes)) * tile.threads // 32
     return tile, min(most, ceil_div(8 * target.cores, warps))

@@ -221,6 +221,7 @@ class WeightsLayout:
     rounds: bool = False  # float32 matrices become bfloat16 as they are packed, for `fpmath`
     is_backward: bool = False  # of a matrix, only the transpose is packed
     input_dtypes: tuple[str, ...] = ()  # the stored type of the first cells' `layer`, if it differs
+    origins: tuple[Any, ...] = ()  # those of a general program's stages, so that they are compared
 
     @property
     def is_narrow(self) -> bool:
@@ -431,6 +432,7 @@ def lay_out_weights(
     return WeightsLayout(
         engine, desc.dtype, training, block, parts, tuple(cells), plain_shapes(desc), size,
         program, desc.quantization, 0, rounds, False, wider,
+        tuple(tuple(origin) for stage in program.stages for origin in stage.origins),
     )  # fmt: skip
 
 

@@ -452,7 +452,7 @@ def _weight_gemms(
         found += [(plan.FROM_ONES, 1, part, rows, 1)] * any(rows)
 
     uses = [(o, k, part.units) for _, k, part, origins, _ in found for o in origins if o]
-    turns, covered = _turns(uses), collections.Counter[str]()
+    turns, covered = turns_of(uses), collections.Counter[str]()
     for origin, k, units in uses:
         covered[origin.name] += k * units
     shared = {origin.name for (origin, _, _), turn in zip(uses, turns, strict=True) if turn}
@@ -481,7 +481,7 @@ def _weight_gemms(
     ]
 
 
-def _turns(uses: list[tuple[Origin, int, int]]) -> list[int]:
+def turns_of(uses: list[tuple[Origin, int, int]]) -> list[int]:
     """For each use of (origin, K, units), the first turn in which no earlier use overlaps it."""
     turns, earlier = [], collections.defaultdict(list)
     for (name, gate, k, unit), rows, units in uses:

@@ -116,7 +116,7 @@ def _temporaries(conf: RnnConf) -> int:
 
 def _gpu_regions(conf: RnnConf) -> dict[str, Region]:
     desc, layout, n_dir, mb = conf.desc, conf.weights_layout, conf.n_dir, conf.mb
-    _, splits = blocking.weight_gradient_tile(desc, conf.target, layout.input_columns)
+    _, splits = blocking.weight_gradient_tile(desc, conf.target, layout)
     gradient = max(len(layout.forward_span(cell)) for cell in (0, -1))
     operand = SCALE_BYTES + round_up(max(map(desc.layer_input_size, range(conf.n_layer))), 16)
     operands = (has_integer_weights(desc) * n_dir, conf.chunk_steps, mb, operand)

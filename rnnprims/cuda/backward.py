@@ -11,40 +11,62 @@ from rnnprims.conf.target import LINE
 from rnnprims.cuda.grid import Grid
 from rnnprims.cuda.kernels import gemm, rowwise
 from rnnprims.cuda.kernels.formats import NumberFormat
-from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SequenceRef, SourceRef
+from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.tiles import MatrixRef
 from rnnprims.cuda.kernels.weight_gradient import Heads, Splits, weight_gradient_kernel
 from rnnprims.cuda.pack import WeightReorder
 
 
-def _at_part(grid: Grid, ring: RingRef, part: int) -> RingRef:
-    return ring._replace(address=ring.address + grid.layout.parts[part].offset * grid.form.itemsize)
+def _sum_gates(
+    grid: Grid, gates: RingRef, slots: tuple[int, ...], target: SourceRef, accumulate: int
+) -> None:
+    """With no slots, the sum is zero."""
+    joined = 1 if target.sequence.direction_stride else grid.conf.n_dir
+    grid.recording.launch(
+        rowwise.gate_sum_kernel(grid.form, slots or (1,)),
+        (grid.row_blocks(grid.call.steps), grid.conf.n_dir // joined),
+        grid.batch, gates, joined * bool(slots), target.width, grid.hidden_bytes, target.sequence,
+        accumulate,
+    )  # fmt: skip
 
 
 def _input_gradient(grid: Grid, layer: int, diff_gates: RingRef, target: SequenceRef) -> None:
     conf, batch, width = grid.conf, grid.batch, grid.conf.desc.layer_input_size(layer)
     packed, tile = grid.layout.cells[layer * conf.n_dir].layer_t, conf.kernels.input_tile
-    target = grid.as_input(target, layer)
     joined = 1 if target.direction_stride else conf.n_dir
-
-    def sum_gates(part: int, slots: tuple[int, ...], accumulate: int) -> None:
-        grid.recording.launch(
-            rowwise.gate_sum_kernel(grid.form, slots),
-            (grid.row_blocks(batch.steps), conf.n_dir // joined),
-            batch, _at_part(grid, diff_gates, part), joined, width, grid.hidden_bytes, target,
-            accumulate,
-        )  # fmt: skip
-
     if packed is None:
-        sum_gates(0, grid.input_slots, 0)
+        _sum_gates(grid, diff_gates, grid.input_slots, SourceRef(target, NO_RING, width), 0)
     else:
         grid.recording.launch(
             gemm.input_gradient_kernel(grid.form, tile, conf.kernels.products),
             tile.grid(batch.steps * batch.size, width, conf.n_dir // joined),
             batch, diff_gates, grid.matrix(layer, packed, width), joined, target,
         )  # fmt: skip
-    if (x_part := grid.layout.program.find_part("x")) is not None:
-        sum_gates(x_part, (1,), 1)
+
+
+def _add_direct_gradients(grid: Grid, diff_gates: RingRef, dx: SequenceRef) -> None:
+    """Of the columns of x and of the side inputs that the equations read."""
+    for link in grid.conf.interface.inputs:
+        target, terms = grid.columns(link, dx, "dside_inputs"), grid.at_part(diff_gates, link.place)
+        if not target.sequence.address:
+            continue
+        if grid.layout.program.interface or not link.array:
+            _sum_gates(grid, terms, (1,), target, 1)
+        else:  # one number, which all units read
+            grid.recording.launch(
+                rowwise.side_gradient_kernel(grid.real_form), (grid.row_blocks(grid.call.steps),),
+                grid.batch, terms, grid.conf.n_dir, grid.conf.dic, target.sequence,
+            )  # fmt: skip
+
+
+def _read_output_gradients(grid: Grid, diff_gates: RingRef, dy: SequenceRef) -> None:
+    """Of the outputs that lie in the gate row."""
+    for link in grid.conf.interface.outputs:
+        grid.recording.launch(
+            rowwise.gate_row_kernel(grid.form), (grid.row_blocks(grid.call.steps), grid.conf.n_dir),
+            grid.batch, 0, grid.call.steps, grid.columns(link, dy, "dside_outputs"), diff_gates,
+            grid.part_offset(link.place), -1, 0, 0,
+        )  # fmt: skip
 
 
 def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
@@ -64,7 +86,7 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
         grid.recording.launch(
             weight_gradient_kernel(source_form, tile, conf.kernels.products, like.head > 0),
             tile.grid(result.columns, result.k, grid_z),
-            batch, source, _at_part(grid, diff_gates, part), splits, result,
+            batch, source, grid.at_part(diff_gates, part), splits, result,
             Heads(like.head, program.parts[part].slots),
         )  # fmt: skip
 
@@ -72,7 +94,7 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
         grid.recording.launch(
             rowwise.column_sum_kernel(form),
             (blocks, slots, grid_z),
-            batch, _at_part(grid, diff_gates, part), splits, start + offset, grid.hidden_bytes,
+            batch, grid.at_part(diff_gates, part), splits, start + offset, blocks * LINE,
         )  # fmt: skip
 
     if packed.layer:
@@ -80,31 +102,31 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
     for stage, matrix in zip(program.stages, packed.stages, strict=True):
         operand, width = grid.states("ws_states", layer), conf.sic
         if stage.operand is not None:
-            operand = _at_part(grid, grid.gates(layer), stage.operand)
+            operand = grid.at_part(grid.gates(layer), stage.operand)
             width = layout.parts[stage.operand].units
         if stage.target is not None:
             multiply(form, SourceRef(NO_SEQUENCE, operand, width), stage.target, matrix)
-    if conf.desc.bias:
+    if conf.desc.bias or program.interface:
         sum_columns(0, (packed.vectors - packed.bias) // LINE, 1, packed.bias)
-    if program.n_vectors:
-        sum_columns(-1, layout.parts[-1].blocks, program.n_vectors, packed.vectors)
+    for (index, slot), offset in zip(program.vector_places, layout.vector_offsets, strict=False):
+        if slot == 0:
+            part = layout.parts[index]
+            sum_columns(index, part.blocks, part.part.slots, packed.vectors + offset)
     return splits
 
 
 def record_backward(grid: Grid) -> None:
     conf, call, words, recording = grid.conf, grid.call, grid.words, grid.recording
     dy, dx, known, kept = map(grid.array, ("dy", "dx", "gates", "gates_out"))
-    pairs = zip(grid.layout.program.side_parts, words.get("dside_inputs", ()), strict=True)
-    sides, region = [pair for pair in pairs if pair[1]], conf.regions["diff_gates"]
+    region = conf.regions["diff_gates"]
     rows = known or kept or grid.address("diff_gates")
     layer_stride, row = region.size * bool(known or kept), region.stride(1)
     if not known:
         # GEMMs read these rows in whole cache lines. The padding is multiplied by zero weights, so
         # it must be finite.
-        if conf.dic % grid.form.block or conf.sic % grid.form.block:
+        if any(part.units % grid.form.block for part in grid.layout.parts):
             recording.zero(rows, region.size + (conf.n_layer - 1) * layer_stride)
-        for _, gradient in sides:
-            grid.zero_once(gradient, call.whole.steps * call.whole.batch * grid.form.itemsize)
+        grid.zero_sides("dside_inputs")
         # Kernels pass over the skipped rows of packed input, and over times beyond a group's steps.
         if call.has_timetable if call.packed else call.batch < call.whole.batch:
             grid.zero_once(dx, call.rows * conf.slc * grid.form.data_bytes)
@@ -119,20 +141,16 @@ def record_backward(grid: Grid) -> None:
             (diff_h, diff_c), params = grid.diff_states(layer), grid.params(layer, 0, above)
             params = params._replace(diff_gates=diff_gates, diff_h=diff_h, diff_c=diff_c)
             recording.zero(grid.address("counters"), grid.teams(layer) * COUNTER_BYTES)
+            _read_output_gradients(grid, diff_gates, grid.as_output(above, layer))
             grid.recur(params, 0, call.steps)
-            for part, gradient in sides:
-                recording.launch(
-                    rowwise.side_gradient_kernel(grid.real_form),
-                    (grid.row_blocks(call.steps),),
-                    grid.batch, _at_part(grid, diff_gates, part), conf.n_dir, conf.dic,
-                    grid.by_time_and_row(gradient),
-                )  # fmt: skip
+            above = grid.user_sequence(dx, conf.slc)
             if layer > 0:
                 above = grid.layer_output("diff_layers", layer - 1)
-                _input_gradient(grid, layer, diff_gates, above)
+            if above.address:
+                _input_gradient(grid, layer, diff_gates, grid.as_input(above, layer))
+            _add_direct_gradients(grid, diff_gates, grid.as_input(above, layer))
+            if layer > 0:
                 grid.drop_out(above, layer - 1)
-            elif dx:
-                _input_gradient(grid, 0, diff_gates, grid.user_sequence(dx, conf.slc))
         if grid.array("dparameters"):
             splits, stride = (
                 _weight_gradients(grid, layer, diff_gates),

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from operator import attrgetter
 from typing import NamedTuple
 
+from rnnprims.cells.program import Origin
 from rnnprims.conf.blocking import GemmTile, layer_tile, weight_gradient_tile
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import init_conf
@@ -80,7 +81,7 @@ class CudaConf(RnnConf):
         """The parameters that must start on a vector: recurrent matrices that are read in place."""
         layout, parameters = self.weights_layout, parameters_of(self.weights_layout, self.order)
         return {
-            parameters.sources(cell, name, 0)[0].array
+            parameters.sources(cell, Origin(name))[0].array
             for cell, shapes in enumerate(layout.shapes)
             for name, _ in shapes
             if self.kernels.cell.in_place and name in ("iter", "projection")
@@ -109,11 +110,14 @@ def _choose(
     conf: RnnConf, target: CudaTarget, family: str, cell: CellSpec, products: str
 ) -> KernelChoice:
     desc, layout, directions = conf.desc, conf.weights_layout, conf.n_dir
-    sizes, persistent = cell.sizes(layout), None
+    sizes, persistent = cell.sizes(conf), None
+    if layout.program.interface:  # the self-check could not shrink it, nor allow for its jumps
+        products = ""
     if family in ("block", "grid") and not cell.can_persist:
         raise ValueError(
-            f"RNNPRIMS_CUDA_KERNEL: expected step for a cell with means, heads, or a first product "
-            f"that is absent or not of h itself; found {family!r}"
+            f"RNNPRIMS_CUDA_KERNEL: expected step for a cell with means, heads, dense layers in "
+            f"several stages, or a first product that is absent or not of h itself; "
+            f"found {family!r}"
         )
     # A single step reads each weight only once, so keeping weights on chip would gain nothing.
     if cell.can_persist and family != "step" and (desc.steps > 1 or family != "auto"):
@@ -128,7 +132,7 @@ def _choose(
     rows, gates = conf.chunk_steps * conf.mb, layout.input_columns
     widest = max(map(desc.layer_input_size, range(min(desc.num_layers, 2))))
     input_tile = layer_tile(target, rows, *((widest, 1) if cell.backward else (gates, directions)))
-    weights_tile, splits = weight_gradient_tile(desc, target, gates)
+    weights_tile, splits = weight_gradient_tile(desc, target, layout)
     problem = cell, sizes, target, directions, desc.batch
     step_tile = step_gemm_tile(*problem) if products else None
     if family == "auto" and persistent and step_tile and is_faster(step_tile, persistent, *problem):
@@ -183,7 +187,8 @@ def for_one_pass(
     products, size = products or conf.kernels.products, form.weight_bytes
     is_whole = all(m.k * size % VECTOR == 0 and not m.head for m in layout.cells[0].stages)
     cell = replace(cell, format=format_of(layout.dtype, data_dtype=data_dtype))
-    if conf.is_fwd and is_whole and plain_dtype in ("", products) and not conf.desc.skip_input:
+    has_gates = not (conf.desc.skip_input or layout.program.interface)
+    if conf.is_fwd and is_whole and plain_dtype in ("", products) and has_gates:
         # The kernel then also depends on which plain row each vector is.
         listings = *cell.listings, repr(layout.program.vector_rows)
         biases = bias_sources(layout, order)

@@ -4,12 +4,13 @@ A layer takes one GEMM for the input of both directions, and then its recurrence
 is split into chunks, and a chunk runs through a whole stack of layers before the next starts.
 """
 
+from rnnprims.cells.program import Link
 from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.cuda.grid import Grid, draws_masks
 from rnnprims.cuda.kernels import gemm, quantize, rowwise
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.plain import LAYER_NAMES
-from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SourceRef
+from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.states import Prologue
 
 
@@ -29,13 +30,20 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologu
     conf, source, gates = grid.conf, grid.source(layer, start), grid.gates(layer, start)
     packed, kernels = grid.layout.cells[layer * conf.n_dir], conf.kernels_of(layer)
     bias, rows = grid.weights + packed.bias, (grid.batch, start, stop, source)
-    if max(offsets := (grid.part_offset("x"), grid.part_offset("keys"))) >= 0:
+    program, n_states = grid.layout.program, len(conf.interface.states)
+    keys = grid.part_offset(program.find_part("keys"))
+    links = [link for link in conf.interface.inputs if program.interface or not link.array]
+    for link in links or [Link(0, 0, 0, 0)] * (keys >= 0):
         grid.recording.launch(
             rowwise.gate_row_kernel(grid.form), (grid.row_blocks(stop - start), conf.n_dir),
-            *rows, gates, *offsets, grid.seed, layer * conf.n_dir,
+            *rows[:3], grid.columns(link, source.sequence, "side_inputs"), gates,
+            grid.part_offset(link.place), keys, grid.seed, layer * conf.n_dir,
         )  # fmt: skip
+        keys = -1
     if packed.layer is None:
-        kernel = rowwise.skipped_input_kernel(grid.form, grid.input_slots, conf.n_states)
+        if not grid.input_slots:  # only the prologue is left to do
+            rows = *rows[:3], source._replace(width=0)
+        kernel = rowwise.skipped_input_kernel(grid.form, grid.input_slots or (1,), n_states)
         blocks, stride = (grid.row_blocks(stop - start), conf.n_dir), grid.weights_stride(layer)
         grid.recording.launch(
             kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates, prologue
@@ -51,9 +59,21 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologu
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
     parts = tuple(p.part for p in grid.layout.parts if p.part.kind == "input")
     in_place = parts * kernels.cell.in_place, kernels.cell.biases
-    kernel = gemm.input_kernel(form, tile, conf.n_states, products, *in_place)
+    kernel = gemm.input_kernel(form, tile, n_states, products, *in_place)
     plain = grid.plain(layer, LAYER_NAMES)
     grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue, plain)
+
+
+def _write_outputs(grid: Grid, layer: int, start: int, stop: int, target: SequenceRef) -> None:
+    """Those that the recurrence has left in the gate rows."""
+    conf, gates = grid.conf, grid.gates(layer, start)
+    for link in conf.interface.outputs:
+        columns = grid.columns(link, grid.as_output(target, layer), "side_outputs")
+        grid.recording.launch(
+            rowwise.output_kernel(grid.form), (grid.row_blocks(stop - start), conf.n_dir),
+            grid.batch, start, stop, columns, grid.at_part(gates, link.place),
+            int(conf.wiring(layer, 1).adds_output),
+        )  # fmt: skip
 
 
 def record_forward(grid: Grid) -> None:
@@ -87,8 +107,11 @@ def _run_layers(grid: Grid, y: int, initial: list[int], final: list[int]) -> Non
         grid.exchange_states(initial, at_end=False, to_rings=True)
         grid.exchange_states(final, at_end=True, to_rings=False)
         return
-    prologue = Prologue(grid.rings(), -1, (*initial,), (*final,), grid.address("counters"), 0)
-    row_bytes = tuple(width * grid.form.data_bytes for width in conf.desc.state_sizes)
+    ends = grid.state_pieces(initial), grid.state_pieces(final)
+    prologue = Prologue(grid.rings(), -1, *ends, grid.address("counters"), 0)
+    row_bytes = prologue.rings.row_bytes
+    if call.is_ragged:
+        grid.zero_sides("side_outputs")
     for first in range(0, conf.n_layer, conf.stack_layers):
         top = first + conf.stack_layers - 1
         is_sum = conf.wiring(top, 1).adds_output
@@ -108,11 +131,12 @@ def _run_layers(grid: Grid, y: int, initial: list[int], final: list[int]) -> Non
                 _layer_gemm(grid, layer, start, stop, job)
                 output = target if layer == top else grid.within_stack(start)
                 params = grid.params(layer, start, output)
-                pairs = zip(final, row_bytes, strict=True)
+                pairs = zip(prologue.final, row_bytes, strict=True)
                 params = params._replace(
                     final=tuple(address + cell * call.whole.batch * row for address, row in pairs),
                     state_bytes=row_bytes,
                 )
                 grid.recur(params, start, stop, layer)
+                _write_outputs(grid, layer, start, stop, output)
         if top < conf.n_layer - 1:
             grid.drop_out(target, top)

@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 from rnnprims.cells import dropout
+from rnnprims.cells.program import Link, Origin
 from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
 from rnnprims.conf.parameters import parameters_of
 from rnnprims.conf.ports import Sizes
+from rnnprims.conf.rnn import state_offsets
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.kernels import quantize, rowwise
@@ -13,7 +15,7 @@ from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.int8 import Scheme
 from rnnprims.cuda.kernels.params import LayerParams
 from rnnprims.cuda.kernels.plain import TWIN, PlainRef, cell_names
-from rnnprims.cuda.kernels.rows import NO_RING, Batch, RingRef, SequenceRef, SourceRef
+from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.states import STATE_ROWS, StateRings, states_kernel
 from rnnprims.cuda.kernels.tiles import MatrixRef
 from rnnprims.cuda.pack import WeightReorder
@@ -75,7 +77,7 @@ class Grid:
         if packed := conf.packed_by_call:
             start = scratchpad + round_up(conf.scratchpad_size, LINE)
             reorder = WeightReorder(device, packed, conf.order, conf.plain_dtype)
-            reorder.record(self.recording, start, self.words["parameters"])
+            reorder.record(self.recording, start, self.words.get("parameters", ()))
             self.weights = start - packed.start
         # The dropout seed lies in the spare line that follows the workspace's regions.
         self.seed = workspace + round_up(conf.workspace_size, 8)
@@ -117,10 +119,31 @@ class Grid:
             return SequenceRef(address, 0, row, call.whole.steps * row, 0)
         return SequenceRef(address, 0, call.whole.batch * row, row, 0)
 
-    def by_time_and_row(self, address: int) -> SequenceRef:
-        """Describes a (T, N) array: a side input, or its gradient."""
-        size = self.form.itemsize
-        return SequenceRef(address, 0, self.call.whole.batch * size, size, 0)
+    def by_time_and_row(self, address: int, width: int = 1) -> SequenceRef:
+        """Describes a (T, N, width) array: a side input or output, or its gradient."""
+        row = width * self.form.itemsize
+        return SequenceRef(address, 0, self.call.whole.batch * row, row, 0)
+
+    def sides(self, role: str) -> list[SequenceRef]:
+        interface = self.conf.interface
+        sizes = interface.side_input_sizes if "inputs" in role else interface.output_sizes[1:]
+        pairs = zip(self.words.get(role, ()), sizes, strict=True)
+        return [self.by_time_and_row(address, size or 1) for address, size in pairs]
+
+    def zero_sides(self, role: str) -> None:
+        for side in self.sides(role):
+            self.zero_once(side.address, self.call.whole.steps * side.time_stride)
+
+    def columns(self, link: Link, sequence: SequenceRef, role: str) -> SourceRef:
+        """A link's columns, of the sequence or of one of the role's side arrays."""
+        array = [sequence, *self.sides(role)][link.array]
+        start = array.address and array.address + link.column * self.form.data_bytes
+        return SourceRef(array._replace(address=start), NO_RING, link.width)
+
+    def state_pieces(self, arrays: list[int]) -> tuple[int, ...]:
+        """Where each starts in the caller's arrays; or 0, if those are absent."""
+        links, size = self.conf.interface.states, self.form.data_bytes
+        return tuple(arrays[array] and arrays[array] + column * size for array, column, *_ in links)
 
     def layer_output(self, name: str, layer: int) -> SequenceRef:
         """A layer's output, or its gradient."""
@@ -144,10 +167,12 @@ class Grid:
         start = self.address("ws_cell_comp") - first_step * step_stride
         return SequenceRef(start, region.stride(0), step_stride, region.stride(1), 0, 1)
 
-    def part_offset(self, kind: str) -> int:
+    def part_offset(self, part: int | None) -> int:
         """In bytes, or -1 if the gate row has no such part."""
-        part = self.layout.program.find_part(kind)
         return -1 if part is None else self.layout.parts[part].offset * self.form.itemsize
+
+    def at_part(self, ring: RingRef, part: int) -> RingRef:
+        return ring._replace(address=ring.address + self.part_offset(part))
 
     def source(self, layer: int, first_step: int = 0) -> SourceRef:
         """A layer's input, in the chunk that starts at this step."""
@@ -183,9 +208,9 @@ class Grid:
         cells = layer * conf.n_dir, (layer + 1) * conf.n_dir - 1
         for cell in cells:
             for name, _ in self.layout.shapes[cell]:
-                found[cell, name] = words[sources(cell, name, 0)[0].array]
+                found[cell, name] = words[sources(cell, Origin(name))[0].array]
             if (cell, "bias") in found:
-                found[cell, TWIN] = words[sources(cell, "bias", conf.n_bias - 1)[-1].array]
+                found[cell, TWIN] = words[sources(cell, Origin("bias", conf.n_bias - 1))[-1].array]
         return PlainRef(conf.dic, tuple(found.get((c, name), 0) for name in names for c in cells))
 
     def zero_once(self, address: int, nbytes: int) -> None:
@@ -197,12 +222,12 @@ class Grid:
 
     def params(self, layer: int, first_step: int, output: SequenceRef) -> LayerParams:
         conf, cell, layout = self.conf, self.conf.kernels.cell, self.layout
-        packed = layout.cells[layer * conf.n_dir]
+        packed, both = layout.cells[layer * conf.n_dir], (conf.programs * 2)[:2]
         stages = packed.stages_t if cell.backward else packed.stages
         matrices = [stages[phase.product] for phase in cell.phases]
         scalars = [
             self.form.bits(value)
-            for program in (conf.programs * 2)[:2]
+            for program in both
             for value in (*program.scalars, *[0] * cell.n_scalars)[: cell.n_scalars]
         ]
         operands = [None if p.operand is None else layout.parts[p.operand] for p in cell.phases]
@@ -210,7 +235,10 @@ class Grid:
             conf.sic if o is None else o.columns if cell.backward else o.units for o in operands
         ]
         strides = conf.regions["temporaries"].stride
-        line_bytes = round_up(max(conf.sic, conf.dic) * self.form.itemsize, LINE)
+        line = max(conf.sic, conf.dic, *(s.width for p in both for s in p.stages if s.has_means))
+        line_bytes, rings = round_up(line * self.form.itemsize, LINE), self.rings()
+        widths = (layout.units_of(p.stages[phase.stage]) for p in both for phase in cell.phases)
+        output = output if output.is_by_step else self.as_output(output, layer)
         return LayerParams(
             batch=self.batch,
             gates=self.gates(layer, first_step),
@@ -222,25 +250,26 @@ class Grid:
             temporaries=RingRef(
                 self.address("temporaries"), strides(0), line_bytes, strides(1), 0, 0
             ),
-            output=output if output.is_by_step else self.as_output(output, layer),
+            output=output if conf.interface.y_is_h else NO_SEQUENCE,
             adds_output=int(conf.wiring(layer, 1).adds_output),
             by_step=self.by_time_and_row(0),
             training=int(conf.is_training),
             scheme=self.scheme,
-            hidden_bytes=self.hidden_bytes,
             head=max(matrix.head for matrix in matrices),
             plain=self.plain(layer, cell_names(layout.program)),
             weights=self.weights,
             weights_stride=self.weights_stride(layer),
             matrices_stride=self.weights_stride(layer, cell.backward),
             bias=packed.bias,
-            vectors=packed.vectors,
+            vectors=tuple(packed.vectors + offset for offset in layout.vector_offsets[:-1]),
+            c_offsets=rings.offsets[1:],
             final=(),
             state_bytes=(),
             side_inputs=tuple(self.words.get("side_inputs", ())),
             parts=tuple(part.offset * self.form.itemsize for part in layout.parts),
             scalars=tuple(scalars),
-            units=tuple(size.units for size in cell.sizes(layout)),
+            widths=tuple(part.units for part in widths),
+            units=tuple(size.units for size in cell.sizes(conf)),
             k_sizes=tuple(k_sizes),
             matrices=tuple(matrix.offset for matrix in matrices),
             panel_bytes=tuple(matrix.panel_bytes for matrix in matrices),
@@ -255,7 +284,10 @@ class Grid:
         conf, h, c = self.conf, self.states("ws_states", 0), self.states("ws_c_states", 0)
         if not conf.is_fwd:
             h, c = self.diff_states(0)
-        return StateRings(h, c, conf.sic, conf.dic, self.hidden_bytes)
+        links, starts = conf.interface.states, state_offsets(conf.interface, self.form.block)
+        offsets = 0, *(start * self.form.itemsize for start in starts[:-1])
+        rows = tuple(conf.desc.state_sizes[link.array] * self.form.data_bytes for link in links)
+        return StateRings(h, c, offsets, tuple(link.width for link in links), rows)
 
     def diff_states(self, layer: int) -> tuple[RingRef, RingRef]:
         h = self.states("ws_diff_states", layer)
@@ -264,9 +296,9 @@ class Grid:
     def exchange_states(self, arrays: list[int], at_end: bool, to_rings: bool) -> None:
         conf = self.conf
         self.recording.launch(
-            states_kernel(self.form, conf.n_states),
+            states_kernel(self.form, len(conf.interface.states)),
             (ceil_div(self.call.batch, STATE_ROWS), conf.n_layer, conf.n_dir),
-            self.batch, self.rings(), int(at_end), int(to_rings), tuple(arrays),
+            self.batch, self.rings(), int(at_end), int(to_rings), self.state_pieces(arrays),
         )  # fmt: skip
 
     def teams(self, layer: int) -> int:

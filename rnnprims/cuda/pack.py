@@ -1,22 +1,32 @@
 """Packs parameters on the device, many arrays in one launch.
 
-Gradients come out of their GEMMs in the packed layout, so unpacking them follows the same table.
+Gradients come out of their GEMMs in the packed layout, so unpacking them follows the same table. A
+general program may use a weight twice, or not at all. So its gradients are cleared in a first
+*turn*, and added in later ones, none of which has two pieces that overlap.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rnnprims.conf.layout import WeightsLayout, ceil_div, dtype_of
+from rnnprims.cells.program import Origin
+from rnnprims.conf.layout import Placement, WeightsLayout, axes_of, ceil_div, dtype_of
 from rnnprims.conf.parameters import PLAIN, parameters_of
+from rnnprims.conf.planner import turns_of
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.reorder import ARRAYS, TILE_K, WORDS_PER_ARRAY, MovedGate, reorder_kernel
 from rnnprims.cuda.kernels.weight_gradient import Splits
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.cuda.runtime.recording import Recording, variables
+
+
+def _whole_gates(layout: WeightsLayout, cell: int) -> Iterator[Placement]:
+    for name, shape in layout.shapes[cell]:
+        k, gates, units = ((*shape, 1)[axis] for axis in axes_of(name, len(shape)))
+        yield from (Placement(Origin(name, g), k, units, *[0] * 6) for g in range(gates))
 
 
 @functools.cache  # no table is ever dropped, since a CUDA graph may hold its address
@@ -31,30 +41,37 @@ class WeightReorder:
         self._kernel = reorder_kernel(format_of(layout.dtype, plain_dtype), cells is not None)
         self._layout, self._is_strided = layout, order == PLAIN
         self._itemsize = dtype_of(plain_dtype or layout.dtype).itemsize
-        parameters, pieces = parameters_of(layout, order), list[MovedGate]()
+        parameters, pieces = parameters_of(layout, order), list[tuple[int, MovedGate]]()
+        self._clears = bool(cells and layout.program.interface)
         self._shapes = [array.shape for array in parameters.arrays]
         self._axes: dict[int, tuple[int, ...]] = {}
         for index, cell in enumerate(cells or range(len(layout.cells))):
             span = layout.forward_span(cell)
             shift = index * stride - span.start if cells else -layout.start
-            for place in layout.placements(cell):
-                if not cells or place.offset in span:
-                    sources = parameters.sources(cell, place.origin)
-                    self._axes |= {source.array: source[2:5] for source in sources}
-                    ends = *sources[0][:2], *sources[-1][:2], len(sources)
-                    piece = MovedGate._make(ends + place[1:])
-                    pieces.append(piece._replace(offset=place.offset + shift))
-        filled = layout.itemsize * sum((p.head or p.k) * p.units for p in pieces)
+            places = [
+                place for place in layout.placements(cell) if not cells or place.offset in span
+            ]
+            turns = [0] * len(places)
+            if self._clears:
+                places[:0] = _whole_gates(layout, cell)
+                turns = turns_of([place[:3] for place in places])
+            for turn, place in zip(turns, places, strict=True):
+                sources = parameters.sources(cell, place.origin)
+                self._axes |= {source.array: source[2:5] for source in sources}
+                ends = *sources[0][:2], *sources[-1][:2], len(sources), *sources[0][5:]
+                piece = MovedGate._make(ends + place[1:])
+                pieces.append((turn, piece._replace(offset=place.offset + shift)))
+        filled = layout.itemsize * sum((p.head or p.k) * p.units for _, p in pieces)
         self._has_padding = not cells and filled < layout.size - layout.start
         rows: list[tuple[int, ...]] = []
         self._launches = []
         while pieces:
-            first = min(p.array for p in pieces)
-            batch = [p for p in pieces if p.twin < first + ARRAYS]
-            pieces = [p for p in pieces if p.twin >= first + ARRAYS]
+            turn, first = min((t, p.array) for t, p in pieces)
+            batch = [p for t, p in pieces if t == turn and p.twin < first + ARRAYS]
+            pieces = [(t, p) for t, p in pieces if t > turn or p.twin >= first + ARRAYS]
             units, k = max(p.units for p in batch), max(p.k for p in batch)
             grid = ceil_div(units, layout.block), len(batch), ceil_div(k, TILE_K)
-            self._launches.append((grid, 8 * len(MovedGate._fields) * len(rows), first))
+            self._launches.append((grid, 8 * len(MovedGate._fields) * len(rows), first, turn))
             rows += [p._replace(array=p.array - first, twin=p.twin - first) for p in batch]
         self._table = Buffer.holding(device, np.array(rows or [(0,)], np.int64))
 
@@ -72,10 +89,11 @@ class WeightReorder:
             ]
             arrays += [(*strides, 0)[axis] for axis in self._axes.get(index, (-1, -1, -1))]
         recording.zero(packed, self._has_padding * (self._layout.size - self._layout.start))
-        for grid, offset, first in self._launches:
+        for grid, offset, first, turn in self._launches:
             window = (*arrays[first * WORDS_PER_ARRAY :], *[0] * count)[:count]
             table = self._table.address + offset
-            recording.launch(self._kernel, grid, table, packed, splits, accumulate, window)
+            terms = Splits(0, 0, 0) if self._clears and not turn else splits
+            recording.launch(self._kernel, grid, table, packed, terms, accumulate | turn, window)
 
 
 @functools.cache

@@ -6,16 +6,17 @@ precedes it in the forward pass. That GEMM needs the gate gradients of all units
 of a unit needs only that unit's result, so no barrier is needed between the two.
 
 A postgemm that takes means needs all units of a row, so it runs `by_rows`, in a kernel of its own.
-So does one that has no GEMM before it.
+So does one that has no GEMM before it and, backward, one whose stage did not compute that GEMM's
+operand: the two may then differ in width.
 """
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rnnprims.cells.program import Assignments, Program
-from rnnprims.conf.layout import WeightsLayout
+from rnnprims.cells.program import Assignments, Place, Program
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda.kernels.formats import NumberFormat, format_of
+from rnnprims.runtime.lazy import lazy
 
 
 class CellPhase(NamedTuple):
@@ -25,10 +26,7 @@ class CellPhase(NamedTuple):
     lag: int  # 1 if the operand is that of the following step
     slots: int  # accumulators per unit; 0 if there is no GEMM
     has_means: bool
-
-    @property
-    def by_rows(self) -> bool:
-        return self.has_means or not self.slots
+    by_rows: bool
 
 
 class GemmSize(NamedTuple):
@@ -50,19 +48,31 @@ class CellSpec:
     in_place: bool = False  # it reads plain weights, and no packed ones: see `kernels.plain`
     biases: tuple[tuple[int, int], ...] = ()  # then, its `bias_sources`
 
-    @property
+    @lazy
     def phases(self) -> list[CellPhase]:
         """The phases of one step, in the order in which they run."""
+        stages = range(len(self.programs[0].stages))
+        return [self._phase(index) for index in stages[:: -1 if self.backward else 1]]
+
+    def _phase(self, index: int) -> CellPhase:
         parts, stages = self.programs[0].parts, self.programs[0].stages
-        slots = [0 if stage.target is None else parts[stage.target].slots for stage in stages]
-        means = [any(p.stages[i].has_means for p in self.programs) for i in range(len(stages))]
-        if not self.backward:
-            return [CellPhase(i, i, s.operand, 0, slots[i], means[i]) for i, s in enumerate(stages)]
-        following = [(i, (i + 1) % len(stages)) for i in reversed(range(len(stages)))]
-        return [
-            CellPhase(i, j, stages[j].target, int(j == 0), min(slots[j], 1), means[i])
-            for i, j in following
-        ]
+        product = (index + self.backward) % len(stages)
+        operand, target, lag = stages[product].operand, stages[product].target, 0
+        slots = 0 if target is None else parts[target].slots
+        has_means = any(program.stages[index].has_means for program in self.programs)
+        results = [dict(program.stages[index].forward) for program in self.programs]
+        if self.backward:
+            lag = int(product == 0)
+            source = (
+                Place("next_state" if lag else "state")
+                if operand is None
+                else Place("gates", operand)
+            )
+            operand, slots, fuses = target, min(slots, 1), all(source in r for r in results)
+        else:  # an epilogue hands on the same states in both directions
+            fuses = len({frozenset(p for p in r if p.buffer == "next_state") for r in results}) == 1
+        by_rows = has_means or not (slots and fuses)
+        return CellPhase(index, product, operand, lag, slots, has_means, by_rows)
 
     @property
     def is_scan(self) -> bool:
@@ -72,17 +82,22 @@ class CellSpec:
     @property
     def can_persist(self) -> bool:
         """Whether the persistent kernels can run it."""
-        return self.programs[0].heads == 1 and not any(phase.by_rows for phase in self.phases)
+        program = self.programs[0]
+        is_chain = not program.interface or len(program.stages) == 1
+        return is_chain and program.heads == 1 and not any(phase.by_rows for phase in self.phases)
 
     def assignments(self, program: Program, phase: CellPhase) -> Assignments:
         stage = program.stages[phase.stage]
         return stage.backward if self.backward else stage.forward
 
-    def sizes(self, layout: WeightsLayout) -> tuple[GemmSize, ...]:
-        cell, program = layout.cells[0], self.programs[0]
-        units = [layout.parts[program.width_part(stage)].units for stage in program.stages]
-        matrices = cell.stages_t if self.backward else cell.stages
-        return tuple(GemmSize(units[p.stage], matrices[p.product].k) for p in self.phases)
+    def sizes(self, conf: RnnConf) -> tuple[GemmSize, ...]:
+        layout, h = conf.weights_layout, conf.sic
+        cell, stages = layout.cells[0], layout.program.stages
+        units, k = [layout.units_of(s).units for s in stages], [m.k for m in cell.stages]
+        if self.backward:
+            units = [h if s.operand is None else layout.parts[s.operand].units for s in stages]
+            k = [matrix.k for matrix in cell.stages_t]
+        return tuple(GemmSize(units[phase.product], k[phase.product]) for phase in self.phases)
 
 
 def cell_spec(conf: RnnConf, layer: int) -> CellSpec:

@@ -35,12 +35,12 @@ def _record_steps(
     recording: Recording, kernels: KernelChoice, directions: int, params: LayerParams, steps: range
 ) -> None:
     cell, step, batch, launches = kernels.cell, kernels.step, params.batch.size, []
+    if cell.is_scan:
+        threads, (first, *others) = row_threads(width := max(params.widths)), cell.phases
+        grid = batch, 1 if first.has_means or others else ceil_div(width, threads), directions
+        recording.launch(scan_kernel(cell, threads), grid, steps.start, steps.stop, params)
+        return
     for index, (phase, units) in enumerate(zip(cell.phases, params.units, strict=True)):
-        threads = row_threads(units)
-        by_rows = batch, 1 if phase.has_means else ceil_div(units, threads), directions
-        if cell.is_scan:
-            recording.launch(scan_kernel(cell, threads), by_rows, steps.start, steps.stop, params)
-            return
         if phase.slots and (tile := kernels.step_tile):
             tiles = (
                 ceil_div(batch, tile.rows),
@@ -51,7 +51,9 @@ def _record_steps(
         elif phase.slots:
             tiles = ceil_div(batch, step.rows), ceil_div(units, step.units), directions
             launches.append((step_kernel(cell, index, step), tiles))
-        if phase.by_rows:
+        if phase.by_rows and any(cell.assignments(program, phase) for program in cell.programs):
+            threads = row_threads(width := max(params.widths[index :: len(cell.phases)]))
+            by_rows = batch, 1 if phase.has_means else ceil_div(width, threads), directions
             launches.append((postgemm_kernel(cell, index, threads), by_rows))
     recording.loop(steps[:: -1 if cell.backward else 1], launches, params)
     if cell.backward and cell.phases[0].slots:  # a last product gives the initial h's gradient

@@ -104,7 +104,9 @@ def _find_fault(conf: CudaConf, dtype: str, kernels: KernelChoice, device: Devic
 def _reference(conf: CudaConf, dtype: str, width: int, hidden: int, batch: int) -> CudaConf:
     """One layer of the same cell and pass, on the per-step kernel with exact products."""
     program = conf.programs[0]
-    if program.find_part("x") is not None:
+    if program.interface:  # it is traced for its sizes
+        width, hidden = conf.slc, conf.dic
+    elif program.find_part("x") is not None:
         width = program.projection_size or hidden
     static = conf.desc.quantization and replace(conf.desc.quantization, config="f32u8f32f32")
     desc = replace(

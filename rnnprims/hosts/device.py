@@ -201,7 +201,7 @@ def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, Array]]) -> Buffe
     """Device arrays are packed on their own device and stream, and NumPy's on the current one."""
     pairs = zip(weights, layout.shapes, strict=True)
     plain = [cell[name] for cell, shapes in pairs for name, _ in shapes]
-    backend = backend_of(plain[0])
+    backend = backend_of(plain[0] if plain else np.empty(0))
     with backend.device:
         packed, words = backend.lasting(layout.size), _words_of(backend, plain, STRIDED, True)
         packing(backend.device, layout).replay([packed.address, *words], backend.stream)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rnnprims.conf.desc import programs_of
 from rnnprims.conf.ports import GROUPS, POSITION, Arguments
 from rnnprims.engine import Entry
 from rnnprims.network.model import Model, Passes
@@ -36,9 +37,11 @@ class CudaOperation(Operation):
 
     def _data_dtype(self) -> torch.dtype:
         """The factors' type, if it has 16 bits. But "bi_sum" keeps float32: it adds with atomics,
-        which sm_80 lacks in bfloat16."""
+        which sm_80 lacks in bfloat16. So does a general program, which takes no narrow factors."""
         is_narrow = self._factors in _HALVES and self.desc.direction != "bi_sum"
-        return self._factors if is_narrow else self.dtype
+        return (
+            self._factors if is_narrow and not programs_of(self.desc)[0].interface else self.dtype
+        )
 
     def forward(
         self, inputs: Sequence[Tensor], rows: Rows, save: bool, repeatable: bool = False
@@ -63,9 +66,8 @@ class CudaOperation(Operation):
 
     def _variant(self, inputs: Sequence[Tensor], tf32: bool) -> Operation:
         """The kernels read 16-bit parameters as they are, if all have the same type."""
-        narrow = "" if self._frozen else _HALVES.get(inputs[1].dtype, "")
-        if narrow and len({p.dtype for p in inputs[self._parameters]}) > 1:
-            narrow = ""
+        dtypes = {parameter.dtype for parameter in inputs[self._parameters]}
+        narrow = _HALVES.get(dtypes.pop(), "") if len(dtypes) == 1 else ""
         if (variant := self._variants.get((narrow, tf32))) is not None:
             return variant
         rounds = tf32 and self.dtype is torch.float32 and self.desc.fpmath == "strict"
@@ -74,12 +76,12 @@ class CudaOperation(Operation):
         variant._receipt[_TF32] = tf32
         if not frozen:
             products = _HALVES.get(self._factors, "tf32" * rounds)
-            dtypes = (
+            types = (
                 products,
                 narrow * (self.dtype is torch.float32),
                 _HALVES.get(self.data_dtype, ""),
             )
-            variant._convention = self._convention._replace(narrow=dtypes)
+            variant._convention = self._convention._replace(narrow=types)
         elif rounds:
             desc = replace(frozen.desc, fpmath="tf32")
             variant._frozen = Model(desc, frozen.weights, Passes(desc, "cuda"))

@@ -46,6 +46,10 @@ def _sweeper(
     """One sweep as a device function, which takes and returns the row's "shared" values."""
     form, is_last = cell.format, not sweep.means
 
+    @unrolled
+    def width(params: LayerParams, row: BatchRow) -> int:
+        return ptx.select(row.direction == 0, *params.widths[index :: len(cell.phases)])
+
     def read(
         params: LayerParams, row: BatchRow, step: int, unit: int, shared: Any, needed: list[Place]
     ) -> dict[Place, Any]:
@@ -84,8 +88,8 @@ def _sweeper(
         return tuple(total + term for total, term in zip(totals, terms, strict=True))
 
     @unrolled
-    def average(params: LayerParams, shared: Any, totals: Any) -> Any:
-        shared, units = list(shared), ptx.to_real(form.real, params.units[index])
+    def average(params: LayerParams, row: BatchRow, shared: Any, totals: Any) -> Any:
+        shared, units = list(shared), ptx.to_real(form.real, width(params, row))
         sums = [] if is_last else _block_sums(form, threads, list(totals))
         for (place, _), total in zip(sweep.means, sums, strict=True):
             shared[place.number] = ptx.divide(total, units)
@@ -95,10 +99,10 @@ def _sweeper(
     def run(params: LayerParams, row: BatchRow, step: int, earlier: Any) -> Any:
         shared, totals, is_cut = derive(params, row, step, earlier)
         unit = ptx.block_index()[1] * threads + ptx.thread_index()
-        while unit < params.units[index]:
+        while unit < width(params, row):
             totals = visit(params, row, step, unit, shared, totals, is_cut)
             unit += ptx.grid_size()[1] * threads
-        return average(params, shared, totals)
+        return average(params, row, shared, totals)
 
     return run
 
@@ -115,7 +119,7 @@ def _row_function(cell: CellSpec, index: int, threads: int) -> tuple[Callable[..
     """The postgemm of one row and step as a device function, and the shared bytes that it needs."""
     assigned = [cell.assignments(program, cell.phases[index]) for program in cell.programs]
     read = expr.places(value for assignments in assigned for _, value in assignments)
-    sides = [place for place in read if place.buffer == "side"]
+    sides = [place for place in read if places.is_callers(cell, place)]
     by_direction = list(map(sweeps_of, assigned))
     runs = [
         functools.reduce(_then, [_sweeper(cell, index, threads, s, sides) for s in sweeps])
@@ -150,10 +154,26 @@ def postgemm_kernel(cell: CellSpec, index: int, threads: int) -> CudaKernel:
     return postgemm_by_rows
 
 
+def _apart(first: Callable[..., None], second: Callable[..., None]) -> Callable[..., None]:
+    """A thread may read a number that another has stored. Each step has its own gate row."""
+
+    @device
+    def run_both(params: LayerParams, row: BatchRow, step: int) -> None:
+        first(params, row, step)
+        ptx.sync_threads()
+        second(params, row, step)
+
+    return run_both
+
+
 @functools.cache
 def scan_kernel(cell: CellSpec, threads: int) -> CudaKernel:
-    """Steps `start` to `stop` of a cell that has no recurrent product."""
-    (run_row, shared_bytes), backward = _row_function(cell, 0, threads), cell.backward
+    """Steps `start` to `stop` of a cell that has no recurrent product. If it has several phases,
+    one block has all units of its row."""
+    runs, sizes = zip(
+        *(_row_function(cell, i, threads) for i in range(len(cell.phases))), strict=True
+    )
+    run_row, shared_bytes, backward = functools.reduce(_apart, runs), max(sizes), cell.backward
 
     @kernel((cell, threads), threads, shared_bytes, **param_lengths(cell))
     def scan(start: int, stop: int, params: LayerParams) -> None:

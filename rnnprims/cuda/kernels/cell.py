@@ -29,8 +29,6 @@ from rnnprims.cuda.kernels.places import (
 from rnnprims.cuda.kernels.rows import BatchRow, at_step, is_reset
 from rnnprims.cuda.phases import CellPhase, CellSpec
 
-_DIFF_NEXT_H = Place("diff_next_state", 0)
-
 
 class PostgemmFunctions(NamedTuple):
     """The device functions of a phase's postgemm, and the address of its GEMM's operand. `active`
@@ -54,9 +52,9 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
     if not backward:
         accumulated = [Place("gates", stage.target, slot) for slot in range(phase.slots)]
     else:
-        accumulated = [
-            _DIFF_NEXT_H if stage.operand is None else Place("diff_gates", stage.operand)
-        ]
+        h = Place("diff_next_state" if carries_h else "diff_state")
+        accumulated = [h if stage.operand is None else Place("diff_gates", stage.operand)]
+    adds = [p.stages[phase.product].adds_to_diff_operand for p in (cell.programs * 2)[:2]]
     assigned = [() if by_rows else cell.assignments(program, phase) for program in cell.programs]
     roots = [value for assignments in assigned for _, value in assignments]
     places = list(dict.fromkeys(accumulated + expr.places(roots)))
@@ -68,19 +66,15 @@ def postgemm(cell: CellSpec, phase: CellPhase, mirror: Mirror | None = None) -> 
         params: LayerParams, place: Place, row: BatchRow, step: int, unit: int, active: Any
     ) -> Any:
         alive = active & (step < row.length)
-        if place == _DIFF_NEXT_H:
-            # Apart from the GEMM's result, h has a gradient only if the equations read h directly,
-            # or at a row's last step, where it is that of the final state.
-            first, second = (
-                p.stages[0].adds_to_diff_operand or p.stages[0].target is None
-                for p in (cell.programs * 2)[:2]
-            )
-            alive &= ptx.select(row.direction == 0, first, second) | (step + 1 == row.length)
-        elif backward and place in accumulated:
-            return real(0)
+        if backward and place in accumulated:
+            # Apart from the GEMM's result, an operand has a gradient only if something else reads
+            # it. At a row's last step, h also has that of the final state.
+            if not (carries_h or any(adds)):
+                return real(0)
+            alive &= ptx.select(row.direction == 0, *adds) | (carries_h and step + 1 == row.length)
         elif backward:
             alive &= step >= 0
-        elif place in accumulated and parts[place.number].kind != "input":
+        elif place in accumulated and cell.programs[0].starts_from_bias(stage):
             place = place._replace(buffer="bias")
         return load(cell, params, place, row, step, unit, alive)
 

@@ -24,7 +24,7 @@ from rnnprims.cuda.kernels.rows import (
     split_index,
     step_of,
 )
-from rnnprims.cuda.kernels.states import Prologue, prologue_function
+from rnnprims.cuda.kernels.states import Prologue, prologue_function, state_lengths
 from rnnprims.cuda.kernels.tiles import MatrixRef, RowsByMatrix, zeros_of
 
 
@@ -126,7 +126,7 @@ def input_kernel(
             for column, start, total in zip(columns, starts, totals, strict=True):
                 ptx.store(address + column * size, start + total, (step < stop) & (column < width))
 
-    lengths = {"initial": n_states, "final": n_states, "addresses": addresses}
+    lengths = state_lengths(n_states) | {"addresses": addresses}
 
     @kernel(
         (form, tile, n_states, products, in_place, biases),

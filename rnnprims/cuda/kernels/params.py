@@ -14,7 +14,7 @@ class LayerParams(NamedTuple):
     batch: Batch
     gates: RingRef
     h: RingRef
-    c: RingRef  # all other states, `hidden_bytes` apart
+    c: RingRef  # all other states
     diff_gates: RingRef
     diff_h: RingRef
     diff_c: RingRef
@@ -24,33 +24,35 @@ class LayerParams(NamedTuple):
     by_step: SequenceRef  # the layout of a side input, at the address 0
     training: int
     scheme: Scheme
-    hidden_bytes: int
     head: int  # the units of a head, if there are several
     plain: PlainRef  # if it is read in place. Otherwise, the packed weights:
     weights: int  # of the first direction
     weights_stride: int  # to the second direction's bias and vectors
     matrices_stride: int
     bias: int  # offsets from `weights`
-    vectors: int
+    vectors: tuple[int, ...]
+    c_offsets: tuple[int, ...]  # of each state but h, in a row of `c`
     final: tuple[int, ...]  # forward: the caller's final states of the first direction
-    state_bytes: tuple[int, ...]  # the size of a row of each
+    state_bytes: tuple[int, ...]  # the stride of each one's rows
     side_inputs: tuple[int, ...]  # forward: the address of each
     parts: tuple[int, ...]  # offsets in the gate row
     scalars: tuple[int, ...]  # the bits of each, for one direction and then the other
-    units: tuple[int, ...]  # this field and those below have one entry for each phase
+    widths: tuple[int, ...]  # the units of each phase's postgemm, likewise
+    units: tuple[int, ...]  # of its GEMM. This and those below have one entry for each phase
     k_sizes: tuple[int, ...]  # the width of the operand, even if a head multiplies only a part
     matrices: tuple[int, ...]
     panel_bytes: tuple[int, ...]
 
 
 def param_lengths(cell: CellSpec) -> dict[str, int]:
-    by_phase = dict.fromkeys(("units", "k_sizes", "matrices", "panel_bytes"), len(cell.phases))
-    states = dict.fromkeys(
-        ("final", "state_bytes"), cell.programs[0].n_states * (not cell.backward)
-    )
-    states["side_inputs"] = len(cell.programs[0].side_inputs) * (not cell.backward)
-    states["addresses"] = 2 * len(cell_names(cell.programs[0])) * cell.in_place
-    return by_phase | states | {"parts": len(cell.programs[0].parts), "scalars": 2 * cell.n_scalars}
+    program, forward, n_phases = cell.programs[0], not cell.backward, len(cell.phases)
+    n_states = len(program.interface.states) if program.interface else program.n_states
+    return dict.fromkeys(("units", "k_sizes", "matrices", "panel_bytes"), n_phases) | {
+        "addresses": 2 * len(cell_names(program)) * cell.in_place, "vectors": program.n_vectors,
+        "c_offsets": n_states - 1, "final": n_states * forward, "state_bytes": n_states * forward,
+        "side_inputs": len(program.side_inputs) * forward, "parts": len(program.parts),
+        "scalars": 2 * cell.n_scalars, "widths": 2 * n_phases,
+    }  # fmt: skip
 
 
 def matrix_address(cell: CellSpec, index: int, params: LayerParams, direction: Any) -> Any:

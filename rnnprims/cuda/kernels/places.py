@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rnnprims.cells import dropout
-from rnnprims.cells.program import DRAWS, Place
+from rnnprims.cells.program import DRAWS, Place, is_uniform
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.kernels.params import LayerParams
 from rnnprims.cuda.kernels.plain import PlainRef, address_of, bias_row, cell_names, load_bias
@@ -38,19 +38,19 @@ def locate(
     """The address of a `Place`. The buffer "bias" is laid out like a gate row, and "output" is the
     layer's output."""
     form, buffer = cell.format, place.buffer
-    if buffer in ("gates", "diff_gates", "side", "bias", *DRAWS):
+    if buffer in ("gates", "diff_gates", "side", "diff_side", "bias", *DRAWS):
         offset = params.parts[place.number]
         if buffer in DRAWS:
             offset += 8 * DRAWS.index(buffer)
-        elif buffer != "side":
+        elif not is_uniform(place):
             offset += form.column(unit, cell.programs[0].parts[place.number].slots, place.slot)
         if buffer == "bias":
             return _weights(params, row) + params.bias + offset
-        ring = params.diff_gates if buffer == "diff_gates" else params.gates
+        ring = params.diff_gates if buffer.startswith("diff") else params.gates
         return at_step(ring, row.direction, step, row.rank) + offset
     offset = unit * form.itemsize
     if buffer == "vector":
-        return _weights(params, row) + params.vectors + place.number * params.hidden_bytes + offset
+        return _weights(params, row) + params.vectors[place.number] + offset
     if buffer in ("output", "diff_output"):
         return at_own_step(params.output, row, step, when) + unit * form.data_bytes
     if buffer == "temporary":
@@ -60,11 +60,14 @@ def locate(
     step += "next" in buffer
     if place.number == 0:
         return at_step(h, row.direction, step, row.rank) + offset
-    return (
-        at_step(c, row.direction, step, row.rank)
-        + (place.number - 1) * params.hidden_bytes
-        + offset
-    )
+    offset += params.c_offsets[place.number - 1] if place.number > 1 else 0
+    return at_step(c, row.direction, step, row.rank) + offset
+
+
+def is_callers(cell: CellSpec, place: Place) -> bool:
+    """Whether it is a side input's number, which a forward pass reads from the caller's array."""
+    is_side = place.buffer == "side" and place.number in cell.programs[0].side_parts
+    return is_side and not cell.backward
 
 
 def _load_plain(
@@ -89,7 +92,7 @@ def load(
     if place.buffer == "scalar":
         ours, reverse = params.scalars[place.number :: cell.n_scalars]
         return ptx.from_bits(real, ptx.select(row.direction == 0, ours, reverse))
-    if place.buffer == "side" and not cell.backward:
+    if is_callers(cell, place):
         start = params.side_inputs[cell.programs[0].side_parts.index(place.number)]
         return ptx.load(real, start + at_own_step(params.by_step, row, step, when), when)
     if cell.in_place and place.buffer in ("bias", "vector"):
@@ -125,7 +128,7 @@ def store_results(
             ptx.store_shared(shared, value)
         ptx.store(address(place), value)
     for place, value in given.items():
-        if place.buffer == "side" and not cell.backward:  # backward reads it from the gate row
+        if is_callers(cell, place):  # backward reads it from the gate row
             ptx.store(address(place), value, (params.training != 0) & (unit == 0))
     return stored
 

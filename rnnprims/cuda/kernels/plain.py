@@ -7,7 +7,7 @@ matrix. Other weights are (rows, units).
 import math
 from typing import Any, NamedTuple
 
-from rnnprims.cells.program import Part, Program
+from rnnprims.cells.program import Origin, Part, Program
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.parameters import parameters_of
 from rnnprims.cuda.codegen import ptx
@@ -26,13 +26,8 @@ class PlainRef(NamedTuple):
 
 def cell_names(program: Program) -> tuple[str, ...]:
     """All that the recurrence reads."""
-    return (
-        "iter",
-        "bias",
-        TWIN,
-        "projection",
-        *dict.fromkeys(row.name for row in program.vector_rows),
-    )
+    vectors = dict.fromkeys(row.name for row in program.vector_rows)
+    return "iter", "bias", TWIN, "projection", *vectors
 
 
 def address_of(plain: PlainRef, names: tuple[str, ...], name: str, direction: Any) -> Any:
@@ -46,8 +41,8 @@ def bias_sources(layout: WeightsLayout, order: str) -> tuple[tuple[int, int], ..
     parameters, rows = parameters_of(layout, order), []
     gates, units = dict(layout.shapes[0]).get("bias", (0, 0))
     for gate in range(gates):
-        first, found = parameters.sources(0, "bias", 0)[0].array, [-1, -1]
-        for array, start, *_ in parameters.sources(0, "bias", gate):
+        first, found = parameters.sources(0, Origin("bias"))[0].array, [-1, -1]
+        for array, start, *_ in parameters.sources(0, Origin("bias", gate)):
             found[array - first] = start * math.prod(parameters.arrays[array].shape[1:]) // units
         rows.append((found[0], found[1]))
     return tuple(rows)

@@ -22,6 +22,8 @@ class MovedGate(NamedTuple):
     twin: int
     twin_start: int
     n_sources: int
+    first_k: int
+    first_unit: int
     k: int
     units: int
     offset: int
@@ -82,7 +84,7 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
                 k, moved = on_diagonal(piece, k, unit)
                 ours -= moved
             if k < piece.k and unit < piece.units:
-                offset = k * k_stride + unit * unit_stride
+                offset = (piece.first_k + k) * k_stride + (piece.first_unit + unit) * unit_stride
                 if unpack:
                     for source in range(piece.n_sources):
                         theirs = (twin if source else address) + offset

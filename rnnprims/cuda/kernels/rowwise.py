@@ -24,7 +24,7 @@ from rnnprims.cuda.kernels.rows import (
     step_of,
     time_of,
 )
-from rnnprims.cuda.kernels.states import Prologue, prologue_function
+from rnnprims.cuda.kernels.states import Prologue, prologue_function, state_lengths
 from rnnprims.cuda.kernels.weight_gradient import Splits, find_split
 
 ROWS_PER_BLOCK = 4
@@ -91,8 +91,8 @@ def dropout_kernel(form: NumberFormat) -> CudaKernel:
 
 @functools.cache
 def gate_row_kernel(form: NumberFormat) -> CudaKernel:
-    """Fills the parts "x" and "keys", for steps `start` to `stop`. Each is given by its offset in
-    the gate row, or -1 if there is none. The grid's y is the direction."""
+    """Copies the source, or zeros if there is none, to a `part` of the gate rows of steps `start`
+    to `stop`. It also fills the keys, unless their offset is -1. The grid's y is the direction."""
     size, data_bytes, (load_data, _) = form.itemsize, form.data_bytes, data_access(form)
 
     @unrolled
@@ -102,22 +102,41 @@ def gate_row_kernel(form: NumberFormat) -> CudaKernel:
 
     @kernel(form, THREADS)
     def start_gate_rows(
-        batch: Batch, start: int, stop: int, source: SourceRef, gates: RingRef, x_part: int,
+        batch: Batch, start: int, stop: int, source: SourceRef, gates: RingRef, part: int,
         keys_part: int, seed_address: int, first_cell: int,
     ) -> None:  # fmt: skip
         (index, lane), direction = row_and_lane(), ptx.block_index()[1]
         step, row = split_index(batch, direction, start * batch.size + index)
-        x = source_row(source, row, step, step < stop)
-        if x == 0:
+        if step >= min(stop, row.length):
             return
-        gate_row = at_step(gates, direction, step, row.rank)
-        for unit in range(lane, source.width if x_part >= 0 else 0, WARP):
-            ptx.store(gate_row + x_part + unit * size, load_data(x + unit * data_bytes))
+        x, gate_row = source_row(source, row, step, True), at_step(gates, direction, step, row.rank)
+        for unit in range(lane, source.width, WARP):
+            ptx.store(gate_row + part + unit * size, load_data(x + unit * data_bytes, x != 0))
         if keys_part >= 0 and lane == 0:
             seed, time = ptx.load_word(seed_address), time_of(row, step)
             store_keys(gate_row + keys_part, seed, first_cell + direction, time, row.number)
 
     return start_gate_rows
+
+
+@functools.cache
+def output_kernel(form: NumberFormat) -> CudaKernel:
+    """The reverse, for an output that the gate rows hold."""
+    real, size = form.real, form.itemsize
+
+    @kernel(form, THREADS)
+    def write_output(
+        batch: Batch, start: int, stop: int, target: SourceRef, part: RingRef, adds: int
+    ) -> None:
+        (index, lane), direction = row_and_lane(), ptx.block_index()[1]
+        step, row = split_index(batch, direction, start * batch.size + index)
+        y = source_row(target, row, step, step < stop)
+        for byte in range(lane * size, target.width * size if y else 0, WARP * size):
+            value = ptx.load(real, at_step(part, direction, step, row.rank) + byte)
+            ptx.store(y + byte, value, adds == 0)
+            ptx.atomic_add(y + byte, value, adds != 0)
+
+    return write_output
 
 
 def _unit_columns(form: NumberFormat, slots: tuple[int, ...]) -> Any:
@@ -140,7 +159,7 @@ def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: i
     real, size, (load_data, _) = form.real, form.data_bytes, data_access(form)
     columns, run_prologue = _unit_columns(form, slots), prologue_function(form, n_states, THREADS)
 
-    @kernel((form, slots, n_states), THREADS, initial=n_states, final=n_states)
+    @kernel((form, slots, n_states), THREADS, **state_lengths(n_states))
     def add_input(
         batch: Batch,
         start: int,

@@ -24,9 +24,9 @@ class StateRings(NamedTuple):
 
     h: RingRef
     c: RingRef
-    state_size: int
-    hidden_size: int
-    hidden_bytes: int
+    offsets: tuple[int, ...]  # of each piece of a state in its ring's row, in bytes
+    widths: tuple[int, ...]
+    row_bytes: tuple[int, ...]  # of the caller's array that it is a piece of
 
 
 class Prologue(NamedTuple):
@@ -38,6 +38,11 @@ class Prologue(NamedTuple):
     final: tuple[int, ...]
     counters: int
     teams: int  # whose counters start at zero
+
+
+def state_lengths(n_states: int) -> dict[str, int]:
+    """Of the tuples among a kernel's parameters. Here each piece of a state counts as one."""
+    return dict.fromkeys(("offsets", "widths", "row_bytes", "initial", "final", "states"), n_states)
 
 
 def _row_copier(form: NumberFormat, n_states: int) -> Callable[..., None]:
@@ -57,13 +62,12 @@ def _row_copier(form: NumberFormat, n_states: int) -> Callable[..., None]:
         """A warp copies one row of each state. One that is missing or reset is zeros."""
         is_cut = is_reset(row, step)
         for index in range(n_states):
-            ours, width = at_step(rings.h, cell, step, row.rank), rings.state_size
+            ours = at_step(rings.h, cell, step, row.rank)
             if index > 0:
-                ours = at_step(rings.c, cell, step, row.rank) + (index - 1) * rings.hidden_bytes
-                width = rings.hidden_size
-            theirs = states[index] + (cell * batch.whole_size + row.number) * width * data_bytes
+                ours = at_step(rings.c, cell, step, row.rank) + rings.offsets[index]
+            theirs = states[index] + (cell * batch.whole_size + row.number) * rings.row_bytes[index]
             exists = states[index] != 0 and not is_cut
-            for unit in range(ptx.thread_index() % WARP, width, WARP):
+            for unit in range(ptx.thread_index() % WARP, rings.widths[index], WARP):
                 in_ring, in_array = ours + unit * size, theirs + unit * data_bytes
                 if to_rings:
                     ptx.store(in_ring, load_data(in_array, exists))
@@ -103,7 +107,7 @@ def states_kernel(form: NumberFormat, n_states: int) -> CudaKernel:
     """
     copy_row = _row_copier(form, n_states)
 
-    @kernel((form, n_states), STATE_ROWS * WARP, states=n_states)
+    @kernel((form, n_states), STATE_ROWS * WARP, **state_lengths(n_states))
     def exchange_states(
         batch: Batch, rings: StateRings, at_end: int, to_rings: int, states: tuple[int, ...]
     ) -> None:

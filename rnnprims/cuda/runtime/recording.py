@@ -17,6 +17,7 @@ from rnnprims.cuda.runtime.driver import Device, LaunchRefusedError
 _OFFSET_BITS = 80
 _STEP = -1 << _OFFSET_BITS  # the word that holds a loop's step
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_MOST_WORDS = 32764 // 8  # of a kernel's parameters
 
 
 def variables(count: int) -> list[int]:
@@ -108,6 +109,11 @@ class Recording:
         assert len(words) == len(list(flatten(kernel.parameters))), kernel.name
         if any(size > most for size, most in zip(grid, _LARGEST_GRID, strict=True)):
             raise ValueError(f"desc: expected sizes that CUDA can launch, found a grid of {grid}")
+        if len(words) > _MOST_WORDS:
+            raise ValueError(
+                f"cell: expected fewer pieces and stages for CUDA, whose kernels take "
+                f"{_MOST_WORDS} parameters at most; found {len(words)}"
+            )
         launch = _LaunchCommand(kernel, self.device.load(kernel), grid, len(self._words))
         self._words += words
         return [launch] if all(grid) else []
