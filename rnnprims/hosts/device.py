@@ -203,7 +203,8 @@ def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, Array]]) -> Buffe
     plain = [cell[name] for cell, shapes in pairs for name, _ in shapes]
     backend = backend_of(plain[0] if plain else np.empty(0))
     with backend.device:
-        packed, words = backend.lasting(layout.size), _words_of(backend, plain, STRIDED, True)
+        packed = backend.lasting(layout.size)
+        words = _words_of(backend, plain, STRIDED, True) if plain else []
         packing(backend.device, layout).replay([packed.address, *words], backend.stream)
         backend.finish()
     return packed

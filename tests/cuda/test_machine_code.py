@@ -30,6 +30,7 @@ from tests.cuda.emulator.device import A100, H100
 from tests.cuda.emulator.launch import Launch
 from tests.cuda.emulator.memory import Fault, GlobalMemory
 from tests.cuda.parity import check_training, small_problem
+from tests.support.general_cells import Spiking
 
 FLOAT32, FLOAT64 = format_of("float32"), format_of("float64")
 HALF_DATA = format_of("float32", data_dtype="float16")
@@ -164,6 +165,17 @@ def test_kernels_of_research_cells():
     check_machine_code(weight_gradient_kernel(FLOAT32, blocking.LARGE, has_heads=True))
 
 
+def test_kernels_of_a_general_cell():
+    """Those that add to a target, and that take a number's gradient to another width."""
+    desc = rp.RnnDesc(Spiking(), 5, 7, batch=32)
+    kernels = conf.configure(desc, H100, "backward").kernels
+    for index, phase in enumerate(kernels.cell.phases):
+        if phase.slots:
+            check_machine_code(step_kernel(kernels.cell, index, kernels.step))
+        if phase.by_rows:
+            check_machine_code(by_rows.postgemm_kernel(kernels.cell, index, 128))
+
+
 class EveryFunction(rp.cells.Cell):
     gates = ("a",)
 
@@ -251,6 +263,7 @@ def test_small_kernels():
         rowwise.skipped_input_kernel(FLOAT32, (2, 1), 2),
         rowwise.gate_sum_kernel(FLOAT32, (2, 1)),
         rowwise.gate_row_kernel(FLOAT32),
+        rowwise.output_kernel(FLOAT32),
         rowwise.side_gradient_kernel(FLOAT32),
         rowwise.column_sum_kernel(FLOAT32),
         rowwise.permute_kernel(FLOAT32),
