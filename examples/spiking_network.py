@@ -34,8 +34,14 @@ class Spike(torch.autograd.Function):
 class Network(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.into, self.among = nn.Linear(CHANNELS, NEURONS), nn.Linear(NEURONS, NEURONS, bias=False)
-        self.readout, self.leak = nn.Linear(NEURONS, CLASSES), nn.Parameter(torch.full((NEURONS,), 2.0))
+        self.into, self.among = (
+            nn.Linear(CHANNELS, NEURONS),
+            nn.Linear(NEURONS, NEURONS, bias=False),
+        )
+        self.readout, self.leak = (
+            nn.Linear(NEURONS, CLASSES),
+            nn.Parameter(torch.full((NEURONS,), 2.0)),
+        )
 
     def step(self, state: tuple[Tensor, Tensor], x: tuple[Tensor]) -> Any:
         potential, spikes = state

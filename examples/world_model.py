@@ -41,7 +41,10 @@ class WorldModel(nn.Module):
         super().__init__()
         self.into = nn.Sequential(nn.Linear(LATENT + 1, HIDDEN), nn.LayerNorm(HIDDEN), nn.SiLU())
         self.memory, self.decoder = nn.GRUCell(HIDDEN, HIDDEN), nn.Linear(HIDDEN + LATENT, 2)
-        self.prior, self.posterior = nn.Linear(HIDDEN, 2 * LATENT), nn.Linear(HIDDEN + 2, 2 * LATENT)
+        self.prior, self.posterior = (
+            nn.Linear(HIDDEN, 2 * LATENT),
+            nn.Linear(HIDDEN + 2, 2 * LATENT),
+        )
 
     def observe(self, state: tuple[Tensor, Tensor], x: tuple[Tensor, Tensor]) -> Any:
         (h, z), (push, position) = state, x
@@ -80,7 +83,10 @@ def main(arguments: list[str] | None = None) -> tuple[list[float], list[float]]:
 
     torch.manual_seed(0)
     model, held_out = WorldModel(), episodes()
-    optimiser, errors = torch.optim.Adam(model.parameters(), lr=1e-2), [model.imagined_error(*held_out)]
+    optimiser, errors = (
+        torch.optim.Adam(model.parameters(), lr=1e-2),
+        [model.imagined_error(*held_out)],
+    )
     for index in range(count):
         optimiser.zero_grad()
         model.loss(*episodes()).backward()

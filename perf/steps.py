@@ -47,7 +47,9 @@ def measure(options: Options) -> Report:
             row["time over ours"] = row[_SCAN] / row[_OWN]
 
     rows, key = compare.by_threads(rows), show(str, "shape", "threads")
-    times = show(report.seconds, _SCAN, _LOOP, _COMPILED) | show(report.ratio, "ratio", "over compiled")
+    times = show(report.seconds, _SCAN, _LOOP, _COMPILED) | show(
+        report.ratio, "ratio", "over compiled"
+    )
     groups = {name: lambda row, name=name: row["cell"] == name for name in LOOPS}
     groups["all"] = compare.every
     own = show(report.seconds, _SCAN, _OWN) | show(report.ratio, "time over ours")
@@ -107,9 +109,14 @@ def _contenders(shape: Shape, threads: int) -> dict[str, Contender]:
 
 def _first_calls(names: list[str]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as cache:
-        command, environment = [sys.executable, "-m", "perf.steps", *names], {"RNNPRIMS_CACHE_DIR": cache}
+        command, environment = (
+            [sys.executable, "-m", "perf.steps", *names],
+            {"RNNPRIMS_CACHE_DIR": cache},
+        )
         new, again = (
-            json.loads(subprocess.check_output(command, cwd=report.ROOT, env=os.environ | environment))
+            json.loads(
+                subprocess.check_output(command, cwd=report.ROOT, env=os.environ | environment)
+            )
             for _ in range(2)
         )
     return [{"step": name, "new": new[name], "from disk": again[name]} for name in names]

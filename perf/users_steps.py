@@ -22,7 +22,9 @@ def plain_loop(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any)
     for x in zip(*xs, strict=True) if isinstance(xs, tuple) else xs:
         carry, y = step(carry, x)
         ys.append(y)
-    return carry, tree_map(lambda *each: torch.stack(each), *ys) if len(tree_leaves(y)) > 1 else torch.stack(ys)
+    return carry, tree_map(lambda *each: torch.stack(each), *ys) if len(
+        tree_leaves(y)
+    ) > 1 else torch.stack(ys)
 
 
 def lstm(steps: int, batch: int, width: int) -> Loop:
@@ -68,7 +70,9 @@ def slstm(steps: int, batch: int, width: int) -> Loop:
 def spiking(steps: int, batch: int, width: int) -> Loop:
     import snntorch
 
-    net = nn.ModuleList([nn.Linear(width, width), snntorch.Leaky(0.9), nn.Linear(width, 10), snntorch.Leaky(0.9)])
+    net = nn.ModuleList(
+        [nn.Linear(width, width), snntorch.Leaky(0.9), nn.Linear(width, 10), snntorch.Leaky(0.9)]
+    )
 
     def step(state: tuple[Tensor, Tensor], x: Tensor) -> Any:
         spikes, hidden = net[1](net[0](x), state[0])

@@ -20,7 +20,7 @@ from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr, TraceError
 from rnnprims.cells.program import Origin, Place
 
-_MOST_PIECES = 20_000  # values and operations, once they are cut
+_MOST_CUTS = 4000  # of all values together
 
 
 class Source(NamedTuple):
@@ -107,18 +107,12 @@ class Cutter:
         self._nodes, self.scalars = expr.walk([*old, *new, *outputs]), scalars
         self.widths = widths_of(self._nodes, {})
         self._cuts: dict[Expr, set[int]] = {node: set() for node in self._nodes}
-        while self._spread_cuts(zip(old, new, strict=True)):
-            pass
+        self._spread_cuts(zip(old, new, strict=True))
         self._pieces: dict[tuple[Expr, int], Expr] = {}
         self._leaves: dict[Leaf, Expr] = {}
         for node in self._nodes:
             for start, stop in self._ranges(node):
                 self._pieces[node, start] = self._cut(node, start, stop)
-            if len(self._pieces) > _MOST_PIECES:
-                raise TraceError(
-                    f"equations: expected at most {_MOST_PIECES} values once cat and split are "
-                    "worked out. A state that shifts by a few units is cut into that many pieces"
-                )
         results = [
             Piece(array, start, stop - start, self._piece(value, start))
             for array, value in enumerate([*new, *outputs])
@@ -129,28 +123,34 @@ class Cutter:
         self.states = [piece for piece in results if piece.array < len(old)]
         self.outputs = [p._replace(array=p.array - len(old)) for p in results[len(self.states) :]]
 
-    def _spread_cuts(self, states: Iterable[tuple[Expr, Expr]]) -> bool:
-        """One pass each way. Whether any value got a new cut."""
-        pairs = [(old, new, 0) for old, new in states]
+    def _spread_cuts(self, states: Iterable[tuple[Expr, Expr]]) -> None:
+        """From each cat and split to all values that share those units."""
+        overlaps, pending = [(old, new, 0) for old, new in states], []  # (whole, part, its start)
         for node in self._nodes:
             if node.op == "cat":
                 starts = [0, *itertools.accumulate(self.widths[arg] or 1 for arg in node.args)]
-                self._cuts[node].update(starts[1:-1])
-                pairs += zip(itertools.repeat(node), node.args, starts, strict=False)
+                pending += [(node, start) for start in starts]
+                overlaps += zip(itertools.repeat(node), node.args, starts, strict=False)
             elif node.op == "split":
-                start, stop = _bounds(node, whole := self.widths[node.args[0]] or 1)
-                self._cuts[node.args[0]].update({start, stop} - {0, whole})
-                pairs.append((node.args[0], node, start))
+                start, stop = _bounds(node, self.widths[node.args[0]] or 1)
+                pending += (node.args[0], start), (node.args[0], stop)
+                overlaps.append((node.args[0], node, start))
             elif node.op not in ("dense", "mean", "total"):
-                pairs += [
-                    (node, arg, 0) for arg in node.args if self.widths[arg] == self.widths[node]
-                ]
-        before = sum(map(len, self._cuts.values()))
-        for whole, part, start in pairs + pairs[::-1]:
-            inside = range(start + 1, start + (self.widths[part] or 1))
-            self._cuts[part].update(cut - start for cut in self._cuts[whole] if cut in inside)
-            self._cuts[whole].update(cut + start for cut in self._cuts[part])
-        return sum(map(len, self._cuts.values())) > before
+                overlaps += [(node, a, 0) for a in node.args if self.widths[a] == self.widths[node]]
+        shifts, count = collections.defaultdict(list), 0
+        for whole, part, start in overlaps:
+            shifts[whole].append((part, -start))
+            shifts[part].append((whole, start))
+        while pending:
+            node, cut = pending.pop()
+            if 0 < cut < (self.widths[node] or 1) and cut not in self._cuts[node]:
+                self._cuts[node].add(cut)
+                pending += [(other, cut + shift) for other, shift in shifts[node]]
+                if (count := count + 1) > _MOST_CUTS:
+                    raise TraceError(
+                        f"equations: expected cat and split to cut values at most {_MOST_CUTS} "
+                        "times. A state that shifts by a few units is cut into pieces of that size"
+                    )
 
     def _ranges(self, node: Expr) -> list[tuple[int, int]]:
         return list(itertools.pairwise([0, *sorted(self._cuts[node]), self.widths[node] or 1]))
@@ -227,42 +227,31 @@ def _merge_sums(roots: list[Expr]) -> dict[Expr, Expr]:
     nodes = expr.walk(roots)
     uses = collections.Counter([*roots, *(arg for node in nodes for arg in node.args)])
     copies: dict[Expr, Expr] = {}
-    # Of each sum: the accumulator that it can take more into, and its other terms.
-    sums: dict[Expr, tuple[Expr | None, list[Expr]]] = {}
+    terms: dict[Expr, list[Expr]] = {}  # of each sum that may still be regrouped
+    layers: set[Expr] = set()  # the copies that only one sum reads
     for node in nodes:
-        copies[node] = Expr(node.op, tuple(copies[arg] for arg in node.args), node.payload)
-        if node.op == "affine":
-            sums[node] = copies[node], []
-        elif node.op == "add":
-            sides = [
-                sums[a] if a in sums and uses[a] == 1 else (None, [copies[a]]) for a in node.args
-            ]
-            affine, rest = sides[0][0], []
-            for term in (sides[1][0], *sides[0][1], *sides[1][1]):
-                if term is not None and affine is None and term is sides[1][0]:
-                    affine = term
-                elif term is not None:
-                    joined = affine is not None and _joined(affine, term, term is sides[1][0])
-                    affine, rest = (affine, [*rest, term]) if joined is False else (joined, rest)
-            sums[node] = affine, rest
-            if affine is not None:
-                copies[node] = sum(rest, affine)
+        copy = Expr(node.op, tuple(copies[arg] for arg in node.args), node.payload)
+        if node.op == "add":
+            found = [term for arg in node.args for term in terms.get(arg, [copies[arg]])]
+            copy = copy if layers.isdisjoint(found) else _regrouped(found, layers)
+            terms |= {node: found} if uses[node] == 1 else {}
+        elif node.op == "affine" and uses[node] == 1:
+            layers.add(copy)
+        copies[node] = copy
     return copies
 
 
-def _joined(affine: Expr, term: Expr, is_affine: bool) -> Expr | bool:
-    """False if the term does not fit in the accumulator."""
-    ours = affine.payload
-    if is_affine:
+def _regrouped(terms: list[Expr], layers: set[Expr]) -> Expr:
+    affine, *others = sorted(terms, key=lambda term: term not in layers)
+    operands, ours, rest = affine.args, affine.payload, []
+    for term in others:
         theirs = term.payload
-        if ours.width != theirs.width or (ours.of_x and theirs.of_x) or (ours.bias and theirs.bias):
-            return False
-        both = ours.products + theirs.products, ours.of_x or theirs.of_x, ours.bias or theirs.bias
-        return Expr("affine", affine.args + term.args, Affine(ours.width, *both))
-    if term.op != "leaf" or ours.bias:
-        return False
-    source, column, width = term.payload
-    is_bias = source.kind == "vector" and width == ours.width
-    return is_bias and Expr(
-        "affine", affine.args, ours._replace(bias=source.key._replace(unit=column))
-    )
+        is_vector = term.op == "leaf" and theirs.source.kind == "vector"
+        if term in layers and theirs.width == ours.width and not (ours.of_x and theirs.of_x):
+            operands, products = operands + term.args, ours.products + theirs.products
+            ours = ours._replace(products=products, of_x=ours.of_x or theirs.of_x)
+        elif is_vector and theirs.width == ours.width and not ours.bias:
+            ours = ours._replace(bias=theirs.source.key._replace(unit=theirs.column))
+        else:
+            rest.append(term)
+    return sum(rest, Expr("affine", operands, ours))

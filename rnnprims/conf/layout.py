@@ -436,7 +436,9 @@ def lay_out_weights(
 
 def _pickled(layout: WeightsLayout) -> Any:
     """Without the equations, which packing does not read."""
-    stages = tuple(replace(stage, forward=(), backward=()) for stage in layout.program.stages)
+    stages = tuple(
+        replace(stage, forward=(), backward=(), traced=()) for stage in layout.program.stages
+    )
     return pickling.fields_of(replace(layout, program=replace(layout.program, stages=stages)))
 
 

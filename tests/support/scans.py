@@ -47,8 +47,12 @@ def results(run, step, init, xs, weights, **options):
 def assert_close(found, expected, tolerance):
     assert len(tensors(found)) == len(tensors(expected))
     for ours, theirs in zip(tensors(found), tensors(expected), strict=True):
-        scale = float(theirs.detach().double().nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * max(scale, 1), equal_nan=True)
+        scale = (
+            float(theirs.detach().double().nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
+        )
+        torch.testing.assert_close(
+            ours, theirs, rtol=0, atol=tolerance * max(scale, 1), equal_nan=True
+        )
 
 
 def check(step, init, xs, weights=(), tolerance=None, **options):

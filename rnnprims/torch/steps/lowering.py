@@ -122,7 +122,9 @@ class Lowering:
             self._tags[index] = self.values.of(self._operand(node.args[1])).expand(node.shape)
         elif node.kind == CONSTANT and self._is_move(node, rules.VIEWS):
             self._tags[index] = self._moved(node)
-        elif node.kind == INPUT and self.values.batch in node.shape * (node.op == "x" or len(node.shape) > 1):
+        elif node.kind == INPUT and self.values.batch in node.shape * (
+            node.op == "x" or len(node.shape) > 1
+        ):
             self._port("input", index)
         else:
             self._tags[index] = self.values.source(Feed(index), node.shape)

@@ -309,7 +309,9 @@ class Recorder(TorchDispatchMode):
         if targets and not (torch.is_grad_enabled() or traits.changes_view):
             old = self.tensors[id(result)][1]
             if self.nodes[old].needs_grad and result.requires_grad:  # and it keeps its history
-                self._name(result, self._add(rewritten, (ref(old, False), ref(index, False)), result))
+                self._name(
+                    result, self._add(rewritten, (ref(old, False), ref(index, False)), result)
+                )
                 index = self.tensors[id(result)][1]
             self._name(result, index)
         elif isinstance(result, Tensor):

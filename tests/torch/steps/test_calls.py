@@ -45,8 +45,19 @@ def test_trees_of_leaves_of_any_rank_and_type():
         new = {"state": State(level, grid), "time": time + 1, "idle": carry["idle"], "none": None}
         return new, [grid.transpose(0, 2), None, {"above": level > 0, "x": x["grid"], "mix": mix}]
 
-    init = {"state": State(leaf(N), leaf(N, 2, 3)), "time": torch.arange(N), "idle": leaf(N, 0), "none": None}
-    xs = {"grid": leaf(T, N, 2, 3), "on": torch.rand(T, N) < 0.7, "rate": leaf(T), "no": None, "empty": leaf(T, N, 0)}
+    init = {
+        "state": State(leaf(N), leaf(N, 2, 3)),
+        "time": torch.arange(N),
+        "idle": leaf(N, 0),
+        "none": None,
+    }
+    xs = {
+        "grid": leaf(T, N, 2, 3),
+        "on": torch.rand(T, N) < 0.7,
+        "rate": leaf(T),
+        "no": None,
+        "empty": leaf(T, N, 0),
+    }
     check(step, init, xs, [mix])
 
 
@@ -62,7 +73,12 @@ def test_the_carry_may_come_back_in_another_order():
 @EMITTED
 def test_no_input_no_carry_and_no_y():
     layer = nn.Linear(H, H)
-    check(lambda h, x: (layer(torch.cat([h, x], 1)).tanh(), h), leaf(N, H), torch.empty(T, N, 0), layer)
+    check(
+        lambda h, x: (layer(torch.cat([h, x], 1)).tanh(), h),
+        leaf(N, H),
+        torch.empty(T, N, 0),
+        layer,
+    )
     check(lambda _, x: (None, layer(x).cummax(1).values), None, leaf(T, N, H), layer)
     check(lambda _, x: ((), Clipped.apply(layer(x), 0.1)), (), leaf(T, N, H), layer)
     check(lambda h, x: (x, None), leaf(N, H), leaf(T, N, H))
@@ -120,7 +136,14 @@ def test_changes_are_seen_at_the_next_call_and_numbers_make_no_plan():
 @EMITTED
 def test_flags_exponents_and_a_functions_numbers_are_seen_too():
     layer, init, xs = nn.Sequential(nn.Linear(H, H), nn.Dropout(0.5)), leaf(N, H), leaf(T, N, H)
-    for power, limit, training in (2, None, False), (3, None, False), (3, 0.1, False), (3, 0.2, False), (3, None, True):
+    for power, limit, training in (
+        (2, None, False),
+        (3, None, False),
+        (3, 0.1, False),
+        (3, 0.2, False),
+        (3, None, True),
+    ):
+
         def step(h, x, power=power, limit=limit):
             h = layer(h + x).tanh() ** power
             return Clipped.apply(h, limit) if limit else h, None
@@ -165,8 +188,13 @@ def test_under_autocast_the_types_are_the_loops():
         def autocast(run):
             return torch.autocast("cpu")(run)
 
-        for step in (lambda h, x: (layer(h + x).tanh(), h + x)), (lambda h, x: (h + layer(x), layer(h))):
-            expected, *found = (results(autocast(run), step, init, xs, [layer.weight]) for run in (loop, scan, scan))
+        for step in (
+            (lambda h, x: (layer(h + x).tanh(), h + x)),
+            (lambda h, x: (h + layer(x), layer(h))),
+        ):
+            expected, *found = (
+                results(autocast(run), step, init, xs, [layer.weight]) for run in (loop, scan, scan)
+            )
             assert_close(found, [expected] * 2, 0.05)
 
 
@@ -193,7 +221,9 @@ def test_second_derivatives_and_transforms():
     net, init, xs = Net(), leaf(N, H), leaf(T, N, H)
 
     def penalty(run):
-        (slope,) = torch.autograd.grad(run(net.step, init, xs)[1].sin().sum(), xs, create_graph=True)
+        (slope,) = torch.autograd.grad(
+            run(net.step, init, xs)[1].sin().sum(), xs, create_graph=True
+        )
         by_func = torch.func.grad(lambda x: run(net.step, init, x)[0].sum())(xs)
         return torch.autograd.grad(slope.square().sum(), [init, *net.parameters()]), by_func
 

@@ -186,7 +186,9 @@ def test_a_gpus_fused_cells_have_the_rules_of_the_plain_ones():
         return h.clone(), of_x.clone()  # a recording's values are not used
 
     def fused(h, x):
-        sums = [(x @ m.weight_ih.T, h @ m.weight_hh.T, h, m.bias_ih, m.bias_hh) for m in (lstm, gru)]
+        sums = [
+            (x @ m.weight_ih.T, h @ m.weight_hh.T, h, m.bias_ih, m.bias_hh) for m in (lstm, gru)
+        ]
         first, second, _ = torch.ops.aten._thnn_fused_lstm_cell(*sums[0])
         return first + second + torch.ops.aten._thnn_fused_gru_cell(*sums[1])[0], None
 
@@ -209,7 +211,11 @@ def test_a_cached_parametrisation_is_computed_once_and_stays_usable():
         with parametrize.cached():
             return scans.scan(*arguments)[0] + layer.weight.sum()
 
-    expected = scans.results(lambda *a: scans.loop(*a)[0] + layer.weight.sum(), step, init, xs, [*layer.parameters()])
+    expected = scans.results(
+        lambda *a: scans.loop(*a)[0] + layer.weight.sum(), step, init, xs, [*layer.parameters()]
+    )
     for _ in range(3):
-        scans.assert_close(scans.results(cached, step, init, xs, [*layer.parameters()]), expected, 1e-9)
+        scans.assert_close(
+            scans.results(cached, step, init, xs, [*layer.parameters()]), expected, 1e-9
+        )
         scans.scan(step, init, xs)

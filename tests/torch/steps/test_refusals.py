@@ -88,7 +88,9 @@ def test_a_refusal_names_the_line_and_leaves_no_trace(name):
     """N is as large as the width, so shapes alone would not tell rows from units."""
     (message, function), outside = REFUSED[name], Outside()
     init, xs = leaf(H, H), leaf(T, H, H)
-    before = copy.deepcopy((dict(outside.named_buffers()), outside.last, init, xs, torch.get_rng_state()))
+    before = copy.deepcopy(
+        (dict(outside.named_buffers()), outside.last, init, xs, torch.get_rng_state())
+    )
     with pytest.raises(TraceError, match=message) as caught:
         scan(lambda h, x: (function(h + x + torch.rand(()), outside), None), init, xs)
     if name != "a gradient across units":
@@ -203,6 +205,10 @@ def test_integers_beyond_the_precision_are_refused():
     ],
 )  # fmt: skip
 def test_bad_arguments(error, message, changed):
-    arguments = {"step": lambda h, x: (h + x, h), "init": torch.ones(2, H), "xs": torch.ones(T, 2, H)}
+    arguments = {
+        "step": lambda h, x: (h + x, h),
+        "init": torch.ones(2, H),
+        "xs": torch.ones(T, 2, H),
+    }
     with pytest.raises(error, match=message):
         scan(**arguments | changed)

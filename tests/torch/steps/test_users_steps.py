@@ -39,7 +39,12 @@ def test_the_other_modes_of_a_liquid_cell(mode, dtype):
 @EACH_DTYPE
 def test_synaptic_neurons_that_learn_their_constants(dtype):
     with default_dtype(dtype):
-        net = nn.ModuleList([nn.Linear(5, H), snntorch.Synaptic(0.7, torch.rand(H), learn_alpha=True, learn_beta=True)])
+        net = nn.ModuleList(
+            [
+                nn.Linear(5, H),
+                snntorch.Synaptic(0.7, torch.rand(H), learn_alpha=True, learn_beta=True),
+            ]
+        )
 
         def step(state, x):
             spikes, *state = net[1](net[0](x), *state)
@@ -80,7 +85,9 @@ def test_the_options_of_a_leaky_neuron_and_what_it_keeps(options):
 def random_step(seed):
     """States and inputs of odd widths, and a chain of layers that each take earlier values."""
     rng, net, layers = random.Random(seed), nn.ModuleList(), []
-    states, inputs = ([rng.choice([1, 3, 7, 18, 35]) for _ in range(rng.randint(1, 2))] for _ in "sx")
+    states, inputs = (
+        [rng.choice([1, 3, 7, 18, 35]) for _ in range(rng.randint(1, 2))] for _ in "sx"
+    )
     widths = states + inputs
 
     def dense(source, width):
@@ -107,7 +114,9 @@ def random_step(seed):
                 return lambda v: v[a] - 0.3 * v[b].tanh().sum(1, keepdim=True), widths[a]
             case "where":
                 other = dense(b, widths[a])
-                return lambda v: torch.where(v[a] > 0.1, v[a].detach() * v[a].cos(), other(v)), widths[a]
+                return lambda v: torch.where(
+                    v[a] > 0.1, v[a].detach() * v[a].cos(), other(v)
+                ), widths[a]
         function = rng.choice([torch.tanh, F.silu, F.softplus, F.elu, F.gelu, torch.sin])
         return lambda v: function(v[a]), widths[a]
 
@@ -128,7 +137,12 @@ def random_step(seed):
     batch = rng.choice([1, 3, 7])
     lengths = [rng.randint(0, T) for _ in range(batch)] if rng.random() < 0.5 else None
     options = {"reverse": rng.random() < 0.5, "lengths": lengths}
-    return (step, [leaf(batch, w) for w in states], [leaf(T, batch, w) for w in inputs], net), options
+    return (
+        step,
+        [leaf(batch, w) for w in states],
+        [leaf(T, batch, w) for w in inputs],
+        net,
+    ), options
 
 
 @pytest.mark.parametrize("seed", range(6))
