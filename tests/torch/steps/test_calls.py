@@ -1,6 +1,8 @@
 """The forms of a call, what may change between calls, and PyTorch's modes."""
 
 import collections
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -59,6 +61,15 @@ def test_trees_of_leaves_of_any_rank_and_type():
         "empty": leaf(T, N, 0),
     }
     check(step, init, xs, [mix])
+
+
+def test_a_long_window_slides():
+    layer = nn.Linear(300, 1)
+
+    def step(window, x):
+        return torch.cat([window[:, 1:], y := layer(window) + x], 1), y
+
+    check(step, leaf(N, 300), leaf(T, N, 1), layer)
 
 
 @EMITTED
@@ -153,10 +164,20 @@ def test_flags_exponents_and_a_functions_numbers_are_seen_too():
     check(step, init, xs, layer)
 
 
+def test_the_carry_can_be_cut_from_its_history_and_no_model_is_kept_alive():
+    net = Net()
+    for _ in range(2):
+        assert not net(leaf(N, H), leaf(T, N, H))[0].detach_().requires_grad
+    weight = weakref.ref(net.cell.weight_hh)
+    del net
+    gc.collect()
+    assert weight() is None
+
+
 def test_a_known_step_is_only_rehearsed():
     net, init, xs = Net(), leaf(N, H), leaf(T, N, H)
     expected = net(init, xs)
-    with mock.patch.object(capture, "Recorder", side_effect=AssertionError):
+    with mock.patch.object(capture, "StepRecorder", side_effect=AssertionError):
         torch.testing.assert_close(net(init, xs), expected)
 
 
@@ -166,9 +187,16 @@ def test_a_step_may_hold_scripts_compiled_code_and_our_own_cells():
     def gate(h, x):
         return h * x.sigmoid() + x
 
-    cell = rnnprims.torch.GRUCell(H, H)
+    def by(run, inner):
+        return results(run, lambda h, x: (inner(h, x), h), init, xs, [])
+
+    cell, init, xs = rnnprims.torch.GRUCell(H, H), leaf(N, H), leaf(T, N, H)
     for inner in gate, torch.jit.script(gate), torch.compile(gate, backend="eager"):
-        check(lambda h, x, inner=inner: (inner(h, x), h), leaf(N, H), leaf(T, N, H))
+        assert_close([by(scan, inner) for _ in range(3)], [by(loop, gate)] * 3, 1e-9)
+    optimised = torch.jit.CompilationUnit("def f(h, x): return (h * x).tanh() * x + h\n").f
+    by(loop, optimised)
+    with pytest.raises(TraceError, match="in place of scripts"):
+        by(scan, optimised)
     check(lambda h, x: (cell(x, h), h), leaf(N, H), leaf(T, N, H), cell)
 
 
