@@ -436,13 +436,7 @@ def lay_out_weights(
 
 def _pickled(layout: WeightsLayout) -> Any:
     """Without the equations, which packing does not read."""
-<<<<<<< HEAD
-    stages = tuple(
-        replace(stage, forward=(), backward=(), traced=()) for stage in layout.program.stages
-    )
-=======
     stages = tuple(replace(s, forward=(), backward=(), traced=()) for s in layout.program.stages)
->>>>>>> next
     return pickling.fields_of(replace(layout, program=replace(layout.program, stages=stages)))
 
 
