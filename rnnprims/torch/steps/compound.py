@@ -146,7 +146,8 @@ class Compound:
 
     def index_select(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         """By a matrix that PyTorch makes of the indices at each call."""
-        size, feed = x.shape[dim], self._values.feed_of(index)
+        feed: Any = self._values.feed_of(index)
+        size = x.shape[dim]
         if not feed or index.dim() > 1 or (dim % x.dim() == 0 and size == self._values.batch > 1):
             raise Refusal("picks rows, or units that change from step to step", "Use torch.gather")
 
@@ -184,6 +185,11 @@ class Compound:
     def softmax(self, x: Tensor, dim: int, widens: bool) -> Tensor:
         x = self._map(lambda v, p: exp(v - p), x, self._peak(x, dim)[1])
         return self._map(operator.truediv, x, self.sum(x, dim, True))
+
+    def safe_softmax(self, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+        """Attention's, which is 0 where all is masked."""
+        x = self._map(lambda v, p: exp(v - p), x, self._peak(x, dim)[1])
+        return self._map(lambda v, t: v / where(t <= 0, 1, t), x, self.sum(x, dim, True))
 
     def _affine(self, x: Tensor, gain: Any, shift: Any) -> Tensor:
         x = x if gain is None else self._map(operator.mul, x, gain)

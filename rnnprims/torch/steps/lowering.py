@@ -1,11 +1,10 @@
 """Splits a recording between the recurrence, which becomes a cell, and PyTorch.
 
-PyTorch has what depends only on closed-over tensors. It also has, for all steps at once, whatever of
-the rest does not depend on the carry, or feeds only y, unless that is cheaper within the cell.
+PyTorch has what depends only on closed-over tensors. It also has, for all steps at once, whatever
+of the rest does not depend on the carry, or feeds only y, unless that is cheaper within the cell.
 """
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,15 @@ from torch import Tensor
 from rnnprims.cells import expr
 from rnnprims.torch.steps import refusal, rules
 from rnnprims.torch.steps.compound import Compound
-from rnnprims.torch.steps.recording import CONSTANT, GRADIENT, INPUT, STATE, AtenNode, Recorder, Ref
+from rnnprims.torch.steps.recording import (
+    CONSTANT,
+    GRADIENT,
+    INPUT,
+    STATE,
+    AtenNode,
+    Ref,
+    StepRecorder,
+)
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.values import Feed, RowValue, Values, rows_of
 
@@ -45,7 +52,12 @@ class Lowering:
     """
 
     def __init__(
-        self, recording: Recorder, carry: Sequence[int], ys: Sequence[int], batch: int, device: Any
+        self,
+        recording: StepRecorder,
+        carry: Sequence[int],
+        ys: Sequence[int],
+        batch: int,
+        device: Any,
     ) -> None:
         self._recording, self._device = recording, device
         self.nodes = nodes = recording.nodes
@@ -58,6 +70,7 @@ class Lowering:
         self._tags: dict[int, Any] = {}
         self._numbers: dict[int, Tensor] = {}
         self._seen: set[int] = set()
+        self._unchanged: set[int] = set()  # nodes that pass their operand on
 
         live = ancestors(nodes, [*carry, *ys])
         customs = [index for index in live if nodes[index].op == "custom"]
@@ -71,7 +84,9 @@ class Lowering:
 
         old = {leaf: self._port("state", leaf) for leaf in range(len(carry)) if self._size(leaf)}
         self._lower(live)
-        self.states = {leaf: (value, self._new_state(carry[leaf])) for leaf, value in old.items()}
+        self.states = {
+            leaf: (value, self._new_state(leaf, carry[leaf])) for leaf, value in old.items()
+        }
         self.outputs: dict[int, tuple[RowValue, Tensor]] = {}
         self.after = ancestors(nodes, ys, self._is_left_to_torch)
 
@@ -82,9 +97,13 @@ class Lowering:
         error.lines = error.lines or self._recording.lines[index]
         return error
 
-    def _new_state(self, index: int) -> RowValue:
+    def _new_state(self, leaf: int, index: int) -> RowValue:
+        """A window that slides by a few units would be cut into pieces of that size."""
         try:
-            return self.values.gather(self.tags(index).reshape(self.values.batch, -1))
+            old, new = (self.tags(i).reshape(self.values.batch, -1) for i in (leaf, index))
+            shifts = (new[0] - old[0]).abs()
+            slides = ((shifts > 0) & (shifts < len(shifts) / 8)).any()
+            return self.values.gather(new, by_product=bool(slides))
         except Refusal as error:
             raise self._located(error, index) from None
 
@@ -149,7 +168,12 @@ class Lowering:
     def _lower(self, indices: list[int]) -> None:
         for index in indices:
             node = self.nodes[index]
-            if index in self._seen or index in self._tags or node.kind == CONSTANT:
+            if (
+                index in self._seen
+                or index in self._tags
+                or node.kind == CONSTANT
+                or node.op == "carry"
+            ):
                 continue
             self._seen.add(index)
             is_optional = node.kind == INPUT or index not in self._recurrent
@@ -190,11 +214,10 @@ class Lowering:
 
     def _is_move(self, node: AtenNode, names: set[str]) -> bool:
         """It may widen a type, but not reinterpret or narrow one."""
-        return name_of(node.op) in names and all(
-            each.dtype in (None, node.dtype) or node.dtype is None
-            or (each.dtype != node.dtype and "view" not in str(node.op) and node.dtype.is_floating_point)
-            for each in map(self.nodes.__getitem__, node.operands())
-        )  # fmt: skip
+        dtypes = {self.nodes[each].dtype for each in node.operands()} - {None}
+        is_same = node.dtype is None or dtypes <= {node.dtype}
+        widens = not is_same and node.dtype.is_floating_point and "view" not in str(node.op)
+        return name_of(node.op) in names and (is_same or widens)
 
     def _moved(self, node: AtenNode) -> Any:
         args = self._operand(node.args)
@@ -214,6 +237,8 @@ class Lowering:
         )
         if name == "custom":
             return self._custom(index)
+        if index in self._unchanged:
+            return self.tags(node.operands()[0])
         if self._is_move(node, rules.MOVES):
             return self._moved(node)
         operands = [self.nodes[each] for each in node.operands()]
@@ -259,7 +284,7 @@ class Lowering:
         given = dict(enumerate(args)) | keywords
         keys = [key for key, value in given.items() if isinstance(value, Tensor | int)]
         # In float64, what the loop holds in float32 is rounded as it is there.
-        sources = {
+        sources: dict[Any, AtenNode] = {
             key: self.nodes[each.index]
             for key, each in enumerate(node.args)
             if type(each) is Ref and not each.is_number
@@ -296,19 +321,14 @@ class Lowering:
             )
         args = [values.gather(tags.flatten()[order]), gradient]
         for source, result in pairs:
-            result = self._before_sum(source, result)
+            like = self.nodes[source].shape
+            self._put_off_sum(result, like)
             self._lower(
                 steps := ancestors(self.nodes, [result], lambda i: self.nodes[i].kind > INPUT)
             )
-            is_split = len(slopes) > 1 and not (
-                self.nodes[result].kind == GRADIENT and all(map(self._is_linear, steps))
-            )
-            like = self.nodes[source].shape
-            if (
-                is_split
-                or self.nodes[result].shape != shape
-                or (like != shape and like.numel() >= shape.numel())
-            ):
+            adds_up = self.nodes[result].kind == GRADIENT and all(map(self._is_linear, steps))
+            fits = self.tags(result).shape == shape and _padded(like, shape) is not None
+            if not fits or (len(slopes) > 1 and not adds_up):
                 raise Refusal(
                     "has a custom Function that does not work element by element",
                     "Give it one result, of the shape of its inputs",
@@ -318,18 +338,27 @@ class Lowering:
             ]
         return values.tags(values.add("custom", order.shape[1], None, *args), order, shape)
 
-    def _before_sum(self, source: int, result: int) -> int:
-        """A backward may sum the gradient of an input that was broadcast, as the cell then does."""
-        node, shape = self.nodes[result], self.nodes[source].shape
-        if name_of(node.op) in rules.VIEWS:
-            inner = self._before_sum(source, node.operands()[0])
-            return inner if inner != node.operands()[0] and "view" in str(node.op) else result
-        if name_of(node.op) != "sum":
-            return result
-        whole = self.nodes[node.operands()[0]].shape
-        dims = node.args[1] if node.args[1:] and node.args[1] else range(len(whole))
-        kept = [1 if {axis, axis - len(whole)} & {*dims} else n for axis, n in enumerate(whole)]
-        return node.operands()[0] if kept == [1] * (len(whole) - len(shape)) + [*shape] else result
+    def _put_off_sum(self, index: int, shape: torch.Size) -> None:
+        """A backward may sum the gradient of an input of this shape that was broadcast, and then
+        scale it. The cell sums it last."""
+        passed: list[int] = []
+        while (node := self.nodes[index]).kind == GRADIENT and node.shape.numel() == shape.numel():
+            name, varying = name_of(node.op), [i for i in node.operands() if self.nodes[i].kind]
+            if name == "sum":
+                whole = self.nodes[varying[0]].shape
+                dims = {*(node.args[1] if node.args[1:] and node.args[1] else range(len(whole)))}
+                kept = [1 if {a, a - len(whole)} & dims else n for a, n in enumerate(whole)]
+                self._unchanged.update([index, *passed] * (kept == _padded(shape, whole)))
+            if name in ("view", "unsqueeze", "squeeze", "clone"):
+                passed.append(index)
+            elif not (
+                name in _LINEAR
+                and self._is_linear(index)
+                and len(varying) == 1
+                and (node.shape == shape or len(node.operands()) == 1)
+            ):
+                return
+            index = varying[0]
 
     def _is_linear(self, index: int) -> bool:
         """So the gradients of a Function's results can be taken through it one at a time."""
@@ -338,3 +367,10 @@ class Lowering:
         if node.kind != GRADIENT or not flags or name in rules.VIEWS:
             return True
         return sum(flags) in _LINEAR.get(name, ()) and (name != "div" or flags[0])
+
+
+def _padded(shape: torch.Size, whole: torch.Size) -> list[int] | None:
+    """With as many axes as the whole, if it broadcasts to that."""
+    sizes = [1] * (len(whole) - len(shape)) + [*shape]
+    fits = len(sizes) == len(whole) and all(a in (1, b) for a, b in zip(sizes, whole, strict=True))
+    return sizes if fits else None

@@ -1,6 +1,7 @@
-"""What each elementwise ATen operator is in a cell's terms. Booleans and integers are held as real numbers.
+"""What each elementwise ATen operator is in a cell's terms.
 
-Where a function has a corner, the gradient is the one that PyTorch gives there.
+Booleans and integers are held as real numbers. Where a function has a corner, the gradient is the
+one that PyTorch gives there.
 """
 
 import math
@@ -47,6 +48,11 @@ def truth(x: Expr) -> Expr:
     return where(abs(x) <= 0, 0, 1)
 
 
+def _nonzero(x: Expr) -> Expr:
+    """For the side of a `where` that is not taken at 0, whose slope must be finite there."""
+    return where(abs(x) <= 0, 1, x)
+
+
 def _sign(x: Expr) -> Expr:
     return where(x > 0, 1, where(x < 0, -1, 0))
 
@@ -80,9 +86,20 @@ def _atan(x: Expr) -> Expr:
     return 8 * x * series
 
 
+def _atan2(y: Expr, x: Expr) -> Expr:
+    half_turn = where(y < 0, -math.pi, math.pi)
+    flat = _atan(y / _nonzero(x)) + where(x < 0, half_turn, 0)
+    return where(abs(y) > abs(x), 0.5 * half_turn - _atan(x / _nonzero(y)), flat)
+
+
+def _asinh(x: Expr) -> Expr:
+    """For x from 0 up."""
+    return log1p(x + x * x / (1 + sqrt(1 + x * x)))
+
+
 def root(x: Expr) -> Expr:
     """A norm has slope 0 at 0."""
-    return where(x <= 0, 0, sqrt(x))
+    return where(x <= 0, 0, sqrt(_nonzero(x)))
 
 
 def rounded(x: Expr) -> Expr:
@@ -113,7 +130,7 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
     def power(x: Expr, p: Expr) -> Expr:
         sign = where(x < 0, where(p > floor(p), math.nan, 1 - 2 * (p - 2 * floor(p / 2))), 1)
         at_zero = where(p > 0, equal(p, 1) * x, where(p < 0, math.inf, 1))
-        return where(abs(x) <= 0, at_zero, sign * exp(p * log(abs(x))))
+        return where(abs(x) <= 0, at_zero, sign * exp(p * log(abs(_nonzero(x)))))
 
     def divide(a: Expr, b: Expr, rounding_mode: str | None = None) -> Expr:
         return {"floor": floor, "trunc": trunc}.get(rounding_mode or "", as_expr)(a / b)
@@ -136,6 +153,10 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
         )
         return where(x > most, high, where(x < -most, low, where(x <= x, x, nan)))
 
+    def logit(x: Expr, eps: Any = None) -> Expr:
+        x = x if eps is None else clamp(x, eps, 1 - eps)
+        return log(x / (1 - x))
+
     def scaled(x: Expr, factor: Any) -> Expr:
         return x if factor is None else x * factor
 
@@ -154,11 +175,16 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
         "exp2": lambda x: exp(x * math.log(2)),
         "log2": lambda x: log(x) / math.log(2),
         "log10": lambda x: log(x) / math.log(10),
-        "logit": lambda x, eps=None: log((z := x if eps is None else clamp(x, eps, 1 - eps)) / (1 - z)),
+        "logit": logit,
         "logaddexp": lambda a, b: _maximum(a, b) + log1p(exp(-abs(a - b))),
         "erfc": lambda x: 1 - erf(x),
         "tan": lambda x: cells.sin(x) / cells.cos(x),
         "atan": _atan,
+        "atan2": _atan2,
+        "asin": lambda x: _atan2(x, sqrt((1 - x) * (1 + x))),
+        "acos": lambda x: _atan2(sqrt((1 - x) * (1 + x)), x),
+        "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
+        "asinh": lambda x: where(x < 0, -_asinh(-x), _asinh(x)),
         "sinh": lambda x: 0.5 * (expm1(x) - expm1(-x)),
         "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
         "hypot": lambda a, b: sqrt(a * a + b * b),
@@ -205,13 +231,13 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
 
 def power_by_products(exponent: float) -> Rule | None:
     """For a small multiple of one half."""
-    if not (0 < abs(exponent) <= 16 and 2 * exponent % 1 == 0):
+    if not (0 < abs(exponent) <= 8 and 2 * exponent % 1 == 0):
         return None
 
     def rule(x: Expr) -> Expr:
-        result = sqrt(x) ** int(2 * abs(exponent)) if exponent % 1 else x ** int(abs(exponent))
         if exponent % 1 and exponent > 1:
-            result = where(abs(x) <= 0, 0, result)  # where the root's slope is infinite
+            return where(abs(x) <= 0, 0, sqrt(_nonzero(x)) ** int(2 * exponent))
+        result = sqrt(x) ** int(2 * abs(exponent)) if exponent % 1 else x ** int(abs(exponent))
         return result if exponent > 0 else 1 / result
 
     return rule

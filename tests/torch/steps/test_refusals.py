@@ -4,17 +4,20 @@ import copy
 import inspect
 import itertools
 import random
+import sys
 
 import numpy as np
 import pytest
 import snntorch
 import torch
 from torch import nn
+from torch.distributions import Normal
 from torch.nn import functional as F
 
 from rnnprims.cells import TraceError
 from rnnprims.torch import scan
 from tests.support.scans import check, leaf
+from tests.torch.steps.test_operators import Clipped
 
 pytestmark = pytest.mark.usefixtures("without_kernels")
 T, H = 12, 4
@@ -47,7 +50,7 @@ REFUSED = {
     "tolist": (BRANCH, lambda h, o: h * h.tolist()[0][0]),
     "numpy": (BRANCH, lambda h, o: torch.from_numpy(h.detach().numpy())),
     "equal": (BRANCH, lambda h, o: h * torch.equal(h, o.last)),
-    "a checked distribution": (BRANCH, lambda h, o: torch.distributions.Normal(h, 1).rsample()),
+    "a checked distribution": (BRANCH, lambda h, o: Normal(h, 1, True).rsample()),
     "a mask's shape": ("shape depends", lambda h, o: h * len(h[h > 0])),
     "nonzero": ("shape depends", lambda h, o: h * len(h.nonzero())),
     "a mean of rows": (ROWS, lambda h, o: h - h.mean(0)),
@@ -68,7 +71,7 @@ REFUSED = {
     "running means": (PLACE, lambda h, o: F.batch_norm(h, o.total, o.total, training=True)),
     "behind autograd": ("behind autograd", lambda h, o: (h.detach().mul_(2), h)[1]),
     "a list": (STATE, lambda h, o: o.seen.append(h) or h),
-    "a counter": (STATE, lambda h, o: setattr(o, "count", o.count + 1) or (h if o.count < 9 else -h)),
+    "a counter": (STATE, lambda h, o: setattr(o, "count", o.count + 1) or h * (o.count < 9)),
     "an attribute": (STATE, lambda h, o: (h + o.last, setattr(o, "last", h))[0]),
     "an iterator": (STATE, lambda h, o: h if next(o.ticks) < 9 else -h),
     "an array": (STATE, lambda h, o: h if np.add(o.array, 1, o.array)[0] < 9 else -h),
@@ -79,6 +82,7 @@ REFUSED = {
     "a draw from the state": ("distribution", lambda h, o: torch.bernoulli(h.sigmoid())),
     "an operator": ("aten.sort", lambda h, o: h.sort(1).values),
     "a hook": ("register_hook", lambda h, o: h.register_hook(print) and h),
+    "clipped weights": ("not linear", lambda h, o: h * Clipped.apply(o.norm.weight, 0.1)),
     "a gradient across units": ("backward applies", lambda h, o: Centred.apply(h)),
 }  # fmt: skip
 
@@ -137,7 +141,7 @@ def test_a_counter_is_found_in_a_closure_and_behind_a_method():
 def test_tensors_that_are_kept_out_of_sight_are_found(monkeypatch):
     monkeypatch.setattr(inspect, "kept", [], raising=False)
     with pytest.raises(TraceError, match=STATE):
-        scan(lambda h, x: (h + x, inspect.kept.append(h)), leaf(2, H), leaf(T, 2, H))
+        scan(lambda h, x: (h + x, sys.modules["inspect"].kept.append(h)), leaf(2, H), leaf(T, 2, H))
 
 
 def test_a_step_that_was_fused_is_refused_once_it_starts_to_draw():
@@ -194,16 +198,28 @@ def test_integers_beyond_the_precision_are_refused():
         (TypeError, r"step: expected it to return \(carry, y\)", {"step": lambda h, x: h}),
         (TypeError, "y: expected tensors", {"step": lambda h, x: (h, 1.0)}),
         (TraceError, "form of the carry", {"step": lambda h, x: ((h, h), None)}),
-        (TraceError, r"from \(2, 4\) on cpu into \(2, 8\)", {"step": lambda h, x: (h.repeat(1, 2), None)}),
+        (
+            TraceError,
+            r"from \(2, 4\) on cpu into \(2, 8\)",
+            {"step": lambda h, x: (h.repeat(1, 2), None)},
+        ),
         (TypeError, "init: expected tensors", {"init": np.zeros((2, H))}),
-        (ValueError, r"init\[1\]: expected shape \(N, ...\)", {"init": (torch.ones(2, H), torch.ones(()))}),
-        (ValueError, r"xs\['b'\]: expected shape \(T, N", {"xs": {"a": torch.ones(T, 2), "b": torch.ones(3, 2)}}),
+        (
+            ValueError,
+            r"init\[1\]: expected shape \(N, ...\)",
+            {"init": (torch.ones(2, H), torch.ones(()))},
+        ),
+        (
+            ValueError,
+            r"xs\['b'\]: expected shape \(T, N",
+            {"xs": {"a": torch.ones(T, 2), "b": torch.ones(3, 2)}},
+        ),
         (ValueError, "xs: expected a tensor that gives T", {"xs": None}),
         (ValueError, "lengths", {"lengths": [1, T + 1]}),
         (ValueError, "lengths", {"lengths": torch.tensor([1, 2, 3])}),
         (TypeError, "reverse", {"reverse": "no"}),
     ],
-)  # fmt: skip
+)
 def test_bad_arguments(error, message, changed):
     arguments = {
         "step": lambda h, x: (h + x, h),
