@@ -4,10 +4,12 @@ from rnnprims.cpu.kernels import EXECUTORS
 from rnnprims.hosts import njit, python
 from rnnprims.hosts.onnx_runtime import schema
 from rnnprims.jit import executors
+from rnnprims.runtime import cache
 
 
 def load_executors() -> None:
-    for function in (python.call_from_python, *EXECUTORS.values()):
+    executors.load(python.call_from_python)
+    for function in EXECUTORS.values():
         executors.load(function)
     executors.load(*schema.FUNCTIONS.values())
     njit.load_executors()
@@ -15,3 +17,4 @@ def load_executors() -> None:
 
 if __name__ == "__main__":
     load_executors()
+    print(*cache.fetched)

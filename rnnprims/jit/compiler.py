@@ -158,11 +158,14 @@ def register() -> None:
 @forks.uninterrupted()
 def _compile(executor: Callable[..., Any]) -> str:
     """The IR of a module that defines this executor's symbol."""
-    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False  # Python cannot run it
+    # Python cannot run it. And Numba would vectorize for this CPU, in types that another may lack.
+    config = numba.config
+    before = config.DISABLE_JIT, config.LOOP_VECTORIZE
+    config.DISABLE_JIT = config.LOOP_VECTORIZE = False
     try:
         compiled = numba.cfunc(_signature(executor), **_OPTIONS)(executor)
     finally:
-        numba.config.DISABLE_JIT = disabled
+        config.DISABLE_JIT, config.LOOP_VECTORIZE = before
     # The C wrapper calls the function itself as `noinline`.
     source = compiled.inspect_llvm().replace("noinline", "nounwind")
     return source.replace(compiled.native_name, symbol_of(executor))

@@ -27,6 +27,7 @@ _SHARED = "cells", "conf", "runtime"
 SOURCES = {"cpu": ("cpu", "hosts", "jit", *_SHARED), "cuda": ("cuda", *_SHARED)}
 
 listeners: list[Callable[[str], None]] = []  # told what is about to be compiled
+fetched: set[str] = set()  # the entries that this process has asked for
 _compiled: list[str] = []
 
 
@@ -70,6 +71,7 @@ def _stored(entry: str) -> Iterator[bytes]:
 def fetch(engine: str, name: str, key: str, compile: Callable[[], bytes]) -> bytes:
     """What `compile` returns, or returned in an earlier process. `key` must determine that."""
     entry = f"{name}-{hashlib.sha256((fingerprint(engine) + key).encode()).hexdigest()[:32]}"
+    fetched.add(entry)
     for stored in _stored(entry):
         if stored == _sealed(entry, stored[32:]):
             return stored[32:]

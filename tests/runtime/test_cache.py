@@ -138,6 +138,20 @@ def test_an_edited_executor_takes_effect(install, folder):
     assert outcome(start(SMALL, folder, install))[0] == 4
 
 
+def test_prebuilt_executors_serve_any_cpu_and_compiler_but_no_other_source(install, folder):
+    assert outcome(start(SMALL, install / "rnnprims/prebuilt", install)) == (5, 2)
+    assert outcome(start(SMALL, folder, install)) == (5, 0)
+    for change in (
+        "import sys; sys.version += '+'",
+        "import llvmlite.binding as llvm; llvm.get_host_cpu_name = lambda: 'generic'",
+    ):  # the kernel alone is compiled again
+        code = f"{change}\n{SMALL}import sys; assert 'numba' not in sys.modules"
+        assert outcome(start(code, folder, install)) == (5, 1)
+    source = install / "rnnprims/conf/layout.py"
+    source.write_text(source.read_text().replace("(value + divisor - 1) //", "value //"))
+    assert outcome(start(SMALL, folder, install)) == (4, 2)
+
+
 @pytest.mark.parametrize("engine", ["cpu", "cuda"])
 def test_the_fingerprint_covers_what_compiled_modules_import(engine):
     imported = set()
