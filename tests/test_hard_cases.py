@@ -410,7 +410,7 @@ def test_a_problem_larger_than_memory_is_a_memory_error_with_its_size():
         lambda: net(np.broadcast_to(0.0, huge.shape)),
         lambda: net.quantize()(huge),
         lambda: net.vjp(huge),
-        lambda: both_ways(huge[:, :99], return_sequence=False),
+        lambda: both_ways(np.zeros((10**6, 10**3, 1), np.float32), return_sequence=False),
         lambda: net(np.zeros((10**6, 10**3, 1), np.float32)),
         lambda: net.stream(10**4).step(huge),
         lambda: net.stream(2**31 - 1),

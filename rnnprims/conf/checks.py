@@ -112,7 +112,7 @@ class Checks:
 
     def sizes_of(self, given: Arguments) -> tuple[Form, Sizes]:
         name, conf = self._x.name, self._conf
-        if not hasattr(given.x, "shape"):
+        if not isinstance(getattr(given.x, "shape", None), tuple):
             raise TypeError(f"{name}: expected an array, found {arrays.describe(given.x)}")
         if given.batch_sizes is not None and given.lengths is not None:
             raise ValueError("lengths: expected None, since batch_sizes gives the lengths")
@@ -120,7 +120,9 @@ class Checks:
         form, sizes = find_form(
             self._convention.forms, conf.slc, given.x.shape, given.batch_sizes, state
         )
-        most = (conf.n_iter, conf.mb) if self._convention.has_capacity else (MAX_SIZE, MAX_SIZE)
+        most = MAX_SIZE if sizes.batch else sizes.steps, MAX_SIZE  # no rows run no steps
+        if self._convention.has_capacity:
+            most = conf.n_iter, conf.mb
         if sizes.steps > most[0] or sizes.batch > most[1]:
             raise ValueError(
                 f"{name}: expected at most steps={most[0]} and batch={most[1]}, "
@@ -144,7 +146,7 @@ class Checks:
             checker = NUMPY if role in ON_HOST else backend
             if position == _Y and converts:
                 fits = backend.check_out(out, ports[0].dtype, sizes.of(ports[0].axes))
-                values[_Y] = out if fits else None
+                values[_Y] = self.check(ports[0], out, sizes, backend) if fits else None
             elif is_bare:
                 values[position] = self.check(ports[0], value, sizes, checker)
             else:

@@ -104,7 +104,8 @@ class Port(NamedTuple):
     dtype: np.dtype
     axes: Shape
     usage: int = 0
-    index: int | None = None  # in its role's tuple; None if the role takes a bare array
+    # In its role's tuple; None if the role takes a bare array.
+    index: int | None = None  # type: ignore[assignment]
 
 
 class Form(NamedTuple):

@@ -18,19 +18,19 @@ _STATES, _LAYERS = "layer, dir, step, row, unit", "layer, step, row, unit"
 _BY_ROW = "layer, dir, row, unit"
 
 
-class _Rows(NamedTuple):
+class _RowAxes(NamedTuple):
     """An extent, and the axes that it stands for in the largest call."""
 
     extent: str
     shape: tuple[int, ...]
 
 
-def _rows(conf: RnnConf, extent: str, *shape: int) -> _Rows:
-    return _Rows(extent, shape or (getattr(conf.extents, extent),))
+def _rows(conf: RnnConf, extent: str, *shape: int) -> _RowAxes:
+    return _RowAxes(extent, shape or (getattr(conf.extents, extent),))
 
 
 def _region(
-    outer: tuple[int, ...], rows: _Rows, width: int, itemsize: int, axes: str,
+    outer: tuple[int, ...], rows: _RowAxes, width: int, itemsize: int, axes: str,
     space: str = "scratchpad",
 ) -> Region:  # fmt: skip
     return Region(space, 0, (*outer, *rows.shape, width), itemsize, axes, outer, rows.extent, width)

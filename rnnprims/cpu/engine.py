@@ -48,7 +48,8 @@ class CpuExecutable:
         self.binding = link(
             plan_of(conf, convention.parameters), conf.target, [*self.checks.forms.values()],
             tuner=autotune.new_tuner(), most_steps=most[0], most_batch=most[1],
-            accumulates=convention.accumulates, overwrites=convention.overwrites and has_backward_aliases(conf),
+            accumulates=convention.accumulates,
+            overwrites=convention.overwrites and has_backward_aliases(conf),
         )  # fmt: skip
 
     @staticmethod

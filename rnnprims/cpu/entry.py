@@ -78,7 +78,7 @@ def open_call(call: Call, binding: Binding) -> None:
 def admit(call: Call, checks_overlap: int) -> int:
     binding, refusal = call.binding, 0
     for form in range(binding.n_forms):
-        call.ports = binding.ports[form * binding.n_ports]
+        call.ports = table_at(PortSpec, address_of(binding.ports[form * binding.n_ports]))
         found = _admit_form(call, checks_overlap)
         if not found:
             return 0
@@ -132,13 +132,15 @@ def measure(call: Call) -> int:
     """Places the regions for `sizes.steps` and `sizes.batch`, and sizes the buffers."""
     binding, sizes, order, plan = call.binding, call.sizes, call.order, call.binding.plan
     steps, batch, has_capacity = sizes.steps, sizes.batch, binding.most_steps >= 0
-    if not (0 <= steps <= MAX_SIZE and 0 <= batch <= MAX_SIZE):
-        return _X
     if has_capacity and (steps > binding.most_steps or batch > binding.most_batch):
+        return _X
+    if not batch and not address_of(call.args.batch_sizes):
+        steps = 0
+    if not (0 <= steps <= MAX_SIZE and 0 <= batch <= MAX_SIZE):
         return _X
     if plan.short_mr and _reads_in_place(plan.short_mr, steps, batch):
         plan = plan.short
-    call.plan = plan
+    call.plan, order.steps, order.batch = plan, steps, batch
     _describe_rows(call)
     if not count_rows(order) or (order.batch_sizes and order.rows != sizes.rows):
         return _LENGTHS
@@ -171,11 +173,7 @@ def measure(call: Call) -> int:
 @jit
 def _describe_rows(call: Call) -> None:
     args, order, plan = call.args, call.order, call.plan
-    order.steps, order.batch, order.directions = (
-        call.sizes.steps,
-        call.sizes.batch,
-        plan.n_directions,
-    )
+    order.directions = plan.n_directions
     order.reverses = plan.n_directions and plan.cells[0].reverse
     order.lengths, order.batch_sizes = data_of(args.lengths), data_of(args.batch_sizes)
     order.resets, order.mask = data_of(args.resets), data_of(args.mask)

@@ -90,8 +90,8 @@ class NativeStep:
         scratchpad, dtype = np.empty(conf.scratchpad_bytes, np.uint8), states[0].dtype
         frame, state = tensor_record(np.empty((0, 0), dtype)), tuple(map(tensor_record, states))
         args = blank(
-            ExecArgs, weights=tensor_record(weights), x=frame, y=frame, state=state, state_out=state,
-            scratchpad=tensor_record(scratchpad),
+            ExecArgs, weights=tensor_record(weights), x=frame, y=frame, state=state,
+            state_out=state, scratchpad=tensor_record(scratchpad),
         )  # fmt: skip
         layers = [layer for array in states for layer in array]
         step = _StepCall(

@@ -12,7 +12,7 @@ from rnnprims.conf.checks import split_state
 from rnnprims.conf.desc import programs_of
 from rnnprims.conf.ports import Convention, Form, Size, join_state, sequence_forms, side_arguments
 from rnnprims.network.model import Model
-from rnnprims.runtime import arrays, forks, options
+from rnnprims.runtime import arrays, forks, memory, options
 from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.hints import Input, Output, State, StateInput
 from rnnprims.runtime.turns import Turns
@@ -44,6 +44,8 @@ class Stream(Generic[State]):
         forms = *(Form(axes, chunk.state, (Size.N,)) for axes in [(Size.N,), ()]), chunk
         self._entry = model.passes.entry(Convention(forms, converts=True, is_stream=True))
         self._weights = model.packed
+        row_bytes = desc.num_layers * sum(desc.state_sizes) * self._dtype.itemsize
+        memory.require("batch", batch * row_bytes)
         self._on_host = [
             np.empty((desc.num_layers, batch, n), self._dtype) for n in desc.state_sizes
         ]

@@ -64,7 +64,7 @@ class Backward(Primitive, is_fwd=False):
             raise ValueError("dy: expected the gradient of y, of the final state, or of both")
         weights, record = self._weights(packed), self._record(result)
         backend, conf, gates_out = self._backend_of(x), self._pd.conf, None
-        if getattr(x, "shape", record.x_shape) != record.x_shape:
+        if isinstance(getattr(x, "shape", None), tuple) and x.shape != record.x_shape:
             raise ValueError(f"x: expected shape {record.x_shape}, found {tuple(x.shape)}")
         if gates is not None:
             if not isinstance(gates, GateGradients) or gates.record is not record:

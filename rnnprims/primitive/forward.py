@@ -91,6 +91,5 @@ class Forward(Primitive, is_fwd=True):
         form, _ = find_form(
             self._convention.forms, desc.input_size, x.shape, batch_sizes, results[1]
         )
-        return Result(
-            *results[:3], ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt)
-        )
+        record = ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt)
+        return Result(results[0], results[1], results[2], record)

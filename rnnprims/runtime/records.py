@@ -79,7 +79,7 @@ def layout_of(record: type[Record]) -> tuple[dict[str, Field], int]:
 
 def blank(record: type[_R], **fields: Any) -> _R:
     """With zeros in all other fields."""
-    return record(**dict.fromkeys(layout_of(record)[0], NULL) | fields)
+    return record(**dict.fromkeys(layout_of(typing.cast(Any, record))[0], NULL) | fields)
 
 
 class Linked:
@@ -90,7 +90,7 @@ class Linked:
         symbols: the kernels that it names. Their numbers start at 1.
     """
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record | Table[Record]) -> None:
         self._kept: list[object] = []
         self._words: list[int] = []
         self.symbols: dict[Symbol, int] = {}
@@ -114,6 +114,7 @@ class Linked:
     def _fill(self, start: int, records: Record | Table[Record]) -> None:
         for record in records if isinstance(records, tuple) else (records,):
             fields, size = layout_of(type(record))
+            self._words += [0] * (start + size // 8 - len(self._words))  # for a trailing one
             for name, (offset, _, nested, is_relative) in fields.items():
                 index, value = start + offset // 8, getattr(record, name)
                 if isinstance(value, int):

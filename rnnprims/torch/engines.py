@@ -5,6 +5,7 @@ import torch
 from rnnprims.network.model import Model
 from rnnprims.torch import blueprint
 from rnnprims.torch.on_cpu import CpuOperation
+from rnnprims.torch.on_cuda import CudaOperation
 from rnnprims.torch.operation import Operation, Settings
 
 _KEPT = 64  # operations of one blueprint
@@ -14,11 +15,8 @@ def new_operation(
     settings: Settings, dtype: torch.dtype, device: torch.device,
     autocast: torch.dtype | None = None, frozen: Model | None = None,
 ) -> Operation:  # fmt: skip
-    if device.type == "cpu":
-        return CpuOperation(settings, dtype, device, autocast, frozen)
-    from rnnprims.torch.on_cuda import CudaOperation
-
-    return CudaOperation(settings, dtype, device, autocast, frozen)
+    kind = CpuOperation if device.type == "cpu" else CudaOperation
+    return kind(settings, dtype, device, autocast, frozen)
 
 
 def operation_for(

@@ -29,7 +29,7 @@ _REALS = {np.dtype(name): getattr(torch, name) for name in ("float32", "float64"
 class _CpuTensors(NumpyBackend):
     """Inputs are tensors. What a call writes to is its own."""
 
-    def convert(self, name: str, value: Any, dtype: np.dtype) -> Array:  # type: ignore[override]
+    def convert(self, name: str, value: Any, dtype: np.dtype) -> Array:
         if not value.is_cpu:
             raise ValueError(f"{name}: expected a tensor on cpu, found one on {value.device}")
         if ARITHMETIC.get(value.dtype) is not _REALS[dtype]:
@@ -66,7 +66,7 @@ class CpuOperation(Operation):
 
     @lazy
     def _room(self) -> tuple[int, list[int], int]:
-        """MR, where each gradient starts, and the buffer's size; which is 0 if it cannot be used."""
+        """MR, where each gradient starts, and the buffer's size, or 0 if it cannot be used."""
         conf, item = PrimitiveDesc(self.desc, "backward").conf, self.dtype.itemsize
         sizes = (round_up(math.prod(shape) * item, LINE) for shape in self.blueprint.shapes)
         *starts, end = itertools.accumulate(sizes, initial=0)

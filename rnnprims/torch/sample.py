@@ -55,7 +55,7 @@ def choose(
     return [recorder.choose(dtype) if recorder.calls else None for recorder in recorders]
 
 
-class _RecordedCall(NamedTuple):
+class _SampledCall(NamedTuple):
     """On the CPU, and in float32."""
 
     stateful: bool
@@ -70,7 +70,7 @@ class _Recorder(Freezer):
 
     def __init__(self) -> None:
         super().__init__(None)
-        self.calls: list[_RecordedCall] = []
+        self.calls: list[_SampledCall] = []
         self._states: dict[bytes, tuple[int, int]] = {}  # the final ones, by their values
 
     def run(
@@ -87,7 +87,7 @@ class _Recorder(Freezer):
         for index in range(len(outputs) - count, len(outputs)):
             state = _copy(outputs[index].to(inputs[0].dtype))
             self._states[state.numpy().tobytes()] = len(self.calls), index
-        self.calls.append(_RecordedCall(settings[3], given, copied_to_host(rows), carried))
+        self.calls.append(_SampledCall(settings[3], given, copied_to_host(rows), carried))
         return outputs
 
     def choose(self, dtype: str) -> Precision:

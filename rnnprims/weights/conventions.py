@@ -20,7 +20,7 @@ _PEEPHOLE_GATES = ("input", "forget", "output")
 
 
 @dataclass(frozen=True)
-class Convention:
+class GateOrder:
     """One library's order of gates."""
 
     lstm: tuple[str, ...]
@@ -101,10 +101,10 @@ def _summed_biases(cell: Cell) -> int:
 
 _UPDATE_FIRST = ("update", "reset", "candidate")
 
-KERAS = Convention(("input", "forget", "candidate", "output"), _UPDATE_FIRST)
-MIOPEN = Convention(("input", "forget", "output", "candidate"), _UPDATE_FIRST)
-ONNX = Convention(("input", "output", "forget", "candidate"), _UPDATE_FIRST)
-TORCH = Convention(("input", "forget", "candidate", "output"), ("reset", "update", "candidate"))
+KERAS = GateOrder(("input", "forget", "candidate", "output"), _UPDATE_FIRST)
+MIOPEN = GateOrder(("input", "forget", "output", "candidate"), _UPDATE_FIRST)
+ONNX = GateOrder(("input", "output", "forget", "candidate"), _UPDATE_FIRST)
+TORCH = GateOrder(("input", "forget", "candidate", "output"), ("reset", "update", "candidate"))
 
 
 class TorchGru(Gru):

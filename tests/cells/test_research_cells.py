@@ -62,7 +62,11 @@ def test_heads_of_any_size_equal_a_dense_matrix_of_blocks(heads, size):
     theirs[3][0]["iter"] = (theirs[3][0]["iter"] * is_inside).reshape(heads, size, 4, -1).sum(0)
     assert_close(ours, theirs, 1e-5)
     for dtype in ("int8", "int16"):
-        assert_close(net.quantize(dtype=dtype)(x), dense.quantize(dtype=dtype)(x), 1e-6)
+        # By itself `quantize` would pick the type of the product with x by each one's work.
+        pair = (
+            each._with_model(each._model.with_dtypes("float32", dtype)) for each in (net, dense)
+        )
+        assert_close(*(each(x) for each in pair), 1e-6)
     for dtype in ("bfloat16", "float16"):
         assert_same_bits(net.astype(dtype)(x), dense.astype(dtype)(x))
 

@@ -28,7 +28,7 @@ def cell_of(equations, gates=("a", "b"), states=("h",)):
         (Gru(), ["input", "recurrent"], 1),
         (
             Gru(linear_before_reset=False, attention=True),
-            2 * ["input"] + ["operand", "attention"],
+            2 * ["input"] + ["operand", "side"],
             2,
         ),
         (FourStates(), 3 * ["input"] + ["recurrent", "operand", "operand"], 3),

@@ -75,3 +75,15 @@ def test_copies_keep_both_options(module):
 def test_wrong_options_are_refused_by_name(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         rp.GRU(4, 6, **options)
+
+
+def test_out_may_be_a_mapped_file(tmp_path):
+    net, x = rp.LSTM(3, 5, seed=0), np.ones((4, 2, 3), np.float32)
+    expected, _ = net(x)
+    for name, run in {
+        "call": lambda x, out: net(x, out=out)[0],
+        "step": net.stream(2).step,
+    }.items():
+        out = np.memmap(tmp_path / name, np.float32, "w+", shape=expected.shape)
+        assert run(x, out) is out
+        np.testing.assert_array_equal(out, expected)

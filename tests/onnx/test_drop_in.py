@@ -230,8 +230,9 @@ def test_nodes_share_packed_weights_only_where_they_compute_the_same():
         for index, (w, clip) in enumerate(variants)
     ]
     model = make_model(nodes, fed, stored, [node.output[0] for node in nodes])
-    models = [k._model for k in both(fed, model.SerializeToString(), session_options())._kernels]
-    assert [models.index(each) for each in models] == [0, 0, 0, 3, 4]
+    kernels = both(fed, model.SerializeToString(), session_options())._kernels
+    places = [kernel._weights.ctypes.data for kernel in kernels]
+    assert [places.index(each) for each in places] == [0, 0, 0, 3, 4]
 
 
 @needs_session

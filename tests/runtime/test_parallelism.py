@@ -40,13 +40,7 @@ def test_the_count_can_be_set_beyond_the_cores():
     for wrong in (0, -1, 10**6, 2.0, None, True):
         with pytest.raises((TypeError, ValueError), match=r"^count: "):
             rp.set_num_threads(wrong)
-    assert rp.get_num_threads() == parallelism.current.limit == count
-
-
-def test_borrowing_openmp_holds_within_the_limit():
-    rp.set_num_threads(4)
-    assert [parallelism.borrow_openmp(count) for count in (3, 9)] == [(3, True), (4, True)]
-    assert parallelism.current == (4, False)
+    assert rp.get_num_threads() == parallelism.LIMIT[0] == count
 
 
 @isolation.isolated

@@ -88,9 +88,22 @@ def check_that_training_starts_no_threads_after_its_first_step():
     assert all(ids == seen[0] for ids in seen)
 
 
+def check_that_the_lower_of_the_two_limits_holds():
+    torch.set_num_threads(1)
+    lstm, x = rnnprims.torch.LSTM(256, 256), torch.ones(20, 16, 256)
+    for theirs, ours in ((1, 4), (4, 1)):
+        torch.set_num_threads(theirs)
+        rp.set_num_threads(ours)
+        before = thread_ids()
+        with torch.no_grad():
+            lstm(x)
+        assert thread_ids() == before
+
+
 @pytest.mark.linux
 @isolated
 def test_a_team_that_pytorch_has_started_is_shared_but_not_with_a_child():
+    check_that_the_lower_of_the_two_limits_holds()
     check_that_a_forked_child_does_not_wait_for_its_parents_team()
     check_that_training_starts_no_threads_after_its_first_step()
 

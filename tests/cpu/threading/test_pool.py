@@ -193,7 +193,7 @@ def test_a_fork_while_another_thread_starts_a_stream():
         return step(net.stream(), np.ones((1, 2), np.float32))
 
     def linger(event, arguments):
-        if event == "import" and arguments[0] == "rnnprims.cpu.jit_step" and not started.is_set():
+        if event == "import" and arguments[0] == "rnnprims.hosts.njit" and not started.is_set():
             started.set()
             time.sleep(0.3)
 
