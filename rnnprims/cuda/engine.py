@@ -59,7 +59,7 @@ class CudaExecutable:
         """The sizes with those of the buffers, and what `execute` takes. Both passes of a training
         call get the same groups."""
         conf, groups, workspace, scratchpad = self.conf, [], 0, 0
-        parts: Sequence[tuple[int, SortedRows | None]] = [(sizes.steps, rows)]
+        parts: Sequence[tuple[int, SortedRows | None]] = [(sizes.batch and sizes.steps, rows)]
         if rows and conf.is_training and not self._own:
             row = conf.n_layer * conf.n_dir * conf.gates_ws_ld * conf.weights_layout.itemsize
             parts = rows.groups(sizes.steps, row)

@@ -152,6 +152,13 @@ def test_empty_input_passes_states_and_gradients_through(steps, batch, family):
     check_training(problem)
 
 
+def test_a_batch_of_no_rows_may_have_any_number_of_steps(gpu):
+    net, x = rp.GRU(3, 4, engine="cuda"), np.empty((10**12, 0, 3), np.float32)
+    (y, _), pullback = net.vjp(x)
+    assert net(x)[0].shape == y.shape == (10**12, 0, 4)
+    assert not pullback(y).weights[0]["iter"].any()
+
+
 def test_large_preactivations_saturate_exactly(family):
     weights = [{"layer": np.ones((1, 1, 2)), "iter": np.zeros((2, 1, 2))}]
     x = np.array([50, 89, 1e4, np.inf, -105, -200, -1e4, -np.inf]).reshape(1, 8, 1)
