@@ -8,7 +8,7 @@ from rnnprims.cells.expr import Expr, TraceError, as_expr, checked_size, walk
 from rnnprims.cells.general import GENERAL_OPERATIONS, general_program
 from rnnprims.cells.program import Program
 from rnnprims.cells.staging import check_graph, program_of
-from rnnprims.cells.trace import Sizes, Step
+from rnnprims.cells.trace import NetworkSizes, Step
 
 
 class Cell:
@@ -46,10 +46,12 @@ class Traced(Cell):
         return self._text
 
 
-_ANY_SIZES = Sizes(1, 1)
+_ANY_SIZES = NetworkSizes(1, 1)
 
 
-def trace(cell: Cell, reverse: bool, training: bool = False, sizes: Sizes = _ANY_SIZES) -> Program:
+def trace(
+    cell: Cell, reverse: bool, training: bool = False, sizes: NetworkSizes = _ANY_SIZES
+) -> Program:
     """The program of `cell` for the first direction of a network, or for the second."""
     if isinstance(cell, Traced):
         return cell.programs[reverse, training]

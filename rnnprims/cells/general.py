@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr, TraceError
-from rnnprims.cells.pieces import Cutter, Source, widths_of
+from rnnprims.cells.pieces import Cutter, Given, widths_of
 from rnnprims.cells.program import DRAWS, Interface, Origin, Place, Program
 from rnnprims.cells.scheduling import Scheduler
 from rnnprims.cells.staging import Trace
-from rnnprims.cells.trace import Sizes
+from rnnprims.cells.trace import NetworkSizes
 
 GENERAL_OPERATIONS = {"cat", "split", "total", "dense", "custom"}
 
 
 def general_program(
-    trace: Trace, sizes: Sizes, state_sizes: Sequence[int], states: list[Expr]
+    trace: Trace, sizes: NetworkSizes, state_sizes: Sequence[int], states: list[Expr]
 ) -> Program:
     if trace.heads > 1:
         raise TraceError("heads: expected 1 in a cell with widths, dense layers, cat or split")
@@ -47,10 +47,10 @@ def general_program(
 class _Graph:
     """Says what each of a trace's places stands for. Gates are dense layers like any other."""
 
-    def __init__(self, trace: Trace, sizes: Sizes, state_sizes: Sequence[int]) -> None:
+    def __init__(self, trace: Trace, sizes: NetworkSizes, state_sizes: Sequence[int]) -> None:
         self._trace, self._sizes, self._state_sizes = trace, sizes, state_sizes
         self._copies: dict[Expr, Expr] = {}
-        self._sources: dict[Source, Expr] = {}
+        self._sources: dict[Given, Expr] = {}
         self._widths: dict[Expr, int | None] = {}
         self._vectors = [
             Origin(n, row) for n, count in trace.vectors.items() for row in range(count)
@@ -66,7 +66,7 @@ class _Graph:
             self.weights[name] = count, trace.widths.get(name, sizes.hidden_size)
 
     def source(self, kind: str, key: object, width: int) -> Expr:
-        found = Source(kind, key, width)
+        found = Given(kind, key, width)
         return self._sources.setdefault(found, Expr("source", payload=found))
 
     def width(self, value: Expr) -> int:
@@ -134,4 +134,4 @@ class _Graph:
                 f"{origin.name}: expected an operand of width {self.weights[origin.name][0]}, as "
                 f"where these weights are first used, found {shape[0]}"
             )
-        return Expr("dense", (operand,), Source("dense", origin, width))
+        return Expr("dense", (operand,), Given("dense", origin, width))

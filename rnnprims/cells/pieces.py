@@ -23,7 +23,7 @@ from rnnprims.cells.program import Origin, Place
 _MOST_CUTS = 4000  # of all values together
 
 
-class Source(NamedTuple):
+class Given(NamedTuple):
     """What a general cell reads: a "state", an "input" (x is 0), a "vector" or a "draw"."""
 
     kind: str
@@ -32,7 +32,7 @@ class Source(NamedTuple):
 
 
 class Leaf(NamedTuple):
-    source: Source
+    source: Given
     column: int
     width: int
 
@@ -46,7 +46,7 @@ class Affine(NamedTuple):
     bias: Origin | None = None
 
 
-class Piece(NamedTuple):
+class ResultPiece(NamedTuple):
     """Columns of one of the step's results."""
 
     array: int
@@ -115,7 +115,7 @@ class Cutter:
             for start, stop in self._ranges(node):
                 self._pieces[node, start] = self._cut(node, start, stop)
         results = [
-            Piece(array, start, stop - start, self._piece(value, start))
+            ResultPiece(array, start, stop - start, self._piece(value, start))
             for array, value in enumerate([*new, *outputs])
             for start, stop in self._ranges(value)
         ]
@@ -176,7 +176,7 @@ class Cutter:
         if op in ("mean", "total"):
             return self._sum(args[0], (self.widths[args[0]] or 1) if op == "mean" else 1)
         if op == "draw":  # for the units of its argument
-            return self._leaf(Leaf(Source("draw", node.payload, None), start, stop - start))
+            return self._leaf(Leaf(Given("draw", node.payload, None), start, stop - start))
         if op == "spread":  # over those of its second
             return self._piece(args[0], start)
         if op == "incoming":

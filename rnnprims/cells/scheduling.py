@@ -16,7 +16,7 @@ from rnnprims.cells.pieces import Cutter, Leaf, scalar
 from rnnprims.cells.program import PART_KINDS, Link, Origin, Part, Place, Stage, is_uniform
 
 
-class _Value(NamedTuple):
+class _Sized(NamedTuple):
     """A node, as the stages of one width compute it."""
 
     node: Expr
@@ -36,16 +36,16 @@ class _Run:
     kind: str
     width: int
     slots: list[Any] = field(default_factory=list)
-    operands: list[_Value] = field(default_factory=list)  # whose products are still to be added
+    operands: list[_Sized] = field(default_factory=list)  # whose products are still to be added
 
 
 @dataclass(eq=False)
 class _Draft:
     width: int
-    operand: _Value | None = None
+    operand: _Sized | None = None
     target: _Run | None = None
     origins: tuple[Origin, ...] = ()
-    roots: list[_Value] = field(default_factory=list)
+    roots: list[_Sized] = field(default_factory=list)
 
 
 class Scheduler:
@@ -57,17 +57,17 @@ class Scheduler:
     def __init__(self, pieces: Cutter) -> None:
         self._scalars, self._runs = pieces.scalars, dict[object, _Run]()
         self._run_of: dict[Expr, _Run] = {}  # of each affine node and leaf in the gate row
-        self._stored: dict[_Value, _Run] = {}
-        self._needs: dict[_Value, tuple[set[_Run], list[_Value]]] = {}
+        self._stored: dict[_Sized, _Run] = {}
+        self._needs: dict[_Sized, tuple[set[_Run], list[_Sized]]] = {}
         nodes = expr.walk(piece.value for piece in pieces.states + pieces.outputs)
         states, outputs = self._with_h_first(pieces, nodes)
         self._numbers = {(s.array, s.column): index for index, s in enumerate(states)}
         for node in nodes:
             self._place(node)
-        results: list[Any] = [(_Value(p.value, p.width), i) for i, p in enumerate(states)]
+        results: list[Any] = [(_Sized(p.value, p.width), i) for i, p in enumerate(states)]
         written = [self._run(("output", i), "output", p.width) for i, p in enumerate(outputs)]
         results += [
-            (_Value(p.value, p.width), run) for p, run in zip(outputs, written, strict=True)
+            (_Sized(p.value, p.width), run) for p, run in zip(outputs, written, strict=True)
         ]
         drafts = self._schedule([value for value, _ in results])
         self._write(drafts, results, y_is_h=len(outputs) < len(pieces.outputs))
@@ -102,7 +102,7 @@ class Scheduler:
     def _run(self, key: object, kind: str, width: int) -> _Run:
         return self._runs.setdefault(key, _Run(kind, width))
 
-    def _is_h(self, value: _Value) -> bool:
+    def _is_h(self, value: _Sized) -> bool:
         leaf = value.node.payload
         is_state = value.node.op == "leaf" and leaf.source.kind == "state"
         return (
@@ -111,7 +111,7 @@ class Scheduler:
             and leaf.width == value.width
         )
 
-    def _store(self, value: _Value) -> _Value:
+    def _store(self, value: _Sized) -> _Sized:
         if value not in self._stored:
             self._stored[value] = self._run(("stored", len(self._stored)), "operand", value.width)
         return value
@@ -120,7 +120,7 @@ class Scheduler:
         """Accumulators of one width with the same operands are the slots of one part."""
         payload = node.payload
         if node.op == "affine":
-            operands = [_Value(a, k) for a, (_, k) in zip(node.args, payload.products, strict=True)]
+            operands = [_Sized(a, k) for a, (_, k) in zip(node.args, payload.products, strict=True)]
             key = payload.width, bool(payload.of_x), *((id(v.node), v.width) for v in operands)
             run = self._run(key, "input" if payload.of_x else "recurrent", payload.width)
             run.operands = [
@@ -132,29 +132,29 @@ class Scheduler:
             run = self._run(payload, "side" if payload.source.key else "x", payload.width)
         else:
             if node.op == "custom":  # its rule must see the whole of its gradient
-                self._store(_Value(node, payload))
+                self._store(_Sized(node, payload))
             elif node.op == "leaf" and payload.source.kind == "draw":
                 self._run("keys", "keys", 1)
             return
         run.slots.append(node)
         self._run_of[node] = run
 
-    def _foreign(self, node: Expr, width: int) -> _Value | None:
+    def _foreign(self, node: Expr, width: int) -> _Sized | None:
         """The number that this node is, if only a stage of another width can compute it."""
         own = node.payload if node.op in ("mean", "custom") else width
         own = node.payload.width if node.op in ("leaf", "affine") else own
-        return None if own == width else _Value(node, own)
+        return None if own == width else _Sized(node, own)
 
-    def _walk(self, value: _Value, at_hand: Any = ()) -> list[Expr]:
+    def _walk(self, value: _Sized, at_hand: Any = ()) -> list[Expr]:
         """The nodes that the value's stage reads or computes."""
 
         def is_read(node: Expr) -> bool:
-            is_known = node.op == "affine" or _Value(node, value.width) in at_hand
+            is_known = node.op == "affine" or _Sized(node, value.width) in at_hand
             return is_known or self._foreign(node, value.width) is not None
 
         return expr.walk([value.node], is_read)
 
-    def _schedule(self, results: list[_Value]) -> list[_Draft]:
+    def _schedule(self, results: list[_Sized]) -> list[_Draft]:
         """Each product that can run starts a stage, which takes all roots that are then ready."""
         pending = [*results, *self._stored]
         for value in pending:  # which grows
@@ -168,11 +168,11 @@ class Scheduler:
             }
             self._needs[value] = sums, numbers
         drafts: list[_Draft] = []
-        done: set[_Value] = set()
+        done: set[_Sized] = set()
         pending = list(dict.fromkeys(pending))
         added = {run: 0 for run in self._runs.values() if run.operands}
 
-        def is_ready(value: _Value) -> bool:
+        def is_ready(value: _Sized) -> bool:
             sums, numbers = self._needs[value]
             return added.keys().isdisjoint(sums) and done.issuperset(numbers)
 
@@ -224,7 +224,7 @@ class Scheduler:
         self, drafts: list[_Draft], results: list[Any]
     ) -> tuple[list[dict[Place, Expr]], list[tuple[int, int]]]:
         """Each stage's; and the pairs of a stage and a number's part that need a relay."""
-        forward, relays, at_hand = [], [], set[_Value]()
+        forward, relays, at_hand = [], [], set[_Sized]()
         for index, draft in enumerate(drafts):
             copies: dict[Expr, Expr] = {}
             for node in (node for value in draft.roots for node in self._walk(value, at_hand)):
@@ -252,11 +252,11 @@ class Scheduler:
         return forward, relays
 
     def _in_stage(
-        self, node: Expr, width: int, at_hand: set[_Value], copies: dict[Expr, Expr]
+        self, node: Expr, width: int, at_hand: set[_Sized], copies: dict[Expr, Expr]
     ) -> Expr:
         if (number := self._foreign(node, width)) is not None:
             return expr.load(Place("side", self._index(self._stored[number])))
-        if (value := _Value(node, width)) in at_hand:
+        if (value := _Sized(node, width)) in at_hand:
             return expr.load(Place("gates", self._index(self._stored[value])))
         if node in self._run_of:
             run = self._run_of[node]

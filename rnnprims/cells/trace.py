@@ -18,7 +18,7 @@ _RESERVED_INPUTS = (
 )  # fmt: skip
 
 
-class Sizes(NamedTuple):
+class NetworkSizes(NamedTuple):
     """What a trace knows of its network."""
 
     input_size: int
@@ -40,7 +40,12 @@ class Step:
     """
 
     def __init__(
-        self, gates: Sequence[str], n_states: int, reverse: bool, training: bool, sizes: Sizes
+        self,
+        gates: Sequence[str],
+        n_states: int,
+        reverse: bool,
+        training: bool,
+        sizes: NetworkSizes,
     ) -> None:
         self.input_size, self.hidden_size, self._has_bias = sizes
         self.reverse, self._training = reverse, training

@@ -12,7 +12,7 @@ from rnnprims.cells.gru import Gru
 from rnnprims.cells.lstm import Lstm
 from rnnprims.cells.program import Interface, Link, Program, with_rounded_output
 from rnnprims.cells.standard import StandardCell
-from rnnprims.cells.trace import Sizes
+from rnnprims.cells.trace import NetworkSizes
 from rnnprims.conf.static import Quantization
 from rnnprims.runtime import options
 
@@ -136,7 +136,7 @@ class RnnDesc:
             )
 
     def _traced(self, training: bool) -> tuple[Program, ...]:
-        sizes = Sizes(self.input_size, self.hidden_size, self.bias)
+        sizes = NetworkSizes(self.input_size, self.hidden_size, self.bias)
         programs = tuple(
             trace(self.cell, bool(d), training, sizes) for d in range(self.num_directions)
         )

@@ -30,7 +30,7 @@ ELEMENTWISE = {
 }  # fmt: skip
 
 
-class Origin(IntEnum):
+class Dependence(IntEnum):
     """The most that a value depends on."""
 
     CONSTANTS = 0
@@ -43,7 +43,7 @@ class GraphValue:
     """A graph input, a stored tensor, or output `index` of a node, with its `declared` type."""
 
     name: str
-    origin: Origin
+    origin: Dependence
     source: Node | onnx.TensorProto | onnx.SparseTensorProto | None = None
     index: int = 0
     declared: onnx.TypeProto | None = None
@@ -110,7 +110,7 @@ def sources(value: GraphValue, through: Container[str]) -> Iterator[GraphValue]:
     while pending:
         node = (value := pending.pop()).source
         if (
-            value.origin != Origin.CONSTANTS
+            value.origin != Dependence.CONSTANTS
             and isinstance(node, Node)
             and operator_name(node.proto) in through
             and (data := set(_data_inputs(node)))
@@ -132,7 +132,7 @@ def _data_inputs(node: Node) -> list[GraphValue]:
 
 
 def _only_measures(node: Node, value: GraphValue) -> bool:
-    return value.origin == Origin.INPUTS and operator_name(node.proto) == "Shape"
+    return value.origin == Dependence.INPUTS and operator_name(node.proto) == "Shape"
 
 
 def _running_order(graph: onnx.GraphProto, leaves: Container[str]) -> list[int]:
@@ -155,12 +155,12 @@ def _leaves(graph: onnx.GraphProto) -> dict[str, GraphValue]:
     """The values that no node computes. An input with an initializer counts as a constant."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
     stored |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-    inputs = {i.name: GraphValue(i.name, Origin.INPUTS, declared=i.type) for i in graph.input}
-    return inputs | {name: GraphValue(name, Origin.CONSTANTS, stored[name]) for name in stored}
+    inputs = {i.name: GraphValue(i.name, Dependence.INPUTS, declared=i.type) for i in graph.input}
+    return inputs | {name: GraphValue(name, Dependence.CONSTANTS, stored[name]) for name in stored}
 
 
-def _origin(node: Node) -> Origin:
+def _origin(node: Node) -> Dependence:
     if subgraphs(node.proto):
-        return Origin.INPUTS  # a subgraph may read any value around it
-    origin = max((value.origin for value in node.inputs if value), default=Origin.CONSTANTS)
-    return min(origin, Origin.INPUT_SHAPES) if operator_name(node.proto) == "Shape" else origin
+        return Dependence.INPUTS  # a subgraph may read any value around it
+    origin = max((value.origin for value in node.inputs if value), default=Dependence.CONSTANTS)
+    return min(origin, Dependence.INPUT_SHAPES) if operator_name(node.proto) == "Shape" else origin

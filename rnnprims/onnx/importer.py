@@ -12,7 +12,7 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import stored_model
 from rnnprims.onnx.folding import Folder
-from rnnprims.onnx.graph import GraphValue, Node, Origin, subgraphs, walk
+from rnnprims.onnx.graph import Dependence, GraphValue, Node, subgraphs, walk
 from rnnprims.onnx.model import ModelFile, Source, blaming, node_name, operator_name
 from rnnprims.onnx.quantized import quantized_arguments
 from rnnprims.onnx.recurrent import OPERATORS, Operator
@@ -110,7 +110,7 @@ def _choose(model: ModelFile, wanted: str | int | None) -> Node:
 def _network(node: Node, folder: Folder) -> Network:
     operator = Operator(node)
     tensors = weights_of(operator, folder)
-    if (lengths := operator.inputs.get("sequence_lens")) and lengths.origin == Origin.CONSTANTS:
+    if (lengths := operator.inputs.get("sequence_lens")) and lengths.origin == Dependence.CONSTANTS:
         with blaming("sequence_lens"):
             _check_constant_lengths(folder.evaluate(lengths), _steps(node, operator, folder.model))
     network = network_with(operator, tensors)
@@ -138,7 +138,7 @@ def network_with(operator: Operator, tensors: Mapping[str, np.ndarray]) -> Netwo
 
 
 def _weights(value: GraphValue, folder: Folder) -> np.ndarray:
-    if value.origin != Origin.CONSTANTS:
+    if value.origin != Dependence.CONSTANTS:
         raise ValueError(
             f"expected constants, found {value.name!r}, which depends on the graph's inputs "
             "(rnnprims.onnx.Backend takes weights as inputs)"

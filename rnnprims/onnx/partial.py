@@ -17,9 +17,9 @@ from rnnprims.onnx.graph import (
     ELEMENTWISE,
     MOVERS,
     SIZED,
+    Dependence,
     GraphValue,
     Node,
-    Origin,
     ancestors,
     walk,
 )
@@ -69,8 +69,8 @@ class PartialValue:
 
 def evaluate_partially(value: GraphValue, folder: Folder) -> PartialValue:
     def wanted(value: GraphValue, node: Node) -> bool:
-        followed = value.origin == Origin.INPUTS and operator_name(node.proto) in _FOLLOWED
-        return followed or value.origin == Origin.INPUT_SHAPES
+        followed = value.origin == Dependence.INPUTS and operator_name(node.proto) in _FOLLOWED
+        return followed or value.origin == Dependence.INPUT_SHAPES
 
     results: dict[Node, list[PartialValue]] = {}
     typed: dict[int, Node] = {}
@@ -78,7 +78,7 @@ def evaluate_partially(value: GraphValue, folder: Folder) -> PartialValue:
     def fetch(node: Node, index: int) -> PartialValue | None:
         if (value := node.inputs[index]) is None:
             return None
-        if value.origin == Origin.CONSTANTS:
+        if value.origin == Dependence.CONSTANTS:
             return PartialValue(folder.evaluate(value))
         if value.source in results:
             return results[value.source][value.index]
@@ -86,7 +86,7 @@ def evaluate_partially(value: GraphValue, folder: Folder) -> PartialValue:
             typed.update((twin.position, twin) for twin in walk(folder.model.typed_graph()))
         return _opaque((typed.get(node.position, node).inputs[index] or value).declared)
 
-    if value.origin == Origin.CONSTANTS:
+    if value.origin == Dependence.CONSTANTS:
         return PartialValue(folder.evaluate(value))
     for node in ancestors(value, wanted):
         inputs = [fetch(node, index) for index in range(len(node.inputs))]

@@ -17,7 +17,7 @@ from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import Model, Passes
 from rnnprims.onnx import importer, rewriting
 from rnnprims.onnx.folding import Folder
-from rnnprims.onnx.graph import GraphValue, Node, Origin, ancestors
+from rnnprims.onnx.graph import Dependence, GraphValue, Node, ancestors
 from rnnprims.onnx.model import BAD_DATA, ModelFile, blaming, external_location
 from rnnprims.onnx.precision import NodeCall, Precision, Role, layers_before, narrowed
 from rnnprims.onnx.recurrent import Operator
@@ -157,7 +157,7 @@ class _Networks:
 
     def _check_fixed(self, value: GraphValue) -> None:
         """Weights are packed once from the model, so nothing must be able to give others."""
-        if value.origin != Origin.CONSTANTS:
+        if value.origin != Dependence.CONSTANTS:
             raise ValueError(
                 f"expected constants, found {value.name!r}, which a run gives or computes"
             )

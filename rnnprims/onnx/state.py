@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rnnprims.onnx.folding import Folder
-from rnnprims.onnx.graph import ELEMENTWISE, MOVERS, GraphValue, Node, Origin, sources
+from rnnprims.onnx.graph import ELEMENTWISE, MOVERS, Dependence, GraphValue, Node, sources
 from rnnprims.onnx.model import blaming, operator_name
 from rnnprims.onnx.partial import UNKNOWABLE, evaluate_partially
 from rnnprims.onnx.recurrent import Operator
@@ -26,7 +26,7 @@ def stored_state(operator: Operator, hidden: int, folder: Folder) -> Any:
                     continue
                 rows = operator.swap_layout(_evaluate(value, one_row, folder))
         except ValueError as error:
-            if value.origin != Origin.INPUTS:
+            if value.origin != Dependence.INPUTS:
                 raise
             # The inputs choose among stored values, as in an embedding. So each call has its own.
             warnings.warn(
@@ -44,7 +44,7 @@ def stored_state(operator: Operator, hidden: int, folder: Folder) -> Any:
 def _is_given(value: GraphValue) -> bool:
     """Whether the entries of the graph's inputs make up some of the value."""
     return any(
-        source.origin == Origin.INPUTS and not _fill(source)
+        source.origin == Dependence.INPUTS and not _fill(source)
         for source in sources(value, MOVERS | ELEMENTWISE)
     )
 
@@ -60,7 +60,7 @@ def _fill(value: GraphValue) -> Node | None:
 def _is_zero(value: GraphValue, folder: Folder) -> bool:
     if node := _fill(value):
         return not folder.run(node.proto, [np.ones(1, np.int64)])[0].any()
-    return value.origin == Origin.CONSTANTS and not folder.evaluate(value).any()
+    return value.origin == Dependence.CONSTANTS and not folder.evaluate(value).any()
 
 
 def _evaluate(value: GraphValue, one_row: tuple[int, ...], folder: Folder) -> np.ndarray:

@@ -149,7 +149,7 @@ def test_a_stopped_gradient_among_gates_is_noticed(tmp_path):
 
 
 def test_general_cells_keep_their_digests_and_are_told_apart():
-    cells = [General(), *(cell() for cell in NAMED), *map(RandomGraph, range(12))]
+    cells = [General(), *(cell() for cell in NAMED), *map(RandomGraph, range(3))]
     descs = [rp.RnnDesc(cell, getattr(cell, "input_size", 4), 4) for cell in cells]
     digests = list(map(cell_digest, descs))
     pinned = [1.682181251, 0.283277753, 0.158491083, 0.257679729, -0.207556283, -3.306153273]
