@@ -81,9 +81,11 @@ def test_narrow_weights_stay_close_and_are_stored_whole(cell, name, tmp_path):
         assert_equal(flat(other(x, **sides)), flat(narrow(x, **sides)))
 
 
-@pytest.mark.parametrize("seed", [0, 1, 3, 4])
+@pytest.mark.parametrize("seed", range(4))
 def test_wide_random_cells_stay_close_in_narrow_weights(seed):
-    net = network_of(RandomGraph(seed, widths=(1, 16, 33, 130, 300)))
+    cell = RandomGraph(seed, widths=(1, 16, 33, 130, 300))
+    state = joined([np.full((1, 1, width), 0.5) for width in cell.states.values()])
+    net = network_of(cell, initial_state=state)
     x, sides = inputs_of(net.desc, 12)
     for narrowed, tolerance in NARROWED.values():
         assert error_of(narrowed(net), net, x, sides) < tolerance
