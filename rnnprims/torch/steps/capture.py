@@ -100,7 +100,8 @@ def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans
         _paths.append(key)
     recording, prompter = take.recording, take.prompter
     closed = [prompter.numbers.get(id(tensor)) for tensor in recording.closed]
-    if prompter.calls is not None and not take.kept and None not in closed:
+    is_hidden = take.kept or recording.backwards or recording.fresh  # from a rehearsal
+    if prompter.calls is not None and not is_hidden and None not in closed:
         _paths.append(end := prompter.add_to(_rehearsals[key][1]))
         end[take.forms, prompter.sign(take.results)] = plan, closed, recording.numbers
     return Capture(plan, recording.closed, recording.numbers, take.forms, take.kept)
@@ -139,7 +140,7 @@ class _Take:
         old = [_own(tensor, tensor.is_floating_point()) for tensor in carry]
         xs = [_own(x, x.requires_grad) for x in xs]
         self.recording = recording = StepRecorder(old, xs, with_lines)
-        self.prompter = Prompter(old + xs, recording)
+        self.prompter, generator = Prompter(old + xs, recording), torch.get_rng_state()
         try:
             with context.unremembered(), recording, self.prompter:
                 self.forms, new, ys = call.call_step(old + xs)
@@ -147,6 +148,9 @@ class _Take:
             self.results = new + ys
             self.carry, self.ys = [*map(recording.use, new)], [*map(recording.use, ys)]
             recording.record_backwards(self.prompter)
+            if not generator.equal(torch.get_rng_state()):
+                torch.set_rng_state(generator)
+                raise Refusal("sets the state of PyTorch's generator", "Do that before scan")
         finally:
             if recording.refusal:  # whatever the step, or TorchScript, made of it
                 raise recording.refusal

@@ -122,6 +122,8 @@ class Lowering:
     def _port(self, role: str, index: int) -> RowValue:
         """Any axis of length N will do for the rows, since each use is checked."""
         shape, batch = self.nodes[index].shape, self.values.batch
+        if self.nodes[index].dtype.is_complex:
+            raise Refusal("has a complex carry", "Carry its two parts")
         places = torch.arange(shape.numel()).view(shape)
         order = places.movedim(shape.index(batch), 0).reshape(batch, -1)
         value = self.values.add(role, order.shape[1], Feed(index, order))
@@ -254,6 +256,8 @@ class Lowering:
             name[:3] in ("bit", "__a", "__o", "__x") and not is_bool
         ):
             raise lacking
+        elif name in ("remainder", "fmod") and dtype in _EXACT and self._may_overflow(index):
+            raise lacking
         elif name == "add" and is_bool:
             name = "logical_or"
         elif name.endswith(("index", "index_put")) and any(o.dtype is torch.bool for o in operands):
@@ -274,6 +278,12 @@ class Lowering:
         except TypeError as error:  # a form of the operator that its rule does not take
             raise lacking from error
         raise lacking
+
+    def _may_overflow(self, index: int) -> bool:
+        """Integers are checked where they enter and leave the cell, and not in between."""
+        above = ancestors(self.nodes, [index], lambda i: self.nodes[i].dtype in _EXACT[1:])
+        products = (self.nodes[i] for i in above if name_of(self.nodes[i].op) in ("mul", "pow"))
+        return any(node.kind > INPUT and node.dtype in _EXACT[1:] for node in products)
 
     def _map(self, name: str, node: AtenNode, args: list[Any], keywords: dict[str, Any]) -> Tensor:
         rule = self._elementwise[name]

@@ -164,6 +164,16 @@ def test_flags_exponents_and_a_functions_numbers_are_seen_too():
     check(step, init, xs, layer)
 
 
+@EMITTED
+def test_a_backward_that_ran_no_operator_is_still_looked_at_again():
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, value: value.clone())
+        backward = staticmethod(lambda ctx, slope: slope if scale == 1 else scale * slope)
+
+    for scale in 1, 0.5:  # noqa: B007
+        check(lambda h, x: (Scaled.apply(h + x), None), leaf(N, H), leaf(T, N, H))
+
+
 def test_the_carry_can_be_cut_from_its_history_and_no_model_is_kept_alive():
     net = Net()
     for _ in range(2):

@@ -81,6 +81,7 @@ REFUSED = {
     "a hidden neuron": (STATE, lambda h, o: o.neuron(h) + h),
     "a draw from the state": ("distribution", lambda h, o: torch.bernoulli(h.sigmoid())),
     "an operator": ("aten.sort", lambda h, o: h.sort(1).values),
+    "large integers": ("aten.remainder", lambda h, o: h + h.long() * 1103515245 % 7),
     "a hook": ("register_hook", lambda h, o: h.register_hook(print) and h),
     "clipped weights": ("not linear", lambda h, o: h * Clipped.apply(o.norm.weight, 0.1)),
     "a gradient across units": ("backward applies", lambda h, o: Centred.apply(h)),
@@ -166,6 +167,17 @@ def test_a_first_step_that_differs_is_refused():
     with pytest.raises(TraceError, match=STATE):
         scan(step, leaf(2, H), leaf(T, 2, H))
     assert state["is_first"]
+
+
+def test_a_seed_and_a_complex_carry_are_refused():
+    def step(h, x):
+        torch.manual_seed(5)
+        return h + torch.rand(H), None
+
+    with pytest.raises(TraceError, match="generator"):
+        scan(step, leaf(2, H), leaf(T, 2, H))
+    with pytest.raises(TraceError, match="complex"):
+        scan(lambda h, x: (h, h.abs()), torch.randn(2, H, dtype=torch.cdouble), leaf(T, 2))
 
 
 def test_one_row_has_no_others_to_mix_with():
