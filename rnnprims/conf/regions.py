@@ -18,19 +18,19 @@ _STATES, _LAYERS = "layer, dir, step, row, unit", "layer, step, row, unit"
 _BY_ROW = "layer, dir, row, unit"
 
 
-class _Rows(NamedTuple):
+class _RowAxes(NamedTuple):
     """An extent, and the axes that it stands for in the largest call."""
 
     extent: str
     shape: tuple[int, ...]
 
 
-def _rows(conf: RnnConf, extent: str, *shape: int) -> _Rows:
-    return _Rows(extent, shape or (getattr(conf.extents, extent),))
+def _rows(conf: RnnConf, extent: str, *shape: int) -> _RowAxes:
+    return _RowAxes(extent, shape or (getattr(conf.extents, extent),))
 
 
 def _region(
-    outer: tuple[int, ...], rows: _Rows, width: int, itemsize: int, axes: str,
+    outer: tuple[int, ...], rows: _RowAxes, width: int, itemsize: int, axes: str,
     space: str = "scratchpad",
 ) -> Region:  # fmt: skip
     return Region(space, 0, (*outer, *rows.shape, width), itemsize, axes, outer, rows.extent, width)
@@ -116,7 +116,7 @@ def _temporaries(conf: RnnConf) -> int:
 
 def _gpu_regions(conf: RnnConf) -> dict[str, Region]:
     desc, layout, n_dir, mb = conf.desc, conf.weights_layout, conf.n_dir, conf.mb
-    _, splits = blocking.weight_gradient_tile(desc, conf.target, layout.input_columns)
+    _, splits = blocking.weight_gradient_tile(desc, conf.target, layout)
     gradient = max(len(layout.forward_span(cell)) for cell in (0, -1))
     operand = SCALE_BYTES + round_up(max(map(desc.layer_input_size, range(conf.n_layer))), 16)
     operands = (has_integer_weights(desc) * n_dir, conf.chunk_steps, mb, operand)
