@@ -246,6 +246,8 @@ class Lowering:
         operands = [self.nodes[each] for each in node.operands()]
         args, keywords = self._operand(node.args), {k: self._operand(v) for k, v in node.keywords}
         is_bool, dtype = node.dtype is torch.bool, node.dtype or self.values.dtype
+        if name in ("remainder", "fmod") and dtype in _EXACT and self._may_overflow(index):
+            raise lacking
         if name in ("_to_copy", "expand"):
             if keywords.get("device", self._device) != self._device or dtype.is_complex:
                 raise lacking
@@ -255,8 +257,6 @@ class Lowering:
         elif not (dtype.is_floating_point or dtype in _EXACT) or (
             name[:3] in ("bit", "__a", "__o", "__x") and not is_bool
         ):
-            raise lacking
-        elif name in ("remainder", "fmod") and dtype in _EXACT and self._may_overflow(index):
             raise lacking
         elif name == "add" and is_bool:
             name = "logical_or"
