@@ -112,9 +112,10 @@ def _forward(settings: Settings, inputs: list[Tensor], rows: Rows) -> list[Tenso
     active = per_step.pop("mask", active)
     if active is not None:
         # Padding may hold anything, and a NaN there would reach the gradients of the weights.
-        x = torch.where(active, x, 0)
+        # So would a 0 or a 1 that the cell divides by, or takes a logit of.
+        x = torch.where(active, x, 0.5)
         for name in (f"side {i}" for i in range(len(sides))):
-            per_step[name] = torch.where(active, per_step[name], 0)
+            per_step[name] = torch.where(active, per_step[name], 0.5)
         per_step["active"] = active
 
     y, *states = _layers(network, weights, x, states, per_step, dropout, seed)

@@ -1,7 +1,8 @@
 """`scan`: a step, run over a sequence.
 
 capture.py     calls the step: on stand-ins in `rehearsal.py`, or else under `recording.py`.
-               `surroundings.py` sees what it does to Python's objects
+               `surroundings.py` sees what it does to Python's objects, and `substitutes.py`
+               has the functions that it replaces
 lowering.py    splits a new recording between PyTorch and a cell. It makes `values.py` by
                `rules.py` and `compound.py`
 cell.py        is that cell
@@ -41,7 +42,7 @@ def scan(
     """The loop `for x in xs: carry, y = step(carry, x)`, fused. Returns the last carry, and the
     y of all steps, stacked.
 
-    `init`, `xs` and y are tensors, or tuples, lists and dicts of them, in which None may stand too.
+    `init`, `xs` and y are tensors or None, or tuples, lists, dicts and dataclasses of them.
     Gradients reach `init`, `xs` and every tensor that the step closes over. A step that cannot be
     fused raises `cells.TraceError`, which names its line.
 
@@ -115,15 +116,15 @@ def _fused(
     call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans, may_cast: bool = True
 ) -> Any:
     try:
-        plan, closed, numbers, forms, kept = capture(call, carry, xs, spans)
+        plan, closed, numbers, forms, left, places = capture(call, carry, xs, spans)
     except RetypedError as error:
         if not may_cast:
             raise Refusal("keeps changing the dtype of the carry", "Cast it back") from None
         return _fused(call, [*map(Tensor.to, carry, error.args[0])], xs, spans, False)
     carry, ys = plan.run(carry + xs + closed, numbers, spans)
-    for change, form, leaves in kept:  # as the loop's last step leaves them
+    for (change, form, new), where in zip(left, places, strict=True):  # as the last step would
         last = carry + [y[0 if spans.reverse else -1] for y in ys]
-        found = (last[each] if isinstance(each, int) else each for each in leaves)
+        found = (each if i is None else last[i] for each, i in zip(new, where, strict=True))
         assign(change.owner, change.key, trees.unflatten(form, found))
     return trees.unflatten(forms[0], iter(carry)), trees.unflatten(forms[1], iter(ys))
 

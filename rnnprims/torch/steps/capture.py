@@ -17,7 +17,7 @@ from rnnprims.torch.steps.recording import StepRecorder, refs_in
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.rehearsal import Prompter, Rehearsal, UnrehearsedError, stand_in
 from rnnprims.torch.steps.spans import Spans
-from rnnprims.torch.steps.surroundings import FAR, NEAR, Change, Surroundings
+from rnnprims.torch.steps.surroundings import FAR, NEAR, Change, Surroundings, assign
 
 _KEPT = 256  # plans, and paths through the trees
 _plans: dict[Any, list[StepPlan]] = {}  # by recording. They differ in the numbers that they pin
@@ -58,14 +58,36 @@ class UsersStep(NamedTuple):
         return getattr(getattr(step, "forward", step), "__code__", None) or type(step)
 
 
+class Leftover(NamedTuple):
+    """Tensors that a step leaves in the place of others like them, as snnTorch's neurons do. That
+    is no state unless it reads the old ones."""
+
+    change: Change
+    form: trees.Form
+    new: list[Tensor]
+
+    @staticmethod
+    def of(change: Change, closed: list[Tensor]) -> "Leftover | None":
+        old, new = list[Tensor](), list[Tensor]()
+        try:
+            forms = trees.flatten("", change.old, old), trees.flatten("", change.new, new)
+        except TypeError:
+            return None
+        alike = forms[0] == forms[1] and [t.shape for t in old] == [t.shape for t in new]
+        is_read = not {*map(id, old)}.isdisjoint(map(id, closed))
+        return Leftover(change, forms[1], new) if new and alike and not is_read else None
+
+
 class Capture(NamedTuple):
-    """`kept` has the places in which the step leaves tensors, with what `_Take.keep` says."""
+    """`places` says where each tensor that is `left` lies among the plan's results. It has None for
+    one that is the same at every step."""
 
     plan: StepPlan
     closed: list[Tensor]
     numbers: list[Any]
     forms: tuple[trees.Form, trees.Form]
-    kept: list[tuple[Change, trees.Form, list[int | Tensor]]]
+    left: list[Leftover]
+    places: list[list[int | None]]
 
 
 class RetypedError(Exception):
@@ -95,16 +117,20 @@ def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans
     if len(_paths) >= _KEPT:
         _rehearsals.clear()
         _paths.clear()
-    if key not in _rehearsals:
-        _rehearsals[key] = [*map(stand_in, carry + firsts)], {}
-        _paths.append(key)
     recording, prompter = take.recording, take.prompter
-    closed = [prompter.numbers.get(id(tensor)) for tensor in recording.closed]
-    is_hidden = take.kept or recording.backwards or recording.fresh  # from a rehearsal
-    if prompter.calls is not None and not is_hidden and None not in closed:
+    if key not in _rehearsals:
+        inputs = prompter.tensors[: len(carry + xs)]
+        _rehearsals[key] = [stand_in(tensor, tensor.requires_grad) for tensor in inputs], {}
+        _paths.append(key)
+    closed = [
+        prompter.numbers.get(id(tensor), tensor if id(tensor) in prompter.literals else None)
+        for tensor in recording.closed
+    ]
+    if prompter.path is not None and not recording.fresh and all(c is not None for c in closed):
         _paths.append(end := prompter.add_to(_rehearsals[key][1]))
-        end[take.forms, prompter.sign(take.results)] = plan, closed, recording.numbers
-    return Capture(plan, recording.closed, recording.numbers, take.forms, take.kept)
+        sign = take.forms, *[(left.form, prompter.sign(left.new)) for left in take.left]
+        end[sign] = {}, (plan, closed, recording.numbers, take.places)
+    return Capture(plan, recording.closed, recording.numbers, take.forms, take.left, take.places)
 
 
 def without_steps(call: UsersStep, carry: list[Tensor], xs: list[Tensor]) -> Any:
@@ -119,16 +145,25 @@ def without_steps(call: UsersStep, carry: list[Tensor], xs: list[Tensor]) -> Any
 
 
 def _rehearse(call: UsersStep, inputs: Any, tree: Any, before: Surroundings) -> Capture | None:
+    if context.has_saved_tensor_hooks():  # which must see the same as after a recording
+        with context.unremembered():
+            return _rehearse(call, inputs, tree, before)
     try:
         with Rehearsal(inputs, tree) as rehearsal:
             forms, carry, ys = call.call_step(inputs)
+        rehearsal.follow(rehearsal.sign_end(carry + ys))
+        rehearsal.run_backwards()
+        left: list[Any] = [Leftover.of(change, rehearsal.tensors) for change in before.changes()]
+        if None in left:
+            return None
+        sign = forms, *[(each.form, rehearsal.sign(each.new)) for each in left]
+        plan, closed, numbers, places = rehearsal.follow(sign)
     except (UnrehearsedError, Refusal, Exception):  # a recording will meet any real error again
         return None
-    end = rehearsal.branch.get((forms, rehearsal.sign(carry + ys)))
-    if end is None or before.changes():
-        return None
-    plan, closed, numbers = end
-    return Capture(plan, [rehearsal.tensors[each] for each in closed], numbers, forms, [])
+    for each in left:  # no stand-in stays, even if the plan fails
+        assign(each.change.owner, each.change.key, each.change.old)
+    closed = [rehearsal.tensors[each] if type(each) is int else each for each in closed]
+    return Capture(plan, closed, numbers, forms, left, places)
 
 
 class _Take:
@@ -146,8 +181,9 @@ class _Take:
                 self.forms, new, ys = call.call_step(old + xs)
             self.prompter.check_all_seen()
             self.results = new + ys
+            self.prompter.follow(self.prompter.sign_end(self.results))
             self.carry, self.ys = [*map(recording.use, new)], [*map(recording.use, ys)]
-            recording.record_backwards(self.prompter)
+            recording.record_backwards(self.prompter.record_backward)
             if not generator.equal(torch.get_rng_state()):
                 torch.set_rng_state(generator)
                 raise Refusal("sets the state of PyTorch's generator", "Do that before scan")
@@ -163,30 +199,20 @@ class _Take:
                 )
 
     def keep(self, changes: list[Change]) -> list[Change]:
-        """A step may leave tensors behind that it does not read again, as snnTorch's neurons do.
-        Notes those in `kept`, and gives the other changes."""
-        self.kept: list[Any] = []
-        others, closed = [], {*map(id, self.recording.closed)}
-        for change in changes:
-            old, new = list[Tensor](), list[Tensor]()
-            with contextlib.suppress(TypeError):
-                forms = trees.flatten("", change.old, old), trees.flatten("", change.new, new)
-                alike = forms[0] == forms[1] and [t.shape for t in old] == [t.shape for t in new]
-                if new and alike and closed.isdisjoint(map(id, old)):
-                    self.kept.append((change, forms[1], [self._result(tensor) for tensor in new]))
-                    continue
-            others.append(change)
-        self.recording.record_backwards(self.prompter)
-        return others
+        """Notes those that are leftovers, and gives the others."""
+        found = [Leftover.of(change, self.recording.closed) for change in changes]
+        self.left = [each for each in found if each]
+        self.places = [[*map(self._place, each.new)] for each in self.left]
+        self.recording.record_backwards(self.prompter.record_backward)
+        return [change for change, each in zip(changes, found, strict=True) if not each]
 
-    def _result(self, tensor: Tensor) -> int | Tensor:
-        """Its place among the plan's results, or itself if it is the same at every step."""
+    def _place(self, tensor: Tensor) -> int | None:
         recording = self.recording
         if (
             id(tensor) not in recording.tensors
             or not recording.nodes[i := recording.use(tensor)].kind
         ):
-            return tensor
+            return None
         self.ys += [i] * (i not in self.carry + self.ys)
         return (self.carry + self.ys).index(i)
 
@@ -271,7 +297,7 @@ def _record(
     if plan := take.known_plan(call, spans):
         return take, plan
     take.recording.check_fresh()
-    if not take.kept:
+    if not take.left:
         earlier.check_nothing_is_kept()
     with torch.inference_mode(False), torch.device("cpu"):
         plan = StepPlan(take.recording, take.carry, take.ys, spans, (carry + xs)[0].device)

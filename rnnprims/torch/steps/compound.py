@@ -1,5 +1,6 @@
 """The ATen operators that work across units, in terms of maps, sums, maxima and products."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -117,6 +118,11 @@ class Compound:
             else self._map(operator.neg, found)
         )
 
+    def topk(self, x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: bool) -> Any:
+        if k != 1:
+            raise Refusal(f"takes the top {k} units", "Take one at a time, or use a Python loop")
+        return (self.max if largest else self.min)(x, dim, True)
+
     def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         x, index = x.movedim(dim, -1), index.movedim(dim, -1)
         x = x[tuple(map(slice, index.shape[:-1]))][..., None, :]
@@ -160,7 +166,10 @@ class Compound:
     def index(self, x: Tensor, indices: Any) -> Tensor:
         if any(each is not None for each in indices[:-1]):
             raise Refusal("indexes by several tensors", "Use torch.gather")
-        return self.index_select(x, len(indices) - 1, indices[-1])
+        if len(indices) > 1 or self._values.feed_of(indices[0]) or not self._values.feed_of(x):
+            return self.index_select(x, len(indices) - 1, indices[-1])
+        index = self._map(lambda i: where(i < 0, i + len(x), i), indices[0])
+        return self.embedding(x.reshape(len(x), -1), index).view(*index.shape, *x.shape[1:])
 
     def _along(self, x: Tensor, dim: int, matrix: Tensor) -> Tensor:
         x = x.movedim(dim, -1)
@@ -246,6 +255,14 @@ class Compound:
     def constant_pad_nd(self, x: Tensor, pad: Any, value: Any = 0) -> Tensor:
         padded = torch.constant_pad_nd(x, pad, -1)
         return torch.where(padded < 0, self._values.of(value), padded)
+
+    def _among_zeros(self, move: Any, x: Tensor, *args: int) -> Tensor:
+        moved = move(x + 1, *args) - 1
+        return torch.where(moved < 0, self._values.of(0), moved)
+
+    tril = functools.partialmethod(_among_zeros, torch.tril)
+    triu = functools.partialmethod(_among_zeros, torch.triu)
+    diag_embed = functools.partialmethod(_among_zeros, torch.diag_embed)
 
     def thnn_fused_lstm_cell(self, of_x: Tensor, of_h: Tensor, c: Tensor, *biases: Any) -> Any:
         for term in of_h, *biases:

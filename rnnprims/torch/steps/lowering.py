@@ -23,7 +23,7 @@ from rnnprims.torch.steps.recording import (
     StepRecorder,
 )
 from rnnprims.torch.steps.refusal import Refusal
-from rnnprims.torch.steps.values import Feed, RowValue, Values, rows_of
+from rnnprims.torch.steps.values import NO_ROW, Feed, RowValue, Values, rows_of
 
 _EXACT = torch.bool, torch.int32, torch.int64  # whose arithmetic real numbers can follow
 _LINEAR = {"add": (2,), "sub": (2,), "neg": (1,), "mul": (1,), "div": (1,)}  # in so many gradients
@@ -143,13 +143,18 @@ class Lowering:
             self._tags[index] = self.values.of(self._operand(node.args[1])).expand(node.shape)
         elif node.kind == CONSTANT and self._is_move(node, rules.VIEWS):
             self._tags[index] = self._moved(node)
-        elif node.kind == INPUT and self.values.batch in node.shape * (
-            node.op == "x" or len(node.shape) > 1
-        ):
+        elif node.kind == INPUT and self._leads_with_rows(node):
             self._port("input", index)
         else:
             self._tags[index] = self.values.source(Feed(index), node.shape)
         return self._tags[index]
+
+    def _leads_with_rows(self, node: AtenNode) -> bool:
+        """If not, its rows are found where it is used: a width may be equal to N."""
+        shape, batch = node.shape, self.values.batch
+        if shape[:1] == (batch,):
+            return node.op == "x" or len(shape) > 1
+        return len(shape) > 2 and shape[:2] == (1, batch)
 
     def _operand(self, value: Any) -> Any:
         if type(value) is tuple:
@@ -196,11 +201,18 @@ class Lowering:
         operands = [self.nodes[each] for each in node.operands()]
         if any(each.dtype in _EXACT[1:] for each in (node, *operands)):
             return False
+        if node.kind == INPUT and not any(map(self._has_rows, node.operands())):
+            return False
         if node.kind == INPUT and index in self._factors:
             return name in rules.VIEWS
         if node.kind == INPUT and name in ("mm", "addmm"):
             return operands[-1].kind == CONSTANT
         return name in self._elementwise or name in rules.MOVES
+
+    def _has_rows(self, index: int) -> bool:
+        if not (node := self.nodes[index]).kind or node.shape is None:
+            return index in self._tags and node.shape is None
+        return bool((rows_of(self.tags(index)) != NO_ROW).any())
 
     def _may_mix(self, node: AtenNode) -> bool:
         """A guess that errs towards yes, for an operator that has no rule."""
@@ -211,7 +223,10 @@ class Lowering:
         rank = len(self.nodes[node.operands()[0]].shape or ())
         dims = given.get("dim", given.get("dims"))
         along_rows = {0, -rank} & set(dims if isinstance(dims, tuple) else [dims])
-        loses_rows = node.shape is not None and self.values.batch not in node.shape
+        if name_of(node.op) == "permute":
+            along_rows = set(node.args[1][:1]) - {0, -rank}
+        has_rows = any(self.values.batch in (self.nodes[i].shape or ()) for i in node.operands())
+        loses_rows = has_rows and node.shape is not None and self.values.batch not in node.shape
         return bool(along_rows or given.get("training") or loses_rows) and self.values.batch > 1
 
     def _is_move(self, node: AtenNode, names: set[str]) -> bool:

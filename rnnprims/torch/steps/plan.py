@@ -181,7 +181,12 @@ class StepPlan:
             self._replay(indices, own, numbers)
             return [own[index] for index in wanted]
 
-        tensors.update(zip(wanted, torch.vmap(one_step)(*(tensors[i] for i in given)), strict=True))
+        sequences = [tensors[index] for index in given]
+        try:
+            found = torch.vmap(one_step)(*sequences)
+        except RuntimeError:  # an operator that it does not take. Any other error comes again
+            found = [*map(torch.stack, zip(*map(one_step, *sequences), strict=True))]
+        tensors.update(zip(wanted, found, strict=True))
 
     def _draw(self, tensors: Tensors, numbers: list[Any], spans: Spans) -> None:
         """Step by step, so that a seed gives the loop's numbers."""

@@ -4,7 +4,7 @@ Python's numbers are kept apart from the nodes, so equal nodes serve any values 
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -234,7 +234,7 @@ class StepRecorder(TorchDispatchMode):
                 return tensor
         self.refuse("gives a Function an input that is unread or changed", "Use a Python loop")
 
-    def record_backwards(self, mode: Any) -> None:
+    def record_backwards(self, run: Callable[[Tensor, list[Tensor]], Any]) -> None:
         """Runs the backward of each custom Function, which no mode sees in a forward pass. A
         "gradient" node says whether it is that of the custom node, or of another result."""
         while self._functions:
@@ -244,8 +244,8 @@ class StepRecorder(TorchDispatchMode):
                 self._name(g, self._add("gradient", (i == output.output_nr,), g, kind=GRADIENT))
                 for i, g in enumerate(slopes)
             )
-            with torch.no_grad(), self, mode:
-                found = function.apply(*slopes)
+            with self:
+                found = run(output, slopes)
             found = found if isinstance(found, tuple) else (found,)
             wanted = [
                 g for g, needs in zip(found, function.needs_input_grad, strict=False) if needs
@@ -343,7 +343,7 @@ class StepRecorder(TorchDispatchMode):
             for position, each in enumerate(result):
                 if each is not None:
                     self._name(each, self._add(getitem, (ref(index, False), position), each))
-        elif self.nodes[index].kind:
+        elif result is not None and self.nodes[index].kind:
             self.refuse(*refusal.BRANCH)
         if targets and result.numel() and not traits.changes_view:
             is_tracked = result.requires_grad and torch.is_grad_enabled()

@@ -16,7 +16,7 @@ Reason = tuple[str, str]  # what the step does, and what to do about it
 AFTERWARDS = "Return what you need as part of y, and go on from there after scan"
 BRANCH = (
     "takes the values of a tensor into Python, as a branch on data does",
-    "Use torch.where, and give distributions validate_args=False",
+    "Use torch.where in place of a branch, and put in xs what the time would index",
 )
 MIXING = "mixes the rows of the batch", "Keep each row to itself, or use a Python loop"
 HIDDEN = "Put that state in the carry, draw with PyTorch, and return results as part of y"

@@ -1,26 +1,37 @@
 """Tells in microseconds that a step does what it did before.
 
-The step is called on stand-ins, and each of its calls of PyTorch is looked up in a tree of those
-that recordings have seen. Nothing that changes from step to step is computed. At the first call
-that is not in the tree, the rehearsal stops, and the step is recorded.
+The step is called on stand-ins, and then so is the backward of each custom Function in it. Each of
+their calls of PyTorch is looked up in a tree of those that recordings have seen. Nothing that
+changes from step to step is computed. At the first call that is not in the tree, the rehearsal
+stops, and the step is recorded.
+
+A *sign* describes a call, or a result. A *branch* of the tree maps each sign that may come next to
+the branch after it and to a *reply*: what a call gives, or `_MAKE` if it is to be made.
 """
 
 import types
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from rnnprims.torch import context
 from rnnprims.torch.steps import refusal
 from rnnprims.torch.steps.recording import Ref, StepRecorder, ref
+from rnnprims.torch.steps.substitutes import SUBSTITUTES
 
-_ATOMS = {int, float, bool, str, types.NoneType, types.EllipsisType, torch.dtype, torch.device}
+_ATOMS = {
+    int, float, bool, str, types.NoneType, types.EllipsisType, types.NotImplementedType,
+    torch.Size, torch.dtype, torch.device, torch.memory_format, np.float32, np.float64, np.int64,
+}  # fmt: skip
+# What these give does not depend on a tensor's elements.
 _QUERIES = {
     "dim", "ndim", "ndimension", "size", "shape", "numel", "__len__", "dtype", "device", "is_cpu",
-    "is_cuda", "is_floating_point", "is_complex", "is_nested", "__setitem__",
+    "is_cuda", "is_floating_point", "is_complex", "is_nested", "__setitem__", "_is_all_true",
 }  # fmt: skip
 # What no dispatch mode sees.
 _READS = {
@@ -28,15 +39,8 @@ _READS = {
     "__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_",
 }  # fmt: skip
 _AUTOGRAD = {"backward", "grad", "register_hook", "retain_grad", "grad_fn", "requires_grad_"}
-
-
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """PyTorch's own takes the indices into Python, to check them."""
-    count = int(tensor.max()) + 1 if num_classes < 0 else num_classes
-    return (tensor[..., None] == torch.arange(count, device=tensor.device)).long()
-
-
-_OWN = {torch.nn.functional.one_hot: _one_hot}
+_TAKE_LITERALS = {"tensor", "as_tensor", "new_tensor", "__getitem__", "__setitem__"}
+_MAKE, _BACKWARD = object(), object()
 
 
 class UnrehearsedError(BaseException):
@@ -49,25 +53,26 @@ class _Signer(TorchFunctionMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.tensors = list(inputs)
         self.numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
+        self._made: list[Tensor] = []  # by the step's calls
 
-    def meet(self, tensor: Tensor) -> None:
+    def meet(self, tensor: Tensor) -> Tensor:
         self.numbers[id(tensor)] = len(self.tensors)
         self.tensors.append(tensor)
+        return tensor
 
     def sign(self, values: Any) -> tuple[Any, ...]:
         """Equal for values that PyTorch treats alike, whatever a tensor's elements are."""
         signs: list[Any] = []
         for value in values:
-            kind = type(value)
             if (number := self.numbers.get(id(value))) is not None:
                 signs.append(number)
-            elif kind in _ATOMS:
+            elif (kind := type(value)) in _ATOMS:
                 signs.append((kind, value))
+            elif isinstance(value, (tuple, list)):
+                signs.append((kind, self.sign(value)))
             elif isinstance(value, Tensor):
                 self.meet(value)
                 signs.append((kind, value.shape, value.dtype, value.device, value.requires_grad))
-            elif isinstance(value, (tuple, list)):
-                signs.append((kind, self.sign(value)))
             elif kind is slice:
                 signs.append((kind, self.sign((value.start, value.stop, value.step))))
             else:
@@ -78,51 +83,108 @@ class _Signer(TorchFunctionMode):
         modes = torch.is_grad_enabled(), context.is_any_autocast_enabled()
         return function, modes, self.sign(args), self.sign(kwargs.items()) if kwargs else ()
 
+    def sign_result(self, result: Any) -> tuple[Any, ...]:
+        """Of a call that was made. A shape or a number may depend on the weights."""
+        count, sign = len(self.tensors), self.sign((result,))
+        self._made += self.tensors[count:]
+        return sign
+
+    def sign_end(self, results: list[Tensor]) -> tuple[Any, ...]:
+        """Of the step. No mode sees a custom Function, so this has its inputs and results."""
+        signs = [self.sign(results)]
+        for tensor in self._made:
+            if isinstance(function := tensor.grad_fn, BackwardCFunction):
+                edges = [self._at(*edge) for edge in function.next_functions if edge[0]]
+                signs.append(
+                    self.sign((tensor, tensor.output_nr, function.needs_input_grad, edges))
+                )
+        return tuple(signs)
+
+    def _at(self, function: Any, number: int) -> object:
+        if hasattr(function, "variable"):
+            return function.variable
+        found = (t for t in self.tensors if t.grad_fn is function and t.output_nr == number)
+        return next(found, function)
+
+    def run_backward(self, function: Any, slopes: list[Tensor]) -> Any:
+        for slope in slopes:
+            self.meet(slope)
+        with torch.no_grad(), self:
+            found = function.apply(*slopes)
+        self.follow(self.sign((found,)))
+        return found
+
+    def follow(self, sign: Any) -> Any:
+        raise NotImplementedError
+
 
 class Rehearsal(_Signer):
-    """`branch` maps the sign of each call that may come next to the branch after it, whether the
-    call is to be made, and what it gives if it is not."""
-
-    def __init__(self, inputs: Sequence[Tensor], branch: dict[Any, Any]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], tree: dict[Any, Any]) -> None:
         super().__init__(inputs)
-        self.branch = branch
+        self._branch = tree
+
+    def follow(self, sign: Any) -> Any:
+        """Gives the reply."""
+        if (known := self._branch.get(sign)) is None:
+            self._branch = {}
+            raise UnrehearsedError
+        self._branch, reply = known
+        return reply
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (known := self.branch.get(self.sign_call(func, args, kwargs))) is None:
-            self.branch = {}
-            raise UnrehearsedError
-        self.branch, is_made, result = known
-        if is_made:
-            result = func(*args, **(kwargs or {}))
-        elif type(result) is Ref:
-            return self.tensors[result.index]
-        elif type(result) is int:
-            return result
-        for each in result if isinstance(result, tuple) else (result,):
-            if isinstance(each, Tensor) and id(each) not in self.numbers:
-                self.meet(each)
+        if (reply := self.follow(self.sign_call(func, args, kwargs))) is not _MAKE:
+            return self._given(reply)
+        self.follow(self.sign_result(result := func(*args, **(kwargs or {}))))
         return result
 
+    def _given(self, reply: Any) -> Any:
+        if (kind := type(reply)) is Tensor:
+            if not reply.requires_grad:  # a Function may give it a history
+                self._made.append(reply := reply.detach())
+            return self.meet(reply)
+        if kind is Ref:
+            return self.tensors[reply.index]
+        return reply if kind in _ATOMS else kind([*map(self._given, reply)])
 
-def stand_in(tensor: Tensor) -> Tensor:
+    def run_backwards(self) -> None:
+        while _BACKWARD in self._branch:
+            function: Any = self.tensors[self.follow(_BACKWARD).index].grad_fn
+            self.run_backward(function, [stand_in(m, False) for m in function._input_metadata])
+
+
+def stand_in(like: Any, needs_grad: bool) -> Tensor:
     """It has no values, so code that goes around the mode cannot make a result pass for data."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return torch.empty(like.shape, dtype=like.dtype, device="meta", requires_grad=needs_grad)
+
+
+class _NewTensor(NamedTuple):
+    tensor: Tensor
+    needs_grad: bool  # when it was made
 
 
 class Prompter(_Signer):
-    """Goes with a recording. It refuses what that cannot see, and notes the `calls` for rehearsals,
-    or None if the step must be recorded every time."""
+    """Goes with a recording. It refuses what that cannot see, and notes the path for rehearsals.
+
+    Attributes:
+        path: signs, each with its reply; or None if the step must be recorded every time.
+        literals: the ids of the tensors that calls have made of Python's numbers.
+    """
 
     def __init__(self, inputs: Sequence[Tensor], recording: StepRecorder) -> None:
         super().__init__(inputs)
-        self.calls: list[tuple[Any, bool, Any]] | None = []
+        self.path: list[tuple[Any, Any]] | None = []
+        self.literals: set[int] = set()
         self._recording, self._stood_in = recording, set(self.numbers)
         self._n_nodes = len(recording.nodes)
+
+    def follow(self, sign: Any, reply: Any = None) -> None:
+        if self.path is not None:
+            self.path.append((sign, reply))
 
     def check_all_seen(self) -> None:
         """TorchScript and extensions run operators that a rehearsal would miss."""
         if len(self._recording.nodes) != self._n_nodes:
-            self.calls = None
+            self.path = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording, kwargs = self._recording, kwargs or {}
@@ -133,45 +195,70 @@ class Prompter(_Signer):
         self.check_all_seen()
         if name == "__set__" or attribute in _AUTOGRAD:
             recording.refuse(f"uses autograd's .{attribute}", refusal.AFTERWARDS)
-        if name in _READS and recording.nodes[recording.use(args[0])].kind:
-            recording.refuse(*refusal.BRANCH)
+        operands = _tensors((args, [*kwargs.values()]))
+        count, n_closed, run = len(recording.nodes), len(recording.closed), func
+        if (name in _READS or name in SUBSTITUTES) and any(
+            recording.nodes[recording.use(tensor)].kind for tensor in operands
+        ):
+            if name in _READS:
+                recording.refuse(*refusal.BRANCH)
+            run = func if "out" in kwargs else SUBSTITUTES[name]
         if context.is_compiler_watching():  # it would trace a rehearsal
-            self.calls = None
-        if self.calls is None:
-            return _OWN.get(func, func)(*args, **kwargs)
-        sign, count = self.sign_call(func, args, kwargs), len(recording.nodes)
-        result = _OWN.get(func, func)(*args, **kwargs)
+            self.path = None
+        if self.path is None:
+            return run(*args, **kwargs)
+        sign, result = self.sign_call(func, args, kwargs), run(*args, **kwargs)
         self._n_nodes = len(recording.nodes)
+        if name in _TAKE_LITERALS:
+            self.literals.update(map(id, recording.closed[n_closed:]))
         # What depends only on closed-over tensors is made, since the step may cache it.
         varies = any(node.kind for node in recording.nodes[count:])
-        is_made = not varies and self._stood_in.isdisjoint(_ids((args, [*kwargs.values()])))
-        tensors = result if isinstance(result, tuple) else (result,)
-        if attribute in _QUERIES:
-            self.calls.append((sign, is_made, result))
-        elif id(result) in self.numbers:
-            self._stood_in.update([] if is_made else [id(result)])
-            self.calls.append((sign, is_made, ref(self.numbers[id(result)], False)))
-        elif tensors and all(isinstance(t, Tensor) and id(t) not in self.numbers for t in tensors):
-            self._stood_in.update([] if is_made else map(id, tensors))
-            for tensor in tensors:
-                self.meet(tensor)
-            self.calls.append((sign, is_made, result))
+        if not varies and self._stood_in.isdisjoint(map(id, operands)):
+            self.follow(sign, _MAKE)
+            self.follow(self.sign_result(result))
         else:
-            self.calls = None
+            self._stood_in.update(map(id, _tensors([result])))
+            self.follow(sign, result if attribute in _QUERIES else self._reply(result))
         return result
 
+    def _reply(self, result: Any) -> Any:
+        if id(result) in self.numbers:
+            return ref(self.numbers[id(result)], False)
+        if isinstance(result, Tensor):
+            self._made.append(self.meet(result))
+            return _NewTensor(result, result.requires_grad)
+        if isinstance(result, (tuple, list)) and type(result) is not torch.Size:
+            return type(result)([*map(self._reply, result)])
+        if result is not None and result is not NotImplemented:  # as `h == None` gives
+            self.path = None
+        return result
+
+    def record_backward(self, output: Tensor, slopes: list[Tensor]) -> Any:
+        self._n_nodes = len(self._recording.nodes)
+        self._stood_in.update(map(id, slopes))
+        self.follow(_BACKWARD, self._reply(output))
+        found = self.run_backward(output.grad_fn, slopes)
+        self.check_all_seen()
+        return found
+
     def add_to(self, branch: dict[Any, Any]) -> dict[Any, Any]:
-        """Adds the calls to a tree, and gives the branch at their end."""
-        for sign, is_made, result in self.calls or ():
+        """Adds the path to a tree, and gives the branch at its end."""
+        for sign, reply in self.path or ():
             if sign not in branch:
-                if isinstance(result, Tensor):
-                    result = stand_in(result)
-                elif isinstance(result, tuple) and not isinstance(result, torch.Size):
-                    result = type(result)([stand_in(each) for each in result])
-                branch[sign] = {}, is_made, result
+                branch[sign] = {}, _with_stand_ins(reply)
             branch = branch[sign][0]
         return branch
 
 
-def _ids(values: Any) -> list[int]:
-    return [i for v in values for i in (_ids(v) if isinstance(v, tuple | list) else [id(v)])]
+def _with_stand_ins(reply: Any) -> Any:
+    if type(reply) is _NewTensor:
+        is_custom = isinstance(reply.tensor.grad_fn, BackwardCFunction)
+        return stand_in(reply.tensor, reply.needs_grad and not is_custom)
+    is_plural = isinstance(reply, (tuple, list)) and type(reply) is not torch.Size
+    return type(reply)([*map(_with_stand_ins, reply)]) if is_plural else reply
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    if isinstance(values, (tuple, list)):
+        return [tensor for value in values for tensor in _tensors(value)]
+    return [values] if isinstance(values, Tensor) else []

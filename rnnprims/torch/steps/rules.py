@@ -23,7 +23,7 @@ VIEWS = {
 MOVES = VIEWS | {
     "slice", "select", "narrow", "split", "unsafe_split", "split_with_sizes", "unbind", "getitem",
     "unsafe_split_with_sizes", "cat", "stack", "flip", "roll", "unfold", "diagonal", "overwritten",
-    "slice_scatter", "select_scatter",
+    "slice_scatter", "select_scatter", "replication_pad1d", "reflection_pad1d",
 }  # fmt: skip
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "embedding"}
 Rule = Callable[..., Any]

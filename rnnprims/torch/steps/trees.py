@@ -1,5 +1,6 @@
-"""Tuples, lists and dicts of tensors, in a tenth of the time that PyTorch's pytrees take."""
+"""Trees of tensors, in a tenth of the time that PyTorch's pytrees take."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,9 +20,12 @@ def flatten(name: str, tree: Any, leaves: list[Tensor]) -> Form:
         return type(tree), range(len(tree)), *[flatten(name, each, leaves) for each in tree]
     if isinstance(tree, dict):
         return type(tree), tuple(tree), *[flatten(name, each, leaves) for each in tree.values()]
+    if dataclasses.is_dataclass(kind := type(tree)):
+        names = tuple(field.name for field in dataclasses.fields(tree))
+        return kind, names, *[flatten(name, getattr(tree, each), leaves) for each in names]
     if tree is not None:
         raise TypeError(
-            f"{name}: expected tensors, or tuples, lists and dicts of them, found "
+            f"{name}: expected tensors, or tuples, lists, dicts and dataclasses of them, found "
             + arrays.describe(tree)
         )
     return None
@@ -32,9 +36,14 @@ def unflatten(form: Form, leaves: Iterator[Any]) -> Any:
         return form and next(leaves)
     kind, keys, *forms = form
     branches = [unflatten(each, leaves) for each in forms]
+    if type(keys) is range:
+        return kind(*branches) if hasattr(kind, "_fields") else kind(branches)
     if issubclass(kind, dict):
         return kind(zip(keys, branches, strict=True))
-    return kind(*branches) if hasattr(kind, "_fields") else kind(branches)
+    tree = object.__new__(kind)  # the loop would not run its `__post_init__` again
+    for key, branch in zip(keys, branches, strict=True):
+        object.__setattr__(tree, key, branch)
+    return tree
 
 
 def paths(form: Form) -> list[str]:

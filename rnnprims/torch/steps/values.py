@@ -166,7 +166,7 @@ class Values:
                 last[2:] = last[2] + 1, stride
             else:
                 runs.append([value, unit, 1, 1])
-        n_narrow = sum(count < _NARROW and count != value.width for value, _, count, _ in runs)
+        n_narrow = sum(n < _NARROW and n * stride != value.width for value, _, n, stride in runs)
         if len(runs) <= _MOST_PIECES and n_narrow <= _MOST_NARROW and not by_product:
             return self.cat([self._run(*run) for run in runs])
         used = list(dict.fromkeys(value for value, _ in pairs))

@@ -1,14 +1,19 @@
 """The forms of a call, what may change between calls, and PyTorch's modes."""
 
 import collections
+import dataclasses
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
+import snntorch
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import rnnprims.torch
@@ -269,3 +274,106 @@ def test_second_derivatives_and_transforms():
     with scans.without_kernels(), pytest.raises(TraceError, match="create_graph"):
         y = scan(lambda h, x: (Clipped.apply(h + x, 0.1),) * 2, init, xs)[1]
         torch.autograd.grad(y.sum(), xs, create_graph=True)
+
+
+@EMITTED
+def test_functions_leftovers_and_literals_are_rehearsed_too():
+    with scans.default_dtype(torch.float32):
+        neuron, layer = snntorch.Leaky(0.8), prune.l1_unstructured(nn.Linear(H, H), "weight", 0.3)
+        init, xs = leaf(N, H), leaf(T, N, H)
+
+        def step(potential, x):
+            return neuron(layer(x) * torch.tensor(2.0) + np.sqrt(0.1), potential)[::-1]
+
+        expected = results(loop, step, init, xs, [layer.weight_orig]), neuron.mem, neuron.reset
+        check(step, init, xs)
+        scan(step, init, -xs)
+        with mock.patch.object(capture, "StepRecorder", side_effect=AssertionError):
+            found = results(scan, step, init, xs, [layer.weight_orig]), neuron.mem, neuron.reset
+        assert_close(found, expected, 1e-4)
+
+
+@EMITTED
+def test_a_rehearsal_tells_functions_with_one_forward_apart():
+    def made(backward):
+        methods = {"forward": lambda ctx, a, b: a * b, "backward": backward}
+        methods = {name: staticmethod(method) for name, method in methods.items()}
+        return type("Product", (torch.autograd.Function,), methods).apply
+
+    first, second = made(lambda ctx, g: (g, None)), made(lambda ctx, g: (None, g))
+    for product in (torch.no_grad()(torch.mul), first, second, made(lambda ctx, g: (-g, None))) * 2:
+        check(lambda h, x, f=product: (f(h, x) + h, None), leaf(N, H), leaf(T, N, H))
+
+
+@EMITTED
+def test_a_rehearsal_sees_shapes_and_branches_that_depend_on_weights():
+    gains = torch.ones(H)
+
+    def step(h, x):
+        h = h * gains[gains > 0].mean() + x
+        return h if gains[0] > 0 else -h, None
+
+    for index in 3, 0, 1:
+        gains[index] = -1
+        check(step, leaf(N, H), leaf(T, N, H))
+
+
+@EMITTED
+def test_a_dataclass_may_be_the_carry():
+    @dataclasses.dataclass(frozen=True)
+    class State:
+        level: torch.Tensor
+        rest: dict
+
+    def step(state, x):
+        return State(state.level * state.rest["a"] + x, state.rest), state
+
+    init, xs = State(leaf(N, H), {"a": leaf(N, 1)}), leaf(2, N, H)
+    carry, ys = scan(step, init, xs)
+    first = step(init, xs[0])[0]
+    torch.testing.assert_close(vars(carry), vars(step(first, xs[1])[0]))
+    torch.testing.assert_close(ys.level, torch.stack([init.level, first.level]))
+
+
+@EMITTED
+def test_what_vmap_lacks_runs_step_by_step_and_checks_do_not_stop_it():
+    def step(h, x):
+        x = x * 2
+        x[x > 1] = 0.5
+        return h + x, torch.linalg.cholesky(h.exp().diag_embed())
+
+    check(step, leaf(N, H), leaf(T, N, H))
+
+
+def test_a_checkpoint_around_weights_that_are_computed():
+    layer, init, xs = parametrizations.weight_norm(nn.Linear(H, H)), leaf(N, H), leaf(T, N, H)
+
+    def step(h, x):
+        return Clipped.apply(layer(h) + x, 0.1).tanh(), None
+
+    def run(*arguments):
+        return checkpoint(scan, *arguments, use_reentrant=False)
+
+    expected = results(loop, step, init, xs, [*layer.parameters()])
+    for _ in range(2):
+        assert_close(results(run, step, init, xs, [*layer.parameters()]), expected, 1e-9)
+
+
+def test_padding_stays_out_of_second_derivatives():
+    def step(h, x):
+        return (h / x).tanh(), None
+
+    def penalty(run):
+        carry = run(step, init, xs, lengths=[T, 0, 2])[0]
+        (slope,) = torch.autograd.grad(carry.sum(), init, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), init)
+
+    init, xs = leaf(N, H), torch.rand(T, N, H) + 1
+    assert_close(penalty(scan), penalty(loop), 1e-9)
+
+
+def test_threads_may_share_a_step():
+    net, init, sequences = Net(), leaf(N, H), [leaf(T, N, H) for _ in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        found = [*pool.map(lambda xs: net(init, xs), sequences)]
+    assert_close(found, [loop(net.step, init, xs) for xs in sequences], 1e-9)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch import nn
+from torch import distributions, nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize
 
@@ -276,6 +276,18 @@ OPERATORS = {
         + torch.rand(H)
         + torch.native_dropout(h, 0.5, True)[0]
     ),
+    "draws from the state": lambda h, w: (
+        torch.normal(h, h.exp()) + torch.normal(h, 0.3) + h * torch.bernoulli(h.sigmoid())
+    ),
+    "distributions": lambda h, w: (
+        (d := distributions.Normal(h, h.exp())).rsample()
+        + d.log_prob(d.sample()).tanh()
+        + w.embedding(distributions.Categorical(logits=h).sample())
+    ),
+    "tables": lambda h, w: h * w.m[h.topk(1).indices[:, 0]] + w.v[h.argmin(1) - H][:, None],
+    "triangles": lambda h, w: ((h[..., None] * w.v).tril(-1) + h.diag_embed() @ w.m).sum(1),
+    "edges": lambda h, w: F.pad(h[:, None, 2:], (1, 1), "reflect")[:, 0],
+    "a best path": lambda h, w: (h[..., None] + w.m).max(1)[0] + (h[..., None] + w.m).logsumexp(1),
     "functions": lambda h, w: (
         Spike.apply(h, w.v)
         + 9 * Clipped.apply(h, 0.4)
@@ -371,3 +383,13 @@ def test_a_cached_parametrisation_is_computed_once_and_stays_usable():
             scans.results(cached, step, init, xs, [*layer.parameters()]), expected, 1e-9
         )
         scans.scan(step, init, xs)
+
+
+@pytest.mark.usefixtures("without_kernels")
+@pytest.mark.parametrize("batch", [2, 3, H])
+def test_noise_may_have_a_width_that_is_equal_to_the_batch(batch):
+    def step(h, x):
+        latents = distributions.OneHotCategoricalStraightThrough(logits=heads(h + x))
+        return latents.rsample().flatten(1) + h * torch.rand(1, H).log(), latents.entropy()
+
+    check(step, leaf(batch, H), leaf(T, batch, H))

@@ -11,7 +11,6 @@ import pytest
 import snntorch
 import torch
 from torch import nn
-from torch.distributions import Normal
 from torch.nn import functional as F
 
 from rnnprims.cells import TraceError
@@ -50,7 +49,6 @@ REFUSED = {
     "tolist": (BRANCH, lambda h, o: h * h.tolist()[0][0]),
     "numpy": (BRANCH, lambda h, o: torch.from_numpy(h.detach().numpy())),
     "equal": (BRANCH, lambda h, o: h * torch.equal(h, o.last)),
-    "a checked distribution": (BRANCH, lambda h, o: Normal(h, 1, True).rsample()),
     "a mask's shape": ("shape depends", lambda h, o: h * len(h[h > 0])),
     "nonzero": ("shape depends", lambda h, o: h * len(h.nonzero())),
     "a mean of rows": (ROWS, lambda h, o: h - h.mean(0)),
@@ -79,8 +77,9 @@ REFUSED = {
     "NumPy's draws": (STATE, lambda h, o: h if np.random.rand() < 0.99 else -h),
     "a generator's draws": (STATE, lambda h, o: h if o.rng.random() < 0.99 else -h),
     "a hidden neuron": (STATE, lambda h, o: o.neuron(h) + h),
-    "a draw from the state": ("distribution", lambda h, o: torch.bernoulli(h.sigmoid())),
+    "a draw from the state": ("distribution", lambda h, o: torch.poisson(h.exp())),
     "an operator": ("aten.sort", lambda h, o: h.sort(1).values),
+    "an inverse": ("aten.linalg_inv", lambda h, o: h.view(-1, 2, 2).inverse().flatten(1)),
     "large integers": ("aten.remainder", lambda h, o: h + h.long() * 1103515245 % 7),
     "a hook": ("register_hook", lambda h, o: h.register_hook(print) and h),
     "clipped weights": ("not linear", lambda h, o: h * Clipped.apply(o.norm.weight, 0.1)),
