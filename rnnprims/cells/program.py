@@ -179,6 +179,10 @@ class Program:
     interface: Interface | None = None
 
     @property
+    def y_is_h(self) -> bool:
+        return self.interface is None or self.interface.y_is_h
+
+    @property
     def n_vectors(self) -> int:
         return len(self.vector_places)
 

@@ -133,6 +133,8 @@ class CellPlan(Relocatable):
     inputs: Table[InputPart]
     n_inputs: int
     stages: Table[StagePlan]
+    recurrence: KernelNumber  # of a small cell, in place of the stages' kernels; or 0
+    rows_to_fuse: int  # from so many on, that multiplies x too
     bias: int  # offsets in the packed weights
     vectors: int
     scalars: Constants

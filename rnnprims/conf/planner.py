@@ -11,7 +11,7 @@ import numpy as np
 from rnnprims.cells import dropout
 from rnnprims.cells.expr import has_mean
 from rnnprims.cells.program import Link, Origin, Place
-from rnnprims.conf import blocking, plan
+from rnnprims.conf import blocking, plan, small
 from rnnprims.conf.desc import INTEGER_DTYPES
 from rnnprims.conf.extents import EXTENT
 from rnnprims.conf.layout import (
@@ -53,7 +53,6 @@ def packing_plan(layout: WeightsLayout, order: str = PLAIN, **others: object) ->
 def _plan(conf: RnnConf, order: str) -> plan.Plan:
     desc, layout, regions = conf.desc, conf.weights_layout, conf.regions
     interface, c_offsets = conf.interface, state_offsets(conf.interface, layout.block)
-    offsets = np.array([part.offset for part in layout.parts] + c_offsets[:-1], np.int64)
     item, caller, parameters = (
         layout.itemsize,
         _caller_types(conf),
@@ -104,7 +103,7 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         may_fuse_layer_gemm=len(layout.program.recurrent_gates) == conf.n_gates > 0,
         stack_layers=conf.stack_layers,
         l1_budget=conf.target.l1_bytes // 2,
-        offsets=np.append(offsets * item, layout.vector_offsets),
+        offsets=np.array(_offsets(conf), np.int64),
         states=tuple(
             plan.Columns(array=array, column=column, width=width, offset=start * item, terms=width)
             for (array, column, width, _), start in zip(
@@ -146,6 +145,13 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         tile_a_stride=blocking.GRADIENT_ROW_BYTES if on_amx else item,
         tile_gemm=NULL if conf.is_fwd else _gemm(conf, tile, a_is_transposed=True),
     )
+
+
+def _offsets(conf: RnnConf) -> tuple[int, ...]:
+    """See `Frame`."""
+    layout = conf.weights_layout
+    starts = [part.offset for part in layout.parts] + state_offsets(conf.interface, layout.block)[:-1]
+    return *(start * layout.itemsize for start in starts), *layout.vector_offsets
 
 
 def _reals(conf: RnnConf, numbers: Sequence[float]) -> np.ndarray:
@@ -199,7 +205,7 @@ def costs_of(conf: RnnConf) -> plan.Costs:
         recurrent_bytes=recurrent,
         input_bytes=inputs,
         gradient_bytes=0 if conf.is_fwd else max(inputs // conf.n_layer, recurrent * conf.n_dir),
-        blocks=max(layout.units_of(stage).blocks for stage in layout.program.stages),
+        blocks=1 if small.is_small(conf) else max(layout.units_of(stage).blocks for stage in layout.program.stages),
         lines=max(
             layout.input_columns, *(layout.units_of(s).columns for s in layout.program.stages)
         )
@@ -367,11 +373,14 @@ def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> 
     skipped = PackedMatrix(0, 0, layout.input_columns // layout.block, 0, layout.dtype)
     inputs, sums = _input_parts(conf).values(), conf.regions["diff_vectors"].row_bytes
     gemms, zeroed = ((), []) if conf.is_fwd else _weight_gemms(conf, parameters, layer, direction)
+    is_small = small.is_small(conf)
     return plan.CellPlan(
         layer_gemm=_gemm(conf, matrix or skipped, reads_x=layer == 0 and conf.is_fwd),
         inputs=tuple(inputs),
         n_inputs=len(inputs),
-        stages=tuple(_stages(conf, layer, direction)),
+        stages=tuple(_stages(conf, layer, direction, is_small)),
+        recurrence=Symbol("small", "run", small.small_cell(conf, direction, _offsets(conf))) if is_small else NULL,
+        rows_to_fuse=small.rows_to_fuse(conf, packed.layer),
         bias=packed.bias,
         vectors=packed.vectors,
         scalars=_reals(conf, program.scalars),
@@ -398,7 +407,7 @@ def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> 
     )
 
 
-def _stages(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.StagePlan]:
+def _stages(conf: RnnConf, layer: int, direction: int, is_small: bool) -> Iterator[plan.StagePlan]:
     layout, program = conf.weights_layout, conf.programs[direction]
     packed = layout.cells[layer * conf.n_dir + direction]
     for index, stage in enumerate(program.stages):
@@ -409,7 +418,7 @@ def _stages(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.StagePla
         block_bytes = target.part.slots * max(matrix.panel_bytes, LINE)
         yield plan.StagePlan(
             gemm=_gemm(conf, matrix if conf.is_fwd else packed.stages_t[index]),
-            postgemm=postgemm if work else NULL,
+            postgemm=postgemm if work and not is_small else NULL,
             has_means=has_mean(value for _, value in work),
             operand=_offset(conf, stage.operand),
             target=_offset(conf, stage.target),

@@ -31,6 +31,11 @@ class Target:
     bf16_dot: str = ""  # the instruction that multiplies pairs of bfloat16, if there is one
 
     @property
+    def registers(self) -> int:
+        """For vectors."""
+        return 32 if self.vector_bytes == LINE or "aarch64" in self.needs else 16
+
+    @property
     def has_amx(self) -> bool:
         return "amx-tile" in self.needs
 

@@ -17,6 +17,7 @@ from rnnprims.cpu.cell import (
     postgemm_by_rows,
     reset_rows,
 )
+from rnnprims.cpu.codegen.recurrence import Run
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_iter_gemm
 from rnnprims.cpu.input_gradient import input_gradient, sum_side_inputs
 from rnnprims.cpu.job import (
@@ -34,6 +35,7 @@ from rnnprims.cpu.job import (
 )
 from rnnprims.cpu.packed_rows import diff_gate_row, index_rows
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
+from rnnprims.cpu.small import aim, aim_along, aim_round, execute_run, open_run
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.cpu.weight_gradient import weight_gradients, zero_gradients
 from rnnprims.jit.executors import jit
@@ -146,9 +148,13 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
             zero_bytes(frame.diff_vectors, ceil_div(partition.rows, ROWS_PER_VECTOR_SUM) * stride)
 
     pending.rows, packed = 0, partitions.packed_rows_before(job, partition.group + 1)
-    for step in range(partition.steps - 1, -1, -1):
+    step = partition.steps
+    while step > 0:
+        # A small cell takes all steps down to where a run of the vectors' sums ends.
+        steps = ((step - 1) & (run - 1)) + 1 if cell.recurrence and not job.ragged else 1
+        step -= steps
         args.rows, args.descends = active_rows(partition, step), step & 1
-        packed -= args.rows
+        packed -= steps * args.rows
         aim_at_states(args, partition, step)
         frame.to_earlier_h, frame.to_earlier_c = frame.h - frame.next_h, frame.c - frame.next_c
         frame.gates = address(job, cell.gates) + packed * plan.gates_stride
@@ -160,7 +166,14 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
         resets = partitions.has_resets(partition, step, args.rows)
         if resets:
             reset_rows(args, partition, step, team, False)
-        _run_step(args, pending, partition, step, team)
+        if plan.n_outputs:
+            while next_item(team):
+                for later in range(steps):
+                    _gather_part_gradients(args, partition, step, later, team)
+        if cell.recurrence:
+            _run_small(args, partition, step, steps, team)
+        else:
+            _run_step(args, pending, partition, step, team)
         if resets:
             _finish_gemm(args, pending, team)
             _stop_at_resets(args, partition, step, team)
@@ -179,9 +192,6 @@ def _run_step(
     args: CellArgs, pending: _PendingGemm, partition: Partition, step: int, team: Team
 ) -> None:
     frame = args.frame
-    if args.job.plan.n_outputs:
-        while next_item(team):
-            _gather_part_gradients(args, partition, step, team)
     for index in range(args.job.plan.n_stages - 1, -1, -1):
         stage = args.cell.stages[index]
         frame.units = stage.units
@@ -198,6 +208,25 @@ def _run_step(
         pending.a, pending.a_stride = converted(args, stage.gemm, a, team)
         pending.stage, pending.rows = stage, args.rows if stage.gemm.panels else 0
         pending.diff_gates, pending.diff_h = frame.diff_gates, frame.diff_h
+
+
+@jit
+def _run_small(args: CellArgs, partition: Partition, step: int, steps: int, team: Team) -> None:
+    job, frame, run = args.job, args.frame, local(Run)
+    open_run(run, args, step, steps)
+    stride = frame.diff_gates_stride
+    aim(run.diff_gates, step, frame.diff_gates, args.rows * stride, stride)
+    aim_round(run.diff_h, step, frame.diff_h, frame.diff_next_h, 1, frame.diff_stride)
+    run.diff_output, run.diff_vectors = frame.diff_output, frame.diff_vectors
+    aim(run.y, 0, job.plan.zeros, 0, 0)
+    if job.source.address and job.plan.y_is_h and job.ragged:
+        aim(run.y, 0, frame.diff_output, 0, frame.diff_stride)
+        while next_item(team):
+            first, last = item_range(team, ceil_div(job.plan.state_size * job.plan.itemsize, LINE))
+            _gather_output_gradient(args, partition, step, first, last)
+    elif job.source.address and job.plan.y_is_h:
+        aim_along(run.y, job.source, partition, step, args.cell.output_column)
+    execute_run(run, args, team)
 
 
 @jit
@@ -247,12 +276,13 @@ def _stop_at_resets(args: CellArgs, partition: Partition, step: int, team: Team)
 
 
 @jit
-def _gather_part_gradients(args: CellArgs, partition: Partition, step: int, team: Team) -> None:
-    """Of the outputs that lie in the gate row, for the item's rows."""
+def _gather_part_gradients(args: CellArgs, partition: Partition, step: int, later: int, team: Team) -> None:
+    """Of the outputs that lie in the gate row, for the item's rows, so many steps after the frame's."""
     job, plan, frame = args.job, args.job.plan, args.frame
     first, last = item_range(team, args.rows)
     for row in range(first, last):
-        time, in_batch = time_of(partition, step, row), batch_row(partition, row)
+        time, in_batch = time_of(partition, step + later, row), batch_row(partition, row)
+        gradients = frame.diff_gates + (later * args.rows + row) * frame.diff_gates_stride
         for index in range(plan.n_outputs):
             columns, source = plan.outputs[index], 0
             if columns.array and address_of(job.args.dside_outputs):
@@ -260,8 +290,7 @@ def _gather_part_gradients(args: CellArgs, partition: Partition, step: int, team
             elif job.source.address and not columns.array:
                 source = row_of(job.source, time, in_batch)
                 source += (args.cell.output_column + columns.column) * plan.itemsize
-            target = frame.diff_gates + row * frame.diff_gates_stride + columns.offset
-            copy_bytes(target, source or plan.zeros, columns.width * plan.itemsize)
+            copy_bytes(gradients + columns.offset, source or plan.zeros, columns.width * plan.itemsize)
 
 
 @jit

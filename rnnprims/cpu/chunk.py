@@ -2,11 +2,13 @@
 
 from rnnprims.cells import dropout
 from rnnprims.cpu.cell import CellArgs, aim_at_states, layer_gemm, open_cell, reset_rows, run_step
+from rnnprims.cpu.codegen.recurrence import Run, Walk
 from rnnprims.cpu.job import address, cell_of, kernel, row_of, side_row
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, has_resets, slot, time_of
+from rnnprims.cpu.small import aim, aim_along, execute_run, open_run
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import address_of, call, copy_bytes, local, set_word
+from rnnprims.jit.intrinsics import address_of, call, copy_bytes, local, set_word, size_of
 from rnnprims.runtime.records import Pointer, Record
 
 jit(dropout.mix)
@@ -26,6 +28,7 @@ class Chunk(Record):
     gathered: int  # the address of its input rows
     gates: int  # and of its gate rows
     is_merged: int  # its steps share one layer GEMM
+    is_direct: int  # a small cell reads its input where it lies
 
 
 @jit
@@ -33,7 +36,9 @@ def open_chunk(chunk: Chunk, partition: Partition, index: int, steps: int) -> No
     """The partition's chunk of this index, if each has so many steps."""
     chunk.partition, chunk.index, chunk.rows = partition, index, 0
     chunk.start, chunk.stop = index * steps, min((index + 1) * steps, partition.steps)
-    chunk.is_merged = chunk.stop - chunk.start > 1 or not partition.job.plan.may_fuse_layer_gemm
+    if not partition.job.ragged:
+        chunk.rows = (chunk.stop - chunk.start) * partition.rows
+        return
     for step in range(chunk.start, chunk.stop):
         chunk.rows += active_rows(partition, step)
 
@@ -45,6 +50,12 @@ def place_chunk(chunk: Chunk, layer: int, input_row: int, gate_row: int) -> None
     chunk.layer, cell = layer, cell_of(plan, layer, chunk.partition.direction)
     chunk.gathered = address(job, cell.gathered) + input_row * plan.gathered_stride
     chunk.gates = address(job, cell.gates) + gate_row * plan.gates_stride
+    chunk.is_merged = chunk.stop - chunk.start > 1 or not plan.may_fuse_layer_gemm
+    chunk.is_direct = 0
+    if cell.recurrence:
+        chunk.is_merged = chunk.partition.rows < cell.rows_to_fuse or job.pipeline_steps > 0
+        is_copied = job.ragged or plan.n_inputs or plan.keys >= 0 or plan.caller.read_x
+        chunk.is_direct = not (chunk.is_merged or is_copied)
 
 
 @jit
@@ -157,6 +168,8 @@ def _scatter_parts(chunk: Chunk, team: Team) -> None:
 def run_layer_gemm(chunk: Chunk, team: Team) -> None:
     """The work that does not wait for the recurrence. Unmerged, the GEMM is left to the step."""
     job, args = chunk.partition.job, local(CellArgs)
+    if chunk.is_direct:
+        return
     while next_item(team):
         _gather_input(chunk, team)
     args.job, args.cell = job, cell_of(job.plan, chunk.layer, chunk.partition.direction)
@@ -170,19 +183,50 @@ def run_layer_gemm(chunk: Chunk, team: Team) -> None:
 
 
 @jit
+def _run_small(chunk: Chunk, args: CellArgs, step: int, steps: int, writes_y: int, team: Team) -> None:
+    partition, job, run = chunk.partition, chunk.partition.job, local(Run)
+    plan, cell, gemm = job.plan, args.cell, args.cell.layer_gemm
+    open_run(run, args, step, steps)
+    run.layer, run.panel_bytes = job.weights + gemm.b, gemm.panel_bytes
+    run.k, stride = 0 if chunk.is_merged else gemm.k, plan.gathered_stride
+    aim(run.x, step + 1, args.inputs, args.rows * stride, stride)
+    args.inputs += steps * args.rows * stride
+    copy_bytes(address_of(run.y), address_of(run.h), size_of(Walk))
+    if writes_y:
+        aim_along(run.y, job.target, partition, step, cell.output_column)
+    if chunk.is_direct and chunk.layer == job.first_layer:
+        aim_along(run.x, job.source, partition, step, cell.input_column)
+    elif chunk.is_direct:
+        copy_bytes(address_of(run.x), address_of(run.h), size_of(Walk))
+        below = cell_of(plan, chunk.layer - 1, partition.direction)
+        run.x.address += address(job, below.h) - args.h
+    if chunk.is_direct and not (plan.training or plan.n_outputs):  # one tile's gates stay in L1
+        run.gates.step = run.gates.stride = 0
+        run.gates.address = args.frame.gates
+    execute_run(run, args, team)
+
+
+@jit
 def run_recurrence(chunk: Chunk, team: Team) -> None:
     partition, job, args = chunk.partition, chunk.partition.job, local(CellArgs)
     open_cell(args, partition, chunk.layer)
     args.inputs, args.frame.gates = 0 if chunk.is_merged else chunk.gathered, chunk.gates
-    for step in range(chunk.start, chunk.stop):
+    at_once = args.cell.recurrence != 0 and not job.ragged
+    has_y = chunk.layer == job.last_layer - 1 and job.target.address != 0 and job.plan.y_is_h != 0
+    writes_y = has_y and at_once and not (args.cell.adds_output or job.plan.caller.write_y)
+    steps = chunk.stop - chunk.start if at_once else 1
+    for step in range(chunk.start, chunk.stop - steps + 1):
         args.rows, args.descends = active_rows(partition, step), (job.earlier_steps + step) & 1
         args.h_is_zero = step == 0 and not address_of(job.args.state)
         aim_at_states(args, partition, step)
         if has_resets(partition, step, args.rows):
             reset_rows(args, partition, step, team, True)
-        run_step(args, team)
+        if args.cell.recurrence:
+            _run_small(chunk, args, step, steps, writes_y, team)
+        else:
+            run_step(args, team)
         args.frame.gates += args.rows * job.plan.gates_stride
-    if chunk.layer == job.last_layer - 1 and job.target.address and job.plan.y_is_h:
+    if has_y and not writes_y:
         while next_item(team):
             _scatter_output(chunk, team)
     if job.plan.n_outputs:

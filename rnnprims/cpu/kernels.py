@@ -13,6 +13,7 @@ from rnnprims.cpu.codegen.in_place import emit_by_columns, emit_by_rows
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize
+from rnnprims.cpu.codegen.recurrence import emit_recurrence
 from rnnprims.cpu.codegen.rows import emit_rows
 from rnnprims.cpu.threading import sharing
 from rnnprims.jit import executors, native
@@ -31,6 +32,9 @@ def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[
         return (target.name, is_native), lambda module: emit_quantize(module, target, is_native)
     if name == "cell":
         return (variant[0].listing, *variant[1:]), lambda module: emit_stages(module, *variant)
+    if name == "small":
+        key = target.vector_bytes, target.registers, variant.program.listing, *variant[1:]
+        return key, lambda module: emit_recurrence(module, target, variant)
     if name == "amx":
         dot = dot_for(target, variant, not runs_natively(target))
         return (variant, dot.emulate), lambda module: emit_amx_gemm(module, dot)

@@ -8,8 +8,10 @@ set to zero where it would enter a mean, or the gate gradients, over which a GEM
 """
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -20,7 +22,7 @@ from rnnprims.cells.sweeps import Sweep, count_temporaries, sweeps_of
 from rnnprims.conf.blocking import ROWS_PER_VECTOR_SUM
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen import activations
-from rnnprims.cpu.codegen.vector import FLOATS, I32, I64, Kernel, Value, bytes_of
+from rnnprims.cpu.codegen.vector import FLOATS, I32, I64, Kernel, Operand, Value, bytes_of, concatenated
 from rnnprims.runtime.records import Record
 
 
@@ -61,6 +63,15 @@ class Frame(Record):
     to_earlier_c: int
 
 
+class Lanes(NamedTuple):
+    """Adjacent units of one line, from a given row and block on."""
+
+    row: int
+    start: int  # the bytes of a state before them
+    size: int
+    units: Operand  # those of the stage that are left from here on. Lanes beyond them are padding
+
+
 _OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -82,7 +93,15 @@ def emit_stages(module: ir.Module, program: Program, dtype: str, backward: bool)
         if not (assignments := stage.backward if backward else stage.forward):
             continue
         with Kernel(module, f"stage_{index}", arguments) as kernel:
-            _PostgemmEmitter(kernel, program, dtype, backward).emit(assignments)
+            field = functools.partial(kernel.field, Frame)
+            emitter = PostgemmEmitter(
+                kernel, program, dtype, backward, field, functools.partial(_offset, field)
+            )
+            emitter.emit_rows(assignments, field("units", I64), *kernel.args[1:])
+
+
+def _offset(field: Callable[..., Value], index: int) -> Value:
+    return (field("offsets") + 8 * index).load(I64)
 
 
 def _state(place: Place) -> str:
@@ -98,80 +117,123 @@ def _first_of(place: Place) -> tuple[Place, int]:
     return place._replace(slot=0), place.slot * LINE
 
 
-class _PostgemmEmitter:
-    def __init__(self, kernel: Kernel, program: Program, dtype: str, backward: bool) -> None:
-        self.kernel, self.backward = kernel, backward
-        self.program = program
+class PostgemmEmitter:
+    """Args:
+    field: gives a field of the `Frame`, by its name and type.
+    offset: gives an entry of its `offsets`.
+    """
+
+    def __init__(
+        self, kernel: Kernel, program: Program, dtype: str, backward: bool,
+        field: Callable[..., Value], offset: Callable[[int], Value],
+    ) -> None:  # fmt: skip
+        self.kernel, self.program, self.backward = kernel, program, backward
         self._n_c = (len(program.interface.states) if program.interface else program.n_states) - 1
-        self._field = functools.partial(kernel.field, Frame)
+        self._field, self._offset = field, offset
         self.scalar = FLOATS[dtype]
         self.lanes = LINE // bytes_of(self.scalar)
         self.line = ir.VectorType(self.scalar, self.lanes)
 
-    def emit(self, assignments: Assignments) -> None:
-        sweeps, (_, first_row, last_row, _, _) = sweeps_of(assignments), self.kernel.args
+    def emit_rows(
+        self, assignments: Assignments, units: Value, first_row: Value, last_row: Value,
+        first_block: Value, last_block: Value,
+    ) -> None:  # fmt: skip
+        """Row after row, in whole lines."""
+        sweeps = self._open(assignments, first_row)
+        with self.kernel.loop(first_row, last_row) as row:
+            self._aim(row.index)
+            for sweep in sweeps:
+                self._emit_sweep(sweep, units, first_block, last_block)
+
+    def emit_lanes(
+        self, assignments: Assignments, row: Operand, block: Operand, lanes: Sequence[Lanes],
+        are_last: bool = False,
+    ) -> None:  # fmt: skip
+        """All at once, for a stage with no mean. Their rows add to one sum of the vectors'
+        gradients. If they `are_last`, the gate gradients beyond them are zeroed."""
+        zero = self.kernel.constant(I64, 0)
+        (sweep,) = self._open(assignments, zero)
+        self._aim(zero.like(row))
+        self._emit_lanes(sweep, zero.like(block), lanes, [])
+        end = lanes[-1].start + lanes[-1].size * bytes_of(self.scalar)
+        rest = ir.VectorType(self.scalar, -end % LINE // bytes_of(self.scalar))
+        for place, _ in assignments if are_last and rest.count else ():
+            if place.buffer == "diff_gates" and not self._is_summed(place):
+                for later in range(1 + lanes[-1].row):
+                    address = self._address(place, zero.like(block), Lanes(later, end, 0, 0))
+                    address.store(self.kernel.constant(rest, 0))
+
+    def _open(self, assignments: Assignments, first_row: Value) -> list[Sweep]:
+        sweeps, self._first_row = sweeps_of(assignments), first_row
         self._n_temporaries = count_temporaries(assignments)
         pairs = [pair for sweep in sweeps for lists in sweep for pair in lists]
         places = [place for place, _ in pairs] + expr.places(value for _, value in pairs)
         firsts = dict.fromkeys(_first_of(place)[0] for place in places if place.buffer != "shared")
-        origins = {place: self._origin(place) for place in firsts}
-        self._units, self._steps = self._field("units", I64), {p: o[2] for p, o in origins.items()}
+        self._origins = {place: self._origin(place) for place in firsts}
         self._earlier = {
             place: self._field(f"to_earlier_{place.buffer.replace('state', _state(place))}", I64)
-            for place in origins
+            for place in firsts
             if self.backward and place.buffer in ("gates", "state")
         }
-        with self.kernel.loop(first_row, last_row) as row:
-            group = row.index >> (ROWS_PER_VECTOR_SUM.bit_length() - 1)
-            self._starts = {
-                place: base + (group if self._is_summed(place) else row.index) * stride
-                for place, (base, stride, _) in origins.items()
-            }
-            self._shared: dict[Place, Value] = {}
-            for sweep in sweeps:
-                self._emit_sweep(sweep)
+        return sweeps
 
-    def _emit_sweep(self, sweep: Sweep) -> None:
-        kernel, (*_, first_block, last_block) = self.kernel, self.kernel.args
+    def _aim(self, row: Value) -> None:
+        group = row >> (ROWS_PER_VECTOR_SUM.bit_length() - 1)
+        self._starts = {
+            place: base + (group if self._is_summed(place) else row) * stride
+            for place, (base, stride, _) in self._origins.items()
+        }
+        self._shared: dict[Place, Value] = {}
+
+    def _emit_sweep(self, sweep: Sweep, units: Value, first: Value, last: Value) -> None:
+        kernel = self.kernel
         for place, value in sweep.shared:
-            self._shared[place] = self._evaluate([value], first_block, 1)[value].lane(0)
+            self._shared[place] = self._evaluate([value], first, [Lanes(0, 0, 1, 1)])[value].lane(0)
+
+        def emit_blocks(block: Value, count: int, totals: list[Value]) -> list[Value]:
+            # LLVM would spend seconds on giving each of a large cell's addresses its own counter.
+            block = block.opaque("r")
+            left = (units - (block + index) * self.lanes for index in range(count))
+            lines = [Lanes(0, index * LINE, self.lanes, n) for index, n in enumerate(left)]
+            return self._emit_lanes(sweep, block, lines, totals)
+
         totals = [kernel.constant(self.line, 0)] * len(sweep.means)
         # Activations are long chains. LLVM splits a value of two lines into registers, and
         # so interleaves enough of them to keep the pipes full.
-        with kernel.loop(first_block, last_block - 1, 2, totals) as pairs:
-            pairs.carried = self._emit_blocks(sweep, pairs.index, 2, pairs.carried)
-        with kernel.loop(pairs.index, last_block, 1, pairs.carried) as odd:
-            odd.carried = self._emit_blocks(sweep, odd.index, 1, odd.carried)
-        share = 1 / self._units.convert("sitofp", self.scalar)
+        with kernel.loop(first, last - 1, 2, totals) as pairs:
+            pairs.carried = emit_blocks(pairs.index, 2, pairs.carried)
+        with kernel.loop(pairs.index, last, 1, pairs.carried) as odd:
+            odd.carried = emit_blocks(odd.index, 1, odd.carried)
+        share = 1 / units.convert("sitofp", self.scalar)
         for (place, _), total in zip(sweep.means, odd.carried, strict=True):
             while (half := total.type.count // 2) > 0:
                 total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
             self._shared[place] = total.lane(0) * share
 
-    def _emit_blocks(
-        self, sweep: Sweep, block: Value, count: int, totals: list[Value]
+    def _emit_lanes(
+        self, sweep: Sweep, block: Value, lanes: Sequence[Lanes], totals: list[Value]
     ) -> list[Value]:
         """Each lane of a total sums its own units, block after block."""
-        # LLVM would spend seconds on giving each of a large cell's addresses a counter of its own.
-        block = block.opaque("r")
         roots = [value for _, value in sweep.assignments + sweep.means]
-        values = self._evaluate(roots, block, count * self.lanes)
+        values = self._evaluate(roots, block, lanes)
+        starts = itertools.accumulate((each.size for each in lanes), initial=0)
+        pairs = list(zip(lanes, starts, strict=False))
 
-        def line(node: Expr, index: int, clears_padding: bool) -> Value:
-            value = values[node].shuffle(range(index * self.lanes, (index + 1) * self.lanes))
-            left = (self._units - (block + index) * self.lanes).convert("trunc", I32)
-            is_unit = self._ramp(self.lanes) < left.splat(self.lanes)
-            return is_unit.select(value, 0) if clears_padding else value
+        def cut(node: Expr, each: Lanes, start: int, clears_padding: bool) -> Value:
+            value = values[node].shuffle(range(start, start + each.size))
+            if not clears_padding or (isinstance(each.units, int) and each.units >= each.size):
+                return value
+            left = block.like(each.units).convert("trunc", I32)
+            return (self._ramp(each.size) < left.splat(each.size)).select(value, 0)
 
         for place, node in sweep.assignments:
-            for i in range(count):
-                address = self._address(place, block, i)
-                value = line(node, i, place.buffer == "diff_gates")
-                address.store(address.load(self.line) + value if self._is_summed(place) else value)
-        for i in range(count):
-            totals = [
-                t + line(node, i, True) for t, (_, node) in zip(totals, sweep.means, strict=True)
-            ]
+            for each, start in pairs:
+                address = self._address(place, block, each)
+                value = cut(node, each, start, place.buffer == "diff_gates")
+                address.store(address.load(value.type) + value if self._is_summed(place) else value)
+        for each, start in pairs:
+            terms = (cut(node, each, start, True) for _, node in sweep.means)
+            totals = list(map(operator.add, totals, terms))
         return totals
 
     def _is_summed(self, place: Place) -> bool:
@@ -185,7 +247,7 @@ class _PostgemmEmitter:
         if buffer == "vector":
             return self._field("vectors") + self._offset(n_parts + self._n_c + number), 0, LINE
         if buffer == "temporary":  # all rows of a call use those of its first, which stay in L1
-            first = self.kernel.args[1] * self._field("temporaries_stride", I64)
+            first = self._first_row * self._field("temporaries_stride", I64)
             return self._field("temporaries") + first, 0, self._n_temporaries * LINE
         if self._is_summed(place):
             start = self._offset(number) - self._offset(self.program.vector_places[0][0])
@@ -205,46 +267,50 @@ class _PostgemmEmitter:
         stride = self._field("diff_stride" if "diff" in buffer else f"{state}_stride", I64)
         return base + self._offset(n_parts + number - 1) if number > 1 else base, stride, LINE
 
-    def _offset(self, index: int) -> Value:
-        return (self._field("offsets") + 8 * index).load(I64)
-
-    def _address(self, place: Place, block: Value, later: int = 0) -> Value:
-        """Of the place, so many blocks after this one."""
+    def _address(self, place: Place, block: Value, lanes: Lanes) -> Value:
         first, offset = _first_of(place)
-        step = self._steps[first]
-        return self._starts[first] + block * step + (offset + later * step)
+        (_, stride, step), (later, inside) = self._origins[first], divmod(lanes.start, LINE)
+        start = self._starts[first]
+        if lanes.row and not self._is_summed(place):
+            start += stride * lanes.row
+        return start + block * step + (offset + later * step + inside)
 
-    def _load(self, place: Place, block: Value, lanes: int) -> Value:
+    def _load(self, place: Place, block: Value, lanes: Lanes) -> Value:
+        kind, first = ir.VectorType(self.scalar, lanes.size), lanes._replace(start=0)
         if place.buffer == "shared":
-            return self._shared[place].splat(lanes)
+            return self._shared[place].splat(lanes.size)
         if self._is_summed(place):  # what another stage found is in the sum already
-            return self.kernel.constant(ir.VectorType(self.scalar, lanes), 0)
+            return self.kernel.constant(kind, 0)
         origin, _ = _first_of(place)
         if is_uniform(place):
-            return self._starts[origin].load(self.scalar).splat(lanes)
+            return self._address(origin, block.like(0), first).load(self.scalar).splat(lanes.size)
         if place.buffer in DRAWS:
-            key = dropout.site_key(self._starts[origin].load(I32), place.slot).splat(lanes)
-            units = (block * self.lanes).convert("trunc", I32).splat(lanes) + self._ramp(lanes)
-            return dropout.draw(key, units).convert("sitofp", self.scalar)
-        lines = [self._address(place, block, i) for i in range(lanes // self.lanes)]
-        for address in lines if origin in self._earlier else ():
+            key = dropout.site_key(self._address(origin, block.like(0), first).load(I32), place.slot)
+            unit = (block * self.lanes + lanes.start // bytes_of(self.scalar)).convert("trunc", I32)
+            units = unit.splat(lanes.size) + self._ramp(lanes.size)
+            return dropout.draw(key.splat(lanes.size), units).convert("sitofp", self.scalar)
+        address = self._address(place, block, lanes)
+        if origin in self._earlier and lanes.start % LINE == 0:
             (address + self._earlier[origin]).prefetch()
-        first, *second = (address.load(self.line) for address in lines)
-        return first.shuffle(range(lanes), *second)
+        return address.load(kind)
 
     def _ramp(self, lanes: int) -> Value:
         return self.kernel.constant(ir.VectorType(I32, lanes), range(lanes))
 
-    def _evaluate(self, roots: list[Expr], block: Value, lanes: int) -> dict[Expr, Value]:
-        """For so many units from the start of this block."""
-        loaded = {place: self._load(place, block, lanes) for place in expr.places(roots)}
+    def _evaluate(self, roots: list[Expr], block: Value, lanes: Sequence[Lanes]) -> dict[Expr, Value]:
+        """For all these lanes side by side."""
+        loaded = {
+            place: concatenated([self._load(place, block, each) for each in lanes])
+            for place in expr.places(roots)
+        }
+        kind = ir.VectorType(self.scalar, 1 << (sum(each.size for each in lanes) - 1).bit_length())
         values: dict[Expr, Value] = {}
         for node in expr.walk(roots):
             product = next((arg for arg in node.args if arg.op == "mul"), None)
             if node.op == "load":
                 values[node] = loaded[node.payload]
             elif node.op == "constant":
-                values[node] = self.kernel.constant(ir.VectorType(self.scalar, lanes), node.payload)
+                values[node] = self.kernel.constant(kind, node.payload)
             elif node.op == "add" and product is not None:
                 a, b = (values[factor] for factor in product.args)
                 values[node] = a.fma(b, values[node.args[node.args[0] is product]])

@@ -96,6 +96,7 @@ class Value:
     __radd__ = __add__
     __sub__, __truediv__ = _operator("fsub", "sub"), _operator("fdiv", "")
     __mul__ = __rmul__ = _operator("fmul", "mul")
+    __floordiv__, __mod__ = _operator("", "udiv"), _operator("", "urem")
     __and__, __or__, __xor__ = _operator("", "and_"), _operator("", "or_"), _operator("", "xor")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
@@ -194,6 +195,18 @@ def constant(builder: ir.IRBuilder, kind: ir.Type, number: float | Sequence[floa
     if isinstance(kind, ir.VectorType) and not isinstance(number, Sequence):
         number = [number] * kind.count
     return Value(builder, ir.Constant(kind, [*number] if isinstance(number, Sequence) else number))
+
+
+def concatenated(vectors: Sequence[Value]) -> Value:
+    """Side by side, and then undefined lanes up to a power of two. Their sizes are such powers,
+    and do not rise. LLVM computes no register that nothing reads."""
+    while len(vectors) > 1:
+        size = vectors[-1].type.count
+        first = next(index for index, each in enumerate(vectors) if each.type.count == size)
+        blank = Value(vectors[0].builder, ir.Constant(vectors[-1].type, ir.Undefined))
+        pairs = zip(vectors[first::2], [*vectors[first + 1 :: 2], blank], strict=False)
+        vectors = [*vectors[:first], *(a.shuffle(range(2 * size), b) for a, b in pairs)]
+    return vectors[0]
 
 
 def intrinsic(name: str, result: ir.Type, *args: Value) -> Value:
