@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from rnnprims.cells import expr
 from rnnprims.cells.program import Program
+from rnnprims.conf.blocking import ROWS_PER_VECTOR_SUM
 from rnnprims.conf.layout import PackedMatrix, PartLayout
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.target import LINE
 
-TILE_ROWS = 4  # that advance together. Any others advance alone
-_MOST_BYTES = 80 << 10  # of the recurrent weights
+TILE_ROWS = ROWS_PER_VECTOR_SUM  # the most that advance together
+_MOST_BYTES = 56 << 10  # of the recurrent weights
 _MOST_WORK = 6000  # operations of the function's postgemms, on vectors. They set its compile time
 _FUNCTION_WORK = 4  # for each byte of an element
 _NEVER = 2**62
@@ -74,4 +75,4 @@ def rows_to_fuse(conf: RnnConf, layer: PackedMatrix | None) -> int:
     recurrent = sum(matrix.size for matrix in conf.weights_layout.cells[0].stages)
     if layer.size + recurrent <= conf.target.l1_bytes or layer.k * conf.weights_layout.itemsize < LINE:
         return 1
-    return TILE_ROWS if layer.size <= conf.target.l2_bytes // 4 else _NEVER
+    return TILE_ROWS if layer.size <= conf.target.l1_bytes else _NEVER

@@ -1,6 +1,6 @@
 """A small cell's whole recurrence, forward or backward, as one function of a `Run`.
 
-Each step takes tiles of rows, and then single rows, through all stages. Only the vectors that hold
+Each step takes one tile of rows after another through all stages. Only the vectors that hold
 units are multiplied, and the units beyond the last whole vector share one with those of other rows.
 Products are added in the micro-kernel's order, and the postgemms are the cell executor's.
 """
@@ -80,10 +80,11 @@ def emit_recurrence(module: ir.Module, target: Target, cell: SmallCell) -> None:
         first, steps, rows = (kernel.field(Run, n, I64) for n in ("first_step", "steps", "rows"))
         with kernel.loop(0, steps) as time:
             step = first + (steps - 1 - time.index if cell.backward else time.index)
-            with kernel.loop(0, rows - (TILE_ROWS - 1), TILE_ROWS) as tile:
-                _StepEmitter(kernel, target, cell, step, tile.index, TILE_ROWS).emit()
-            with kernel.loop(tile.index, rows) as single:
-                _StepEmitter(kernel, target, cell, step, single.index, 1).emit()
+            first_row = kernel.constant(I64, 0)
+            for height in TILE_ROWS, 2, 1:
+                with kernel.loop(first_row, rows - (height - 1), height) as tile:
+                    _StepEmitter(kernel, target, cell, step, tile.index, height).emit()
+                first_row = tile.index
 
 
 def _shares(count: int, most: int) -> list[int]:
@@ -102,8 +103,8 @@ class _StepEmitter:
         self.scalar, self.strides = FLOATS[cell.dtype], dict(cell.strides)
         self.item, self.vector_bytes = bytes_of(self.scalar), target.vector_bytes
         self.vector = ir.VectorType(self.scalar, self.vector_bytes // self.item)
-        # A tile holds its accumulators, an element of a and, unless it is one row, its weights.
-        self.columns = (target.registers - 1) // (rows + 1) if rows > 1 else target.registers * 3 // 4
+        # The other registers hold the smaller operand of a step, and the larger passes through one.
+        self.columns = target.registers * 3 // 4 // rows
         self.number = functools.partial(kernel.constant, I64)
         self.postgemm = PostgemmEmitter(
             kernel, cell.program, cell.dtype, cell.backward, self._frame,
@@ -246,12 +247,18 @@ class _StepEmitter:
     ) -> list[Value]:
         rows = [term.a.address + term.a.stride * row for row in range(self.rows)]
         panels = [term.b + term.panel_bytes * line + byte for line, byte in columns]
+        width, lanes = len(columns), self.vector.count
+        places = list(itertools.product(range(self.rows), range(width)))
+        if self.rows < width:
+            places.sort(key=lambda place: place[1])
 
         def add(totals: list[Value], k: Value, more: int) -> list[Value]:
-            weights = [(panel + k * LINE + more * LINE).load(self.vector) for panel in panels]
-            lefts = ((row + k * self.item + more * self.item).load(self.scalar) for row in rows)
-            pairs = itertools.product([left.splat(self.vector.count) for left in lefts], weights)
-            totals = [a.fma(b, total) for (a, b), total in zip(pairs, totals, strict=True)]
+            in_a, in_b = k * self.item + more * self.item, k * LINE + more * LINE
+            left = functools.cache(lambda i: (rows[i] + in_a).load(self.scalar).splat(lanes))
+            weights = functools.cache(lambda j: (panels[j] + in_b).load(self.vector))
+            totals = list(totals)
+            for i, j in places:
+                totals[i * width + j] = left(i).fma(weights(j), totals[i * width + j])
             self.kernel.fence()
             return totals
 
