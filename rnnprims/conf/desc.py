@@ -12,7 +12,7 @@ from rnnprims.cells.gru import Gru
 from rnnprims.cells.lstm import Lstm
 from rnnprims.cells.program import Interface, Link, Program, with_rounded_output
 from rnnprims.cells.standard import StandardCell
-from rnnprims.cells.trace import Sizes
+from rnnprims.cells.trace import NetworkSizes
 from rnnprims.conf.static import Quantization
 from rnnprims.runtime import options
 
@@ -136,7 +136,7 @@ class RnnDesc:
             )
 
     def _traced(self, training: bool) -> tuple[Program, ...]:
-        sizes = Sizes(self.input_size, self.hidden_size, self.bias)
+        sizes = NetworkSizes(self.input_size, self.hidden_size, self.bias)
         programs = tuple(
             trace(self.cell, bool(d), training, sizes) for d in range(self.num_directions)
         )
@@ -167,7 +167,7 @@ class RnnDesc:
                 )
 
     def _check_general(self, interface: Interface) -> None:
-        cell, plain = repr(self.cell), {"skip_input": False, "data_dtype": None}
+        cell, plain = repr(self.cell), dict[str, object](skip_input=False, data_dtype=None)
         if len(interface.output_sizes) > 1:
             plain |= {
                 "num_layers": 1,
