@@ -150,7 +150,9 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
 def _offsets(conf: RnnConf) -> tuple[int, ...]:
     """See `Frame`."""
     layout = conf.weights_layout
-    starts = [part.offset for part in layout.parts] + state_offsets(conf.interface, layout.block)[:-1]
+    starts = [part.offset for part in layout.parts] + state_offsets(conf.interface, layout.block)[
+        :-1
+    ]
     return *(start * layout.itemsize for start in starts), *layout.vector_offsets
 
 
@@ -205,7 +207,9 @@ def costs_of(conf: RnnConf) -> plan.Costs:
         recurrent_bytes=recurrent,
         input_bytes=inputs,
         gradient_bytes=0 if conf.is_fwd else max(inputs // conf.n_layer, recurrent * conf.n_dir),
-        blocks=1 if small.is_small(conf) else max(layout.units_of(stage).blocks for stage in layout.program.stages),
+        blocks=1
+        if small.is_small(conf)
+        else max(layout.units_of(stage).blocks for stage in layout.program.stages),
         lines=max(
             layout.input_columns, *(layout.units_of(s).columns for s in layout.program.stages)
         )
@@ -379,7 +383,9 @@ def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> 
         inputs=tuple(inputs),
         n_inputs=len(inputs),
         stages=tuple(_stages(conf, layer, direction, is_small)),
-        recurrence=Symbol("small", "run", small.small_cell(conf, direction, _offsets(conf))) if is_small else NULL,
+        recurrence=Symbol("small", "run", small.small_cell(conf, direction, _offsets(conf)))
+        if is_small
+        else NULL,
         rows_to_fuse=small.rows_to_fuse(conf, packed.layer),
         bias=packed.bias,
         vectors=packed.vectors,

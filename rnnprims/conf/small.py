@@ -73,6 +73,9 @@ def rows_to_fuse(conf: RnnConf, layer: PackedMatrix | None) -> int:
     if layer is None or layer.dtype != conf.desc.dtype:
         return _NEVER
     recurrent = sum(matrix.size for matrix in conf.weights_layout.cells[0].stages)
-    if layer.size + recurrent <= conf.target.l1_bytes or layer.k * conf.weights_layout.itemsize < LINE:
+    if (
+        layer.size + recurrent <= conf.target.l1_bytes
+        or layer.k * conf.weights_layout.itemsize < LINE
+    ):
         return 1
     return TILE_ROWS if layer.size <= conf.target.l1_bytes else _NEVER

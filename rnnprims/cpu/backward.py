@@ -276,7 +276,9 @@ def _stop_at_resets(args: CellArgs, partition: Partition, step: int, team: Team)
 
 
 @jit
-def _gather_part_gradients(args: CellArgs, partition: Partition, step: int, later: int, team: Team) -> None:
+def _gather_part_gradients(
+    args: CellArgs, partition: Partition, step: int, later: int, team: Team
+) -> None:
     """Of the outputs that lie in the gate row, for the item's rows, so many steps after the frame's."""
     job, plan, frame = args.job, args.job.plan, args.frame
     first, last = item_range(team, args.rows)
@@ -290,7 +292,9 @@ def _gather_part_gradients(args: CellArgs, partition: Partition, step: int, late
             elif job.source.address and not columns.array:
                 source = row_of(job.source, time, in_batch)
                 source += (args.cell.output_column + columns.column) * plan.itemsize
-            copy_bytes(gradients + columns.offset, source or plan.zeros, columns.width * plan.itemsize)
+            copy_bytes(
+                gradients + columns.offset, source or plan.zeros, columns.width * plan.itemsize
+            )
 
 
 @jit

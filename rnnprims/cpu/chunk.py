@@ -183,7 +183,9 @@ def run_layer_gemm(chunk: Chunk, team: Team) -> None:
 
 
 @jit
-def _run_small(chunk: Chunk, args: CellArgs, step: int, steps: int, writes_y: int, team: Team) -> None:
+def _run_small(
+    chunk: Chunk, args: CellArgs, step: int, steps: int, writes_y: int, team: Team
+) -> None:
     partition, job, run = chunk.partition, chunk.partition.job, local(Run)
     plan, cell, gemm = job.plan, args.cell, args.cell.layer_gemm
     open_run(run, args, step, steps)

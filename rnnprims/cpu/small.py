@@ -27,9 +27,7 @@ def aim_round(walk: Walk, index: int, here: int, there: int, mask: int, stride: 
 
 
 @jit
-def aim_along(
-    walk: Walk, sequence: Sequence, partition: Partition, step: int, column: int
-) -> None:
+def aim_along(walk: Walk, sequence: Sequence, partition: Partition, step: int, column: int) -> None:
     """At the partition's rows of a sequence, from this column on. The call is not ragged."""
     address = row_of(sequence, time_of(partition, step, 0), partition.first)
     onward = -sequence.step_stride if partition.reverse else sequence.step_stride

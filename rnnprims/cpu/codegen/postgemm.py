@@ -22,7 +22,16 @@ from rnnprims.cells.sweeps import Sweep, count_temporaries, sweeps_of
 from rnnprims.conf.blocking import ROWS_PER_VECTOR_SUM
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen import activations
-from rnnprims.cpu.codegen.vector import FLOATS, I32, I64, Kernel, Operand, Value, bytes_of, concatenated
+from rnnprims.cpu.codegen.vector import (
+    FLOATS,
+    I32,
+    I64,
+    Kernel,
+    Operand,
+    Value,
+    bytes_of,
+    concatenated,
+)
 from rnnprims.runtime.records import Record
 
 
@@ -285,7 +294,9 @@ class PostgemmEmitter:
         if is_uniform(place):
             return self._address(origin, block.like(0), first).load(self.scalar).splat(lanes.size)
         if place.buffer in DRAWS:
-            key = dropout.site_key(self._address(origin, block.like(0), first).load(I32), place.slot)
+            key = dropout.site_key(
+                self._address(origin, block.like(0), first).load(I32), place.slot
+            )
             unit = (block * self.lanes + lanes.start // bytes_of(self.scalar)).convert("trunc", I32)
             units = unit.splat(lanes.size) + self._ramp(lanes.size)
             return dropout.draw(key.splat(lanes.size), units).convert("sitofp", self.scalar)
@@ -297,7 +308,9 @@ class PostgemmEmitter:
     def _ramp(self, lanes: int) -> Value:
         return self.kernel.constant(ir.VectorType(I32, lanes), range(lanes))
 
-    def _evaluate(self, roots: list[Expr], block: Value, lanes: Sequence[Lanes]) -> dict[Expr, Value]:
+    def _evaluate(
+        self, roots: list[Expr], block: Value, lanes: Sequence[Lanes]
+    ) -> dict[Expr, Value]:
         """For all these lanes side by side."""
         loaded = {
             place: concatenated([self._load(place, block, each) for each in lanes])

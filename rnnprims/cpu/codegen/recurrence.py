@@ -164,7 +164,9 @@ class _StepEmitter:
     def _copy_h(self, source: _Rows, target: _Rows) -> None:
         """y has no room beyond its units."""
         for row in range(self.rows if self.cell.program.y_is_h else 0):
-            h = (source.address + source.stride * row).load(ir.VectorType(self.scalar, self.cell.h_size))
+            h = (source.address + source.stride * row).load(
+                ir.VectorType(self.scalar, self.cell.h_size)
+            )
             (target.address + target.stride * row).store(h)
 
     def _part(self, walk: str, index: int) -> _Rows:
@@ -189,10 +191,16 @@ class _StepEmitter:
     ) -> None:
         """The rows of the transpose that stand for padding are left out."""
         a, slots = self._part("diff_gates", self.cell.parts.index(part)), part.part.slots
-        b, rest = self.kernel.field(Run, "matrices") + matrix.offset, part.units % (LINE // self.item)
+        b, rest = (
+            self.kernel.field(Run, "matrices") + matrix.offset,
+            part.units % (LINE // self.item),
+        )
         whole = (part.units - rest) * slots
         last = _Rows(a.address + whole * self.item, a.stride), b + whole * LINE
-        terms = [_Term(a, b, matrix.panel_bytes, whole), _Term(*last, matrix.panel_bytes, rest, slots)]
+        terms = [
+            _Term(a, b, matrix.panel_bytes, whole),
+            _Term(*last, matrix.panel_bytes, rest, slots),
+        ]
         c, units = _Rows(self._at("diff_h").address, self.strides["diff"]), self.cell.h_size
         if operand is not None:
             c, units = self._part("diff_gates", operand), self.cell.parts[operand].units
@@ -208,7 +216,9 @@ class _StepEmitter:
             columns = []  # (line, byte of it)
             for column in (first + more for more in range(count)):
                 vector, slot = column // slots, column % slots
-                columns.append((vector // in_line * slots + slot, vector % in_line * self.vector_bytes))
+                columns.append(
+                    (vector // in_line * slots + slot, vector % in_line * self.vector_bytes)
+                )
             self._multiply(terms, c_in, c, columns)
 
         first = 0
