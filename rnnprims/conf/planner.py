@@ -23,7 +23,7 @@ from rnnprims.conf.layout import (
     lay_out_weights,
 )
 from rnnprims.conf.parameters import PLAIN, Parameters, parameters_of
-from rnnprims.conf.rnn import RnnConf, state_offsets
+from rnnprims.conf.rnn import RnnConf, frame_offsets, state_offsets
 from rnnprims.conf.target import LINE, Target
 from rnnprims.runtime.records import NULL, Symbol, blank
 
@@ -103,7 +103,7 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         may_fuse_layer_gemm=len(layout.program.recurrent_gates) == conf.n_gates > 0,
         stack_layers=conf.stack_layers,
         l1_budget=conf.target.l1_bytes // 2,
-        offsets=np.array(_offsets(conf), np.int64),
+        offsets=np.array(frame_offsets(conf), np.int64),
         states=tuple(
             plan.Columns(array=array, column=column, width=width, offset=start * item, terms=width)
             for (array, column, width, _), start in zip(
@@ -145,15 +145,6 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         tile_a_stride=blocking.GRADIENT_ROW_BYTES if on_amx else item,
         tile_gemm=NULL if conf.is_fwd else _gemm(conf, tile, a_is_transposed=True),
     )
-
-
-def _offsets(conf: RnnConf) -> tuple[int, ...]:
-    """See `Frame`."""
-    layout = conf.weights_layout
-    starts = [part.offset for part in layout.parts] + state_offsets(conf.interface, layout.block)[
-        :-1
-    ]
-    return *(start * layout.itemsize for start in starts), *layout.vector_offsets
 
 
 def _reals(conf: RnnConf, numbers: Sequence[float]) -> np.ndarray:
@@ -383,9 +374,7 @@ def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> 
         inputs=tuple(inputs),
         n_inputs=len(inputs),
         stages=tuple(_stages(conf, layer, direction, is_small)),
-        recurrence=Symbol("small", "run", small.small_cell(conf, direction, _offsets(conf)))
-        if is_small
-        else NULL,
+        recurrence=Symbol("small", "run", small.small_cell(conf, direction)) if is_small else NULL,
         rows_to_fuse=small.rows_to_fuse(conf, packed.layer),
         bias=packed.bias,
         vectors=packed.vectors,

@@ -30,6 +30,13 @@ def get_good_ld(dim: int, elem_bytes: int) -> int:
     return ld + quantum if ld % 256 == 0 else ld
 
 
+def frame_offsets(conf: "RnnConf") -> tuple[int, ...]:
+    """The first byte of each part in the gate row, of each state but h, and of each vector."""
+    layout = conf.weights_layout
+    starts = [part.offset for part in layout.parts] + state_offsets(conf.interface, layout.block)
+    return *(start * layout.itemsize for start in starts[:-1]), *layout.vector_offsets
+
+
 def state_offsets(interface: Interface, block: int) -> list[int]:
     """In a row of `ws_c_states`, the element at which each state but h starts, and the end."""
     return [*accumulate((round_up(link.width, block) for link in interface.states[1:]), initial=0)]

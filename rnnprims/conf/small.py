@@ -10,7 +10,7 @@ from rnnprims.cells import expr
 from rnnprims.cells.program import Program
 from rnnprims.conf.blocking import ROWS_PER_VECTOR_SUM
 from rnnprims.conf.layout import PackedMatrix, PartLayout
-from rnnprims.conf.rnn import RnnConf
+from rnnprims.conf.rnn import RnnConf, frame_offsets
 from rnnprims.conf.target import LINE
 
 TILE_ROWS = ROWS_PER_VECTOR_SUM  # the most that advance together
@@ -47,7 +47,7 @@ def is_small(conf: RnnConf) -> bool:
     return work <= _MOST_WORK and sum(matrix.size for matrix in matrices) <= _MOST_BYTES
 
 
-def small_cell(conf: RnnConf, direction: int, offsets: tuple[int, ...]) -> SmallCell:
+def small_cell(conf: RnnConf, direction: int) -> SmallCell:
     layout, program, regions = conf.weights_layout, conf.programs[direction], conf.regions
     matrices = layout.cells[0].stages if conf.is_fwd else layout.cells[0].stages_t
     names = {
@@ -62,7 +62,7 @@ def small_cell(conf: RnnConf, direction: int, offsets: tuple[int, ...]) -> Small
         targets=tuple(map(layout.units_of, program.stages)),
         matrices=tuple(m._replace(offset=m.offset - matrices[0].offset) for m in matrices),
         h_size=conf.sic,
-        offsets=offsets,
+        offsets=frame_offsets(conf),
         strides=tuple((name, regions[region].row_bytes) for name, region in names.items()),
     )
 

@@ -48,9 +48,7 @@ class Frame(Record):
     c_stride: int
     vectors: int
     scalars: int
-    # An int64 table: the first byte of each part in the gate row, of each state in `c`, and of each
-    # vector in `vectors`.
-    offsets: int
+    offsets: int  # a table of `frame_offsets`
     units: int  # the width of the stage
     temporaries: int
     temporaries_stride: int

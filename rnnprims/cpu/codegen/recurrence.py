@@ -59,7 +59,7 @@ class Run(Record):
     diff_vectors: int
 
 
-class _Rows(NamedTuple):
+class _Matrix(NamedTuple):
     address: Value
     stride: Operand
 
@@ -67,7 +67,7 @@ class _Rows(NamedTuple):
 class _Term(NamedTuple):
     """A B, for the k of `repeats` ranges, each `count` long and a line after the one before."""
 
-    a: _Rows
+    a: _Matrix
     b: Value
     panel_bytes: Operand
     count: Any
@@ -115,10 +115,12 @@ class _StepEmitter:
         offset = layout_of(Run)[0][walk].offset + layout_of(Walk)[0][name].offset
         return (self.kernel.args[0] + offset).load(kind)
 
-    def _at(self, walk: str, later: int = 0) -> _Rows:
+    def _at(self, walk: str, later: int = 0) -> _Matrix:
         field = functools.partial(self._walk_field, walk)
         start = field("address", POINTER) + ((self.step + later) & field("mask")) * field("step")
-        return _Rows(start + self.row * field("stride"), self.strides.get(walk) or field("stride"))
+        return _Matrix(
+            start + self.row * field("stride"), self.strides.get(walk) or field("stride")
+        )
 
     def _frame(self, name: str, kind: ir.Type = POINTER) -> Value:
         """What a `Frame` would hold, if the first row were this one."""
@@ -140,7 +142,9 @@ class _StepEmitter:
         cell, program = self.cell, self.cell.program
         stages = list(zip(program.stages, cell.targets, cell.matrices, strict=True))
         if cell.backward:
-            self._copy_h(self._at("y", 1), _Rows(self._frame("diff_output"), self.strides["diff"]))
+            self._copy_h(
+                self._at("y", 1), _Matrix(self._frame("diff_output"), self.strides["diff"])
+            )
             for stage, part, matrix in reversed(stages):
                 self._postgemm(stage.backward, part.units)
                 if stage.target is not None:
@@ -161,7 +165,7 @@ class _StepEmitter:
             self._postgemm(stage.forward, part.units)
         self._copy_h(self._at("h", 1), self._at("y", 1))
 
-    def _copy_h(self, source: _Rows, target: _Rows) -> None:
+    def _copy_h(self, source: _Matrix, target: _Matrix) -> None:
         """y has no room beyond its units."""
         for row in range(self.rows if self.cell.program.y_is_h else 0):
             h = (source.address + source.stride * row).load(
@@ -169,9 +173,9 @@ class _StepEmitter:
             )
             (target.address + target.stride * row).store(h)
 
-    def _part(self, walk: str, index: int) -> _Rows:
+    def _part(self, walk: str, index: int) -> _Matrix:
         address, stride = self._at(walk)
-        return _Rows(address + self.cell.parts[index].offset * self.item, stride)
+        return _Matrix(address + self.cell.parts[index].offset * self.item, stride)
 
     def _forward_product(self, part: PartLayout, terms: list[_Term], is_first: bool) -> None:
         field, start = functools.partial(self.kernel.field, Run), part.offset * self.item
@@ -181,9 +185,9 @@ class _StepEmitter:
             layer = field("layer") + panel_bytes * (start // LINE)
             terms = [_Term(self._at("x", 1), layer, panel_bytes, k), *terms]
             stride = (k > 0).select(self.number(0), c.stride)
-            c_in = _Rows((k > 0).select(field("bias") + start, c.address), stride)
+            c_in = _Matrix((k > 0).select(field("bias") + start, c.address), stride)
         elif is_first:
-            c_in = _Rows(field("bias") + start, 0)
+            c_in = _Matrix(field("bias") + start, 0)
         self._product(terms, c_in, c, part.units, part.part.slots)
 
     def _backward_product(
@@ -196,18 +200,18 @@ class _StepEmitter:
             part.units % (LINE // self.item),
         )
         whole = (part.units - rest) * slots
-        last = _Rows(a.address + whole * self.item, a.stride), b + whole * LINE
+        last = _Matrix(a.address + whole * self.item, a.stride), b + whole * LINE
         terms = [
             _Term(a, b, matrix.panel_bytes, whole),
             _Term(*last, matrix.panel_bytes, rest, slots),
         ]
-        c, units = _Rows(self._at("diff_h").address, self.strides["diff"]), self.cell.h_size
+        c, units = _Matrix(self._at("diff_h").address, self.strides["diff"]), self.cell.h_size
         if operand is not None:
             c, units = self._part("diff_gates", operand), self.cell.parts[operand].units
         self._product([term for term in terms if term.count], c if adds else None, c, units, 1)
 
     def _product(
-        self, terms: Sequence[_Term], c_in: _Rows | None, c: _Rows, units: int, slots: int
+        self, terms: Sequence[_Term], c_in: _Matrix | None, c: _Matrix, units: int, slots: int
     ) -> None:
         """c = c_in + the terms, in the vectors that hold units. None stands for zeros."""
         in_line = LINE // self.vector_bytes
@@ -238,9 +242,13 @@ class _StepEmitter:
             yield from range(start, stop, step)
 
     def _multiply(
-        self, terms: Sequence[_Term], c_in: _Rows | None, c: _Rows, columns: list[tuple[Any, Any]]
+        self,
+        terms: Sequence[_Term],
+        c_in: _Matrix | None,
+        c: _Matrix,
+        columns: list[tuple[Any, Any]],
     ) -> None:
-        def addresses(matrix: _Rows) -> list[Value]:
+        def addresses(matrix: _Matrix) -> list[Value]:
             starts = [matrix.address + (line * LINE + byte) for line, byte in columns]
             return [start + matrix.stride * row for row in range(self.rows) for start in starts]
 

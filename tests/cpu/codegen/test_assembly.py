@@ -10,12 +10,15 @@ from llvmlite import ir
 import rnnprims as rp
 from rnnprims.cells.activations import FORMULAS
 from rnnprims.conf.desc import programs_of
+from rnnprims.conf.init import init_conf
+from rnnprims.conf.small import small_cell
 from rnnprims.conf.target import INSTRUCTION_SETS
 from rnnprims.cpu.codegen.amx import emit_amx_gemm
 from rnnprims.cpu.codegen.dot import dot_for
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize
+from rnnprims.cpu.codegen.recurrence import emit_recurrence
 from rnnprims.cpu.codegen.rows import emit_rows
 from rnnprims.jit import atomic, native
 from rnnprims.jit.intrinsics import WORD
@@ -106,6 +109,19 @@ def test_tiles_use_the_sets_own_instruction_and_stay_in_registers(name, dtype, i
     widens = name in ("avx2", "neon") and dtype in ("bfloat16", "float16", "int8")
     needs_product = (name, dtype) == ("avx2", "int16")  # in a register, before it is added
     assert spill_slots(text) <= (3 if widens else 2 if needs_product else 0)
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512", "neon"])
+@pytest.mark.parametrize("prop_kind", ["forward_inference", "backward"])
+def test_a_small_cells_products_stay_in_registers_and_it_calls_nothing(name, prop_kind):
+    target = INSTRUCTION_SETS[name]
+    cell = small_cell(init_conf(rp.RnnDesc(rp.cells.Lstm(), 3, 40), target, prop_kind), 0)
+    text = assembly(lambda module: emit_recurrence(module, target, cell), *CPUS[name])
+    products = [loop for loop in inner_loops(text) if "div" not in loop]
+    assert len(products) >= 3
+    assert all(re.search(FLOAT32[name], loop) for loop in products)
+    assert not any(map(VECTOR_ON_STACK.search, products))
+    assert not CALL.search(text)
 
 
 @pytest.mark.parametrize(("product", "instruction"), [("pairs", "tdpbf16ps"), ("int8", "tdpbusd")])
