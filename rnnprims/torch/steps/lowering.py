@@ -122,6 +122,8 @@ class Lowering:
     def _port(self, role: str, index: int) -> RowValue:
         """Any axis of length N will do for the rows, since each use is checked."""
         shape, batch = self.nodes[index].shape, self.values.batch
+        if self.nodes[index].dtype.is_complex:
+            raise Refusal("has a complex carry", "Carry its two parts")
         places = torch.arange(shape.numel()).view(shape)
         order = places.movedim(shape.index(batch), 0).reshape(batch, -1)
         value = self.values.add(role, order.shape[1], Feed(index, order))
@@ -244,6 +246,8 @@ class Lowering:
         operands = [self.nodes[each] for each in node.operands()]
         args, keywords = self._operand(node.args), {k: self._operand(v) for k, v in node.keywords}
         is_bool, dtype = node.dtype is torch.bool, node.dtype or self.values.dtype
+        if name in ("remainder", "fmod") and dtype in _EXACT and self._may_overflow(index):
+            raise lacking
         if name in ("_to_copy", "expand"):
             if keywords.get("device", self._device) != self._device or dtype.is_complex:
                 raise lacking
@@ -274,6 +278,12 @@ class Lowering:
         except TypeError as error:  # a form of the operator that its rule does not take
             raise lacking from error
         raise lacking
+
+    def _may_overflow(self, index: int) -> bool:
+        """Integers are checked where they enter and leave the cell, and not in between."""
+        above = ancestors(self.nodes, [index], lambda i: self.nodes[i].dtype in _EXACT[1:])
+        products = (self.nodes[i] for i in above if name_of(self.nodes[i].op) in ("mul", "pow"))
+        return any(node.kind > INPUT and node.dtype in _EXACT[1:] for node in products)
 
     def _map(self, name: str, node: AtenNode, args: list[Any], keywords: dict[str, Any]) -> Tensor:
         rule = self._elementwise[name]
