@@ -63,7 +63,7 @@ def chunk_rows(desc: RnnDesc, layout: WeightsLayout, target: Target, gate_row_by
 
 def reads_in_place(mr: int, steps: int, batch: int) -> bool:
     """Whether a call reads its weights so few times that packing them would not pay."""
-    return steps * ceil_div(batch, mr) <= _READS_PER_PACKING
+    return steps * -(-batch // mr) <= _READS_PER_PACKING  # compiled code calls this too
 
 
 def kc(target: Target, matrix: PackedMatrix) -> int:
