@@ -40,6 +40,7 @@ CASES = [
     Case("the same as bytes", 286_000, 256, form="bytes"),
     Case("50 nodes with one W and R", 8, 512, 50, shares_weights=True),
     Case("4 nodes, H = 1024", 8, 1024, 4),
+    Case("one node, H = 1024, as external data", 8, 1024, form="external"),
     Case("a chain of 300 nodes", 8, 8, 300),
     Case("a chain of 3,000 nodes", 8, 8, 3000),
 ]

@@ -38,7 +38,7 @@ class Origin(IntEnum):
     INPUTS = 2
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class GraphValue:
     """A graph input, a stored tensor, or output `index` of a node, with its `declared` type."""
 
@@ -49,7 +49,7 @@ class GraphValue:
     declared: onnx.TypeProto | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Node:
     proto: onnx.NodeProto
     inputs: tuple[GraphValue | None, ...]  # None where an optional input is left out

@@ -68,19 +68,21 @@ def place_nodes(
     """
     nodes = importer.find_nodes(file)
     networks = _networks(nodes, _Networks(file, precision.dtype, overrides), precision)
-    read, placements, kernels = set(rewriting.names_read(file.graph)), [], []
+    read = {name for node in nodes for name in node.proto.output if name}
+    read, placements, kernels = read.intersection(rewriting.names_read(file.graph)), [], []
     replacements: list[rewriting.Replacement] = []
     for position, node in enumerate(nodes):
         described = importer.describe(node)
         if isinstance(made := networks[node], str):
             placements.append(NodePlacement(described, None, made))
             continue
-        (network, outer), has_y = made, any(name in read for name in node.proto.output[:1] if name)
+        (network, outer), outputs = made, node.proto.output
+        gives = not read.isdisjoint(outputs[:1]), not read.isdisjoint(outputs[1:])  # Y, the states
         placements.append(NodePlacement(described, network.desc))
         compiled = network._model.passes.on_batches, network._model.packed
         noted = None if calls is None else calls.setdefault(position, [])
-        kernels.append(kernel := NodeKernel(str(described), *compiled, has_y, threads, api, noted))
-        replacements.append(rewriting.Replacement(node, kernel.handle, network.desc, outer, has_y))
+        kernels.append(kernel := NodeKernel(str(described), *compiled, *gives, threads, api, noted))
+        replacements.append(rewriting.Replacement(node, kernel.handle, network.desc, outer, *gives))
     for function, described in importer.left_in_functions(file):
         reason = f"function {function!r} uses another opset than the model"
         placements.append(NodePlacement(described, None, reason))
@@ -117,7 +119,7 @@ class _Networks:
         self._file, self._dtype, self._overrides = file, dtype, overrides
         feeds = file.proto.ir_version >= rewriting.FEEDS_INITIALIZERS
         self._fed = {entry.name for entry in file.graph.input if feeds}
-        self._digests: dict[GraphValue, Hashable] = {}
+        self._digests: dict[GraphValue, bytes] = {}
         self._passes: dict[RnnDesc, Passes] = {}
         self._made: dict[Hashable, tuple[Network, np.dtype]] = {}
 
@@ -133,7 +135,8 @@ class _Networks:
             node.proto.op_type,
             role,
             *(attribute.SerializeToString() for attribute in node.proto.attribute),
-            *((name, self._digests[value]) for name, value in operator.weights.items()),
+            *operator.weights,
+            *map(self._digests.get, operator.weights.values()),
         )
         if calls or key not in self._made:
             network, outer = self._as_stored(operator)
@@ -178,6 +181,7 @@ class _Networks:
                 )
 
 
-def _digest(array: np.ndarray) -> Hashable:
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return array.dtype, array.shape, hashlib.sha256(data.data).digest()
+def _digest(array: np.ndarray) -> bytes:
+    digest = hashlib.sha256(f"{array.dtype.name} {array.shape}".encode())
+    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.digest()

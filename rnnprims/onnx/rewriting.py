@@ -26,6 +26,7 @@ class Replacement(NamedTuple):
     desc: RnnDesc
     dtype: np.dtype  # of the node's inputs and outputs
     has_y: bool
+    has_states: bool
 
 
 def rewrite(model: onnx.ModelProto, replacements: Sequence[Replacement]) -> None:
@@ -50,7 +51,7 @@ def rewrite(model: onnx.ModelProto, replacements: Sequence[Replacement]) -> None
 def _replace(replacement: Replacement, declared: _Declared) -> None:
     """Casts and transposes make up for what the operator has differently. ONNX Runtime cancels the
     transpose of Y against the one that exporters put after it."""
-    node, handle, desc, dtype, has_y = replacement
+    node, handle, desc, dtype, has_y, has_states = replacement
     proto, operator = node.proto, Operator(node)
     names = (f"{MADE_UP}{handle:x}.{index}" for index in itertools.count())
     ours, theirs = (helper.np_dtype_to_tensor_dtype(np.dtype(d)) for d in (desc.dtype, dtype))
@@ -76,14 +77,14 @@ def _replace(replacement: Replacement, declared: _Declared) -> None:
         y[1:3] = directions, second
     state = [directions, first if operator.batch_first else second, hidden]
     outputs = []
-    for index in range(1 + len(operator.states)):
+    for index in range(1 + has_states * len(operator.states)):
         value = proto.output[index] if index < len(proto.output) and (index or has_y) else ""
         for step in _conversions(ours, theirs, swaps_states if index else swaps_y)[::-1]:
             if value:
                 step.output.append(value)
                 step.input.append(value := next(names))
                 after.insert(0, step)
-        outputs.append(value or (next(names) if index else ""))  # the operator gives every state
+        outputs.append(value or (next(names) if index else ""))  # it gives all states or none
         if value:
             entry = declared.get(value) or node.graph.value_info.add(name=value)
             _declare(entry, ours, state if index else y)

@@ -46,6 +46,7 @@ class KernelRecord(Record):
     threads: int
     most_bytes: int  # of a scratchpad
     has_y: int
+    has_states: int  # as outputs. Those that nothing reads would cost ONNX Runtime memory
     is_watched: int  # whether Python is shown each run's inputs
 
 
@@ -70,6 +71,7 @@ def compute(kernel: KernelRecord, context: int) -> int:
     """`KernelComputeV2`: returns an `OrtStatus *`."""
     run = local(_NodeRun)
     run.kernel, run.context, run.status, call = kernel, context, 0, run.call
+    run.h_out.data = run.c_out.data = 0
     open_call(call, kernel.binding)
     intrinsics.copy_bytes(run.weights, kernel.weights, size_of(Tensor))
     call.args.weights, call.args.x, call.sizes.scratchpad = run.weights, run.x, 0
@@ -78,6 +80,9 @@ def compute(kernel: KernelRecord, context: int) -> int:
         call.args.lengths = run.lengths
     is_done = not (run.status or admit(call, 0)) and call.sizes.scratchpad <= kernel.most_bytes
     is_done, python = is_done and _provide(run) and _execute(run), kernel.python
+    if not kernel.has_states:
+        free(run.h_out.data)
+        free(run.c_out.data)
     if not run.status and (kernel.is_watched or not is_done):
         function = python.note_inputs if is_done else python.explain
         run.status = -ask_python(python, function, kernel.handle, context, call.sizes.scratchpad)
@@ -144,7 +149,12 @@ def _provide(run: _NodeRun) -> bool:
         elif port.role == _STATE_OUT:
             initial, final = args.state[port.index], args.state_out[port.index]
             size = shape_like(final, port, call.sizes)
-            _new_output(run, 1 + port.index, final)
+            if run.kernel.has_states:
+                _new_output(run, 1 + port.index, final)
+            else:
+                final.data = malloc(size + 1)
+                if not final.data:
+                    return False
             if not (_read_input(run, STATES + port.index, initial, port.dtype) or run.status):
                 intrinsics.zero_bytes(final.data, size)
                 intrinsics.copy_bytes(initial, final, size_of(Tensor))

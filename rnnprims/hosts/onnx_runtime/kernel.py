@@ -31,8 +31,8 @@ class NodeKernel:
     """
 
     def __init__(
-        self, label: str, executable: Any, weights: np.ndarray, has_y: bool, threads: int, api: int,
-        calls: list[dict[str, np.ndarray]] | None = None,
+        self, label: str, executable: Any, weights: np.ndarray, has_y: bool, has_states: bool,
+        threads: int, api: int, calls: list[dict[str, np.ndarray]] | None = None,
     ) -> None:  # fmt: skip
         self.label, self.handle, self.threads = label, secrets.randbits(62), threads
         self._conf, self._weights, self._api = executable.conf, weights, api
@@ -40,7 +40,7 @@ class NodeKernel:
         record = KernelRecord(
             python=callbacks(api), handle=self.handle, owner=id(self), binding=executable.binding,
             weights=tensor_record(weights), threads=threads, most_bytes=memory.usable_bytes(),
-            has_y=has_y, is_watched=calls is not None,
+            has_y=has_y, has_states=has_states, is_watched=calls is not None,
         )  # fmt: skip
         self._record = Linked(record)
         _KERNELS[self.handle] = self
