@@ -31,7 +31,7 @@ _TAIL = (
     -0.02341390047014494, 0.04785535228465296, -0.08088387726444968, 0.11606881188598772,
     -0.14345755526401066, 0.07691930497500635,
 )  # fmt: skip
-_FAR_LEFT = -42  # from here down, the smooth ramps are 0 to within float64's epsilon
+_FAR = 800  # exp(-_FAR) is 0 in float64. Limiting x to it keeps an infinity from meeting that 0
 
 
 def _elu(x: Expr, alpha: Expr) -> Expr:
@@ -39,12 +39,13 @@ def _elu(x: Expr, alpha: Expr) -> Expr:
 
 
 def _gelu(x: Expr) -> Expr:
-    z = minimum(where(x <= 0, -x, x), 9)
+    size = minimum(where(x <= 0, -x, x), _FAR)
+    z = minimum(size, 9)  # beyond it, z times the polynomial is within 1.3% of its limit
     u = (z - 5) / (z + 5)
     polynomial = _TAIL[0] * u + _TAIL[1]
     for coefficient in _TAIL[2:]:
         polynomial = polynomial * u + coefficient
-    return relu(x) - z * exp(-0.5 * z * z) * polynomial
+    return relu(x) - z * exp(-0.5 * size * size) * polynomial
 
 
 def _softplus(x: Expr) -> Expr:
@@ -76,8 +77,8 @@ FORMULAS: _Formulas = {
     ),
     "hard_tanh": (clamp, (-1.0, 1.0)),
     "hard_swish": (lambda x: maximum(x, -3) * clamp(x / 6 + 0.5, 0, 1), ()),
-    "silu": (lambda x: (z := maximum(x, _FAR_LEFT)) / (1 + exp(-z)), ()),
-    "mish": (lambda x: (z := maximum(x, _FAR_LEFT)) * tanh(_softplus(z)), ()),
+    "silu": (lambda x: (z := maximum(x, -_FAR)) * sigmoid(z), ()),
+    "mish": (lambda x: (z := maximum(x, -_FAR)) * tanh(_softplus(z)), ()),
     "gelu": (_gelu, ()),
 }
 _SPELLINGS = {name.replace("_", ""): name for name in FORMULAS} | {"logistic": "sigmoid"}

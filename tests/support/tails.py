@@ -1,10 +1,11 @@
 """Checks of values and slopes at the ends of the functions' ranges, for any engine."""
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 import rnnprims as rp
 from rnnprims import cells
+from rnnprims.cells.activations import FORMULAS
 
 
 class Gate(cells.Cell):
@@ -71,4 +72,20 @@ def check_slope_of_expm1(dtype, engine):
     np.testing.assert_allclose(slope, np.exp(x.astype(float)), rtol=4 * np.finfo(dtype).eps)
 
 
-IN_THE_TAILS = check_sigmoid, check_ratio_and_log_of_shut_gates, check_slope_of_expm1
+def check_smooth_ramps(dtype, engine):
+    """They go on falling, and end at 0."""
+    x = np.array([-8, -12, -45, -70, -1e4, -np.inf], dtype)
+    wide = np.maximum(x.astype(float), -1e4)
+    for name, gate, tolerance in (
+        ("silu", expit(wide), 1e-5),
+        ("mish", np.tanh(np.log1p(np.exp(wide))), 1e-5),
+        ("gelu", ndtr(wide), 0.013),
+    ):
+        y, slope = value_and_slope(FORMULAS[name][0], x, engine)
+        np.testing.assert_allclose(y, (wide * gate).astype(dtype), rtol=tolerance)
+        assert (slope <= 0).all() and not slope[-2:].any()
+
+
+IN_THE_TAILS = (
+    check_sigmoid, check_ratio_and_log_of_shut_gates, check_slope_of_expm1, check_smooth_ramps,
+)  # fmt: skip
