@@ -66,6 +66,10 @@ class Backward(Primitive, is_fwd=False):
         backend, conf, gates_out = self._backend_of(x), self._pd.conf, None
         if getattr(x, "shape", record.x_shape) != record.x_shape:
             raise ValueError(f"x: expected shape {record.x_shape}, found {tuple(x.shape)}")
+        given = packed._fingerprint, plain.fingerprint(x)
+        for name, now, then in zip(("packed", "x"), given, record.fingerprints, strict=True):
+            if now != then and None not in (now, then):
+                raise ValueError(f"{name}: expected the values that forward saw, found others")
         if gates is not None:
             if not isinstance(gates, GateGradients) or gates.record is not record:
                 raise ValueError("gates: expected the .gates of a data pass over this result")

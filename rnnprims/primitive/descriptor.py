@@ -14,7 +14,7 @@ from rnnprims.primitive.engines import ENGINES, engine_named
 from rnnprims.runtime import options
 from rnnprims.runtime.hints import WeightsInput
 from rnnprims.weights.narrow import pack_stored
-from rnnprims.weights.plain import PackedWeights, by_cell, check_weights
+from rnnprims.weights.plain import PackedWeights, by_cell, check_weights, fingerprint
 from rnnprims.weights.rounding import stored_form
 
 
@@ -137,4 +137,5 @@ def reorder(
         return PackedWeights(layout, engine.executable.upload(pack_stored(layout, stored)))
     dtype = np.dtype(layout.dtype)
     plain = check_weights("weights", cells, layout.shapes, dtype, engine.backend_of)
-    return PackedWeights(layout, engine.pack(layout, plain))
+    known = fingerprint(*(a for cell in plain for a in cell.values())) if layout.training else None
+    return PackedWeights(layout, engine.pack(layout, plain), known)

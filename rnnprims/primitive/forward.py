@@ -17,7 +17,7 @@ from rnnprims.primitive.results import ForwardRecord, Result
 from rnnprims.runtime import arrays, options
 from rnnprims.runtime.backend import Array
 from rnnprims.runtime.hints import Output, StateInput
-from rnnprims.weights.plain import PackedWeights
+from rnnprims.weights.plain import PackedWeights, fingerprint
 
 
 def new_receipt(seed: int | None) -> np.ndarray:
@@ -91,6 +91,7 @@ class Forward(Primitive, is_fwd=True):
         form, _ = find_form(
             self._convention.forms, desc.input_size, x.shape, batch_sizes, results[1]
         )
+        seen = packed._fingerprint, fingerprint(x)
         return Result(
-            *results[:3], ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt)
+            *results[:3], ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt, seen)
         )

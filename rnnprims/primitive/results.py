@@ -22,6 +22,7 @@ class ForwardRecord(NamedTuple):
     state_axes: int  # before a state's width
     rows: tuple[Any, ...]  # its lengths, batch sizes, resets and mask
     receipt: np.ndarray
+    fingerprints: tuple[int | None, ...] = (None, None)  # of its packed weights and its x
 
 
 @dataclass(slots=True, eq=False)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -27,6 +28,7 @@ class PackedWeights:
 
     layout: WeightsLayout
     _buffer: Any
+    _fingerprint: int | None = None  # of the plain weights, for training
 
     def __post_init__(self) -> None:
         buffer, layout = self._buffer, self.layout
@@ -44,6 +46,17 @@ class PackedWeights:
 
     def __repr__(self) -> str:
         return f"PackedWeights({self.layout})"
+
+
+def fingerprint(*values: object) -> int | None:
+    """A hash of about a thousand elements of each array. None for arrays on a GPU, since reading
+    them would make the call wait."""
+    found = 0
+    for value in values:
+        if not isinstance(value, np.ndarray):
+            return None
+        found = zlib.crc32(value.flat[:: value.size >> 10 | 1].tobytes(), found)
+    return found
 
 
 def by_cell(weights: object, shapes: Shapes) -> object:

@@ -336,6 +336,19 @@ def test_backward_only_reads_the_workspace():
     assert_same_bits(values(setup.gradients()), values(first))
 
 
+@pytest.mark.parametrize(("steps", "batch"), [(T, N), (64, 32)])
+def test_backward_takes_only_the_values_that_its_forward_saw(steps, batch):
+    setup = Setup(steps=steps, batch=batch)
+    layout, weights = setup.pd.weights_layout, setup.net.weights
+    equal = setup.gradients(packed=rp.reorder(weights, layout), x=np.asfortranarray(setup.x))
+    assert_same_bits(values(equal), values(setup.gradients()))
+    with pytest.raises(ValueError, match=r"^packed: .* that forward saw"):
+        setup.gradients(packed=rp.reorder(tree_map(np.negative, weights), layout))
+    setup.x[:] = setup.x[:, ::-1]
+    with pytest.raises(ValueError, match=r"^x: .* that forward saw"):
+        setup.gradients()
+
+
 def test_a_workspace_that_another_forward_has_filled_is_refused():
     setup = Setup()
     newer = setup.forward(setup.packed, setup.x, workspace=setup.result.workspace)
