@@ -21,8 +21,7 @@ def check(
     prefix: str,
     version: int | None,
 ) -> None:
-    """For a module with parameters of these `names`. A plain dict has no `version`, and is taken
-    to be in the cell's order."""
+    """For a module with parameters of these `names`. A plain dict has no `version`."""
     matrix = state_dict.get(f"{prefix}weight_hh_l0")
     theirs = next((order for order in (TORCH.gru, TORCH.lstm) if set(order) == set(gates)), gates)
     if theirs == gates or not isinstance(matrix, Tensor):
@@ -31,14 +30,14 @@ def check(
     remedy = "Load torch.nn's weights into rnnprims.torch's GRU or LSTM"
     only_ours = [prefix + name for name in names if not name.startswith("weight_")]
     has_theirs = f"{prefix}bias_ih_l0" in state_dict
-    if version == 1 and not has_theirs and state_dict.keys().isdisjoint(only_ours):
+    if version in (None, 1) and not has_theirs and state_dict.keys().isdisjoint(only_ours):
         # A module of this process that has version 1 is torch.nn's. Only a file may be an older one
         # of ours, and `torch.load` gives storages that cannot be resized.
-        has_theirs = bool(only_ours) or matrix.untyped_storage().resizable()
+        has_theirs = version == 1 and (bool(only_ours) or matrix.untyped_storage().resizable())
         if not has_theirs:
             warnings.warn(
-                f"state_dict: {prefix}weight_hh_l0 is taken to have {orders}. This file does not "
-                f"say which wrote it. {remedy}; save a Recurrent's again",
+                f"state_dict: {prefix}weight_hh_l0 is taken to have {orders}. It does not say "
+                f"which wrote it. {remedy}; save a Recurrent's state_dict() again, as it is",
                 stacklevel=2,
             )
     if has_theirs:

@@ -1,5 +1,6 @@
 """Tells whether a frozen module's weights are still those that it packed."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from types import SimpleNamespace
@@ -9,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 _SPREAD, _PIECES = 16, 8
-_WORD = 4  # bytes
+_WORD, _SMALL = 4, 1 << 14  # bytes. Comparing that many takes about as long as gathering a few
 _address, _strides, _version = Tensor.data_ptr, Tensor.stride, attrgetter("_version")
 
 
 class Watch:
-    """A parameter is known by its address, strides and version, and by a few of its elements, since
-    a write through `.data`, NumPy or another process leaves the version as it is. Any other weight
-    is computed for each call, as by pruning or an adapter, and is compared whole with a copy.
+    """A parameter is known by its address, strides and version, and by its elements, since a write
+    through `.data`, NumPy or another process leaves the version as it is. Of a large one, only a
+    few are read. Any other weight is computed for each call, as by pruning or an adapter, and is
+    compared whole with a copy.
     """
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
@@ -75,19 +77,24 @@ def _positions(parameter: Tensor) -> np.ndarray:
 
 
 def _host_reader(parameters: Sequence[Tensor]) -> Callable[[], object]:
-    """One gather serves all the parameters, from an array that spans their addresses."""
+    """Small parameters are read whole. One gather serves all the others, from an array that spans
+    their addresses."""
     words: list[np.ndarray] = []
+    whole: list[ctypes.Array] = []
     for parameter in parameters:
+        if parameter.nbytes <= _SMALL and parameter.is_contiguous():
+            whole.append((ctypes.c_char * parameter.nbytes).from_address(parameter.data_ptr()))
+            continue
         indices = np.unravel_index(_positions(parameter), parameter.shape)
         first = parameter.data_ptr() + np.dot(parameter.stride(), indices) * parameter.itemsize
         words += first // _WORD, (first + parameter.itemsize - 1) // _WORD
     if not words:
-        return bytes
+        return lambda: b"".join(whole)
     chosen = np.unique(np.concatenate(words))
     start, offsets = int(chosen[0]) * _WORD, chosen - chosen[0]
     interface = {"data": (start, True), "shape": (int(offsets[-1]) + 1,), "typestr": f"|u{_WORD}"}
     memory = np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
-    return lambda: memory[offsets].tobytes()
+    return lambda: b"".join([*whole, memory[offsets]])
 
 
 def _device_reader(parameters: Sequence[Tensor]) -> Callable[[], object]:

@@ -123,8 +123,9 @@ def test_torchs_order_of_gates_is_refused_and_nothing_is_loaded(cell, bias, kind
     assert_agree([*model.parameters()], before, 0)
 
 
-def test_a_file_that_may_be_torchs_or_an_older_one_of_ours_says_so():
-    state = through_a_file(nn.GRU(4, 5, bias=False).state_dict())
+@pytest.mark.parametrize("carry", [dict, through_a_file])
+def test_weights_that_may_be_torchs_or_older_ones_of_ours_say_so(carry):
+    state = carry(nn.GRU(4, 5, bias=False).state_dict())
     with pytest.warns(UserWarning, match="^state_dict: .* does not say which wrote it"):
         Recurrent(cells.Gru(), 4, 5, bias=False).load_state_dict(state)
 
@@ -132,7 +133,7 @@ def test_a_file_that_may_be_torchs_or_an_older_one_of_ours_says_so():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("carry", [copy.deepcopy, dict, through_a_file])
 def test_our_own_state_dict_loads_and_so_does_torchs_in_the_same_order(carry):
-    first, second = (Recurrent(cells.Gru(), 4, 5, bias=False) for _ in range(2))
+    first, second = (Recurrent(cells.Gru(), 4, 5, bias=carry is dict) for _ in range(2))
     second.load_state_dict(carry(first.state_dict()))
     assert_agree(second(X), first(X), 0)
     ours, theirs = Recurrent(cells.Lstm(), 4, 5, bias=False), nn.LSTM(4, 5, bias=False)

@@ -89,6 +89,7 @@ CHANGES = {
     "data in place": lambda m: m.weight_ih_l1.data.mul_(0.5),
     "clamped data": lambda m: m.weight_hh_l0.data.clamp_(max=m.weight_hh_l0.max().item() - 0.01),
     "one gate's bias": lambda m: m.bias_ih_l0.data[5:10].fill_(1),
+    "one element": lambda m: m.weight_hh_l0.data[6, 2].add_(0.01),
     "the smallest pruned": lambda m: (w := m.weight_hh_l1.data).mul_(w.abs() > w.abs().min()),
     "NumPy": lambda m: m.bias_hh_l0.detach().numpy().fill(1),
     "fused optimiser": _fused_step,
@@ -97,8 +98,11 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("is_whole", [True, False])
 @pytest.mark.parametrize("change", CHANGES)
-def test_no_change_leaves_a_stale_result(change):
+def test_no_change_leaves_a_stale_result(change, is_whole, monkeypatch):
+    if not is_whole and change != "one element":
+        monkeypatch.setattr(watch, "_SMALL", 0)
     ours, theirs = frozen_pair()
     ours(X)
     for module in (ours, theirs):
@@ -108,7 +112,8 @@ def test_no_change_leaves_a_stale_result(change):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_weights_that_are_views_of_a_vector_follow_it(dtype, packings):
+def test_weights_that_are_views_of_a_vector_follow_it(dtype, packings, monkeypatch):
+    monkeypatch.setattr(watch, "_SMALL", 1000)
     ours, _ = pair("gru", hidden_size=33, dtype=dtype)
     vector = nn.utils.parameters_to_vector(ours.parameters()).detach()
     nn.utils.vector_to_parameters(vector, swap_modules(ours, frozen=True).parameters())
@@ -131,7 +136,7 @@ def test_a_write_by_another_process_to_shared_weights_is_seen():
 
 
 def test_data_that_is_transposed_or_mostly_zeros_is_watched_too():
-    ours, theirs = pair("tanh", hidden_size=64, dtype=torch.float32)
+    ours, theirs = pair("tanh", hidden_size=80, dtype=torch.float32)
     swap_modules(ours, frozen=True)
     changes = [
         lambda weight: setattr(weight, "data", weight.data.T),
