@@ -92,6 +92,5 @@ class Forward(Primitive, is_fwd=True):
             self._convention.forms, desc.input_size, x.shape, batch_sizes, results[1]
         )
         seen = packed._fingerprint, fingerprint(x)
-        return Result(
-            *results[:3], ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt, seen)
-        )
+        record = ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt, seen)
+        return Result(results[0], results[1], results[2], record)
