@@ -17,7 +17,7 @@ from rnnprims.runtime import memory, options
 _KEYS = ("l", "t", "mb", "sic", "slc", "dhc", "dic", "dlc")
 _TOKEN = re.compile(rf"({'|'.join(_KEYS)})([0-9]{{1,18}})(?![0-9])_*")
 _DEFAULTS = {key: flag.default for key, flag in (PROBLEM | IDLE | TIMING).items()}
-_BATCH_FIRST = {"tnc": False, "abc": False, "ntc": True, "bac": True}
+_BATCH_FIRST = {"tnc": False, "abc": False, "abx": False, "ntc": True, "bac": True}
 _MOST_CASES = 1_000_000
 _FIGURES = ("ms", "GFLOP/s", "error", "limit")
 _WIDEST = 80  # a longer text sticks out of its column

@@ -54,6 +54,7 @@ def test_the_next_problem_runs_after_one_that_cannot(driver, files, line, reason
     ("option", "kind", "holds"),
     [
         ("--tag=ntc:any:any", Forward, lambda pd, a, k: k["x"].shape == (3, 5, 7)),
+        ("--tag=abx:any:abx", Forward, lambda pd, a, k: k["x"].shape == (5, 3, 7)),
         ("--tag=tnc:any:tnc", Forward, lambda pd, a, k: k["x"].shape == (5, 3, 7)),
         ("--trivial-strides=false", Forward, lambda pd, a, k: not k["x"].flags.c_contiguous),
         ("--attr-fpmath=bf16", Backward, lambda pd, a, k: pd.desc.fpmath == "bf16"),
