@@ -1,11 +1,13 @@
 """Executors: Python functions on records and addresses, as C functions."""
 
 import ctypes
+import importlib
+import inspect
 
 import numpy as np
 import pytest
 
-from rnnprims.jit import executors
+from rnnprims.jit import executors, intrinsics
 from rnnprims.jit.intrinsics import address_of, call, local, word
 from rnnprims.runtime.records import Linked, Pointer, Record, Table, Trailing
 from tests.support import isolation
@@ -79,3 +81,15 @@ def test_python_and_compiled_code_agree_on_records_whatever_numbas_settings(sett
 def test_an_executor_that_would_need_numba_at_run_time_is_refused():
     with pytest.raises(RuntimeError, match="may raise"):
         executors.load(may_raise)
+
+
+@pytest.mark.parametrize("host", ["onnx_runtime.schema", "python", "njit"])
+@isolation.isolated
+def test_each_host_alone_makes_known_all_that_its_executors_call(host):
+    """A warm cache would hide it, since nothing is compiled."""
+    importlib.import_module(f"rnnprims.hosts.{host}")
+    for executor in intrinsics.EXECUTORS:
+        for name in executor.__code__.co_names:
+            called = executor.__globals__.get(name)
+            if inspect.isfunction(called) and called.__module__.startswith("rnnprims.conf"):
+                assert called in intrinsics.EXECUTORS, (executor, name)
