@@ -34,7 +34,7 @@ def link(plan: Plan, target: Target, forms: list[Ports], **fields: Any) -> Linke
         Binding, plan=image, kernels=np.array(addresses, np.int64), ports=port_table(forms),
         n_ports=len(forms[0]), n_forms=len(forms), **fields,
     )  # fmt: skip
-    return Linked(binding)
+    return Linked(binding, addresses)
 
 
 class CpuExecutable:

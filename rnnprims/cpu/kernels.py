@@ -43,7 +43,8 @@ def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[
 
 @functools.lru_cache(256)
 def resolve(target: Target, symbol: Symbol) -> int:
+    """Keep the address itself for as long as the code may run: see `native.lease`."""
     if symbol.library == "executor":
         return executors.load(EXECUTORS[symbol.name])[0]
     key, emit = _library(target, symbol.library, symbol.variant)
-    return native.load(symbol.library, repr(key), lambda: native.emitted(emit))(symbol.name)
+    return native.lease(symbol.library, repr(key), lambda: native.emitted(emit), symbol.name)

@@ -1,5 +1,6 @@
 """From LLVM IR to machine code in this process, by way of the disk cache."""
 
+import weakref
 from collections.abc import Callable
 
 import llvmlite.binding as llvm
@@ -8,10 +9,19 @@ from llvmlite import ir
 from rnnprims.conf.target import ARM, host_cpu
 from rnnprims.runtime import cache, forks
 
-# Loaded code is never freed: plans hold its addresses.
 _loaded: dict[tuple[str, str], llvm.ExecutionEngine] = {}
+# Who uses each module that `lease` has loaded. All other code is never freed.
+_users: dict[tuple[str, str], weakref.WeakSet[object]] = {}
 
 cache.fingerprint("cpu")
+
+
+class _User:
+    pass
+
+
+class _LeasedAddress(int):
+    user: _User  # since an int can have no weak reference
 
 
 def machine_for(triple: str, cpu: str, features: str = "") -> llvm.TargetMachine:
@@ -67,3 +77,17 @@ def load(
         engine.finalize_object()
         _loaded[name, key] = engine
     return _loaded[name, key].get_function_address
+
+
+@forks.prepares
+def lease(name: str, key: str, build: Callable[[], llvm.ModuleRef], function: str) -> int:
+    """A function's address, which is valid for as long as the very object is kept. Unused modules
+    are freed here, since a finaliser could hold LLVM's lock during a fork."""
+    if (name, key) not in _loaded:
+        for unused in [module for module, users in _users.items() if not users]:
+            del _users[unused]
+            _loaded.pop(unused).close()
+    address = _LeasedAddress(load(name, key, build)(function))
+    address.user = _User()
+    _users.setdefault((name, key), weakref.WeakSet()).add(address.user)
+    return address

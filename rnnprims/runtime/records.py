@@ -90,8 +90,8 @@ class Linked:
         symbols: the kernels that it names. Their numbers start at 1.
     """
 
-    def __init__(self, record: Record | Table[Record]) -> None:
-        self._kept: list[object] = []
+    def __init__(self, record: Record | Table[Record], *kept: object) -> None:
+        self._kept = list(kept)
         self._words: list[int] = []
         self.symbols: dict[Symbol, int] = {}
         self._append(record)

@@ -1,5 +1,6 @@
 """Loading machine code into a process whose address space is crowded, and what it costs."""
 
+import gc
 import mmap
 
 import llvmlite.binding as llvm
@@ -10,6 +11,7 @@ from llvmlite import ir
 
 import rnnprims as rp
 from rnnprims import reference
+from rnnprims.cpu import kernels
 from rnnprims.jit import intrinsics, native
 from rnnprims.jit.intrinsics import WORD
 from tests.support import isolation
@@ -41,17 +43,20 @@ class Scaled(rp.cells.Cell):
 
 
 def bytes_kept_by_each_new_cell():
-    resident = []
+    resident, first = [], rp.Network(Scaled(3), 1, 1, seed=0).stream()
     for index in range(60):
         net = rp.Network(Scaled(np.random.uniform(1, 2)), 1, 1, seed=0)
         assert_close(net([[1]])[0] / net.desc.cell.factor, rp.RNN(1, 1, seed=0)([[1]])[0], 1e-6)
+        kernels.resolve.cache_clear()  # as enough other cells would
+        gc.collect()
         if index in (9, 59):
             resident.append(psutil.Process().memory_info().rss)
+    assert_close(first.step([[1]]) / 3, rp.RNN(1, 1, seed=0)([[1]])[0], 1e-6)
     print((resident[1] - resident[0]) // 50)
 
 
-def test_a_cell_that_differs_in_a_literal_keeps_little_memory():
-    assert int(isolation.run(bytes_kept_by_each_new_cell)) < 150_000
+def test_the_code_of_a_cell_lasts_only_as_long_as_it_is_used():
+    assert int(isolation.run(bytes_kept_by_each_new_cell)) < 40_000
 
 
 def emit_a_call_of_the_c_library(module):
