@@ -33,6 +33,7 @@ _MEASUREMENTS = {
     "ragged": ("a new shape at every call, and streams with idle rows", []),
     "loading": ("memory and time to load ONNX models, beside plain ONNX Runtime", []),
     "baseline": ("this checkout beside the one given with --against", list(SUITE)),
+    "small": ("layers with H up to 50 beside the checkout given with --against", []),
     "robustness": (
         "scaling in T and N, denormals, and a busy machine",
         ["deepbench_device", "forecast", "text"],
@@ -53,8 +54,8 @@ def main(arguments: Sequence[str]) -> int:
     schedule = _QUICK if asked.quick else _FULL
     if asked.rounds:
         schedule = Schedule(asked.rounds, schedule.turn_seconds)
-    if (asked.measurement == "baseline") != (asked.against is not None):
-        parser.error("--against: expected it with the baseline measurement, and with no other")
+    if (asked.measurement in ("baseline", "small")) != (asked.against is not None):
+        parser.error("--against: expected it with baseline or small, and with no other measurement")
     if asked.against and not (asked.against / "rnnprims").is_dir():
         parser.error(f"--against: expected a checkout of rnnprims, found {asked.against}")
     options = Options(shapes, sorted(set(asked.threads)), schedule, asked.against)
@@ -97,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
         help="thread counts (default: one, and all cores)",
     )
     add("--rounds", type=_positive, metavar="N", help=f"default: {_FULL.rounds}, more if short")
-    add("--against", type=Path, metavar="FOLDER", help="the other checkout, for baseline")
+    add("--against", type=Path, metavar="FOLDER", help="the other checkout, for baseline and small")
     add("--quick", action="store_true", help="fewer rounds of shorter turns")
     add(
         "--output",

@@ -3,8 +3,9 @@
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from pathlib import Path
 
 from perf import checkout, compare, report
@@ -14,32 +15,38 @@ from perf.shapes import SUITE, Shape
 from perf.startup import first_line
 from perf.timing import check_agreement
 
-_OURS, _THEIRS = "this checkout", "baseline"
+OURS, THEIRS = "this checkout", "baseline"
 _FIRST_CALL = "import rnnprims as rp; rp.LSTM(64, 64)([[0] * 64] * 100); print(flush=True)"
 
 
-def measure(options: Options) -> Report:
+def _folders(options: Options) -> dict[str, Path]:
     assert options.against is not None
-    folders = {_OURS: report.ROOT.resolve(), _THEIRS: options.against.resolve()}
+    return {OURS: report.ROOT.resolve(), THEIRS: options.against.resolve()}
+
+
+@contextmanager
+def both_checkouts(options: Options) -> Iterator[dict[str, Executor]]:
+    ours, theirs = map(checkout.process_for, _folders(options).values())
+    with ours, theirs:
+        yield {OURS: ours, THEIRS: theirs}
+
+
+def measure(options: Options) -> Report:
     rows: list[Row] = []
-    with (
-        checkout.process_for(folders[_OURS]) as ours,
-        checkout.process_for(folders[_THEIRS]) as theirs,
-    ):
-        processes = {_OURS: ours, _THEIRS: theirs}
-        calls = _race(processes, checkout.CALLS, SUITE["vad_step"], options)
+    with both_checkouts(options) as processes:
+        calls = race(processes, checkout.CALLS, SUITE["vad_step"], options)
         for job in ("inference", "training"):
             for shape in progress(options.shapes, job):
                 if job == "inference" or shape.steps > 1:
-                    rows += _race(processes, [job], shape, options)
-    plain = {row["threads"]: row[_OURS] for row in calls if row["job"] == "network"}
+                    rows += race(processes, [job], shape, options)
+    plain = {row["threads"]: row[OURS] for row in calls if row["job"] == "network"}
     for row in calls:
-        row["over a network call"] = row[_OURS] / plain[row["threads"]]
-    starts = _starts(folders, options.schedule.rounds)
+        row["over a network call"] = row[OURS] / plain[row["threads"]]
+    starts = _starts(_folders(options), options.schedule.rounds)
     for row in (*rows, *calls, *starts):
-        compare.rate(row, _OURS, [_THEIRS])
+        compare.rate(row, OURS, [THEIRS])
 
-    columns = show(str, "job", "shape", "threads") | show(report.seconds, _OURS, _THEIRS)
+    columns = show(str, "job", "shape", "threads") | show(report.seconds, OURS, THEIRS)
     columns |= show(report.ratio, "ratio", "over a network call")
     jobs = {job: lambda row, job=job: row["job"] == job for job in ("inference", "training")}
     tables = [
@@ -51,7 +58,7 @@ def measure(options: Options) -> Report:
     return Report("Speed over the baseline", tables, [])
 
 
-def _race(
+def race(
     processes: Mapping[str, Executor], jobs: Sequence[str], shape: Shape, options: Options
 ) -> list[Row]:
     """One process runs at a time, and they go first by turns."""

@@ -17,7 +17,7 @@ from rnnprims.cpu.cell import (
     postgemm_by_rows,
     reset_rows,
 )
-from rnnprims.cpu.codegen.recurrence import Run
+from rnnprims.cpu.codegen.recurrence import Stretch
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_iter_gemm
 from rnnprims.cpu.input_gradient import input_gradient, sum_side_inputs
 from rnnprims.cpu.job import (
@@ -35,7 +35,7 @@ from rnnprims.cpu.job import (
 )
 from rnnprims.cpu.packed_rows import diff_gate_row, index_rows
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, exchange_states, slot, time_of
-from rnnprims.cpu.small import aim, aim_along, aim_round, execute_run, open_run
+from rnnprims.cpu.small import aim, aim_along, aim_round, open_stretch, run_stretch
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.cpu.weight_gradient import weight_gradients, zero_gradients
 from rnnprims.jit.executors import jit
@@ -212,21 +212,21 @@ def _run_step(
 
 @jit
 def _run_small(args: CellArgs, partition: Partition, step: int, steps: int, team: Team) -> None:
-    job, frame, run = args.job, args.frame, local(Run)
-    open_run(run, args, step, steps)
+    job, frame, stretch = args.job, args.frame, local(Stretch)
+    open_stretch(stretch, args, step, steps)
     stride = frame.diff_gates_stride
-    aim(run.diff_gates, step, frame.diff_gates, args.rows * stride, stride)
-    aim_round(run.diff_h, step, frame.diff_h, frame.diff_next_h, 1, frame.diff_stride)
-    run.diff_output, run.diff_vectors = frame.diff_output, frame.diff_vectors
-    aim(run.y, 0, job.plan.zeros, 0, 0)
+    aim(stretch.diff_gates, step, frame.diff_gates, args.rows * stride, stride)
+    aim_round(stretch.diff_h, step, frame.diff_h, frame.diff_next_h, 1, frame.diff_stride)
+    stretch.diff_output, stretch.diff_vectors = frame.diff_output, frame.diff_vectors
+    aim(stretch.y, 0, job.plan.zeros, 0, 0)
     if job.source.address and job.plan.y_is_h and job.ragged:
-        aim(run.y, 0, frame.diff_output, 0, frame.diff_stride)
+        aim(stretch.y, 0, frame.diff_output, 0, frame.diff_stride)
         while next_item(team):
             first, last = item_range(team, ceil_div(job.plan.state_size * job.plan.itemsize, LINE))
             _gather_output_gradient(args, partition, step, first, last)
     elif job.source.address and job.plan.y_is_h:
-        aim_along(run.y, job.source, partition, step, args.cell.output_column)
-    execute_run(run, args, team)
+        aim_along(stretch.y, job.source, partition, step, args.cell.output_column)
+    run_stretch(stretch, args, team)
 
 
 @jit
@@ -279,7 +279,7 @@ def _stop_at_resets(args: CellArgs, partition: Partition, step: int, team: Team)
 def _gather_part_gradients(
     args: CellArgs, partition: Partition, step: int, later: int, team: Team
 ) -> None:
-    """Of the outputs that lie in the gate row, for the item's rows, so many steps after the frame's."""
+    """Of the outputs that lie in the gate row, for the item's rows, `later` than the frame."""
     job, plan, frame = args.job, args.job.plan, args.frame
     first, last = item_range(team, args.rows)
     for row in range(first, last):

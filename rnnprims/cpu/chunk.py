@@ -2,10 +2,10 @@
 
 from rnnprims.cells import dropout
 from rnnprims.cpu.cell import CellArgs, aim_at_states, layer_gemm, open_cell, reset_rows, run_step
-from rnnprims.cpu.codegen.recurrence import Run, Walk
+from rnnprims.cpu.codegen.recurrence import Stretch, Walk
 from rnnprims.cpu.job import address, cell_of, kernel, row_of, side_row
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, has_resets, slot, time_of
-from rnnprims.cpu.small import aim, aim_along, execute_run, open_run
+from rnnprims.cpu.small import aim, aim_along, open_stretch, run_stretch
 from rnnprims.cpu.threading.team import Team, item_range, next_item
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import address_of, call, copy_bytes, local, set_word, size_of
@@ -186,26 +186,26 @@ def run_layer_gemm(chunk: Chunk, team: Team) -> None:
 def _run_small(
     chunk: Chunk, args: CellArgs, step: int, steps: int, writes_y: int, team: Team
 ) -> None:
-    partition, job, run = chunk.partition, chunk.partition.job, local(Run)
+    partition, job, stretch = chunk.partition, chunk.partition.job, local(Stretch)
     plan, cell, gemm = job.plan, args.cell, args.cell.layer_gemm
-    open_run(run, args, step, steps)
-    run.layer, run.panel_bytes = job.weights + gemm.b, gemm.panel_bytes
-    run.k, stride = 0 if chunk.is_merged else gemm.k, plan.gathered_stride
-    aim(run.x, step + 1, args.inputs, args.rows * stride, stride)
+    open_stretch(stretch, args, step, steps)
+    stretch.layer, stretch.panel_bytes = job.weights + gemm.b, gemm.panel_bytes
+    stretch.k, stride = 0 if chunk.is_merged else gemm.k, plan.gathered_stride
+    aim(stretch.x, step + 1, args.inputs, args.rows * stride, stride)
     args.inputs += steps * args.rows * stride
-    copy_bytes(address_of(run.y), address_of(run.h), size_of(Walk))
+    copy_bytes(address_of(stretch.y), address_of(stretch.h), size_of(Walk))
     if writes_y:
-        aim_along(run.y, job.target, partition, step, cell.output_column)
+        aim_along(stretch.y, job.target, partition, step, cell.output_column)
     if chunk.is_direct and chunk.layer == job.first_layer:
-        aim_along(run.x, job.source, partition, step, cell.input_column)
+        aim_along(stretch.x, job.source, partition, step, cell.input_column)
     elif chunk.is_direct:
-        copy_bytes(address_of(run.x), address_of(run.h), size_of(Walk))
+        copy_bytes(address_of(stretch.x), address_of(stretch.h), size_of(Walk))
         below = cell_of(plan, chunk.layer - 1, partition.direction)
-        run.x.address += address(job, below.h) - args.h
+        stretch.x.address += address(job, below.h) - args.h
     if chunk.is_direct and not (plan.training or plan.n_outputs):  # one tile's gates stay in L1
-        run.gates.step = run.gates.stride = 0
-        run.gates.address = args.frame.gates
-    execute_run(run, args, team)
+        stretch.gates.step = stretch.gates.stride = 0
+        stretch.gates.address = args.frame.gates
+    run_stretch(stretch, args, team)
 
 
 @jit

@@ -4,7 +4,7 @@ Unless the call is ragged, that takes many steps at once, and reads x and writes
 """
 
 from rnnprims.cpu.cell import CellArgs
-from rnnprims.cpu.codegen.recurrence import Run, Walk
+from rnnprims.cpu.codegen.recurrence import Stretch, Walk
 from rnnprims.cpu.job import Sequence, kernel, row_of
 from rnnprims.cpu.partition import Partition, time_of
 from rnnprims.cpu.threading.team import Team, next_item
@@ -35,20 +35,24 @@ def aim_along(walk: Walk, sequence: Sequence, partition: Partition, step: int, c
 
 
 @jit
-def open_run(run: Run, args: CellArgs, step: int, steps: int) -> None:
+def open_stretch(stretch: Stretch, args: CellArgs, step: int, steps: int) -> None:
     """From a frame that is aimed at the first of so many steps."""
     job, frame, cell = args.job, args.frame, args.cell
-    run.first_step, run.steps, run.rows = step, steps, args.rows
-    aim_round(run.h, step, frame.h, frame.next_h, job.h.mask | -job.ragged, frame.h_stride)
-    aim_round(run.c, step, frame.c, frame.next_c, job.c.mask | -job.ragged, frame.c_stride)
-    aim(run.gates, step, frame.gates, args.rows * frame.gates_stride, frame.gates_stride)
-    run.matrices, run.bias = job.weights + cell.stages[0].gemm.b, job.weights + cell.bias
-    run.vectors, run.scalars, run.temporaries = frame.vectors, frame.scalars, frame.temporaries
+    stretch.first_step, stretch.steps, stretch.rows = step, steps, args.rows
+    aim_round(stretch.h, step, frame.h, frame.next_h, job.h.mask | -job.ragged, frame.h_stride)
+    aim_round(stretch.c, step, frame.c, frame.next_c, job.c.mask | -job.ragged, frame.c_stride)
+    aim(stretch.gates, step, frame.gates, args.rows * frame.gates_stride, frame.gates_stride)
+    stretch.matrices, stretch.bias = job.weights + cell.stages[0].gemm.b, job.weights + cell.bias
+    stretch.vectors, stretch.scalars, stretch.temporaries = (
+        frame.vectors,
+        frame.scalars,
+        frame.temporaries,
+    )
 
 
 @jit
-def execute_run(run: Run, args: CellArgs, team: Team) -> None:
+def run_stretch(stretch: Stretch, args: CellArgs, team: Team) -> None:
     """No step is worth sharing."""
     while next_item(team):
         if team.item == 0:
-            call(kernel(args.job, args.cell.recurrence), run)
+            call(kernel(args.job, args.cell.recurrence), stretch)

@@ -1,4 +1,4 @@
-"""Cells with widths and dense layers agree with loops of PyTorch's operators, and are lowered well."""
+"""Cells with widths and dense layers agree with loops in PyTorch, and are lowered well."""
 
 import numpy as np
 import pytest

@@ -70,7 +70,7 @@ class Frame(Record):
     to_earlier_c: int
 
 
-class Lanes(NamedTuple):
+class Segment(NamedTuple):
     """Adjacent units of one line, from a given row and block on."""
 
     row: int
@@ -153,7 +153,7 @@ class PostgemmEmitter:
                 self._emit_sweep(sweep, units, first_block, last_block)
 
     def emit_lanes(
-        self, assignments: Assignments, row: Operand, block: Operand, lanes: Sequence[Lanes],
+        self, assignments: Assignments, row: Operand, block: Operand, lanes: Sequence[Segment],
         are_last: bool = False,
     ) -> None:  # fmt: skip
         """All at once, for a stage with no mean. Their rows add to one sum of the vectors'
@@ -167,7 +167,7 @@ class PostgemmEmitter:
         for place, _ in assignments if are_last and rest.count else ():
             if place.buffer == "diff_gates" and not self._is_summed(place):
                 for later in range(1 + lanes[-1].row):
-                    address = self._address(place, zero.like(block), Lanes(later, end, 0, 0))
+                    address = self._address(place, zero.like(block), Segment(later, end, 0, 0))
                     address.store(self.kernel.constant(rest, 0))
 
     def _open(self, assignments: Assignments, first_row: Value) -> list[Sweep]:
@@ -195,13 +195,15 @@ class PostgemmEmitter:
     def _emit_sweep(self, sweep: Sweep, units: Value, first: Value, last: Value) -> None:
         kernel = self.kernel
         for place, value in sweep.shared:
-            self._shared[place] = self._evaluate([value], first, [Lanes(0, 0, 1, 1)])[value].lane(0)
+            self._shared[place] = self._evaluate([value], first, [Segment(0, 0, 1, 1)])[value].lane(
+                0
+            )
 
         def emit_blocks(block: Value, count: int, totals: list[Value]) -> list[Value]:
             # LLVM would spend seconds on giving each of a large cell's addresses its own counter.
             block = block.opaque("r")
             left = (units - (block + index) * self.lanes for index in range(count))
-            lines = [Lanes(0, index * LINE, self.lanes, n) for index, n in enumerate(left)]
+            lines = [Segment(0, index * LINE, self.lanes, n) for index, n in enumerate(left)]
             return self._emit_lanes(sweep, block, lines, totals)
 
         totals = [kernel.constant(self.line, 0)] * len(sweep.means)
@@ -218,7 +220,7 @@ class PostgemmEmitter:
             self._shared[place] = total.lane(0) * share
 
     def _emit_lanes(
-        self, sweep: Sweep, block: Value, lanes: Sequence[Lanes], totals: list[Value]
+        self, sweep: Sweep, block: Value, lanes: Sequence[Segment], totals: list[Value]
     ) -> list[Value]:
         """Each lane of a total sums its own units, block after block."""
         roots = [value for _, value in sweep.assignments + sweep.means]
@@ -226,7 +228,7 @@ class PostgemmEmitter:
         starts = itertools.accumulate((each.size for each in lanes), initial=0)
         pairs = list(zip(lanes, starts, strict=False))
 
-        def cut(node: Expr, each: Lanes, start: int, clears_padding: bool) -> Value:
+        def cut(node: Expr, each: Segment, start: int, clears_padding: bool) -> Value:
             value = values[node].shuffle(range(start, start + each.size))
             if not clears_padding or (isinstance(each.units, int) and each.units >= each.size):
                 return value
@@ -274,7 +276,7 @@ class PostgemmEmitter:
         stride = self._field("diff_stride" if "diff" in buffer else f"{state}_stride", I64)
         return base + self._offset(n_parts + number - 1) if number > 1 else base, stride, LINE
 
-    def _address(self, place: Place, block: Value, lanes: Lanes) -> Value:
+    def _address(self, place: Place, block: Value, lanes: Segment) -> Value:
         first, offset = _first_of(place)
         (_, stride, step), (later, inside) = self._origins[first], divmod(lanes.start, LINE)
         start = self._starts[first]
@@ -282,7 +284,7 @@ class PostgemmEmitter:
             start += stride * lanes.row
         return start + block * step + (offset + later * step + inside)
 
-    def _load(self, place: Place, block: Value, lanes: Lanes) -> Value:
+    def _load(self, place: Place, block: Value, lanes: Segment) -> Value:
         kind, first = ir.VectorType(self.scalar, lanes.size), lanes._replace(start=0)
         if place.buffer == "shared":
             return self._shared[place].splat(lanes.size)
@@ -307,7 +309,7 @@ class PostgemmEmitter:
         return self.kernel.constant(ir.VectorType(I32, lanes), range(lanes))
 
     def _evaluate(
-        self, roots: list[Expr], block: Value, lanes: Sequence[Lanes]
+        self, roots: list[Expr], block: Value, lanes: Sequence[Segment]
     ) -> dict[Expr, Value]:
         """For all these lanes side by side."""
         loaded = {

@@ -1,4 +1,4 @@
-"""A small cell's whole recurrence, forward or backward, as one function of a `Run`.
+"""A small cell's whole recurrence, forward or backward, as one function of a `Stretch`.
 
 Each step takes one tile of rows after another through all stages. Only the vectors that hold
 units are multiplied, and the units beyond the last whole vector share one with those of other rows.
@@ -17,7 +17,7 @@ from rnnprims.cells.program import Assignments
 from rnnprims.conf.layout import PackedMatrix, PartLayout, ceil_div
 from rnnprims.conf.small import TILE_ROWS, SmallCell
 from rnnprims.conf.target import LINE, Target
-from rnnprims.cpu.codegen.postgemm import Lanes, PostgemmEmitter
+from rnnprims.cpu.codegen.postgemm import PostgemmEmitter, Segment
 from rnnprims.cpu.codegen.vector import FLOATS, I64, POINTER, Kernel, Operand, Value, bytes_of
 from rnnprims.runtime.records import Record, layout_of
 
@@ -33,7 +33,7 @@ class Walk(Record):
     stride: int
 
 
-class Run(Record):
+class Stretch(Record):
     """Steps that have the same rows. Step s finds its states at index s and leaves them at s + 1,
     where it also has its x and y."""
 
@@ -77,7 +77,9 @@ class _Term(NamedTuple):
 def emit_recurrence(module: ir.Module, target: Target, cell: SmallCell) -> None:
     """Defines `run`."""
     with Kernel(module, "run", "*run") as kernel:
-        first, steps, rows = (kernel.field(Run, n, I64) for n in ("first_step", "steps", "rows"))
+        first, steps, rows = (
+            kernel.field(Stretch, n, I64) for n in ("first_step", "steps", "rows")
+        )
         with kernel.loop(0, steps) as time:
             step = first + (steps - 1 - time.index if cell.backward else time.index)
             first_row = kernel.constant(I64, 0)
@@ -112,7 +114,7 @@ class _StepEmitter:
         )  # fmt: skip
 
     def _walk_field(self, walk: str, name: str, kind: ir.Type = I64) -> Value:
-        offset = layout_of(Run)[0][walk].offset + layout_of(Walk)[0][name].offset
+        offset = layout_of(Stretch)[0][walk].offset + layout_of(Walk)[0][name].offset
         return (self.kernel.args[0] + offset).load(kind)
 
     def _at(self, walk: str, later: int = 0) -> _Matrix:
@@ -131,11 +133,11 @@ class _StepEmitter:
         if name in ("diff_c", "diff_next_c"):
             return self._frame(f"{name[:-1]}h") + self.strides["h"]
         if name == "diff_output":
-            return self.kernel.field(Run, name) + self.row * self.strides["diff"]
+            return self.kernel.field(Stretch, name) + self.row * self.strides["diff"]
         if name == "diff_vectors":
-            return self.kernel.field(Run, name) + self.row // TILE_ROWS * self.strides[name]
+            return self.kernel.field(Stretch, name) + self.row // TILE_ROWS * self.strides[name]
         if name in ("vectors", "scalars", "temporaries"):
-            return self.kernel.field(Run, name)
+            return self.kernel.field(Stretch, name)
         return self._at(name.replace("next_", ""), name.count("next_")).address
 
     def emit(self) -> None:
@@ -153,12 +155,12 @@ class _StepEmitter:
         begun = {stage.target for stage in program.stages}
         for index, part in enumerate(cell.parts):
             if part.part.kind == "input" and index not in begun:
-                with self.kernel.when(self.kernel.field(Run, "k", I64) > 0):
+                with self.kernel.when(self.kernel.field(Stretch, "k", I64) > 0):
                     self._forward_product(part, [], True)
         for stage, part, matrix in stages:
             if stage.target is not None:
                 a = self._at("h") if stage.operand is None else self._part("gates", stage.operand)
-                b = self.kernel.field(Run, "matrices") + matrix.offset
+                b = self.kernel.field(Stretch, "matrices") + matrix.offset
                 term = _Term(a, b, matrix.panel_bytes, matrix.k)
                 self._forward_product(part, [term], stage.target in begun)
                 begun.discard(stage.target)
@@ -178,7 +180,7 @@ class _StepEmitter:
         return _Matrix(address + self.cell.parts[index].offset * self.item, stride)
 
     def _forward_product(self, part: PartLayout, terms: list[_Term], is_first: bool) -> None:
-        field, start = functools.partial(self.kernel.field, Run), part.offset * self.item
+        field, start = functools.partial(self.kernel.field, Stretch), part.offset * self.item
         c_in = c = self._part("gates", self.cell.parts.index(part))
         if is_first and part.part.kind == "input":
             k, panel_bytes = field("k", I64), field("panel_bytes", I64)
@@ -196,7 +198,7 @@ class _StepEmitter:
         """The rows of the transpose that stand for padding are left out."""
         a, slots = self._part("diff_gates", self.cell.parts.index(part)), part.part.slots
         b, rest = (
-            self.kernel.field(Run, "matrices") + matrix.offset,
+            self.kernel.field(Stretch, "matrices") + matrix.offset,
             part.units % (LINE // self.item),
         )
         whole = (part.units - rest) * slots
@@ -317,7 +319,7 @@ class _StepEmitter:
         together = min(_VECTORS_AT_ONCE * self.vector_bytes // LINE, self.rows)
         for row in self._range(0, self.rows if blocks else 0, together):
             for index in self._range(0, blocks, 1):
-                lines = [Lanes(more, 0, block, block) for more in range(together)]
+                lines = [Segment(more, 0, block, block) for more in range(together)]
                 self.postgemm.emit_lanes(assignments, row, index, lines)
         cuts = [
             (start * self.item, min(1 << (units - start - 1).bit_length(), lanes), units - start)
@@ -326,5 +328,5 @@ class _StepEmitter:
         most = (_VECTORS_AT_ONCE + 1) * self.vector.count // lanes
         ends = itertools.accumulate(_shares(len(cuts), max(most // self.rows, 1)), initial=0)
         for first, last in itertools.pairwise(ends):
-            found = [Lanes(row, *cut) for cut in cuts[first:last] for row in range(self.rows)]
+            found = [Segment(row, *cut) for cut in cuts[first:last] for row in range(self.rows)]
             self.postgemm.emit_lanes(assignments, 0, 0, found, last == len(cuts))
