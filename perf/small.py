@@ -1,6 +1,7 @@
 """Small layers beside another checkout, and their share of the FMA peak."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,8 +10,6 @@ from perf.options import Options, progress
 from perf.report import Report, Row, Table, show
 from perf.shapes import Shape
 
-_ONE_ROW, _BATCH = "one row", "batch"
-
 
 def _shapes() -> list[Shape]:
     """Usual sizes, as in audio effects and forecasters, and as many random ones."""
@@ -18,11 +17,12 @@ def _shapes() -> list[Shape]:
     for cell, usual in itertools.product(("lstm", "gru"), (True, False)):
         for size in (8, 16, 24, 40) if usual else rng.integers(8, 41, 4).tolist():
             width = 1 if usual else int(rng.integers(1, size + 1))
-            shapes.append(Shape(_ONE_ROW, cell, 1, 1000, 1, width, size))
+            shapes.append(Shape("", cell, 1, 1000, 1, width, size))
         for size in (9, 20, 32, 50) if usual else rng.integers(8, 51, 4).tolist():
             batch, width = (64, 8) if usual else rng.integers((8, 1), (200, size + 1)).tolist()
-            shapes.append(Shape(_BATCH, cell, 1, 100, batch, width, size))
-    return sorted(shapes, key=lambda shape: (shape.name, shape.cell, shape.hidden_size))
+            shapes.append(Shape("", cell, 1, 100, batch, width, size))
+    shapes.sort(key=lambda shape: (shape.batch > 1, shape.cell, shape.hidden_size))
+    return [replace(shape, name=str(shape)) for shape in shapes]
 
 
 def measure(options: Options) -> Report:
@@ -32,13 +32,15 @@ def measure(options: Options) -> Report:
             for row in baseline.race(processes, ["inference", "training"], shape, options):
                 flops = shape.flops * (3 if row["job"] == "training" else 1)
                 share = flops / row[baseline.OURS] / limits.fma_peak(row["threads"])
-                rows.append(row | {"sizes": str(shape), "of peak": share})
+                rows.append(
+                    row | {"kind": "batch" if shape.batch > 1 else "one row", "of peak": share}
+                )
                 compare.rate(rows[-1], baseline.OURS, [baseline.THEIRS])
-    columns = show(str, "job", "sizes", "threads") | show(report.seconds, baseline.OURS)
+    columns = show(str, "job", "shape", "threads") | show(report.seconds, baseline.OURS)
     columns |= show(report.ratio, "ratio") | show("{:.0%}".format, "of peak")
     kinds = {
-        f"{job}, {kind}": lambda row, key=(job, kind): (row["job"], row["shape"]) == key
-        for job, kind in itertools.product(("inference", "training"), (_ONE_ROW, _BATCH))
+        f"{job}, {kind}": lambda row, key=(job, kind): (row["job"], row["kind"]) == key
+        for job, kind in itertools.product(("inference", "training"), ("one row", "batch"))
     }
     table = Table("Time of a call", columns, compare.by_threads(rows))
     return Report("Small layers", [table, compare.summary("Over the baseline", rows, kinds)], [])

@@ -377,17 +377,31 @@ def step(
     return [torch.where(active, y, 0), *kept]
 
 
+def _is_linear(node: expr.Expr, follows: dict[expr.Expr, None]) -> bool:
+    """In those of its arguments that follow from a gradient."""
+    marks = "".join(
+        "g" if arg in follows else "0" if arg.payload == 0 else "c" for arg in node.args
+    )
+    linear = "neg g, add gg, sub gg, mul gc, mul cg, div gc, where cgg, where cg0, where c0g"
+    return node.op == "incoming" or f"{node.op} {marks}" in linear.split(", ")
+
+
 def _with_rule(
     node: expr.Expr, nodes: dict[expr.Expr, Tensor], value: Tensor, source: Tensor
 ) -> Tensor:
     """A `custom` node. `nodes` has its rule's result for a gradient of 1."""
     rule, incoming = node.args[2:]
-    if torch.jit.is_tracing() or context.is_exporting():  # a graph holds no backward of its own
-        return value + ((source - source.detach()) * nodes[rule].detach()).nan_to_num(0, 0, 0)
     follows = {incoming: None}
     for each in expr.walk([rule]):
         if not follows.keys().isdisjoint(each.args):
             follows[each] = None
+    if torch.jit.is_tracing() or context.is_exporting():  # a graph holds no backward of its own
+        if source.requires_grad and not all(_is_linear(each, follows) for each in follows):
+            raise TypeError(
+                "cell: a graph cannot hold a custom gradient that is not a multiple of g, so "
+                "record it under torch.no_grad()"
+            )
+        return value + ((source - source.detach()) * nodes[rule].detach()).nan_to_num(0, 0, 0)
     read = [n for n in expr.walk([rule], lambda n: n not in follows) if n not in follows]
 
     def apply(gradient: Tensor, others: Sequence[Tensor]) -> Tensor:

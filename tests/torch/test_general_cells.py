@@ -248,3 +248,18 @@ def test_copies_files_and_frozen_modules_give_the_same():
         model = Model(copy.deepcopy(module))
         rt.swap_modules(model, frozen=True, dtype="int8", sample=sample)
         assert_close(list(model(x, sides["pace"])), expected, 0.03)
+
+
+def test_a_graph_refuses_a_custom_gradient_that_it_would_get_wrong():
+    class Clipped(rp.cells.Cell):
+        gates = ("only",)
+
+        def equations(self, step):
+            h = rp.cells.tanh(*step.sums(step.h))
+            return rp.cells.custom_gradient(h, (h, lambda g: rp.cells.clamp(g, -0.1, 0.1)))
+
+    module, x = Recurrent(Clipped(), 3, 4), torch.randn(2, 1, 3)
+    with pytest.raises(TypeError, match="multiple of g"):
+        torch.export.export(module, (x,))
+    with torch.no_grad():
+        torch.testing.assert_close(torch.export.export(module, (x,)).module()(x), module(x))
