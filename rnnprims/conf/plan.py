@@ -224,7 +224,7 @@ class Costs(Relocatable):
     recurrent_bytes: int  # that a step's GEMMs read
     input_bytes: int  # the same for the layer GEMMs of all cells together
     gradient_bytes: int  # of a layer's larger matrices. 0 in a forward plan
-    blocks: int  # of units
+    blocks: int  # of units, which a team can share
     lines: int  # of the gate row's input parts
     barriers: int  # in a team's step
     side_by_side: int  # directions that may run at once

@@ -53,18 +53,10 @@ def packing_plan(layout: WeightsLayout, order: str = PLAIN, **others: object) ->
 def _plan(conf: RnnConf, order: str) -> plan.Plan:
     desc, layout, regions = conf.desc, conf.weights_layout, conf.regions
     interface, c_offsets = conf.interface, state_offsets(conf.interface, layout.block)
-    item, caller, parameters = (
-        layout.itemsize,
-        _caller_types(conf),
-        parameters_of(layout, order or PLAIN),
-    )
-    widest = max(
-        conf.input_ws_ld,
-        conf.states_ws_ld,
-        conf.gates_ws_ld,
-        conf.dlc,
-        *(max(shape) for _, shape in interface.weights),
-    )
+    item, caller = layout.itemsize, _caller_types(conf)
+    parameters = parameters_of(layout, order or PLAIN)
+    widths = [max(shape) for _, shape in interface.weights]
+    widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc, *widths)
     tile = PackedMatrix(0, 0, 0, blocking.GRADIENT_PANEL_BYTES, layout.cells[0].stages[0].dtype)
     on_amx = layout.rounds and conf.target.has_amx
     round_gates = Symbol("quantize", "pair_columns" if on_amx else "pair_lines")
@@ -167,19 +159,11 @@ def _slice(conf: RnnConf, name: str, *index: int) -> plan.Slice:
 
 
 def _columns(conf: RnnConf, link: Link, sizes: Sequence[int]) -> plan.Columns:
-    array, column, width, part = link
-    terms, stride = (
-        conf.weights_layout.parts[part].units,
-        (sizes[array] or 1) * conf.weights_layout.itemsize,
-    )
+    (array, column, width, part), layout = link, conf.weights_layout
     return plan.Columns(
-        array=array,
-        column=column,
-        width=width,
-        offset=_offset(conf, part),
-        stride=stride,
-        terms=terms,
-    )
+        array=array, column=column, width=width, offset=_offset(conf, part),
+        stride=(sizes[array] or 1) * layout.itemsize, terms=layout.parts[part].units,
+    )  # fmt: skip
 
 
 def _layer_buffers(conf: RnnConf, name: str) -> plan.LayerBuffers:
@@ -194,17 +178,13 @@ def costs_of(conf: RnnConf) -> plan.Costs:
     inputs = sum(cell.layer.streamed for cell in cells if cell.layer)
     recurrent = sum(matrix.streamed for matrix in cells[0].stages)
     narrow = set(conf.desc.weights_dtype or ()) - {"int16"}
+    targets = list(map(layout.units_of, layout.program.stages))
     return plan.Costs(
         recurrent_bytes=recurrent,
         input_bytes=inputs,
         gradient_bytes=0 if conf.is_fwd else max(inputs // conf.n_layer, recurrent * conf.n_dir),
-        blocks=1
-        if small.is_small(conf)
-        else max(layout.units_of(stage).blocks for stage in layout.program.stages),
-        lines=max(
-            layout.input_columns, *(layout.units_of(s).columns for s in layout.program.stages)
-        )
-        // layout.block,
+        blocks=1 if small.is_small(conf) else max(part.blocks for part in targets),
+        lines=max(layout.input_columns, *(part.columns for part in targets)) // layout.block,
         barriers=sum(1 + conf.converts_operands + s.has_means for s in layout.program.stages),
         # Forward, the second direction of a sum adds to what the first one wrote.
         side_by_side=1 if conf.exec_dir == "bi_sum" and conf.is_fwd else conf.n_dir,
@@ -369,12 +349,13 @@ def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> 
     inputs, sums = _input_parts(conf).values(), conf.regions["diff_vectors"].row_bytes
     gemms, zeroed = ((), []) if conf.is_fwd else _weight_gemms(conf, parameters, layer, direction)
     is_small = small.is_small(conf)
+    recurrence = Symbol("small", "run", small.small_cell(conf, direction)) if is_small else NULL
     return plan.CellPlan(
         layer_gemm=_gemm(conf, matrix or skipped, reads_x=layer == 0 and conf.is_fwd),
         inputs=tuple(inputs),
         n_inputs=len(inputs),
         stages=tuple(_stages(conf, layer, direction, is_small)),
-        recurrence=Symbol("small", "run", small.small_cell(conf, direction)) if is_small else NULL,
+        recurrence=recurrence,
         rows_to_fuse=small.rows_to_fuse(conf, packed.layer),
         bias=packed.bias,
         vectors=packed.vectors,
@@ -457,10 +438,8 @@ def _weight_gemms(
     first_vectors = sum(part.columns for part in layout.parts if part.part.kind != "vectors")
     gemms, remaining = [], iter(turns)
     for source, k, part, origins, heads in found:
-        own, is_summed = (
-            [origin and next(remaining) for origin in origins],
-            part.part.kind == "vectors",
-        )
+        own = [origin and next(remaining) for origin in origins]
+        is_summed = part.part.kind == "vectors"
         for turn in sorted({turn for turn in own if turn is not None}):
             destinations = (
                 replace(_gate_source(parameters, cell, origin), accumulates=origin.name in zeroed)

@@ -11,12 +11,12 @@ from rnnprims.cells.program import Program
 from rnnprims.conf.blocking import ROWS_PER_VECTOR_SUM
 from rnnprims.conf.layout import PackedMatrix, PartLayout
 from rnnprims.conf.rnn import RnnConf, frame_offsets
-from rnnprims.conf.target import LINE
 
 TILE_ROWS = ROWS_PER_VECTOR_SUM  # the most that advance together
 _MOST_BYTES = 56 << 10  # of the recurrent weights
-_MOST_WORK = 6000  # operations of the function's postgemms, on vectors. They set its compile time
-_FUNCTION_WORK = 4  # for each byte of an element
+_MOST_WORK = 3000  # operations on lines, in the function's text. They set its compile time
+_FUNCTION_WORK = 4  # of an activation, for each byte of an element
+_STAGE_WORK = 20  # of a product
 _NEVER = 2**62
 
 
@@ -43,7 +43,8 @@ def is_small(conf: RnnConf) -> bool:
     for stage in program.stages:
         nodes = expr.walk(value for _, value in (stage.forward if conf.is_fwd else stage.backward))
         size = sum(_FUNCTION_WORK * layout.itemsize if n.op in expr.FUNCTIONS else 1 for n in nodes)
-        work += (size + 20) * 2 * (layout.units_of(stage).blocks + 3)
+        # A single row has all blocks spelt out, and the tiles about three more.
+        work += (size + _STAGE_WORK) * (layout.units_of(stage).blocks + 3)
     return work <= _MOST_WORK and sum(matrix.size for matrix in matrices) <= _MOST_BYTES
 
 
@@ -73,9 +74,7 @@ def rows_to_fuse(conf: RnnConf, layer: PackedMatrix | None) -> int:
     if layer is None or layer.dtype != conf.desc.dtype:
         return _NEVER
     recurrent = sum(matrix.size for matrix in conf.weights_layout.cells[0].stages)
-    if (
-        layer.size + recurrent <= conf.target.l1_bytes
-        or layer.k * conf.weights_layout.itemsize < LINE
-    ):
+    is_narrow = layer.k < conf.weights_layout.block  # so a GEMM of its own would not pay
+    if is_narrow or layer.size + recurrent <= conf.target.l1_bytes:
         return 1
     return TILE_ROWS if layer.size <= conf.target.l1_bytes else _NEVER

@@ -71,9 +71,9 @@ def _gather_input(chunk: Chunk, team: Team) -> None:
             below = address(job, cell_of(plan, chunk.layer - 1, partition.direction).h)
             below += slot(partition, job.h, step + 1)
         for row in range(first, last):
-            time = time_of(partition, step, row)
+            time, in_batch = time_of(partition, step, row), batch_row(partition, row)
             if chunk.layer == job.first_layer:
-                source = row_of(job.source, time, batch_row(partition, row))
+                source = row_of(job.source, time, in_batch)
                 source += cell.input_column * plan.itemsize
             else:
                 source = below + row * plan.h_stride
@@ -86,14 +86,12 @@ def _gather_input(chunk: Chunk, team: Team) -> None:
             for index in range(plan.n_inputs):
                 columns, ours = plan.inputs[index], gates + plan.inputs[index].offset
                 if columns.array:
-                    side = side_row(
-                        job, job.args.side_inputs, columns, time, batch_row(partition, row)
-                    )
+                    side = side_row(job, job.args.side_inputs, columns, time, in_batch)
                     copy_bytes(ours, side, columns.width * plan.itemsize)
                 else:
                     _copy_input(chunk, ours, source + columns.column * plan.itemsize, columns.width)
             if plan.keys >= 0:
-                _write_keys(chunk, gates + plan.keys, time, batch_row(partition, row))
+                _write_keys(chunk, gates + plan.keys, time, in_batch)
         packed += rows
 
 
@@ -154,13 +152,8 @@ def _scatter_parts(chunk: Chunk, team: Team) -> None:
                     target = row_of(job.target, time, in_batch)
                     target += (cell.output_column + columns.column) * item
                 if target:
-                    call(
-                        write,
-                        target,
-                        item,
-                        gates + row * plan.gates_stride + columns.offset,
-                        columns.width,
-                    )
+                    source = gates + row * plan.gates_stride + columns.offset
+                    call(write, target, item, source, columns.width)
         gates += rows * plan.gates_stride
 
 

@@ -47,6 +47,19 @@ def _sum_gates(job: Job, cell: CellPlan, packed: int, first: int, last: int, res
 
 
 @jit
+def _add_direct_terms(job: Job, diff_gates: int, result: int, offset: int, count: int) -> None:
+    """Of the columns of x that the equations read themselves, among so many from this byte on."""
+    plan, item, start = job.plan, job.plan.itemsize, offset // job.plan.itemsize
+    for index in range(plan.n_inputs):
+        columns = plan.inputs[index]
+        left, right = max(columns.column, start), min(columns.column + columns.width, start + count)
+        if left < right and not columns.array:
+            target = result + (left - start) * item
+            terms = diff_gates + columns.offset + (left - columns.column) * item
+            call(kernel(job, plan.add_row), target, item, terms, right - left)
+
+
+@jit
 def _gate_gradients(job: Job, cell: CellPlan, begin: int, end: int, room: int) -> Rows:
     """These rows as the GEMM's A: where they lie, or rounded to bfloat16 in `room`."""
     gemm = cell.layer_gemm
@@ -86,21 +99,6 @@ def input_gradient(job: Job, thread: TaskThread) -> None:
             row, origin = scratch + (packed - begin) * stride, origin_of(job, cell, packed)
             if not gemm.k:
                 _sum_gates(job, cell, packed, first, last, row)
-            for index in range(plan.n_inputs):  # the columns of x that the equations read directly
-                columns, start = plan.inputs[index], first * LINE // plan.itemsize
-                left, right = (
-                    max(columns.column, start),
-                    min(columns.column + columns.width, start + count),
-                )
-                if left < right and not columns.array:
-                    direct = diff_gate_row(job, cell, packed) + columns.offset
-                    direct += (left - columns.column) * plan.itemsize
-                    call(
-                        add,
-                        row + (left - start) * plan.itemsize,
-                        plan.itemsize,
-                        direct,
-                        right - left,
-                    )
+            _add_direct_terms(job, diff_gate_row(job, cell, packed), row, first * LINE, count)
             target = row_of(job.target, origin.time, origin.row) + cell.input_column * plan.itemsize
             call(write, target + first * LINE, plan.itemsize, row, count)

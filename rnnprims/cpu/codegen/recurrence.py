@@ -23,6 +23,8 @@ from rnnprims.runtime.records import Record, layout_of
 
 _VECTORS_AT_ONCE = 4  # in a postgemm: enough to hide its latencies, and few enough for registers
 
+_Columns = list[tuple[Any, Any]]  # vectors of a result: the line of each, and its first byte there
+
 
 class Walk(Record):
     """A buffer through time. At index i, row r is at `address + (i & mask) * step + r * stride`."""
@@ -63,6 +65,9 @@ class _Matrix(NamedTuple):
     address: Value
     stride: Operand
 
+    def row(self, index: int) -> Value:
+        return self.address + self.stride * index
+
 
 class _Term(NamedTuple):
     """A B, for the k of `repeats` ranges, each `count` long and a line after the one before."""
@@ -76,10 +81,9 @@ class _Term(NamedTuple):
 
 def emit_recurrence(module: ir.Module, target: Target, cell: SmallCell) -> None:
     """Defines `run`."""
-    with Kernel(module, "run", "*run") as kernel:
-        first, steps, rows = (
-            kernel.field(Stretch, n, I64) for n in ("first_step", "steps", "rows")
-        )
+    with Kernel(module, "run", "*stretch") as kernel:
+        field = functools.partial(kernel.field, Stretch, kind=I64)
+        first, steps, rows = map(field, ("first_step", "steps", "rows"))
         with kernel.loop(0, steps) as time:
             step = first + (steps - 1 - time.index if cell.backward else time.index)
             first_row = kernel.constant(I64, 0)
@@ -107,6 +111,7 @@ class _StepEmitter:
         self.vector = ir.VectorType(self.scalar, self.vector_bytes // self.item)
         # The other registers hold the smaller operand of a step, and the larger passes through one.
         self.columns = target.registers * 3 // 4 // rows
+        self._field = functools.partial(kernel.field, Stretch)
         self.number = functools.partial(kernel.constant, I64)
         self.postgemm = PostgemmEmitter(
             kernel, cell.program, cell.dtype, cell.backward, self._frame,
@@ -120,9 +125,8 @@ class _StepEmitter:
     def _at(self, walk: str, later: int = 0) -> _Matrix:
         field = functools.partial(self._walk_field, walk)
         start = field("address", POINTER) + ((self.step + later) & field("mask")) * field("step")
-        return _Matrix(
-            start + self.row * field("stride"), self.strides.get(walk) or field("stride")
-        )
+        stride = field("stride")
+        return _Matrix(start + self.row * stride, self.strides.get(walk, stride))
 
     def _frame(self, name: str, kind: ir.Type = POINTER) -> Value:
         """What a `Frame` would hold, if the first row were this one."""
@@ -133,54 +137,52 @@ class _StepEmitter:
         if name in ("diff_c", "diff_next_c"):
             return self._frame(f"{name[:-1]}h") + self.strides["h"]
         if name == "diff_output":
-            return self.kernel.field(Stretch, name) + self.row * self.strides["diff"]
+            return self._field(name) + self.row * self.strides["diff"]
         if name == "diff_vectors":
-            return self.kernel.field(Stretch, name) + self.row // TILE_ROWS * self.strides[name]
+            return self._field(name) + self.row // TILE_ROWS * self.strides[name]
         if name in ("vectors", "scalars", "temporaries"):
-            return self.kernel.field(Stretch, name)
+            return self._field(name)
         return self._at(name.replace("next_", ""), name.count("next_")).address
 
     def emit(self) -> None:
         cell, program = self.cell, self.cell.program
         stages = list(zip(program.stages, cell.targets, cell.matrices, strict=True))
         if cell.backward:
-            self._copy_h(
-                self._at("y", 1), _Matrix(self._frame("diff_output"), self.strides["diff"])
-            )
+            diff_output = _Matrix(self._frame("diff_output"), self.strides["diff"])
+            self._copy_h(self._at("y", 1), diff_output)
             for stage, part, matrix in reversed(stages):
                 self._postgemm(stage.backward, part.units)
                 if stage.target is not None:
                     self._backward_product(part, matrix, stage.operand, stage.adds_to_diff_operand)
             return
-        begun = {stage.target for stage in program.stages}
+        untouched = {stage.target for stage in program.stages}
         for index, part in enumerate(cell.parts):
-            if part.part.kind == "input" and index not in begun:
-                with self.kernel.when(self.kernel.field(Stretch, "k", I64) > 0):
+            if part.part.kind == "input" and index not in untouched:
+                with self.kernel.when(self._field("k", I64) > 0):
                     self._forward_product(part, [], True)
         for stage, part, matrix in stages:
             if stage.target is not None:
                 a = self._at("h") if stage.operand is None else self._part("gates", stage.operand)
-                b = self.kernel.field(Stretch, "matrices") + matrix.offset
+                b = self._field("matrices") + matrix.offset
                 term = _Term(a, b, matrix.panel_bytes, matrix.k)
-                self._forward_product(part, [term], stage.target in begun)
-                begun.discard(stage.target)
+                self._forward_product(part, [term], stage.target in untouched)
+                untouched.discard(stage.target)
             self._postgemm(stage.forward, part.units)
         self._copy_h(self._at("h", 1), self._at("y", 1))
 
     def _copy_h(self, source: _Matrix, target: _Matrix) -> None:
         """y has no room beyond its units."""
-        for row in range(self.rows if self.cell.program.y_is_h else 0):
-            h = (source.address + source.stride * row).load(
-                ir.VectorType(self.scalar, self.cell.h_size)
-            )
-            (target.address + target.stride * row).store(h)
+        if self.cell.program.y_is_h:
+            kind = ir.VectorType(self.scalar, self.cell.h_size)
+            for row in range(self.rows):
+                target.row(row).store(source.row(row).load(kind))
 
     def _part(self, walk: str, index: int) -> _Matrix:
         address, stride = self._at(walk)
         return _Matrix(address + self.cell.parts[index].offset * self.item, stride)
 
     def _forward_product(self, part: PartLayout, terms: list[_Term], is_first: bool) -> None:
-        field, start = functools.partial(self.kernel.field, Stretch), part.offset * self.item
+        field, start = self._field, part.offset * self.item
         c_in = c = self._part("gates", self.cell.parts.index(part))
         if is_first and part.part.kind == "input":
             k, panel_bytes = field("k", I64), field("panel_bytes", I64)
@@ -197,10 +199,7 @@ class _StepEmitter:
     ) -> None:
         """The rows of the transpose that stand for padding are left out."""
         a, slots = self._part("diff_gates", self.cell.parts.index(part)), part.part.slots
-        b, rest = (
-            self.kernel.field(Stretch, "matrices") + matrix.offset,
-            part.units % (LINE // self.item),
-        )
+        b, rest = self._field("matrices") + matrix.offset, part.units % (LINE // self.item)
         whole = (part.units - rest) * slots
         last = _Matrix(a.address + whole * self.item, a.stride), b + whole * LINE
         terms = [
@@ -219,12 +218,11 @@ class _StepEmitter:
         in_line = LINE // self.vector_bytes
 
         def tile(first: Any, count: int) -> None:
-            columns = []  # (line, byte of it)
+            columns = []
             for column in (first + more for more in range(count)):
                 vector, slot = column // slots, column % slots
-                columns.append(
-                    (vector // in_line * slots + slot, vector % in_line * self.vector_bytes)
-                )
+                line = vector // in_line * slots + slot
+                columns.append((line, vector % in_line * self.vector_bytes))
             self._multiply(terms, c_in, c, columns)
 
         first = 0
@@ -244,11 +242,7 @@ class _StepEmitter:
             yield from range(start, stop, step)
 
     def _multiply(
-        self,
-        terms: Sequence[_Term],
-        c_in: _Matrix | None,
-        c: _Matrix,
-        columns: list[tuple[Any, Any]],
+        self, terms: Sequence[_Term], c_in: _Matrix | None, c: _Matrix, columns: _Columns
     ) -> None:
         def addresses(matrix: _Matrix) -> list[Value]:
             starts = [matrix.address + (line * LINE + byte) for line, byte in columns]
@@ -262,10 +256,8 @@ class _StepEmitter:
         for address, total in zip(addresses(c), totals, strict=True):
             address.store(total)
 
-    def _accumulate(
-        self, totals: list[Value], term: _Term, columns: list[tuple[Any, Any]]
-    ) -> list[Value]:
-        rows = [term.a.address + term.a.stride * row for row in range(self.rows)]
+    def _accumulate(self, totals: list[Value], term: _Term, columns: _Columns) -> list[Value]:
+        rows = list(map(term.a.row, range(self.rows)))
         panels = [term.b + term.panel_bytes * line + byte for line, byte in columns]
         width, lanes = len(columns), self.vector.count
         places = list(itertools.product(range(self.rows), range(width)))
@@ -317,8 +309,8 @@ class _StepEmitter:
         # be shorter: a power of two.
         blocks = units // block if self.rows > 1 else 0
         together = min(_VECTORS_AT_ONCE * self.vector_bytes // LINE, self.rows)
-        for row in self._range(0, self.rows if blocks else 0, together):
-            for index in self._range(0, blocks, 1):
+        for index in self._range(0, blocks, 1):
+            for row in self._range(0, self.rows, together):
                 lines = [Segment(more, 0, block, block) for more in range(together)]
                 self.postgemm.emit_lanes(assignments, row, index, lines)
         cuts = [
