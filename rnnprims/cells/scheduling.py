@@ -276,10 +276,8 @@ class Scheduler:
 
 
 def _part(run: _Run) -> Part:
-    part, payloads = (
-        Part(run.kind, len(run.slots) or 1, width=run.width),
-        [n.payload for n in run.slots],
-    )
+    part = Part(run.kind, len(run.slots) or 1, width=run.width)
+    payloads = [n.payload for n in run.slots]
     if run.kind == "vectors":
         return replace(part, rows=tuple(p.source.key._replace(unit=p.column) for p in payloads))
     if run.kind in ("input", "recurrent"):

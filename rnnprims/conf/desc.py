@@ -157,8 +157,9 @@ class RnnDesc:
                 f"hidden_size: expected a multiple of the cell's {program.heads} heads, "
                 f"found {self.hidden_size}"
             )
-        reads_x = program.find_part("x") is not None
-        for layer in range(min(self.num_layers, 2) if reads_x else 0):
+        if program.find_part("x") is None:
+            return
+        for layer in range(min(self.num_layers, 2)):
             if (width := self.layer_input_size(layer)) != self.state_size:
                 raise ValueError(
                     f"{'direction' if layer else 'input_size'}: expected each layer's input to be "
@@ -332,13 +333,7 @@ def check_cell_digest(desc: RnnDesc, stored: list[float] | None) -> None:
 
 def _structure(program: Program) -> tuple[object, ...]:
     products = tuple((stage.operand, stage.target) for stage in program.stages)
-    return (
-        program.parts,
-        products,
-        tuple(s.origins for s in program.stages),
-        program.interface,
-        _signature(program),
-    )
+    return program.parts, products, wiring_of(program), _signature(program)
 
 
 def _signature(program: Program) -> tuple[object, ...]:

@@ -365,10 +365,8 @@ def lay_out_weights(
     program = programs_of(desc, training)[0]
     itemsize = np.dtype(desc.dtype).itemsize
     block = LINE // itemsize
-    parts, h_size = (
-        _lay_out_parts(desc, program, block),
-        interface_of(desc, program).states[0].width,
-    )
+    parts = _lay_out_parts(desc, program, block)
+    h_size = interface_of(desc, program).states[0].width
     size, reading = 0, BY_COLUMNS if in_place else ""
 
     def reserve(nbytes: int) -> int:

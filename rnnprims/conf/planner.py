@@ -452,9 +452,8 @@ def _weight_gemms(
                 part=(part.offset - first_vectors * is_summed) * layout.itemsize,
                 slots=part.part.slots, units=part.units, destinations=tuple(destinations),
             )]  # fmt: skip
-    return tuple(gemms), [
-        parameters.sources(cell, Origin(name))[0].array for name in sorted(zeroed)
-    ]
+    arrays = [parameters.sources(cell, Origin(name))[0].array for name in sorted(zeroed)]
+    return tuple(gemms), arrays
 
 
 def turns_of(uses: list[tuple[Origin, int, int]]) -> list[int]:

@@ -273,11 +273,11 @@ class UnknownInputError(TypeError, ValueError):
     """A keyword that is either misspelt, or meant for another cell."""
 
 
-def side_arguments(desc: RnnDesc, **given: Any) -> tuple[Any, ...] | None:
-    """A call's keywords as `Arguments.side_inputs`."""
-    names = programs_of(desc)[0].side_inputs
+def side_arguments(desc: RnnDesc, others: dict[str, Any], **listed: Any) -> tuple[Any, ...] | None:
+    """A call's keywords as `Arguments.side_inputs`: those that it has `listed`, and `others`."""
+    names, given = programs_of(desc)[0].side_inputs, listed | others
     for name, value in given.items():
-        if value is not None and name not in names:
+        if name not in names and (value is not None or name in others):
             raise UnknownInputError(f"{name}: expected None, since this cell takes no {name}")
     return tuple([given.get(name) for name in names]) or None
 

@@ -32,10 +32,8 @@ def _pack_tile(job: Job, piece: Piece, k: int, unit: int) -> None:
     _arrange_tile(job, piece, k, unit, tile)
     if piece.source.twin >= 0:  # a bias, which is one dense row
         item, first = job.plan.itemsize, unit * LINE // job.plan.itemsize
-        twin, count = (
-            start_of(job.args.parameters[piece.source.twin], piece.source),
-            min(LINE // item, piece.units - first),
-        )
+        twin = start_of(job.args.parameters[piece.source.twin], piece.source)
+        count = min(LINE // item, piece.units - first)
         call(kernel(job, job.plan.add_row), tile, item, twin + unit * LINE, count)
     if piece.rounds:
         lines = side if piece.unit_step == LINE else min(side, piece.k - k * side)
@@ -66,11 +64,9 @@ def _copy_weights(
     job: Job, piece: Piece, k: int, n_k: int, unit: int, n_units: int, target: int
 ) -> None:
     """A rectangle of the plain array, which fits in a tile."""
-    packer, tensor, item = (
-        job.plan.packer,
-        job.args.parameters[piece.source.array],
-        job.plan.itemsize,
-    )
+    packer = job.plan.packer
+    tensor = job.args.parameters[piece.source.array]
+    item = job.plan.itemsize
     side, k_stride = LINE // item, stride_of(tensor, piece.source.k_axis)
     unit_stride = stride_of(tensor, piece.source.unit_axis)
     source = start_of(tensor, piece.source) + k * k_stride + unit * unit_stride

@@ -43,11 +43,9 @@ def open_stretch(stretch: Stretch, args: CellArgs, step: int, steps: int) -> Non
     aim_round(stretch.c, step, frame.c, frame.next_c, job.c.mask | -job.ragged, frame.c_stride)
     aim(stretch.gates, step, frame.gates, args.rows * frame.gates_stride, frame.gates_stride)
     stretch.matrices, stretch.bias = job.weights + cell.stages[0].gemm.b, job.weights + cell.bias
-    stretch.vectors, stretch.scalars, stretch.temporaries = (
-        frame.vectors,
-        frame.scalars,
-        frame.temporaries,
-    )
+    stretch.vectors = frame.vectors
+    stretch.scalars = frame.scalars
+    stretch.temporaries = frame.temporaries
 
 
 @jit

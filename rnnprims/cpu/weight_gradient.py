@@ -173,10 +173,8 @@ def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, a_start: int, k_blo
         run_gemm(gemm, kernels, tile.scratch, a, c_in, rest, extent)
         if not _ends_group(tile, k_block):
             return
-        done, write = (
-            direct * LINE // item,
-            kernel(tile.job, plan.add_row if adds else plan.store_row),
-        )
+        done = direct * LINE // item
+        write = kernel(tile.job, plan.add_row if adds else plan.store_row)
         for unit in range(units):
             target = c.address + unit * unit_stride + done * k_stride
             row = rest.address + unit * rest.stride + direct * LINE

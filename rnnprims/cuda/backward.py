@@ -152,10 +152,8 @@ def record_backward(grid: Grid) -> None:
             if layer > 0:
                 grid.drop_out(above, layer - 1)
         if grid.array("dparameters"):
-            splits, stride = (
-                _weight_gradients(grid, layer, diff_gates),
-                conf.regions["diff_weights"].stride(0),
-            )
+            splits = _weight_gradients(grid, layer, diff_gates)
+            stride = conf.regions["diff_weights"].stride(0)
             cells, order = range(layer * conf.n_dir, (layer + 1) * conf.n_dir), conf.order or PLAIN
             reorder = WeightReorder(
                 grid.device, grid.layout, order, conf.plain_dtype, cells, stride

@@ -191,12 +191,10 @@ def _provide_result(own: _PythonCall, port: PortSpec, index: int) -> bool:
 @jit
 def _new_array(own: _PythonCall, index: int, new_buffer: int) -> int:
     """For the port of this index, and described as its argument. Null if that has raised."""
-    host, port, tensor, objects = (
-        own.host,
-        own.call.ports[index],
-        own.tensors[index],
-        local(_Objects),
-    )
+    host = own.host
+    port = own.call.ports[index]
+    tensor = own.tensors[index]
+    objects = local(_Objects)
     nbytes, array = shape_like(tensor, port, own.call.sizes), 0
     if nbytes > SURELY_FITS:
         objects.first = cpython.new_integer(index)

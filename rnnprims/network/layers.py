@@ -286,7 +286,7 @@ class Network(Generic[State]):
         if lengths is not None:
             lengths = arrays.as_array("lengths", lengths)
         if attention is not None or side_inputs:
-            side = side_arguments(model.desc, attention=attention, **side_inputs)
+            side = side_arguments(model.desc, side_inputs, attention=attention)
         y = out if return_sequence is True else y_argument(return_sequence, out)
         entry, weights = model.inference
         if not (self._flip_output or self._merge_output) or not return_sequence:

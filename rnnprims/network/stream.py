@@ -119,7 +119,7 @@ class Stream(Generic[State]):
         """
         turns, side = self._turns, None
         if attention is not None or side_inputs:
-            side = side_arguments(self._model.desc, attention=attention, **side_inputs)
+            side = side_arguments(self._model.desc, side_inputs, attention=attention)
         if active is not None:
             active = arrays.as_array("active", active)
         with turns.lock:

@@ -70,7 +70,7 @@ class Forward(Primitive, is_fwd=True):
         desc, receipt, side = self._pd.desc, None, None
         state_out = tuple(state_out) if type(state_out) is list else state_out
         if attention is not None or side_inputs:
-            side = side_arguments(desc, attention=attention, **side_inputs)
+            side = side_arguments(desc, side_inputs, attention=attention)
         if self._layout.training:
             receipt = new_receipt(seed)
             rows = lengths, batch_sizes, resets, mask = own_rows(lengths, batch_sizes, resets, mask)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rnnprims.conf.desc import programs_of
+from rnnprims.conf.parameters import PAIRED
 from rnnprims.conf.ports import GROUPS, POSITION, Arguments
 from rnnprims.engine import Entry
 from rnnprims.network.model import Model, Passes
@@ -48,7 +49,7 @@ class CudaOperation(Operation):
     ) -> list[Tensor]:
         # TF32 is allowed as in PyTorch's own way to compute this: cuDNN, or a loop of products.
         backends: Any = torch.backends
-        is_cudnns = not self._y and "#" not in self.settings[0] and backends.cudnn.enabled
+        is_cudnns = not self._y and self.blueprint.order == PAIRED and backends.cudnn.enabled
         tf32 = (backends.cudnn.rnn if is_cudnns else backends.cuda.matmul).fp32_precision == "tf32"
         return Operation.forward(self._variant(inputs, tf32), inputs, rows, save, repeatable)
 

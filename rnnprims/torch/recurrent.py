@@ -190,7 +190,7 @@ class Recurrent(KernelModule):
             if state is None
             else split_state("state", state, len(self._plans[0].desc.cell.states))
         )
-        sides = side_arguments(self._plans[0].desc, attention=attention, **side_inputs or {}) or ()
+        sides = side_arguments(self._plans[0].desc, side_inputs or {}, attention=attention) or ()
         for name, side in by_name(self._plans[0].desc, sides).items():
             if not isinstance(side, Tensor):
                 error = ValueError if side is None else TypeError

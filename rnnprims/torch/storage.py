@@ -15,10 +15,8 @@ def check_storage(name: str, tensor: Tensor) -> None:
         return
     if not tensor.is_contiguous():
         count = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-    needed, size = (
-        (tensor.storage_offset() + count) * tensor.itemsize,
-        len(tensor.untyped_storage()),
-    )
+    needed = (tensor.storage_offset() + count) * tensor.itemsize
+    size = len(tensor.untyped_storage())
     if size < needed:
         found = f"has {size} of its {needed} bytes" if size else "is freed"
         raise RuntimeError(f"{name}: expected tensors with memory, but a storage {found}")

@@ -28,7 +28,7 @@ def emit_by_columns(module: ir.Module, target: Target) -> None:
             tile, width = load_tile(kernel), min(_COLUMNS, lanes * (2 if mr <= 2 else 1))
             done, stop = tile.k.like(0), tile.panels * _COLUMNS
             # Columns that lie whole pages apart share a set of L1, which cannot hold them all.
-            # So take `_WAYS` at a time. Alternating between two such groups measured slower.
+            # So take `_WAYS` at a time.
             if width > _WAYS:
                 collides = (tile.k & (PAGE // 4 - 1)).compare("==", 0)
                 with kernel.loop(0, collides.select(stop, 0), _WAYS) as columns:
@@ -124,10 +124,8 @@ def emit_by_rows(module: ir.Module, target: Target) -> None:
                 done = count.like(0)
                 for depth in (8 if mr == 1 else 4 if mr <= 3 else 2, 1):  # A stays in registers
                     with kernel.loop(done, count - (depth - 1), depth) as rows:
-                        a, source = (
-                            tile.a + (groups.index + rows.index) * 4,
-                            b + stride * rows.index,
-                        )
+                        a = tile.a + (groups.index + rows.index) * 4
+                        source = b + stride * rows.index
                         _add_rows(kernel, tile, mr, a, source, stride, depth, width, vector)
                     done = rows.index
 

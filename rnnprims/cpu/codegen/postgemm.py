@@ -260,10 +260,8 @@ class PostgemmEmitter:
             return self._field("temporaries") + first, 0, self._n_temporaries * LINE
         if self._is_summed(place):
             start = self._offset(number) - self._offset(self.program.vector_places[0][0])
-            stride, step = (
-                self._field("diff_vectors_stride", I64),
-                self.program.parts[number].slots * LINE,
-            )
+            stride = self._field("diff_vectors_stride", I64)
+            step = self.program.parts[number].slots * LINE
             return self._field("diff_vectors") + start, stride, step
         if buffer in ("gates", "diff_gates", "side", "diff_side", *DRAWS):
             row = "diff_gates" if buffer.startswith("diff") else "gates"

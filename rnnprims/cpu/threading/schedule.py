@@ -88,11 +88,9 @@ def _offer(search: Search, split: Split, work: float, waits: float) -> None:
         splits_units = split.team_size > 1 and not split.pipeline_steps
         is_barred = (choice == UNSPLIT and splits_units) or (choice == SERIAL and used > 1)
         if rank < best.rank and not is_barred:
-            best.directions, best.groups, best.threads = (
-                split.directions,
-                split.groups,
-                split.threads,
-            )
+            best.directions = split.directions
+            best.groups = split.groups
+            best.threads = split.threads
             best.team_size, best.pipeline_steps = split.team_size, split.pipeline_steps
             best.rank, best.cycles = rank, int(min(work + waits, _MOST_CYCLES))
 
@@ -100,10 +98,8 @@ def _offer(search: Search, split: Split, work: float, waits: float) -> None:
 @jit
 def _offer_team(search: Search, split: Split, rows: int) -> None:
     plan, costs, chunk = search.plan, search.plan.costs, min(search.chunk_steps, search.steps)
-    fraction, resident = (
-        ceil_div(costs.blocks, split.team_size) / costs.blocks,
-        float(plan.stack_layers),
-    )
+    fraction = ceil_div(costs.blocks, split.team_size) / costs.blocks
+    resident = float(plan.stack_layers)
     work = _layer_cycles(plan, rows, chunk, fraction, resident, False)
     work += _layer_cycles(plan, rows, chunk, fraction, resident, True)
     waits = _BARRIER * costs.barriers + _MEETING * 3 / chunk + _TRANSFER * rows * costs.blocks

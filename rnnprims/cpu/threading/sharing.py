@@ -21,10 +21,8 @@ def share(job: Job) -> None:
         run_split(job, split, 1)
         return
     search.plan, search.steps, search.batch, search.threads = plan, job.steps, job.live, job.limit
-    search.chunk_steps, search.groups = (
-        job.extents.chunk_steps,
-        0 if plan.is_forward else job.groups,
-    )
+    search.chunk_steps = job.extents.chunk_steps
+    search.groups = 0 if plan.is_forward else job.groups
     choose(search, split)
     # The scratchpad has tiles for the gradients' GEMMs of one thread a core.
     cycles = job.rows * (plan.costs.gradient_bytes // LINE)

@@ -136,10 +136,8 @@ def _new_output(run: _NodeRun, index: int, tensor: Tensor) -> None:
 def _provide(run: _NodeRun) -> bool:
     """The outputs and the initial states. False if one of those is refused."""
     call, args = run.call, run.call.args
-    args.state, args.state_out = (
-        table_at(Tensor, address_of(run.h)),
-        table_at(Tensor, address_of(run.h_out)),
-    )
+    args.state = table_at(Tensor, address_of(run.h))
+    args.state_out = table_at(Tensor, address_of(run.h_out))
     for index in range(call.binding.n_ports):
         port = call.ports[index]
         if port.role == _Y and run.kernel.has_y:
@@ -173,10 +171,8 @@ def _execute(run: _NodeRun) -> bool:
     call.args.scratchpad, run.scratchpad.data = run.scratchpad, address_of(call.pool) + size
     if size:
         intrinsics.zero_bytes(call.pool, size)
-        call.pool.host.parallel_for, call.pool.host.context = (
-            address_of(_parallel_for),
-            address_of(run),
-        )
+        call.pool.host.parallel_for = address_of(_parallel_for)
+        call.pool.host.context = address_of(run)
     refusal = execute(call)
     free(memory)
     if not refusal and call.order.rows < call.sizes.batch * max(call.sizes.steps, 1):
