@@ -133,6 +133,8 @@ class CellPlan(Relocatable):
     inputs: Table[InputPart]
     n_inputs: int
     stages: Table[StagePlan]
+    recurrence: KernelNumber  # of a small cell, in place of the stages' kernels; or 0
+    rows_to_fuse: int  # from so many on, that multiplies x too
     bias: int  # offsets in the packed weights
     vectors: int
     scalars: Constants
@@ -222,7 +224,7 @@ class Costs(Relocatable):
     recurrent_bytes: int  # that a step's GEMMs read
     input_bytes: int  # the same for the layer GEMMs of all cells together
     gradient_bytes: int  # of a layer's larger matrices. 0 in a forward plan
-    blocks: int  # of units
+    blocks: int  # of units, which a team can share
     lines: int  # of the gate row's input parts
     barriers: int  # in a team's step
     side_by_side: int  # directions that may run at once

@@ -11,7 +11,7 @@ import numpy as np
 from rnnprims.cells import dropout
 from rnnprims.cells.expr import has_mean
 from rnnprims.cells.program import Link, Origin, Place
-from rnnprims.conf import blocking, plan
+from rnnprims.conf import blocking, plan, small
 from rnnprims.conf.desc import INTEGER_DTYPES
 from rnnprims.conf.extents import EXTENT
 from rnnprims.conf.layout import (
@@ -23,7 +23,7 @@ from rnnprims.conf.layout import (
     lay_out_weights,
 )
 from rnnprims.conf.parameters import PLAIN, Parameters, parameters_of
-from rnnprims.conf.rnn import RnnConf, state_offsets
+from rnnprims.conf.rnn import RnnConf, frame_offsets, state_offsets
 from rnnprims.conf.target import LINE, Target
 from rnnprims.runtime.records import NULL, Symbol, blank
 
@@ -53,19 +53,10 @@ def packing_plan(layout: WeightsLayout, order: str = PLAIN, **others: object) ->
 def _plan(conf: RnnConf, order: str) -> plan.Plan:
     desc, layout, regions = conf.desc, conf.weights_layout, conf.regions
     interface, c_offsets = conf.interface, state_offsets(conf.interface, layout.block)
-    offsets = np.array([part.offset for part in layout.parts] + c_offsets[:-1], np.int64)
-    item, caller, parameters = (
-        layout.itemsize,
-        _caller_types(conf),
-        parameters_of(layout, order or PLAIN),
-    )
-    widest = max(
-        conf.input_ws_ld,
-        conf.states_ws_ld,
-        conf.gates_ws_ld,
-        conf.dlc,
-        *(max(shape) for _, shape in interface.weights),
-    )
+    item, caller = layout.itemsize, _caller_types(conf)
+    parameters = parameters_of(layout, order or PLAIN)
+    widths = [max(shape) for _, shape in interface.weights]
+    widest = max(conf.input_ws_ld, conf.states_ws_ld, conf.gates_ws_ld, conf.dlc, *widths)
     tile = PackedMatrix(0, 0, 0, blocking.GRADIENT_PANEL_BYTES, layout.cells[0].stages[0].dtype)
     on_amx = layout.rounds and conf.target.has_amx
     round_gates = Symbol("quantize", "pair_columns" if on_amx else "pair_lines")
@@ -104,7 +95,7 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         may_fuse_layer_gemm=len(layout.program.recurrent_gates) == conf.n_gates > 0,
         stack_layers=conf.stack_layers,
         l1_budget=conf.target.l1_bytes // 2,
-        offsets=np.append(offsets * item, layout.vector_offsets),
+        offsets=np.array(frame_offsets(conf), np.int64),
         states=tuple(
             plan.Columns(array=array, column=column, width=width, offset=start * item, terms=width)
             for (array, column, width, _), start in zip(
@@ -168,19 +159,11 @@ def _slice(conf: RnnConf, name: str, *index: int) -> plan.Slice:
 
 
 def _columns(conf: RnnConf, link: Link, sizes: Sequence[int]) -> plan.Columns:
-    array, column, width, part = link
-    terms, stride = (
-        conf.weights_layout.parts[part].units,
-        (sizes[array] or 1) * conf.weights_layout.itemsize,
-    )
+    (array, column, width, part), layout = link, conf.weights_layout
     return plan.Columns(
-        array=array,
-        column=column,
-        width=width,
-        offset=_offset(conf, part),
-        stride=stride,
-        terms=terms,
-    )
+        array=array, column=column, width=width, offset=_offset(conf, part),
+        stride=(sizes[array] or 1) * layout.itemsize, terms=layout.parts[part].units,
+    )  # fmt: skip
 
 
 def _layer_buffers(conf: RnnConf, name: str) -> plan.LayerBuffers:
@@ -195,15 +178,13 @@ def costs_of(conf: RnnConf) -> plan.Costs:
     inputs = sum(cell.layer.streamed for cell in cells if cell.layer)
     recurrent = sum(matrix.streamed for matrix in cells[0].stages)
     narrow = set(conf.desc.weights_dtype or ()) - {"int16"}
+    targets = list(map(layout.units_of, layout.program.stages))
     return plan.Costs(
         recurrent_bytes=recurrent,
         input_bytes=inputs,
         gradient_bytes=0 if conf.is_fwd else max(inputs // conf.n_layer, recurrent * conf.n_dir),
-        blocks=max(layout.units_of(stage).blocks for stage in layout.program.stages),
-        lines=max(
-            layout.input_columns, *(layout.units_of(s).columns for s in layout.program.stages)
-        )
-        // layout.block,
+        blocks=1 if small.is_small(conf) else max(part.blocks for part in targets),
+        lines=max(layout.input_columns, *(part.columns for part in targets)) // layout.block,
         barriers=sum(1 + conf.converts_operands + s.has_means for s in layout.program.stages),
         # Forward, the second direction of a sum adds to what the first one wrote.
         side_by_side=1 if conf.exec_dir == "bi_sum" and conf.is_fwd else conf.n_dir,
@@ -367,11 +348,15 @@ def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> 
     skipped = PackedMatrix(0, 0, layout.input_columns // layout.block, 0, layout.dtype)
     inputs, sums = _input_parts(conf).values(), conf.regions["diff_vectors"].row_bytes
     gemms, zeroed = ((), []) if conf.is_fwd else _weight_gemms(conf, parameters, layer, direction)
+    is_small = small.is_small(conf)
+    recurrence = Symbol("small", "run", small.small_cell(conf, direction)) if is_small else NULL
     return plan.CellPlan(
         layer_gemm=_gemm(conf, matrix or skipped, reads_x=layer == 0 and conf.is_fwd),
         inputs=tuple(inputs),
         n_inputs=len(inputs),
-        stages=tuple(_stages(conf, layer, direction)),
+        stages=tuple(_stages(conf, layer, direction, is_small)),
+        recurrence=recurrence,
+        rows_to_fuse=small.rows_to_fuse(conf, packed.layer),
         bias=packed.bias,
         vectors=packed.vectors,
         scalars=_reals(conf, program.scalars),
@@ -398,7 +383,7 @@ def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> 
     )
 
 
-def _stages(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.StagePlan]:
+def _stages(conf: RnnConf, layer: int, direction: int, is_small: bool) -> Iterator[plan.StagePlan]:
     layout, program = conf.weights_layout, conf.programs[direction]
     packed = layout.cells[layer * conf.n_dir + direction]
     for index, stage in enumerate(program.stages):
@@ -409,7 +394,7 @@ def _stages(conf: RnnConf, layer: int, direction: int) -> Iterator[plan.StagePla
         block_bytes = target.part.slots * max(matrix.panel_bytes, LINE)
         yield plan.StagePlan(
             gemm=_gemm(conf, matrix if conf.is_fwd else packed.stages_t[index]),
-            postgemm=postgemm if work else NULL,
+            postgemm=postgemm if work and not is_small else NULL,
             has_means=has_mean(value for _, value in work),
             operand=_offset(conf, stage.operand),
             target=_offset(conf, stage.target),
@@ -453,10 +438,8 @@ def _weight_gemms(
     first_vectors = sum(part.columns for part in layout.parts if part.part.kind != "vectors")
     gemms, remaining = [], iter(turns)
     for source, k, part, origins, heads in found:
-        own, is_summed = (
-            [origin and next(remaining) for origin in origins],
-            part.part.kind == "vectors",
-        )
+        own = [origin and next(remaining) for origin in origins]
+        is_summed = part.part.kind == "vectors"
         for turn in sorted({turn for turn in own if turn is not None}):
             destinations = (
                 replace(_gate_source(parameters, cell, origin), accumulates=origin.name in zeroed)
@@ -469,9 +452,8 @@ def _weight_gemms(
                 part=(part.offset - first_vectors * is_summed) * layout.itemsize,
                 slots=part.part.slots, units=part.units, destinations=tuple(destinations),
             )]  # fmt: skip
-    return tuple(gemms), [
-        parameters.sources(cell, Origin(name))[0].array for name in sorted(zeroed)
-    ]
+    arrays = [parameters.sources(cell, Origin(name))[0].array for name in sorted(zeroed)]
+    return tuple(gemms), arrays
 
 
 def turns_of(uses: list[tuple[Origin, int, int]]) -> list[int]:

@@ -17,7 +17,7 @@ from rnnprims.primitive.results import ForwardRecord, Result
 from rnnprims.runtime import arrays, options
 from rnnprims.runtime.backend import Array
 from rnnprims.runtime.hints import Output, StateInput
-from rnnprims.weights.plain import PackedWeights
+from rnnprims.weights.plain import PackedWeights, fingerprint
 
 
 def new_receipt(seed: int | None) -> np.ndarray:
@@ -70,7 +70,7 @@ class Forward(Primitive, is_fwd=True):
         desc, receipt, side = self._pd.desc, None, None
         state_out = tuple(state_out) if type(state_out) is list else state_out
         if attention is not None or side_inputs:
-            side = side_arguments(desc, attention=attention, **side_inputs)
+            side = side_arguments(desc, side_inputs, attention=attention)
         if self._layout.training:
             receipt = new_receipt(seed)
             rows = lengths, batch_sizes, resets, mask = own_rows(lengths, batch_sizes, resets, mask)
@@ -91,5 +91,6 @@ class Forward(Primitive, is_fwd=True):
         form, _ = find_form(
             self._convention.forms, desc.input_size, x.shape, batch_sizes, results[1]
         )
-        record = ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt)
+        seen = packed._fingerprint, fingerprint(x)
+        record = ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt, seen)
         return Result(results[0], results[1], results[2], record)

@@ -46,6 +46,7 @@ class KernelRecord(Record):
     threads: int
     most_bytes: int  # of a scratchpad
     has_y: int
+    has_states: int  # as outputs. Those that nothing reads would cost ONNX Runtime memory
     is_watched: int  # whether Python is shown each run's inputs
 
 
@@ -70,6 +71,7 @@ def compute(kernel: KernelRecord, context: int) -> int:
     """`KernelComputeV2`: returns an `OrtStatus *`."""
     run = local(_NodeRun)
     run.kernel, run.context, run.status, call = kernel, context, 0, run.call
+    run.h_out.data = run.c_out.data = 0
     open_call(call, kernel.binding)
     intrinsics.copy_bytes(run.weights, kernel.weights, size_of(Tensor))
     call.args.weights, call.args.x, call.sizes.scratchpad = run.weights, run.x, 0
@@ -78,6 +80,9 @@ def compute(kernel: KernelRecord, context: int) -> int:
         call.args.lengths = run.lengths
     is_done = not (run.status or admit(call, 0)) and call.sizes.scratchpad <= kernel.most_bytes
     is_done, python = is_done and _provide(run) and _execute(run), kernel.python
+    if not kernel.has_states:
+        free(run.h_out.data)
+        free(run.c_out.data)
     if not run.status and (kernel.is_watched or not is_done):
         function = python.note_inputs if is_done else python.explain
         run.status = -ask_python(python, function, kernel.handle, context, call.sizes.scratchpad)
@@ -131,10 +136,8 @@ def _new_output(run: _NodeRun, index: int, tensor: Tensor) -> None:
 def _provide(run: _NodeRun) -> bool:
     """The outputs and the initial states. False if one of those is refused."""
     call, args = run.call, run.call.args
-    args.state, args.state_out = (
-        table_at(Tensor, address_of(run.h)),
-        table_at(Tensor, address_of(run.h_out)),
-    )
+    args.state = table_at(Tensor, address_of(run.h))
+    args.state_out = table_at(Tensor, address_of(run.h_out))
     for index in range(call.binding.n_ports):
         port = call.ports[index]
         if port.role == _Y and run.kernel.has_y:
@@ -144,7 +147,12 @@ def _provide(run: _NodeRun) -> bool:
         elif port.role == _STATE_OUT:
             initial, final = args.state[port.index], args.state_out[port.index]
             size = shape_like(final, port, call.sizes)
-            _new_output(run, 1 + port.index, final)
+            if run.kernel.has_states:
+                _new_output(run, 1 + port.index, final)
+            else:
+                final.data = malloc(size + 1)
+                if not final.data:
+                    return False
             if not (_read_input(run, STATES + port.index, initial, port.dtype) or run.status):
                 intrinsics.zero_bytes(final.data, size)
                 intrinsics.copy_bytes(initial, final, size_of(Tensor))
@@ -163,10 +171,8 @@ def _execute(run: _NodeRun) -> bool:
     call.args.scratchpad, run.scratchpad.data = run.scratchpad, address_of(call.pool) + size
     if size:
         intrinsics.zero_bytes(call.pool, size)
-        call.pool.host.parallel_for, call.pool.host.context = (
-            address_of(_parallel_for),
-            address_of(run),
-        )
+        call.pool.host.parallel_for = address_of(_parallel_for)
+        call.pool.host.context = address_of(run)
     refusal = execute(call)
     free(memory)
     if not refusal and call.order.rows < call.sizes.batch * max(call.sizes.steps, 1):
