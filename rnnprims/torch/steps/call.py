@@ -118,12 +118,15 @@ def _fused(
     try:
         plan, closed, numbers, forms, left, places = capture(call, carry, xs, spans)
     except RetypedError as error:
-        if not may_cast:
-            raise Refusal("keeps changing the dtype of the carry", "Cast it back") from None
-        return _fused(call, [*map(Tensor.to, carry, error.args[0])], xs, spans, False)
+        cast = [*map(Tensor.to, carry, error.args[0])]
+        pairs = [(a, b) for a, b in zip(carry, cast, strict=True) if not b.is_floating_point()]
+        if not may_cast or any(a.requires_grad or (a != b).any() for a, b in pairs):
+            what = f"returns a carry of {error.args[0]} for one of {[t.dtype for t in carry]}"
+            raise Refusal(what, "Cast it back") from None
+        return _fused(call, cast, xs, spans, False)
     carry, ys = plan.run(carry + xs + closed, numbers, spans)
+    last = carry + [y[0 if spans.reverse else -1] for y in ys if left]
     for (change, form, new), where in zip(left, places, strict=True):  # as the last step would
-        last = carry + [y[0 if spans.reverse else -1] for y in ys]
         found = (each if i is None else last[i] for each, i in zip(new, where, strict=True))
         assign(change.owner, change.key, trees.unflatten(form, found))
     return trees.unflatten(forms[0], iter(carry)), trees.unflatten(forms[1], iter(ys))

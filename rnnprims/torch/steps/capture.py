@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
@@ -67,14 +67,15 @@ class Leftover(NamedTuple):
     new: list[Tensor]
 
     @staticmethod
-    def of(change: Change, closed: list[Tensor]) -> "Leftover | None":
+    def of(change: Change, read: Container[int]) -> "Leftover | None":
+        """`read` has the ids of the tensors that the step has used."""
         old, new = list[Tensor](), list[Tensor]()
         try:
             forms = trees.flatten("", change.old, old), trees.flatten("", change.new, new)
         except TypeError:
             return None
         alike = forms[0] == forms[1] and [t.shape for t in old] == [t.shape for t in new]
-        is_read = not {*map(id, old)}.isdisjoint(map(id, closed))
+        is_read = any(id(tensor) in read for tensor in old)
         return Leftover(change, forms[1], new) if new and alike and not is_read else None
 
 
@@ -153,7 +154,7 @@ def _rehearse(call: UsersStep, inputs: Any, tree: Any, before: Surroundings) -> 
             forms, carry, ys = call.call_step(inputs)
         rehearsal.follow(rehearsal.sign_end(carry + ys))
         rehearsal.run_backwards()
-        left: list[Any] = [Leftover.of(change, rehearsal.tensors) for change in before.changes()]
+        left: list[Any] = [Leftover.of(change, rehearsal.numbers) for change in before.changes()]
         if None in left:
             return None
         sign = forms, *[(each.form, rehearsal.sign(each.new)) for each in left]
@@ -183,7 +184,7 @@ class _Take:
             self.results = new + ys
             self.prompter.follow(self.prompter.sign_end(self.results))
             self.carry, self.ys = [*map(recording.use, new)], [*map(recording.use, ys)]
-            recording.record_backwards(self.prompter.record_backward)
+            recording.record_backwards(self.carry + self.ys, self.prompter.record_backward)
             if not generator.equal(torch.get_rng_state()):
                 torch.set_rng_state(generator)
                 raise Refusal("sets the state of PyTorch's generator", "Do that before scan")
@@ -200,10 +201,11 @@ class _Take:
 
     def keep(self, changes: list[Change]) -> list[Change]:
         """Notes those that are leftovers, and gives the others."""
-        found = [Leftover.of(change, self.recording.closed) for change in changes]
+        read = {*map(id, self.recording.closed)}
+        found = [Leftover.of(change, read) for change in changes]
         self.left = [each for each in found if each]
         self.places = [[*map(self._place, each.new)] for each in self.left]
-        self.recording.record_backwards(self.prompter.record_backward)
+        self.recording.record_backwards(self.carry + self.ys, self.prompter.record_backward)
         return [change for change, each in zip(changes, found, strict=True) if not each]
 
     def _place(self, tensor: Tensor) -> int | None:

@@ -252,17 +252,17 @@ class Compound:
     def log_sigmoid_forward(self, x: Tensor) -> Any:
         return [self._map(lambda v: -softplus(-v), x)]
 
-    def constant_pad_nd(self, x: Tensor, pad: Any, value: Any = 0) -> Tensor:
-        padded = torch.constant_pad_nd(x, pad, -1)
-        return torch.where(padded < 0, self._values.of(value), padded)
-
-    def _among_zeros(self, move: Any, x: Tensor, *args: int) -> Tensor:
+    def _filled(self, move: Any, x: Tensor, *args: Any, value: Any = 0) -> Tensor:
+        """`move` puts zeros among the elements, and `value` takes their place."""
         moved = move(x + 1, *args) - 1
-        return torch.where(moved < 0, self._values.of(0), moved)
+        return torch.where(moved < 0, self._values.of(value), moved)
 
-    tril = functools.partialmethod(_among_zeros, torch.tril)
-    triu = functools.partialmethod(_among_zeros, torch.triu)
-    diag_embed = functools.partialmethod(_among_zeros, torch.diag_embed)
+    def constant_pad_nd(self, x: Tensor, pad: Any, value: Any = 0) -> Tensor:
+        return self._filled(torch.constant_pad_nd, x, pad, value=value)
+
+    tril = functools.partialmethod(_filled, torch.tril)
+    triu = functools.partialmethod(_filled, torch.triu)
+    diag_embed = functools.partialmethod(_filled, torch.diag_embed)
 
     def thnn_fused_lstm_cell(self, of_x: Tensor, of_h: Tensor, c: Tensor, *biases: Any) -> Any:
         for term in of_h, *biases:

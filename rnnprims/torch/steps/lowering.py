@@ -4,7 +4,7 @@ PyTorch has what depends only on closed-over tensors. It also has, for all steps
 of the rest does not depend on the carry, or feeds only y, unless that is cheaper within the cell.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from rnnprims.torch.steps.recording import (
     AtenNode,
     Ref,
     StepRecorder,
+    ancestors,
 )
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.values import NO_ROW, Feed, RowValue, Values, rows_of
@@ -32,15 +33,6 @@ _LINEAR = {"add": (2,), "sub": (2,), "neg": (1,), "mul": (1,), "div": (1,)}  # i
 def name_of(op: Any) -> str:
     space, _, name = str(op).partition(".")
     return name.partition(".")[0] if space == "aten" else getattr(op, "__name__", str(op))
-
-
-def ancestors(nodes: Sequence[AtenNode], roots: Iterable[int], passes: Any = None) -> list[int]:
-    """In order, with the roots. It goes on only from those that `passes` lets it."""
-    found = set(roots)
-    for index in range(max(found, default=-1), -1, -1):
-        if index in found and (passes is None or passes(index)):
-            found.update(nodes[index].operands())
-    return sorted(found)
 
 
 class Lowering:
@@ -73,6 +65,7 @@ class Lowering:
         self._unchanged: set[int] = set()  # nodes that pass their operand on
 
         live = ancestors(nodes, [*carry, *ys])
+        self._backwards = {each[0]: each[1:] for each in recording.backwards}
         customs = [index for index in live if nodes[index].op == "custom"]
         slopes = [g for _, _, pairs in recording.backwards for _, g in pairs]
         self._recurrent = set(ancestors(nodes, [*carry, *customs, *slopes]))
@@ -335,8 +328,10 @@ class Lowering:
 
     def _custom(self, index: int) -> Tensor:
         values, shape = self.values, self.nodes[index].shape
-        ((_, slopes, pairs),) = (each for each in self._recording.backwards if each[0] == index)
         tags = self.tags(self.nodes[index].args[0].index)
+        if index not in self._backwards:  # no gradient reaches it
+            return tags
+        slopes, pairs = self._backwards[index]
         order = values.order(rows_of(tags))
         gradient = values.add("gradient", order.shape[1])
         for slope in slopes:

@@ -12,8 +12,16 @@ from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.torch import blueprint, context, dispatch
 from rnnprims.torch.steps import refusal
 from rnnprims.torch.steps.cell import Captured
-from rnnprims.torch.steps.lowering import Lowering, ancestors, name_of
-from rnnprims.torch.steps.recording import CONSTANT, INPUT, STATE, AtenNode, Ref, StepRecorder
+from rnnprims.torch.steps.lowering import Lowering, name_of
+from rnnprims.torch.steps.recording import (
+    CONSTANT,
+    INPUT,
+    STATE,
+    AtenNode,
+    Ref,
+    StepRecorder,
+    ancestors,
+)
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.spans import Spans
 

@@ -61,6 +61,25 @@ def refs_in(values: Iterable[Any]) -> Iterator[Ref]:
             yield from refs_in(value)
 
 
+def ancestors(nodes: Sequence[AtenNode], roots: Iterable[int], passes: Any = None) -> list[int]:
+    """In order, with the roots. It goes on only from those that `passes` lets it."""
+    found = set(roots)
+    for index in range(max(found, default=-1), -1, -1):
+        if index in found and (passes is None or passes(index)):
+            found.update(nodes[index].operands())
+    return sorted(found)
+
+
+def inputs_of(function: Any, known: list[Tensor]) -> list[Any]:
+    """Those that need gradients. In place of one that is not known, it gives autograd's node."""
+
+    def at(edge: Any, number: int) -> Any:
+        found = (t for t in known if t.grad_fn is edge and t.output_nr == number)
+        return edge.variable if hasattr(edge, "variable") else next(found, edge)
+
+    return [at(*each) for each in function.next_functions if each[0] is not None]
+
+
 def getitem(results: Sequence[Any], index: int) -> Any:
     return results[index]
 
@@ -141,7 +160,7 @@ class StepRecorder(TorchDispatchMode):
         self.fresh: dict[int, tuple[Any, Tensor, list[Line]]] = {}
         self._outer: set[int] = set()  # the storages that outlive the step
         self._writes: dict[int, list[tuple[_Geometry, int, bool]]] = {}  # by storage
-        self._functions: list[tuple[int, Any, Tensor]] = []
+        self._functions: dict[int, tuple[Any, Tensor]] = {}  # by node
         for op, kind, tensors in ("carry", STATE, carry), ("x", INPUT, xs):
             for tensor in tensors:
                 self._add_leaf(op, kind, tensor)
@@ -215,30 +234,24 @@ class StepRecorder(TorchDispatchMode):
         if not is_python or "BackwardHook" in function.name():
             advice = "Use plain Python in place of scripts, extensions and backward hooks"
             self.refuse(f"has a {function.name()} in its graph", advice)
-        pairs = [edge for edge in function.next_functions if edge[0] is not None]
-        inputs = [ref(self.use(self._at(*edge)), False) for edge in pairs]
+        given = inputs_of(function, [each for each, _ in self.tensors.values()])
+        if not all(isinstance(each, Tensor) for each in given):
+            self.refuse("gives a Function an input that is unread or changed", "Use a Python loop")
+        inputs = [ref(self.use(each), False) for each in given]
         args = ref(index, False), *inputs
         if all(self.nodes[each.index].kind == CONSTANT for each in args):
             self.fresh[id(tensor)] = function, tensor, refusal.users_lines()
             return self._add_leaf("closed", CONSTANT, tensor, function.name())  # with its history
         index = self._add("custom", args, tensor, kind=STATE)
-        self._functions.append((index, function, tensor))
+        self._functions[index] = function, tensor
         return self._name(tensor, index)
 
-    def _at(self, function: Any, number: int) -> Tensor:
-        """The tensor at an edge of autograd's graph."""
-        if hasattr(function, "variable"):
-            return function.variable
-        for tensor, _ in self.tensors.values():
-            if tensor.grad_fn is function and tensor.output_nr == number:
-                return tensor
-        self.refuse("gives a Function an input that is unread or changed", "Use a Python loop")
-
-    def record_backwards(self, run: Callable[[Tensor, list[Tensor]], Any]) -> None:
-        """Runs the backward of each custom Function, which no mode sees in a forward pass. A
-        "gradient" node says whether it is that of the custom node, or of another result."""
-        while self._functions:
-            index, function, output = self._functions.pop()
+    def record_backwards(self, results: list[int], run: Callable[[Tensor, Any], Any]) -> None:
+        """Runs the backward of each custom Function that the results' gradients reach. A "gradient"
+        node says whether it is that of the custom node, or of another of the Function's results."""
+        reached = ancestors(self.nodes, results, lambda index: self.nodes[index].needs_grad)
+        for index in filter(self._functions.__contains__, reached):
+            function, output = self._functions.pop(index)
             slopes = [output.new_zeros(m.shape, dtype=m.dtype) for m in function._input_metadata]
             gradient = tuple(
                 self._name(g, self._add("gradient", (i == output.output_nr,), g, kind=GRADIENT))

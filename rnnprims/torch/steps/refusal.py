@@ -18,6 +18,7 @@ BRANCH = (
     "takes the values of a tensor into Python, as a branch on data does",
     "Use torch.where in place of a branch, and put in xs what the time would index",
 )
+LISTED = "takes the values of tensors in a list into Python", "Use torch.stack"
 MIXING = "mixes the rows of the batch", "Keep each row to itself, or use a Python loop"
 HIDDEN = "Put that state in the carry, draw with PyTorch, and return results as part of y"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep

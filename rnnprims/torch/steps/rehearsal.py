@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from rnnprims.torch import context
 from rnnprims.torch.steps import refusal
-from rnnprims.torch.steps.recording import Ref, StepRecorder, ref
+from rnnprims.torch.steps.recording import Ref, StepRecorder, inputs_of, ref
 from rnnprims.torch.steps.substitutes import SUBSTITUTES
 
 _ATOMS = {
@@ -37,9 +37,11 @@ _QUERIES = {
 _READS = {
     "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage",
     "__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_",
+    "__float__", "__int__", "__index__", "__bool__", "__complex__",
 }  # fmt: skip
 _AUTOGRAD = {"backward", "grad", "register_hook", "retain_grad", "grad_fn", "requires_grad_"}
-_TAKE_LITERALS = {"tensor", "as_tensor", "new_tensor", "__getitem__", "__setitem__"}
+# These make tensors of lists, and read a tensor in a list unseen.
+_TAKE_LISTS = {"tensor", "as_tensor", "asarray", "new", "new_tensor", "__getitem__", "__setitem__"}
 _MAKE, _BACKWARD = object(), object()
 
 
@@ -94,17 +96,11 @@ class _Signer(TorchFunctionMode):
         signs = [self.sign(results)]
         for tensor in self._made:
             if isinstance(function := tensor.grad_fn, BackwardCFunction):
-                edges = [self._at(*edge) for edge in function.next_functions if edge[0]]
+                edges = inputs_of(function, self.tensors)
                 signs.append(
                     self.sign((tensor, tensor.output_nr, function.needs_input_grad, edges))
                 )
         return tuple(signs)
-
-    def _at(self, function: Any, number: int) -> object:
-        if hasattr(function, "variable"):
-            return function.variable
-        found = (t for t in self.tensors if t.grad_fn is function and t.output_nr == number)
-        return next(found, function)
 
     def run_backward(self, function: Any, slopes: list[Tensor]) -> Any:
         for slope in slopes:
@@ -197,19 +193,18 @@ class Prompter(_Signer):
             recording.refuse(f"uses autograd's .{attribute}", refusal.AFTERWARDS)
         operands = _tensors((args, [*kwargs.values()]))
         count, n_closed, run = len(recording.nodes), len(recording.closed), func
-        if (name in _READS or name in SUBSTITUTES) and any(
-            recording.nodes[recording.use(tensor)].kind for tensor in operands
-        ):
-            if name in _READS:
-                recording.refuse(*refusal.BRANCH)
-            run = func if "out" in kwargs else SUBSTITUTES[name]
+        read = operands if name in _READS else _listed(name, [*args, *kwargs.values()])
+        if self._varies(read):
+            recording.refuse(*(refusal.BRANCH if name in _READS else refusal.LISTED))
+        if name in SUBSTITUTES and "out" not in kwargs and self._varies(operands):
+            run = SUBSTITUTES[name]
         if context.is_compiler_watching():  # it would trace a rehearsal
             self.path = None
         if self.path is None:
             return run(*args, **kwargs)
         sign, result = self.sign_call(func, args, kwargs), run(*args, **kwargs)
         self._n_nodes = len(recording.nodes)
-        if name in _TAKE_LITERALS:
+        if name in _TAKE_LISTS and not read:
             self.literals.update(map(id, recording.closed[n_closed:]))
         # What depends only on closed-over tensors is made, since the step may cache it.
         varies = any(node.kind for node in recording.nodes[count:])
@@ -220,6 +215,9 @@ class Prompter(_Signer):
             self._stood_in.update(map(id, _tensors([result])))
             self.follow(sign, result if attribute in _QUERIES else self._reply(result))
         return result
+
+    def _varies(self, tensors: list[Tensor]) -> bool:
+        return any(self._recording.nodes[self._recording.use(each)].kind for each in tensors)
 
     def _reply(self, result: Any) -> Any:
         if id(result) in self.numbers:
@@ -262,3 +260,11 @@ def _tensors(values: Any) -> list[Tensor]:
     if isinstance(values, (tuple, list)):
         return [tensor for value in values for tensor in _tensors(value)]
     return [values] if isinstance(values, Tensor) else []
+
+
+def _listed(name: str, args: list[Any]) -> list[Tensor]:
+    if name not in _TAKE_LISTS:
+        return []
+    if name.endswith("item__") and type(args[1]) is tuple:  # which only parts the axes
+        args = [*args[1], *args[2:]]
+    return _tensors([each for each in args if not isinstance(each, Tensor)])

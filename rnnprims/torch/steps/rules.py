@@ -176,7 +176,7 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
         "log2": lambda x: log(x) / math.log(2),
         "log10": lambda x: log(x) / math.log(10),
         "logit": logit,
-        "logaddexp": lambda a, b: _maximum(a, b) + log1p(exp(-abs(a - b))),
+        "logaddexp": lambda a, b: _maximum(a, b) + log1p(exp(choose(equal(a, b), 0, -abs(a - b)))),
         "erfc": lambda x: 1 - erf(x),
         "tan": lambda x: cells.sin(x) / cells.cos(x),
         "atan": _atan,

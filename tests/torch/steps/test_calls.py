@@ -310,7 +310,7 @@ def test_a_rehearsal_sees_shapes_and_branches_that_depend_on_weights():
     gains = torch.ones(H)
 
     def step(h, x):
-        h = h * gains[gains > 0].mean() + x
+        h = h * gains[gains > 0].mean() + x * torch.tensor([gains[1]])
         return h if gains[0] > 0 else -h, None
 
     for index in 3, 0, 1:

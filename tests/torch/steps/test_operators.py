@@ -284,6 +284,9 @@ OPERATORS = {
         + d.log_prob(d.sample()).tanh()
         + w.embedding(distributions.Categorical(logits=h).sample())
     ),
+    "impossible paths": lambda h, w: (
+        h + torch.logaddexp(*[h.detach().masked_fill(h > 0, -torch.inf)] * 2).exp()
+    ),
     "tables": lambda h, w: h * w.m[h.topk(1).indices[:, 0]] + w.v[h.argmin(1) - H][:, None],
     "triangles": lambda h, w: ((h[..., None] * w.v).tril(-1) + h.diag_embed() @ w.m).sum(1),
     "edges": lambda h, w: F.pad(h[:, None, 2:], (1, 1), "reflect")[:, 0],

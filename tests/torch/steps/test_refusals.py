@@ -48,6 +48,9 @@ REFUSED = {
     "item": (BRANCH, lambda h, o: h * h[0, 0].item()),
     "tolist": (BRANCH, lambda h, o: h * h.tolist()[0][0]),
     "numpy": (BRANCH, lambda h, o: torch.from_numpy(h.detach().numpy())),
+    "a list of tensors": (BRANCH, lambda h, o: h * torch.tensor([[row[0].detach()] for row in h])),
+    "an old constructor": (BRANCH, lambda h, o: h * torch.Tensor([h.detach().sum()])),
+    "a list of indices": (BRANCH, lambda h, o: h * h[:, [h[0].argmax()]]),
     "equal": (BRANCH, lambda h, o: h * torch.equal(h, o.last)),
     "a mask's shape": ("shape depends", lambda h, o: h * len(h[h > 0])),
     "nonzero": ("shape depends", lambda h, o: h * len(h.nonzero())),
@@ -214,6 +217,7 @@ def test_integers_beyond_the_precision_are_refused():
             r"from \(2, 4\) on cpu into \(2, 8\)",
             {"step": lambda h, x: (h.repeat(1, 2), None)},
         ),
+        (TraceError, "Cast it back", {"step": lambda h, x: (h > x, h), "init": torch.rand(2, H)}),
         (TypeError, "init: expected tensors", {"init": np.zeros((2, H))}),
         (
             ValueError,
