@@ -3,12 +3,11 @@ import importlib.util
 import os
 import signal
 import sys
-import zlib
 
 import pytest
 
 import rnnprims as rp
-from rnnprims.conf import small
+from tests.support import small_cells
 
 # ONNX Runtime reads this when it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -20,13 +19,7 @@ gc.set_threshold(100_000, 50, 100)
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# Each small cell of a new width compiles a function, and the tests have thousands. So only one in
-# so many takes that path, which `cpu/test_small.py` holds to the other's bits.
-IS_SMALL, _ONE_IN = small.is_small, int(os.environ.get("TESTS_ONE_SMALL_IN", "16"))
-small.is_small = lambda conf: (
-    zlib.crc32(f"{conf.weights_layout.program.listing} {conf.dic}".encode()) % _ONE_IN == 0
-    and IS_SMALL(conf)
-)
+small_cells.thin_out()
 
 # Markers, and whether the tests that have them can run here.
 SYSTEMS = {"posix": os.name == "posix", "linux": sys.platform == "linux"}

@@ -21,7 +21,7 @@ from rnnprims.hosts import python as python_host
 from rnnprims.primitive.forward import new_receipt
 from rnnprims.runtime import memory
 from rnnprims.runtime.records import Linked
-from tests.support import isolation
+from tests.support import isolation, small_cells
 from tests.support.guards import POISON, Guards
 from tests.support.one_pass import like_weights, row_major, run_one_pass
 from tests.support.pieces import with_flags
@@ -243,6 +243,7 @@ def check_guarded(seed, research):
 
 
 def check_all_guarded(start, stop, research):
+    small_cells.thin_out()
     for seed in range(start, stop):
         check_guarded(seed, research)
 

@@ -10,11 +10,11 @@ import rnnprims as rp
 from rnnprims.conf import small
 from rnnprims.conf.desc import interface_of, programs_of
 from rnnprims.runtime import cache
-from tests.conftest import IS_SMALL
 from tests.support import general_cells, problems
 from tests.support.problems import assert_same_bits, gradients, leaves, tree_map
 from tests.support.research_cells import READY_CELLS
 from tests.support.schedules import forced_split, renewed
+from tests.support.small_cells import IS_SMALL
 
 
 def both_ways(run):
