@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 import weakref
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
@@ -185,7 +186,7 @@ class _Take:
             self.prompter.follow(self.prompter.sign_end(self.results))
             self.carry, self.ys = [*map(recording.use, new)], [*map(recording.use, ys)]
             recording.record_backwards(self.carry + self.ys, self.prompter.record_backward)
-            if not generator.equal(torch.get_rng_state()):
+            if _was_set(generator):
                 torch.set_rng_state(generator)
                 raise Refusal("sets the state of PyTorch's generator", "Do that before scan")
         finally:
@@ -259,6 +260,13 @@ class _Take:
             gc.collect()
         if any(each() is not None for each in made):
             raise Refusal("keeps tensors outside the carry", refusal.HIDDEN)
+
+
+def _was_set(before: Tensor) -> bool:
+    """Of PyTorch's generator. Another thread's draws change its state too, but not to a seed's."""
+    now, seeded = torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed())
+    is_alone = threading.active_count() == 1
+    return not now.equal(before) and (is_alone or now.equal(seeded.get_state()))
 
 
 def _own(tensor: Tensor, needs_grad: bool) -> Tensor:

@@ -390,17 +390,11 @@ class StepRecorder(TorchDispatchMode):
             )
 
     def _draw(self, op: Any, args: Any, kwargs: Any, given: Any, keywords: Any) -> tuple[Any, int]:
-        """Leaves the generator as it was. The plan draws for each step, in the loop's order."""
+        """The plan draws for each step, in the loop's order."""
         blank = None
         if 0 in _traits(op).written or op._schema.name.endswith("_like"):
             blank, given = (*_geometry(args[0])[:2], args[0].dtype, args[0].device), given[1:]
-        devices = {tensor.device for tensor, _ in self.tensors.values() if tensor.is_cuda}
-        generators = [torch.default_generator, *filter(None, [kwargs.get("generator")])]
-        generators += [torch.cuda.default_generators[device.index] for device in devices]
-        states = [generator.get_state() for generator in generators]
-        result = op(*args, **kwargs)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        result = _drawn_aside(op.overloadpacket, args, kwargs)
         like = result if isinstance(result, Tensor) else None
         index = self._add("draw", (op, blank, *given), like, keywords)
         if self.nodes[index].kind or any(node.kind == GRADIENT for node in self.nodes):
@@ -410,6 +404,16 @@ class StepRecorder(TorchDispatchMode):
             )
         self.nodes[index] = self.nodes[index]._replace(kind=INPUT, needs_grad=False)
         return result, index
+
+
+def _drawn_aside(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """From a new generator if the operator takes one: other threads may be using PyTorch's."""
+    device = kwargs.get("device") or next((a.device for a in args if isinstance(a, Tensor)), "cpu")
+    if any("Generator" in str(getattr(op, name)._schema) for name in op.overloads()):
+        args = [each for each in args if not isinstance(each, torch.Generator)]
+        return op(*args, **kwargs | {"generator": torch.Generator(device)})
+    with torch.random.fork_rng([device] if torch.device(device).type == "cuda" else []):
+        return op(*args, **kwargs)
 
 
 def _storage(tensor: Tensor) -> int:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -377,3 +378,16 @@ def test_threads_may_share_a_step():
     with ThreadPoolExecutor(4) as pool:
         found = [*pool.map(lambda xs: net(init, xs), sequences)]
     assert_close(found, [loop(net.step, init, xs) for xs in sequences], 1e-9)
+
+
+@EMITTED
+def test_another_thread_may_draw_while_a_step_is_recorded():
+    def step(h, x):
+        other = threading.Thread(target=torch.rand, args=[1])
+        other.start()
+        other.join()
+        return F.dropout(h + x, 0.5), None
+
+    with ThreadPoolExecutor(1) as pool:
+        carry = pool.submit(scan, step, torch.zeros(N, 50), torch.ones(T, N, 50)).result()[0]
+    assert 0.3 < (carry == 0).double().mean() < 0.7
