@@ -244,6 +244,7 @@ class Program:
         lines = [repr(self.parts), f"states {self.n_states}"]
         lines += [f"heads {self.heads}"] * (self.heads > 1)
         lines += [f"pieces {len(self.interface.states)}"] if self.interface else []
+        lines += ["y is not h"] * (not self.y_is_h)
         lines += [f"side input {name}" for name in self.side_inputs]
         for stage in self.stages:
             lines.append(f"stage {stage.operand} {stage.target} {[p for p, _ in stage.forward]}")

@@ -93,6 +93,7 @@ class Scheduler:
                 if leaf.source.kind == "state":
                     work[leaf.source.key, leaf.column] += leaf.width * node.payload.width
 
+        # The first state is the one that is y, or else the one with the most products.
         def is_y(state: Any) -> bool:
             return len(y) == 1 and y[0].value is state.value and y[0].width == state.width
 

@@ -186,6 +186,7 @@ def _run_small(
     stretch.k, stride = 0 if chunk.is_merged else gemm.k, plan.gathered_stride
     aim(stretch.x, step + 1, args.inputs, args.rows * stride, stride)
     args.inputs += steps * args.rows * stride
+    # Unless it writes y, the function copies h onto itself.
     copy_bytes(address_of(stretch.y), address_of(stretch.h), size_of(Walk))
     if writes_y:
         aim_along(stretch.y, job.target, partition, step, cell.output_column)

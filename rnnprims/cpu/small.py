@@ -39,6 +39,7 @@ def open_stretch(stretch: Stretch, args: CellArgs, step: int, steps: int) -> Non
     """From a frame that is aimed at the first of so many steps."""
     job, frame, cell = args.job, args.frame, args.cell
     stretch.first_step, stretch.steps, stretch.rows = step, steps, args.rows
+    # A ragged call takes one step, in slots that lie anywhere, so its walks are straight.
     aim_round(stretch.h, step, frame.h, frame.next_h, job.h.mask | -job.ragged, frame.h_stride)
     aim_round(stretch.c, step, frame.c, frame.next_c, job.c.mask | -job.ragged, frame.c_stride)
     aim(stretch.gates, step, frame.gates, args.rows * frame.gates_stride, frame.gates_stride)

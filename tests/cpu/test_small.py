@@ -76,6 +76,22 @@ def test_so_do_general_cells(kind):
     assert both_ways(run)
 
 
+def test_cells_that_differ_only_in_whether_y_is_h_do_not_share_a_function():
+    class Sum(rp.cells.Cell):
+        def __init__(self, y_is_h):
+            self.y_is_h = y_is_h
+
+        def equations(self, step):
+            h = rp.cells.stop_gradient(step.h + step.x)
+            step.output(*[h] * self.y_is_h, -step.x)
+            return h
+
+    x = np.random.default_rng(0).standard_normal((4, 3, 5)).astype("float32")
+    with mock.patch.object(small, "is_small", IS_SMALL):
+        np.testing.assert_array_equal(rp.Network(Sum(False), 5, 5)(x)[0], -x)
+        np.testing.assert_array_equal(rp.Network(Sum(True), 5, 5)(x)[0][0], x.cumsum(0))
+
+
 @pytest.mark.parametrize("isa", ["avx512", "neon", "portable"])
 def test_so_do_the_tiles_of_other_instruction_sets(isa, monkeypatch):
     monkeypatch.setenv("RNNPRIMS_ISA", isa)
