@@ -69,8 +69,11 @@ class _Graph:
         found = Given(kind, key, width)
         return self._sources.setdefault(found, Expr("source", payload=found))
 
+    def _own_width(self, value: Expr) -> int | None:
+        return widths_of(expr.walk([value], self._widths.__contains__), self._widths)[value]
+
     def width(self, value: Expr) -> int:
-        return widths_of(expr.walk([value], self._widths.__contains__), self._widths)[value] or 1
+        return self._own_width(value) or 1
 
     def spread(self, value: Expr, like: Expr) -> Expr:
         """A new state may be given as one number."""
@@ -90,8 +93,7 @@ class _Graph:
         if node.op == "dense":
             return self._dense(args[0], Origin(node.payload), 1, self._trace.dense[node.payload])
         if node.op == "less" and node.args[0].op == "load" and node.args[0].payload.buffer in DRAWS:
-            dropped = self.of([self._trace.dropped[node.args[0].payload.slot - 1]])
-            return Expr("draw", tuple(dropped), node.args[0].payload) < args[1]
+            return self._draw(node.args[0].payload) < args[1]  # as `Step.dropout` wrote it
         if node.op != "load" or node.payload.buffer in ("scalar", *DRAWS):
             return Expr(node.op, args, node.payload)
         (buffer, number, _), trace = node.payload, self._trace
@@ -106,6 +108,13 @@ class _Graph:
                 "input", 1 + index, trace.side_widths.get([*trace.side_inputs][index], 1)
             )
         return self._gate(node.payload)
+
+    def _draw(self, place: Place) -> Expr:
+        """One for each unit of the dropped value. A number gets H, as in a cell of gates alone."""
+        (like,) = self.of([self._trace.dropped[place.slot - 1]])
+        if self._own_width(like) is None:
+            like = self.source("draw", place, self._sizes.hidden_size)
+        return Expr("draw", (like,), place)
 
     def _gate(self, place: Place) -> Expr:
         part, hidden = self._trace.parts[place.number], self._sizes.hidden_size

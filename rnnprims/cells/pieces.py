@@ -21,6 +21,9 @@ from rnnprims.cells.expr import Expr, TraceError
 from rnnprims.cells.program import Origin, Place
 
 _MOST_CUTS = 4000  # of all values together
+# Compiling and planning take time that grows faster than these.
+_MOST_RESULTS = 512  # pieces of the states and outputs
+_MOST_PRODUCTS = 20_000  # pairs of a piece of a dense layer and one of its operand
 
 
 class Given(NamedTuple):
@@ -91,6 +94,14 @@ def _bounds(node: Expr, width: int) -> tuple[int, int]:
     return sum(sizes[:index]), sum(sizes[: index + 1])
 
 
+def _check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise TraceError(
+            f"equations: expected cat and split to make at most {most} {what}. "
+            "A state that shifts by a few units is cut into pieces of that size"
+        )
+
+
 class Cutter:
     """Attributes:
     states: the pieces of the new states, cut as the old ones are.
@@ -109,6 +120,9 @@ class Cutter:
         self.widths = widths_of(self._nodes, {})
         self._cuts: dict[Expr, set[int]] = {node: set() for node in self._nodes}
         self._spread_cuts(zip(old, new, strict=True))
+        count = sum(len(self._ranges(value)) for value in {*new, *outputs})
+        _check_count(count, _MOST_RESULTS, "pieces of states and outputs")
+        self._n_products = 0
         self._pieces: dict[tuple[Expr, int], Expr] = {}
         self._leaves: dict[Leaf, Expr] = {}
         for node in self._nodes:
@@ -147,11 +161,7 @@ class Cutter:
             if 0 < cut < (self.widths[node] or 1) and cut not in self._cuts[node]:
                 self._cuts[node].add(cut)
                 pending += [(other, cut + shift) for other, shift in shifts[node]]
-                if (count := count + 1) > _MOST_CUTS:
-                    raise TraceError(
-                        f"equations: expected cat and split to cut values at most {_MOST_CUTS} "
-                        "times. A state that shifts by a few units is cut into pieces of that size"
-                    )
+                _check_count(count := count + 1, _MOST_CUTS, "cuts")
 
     def _ranges(self, node: Expr) -> list[tuple[int, int]]:
         return list(itertools.pairwise([0, *sorted(self._cuts[node]), self.widths[node] or 1]))
@@ -202,6 +212,8 @@ class Cutter:
                     operands.append(self._piece(value, first))
                     products.append((origin._replace(k=k + first), last - first))
             k += self.widths[value] or 1
+        self._n_products += len(products)
+        _check_count(self._n_products, _MOST_PRODUCTS, "products of pieces")
         return Expr("affine", tuple(operands), Affine(stop - start, tuple(products), of_x))
 
     def _sum(self, value: Expr, divisor: int) -> Expr:

@@ -67,11 +67,34 @@ def test_a_product_on_x_is_hoisted_out_of_a_cat():
     assert program.find_part("x") is None
 
 
-def test_a_state_cut_into_too_many_pieces_is_refused():
+@pytest.mark.parametrize(
+    ("width", "is_mixed", "what"),
+    [(100_000, False, "cuts"), (600, False, "pieces of states"), (300, True, "products")],
+)
+def test_a_state_cut_into_too_many_pieces_is_refused(width, is_mixed, what):
     class Shift(cells.Cell):
         def equations(self, step):
-            _, kept = cells.split(step.h, (1, step.hidden_size - 1))
-            return cells.cat(kept, step.x)
+            _, kept = cells.split(step.h, (1, width - 1))
+            line = cells.cat(kept, step.x)
+            return line + step.dense(step.h, width, "mix") if is_mixed else line
 
-    with pytest.raises(cells.TraceError, match="at most"):
-        rp.Network(Shift(), 1, 100_000)
+    with pytest.raises(cells.TraceError, match=rf"at most \d+ {what}"):
+        rp.Network(Shift(), 1, width)
+
+
+def test_a_mask_made_from_a_number_stays_the_same_when_a_cell_turns_general():
+    class Zoneout(cells.Cell):
+        gates = ("total",)
+
+        def __init__(self, is_general):
+            self.is_general = is_general
+
+        def equations(self, step):
+            h = cells.where(step.dropout(1, 0.5) > 0, cells.tanh(*step.sums(step.h)), step.h)
+            if self.is_general:
+                step.output(h)
+            return h
+
+    gated, x = rp.Network(Zoneout(False), 3, 9, seed=0), np.ones((4, 2, 3))
+    general = rp.Network(Zoneout(True), 3, 9, weights=gated.weights)
+    np.testing.assert_allclose(*(net.vjp(x, seed=1)[0][0] for net in (gated, general)), atol=1e-6)
