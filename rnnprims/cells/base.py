@@ -75,15 +75,12 @@ def trace(
     if step._unused_gates:
         raise TraceError(f"the gates {step._unused_gates} are never summed")
     states = list(map(as_expr, values))
-    roots = [*states, *found.outputs, *found.layers, *(p.operand for p in found.products)]
+    operands = (p.operand for p in found.products if p.operand_part is not None)
+    roots = [*states, *found.outputs, *found.layers, *operands]
     check_graph(found, roots, nodes := walk(roots))
     given = cell.states if isinstance(cell.states, dict) else dict.fromkeys(cell.states)
-    has_widths = (
-        any(w is not None for w in given.values())
-        or found.widths
-        or found.side_widths
-        or found.outputs
-    )
+    has_widths = found.widths or found.side_widths or found.outputs
+    has_widths = has_widths or any(width is not None for width in given.values())
     if cell.gates and not has_widths and GENERAL_OPERATIONS.isdisjoint(node.op for node in nodes):
         return program_of(found, states)
     usual = [found.projection_size or sizes.hidden_size] + [sizes.hidden_size] * (len(given) - 1)

@@ -164,11 +164,11 @@ def test_the_fingerprint_covers_what_compiled_modules_import(engine):
     assert imported - {"engine"} <= set(cache.SOURCES[engine])  # `engine` has only types
 
 
-def test_precompiling_leaves_nothing_for_the_usual_programs_to_compile(folder):
+def test_precompiling_leaves_the_usual_programs_only_their_small_cells_to_compile(folder):
     assert "compiled " in isolation.finish(isolation.start("-m", "rnnprims", "--precompile"), 600)
     code = f"""{PRELUDE}
 x = np.ones((5, 3, 7))
-for net in (rp.LSTM(7, 9, 2, direction="bi_sum"), rp.GRU(7, 40, dtype="float64"), rp.RNN(7, 3)):
+for net in (rp.LSTM(7, 90, 2, direction="bi_sum"), rp.GRU(7, 80, dtype="float64"), rp.RNN(7, 130)):
     outputs, pullback = net.vjp(x)
     pullback(*outputs), net.quantize()(x), net.astype("bfloat16")(x)
 net, x = rp.LSTM(70, 70, fpmath="bf16"), np.ones((5, 9, 70))
@@ -181,10 +181,12 @@ fed, stored = models.split(models.random_tensors("GRU", np.random.default_rng(0)
 model = models.make_model([models.make_node("GRU", fed | stored)], fed, stored)
 if models.is_supported():
     from rnnprims.onnx import InferenceSession
-    InferenceSession(model).run(None, fed), InferenceSession(model, dtype="int16").run(None, fed)
-print(1, cache.compilations())
+    InferenceSession(model, dtype="int16").run(None, fed)
+before = cache.compilations()
+rp.LSTM(70, 11, 2)(x)
+print(before, cache.compilations())
 """
-    assert outcome(start(code, folder)) == (1, 0)
+    assert outcome(start(code, folder)) == (0, 1)
 
 
 def test_a_user_without_a_home_folder_compiles_each_time(monkeypatch):

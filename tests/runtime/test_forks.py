@@ -63,6 +63,9 @@ signal.signal(pending[0], signal.default_int_handler)
 sys.addaudithook(interrupt)
 try:
     rp.GRU(3, 4)(np.ones((2, 1, 3)))
+    from rnnprims.cpu import gemm
+    from rnnprims.jit import executors
+    executors.load(gemm.ceil_div)  # which no build has compiled
     sys.exit("the signal was lost")
 except KeyboardInterrupt:
     assert signal.getsignal(getattr(signal, name)) is signal.default_int_handler
