@@ -72,11 +72,11 @@ def _inputs(width: int) -> list[np.ndarray]:
 def _contenders(hidden: int, threads: int) -> dict[str, Call]:
     """New ones, each of which has run a single shape that is not among the inputs. All give y."""
     torch.manual_seed(0)
-    stock, module, file = torch.nn.LSTM(hidden, hidden), LSTM(hidden, hidden), io.BytesIO()
-    module.load_state_dict(stock.state_dict())
-    x, settings = torch.randn(_MOST_STEPS + 1, 1, hidden), onnxruntime.SessionOptions()
+    file, settings = io.BytesIO(), onnxruntime.SessionOptions()
     with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
-        axes = {"x": {0: "T", 1: "N"}}
+        stock, module = torch.nn.LSTM(hidden, hidden), LSTM(hidden, hidden)
+        module.load_state_dict(stock.state_dict())
+        x, axes = torch.randn(_MOST_STEPS + 1, 1, hidden), {"x": {0: "T", 1: "N"}}
         torch.onnx.export(stock, (x,), file, input_names=["x"], dynamic_axes=axes, dynamo=False)
     settings.intra_op_num_threads, net = threads, rp.from_torch(stock)
     plain, session = (

@@ -79,8 +79,8 @@ def trace(
     roots = [*states, *found.outputs, *found.layers, *operands]
     check_graph(found, roots, nodes := walk(roots))
     given = cell.states if isinstance(cell.states, dict) else dict.fromkeys(cell.states)
-    has_widths = found.widths or found.side_widths or found.outputs
-    has_widths = has_widths or any(width is not None for width in given.values())
+    has_widths = any(width is not None for width in given.values())
+    has_widths |= bool(found.widths or found.side_widths or found.outputs)
     if cell.gates and not has_widths and GENERAL_OPERATIONS.isdisjoint(node.op for node in nodes):
         return program_of(found, states)
     usual = [found.projection_size or sizes.hidden_size] + [sizes.hidden_size] * (len(given) - 1)

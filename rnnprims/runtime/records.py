@@ -37,11 +37,16 @@ class RecordClass(type):
 
     def __init__(cls, *arguments: Any) -> None:
         super().__init__(*arguments)
-        dataclasses.dataclass(kw_only=True)(typing.cast(Any, cls))
+        # Generating methods for each would take a sixth of a warm start.
+        dataclasses.dataclass(init=False, repr=False, eq=False)(typing.cast(Any, cls))
 
 
 class Record(metaclass=RecordClass):
     alignment: ClassVar[int] = 8  # the size in bytes is a multiple of it
+
+    def __init__(self, **fields: Any) -> None:
+        assert fields.keys() <= layout_of(type(self))[0].keys(), fields
+        vars(self).update(fields)
 
 
 class Relocatable(Record):

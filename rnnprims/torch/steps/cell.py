@@ -37,10 +37,8 @@ class Captured(cells.Cell):
             if value.role in ("vector", "row", "dense") and self._node(value, "kind"):
                 if value.role == "dense":
                     raise Refusal("has weights that change from step to step", "Use a Python loop")
-                value.role, value.detail.index = (
-                    "input",
-                    value.detail.index.expand(values.batch, -1),
-                )
+                value.role = "input"
+                value.detail.index = value.detail.index.expand(values.batch, -1)
             if value.role == "row":
                 self._new[value] = value
         # A cell has an x and a state, whether it reads them or not.

@@ -101,10 +101,8 @@ class StepPlan:
 
         def take(tensors: Tensors, numbers: list[Any], steps: int) -> Tensor:
             tensor = prepare(tensors[node]) if prepare else tensors[node]
-            tensor, times = (
-                self._exact(tensor, tensor.dtype).to(device, dtype),
-                [steps] * is_sequence,
-            )
+            tensor = self._exact(tensor, tensor.dtype).to(device, dtype)
+            times = [steps] * is_sequence
             if is_transposed:
                 tensor = tensor.reshape(shape[:-3:-1]).T.contiguous()
             elif index is not None:
