@@ -22,7 +22,7 @@ def _shapes() -> list[Shape]:
             batch, width = (64, 8) if usual else rng.integers((8, 1), (200, size + 1)).tolist()
             shapes.append(Shape("", cell, 1, 100, batch, width, size))
     shapes.sort(key=lambda shape: (shape.batch > 1, shape.cell, shape.hidden_size))
-    return [replace(shape, name=str(shape)) for shape in shapes]
+    return [replace(shape, name=str(shape)) for shape in dict.fromkeys(shapes)]
 
 
 def measure(options: Options) -> Report:
