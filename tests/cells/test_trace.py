@@ -116,7 +116,7 @@ UNTRACEABLE = {
         lambda a, b: cells.mean(a > 0),
     ],
     "this condition": [lambda a, b: where(a, a, b), lambda a, b: where(True, a, b)],
-    "at most 2000 values and operations, found 50003": [long_chain],
+    "at most 2000 values and operations, found 50002": [long_chain],
     "must return the 1 new state": [lambda a, b: None, lambda a, b: (a, b)],
 }
 
