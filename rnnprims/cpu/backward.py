@@ -25,9 +25,9 @@ from rnnprims.cpu.job import (
     address,
     drop_out,
     kernel,
+    output_row,
     row_of,
     run_task,
-    side_row,
     view_argument,
     view_layer,
     zero_all,
@@ -286,12 +286,8 @@ def _gather_part_gradients(
         time, in_batch = time_of(partition, step + later, row), batch_row(partition, row)
         gradients = frame.diff_gates + (later * args.rows + row) * frame.diff_gates_stride
         for index in range(plan.n_outputs):
-            columns, source = plan.outputs[index], 0
-            if columns.array and address_of(job.args.dside_outputs):
-                source = side_row(job, job.args.dside_outputs, columns, time, in_batch)
-            elif job.source.address and not columns.array:
-                source = row_of(job.source, time, in_batch)
-                source += (args.cell.output_column + columns.column) * plan.itemsize
+            columns, sides = plan.outputs[index], job.args.dside_outputs
+            source = output_row(job, args.cell, job.source, sides, columns, time, in_batch)
             copy_bytes(
                 gradients + columns.offset, source or plan.zeros, columns.width * plan.itemsize
             )

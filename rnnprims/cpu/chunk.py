@@ -3,7 +3,7 @@
 from rnnprims.cells import dropout
 from rnnprims.cpu.cell import CellArgs, aim_at_states, layer_gemm, open_cell, reset_rows, run_step
 from rnnprims.cpu.codegen.recurrence import Stretch, Walk
-from rnnprims.cpu.job import address, cell_of, kernel, row_of, side_row
+from rnnprims.cpu.job import address, cell_of, kernel, output_row, row_of, side_row
 from rnnprims.cpu.partition import Partition, active_rows, batch_row, has_resets, slot, time_of
 from rnnprims.cpu.small import aim, aim_along, open_stretch, run_stretch
 from rnnprims.cpu.threading.team import Team, item_range, next_item
@@ -145,12 +145,8 @@ def _scatter_parts(chunk: Chunk, team: Team) -> None:
         for row in range(first, last):
             time, in_batch = time_of(partition, step, row), batch_row(partition, row)
             for index in range(plan.n_outputs):
-                columns, target = plan.outputs[index], 0
-                if columns.array and address_of(job.args.side_outputs):
-                    target = side_row(job, job.args.side_outputs, columns, time, in_batch)
-                elif job.target.address and not columns.array:
-                    target = row_of(job.target, time, in_batch)
-                    target += (cell.output_column + columns.column) * item
+                columns, sides = plan.outputs[index], job.args.side_outputs
+                target = output_row(job, cell, job.target, sides, columns, time, in_batch)
                 if target:
                     source = gates + row * plan.gates_stride + columns.offset
                     call(write, target, item, source, columns.width)

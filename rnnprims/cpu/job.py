@@ -179,6 +179,18 @@ def side_row(job: Job, tensors: Table[Tensor], columns: Columns, time: int, row:
 
 
 @jit
+def output_row(
+    job: Job, cell: CellPlan, y: Sequence, sides: Table[Tensor], columns: Columns, time: int,
+    row: int,
+) -> int:  # fmt: skip
+    """Where these columns are in y or a side output, or in its gradient. 0 if that is not given."""
+    if columns.array:
+        return side_row(job, sides, columns, time, row) if address_of(sides) else 0
+    offset = (cell.output_column + columns.column) * job.plan.itemsize
+    return row_of(y, time, row) + offset if y.address else 0
+
+
+@jit
 def zero_all(tensors: Table[Tensor], count: int) -> None:
     """Dense arrays, if they are wanted."""
     if address_of(tensors):

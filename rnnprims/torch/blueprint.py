@@ -94,6 +94,8 @@ def register(desc: RnnDesc, training: bool) -> tuple[str, Blueprint]:
     sizes = desc.num_layers, desc.weight_shapes(0), desc.input_size
     identity = repr((equations, sizes, desc.direction, desc.merge, desc.fpmath))
     key = f"{type(desc.cell).__name__}#{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    if known := registered(key):
+        return key, known
     cell = Traced(desc.cell, programs)
     shared = dataclasses.replace(desc, cell=cell, batch_first=False, dropout=0.0)  # as calls differ
     return key, _registered.setdefault(key, Blueprint(shared, ROW_MAJOR))

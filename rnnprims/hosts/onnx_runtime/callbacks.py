@@ -14,9 +14,7 @@ from rnnprims.runtime.records import Constants, Record
 malloc, free = c_function("malloc"), c_function("free")
 _enter_python = c_function("PyGILState_Ensure", returns_int=True)
 _leave_python = c_function("PyGILState_Release")
-_new_integer = c_function("PyLong_FromSsize_t")
 _fetch_error, _restore_error = c_function("PyErr_Fetch"), c_function("PyErr_Restore")
-_clear_error = c_function("PyErr_Clear")
 _add_pending_call = c_function("Py_AddPendingCall", returns_int=True)
 
 
@@ -41,9 +39,9 @@ class Words(Record):
 @jit
 def ask_python(python: Callbacks, function: int, handle: int, context: int, size: int) -> int:
     state, arguments, result = _enter_python(), local(Words), 0
-    set_word(arguments, 0, _new_integer(handle))
-    set_word(arguments, 1, _new_integer(context))
-    set_word(arguments, 2, _new_integer(size))
+    set_word(arguments, 0, cpython.new_integer(handle))
+    set_word(arguments, 1, cpython.new_integer(context))
+    set_word(arguments, 2, cpython.new_integer(size))
     if word(arguments, 0) and word(arguments, 1) and word(arguments, 2):
         result = cpython.call_object(function, arguments, 3, 0)
     if result:
@@ -66,7 +64,7 @@ def _postpone_error() -> None:
     if error:
         _fetch_error(error, error + 8, error + 16)
         _add_pending_call(_raise_again, error)
-    _clear_error()
+    cpython.clear_error()
 
 
 @jit
