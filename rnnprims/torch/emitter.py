@@ -396,8 +396,9 @@ def _with_rule(
     for each in expr.walk([rule]):
         if not follows.keys().isdisjoint(each.args):
             follows[each] = None
+    is_linear = all(_is_linear(each, follows) for each in follows)
     if torch.jit.is_tracing() or context.is_exporting():  # a graph holds no backward of its own
-        if source.requires_grad and not all(_is_linear(each, follows) for each in follows):
+        if source.requires_grad and not is_linear:
             raise TypeError(
                 "cell: a graph cannot hold a custom gradient that is not a multiple of g, so "
                 "record it under torch.no_grad()"
@@ -411,7 +412,7 @@ def _with_rule(
             found[each] = _OPERATIONS[each.op](*(found[arg] for arg in each.args))
         return found[rule].expand_as(gradient)
 
-    return _CustomGradient.apply(apply, value, source, *(nodes[each] for each in read))
+    return _CustomGradient.apply(apply, is_linear, value, source, *(nodes[each] for each in read))
 
 
 class _CustomGradient(torch.autograd.Function):
@@ -420,20 +421,27 @@ class _CustomGradient(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(rule: Any, value: Tensor, source: Tensor, *others: Tensor) -> Tensor:
+    def forward(
+        rule: Any, is_linear: bool, value: Tensor, source: Tensor, *others: Tensor
+    ) -> Tensor:
         return value.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.rule = inputs[0]
-        ctx.save_for_backward(*inputs[3:])
-        ctx.save_for_forward(*inputs[3:])
+        ctx.rule, ctx.is_linear = inputs[:2]
+        ctx.save_for_backward(*inputs[4:])
+        ctx.save_for_forward(*inputs[4:])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         others = ctx.saved_tensors
-        return None, gradient, ctx.rule(gradient, others), *[None] * len(others)
+        return None, None, gradient, ctx.rule(gradient, others), *[None] * len(others)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, value: Tensor, source: Tensor, *others: Tensor) -> Tensor:
+    def jvp(ctx: Any, _: None, __: None, value: Tensor, source: Tensor, *others: Tensor) -> Tensor:
+        if not ctx.is_linear:
+            raise TypeError(
+                "cell: forward mode cannot follow a custom gradient that is not a multiple of g, "
+                "so differentiate it in reverse mode"
+            )
         return value + ctx.rule(source, ctx.saved_tensors)

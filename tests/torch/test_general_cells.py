@@ -250,7 +250,7 @@ def test_copies_files_and_frozen_modules_give_the_same():
         assert_close(list(model(x, sides["pace"])), expected, 0.03)
 
 
-def test_a_graph_refuses_a_custom_gradient_that_it_would_get_wrong():
+def test_graphs_and_forward_mode_refuse_a_custom_gradient_that_they_would_get_wrong():
     class Clipped(rp.cells.Cell):
         gates = ("only",)
 
@@ -261,5 +261,7 @@ def test_a_graph_refuses_a_custom_gradient_that_it_would_get_wrong():
     module, x = Recurrent(Clipped(), 3, 4), torch.randn(2, 1, 3)
     with pytest.raises(TypeError, match="multiple of g"):
         torch.export.export(module, (x,))
+    with pytest.raises(TypeError, match="multiple of g"):
+        torch.func.jvp(module, (x,), (torch.ones_like(x),))
     with torch.no_grad():
         torch.testing.assert_close(torch.export.export(module, (x,)).module()(x), module(x))
