@@ -39,20 +39,11 @@ class KernelModule(nn.Module):
                 "swap_modules(model, frozen=True, dtype='int8')",
                 stacklevel=2,
             )
-        # The weights may have changed in too few elements for the freezer to see it.
-        is_unseen = isinstance(value, nn.Parameter) or name == "training"
-        if is_unseen and self._freezer and value is not getattr(self, name, None):
-            self._freezer.forget()
         super().__setattr__(name, value)
 
     def __prepare_scriptable__(self) -> nn.Module:
         self._warn_of_own_weights()
         return self
-
-    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        super()._load_from_state_dict(*arguments, **keywords)
-        if self._freezer:  # not every tensor has a version counter
-            self._freezer.forget()
 
     def _prepare_compiler(self) -> None:
         """The compiler cannot read the emitter's code, but can record what it runs."""

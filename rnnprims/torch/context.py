@@ -36,6 +36,14 @@ _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 is_profiling = torch.autograd._profiler_enabled
+mark_copy_on_write, is_copy_on_write = torch._lazy_clone, vars(torch._C)["_is_cow_tensor"]
+count_holders = Tensor._use_count  # of a tensor, with Python as one
+# Unlike `data_ptr`, it is no address to write to. PyTorch 2.11 lacks the method.
+address = getattr(
+    Tensor,
+    "const_data_ptr",
+    lambda tensor: (torch._C._data_address(tensor), tensor.storage_offset()),
+)
 
 
 def route(tensors: Sequence[Any]) -> str:
@@ -79,6 +87,10 @@ def _is_plain_subclass(kind: type) -> bool:
 def has_storage(tensor: Tensor | None) -> TypeGuard[Tensor]:
     """Batched gradients and lazy zeros have none, but pass for plain tensors."""
     return tensor is not None and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def count_tensors_on(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # less Python's object
 
 
 def is_first_derivative(x: Tensor, incoming: Iterable[Tensor | None]) -> bool:

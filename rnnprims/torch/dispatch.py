@@ -107,8 +107,7 @@ def run(
         resets = _checked_flags("resets", resets, x, order)
     if mask is not None:
         mask = _checked_flags("mask", mask, x, order)
-    _, _, dropout, _ = settings
-    if dropout or cell_trains:
+    if settings[2] or cell_trains:  # there is dropout, between layers or within the cell
         if frozen:
             refuse_training()
         seed = torch.randint(2**62, (), device=x.device if x.is_cuda else "cpu")

@@ -14,10 +14,10 @@ from rnnprims.network.model import Model
 from rnnprims.runtime import options, pickling
 from rnnprims.torch import blueprint
 from rnnprims.torch.context import ARITHMETIC
-from rnnprims.torch.engines import new_operation
+from rnnprims.torch.engines import new_operation, operation_for
 from rnnprims.torch.operation import Operation, Rows, Settings
 from rnnprims.torch.storage import check_storage
-from rnnprims.torch.watch import Watch
+from rnnprims.torch.watch import kept_unsealed, watch_of
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "int16")
 Precision = tuple[str | Sequence[str], str | None]  # `weights_dtype` and `input_weights_dtype`
@@ -61,29 +61,50 @@ class Freezer:
         self.dtype, self._widens_input, self._chosen = dtype, widens_input, chosen
         self.key = str(next(_numbers))
         by_key[self.key] = self
-        self.forget()
-
-    def forget(self) -> None:
-        # The blueprint's key and `batch_first`, the watch, and the operations. They are one tuple,
-        # so that no thread sees a mix of two packings.
-        self._held: tuple[Any, Any, Any] = None, None, None
+        # The blueprint's key and `batch_first`, the watch, the operations, and copies of weights
+        # that have no watch. They are one tuple, so that no thread sees a mix of two packings.
+        self._held: tuple[Any, Any, Any, Any] = None, None, None, None
+        self._misses = 0  # the calls since a watch last held
 
     def run(
         self, settings: Settings, inputs: Sequence[Tensor], first_state: int, rows: Rows
     ) -> list[Tensor]:
         """The outputs of an `Operation`, from the inputs of one that is not frozen."""
-        (packed_for, watch, operations), weights = self._held, inputs[1:first_state]
-        if settings[:2] != packed_for or not watch.are_unchanged(weights):
+        (packed_for, watch, operations, _), weights = self._held, inputs[1:first_state]
+        if watch and settings[:2] == packed_for and watch.are_unchanged(weights):
+            self._misses = 0
+        else:
+            operations = self._renewed(settings, weights, inputs[0])
+        if operations:
+            operation, inputs = operations[settings[3]], (inputs[0], *inputs[first_state:])
+        else:
+            operation = operation_for(settings, ARITHMETIC[weights[0].dtype], weights[0].device)
+            inputs = inputs[0], *kept_unsealed(weights), *inputs[first_state:]
+        operation.check_storages(inputs)
+        return operation.forward(inputs, rows, False)
+
+    def _renewed(
+        self, settings: Settings, weights: Sequence[Tensor], x: Tensor
+    ) -> dict[bool, Operation] | None:
+        """Weights that cannot be watched are read at each call: by the kernels, which None stands
+        for, or else to compare them with those that were narrowed."""
+        (packed_for, _, operations, copies), watch = self._held, None
+        self._misses += 1
+        is_due = self._misses.bit_count() == 1  # ever more rarely, if watches fail or do not last
+        if is_due or self.dtype:
             plan = blueprint.find(settings[0])
             plan.check_shapes(weights)
             for name, weight in zip(plan.names, weights, strict=True):
                 check_storage(name, weight)
-            # The watch comes first, so that the next call sees a write that lands in between.
-            watch, operations = Watch(weights), self._pack(settings, weights)
-            self._held = settings[:2], watch, operations
-        operation, inputs = operations[settings[3]], (inputs[0], *inputs[first_state:])
-        operation.check_storages(inputs)
-        return operation.forward(inputs, rows, False)
+        if is_due:  # before the weights are read, so that the next call sees a write in between
+            watch = watch_of(weights, x)
+        if not (watch or self.dtype):
+            operations = copies = None
+        elif not (copies and settings[:2] == packed_for and all(map(_is_same, copies, weights))):
+            copies = None if watch else [weight.detach().clone() for weight in weights]
+            operations = self._pack(settings, copies or weights)
+        self._held = settings[:2], watch, operations, None if watch else copies
+        return operations
 
     def _pack(self, settings: Settings, parameters: Sequence[Tensor]) -> dict[bool, Operation]:
         check_precision(self.dtype, parameters[0])
@@ -95,6 +116,13 @@ class Freezer:
         else:
             model = network._model.with_dtypes(network.desc.dtype, self.dtype)
         return operations_of(model, settings, device)
+
+
+def _is_same(copy: Tensor, weight: Tensor) -> bool:
+    if (copy.dtype, copy.device) != (weight.dtype, weight.device):
+        return False
+    # Nothing may wait for the GPU while it records a graph.
+    return (copy.is_cuda and torch.cuda.is_current_stream_capturing()) or torch.equal(copy, weight)
 
 
 def network_for(settings: Settings, parameters: Sequence[Tensor]) -> Network:

@@ -1,110 +1,118 @@
-"""Tells whether a frozen module's weights are still those that it packed."""
+"""Tells whether a frozen module's weights are still those that it packed, without reading them.
 
-import ctypes
-from collections.abc import Callable, Sequence
-from operator import attrgetter
-from types import SimpleNamespace
+PyTorch can mark a storage as copy-on-write. It drops the mark before it gives anyone an address to
+write to: any operator, through any alias, and NumPy or DLPack. A marked storage that has no twin is
+never copied or moved, so the mark is a *seal* that costs nothing.
+"""
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+import collections
+import gc
+import weakref
+from collections.abc import Sequence
+from typing import Any
 
-_SPREAD, _PIECES = 16, 8
-_WORD, _SMALL = 4, 1 << 14  # bytes. Comparing that many takes about as long as gathering a few
-_address, _strides, _version = Tensor.data_ptr, Tensor.stride, attrgetter("_version")
+from torch import Tensor, UntypedStorage, nn
+
+from rnnprims.runtime import forks
+from rnnprims.torch import context
+from rnnprims.torch.context import address, is_copy_on_write
+
+_IN_USE = "_is_read_by_rnnprims"
+
+
+class _Seal:
+    """One marking of a storage. Modules that share it thus notice when another marks it anew.
+
+    It takes the place of the storage's `resize_`, after which PyTorch 2.13 could not drop the mark.
+    """
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self._storage: Any = weakref.ref(storage)
+        vars(storage)["resize_"] = self
+
+    def __call__(self, size: int) -> Any:
+        self._storage().data_ptr()
+        return UntypedStorage.resize_(self._storage(), size)
 
 
 class Watch:
-    """A parameter is known by its address, strides and version, and by its elements, since a write
-    through `.data`, NumPy or another process leaves the version as it is. Of a large one, only a
-    few are read. Any other weight is computed for each call, as by pruning or an adapter, and is
-    compared whole with a copy.
-    """
+    """Of sealed parameters. It also knows where in its storage each one lies."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        parameters = [weight for weight in weights if isinstance(weight, nn.Parameter)]
-        self._copies = {
-            index: weight.detach().clone()
-            for index, weight in enumerate(weights)
-            if not isinstance(weight, nn.Parameter)
-        }
-        # While their memory is held, no other tensor can take one of these addresses.
-        self._held = held = [parameter.detach() for parameter in parameters]
-        self._marks = _marks(parameters)
-        self._read = (_host_reader if all(p.is_cpu for p in held) else _device_reader)(held)
-        self._elements = self._read()
+        # While a storage is held, no other can take its address. A write that another thread began
+        # before the sealing shows in the version when it ends. Inference tensors have none.
+        self._marks = [
+            (
+                storage := weight.untyped_storage(),
+                vars(storage)["resize_"],
+                address(weight),
+                None if weight.is_contiguous() else weight.stride(),
+                None if weight.is_inference() else weight._version,
+            )
+            for weight in weights
+        ]
 
     def are_unchanged(self, weights: Sequence[Tensor]) -> bool:
-        if copies := self._copies:
-            if not all(_is_same(copy, weights[index]) for index, copy in copies.items()):
+        for weight, (storage, seal, start, strides, version) in zip(weights, self._marks):  # noqa: B905
+            if not (
+                is_copy_on_write(weight)
+                and storage.resize_ is seal
+                and address(weight) == start
+                and (weight.stride() == strides if strides else weight.is_contiguous())
+                and (version is None or weight._version == version)
+            ):
                 return False
-            weights = [weight for index, weight in enumerate(weights) if index not in copies]
-        # The elements are read only if the addresses still hold.
-        return _marks(weights) == self._marks and self._read() in (self._elements, None)
+        return len(weights) == len(self._marks)
 
 
-def _marks(parameters: Sequence[Tensor]) -> list[object]:
-    marks: list[object] = [*map(_address, parameters), *map(_strides, parameters)]
-    try:
-        return [*marks, *map(_version, parameters)]
-    except RuntimeError:  # one that was made in inference mode has no version counter
-        return [*marks, *(p._version for p in parameters if not p.is_inference())]
-
-
-def _is_same(copy: Tensor, weight: Tensor) -> bool:
-    if (copy.dtype, copy.device) != (weight.dtype, weight.device):
-        return False
-    return _is_captured(weight) or torch.equal(copy, weight)
-
-
-def _is_captured(tensor: Tensor) -> bool:
-    """Nothing may wait for the GPU while it records a graph."""
-    return not tensor.is_cpu and torch.cuda.is_current_stream_capturing()
-
-
-def _positions(parameter: Tensor) -> np.ndarray:
-    """The elements to watch, by their flat index. Some are spread over rows and columns. The others
-    are the largest and smallest of each piece, which clamping, scaling and pruning reach first."""
-    count, golden_ratio = parameter.numel(), (5**0.5 - 1) / 2
-    spread = (np.arange(_SPREAD) + np.arange(_SPREAD) * golden_ratio % 1) * count / _SPREAD
-    positions, start = spread.astype(np.int64).tolist(), 0
-    for piece in parameter.flatten().chunk(_PIECES):
-        sizes = piece.abs()
-        smallest = sizes.masked_fill(sizes == 0, torch.inf).argmin()
-        positions += start + int(sizes.argmax()), start + int(smallest)
-        start += len(piece)
-    return np.unique(positions)
-
-
-def _host_reader(parameters: Sequence[Tensor]) -> Callable[[], object]:
-    """Small parameters are read whole. One gather serves all the others, from an array that spans
-    their addresses."""
-    words: list[np.ndarray] = []
-    whole: list[ctypes.Array] = []
-    for parameter in parameters:
-        if parameter.nbytes <= _SMALL and parameter.is_contiguous():
-            whole.append((ctypes.c_char * parameter.nbytes).from_address(parameter.data_ptr()))
-            continue
-        indices = np.unravel_index(_positions(parameter), parameter.shape)
-        first = parameter.data_ptr() + np.dot(parameter.stride(), indices) * parameter.itemsize
-        words += first // _WORD, (first + parameter.itemsize - 1) // _WORD
-    if not words:
-        return lambda: b"".join(whole)
-    chosen = np.unique(np.concatenate(words))
-    start, offsets = int(chosen[0]) * _WORD, chosen - chosen[0]
-    interface = {"data": (start, True), "shape": (int(offsets[-1]) + 1,), "typestr": f"|u{_WORD}"}
-    memory = np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
-    return lambda: b"".join([*whole, memory[offsets]])
-
-
-def _device_reader(parameters: Sequence[Tensor]) -> Callable[[], object]:
-    """It waits for the device, or gives None where it must not."""
-    positions = [torch.from_numpy(_positions(p)).to(p.device) for p in parameters]
-
-    def read() -> bytes | None:
-        if _is_captured(parameters[0]):
+@forks.prepares
+def watch_of(weights: Sequence[Tensor], x: Tensor) -> Watch | None:
+    """Seals the weights of a call with this x. Gives None if a write could get past the seals, or
+    if a weight is computed for each call, as by pruning or an adapter."""
+    if not all(isinstance(weight, nn.Parameter) for weight in weights):
+        return None
+    unsealed = {id(weight): weight for weight in weights if not _is_sealed(weight)}.values()
+    if unsealed and _are_exported(weights, x):
+        return None
+    for weight in unsealed:
+        try:
+            context.mark_copy_on_write(weight)
+        except RuntimeError:  # its memory is NumPy's, a file's, or shared between processes
             return None
-        elements = torch.cat([*map(torch.take, parameters, positions)])
-        return elements.cpu().view(torch.uint8).numpy().tobytes()
+        _Seal(weight.untyped_storage())
+    return Watch(weights)
 
-    return read
+
+@forks.prepares
+def kept_unsealed(weights: Sequence[Tensor]) -> list[Tensor]:
+    """Aliases for a kernel to read. While they live, no other thread seals their storages."""
+    aliases = [weight.detach() for weight in weights]
+    for alias in aliases:
+        vars(alias)[_IN_USE] = True
+    return aliases
+
+
+def _is_sealed(weight: Tensor) -> bool:
+    return is_copy_on_write(weight) and "resize_" in vars(weight.untyped_storage())
+
+
+def _are_exported(weights: Sequence[Tensor], x: Tensor) -> bool:
+    """Whether another library may hold an address from before. Its array keeps a tensor alive."""
+    # DLPack takes only tensors that need no gradient. The call holds a weight as it holds x.
+    holders = [context.count_holders(weight) for weight in weights if not weight.requires_grad]
+    if holders and max(holders) > min(*holders, context.count_holders(x)):
+        return True
+    own = {id(weight): weight.untyped_storage() for weight in weights}
+    counts = collections.Counter(own.values())
+    shared = [storage for storage, n in counts.items() if context.count_tensors_on(storage) > n]
+    if not all(storage.resizable() for storage in shared):  # as `numpy()` leaves it
+        return True
+    # A state dict or an autograd graph is harmless. But DLPack holds its alias from C++, and CuPy
+    # leaves no trace on one.
+    return bool(shared) and any(
+        (context.count_holders(alias) > 1 or alias.is_cuda or _IN_USE in vars(alias))
+        and context.has_storage(alias)
+        and alias.untyped_storage() in shared
+        for alias in gc.get_referrers(Tensor, nn.Parameter)
+        if type(alias) in (Tensor, nn.Parameter) and id(alias) not in own
+    )

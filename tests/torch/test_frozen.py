@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import rnnprims as rp
 from rnnprims.network import model
-from rnnprims.torch import Recurrent, swap_modules, watch
+from rnnprims.torch import Recurrent, swap_modules
 from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results
 
 X = torch.randn(3, 2, 4, generator=torch.Generator().manual_seed(0))
@@ -78,7 +79,20 @@ def _fused_step(module):
     torch.optim.Adam(module.parameters(), 0.1, fused=True).step()
 
 
+def _refill(module):
+    """As FSDP does, and libraries that offload weights."""
+    storage = module.weight_hh_l0.untyped_storage()
+    size = len(storage)
+    storage.resize_(0).resize_(size)
+    module.weight_hh_l0.data.fill_(0.01)
+
+
 CHANGES = {
+    "freed and refilled": _refill,
+    "the storage": lambda m: m.weight_hh_l0.untyped_storage().fill_(0),
+    "DLPack": lambda m: np.put(np.from_dlpack(m.weight_hh_l0.detach()), 7, 1),
+    "shared, then written": lambda m: m.share_memory().weight_hh_l0.data.mul_(2),
+    "another sealed parameter's data": lambda m: setattr(m.bias_ih_l0, "data", m.bias_hh_l1.data),
     "load_state_dict": lambda m: m.load_state_dict(_negated(m)),
     "assigned state_dict": lambda m: m.load_state_dict(_negated(m), assign=True),
     "there and back": lambda m: m.bfloat16().float(),
@@ -98,11 +112,8 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("is_whole", [True, False])
 @pytest.mark.parametrize("change", CHANGES)
-def test_no_change_leaves_a_stale_result(change, is_whole, monkeypatch):
-    if not is_whole and change != "one element":
-        monkeypatch.setattr(watch, "_SMALL", 0)
+def test_no_change_leaves_a_stale_result(change):
     ours, theirs = frozen_pair()
     ours(X)
     for module in (ours, theirs):
@@ -111,15 +122,77 @@ def test_no_change_leaves_a_stale_result(change, is_whole, monkeypatch):
     assert_agree(ours(x), theirs(x), 1e-6)
 
 
+ALIASES = {
+    "data": lambda weight: weight.data,
+    "a view": lambda weight: weight.detach().T,
+    "NumPy": lambda weight: weight.detach().numpy(),
+    "DLPack": lambda weight: np.from_dlpack(weight.detach()),
+    "DLPack of the parameter": lambda weight: np.from_dlpack(weight.requires_grad_(False)),
+    "a capsule": lambda weight: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight.data)),
+}
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+@pytest.mark.parametrize("calls_before", [0, 1])
+@pytest.mark.parametrize("alias", ALIASES)
+def test_one_element_of_a_large_matrix_is_seen_through_any_alias(alias, calls_before, dtype):
+    ours = swap_modules(nn.GRUCell(4, 80), frozen=True, dtype=dtype)
+    state = torch.ones(2, 80)
+    for _ in range(calls_before):
+        ours(X[0], state)
+    values = ALIASES[alias](ours.weight_hh)
+    for _ in range(2):
+        with torch.no_grad():
+            before = ours(X[0], state)
+            values[41, 37] += 1
+            after = ours(X[0], state)
+        assert not torch.equal(after, before)
+        assert torch.equal(after, copy.deepcopy(ours)(X[0], state))
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_only_another_librarys_array_makes_it_read_its_weights(dtype):
+    cell = nn.GRUCell(4, 5)
+    harmless = cell.state_dict(), cell(X[0]), torch.eye(2).to_sparse().T
+    array = np.from_dlpack(cell.weight_hh.detach())
+    y = swap_modules(cell, frozen=True, dtype=dtype)(X[0])
+    assert not _is_sealed(cell)
+    del array
+    assert torch.equal(cell(X[0]), y) and _is_sealed(cell)
+    assert_agree(y, harmless[1], 1e-2)
+
+
+def _is_sealed(module):
+    return module._freezer._held[1] and all(map(torch._C._is_cow_tensor, module.parameters()))
+
+
+def test_modules_that_share_a_parameter_both_see_a_write():
+    (first, _), (second, theirs) = frozen_pair(), frozen_pair()
+    first.weight_hh_l0 = second.weight_hh_l0
+    first(X), second(X)
+    for module in (second, theirs):
+        CHANGES["one element"](module)
+    first(X)
+    assert_agree(second(X), theirs(X), 1e-6)
+    assert _is_sealed(first) and _is_sealed(second)
+
+
+def test_parameters_neither_move_nor_are_packed_for_each_reader_of_their_address(packings):
+    ours, _ = frozen_pair(dtype="float16")
+    address = ours.weight_hh_l0.data_ptr()
+    for _ in range(100):
+        ours(X)
+        assert ours.weight_hh_l0.data_ptr() == address
+    assert len(packings) < 16
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_weights_that_are_views_of_a_vector_follow_it(dtype, packings, monkeypatch):
-    monkeypatch.setattr(watch, "_SMALL", 1000)
+def test_weights_that_are_views_of_a_vector_follow_it(dtype):
     ours, _ = pair("gru", hidden_size=33, dtype=dtype)
     vector = nn.utils.parameters_to_vector(ours.parameters()).detach()
     nn.utils.vector_to_parameters(vector, swap_modules(ours, frozen=True).parameters())
     before = ours(X.to(dtype))
     assert_agree(ours(X.to(dtype)), before, 0)
-    assert len(packings) == 1
     vector /= 2
     assert_agree(ours(X.to(dtype)), copy.deepcopy(ours)(X.to(dtype)), 0)
 
@@ -148,16 +221,6 @@ def test_data_that_is_transposed_or_mostly_zeros_is_watched_too():
         for module in (ours, theirs):
             change(module.weight_hh_l0)
         assert_agree(ours(X), theirs(X), 1e-6)
-
-
-def test_the_elements_of_parameters_on_a_gpu_are_read_through_pytorch():
-    parameters = [torch.randn(40, 30).T, torch.randn(40).bfloat16()]
-    read = watch._device_reader(parameters)
-    for parameter in parameters:
-        before = read()
-        assert read() == before
-        parameter *= 0.5
-        assert read() != before
 
 
 def test_a_setting_of_a_parametrization_that_is_no_tensor_is_seen():
@@ -190,14 +253,13 @@ def _transpose(module):
     ],
     ids=["a view as the parameter", "a further parametrization", "none left", "the mode"],
 )
-def test_a_change_that_writes_to_no_tensor_is_packed_too(changes, packings):
+def test_a_change_that_writes_to_no_tensor_is_seen_too(changes):
     ours, theirs = frozen_pair("tanh")
     for change in changes:
         for module in (ours, theirs):
             change(module)
         ours(X)
     assert_agree(ours.train(ours.training)(X), theirs(X), 1e-6)
-    assert len(packings) == 2
 
 
 def test_weights_that_have_no_version_counter_are_packed_again_after_loading():
@@ -210,7 +272,7 @@ def test_weights_that_have_no_version_counter_are_packed_again_after_loading():
 
 
 def test_computed_weights_are_packed_when_what_they_follow_from_changes(packings):
-    ours, theirs = frozen_pair()
+    ours, theirs = frozen_pair(dtype="float32")
     for module in (ours, theirs):
         parametrizations.weight_norm(module, "weight_hh_l0")
         prune.l1_unstructured(module, "weight_ih_l1", 0.5)
@@ -265,6 +327,10 @@ def test_a_compiled_graph_uses_each_modules_packed_weights(packings):
             packings.clear()
             assert_agree(compiled(X), expected, 0)
             assert not packings
+            CHANGES["in place"](ours)
+            compiled(X)
+            assert _is_sealed(ours)
+            ours.requires_grad_(False)
             CHANGES["in place"](ours)
 
 
