@@ -4,6 +4,7 @@ import gzip
 import io
 import pickle
 import pkgutil
+import re
 from pathlib import Path
 
 import numpy as np
@@ -163,6 +164,8 @@ def test_saved_state_dicts_give_their_results():
     names = {"rt": pytest.importorskip("rnnprims.torch"), "cells": rp.cells, "LiGru": LiGru}
     for code, (state, expected) in saved_by_torch("state_dicts", weights_only=True).items():
         module = eval(code, names).eval()
+        if re.search(r"cells\.Gru\(.*bias=False", code):  # it has the bytes of an nn.GRU's
+            state["cell_gate_order"] = pytest.importorskip("torch").zeros(())
         module.load_state_dict(state)
         check_module(code, module, expected)
 

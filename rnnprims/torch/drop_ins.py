@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
 from rnnprims.conf.checks import split_state
-from rnnprims.torch import blueprint, context, dispatch, emitter, onnx_rnn, scripting
+from rnnprims.torch import blueprint, context, dispatch, emitter, gate_order, onnx_rnn, scripting
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.operation import Settings
 
@@ -67,7 +67,7 @@ class DropIn(KernelModule):
         parameters = self._current_weights(names)
         inputs = [x, *parameters, *states]
         route = context.route(inputs)
-        frozen = self._freezer_for(route) if self._freezer else None
+        frozen = self._freezer if route == context.EAGER else self._freezer_for(route)
         has_flags = resets is not None or mask is not None  # which torch.nn's operators lack
         if route == context.STANDARD:
             for tensor in (x, *states):
@@ -75,7 +75,7 @@ class DropIn(KernelModule):
                     return self._fx_leaf(tensor.tracer, input, hx, *(resets, mask) * has_flags)
             if not (has_flags or self._needs_loop(input)):
                 return self._torch_forward(input, hx)
-        narrow = context.autocast_dtype(x)
+        narrow = context.autocast_dtype(x) if context.is_any_autocast_enabled() else None
         if narrow is not None and self._runs_on_cudnn(x):
             narrow = torch.float16  # to which autocast takes cuDNN's RNNs, whatever its own type
         try:
@@ -129,6 +129,10 @@ class _StackDropIn(DropIn, nn.RNNBase):
                 f"{type(self).__name__} has its own {own_step_of(type(self))}"
             )
         return self._torch_forward(input, hx)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        gate_order.check_is_torchs(self.mode, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels take the weights from wherever they lie."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import fields
 from typing import Any, NoReturn
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
-from rnnprims.cells import Cell
+from rnnprims.cells import BUILT_IN, Cell
 from rnnprims.conf.checks import split_state
 from rnnprims.conf.desc import RnnDesc, cell_digest, check_cell_digest, programs_of
 from rnnprims.conf.ports import by_name, side_arguments
@@ -46,7 +47,6 @@ class Recurrent(KernelModule):
         fpmath: "strict", or "tf32" or "bf16" to allow narrower products.
     """
 
-    _version = gate_order.VERSION
     _plans: tuple[blueprint.Blueprint, ...]
 
     def __init__(
@@ -81,13 +81,16 @@ class Recurrent(KernelModule):
         for name, shape in zip(plan.names, plan.shapes, strict=True):
             empty = torch.empty(shape, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(empty))
+        self._mark_gate_order()
         self.reset_parameters()
 
     def __getstate__(self) -> dict[str, Any]:
         """With the descriptor's arguments, and a digest of the equations that the module runs."""
         state = {name: value for name, value in super().__getstate__().items() if name != "_plans"}
-        arguments, digest = self._desc.__getstate__()
-        return state | {"_desc": (arguments, digest and cell_digest(self._plans[0].desc))}
+        arguments = {f.name: getattr(self._desc, f.name) for f in fields(RnnDesc) if f.init}
+        is_built_in = type(self._desc.cell) in BUILT_IN.values()
+        digest = None if is_built_in else cell_digest(self._plans[0].desc)
+        return state | {"_desc": (arguments, digest)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         desc, digest = state["_desc"], None
@@ -101,6 +104,14 @@ class Recurrent(KernelModule):
         else:
             check_cell_digest(desc, digest)
             self._register()
+        self._mark_gate_order()
+
+    def _mark_gate_order(self) -> None:
+        is_marked = gate_order.MARK in self._buffers
+        if not is_marked and gate_order.needs_mark(tuple(self._desc.cell.gates), self._names):
+            self.register_buffer(
+                gate_order.MARK, next(self.parameters(), torch.ones(1)).new_zeros(())
+            )
 
     def _register(self) -> None:
         """The blueprints, and their keys, for training mode and for evaluation."""
@@ -109,12 +120,9 @@ class Recurrent(KernelModule):
         )
         self._network, self._evaluated = keys
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
-    ) -> None:
-        gates, version = tuple(self._desc.cell.gates), metadata.get("version")
-        gate_order.check(gates, self._names, state_dict, prefix, version)
-        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        gate_order.check_is_cells(tuple(self._desc.cell.gates), self._names, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(

@@ -118,22 +118,42 @@ def through_a_file(state):
 def test_torchs_order_of_gates_is_refused_and_nothing_is_loaded(cell, bias, kind):
     model = nn.Sequential(Recurrent(cell, 4, 5, bias=bias))
     before = copy.deepcopy([*model.parameters()])
-    with pytest.raises(RuntimeError, match=r"^state_dict: expected 0.weight_hh_l0 .* torch.nn's"):
+    with pytest.raises(RuntimeError, match=r"^state_dict: expected 0.weight_ih_l0 .* torch.nn's"):
         model.load_state_dict(nn.Sequential(kind(4, 5, bias=bias)).state_dict(), strict=False)
     assert_agree([*model.parameters()], before, 0)
 
 
 @pytest.mark.parametrize("carry", [dict, through_a_file])
-def test_weights_that_may_be_torchs_or_older_ones_of_ours_say_so(carry):
-    state = carry(nn.GRU(4, 5, bias=False).state_dict())
-    with pytest.warns(UserWarning, match="^state_dict: .* does not say which wrote it"):
-        Recurrent(cells.Gru(), 4, 5, bias=False).load_state_dict(state)
+@pytest.mark.parametrize("bias", [False, True])
+def test_matrices_that_may_be_torchs_or_ours_load_only_after_the_line_in_the_message(carry, bias):
+    first, second = (nn.Sequential(Recurrent(cells.Gru(), 4, 5, 2, bias=bias)) for _ in range(2))
+    state_dict = carry({name: v for name, v in first.state_dict().items() if "weight" in name})
+    with pytest.raises(RuntimeError, match=r"^state_dict: .* torch.nn's has too") as refusal:
+        second.load_state_dict(state_dict, strict=not bias)
+    exec(str(refusal.value).rpartition("first: ")[2], {"torch": torch, "state_dict": state_dict})
+    second.load_state_dict(state_dict, strict=not bias)
+    assert torch.equal(second[0].weight_hh_l1, first[0].weight_hh_l1)
+
+
+@pytest.mark.parametrize("carry", [dict, through_a_file])
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_cells_order_of_gates_does_not_load_into_a_gru(carry, bias):
+    state, gru = (
+        carry(Recurrent(cells.Gru(), 4, 5, bias=bias).state_dict()),
+        nn.GRU(4, 5, bias=bias),
+    )
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        copy.deepcopy(gru).load_state_dict(state)
+    before = copy.deepcopy([*gru.parameters()])
+    with pytest.raises(RuntimeError, match=r"^state_dict: .* a Recurrent wrote it"):
+        swap_modules(gru).load_state_dict(state, strict=False)
+    assert_agree([*gru.parameters()], before, 0)
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("carry", [copy.deepcopy, dict, through_a_file])
 def test_our_own_state_dict_loads_and_so_does_torchs_in_the_same_order(carry):
-    first, second = (Recurrent(cells.Gru(), 4, 5, bias=carry is dict) for _ in range(2))
+    first, second = (Recurrent(cells.Gru(), 4, 5, bias=False) for _ in range(2))
     second.load_state_dict(carry(first.state_dict()))
     assert_agree(second(X), first(X), 0)
     ours, theirs = Recurrent(cells.Lstm(), 4, 5, bias=False), nn.LSTM(4, 5, bias=False)
