@@ -91,12 +91,12 @@ def _survey(model: Path, nodes: Sequence[object], source: Path | None, seconds: 
 def _check_target(target: Path, model: Path, sources: Sequence[Path]) -> None:
     """It must be no input, by any name or link. A model's external data lies beside the model or,
     in a download cache, beside what that links to."""
-    from rnnprims.onnx.model import ModelFile
+    from rnnprims.onnx.model import ModelFile, external_location
 
     file, inputs = ModelFile(model), dict.fromkeys(sources, "--input") | {model: "the model"}
-    for entry in (entry for tensor in file.tensors() for entry in tensor.external_data):
-        for folder in {model.parent, model.resolve().parent} if entry.key == "location" else ():
-            inputs[folder / entry.value] = "the model's external data"
+    for location in filter(None, map(external_location, file.tensors())):
+        for folder in {model.parent, model.resolve().parent}:
+            inputs[folder / location] = "the model's external data"
     for path, what in inputs.items():
         if os.path.exists(target) and os.path.exists(path) and target.samefile(path):
             raise ValueError(f"--output: expected a file of its own, found {what}, {path}")

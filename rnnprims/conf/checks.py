@@ -56,11 +56,8 @@ def split_outputs(name: str, value: Any, count: int) -> tuple[Any, Any]:
     """y and the side outputs, from a cell's `count` outputs or their gradients."""
     if value is None or value is UNWANTED:
         return value, value
-    if not isinstance(value, tuple | list) or len(value) != count:
-        raise ValueError(
-            f"{name}: expected a tuple of {count} arrays, found {arrays.describe(value)}"
-        )
-    return value[0], None if all(side is None for side in value[1:]) else tuple(value[1:])
+    y, *sides = (item for _, item in split_state(name, value, count))
+    return y, None if all(side is None for side in sides) else tuple(sides)
 
 
 def checked_batch_sizes(batch_sizes: Any) -> np.ndarray:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -52,8 +52,7 @@ _TELLING_KEYS = {
 }
 
 
-@dataclass(frozen=True)
-class _Direction:
+class _Direction(NamedTuple):
     """The options of a one-way layer that bear on its results."""
 
     cell: StandardCell
@@ -196,11 +195,11 @@ def _stack(config: Mapping[str, Any], weights: Any) -> _Direction:
     layers = [_direction("RNN", {**config, "cells": None, "cell": e}, weights) for e in cells]
     for index, layer in enumerate(layers):
         _check_alike(f"cells[{index}]", layer, layers[0])
-    return replace(layers[0], num_layers=len(layers))
+    return layers[0]._replace(num_layers=len(layers))
 
 
 def _check_alike(name: str, layer: _Direction, first: _Direction) -> None:
-    for key, expected in vars(first).items():
+    for key, expected in first._asdict().items():
         if (found := getattr(layer, key)) != expected:
             raise ValueError(f"{name}: expected {key} to be {expected}, found {found}")
 
@@ -211,12 +210,12 @@ def _both_directions(config: Mapping[str, Any], weights: Any) -> tuple[_Directio
         raise ValueError(
             "go_backwards: expected False in a Bidirectional's first layer, found True"
         )
-    mirror = replace(first, go_backwards=True)
+    mirror = first._replace(go_backwards=True)
     if config.get("backward_layer") is None:
         return first, mirror
     second = _direction(*_class_and_config("backward_layer", config["backward_layer"]), weights)
     if type(second.cell) is type(first.cell):
-        mirror = replace(mirror, cell=replace(first.cell, activations=second.cell.activations))
+        mirror = mirror._replace(cell=replace(first.cell, activations=second.cell.activations))
     _check_alike("backward_layer", second, mirror)
     return first, second
 

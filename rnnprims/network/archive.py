@@ -11,7 +11,7 @@ import stat
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
@@ -67,14 +67,6 @@ def open_regular_file(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-class Declaration(NamedTuple):
-    """The header of a .npy member."""
-
-    shape: tuple[int, ...]
-    fortran_order: bool
-    dtype: np.dtype
-
-
 class Archive:
     """The arrays of an uncompressed .npz file. Together they are no larger than the file, and
     none is allocated before its shape and type are known to be the expected ones."""
@@ -112,24 +104,21 @@ class Archive:
         if name not in self._members:
             raise ValueError(f"{name}: expected an array of this name, found none")
         with self._zip.open(self._members[name]) as member:
-            found = _read_declaration(name, member)
-            if found.dtype != dtype:
-                raise ValueError(f"{name}: expected dtype {dtype}, found {found.dtype}")
-            if len(found.shape) != len(shape) or any(
+            try:
+                found, fortran, kind = _HEADER_READERS[np.lib.format.read_magic(member)](member)
+            except Exception as error:  # a damaged header can raise whatever Python's parser does
+                message = f"{name}: expected a .npy array, found damage: {error!r}"
+                raise ValueError(message) from error
+            if kind != dtype:
+                raise ValueError(f"{name}: expected dtype {dtype}, found {kind}")
+            if len(found) != len(shape) or any(
                 size < 0 or wanted not in (None, size)
-                for wanted, size in zip(shape, found.shape, strict=True)
+                for wanted, size in zip(shape, found, strict=True)
             ):
                 wanted_shape = str(shape).replace("None", "any")
-                raise ValueError(f"{name}: expected shape {wanted_shape}, found {found.shape}")
-            needed, left = math.prod(found.shape) * dtype.itemsize, self.size(name) - member.tell()
+                raise ValueError(f"{name}: expected shape {wanted_shape}, found {found}")
+            needed, left = math.prod(found) * dtype.itemsize, self.size(name) - member.tell()
             if needed != left:
-                raise ValueError(f"{name}: expected {needed} bytes for {found.shape}, found {left}")
+                raise ValueError(f"{name}: expected {needed} bytes for {found}, found {left}")
             values = np.frombuffer(member.read(needed), dtype)  # the last byte triggers the CRC
-        return values.reshape(found.shape, order="F" if found.fortran_order else "C")
-
-
-def _read_declaration(name: str, member: IO[bytes]) -> Declaration:
-    try:
-        return Declaration(*_HEADER_READERS[np.lib.format.read_magic(member)](member))
-    except Exception as error:  # a damaged header can raise whatever Python's parser does
-        raise ValueError(f"{name}: expected a .npy array, found damage: {error!r}") from error
+        return values.reshape(found, order="F" if fortran else "C")

@@ -27,7 +27,7 @@ from rnnprims.network.model import Model, Passes
 from rnnprims.network.output import OutputTransform, checked_flip, checked_merge
 from rnnprims.network.stream import Stream
 from rnnprims.primitive.engines import ENGINES
-from rnnprims.primitive.forward import own_rows, y_argument
+from rnnprims.primitive.forward import y_argument
 from rnnprims.primitive.results import Gradients
 from rnnprims.runtime import arrays, options
 from rnnprims.runtime.hints import DType, Input, Output, State, StateInput, WeightsInput
@@ -223,7 +223,7 @@ class Network(Generic[State]):
 
     @weights.setter
     def weights(self, weights: WeightsInput) -> None:
-        self._model = self._model.with_weights(snapshot(weights, self.desc))
+        self._model = Model.rounding(self._model.passes, snapshot(weights, self.desc))
         self._report = None
 
     @property
@@ -322,8 +322,6 @@ class Network(Generic[State]):
         """
         backend, dtype = self._model.backend_of(x), self._dtype
         own_x = backend.copy(backend.convert("x", x, dtype))  # the pullback outlives the caller's
-        lengths, batch_sizes, resets, mask = own_rows(lengths, batch_sizes, resets, mask)
-        output = self._output(own_x, lengths, batch_sizes)
         if state is None and self._initial_state:
             state = self._default_state(own_x, batch_sizes)
         forward, backward, packed = self._model.training
@@ -332,6 +330,8 @@ class Network(Generic[State]):
             packed, own_x, state, lengths, batch_sizes=batch_sizes, resets=resets, mask=mask,
             seed=seed, **sides,
         )  # fmt: skip
+        record: Any = result._record  # which has copies of the lengths and the batch sizes
+        output = self._output(own_x, *record.rows[:2])
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
             if dy is not None and isinstance(result.y, tuple):

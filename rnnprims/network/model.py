@@ -87,9 +87,6 @@ class Model:
         weights = [{key: frozen(array) for key, array in cell.items()} for cell in weights]
         return Model(desc, weights, passes)
 
-    def with_weights(self, weights: PlainWeights) -> Model:
-        return Model.rounding(self.passes, weights)
-
     def with_dtypes(
         self, dtype: str, weights_dtype: Any, input_weights_dtype: str | None = None
     ) -> Model:

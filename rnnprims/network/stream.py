@@ -70,7 +70,7 @@ class Stream(Generic[State]):
     def state(self, state: StateInput) -> None:
         ours = self._on_host
         checked = [
-            arrays.check(name, arrays.convert(name, value, self._dtype), self._dtype, own.shape)
+            arrays.convert(name, value, self._dtype, own.shape)
             for (name, value), own in zip(split_state("state", state, len(ours)), ours, strict=True)
         ]
         self._turns.run(self._assign, slice(None), checked)
@@ -81,8 +81,8 @@ class Stream(Generic[State]):
         chosen: slice | np.ndarray
         if rows is None:
             chosen = slice(None)
-        elif arrays.as_array("rows", rows).dtype == bool:
-            chosen = self._mask("rows", rows)
+        elif (rows := arrays.as_array("rows", rows)).dtype == bool:
+            chosen = arrays.check("rows", rows, rows.dtype, (self._batch,))
         else:
             chosen = arrays.integers("rows", rows, 0, self._batch - 1)
         starts = [
@@ -120,7 +120,7 @@ class Stream(Generic[State]):
         turns, side = self._turns, None
         if attention is not None or side_inputs:
             side = side_arguments(self._model.desc, side_inputs, attention=attention)
-        if active is not None:
+        if active is not None and type(active) is not ndarray:
             active = arrays.as_array("active", active)
         with turns.lock:
             if type(x) is not self._kind or x.dtype is not self._dtype:
@@ -171,9 +171,6 @@ class Stream(Generic[State]):
             raise ValueError(
                 f"x: expected a frame of shape {frame} or a chunk of such, found {shape}"
             ) from None
-
-    def _mask(self, name: str, mask: Any) -> np.ndarray:
-        return arrays.check(name, arrays.as_array(name, mask), np.dtype(bool), (self._batch,))
 
     @property
     def _native(self) -> Any:

@@ -66,7 +66,7 @@ class Backward(Primitive, is_fwd=False):
         backend, conf, gates_out = self._backend_of(x), self._pd.conf, None
         if isinstance(getattr(x, "shape", None), tuple) and x.shape != record.x_shape:
             raise ValueError(f"x: expected shape {record.x_shape}, found {tuple(x.shape)}")
-        given = packed._fingerprint, plain.fingerprint(x)
+        given = self._fingerprints(packed, x)
         for name, now, then in zip(("packed", "x"), given, record.fingerprints, strict=True):
             if now != then and None not in (now, then):
                 raise ValueError(f"{name}: expected the values that forward saw, found others")

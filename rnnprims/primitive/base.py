@@ -13,7 +13,7 @@ from rnnprims.primitive.engines import engine_named
 from rnnprims.primitive.results import GateGradients, Gradients, Result
 from rnnprims.runtime.backend import Array
 from rnnprims.runtime.hints import Output, StateInput
-from rnnprims.weights.plain import PackedWeights, PlainWeights
+from rnnprims.weights.plain import PackedWeights, PlainWeights, fingerprint
 
 
 def primitive_forms(desc: RnnDesc) -> tuple[Form, ...]:
@@ -114,6 +114,10 @@ class Primitive:
     def __reduce__(self) -> tuple[Any, ...]:
         # The engine holds addresses, which mean nothing in a copy.
         return Primitive, (self._pd,)
+
+    def _fingerprints(self, packed: PackedWeights, x: Array) -> tuple[int | None, ...]:
+        """A network needs none, since no one else can change its x or its weights."""
+        return (None, None) if self._convention.converts else (packed._fingerprint, fingerprint(x))
 
     def _weights(self, packed: PackedWeights) -> Array:
         if not isinstance(packed, PackedWeights):

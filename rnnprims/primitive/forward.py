@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rnnprims.conf.checks import find_form
 from rnnprims.conf.ports import SEED, STAMP, UNWANTED, side_arguments
 from rnnprims.primitive.base import Primitive
 from rnnprims.primitive.descriptor import PrimitiveDesc
@@ -17,7 +15,7 @@ from rnnprims.primitive.results import ForwardRecord, Result
 from rnnprims.runtime import arrays, options
 from rnnprims.runtime.backend import Array
 from rnnprims.runtime.hints import Output, StateInput
-from rnnprims.weights.plain import PackedWeights, fingerprint
+from rnnprims.weights.plain import PackedWeights
 
 
 def new_receipt(seed: int | None) -> np.ndarray:
@@ -35,12 +33,6 @@ def y_argument(return_sequence: object, out: Array) -> object:
     if out is not None:
         raise ValueError("out: expected None, since return_sequence is False")
     return UNWANTED
-
-
-def own_rows(*rows: Any) -> tuple[Any, ...]:
-    """Copies of a call's lengths, batch sizes, resets and mask, which its backward pass needs."""
-    named = zip(("lengths", "batch_sizes", "resets", "mask"), rows, strict=True)
-    return tuple([None if v is None else arrays.as_array(name, v).copy() for name, v in named])
 
 
 class Forward(Primitive, is_fwd=True):
@@ -73,7 +65,9 @@ class Forward(Primitive, is_fwd=True):
             side = side_arguments(desc, side_inputs, attention=attention)
         if self._layout.training:
             receipt = new_receipt(seed)
-            rows = lengths, batch_sizes, resets, mask = own_rows(lengths, batch_sizes, resets, mask)
+            given = {"lengths": lengths, "batch_sizes": batch_sizes, "resets": resets, "mask": mask}
+            rows = [v if v is None else arrays.as_array(n, v).copy() for n, v in given.items()]
+            lengths, batch_sizes, resets, mask = rows  # copies, which backward needs
             if workspace is not None:  # the result has it as bytes
                 workspace = self._backend_of(x).check_bytes("workspace", workspace, 0, True)
         elif seed is not None or workspace is not None:
@@ -88,9 +82,7 @@ class Forward(Primitive, is_fwd=True):
         )  # fmt: skip
         if receipt is None:
             return Result(*results)
-        form, _ = find_form(
-            self._convention.forms, desc.input_size, x.shape, batch_sizes, results[1]
-        )
-        seen = packed._fingerprint, fingerprint(x)
-        record = ForwardRecord(desc, tuple(x.shape), len(form.state), rows, receipt, seen)
+        h = results[1][0] if type(results[1]) is tuple else results[1]
+        seen = self._fingerprints(packed, x)
+        record = ForwardRecord(desc, tuple(x.shape), h.ndim - 1, tuple(rows), receipt, seen)
         return Result(results[0], results[1], results[2], record)

@@ -8,8 +8,10 @@ import numpy as np
 from rnnprims.runtime import memory
 
 
-def convert(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
+def convert(name: str, value: Any, dtype: np.dtype, shape: Any = None) -> np.ndarray:
     """Any real numbers as an array of `dtype`, copied only if they are not one already."""
+    if shape is not None:
+        return check(name, convert(name, value, dtype), dtype, shape)
     if type(value) is np.ndarray and value.dtype == dtype:
         return value
     array = as_array(name, value)
@@ -48,18 +50,6 @@ def check(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.
     if value.shape != shape:
         raise ValueError(f"{name}: expected shape {shape}, found {value.shape}")
     return value
-
-
-def check_writable(name: str, array: np.ndarray, contiguous: bool = True) -> np.ndarray:
-    if not array.flags.writeable:
-        raise ValueError(f"{name}: expected a writable array, found a read-only one")
-    return check_contiguous(name, array) if contiguous else array
-
-
-def check_contiguous(name: str, array: np.ndarray) -> np.ndarray:
-    if not array.flags.c_contiguous:
-        raise ValueError(f"{name}: expected a C-contiguous array, found strides {array.strides}")
-    return array
 
 
 def share_memory(first: np.ndarray, second: np.ndarray) -> bool:

@@ -79,6 +79,7 @@ class Blueprint:
 # A blueprint of a `Recurrent` lives as long as a module or an autograd graph holds it.
 _registered: weakref.WeakValueDictionary[str, Blueprint] = weakref.WeakValueDictionary()
 _kept: set[Blueprint] = set()
+registered = _registered.get
 
 
 def register(desc: RnnDesc, training: bool) -> tuple[str, Blueprint]:
@@ -101,10 +102,6 @@ def register(desc: RnnDesc, training: bool) -> tuple[str, Blueprint]:
     return key, _registered.setdefault(key, Blueprint(shared, ROW_MAJOR))
 
 
-def registered(key: str) -> Blueprint | None:
-    return _registered.get(key)
-
-
 def keep(key: str) -> None:
     """For a compiled graph, which has only the key, and whose backward may outlive the module."""
     if plan := registered(key):
@@ -125,17 +122,17 @@ def key_of_cell(module: nn.RNNCellBase, mode: str, bias: bool) -> str:
 
 
 def find(key: str) -> Blueprint:
-    if "#" not in key:
-        return _parse(key)
-    if plan := _registered.get(key):
+    if plan := _standard(key) or registered(key):
         return plan
     raise ValueError(f"network: expected a Recurrent that this process holds, found {key}")
 
 
 @functools.lru_cache(256)
-def _parse(key: str) -> Blueprint:
+def _standard(key: str) -> Blueprint | None:
+    """None unless the key is that of one of torch.nn's modules."""
     name, *numbers = key.split()
-    mode = name.removesuffix("_CELL")
+    if (mode := name.removesuffix("_CELL")) not in ("LSTM", "GRU", "RNN_TANH", "RNN_RELU"):
+        return None
     input_size, hidden_size, layers, proj_size, bias, directions = map(int, numbers)
     cell: Cell = Lstm(proj_size=proj_size) if mode == "LSTM" else conventions.TorchGru()
     if mode not in ("LSTM", "GRU"):

@@ -8,7 +8,7 @@ parameters go by PyTorch's names here, for G gates:
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,7 @@ MATRICES = {"weight_ih": "layer", "weight_hh": "iter"}
 _PEEPHOLE_GATES = ("input", "forget", "output")
 
 
-@dataclass(frozen=True)
-class GateOrder:
+class GateOrder(NamedTuple):
     """One library's order of gates."""
 
     lstm: tuple[str, ...]

@@ -72,9 +72,7 @@ def from_flat(
         gradient: the buffer holds gradients, so that its two biases are not to be added.
     """
     parameters, gradient = _parameters(desc, layout), options.flag("gradient", gradient)
-    dtype = np.dtype(desc.dtype)
-    values = arrays.convert("buffer", buffer, dtype)
-    arrays.check("buffer", values, dtype, (_size(parameters),))
+    values = arrays.convert("buffer", buffer, np.dtype(desc.dtype), (_size(parameters),))
     return [
         _LAYOUTS[layout].plain_weights(desc.cell, unit, gradient=gradient)
         for unit in _views(desc, parameters, values)

@@ -122,12 +122,11 @@ def snapshot(weights: object, desc: RnnDesc) -> PlainWeights:
     """Read-only copies of any real weights, in the descriptor's dtype."""
     shapes, dtype = plain_shapes(desc), np.dtype(desc.dtype)
     _require_memory(shapes, dtype)
-    converted = [
-        {key: arrays.convert(label, value, dtype) for key, label, value in cell}
-        for cell in named_arrays("weights", weights, shapes)
+    cells = zip(named_arrays("weights", weights, shapes), map(dict, shapes), strict=True)
+    return [
+        {key: frozen(arrays.convert(label, v, dtype, shape[key]).copy()) for key, label, v in cell}
+        for cell, shape in cells
     ]
-    checked = check_weights("weights", converted, shapes, dtype)
-    return [{key: frozen(array.copy()) for key, array in cell.items()} for cell in checked]
 
 
 @functools.cache

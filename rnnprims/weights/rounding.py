@@ -28,7 +28,8 @@ def stored_form(weights: object, layout: WeightsLayout) -> PlainWeights:
         wider = layout.input_dtypes[index] if index < len(layout.input_dtypes) else dtype
         label, types = f"weights[{index}]", stored_types(shapes, dtype, wider, layout.program)
         key = next((name for name in shapes if types[name][0] != _FLOAT), None)
-        if not key or getattr(_get(cell, key), "dtype", None) != types[key][0]:
+        first = cell.get(key) if isinstance(cell, dict) else None
+        if not key or getattr(first, "dtype", None) != types[key][0]:
             (cell,) = check_weights("weights", [cell], (layout.shapes[index],), _FLOAT, first=index)
             cell = _round(label, cell, types, layout.quantization)
         stored.append(_checked(label, cell, types))
@@ -38,10 +39,6 @@ def stored_form(weights: object, layout: WeightsLayout) -> PlainWeights:
 def _is_scale(key: str, cell: dict[str, np.ndarray]) -> bool:
     matrix = cell.get(key.removesuffix("_scale")) if key.endswith("_scale") else None
     return matrix is not None and matrix.dtype.kind == "i"
-
-
-def _get(cell: object, key: str) -> object:
-    return cell.get(key) if isinstance(cell, dict) else None
 
 
 def stored_types(
