@@ -197,11 +197,9 @@ def costs_of(conf: RnnConf) -> plan.Costs:
     )
 
 
-def _gate_source(parameters: Parameters, cell: int, origin: Origin | None) -> plan.GateSource:
-    if origin is None:
-        return plan.GateSource()
+def _gate_source(parameters: Parameters, cell: int, origin: Origin, **rest: int) -> plan.GateSource:
     first, *twin = parameters.sources(cell, origin)
-    return plan.GateSource(**first._asdict(), twin=twin[0].array if twin else -1)
+    return plan.GateSource(**first._asdict(), twin=twin[0].array if twin else -1, **rest)
 
 
 def _packer(layout: WeightsLayout, parameters: Parameters) -> plan.Packer:
@@ -442,7 +440,7 @@ def _weight_gemms(
         is_summed = part.part.kind == "vectors"
         for turn in sorted({turn for turn in own if turn is not None}):
             destinations = (
-                replace(_gate_source(parameters, cell, origin), accumulates=origin.name in zeroed)
+                _gate_source(parameters, cell, origin, accumulates=origin.name in zeroed)
                 if origin and when == turn
                 else plan.GateSource()
                 for origin, when in zip(origins, own, strict=True)

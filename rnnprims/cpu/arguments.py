@@ -1,6 +1,7 @@
 """A call's arguments as compiled code has them, and their check against the ports."""
 
 import collections
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from rnnprims.conf.ports import (
 )
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import address_of, half_word, table_at, word
-from rnnprims.runtime.records import Constants, Pointer, Record, Table, Trailing, layout_of
+from rnnprims.runtime.records import Constants, Record, Table, Trailing
 
 MAX_RANK = 4
 BFLOAT16_CODE = ord("E") << 8 | 2  # its kind is that of any bytes, so its character stands in
@@ -61,36 +62,14 @@ def tensor_record(array: np.ndarray) -> Tensor:
 
 
 class ExecArgs(Record):
-    """`Arguments`, role by role. What is absent is null."""
+    """`Arguments`, role by role: the address of its tensor, or of the first of its tuple. What is
+    absent is null."""
 
-    x: Pointer[Tensor]
-    weights: Pointer[Tensor]
-    y: Pointer[Tensor]
-    state: Table[Tensor]
-    state_out: Table[Tensor]
-    lengths: Pointer[Tensor]
-    side_inputs: Table[Tensor]
-    batch_sizes: Pointer[Tensor]
-    resets: Pointer[Tensor]
-    mask: Pointer[Tensor]
-    parameters: Table[Tensor]
-    scratchpad: Pointer[Tensor]
-    workspace: Pointer[Tensor]
-    receipt: Pointer[Tensor]
-    dy: Pointer[Tensor]
-    dstate_out: Table[Tensor]
-    gates: Pointer[Tensor]
-    dx: Pointer[Tensor]
-    dstate: Table[Tensor]
-    dside_inputs: Table[Tensor]
-    dparameters: Table[Tensor]
-    gates_out: Pointer[Tensor]
-    side_outputs: Table[Tensor]
-    dside_outputs: Table[Tensor]
-    seed: Pointer[Tensor]
+    __annotations__ = dict.fromkeys(Arguments._fields, Table[Tensor])
+    if TYPE_CHECKING:
 
-
-assert (*layout_of(ExecArgs)[0],) == Arguments._fields
+        def __getattr__(self, role: str) -> Any: ...
+        def __setattr__(self, role: str, tensor: object) -> None: ...
 
 
 class CallSizes(Record):

@@ -18,7 +18,7 @@ from rnnprims.cpu.cell import (
     reset_rows,
 )
 from rnnprims.cpu.codegen.recurrence import Stretch
-from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_iter_gemm
+from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
 from rnnprims.cpu.input_gradient import input_gradient, sum_side_inputs
 from rnnprims.cpu.job import (
     Job,
@@ -241,7 +241,7 @@ def _iter_gemm(args: CellArgs, pending: _PendingGemm, team: Team) -> None:
         first, last = item_range(team, stage.gemm.panels)
         extent = Extent(pending.rows, stage.gemm.k, first, last, args.descends)
         a = Rows(pending.a, pending.a_stride)
-        run_iter_gemm(stage.gemm, args.job.kernels, args.job.weights, a, c_in, c, extent)
+        run_gemm(stage.gemm, args.job.kernels, args.job.weights, a, c_in, c, extent)
 
 
 @jit

@@ -3,7 +3,7 @@
 from rnnprims.conf.plan import FROM_H, CellPlan, Gemm, InputPart, StagePlan
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen.postgemm import Frame
-from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm, run_iter_gemm
+from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
 from rnnprims.cpu.job import Job, address, cell_of, kernel
 from rnnprims.cpu.partition import Partition, is_reset, slot
 from rnnprims.cpu.threading.team import Team, item_range, next_item
@@ -114,7 +114,7 @@ def _iter_gemm(args: CellArgs, stage: StagePlan, a: Rows, first: int, last: int)
     k = 0 if stage.operand == FROM_H and args.h_is_zero and not stage.gemm.convert else stage.gemm.k
     extent = Extent(args.rows, k, first * stage.slots, last * stage.slots, args.descends)
     c_in = c if stage.adds else bias
-    run_iter_gemm(stage.gemm, args.job.kernels, args.job.weights, a, c_in, c, extent)
+    run_gemm(stage.gemm, args.job.kernels, args.job.weights, a, c_in, c, extent)
 
 
 @jit

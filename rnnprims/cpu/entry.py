@@ -144,7 +144,7 @@ def measure(call: Call) -> int:
     _describe_rows(call)
     if not count_rows(order) or (order.batch_sizes and order.rows != sizes.rows):
         return _LENGTHS
-    order.starts = order.is_ragged and plan.layers.count and not has_capacity
+    order.starts = order.ragged and plan.layers.count and not has_capacity
     order.timetable = plan.n_directions * (steps + 1) * batch if order.resets | order.mask else 0
     call.tables_bytes = 8 * (
         steps * (order.batch_sizes != 0) + batch * order.starts + order.timetable
@@ -173,7 +173,7 @@ def measure(call: Call) -> int:
 @jit
 def _describe_rows(call: Call) -> None:
     args, order, plan = call.args, call.order, call.plan
-    order.directions = plan.n_directions
+    order.n_directions, order.first_rows = plan.n_directions, 0
     order.reverses = plan.n_directions and plan.cells[0].reverse
     order.lengths, order.batch_sizes = data_of(args.lengths), data_of(args.batch_sizes)
     order.resets, order.mask = data_of(args.resets), data_of(args.mask)
@@ -232,9 +232,8 @@ def _open_workspace(job: Job, batch: int) -> int:
 
 @jit
 def _open_rows(job: Job, call: Call) -> bool:
-    order, plan = call.order, job.plan
-    job.steps, job.batch, job.live, job.rows = order.steps, order.batch, order.live, order.rows
-    job.ragged, job.first_rows, job.starts, job.timetable = order.is_ragged, 0, 0, 0
+    plan, order = job.plan, at(RowOrder, job)
+    intrinsics.copy_bytes(order, call.order, size_of(RowOrder))
     is_compact = job.ragged and plan.training and call.binding.most_steps < 0
     _open_ring(job.h, job, plan.h_stride, -1 if plan.training else job.extents.ring_slots - 1)
     _open_ring(job.c, job, plan.c_stride, -1 if plan.training else 1)
@@ -242,15 +241,13 @@ def _open_rows(job: Job, call: Call) -> bool:
     job.h.is_compact = job.c.is_compact = is_compact
     if not job.ragged:
         return True
-    job.sorted_rows = order.sorted = table_at(SortedRow, address(job, plan.sorted_rows))
-    room = call.tables
+    order.sorted_rows, room = table_at(SortedRow, address(job, plan.sorted_rows)), call.tables
     if order.batch_sizes:
-        job.first_rows, room = room, room + 8 * job.steps
+        order.first_rows, room = room, room + 8 * job.steps
     if order.starts:
-        job.starts, room = room, room + 8 * job.batch
+        order.starts, room = room, room + 8 * job.batch
     if order.timetable:
-        job.timetable = room
-    order.first_rows, order.starts, order.timetable = job.first_rows, job.starts, job.timetable
+        order.timetable = room
     return order_rows(order)
 
 

@@ -45,15 +45,8 @@ class _Heights(NamedTuple):
 def run_gemm(
     gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent
 ) -> None:
-    """C = C_in + A B. C_in may be C, or one row with a stride of 0. `kernels` is a job's."""
-    _run_panels(gemm, kernels, weights, a, c_in, c, extent, 0)
-
-
-@jit
-def run_iter_gemm(
-    gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent
-) -> None:
-    """The same for a B that may be block-diagonal."""
+    """C = C_in + A B. C_in may be C, or one row with a stride of 0. B may be block-diagonal.
+    `kernels` is a job's."""
     if not gemm.has_windows:
         _run_panels(gemm, kernels, weights, a, c_in, c, extent, 0)
         return

@@ -3,12 +3,14 @@
 from rnnprims.conf.extents import Extents
 from rnnprims.conf.plan import MAX_REGIONS, CellPlan, Columns, LayerBuffers, Plan, Slice
 from rnnprims.cpu.arguments import ExecArgs, Tensor, data_of, itemsize_of
-from rnnprims.cpu.threading.autotune import Tuner
+from rnnprims.cpu.threading.autotune import Split, Tuner
 from rnnprims.cpu.threading.pool import Pool, TaskThread, run_alone
-from rnnprims.cpu.timetable import NO_TIME, SortedRow, length_of, row_in_batch
+from rnnprims.cpu.timetable import NO_TIME, RowOrder, length_of, row_in_batch
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import address_of, at, call, word, zero_bytes
 from rnnprims.runtime.records import Function, KernelNumber, Pointer, Record, Table
+
+_ZEROED_AT_ONCE = 64 << 10  # bytes
 
 
 class RegionStarts(Record):
@@ -47,7 +49,9 @@ class Sequence(Record):
     starts: int  # likewise, of each row's first step, in place of row_stride
 
 
-class Job(Record):
+class Job(Split, RowOrder):
+    """Its rows come first. Their tables are 0 unless the call is ragged."""
+
     plan: Pointer[Plan]
     kernels: int
     args: Pointer[ExecArgs]
@@ -59,27 +63,12 @@ class Job(Record):
     seed: int
     earlier_steps: int  # of calls before this one, whose parity sets `Extent.descends`
 
-    steps: int  # these are as in a `RowOrder`. The tables are 0 unless the call is ragged
-    batch: int
-    live: int
-    rows: int
-    ragged: int
-    sorted_rows: Table[SortedRow]
-    first_rows: int
-    starts: int
-    timetable: int
-
     limit: int  # of threads
     pool: Pointer[Pool]
     borrows: int
     tuner: Pointer[Tuner]
     run_shared: Function  # `pool.run`, which a job on one thread does not link
     pack_threads: int
-    threads: int  # this and the next four are as in a `Split`
-    directions: int
-    groups: int
-    team_size: int
-    pipeline_steps: int
 
     # What the threads are to do now.
     run_partition: Function
@@ -231,7 +220,13 @@ def zero_padding(job: Job, sequence: Sequence) -> None:
     if not sequence.address or not (job.timetable or (job.ragged and not job.first_rows)):
         return
     if job.live < job.batch:  # the idle rows are not listed
-        zero_bytes(sequence.address, job.steps * job.batch * size)
+        # Every other call starts at the end, which is still in the cache if y is the same array.
+        total = job.steps * job.batch * size
+        for index in range(-(-total // _ZEROED_AT_ONCE)):
+            start = index * _ZEROED_AT_ONCE
+            count = min(_ZEROED_AT_ONCE, total - start)
+            start = total - start - count if job.earlier_steps & 1 else start
+            zero_bytes(sequence.address + start, count)
         return
     for rank in range(job.live):
         row = row_in_batch(job.sorted_rows[rank])

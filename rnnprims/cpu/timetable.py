@@ -28,7 +28,7 @@ class SortedRow(Record):
 class RowOrder(Record):
     steps: int
     batch: int
-    directions: int
+    n_directions: int
     reverses: int  # the first direction does
     lengths: int  # this and the next three are the addresses of the caller's arrays, or 0
     batch_sizes: int
@@ -40,10 +40,10 @@ class RowOrder(Record):
     # From `count_rows`.
     rows: int  # the sum of the lengths
     live: int  # the rows that are not skipped
-    is_ragged: int
+    ragged: int
 
     # Room that `order_rows` fills in a ragged call.
-    sorted: Table[SortedRow]  # the live rows, longest first
+    sorted_rows: Table[SortedRow]  # the live rows, longest first
     first_rows: int  # for packed input, each step's first row in x
     starts: int  # if it is not 0: for each row, the sum of the lengths before it
     timetable: int  # for resets or a mask
@@ -67,11 +67,21 @@ def _given_length(order: RowOrder, row: int) -> int:
 
 
 @jit
+def _any_of_64(flags: int) -> int:
+    low = word(flags, 0) | word(flags, 1) | word(flags, 2) | word(flags, 3)
+    return low | word(flags, 4) | word(flags, 5) | word(flags, 6) | word(flags, 7)
+
+
+@jit
 def _next_row(order: RowOrder, row: int) -> int:
-    """The first from this one on that may be live. Booleans are passed eight at a time."""
+    """The first from this one on that may be live. Booleans are passed many at a time."""
     if order.skips_idle and order.length_bytes == 1:
+        while row + 64 <= order.batch and not _any_of_64(order.lengths + row):
+            row += 64
         while row + 8 <= order.batch and not word(order.lengths + row, 0):
             row += 8
+        while row < order.batch and not byte(order.lengths, row):
+            row += 1
     return row
 
 
@@ -96,7 +106,7 @@ def count_rows(order: RowOrder) -> bool:
             row = _next_row(order, row + 1)
         order.rows, order.live = rows, live
     has_tables = order.batch_sizes | order.resets | order.mask
-    order.is_ragged = has_tables != 0 or order.rows < order.steps * order.batch
+    order.ragged = has_tables != 0 or order.rows < order.steps * order.batch
     return True
 
 
@@ -116,8 +126,8 @@ def order_rows(order: RowOrder) -> bool:
             if order.starts:
                 set_word(order.starts, row, rows)
             runs = _list_times(order, row, length) if order.timetable else length
-            order.sorted[live].key = -runs << 32 | row
-            is_sorted &= live == 0 or order.sorted[live - 1].key < order.sorted[live].key
+            order.sorted_rows[live].key = -runs << 32 | row
+            is_sorted &= live == 0 or order.sorted_rows[live - 1].key < order.sorted_rows[live].key
             rows, live = rows + length, live + 1
         row = _next_row(order, row + 1)
     if order.batch_sizes:
@@ -127,7 +137,7 @@ def order_rows(order: RowOrder) -> bool:
             set_word(order.first_rows, time, first)
             first += size
     if not is_sorted:
-        _sort(order.sorted, live)
+        _sort(order.sorted_rows, live)
     return rows == order.rows and live == order.live
 
 
@@ -159,7 +169,7 @@ def _is_set(order: RowOrder, flags: int, time: int, row: int, default: bool) -> 
 def _list_times(order: RowOrder, row: int, length: int) -> int:
     """Fills a row's entries of the timetable, and gives the number of its steps that run."""
     steps, batch, fewest = order.steps, order.batch, length
-    for direction in range(order.directions):
+    for direction in range(order.n_directions):
         table, count = order.timetable + 8 * (direction * (steps + 1) * batch + row), 0
         start, zeroes = 0, 0
         while start < length:

@@ -49,12 +49,13 @@ def fill_tables(
     """1 if it has filled the last three, 0 if the call is not ragged, and -1 for bad arrays."""
     order = local(RowOrder)
     zero_bytes(order, size_of(RowOrder))
-    order.steps, order.batch, order.directions, order.reverses = steps, batch, directions, reverses
+    order.steps, order.batch = steps, batch
+    order.n_directions, order.reverses = directions, reverses
     order.length_bytes, order.lengths, order.batch_sizes = length_bytes, lengths, batch_sizes
-    order.resets, order.mask, order.sorted = resets, mask, table_at(SortedRow, rows)
+    order.resets, order.mask, order.sorted_rows = resets, mask, table_at(SortedRow, rows)
     order.first_rows, order.timetable = first_rows, timetable
-    is_sound = count_rows(order) and (not order.is_ragged or order_rows(order))
-    return order.is_ragged if is_sound else -1
+    is_sound = count_rows(order) and (not order.ragged or order_rows(order))
+    return order.ragged if is_sound else -1
 
 
 @functools.cache

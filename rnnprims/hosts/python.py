@@ -21,7 +21,7 @@ from rnnprims.hosts import cpython, dlpack
 from rnnprims.hosts.cpython import INTERPRETER, Interpreter, call_object, drop_reference, item_of
 from rnnprims.jit import executors
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import address_of, at, local, set_word, size_of, table_at, word
+from rnnprims.jit.intrinsics import Words, address_of, at, local, set_word, size_of, table_at, word
 from rnnprims.runtime import memory, parallelism
 from rnnprims.runtime.backend import NUMPY, Array, ArrayBackend
 from rnnprims.runtime.memory import SURELY_FITS
@@ -66,12 +66,6 @@ class _Host(Record):
     count_threads: int
 
 
-class _Objects(Record):
-    alignment = 48  # the arguments of a call to Python
-
-    first: int
-
-
 class _PythonCall(Record):
     alignment = _ROOM + 1024
 
@@ -114,7 +108,7 @@ def _given(own: _PythonCall, role: int) -> int:
 
 @jit
 def _describe(own: _PythonCall, value: int, tensor: Tensor) -> None:
-    host, argument = own.host, local(_Objects)
+    host, argument = own.host, local(Words)
     cpython.describe(host.python, value, tensor)
     if not tensor.dtype and host.describe:
         argument.first, answer = value, 0
@@ -194,7 +188,7 @@ def _new_array(own: _PythonCall, index: int, new_buffer: int) -> int:
     host = own.host
     port = own.call.ports[index]
     tensor = own.tensors[index]
-    objects = local(_Objects)
+    objects = local(Words)
     nbytes, array = shape_like(tensor, port, own.call.sizes), 0
     if nbytes > SURELY_FITS:
         objects.first = cpython.new_integer(index)
@@ -236,7 +230,7 @@ def _run(own: _PythonCall) -> int:
     refusal = execute(own.call)
     cpython.take_gil(thread)
     if own.scratch and own.call.sizes.scratchpad <= own.host.most_kept_bytes:
-        argument = local(_Objects)
+        argument = local(Words)
         argument.first = own.scratch
         drop_reference(call_object(own.host.give_back, argument, 1, 0))
     return refusal

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 from llvmlite import ir
 
 from rnnprims.conf.target import ARM, host_cpu
-from rnnprims.runtime.records import Table
+from rnnprims.runtime.records import Record, Table
 
 _R = TypeVar("_R")
 _I1, _I8, _I32, WORD = (ir.IntType(bits) for bits in (1, 8, 32, 64))
@@ -43,6 +43,14 @@ def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) ->
 
 def pointer_to(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type = WORD) -> ir.Value:
     return builder.inttoptr(address, kind.as_pointer())
+
+
+class Words(Record):
+    """Room for a shape, for the arguments of a call, or for what a C function gives."""
+
+    alignment = 64
+
+    first: int
 
 
 class _GivesRecord(Protocol):

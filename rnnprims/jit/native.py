@@ -25,8 +25,8 @@ class _LeasedAddress(int):
 
 
 def machine_for(triple: str, cpu: str, features: str = "") -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     if triple.startswith("x86_64"):  # or LLVM splits vpdpwssd, for a latency that a tile hides
         features = f"{features},+fast-dpwssd".lstrip(",")
     # In Mach-O for Arm the loader puts the C library out of the range of the small model's calls.
@@ -70,7 +70,7 @@ def load(
         code = cache.fetch(
             "cpu", name, repr((cpu, compiler, key)), lambda: _object_file(build(), cpu)
         )
-        machine, empty = machine_for(*host_cpu()), emitted(lambda module: None)
+        machine, empty = machine_for(*any_cpu()), emitted(lambda module: None)
         # LLVM's own memory manager may put a module's sections over 2 GiB apart, and abort.
         engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))

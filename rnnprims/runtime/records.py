@@ -3,10 +3,9 @@
 Every field is one 64-bit word, apart from a nested record, which lies in place.
 """
 
-import dataclasses
 import functools
 import typing
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -33,16 +32,11 @@ class Symbol(NamedTuple):
 
 @typing.dataclass_transform(kw_only_default=True)
 class RecordClass(type):
-    """Makes each class a dataclass, and lets compiled code name it as a type."""
-
-    def __init__(cls, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        # Generating methods for each would take a sixth of a warm start.
-        dataclasses.dataclass(init=False, repr=False, eq=False)(typing.cast(Any, cls))
+    """Lets compiled code name each record's class as a type."""
 
 
 class Record(metaclass=RecordClass):
-    alignment: ClassVar[int] = 8  # the size in bytes is a multiple of it
+    alignment = 8  # the size in bytes is a multiple of it
 
     def __init__(self, **fields: Any) -> None:
         assert fields.keys() <= layout_of(type(self))[0].keys(), fields
@@ -71,11 +65,11 @@ def record_in(annotation: Any) -> type[Record] | None:
 @functools.cache
 def layout_of(record: type[Record]) -> tuple[dict[str, Field], int]:
     """The fields, and the size in bytes."""
-    fields, size, types = {}, 0, typing.get_type_hints(record, include_extras=True)
-    for name in (field.name for field in dataclasses.fields(record)):
-        kind: Any = record_in(types[name])
-        trails = "trailing" in typing.get_args(types[name])
-        nested, points = trails or kind is types[name], bool(kind) or types[name] == Constants
+    fields, size = {}, 0
+    for name, annotation in typing.get_type_hints(record, include_extras=True).items():
+        kind: Any = record_in(annotation)
+        trails = "trailing" in typing.get_args(annotation)
+        nested, points = trails or kind is annotation, bool(kind) or annotation == Constants
         is_relative = points and not nested and issubclass(record, Relocatable)
         fields[name] = Field(size, kind, nested, is_relative)
         size += 0 if trails else layout_of(kind)[1] if nested else 8

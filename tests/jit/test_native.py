@@ -73,6 +73,8 @@ def test_an_object_for_apples_arm_links_to_a_distant_c_library():
     triple = "arm64-apple-darwin23.0.0"
     for name in ("memcpy", "far_away", "_memcpy", "_far_away"):
         llvm.add_symbol(name, 1 << 40)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     machine = native.machine_for(triple, "apple-m1")
     code = machine.emit_object(native.emitted(emit_a_call_of_the_c_library, triple))
     engine = llvm.create_mcjit_compiler(native.emitted(lambda _: None, triple), machine, True)

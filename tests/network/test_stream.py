@@ -247,3 +247,13 @@ def test_idle_rows_take_no_scratch_and_change_no_bits(steps, monkeypatch):
         assert np.array_equal(now[:, rows], alone)
         assert np.array_equal(now[:, ~active], old[:, ~active])
     assert asked[0] == asked[1]
+
+
+@pytest.mark.parametrize("batch", [64, 2003])
+def test_idle_rows_give_zeros_at_every_step(batch):
+    net, rng = rp.LSTM(3, 70, seed=0), np.random.default_rng(batch)
+    active = np.isin(range(batch), [*rng.integers(batch, size=3), batch - 1])
+    crowd, few = net.stream(batch), net.stream(int(active.sum()))
+    for x in rng.standard_normal((3, batch, 3), np.float32):
+        y = crowd.step(x, np.full((batch, 70), np.nan, np.float32), active=active)
+        assert np.array_equal(y[active], few.step(x[active])) and not y[~active].any()

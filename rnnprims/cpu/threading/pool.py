@@ -297,7 +297,8 @@ def run(pool: Pool, threads: int, function: Function, argument: int) -> None:
 
 POOL = zeros(Pool, MAX_THREADS)
 _OPENMP = POOL.view(np.int64)[:3]  # its first field
-_CPUS = np.packbits(np.isin(range(8 * CACHE_LINE), [*system.cpus_under_openmp()]), None, "little")
+_BOUND = system.cpus_under_openmp()
+_CPUS = np.packbits([cpu in _BOUND for cpu in range(8 * CACHE_LINE)], None, "little")
 ctypes.pythonapi.Py_IncRef(ctypes.py_object((POOL, _CPUS)))  # workers outlive the interpreter
 _OPENMP[2] = _CPUS.ctypes.data if _CPUS.any() else 0
 # A child has none of the workers, and may choose its own CPUs.

@@ -8,7 +8,7 @@ the exception and returns garbage.
 from rnnprims.hosts import cpython
 from rnnprims.hosts.onnx_runtime.c_api import CREATE_STATUS, FAIL
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import c_function, call, local, set_word, word
+from rnnprims.jit.intrinsics import Words, c_function, call, local, set_word, word
 from rnnprims.runtime.records import Constants, Record
 
 malloc, free = c_function("malloc"), c_function("free")
@@ -26,14 +26,6 @@ class Callbacks(Record):
     attach: int
     explain: int
     note_inputs: int
-
-
-class Words(Record):
-    """Room for a shape, for the arguments of a call, or for what the C API gives."""
-
-    alignment = 64
-
-    first: int
 
 
 @jit

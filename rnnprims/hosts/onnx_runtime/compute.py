@@ -16,10 +16,11 @@ from rnnprims.hosts.onnx_runtime.c_api import (
     KERNEL_CONTEXT_GET_OUTPUT,
     KERNEL_CONTEXT_PARALLEL_FOR,
 )
-from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, Words, ask_python, free, malloc
+from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, ask_python, free, malloc
 from rnnprims.jit import intrinsics
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import (
+    Words,
     address_of,
     at,
     half_word,

@@ -20,9 +20,9 @@ from rnnprims.hosts.onnx_runtime.c_api import (
     SHAPE_INFER_CONTEXT_GET_INPUT_TYPE_SHAPE,
     SHAPE_INFER_CONTEXT_SET_OUTPUT_TYPE_SHAPE,
 )
-from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, Words
+from rnnprims.hosts.onnx_runtime.callbacks import Callbacks
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import address_of, call, local, set_word, word, zero_bytes
+from rnnprims.jit.intrinsics import Words, address_of, call, local, set_word, word, zero_bytes
 from rnnprims.runtime.records import Constants, Pointer, Record
 
 SIZES = "sizes"

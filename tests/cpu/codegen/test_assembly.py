@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
+import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
@@ -61,6 +62,8 @@ VECTOR_ON_STACK = re.compile(r"^(?=.*(?:%[xyz]mm|\b[qds]\d+,)).*?([-\d]*\(%rsp\)
 
 
 def assembly(emit, triple, cpu):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     return native.machine_for(triple, cpu).emit_assembly(native.emitted(emit, triple))
 
 
