@@ -10,7 +10,7 @@ from rnnprims.cells import BUILT_IN, digest
 from rnnprims.cells.base import Cell, trace
 from rnnprims.cells.gru import Gru
 from rnnprims.cells.lstm import Lstm
-from rnnprims.cells.program import Interface, Link, Program, with_rounded_output
+from rnnprims.cells.program import Interface, Link, Part, Program, with_rounded_output
 from rnnprims.cells.standard import StandardCell
 from rnnprims.cells.trace import NetworkSizes
 from rnnprims.conf.static import Quantization
@@ -378,6 +378,10 @@ def interface_of(desc: RnnDesc, program: Program | None = None) -> Interface:
         outputs=(),
         input_size=desc.input_size,
     )
+
+
+def units_of(desc: RnnDesc, part: Part) -> int:
+    return part.width or (desc.state_size if part.is_as_wide_as_h else desc.hidden_size)
 
 
 def with_capacity(desc: RnnDesc, steps: int, batch: int) -> RnnDesc:

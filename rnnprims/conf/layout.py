@@ -33,7 +33,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rnnprims.cells.program import Interface, Link, Origin, Part, Program, Stage
-from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc, input_dtype, interface_of, programs_of
+from rnnprims.conf.desc import (
+    INTEGER_DTYPES,
+    RnnDesc,
+    input_dtype,
+    interface_of,
+    programs_of,
+    units_of,
+)
 from rnnprims.conf.static import Quantization
 from rnnprims.conf.target import LINE
 from rnnprims.runtime import forks, pickling
@@ -349,7 +356,7 @@ def _columns(parts: tuple[PartLayout, ...], *kinds: str) -> int:
 def _lay_out_parts(desc: RnnDesc, program: Program, block: int) -> tuple[PartLayout, ...]:
     parts, offset = [], 0
     for part in program.parts:
-        units = part.width or (desc.state_size if part.is_as_wide_as_h else desc.hidden_size)
+        units = units_of(desc, part)
         blocks = 1 if part.kind == "keys" else ceil_div(units, block)
         parts.append(PartLayout(part, offset, units, blocks, blocks * part.slots * block))
         offset += parts[-1].columns

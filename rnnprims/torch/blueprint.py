@@ -48,7 +48,8 @@ class Blueprint:
             name if one_step else f"{name}_l{cell // count}" + "_reverse" * (cell % count)
             for cell, name, _ in self.arrays
         ]
-        self.n_side_outputs = len(interface_of(desc).output_sizes) - 1
+        self.interface = interface_of(desc, programs_of(desc, training=True)[0])
+        self.n_side_outputs = len(self.interface.output_sizes) - 1
         self.operations: dict[object, Any] = {}  # kept here, so that they go when it does
         if len(set(self.names)) < len(self.names):
             raise ValueError(f"cell: expected weights with distinct names, found {self.names}")

@@ -17,9 +17,9 @@ from torch.fx.experimental import symbolic_shapes
 from rnnprims.cells import dropout as masks
 from rnnprims.cells import expr
 from rnnprims.cells.evaluation import run_stages
-from rnnprims.cells.program import DRAWS, Origin, Part, Place, Program, Stage
+from rnnprims.cells.program import DRAWS, Origin, Place, Program, Stage
 from rnnprims.conf.checks import checked_lengths, find_form
-from rnnprims.conf.desc import RnnDesc, interface_of, programs_of
+from rnnprims.conf.desc import RnnDesc, programs_of, units_of
 from rnnprims.conf.ports import sequence_forms
 from rnnprims.torch import blueprint, context, traced_loop
 from rnnprims.torch.context import ARITHMETIC
@@ -96,14 +96,14 @@ def _forward(settings: Settings, inputs: list[Tensor], rows: Rows) -> list[Tenso
     elif batch_first and x.dim() == 3:
         x = x.transpose(0, 1)
     flags = {n: f for n, f in (("resets", resets), ("mask", mask)) if f is not None}
-    _check_shapes(desc, x, states, lengths, sides, flags)
+    _check_shapes(plan, x, states, lengths, sides, flags)
 
     batched = x.dim() == 3
     if not batched:
         x, states = x[:, None], [state[:, None] for state in states]
     steps, batch = x.shape[:2]
     states = states or [x.new_zeros(len(weights), batch, width) for width in desc.state_sizes]
-    widths = enumerate(interface_of(desc).side_input_sizes)
+    widths = enumerate(plan.interface.side_input_sizes)
     per_step = {f"side {i}": sides[i].reshape(steps, batch, width or 1) for i, width in widths}
     active = None if lengths is None else _positions(x, 0) < lengths.to(x.device).reshape(-1, 1)
     for name, given in flags.items():  # beyond a row's length, neither counts
@@ -111,16 +111,12 @@ def _forward(settings: Settings, inputs: list[Tensor], rows: Rows) -> list[Tenso
         per_step[name] = given if active is None else given & active
     active = per_step.pop("mask", active)
     if active is not None:
-        # Padding may hold anything, and a NaN there would reach the gradients of the weights.
-        # So would a 0 or a 1 that the cell divides by, or takes a logit of.
-        x = torch.where(active, x, 0.5)
-        for name in (f"side {i}" for i in range(len(sides))):
-            per_step[name] = torch.where(active, per_step[name], 0.5)
+        x = torch.where(active, x, 0)  # or a NaN would reach the gradient of its weights
         per_step["active"] = active
 
     y, *states = _layers(network, weights, x, states, per_step, dropout, seed)
     if plan.n_side_outputs:  # which are time-major, with N on the axis where states have it
-        y, *others = (part.contiguous() for part in y.split(interface_of(desc).output_sizes, 2))
+        y, *others = (part.contiguous() for part in y.split(plan.interface.output_sizes, 2))
         states = others + states
     if not batched:
         y, states = y[:, 0], [state[:, 0] for state in states]
@@ -132,16 +128,17 @@ def _forward(settings: Settings, inputs: list[Tensor], rows: Rows) -> list[Tenso
 
 
 def _check_shapes(
-    desc: RnnDesc, x: Tensor, states: list[Tensor], lengths: Tensor | None, sides: list[Tensor],
-    flags: dict[str, Tensor],
+    plan: blueprint.Blueprint, x: Tensor, states: list[Tensor], lengths: Tensor | None,
+    sides: list[Tensor], flags: dict[str, Tensor],
 ) -> None:  # fmt: skip
     """PyTorch would broadcast many of these mistakes."""
+    desc = plan.desc
     form, sizes = find_form(sequence_forms(desc), desc.input_size, x.shape)
     if lengths is not None and (values := context.values_of(lengths)) is not None:
         checked_lengths(values, sizes)
     by_step, widths = sizes.of(form.by_step), zip(states, desc.state_sizes, strict=False)
     checks = [("state", state, [(*sizes.of(form.state), width)]) for state, width in widths]
-    named = programs_of(desc)[0].side_inputs, sides, interface_of(desc).side_input_sizes
+    named = programs_of(desc)[0].side_inputs, sides, plan.interface.side_input_sizes
     for name, side, width in zip(*named, strict=True):
         checks.append((name, side, [(*by_step, width)] if width else [by_step, (*by_step, 1)]))
     checks += [(name, given, [by_step]) for name, given in flags.items()]
@@ -212,20 +209,20 @@ def _recurrence(
     per_step: dict[str, Tensor],
 ) -> list[Tensor]:
     """All outputs side by side, and the final states, of one direction of one layer."""
-    desc = blueprint.find(network).desc
+    desc = (plan := blueprint.find(network)).desc
     program, backwards = programs_of(desc, True)[second], second or desc.direction == "r2l"
-    shared, per_step = _step_weights(desc, program, weights, x), dict(per_step)
+    shared, per_step = _step_weights(plan, program, weights, x), dict(per_step)
     for number, part in enumerate(program.parts):
         if origins := part.layer_origins:
             if origins[0].name in weights:
-                sums = x @ _matrix(weights, origins, x.shape[2], _units(desc, part)).flatten(1)
+                sums = x @ _matrix(weights, origins, x.shape[2], units_of(desc, part)).flatten(1)
             else:
                 sums = torch.cat([x] * part.slots, 2)
             bias = shared.pop(f"sums {number}", None)
             per_step[f"sums {number}"] = sums if bias is None else sums + bias
     if program.interface or program.find_part("x") is not None:
         per_step["x"] = x
-    shared["blank"] = x.new_zeros(x.shape[1], sum(interface_of(desc).output_sizes))
+    shared["blank"] = x.new_zeros(x.shape[1], sum(plan.interface.output_sizes))
     order = _mirrored_pieces(per_step["resets"]) if backwards and "resets" in per_step else None
 
     def mirror(sequence: Tensor) -> Tensor:
@@ -289,20 +286,16 @@ def _loop(
     return list(torch.while_loop(goes_on, body, (start, y, *map(torch.clone, states)))[1:])
 
 
-def _units(desc: RnnDesc, part: Part) -> int:
-    return part.width or (desc.state_size if part.is_as_wide_as_h else desc.hidden_size)
-
-
 def _matrix(weights: dict[str, Tensor], origins: Sequence[Origin], k: int, units: int) -> Tensor:
     """(K, slots, units)."""
     return torch.stack([weights[o.name][o.columns(units)][o.k : o.k + k] for o in origins], 1)
 
 
 def _step_weights(
-    desc: RnnDesc, program: Program, weights: dict[str, Tensor], x: Tensor
+    plan: blueprint.Blueprint, program: Program, weights: dict[str, Tensor], x: Tensor
 ) -> dict[str, Tensor]:
     """Each stage's matrix, under its number; where each part's sums start; and the vectors."""
-    shared, units = {}, [_units(desc, part) for part in program.parts]
+    shared, units = {}, [units_of(plan.desc, part) for part in program.parts]
 
     def row(origin: Origin | None, part: int) -> Tensor:
         if origin and origin.name in weights:
@@ -311,8 +304,7 @@ def _step_weights(
 
     for index, stage in enumerate(program.stages):
         if stage.target is not None:
-            h = interface_of(desc, program).states[0]
-            k = h.width if stage.operand is None else units[stage.operand]
+            k = plan.interface.states[0].width if stage.operand is None else units[stage.operand]
             shared[str(index)] = _matrix(weights, program.weights_of(stage), k, units[stage.target])
     for number, part in enumerate(program.parts):
         if any(origin and origin.name in weights for origin in part.bias_origins):
@@ -337,32 +329,40 @@ def step(
     network: str, second: bool, names: list[str], tensors: list[Tensor], states: list[Tensor]
 ) -> list[Tensor]:
     """One row of all outputs side by side, and the new states."""
-    desc, given = blueprint.find(network).desc, dict(zip(names, tensors, strict=True))
+    plan, given = blueprint.find(network), dict(zip(names, tensors, strict=True))
+    desc, interface = plan.desc, plan.interface
     if "resets" in given:
         states = [torch.where(given["resets"], 0, state) for state in states]
-    program, h = programs_of(desc, True)[second], states[0]
-    interface = interface_of(desc, program)
+    program, h, active = programs_of(desc, True)[second], states[0], given.get("active")
+
+    def real(value: Tensor) -> Tensor:
+        """A row that skips this step may compute a NaN from any number. So all that enters or
+        leaves its equations is selected, which stops values and gradients alike."""
+        return value if active is None else torch.where(active, value, 0)
+
+    own = ("sums", "side", "vector", "x")
+    given |= {name: real(value) for name, value in given.items() if name.startswith(own)}
     values = {Place("scalar", i): h.new_full((), v) for i, v in enumerate(program.scalars)}
     values |= {Place("vector", i): given[f"vector {i}"] for i in range(program.n_vectors)}
     for array, column, width, place in interface.states:
-        values[Place("state", place)] = states[array][:, column : column + width]
+        values[Place("state", place)] = real(states[array][:, column : column + width])
     for array, column, width, place in interface.inputs:
         whole = given[f"side {array - 1}" if array else "x"]
         values[Place("gates", place)] = whole[:, column : column + width]
     for number, part in enumerate(program.parts):
         if (sums := given.get(f"sums {number}")) is not None:
-            slots = enumerate(sums.split(_units(desc, part), -1))
+            slots = enumerate(sums.split(units_of(desc, part), -1))
             values |= {Place("gates", number, slot): value for slot, value in slots}
 
     def products(index: int, operand: Tensor) -> Sequence[Tensor]:
-        return _products(operand, given[str(index)], program.heads)
+        return [*map(real, _products(real(operand), given[str(index)], program.heads))]
 
     def compute(stage: Stage, node: expr.Expr, nodes: dict[expr.Expr, Tensor]) -> Tensor:
         if node.op in _OPERATIONS:
             return _OPERATIONS[node.op](*(nodes[arg] for arg in node.args))
         if node.op in ("constant", "incoming"):
             return h.new_full((), node.payload if node.op == "constant" else 1)
-        units = stage.width or _units(desc, program.parts[program.width_part(stage)])
+        units = stage.width or units_of(desc, program.parts[program.width_part(stage)])
         if node.op == "load":
             key = masks.site_key(given[node.payload.buffer], node.payload.slot)
             return masks.draw(key, torch.arange(units, device=h.device)).to(h.dtype)
@@ -372,10 +372,10 @@ def step(
     results = run_stages(program, values.get, products, compute)
     groups = *results[: len(states)], [p for pieces in results[len(states) :] for p in pieces]
     *new, y = (torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0] for pieces in groups)
-    if (active := given.get("active")) is None:
+    if active is None:
         return [y, *new]
     kept = [torch.where(active, *pair) for pair in zip(new, states, strict=True)]
-    return [torch.where(active, y, 0), *kept]
+    return [real(y), *kept]
 
 
 def _is_linear(node: expr.Expr, follows: dict[expr.Expr, None]) -> bool:

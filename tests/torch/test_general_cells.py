@@ -86,6 +86,29 @@ def test_plain_operations_agree_with_the_loop(seed, monkeypatch):
     assert_close(ours + gradients(ours, leaves), theirs + gradients(theirs, leaves))
 
 
+class Narrow(rp.cells.Cell):
+    """It is defined only where x and h are both near 7."""
+
+    gates = ("new",)
+
+    def equations(self, step):
+        ((new,), (gain,)) = step.sums(step.h), step.vectors("gain", 1)
+        room = 1 - (step.x - 7) ** 2 - (step.h - 7) ** 2
+        return 7 + 0.1 * rp.cells.tanh(new * gain * rp.cells.log(room) / (step.x - 0.5))
+
+
+@pytest.mark.parametrize("route", [context.EAGER, context.STANDARD])
+def test_no_number_in_the_place_of_padding_reaches_a_gradient(route, monkeypatch):
+    monkeypatch.setattr(context, "route", lambda tensors: route)
+    module, lengths = Recurrent(Narrow(), 3, 3, dtype=torch.float64), [2, 3, 1]
+    x, h = (7 + 0.3 * torch.rand(n, 3, 3, dtype=torch.float64) for n in (4, 1))
+    x[torch.arange(4)[:, None] >= torch.tensor(lengths)] = torch.nan
+    leaves = [h.requires_grad_(), *module.parameters()]
+    rows = [flat(module(x[:n, [row]], h[:, [row]])) for row, n in enumerate(lengths)]
+    expected = gradients([each for row in rows for each in row], leaves)
+    assert_close(gradients(flat(module(x, h, torch.tensor(lengths))), leaves), expected)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("cell", [WorldModel(), Spiking()], ids=repr)
 def test_second_derivatives_and_transforms_agree_with_the_loop(cell):

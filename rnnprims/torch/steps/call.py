@@ -6,7 +6,7 @@ capture.py     calls the step: on stand-ins in `rehearsal.py`, or else under `re
 lowering.py    splits a new recording between PyTorch and a cell. It makes `values.py` by
                `rules.py` and `compound.py`
 cell.py        is that cell
-plan.py        runs both
+plan.py        runs both. With lengths, `rows.py` proves that its nodes keep rows apart
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def _scan(step: Any, init: Any, xs: Any, reverse: bool, lengths: Any) -> tuple[A
     spans, leaves = Spans(steps, batch, options.flag("reverse", reverse), lengths), carry + inputs
     first = leaves[0] if leaves[0].is_floating_point() else leaves[0].new_empty(0).float()
     try:
-        if steps > 1 and batch and context.route([first, *leaves]) == context.EAGER:
+        if steps > (lengths is None) and batch and context.route([first, *leaves]) == context.EAGER:
             return _fused(call, carry, inputs, spans)
         if steps:
             return _loop(call, carry, inputs, spans)
@@ -135,12 +135,19 @@ def _fused(
 def _loop(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans) -> Any:
     """For a single step, and wherever PyTorch must see its own operators."""
     every, order = [], slice(None, None, -1 if spans.reverse else 1)
-    for time, x in [*enumerate(zip(*(spans.filled(x).unbind() for x in xs), strict=True))][order]:
-        forms, new, ys = call.call_step([*carry, *x])
-        if spans.lengths is not None:
-            runs = [spans.active(leaf[None])[time] for leaf in new]
-            new = [torch.where(*each) for each in zip(runs, new, carry, strict=True)]
-        carry = new
+    sequences = [spans.filled(x).unbind() for x in xs]
+    active = None if spans.lengths is None else spans.active(xs[0].device)
+    first = [leaf.detach() for leaf in carry]
+    for time, x in [*enumerate(zip(*sequences, strict=True))][order]:
+        if active is None:
+            forms, carry, ys = call.call_step([*carry, *x])
+        else:
+            runs = [active[time].to(c.device)[(..., *[None] * (c.dim() - 1))] for c in carry]
+            old = map(torch.where, runs, carry, first)
+            forms, new, ys = call.call_step(
+                [*(spans.filled_step(c, active[time]) for c in old), *x]
+            )
+            carry = [*map(torch.where, runs, new, carry)]
         every.append(ys)
     stacked = [spans.zeroed(torch.stack(each)) for each in zip(*every[order], strict=True)]
     return trees.unflatten(forms[0], iter(carry)), trees.unflatten(forms[1], iter(stacked))

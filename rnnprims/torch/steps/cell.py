@@ -30,7 +30,7 @@ class Captured(cells.Cell):
 
     def __init__(self, lowering: Lowering) -> None:
         self._nodes, values = lowering.nodes, lowering.values
-        self._new = dict(lowering.states.values())
+        self._new = dict([*lowering.states.values(), *(each[:2] for each in values.guards)])
         self._outputs = [value for value, _ in lowering.outputs.values()]
         self._values = _needed([*self._new, *self._new.values(), *self._outputs])
         for value in self._values:
@@ -68,7 +68,10 @@ class Captured(cells.Cell):
         def evaluate(value: RowValue, known: dict[RowValue, Expr]) -> Expr:
             args = [known[arg] for arg in value.args[: 1 if value.role == "custom" else None]]
             if value.role == "compute":
-                return value.detail(*args)
+                result, is_tracked = value.detail(*args), trains and known is exprs
+                while result.op == "custom" and not is_tracked and result not in set(args):
+                    result = result.args[0]  # it would be stored, and cannot be part of a rule
+                return result
             if value.role == "custom":
                 pairs = zip(value.args[2::2], value.args[3::2], strict=True)
                 rules = [(known[a], functools.partial(slope, value.args[1], b)) for a, b in pairs]

@@ -12,8 +12,18 @@ from torch import Tensor
 from rnnprims import cells
 from rnnprims.cells import clamp, exp, log, sigmoid, sqrt, tanh, where
 from rnnprims.cells.expr import Expr
-from rnnprims.torch.steps.refusal import Refusal
-from rnnprims.torch.steps.rules import Rule, choose, equal, flag, root, softplus, truth
+from rnnprims.torch.steps.refusal import OUT_OF_RANGE, Refusal
+from rnnprims.torch.steps.rules import (
+    Rule,
+    choose,
+    equal,
+    flag,
+    outside,
+    root,
+    softplus,
+    truth,
+    with_slopes,
+)
 from rnnprims.torch.steps.values import Feed, Values
 
 
@@ -73,20 +83,28 @@ class Compound:
         total = self.sum(self._map(abs if order == 1 else lambda v: v * v, x), *args)
         return total if order == 1 else self._map(root, total)
 
-    def _peak(self, x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
-        """x within the finite numbers, and the largest of those."""
+    def _ranks(self, x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
+        """Finite numbers in the order of x, and the largest of those. A finite x is halved, which
+        leaves room for the infinities, and above them for a NaN."""
         most = torch.finfo(self._values.dtype).max
-        finite = self._map(lambda v: clamp(v, -most, most), x)
-        return finite, self._over(self._values.peak, finite, dim, True)
+        ranks = self._map(lambda v: where(v <= v, clamp(v / 2, -0.75 * most, 0.75 * most), most), x)
+        return ranks, self._over(self._values.peak, ranks, dim, True)
+
+    def _peak(self, x: Tensor, dim: Any) -> Tensor:
+        """The largest, with no gradient. A NaN counts as an infinity."""
+        return self._map(lambda rank: 2 * rank, self._ranks(x, dim)[1])
 
     def amax(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-        """Equal maxima share the gradient. The second term leaves the value exact."""
-        finite, peak = self._peak(x, dim)
-        hits = self._map(lambda v, p: flag(v >= p), finite, peak)
+        """Equal maxima share the gradient."""
+        ranks, top = self._ranks(x, dim)
+        hits, most = (
+            self._map(lambda v, p: flag(v >= p), ranks, top),
+            torch.finfo(self._values.dtype).max,
+        )
         total, count = (self.sum(t, dim, keepdim) for t in (self._map(choose, hits, x, 0), hits))
         return self._map(
-            lambda p, t, n: where(n > 1, p + (t - cells.stop_gradient(t)) / n, t / n),
-            peak.reshape(total.shape), total, count,
+            lambda p, t, n: with_slopes(where(p < most, 2 * p, math.nan), (t, 1 / n)),
+            top.reshape(total.shape), total, count,
         )  # fmt: skip
 
     def amin(self, x: Tensor, *args: Any) -> Tensor:
@@ -95,10 +113,13 @@ class Compound:
     def _places(self, x: Tensor, dim: int) -> Tensor:
         return self._values.fixed(torch.arange(x.shape[dim]).view(-1, *[1] * (~dim % x.dim())))
 
+    def _check(self, index: Tensor, size: int, error: type[Exception]) -> None:
+        self._values.guard(Refusal(*OUT_OF_RANGE, (), error), lambda i: outside(i, -1, size), index)
+
     def argmax(self, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
         x, dim = (x.flatten(), 0) if dim is None else (x, dim)
         places, last = self._places(x, dim), x.shape[dim]
-        first = self._map(lambda v, p, i: where(v >= p, -i, -last), *self._peak(x, dim), places)
+        first = self._map(lambda v, p, i: where(v >= p, -i, -last), *self._ranks(x, dim), places)
         return self._map(abs, self._over(self._values.peak, first, dim, keepdim))
 
     def argmin(self, x: Tensor, *args: Any) -> Tensor:
@@ -108,7 +129,7 @@ class Compound:
         if dim is None:
             return self.amax(x)
         index = self.argmax(x, dim, True)
-        return [t if keepdim else t.squeeze(dim) for t in (self.gather(x, dim, index), index)]
+        return [t if keepdim else t.squeeze(dim) for t in (self._pick(x, dim, index), index)]
 
     def min(self, x: Tensor, *args: Any) -> Any:
         found = self.max(self._map(operator.neg, x), *args)
@@ -123,11 +144,16 @@ class Compound:
             raise Refusal(f"takes the top {k} units", "Take one at a time, or use a Python loop")
         return (self.max if largest else self.min)(x, dim, True)
 
+    def _pick(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
+        """One element along the axis, at an index that is in range."""
+        hits = self._map(equal, index, self._places(x, dim))
+        return self.sum(self._map(choose, hits, x, 0), dim, True)
+
     def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         x, index = x.movedim(dim, -1), index.movedim(dim, -1)
+        self._check(index, x.shape[-1], RuntimeError)
         x = x[tuple(map(slice, index.shape[:-1]))][..., None, :]
-        hits = self._map(equal, index[..., None], self._places(x, -1))
-        return self.sum(self._map(choose, hits, x, 0), -1).movedim(-1, dim)
+        return self._pick(x, -1, index[..., None])[..., 0].movedim(-1, dim)
 
     def scatter(self, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
         if (
@@ -135,13 +161,15 @@ class Compound:
             or self._values.of(value).numel() > index.numel()
         ):
             raise Refusal("scatters more than one element along an axis", "Use torch.where")
+        self._check(index, x.shape[dim], RuntimeError)
         return self._map(choose, self._map(equal, index, self._places(x, dim)), value, x)
 
     def embedding(self, weight: Tensor, index: Tensor, padding: int = -1, *flags: bool) -> Tensor:
         if any(flags):
             raise Refusal("has a sparse or scaled embedding", "Use a plain one")
+        self._check(index, len(weight), IndexError)
         hits = self._map(equal, index.reshape(-1, 1), self._places(weight.T, 1))
-        rows = self.mm(hits, weight).view(*index.shape, -1)
+        rows = self._values.look_up(functools.partial(self.mm, hits), weight).view(*index.shape, -1)
         if padding < 0:
             return rows
         return self._map(
@@ -150,15 +178,22 @@ class Compound:
             index[..., None],
         )
 
-    def index_select(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    def index_select(self, x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Tensor:
         """By a matrix that PyTorch makes of the indices at each call."""
+        if dim % x.dim() == 0 and self._values.feed_of(x) and not self._values.feed_of(index):
+            index = self._map(lambda i: where(i < 0, i + len(x), i), index) if wraps else index
+            return self.embedding(x.reshape(len(x), -1), index).view(*index.shape, *x.shape[1:])
         feed: Any = self._values.feed_of(index)
         size = x.shape[dim]
         if not feed or index.dim() > 1 or (dim % x.dim() == 0 and size == self._values.batch > 1):
             raise Refusal("picks rows, or units that change from step to step", "Use torch.gather")
 
         def matrix(indices: Tensor) -> Tensor:
-            return torch.eye(size, device=indices.device)[indices.flatten()[feed.index.flatten()]]
+            eye, flat = (
+                torch.eye(size, device=indices.device),
+                indices.flatten()[feed.index.flatten()],
+            )
+            return eye[flat] if wraps else eye.index_select(0, flat)
 
         chosen = self._values.source(Feed(feed.node, prepare=matrix), (index.numel(), size))
         return self._along(x, dim, chosen.T)
@@ -166,10 +201,7 @@ class Compound:
     def index(self, x: Tensor, indices: Any) -> Tensor:
         if any(each is not None for each in indices[:-1]):
             raise Refusal("indexes by several tensors", "Use torch.gather")
-        if len(indices) > 1 or self._values.feed_of(indices[0]) or not self._values.feed_of(x):
-            return self.index_select(x, len(indices) - 1, indices[-1])
-        index = self._map(lambda i: where(i < 0, i + len(x), i), indices[0])
-        return self.embedding(x.reshape(len(x), -1), index).view(*index.shape, *x.shape[1:])
+        return self.index_select(x, len(indices) - 1, indices[-1], True)
 
     def _along(self, x: Tensor, dim: int, matrix: Tensor) -> Tensor:
         x = x.movedim(dim, -1)
@@ -183,21 +215,23 @@ class Compound:
         )
 
     def logsumexp(self, x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
-        peak = self._peak(x, dim)[1]
-        total = self.sum(self._map(lambda v, p: exp(v - p), x, peak), dim, keepdim)
+        def term(v: Expr, p: Expr) -> Expr:
+            return exp(where(abs(p) < math.inf, v - p, where(v <= v, 0, v)))
+
+        total = self.sum(self._map(term, x, peak := self._peak(x, dim)), dim, keepdim)
         return self._map(lambda t, p: log(t) + p, total, peak.reshape(total.shape))
 
     def log_softmax(self, x: Tensor, dim: int, widens: bool) -> Tensor:
-        x = self._map(operator.sub, x, self._peak(x, dim)[1])
+        x = self._map(operator.sub, x, self._peak(x, dim))
         return self._map(lambda v, t: v - log(t), x, self.sum(self._map(exp, x), dim, True))
 
     def softmax(self, x: Tensor, dim: int, widens: bool) -> Tensor:
-        x = self._map(lambda v, p: exp(v - p), x, self._peak(x, dim)[1])
+        x = self._map(lambda v, p: exp(v - p), x, self._peak(x, dim))
         return self._map(operator.truediv, x, self.sum(x, dim, True))
 
     def safe_softmax(self, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
         """Attention's, which is 0 where all is masked."""
-        x = self._map(lambda v, p: exp(v - p), x, self._peak(x, dim)[1])
+        x = self._map(lambda v, p: exp(v - where(p > -math.inf, p, 0)), x, self._peak(x, dim))
         return self._map(lambda v, t: v / where(t <= 0, 1, t), x, self.sum(x, dim, True))
 
     def _affine(self, x: Tensor, gain: Any, shift: Any) -> Tensor:
@@ -242,7 +276,9 @@ class Compound:
     def addmm(self, x: Tensor, a: Tensor, b: Tensor, beta: Any = None, alpha: Any = None) -> Tensor:
         product = self.bmm(a, b) if a.dim() == 3 else self.mm(a, b)
         x = x.expand(product.shape)
-        return self._affine(product, alpha, x if beta is None else self._affine(x, beta, None))
+        if beta is not None:  # with 0, it does not read x
+            x = self._map(lambda v, b: where(abs(b) <= 0, 0, v * b), x, beta)
+        return self._affine(product, alpha, x)
 
     addmv = baddbmm = addmm
 
@@ -250,7 +286,7 @@ class Compound:
         return self._map(lambda a, b: a * sigmoid(b), *x.chunk(2, dim))
 
     def log_sigmoid_forward(self, x: Tensor) -> Any:
-        return [self._map(lambda v: -softplus(-v), x)]
+        return [self._map(lambda v: 0 - softplus(-v), x)]
 
     def _filled(self, move: Any, x: Tensor, *args: Any, value: Any = 0) -> Tensor:
         """`move` puts zeros among the elements, and `value` takes their place."""

@@ -4,6 +4,8 @@ PyTorch has what depends only on closed-over tensors. It also has, for all steps
 of the rest does not depend on the carry, or feeds only y, unless that is cheaper within the cell.
 """
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,17 +24,14 @@ from rnnprims.torch.steps.recording import (
     Ref,
     StepRecorder,
     ancestors,
+    name_of,
 )
 from rnnprims.torch.steps.refusal import Refusal
+from rnnprims.torch.steps.rows import RowProof
 from rnnprims.torch.steps.values import NO_ROW, Feed, RowValue, Values, rows_of
 
 _EXACT = torch.bool, torch.int32, torch.int64  # whose arithmetic real numbers can follow
 _LINEAR = {"add": (2,), "sub": (2,), "neg": (1,), "mul": (1,), "div": (1,)}  # in so many gradients
-
-
-def name_of(op: Any) -> str:
-    space, _, name = str(op).partition(".")
-    return name.partition(".")[0] if space == "aten" else getattr(op, "__name__", str(op))
 
 
 class Lowering:
@@ -40,7 +39,6 @@ class Lowering:
     states: for each leaf of the carry that has elements, its old and new values.
     outputs: by node, the value that the cell gives out, and the places of its units in the tensor.
     pinned: the numbers, by index, whose values the cell has compiled in.
-    mixing: a node of PyTorch's that may mix rows, if there is one.
     """
 
     def __init__(
@@ -56,7 +54,6 @@ class Lowering:
         is_wide = any(node.kind and node.dtype is torch.float64 for node in nodes)
         self.values = Values(batch, torch.float64 if is_wide else torch.float32)
         self.pinned: dict[int, float] = {}
-        self.mixing: int | None = None
         self._elementwise = rules.elementwise(self.values.dtype)
         self._compound = Compound(self.values, self._pin)
         self._tags: dict[int, Any] = {}
@@ -105,11 +102,9 @@ class Lowering:
         if self.nodes[index].kind != STATE:
             return False
         if isinstance(tags := self._tags.get(index), Tensor) and tags.numel():
-            try:
+            with contextlib.suppress(Refusal):
                 order = self.values.order(rows_of(tags))
                 self.outputs[index] = self.values.gather(tags.flatten()[order]), order
-            except Refusal:
-                self.mixing = index
         return index not in self.outputs
 
     def _port(self, role: str, index: int) -> RowValue:
@@ -118,7 +113,12 @@ class Lowering:
         if self.nodes[index].dtype.is_complex:
             raise Refusal("has a complex carry", "Carry its two parts")
         places = torch.arange(shape.numel()).view(shape)
-        order = places.movedim(shape.index(batch), 0).reshape(batch, -1)
+        proof = RowProof(self.nodes, self._recording.lines, batch)
+        if shape.count(batch) > 1 and batch > 1:
+            with contextlib.suppress(Refusal):
+                proof.follow(ancestors(self.nodes, [index]))
+        axis = proof.axes[index].axis if index in proof.axes else shape.index(batch)
+        order = places.movedim(axis, 0).reshape(batch, -1)
         value = self.values.add(role, order.shape[1], Feed(index, order))
         self._tags[index] = self.values.tags(value, order, shape)
         return value
@@ -136,17 +136,17 @@ class Lowering:
             self._tags[index] = self.values.of(self._operand(node.args[1])).expand(node.shape)
         elif node.kind == CONSTANT and self._is_move(node, rules.VIEWS):
             self._tags[index] = self._moved(node)
-        elif node.kind == INPUT and self._leads_with_rows(node):
+        elif node.kind == INPUT and self._leads_with_rows(index):
             self._port("input", index)
         else:
             self._tags[index] = self.values.source(Feed(index), node.shape)
         return self._tags[index]
 
-    def _leads_with_rows(self, node: AtenNode) -> bool:
+    def _leads_with_rows(self, index: int) -> bool:
         """If not, its rows are found where it is used: a width may be equal to N."""
-        shape, batch = node.shape, self.values.batch
+        shape, batch = self.nodes[index].shape, self.values.batch
         if shape[:1] == (batch,):
-            return node.op == "x" or len(shape) > 1
+            return self.nodes[index].op == "x" or len(shape) > 1
         return len(shape) > 2 and shape[:2] == (1, batch)
 
     def _operand(self, value: Any) -> Any:
@@ -180,19 +180,40 @@ class Lowering:
             try:
                 if not is_optional or self._is_cheaper_in_cell(index):
                     self._tags[index] = self._apply(index)
-                elif self._may_mix(node):
-                    self.mixing = index
+                    self._guard(index)
             except Refusal as error:
                 if not is_optional:
                     raise self._located(error, index) from None
-                if error.what == refusal.MIXING[0] or self._may_mix(node):
-                    self.mixing = index
+            for *_, error in self.values.guards:
+                self._located(error, index)
+
+    def _guard(self, index: int) -> None:
+        """Against what a cell's real numbers would get wrong."""
+        node, values, name = self.nodes[index], self.values, name_of(self.nodes[index].op)
+        whole = 1 / torch.finfo(values.dtype).eps
+        if node.kind == GRADIENT:
+            return
+        if _is_integer(node) and name not in (*rules.MOVES, "argmax", "argmin", "where", "detach"):
+            limits = torch.iinfo(node.dtype)
+            low, high = max(limits.min - 1, -2 * whole), min(limits.max + 1, 2 * whole)
+            error = Refusal(
+                f"holds integers as {values.dtype}, and one is too large or is divided by 0",
+                f"Keep them below {high:.0f}",
+            )
+            values.guard(error, lambda v: rules.outside(v, low, high), self._tags[index])
+        elif name in rules.PERIODIC:
+            error = Refusal(
+                f"takes the {name} of a number so large that {values.dtype} has lost its phase",
+                "Keep the carry within a few periods",
+            )
+            periods = functools.partial(rules.has_lost_phase, whole)
+            values.guard(error, periods, *self._operand(node.args))
 
     def _is_cheaper_in_cell(self, index: int) -> bool:
         """Elementwise work is. So is a product with x itself, which joins the layer GEMM."""
         node, name = self.nodes[index], name_of(self.nodes[index].op)
         operands = [self.nodes[each] for each in node.operands()]
-        if any(each.dtype in _EXACT[1:] for each in (node, *operands)):
+        if name in rules.PERIODIC or any(map(_is_integer, (node, *operands))):
             return False
         if node.kind == INPUT and not any(map(self._has_rows, node.operands())):
             return False
@@ -206,21 +227,6 @@ class Lowering:
         if not (node := self.nodes[index]).kind or node.shape is None:
             return index in self._tags and node.shape is None
         return bool((rows_of(self.tags(index)) != NO_ROW).any())
-
-    def _may_mix(self, node: AtenNode) -> bool:
-        """A guess that errs towards yes, for an operator that has no rule."""
-        if node.op in ("x", "draw") or name_of(node.op) == "getitem":
-            return node.op == "x" and node.shape[:1] != (self.values.batch,) and node.shape != ()
-        names = [each.name for each in getattr(getattr(node.op, "_schema", None), "arguments", ())]
-        given = dict(zip(names, node.args, strict=False)) | dict(node.keywords)
-        rank = len(self.nodes[node.operands()[0]].shape or ())
-        dims = given.get("dim", given.get("dims"))
-        along_rows = {0, -rank} & set(dims if isinstance(dims, tuple) else [dims])
-        if name_of(node.op) == "permute":
-            along_rows = set(node.args[1][:1]) - {0, -rank}
-        has_rows = any(self.values.batch in (self.nodes[i].shape or ()) for i in node.operands())
-        loses_rows = has_rows and node.shape is not None and self.values.batch not in node.shape
-        return bool(along_rows or given.get("training") or loses_rows) and self.values.batch > 1
 
     def _is_move(self, node: AtenNode, names: set[str]) -> bool:
         """It may widen a type, but not reinterpret or narrow one."""
@@ -254,8 +260,6 @@ class Lowering:
         operands = [self.nodes[each] for each in node.operands()]
         args, keywords = self._operand(node.args), {k: self._operand(v) for k, v in node.keywords}
         is_bool, dtype = node.dtype is torch.bool, node.dtype or self.values.dtype
-        if name in ("remainder", "fmod") and dtype in _EXACT and self._may_overflow(index):
-            raise lacking
         if name in ("_to_copy", "expand"):
             if keywords.get("device", self._device) != self._device or dtype.is_complex:
                 raise lacking
@@ -287,18 +291,14 @@ class Lowering:
             raise lacking from error
         raise lacking
 
-    def _may_overflow(self, index: int) -> bool:
-        """Integers are checked where they enter and leave the cell, and not in between."""
-        above = ancestors(self.nodes, [index], lambda i: self.nodes[i].dtype in _EXACT[1:])
-        products = (self.nodes[i] for i in above if name_of(self.nodes[i].op) in ("mul", "pow"))
-        return any(node.kind > INPUT and node.dtype in _EXACT[1:] for node in products)
-
     def _map(self, name: str, node: AtenNode, args: list[Any], keywords: dict[str, Any]) -> Tensor:
         rule = self._elementwise[name]
         if name == "pow" and (type(power := node.args[1]) is not Ref or power.is_number):
             exponent = self._recording.numbers[power.index] if type(power) is Ref else power
             if by_products := rules.power_by_products(exponent):
                 rule, args, _ = by_products, args[:1], self._pin(args[1])
+        if rule is self._elementwise["pow"] and _is_integer(node):
+            raise Refusal("takes powers of integers", "Use real numbers")
         given = dict(enumerate(args)) | keywords
         keys = [key for key, value in given.items() if isinstance(value, Tensor | int)]
         # In float64, what the loop holds in float32 is rounded as it is there.
@@ -319,7 +319,8 @@ class Lowering:
         def function(*values: expr.Expr) -> expr.Expr:
             bound = given | {k: fit(v, sources.get(k)) for k, v in zip(keys, values, strict=True)}
             result = rule(*(bound[i] for i in range(len(args))), **{k: bound[k] for k in keywords})
-            return fit(expr.as_expr(result), node)
+            result = expr.as_expr(result)
+            return result + 0 if _is_integer(node) else fit(result, node)  # integers have no -0
 
         function(*map(expr.load, keys))  # now, so that a refusal has its line
         if name == "same" and self.values.dtype is torch.float32:
@@ -387,6 +388,10 @@ class Lowering:
         if node.kind != GRADIENT or not flags or name in rules.VIEWS:
             return True
         return sum(flags) in _LINEAR.get(name, ()) and (name != "div" or flags[0])
+
+
+def _is_integer(node: AtenNode) -> bool:
+    return "int" in str(node.dtype)
 
 
 def _padded(shape: torch.Size, whole: torch.Size) -> list[int] | None:

@@ -1,5 +1,6 @@
 """A step, ready to run over a sequence: PyTorch's nodes, the cell, and what passes between them."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from rnnprims.cells import TraceError
 from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.runtime.lazy import lazy
 from rnnprims.torch import blueprint, context, dispatch
-from rnnprims.torch.steps import refusal
 from rnnprims.torch.steps.cell import Captured
-from rnnprims.torch.steps.lowering import Lowering, name_of
+from rnnprims.torch.steps.lowering import Lowering
 from rnnprims.torch.steps.recording import (
     CONSTANT,
     INPUT,
@@ -21,9 +22,11 @@ from rnnprims.torch.steps.recording import (
     Ref,
     StepRecorder,
     ancestors,
+    name_of,
 )
 from rnnprims.torch.steps.refusal import Refusal
-from rnnprims.torch.steps.spans import Spans
+from rnnprims.torch.steps.rows import RowProof
+from rnnprims.torch.steps.spans import RowAxis, Spans
 
 Tensors = dict[int, Any]  # by node
 Taker = Callable[[Tensors, list[Any], int], Tensor]  # of the nodes, the numbers and T
@@ -40,7 +43,7 @@ class StepPlan:
     def __init__(
         self, recording: StepRecorder, carry: list[int], ys: list[int], spans: Spans, device: Any
     ) -> None:
-        lowering = Lowering(recording, carry, ys, spans.batch, device)
+        lowering = Lowering(recording, carry, [*ys, *recording.checks], spans.batch, device)
         self._nodes = nodes = list(recording.nodes)
         self._ys, self._device, self._dtype = ys, device, lowering.values.dtype
         self.pinned, self._n_carry = lowering.pinned, len(carry)
@@ -49,9 +52,17 @@ class StepPlan:
         self._draws = [index for index, node in enumerate(nodes) if node.op == "draw"]
         self._states = list(lowering.states)
         self._outputs = {i: _inverse(order, device) for i, (_, order) in lowering.outputs.items()}
-        self._mixing = None if lowering.mixing is None else recording.lines[lowering.mixing]
+        self._lines, self._batch = recording.lines, spans.batch
+        self._guards = [error for *_, error in lowering.values.guards]
+        self._checks = {
+            index: Refusal(*check[1:], recording.lines[index], check[0])
+            for index, check in recording.checks.items()
+            if check
+        }
+        self._read: list[tuple[int, Tensor]] = []  # the cell's inputs: nodes, and places in them
         self._takers: list[Taker] = []
-        fed = self._bind(Captured(lowering), spans.reverse) if self._states or self._outputs else []
+        has_cell = self._states or self._outputs or self._guards
+        fed = self._bind(Captured(lowering), spans.reverse) if has_cell else []
         roots = [*fed, *lowering.after, *self._draws]
         wanted = ancestors(nodes, roots, lambda index: nodes[index].kind < STATE)
         computed = [i for i in wanted if type(nodes[i].op) is not str and i not in self._outputs]
@@ -59,7 +70,27 @@ class StepPlan:
             [index for index in computed if nodes[index].kind == kind]
             for kind in (CONSTANT, INPUT, STATE)
         )
-        self._wanted = {*fed, *ys, *(each for i in self._after for each in nodes[i].operands())}
+        self._wanted = {*fed, *ys, *self._checks}
+        self._wanted |= {each for index in self._after for each in nodes[index].operands()}
+
+    @lazy
+    def _rows(self) -> RowProof:
+        with torch.device("cpu"):
+            proof = RowProof(self._nodes, self._lines, self._batch)
+            if self._batch == 1:
+                return proof
+            proof.follow(self._before)
+            for index, order in self._read:
+                proof.require(index, order)
+            for index, inverse in self._outputs.items():
+                shape = self._nodes[index].shape
+                places = torch.arange(shape.numel()) if inverse is None else inverse.cpu()
+                proof.locate(index, (places // (shape.numel() // self._batch) + 1).view(shape))
+            proof.follow(self._after)
+            for index in self._ys:
+                if (shape := self._nodes[index].shape)[:1] == (self._batch,):
+                    proof.require(index, torch.arange(shape.numel()).view(self._batch, -1))
+        return proof
 
     def _bind(self, cell: Captured, reverse: bool) -> list[int]:
         """Gives the nodes that the cell reads."""
@@ -73,7 +104,9 @@ class StepPlan:
         self._first_state, self._first_side = len(names), len(names) + len(cell.states)
         names += *cell.states, *programs_of(desc)[0].side_inputs
         self._takers = [self._taker(name, cell.feeds[name]) for name in names]
-        return [feed.node for feed in cell.feeds.values() if feed.node is not None]
+        fed = [feed for feed in cell.feeds.values() if feed.node is not None]
+        self._read = [(f.node, f.index) for f in fed if self._nodes[f.node].kind == INPUT]  # type: ignore
+        return [feed.node for feed in fed]  # type: ignore[misc]
 
     def _taker(self, name: str, feed: Any) -> Taker:
         """What gives this input of the operation."""
@@ -101,7 +134,7 @@ class StepPlan:
 
         def take(tensors: Tensors, numbers: list[Any], steps: int) -> Tensor:
             tensor = prepare(tensors[node]) if prepare else tensors[node]
-            tensor = self._exact(tensor, tensor.dtype).to(device, dtype)
+            tensor = self._exact(tensor).to(device, dtype)
             times = [steps] * is_sequence
             if is_transposed:
                 tensor = tensor.reshape(shape[:-3:-1]).T.contiguous()
@@ -111,27 +144,31 @@ class StepPlan:
 
         return take
 
-    def _exact(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        if dtype in (torch.int32, torch.int64):
+    def _exact(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype in (torch.int32, torch.int64):
             limit = int(2 / torch.finfo(self._dtype).eps)
-            if tensor.abs().max() >= limit:
+            if max(map(abs, map(int, tensor.aminmax()))) >= limit:
                 raise Refusal(f"holds integers as {self._dtype}", f"Keep them below {limit}")
         return tensor
 
     def run(self, leaves: list[Tensor], numbers: list[Any], spans: Spans) -> tuple[Any, Any]:
         """The final carry and the ys, from the carry, the xs and the closed-over tensors."""
         tensors, carry = dict(zip(self._leaves, leaves, strict=True)), leaves[: self._n_carry]
-        if spans.lengths is not None and self._mixing is not None:
-            what = "may mix the rows of the batch, which have other `lengths`"
-            raise Refusal(what, refusal.MIXING[1], self._mixing)
-        if spans.lengths is not None and (self._before or self._after):
-            tensors |= {index: spans.filled(tensors[index]) for index in self._xs}
+        rows, is_idle = None, False
+        if spans.lengths is not None:
+            rows, is_idle = self._rows, not spans.lengths.any()
+            if is_idle:  # no real step can stand in for the padding
+                never = torch.tensor(False)
+                for index in self._leaves[self._n_carry :]:
+                    tensors[index] = tensors[index].where(never, tensors[index].detach())
+            if self._before or self._after:
+                tensors |= {index: spans.filled(tensors[index]) for index in self._xs}
         if self._constants:
             self._replay(self._constants, tensors, numbers)
         if self._draws:
             self._draw(tensors, numbers, spans)
         if self._before:
-            self._over_time(self._before, tensors, numbers)
+            self._over_time(self._before, tensors, numbers, spans)
         if self._takers:
             inputs = [take(tensors, numbers, spans.steps) for take in self._takers]
             first, last = self._first_state, self._first_side
@@ -144,17 +181,25 @@ class StepPlan:
             for (index, inverse), y in zip(self._outputs.items(), results, strict=False):
                 y = y if inverse is None else y.flatten(1).index_select(1, inverse)
                 y = self._as_node(y, index, spans.steps)
-                tensors[index] = spans.filled(y) if self._after else y
-            for leaf, state in zip(self._states, results[first - last :], strict=False):
+                fills = rows and self._after
+                tensors[index] = spans.filled(y, rows.axes.get(index, RowAxis())) if fills else y
+            states = results[first - last :]
+            for leaf, state in zip(self._states, states, strict=False):
                 carry[leaf] = self._as_node(state, leaf)
+            for error, faults in zip(self._guards, states[len(self._states) :], strict=False):
+                if faults.any():
+                    raise copy.copy(error)
         if self._after:
-            self._over_time(self._after, tensors, numbers)
+            self._over_time(self._after, tensors, numbers, spans)
+        for index, error in self._checks.items():
+            if tensors[index].any() and not is_idle:
+                raise copy.copy(error)
         return carry, [self._stacked(tensors[index], index, spans) for index in self._ys]
 
     def _as_node(self, tensor: Tensor, index: int, *steps: int) -> Tensor:
         node = self._nodes[index]
         if tensor.dtype is not node.dtype:
-            tensor = self._exact(tensor, node.dtype).to(node.dtype)
+            tensor = tensor.to(node.dtype)
         shape = *steps, *node.shape
         return tensor if tensor.shape == shape else _reshaped(tensor, shape)
 
@@ -165,29 +210,42 @@ class StepPlan:
         is_zeroed = index in self._outputs and not self._after and self._outputs[index] is None
         return y if is_zeroed else spans.zeroed(y)
 
-    def _replay(self, indices: list[int], tensors: Tensors, numbers: list[Any]) -> None:
+    def _replay(
+        self, indices: list[int], tensors: Tensors, numbers: list[Any], fill: Any = None
+    ) -> None:
+        """`fill` is `Spans.filled_step`, if there are lengths."""
         if context.is_any_autocast_enabled():  # its casts are among the nodes
             with context.without_autocast():
-                return self._replay(indices, tensors, numbers)
+                return self._replay(indices, tensors, numbers, fill)
         for index in indices:
-            node = self._nodes[index]
-            args, keywords = _arguments(node, tensors, numbers)
+            node, own = self._nodes[index], tensors
+            met = self._rows.meetings.get(index, {}) if fill else {}
+            if met and index not in met:
+                own = tensors | {i: fill(tensors[i], where=where) for i, where in met.items()}
+            args, keywords = _arguments(node, own, numbers)
             is_view = name_of(node.op) in ("view", "_unsafe_view") and type(args[1]) is tuple
             result = args[0].reshape(node.shape) if is_view else node.op(*args, **keywords)
             # What was changed in place kept its dtype.
             tensors[index] = result if node.dtype is None else result.to(node.dtype)
+            if index in met:
+                tensors[index] = fill(tensors[index], where=met[index])
 
-    def _over_time(self, indices: list[int], tensors: Tensors, numbers: list[Any]) -> None:
+    def _over_time(
+        self, indices: list[int], tensors: Tensors, numbers: list[Any], spans: Spans
+    ) -> None:
         read = {each for index in indices for each in self._nodes[index].operands()}
         given = [index for index in read & tensors.keys() if self._nodes[index].kind]
         wanted = [i for i in indices if i in self._wanted and self._nodes[i].shape is not None]
 
         def one_step(*values: Tensor) -> list[Tensor]:
-            own = tensors | dict(zip(given, values, strict=True))
-            self._replay(indices, own, numbers)
+            own = tensors | dict(zip(given, values, strict=False))
+            fill = is_ragged and functools.partial(spans.filled_step, active=values[-1])
+            self._replay(indices, own, numbers, fill)
             return [own[index] for index in wanted]
 
         sequences = [tensors[index] for index in given]
+        if is_ragged := spans.lengths is not None:
+            sequences.append(spans.active(self._device))
         try:
             found = torch.vmap(one_step)(*sequences)
         except RuntimeError:  # an operator that it does not take. Any other error comes again
@@ -205,6 +263,9 @@ class StepPlan:
                 found.append(op(*args, **keywords))
         for index, found in zip(self._draws, drawn, strict=True):
             found = found[::-1] if spans.reverse else found
+            if spans.lengths is not None:
+                end = int(spans.lengths.max())
+                found[end:] = [found[end - 1 if spans.reverse else 0]] * (spans.steps - end)
             is_single = isinstance(found[0], Tensor)
             tensors[index] = (
                 torch.stack(found) if is_single else [*map(torch.stack, zip(*found, strict=True))]

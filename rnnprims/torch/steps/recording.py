@@ -53,6 +53,11 @@ class AtenNode(NamedTuple):
         return [each.index for each in refs_in((self.args, self.keywords)) if not each.is_number]
 
 
+def name_of(op: Any) -> str:
+    space, _, name = str(op).partition(".")
+    return name.partition(".")[0] if space == "aten" else getattr(op, "__name__", str(op))
+
+
 def refs_in(values: Iterable[Any]) -> Iterator[Ref]:
     for value in values:
         if type(value) is Ref:
@@ -144,6 +149,8 @@ class StepRecorder(TorchDispatchMode):
     closed: the tensors of the "closed" nodes, in order.
     fresh: by id, those of them that a custom Function has made, each with that and its lines.
     backwards: for each "custom" node, its "gradient" nodes, and pairs of an input and its gradient.
+    checks: nodes that are true wherever the loop would raise, each with the error's class, cause
+        and advice. One that has no result, and raises by itself, has None.
     is_busy: it is within an operator.
     """
 
@@ -154,6 +161,7 @@ class StepRecorder(TorchDispatchMode):
         self.numbers: list[Any] = []
         self.closed: list[Tensor] = []
         self.backwards: list[tuple[int, tuple[int, ...], tuple[tuple[int, int], ...]]] = []
+        self.checks: dict[int, tuple[type[Exception], str, str] | None] = {}
         self.refusal: Refusal | None = None
         self.is_busy, self._with_lines = False, with_lines
         self.tensors: dict[int, tuple[Tensor, int]] = {}  # by id, each with its node
@@ -172,6 +180,10 @@ class StepRecorder(TorchDispatchMode):
     def refuse(self, what: str, advice: str, lines: Sequence[Line] = ()) -> NoReturn:
         self.refusal = self.refusal or Refusal(what, advice, lines or refusal.users_lines())
         raise self.refusal
+
+    def require(self, valid: Tensor, kind: type[Exception], what: str, advice: str) -> None:
+        """The plan raises unless this is all true, at every step."""
+        self.checks[self.use(valid.logical_not())] = kind, what, advice
 
     def _add(self, op: Any, args: Any, like: Any, keywords: Any = (), **given: Any) -> int:
         """A node with the shape and the dtype of `like`."""
@@ -356,7 +368,9 @@ class StepRecorder(TorchDispatchMode):
             for position, each in enumerate(result):
                 if each is not None:
                     self._name(each, self._add(getitem, (ref(index, False), position), each))
-        elif result is not None and self.nodes[index].kind:
+        elif result is None:
+            self.checks[index] = None
+        elif self.nodes[index].kind:
             self.refuse(*refusal.BRANCH)
         if targets and result.numel() and not traits.changes_view:
             is_tracked = result.requires_grad and torch.is_grad_enabled()

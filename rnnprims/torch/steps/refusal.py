@@ -21,6 +21,7 @@ BRANCH = (
 LISTED = "takes the values of tensors in a list into Python", "Use torch.stack"
 MIXING = "mixes the rows of the batch", "Keep each row to itself, or use a Python loop"
 HIDDEN = "Put that state in the carry, draw with PyTorch, and return results as part of y"
+OUT_OF_RANGE = "uses an index that is out of range", "Check the indices"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -28,15 +29,18 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 class Refusal(BaseException):
     """A `TraceError` on its way out. PyTorch's operators would swallow that, as any TypeError."""
 
-    def __init__(self, what: str, advice: str, lines: Sequence[Line] = ()) -> None:
-        self.what, self.advice, self.lines = what, advice, lines
+    def __init__(
+        self, what: str, advice: str, lines: Sequence[Line] = (), kind: type[Exception] = TraceError
+    ) -> None:
+        """`kind` is another error if the loop would raise that."""
+        self.what, self.advice, self.lines, self.kind = what, advice, lines, kind
 
-    def error(self) -> TraceError:
+    def error(self) -> Exception:
         quoted = (
             f'\n  File "{file}", line {number}\n    {linecache.getline(file, number).strip()}'
             for file, number in self.lines
         )
-        return TraceError(f"step: it {self.what}. {self.advice}.{''.join(quoted)}")
+        return self.kind(f"step: it {self.what}. {self.advice}.{''.join(quoted)}")
 
 
 def is_users(file: str) -> bool:

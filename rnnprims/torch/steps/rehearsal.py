@@ -9,6 +9,7 @@ A *sign* describes a call, or a result. A *branch* of the tree maps each sign th
 the branch after it and to a *reply*: what a call gives, or `_MAKE` if it is to be made.
 """
 
+import functools
 import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -197,7 +198,7 @@ class Prompter(_Signer):
         if self._varies(read):
             recording.refuse(*(refusal.BRANCH if name in _READS else refusal.LISTED))
         if name in SUBSTITUTES and "out" not in kwargs and self._varies(operands):
-            run = SUBSTITUTES[name]
+            run = functools.partial(SUBSTITUTES[name], recording.require)
         if context.is_compiler_watching():  # it would trace a rehearsal
             self.path = None
         if self.path is None:

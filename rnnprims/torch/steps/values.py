@@ -64,8 +64,11 @@ class RowValue:
 
 
 class Values:
+    """`guards` has states that count faults, each with its new value and what to raise."""
+
     def __init__(self, batch: int, dtype: torch.dtype) -> None:
         self.batch, self.dtype, self.all = batch, dtype, list[RowValue]()
+        self.guards: list[tuple[RowValue, RowValue, Refusal]] = []
         self._known: dict[object, RowValue] = {}
         self._all_rows = torch.arange(batch)[:, None]
 
@@ -203,19 +206,32 @@ class Values:
         return dense(value) if is_finite else self.sparing_infinities(self.compute, dense, value)
 
     def sparing_infinities(self, each: Callable[..., Any], product: Any, x: Any) -> Any:
-        """A product with zeros and ones, in which 0 times an infinity is 0. `each` works element
-        by element. A second product counts the positive ones in fractions, and the others whole."""
-        inf, where, part, whole = math.inf, cells.where, 2**-12, 1 / torch.finfo(self.dtype).eps
+        """A product with zeros and ones, in which 0 times an infinity is 0, forward and backward.
+        `each` works element by element. One product has the finite numbers, and a second counts
+        the others."""
+        custom, infinities = cells.custom_gradient, self._infinities
+        sums = product(each(lambda v: custom(_finite(v), (v, expr.as_expr)), x))
+        counts = product(each(lambda v: custom(_coded(v), (v, infinities)), x))
+        return each(lambda s, n: custom(s + infinities(n), (s, _finite), (n, _coded)), sums, counts)
 
-        def code(v: expr.Expr) -> expr.Expr:
-            return where(v < inf, where(v > -inf, 0, 1), where(v > 0, part, 1 + part))
+    def look_up(self, product: Any, table: Tensor) -> Tensor:
+        """The same for a product that picks rows of a table."""
+        if not (feed := self.feed_of(table)) or feed.node is None:
+            return product(table)
 
-        def restored(finite: expr.Expr, count: expr.Expr) -> expr.Expr:
-            mixed = where(abs(count + whole - whole - count) > 0, math.nan, -inf)
-            return finite + where(count <= 0, 0, where(count < 1, inf, mixed))
+        def part(function: Any) -> Tensor:
+            def prepare(tensor: Tensor) -> Tensor:
+                return function(tensor.flatten()[feed.index], torch.where)
 
-        finite = each(lambda v: where(abs(v) < inf, v, 0), x)
-        return each(restored, product(finite), product(each(code, x)))
+            return product(self.source(Feed(feed.node, prepare=prepare), table.shape))
+
+        return self.map(lambda s, n: s + self._infinities(n), part(_finite), part(_coded))
+
+    def _infinities(self, count: expr.Expr) -> expr.Expr:
+        """What those add up to whose codes add up to this."""
+        where, whole = cells.where, 1 / torch.finfo(self.dtype).eps
+        mixed = where(abs(count + whole - whole - count) > 0, math.nan, -math.inf)
+        return where(count <= 0, 0, where(count < 1, math.inf, mixed))
 
     def map(self, function: Callable[..., Any], *operands: Any) -> Tensor:
         """Element by element, with broadcasting. `function` takes and gives `Expr`."""
@@ -225,6 +241,14 @@ class Values:
         order = self.order(functools.reduce(torch.minimum, map(rows_of, tags)))
         args = [self.gather(each.flatten()[order], narrow=True) for each in tags]
         return self.tags(self.compute(function, *args), order, tags[0].shape)
+
+    def guard(self, error: Refusal, is_fault: Callable[..., Any], *operands: Any) -> None:
+        """The call raises if this is ever other than 0, in any element."""
+        if (tags := self.map(is_fault, *operands)).numel():
+            faults = self.gather(tags.flatten()[self.order(rows_of(tags))])
+            zeros = Feed(None, tensor=torch.zeros(self.batch, faults.width))
+            count = self.add("state", faults.width, zeros)
+            self.guards.append((count, self.compute(operator.add, count, faults), error))
 
     def _vectors(self, tags: Tensor) -> tuple[Tensor, Tensor]:
         """The order of the vectors along the last axis, and their tags: (N, groups, length)."""
@@ -282,6 +306,15 @@ class Values:
             results.append(self.add("dense", width, weights, self.gather(operand)))
         places = (order[..., None] * width + torch.arange(width)).flatten(1)
         return self.tags(self.cat(results), places, (*left.shape[:2], width))
+
+
+def _finite(v: Any, where: Any = cells.where) -> Any:
+    return where(abs(v) < math.inf, v, 0)
+
+
+def _coded(v: Any, where: Any = cells.where) -> Any:
+    """0 if it is finite, a small fraction for infinity, 1 for its negative, and both for a NaN."""
+    return where(v < math.inf, where(v > -math.inf, 0, 1), where(v > 0, 2**-12, 1 + 2**-12))
 
 
 def _largest_run(count: int, runs: expr.Expr) -> expr.Expr:

@@ -11,6 +11,12 @@ def _seeded_float64():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _validating(monkeypatch):
+    """As by default. torch.compile turns it off for the whole process."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+
 @pytest.fixture
 def without_kernels():
     with scans.without_kernels():

@@ -297,6 +297,14 @@ OPERATORS = {
         + torch.mul(*Pair.apply(h))
         + h @ Pair.apply(w.m / 4)[0]
     ),
+    "whole periods": lambda h, w: (
+        h + (n := h.detach().round()) % 0.1 + n // 0.1 + n.fmod(0.1) + (h % w.v) * h.fmod(w.v)
+    ),
+    "a table with infinities": lambda h, w: (
+        h * w.m.masked_fill(w.m > 0.5, -torch.inf)[h.argmax(1)].exp()
+        + w.m.index_select(0, h.argmin(1))
+    ),
+    "a product that ignores its start": lambda h, w: torch.addmm(h.detach().log(), h, w.m, beta=0),
     "float32": lambda h, w: h.float() + h,
 }
 
