@@ -1,11 +1,13 @@
 """All that anything above asks of an engine."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from rnnprims.conf.checks import Checks
 from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.matrix import MatrixSizes
 from rnnprims.conf.ports import Convention
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.runtime.backend import Array
@@ -17,6 +19,18 @@ class Entry(Protocol):
     number of threads may call it at once."""
 
     def __call__(self, *arguments: object) -> tuple[Any, ...]: ...
+
+
+class MatrixEntry(Protocol):
+    """A `MatrixPass`, for every size but 0. Its caller checks and allocates all the arrays."""
+
+    def parts(self, sizes: MatrixSizes) -> Sequence[int]:
+        """Of shared gradients, along each of `TILED`."""
+
+    def __call__(
+        self, sizes: MatrixSizes, arrays: Sequence[Array], scalars: Sequence[float], reverse: bool,
+        threads: int,
+    ) -> None: ...  # fmt: skip
 
 
 class Executable(Protocol):

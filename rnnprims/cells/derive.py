@@ -33,6 +33,7 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "sin": lambda g, y, a: (g * expr.cos(a),),
     "cos": lambda g, y, a: (-g * expr.sin(a),),
     "mean": lambda g, y, a: (g,),  # `gradients` has averaged g
+    "inner_sum": lambda g, y, a: (g,),
     "stop": lambda g, y, a: (None,),
     "custom": lambda g, y, value, source, rule, incoming: (
         g,
@@ -42,7 +43,7 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     ),
 }
 _UNBOUNDED = ("div", "sqrt", "exp", "expm1", "log", "log1p")  # in value or slope, on modest input
-_PASSING = ("add", "sub", "neg", "abs", "where", "mean")  # their rules multiply nothing
+_PASSING = ("add", "sub", "neg", "abs", "where", "mean", "inner_sum")  # they multiply nothing
 
 
 def _given(rule: Expr, incoming: Expr, gradient: Expr) -> Expr:
@@ -50,13 +51,16 @@ def _given(rule: Expr, incoming: Expr, gradient: Expr) -> Expr:
 
 
 def gradients(
-    seeds: Iterable[tuple[Expr, Expr]], is_uniform: Callable[[Any], bool] = lambda place: False
+    seeds: Iterable[tuple[Expr, Expr]],
+    is_uniform: Callable[[Any], bool] = lambda place: False,
+    has_inner: Callable[[Any], bool] = lambda place: False,
 ) -> dict[Any, Expr]:
     """Reverse mode: from (value, its gradient) pairs, the gradient of each place they read.
 
     A uniform value is the same in all units of a row, and its gradient is the sum of one term for
     each unit. Replacing each term by their mean keeps that sum. This is done for values that are
     computed from a mean, so that their rules run once for a row and not once for each unit.
+    A value that is broadcast along the inner axis gets the sum over that axis.
     """
     by_node: dict[Expr, Expr] = {}
     by_place: dict[Any, Expr] = {}
@@ -68,6 +72,7 @@ def gradients(
         accumulate(by_node, value, gradient)
     nodes = expr.walk(list(by_node))
     uniform = expr.uniform_nodes(nodes, is_uniform)
+    inner = expr.inner_nodes(nodes, has_inner)
     guarded = _undefined_where_unused(nodes, list(by_node))
     for node in reversed(nodes):
         if node not in by_node or node.op == "constant":
@@ -86,6 +91,8 @@ def gradients(
             if term is not None:
                 if node in guarded:
                     term = where(abs(gradient) <= 0, 0, term)
+                if (node in inner or node.op == "inner_sum") and arg not in inner:
+                    term = expr.inner_sum(term)
                 accumulate(by_node, arg, term)
     return by_place
 

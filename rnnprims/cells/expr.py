@@ -9,6 +9,7 @@ the backward pass from it. An emitter needs to know only these operations:
     the `FUNCTIONS`
     sigmoid_slope                      the sigmoid's derivative, which only `derive` writes
     mean                               over the units; `sweeps` takes it out for the engines
+    inner_sum                          over the inner axis; `matrix` makes loops of it
 
 Equations may also use `stop` and `custom`, which `derive` takes out; and `cat`, `split`, `total`
 and `dense`, which `pieces` does.
@@ -297,6 +298,11 @@ def total(value: Value) -> Expr:
     return _apply("total", value)
 
 
+def inner_sum(value: Value) -> Expr:
+    """The sum over the inner axis, for each head and unit."""
+    return _apply("inner_sum", value)
+
+
 def cat(*values: Value) -> Expr:
     """The values side by side. It costs nothing."""
     if not values:
@@ -374,6 +380,16 @@ def uniform_nodes(nodes: Sequence[Expr], is_uniform: Callable[[Any], bool]) -> s
     for node in nodes:
         follows = is_uniform(node.payload) if node.op == "load" else found.issuperset(node.args)
         if follows or node.op == "mean":
+            found.add(node)
+    return found
+
+
+def inner_nodes(nodes: Sequence[Expr], has_inner: Callable[[Any], bool]) -> set[Expr]:
+    """Those of a `walk` that have the inner axis, given the places that do."""
+    found: set[Expr] = set()
+    for node in nodes:
+        follows = has_inner(node.payload) if node.op == "load" else not found.isdisjoint(node.args)
+        if follows and node.op != "inner_sum":
             found.add(node)
     return found
 

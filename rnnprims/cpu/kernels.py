@@ -6,10 +6,11 @@ from typing import Any
 
 from rnnprims.conf.layout import BY_COLUMNS, BY_ROWS
 from rnnprims.conf.target import Target, runs_natively
-from rnnprims.cpu import backward, grid, pack
+from rnnprims.cpu import backward, grid, matrix, pack
 from rnnprims.cpu.codegen.amx import emit_amx_gemm
 from rnnprims.cpu.codegen.dot import dot_for
 from rnnprims.cpu.codegen.in_place import emit_by_columns, emit_by_rows
+from rnnprims.cpu.codegen.matrix import emit_matrix
 from rnnprims.cpu.codegen.microkernel import emit_gemm
 from rnnprims.cpu.codegen.postgemm import emit_stages
 from rnnprims.cpu.codegen.quantize import emit_quantize
@@ -20,7 +21,10 @@ from rnnprims.jit import executors, native
 from rnnprims.runtime.records import Symbol
 
 # Those that a plan names. Each is compiled apart, with all that it calls.
-EXECUTORS = {f.__name__: f for f in (grid.forward, backward.backward, pack.pack, sharing.share)}
+EXECUTORS = {
+    f.__name__: f
+    for f in (grid.forward, backward.backward, pack.pack, sharing.share, matrix.run_tiles)
+}
 
 
 def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[[Any], None]]:
@@ -35,6 +39,8 @@ def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[
     if name == "small":
         key = target.vector_bytes, target.registers, variant.program.listing, *variant[1:]
         return key, lambda module: emit_recurrence(module, target, variant)
+    if name == "matrix":
+        return (variant[0].listing, variant[1]), lambda module: emit_matrix(module, *variant)
     if name == "amx":
         dot = dot_for(target, variant, not runs_natively(target))
         return (variant, dot.emulate), lambda module: emit_amx_gemm(module, dot)

@@ -11,7 +11,7 @@ from rnnprims.conf.checks import split_outputs
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.ports import UNWANTED, Arguments, Convention
 from rnnprims.conf.rnn import RnnConf
-from rnnprims.engine import Entry, Executable
+from rnnprims.engine import Entry, Executable, MatrixEntry
 from rnnprims.runtime import extras, forks
 from rnnprims.runtime.backend import Array, ArrayBackend
 
@@ -23,6 +23,7 @@ class Engine(NamedTuple):
     bind: Callable[..., Entry]  # an executable and, optionally, a framework
     pack: Callable[[WeightsLayout, Any], Array]  # checked plain weights
     backend_of: Callable[[object], ArrayBackend]  # that of all arrays in a call with this x
+    bind_matrix: Callable[..., MatrixEntry]  # a `MatrixPass`, and an array like those of its calls
 
 
 def engine_named(name: str) -> Engine:
@@ -35,8 +36,9 @@ def engine_named(name: str) -> Engine:
 def _cpu_engine() -> Engine:
     from rnnprims.cpu.engine import CpuExecutable
     from rnnprims.hosts import python
+    from rnnprims.hosts.matrix import CpuMatrixEntry
 
-    return Engine(CpuExecutable, python.bind, python.pack, python.backend_of)
+    return Engine(CpuExecutable, python.bind, python.pack, python.backend_of, CpuMatrixEntry)
 
 
 @forks.uninterrupted()
@@ -48,8 +50,9 @@ def _cuda_engine() -> Engine:
     current_device()  # one clear error, if there is none
     from rnnprims.cuda.engine import CudaExecutable
     from rnnprims.hosts import device
+    from rnnprims.hosts.matrix_on_device import CudaMatrixEntry
 
-    return Engine(CudaExecutable, device.bind, device.pack, device.backend_of)
+    return Engine(CudaExecutable, device.bind, device.pack, device.backend_of, CudaMatrixEntry)
 
 
 @forks.prepares

@@ -5,6 +5,7 @@
 
 `swap_modules` converts a model in place, `LSTM` and its kin stand in for torch.nn's classes,
 `Recurrent` takes any cell, and `scan` fuses a loop that is written in PyTorch.
+`selective_scan` and `linear_attention` are the recurrences of Mamba and its successors.
 """
 
 import importlib.util
@@ -19,6 +20,7 @@ from rnnprims.runtime import pickling
 from rnnprims.torch import drop_ins
 from rnnprims.torch.drop_ins import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from rnnprims.torch.recurrent import Recurrent
+from rnnprims.torch.state_space import linear_attention, selective_scan
 from rnnprims.torch.steps.call import scan
 from rnnprims.torch.swap import restore_modules, swap_modules
 
@@ -32,8 +34,10 @@ __all__ = [
     "LSTMCell",
     "RNNCell",
     "Recurrent",
+    "linear_attention",
     "restore_modules",
     "scan",
+    "selective_scan",
     "swap_modules",
 ]
 

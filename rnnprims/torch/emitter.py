@@ -25,7 +25,7 @@ from rnnprims.torch import blueprint, context, traced_loop
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.operation import Rows, Settings
 
-_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "where")},
     **{name: getattr(torch, name) for name in expr.FUNCTIONS},
     "mean": lambda value: value.mean(-1, keepdim=True) if value.dim() else value,
@@ -54,12 +54,21 @@ def backward(
     incoming: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """Runs `forward` again, and has autograd differentiate it."""
+    return differentiate(lambda views: forward(settings, views, rows), inputs, incoming, wanted)
+
+
+def differentiate(
+    function: Callable[[list[Tensor]], Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    incoming: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """Runs a forward pass again, and has autograd differentiate it."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # One input may be another, or follow from another. Views keep their gradients apart.
         views = [tensor.view_as(tensor) for tensor in inputs]
-        pairs = zip(forward(settings, views, rows), incoming, strict=True)
+        pairs = zip(function(views), incoming, strict=True)
         used = [(y, gradient) for y, gradient in pairs if gradient is not None and y.requires_grad]
     if not used:
         return [None] * len(inputs)
@@ -358,8 +367,8 @@ def step(
         return [*map(real, _products(real(operand), given[str(index)], program.heads))]
 
     def compute(stage: Stage, node: expr.Expr, nodes: dict[expr.Expr, Tensor]) -> Tensor:
-        if node.op in _OPERATIONS:
-            return _OPERATIONS[node.op](*(nodes[arg] for arg in node.args))
+        if node.op in OPERATIONS:
+            return OPERATIONS[node.op](*(nodes[arg] for arg in node.args))
         if node.op in ("constant", "incoming"):
             return h.new_full((), node.payload if node.op == "constant" else 1)
         units = stage.width or units_of(desc, program.parts[program.width_part(stage)])
@@ -409,7 +418,7 @@ def _with_rule(
     def apply(gradient: Tensor, others: Sequence[Tensor]) -> Tensor:
         found = {incoming: gradient, **dict(zip(read, others, strict=True))}
         for each in [*follows][1:]:
-            found[each] = _OPERATIONS[each.op](*(found[arg] for arg in each.args))
+            found[each] = OPERATIONS[each.op](*(found[arg] for arg in each.args))
         return found[rule].expand_as(gradient)
 
     return _CustomGradient.apply(apply, is_linear, value, source, *(nodes[each] for each in read))

@@ -317,14 +317,19 @@ class PostgemmEmitter:
         kind = ir.VectorType(self.scalar, 1 << (sum(each.size for each in lanes) - 1).bit_length())
         values: dict[Expr, Value] = {}
         for node in expr.walk(roots):
-            product = next((arg for arg in node.args if arg.op == "mul"), None)
             if node.op == "load":
                 values[node] = loaded[node.payload]
-            elif node.op == "constant":
-                values[node] = self.kernel.constant(kind, node.payload)
-            elif node.op == "add" and product is not None:
-                a, b = (values[factor] for factor in product.args)
-                values[node] = a.fma(b, values[node.args[node.args[0] is product]])
             else:
-                values[node] = _OPERATIONS[node.op](*(values[arg] for arg in node.args))
+                values[node] = compute(self.kernel, kind, node, values)
         return values
+
+
+def compute(kernel: Kernel, kind: ir.Type, node: Expr, values: dict[Expr, Value]) -> Value:
+    """Any node but a load, from those before it."""
+    product = next((arg for arg in node.args if arg.op == "mul"), None)
+    if node.op == "constant":
+        return kernel.constant(kind, node.payload)
+    if node.op == "add" and product is not None:
+        a, b = (values[factor] for factor in product.args)
+        return a.fma(b, values[node.args[node.args[0] is product]])
+    return _OPERATIONS[node.op](*(values[arg] for arg in node.args))

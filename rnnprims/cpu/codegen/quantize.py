@@ -40,7 +40,7 @@ def emit_quantize(module: ir.Module, target: Target, native: bool = False) -> No
     for name in ("quantize_int8", "quantize_int16", "quantize_fixed", "quantize_u8"):
         with Kernel(module, name, _ARGUMENTS) as kernel:
             getattr(_RowEmitter(kernel, target), name)()
-    rounded = functools.partial(_bfloat16, native=native and bool(target.bf16_dot))
+    rounded = functools.partial(to_bfloat16, native=native and bool(target.bf16_dot))
     with Kernel(module, "to_bfloat16", _ARGUMENTS) as kernel:
         _RowEmitter(kernel, target).to_pairs(_F32, rounded)
     with Kernel(module, "copy_bfloat16", _ARGUMENTS) as kernel:
@@ -55,12 +55,12 @@ def emit_quantize(module: ir.Module, target: Target, native: bool = False) -> No
         "decode": (I8, _F32, lambda row, level, _: row.decode(level.convert("uitofp", _F32))),
         "encode": (_F32, I8, lambda row, value, _: _byte(row.encode(value))),
         "encode_add": (_F32, I8, _encode_sum),
-        "widen": (I16, _F32, lambda _, bits, __: _widened(bits)),
+        "widen": (I16, _F32, lambda _, bits, __: from_bfloat16(bits)),
         "narrow": (_F32, I16, lambda _, value, __: rounded(value)),
         "narrow_add": (
             _F32,
             I16,
-            lambda _, value, y: rounded(_widened(y.load(value.with_element(I16))) + value),
+            lambda _, value, y: rounded(from_bfloat16(y.load(value.with_element(I16))) + value),
         ),
     }
     for name, (source, result, convert) in conversions.items():
@@ -104,7 +104,7 @@ def _bits(value: Value) -> Value:
     return value.convert("bitcast", I32)
 
 
-def _bfloat16(value: Value, native: bool) -> Value:
+def to_bfloat16(value: Value, native: bool) -> Value:
     """The 16 bits, rounded to nearest with ties to even. x86's own instruction flushes denormals,
     as its product does."""
     if native:
@@ -114,7 +114,7 @@ def _bfloat16(value: Value, native: bool) -> Value:
     return value.compare("==", value).select(rounded, 0x7FC0).convert("trunc", I16)
 
 
-def _widened(bits: Value) -> Value:
+def from_bfloat16(bits: Value) -> Value:
     return (bits.convert("zext", I32) << 16).convert("bitcast", _F32)
 
 

@@ -1,0 +1,210 @@
+"""One pass of a `MatrixProgram`: its arrays, its phases, and its memory, for both engines.
+
+A *tile* is one block of units of one row and head. Its states stay in a thread's scratch through
+all of time. Forward keeps nothing for backward, which first runs the states forward again and keeps
+one for each *chunk* of steps. It then takes the chunks from the last, and recomputes the states
+within each. With chunks of sqrt(T) steps, a thread holds 2 sqrt(T) states of one tile.
+
+A value that lacks the units is held in every lane. Each lane then has a share of its gradient.
+
+    buffer        number
+    array         array     the call's, at this step
+    state         given     that enters the step; `next_state` leaves it
+    kept          given     an input that is the same at every step
+    diff          given     the gradient of a state, or the sum of a kept input's
+    scalar        scalar
+    is_unit       0 or 1    1 in the lanes that hold a unit, or in that of the first unit alone
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rnnprims.cells import expr
+from rnnprims.cells.derive import gradients
+from rnnprims.cells.expr import Expr
+from rnnprims.cells.matrix import Axes, MatrixProgram, Strip, has, strips_of
+from rnnprims.cells.program import Place
+from rnnprims.conf.layout import ceil_div, dtype_of
+
+TILED = "nghu"  # the axes along which tiles lie
+_ITEMS_PER_CORE = 4
+
+
+class MatrixSizes(NamedTuple):
+    t: int
+    n: int
+    g: int
+    h: int
+    i: int
+    u: int
+
+    def shape(self, axes: Axes) -> tuple[int, ...]:
+        size = self.__getattribute__
+        return tuple([size(d) if len(d) == 1 else math.prod(map(size, d)) for d in axes])
+
+    def tiles(self, lanes: int) -> tuple[int, ...]:
+        return self.n, self.g, self.h, ceil_div(self.u, lanes)
+
+    @property
+    def chunk(self) -> int:
+        return math.isqrt(self.t) or 1
+
+
+class MatrixArray(NamedTuple):
+    """A gradient that several tiles share starts from zeros, and they add to it. It then has a
+    dimension in front for each of the axes that it `lacks`, with a *part* for each run of tiles."""
+
+    axes: Axes
+    dtype: str
+    lacks: str = ""
+
+    @property
+    def dimensions(self) -> Axes:
+        return *self.lacks.upper(), *self.axes
+
+    def strides(self, given: Sequence[Any], size: Callable[[str], Any]) -> dict[str, Any]:
+        """The bytes along each letter, from the elements along each dimension."""
+        found, itemsize = {}, dtype_of(self.dtype).itemsize
+        for letters, stride in zip(self.dimensions, given, strict=True):
+            for index, letter in enumerate(letters):
+                found[letter] = math.prod(map(size, letters[index + 1 :]), start=stride * itemsize)
+        return found
+
+
+class MatrixPass:
+    """Its arrays are those given, and then those returned. Backward has their gradients in place of
+    the latter, and then the gradients that are `wanted`.
+
+    Args:
+        dtypes: of the arrays that are given and returned. If one is float64, all are.
+        wanted: None for the forward pass.
+        single: the axes of rows and heads that have the size 1.
+
+    Attributes:
+        enter, step, leave: what a tile does first, at each step, and last.
+        advance: backward, a step that computes only the states.
+    """
+
+    def __init__(
+        self, program: MatrixProgram, dtypes: Sequence[str], wanted: Sequence[bool] | None = None,
+        single: str = "",
+    ) -> None:  # fmt: skip
+        self.dtype = "float64" if "float64" in dtypes else "float32"
+        self.is_backward, self.n_scalars = wanted is not None, program.n_scalars
+        axes = [*(port.axes for port in program.given), *program.returned]
+        self.arrays = [MatrixArray(*pair) for pair in zip(axes, dtypes, strict=True)]
+        count, n_states = len(program.given), len(program.new)
+        homes = [
+            Place("state" if k < n_states else "array" if has(axes[k], "t") else "kept", k)
+            for k in range(count)
+        ]
+        loads = list(map(expr.load, homes))
+        ours = expr.rewrite(
+            [*program.results, *program.new],
+            lambda n: loads[n.payload.number] if _is_given(n) else None,
+        )
+        returned = [ours[value] for value in (*program.results, *program.new)]
+        first_last = len(axes) - n_states  # the array of the first of the last states
+        enter = {home: _array(home.number) for home in homes if home.buffer != "array"}
+        advance = {Place("next_state", k): ours[value] for k, value in enumerate(program.new)}
+        step = advance | {Place("array", count + j): ours[v] for j, v in enumerate(program.results)}
+        leave = {Place("array", first_last + k): loads[k] for k in range(n_states)}
+        if wanted is not None:
+            enter |= {Place("diff", k): self._share(first_last + k) for k in range(n_states)}
+            slopes = [self._share(index) for index in range(count, first_last)]
+            slopes += [expr.load(Place("diff", k)) for k in range(n_states)]
+            inner = expr.inner_nodes(expr.walk(returned), self.has_inner)
+            seeds = [
+                (value, expr.inner_sum(slope) if has(a, "i") and value not in inner else slope)
+                for value, slope, a in zip(returned, slopes, program.returned, strict=True)
+            ]
+            found, step, leave = gradients(seeds, has_inner=self.has_inner), {}, {}
+            for k, home in enumerate(homes):
+                slope, diff = found.get(home, expr.as_expr(0)), Place("diff", k)
+                if home.buffer == "state":
+                    step[diff] = slope
+                if wanted[k]:
+                    array = self._add_gradient(k, single)
+                    if home.buffer == "kept":
+                        enter[diff], step[diff] = expr.as_expr(0), slope + expr.load(diff)
+                    if home.buffer == "array":
+                        step[array] = slope
+                    else:
+                        leave[array] = expr.load(diff)
+        self._offsets: dict[Place, tuple[int, int]] = {}
+        self._slot = self._place([place for place in enter if place.buffer == "state"])
+        self._kept = self._place([place for place in enter if place.buffer != "state"])
+        phases = enter, advance if self.is_backward else {}, step, leave
+        self.enter, self.advance, self.step, self.leave = map(self._strips, phases)
+        texts = [f"{[*phase]} {expr.listing(phase.values())}" for phase in phases]
+        self.listing = repr((self.arrays, self.is_backward, self.n_scalars, texts))
+
+    def has_inner(self, place: Place) -> bool:
+        is_shaped = place.buffer not in ("scalar", "is_unit")
+        return is_shaped and has(self.arrays[place.number].axes, "i")
+
+    def _share(self, index: int) -> Expr:
+        """Each lane's, of the gradient of something that is returned."""
+        counts = expr.load(Place("is_unit", int(not has(self.arrays[index].axes, "u"))))
+        return expr.where(counts > 0, _array(index), 0)
+
+    def _add_gradient(self, index: int, single: str) -> Place:
+        axes, dtype, _ = self.arrays[index]
+        lacks = "".join(a for a in TILED if not has(axes, a) and a not in single)
+        self.arrays.append(MatrixArray(axes, self.dtype if lacks else dtype, lacks))
+        return Place("array", len(self.arrays) - 1)
+
+    def _place(self, places: list[Place]) -> tuple[int, int]:
+        """One after another. An offset or a size (a, b) stands for a + b * inner blocks."""
+        flat = wide = 0
+        for place in places:
+            self._offsets[place] = flat, wide
+            flat, wide = (flat, wide + 1) if self.has_inner(place) else (flat + 1, wide)
+        return flat, wide
+
+    def _strips(self, phase: Mapping[Place, Expr]) -> tuple[Strip, ...]:
+        plain = expr.rewrite(
+            phase.values(), lambda n: n.args[0] if n.op in ("stop", "custom") else None
+        )
+        return strips_of(tuple((p, plain[value]) for p, value in phase.items()), self.has_inner)
+
+    def offset(self, place: Place, inner: Any, slots: Sequence[Any]) -> Any:
+        """In blocks, within a thread's scratch. `slots` are those of the state and of the next."""
+        if place.buffer in ("kept", "diff"):
+            return inner * self._offsets[place][1] + self._offsets[place][0]
+        flat, wide = self._offsets[Place("state", place.number)]
+        return self._end(inner, slots[place.buffer == "next_state"]) + inner * wide + flat
+
+    def _end(self, inner: Any, slots: Any) -> Any:
+        kept, slot = (inner * wide + flat for flat, wide in (self._kept, self._slot))
+        return kept + slot * slots
+
+    def scratch_bytes(self, sizes: MatrixSizes, lanes: int) -> int:
+        """Of one thread."""
+        slots = ceil_div(sizes.t, sizes.chunk) + sizes.chunk if self.is_backward else 1
+        return self._end(sizes.i, slots) * lanes * dtype_of(self.dtype).itemsize
+
+    def split(self, sizes: MatrixSizes, lanes: int, cores: int) -> list[int]:
+        """The parts along each tiled axis. They do not depend on the call's threads, and so neither
+        do the gradients' bits. Those of shared gradients take at most half of the arrays' bytes."""
+        parts, items = [], _ITEMS_PER_CORE * cores
+        arrays = self.arrays if self.is_backward else []
+        nbytes = [math.prod(sizes.shape(a.axes)) * dtype_of(a.dtype).itemsize for a in arrays]
+        room = sum(nbytes) // 2
+        for letter, count in zip(TILED, sizes.tiles(lanes), strict=True):
+            shared = [index for index, array in enumerate(arrays) if letter in array.lacks]
+            each = sum([nbytes[index] for index in shared])
+            parts.append(part := max(min(count, items, 1 + room // (each or 1) if each else items), 1))
+            items, room = ceil_div(items, part), room - each * (part - 1)
+            for index in shared:
+                nbytes[index] *= part
+        return parts
+
+
+def _is_given(node: Expr) -> bool:
+    return node.op == "load" and node.payload.buffer == "given"
+
+
+def _array(index: int) -> Expr:
+    return expr.load(Place("array", index))

@@ -1,0 +1,209 @@
+"""A tile's whole recurrence, forward or backward, as one function: see `conf.matrix`.
+
+    run(job, tile, scratch)
+
+Every value is a block of lanes, which LLVM cuts into vectors. No size is compiled in. Lanes beyond
+the last unit repeat it, so they are finite if it is, and their gradients are 0.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from rnnprims.cells.expr import Expr
+from rnnprims.cells.matrix import LETTERS, Strip
+from rnnprims.cells.program import Place
+from rnnprims.conf.matrix import TILED, MatrixPass
+from rnnprims.conf.target import LINE
+from rnnprims.cpu.codegen.postgemm import compute
+from rnnprims.cpu.codegen.quantize import to_bfloat16, from_bfloat16
+from rnnprims.cpu.codegen.vector import FLOATS, I16, I32, I64, POINTER, Kernel, Value, bytes_of
+from rnnprims.runtime.records import Record, layout_of
+
+_AHEAD = 4  # steps, by which lines are prefetched
+_ELEMENTS = FLOATS | {"float16": I16, "bfloat16": I16}
+
+
+class MatrixJob(Record):
+    """After it come the address of each array with its strides in elements, and then the scalars as
+    doubles."""
+
+    kernel: int
+    pool: int
+    borrows: int
+    threads: int
+    scratch: int
+    scratch_bytes: int  # of each thread
+    first: int  # the time of step 0, and what each step adds to it
+    onward: int
+    chunk: int
+    t: int
+    n: int
+    g: int
+    h: int
+    i: int
+    u: int
+    tiles: int  # this and the next have a word for each of `TILED`
+    tiles_g: int
+    tiles_h: int
+    tiles_u: int
+    parts: int
+    parts_g: int
+    parts_h: int
+    parts_u: int
+
+
+def emit_matrix(module: ir.Module, plan: MatrixPass, lanes: int) -> None:
+    """`tile` points to its index along each of `TILED`, and then to its part along each."""
+    with Kernel(module, "run", "*job *tile *scratch") as kernel:
+        tile, zero = _TileEmitter(kernel, plan, lanes), kernel.constant(I64, 0)
+        steps, chunk = (kernel.field(MatrixJob, name, I64) for name in ("t", "chunk"))
+        tile.emit(plan.enter, zero, zero, zero)
+        if not plan.is_backward:
+            with kernel.loop(0, steps) as step:
+                tile.emit(plan.step, step.index, zero, zero)
+        else:
+            chunks = (steps + chunk - 1) // chunk
+            with kernel.loop(0, (chunks - 1) * chunk) as step:
+                slots = (step.index + chunk - 1) // chunk, step.index // chunk + 1
+                tile.emit(plan.advance, step.index, *slots)
+            with kernel.loop(0, chunks) as back:
+                slot = chunks - 1 - back.index  # those after it are free again
+                start = slot * chunk
+                count = (steps - start).at_most(chunk)
+                with kernel.loop(0, count - 1) as step:
+                    here = slot + step.index
+                    tile.emit(plan.advance, start + step.index, here, here + 1)
+                with kernel.loop(0, count) as step:
+                    index = count - 1 - step.index
+                    tile.emit(plan.step, start + index, slot + index, zero, -_AHEAD)
+        tile.emit(plan.leave, zero, zero, zero)
+
+
+class _TileEmitter:
+    def __init__(self, kernel: Kernel, plan: MatrixPass, lanes: int) -> None:
+        self.kernel, self.plan, self.lanes = kernel, plan, lanes
+        self.block = ir.VectorType(FLOATS[plan.dtype], lanes)
+        self._spare = kernel.local(8 * lanes)  # for units that are not side by side
+        job, tile, self._scratch = kernel.args
+        self._sizes = sizes = {letter: kernel.field(MatrixJob, letter, I64) for letter in LETTERS}
+        self._first, self._onward = (kernel.field(MatrixJob, n, I64) for n in ("first", "onward"))
+        where = {a: (tile + 8 * j).load(I64) for j, a in enumerate(TILED + TILED.upper())}
+        self._unit = where["u"] = where["u"] * lanes
+        self._valid = (sizes["u"] - self._unit).at_most(lanes)
+        words = (job + offset for offset in itertools.count(layout_of(MatrixJob)[1], 8))
+        self._starts, self._strides = list[Value](), list[dict[str, Value]]()
+        for array in plan.arrays:
+            start = next(words).load(POINTER)
+            given = [next(words).load(I64) for _ in array.dimensions]
+            self._strides.append(strides := array.strides(given, sizes.__getitem__))
+            self._starts.append(sum((where[a] * strides[a] for a in where if a in strides), start))
+        self._scalars = [next(words).load(FLOATS["float64"]) for _ in range(plan.n_scalars)]
+
+    def emit(
+        self, strips: Sequence[Strip], step: Value, slot: Value, next_slot: Value,
+        ahead: int = _AHEAD,
+    ) -> None:  # fmt: skip
+        kernel, values, time = self.kernel, dict[Expr, Value](), self._first + step * self._onward
+        places = [n.payload for strip in strips for n in strip.nodes if n.op == "load"]
+        self._at: dict[Place, Value] = {}
+        for place in dict.fromkeys([*places, *(p for strip in strips for p, _ in strip.stores)]):
+            if place.buffer == "array":
+                self._aim(place, time, ahead)
+            elif place.buffer not in ("scalar", "is_unit"):
+                offset = self.plan.offset(place, self._sizes["i"], (slot, next_slot))
+                self._at[place] = self._scratch + offset * bytes_of(self.block)
+        for strip in strips:
+            if not strip.loops:
+                self._emit_strip(strip, values, step.like(0))
+                continue
+            zeros = [kernel.constant(self.block, 0)] * len(strip.sums)
+            with kernel.loop(0, self._sizes["i"], 1, zeros) as loop:
+                inside = values | dict(zip(strip.sums, loop.carried, strict=True))
+                self._emit_strip(strip, inside, loop.index)
+                totals = (Expr("add", (node.args[0], node)) for node in strip.sums)
+                loop.carried = [compute(kernel, self.block, total, inside) for total in totals]
+            values |= zip(strip.sums, loop.carried, strict=True)
+
+    def _aim(self, place: Place, time: Value, ahead: int) -> None:
+        start, strides = self._starts[place.number], self._strides[place.number]
+        self._at[place] = start = start + time * strides["t"] if "t" in strides else start
+        if "t" in strides and "u" in strides:
+            later = start + self._onward * strides["t"] * ahead
+            size = self.lanes * bytes_of(_ELEMENTS[self.plan.arrays[place.number].dtype])
+            for offset in range(0, size, LINE):
+                (later + offset).prefetch()
+
+    def _emit_strip(self, strip: Strip, values: dict[Expr, Value], inner: Value) -> None:
+        for node in strip.nodes:
+            if node.op == "load":
+                values[node] = self._load(node.payload, inner)
+            else:
+                values[node] = compute(self.kernel, self.block, node, values)
+        for place, node in strip.stores:
+            self._store(place, inner, values[node])
+
+    def _address(self, place: Place, inner: Value) -> Value:
+        if not self.plan.has_inner(place):
+            return self._at[place]
+        is_array = place.buffer == "array"
+        stride = self._strides[place.number]["i"] if is_array else bytes_of(self.block)
+        return self._at[place] + inner * stride
+
+    def _load(self, place: Place, inner: Value) -> Value:
+        if place.buffer == "scalar":
+            return self._scalars[place.number].convert("fptrunc", self.block.element).splat(self.lanes)
+        if place.buffer == "is_unit":
+            count = 1 - self._unit if place.number else self._valid
+            ramp = self.kernel.constant(ir.VectorType(I32, self.lanes), range(self.lanes))
+            counts = ramp < count.convert("trunc", I32).splat(self.lanes)
+            return counts.select(self.kernel.constant(self.block, 1), 0)
+        address = self._address(place, inner)
+        if place.buffer != "array":
+            return address.load(self.block)
+        dtype, stride = self.plan.arrays[place.number].dtype, self._strides[place.number].get("u")
+        element = _ELEMENTS[dtype]
+        if stride is None:
+            return _widened(address.load(element), dtype).splat(self.lanes)
+        is_dense = self._is_dense(stride, element)
+        with self.kernel.loop(0, is_dense.select(inner.like(0), self.lanes)) as lane:
+            source = address + lane.index.at_most(self._valid - 1) * stride
+            (self._spare + lane.index * bytes_of(element)).store(source.load(element))
+        block = is_dense.select(address, self._spare).load(ir.VectorType(element, self.lanes))
+        return _widened(block, dtype)
+
+    def _store(self, place: Place, inner: Value, value: Value) -> None:
+        address = self._address(place, inner)
+        if place.buffer != "array":
+            return address.store(value)
+        array, stride = self.plan.arrays[place.number], self._strides[place.number].get("u")
+        element = _ELEMENTS[array.dtype]
+        if stride is None and array.lacks:
+            while (half := value.type.count // 2) > 0:
+                value = value.shuffle(range(half)) + value.shuffle(range(half, 2 * half))
+            return address.store(address.load(element) + value.lane(0))
+        value = _narrowed(value + self._load(place, inner) if array.lacks else value, array.dtype)
+        if stride is None:
+            with self.kernel.when(self._unit < 1):
+                return address.store(value.lane(0))
+        is_dense = self._is_dense(stride, element)
+        is_dense.select(address, self._spare).store(value)
+        with self.kernel.loop(0, is_dense.select(0, self._valid)) as lane:
+            source = self._spare + lane.index * bytes_of(element)
+            (address + lane.index * stride).store(source.load(element))
+
+    def _is_dense(self, stride: Value, element: ir.Type) -> Value:
+        return stride.compare("==", bytes_of(element)) & (self._valid >= self.lanes)
+
+
+def _widened(value: Value, dtype: str) -> Value:
+    if dtype == "float16":
+        return value.convert("bitcast", ir.HalfType()).convert("fpext", FLOATS["float32"])
+    return from_bfloat16(value) if dtype == "bfloat16" else value
+
+
+def _narrowed(value: Value, dtype: str) -> Value:
+    if dtype == "float16":
+        return value.convert("fptrunc", ir.HalfType()).convert("bitcast", I16)
+    return to_bfloat16(value, False) if dtype == "bfloat16" else value

@@ -1,0 +1,53 @@
+"""Deals the tiles of a recurrence with an inner axis to threads: see `conf.matrix`.
+
+A work item has one part along each tiled axis. No two write to the same memory, so none waits.
+"""
+
+from rnnprims.cpu.codegen.matrix import MatrixJob
+from rnnprims.cpu.threading import pool
+from rnnprims.cpu.threading.pool import Pool, TaskThread
+from rnnprims.cpu.threading.team import balance
+from rnnprims.jit.executors import jit
+from rnnprims.jit.intrinsics import address_of, at, call, local, set_word, word
+from rnnprims.runtime.records import Record, layout_of
+
+_TILES, _PARTS = (layout_of(MatrixJob)[0][name].offset // 8 for name in ("tiles", "parts"))
+
+
+class _MatrixTile(Record):
+    alignment = 64  # its index along each axis, and then its part along each
+
+    first: int
+
+
+@jit
+def run_tiles(job: MatrixJob) -> None:
+    threads = at(Pool, job.pool)
+    if pool.reserve(threads, job.threads, 1, job.borrows):
+        pool.run(threads, job.threads, address_of(_run_items), address_of(job))
+        pool.release(threads)
+    else:
+        pool.run_alone(address_of(_run_items), address_of(job))
+
+
+@jit
+def _run_items(job: MatrixJob, thread: TaskThread) -> None:
+    tile, scratch = local(_MatrixTile), job.scratch + thread.index * job.scratch_bytes
+    for item in range(job.parts * job.parts_g * job.parts_h * job.parts_u):
+        if pool.claims_next(thread):
+            index = 0
+            while _find_tile(job, item, index, tile):
+                call(job.kernel, address_of(job), address_of(tile), scratch)
+                index += 1
+
+
+@jit
+def _find_tile(job: MatrixJob, item: int, index: int, tile: _MatrixTile) -> bool:
+    """Whether the item has a tile of this index."""
+    for axis in range(3, -1, -1):
+        parts = word(job, _PARTS + axis)
+        first, last = balance(word(job, _TILES + axis), item % parts, parts)
+        set_word(tile, axis, first + index % (last - first))
+        set_word(tile, 4 + axis, item % parts)
+        item, index = item // parts, index // (last - first)
+    return index == 0

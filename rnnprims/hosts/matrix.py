@@ -1,0 +1,73 @@
+"""The host for a `MatrixPass` on the CPU. Its arrays are NumPy's or PyTorch's, and checked."""
+
+import ctypes
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rnnprims.conf.layout import dtype_of
+from rnnprims.conf.matrix import MatrixPass, MatrixSizes
+from rnnprims.conf.target import host_target
+from rnnprims.cpu import kernels
+from rnnprims.cpu.threading import pool
+from rnnprims.runtime import forks, memory
+from rnnprims.runtime.parallelism import get_num_threads
+from rnnprims.runtime.records import Symbol
+
+_VECTORS, _MOST_BYTES = 4, 128  # of a block: its sums hide the latency, and its state fits in L1
+_WORK_PER_THREAD = 4096  # blocks of the state, over all steps
+_POOL = pool.POOL.ctypes.data
+
+
+class CpuMatrixEntry:
+    """See `engine.MatrixEntry`."""
+
+    def __init__(self, plan: MatrixPass, like: Any) -> None:
+        self._plan, self._target = plan, host_target()
+        self._borrows = not isinstance(like, np.ndarray)
+        if self._borrows:
+            pool.find_openmp()
+        address = kernels.resolve(self._target, Symbol("executor", "run_tiles"))
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+        self._kernels: dict[int, int] = {}
+        self._layout = functools.lru_cache(16)(self._new_layout)
+
+    @forks.prepares
+    def _new_layout(self, sizes: MatrixSizes) -> tuple[int, int, tuple[int, ...], list[int]]:
+        """The kernel, a thread's scratch, the tiles and the parts."""
+        plan, vector = self._plan, self._target.vector_bytes
+        lanes = min(_VECTORS * vector, _MOST_BYTES) // dtype_of(plan.dtype).itemsize
+        lanes = min(lanes, max(1 << (sizes.u - 1).bit_length(), 8))
+        if lanes not in self._kernels:
+            symbol = Symbol("matrix", "run", (plan, lanes))
+            self._kernels[lanes] = kernels.resolve(self._target, symbol)
+        parts = plan.split(sizes, lanes, self._target.cores)
+        return self._kernels[lanes], plan.scratch_bytes(sizes, lanes), sizes.tiles(lanes), parts
+
+    def parts(self, sizes: MatrixSizes) -> Sequence[int]:
+        return self._layout(sizes)[3]
+
+    def __call__(
+        self, sizes: MatrixSizes, arrays: Sequence[Any], scalars: Sequence[float], reverse: bool,
+        threads: int,
+    ) -> None:  # fmt: skip
+        kernel, nbytes, tiles, parts = self._layout(sizes)
+        work = math.prod(tiles) * sizes.i * (sizes.t + 3)
+        threads = min(threads, get_num_threads(), math.prod(parts), 1 + work // _WORK_PER_THREAD)
+        nbytes += -nbytes % memory.CACHE_LINE
+        scratch = np.empty(threads * nbytes + memory.CACHE_LINE, np.uint8)
+        start = scratch.ctypes.data
+        words = [
+            kernel, _POOL, self._borrows, threads, start + -start % memory.CACHE_LINE, nbytes,
+            *((sizes.t - 1, -1) if reverse else (0, 1)), sizes.chunk, *sizes, *tiles, *parts,
+        ]  # fmt: skip
+        for array in arrays:
+            if self._borrows:
+                words += array.data_ptr(), *array.stride()
+            else:
+                words += array.ctypes.data, *(stride // array.itemsize for stride in array.strides)
+        self._run(struct.pack(f"{len(words)}q{len(scalars)}d", *words, *scalars))

@@ -1,0 +1,57 @@
+"""The host for a `MatrixPass` on a GPU. Its arrays are PyTorch's, and checked."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rnnprims.cells.matrix import LETTERS
+from rnnprims.conf.matrix import TILED, MatrixPass, MatrixSizes
+from rnnprims.cuda.codegen.ptx import WARP
+from rnnprims.cuda.kernels.matrix import matrix_kernel
+from rnnprims.cuda.runtime.recording import Recording, flatten, variables
+from rnnprims.hosts.device_arrays import backend_of
+from rnnprims.runtime import forks
+
+_WARPS_PER_CORE = 16
+_FREE_BYTES = 16 << 20  # of scratch, which any call may have
+
+
+class CudaMatrixEntry:
+    """See `engine.MatrixEntry`."""
+
+    def __init__(self, plan: MatrixPass, like: Any) -> None:
+        self._plan, self._kernel = plan, matrix_kernel(plan)
+        self._backend: Any = backend_of(like)
+        self._recording = functools.lru_cache(16)(self._record)
+
+    @forks.prepares
+    def _record(self, warps: int) -> Recording:
+        recording, count = Recording(self._backend.device), len([*flatten(self._kernel.parameters)])
+        recording.launch(self._kernel, (warps,), *variables(count))
+        return recording
+
+    def parts(self, sizes: MatrixSizes) -> Sequence[int]:
+        return [1] * len(TILED)
+
+    def __call__(
+        self, sizes: MatrixSizes, arrays: Sequence[Any], scalars: Sequence[float], reverse: bool,
+        threads: int,
+    ) -> None:  # fmt: skip
+        plan, backend, nbytes = self._plan, self._backend, self._plan.scratch_bytes(sizes, WARP)
+        room = max(sum([array.nbytes for array in arrays]) // 2, _FREE_BYTES)
+        most = min(_WARPS_PER_CORE * backend.device.target.cores, max(room // nbytes, 1))
+        warps = min(math.prod(sizes.tiles(WARP)), most)
+        scratch = backend.temporary(warps * nbytes)
+        start = (sizes.t - 1, -1) if reverse else (0, 1)
+        words = [backend.address(scratch), nbytes, *start, sizes.chunk, *sizes]
+        for kind, array in zip(plan.arrays, arrays, strict=True):
+            strides = kind.strides(array.stride(), sizes.__getattribute__)
+            words += backend.address(array), *[strides.get(letter, 0) for letter in LETTERS]
+        with np.errstate(over="ignore"):
+            reals = np.array(scalars, plan.dtype)
+        words += reals.view(f"i{reals.itemsize}").tolist()
+        with backend.device:
+            self._recording(warps).replay(words, backend.stream)
