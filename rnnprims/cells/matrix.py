@@ -3,30 +3,26 @@
 Each unit carries a short vector. Values broadcast along any axis, and the only reduction is
 `inner_sum`. So units never meet, and an engine takes a *block* of them through all of time.
 
-An array's `Axes` has a string for each of its dimensions, made of these letters:
+An array's `Axes`, such as "n t gh u", has a word for each dimension, made of these letters:
 
     t  time      g, h  two axes of heads, so that an input can serve a group of them
     n  rows      i  the inner axis      u  the units
 
-Several letters share a dimension in C order, and none is a dimension of size 1. A state or an
+Several letters share a dimension in C order, and "1" is a dimension of size 1. A state or an
 output has all axes of rows and heads that are longer than 1.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr
 from rnnprims.cells.program import Assignments, Place
+from rnnprims.runtime.lazy import lazy
 
-Axes: TypeAlias = tuple[str, ...]
+Axes: TypeAlias = str
 LETTERS = "tnghiu"
-
-
-def has(axes: Axes, letter: str) -> bool:
-    return letter in "".join(axes)
 
 
 class MatrixPort(NamedTuple):
@@ -37,7 +33,8 @@ class MatrixPort(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class MatrixProgram:
     """A call gives the states and then the inputs, and gets the outputs and then the last states.
-    The equations load `Place("given", index)` and `Place("scalar", index)`."""
+    Outputs have the type of the first input. The equations load `Place("given", index)` and
+    `Place("scalar", index)`."""
 
     given: tuple[MatrixPort, ...]
     outputs: tuple[Axes, ...]
@@ -45,21 +42,12 @@ class MatrixProgram:
     results: tuple[Expr, ...]  # one for each output
     n_scalars: int = 0
 
-    @property
-    def returned(self) -> tuple[Axes, ...]:
-        return *self.outputs, *(port.axes for port in self.given[: len(self.new)])
-
-
-@functools.lru_cache(256)
-def matrix_program(
-    rule: Callable[..., tuple[Sequence[Expr], Sequence[Expr]]], given: tuple[MatrixPort, ...],
-    outputs: tuple[Axes, ...], scalars: tuple[str, ...] = (),
-) -> MatrixProgram:  # fmt: skip
-    """`rule` takes the values by their names, and gives the new states and the outputs."""
-    values = {port.name: expr.load(Place("given", index)) for index, port in enumerate(given)}
-    values |= {name: expr.load(Place("scalar", index)) for index, name in enumerate(scalars)}
-    new, results = rule(**values)
-    return MatrixProgram(given, outputs, tuple(new), tuple(results), len(scalars))
+    @lazy
+    def returned(self) -> tuple[tuple[Axes, int], ...]:
+        """The axes of each, and the given array whose type it has."""
+        count = len(self.new)
+        outputs = ((axes, count % len(self.given)) for axes in self.outputs)
+        return *outputs, *((self.given[index].axes, index) for index in range(count))
 
 
 class Strip(NamedTuple):

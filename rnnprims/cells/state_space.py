@@ -1,29 +1,31 @@
-"""The rules of today's state space models, for `matrix_program`. Each state is (inner, units)."""
+"""The rules of today's state space models, each a `MatrixProgram`."""
+
+import functools
+from collections.abc import Callable
 
 from rnnprims.cells.activations import FORMULAS
-from rnnprims.cells.expr import Expr, exp, inner_sum
+from rnnprims.cells.expr import Expr, exp, inner_sum, load
+from rnnprims.cells.matrix import MatrixPort, MatrixProgram
+from rnnprims.cells.program import Place
 
-_Results = tuple[list[Expr], list[Expr]]
+_Results = tuple[list[Expr], list[Expr]]  # the new states, and the outputs
+_silu, _softplus = FORMULAS["silu"][0], FORMULAS["softplus"][0]
 
 
-def selective(
+def _selective(
     initial_state: Expr, u: Expr, delta: Expr, A: Expr, B: Expr, C: Expr, D: Expr | None = None,
     z: Expr | None = None, delta_bias: Expr | None = None, softplus: bool = False,
 ) -> _Results:  # fmt: skip
     """Mamba's."""
     delta = delta if delta_bias is None else delta + delta_bias
-    delta = FORMULAS["softplus"][0](delta) if softplus else delta
+    delta = _softplus(delta) if softplus else delta
     state = exp(delta * A) * initial_state + delta * u * B
     y = inner_sum(state * C) if D is None else inner_sum(state * C) + D * u
-    return [state], [y if z is None else y * FORMULAS["silu"][0](z)]
+    return [state], [y if z is None else y * _silu(z)]
 
 
-def selective_with_softplus(**values: Expr) -> _Results:
-    return selective(**values, softplus=True)
-
-
-def linear(
-    state: Expr, key: Expr, value: Expr, scale: Expr, decay: Expr | None = None,
+def _linear(
+    state: Expr, key: Expr, value: Expr, decay: Expr | None = None,
     retention: Expr | None = None, beta: Expr | None = None, **queries: Expr,
 ) -> _Results:  # fmt: skip
     """Linear attention, with an output for each query. `retention` is exp(`decay`)."""
@@ -32,4 +34,23 @@ def linear(
     if beta is not None:
         value = beta * (value - inner_sum(key * state))
     state = key * value + state
+    scale = load(Place("scalar"))
     return [state], [scale * inner_sum(query * state) for query in queries.values()]
+
+
+_RULES: dict[str, Callable[..., _Results]] = {
+    "selective": _selective,
+    "selective_softplus": functools.partial(_selective, softplus=True),
+    "linear": _linear,
+}
+
+
+@functools.lru_cache(256)
+def program_named(name: str) -> MatrixProgram:
+    """From a text that a compiled graph can hold: the rule, the outputs' axes, and what is given,
+    as in "linear, n t u, state=n i u, query=n t i"."""
+    rule, axes, *ports = name.split(", ")
+    given = tuple(MatrixPort(*port.split("=")) for port in ports)
+    values = {port.name: load(Place("given", index)) for index, port in enumerate(given)}
+    new, results = _RULES[rule](**values)
+    return MatrixProgram(given, (axes,) * len(results), (*new,), (*results,), int(rule == "linear"))

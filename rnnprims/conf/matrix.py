@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 from rnnprims.cells import expr
 from rnnprims.cells.derive import gradients
 from rnnprims.cells.expr import Expr
-from rnnprims.cells.matrix import Axes, MatrixProgram, Strip, has, strips_of
+from rnnprims.cells.matrix import Axes, MatrixProgram, Strip, strips_of
 from rnnprims.cells.program import Place
 from rnnprims.conf.layout import ceil_div, dtype_of
 
@@ -40,8 +40,13 @@ class MatrixSizes(NamedTuple):
     u: int
 
     def shape(self, axes: Axes) -> tuple[int, ...]:
-        size = self.__getattribute__
-        return tuple([size(d) if len(d) == 1 else math.prod(map(size, d)) for d in axes])
+        shape = []
+        for word in axes.split():
+            size = 1
+            for letter in word:
+                size *= getattr(self, letter, 1)
+            shape.append(size)
+        return tuple(shape)
 
     def tiles(self, lanes: int) -> tuple[int, ...]:
         return self.n, self.g, self.h, ceil_div(self.u, lanes)
@@ -60,8 +65,8 @@ class MatrixArray(NamedTuple):
     lacks: str = ""
 
     @property
-    def dimensions(self) -> Axes:
-        return *self.lacks.upper(), *self.axes
+    def dimensions(self) -> list[str]:
+        return [*self.lacks.upper(), *self.axes.split()]
 
     def strides(self, given: Sequence[Any], size: Callable[[str], Any]) -> dict[str, Any]:
         """The bytes along each letter, from the elements along each dimension."""
@@ -77,7 +82,7 @@ class MatrixPass:
     the latter, and then the gradients that are `wanted`.
 
     Args:
-        dtypes: of the arrays that are given and returned. If one is float64, all are.
+        dtypes: of the given arrays. If one is float64, all are.
         wanted: None for the forward pass.
         single: the axes of rows and heads that have the size 1.
 
@@ -92,11 +97,12 @@ class MatrixPass:
     ) -> None:  # fmt: skip
         self.dtype = "float64" if "float64" in dtypes else "float32"
         self.is_backward, self.n_scalars = wanted is not None, program.n_scalars
-        axes = [*(port.axes for port in program.given), *program.returned]
+        axes = [*(port.axes for port in program.given), *(each for each, _ in program.returned)]
+        dtypes = [*dtypes, *(dtypes[like] for _, like in program.returned)]
         self.arrays = [MatrixArray(*pair) for pair in zip(axes, dtypes, strict=True)]
         count, n_states = len(program.given), len(program.new)
         homes = [
-            Place("state" if k < n_states else "array" if has(axes[k], "t") else "kept", k)
+            Place("state" if k < n_states else "array" if "t" in axes[k] else "kept", k)
             for k in range(count)
         ]
         loads = list(map(expr.load, homes))
@@ -116,8 +122,8 @@ class MatrixPass:
             slopes += [expr.load(Place("diff", k)) for k in range(n_states)]
             inner = expr.inner_nodes(expr.walk(returned), self.has_inner)
             seeds = [
-                (value, expr.inner_sum(slope) if has(a, "i") and value not in inner else slope)
-                for value, slope, a in zip(returned, slopes, program.returned, strict=True)
+                (value, expr.inner_sum(slope) if "i" in a and value not in inner else slope)
+                for value, slope, a in zip(returned, slopes, axes[count:], strict=True)
             ]
             found, step, leave = gradients(seeds, has_inner=self.has_inner), {}, {}
             for k, home in enumerate(homes):
@@ -142,16 +148,16 @@ class MatrixPass:
 
     def has_inner(self, place: Place) -> bool:
         is_shaped = place.buffer not in ("scalar", "is_unit")
-        return is_shaped and has(self.arrays[place.number].axes, "i")
+        return is_shaped and "i" in self.arrays[place.number].axes
 
     def _share(self, index: int) -> Expr:
         """Each lane's, of the gradient of something that is returned."""
-        counts = expr.load(Place("is_unit", int(not has(self.arrays[index].axes, "u"))))
+        counts = expr.load(Place("is_unit", int("u" not in self.arrays[index].axes)))
         return expr.where(counts > 0, _array(index), 0)
 
     def _add_gradient(self, index: int, single: str) -> Place:
         axes, dtype, _ = self.arrays[index]
-        lacks = "".join(a for a in TILED if not has(axes, a) and a not in single)
+        lacks = "".join(a for a in TILED if a not in axes and a not in single)
         self.arrays.append(MatrixArray(axes, self.dtype if lacks else dtype, lacks))
         return Place("array", len(self.arrays) - 1)
 
@@ -195,7 +201,9 @@ class MatrixPass:
         for letter, count in zip(TILED, sizes.tiles(lanes), strict=True):
             shared = [index for index, array in enumerate(arrays) if letter in array.lacks]
             each = sum([nbytes[index] for index in shared])
-            parts.append(part := max(min(count, items, 1 + room // (each or 1) if each else items), 1))
+            parts.append(
+                part := max(min(count, items, 1 + room // (each or 1) if each else items), 1)
+            )
             items, room = ceil_div(items, part), room - each * (part - 1)
             for index in shared:
                 nbytes[index] *= part

@@ -1,6 +1,8 @@
-"""A `MatrixProgram` on tensors: the kernels with their autograd function, or a plain loop."""
+"""A `MatrixProgram` on tensors: the kernels with their autograd function, their operators for
+torch.compile, and a plain loop for whatever must see PyTorch's own."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +10,8 @@ import torch
 from torch import Tensor
 
 from rnnprims.cells import expr
-from rnnprims.cells.matrix import LETTERS, Axes, MatrixProgram, has
+from rnnprims.cells.matrix import LETTERS, Axes, MatrixProgram
+from rnnprims.cells.state_space import program_named
 from rnnprims.conf.matrix import TILED, MatrixPass, MatrixSizes
 from rnnprims.conf.target import host_target
 from rnnprims.engine import MatrixEntry
@@ -23,8 +26,7 @@ class MatrixCall(NamedTuple):
 
     program: MatrixProgram
     sizes: MatrixSizes
-    dtypes: tuple[torch.dtype, ...]  # of what is returned
-    scalars: tuple[float, ...] = ()
+    scalars: Sequence[float] = ()
     reverse: bool = False
 
 
@@ -32,15 +34,28 @@ def run_matrix(call: MatrixCall, given: Sequence[Tensor]) -> Sequence[Tensor]:
     """The outputs, and then the last states."""
     if context.route(given) != context.EAGER or 0 in call.sizes:
         return _loop(call, given)
-    dtypes = {*call.dtypes, *[tensor.dtype for tensor in given]}
-    lacks_half = torch.float16 in dtypes and given[0].is_cpu and host_target().name == "portable"
-    if lacks_half or (torch.float64 in dtypes and len(dtypes) > 1):
-        wide = functools.reduce(torch.promote_types, dtypes, torch.float32)
-        same = call._replace(dtypes=(wide,) * len(call.dtypes))
-        return [*map(Tensor.to, run_matrix(same, [t.to(wide) for t in given]), call.dtypes)]
-    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in given]):
-        return _MatrixRecurrence.apply(call, *given)
+    if torch.is_grad_enabled():
+        for tensor in given:
+            if tensor.requires_grad:
+                return _MatrixRecurrence.apply(call, *given)
     return _forward(call, given)
+
+
+def run_named(
+    name: str, sizes: MatrixSizes, scalars: Sequence[float], given: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """The same for `program_named`, which torch.compile can hold as one operator."""
+    is_compiled = (
+        torch.compiler.is_dynamo_compiling() and context.route(given) != context.TRANSFORMED
+    )
+    if is_compiled and min(sizes) > 0:
+        return _forward_operator(name, [*sizes], [*scalars], given)
+    return run_matrix(MatrixCall(program_named(name), sizes, scalars), given)
+
+
+def zeros_for(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """They take the memory of one row."""
+    return like.new_zeros(shape[-1:], dtype=dtype).expand(shape)
 
 
 @functools.lru_cache(256)
@@ -54,27 +69,51 @@ def _bind(
     return plan, engine.bind_matrix(plan, torch.empty(0, device=device))
 
 
-def _readable(call: MatrixCall, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Those that are given, and perhaps the gradients of what is returned."""
-    names = [port.name for port in call.program.given] + ["gradient"] * len(call.dtypes)
-    for name, tensor in zip(names, tensors, strict=False):
-        check_storage(name, tensor)
-    return [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors]
+def _readable(call: MatrixCall, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
+    """Those that are given and perhaps the results' gradients, as kernels take them; and the types
+    of the former. No kernel mixes float64 with others, and some CPUs cannot convert float16."""
+    ports, dtypes = call.program.given, tuple([tensor.dtype for tensor in tensors])
+    for index, tensor in enumerate(tensors):
+        check_storage(ports[index].name if index < len(ports) else "gradient", tensor)
+    lacks_half = torch.float16 in dtypes and tensors[0].is_cpu and host_target().name == "portable"
+    if lacks_half or torch.float64 in dtypes:
+        wide = torch.float64 if torch.float64 in dtypes else torch.float32
+        tensors, dtypes = [tensor.to(wide) for tensor in tensors], (wide,) * len(ports)
+    return [t.resolve_neg() if t.is_neg() else t for t in tensors], dtypes[: len(ports)]
 
 
-def _forward(call: MatrixCall, given: Sequence[Tensor]) -> Sequence[Tensor]:
-    (program, sizes, dtypes, scalars, reverse), given = call, _readable(call, given)
-    x, every = given[0], (*[tensor.dtype for tensor in given], *dtypes)
-    pairs = zip(program.returned, dtypes, strict=True)
-    returned = [x.new_empty(sizes.shape(axes), dtype=dtype) for axes, dtype in pairs]
-    _, entry = _bind(program, every, x.device, x.is_cuda)
-    entry(sizes, given + returned, scalars, reverse, torch.get_num_threads())
-    return returned
+def _new_results(call: MatrixCall, given: Sequence[Tensor]) -> list[Tensor]:
+    return [given[like].new_empty(call.sizes.shape(axes)) for axes, like in call.program.returned]
 
 
-def zeros_for(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """They take the memory of one row."""
-    return like.new_zeros(shape[-1:], dtype=dtype).expand(shape)
+def _forward(call: MatrixCall, given: Sequence[Tensor]) -> list[Tensor]:
+    (program, sizes, scalars, reverse), (arrays, dtypes) = call, _readable(call, given)
+    _, entry = _bind(program, dtypes, given[0].device, given[0].is_cuda)
+    results = _new_results(call, arrays)
+    entry(sizes, arrays + results, scalars, reverse, torch.get_num_threads())
+    pairs = zip(results, program.returned, strict=True)
+    return [r if r.dtype is given[k].dtype else r.to(given[k].dtype) for r, (_, k) in pairs]
+
+
+def _backward(
+    call: MatrixCall, given: Sequence[Tensor], slopes: Sequence[Tensor], wanted: Sequence[bool]
+) -> list[Tensor]:
+    """The gradients that are wanted, perhaps in a wider type."""
+    (program, sizes, scalars, reverse), x = call, given[0]
+    arrays, dtypes = _readable(call, [*given, *slopes])
+    single = "".join([letter for letter in "ngh" if getattr(sizes, letter) == 1])
+    plan, entry = _bind(program, dtypes, x.device, x.is_cuda, tuple(wanted), single)
+    parts, found = dict(zip(TILED, entry.parts(sizes), strict=True)), []
+    likes = [array for array, wants in zip(arrays, wanted, strict=False) if wants]
+    for like, (_, dtype, lacks) in zip(likes, plan.arrays[len(arrays) :], strict=True):
+        shape, kind = (*map(parts.__getitem__, lacks), *like.shape), getattr(torch, dtype)
+        found.append(x.new_zeros(shape, dtype=kind) if lacks else torch.empty_like(like))
+    entry(sizes, arrays + found, scalars, reverse, torch.get_num_threads())
+    for index, like in enumerate(likes):
+        if found[index].dim() > like.dim():
+            terms = found[index].view(-1, *like.shape)
+            found[index] = terms.sum(0) if len(terms) > 1 else terms[0]
+    return found
 
 
 class _MatrixRecurrence(torch.autograd.Function):
@@ -90,41 +129,67 @@ class _MatrixRecurrence(torch.autograd.Function):
         if torch.compiler.is_dynamo_compiling():  # compiled autograd, after an eager forward
             return torch.compiler.disable(_MatrixRecurrence.backward)(ctx, *incoming)
         call, given, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:]
-        (program, sizes, dtypes, scalars, reverse), x = call, given[0]
-        if not context.is_first_derivative(x, incoming):
+        if not context.is_first_derivative(given[0], incoming):
             loop = functools.partial(_loop, call)
             return None, *emitter.differentiate(loop, given, incoming, wanted)
         slopes = [
-            zeros_for(x, sizes.shape(axes), dtype) if slope is None else slope
-            for slope, axes, dtype in zip(incoming, program.returned, dtypes, strict=True)
+            zeros_for(given[0], call.sizes.shape(axes), given[like].dtype) if g is None else g
+            for g, (axes, like) in zip(incoming, call.program.returned, strict=True)
         ]
-        arrays = _readable(call, [*given, *slopes])
-        single = "".join([letter for letter in "ngh" if getattr(sizes, letter) == 1])
-        dtypes = tuple([array.dtype for array in arrays])
-        plan, entry = _bind(program, dtypes, x.device, x.is_cuda, wanted, single)
-        parts, found = dict(zip(TILED, entry.parts(sizes), strict=True)), []
-        likes = [array for array, wants in zip(arrays, wanted, strict=False) if wants]
-        for like, (_, dtype, lacks) in zip(likes, plan.arrays[len(arrays) :], strict=True):
-            shape = *map(parts.__getitem__, lacks), *like.shape
-            found.append(
-                x.new_zeros(shape, dtype=getattr(torch, dtype)) if lacks else torch.empty_like(like)
-            )
-        entry(sizes, arrays + found, scalars, reverse, torch.get_num_threads())
-        for index, like in enumerate(likes):
-            if found[index].dim() > like.dim():
-                terms = found[index].view(-1, *like.shape)
-                found[index] = terms.sum(0) if len(terms) > 1 else terms[0]
-        return None, *emitter.spread(found, wanted)
+        return None, *emitter.spread(_backward(call, given, slopes, wanted), wanted)
+
+
+def _call_named(name: str, sizes: Sequence[int], scalars: Sequence[float]) -> MatrixCall:
+    return MatrixCall(program_named(name), MatrixSizes(*sizes), scalars)
+
+
+@torch.library.custom_op("rnnprims::matrix_forward", mutates_args=())
+def _forward_operator(
+    name: str, sizes: Sequence[int], scalars: Sequence[float], given: Sequence[Tensor]
+) -> list[Tensor]:
+    return _forward(_call_named(name, sizes, scalars), given)
+
+
+@torch.library.custom_op("rnnprims::matrix_backward", mutates_args=())
+def _backward_operator(
+    name: str, sizes: Sequence[int], scalars: Sequence[float], given: Sequence[Tensor],
+    slopes: Sequence[Tensor], wanted: Sequence[bool],
+) -> list[Tensor]:  # fmt: skip
+    found = _backward(_call_named(name, sizes, scalars), given, slopes, wanted)
+    likes = itertools.compress(given, wanted)
+    return [g.to(like.dtype).contiguous() for g, like in zip(found, likes, strict=True)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.call, ctx.wanted = inputs[:3], [tensor.requires_grad for tensor in inputs[3]]
+    ctx.save_for_backward(*inputs[3])
+
+
+def _differentiate(ctx: Any, incoming: list[Tensor]) -> tuple[Any, ...]:
+    given, wanted = ctx.saved_tensors, ctx.wanted
+    if torch.is_grad_enabled():  # under create_graph
+        loop = functools.partial(_loop, _call_named(*ctx.call))
+        found = emitter.differentiate(loop, given, incoming, wanted)
+    else:
+        found = emitter.spread(_backward_operator(*ctx.call, given, incoming, wanted), wanted)
+    return None, None, None if ctx.call[2] else [], found  # PyTorch takes [] for a list of tensors
+
+
+_forward_operator.register_fake(lambda *given: _new_results(_call_named(*given[:3]), given[3]))
+_forward_operator.register_autograd(_differentiate, setup_context=_save)
+_backward_operator.register_fake(
+    lambda *given: [like.new_empty(like.shape) for like in itertools.compress(given[3], given[5])]
+)
 
 
 def _loop(call: MatrixCall, given: Sequence[Tensor]) -> list[Tensor]:
     """On PyTorch's own operators. Every value has all axes but time, in their order."""
-    program, sizes, dtypes, scalars, reverse = call
+    program, sizes, scalars, reverse = call
     is_wide = any(tensor.dtype is torch.float64 for tensor in given)
     dtype = torch.float64 if is_wide else torch.float32
 
     def order(axes: Axes) -> tuple[list[int], list[int]]:
-        letters = "".join(axes)
+        letters = "".join(filter(str.isalpha, axes))
         full = [size if a in letters else 1 for a, size in zip(LETTERS, sizes, strict=True)]
         return full, [LETTERS.index(a) for a in letters + "".join(sorted({*LETTERS} - {*letters}))]
 
@@ -132,13 +197,13 @@ def _loop(call: MatrixCall, given: Sequence[Tensor]) -> list[Tensor]:
         full, places = order(axes)
         tensor = tensor.to(dtype).reshape([full[place] for place in places])
         steps = tensor.movedim([*range(len(LETTERS))], places).unbind()
-        return steps if has(axes, "t") else steps * max(sizes.t, 1)
+        return steps if "t" in axes else steps * max(sizes.t, 1)
 
-    def closed(steps: list[Tensor], axes: Axes, dtype: torch.dtype) -> Tensor:
+    def closed(steps: list[Tensor], axes: Axes, like: int) -> Tensor:
         full, places = order(axes)
         spread = [step.expand(full[1:]) for step in steps]
         tensor = torch.stack(spread) if steps else given[0].new_zeros(full)
-        return tensor.permute(places).reshape(sizes.shape(axes)).to(dtype).contiguous()
+        return tensor.permute(places).reshape(sizes.shape(axes)).to(given[like].dtype).contiguous()
 
     inputs = [opened(tensor, port.axes) for tensor, port in zip(given, program.given, strict=True)]
     states = [steps[0] for steps in inputs[: len(program.new)]]
@@ -160,4 +225,5 @@ def _loop(call: MatrixCall, given: Sequence[Tensor]) -> list[Tensor]:
         every.append([values[value] for value in program.results])
     every = every[::-1] if reverse else every
     returned = [[step[index] for step in every] for index in range(len(program.outputs))]
-    return [*map(closed, returned + [[state] for state in states], program.returned, dtypes)]
+    returned += [[state] for state in states]
+    return [closed(steps, *each) for steps, each in zip(returned, program.returned, strict=True)]

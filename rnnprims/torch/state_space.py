@@ -1,20 +1,19 @@
 """`selective_scan` and `linear_attention`: they check their arguments, and name their axes."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rnnprims.cells import state_space
-from rnnprims.cells.matrix import Axes, MatrixPort, matrix_program
+from rnnprims.cells.matrix import Axes
 from rnnprims.conf.matrix import MatrixSizes
 from rnnprims.runtime import arrays, options
 from rnnprims.torch import context
 from rnnprims.torch.context import ARITHMETIC
-from rnnprims.torch.matrix import MatrixCall, run_matrix, zeros_for
+from rnnprims.torch.matrix import run_named, zeros_for
+from rnnprims.torch.storage import check_storage
 
 
 def selective_scan(
@@ -48,10 +47,36 @@ def selective_scan(
     """
     softplus = options.flag("delta_softplus", delta_softplus)
     gives_state = options.flag("return_last_state", return_last_state)
-    y, state = _outside_graphs(_selective_scan)(
-        u, delta, A, B, C, D, z, delta_bias, softplus, initial_state
-    )
-    return (y, state) if gives_state else y
+    batch, width, steps = _shape("u", u, "(N, D, T)", 3)
+    _shape("delta", delta, "(N, D, T)", 3)
+    inner, groups = _shape("A", A, "(D, K)", 2)[1], 1
+    for name, factor in ("B", B), ("C", C):
+        shape = _shape(name, factor, "(N, K, T), (N, groups, K, T) or (D, K)", 2, 3, 4)
+        if len(shape) == 4 and (not shape[1] or width % shape[1]):
+            raise ValueError(f"{name}: expected groups that divide {width}, found {shape[1]}")
+        groups = math.lcm(groups, int(shape[1])) if len(shape) == 4 else groups
+    sizes = MatrixSizes(steps, batch, groups, 1, inner, width // groups)
+    given = [
+        ("initial_state", initial_state, "n gu i"), ("u", u, "n gu t"), ("delta", delta, "n gu t"),
+        ("A", A, "gu i"), _factor("B", B, sizes, u), _factor("C", C, sizes, u), ("D", D, "gu"),
+        ("z", z, "n gu t"), ("delta_bias", delta_bias, "gu"),
+    ]  # fmt: skip
+    y, state = _run("selective_softplus" if softplus else "selective", "n t gu", sizes, given)
+    return (y.mT, state) if gives_state else y.mT
+
+
+def _factor(
+    name: str, tensor: Tensor, sizes: MatrixSizes, like: Tensor
+) -> tuple[str, Tensor, Axes]:
+    """B or C. Every tile reads all of it, so its inner axis is made adjacent."""
+    if tensor.dim() == 2:
+        return name, tensor, "gu i"
+    _check(name, tensor, (sizes.n, *tensor.shape[1:-2], sizes.i, sizes.t), like)
+    if context.route([tensor]) == context.EAGER:
+        check_storage(name, tensor)
+    if tensor.dim() == 4 and tensor.shape[1] != sizes.g:
+        tensor = tensor.repeat_interleave(sizes.g // tensor.shape[1], 1)
+    return name, tensor.mT.contiguous(), "n g t i" if tensor.dim() == 4 else "n t i"
 
 
 def linear_attention(
@@ -83,56 +108,6 @@ def linear_attention(
         beta: (N, T, heads) or (N, T, 1).
         scale: 1 / sqrt(K) by default.
     """
-    scale = None if scale is None else options.real("scale", scale)
-    return _outside_graphs(_linear_attention)(query, key, value, state, decay, beta, scale)
-
-
-def _outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under torch.compile the kernels run between two graphs, unless there must be one."""
-    if torch.compiler.is_dynamo_compiling() and not context.needs_one_graph():
-        return torch.compiler.disable(function)
-    return function
-
-
-def _selective_scan(
-    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Any, z: Any, delta_bias: Any,
-    softplus: bool, state: Any,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    batch, width, steps = _shape("u", u, "(N, D, T)", 3)
-    _shape("delta", delta, "(N, D, T)", 3)
-    inner, groups = _shape("A", A, "(D, K)", 2)[1], 1
-    for name, factor in ("B", B), ("C", C):
-        if len(shape := _shape(name, factor, "(N, K, T), (N, groups, K, T) or (D, K)", 2, 3, 4)) > 3:
-            if not shape[1] or width % shape[1]:
-                raise ValueError(f"{name}: expected groups that divide {width}, found {shape[1]}")
-            groups = math.lcm(groups, shape[1])
-    sizes, sequence = MatrixSizes(steps, batch, groups, 1, inner, width // groups), ("n", "gu", "t")
-    given = [
-        ("initial_state", state, ("n", "gu", "i")), ("u", u, sequence), ("delta", delta, sequence),
-        ("A", A, ("gu", "i")), ("B", *_factor("B", B, sizes)), ("C", *_factor("C", C, sizes)),
-        ("D", D, ("gu",)), ("z", z, sequence), ("delta_bias", delta_bias, ("gu",)),
-    ]  # fmt: skip
-    rule = state_space.selective_with_softplus if softplus else state_space.selective
-    y, state = _run(rule, sizes, given, [("n", "t", "gu")])
-    return y.mT, state
-
-
-def _factor(name: str, tensor: Tensor, sizes: MatrixSizes) -> tuple[Tensor, Axes]:
-    """B or C. Every tile reads all of it, so its inner axis is made adjacent."""
-    if tensor.dim() == 2:
-        return tensor, ("gu", "i")
-    shape = sizes.n, *tensor.shape[1:-2], sizes.i, sizes.t
-    if tensor.shape != shape:
-        raise ValueError(f"{name}: expected shape {shape}, found {tuple(tensor.shape)}")
-    if tensor.dim() == 4 and tensor.shape[1] != sizes.g:
-        tensor = tensor.repeat_interleave(sizes.g // tensor.shape[1], 1)
-    return tensor.mT.contiguous(), ("n", "g", "t", "i") if tensor.dim() == 4 else ("n", "t", "i")
-
-
-def _linear_attention(
-    query: Tensor, key: Tensor, value: Tensor, state: Any, decay: Any, beta: Any,
-    scale: float | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
     batch, steps, queries, inner = _shape("query", query, "(N, T, heads, K)", 4)
     keys = _shape("key", key, "(N, T, heads, K)", 4)[2]
     _, _, heads, units = _shape("value", value, "(N, T, heads, V)", 4)
@@ -145,23 +120,22 @@ def _linear_attention(
         shape = batch, steps, keys, inner
         raise ValueError(f"key: expected shape {shape}, found {tuple(key.shape)}")
     sizes, count = MatrixSizes(steps, batch, keys, heads // keys, inner, units), queries // keys
-    by_key, by_head = ("n", "t", "g", "i"), ("n", "t", "gh")
-    given = [("state", state, ("n", "gh", "i", "u")), ("query", query, by_key)]
+    given = [("state", state, "n gh i u"), ("query", query, "n t g i")]
     if count > 1:
         slices = enumerate(query.unflatten(2, (keys, count)).unbind(3))
-        given[1:] = [(f"query{index or ''}", each, by_key) for index, each in slices]
-    given += ("key", key, by_key), ("value", value, (*by_head, "u"))
+        given[1:] = [(f"query{index or ''}", each, "n t g i") for index, each in slices]
+    given += ("key", key, "n t g i"), ("value", value, "n t gh u")
     if decay is not None and len(_shape("decay", decay, "(N, T, heads[, K])", 3, 4)) == 4:
-        _check("decay", decay, sizes.shape((*by_head, "i")), query)
+        _check("decay", decay, sizes.shape("n t gh i"), query)
         retention = decay.to(ARITHMETIC[decay.dtype]).exp()  # once, and not for each tile
-        given.append(("retention", retention, (*by_head, "i")))
+        given.append(("retention", retention, "n t gh i"))
     else:
-        given.append(("decay", decay, by_head))
+        given.append(("decay", decay, "n t gh"))
     is_shared = beta is not None and _shape("beta", beta, "(N, T, heads)", 3)[2] == 1
-    given.append(("beta", beta, ("n", "t", "") if is_shared else by_head))
-    scalars = {"scale": 1 / math.sqrt(max(inner, 1)) if scale is None else scale}
-    *ys, state = _run(state_space.linear, sizes, given, [(*by_head, "u")] * count, **scalars)
-    return torch.stack(ys, 3).flatten(2, 3) if count > 1 else ys[0], state
+    given.append(("beta", beta, "n t 1" if is_shared else "n t gh"))
+    scale = max(int(inner), 1) ** -0.5 if scale is None else options.real("scale", scale)
+    *ys, last = _run("linear", "n t gh u", sizes, given, scale)
+    return torch.stack(ys, 3).flatten(2, 3) if count > 1 else ys[0], last
 
 
 def _shape(name: str, tensor: Any, form: str, *ranks: int) -> Sequence[int]:
@@ -186,21 +160,19 @@ def _check(name: str, tensor: Any, shape: Sequence[int], like: Tensor) -> None:
 
 
 def _run(
-    rule: Any, sizes: MatrixSizes, given: list[tuple[str, Any, Axes]],
-    outputs: list[Axes], **scalars: float,
+    rule: str, outputs: Axes, sizes: MatrixSizes, given: list[tuple[str, Any, Axes]],
+    *scalars: float,
 ) -> Sequence[Tensor]:  # fmt: skip
     """`given` starts with the state, and with the tensor whose type the outputs have."""
     (first, state, axes), like, tensors = given[0], given[1][1], []
-    ports = [MatrixPort(first, axes)]
-    for name, tensor, each in given[1:]:
+    name, dtype = f"{rule}, {outputs}, {first}={axes}", torch.float32
+    for port, tensor, each in given[1:]:
         if tensor is not None:
-            _check(name, tensor, sizes.shape(each), like)
-            ports.append(MatrixPort(name, each))
+            _check(port, tensor, sizes.shape(each), like)
+            name, dtype = f"{name}, {port}={each}", tensor.dtype if tensor.itemsize > 4 else dtype
             tensors.append(tensor)
     if state is None:
-        dtype = functools.reduce(torch.promote_types, [t.dtype for t in tensors], torch.float32)
         state = zeros_for(like, sizes.shape(axes), dtype)
-    _check(first, state, sizes.shape(axes), like)
-    program = matrix_program(rule, tuple(ports), tuple(outputs), tuple(scalars))
-    dtypes = *[like.dtype] * len(outputs), state.dtype
-    return run_matrix(MatrixCall(program, sizes, dtypes, (*scalars.values(),)), [state, *tensors])
+    else:
+        _check(first, state, sizes.shape(axes), like)
+    return run_named(name, sizes, scalars, [state, *tensors])

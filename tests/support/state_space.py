@@ -19,7 +19,9 @@ def selective_loop(
     delta = delta if delta_bias is None else delta + delta_bias[:, None]
     delta = F.softplus(delta) if delta_softplus else delta
     state, ys = u.new_zeros(batch, *A.shape) if initial_state is None else initial_state, []
-    for x, dt, b, c in zip(*(t.unbind(-1) for t in (u, delta, by_unit(B), by_unit(C))), strict=True):
+    for x, dt, b, c in zip(
+        *(t.unbind(-1) for t in (u, delta, by_unit(B), by_unit(C))), strict=True
+    ):
         state = (dt[..., None] * A).exp() * state + (dt * x)[..., None] * b
         ys.append((state * c).sum(-1))
     y = torch.stack(ys, -1) + (0 if D is None else D[:, None] * u)

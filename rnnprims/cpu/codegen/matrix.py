@@ -17,7 +17,7 @@ from rnnprims.cells.program import Place
 from rnnprims.conf.matrix import TILED, MatrixPass
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen.postgemm import compute
-from rnnprims.cpu.codegen.quantize import to_bfloat16, from_bfloat16
+from rnnprims.cpu.codegen.quantize import from_bfloat16, to_bfloat16
 from rnnprims.cpu.codegen.vector import FLOATS, I16, I32, I64, POINTER, Kernel, Value, bytes_of
 from rnnprims.runtime.records import Record, layout_of
 
@@ -153,7 +153,9 @@ class _TileEmitter:
 
     def _load(self, place: Place, inner: Value) -> Value:
         if place.buffer == "scalar":
-            return self._scalars[place.number].convert("fptrunc", self.block.element).splat(self.lanes)
+            return (
+                self._scalars[place.number].convert("fptrunc", self.block.element).splat(self.lanes)
+            )
         if place.buffer == "is_unit":
             count = 1 - self._unit if place.number else self._valid
             ramp = self.kernel.constant(ir.VectorType(I32, self.lanes), range(self.lanes))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnprims.cells.expr import Expr, load
-from rnnprims.cells.matrix import LETTERS, Strip, has
+from rnnprims.cells.matrix import LETTERS, Strip
 from rnnprims.cells.program import Place
 from rnnprims.conf.matrix import MatrixPass
 from rnnprims.cuda.codegen import ptx
@@ -156,7 +156,7 @@ class _MatrixAccess:
         address, *strides = call.words[_WORDS * place.number :][:_WORDS]
         indices = *spot[:4], inner, ptx.select(spot.u < call.u, spot.u, call.u - 1)
         for letter, index, stride in zip(LETTERS, indices, strides, strict=True):
-            if has(self.plan.arrays[place.number].axes, letter):
+            if letter in self.plan.arrays[place.number].axes:
                 address = address + stride * index
         return address
 
@@ -175,7 +175,7 @@ class _MatrixAccess:
         if place.buffer != "array":
             return ptx.store(address, value)
         axes, dtype, lacks = self.plan.arrays[place.number]
-        when = spot.u < (call.u if has(axes, "u") else 1)
+        when = spot.u < (call.u if "u" in axes else 1)
         if "u" in lacks:
             for distance in 16, 8, 4, 2, 1:
                 value = value + ptx.exchange((value,), distance)[0]

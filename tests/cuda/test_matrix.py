@@ -1,0 +1,55 @@
+"""Recurrences with an inner axis compute on CUDA what they do on the CPU."""
+
+import pytest
+import torch
+
+from rnnprims.cuda.codegen.compiler import compile_kernel
+from rnnprims.hosts import matrix_on_device
+from rnnprims.torch import linear_attention, matrix, selective_scan
+from tests.cuda import libraries
+from tests.cuda.emulator.device import EmulatedDevice
+from tests.support.state_space import assert_agree, attention_problem, selective_problem, trained
+
+
+@pytest.fixture
+def to_cuda(gpu, monkeypatch):
+    """Its first use sends all later calls to CUDA. It gives the device."""
+
+    def switch():
+        if not isinstance(gpu, EmulatedDevice):
+            return "cuda"
+        libraries.emulated("torch", gpu, monkeypatch)
+        monkeypatch.setattr(matrix, "_bind", matrix._bind.__wrapped__)
+        return "cpu"
+
+    torch.manual_seed(0)
+    return switch
+
+
+@pytest.mark.parametrize(
+    ("function", "problem", "dtype", "tolerance"),
+    [
+        (selective_scan, lambda: selective_problem(1, 35, 2, 5), torch.float32, 1e-5),
+        (selective_scan, lambda: selective_problem(2, 4, 2, 2, 2), torch.bfloat16, 1e-2),
+        (linear_attention, lambda: attention_problem(1, 5, (1, 1, 2), 2, 3), torch.float64, 1e-12),
+        (linear_attention, lambda: attention_problem(1, 1, (2, 1, 1), 3, 33), torch.float16, 1e-3),
+    ],
+)
+def test_results_and_gradients_are_the_cpus(to_cuda, function, problem, dtype, tolerance):
+    expected = trained(function, given := problem(), dtype)
+    assert_agree(trained(function, given, to_cuda(), dtype), expected, tolerance)
+
+
+def test_a_warp_takes_tile_after_tile_if_scratch_is_short(to_cuda, monkeypatch):
+    monkeypatch.setattr(matrix_on_device, "_FREE_BYTES", 0)
+    expected = trained(linear_attention, given := attention_problem(2, 2, (1, 1, 1), 2, 2))
+    assert_agree(trained(linear_attention, given, to_cuda()), expected, 1e-5)
+
+
+def test_both_passes_compile_without_spills(emulator, monkeypatch):
+    libraries.emulated("torch", emulator, monkeypatch)
+    monkeypatch.setattr(matrix, "_bind", matrix._bind.__wrapped__)
+    trained(linear_attention, attention_problem(1, 1, (1, 1, 1), 1, 1), torch.bfloat16)
+    assert len(emulator.loaded) == 2
+    for kernel in emulator.loaded:
+        assert " 0 bytes spill stores" in compile_kernel(kernel, "sm_90").log
