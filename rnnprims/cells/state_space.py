@@ -38,10 +38,19 @@ def _linear(
     return [state], [scale * inner_sum(query * state) for query in queries.values()]
 
 
+def _convolution(x: Expr, bias: Expr | None = None, **others: Expr) -> _Results:
+    """The causal one in front of these rules, with its SiLU. The states x0, x1 and so on are the
+    earlier inputs, and the weights are w0, w1 and so on."""
+    window = [*(value for name, value in others.items() if name[0] == "x"), x]
+    terms = [others[f"w{index}"] * value for index, value in enumerate(window)]
+    return window[1:], [_silu(sum(terms, 0 if bias is None else bias))]
+
+
 _RULES: dict[str, Callable[..., _Results]] = {
     "selective": _selective,
     "selective_softplus": functools.partial(_selective, softplus=True),
     "linear": _linear,
+    "convolution": _convolution,
 }
 
 

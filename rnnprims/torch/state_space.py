@@ -15,6 +15,8 @@ from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.matrix import run_named, zeros_for
 from rnnprims.torch.storage import check_storage
 
+_Given = tuple[str, Any, Axes]  # a name, a tensor or None, and its axes
+
 
 def selective_scan(
     u: Tensor,
@@ -57,17 +59,16 @@ def selective_scan(
         groups = math.lcm(groups, int(shape[1])) if len(shape) == 4 else groups
     sizes = MatrixSizes(steps, batch, groups, 1, inner, width // groups)
     given = [
-        ("initial_state", initial_state, "n gu i"), ("u", u, "n gu t"), ("delta", delta, "n gu t"),
+        ("u", u, "n gu t"), ("delta", delta, "n gu t"),
         ("A", A, "gu i"), _factor("B", B, sizes, u), _factor("C", C, sizes, u), ("D", D, "gu"),
         ("z", z, "n gu t"), ("delta_bias", delta_bias, "gu"),
     ]  # fmt: skip
-    y, state = _run("selective_softplus" if softplus else "selective", "n t gu", sizes, given)
-    return (y.mT, state) if gives_state else y.mT
+    rule = "selective_softplus" if softplus else "selective"
+    y, state = run_rule(rule, "n gu t", sizes, [("initial_state", initial_state, "n gu i")], given)
+    return (y, state) if gives_state else y
 
 
-def _factor(
-    name: str, tensor: Tensor, sizes: MatrixSizes, like: Tensor
-) -> tuple[str, Tensor, Axes]:
+def _factor(name: str, tensor: Tensor, sizes: MatrixSizes, like: Tensor) -> _Given:
     """B or C. Every tile reads all of it, so its inner axis is made adjacent."""
     if tensor.dim() == 2:
         return name, tensor, "gu i"
@@ -120,10 +121,10 @@ def linear_attention(
         shape = batch, steps, keys, inner
         raise ValueError(f"key: expected shape {shape}, found {tuple(key.shape)}")
     sizes, count = MatrixSizes(steps, batch, keys, heads // keys, inner, units), queries // keys
-    given = [("state", state, "n gh i u"), ("query", query, "n t g i")]
+    given: list[_Given] = [("query", query, "n t g i")]
     if count > 1:
         slices = enumerate(query.unflatten(2, (keys, count)).unbind(3))
-        given[1:] = [(f"query{index or ''}", each, "n t g i") for index, each in slices]
+        given = [(f"query{index or ''}", each, "n t g i") for index, each in slices]
     given += ("key", key, "n t g i"), ("value", value, "n t gh u")
     if decay is not None and len(_shape("decay", decay, "(N, T, heads[, K])", 3, 4)) == 4:
         _check("decay", decay, sizes.shape("n t gh i"), query)
@@ -134,7 +135,7 @@ def linear_attention(
     is_shared = beta is not None and _shape("beta", beta, "(N, T, heads)", 3)[2] == 1
     given.append(("beta", beta, "n t 1" if is_shared else "n t gh"))
     scale = max(int(inner), 1) ** -0.5 if scale is None else options.real("scale", scale)
-    *ys, last = _run("linear", "n t gh u", sizes, given, scale)
+    *ys, last = run_rule("linear", "n t gh u", sizes, [("state", state, "n gh i u")], given, scale)
     return torch.stack(ys, 3).flatten(2, 3) if count > 1 else ys[0], last
 
 
@@ -159,20 +160,21 @@ def _check(name: str, tensor: Any, shape: Sequence[int], like: Tensor) -> None:
         raise ValueError(f"{name}: expected shape {tuple(shape)}, found {tuple(tensor.shape)}")
 
 
-def _run(
-    rule: str, outputs: Axes, sizes: MatrixSizes, given: list[tuple[str, Any, Axes]],
+def run_rule(
+    rule: str, outputs: Axes, sizes: MatrixSizes, states: list[_Given], inputs: list[_Given],
     *scalars: float,
 ) -> Sequence[Tensor]:  # fmt: skip
-    """`given` starts with the state, and with the tensor whose type the outputs have."""
-    (first, state, axes), like, tensors = given[0], given[1][1], []
-    name, dtype = f"{rule}, {outputs}, {first}={axes}", torch.float32
-    for port, tensor, each in given[1:]:
+    """One of `cells.state_space`. A state that is None is zeros, and such an input is left out."""
+    like, dtype, ports, tensors = inputs[0][1], torch.float32, [], []
+    for name, tensor, axes in inputs:
         if tensor is not None:
-            _check(port, tensor, sizes.shape(each), like)
-            name, dtype = f"{name}, {port}={each}", tensor.dtype if tensor.itemsize > 4 else dtype
+            _check(name, tensor, sizes.shape(axes), like)
+            dtype = tensor.dtype if tensor.itemsize > 4 else dtype
+            ports.append(f"{name}={axes}")
             tensors.append(tensor)
-    if state is None:
-        state = zeros_for(like, sizes.shape(axes), dtype)
-    else:
-        _check(first, state, sizes.shape(axes), like)
-    return run_named(name, sizes, scalars, [state, *tensors])
+    for name, state, axes in states[::-1]:
+        if state is not None:
+            _check(name, state, sizes.shape(axes), like)
+        ports.insert(0, f"{name}={axes}")
+        tensors.insert(0, zeros_for(like, sizes.shape(axes), dtype) if state is None else state)
+    return run_named(", ".join([rule, outputs, *ports]), sizes, scalars, tensors)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from rnnprims.runtime import options, pickling
-from rnnprims.torch import drop_ins
+from rnnprims.torch import drop_ins, mixers
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.frozen import Freezer, Precision, check_precision, checked_dtype
 from rnnprims.torch.sample import checked_sample, choose
@@ -37,7 +37,8 @@ def swap_modules(
 
     Each stays the same object, so its parameters, hooks and optimisers carry on. An instance of a
     subclass keeps its methods, and its `super().forward` becomes ours. It warns if it swaps
-    nothing, and of each such module that it has to leave.
+    nothing, and of each such module that it has to leave. The Mamba, Mamba-2 and gated delta layers
+    of transformers get our kernels too. They have no matrices to freeze.
 
     Args:
         frozen: for serving. The modules pack their weights once rather than at every call, and
@@ -54,6 +55,7 @@ def swap_modules(
         raise ValueError(f"dtype: expected None unless frozen=True, found {dtype!r}")
     arguments = None if sample is None else checked_sample(model, sample, dtype)
     chosen: dict[Any, str] = {}  # the modules to swap, and their names
+    layers = []  # of transformers
     for name, module in modules:
         if reason := _obstacle(module):
             warnings.warn(f"{name}: left as it is, since {reason}", stacklevel=2)
@@ -61,7 +63,11 @@ def swap_modules(
             chosen[module] = name
             for parameter in module.parameters():
                 check_precision(dtype, parameter)
-    if not chosen:
+        elif mixers.is_mixer(module):
+            layers.append(module)
+    if layers and dtype is not None and not chosen:
+        raise ValueError(f"dtype: expected None for layers of transformers, found {dtype!r}")
+    if not (chosen or layers):
         warnings.warn(
             f"model: nothing was swapped, since it has no {', '.join(_NAMES[:-1])} or {_NAMES[-1]} "
             "that can be",
@@ -89,6 +95,8 @@ def swap_modules(
         vars(module).pop("_freezer", None)
         if frozen:
             module._freezer = Freezer(dtype, widens_input=True, chosen=precision)
+    for layer in layers:
+        mixers.swap_mixer(layer)
     return model
 
 
@@ -98,6 +106,7 @@ def restore_modules(model: AnyModule) -> AnyModule:
     It undoes `swap_modules`, so a subclass gets its own class back, and nothing stays frozen.
     """
     for name, module in _modules(model):
+        mixers.restore_mixer(module)
         if isinstance(module, KernelModule):
             vars(module).pop("_freezer", None)
             kind = parametrize.type_before_parametrizations(module)
@@ -122,6 +131,8 @@ def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def _obstacle(module: nn.Module) -> str | None:
     """Why a recurrent module cannot be swapped, if it is one and cannot."""
+    if mixers.is_mixer(module):
+        return mixers.mixer_obstacle(module)
     if isinstance(module, torch.jit.ScriptModule):
         if getattr(module, "original_name", None) in _NAMES:
             return "it is TorchScript; swap the model that it was made from"

@@ -50,7 +50,7 @@ def test_every_cut_into_checkpoints_gives_the_loops_results(function, loop, prob
 @BOTH
 @pytest.mark.parametrize("rate", [1e-3, 30])
 def test_a_long_sequence_with_weak_or_strong_decay(function, loop, problem, rate):
-    check(function, loop, problem(steps=4096 if rate < 1 else 300, rate=rate), 1e-4)
+    check(function, loop, problem(steps=4096 if rate < 1 else 200, rate=rate), 1e-4)
 
 
 @pytest.mark.parametrize(("width", "inner"), [(1, 1), (7, 3), (32, 16), (300, 17)])

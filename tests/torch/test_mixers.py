@@ -1,0 +1,129 @@
+"""Swapped models of transformers compute what they did, on our kernels."""
+
+import copy
+import pickle
+import types
+
+import pytest
+import torch
+
+from rnnprims.torch import matrix, restore_modules, swap_modules
+from tests.support.state_space import assert_agree
+
+transformers = pytest.importorskip("transformers")
+
+SMALL = {"vocab_size": 50, "hidden_size": 24, "num_hidden_layers": 2, "initializer_range": 0.2}
+ATTENDING = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 16}
+CONFIGS = {
+    "Mamba": {"state_size": 5},
+    "Jamba": ATTENDING | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+    "Mamba2": {
+        "state_size": 5, "num_heads": 4, "head_dim": 12, "n_groups": 2, "chunk_size": 4,
+        "time_step_limit": (0.005, 0.5),
+    },
+    "Bamba": ATTENDING | {"mamba_n_heads": 4, "mamba_d_state": 5, "attn_layer_indices": [1]},
+    "Qwen3_5Text": ATTENDING | {
+        "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4, "linear_key_head_dim": 5, "linear_value_head_dim": 12,
+    },
+}  # fmt: skip
+TOKENS = torch.randint(3, 50, (3, 13), generator=torch.Generator().manual_seed(0))
+MASK = (torch.arange(13) >= torch.tensor([[0], [4], [11]])).long()
+
+
+def new_model(family):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**SMALL, **CONFIGS[family])
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The steps of each call of our kernels."""
+    found, forward = [], matrix._forward
+    monkeypatch.setattr(matrix, "_forward", lambda c, g: found.append(c.sizes.t) or forward(c, g))
+    return found
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_it_generates_the_same_tokens_from_padded_prompts(family, calls):
+    def generated(model):
+        options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+        result = model.generate(
+            TOKENS, attention_mask=MASK, output_logits=True, return_dict_in_generate=True, **options
+        )
+        return result.sequences, torch.stack(result.logits)
+
+    model = new_model(family)
+    swapped = swap_modules(copy.deepcopy(model))
+    expected = generated(model)
+    assert not calls
+    found = generated(swapped)
+    assert 13 in calls and found[0].equal(expected[0])
+    assert_agree(found, expected)
+
+
+@pytest.mark.parametrize("family", ["Mamba", "Mamba2", "Qwen3_5Text"])
+def test_it_trains_with_the_same_gradients(family, calls):
+    def slopes(model):
+        loss = model(TOKENS, attention_mask=MASK, labels=TOKENS, use_cache=False).loss
+        return loss, *torch.autograd.grad(loss, [*model.parameters()])
+
+    model = new_model(family).train()
+    expected = slopes(model)
+    assert_agree(slopes(swap_modules(model)), expected)
+    assert calls
+
+
+def test_a_16_bit_model_is_as_close_to_float32_as_it_was():
+    model = new_model("Mamba2")
+    with torch.no_grad():
+        exact, theirs = model(TOKENS).logits, model.bfloat16()(TOKENS).logits
+        ours = swap_modules(model)(TOKENS).logits
+    assert ours.dtype is theirs.dtype and (ours - exact).norm() < 1.2 * (theirs - exact).norm()
+
+
+@torch.no_grad()
+def test_copies_stay_swapped_a_checkpoint_is_standard_and_restoring_undoes_it(tmp_path, calls):
+    expected = (model := new_model("Mamba"))(TOKENS).logits
+    swap_modules(swap_modules(model)).save_pretrained(tmp_path)
+    stored = pickle.dumps(model)
+    assert b"rnnprims.torch" not in stored
+    for each in copy.deepcopy(model), pickle.loads(stored), model:
+        assert_agree([each(TOKENS).logits], [expected])
+        assert calls
+        calls.clear()
+        assert restore_modules(each)(TOKENS).logits.equal(expected) and not calls
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded(TOKENS).logits.equal(expected) and not calls
+
+
+@torch.no_grad()
+def test_packed_sequences_are_left_to_transformers():
+    mixer = swap_modules(new_model("Mamba2")).backbone.layers[0].mixer
+    with pytest.raises(ValueError, match="can't keep packed sequences apart"):
+        mixer(torch.randn(1, 4, 24), seq_idx=torch.tensor([[0, 0, 1, 1]]))
+
+
+def left_alone(model, reason):
+    with pytest.warns(UserWarning) as caught:
+        swap_modules(model)
+    *layers, whole = (str(each.message) for each in caught)
+    assert layers and all("left as it is" in text and reason in text for text in layers)
+    assert "nothing was swapped" in whole
+
+
+def test_what_we_do_not_know_is_left_and_reported(monkeypatch, calls):
+    left_alone(torch.nn.ParameterDict({"A_log": torch.ones(3)}), "not a layer of transformers")
+    model = new_model("Mamba")
+    with monkeypatch.context() as patch:
+        patch.setattr("transformers.__version__", "6.0.0")
+        left_alone(model, "transformers 6.0.0")
+    for layer in model.backbone.layers:  # as `kernelize` does
+        wrapper = layer.mixer._kernel_funcs["selective_scan_fn"]
+        wrapper.forward = types.MethodType(type(wrapper).forward, wrapper)
+    left_alone(model, "other kernels")
+    model(TOKENS)
+    assert not calls
+    with pytest.raises(ValueError, match=r"^dtype: expected None"):
+        swap_modules(new_model("Mamba"), frozen=True, dtype="int8")
