@@ -209,7 +209,7 @@ def _loop(call: MatrixCall, given: Sequence[Tensor]) -> list[Tensor]:
     states = [steps[0] for steps in inputs[: len(program.new)]]
     nodes, every = expr.walk([*program.new, *program.results]), []
     for time in range(sizes.t)[:: -1 if reverse else 1]:
-        now, values = states + [steps[time] for steps in inputs[len(states) :]], {}
+        now, values = states + [steps[time] for steps in inputs[len(states) :]], dict[Any, Any]()
         for node in nodes:
             args = [values[arg] for arg in node.args]
             if node.op == "load" and node.payload.buffer == "given":
