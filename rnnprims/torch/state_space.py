@@ -31,7 +31,7 @@ def selective_scan(
     return_last_state: bool = False,
     *,
     initial_state: Tensor | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Mamba's recurrence, with the arguments of mamba_ssm's `selective_scan_fn`. At each step,
 
         state = exp(delta A) state + delta B u
