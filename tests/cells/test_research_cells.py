@@ -145,6 +145,38 @@ def test_a_nan_stays_in_a_head_of_whole_blocks(size, dtype):
     assert (np.isnan(y) == (np.arange(3 * size) // size == 1)).all()
 
 
+class _Headed(rp.cells.Cell):
+    """It keeps an infinity, where sLSTM makes a NaN of it."""
+
+    gates = ("total",)
+
+    def equations(self, step):
+        return step.sums(step.h, heads=8)[0]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int16"])
+def test_a_nan_crosses_heads_only_as_in_a_block_diagonal_matmul_and_spoils_no_number(dtype, bad):
+    torch = pytest.importorskip("torch")
+    net, x = rp.Network(_Headed(), 2, 40, seed=0), np.ones((3, 2, 2))
+    net = net if dtype == "float32" else net.quantize(dtype=dtype)
+    clean = np.full((1, 2, 40), 0.5)
+    state, is_its_head = clean.copy(), np.arange(40) // 5 == 1
+    state[0, 0, 7] = bad
+    blocks = torch.tensor(net.weights[0]["iter"][:, 0]).split(5, 1)
+    theirs = torch.tensor(state[0], dtype=torch.float32) @ torch.block_diag(*blocks)
+    passes = [[net(x, s)[0] for s in (state, clean)]]
+    if dtype == "float32":  # the same value in a gradient
+        pullback = net.vjp(x, clean)[1]
+        passes += [[pullback(np.ones((3, 2, 40)), s).state for s in (state, clean)]]
+    for found, expected in passes:
+        is_finite = np.isfinite(found)
+        assert not is_finite[:, 0, is_its_head].any()
+        assert is_finite[:, theirs.isfinite().numpy()].all()
+        assert np.array_equal(found[is_finite], expected[is_finite])
+        assert np.isnan(found[..., ~is_its_head][~is_finite[..., ~is_its_head]]).all()
+
+
 def test_a_cell_with_no_product_has_no_recurrent_weights():
     assert rp.RnnDesc(MinGru(), 3, 5).weight_shapes(0) == {"layer": (3, 2, 5), "bias": (2, 5)}
 
