@@ -45,7 +45,7 @@ from rnnprims.conf.static import Quantization
 from rnnprims.conf.target import LINE
 from rnnprims.runtime import forks, pickling
 from rnnprims.runtime.lazy import lazy
-from rnnprims.runtime.records import Record, layout_of
+from rnnprims.runtime.records import Record, Relocatable, layout_of
 
 INTEGER_HEADER = 2 * LINE
 BY_COLUMNS, BY_ROWS = "by columns", "by rows"  # how a matrix is read in place
@@ -189,7 +189,7 @@ class GateSlice(NamedTuple):
     transposed: PackedMatrix | None = None
 
 
-class Placement(NamedTuple):
+class Placement(Relocatable):
     """A `GateSlice` that is not narrow, by strides. Its element (k, unit) is packed at
 
     offset + k // block * k_block + k % block * k_step + unit // block * unit_block
@@ -199,7 +199,6 @@ class Placement(NamedTuple):
     those of the units, to the start of their panels.
     """
 
-    origin: Origin
     k: int
     units: int
     offset: int
@@ -329,7 +328,7 @@ class WeightsLayout:
         """The byte of the matrix's result to which this unit of the slice adds."""
         return piece.start + gate_offset(unit, piece.part.part.slots, piece.slot, self.itemsize)
 
-    def placements(self, cell: int) -> Iterator[Placement]:
+    def placements(self, cell: int) -> Iterator[tuple[Origin, Placement]]:
         """Where each slice, and its transpose, goes from `start` to `size`."""
         k, unit = np.array([[0, self.block, 1, 0, 0], [0, 0, 0, self.block, 1]])
         for piece in self.slices(cell):
@@ -341,8 +340,10 @@ class WeightsLayout:
             for first, *others in map(np.ndarray.tolist, copies):
                 if self.start <= first < self.size:
                     head, units = piece.matrix.head, piece.part.units
-                    source = piece.origin, units if head else piece.matrix.k, units
-                    yield Placement._make((*source, first, *(o - first for o in others), head))
+                    strides = (other - first for other in others)
+                    fields = units if head else piece.matrix.k, units, first, *strides, head
+                    names = layout_of(Placement)[0]
+                    yield piece.origin, Placement(**dict(zip(names, fields, strict=True)))
 
 
 def _windows(units: int, heads: int, block: int) -> list[tuple[int, int]]:

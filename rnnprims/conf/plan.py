@@ -5,6 +5,7 @@ Offsets and strides are in bytes. A *panel* and a *block* are as `layout` define
 """
 
 from rnnprims.conf.extents import Limits
+from rnnprims.conf.layout import Placement
 from rnnprims.runtime.records import NULL, Constants, KernelNumber, Pointer, Relocatable, Table
 
 MAX_REGIONS = 16
@@ -183,18 +184,8 @@ class CallerTypes(Relocatable):
     add_y: KernelNumber = NULL
 
 
-class Piece(Relocatable):
-    """A `Placement`, with its source in place of its name."""
-
+class Piece(Placement):
     source: GateSource
-    k: int
-    units: int
-    offset: int
-    k_block: int
-    k_step: int
-    unit_block: int
-    unit_step: int
-    head: int
     rounds: int  # to bfloat16, from a float32 tile, which `k_step` and `unit_step` describe
     in_place: int  # what its panels point to, or 0 if they hold the weights
 

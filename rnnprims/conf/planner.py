@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -41,12 +41,19 @@ def plan_of(conf: RnnConf, order: str = "") -> plan.Plan:
     return whole
 
 
-def packing_plan(layout: WeightsLayout, order: str = PLAIN, **others: object) -> plan.Plan:
-    """Without `others`, a plan that does nothing else."""
+def packing_plan(
+    layout: WeightsLayout,
+    order: str = PLAIN,
+    only: Container[tuple[int, str]] = (),
+    **others: object,
+) -> plan.Plan:
+    """Without `others`, a plan that does nothing else. One that packs `only` some weights, named
+    with their cells, still clears all biases first."""
     rows = {f"{name}_row": Symbol("rows", name, layout.dtype) for name in ("store", "add")}
     return blank(
         plan.Plan, share=Symbol("executor", "share"), itemsize=layout.itemsize,
-        packer=_packer(layout, parameters_of(layout, order)) if order else NULL, **rows, **others,
+        packer=_packer(layout, parameters_of(layout, order), only) if order else NULL,
+        **rows, **others,
     )  # fmt: skip
 
 
@@ -202,19 +209,21 @@ def _gate_source(parameters: Parameters, cell: int, origin: Origin, **rest: int)
     return plan.GateSource(**first._asdict(), twin=twin[0].array if twin else -1, **rest)
 
 
-def _packer(layout: WeightsLayout, parameters: Parameters) -> plan.Packer:
+def _packer(
+    layout: WeightsLayout, parameters: Parameters, only: Container[tuple[int, str]]
+) -> plan.Packer:
     pieces, biases = [], [] if layout.start else [cell.bias for cell in layout.cells]
     for cell in range(len(layout.cells)):
-        for origin, k, units, offset, *strides, head in layout.placements(cell):
+        for origin, place in layout.placements(cell):
+            if only and (cell, origin.name) not in only:
+                continue
             of_gemm = is_matrix(origin.name, dict(layout.shapes[cell])[origin.name])
-            is_transposed = offset >= layout.forward_span(-1).stop
+            is_transposed = place.offset >= layout.forward_span(-1).stop
             in_place = plan.TO_ROWS if is_transposed else plan.TO_COLUMNS
             # The two k of a bfloat16 pair lie 2 bytes apart, but a line apart in the float32 tile.
-            k_block, k_step, unit_block, unit_step = (LINE if s == 2 else s for s in strides)
+            steps = {name: LINE for name in ("k_step", "unit_step") if vars(place)[name] == 2}
             pieces += [plan.Piece(
-                source=_gate_source(parameters, cell, origin), k=k, units=units,
-                offset=offset, k_block=k_block, k_step=k_step,
-                unit_block=unit_block, unit_step=unit_step, head=head,
+                **vars(place) | steps, source=_gate_source(parameters, cell, origin),
                 rounds=of_gemm and layout.rounds,
                 in_place=in_place if of_gemm and layout.is_in_place else 0,
             )]  # fmt: skip

@@ -81,10 +81,10 @@ class CpuExecutable:
 
 @functools.lru_cache(64)
 @forks.prepares
-def link_packer(layout: WeightsLayout) -> tuple[Linked, Ports]:
+def link_packer(layout: WeightsLayout, only: tuple[tuple[int, str], ...]) -> tuple[Linked, Ports]:
     """A binding that only packs plain weights, and its ports."""
     ports, target = packing_ports(layout), host_target(wants_amx=layout.rounds)
-    return link(packing_plan(layout, PLAIN), target, [ports], most_steps=-1), ports
+    return link(packing_plan(layout, PLAIN, only), target, [ports], most_steps=-1), ports
 
 
 def _describe_amx(conf: RnnConf) -> list[str]:

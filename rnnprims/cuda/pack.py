@@ -8,6 +8,7 @@ general program may use a weight twice, or not at all. So its gradients are clea
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,12 +22,13 @@ from rnnprims.cuda.kernels.weight_gradient import Splits
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.cuda.runtime.recording import Recording, variables
+from rnnprims.runtime.records import blank
 
 
-def _whole_gates(layout: WeightsLayout, cell: int) -> Iterator[Placement]:
+def _whole_gates(layout: WeightsLayout, cell: int) -> Iterator[tuple[Origin, Placement]]:
     for name, shape in layout.shapes[cell]:
         k, gates, units = ((*shape, 1)[axis] for axis in axes_of(name, len(shape)))
-        yield from (Placement(Origin(name, g), k, units, *[0] * 6) for g in range(gates))
+        yield from ((Origin(name, g), blank(Placement, k=k, units=units)) for g in range(gates))
 
 
 @functools.cache  # no table is ever dropped, since a CUDA graph may hold its address
@@ -41,7 +43,7 @@ class WeightReorder:
         self._kernel = reorder_kernel(format_of(layout.dtype, plain_dtype), cells is not None)
         self._layout, self._is_strided = layout, order == PLAIN
         self._itemsize = dtype_of(plain_dtype or layout.dtype).itemsize
-        parameters, pieces = parameters_of(layout, order), list[tuple[int, MovedGate]]()
+        parameters, pieces = parameters_of(layout, order), list[tuple[int, Any]]()
         self._clears = bool(cells and layout.program.interface)
         self._shapes = [array.shape for array in parameters.arrays]
         self._axes: dict[int, tuple[int, ...]] = {}
@@ -49,17 +51,17 @@ class WeightReorder:
             span = layout.forward_span(cell)
             shift = index * stride - span.start if cells else -layout.start
             places = [
-                place for place in layout.placements(cell) if not cells or place.offset in span
+                pair for pair in layout.placements(cell) if not cells or pair[1].offset in span
             ]
             turns = [0] * len(places)
             if self._clears:
                 places[:0] = _whole_gates(layout, cell)
-                turns = turns_of([place[:3] for place in places])
-            for turn, place in zip(turns, places, strict=True):
-                sources = parameters.sources(cell, place.origin)
+                turns = turns_of([(origin, place.k, place.units) for origin, place in places])
+            for turn, (origin, place) in zip(turns, places, strict=True):
+                sources = parameters.sources(cell, origin)
                 self._axes |= {source.array: source[2:5] for source in sources}
                 ends = *sources[0][:2], *sources[-1][:2], len(sources), *sources[0][5:]
-                piece = MovedGate._make(ends + place[1:])
+                piece = MovedGate(*ends, **vars(place))
                 pieces.append((turn, piece._replace(offset=place.offset + shift)))
         filled = layout.itemsize * sum((p.head or p.k) * p.units for _, p in pieces)
         self._has_padding = not cells and filled < layout.size - layout.start

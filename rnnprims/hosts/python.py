@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from rnnprims.conf.layout import WeightsLayout
+from rnnprims.conf.layout import WeightsLayout, is_matrix
 from rnnprims.conf.ports import BUFFER, OPAQUE, POSITION, RESULT, WRITTEN, Arguments, Ports
 from rnnprims.cpu.arguments import PortSpec, Tensor, shape_like, size_along
 from rnnprims.cpu.engine import CpuExecutable, link_packer
@@ -301,10 +301,27 @@ def backend_of(x: object) -> ArrayBackend:
 
 def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, Array]]) -> np.ndarray:
     """`weights` have the layout's shapes and dtype."""
+    return _pack_into(memory.aligned_empty(layout.size), layout, weights, ())
+
+
+def pack_and_drop(layout: WeightsLayout, weights: Sequence[dict[str, Array]]) -> np.ndarray:
+    """Lets go of each large matrix once it is packed, so that only one is ever held twice."""
     packed = memory.aligned_empty(layout.size)
+    rest = [(index, name) for index, cell in enumerate(weights) for name in cell]
+    for index, name in rest[:-1]:
+        if (array := weights[index][name]).nbytes >= 1 << 20 and is_matrix(name, array.shape):
+            _pack_into(packed, layout, weights, (rest.pop(rest.index((index, name))),))
+            weights[index][name] = array = np.broadcast_to(array.dtype.type(), array.shape)
+    return _pack_into(packed, layout, weights, tuple(rest))
+
+
+def _pack_into(
+    packed: np.ndarray, layout: WeightsLayout, weights: Sequence[Mapping[str, Array]],
+    only: tuple[tuple[int, str], ...],
+) -> np.ndarray:  # fmt: skip
     pairs = zip(weights, layout.shapes, strict=True)
     plain = tuple([cell[name] for cell, shapes in pairs for name, _ in shapes])
-    _builtin(*link_packer(layout), (), _refuse_checked)(
+    _builtin(*link_packer(layout, only), (), _refuse_checked)(
         *Arguments(weights=packed, parameters=plain)
     )
     return packed

@@ -39,6 +39,10 @@ class LayerReport(NamedTuple):
 pickling.register("layer report", LayerReport)
 
 
+class SampleError(ValueError):
+    """The fault is the sample's, and not the model's."""
+
+
 def sample_arguments(sample: Any, desc: RnnDesc) -> Mapping[str, Any]:
     """The arguments of a call, from an x or a dict of them."""
     arguments = sample if isinstance(sample, Mapping) else {"x": sample}
@@ -108,7 +112,7 @@ def choose_precision(
     """
     layers, exact = range(model.desc.num_layers), np.asarray(run(model), np.float64)
     if not exact.size or not np.isfinite(exact).all():
-        raise ValueError("sample: expected input that gives a finite, non-empty output")
+        raise SampleError("sample: expected input that gives a finite, non-empty output")
     norm = max(float(np.linalg.norm(exact)), np.finfo(np.float64).tiny)
     choices = [_choices(model.desc, layer, dtype) for layer in layers]
     widest = [len(each) - 1 for each in choices]

@@ -34,7 +34,7 @@ class _PreparedNode:
                 if isinstance(value.source, onnx.TensorProto)
             }
             fixed = self.stored.keys() >= self.operator.weights.keys()
-            self.network = network_with(self.operator, self.stored) if fixed else None
+            self.network = network_with(self.operator, dict(self.stored)) if fixed else None
 
     def run(self, values: dict[str, np.ndarray]) -> None:
         """Adds the node's outputs to `values`, which holds the inputs and earlier outputs."""
@@ -42,7 +42,7 @@ class _PreparedNode:
         tensors, network = self.stored | fed, self.network
         with blaming(self.label):
             if network is None or any(name in fed for name in WEIGHTS):
-                network = network_with(self.operator, tensors)
+                network = network_with(self.operator, dict(tensors))
             results = self._apply(network, tensors)
         values.update(pair for pair in zip(self.outputs, results, strict=False) if pair[0])
 

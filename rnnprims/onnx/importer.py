@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -126,8 +126,8 @@ def weights_of(operator: Operator, folder: Folder) -> dict[str, np.ndarray]:
     return tensors
 
 
-def network_with(operator: Operator, tensors: Mapping[str, np.ndarray]) -> Network:
-    """A network that starts from zeros."""
+def network_with(operator: Operator, tensors: dict[str, np.ndarray]) -> Network:
+    """A network that starts from zeros. It may take the weights out of `tensors`."""
     if operator.quantized:
         arguments = quantized_arguments(operator, tensors)
         arguments["weights_dtype"] = "int8"

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+import onnxruntime
 
 from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc
 from rnnprims.hosts.onnx_runtime.kernel import NodeKernel
-from rnnprims.network.calibration import work_of
+from rnnprims.hosts.python import pack_and_drop
+from rnnprims.network.calibration import SampleError, work_of
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import Model, Passes
 from rnnprims.onnx import importer, rewriting
@@ -21,7 +23,7 @@ from rnnprims.onnx.graph import Dependence, GraphValue, Node, ancestors
 from rnnprims.onnx.model import BAD_DATA, ModelFile, blaming, external_location
 from rnnprims.onnx.precision import NodeCall, Precision, Role, layers_before, narrowed
 from rnnprims.onnx.recurrent import Operator
-from rnnprims.onnx.settings import Overrides
+from rnnprims.onnx.settings import Overrides, threads_of
 from rnnprims.runtime import pickling
 
 
@@ -57,8 +59,7 @@ def nodes_of(file: ModelFile) -> list[importer.RecurrentNode]:
 def place_nodes(
     file: ModelFile,
     precision: Precision,
-    overrides: Overrides,
-    threads: int,
+    options: onnxruntime.SessionOptions,
     api: int,
     calls: dict[int, list[NodeCall]] | None = None,
 ) -> tuple[tuple[NodePlacement, ...], list[NodeKernel]]:
@@ -66,8 +67,8 @@ def place_nodes(
 
     If `calls` is given, each node notes there what its runs bring, under its position.
     """
-    nodes = importer.find_nodes(file)
-    networks = _networks(nodes, _Networks(file, precision.dtype, overrides), precision)
+    nodes, threads = importer.find_nodes(file), threads_of(options)
+    networks = _networks(nodes, _Networks(file, precision.dtype, Overrides(options)), precision)
     read = {name for node in nodes for name in node.proto.output if name}
     read, placements, kernels = read.intersection(rewriting.names_read(file.graph)), [], []
     replacements: list[rewriting.Replacement] = []
@@ -102,9 +103,9 @@ def _networks(
         role = Role(not before, 0 if before else later_work[node])
         try:
             network, _ = made[node] = maker.of(node, precision.calls.get(position, ()), role)
+        except SampleError as error:
+            raise ValueError(f"{error}, at {importer.describe(node)}") from error
         except BAD_DATA as error:
-            if str(error).startswith("sample: "):
-                raise ValueError(f"{error}, at {importer.describe(node)}") from error
             made[node] = str(error)
             continue
         for other in before:
@@ -126,11 +127,9 @@ class _Networks:
     def of(self, node: Node, calls: Sequence[NodeCall], role: Role) -> tuple[Network, np.dtype]:
         """The network, and the dtype of the node's inputs and outputs."""
         operator = Operator(node, as_onnx_runtime=True)
-        for name, value in operator.weights.items():
-            if value not in self._digests:
-                with blaming(name):
-                    self._check_fixed(value)
-                    self._digests[value] = _digest(Folder(self._file).evaluate(value))
+        tensors: dict[str, np.ndarray] = {}
+        if not self._digests.keys() >= set(operator.weights.values()):
+            tensors = self._read(operator)
         key: Hashable = (
             node.proto.op_type,
             role,
@@ -139,23 +138,31 @@ class _Networks:
             *map(self._digests.get, operator.weights.values()),
         )
         if calls or key not in self._made:
-            network, outer = self._as_stored(operator)
-            network = narrowed(network, self._dtype, calls, role)
+            tensors = tensors or self._read(operator)
+            outer = np.dtype(np.float32) if operator.quantized else tensors["W"].dtype
+            network = narrowed(importer.network_with(operator, tensors), self._dtype, calls, role)
             key = (key, network.desc) if calls else key
             if key not in self._made:
                 self._made[key] = self._packed(network), outer
         return self._made[key]
 
-    def _as_stored(self, operator: Operator) -> tuple[Network, np.dtype]:
+    def _read(self, operator: Operator) -> dict[str, np.ndarray]:
+        """The weights, whose digests it notes."""
+        for name, value in operator.weights.items():
+            with blaming(name):
+                self._check_fixed(value)
         tensors = importer.weights_of(operator, Folder(self._file))
-        outer = np.dtype(np.float32) if operator.quantized else tensors["W"].dtype
-        return importer.network_with(operator, tensors), outer
+        for name, value in operator.weights.items():
+            self._digests[value] = self._digests.get(value) or _digest(tensors[name])
+        return tensors
 
     def _packed(self, network: Network) -> Network:
         """One that holds its weights once, and shares its passes with those of its `desc`."""
         passes = self._passes.setdefault(network.desc, network._model.passes)
         model = Model(passes.desc, network._model.weights, passes)
-        model.packed, model.weights = model.packed, []
+        layout = passes.inference.weights_layout
+        model.packed = model.packed if layout.is_narrow else pack_and_drop(layout, model.weights)
+        model.weights = []
         return network_of(model, None)
 
     def _check_fixed(self, value: GraphValue) -> None:

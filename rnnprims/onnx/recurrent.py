@@ -20,7 +20,10 @@ CELLS: dict[str, type[StandardCell]] = {"RNN": Rnn, "LSTM": Lstm, "GRU": Gru}
 QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 OPERATORS = (*CELLS, QUANTIZED_LSTM)
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
-WEIGHTS = ("W", "R", "B", "P")
+_PARAMETERS = {
+    "W": ("weight_ih",), "R": ("weight_hh",), "B": ("bias_ih", "bias_hh"), "P": ("peephole",),
+}  # fmt: skip
+WEIGHTS = tuple(_PARAMETERS)
 SCALES = ("W_scale", "W_zero_point", "R_scale", "R_zero_point")  # follow P in a quantized LSTM
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _DIRECTIONS = {"forward": "l2r", "reverse": "r2l", "bidirectional": "bi_concat"}
@@ -81,8 +84,9 @@ class Operator:
         if "P" in self.inputs:
             self._options["peephole"] = True
 
-    def network_arguments(self, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        """The arguments of `Network`, given those of W, R, B and P that the node has."""
+    def network_arguments(self, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
+        """The arguments of `Network`, given those of W, R, B and P that the node has. It takes each
+        out of `tensors` as it converts it, so that only one is ever held twice."""
         dtype = "float64" if tensors["W"].dtype == np.float64 else "float32"
         activations: dict[str, Any] = {
             key: side if self._as_onnx_runtime else [_inclusive(each, dtype) for each in side]
@@ -99,25 +103,22 @@ class Operator:
             raise ValueError(f"hidden_size: expected {hidden} as in R, found {self._hidden_size}")
         rows = len(cell.gates) * hidden
         shapes = {"W": (rows, width), "R": (rows, hidden), "B": (2 * rows,), "P": (3 * hidden,)}
-        checked = {
-            name: floats(name, tensors[name], (directions, *shapes[name])).astype(dtype, copy=False)
-            for name in WEIGHTS
-            if name in self.inputs
-        }
-        stacked = {"weight_ih": checked["W"], "weight_hh": checked["R"]}
-        if "B" in checked:
-            stacked["bias_ih"], stacked["bias_hh"] = np.split(checked["B"], 2, axis=1)
-        if "P" in checked:
-            stacked["peephole"] = checked["P"]
-        units = [{name: both[d] for name, both in stacked.items()} for d in range(directions)]
-        with np.errstate(all="ignore"):
-            weights = [conventions.ONNX.plain_weights(cell, unit) for unit in units]
+        weights: list[dict[str, np.ndarray]] = [{} for _ in range(directions)]
+        for name in filter(self.inputs.__contains__, WEIGHTS):
+            both = floats(name, tensors.pop(name), (directions, *shapes[name]))
+            for direction, plain in enumerate(weights):
+                names = _PARAMETERS[name]
+                with np.errstate(all="ignore"):
+                    parts = np.split(both[direction].astype(dtype, copy=False), len(names))
+                    plain |= conventions.ONNX.plain_weights(
+                        cell, dict(zip(names, parts, strict=True))
+                    )
         return {
             "cell": cell,
             "input_size": width,
             "hidden_size": hidden,
             "direction": self.direction,
-            "bias": "B" in checked,
+            "bias": "B" in self.inputs,
             "batch_first": self.batch_first,
             "dtype": dtype,
             "weights": weights,

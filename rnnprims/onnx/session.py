@@ -114,7 +114,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         except (OSError, ValueError) as error:
             self._open_unread(error, arguments)
         else:
-            reason = _obstacle(providers, given) if nodes else "no recurrent node"
+            reason = self._obstacle(providers) if nodes else "no recurrent node"
             if reason:
                 self._placements, self._kernels = _left(nodes, reason), []
                 super().__init__(source, given, **arguments)
@@ -127,6 +127,15 @@ class InferenceSession(onnxruntime.InferenceSession):
         if self._dtype and (left or not self._placements):
             unaffected = left or "a model with no RNN, LSTM or GRU node that we can read"
             warnings.warn(f"dtype: {self._dtype} does not apply to {unaffected}", stacklevel=3)
+
+    def _obstacle(self, providers: Providers | None) -> str | None:
+        """Why no node can be ours, if none can."""
+        try:
+            self._api = registration.register(default := onnxruntime.SessionOptions())
+        except (ImportError, OSError) as error:
+            return str(error)
+        first = settings.provider_before_cpu(providers, self._given_options or default)
+        return first and f"{first} comes first"
 
     def _open_unread(self, error: Exception, arguments: dict[str, Any]) -> None:
         """ONNX Runtime reads more than we do, such as its own .ort format."""
@@ -143,7 +152,7 @@ class InferenceSession(onnxruntime.InferenceSession):
     ) -> None:
         source, given = self._source, self._given_options or onnxruntime.SessionOptions()
         precision = Precision(self._dtype, self._record_sample(given, arguments))
-        self._placements, self._kernels = _place(file, given, precision)
+        self._placements, self._kernels = placement.place_nodes(file, precision, given, self._api)
         if self._kernels:
             if given.optimized_model_filepath:  # that file must stand without our kernels
                 _discard(onnxruntime.InferenceSession(source, given, **arguments))
@@ -165,7 +174,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             return {}
         file = ModelFile(self._source)
         calls: dict[int, list[NodeCall]] = {}
-        _, kernels = _place(file, given, Precision(None, {}), calls)
+        _, kernels = placement.place_nodes(file, Precision(None, {}), given, self._api, calls)
         if not kernels:
             return {}
         try:
@@ -184,29 +193,8 @@ class InferenceSession(onnxruntime.InferenceSession):
         return calls
 
 
-def _obstacle(providers: Providers | None, given: onnxruntime.SessionOptions | None) -> str | None:
-    """Why no node can be ours, if none can."""
-    try:
-        registration.register(default := onnxruntime.SessionOptions())
-    except (ImportError, OSError) as error:
-        return str(error)
-    first = settings.provider_before_cpu(providers, given or default)
-    return first and f"{first} comes first"
-
-
 def _left(nodes: list[RecurrentNode], reason: str) -> tuple[NodePlacement, ...]:
     return tuple(NodePlacement(node, None, reason) for node in nodes)
-
-
-def _place(
-    file: ModelFile,
-    given: onnxruntime.SessionOptions,
-    precision: Precision,
-    calls: dict[int, list[NodeCall]] | None = None,
-) -> tuple[tuple[NodePlacement, ...], list[NodeKernel]]:
-    api = registration.register(onnxruntime.SessionOptions())
-    overrides, threads = settings.Overrides(given), settings.threads_of(given)
-    return placement.place_nodes(file, precision, overrides, threads, api, calls)
 
 
 def _discard(session: onnxruntime.InferenceSession) -> None:

@@ -37,12 +37,12 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 is_profiling = torch.autograd._profiler_enabled
 mark_copy_on_write, is_copy_on_write = torch._lazy_clone, vars(torch._C)["_is_cow_tensor"]
-count_holders = Tensor._use_count  # of a tensor, with Python as one
+count_holders = vars(torch._C.TensorBase)["_use_count"]  # of a tensor, with Python as one
 # Unlike `data_ptr`, it is no address to write to. PyTorch 2.11 lacks the method.
 address = getattr(
     Tensor,
     "const_data_ptr",
-    lambda tensor: (torch._C._data_address(tensor), tensor.storage_offset()),
+    lambda tensor: (vars(torch._C)["_data_address"](tensor), tensor.storage_offset()),
 )
 
 

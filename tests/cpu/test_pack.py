@@ -3,6 +3,7 @@ import pytest
 
 import rnnprims as rp
 from rnnprims.conf.target import LINE
+from rnnprims.hosts.python import pack_and_drop
 from tests.support.problems import CELLS, tree_map
 
 MEMORY_ORDERS = {
@@ -26,13 +27,13 @@ def training_layout(net):
 def packed_by_placements(layout, weights):
     packed = np.zeros(layout.size // layout.itemsize, layout.dtype)
     for index, cell in enumerate(weights):
-        for place in layout.placements(index):
+        for origin, place in layout.placements(index):
             k, unit = np.ogrid[: place.k, : place.units]
             offsets = place.offset + k // layout.block * place.k_block
             offsets = offsets + k % layout.block * place.k_step
             offsets = offsets + unit // layout.block * place.unit_block
             offsets += unit % layout.block * place.unit_step
-            values = cell[place.origin.name][place.origin.columns(place.units)]
+            values = cell[origin.name][origin.columns(place.units)]
             assert not packed[offsets // layout.itemsize].any()
             packed[offsets // layout.itemsize] = values
     return packed
@@ -56,6 +57,15 @@ def test_threads_share_the_packing_of_large_weights(threads):
     rp.set_num_threads(threads)
     packed = rp.reorder(net.weights, layout)
     assert packed._buffer.tobytes() == packed_by_placements(layout, net.weights).tobytes()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_weights_that_are_dropped_matrix_by_matrix_land_in_the_same_places(bias):
+    net = rp.LSTM(300, 260, direction="bi_concat", bias=bias, peephole=bias, seed=0)
+    layout, weights = rp.PrimitiveDesc(net.desc).weights_layout, [dict(c) for c in net.weights]
+    packed = pack_and_drop(layout, weights)
+    assert packed.tobytes() == packed_by_placements(layout, net.weights).tobytes()
+    assert weights[0]["iter"] is not net.weights[0]["iter"]
 
 
 def test_a_panel_holds_one_gate_of_one_block_for_each_input():

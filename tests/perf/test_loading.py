@@ -15,6 +15,7 @@ from tests.support.onnx_models import needs_session
         Case("embedding", 100_000, 128),
         Case("external", 100_000, 128, form="external"),
         Case("shared", 8, 512, 20, shares_weights=True),
+        Case("lone", 8, 1024, form="external"),
         Case("chain", 8, 8, 1000),
     ],
     ids=lambda case: case.name,

@@ -1,37 +1,24 @@
 """The kernel that moves weights between plain arrays of any strides and the packed layout."""
 
 import functools
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import Any, cast
 
-from rnnprims.conf.layout import head_window
+from rnnprims.conf.layout import Placement, head_window
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.weight_gradient import Splits
+from rnnprims.runtime.records import layout_of
 
 WORDS_PER_ARRAY = 4  # its address, and its strides as (k, gate, unit)
 ARRAYS = 16  # in one launch
 _THREADS, TILE_K = 64, 64  # a block moves `TILE_K` values of K, for one block of units
 
 
-class MovedGate(NamedTuple):
-    """A `Placement`, with the first and the last `Source` of its gate in place of its name."""
-
-    array: int
-    start: int
-    twin: int
-    twin_start: int
-    n_sources: int
-    first_k: int
-    first_unit: int
-    k: int
-    units: int
-    offset: int
-    k_block: int
-    k_step: int
-    unit_block: int
-    unit_step: int
-    head: int
+# A `Placement`, after the first and the last `Source` of its gate.
+_SOURCES = "array", "start", "twin", "twin_start", "n_sources", "first_k", "first_unit"
+MovedGate = cast(Any, namedtuple)("MovedGate", (*_SOURCES, *layout_of(Placement)[0]))
 
 
 @functools.cache
@@ -51,7 +38,7 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
         )
 
     @unrolled
-    def on_diagonal(piece: MovedGate, k: int, unit: int) -> Any:
+    def on_diagonal(piece: Any, k: int, unit: int) -> Any:
         """For an element of a matrix with heads: its k in the plain array, or `piece.k` if it joins
         two heads; and by how many bytes its window moves it."""
         is_transposed, head_start = piece.k_step != size, unit // piece.head * piece.head
