@@ -22,13 +22,11 @@ whole blocks that its own units' heads reach into. Weights there that join two h
 For CUDA, whose lanes split K, a group is a whole line of k, whatever the dtype.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, zip_longest
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -239,7 +237,7 @@ class WeightsLayout:
         """Whether its panels hold only the addresses of the plain weights."""
         return bool(self.cells[0].stages[0].in_place)
 
-    def for_one_pass(self, backward: bool) -> WeightsLayout:
+    def for_one_pass(self, backward: bool) -> Self:
         """The bytes that one pass reads. The transposes of all cells come last, and of the rest a
         backward pass needs only the vectors."""
         if not backward:

@@ -15,6 +15,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -37,22 +38,23 @@ def compilations() -> int:
 
 
 def _sources(name: str) -> Iterator[bytes]:
-    """Asks the import system, which also reads zip files. A frozen application has bytecode."""
+    """Of a package, in any order. The import system also reads zip files and a frozen
+    application's bytecode, but takes three times as long as reading a folder."""
     spec: Any = importlib.util.find_spec(name)
+    if isinstance(spec.loader, SourceFileLoader):
+        yield from map(Path.read_bytes, Path(spec.origin).parent.rglob("[!.]*.py"))
+        return
     source = spec.loader.get_source(name)
     yield marshal.dumps(spec.loader.get_code(name), 2) if source is None else source.encode()
-    children = pkgutil.iter_modules(spec.submodule_search_locations or ())
-    for child in sorted(module.name for module in children):
-        yield from _sources(f"{name}.{child}")
+    for child in pkgutil.iter_modules(spec.submodule_search_locations or ()):
+        yield from _sources(f"{name}.{child.name}")
 
 
 @functools.cache
 def fingerprint(engine: str) -> str:
     """An engine asks at its import, so that this describes the code that the process runs."""
-    digest = hashlib.sha256()
-    for package in SOURCES[engine]:
-        digest.update(b"".join(_sources(f"rnnprims.{package}")))
-    return digest.hexdigest()
+    sources = (sorted(_sources(f"rnnprims.{package}")) for package in SOURCES[engine])
+    return hashlib.sha256(b"".join(map(b"".join, sources))).hexdigest()
 
 
 def compiler_versions() -> str:

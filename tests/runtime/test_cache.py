@@ -129,6 +129,16 @@ def test_a_zipped_or_frozen_package_keeps_its_kernels(frozen, install, folder, t
     assert runs == [(5, 2), (5, 0)]
 
 
+def test_a_zip_of_the_package_has_the_fingerprint_of_its_folder(install, folder, tmp_path):
+    """So the executors that a wheel brings serve it either way."""
+    archive = shutil.make_archive(tmp_path / "package", "zip", install)
+    code = "from rnnprims.runtime import cache; print(cache.fingerprint('cpu'), cache.__file__)"
+    found, source = isolation.finish(start(code, folder, tmp_path, PYTHONPATH=archive)).split(
+        " ", 1
+    )
+    assert ".zip" in source and found == cache.fingerprint("cpu")
+
+
 def test_an_edited_executor_takes_effect(install, folder):
     assert outcome(start(SMALL, folder, install))[0] == 5
     source = install / "rnnprims/conf/layout.py"
