@@ -1,4 +1,4 @@
-"""Transcendental functions on vectors, without branches or calls. Each keeps a NaN."""
+"""Transcendental functions on vectors. Each keeps a NaN, and only a huge angle takes a branch."""
 
 import math
 from collections.abc import Sequence
@@ -32,6 +32,7 @@ class _Format(NamedTuple):
     erf_terms: int
     sine_terms: int  # of the Taylor series of sine and cosine together, on [-pi / 4, pi / 4]
     pi: tuple[float, ...]  # a sum of short pieces, whose products with a multiple are exact
+    largest_angle: float  # up to which they are
 
 
 def _pieces_of_pi(bits: int, count: int) -> tuple[float, ...]:
@@ -47,12 +48,12 @@ _FORMATS = {
     32: _Format(
         mantissa_bits=23, exponent_bias=127, exp_terms=7, log_terms=5,
         ln2_high=0.693359375, ln2_low=-2.1219444005469057e-4,
-        erf_limit=4.25, erf_terms=13, sine_terms=11, pi=_pieces_of_pi(8, 4),
+        erf_limit=4.25, erf_terms=13, sine_terms=11, pi=_pieces_of_pi(8, 4), largest_angle=1e5,
     ),
     64: _Format(
         mantissa_bits=52, exponent_bias=1023, exp_terms=13, log_terms=11,
         ln2_high=0.6931471803691238, ln2_low=1.9082149292705877e-10,
-        erf_limit=6.25, erf_terms=35, sine_terms=18, pi=_pieces_of_pi(22, 3),
+        erf_limit=6.25, erf_terms=35, sine_terms=18, pi=_pieces_of_pi(22, 3), largest_angle=1e9,
     ),
 }  # fmt: skip
 
@@ -190,12 +191,20 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     n, r = shifted - shift, x
     for piece in form.pi:
         r = n.fma(-piece / 2, r)
-    r = r.at_most(1).at_least(-1)  # for an x so large that it has no fraction of a turn left
     series = [(-1) ** (k // 2) / math.factorial(k) for k in range(form.sine_terms)]
     square, quadrant = r * r, shifted.convert("bitcast", integers)
     sine = (square * r).fma(_polynomial(square, series[3::2]), r)
     value = ((quadrant & 1) > 0).select(_polynomial(square, series[::2]), sine)
-    return ((quadrant & 2) > 0).select(-value, value)
+    value = ((quadrant & 2) > 0).select(-value, value)
+    # Huge angles go to the C library. The other lanes keep their bits.
+    is_huge, builder = abs(x) > form.largest_angle, x.builder
+    usual, lanes = builder.block, getattr(x.type, "count", 1)
+    with builder.if_then(is_huge.view(ir.IntType(lanes)).compare("!=", 0).ir, likely=False):
+        mended, rare = is_huge.select(x.apply(("sin", "cos")[quarter_turns]), value), builder.block
+    merged = builder.phi(x.type)
+    merged.add_incoming(value.ir, usual)
+    merged.add_incoming(mended.ir, rare)
+    return Value(builder, merged)
 
 
 def sqrt(x: Value) -> Value:

@@ -41,7 +41,6 @@ BOUNDS = {
 FUNCTIONS = [name for name in expr.FUNCTIONS if name not in FORMULAS]
 BOUNDS |= {"sqrt": (0, 0.5), "exp": (0, 1), "expm1": (0, 1.5), "log": (0, 2), "log1p": (0, 3)}
 BOUNDS |= {"erf": (0, 3), "sin": (1, 0), "cos": (1, 0)}
-LARGEST_ANGLE = {"float32": 1e5, "float64": 1e9}
 
 
 class Function(Cell):
@@ -88,9 +87,6 @@ def check_bound(name, dtype, batches):
         x = x[np.isfinite(x)]
         if name in ("log", "sqrt"):  # to which it matters that a denormal counts as 0
             x = x[abs(x) >= info.tiny]
-        if name in ("sin", "cos"):
-            assert (abs(function(x)) <= 1).all()
-            x = x[abs(x) <= LARGEST_ANGLE[dtype]]
         exact, found = exact_values(name, x.astype(wider)), function(x)
         with np.errstate(all="ignore"):
             allowed = (absolute + relative * abs(exact)) * info.eps + 2 * info.tiny
@@ -126,7 +122,7 @@ def test_float64_error_is_bounded_on_samples(name):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", ["sin", "cos"])
 def test_angles_at_the_ends_of_the_quadrants(name, dtype):
-    eighths = np.geomspace(1, LARGEST_ANGLE[dtype] * 4 / np.pi, 20_000).round()
+    eighths = np.geomspace(1, 1e18, 40_000).round()
     check_bound(name, dtype, [(sign * eighths * np.pi / 4).astype(dtype) for sign in (1, -1)])
 
 
