@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from rnnprims.conf.ports import Convention, Sizes
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda import self_check
 from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, describe, for_one_pass
-from rnnprims.cuda.executor import Executor, Words
+from rnnprims.cuda.executor import Executor, Launches
 from rnnprims.cuda.row_table import SortedRows
 from rnnprims.cuda.runtime import driver, memory
 from rnnprims.runtime import forks, options
@@ -39,9 +39,11 @@ def _new_executor(
     return Executor(self_check.checked(conf, device), device)
 
 
-# The rows of a call that run together: their executor, their steps, which rows unless all are as
-# long as x, and where their part of the workspace starts.
-Group = tuple[Executor, int, SortedRows | None, int]
+class Plan(NamedTuple):
+    sizes: Sizes  # with those of the buffers
+    executor: Executor  # the first group's
+    first_words: dict[str, int]  # by role
+    groups: list[Launches]  # of rows that run together
 
 
 class CudaExecutable:
@@ -55,28 +57,25 @@ class CudaExecutable:
         self.checks, self._by_class = Checks(conf, convention), functools.lru_cache(256)(new)
         self._own = new(conf.n_iter, conf.mb) if convention.has_capacity else None
 
-    def plan(self, sizes: Sizes, rows: SortedRows | None) -> tuple[Sizes, list[Group]]:
-        """The sizes with those of the buffers, and what `execute` takes. Both passes of a training
-        call get the same groups."""
-        conf, groups, workspace, scratchpad = self.conf, [], 0, 0
+    def plan(self, sizes: Sizes, rows: SortedRows | None, roles: tuple[str, ...]) -> Plan:
+        """For checked arguments, whose words have these roles. Both passes of a training call get
+        the same groups."""
+        conf, accumulates, workspace = self.conf, self.convention.accumulates, 0
         parts: Sequence[tuple[int, SortedRows | None]] = [(sizes.batch and sizes.steps, rows)]
         if rows and conf.is_training and not self._own:
             row = conf.n_layer * conf.n_dir * conf.gates_ws_ld * conf.weights_layout.itemsize
             parts = rows.groups(sizes.steps, row)
-        for steps, part in parts:
-            batch = len(part.order) if part else sizes.batch
+        executors, groups = [], []
+        for index, (steps, part) in enumerate(parts):
+            batch, start = len(part.order) if part else sizes.batch, round_up(workspace, PAGE)
             executor = self._own or self._by_class(_size_class(steps), _size_class(batch))
-            groups.append((executor, steps, part, start := workspace + -workspace % PAGE))
+            groups.append(
+                executor.prepare(sizes, steps, part, roles, accumulates, index > 0, start)
+            )
+            executors.append(executor)
             workspace = start + executor.workspace_bytes
-            scratchpad = max(scratchpad, executor.scratchpad_bytes)
-        return Sizes(*sizes[:3], workspace, scratchpad), groups
-
-    def execute(self, sizes: Sizes, groups: list[Group], words: Words, stream: int) -> None:
-        """For arguments that have been checked, within `with device`."""
-        accumulates = self.convention.accumulates
-        for index, (executor, steps, rows, start) in enumerate(groups):
-            own = words | {"workspace": [words["workspace"][0] + start]} if start else words
-            executor.execute(sizes, steps, rows, own, stream, accumulates, index > 0)
+        sizes = Sizes(*sizes[:3], workspace, max(each.scratchpad_bytes for each in executors))
+        return Plan(sizes, executors[0], executors[0].first_words(roles), groups)
 
     @staticmethod
     def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:

@@ -1,7 +1,8 @@
 """Runs one conf on one device, by replaying the launches that it has recorded for such a call."""
 
 import functools
-from itertools import chain
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 from rnnprims.conf.extents import PAGE
@@ -16,8 +17,9 @@ from rnnprims.cuda.runtime import capture
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording
 
-# By role, for the arrays that a call has: the address of each, and its strides if it is `STRIDED`.
-Words = dict[str, list[int]]
+# It takes a call's *words*, and its stream. They come role after role: the address of each array,
+# and its strides if it is `STRIDED`.
+Launches = Callable[[list[int], int], None]
 
 
 def _record(conf: CudaConf, device: Device, counts: dict[str, int], *call: Any) -> Recording:
@@ -30,7 +32,7 @@ class Executor:
     """Its scratchpad ends with any weights that a call packs."""
 
     def __init__(self, conf: CudaConf, device: Device) -> None:
-        self.conf, self._device, self._table = conf, device, conf.regions["row_index"].offset
+        self.conf, self.device = conf, device
         layout = conf.packed_by_call
         self.workspace_bytes = conf.workspace_bytes
         self.scratchpad_bytes = conf.scratchpad_bytes + (
@@ -42,7 +44,7 @@ class Executor:
             if port.role not in (*ON_HOST, "seed"):
                 strides = len(port.axes) if port.usage & STRIDED else 0
                 counts[port.role] = counts.get(port.role, 0) + 1 + strides
-        record = functools.partial(_record, conf, device, counts)
+        self._counts, record = counts, functools.partial(_record, conf, device, counts)
         self._recording = functools.lru_cache(256)(record)
         with device:  # which loads every kernel that any call can need
             record(Sizes(1, 1, 1), 1, 1, (*counts.keys() - {"gates"},))
@@ -50,19 +52,41 @@ class Executor:
     def seed_words(self, value: int, is_drawn: bool, stream: int) -> list[int]:
         """Those of the role "seed". One that was drawn on the host would be the same in each replay
         of a graph."""
-        if self._counter and is_drawn and self._device.is_capturing(stream):
+        if self._counter and is_drawn and self.device.is_capturing(stream):
             return [*Seed(value, self._counter.address, 1)]
         return [*Seed(value)]
 
-    def execute(
-        self, sizes: Sizes, steps: int, rows: SortedRows | None, words: Words, stream: int,
-        accumulates: bool = False, is_later: bool = False,
-    ) -> None:  # fmt: skip
-        """Runs so many steps of these rows, or of all. The workspace starts on a vector."""
-        scratchpad, batch = words["scratchpad"], len(rows.order) if rows else sizes.batch
-        scratchpad[0] += -scratchpad[0] % PAGE
-        call: tuple[Any, ...] = sizes[:3], steps, batch, tuple(words), accumulates, is_later
+    def first_words(self, roles: tuple[str, ...]) -> dict[str, int]:
+        starts = itertools.accumulate((self._counts[role] for role in roles), initial=0)
+        return dict(zip(roles, starts, strict=False))
+
+    def prepare(
+        self, sizes: Sizes, steps: int, rows: SortedRows | None, roles: tuple[str, ...],
+        accumulates: bool = False, is_later: bool = False, start: int = 0,
+    ) -> Launches:  # fmt: skip
+        """For so many steps of these rows, or of all, within `with device`. Their part of the
+        workspace lies `start` bytes after its word, on a vector."""
+        conf, device, at = self.conf, self.device, self.first_words(roles)
+        batch = len(rows.order) if rows else sizes.batch
+        whole: tuple[int | None, ...] = sizes[:3]
+        flags: tuple[bool, ...] = ()
+        table = None
         if rows:
-            capture.send(self._device, scratchpad[0] + self._table, rows.table(steps), stream)
-            call += True, rows.first_rows is not None, rows.timetable is not None
-        self._recording(*call).replay([*chain(*words.values())], stream)
+            flags = True, rows.first_rows is not None, rows.timetable is not None
+            table, offset = rows.table(steps), conf.regions["row_index"].offset
+            is_dense = not flags[2] and batch == sizes.batch and conf.exec_dir != "bi_sum"
+            if is_dense and not conf.desc.quantization:
+                whole = *whole[:2], None  # nothing depends on the packed rows' number
+        replay = self._recording(whole, steps, batch, roles, accumulates, is_later, *flags).replay
+        scratchpad = at["scratchpad"]
+
+        def launch(words: list[int], stream: int) -> None:
+            words[scratchpad] += -words[scratchpad] % PAGE
+            if start:
+                words = words.copy()
+                words[at["workspace"]] += start
+            if table is not None:
+                capture.send(device, words[scratchpad] + offset, table, stream)
+            replay(words, stream)
+
+        return launch

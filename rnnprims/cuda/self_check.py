@@ -191,7 +191,8 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str, data_dtype: str) -> l
                 words.setdefault(port.role, []).append(copies[-1].address)
                 results += [(array, copies[-1].address)] * bool(port.usage & RESULT)
         with device:
-            executor.execute(sizes, _STEPS, rows, words, DEFAULT_STREAM)
+            launch = executor.prepare(sizes, _STEPS, rows, (*words,))
+            launch([word for role in words.values() for word in role], DEFAULT_STREAM)
             for result in results:
                 device.download(*result, DEFAULT_STREAM)
             device.synchronize(DEFAULT_STREAM)

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numba import cuda
 
+from rnnprims.conf.checks import Role
 from rnnprims.conf.layout import ceil_div, dtype_of
-from rnnprims.conf.ports import BUFFER, Ports, Sizes
+from rnnprims.conf.ports import BUFFER, WRITTEN, Sizes
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.rowwise import ROWS_PER_BLOCK, permute_kernel
 from rnnprims.cuda.runtime import capture, driver
@@ -338,21 +339,40 @@ class TorchBackend(DeviceBackend):
             raise RuntimeError(f"{name}: expected tensors with memory, but a storage is freed")
         return self._ours.get(value.dtype) or str(value.dtype)
 
-    def locate_usual(self, tensors: Sequence[Any], ports: Ports, sizes: Sizes) -> list[int] | None:
-        """Their addresses, if kernels can read all as they are. A buffer may have any length."""
-        addresses, place, dtype = [], self._place, self._theirs[ports[0].dtype]
-        try:
-            for tensor, port in zip(tensors, ports):  # noqa: B905  (slow)
-                if tensor.dtype is not dtype or tensor.device != place or tensor.is_neg():
+    def expect(self, role: Role, sizes: Sizes, converts: bool) -> tuple[Any, ...]:
+        """What `locate_usual` takes for one argument. A buffer may have any length."""
+        _, position, usage, is_bare, ports = role
+        shapes = [None if usage & BUFFER else sizes.of(port.axes) for port in ports]
+        mends = converts and not usage & (WRITTEN | BUFFER)
+        dtypes = [self._theirs[port.dtype] for port in ports]
+        return position, is_bare, mends, list(zip(shapes, dtypes, ports, strict=True))
+
+    def locate_usual(
+        self, values: Sequence[Any], expected: Sequence[Any], copies: list[Array]
+    ) -> list[int] | None:
+        """The tensors' addresses, or those of converted `copies`. For any that is not as expected,
+        it gives None or raises."""
+        addresses, place, address_of = [], self._place, self.address
+        for position, is_bare, mends, ports in expected:
+            tensors = (values[position],) if is_bare else values[position]
+            if len(tensors) != len(ports):
+                return None
+            for tensor, (shape, dtype, port) in zip(tensors, ports):  # noqa: B905  (slow)
+                if tensor.shape != shape and shape is not None:
                     return None
-                shape, axes = tensor.shape, port.axes
-                is_right = shape == axes or shape == sizes.of(axes) or port.usage & BUFFER
-                if not (is_right and tensor.is_contiguous() and (address := self.address(tensor))):
+                is_alike = tensor.dtype is dtype and tensor.device == place
+                if not (is_alike and tensor.is_contiguous()) or tensor.is_neg():
+                    if not mends:
+                        return None
+                    copies.append(tensor := self.convert(port.name, tensor, port.dtype))
+                # If its storage is freed, the address is its offset.
+                if (address := address_of(tensor)) <= 8 * tensor.storage_offset():
                     return None
                 addresses.append(address)
-        except (AttributeError, RuntimeError):  # no tensor, or a sparse one
-            return None
-        return addresses if len(tensors) == len(ports) else None
+        return addresses
+
+    def locate(self, arrays: Sequence[Array], reads: bool, writes: bool) -> list[int]:
+        return [*map(self.address, arrays)]
 
     def convert(self, name: str, value: Any, dtype: np.dtype) -> Array:
         self.admit(name, value)
@@ -372,7 +392,8 @@ class TorchBackend(DeviceBackend):
     def _contiguous(self, name: str, array: Array, dtype: Any = None) -> Array:
         if self._check_copied:
             self._check_copied(name, array)
-        return array.to(dtype or array.dtype).contiguous().resolve_neg()
+        array = array.to(dtype=dtype).contiguous()
+        return array.resolve_neg() if array.is_neg() else array
 
     def assign(self, out: Array, array: Array) -> None:
         super().assign(out, array.to(out.dtype))
@@ -396,14 +417,17 @@ class StagedBackend(NumpyBackend):
         self._copies: list[tuple[Any, np.ndarray, Buffer]] = []
 
     def locate(self, arrays: Sequence[Array], reads: bool, writes: bool) -> list[int]:
-        if not isinstance(arrays[0], np.ndarray):
-            return self._buffers.locate(arrays, reads, writes)
-        for array in arrays:
-            dense = array if _has_no_gaps(array) else array.copy()
-            self._copies.append((array if writes else None, dense, self.temporary(dense.nbytes)))
-            if reads and dense.size:
-                self.device.upload(self._copies[-1][2].address, dense, self.stream)
-        return [buffer.address for _, _, buffer in self._copies[-len(arrays) :]]
+        found = [self._stage(a, reads, writes) if isinstance(a, np.ndarray) else a for a in arrays]
+        return self._buffers.locate(found, reads, writes)
+
+    def _stage(self, array: np.ndarray, reads: bool, writes: bool) -> Buffer:
+        dense = array if _has_no_gaps(array) else array.copy()
+        self._copies.append(
+            (array if writes else None, dense, copy := self.temporary(dense.nbytes))
+        )
+        if reads and dense.size:
+            self.device.upload(copy.address, dense, self.stream)
+        return copy
 
     def strides(self, array: np.ndarray) -> Shape:
         """Those of its copy."""

@@ -279,7 +279,9 @@ class Network(Generic[State]):
             side_inputs: (T, N) or (T, N, width), each other `step.side_input`, by its name.
         """
         model, side = self._model, None
-        if type(x) is not ndarray or x.dtype is not self._dtype:
+        is_plain = not (self._flip_output or self._merge_output)
+        is_ready = type(x) is ndarray and x.dtype is self._dtype
+        if not (is_ready or (is_plain and getattr(x, "is_cuda", False))):  # the entry converts that
             x = model.backend_of(x).convert("x", x, self._dtype)
         if state is None and self._initial_state:
             state = self._default_state(x, batch_sizes)
@@ -289,7 +291,7 @@ class Network(Generic[State]):
             side = side_arguments(model.desc, side_inputs, attention=attention)
         y = out if return_sequence is True else y_argument(return_sequence, out)
         entry, weights = model.inference
-        if not (self._flip_output or self._merge_output) or not return_sequence:
+        if is_plain or not return_sequence:
             return entry(x, weights, y, state, None, lengths, side, batch_sizes, resets, mask)
         backend, output = model.backend_of(x), self._output(x, lengths, batch_sizes)
         if out is not None:

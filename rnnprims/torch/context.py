@@ -120,6 +120,12 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device)
 
 
+def allows_tf32(on_cudnn: bool) -> bool:
+    """In cuDNN's RNNs, if it is enabled, or else in products. `torch.backends` is slow to ask."""
+    operator = "rnn" if on_cudnn and torch._C._get_cudnn_enabled() else "matmul"
+    return torch._C._get_fp32_precision_getter("cuda", operator) == "tf32"
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 

@@ -17,7 +17,7 @@ from rnnprims.engine import Entry
 from rnnprims.network.model import Model, Passes
 from rnnprims.primitive.engines import engine_named
 from rnnprims.runtime.lazy import lazy
-from rnnprims.torch.context import ARITHMETIC
+from rnnprims.torch.context import ARITHMETIC, allows_tf32
 from rnnprims.torch.operation import Operation, Rows
 from rnnprims.torch.storage import check_storage
 
@@ -48,9 +48,7 @@ class CudaOperation(Operation):
         self, inputs: Sequence[Tensor], rows: Rows, save: bool, repeatable: bool = False
     ) -> list[Tensor]:
         # TF32 is allowed as in PyTorch's own way to compute this: cuDNN, or a loop of products.
-        backends: Any = torch.backends
-        is_cudnns = not self._y and self.blueprint.order == PAIRED and backends.cudnn.enabled
-        tf32 = (backends.cudnn.rnn if is_cudnns else backends.cuda.matmul).fp32_precision == "tf32"
+        tf32 = allows_tf32(not self._y and self.blueprint.order == PAIRED)
         return Operation.forward(self._variant(inputs, tf32), inputs, rows, save, repeatable)
 
     def backward(
@@ -67,8 +65,10 @@ class CudaOperation(Operation):
 
     def _variant(self, inputs: Sequence[Tensor], tf32: bool) -> Operation:
         """The kernels read 16-bit parameters as they are, if all have the same type."""
-        dtypes = {parameter.dtype for parameter in inputs[self._parameters]}
-        narrow = _HALVES.get(dtypes.pop(), "") if len(dtypes) == 1 else ""
+        parameters = inputs[self._parameters]
+        narrow = _HALVES.get(parameters[0].dtype, "") if parameters else ""
+        if narrow and len({parameter.dtype for parameter in parameters}) > 1:
+            narrow = ""
         if (variant := self._variants.get((narrow, tf32))) is not None:
             return variant
         rounds = tf32 and self.dtype is torch.float32 and self.desc.fpmath == "strict"

@@ -17,12 +17,10 @@ _recorded: dict[bytes, np.ndarray] = {}
 
 
 def send(device: Device, address: int, array: np.ndarray, stream: int) -> None:
-    """Uploads the values that `array` has now, in C order. The caller may then reuse it."""
-    values = array.tobytes()
-    copy = np.frombuffer(values, np.uint8)
+    """Uploads the values that `array` has now, in C order. It must not be pinned."""
     if device.is_capturing(stream):
-        copy = _recorded.setdefault(values, copy)
-    device.upload(address, copy, stream)
+        array = _recorded.setdefault(values := array.tobytes(), np.frombuffer(values, np.uint8))
+    device.upload(address, np.ascontiguousarray(array), stream)
 
 
 @functools.cache
