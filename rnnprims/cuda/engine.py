@@ -39,7 +39,7 @@ def _new_executor(
     return Executor(self_check.checked(conf, device), device)
 
 
-class Plan(NamedTuple):
+class CudaPlan(NamedTuple):
     sizes: Sizes  # with those of the buffers
     executor: Executor  # the first group's
     first_words: dict[str, int]  # by role
@@ -57,7 +57,7 @@ class CudaExecutable:
         self.checks, self._by_class = Checks(conf, convention), functools.lru_cache(256)(new)
         self._own = new(conf.n_iter, conf.mb) if convention.has_capacity else None
 
-    def plan(self, sizes: Sizes, rows: SortedRows | None, roles: tuple[str, ...]) -> Plan:
+    def plan(self, sizes: Sizes, rows: SortedRows | None, roles: tuple[str, ...]) -> CudaPlan:
         """For checked arguments, whose words have these roles. Both passes of a training call get
         the same groups."""
         conf, accumulates, workspace = self.conf, self.convention.accumulates, 0
@@ -75,7 +75,7 @@ class CudaExecutable:
             executors.append(executor)
             workspace = start + executor.workspace_bytes
         sizes = Sizes(*sizes[:3], workspace, max(each.scratchpad_bytes for each in executors))
-        return Plan(sizes, executors[0], executors[0].first_words(roles), groups)
+        return CudaPlan(sizes, executors[0], executors[0].first_words(roles), groups)
 
     @staticmethod
     def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:

@@ -4,11 +4,10 @@ All that follows from a call's *signature* is worked out once. A later call on t
 compares them with that. The checks see any other, to say what is wrong or mend it.
 """
 
-import ctypes
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import NoneType, SimpleNamespace
 from typing import Any
 
@@ -30,20 +29,15 @@ from rnnprims.conf.ports import (
     WRITTEN,
     Arguments,
     Port,
-    Sizes,
 )
-from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.timetable import RowOrder, SortedRow, count_rows, order_rows
 from rnnprims.cuda.codegen.ptx import VECTOR
-from rnnprims.cuda.engine import CudaExecutable, Plan
+from rnnprims.cuda.engine import CudaExecutable, CudaPlan
 from rnnprims.cuda.pack import packing
-from rnnprims.cuda.row_table import SortedRows
 from rnnprims.cuda.runtime import stamps
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.hosts.device_arrays import Backend, TorchBackend, backend_of
-from rnnprims.jit import executors
-from rnnprims.jit.intrinsics import local, size_of, table_at, zero_bytes
+from rnnprims.hosts.device_rows import compiled_fill, sorted_rows
 from rnnprims.runtime.arrays import as_array
 from rnnprims.runtime.backend import NUMPY, Array, Shape
 from rnnprims.runtime.lazy import lazy
@@ -55,51 +49,11 @@ _ROWS = [(role, POSITION(role)) for role in ON_HOST if role != "receipt"]
 _KEPT_ROW_BYTES = 1 << 14  # a call with more lengths or flags is worked out anew
 
 
-@executors.jit
-def fill_tables(
-    steps: int, batch: int, directions: int, reverses: int, length_bytes: int, lengths: int,
-    batch_sizes: int, resets: int, mask: int, rows: int, first_rows: int, timetable: int,
-) -> int:  # fmt: skip
-    """1 if it has filled the last three, 0 if the call is not ragged, and -1 for bad arrays."""
-    order = local(RowOrder)
-    zero_bytes(order, size_of(RowOrder))
-    order.steps, order.batch = steps, batch
-    order.n_directions, order.reverses = directions, reverses
-    order.length_bytes, order.lengths, order.batch_sizes = length_bytes, lengths, batch_sizes
-    order.resets, order.mask, order.sorted_rows = resets, mask, table_at(SortedRow, rows)
-    order.first_rows, order.timetable = first_rows, timetable
-    is_sound = count_rows(order) and (not order.ragged or order_rows(order))
-    return order.ragged if is_sound else -1
-
-
-@functools.cache
-def _compiled_fill() -> Callable[..., int]:
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 13)(executors.load(fill_tables)[0])
-
-
-def _sorted_rows(conf: RnnConf, given: Arguments, sizes: Sizes) -> SortedRows | None:
-    lengths, batch_sizes, resets, mask = given.lengths, given.batch_sizes, given.resets, given.mask
-    steps, batch, is_timed = sizes.steps, sizes.batch, resets is not None or mask is not None
-    if lengths is None and batch_sizes is None and not is_timed:
-        return None
-    rows = np.empty((batch, 2), np.int64)
-    first_rows = None if batch_sizes is None else np.empty(steps, np.int64)
-    timetable = np.empty((conf.n_dir, steps + 1, batch), np.int64) if is_timed else None
-    arrays = lengths, batch_sizes, resets, mask, rows, first_rows, timetable
-    found = _compiled_fill()(
-        steps, batch, conf.n_dir, conf.is_reverse(0), 0 if lengths is None else lengths.itemsize,
-        *[0 if array is None else array.ctypes.data for array in arrays],
-    )  # fmt: skip
-    assert found >= 0  # they are checked copies
-    keys = rows[:, 0]
-    return SortedRows(keys & 0xFFFFFFFF, -(keys >> 32), first_rows, timetable) if found else None
-
-
 def _with_strides(backend: Backend, words: list[int], arrays: Sequence[Array]) -> list[int]:
     return [w for at, a in zip(words, arrays, strict=True) for w in (at, *backend.strides(a))]
 
 
-class _Call:
+class _DeviceCall:
     """What follows from a signature: x's shape, the type of each argument, and the role, dtype,
     shape and bytes of each that says which rows run.
 
@@ -157,9 +111,9 @@ class _Call:
         )  # fmt: skip
 
     @lazy
-    def plan(self) -> Plan:
+    def plan(self) -> CudaPlan:
         """It may compile, so it waits until the arrays have passed."""
-        rows = _sorted_rows(self._executable.conf, self._on_host, self._sizes)
+        rows = sorted_rows(self._executable.conf, self._on_host, self._sizes)
         return self._executable.plan(self._sizes, rows, self._roles)
 
     def expect(self, backend: Backend) -> None:
@@ -204,10 +158,10 @@ class _DeviceEntry:
     def __init__(self, executable: CudaExecutable, framework: Backend | None = None) -> None:
         """A framework gives the backend of all its calls. Otherwise x decides."""
         self._executable, self._framework = executable, framework
-        self._kept_call = functools.lru_cache(256)(functools.partial(_Call, executable))
-        _compiled_fill()
+        self._kept_call = functools.lru_cache(256)(functools.partial(_DeviceCall, executable))
+        compiled_fill()
 
-    def _call_of(self, values: Sequence[Any]) -> _Call:
+    def _call_of(self, values: Sequence[Any]) -> _DeviceCall:
         signature, nbytes = [values[0].shape, tuple(map(type, values))], 0
         for role, position in _ROWS:
             if position < len(values) and values[position] is not None:
@@ -215,7 +169,7 @@ class _DeviceEntry:
                 signature.append((role, array.dtype, array.shape, array.tobytes()))
                 nbytes += array.nbytes
         if nbytes > _KEPT_ROW_BYTES:
-            return _Call(self._executable, *signature)
+            return _DeviceCall(self._executable, *signature)
         return self._kept_call(*signature)
 
     def __call__(self, *values: Any) -> tuple[Any, ...]:
@@ -244,7 +198,7 @@ class _DeviceEntry:
         return self._run(backend, call, given, words)
 
     def _run(
-        self, backend: Backend, call: _Call, values: Sequence[Any], given: list[int]
+        self, backend: Backend, call: _DeviceCall, values: Sequence[Any], given: list[int]
     ) -> tuple[Any, ...]:
         """Allocates what the call lacks. `given` has the words of the other arrays."""
         sizes, executor, at, groups = call.plan
@@ -284,7 +238,9 @@ class _DeviceEntry:
         return call.pick((*made, None, *values))
 
 
-def _open_workspace(call: _Call, array: Array, receipt: Any, words: list[int], stream: int) -> None:
+def _open_workspace(
+    call: _DeviceCall, array: Array, receipt: Any, words: list[int], stream: int
+) -> None:
     """Moves its word to where the regions start. Forward also fills in the receipt and the seed."""
     (sizes, executor, at, _), (seed, stamp, offset, _) = call.plan, receipt.tolist()
     start = words[at["workspace"]]

@@ -1,7 +1,7 @@
 """Compiles the executors of the CPU engine and of every host. The package's build runs this."""
 
 from rnnprims.cpu.kernels import EXECUTORS
-from rnnprims.hosts import njit, python
+from rnnprims.hosts import device_rows, njit, python
 from rnnprims.hosts.onnx_runtime import schema
 from rnnprims.jit import executors
 from rnnprims.runtime import cache
@@ -13,6 +13,7 @@ def load_executors() -> None:
         executors.load(function)
     executors.load(*schema.FUNCTIONS.values())
     njit.load_executors()
+    device_rows.compiled_fill()
 
 
 if __name__ == "__main__":

@@ -157,6 +157,36 @@ def test_bad_arrays_are_refused_by_name(library):
         backward(packed, x, first, first.y)
 
 
+def test_a_call_that_repeats_a_good_ones_signature_is_still_checked(gpu, monkeypatch):
+    to_device, to_host = libraries.on(gpu, "torch", monkeypatch)
+    net, values = rp.LSTM(3, 3, seed=0), np.random.default_rng(0).normal(size=(5, 2, 3))
+    on_gpu, memory = net.to("cuda"), to_device(values.astype(np.float32))
+    x, h, c, out, freed = memory[:2], memory[2:3], memory[4:], memory[:2] * 0, (memory * 1)[4:]
+    freed.untyped_storage().resize_(0)
+    on_gpu(x, (h, c), out=out)
+    for error, message, state, y in (
+        (ValueError, r"state\[1\]: expected shape \(1, 2, 3\)", (h, c[:, :1]), out),
+        (ValueError, "state: expected a tuple of 2", (h, c, c), out),
+        (TypeError, r"state\[1\]: expected a tensor", (h, values[4:]), out),
+        (RuntimeError, r"state\[1\]: expected tensors with memory", (h, freed), out),
+        (ValueError, "out: expected memory of its own, found an overlap", (h, c), memory[3:]),
+        (TypeError, "out: expected dtype float32", (h, c), out.double()),
+    ):
+        with pytest.raises(error, match=message):
+            on_gpu(x, state, out=y)
+    on_gpu(x.double(), (torch._neg_view(-h), memory[4:].mT.contiguous().mT), out=out)
+    assert_close(to_host(out), net(values[:2], (values[2:3], values[4:]))[0], 1e-5)
+
+
+def test_each_call_runs_with_the_present_values_of_its_batch_sizes(gpu, monkeypatch):
+    to_device, to_host = libraries.on(gpu, "torch", monkeypatch)
+    net, sizes = rp.RNN(3, 2, seed=0), np.zeros(3, np.int64)
+    on_gpu, x = net.to("cuda"), np.random.default_rng(0).standard_normal((8, 3), np.float32)
+    for sizes[:] in [3, 3, 1], [3, 2, 2], [3, 3, 2]:
+        found = on_gpu(to_device(x[: sizes.sum()]), batch_sizes=sizes)
+        assert_close(tree_map(to_host, found), net(x[: sizes.sum()], batch_sizes=sizes), 1e-5)
+
+
 def test_arrays_and_weights_of_another_device_are_refused(emulator, use_device, monkeypatch):
     to_device, _ = libraries.emulated("numba", emulator, monkeypatch)
     problem = small_problem(Rnn(), 3)
