@@ -84,5 +84,5 @@ class Forward(Primitive, is_fwd=True):
             return Result(*results)
         h = results[1][0] if type(results[1]) is tuple else results[1]
         seen = self._fingerprints(packed, x)
-        record = ForwardRecord(desc, tuple(x.shape), h.ndim - 1, tuple(rows), receipt, seen)
+        record = ForwardRecord(desc, tuple(x.shape), len(h.shape) - 1, tuple(rows), receipt, seen)
         return Result(results[0], results[1], results[2], record)
