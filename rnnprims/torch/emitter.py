@@ -376,7 +376,7 @@ def step(
             key = masks.site_key(given[node.payload.buffer], node.payload.slot)
             return masks.draw(key, torch.arange(units, device=h.device)).to(h.dtype)
         value, *source = (nodes[arg].expand(h.shape[0], units) for arg in node.args[:2])
-        return value if node.op == "spread" else _with_rule(node, nodes, value, *source)
+        return value if node.op == "spread" else with_rule(node, nodes, value, *source)
 
     results = run_stages(program, values.get, products, compute)
     groups = *results[: len(states)], [p for pieces in results[len(states) :] for p in pieces]
@@ -396,7 +396,7 @@ def _is_linear(node: expr.Expr, follows: dict[expr.Expr, None]) -> bool:
     return node.op == "incoming" or f"{node.op} {marks}" in linear.split(", ")
 
 
-def _with_rule(
+def with_rule(
     node: expr.Expr, nodes: dict[expr.Expr, Tensor], value: Tensor, source: Tensor
 ) -> Tensor:
     """A `custom` node. `nodes` has its rule's result for a gradient of 1."""

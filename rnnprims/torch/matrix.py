@@ -214,8 +214,11 @@ def _loop(call: MatrixCall, given: Sequence[Tensor]) -> list[Tensor]:
             args = [values[arg] for arg in node.args]
             if node.op == "load" and node.payload.buffer == "given":
                 values[node] = now[node.payload.number]
-            elif node.op in ("load", "constant"):
+            elif node.op == "custom":
+                values[node] = emitter.with_rule(node, values, *torch.broadcast_tensors(*args[:2]))
+            elif node.op in ("load", "constant", "incoming"):
                 number = scalars[node.payload.number] if node.op == "load" else node.payload
+                number = 1 if number is None else number
                 values[node] = given[0].new_full([1] * (len(LETTERS) - 1), number, dtype=dtype)
             elif node.op == "inner_sum":
                 values[node] = args[0].expand(-1, -1, -1, sizes.i, -1).sum(3, keepdim=True)

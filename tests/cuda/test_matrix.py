@@ -5,7 +5,7 @@ import torch
 
 from rnnprims.cuda.codegen.compiler import compile_kernel
 from rnnprims.hosts import matrix_on_device
-from rnnprims.torch import linear_attention, matrix, selective_scan
+from rnnprims.torch import linear_attention, matrix, scan, selective_scan
 from tests.cuda import libraries
 from tests.cuda.emulator.device import EmulatedDevice
 from tests.support.state_space import assert_agree, attention_problem, selective_problem, trained
@@ -38,6 +38,20 @@ def to_cuda(gpu, monkeypatch):
 def test_results_and_gradients_are_the_cpus(to_cuda, function, problem, dtype, tolerance):
     expected = trained(function, given := problem(), dtype)
     assert_agree(trained(function, given, to_cuda(), dtype), expected, tolerance)
+
+
+def test_a_step_in_reverse_with_lengths_and_a_state_that_has_no_units(to_cuda):
+    def step(carry, x):
+        S, n = 0.5 * carry[0] + x[0][:, :, None] * x[1][:, None], carry[1].tanh() + x[0]
+        return (S, n), (S * n[:, :, None]).sum(1)
+
+    def run(S, n, k, v):
+        last, ys = scan(step, (S, n), (k, v), reverse=True, lengths=[3, 1])
+        return ys, *last
+
+    shapes = {"S": (2, 2, 3), "n": (2, 2), "k": (3, 2, 2), "v": (3, 2, 3)}
+    expected = trained(run, given := {name: torch.randn(shape) for name, shape in shapes.items()})
+    assert_agree(trained(run, given, to_cuda()), expected, 1e-5)
 
 
 def test_a_warp_takes_tile_after_tile_if_scratch_is_short(to_cuda, monkeypatch):

@@ -70,3 +70,9 @@ def test_the_world_model_learns_to_imagine_and_has_its_loops_loss():
     errors, losses = examples.load("world_model").main(["--updates", "90"])
     assert errors[-1] < errors[0] / 2
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+def test_the_matrix_memory_learns_to_recall_and_has_its_loops_loss():
+    scores, losses = examples.load("matrix_memory").main(["--updates", "60"])
+    assert scores[0] < 0.2 and scores[-1] > 0.9
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)

@@ -5,7 +5,7 @@ capture.py     calls the step: on stand-ins in `rehearsal.py`, or else under `re
                has the functions that it replaces
 lowering.py    splits a new recording between PyTorch and a cell. It makes `values.py` by
                `rules.py` and `compound.py`
-cell.py        is that cell
+cell.py        is that cell. `matrix.py` stands in for both where the carry has an inner axis
 plan.py        runs both. With lengths, `rows.py` proves that its nodes keep rows apart
 """
 

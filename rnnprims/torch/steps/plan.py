@@ -14,6 +14,7 @@ from rnnprims.runtime.lazy import lazy
 from rnnprims.torch import blueprint, context, dispatch
 from rnnprims.torch.steps.cell import Captured
 from rnnprims.torch.steps.lowering import Lowering
+from rnnprims.torch.steps.matrix import matrix_step
 from rnnprims.torch.steps.recording import (
     CONSTANT,
     INPUT,
@@ -43,17 +44,21 @@ class StepPlan:
     def __init__(
         self, recording: StepRecorder, carry: list[int], ys: list[int], spans: Spans, device: Any
     ) -> None:
-        lowering = Lowering(recording, carry, [*ys, *recording.checks], spans.batch, device)
+        self._matrix = matrix = matrix_step(recording, carry, read := [*ys, *recording.checks])
+        lowering: Any = matrix or Lowering(recording, carry, read, spans.batch, device)
         self._nodes = nodes = list(recording.nodes)
-        self._ys, self._device, self._dtype = ys, device, lowering.values.dtype
+        self._ys, self._device, self._dtype = ys, device, (matrix or lowering.values).dtype
         self.pinned, self._n_carry = lowering.pinned, len(carry)
         self._leaves = [i for i, node in enumerate(nodes) if node.op in ("carry", "x", "closed")]
         self._xs = [index for index in self._leaves if nodes[index].op == "x"]
         self._draws = [index for index, node in enumerate(nodes) if node.op == "draw"]
         self._states = list(lowering.states)
-        self._outputs = {i: _inverse(order, device) for i, (_, order) in lowering.outputs.items()}
+        self._outputs = {
+            i: None if matrix else _inverse(output[1], device)
+            for i, output in lowering.outputs.items()
+        }
         self._lines, self._batch = recording.lines, spans.batch
-        self._guards = [error for *_, error in lowering.values.guards]
+        self._guards = [] if matrix else [error for *_, error in lowering.values.guards]
         self._checks = {
             index: Refusal(*check[1:], recording.lines[index], check[0])
             for index, check in recording.checks.items()
@@ -61,8 +66,12 @@ class StepPlan:
         }
         self._read: list[tuple[int, Tensor]] = []  # the cell's inputs: nodes, and places in them
         self._takers: list[Taker] = []
-        has_cell = self._states or self._outputs or self._guards
-        fed = self._bind(Captured(lowering), spans.reverse) if has_cell else []
+        fed: list[int] = []
+        if matrix:
+            fed = [index for index, _ in matrix.inputs]
+            self._read = [(i, matrix.rows_of(i, w)) for i, w in matrix.inputs if nodes[i].kind]
+        elif self._states or self._outputs or self._guards:
+            fed = self._bind(Captured(lowering), spans.reverse)
         roots = [*fed, *lowering.after, *self._draws]
         wanted = ancestors(nodes, roots, lambda index: nodes[index].kind < STATE)
         computed = [i for i in wanted if type(nodes[i].op) is not str and i not in self._outputs]
@@ -169,21 +178,16 @@ class StepPlan:
             self._draw(tensors, numbers, spans)
         if self._before:
             self._over_time(self._before, tensors, numbers, spans)
-        if self._takers:
-            inputs = [take(tensors, numbers, spans.steps) for take in self._takers]
-            first, last = self._first_state, self._first_side
-            results = dispatch.run(
-                context.EAGER, self._settings, inputs[:last], first, None, None, None,
-                spans.lengths, side_inputs=inputs[last:],
-            )  # fmt: skip
-            if self._has_functions and results[0].grad_fn:
-                results[0].grad_fn.register_prehook(_refuse_second_derivative)
+        if self._takers or self._matrix:
+            results = (self._matrix.run if self._matrix else self._run_cell)(
+                tensors, numbers, spans
+            )
             for (index, inverse), y in zip(self._outputs.items(), results, strict=False):
                 y = y if inverse is None else y.flatten(1).index_select(1, inverse)
                 y = self._as_node(y, index, spans.steps)
                 fills = rows and self._after
                 tensors[index] = spans.filled(y, rows.axes.get(index, RowAxis())) if fills else y
-            states = results[first - last :]
+            states = results[len(self._outputs) or int(not self._matrix) :]
             for leaf, state in zip(self._states, states, strict=False):
                 carry[leaf] = self._as_node(state, leaf)
             for error, faults in zip(self._guards, states[len(self._states) :], strict=False):
@@ -195,6 +199,18 @@ class StepPlan:
             if tensors[index].any() and not is_idle:
                 raise copy.copy(error)
         return carry, [self._stacked(tensors[index], index, spans) for index in self._ys]
+
+    def _run_cell(self, tensors: Tensors, numbers: list[Any], spans: Spans) -> Sequence[Tensor]:
+        """Its outputs, or else h at each step; and then its states."""
+        inputs = [take(tensors, numbers, spans.steps) for take in self._takers]
+        first, last = self._first_state, self._first_side
+        results = dispatch.run(
+            context.EAGER, self._settings, inputs[:last], first, None, None, None, spans.lengths,
+            side_inputs=inputs[last:],
+        )  # fmt: skip
+        if self._has_functions and results[0].grad_fn:
+            results[0].grad_fn.register_prehook(_refuse_second_derivative)
+        return results
 
     def _as_node(self, tensor: Tensor, index: int, *steps: int) -> Tensor:
         node = self._nodes[index]

@@ -26,7 +26,8 @@ _ALONG_DIM = {
     "logsumexp", "_softmax", "_log_softmax", "_safe_softmax", "gather", "scatter", "scatter_add",
     "scatter_reduce", "index_select", "count_nonzero", "_fft_r2c", "_fft_c2r", "_fft_c2c",
 }  # fmt: skip
-_PRODUCTS = {"mm": "ik kj ij", "bmm": "bik bkj bij", "mv": "ik k i"}
+FACTORS = {"mm": "ik kj ij", "bmm": "bik bkj bij", "mv": "ik k i"}
+FACTORS |= {"addmm": FACTORS["mm"], "baddbmm": FACTORS["bmm"], "addmv": FACTORS["mv"]}
 # How many of the last axes they work across, or None for all but the first; and how many of their
 # operands have the axes before those.
 _ALONG_LAST: dict[str, Any] = {
@@ -160,7 +161,7 @@ def _axes(node: AtenNode, operands: list[AtenNode], position: int, rank: int) ->
 
     if name in _ELEMENTWISE or (torch.Tag.pointwise in tags and name not in _ALONG_DIM):
         return broadcast()
-    if letters := _PRODUCTS.get(name.replace("add", "")):
+    if letters := FACTORS.get(name):
         *factors, result = letters.split()
         if position < len(operands) - 2:
             return broadcast()

@@ -1,0 +1,260 @@
+"""A step whose carry has a matrix, as a `MatrixProgram`, if it is one.
+
+It goes from the results back to the leaves, and gives each tensor a *layout*: for each dimension,
+the letters of `cells.matrix` that are longer than 1. The step fits if each leaf of the carry is
+always met in one layout. Of what does not depend on the carry, the kernel computes only matrices,
+such as outer products, which PyTorch would hold for every step.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnnprims.cells import expr
+from rnnprims.cells.expr import Expr
+from rnnprims.cells.matrix import LETTERS, MatrixPort, MatrixProgram
+from rnnprims.cells.program import Place
+from rnnprims.cells.staging import MAX_NODES
+from rnnprims.conf.matrix import MatrixSizes
+from rnnprims.runtime.lazy import lazy
+from rnnprims.torch.matrix import MatrixCall, run_matrix
+from rnnprims.torch.steps import rules
+from rnnprims.torch.steps.recording import INPUT, STATE, Ref, StepRecorder, ancestors, name_of
+from rnnprims.torch.steps.rows import FACTORS
+from rnnprims.torch.steps.spans import Spans
+
+Layout = tuple[str, ...]
+_PERMUTES = "t", "transpose", "permute"
+_KEEPS_ORDER = rules.VIEWS - {*_PERMUTES, "expand"} | {"slice", "select", "narrow"}
+_MOST_TRIALS = 32  # of the other leaves' layouts
+
+
+class _UnfitError(Exception):
+    pass
+
+
+def matrix_step(
+    recording: StepRecorder, carry: Sequence[int], ys: Sequence[int]
+) -> "MatrixStep | None":
+    """Either of the last two axes of the largest leaf may be the inner one. Of the choices that
+    fit, this leaves the least to PyTorch."""
+    nodes, found = recording.nodes, []
+    leaves = [leaf for leaf in range(len(carry)) if nodes[leaf].shape.numel()]
+    shape = max((nodes[leaf].shape for leaf in leaves), key=math.prod, default=())
+    long = [size for size in shape[1:] if size > 1]
+    if not 2 <= len(long) <= 4 or any(node.op == "custom" for node in nodes):
+        return None
+    for last in "iu", "ui":
+        sizes = dict(zip("n" + "gh"[: len(long) - 2] + last, [shape[0], *long], strict=True))
+        choices = itertools.product(*(_layouts(sizes, nodes[leaf].shape) for leaf in leaves))
+        for layouts in itertools.islice(choices, _MOST_TRIALS):
+            with contextlib.suppress(_UnfitError, RecursionError):
+                states = dict(zip(leaves, layouts, strict=True))
+                found.append(MatrixStep(recording, carry, ys, sizes, states))
+    return min(found, key=lambda s: sum(nodes[i].shape.numel() for i in s.outputs), default=None)
+
+
+def _cut(sizes: dict[str, int], letters: str, shape: Sequence[int]) -> Layout:
+    """These letters, in their order, dealt to the dimensions of a shape."""
+    words, rest = [], [letter for letter in letters if sizes.get(letter, 1) > 1]
+    for size in shape:
+        words.append("")
+        while rest and size % sizes[rest[0]] == 0:
+            size, words[-1] = size // sizes[rest[0]], words[-1] + rest.pop(0)
+        if size != 1:
+            raise _UnfitError
+    if rest:
+        raise _UnfitError
+    return tuple(words)
+
+
+def _layouts(sizes: dict[str, int], shape: Sequence[int] | None) -> list[Layout]:
+    """Those that a state or an output may have."""
+    found = []
+    for last in ("iu", "ui", "u", "i", "") if shape is not None else ():
+        with contextlib.suppress(_UnfitError):
+            found.append(_cut(sizes, f"ngh{last}", shape or ()))
+    return found
+
+
+def _axes(layout: Layout, is_sequence: bool = False) -> str:
+    return " ".join(["t"] * is_sequence + [word or "1" for word in layout])
+
+
+class MatrixStep:
+    """Attributes:
+    states, outputs, inputs: the nodes of each, with their layouts. An input may have several.
+    after, pinned: as in a `Lowering`.
+    """
+
+    def __init__(
+        self, recording: StepRecorder, carry: Sequence[int], ys: Sequence[int],
+        sizes: dict[str, int], states: dict[int, Layout],
+    ) -> None:  # fmt: skip
+        self._nodes, self._numbers = list(recording.nodes), recording.numbers
+        self._sizes, self.states, self.pinned = sizes, states, dict[int, float]()
+        is_wide = any(node.kind and node.dtype is torch.float64 for node in self._nodes)
+        self.dtype = torch.float64 if is_wide else torch.float32
+        self._elementwise = rules.elementwise(self.dtype)
+        self._known: dict[tuple[int, Layout], Expr | None] = {}
+        if not all(self._nodes[leaf].dtype.is_floating_point for leaf in states):
+            raise _UnfitError
+        self._roots = [self._value(carry[leaf], layout) for leaf, layout in states.items()]
+        self.outputs: dict[int, Layout] = {}
+        self.after = ancestors(self._nodes, ys, self._is_left_to_torch)
+        self._roots += [self._value(*pair) for pair in self.outputs.items()]
+        graph, places = expr.walk(self._roots), expr.places(self._roots)
+        self._scalars = [place for place in places if type(place) is int]
+        self.inputs = [p for p in places if type(p) is not int and p[0] not in states]
+        spans_one = any(len({"i", "u"} & {*"".join(layout)}) == 1 for _, layout in self.inputs)
+        if len(graph) > MAX_NODES or not (spans_one or any(n.op == "inner_sum" for n in graph)):
+            raise _UnfitError  # with no use for the inner axis, it is an ordinary cell
+
+    def _is_left_to_torch(self, index: int) -> bool:
+        if (node := self._nodes[index]).kind != STATE:
+            return False
+        for layout in _layouts(self._sizes, node.shape):
+            with contextlib.suppress(_UnfitError):
+                self._value(index, layout)
+                self.outputs[index] = layout
+                return False
+        return True
+
+    def _value(self, index: int, layout: Layout) -> Expr:
+        """A load names a node with its layout, or one of Python's numbers by its index."""
+        if (key := (index, layout)) not in self._known:
+            node, self._known[key] = self._nodes[index], None
+            is_matrix = node.kind == INPUT and {"i", "u"} <= {*"".join(layout)}
+            if node.kind == STATE or is_matrix or name_of(node.op) in rules.VIEWS:
+                with contextlib.suppress(_UnfitError, TypeError):  # a form that its rule lacks
+                    self._known[key] = self._computed(index, layout)
+            is_given = self.states.get(index) == layout or node.kind < STATE
+            if self._known[key] is None and is_given and not node.dtype.is_complex:
+                self._known[key] = expr.load(key)
+        if (value := self._known[key]) is None:
+            raise _UnfitError
+        return value
+
+    def _broadcast(self, value: Any, layout: Layout) -> Any:
+        """An argument of an operator that works element by element."""
+        if type(value) is not Ref:
+            return expr.as_expr(value) if isinstance(value, int) else value
+        if value.is_number:
+            return expr.load(value.index)
+        shape = self._nodes[value.index].shape
+        pairs = zip(layout[len(layout) - len(shape) :], shape, strict=True)
+        return self._value(value.index, tuple([word * (size > 1) for word, size in pairs]))
+
+    def _computed(self, index: int, layout: Layout) -> Expr:
+        node, name = self._nodes[index], name_of(self._nodes[index].op)
+        operands, keywords = node.operands(), dict(node.keywords)
+        dtypes = {node.dtype, *(self._nodes[each].dtype for each in operands)}
+        rounds = self.dtype is torch.float64 and node.dtype is torch.float32
+        if not operands or None in dtypes or rounds or name in rules.PERIODIC:
+            raise _UnfitError
+        if not (node.dtype.is_floating_point or (node.dtype is torch.bool and name != "add")):
+            raise _UnfitError
+        shape, letters = self._nodes[operands[0]].shape, "".join(layout)
+        if name in _KEEPS_ORDER and shape.numel() == node.shape.numel() and len(dtypes) == 1:
+            return self._value(operands[0], _cut(self._sizes, letters, shape))
+        if name in _PERMUTES:
+            order = node.op(torch.empty([*range(len(shape))], device="meta"), *node.args[1:]).shape
+            return self._value(operands[0], (*(layout[order.index(a)] for a in sorted(order)),))
+        if name in ("sum", "mean"):
+            given = dict(zip(("dim", "keepdim"), node.args[1:], strict=False)) | keywords
+            dims = {dim % len(shape) for dim in given.get("dim") or range(len(shape))}
+            words = iter([word for word in layout if word])
+            summed = self._summed([size for a, size in enumerate(shape) if a in dims], letters)
+            own = [
+                (summed if a in dims else next(words)) if n > 1 else "" for a, n in enumerate(shape)
+            ]
+            value = self._value(operands[0], tuple(own))
+            total = expr.inner_sum(value) if summed else value
+            return total / self._sizes["i"] if name == "mean" and summed else total
+        if factors := FACTORS.get(name):
+            *pair, result = factors.split()
+            summed = self._summed(self._nodes[operands[-2]].shape[-1:], letters)
+            named = dict(zip(result, layout, strict=True)) | {"k": summed}
+            a, b = map(self._value, operands[-2:], [(*map(named.__getitem__, p),) for p in pair])
+            product = expr.inner_sum(a * b) if summed else a * b
+            if len(operands) == 2:
+                return product
+            if keywords.get("beta") == 0:  # which ignores a NaN
+                raise _UnfitError
+            scales = (self._broadcast(keywords.get(key, 1), ()) for key in ("beta", "alpha"))
+            return next(scales) * self._broadcast(node.args[0], layout) + next(scales) * product
+        args, rule = node.args, self._elementwise.get(name)
+        if name in ("_to_copy", "expand") and (node.dtype is not torch.bool or len(dtypes) == 1):
+            args, keywords, rule = args[:1], {}, expr.as_expr
+        elif name == "pow" and (type(args[1]) is not Ref or args[1].is_number):
+            power = self._numbers[args[1].index] if type(args[1]) is Ref else args[1]
+            if by_products := rules.power_by_products(power):
+                self.pinned |= {args[1].index: power} if type(args[1]) is Ref else {}
+                args, rule = args[:1], by_products
+        if rule is None:
+            raise _UnfitError
+        keywords = {key: self._broadcast(value, layout) for key, value in keywords.items()}
+        return expr.as_expr(rule(*(self._broadcast(arg, layout) for arg in args), **keywords))
+
+    def _summed(self, sizes: Sequence[int], letters: str) -> str:
+        """The letter of a sum over these sizes, whose result has those letters."""
+        long = [size for size in sizes if size > 1]
+        if long and (long != [self._sizes["i"]] or "i" in letters):
+            raise _UnfitError
+        return "i" * len(long)
+
+    def rows_of(self, index: int, layout: Layout) -> Tensor:
+        """(N, width): the places in this node that each row reads."""
+        letters, count = "".join(layout), self._nodes[index].shape.numel()
+        places = torch.arange(count).view([self._sizes[letter] for letter in letters])
+        places = places.movedim(letters.index("n"), 0) if "n" in letters else places[None]
+        return places.reshape(len(places), -1).expand(self._sizes["n"], -1)
+
+    @lazy
+    def _program(self) -> MatrixProgram:
+        return self._new_program(False)
+
+    @lazy
+    def _ragged_program(self) -> MatrixProgram:
+        return self._new_program(True)
+
+    def _new_program(self, is_ragged: bool) -> MatrixProgram:
+        """If it is ragged, a last input says at which steps each row runs."""
+        given = [*self.states.items(), *self.inputs]
+        ports = [MatrixPort("step", _axes(w, self._nodes[i].kind == INPUT)) for i, w in given]
+        loads = {key: expr.load(Place("given", number)) for number, key in enumerate(given)}
+        loads |= {key: expr.load(Place("scalar", j)) for j, key in enumerate(self._scalars)}
+        runs, kept = (
+            expr.load(Place("given", len(given))) > 0,
+            [*loads.values()][: len(self.states)],
+        )
+        if is_ragged:  # padding may hold anything
+            ports.append(MatrixPort("lengths", "t n"))
+            sequences = [key for key in given if self._nodes[key[0]].kind == INPUT]
+            loads |= {key: expr.where(runs, loads[key], 1) for key in sequences}
+        ours = expr.rewrite(self._roots, lambda n: loads[n.payload] if n.op == "load" else None)
+        roots = [ours[root] for root in self._roots]
+        if is_ragged:
+            pairs = itertools.zip_longest(roots, kept, fillvalue=0)
+            roots = [expr.where(runs, *pair) for pair in pairs]
+        new, results = tuple(roots[: len(kept)]), tuple(roots[len(kept) :])
+        outputs = tuple([_axes(layout, True) for layout in self.outputs.values()])
+        return MatrixProgram(tuple(ports), outputs, new, results, len(self._scalars))
+
+    def run(self, tensors: dict[int, Any], numbers: list[Any], spans: Spans) -> Sequence[Tensor]:
+        """The outputs, and then the last states."""
+        given, program = (
+            [tensors[i] for i, _ in (*self.states.items(), *self.inputs)],
+            self._program,
+        )
+        device = given[0].device
+        if spans.lengths is not None:
+            given, program = [*given, spans.active(device)], self._ragged_program
+        sizes = MatrixSizes(spans.steps, *(self._sizes.get(letter, 1) for letter in LETTERS[1:]))
+        call = MatrixCall(program, sizes, [float(numbers[i]) for i in self._scalars], spans.reverse)
+        return run_matrix(call, [tensor.to(device, self.dtype) for tensor in given])

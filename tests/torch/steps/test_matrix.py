@@ -1,0 +1,153 @@
+"""Steps whose carry has a matrix run on the kernels for an inner axis, and equal their loops."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rnnprims.cells import TraceError
+from rnnprims.torch import dispatch, matrix, scan
+from tests.support.scans import assert_close, check, leaf, loop
+
+T, N, H = 7, 3, 2
+
+
+def delta_rule(K, V):
+    def step(S, x):
+        q, k, v, g, beta = x
+        k = F.normalize(k, dim=-1)
+        S = S * torch.exp(-F.softplus(g))[..., None, None]
+        v = beta.sigmoid()[..., None] * (v - torch.einsum("nhk,nhkv->nhv", k, S))
+        S = S + torch.einsum("nhk,nhv->nhkv", k, v)
+        return S, F.rms_norm(0.3 * (q[:, :, None] @ S).squeeze(2), (V,))
+
+    xs = leaf(T, N, H, K), leaf(T, N, H, K), leaf(T, N, H, V), leaf(T, N, H), leaf(T, N, H)
+    return step, leaf(N, H, K, V), xs, []
+
+
+def mamba(K, V):
+    A_log, D, into = leaf(V, K), leaf(V), torch.nn.Linear(V, 2 * K)
+
+    def step(h, x):
+        (B, C), dt = into(x).chunk(2, 1), F.softplus(x).unsqueeze(-1)
+        h = torch.exp(dt * -A_log.exp()) * h + dt * B.unsqueeze(1) * x.unsqueeze(-1)
+        return h, torch.bmm(h, C.unsqueeze(-1))[..., 0] + D * x
+
+    return step, leaf(N, V, K), leaf(T, N, V), [A_log, D, *into.parameters()]
+
+
+def mlstm(K, V):
+    def step(carry, x):
+        (C, n, m), (q, k, v, i, f) = carry, x
+        top = torch.maximum(F.logsigmoid(f) + m, i)
+        i, f = (i - top).exp(), (F.logsigmoid(f) + m - top).exp()
+        C = f[..., None] * C + i[..., None] * (v.unsqueeze(-1) @ k.unsqueeze(-2))
+        n = f * n + i * k
+        size = torch.maximum((n * q).sum(-1, keepdim=True).abs(), (-top).exp())
+        return (C, n, top), (C @ q.unsqueeze(-1)).squeeze(-1) / size
+
+    xs = leaf(T, N, H, K), leaf(T, N, H, K), leaf(T, N, H, V), leaf(T, N, H, 1), leaf(T, N, H, 1)
+    return step, (leaf(N, H, V, K), leaf(N, H, K), leaf(N, H, 1)), xs, []
+
+
+def rwkv7(K, V):
+    bonus = leaf(H, 1, K)
+
+    def step(S, x):
+        (r, w, k, a), v = x["keys"].unbind(2), x["v"]
+        a, new = F.normalize(a, dim=-1), v[..., None] @ k[:, :, None]
+        S = S * w.sigmoid()[:, :, None] - (S @ a[..., None]) @ (0.5 * a[:, :, None]) + new
+        return S, ((S + bonus * new) * r[:, :, None]).mean(-1).flatten(1)
+
+    return step, leaf(N, H, V, K), {"keys": leaf(T, N, H, 4, K), "v": leaf(T, N, H, V)}, [bonus]
+
+
+def odd_one(K, V):
+    """A reset, a number for each step, a function of the state, and outputs of each shape."""
+
+    def step(S, x):
+        k, v, reset, rate = x
+        S = torch.where(reset[:, None, None], 0.0, S)
+        S = torch.baddbmm(torch.atan(S), k[:, :, None], v[:, None], beta=0.9, alpha=0.5)
+        S = S * rate.sigmoid() + (S.detach() ** 2).sum(1, keepdim=True).clamp(max=1)
+        return S, (S.transpose(1, 2), S.sum(1).sum(1), S.sum(2), S.amax(1))
+
+    return step, leaf(N, K, V), (leaf(T, N, K), leaf(T, N, V), torch.rand(T, N) < 0.3, leaf(T)), []
+
+
+@pytest.fixture
+def returned(monkeypatch):
+    """The shapes that the kernels return. No ordinary cell may run."""
+    shapes, forward = set(), matrix._forward
+
+    def noting(*arguments):
+        results = forward(*arguments)
+        shapes.update(result.shape for result in results)
+        return results
+
+    monkeypatch.setattr(matrix, "_forward", noting)
+    monkeypatch.setattr(dispatch, "run", None)
+    return shapes
+
+
+@pytest.mark.parametrize("sizes", [(5, 19), (3, 3)], ids=str)
+@pytest.mark.parametrize("rule", [delta_rule, mamba, mlstm, rwkv7])
+def test_todays_rules_keep_no_state_for_each_step(rule, sizes, returned):
+    check(*rule(*sizes))
+    most = T * N * H * sizes[1]
+    assert returned and all(shape.numel() <= most for shape in returned if shape[0] == T)
+
+
+@pytest.mark.parametrize("rule", [mamba, mlstm, odd_one])
+def test_in_reverse_and_with_lengths(rule, returned):
+    check(*rule(5, 19), reverse=True, lengths=[4, 0, T])
+
+
+def test_padding_is_not_read(returned):
+    step, init, xs, _ = delta_rule(5, 19)
+    padded = [x.detach().clone() for x in xs]
+    for x in padded:
+        x[2:, 0] = torch.nan
+
+    def results(xs):
+        xs = [x.requires_grad_() for x in xs]
+        last, ys = scan(step, init, xs, lengths=[2, T, T])
+        return last, ys, torch.autograd.grad(last.sum() + ys.square().sum(), [init, *xs])
+
+    assert_close(results(padded), results(xs), 0)
+
+
+def test_one_row_and_two_axes_of_heads_in_float32(returned):
+    def step(S, x):
+        S = 0.9 * S + x[0][:, :, None, :, None] * x[1][..., None, :]
+        return S, (S * x[0][:, :, None, :, None]).sum(-2)
+
+    init, *xs = (leaf(*s).float() for s in [(1, 2, 3, 4, 40), (T, 1, 2, 4), (T, 1, 2, 3, 40)])
+    check(step, init, xs, tolerance=1e-5)
+
+
+def test_a_second_derivative(returned):
+    step, init, xs, _ = odd_one(2, 3)
+
+    def twice(run):
+        (slope,) = torch.autograd.grad(run(step, init, xs)[1][1].sum(), xs[0], create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), xs[1])
+
+    assert_close(twice(scan), twice(loop), 1e-9)
+
+
+def test_sums_along_both_axes_are_left_to_an_ordinary_cell(without_kernels, monkeypatch):
+    def step(S, x):
+        S = S + x[:, :, None] * x[:, None]
+        return (S := S.tanh() - 0.1 * S.sum(1, keepdim=True) * S.sum(2, keepdim=True)), S.sum(1)
+
+    monkeypatch.setattr(matrix, "_forward", None)
+    check(step, leaf(N, 3, 3), leaf(T, N, 3))
+
+
+def test_an_input_that_mixes_rows_is_refused_with_lengths(returned):
+    def step(S, x):
+        return (S := S + x.T[:, :, None] * x[:, None]), S.sum(1)
+
+    check(step, leaf(3, 3, 3), leaf(T, 3, 3))
+    with pytest.raises(TraceError, match="may mix the rows"):
+        scan(step, leaf(3, 3, 3), leaf(T, 3, 3), lengths=[1, 2, 3])
