@@ -43,7 +43,7 @@ def module_of(net):
             loaded[f"{matrices.get(name, name)}_l{layer}{'_reverse' * reverse}"] = torch.tensor(
                 value
             )
-    module.load_state_dict(loaded)
+    module.load_state_dict(loaded | dict(module.named_buffers()))
     return module
 
 
