@@ -14,6 +14,7 @@ from rnnprims.cells import clamp, exp, log, sigmoid, sqrt, tanh, where
 from rnnprims.cells.expr import Expr
 from rnnprims.torch.steps.refusal import OUT_OF_RANGE, Refusal
 from rnnprims.torch.steps.rules import (
+    BILINEAR,
     Rule,
     choose,
     equal,
@@ -25,6 +26,8 @@ from rnnprims.torch.steps.rules import (
     with_slopes,
 )
 from rnnprims.torch.steps.values import Feed, Values
+
+_MOST_UNKNOWNS = 6  # of a system of equations. Each pair of them has code of its own
 
 
 class Compound:
@@ -214,6 +217,17 @@ class Compound:
             x, dim, self._values.fixed(torch.ones(x.shape[dim], x.shape[dim]).triu())
         )
 
+    def cumprod(self, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+        """Each round doubles the number of factors."""
+        x = x.movedim(dim, -1)
+        for level in range((x.shape[-1] - 1).bit_length()):
+            earlier = self.constant_pad_nd(x, (2**level, -(2**level)), 1)
+            x = self._map(operator.mul, x, earlier)
+        return x.movedim(-1, dim)
+
+    def prod(self, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+        return self._over(lambda v: self.cumprod(v, -1)[..., -1], x, dim, keepdim)
+
     def logsumexp(self, x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
         def term(v: Expr, p: Expr) -> Expr:
             return exp(where(abs(p) < math.inf, v - p, where(v <= v, 0, v)))
@@ -281,6 +295,64 @@ class Compound:
         return self._affine(product, alpha, x)
 
     addmv = baddbmm = addmm
+
+    def trilinear(self, *args: Any) -> Tensor:
+        """As nn.Bilinear calls it."""
+        (a, weight, b), axes = args[:3], args[3:7]
+        if tuple(map(tuple, axes)) != BILINEAR:
+            raise TypeError
+        pairs = self._map(operator.mul, a[:, :, None], b[:, None])
+        return self.mm(pairs.flatten(1), weight.flatten(1).T)
+
+    def convolution(self, x: Tensor, weight: Tensor, bias: Any, *args: Any) -> Tensor:
+        """A product for each place."""
+        strides, padding, dilations, is_transposed, _, groups = args
+        if is_transposed:
+            raise TypeError
+        rank = x.dim() - 2
+        strides, padding, dilations = ((each * rank)[:rank] for each in args[:3])
+        x = self.constant_pad_nd(x, [size for size in padding[::-1] for _ in "lr"])
+        for axis, (size, stride, gap) in enumerate(
+            zip(weight.shape[2:], strides, dilations, strict=True)
+        ):
+            x = x.unfold(2 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
+        x = x.movedim(1, 1 + rank)  # (N, places, channels, window)
+        matrices = weight.reshape(groups, len(weight) // groups, -1).mT
+        y = self.bmm(x.reshape(-1, groups, matrices.shape[1]).transpose(0, 1), matrices)
+        y = y.transpose(0, 1).reshape(*x.shape[: 1 + rank], -1)
+        return self._affine(y, None, bias).movedim(-1, 1)
+
+    def linalg_solve_ex(
+        self, a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False
+    ) -> Any:
+        """Gauss-Jordan elimination, with partial pivoting. The last result is PyTorch's `info`."""
+        size, is_vector = a.shape[-1], b.dim() == 1 or b.shape == a.shape[:-1]
+        if size > _MOST_UNKNOWNS or check_errors or not left:
+            raise TypeError
+        b = b[..., None] if is_vector else b
+        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        rest, info = torch.cat([t.expand(*batch, -1, -1) for t in (a, b)], -1), self._values.of(0)
+        for k in range(size):  # which drops the first column
+            pivot, others = rest[..., k : k + 1, :], []
+            for row in range(k + 1, size):
+                pair = pivot, rest[..., row : row + 1, :]
+                swaps = self._map(lambda p, r: flag(abs(r) > abs(p)), *(t[..., :1] for t in pair))
+                pivot = self._map(choose, swaps, *pair[::-1])
+                others.append(self._map(choose, swaps, *pair))
+            info = self._map(
+                lambda i, p, k=k: choose(i, i, equal(p, 0) * (k + 1)), info, pivot[..., 0, 0]
+            )
+            pivot = self._map(operator.truediv, pivot[..., 1:], pivot[..., :1])
+            rows = [
+                self._map(lambda r, f, p: r - f * p, row[..., 1:], row[..., :1], pivot)
+                for row in (*rest.split(1, -2)[:k], *others)
+            ]
+            rest = torch.cat([*rows[:k], pivot, *rows[k:]], -2)
+        return rest[..., 0] if is_vector else rest, None, None, info
+
+    def linalg_inv_ex(self, a: Tensor, check_errors: bool = False) -> Any:
+        identity = self._values.fixed(torch.eye(a.shape[-1])).expand(a.shape)
+        return self.linalg_solve_ex(a, identity, True, check_errors)[::3]
 
     def glu(self, x: Tensor, dim: int = -1) -> Tensor:
         return self._map(lambda a, b: a * sigmoid(b), *x.chunk(2, dim))

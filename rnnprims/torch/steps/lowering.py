@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rnnprims.cells import expr
+from rnnprims.torch.context import is_any_autocast_enabled
 from rnnprims.torch.steps import refusal, rules
 from rnnprims.torch.steps.compound import Compound
 from rnnprims.torch.steps.recording import (
@@ -31,6 +32,7 @@ from rnnprims.torch.steps.rows import RowProof
 from rnnprims.torch.steps.values import NO_ROW, Feed, RowValue, Values, rows_of
 
 _EXACT = torch.bool, torch.int32, torch.int64  # whose arithmetic real numbers can follow
+_HALVES = torch.float16, torch.bfloat16
 _LINEAR = {"add": (2,), "sub": (2,), "neg": (1,), "mul": (1,), "div": (1,)}  # in so many gradients
 
 
@@ -241,7 +243,7 @@ class Lowering:
             return args[0].reshape(node.shape)
         if name == "overwritten":
             return node.op(*args[:2], *node.args[2:])
-        if name == "getitem" and args[1] >= len(args[0]):
+        if name == "getitem" and (args[1] >= len(args[0]) or args[0][args[1]] is None):
             raise Refusal("uses a result that we lack", refusal.AFTERWARDS)
         return node.op(*args, **dict(node.keywords))
 
@@ -266,6 +268,10 @@ class Lowering:
             is_cut = operands[0].dtype.is_floating_point and not dtype.is_floating_point
             name = "to_bool" if is_bool else "trunc" if is_cut else "same"
             args, keywords = [args[0].expand(node.shape)], {}
+            is_rounded = dtype in _HALVES and dtype is not operands[0].dtype
+            if is_rounded and not is_any_autocast_enabled():  # whose casts only save time
+                narrowed = functools.partial(rules.narrowed, self.values.dtype, dtype)
+                return self.values.map(narrowed, *args)
         elif not (dtype.is_floating_point or dtype in _EXACT) or (
             name[:3] in ("bit", "__a", "__o", "__x") and not is_bool
         ):
@@ -314,7 +320,8 @@ class Lowering:
                 of and of.dtype,
             ):
                 return value
-            return rules.narrowed(value) if of and of.needs_grad else rules.rounded(value)
+            value = rules.narrowed(torch.float64, torch.float32, value)
+            return value if of and of.needs_grad else value.args[0]
 
         def function(*values: expr.Expr) -> expr.Expr:
             bound = given | {k: fit(v, sources.get(k)) for k, v in zip(keys, values, strict=True)}

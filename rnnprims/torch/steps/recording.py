@@ -183,7 +183,10 @@ class StepRecorder(TorchDispatchMode):
 
     def require(self, valid: Tensor, kind: type[Exception], what: str, advice: str) -> None:
         """The plan raises unless this is all true, at every step."""
-        self.checks[self.use(valid.logical_not())] = kind, what, advice
+        node = self.nodes[index := self.use(valid)]
+        index = node.operands()[0] if node.op is aten.all.default else index  # rows stay apart
+        faults = self._add(aten.logical_not.default, (ref(index, False),), self.nodes[index])
+        self.checks[faults] = kind, what, advice
 
     def _add(self, op: Any, args: Any, like: Any, keywords: Any = (), **given: Any) -> int:
         """A node with the shape and the dtype of `like`."""

@@ -10,6 +10,7 @@ the branch after it and to a *reply*: what a call gives, or `_MAKE` if it is to 
 """
 
 import functools
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 
 from rnnprims.torch import context
@@ -195,6 +197,9 @@ class Prompter(_Signer):
         operands = _tensors((args, [*kwargs.values()]))
         count, n_closed, run = len(recording.nodes), len(recording.closed), func
         read = operands if name in _READS else _listed(name, [*args, *kwargs.values()])
+        if name == "__bool__" and sys._getframe(1).f_globals is vars(constraints):
+            name = attribute = "_is_all_true"  # a check that stops early at an asymmetric matrix
+            read = []
         if self._varies(read):
             recording.refuse(*(refusal.BRANCH if name in _READS else refusal.LISTED))
         if name in SUBSTITUTES and "out" not in kwargs and self._varies(operands):

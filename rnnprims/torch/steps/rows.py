@@ -174,6 +174,8 @@ def _axes(node: AtenNode, operands: list[AtenNode], position: int, rank: int) ->
             return broadcast(rank if name == "gather" else dims[0] % max(rank, 1) + 1)
         kept = [axis for axis in range(own) if axis not in dims and axis - own not in dims]
         return dict(zip(kept, kept if rank == own else range(rank), strict=False))
+    if name == "_trilinear" and node.args[3:7] == rules.BILINEAR:
+        return leading(position != 1)
     if name == "embedding":
         return leading(own) if position else {}
     if name in ("index", "index_put"):

@@ -15,6 +15,7 @@ import torch
 
 from rnnprims import cells
 from rnnprims.cells import clamp, erf, exp, expm1, log, log1p, sigmoid, sqrt, tanh, where
+from rnnprims.cells.activations import FORMULAS
 from rnnprims.cells.expr import FUNCTIONS, Expr, as_expr
 
 # These only move elements, so they run on the tags as they stand.
@@ -28,8 +29,10 @@ MOVES = VIEWS | {
     "slice_scatter", "select_scatter", "replication_pad1d", "reflection_pad1d",
 }  # fmt: skip
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "embedding"}
+BILINEAR = (1, 3), (0,), (1, 2), (2, 3)  # the axes with which nn.Bilinear calls `_trilinear`
 PERIODIC = {"sin", "cos", "tan", "remainder", "fmod"}
 Rule = Callable[..., Any]
+softplus = FORMULAS["softplus"][0]
 _SIXTH = 0.1666666716337204  # the slope of PyTorch's hard sigmoid, which is a float32
 
 
@@ -97,10 +100,6 @@ def _sign(x: Expr) -> Expr:
 
 def _maximum(a: Expr, b: Expr) -> Expr:
     return where(a > b, a, where(a < b, b, 0.5 * a + 0.5 * b))
-
-
-def softplus(x: Expr) -> Expr:
-    return cells.relu(x) + log1p(exp(where(x <= 0, x, -x)))
 
 
 def _within(x: Expr, low: Any, high: Any) -> Expr:
@@ -175,14 +174,21 @@ def root(x: Expr) -> Expr:
     return where(x <= 0, 0, sqrt(_nonzero(x)))
 
 
-def rounded(x: Expr) -> Expr:
-    """A float64 to the nearest float32."""
-    large = x * 2.0**29 + x
-    return where(abs(x) < 2.0**128 - 2.0**103, large - (large - x), x * math.inf)
+def _shortened(x: Expr, lost: float) -> Expr:
+    """To the nearest number whose mantissa is shorter by this factor."""
+    large = x * lost + x
+    return large - (large - x)
 
 
-def narrowed(x: Expr) -> Expr:
-    """The same, with its gradient rounded too."""
+def narrowed(wide: torch.dtype, narrow: torch.dtype, x: Expr) -> Expr:
+    """The nearest number of a narrower type. Its gradient is rounded too."""
+    form, lost = torch.finfo(narrow), torch.finfo(narrow).eps / torch.finfo(wide).eps
+
+    def rounded(x: Expr) -> Expr:
+        scale, shift = where(abs(x) > 1, 2.0**-32, 1), 1.5 * form.tiny * lost
+        near = where(abs(x) < form.tiny, x + shift - shift, _shortened(x * scale, lost) / scale)
+        return where(abs(near) <= form.max, _signed(abs(near), x), x * math.inf)
+
     return cells.custom_gradient(rounded(x), (x, rounded))
 
 
@@ -216,8 +222,7 @@ def elementwise(dtype: torch.dtype) -> dict[str, Rule]:
 
     def halves(x: Expr) -> tuple[Expr, Expr]:
         """They add up to x, and are so short that their products are exact."""
-        large = x * 2.0 ** (math.log2(whole) // 2 + 1) + x
-        return (high := large - (large - x)), x - high
+        return (high := _shortened(x, 2.0 ** (math.log2(whole) // 2 + 1))), x - high
 
     def left_over(a: Expr, b: Expr) -> Expr:
         """fmod. It is exact, since a quotient that rounds up to an integer would cost a whole b."""

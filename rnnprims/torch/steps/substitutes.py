@@ -23,7 +23,10 @@ def _one_hot(require: Require, tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 
 def _normal(require: Require, mean: Any, std: Any = 1.0, *, generator: Any = None) -> Tensor:
-    require(torch.as_tensor(std) >= 0, RuntimeError, *_INVALID)
+    if isinstance(std, Tensor):
+        require(std >= 0, RuntimeError, *_INVALID)
+    elif not std >= 0:
+        raise RuntimeError(f"normal: expected a std from 0 up, found {std}")
     like = (mean + std).detach().contiguous()
     return (torch.empty_like(like).normal_(generator=generator) * std + mean).detach()
 

@@ -1,5 +1,7 @@
 """Where the loop raises at a later step, so does scan; and it raises where it cannot be exact."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import distributions
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 
 from rnnprims.cells import TraceError
 from rnnprims.torch import scan
+from rnnprims.torch.steps import capture
 from tests.support import scans
 from tests.support.scans import check, leaf
 
@@ -32,6 +35,10 @@ FAILING = {
     "a support": (-0.1, lambda v: distributions.Exponential(1.0).log_prob(v)),
     "probabilities": (1.1, lambda v: distributions.Bernoulli(v).mean),
     "logits": (torch.nan, lambda v: distributions.Categorical(logits=v).probs),
+    "a covariance": (
+        -0.1,
+        lambda v: distributions.MultivariateNormal(v, v.diag_embed()).mean,
+    ),
     "normal": (-0.1, lambda v: torch.normal(v, v)),
     "bernoulli": (1.1, lambda v: torch.bernoulli(v)),
     "multinomial": (-0.1, lambda v: torch.multinomial(v, 1)),
@@ -51,7 +58,8 @@ def check_failure(step, bad, lines=True):
     check(step, init, good)
     with pytest.raises(Exception) as expected:
         scans.loop(step, init, spoilt)
-    with pytest.raises(expected.type, match=__file__ if lines else None):
+    rehearsed = mock.patch.object(capture, "StepRecorder", side_effect=AssertionError)
+    with pytest.raises(expected.type, match=__file__ if lines else None), rehearsed:
         scan(step, init, spoilt)
     found, clean = (
         scans.results(scan, step, init, x, [], lengths=[T, 2, 1]) for x in (spoilt, good)
@@ -75,6 +83,7 @@ def test_the_kernels_find_a_bad_index():
 @pytest.mark.usefixtures("without_kernels")
 def test_an_operator_that_only_checks_is_run():
     check_failure(lambda h, x: (h + torch.linalg.cholesky(x.diag_embed()).sum(1), h), -1, False)
+    check_failure(lambda h, x: ((x + 0 * h).diag_embed().inverse().sum(1), h), 0, False)
     check_failure(lambda h, x: (h, (x + 0 * h).diag_embed().inverse()), 0, False)
 
 

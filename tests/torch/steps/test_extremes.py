@@ -48,6 +48,8 @@ ELEMENTWISE = {
     "masked_fill": lambda a, b: a.masked_fill(b > 0, -math.inf),
     "to_bool": lambda a, b: a.bool(),
     "same": lambda a, b: a.float(),
+    "half": lambda a, b: a.half().to(a.dtype),
+    "bfloat16": lambda a, b: a.bfloat16().to(a.dtype),
 }
 ALONG_UNITS = {
     **{name: lambda v, name=name: getattr(torch, name)(v, -1) for name in REDUCTIONS.split()},

@@ -305,6 +305,25 @@ OPERATORS = {
         + w.m.index_select(0, h.argmin(1))
     ),
     "a product that ignores its start": lambda h, w: torch.addmm(h.detach().log(), h, w.m, beta=0),
+    "running products": lambda h, w: h.relu().cumprod(1) + heads(h).prod(1).repeat(1, 2),
+    "convolutions": lambda h, w: (
+        F.conv1d(heads(h), w.m.view(6, 2, 3)[:2], w.v[:2], padding=2, dilation=2).flatten(1)
+        + F.conv1d(heads(h), w.m.view(-1, 1, 2)[:6], stride=2, groups=2).flatten(1)
+        + F.conv2d(heads(h)[:, None], w.m.view(4, 1, 3, 3)[:1], padding="same").flatten(1)
+    ),
+    "systems": lambda h, w: torch.cat(
+        [
+            torch.linalg.solve(
+                h[:, :3, None] * w.m[:3, :3].triu(1)
+                + w.m[3:, 3:].tril(-1)
+                + w.m[0, :3].diag().flip(0),
+                h[:, 3:],
+            ),
+            h[:, :4].view(-1, 2, 2).inverse().flatten(1)[:, :3],
+        ],
+        1,
+    ).tanh(),
+    "bilinear": lambda h, w: F.bilinear(h[:, :2], h[:, 3:], w.m.view(H, 2, 3), w.v),
     "float32": lambda h, w: h.float() + h,
 }
 

@@ -82,7 +82,7 @@ REFUSED = {
     "a hidden neuron": (STATE, lambda h, o: o.neuron(h) + h),
     "a draw from the state": ("distribution", lambda h, o: torch.poisson(h.exp())),
     "an operator": ("aten.sort", lambda h, o: h.sort(1).values),
-    "an inverse": ("aten.linalg_inv", lambda h, o: h.view(-1, 2, 2).inverse().flatten(1)),
+    "a factor": ("aten.linalg_qr", lambda h, o: h * torch.linalg.qr(h[..., None]).R[:, 0]),
     "a hook": ("register_hook", lambda h, o: h.register_hook(print) and h),
     "clipped weights": ("not linear", lambda h, o: h * Clipped.apply(o.norm.weight, 0.1)),
     "a gradient across units": ("backward applies", lambda h, o: Centred.apply(h)),
