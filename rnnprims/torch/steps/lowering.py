@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from rnnprims.cells import expr
-from rnnprims.torch.context import is_any_autocast_enabled
 from rnnprims.torch.steps import refusal, rules
 from rnnprims.torch.steps.compound import Compound
 from rnnprims.torch.steps.recording import (
@@ -32,7 +31,6 @@ from rnnprims.torch.steps.rows import RowProof
 from rnnprims.torch.steps.values import NO_ROW, Feed, RowValue, Values, rows_of
 
 _EXACT = torch.bool, torch.int32, torch.int64  # whose arithmetic real numbers can follow
-_HALVES = torch.float16, torch.bfloat16
 _LINEAR = {"add": (2,), "sub": (2,), "neg": (1,), "mul": (1,), "div": (1,)}  # in so many gradients
 
 
@@ -186,8 +184,8 @@ class Lowering:
             except Refusal as error:
                 if not is_optional:
                     raise self._located(error, index) from None
-            for *_, error in self.values.guards:
-                self._located(error, index)
+            for *_, fault in self.values.guards:
+                self._located(fault, index)
 
     def _guard(self, index: int) -> None:
         """Against what a cell's real numbers would get wrong."""
@@ -268,8 +266,7 @@ class Lowering:
             is_cut = operands[0].dtype.is_floating_point and not dtype.is_floating_point
             name = "to_bool" if is_bool else "trunc" if is_cut else "same"
             args, keywords = [args[0].expand(node.shape)], {}
-            is_rounded = dtype in _HALVES and dtype is not operands[0].dtype
-            if is_rounded and not is_any_autocast_enabled():  # whose casts only save time
+            if rules.is_rounding(operands[0].dtype, dtype):
                 narrowed = functools.partial(rules.narrowed, self.values.dtype, dtype)
                 return self.values.map(narrowed, *args)
         elif not (dtype.is_floating_point or dtype in _EXACT) or (

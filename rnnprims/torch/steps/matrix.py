@@ -190,6 +190,8 @@ class MatrixStep:
             return next(scales) * self._broadcast(node.args[0], layout) + next(scales) * product
         args, rule = node.args, self._elementwise.get(name)
         if name in ("_to_copy", "expand") and (node.dtype is not torch.bool or len(dtypes) == 1):
+            if rules.is_rounding(self._nodes[operands[0]].dtype, node.dtype):
+                raise _UnfitError
             args, keywords, rule = args[:1], {}, expr.as_expr
         elif name == "pow" and (type(args[1]) is not Ref or args[1].is_number):
             power = self._numbers[args[1].index] if type(args[1]) is Ref else args[1]

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -185,8 +185,9 @@ class StepPlan:
             for (index, inverse), y in zip(self._outputs.items(), results, strict=False):
                 y = y if inverse is None else y.flatten(1).index_select(1, inverse)
                 y = self._as_node(y, index, spans.steps)
-                fills = rows and self._after
-                tensors[index] = spans.filled(y, rows.axes.get(index, RowAxis())) if fills else y
+                if rows and self._after:
+                    y = spans.filled(y, rows.axes.get(index, RowAxis()))
+                tensors[index] = y
             states = results[len(self._outputs) or int(not self._matrix) :]
             for leaf, state in zip(self._states, states, strict=False):
                 carry[leaf] = self._as_node(state, leaf)
@@ -195,9 +196,8 @@ class StepPlan:
                     raise copy.copy(error)
         if self._after:
             self._over_time(self._after, tensors, numbers, spans)
-        for index, error in self._checks.items():
-            if tensors[index].any() and not is_idle:
-                raise copy.copy(error)
+        if not is_idle:
+            self._check(self._checks, tensors)
         return carry, [self._stacked(tensors[index], index, spans) for index in self._ys]
 
     def _run_cell(self, tensors: Tensors, numbers: list[Any], spans: Spans) -> Sequence[Tensor]:
@@ -211,6 +211,11 @@ class StepPlan:
         if self._has_functions and results[0].grad_fn:
             results[0].grad_fn.register_prehook(_refuse_second_derivative)
         return results
+
+    def _check(self, indices: Iterable[int], tensors: Tensors) -> None:
+        for index in indices:
+            if index in self._checks and index in tensors and tensors[index].any():
+                raise copy.copy(self._checks[index])
 
     def _as_node(self, tensor: Tensor, index: int, *steps: int) -> Tensor:
         node = self._nodes[index]
@@ -253,17 +258,21 @@ class StepPlan:
         given = [index for index in read & tensors.keys() if self._nodes[index].kind]
         wanted = [i for i in indices if i in self._wanted and self._nodes[i].shape is not None]
 
-        def one_step(*values: Tensor) -> list[Tensor]:
+        def one_step(*values: Tensor, is_alone: bool = True) -> list[Tensor]:
             own = tensors | dict(zip(given, values, strict=False))
             fill = is_ragged and functools.partial(spans.filled_step, active=values[-1])
-            self._replay(indices, own, numbers, fill)
+            try:
+                self._replay(indices, own, numbers, fill)
+            except RuntimeError:  # the loop would have stopped at an earlier check
+                self._check(indices * is_alone, own)
+                raise
             return [own[index] for index in wanted]
 
         sequences = [tensors[index] for index in given]
         if is_ragged := spans.lengths is not None:
             sequences.append(spans.active(self._device))
         try:
-            found = torch.vmap(one_step)(*sequences)
+            found = torch.vmap(one_step)(*sequences, is_alone=False)
         except RuntimeError:  # an operator that it does not take. Any other error comes again
             found = [*map(torch.stack, zip(*map(one_step, *sequences), strict=True))]
         tensors.update(zip(wanted, found, strict=True))

@@ -202,7 +202,9 @@ class Prompter(_Signer):
             read = []
         if self._varies(read):
             recording.refuse(*(refusal.BRANCH if name in _READS else refusal.LISTED))
-        if name in SUBSTITUTES and "out" not in kwargs and self._varies(operands):
+        is_made = self._stood_in.isdisjoint(map(id, operands))  # by a rehearsal too
+        is_unseen = name == "_is_all_true" and not is_made
+        if name in SUBSTITUTES and "out" not in kwargs and (is_unseen or self._varies(operands)):
             run = functools.partial(SUBSTITUTES[name], recording.require)
         if context.is_compiler_watching():  # it would trace a rehearsal
             self.path = None
@@ -214,7 +216,7 @@ class Prompter(_Signer):
             self.literals.update(map(id, recording.closed[n_closed:]))
         # What depends only on closed-over tensors is made, since the step may cache it.
         varies = any(node.kind for node in recording.nodes[count:])
-        if not varies and self._stood_in.isdisjoint(map(id, operands)):
+        if not varies and is_made:
             self.follow(sign, _MAKE)
             self.follow(self.sign_result(result))
         else:

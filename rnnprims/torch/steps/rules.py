@@ -17,6 +17,7 @@ from rnnprims import cells
 from rnnprims.cells import clamp, erf, exp, expm1, log, log1p, sigmoid, sqrt, tanh, where
 from rnnprims.cells.activations import FORMULAS
 from rnnprims.cells.expr import FUNCTIONS, Expr, as_expr
+from rnnprims.torch.context import is_any_autocast_enabled
 
 # These only move elements, so they run on the tags as they stand.
 VIEWS = {
@@ -190,6 +191,12 @@ def narrowed(wide: torch.dtype, narrow: torch.dtype, x: Expr) -> Expr:
         return where(abs(near) <= form.max, _signed(abs(near), x), x * math.inf)
 
     return cells.custom_gradient(rounded(x), (x, rounded))
+
+
+def is_rounding(source: torch.dtype, target: torch.dtype) -> bool:
+    """Of a cast. Autocast's only save time, so a cell leaves them out."""
+    is_half = target in (torch.float16, torch.bfloat16)
+    return is_half and source is not target and not is_any_autocast_enabled()
 
 
 def elementwise(dtype: torch.dtype) -> dict[str, Rule]:

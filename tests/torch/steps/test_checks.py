@@ -112,3 +112,16 @@ def test_what_float32_cannot_follow_is_refused(message, bad, function):
 def test_a_timestamp_outside_the_recurrence_keeps_its_phase():
     with scans.default_dtype(torch.float32):
         check(lambda h, x: (0.5 * h + x.sin() + x % 7, h), leaf(N, H), 1e9 * torch.rand(T, N, H))
+
+
+@pytest.mark.usefixtures("without_kernels")
+def test_a_weight_that_has_become_invalid_is_found():
+    scale, init, xs = torch.ones(H), leaf(N, H), leaf(T, N, H)
+
+    def step(h, x):
+        return distributions.Normal(h + x, scale).rsample(), None
+
+    check(step, init, xs)
+    scale[1] = -1
+    with pytest.raises(ValueError, match="not valid"):
+        scan(step, init, xs)

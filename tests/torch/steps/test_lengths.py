@@ -169,3 +169,17 @@ def test_the_python_loop_under_a_transform_computes_no_padding_either():
         return run(step, init, xs, lengths=LENGTHS, reverse=True)[0].sum()
 
     assert_close(*(torch.func.grad(loss)(torch.ones(N), run) for run in (scan, scans.loop)), 1e-9)
+
+
+def test_no_padding_reaches_the_gradients_of_a_step_with_an_inner_axis():
+    gain, init = leaf(2, 3), leaf(N, 2, 3)
+
+    def step(memory, x):
+        outer = x[0][:, :2, None] * x[0][:, None, 2:]
+        memory = 0.5 * memory + (gain * (outer - 1).log() / (outer - 0.5) ** 0.3).tanh()
+        return memory, memory.sum(1)
+
+    xs = 2 + torch.rand(T, N, 5)
+    padded = xs.masked_fill((torch.arange(T)[:, None] >= torch.tensor(LENGTHS))[..., None], 0.5)
+    expected = results(scans.loop, step, init, (xs,), [gain], lengths=LENGTHS)
+    assert_close(results(scan, step, init, (padded,), [gain], lengths=LENGTHS), expected, 1e-9)
