@@ -45,7 +45,7 @@ def matrix_step(
     fit, this leaves the least to PyTorch."""
     nodes, found = recording.nodes, []
     leaves = [leaf for leaf in range(len(carry)) if nodes[leaf].shape.numel()]
-    shape = max((nodes[leaf].shape for leaf in leaves), key=math.prod, default=())
+    shape: Any = max((nodes[leaf].shape for leaf in leaves), key=math.prod, default=())
     long = [size for size in shape[1:] if size > 1]
     if not 2 <= len(long) <= 4 or any(node.op == "custom" for node in nodes):
         return None
