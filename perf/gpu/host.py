@@ -11,7 +11,9 @@ import argparse
 import contextlib
 import ctypes
 import functools
+import itertools
 import multiprocessing
+import operator
 import subprocess
 import sys
 import tempfile
@@ -23,9 +25,10 @@ from importlib import import_module, util
 from pathlib import Path
 from typing import Any
 
-CALLS = ("network", "module, inference", "module, training")
-# An LSTM's T, N and H: one for each family of kernels. Time is spent on launches, not on elements.
-SHAPES = ((20, 1, 64), (20, 4, 256), (1, 4, 64))
+# Each call's kind, and its variety. Ragged ones repeat their lengths, or bring new ones each time.
+_VARIETIES = ("", "one step", "packed", "newly packed", "float16")
+CALLS = [(kind, v) for kind in ("network", "inference", "training") for v in _VARIETIES]
+_STEPS, _BATCH, _HIDDEN = 20, 4, 256  # of an LSTM. Time is spent on launches, not on elements
 _ROUNDS, _SAMPLES, _CALLS_PER_SAMPLE = 40, 5, 10
 
 # An H100 that counts launches and memsets. The bindings find each function through the last one.
@@ -94,25 +97,46 @@ def _start(checkout: Path, library: Path) -> None:
 
 
 @functools.cache
-def _contender(call: str, steps: int, batch: int, hidden: int) -> Callable[[], object]:
+def _contender(kind: str, variety: str) -> Callable[[], object]:
     import torch
+    from torch.nn.utils.rnn import PackedSequence
 
     import rnnprims as rp
     import rnnprims.torch
 
-    x = torch.zeros(steps, batch, hidden)
-    if call == "network":
-        return functools.partial(rp.LSTM(hidden, hidden, engine="cuda"), x)
-    module = rnnprims.torch.LSTM(hidden, hidden)
-    if call == "module, inference":
-        return functools.partial(module.requires_grad_(False), x)
-    inputs = [x.requires_grad_(), *module.parameters()]
-    return lambda: torch.autograd.grad(module(x)[0], inputs, x)
+    dtype = torch.float16 if variety == "float16" else torch.float32
+    rows = torch.zeros(_STEPS * _BATCH, _HIDDEN, dtype=dtype)
+    inputs: list[tuple[Any, Any]] = [(rows.view(_STEPS, _BATCH, -1), None)]
+    state = None
+    if variety == "one step":
+        inputs, state = [(rows[None, :_BATCH], None)], tuple(torch.zeros(2, 1, _BATCH, _HIDDEN))
+    elif "packed" in variety:
+        ends = torch.combinations(torch.arange(1, _STEPS), _BATCH - 1)[: 1000 ** ("new" in variety)]
+        sizes = 1 + (ends[..., None] > torch.arange(_STEPS)).sum(1)
+        inputs = [(rows[: each.sum()], each) for each in sizes]
+    if kind == "network":
+        net = rp.LSTM(_HIDDEN, _HIDDEN, engine="cuda")
+        calls = [functools.partial(net, x, state, batch_sizes=n) for x, n in inputs]
+    else:
+        module = rnnprims.torch.LSTM(_HIDDEN, _HIDDEN, dtype=dtype)
+        parameters = [*module.requires_grad_(kind == "training").parameters()]
+
+        def train(x: Any, values: torch.Tensor) -> object:
+            y = module(x, state)[0]
+            return torch.autograd.grad(y if x is values else y.data, [values, *parameters], values)
+
+        calls = []
+        for values, n in inputs:
+            x = values.requires_grad_(kind == "training")
+            x = x if n is None else PackedSequence(x, n)
+            job = (train, x, values) if kind == "training" else (module, x, state)
+            calls.append(functools.partial(*job))
+    return functools.partial(next, map(operator.call, itertools.cycle(calls)))
 
 
-def _turn(library: Path, call: str, shape: tuple[int, ...]) -> tuple[float, int, int]:
+def _turn(library: Path, call: tuple[str, str]) -> tuple[float, int, int]:
     """The least CPU seconds of the process per call, and a call's launches and memsets."""
-    run, driver = _contender(call, *shape), ctypes.CDLL(str(library))
+    run, driver = _contender(*call), ctypes.CDLL(str(library))
     seconds = min(
         timeit.repeat(run, timer=time.process_time, number=_CALLS_PER_SAMPLE, repeat=_SAMPLES)
     )
@@ -136,19 +160,18 @@ def main() -> None:
         pools = [ProcessPoolExecutor(1, spawn, _start, (path, library)) for path in checkouts]
         for pool in pools:
             stack.enter_context(pool)
-        print(f"{'call':18} {'T, N, H':13} {'us':>7} {'ratio':>6} launches memsets  checkout")
+        print(f"{'call':24} {'us':>7} {'ratio':>6} launches memsets  checkout")
         for call in CALLS:
-            for shape in SHAPES:
-                rounds = [
-                    [pool.submit(_turn, library, call, shape).result() for pool in pools]
-                    for _ in range(_ROUNDS)
-                ]
-                best = list(map(min, zip(*rounds, strict=True)))
-                for path, (seconds, launches, memsets) in zip(checkouts, best, strict=True):
-                    print(
-                        f"{call:18} {str(shape)[1:-1]:13} {1e6 * seconds:7.1f} "
-                        f"{seconds / best[0][0]:6.2f} {launches:8} {memsets:7}  {path}"
-                    )
+            rounds = [
+                [pool.submit(_turn, library, call).result() for pool in pools]
+                for _ in range(_ROUNDS)
+            ]
+            best = list(map(min, zip(*rounds, strict=True)))
+            for path, (seconds, launches, memsets) in zip(checkouts, best, strict=True):
+                print(
+                    f"{' '.join(call):24} {1e6 * seconds:7.1f} {seconds / best[0][0]:6.2f} "
+                    f"{launches:8} {memsets:7}  {path}"
+                )
 
 
 if __name__ == "__main__":
