@@ -120,7 +120,7 @@ def record_backward(grid: Grid) -> None:
     dy, dx, known, kept = map(grid.array, ("dy", "dx", "gates", "gates_out"))
     region = conf.regions["diff_gates"]
     rows = known or kept or grid.address("diff_gates")
-    layer_stride, row = region.size * bool(known or kept), region.stride(1)
+    layer_stride, row, top = region.size * bool(known or kept), region.stride(1), conf.n_layer - 1
     if not known:
         # GEMMs read these rows in whole cache lines. The padding is multiplied by zero weights, so
         # it must be finite.
@@ -130,7 +130,7 @@ def record_backward(grid: Grid) -> None:
         # Kernels pass over the skipped rows of packed input, and over times beyond a group's steps.
         if call.has_timetable if call.packed else call.batch < call.whole.batch:
             grid.zero_once(dx, call.rows * conf.slc * grid.form.data_bytes)
-        grid.exchange_states(words["dstate_out"], at_end=True, to_rings=True)
+        grid.exchange_states(words["dstate_out"], at_end=True, to_rings=True, teams=grid.teams(top))
 
     above = grid.user_sequence(dy, conf.dlc)
     for layer in reversed(range(conf.n_layer)):
@@ -140,7 +140,8 @@ def record_backward(grid: Grid) -> None:
         if not known:
             (diff_h, diff_c), params = grid.diff_states(layer), grid.params(layer, 0, above)
             params = params._replace(diff_gates=diff_gates, diff_h=diff_h, diff_c=diff_c)
-            recording.zero(grid.address("counters"), grid.teams(layer) * COUNTER_BYTES)
+            if layer < top:
+                recording.zero(grid.address("counters"), grid.teams(layer) * COUNTER_BYTES)
             _read_output_gradients(grid, diff_gates, grid.as_output(above, layer))
             grid.recur(params, 0, call.steps)
             above = grid.user_sequence(dx, conf.slc)

@@ -28,6 +28,10 @@ def _record(conf: CudaConf, device: Device, counts: dict[str, int], *call: Any) 
     return grid.recording
 
 
+def _first_words(counts: dict[str, int], roles: tuple[str, ...]) -> dict[str, int]:
+    return dict(zip(roles, itertools.accumulate(map(counts.get, roles), initial=0), strict=False))
+
+
 class Executor:
     """Its scratchpad ends with any weights that a call packs."""
 
@@ -44,7 +48,8 @@ class Executor:
             if port.role not in (*ON_HOST, "seed"):
                 strides = len(port.axes) if port.usage & STRIDED else 0
                 counts[port.role] = counts.get(port.role, 0) + 1 + strides
-        self._counts, record = counts, functools.partial(_record, conf, device, counts)
+        self.first_words = functools.cache(functools.partial(_first_words, counts))
+        record = functools.partial(_record, conf, device, counts)
         self._recording = functools.lru_cache(256)(record)
         with device:  # which loads every kernel that any call can need
             record(Sizes(1, 1, 1), 1, 1, (*counts.keys() - {"gates"},))
@@ -55,10 +60,6 @@ class Executor:
         if self._counter and is_drawn and self.device.is_capturing(stream):
             return [*Seed(value, self._counter.address, 1)]
         return [*Seed(value)]
-
-    def first_words(self, roles: tuple[str, ...]) -> dict[str, int]:
-        starts = itertools.accumulate((self._counts[role] for role in roles), initial=0)
-        return dict(zip(roles, starts, strict=False))
 
     def prepare(
         self, sizes: Sizes, steps: int, rows: SortedRows | None, roles: tuple[str, ...],

@@ -293,12 +293,15 @@ class Grid:
         h = self.states("ws_diff_states", layer)
         return h, h._replace(address=h.address + self.conf.states_ws_ld * self.form.itemsize)
 
-    def exchange_states(self, arrays: list[int], at_end: bool, to_rings: bool) -> None:
+    def exchange_states(
+        self, arrays: list[int], at_end: bool, to_rings: bool, teams: int = 0
+    ) -> None:
         conf = self.conf
         self.recording.launch(
             states_kernel(self.form, len(conf.interface.states)),
             (ceil_div(self.call.batch, STATE_ROWS), conf.n_layer, conf.n_dir),
             self.batch, self.rings(), int(at_end), int(to_rings), self.state_pieces(arrays),
+            self.address("counters"), teams,
         )  # fmt: skip
 
     def teams(self, layer: int) -> int:

@@ -17,7 +17,7 @@ from rnnprims.conf.layout import Placement, WeightsLayout, axes_of, ceil_div, dt
 from rnnprims.conf.parameters import PLAIN, parameters_of
 from rnnprims.conf.planner import turns_of
 from rnnprims.cuda.kernels.formats import format_of
-from rnnprims.cuda.kernels.reorder import ARRAYS, TILE_K, WORDS_PER_ARRAY, MovedGate, reorder_kernel
+from rnnprims.cuda.kernels.reorder import ARRAYS, WORDS_PER_ARRAY, MovedGate, reorder_kernel
 from rnnprims.cuda.kernels.weight_gradient import Splits
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
@@ -72,7 +72,10 @@ class WeightReorder:
             batch = [p for t, p in pieces if t == turn and p.twin < first + ARRAYS]
             pieces = [(t, p) for t, p in pieces if t > turn or p.twin >= first + ARRAYS]
             units, k = max(p.units for p in batch), max(p.k for p in batch)
-            grid = ceil_div(units, layout.block), len(batch), ceil_div(k, TILE_K)
+            # A thread's moves wait for each other, so K is shared out until the GPU is full.
+            columns, full = ceil_div(units, layout.block), 64 * device.target.cores
+            shares = min(ceil_div(k, layout.block), ceil_div(full, max(columns * len(batch), 1)))
+            grid = columns, len(batch), shares
             self._launches.append((grid, 8 * len(MovedGate._fields) * len(rows), first, turn))
             rows += [p._replace(array=p.array - first, twin=p.twin - first) for p in batch]
         self._table = Buffer.holding(device, np.array(rows or [(0,)], np.int64))

@@ -7,7 +7,7 @@ compares them with that. The checks see any other, to say what is wrong or mend 
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType, SimpleNamespace
 from typing import Any
 
@@ -28,6 +28,7 @@ from rnnprims.conf.ports import (
     UNWANTED,
     WRITTEN,
     Arguments,
+    Form,
     Port,
 )
 from rnnprims.conf.target import LINE
@@ -53,103 +54,121 @@ def _with_strides(backend: Backend, words: list[int], arrays: Sequence[Array]) -
     return [w for at, a in zip(words, arrays, strict=True) for w in (at, *backend.strides(a))]
 
 
-class _DeviceCall:
-    """What follows from a signature: x's shape, the type of each argument, and the role, dtype,
-    shape and bytes of each that says which rows run.
+class _Roles:
+    """What follows from the form of a call and the types of its arguments.
 
     Attributes:
         given: the roles whose arrays it brings, apart from the host's and the packed weights.
-        new: the shape and dtype of each result that it lacks, apart from the workspace.
-        pick: takes the entry's results from those, the buffers, None and the arguments.
+        new: the ports of the results that it lacks. Of those, the last `n_strided` have strides.
+        buffers: those that it lacks, the workspace first.
+        order: the roles of its words.
+        pick: takes the entry's results from the new arrays, the buffers, None and the arguments.
+        is_usual: whether its tensors need no more checks than `locate` makes.
     """
 
-    backend: Any = None  # once it is known to be PyTorch's
-
-    def __init__(
-        self, executable: CudaExecutable, shape: Shape, kinds: tuple[type, ...], *rows: Any
-    ) -> None:
-        self._executable, checks, conf = executable, executable.checks, executable.conf
-        on_host = {role: np.frombuffer(data, dtype).reshape(n) for role, dtype, n, data in rows}
-        form, self._sizes = checks.sizes_of(Arguments(SimpleNamespace(shape=shape), **on_host))
-        self.given: list[Role] = []
-        self.new: list[tuple[Shape, np.dtype]] = []
-        self._unwanted, self._is_usual, self.n_strided = list[int](), True, 0
-        self.packed_bytes, self.lacks, lacked, places = 0, [], [], dict[str, Any]()
-        for entry in checks.roles[form]:
+    def __init__(self, executable: CudaExecutable, form: Form, kinds: tuple[type, ...]) -> None:
+        self.given, self.new, self.unwanted = list[Role](), list[Port](), list[int]()
+        self.buffers, self.on_host, places = list[str](), dict[str, Port](), dict[str, Any]()
+        self.packed_bytes, self.n_strided, self.is_usual, conf = 0, 0, True, executable.conf
+        for entry in executable.checks.roles[form]:
             role, position, usage, is_bare, ports = entry
             kind = kinds[position] if position < len(kinds) else NoneType
-            if role in on_host:
-                on_host[role] = checks.check(ports[0], on_host[role], self._sizes, NUMPY)
-            elif kind is type(UNWANTED):
-                self._unwanted.append(position)
+            if kind is type(UNWANTED):
+                self.unwanted.append(position)
             elif kind is NoneType:
-                self._is_usual &= not usage & REQUIRED
+                self.is_usual &= not usage & REQUIRED
                 if role in ("workspace", "scratchpad"):
-                    self.lacks.insert(0, role)
+                    self.buffers.insert(0, role)
                 elif usage & RESULT:
-                    start = len(self.new)
-                    self.new += [(self._sizes.of(port.axes), port.dtype) for port in ports]
+                    start, self.n_strided = len(self.new), len(ports) if usage & STRIDED else 0
+                    self.new += ports
                     places[role] = start if is_bare else slice(start, len(self.new))
-                    self.n_strided = len(ports) if usage & STRIDED else 0  # that role is the last
-                    lacked.append(role)
+            elif role in ON_HOST:
+                self.on_host[role] = ports[0]
             elif role == "weights":
                 self.packed_bytes = ports[0].axes[0]
-                self._is_usual &= kind is Buffer
-            elif role != "receipt":
+                self.is_usual &= kind is Buffer
+            else:
                 self.given.append(entry)
                 places[role] = position - len(kinds)
-                self._is_usual &= not usage & (FINITE | STRIDED) and (is_bare or kind is tuple)
-                self._is_usual &= not usage & BUFFER or (role == "workspace" and not conf.is_fwd)
-        self._on_host, self.draws_seed = Arguments(**on_host), "seed" not in places
-        places = {"workspace": len(self.new)} | places
-        none = len(self.new) + len(self.lacks)
-        self.pick = operator.itemgetter(*[places.get(role, none) for role in checks.results])
-        self._roles = (
-            *lacked, *self.lacks, *["weights"] * bool(self.packed_bytes),
-            *[role for role, *_ in self.given],
-            *["seed"] * (self.draws_seed and conf.is_fwd and conf.is_training),
+                self.is_usual &= not usage & (FINITE | STRIDED) and (is_bare or kind is tuple)
+                self.is_usual &= not usage & BUFFER or (role == "workspace" and not conf.is_fwd)
+        self.draws_seed = conf.is_fwd and conf.is_training and "seed" not in places
+        places, none = {"workspace": len(self.new)} | places, len(self.new) + len(self.buffers)
+        self.pick = operator.itemgetter(*[places.get(r, none) for r in executable.checks.results])
+        self.order = (
+            *dict.fromkeys(port.role for port in self.new), *self.buffers,
+            *["weights"] * bool(self.packed_bytes), *[role for role, *_ in self.given],
+            *["seed"] * self.draws_seed,
         )  # fmt: skip
+        seen = list(enumerate(port for *_, ports in self.given for port in ports))
+        self.apart: list[tuple[int, int, Port, Port]] = []  # an output and another, by their words
+        for i, output in seen if self.is_usual else ():
+            if output.usage & (WRITTEN | OPAQUE) == WRITTEN:
+                self.apart += [
+                    (i, j, output, p) for j, p in seen if j != i and not p.usage & OPAQUE
+                ]
+
+
+class _DeviceCall:
+    """What follows from a signature: x's shape, the type of each argument, and the role, dtype,
+    shape and bytes of each that says which rows run."""
+
+    backend: Any = None  # PyTorch's, once it `expect`s tensors
+
+    def __init__(
+        self, executable: CudaExecutable, roles_of: Callable[..., _Roles], shape: Shape,
+        kinds: tuple[type, ...], *rows: Any,
+    ) -> None:  # fmt: skip
+        self._executable, checks = executable, executable.checks
+        self._rows = {role: np.frombuffer(data, dtype).reshape(n) for role, dtype, n, data in rows}
+        form, sizes = checks.sizes_of(Arguments(SimpleNamespace(shape=shape), **self._rows))
+        self.roles, self._sizes = roles_of(form, kinds), sizes
+        for role, array in self._rows.items():
+            if role == "batch_sizes":  # `sizes_of` has checked it
+                self._rows[role] = array.astype(np.int64, copy=False)
+            else:
+                self._rows[role] = checks.check(self.roles.on_host[role], array, sizes, NUMPY)
+        self.new = [(sizes.of(port.axes), port.dtype) for port in self.roles.new]
 
     @lazy
     def plan(self) -> CudaPlan:
         """It may compile, so it waits until the arrays have passed."""
-        rows = sorted_rows(self._executable.conf, self._on_host, self._sizes)
-        return self._executable.plan(self._sizes, rows, self._roles)
+        rows = sorted_rows(self._executable.conf, self._sizes, **self._rows)
+        return self._executable.plan(self._sizes, rows, self.roles.order)
 
     def expect(self, backend: Backend) -> None:
         """Notes what `locate` needs, if such a call can do without the checks."""
-        if not (self._is_usual and type(backend) is TorchBackend):
-            return
-        converts, found = self._executable.convention.converts, list[tuple[Port, int]]()
-        for *_, ports in self.given:
-            found += [(p, math.prod(self._sizes.of(p.axes)) * p.dtype.itemsize) for p in ports]
-        self._apart = [
-            (
-                i,
-                j,
-                range(1 - size, own),
-                (port.role, port.index) == (f"{other.role}_out", other.index),
-            )
-            for i, (port, own) in enumerate(found)
-            if port.usage & (WRITTEN | OPAQUE) == WRITTEN
-            for j, (other, size) in enumerate(found)
-            if i != j and not other.usage & OPAQUE
-        ]
-        self._expected = [backend.expect(role, self._sizes, converts) for role in self.given]
-        self.backend = backend
+
+        def nbytes(port: Port) -> int:
+            return math.prod(self._sizes.of(port.axes)) * port.dtype.itemsize
+
+        if self.roles.is_usual and type(backend) is TorchBackend:
+            # The distances at which two arrays overlap. A final state may replace the initial one.
+            self._apart = [
+                (
+                    i,
+                    j,
+                    range(1 - nbytes(b), nbytes(a)),
+                    (a.role, a.index) == (f"{b.role}_out", b.index),
+                )
+                for i, j, a, b in self.roles.apart
+            ]
+            converts = self._executable.convention.converts
+            self._expected = [backend.expect(r, self._sizes, converts) for r in self.roles.given]
+            self.backend = backend
 
     def locate(self, values: Sequence[Any], copies: list[Array]) -> list[int] | None:
         """The words of the given tensors, or None if the checks must see them."""
         if self.backend is None:
             return None
-        for position in self._unwanted:
+        for position in self.roles.unwanted:
             if values[position] is not UNWANTED:
                 return None
         if words := self.backend.locate_usual(values, self._expected, copies):
             for output, other, overlapping, may_replace in self._apart:
-                if (gap := words[other] - words[output]) in overlapping and (
-                    gap or not may_replace
-                ):
+                distance = words[other] - words[output]
+                if distance in overlapping and (distance or not may_replace):
                     return None
         return words
 
@@ -158,7 +177,10 @@ class _DeviceEntry:
     def __init__(self, executable: CudaExecutable, framework: Backend | None = None) -> None:
         """A framework gives the backend of all its calls. Otherwise x decides."""
         self._executable, self._framework = executable, framework
-        self._kept_call = functools.lru_cache(256)(functools.partial(_DeviceCall, executable))
+        roles_of = functools.lru_cache(64)(functools.partial(_Roles, executable))
+        self._kept_call = functools.lru_cache(256)(
+            functools.partial(_DeviceCall, executable, roles_of)
+        )
         compiled_fill()
 
     def _call_of(self, values: Sequence[Any]) -> _DeviceCall:
@@ -169,11 +191,12 @@ class _DeviceEntry:
                 signature.append((role, array.dtype, array.shape, array.tobytes()))
                 nbytes += array.nbytes
         if nbytes > _KEPT_ROW_BYTES:
-            return _DeviceCall(self._executable, *signature)
+            return self._kept_call.__wrapped__(*signature)
         return self._kept_call(*signature)
 
     def __call__(self, *values: Any) -> tuple[Any, ...]:
-        device, copies = self._executable.device, []
+        device = self._executable.device
+        copies: list[Array] = []
         try:
             call = self._call_of(values)
             if call.backend is None:
@@ -190,7 +213,7 @@ class _DeviceEntry:
 
     def _run_checked(self, backend: Backend, given: Arguments, *_: object) -> tuple[Any, ...]:
         call, words = self._call_of(given), []
-        for role, position, usage, is_bare, _ in call.given:
+        for role, position, usage, is_bare, _ in call.roles.given:
             adds = role == "dparameters" and self._executable.convention.accumulates
             arrays = [given[position]] if is_bare else given[position]
             found = backend.locate(arrays, adds or not usage & WRITTEN, usage & WRITTEN != 0)
@@ -201,10 +224,10 @@ class _DeviceEntry:
         self, backend: Backend, call: _DeviceCall, values: Sequence[Any], given: list[int]
     ) -> tuple[Any, ...]:
         """Allocates what the call lacks. `given` has the words of the other arrays."""
-        sizes, executor, at, groups = call.plan
-        if call.packed_bytes:
-            if (weights := values[_WEIGHTS]).nbytes < call.packed_bytes:
-                backend.check_bytes("packed", weights, call.packed_bytes, False)
+        (sizes, executor, at, groups), roles = call.plan, call.roles
+        if roles.packed_bytes:
+            if (weights := values[_WEIGHTS]).nbytes < roles.packed_bytes:
+                backend.check_bytes("packed", weights, roles.packed_bytes, False)
             if weights.device is not executor.device:
                 raise ValueError(
                     f"packed: expected weights on cuda:{executor.device.ordinal}, "
@@ -214,15 +237,15 @@ class _DeviceEntry:
         made, stream = [], backend.stream
         for shape, dtype in call.new:
             made.append(backend.empty(shape, dtype))
-        if "workspace" in call.lacks:
+        if "workspace" in roles.buffers:
             made.append(workspace := backend.empty_bytes(sizes.workspace))
         elif "workspace" in at and getattr(workspace := values[_WORKSPACE], "nbytes", 0) < sizes[3]:
             backend.check_bytes("result.workspace", workspace, sizes.workspace, False)
-        if "scratchpad" in call.lacks:
+        if "scratchpad" in roles.buffers:
             made.append(backend.temporary(sizes.scratchpad))
         words = backend.locate(made, False, True)
-        if call.n_strided:
-            last = slice(len(call.new) - call.n_strided, len(call.new))
+        if roles.n_strided:
+            last = slice(len(call.new) - roles.n_strided, len(call.new))
             words[last] = _with_strides(backend, words[last], made[last])
         words += given
         copies = []
@@ -235,7 +258,7 @@ class _DeviceEntry:
         for run in groups:
             run(words, stream)
         backend.finish()
-        return call.pick((*made, None, *values))
+        return roles.pick((*made, None, *values))
 
 
 def _open_workspace(
@@ -248,7 +271,7 @@ def _open_workspace(
         receipt[OFFSET] = offset = -start % LINE
         if stamp:
             stamps.note(array, start, sizes.workspace, stamp)
-        if call.draws_seed:
+        if call.roles.draws_seed:
             words += executor.seed_words(seed, seed == stamp, stream)
         else:
             words[-1:] = 0, words[-1], 0

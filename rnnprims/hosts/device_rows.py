@@ -3,10 +3,11 @@
 import ctypes
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from rnnprims.conf.ports import Arguments, Sizes
+from rnnprims.conf.ports import Sizes
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cpu.timetable import RowOrder, SortedRow, count_rows, order_rows
 from rnnprims.cuda.row_table import SortedRows
@@ -36,8 +37,10 @@ def compiled_fill() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 13)(executors.load(fill_tables)[0])
 
 
-def sorted_rows(conf: RnnConf, given: Arguments, sizes: Sizes) -> SortedRows | None:
-    lengths, batch_sizes, resets, mask = given.lengths, given.batch_sizes, given.resets, given.mask
+def sorted_rows(
+    conf: RnnConf, sizes: Sizes, lengths: Any = None, batch_sizes: Any = None, resets: Any = None,
+    mask: Any = None,
+) -> SortedRows | None:  # fmt: skip
     steps, batch, is_timed = sizes.steps, sizes.batch, resets is not None or mask is not None
     if lengths is None and batch_sizes is None and not is_timed:
         return None

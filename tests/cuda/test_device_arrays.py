@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import rnnprims as rp
-from rnnprims.cells import Gru, Rnn
+from rnnprims.cells import Gru, MinGru, Rnn
 from tests.cuda import libraries
-from tests.cuda.emulator.device import EmulatedDevice
-from tests.cuda.parity import gradients_of, on_cuda, small_problem
+from tests.cuda.emulator.device import TINY, EmulatedDevice
+from tests.cuda.parity import check_training, gradients_of, on_cuda, small_problem
 from tests.support.problems import assert_close, leaves, tree_map
 
 NAMES = ["torch", "cupy", "numba"]
@@ -273,3 +273,8 @@ def test_a_static_state_that_cannot_be_quantized_is_refused(library, bad):
     assert library.to_host(forward(packed, x, (h, fine)).y).all()
     with pytest.raises(ValueError, match=r"state\[1\]: expected finite numbers"):
         forward(packed, x, (h, wrong))
+
+
+def test_weights_and_states_that_take_each_thread_several_turns(use_device):
+    use_device(EmulatedDevice(replace(TINY, cores=1)))
+    check_training(small_problem(MinGru(), 260, steps=1, batch=1, width=35, ragged=False))

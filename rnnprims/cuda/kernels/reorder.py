@@ -13,7 +13,7 @@ from rnnprims.runtime.records import layout_of
 
 WORDS_PER_ARRAY = 4  # its address, and its strides as (k, gate, unit)
 ARRAYS = 16  # in one launch
-_THREADS, TILE_K = 64, 64  # a block moves `TILE_K` values of K, for one block of units
+_THREADS = 64
 
 
 # A `Placement`, after the first and the last `Source` of its gate.
@@ -23,7 +23,7 @@ MovedGate = cast(Any, namedtuple)("MovedGate", (*_SOURCES, *layout_of(Placement)
 
 @functools.cache
 def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
-    """`table` has a row for each `MovedGate`. The grid is (blocks of units, pieces, runs of K).
+    """`table` has a row for each `MovedGate`. The grid is (blocks of units, pieces, shares of K).
     Unpacking sums the `splits`. The plain arrays have the `form`'s dtype of weights, and the packed
     ones its reals."""
     real, size, block = form.real, form.itemsize, form.block
@@ -48,22 +48,32 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
         moved = first * ptx.select(is_transposed, piece.unit_block, piece.k_block)
         return ptx.select(is_inside, k - head_start, piece.k), moved
 
+    @unrolled
+    def sum_four(address: int, splits: Splits, first: int) -> Any:
+        """Their loads are under way together."""
+        a, b, c, d = (
+            ptx.load(real, address + split * splits.stride, split < splits.number)
+            for split in (first, first + 1, first + 2, first + 3)
+        )
+        return (a + b) + (c + d)
+
     @kernel((form, unpack), _THREADS, arrays=ARRAYS * WORDS_PER_ARRAY)
     def move_weights(
         table: int, packed: int, splits: Splits, accumulate: int, arrays: tuple[int, ...]
     ) -> None:
-        piece, (units, _, run) = look_up(table), ptx.block_index()
+        piece, (units, _, share) = look_up(table), ptx.block_index()
         first, second = piece.array * WORDS_PER_ARRAY, piece.twin * WORDS_PER_ARRAY
         address = arrays[first] + piece.start * arrays[first + 2]
         twin = arrays[second] + piece.twin_start * arrays[second + 2]
         k_stride, unit_stride = arrays[first + 1], arrays[first + 3]
-        tiles = (min(piece.k - run * TILE_K, TILE_K) + block - 1) // block
+        shares = ptx.grid_size()[2]
+        tiles = ptx.quotient((piece.k + block - 1) // block + shares - 1 - share, shares)
         for index in range(ptx.thread_index(), tiles * block * block, _THREADS):
             # Neighbouring threads take neighbours in the packed tile.
             unit, k = divmod(index % (block * block), block)
             if piece.k_step != size:
                 unit, k = k, unit
-            tile = run * (TILE_K // block) + index // (block * block)
+            tile = share + index // (block * block) * shares
             ours = packed + piece.offset + tile * piece.k_block + units * piece.unit_block
             ours += k * piece.k_step + unit * piece.unit_step
             k, unit = tile * block + k, units * block + unit
@@ -73,12 +83,12 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
             if k < piece.k and unit < piece.units:
                 offset = (piece.first_k + k) * k_stride + (piece.first_unit + unit) * unit_stride
                 if unpack:
+                    total = real(0)
+                    for split in range(0, splits.number, 4):
+                        total += sum_four(ours, splits, split)
                     for source in range(piece.n_sources):
                         theirs = (twin if source else address) + offset
-                        total = load_plain(theirs, accumulate != 0)
-                        for split in range(splits.number):
-                            total += ptx.load(real, ours + split * splits.stride)
-                        store_plain(theirs, total, True)
+                        store_plain(theirs, load_plain(theirs, accumulate != 0) + total, True)
                 else:
                     value, is_sum = load_plain(address + offset, True), piece.n_sources > 1
                     ptx.store(ours, value + load_plain(twin + offset, is_sum) if is_sum else value)

@@ -252,6 +252,17 @@ def column_sum_kernel(form: NumberFormat) -> CudaKernel:
     takes one cache line, and the grid is (blocks of units, slots, directions * splits)."""
     real, size, block, slices = form.real, form.itemsize, form.block, THREADS // form.block
 
+    @unrolled
+    def sum_some(
+        batch: Batch, gates: RingRef, column: int, direction: int, first: int, stop: int
+    ) -> Any:
+        """Eight rows, whose loads are under way together."""
+        indices, terms = [first + turn * slices for turn in range(8)], []
+        for index, (step, row) in [(i, split_index(batch, direction, i)) for i in indices]:
+            address = at_step(gates, direction, step, row.rank) + column
+            terms.append(ptx.load(real, address, (index < stop) & (step < row.length)))
+        return sum(terms[1:], terms[0])
+
     @kernel(form, THREADS, THREADS * size)
     def sum_columns(
         batch: Batch, diff_gates: RingRef, splits: Splits, result: int, slot_stride: int
@@ -259,10 +270,8 @@ def column_sum_kernel(form: NumberFormat) -> CudaKernel:
         thread, (units, slot, _) = ptx.thread_index(), ptx.block_index()
         direction, first, stop, offset = find_split(batch, splits)
         column, total = (units * ptx.grid_size()[1] + slot) * LINE + thread % block * size, real(0)
-        for index in range(first + thread // block, stop, slices):
-            step, row = split_index(batch, direction, index)
-            address = at_step(diff_gates, direction, step, row.rank) + column
-            total += ptx.load(real, address, step < row.length)
+        for index in range(first + thread // block, stop, 8 * slices):
+            total += sum_some(batch, diff_gates, column, direction, index, stop)
         ptx.store_shared(thread * size, total)
         ptx.sync_threads()
         if thread < block:
