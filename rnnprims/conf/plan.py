@@ -51,6 +51,8 @@ class Gemm(Relocatable):
     panel_bytes: int
     kernels: Table[MicroKernel]  # for 1 to `mr` rows
     mr: int
+    half_kernels: Table[MicroKernel] = NULL  # the same for the first half of a panel
+    half_mr: int = 0  # 0 if there are none
     mc: int  # rows
     nc: int  # panels
     kc: int
@@ -281,6 +283,7 @@ class Plan(Relocatable):
     zeros: Constants  # a row of them, as wide as any other, for backward and for `caller`
     store_row: KernelNumber
     add_row: KernelNumber
+    sum_rows: KernelNumber
     dropout_row: KernelNumber
 
     # Backward only.

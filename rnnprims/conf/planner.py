@@ -131,6 +131,7 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         dropout_scale=_reals(conf, [dropout.scale(desc.dropout)]),
         caller=caller,
         zeros=np.zeros(0 if caller is NULL and conf.is_fwd else widest, desc.dtype),
+        sum_rows=Symbol("rows", "sum", desc.dtype),
         dropout_row=Symbol("rows", "dropout", desc.dtype),
         diff_gates=_slice(conf, "diff_gates"),
         diff_gates_stride=regions["diff_gates"].row_bytes,
@@ -278,6 +279,8 @@ def _gemm(
         product = "pairs"
     windows, k = _windows(conf, b, product) if b.head else (NULL, b.k)
     kc, kernels = blocking.kc(target, b), _micro_kernels(target, b, product, a_is_transposed)
+    half_mr = target.half_mr if product == conf.desc.dtype and not conf.is_fwd else 0
+    halves = (Symbol("half", f"gemm_{1 + i}", (product, a_is_transposed)) for i in range(half_mr))
     return plan.Gemm(
         b=b.offset,
         k=k,
@@ -285,6 +288,8 @@ def _gemm(
         panel_bytes=b.panel_bytes,
         kernels=kernels,
         mr=len(kernels),
+        half_kernels=tuple(plan.MicroKernel(function=half, nr=1) for half in halves),
+        half_mr=half_mr,
         mc=blocking.mc(target, b.k * conf.weights_layout.itemsize),
         nc=blocking.nc(target, b),
         kc=kc,

@@ -36,6 +36,11 @@ class Target:
         return 32 if self.vector_bytes == LINE or "aarch64" in self.needs else 16
 
     @property
+    def half_mr(self) -> int:
+        """MR of the tiles that take half a panel, or 0 if a vector is wider than that."""
+        return min(self.registers * self.vector_bytes // LINE, 8) * (self.vector_bytes < LINE)
+
+    @property
     def has_amx(self) -> bool:
         return "amx-tile" in self.needs
 

@@ -60,6 +60,20 @@ def run_gemm(
 
 
 @jit
+def run_narrow_gemm(
+    gemm: Gemm, kernels: int, weights: int, a: Rows, c_in: Rows, c: Rows, extent: Extent, width: int
+) -> None:
+    """The same for a dense B, if only the first `width` bytes of a row of C are wanted."""
+    m, k, first, last, _ = extent
+    whole = last - (gemm.half_mr > 0 and first < last and width <= last * LINE - LINE // 2)
+    _run_panels(gemm, kernels, weights, a, c_in, c, Extent(m, k, first, whole, 0), 0)
+    if whole < last:
+        half = local(Gemm, gemm)
+        half.kernels, half.mr = gemm.half_kernels, gemm.half_mr
+        _run_panels(half, kernels, weights, a, c_in, c, Extent(m, k, whole, last, 0), 0)
+
+
+@jit
 def _run_panels(
     gemm: Gemm,
     kernels: int,

@@ -7,9 +7,9 @@ from rnnprims.conf import blocking
 from rnnprims.conf.blocking import GRADIENT_NC
 from rnnprims.conf.plan import CellPlan
 from rnnprims.conf.target import LINE
-from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
+from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_narrow_gemm
 from rnnprims.cpu.job import Job, cell_of, kernel, row_of, scratch_of, side_row
-from rnnprims.cpu.packed_rows import diff_gate_row, origin_of
+from rnnprims.cpu.packed_rows import diff_gate_row, origins_of
 from rnnprims.cpu.threading.pool import TaskThread, claims_next
 from rnnprims.cpu.threading.team import balance
 from rnnprims.jit.executors import jit
@@ -28,7 +28,7 @@ def sum_side_inputs(job: Job) -> None:
         for direction in range(plan.n_directions):
             cell = cell_of(plan, job.first_layer, direction)
             for packed in range(job.packed_rows):
-                origin, terms = origin_of(job, cell, packed), diff_gate_row(job, cell, packed)
+                origin, terms = origins_of(job, cell)[packed], diff_gate_row(job, cell, packed)
                 total = side_row(job, job.args.dside_inputs, columns, origin.time, origin.row)
                 call(add, total, step, terms + columns.offset, columns.terms)
 
@@ -93,12 +93,15 @@ def input_gradient(job: Job, thread: TaskThread) -> None:
             a = _gate_gradients(job, cell, begin, end, scratch + blocking.GRADIENT_C)
             c = Rows(scratch - first * LINE, stride)
             extent = Extent(end - begin, gemm.k, first, last, 0)
-            run_gemm(gemm, job.kernels, job.weights, a, Rows(plan.zeros, 0), c, extent)
+            zeros = Rows(plan.zeros, 0)
+            run_narrow_gemm(gemm, job.kernels, job.weights, a, zeros, c, extent, input_bytes)
         count = (min(last * LINE, input_bytes) - first * LINE) // plan.itemsize
+        origins, column = origins_of(job, cell), cell.input_column * plan.itemsize + first * LINE
         for packed in range(begin, end):
-            row, origin = scratch + (packed - begin) * stride, origin_of(job, cell, packed)
+            row, origin = scratch + (packed - begin) * stride, origins[packed]
             if not gemm.k:
                 _sum_gates(job, cell, packed, first, last, row)
-            _add_direct_terms(job, diff_gate_row(job, cell, packed), row, first * LINE, count)
-            target = row_of(job.target, origin.time, origin.row) + cell.input_column * plan.itemsize
-            call(write, target + first * LINE, plan.itemsize, row, count)
+            if plan.n_inputs:
+                _add_direct_terms(job, diff_gate_row(job, cell, packed), row, first * LINE, count)
+            target = row_of(job.target, origin.time, origin.row) + column
+            call(write, target, plan.itemsize, row, count)

@@ -48,7 +48,8 @@ def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[
     if in_place := {BY_COLUMNS: emit_by_columns, BY_ROWS: emit_by_rows}.get(product):
         return (target.name, product), lambda module: in_place(module, target)
     dot = dot_for(target, product, not runs_natively(target), a_is_transposed)
-    return (target.name, target.tiles, variant, dot.emulate), lambda module: emit_gemm(module, dot)
+    key = target.name, target.tiles, variant, dot.emulate
+    return key, lambda module: emit_gemm(module, dot, name == "half")
 
 
 @functools.lru_cache(256)

@@ -17,7 +17,7 @@ from rnnprims.cpu.partition import (
 )
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import local, table_at
-from rnnprims.runtime.records import Record
+from rnnprims.runtime.records import Record, Table
 
 
 class _RowOrigin(Record):
@@ -29,8 +29,8 @@ class _RowOrigin(Record):
 
 
 @jit
-def origin_of(job: Job, cell: CellPlan, packed: int) -> _RowOrigin:
-    return table_at(_RowOrigin, address(job, cell.row_index))[packed]
+def origins_of(job: Job, cell: CellPlan) -> Table[_RowOrigin]:
+    return table_at(_RowOrigin, address(job, cell.row_index))
 
 
 @jit
@@ -43,14 +43,14 @@ def diff_gate_row(job: Job, cell: CellPlan, packed: int) -> int:
 def index_rows(job: Job) -> None:
     partition = local(Partition)
     for direction in range(job.plan.n_directions):
-        job.packed_rows = 0
+        origins, packed = origins_of(job, cell_of(job.plan, 0, direction)), 0
         for group in range(job.groups):
             open_partition(partition, job, direction, group)
             for step in range(partition.steps):
                 h = slot(partition, job.h, step)
                 for row in range(active_rows(partition, step)):
-                    origin = origin_of(job, cell_of(job.plan, 0, direction), job.packed_rows)
+                    origin, packed = origins[packed], packed + 1
                     origin.time = time_of(partition, step, row)
                     origin.row = batch_row(partition, row)
                     origin.h = -1 if is_reset(partition, step, row) else h + row * job.h.row_stride
-                    job.packed_rows += 1
+        job.packed_rows = packed

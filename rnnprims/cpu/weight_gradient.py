@@ -16,13 +16,13 @@ from rnnprims.conf.plan import (
 )
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.arguments import start_of, stride_of
-from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
+from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm, run_narrow_gemm
 from rnnprims.cpu.job import Job, address, cell_of, kernel, row_of, scratch_of
-from rnnprims.cpu.packed_rows import diff_gate_row, origin_of
+from rnnprims.cpu.packed_rows import diff_gate_row, origins_of
 from rnnprims.cpu.threading.pool import TaskThread, claims_next
 from rnnprims.cpu.threading.team import balance
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import call, copy_bytes, local, prefetch, word, zero_bytes
+from rnnprims.jit.intrinsics import call, copy_bytes, local, prefetch, set_word, word, zero_bytes
 from rnnprims.runtime.records import Pointer, Record
 
 _ROWS_AHEAD = 8  # how far the packing of the source prefetches
@@ -48,9 +48,14 @@ class _WeightTile(Record):
     group: int  # blocks
 
 
+class _Addresses(Record):
+    alignment = 8 * (GRADIENT_KC + _ROWS_AHEAD)
+    first: int
+
+
 @jit
 def _source_row(tile: _WeightTile, packed: int) -> int:
-    job, cell, origin = tile.job, tile.cell, origin_of(tile.job, tile.cell, packed)
+    job, cell, origin = tile.job, tile.cell, origins_of(tile.job, tile.cell)[packed]
     if tile.gemm.source == FROM_H:
         return address(job, cell.h) + origin.h if origin.h >= 0 else job.plan.zeros
     if tile.gemm.source == FROM_INPUT:
@@ -95,7 +100,7 @@ def _ends_group(tile: _WeightTile, k_block: int) -> bool:
 def _sum_rows(tile: _WeightTile) -> None:
     """A bias's or a vector's gradient."""
     job, plan, size = tile.job, tile.job.plan, (tile.last - tile.first) * LINE
-    item, block_sum, group_sum = plan.itemsize, tile.scratch, tile.scratch + size
+    group_sum, sum_rows = tile.scratch, kernel(job, plan.sum_rows)
     rows = Rows(diff_gate_row(job, tile.cell, 0) + tile.gemm.part, plan.diff_gates_stride)
     if tile.gemm.in_vector_sums:
         rows = Rows(
@@ -104,12 +109,10 @@ def _sum_rows(tile: _WeightTile) -> None:
         )
     add, store = kernel(job, plan.add_row), kernel(job, plan.store_row)
     for k_block in range(tile.k_blocks):
-        zero_bytes(block_sum, size if k_block % tile.group else 2 * size)
+        zero_bytes(group_sum, 0 if k_block % tile.group else size)
         begin, end = balance(tile.rows, k_block, tile.k_blocks)
-        for row in range(begin, end):
-            lines = rows.address + row * rows.stride + tile.first * LINE
-            call(add, block_sum, item, lines, size // item)
-        call(add, group_sum, item, block_sum, size // item)
+        corner = rows.address + begin * rows.stride + tile.first * LINE
+        call(sum_rows, group_sum, corner, rows.stride, end - begin, tile.last - tile.first)
         if _ends_group(tile, k_block):
             for line in range(tile.first, tile.last):
                 write = add if _adds(tile, line, k_block) else store
@@ -121,13 +124,14 @@ def _sum_rows(tile: _WeightTile) -> None:
 @jit
 def _pack_row(target: int, source: int, size: int, later: int) -> None:
     """Deals `size` bytes out to the panels of a tile, a line to each, and prefetches `later`."""
-    lines, rest = divmod(size, LINE)
     prefetch(later + size - 1)
-    for line in range(lines):
-        prefetch(later + line * LINE)
-        copy_bytes(target + line * GRADIENT_PANEL_BYTES, source + line * LINE, LINE)
-    if rest:
-        copy_bytes(target + lines * GRADIENT_PANEL_BYTES, source + lines * LINE, rest)
+    while size >= LINE:
+        prefetch(later)
+        copy_bytes(target, source, LINE)
+        target, size = target + GRADIENT_PANEL_BYTES, size - LINE
+        source, later = source + LINE, later + LINE
+    if size:
+        copy_bytes(target, source, size)
 
 
 @jit
@@ -137,13 +141,15 @@ def _pack_source(tile: _WeightTile, begin: int, end: int) -> None:
     start, wide = tile.first_unit * plan.itemsize + tile.offset, tile.scratch + blocking.GRADIENT_A
     widens = plan.caller.read_x and tile.gemm.source == FROM_INPUT and tile.job.first_layer == 0
     start = start // 2 if widens else start  # the caller's x is bfloat16
-    for packed in range(begin, end):
-        later = _source_row(tile, min(packed + _ROWS_AHEAD, tile.job.packed_rows - 1)) + start
-        row = _source_row(tile, packed) + start
+    rows = local(_Addresses)
+    for index in range(end - begin + _ROWS_AHEAD if begin < end else 0):
+        set_word(rows, index, _source_row(tile, min(begin + index, tile.rows - 1)) + start)
+    for index in range(end - begin):
+        row, later = word(rows, index), word(rows, index + _ROWS_AHEAD)
         if widens:
             call(kernel(tile.job, plan.caller.read_x), wide, row, tile.size // plan.itemsize, 0)
             row = wide
-        _pack_row(tile.scratch + (packed - begin) * LINE, row, tile.size, later)
+        _pack_row(tile.scratch + index * LINE, row, tile.size, later)
     if plan.pair_lines:
         for index in range(ceil_div(tile.size, LINE)):
             panel = tile.scratch + index * GRADIENT_PANEL_BYTES
@@ -170,7 +176,7 @@ def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, a_start: int, k_blo
         rest = Rows(tile.scratch + blocking.GRADIENT_C + held, GRADIENT_NC * LINE)
         extent = Extent(units, gemm.k, direct, ceil_div(tile.size, LINE), 0)
         c_in = rest if k_block % tile.group else zeros
-        run_gemm(gemm, kernels, tile.scratch, a, c_in, rest, extent)
+        run_narrow_gemm(gemm, kernels, tile.scratch, a, c_in, rest, extent, tile.size)
         if not _ends_group(tile, k_block):
             return
         done = direct * LINE // item
@@ -186,7 +192,7 @@ def _multiply(tile: _WeightTile) -> None:
     """The gate gradients are read where they lie, unless they must be rounded."""
     job, plan, gemm = tile.job, tile.job.plan, local(Gemm, tile.job.plan.tile_gemm)
     stride, rounded = plan.diff_gates_stride, tile.scratch + blocking.GRADIENT_A
-    gemm.kernels = plan.tile_gemm.kernels
+    gemm.kernels, gemm.half_kernels = plan.tile_gemm.kernels, plan.tile_gemm.half_kernels
     gemm.a_step, gemm.a_ahead = LINE if plan.pair_lines else stride, 0
     for k_block in range(tile.k_blocks):
         begin, end = balance(tile.rows, k_block, tile.k_blocks)

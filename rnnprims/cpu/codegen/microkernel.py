@@ -16,7 +16,7 @@ from llvmlite import ir
 
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen.dot import Dot
-from rnnprims.cpu.codegen.vector import I64, POINTER, Kernel, Value
+from rnnprims.cpu.codegen.vector import I64, POINTER, Kernel, Value, bytes_of
 from rnnprims.runtime.records import Record, layout_of
 
 _ADDRESSES = ("a", "b", "c_in", "c")
@@ -52,14 +52,16 @@ def load_tile(kernel: Kernel) -> Any:
     return SimpleNamespace(**{name: kernel.field(MicroTile, name, kinds[name]) for name in kinds})
 
 
-def emit_gemm(module: ir.Module, dot: Dot) -> None:
-    """Defines `gemm_1` to `gemm_<MR>`."""
-    for mr, nr in enumerate(dot.target.tiles, start=1):
+def emit_gemm(module: ir.Module, dot: Dot, is_half: bool = False) -> None:
+    """Defines `gemm_1` to `gemm_<MR>`, which may take only the first half of each panel."""
+    tiles, vectors = dot.target.tiles, dot.vectors
+    if is_half:
+        tiles, vectors = (1,) * dot.target.half_mr, vectors // 2
+    for mr, nr in enumerate(tiles, start=1):
         with Kernel(module, f"gemm_{mr}", "*tile") as kernel:
             tile = load_tile(kernel)
-            over_panels(
-                kernel, tile.panels, nr, functools.partial(_emit_tile, kernel, dot, tile, mr)
-            )
+            emit = functools.partial(_emit_tile, kernel, dot, tile, mr, vectors)
+            over_panels(kernel, tile.panels, nr, emit)
 
 
 def over_panels(kernel: Kernel, panels: Value, nr: int, emit: Callable[[Value, int], None]) -> None:
@@ -71,13 +73,15 @@ def over_panels(kernel: Kernel, panels: Value, nr: int, emit: Callable[[Value, i
             emit(whole.index, width)
 
 
-def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, width: int) -> None:
+def _emit_tile(
+    kernel: Kernel, dot: Dot, tile: Any, rows: int, vectors: int, first: Value, width: int
+) -> None:
     """`rows` x `width` panels of C, from panel `first`, held in registers from `c_in` to `c`."""
     a_rows = [dot.row(tile, i) for i in range(rows)]
     panels = [tile.b + (first + panel) * tile.panel_bytes for panel in range(width)]
     # One accumulator for each (row, panel, vector of the panel's line).
-    places = [(i, p, v) for i in range(rows) for p in range(width) for v in range(dot.vectors)]
-    if rows < width * dot.vectors:
+    places = [(i, p, v) for i in range(rows) for p in range(width) for v in range(vectors)]
+    if rows < width * vectors:
         # The smaller operand of a step stays in registers, and the larger passes through one.
         places.sort(key=lambda place: place[1:])
 
@@ -97,16 +101,21 @@ def _emit_tile(kernel: Kernel, dot: Dot, tile: Any, rows: int, first: Value, wid
         return updated
 
     accumulators = [dot.begin(address) for address in addresses(tile.c_in, tile.c_in_stride)]
-    for address in addresses(tile.c, tile.c_stride)[:: dot.vectors] if dot.is_transposed else ():
+    for address in addresses(tile.c, tile.c_stride)[::vectors] if dot.is_transposed else ():
         address.prefetch()
     # A tile that is flat or narrow does little in a step, so it is unrolled further.
-    steps, unroll = dot.steps(tile.k), 4 if width == 1 or rows <= 2 else 2
+    is_half = vectors < dot.vectors
+    steps, unroll = dot.steps(tile.k), 4 if (width == 1 or rows <= 2) and not is_half else 2
     with kernel.loop(0, steps - (unroll - 1), unroll, accumulators) as body:
         for more in range(unroll):
             body.carried = accumulate(body.carried, body.index, more)
         if dot.is_transposed:
             for more in range(unroll):
                 (tile.a + (body.index + more) * tile.a_step + tile.a_ahead).prefetch()
+        elif is_half:  # it reads more of a than of b, so it fetches the next rows
+            size = rows * bytes_of(dot.scalar)
+            for offset in range(0, unroll * size, LINE):
+                (tile.a + tile.a_stride * rows + body.index * size + offset).prefetch()
         elif rows > 2:  # flatter tiles are bound by their loads, so a prefetch gains them nothing
             pace = (tile.prefetch_step * dot.step_bytes) >> (LINE.bit_length() - 1)  # per step
             ahead = (panels[0] + tile.prefetch + body.index * pace).opaque("r")

@@ -21,8 +21,6 @@ from rnnprims.cpu.codegen.postgemm import PostgemmEmitter, Segment
 from rnnprims.cpu.codegen.vector import FLOATS, I64, POINTER, Kernel, Operand, Value, bytes_of
 from rnnprims.runtime.records import Record, layout_of
 
-_VECTORS_AT_ONCE = 4  # in a postgemm: enough to hide its latencies, and few enough for registers
-
 _Columns = list[tuple[Any, Any]]  # vectors of a result: the line of each, and its first byte there
 
 
@@ -308,7 +306,9 @@ class _StepEmitter:
         # Whole lines, if the rows are several. The rest is cut into vectors, of which the last may
         # be shorter: a power of two.
         blocks = units // block if self.rows > 1 else 0
-        together = min(_VECTORS_AT_ONCE * self.vector_bytes // LINE, self.rows)
+        # Enough vectors to hide the latencies, and few enough for the registers.
+        at_once = 2 if self.cell.backward else 4
+        together = min(ceil_div(at_once * self.vector_bytes, LINE), self.rows)
         for index in self._range(0, blocks, 1):
             for row in self._range(0, self.rows, together):
                 lines = [Segment(more, 0, block, block) for more in range(together)]
@@ -317,7 +317,7 @@ class _StepEmitter:
             (start * self.item, min(1 << (units - start - 1).bit_length(), lanes), units - start)
             for start in range(blocks * block, units, lanes)
         ]
-        most = (_VECTORS_AT_ONCE + 1) * self.vector.count // lanes
+        most = (at_once + 1) * self.vector.count // lanes
         ends = itertools.accumulate(_shares(len(cuts), max(most // self.rows, 1)), initial=0)
         for first, last in itertools.pairwise(ends):
             found = [Segment(row, *cut) for cut in cuts[first:last] for row in range(self.rows)]

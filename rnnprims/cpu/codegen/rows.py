@@ -2,6 +2,7 @@
 
 store(target, target_step, source, count)   target[i] = source[i]; the step is in bytes
 add(target, target_step, source, count)     target[i] += source[i]; step 0 sums the source
+sum(target, source, stride, rows, lines)    target[i] += the sum of column i of the source
 dropout(row, count, seed, layer, step, index, threshold, scale)
 copy_tile(target, source, source_stride)    as many lines as a line has elements
 transpose_tile(target, source, source_stride)
@@ -13,6 +14,7 @@ from llvmlite import ir
 
 from rnnprims.cells import dropout
 from rnnprims.conf.target import LINE, Target
+from rnnprims.cpu.codegen.microkernel import over_panels
 from rnnprims.cpu.codegen.vector import FLOATS, I32, Kernel, Value, bytes_of
 
 
@@ -21,6 +23,7 @@ def emit_rows(module: ir.Module, target: Target, dtype: str) -> None:
     vector = ir.VectorType(scalar, target.vector_bytes // bytes_of(scalar))
     _emit_update(module, "store", vector, lambda target, value: value)
     _emit_update(module, "add", vector, lambda target, value: target.load(value.type) + value)
+    _emit_sum(module, scalar)
     _emit_dropout(module, vector)
     _emit_copy_tile(module, scalar)
     _emit_transpose_tile(module, scalar)
@@ -42,6 +45,24 @@ def _emit_update(
             update(body.index, vector)
         with kernel.loop(body.index, count) as tail:
             update(tail.index, vector.element)
+
+
+def _emit_sum(module: ir.Module, scalar: ir.Type) -> None:
+    with Kernel(module, "sum", "*target *source stride rows lines") as kernel:
+        target, source, stride, rows, lines = kernel.args
+        zeros = kernel.constant(ir.VectorType(scalar, LINE // bytes_of(scalar)), 0)
+
+        def add_lines(first: Value, count: int) -> None:
+            offsets = [first * LINE + index * LINE for index in range(count)]
+            with kernel.loop(0, rows, 1, [zeros] * count) as loop:
+                for index, offset in enumerate(offsets):
+                    address = source + loop.index * stride + offset
+                    (address + stride * 16).prefetch()
+                    loop.carried[index] += address.load(zeros.type)
+            for offset, total in zip(offsets, loop.carried, strict=True):
+                (target + offset).store((target + offset).load(zeros.type) + total)
+
+        over_panels(kernel, lines, 4, add_lines)
 
 
 def _emit_dropout(module: ir.Module, vector: ir.VectorType) -> None:

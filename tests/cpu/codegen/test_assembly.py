@@ -114,6 +114,15 @@ def test_tiles_use_the_sets_own_instruction_and_stay_in_registers(name, dtype, i
     assert spill_slots(text) <= (3 if widens else 2 if needs_product else 0)
 
 
+@pytest.mark.parametrize("name", ["avx2", "neon"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_so_do_the_tiles_of_half_a_panel(name, transposed):
+    dot = dot_for(INSTRUCTION_SETS[name], "float32", False, transposed)
+    text = assembly(lambda module: emit_gemm(module, dot, is_half=True), *CPUS[name])
+    assert all(re.search(FLOAT32[name], loop) for loop in inner_loops(text))
+    assert spill_slots(text) == 0
+
+
 @pytest.mark.parametrize("name", ["avx2", "avx512", "neon"])
 @pytest.mark.parametrize("prop_kind", ["forward_inference", "backward"])
 def test_a_small_cells_products_stay_in_registers_and_it_calls_nothing(name, prop_kind):

@@ -78,6 +78,18 @@ def test_floating_point_tiles(name, dtype, transposed):
         assert (c == start + a[:rows, :k] @ b).all(), (rows, panels, k)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("name", ["avx2", "neon", "portable"])
+def test_half_tiles_leave_the_rest_of_the_panel_alone(name, transposed):
+    target, rng = INSTRUCTION_SETS[name], np.random.default_rng(0)
+    for rows, k in itertools.product(range(1, target.half_mr + 1), K_SIZES):
+        a, b, start = (rng.integers(-9, 10, (n, 16)).astype("float32") for n in (k + 1, k, rows))
+        symbol = Symbol("half", f"gemm_{rows}", ("float32", transposed))
+        given, kernel = a if transposed else a.T.copy(), KERNEL(kernels.resolve(target, symbol))
+        c = run_kernel(kernel, rows, given, 4 * len(a), as_panels(b, 16, 1), k, start)
+        assert (c == start + a.T[:rows, :k] @ b * (np.arange(16) < 8)).all(), (rows, k)
+
+
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_terms_are_added_in_order(name):
     """2**24 + 1 rounds to 2**24, so any other order or any partial sum shows."""
