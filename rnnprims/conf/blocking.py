@@ -27,6 +27,8 @@ ROWS_PER_VECTOR_SUM = 4
 
 # Reading weights in place is slower than reading panels. After so many reads, packing would pay.
 _READS_PER_PACKING = 8
+# By columns, a tile is one vector wide and transposes what it reads. So it pays to be tall.
+BY_COLUMNS_MR = 8
 
 ACROSS = 8  # on a GPU, threads along the columns of a tile
 _ROWS_PER_SPLIT, _MOST_SPLITS = 64, 64

@@ -15,6 +15,7 @@ from rnnprims.conf import blocking, plan, small
 from rnnprims.conf.desc import INTEGER_DTYPES
 from rnnprims.conf.extents import EXTENT
 from rnnprims.conf.layout import (
+    BY_COLUMNS,
     PackedMatrix,
     PartLayout,
     WeightsLayout,
@@ -306,15 +307,16 @@ def _micro_kernels(
 ) -> tuple[plan.MicroKernel, ...]:
     """For 1 to MR rows."""
     on_amx = blocking.rows_on_amx(target, b, product == "pairs")
+    tiles = target.tiles[: on_amx.start - 1 if on_amx else None]
+    if product == BY_COLUMNS:
+        tiles += (1,) * (blocking.BY_COLUMNS_MR - len(tiles))
     vectors = [
         plan.MicroKernel(function=Symbol("gemm", f"gemm_{mr}", (product, a_is_transposed)), nr=nr)
-        for mr, nr in enumerate(target.tiles[: on_amx.start - 1 if on_amx else None], start=1)
+        for mr, nr in enumerate(tiles, start=1)
     ]
     nr = blocking.amx_panels(target, b) if on_amx else 0
-    tiles = [
-        plan.MicroKernel(function=Symbol("amx", f"gemm_{mr}", product), nr=nr) for mr in on_amx
-    ]
-    return *vectors, *tiles
+    amx = [plan.MicroKernel(function=Symbol("amx", f"gemm_{mr}", product), nr=nr) for mr in on_amx]
+    return *vectors, *amx
 
 
 def _a_itemsize(conf: RnnConf, b: PackedMatrix, product: str) -> int:

@@ -5,10 +5,12 @@ read by columns transpose blocks of 4 x 4 in registers. Those that read by rows 
 and add a few whole rows of B to it at a time.
 """
 
+import itertools
 from typing import Any
 
 from llvmlite import ir
 
+from rnnprims.conf.blocking import BY_COLUMNS_MR
 from rnnprims.conf.extents import PAGE
 from rnnprims.conf.layout import RowGroup
 from rnnprims.conf.target import LINE, Target
@@ -18,31 +20,34 @@ from rnnprims.runtime.records import layout_of
 
 _F32, _COLUMNS = FLOATS["float32"], LINE // 4
 _WAYS = 8  # of L1
+_LAG = 128  # values of k
 
 
 def emit_by_columns(module: ir.Module, target: Target) -> None:
-    """Defines `gemm_1` to `gemm_<MR>`."""
+    """Defines `gemm_1` to `gemm_<BY_COLUMNS_MR>`."""
     lanes = target.vector_bytes // 4
-    for mr in range(1, len(target.tiles) + 1):
+    for mr in range(1, BY_COLUMNS_MR + 1):
         with Kernel(module, f"gemm_{mr}", "*tile") as kernel:
             tile, width = load_tile(kernel), min(_COLUMNS, lanes * (2 if mr <= 2 else 1))
             done, stop = tile.k.like(0), tile.panels * _COLUMNS
             # Columns that lie whole pages apart share a set of L1, which cannot hold them all.
-            # So take `_WAYS` at a time.
+            # So take `_WAYS` at a time. One row has too few sums to hide their latency, so
+            # it takes as many again, which lag behind in other sets.
             if width > _WAYS:
-                collides = (tile.k & (PAGE // 4 - 1)).compare("==", 0)
-                with kernel.loop(0, collides.select(stop, 0), _WAYS) as columns:
-                    narrow = min(lanes, _WAYS)
-                    _emit_columns(kernel, tile, mr, columns.index, narrow, _WAYS // narrow)
+                collides = (tile.k & (PAGE // 4 - 1)).compare("==", 0) & (tile.k > 0)
+                narrow, count = min(lanes, _WAYS), _WAYS * (2 if mr == 1 else 1)
+                with kernel.loop(0, collides.select(stop, 0), count) as columns:
+                    _emit_columns(kernel, tile, mr, columns.index, narrow, count // narrow, mr == 1)
                 done = columns.index
             with kernel.loop(done, stop, width) as columns:
                 _emit_columns(kernel, tile, mr, columns.index, lanes, width // lanes)
 
 
 def _emit_columns(
-    kernel: Kernel, tile: Any, rows: int, first: Value, lanes: int, vectors: int
+    kernel: Kernel, tile: Any, rows: int, first: Value, lanes: int, vectors: int, lags: bool = False
 ) -> None:
-    """`rows` x `vectors` registers of C, from column `first`."""
+    """`rows` x `vectors` registers of C, from column `first`. If it `lags`, K is whole pages, and
+    the second half of the vectors is `_LAG` behind the first."""
     vector = ir.VectorType(_F32, lanes)
     places = [(v, i) for v in range(vectors) for i in range(rows)]
     columns = [
@@ -53,28 +58,31 @@ def _emit_columns(
     # Short runs in so many places defeat the hardware's prefetcher. But the next panel's columns
     # lie end to end, so they are fetched in order, as fast as these are read.
     following = (tile.b + (first + _COLUMNS).at_most(tile.panels * _COLUMNS - 1) * 8).load(POINTER)
-    bytes_per_k = 4 * lanes * vectors
+    bytes_per_k, every = 4 * lanes * vectors, [(v, 0) for v in range(vectors)]
+    # Each pass has its end, its step, and its vectors with their lags.
+    passes = [(tile.k, 4, every), (tile.k, 1, every)]
+    if lags:
+        early, late = every[: vectors // 2], [(v, _LAG) for v, _ in every[vectors // 2 :]]
+        lead = tile.k.like(_LAG)
+        passes = [(lead, 4, early), (tile.k, 4, early + late), (tile.k + lead, 4, late)]
 
     def in_c(matrix: Value, stride: Value) -> list[Value]:
         return [matrix + stride * i + (first + v * lanes) * 4 for v, i in places]
 
-    def multiply_add(totals: list[Value], k: Value, count: int) -> None:
-        blocks = [_transposed([column + k * 4 for column in each], count) for each in columns]
-        for more in range(count):
-            for i in range(rows):
-                left = (tile.a + tile.a_stride * i + k * 4 + more * 4).load(_F32).splat(lanes)
-                for v in range(vectors):
-                    totals[v * rows + i] = left.fma(blocks[v][more], totals[v * rows + i])
-        kernel.fence()
-
     done, totals = tile.k.like(0), [at.load(vector) for at in in_c(tile.c_in, tile.c_in_stride)]
-    for step in (16, 4, 1):
-        with kernel.loop(done, tile.k - (step - 1), step, totals) as loop:
-            for more in range(0, step, 4):
-                fetched = following + loop.index * bytes_per_k + more * bytes_per_k
-                for offset in range(0, 4 * bytes_per_k if step == 16 else 0, LINE):
-                    (fetched + offset).prefetch()
-                multiply_add(loop.carried, loop.index + more, min(step, 4))
+    for stop, step, active in passes:
+        with kernel.loop(done, stop - (step - 1), step, totals) as loop:
+            for offset in range(0, 4 * bytes_per_k if step == 4 else 0, LINE):
+                (following + loop.index * bytes_per_k + offset).prefetch()
+            k, sums = loop.index * 4, loop.carried
+            blocks = {
+                v: _transposed([column + k + -4 * lag for column in columns[v]], step)
+                for v, lag in active
+            }
+            for more, i, (v, lag) in itertools.product(range(step), range(rows), active):
+                left = (tile.a + tile.a_stride * i + k + (more - lag) * 4).load(_F32).splat(lanes)
+                sums[v * rows + i] = left.fma(blocks[v][more], sums[v * rows + i])
+            kernel.fence()
         done, totals = loop.index, loop.carried
     for address, total in zip(in_c(tile.c, tile.c_stride), totals, strict=True):
         address.store(total)

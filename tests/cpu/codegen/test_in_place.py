@@ -10,15 +10,11 @@ from tests.support.one_pass import row_major, run_one_pass
 from tests.support.problems import CELLS, assert_same_bits, tree_map
 from tests.support.schedules import GEOMETRIES, geometry
 
+# N, C and H. At C = 1024 the columns are a page apart.
 SIZES = [
-    (1, 1),
-    (3, 50),
-    (4, 16),
-    (13, 7),
-    (64, 33),
-    (71, 99),
-    (1024, 19),
-]  # the last: columns a page apart
+    (1, 1, 1), (2, 3, 50), (3, 4, 16), (4, 13, 7), (5, 64, 33), (6, 71, 99), (7, 1024, 19),
+    (8, 21, 5), (1, 1024, 19),
+]  # fmt: skip
 
 
 @pytest.mark.parametrize("name", GEOMETRIES)
@@ -26,7 +22,7 @@ SIZES = [
 def test_it_has_the_bits_of_packed_weights_and_reads_nothing_beyond_them(cell, name):
     rng = np.random.default_rng(0)
     guards = Guards(rng)
-    for batch, (width, hidden) in enumerate(SIZES, start=1):
+    for batch, width, hidden in SIZES:
         net = rp.Network(cell, width, hidden, 2, direction="bi_sum", seed=0)
         weights = tree_map(guards.sealed_copy, row_major(net.weights))
         x = rng.standard_normal((1, batch, width), np.float32)
