@@ -1,7 +1,6 @@
 """Runs one conf on one device, by replaying the launches that it has recorded for such a call."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +28,7 @@ def _record(conf: CudaConf, device: Device, counts: dict[str, int], *call: Any) 
 
 
 def _first_words(counts: dict[str, int], roles: tuple[str, ...]) -> dict[str, int]:
-    return dict(zip(roles, itertools.accumulate(map(counts.get, roles), initial=0), strict=False))
+    return {role: sum(counts[r] for r in roles[:index]) for index, role in enumerate(roles)}
 
 
 class Executor:
@@ -75,9 +74,8 @@ class Executor:
         if rows:
             flags = True, rows.first_rows is not None, rows.timetable is not None
             table, offset = rows.table(steps), conf.regions["row_index"].offset
-            is_dense = not flags[2] and batch == sizes.batch and conf.exec_dir != "bi_sum"
-            if is_dense and not conf.desc.quantization:
-                whole = *whole[:2], None  # nothing depends on the packed rows' number
+            if not (flags[2] or conf.exec_dir == "bi_sum" or conf.desc.quantization):
+                whole = *whole[:2], None  # so one recording serves any number of packed rows
         replay = self._recording(whole, steps, batch, roles, accumulates, is_later, *flags).replay
         scratchpad = at["scratchpad"]
 

@@ -101,13 +101,15 @@ class _Roles:
             *["weights"] * bool(self.packed_bytes), *[role for role, *_ in self.given],
             *["seed"] * self.draws_seed,
         )  # fmt: skip
+        # Outputs and what they must not overlap, by their words. A state may be replaced in place.
         seen = list(enumerate(port for *_, ports in self.given for port in ports))
-        self.apart: list[tuple[int, int, Port, Port]] = []  # an output and another, by their words
-        for i, output in seen if self.is_usual else ():
-            if output.usage & (WRITTEN | OPAQUE) == WRITTEN:
-                self.apart += [
-                    (i, j, output, p) for j, p in seen if j != i and not p.usage & OPAQUE
-                ]
+        self.apart = [
+            (i, j, output, other, (output.role, output.index) == (f"{other.role}_out", other.index))
+            for i, output in seen
+            if self.is_usual and output.usage & WRITTEN
+            for j, other in seen
+            if j != i and not (output.usage | other.usage) & OPAQUE
+        ]
 
 
 class _DeviceCall:
@@ -144,15 +146,9 @@ class _DeviceCall:
             return math.prod(self._sizes.of(port.axes)) * port.dtype.itemsize
 
         if self.roles.is_usual and type(backend) is TorchBackend:
-            # The distances at which two arrays overlap. A final state may replace the initial one.
             self._apart = [
-                (
-                    i,
-                    j,
-                    range(1 - nbytes(b), nbytes(a)),
-                    (a.role, a.index) == (f"{b.role}_out", b.index),
-                )
-                for i, j, a, b in self.roles.apart
+                (i, j, range(1 - nbytes(other), nbytes(output)), may_replace)
+                for i, j, output, other, may_replace in self.roles.apart
             ]
             converts = self._executable.convention.converts
             self._expected = [backend.expect(r, self._sizes, converts) for r in self.roles.given]
@@ -178,21 +174,19 @@ class _DeviceEntry:
         """A framework gives the backend of all its calls. Otherwise x decides."""
         self._executable, self._framework = executable, framework
         roles_of = functools.lru_cache(64)(functools.partial(_Roles, executable))
-        self._kept_call = functools.lru_cache(256)(
-            functools.partial(_DeviceCall, executable, roles_of)
-        )
+        self._new_call = functools.partial(_DeviceCall, executable, roles_of)
+        self._kept_call = functools.lru_cache(256)(self._new_call)
         compiled_fill()
 
     def _call_of(self, values: Sequence[Any]) -> _DeviceCall:
-        signature, nbytes = [values[0].shape, tuple(map(type, values))], 0
+        signature: list[Any] = [values[0].shape, tuple(map(type, values))]
+        nbytes = 0
         for role, position in _ROWS:
             if position < len(values) and values[position] is not None:
                 array = as_array(role, values[position])
                 signature.append((role, array.dtype, array.shape, array.tobytes()))
                 nbytes += array.nbytes
-        if nbytes > _KEPT_ROW_BYTES:
-            return self._kept_call.__wrapped__(*signature)
-        return self._kept_call(*signature)
+        return (self._new_call if nbytes > _KEPT_ROW_BYTES else self._kept_call)(*signature)
 
     def __call__(self, *values: Any) -> tuple[Any, ...]:
         device = self._executable.device
@@ -239,8 +233,10 @@ class _DeviceEntry:
             made.append(backend.empty(shape, dtype))
         if "workspace" in roles.buffers:
             made.append(workspace := backend.empty_bytes(sizes.workspace))
-        elif "workspace" in at and getattr(workspace := values[_WORKSPACE], "nbytes", 0) < sizes[3]:
-            backend.check_bytes("result.workspace", workspace, sizes.workspace, False)
+        elif "workspace" in at:
+            workspace = values[_WORKSPACE]
+            if getattr(workspace, "nbytes", 0) < sizes.workspace:
+                backend.check_bytes("result.workspace", workspace, sizes.workspace, False)
         if "scratchpad" in roles.buffers:
             made.append(backend.temporary(sizes.scratchpad))
         words = backend.locate(made, False, True)
