@@ -18,6 +18,7 @@ from rnnprims.torch import drop_ins, mixers
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.frozen import Freezer, Precision, check_precision, checked_dtype
 from rnnprims.torch.sample import checked_sample, choose
+from rnnprims.torch.watch import unseal
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -92,7 +93,7 @@ def swap_modules(
                 f"sample: it does not reach {name}, which is as without one", stacklevel=2
             )
         module._prepare_compiler()
-        vars(module).pop("_freezer", None)
+        _unfreeze(module)
         if frozen:
             module._freezer = Freezer(dtype, widens_input=True, chosen=precision)
     for layer in layers:
@@ -108,7 +109,7 @@ def restore_modules(model: AnyModule) -> AnyModule:
     for name, module in _modules(model):
         mixers.restore_mixer(module)
         if isinstance(module, KernelModule):
-            vars(module).pop("_freezer", None)
+            _unfreeze(module)
             kind = parametrize.type_before_parametrizations(module)
             if original := _THEIRS.get(kind) or vars(kind).get("_swapped_from"):
                 _change_class(module, original)
@@ -121,6 +122,11 @@ def restore_modules(model: AnyModule) -> AnyModule:
                     stacklevel=2,
                 )
     return model
+
+
+def _unfreeze(module: nn.Module) -> None:
+    if vars(module).pop("_freezer", None):
+        unseal(module.parameters())
 
 
 def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:

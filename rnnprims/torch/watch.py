@@ -8,7 +8,7 @@ never copied or moved, so the mark is a *seal* that costs nothing.
 import collections
 import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
@@ -78,6 +78,7 @@ def watch_of(weights: Sequence[Tensor], x: Tensor) -> Watch | None:
         try:
             context.mark_copy_on_write(weight)
         except RuntimeError:  # its memory is NumPy's, a file's, or shared between processes
+            unseal(unsealed)
             return None
         _Seal(weight.untyped_storage())
     return Watch(weights)
@@ -90,6 +91,12 @@ def kept_unsealed(weights: Sequence[Tensor]) -> list[Tensor]:
     for alias in aliases:
         vars(alias)[_IN_USE] = True
     return aliases
+
+
+def unseal(weights: Iterable[Tensor]) -> None:
+    for weight in weights:
+        if type(weight) is nn.Parameter and context.has_storage(weight) and _is_sealed(weight):
+            weight.data_ptr()
 
 
 def _is_sealed(weight: Tensor) -> bool:

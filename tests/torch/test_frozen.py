@@ -1,8 +1,11 @@
 """`swap_modules(model, frozen=True)` packs once, misses no change, and does not train."""
 
 import copy
+import ctypes
+import io
 import multiprocessing
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import rnnprims as rp
 from rnnprims.network import model
-from rnnprims.torch import Recurrent, swap_modules
+from rnnprims.torch import Recurrent, restore_modules, swap_modules
 from tests.support.torch_modules import KINDS, assert_agree, pair, random_state, results
 
 X = torch.randn(3, 2, 4, generator=torch.Generator().manual_seed(0))
@@ -164,6 +167,69 @@ def test_only_another_librarys_array_makes_it_read_its_weights(dtype):
 
 def _is_sealed(module):
     return module._freezer._held[1] and all(map(torch._C._is_cow_tensor, module.parameters()))
+
+
+def _saved_and_loaded(module):
+    torch.save(module.state_dict(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))["weight_hh_l0"]
+
+
+def _read_by_address(module):
+    weight = module.weight_hh_l0
+    values = bytearray(ctypes.string_at(weight.data_ptr(), weight.nbytes))
+    return torch.frombuffer(values, dtype=weight.dtype).view_as(weight)
+
+
+def _from_a_worker(module):
+    data = [module.weight_hh_l0.detach()]
+    loader = torch.utils.data.DataLoader(data, None, num_workers=1)
+    return next(iter(loader))
+
+
+READERS = {
+    "torch.save": _saved_and_loaded,
+    "pickle": lambda m: pickle.loads(pickle.dumps(m)).weight_hh_l0,
+    "deepcopy": lambda m: copy.deepcopy(m).weight_hh_l0,
+    "its address": _read_by_address,
+    "NumPy": lambda m: torch.tensor(m.weight_hh_l0.detach().numpy()),
+    "to": lambda m: m.to(torch.float64).to(torch.float32).weight_hh_l0,
+    "shared memory": lambda m: m.share_memory().weight_hh_l0,
+    "a resize within it": lambda m: m.weight_hh_l0.data.resize_(0).resize_(15, 5),
+    "a worker": _from_a_worker,
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_the_parameters_can_be_read_in_any_way_and_then_written(reader):
+    ours, theirs = frozen_pair()
+    ours(X)
+    assert torch.equal(READERS[reader](ours), theirs.weight_hh_l0)
+    ours(X)
+    for module in (ours, theirs):
+        CHANGES["one element"](module)
+    assert_agree(ours(X), theirs(X), 1e-6)
+
+
+@pytest.mark.parametrize("unfreeze", [swap_modules, restore_modules])
+def test_a_module_that_is_no_longer_frozen_keeps_no_mark(unfreeze):
+    ours, _ = frozen_pair()
+    ours(X)
+    assert not any(map(torch._C._is_cow_tensor, unfreeze(ours).parameters()))
+    assert ours.weight_hh_l0.data.resize_(100, 100).fill_(1).sum() == 10_000
+
+
+def test_threads_serve_while_another_loads_weights():
+    ours, theirs = frozen_pair()
+    states, expected = theirs.state_dict(), theirs(X)
+
+    def serve(index):
+        if index % 16 == 0:
+            ours.load_state_dict(states)
+        with torch.no_grad():
+            return ours(X)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_agree(list(pool.map(serve, range(200))), [expected] * 200, 1e-6)
 
 
 def test_modules_that_share_a_parameter_both_see_a_write():
