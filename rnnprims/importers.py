@@ -19,6 +19,7 @@ def from_torch(module: torch.nn.Module) -> Network:
     The module may be scripted or dynamically quantized, or be an `rnnprims.torch.Recurrent`. The
     network keeps its `batch_first` and `dropout`. A float64 module gives a float64 network, and
     any other a float32 one. Its x, y and states have the module's shapes. Needs the `torch` extra.
+    It refuses a module whose own forward or hooks change its results.
     """
     with forks.uninterrupted():
         import rnnprims.torch  # noqa: F401  (first: another thread may be importing it too)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -24,10 +23,10 @@ def choose_layer(model: Any, wanted: object) -> Any:
     chosen = found[options.position("layer", wanted, names, labels)]
     for layer in every:
         if _option(layer, "mask_zero") or _class_name(layer) == "Masking":
-            warnings.warn(
-                f"model: the mask of {_describe(layer)} is left behind. Give each call its own "
-                "as `mask=`, which is (T, N): the transpose of Keras's",
-                stacklevel=3,
+            raise ValueError(
+                f"model: expected no mask, since a network cannot make that of {_describe(layer)}. "
+                f"Pass the layer {_option(chosen, 'name')!r} alone, or its config, and give each "
+                "call `mask=`, which is (T, N): the transpose of Keras's"
             )
     return chosen
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,16 +33,17 @@ _CELLS = nn.LSTMCell, nn.GRUCell, nn.RNNCell
 _QUANTIZED = dynamic.LSTM, dynamic.GRU, dynamic.LSTMCell, dynamic.GRUCell, dynamic.RNNCell
 # PyTorch's forward pre-hooks that compute a weight.
 _WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
+_LIBRARIES = "torch.nn.", "torch.ao.", "rnnprims."  # whose forward is the recurrence alone
 
 
 def import_module(module: Any) -> Network:
     kind = "Recurrent" if isinstance(module, Recurrent) else _kind(module)
-    if extra := _extra_behaviour(module):
-        warnings.warn(f"module: only its weights are taken, and not {extra}", stacklevel=3)
+    extra = _extra_behaviour(module)
     computes_weights = extra or module._forward_pre_hooks or parametrize.is_parametrized(module)
     with trial(module) if computes_weights else contextlib.nullcontext():
         _apply_weight_hooks(module)
-        if _may_set_weights(module):
+        if extra:
+            _check_results_are_the_recurrences(module, extra)
             _run_until_weights_are_set(module)
         return _from_recurrent(module) if kind == "Recurrent" else _from_standard(module, kind)
 
@@ -71,28 +71,71 @@ def _kind(module: object) -> str:
     )
 
 
+def _is_from(function: object, *packages: str) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(packages)
+
+
 def _has_own_forward(module: Any) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         # The forward of torch.nn's stacks is scripted as two overloads, and a subclass's as one.
         return hasattr(module, "mode") and not hasattr(module, "forward__0")
-    homes = (str(getattr(f, "__module__", "")) for f in (module.forward, module.__call__))
-    return not all(home.startswith(("torch.nn.", "torch.ao.", "rnnprims.")) for home in homes)
-
-
-def _may_set_weights(module: Any) -> bool:
-    """Whether the user's code runs before the recurrence. PyTorch's hooks do not count: those of
-    FSDP would wait for the other processes."""
-    homes = (str(getattr(hook, "__module__", "")) for hook in module._forward_pre_hooks.values())
-    is_users = _has_own_forward(module) or not all(home.startswith("torch.") for home in homes)
-    return is_users and not isinstance(module, torch.jit.ScriptModule)
+    is_standard = all(_is_from(f, *_LIBRARIES) for f in (module.forward, module.__call__))
+    return "forward" in vars(module) or not is_standard
 
 
 def _extra_behaviour(module: Any) -> str | None:
-    """What a call of the module runs beside the recurrence, if anything."""
+    """What a call of the module runs beside the recurrence, if anything. The hooks of FSDP do not
+    count: they change no result, and would wait for the other processes."""
     if _has_own_forward(module):
-        return "what its own forward does"
+        return "its own forward"
     hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-    return "its hooks" if any(not isinstance(hook, _WEIGHT_HOOKS) for hook in hooks) else None
+    known = (isinstance(h, _WEIGHT_HOOKS) or _is_from(h, "torch.distributed.") for h in hooks)
+    return None if all(known) else "its hooks"
+
+
+def _probe(module: Any, scale: float) -> torch.Tensor:
+    width = module._desc.input_size if isinstance(module, Recurrent) else module.input_size
+    shape = (3, width) if hasattr(module, "weight_hh") else (5, 3, width)
+    x = scale * torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return x.to(next(module.parameters(), x))
+
+
+def _leaves(result: object) -> Iterator[torch.Tensor]:
+    if isinstance(result, torch.Tensor):
+        yield result
+    elif isinstance(result, Mapping | tuple | list):
+        for part in result.values() if isinstance(result, Mapping) else result:
+            yield from _leaves(part)
+
+
+def _check_results_are_the_recurrences(module: Any, extra: str) -> None:
+    """Each tensor that a call returns must be the y or a state of the library's own forward. The
+    second call shows a state that the module carries, and a limit on its input."""
+    refusal = (
+        f"module: expected the results of the recurrence alone, but with {extra} {{}}. To take "
+        "only its weights, load them into a plain module and pass that"
+    )
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ValueError(refusal.format("in TorchScript, that cannot be checked"))
+    forwards = (vars(base).get("forward") for base in type(module).__mro__)
+    plain: Any = next(forward for forward in forwards if _is_from(forward, *_LIBRARIES))
+    expected: list[torch.Tensor] = []
+    for scale in 1, 1000:
+
+        def record(*_: Any, scale: float = scale) -> None:  # while an adapter's weights are in
+            expected[:] = _leaves(plain(module, _probe(module, scale)))
+
+        try:
+            with module.register_forward_hook(record, prepend=True):
+                found = list(_leaves(module(_probe(module, scale))))
+        except Exception as error:
+            raise ValueError(refusal.format(f"a call on x alone raises {error!r}")) from error
+        if not found or not all(any(_is_same(a, b) for b in expected) for a in found):
+            raise ValueError(refusal.format("it gives others"))
+
+
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a.to(b), b, 0, 0, equal_nan=True)
 
 
 class _WeightsAreSetError(Exception):
@@ -100,17 +143,14 @@ class _WeightsAreSetError(Exception):
 
 
 def _run_until_weights_are_set(module: Any) -> None:
-    """The module's own code may set its weights for each call, so it is called on zeros. One that
-    wants other arguments is taken as it stands."""
+    """The module's own code may set its weights for each call."""
 
     def stop(*_: Any) -> None:
         raise _WeightsAreSetError
 
-    width = module._desc.input_size if isinstance(module, Recurrent) else module.input_size
-    like = next(module.parameters(), torch.empty(0))
     module.register_forward_hook(stop, prepend=True)
-    with contextlib.suppress(Exception):
-        module(like.new_zeros((1, width) if hasattr(module, "weight_hh") else (1, 1, width)))
+    with contextlib.suppress(_WeightsAreSetError):
+        module(_probe(module, 1))
 
 
 def _apply_weight_hooks(module: Any) -> None:

@@ -157,12 +157,11 @@ def test_the_keyword_layer_takes_a_layer_alone_and_is_never_ignored():
     ("masker", "shape"),
     [(layers.Masking(), (6, 4)), (layers.Embedding(9, 4, mask_zero=True), (6,))],
 )
-def test_a_models_mask_is_not_left_behind_in_silence(masker, shape):
+def test_a_model_that_makes_a_mask_is_refused(masker, shape):
     model = keras.Sequential([keras.Input(shape), masker, layers.LSTM(5)])
     for source in (model, model.get_config()):
-        with pytest.warns(UserWarning, match="model: the mask of .* `mask=`") as caught:
+        with pytest.raises(ValueError, match=r"model: expected no mask, .* alone, .* `mask=`"):
             rp.from_keras(source, model.layers[1].get_weights())
-        assert caught[-1].filename == __file__
 
 
 def test_an_initial_state():
@@ -199,8 +198,7 @@ def test_a_model_on_sequences_that_are_padded_at_the_start():
     embedding, layer = layers.Embedding(9, 4, mask_zero=True), built(KINDS["lstm"]())
     tokens = keras.Input((4,), dtype="int32")
     model = keras.Model(tokens, layer(embedding(tokens)))
-    with pytest.warns(UserWarning, match="model: the mask of"):
-        net = rp.from_keras(model)
+    net = rp.from_keras(layer)
     x = embedding.get_weights()[0][ids]
     assert_close(net(x, mask=ids.T != 0), run(model, ids), 2e-6)
 

@@ -12,7 +12,6 @@ import rnnprims as rp
 from rnnprims.torch import GRU, LSTM, swap_modules
 from tests.support.torch_modules import assert_agree, pair, results, tensors
 
-pytestmark = pytest.mark.filterwarnings("ignore:module. only its weights")
 X = torch.randn(6, 3, 4, generator=torch.Generator().manual_seed(0))
 
 

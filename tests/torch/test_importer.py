@@ -1,5 +1,6 @@
 """Imported modules agree with PyTorch."""
 
+import functools
 import io
 
 import numpy as np
@@ -126,27 +127,72 @@ class Flipped(nn.LSTM):
         return x.flip(0)
 
 
-def hooked():
+class Carrying(nn.GRU):
+    state = None
+
+    def forward(self, x):
+        y, self.state = super().forward(x, self.state)
+        return y
+
+
+class Packing(nn.GRU):
+    def forward(self, x, lengths):
+        return super().forward(rnn.pack_padded_sequence(x, lengths))
+
+
+class Residual(nn.GRUCell):
+    def forward(self, x, h=None):
+        return x + super().forward(x, h)
+
+
+def hooked(before=lambda module, inputs: None, after=lambda module, inputs, result: None):
     module = nn.GRU(3, 4)
-    module.register_forward_pre_hook(lambda module, inputs: inputs[0].flip(0))
+    module.register_forward_pre_hook(before)
+    module.register_forward_hook(after)
+    return module
+
+
+def wrapped():
+    module = nn.GRU(3, 4)
+    forward = module.forward
+    module.forward = functools.wraps(forward)(lambda x: forward(2 * x))
     return module
 
 
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: Flipped(3, 4), "its own forward"),
-        (lambda: torch.jit.script(Flipped(3, 4)), "its own forward"),
-        (hooked, "its hooks"),
+        (lambda: Flipped(3, 4), "its own forward it gives others"),
+        (lambda: torch.jit.script(Flipped(3, 4)), "its own forward in TorchScript"),
+        (lambda: Carrying(3, 4), "its own forward it gives others"),
+        (lambda: swap_modules(Carrying(3, 4)), "its own forward it gives others"),
+        (lambda: Packing(3, 4), "its own forward a call on x alone raises .*lengths"),
+        (lambda: Residual(4, 4), "its own forward it gives others"),
+        (wrapped, "its own forward it gives others"),
+        (lambda: hooked(lambda _, inputs: inputs[0].flip(0)), "its hooks it gives others"),
+        (lambda: hooked(lambda _, inputs: inputs[0].clamp_(-9, 9)), "its hooks it gives others"),
+        (lambda: hooked(after=lambda _, x, out: out[0].mul_(2)), "its hooks it gives others"),
     ],
 )
-def test_a_module_that_does_more_than_the_recurrence_gives_a_warning(make, cause):
-    with pytest.warns(UserWarning, match=f"module: only its weights are .*{cause}") as caught:
+def test_a_module_that_does_more_than_the_recurrence_is_refused(make, cause):
+    with pytest.raises(ValueError, match=f"^module: expected .* but with {cause}.* plain module"):
         rp.from_torch(make())
-    assert caught[-1].filename == __file__
 
 
-def test_subclasses_that_compute_the_same_give_no_warning():
+class OnlyOutput(nn.GRU):
+    def forward(self, x):
+        self.flatten_parameters()
+        return super().forward(nn.functional.dropout(x, 0.5, self.training))[0]
+
+
+@pytest.mark.parametrize("prepare", [lambda module: module, swap_modules])
+def test_a_forward_or_a_hook_that_changes_no_result_is_taken(prepare):
+    x, own, watched = torch.randn(6, 2, 3), prepare(OnlyOutput(3, 4)), prepare(hooked())
+    assert_close(rp.from_torch(own)(x.numpy())[0], arrays(own.eval()(x)), 1e-6)
+    assert_close(rp.from_torch(watched)(x.numpy()), arrays(watched(x)), 1e-6)
+
+
+def test_subclasses_that_compute_the_same_are_taken():
     class Named(nn.GRU):
         pass
 
