@@ -24,6 +24,7 @@ _MEASUREMENTS = {
     "models": ("whole PyTorch models before and after swap_modules", []),
     "cells": ("the ready cells beside loops in PyTorch, and the cost of resets", []),
     "steps": ("scan beside the plain loop and torch.compile, and a new step's first call", []),
+    "state_space": ("Mamba, linear attention and their models beside transformers", []),
     "precision": ("int8, int16 and 16-bit weights: speed, error and size", list(SUITE)),
     "streaming": ("single steps, and user-defined cells", ["sensor", "forecast", "tagger"]),
     "session": (
