@@ -17,6 +17,7 @@ import onnxruntime
 from rnnprims.cli.onnx_profile import Feeds, NodeCost, profile, profile_each
 from rnnprims.cli.trial import time_calls
 from rnnprims.conf.desc import NARROW_DTYPES
+from rnnprims.onnx.attention import OPERATOR
 from rnnprims.onnx.model import ModelFile, blaming, numpy_dtype
 from rnnprims.onnx.placement import NodePlacement
 from rnnprims.onnx.session import PROVIDERS, InferenceSession
@@ -100,6 +101,8 @@ def _options() -> onnxruntime.SessionOptions:
 
 def _describe(placement: NodePlacement, cost: NodeCost | None) -> str:
     share = f"{cost.share:.0%} of the time" if cost else "not run on these inputs"
+    if placement.node.operator == OPERATOR:  # which the profile does not cover
+        return str(placement)
     if (desc := placement.desc) is None:
         return f"{share}; stays with ONNX Runtime: {placement.reason}"
     sizes = f"C={desc.input_size} H={desc.hidden_size} {desc.direction}"

@@ -3,6 +3,7 @@
 A work item has one part along each tiled axis. No two write to the same memory, so none waits.
 """
 
+from rnnprims.conf.target import Target
 from rnnprims.cpu.codegen.matrix import MatrixJob
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.pool import Pool, TaskThread
@@ -12,6 +13,17 @@ from rnnprims.jit.intrinsics import address_of, at, call, local, set_word, word
 from rnnprims.runtime.records import Record, layout_of
 
 _TILES, _PARTS = (layout_of(MatrixJob)[0][name].offset // 8 for name in ("tiles", "parts"))
+_WORK_PER_THREAD = 4096  # blocks of the state, over all steps
+_VECTORS, _MOST_BYTES = 4, 128  # of a block: its sums hide the latency, and its state fits in L1
+
+
+def most_lanes(target: Target, itemsize: int) -> int:
+    return min(_VECTORS * target.vector_bytes, _MOST_BYTES) // itemsize
+
+
+def threads_worth(tiles: int, inner: int, steps: int) -> int:
+    """Reading and writing the state cost about three steps."""
+    return min(tiles, 1 + tiles * inner * (steps + 3) // _WORK_PER_THREAD)
 
 
 class _MatrixTile(Record):

@@ -13,13 +13,12 @@ from rnnprims.conf.layout import dtype_of
 from rnnprims.conf.matrix import MatrixPass, MatrixSizes
 from rnnprims.conf.target import host_target
 from rnnprims.cpu import kernels
+from rnnprims.cpu.matrix import most_lanes, threads_worth
 from rnnprims.cpu.threading import pool
 from rnnprims.runtime import forks, memory
 from rnnprims.runtime.parallelism import get_num_threads
 from rnnprims.runtime.records import Symbol
 
-_VECTORS, _MOST_BYTES = 4, 128  # of a block: its sums hide the latency, and its state fits in L1
-_WORK_PER_THREAD = 4096  # blocks of the state, over all steps
 _POOL = pool.POOL.ctypes.data
 
 
@@ -39,8 +38,8 @@ class CpuMatrixEntry:
     @forks.prepares
     def _new_layout(self, sizes: MatrixSizes) -> tuple[int, int, tuple[int, ...], list[int]]:
         """The kernel, a thread's scratch, the tiles and the parts."""
-        plan, vector = self._plan, self._target.vector_bytes
-        lanes = min(_VECTORS * vector, _MOST_BYTES) // dtype_of(plan.dtype).itemsize
+        plan = self._plan
+        lanes = most_lanes(self._target, dtype_of(plan.dtype).itemsize)
         lanes = min(lanes, max(1 << (sizes.u - 1).bit_length(), 8))
         if lanes not in self._kernels:
             symbol = Symbol("matrix", "run", (plan, lanes))
@@ -56,8 +55,8 @@ class CpuMatrixEntry:
         threads: int,
     ) -> None:  # fmt: skip
         kernel, nbytes, tiles, parts = self._layout(sizes)
-        work = math.prod(tiles) * sizes.i * (sizes.t + 3)
-        threads = min(threads, get_num_threads(), math.prod(parts), 1 + work // _WORK_PER_THREAD)
+        worth = threads_worth(math.prod(tiles), sizes.i, sizes.t)
+        threads = min(threads, get_num_threads(), math.prod(parts), worth)
         nbytes += -nbytes % memory.CACHE_LINE
         scratch = np.empty(threads * nbytes + memory.CACHE_LINE, np.uint8)
         start = scratch.ctypes.data

@@ -130,6 +130,14 @@ def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 
 
 @intrinsic
+def inverse_root(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    """The bits of 1 / sqrt(count), as a double."""
+    real = ir.DoubleType()
+    root = _call(builder, "llvm.sqrt.f64", real, builder.sitofp(count, real))
+    return builder.bitcast(builder.fdiv(real(1), root), WORD)
+
+
+@intrinsic
 def pause(builder: ir.IRBuilder) -> None:
     """Tells the core that this is a spin loop."""
     if _IS_X86:

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from onnx.backend import base
 
 from rnnprims.network.layers import Network
-from rnnprims.onnx.graph import Node, walk
+from rnnprims.onnx.attention import OPERATOR, AttentionNode
+from rnnprims.onnx.graph import GraphValue, Node, walk
 from rnnprims.onnx.importer import network_with
 from rnnprims.onnx.model import Budget, ModelFile, Source, blaming, node_name, operator_name
 from rnnprims.onnx.recurrent import CELLS, WEIGHTS, Operator, floats
@@ -27,12 +28,8 @@ class _PreparedNode:
         self.label = f"{node.proto.op_type} {node_name(node.proto)!r}"
         self.outputs = list(node.proto.output)
         with blaming(self.label):
-            self.operator, budget = Operator(node), Budget()
-            self.stored = {
-                name: model.read(value.source, budget)
-                for name, value in self.operator.inputs.items()
-                if isinstance(value.source, onnx.TensorProto)
-            }
+            self.operator = Operator(node)
+            self.stored = _stored(self.operator.inputs, model)
             fixed = self.stored.keys() >= self.operator.weights.keys()
             self.network = network_with(self.operator, dict(self.stored)) if fixed else None
 
@@ -72,6 +69,25 @@ class _PreparedNode:
         return [y, *(np.ascontiguousarray(operator.swap_layout(f), x.dtype) for f in finals)]
 
 
+class _PreparedAttention:
+    def __init__(self, node: Node, model: ModelFile) -> None:
+        self.label, self.outputs = f"{OPERATOR} {node_name(node.proto)!r}", list(node.proto.output)
+        with blaming(self.label):
+            self.operator = AttentionNode(node)
+            self.stored = _stored(self.operator.inputs, model)
+
+    def run(self, values: dict[str, np.ndarray]) -> None:
+        fed = {n: values[v.name] for n, v in self.operator.inputs.items() if v.name in values}
+        with blaming(self.label):
+            results = self.operator.apply(self.stored | fed)
+        values.update(pair for pair in zip(self.outputs, results, strict=False) if pair[0])
+
+
+def _stored(inputs: Mapping[str, GraphValue], model: ModelFile) -> dict[str, np.ndarray]:
+    sources, budget = {name: value.source for name, value in inputs.items()}, Budget()
+    return {n: model.read(s, budget) for n, s in sources.items() if isinstance(s, onnx.TensorProto)}
+
+
 class PreparedModel(base.BackendRep):
     """A model that is ready to run, from `Backend.prepare`."""
 
@@ -79,13 +95,16 @@ class PreparedModel(base.BackendRep):
         graph = model.graph
         if others := _other_operators(graph):
             raise ValueError(
-                f"expected only RNN, LSTM and GRU nodes, found {', '.join(others)} "
+                f"expected only RNN, LSTM, GRU and {OPERATOR} nodes, found {', '.join(others)} "
                 "(rnnprims.from_onnx takes one node out of a larger graph)"
             )
         if graph.sparse_initializer:
             raise ValueError("expected dense initializers, found sparse ones")
         nodes = sorted(walk(graph), key=lambda node: node.position)
-        self._steps = [_PreparedNode(node, model) for node in nodes]
+        self._steps = [
+            (_PreparedAttention if node.proto.op_type == OPERATOR else _PreparedNode)(node, model)
+            for node in nodes
+        ]
         stored = {tensor.name: tensor for tensor in graph.initializer}
         self._inputs = [entry.name for entry in graph.input]
         self._required = [name for name in self._inputs if name not in stored]
@@ -123,7 +142,7 @@ class PreparedModel(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """Runs graphs of RNN, LSTM and GRU nodes: `Backend.prepare(model).run(inputs)`.
+    """Runs graphs of RNN, LSTM, GRU and LinearAttention: `Backend.prepare(model).run(inputs)`.
 
     It implements `onnx.backend.base.Backend`, with ONNX's shapes: X is (T, N, C), Y is
     (T, D, N, H) and a state is (D, N, H), or each has N first under `layout=1`. `Feeds` are the
@@ -137,7 +156,7 @@ class Backend(base.Backend):
 
     @classmethod
     def is_compatible(cls, model: Source, device: str = "CPU", **kwargs: object) -> bool:
-        """Whether the device is "CPU", and the graph holds only RNN, LSTM and GRU nodes."""
+        """Whether the device is "CPU", and the graph holds only such nodes."""
         return cls.supports_device(device) and not _other_operators(ModelFile(model).graph)
 
     @classmethod
@@ -171,7 +190,7 @@ class Backend(base.Backend):
 
 
 def _other_operators(graph: onnx.GraphProto) -> list[str]:
-    return sorted({operator_name(node) for node in graph.node} - CELLS.keys())
+    return sorted({operator_name(node) for node in graph.node} - {*CELLS, OPERATOR})
 
 
 def _refuse(unknown: Mapping[str, Any]) -> None:

@@ -6,18 +6,19 @@ import collections
 import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 
 from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc
-from rnnprims.hosts.onnx_runtime.kernel import NodeKernel
+from rnnprims.hosts.onnx_runtime.kernel import MatrixNodeKernel, NodeKernel
 from rnnprims.hosts.python import pack_and_drop
 from rnnprims.network.calibration import SampleError, work_of
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import Model, Passes
-from rnnprims.onnx import importer, rewriting
+from rnnprims.onnx import attention, importer, rewriting
 from rnnprims.onnx.folding import Folder
 from rnnprims.onnx.graph import Dependence, GraphValue, Node, ancestors
 from rnnprims.onnx.model import BAD_DATA, ModelFile, blaming, external_location
@@ -33,7 +34,8 @@ class NodePlacement:
 
     Attributes:
         node: as `recurrent_nodes` lists it.
-        desc: its problem on our kernels, or None if ONNX Runtime runs it.
+        desc: its problem on our kernels, or None if ONNX Runtime runs it or it is a
+            LinearAttention.
         reason: why ONNX Runtime runs it, if it does.
     """
 
@@ -43,7 +45,10 @@ class NodePlacement:
 
     def __str__(self) -> str:
         if self.desc is None:
-            return f"{self.node} on ONNX Runtime: {self.reason}"
+            where = (
+                "rnnprims, in float32" if self.reason is None else f"ONNX Runtime: {self.reason}"
+            )
+            return f"{self.node} on {where}"
         return f"{self.node} on rnnprims, in {(self.desc.weights_dtype or [self.desc.dtype])[0]}"
 
 
@@ -53,7 +58,8 @@ pickling.register("placement", NodePlacement)
 def nodes_of(file: ModelFile) -> list[importer.RecurrentNode]:
     """In the order of `place_nodes`."""
     found = [importer.describe(node) for node in importer.find_nodes(file)]
-    return found + [node for _, node in importer.left_in_functions(file)]
+    found += [node for _, node in importer.left_in_functions(file)]
+    return found + [importer.describe(node) for node in attention.attention_nodes(file)]
 
 
 def place_nodes(
@@ -87,9 +93,31 @@ def place_nodes(
     for function, described in importer.left_in_functions(file):
         reason = f"function {function!r} uses another opset than the model"
         placements.append(NodePlacement(described, None, reason))
-    if replacements:
+    for node in attention.attention_nodes(file):
+        described, refusal = importer.describe(node), None
+        try:
+            kernels.append(_attention_kernel(node, str(described), threads, api))
+            rewriting.replace_attention(node.proto, kernels[-1].handle)
+        except BAD_DATA as error:
+            refusal = str(error)
+        placements.append(NodePlacement(described, None, refusal))
+    if kernels:
         rewriting.rewrite(file.proto, replacements)
     return tuple(placements), kernels
+
+
+def _attention_kernel(node: Node, label: str, threads: int, api: int) -> NodeKernel:
+    own = attention.AttentionNode(node)
+    if own.gives_all_states or len([*filter(None, node.proto.output)]) != 2:
+        raise ValueError("expected its output and its last state, and no other states")
+    if own.is_declared_narrow():
+        raise ValueError("expected float32")
+    sizes, own.inputs = own.sizes, {}  # which would keep the whole model
+
+    def check(shapes: list[Any]) -> None:
+        sizes({n: s for n, s in zip(attention.INPUTS, shapes, strict=True) if s is not None})
+
+    return MatrixNodeKernel(label, own.plans, own.heads, own.scale, check, threads, api)
 
 
 def _networks(

@@ -165,6 +165,11 @@ def _attributes(node: onnx.NodeProto, kind: str) -> dict[str, Any]:
     types = dict(_ATTRIBUTES)
     if kind in _VARIANTS:
         types[_VARIANTS[kind][0]] = AttributeProto.INT
+    return attributes_of(node, types)
+
+
+def attributes_of(node: onnx.NodeProto, types: Mapping[str, Any]) -> dict[str, Any]:
+    """It may have only those of `types`."""
     values = {}
     for attribute in node.attribute:
         expected = types[options.choice("attribute", attribute.name, types)]

@@ -103,6 +103,13 @@ def _replace(replacement: Replacement, declared: _Declared) -> None:
             node.graph.node.insert(place, step)
 
 
+def replace_attention(proto: onnx.NodeProto, handle: int) -> None:
+    """`rewrite` must follow."""
+    given = schema.MATRIX_OP_TYPE, proto.input, proto.output[:2], proto.name
+    proto.CopyFrom(helper.make_node(*given, domain=schema.DOMAIN))
+    proto.attribute.append(helper.make_attribute(schema.HANDLE, handle))
+
+
 def _conversions(source: int, target: int, axes: list[int] | None) -> list[onnx.NodeProto]:
     """Nodes that have no inputs or outputs yet."""
     cast = [helper.make_node("Cast", [], [], to=target)] if source != target else []

@@ -30,7 +30,8 @@ _KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
 
 
 class InferenceSession(onnxruntime.InferenceSession):
-    """An `onnxruntime.InferenceSession` whose RNN, LSTM and GRU nodes run on rnnprims.
+    """An `onnxruntime.InferenceSession` whose RNN, LSTM, GRU and LinearAttention nodes run on
+    rnnprims.
 
     It takes ONNX Runtime's arguments, and `run` and its other methods are ONNX Runtime's. A node
     that we cannot run stays with ONNX Runtime, as all do where our operator cannot load: see

@@ -51,7 +51,7 @@ class KernelRecord(Record):
     is_watched: int  # whether Python is shown each run's inputs
 
 
-class _NodeRun(Record):
+class NodeRun(Record):
     kernel: Pointer[KernelRecord]
     context: int
     status: int  # of the first failure
@@ -70,14 +70,14 @@ class _NodeRun(Record):
 @jit
 def compute(kernel: KernelRecord, context: int) -> int:
     """`KernelComputeV2`: returns an `OrtStatus *`."""
-    run = local(_NodeRun)
+    run = local(NodeRun)
     run.kernel, run.context, run.status, call = kernel, context, 0, run.call
     run.h_out.data = run.c_out.data = 0
     open_call(call, kernel.binding)
     intrinsics.copy_bytes(run.weights, kernel.weights, size_of(Tensor))
     call.args.weights, call.args.x, call.sizes.scratchpad = run.weights, run.x, 0
-    _read_input(run, X, run.x, kernel.binding.ports[0].dtype)
-    if _read_input(run, LENGTHS, run.lengths, INT32_CODE):
+    read_input(run, X, run.x, kernel.binding.ports[0].dtype)
+    if read_input(run, LENGTHS, run.lengths, INT32_CODE):
         call.args.lengths = run.lengths
     is_done = not (run.status or admit(call, 0)) and call.sizes.scratchpad <= kernel.most_bytes
     is_done, python = is_done and _provide(run) and _execute(run), kernel.python
@@ -91,7 +91,7 @@ def compute(kernel: KernelRecord, context: int) -> int:
 
 
 @jit
-def _read_input(run: _NodeRun, index: int, tensor: Tensor, dtype: int) -> bool:
+def read_input(run: NodeRun, index: int, tensor: Tensor, dtype: int) -> bool:
     """Whether the node has this input. ONNX Runtime has checked its type."""
     api, value, shape = run.kernel.python.api, local(Words), local(Words)
     tensor.dtype = tensor.rank = value.first = 0
@@ -102,7 +102,11 @@ def _read_input(run: _NodeRun, index: int, tensor: Tensor, dtype: int) -> bool:
     get_shape = word(api, GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE)
     run.status = intrinsics.call(get_shape, value.first, place, place + 8, place + 16)
     if not run.status and word(shape, 2) <= MAX_RANK:
-        tensor.data, tensor.dtype, tensor.rank = _data_of(run, value.first), dtype, word(shape, 2)
+        tensor.data, tensor.dtype, tensor.rank = (
+            data_of_value(run, value.first),
+            dtype,
+            word(shape, 2),
+        )
         stride = dtype & 0xFF
         for axis in range(tensor.rank - 1, -1, -1):
             tensor.axes[axis].size, tensor.axes[axis].stride = word(word(shape, 1), axis), stride
@@ -111,14 +115,14 @@ def _read_input(run: _NodeRun, index: int, tensor: Tensor, dtype: int) -> bool:
 
 
 @jit
-def _data_of(run: _NodeRun, value: int) -> int:
+def data_of_value(run: NodeRun, value: int) -> int:
     get_data, data = word(run.kernel.python.api, GET_TENSOR_MUTABLE_DATA), local(Words)
     run.status = run.status or intrinsics.call(get_data, value, data)
     return 0 if run.status else data.first
 
 
 @jit
-def _new_output(run: _NodeRun, index: int, tensor: Tensor) -> None:
+def _new_output(run: NodeRun, index: int, tensor: Tensor) -> None:
     """For a tensor that has its shape. Y gets an axis for the directions."""
     sizes, value, plan = local(Words), local(Words), run.call.plan
     for axis in range(3):
@@ -130,11 +134,11 @@ def _new_output(run: _NodeRun, index: int, tensor: Tensor) -> None:
         set_word(sizes, 3, plan.state_size)
     get_output, rank = word(run.kernel.python.api, KERNEL_CONTEXT_GET_OUTPUT), 3 + (index == 0)
     run.status = run.status or intrinsics.call(get_output, run.context, index, sizes, rank, value)
-    tensor.data = _data_of(run, value.first)
+    tensor.data = data_of_value(run, value.first)
 
 
 @jit
-def _provide(run: _NodeRun) -> bool:
+def _provide(run: NodeRun) -> bool:
     """The outputs and the initial states. False if one of those is refused."""
     call, args = run.call, run.call.args
     args.state = table_at(Tensor, address_of(run.h))
@@ -154,14 +158,14 @@ def _provide(run: _NodeRun) -> bool:
                 final.data = malloc(size + 1)
                 if not final.data:
                     return False
-            if not (_read_input(run, STATES + port.index, initial, port.dtype) or run.status):
+            if not (read_input(run, STATES + port.index, initial, port.dtype) or run.status):
                 intrinsics.zero_bytes(final.data, size)
                 intrinsics.copy_bytes(initial, final, size_of(Tensor))
     return not (run.status or admit(call, 0))
 
 
 @jit
-def _execute(run: _NodeRun) -> bool:
+def _execute(run: NodeRun) -> bool:
     """A run's pool only holds the counters of ONNX Runtime's threads, before its scratchpad."""
     call, threads = run.call, run.kernel.threads
     size = size_of(Pool) + threads * size_of(Worker) if threads > 1 else 0
@@ -171,9 +175,7 @@ def _execute(run: _NodeRun) -> bool:
     call.threads, call.borrows, call.pool = threads, 0, at(Pool, memory + -memory % CACHE_LINE)
     call.args.scratchpad, run.scratchpad.data = run.scratchpad, address_of(call.pool) + size
     if size:
-        intrinsics.zero_bytes(call.pool, size)
-        call.pool.host.parallel_for = address_of(_parallel_for)
-        call.pool.host.context = address_of(run)
+        lend_threads(run, call.pool, size)
     refusal = execute(call)
     free(memory)
     if not refusal and call.order.rows < call.sizes.batch * max(call.sizes.steps, 1):
@@ -182,7 +184,14 @@ def _execute(run: _NodeRun) -> bool:
 
 
 @jit
-def _parallel_for(run: _NodeRun, function: Function, pool: int, count: int) -> None:
+def lend_threads(run: NodeRun, pool: Pool, size: int) -> None:
+    """Makes a pool of ONNX Runtime's threads in so many bytes."""
+    intrinsics.zero_bytes(pool, size)
+    pool.host.parallel_for, pool.host.context = address_of(_parallel_for), address_of(run)
+
+
+@jit
+def _parallel_for(run: NodeRun, function: Function, pool: int, count: int) -> None:
     parallel_for = word(run.kernel.python.api, KERNEL_CONTEXT_PARALLEL_FOR)
     run.status = run.status or intrinsics.call(parallel_for, run.context, function, count, 0, pool)
 

@@ -7,18 +7,23 @@ import functools
 import math
 import secrets
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rnnprims.conf.checks import checked_lengths, find_form
+from rnnprims.conf.matrix import MatrixPass
+from rnnprims.conf.target import host_target
+from rnnprims.cpu import kernels
 from rnnprims.cpu.arguments import tensor_record
+from rnnprims.cpu.matrix import most_lanes
 from rnnprims.hosts.onnx_runtime import c_api
 from rnnprims.hosts.onnx_runtime.callbacks import Callbacks
 from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS, STATES, KernelRecord, X
+from rnnprims.hosts.onnx_runtime.matrix import MatrixKernelRecord
 from rnnprims.runtime import memory
-from rnnprims.runtime.records import Linked
+from rnnprims.runtime.records import Linked, Symbol, blank
 
 # A model names its kernels by random handles, and so cannot pass off an address as one.
 _KERNELS: weakref.WeakValueDictionary[int, NodeKernel] = weakref.WeakValueDictionary()
@@ -82,16 +87,42 @@ class NodeKernel:
         return 0
 
 
+class MatrixNodeKernel(NodeKernel):
+    """For a node with a matrix state. `check` raises if the inputs' shapes are wrong."""
+
+    def __init__(
+        self, label: str, plans: Sequence[MatrixPass], heads: Sequence[int], scale: float,
+        check: Callable[[list[Any]], object], threads: int, api: int,
+    ) -> None:  # fmt: skip
+        self.label, self.handle, self.threads = label, secrets.randbits(62), threads
+        self._api, self._check, target = api, check, host_target()
+        lanes = most_lanes(target, 4)
+        code = [kernels.resolve(target, Symbol("matrix", "run", (plan, lanes))) for plan in plans]
+        own = {"python": callbacks(api), "handle": self.handle, "owner": id(self)}
+        record = MatrixKernelRecord(
+            base=blank(KernelRecord, threads=threads, **own), by_head=code[0], by_element=code[1],
+            lanes=lanes, queries=heads[0], keys=heads[1], heads=heads[2],
+            scale=int(np.float64(scale or 0).view(np.int64)),
+        )  # fmt: skip
+        self._record = Linked(record, code)
+        _KERNELS[self.handle] = self
+
+    def explain(self, context: int, nbytes: int) -> int:
+        given = (c_api.input_of(self._api, context, index) for index in range(6))
+        self._check([each and each[0] for each in given])
+        raise MemoryError(f"query: needs {nbytes:,} bytes of scratch")
+
+
 def c_string(text: str) -> np.ndarray:
     return np.frombuffer(f"{text}\0".encode(), np.uint8)
 
 
-def _dispatch(api: int, method: Callable[..., int], handle: int, context: int, size: int) -> int:
+def _dispatch(api: int, method: str, handle: int, context: int, size: int) -> int:
     if (kernel := _KERNELS.get(handle)) is None:
         message = "model: expected a node that an open session made, found one from elsewhere"
         return -c_api.new_status(api, c_api.INVALID_ARGUMENT, message)
     try:
-        return method(kernel, context, size)
+        return getattr(kernel, method)(context, size)
     except Exception as error:
         code = c_api.INVALID_ARGUMENT if isinstance(error, ValueError) else c_api.FAIL
         return -c_api.new_status(api, code, f"{kernel.label}: {str(error) or type(error).__name__}")
@@ -100,8 +131,8 @@ def _dispatch(api: int, method: Callable[..., int], handle: int, context: int, s
 @functools.cache
 def callbacks(api: int) -> Any:
     """A linked `Callbacks`, which lasts as long as the process."""
-    methods = NodeKernel.attach, NodeKernel.explain, NodeKernel.note_inputs
-    functions = {method.__name__: functools.partial(_dispatch, api, method) for method in methods}
+    methods = "attach", "explain", "note_inputs"
+    functions = {method: functools.partial(_dispatch, api, method) for method in methods}
     addresses = {name: id(function) for name, function in functions.items()}
     record = Linked(Callbacks(api=api, interrupted=c_string("interrupted"), **addresses))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((record, functions)))

@@ -8,7 +8,8 @@ from rnnprims.hosts.onnx_runtime.c_api import (
     REQUIRED,
 )
 from rnnprims.hosts.onnx_runtime.callbacks import ask_python, release_object
-from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS, KernelRecord, X, compute
+from rnnprims.hosts.onnx_runtime.compute import KernelRecord, compute
+from rnnprims.hosts.onnx_runtime.matrix import compute_matrix
 from rnnprims.hosts.onnx_runtime.shapes import RecurrentOp, infer_shapes
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import call, set_word, word
@@ -16,7 +17,8 @@ from rnnprims.jit.intrinsics import call, set_word, word
 DOMAIN = "rnnprims"
 OP_TYPES = {"float32": "Recurrent", "float64": "DoubleRecurrent"}
 HANDLE = "kernel"  # the attribute that names a node's kernel
-_N_INPUTS, _N_OUTPUTS, _INT32 = len(INPUTS), 3, 6  # ONNX's number for it
+MATRIX_OP_TYPE = "Matrix"
+_INT32 = 6  # ONNX's number for it
 
 
 @jit
@@ -31,18 +33,18 @@ def _on_cpu() -> int:
 
 
 @jit
-def _input_count() -> int:
-    return _N_INPUTS
+def _input_count(op: RecurrentOp) -> int:
+    return op.n_inputs
 
 
 @jit
-def _output_count() -> int:
-    return _N_OUTPUTS
+def _output_count(op: RecurrentOp) -> int:
+    return op.n_outputs
 
 
 @jit
 def _input_type(op: RecurrentOp, index: int) -> int:
-    return _INT32 if index == LENGTHS else op.element_type
+    return _INT32 if index == op.lengths else op.element_type
 
 
 @jit
@@ -52,7 +54,7 @@ def _output_type(op: RecurrentOp) -> int:
 
 @jit
 def _input_characteristic(op: RecurrentOp, index: int) -> int:
-    return REQUIRED if index == X else OPTIONAL
+    return REQUIRED if index < op.n_required else OPTIONAL
 
 
 @jit
@@ -89,4 +91,5 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "get_output_type": _output_type,
     "get_input_characteristic": _input_characteristic,
     "get_output_characteristic": _output_characteristic,
+    "compute_matrix": compute_matrix,  # the first, for `MATRIX_OP_TYPE`
 }

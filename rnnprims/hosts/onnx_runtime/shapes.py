@@ -41,6 +41,10 @@ class RecurrentOp(Record):
     sizes_attribute: Constants
     unknown_attribute: Constants
     element_type: int
+    n_inputs: int
+    n_required: int  # of those
+    n_outputs: int
+    lengths: int  # the input that has int32, or -1
 
 
 @jit
