@@ -18,10 +18,12 @@ from rnnprims.conf.matrix import TILED, MatrixPass
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen.postgemm import compute
 from rnnprims.cpu.codegen.quantize import from_bfloat16, to_bfloat16
+from rnnprims.cpu.codegen.rows import transposed
 from rnnprims.cpu.codegen.vector import FLOATS, I16, I32, I64, POINTER, Kernel, Value, bytes_of
 from rnnprims.runtime.records import Record, layout_of
 
 _AHEAD = 4  # steps, by which lines are prefetched
+_WINDOW = 8  # steps that are transposed at once, of an array that has time last
 _ELEMENTS = FLOATS | {"float16": I16, "bfloat16": I16}
 
 
@@ -86,6 +88,13 @@ class _TileEmitter:
         self.kernel, self.plan, self.lanes = kernel, plan, lanes
         self.block = ir.VectorType(FLOATS[plan.dtype], lanes)
         self._spare = kernel.local(8 * lanes)  # for units that are not side by side
+        self._windows = {  # each after a line that has the time at which it starts
+            number: kernel.local(LINE + 8 * _WINDOW * lanes) + LINE
+            for number, array in enumerate(plan.arrays)
+            if array.axes.endswith("u t") and "i" not in array.axes and not array.lacks
+        }
+        for window in self._windows.values():
+            (window + -LINE).store(kernel.constant(I64, -1))
         job, tile, self._scratch = kernel.args
         self._sizes = sizes = {letter: kernel.field(MatrixJob, letter, I64) for letter in LETTERS}
         self._first, self._onward = (kernel.field(MatrixJob, n, I64) for n in ("first", "onward"))
@@ -108,6 +117,7 @@ class _TileEmitter:
         kernel, values, time = self.kernel, dict[Expr, Value](), self._first + step * self._onward
         places = [n.payload for strip in strips for n in strip.nodes if n.op == "load"]
         self._at: dict[Place, Value] = {}
+        self._time, self._later = time, time + self._onward * (1 if ahead > 0 else -1)
         for place in dict.fromkeys([*places, *(p for strip in strips for p, _ in strip.stores)]):
             if place.buffer == "array":
                 self._aim(place, time, ahead)
@@ -168,6 +178,8 @@ class _TileEmitter:
         element = _ELEMENTS[dtype]
         if stride is None:
             return _widened(address.load(element), dtype).splat(self.lanes)
+        if place.number in self._windows:
+            address, stride = self._through_window(place, address, True)
         is_dense = self._is_dense(stride, element)
         with self.kernel.loop(0, is_dense.select(inner.like(0), self.lanes)) as lane:
             source = address + lane.index.at_most(self._valid - 1) * stride
@@ -189,11 +201,50 @@ class _TileEmitter:
         if stride is None:
             with self.kernel.when(self._unit < 1):
                 return address.store(value.lane(0))
+        if place.number in self._windows:
+            address, stride = self._through_window(place, address, False)
         is_dense = self._is_dense(stride, element)
         is_dense.select(address, self._spare).store(value)
         with self.kernel.loop(0, is_dense.select(0, self._valid)) as lane:
             source = self._spare + lane.index * bytes_of(element)
             (address + lane.index * stride).store(source.load(element))
+        if place.number in self._windows:
+            is_last = (self._time ^ self._later) & -_WINDOW
+            with self.kernel.when(self._has_window(place) & is_last.compare("!=", 0)):
+                self._transpose(place, False)
+
+    def _has_window(self, place: Place) -> Value:
+        element = _ELEMENTS[self.plan.arrays[place.number].dtype]
+        is_whole = (self._time | (_WINDOW - 1)) < self._sizes["t"]
+        return self._is_dense(self._strides[place.number]["t"], element) & is_whole
+
+    def _through_window(self, place: Place, address: Value, reads: bool) -> tuple[Value, Value]:
+        """Where this step's units are, and their stride."""
+        window, has_window = self._windows[place.number], self._has_window(place)
+        if reads:
+            start, held = self._time & -_WINDOW, window + -LINE
+            with self.kernel.when(has_window & held.load(I64).compare("!=", start)):
+                held.store(start)
+                self._transpose(place, True)
+        size = bytes_of(_ELEMENTS[self.plan.arrays[place.number].dtype])
+        row = window + (self._time & (_WINDOW - 1)) * (size * self.lanes)
+        stride = has_window.select(size, self._strides[place.number]["u"])
+        return has_window.select(row, address), stride
+
+    def _transpose(self, place: Place, reads: bool) -> None:
+        """Between the array and its window, square by square."""
+        element = _ELEMENTS[self.plan.arrays[place.number].dtype]
+        size, stride = bytes_of(element), self._strides[place.number]["u"]
+        start = self._starts[place.number] + (self._time & -_WINDOW) * size
+        with self.kernel.loop(0, self._valid, _WINDOW) as lane:
+            window = self._windows[place.number] + lane.index * size
+            theirs = [start + (lane.index + unit) * stride for unit in range(_WINDOW)]
+            ours = [window + step * size * self.lanes for step in range(_WINDOW)]
+            sources, targets = (theirs, ours) if reads else (ours, theirs)
+            rows = transposed([each.load(ir.VectorType(element, _WINDOW)) for each in sources])
+            for address, target, row in zip(theirs, targets, rows, strict=True):
+                target.store(row)
+                (address + (self._later - self._time) * LINE).prefetch()
 
     def _is_dense(self, stride: Value, element: ir.Type) -> Value:
         return stride.compare("==", bytes_of(element)) & (self._valid >= self.lanes)
