@@ -16,11 +16,12 @@ class Cell:
 
     Attributes:
         gates: the names of the gates, in their order in the plain weights.
-        states: the names of the states. The first is h. A dict gives each its width, or None for H.
+        states: the names of the states. The first is h. A dict gives each its width, or None for H,
+            or its shape (heads, inner, units).
     """
 
     gates: ClassVar[Sequence[str]] = ()
-    states: ClassVar[Sequence[str] | Mapping[str, int | None]] = ("h",)
+    states: ClassVar[Sequence[str] | Mapping[str, int | tuple[int, int, int] | None]] = ("h",)
 
     def equations(self, step: Step) -> Expr | Sequence[Expr]:
         """Returns the new states, in the order of `states`, from the values that `step` offers. It
@@ -84,8 +85,13 @@ def trace(
     if cell.gates and not has_widths and GENERAL_OPERATIONS.isdisjoint(node.op for node in nodes):
         return program_of(found, states)
     usual = [found.projection_size or sizes.hidden_size] + [sizes.hidden_size] * (len(given) - 1)
-    widths = [
-        default if width is None else checked_size(f"states[{name!r}]", width)
-        for (name, width), default in zip(given.items(), usual, strict=True)
+    shapes = [
+        _shape(f"states[{name!r}]", default if size is None else size)
+        for (name, size), default in zip(given.items(), usual, strict=True)
     ]
-    return general_program(found, sizes, widths, states)
+    return general_program(found, sizes, shapes, states)
+
+
+def _shape(name: str, size: object) -> tuple[int, ...]:
+    is_shape = isinstance(size, tuple) and len(size) == 3
+    return tuple(checked_size(name, each) for each in (size if is_shape else [size]))  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ the backward pass from it. An emitter needs to know only these operations:
     inner_sum                          over the inner axis; `matrix` makes loops of it
 
 Equations may also use `stop` and `custom`, which `derive` takes out; and `cat`, `split`, `total`
-and `dense`, which `pieces` does.
+and `dense`, which `pieces` does. In a `Cell`, `general` takes out `shaped` and `inner_sum`.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from typing import Any, NoReturn, TypeAlias
 from rnnprims.runtime import options
 
 COMPARISONS = ("less", "less_equal")
+ACROSS_UNITS = ("mean", "total", "cat", "split", "dense", "shaped", "inner_sum")
 FUNCTIONS = ("sqrt", "tanh", "sigmoid", "exp", "expm1", "log", "log1p", "erf", "sin", "cos")
 
 
@@ -298,8 +299,15 @@ def total(value: Value) -> Expr:
     return _apply("total", value)
 
 
+def shaped(value: Value, heads: int, inner: int, units: int) -> Expr:
+    """The value's `heads * inner * units` numbers on three axes, in C order. It then broadcasts
+    along any that has the size 1. Whatever works across units sees it flat again."""
+    sizes = map(checked_size, ("heads", "inner", "units"), (heads, inner, units))
+    return Expr("shaped", (as_expr(value),), tuple(sizes))
+
+
 def inner_sum(value: Value) -> Expr:
-    """The sum over the inner axis, for each head and unit."""
+    """The sum over the inner axis, which leaves the shape (heads, 1, units)."""
     return _apply("inner_sum", value)
 
 
@@ -337,7 +345,7 @@ def custom_gradient(value: Value, *rules: tuple[Expr, Callable[[Expr], Value]]) 
         for node in walk([gradient]):
             if not follows.isdisjoint(node.args):
                 follows.add(node)
-                if node.op in ("mean", "total", "cat", "split", "dense", "custom"):
+                if node.op in (*ACROSS_UNITS, "custom"):
                     _refuse(f"{node.op} of a gradient", "a custom gradient works unit by unit")
         result = Expr("custom", (result, as_expr(source), gradient, incoming))
     return result

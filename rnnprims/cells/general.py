@@ -1,5 +1,10 @@
-"""The program of a *general* cell, whose values have widths of their own."""
+"""The program of a *general* cell, whose values have widths of their own.
 
+A *shaped* value is a *grid* of ordinary ones: a run of units for each head and inner index.
+"""
+
+import itertools
+import math
 from collections.abc import Sequence
 
 from rnnprims.cells import expr
@@ -10,19 +15,23 @@ from rnnprims.cells.scheduling import Scheduler
 from rnnprims.cells.staging import Trace
 from rnnprims.cells.trace import NetworkSizes
 
-GENERAL_OPERATIONS = {"cat", "split", "total", "dense", "custom"}
+GENERAL_OPERATIONS = {"cat", "split", "total", "dense", "custom", "shaped", "inner_sum"}
+_MOST_RUNS = 256  # of a grid. Each has code of its own
+_Grid = list[list[Expr]]
 
 
 def general_program(
-    trace: Trace, sizes: NetworkSizes, state_sizes: Sequence[int], states: list[Expr]
+    trace: Trace, sizes: NetworkSizes, shapes: Sequence[tuple[int, ...]], states: list[Expr]
 ) -> Program:
+    """`shapes` are the states': a width, or (heads, inner, units)."""
+    state_sizes = list(map(math.prod, shapes))
     if trace.heads > 1:
         raise TraceError("heads: expected 1 in a cell with widths, dense layers, cat or split")
-    graph, scalars = _Graph(trace, sizes, state_sizes), list(trace.scalars)
+    graph, scalars = _Graph(trace, sizes, shapes), list(trace.scalars)
     graph.of(trace.layers)  # one that is not used has its weights too
     new, outputs = graph.of(states), graph.of(trace.outputs)
     old = [graph.source("state", index, width) for index, width in enumerate(state_sizes)]
-    new = [graph.spread(value, like) for value, like in zip(new, old, strict=True)]
+    new = [graph.spread(*each) for each in zip(new, old, shapes, strict=True)]
     pieces = Cutter(old, new, outputs := outputs or new[:1], scalars)
     found = Scheduler(pieces)
     interface = Interface(
@@ -47,8 +56,11 @@ def general_program(
 class _Graph:
     """Says what each of a trace's places stands for. Gates are dense layers like any other."""
 
-    def __init__(self, trace: Trace, sizes: NetworkSizes, state_sizes: Sequence[int]) -> None:
-        self._trace, self._sizes, self._state_sizes = trace, sizes, state_sizes
+    def __init__(
+        self, trace: Trace, sizes: NetworkSizes, shapes: Sequence[tuple[int, ...]]
+    ) -> None:
+        self._trace, self._sizes, self._shapes = trace, sizes, shapes
+        self._grids: dict[Expr, _Grid] = {}  # by the flat copy of each shaped value
         self._copies: dict[Expr, Expr] = {}
         self._sources: dict[Given, Expr] = {}
         self._widths: dict[Expr, int | None] = {}
@@ -75,8 +87,10 @@ class _Graph:
     def width(self, value: Expr) -> int:
         return self._own_width(value) or 1
 
-    def spread(self, value: Expr, like: Expr) -> Expr:
+    def spread(self, value: Expr, like: Expr, shape: tuple[int, ...]) -> Expr:
         """A new state may be given as one number."""
+        if len(shape) == 3 and (own := self._shape_of(value)) not in (None, shape):
+            raise TraceError(f"equations: expected a new state of shape {shape}, found {own}")
         if (width := self.width(value)) not in (1, self.width(like)):
             raise TraceError(
                 f"equations: expected a new state of width {self.width(like)}, found {width}"
@@ -89,16 +103,61 @@ class _Graph:
                 self._copies[node] = self._copy(node, *(self._copies[arg] for arg in node.args))
         return [self._copies[root] for root in roots]
 
+    def _shaped(self, value: Expr, heads: int, inner: int, units: int) -> Expr:
+        if heads * inner > _MOST_RUNS:
+            raise TraceError(
+                f"equations: expected heads * inner of at most {_MOST_RUNS}, found {heads * inner}"
+                ". rnnprims.torch.scan takes a matrix of any size"
+            )
+        if (width := self.width(value)) != heads * inner * units:
+            raise TraceError(
+                f"shaped: expected a value of width {heads} * {inner} * {units}, found {width}"
+            )
+        runs = iter(expr.split(value, heads * inner))
+        return self._flat([[*itertools.islice(runs, inner)] for _ in range(heads)])
+
+    def _flat(self, grid: _Grid) -> Expr:
+        self._grids[flat := Expr("cat", tuple(itertools.chain(*grid)))] = grid
+        return flat
+
+    def _shape_of(self, value: Expr) -> tuple[int, int, int] | None:
+        grid = self._grids.get(value)
+        return None if grid is None else (len(grid), len(grid[0]), self.width(grid[0][0]))
+
+    def _broadcast(self, node: Expr, args: Sequence[Expr]) -> Expr:
+        """A flat value is (1, 1, units)."""
+        shapes = [shape for shape in map(self._shape_of, args) if shape]
+        heads, inner, _ = whole = tuple(map(max, zip(*shapes, strict=True)))
+        if any(a not in (1, b) for shape in shapes for a, b in zip(shape, whole, strict=True)):
+            raise TraceError(f"equations: expected shapes that broadcast, found {shapes}")
+        grids = [self._grids.get(arg, [[arg]]) for arg in args]
+
+        def run(head: int, index: int) -> Expr:
+            own = (grid[head % len(grid)][index % len(grid[0])] for grid in grids)
+            return Expr(node.op, tuple(own), node.payload)
+
+        return self._flat([[run(head, index) for index in range(inner)] for head in range(heads)])
+
     def _copy(self, node: Expr, *args: Expr) -> Expr:
+        if node.op == "shaped":
+            return self._shaped(args[0], *node.payload)
+        if node.op == "inner_sum":
+            if args[0] not in self._grids:
+                raise TraceError("inner_sum: expected a value that has a shape. See cells.shaped")
+            return self._flat([[sum(runs[1:], runs[0])] for runs in self._grids[args[0]]])
+        if node.op not in expr.ACROSS_UNITS and not self._grids.keys().isdisjoint(args):
+            return self._broadcast(node, args)
         if node.op == "dense":
             return self._dense(args[0], Origin(node.payload), 1, self._trace.dense[node.payload])
         if node.op == "less" and node.args[0].op == "load" and node.args[0].payload.buffer in DRAWS:
-            return self._draw(node.args[0].payload) < args[1]  # as `Step.dropout` wrote it
+            draw = self._draw(node.args[0].payload)  # as `Step.dropout` wrote it
+            return self._broadcast(node, [draw, args[1]]) if draw in self._grids else draw < args[1]
         if node.op != "load" or node.payload.buffer in ("scalar", *DRAWS):
             return Expr(node.op, args, node.payload)
         (buffer, number, _), trace = node.payload, self._trace
         if buffer == "state":
-            return self.source("state", number, self._state_sizes[number])
+            state = self.source("state", number, math.prod(shape := self._shapes[number]))
+            return self._shaped(state, *shape) if len(shape) == 3 else state
         if buffer == "vector":
             origin = self._vectors[number]
             return self.source("vector", origin, self.weights[origin.name][1])
@@ -114,7 +173,8 @@ class _Graph:
         (like,) = self.of([self._trace.dropped[place.slot - 1]])
         if self._own_width(like) is None:
             like = self.source("draw", place, self._sizes.hidden_size)
-        return Expr("draw", (like,), place)
+        draw, shape = Expr("draw", (like,), place), self._shape_of(like)
+        return self._shaped(draw, *shape) if shape else draw
 
     def _gate(self, place: Place) -> Expr:
         part, hidden = self._trace.parts[place.number], self._sizes.hidden_size
