@@ -16,7 +16,7 @@ from rnnprims.cells.staging import Trace
 from rnnprims.cells.trace import NetworkSizes
 
 GENERAL_OPERATIONS = {"cat", "split", "total", "dense", "custom", "shaped", "inner_sum"}
-_MOST_RUNS = 256  # of a grid. Each has code of its own
+_MOST_RUNS = 128  # of a grid. Each has code of its own
 _Grid = list[list[Expr]]
 
 

@@ -142,5 +142,5 @@ class AttentionNode:
             entry(sizes._replace(t=count), [state, *now, state], scale, False, get_num_threads())
             every[:, start : start + 1] = state[:, None]
         kept = tensors.get("past_state", tensors["query"]).dtype
-        y = y.reshape(batch, steps, max(queries, heads) * units).astype(dtype, copy=False)
-        return [y, state.astype(kept, copy=False), every.astype(kept, copy=False)]
+        flat = y.reshape(batch, steps, max(queries, heads) * units).astype(dtype, copy=False)
+        return [flat, state.astype(kept, copy=False), every.astype(kept, copy=False)]

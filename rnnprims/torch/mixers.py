@@ -18,9 +18,16 @@ from torch import Tensor, nn
 
 from rnnprims.conf.matrix import MatrixSizes
 from rnnprims.runtime import pickling
+from rnnprims.torch import context
+from rnnprims.torch.context import COMPILED, EAGER
 from rnnprims.torch.state_space import linear_attention, run_rule, selective_scan
 
 VERSION = "5.27"  # of transformers, whose functions these stand for
+
+
+def _kept(state: Tensor | None) -> Tensor | None:
+    """In float32. The cache overwrites its own, which backward may need."""
+    return None if state is None else state.to(torch.float32, copy=torch.is_grad_enabled())
 
 
 def _causal_conv1d_fn(
@@ -61,7 +68,7 @@ def _mamba2_chunk_scan(
         ("B", B, "n t g i"), ("C", C, "n t g i"), ("D", D, "gh"),
     ]  # fmt: skip
     sizes = MatrixSizes(steps, batch, groups, heads // groups, inner, units)
-    states = [("initial_state", initial_states, "n gh u i")]
+    states = [("initial_state", _kept(initial_states), "n gh u i")]
     y, state = run_rule("selective", "n t gh u", sizes, states, inputs)
     return (y, state) if return_final_states else y
 
@@ -89,8 +96,7 @@ def _torch_chunk_gated_delta_rule(
     dtype, pair = query.dtype, [query.float(), key.float()]
     if use_qk_l2norm_in_kernel:
         pair = [x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt() for x in pair]
-    state = None if initial_state is None else initial_state.float()
-    y, state = linear_attention(pair[0], pair[1], value, state, decay=g, beta=beta)
+    y, state = linear_attention(pair[0], pair[1], value, _kept(initial_state), decay=g, beta=beta)
     return y.to(dtype), state if output_final_state else None
 
 
@@ -108,13 +114,14 @@ _SCANS = {"selective_scan_fn", "mamba_chunk_scan_combined", "chunk_gated_delta_r
 
 @dataclass(frozen=True)
 class _WrapperForward:
-    """Packed sequences stay with transformers, and so do GPUs, where it has faster kernels."""
+    """Packed sequences and exports stay with transformers. So do GPUs, where it is faster."""
 
     name: str
 
     def __call__(self, wrapper: Any, x: Tensor, *args: Any, **keywords: Any) -> Any:
         is_packed = keywords.get("cu_seqlens") is not None or keywords.get("seq_idx") is not None
-        result = _FUNCTIONS[self.name](x, *args, **keywords) if x.is_cpu and not is_packed else None
+        is_ours = x.is_cpu and not is_packed and context.route([x]) in (EAGER, COMPILED)
+        result = _FUNCTIONS[self.name](x, *args, **keywords) if is_ours else None
         # Given a wrapper that it knows, that method would come back here.
         return type(wrapper).forward(None, x, *args, **keywords) if result is None else result
 

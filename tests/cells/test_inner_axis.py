@@ -74,7 +74,7 @@ def test_dropout_has_a_mask_for_each_element():
         ((2, 3, 4), lambda s: s.h * s.x, "values of one width"),
         ((2, 3, 4), lambda s: s.h * inner_sum(s.x), "a value that has a shape"),
         ((2, 3, 4), lambda s: inner_sum(s.h), r"a new state of shape \(2, 3, 4\)"),
-        ((20, 20, 4), lambda s: s.h, "at most 256, found 400"),
+        ((20, 20, 4), lambda s: s.h, "at most 128, found 400"),
         ((2, 0, 4), lambda s: s.h, "states"),
         ((2, 3), lambda s: s.h, "states"),
     ],

@@ -75,6 +75,17 @@ def test_it_trains_with_the_same_gradients(family, calls):
     assert calls
 
 
+def test_gradients_flow_through_a_prompt_that_follows_a_cache():
+    def slopes(model):
+        with torch.no_grad():
+            cache = model(TOKENS[:, :5], use_cache=True).cache
+        loss = model(TOKENS[:, 5:], cache=cache, labels=TOKENS[:, 5:], use_cache=True).loss
+        return loss, *torch.autograd.grad(loss, [*model.parameters()])
+
+    expected = slopes(model := new_model("Mamba2"))
+    assert_agree(slopes(swap_modules(model)), expected)
+
+
 def test_a_16_bit_model_is_as_close_to_float32_as_it_was():
     model = new_model("Mamba2")
     with torch.no_grad():

@@ -199,20 +199,29 @@ def test_it_is_one_operator_of_a_compiled_graph(function, loop, problem, monkeyp
         check(compiled, loop, problem(steps=steps))
 
 
-def test_training_keeps_no_state_for_every_step():
-    """Mamba-2's shape, whose key and query all heads share."""
-    problem = without(attention_problem(1, 256, (1, 1, 8), 128, 64), "beta", "state")
-    tensors = [tensor.requires_grad_() for tensor in problem.values()]
-    slope = torch.ones_like(problem["value"])
-    torch.autograd.grad(linear_attention(**problem)[0], tensors, slope)
-    tracemalloc.start()  # which sees the scratch, and PyTorch's profiler all the rest
+@pytest.mark.parametrize(
+    ("function", "problem"),
+    [
+        (selective_scan, lambda: selective_problem(1, 256, 16, 256)),
+        (linear_attention, lambda: without(attention_problem(1, 256, (1, 1, 8), 128, 64), "beta")),
+        (linear_attention, lambda: attention_problem(1, 256, (2, 2, 2), 128, 128)),
+    ],
+    ids=["Mamba", "Mamba-2", "gated delta rule"],
+)
+def test_training_takes_at_most_twice_its_arrays_and_their_gradients(function, problem):
+    """It counts all that is allocated, as if nothing were freed."""
+    given = without(problem(), "state", "initial_state")
+    tensors = [value.requires_grad_() for value in given.values() if value is not True]
+    slope = torch.ones_like(y := function(**given)[0])
+    torch.autograd.grad(y, tensors, slope)
     with torch.profiler.profile(profile_memory=True) as profile:
-        torch.autograd.grad(linear_attention(**problem)[0], tensors, slope)
+        tracemalloc.start()  # which sees the scratch
+        torch.autograd.grad(function(**given)[0], tensors, slope)
         scratch = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+        tracemalloc.stop()
     made = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
-    given = sum(tensor.nbytes for tensor in (*tensors, slope))
-    assert given < made and given + made + scratch <= 2 * (2 * given)
+    half = sum(tensor.nbytes for tensor in (*tensors, slope))
+    assert half <= made and half + made + scratch <= 2 * (2 * half)
 
 
 @BOTH

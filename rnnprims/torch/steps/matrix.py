@@ -39,7 +39,7 @@ class _UnfitError(Exception):
 
 
 def matrix_step(
-    recording: StepRecorder, carry: Sequence[int], ys: Sequence[int]
+    recording: StepRecorder, carry: Sequence[int], ys: Sequence[int], device: Any
 ) -> "MatrixStep | None":
     """Either of the last two axes of the largest leaf may be the inner one. Of the choices that
     fit, this leaves the least to PyTorch."""
@@ -55,7 +55,7 @@ def matrix_step(
         for layouts in itertools.islice(choices, _MOST_TRIALS):
             with contextlib.suppress(_UnfitError, RecursionError):
                 states = dict(zip(leaves, layouts, strict=True))
-                found.append(MatrixStep(recording, carry, ys, sizes, states))
+                found.append(MatrixStep(recording, carry, ys, device, sizes, states))
     return min(found, key=lambda s: sum(nodes[i].shape.numel() for i in s.outputs), default=None)
 
 
@@ -93,11 +93,12 @@ class MatrixStep:
     """
 
     def __init__(
-        self, recording: StepRecorder, carry: Sequence[int], ys: Sequence[int],
+        self, recording: StepRecorder, carry: Sequence[int], ys: Sequence[int], device: Any,
         sizes: dict[str, int], states: dict[int, Layout],
     ) -> None:  # fmt: skip
         self._nodes, self._numbers = list(recording.nodes), recording.numbers
         self._sizes, self.states, self.pinned = sizes, states, dict[int, float]()
+        self._device = device
         is_wide = any(node.kind and node.dtype is torch.float64 for node in self._nodes)
         self.dtype = torch.float64 if is_wide else torch.float32
         self._elementwise = rules.elementwise(self.dtype)
@@ -158,6 +159,8 @@ class MatrixStep:
         if not operands or None in dtypes or rounds or name in rules.PERIODIC:
             raise _UnfitError
         if not (node.dtype.is_floating_point or (node.dtype is torch.bool and name != "add")):
+            raise _UnfitError
+        if keywords.get("device", self._device) != self._device:
             raise _UnfitError
         shape, letters = self._nodes[operands[0]].shape, "".join(layout)
         if name in _KEEPS_ORDER and shape.numel() == node.shape.numel() and len(dtypes) == 1:
@@ -254,9 +257,8 @@ class MatrixStep:
             [tensors[i] for i, _ in (*self.states.items(), *self.inputs)],
             self._program,
         )
-        device = given[0].device
         if spans.lengths is not None:
-            given, program = [*given, spans.active(device)], self._ragged_program
+            given, program = [*given, spans.active(self._device)], self._ragged_program
         sizes = MatrixSizes(spans.steps, *(self._sizes.get(letter, 1) for letter in LETTERS[1:]))
         call = MatrixCall(program, sizes, [float(numbers[i]) for i in self._scalars], spans.reverse)
-        return run_matrix(call, [tensor.to(device, self.dtype) for tensor in given])
+        return run_matrix(call, [tensor.to(self._device, self.dtype) for tensor in given])

@@ -44,7 +44,8 @@ class StepPlan:
     def __init__(
         self, recording: StepRecorder, carry: list[int], ys: list[int], spans: Spans, device: Any
     ) -> None:
-        self._matrix = matrix = matrix_step(recording, carry, read := [*ys, *recording.checks])
+        read = [*ys, *recording.checks]
+        self._matrix = matrix = matrix_step(recording, carry, read, device)
         lowering: Any = matrix or Lowering(recording, carry, read, spans.batch, device)
         self._nodes = nodes = list(recording.nodes)
         self._ys, self._device, self._dtype = ys, device, (matrix or lowering.values).dtype
