@@ -191,19 +191,22 @@ class MatrixPass:
         slots = ceil_div(sizes.t, sizes.chunk) + sizes.chunk if self.is_backward else 1
         return self._end(sizes.i, slots) * lanes * dtype_of(self.dtype).itemsize
 
+    def _bytes(self, sizes: MatrixSizes) -> list[int]:
+        return [math.prod(sizes.shape(a.axes)) * dtype_of(a.dtype).itemsize for a in self.arrays]
+
+    def room(self, sizes: MatrixSizes) -> int:
+        """The bytes that all scratch may take. The parts of shared gradients may take as many."""
+        return sum(self._bytes(sizes)) // 2
+
     def split(self, sizes: MatrixSizes, lanes: int, cores: int) -> list[int]:
         """The parts along each tiled axis. They do not depend on the call's threads, and so neither
-        do the gradients' bits. Those of shared gradients take at most half of the arrays' bytes."""
-        parts, items = [], _ITEMS_PER_CORE * cores
-        arrays = self.arrays if self.is_backward else []
-        nbytes = [math.prod(sizes.shape(a.axes)) * dtype_of(a.dtype).itemsize for a in arrays]
-        room = sum(nbytes) // 2
+        do the gradients' bits."""
+        parts, items, nbytes = [], _ITEMS_PER_CORE * cores, self._bytes(sizes)
+        room = self.room(sizes)
         for letter, count in zip(TILED, sizes.tiles(lanes), strict=True):
-            shared = [index for index, array in enumerate(arrays) if letter in array.lacks]
+            shared = [index for index, array in enumerate(self.arrays) if letter in array.lacks]
             each = sum([nbytes[index] for index in shared])
-            parts.append(
-                part := max(min(count, items, 1 + room // (each or 1) if each else items), 1)
-            )
+            parts.append(part := min(count, items, 1 + room // each if each else count))
             items, room = ceil_div(items, part), room - each * (part - 1)
             for index in shared:
                 nbytes[index] *= part

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims.conf.layout import dtype_of
+from rnnprims.conf.layout import dtype_of, round_up
 from rnnprims.conf.matrix import MatrixPass, MatrixSizes
 from rnnprims.conf.target import host_target
 from rnnprims.cpu import kernels
 from rnnprims.cpu.matrix import most_lanes, threads_worth
 from rnnprims.cpu.threading import pool
-from rnnprims.runtime import forks, memory
+from rnnprims.runtime import memory
 from rnnprims.runtime.parallelism import get_num_threads
 from rnnprims.runtime.records import Symbol
 
@@ -32,32 +32,29 @@ class CpuMatrixEntry:
             pool.find_openmp()
         address = kernels.resolve(self._target, Symbol("executor", "run_tiles"))
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
-        self._kernels: dict[int, int] = {}
         self._layout = functools.lru_cache(16)(self._new_layout)
 
-    @forks.prepares
-    def _new_layout(self, sizes: MatrixSizes) -> tuple[int, int, tuple[int, ...], list[int]]:
-        """The kernel, a thread's scratch, the tiles and the parts."""
+    def _new_layout(self, sizes: MatrixSizes) -> tuple[int, int, int, Sequence[int], list[int]]:
+        """The kernel, the most threads, the scratch of each, the tiles and the parts."""
         plan = self._plan
         lanes = most_lanes(self._target, dtype_of(plan.dtype).itemsize)
         lanes = min(lanes, max(1 << (sizes.u - 1).bit_length(), 8))
-        if lanes not in self._kernels:
-            symbol = Symbol("matrix", "run", (plan, lanes))
-            self._kernels[lanes] = kernels.resolve(self._target, symbol)
-        parts = plan.split(sizes, lanes, self._target.cores)
-        return self._kernels[lanes], plan.scratch_bytes(sizes, lanes), sizes.tiles(lanes), parts
+        kernel = kernels.resolve(self._target, Symbol("matrix", "run", (plan, lanes)))
+        tiles, parts = sizes.tiles(lanes), plan.split(sizes, lanes, self._target.cores)
+        nbytes = round_up(plan.scratch_bytes(sizes, lanes), memory.CACHE_LINE)
+        worth = threads_worth(math.prod(tiles), sizes.i, sizes.t)
+        most = min(worth, math.prod(parts), max(plan.room(sizes) // nbytes, 1))
+        return kernel, most, nbytes, tiles, parts
 
     def parts(self, sizes: MatrixSizes) -> Sequence[int]:
-        return self._layout(sizes)[3]
+        return self._layout(sizes)[-1]
 
     def __call__(
         self, sizes: MatrixSizes, arrays: Sequence[Any], scalars: Sequence[float], reverse: bool,
         threads: int,
     ) -> None:  # fmt: skip
-        kernel, nbytes, tiles, parts = self._layout(sizes)
-        worth = threads_worth(math.prod(tiles), sizes.i, sizes.t)
-        threads = min(threads, get_num_threads(), math.prod(parts), worth)
-        nbytes += -nbytes % memory.CACHE_LINE
+        kernel, most, nbytes, tiles, parts = self._layout(sizes)
+        threads = min(threads, get_num_threads(), most)
         scratch = np.empty(threads * nbytes + memory.CACHE_LINE, np.uint8)
         start = scratch.ctypes.data
         words = [

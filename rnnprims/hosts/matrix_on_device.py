@@ -41,7 +41,7 @@ class CudaMatrixEntry:
         threads: int,
     ) -> None:  # fmt: skip
         plan, backend, nbytes = self._plan, self._backend, self._plan.scratch_bytes(sizes, WARP)
-        room = max(sum([array.nbytes for array in arrays]) // 2, _FREE_BYTES)
+        room = max(plan.room(sizes), _FREE_BYTES)
         most = min(_WARPS_PER_CORE * backend.device.target.cores, max(room // nbytes, 1))
         warps = min(math.prod(sizes.tiles(WARP)), most)
         scratch = backend.temporary(warps * nbytes)

@@ -2,6 +2,7 @@
 
 import re
 
+import llvmlite.binding as llvm
 import pytest
 
 from rnnprims.cells.state_space import program_named
@@ -19,6 +20,8 @@ from rnnprims.jit import native
     ],
 )
 def test_backward_on_16_bit_arrays(triple, cpu, lanes, narrow):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     program = program_named(
         "selective, n u t, initial_state=n u i, u=n u t, delta=n u t, A=u i, B=n t i, C=n t i"
     )
