@@ -82,8 +82,19 @@ class NativeStep:
     def __init__(
         self, conf: RnnConf, weights: np.ndarray, states: list[np.ndarray], turns: Turns
     ) -> None:
-        (advance, compare_and_swap), batch = load_executors(), states[0].shape[1]
+        self._conf, self._weights, self._turns = conf, weights, turns
+        self._advance, compare_and_swap = load_executors()
         turns.share(compare_and_swap)
+        self._call = self._alive = self._link(states)
+        self.address, self.type = self._call.address, _StreamType(from_dtype(states[0].dtype))
+
+    def move_to(self, states: list[np.ndarray]) -> None:
+        """In a turn. The record stays where it is, since compiled code may hold its address."""
+        linked = self._link(states)
+        self._call.words[:], self._alive = linked.words, linked
+
+    def _link(self, states: list[np.ndarray]) -> Linked:
+        conf, weights, turns, batch = self._conf, self._weights, self._turns, states[0].shape[1]
         conf = init_conf(with_capacity(conf.desc, 1, batch), conf.target, conf.prop_kind)
         form = Form((Size.N,), (conf.n_layer, Size.N), ())
         binding: Any = CpuExecutable(conf, Convention((form,), has_capacity=True)).binding
@@ -95,14 +106,13 @@ class NativeStep:
         )  # fmt: skip
         layers = [layer for array in states for layer in array]
         step = _StepCall(
-            advance=advance, binding=binding, args=args, pool=POOL, limit=parallelism.LIMIT,
+            advance=self._advance, binding=binding, args=args, pool=POOL, limit=parallelism.LIMIT,
             output_size=conf.dlc, batch=batch, n_states=len(layers),
             states=tuple(_StateRows(data=layer, row_bytes=layer[0].nbytes) for layer in layers),
             spare=np.empty(max(layer.nbytes for layer in layers), np.uint8),
             turn=turns.word, wait=ctypes.cast(WAIT, ctypes.c_void_p).value,
         )  # fmt: skip
-        self._alive = Linked(step), weights, states, scratchpad
-        self.address, self.type = self._alive[0].address, _StreamType(from_dtype(dtype))
+        return Linked(step, states, scratchpad)
 
 
 class _StreamType(types.Type):
@@ -200,11 +210,13 @@ def _select(stream, rows):  # type: ignore[no-untyped-def]
     def select(stream, rows):  # type: ignore[no-untyped-def]
         own = at(_StepCall, _address(stream))
         sources = rows.astype(np.int64)  # a copy, so that what is checked is what is used
+        _take_turn(own)  # outside which the batch may change
         if len(sources) != own.batch:
+            atomic.store(own.turn, FREE)
             raise ValueError("rows: expected one index for each row of the stream")
         if sources.min() < 0 or sources.max() >= own.batch:
+            atomic.store(own.turn, FREE)
             raise ValueError("rows: expected indices from 0 to the stream's batch less 1")
-        _take_turn(own)
         for index in range(own.n_states):
             data, size = own.states[index].data, own.states[index].row_bytes
             copy_bytes(own.spare, data, own.batch * size)

@@ -11,10 +11,12 @@ from numpy.typing import ArrayLike
 from rnnprims.conf.checks import split_state
 from rnnprims.conf.desc import interface_of, programs_of
 from rnnprims.conf.ports import Convention, Form, Size, join_state, sequence_forms, side_arguments
+from rnnprims.engine import Entry
 from rnnprims.network.model import Model
 from rnnprims.runtime import arrays, forks, memory, options
 from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.hints import Input, Output, State, StateInput
+from rnnprims.runtime.lazy import lazy
 from rnnprims.runtime.turns import Turns
 
 
@@ -35,25 +37,17 @@ class Stream(Generic[State]):
                 f"direction: expected l2r to stream, found {desc.direction}, whose reverse pass "
                 "needs the end of a sequence before it can give the first output"
             )
-        self._model, self._dtype = model, np.dtype(desc.dtype)
-        self._batch = batch = options.integer("batch", batch, 1)
-        if initial and {state.shape[1] for state in initial} - {1, batch}:
-            raise ValueError(f"batch: expected that of the network's initial_state, found {batch}")
-        self._initial = initial
+        self._model, self._dtype, self._initial = model, np.dtype(desc.dtype), initial
+        self._on_host = self._new_states(batch)
+        self._batch = self._on_host[0].shape[1]
         chunk = sequence_forms(desc)[0]
-        forms = *(Form(axes, chunk.state, (Size.N,)) for axes in [(Size.N,), ()]), chunk
-        self._entry = model.passes.entry(Convention(forms, converts=True, is_stream=True))
+        self._forms = *(Form(axes, chunk.state, (Size.N,)) for axes in [(Size.N,), ()]), chunk
+        self._entry = model.passes.entry(Convention(self._forms, converts=True, is_stream=True))
         self._weights = model.packed
-        row_bytes = desc.num_layers * sum(desc.state_sizes) * self._dtype.itemsize
-        memory.require("batch", batch * row_bytes)
-        self._on_host = [
-            np.empty((desc.num_layers, batch, n), self._dtype) for n in desc.state_sizes
-        ]
         # Each step advances the state in place, in arrays of the kind that x last was.
         self._state, self._kind = join_state(self._on_host), ndarray
         self._native_step: Any = None
         self._turns = Turns()
-        self.reset()
 
     @property
     def batch(self) -> int:
@@ -64,39 +58,55 @@ class Stream(Generic[State]):
     def state(self) -> State:
         """A copy of the state in NumPy arrays: h, or a tuple such as (h, c), each (L, N, width).
         Assign one to resume from there."""
-        return join_state(self._turns.run(lambda: [state.copy() for state in self._states()]))
+        return self.get_state(None)
 
     @state.setter
     def state(self, state: StateInput) -> None:
-        ours = self._on_host
-        checked = [
-            arrays.convert(name, value, self._dtype, own.shape)
-            for (name, value), own in zip(split_state("state", state, len(ours)), ours, strict=True)
-        ]
-        self._turns.run(self._assign, slice(None), checked)
+        self.set_state(None, state)
+
+    def get_state(self, rows: ArrayLike | None) -> State:
+        """A copy of the state of these rows, in the form of `state`: each part is (L, rows, width).
+        `rows` holds indices or N booleans, or is None for all."""
+        with self._turns.lock:
+            chosen = self._indices(rows)
+            return join_state(self._turns.run(lambda: [s.take(chosen, 1) for s in self._states()]))
+
+    def set_state(self, rows: ArrayLike | None, state: StateInput) -> None:
+        """Gives these rows a state such as `get_state` returns, from any stream of the network.
+        No row may be named twice."""
+        with self._turns.lock:
+            chosen, ours = self._indices(rows), self._on_host
+            if rows is not None and len(set(chosen.tolist())) < len(chosen):
+                raise ValueError(f"rows: expected each row at most once, found {chosen}")
+            pairs = zip(split_state("state", state, len(ours)), ours, strict=True)
+            checked = [
+                arrays.convert(name, value, self._dtype, (len(own), len(chosen), own.shape[2]))
+                for (name, value), own in pairs
+            ]
+            self._turns.run(self._assign, chosen, checked)
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Sets these rows to the network's `initial_state`, or else to zeros. `rows` holds indices
         or N booleans, or is None for all."""
-        chosen: slice | np.ndarray
-        if rows is None:
-            chosen = slice(None)
-        elif (rows := arrays.as_array("rows", rows)).dtype == bool:
-            chosen = arrays.check("rows", rows, rows.dtype, (self._batch,))
-        else:
-            chosen = arrays.integers("rows", rows, 0, self._batch - 1)
-        starts = [
-            np.broadcast_to(self._initial[index] if self._initial else 0, own.shape)[:, chosen]
-            for index, own in enumerate(self._on_host)
-        ]
-        self._turns.run(self._assign, chosen, starts)
+        with self._turns.lock:
+            chosen = self._indices(rows)
+            starts = [
+                np.broadcast_to(self._initial[index] if self._initial else 0, own.shape)[:, chosen]
+                for index, own in enumerate(self._on_host)
+            ]
+            self._turns.run(self._assign, chosen, starts)
 
     def select(self, rows: ArrayLike) -> None:
         """Gives row i the state that row `rows[i]` has now, as a beam search needs. It takes
         N indices, which may repeat."""
-        rows = arrays.integers("rows", rows, 0, self._batch - 1)
-        arrays.check("rows", rows, rows.dtype, (self._batch,))
-        self._turns.run(lambda: self._assign(slice(None), [s[:, rows] for s in self._states()]))
+        with self._turns.lock:
+            rows = arrays.integers("rows", rows, 0, self._batch - 1)
+            arrays.check("rows", rows, rows.dtype, (self._batch,))
+            self._turns.run(lambda: self._assign(slice(None), [s[:, rows] for s in self._states()]))
+
+    def resize(self, batch: int) -> None:
+        """Changes N. The first rows keep their state, and new ones start as after `reset`."""
+        self._turns.run(self._move_to, self._new_states(batch))
 
     def step(
         self,
@@ -104,6 +114,7 @@ class Stream(Generic[State]):
         out: Output | None = None,
         *,
         active: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
         attention: Input | None = None,
         **side_inputs: Input,
     ) -> Output:
@@ -114,33 +125,72 @@ class Stream(Generic[State]):
                 is `batch_first`.
             out: an array to hold y. With an x in the network's dtype, no array is then allocated.
             active: N booleans. The other rows cost nothing, keep their state, and give y = 0.
+            lengths: in place of `active`, the steps that each row takes of a chunk: N integers
+                from 0 to T. Beyond them x is not read, and y is 0.
             attention: (N,) for a frame or (T, N) for a chunk, for a cell that takes it.
             side_inputs: likewise, each other `step.side_input` of the cell, by its name.
         """
-        turns, side = self._turns, None
+        turns, entry, side = self._turns, self._entry, None
         if attention is not None or side_inputs:
             side = side_arguments(self._model.desc, side_inputs, attention=attention)
-        if active is not None and type(active) is not ndarray:
-            active = arrays.as_array("active", active)
+        rows = active
+        if lengths is not None:
+            if active is not None:
+                raise ValueError("active: expected None, since lengths says which rows run")
+            entry, rows = self._ragged_entry, arrays.as_array("lengths", lengths)
+        elif active is not None and type(active) is not ndarray:
+            rows = arrays.as_array("active", active)
         with turns.lock:
             if type(x) is not self._kind or x.dtype is not self._dtype:
                 x = self._take(x)
             state = self._state
             try:
                 if turns.replace:  # `@njit` code has this stream too
-                    return turns.run(
-                        self._entry, x, self._weights, out, state, state, active, side
-                    )[0]
-                return self._entry(x, self._weights, out, state, state, active, side)[0]
+                    return turns.run(entry, x, self._weights, out, state, state, rows, side)[0]
+                return entry(x, self._weights, out, state, state, rows, side)[0]
             except ValueError:
                 self._check_frame(tuple(x.shape))
                 raise
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stream, (self._model, self._batch, self._initial), {"state": self.state}
+        with self._turns.lock:
+            return Stream, (self._model, self._batch, self._initial), {"state": self.state}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self.state = saved["state"]
+
+    @lazy
+    def _ragged_entry(self) -> Entry:
+        return self._model.passes.entry(Convention(self._forms, converts=True))
+
+    def _new_states(self, batch: int) -> list[np.ndarray]:
+        desc, batch = self._model.desc, options.integer("batch", batch, 1)
+        if self._initial and {state.shape[1] for state in self._initial} - {1, batch}:
+            raise ValueError(f"batch: expected that of the network's initial_state, found {batch}")
+        row_bytes = desc.num_layers * sum(desc.state_sizes) * self._dtype.itemsize
+        memory.require("batch", batch * row_bytes)
+        return [
+            np.full(
+                (desc.num_layers, batch, n), self._initial[i] if self._initial else 0, desc.dtype
+            )
+            for i, n in enumerate(desc.state_sizes)
+        ]
+
+    def _move_to(self, states: list[np.ndarray]) -> None:
+        batch = states[0].shape[1]
+        for new, old in zip(states, self._states(), strict=True):
+            new[:, : self._batch] = old[:, :batch]
+        with forks.uninterrupted():  # or Python and `@njit` code could be left with a state each
+            if self._native_step:
+                self._native_step.move_to(states)
+            self._on_host, self._state, self._batch = states, join_state(states), batch
+
+    def _indices(self, rows: ArrayLike | None) -> np.ndarray:
+        if rows is None:
+            return np.arange(self._batch)
+        if (rows := arrays.as_array("rows", rows)).dtype == bool:
+            return np.flatnonzero(arrays.check("rows", rows, rows.dtype, (self._batch,)))
+        return arrays.integers("rows", rows, 0, self._batch - 1).reshape(-1)
 
     def _assign(self, rows: slice | np.ndarray, values: list[np.ndarray]) -> None:
         for own, value in zip(self._states(), values, strict=True):

@@ -1,5 +1,6 @@
 """Other libraries' arrays stay on the device and on their stream, and bad ones are refused."""
 
+import functools
 import gc
 import pickle
 import weakref
@@ -15,6 +16,7 @@ from rnnprims.cells import Gru, MinGru, Rnn
 from tests.cuda import libraries
 from tests.cuda.emulator.device import TINY, EmulatedDevice
 from tests.cuda.parity import check_training, gradients_of, on_cuda, small_problem
+from tests.support.clients import serve_clients
 from tests.support.problems import assert_close, leaves, tree_map
 
 NAMES = ["torch", "cupy", "numba"]
@@ -220,6 +222,12 @@ def test_a_stream_selects_rows_between_steps_on_the_device(library):
     stream.select([1, 1])
     found = library.to_host(stream.step(library.to_device(x[1])))
     assert_close(found, problem.net(np.stack([x[0, [1, 1]], x[1]]))[0][1], 1e-5)
+
+
+def test_a_stream_on_the_device_serves_clients_that_join_leave_and_move(library):
+    net, rng = small_problem(Gru(), 3).net, np.random.default_rng(0)
+    compare = functools.partial(assert_close, tolerance=1e-5)
+    serve_clients(net.to("cuda"), net, rng, 4, compare, library.to_device, library.to_host)
 
 
 def test_calls_leave_no_memory_behind(emulator):

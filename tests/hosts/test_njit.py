@@ -56,12 +56,23 @@ def test_a_strided_frame_without_a_batch_axis(net):
     assert_same_bits(np.stack(y), net(X[:, 0])[0])
 
 
-def test_a_generator_keeps_its_stream_alive_and_then_lets_go(net):
-    @njit
-    def outputs(stream, x):
-        for frame in x:
-            yield stream.step(frame)
+@njit
+def outputs(stream, x):
+    for frame in x:
+        yield stream.step(frame)
 
+
+def test_compiled_code_that_holds_a_stream_follows_its_resizing(net):
+    stream = net.stream(2)
+    stream.step(X[:2, :2])
+    generator = outputs(stream, X[2:])
+    stream.resize(3)
+    y, (kept, state), (new, _) = np.stack(list(generator)), net(X), net(X[2:])
+    assert_same_bits((y[:, :2], y[:, 2]), (kept[2:, :2], new[:, 2]))
+    assert_same_bits(stream.get_state([0, 1]), tuple(part[:, :2] for part in state))
+
+
+def test_a_generator_keeps_its_stream_alive_and_then_lets_go(net):
     stream = net.stream(3)
     generator, native = outputs(stream, X), weakref.ref(stream._native)
     del stream

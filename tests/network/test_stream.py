@@ -12,6 +12,7 @@ import pytest
 import rnnprims as rp
 from rnnprims.cells import Gru, Lstm, Rnn
 from rnnprims.runtime import memory
+from tests.support.clients import serve_clients
 from tests.support.problems import assert_same_bits, tree_map
 from tests.support.user_cells import USER_CELLS
 
@@ -170,6 +171,25 @@ def test_selected_rows_go_on_from_their_sources(cell, rows):
     assert_same_bits((stream.step(X[5:]), stream.state), (y[5:], state))
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+@pytest.mark.parametrize("cell", [Lstm(), Gru(attention=True), USER_CELLS[-1]], ids=repr)
+def test_clients_that_join_leave_and_move_get_the_bits_that_they_would_alone(cell, precision, seed):
+    net = rp.Network(cell, 7, 20, 2, seed=0)
+    if seed:
+        start = net(X[:, :1], attention=SCORES[:, :1] if getattr(cell, "attention", 0) else None)[1]
+        net = rp.Network(cell, 7, 20, 2, seed=0, initial_state=start, batch_first=seed == 2)
+    net = net.quantize() if precision == "int8" else net
+    serve_clients(net, net, np.random.default_rng(seed), 60, assert_same_bits)
+
+
+def test_an_initial_state_for_each_row_fixes_the_batch():
+    stream = rp.GRU(3, 4, initial_state=np.ones((1, 2, 4))).stream(2)
+    with pytest.raises(ValueError, match="batch: expected that of"):
+        stream.resize(3)
+    assert stream.batch == 2
+
+
 def test_a_stream_keeps_the_weights_that_it_started_with(net):
     stream, expected = net.stream(3), net(X)[0]
     net.weights = rp.LSTM(7, 20, 2, seed=1).weights
@@ -214,6 +234,16 @@ def overlapping(stream):
         (lambda s: s.step(X[0], active=[True]), "active: expected shape"),
         (lambda s: s.step(X[0], active=[0, 1, 2]), "active: expected dtype bool"),
         (lambda s: s.step(X[0], attention=SCORES[0]), "attention: expected None"),
+        (lambda s: s.step(X, lengths=[1, 13, 0]), "lengths: expected integers from 0 to 12"),
+        (lambda s: s.step(X[0], lengths=[1, 2, 0]), "lengths: expected integers from 0 to 1,"),
+        (lambda s: s.step(X, lengths=[1, 2]), r"lengths: expected shape \(3,\)"),
+        (lambda s: s.step(X, lengths=[True] * 3), "lengths: expected integers, found bool"),
+        (lambda s: s.step(X, lengths=[1] * 3, active=[True] * 3), "active: expected None"),
+        (lambda s: s.get_state([-1]), "rows: expected integers from 0 to 2"),
+        (lambda s: s.set_state([1, 1], s.get_state([0, 2])), "rows: expected each row at most"),
+        (lambda s: s.set_state([1], s.state), r"state\[0\]: expected shape \(2, 1, 20\)"),
+        (lambda s: s.resize(0), "batch: expected 1"),
+        (lambda s: s.resize(2.5), "batch: expected"),
         (lambda s: s.reset([3]), "rows: expected integers from 0 to 2"),
         (lambda s: s.reset([True]), "rows: expected shape"),
         (lambda s: s.select([0, 1]), r"rows: expected shape \(3,\), found \(2,\)"),
