@@ -34,10 +34,16 @@ _QUANTIZED = dynamic.LSTM, dynamic.GRU, dynamic.LSTMCell, dynamic.GRUCell, dynam
 # PyTorch's forward pre-hooks that compute a weight.
 _WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
 _LIBRARIES = "torch.nn.", "torch.ao.", "rnnprims."  # whose forward is the recurrence alone
+_REFUSAL = (
+    "module: expected the results of the recurrence alone, but with {} {}. To take only its "
+    "weights, load them into a plain module and pass that"
+)
 
 
 def import_module(module: Any) -> Network:
     kind = "Recurrent" if isinstance(module, Recurrent) else _kind(module)
+    if isinstance(module, _STACKS) and not _is_from(module.permute_hidden, *_LIBRARIES):
+        raise ValueError(_REFUSAL.format("its own permute_hidden", "it may give others"))
     extra = _extra_behaviour(module)
     computes_weights = extra or module._forward_pre_hooks or parametrize.is_parametrized(module)
     with trial(module) if computes_weights else contextlib.nullcontext():
@@ -111,12 +117,8 @@ def _leaves(result: object) -> Iterator[torch.Tensor]:
 def _check_results_are_the_recurrences(module: Any, extra: str) -> None:
     """Each tensor that a call returns must be the y or a state of the library's own forward. The
     second call shows a state that the module carries, and a limit on its input."""
-    refusal = (
-        f"module: expected the results of the recurrence alone, but with {extra} {{}}. To take "
-        "only its weights, load them into a plain module and pass that"
-    )
     if isinstance(module, torch.jit.ScriptModule):
-        raise ValueError(refusal.format("in TorchScript, that cannot be checked"))
+        raise ValueError(_REFUSAL.format(extra, "in TorchScript, that cannot be checked"))
     forwards = (vars(base).get("forward") for base in type(module).__mro__)
     plain: Any = next(forward for forward in forwards if _is_from(forward, *_LIBRARIES))
     expected: list[torch.Tensor] = []
@@ -129,9 +131,10 @@ def _check_results_are_the_recurrences(module: Any, extra: str) -> None:
             with module.register_forward_hook(record, prepend=True):
                 found = list(_leaves(module(_probe(module, scale))))
         except Exception as error:
-            raise ValueError(refusal.format(f"a call on x alone raises {error!r}")) from error
+            cause = f"a call on x alone raises {error!r}"
+            raise ValueError(_REFUSAL.format(extra, cause)) from error
         if not found or not all(any(_is_same(a, b) for b in expected) for a in found):
-            raise ValueError(refusal.format("it gives others"))
+            raise ValueError(_REFUSAL.format(extra, "it gives others"))
 
 
 def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -21,3 +21,8 @@ def test_without_onnx_the_importer_says_how_to_get_it(monkeypatch):
 def test_no_message_installs_rnnprims_by_its_name():
     texts = {path.name: path.read_text("utf-8") for path in (ROOT / "rnnprims").rglob("*.py")}
     assert [name for name, text in texts.items() if re.search(r"install\W+rnnprims", text)] == []
+
+
+def test_every_extra_asks_for_the_same_onnx_runtime():
+    found = re.findall(r"^ +onnxruntime(.*)", (ROOT / "setup.cfg").read_text("utf-8"), re.M)
+    assert len(set(found)) == 1 and found[0].startswith(">=")

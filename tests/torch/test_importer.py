@@ -145,6 +145,11 @@ class Residual(nn.GRUCell):
         return x + super().forward(x, h)
 
 
+class Doubling(nn.GRU):
+    def permute_hidden(self, hx, permutation):
+        return 2 * hx
+
+
 def hooked(before=lambda module, inputs: None, after=lambda module, inputs, result: None):
     module = nn.GRU(3, 4)
     module.register_forward_pre_hook(before)
@@ -168,6 +173,7 @@ def wrapped():
         (lambda: swap_modules(Carrying(3, 4)), "its own forward it gives others"),
         (lambda: Packing(3, 4), "its own forward a call on x alone raises .*lengths"),
         (lambda: Residual(4, 4), "its own forward it gives others"),
+        (lambda: Doubling(3, 4), "its own permute_hidden"),
         (wrapped, "its own forward it gives others"),
         (lambda: hooked(lambda _, inputs: inputs[0].flip(0)), "its hooks it gives others"),
         (lambda: hooked(lambda _, inputs: inputs[0].clamp_(-9, 9)), "its hooks it gives others"),
