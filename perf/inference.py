@@ -8,15 +8,15 @@ from perf.options import Options, progress
 from perf.peers.entries import Entries
 from perf.problem import Problem, draw
 from perf.report import Report, Row, Table, show
-from perf.shapes import SUITE, Shape
+from perf.shapes import SUITE
 from perf.timing import Contender
 
 
 def measure(options: Options) -> Report:
     present, missing = peers.load(*peers.ALL)
     entries = Entries(present)
-    results: list[tuple[Shape, Row]] = []
-    peaks = dict.fromkeys(options.threads, 0.0)
+    results: list[Row] = []
+    shares = limits.Shares()
     for shape in progress(options.shapes, "inference"):
         problem = draw(shape)
         enter = partial(_contenders, ours.network(problem), problem, entries)
@@ -28,14 +28,11 @@ def measure(options: Options) -> Report:
                 row["over oneDNN"] = row[peers.ONEDNN] / row[ours.NAME]
             if threads > 1 and 1 in options.threads:
                 row["over 1 thread"] = rows[options.threads.index(1)][ours.NAME] / row[ours.NAME]
-            # A shared machine is at its best only now and then, so the peak is sought throughout.
-            peaks[threads] = max(peaks[threads], limits.fma_peak(threads))
-            row["bandwidth"] = limits.read_bandwidth(shape.working_set, threads)
-            results.append((shape, row))
-    for shape, row in results:
-        row |= _shares(shape, row[ours.NAME], peaks[row["threads"]], row["bandwidth"])
+            shares.note(row, shape, row[ours.NAME])
+        results += rows
+    shares.fill_in()
 
-    rows = compare.by_threads([row for _, row in results])
+    rows = compare.by_threads(results)
     unnamed = options.shapes[0].name not in SUITE
     columns = (
         show(str, "shape", *["sizes"] * unnamed, "threads")
@@ -43,9 +40,7 @@ def measure(options: Options) -> Report:
         | show(report.ratio, "ratio")
         | show(str, "fastest")
         | show(report.ratio, "over oneDNN", "over 1 thread")
-        | show(report.giga, "FLOP/s")
-        | show(report.share, "of limit")
-        | show(str, "limit")
+        | shares.COLUMNS
     )
     groups = compare.KINDS | {"N <= 4": lambda row: row["batch"] <= 4}
     tables = [
@@ -53,7 +48,7 @@ def measure(options: Options) -> Report:
         Table(
             "FMA peak",
             {"threads": str, "FLOP/s": report.giga},
-            [{"threads": threads, "FLOP/s": peak} for threads, peak in peaks.items()],
+            [{"threads": threads, "FLOP/s": peak} for threads, peak in shares.peaks.items()],
         ),
         compare.summary("Against the fastest peer", rows, groups),
         compare.summary("Against oneDNN", rows, compare.KINDS, "over oneDNN"),
@@ -67,17 +62,3 @@ def measure(options: Options) -> Report:
 def _contenders(net: Any, problem: Problem, entries: Entries, threads: int) -> dict[str, Contender]:
     field = {ours.NAME: ours.inference(net, problem, threads)}
     return field | entries.field(problem, threads, ours.NAME, field[ours.NAME].outputs())
-
-
-def _shares(shape: Shape, seconds: float, peak: float, bandwidth: float) -> Row:
-    """No call beats the time of its multiply-adds, or that of reading its weights."""
-    of_peak = shape.flops / peak / seconds
-    of_bandwidth = shape.bytes_read / bandwidth / seconds
-    return {
-        "FLOP/s": shape.flops / seconds,
-        "of FMA peak": of_peak,
-        "of bandwidth": of_bandwidth,
-        "working set": shape.working_set,
-        "of limit": max(of_peak, of_bandwidth),
-        "limit": "FMA" if of_peak >= of_bandwidth else f"{report.giga(bandwidth)}B/s",
-    }

@@ -13,6 +13,9 @@ from threading import Barrier
 import llvmlite.binding as llvm
 import numpy as np
 
+from perf import report
+from perf.report import Row, show
+from perf.shapes import Shape
 from perf.timing import wait_until_idle
 
 _BLOCK = 4096  # bytes that are always read in order
@@ -113,6 +116,35 @@ class _Loops:
 
 
 _loops = cache(_Loops)
+
+
+class Shares:
+    """Gives rows their share of the limit: no call beats the time of its multiply-adds, or that
+    of reading its weights."""
+
+    COLUMNS = show(report.giga, "FLOP/s") | show(report.share, "of limit") | show(str, "limit")
+
+    def __init__(self) -> None:
+        self.peaks: dict[int, float] = {}  # by the number of threads
+        self._noted: list[tuple[Row, float, float]] = []
+
+    def note(self, row: Row, shape: Shape, seconds: float, training: bool = False) -> None:
+        """As soon as it is timed. A shared machine is at its best only now and then, so the peak
+        is sought throughout. Backward has two products for each of forward's, and one more read."""
+        threads = row["threads"]
+        self.peaks[threads] = max(self.peaks.get(threads, 0), fma_peak(threads))
+        row["working set"] = shape.working_set
+        row["bandwidth"] = read_bandwidth(shape.working_set, threads)
+        flops, read = shape.flops * (1 + 2 * training), shape.bytes_read * (1 + training)
+        self._noted.append((row, flops / seconds, read / seconds))
+
+    def fill_in(self) -> None:
+        for row, flops, read in self._noted:
+            of_peak, of_bandwidth = flops / self.peaks[row["threads"]], read / row["bandwidth"]
+            row |= {"FLOP/s": flops, "of FMA peak": of_peak, "of bandwidth": of_bandwidth}
+            row["of limit"] = max(of_peak, of_bandwidth)
+            is_fma = of_peak >= of_bandwidth
+            row["limit"] = "FMA" if is_fma else f"{report.giga(row['bandwidth'])}B/s"
 
 
 def fma_peak(threads: int) -> float:

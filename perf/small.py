@@ -1,4 +1,4 @@
-"""Small layers beside another checkout, and their share of the FMA peak."""
+"""Small layers beside another checkout, and their share of the hardware's limit."""
 
 import itertools
 from dataclasses import replace
@@ -27,17 +27,17 @@ def _shapes() -> list[Shape]:
 
 def measure(options: Options) -> Report:
     rows: list[Row] = []
+    shares = limits.Shares()
     with baseline.both_checkouts(options) as processes:
         for shape in progress(_shapes(), "small"):
             for row in baseline.race(processes, ["inference", "training"], shape, options):
-                flops = shape.flops * (3 if row["job"] == "training" else 1)
-                share = flops / row[baseline.OURS] / limits.fma_peak(row["threads"])
-                rows.append(
-                    row | {"kind": "batch" if shape.batch > 1 else "one row", "of peak": share}
-                )
-                compare.rate(rows[-1], baseline.OURS, [baseline.THEIRS])
+                row["kind"] = "batch" if shape.batch > 1 else "one row"
+                compare.rate(row, baseline.OURS, [baseline.THEIRS])
+                shares.note(row, shape, row[baseline.OURS], row["job"] == "training")
+                rows.append(row)
+    shares.fill_in()
     columns = show(str, "job", "shape", "threads") | show(report.seconds, baseline.OURS)
-    columns |= show(report.ratio, "ratio") | show("{:.0%}".format, "of peak")
+    columns |= show(report.ratio, "ratio") | shares.COLUMNS
     kinds = {
         f"{job}, {kind}": lambda row, key=(job, kind): (row["job"], row["kind"]) == key
         for job, kind in itertools.product(("inference", "training"), ("one row", "batch"))

@@ -70,11 +70,11 @@ def small_cell(conf: RnnConf, direction: int) -> SmallCell:
 
 def rows_to_fuse(conf: RnnConf, layer: PackedMatrix | None) -> int:
     """From so many rows on, the function multiplies x too, and no layer GEMM runs. A single row
-    reads every weight for one product, so those must stay in L1."""
+    reads every weight for one product, so those must stay in L1. A tile can wait for L2."""
     if layer is None or layer.dtype != conf.desc.dtype:
         return _NEVER
     recurrent = sum(matrix.size for matrix in conf.weights_layout.cells[0].stages)
     is_narrow = layer.k < conf.weights_layout.block  # so a GEMM of its own would not pay
     if is_narrow or layer.size + recurrent <= conf.target.l1_bytes:
         return 1
-    return TILE_ROWS if layer.size <= conf.target.l1_bytes else _NEVER
+    return TILE_ROWS if layer.size <= 2 * conf.target.l1_bytes else _NEVER

@@ -136,4 +136,5 @@ def _run_tiles(gemm: Gemm, kernels: int, tile: MicroTile, heights: _Heights) -> 
         rows = heights.tall - (index >= heights.n_tall)
         call(word(kernels, gemm.kernels[rows - 1].function), tile)
         tile.a, tile.prefetch = tile.a + rows * tile.a_stride, tile.prefetch + share
+        tile.a_ahead = 0  # all tiles share the lines of a transposed A
         tile.c_in, tile.c = tile.c_in + rows * tile.c_in_stride, tile.c + rows * tile.c_stride

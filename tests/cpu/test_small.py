@@ -100,6 +100,12 @@ def test_so_do_the_tiles_of_other_instruction_sets(isa, monkeypatch):
     assert both_ways(lambda: results(problem))
 
 
+@pytest.mark.parametrize("kind", [rp.LSTM, rp.GRU])
+def test_so_do_two_rows_that_share_a_vector(kind):
+    x = np.random.default_rng(0).standard_normal((3, 9, 3)).astype("float32")
+    assert both_ways(lambda: kind(3, 4, seed=0)(x))
+
+
 @pytest.mark.parametrize(
     "split", [{}, {"groups": 2}, {"team": 2}, {"team": 2, "pipeline_steps": 2}]
 )

@@ -28,6 +28,8 @@ def test_a_peer_that_is_not_installed_is_reported_as_missing(tmp_path, monkeypat
     assert [row["threads"] for row in rows] == [1, 2]
     for row in rows:
         assert row["ratio"] == min(row["ONNX Runtime"], row["PyTorch"]) / row["rnnprims"]
+        assert row["FLOP/s"] == 2 * 4 * 128 * (128 + 128) / row["rnnprims"]
+        assert row["of limit"] == max(row["of FMA peak"], row["of bandwidth"]) > 0
     assert (tmp_path / "inference.png").read_bytes().startswith(b"\x89PNG")
 
 

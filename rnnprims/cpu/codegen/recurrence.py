@@ -18,7 +18,16 @@ from rnnprims.conf.layout import PackedMatrix, PartLayout, ceil_div
 from rnnprims.conf.small import TILE_ROWS, SmallCell
 from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.postgemm import PostgemmEmitter, Segment
-from rnnprims.cpu.codegen.vector import FLOATS, I64, POINTER, Kernel, Operand, Value, bytes_of
+from rnnprims.cpu.codegen.vector import (
+    FLOATS,
+    I64,
+    POINTER,
+    Kernel,
+    Operand,
+    Value,
+    bytes_of,
+    concatenated,
+)
 from rnnprims.runtime.records import Record, layout_of
 
 _Columns = list[tuple[Any, Any]]  # vectors of a result: the line of each, and its first byte there
@@ -213,19 +222,24 @@ class _StepEmitter:
         self, terms: Sequence[_Term], c_in: _Matrix | None, c: _Matrix, units: int, slots: int
     ) -> None:
         """c = c_in + the terms, in the vectors that hold units. None stands for zeros."""
-        in_line = LINE // self.vector_bytes
+        in_line, lanes = LINE // self.vector_bytes, self.vector.count
 
-        def tile(first: Any, count: int) -> None:
+        def tile(first: Any, count: int, together: int = 1) -> None:
             columns = []
             for column in (first + more for more in range(count)):
                 vector, slot = column // slots, column % slots
                 line = vector // in_line * slots + slot
                 columns.append((line, vector % in_line * self.vector_bytes))
-            self._multiply(terms, c_in, c, columns)
+            self._multiply(terms, c_in, c, columns, together)
 
-        first = 0
-        shares = _shares(ceil_div(units, self.vector.count) * slots, self.columns)
-        for count, equal in itertools.groupby(shares):
+        first, total = 0, ceil_div(units, lanes) * slots
+        # Units that fill at most half of their vector share it with those of the next row, if
+        # that leaves enough sums to hide their latency.
+        is_half = 0 < units % lanes <= lanes // 2
+        if is_half and self.rows == TILE_ROWS and 2 < slots <= 2 * self.columns:
+            total -= slots
+            tile(total, slots, 2)
+        for count, equal in itertools.groupby(_shares(total, self.columns)):
             last = first + count * len(list(equal))
             for index in self._range(first, last, count, self.rows > 1):
                 tile(index, count)
@@ -240,32 +254,51 @@ class _StepEmitter:
             yield from range(start, stop, step)
 
     def _multiply(
-        self, terms: Sequence[_Term], c_in: _Matrix | None, c: _Matrix, columns: _Columns
-    ) -> None:
-        def addresses(matrix: _Matrix) -> list[Value]:
+        self, terms: Sequence[_Term], c_in: _Matrix | None, c: _Matrix, columns: _Columns,
+        together: int,
+    ) -> None:  # fmt: skip
+        """Each sum has a piece from one row, or from two `together`."""
+        piece = ir.VectorType(self.scalar, self.vector.count // together)
+
+        def addresses(matrix: _Matrix) -> list[list[Value]]:
             starts = [matrix.address + (line * LINE + byte) for line, byte in columns]
-            return [start + matrix.stride * row for row in range(self.rows) for start in starts]
+            groups = (range(row, row + together) for row in range(0, self.rows, together))
+            return [[at + matrix.stride * row for row in rows] for rows in groups for at in starts]
 
-        totals = [self.kernel.constant(self.vector, 0)] * (self.rows * len(columns))
+        totals = [self.kernel.constant(self.vector, 0)] * (self.rows // together * len(columns))
         if c_in:
-            totals = [address.load(self.vector) for address in addresses(c_in)]
+            totals = [concatenated([at.load(piece) for at in each]) for each in addresses(c_in)]
         for term in terms:
-            totals = self._accumulate(totals, term, columns)
-        for address, total in zip(addresses(c), totals, strict=True):
-            address.store(total)
+            totals = self._accumulate(totals, term, columns, together)
+        for each, total in zip(addresses(c), totals, strict=True):
+            for index, address in enumerate(each):
+                address.store(total.shuffle(range(index * piece.count, (index + 1) * piece.count)))
 
-    def _accumulate(self, totals: list[Value], term: _Term, columns: _Columns) -> list[Value]:
+    def _accumulate(
+        self, totals: list[Value], term: _Term, columns: _Columns, together: int
+    ) -> list[Value]:
         rows = list(map(term.a.row, range(self.rows)))
         panels = [term.b + term.panel_bytes * line + byte for line, byte in columns]
-        width, lanes = len(columns), self.vector.count
-        places = list(itertools.product(range(self.rows), range(width)))
-        if self.rows < width:
+        width, lanes, share = len(columns), self.vector.count, self.vector.count // together
+        places = list(itertools.product(range(self.rows // together), range(width)))
+        if self.rows // together < width:
             places.sort(key=lambda place: place[1])
 
         def add(totals: list[Value], k: Value, more: int) -> list[Value]:
             in_a, in_b = k * self.item + more * self.item, k * LINE + more * LINE
-            left = functools.cache(lambda i: (rows[i] + in_a).load(self.scalar).splat(lanes))
-            weights = functools.cache(lambda j: (panels[j] + in_b).load(self.vector))
+
+            @functools.cache
+            def left(i: int) -> Value:
+                group = rows[i * together : (i + 1) * together]
+                low, *high = ((row + in_a).load(self.scalar).splat(lanes) for row in group)
+                # A blend, which more ports can do than can join two halves.
+                return low.shuffle([*range(share), *range(lanes + share, 2 * lanes)], *high)
+
+            @functools.cache
+            def weights(j: int) -> Value:
+                piece = (panels[j] + in_b).load(ir.VectorType(self.scalar, share))
+                return concatenated([piece] * together)
+
             totals = list(totals)
             for i, j in places:
                 totals[i * width + j] = left(i).fma(weights(j), totals[i * width + j])
