@@ -96,7 +96,7 @@ def test_cells_that_differ_only_in_whether_y_is_h_do_not_share_a_function():
 def test_so_do_the_tiles_of_other_instruction_sets(isa, monkeypatch):
     monkeypatch.setenv("RNNPRIMS_ISA", isa)
     x = np.random.default_rng(0).standard_normal((5, 7, 3)).astype("float32")
-    problem = problems.Problem(rp.LSTM(3, 25, 2, seed=0), x)
+    problem = problems.Problem(rp.LSTM(3, 18, 2, seed=0), x)
     assert both_ways(lambda: results(problem))
 
 
