@@ -144,6 +144,25 @@ def unremembered() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Operators on plain tensors run unseen by any transform, export, trace or mode."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
+        torch._C._set_tracing_state(None)
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        stack.enter_context(torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack())
+        stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        yield
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """It has values, and belongs to no transform or export."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return type(tensor) in _PLAIN and not (is_wrapped or tensor.is_meta)
+
+
 def composite_kernel(op: Any) -> Any:
     """What runs an ATen operator as others, if autograd's dispatch would; or None."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -18,10 +18,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from rnnprims.cells import TraceError
 from rnnprims.runtime import arrays, options
 from rnnprims.torch import context
 from rnnprims.torch.steps import trees
-from rnnprims.torch.steps.capture import RetypedError, UsersStep, capture, without_steps
+from rnnprims.torch.steps.capture import RetypedError, UsersStep, capture, prove_loop, without_steps
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.spans import Spans
 from rnnprims.torch.steps.surroundings import assign
@@ -29,6 +30,7 @@ from rnnprims.torch.steps.surroundings import assign
 Carry = TypeVar("Carry")
 X = TypeVar("X")
 Y = TypeVar("Y")
+_SPLIT = "Drop fullgraph=True or strict=True, or put a mask in xs and use torch.where"
 
 
 def scan(
@@ -69,8 +71,16 @@ def _scan(step: Any, init: Any, xs: Any, reverse: bool, lengths: Any) -> tuple[A
     spans, leaves = Spans(steps, batch, options.flag("reverse", reverse), lengths), carry + inputs
     first = leaves[0] if leaves[0].is_floating_point() else leaves[0].new_empty(0).float()
     try:
-        if steps > (lengths is None) and batch and context.route([first, *leaves]) == context.EAGER:
+        if (
+            steps > int(lengths is None)
+            and batch
+            and context.route([first, *leaves]) == context.EAGER
+        ):
             return _fused(call, carry, inputs, spans)
+        if steps and batch and lengths is not None:
+            if torch.compiler.is_dynamo_compiling():  # which cannot quote a line
+                raise TraceError(f"lengths: scan cannot take them within one graph. {_SPLIT}")
+            prove_loop(call, carry, inputs, spans)
         if steps:
             return _loop(call, carry, inputs, spans)
         return init, without_steps(call, carry, inputs)

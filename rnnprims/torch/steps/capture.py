@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from rnnprims.runtime import arrays
 from rnnprims.torch import context
@@ -17,6 +19,7 @@ from rnnprims.torch.steps.plan import StepPlan
 from rnnprims.torch.steps.recording import StepRecorder, refs_in
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.rehearsal import Prompter, Rehearsal, UnrehearsedError, stand_in
+from rnnprims.torch.steps.rows import prove_alike
 from rnnprims.torch.steps.spans import Spans
 from rnnprims.torch.steps.surroundings import FAR, NEAR, Change, Surroundings, assign
 
@@ -144,6 +147,48 @@ def without_steps(call: UsersStep, carry: list[Tensor], xs: list[Tensor]) -> Any
         before.restore()
     ys = (y.new_empty(0, *y.shape) for y in take.results[len(carry) :])
     return trees.unflatten(take.forms[1], ys)
+
+
+class _Samples(TorchFunctionMode):
+    """Puts plain tensors and sizes in the place of those of a transform or an export."""
+
+    def of(self, value: Any) -> Any:
+        if isinstance(value, torch.SymInt):
+            return value.node.hint
+        if not isinstance(value, Tensor) or context.is_plain(value):
+            return value
+        with context.untraced():
+            inner = torch.func.debug_unwrap(value)
+            if context.is_plain(inner) and inner.dim() == value.dim():
+                return inner
+            sample = torch.rand([*map(self.of, value.shape)], generator=torch.Generator())
+            return sample.to("cpu" if value.is_meta else value.device, value.dtype)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*tree_map(self.of, args), **tree_map(self.of, kwargs or {}))
+
+
+def prove_loop(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans) -> None:
+    """That in the Python loop a row that has ended may repeat another's step."""
+    samples, before = _Samples(), Surroundings(call.step, FAR)
+
+    def step(*args: Any) -> Any:
+        with samples:
+            return tree_map(samples.of, call.step(*args))
+
+    try:
+        with context.untraced(), torch.no_grad():
+            lengths = samples.of(spans.lengths)
+            first = Spans(1, len(lengths), False, lengths)
+            if first.batch > 1:
+                xs = [first.filled(samples.of(x)[:1])[0] for x in xs]
+                take = _Take(call._replace(step=step), [*map(samples.of, carry)], xs, True)
+                prove_alike(take.recording, take.carry + take.ys, first.batch)
+    except RuntimeError as error:
+        what = f"fails on the sample that is to show that its rows stay apart ({error})"
+        raise Refusal(what, "Put a mask in xs in place of `lengths`") from None
+    finally:
+        before.restore()
 
 
 def _rehearse(call: UsersStep, inputs: Any, tree: Any, before: Surroundings) -> Capture | None:

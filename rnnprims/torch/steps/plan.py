@@ -97,9 +97,7 @@ class StepPlan:
                 places = torch.arange(shape.numel()) if inverse is None else inverse.cpu()
                 proof.locate(index, (places // (shape.numel() // self._batch) + 1).view(shape))
             proof.follow(self._after)
-            for index in self._ys:
-                if (shape := self._nodes[index].shape)[:1] == (self._batch,):
-                    proof.require(index, torch.arange(shape.numel()).view(self._batch, -1))
+            proof.require_leading(self._ys)
         return proof
 
     def _bind(self, cell: Captured, reverse: bool) -> list[int]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rnnprims.torch.steps import refusal, rules
-from rnnprims.torch.steps.recording import AtenNode, Ref, getitem, name_of
+from rnnprims.torch.steps.recording import AtenNode, Ref, StepRecorder, ancestors, getitem, name_of
 from rnnprims.torch.steps.refusal import Line, Refusal
 from rnnprims.torch.steps.spans import RowAxis
 
@@ -89,6 +89,12 @@ class RowProof:
             if (labels[order] != torch.arange(len(order))[:, None] + 1).any():
                 raise self._refusal(index)
 
+    def require_leading(self, indices: Iterable[int]) -> None:
+        """That a first axis of length N is that of the rows."""
+        for index in indices:
+            if (shape := self._nodes[index].shape)[:1] == (self._batch,):
+                self.require(index, torch.arange(shape.numel()).view(self._batch, -1))
+
     def follow(self, indices: Iterable[int]) -> None:
         """A node of several results is followed to each that is used."""
         for index in (i for i in indices if (self._nodes[i].shape or ()).count(0) == 0):
@@ -145,6 +151,33 @@ class RowProof:
         if len({*free}) > len(dict(free)):  # one tensor in two parts
             raise self._refusal(maker)
         self.meetings[maker] = {i: RowAxis(axis, where.run) for i, axis in free if axis is not None}
+
+
+def prove_alike(recording: StepRecorder, results: list[int], batch: int) -> None:
+    """That a whole step keeps rows apart, and does the same to each."""
+    nodes, proof = recording.nodes, RowProof(recording.nodes, recording.lines, batch)
+    proof.axes |= {index: RowAxis() for index, node in enumerate(nodes) if node.op == "carry"}
+    proof.follow(ancestors(nodes, results))
+    proof.require_leading(results)
+
+    def varies(index: int, axis: int) -> bool:
+        """Of a free tensor, along an axis that is counted from the end. Noise does not count."""
+        node, name = nodes[index], name_of(nodes[index].op)
+        if (
+            name in ("full", "draw")
+            or node.shape[axis:][:1] in ((), (1,))
+            or -axis > len(node.shape)
+        ):
+            return False
+        is_aligned = name in _ELEMENTWISE or name in ("expand", "clone")
+        return not is_aligned or any(varies(each, axis) for each in node.operands())
+
+    for index, met in proof.meetings.items():
+        for each, where in met.items():
+            free = {*nodes[index].operands()} - proof.axes.keys() if each == index else {each}
+            if any(varies(i, where.axis - len(nodes[each].shape)) for i in free):
+                what = "has a constant for each row, so `lengths` would be unsafe in a Python loop"
+                raise Refusal(what, "Put it in the carry", recording.lines[index])
 
 
 def _axes(node: AtenNode, operands: list[AtenNode], position: int, rank: int) -> dict[int, int]:

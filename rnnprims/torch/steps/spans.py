@@ -50,7 +50,7 @@ class Spans(NamedTuple):
         active = self.active(sequence.device)
         rows = _by_row(sequence, where.axis + 1, self.batch, where.run)
         real = rows.detach().index_select(2, self._longest(rows))
-        start = (active.any(1).sum() - 1).clamp(min=0)[None] * self.reverse
+        start = (active.any(1).sum() - 1).clamp(min=0)[None] * int(self.reverse)
         first = torch.where(active.any(), real.index_select(0, start), real.new_zeros(()))
         real = torch.where(active.any(1)[:, None, None, None], real, first)
         return torch.where(active[:, None, :, None], rows, real).reshape(sequence.shape)

@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import functools
+import gc
 import operator
 import random
 import sys
@@ -14,12 +15,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rnnprims.torch.steps.refusal import Line, is_users, users_lines
+from rnnprims.torch.steps.refusal import Line, Refusal, is_users, users_lines
 
-NEAR, FAR = 4_000, 100_000  # objects that are looked at, the nearest first
-_LARGE = 1_000  # items, beyond which only a container's length is compared
+# How many items are looked at: at each call, at a recording, and where only names are followed.
+NEAR, FAR, _MOST = 4_000, 100_000, 1_000_000
+_ITEM = 64  # bytes of an array that count as one
+# The attributes that PyTorch uses, and the special ones that a step has no call for.
+_IMPLIED = "forward", "backward", "setup_context", *vars(torch.nn.Module())
+_IDLE = "__init__", "__new__", "__getstate__", "__setstate__", "__repr__", "__dict__"
+_REFLECTION = {"getattr", "attrgetter", "methodcaller", "vars", "__dict__"}
 _LIBRARIES = "torch", "numpy", "rnnprims", "logging", "threading", "abc", "typing", "enum"
-_BOUND = "__self__", "__func__", "func", "args", "keywords"
+_BOUND = "__self__", "__func__", "fget", "fset", "func", "args", "keywords"
 _MISSING = object()
 
 
@@ -39,7 +45,14 @@ _ROLES: dict[str, Any] = {
     "list": (list, set, collections.deque),
     "tuple": tuple,
     "function": types.FunctionType,
-    "bound": (types.MethodType, types.BuiltinMethodType, functools.partial),
+    "bound": (
+        types.MethodType,
+        types.BuiltinMethodType,
+        functools.partial,
+        property,
+        staticmethod,
+        classmethod,
+    ),
     "class": type,
     "opaque": (np.ndarray, np.random.Generator, np.random.RandomState, random.Random, Iterator),
 }
@@ -80,7 +93,7 @@ _numpys_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 def _state_of(value: Any) -> object:
     if isinstance(value, np.ndarray):
-        return value.flat[:_LARGE].tobytes()
+        return value.flags.writeable and value.tobytes()
     if isinstance(value, types.GeneratorType) and (frame := value.gi_frame):
         return frame.f_lasti, *map(id, frame.f_locals.values())
     return _memory(getattr(value, "_bit_generator", value)).raw
@@ -93,50 +106,87 @@ def _content(cell: types.CellType) -> object:
         return _MISSING
 
 
+class _Attributes:
+    """Holds back each attribute until some code that is reached has its name."""
+
+    def __init__(self, pending: list[Any]) -> None:
+        self._pending, self._names, self._is_open = pending, {*_IMPLIED}, False
+        self._held: dict[str, list[Any]] = collections.defaultdict(list)
+
+    def offer(self, attributes: Any) -> None:
+        for name, value in attributes.items():
+            is_special = str(name).startswith("__") and name not in _IDLE
+            is_named = self._is_open or is_special or name in self._names
+            (self._pending if is_named else self._held[name]).append(value)
+
+    def release(self, names: Any) -> None:
+        self._names.update(names)
+        self._is_open = not self._names.isdisjoint(_REFLECTION)
+        for name in [*self._held] if self._is_open else names:
+            self._pending += self._held.pop(name, ())
+
+
 class Surroundings:
-    """As they are now. With a `limit` of `FAR`, they include the user's classes."""
+    """As they are now. With a `limit` of `FAR`, they include the user's classes. Where they pass
+    the limit, as through a trainer to its data, they are only what the code can name."""
 
     def __init__(self, step: Any, limit: int) -> None:
+        if self._search(step, limit) and (kind := self._search(step, _MOST)):
+            raise Refusal(
+                f"can reach over {_MOST:,} of Python's objects, here in a {kind.__name__}, which "
+                "are too many to search for state outside the carry",
+                "Hold such data in tensors, or let the step close over only what it uses",
+            )
+        self._states = self._opaque_states()
+
+    def _search(self, step: Any, limit: int) -> type | None:
+        """Gives the type of the object at which it passed the limit, if it did."""
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # each with its copy
         self._lists: list[tuple[Any, list[Any]]] = []
-        self._sized: list[Any] = []
+        self._empty: list[Any] = []
         self._slots: list[tuple[Any, str, Any]] = []  # cells, globals and attributes of classes
         self._opaque: list[Any] = []
-        pending, seen = [step], set()
+        pending, seen, has_classes = [step], set(), limit != NEAR
+        named = _Attributes(pending) if limit == _MOST else None
         for value in pending:  # which grows
             if not (role := _role_of(type(value))):
                 continue
-            if role in ("dict", "list") and not 0 < len(value) < _LARGE:
-                self._sized.append(value)
+            if (is_sized := role in ("dict", "list", "tuple")) and not value:
+                self._empty.append(value)
                 continue
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            if len(pending) > limit:
-                break
-            if role == "object":
-                pending += getattr(value, "__dict__", None), type(value) if limit == FAR else None
-            elif role == "dict":
+            if role == "opaque" and isinstance(value, np.ndarray) and value.flags.writeable:
+                limit -= value.nbytes // _ITEM
+            if len(pending) + (is_sized and len(value)) > limit:
+                return type(value)
+            if role == "dict":
                 self._dicts.append((value, dict(value)))
                 pending += value.values()
             elif role == "list":
                 self._lists.append((value, list(value)))
                 pending += value
             elif role == "tuple":
-                pending += value[:_LARGE]
-            elif role == "opaque":
-                self._opaque.append(value)
-                pending.append(getattr(value, "__dict__", None))
+                pending += value
+            elif role in ("object", "opaque"):
+                if role == "opaque":
+                    self._opaque.append(value)
+                    pending += gc.get_referents(value) if hasattr(value, "__slots__") else ()
+                own = getattr(value, "__dict__", None)
+                if named and own is not None:
+                    self._dicts.append((own, dict(own)))
+                    named.offer(own)
+                pending += None if named else own, type(value) if has_classes else None
             else:
-                pending += self._parts(role, value)
-        self._lengths = list(map(len, self._sized))
-        self._states = self._opaque_states()
+                pending += self._parts(role, value, named)
+        return None
 
     def _opaque_states(self) -> list[object]:
         shared = _global_memory(_PYTHONS_GENERATOR), _global_memory(_numpys_generator())
         return [shared[0].raw, shared[1].raw, *map(_state_of, self._opaque)]
 
-    def _parts(self, role: str, value: Any) -> list[Any]:
+    def _parts(self, role: str, value: Any, named: _Attributes | None) -> list[Any]:
         if role == "bound":
             return [getattr(value, name, None) for name in _BOUND]
         if _is_library(value.__module__):
@@ -158,6 +208,11 @@ class Surroundings:
                         )
             others = value.__defaults__, value.__dict__
         self._slots += slots
+        if named and role == "class":
+            named.offer(vars(value))
+            return [*others]
+        if named:
+            named.release(names)
         return [*others, *[slot[2] for slot in slots]]
 
     def changes(self) -> list[Change]:
@@ -179,7 +234,7 @@ class Surroundings:
                 owner = now if isinstance(now, list) else None
                 changed = enumerate(zip(items, now, strict=True))
                 found += [Change("a list", owner, i, a, b) for i, (a, b) in changed if a is not b]
-        if list(map(len, self._sized)) != self._lengths:
+        if any(self._empty):
             found.append(Change("a list, a set or a dict"))
         if self._opaque_states() != self._states:
             found.append(Change("an iterator, a slot, an array or a generator of random numbers"))
@@ -191,10 +246,7 @@ class Surroundings:
         for change in self.changes():
             if change.owner is not None:
                 assign(change.owner, change.key, change.old)
-        emptied: list[Any] = [
-            (each, []) for each, n in zip(self._sized, self._lengths, strict=True) if not n
-        ]
-        for now, items in self._lists + emptied:
+        for now, items in self._lists + [(each, []) for each in self._empty]:
             if len(now) != len(items):
                 now.clear()
                 (now.update if isinstance(now, set | dict) else now.extend)(items)

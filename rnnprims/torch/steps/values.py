@@ -209,29 +209,35 @@ class Values:
         """A product with zeros and ones, in which 0 times an infinity is 0, forward and backward.
         `each` works element by element. One product has the finite numbers, and a second counts
         the others."""
-        custom, infinities = cells.custom_gradient, self._infinities
+        custom, infinities = cells.custom_gradient, functools.partial(_infinities, self.dtype)
         sums = product(each(lambda v: custom(_finite(v), (v, expr.as_expr)), x))
         counts = product(each(lambda v: custom(_coded(v), (v, infinities)), x))
-        return each(lambda s, n: custom(s + infinities(n), (s, _finite), (n, _coded)), sums, counts)
+        return each(self._joined, sums, counts)
 
     def look_up(self, product: Any, table: Tensor) -> Tensor:
-        """The same for a product that picks rows of a table."""
+        """The same for a product that picks rows of a table. PyTorch makes the table's parts."""
         if not (feed := self.feed_of(table)) or feed.node is None:
             return product(table)
+        dtype = self.dtype
 
         def part(function: Any) -> Tensor:
             def prepare(tensor: Tensor) -> Tensor:
-                return function(tensor.flatten()[feed.index], torch.where)
+                own = tensor.flatten()[feed.index]
+                own = own.to(dtype) if own.is_floating_point() else own
+                own.detach().copy_(function(own.detach(), torch.where))  # it keeps its history
+                if function is _coded and own.requires_grad:
+                    own.register_hook(
+                        lambda g: g if g is None else _infinities(dtype, g, torch.where).to(g)
+                    )
+                return own
 
             return product(self.source(Feed(feed.node, prepare=prepare), table.shape))
 
-        return self.map(lambda s, n: s + self._infinities(n), part(_finite), part(_coded))
+        return self.map(self._joined, part(_finite), part(_coded))
 
-    def _infinities(self, count: expr.Expr) -> expr.Expr:
-        """What those add up to whose codes add up to this."""
-        where, whole = cells.where, 1 / torch.finfo(self.dtype).eps
-        mixed = where(abs(count + whole - whole - count) > 0, math.nan, -math.inf)
-        return where(count <= 0, 0, where(count < 1, math.inf, mixed))
+    def _joined(self, sums: expr.Expr, counts: expr.Expr) -> expr.Expr:
+        value = sums + _infinities(self.dtype, counts)
+        return cells.custom_gradient(value, (sums, _finite), (counts, _coded))
 
     def map(self, function: Callable[..., Any], *operands: Any) -> Tensor:
         """Element by element, with broadcasting. `function` takes and gives `Expr`."""
@@ -315,6 +321,13 @@ def _finite(v: Any, where: Any = cells.where) -> Any:
 def _coded(v: Any, where: Any = cells.where) -> Any:
     """0 if it is finite, a small fraction for infinity, 1 for its negative, and both for a NaN."""
     return where(v < math.inf, where(v > -math.inf, 0, 1), where(v > 0, 2**-12, 1 + 2**-12))
+
+
+def _infinities(dtype: torch.dtype, count: Any, where: Any = cells.where) -> Any:
+    """What those add up to whose codes add up to this."""
+    whole = 1 / torch.finfo(dtype).eps
+    mixed = where(abs(count + whole - whole - count) > 0, math.nan, -math.inf)
+    return where(count <= 0, 0, where(count < 1, math.inf, mixed))
 
 
 def _largest_run(count: int, runs: expr.Expr) -> expr.Expr:

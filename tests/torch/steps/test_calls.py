@@ -249,8 +249,14 @@ def test_under_autocast_the_types_are_the_loops():
         lambda net: torch.compile(net, backend="aot_eager"),
         lambda net: torch.compile(net, backend="eager", fullgraph=True),
         lambda net: torch.export.export(net, (leaf(N, H), leaf(T, N, H))).module(),
+        pytest.param(
+            lambda net: torch.jit.trace(net, (leaf(N, H), leaf(T, N, H))),
+            marks=pytest.mark.filterwarnings(
+                "ignore::torch.jit.TracerWarning", "ignore:`torch.jit"
+            ),
+        ),
     ],
-    ids=["checkpoint", "compile", "fullgraph", "export"],
+    ids=["checkpoint", "compile", "fullgraph", "export", "trace"],
 )
 def test_within_other_tools(wrap):
     torch.compiler.reset()

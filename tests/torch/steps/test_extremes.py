@@ -200,3 +200,16 @@ def test_rules_with_slopes_of_their_own_have_second_derivatives():
 
     init, xs = (scans.leaf(*shape) * torch.tensor([0, 1, 1, 1]) for shape in ([3, 4], [2, 3, 4]))
     scans.assert_close(penalty(scan), penalty(scans.loop), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("engine", "dtype"), [("kernels", torch.float32), ("program", torch.float64)], ids=str
+)
+def test_a_table_keeps_infinite_entries_and_gradients_in_their_places(engine, dtype):
+    odd = torch.tensor([1, math.inf, -math.inf, math.nan, -2], dtype=dtype)
+    table = torch.stack([odd, odd.flip(0), odd.roll(1)]).requires_grad_()
+    picks, slopes = torch.tensor([0, 2, 2]), torch.stack([odd.roll(2), odd, odd.flip(0)])
+    with scans.default_dtype(dtype), ENGINES[engine]():
+        pair = fused([lambda i: table[i]], [(picks,)])[0], table[picks]
+        found, expected = ((y, torch.autograd.grad(y, table, slopes)) for y in pair)
+    torch.testing.assert_close(found, expected, equal_nan=True)

@@ -183,3 +183,60 @@ def test_no_padding_reaches_the_gradients_of_a_step_with_an_inner_axis():
     padded = xs.masked_fill((torch.arange(T)[:, None] >= torch.tensor(LENGTHS))[..., None], 0.5)
     expected = results(scans.loop, step, init, (xs,), [gain], lengths=LENGTHS)
     assert_close(results(scan, step, init, (padded,), [gain], lengths=LENGTHS), expected, 1e-9)
+
+
+class Scanning(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.w = function, weights()
+
+    def forward(self, init, xs, lengths, run=scan):
+        def step(h, x):
+            return self.function(h + x.view(init.shape[0], -1), self.w).tanh(), h
+
+        return run(step, init, xs, lengths=lengths)
+
+
+def by_func(net, *args):
+    weights = dict(net.named_parameters())
+    return torch.func.vjp(
+        lambda w, h: torch.func.functional_call(net, w, (h, *args[1:])), weights, args[0]
+    )[0]
+
+
+def by_vmap(net, *args):
+    return [each[0] for each in torch.vmap(net)(*(each[None] for each in args))]
+
+
+def by_export(net, *args):
+    batch = torch.export.Dim.AUTO
+    shapes = {0: batch}, {1: batch}, {0: batch}
+    return torch.export.export(net, args, dynamic_shapes=shapes).module()(*args)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
+@pytest.mark.parametrize(
+    "run", [by_func, by_vmap, by_export, lambda net, *args: torch.jit.trace(net, args)(*args)]
+)
+def test_the_python_loop_takes_lengths_only_if_rows_are_apart_and_alike(run):
+    def alike(v, w):
+        spread = distributions.Normal(w.m[0], w.m[1].exp(), validate_args=False)
+        return torch.cat([spread.log_prob(v @ w.m), w.m[2].expand_as(v)], 1)[:, 1:-3]
+
+    args = leaf(N, N), leaf(T, N, N), torch.tensor(LENGTHS)
+    net = Scanning(alike)
+    assert_close(run(net, *args), net(*args, run=scans.loop), 1e-9)
+    for message, function in (
+        ("may mix the rows", lambda v, w: v - v.mean(0)),
+        ("may mix the rows", lambda v, w: v.T),
+        ("constant for each row", lambda v, w: (v - w.m[:, :1].exp()).log()),
+        ("constant for each row", lambda v, w: torch.cat([v, w.m], 1)[:, 2:-2]),
+    ):
+        with pytest.raises(TraceError, match=f"{message}(.|\n)*test_lengths"):
+            run(Scanning(function), *args)
+
+
+def test_one_compiled_graph_takes_no_lengths():
+    net = torch.compile(Scanning(lambda v, w: v), backend="eager", fullgraph=True)
+    with pytest.raises(Exception, match="cannot take them within one graph"):
+        net(leaf(N, N), leaf(T, N, N), torch.tensor(LENGTHS))

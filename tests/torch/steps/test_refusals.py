@@ -140,6 +140,58 @@ def test_a_counter_is_found_in_a_closure_and_behind_a_method():
     assert count == CALLS == 0
 
 
+class Holder:
+    def __init__(self, data):
+        self.data = data
+
+    @property
+    def held(self):
+        return self.data
+
+
+class Slotted:
+    __slots__ = ("data",)
+
+
+def slotted(data):
+    (holder := Slotted()).data = data
+    return holder
+
+
+@pytest.mark.parametrize(
+    ("make", "counts"),
+    [
+        (lambda: [0] * 5000, lambda data: data),
+        (lambda: dict.fromkeys(range(-1, 5000), 0), lambda data: data),
+        (lambda: np.zeros(5000), lambda data: data),
+        (lambda: (*range(5000), [0]), lambda data: data[-1]),
+        (lambda: [[0] * 400 for _ in range(300)], lambda data: data[-1]),
+        (lambda: slotted([0]), lambda data: data.data),
+    ],
+)
+def test_a_counter_is_found_among_many_objects_at_any_call(make, counts):
+    holder, is_counting = Holder(make()), False
+
+    def step(h, x):
+        counts(holder.held)[-1] += is_counting
+        return h + x if counts(holder.held)[-1] < 9 else h, None
+
+    check(step, leaf(2, H), leaf(T, 2, H))
+    is_counting = True
+    with pytest.raises(TraceError, match=STATE):
+        scan(step, leaf(2, H), leaf(T, 2, H))
+
+
+@pytest.mark.parametrize("make", [lambda: [0] * 2**20, lambda: np.zeros(2**23)])
+def test_too_many_objects_are_refused_only_if_the_step_can_name_them(make):
+    holder = Holder(make())
+    holder.gain = 0.5
+    check(lambda h, x: (holder.gain * h + x, None), leaf(2, H), leaf(T, 2, H))
+    for read in lambda: holder.held, lambda: getattr(holder, "_data"[1:]):
+        with pytest.raises(TraceError, match=f"too many to search(.|\n)*{__name__.split('.')[-1]}"):
+            scan(lambda h, x, read=read: (h + x + read()[0], None), leaf(2, H), leaf(T, 2, H))
+
+
 def test_tensors_that_are_kept_out_of_sight_are_found(monkeypatch):
     monkeypatch.setattr(inspect, "kept", [], raising=False)
     with pytest.raises(TraceError, match=STATE):
