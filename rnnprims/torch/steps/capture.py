@@ -290,7 +290,7 @@ class _Take:
 
     def key(self, call: UsersStep, spans: Spans) -> Any:
         parts: Any = self.recording.nodes, self.recording.backwards, self.carry, self.ys
-        parts += (self.recording.checks.items(),)
+        parts += self.recording.checks.items(), [context.is_any_autocast_enabled()]
         return call.code(), spans[1:3], self.prompter.tensors[0].device, *map(tuple, parts)
 
     def known_plan(self, call: UsersStep, spans: Spans) -> StepPlan | None:

@@ -44,10 +44,10 @@ class Compound:
         kept = [1 if axis in dims else size for axis, size in enumerate(x.shape)]
         return result.reshape(kept) if keepdim else result
 
-    def sum(self, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    def sum(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
         return self._over(self._values.total, x, dim, keepdim)
 
-    def mean(self, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    def mean(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
         total = self.sum(x, dim, keepdim)
         return self._map(operator.truediv, total, x.numel() / total.numel())
 
@@ -64,7 +64,9 @@ class Compound:
         mean = self.mean(x, dim, True)
         total = self.sum(self._map(lambda v, m: (v - m) ** 2, x, mean), dim, keepdim)
         count, lost = x.numel() / total.numel(), 1 if correction is None else correction
-        return self._map(lambda v, c: v / (count - c), total, lost), mean.reshape(total.shape)
+        return self._map(lambda v, c: v / cells.maximum(count - c, 0), total, lost), mean.reshape(
+            total.shape
+        )
 
     def var(self, *args: Any, **keywords: Any) -> Tensor:
         return self.var_mean(*args, **keywords)[0]
@@ -76,9 +78,7 @@ class Compound:
     def std(self, *args: Any, **keywords: Any) -> Tensor:
         return self.std_mean(*args, **keywords)[0]
 
-    def linalg_vector_norm(
-        self, x: Tensor, order: Any = 2, *args: Any, dtype: Any = None
-    ) -> Tensor:
+    def linalg_vector_norm(self, x: Tensor, order: Any = 2, *args: Any) -> Tensor:
         if (order := self._number(order)) == math.inf:
             return self.amax(self._map(abs, x), *args)
         if order not in (1, 2):
@@ -212,12 +212,12 @@ class Compound:
         rows = self._values.sparing_infinities(self._map, lambda v: self.mm(v, matrix), rows)
         return rows.view(*x.shape[:-1], -1).movedim(-1, dim)
 
-    def cumsum(self, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    def cumsum(self, x: Tensor, dim: int) -> Tensor:
         return self._along(
             x, dim, self._values.fixed(torch.ones(x.shape[dim], x.shape[dim]).triu())
         )
 
-    def cumprod(self, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    def cumprod(self, x: Tensor, dim: int) -> Tensor:
         """Each round doubles the number of factors."""
         x = x.movedim(dim, -1)
         for level in range((x.shape[-1] - 1).bit_length()):
@@ -225,7 +225,7 @@ class Compound:
             x = self._map(operator.mul, x, earlier)
         return x.movedim(-1, dim)
 
-    def prod(self, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    def prod(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
         return self._over(lambda v: self.cumprod(v, -1)[..., -1], x, dim, keepdim)
 
     def logsumexp(self, x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:

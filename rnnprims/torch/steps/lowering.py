@@ -24,6 +24,7 @@ from rnnprims.torch.steps.recording import (
     Ref,
     StepRecorder,
     ancestors,
+    getitem,
     name_of,
 )
 from rnnprims.torch.steps.refusal import Refusal
@@ -31,6 +32,7 @@ from rnnprims.torch.steps.rows import RowProof
 from rnnprims.torch.steps.values import NO_ROW, Feed, RowValue, Values, rows_of
 
 _EXACT = torch.bool, torch.int32, torch.int64  # whose arithmetic real numbers can follow
+_SAME = rules.MOVES | {"detach", "custom"}  # these make no new numbers
 _LINEAR = {"add": (2,), "sub": (2,), "neg": (1,), "mul": (1,), "div": (1,)}  # in so many gradients
 
 
@@ -179,13 +181,22 @@ class Lowering:
             is_optional = node.kind == INPUT or index not in self._recurrent
             try:
                 if not is_optional or self._is_cheaper_in_cell(index):
-                    self._tags[index] = self._apply(index)
+                    self._tags[index] = self._rounded(index, self._apply(index))
                     self._guard(index)
             except Refusal as error:
                 if not is_optional:
                     raise self._located(error, index) from None
             for *_, fault in self.values.guards:
                 self._located(fault, index)
+
+    def _rounded(self, index: int, tags: Any) -> Any:
+        """What the loop holds in a narrower type than the cell's is rounded as it is there."""
+        node, wide = self.nodes[index], self.values.dtype
+        maker = self.nodes[node.args[0].index] if node.op is getitem else node
+        is_single = node.dtype is torch.float32 and wide is torch.float64
+        if not (is_single or rules.is_rounding(wide, node.dtype)) or self._is_move(maker, _SAME):
+            return tags
+        return self.values.map(functools.partial(_narrowed, wide, node.dtype, node), tags)
 
     def _guard(self, index: int) -> None:
         """Against what a cell's real numbers would get wrong."""
@@ -231,9 +242,13 @@ class Lowering:
     def _is_move(self, node: AtenNode, names: set[str]) -> bool:
         """It may widen a type, but not reinterpret or narrow one."""
         dtypes = {self.nodes[each].dtype for each in node.operands()} - {None}
-        is_same = node.dtype is None or dtypes <= {node.dtype}
-        widens = not is_same and node.dtype.is_floating_point and "view" not in str(node.op)
-        return name_of(node.op) in names and (is_same or widens)
+        widens = "view" not in str(node.op) and node.dtype in (torch.float32, torch.float64)
+        fits = (
+            node.dtype in (None, each)
+            or (widens and torch.promote_types(each, node.dtype) is node.dtype)
+            for each in dtypes
+        )
+        return name_of(node.op) in names and all(fits)
 
     def _moved(self, node: AtenNode) -> Any:
         args = self._operand(node.args)
@@ -260,15 +275,14 @@ class Lowering:
         operands = [self.nodes[each] for each in node.operands()]
         args, keywords = self._operand(node.args), {k: self._operand(v) for k, v in node.keywords}
         is_bool, dtype = node.dtype is torch.bool, node.dtype or self.values.dtype
+        if dtype.is_complex or (dtype.is_floating_point and dtype.itemsize == 1):
+            raise lacking
         if name in ("_to_copy", "expand"):
-            if keywords.get("device", self._device) != self._device or dtype.is_complex:
+            if keywords.get("device", self._device) != self._device:
                 raise lacking
             is_cut = operands[0].dtype.is_floating_point and not dtype.is_floating_point
             name = "to_bool" if is_bool else "trunc" if is_cut else "same"
             args, keywords = [args[0].expand(node.shape)], {}
-            if rules.is_rounding(operands[0].dtype, dtype):
-                narrowed = functools.partial(rules.narrowed, self.values.dtype, dtype)
-                return self.values.map(narrowed, *args)
         elif not (dtype.is_floating_point or dtype in _EXACT) or (
             name[:3] in ("bit", "__a", "__o", "__x") and not is_bool
         ):
@@ -280,6 +294,10 @@ class Lowering:
                 raise lacking
             mask = args[1][0][(..., *[None] * (args[0].dim() - args[1][0].dim()))]
             name, args = "masked_fill", [args[0], mask, args[2]]
+        if keywords.pop("dtype", None):  # a reduction that casts first
+            if is_bool or (operands[0].dtype.is_floating_point and _is_integer(node)):
+                raise lacking
+            args[0] = self._rounded(index, args[0])
         if node.kind == GRADIENT and name not in self._elementwise:
             raise Refusal(
                 f"has a custom Function whose backward applies {node.op} to its gradient",
@@ -304,7 +322,7 @@ class Lowering:
             raise Refusal("takes powers of integers", "Use real numbers")
         given = dict(enumerate(args)) | keywords
         keys = [key for key, value in given.items() if isinstance(value, Tensor | int)]
-        # In float64, what the loop holds in float32 is rounded as it is there.
+        # In float64, the operands of the loop's float32 are rounded too, as are their gradients.
         sources: dict[Any, AtenNode] = {
             key: self.nodes[each.index]
             for key, each in enumerate(node.args)
@@ -317,14 +335,13 @@ class Lowering:
                 of and of.dtype,
             ):
                 return value
-            value = rules.narrowed(torch.float64, torch.float32, value)
-            return value if of and of.needs_grad else value.args[0]
+            return _narrowed(torch.float64, torch.float32, of, value)
 
         def function(*values: expr.Expr) -> expr.Expr:
             bound = given | {k: fit(v, sources.get(k)) for k, v in zip(keys, values, strict=True)}
             result = rule(*(bound[i] for i in range(len(args))), **{k: bound[k] for k in keywords})
             result = expr.as_expr(result)
-            return result + 0 if _is_integer(node) else fit(result, node)  # integers have no -0
+            return result + 0 if _is_integer(node) else result  # integers have no -0
 
         function(*map(expr.load, keys))  # now, so that a refusal has its line
         if name == "same" and self.values.dtype is torch.float32:
@@ -392,6 +409,11 @@ class Lowering:
         if node.kind != GRADIENT or not flags or name in rules.VIEWS:
             return True
         return sum(flags) in _LINEAR.get(name, ()) and (name != "div" or flags[0])
+
+
+def _narrowed(wide: torch.dtype, narrow: torch.dtype, of: AtenNode | None, x: Any) -> expr.Expr:
+    value = rules.narrowed(wide, narrow, x)
+    return value if of and of.needs_grad else value.args[0]
 
 
 def _is_integer(node: AtenNode) -> bool:

@@ -50,12 +50,16 @@ ELEMENTWISE = {
     "same": lambda a, b: a.float(),
     "half": lambda a, b: a.half().to(a.dtype),
     "bfloat16": lambda a, b: a.bfloat16().to(a.dtype),
+    "half sum": lambda a, b: (a.half() + b.half()).to(a.dtype),
+    "half copy": lambda a, b: torch.zeros_like(a).half().copy_(a).to(a.dtype),
 }
 ALONG_UNITS = {
     **{name: lambda v, name=name: getattr(torch, name)(v, -1) for name in REDUCTIONS.split()},
     "max": lambda v: v.max(-1).values,
     "min": lambda v: v.min(-1).values,
     "safe_softmax": lambda v: torch._safe_softmax(v, -1),
+    "half total": lambda v: v.sum(-1, dtype=torch.half).to(v.dtype),
+    "var": lambda v: v.detach().tanh().var(-1, correction=3),
     "norm": lambda v: v.norm(math.inf, -1),
 }
 # PyTorch's own formulas for these cancel, so its error is relative to 1 and not to the result.

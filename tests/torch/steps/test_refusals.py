@@ -82,6 +82,8 @@ REFUSED = {
     "a hidden neuron": (STATE, lambda h, o: o.neuron(h) + h),
     "a draw from the state": ("distribution", lambda h, o: torch.poisson(h.exp())),
     "an operator": ("aten.sort", lambda h, o: h.sort(1).values),
+    "a sum that casts": ("aten.sum", lambda h, o: h * h.detach().sum(1, True, dtype=torch.long)),
+    "eight bits": ("we lack", lambda h, o: h.to(torch.float8_e4m3fn).double()),
     "a factor": ("aten.linalg_qr", lambda h, o: h * torch.linalg.qr(h[..., None]).R[:, 0]),
     "a hook": ("register_hook", lambda h, o: h.register_hook(print) and h),
     "clipped weights": ("not linear", lambda h, o: h * Clipped.apply(o.norm.weight, 0.1)),
