@@ -148,8 +148,9 @@ def unremembered() -> Iterator[None]:
 def untraced() -> Iterator[None]:
     """Operators on plain tensors run unseen by any transform, export, trace or mode."""
     with contextlib.ExitStack() as stack:
-        stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
-        torch._C._set_tracing_state(None)
+        set_trace = vars(torch._C)["_set_tracing_state"]
+        stack.callback(set_trace, torch._C._get_tracing_state())
+        set_trace(None)
         while torch._C._len_torch_function_stack():
             stack.enter_context(torch.overrides._pop_mode_temporarily())
         stack.enter_context(torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack())

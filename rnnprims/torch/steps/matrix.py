@@ -168,7 +168,9 @@ class MatrixStep:
         if name in _PERMUTES:
             order = node.op(torch.empty([*range(len(shape))], device="meta"), *node.args[1:]).shape
             return self._value(operands[0], (*(layout[order.index(a)] for a in sorted(order)),))
-        if name in ("sum", "mean"):
+        if name in ("sum", "mean") and not rules.is_rounding(
+            self._nodes[operands[0]].dtype, node.dtype
+        ):
             given = dict(zip(("dim", "keepdim"), node.args[1:], strict=False)) | keywords
             dims = {dim % len(shape) for dim in given.get("dim") or range(len(shape))}
             words = iter([word for word in layout if word])

@@ -173,6 +173,7 @@ def test_elementwise_rules(engine, dtype, group):
     + [("kernels", torch.float32, name) for name in ("amax", "logsumexp")],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:var")
 def test_a_group_of_units_keeps_its_infinities_and_nans_to_itself(engine, dtype, name):
     most = torch.finfo(dtype).max
     few = torch.tensor([-math.inf, -most, -2, 1, most, math.inf, math.nan], dtype=dtype)
