@@ -29,6 +29,7 @@ from rnnprims.conf.layout import ceil_div, dtype_of
 
 TILED = "nghu"  # the axes along which tiles lie
 _ITEMS_PER_CORE = 4
+_CACHED_BYTES = 1 << 20
 
 
 class MatrixSizes(NamedTuple):
@@ -50,10 +51,6 @@ class MatrixSizes(NamedTuple):
 
     def tiles(self, lanes: int) -> tuple[int, ...]:
         return self.n, self.g, self.h, ceil_div(self.u, lanes)
-
-    @property
-    def chunk(self) -> int:
-        return math.isqrt(self.t) or 1
 
 
 class MatrixArray(NamedTuple):
@@ -186,10 +183,14 @@ class MatrixPass:
         kept, slot = (inner * wide + flat for flat, wide in (self._kept, self._slot))
         return kept + slot * slots
 
-    def scratch_bytes(self, sizes: MatrixSizes, lanes: int) -> int:
-        """Of one thread."""
-        slots = ceil_div(sizes.t, sizes.chunk) + sizes.chunk if self.is_backward else 1
-        return self._end(sizes.i, slots) * lanes * dtype_of(self.dtype).itemsize
+    def scratch(self, sizes: MatrixSizes, lanes: int) -> tuple[int, int]:
+        """The steps of a chunk, and the bytes of one thread. If a tile's states are small beside
+        the arrays and stay in the cache, one chunk has them all, which saves a run through time."""
+        block = lanes * dtype_of(self.dtype).itemsize
+        is_small = self._end(sizes.i, sizes.t) * block <= min(_CACHED_BYTES, self.room(sizes) // 8)
+        chunk = sizes.t if is_small else math.isqrt(sizes.t)
+        slots = ceil_div(sizes.t, chunk) + chunk if self.is_backward else 1
+        return chunk, self._end(sizes.i, slots) * block
 
     def _bytes(self, sizes: MatrixSizes) -> list[int]:
         return [math.prod(sizes.shape(a.axes)) * dtype_of(a.dtype).itemsize for a in self.arrays]

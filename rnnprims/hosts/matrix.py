@@ -34,17 +34,18 @@ class CpuMatrixEntry:
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
         self._layout = functools.lru_cache(16)(self._new_layout)
 
-    def _new_layout(self, sizes: MatrixSizes) -> tuple[int, int, int, Sequence[int], list[int]]:
-        """The kernel, the most threads, the scratch of each, the tiles and the parts."""
+    def _new_layout(self, sizes: MatrixSizes) -> tuple[int, int, int, list[int], list[int]]:
+        """The kernel, the most threads, each one's scratch, the job's last fields, the parts."""
         plan = self._plan
         lanes = most_lanes(self._target, dtype_of(plan.dtype).itemsize)
         lanes = min(lanes, max(1 << (sizes.u - 1).bit_length(), 8))
         kernel = kernels.resolve(self._target, Symbol("matrix", "run", (plan, lanes)))
         tiles, parts = sizes.tiles(lanes), plan.split(sizes, lanes, self._target.cores)
-        nbytes = round_up(plan.scratch_bytes(sizes, lanes), memory.CACHE_LINE)
+        chunk, nbytes = plan.scratch(sizes, lanes)
+        nbytes = round_up(nbytes, memory.CACHE_LINE)
         worth = threads_worth(math.prod(tiles), sizes.i, sizes.t)
         most = min(worth, math.prod(parts), max(plan.room(sizes) // nbytes, 1))
-        return kernel, most, nbytes, tiles, parts
+        return kernel, most, nbytes, [chunk, *sizes, *tiles, *parts], parts
 
     def parts(self, sizes: MatrixSizes) -> Sequence[int]:
         return self._layout(sizes)[-1]
@@ -53,13 +54,13 @@ class CpuMatrixEntry:
         self, sizes: MatrixSizes, arrays: Sequence[Any], scalars: Sequence[float], reverse: bool,
         threads: int,
     ) -> None:  # fmt: skip
-        kernel, most, nbytes, tiles, parts = self._layout(sizes)
+        kernel, most, nbytes, fields, _ = self._layout(sizes)
         threads = min(threads, get_num_threads(), most)
         scratch = np.empty(threads * nbytes + memory.CACHE_LINE, np.uint8)
         start = scratch.ctypes.data
         words = [
             kernel, _POOL, self._borrows, threads, start + -start % memory.CACHE_LINE, nbytes,
-            *((sizes.t - 1, -1) if reverse else (0, 1)), sizes.chunk, *sizes, *tiles, *parts,
+            *((sizes.t - 1, -1) if reverse else (0, 1)), *fields,
         ]  # fmt: skip
         for array in arrays:
             if self._borrows:

@@ -40,13 +40,14 @@ class CudaMatrixEntry:
         self, sizes: MatrixSizes, arrays: Sequence[Any], scalars: Sequence[float], reverse: bool,
         threads: int,
     ) -> None:  # fmt: skip
-        plan, backend, nbytes = self._plan, self._backend, self._plan.scratch_bytes(sizes, WARP)
+        plan, backend = self._plan, self._backend
+        chunk, nbytes = plan.scratch(sizes, WARP)
         room = max(plan.room(sizes), _FREE_BYTES)
         most = min(_WARPS_PER_CORE * backend.device.target.cores, max(room // nbytes, 1))
         warps = min(math.prod(sizes.tiles(WARP)), most)
         scratch = backend.temporary(warps * nbytes)
         start = (sizes.t - 1, -1) if reverse else (0, 1)
-        words = [backend.address(scratch), nbytes, *start, sizes.chunk, *sizes]
+        words = [backend.address(scratch), nbytes, *start, chunk, *sizes]
         for kind, array in zip(plan.arrays, arrays, strict=True):
             strides = kind.strides(array.stride(), sizes.__getattribute__)
             words += backend.address(array), *[strides.get(letter, 0) for letter in LETTERS]
