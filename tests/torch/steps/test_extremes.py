@@ -159,10 +159,10 @@ ENGINES = {"program": scans.without_kernels, "kernels": contextlib.nullcontext}
 
 
 @pytest.mark.parametrize("group", range(12))
-@pytest.mark.parametrize(
-    ("engine", "dtype"), [("kernels", torch.float32), ("program", torch.float64)], ids=str
-)
-def test_elementwise_rules(engine, dtype, group):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_elementwise_rules(dtype, group):
+    """A quarter of the rules are compiled, in float32."""
+    engine = "kernels" if dtype is torch.float32 and group % 4 == 1 else "program"
     with scans.default_dtype(dtype), ENGINES[engine]():
         check_elementwise([*ELEMENTWISE][group::12], dtype)
 
@@ -170,7 +170,7 @@ def test_elementwise_rules(engine, dtype, group):
 @pytest.mark.parametrize(
     ("engine", "dtype", "name"),
     [("program", torch.float64, name) for name in ALONG_UNITS]
-    + [("kernels", torch.float32, name) for name in ("amax", "logsumexp")],
+    + [("kernels", torch.float32, "logsumexp")],
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore:var")

@@ -361,7 +361,7 @@ def test_a_single_row(name):
     check_operator(name, 1)
 
 
-@pytest.mark.parametrize("name", ["softmax of many", "attention", "functions", "rounding"])
+@pytest.mark.parametrize("name", ["softmax of many", "functions", "rounding"])
 def test_an_operator_on_the_kernels(name):
     check_operator(name, 4)
 

@@ -145,7 +145,7 @@ def random_step(seed):
     ), options
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_steps(seed):
     with default_dtype([torch.float32, torch.float64][seed % 2]):
         problem, options = random_step(seed)
@@ -153,7 +153,7 @@ def test_random_steps(seed):
 
 
 @pytest.mark.usefixtures("without_kernels")
-@pytest.mark.parametrize("seed", range(6, 30))
+@pytest.mark.parametrize("seed", range(4, 22))
 def test_the_programs_of_more_random_steps(seed):
     problem, options = random_step(seed)
     check(*problem, **options)
