@@ -27,6 +27,7 @@ _MEASUREMENTS = {
     "state_space": ("Mamba, linear attention and their models beside transformers", []),
     "precision": ("int8, int16 and 16-bit weights: speed, error and size", list(SUITE)),
     "streaming": ("single steps, and user-defined cells", ["sensor", "forecast", "tagger"]),
+    "export": ("exported networks from C: short calls beside long ones; needs cc", []),
     "session": (
         "whole ONNX models beside plain ONNX Runtime",
         [name for name, shape in SUITE.items() if shape.steps > 1],

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 import rnnprims.onnx
 from rnnprims import reference
 from rnnprims.hosts.onnx_runtime import library
-from tests.support import examples, onnx_models, silero
+from tests.support import c_programs, examples, onnx_models, silero
 from tests.support.gold import assert_close
 
 pronounce = examples.load("pronounce")
@@ -120,6 +120,16 @@ def test_the_printed_speech_is_where_the_recordings_labels_put_it(
     for words in map(bytes.split, voice_activity.sample_file("sample.rttm").splitlines()):
         labelled |= (float(words[3]) <= times) & (times < float(words[3]) + float(words[4]))
     assert (found == labelled).mean() > 0.95
+
+
+@c_programs.needs("cc")
+def test_the_c_program_finds_the_same_speech_as_python(frames, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(sys, "argv", ["voice_activity_in_c.py", "--folder", str(tmp_path)])
+    assert examples.load("voice_activity_in_c").main() == 0
+    found = [float(word) for word in capfd.readouterr().out.split() if "." in word]
+    edges = np.diff(voice_activity.Detector()(frames) > 0.5, prepend=False, append=False)
+    assert len(found) > 4
+    assert found == [round(edge * 512 / 16_000, 2) for edge in np.flatnonzero(edges).tolist()]
 
 
 @pytest.mark.parametrize("content", [b"", b"not a recording at all"])

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import warnings
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,6 +32,12 @@ def _run(arguments: list[Argument]) -> None:
             raise ValueError(f"--precompile: expected no problem or file, found {subjects[0]}")
         refuse_others(arguments, options.ACTIONS, "with --precompile")
         precompile()
+    elif keys & options.EXPORT.keys():
+        if "export" not in keys:
+            refuse_others(arguments, keys - options.EXPORT.keys(), "without --export")
+        if len(subjects) != 1:
+            raise ValueError(f"--export: expected one saved network or ONNX file, found {subjects}")
+        _export(Path(subjects[0]), arguments)
     elif models:
         if len(subjects) > 1:
             raise ValueError(f"{models[0]}: expected an ONNX file alone, found {subjects}")
@@ -42,12 +49,38 @@ def _run(arguments: list[Argument]) -> None:
         run_cases(list_cases(arguments))
 
 
-def _run_onnx(model: Path, arguments: list[Argument]) -> None:
+def _nodes_of(model: Path) -> Sequence[object]:
     try:
         from rnnprims.onnx import recurrent_nodes
     except ImportError as error:
         raise ImportError(extras.missing(str(model), "onnx", error)) from error
+    return recurrent_nodes(model)
 
+
+def _import_node(model: Path, nodes: Sequence[object], node: str | None) -> rp.Network:
+    """Exporters also use numbers as names. A number is a position wherever it can be one."""
+    return rp.from_onnx(model, int(node) if node and node in map(str, range(len(nodes))) else node)
+
+
+def _export(model: Path, arguments: list[Argument]) -> None:
+    is_saved = model.suffix.lower() == ".npz" or zipfile.is_zipfile(model)
+    keys = [*options.EXPORT, *["node"] * (not is_saved)]
+    refuse_others(arguments, keys, f"to export {'a saved network' if is_saved else 'an ONNX node'}")
+    ((_, held),) = options.with_options(arguments)
+    given = {key: argument.values[0] for key, argument in held.items()}
+    folder, name = given["export"], given.get("name", model.stem)
+    paths = [folder / f"{name}.{suffix}" for suffix in "ho"]
+    if any(os.path.exists(path) and path.samefile(model) for path in paths):
+        raise ValueError(f"--export: expected files of its own, found the model, {model}")
+    network = (
+        rp.load(model) if is_saved else _import_node(model, _nodes_of(model), given.get("node"))
+    )
+    print(f"network  {network}", flush=True)
+    network.export(folder, name, isa=given.get("isa"), target=given.get("target"))
+    print(*(f"saved    {path}" for path in paths), sep="\n")
+
+
+def _run_onnx(model: Path, arguments: list[Argument]) -> None:
     flags = options.TIMING | options.ONNX
     refuse_others(arguments, flags, "with an ONNX file; it is for a problem")
     ((_, held),) = options.with_options(arguments)
@@ -58,16 +91,14 @@ def _run_onnx(model: Path, arguments: list[Argument]) -> None:
         for key in ("threads", "seconds", "input", "node", "output")
     )
     rp.set_num_threads(threads or rp.get_num_threads())
-    nodes = recurrent_nodes(model)
+    nodes = _nodes_of(model)
     if source is None or source.suffix.lower() == ".npz":
         refuse_others(arguments, [*options.TIMING, "input"], "with a whole ONNX model")
         _survey(model, nodes, source, seconds)
         return
     if target:
         _check_target(target, model, [each.values[0] for each in arguments if each.key == "input"])
-    # Exporters also use numbers as names. A number is a position wherever it can be one.
-    node = int(node) if node in map(str, range(len(nodes))) else node
-    _run_node(rp.from_onnx(model, node), source, target, seconds)
+    _run_node(_import_node(model, nodes, node), source, target, seconds)
 
 
 def _survey(model: Path, nodes: Sequence[object], source: Path | None, seconds: float) -> None:

@@ -73,6 +73,10 @@ def _number(kind: type, low: int, high: int) -> _Reader:
     return read
 
 
+def _text(name: str, text: str) -> str:
+    return text
+
+
 def _path(name: str, text: str) -> Path:
     if not text:
         raise ValueError(f"{name}: expected the name of a file, found none")
@@ -138,15 +142,22 @@ ONNX = {
     "input": Flag(
         "X.npz, the model's inputs, or X.npy, to run one node on", _path, None, "", False
     ),
-    "node": Flag("that node's name or position", lambda _, text: text, takes_list=False),
+    "node": Flag("that node's name or position", _text, takes_list=False),
     "output": Flag("save that node's y in this .npy file", _path, takes_list=False),
 }
+EXPORT = {
+    "export": Flag("write NAME.h and NAME.o into this folder", _path, takes_list=False),
+    "name": Flag("NAME (default: the file's)", _text, takes_list=False),
+    "isa": Flag("the instruction set, such as avx2 or neon", _text, takes_list=False),
+    "target": Flag("the machine, such as aarch64-linux", _text, takes_list=False),
+}
 FOR_PROBLEMS = PROBLEM | IDLE | TIMING | SERIES
-FLAGS = ACTIONS | FOR_PROBLEMS | ONNX
+FLAGS = ACTIONS | FOR_PROBLEMS | ONNX | EXPORT
 KEYS = {name: key for key, flag in FLAGS.items() for name in (f"--{key}", flag.alias) if name}
 _USAGE = f"""\
 usage: python -m rnnprims [OPTION | PROBLEM]...
        python -m rnnprims MODEL.onnx [OPTION]...
+       python -m rnnprims MODEL.onnx|SAVED.npz --export FOLDER [OPTION]...
 
 Checks and times problems, or an ONNX model beside ONNX Runtime. A problem gives
 layers, steps, batch and widths in benchdnn's notation, as in {BUILT_IN_PROBLEM},
@@ -157,7 +168,8 @@ last. A list of values, as in --dtype float32,int8, runs each."""
 def show_help() -> None:
     print(_USAGE)
     groups = {"options": ACTIONS | TIMING, "for problems": PROBLEM | SERIES}
-    for title, flags in (groups | {"for an ONNX file": ONNX, "without effect": IDLE}).items():
+    groups |= {"for an ONNX file": ONNX, "for a C program": EXPORT, "without effect": IDLE}
+    for title, flags in groups.items():
         print(f"\n{title}:")
         for key, flag in flags.items():
             names = f"  --{key}, {flag.alias}".rstrip(", ").ljust(35)

@@ -27,27 +27,29 @@ EXECUTORS = {
 }
 
 
-def _library(target: Target, name: str, variant: Any) -> tuple[object, Callable[[Any], None]]:
-    """What determines the library, and its emitter."""
+def library(
+    target: Target, name: str, variant: Any, is_native: bool
+) -> tuple[object, Callable[[Any], None]]:
+    """What determines the library, and its emitter. Unless the machine that will run it `is_native`
+    to the target, plain IR stands in for the target's instructions."""
     if name == "rows":
         return (target.vector_bytes, variant), lambda module: emit_rows(module, target, variant)
     if name == "quantize":
-        is_native = runs_natively(target)
         return (target.name, is_native), lambda module: emit_quantize(module, target, is_native)
     if name == "cell":
         return (variant[0].listing, *variant[1:]), lambda module: emit_stages(module, *variant)
     if name == "small":
-        key = target.vector_bytes, target.registers, variant.program.listing, *variant[1:]
+        key = target.tiles, target.vector_bytes, variant.program.listing, *variant[1:]
         return key, lambda module: emit_recurrence(module, target, variant)
     if name == "matrix":
         return (variant[0].listing, variant[1]), lambda module: emit_matrix(module, *variant)
     if name == "amx":
-        dot = dot_for(target, variant, not runs_natively(target))
+        dot = dot_for(target, variant, not is_native)
         return (variant, dot.emulate), lambda module: emit_amx_gemm(module, dot)
     product, a_is_transposed = variant
     if in_place := {BY_COLUMNS: emit_by_columns, BY_ROWS: emit_by_rows}.get(product):
         return (target.name, product), lambda module: in_place(module, target)
-    dot = dot_for(target, product, not runs_natively(target), a_is_transposed)
+    dot = dot_for(target, product, not is_native, a_is_transposed)
     key = target.name, target.tiles, variant, dot.emulate
     return key, lambda module: emit_gemm(module, dot, name == "half")
 
@@ -57,5 +59,5 @@ def resolve(target: Target, symbol: Symbol) -> int:
     """Keep the address itself for as long as the code may run: see `native.lease`."""
     if symbol.library == "executor":
         return executors.load(EXECUTORS[symbol.name])[0]
-    key, emit = _library(target, symbol.library, symbol.variant)
+    key, emit = library(target, symbol.library, symbol.variant, runs_natively(target))
     return native.lease(symbol.library, repr(key), lambda: native.emitted(emit), symbol.name)

@@ -2,6 +2,7 @@
 
 from rnnprims.cpu.kernels import EXECUTORS
 from rnnprims.hosts import device_rows, njit, python
+from rnnprims.hosts.c.executors import executors_source
 from rnnprims.hosts.onnx_runtime import schema
 from rnnprims.jit import executors
 from rnnprims.runtime import cache
@@ -13,6 +14,7 @@ def load_executors() -> None:
         executors.load(function)
     executors.load(*schema.FUNCTIONS.values())
     njit.load_executors()
+    executors_source()
     device_rows.compiled_fill()
 
 

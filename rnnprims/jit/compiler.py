@@ -6,8 +6,9 @@ own, in which the others are external symbols, and LLVM links and optimises them
 
 import functools
 import operator
+import re
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, Signature, get_annotations
 from typing import Any
 
@@ -171,15 +172,27 @@ def _compile(executor: Callable[..., Any]) -> str:
     return source.replace(compiled.native_name, symbol_of(executor))
 
 
-def build_module(exported: Sequence[Callable[..., Any]]) -> llvm.ModuleRef:
-    """These executors, with all that they call, optimised, and in need of nothing of Numba's."""
+def build_module(
+    exported: Sequence[Callable[..., Any]], stand_ins: Mapping[Any, Any] | None = None
+) -> llvm.ModuleRef:
+    """These executors, with all that they call, optimised, and in need of nothing of Numba's.
+    Calls of a key of `stand_ins` go to its value. If that is None, they must never happen."""
     register()
     by_symbol = {symbol_of(executor): executor for executor in intrinsics.EXECUTORS}
     module, names = native.emitted(lambda module: None), list(map(symbol_of, exported))
     missing = set(names)
     while missing:
         for name in sorted(missing):
-            module.link_in(llvm.parse_assembly(_compile(by_symbol[name])))
+            executor = (stand_ins or {}).get(by_symbol[name], by_symbol[name])
+            if executor is None:
+                declaration = re.search(r"declare (.*\))", str(module.get_function(name)))
+                part = llvm.parse_assembly(
+                    f"define {declaration and declaration[1]} {{unreachable}}"
+                )
+            else:
+                part = llvm.parse_assembly(_compile(executor))
+                part.get_function(symbol_of(executor)).name = name
+            module.link_in(part)
         missing = {f.name for f in module.functions if f.is_declaration} & set(by_symbol)
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name not in names:

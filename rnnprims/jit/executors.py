@@ -10,13 +10,13 @@ that ahead of time. A process that finds the files, there or in the cache, never
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from llvmlite.binding import ModuleRef
+from llvmlite.binding import ModuleRef, llvm_version_info
 
 from rnnprims.jit import intrinsics, native
-from rnnprims.runtime import forks
+from rnnprims.runtime import cache, forks
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _METH_FASTCALL = 0x80
@@ -32,16 +32,26 @@ def jit(function: _F) -> _F:
     return function
 
 
+def _build(*arguments: Any) -> ModuleRef:
+    with forks.uninterrupted():
+        from rnnprims.jit import compiler
+
+    return compiler.build_module(*arguments)
+
+
+@forks.prepares
+def source(functions: Sequence[Callable[..., Any]], stand_ins: Mapping[Any, Any]) -> str:
+    """The IR of these executors and all that they call, by way of the cache."""
+    names = list(map(intrinsics.symbol_of, functions))
+    key = repr((names, llvm_version_info[0]))
+    return cache.fetch(
+        "cpu", "ir", key, lambda: str(_build(functions, stand_ins)).encode()
+    ).decode()
+
+
 def load(*functions: Callable[..., Any]) -> list[int]:
     """The C addresses of these executors, which are compiled together with all that they call."""
-
-    def build() -> ModuleRef:
-        with forks.uninterrupted():
-            from rnnprims.jit import compiler
-
-        return compiler.build_module(functions)
-
-    names = list(map(intrinsics.symbol_of, functions))
+    names, build = list(map(intrinsics.symbol_of, functions)), functools.partial(_build, functions)
     address = native.load(
         functions[0].__name__, repr((names, _OBJECT_SIZES)), build, is_portable=True
     )

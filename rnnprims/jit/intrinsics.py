@@ -147,24 +147,28 @@ def pause(builder: ir.IRBuilder) -> None:
 
 
 @intrinsic
-def swap_float_mode(builder: ir.IRBuilder, mode: ir.Value) -> ir.Value:
+def swap_float_mode(builder: ir.IRBuilder, mode: ir.Value, is_x86: bool = _IS_X86) -> ir.Value:
     """Sets this thread's floating-point control word, and returns the old one."""
-    if _IS_X86:
+    if is_x86:
         slot = pointer_to(builder, _local(builder, WORD(8)), _I32)
         _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
         old = builder.zext(builder.load(slot), WORD)
         builder.store(builder.trunc(mode, _I32), slot)
         _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
         return old
-    if _IS_ARM:
+    if _IS_ARM or _IS_X86:  # the latter compiles for Arm
         old = _call(builder, "llvm.aarch64.get.fpcr", WORD)
         _call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
         return old
     return mode
 
 
-# Denormals flushed, rounding to nearest, no traps: in MXCSR, or in FPCR.
-KERNEL_FLOAT_MODE = 0x9FC0 if _IS_X86 else 1 << 24
+def float_mode(is_x86: bool) -> int:
+    """Denormals flushed, rounding to nearest, no traps: in MXCSR, or in FPCR."""
+    return 0x9FC0 if is_x86 else 1 << 24
+
+
+KERNEL_FLOAT_MODE = float_mode(_IS_X86)
 
 
 def c_function(name: str, returns_int: bool = False) -> Any:

@@ -24,15 +24,18 @@ class _LeasedAddress(int):
     user: _User  # since an int can have no weak reference
 
 
+def tuned(triple: str, features: str) -> str:
+    """Otherwise LLVM splits vpdpwssd, for a latency that a tile hides."""
+    return f"{features},+fast-dpwssd".lstrip(",") if triple.startswith("x86_64") else features
+
+
 def machine_for(triple: str, cpu: str, features: str = "") -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    if triple.startswith("x86_64"):  # or LLVM splits vpdpwssd, for a latency that a tile hides
-        features = f"{features},+fast-dpwssd".lstrip(",")
     # In Mach-O for Arm the loader puts the C library out of the range of the small model's calls.
     model = "large" if triple.startswith(ARM) and "-apple-" in triple else "small"
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=3, reloc="pic", codemodel=model, jit=True
+        cpu, tuned(triple, features), opt=3, reloc="pic", codemodel=model, jit=True
     )
 
 

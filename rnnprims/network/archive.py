@@ -9,7 +9,7 @@ import secrets
 import shutil
 import stat
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,39 +25,52 @@ _HEADER_READERS = {
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    """Writes a draft beside the file, and renames it once it is on the disk."""
-    target = Path(os.path.realpath(path))  # a link keeps pointing at the file
-    if target.exists() and not target.is_file():
-        raise ValueError(f"{path}: expected a place for a file, found something else there")
-    draft = target.with_name(f".rnnprims-{secrets.token_hex(8)}.tmp")
-    is_only_copy = False
+    write_files({path: lambda file: np.savez(file, **arrays)})
+
+
+def write_files(writers: Mapping[Path, Callable[[IO[bytes]], object]]) -> None:
+    """Writes a draft beside each file, and renames them once all are on the disk."""
+    drafts: dict[Path, tuple[Path, Path]] = {}
+    keeps_owner, only_copy = {}, None
     try:
-        # A rename asks only the folder's permission, and root is never asked at all.
-        if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
-            raise PermissionError(errno.EACCES, "the file is read-only")
-        with draft.open("xb") as file:
-            keeps_owner = not target.exists() or system.copy_owner(target, draft)
-            if target.exists():
-                shutil.copystat(target, draft)  # with its access control list
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        if keeps_owner:
-            draft.replace(target)
-        else:
+        for path, write in writers.items():
+            target = Path(os.path.realpath(path))  # a link keeps pointing at the file
+            if target.exists() and not target.is_file():
+                raise ValueError(f"{path}: expected a place for a file, found something else there")
+            # A rename asks only the folder's permission, and root is never asked at all.
+            if target.exists() and not (
+                os.access(target, os.W_OK) and target.stat().st_mode & 0o222
+            ):
+                raise PermissionError(errno.EACCES, "the file is read-only")
+            draft = target.with_name(f".rnnprims-{secrets.token_hex(8)}.tmp")
+            drafts[path] = draft, target
+            with draft.open("xb") as file:
+                keeps_owner[path] = not target.exists() or system.copy_owner(target, draft)
+                if target.exists():
+                    shutil.copystat(target, draft)  # with its access control list
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, (draft, target) in drafts.items():
+            if keeps_owner[path]:
+                draft.replace(target)
+                continue
             with target.open("wb") as old, draft.open("rb") as new:
-                is_only_copy = True
+                only_copy = draft
                 shutil.copyfileobj(new, old)
                 old.flush()
                 os.fsync(old.fileno())
-            is_only_copy = False
+            only_copy = None
     except OSError as error:  # which would name the draft, not the user's file
-        cause = (error.strerror or str(error)) + f" (the network is in {draft})" * is_only_copy
+        cause = (error.strerror or str(error)) + f" (the network is in {only_copy})" * bool(
+            only_copy
+        )
         raise OSError(error.errno, cause, str(path)) from error
     finally:
-        with contextlib.suppress(OSError):
-            if not is_only_copy:
-                draft.unlink()
+        for draft, _ in drafts.values():
+            with contextlib.suppress(OSError):
+                if draft != only_copy:
+                    draft.unlink()
 
 
 def open_regular_file(path: Path) -> IO[bytes]:

@@ -22,6 +22,7 @@ from rnnprims.network.calibration import (
     sample_arguments,
     with_default_precision,
 )
+from rnnprims.network.export import export_model
 from rnnprims.network.initial_state import own_state, spread_state
 from rnnprims.network.model import Model, Passes
 from rnnprims.network.output import OutputTransform, checked_flip, checked_merge
@@ -200,6 +201,25 @@ class Network(Generic[State]):
         if self._flip_output and self.desc.direction == "l2r":
             raise ValueError("flip_output: a stream cannot give its last output first")
         return Stream(self._model, batch, self._initial_state)
+
+    def export(
+        self, folder: str | os.PathLike, name: str, *, isa: str | None = None,
+        target: str | None = None,
+    ) -> None:  # fmt: skip
+        """Writes NAME.h and NAME.o, with which a C or C++ program streams this network on one
+        thread. It needs no compiler. Earlier files are replaced only once both new ones are whole.
+
+        Args:
+            folder: where they go. It is made if need be.
+            name: a C identifier, with which the functions' names start.
+            isa: the instruction set, such as "avx2", "avx512" or "neon". By default this
+                machine's or, with a `target`, "avx2" or "neon".
+            target: an architecture and a system, such as "aarch64-linux", "x86_64-windows" or
+                "arm64-macos". By default this machine's system, and the architecture of `isa`.
+        """
+        if self._flip_output or self.desc.direction != "l2r":
+            self.stream()  # which says why it cannot
+        export_model(self._model, self._initial_state, folder, name, isa, target)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one .npz file for `load`, under exactly this name. A file that is already there

@@ -22,9 +22,9 @@ TRIPLE_SUFFIX = "-elf" if IS_WINDOWS else ""
 
 _OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 # By LLVM's name: the entry and bit of Linux's auxiliary vector, and macOS's name.
-_ARM_FEATURES = {"dotprod": (16, 20, "FEAT_DotProd"), "bf16": (26, 14, "FEAT_BF16")}
+ARM_FEATURES = {"dotprod": (16, 20, "FEAT_DotProd"), "bf16": (26, 14, "FEAT_BF16")}
 _PF_FORKNOEXEC = 0x40
-_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+AMX_REQUEST = 158, 0x1023, 18  # SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 
 
 def _read(path: Path) -> str:
@@ -59,7 +59,7 @@ def arm_features() -> list[str]:
     """The dot products that this Arm CPU has. LLVM's list of its features leaves them out."""
     return [
         feature
-        for feature, (entry, bit, name) in _ARM_FEATURES.items()
+        for feature, (entry, bit, name) in ARM_FEATURES.items()
         if (IS_LINUX and ctypes.CDLL(None).getauxval(entry) >> bit & 1)
         or (IS_MACOS and _sysctl(f"hw.optional.arm.{name}"))
     ]
@@ -69,7 +69,7 @@ def arm_features() -> list[str]:
 def request_amx() -> bool:
     """Whether Linux lets this x86 process use AMX. A signal's frame then has room for the tile
     registers, so Linux refuses if a thread's signal stack is too small, and refuses later ones."""
-    request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    request = map(ctypes.c_long, AMX_REQUEST)
     return IS_LINUX and ctypes.CDLL(None).syscall(*request) == 0
 
 

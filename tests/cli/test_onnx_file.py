@@ -10,6 +10,7 @@ import onnx
 import pytest
 from onnx import helper
 
+import rnnprims as rp
 from tests.support import onnx_models
 
 
@@ -36,6 +37,36 @@ def test_it_lists_the_recurrent_nodes_of_a_model_that_it_cannot_time(driver):
     status, output, (warning,) = driver("two.onnx")
     assert (status, output) == (0, "0: LSTM 'encoder'\n1: GRU '77'\n")
     assert "not timed: expected inputs with shapes, found 'X' (give them with --input" in warning
+
+
+def test_it_exports_a_node_and_a_saved_network_alike(driver, tmp_path):
+    rp.from_onnx("two.onnx", 1).save("gru")
+    status, output, errors = driver("gru", "--export", "saved", "--isa=neon")
+    assert (status, errors) == (0, [])
+    assert output.endswith(f"saved    {os.path.join('saved', 'gru.o')}\n")
+    arguments = "two.onnx --node 77 --export node --name gru --isa neon"
+    assert driver(*arguments.split())[0] == 0
+    for name in ("gru.h", "gru.o"):
+        assert (tmp_path / "node" / name).read_bytes() == (tmp_path / "saved" / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("two.onnx --isa avx2", "--isa: expected no such option without --export"),
+        ("--export out", "--export: expected one saved network or ONNX file"),
+        ("two.onnx --export out", "node: expected"),
+        ("two.onnx --export out --threads 2", "--threads: expected no such option"),
+        ("two.onnx --export out --node 0 --name a-b", "name: expected a C identifier"),
+        ("two.onnx --export out --node 0 --target armv7-linux", "target: expected 64-bit"),
+        ("net.o --export out --node 0", "--node: expected no such option"),
+        ("net.o --export .", "--export: expected files of its own"),
+    ],
+)
+def test_an_export_that_cannot_be_says_why(refusal, arguments, message):
+    rp.GRU(1, 1).save("net.o")
+    assert message in refusal(*arguments.split())
+    assert not os.path.exists("out")
 
 
 def test_without_onnx_runtime_it_still_lists_the_nodes(driver, monkeypatch):

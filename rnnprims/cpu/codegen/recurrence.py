@@ -94,7 +94,7 @@ def emit_recurrence(module: ir.Module, target: Target, cell: SmallCell) -> None:
         with kernel.loop(0, steps) as time:
             step = first + (steps - 1 - time.index if cell.backward else time.index)
             first_row = kernel.constant(I64, 0)
-            for height in TILE_ROWS, 2, 1:
+            for height in [each for each in (TILE_ROWS, 2, 1) if each <= len(target.tiles)]:
                 with kernel.loop(first_row, rows - (height - 1), height) as tile:
                     _StepEmitter(kernel, target, cell, step, tile.index, height).emit()
                 first_row = tile.index

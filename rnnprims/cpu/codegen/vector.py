@@ -229,19 +229,28 @@ class Loop:
 class Kernel:
     """A C function under construction, whose arguments are pointers and 64-bit integers."""
 
-    def __init__(self, module: ir.Module, name: str, arguments: str) -> None:
-        """`arguments` names them in order, with a star before each pointer."""
+    def __init__(
+        self, module: ir.Module, name: str, arguments: str, returns: ir.Type = None
+    ) -> None:
+        """`arguments` names them in order, with a star before each pointer. If it `returns` a
+        value, set `result` to that."""
         kinds = [POINTER if word.startswith("*") else I64 for word in arguments.split()]
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), name)
+        function = ir.Function(module, ir.FunctionType(returns or ir.VoidType(), kinds), name)
         function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.args = [Value(self.builder, arg) for arg in function.args]
+        self.result: Value | None = None
+        self._returns = returns
 
     def __enter__(self) -> Kernel:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self.builder.ret_void()
+        self.builder.ret(self.result.ir) if self.result else self.builder.ret_void()
+
+    def return_unless(self, condition: Value, result: int) -> None:
+        with self.builder.if_then(self.builder.not_(condition.ir)):
+            self.builder.ret(self._returns(result)) if self._returns else self.builder.ret_void()
 
     def field(self, record: type[Record], name: str, kind: ir.Type = POINTER) -> Value:
         """Of the record that the first argument points to."""

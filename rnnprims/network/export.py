@@ -1,0 +1,44 @@
+"""A network as files for a C program."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from rnnprims.conf.init import init_conf
+from rnnprims.conf.platforms import platform_of
+from rnnprims.conf.rnn import has_bf16_products
+from rnnprims.conf.target import INSTRUCTION_SETS
+from rnnprims.network.archive import write_files
+from rnnprims.network.model import Model
+from rnnprims.primitive.descriptor import reorder
+from rnnprims.runtime import forks
+
+_MOST_BYTES = 2**31 - 2**26  # of weights, since code reaches them by 32-bit offsets
+
+
+def export_model(
+    model: Model, initial: list[np.ndarray] | None, folder: str | os.PathLike, name: str,
+    isa: str | None, target: str | None,
+) -> None:  # fmt: skip
+    with forks.uninterrupted():
+        from rnnprims.hosts.c import header, library
+
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder: expected a path, found {type(folder).__name__}")
+    header.check_name(name)
+    # A program must ask for AMX before it runs, so that is the default only where it changes bits.
+    wants_amx = has_bf16_products(model.desc, INSTRUCTION_SETS["avx512_amx"])
+    platform = platform_of(target, isa, wants_amx)
+    conf = init_conf(model.desc, platform.target, "forward_inference")
+    if (size := conf.weights_layout.size) > _MOST_BYTES:
+        raise ValueError(f"weights: expected at most {_MOST_BYTES:,} bytes packed, found {size:,}")
+    packed = reorder(model.weights, conf.weights_layout)._buffer
+    text, code = library.build(name, conf, platform, packed, initial or [])
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    write_files(
+        {
+            Path(folder, f"{name}.o"): lambda file: file.write(code),
+            Path(folder, f"{name}.h"): lambda file: file.write(text.encode()),
+        }
+    )
