@@ -12,9 +12,7 @@ from torch import Tensor
 from rnnprims import cells
 from rnnprims.cells import clamp, exp, log, sigmoid, sqrt, tanh, where
 from rnnprims.cells.expr import Expr
-from rnnprims.torch.steps.refusal import OUT_OF_RANGE, Refusal
-from rnnprims.torch.steps.rules import (
-    BILINEAR,
+from rnnprims.cells.functions import (
     Rule,
     choose,
     equal,
@@ -25,6 +23,8 @@ from rnnprims.torch.steps.rules import (
     truth,
     with_slopes,
 )
+from rnnprims.torch.steps.refusal import OUT_OF_RANGE, Refusal
+from rnnprims.torch.steps.rules import BILINEAR
 from rnnprims.torch.steps.values import Feed, Values
 
 _MOST_UNKNOWNS = 6  # of a system of equations. Each pair of them has code of its own

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnprims.cells import expr
+from rnnprims.cells import expr, functions
 from rnnprims.torch.steps import refusal, rules
 from rnnprims.torch.steps.compound import Compound
 from rnnprims.torch.steps.recording import (
@@ -211,13 +211,13 @@ class Lowering:
                 f"holds integers as {values.dtype}, and one is too large or is divided by 0",
                 f"Keep them below {high:.0f}",
             )
-            values.guard(error, lambda v: rules.outside(v, low, high), self._tags[index])
+            values.guard(error, lambda v: functions.outside(v, low, high), self._tags[index])
         elif name in rules.PERIODIC:
             error = Refusal(
                 f"takes the {name} of a number so large that {values.dtype} has lost its phase",
                 "Keep the carry within a few periods",
             )
-            periods = functools.partial(rules.has_lost_phase, whole)
+            periods = functools.partial(functions.has_lost_phase, whole)
             values.guard(error, periods, *self._operand(node.args))
 
     def _is_cheaper_in_cell(self, index: int) -> bool:
@@ -316,7 +316,7 @@ class Lowering:
         rule = self._elementwise[name]
         if name == "pow" and (type(power := node.args[1]) is not Ref or power.is_number):
             exponent = self._recording.numbers[power.index] if type(power) is Ref else power
-            if by_products := rules.power_by_products(exponent):
+            if by_products := functions.power_by_products(exponent):
                 rule, args, _ = by_products, args[:1], self._pin(args[1])
         if rule is self._elementwise["pow"] and _is_integer(node):
             raise Refusal("takes powers of integers", "Use real numbers")

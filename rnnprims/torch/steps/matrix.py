@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnprims.cells import expr
+from rnnprims.cells import expr, functions
 from rnnprims.cells.expr import Expr
 from rnnprims.cells.matrix import LETTERS, MatrixPort, MatrixProgram
 from rnnprims.cells.program import Place
@@ -200,7 +200,7 @@ class MatrixStep:
             args, keywords, rule = args[:1], {}, expr.as_expr
         elif name == "pow" and (type(args[1]) is not Ref or args[1].is_number):
             power = self._numbers[args[1].index] if type(args[1]) is Ref else args[1]
-            if by_products := rules.power_by_products(power):
+            if by_products := functions.power_by_products(power):
                 self.pinned |= {args[1].index: power} if type(args[1]) is Ref else {}
                 args, rule = args[:1], by_products
         if rule is None:
