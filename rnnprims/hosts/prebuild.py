@@ -1,7 +1,7 @@
 """Compiles the executors of the CPU engine and of every host. The package's build runs this."""
 
 from rnnprims.cpu.kernels import EXECUTORS
-from rnnprims.hosts import device_rows, njit, python
+from rnnprims.hosts import device_rows, njit, python, xla
 from rnnprims.hosts.c.executors import executors_source
 from rnnprims.hosts.onnx_runtime import schema
 from rnnprims.jit import executors
@@ -13,6 +13,7 @@ def load_executors() -> None:
     for function in EXECUTORS.values():
         executors.load(function)
     executors.load(*schema.FUNCTIONS.values())
+    executors.load(xla.handle, xla.registry_word)
     njit.load_executors()
     executors_source()
     device_rows.compiled_fill()

@@ -79,6 +79,14 @@ size_of = address_of  # of a record's class
 
 
 @intrinsic
+def static_word(builder: ir.IRBuilder) -> ir.Value:
+    """The address of a word that starts as 0, and lasts as long as the loaded module."""
+    variable = ir.GlobalVariable(builder.module, WORD, builder.module.get_unique_name("static"))
+    variable.initializer, variable.linkage = WORD(0), "internal"
+    return builder.ptrtoint(variable, WORD)
+
+
+@intrinsic
 def word(builder: ir.IRBuilder, table: ir.Value, index: ir.Value) -> ir.Value:
     """Element `index` of an int64 array."""
     return builder.load(builder.gep(pointer_to(builder, table), [index]), align=1)
