@@ -28,6 +28,8 @@ SYSTEMS = {"posix": os.name == "posix", "linux": sys.platform == "linux"}
 collect_ignore = []
 if not importlib.util.find_spec("numba_cuda"):
     collect_ignore += ["cuda"]
+if not importlib.util.find_spec("jax"):
+    collect_ignore += ["jax"]
 if not SYSTEMS["posix"]:  # for support/guards.py
     collect_ignore += ["conf/test_conf.py", "cpu/test_memory_safety.py"]
     collect_ignore += ["cpu/codegen/test_in_place.py"]

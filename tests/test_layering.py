@@ -14,7 +14,8 @@ LAYERS = [
     ["__main__", "cli"],
     ["__init__", "_pickles"],
     ["importers"],
-    ["torch", "onnx", "keras"],
+    ["keras"],
+    ["torch", "jax", "onnx"],
     ["network"],
     ["primitive"],
     ["hosts"],
@@ -27,7 +28,18 @@ LAYERS = [
     ["runtime"],
     ["reference"],
 ]
-EXTRAS = {"torch", "onnx", "onnxruntime", "keras", "numba_cuda", "cupy", "openvino", "tqdm"}
+EXTRAS = {
+    "torch",
+    "jax",
+    "tensorflow",
+    "onnx",
+    "onnxruntime",
+    "keras",
+    "numba_cuda",
+    "cupy",
+    "openvino",
+    "tqdm",
+}
 
 
 def name_of(path):
