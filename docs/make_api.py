@@ -1,4 +1,4 @@
-"""Writes api.md from the docstrings: `python -m docs.make_api`. It needs torch and onnx."""
+"""Writes api.md from the docstrings: `python -m docs.make_api`. It needs torch, onnx, jax."""
 
 import importlib
 import inspect
@@ -29,6 +29,8 @@ SECTIONS = [
         Activation Cell Step TraceError"""),
     ("PyTorch", "rnnprims.torch", """swap_modules restore_modules LSTM GRU RNN LSTMCell GRUCell
         RNNCell Recurrent"""),
+    ("JAX", "rnnprims.jax", "scan"),
+    ("Keras", "rnnprims.keras", "swap_layers restore_layers"),
     ("ONNX", "rnnprims.onnx", """InferenceSession onnx.placement:NodePlacement recurrent_nodes
         onnx.importer:RecurrentNode Backend onnx.backend:PreparedModel"""),
 ]  # fmt: skip

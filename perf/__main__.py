@@ -25,6 +25,8 @@ _MEASUREMENTS = {
     "cells": ("the ready cells beside loops in PyTorch, and the cost of resets", []),
     "steps": ("scan beside the plain loop and torch.compile, and a new step's first call", []),
     "state_space": ("Mamba, linear attention and their models beside transformers", []),
+    "jax_scan": ("a jitted training step through our scan and through lax.scan", []),
+    "keras_layers": ("train_on_batch before and after swap_layers, on KERAS_BACKEND", []),
     "precision": ("int8, int16 and 16-bit weights: speed, error and size", list(SUITE)),
     "streaming": ("single steps, and user-defined cells", ["sensor", "forecast", "tagger"]),
     "export": ("exported networks from C: short calls beside long ones; needs cc", []),
@@ -58,6 +60,8 @@ def main(arguments: Sequence[str]) -> int:
         schedule = Schedule(asked.rounds, schedule.turn_seconds)
     if (asked.measurement in ("baseline", "small")) != (asked.against is not None):
         parser.error("--against: expected it with baseline or small, and with no other measurement")
+    if asked.measurement in ("jax_scan", "keras_layers") and "--threads" in arguments:
+        parser.error("--threads: expected none, since these take all cores. Limit them by taskset")
     if asked.against and not (asked.against / "rnnprims").is_dir():
         parser.error(f"--against: expected a checkout of rnnprims, found {asked.against}")
     options = Options(shapes, sorted(set(asked.threads)), schedule, asked.against)
@@ -83,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
         "python -m perf",
         description=__doc__,
         epilog="measurements:\n"
-        + "\n".join(f"  {name:12}{about}" for name, (about, _) in _MEASUREMENTS.items()),
+        + "\n".join(f"  {name:14}{about}" for name, (about, _) in _MEASUREMENTS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument

@@ -15,6 +15,7 @@ Where to start:
     LSTM, GRU, RNN, Network: run, stream, quantize, save and differentiate a network in NumPy.
     from_torch, from_onnx, from_keras, load: get a network with trained weights.
     rnnprims.torch: train or serve a PyTorch model.
+    rnnprims.jax, rnnprims.keras: train a JAX or Keras model.
     rnnprims.onnx: run a whole ONNX model.
     rnnprims.cells: the built-in cells, and what it takes to write your own.
     RnnDesc, PrimitiveDesc, reorder, Primitive: the primitives under all of those.
@@ -32,7 +33,7 @@ Types in signatures:
     WeightsInput, PlainWeights: a list with a dict of arrays for each layer and direction.
     DType: a name such as "float32", or NumPy's dtype or scalar type.
 
-A name is public only if it is in an `__all__`: here, or in `cells`, `torch` or `onnx`.
+A name is public only if it is in an `__all__`: here, or in `cells` or a framework's package.
 """
 
 from rnnprims import _pickles, cells

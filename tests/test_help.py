@@ -19,7 +19,7 @@ from tests.test_public_api import MODULES
 @pytest.fixture(scope="module")
 def public():
     """Each object on the page, by the name that it has there."""
-    for needed in ("torch", "onnx", "onnxruntime"):
+    for needed in ("torch", "onnx", "onnxruntime", "jax"):
         pytest.importorskip(needed)
     return {name: v for _, _, objects in make_api.sections() for name, v in objects.items()}
 

@@ -21,6 +21,8 @@ MODULES = {
     "rnnprims.cells": None,
     "rnnprims.torch": "torch",
     "rnnprims.onnx": "onnx",
+    "rnnprims.jax": "jax",
+    "rnnprims.keras": None,
 }
 # What `Primitive(pd)` returns is public only in how it is called.
 CALLS = {"forward primitive": Forward.__call__, "backward primitive": Backward.__call__}

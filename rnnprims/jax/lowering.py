@@ -113,6 +113,7 @@ class JaxprLowering:
 
     def _apply(self, node: JaxprNode) -> None:
         name, params, values = node.name, node.eqn.params, self.values
+        found: Any
         if name in _CUSTOM:
             found = self._custom(node)
         elif name == "dot_general":

@@ -19,7 +19,7 @@ from rnnprims.runtime import arrays, options
 from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     **{name: Activation(name) for name in ("tanh", "sigmoid", "relu", "elu")},
     **{name: Activation(name) for name in ("softplus", "softsign", "selu", "gelu", "mish")},
     **{name: Activation(name) for name in ("silu", "hard_swish", "hard_tanh")},
@@ -32,7 +32,7 @@ _ACTIVATIONS = {
     "hard_sigmoid": Activation("hard_sigmoid", 1 / 6, 0.5),
     "sparse_sigmoid": Activation("hard_sigmoid", 0.5, 0.5),
 }
-_KERAS_2_ACTIVATIONS = _ACTIVATIONS | {"hard_sigmoid": Activation("hard_sigmoid", 0.2, 0.5)}
+_KERAS_2_ACTIVATIONS = ACTIVATIONS | {"hard_sigmoid": Activation("hard_sigmoid", 0.2, 0.5)}
 _KERAS_2_KEYS = {"time_major", "implementation"}
 # merge_mode: (direction, merge_output)
 _MERGE_MODES = {
@@ -155,7 +155,7 @@ def _direction(kind: str, config: Mapping[str, Any], weights: Any) -> _Direction
     options.choice("layer", kind, ("SimpleRNN", "LSTM", "GRU"))
     # Keras 3 writes zero_output_for_mask for every layer, and early Keras 2 for none.
     early = "recurrent_initializer" in config and "zero_output_for_mask" not in config
-    known = _KERAS_2_ACTIVATIONS if early or _KERAS_2_KEYS & config.keys() else _ACTIVATIONS
+    known = _KERAS_2_ACTIVATIONS if early or _KERAS_2_KEYS & config.keys() else ACTIVATIONS
 
     def activation(key: str, default: str) -> Activation:
         return known[options.choice(key, config.get(key, default) or "linear", known)]

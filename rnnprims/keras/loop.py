@@ -1,0 +1,41 @@
+"""A swapped layer's `inner_loop`. Keras has already made the initial states and dropout's masks,
+and afterwards keeps the states of a `stateful` layer."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+
+class FusedLoop:
+    """Args:
+    backend: a module with `can_run(x)` and `run(cell, x, states, mask, training)`. That takes x
+        of (T, N, C) and a boolean mask of (T, N, 1) or None. It gives h at each step, and the
+        last states. A masked step keeps its states.
+    """
+
+    def __init__(self, layer: Any, backend: Any) -> None:
+        self._layer, self._backend = layer, backend
+
+    def __call__(
+        self, sequences: Any, initial_state: Any, mask: Any, training: Any = False
+    ) -> tuple[Any, Any, list[Any]]:
+        layer = self._layer
+        if len(sequences.shape) != 3 or not self._backend.can_run(sequences):
+            return type(layer).inner_loop(layer, sequences, initial_state, mask, training)
+
+        def in_order(sequence: Any) -> Any:
+            sequence = ops.swapaxes(sequence, 0, 1)
+            return ops.flip(sequence, 0) if layer.go_backwards else sequence
+
+        if (mask := keras.tree.flatten(mask)[0]) is not None:
+            mask = in_order(ops.cast(mask if len(mask.shape) == 3 else mask[..., None], "bool"))
+        x = in_order(ops.cast(sequences, layer.cell.compute_dtype))
+        y, states = self._backend.run(layer.cell, x, list(initial_state), mask, bool(training))
+        if mask is not None and layer.zero_output_for_mask:
+            y = ops.where(mask, y, 0)
+        elif mask is not None and keras.backend.backend() != "jax":
+            # A masked step repeats the last output, which starts as 0. On JAX it starts as h.
+            y = ops.where(ops.cumsum(ops.cast(mask, "int32"), 0) > 0, y, 0)
+        outputs = ops.swapaxes(y if layer.return_sequences else y[-1:], 0, 1)
+        return y[-1], outputs, states
