@@ -9,7 +9,7 @@ An array's `Axes`, such as "n t gh u", has a word for each dimension, made of th
     n  rows      i  the inner axis      u  the units
 
 Several letters share a dimension in C order, and "1" is a dimension of size 1. A state or an
-output has all axes of rows and heads that are longer than 1.
+output has the rows, and every axis of heads that it depends on. An axis that no array has is 1.
 """
 
 from collections.abc import Callable

@@ -5,7 +5,8 @@ all of time. Forward keeps nothing for backward, which first runs the states for
 one for each *chunk* of steps. It then takes the chunks from the last, and recomputes the states
 within each. With chunks of sqrt(T) steps, a thread holds 2 sqrt(T) states of one tile.
 
-A value that lacks the units is held in every lane. Each lane then has a share of its gradient.
+A value that lacks the units is held in every lane, and one that lacks an axis of heads in every
+tile along it. Each then has a share of its gradient, and the first *owns* it: it alone returns it.
 
     buffer        number
     array         array     the call's, at this step
@@ -13,7 +14,7 @@ A value that lacks the units is held in every lane. Each lane then has a share o
     kept          given     an input that is the same at every step
     diff          given     the gradient of a state, or the sum of a kept input's
     scalar        scalar
-    is_unit       0 or 1    1 in the lanes that hold a unit, or in that of the first unit alone
+    owns          array     1 in the lanes that own an element of it, and 0 in the others
 """
 
 import math
@@ -97,6 +98,7 @@ class MatrixPass:
         axes = [*(port.axes for port in program.given), *(each for each, _ in program.returned)]
         dtypes = [*dtypes, *(dtypes[like] for _, like in program.returned)]
         self.arrays = [MatrixArray(*pair) for pair in zip(axes, dtypes, strict=True)]
+        self._tiled = [a for a in TILED if a == "u" or (a in "".join(axes) and a not in single)]
         count, n_states = len(program.given), len(program.new)
         homes = [
             Place("state" if k < n_states else "array" if "t" in axes[k] else "kept", k)
@@ -128,7 +130,7 @@ class MatrixPass:
                 if home.buffer == "state":
                     step[diff] = slope
                 if wanted[k]:
-                    array = self._add_gradient(k, single)
+                    array = self._add_gradient(k)
                     if home.buffer == "kept":
                         enter[diff], step[diff] = expr.as_expr(0), slope + expr.load(diff)
                     if home.buffer == "array":
@@ -141,20 +143,23 @@ class MatrixPass:
         phases = enter, advance if self.is_backward else {}, step, leave
         self.enter, self.advance, self.step, self.leave = map(self._strips, phases)
         texts = [f"{[*phase]} {expr.listing(phase.values())}" for phase in phases]
-        self.listing = repr((self.arrays, self.is_backward, self.n_scalars, texts))
+        self.listing = repr((self.arrays, self._tiled, self.is_backward, self.n_scalars, texts))
 
     def has_inner(self, place: Place) -> bool:
-        is_shaped = place.buffer not in ("scalar", "is_unit")
+        is_shaped = place.buffer not in ("scalar", "owns")
         return is_shaped and "i" in self.arrays[place.number].axes
+
+    def repeats(self, index: int) -> str:
+        """The axes along which lanes and tiles hold the same elements of this array."""
+        axes, _, lacks = self.arrays[index]
+        return "".join(a for a in self._tiled if a not in axes + lacks)
 
     def _share(self, index: int) -> Expr:
         """Each lane's, of the gradient of something that is returned."""
-        counts = expr.load(Place("is_unit", int("u" not in self.arrays[index].axes)))
-        return expr.where(counts > 0, _array(index), 0)
+        return expr.where(expr.load(Place("owns", index)) > 0, _array(index), 0)
 
-    def _add_gradient(self, index: int, single: str) -> Place:
-        axes, dtype, _ = self.arrays[index]
-        lacks = "".join(a for a in TILED if a not in axes and a not in single)
+    def _add_gradient(self, index: int) -> Place:
+        (axes, dtype, _), lacks = self.arrays[index], self.repeats(index)
         self.arrays.append(MatrixArray(axes, self.dtype if lacks else dtype, lacks))
         return Place("array", len(self.arrays) - 1)
 

@@ -99,7 +99,14 @@ def _backward(
     call: MatrixCall, given: Sequence[Tensor], slopes: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor]:
     """The gradients that are wanted, perhaps in a wider type."""
-    (program, sizes, scalars, reverse), x = call, given[0]
+    (program, sizes, scalars, reverse), x = call, slopes[0]
+    for (name, axes), tensor in zip(program.given, given, strict=True):  # `.data` may have been set
+        if tensor.shape != sizes.shape(axes) or tensor.device != x.device:
+            raise RuntimeError(
+                f"{name}: expected shape {sizes.shape(axes)} on {x.device}, as in the forward "
+                f"pass, found {tuple(tensor.shape)} on {tensor.device}"
+            )
+    slopes = [g.to(given[k].dtype) for g, (_, k) in zip(slopes, program.returned, strict=True)]
     arrays, dtypes = _readable(call, [*given, *slopes])
     single = "".join([letter for letter in "ngh" if getattr(sizes, letter) == 1])
     plan, entry = _bind(program, dtypes, x.device, x.is_cuda, tuple(wanted), single)

@@ -72,9 +72,7 @@ def _factor(name: str, tensor: Tensor, sizes: MatrixSizes, like: Tensor) -> _Giv
     """B or C. Every tile reads all of it, so its inner axis is made adjacent."""
     if tensor.dim() == 2:
         return name, tensor, "gu i"
-    _check(name, tensor, (sizes.n, *tensor.shape[1:-2], sizes.i, sizes.t), like)
-    if context.route([tensor]) == context.EAGER:
-        check_storage(name, tensor)
+    _check_source(name, tensor, (sizes.n, *tensor.shape[1:-2], sizes.i, sizes.t), like)
     if tensor.dim() == 4 and tensor.shape[1] != sizes.g:
         tensor = tensor.repeat_interleave(sizes.g // tensor.shape[1], 1)
     return name, tensor.mT.contiguous(), "n g t i" if tensor.dim() == 4 else "n t i"
@@ -120,23 +118,29 @@ def linear_attention(
     if query.shape[:2] + query.shape[3:] != key.shape[:2] + key.shape[3:]:
         shape = batch, steps, keys, inner
         raise ValueError(f"key: expected shape {shape}, found {tuple(key.shape)}")
-    sizes, count = MatrixSizes(steps, batch, keys, heads // keys, inner, units), queries // keys
-    given: list[_Given] = [("query", query, "n t g i")]
-    if count > 1:
-        slices = enumerate(query.unflatten(2, (keys, count)).unbind(3))
-        given = [(f"query{index or ''}", each, "n t g i") for index, each in slices]
-    given += ("key", key, "n t g i"), ("value", value, "n t gh u")
+    sizes = MatrixSizes(steps, batch, keys, max(heads, queries) // keys, inner, units)
+    # The axes of the query's heads, and of the state's.
+    asking, own = ("gh", "g") if queries > keys else ("g", "gh")
+    given: list[_Given] = [("query", query, f"n t {asking} i"), ("key", key, "n t g i")]
+    given.append(("value", value, f"n t {own} u"))
     if decay is not None and len(_shape("decay", decay, "(N, T, heads[, K])", 3, 4)) == 4:
-        _check("decay", decay, sizes.shape("n t gh i"), query)
-        retention = decay.to(ARITHMETIC[decay.dtype]).exp()  # once, and not for each tile
-        given.append(("retention", retention, "n t gh i"))
+        _check_source("decay", decay, (batch, steps, heads, inner), query)
+        dtype = _arithmetic([query, key, value, state, decay, beta])
+        given.append(("retention", decay.to(dtype).exp(), f"n t {own} i"))  # not in each tile
     else:
-        given.append(("decay", decay, "n t gh"))
+        given.append(("decay", decay, f"n t {own}"))
     is_shared = beta is not None and _shape("beta", beta, "(N, T, heads)", 3)[2] == 1
-    given.append(("beta", beta, "n t 1" if is_shared else "n t gh"))
+    given.append(("beta", beta, "n t 1" if is_shared else f"n t {own}"))
     scale = max(int(inner), 1) ** -0.5 if scale is None else options.real("scale", scale)
-    *ys, last = run_rule("linear", "n t gh u", sizes, [("state", state, "n gh i u")], given, scale)
-    return torch.stack(ys, 3).flatten(2, 3) if count > 1 else ys[0], last
+    y, last = run_rule(
+        "linear", "n t gh u", sizes, [("state", state, f"n {own} i u")], given, scale
+    )
+    return y, last
+
+
+def _arithmetic(tensors: Sequence[Any]) -> torch.dtype:
+    is_wide = any(isinstance(each, Tensor) and each.dtype is torch.float64 for each in tensors)
+    return torch.float64 if is_wide else torch.float32
 
 
 def _shape(name: str, tensor: Any, form: str, *ranks: int) -> Sequence[int]:
@@ -160,21 +164,29 @@ def _check(name: str, tensor: Any, shape: Sequence[int], like: Tensor) -> None:
         raise ValueError(f"{name}: expected shape {tuple(shape)}, found {tuple(tensor.shape)}")
 
 
+def _check_source(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:
+    """Of one that PyTorch's operators read, and not our kernels."""
+    _check(name, tensor, shape, like)
+    if context.route([tensor]) == context.EAGER:
+        check_storage(name, tensor)
+
+
 def run_rule(
     rule: str, outputs: Axes, sizes: MatrixSizes, states: list[_Given], inputs: list[_Given],
     *scalars: float,
 ) -> Sequence[Tensor]:  # fmt: skip
     """One of `cells.state_space`. A state that is None is zeros, and such an input is left out."""
-    like, dtype, ports, tensors = inputs[0][1], torch.float32, [], []
+    like, ports, tensors = inputs[0][1], [], []
     for name, tensor, axes in inputs:
         if tensor is not None:
             _check(name, tensor, sizes.shape(axes), like)
-            dtype = tensor.dtype if tensor.itemsize > 4 else dtype
             ports.append(f"{name}={axes}")
             tensors.append(tensor)
     for name, state, axes in states[::-1]:
-        if state is not None:
+        if state is None:
+            state = zeros_for(like, sizes.shape(axes), _arithmetic(tensors))
+        else:
             _check(name, state, sizes.shape(axes), like)
         ports.insert(0, f"{name}={axes}")
-        tensors.insert(0, zeros_for(like, sizes.shape(axes), dtype) if state is None else state)
+        tensors.insert(0, state)
     return run_named(", ".join([rule, outputs, *ports]), sizes, scalars, tensors)

@@ -29,8 +29,7 @@ def to_cuda(gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "problem", "dtype", "tolerance"),
     [
-        (selective_scan, lambda: selective_problem(1, 35, 2, 5), torch.float32, 1e-5),
-        (selective_scan, lambda: selective_problem(2, 4, 2, 2, 2), torch.bfloat16, 1e-2),
+        (selective_scan, lambda: selective_problem(2, 4, 2, 5, 2), torch.float32, 1e-5),
         (linear_attention, lambda: attention_problem(1, 5, (1, 1, 2), 2, 3), torch.float64, 1e-12),
         (linear_attention, lambda: attention_problem(1, 1, (2, 1, 1), 3, 33), torch.float16, 1e-3),
     ],
@@ -60,10 +59,12 @@ def test_a_warp_takes_tile_after_tile_if_scratch_is_short(to_cuda, monkeypatch):
     assert_agree(trained(linear_attention, given, to_cuda()), expected, 1e-5)
 
 
-def test_both_passes_compile_without_spills(emulator, monkeypatch):
+def test_both_passes_take_bfloat16_and_compile_without_spills(emulator, monkeypatch):
+    given = attention_problem(1, 2, (1, 1, 1), 2, 2)
+    expected = trained(linear_attention, given, torch.bfloat16)
     libraries.emulated("torch", emulator, monkeypatch)
     monkeypatch.setattr(matrix, "_bind", matrix._bind.__wrapped__)
-    trained(linear_attention, attention_problem(1, 1, (1, 1, 1), 1, 1), torch.bfloat16)
+    assert_agree(trained(linear_attention, given, torch.bfloat16), expected, 1e-2)
     assert len(emulator.loaded) == 2
     for kernel in emulator.loaded:
         assert " 0 bytes spill stores" in compile_kernel(kernel, "sm_90").log

@@ -18,13 +18,11 @@ def selective_loop(
 
     delta = delta if delta_bias is None else delta + delta_bias[:, None]
     delta = F.softplus(delta) if delta_softplus else delta
-    state, ys = u.new_zeros(batch, *A.shape) if initial_state is None else initial_state, []
-    for x, dt, b, c in zip(
-        *(t.unbind(-1) for t in (u, delta, by_unit(B), by_unit(C))), strict=True
-    ):
-        state = (dt[..., None] * A).exp() * state + (dt * x)[..., None] * b
-        ys.append((state * c).sum(-1))
-    y = torch.stack(ys, -1) + (0 if D is None else D[:, None] * u)
+    state, states = u.new_zeros(batch, *A.shape) if initial_state is None else initial_state, []
+    kept, added = (delta[:, :, None] * A[..., None]).exp(), (delta * u)[:, :, None] * by_unit(B)
+    for a, b in zip(kept.unbind(-1), added.unbind(-1), strict=True):
+        states.append(state := a * state + b)
+    y = (torch.stack(states, -1) * by_unit(C)).sum(2) + (0 if D is None else D[:, None] * u)
     return y if z is None else y * F.silu(z), state
 
 
@@ -32,16 +30,21 @@ def attention_loop(query, key, value, state=None, decay=None, beta=None, scale=N
     (batch, steps, heads, units), inner = value.shape, key.shape[3]
     key = key.repeat_interleave(heads // key.shape[2], 2)
     query = query.repeat_interleave(max(heads // query.shape[2], 1), 2)
-    state, ys = value.new_zeros(batch, heads, inner, units) if state is None else state, []
-    rows = [[None] * steps if t is None else t.unbind(1) for t in (query, key, value, decay, beta)]
-    for q, k, v, g, b in zip(*rows, strict=True):
-        if g is not None:
-            state = state * g.exp().reshape(batch, heads, -1, 1)
-        if b is not None:
-            v = b[..., None] * (v - (k[..., None] * state).sum(2))
-        state = state + k[..., None] * v[:, :, None]
-        ys.append((q[..., None] * state.repeat_interleave(q.shape[1] // heads, 1)).sum(2))
-    return torch.stack(ys, 1) * (inner**-0.5 if scale is None else scale), state
+    state, states = value.new_zeros(batch, heads, inner, units) if state is None else state, []
+    decay = decay if decay is None else decay.exp().reshape(batch, steps, heads, -1, 1)
+    given = (
+        key[..., None],
+        value[:, :, :, None],
+        decay,
+        beta if beta is None else beta[..., None, None],
+    )
+    rows = [[None] * steps if t is None else t.unbind(1) for t in given]
+    for k, v, g, b in zip(*rows, strict=True):
+        state = state if g is None else state * g
+        v = v if b is None else b * (v - (k * state).sum(2, keepdim=True))
+        states.append(state := state + k * v)
+    every = torch.stack(states, 1).repeat_interleave(query.shape[2] // heads, 2)
+    return (query[..., None] * every).sum(3) * (inner**-0.5 if scale is None else scale), state
 
 
 def selective_problem(batch=2, width=37, inner=5, steps=11, groups=None, rate=1.0):

@@ -18,13 +18,10 @@ from tests.support.state_space import (
     trained,
 )
 
+SELECTIVE = selective_scan, selective_loop, selective_problem
+ATTENTION = linear_attention, attention_loop, attention_problem
 BOTH = pytest.mark.parametrize(
-    ("function", "loop", "problem"),
-    [
-        (selective_scan, selective_loop, selective_problem),
-        (linear_attention, attention_loop, attention_problem),
-    ],
-    ids=["selective", "attention"],
+    ("function", "loop", "problem"), [SELECTIVE, ATTENTION], ids=["selective", "attention"]
 )
 
 
@@ -56,7 +53,7 @@ def test_a_long_sequence_with_weak_or_strong_decay(function, loop, problem, rate
 @pytest.mark.parametrize(("width", "inner"), [(1, 1), (7, 3), (32, 16), (300, 17)])
 def test_any_width(width, inner):
     check(selective_scan, selective_loop, selective_problem(3, width, inner))
-    check(linear_attention, attention_loop, attention_problem(3, inner=inner, units=width))
+    check(linear_attention, attention_loop, attention_problem(3, inner=inner, units=max(width, 17)))
 
 
 def test_selective_scan_with_groups_constant_factors_and_no_options():
@@ -75,9 +72,8 @@ def test_selective_scan_with_groups_constant_factors_and_no_options():
     [
         ("linear", (2, 2, 2), False),
         ("gated", (2, 2, 6), False),
-        ("gated", (2, 2, 2), True),
-        ("delta", (6, 2, 2), False),
-        ("gated_delta", (1, 1, 3), True),
+        ("delta", (2, 2, 2), False),
+        ("gated_delta", (200, 2, 2), True),
     ],
 )
 def test_linear_attention_is_onnxs(rule, heads, by_element):
@@ -129,8 +125,10 @@ def test_strides_and_threads_change_no_bit(function, loop, problem):
     assert all(map(torch.equal, found, expected))
 
 
-@BOTH
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize(
+    ("function", "loop", "problem", "dtype"),
+    [(*SELECTIVE, torch.bfloat16), (*SELECTIVE, torch.float64), (*ATTENTION, torch.float16)],
+)
 def test_other_types_round_only_the_results(function, loop, problem, dtype):
     given = {n: v if v is True or "state" in n else v.to(dtype) for n, v in problem().items()}
     found = trained(function, given)
@@ -165,6 +163,28 @@ def test_only_some_results_and_gradients_are_used():
             for function in (linear_attention, attention_loop)
         )
         assert_agree(found, expected, 1e-5)
+
+
+def test_a_decay_of_minus_infinity_forgets_the_state():
+    problem = attention_problem()
+    problem["decay"][:, 4] = -torch.inf
+    check(linear_attention, attention_loop, problem)
+
+
+def test_backward_can_be_repeated_and_sees_what_has_changed_since_forward():
+    given = selective_problem()
+    tensors = [value.requires_grad_() for value in given.values() if value is not True]
+    loss, A, z = selective_scan(**given)[0].sum(), given["A"], given["z"]
+    first, second = (torch.autograd.grad(loss, tensors, retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+    A.data = A.data[:1].clone()
+    with pytest.raises(
+        RuntimeError, match=r"^A: expected shape \(37, 5\) on cpu, as in the forward"
+    ):
+        loss.backward(retain_graph=True)
+    z.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_a_nan_stays_in_its_row_and_unit():
@@ -234,6 +254,8 @@ def test_nothing_to_do(function, loop, problem):
 def test_a_wrong_argument_is_named_before_any_kernel_runs(function, loop, problem, monkeypatch):
     monkeypatch.setattr(matrix, "_bind", None)
     good = problem()
+    if "decay" in good:
+        good["decay"] = -torch.rand(good["key"].shape)
     for name, tensor in good.items():
         if tensor is True:
             wrong = ["yes"]

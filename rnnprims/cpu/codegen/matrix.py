@@ -99,8 +99,8 @@ class _TileEmitter:
         self._sizes = sizes = {letter: kernel.field(MatrixJob, letter, I64) for letter in LETTERS}
         self._first, self._onward = (kernel.field(MatrixJob, n, I64) for n in ("first", "onward"))
         where = {a: (tile + 8 * j).load(I64) for j, a in enumerate(TILED + TILED.upper())}
-        self._unit = where["u"] = where["u"] * lanes
-        self._valid = (sizes["u"] - self._unit).at_most(lanes)
+        where["u"], self._where = where["u"] * lanes, where
+        self._valid = (sizes["u"] - where["u"]).at_most(lanes)
         words = (job + offset for offset in itertools.count(layout_of(MatrixJob)[1], 8))
         self._starts, self._strides = list[Value](), list[dict[str, Value]]()
         for array in plan.arrays:
@@ -121,7 +121,7 @@ class _TileEmitter:
         for place in dict.fromkeys([*places, *(p for strip in strips for p, _ in strip.stores)]):
             if place.buffer == "array":
                 self._aim(place, time, ahead)
-            elif place.buffer not in ("scalar", "is_unit"):
+            elif place.buffer not in ("scalar", "owns"):
                 offset = self.plan.offset(place, self._sizes["i"], (slot, next_slot))
                 self._at[place] = self._scratch + offset * bytes_of(self.block)
         for strip in strips:
@@ -152,7 +152,15 @@ class _TileEmitter:
             else:
                 values[node] = compute(self.kernel, self.block, node, values)
         for place, node in strip.stores:
-            self._store(place, inner, values[node])
+            if place.buffer != "array":
+                self._address(place, inner).store(values[node])
+                continue
+            with self.kernel.when(self._is_owner(place)):
+                self._store(place, inner, values[node])
+
+    def _is_owner(self, place: Place) -> Value:
+        indices = map(self._where.__getitem__, self.plan.repeats(place.number))
+        return sum(indices, self._valid.like(0)) < 1
 
     def _address(self, place: Place, inner: Value) -> Value:
         if not self.plan.has_inner(place):
@@ -166,8 +174,9 @@ class _TileEmitter:
             return (
                 self._scalars[place.number].convert("fptrunc", self.block.element).splat(self.lanes)
             )
-        if place.buffer == "is_unit":
-            count = 1 - self._unit if place.number else self._valid
+        if place.buffer == "owns":
+            count = self._valid if "u" in self._strides[place.number] else inner.like(1)
+            count = self._is_owner(place).select(count, 0)
             ramp = self.kernel.constant(ir.VectorType(I32, self.lanes), range(self.lanes))
             counts = ramp < count.convert("trunc", I32).splat(self.lanes)
             return counts.select(self.kernel.constant(self.block, 1), 0)
@@ -189,8 +198,6 @@ class _TileEmitter:
 
     def _store(self, place: Place, inner: Value, value: Value) -> None:
         address = self._address(place, inner)
-        if place.buffer != "array":
-            return address.store(value)
         array, stride = self.plan.arrays[place.number], self._strides[place.number].get("u")
         element = _ELEMENTS[array.dtype]
         if stride is None and array.lacks:
@@ -199,8 +206,7 @@ class _TileEmitter:
             return address.store(address.load(element) + value.lane(0))
         value = _narrowed(value + self._load(place, inner) if array.lacks else value, array.dtype)
         if stride is None:
-            with self.kernel.when(self._unit < 1):
-                return address.store(value.lane(0))
+            return address.store(value.lane(0))
         if place.number in self._windows:
             address, stride = self._through_window(place, address, False)
         is_dense = self._is_dense(stride, element)

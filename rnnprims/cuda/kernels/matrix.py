@@ -160,12 +160,16 @@ class _MatrixAccess:
                 address = address + stride * index
         return address
 
+    def _owns(self, call: Any, spot: Any, place: Place) -> Any:
+        others = sum(getattr(spot, letter) for letter in self.plan.repeats(place.number))
+        return ptx.select(others < 1, spot.u, call.u) < call.u
+
     def load(self, call: Any, spot: Any, inner: Any, place: Place) -> Any:
         real = self.real
         if place.buffer == "scalar":
             return ptx.from_bits(real, call.words[_WORDS * len(self.plan.arrays) + place.number])
-        if place.buffer == "is_unit":
-            return ptx.select(spot.u < (1 if place.number else call.u), real(1), real(0))
+        if place.buffer == "owns":
+            return ptx.select(self._owns(call, spot, place), real(1), real(0))
         address = self._address(call, spot, inner, place)
         dtype = self.plan.arrays[place.number].dtype if place.buffer == "array" else ""
         return ptx.load_half(dtype, address) if "16" in dtype else ptx.load(real, address)
@@ -174,8 +178,7 @@ class _MatrixAccess:
         address = self._address(call, spot, inner, place)
         if place.buffer != "array":
             return ptx.store(address, value)
-        axes, dtype, lacks = self.plan.arrays[place.number]
-        when = spot.u < (call.u if "u" in axes else 1)
+        (_, dtype, lacks), when = self.plan.arrays[place.number], self._owns(call, spot, place)
         if "u" in lacks:
             for distance in 16, 8, 4, 2, 1:
                 value = value + ptx.exchange((value,), distance)[0]

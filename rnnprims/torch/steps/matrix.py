@@ -7,9 +7,10 @@ such as outer products, which PyTorch would hold for every step.
 """
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ Layout = tuple[str, ...]
 _PERMUTES = "t", "transpose", "permute"
 _KEEPS_ORDER = rules.VIEWS - {*_PERMUTES, "expand"} | {"slice", "select", "narrow"}
 _MOST_TRIALS = 32  # of the other leaves' layouts
+_USUAL = "ghiu", "ghui", "ghu", "ghi", "gh"  # orders of the letters after n
+_ANY = _USUAL + tuple("".join(o) for n in range(5) for o in itertools.permutations("ghiu", n))
 
 
 class _UnfitError(Exception):
@@ -42,21 +45,44 @@ def matrix_step(
     recording: StepRecorder, carry: Sequence[int], ys: Sequence[int], device: Any
 ) -> "MatrixStep | None":
     """Either of the last two axes of the largest leaf may be the inner one. Of the choices that
-    fit, this leaves the least to PyTorch."""
-    nodes, found = recording.nodes, []
+    fit, this leaves the least to PyTorch. Several queries of one matrix are an axis of heads that
+    the states lack. Each query then runs them anew, so that must halve what is left."""
+    nodes = recording.nodes
     leaves = [leaf for leaf in range(len(carry)) if nodes[leaf].shape.numel()]
     shape: Any = max((nodes[leaf].shape for leaf in leaves), key=math.prod, default=())
     long = [size for size in shape[1:] if size > 1]
     if not 2 <= len(long) <= 4 or any(node.op == "custom" for node in nodes):
         return None
-    for last in "iu", "ui":
-        sizes = dict(zip("n" + "gh"[: len(long) - 2] + last, [shape[0], *long], strict=True))
-        choices = itertools.product(*(_layouts(sizes, nodes[leaf].shape) for leaf in leaves))
+
+    def fitting(sizes: dict[str, int], choices: Iterable[Iterable[Layout]]) -> Iterator[MatrixStep]:
         for layouts in itertools.islice(choices, _MOST_TRIALS):
             with contextlib.suppress(_UnfitError, RecursionError):
                 states = dict(zip(leaves, layouts, strict=True))
-                found.append(MatrixStep(recording, carry, ys, device, sizes, states))
-    return min(found, key=lambda s: sum(nodes[i].shape.numel() for i in s.outputs), default=None)
+                yield MatrixStep(recording, carry, ys, device, sizes, states)
+
+    def with_orders(orders: Sequence[str]) -> Iterator[MatrixStep]:
+        for last in "iu", "ui":
+            sizes = dict(zip("n" + "gh"[: len(long) - 2] + last, [shape[0], *long], strict=True))
+            options = [_layouts(sizes, nodes[leaf].shape, orders) for leaf in leaves]
+            largest = [nodes[leaf].shape for leaf in leaves].index(shape)
+            options[largest] = [_cut(sizes, "".join(sizes), shape)]
+            yield from fitting(sizes, itertools.product(*options))
+
+    def left(step: MatrixStep) -> int:
+        return sum(nodes[index].shape.numel() for index in step.outputs)
+
+    found = [*with_orders(_USUAL)] or [*with_orders(_ANY)]
+    best = min(found, key=left, default=None)
+    if best is None or "h" in best.sizes or left(best) < math.prod(shape):
+        return best
+    counts = {n for i in best.after if nodes[i].kind == STATE for n in nodes[i].shape or ()}
+    queried = (
+        each
+        for step, count in itertools.product(found, sorted(counts - {0, 1}))
+        for each in fitting(step.sizes | {"h": count}, [step.states.values()])
+        if 2 * left(each) <= left(best)
+    )
+    return min(queried, key=left, default=best)
 
 
 def _cut(sizes: dict[str, int], letters: str, shape: Sequence[int]) -> Layout:
@@ -73,13 +99,13 @@ def _cut(sizes: dict[str, int], letters: str, shape: Sequence[int]) -> Layout:
     return tuple(words)
 
 
-def _layouts(sizes: dict[str, int], shape: Sequence[int] | None) -> list[Layout]:
+def _layouts(sizes: dict[str, int], shape: Any, orders: Sequence[str] = _ANY) -> list[Layout]:
     """Those that a state or an output may have."""
     found = []
-    for last in ("iu", "ui", "u", "i", "") if shape is not None else ():
+    for order in orders if shape is not None else ():
         with contextlib.suppress(_UnfitError):
-            found.append(_cut(sizes, f"ngh{last}", shape or ()))
-    return found
+            found.append(_cut(sizes, f"n{order}", shape))
+    return [*dict.fromkeys(found)]
 
 
 def _axes(layout: Layout, is_sequence: bool = False) -> str:
@@ -97,7 +123,7 @@ class MatrixStep:
         sizes: dict[str, int], states: dict[int, Layout],
     ) -> None:  # fmt: skip
         self._nodes, self._numbers = list(recording.nodes), recording.numbers
-        self._sizes, self.states, self.pinned = sizes, states, dict[int, float]()
+        self.sizes, self.states, self.pinned = sizes, states, dict[int, float]()
         self._device = device
         is_wide = any(node.kind and node.dtype is torch.float64 for node in self._nodes)
         self.dtype = torch.float64 if is_wide else torch.float32
@@ -119,7 +145,7 @@ class MatrixStep:
     def _is_left_to_torch(self, index: int) -> bool:
         if (node := self._nodes[index]).kind != STATE:
             return False
-        for layout in _layouts(self._sizes, node.shape):
+        for layout in _layouts(self.sizes, node.shape):
             with contextlib.suppress(_UnfitError):
                 self._value(index, layout)
                 self.outputs[index] = layout
@@ -160,11 +186,13 @@ class MatrixStep:
             raise _UnfitError
         if not (node.dtype.is_floating_point or (node.dtype is torch.bool and name != "add")):
             raise _UnfitError
+        if dtypes <= {torch.bool, torch.int32, torch.int64} and len(dtypes) > 1:
+            raise _UnfitError  # real numbers may not tell large integers apart
         if keywords.get("device", self._device) != self._device:
             raise _UnfitError
         shape, letters = self._nodes[operands[0]].shape, "".join(layout)
         if name in _KEEPS_ORDER and shape.numel() == node.shape.numel() and len(dtypes) == 1:
-            return self._value(operands[0], _cut(self._sizes, letters, shape))
+            return self._value(operands[0], _cut(self.sizes, letters, shape))
         if name in _PERMUTES:
             order = node.op(torch.empty([*range(len(shape))], device="meta"), *node.args[1:]).shape
             return self._value(operands[0], (*(layout[order.index(a)] for a in sorted(order)),))
@@ -180,7 +208,7 @@ class MatrixStep:
             ]
             value = self._value(operands[0], tuple(own))
             total = expr.inner_sum(value) if summed else value
-            return total / self._sizes["i"] if name == "mean" and summed else total
+            return total / self.sizes["i"] if name == "mean" and summed else total
         if factors := FACTORS.get(name):
             *pair, result = factors.split()
             summed = self._summed(self._nodes[operands[-2]].shape[-1:], letters)
@@ -195,9 +223,9 @@ class MatrixStep:
             return next(scales) * self._broadcast(node.args[0], layout) + next(scales) * product
         args, rule = node.args, self._elementwise.get(name)
         if name in ("_to_copy", "expand") and (node.dtype is not torch.bool or len(dtypes) == 1):
-            if rules.is_rounding(self._nodes[operands[0]].dtype, node.dtype):
-                raise _UnfitError
             args, keywords, rule = args[:1], {}, expr.as_expr
+            if rules.is_rounding(self._nodes[operands[0]].dtype, node.dtype):
+                rule = functools.partial(rules.narrowed, self.dtype, node.dtype)
         elif name == "pow" and (type(args[1]) is not Ref or args[1].is_number):
             power = self._numbers[args[1].index] if type(args[1]) is Ref else args[1]
             if by_products := functions.power_by_products(power):
@@ -211,16 +239,16 @@ class MatrixStep:
     def _summed(self, sizes: Sequence[int], letters: str) -> str:
         """The letter of a sum over these sizes, whose result has those letters."""
         long = [size for size in sizes if size > 1]
-        if long and (long != [self._sizes["i"]] or "i" in letters):
+        if long and (long != [self.sizes["i"]] or "i" in letters):
             raise _UnfitError
         return "i" * len(long)
 
     def rows_of(self, index: int, layout: Layout) -> Tensor:
         """(N, width): the places in this node that each row reads."""
         letters, count = "".join(layout), self._nodes[index].shape.numel()
-        places = torch.arange(count).view([self._sizes[letter] for letter in letters])
+        places = torch.arange(count).view([self.sizes[letter] for letter in letters])
         places = places.movedim(letters.index("n"), 0) if "n" in letters else places[None]
-        return places.reshape(len(places), -1).expand(self._sizes["n"], -1)
+        return places.reshape(len(places), -1).expand(self.sizes["n"], -1)
 
     @lazy
     def _program(self) -> MatrixProgram:
@@ -261,6 +289,11 @@ class MatrixStep:
         )
         if spans.lengths is not None:
             given, program = [*given, spans.active(self._device)], self._ragged_program
-        sizes = MatrixSizes(spans.steps, *(self._sizes.get(letter, 1) for letter in LETTERS[1:]))
+        sizes = MatrixSizes(spans.steps, *(self.sizes.get(letter, 1) for letter in LETTERS[1:]))
         call = MatrixCall(program, sizes, [float(numbers[i]) for i in self._scalars], spans.reverse)
-        return run_matrix(call, [tensor.to(self._device, self.dtype) for tensor in given])
+        for index, tensor in enumerate(
+            given
+        ):  # the states and the first input give the results' type
+            is_read = index > len(self.states) and tensor.dtype in (torch.float16, torch.bfloat16)
+            given[index] = tensor.to(self._device, tensor.dtype if is_read else self.dtype)
+        return run_matrix(call, given)

@@ -193,6 +193,9 @@ class StepPlan:
             for error, faults in zip(self._guards, states[len(self._states) :], strict=False):
                 if faults.any():
                     raise copy.copy(error)
+        for leaf, state in enumerate(carry):
+            if not state.numel():  # no kernel returns it
+                tensors[leaf] = state.expand(spans.steps, *state.shape)
         if self._after:
             self._over_time(self._after, tensors, numbers, spans)
         if not is_idle:

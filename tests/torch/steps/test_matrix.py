@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from rnnprims.cells import TraceError
 from rnnprims.torch import dispatch, matrix, scan
-from tests.support.scans import assert_close, check, leaf, loop
+from tests.support.scans import assert_close, check, leaf, loop, tensors
 
 T, N, H = 7, 3, 2
 
@@ -61,6 +61,28 @@ def rwkv7(K, V):
     return step, leaf(N, H, V, K), {"keys": leaf(T, N, H, 4, K), "v": leaf(T, N, H, V)}, [bonus]
 
 
+def several_queries(K, V):
+    def step(S, x):
+        q, k, v = x
+        S = 0.9 * S + k[..., None] * (v - (k[..., None] * S).sum(2)).tanh()[..., None, :]
+        return S, (S.repeat_interleave(2, 1) * q[..., None]).sum(2).softmax(1)
+
+    return step, leaf(N, H, K, V), (leaf(T, N, 2 * H, K), leaf(T, N, H, K), leaf(T, N, H, V)), []
+
+
+def shared_by_heads(K, V):
+    """A running key and a clock, which all heads share."""
+
+    def step(carry, x):
+        (S, key, clock), (q, k, v) = carry, x
+        key, clock = 0.5 * key.tanh() + k, clock + 1
+        S = S * clock.sigmoid()[:, None, None, None] + key[:, None, :, None] * v[:, :, None]
+        return (S, key, clock), (torch.einsum("nhkv,nqhk->nqhv", S, q), key)
+
+    xs = leaf(T, N, 2, H, K), leaf(T, N, K), leaf(T, N, H, V)
+    return step, (leaf(N, H, K, V), leaf(N, K), leaf(N)), xs, []
+
+
 def odd_one(K, V):
     """A reset, a number for each step, a function of the state, and outputs of each shape."""
 
@@ -89,15 +111,38 @@ def returned(monkeypatch):
     return shapes
 
 
-@pytest.mark.parametrize("sizes", [(5, 19), (3, 3)], ids=str)
-@pytest.mark.parametrize("rule", [delta_rule, mamba, mlstm, rwkv7])
-def test_todays_rules_keep_no_state_for_each_step(rule, sizes, returned):
-    check(*rule(*sizes))
-    most = T * N * H * sizes[1]
-    assert returned and all(shape.numel() <= most for shape in returned if shape[0] == T)
+@pytest.mark.parametrize(
+    ("rule", "K", "V"),
+    [
+        (delta_rule, 5, 19), (mamba, 5, 19), (mamba, 3, 3), (mlstm, 3, 3), (rwkv7, 19, 19),
+        (several_queries, 5, 19), (shared_by_heads, 5, 37),
+    ],
+)  # fmt: skip
+def test_todays_rules_keep_no_state_for_each_step(rule, K, V, returned):
+    step, init, xs, weights = rule(K, V)
+    check(step, init, xs, weights)
+    state = max(each.numel() for each in tensors(init))
+    assert returned and all(2 * shape.numel() <= T * state for shape in returned)
 
 
-@pytest.mark.parametrize("rule", [mamba, mlstm, odd_one])
+def test_a_16_bit_reading_of_a_float32_state_keeps_no_state_for_each_step(returned):
+    def step(S, x):
+        S = 0.9 * S + x[0].float()[:, :, None] * x[1].float()[:, None]
+        return S, (x[0][:, None] @ S.bfloat16())[:, 0]
+
+    xs = leaf(T, N, 5).bfloat16(), leaf(T, N, 8).bfloat16()
+    check(step, leaf(N, 5, 8).float(), xs, tolerance=2**-7)
+    assert returned and all(shape.numel() <= T * N * 8 for shape in returned)
+
+
+def test_large_integers_are_told_apart(returned):
+    def step(S, x):
+        return (S := S + (x[:, :, None] == x[:, None, :2])), S.sum(1)
+
+    check(step, torch.zeros(N, 3, 2), 2**60 + torch.arange(T * N * 3).view(T, N, 3))
+
+
+@pytest.mark.parametrize("rule", [mlstm, shared_by_heads, odd_one])
 def test_in_reverse_and_with_lengths(rule, returned):
     check(*rule(5, 19), reverse=True, lengths=[4, 0, T])
 
@@ -142,6 +187,14 @@ def test_sums_along_both_axes_are_left_to_an_ordinary_cell(without_kernels, monk
 
     monkeypatch.setattr(matrix, "_forward", None)
     check(step, leaf(N, 3, 3), leaf(T, N, 3))
+
+
+def test_y_may_read_an_empty_leaf(returned):
+    def step(carry, x):
+        S = carry[0] + x[:, :, None] * x[:, None, :2]
+        return (S, carry[1]), (torch.cat([carry[1], S.sum(1)], 1), carry[1])
+
+    check(step, (leaf(N, 3, 2), torch.zeros(N, 0)), leaf(T, N, 3))
 
 
 def test_an_input_that_mixes_rows_is_refused_with_lengths(returned):
