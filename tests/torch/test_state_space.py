@@ -225,8 +225,9 @@ def test_it_is_one_operator_of_a_compiled_graph(function, loop, problem, monkeyp
         (selective_scan, lambda: selective_problem(1, 256, 16, 256)),
         (linear_attention, lambda: without(attention_problem(1, 256, (1, 1, 8), 128, 64), "beta")),
         (linear_attention, lambda: attention_problem(1, 256, (2, 2, 2), 128, 128)),
+        (linear_attention, lambda: attention_problem(1, 256, (8, 1, 1), 128, 64)),
     ],
-    ids=["Mamba", "Mamba-2", "gated delta rule"],
+    ids=["Mamba", "Mamba-2", "gated delta rule", "grouped queries"],
 )
 def test_training_takes_at_most_twice_its_arrays_and_their_gradients(function, problem):
     """It counts all that is allocated, as if nothing were freed."""
