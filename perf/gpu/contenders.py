@@ -124,7 +124,7 @@ def descriptor(problem: Problem, prop_kind: str) -> rp.PrimitiveDesc:
 def families(problem: Problem, dtype: torch.dtype) -> Field:
     """`net` with each family of recurrent kernels that has room for the weights."""
     field = {}
-    for family in ("step", "block", "grid"):
+    for family in ("step", "block", "cluster", "grid"):
         forced = partial(mock.patch.dict, os.environ, RNNPRIMS_CUDA_KERNEL=family)
         try:
             with forced():

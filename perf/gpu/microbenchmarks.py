@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,11 @@ from cuda import pathfinder
 from perf.gpu.runner import emit
 from rnnprims.cuda import cost
 from rnnprims.cuda.codegen import ptx
-from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
+from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR, WARP
 from rnnprims.cuda.kernels import int8
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.on_chip import finish_copies
-from rnnprims.cuda.kernels.team import team_arrive, team_wait
 from rnnprims.cuda.runtime import driver
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
 from rnnprims.cuda.runtime.recording import Recording
@@ -46,7 +46,7 @@ def _launch(entry: CudaKernel, blocks: int, array: np.ndarray, *arguments: int) 
     gpu, result = driver.current_device(), np.empty_like(array)
     buffer, recording = Buffer.holding(gpu, array), Recording(gpu)
     with gpu:
-        recording.launch(entry, (blocks,), buffer.address, *arguments)
+        recording.launch(entry, (1, blocks), buffer.address, *arguments)
         recording.replay((), DEFAULT_STREAM)
         gpu.download(result, buffer.address, DEFAULT_STREAM)
         gpu.synchronize(DEFAULT_STREAM)
@@ -74,8 +74,8 @@ def probe() -> None:
 def _loop(turn: Turn, threads: int, shared_bytes: int, cooperative: bool) -> CudaKernel:
     @kernel((_SOURCE, turn.__name__, threads, REPEATS), threads, shared_bytes, cooperative)
     def timed_loop(results: int, memory: int, turns: int) -> None:
-        thread, block = ptx.thread_index(), ptx.block_index()[0]
-        own = results + 8 * (ptx.grid_size()[0] + block * threads + thread)
+        thread, block = ptx.thread_index(), ptx.block_index()[1]
+        own = results + 8 * (ptx.grid_size()[1] + block * threads + thread)
         value, start = ptx.load(_real, own), ptx.clock()
         for index in range(turns):
             value = turn(value, memory, index)
@@ -85,9 +85,12 @@ def _loop(turn: Turn, threads: int, shared_bytes: int, cooperative: bool) -> Cud
     return timed_loop
 
 
-def clocks_per_turn(turn: Turn, threads: int = WARP, blocks: int = 1, shared: int = 0) -> float:
+def clocks_per_turn(
+    turn: Turn, threads: int = WARP, blocks: int = 1, shared: int = 0, cluster: int = 1
+) -> float:
     """The difference between loops of two lengths, in the slowest block."""
-    entry, gpu = _loop(turn, threads, shared, blocks > 1), driver.current_device()
+    entry, gpu = _loop(turn, threads, shared, blocks > cluster), driver.current_device()
+    entry = replace(entry, key=f"{entry.key} {cluster}", cluster=cluster)
 
     def clocks(turns: int) -> int:
         memory = Buffer.holding(gpu, np.zeros(max(shared, VECTOR), np.uint8))
@@ -171,11 +174,34 @@ def _fetch(value: Any, memory: Any, turn: Any) -> Any:
     return value
 
 
-@device
-def _barrier(value: Any, memory: int, turn: int) -> Any:
-    team_arrive(memory)
-    team_wait(memory, (turn + 1) * ptx.grid_size()[0])
+@unrolled
+def _barrier(value: Any, memory: Any, turn: Any) -> Any:
+    is_first = ptx.thread_index() == 0
+    ptx.sync_threads()
+    ptx.arrive(memory, is_first)
+    ptx.spin(lambda: ptx.arrivals(memory) >= (turn + 1) * ptx.grid_size()[1], is_first)
+    ptx.sync_threads()
     return value
+
+
+@unrolled
+def _send(value: Any, memory: Any, turn: Any) -> Any:
+    """Each block of a pair sends the other a vector. Shared memory has two, and two barriers."""
+    is_first, barrier = ptx.thread_index() == 0, (turn & 1) * 8 + 2 * VECTOR
+
+    def set_up() -> tuple[()]:
+        for address in (2 * VECTOR, 2 * VECTOR + 8):
+            ptx.init_barrier(address, is_first)
+        ptx.sync_cluster()
+        return ()
+
+    ptx.branch(turn == 0, set_up, ())
+    ptx.expect_bytes(barrier, VECTOR, is_first)
+    ptx.sync_threads()
+    vector = ptx.round_factors("tf32", [value] * 4)
+    ptx.send_vector(ptx.block_index()[1] ^ 1, (turn & 1) * VECTOR, barrier, vector, is_first)
+    ptx.wait_for_bytes(barrier, turn >> 1 & 1)
+    return ptx.load_shared(_real, (turn & 1) * VECTOR)
 
 
 def _clocks_per_launch() -> float:
@@ -229,6 +255,9 @@ def measure_constants() -> None:
     clocks = clocks_per_turn(_fetch, THREADS, cores, fetched)
     report("_L2_BYTES_PER_CLOCK", f"bytes a clock into each of {cores} SMs", fetched / clocks)
     report("_LAUNCH", "clocks of a launch, one of many in a stream", _clocks_per_launch())
+    if driver.current_device().target.cluster_blocks > 1:
+        clocks = clocks_per_turn(_send, THREADS, 2, 3 * VECTOR, cluster=2)
+        report("_CLUSTER_BARRIER", "clocks of an exchange in a cluster", clocks)
     for blocks in sorted({min(size, cores) for size in (2, 8, 32, 64, cores)}):
         clocks = clocks_per_turn(_barrier, THREADS, blocks)
         report("_TEAM_BARRIER", f"clocks of a barrier among {blocks} blocks", clocks)

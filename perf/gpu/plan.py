@@ -12,7 +12,12 @@ PROBE = "probe"  # if this job fails, no other can work
 SHAPES = SUITE | {"flashrnn": Shape("flashrnn", "lstm", 1, 1024, 16, 768, 768)}
 
 # Between them, these select every test once. A test that names no family counts as "step".
-_FAMILIES = {"step": "not (block or grid)", "block": "block and not grid", "grid": "grid"}
+_FAMILIES = {
+    "step": "not (block or cluster or grid)",
+    "block": "block and not (cluster or grid)",
+    "cluster": "cluster and not grid",
+    "grid": "grid",
+}
 # A file and a selection. Most of the tests' time goes to compiling, so there are many groups.
 _TEST_GROUPS = {
     "cells": ("test_parity.py", "every_cell"),

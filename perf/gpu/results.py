@@ -27,7 +27,7 @@ _COLUMNS = {
     "Device": show(str, "name", "architecture", "SMs", "libnvvm"),
     "Forward": _SPEED,
     "Training": _SPEED,
-    "Families": _SHAPE | show(report.seconds, "step", "block", "grid"),
+    "Families": _SHAPE | show(report.seconds, "step", "block", "cluster", "grid"),
     "Constants": show(str, "constant", "measures") | show("{:.1f}".format, "value"),
     "Wrong results": show(str, "job", "pass", "precision", "what"),
 }

@@ -45,6 +45,7 @@ _FAMILY_OF = {
     "recurrent_step": "step",
     "recurrent_step_gemm": "step GEMM",
     "recurrence_on_one_block": "block",
+    "recurrence_on_a_cluster": "cluster",
     "recurrence_on_a_grid": "grid",
 }
 

@@ -129,7 +129,7 @@ def _gpu_regions(conf: RnnConf) -> dict[str, Region]:
         "diff_weights": _scratch(
             (n_dir, 0 if conf.is_fwd else splits, gradient), 1, "dir, split, packed byte"
         ),
-        "counters": _scratch((conf.target.cores, COUNTER_BYTES), 1, "team, byte"),
+        "counters": _scratch((0,), 1, "byte"),
     }
     if desc.quantization:  # float32 copies of the caller's quantized arrays
         rows, y_size = conf.n_iter * mb, conf.dlc * (desc.quantization.output_dtype == "uint8")
@@ -143,6 +143,11 @@ def with_data_bytes(regions: Mapping[str, Region], itemsize: int) -> dict[str, R
     """A GPU's regions, where the sequences between layers have elements of this size."""
     names = "ws_grid_comp", "ws_cell_comp", "diff_layers"
     return placed({**regions, **{n: regions[n]._replace(itemsize=itemsize) for n in names}})
+
+
+def with_team_bytes(regions: Mapping[str, Region], nbytes: int) -> dict[str, Region]:
+    """A GPU's regions, with room for the teams' counters and what follows them."""
+    return placed({**regions, "counters": _scratch((nbytes,), 1, "byte")})
 
 
 def placed(regions: Mapping[str, Region]) -> dict[str, Region]:

@@ -11,7 +11,7 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import init_conf
 from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.parameters import ROW_MAJOR, parameters_of
-from rnnprims.conf.regions import with_data_bytes
+from rnnprims.conf.regions import with_data_bytes, with_team_bytes
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels.formats import format_of
@@ -28,7 +28,8 @@ from rnnprims.cuda.tiling import (
 from rnnprims.runtime import pickling
 from rnnprims.runtime.lazy import lazy
 
-FAMILIES = ("auto", "step", "block", "grid")
+PERSISTENT = ("block", "cluster", "grid")
+FAMILIES = ("auto", "step", *PERSISTENT)
 
 # By `fpmath` and the dtype of the weights. Narrow weights are multiplied as they are.
 _PRODUCTS = {
@@ -54,7 +55,7 @@ class KernelChoice(NamedTuple):
     def family(self) -> str:
         if self.persistent is None:
             return "scan" if self.cell.is_scan else "step"
-        return "grid" if self.persistent.blocks > 1 else "block"
+        return self.persistent.family
 
     def warn_of_fallback(self, fault: str, target: CudaTarget) -> None:
         message = f"the persistent {self.family} kernel {fault} on {target.device_name}"
@@ -87,6 +88,11 @@ class CudaConf(RnnConf):
             if self.kernels.cell.in_place and name in ("iter", "projection")
         }
 
+    def with_kernels(self, by_dtype: dict[str, KernelChoice]) -> "CudaConf":
+        tilings = filter(None, (kernels.persistent for kernels in by_dtype.values()))
+        nbytes = max((t.team_bytes(self.target, self.n_dir, self.mb) for t in tilings), default=0)
+        return replace(self, by_dtype=by_dtype, regions=with_team_bytes(self.regions, nbytes))
+
     def kernels_of(self, layer: int) -> KernelChoice:
         return self.by_dtype[self.desc.layer_dtype(layer)]
 
@@ -113,7 +119,7 @@ def _choose(
     sizes, persistent = cell.sizes(conf), None
     if layout.program.interface:  # the self-check could not shrink it, nor allow for its jumps
         products = ""
-    if family in ("block", "grid") and not cell.can_persist:
+    if family in PERSISTENT and not cell.can_persist:
         raise ValueError(
             f"RNNPRIMS_CUDA_KERNEL: expected step for a cell with means, heads, dense layers in "
             f"several stages, or a first product that is absent or not of h itself; "
@@ -121,7 +127,7 @@ def _choose(
         )
     # A single step reads each weight only once, so keeping weights on chip would gain nothing.
     if cell.can_persist and family != "step" and (desc.steps > 1 or family != "auto"):
-        families = ("block", "grid") if family == "auto" else (family,)
+        families = PERSISTENT if family == "auto" else (family,)
         batch = batch_class(desc.batch)
         persistent = persistent_tiling(cell, sizes, target, directions, batch, families, products)
         if persistent is None and family != "auto":
@@ -164,7 +170,7 @@ def configure(desc: RnnDesc, target: CudaTarget, prop_kind: str, family: str = "
         for dtype, layer in layers.items()
     }
     given = {field.name: getattr(conf, field.name) for field in fields(conf)}
-    return CudaConf(**given, by_dtype=by_dtype, family=family)
+    return CudaConf(**given, by_dtype={}, family=family).with_kernels(by_dtype)
 
 
 def for_one_pass(
@@ -195,7 +201,9 @@ def for_one_pass(
         cell = replace(cell, listings=listings, format=form, in_place=True, biases=biases)
     by_dtype = {layout.dtype: _choose(conf, conf.target, conf.family, cell, products)}
     regions = with_data_bytes(conf.regions, form.data_bytes)
-    return replace(conf, by_dtype=by_dtype, plain_dtype=plain_dtype, order=order, regions=regions)
+    return replace(conf, plain_dtype=plain_dtype, order=order, regions=regions).with_kernels(
+        by_dtype
+    )
 
 
 def describe(conf: CudaConf) -> list[str]:

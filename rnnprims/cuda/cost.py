@@ -14,6 +14,7 @@ from rnnprims.cuda.phases import CellSpec, GemmSize
 from rnnprims.cuda.tiling import CudaTarget, PersistentTiling, PhaseTiling
 
 SCHEDULERS = 4  # of an SM; each issues one warp's instruction a clock
+GPC_CORES = 16  # a cluster lies within so many SMs. Expect one such group to be incomplete
 
 # In clocks.
 _FMA_LATENCY = 4
@@ -24,7 +25,8 @@ _LATENCY = 300  # of a load from L2
 _EQUATIONS = 200  # for one row and unit
 _QUANTIZATION = 44  # of the 16 values that one vector of int8 weights multiplies
 _BLOCK_BARRIER = 40
-_TEAM_BARRIER = 2000
+_CLUSTER_BARRIER = 350
+_TEAM_BARRIER = 1400
 _LAUNCH = 6000  # from the end of one kernel to the start of the next
 
 _L2_BYTES_PER_CLOCK = 32  # into one SM
@@ -46,11 +48,10 @@ def tile_clocks(form: NumberFormat, phase: PhaseTiling, threads: int, spilled: f
     lanes, warps = phase.lanes, threads // WARP
     instructions: float
     if isinstance(lanes, Warps):
-        vector_loads = lanes.loaded_rows * phase.vectors * phase.ratio
-        roundings, sums = 4 * lanes.loaded_rows * phase.vectors, lanes.slots * lanes.splits
+        vector_loads, sums = lanes.loaded_rows * phase.vectors, lanes.slots * lanes.splits
         traffic = 4 * (vector_loads + spilled * phase.weight_vectors) + lanes.accumulators + sums
-        instructions = product_clocks(form, phase) + roundings + 2 * sums + _EQUATIONS
-        chain = 2 * _MMA_LATENCY * phase.vectors + _EQUATIONS
+        instructions = product_clocks(form, phase) + vector_loads + 2 * sums + _EQUATIONS
+        chain = 2 * _MMA_LATENCY * phase.vectors / phase.chains + _EQUATIONS
         busiest = max(ceil_div(warps, SCHEDULERS) * instructions, warps * traffic, chain)
         return busiest + _BLOCK_BARRIER + 2 * _SHUFFLE_LATENCY + _LATENCY
     levels, items = lanes.size.bit_length() - 1, lanes.rows * lanes.units
@@ -62,7 +63,7 @@ def tile_clocks(form: NumberFormat, phase: PhaseTiling, threads: int, spilled: f
     )
     # Shared memory serves 128 distinct bytes a clock, and a warp's vector load takes at least 2.
     traffic = operand_loads * max(2, lanes.size // 8) + 4 * weight_loads + shuffles
-    chain = _FMA_LATENCY * phase.vectors * form.per_vector
+    chain = _FMA_LATENCY * phase.vectors * form.per_vector / phase.chains
     busiest = max(ceil_div(warps, SCHEDULERS) * instructions, warps * traffic, chain + _EQUATIONS)
     return busiest + levels * _SHUFFLE_LATENCY + _LATENCY
 
@@ -72,13 +73,16 @@ def step_clocks(
 ) -> float:
     spilled = tiling.spilled_vectors / (tiling.spilled_vectors + tiling.register_vectors)
     tile = sum(tile_clocks(form, phase, tiling.threads, spilled) for phase in tiling.phases)
-    groups = tiling.groups(target, directions, batch)
-    if tiling.blocks == 1:
-        return tile * ceil_div(groups * directions, target.cores)
-    tiles = ceil_div(batch, tiling.rows * groups)
-    fetched = tiles * tiling.rows * sum(phase.row_bytes for phase in tiling.phases)
-    waits = _TEAM_BARRIER + 2 * tiling.blocks + 2 * _LATENCY * ceil_div(tiles, tiling.staged_tiles)
-    return tiles * tile + fetched / _L2_BYTES_PER_CLOCK + len(tiling.phases) * waits
+    tiles, fetched = ceil_div(batch, tiling.rows), tiling.offered_bytes / 2
+    if tiling.family == "block":
+        return tile * ceil_div(tiles * directions, target.cores)
+    if tiling.family == "cluster":
+        at_once = max(target.cores // GPC_CORES - 1, 1) * (GPC_CORES // tiling.blocks)
+        exchange = len(tiling.phases) * _CLUSTER_BARRIER + fetched / _L2_BYTES_PER_CLOCK
+        return (tile + exchange) * ceil_div(tiles * directions, at_once)
+    waits = _TEAM_BARRIER + 2 * tiling.blocks + 2 * _LATENCY
+    turns = ceil_div(tiles, tiling.groups(target, directions, batch))
+    return turns * (tile + fetched / _L2_BYTES_PER_CLOCK + len(tiling.phases) * waits)
 
 
 def step_gemm_clocks(

@@ -114,7 +114,7 @@ class Grid:
         """Describes the caller's x or y, or the gradient of either."""
         call, row = self.call, width * self.form.data_bytes
         if call.packed:
-            return SequenceRef(address, 0, 0, row, self.batch.table + 16 * call.batch)
+            return SequenceRef(address, 0, row, row, self.batch.table + 16 * call.batch)
         if self.conf.desc.batch_first:
             return SequenceRef(address, 0, row, call.whole.steps * row, 0)
         return SequenceRef(address, 0, call.whole.batch * row, row, 0)
@@ -307,9 +307,7 @@ class Grid:
     def teams(self, layer: int) -> int:
         """How many barriers the layer's recurrence has."""
         conf, tiling = self.conf, self.conf.kernels_of(layer).persistent
-        if tiling is None or tiling.blocks == 1:
-            return 0
-        return conf.n_dir * tiling.groups(conf.target, conf.n_dir, self.call.batch)
+        return tiling.counters(conf.target, conf.n_dir, self.call.batch) if tiling else 0
 
     def convert_static(self, source: tuple[int, str], target: tuple[int, str], count: int) -> None:
         """Quantizes or dequantizes by the static scheme. Each array is an address and a dtype."""

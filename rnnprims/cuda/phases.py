@@ -86,6 +86,11 @@ class CellSpec:
         is_chain = not program.interface or len(program.stages) == 1
         return is_chain and program.heads == 1 and not any(phase.by_rows for phase in self.phases)
 
+    def operand_slots(self, index: int) -> int:
+        """How many values of a phase's operand belong to one unit."""
+        operand = self.phases[index].operand
+        return 1 if operand is None else self.programs[0].parts[operand].slots
+
     def assignments(self, program: Program, phase: CellPhase) -> Assignments:
         stage = program.stages[phase.stage]
         return stage.backward if self.backward else stage.forward

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Iterator
+from itertools import product
 
 from rnnprims.conf.blocking import LARGE, SMALL, GemmTile
-from rnnprims.conf.layout import ceil_div
+from rnnprims.conf.layout import ceil_div, round_up
 from rnnprims.cuda import cost
-from rnnprims.cuda.codegen.ptx import WARP
+from rnnprims.cuda.codegen.ptx import VECTOR, WARP
 from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.lanes import Lanes
 from rnnprims.cuda.kernels.warps import QUAD, Warps
@@ -56,33 +57,37 @@ def persistent_tiling(
     families: tuple[str, ...],
     products: str = "",
 ) -> PersistentTiling | None:
-    """The best among `families`, "block" and "grid"; None if the weights do not fit on chip. It
-    may use the tensor cores if it is given the dtype of their `products`."""
-    widest, most_blocks = max(size.units for size in sizes), target.cores // directions
-    teams = [1] * ("block" in families)
-    if "grid" in families and target.cooperative:
-        counts = {max(2, ceil_div(widest, 1 << level)) for level in range(10)}
-        teams += sorted(count for count in counts | {most_blocks} if 2 <= count <= most_blocks)
-    tiles = [(rows, "") for rows in (1, 2, 4, 8)] + [(8, products), (16, products)] * bool(products)
-    tilings = (
-        _fit(cell, sizes, target, directions, batch, threads, blocks, rows, dtype)
-        for blocks in teams
-        for rows, dtype in tiles
-        for threads in _BLOCK_SIZES
-        if rows <= batch
-    )
+    """The best among `families`; None if the weights do not fit on chip. It may use the tensor
+    cores if it is given the dtype of their `products`."""
     return min(
-        filter(None, tilings),
+        persistent_tilings(cell, sizes, target, batch, directions, families, products),
         key=lambda tiling: cost.step_clocks(cell.format, tiling, target, directions, batch),
         default=None,
     )
 
 
+def persistent_tilings(
+    cell: CellSpec, sizes: tuple[GemmSize, ...], target: CudaTarget, batch: int, directions: int,
+    families: tuple[str, ...], products: str,
+) -> Iterator[PersistentTiling]:  # fmt: skip
+    widest, on_a_grid = max(size.units for size in sizes), target.cores // directions
+    most = {"block": 1, "cluster": target.cluster_blocks, "grid": on_a_grid * target.cooperative}
+    counts = {max(2, ceil_div(widest, 1 << level)) for level in range(10)}
+    tiles = [(rows, "") for rows in (1, 2, 4, 8)] + [(8, products), (16, products)] * bool(products)
+    for family in families:
+        allowed = range(1 if family == "block" else 2, most[family] + 1)
+        teams = [count for count in sorted(counts | {most[family]}) if count in allowed]
+        for blocks, (rows, dtype), threads in product(teams, tiles, _BLOCK_SIZES):
+            tiling = rows <= batch and _fit(cell, sizes, family, threads, blocks, rows, dtype)
+            if tiling and tiling.shared_bytes <= target.shared_bytes:
+                yield tiling
+
+
 def _phase_tilings(
-    form: NumberFormat, size: GemmSize, slots: int, threads: int, blocks: int, rows: int,
+    form: NumberFormat, size: GemmSize, slots: int, threads: int, block_units: int, rows: int,
     products: str,
 ) -> Iterator[PhaseTiling]:  # fmt: skip
-    block_units, warps = ceil_div(size.units, blocks), threads // WARP
+    warps = threads // WARP
     choices: list[Lanes | Warps] = []
     if products:
         ratio = 1 if products == "tf32" else 2
@@ -101,41 +106,38 @@ def _phase_tilings(
 
 
 def _fit(
-    cell: CellSpec,
-    sizes: tuple[GemmSize, ...],
-    target: CudaTarget,
-    directions: int,
-    batch: int,
-    threads: int,
-    blocks: int,
-    rows: int,
+    cell: CellSpec, sizes: tuple[GemmSize, ...], family: str, threads: int, blocks: int, rows: int,
     dtype: str,
-) -> PersistentTiling | None:
+) -> PersistentTiling | None:  # fmt: skip
     form, phases = cell.format, []
-    for phase, size in zip(cell.phases, sizes, strict=True):
-        choices = list(_phase_tilings(form, size, phase.slots, threads, blocks, rows, dtype))
+    # A cluster's blocks send whole vectors.
+    width = VECTOR // (2 if dtype.endswith("16") else form.itemsize) if family == "cluster" else 1
+    shares = [round_up(ceil_div(size.units, blocks), width) for size in sizes]
+    for index, (phase, size) in enumerate(zip(cell.phases, sizes, strict=True)):
+        choices = list(_phase_tilings(form, size, phase.slots, threads, shares[index], rows, dtype))
         if not choices:
             return None
-        phases.append(min(choices, key=lambda phase: cost.tile_clocks(form, phase, threads, 0)))
+        best = min(choices, key=lambda phase: cost.tile_clocks(form, phase, threads, 0))
+        if family == "cluster":
+            sent = round_up(blocks * shares[index - 1], form.block) * cell.operand_slots(index)
+            best = best._replace(
+                held_vectors=ceil_div(sent, best.lanes.size * form.per_vector * best.ratio)
+            )
+        phases.append(best)
     vectors = sum(phase.weight_vectors for phase in phases)
-    accumulators = max(phase.lanes.accumulators for phase in phases)
+    accumulators = max(phase.lanes.accumulators * phase.chains for phase in phases)
     warps = ceil_div(threads, cost.SCHEDULERS * WARP)
     registers = min(_REGISTERS_PER_SCHEDULER // (warps * WARP) // 8 * 8, _MOST_REGISTERS)
     registers -= (
         _WORKING_REGISTERS[form.itemsize]
         + accumulators * form.itemsize // 4
-        + 4 * phases[0].lanes.loaded_rows * phases[0].ratio
+        + 4 * phases[0].lanes.loaded_rows * phases[0].loads
     )
     extras = (form.ratio > 1 or bool(dtype)) + len(phases) - 1 + (blocks > 1)
     registers -= max(_EXTRA_REGISTERS * extras, _BACKWARD_REGISTERS * cell.backward)
     products = sum(cost.product_clocks(form, phase) for phase in phases) * form.per_vector // 4
     if registers < 4 or products > _MOST_UNROLLED_PRODUCTS:
         return None
-    kept = min(vectors, registers // 4)
-    tiling = PersistentTiling(threads, blocks, rows, tuple(phases), kept, int(blocks > 1))
-    if (spare := target.shared_bytes - tiling.shared_bytes) < 0:
-        return None
-    if blocks == 1:
-        return tiling
-    tiles = ceil_div(batch, rows * tiling.groups(target, directions, batch))
-    return tiling._replace(staged_tiles=min(tiles, 1 + spare // tiling.operand_bytes))
+    return PersistentTiling(
+        threads, blocks, rows, tuple(phases), min(vectors, registers // 4), family == "grid"
+    )

@@ -66,7 +66,7 @@ def _with_checked_gemms(
         hidden = _GEMM_WIDTH * conf.programs[0].heads
         # With an odd width, the rows of x start at every alignment.
         slow = _reference(conf, dtype, _GEMM_WIDTH - 1, hidden, _GEMM_BATCH)
-        fast = replace(slow, by_dtype={dtype: slow.kernels._replace(**tested)})
+        fast = slow.with_kernels({dtype: slow.kernels._replace(**tested)})
         advice = "the tensor-core GEMMs. Use fpmath='strict' and float32, with TF32 off in PyTorch"
         _faults[key] = fault = _compare(slow, fast, device, advice)
         if fault:
@@ -94,9 +94,9 @@ def _find_fault(conf: CudaConf, dtype: str, kernels: KernelChoice, device: Devic
         if not device.blocks_per_core(persistent_kernel(cell, tiling)):
             return "does not fit"
     # The same kernel, on ragged rows that fill a tile of each team that can run, and start another.
-    teams = tiling.groups(conf.target, conf.n_dir, 2**31) if tiling.blocks > 1 else 1
+    teams = tiling.groups(conf.target, conf.n_dir, 2**31) if tiling.family == "grid" else 1
     slow = _reference(conf, dtype, 4, conf.dic, teams * tiling.rows + 1)
-    fast = replace(slow, by_dtype={dtype: slow.kernels._replace(cell=cell, persistent=tiling)})
+    fast = slow.with_kernels({dtype: slow.kernels._replace(cell=cell, persistent=tiling)})
     advice = f"the persistent {kernels.family} kernel. Set RNNPRIMS_CUDA_KERNEL=step"
     return _compare(slow, fast, device, advice)
 

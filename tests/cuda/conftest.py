@@ -12,7 +12,7 @@ from rnnprims.cuda import conf, cost, search, self_check
 from rnnprims.cuda.runtime import driver
 from tests.cuda.emulator.device import EmulatedDevice
 
-FAMILIES = ("step", "block", "grid")
+FAMILIES = ("step", "block", "cluster", "grid")
 
 
 def pytest_addoption(parser):

@@ -7,7 +7,7 @@ import pytest
 
 from rnnprims.cells import LayerNormGru, Rnn
 from rnnprims.cuda import conf, tiling
-from rnnprims.cuda.kernels import team
+from rnnprims.cuda.codegen import ptx
 from tests.cuda.emulator.launch import Launch
 from tests.cuda.emulator.memory import Fault
 from tests.cuda.parity import check_training, on_cuda, small_problem
@@ -38,14 +38,15 @@ def skip(monkeypatch, instruction, caller, nth=0):
 @pytest.mark.parametrize(
     ("kernels", "instruction", "caller", "nth"),
     [
-        ("grid", "arrivals", "team_wait", 0),
-        ("grid", "sync_threads", "team_arrive", 0),
-        ("grid", "sync_threads", "team_wait", 0),
-        ("grid", "sync_threads", "runner.<locals>.run", 1),
-        ("grid", "sync_threads", "runner.<locals>.run", 0),
-        ("block", "sync_threads", "runner.<locals>.run", 0),
-        ("block", "sync_threads", "recurrence_on_one_block", 0),
-        ("block", "sync_threads", "recurrence_on_one_block", 1),
+        ("grid", "arrivals", "GridTeam.wait.<locals>.<lambda>", 0),
+        ("grid", "sync_threads", "GridTeam.arrive", 0),
+        ("grid", "sync_threads", "GridTeam.wait", 0),
+        ("grid", "sync_threads", "GridTeam.operand", 0),
+        ("cluster", "sync_cluster", "ClusterTeam.set_up", 0),
+        ("cluster", "sync_threads", "ClusterTeam.arrive", 0),
+        ("cluster", "wait_for_bytes", "ClusterTeam.wait", 0),
+        ("block", "sync_threads", "BlockTeam.set_up", 0),
+        ("block", "sync_threads", "BlockTeam.arrive", 0),
         ("step", "sync_threads", "pipeline.<locals>.run", 0),
         ("step", "sync_threads", "input_gradient", 0),
         ("step", "sync_threads", "sum_columns", 0),
@@ -53,7 +54,7 @@ def skip(monkeypatch, instruction, caller, nth=0):
 )
 def test_a_missing_barrier_is_a_race(kernels, instruction, caller, nth, use_family, monkeypatch):
     use_family(kernels)
-    if kernels == "grid":  # one team with several turns of tiles
+    if kernels == "grid":  # one team with several tiles
         choose = conf.persistent_tiling
         monkeypatch.setattr(tiling.PersistentTiling, "groups", lambda *_: 1)
         monkeypatch.setattr(conf, "persistent_tiling", lambda *a: choose(*a[:4], 1, a[5]))
@@ -88,15 +89,15 @@ def test_so_is_one_in_a_mean(nth, monkeypatch):
 
 def test_a_block_that_never_arrives_is_a_deadlock(use_family, monkeypatch):
     use_family("grid")
-    skip(monkeypatch, "arrive", "team_arrive")
+    skip(monkeypatch, "arrive", "GridTeam.arrive")
     with pytest.raises(Fault, match="deadlock"):
         check_training(problem())
 
 
 def test_a_block_gives_up_on_one_that_never_arrives(use_family, monkeypatch):
     use_family("grid")
-    skip(monkeypatch, "arrive", "team_arrive")
-    monkeypatch.setattr(team, "_MOST_POLLS", 50)
+    skip(monkeypatch, "arrive", "GridTeam.arrive")
+    monkeypatch.setattr(ptx, "MOST_POLLS", 50)
     with pytest.raises(Fault, match="trap"):
         check_training(problem())
 

@@ -144,7 +144,7 @@ def select_tests_without_greenlet():
     every = [item.nodeid for item in items if "gpu" in item.fixturenames]
     groups = [collect(command) for name, command in commands.items() if name.startswith("tests/")]
     assert Counter(item.nodeid for group in groups for item in group) == Counter(every)
-    for family in ("step", "block", "grid"):
+    for family in ("step", "block", "cluster", "grid"):
         chosen = {item.callspec.params["family"] for item in collect(commands[f"smoke/{family}"])}
         assert chosen == {family}
 

@@ -20,6 +20,7 @@ def family_of(cell, hidden, target=H100, steps=100, **options):
 
 def test_the_family_follows_the_size_of_the_weights():
     assert family_of(Lstm(), 64) == "block"
+    assert (family_of(Lstm(), 256), family_of(Lstm(), 256, A100)) == ("cluster", "grid")
     assert family_of(Lstm(), 1024) == "grid"
     assert family_of(Lstm(), 4096) == "step"
     assert family_of(Lstm(), 1024, replace(H100, cooperative=False)) == "step"
@@ -48,14 +49,15 @@ def test_a_persistent_kernel_fits_the_device_and_covers_the_problem(target):
         families[kernels.family] += 1
         if tiling := kernels.persistent:
             teams = desc.num_directions * tiling.groups(target, desc.num_directions, batch)
-            assert teams > 0 and (tiling.blocks == 1 or teams * tiling.blocks <= target.cores)
+            assert teams > 0 and (kernels.family != "grid" or teams * tiling.blocks <= target.cores)
+            assert kernels.family != "cluster" or tiling.blocks <= target.cluster_blocks
             assert tiling.shared_bytes <= target.shared_bytes
             for phase in tiling.phases:
                 assert tiling.threads // phase.lanes.size * phase.lanes.units >= phase.block_units
                 assert tiling.blocks * phase.block_units >= phase.units
                 assert tiling.rows * phase.block_units <= tiling.threads
-                assert phase.row_bytes >= phase.used_bytes >= phase.k * kernels.cell.format.itemsize
-    assert families["block"] and (families["grid"] or target.cores == 1)
+                assert phase.row_bytes >= phase.k * tiling.operand_itemsize(kernels.cell.format)
+    assert families["block"] and (families["grid"] or families["cluster"] or target.cores == 1)
 
 
 @pytest.mark.parametrize(("steps", "batch"), [(65_537, 1), (2, 300_000)])

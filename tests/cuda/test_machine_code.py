@@ -54,7 +54,9 @@ def check_machine_code(kernel, target=None, dtype="float32"):
         assert set(frames) == {("0", "0", "0")}, log
         assert int(re.search(r"(\d+) registers", log)[1]) * kernel.threads <= 64 << 10
         assert kernel.shared_bytes <= (target or A100).shared_bytes
-        assert ("trap;" in ptx) == kernel.cooperative  # no other kernel spins
+        assert ("trap;" in ptx) == (
+            kernel.cooperative or kernel.cluster > 1
+        )  # no other kernel spins
         assert (".f64" in ptx) == (dtype == "float64")
         assert not re.search(r"\.nc\b|\.local\b|\bcall\b", ptx)
     return codes
@@ -76,10 +78,11 @@ def recurrent_kernel(kernels):
     [  # The persistent ones fill their registers, and put further weights in shared memory.
         ("step", Gru(), 512, 32, "float32", (None, None)),
         ("block", Lstm(), 128, 1, "float32", (H100, A100)),
+        ("cluster", Lstm(), 400, 1, "float32", (H100, H100)),
         ("grid", Lstm(), 1024, 4, "float32", (H100, A100)),
         ("block", Gru(linear_before_reset=False, attention=True), 72, 1, "float64", (A100, H100)),
     ],
-    ids=["step", "block", "grid", "float64"],
+    ids=["step", "block", "cluster", "grid", "float64"],
 )
 def test_recurrent_kernels(family, cell, hidden, batch, dtype, targets, prop_kind):
     desc = rp.RnnDesc(cell, hidden, hidden, steps=100, batch=batch, dtype=dtype)
@@ -222,7 +225,7 @@ def test_gemms_on_the_tensor_cores(tmp_path):
         ("grid", "forward_training", "float16", 768, H100),
         ("grid", "backward", "bfloat16", 1024, A100),
         ("block", "forward_training", "tf32", 48, A100),
-        ("block", "backward", "tf32", 64, H100),
+        ("block", "backward", "tf32", 48, H100),
     ],
     ids=name_of,
 )
@@ -288,6 +291,7 @@ class Headed(rp.cells.Cell):
         ("step", Rnn(clip=0.8), {"layers": 2, "dropout": 0.4, "flip_output": True}),
         ("step", Headed(), {"hidden": 18, "width": 18, "batch": 1, "ragged": False}),
         ("block", Lstm(peephole=True), {"direction": "bi_sum"}),
+        ("cluster", Gru(), {"hidden": 6}),
         ("grid", Gru(linear_before_reset=False, attention=True), {"skip_input": True}),
     ],
     ids=repr,

@@ -85,15 +85,13 @@ def test_one_row_and_many_tiles_of_rows(batch, family):
     check_training(small_problem(Rnn(), 4, steps=2, batch=batch, ragged=batch > 1))
 
 
-def test_a_team_that_fetches_its_tiles_in_several_turns(use_family, monkeypatch):
+def test_a_team_that_takes_several_tiles(use_family, monkeypatch):
     use_family("grid")
-    choose = conf.persistent_tiling
     monkeypatch.setattr(tiling.PersistentTiling, "groups", lambda *_: 2)
-    monkeypatch.setattr(conf, "persistent_tiling", lambda *a: choose(*a)._replace(staged_tiles=2))
     check_training(small_problem(Rnn(), 4, steps=2, batch=41))
 
 
-@pytest.mark.parametrize("persistent", ["block", "grid"])
+@pytest.mark.parametrize("persistent", ["block", "cluster", "grid"])
 def test_weights_that_do_not_all_fit_in_registers(persistent, use_family, monkeypatch):
     use_family(persistent)
     choose = conf.persistent_tiling

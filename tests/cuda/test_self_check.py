@@ -51,7 +51,7 @@ def recurrent_kernels(device):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("prop_kind", ["forward_inference", "backward"])
-@pytest.mark.parametrize("persistent", ["block", "grid"])
+@pytest.mark.parametrize("persistent", ["block", "cluster", "grid"])
 def test_a_sound_kernel_is_checked_once(persistent, prop_kind, use_device, use_family):
     device = use_device(EmulatedDevice(), check=True)
     use_family(persistent)
@@ -120,7 +120,7 @@ def test_a_fault_in_the_check_says_how_to_do_without_the_kernel(use_device):
         rp.Primitive(rp.PrimitiveDesc(rp.RnnDesc(Rnn(), 3, 4, steps=5), engine="cuda"))
 
 
-@pytest.mark.parametrize("persistent", ["block", "grid"])
+@pytest.mark.parametrize("persistent", ["block", "cluster", "grid"])
 def test_a_launch_that_is_refused_later_warns_and_gives_way(persistent, use_device, use_family):
     device, problem = use_device(Refuses()), small_problem(Rnn(), 3, 2)
     use_family(persistent)

@@ -47,6 +47,9 @@ def compile_kernel(kernel: CudaKernel, architecture: str) -> Compiled:
     function, bounds = kernel.dispatcher.py_func, (kernel.threads, 1)
     with _patched_numba_cuda(capability):
         ptx, _ = cuda.compile_ptx(function, kernel.signature, cc=capability, launch_bounds=bounds)
+    if kernel.cluster > 1:  # numba-cuda has no option for this
+        directives = f".explicitcluster\n.reqnctapercluster 1, {kernel.cluster}, 1\n"
+        ptx = ptx.replace(".maxntid", directives + ".maxntid")
     return assemble(ptx, architecture)
 
 

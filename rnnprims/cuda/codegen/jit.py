@@ -42,6 +42,7 @@ class CudaKernel:
 
     `key` tells it from others of the same name, and `parameters` holds zeros in the shape of its
     arguments. The blocks of a `cooperative` kernel wait for each other, so all must be resident.
+    So many neighbours along y form a `cluster`, whose blocks reach each other's shared memory.
     """
 
     function: Callable[..., None]
@@ -50,6 +51,7 @@ class CudaKernel:
     shared_bytes: int
     cooperative: bool
     parameters: tuple[Any, ...]
+    cluster: int = 1
 
     @property
     def name(self) -> str:

@@ -6,6 +6,7 @@ aligned bytes. An access whose `when` is false touches no memory, and loads zero
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,11 +19,15 @@ from rnnprims.cuda.codegen.values import ELEMENTS, REALS, WORD, IrValue, alike, 
 
 VECTOR = 16  # bytes
 WARP = 32
+# A poll is a round trip to L2 or longer, so this is several seconds. Unlike a clock, the count
+# stands still while another process has the GPU.
+MOST_POLLS = 1 << 25
 
 _GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
-_I8, _I32, _VOID = ir.IntType(8), ir.IntType(32), ir.VoidType()
+_I8, _I16, _I32, _VOID = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.VoidType()
 _FLOAT = REALS[np.float32]
-_CONSTRAINTS = {_I32: "r", WORD: "l", _FLOAT: "f", REALS[np.float64]: "d"}
+_CONSTRAINTS = {_I16: "h", _I32: "r", WORD: "l", _FLOAT: "f", REALS[np.float64]: "d"}
+_SUFFIXES = {_I16: "u16", _I32: "u32", WORD: "u64", _FLOAT: "f32", REALS[np.float64]: "f64"}
 
 
 def _call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -36,6 +41,22 @@ def _assembly(text: str, result: ir.Type, *arguments: ir.Value, pure: bool = Fal
     constraints += [_CONSTRAINTS[a.type] for a in arguments] + ["~{memory}"] * (not pure)
     kind = ir.FunctionType(result, [a.type for a in arguments])
     return builder().asm(kind, text, ",".join(constraints), arguments, side_effect=not pure)
+
+
+def _with_guard(*lines: str) -> str:
+    """NVVM passes no predicates to inline assembly. The assembler folds this one's conversions."""
+    return "\n".join(("{", ".reg .pred %guard;", *lines, "}"))
+
+
+def _predicated(text: str, when: Any, *arguments: ir.Value, result: ir.Type = _VOID) -> ir.Value:
+    """A branch would end the run of instructions within which the assembler hides latencies. Any
+    `result` is 0 unless the instruction runs."""
+    if when is True:
+        return _assembly(text, result, *arguments)
+    lines = [f"setp.ne.u32 %guard, ${len(arguments) + (result != _VOID)}, 0;", f"@%guard {text}"]
+    if result != _VOID:
+        lines.insert(1, f"@!%guard mov.b{_SUFFIXES[result][1:]} $0, 0;")
+    return _assembly(_with_guard(*lines), result, *arguments, builder().zext(lift(when).ir, _I32))
 
 
 def _narrow(word: Any) -> ir.Value:
@@ -62,6 +83,11 @@ def _shared(address: Any, kind: ir.Type) -> ir.Value:
     return _displaced(builder().gep(memory, [WORD(0), lift(address).base]), address, kind)
 
 
+def _shared_word(address: Any) -> ir.Value:
+    """For inline assembly, which adds the address's `offset`."""
+    return builder().ptrtoint(_shared(IrValue(lift(address).base), _I8), _I32)
+
+
 def _vector_type(element: ir.Type) -> ir.VectorType:
     return ir.VectorType(element, 2 if element == REALS[np.float64] else 4)
 
@@ -84,16 +110,29 @@ def _only(when: Any) -> Iterator[None]:
         yield
 
 
-def _load(kind: ir.Type, address: Any, when: Any, align: int | None = None) -> ir.Value:
+def branch(when: Any, compute: Callable[[], Any], otherwise: Any) -> tuple[Any, ...]:
+    """The numbers that `compute` gives, which runs only if `when` is true; or else those others."""
+    if isinstance(when, bool):
+        return tuple(compute() if when else otherwise)
     before = builder().block
     with _only(when):
-        loaded, inside = builder().load(_global(address, kind), align=align), builder().block
+        computed, inside = compute(), builder().block
+    merged = [builder().phi(lift(value).type) for value in computed]
+    for phi, value, other in zip(merged, computed, otherwise, strict=True):
+        phi.add_incoming(lift(value).ir, inside)
+        phi.add_incoming(lift(other).ir, before)
+    return tuple(map(IrValue, merged))
+
+
+def _load(kind: ir.Type, address: Any, when: Any, align: int | None = None) -> ir.Value:
+    """LLVM may drop or merge the load of a word, but cannot see into the predicated ones."""
     if when is True:
-        return loaded
-    merged = builder().phi(kind)
-    merged.add_incoming(loaded, inside)
-    merged.add_incoming(kind(None), before)
-    return merged
+        return builder().load(_global(address, kind), align=align)
+    if kind != WORD and kind in _SUFFIXES:
+        text = f"ld.global.{_SUFFIXES[kind]} $0, [$1+{lift(address).offset}];"
+        return _predicated(text, when, lift(address).base, result=kind)
+    load = functools.partial(_load, kind, address, True, align)
+    return branch(when, lambda: [IrValue(load())], [IrValue(kind(None))])[0].ir
 
 
 # Where a thread is.
@@ -144,8 +183,13 @@ def load_vector(real: Any, address: Any, when: Any = True) -> Any:
 
 @unrolled
 def store(address: Any, value: Any, when: Any = True) -> None:
-    with _only(when):
-        builder().store(lift(value).ir, _global(address, lift(value).type))
+    address, value = lift(address), lift(value)
+    if when is not True and value.type in _SUFFIXES:
+        text = f"st.global.{_SUFFIXES[value.type]} [$0+{address.offset}], $1;"
+        _predicated(text, when, address.base, value.ir)
+    else:
+        with _only(when):
+            builder().store(value.ir, _global(address, value.type))
 
 
 @unrolled
@@ -154,17 +198,20 @@ def store_vector(address: Any, vector: Any, when: Any = True) -> None:
         _store_vector(_global, address, vector)
 
 
+def store_pair(address: Any, reals: Any, when: Any) -> None:
+    """Two float32, aligned to their total size."""
+    text = f"st.global.v2.f32 [$0+{address.offset}], {{$1, $2}};"
+    _predicated(text, when, address.base, *(real.ir for real in reals))
+
+
 @unrolled
 def atomic_add(address: Any, value: Any, when: Any = True) -> None:
-    text = f"red.global.add.f{32 if value.type == _FLOAT else 64} [$0], $1;"
-    with _only(when):
-        _assembly(text, _VOID, address.ir, value.ir)
+    _predicated(f"red.global.add.{_SUFFIXES[value.type]} [$0], $1;", when, address.ir, value.ir)
 
 
 @unrolled
 def prefetch(address: Any, when: Any = True) -> None:
-    with _only(when):
-        _assembly(f"prefetch.global.L1 [$0+{address.offset}];", _VOID, address.base)
+    _predicated(f"prefetch.global.L1 [$0+{address.offset}];", when, address.base)
 
 
 # Shared memory.
@@ -181,21 +228,27 @@ def load_shared_vector(real: Any, address: Any) -> Any:
 
 
 @unrolled
-def store_shared(address: Any, value: Any) -> None:
-    builder().store(lift(value).ir, _shared(address, lift(value).type))
+def store_shared(address: Any, value: Any, when: Any = True) -> None:
+    address, value = lift(address), lift(value)
+    if when is True:
+        builder().store(value.ir, _shared(address, value.type))
+    else:
+        text = f"st.shared.{_SUFFIXES[value.type]} [$0+{address.offset}], $1;"
+        _predicated(text, when, _shared_word(address), value.ir)
 
 
 @unrolled
-def store_shared_vector(address: Any, vector: Any) -> None:
-    _store_vector(_shared, address, vector)
+def store_shared_vector(address: Any, vector: Any, when: Any = True) -> None:
+    with _only(when):
+        _store_vector(_shared, address, vector)
 
 
-def start_copy(size: int, target: Any, source: Any, valid: Any) -> None:
+def start_copy(size: int, target: Any, source: Any, valid: Any, when: Any = True) -> None:
     """Starts to fill `size` aligned bytes of shared memory: `valid` bytes from global memory,
     then zeros. A whole vector is read from L2, not L1."""
-    text = f"cp.async.{'cg' if size == VECTOR else 'ca'}.shared.global [$0], [$1], {size}, $2;"
-    shared = builder().ptrtoint(_shared(target, _I8), _I32)
-    _assembly(text, _VOID, shared, lift(source).ir, _narrow(valid))
+    target, source, level = lift(target), lift(source), "cg" if size == VECTOR else "ca"
+    text = f"cp.async.{level}.shared.global [$0+{target.offset}], [$1+{source.offset}], {size}, $2;"
+    _predicated(text, when, _shared_word(target), source.base, _narrow(valid))
 
 
 @unrolled
@@ -218,9 +271,9 @@ def sync_threads() -> None:
 
 
 @unrolled
-def arrive(counter: Any) -> None:
+def arrive(counter: Any, when: Any = True) -> None:
     """Adds 1 to a word, with release semantics across the device."""
-    _assembly("red.release.gpu.global.add.u64 [$0], 1;", _VOID, counter.ir)
+    _predicated("red.release.gpu.global.add.u64 [$0], 1;", when, counter.ir)
 
 
 @unrolled
@@ -232,8 +285,24 @@ def arrivals(counter: Any) -> Any:
 @unrolled
 def trap(when: Any) -> None:
     """Ends the launch. The driver then reports an error to every later call of this process."""
+    _predicated("trap;", when)
+
+
+def spin(is_done: Callable[[], Any], when: Any = True) -> None:
+    """Polls until `is_done`. If that never happens, the launch ends rather than hang the GPU."""
     with _only(when):
-        _assembly("trap;", _VOID)
+        emit = builder()
+        before, loop, after = emit.block, emit.append_basic_block(), emit.append_basic_block()
+        emit.branch(loop)
+        emit.position_at_end(loop)
+        polls, again = emit.phi(_I32), emit.append_basic_block()
+        emit.cbranch(is_done().ir, after, again)
+        emit.position_at_end(again)
+        trap(IrValue(polls) == np.int32(MOST_POLLS))
+        polls.add_incoming(_I32(0), before)
+        polls.add_incoming(emit.add(polls, _I32(1)), again)
+        emit.branch(loop)
+        emit.position_at_end(after)
 
 
 def exchange(reals: Any, distance: int) -> Any:
@@ -257,6 +326,50 @@ def exchange(reals: Any, distance: int) -> Any:
     return tuple(IrValue(move(lift(value).ir)) for value in reals)
 
 
+# Between the blocks of a cluster, from sm_90 on. A *barrier* is a word of shared memory that counts
+# the bytes which other blocks send. It starts a new round when all that were expected have come.
+
+
+def init_barrier(barrier: Any, when: Any) -> None:
+    text = f"mbarrier.init.shared::cta.b64 [$0+{lift(barrier).offset}], 1;"
+    _predicated(text, when, _shared_word(barrier))
+
+
+def sync_cluster() -> None:
+    _assembly("barrier.cluster.arrive; barrier.cluster.wait;", _VOID)
+
+
+def expect_bytes(barrier: Any, count: int, when: Any) -> None:
+    """Once in each round, before or after the bytes come."""
+    text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0+{lift(barrier).offset}], {count};"
+    _predicated(text, when, _shared_word(barrier))
+
+
+def send_vector(block: Any, address: Any, barrier: Any, vector: Any, when: Any) -> None:
+    """Stores four int32 in the shared memory of that block, and counts them at its barrier."""
+    text, places = "mapa.shared::cluster.u32 $0, $1, $2;", (lift(address), lift(barrier))
+    theirs = [_assembly(text, _I32, _shared_word(p), _narrow(block), pure=True) for p in places]
+    text = (
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
+        f"[$0+{places[0].offset}], {{$2, $3, $4, $5}}, [$1+{places[1].offset}];"
+    )
+    _predicated(text, when, *theirs, *(word.ir for word in vector))
+
+
+def wait_for_bytes(barrier: Any, parity: Any) -> None:
+    """Waits for the end of an even round, or an odd one."""
+    text = _with_guard(
+        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 "
+        f"%guard, [$1+{lift(barrier).offset}], $2;",
+        "selp.u32 $0, 1, 0, %guard;",
+    )
+    spin(
+        lambda: (
+            IrValue(_assembly(text, _I32, _shared_word(barrier), _narrow(parity))) != np.int32(0)
+        )
+    )
+
+
 # Arithmetic.
 
 
@@ -269,8 +382,8 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 @unrolled
 def fresh(word: Any) -> Any:
-    """Returns `word` through an opaque move, so that what is computed from it is neither hoisted
-    out of a loop nor carried between iterations. That would take registers, which hold weights."""
+    """Returns `word` through an opaque move. The word is then computed here and only here, and what
+    follows from it is not hoisted above. So this chooses between registers and instructions."""
     return IrValue(_assembly("mov.b64 $0, $1;", WORD, lift(word).ir))
 
 
@@ -278,6 +391,13 @@ def fresh(word: Any) -> Any:
 def small(word: Any) -> Any:
     """A word that fits in an int32. Two of these are compared and added in 32 bits."""
     return IrValue(builder().sext(_narrow(word), WORD))
+
+
+@unrolled
+def below(index: Any, count: Any) -> Any:
+    """Whether 0 <= index < count, in one instruction. Both fit in an int32, and `count` is not
+    negative."""
+    return IrValue(builder().icmp_unsigned("<", _narrow(index), _narrow(count)))
 
 
 @unrolled
@@ -386,9 +506,10 @@ def load_half(dtype: str, address: Any, when: Any = True) -> Any:
     return widen(dtype, IrValue(builder().zext(bits, _I32)))[0]
 
 
-def store_half(dtype: str, address: Any, value: Any, when: Any = True) -> None:
-    (pair,) = round_factors(dtype, (value, value))
-    store(address, IrValue(builder().trunc(pair.ir, ELEMENTS[np.uint16])), when)
+def to_half(dtype: str, real: Any) -> Any:
+    """The bits of the nearest float16 or bfloat16."""
+    (pair,) = round_factors(dtype, (real, real))
+    return IrValue(builder().trunc(pair.ir, _I16))
 
 
 def low_bytes(reals: Any) -> Any:
@@ -418,11 +539,21 @@ def round_factors(dtype: str, reals: Any) -> tuple[Any, ...]:
     """Rounds float32 to the nearest. Each int32 of the result has one tf32, or two 16-bit values
     with the first in its low half."""
     values = [lift(real).ir for real in reals]
-    text, groups = "cvt.rna.tf32.f32 $0, $1;", [[value] for value in values]
-    if dtype != "tf32":
-        text = f"cvt.rn.{_FACTOR_TYPES[dtype]}x2.f32 $0, $2, $1;"
-        groups = [values[first : first + 2] for first in range(0, len(values), 2)]
-    return tuple(IrValue(_assembly(text, _I32, *group, pure=True)) for group in groups)
+    if dtype == "tf32":
+        return tuple(map(_round_to_tf32, values))
+    text, pairs = (
+        f"cvt.rn.{_FACTOR_TYPES[dtype]}x2.f32 $0, $2, $1;",
+        zip(values[::2], values[1::2], strict=True),
+    )
+    return tuple(IrValue(_assembly(text, _I32, *pair, pure=True)) for pair in pairs)
+
+
+def _round_to_tf32(value: ir.Value) -> IrValue:
+    """Adds half a unit in the last place, since the tensor cores drop the low bits. `cvt.rna` does
+    the same in place, and then needs a third instruction to move the result into its fragment."""
+    emit = builder()
+    power = emit.bitcast(emit.and_(emit.bitcast(value, _I32), _I32(-1 << 23)), _FLOAT)
+    return IrValue(emit.bitcast(fma(IrValue(power), np.float32(2**-11), IrValue(value)).ir, _I32))
 
 
 def mma(dtype: str, fragments: Any) -> list[tuple[Any, ...]]:

@@ -12,7 +12,12 @@ from llvmlite import ir
 BOOL, WORD = ir.IntType(1), ir.IntType(64)
 REALS: dict[Any, ir.Type] = {np.float32: ir.FloatType(), np.float64: ir.DoubleType()}
 # The types of elements in memory. An int32 holds packed narrow values, or an int8 accumulator.
-ELEMENTS = REALS | {np.int32: ir.IntType(32), np.uint16: ir.IntType(16), np.uint8: ir.IntType(8)}
+ELEMENTS = REALS | {
+    np.int32: ir.IntType(32),
+    np.uint16: ir.IntType(16),
+    np.uint8: ir.IntType(8),
+    np.int64: WORD,
+}
 
 _builders: list[ir.IRBuilder] = []  # Numba compiles under one lock, so threads take turns
 

@@ -80,7 +80,8 @@ def _sweeper(
         given = read(params, row, step, unit, shared, inputs_of(every) + sides * is_last)
         results = evaluate(form, every, places.across_reset(cell, given, is_cut))
         terms = [results.pop(place) for place, _ in sweep.means]
-        stored = places.store_results(cell, params, row, step, unit, given, results, is_cut)
+        stored = places.across_reset(cell, results, is_cut)
+        places.store_results(cell, params, row, step, unit, given, stored)
         if places.NEXT_H in results:
             places.store_output(cell, params, row, step, unit, results[places.NEXT_H], True)
         if is_last and not cell.backward:

@@ -147,10 +147,7 @@ def data_access(form: NumberFormat) -> tuple[Callable[..., Any], Callable[..., N
 
 
 def _store(half: str, address: Any, value: Any, when: Any) -> None:
-    if half:
-        ptx.store_half(half, address, value, when)
-    else:
-        ptx.store(address, value, when)
+    ptx.store(address, ptx.to_half(half, value) if half else value, when)
 
 
 def clamp(value: Any, low: Any, high: Any) -> Any:

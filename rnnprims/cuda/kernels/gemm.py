@@ -1,6 +1,7 @@
 """The whole-sequence GEMMs on either side of a layer's input: the layer GEMM, and its gradient."""
 
 import functools
+import operator
 from typing import Any
 
 from rnnprims.cells.program import Part
@@ -123,8 +124,13 @@ def input_kernel(
         for index, totals in zip(rows, acc, strict=True):
             step = ptx.quotient(index, batch.size)
             address = at_step(gates, direction, step, index - step * batch.size)
-            for column, start, total in zip(columns, starts, totals, strict=True):
-                ptx.store(address + column * size, start + total, (step < stop) & (column < width))
+            sums = list(map(operator.add, starts, totals))
+            for i in range(0, len(sums), 2 if products else 1):  # tensor cores give neighbours
+                when = (step < stop) & (columns[i] < width)
+                if products:
+                    ptx.store_pair(address + columns[i] * size, sums[i : i + 2], when)
+                else:
+                    ptx.store(address + columns[i] * size, sums[i], when)
 
     lengths = state_lengths(n_states) | {"addresses": addresses}
 

@@ -44,6 +44,10 @@ class Lanes(NamedTuple):
     def operand_rows(self, thread: Any) -> list[Any]:
         return list(range(self.rows))
 
+    def as_factor(self, value: Any) -> Any:
+        """A value of the operand, as `multiply` takes it."""
+        return value
+
     def zeros(self, form: NumberFormat) -> Accumulators:
         return ((form.zero,) * self.slots,) * (self.rows * self.units)
 

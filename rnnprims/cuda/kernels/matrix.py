@@ -186,6 +186,6 @@ class _MatrixAccess:
         if lacks:
             ptx.atomic_add(address, value, when)
         elif "16" in dtype:
-            ptx.store_half(dtype, address, value, when)
+            ptx.store(address, ptx.to_half(dtype, value), when)
         else:
             ptx.store(address, value, when)

@@ -1,4 +1,4 @@
-"""Loads a persistent kernel's recurrent weights, once for the launch.
+"""A persistent kernel's recurrent weights: it loads them once, and multiplies them at every step.
 
 A thread numbers its vectors of weights in the order of use. It keeps the first `register_vectors`
 in registers, and *spills* the others to a part of shared memory that only it reads.
@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
-from rnnprims.cuda.kernels.params import (
-    LayerParams,
-    matrix_address,
-    weight_offset,
-)
+from rnnprims.cuda.kernels import int8
+from rnnprims.cuda.kernels.cell import WorkItem
+from rnnprims.cuda.kernels.params import LayerParams, column_scales, matrix_address, weight_offset
 from rnnprims.cuda.kernels.warps import interleave
 from rnnprims.cuda.phases import CellSpec
 from rnnprims.cuda.tiling import PersistentTiling
@@ -89,3 +89,50 @@ def weight_loader(cell: CellSpec, tiling: PersistentTiling) -> Callable[[LayerPa
 def spilled_at(tiling: PersistentTiling, number: int) -> Any:
     """Where a vector of this thread's weights lies in shared memory."""
     return ptx.thread_index() * VECTOR + (tiling.weights_offset + number * tiling.threads * VECTOR)
+
+
+def multiply(
+    cell: CellSpec, tiling: PersistentTiling, index: int, params: LayerParams, registers: Any,
+    item: WorkItem, operand: Any,
+) -> Any:  # fmt: skip
+    """A phase's GEMM, on the tile at this address of shared memory. Returns the item's sums."""
+    form, thread = cell.format, ptx.thread_index()
+    phase, lanes = tiling.phases[index], tiling.phases[index].lanes
+    stored, real = (np.int32, np.int32) if tiling.products else (form.stored, form.real)
+    first_vector = sum(earlier.weight_vectors for earlier in tiling.phases[:index])
+
+    def weights(number: int) -> Any:
+        if number < len(registers):
+            return registers[number]
+        return ptx.load_shared_vector(stored, spilled_at(tiling, number - len(registers)))
+
+    def load_rows(start: Any, k_step: int) -> list[Any]:
+        parts = [(k_step * phase.loads + p) * lanes.size * VECTOR for p in range(phase.loads)]
+        return [
+            [e for part in parts for e in ptx.load_shared_vector(real, row + part)]
+            for row in (start + r * phase.row_bytes for r in lanes.operand_rows(thread))
+        ]
+
+    start = operand + lanes.k_lane(thread) * VECTOR
+    if form.is_int8:
+        scales = column_scales(cell, index, params, item.row, item.unit, item.limit > 0)
+        largest = (form.real(0),) * tiling.rows
+        for k_step in range(phase.vectors):
+            largest = tuple(map(int8.largest_of, largest, load_rows(start, k_step)))
+        largest, start = int8.largest_in_group(largest, lanes.size), ptx.fresh(start)
+    chains, columns = [lanes.zeros(form)] * phase.chains, lanes.units * lanes.slots
+    for k_step in range(phase.vectors):
+        operands = load_rows(start, k_step)
+        if form.is_int8:
+            pairs = zip(largest, operands, strict=True)
+            operands = [int8.quantize(form, params.scheme, *pair) for pair in pairs]
+        vectors = [weights(first_vector + k_step * columns + c) for c in range(columns)]
+        chains.append(lanes.multiply(form, chains.pop(0), vectors, operands))
+    acc = tuple(
+        tuple(sum(terms[1:], terms[0]) for terms in zip(*rows, strict=True))
+        for rows in zip(*chains, strict=True)
+    )
+    totals = lanes.reduce(acc, thread, tiling.operand_bytes)
+    if form.is_int8:
+        return int8.dequantize_item(form, lanes, params.scheme, largest, scales, totals)
+    return totals

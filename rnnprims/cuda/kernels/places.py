@@ -4,7 +4,7 @@ A reset takes effect at the end of the step before it: that step stores zeros as
 and backward it takes zeros as their gradients. So no GEMM needs to know of resets.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from rnnprims.cells import dropout
@@ -16,10 +16,6 @@ from rnnprims.cuda.kernels.rows import BatchRow, at_own_step, at_step
 from rnnprims.cuda.phases import CellSpec
 
 NEXT_H = Place("next_state", 0)
-
-# Given a place that was just computed, and the row, step and unit: its address in shared memory,
-# or None if it has none.
-Mirror = Callable[[Place, BatchRow, Any, Any], Any]
 
 
 def _weights(params: LayerParams, row: BatchRow) -> int:
@@ -114,23 +110,18 @@ def across_reset(cell: CellSpec, values: Mapping[Place, Any], is_cut: Any) -> di
 
 def store_results(
     cell: CellSpec, params: LayerParams, row: BatchRow, step: int, unit: int,
-    given: Mapping[Place, Any], results: Mapping[Place, Any], is_cut: Any,
-    mirror: Mirror | None = None,
-) -> dict[Place, Any]:  # fmt: skip
-    """Stores what a stage has computed from the `given` values, and returns what it stored."""
+    given: Mapping[Place, Any], results: Mapping[Place, Any], when: Any = True,
+) -> None:  # fmt: skip
+    """Stores what a stage has computed from the `given` values."""
 
     def address(place: Place) -> int:
-        return locate(cell, params, place, row, step, unit, True)
+        return locate(cell, params, place, row, step, unit, when)
 
-    stored = across_reset(cell, results, is_cut)
-    for place, value in stored.items():
-        if mirror and (shared := mirror(place, row, step, unit)) is not None:
-            ptx.store_shared(shared, value)
-        ptx.store(address(place), value)
+    for place, value in results.items():
+        ptx.store(address(place), value, when)
     for place, value in given.items():
         if is_callers(cell, place):  # backward reads it from the gate row
-            ptx.store(address(place), value, (params.training != 0) & (unit == 0))
-    return stored
+            ptx.store(address(place), value, when & (params.training != 0) & (unit == 0))
 
 
 def store_output(
@@ -138,9 +129,9 @@ def store_output(
 ) -> None:
     wanted = when & (params.output.address != 0)
     output = locate(cell, params, Place("output"), row, step, unit, wanted)
-    cell.format.store_data(output, h, wanted & (params.adds_output == 0))
+    cell.format.store_data(output, h, wanted & (ptx.low(params.adds_output) == 0))
     if not cell.format.data_dtype:  # directions are summed only in reals
-        ptx.atomic_add(output, h, wanted & (params.adds_output != 0))
+        ptx.atomic_add(output, h, wanted & (ptx.low(params.adds_output) != 0))
 
 
 def store_final(
@@ -148,8 +139,10 @@ def store_final(
     when: Any = True,
 ) -> None:  # fmt: skip
     """Stores the next states among `values` as the caller's final ones."""
-    index = ptx.fresh(row.direction) * params.batch.whole_size + ptx.fresh(row.number)
-    offset = ptx.fresh(unit) * cell.format.data_bytes
+    index, offset = (
+        row.direction * params.batch.whole_size + row.number,
+        unit * cell.format.data_bytes,
+    )
     for place, value in values.items():
         if place.buffer == "next_state":
             start = params.final[place.number] + index * params.state_bytes[place.number]

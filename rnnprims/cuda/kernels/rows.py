@@ -41,9 +41,9 @@ class SequenceRef(NamedTuple):
 
     address: int
     direction_stride: int
-    time_stride: int
+    time_stride: int  # of packed data, that of the rows
     row_stride: int
-    first_rows: int  # packed data: the address of a table of each time's first row; otherwise 0
+    first_rows: int  # packed data: the address of a table of each time's first row, or else 0
     is_by_step: int = 0  # and not by time, as between the layers of a stack
     is_by_rank: int = 0  # and not by number, as between other layers
 
@@ -96,8 +96,7 @@ def split_index(batch: Batch, direction: int, index: int) -> tuple[int, BatchRow
 
 def _entry(row: BatchRow, step: Any) -> Any:
     """0 if there is none."""
-    step = ptx.low(step)
-    return ptx.low(ptx.load_word(row.timetable + 8 * step, step < row.entries))
+    return ptx.low(ptx.load_word(row.timetable + 8 * ptx.low(step), ptx.below(step, row.entries)))
 
 
 @unrolled
@@ -133,17 +132,35 @@ def at_step(ring: RingRef, direction: int, step: int, rank: int) -> int:
 def at_time(sequence: SequenceRef, row: BatchRow, time: int, when: Any) -> int:
     """The address of a row at a time. If `when` is false, the time need not exist and the address
     must not be used."""
-    time = ptx.low(time)
-    first = ptx.load_word(sequence.first_rows + 8 * time, when & (sequence.first_rows != 0))
-    start = sequence.address + ptx.low(row.direction) * sequence.direction_stride
-    index = first + ptx.select(sequence.is_by_rank != 0, row.rank, row.number)
-    return start + time * sequence.time_stride + ptx.low(index) * sequence.row_stride
+    return _row_start(sequence, row) + _index(sequence, time, when) * sequence.time_stride
+
+
+def _index(sequence: SequenceRef, time: Any, when: Any) -> Any:
+    """What multiplies the `time_stride`."""
+    time, table = ptx.low(time), sequence.first_rows
+    (index,) = ptx.branch(when & (table != 0), lambda: [ptx.load_word(table + 8 * time)], [time])
+    return ptx.low(index)
+
+
+def own_index(sequence: SequenceRef, row: BatchRow, step: Any, when: Any) -> Any:
+    return _index(sequence, ptx.select(sequence.is_by_step != 0, step, time_of(row, step)), when)
+
+
+def _row_start(rows: RingRef | SequenceRef, row: BatchRow) -> Any:
+    is_by_rank = isinstance(rows, RingRef) or rows.is_by_rank != 0
+    index = ptx.low(ptx.select(is_by_rank, row.rank, row.number))
+    return rows.address + ptx.low(row.direction) * rows.direction_stride + index * rows.row_stride
+
+
+def of_one_row(rows: Any, row: BatchRow) -> Any:
+    """The same ring or sequence for a thread that stays with this row, and so finds it once."""
+    address = ptx.fresh(ptx.select(rows.address != 0, _row_start(rows, row), 0))
+    return rows._replace(address=address, direction_stride=0, row_stride=0)
 
 
 @unrolled
 def at_own_step(sequence: SequenceRef, row: BatchRow, step: int, when: Any) -> int:
-    time = ptx.select(sequence.is_by_step != 0, step, time_of(row, step))
-    return at_time(sequence, row, time, when)
+    return _row_start(sequence, row) + own_index(sequence, row, step, when) * sequence.time_stride
 
 
 @unrolled

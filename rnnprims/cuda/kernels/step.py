@@ -12,7 +12,7 @@ from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels import int8
-from rnnprims.cuda.kernels.cell import postgemm
+from rnnprims.cuda.kernels.cell import Postgemm, WorkItem
 from rnnprims.cuda.kernels.lanes import Accumulators, Lanes
 from rnnprims.cuda.kernels.params import (
     LayerParams,
@@ -30,7 +30,8 @@ from rnnprims.cuda.tiling import StepTiling
 def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
     form, phase = cell.format, cell.phases[index]
     lanes = Lanes(tiling.lanes, tiling.rows, 1, phase.slots)
-    operand, read, finish, _, _, emit = postgemm(cell, phase)
+    postgemm = Postgemm(cell, phase)
+    read, finish = postgemm.for_one_step()
     rows, block_units, lag, item = tiling.rows, tiling.units, phase.lag, form.itemsize
     lane_count, span = lanes.size, form.ratio * VECTOR  # operand bytes per weight vector
     stride, is_int8 = lane_count * span, form.is_int8
@@ -41,7 +42,7 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
         beyond the batch reads the tile's first row instead."""
         ranks = [first_rank + row for row in range(rows)]
         ranks = [ptx.select(rank < params.batch.size, rank, first_rank) for rank in ranks]
-        operands = tuple(operand(params, direction, step, rank) for rank in ranks)
+        operands = tuple(postgemm.operand(params, direction, step, rank) for rank in ranks)
         return operands, lanes.zeros(form), lanes.item(thread)
 
     find_matrix = unrolled(lambda params, direction: matrix_address(cell, index, params, direction))
@@ -136,7 +137,8 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
         row = find_row(params.batch, direction, tile * rows + tile_row)
         unit += group * block_units
         active = is_first and unit < params.units[index]
-        inputs = read(params, row, step, unit, active, ())
+        own = WorkItem(row, unit, max(row.length, 0) if active else 0)
+        inputs = read(params, own, step)
         operands = find_largest(params, addresses)
         if unit < params.units[index] and step + lag < longest:
             matrix = find_matrix(params, direction)
@@ -147,7 +149,6 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
             if k < end:
                 acc = add_tail(params, matrix, unit, k, end, window, acc)
         totals = reduce(params, row, unit, active, operands, acc)
-        _, output = finish(params, row, step, unit, active, inputs, totals)
-        emit(params, row, step, unit, active, output)
+        finish(params, own, step, inputs, totals)
 
     return recurrent_step

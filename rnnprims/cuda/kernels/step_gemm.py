@@ -12,7 +12,7 @@ from rnnprims.conf.blocking import GemmTile
 from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
-from rnnprims.cuda.kernels.cell import postgemm
+from rnnprims.cuda.kernels.cell import Postgemm, WorkItem
 from rnnprims.cuda.kernels.params import LayerParams, matrix_address, param_lengths, weight_offset
 from rnnprims.cuda.kernels.rows import find_row
 from rnnprims.cuda.kernels.tiles import RowsByMatrix, zeros_of
@@ -23,7 +23,9 @@ from rnnprims.cuda.phases import CellSpec
 def step_gemm_kernel(cell: CellSpec, index: int, tile: GemmTile, products: str) -> CudaKernel:
     form, phase = cell.format, cell.phases[index]
     product, zeros = RowsByMatrix(form, tile, products, cell.in_place), zeros_of(form, tile)
-    operand, read, finish, prefetch, _, emit = postgemm(cell, phase)
+    postgemm = Postgemm(cell, phase)
+    read, finish = postgemm.for_one_step()
+    prefetch = unrolled(lambda *arguments: postgemm.prefetch(*arguments))
     run, size, threads, tile_rows = product.run, form.itemsize, tile.threads, tile.rows
     block_units, pitch = tile.columns // phase.slots, (tile.columns + 8) * size
 
@@ -32,7 +34,7 @@ def step_gemm_kernel(cell: CellSpec, index: int, tile: GemmTile, products: str) 
         (down, group, direction), rows, columns = ptx.block_index(), [], []
         for rank in product.copied_rows(down * tile_rows):
             runs = step + phase.lag < find_row(params.batch, direction, rank).length
-            rows.append(ptx.select(runs, operand(params, direction, step, rank), 0))
+            rows.append(ptx.select(runs, postgemm.operand(params, direction, step, rank), 0))
         matrix = matrix_address(cell, index, params, direction)
         for column in product.copied_columns(0):
             unit, address = group * block_units + column % block_units, 0
@@ -57,11 +59,11 @@ def step_gemm_kernel(cell: CellSpec, index: int, tile: GemmTile, products: str) 
         return tuple(ptx.load_shared(form.real, start + slot) for slot in slots)
 
     @device
-    def find_item(params: LayerParams, item: int) -> Any:
+    def find_item(params: LayerParams, item: int) -> WorkItem:
         down, group, direction = ptx.block_index()
         row = find_row(params.batch, direction, down * tile_rows + item // block_units)
         unit = group * block_units + item % block_units
-        return row, unit, unit < params.units[index]
+        return WorkItem(row, unit, row.length if unit < params.units[index] else 0)
 
     shared_bytes = max(product.shared_bytes, tile_rows * pitch)
 
@@ -72,17 +74,14 @@ def step_gemm_kernel(cell: CellSpec, index: int, tile: GemmTile, products: str) 
             return
         items = min(params.batch.size - down * tile_rows, tile_rows) * block_units
         for item in range(ptx.thread_index(), items, threads):
-            row, unit, active = find_item(params, item)
-            prefetch(params, row, step, unit, active)
+            prefetch(params, find_item(params, item), step)
         lines = (params.k_sizes[index] * size + LINE - 1) // LINE
         acc = run(zeros(), find_operands(params, step), lines)
         ptx.sync_threads()  # the last line is no longer in use
         share(acc)
         ptx.sync_threads()
         for item in range(ptx.thread_index(), items, threads):
-            row, unit, active = find_item(params, item)
-            inputs = read(params, row, step, unit, active, ())
-            _, output = finish(params, row, step, unit, active, inputs, sums_of(item))
-            emit(params, row, step, unit, active, output)
+            own = find_item(params, item)
+            finish(params, own, step, read(params, own, step), sums_of(item))
 
     return recurrent_step_gemm

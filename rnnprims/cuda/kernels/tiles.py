@@ -5,6 +5,8 @@ shared memory. Given the dtype of its `products`, it rounds the factors as it re
 and multiplies them on the tensor cores.
 """
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from rnnprims.conf.target import LINE
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import device, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR, WARP
-from rnnprims.cuda.kernels.formats import NumberFormat, clamp
+from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.warps import QUAD, QUADS, multiply_factors, quad_and_lane
 
 STAGES = 4
@@ -32,39 +34,42 @@ class MatrixRef(NamedTuple):
     columns: int
 
 
-def copier(form: NumberFormat, half: str = "") -> Callable[..., None]:
-    """Copies a vector of the caller's array, which need only be aligned to its elements. Those are
-    reals, or of the 16-bit dtype `half`."""
-    size, has_halves = form.itemsize, bool(half)
+def copy_vectors(
+    form: NumberFormat,
+    half: str,
+    copies: list[tuple[Any, Any, Any]],
+    row_bytes: Any,
+    when: Any = True,
+) -> None:
+    """Starts each (target, row, offset) of `copies`: a vector of one of the caller's rows, padded
+    with zeros. The address 0 stands for a row of zeros. A row need only be aligned to its elements,
+    which are reals or of the 16-bit dtype `half`."""
+    size, bits = (
+        form.itemsize,
+        functools.reduce(operator.or_, (row for _, row, _ in copies), row_bytes),
+    )
 
-    @unrolled
-    def copy_whole(target: int, source: int, valid: int) -> None:
-        ptx.start_copy(VECTOR, target, source, valid)
+    def exists(row: Any, offset: Any) -> Any:
+        return (row != 0) & ptx.below(offset, row_bytes)
 
-    @unrolled
-    def copy_elements(target: int, source: int, valid: int) -> None:
-        for byte in range(0, VECTOR, size):
-            ptx.start_copy(size, target + byte, source + byte, clamp(valid - byte, 0, size))
+    def whole() -> tuple[()]:
+        for target, row, offset in copies:
+            ptx.start_copy(VECTOR, target, row + offset, ptx.select(exists(row, offset), VECTOR, 0))
+        return ()
 
-    @unrolled
-    def copy_halves(target: int, source: int, valid: int) -> None:
-        """An asynchronous copy needs multiples of four bytes, so these go through registers."""
-        if has_halves:
-            reals = [ptx.load_half(half, source + b, b < valid) for b in range(0, VECTOR, 2)]
-            ptx.store_shared_vector(target, ptx.round_factors(half, reals))
+    def by_elements() -> tuple[()]:
+        for target, row, offset in copies:
+            if half:  # an asynchronous copy needs four bytes, so these go through registers
+                offsets = (offset + byte for byte in range(0, VECTOR, 2))
+                reals = [ptx.load_half(half, row + at, exists(row, at)) for at in offsets]
+                ptx.store_shared_vector(target, ptx.round_factors(half, reals))
+            for byte in range(0, 0 if half else VECTOR, size):
+                valid = ptx.select(exists(row, offset + byte), size, 0)
+                ptx.start_copy(size, target + byte, row + offset + byte, valid)
+        return ()
 
-    @device
-    def copy(target: int, row: int, offset: int, row_bytes: int) -> None:
-        """Copies from this offset of a row. The address 0 stands for a row of zeros."""
-        valid = min(max(row_bytes - offset, 0), VECTOR) if row else 0
-        if row % VECTOR == 0:
-            copy_whole(target, row + offset, valid)
-        elif has_halves and row % size:
-            copy_halves(target, row + offset, valid)
-        else:
-            copy_elements(target, row + offset, valid)
-
-    return copy
+    ptx.branch(when & (bits % VECTOR == 0), whole, ())
+    ptx.branch(when & (bits % VECTOR != 0), by_elements, ())
 
 
 def pipeline(
@@ -75,16 +80,18 @@ def pipeline(
 
     @device
     def run(acc: Any, operands: Any, lines: int) -> Any:
-        for line in range(1 - STAGES, lines):
-            if line >= 0:
+        ahead = 0
+        while ptx.below(ahead, lines + STAGES - 1):
+            is_filling = ptx.below(ahead, STAGES - 1)
+            if not is_filling:
                 wait()
-                ptx.sync_threads()  # this line has arrived, and the previous stage is free again
-            ahead = line + STAGES - 1
-            if ahead < lines:
+                ptx.sync_threads()  # the next line has arrived, and the last one's stage is free
+            if ptx.below(ahead, lines):
                 fetch(operands, ahead, (ahead & (STAGES - 1)) * stage_bytes)
             ptx.commit_copies()
-            if line >= 0:
-                acc = multiply(acc, (line & (STAGES - 1)) * stage_bytes)
+            ahead += 1
+            if not is_filling:
+                acc = multiply(acc, (ahead & (STAGES - 1)) * stage_bytes)
         return acc
 
     return run
@@ -125,27 +132,26 @@ class RowsByMatrix:
         self.shared_bytes, copiers = STAGES * stage_bytes, tile.threads // _QUARTERS
 
         @unrolled
-        def copy_packed(at: int, column: int, k: int, row_bytes: int) -> None:
-            source = column + (form.weights_at(0, 0, k) - form.weights_at(0, 0, 0))
-            ptx.start_copy(VECTOR, at, source, ptx.select(column != 0, VECTOR, 0))
-
-        copy_row = copier(form, half_rows)
-        copy_column = copier(form, form.half_weights) if in_place else copy_packed
-
-        @device
         def fetch(operands: Any, line: int, stage: int) -> None:
             (rows, columns, k), thread = operands, ptx.thread_index()
-            byte = thread % _QUARTERS * VECTOR
-            at = stage + thread // _QUARTERS * row_pitch + byte
-            for row in rows:
-                if row_ratio == 1 or byte < LINE // row_ratio:
-                    copy_row(at, row, line * (LINE // row_ratio) + byte, k * row_itemsize)
-                at += copiers * row_pitch
-            at = stage + first_column + thread // _QUARTERS * pitch + byte
-            for column in columns:
-                if ratio == 1 or byte < LINE // ratio:
-                    copy_column(at, column, line * (LINE // ratio) + byte, k * weight_bytes)
-                at += copiers * pitch
+            byte, first = thread % _QUARTERS * VECTOR, thread // _QUARTERS
+
+            def copies(addresses: Any, start: int, pitch: int, ratio: int) -> Any:
+                """With whether this thread has any: a narrow line takes fewer threads."""
+                at, offset = stage + first * pitch + byte + start, line * (LINE // ratio) + byte
+                found = [(at + i * copiers * pitch, a, offset) for i, a in enumerate(addresses)]
+                return found, ratio == 1 or byte < LINE // ratio
+
+            found, when = copies(rows, 0, row_pitch, row_ratio)
+            # A row of int8 is padded to whole vectors.
+            row_bytes = (k + (VECTOR - 1)) // VECTOR * VECTOR if form.is_int8 else k * row_itemsize
+            copy_vectors(form, half_rows, found, row_bytes, when)
+            found, when = copies(columns, first_column, pitch, ratio)
+            if in_place:
+                copy_vectors(form, form.half_weights, found, k * weight_bytes, when)
+            for at, column, offset in found * (not in_place):
+                source = column + (form.weights_at(0, 0, offset) - form.weights_at(0, 0, 0))
+                ptx.start_copy(VECTOR, at, source, ptx.select(column != 0, VECTOR, 0), when)
 
         @unrolled
         def multiply(acc: Any, stage: int) -> Any:

@@ -117,6 +117,11 @@ class Warps(NamedTuple):
         # The padding puts the rows that a quad's lanes store in different banks.
         return (((split * self.slots + slot) * self.rows + row) * (self.block_units + 4) + unit) * 4
 
+    def as_factor(self, value: Any) -> Any:
+        if self.dtype == "tf32":
+            return ptx.round_factors(self.dtype, [value])[0]
+        return ptx.to_half(self.dtype, value)
+
     def zeros(self, form: object) -> Matrix:
         return ((np.float32(0),) * 2 * self.loaded_rows,) * (self.units * self.slots)
 
@@ -136,9 +141,8 @@ class Warps(NamedTuple):
     def multiply(
         self, form: object, acc: Matrix, weights: Sequence[Any], operands: Sequence[Any]
     ) -> Matrix:
-        """The `weights` are rounded and interleaved."""
-        rows = [ptx.round_factors(self.dtype, operand) for operand in operands]
-        return multiply_factors(self.dtype, acc, _rows_of(weights), rows)
+        """Both are rounded, and the `weights` are interleaved."""
+        return multiply_factors(self.dtype, acc, _rows_of(weights), operands)
 
     def reduce(self, acc: Matrix, thread: Any, partials: int) -> tuple[Any, ...]:
         """Returns the slots of this thread's item. The block must pass a barrier before the next

@@ -3,6 +3,8 @@
 import functools
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rnnprims.conf.blocking import ACROSS, GemmTile
 from rnnprims.conf.layout import head_window
 from rnnprims.conf.target import LINE
@@ -11,7 +13,14 @@ from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels.formats import NumberFormat, clamp
 from rnnprims.cuda.kernels.rows import Batch, RingRef, SourceRef, at_step, source_row, split_index
-from rnnprims.cuda.kernels.tiles import STAGES, MatrixRef, copier, pipeline, warp_corner, zeros_of
+from rnnprims.cuda.kernels.tiles import (
+    STAGES,
+    MatrixRef,
+    copy_vectors,
+    pipeline,
+    warp_corner,
+    zeros_of,
+)
 from rnnprims.cuda.kernels.warps import QUAD, QUADS, multiply_factors, quad_and_lane
 
 
@@ -43,7 +52,7 @@ def weight_gradient_kernel(
     has the dtype of the format's data.
     """
     half_source, size, tile_k = form.data_dtype, form.itemsize, form.block
-    copy, zeros, ratio = copier(form, half_source), zeros_of(form, tile), size // form.data_bytes
+    zeros, ratio = zeros_of(form, tile), size // form.data_bytes
     copiers = tile.threads // tile_k  # the threads that copy one row of K
     gate_bytes, source_bytes = tile.rows * size, tile.columns * size
     # On the tensor cores, eight lanes read two vectors from each of four rows at once.
@@ -64,29 +73,45 @@ def weight_gradient_kernel(
             [thread % ACROSS * VECTOR + byte for byte in range(0, source_bytes, ACROSS * VECTOR)],
         )
 
+    def entry(line: Any, row: Any) -> Any:
+        """Where the table has the addresses of a row of K. It holds two groups of lines."""
+        return (line % (2 * copiers) * tile_k + row) * VECTOR + STAGES * tile_k * pitch
+
     @unrolled
-    def copy_gates(target: int, row: int, first: int, end: int, alive: Any) -> None:
-        for byte in range(0, gate_bytes, copiers * VECTOR):
-            valid = ptx.select(alive, clamp(end - first - byte, 0, VECTOR), 0)
-            ptx.start_copy(VECTOR, target + byte, row + first + byte, valid)
+    def find_rows(operands: Any, line: int) -> None:
+        """Each thread enters one row in the table, for the group that starts with this line."""
+        batch, source, diff_gates, _, direction, first, stop = operands
+        index = first + line * tile_k + ptx.thread_index()
+        step, row = split_index(batch, direction, index)
+        address, at = source_row(source, row, step, index < stop), entry(line, ptx.thread_index())
+        ptx.store_shared(at, address)
+        ptx.store_shared(
+            at + 8, ptx.select(address != 0, at_step(diff_gates, direction, step, row.rank), 0)
+        )
+
+    @unrolled
+    def copy_rows(source: SourceRef, columns: int, line: int, stage: int) -> None:
+        thread, (down, across, _) = ptx.thread_index(), ptx.block_index()
+        row, byte, stride = thread // copiers, thread % copiers * VECTOR, copiers * VECTOR
+        address, gates = (ptx.load_shared(np.int64, entry(line, row) + word) for word in (0, 8))
+        at, first = stage + row * pitch + byte, down * gate_bytes + byte
+        for offset in range(0, gate_bytes, stride):
+            exists = (gates != 0) & ptx.below(first + offset, columns * size)
+            ptx.start_copy(
+                VECTOR, at + offset, gates + first + offset, ptx.select(exists, VECTOR, 0)
+            )
+        first, offsets = (
+            across * (source_bytes // ratio) + byte,
+            range(0, source_bytes // ratio, stride),
+        )
+        copies = [(at + (gate_bytes + offset), address, first + offset) for offset in offsets]
+        copy_vectors(form, half_source, copies, source.width * (size // ratio))
 
     @device
     def fetch(operands: Any, line: int, stage: int) -> None:
-        batch, source, diff_gates, columns, direction, first, stop = operands
-        thread, (down, across, _) = ptx.thread_index(), ptx.block_index()
-        index, byte = first + line * tile_k + thread // copiers, thread % copiers * VECTOR
-        step, row = split_index(batch, direction, index)
-        address, at = source_row(source, row, step, index < stop), stage + thread // copiers * pitch
-        gates = at_step(diff_gates, direction, step, row.rank)
-        copy_gates(at + byte, gates, down * gate_bytes + byte, columns * size, address != 0)
-        for turn in range(source_bytes // (ratio * copiers * VECTOR)):
-            offset = byte + turn * copiers * VECTOR
-            copy(
-                at + gate_bytes + offset,
-                address,
-                across * (source_bytes // ratio) + offset,
-                source.width * (size // ratio),
-            )
+        copy_rows(operands[1], operands[3], line, stage)
+        if line & (copiers - 1) == 0:
+            find_rows(operands, line + copiers)
 
     def load(half: str, row: Any, offsets: list[Any]) -> list[Any]:
         return [e for o in offsets for e in form.load_shared_reals(half, row + o, form.per_vector)]
@@ -154,7 +179,7 @@ def weight_gradient_kernel(
 
     run = pipeline(fetch, multiply_on_tensor_cores if products else multiply, tile_k * pitch)
 
-    @kernel((form, tile, products, has_heads), tile.threads, STAGES * tile_k * pitch)
+    @kernel((form, tile, products, has_heads), tile.threads, entry(2 * copiers - 1, tile_k))
     def weight_gradient(
         batch: Batch, source: SourceRef, diff_gates: RingRef, splits: Splits, result: MatrixRef,
         heads: Heads,
@@ -163,6 +188,9 @@ def weight_gradient_kernel(
             return
         direction, first, stop, offset = find_split(batch, splits)
         operands = batch, source, diff_gates, result.columns, direction, first, stop
+        if first < stop:
+            find_rows(operands, 0)
+        ptx.sync_threads()
         acc = run(zeros(), operands, (stop - first + tile_k - 1) // tile_k)
         write(result, heads, result.address + direction * result.direction_stride + offset, acc)
 

@@ -13,7 +13,7 @@ from cuda.bindings import driver as cuda
 from rnnprims.cuda.codegen.compiler import machine_code
 from rnnprims.cuda.codegen.jit import CudaKernel
 from rnnprims.cuda.codegen.ptx import VECTOR
-from rnnprims.cuda.tiling import CudaTarget
+from rnnprims.cuda.tiling import PORTABLE_CLUSTER, CudaTarget
 from rnnprims.runtime.lazy import lazy
 
 _SUCCESS = cuda.CUresult.CUDA_SUCCESS
@@ -24,6 +24,7 @@ _CAPTURE_ADVICE = ". Make the same call once before the capture, and give it dev
 # These say that a launch asks for more than the context has. Unlike a fault, they are not sticky.
 _REFUSALS = (
     cuda.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
+    cuda.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE,
     cuda.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
     cuda.CUresult.CUDA_ERROR_NOT_SUPPORTED,
 )
@@ -70,6 +71,11 @@ class Device:
             function = _checked(cuda.cuModuleGetFunction(module, entry.encode()))
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(cuda.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+            if kernel.cluster > PORTABLE_CLUSTER:
+                large = (
+                    cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                )
+                _checked(cuda.cuFuncSetAttribute(function, large, 1))
             self._functions[kernel] = function
         return self._functions[kernel]
 

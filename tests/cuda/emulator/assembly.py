@@ -47,7 +47,6 @@ _REAL = {name: _INTEGER[name] for name in ("mov", "add", "sub", "mul", "neg", "a
 }  # fmt: skip
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _FACTORS = {
-    ("rna", "tf32", "f32"): "tf32",
     ("rn", "f16x2", "f32"): "float16",
     ("rn", "bf16x2", "f32"): "bfloat16",
 }
@@ -190,6 +189,23 @@ def _communication(opcode, operands):
             )
             call = f"launch.mma({tensor_cores.dtype_of_instruction(opcode)!r}, [({fragments})])"
             return f"(({', '.join(map(_name, d))}),) = {call}"
+        case ["barrier", "cluster", step]:  # they come as a pair
+            return "launch.sync_cluster()" if step == "wait" else "pass"
+        case ["mbarrier", "init", "shared::cta", "b64"] if operands[1] == "1":
+            return f"launch.init_barrier({_address(operands[0])}, True)"
+        case ["mbarrier", "arrive", "expect_tx", "shared::cta", "b64"]:
+            return f"launch.expect_bytes({_address(operands[1])}, {operands[2]}, True)"
+        case ["mbarrier", "try_wait", "parity", "acquire", "cluster", "shared::cta", "b64"]:
+            call = f"launch.wait_for_bytes({_address(operands[1])}, {_read(operands[2], 'u32')})"
+            return f"{call}; {_name(operands[0])} = True"
+        case ["mapa", "shared::cluster", "u32"]:  # the block is the highest byte
+            address, block = (_read(operand, "u32") for operand in operands[1:])
+            return _write(operands[0], "u32", f"{address} + ({block} << 24)")
+        case ["st", "async", "weak", "shared::cluster", _, "v4", "b32"]:
+            address, barrier = (f"divmod({_address(operands[i])}, 2**24)" for i in (0, 2))
+            words = ", ".join(_read(word, "s32") for word in _elements(operands[1]))
+            call = f"launch.send_vector(*{address}, {barrier}[1], [{words}], True)"
+            return f"assert {address}[0] == {barrier}[0]; {call}"
         case ["prefetch", "global", "L1"]:
             return f"launch.prefetch({_address(operands[0])})"
     raise NotImplementedError(opcode)
@@ -242,9 +258,9 @@ def _statement(opcode, operands):
         return "return"
     if op == "trap":
         return "launch.trap(True)"
-    if op in ("ld", "st"):
+    if op in ("ld", "st") and "async" not in suffixes:
         return _access(op, suffixes, operands)
-    if op in ("bar", "shfl", "cp", "red", "prefetch", "mma"):
+    if op in ("bar", "barrier", "mbarrier", "mapa", "st", "shfl", "cp", "red", "prefetch", "mma"):
         return _communication(opcode, operands)
     return _arithmetic(op, suffixes, operands[0], operands[1:])
 

@@ -103,6 +103,7 @@ class EmulatedDevice:
     def launch(self, kernel, function, grid, parameters, stream):
         self._note(kernel.name, stream)
         assert 0 < grid[0] < 2**31 and 0 < grid[1] < 2**16 and 0 < grid[2] < 2**16, grid
+        assert grid[1] % kernel.cluster == 0 and kernel.cluster <= self.target.cluster_blocks
         if kernel.cooperative and np.prod(grid) > self.target.cores:
             raise Fault(f"the blocks of {grid} cannot all be resident")
         self._start(kernel, function, grid, parameters)

@@ -1,8 +1,8 @@
 """Runs a kernel's threads, one greenlet each, in a shuffled order.
 
-`Launch` has a twin of each instruction in `cuda.codegen.ptx`. All blocks of a cooperative launch
-are alive at once. Shared memory starts as NaN, and an asynchronous copy leaves NaN until it is
-waited for.
+`Launch` has a twin of each instruction in `cuda.codegen.ptx`. All blocks of a cooperative launch,
+or of a cluster, are alive at once. Shared memory starts as NaN, and an asynchronous copy leaves NaN
+until it is waited for.
 """
 
 import contextlib
@@ -14,12 +14,14 @@ import math
 import operator
 import struct
 import threading
+from collections import defaultdict
 
 import numpy as np
 
 from rnnprims.conf.layout import dtype_of
+from rnnprims.cuda.codegen import ptx
 from tests.cuda.emulator import tensor_cores
-from tests.cuda.emulator.memory import POISON, Fault, GlobalAccesses, Moment, SharedMemory
+from tests.cuda.emulator.memory import POISON, VECTOR, Fault, GlobalAccesses, Moment, SharedMemory
 
 WARP = 32
 _MOST_IDLE_ROUNDS = 1000
@@ -74,12 +76,27 @@ class _Block:
         self.threads = [_Thread(self, thread) for thread in range(threads)]
         self.ready, self.at_barrier, self.warps = list(self.threads), [], {}
         self.epoch, self.known, self.acquired = 0, {}, {}
+        self.barriers, self.asleep, self.has_ended = {}, [], False
 
     def pass_barrier(self):
         self.ready += self.at_barrier
         self.at_barrier, self.epoch = [], self.epoch + 1
         self.known = _latest(self.known, self.acquired)
         self.shared.pass_barrier()
+
+
+class _Barrier:
+    """A cluster's. The vectors of a round are stored when it ends."""
+
+    def __init__(self):
+        self.round, self.expected, self.vectors, self.released, self.known = 0, None, {}, {}, {}
+
+    def end_if_complete(self, block):
+        if self.expected == VECTOR * len(self.vectors):
+            for address, vector in self.vectors.items():
+                block.shared.receive(address, vector)
+            self.round, self.expected, self.vectors = self.round + 1, None, {}
+            self.known, block.ready, block.asleep = self.released, block.ready + block.asleep, []
 
 
 def _latest(first, second):
@@ -96,8 +113,13 @@ class Launch:
         kernel, self._scheduler, _greenlets.body = self._kernel, _greenlet().getcurrent(), body
         indices = list(itertools.product(*map(range, self._grid)))
         self._random.shuffle(indices)
-        for together in [indices] if kernel.cooperative else [[index] for index in indices]:
-            self._run_blocks([_Block(i, kernel.threads, kernel.shared_bytes) for i in together])
+        groups = defaultdict(list)
+        for x, y, z in indices:
+            groups[kernel.cooperative or (x, y // kernel.cluster, z)].append((x, y, z))
+        for together in groups.values():
+            blocks = [_Block(index, kernel.threads, kernel.shared_bytes) for index in together]
+            self._cluster, self._gathered = {b.index[1] % kernel.cluster: b for b in blocks}, 0
+            self._run_blocks(blocks)
         self._accesses.check()
 
     def _run_blocks(self, blocks):
@@ -113,15 +135,16 @@ class Launch:
                 if thread.greenlet is None:
                     thread.greenlet = _greenlets.take()
                 thread.greenlet.switch()
-            idle = idle + 1 if self._polled and len(threads) == 1 else 0
+            idle = idle + 1 if not threads or (self._polled and len(threads) == 1) else 0
             if len(block.at_barrier) == len(block.threads):
                 block.pass_barrier()
-            elif not block.ready:
+            elif not (block.ready or block.asleep):
                 if block.at_barrier or block.warps:
                     raise Fault(
                         "some threads wait at a barrier or a shuffle that others never reach"
                     )
                 blocks.remove(block)
+                block.has_ended = True
             if idle > _MOST_IDLE_ROUNDS:
                 raise Fault("deadlock: all blocks wait for each other")
 
@@ -171,6 +194,8 @@ class Launch:
             for index, value in enumerate(vector):
                 self.store(address + index * value.itemsize, value)
 
+    store_pair = store_vector
+
     def atomic_add(self, address, value, when=True):
         if when:
             self._write(address, value, atomic=True)[0] += value
@@ -185,7 +210,8 @@ class Launch:
         return elements
 
     def load_shared(self, real, address):
-        return self._shared(real, address, 1, False)[0]
+        value = self._shared(real, address, 1, False)[0]
+        return int(value) if real is np.int64 else value
 
     def load_shared_vector(self, real, address):
         """As Python's floats, which are quicker. They take the type of the sum that they join."""
@@ -196,13 +222,18 @@ class Launch:
             shared.settle(real, address, vector)
         return vector
 
-    def store_shared(self, address, value):
-        self._shared(type(value), address, 1, True)[0] = value
+    def store_shared(self, address, value, when=True):
+        if when:
+            value = np.int64(value) if isinstance(value, int) else value
+            self._shared(type(value), address, 1, True)[0] = value
 
-    def store_shared_vector(self, address, vector):
-        self._shared(type(vector[0]), address, len(vector), True)[:] = vector
+    def store_shared_vector(self, address, vector, when=True):
+        if when:
+            self._shared(type(vector[0]), address, len(vector), True)[:] = vector
 
-    def start_copy(self, size, target, source, valid):
+    def start_copy(self, size, target, source, valid, when=True):
+        if not when:
+            return
         if not 0 <= valid <= size or (valid and source % size):
             raise Fault(f"a copy of {valid} of {size} bytes from {source:#x}")
         data = bytes(size)
@@ -230,7 +261,9 @@ class Launch:
         self._block.at_barrier.append(self._thread)
         self._scheduler.switch()
 
-    def arrive(self, counter):
+    def arrive(self, counter, when=True):
+        if not when:
+            return
         self._memory.span(counter).elements(np.int64, counter, 1)[0] += 1
         ours = self._block.known | {self._block.index: self._block.epoch}
         self._released[counter] = _latest(self._released.get(counter, {}), ours)
@@ -246,6 +279,62 @@ class Launch:
     def trap(when):
         if when:
             raise Fault("trap")
+
+    @staticmethod
+    def spin(is_done, when=True):
+        if when and not any(is_done() for _ in range(ptx.MOST_POLLS)):
+            raise Fault("trap")
+
+    @staticmethod
+    def branch(when, compute, otherwise):
+        return compute() if when else otherwise
+
+    def _sleep(self):
+        self._block.asleep.append(self._thread)
+        self._scheduler.switch()
+
+    def init_barrier(self, barrier, when):
+        if when:
+            self._shared(np.int64, barrier, 1, True)
+            self._block.barriers[barrier] = _Barrier()
+
+    def sync_cluster(self):
+        blocks = self._cluster.values()
+        self._gathered += 1
+        if self._gathered < len(blocks) * self._kernel.threads:
+            return self._sleep()
+        self._gathered, known = 0, {block.index: block.epoch + 1 for block in blocks}
+        for block in blocks:
+            block.at_barrier, block.asleep, block.acquired = block.asleep, [], known
+            block.at_barrier += [self._thread] * (block is self._block)
+            block.pass_barrier()
+        return self._scheduler.switch()
+
+    def expect_bytes(self, barrier, count, when):
+        if when:
+            if (own := self._block.barriers[barrier]).expected is not None:
+                raise Fault("a barrier is told twice in one round what to expect")
+            own.expected = count
+            own.end_if_complete(self._block)
+
+    def send_vector(self, block, address, barrier, vector, when):
+        if not when:
+            return
+        ours, theirs = self._block, self._cluster[block]
+        if theirs.has_ended or theirs.index not in ours.known:
+            raise Fault("race in a cluster: the receiver may not be running")
+        theirs.shared.expect(address, ours.known[theirs.index])
+        counter = theirs.barriers[barrier]
+        counter.vectors[address] = vector
+        counter.released = _latest(counter.released, ours.known | {ours.index: ours.epoch})
+        counter.end_if_complete(theirs)
+
+    def wait_for_bytes(self, barrier, parity):
+        block, own = self._block, self._block.barriers[barrier]
+        while own.round % 2 == parity:
+            self._sleep()
+        if any(epoch > block.known.get(other, 0) for other, epoch in own.known.items()):
+            block.known = block.acquired = _latest(block.known, own.known)
 
     def _meet(self, offer):
         """Waits for the warp, and returns what its threads have offered, by their index."""
@@ -272,8 +361,9 @@ class Launch:
     def load_half(self, dtype, address, when=True):
         return np.float32(self.load(np.uint16, address, when).view(dtype_of(dtype)))
 
-    def store_half(self, dtype, address, value, when=True):
-        self.store(address, np.array([value]).astype(dtype_of(dtype)).view(np.uint16)[0], when)
+    @staticmethod
+    def to_half(dtype, real):
+        return np.array([real]).astype(dtype_of(dtype)).view(np.uint16)[0]
 
     @staticmethod
     def select(condition, if_true, if_false):
@@ -288,6 +378,12 @@ class Launch:
         if not -(2**31) <= word < 2**31:
             raise Fault(f"{word} in 32 bits")
         return word
+
+    @staticmethod
+    def below(index, count):
+        if not (-(2**31) <= index < 2**31 and 0 <= count < 2**31):
+            raise Fault(f"{index} < {count} in 32 bits")
+        return 0 <= index < count
 
     @staticmethod
     def low(word):

@@ -140,8 +140,9 @@ class Driver:
         self._functions.append(self._kernels[ctypes.string_at(entry).decode()])
 
     def FuncSetAttribute(self, function, attribute, value):
-        assert _int(attribute) == 8  # the most dynamic shared memory
-        self._limits[function] = _int(value)
+        if _int(attribute) != 14:  # which allows large clusters
+            assert _int(attribute) == 8  # the most dynamic shared memory
+            self._limits[function] = _int(value)
 
     def OccupancyMaxActiveBlocksPerMultiprocessor(self, result, function, threads, shared_bytes):
         kernel = self._functions[function]

@@ -122,9 +122,22 @@ class SharedMemory(Span):
 
     def __init__(self, nbytes):
         super().__init__(0, np.full(nbytes, POISON, np.uint8))
+        self._epoch, self._last_touched, self._in_flight = -1, {}, set()
         self.pass_barrier()
 
+    def expect(self, address, known_epoch):
+        """Another block sends a vector, and knows that this one has reached that epoch."""
+        self.elements(np.int32, address, 4)
+        if address in self._in_flight or self._last_touched.get(address, -1) >= known_epoch:
+            raise Fault(f"race in a cluster: {address:#x} may still be in use")
+        self._in_flight.add(address)
+
+    def receive(self, address, vector):
+        self._in_flight.remove(address)
+        self.elements(np.int32, address, 4)[:] = vector
+
     def pass_barrier(self):
+        self._epoch += 1
         # Keyed by an element's address, by a whole vector's, or by that of a vector in any part.
         self._reads, self._writes = ({}, {}, {}), ({}, {}, {})
         self.settled = {}
@@ -136,6 +149,9 @@ class SharedMemory(Span):
 
     def note(self, address, nbytes, thread, is_write):
         vector, is_whole = address - address % VECTOR, nbytes == VECTOR
+        if vector in self._in_flight:
+            raise Fault(f"race in a cluster: {address:#x} may not have come")
+        self._last_touched[vector] = self._epoch
         for elements, wholes, parts in (self._writes, self._reads) if is_write else (self._writes,):
             other = parts.get(vector, thread) if is_whole else elements.get(address, thread)
             if other != thread or wholes.get(vector, thread) != thread:
