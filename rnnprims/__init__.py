@@ -55,7 +55,7 @@ from rnnprims.runtime.pickling import unpickle
 from rnnprims.weights.flat import from_flat, to_flat
 from rnnprims.weights.plain import PackedWeights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GRU",

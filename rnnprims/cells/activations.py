@@ -88,10 +88,21 @@ _SPELLINGS = {name.replace("_", ""): name for name in FORMULAS} | {"logistic": "
 class Activation:
     """An activation by name, such as "leaky_relu" or ONNX's "LeakyRelu", with its parameters.
 
+    These take parameters, whose defaults are on the right:
+
+        leaky_relu          x if x > 0, else alpha x                0.01
+        thresholded_relu    x if x > alpha, else 0                  1
+        elu                 x if x > 0, else alpha (exp(x) - 1)     1
+        selu                beta times elu                          1.6733, 1.0507
+        affine              alpha x + beta                          1, 0
+        scaled_tanh         alpha tanh(beta x)                      1, 1
+        hard_sigmoid        alpha x + beta, limited to [0, 1]       0.2, 0.5
+        hard_tanh           x limited to [alpha, beta]              -1, 1
+
     Args:
-        name: tanh, sigmoid, relu, leaky_relu, thresholded_relu, elu, selu, affine, scaled_tanh,
-            hard_sigmoid, hard_tanh, hard_swish, softsign, softplus, silu, mish or gelu.
-        alpha, beta: for those that take them. None stands for the default.
+        name: one of those, or tanh, sigmoid, relu, softsign, softplus, hard_swish, silu, mish or
+            gelu, which is x (1 + erf(x / sqrt(2))) / 2.
+        alpha, beta: None stands for the default. Another value compiles nothing.
     """
 
     name: str

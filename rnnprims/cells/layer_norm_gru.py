@@ -7,7 +7,11 @@ from rnnprims.cells.trace import Step
 
 class LayerNormGru(LayerNormCell):
     """A GRU that normalises its input and recurrent sums: the two gates together, and the candidate
-    on its own.
+    on its own. s1 to s4 are the rows of `shift`.
+
+        X = input_gain * LN(x W + b)        R = recurrent_gain * LN(h U)
+        u = sigmoid(Xu + Ru + s1)           r = sigmoid(Xr + Rr + s2)
+        h' = (1 - u) * h + u * tanh(Xn + s3 + r * (Rn + s4))
 
     Its state is h. Beside `layer` (C, 3, H), `iter` (H, 3, H) and `bias` (3, H), it has
     `input_gain` and `recurrent_gain`, each (3, H), and `shift` (4, H).

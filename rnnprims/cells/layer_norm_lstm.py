@@ -8,6 +8,10 @@ from rnnprims.cells.trace import Step
 class LayerNormLstm(LayerNormCell):
     """An LSTM that normalises its input sums, its recurrent sums, and c on its way to h.
 
+        i, f, n, o = input_gain * LN(x W + b) + recurrent_gain * LN(h U) + shift
+        c' = sigmoid(f) * c + sigmoid(i) * tanh(n)
+        h' = sigmoid(o) * tanh(cell_gain * LN(c') + cell_shift)
+
     Its states are h and c. Beside `layer` (C, 4, H), `iter` (H, 4, H) and `bias` (4, H), it has
     `input_gain`, `recurrent_gain` and `shift`, each (4, H), and `cell_gain` and `cell_shift`, each
     (1, H).

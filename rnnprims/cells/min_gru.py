@@ -12,6 +12,9 @@ from rnnprims.runtime import options
 class MinGru(Cell):
     """A GRU whose gate and candidate see only the input, so that it has no recurrent weights.
 
+        u, z = x W + b
+        h' = (1 - sigmoid(u)) * h + sigmoid(u) * z
+
     Its state is h, and its weights are `layer` (C, 2, H) and `bias` (2, H).
 
     Args:

@@ -14,6 +14,12 @@ class SLstm(Cell):
     """An LSTM with an exponential input gate. The state n normalises c, and both are kept divided
     by exp(m), so that nothing overflows.
 
+        i, f, z, o = x W + h U + b
+        m' = max(m + log(sigmoid(f)), i), or i where n is 0, as it is at the start
+        I = exp(i - m')                     F = exp(min(m + log(sigmoid(f)) - m', 0))
+        c' = F * c + I * tanh(z)            n' = F * n + I
+        h' = sigmoid(o) * c' / n'
+
     Its states are h, c, n and m. Its weights are `layer` (C, 4, H), `iter` (H / heads, 4, H) and
     `bias` (4, H).
 

@@ -12,13 +12,19 @@ from rnnprims.runtime import options
 class Sru(Cell):
     """A cell whose gates see the old c through peepholes alone, with a highway from its input.
 
+        n, f, r = x W + b
+        F = sigmoid(f + pf * c)             R = sigmoid(r + pr * c)
+        c' = F * c + (1 - F) * n
+        h' = R * c' + (1 - R) * highway_scale * x
+
     Its states are h and c. Its weights are `layer` (C, G, H), `bias` (G, H) and `peephole` (2, H),
     where G is 3, or 4 with `project_input`.
 
     Args:
         project_input: the highway carries a fourth gate's x W + b, not x. That is needed unless
             each layer's input is H wide.
-        highway_scale: the paper's scaling correction, by which the highway is multiplied.
+        highway_scale: the paper's scaling correction, which it sets to sqrt(1 + 2 exp(b)) for the
+            initial bias b of r.
     """
 
     states = ("h", "c")

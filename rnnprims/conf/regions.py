@@ -1,4 +1,16 @@
-"""The memory map of both engines: every region of the workspace and the scratchpad."""
+"""The memory map of both engines: every region of the workspace and the scratchpad.
+
+ws_gates, diff_gates    gate rows of pre-activations; one layer's gradient rows
+ws_states, ws_c_states  h, and the other states. `ws_diff_states` has their gradients
+ws_grid_comp            sequences between layers. `diff_layers` has their gradients
+ws_cell_comp            a chunk's input rows, gathered for its GEMM
+codes                   a GEMM's operand, quantized or rounded to bfloat16
+reset_states            a copy of h, with zeros in the rows that a step resets
+temporaries             values that wait for a mean
+diff_vectors            running sums of the gradients of a cell's vectors, such as peepholes
+sorted_rows, row_index  a ragged batch's rows, longest first; where each gradient row came from
+tiles                   each thread's tiles for the gradients' GEMMs
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple

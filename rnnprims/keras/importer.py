@@ -80,7 +80,24 @@ def from_keras(
 ) -> Network:
     """A batch-first network from a Keras SimpleRNN, LSTM, GRU or RNN, or a Bidirectional of one.
 
-    x is (N, T, C) and y is (N, T, width), as in Keras. Each state is (L * D, N, H).
+    x is (N, T, C) and y is (N, T, width), as in Keras. Each state is (L * D, N, H). A call always
+    returns both.
+
+    Keras's options:
+        reset_after: `linear_before_reset`. Without the key, the bias's shape decides. With no bias
+            either, a config that Keras wrote means False, and any other True, with a warning.
+        cell: a list gives a layer for each. They must agree in class, units, activations and
+            `use_bias`.
+        go_backwards: `direction="r2l"` and `flip_output="all_steps"`.
+        merge_mode: "bi_concat" or "bi_sum"; for "ave" and "mul", a `merge_output`. None is taken as
+            "concat", with a warning.
+        backward_layer: may differ from the forward layer in its activations alone.
+        activation: tanh, sigmoid, relu, relu6, leaky_relu, elu, celu, selu, gelu, silu, hard_silu,
+            mish, hard_tanh, softplus, softsign, sparse_sigmoid, linear or hard_sigmoid. The last
+            has the slope 1/6, or 0.2 in a config of Keras 2: one with `time_major` or
+            `implementation`, or with initializers but no `zero_output_for_mask`.
+        stateful: gives a warning. Pass each call's state to the next.
+        dropout, recurrent_dropout: left behind, as are regularizers and constraints.
 
     Args:
         model: a built layer or a whole model, or the config of either: `get_config()`, or a dict

@@ -66,9 +66,14 @@ def from_flat(
     """Plain weights, in the descriptor's dtype, from one flat buffer.
 
     Args:
-        desc: a network of `Rnn`, `Lstm` or `Gru`, whose `weight_shapes` the result has.
-        buffer: one axis, with exactly the weights of `desc`, and two biases for each gate.
-        layout: "miopen", or "torch" for a module's parameters joined end to end.
+        desc: a network of `Rnn`, `Lstm` or `Gru`, whose `weight_shapes` the result has. Neither
+            layout holds a peephole or a classic GRU, and MIOpen's holds no projection.
+        buffer: one axis, with exactly the weights of `desc`, and two biases for each gate. What
+            `bias=False` or `skip_input` leaves out takes no room.
+        layout: "torch" has `weight_ih`, `weight_hh`, `bias_ih`, `bias_hh` and `weight_hr` for each
+            layer and direction. "miopen" has each layer's input weights (D, G, H, width) and
+            recurrent weights (D, G, H, H), and after all of those each layer's input bias and
+            recurrent bias, both (D, G, H).
         gradient: the buffer holds gradients, so that its two biases are not to be added.
     """
     parameters, gradient = _parameters(desc, layout), options.flag("gradient", gradient)
