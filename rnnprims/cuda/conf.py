@@ -50,6 +50,7 @@ class KernelChoice(NamedTuple):
     splits: int  # the split-K factor of the weight gradients, whose K is the rows
     products: str = ""  # the dtype of the factors, if the GEMMs run on the tensor cores
     step_tile: GemmTile | None = None  # if there is one, a step is such a GEMM
+    spare: PersistentTiling | None = None  # in the place of a cluster that fails the self-check
 
     @property
     def family(self) -> str:
@@ -57,9 +58,9 @@ class KernelChoice(NamedTuple):
             return "scan" if self.cell.is_scan else "step"
         return self.persistent.family
 
-    def warn_of_fallback(self, fault: str, target: CudaTarget) -> None:
+    def warn_of_fallback(self, fault: str, target: CudaTarget, other: str = "per-step") -> None:
         message = f"the persistent {self.family} kernel {fault} on {target.device_name}"
-        warnings.warn(f"{message}; the per-step kernel runs instead", RuntimeWarning, 6)
+        warnings.warn(f"{message}; the {other} kernel runs instead", RuntimeWarning, 6)
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class CudaConf(RnnConf):
         }
 
     def with_kernels(self, by_dtype: dict[str, KernelChoice]) -> "CudaConf":
-        tilings = filter(None, (kernels.persistent for kernels in by_dtype.values()))
+        tilings = (t for k in by_dtype.values() for t in (k.persistent, k.spare) if t)
         nbytes = max((t.team_bytes(self.target, self.n_dir, self.mb) for t in tilings), default=0)
         return replace(self, by_dtype=by_dtype, regions=with_team_bytes(self.regions, nbytes))
 
@@ -116,7 +117,7 @@ def _choose(
     conf: RnnConf, target: CudaTarget, family: str, cell: CellSpec, products: str
 ) -> KernelChoice:
     desc, layout, directions = conf.desc, conf.weights_layout, conf.n_dir
-    sizes, persistent = cell.sizes(conf), None
+    sizes, persistent, spare = cell.sizes(conf), None, None
     if layout.program.interface:  # the self-check could not shrink it, nor allow for its jumps
         products = ""
     if family in PERSISTENT and not cell.can_persist:
@@ -125,11 +126,20 @@ def _choose(
             f"several stages, or a first product that is absent or not of h itself; "
             f"found {family!r}"
         )
+    problem = cell, sizes, target, directions, desc.batch
+    step_tile = step_gemm_tile(*problem) if products else None
+
+    def best_of(*families: str) -> PersistentTiling | None:
+        batch = batch_class(desc.batch)
+        found = persistent_tiling(cell, sizes, target, directions, batch, families, products)
+        loses = family == "auto" and found and step_tile and is_faster(step_tile, found, *problem)
+        return None if loses else found
+
     # A single step reads each weight only once, so keeping weights on chip would gain nothing.
     if cell.can_persist and family != "step" and (desc.steps > 1 or family != "auto"):
-        families = PERSISTENT if family == "auto" else (family,)
-        batch = batch_class(desc.batch)
-        persistent = persistent_tiling(cell, sizes, target, directions, batch, families, products)
+        persistent = best_of(*PERSISTENT) if family == "auto" else best_of(family)
+        if family == "auto" and persistent and persistent.family == "cluster":
+            spare = best_of("block", "grid")
         if persistent is None and family != "auto":
             raise ValueError(
                 f"RNNPRIMS_CUDA_KERNEL: expected a kernel that has room for these weights on "
@@ -139,10 +149,6 @@ def _choose(
     widest = max(map(desc.layer_input_size, range(min(desc.num_layers, 2))))
     input_tile = layer_tile(target, rows, *((widest, 1) if cell.backward else (gates, directions)))
     weights_tile, splits = weight_gradient_tile(desc, target, layout)
-    problem = cell, sizes, target, directions, desc.batch
-    step_tile = step_gemm_tile(*problem) if products else None
-    if family == "auto" and persistent and step_tile and is_faster(step_tile, persistent, *problem):
-        persistent = None
     return KernelChoice(
         cell,
         step_tiling(sizes, desc.batch),
@@ -152,6 +158,7 @@ def _choose(
         splits,
         products,
         step_tile,
+        spare,
     )
 
 

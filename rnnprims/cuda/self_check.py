@@ -28,7 +28,6 @@ from rnnprims.conf.ports import (
 )
 from rnnprims.cuda.conf import CudaConf, KernelChoice, configure
 from rnnprims.cuda.executor import Executor
-from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.row_table import SortedRows
 from rnnprims.cuda.runtime.driver import Device, LaunchRefusedError
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer
@@ -78,21 +77,22 @@ def _with_checked_gemms(
 def _with_checked_recurrence(
     conf: CudaConf, dtype: str, kernels: KernelChoice, device: Device
 ) -> KernelChoice:
-    if kernels.persistent is None:
-        return kernels
-    if (key := (device, kernels.cell, kernels.persistent)) not in _faults:
-        _faults[key] = fault = _find_fault(conf, dtype, kernels, device)
-        if fault:
-            kernels.warn_of_fallback(fault, conf.target)
-    return kernels._replace(persistent=None) if _faults[key] else kernels
+    while kernels.persistent is not None:
+        other = kernels._replace(persistent=kernels.spare, spare=None)
+        if (key := (device, kernels.cell, kernels.persistent)) not in _faults:
+            _faults[key] = fault = _find_fault(conf, dtype, kernels, device)
+            if fault:
+                name = other.family if other.persistent else "per-step"
+                kernels.warn_of_fallback(fault, conf.target, name)
+        if not _faults[key]:
+            break
+        kernels = other
+    return kernels
 
 
 def _find_fault(conf: CudaConf, dtype: str, kernels: KernelChoice, device: Device) -> str | None:
     cell, tiling = kernels.cell, kernels.persistent
     assert tiling is not None
-    with device:
-        if not device.blocks_per_core(persistent_kernel(cell, tiling)):
-            return "does not fit"
     # The same kernel, on ragged rows that fill a tile of each team that can run, and start another.
     teams = tiling.groups(conf.target, conf.n_dir, 2**31) if tiling.family == "grid" else 1
     slow = _reference(conf, dtype, 4, conf.dic, teams * tiling.rows + 1)

@@ -30,10 +30,12 @@ class CudaTarget(Target):
 
     @property
     def cluster_blocks(self) -> int:
-        """The most in one cluster."""
+        """The most in one cluster, which lies within a GPC. The chips that allow large clusters
+        have at most 8 GPCs, and smaller models of them have fewer SMs in each."""
         if int(self.name.removeprefix("sm_")) < 90:
             return 1
-        return min(self.cores, PORTABLE_CLUSTER * (2 if self.name in ("sm_90", "sm_100") else 1))
+        large = min(self.cores // 8, 16) if self.name in ("sm_90", "sm_100") else 0
+        return max(min(self.cores, PORTABLE_CLUSTER), large)
 
 
 class StepTiling(NamedTuple):

@@ -27,6 +27,12 @@ def test_the_family_follows_the_size_of_the_weights():
     assert family_of(Lstm(), 64, steps=1) == "step"
 
 
+def test_a_cluster_fits_in_a_gpc_of_a_smaller_model():
+    """An H100 SXM, an H100 PCIe, an H20, and two MIG slices."""
+    sizes = [replace(H100, cores=cores).cluster_blocks for cores in (132, 114, 78, 60, 16)]
+    assert sizes == [16, 14, 9, 8, 8]
+
+
 def test_with_tensor_cores_a_large_batch_takes_a_gemm_for_each_step():
     assert family_of(Lstm(), 1024, batch=32, fpmath="tf32") == "grid"
     assert family_of(Lstm(), 1024, batch=512, fpmath="tf32") == "step"

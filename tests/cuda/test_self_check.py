@@ -1,12 +1,13 @@
 """A persistent kernel is compared with the per-step kernel once, when a primitive is created."""
 
 import math
+import warnings
 
 import pytest
 
 import rnnprims as rp
 from rnnprims.cells import Rnn
-from rnnprims.cuda import conf, self_check
+from rnnprims.cuda import conf, cost, search, self_check
 from rnnprims.cuda.runtime.driver import LaunchRefusedError
 from tests.cuda.emulator.device import EmulatedDevice
 from tests.cuda.parity import check_inference, check_training, small_problem
@@ -17,11 +18,6 @@ class SkipsTheLastStep(EmulatedDevice):
         if kernel.name.startswith("recurrence"):
             words[1] -= 1
         super().execute(kernel, grid, words)
-
-
-class HasNoRoom(EmulatedDevice):
-    def blocks_per_core(self, kernel):
-        return 0
 
 
 class Refuses(EmulatedDevice):
@@ -39,6 +35,13 @@ class Refuses(EmulatedDevice):
 class RefusesAFullGrid(Refuses):
     def objects_to(self, grid):
         return math.prod(grid) == self.target.cores
+
+
+class RefusesClusters(EmulatedDevice):
+    def launch(self, kernel, *others):
+        if kernel.cluster > 1:
+            raise LaunchRefusedError("engine: CUDA_ERROR_INVALID_CLUSTER_SIZE")
+        super().launch(kernel, *others)
 
 
 class Traps(Refuses):
@@ -93,7 +96,6 @@ def test_16_bit_results_may_differ_only_by_their_rounding(dtype, use_device):
     ("faulty", "fault"),
     [
         (SkipsTheLastStep, "gave wrong results"),
-        (HasNoRoom, "does not fit"),
         (Refuses, "was refused"),
     ],
 )
@@ -105,6 +107,23 @@ def test_a_faulty_kernel_warns_and_gives_way(faulty, fault, use_device):
     device.log.clear()
     check_training(problem)
     assert recurrent_kernels(device) == {"recurrent_step"}
+
+
+def test_a_cluster_gives_way_to_a_grid_within_the_stated_scratchpad(use_device, monkeypatch):
+    clocks, ranks = cost.step_clocks, {"cluster": 0, "grid": 1e9, "block": 2e9}
+    monkeypatch.setattr(cost, "step_clocks", lambda f, t, *a: clocks(f, t, *a) + ranks[t.family])
+    monkeypatch.setattr(conf, "persistent_tiling", search.persistent_tiling.__wrapped__)
+    device, problem = use_device(RefusesClusters(), check=True), small_problem(Rnn(), 4)
+    with pytest.warns(RuntimeWarning, match="cluster kernel was refused .* the grid kernel runs"):
+        check_training(problem)
+    device.log.clear()
+    check_training(problem)
+    assert recurrent_kernels(device) == {"recurrence_on_a_grid"}
+
+    stated = rp.PrimitiveDesc(rp.RnnDesc(Rnn(), 3, 4, steps=5), engine="cuda").conf
+    with warnings.catch_warnings(action="ignore"):
+        tiling = self_check.checked(stated, device).kernels.persistent
+    assert stated.regions["counters"].size >= tiling.team_bytes(device.target, 1, 1) > 0
 
 
 def test_the_check_fills_the_device(use_device, use_family):

@@ -79,10 +79,6 @@ class Device:
             self._functions[kernel] = function
         return self._functions[kernel]
 
-    def blocks_per_core(self, kernel: CudaKernel) -> int:
-        occupancy = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor
-        return _checked(occupancy(self.load(kernel), kernel.threads, kernel.shared_bytes))
-
     def launch(
         self, kernel: CudaKernel, function: Any, grid: tuple[int, ...], parameters: int, stream: int
     ) -> None:

@@ -96,10 +96,6 @@ class EmulatedDevice:
             self.loaded[kernel] = len(list(flatten(kernel.parameters)))
         return self.loaded[kernel]
 
-    def blocks_per_core(self, kernel):
-        self.load(kernel)
-        return 1
-
     def launch(self, kernel, function, grid, parameters, stream):
         self._note(kernel.name, stream)
         assert 0 < grid[0] < 2**31 and 0 < grid[1] < 2**16 and 0 < grid[2] < 2**16, grid

@@ -144,11 +144,6 @@ class Driver:
             assert _int(attribute) == 8  # the most dynamic shared memory
             self._limits[function] = _int(value)
 
-    def OccupancyMaxActiveBlocksPerMultiprocessor(self, result, function, threads, shared_bytes):
-        kernel = self._functions[function]
-        assert (_int(threads), shared_bytes) == (kernel.threads, kernel.shared_bytes)
-        _put(result, 1, c_int)
-
     def _launch(self, cooperative, function, sizes, stream, parameters):
         kernel, sizes = self._functions[function], tuple(map(_int, sizes))
         assert sizes[3:] == (kernel.threads, 1, 1, kernel.shared_bytes)
