@@ -82,7 +82,7 @@ class Forward(Primitive, is_fwd=True):
         )  # fmt: skip
         if receipt is None:
             return Result(*results)
-        h = results[1][0] if type(results[1]) is tuple else results[1]
+        h = results[1][0] if isinstance(results[1], tuple | list) else results[1]
         seen = self._fingerprints(packed, x)
         record = ForwardRecord(desc, tuple(x.shape), len(h.shape) - 1, tuple(rows), receipt, seen)
         return Result(results[0], results[1], results[2], record)

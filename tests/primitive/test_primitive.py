@@ -1,3 +1,4 @@
+import collections
 import copy
 import pickle
 import re
@@ -275,6 +276,14 @@ def test_states_in_onednns_ldnc_give_states_and_gradients_in_ldnc():
         setup.forward(setup.packed, setup.x, (ldnc(flat)[0], flat[1]))
     with pytest.raises(ValueError, match=r"^state\[0\]: expected shape \(4, 3, 6\)"):
         setup.net(setup.x, ldnc(flat))  # a network takes PyTorch's form alone
+
+
+def test_a_named_tuple_may_hold_the_final_state_of_a_training_pass():
+    setup = Setup()
+    named = collections.namedtuple("State", "h c")(setup.h, setup.c)
+    result = setup.forward(setup.packed, setup.x, state_out=named)
+    assert_same_bits(named, setup.result.state)
+    assert_same_bits(values(setup.gradients(result=result)), values(setup.gradients()))
 
 
 def test_a_result_has_a_tuple_of_states_and_a_workspace_of_bytes():
