@@ -1,6 +1,7 @@
 """A small cell's one function gives the bits of the cell executor, which other tests hold right."""
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -11,6 +12,7 @@ from rnnprims.conf import small
 from rnnprims.conf.desc import interface_of, programs_of
 from rnnprims.runtime import cache
 from tests.support import general_cells, problems
+from tests.support.guards import POISON
 from tests.support.problems import assert_same_bits, gradients, leaves, tree_map
 from tests.support.research_cells import READY_CELLS
 from tests.support.schedules import forced_split, renewed
@@ -104,6 +106,20 @@ def test_so_do_the_tiles_of_other_instruction_sets(isa, monkeypatch):
 def test_so_do_two_rows_that_share_a_vector(kind):
     x = np.random.default_rng(0).standard_normal((3, 9, 3)).astype("float32")
     assert both_ways(lambda: kind(3, 4, seed=0)(x))
+
+
+def test_backward_ignores_the_half_of_a_shared_vector_that_forward_never_wrote():
+    net, x = rp.LSTM(3, 4, seed=0), np.random.default_rng(0).standard_normal((3, 9, 3), np.float32)
+
+    def gradients_after(byte):
+        pd = rp.PrimitiveDesc(replace(net.desc, steps=3, batch=9), "forward_training")
+        packed = rp.reorder(net.weights, pd.weights_layout)
+        result = rp.Primitive(pd)(packed, x, workspace=np.full(pd.workspace_size, byte, np.uint8))
+        found = rp.Primitive(pd.backward())(packed, x, result, result.y)
+        return found.x, found.state, found.weights
+
+    with mock.patch.object(small, "is_small", lambda conf: conf.is_fwd):
+        assert_same_bits(gradients_after(POISON), gradients_after(0))
 
 
 @pytest.mark.parametrize(
