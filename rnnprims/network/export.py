@@ -27,6 +27,9 @@ def export_model(
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder: expected a path, found {type(folder).__name__}")
     header.check_name(name)
+    batches = [state.shape[1] for state in initial or ()]
+    if 0 in batches or len(set(batches) - {1}) > 1:
+        raise ValueError(f"initial_state: expected one batch of 1 or more, found {batches}")
     # A program must ask for AMX before it runs, so that is the default only where it changes bits.
     wants_amx = has_bf16_products(model.desc, INSTRUCTION_SETS["avx512_amx"])
     platform = platform_of(target, isa, wants_amx)
