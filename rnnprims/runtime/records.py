@@ -93,14 +93,18 @@ class Linked:
         self._kept = list(kept)
         self._words: list[int] = []
         self.symbols: dict[Symbol, int] = {}
+        self._leaves: dict[tuple[int, ...], int] = {}
+        self._appended = 0
         self._append(record)
         self.words = np.array(self._words, np.int64)
         self.address = self.words.ctypes.data
-        del self._words
+        del self._words, self._leaves
 
     def _append(self, value: Record | Table[Record] | np.ndarray) -> int:
-        """Returns the index of its first word."""
+        """Returns the index of its first word. Equal *leaves*, which have no relative field in use,
+        share their words."""
         start = len(self._words)
+        self._appended = number = self._appended + 1
         if isinstance(value, np.ndarray):
             padded = value.tobytes() + bytes(-value.nbytes % 8)
             self._words += np.frombuffer(padded, np.int64).tolist()
@@ -108,7 +112,11 @@ class Linked:
             records = value if isinstance(value, tuple) else (value,)
             self._words += [0] * sum(layout_of(type(record))[1] // 8 for record in records)
             self._fill(start, records)
-        return start
+        is_leaf = self._appended == number
+        first = self._leaves.setdefault(tuple(self._words[start:]), start) if is_leaf else start
+        if first != start:
+            del self._words[start:]
+        return first
 
     def _fill(self, start: int, records: Record | Table[Record]) -> None:
         for record in records if isinstance(records, tuple) else (records,):

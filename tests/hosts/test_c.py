@@ -158,6 +158,20 @@ def test_other_systems_get_their_own_format(tmp_path, target, isa, start, link):
     run("lld", "-flavor", *link.split(), "net.o", cwd=tmp_path)
 
 
+class Heads(cells.Cell):
+    gates = ("only",)
+
+    def equations(self, step):
+        return cells.tanh(*step.sums(step.h, heads=32))
+
+
+def test_many_layers_add_little_to_the_object(tmp_path):
+    nets = {"small": rp.LSTM(8, 8, 52), "heads": rp.Network(Heads(), 1, 512, num_layers=32)}
+    export(tmp_path, nets, isa="avx2")
+    for name, net in nets.items():
+        assert (tmp_path / f"{name}.o").stat().st_size <= net.packed_size + 100_000
+
+
 class OddNames(cells.Cell):
     gates = ("only",)
 
@@ -192,13 +206,21 @@ def test_a_side_input_may_have_a_name_that_c_cannot(tmp_path):
         ({"target": "aarch64_be-linux"}, "target: expected 64-bit"),
         ({"direction": "bi_sum"}, "direction: expected l2r"),
         ({"flip_output": True}, "flip_output: "),
+        *(
+            (
+                {"initial_state": [np.ones((1, n, 2)) for n in batches]},
+                "initial_state: expected one",
+            )
+            for batches in ((2, 3), (0, 0))
+        ),
     ],
 )
 def test_what_cannot_be_exported_says_why_and_writes_nothing(tmp_path, options, message):
     options = {"folder": tmp_path / "new", "name": "net"} | options
-    kinds = {key: options.pop(key) for key in ("direction", "flip_output") if key in options}
+    kinds = {key: options.pop(key) for key in options.keys() - {"folder", "name", "isa", "target"}}
+    net = rp.LSTM(1, 2, **kinds)
     with pytest.raises((TypeError, ValueError), match=message):
-        rp.GRU(1, 2, **kinds).export(**options)
+        net.export(**options)
     assert not list(tmp_path.iterdir())
 
 

@@ -27,6 +27,7 @@ BAD_SIZE, NULL_POINTER, OVERLAP = 1, 2, 3
 MOST_ROWS = 2**36  # steps * batch. No size in bytes then overflows
 FUNCTIONS = "state_size", "scratch_size", "is_supported", "reset", "run"
 _FEW_STEPS = 16  # of one row. From then on the entry's fixed cost pays
+_FEW_LAYERS = 16  # the shortcut has code for each
 _ONE_STEP = "rnnprims.one_step"
 
 
@@ -165,10 +166,11 @@ def emit_run(module: ir.Module, net: Exported, run_arrays: str, is_x86: bool) ->
 
 
 def takes_shortcut(net: Exported) -> bool:
-    """Whether each layer is one small cell's function, from x to y."""
+    """Whether each of a few layers is one small cell's function, from x to y."""
     plan = net.plan
     needs_entry = plan.n_inputs or plan.n_outputs or plan.keys >= 0 or net.initial_rows > 1
-    return not needs_entry and all(cell.recurrence and cell.layer_gemm.k for cell in plan.cells)
+    is_small = all(cell.recurrence and cell.layer_gemm.k for cell in plan.cells)
+    return is_small and not needs_entry and plan.n_layers <= _FEW_LAYERS
 
 
 def _shortcut_layout(plan: Plan) -> list[int]:
