@@ -6,6 +6,11 @@
 
 Counters, random keys and sums in the carry are no part of the recurrence. They go before or after,
 in a small `lax.scan` of their own.
+
+graph.py        the step as one list of nodes
+lowering.py     makes a cell of the middle part, by `rules.py` on `values.py`
+cell.py         is that cell, and calls it through XLA
+primitives.py   tells JAX how to lower, differentiate and batch it
 """
 
 import itertools

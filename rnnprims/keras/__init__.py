@@ -1,6 +1,6 @@
 """Keras's recurrent layers on our kernels. Importing this loads neither Keras nor a backend.
 
-model = swap_layers(model)  # then fit, predict, save and export it as before
+After `swap_layers(model)`, fit, predict, save and export the model as before.
 """
 
 from rnnprims.keras.importer import from_keras as from_keras
