@@ -35,7 +35,8 @@ X = TypeVar("X")
 Y = TypeVar("Y")
 
 _STEP_BY_STEP = ("cond", "while", "scan", "pure_callback", "ffi_call", "rng_bit_generator")
-_plans: weakref.WeakKeyDictionary[Any, dict[object, "_CutStep"]] = weakref.WeakKeyDictionary()
+_Plans = dict[object, "_CutStep | None"]
+_plans: weakref.WeakKeyDictionary[Any, _Plans] = weakref.WeakKeyDictionary()
 
 
 def scan(
@@ -72,8 +73,16 @@ def scan(
         args = [known[var] for var in node.operands]
         found = _fused(args, **node.eqn.params) if node.name == "scan" else None
         known.update(zip(node.results, found or node.apply(*args), strict=True))
-    leaves = [jnp.asarray(known[var]) for var in results]
+    leaves = [_typed(jnp.asarray(known[var]), graph.avals[var]) for var in results]
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def _typed(array: Any, aval: Any) -> Any:
+    """With its weak type, on which the dtypes of later operations depend."""
+    if jax.typeof(array).weak_type == aval.weak_type:
+        return array
+    cast = core.primitives.convert_element_type_p
+    return cast.bind(array, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)
 
 
 def _fused(
@@ -91,8 +100,17 @@ def _fused(
         return None
     plans, key = _plans.setdefault(jaxpr, {}), (num_consts, num_carry, length, reverse, unroll)
     if key not in plans:
-        plans[key] = _CutStep(jaxpr, *key)
-    return plans[key].run(args)
+        plans[key] = None if _has_rule_for_constants(jaxpr, num_consts) else _CutStep(jaxpr, *key)
+    return plan.run(args) if (plan := plans[key]) else None
+
+
+def _has_rule_for_constants(jaxpr: core.ClosedJaxpr, n_constants: int) -> bool:
+    """The step calls a `custom_vjp` on closed-over arrays alone. Its rule may be a clip, so it must
+    see each step's gradient, and we would give it their sum."""
+    graph = JaxprGraph()
+    graph.inline(jaxpr, args := [*map(graph.variable, jaxpr.in_avals)])
+    rules = (node for node in graph.nodes if node.name == "custom_vjp_call")
+    return any({*graph.ancestors(node.operands)[1]} <= {*args[:n_constants]} for node in rules)
 
 
 def _is_slight(aval: Any) -> bool:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
 import jax
@@ -38,7 +39,8 @@ def check(make, *args, calls, tolerance=2e-4):
     lowered = jax.jit(make(scan)).lower(*args)
     compiled = lowered.compile()
     assert compiled.as_text().count('custom_call_target="rnnprims"') == calls
-    assert_same(compiled(*args), jax.jit(make(jax.lax.scan))(*args), tolerance)
+    assert_same(found := compiled(*args), jax.jit(make(jax.lax.scan))(*args), tolerance)
+    return found
 
 
 def total(results):
@@ -94,7 +96,11 @@ def test_without_jit():
 @pytest.mark.parametrize("threads", [1, 4])
 def test_a_call_that_threads_share(threads):
     rp.set_num_threads(threads)
-    check(with_gradients(lstm), *lstm_arguments(20, (24,), 128), calls=2, tolerance=1e-3)
+    args, make = lstm_arguments(20, (24,), 128), with_gradients(lstm)
+    found = check(make, *args, calls=2)
+    with jax.enable_x64():
+        exact = jax.jit(make(jax.lax.scan))(*jax.tree.map(np.float64, args))
+    assert_same(found, jax.tree.map(np.float32, exact))
 
 
 def test_checkpoint_saves_no_workspace_in_its_first_pass():
@@ -212,6 +218,49 @@ def test_a_step_with_all_that_may_surround_a_recurrence():
 
     shapes = (5, C), (C + H + 2, H + 2), (H + 2,), (N, H + 2)
     check(with_gradients(run), *(normal(*s) for s in shapes), 2.0, normal(N, H), calls=2)
+
+
+def test_a_custom_gradient_of_weights_sees_each_step():
+    clipped = jax.custom_vjp(lambda a: a)
+    clipped.defvjp(lambda a: (a, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+
+    def run(scan, matrix, h, xs):
+        return scan(lambda h, x: (jnp.tanh(h @ clipped(matrix) + x),) * 2, h, xs)
+
+    check(with_gradients(run), normal(H, H), normal(N, H), normal(T, N, H), calls=0)
+
+
+def test_a_weak_type_stays_weak():
+    def run(scan):
+        return scan(lambda h, _: (0.5 * h + 1, h), jnp.full(H, 0.0), length=T)
+
+    ours, theirs = ([*map(jax.typeof, run(each))] for each in (scan, jax.lax.scan))
+    assert ours == theirs and ours[0].weak_type
+
+
+def test_ties_infinities_and_a_boolean_carry():
+    def run(scan, matrix, h, xs):
+        def step(carry, x):
+            h, fired = carry
+            v = jnp.clip(jnp.maximum(h @ matrix, x), 0, 1) + jnp.minimum(h, 0)
+            return (jnp.where(fired, 0, v), v > 0.5), v
+
+        return scan(step, (h, jnp.zeros((N, H), bool)), xs, reverse=True, unroll=2)
+
+    xs = RNG.choice(np.float32([0, 0, 1, 0.25, np.inf, -np.inf]), (T, N, H))
+    xs[2, 1, 1], args = np.nan, (normal(H, H), np.zeros((N, H), np.float32))
+    check(lambda scan: functools.partial(run, scan), *args, xs, calls=1)
+    xs[2, 1, 1] = 0
+    check(with_gradients(run), *args, xs, calls=2)
+
+
+def test_concurrent_calls_with_donated_buffers():
+    function = jax.jit(with_gradients(lstm)(scan), donate_argnums=(0, 1, 2))
+    cases = [lstm_arguments() for _ in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        found = [*pool.map(lambda args: function(*jax.tree.map(jnp.array, args)), cases)]
+    plain = jax.jit(with_gradients(lstm)(jax.lax.scan))
+    assert_same(found, [plain(*args) for args in cases])
 
 
 def test_heads_have_weights_of_their_own():
