@@ -1,6 +1,8 @@
 """A swapped layer's `inner_loop`. Keras has already made the initial states and dropout's masks,
 and afterwards keeps the states of a `stateful` layer."""
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -12,16 +14,20 @@ class FusedLoop:
     backend: a module with `can_run(x)` and `run(cell, x, states, mask, training)`. That takes x
         of (T, N, C) and a boolean mask of (T, N, 1) or None. It gives h at each step, and the
         last states. A masked step keeps its states.
+    obstacle: says why we cannot run a layer. Its options may change after the swap.
     """
 
-    def __init__(self, layer: Any, backend: Any) -> None:
-        self._layer, self._backend = layer, backend
+    def __init__(self, layer: Any, backend: Any, obstacle: Callable[[Any], str | None]) -> None:
+        self._layer, self._backend, self._obstacle = layer, backend, obstacle
 
     def __call__(
         self, sequences: Any, initial_state: Any, mask: Any, training: Any = False
     ) -> tuple[Any, Any, list[Any]]:
         layer = self._layer
-        if len(sequences.shape) != 3 or not self._backend.can_run(sequences):
+        is_ours = len(sequences.shape) == 3 and self._backend.can_run(sequences)
+        if reason := is_ours and self._obstacle(layer):
+            warnings.warn(f"{layer.name}: left as it is, since {reason}", stacklevel=2)
+        if reason or not is_ours:
             return type(layer).inner_loop(layer, sequences, initial_state, mask, training)
 
         def in_order(sequence: Any) -> Any:

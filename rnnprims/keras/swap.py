@@ -1,6 +1,7 @@
 """Replaces the loop of Keras's recurrent layers. That is set on the instance, so a layer's class,
 its config and its files stay Keras's own."""
 
+import functools
 import importlib
 import warnings
 from collections.abc import Iterator
@@ -26,16 +27,17 @@ def swap_layers(model: KerasModel) -> KerasModel:
     keras = _keras(model)
     if (name := keras.backend.backend()) not in _BACKENDS:
         raise ValueError(f"model: expected one of the backends {_BACKENDS}, found {name!r}")
+    obstacle = functools.partial(_obstacle, keras)
     loop = importlib.import_module("rnnprims.keras.loop")
     backend = importlib.import_module(f"rnnprims.keras.on_{name}")
     layers = [layer for layer in _layers(model) if isinstance(layer, keras.layers.RNN)]
     if not layers:
         warnings.warn("model: it has no recurrent layer, so nothing is swapped", stacklevel=2)
     for layer in layers:
-        if reason := _obstacle(keras, layer):
+        if reason := obstacle(layer):
             warnings.warn(f"{layer.name}: left as it is, since {reason}", stacklevel=2)
         else:
-            vars(layer)["inner_loop"] = loop.FusedLoop(layer, backend)
+            vars(layer)["inner_loop"] = loop.FusedLoop(layer, backend, obstacle)
     return _retraced(keras, model)
 
 
@@ -80,8 +82,12 @@ def _obstacle(keras: Any, layer: Any) -> str | None:
     loops = [kind.inner_loop for kind in (layers.RNN, layers.LSTM, layers.GRU)]
     if not (_is_swapped(layer) or getattr(layer.inner_loop, "__func__", None) in loops):
         return "it has an inner_loop of its own"
-    if {cell.compute_dtype, cell.variable_dtype} not in ({"float32"}, {"float64"}):
-        return f"its dtype policy is {cell.dtype_policy.name}"
+    # The cell's weights are read in the layer's scope, which casts them.
+    policies = {layer.dtype_policy.name, cell.dtype_policy.name}
+    if policies not in ({"float32"}, {"float64"}):
+        return f"its dtype policy is {' and '.join(sorted(policies))}"
+    if cell.activity_regularizer is not None:
+        return "its cell has an activity_regularizer"
     if layer.unroll or getattr(layer, "use_cudnn", None) is True:
         return f"it asks for {'unroll' if layer.unroll else 'use_cudnn'}=True"
     if max(cell.dropout, cell.recurrent_dropout) >= 1:

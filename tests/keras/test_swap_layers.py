@@ -69,7 +69,13 @@ def test_nested_and_bidirectional_layers_train(calls):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RNNPRIMS_TEST_SEEDS", 2))))
-def test_random_options(seed, calls):
+def test_random_options(seed, calls, monkeypatch):
+    def on_copies(self, sequences, initial_state, *args, loop=layers.RNN.inner_loop, **options):
+        states = keras.tree.map_structure(lambda state: state.clone(), initial_state)
+        return loop(self, sequences, states, *args, **options)
+
+    if BACKEND == "torch":  # where Keras 3.8's own loop cannot train a stateful layer
+        monkeypatch.setattr(layers.RNN, "inner_loop", on_copies)
     rng = np.random.default_rng(seed)
     kind = [layers.GRU, layers.SimpleRNN, layers.LSTM][seed % 3]
     flags = "return_sequences", "go_backwards", "stateful", "use_bias", "zero_output_for_mask"
@@ -153,6 +159,14 @@ def test_tensorflows_compiler_and_tape():
     [
         (lambda: layers.LSTM(H, activation=lambda x: x), "we lack its activation, <lambda>"),
         (lambda: layers.GRU(H, dtype="mixed_bfloat16"), "its dtype policy is mixed_bfloat16"),
+        (
+            lambda: layers.RNN(layers.GRUCell(H), dtype="mixed_bfloat16"),
+            "its dtype policy is float32 and mixed_bfloat16",
+        ),
+        (
+            lambda: layers.RNN(layers.GRUCell(H, activity_regularizer="l2")),
+            "its cell has an activity_regularizer",
+        ),
         (lambda: layers.SimpleRNN(H, unroll=True), "it asks for unroll=True"),
         (lambda: layers.ConvLSTM1D(H, 1), "its cell is a ConvLSTMCell"),
     ],
@@ -162,6 +176,17 @@ def test_a_layer_that_we_cannot_run_is_reported(make, reason):
     with pytest.warns(UserWarning, match=f"{layer.name}: left as it is, since {reason}"):
         swap_layers(layer)
     assert "inner_loop" not in vars(layer)
+
+
+def test_an_activation_that_is_changed_after_the_swap_counts():
+    def tanh(x):
+        return 2 * keras.ops.tanh(x)
+
+    layer = swap_layers(layers.SimpleRNN(H))
+    layer.cell.activation = tanh
+    with pytest.warns(UserWarning, match="we lack its activation, tanh"):
+        found = layer(X)
+    assert_same(*map(keras.ops.convert_to_numpy, (found, restore_layers(layer)(X))))
 
 
 def test_what_has_nothing_to_swap_is_reported():
