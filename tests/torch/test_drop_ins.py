@@ -364,10 +364,10 @@ def test_a_short_call_sees_a_silent_change_of_each_parameter(kind):
 
 @pytest.fixture
 def bfloat16_instructions():
-    blueprint._parse.cache_clear()  # a blueprint's operations keep the kernels that they have bound
+    blueprint._standard.cache_clear()  # a blueprint's operations keep the kernels that they bound
     with geometry("avx512_bf16"):
         yield
-    blueprint._parse.cache_clear()
+    blueprint._standard.cache_clear()
 
 
 @pytest.mark.usefixtures("bfloat16_instructions")

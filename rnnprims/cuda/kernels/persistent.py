@@ -36,7 +36,7 @@ class _Carry(NamedTuple):
     first_sum: Any  # after step -1, it is the gradient of the initial h
 
 
-class _Recurrence:
+class _KernelParts:
     """The unrolled parts of the kernel."""
 
     def __init__(self, cell: CellSpec, tiling: PersistentTiling) -> None:
@@ -121,7 +121,7 @@ class _Recurrence:
 def persistent_kernel(cell: CellSpec, tiling: PersistentTiling) -> CudaKernel:
     """Takes (start, stop, memory, params). A grid's memory starts with a zeroed counter for each
     team."""
-    parts, load_weights = _Recurrence(cell, tiling), weight_loader(cell, tiling)
+    parts, load_weights = _KernelParts(cell, tiling), weight_loader(cell, tiling)
     rows, increment, is_grid = tiling.rows, parts.increment, tiling.is_cooperative
     set_up = unrolled(lambda memory: parts.team(memory).set_up())
     open_tile = unrolled(lambda *arguments: parts.open_tile(*arguments))

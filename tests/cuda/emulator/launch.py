@@ -313,7 +313,7 @@ class Launch:
     def expect_bytes(self, barrier, count, when):
         if when:
             if (own := self._block.barriers[barrier]).expected is not None:
-                raise Fault("a barrier is told twice in one round what to expect")
+                raise Fault("race in a cluster: a barrier is told twice what to expect")
             own.expected = count
             own.end_if_complete(self._block)
 
