@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from rnnprims.onnx.graph import subgraphs
-from rnnprims.onnx.handover import serialized
+from rnnprims.onnx.graph import Node
+from rnnprims.onnx.handover import handed_over
 from rnnprims.onnx.importer import find_nodes
 from rnnprims.onnx.model import ModelFile, Source
 from rnnprims.onnx.session import PROVIDERS
@@ -47,29 +47,27 @@ def profile_each(
     file = ModelFile(model, copy=True)
     for position, node in enumerate(find_nodes(file)):
         node.proto.name = _MARK.format("node", position)
-    _show_lengths(file.graph)
+        _show_lengths(node)
     with tempfile.TemporaryDirectory() as folder:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        session = onnxruntime.InferenceSession(serialized(file, options), options, PROVIDERS)
+        with handed_over(file, options) as loaded:
+            session = onnxruntime.InferenceSession(*loaded, PROVIDERS)
         for feeds in inputs:
             session.run(None, feeds)
         events = json.loads(Path(session.end_profiling()).read_text())
     return [(run["dur"], _costs(events, run)) for run in events if run["name"] == "model_run"]
 
 
-def _show_lengths(graph: onnx.GraphProto) -> None:
-    """A profile has shapes but no values. So each node gets a tensor as long as its longest row."""
-    make = onnx.helper.make_node
-    for node in list(graph.node):
-        for inner in subgraphs(node):
-            _show_lengths(inner)
-        if node.name.startswith("rnnprims_node_") and any(lengths := node.input[4:5]):
-            most, size, name = (node.name.replace("node", w) for w in ("most", "size", "longest"))
-            graph.node.extend([
-                make("ReduceMax", lengths, [most], most),
-                make("Cast", [most], [size], size, to=onnx.TensorProto.INT64),
-                make("Tile", [size, size], [name], name),
-            ])  # fmt: skip
+def _show_lengths(node: Node) -> None:
+    """A profile has shapes but no values. So the node gets a tensor as long as its longest row."""
+    make, mark = onnx.helper.make_node, node.proto.name
+    if any(lengths := node.proto.input[4:5]):
+        most, size, name = (mark.replace("node", word) for word in ("most", "size", "longest"))
+        node.graph.node.extend([
+            make("ReduceMax", lengths, [most], most),
+            make("Cast", [most], [size], size, to=onnx.TensorProto.INT64),
+            make("Tile", [size, size], [name], name),
+        ])  # fmt: skip
 
 
 def _costs(events: list[dict[str, Any]], run: dict[str, Any]) -> dict[int, NodeCost]:

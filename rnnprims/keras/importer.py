@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike
 
 from rnnprims.cells import Activation, Gru, Lstm, Rnn
 from rnnprims.cells.standard import StandardCell
+from rnnprims.conf.desc import RnnDesc
 from rnnprims.keras.model import choose_layer
-from rnnprims.network.layers import Network
+from rnnprims.network.layers import Network, network_of
+from rnnprims.network.model import stored_model
 from rnnprims.network.output import ALL_STEPS
 from rnnprims.runtime import arrays, options
 from rnnprims.weights import conventions
-from rnnprims.weights.plain import PlainWeights
 
 ACTIVATIONS = {
     **{name: Activation(name) for name in ("tanh", "sigmoid", "relu", "elu")},
@@ -123,26 +124,25 @@ def from_keras(
         first = _direction(kind, config, weights)
         cell, direction, count = first.cell, "r2l" if first.go_backwards else "l2r", 1
         merge_output = None
-    plain = _plain_weights(first, count, weights)
+    parameters = _parameters(first, count, weights)
     if first.stateful:
         warnings.warn(
             "stateful: a network keeps no state between calls; pass each call's state to the next",
             stacklevel=2,
         )
-    return Network(
+    desc = RnnDesc(
         cell,
-        len(plain[0]["layer"]),
+        parameters[0].shape[1],
         first.units,
         first.num_layers,
         direction=direction,
         merge="last_layer" if count == 2 and first.num_layers > 1 else "each_layer",
         bias=first.use_bias,
         batch_first=not first.time_major,
-        dtype=plain[0]["layer"].dtype.name,
-        weights=plain,
-        flip_output=ALL_STEPS if first.go_backwards else False,
-        merge_output=merge_output,
+        dtype=parameters[0].dtype.name,
     )
+    stored = stored_model(desc, conventions.KERAS.plain_weights(desc, parameters))
+    return network_of(stored, None, ALL_STEPS if first.go_backwards else False, merge_output)
 
 
 def _class_and_config(name: str, entry: object) -> tuple[str, Mapping[str, Any]]:
@@ -237,7 +237,7 @@ def _both_directions(config: Mapping[str, Any], weights: Any) -> tuple[_Directio
     return first, second
 
 
-def _plain_weights(layer: _Direction, directions: int, weights: Any) -> PlainWeights:
+def _parameters(layer: _Direction, directions: int, weights: Any) -> list[np.ndarray]:
     """Each direction lists, layer by layer, a kernel, a recurrent kernel and perhaps a bias."""
     if not isinstance(weights, list | tuple):
         raise TypeError(f"weights: expected a list of arrays, found {type(weights).__name__}")
@@ -255,11 +255,10 @@ def _plain_weights(layer: _Direction, directions: int, weights: Any) -> PlainWei
     shapes = [shape for width in widths for shape in [(width, columns), *others]]
     for index, array in enumerate(given):
         arrays.check(f"weights[{index}]", array, dtype, shapes[index % len(shapes)])
-    plain = []
-    for start in range(0, len(given), each):
-        kernel, recurrent, *bias = given[start : start + each]
-        parameters = {"weight_ih": kernel.T, "weight_hh": recurrent.T}
+    parameters: list[np.ndarray] = []
+    for index, side in np.ndindex(depth, directions):
+        kernel, recurrent, *bias = given[(side * depth + index) * each :][:each]
+        parameters += kernel.T, recurrent.T
         if bias:
-            parameters.update(zip(("bias_ih", "bias_hh"), np.atleast_2d(bias[0]), strict=False))
-        plain.append(conventions.KERAS.plain_weights(layer.cell, parameters))
-    return [cell for index in range(depth) for cell in plain[index::depth]]
+            parameters += [*bias[0]] if two_biases else [bias[0], np.zeros_like(bias[0])]
+    return parameters

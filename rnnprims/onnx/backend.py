@@ -10,10 +10,10 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx.backend import base
 
-from rnnprims.network.layers import Network
+from rnnprims.network.layers import Network, network_of
 from rnnprims.onnx.attention import OPERATOR, AttentionNode
-from rnnprims.onnx.graph import GraphValue, Node, walk
-from rnnprims.onnx.importer import network_with
+from rnnprims.onnx.graph import Node, graph_of, walk
+from rnnprims.onnx.importer import model_with
 from rnnprims.onnx.model import Budget, ModelFile, Source, blaming, node_name, operator_name
 from rnnprims.onnx.recurrent import CELLS, WEIGHTS, Operator, floats
 from rnnprims.runtime import options
@@ -25,67 +25,49 @@ class _PreparedNode:
     """One node. Weights that are stored in the model are packed once."""
 
     def __init__(self, node: Node, model: ModelFile) -> None:
-        self.label = f"{node.proto.op_type} {node_name(node.proto)!r}"
-        self.outputs = list(node.proto.output)
-        with blaming(self.label):
-            self.operator = Operator(node)
-            self.stored = _stored(self.operator.inputs, model)
-            fixed = self.stored.keys() >= self.operator.weights.keys()
-            self.network = network_with(self.operator, dict(self.stored)) if fixed else None
+        self._label = f"{node.proto.op_type} {node_name(node.proto)!r}"
+        self._outputs, self._network, budget = list(node.proto.output), None, Budget()
+        with blaming(self._label):
+            operator = AttentionNode(node) if node.proto.op_type == OPERATOR else Operator(node)
+            self._operator, self._stored = operator, {}
+            for name, value in operator.inputs.items():
+                if isinstance(value.source, onnx.TensorProto):
+                    self._stored[name] = model.read(value.source, budget)
+            if isinstance(operator, Operator) and self._stored.keys() >= operator.weights.keys():
+                self._network = network_of(model_with(operator, dict(self._stored)), None)
 
     def run(self, values: dict[str, np.ndarray]) -> None:
         """Adds the node's outputs to `values`, which holds the inputs and earlier outputs."""
-        fed = {n: values[v.name] for n, v in self.operator.inputs.items() if v.name in values}
-        tensors, network = self.stored | fed, self.network
-        with blaming(self.label):
-            if network is None or any(name in fed for name in WEIGHTS):
-                network = network_with(self.operator, dict(tensors))
-            results = self._apply(network, tensors)
-        values.update(pair for pair in zip(self.outputs, results, strict=False) if pair[0])
-
-    def _apply(self, network: Network, tensors: Mapping[str, np.ndarray]) -> list[Any]:
-        operator, desc, x = self.operator, network.desc, tensors["X"]
-        if x.ndim != 3 or x.dtype != tensors["W"].dtype:
-            raise ValueError(
-                f"X: expected 3 axes of {tensors['W'].dtype}, found {x.dtype} {x.shape}"
-            )
-        floats("X", x, (*x.shape[:2], desc.input_size))
-        steps, batch, _ = operator.swap_layout(x).shape
-        lengths = tensors.get("sequence_lens")
-        wants_y = any(self.outputs[:1])
-        y, state = network(
-            x.astype(desc.dtype, copy=False),
-            operator.initial_state(tensors, batch, desc.hidden_size),
-            lengths,
-            return_sequence=wants_y,
-        )
-        finals = state if isinstance(state, tuple) else (state,)
-        for final in finals:
-            # As in ONNX Runtime, an empty row ends in zeros and not in its initial state.
-            final[:, np.full(batch, steps == 0) if lengths is None else lengths == 0] = 0
-        if wants_y:
-            y = y.reshape(*x.shape[:2], operator.directions, desc.hidden_size)
-            y = np.ascontiguousarray(y if operator.batch_first else y.swapaxes(1, 2), x.dtype)
-        return [y, *(np.ascontiguousarray(operator.swap_layout(f), x.dtype) for f in finals)]
+        operator, network = self._operator, self._network
+        fed = {n: values[v.name] for n, v in operator.inputs.items() if v.name in values}
+        with blaming(self._label):
+            if isinstance(operator, AttentionNode):
+                results = operator.apply(self._stored | fed)
+            else:
+                if network is None or any(name in fed for name in WEIGHTS):
+                    network = network_of(model_with(operator, self._stored | fed), None)
+                results = _apply(operator, network, self._stored | fed, any(self._outputs[:1]))
+        values.update(pair for pair in zip(self._outputs, results, strict=False) if pair[0])
 
 
-class _PreparedAttention:
-    def __init__(self, node: Node, model: ModelFile) -> None:
-        self.label, self.outputs = f"{OPERATOR} {node_name(node.proto)!r}", list(node.proto.output)
-        with blaming(self.label):
-            self.operator = AttentionNode(node)
-            self.stored = _stored(self.operator.inputs, model)
-
-    def run(self, values: dict[str, np.ndarray]) -> None:
-        fed = {n: values[v.name] for n, v in self.operator.inputs.items() if v.name in values}
-        with blaming(self.label):
-            results = self.operator.apply(self.stored | fed)
-        values.update(pair for pair in zip(self.outputs, results, strict=False) if pair[0])
-
-
-def _stored(inputs: Mapping[str, GraphValue], model: ModelFile) -> dict[str, np.ndarray]:
-    sources, budget = {name: value.source for name, value in inputs.items()}, Budget()
-    return {n: model.read(s, budget) for n, s in sources.items() if isinstance(s, onnx.TensorProto)}
+def _apply(
+    operator: Operator, network: Network, tensors: Mapping[str, np.ndarray], wants_y: bool
+) -> list[Any]:
+    desc, x, lengths = network.desc, tensors["X"], tensors.get("sequence_lens")
+    if x.ndim != 3 or x.dtype != tensors["W"].dtype:
+        raise ValueError(f"X: expected 3 axes of {tensors['W'].dtype}, found {x.dtype} {x.shape}")
+    floats("X", x, (*x.shape[:2], desc.input_size))
+    steps, batch, _ = operator.swap_layout(x).shape
+    state = operator.initial_state(tensors, batch, desc.hidden_size)
+    y, state = network(x.astype(desc.dtype, copy=False), state, lengths, return_sequence=wants_y)
+    finals = state if isinstance(state, tuple) else (state,)
+    for final in finals:
+        # As in ONNX Runtime, an empty row ends in zeros and not in its initial state.
+        final[:, np.full(batch, steps == 0) if lengths is None else lengths == 0] = 0
+    if wants_y:
+        y = y.reshape(*x.shape[:2], operator.directions, desc.hidden_size)
+        y = np.ascontiguousarray(y if operator.batch_first else y.swapaxes(1, 2), x.dtype)
+    return [y, *(np.ascontiguousarray(operator.swap_layout(f), x.dtype) for f in finals)]
 
 
 class PreparedModel(base.BackendRep):
@@ -101,10 +83,7 @@ class PreparedModel(base.BackendRep):
         if graph.sparse_initializer:
             raise ValueError("expected dense initializers, found sparse ones")
         nodes = sorted(walk(graph), key=lambda node: node.position)
-        self._steps = [
-            (_PreparedAttention if node.proto.op_type == OPERATOR else _PreparedNode)(node, model)
-            for node in nodes
-        ]
+        self._steps = [_PreparedNode(node, model) for node in nodes]
         stored = {tensor.name: tensor for tensor in graph.initializer}
         self._inputs = [entry.name for entry in graph.input]
         self._required = [name for name in self._inputs if name not in stored]
@@ -180,12 +159,8 @@ class Backend(base.Backend):
         """Runs one node. Its outputs' types and shapes follow from it, without `outputs_info`.
         The one keyword is `opset_version`, by default the newest."""
         opset: Any = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
-        sources, results = (
-            [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
-            for names in (node.input, node.output)
-        )
-        graph = onnx.helper.make_graph([node], "node", sources, results)
-        model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
+        opsets = [onnx.helper.make_opsetid("", opset)]
+        model = onnx.helper.make_model(graph_of(node), opset_imports=opsets)
         return cls.prepare(model, device, **kwargs).run(inputs)
 
 

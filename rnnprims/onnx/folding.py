@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from rnnprims.onnx.graph import MOVERS, SIZED, GraphValue, Node, ancestors
+from rnnprims.onnx.graph import MOVERS, SIZED, GraphValue, Node, ancestors, graph_of
 from rnnprims.onnx.model import Budget, ModelFile, blaming, node_name, numpy_dtype, operator_name
 
 _MAX_INTEGERS = 4096  # in a list of axes, sizes or offsets
@@ -62,12 +62,8 @@ class Folder:
                 self.budget.claim(shape, dtype)
             if all(0 in shape for shape, _ in outputs):  # Tile could still fill memory on its way
                 return [np.empty(*output) for output in outputs]
-            sources, targets = (
-                [helper.make_empty_tensor_value_info(name) for name in names]
-                for names in (feeds, node.output)
-            )
-            graph = helper.make_graph([node], "node", sources, targets)
-            results = list(map(np.asarray, ReferenceEvaluator(graph, {"": opset}).run(None, feeds)))
+            evaluator = ReferenceEvaluator(graph_of(node), {"": opset})
+            results = list(map(np.asarray, evaluator.run(None, feeds)))
             if (found := [(result.shape, result.dtype) for result in results]) != outputs:
                 raise ValueError(f"expected {outputs} from onnx.reference, found {found}")
             return results

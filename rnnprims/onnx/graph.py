@@ -92,6 +92,13 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
+def graph_of(node: onnx.NodeProto) -> onnx.GraphProto:
+    """One that has the node's inputs and outputs, with no types."""
+    sides = (filter(None, names) for names in (node.input, node.output))
+    inputs, outputs = ([*map(onnx.helper.make_empty_tensor_value_info, side)] for side in sides)
+    return onnx.helper.make_graph([node], "node", inputs, outputs)
+
+
 def ancestors(value: GraphValue, wanted: Callable[[GraphValue, Node], bool]) -> list[Node]:
     """The nodes to run for `value`, in order. The search stops at an output that is not wanted."""
     nodes: set[Node] = set()

@@ -34,7 +34,8 @@ def handed_over(
         options.optimized_model_filepath = ""
     if folder:
         options.add_session_config_entry(settings.DATA_FOLDER, folder)
-    registration.register(options)
+    if any(entry.domain == schema.DOMAIN for entry in file.proto.opset_import):
+        registration.register(options)
     with contextlib.ExitStack() as stack:
         # ONNX Runtime heeds the folder for bytes. It makes the same copies of a file, and so a
         # large model takes less memory as one.
@@ -42,13 +43,6 @@ def handed_over(
         model = _written(file, stack, in_memory=has_external_data)
         file.close()
         yield model, options
-
-
-def serialized(file: ModelFile, options: onnxruntime.SessionOptions) -> bytes:
-    """The model as it now is. The options are told the folder of its external data."""
-    if folder := _data_folder(file, options):
-        options.add_session_config_entry(settings.DATA_FOLDER, folder)
-    return b"".join(file.pieces())
 
 
 def _written(file: ModelFile, stack: contextlib.ExitStack, in_memory: bool) -> str | bytes:

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rnnprims.conf.desc import RnnDesc
 from rnnprims.network.layers import Network, network_of
-from rnnprims.network.model import stored_model
+from rnnprims.network.model import Model, stored_model
 from rnnprims.onnx.folding import Folder
-from rnnprims.onnx.graph import Dependence, GraphValue, Node, subgraphs, walk
+from rnnprims.onnx.graph import Dependence, Node, subgraphs, walk
 from rnnprims.onnx.model import ModelFile, Source, blaming, node_name, operator_name
-from rnnprims.onnx.quantized import quantized_arguments
+from rnnprims.onnx.quantized import int8_problem
 from rnnprims.onnx.recurrent import OPERATORS, Operator
 from rnnprims.onnx.state import stored_state
 from rnnprims.runtime import options, pickling
@@ -113,37 +112,27 @@ def _network(node: Node, folder: Folder) -> Network:
     if (lengths := operator.inputs.get("sequence_lens")) and lengths.origin == Dependence.CONSTANTS:
         with blaming("sequence_lens"):
             _check_constant_lengths(folder.evaluate(lengths), _steps(node, operator, folder.model))
-    network = network_with(operator, tensors)
-    state = stored_state(operator, network.desc.hidden_size, folder)
-    return network_of(network._model, state)
+    model = model_with(operator, tensors)
+    return network_of(model, stored_state(operator, model.desc.hidden_size, folder))
 
 
 def weights_of(operator: Operator, folder: Folder) -> dict[str, np.ndarray]:
     tensors = {}
     for name, value in operator.weights.items():
         with blaming(name):
-            tensors[name] = _weights(value, folder)
+            if value.origin != Dependence.CONSTANTS:
+                raise ValueError(
+                    f"expected constants, found {value.name!r}, which depends on the graph's "
+                    "inputs (rnnprims.onnx.Backend takes weights as inputs)"
+                )
+            tensors[name] = folder.evaluate(value)
     return tensors
 
 
-def network_with(operator: Operator, tensors: dict[str, np.ndarray]) -> Network:
-    """A network that starts from zeros. It may take the weights out of `tensors`."""
-    if operator.quantized:
-        arguments = quantized_arguments(operator, tensors)
-        arguments["weights_dtype"] = "int8"
-    else:
-        arguments = operator.network_arguments(tensors)
-    weights = arguments.pop("weights")  # which are new arrays, so the model can take them over
-    return network_of(stored_model(RnnDesc(**arguments), weights), None)
-
-
-def _weights(value: GraphValue, folder: Folder) -> np.ndarray:
-    if value.origin != Dependence.CONSTANTS:
-        raise ValueError(
-            f"expected constants, found {value.name!r}, which depends on the graph's inputs "
-            "(rnnprims.onnx.Backend takes weights as inputs)"
-        )
-    return folder.evaluate(value)
+def model_with(operator: Operator, tensors: dict[str, np.ndarray]) -> Model:
+    """It may take the weights out of `tensors`."""
+    problem = int8_problem if operator.quantized else Operator.problem
+    return stored_model(*problem(operator, tensors))
 
 
 def _steps(node: Node, operator: Operator, model: ModelFile) -> int | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import mmap
 import os
@@ -11,6 +10,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -31,6 +31,7 @@ MAX_NESTING = 16
 MAX_NODES = 200_000
 STANDARD_DOMAINS = ("", "ai.onnx")
 BAD_DATA = (ArithmeticError, IndexError, TypeError, ValueError)  # what a bad model makes code raise
+_VERSION = attrgetter("st_ino", "st_size", "st_mtime_ns")  # of a file
 
 
 @contextmanager
@@ -88,11 +89,10 @@ class ModelFile:
         source = check_source(source)
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         with self.blamed():
-            self._fetch: wire.Fetch = functools.partial(_slice, source)
+            given: Any = source
+            self._fetch: wire.Fetch = lambda start, end: memoryview(given)[start:end]
             if isinstance(source, str | os.PathLike):
-                path = Path(source)
-                self._fetch = functools.partial(_read_again, path.absolute(), _version(path))
-                source = _read_file(path)
+                source, self._fetch = _read_file(Path(source))
             elif copy and isinstance(source, onnx.ModelProto):
                 source = deepcopy(source)
             proto = _parse(source) if isinstance(source, bytes) else source
@@ -208,18 +208,23 @@ def node_name(node: onnx.NodeProto) -> str:
     return str(next(filter(None, (node.name, *node.output)), node.op_type))
 
 
-def _read_file(path: Path) -> bytes:
-    status = path.stat()
+def _read_file(path: Path) -> tuple[bytes, wire.Fetch]:
+    """Its bytes, and a way to read some of them again."""
+    status, path = path.stat(), path.absolute()
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("expected an ONNX model, found something other than a file")
     if status.st_size > MAX_FILE_BYTES:
         raise ValueError(f"expected at most {MAX_FILE_BYTES} bytes, found {status.st_size}")
-    return path.read_bytes()
 
+    def read_again(start: int, end: int) -> memoryview:
+        data = _read_range(path, start, end - start)
+        if _VERSION(path.stat()) != _VERSION(status):
+            raise ValueError(
+                "expected a file that stays the same while it is read, found it changed"
+            )
+        return data
 
-def _version(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return path.read_bytes(), read_again
 
 
 def _read_range(path: Path, start: int, size: int) -> memoryview:
@@ -228,17 +233,6 @@ def _read_range(path: Path, start: int, size: int) -> memoryview:
     with path.open("rb") as stream:
         stream.seek(start)
         return pages[: stream.readinto(pages)]
-
-
-def _read_again(path: Path, version: tuple[int, ...], start: int, end: int) -> memoryview:
-    data = _read_range(path, start, end - start)
-    if _version(path) != version:
-        raise ValueError("expected a file that stays the same while it is read, found it changed")
-    return data
-
-
-def _slice(data: Any, start: int, end: int) -> memoryview:
-    return memoryview(data)[start:end]
 
 
 def _parse(data: bytes) -> onnx.ModelProto:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import collections
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx
@@ -16,16 +15,17 @@ from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc
 from rnnprims.hosts.onnx_runtime.kernel import MatrixNodeKernel, NodeKernel
 from rnnprims.hosts.python import pack_and_drop
 from rnnprims.network.calibration import SampleError, work_of
-from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import Model, Passes
 from rnnprims.onnx import attention, importer, rewriting
 from rnnprims.onnx.folding import Folder
 from rnnprims.onnx.graph import Dependence, GraphValue, Node, ancestors
 from rnnprims.onnx.model import BAD_DATA, ModelFile, blaming, external_location
-from rnnprims.onnx.precision import NodeCall, Precision, Role, layers_before, narrowed
+from rnnprims.onnx.precision import NodeCall, Role, layers_before, narrowed
 from rnnprims.onnx.recurrent import Operator
 from rnnprims.onnx.settings import Overrides, threads_of
 from rnnprims.runtime import pickling
+
+_Made = tuple[Model, np.dtype]  # with the dtype of the node's inputs and outputs
 
 
 @dataclass(frozen=True)
@@ -64,32 +64,34 @@ def nodes_of(file: ModelFile) -> list[importer.RecurrentNode]:
 
 def place_nodes(
     file: ModelFile,
-    precision: Precision,
     options: onnxruntime.SessionOptions,
     api: int,
+    dtype: str | None,
+    sampled: Mapping[int, Sequence[NodeCall]],
     calls: dict[int, list[NodeCall]] | None = None,
 ) -> tuple[tuple[NodePlacement, ...], list[NodeKernel]]:
     """Rewrites the model. The kernels that it then refers to must outlast its loading.
 
-    If `calls` is given, each node notes there what its runs bring, under its position.
+    If `calls` is given, each node notes there what its runs bring, under its position. That
+    is what a later placement takes as `sampled`, to choose each node's precision within `dtype`.
     """
     nodes, threads = importer.find_nodes(file), threads_of(options)
-    networks = _networks(nodes, _Networks(file, precision.dtype, Overrides(options)), precision)
+    models = _NodeModels(file, dtype, Overrides(options)).of_all(nodes, sampled)
     read = {name for node in nodes for name in node.proto.output if name}
     read, placements, kernels = read.intersection(rewriting.names_read(file.graph)), [], []
     replacements: list[rewriting.Replacement] = []
     for position, node in enumerate(nodes):
         described = importer.describe(node)
-        if isinstance(made := networks[node], str):
+        if isinstance(made := models[node], str):
             placements.append(NodePlacement(described, None, made))
             continue
-        (network, outer), outputs = made, node.proto.output
+        (model, outer), outputs = made, node.proto.output
         gives = not read.isdisjoint(outputs[:1]), not read.isdisjoint(outputs[1:])  # Y, the states
-        placements.append(NodePlacement(described, network.desc))
-        compiled = network._model.passes.on_batches, network._model.packed
+        placements.append(NodePlacement(described, model.desc))
+        compiled = model.passes.on_batches, model.packed
         noted = None if calls is None else calls.setdefault(position, [])
         kernels.append(kernel := NodeKernel(str(described), *compiled, *gives, threads, api, noted))
-        replacements.append(rewriting.Replacement(node, kernel.handle, network.desc, outer, *gives))
+        replacements.append(rewriting.Replacement(node, kernel.handle, model.desc, outer, *gives))
     for function, described in importer.left_in_functions(file):
         reason = f"function {function!r} uses another opset than the model"
         placements.append(NodePlacement(described, None, reason))
@@ -112,37 +114,13 @@ def _attention_kernel(node: Node, label: str, threads: int, api: int) -> NodeKer
         raise ValueError("expected its output and its last state, and no other states")
     if own.is_declared_narrow():
         raise ValueError("expected float32")
-    sizes, own.inputs = own.sizes, {}  # which would keep the whole model
-
-    def check(shapes: list[Any]) -> None:
-        sizes({n: s for n, s in zip(attention.INPUTS, shapes, strict=True) if s is not None})
-
-    return MatrixNodeKernel(label, own.plans, own.heads, own.scale, check, threads, api)
+    own.inputs = {}  # which would keep the whole model
+    facts = own.plans, own.heads, own.scale, attention.INPUTS, own.sizes
+    return MatrixNodeKernel(label, *facts, threads, api)
 
 
-def _networks(
-    nodes: list[Node], maker: _Networks, precision: Precision
-) -> dict[Node, tuple[Network, np.dtype] | str]:
-    """What `maker` makes of each node, or the reason why it cannot."""
-    made: dict[Node, tuple[Network, np.dtype] | str] = {}
-    later_work: collections.Counter[Node] = collections.Counter()
-    for position, node in sorted(enumerate(nodes), key=lambda entry: -entry[1].position):
-        before = layers_before(node) if precision.dtype in INTEGER_DTYPES else []
-        role = Role(not before, 0 if before else later_work[node])
-        try:
-            network, _ = made[node] = maker.of(node, precision.calls.get(position, ()), role)
-        except SampleError as error:
-            raise ValueError(f"{error}, at {importer.describe(node)}") from error
-        except BAD_DATA as error:
-            made[node] = str(error)
-            continue
-        for other in before:
-            later_work[other] += (work_of(network.desc) + later_work[node]) // len(before)
-    return made
-
-
-class _Networks:
-    """Makes each node's network. Nodes with equal weights and attributes share one."""
+class _NodeModels:
+    """Makes each node's model. Nodes with equal weights and attributes share one."""
 
     def __init__(self, file: ModelFile, dtype: str | None, overrides: Overrides) -> None:
         self._file, self._dtype, self._overrides = file, dtype, overrides
@@ -150,10 +128,29 @@ class _Networks:
         self._fed = {entry.name for entry in file.graph.input if feeds}
         self._digests: dict[GraphValue, bytes] = {}
         self._passes: dict[RnnDesc, Passes] = {}
-        self._made: dict[Hashable, tuple[Network, np.dtype]] = {}
+        self._made: dict[Hashable, _Made] = {}
 
-    def of(self, node: Node, calls: Sequence[NodeCall], role: Role) -> tuple[Network, np.dtype]:
-        """The network, and the dtype of the node's inputs and outputs."""
+    def of_all(
+        self, nodes: list[Node], sampled: Mapping[int, Sequence[NodeCall]]
+    ) -> dict[Node, _Made | str]:
+        """A node that cannot be ours has the reason."""
+        made: dict[Node, _Made | str] = {}
+        later_work: collections.Counter[Node] = collections.Counter()
+        for position, node in sorted(enumerate(nodes), key=lambda entry: -entry[1].position):
+            before = layers_before(node) if self._dtype in INTEGER_DTYPES else []
+            role = Role(not before, 0 if before else later_work[node])
+            try:
+                model, _ = made[node] = self._of(node, sampled.get(position, ()), role)
+            except SampleError as error:
+                raise ValueError(f"{error}, at {importer.describe(node)}") from error
+            except BAD_DATA as error:
+                made[node] = str(error)
+                continue
+            for other in before:
+                later_work[other] += (work_of(model.desc) + later_work[node]) // len(before)
+        return made
+
+    def _of(self, node: Node, calls: Sequence[NodeCall], role: Role) -> _Made:
         operator = Operator(node, as_onnx_runtime=True)
         tensors: dict[str, np.ndarray] = {}
         if not self._digests.keys() >= set(operator.weights.values()):
@@ -168,10 +165,10 @@ class _Networks:
         if calls or key not in self._made:
             tensors = tensors or self._read(operator)
             outer = np.dtype(np.float32) if operator.quantized else tensors["W"].dtype
-            network = narrowed(importer.network_with(operator, tensors), self._dtype, calls, role)
-            key = (key, network.desc) if calls else key
+            model = narrowed(importer.model_with(operator, tensors), self._dtype, calls, role)
+            key = (key, model.desc) if calls else key
             if key not in self._made:
-                self._made[key] = self._packed(network), outer
+                self._made[key] = self._packed(model), outer
         return self._made[key]
 
     def _read(self, operator: Operator) -> dict[str, np.ndarray]:
@@ -184,14 +181,14 @@ class _Networks:
             self._digests[value] = self._digests.get(value) or _digest(tensors[name])
         return tensors
 
-    def _packed(self, network: Network) -> Network:
+    def _packed(self, model: Model) -> Model:
         """One that holds its weights once, and shares its passes with those of its `desc`."""
-        passes = self._passes.setdefault(network.desc, network._model.passes)
-        model = Model(passes.desc, network._model.weights, passes)
+        passes = self._passes.setdefault(model.desc, model.passes)
+        model = Model(passes.desc, model.weights, passes)
         layout = passes.inference.weights_layout
         model.packed = model.packed if layout.is_narrow else pack_and_drop(layout, model.weights)
         model.weights = []
-        return network_of(model, None)
+        return model
 
     def _check_fixed(self, value: GraphValue) -> None:
         """Weights are packed once from the model, so nothing must be able to give others."""

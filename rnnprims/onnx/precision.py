@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from rnnprims.conf.desc import INTEGER_DTYPES
 from rnnprims.conf.ports import join_state
 from rnnprims.network.calibration import choose_precision, with_default_precision
-from rnnprims.network.layers import DEFAULT_TOLERANCE, Network, network_of
+from rnnprims.network.layers import DEFAULT_TOLERANCE, network_of
 from rnnprims.network.model import Model
 from rnnprims.onnx.graph import MOVERS, Node, sources
 from rnnprims.onnx.model import operator_name
@@ -19,13 +19,6 @@ from rnnprims.onnx.recurrent import OPERATORS
 
 # The inputs that the operator had in one run, by their names in ONNX.
 NodeCall: TypeAlias = dict[str, np.ndarray]
-
-
-class Precision(NamedTuple):
-    """The session's `dtype`, and what its sample brought to each node, by the node's position."""
-
-    dtype: str | None
-    calls: Mapping[int, Sequence[NodeCall]]
 
 
 class Role(NamedTuple):
@@ -49,17 +42,17 @@ def layers_before(node: Node) -> list[Node]:
     return list(dict.fromkeys(before)) if len(before) == len(values) else []
 
 
-def narrowed(network: Network, dtype: str | None, calls: Sequence[NodeCall], role: Role) -> Network:
+def narrowed(model: Model, dtype: str | None, calls: Sequence[NodeCall], role: Role) -> Model:
     """With no sample, a chain of nodes gets the types that `quantize` gives to such a stack."""
     if dtype is None or dtype not in INTEGER_DTYPES:
-        return network.astype(dtype) if dtype else network
-    exact = network._model.with_dtypes("float32", "float32")
+        return model.with_dtypes("float32", dtype) if dtype else model
+    exact = model.with_dtypes("float32", "float32")
     if any(np.any(call.get("sequence_lens", call["X"].size)) for call in calls):  # a step has run
         replay = functools.partial(_replay, calls)
-        return network_of(choose_precision(exact, dtype, DEFAULT_TOLERANCE, replay)[0], None)
+        return choose_precision(exact, dtype, DEFAULT_TOLERANCE, replay)[0]
     if role.is_first:
-        return network_of(with_default_precision(exact, dtype, role.later_work), None)
-    return network_of(exact.with_dtypes("float32", dtype), None)
+        return with_default_precision(exact, dtype, role.later_work)
+    return exact.with_dtypes("float32", dtype)
 
 
 def _replay(calls: Sequence[NodeCall], model: Model) -> np.ndarray:

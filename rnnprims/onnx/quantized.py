@@ -5,28 +5,32 @@ It is an LSTM node with four more inputs. W and R hold 8-bit values, transposed 
 """
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
+from rnnprims.conf.desc import RnnDesc
 from rnnprims.onnx.recurrent import Operator, floats
 from rnnprims.weights import conventions
+from rnnprims.weights.plain import PlainWeights
 from rnnprims.weights.rounding import int8_columns
 
 _MATRICES = {"W": "layer", "R": "iter"}
 
 
-def quantized_arguments(operator: Operator, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """`operator.network_arguments`, with the weights in stored int8 form."""
+def int8_problem(
+    operator: Operator, tensors: Mapping[str, np.ndarray]
+) -> tuple[RnnDesc, PlainWeights]:
+    """`operator.problem`, with the weights in stored int8 form."""
     # Less its zero point, a value is a whole number of 9 bits, which float32 holds exactly.
     centred = {name: _without_zero_point(name, tensors).swapaxes(1, 2) for name in _MATRICES}
-    arguments = operator.network_arguments({**tensors, **centred})
-    gates = conventions.ONNX.gate_positions(arguments["cell"])
+    desc, weights = operator.problem({**tensors, **centred})
+    gates = conventions.ONNX.gate_positions(desc.cell)
     for name, key in _MATRICES.items():
-        for cell, scales in zip(arguments["weights"], _scales(name, tensors), strict=True):
+        for cell, scales in zip(weights, _scales(name, tensors), strict=True):
             scales = scales.reshape(len(gates), -1)[gates]
             cell[key], cell[f"{key}_scale"] = _fit_int8(cell[key], scales)
-    return arguments
+    return replace(desc, weights_dtype="int8"), weights
 
 
 def _without_zero_point(name: str, tensors: Mapping[str, np.ndarray]) -> np.ndarray:

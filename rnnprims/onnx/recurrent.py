@@ -1,7 +1,8 @@
 """What the attributes and inputs of an RNN, LSTM or GRU node mean in our terms."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,18 @@ from onnx import AttributeProto
 from rnnprims.cells import Activation, Gru, Lstm, Rnn
 from rnnprims.cells.activations import ONNX_FORMULAS
 from rnnprims.cells.standard import StandardCell
+from rnnprims.conf.desc import RnnDesc
 from rnnprims.onnx.graph import GraphValue, Node
 from rnnprims.onnx.model import operator_name
 from rnnprims.runtime import options
 from rnnprims.weights import conventions
+from rnnprims.weights.plain import PlainWeights
 
 CELLS: dict[str, type[StandardCell]] = {"RNN": Rnn, "LSTM": Lstm, "GRU": Gru}
 QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 OPERATORS = (*CELLS, QUANTIZED_LSTM)
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
-_PARAMETERS = {
-    "W": ("weight_ih",), "R": ("weight_hh",), "B": ("bias_ih", "bias_hh"), "P": ("peephole",),
-}  # fmt: skip
-WEIGHTS = tuple(_PARAMETERS)
+WEIGHTS = ("W", "R", "B", "P")
 SCALES = ("W_scale", "W_zero_point", "R_scale", "R_zero_point")  # follow P in a quantized LSTM
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _DIRECTIONS = {"forward": "l2r", "reverse": "r2l", "bidirectional": "bi_concat"}
@@ -37,8 +37,11 @@ _ATTRIBUTES = {
     "layout": AttributeProto.INT,
 }
 _OTHER_DEFAULTS = ("affine", "scaled_tanh", "thresholded_relu")  # in ONNX Runtime
-# operator: (its own attribute, the cell's option that it sets)
-_VARIANTS = {"LSTM": ("input_forget", "coupled"), "GRU": ("linear_before_reset",) * 2}
+# By operator: its own attribute, and the cell's option that it sets.
+_VARIANTS = {
+    "LSTM": {"input_forget": "coupled"},
+    "GRU": {"linear_before_reset": "linear_before_reset"},
+}
 
 
 class Operator:
@@ -67,32 +70,51 @@ class Operator:
         if (count := len(node.proto.output)) > (most := 1 + len(self.states)):
             raise ValueError(f"expected at most {most} outputs, found {count}")
 
-        given = _attributes(node.proto, kind)
-        if as_onnx_runtime:
-            _check_agreement(kind, given)
+        variant = _VARIANTS.get(kind, {})
+        given = attributes_of(node.proto, _ATTRIBUTES | dict.fromkeys(variant, AttributeProto.INT))
+        if as_onnx_runtime and kind == "RNN" and given.get("clip") == 0:
+            raise ValueError("clip: expected a positive number, found 0")
         direction = given.get("direction", "forward")
         self.direction = _DIRECTIONS[options.choice("direction", direction, _DIRECTIONS)]
         self.directions = 2 if direction == "bidirectional" else 1
         self.batch_first = bool(options.integer("layout", given.get("layout", 0), 0, 1))
         self._hidden_size = given.get("hidden_size")
-        self._activations = _activations(given, self._cell_type, self.directions)
+        self._activations = self._read_activations(given)
         clip = given.get("clip")
         self._options: dict[str, Any] = {"clip": None if clip == math.inf else clip}
-        if kind in _VARIANTS:
-            attribute, option = _VARIANTS[kind]
-            self._options[option] = bool(given.get(attribute))
+        self._options |= {option: bool(given.get(name)) for name, option in variant.items()}
         if "P" in self.inputs:
             self._options["peephole"] = True
 
-    def network_arguments(self, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
-        """The arguments of `Network`, given those of W, R, B and P that the node has. It takes each
-        out of `tensors` as it converts it, so that only one is ever held twice."""
+    def _read_activations(self, given: Mapping[str, Any]) -> dict[str, list[Activation]]:
+        """The cell's `activations` and `reverse_activations`.
+
+        Each name takes the next alpha and beta only if it has such a parameter. A direction that
+        runs out of names repeats its last; a second direction that has none copies the first.
+        """
+        roles = len(self._cell_type.default_activations)
+        unused = {key: iter(given.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
+        chosen = []
+        for name in given.get("activations", ())[: roles * self.directions]:
+            plain = Activation(name.decode())
+            options.choice("activations", plain.name, ONNX_FORMULAS)
+            values = {key: next(unused[key], None) for key in list(unused)[: len(plain.parameters)]}
+            for key, value in values.items():
+                if value is None and self._as_onnx_runtime and plain.name in _OTHER_DEFAULTS:
+                    raise ValueError(f"activation_{key}: expected one for {plain.name}, found none")
+            chosen.append(Activation(plain.name, *values.values()))
+        sides = {"activations": chosen[:roles], "reverse_activations": chosen[roles:]}
+        return {key: side + side[-1:] * (roles - len(side)) for key, side in sides.items() if side}
+
+    def problem(self, tensors: dict[str, np.ndarray]) -> tuple[RnnDesc, PlainWeights]:
+        """From those of W, R, B and P that the node has. It takes them out of `tensors`, so that
+        only one is ever held twice."""
         dtype = "float64" if tensors["W"].dtype == np.float64 else "float32"
         activations: dict[str, Any] = {
             key: side if self._as_onnx_runtime else [_inclusive(each, dtype) for each in side]
             for key, side in self._activations.items()
         }
-        cell, directions = self._cell_type(**self._options, **activations), self.directions
+        cell = self._cell_type(**self._options, **activations)
         for name in ("W", "R"):
             if tensors[name].ndim != 3 or not tensors[name].size:
                 raise ValueError(
@@ -101,28 +123,25 @@ class Operator:
         width, hidden = tensors["W"].shape[2], tensors["R"].shape[2]
         if self._hidden_size not in (None, hidden):
             raise ValueError(f"hidden_size: expected {hidden} as in R, found {self._hidden_size}")
-        rows = len(cell.gates) * hidden
-        shapes = {"W": (rows, width), "R": (rows, hidden), "B": (2 * rows,), "P": (3 * hidden,)}
-        weights: list[dict[str, np.ndarray]] = [{} for _ in range(directions)]
-        for name in filter(self.inputs.__contains__, WEIGHTS):
-            both = floats(name, tensors.pop(name), (directions, *shapes[name]))
-            for direction, plain in enumerate(weights):
-                names = _PARAMETERS[name]
-                with np.errstate(all="ignore"):
-                    parts = np.split(both[direction].astype(dtype, copy=False), len(names))
-                    plain |= conventions.ONNX.plain_weights(
-                        cell, dict(zip(names, parts, strict=True))
-                    )
-        return {
-            "cell": cell,
-            "input_size": width,
-            "hidden_size": hidden,
-            "direction": self.direction,
-            "bias": "B" in self.inputs,
-            "batch_first": self.batch_first,
-            "dtype": dtype,
-            "weights": weights,
+        desc = RnnDesc(
+            cell, width, hidden, direction=self.direction, bias="B" in self.inputs,
+            batch_first=self.batch_first, dtype=dtype,
+        )  # fmt: skip
+        with np.errstate(all="ignore"):
+            return desc, conventions.ONNX.plain_weights(desc, self._parameters(desc, tensors))
+
+    def _parameters(self, desc: RnnDesc, tensors: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
+        hidden = desc.hidden_size
+        rows = len(desc.cell.gates) * hidden
+        shapes = (rows, desc.input_size), (rows, hidden), (2 * rows,), (3 * hidden,)
+        given = {
+            name: floats(name, tensors.pop(name), (self.directions, *shape))
+            for name, shape in zip(WEIGHTS, shapes, strict=True)
+            if name in self.inputs
         }
+        for direction, name in itertools.product(range(self.directions), given):
+            array = given[name][direction].astype(desc.dtype, copy=False)
+            yield from np.split(array, 2 if name == "B" else 1)
 
     def swap_layout(self, state: np.ndarray) -> np.ndarray:
         """Converts either way between the node's states and our (directions, N, H)."""
@@ -161,13 +180,6 @@ def _named_inputs(
     return inputs
 
 
-def _attributes(node: onnx.NodeProto, kind: str) -> dict[str, Any]:
-    types = dict(_ATTRIBUTES)
-    if kind in _VARIANTS:
-        types[_VARIANTS[kind][0]] = AttributeProto.INT
-    return attributes_of(node, types)
-
-
 def attributes_of(node: onnx.NodeProto, types: Mapping[str, Any]) -> dict[str, Any]:
     """It may have only those of `types`."""
     values = {}
@@ -179,38 +191,6 @@ def attributes_of(node: onnx.NodeProto, types: Mapping[str, Any]) -> dict[str, A
         value = onnx.helper.get_attribute_value(attribute)
         values[attribute.name] = value.decode() if isinstance(value, bytes) else value
     return values
-
-
-def _activations(given: Mapping[str, Any], cell: type[StandardCell], directions: int) -> dict:
-    """The cell's `activations` and `reverse_activations`.
-
-    Each name takes the next alpha and beta only if it has such a parameter. A direction that runs
-    out of names repeats its last; a second direction that has none copies the first.
-    """
-    roles = len(cell.default_activations)
-    unused = {key: iter(given.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
-    chosen = []
-    for name in given.get("activations", ())[: roles * directions]:
-        plain = Activation(name.decode())
-        options.choice("activations", plain.name, ONNX_FORMULAS)
-        keys = list(unused)[: len(plain.parameters)]
-        chosen.append(Activation(plain.name, *(next(unused[key], None) for key in keys)))
-    sides = {"activations": chosen[:roles], "reverse_activations": chosen[roles:]}
-    return {key: side + side[-1:] * (roles - len(side)) for key, side in sides.items() if side}
-
-
-def _check_agreement(kind: str, given: Mapping[str, Any]) -> None:
-    """Refuses the attributes that ONNX Runtime reads in a way of its own."""
-    if kind == "RNN" and given.get("clip") == 0:
-        raise ValueError("clip: expected a positive number, found 0")
-    unused = {key: len(given.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
-    for activation in (Activation(name.decode()) for name in given.get("activations", ())):
-        for key in list(unused)[: len(activation.parameters)]:
-            unused[key] -= 1
-            if unused[key] < 0 and activation.name in _OTHER_DEFAULTS:
-                raise ValueError(
-                    f"activation_{key}: expected one for {activation.name}, found none"
-                )
 
 
 def _inclusive(activation: Activation, dtype: str) -> Activation:

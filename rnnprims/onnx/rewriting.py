@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -89,15 +89,10 @@ def _replace(replacement: Replacement, declared: _Declared) -> None:
             entry = declared.get(value) or node.graph.value_info.add(name=value)
             _declare(entry, ours, state if index else y)
 
-    op_type, name = schema.OP_TYPES[desc.dtype], proto.name
-    proto.CopyFrom(helper.make_node(op_type, inputs, outputs, name, domain=schema.DOMAIN))
     sizes = [*y, *state, len(outputs)]
-    for key, setting in (
-        (schema.HANDLE, handle),
-        (shapes.SIZES, sizes),
-        (shapes.UNKNOWN, next(names)),
-    ):
-        proto.attribute.append(helper.make_attribute(key, setting))
+    attributes: Any = {schema.HANDLE: handle, shapes.SIZES: sizes, shapes.UNKNOWN: next(names)}
+    given = schema.OP_TYPES[desc.dtype], inputs, outputs, proto.name
+    proto.CopyFrom(helper.make_node(*given, domain=schema.DOMAIN, **attributes))
     for place, steps in ((node.place + 1, after), (node.place, before)):
         for step in reversed(steps):
             node.graph.node.insert(place, step)

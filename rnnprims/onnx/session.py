@@ -19,7 +19,7 @@ from rnnprims.onnx.handover import handed_over
 from rnnprims.onnx.importer import RecurrentNode
 from rnnprims.onnx.model import ExpansionError, ModelFile, Source, check_source
 from rnnprims.onnx.placement import NodePlacement
-from rnnprims.onnx.precision import NodeCall, Precision
+from rnnprims.onnx.precision import NodeCall
 from rnnprims.onnx.rewriting import MADE_UP
 from rnnprims.runtime import options
 from rnnprims.runtime.hints import DType
@@ -108,6 +108,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         """Ends as a plain session of ONNX Runtime's if no node becomes ours."""
         source, given = self._source, self._given_options
         arguments = {"providers": providers, "provider_options": provider_options} | self._keywords
+        self._placements, self._kernels = (), []
         try:
             file = ModelFile(source)
             with file.blamed():
@@ -115,12 +116,12 @@ class InferenceSession(onnxruntime.InferenceSession):
         except (OSError, ValueError) as error:
             self._open_unread(error, arguments)
         else:
-            reason = self._obstacle(providers) if nodes else "no recurrent node"
-            if reason:
-                self._placements, self._kernels = _left(nodes, reason), []
-                super().__init__(source, given, **arguments)
-            else:
+            if reason := nodes and self._obstacle(providers):
+                self._placements = _left(nodes, reason)
+            elif nodes:
                 self._open_rewritten(file, nodes, arguments)
+            if not self._kernels:
+                super().__init__(source, given, **arguments)
         # As in ONNX Runtime's session, where other libraries look for the model.
         self._model_path = None if isinstance(source, bytes) else os.fspath(source)
         self._model_bytes = source if isinstance(source, bytes) else None
@@ -142,7 +143,6 @@ class InferenceSession(onnxruntime.InferenceSession):
         """ONNX Runtime reads more than we do, such as its own .ort format."""
         if isinstance(error.__cause__, ExpansionError):
             raise error
-        self._placements, self._kernels = (), []
         try:
             super().__init__(self._source, self._given_options, **arguments)
         except Exception as refusal:
@@ -151,21 +151,20 @@ class InferenceSession(onnxruntime.InferenceSession):
     def _open_rewritten(
         self, file: ModelFile, nodes: list[RecurrentNode], arguments: dict[str, Any]
     ) -> None:
-        source, given = self._source, self._given_options or onnxruntime.SessionOptions()
-        precision = Precision(self._dtype, self._record_sample(given, arguments))
-        self._placements, self._kernels = placement.place_nodes(file, precision, given, self._api)
-        if self._kernels:
-            if given.optimized_model_filepath:  # that file must stand without our kernels
-                _discard(onnxruntime.InferenceSession(source, given, **arguments))
-            try:
-                with handed_over(file, given) as (model, sess_options):
-                    super().__init__(model, sess_options, **arguments)
-                if sess_options is not given:  # `get_session_options` shows none of our changes
-                    self._sess_options = settings.copy_of(given)
-                return
-            except Exception as error:  # if the fault is the model's, it is raised below
-                self._placements, self._kernels = _left(nodes, str(error)), []
-        super().__init__(source, self._given_options, **arguments)
+        given = self._given_options or onnxruntime.SessionOptions()
+        precision = self._dtype, self._record_sample(given, arguments)
+        self._placements, self._kernels = placement.place_nodes(file, given, self._api, *precision)
+        if not self._kernels:
+            return
+        if given.optimized_model_filepath:  # that file must stand without our kernels
+            _discard(onnxruntime.InferenceSession(self._source, given, **arguments))
+        try:
+            with handed_over(file, given) as (model, sess_options):
+                super().__init__(model, sess_options, **arguments)
+            if sess_options is not given:  # `get_session_options` shows none of our changes
+                self._sess_options = settings.copy_of(given)
+        except Exception as error:  # if the fault is the model's, the plain session raises it
+            self._placements, self._kernels = _left(nodes, str(error)), []
 
     def _record_sample(
         self, given: onnxruntime.SessionOptions, arguments: dict[str, Any]
@@ -175,7 +174,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             return {}
         file = ModelFile(self._source)
         calls: dict[int, list[NodeCall]] = {}
-        _, kernels = placement.place_nodes(file, Precision(None, {}), given, self._api, calls)
+        _, kernels = placement.place_nodes(file, given, self._api, None, {}, calls)
         if not kernels:
             return {}
         try:

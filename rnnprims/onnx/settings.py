@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import onnx.parser
 import onnxruntime
-from onnx import TensorProto, helper
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from rnnprims.runtime import forks, parallelism, system
@@ -49,9 +49,8 @@ def copy_of(options: onnxruntime.SessionOptions) -> onnxruntime.SessionOptions:
     Only a session can copy options. This one is never initialised, so it applies none of them,
     except that it would start a profile.
     """
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "copy", [x], [y])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
+    header = '<ir_version: 7, opset_import: ["": 13]>'
+    model = onnx.parser.parse_model(header + "copy (float x) => (float y) {y = Identity(x)}")
     profiles, options.enable_profiling = options.enable_profiling, False
     try:
         copy = native.InferenceSession(options, model.SerializeToString(), False, False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -177,9 +177,7 @@ def _tensors(module: Any, names: Iterable[str]) -> list[Any]:
 
 def _from_recurrent(module: Any) -> Network:
     plan, cell = module._plans[0], module._desc.cell
-    tensors = _tensors(module, plan.names)
-    dtype = _dtype(tensors[0] if tensors else torch.empty(0))
-    values = [_values(*e, dtype) for e in zip(plan.names, tensors, plan.shapes, strict=True)]
+    values = _values(plan, _tensors(module, plan.names))
     # A network holds the user's own cell, which is how it is saved.
     now = dataclasses.replace(plan.desc, cell=cell)
     check_equations(now, now._equations, plan.desc._equations)
@@ -204,28 +202,23 @@ def _from_standard(module: Any, kind: str) -> Network:
             "dropout": module.dropout,
         }
     plan = blueprint.Blueprint(RnnDesc(**arguments), PAIRED, one_step=not stacked)
-    tensors = dict(zip(plan.names, _tensors(module, plan.names), strict=True))
-    for name, shape in zip(plan.names, plan.shapes, strict=True):
-        if not stacked and tensors[name] is None and name.startswith("bias"):
-            tensors[name] = torch.zeros(shape)
-    arguments["dtype"] = dtype = _dtype(next(iter(tensors.values())))
+    pairs = zip(_tensors(module, plan.names), plan.shapes, strict=True)
+    # A cell may lack one of its two biases.
+    tensors = [torch.zeros(s) if t is None and not (stacked or s[1:]) else t for t, s in pairs]
 
-    def plain_weights(tensors: Mapping[str, torch.Tensor]) -> PlainWeights:
-        units: dict[int, dict[str, np.ndarray]] = {}
-        for name, (cell, key, shape) in zip(plan.names, plan.arrays, strict=True):
-            if name in tensors:
-                units.setdefault(cell, {})[key] = _values(name, tensors[name], shape, dtype)
-        return [conventions.TORCH.plain_weights(arguments["cell"], u) for u in units.values()]
+    def plain_weights(unpack: Callable[[torch.Tensor], torch.Tensor]) -> PlainWeights:
+        values = _values(plan, [unpack(t) if t.is_quantized else t for t in tensors])
+        return conventions.TORCH.plain_weights(plan.desc, values)
 
-    quantized = {parameter: t for parameter, t in tensors.items() if t.is_quantized}
-    weights = plain_weights(tensors | {p: t.dequantize() for p, t in quantized.items()})
-    scales = {parameter: _scales(tensor) for parameter, tensor in quantized.items()}
-    if not scales or not all(scale.all() for scale in scales.values()):
-        return Network(**arguments, weights=weights)
-    for cell, cell_scales in zip(weights, plain_weights(scales), strict=True):
-        for key, scale in cell_scales.items():
-            cell[key], cell[f"{key}_scale"] = np.rint(cell[key] / scale).astype(np.int8), scale[0]
-    return network_of(stored_model(RnnDesc(**arguments, weights_dtype="int8"), weights), None)
+    weights, quantized = plain_weights(torch.dequantize), [t for t in tensors if t.is_quantized]
+    if quantized and all(_scales(tensor).all() for tensor in quantized):
+        arguments["weights_dtype"] = "int8"
+        for cell, scales in zip(weights, plain_weights(_scales), strict=True):
+            for key in "layer", "iter":
+                cell[key] = np.rint(cell[key] / scales[key]).astype(np.int8)
+                cell[f"{key}_scale"] = scales[key][0]
+    desc = RnnDesc(**arguments, dtype=_dtype(tensors))
+    return network_of(stored_model(desc, weights), None)
 
 
 def _cell(module: Any, kind: str) -> Cell:
@@ -244,19 +237,20 @@ def _scales(tensor: torch.Tensor) -> torch.Tensor:
         scales = torch.tensor(tensor.q_scale() * (tensor.q_zero_point() == 0))
     else:
         scales = tensor.q_per_channel_scales() * (tensor.q_per_channel_zero_points() == 0)
-    return scales.reshape(-1, 1).expand(tensor.shape)
+    return scales.float().reshape(-1, 1).expand(tensor.shape)
 
 
-def _dtype(weight: torch.Tensor) -> str:
-    return "float64" if weight.dtype == torch.float64 else "float32"
+def _dtype(tensors: list[torch.Tensor]) -> str:
+    return "float64" if tensors and tensors[0].dtype == torch.float64 else "float32"
 
 
-def _values(name: str, tensor: torch.Tensor, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    if not tensor.is_floating_point():
-        raise TypeError(f"module.{name}: expected real numbers, found {tensor.dtype}")
-    if tensor.is_meta:
-        raise ValueError(f"module.{name}: expected values, found a tensor on the meta device")
-    check_storage(f"module.{name}", tensor)
-    if tensor.shape != shape:
-        raise ValueError(f"module.{name}: expected shape {shape}, found {tuple(tensor.shape)}")
-    return tensor.detach().to("cpu", getattr(torch, dtype)).numpy()
+def _values(plan: blueprint.Blueprint, tensors: list[torch.Tensor]) -> list[np.ndarray]:
+    for name, tensor, shape in zip(plan.names, tensors, plan.shapes, strict=True):
+        if not tensor.is_floating_point():
+            raise TypeError(f"module.{name}: expected real numbers, found {tensor.dtype}")
+        if tensor.is_meta:
+            raise ValueError(f"module.{name}: expected values, found a tensor on the meta device")
+        check_storage(f"module.{name}", tensor)
+        if tensor.shape != shape:
+            raise ValueError(f"module.{name}: expected shape {shape}, found {tuple(tensor.shape)}")
+    return [t.detach().to("cpu", getattr(torch, _dtype(tensors))).numpy() for t in tensors]

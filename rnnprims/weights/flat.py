@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rnnprims.cells import Gru
+from rnnprims.cells.program import Origin
 from rnnprims.conf.desc import RnnDesc, programs_of
-from rnnprims.conf.layout import plain_shapes
-from rnnprims.conf.parameters import PAIRED, Parameter, Parameters
+from rnnprims.conf.parameters import Parameters
 from rnnprims.runtime import arrays, options
 from rnnprims.runtime.hints import WeightsInput
 from rnnprims.weights import conventions
@@ -19,8 +19,8 @@ from rnnprims.weights.plain import PlainWeights, snapshot
 _LAYOUTS = {"miopen": conventions.MIOPEN, "torch": conventions.TORCH}
 
 
-def _parameters(desc: RnnDesc, layout: str) -> list[Parameter]:
-    """The parameters in the order of `layout`, which must be able to hold them."""
+def _parameters(desc: RnnDesc, layout: str) -> Parameters:
+    """`layout` must be able to hold them."""
     if not isinstance(desc, RnnDesc):
         raise TypeError(f"desc: expected an RnnDesc, found {type(desc).__name__}")
     _LAYOUTS[options.choice("layout", layout, _LAYOUTS)].gate_positions(desc.cell)
@@ -37,27 +37,25 @@ def _parameters(desc: RnnDesc, layout: str) -> list[Parameter]:
         raise ValueError(
             f"desc: expected a linear-before-reset GRU in the {layout} layout, found {desc.cell}"
         )
-    parameters = Parameters(plain_shapes(desc), programs_of(desc)[0], PAIRED).arrays
-    if layout == "miopen":
-        # All matrices, then all biases; within a layer, both directions' input parts come first.
-        count = desc.num_directions
-        parameters.sort(key=lambda p: ("bias" in p.name, p.cell // count, p.name.endswith("hh")))
-    return parameters
+    return conventions.paired_parameters(desc)
 
 
-def _size(parameters: list[Parameter]) -> int:
-    return sum(math.prod(parameter.shape) for parameter in parameters)
+def _size(parameters: Parameters) -> int:
+    return sum(math.prod(parameter.shape) for parameter in parameters.arrays)
 
 
 def _views(
-    desc: RnnDesc, parameters: list[Parameter], buffer: np.ndarray
-) -> list[dict[str, np.ndarray]]:
-    """The parameters of each layer and direction, as views of `buffer`."""
-    units: list[dict[str, np.ndarray]] = [{} for _ in range(desc.num_layers * desc.num_directions)]
-    for cell, name, shape in parameters:
-        piece, buffer = np.split(buffer, [math.prod(shape)])
-        units[cell][name] = piece.reshape(shape)
-    return units
+    desc: RnnDesc, parameters: Parameters, layout: str, buffer: np.ndarray
+) -> list[np.ndarray]:
+    """Each of the parameters, as a view of `buffer`."""
+    stored, count, views = list(parameters.arrays), desc.num_directions, {}
+    if layout == "miopen":
+        # All matrices, then all biases; within a layer, both directions' input parts come first.
+        stored.sort(key=lambda p: ("bias" in p.name, p.cell // count, p.name.endswith("hh")))
+    for parameter in stored:
+        piece, buffer = np.split(buffer, [math.prod(parameter.shape)])
+        views[parameter] = piece.reshape(parameter.shape)
+    return [views[parameter] for parameter in parameters.arrays]
 
 
 def from_flat(
@@ -78,10 +76,11 @@ def from_flat(
     """
     parameters, gradient = _parameters(desc, layout), options.flag("gradient", gradient)
     values = arrays.convert("buffer", buffer, np.dtype(desc.dtype), (_size(parameters),))
-    return [
-        _LAYOUTS[layout].plain_weights(desc.cell, unit, gradient=gradient)
-        for unit in _views(desc, parameters, values)
-    ]
+    views, summed = _views(desc, parameters, layout, values), parameters.n_summed * desc.hidden_size
+    for index, (_, name, _) in enumerate(parameters.arrays):
+        if gradient and name == "bias_hh":  # both terms of a sum have the sum's gradient
+            views[index] = np.pad(views[index][summed:], (summed, 0))
+    return _LAYOUTS[layout].plain_weights(desc, views)
 
 
 def to_flat(
@@ -97,7 +96,14 @@ def to_flat(
             biases, whereas a bias itself goes to the first and leaves the second zero.
     """
     parameters, gradient = _parameters(desc, layout), options.flag("gradient", gradient)
-    buffer = np.empty(_size(parameters), desc.dtype)
-    for unit, plain in zip(_views(desc, parameters, buffer), snapshot(weights, desc), strict=True):
-        _LAYOUTS[layout].fill_parameters(desc.cell, unit, plain, gradient=gradient)
+    buffer = np.zeros(_size(parameters), desc.dtype)
+    views = _views(desc, parameters, layout, buffer)
+    theirs = parameters.plain_weights(views, np.concatenate)  # whose matrices are views too
+    for cell, plain in enumerate(snapshot(weights, desc)):
+        for name, array in plain.items():
+            rows = _LAYOUTS[layout].rows_of(desc.cell, name, array.shape[-2])
+            theirs[cell][name][..., rows, :] = array
+        for row, bias in enumerate(theirs[cell].get("bias", ())):
+            for source in parameters.sources(cell, Origin("bias", row))[: 1 + gradient]:
+                views[source.array][source.start : source.start + len(bias)] = bias
     return buffer

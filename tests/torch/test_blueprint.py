@@ -21,6 +21,6 @@ def test_views_follow_torchs_convention_and_copy_no_matrix(kind, convert, concat
     assert plan.names == list(module.state_dict())
 
     (plain,) = plan.plain_weights([convert(p) for p in module.parameters()], concatenate)
-    expected = conventions.TORCH.plain_weights(plan.desc.cell, named)
+    (expected,) = conventions.TORCH.plain_weights(plan.desc, named.values())
     problems.assert_same_bits([np.asarray(plain[name]) for name in expected], expected)
     assert np.shares_memory(plain["iter"], named["weight_hh"])

@@ -5,7 +5,6 @@ import torch
 import rnnprims as rp
 from rnnprims import reference
 from rnnprims.cells import Gru, Lstm, Rnn
-from rnnprims.weights import conventions
 from tests.support import gold
 from tests.support.gold import assert_close
 
@@ -91,11 +90,11 @@ def test_imported_weights_do_not_share_the_buffer():
     assert buffer.tolist() == [1] * 4
 
 
-def test_a_gate_view_of_a_strided_matrix_is_no_copy():
-    matrix = np.arange(24.0 * 10).reshape(10, 24).T[::-2, 1::3]
-    view = conventions.gate_view(matrix, 4)
-    assert np.shares_memory(view, matrix)
-    assert view[2, 3, 1] == matrix[3 * 3 + 1, 2]
+def test_a_strided_buffer_is_read_as_a_dense_one():
+    desc, buffer = rp.RnnDesc(Gru(), 2, 3), np.arange(126, dtype=np.float32)[::-2]
+    found, expected = (rp.from_flat(desc, each, "torch") for each in (buffer, buffer.copy()))
+    assert_close(found, expected, 0)
+    assert found[0]["layer"][1, 0, 2] == buffer[(3 + 2) * 2 + 1]  # update is torch's second gate
 
 
 class WithHeads(Rnn):

@@ -5,10 +5,11 @@ which is null on success.
 """
 
 import ctypes
+import struct
+from collections.abc import Sequence
 from ctypes import c_ssize_t
 
-import numpy as np
-
+from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.records import NULL, Function, Record
 
 VERSION = 24  # that of ONNX Runtime 1.24
@@ -99,11 +100,12 @@ def invoke(api: int, position: int, *arguments: int | bytes, results: int = 0) -
     return [word.value for word in words]
 
 
-def input_of(api: int, context: int, index: int) -> tuple[tuple[int, ...], int] | None:
-    """The shape and the address of a running node's input, or None if the node lacks it."""
-    (value,) = invoke(api, KERNEL_CONTEXT_GET_INPUT, context, index, results=1)
-    if not value:
-        return None
-    _, sizes, rank = invoke(api, GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE, value, results=3)
-    (data,) = invoke(api, GET_TENSOR_MUTABLE_DATA, value, results=1)
-    return tuple(np.frombuffer(ctypes.string_at(sizes, 8 * rank), np.int64).tolist()), data
+def inputs_of(api: int, context: int, names: Sequence[str]) -> dict[str, tuple[Shape, int]]:
+    """The shape and the address of each input that a running node has."""
+    found, describe = {}, GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE
+    for index, name in enumerate(names):
+        if value := invoke(api, KERNEL_CONTEXT_GET_INPUT, context, index, results=1)[0]:
+            _, sizes, rank = invoke(api, describe, value, results=3)
+            (data,) = invoke(api, GET_TENSOR_MUTABLE_DATA, value, results=1)
+            found[name] = struct.unpack(f"{rank}q", ctypes.string_at(sizes, 8 * rank)), data
+    return found

@@ -20,9 +20,10 @@ from rnnprims.cpu.arguments import tensor_record
 from rnnprims.cpu.matrix import most_lanes
 from rnnprims.hosts.onnx_runtime import c_api
 from rnnprims.hosts.onnx_runtime.callbacks import Callbacks
-from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS, STATES, KernelRecord, X
+from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS, KernelRecord
 from rnnprims.hosts.onnx_runtime.matrix import MatrixKernelRecord
 from rnnprims.runtime import memory
+from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.records import Linked, Symbol, blank
 
 # A model names its kernels by random handles, and so cannot pass off an address as one.
@@ -57,45 +58,39 @@ class NodeKernel:
 
     def explain(self, context: int, nbytes: int) -> int:
         """Raises for a run that the entry refused, or that got no scratchpad of this size."""
-        conf, (x_shape, _) = self._conf, c_api.input_of(self._api, context, X) or ((), 0)
-        _, sizes = find_form(self._forms, conf.slc, x_shape, name=INPUTS[X])
-        if given := c_api.input_of(self._api, context, LENGTHS):
-            shape, data = given
-            if shape != (sizes.batch,):
-                raise ValueError(
-                    f"{INPUTS[LENGTHS]}: expected shape {(sizes.batch,)}, found {shape}"
-                )
-            lengths = np.frombuffer(ctypes.string_at(data, 4 * sizes.batch), np.int32)
-            checked_lengths(lengths, sizes, INPUTS[LENGTHS])
-        order = -1 if conf.desc.batch_first else 1  # as the model has them
-        for index in range(STATES, len(INPUTS)):
-            if given := c_api.input_of(self._api, context, index):
-                wanted = (*(conf.n_dir, sizes.batch)[::order], conf.dic)
-                if (found := given[0][:2][::order] + given[0][2:]) != wanted:
-                    raise ValueError(f"{INPUTS[index]}: expected shape {wanted}, found {found}")
+        conf, given = self._conf, c_api.inputs_of(self._api, context, INPUTS)
+        _, sizes = find_form(self._forms, conf.slc, x_shape := given.pop("X")[0], name="X")
+        order = -1 if conf.desc.batch_first else 1  # of a state's axes, as the model has them
+        state = (*(conf.n_dir, sizes.batch)[::order], conf.dic)
+        for name, (shape, data) in given.items():
+            is_lengths = name == INPUTS[LENGTHS]
+            found = shape if is_lengths else shape[:2][::order] + shape[2:]
+            if found != (wanted := (sizes.batch,) if is_lengths else state):
+                raise ValueError(f"{name}: expected shape {wanted}, found {found}")
+            if is_lengths:
+                checked_lengths(self._copy(name, shape, data), sizes, name)
         raise MemoryError(f"X: needs {nbytes:,} bytes of scratch for the shape {x_shape}")
 
     def note_inputs(self, context: int, *_: int) -> int:
-        inputs = {}
-        for index, name in enumerate(INPUTS):
-            if given := c_api.input_of(self._api, context, index):
-                dtype = np.dtype(np.int32 if index == LENGTHS else self._conf.desc.dtype)
-                data = ctypes.string_at(given[1], math.prod(given[0]) * dtype.itemsize)
-                inputs[name] = np.frombuffer(data, dtype).reshape(given[0])
         assert self._calls is not None
-        self._calls.append(inputs)
+        given = c_api.inputs_of(self._api, context, INPUTS)
+        self._calls.append({name: self._copy(name, *place) for name, place in given.items()})
         return 0
+
+    def _copy(self, name: str, shape: Shape, data: int) -> np.ndarray:
+        dtype = np.dtype(np.int32 if name == INPUTS[LENGTHS] else self._conf.desc.dtype)
+        return np.ndarray(shape, dtype, ctypes.string_at(data, math.prod(shape) * dtype.itemsize))
 
 
 class MatrixNodeKernel(NodeKernel):
-    """For a node with a matrix state. `check` raises if the inputs' shapes are wrong."""
+    """For a node with a matrix state. `check` raises if the shapes of its `inputs` are wrong."""
 
     def __init__(
         self, label: str, plans: Sequence[MatrixPass], heads: Sequence[int], scale: float,
-        check: Callable[[list[Any]], object], threads: int, api: int,
+        inputs: Sequence[str], check: Callable[[dict[str, Shape]], object], threads: int, api: int,
     ) -> None:  # fmt: skip
         self.label, self.handle, self.threads = label, secrets.randbits(62), threads
-        self._api, self._check, target = api, check, host_target()
+        self._api, self._inputs, self._check, target = api, inputs, check, host_target()
         lanes = most_lanes(target, 4)
         code = [kernels.resolve(target, Symbol("matrix", "run", (plan, lanes))) for plan in plans]
         own = {"python": callbacks(api), "handle": self.handle, "owner": id(self)}
@@ -108,8 +103,8 @@ class MatrixNodeKernel(NodeKernel):
         _KERNELS[self.handle] = self
 
     def explain(self, context: int, nbytes: int) -> int:
-        given = (c_api.input_of(self._api, context, index) for index in range(6))
-        self._check([each and each[0] for each in given])
+        given = c_api.inputs_of(self._api, context, self._inputs)
+        self._check({name: shape for name, (shape, _) in given.items()})
         raise MemoryError(f"query: needs {nbytes:,} bytes of scratch")
 
 
