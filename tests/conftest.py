@@ -50,6 +50,13 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {name}")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_survivors():
+    """Some tests walk all objects, which takes seconds once the frameworks and caches are in."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _restore_thread_count():
     count = rp.get_num_threads()

@@ -114,12 +114,17 @@ def _are_exported(weights: Sequence[Tensor], x: Tensor) -> bool:
     shared = [storage for storage, n in counts.items() if context.count_tensors_on(storage) > n]
     if not all(storage.resizable() for storage in shared):  # as `numpy()` leaves it
         return True
+    if not shared:
+        return False
+    found = gc.get_referrers(Tensor, nn.Parameter)
+    if own.keys() - map(id, found):  # `gc.freeze` has hidden them, and perhaps their aliases
+        return True
     # A state dict or an autograd graph is harmless. But DLPack holds its alias from C++, and CuPy
     # leaves no trace on one.
-    return bool(shared) and any(
+    return any(
         (context.count_holders(alias) > 1 or alias.is_cuda or _IN_USE in vars(alias))
         and context.has_storage(alias)
         and alias.untyped_storage() in shared
-        for alias in gc.get_referrers(Tensor, nn.Parameter)
+        for alias in found
         if type(alias) in (Tensor, nn.Parameter) and id(alias) not in own
     )

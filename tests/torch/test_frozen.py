@@ -1,6 +1,7 @@
 """`swap_modules(model, frozen=True)` packs once, misses no change, and does not train."""
 
 import copy
+import gc
 import ctypes
 import io
 import multiprocessing
@@ -163,6 +164,15 @@ def test_only_another_librarys_array_makes_it_read_its_weights(dtype):
     del array
     assert torch.equal(cell(X[0]), y) and _is_sealed(cell)
     assert_agree(y, harmless[1], 1e-2)
+
+
+def test_an_array_is_found_although_the_collector_is_frozen():
+    ours = swap_modules(nn.GRUCell(4, 5), frozen=True)
+    values = np.from_dlpack(ours.weight_ih.detach())
+    gc.freeze()  # as a server does before it forks
+    before = ours(X[0])
+    values[1, 2] += 1
+    assert not torch.equal(ours(X[0]), before)
 
 
 def _is_sealed(module):
