@@ -18,7 +18,8 @@ import numpy as np
 
 from rnnprims.cells import dropout, expr
 from rnnprims.cells.evaluation import run_stages
-from rnnprims.cells.program import DRAWS, Interface, Origin, Place, Program, Stage
+from rnnprims.cells.matrix import Phase, is_given
+from rnnprims.cells.program import DRAWS, Interface, Origin, Place, Program
 
 _SIZES = 2.0 ** np.arange(-10, 11)[:, None]  # of each row's values
 _UNITS = 32  # of a program that has no widths of its own
@@ -74,17 +75,69 @@ def _finite(values: Any) -> np.ndarray:
 def _summary(programs: Sequence[Program], nudge: float) -> np.ndarray:
     terms = []
     for index, program in enumerate(programs):
-        given, products = partial(_given, program), partial(_products, program)
         with np.errstate(all="ignore"):
-            results = run_stages(program, given, products, partial(_compute, program, nudge))
-        for number, pieces in enumerate(results[: None if program.interface else -1]):
-            value = np.arcsinh(_finite(np.concatenate(pieces, 1)))
+            results = _phased(program, nudge) if program.phases else _step(program, nudge, {})
+        for number, result in enumerate(results[: None if program.interface else -1]):
+            value = np.arcsinh(_finite(result))
             weight = _made_up(f"weight {index} {number}", units=value.shape[1])
             terms.append((value * weight).mean(axis=1))
     return np.mean(terms, axis=0)
 
 
-def _compute(program: Program, nudge: float, stage: Stage, node: expr.Expr, nodes: dict) -> Any:
+def _step(program: Program, nudge: float, known: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """The new states and the outputs. `known` has states and inputs that are not made up here."""
+    given, products = partial(_given, program, known), partial(_products, program)
+    results = run_stages(program, given, products, partial(_compute, program, nudge))
+    return [np.concatenate(pieces, 1) for pieces in results]
+
+
+def _phased(program: Any, nudge: float) -> list[np.ndarray]:
+    widths, values = program.interface.state_sizes, dict[Any, np.ndarray]()
+    states = [_SIZES * _columns(program, f"state {k}", 0, n) for k, n in enumerate(widths)]
+    for phase in program.phases:
+        old = [states[k] for k in phase.states]
+        if phase.sizes:
+            results = _shaped_step(program, nudge, phase, [*old, *map(values.get, phase.inputs)])
+        else:
+            known = values | {f"state {k}": state for k, state in enumerate(old)}
+            results = _step(phase.program, nudge, known)
+            y = results.pop(phase.program.n_states)
+        for k, state in zip(phase.states, results, strict=False):
+            states[k] = state
+        values |= zip(phase.outputs[::-1], results[::-1], strict=False)
+    return [*states, y, *map(values.__getitem__, phase.outputs)]
+
+
+def _shaped_step(program: Program, nudge: float, phase: Phase, given: list[Any]) -> list[Any]:
+    """Every value has all of the phase's elements, flat."""
+    whole, matrix, nodes = (len(_SIZES), *phase.sizes), phase.program, dict[expr.Expr, Any]()
+
+    def shape_of(axes: str) -> list[int]:
+        return [-1, *(n if a in axes else 1 for a, n in zip("giu", phase.sizes, strict=True))]
+
+    def spread(value: Any) -> np.ndarray:
+        return np.broadcast_to(value, whole).reshape(len(_SIZES), -1)
+
+    for node in expr.walk([*matrix.new, *matrix.results]):
+        if is_given(node):
+            value, shape = given[k := node.payload.number], shape_of(matrix.given[k].axes)
+            if value is None:
+                origin: Any = phase.inputs[k - len(phase.states)]
+                value = _vector(program, origin, math.prod(shape[1:]))
+            nodes[node] = spread(value.reshape(shape))
+        elif node.op == "inner_sum":
+            nodes[node] = spread(_finite(nodes[node.args[0]]).reshape(whole).sum(2, keepdims=True))
+        elif node.op == "load":
+            nodes[node] = program.scalars[node.payload.number]
+        else:
+            nodes[node] = _compute(program, nudge, None, node, nodes)
+    axes = [*(port.axes for port in matrix.given[: len(matrix.new)]), *matrix.outputs]
+    full = [(nodes[v] + spread(0)).reshape(whole) for v in (*matrix.new, *matrix.results)]
+    cuts = [(slice(None), *map(slice, shape_of(each)[1:])) for each in axes]
+    return [value[cut].reshape(len(_SIZES), -1) for value, cut in zip(full, cuts, strict=True)]
+
+
+def _compute(program: Program, nudge: float, stage: Any, node: expr.Expr, nodes: dict) -> Any:
     """Each function's result is scaled by 1 + `nudge`."""
     args = [nodes[arg] for arg in node.args]
     if node.op == "constant":
@@ -119,7 +172,7 @@ def _vector(program: Program, origin: Origin, width: int) -> np.ndarray:
     return 2 * _columns(program, f"vector {origin.name} {origin.gate}", origin.unit, width)
 
 
-def _given(program: Program, place: Place) -> Any:
+def _given(program: Program, known: dict[str, np.ndarray], place: Place) -> Any:
     """What a place holds before the step."""
     (buffer, number, slot), interface = place, program.interface
     if buffer == "scalar":
@@ -129,14 +182,18 @@ def _given(program: Program, place: Place) -> Any:
         return _vector(program, program.vector_rows[number], width)
     if buffer == "state":
         array, *run = interface.states[number][:3] if interface else [number]
-        return _SIZES * _columns(program, f"state {array}", *run)
+        if (name := f"state {array}") in known:
+            return known[name][:, run[0] : sum(run)]
+        return _SIZES * _columns(program, name, *run)
     part = program.parts[number]
     if part.kind in ("x", "side"):
         if interface:
             array, *run = next(link[:3] for link in interface.inputs if link.place == number)
         else:
             array, run = part.kind == "side" and 1 + program.side_parts.index(number), []
-        values = _columns(program, ("x", *program.side_inputs)[array], *run)
+        if (name := ("x", *program.side_inputs)[array]) in known:
+            return known[name][:, run[0] : sum(run)]
+        values = _columns(program, name, *run)
         return abs(values) if array else _SIZES * values
     bias = part.bias_origins[slot] if part.bias_origins else None
     if not interface:  # an input's row of the bias stands for x W too

@@ -12,7 +12,7 @@ the backward pass from it. An emitter needs to know only these operations:
     inner_sum                          over the inner axis; `matrix` makes loops of it
 
 Equations may also use `stop` and `custom`, which `derive` takes out; and `cat`, `split`, `total`
-and `dense`, which `pieces` does. In a `Cell`, `general` takes out `shaped` and `inner_sum`.
+and `dense`, which `pieces` does. In a `Cell`, `phases` takes out `shaped`.
 """
 
 from __future__ import annotations

@@ -1,14 +1,12 @@
-"""The program of a *general* cell, whose values have widths of their own.
+"""The program of a *general* cell, whose values have widths of their own."""
 
-A *shaped* value is a *grid* of ordinary ones: a run of units for each head and inner index.
-"""
-
-import itertools
+import dataclasses
 import math
 from collections.abc import Sequence
 
 from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr, TraceError
+from rnnprims.cells.phases import GridShape, PhaseCutter, broadcast
 from rnnprims.cells.pieces import Cutter, Given, widths_of
 from rnnprims.cells.program import DRAWS, Interface, Origin, Place, Program
 from rnnprims.cells.scheduling import Scheduler
@@ -16,39 +14,69 @@ from rnnprims.cells.staging import Trace
 from rnnprims.cells.trace import NetworkSizes
 
 GENERAL_OPERATIONS = {"cat", "split", "total", "dense", "custom", "shaped", "inner_sum"}
-_MOST_RUNS = 128  # of a grid. Each has code of its own
-_Grid = list[list[Expr]]
 
 
 def general_program(
     trace: Trace, sizes: NetworkSizes, shapes: Sequence[tuple[int, ...]], states: list[Expr]
 ) -> Program:
     """`shapes` are the states': a width, or (heads, inner, units)."""
-    state_sizes = list(map(math.prod, shapes))
     if trace.heads > 1:
         raise TraceError("heads: expected 1 in a cell with widths, dense layers, cat or split")
-    graph, scalars = _Graph(trace, sizes, shapes), list(trace.scalars)
+    graph = _Graph(trace, sizes, shapes)
     graph.of(trace.layers)  # one that is not used has its weights too
     new, outputs = graph.of(states), graph.of(trace.outputs)
-    old = [graph.source("state", index, width) for index, width in enumerate(state_sizes)]
-    new = [graph.spread(*each) for each in zip(new, old, shapes, strict=True)]
-    pieces = Cutter(old, new, outputs := outputs or new[:1], scalars)
-    found = Scheduler(pieces)
+    new = [graph.spread(*each) for each in zip(new, graph.states, strict=True)]
+    outputs = outputs or new[:1]
     interface = Interface(
         weights=tuple(graph.weights.items()),
-        state_sizes=tuple(state_sizes),
+        state_sizes=tuple(map(math.prod, shapes)),
         side_input_sizes=tuple(trace.side_widths.get(name, 0) for name in trace.side_inputs),
-        output_sizes=tuple(pieces.widths[value] or 1 for value in outputs),
-        states=found.states,
-        inputs=found.inputs,
-        outputs=found.outputs,
-        input_size=sizes.input_size,
-    )
-    return Program(
-        parts=found.parts, stages=found.stages, n_gates=len(trace.gates), n_bias=trace.n_bias,
-        n_states=len(state_sizes), vectors=tuple(trace.vectors.items()), projection_size=None,
-        scalars=tuple(scalars), initial_values=tuple(trace.initial_values.items()),
+        output_sizes=tuple(map(graph.width, outputs)),
+        states=(), inputs=(), outputs=(), input_size=sizes.input_size,
+    )  # fmt: skip
+    whole = Program(
+        parts=(), stages=(), n_gates=len(trace.gates), n_bias=trace.n_bias, n_states=len(shapes),
+        vectors=tuple(trace.vectors.items()), projection_size=None, scalars=tuple(trace.scalars),
+        initial_values=tuple(trace.initial_values.items()), interface=interface,
         asks_for_training=trace.asks_for_training, side_inputs=tuple(trace.side_inputs),
+    )  # fmt: skip
+    if not graph.shapes:
+        return _staged(whole, interface, graph.states, new, outputs)
+    unused = graph.weights.keys() - _weights_in([*new, *outputs])
+
+    def flat(
+        level: int, old: list[Expr], new: list[Expr], outputs: list[Expr], inputs: dict[str, int]
+    ) -> Program:
+        """The first has the call's own inputs, and the weights that no phase reads."""
+        used = _weights_in([*new, *outputs]) | (set() if level else unused)
+        own = interface._replace(weights=tuple(w for w in interface.weights if w[0] in used))
+        if level:
+            own = own._replace(side_input_sizes=(*inputs.values(),), input_size=1)
+        names = (*inputs,) if level else whole.side_inputs
+        program = dataclasses.replace(whole, side_inputs=names, asks_for_training=False)
+        return _staged(program, own, old, new, outputs)
+
+    cutter = PhaseCutter(graph.states, new, outputs, graph.shapes, graph.width)
+    return dataclasses.replace(whole, phases=cutter.phases(flat, len(trace.scalars)))
+
+
+def _weights_in(roots: list[Expr]) -> set[str]:
+    given = (node.payload for node in expr.walk(roots) if node.op in ("source", "dense"))
+    return {each.key.name for each in given if each.kind in ("vector", "dense")}
+
+
+def _staged(
+    like: Program, interface: Interface, old: list[Expr], new: list[Expr], outputs: list[Expr]
+) -> Program:
+    pieces = Cutter(old, new, outputs, scalars := list(like.scalars))
+    found = Scheduler(pieces)
+    interface = interface._replace(
+        state_sizes=tuple(state.payload.width for state in old),
+        output_sizes=tuple(pieces.widths[value] or 1 for value in outputs),
+        states=found.states, inputs=found.inputs, outputs=found.outputs,
+    )  # fmt: skip
+    return dataclasses.replace(
+        like, parts=found.parts, stages=found.stages, n_states=len(old), scalars=tuple(scalars),
         interface=interface,
     )  # fmt: skip
 
@@ -59,11 +87,12 @@ class _Graph:
     def __init__(
         self, trace: Trace, sizes: NetworkSizes, shapes: Sequence[tuple[int, ...]]
     ) -> None:
-        self._trace, self._sizes, self._shapes = trace, sizes, shapes
-        self._grids: dict[Expr, _Grid] = {}  # by the flat copy of each shaped value
+        self._trace, self._sizes = trace, sizes
         self._copies: dict[Expr, Expr] = {}
         self._sources: dict[Given, Expr] = {}
         self._widths: dict[Expr, int | None] = {}
+        self.states = [self.source("state", k, math.prod(each)) for k, each in enumerate(shapes)]
+        self.shapes = {s: each for s, each in zip(self.states, shapes, strict=True) if each[1:]}
         self._vectors = [
             Origin(n, row) for n, count in trace.vectors.items() for row in range(count)
         ]
@@ -87,15 +116,17 @@ class _Graph:
     def width(self, value: Expr) -> int:
         return self._own_width(value) or 1
 
-    def spread(self, value: Expr, like: Expr, shape: tuple[int, ...]) -> Expr:
+    def spread(self, value: Expr, like: Expr) -> Expr:
         """A new state may be given as one number."""
-        if len(shape) == 3 and (own := self._shape_of(value)) not in (None, shape):
+        if (shape := self.shapes.get(like)) and (own := self.shapes.get(value, shape)) != shape:
             raise TraceError(f"equations: expected a new state of shape {shape}, found {own}")
         if (width := self.width(value)) not in (1, self.width(like)):
             raise TraceError(
                 f"equations: expected a new state of width {self.width(like)}, found {width}"
             )
-        return value if width > 1 else Expr("spread", (value, like))
+        if shape and value not in self.shapes:
+            return self._with_shape(Expr("shaped", (value,)), shape)
+        return value if shape or width > 1 else Expr("spread", (value, like))
 
     def of(self, roots: Sequence[Expr]) -> list[Expr]:
         for node in expr.walk(roots, self._copies.__contains__):
@@ -103,61 +134,42 @@ class _Graph:
                 self._copies[node] = self._copy(node, *(self._copies[arg] for arg in node.args))
         return [self._copies[root] for root in roots]
 
-    def _shaped(self, value: Expr, heads: int, inner: int, units: int) -> Expr:
-        if heads * inner > _MOST_RUNS:
-            raise TraceError(
-                f"equations: expected heads * inner of at most {_MOST_RUNS}, found {heads * inner}"
-                ". rnnprims.torch.scan takes a matrix of any size"
-            )
-        if (width := self.width(value)) != heads * inner * units:
-            raise TraceError(
-                f"shaped: expected a value of width {heads} * {inner} * {units}, found {width}"
-            )
-        runs = iter(expr.split(value, heads * inner))
-        return self._flat([[*itertools.islice(runs, inner)] for _ in range(heads)])
+    def _with_shape(self, node: Expr, shape: GridShape) -> Expr:
+        self.shapes[node], self._widths[node] = shape, math.prod(shape)
+        return node
 
-    def _flat(self, grid: _Grid) -> Expr:
-        self._grids[flat := Expr("cat", tuple(itertools.chain(*grid)))] = grid
-        return flat
+    def _shaped(self, value: Expr, shape: GridShape) -> Expr:
+        if (width := self.width(value)) != math.prod(shape):
+            sizes = " * ".join(map(str, shape))
+            raise TraceError(f"shaped: expected a value of width {sizes}, found {width}")
+        if self.shapes.get(value) == shape or self._own_width(value) is None:
+            return value
+        return self._with_shape(Expr("shaped", (value,)), shape)
 
-    def _shape_of(self, value: Expr) -> tuple[int, int, int] | None:
-        grid = self._grids.get(value)
-        return None if grid is None else (len(grid), len(grid[0]), self.width(grid[0][0]))
-
-    def _broadcast(self, node: Expr, args: Sequence[Expr]) -> Expr:
-        """A flat value is (1, 1, units)."""
-        shapes = [shape for shape in map(self._shape_of, args) if shape]
-        heads, inner, _ = whole = tuple(map(max, zip(*shapes, strict=True)))
-        if any(a not in (1, b) for shape in shapes for a, b in zip(shape, whole, strict=True)):
-            raise TraceError(f"equations: expected shapes that broadcast, found {shapes}")
-        grids = [self._grids.get(arg, [[arg]]) for arg in args]
-
-        def run(head: int, index: int) -> Expr:
-            own = (grid[head % len(grid)][index % len(grid[0])] for grid in grids)
-            return Expr(node.op, tuple(own), node.payload)
-
-        return self._flat([[run(head, index) for index in range(inner)] for head in range(heads)])
+    def _apply(self, node: Expr, *args: Expr) -> Expr:
+        """A flat value that meets a shaped one is (1, 1, units)."""
+        copy = Expr(node.op, args, node.payload)
+        if node.op in expr.ACROSS_UNITS or self.shapes.keys().isdisjoint(args):
+            return copy
+        shapes = [self.shapes.get(arg) or (1, 1, self.width(arg)) for arg in args]
+        return self._with_shape(copy, broadcast(shapes))
 
     def _copy(self, node: Expr, *args: Expr) -> Expr:
         if node.op == "shaped":
-            return self._shaped(args[0], *node.payload)
+            return self._shaped(args[0], node.payload)
         if node.op == "inner_sum":
-            if args[0] not in self._grids:
+            if not (shape := self.shapes.get(args[0])):
                 raise TraceError("inner_sum: expected a value that has a shape. See cells.shaped")
-            return self._flat([[sum(runs[1:], runs[0])] for runs in self._grids[args[0]]])
-        if node.op not in expr.ACROSS_UNITS and not self._grids.keys().isdisjoint(args):
-            return self._broadcast(node, args)
+            return self._with_shape(Expr(node.op, args), (shape[0], 1, shape[2]))
         if node.op == "dense":
             return self._dense(args[0], Origin(node.payload), 1, self._trace.dense[node.payload])
         if node.op == "less" and node.args[0].op == "load" and node.args[0].payload.buffer in DRAWS:
-            draw = self._draw(node.args[0].payload)  # as `Step.dropout` wrote it
-            return self._broadcast(node, [draw, args[1]]) if draw in self._grids else draw < args[1]
+            return self._drops(node.args[0].payload, args[1])  # as `Step.dropout` wrote it
         if node.op != "load" or node.payload.buffer in ("scalar", *DRAWS):
-            return Expr(node.op, args, node.payload)
+            return self._apply(node, *args)
         (buffer, number, _), trace = node.payload, self._trace
         if buffer == "state":
-            state = self.source("state", number, math.prod(shape := self._shapes[number]))
-            return self._shaped(state, *shape) if len(shape) == 3 else state
+            return self.states[number]
         if buffer == "vector":
             origin = self._vectors[number]
             return self.source("vector", origin, self.weights[origin.name][1])
@@ -168,13 +180,17 @@ class _Graph:
             )
         return self._gate(node.payload)
 
-    def _draw(self, place: Place) -> Expr:
-        """One for each unit of the dropped value. A number gets H, as in a cell of gates alone."""
+    def _drops(self, place: Place, threshold: Expr) -> Expr:
+        """For each unit of the dropped value. A number has H, as in a cell of gates alone."""
         (like,) = self.of([self._trace.dropped[place.slot - 1]])
-        if self._own_width(like) is None:
-            like = self.source("draw", place, self._sizes.hidden_size)
-        draw, shape = Expr("draw", (like,), place), self._shape_of(like)
-        return self._shaped(draw, *shape) if shape else draw
+        shape, width = self.shapes.get(like), self._own_width(like)
+        if shape or width is None:
+            like = self.source("draw", place, width or self._sizes.hidden_size)
+        drops = Expr("draw", (like,), place) < threshold
+        if not shape:
+            return drops
+        kept = self._shaped(expr.where(drops, 0, 1), shape)  # only a flat phase can draw
+        return self._apply(drops, kept, expr.as_expr(0.5))
 
     def _gate(self, place: Place) -> Expr:
         part, hidden = self._trace.parts[place.number], self._sizes.hidden_size

@@ -12,13 +12,14 @@ Several letters share a dimension in C order, and "1" is a dimension of size 1. 
 output has the rows, and every axis of heads that it depends on. An axis that no array has is 1.
 """
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
 from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr
-from rnnprims.cells.program import Assignments, Place
+from rnnprims.cells.program import Assignments, Origin, Place
 from rnnprims.runtime.lazy import lazy
 
 Axes: TypeAlias = str
@@ -48,6 +49,49 @@ class MatrixProgram:
         count = len(self.new)
         outputs = ((axes, count % len(self.given)) for axes in self.outputs)
         return *outputs, *((self.given[index].axes, index) for index in range(count))
+
+    @lazy
+    def listing(self) -> str:
+        return repr((self.given, self.outputs, expr.listing([*self.new, *self.results])))
+
+    @lazy
+    def masked(self) -> "MatrixProgram":
+        """A last input, of "t n", is 1 at the steps that a row runs, and 0 at the others."""
+        return self._with_flags(False)
+
+    @lazy
+    def with_resets(self) -> "MatrixProgram":
+        """The same, where 2 is added at the steps that start from zeros."""
+        return self._with_flags(True)
+
+    def _with_flags(self, resets: bool) -> "MatrixProgram":
+        *loads, flag = (expr.load(Place("given", k)) for k in range(len(self.given) + 1))
+        runs, count = (expr.where(flag > 1, flag - 2, flag) if resets else flag) > 0, len(self.new)
+        for k, port in enumerate(self.given):
+            if "t" in port.axes:  # padding may hold anything
+                loads[k] = expr.where(runs, loads[k], 1)
+            elif resets and k < count:
+                loads[k] = expr.where(flag > 1, 0, loads[k])
+        roots = [*self.new, *self.results]
+        ours = expr.rewrite(roots, lambda n: loads[n.payload.number] if is_given(n) else None)
+        pairs = itertools.zip_longest(map(ours.get, roots), loads[:count], fillvalue=0)
+        found = tuple(expr.where(runs, *pair) for pair in pairs)  # type: ignore[arg-type]
+        given = *self.given, MatrixPort("lengths", "t n")
+        return replace(self, given=given, new=found[:count], results=found[count:])
+
+
+def is_given(node: Expr) -> bool:
+    return node.op == "load" and node.payload.buffer == "given"
+
+
+class Phase(NamedTuple):
+    """Part of a cell with shaped values: see `phases`."""
+
+    program: Any  # a `MatrixProgram` if it has `sizes`, and otherwise a general `Program`
+    states: tuple[int, ...]  # the cell's. A general program that has none carries an unused number
+    inputs: tuple[str | Origin, ...]  # beside x: side inputs, earlier outputs, or rows of vectors
+    outputs: tuple[str, ...]  # beside y
+    sizes: tuple[int, ...] = ()  # along g, i and u
 
 
 class Strip(NamedTuple):

@@ -177,6 +177,7 @@ class Program:
     side_inputs: tuple[str, ...] = ()  # their names, in the order of their parts
     # A *general* program has widths of its own, and so knows these. See `desc.interface_of`.
     interface: Interface | None = None
+    phases: tuple[Any, ...] = ()  # each a `matrix.Phase`. With these, it has no parts or stages
 
     @property
     def y_is_h(self) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
 from rnnprims.cells import BUILT_IN, digest
-from rnnprims.cells.base import Cell, trace
+from rnnprims.cells.base import Cell, Traced, trace
 from rnnprims.cells.gru import Gru
 from rnnprims.cells.lstm import Lstm
+from rnnprims.cells.matrix import Phase
 from rnnprims.cells.program import Interface, Link, Part, Program, with_rounded_output
 from rnnprims.cells.standard import StandardCell
 from rnnprims.cells.trace import NetworkSizes
@@ -174,6 +175,9 @@ class RnnDesc:
                 "num_layers": 1,
                 "direction": "l2r" if self.num_directions > 1 else self.direction,
             }
+        if self._programs[0].phases:
+            one_way = "l2r" if self.num_directions > 1 else self.direction
+            plain |= {"direction": one_way, "dropout": 0.0, "weights_dtype": None}
         for name, value in plain.items():
             if getattr(self, name) != value:
                 raise ValueError(
@@ -354,7 +358,19 @@ def wiring_of(program: Program) -> tuple[object, ...]:
     """What a general program computes beyond its listing. Empty for any other."""
     parts = tuple((part.width, part.of_x, part.rows) for part in program.parts)
     stages = tuple((stage.width, stage.origins) for stage in program.stages)
-    return (program.interface, parts, stages) if program.interface else ()
+    phases = ((p.program.listing, *p[1:], p.sizes or _wired(p.program)) for p in program.phases)
+    return (program.interface, parts, stages, *phases) if program.interface else ()
+
+
+def _wired(program: Program) -> tuple[object, ...]:
+    return program.scalars, *wiring_of(program)
+
+
+def phase_desc(desc: RnnDesc, phase: Phase) -> RnnDesc:
+    """A flat phase, as a network of one layer."""
+    programs = dict.fromkeys([(False, False), (False, True)], phase.program)
+    width = phase.program.interface.input_size
+    return replace(desc, cell=Traced(desc.cell, programs), input_size=width, num_layers=1)
 
 
 def programs_of(desc: RnnDesc, training: bool = False) -> tuple[Program, ...]:

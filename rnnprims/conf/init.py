@@ -3,7 +3,7 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from rnnprims.conf.desc import RnnDesc, has_integer_weights, interface_of
+from rnnprims.conf.desc import RnnDesc, has_integer_weights, interface_of, programs_of
 from rnnprims.conf.layout import lay_out_weights
 from rnnprims.conf.regions import regions_of
 from rnnprims.conf.rnn import Region, RnnConf, get_good_ld, has_bf16_products, state_offsets
@@ -13,6 +13,11 @@ from rnnprims.runtime import pickling
 
 def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu") -> RnnConf:
     """A pure function of its arguments."""
+    if programs_of(desc)[0].phases:
+        raise ValueError(
+            f"cell: expected no inner axis, found {desc.cell!r}. That runs in a Network, its "
+            "streams and a Recurrent, but not in a primitive, an export to C or @njit code"
+        )
     training, backward = prop_kind != "forward_inference", prop_kind == "backward"
     bf16 = has_bf16_products(desc, target)
     rounds = bf16 and not desc.weights_dtype

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from rnnprims.cells import expr
 from rnnprims.cells.derive import gradients
 from rnnprims.cells.expr import Expr
-from rnnprims.cells.matrix import Axes, MatrixProgram, Strip, strips_of
+from rnnprims.cells.matrix import Axes, MatrixProgram, Strip, is_given, strips_of
 from rnnprims.cells.program import Place
 from rnnprims.conf.layout import ceil_div, dtype_of
 
@@ -40,6 +40,9 @@ class MatrixSizes(NamedTuple):
     h: int
     i: int
     u: int
+
+    def of(self, letter: str) -> int:
+        return getattr(self, letter)
 
     def shape(self, axes: Axes) -> tuple[int, ...]:
         shape = []
@@ -100,6 +103,7 @@ class MatrixPass:
         self.arrays = [MatrixArray(*pair) for pair in zip(axes, dtypes, strict=True)]
         self._tiled = [a for a in TILED if a == "u" or (a in "".join(axes) and a not in single)]
         count, n_states = len(program.given), len(program.new)
+        self.n_read = len(axes) if self.is_backward else count  # it writes the other arrays
         homes = [
             Place("state" if k < n_states else "array" if "t" in axes[k] else "kept", k)
             for k in range(count)
@@ -107,7 +111,7 @@ class MatrixPass:
         loads = list(map(expr.load, homes))
         ours = expr.rewrite(
             [*program.results, *program.new],
-            lambda n: loads[n.payload.number] if _is_given(n) else None,
+            lambda n: loads[n.payload.number] if is_given(n) else None,
         )
         returned = [ours[value] for value in (*program.results, *program.new)]
         first_last = len(axes) - n_states  # the array of the first of the last states
@@ -195,7 +199,7 @@ class MatrixPass:
         is_small = self._end(sizes.i, sizes.t) * block <= min(_CACHED_BYTES, self.room(sizes) // 8)
         chunk = sizes.t if is_small else math.isqrt(sizes.t)
         slots = ceil_div(sizes.t, chunk) + chunk if self.is_backward else 1
-        return chunk, self._end(sizes.i, slots) * block
+        return chunk, max(self._end(sizes.i, slots), 1) * block
 
     def _bytes(self, sizes: MatrixSizes) -> list[int]:
         return [math.prod(sizes.shape(a.axes)) * dtype_of(a.dtype).itemsize for a in self.arrays]
@@ -217,10 +221,6 @@ class MatrixPass:
             for index in shared:
                 nbytes[index] *= part
         return parts
-
-
-def _is_given(node: Expr) -> bool:
-    return node.op == "load" and node.payload.buffer == "given"
 
 
 def _array(index: int) -> Expr:

@@ -265,6 +265,8 @@ class Network(Generic[State]):
     @property
     def packed_size(self) -> int:
         """The bytes of the packed weights that inference reads."""
+        if chains := self._model.passes.chains:
+            return chains[0].packed_size
         return self._model.passes.inference.weights_layout.size
 
     def __call__(

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from rnnprims.cells import BUILT_IN
-from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.conf.layout import lay_out_weights
 from rnnprims.conf.ports import Convention, sequence_forms
 from rnnprims.engine import Entry, Executable
+from rnnprims.network.chain import Chain
 from rnnprims.primitive.backward import Backward
 from rnnprims.primitive.base import for_any_size
 from rnnprims.primitive.descriptor import PrimitiveDesc, reorder
 from rnnprims.primitive.engines import engine_named, new_entry
 from rnnprims.primitive.forward import Forward
+from rnnprims.primitive.results import Gradients, Result
 from rnnprims.runtime.backend import Array
 from rnnprims.runtime.lazy import lazy
-from rnnprims.weights.plain import PackedWeights, PlainWeights, frozen
+from rnnprims.weights.plain import PlainWeights, frozen
 from rnnprims.weights.rounding import real_values, stored_form
 
 
@@ -44,6 +47,12 @@ class Passes:
         self._entries: dict[tuple[Convention, object], Entry] = {}
 
     @lazy
+    def chains(self) -> list[Chain]:
+        """For inference and for training, if the cell has an inner axis."""
+        modes = (False, True) if programs_of(self.desc)[0].phases else ()
+        return [Chain(self.desc, self.engine, training) for training in modes]
+
+    @lazy
     def inference(self) -> PrimitiveDesc:
         return PrimitiveDesc(self.desc, engine=self.engine)
 
@@ -55,6 +64,8 @@ class Passes:
 
     def entry(self, convention: Convention, framework: object = None) -> Entry:
         """For inference."""
+        if self.chains:
+            return self.chains[0].entry(convention)
         if (key := (convention, framework)) not in self._entries:
             self._entries[key] = new_entry(self.inference.conf, *key)
         return self._entries[key]
@@ -103,6 +114,8 @@ class Model:
     @lazy
     def packed(self) -> Array:
         """For inference."""
+        if self.passes.chains:
+            return self.passes.chains[0].pack(self.weights)
         return reorder(self.weights, self.passes.inference.weights_layout)._buffer
 
     @lazy
@@ -111,7 +124,10 @@ class Model:
         return self.passes.entry(Convention(sequence_forms(self.desc), converts=True)), self.packed
 
     @lazy
-    def training(self) -> tuple[Forward, Backward, PackedWeights]:
+    def training(self) -> tuple[Callable[..., Result], Callable[..., Gradients], Any]:
+        """The two primitives, and their packed weights."""
+        if chains := self.passes.chains:
+            return chains[1].forward, chains[1].backward, chains[1].pack(self.weights)
         forward, backward = self.passes.training
         return forward, backward, reorder(self.weights, forward.pd.weights_layout)
 

@@ -92,7 +92,7 @@ def run(
     dtype = inputs[1].dtype if first_state > 1 else getattr(x, "dtype", torch.float32)
     for tensor in x, *inputs[first_state:]:
         if route == STANDARD or tensor.dtype is not dtype:
-            _check_type("input" if tensor is x else "state", tensor, x, dtype)
+            check_type("input" if tensor is x else "state", tensor, x, dtype)
     if side_inputs:
         inputs = [*inputs, *side_inputs]
     order = inverse = None
@@ -172,7 +172,7 @@ def _copy_if_torch_would(x: Tensor, batch_first: bool) -> Tensor:
     return x
 
 
-def _check_type(name: str, tensor: Any, x: Tensor, dtype: torch.dtype) -> None:
+def check_type(name: str, tensor: Any, x: Tensor, dtype: torch.dtype) -> None:
     if not isinstance(tensor, Tensor):
         expected = "a tensor or a PackedSequence" if tensor is x else "a tensor"
         raise TypeError(f"{name}: expected {expected}, found {arrays.describe(tensor)}")

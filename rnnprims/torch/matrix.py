@@ -2,6 +2,7 @@
 torch.compile, and a plain loop for whatever must see PyTorch's own."""
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,9 @@ from rnnprims.primitive.engines import engine_named
 from rnnprims.runtime import forks
 from rnnprims.torch import context, emitter
 from rnnprims.torch.storage import check_storage
+
+_REVERSED = "reversed "
+_named: dict[str, MatrixProgram] = {}
 
 
 class MatrixCall(NamedTuple):
@@ -41,16 +45,25 @@ def run_matrix(call: MatrixCall, given: Sequence[Tensor]) -> Sequence[Tensor]:
     return _forward(call, given)
 
 
+def name_of(program: MatrixProgram) -> str:
+    """For `run_named`. It is the same in every process, as the keys of blueprints are."""
+    text = f"{program.listing} {program.n_scalars}"
+    _named.setdefault(name := hashlib.sha256(text.encode()).hexdigest()[:32], program)
+    return name
+
+
 def run_named(
-    name: str, sizes: MatrixSizes, scalars: Sequence[float], given: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """The same for `program_named`, which torch.compile can hold as one operator."""
+    name: str, sizes: MatrixSizes, scalars: Sequence[float], given: Sequence[Tensor],
+    reverse: bool = False,
+) -> Sequence[Tensor]:  # fmt: skip
+    """The same for a `name_of` or a `program_named`. torch.compile holds it as one operator."""
+    name = _REVERSED * reverse + name
     is_compiled = (
         torch.compiler.is_dynamo_compiling() and context.route(given) != context.TRANSFORMED
     )
     if is_compiled and min(sizes) > 0:
         return _forward_operator(name, [*sizes], [*scalars], given)
-    return run_matrix(MatrixCall(program_named(name), sizes, scalars), given)
+    return run_matrix(_call_named(name, sizes, scalars), given)
 
 
 def zeros_for(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -147,7 +160,9 @@ class _MatrixRecurrence(torch.autograd.Function):
 
 
 def _call_named(name: str, sizes: Sequence[int], scalars: Sequence[float]) -> MatrixCall:
-    return MatrixCall(program_named(name), MatrixSizes(*sizes), scalars)
+    own = name.removeprefix(_REVERSED)
+    program = _named.get(own) or program_named(own)
+    return MatrixCall(program, MatrixSizes(*sizes), scalars, own != name)
 
 
 @torch.library.custom_op("rnnprims::matrix_forward", mutates_args=())

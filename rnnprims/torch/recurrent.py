@@ -19,9 +19,12 @@ from rnnprims.conf.ports import by_name, side_arguments
 from rnnprims.runtime import arrays
 from rnnprims.torch import blueprint, context, dispatch, gate_order
 from rnnprims.torch.base import KernelModule
+from rnnprims.torch.chain import TorchChain
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.storage import check_storage
 from rnnprims.weights.plain import initial_bound
+
+_MADE = "_plans", "_chains"  # anew for each copy
 
 
 class Recurrent(KernelModule):
@@ -46,8 +49,6 @@ class Recurrent(KernelModule):
         dtype: of the parameters. The arithmetic of 16-bit ones is in float32.
         fpmath: "strict", or "tf32" or "bf16" to allow narrower products.
     """
-
-    _plans: tuple[blueprint.Blueprint, ...]
 
     def __init__(
         self,
@@ -86,7 +87,7 @@ class Recurrent(KernelModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """With the descriptor's arguments, and a digest of the equations that the module runs."""
-        state = {name: value for name, value in super().__getstate__().items() if name != "_plans"}
+        state = {name: value for name, value in super().__getstate__().items() if name not in _MADE}
         arguments = {f.name: getattr(self._desc, f.name) for f in fields(RnnDesc) if f.init}
         is_built_in = type(self._desc.cell) in BUILT_IN.values()
         digest = None if is_built_in else cell_digest(self._plans[0].desc)
@@ -100,7 +101,7 @@ class Recurrent(KernelModule):
         super().__setstate__(state | {"_desc": desc})
         plans = [blueprint.registered(state.get(key, "")) for key in ("_network", "_evaluated")]
         if all(plans):  # a copy within the process keeps the equations, whatever the cell says now
-            self._plans = tuple(filter(None, plans))
+            self._adopt(tuple(filter(None, plans)))
         else:
             check_cell_digest(desc, digest)
             self._register()
@@ -115,10 +116,13 @@ class Recurrent(KernelModule):
 
     def _register(self) -> None:
         """The blueprints, and their keys, for training mode and for evaluation."""
-        keys, self._plans = zip(
-            *(blueprint.register(self._desc, t) for t in (True, False)), strict=True
-        )
+        keys, plans = zip(*(blueprint.register(self._desc, t) for t in (True, False)), strict=True)
         self._network, self._evaluated = keys
+        self._adopt(plans)
+
+    def _adopt(self, plans: tuple[blueprint.Blueprint, ...]) -> None:
+        self._plans = plans
+        self._chains = [TorchChain(plan) for plan in plans if programs_of(plan.desc)[0].phases]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         gate_order.check_is_cells(tuple(self._desc.cell.gates), self._names, state_dict, prefix)
@@ -215,11 +219,19 @@ class Recurrent(KernelModule):
                     check_storage(name, rows)
         narrow = context.autocast_dtype(x) if isinstance(x, Tensor) else None
         network = self._network if self.training else self._evaluated
-        outputs = dispatch.run(
-            route, (network, self.batch_first, dropout, state is not None), inputs,
-            1 + len(parameters), self._freezer_for(route) if parameters else None, packed, narrow,
-            lengths, resets, mask, sides, cell_trains=network != self._evaluated,
-        )  # fmt: skip
+        if self._chains:
+            if dropout:
+                raise ValueError(f"dropout: expected 0.0 for {self._desc.cell!r}, found {dropout}")
+            outputs = self._chains[0 if self.training else 1].run(
+                route, self.batch_first, x, parameters, states, packed, narrow,
+                (lengths, resets, mask), sides,
+            )  # fmt: skip
+        else:
+            outputs = dispatch.run(
+                route, (network, self.batch_first, dropout, state is not None), inputs,
+                1 + len(parameters), self._freezer_for(route) if parameters else None, packed,
+                narrow, lengths, resets, mask, sides, cell_trains=network != self._evaluated,
+            )  # fmt: skip
         if (dtype := narrow or x.dtype) is not outputs[0].dtype:
             outputs = [output.to(dtype) for output in outputs]
         return dispatch.module_result(packed, outputs, self._plans[0].n_side_outputs)

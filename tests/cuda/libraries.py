@@ -45,6 +45,9 @@ class DeviceArray:
     def __init__(self, host, stream=STREAM):
         self.host, self.shape, self.dtype, self.stream = host, host.shape, host.dtype, stream
 
+    def __getitem__(self, rows):
+        return type(self)(self.host[rows], self.stream)
+
     def reshape(self, shape):
         return type(self)(self.host.reshape(shape), self.stream)
 

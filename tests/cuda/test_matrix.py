@@ -1,13 +1,16 @@
 """Recurrences with an inner axis compute on CUDA what they do on the CPU."""
 
+import numpy as np
 import pytest
 import torch
 
+import rnnprims as rp
 from rnnprims.cuda.codegen.compiler import compile_kernel
 from rnnprims.hosts import matrix_on_device
 from rnnprims.torch import linear_attention, matrix, scan, selective_scan
 from tests.cuda import libraries
 from tests.cuda.emulator.device import EmulatedDevice
+from tests.support.inner_axis import Memory, memory_problem, through_vjp
 from tests.support.state_space import assert_agree, attention_problem, selective_problem, trained
 
 
@@ -51,6 +54,19 @@ def test_a_step_in_reverse_with_lengths_and_a_state_that_has_no_units(to_cuda):
     shapes = {"S": (2, 2, 3), "n": (2, 2), "k": (3, 2, 2), "v": (3, 2, 3)}
     expected = trained(run, given := {name: torch.randn(shape) for name, shape in shapes.items()})
     assert_agree(trained(run, given, to_cuda()), expected, 1e-5)
+
+
+@pytest.mark.parametrize("library", ["numpy", "numba"])
+def test_a_cell_with_an_inner_axis(gpu, monkeypatch, library):
+    net, lengths = rp.Network(Memory(2, 2, 3), 2, 2, dtype="float64", seed=0), [2, 1]
+    expected = through_vjp(net, *(problem := memory_problem(net, 2, 2)), lengths=lengths)
+    there = back = np.asarray
+    if library != "numpy":
+        there, back = libraries.on(gpu, library, monkeypatch)
+    moved = [tuple(map(there, each)) if type(each) is tuple else there(each) for each in problem]
+    found = through_vjp(net.to("cuda"), *moved, lengths=lengths)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(back(ours), theirs, 1e-10, 1e-12, strict=True)
 
 
 def test_a_warp_takes_tile_after_tile_if_scratch_is_short(to_cuda, monkeypatch):

@@ -252,34 +252,14 @@ class MatrixStep:
 
     @lazy
     def _program(self) -> MatrixProgram:
-        return self._new_program(False)
-
-    @lazy
-    def _ragged_program(self) -> MatrixProgram:
-        return self._new_program(True)
-
-    def _new_program(self, is_ragged: bool) -> MatrixProgram:
-        """If it is ragged, a last input says at which steps each row runs."""
         given = [*self.states.items(), *self.inputs]
         ports = [MatrixPort("step", _axes(w, self._nodes[i].kind == INPUT)) for i, w in given]
         loads = {key: expr.load(Place("given", number)) for number, key in enumerate(given)}
         loads |= {key: expr.load(Place("scalar", j)) for j, key in enumerate(self._scalars)}
-        runs, kept = (
-            expr.load(Place("given", len(given))) > 0,
-            [*loads.values()][: len(self.states)],
-        )
-        if is_ragged:  # padding may hold anything
-            ports.append(MatrixPort("lengths", "t n"))
-            sequences = [key for key in given if self._nodes[key[0]].kind == INPUT]
-            loads |= {key: expr.where(runs, loads[key], 1) for key in sequences}
         ours = expr.rewrite(self._roots, lambda n: loads[n.payload] if n.op == "load" else None)
-        roots = [ours[root] for root in self._roots]
-        if is_ragged:
-            pairs = itertools.zip_longest(roots, kept, fillvalue=0)
-            roots = [expr.where(runs, *pair) for pair in pairs]
-        new, results = tuple(roots[: len(kept)]), tuple(roots[len(kept) :])
+        roots, count = tuple(ours[root] for root in self._roots), len(self.states)
         outputs = tuple([_axes(layout, True) for layout in self.outputs.values()])
-        return MatrixProgram(tuple(ports), outputs, new, results, len(self._scalars))
+        return MatrixProgram((*ports,), outputs, roots[:count], roots[count:], len(self._scalars))
 
     def run(self, tensors: dict[int, Any], numbers: list[Any], spans: Spans) -> Sequence[Tensor]:
         """The outputs, and then the last states."""
@@ -288,7 +268,7 @@ class MatrixStep:
             self._program,
         )
         if spans.lengths is not None:
-            given, program = [*given, spans.active(self._device)], self._ragged_program
+            given, program = [*given, spans.active(self._device)], program.masked
         sizes = MatrixSizes(spans.steps, *(self.sizes.get(letter, 1) for letter in LETTERS[1:]))
         call = MatrixCall(program, sizes, [float(numbers[i]) for i in self._scalars], spans.reverse)
         for index, tensor in enumerate(
