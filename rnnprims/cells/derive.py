@@ -37,7 +37,7 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "stop": lambda g, y, a: (None,),
     "custom": lambda g, y, value, source, rule, incoming: (
         g,
-        _given(rule, incoming, g),
+        substituted(rule, incoming, g),
         None,
         None,
     ),
@@ -46,7 +46,7 @@ _UNBOUNDED = ("div", "sqrt", "exp", "expm1", "log", "log1p")  # in value or slop
 _PASSING = ("add", "sub", "neg", "abs", "where", "mean", "inner_sum")  # they multiply nothing
 
 
-def _given(rule: Expr, incoming: Expr, gradient: Expr) -> Expr:
+def substituted(rule: Expr, incoming: Expr, gradient: Expr) -> Expr:
     return expr.rewrite([rule], lambda node: gradient if node is incoming else None)[rule]
 
 

@@ -341,14 +341,31 @@ def custom_gradient(value: Value, *rules: tuple[Expr, Callable[[Expr], Value]]) 
         raise TraceError("rules: expected pairs such as (input, lambda g: g * slope)")
     for source, rule in rules:
         gradient = as_expr(rule(incoming := Expr("incoming", (result,))))
-        follows = {incoming}
-        for node in walk([gradient]):
-            if not follows.isdisjoint(node.args):
-                follows.add(node)
-                if node.op in (*ACROSS_UNITS, "custom"):
-                    _refuse(f"{node.op} of a gradient", "a custom gradient works unit by unit")
+        for node in following(incoming, gradient):
+            if node.op in (*ACROSS_UNITS, "custom"):
+                _refuse(f"{node.op} of a gradient", "a custom gradient works unit by unit")
         result = Expr("custom", (result, as_expr(source), gradient, incoming))
     return result
+
+
+def following(source: Expr, root: Expr) -> dict[Expr, None]:
+    """`source`, and in order the nodes under `root` that depend on it."""
+    found = {source: None}
+    for node in walk([root]):
+        if not found.keys().isdisjoint(node.args):
+            found[node] = None
+    return found
+
+
+def has_linear_rule(custom: Expr) -> bool:
+    """Whether its rule gives a multiple of the gradient, and so may take that in parts."""
+    follows = following(custom.args[3], custom.args[2])
+    linear = "neg g, add gg, sub gg, mul gc, mul cg, div gc, where cgg, where cg0, where c0g"
+    return all(
+        f"{node.op} " + "".join("g" if a in follows else "c0"[a.payload == 0] for a in node.args)
+        in linear.split(", ")
+        for node in [*follows][1:]
+    )
 
 
 def walk(roots: Iterable[Expr], is_leaf: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:

@@ -10,9 +10,9 @@ An array's `Axes`, such as "n t gh u", has a word for each dimension, made of th
 
 Several letters share a dimension in C order, and "1" is a dimension of size 1. A state or an
 output has the rows, and every axis of heads that it depends on. An axis that no array has is 1.
+In an array with time, one other digit may count *slots*, each of which is a value of its own.
 """
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -26,6 +26,10 @@ Axes: TypeAlias = str
 LETTERS = "tnghiu"
 
 
+def count_slots(axes: Axes) -> int:
+    return int(max(filter(str.isdigit, axes), default=1))
+
+
 class MatrixPort(NamedTuple):
     name: str  # in errors
     axes: Axes
@@ -34,13 +38,13 @@ class MatrixPort(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class MatrixProgram:
     """A call gives the states and then the inputs, and gets the outputs and then the last states.
-    Outputs have the type of the first input. The equations load `Place("given", index)` and
-    `Place("scalar", index)`."""
+    Outputs have the type of the first input. The equations load `Place("given", index, slot)`
+    and `Place("scalar", index)`."""
 
     given: tuple[MatrixPort, ...]
     outputs: tuple[Axes, ...]
     new: tuple[Expr, ...]  # one for each state
-    results: tuple[Expr, ...]  # one for each output
+    results: tuple[Expr, ...]  # one for each slot of each output
     n_scalars: int = 0
 
     @lazy
@@ -49,6 +53,11 @@ class MatrixProgram:
         count = len(self.new)
         outputs = ((axes, count % len(self.given)) for axes in self.outputs)
         return *outputs, *((self.given[index].axes, index) for index in range(count))
+
+    @lazy
+    def slots(self) -> list[tuple[int, int]]:
+        """Each result's output, and its slot there."""
+        return [(j, s) for j, axes in enumerate(self.outputs) for s in range(count_slots(axes))]
 
     @lazy
     def listing(self) -> str:
@@ -65,17 +74,18 @@ class MatrixProgram:
         return self._with_flags(True)
 
     def _with_flags(self, resets: bool) -> "MatrixProgram":
-        *loads, flag = (expr.load(Place("given", k)) for k in range(len(self.given) + 1))
-        runs, count = (expr.where(flag > 1, flag - 2, flag) if resets else flag) > 0, len(self.new)
-        for k, port in enumerate(self.given):
-            if "t" in port.axes:  # padding may hold anything
-                loads[k] = expr.where(runs, loads[k], 1)
-            elif resets and k < count:
-                loads[k] = expr.where(flag > 1, 0, loads[k])
-        roots = [*self.new, *self.results]
-        ours = expr.rewrite(roots, lambda n: loads[n.payload.number] if is_given(n) else None)
-        pairs = itertools.zip_longest(map(ours.get, roots), loads[:count], fillvalue=0)
-        found = tuple(expr.where(runs, *pair) for pair in pairs)  # type: ignore[arg-type]
+        flag, count = expr.load(Place("given", len(self.given))), len(self.new)
+        runs = (expr.where(flag > 1, flag - 2, flag) if resets else flag) > 0
+
+        def read(node: Expr) -> Expr:
+            if is_given(node) and "t" in self.given[node.payload.number].axes:
+                return expr.where(runs, node, 1)  # padding may hold anything
+            is_reset = resets and is_given(node) and node.payload.number < count
+            return expr.where(flag > 1, 0, node) if is_reset else node
+
+        ours = expr.rewrite(roots := [*self.new, *self.results], read)
+        idle = [read(expr.load(Place("given", k))) if k < count else 0 for k in range(len(roots))]
+        found = tuple(expr.where(runs, ours[v], old) for v, old in zip(roots, idle, strict=True))
         given = *self.given, MatrixPort("lengths", "t n")
         return replace(self, given=given, new=found[:count], results=found[count:])
 

@@ -43,16 +43,20 @@ class PhaseCutter:
         self._own: set[Expr] = set()
         fixed, slopes = set[Expr](), set[Expr]()
         self._of_matrix = {state for state in old if state in shapes}
+        self._whole: set[Expr] = set()  # whose gradients must not come in parts
         for node in nodes:
             is_elementwise = node.op not in (*expr.ACROSS_UNITS, "source", "draw", "spread")
             kind = node.payload.kind if node.op == "source" else ""
-            if kind == "vector" or (is_elementwise and fixed.issuperset(node.args)):
+            if node.op == "custom" and not expr.has_linear_rule(node):
+                self._whole.add(node)
+            elif kind == "vector" or (is_elementwise and fixed.issuperset(node.args)):
                 fixed.add(node)
             if node.op == "incoming" or (node.op != "custom" and not slopes.isdisjoint(node.args)):
                 slopes.add(node)
             if {node.op, kind} & {*expr.COMPARISONS, "draw"} or node in fixed or node in slopes:
                 self._own.add(node)
-            if node in shapes and node.op != "shaped" and not self._of_matrix.isdisjoint(node.args):
+            is_carried = node in self._whole or not self._of_matrix.isdisjoint(node.args)
+            if node in shapes and node.op != "shaped" and is_carried:
                 self._of_matrix.add(node)
         self._levels = self._find_levels(nodes)
         self._names: dict[Expr, str] = {}  # of the values that pass between phases
@@ -163,4 +167,10 @@ class PhaseCutter:
         outputs = tuple(f"t n {_word(shapes[value])}" for value in values)
         program = MatrixProgram((*ports,), outputs, ours[:count], ours[count:], n_scalars)
         sizes = broadcast([shape for _, shape in copies])
+        for node, shape in copies:
+            if node in self._whole and not is_given(node, shape) and shape[::2] != sizes[::2]:
+                raise TraceError(
+                    f"custom_gradient: expected a multiple of g for a value of shape {shape}, "
+                    f"which lacks the heads or the units of {sizes}. Or apply it before shaped"
+                )
         return Phase(program, (*states,), (*inputs,), (*map(self._name, values),), sizes)

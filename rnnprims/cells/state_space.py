@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rnnprims.cells.activations import FORMULAS
 from rnnprims.cells.expr import Expr, exp, inner_sum, load
-from rnnprims.cells.matrix import MatrixPort, MatrixProgram
+from rnnprims.cells.matrix import MatrixPort, MatrixProgram, count_slots
 from rnnprims.cells.program import Place
 
 _Results = tuple[list[Expr], list[Expr]]  # the new states, and the outputs
@@ -60,6 +60,11 @@ def program_named(name: str) -> MatrixProgram:
     as in "linear, n t u, state=n i u, query=n t i"."""
     rule, axes, *ports = name.split(", ")
     given = tuple(MatrixPort(*port.split("=")) for port in ports)
-    values = {port.name: load(Place("given", index)) for index, port in enumerate(given)}
+    values = {
+        port.name + "'" * slot: load(Place("given", index, slot))
+        for index, port in enumerate(given)
+        for slot in range(count_slots(port.axes))
+    }
     new, results = _RULES[rule](**values)
-    return MatrixProgram(given, (axes,) * len(results), (*new,), (*results,), int(rule == "linear"))
+    outputs = (axes,) * (len(results) // count_slots(axes))
+    return MatrixProgram(given, outputs, (*new,), (*results,), int(rule == "linear"))

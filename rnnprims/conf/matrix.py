@@ -11,12 +11,13 @@ tile along it. Each then has a share of its gradient, and the first *owns* it: i
     buffer        number
     array         array     the call's, at this step
     state         given     that enters the step; `next_state` leaves it
-    kept          given     an input that is the same at every step
+    kept          given     an input that is the same at every step, or a function of such
     diff          given     the gradient of a state, or the sum of a kept input's
     scalar        scalar
     owns          array     1 in the lanes that own an element of it, and 0 in the others
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from typing import Any, NamedTuple
 from rnnprims.cells import expr
 from rnnprims.cells.derive import gradients
 from rnnprims.cells.expr import Expr
-from rnnprims.cells.matrix import Axes, MatrixProgram, Strip, is_given, strips_of
+from rnnprims.cells.matrix import Axes, MatrixProgram, Strip, count_slots, is_given, strips_of
 from rnnprims.cells.program import Place
 from rnnprims.conf.layout import ceil_div, dtype_of
 
@@ -49,7 +50,7 @@ class MatrixSizes(NamedTuple):
         for word in axes.split():
             size = 1
             for letter in word:
-                size *= getattr(self, letter, 1)
+                size *= int(letter) if letter.isdigit() else getattr(self, letter)
             shape.append(size)
         return tuple(shape)
 
@@ -70,11 +71,13 @@ class MatrixArray(NamedTuple):
         return [*self.lacks.upper(), *self.axes.split()]
 
     def strides(self, given: Sequence[Any], size: Callable[[str], Any]) -> dict[str, Any]:
-        """The bytes along each letter, from the elements along each dimension."""
+        """The bytes along each letter, and along "slot", from the elements along each dimension."""
         found, itemsize = {}, dtype_of(self.dtype).itemsize
         for letters, stride in zip(self.dimensions, given, strict=True):
             for index, letter in enumerate(letters):
-                found[letter] = math.prod(map(size, letters[index + 1 :]), start=stride * itemsize)
+                later = (int(a) if a.isdigit() else size(a) for a in letters[index + 1 :])
+                name = "slot" if letter in "23456789" else letter
+                found[name] = math.prod(later, start=stride * itemsize)
         return found
 
 
@@ -108,25 +111,25 @@ class MatrixPass:
             Place("state" if k < n_states else "array" if "t" in axes[k] else "kept", k)
             for k in range(count)
         ]
-        loads = list(map(expr.load, homes))
+        load = functools.cache(lambda _, k, slot: expr.load(homes[k]._replace(slot=slot)))
         ours = expr.rewrite(
-            [*program.results, *program.new],
-            lambda n: loads[n.payload.number] if is_given(n) else None,
+            [*program.results, *program.new], lambda n: load(*n.payload) if is_given(n) else None
         )
         returned = [ours[value] for value in (*program.results, *program.new)]
         first_last = len(axes) - n_states  # the array of the first of the last states
-        enter = {home: _array(home.number) for home in homes if home.buffer != "array"}
+        enter = {p: expr.load(Place("array", p.number)) for p in homes if p.buffer != "array"}
         advance = {Place("next_state", k): ours[value] for k, value in enumerate(program.new)}
-        step = advance | {Place("array", count + j): ours[v] for j, v in enumerate(program.results)}
-        leave = {Place("array", first_last + k): loads[k] for k in range(n_states)}
+        outputs = [Place("array", count + j, slot) for j, slot in program.slots]
+        step = advance | dict(zip(outputs, returned, strict=False))
+        leave = {Place("array", first_last + k): expr.load(homes[k]) for k in range(n_states)}
         if wanted is not None:
-            enter |= {Place("diff", k): self._share(first_last + k) for k in range(n_states)}
-            slopes = [self._share(index) for index in range(count, first_last)]
-            slopes += [expr.load(Place("diff", k)) for k in range(n_states)]
+            diffs = [Place("diff", k) for k in range(n_states)]
+            enter |= dict(zip(diffs, map(self._share, leave), strict=True))
+            slopes = [*map(self._share, outputs), *map(expr.load, diffs)]
             inner = expr.inner_nodes(expr.walk(returned), self.has_inner)
             seeds = [
-                (value, expr.inner_sum(slope) if "i" in a and value not in inner else slope)
-                for value, slope, a in zip(returned, slopes, axes[count:], strict=True)
+                (v, expr.inner_sum(slope) if self.has_inner(place) and v not in inner else slope)
+                for v, slope, place in zip(returned, slopes, outputs + diffs, strict=True)
             ]
             found, step, leave = gradients(seeds, has_inner=self.has_inner), {}, {}
             for k, home in enumerate(homes):
@@ -137,14 +140,17 @@ class MatrixPass:
                     array = self._add_gradient(k)
                     if home.buffer == "kept":
                         enter[diff], step[diff] = expr.as_expr(0), slope + expr.load(diff)
-                    if home.buffer == "array":
-                        step[array] = slope
-                    else:
+                    if home.buffer != "array":
                         leave[array] = expr.load(diff)
+                        continue
+                    for slot in range(count_slots(axes[k])):
+                        own = found.get(home._replace(slot=slot), expr.as_expr(0))
+                        step[array._replace(slot=slot)] = own
+        advance, step = self._hoisted(enter, advance if self.is_backward else {}, step)
         self._offsets: dict[Place, tuple[int, int]] = {}
         self._slot = self._place([place for place in enter if place.buffer == "state"])
         self._kept = self._place([place for place in enter if place.buffer != "state"])
-        phases = enter, advance if self.is_backward else {}, step, leave
+        phases = enter, advance, step, leave
         self.enter, self.advance, self.step, self.leave = map(self._strips, phases)
         texts = [f"{[*phase]} {expr.listing(phase.values())}" for phase in phases]
         self.listing = repr((self.arrays, self._tiled, self.is_backward, self.n_scalars, texts))
@@ -158,14 +164,37 @@ class MatrixPass:
         axes, _, lacks = self.arrays[index]
         return "".join(a for a in self._tiled if a not in axes + lacks)
 
-    def _share(self, index: int) -> Expr:
+    def _share(self, place: Place) -> Expr:
         """Each lane's, of the gradient of something that is returned."""
-        return expr.where(expr.load(Place("owns", index)) > 0, _array(index), 0)
+        return expr.where(expr.load(Place("owns", place.number)) > 0, expr.load(place), 0)
 
     def _add_gradient(self, index: int) -> Place:
         (axes, dtype, _), lacks = self.arrays[index], self.repeats(index)
         self.arrays.append(MatrixArray(axes, self.dtype if lacks else dtype, lacks))
         return Place("array", len(self.arrays) - 1)
+
+    def _hoisted(
+        self, enter: dict[Place, Expr], *phases: dict[Place, Expr]
+    ) -> list[dict[Place, Expr]]:
+        """A function of kept inputs alone, such as exp(A), is computed on entry, and kept too."""
+        first: dict[Expr, Expr] = {}  # each such node, as the entry computes it
+
+        def kept(node: Expr) -> Expr | None:
+            if node.op == "load" and node.payload.buffer in ("kept", "scalar"):
+                first[node] = enter.get(node.payload, node)
+            elif node.op not in ("load", "inner_sum", "incoming") and all(
+                a in first for a in node.args
+            ):
+                first[node] = Expr(node.op, tuple(first[arg] for arg in node.args), node.payload)
+            read = expr.places([node]) if node in first and node.op in expr.FUNCTIONS else ()
+            if not (likes := [place for place in read if place.buffer == "kept"]):
+                return None
+            place = max(likes, key=self.has_inner)._replace(slot=len(enter))
+            enter[place] = first[load := expr.load(place)] = first[node]
+            return load
+
+        ours = expr.rewrite([value for phase in phases for value in phase.values()], kept)
+        return [{place: ours[value] for place, value in phase.items()} for phase in phases]
 
     def _place(self, places: list[Place]) -> tuple[int, int]:
         """One after another. An offset or a size (a, b) stands for a + b * inner blocks."""
@@ -221,7 +250,3 @@ class MatrixPass:
             for index in shared:
                 nbytes[index] *= part
         return parts
-
-
-def _array(index: int) -> Expr:
-    return expr.load(Place("array", index))

@@ -55,7 +55,7 @@ class CudaMatrixEntry:
         for kind, array, address in zip(plan.arrays, arrays, addresses[1:], strict=True):
             size = dtype_of(kind.dtype).itemsize
             strides = kind.strides([s // size for s in backend.strides(array)], sizes.of)
-            words += address, *[strides.get(letter, 0) for letter in LETTERS]
+            words += address, *[strides.get(letter, 0) for letter in ("slot", *LETTERS)]
         with np.errstate(over="ignore"):
             reals = np.array(scalars, plan.dtype)
         words += reals.view(f"i{reals.itemsize}").tolist()

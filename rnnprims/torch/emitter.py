@@ -387,25 +387,12 @@ def step(
     return [real(y), *kept]
 
 
-def _is_linear(node: expr.Expr, follows: dict[expr.Expr, None]) -> bool:
-    """In those of its arguments that follow from a gradient."""
-    marks = "".join(
-        "g" if arg in follows else "0" if arg.payload == 0 else "c" for arg in node.args
-    )
-    linear = "neg g, add gg, sub gg, mul gc, mul cg, div gc, where cgg, where cg0, where c0g"
-    return node.op == "incoming" or f"{node.op} {marks}" in linear.split(", ")
-
-
 def with_rule(
     node: expr.Expr, nodes: dict[expr.Expr, Tensor], value: Tensor, source: Tensor
 ) -> Tensor:
     """A `custom` node. `nodes` has its rule's result for a gradient of 1."""
     rule, incoming = node.args[2:]
-    follows = {incoming: None}
-    for each in expr.walk([rule]):
-        if not follows.keys().isdisjoint(each.args):
-            follows[each] = None
-    is_linear = all(_is_linear(each, follows) for each in follows)
+    follows, is_linear = expr.following(incoming, rule), expr.has_linear_rule(node)
     if torch.jit.is_tracing() or context.is_exporting():  # a graph holds no backward of its own
         if source.requires_grad and not is_linear:
             raise TypeError(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rnnprims.cells import expr
-from rnnprims.cells.matrix import LETTERS, Axes, MatrixProgram
+from rnnprims.cells.matrix import LETTERS, Axes, MatrixProgram, count_slots
 from rnnprims.cells.state_space import program_named
 from rnnprims.conf.matrix import TILED, MatrixPass, MatrixSizes
 from rnnprims.conf.target import host_target
@@ -211,31 +211,34 @@ def _loop(call: MatrixCall, given: Sequence[Tensor]) -> list[Tensor]:
     dtype = torch.float64 if is_wide else torch.float32
 
     def order(axes: Axes) -> tuple[list[int], list[int]]:
-        letters = "".join(filter(str.isalpha, axes))
-        full = [size if a in letters else 1 for a, size in zip(LETTERS, sizes, strict=True)]
-        return full, [LETTERS.index(a) for a in letters + "".join(sorted({*LETTERS} - {*letters}))]
+        """With a last axis, s, for the slots."""
+        letters = "".join([a if a.isalpha() else "s" for a in axes if a not in " 1"])
+        counts = zip(every := f"{LETTERS}s", (*sizes, count_slots(axes)), strict=True)
+        full = [size if a in letters else 1 for a, size in counts]
+        return full, [every.index(a) for a in letters + "".join(sorted({*every} - {*letters}))]
 
     def opened(tensor: Tensor, axes: Axes) -> Any:
         full, places = order(axes)
         tensor = tensor.to(dtype).reshape([full[place] for place in places])
-        steps = tensor.movedim([*range(len(LETTERS))], places).unbind()
+        steps = [step.unbind(-1) for step in tensor.movedim([*range(len(full))], places).unbind()]
         return steps if "t" in axes else steps * max(sizes.t, 1)
 
-    def closed(steps: list[Tensor], axes: Axes, like: int) -> Tensor:
+    def closed(steps: list[Any], axes: Axes, like: int) -> Tensor:
         full, places = order(axes)
-        spread = [step.expand(full[1:]) for step in steps]
+        spread = [torch.stack([slot.expand(full[1:-1]) for slot in step], -1) for step in steps]
         tensor = torch.stack(spread) if steps else given[0].new_zeros(full)
         return tensor.permute(places).reshape(sizes.shape(axes)).to(given[like].dtype).contiguous()
 
     inputs = [opened(tensor, port.axes) for tensor, port in zip(given, program.given, strict=True)]
     states = [steps[0] for steps in inputs[: len(program.new)]]
-    nodes, every = expr.walk([*program.new, *program.results]), []
+    nodes = expr.walk([*program.new, *program.results])
+    every: list[Any] = []
     for time in range(sizes.t)[:: -1 if reverse else 1]:
         now, values = states + [steps[time] for steps in inputs[len(states) :]], dict[Any, Any]()
         for node in nodes:
             args = [values[arg] for arg in node.args]
             if node.op == "load" and node.payload.buffer == "given":
-                values[node] = now[node.payload.number]
+                values[node] = now[node.payload.number][node.payload.slot]
             elif node.op == "custom":
                 values[node] = emitter.with_rule(node, values, *torch.broadcast_tensors(*args[:2]))
             elif node.op in ("load", "constant", "incoming"):
@@ -246,8 +249,10 @@ def _loop(call: MatrixCall, given: Sequence[Tensor]) -> list[Tensor]:
                 values[node] = args[0].expand(-1, -1, -1, sizes.i, -1).sum(3, keepdim=True)
             else:
                 values[node] = emitter.OPERATIONS[node.op](*args)
-        states = [values[value] for value in program.new]
-        every.append([values[value] for value in program.results])
+        states = [[values[value]] for value in program.new]
+        every.append([[] for _ in program.outputs])
+        for (index, _), value in zip(program.slots, program.results, strict=True):
+            every[-1][index].append(values[value])
     every = every[::-1] if reverse else every
     returned = [[step[index] for step in every] for index in range(len(program.outputs))]
     returned += [[state] for state in states]

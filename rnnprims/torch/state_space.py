@@ -16,6 +16,7 @@ from rnnprims.torch.matrix import run_named, zeros_for
 from rnnprims.torch.storage import check_storage
 
 _Given = tuple[str, Any, Axes]  # a name, a tensor or None, and its axes
+_MOST_QUERIES = 8  # each has code and a sum of its own
 
 
 def selective_scan(
@@ -118,9 +119,11 @@ def linear_attention(
     if query.shape[:2] + query.shape[3:] != key.shape[:2] + key.shape[3:]:
         shape = batch, steps, keys, inner
         raise ValueError(f"key: expected shape {shape}, found {tuple(key.shape)}")
-    sizes = MatrixSizes(steps, batch, keys, max(heads, queries) // keys, inner, units)
+    # Those of a state's queries that one run of it answers.
+    count = max(n for n in range(1, _MOST_QUERIES + 1) if queries // keys % n == 0)
+    sizes = MatrixSizes(steps, batch, keys, max(heads, queries) // keys // count, inner, units)
     # The axes of the query's heads, and of the state's.
-    asking, own = ("gh", "g") if queries > keys else ("g", "gh")
+    asking, own = (f"gh{count}", "g") if queries > keys else ("g", "gh")
     given: list[_Given] = [("query", query, f"n t {asking} i"), ("key", key, "n t g i")]
     given.append(("value", value, f"n t {own} u"))
     if decay is not None and len(_shape("decay", decay, "(N, T, heads[, K])", 3, 4)) == 4:
@@ -132,9 +135,8 @@ def linear_attention(
     is_shared = beta is not None and _shape("beta", beta, "(N, T, heads)", 3)[2] == 1
     given.append(("beta", beta, "n t 1" if is_shared else f"n t {own}"))
     scale = max(int(inner), 1) ** -0.5 if scale is None else options.real("scale", scale)
-    y, last = run_rule(
-        "linear", "n t gh u", sizes, [("state", state, f"n {own} i u")], given, scale
-    )
+    states = [("state", state, f"n {own} i u")]
+    y, last = run_rule("linear", f"n t gh{count} u", sizes, states, given, scale)
     return y, last
 
 

@@ -201,6 +201,11 @@ def test_dropout_has_a_mask_for_each_element():
         ((2, 3, 4), lambda s: s.h * inner_sum(s.x), "a value that has a shape"),
         ((2, 3, 4), lambda s: inner_sum(s.h), r"a new state of shape \(2, 3, 4\)"),
         ((2, 3, 4), lambda s: s.h * cells.mean(s.h), "return to itself only through"),
+        (
+            (2, 3, 4),
+            lambda s: s.h * cells.custom_gradient(k := shaped(s.x, 2, 3, 1), (k, cells.tanh)),
+            "a multiple of g",
+        ),
         ((2, 0, 4), lambda s: s.h, "states"),
         ((2, 3), lambda s: s.h, "states"),
     ],

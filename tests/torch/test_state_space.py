@@ -56,6 +56,13 @@ def test_any_width(width, inner):
     check(linear_attention, attention_loop, attention_problem(3, inner=inner, units=max(width, 17)))
 
 
+@pytest.mark.parametrize("queries", [6, 24])
+def test_several_queries_of_one_state(queries):
+    check(linear_attention, attention_loop, problem := attention_problem(heads=(queries, 2, 2)))
+    on_operators, _ = torch.func.vjp(lambda given: linear_attention(**given), problem)
+    assert_agree(on_operators, linear_attention(**problem), 1e-5)
+
+
 def test_selective_scan_with_groups_constant_factors_and_no_options():
     grouped = selective_problem(width=6 * 19, groups=3)
     check(selective_scan, selective_loop, grouped)

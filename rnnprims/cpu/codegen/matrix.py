@@ -138,6 +138,7 @@ class _TileEmitter:
 
     def _aim(self, place: Place, time: Value, ahead: int) -> None:
         start, strides = self._starts[place.number], self._strides[place.number]
+        start = start + strides["slot"] * place.slot if place.slot else start
         self._at[place] = start = start + time * strides["t"] if "t" in strides else start
         if "t" in strides and "u" in strides:
             later = start + self._onward * strides["t"] * ahead

@@ -20,7 +20,7 @@ from rnnprims.cuda.codegen.ptx import WARP
 from rnnprims.cuda.kernels.equations import evaluate
 from rnnprims.cuda.kernels.formats import NumberFormat
 
-_WORDS = 1 + len(LETTERS)  # of an array: its address, and the bytes along each axis
+_WORDS = 2 + len(LETTERS)  # of an array: its address, and the bytes along its slots and each axis
 
 
 class MatrixLaunch(NamedTuple):
@@ -153,7 +153,8 @@ class _MatrixAccess:
             block = block + inner if self.plan.has_inner(place) else block
             start = call.scratch + call.scratch_bytes * ptx.block_index()[0]
             return start + (block * WARP + ptx.thread_index()) * self._form.itemsize
-        address, *strides = call.words[_WORDS * place.number :][:_WORDS]
+        address, between, *strides = call.words[_WORDS * place.number :][:_WORDS]
+        address = address + between * place.slot if place.slot else address
         indices = *spot[:4], inner, ptx.select(spot.u < call.u, spot.u, call.u - 1)
         for letter, index, stride in zip(LETTERS, indices, strides, strict=True):
             if letter in self.plan.arrays[place.number].axes:

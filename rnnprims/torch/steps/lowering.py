@@ -27,7 +27,7 @@ from rnnprims.torch.steps.recording import (
     getitem,
     name_of,
 )
-from rnnprims.torch.steps.refusal import Refusal
+from rnnprims.torch.steps.refusal import Refusal, lost_phase
 from rnnprims.torch.steps.rows import RowProof
 from rnnprims.torch.steps.values import NO_ROW, Feed, RowValue, Values, rows_of
 
@@ -213,10 +213,7 @@ class Lowering:
             )
             values.guard(error, lambda v: functions.outside(v, low, high), self._tags[index])
         elif name in rules.PERIODIC:
-            error = Refusal(
-                f"takes the {name} of a number so large that {values.dtype} has lost its phase",
-                "Keep the carry within a few periods",
-            )
+            error = lost_phase(name, values.dtype)
             periods = functools.partial(functions.has_lost_phase, whole)
             values.guard(error, periods, *self._operand(node.args))
 

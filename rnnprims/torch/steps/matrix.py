@@ -7,6 +7,7 @@ such as outer products, which PyTorch would hold for every step.
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 import math
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from rnnprims.cells import expr, functions
+from rnnprims.cells.derive import substituted
 from rnnprims.cells.expr import Expr
 from rnnprims.cells.matrix import LETTERS, MatrixPort, MatrixProgram
 from rnnprims.cells.program import Place
@@ -25,13 +27,16 @@ from rnnprims.conf.matrix import MatrixSizes
 from rnnprims.runtime.lazy import lazy
 from rnnprims.torch.matrix import MatrixCall, run_matrix
 from rnnprims.torch.steps import rules
-from rnnprims.torch.steps.recording import INPUT, STATE, Ref, StepRecorder, ancestors, name_of
+from rnnprims.torch.steps.recording import INPUT, STATE, Ref, StepRecorder, ancestors, name_of, ref
+from rnnprims.torch.steps.refusal import lost_phase
 from rnnprims.torch.steps.rows import FACTORS
 from rnnprims.torch.steps.spans import Spans
 
 Layout = tuple[str, ...]
 _PERMUTES = "t", "transpose", "permute"
 _KEEPS_ORDER = rules.VIEWS - {*_PERMUTES, "expand"} | {"slice", "select", "narrow"}
+_RESHAPES = "view", "_unsafe_view", "reshape"
+_WIDE = 256  # numbers in a row. A narrower flat state is quicker in an ordinary cell
 _MOST_TRIALS = 32  # of the other leaves' layouts
 _USUAL = "ghiu", "ghui", "ghu", "ghi", "gh"  # orders of the letters after n
 _ANY = _USUAL + tuple("".join(o) for n in range(5) for o in itertools.permutations("ghiu", n))
@@ -44,14 +49,28 @@ class _UnfitError(Exception):
 def matrix_step(
     recording: StepRecorder, carry: Sequence[int], ys: Sequence[int], device: Any
 ) -> "MatrixStep | None":
-    """Either of the last two axes of the largest leaf may be the inner one. Of the choices that
-    fit, this leaves the least to PyTorch. Several queries of one matrix are an axis of heads that
-    the states lack. Each query then runs them anew, so that must halve what is left."""
+    """The matrix is the largest leaf or, if that is wide, one of its views."""
     nodes = recording.nodes
     leaves = [leaf for leaf in range(len(carry)) if nodes[leaf].shape.numel()]
-    shape: Any = max((nodes[leaf].shape for leaf in leaves), key=math.prod, default=())
-    long = [size for size in shape[1:] if size > 1]
-    if not 2 <= len(long) <= 4 or any(node.op == "custom" for node in nodes):
+    if (largest := max(leaves, key=lambda i: nodes[i].shape.numel(), default=None)) is None:
+        return None
+    shapes = [own := nodes[largest].shape]
+    for node in nodes if own[1:].numel() >= _WIDE else ():
+        if name_of(node.op) in _RESHAPES and node.operands() == [largest]:
+            shapes += [node.shape] * (node.shape[:1] == own[:1] and node.shape not in shapes)
+    found = (_as_matrix(recording, carry, ys, device, leaves, largest, each) for each in shapes)
+    return next(filter(None, found), None)
+
+
+def _as_matrix(
+    recording: StepRecorder, carry: Sequence[int], ys: Sequence[int], device: Any,
+    leaves: list[int], largest: int, shape: torch.Size,
+) -> "MatrixStep | None":  # fmt: skip
+    """Either of the last two axes of this shape may be the inner one. Of the choices that
+    fit, this leaves the least to PyTorch. Several queries of one matrix are an axis of heads that
+    the states lack. Each query then runs them anew, so that must halve what is left."""
+    nodes, long = recording.nodes, [size for size in shape[1:] if size > 1]
+    if not 2 <= len(long) <= 4:
         return None
 
     def fitting(sizes: dict[str, int], choices: Iterable[Iterable[Layout]]) -> Iterator[MatrixStep]:
@@ -64,8 +83,8 @@ def matrix_step(
         for last in "iu", "ui":
             sizes = dict(zip("n" + "gh"[: len(long) - 2] + last, [shape[0], *long], strict=True))
             options = [_layouts(sizes, nodes[leaf].shape, orders) for leaf in leaves]
-            largest = [nodes[leaf].shape for leaf in leaves].index(shape)
-            options[largest] = [_cut(sizes, "".join(sizes), shape)]
+            order = "".join(sizes).removeprefix("n")
+            options[leaves.index(largest)] = _layouts(sizes, nodes[largest].shape, [order])
             yield from fitting(sizes, itertools.product(*options))
 
     def left(step: MatrixStep) -> int:
@@ -108,6 +127,10 @@ def _layouts(sizes: dict[str, int], shape: Any, orders: Sequence[str] = _ANY) ->
     return [*dict.fromkeys(found)]
 
 
+def _has_inner(place: Any) -> bool:
+    return type(place) is not int and "i" in "".join(place[1])
+
+
 def _axes(layout: Layout, is_sequence: bool = False) -> str:
     return " ".join(["t"] * is_sequence + [word or "1" for word in layout])
 
@@ -129,13 +152,29 @@ class MatrixStep:
         self.dtype = torch.float64 if is_wide else torch.float32
         self._elementwise = rules.elementwise(self.dtype)
         self._known: dict[tuple[int, Layout], Expr | None] = {}
+        self._backwards = {each[0]: each[1:] for each in recording.backwards}
+        self._recurrent = set(ancestors(self._nodes, carry))
+        self._phases: dict[Expr, tuple[int, Expr]] = {}  # periodic values: nodes, and 1 if lost
         if not all(self._nodes[leaf].dtype.is_floating_point for leaf in states):
             raise _UnfitError
         self._roots = [self._value(carry[leaf], layout) for leaf, layout in states.items()]
         self.outputs: dict[int, Layout] = {}
         self.after = ancestors(self._nodes, ys, self._is_left_to_torch)
         self._roots += [self._value(*pair) for pair in self.outputs.items()]
-        graph, places = expr.walk(self._roots), expr.places(self._roots)
+        graph = dict.fromkeys(expr.walk(self._roots))
+        customs = [
+            i for (i, _), v in self._known.items() if self._nodes[i].op == "custom" and v in graph
+        ]
+        left = (self._nodes[index].op for index in self.after if index not in self.outputs)
+        if len(set(customs)) < len(customs) or "custom" in left:
+            raise _UnfitError  # a Function's backward runs once, and only in a kernel
+        self.has_functions = bool(customs)
+        lost = [each for value, each in self._phases.items() if value in graph]
+        self.guards = [
+            lost_phase(name_of(self._nodes[i].op), self.dtype, recording.lines[i]) for i, _ in lost
+        ]
+        self._roots += [expr.inner_sum(flag) for _, flag in lost]
+        places = expr.places(self._roots)
         self._scalars = [place for place in places if type(place) is int]
         self.inputs = [p for p in places if type(p) is not int and p[0] not in states]
         spans_one = any(len({"i", "u"} & {*"".join(layout)}) == 1 for _, layout in self.inputs)
@@ -157,7 +196,7 @@ class MatrixStep:
         if (key := (index, layout)) not in self._known:
             node, self._known[key] = self._nodes[index], None
             is_matrix = node.kind == INPUT and {"i", "u"} <= {*"".join(layout)}
-            if node.kind == STATE or is_matrix or name_of(node.op) in rules.VIEWS:
+            if node.kind >= STATE or is_matrix or name_of(node.op) in rules.VIEWS:
                 with contextlib.suppress(_UnfitError, TypeError):  # a form that its rule lacks
                     self._known[key] = self._computed(index, layout)
             is_given = self.states.get(index) == layout or node.kind < STATE
@@ -182,8 +221,10 @@ class MatrixStep:
         operands, keywords = node.operands(), dict(node.keywords)
         dtypes = {node.dtype, *(self._nodes[each].dtype for each in operands)}
         rounds = self.dtype is torch.float64 and node.dtype is torch.float32
-        if not operands or None in dtypes or rounds or name in rules.PERIODIC:
+        if not operands or None in dtypes or rounds:
             raise _UnfitError
+        if name == "custom":
+            return self._custom(index, layout)
         if not (node.dtype.is_floating_point or (node.dtype is torch.bool and name != "add")):
             raise _UnfitError
         if dtypes <= {torch.bool, torch.int32, torch.int64} and len(dtypes) > 1:
@@ -234,7 +275,36 @@ class MatrixStep:
         if rule is None:
             raise _UnfitError
         keywords = {key: self._broadcast(value, layout) for key, value in keywords.items()}
-        return expr.as_expr(rule(*(self._broadcast(arg, layout) for arg in args), **keywords))
+        values = [self._broadcast(arg, layout) for arg in args]
+        value = expr.as_expr(rule(*values, **keywords))
+        if name in rules.PERIODIC:  # PyTorch is exact for any number, so it keeps what is small
+            if index not in self._recurrent and not {"i", "u"} <= {*letters}:
+                raise _UnfitError
+            whole = 1 / torch.finfo(self.dtype).eps
+            self._phases[value] = index, functions.has_lost_phase(whole, *values)
+        return value
+
+    def _custom(self, index: int, layout: Layout) -> Expr:
+        """A Function that works element by element. Lanes and tiles each have a share of the
+        gradient of a value that lacks their axis, which will do only for a linear backward."""
+        node = self._nodes[index]
+        value = self._value(node.args[0].index, layout)
+        slopes, pairs = self._backwards.get(index, ((), ()))
+        slope = Expr("gradient")
+        self._known |= {(each, layout): slope for each in slopes}
+        own, letters = [], {*"".join(layout)}
+        for source, result in pairs:
+            like, shape = self._nodes[source].shape, self._nodes[result].shape
+            fits = all(a in (1, b) for a, b in zip(like[::-1], shape[::-1], strict=False))
+            if len(slopes) > 1 or shape != node.shape or len(like) > len(shape) or not fits:
+                raise _UnfitError
+            rule = functools.partial(substituted, self._value(result, layout), slope)
+            own.append((self._broadcast(ref(source, False), layout), rule))
+        if not all(expr.has_linear_rule(expr.custom_gradient(value, pair)) for pair in own):
+            inner = expr.inner_nodes(expr.walk([value]), _has_inner)
+            if self.sizes.keys() - letters - {*"ni"} or ("i" in letters and value not in inner):
+                raise _UnfitError
+        return expr.custom_gradient(value, *own)
 
     def _summed(self, sizes: Sequence[int], letters: str) -> str:
         """The letter of a sum over these sizes, whose result has those letters."""
@@ -259,6 +329,7 @@ class MatrixStep:
         ours = expr.rewrite(self._roots, lambda n: loads[n.payload] if n.op == "load" else None)
         roots, count = tuple(ours[root] for root in self._roots), len(self.states)
         outputs = tuple([_axes(layout, True) for layout in self.outputs.values()])
+        outputs += ("t n g h u",) * len(self.guards)
         return MatrixProgram((*ports,), outputs, roots[:count], roots[count:], len(self._scalars))
 
     def run(self, tensors: dict[int, Any], numbers: list[Any], spans: Spans) -> Sequence[Tensor]:
@@ -276,4 +347,8 @@ class MatrixStep:
         ):  # the states and the first input give the results' type
             is_read = index > len(self.states) and tensor.dtype in (torch.float16, torch.bfloat16)
             given[index] = tensor.to(self._device, tensor.dtype if is_read else self.dtype)
-        return run_matrix(call, given)
+        results, count = [*run_matrix(call, given)], len(self.outputs)
+        for error in self.guards:
+            if results.pop(count).any():
+                raise copy.copy(error)
+        return results

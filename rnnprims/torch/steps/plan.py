@@ -69,7 +69,7 @@ class StepPlan:
         self._takers: list[Taker] = []
         fed: list[int] = []
         if matrix:
-            fed = [index for index, _ in matrix.inputs]
+            fed, self._has_functions = [index for index, _ in matrix.inputs], matrix.has_functions
             self._read = [(i, matrix.rows_of(i, w)) for i, w in matrix.inputs if nodes[i].kind]
         elif self._states or self._outputs or self._guards:
             fed = self._bind(Captured(lowering), spans.reverse)
@@ -181,6 +181,8 @@ class StepPlan:
             results = (self._matrix.run if self._matrix else self._run_cell)(
                 tensors, numbers, spans
             )
+            if self._has_functions and results[0].grad_fn:
+                results[0].grad_fn.register_prehook(_refuse_second_derivative)
             for (index, inverse), y in zip(self._outputs.items(), results, strict=False):
                 y = y if inverse is None else y.flatten(1).index_select(1, inverse)
                 y = self._as_node(y, index, spans.steps)
@@ -206,13 +208,10 @@ class StepPlan:
         """Its outputs, or else h at each step; and then its states."""
         inputs = [take(tensors, numbers, spans.steps) for take in self._takers]
         first, last = self._first_state, self._first_side
-        results = dispatch.run(
+        return dispatch.run(
             context.EAGER, self._settings, inputs[:last], first, None, None, None, spans.lengths,
             side_inputs=inputs[last:],
         )  # fmt: skip
-        if self._has_functions and results[0].grad_fn:
-            results[0].grad_fn.register_prehook(_refuse_second_derivative)
-        return results
 
     def _check(self, indices: Iterable[int], tensors: Tensors) -> None:
         for index in indices:

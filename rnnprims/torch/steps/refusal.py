@@ -55,3 +55,8 @@ def users_lines(frame: FrameType | None = None) -> list[Line]:
             lines.insert(0, (file, frame.f_lineno))
         frame = frame.f_back
     return lines if frame else []
+
+
+def lost_phase(name: str, dtype: object, lines: Sequence[Line] = ()) -> Refusal:
+    what = f"takes the {name} of a number so large that {dtype} has lost its phase"
+    return Refusal(what, "Keep the carry within a few periods", lines)

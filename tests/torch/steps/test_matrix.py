@@ -96,6 +96,41 @@ def odd_one(K, V):
     return step, leaf(N, K, V), (leaf(T, N, K), leaf(T, N, V), torch.rand(T, N) < 0.3, leaf(T)), []
 
 
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, limit):
+        ctx.save_for_backward(x)
+        ctx.limit = limit
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, g):
+        g = g if ctx.limit is None else g.clamp(-ctx.limit, ctx.limit)
+        return g / (1 + ctx.saved_tensors[0] ** 2), None
+
+
+def spiking(K, V):
+    """Functions of the matrix, of a sum, and of a key, whose gradient comes in parts."""
+
+    def step(S, x):
+        k = Spike.apply(x[0], None)[..., None]
+        S = 0.9 * S + k * x[1][:, :, None] - Spike.apply(S - 1, 0.1)
+        return S, Spike.apply((S * k).sum(2), 0.3)
+
+    return step, leaf(N, H, K, V), (leaf(T, N, H, K), leaf(T, N, H, V)), []
+
+
+def rotating(K, V):
+    """A flat carry, and periodic functions of a matrix of inputs and of the state."""
+    speeds = leaf(K, V)
+
+    def step(flat, x):
+        S = flat.view(N, K, V).sin() * torch.cos(x[1][:, None] * speeds) + x[0][..., None]
+        return S.flatten(1), (S * x[0][..., None]).sum(1).cos()
+
+    return step, leaf(N, K * V), (leaf(T, N, K), leaf(T, N, V)), [speeds]
+
+
 @pytest.fixture
 def returned(monkeypatch):
     """The shapes that the kernels return. No ordinary cell may run."""
@@ -115,7 +150,7 @@ def returned(monkeypatch):
     ("rule", "K", "V"),
     [
         (delta_rule, 5, 19), (mamba, 5, 19), (mamba, 3, 3), (mlstm, 3, 3), (rwkv7, 19, 19),
-        (several_queries, 5, 19), (shared_by_heads, 5, 37),
+        (several_queries, 5, 19), (shared_by_heads, 5, 37), (spiking, 5, 19), (rotating, 8, 37),
     ],
 )  # fmt: skip
 def test_todays_rules_keep_no_state_for_each_step(rule, K, V, returned):
@@ -187,6 +222,19 @@ def test_sums_along_both_axes_are_left_to_an_ordinary_cell(without_kernels, monk
 
     monkeypatch.setattr(matrix, "_forward", None)
     check(step, leaf(N, 3, 3), leaf(T, N, 3))
+
+
+def test_a_backward_that_is_not_linear_gets_the_whole_of_its_gradient():
+    def step(S, x):
+        return (S := S + Spike.apply(x, 0.1)[:, :, None] * x[:, None]), (S * x[:, :, None]).sum(1)
+
+    check(step, leaf(N, 3, 3), leaf(T, N, 3))
+
+
+def test_a_lost_phase_is_refused(returned):
+    step, init, xs, _ = rotating(8, 37)
+    with pytest.raises(TraceError, match="takes the sin of a number so large"):
+        scan(step, init * 1e20, xs)
 
 
 def test_y_may_read_an_empty_leaf(returned):
