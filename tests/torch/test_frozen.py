@@ -1,8 +1,8 @@
 """`swap_modules(model, frozen=True)` packs once, misses no change, and does not train."""
 
 import copy
-import gc
 import ctypes
+import gc
 import io
 import multiprocessing
 import pickle
