@@ -7,9 +7,9 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numba import cuda
@@ -21,12 +21,11 @@ from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.rowwise import ROWS_PER_BLOCK, permute_kernel
 from rnnprims.cuda.runtime import capture, driver
 from rnnprims.cuda.runtime.driver import Device
-from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer, free_deferred, require
+from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer, free_deferred
 from rnnprims.cuda.runtime.recording import Recording
 from rnnprims.runtime import arrays
-from rnnprims.runtime.backend import Array, NumpyBackend, Shape
+from rnnprims.runtime.backend import Array, ArrayBackend, Shape
 
-_BYTE = np.dtype(np.uint8)
 _LEGACY_STREAM = 1  # the array interface's name for the default stream
 
 
@@ -34,36 +33,20 @@ def c_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-class View(NamedTuple):
-    """Where an array's elements are. Strides are in bytes."""
+class _DeviceView(np.ndarray):
+    """Over a device's memory. NumPy can tell how its elements lie, but must not read them."""
 
-    address: int
-    shape: Shape
-    strides: Shape
-    itemsize: int
-    writable: bool
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.itemsize
-
-    @property
-    def is_contiguous(self) -> bool:
-        axes = zip(self.shape, self.strides, c_strides(self.shape, self.itemsize), strict=True)
-        return not self.nbytes or all(size == 1 or ours == c for size, ours, c in axes)
-
-    def overlaps(self, other: "View") -> bool:
-        """NumPy works this out from addresses and strides, without touching the memory."""
-        interfaces = (
-            {"data": (v.address, True), "shape": v.shape, "strides": v.strides, "version": 3}
-            | {"typestr": f"|V{v.itemsize}"}
-            for v in (self, other)
-        )
-        stand_ins = (np.asarray(SimpleNamespace(__array_interface__=i)) for i in interfaces)
-        return bool(self.nbytes and other.nbytes) and arrays.share_memory(*stand_ins)
+    __repr__ = __str__ = object.__repr__
 
 
-class DeviceBackend:
+def _view_of(interface: dict[str, Any]) -> np.ndarray:
+    """CUDA's array interface has the fields of NumPy's, but an empty array may have no address."""
+    address, is_read_only = interface["data"]
+    fields = interface | {"data": (address or 1, is_read_only)}
+    return np.asarray(SimpleNamespace(__array_interface__=fields)).view(_DeviceView)
+
+
+class DeviceBackend(ArrayBackend):
     """Arrays that have the CUDA array interface. New ones are Numba's."""
 
     _narrow_outputs: tuple[str, ...] = ()  # the 16-bit dtypes to which `assign` can convert
@@ -78,26 +61,22 @@ class DeviceBackend:
     def stream(self) -> int:
         return self._stream
 
-    def view(self, array: Array) -> View:
-        interface = array.__cuda_array_interface__
-        shape, itemsize = tuple(interface["shape"]), np.dtype(interface["typestr"]).itemsize
-        address, read_only = interface["data"]
-        strides = tuple(interface.get("strides") or c_strides(shape, itemsize))
-        return View(address, shape, strides, itemsize, not read_only)
+    def view(self, array: Array) -> np.ndarray:
+        return _view_of(array.__cuda_array_interface__)
 
     def admit(self, name: str, value: Any) -> Any:
         """Checks that `value` is an array of this backend on this device, and returns its dtype."""
         interface = getattr(value, "__cuda_array_interface__", None)
         if interface is None or interface.get("mask") is not None:
             raise TypeError(f"{name}: expected an array on the GPU, found {arrays.describe(value)}")
-        view, stream = self.view(value), interface.get("stream")
+        view, address, stream = _view_of(interface), interface["data"][0], interface.get("stream")
         with self.device:
-            if view.nbytes and not self.device.owns(view.address):
+            if view.nbytes and not self.device.owns(address):
                 raise ValueError(
                     f"{name}: expected an array on cuda:{self.device.ordinal}, found one elsewhere"
                 )
-            if any(offset % view.itemsize for offset in (view.address, *view.strides)):
-                raise ValueError(f"{name}: expected aligned elements, found {view}")
+            if any(offset % view.itemsize for offset in (address, *view.strides)):
+                raise ValueError(f"{name}: expected aligned elements, found {interface}")
             if stream is not None and stream != (self.stream or _LEGACY_STREAM):
                 if self.device.is_capturing(self.stream):
                     raise ValueError(
@@ -106,7 +85,7 @@ class DeviceBackend:
                     )
                 self.device.order(stream, self.stream)
                 self._other_streams |= {stream}
-        return np.dtype(interface["typestr"])
+        return view.dtype
 
     def finish(self) -> None:
         """Makes the stream of each admitted array wait for the work so far, so that its owner may
@@ -114,9 +93,6 @@ class DeviceBackend:
         for stream in self._other_streams:
             self.device.order(self.stream, stream)
         free_deferred(self.device)
-
-    def require(self, name: str, nbytes: int) -> None:
-        require(self.device, name, nbytes)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         return self._new(shape, c_strides(shape, dtype.itemsize), dtype)
@@ -144,11 +120,9 @@ class DeviceBackend:
         stream.owner = self._x
         return stream
 
-    def _in_c_order(self, name: str, array: Array) -> Array:
-        """Returns a contiguous copy of a strided array, or raises if this backend cannot copy
-        it."""
-        strides = self.view(array).strides
-        raise ValueError(f"{name}: expected a C-contiguous array, found strides {strides}")
+    def _contiguous(self, name: str, array: Array) -> Array:
+        """Only an array's own library can gather its elements."""
+        return self._check_contiguous(name, array)
 
     def temporary(self, nbytes: int) -> Array:
         """Bytes that are freed in the order of the stream."""
@@ -158,10 +132,10 @@ class DeviceBackend:
 
     def locate(self, arrays: Sequence[Array], reads: bool, writes: bool) -> list[int]:
         """Where kernels find them."""
-        return [a.address if type(a) is Buffer else self.address(a) for a in arrays]
+        return [*map(self.address, arrays)]
 
     def address(self, array: Array) -> int:
-        return self.view(array).address
+        return array.address if type(array) is Buffer else array.__cuda_array_interface__["data"][0]
 
     def strides(self, array: Array) -> Shape:
         return self.view(array).strides
@@ -177,25 +151,9 @@ class DeviceBackend:
             raise ValueError(f"{name}: expected shape {shape}, found {tuple(value.shape)}")
         return value
 
-    def readable(self, name: str, value: Any, dtype: np.dtype, shape: Shape) -> Array:
-        return self._contiguous(name, self.check(name, value, dtype, shape))
-
-    def _contiguous(self, name: str, array: Array) -> Array:
-        return array if self.view(array).is_contiguous else self._in_c_order(name, array)
-
-    def check_writable(self, name: str, array: Array, contiguous: bool = True) -> Array:
-        view = self.view(array)
-        if not view.writable or any(n > 1 and not s for n, s in zip(*view[1:3], strict=True)):
-            raise ValueError(
-                f"{name}: expected a writable array, found a read-only or broadcast one"
-            )
-        if contiguous and not view.is_contiguous:
-            DeviceBackend._in_c_order(self, name, array)
-        return array
-
     def check_out(self, out: Any, dtype: np.dtype, shape: Shape) -> bool:
         found = self.admit("out", out)
-        is_narrow = str(found).removeprefix("torch.") in self._narrow_outputs
+        is_narrow = str(found) in self._narrow_outputs
         self.check_writable("out", self.check("out", out, found if is_narrow else dtype, shape))
         return not is_narrow
 
@@ -203,27 +161,14 @@ class DeviceBackend:
         if name == "packed" and type(value) is Buffer and value.nbytes >= nbytes:
             return value  # the engine's own, whatever library has the other arrays
         self.admit(name, value)
-        if (view := self.view(value)).nbytes < nbytes:
-            raise ValueError(f"{name}: expected at least {nbytes} bytes, found {view.nbytes}")
-        if not view.is_contiguous:
-            DeviceBackend._in_c_order(self, name, value)
-        return self.check_writable(name, value) if writable else value
-
-    def check_apart(self, outputs: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
-        arrays.check_apart(outputs, inputs, lambda a, b: self.view(a).overlaps(self.view(b)))
-
-    def is_same(self, first: Array, second: Array) -> bool:
-        return self.address(first) == self.address(second)
+        return self._check_room(name, value, nbytes, writable)
 
     def is_finite(self, array: Array) -> bool:
         """Waits for the stream. In a capture there are no values yet."""
         with self.device:
             if self.view(array).itemsize == 1 or self.device.is_capturing(self.stream):
                 return True
-        return bool(np.isfinite(self.to_numpy(array)).all())
-
-    def empty_bytes(self, nbytes: int) -> Array:
-        return self.empty((nbytes,), _BYTE)
+        return super().is_finite(array)
 
     def lasting(self, nbytes: int) -> Buffer:
         owner = self.empty_bytes(nbytes)
@@ -285,7 +230,7 @@ class CupyBackend(DeviceBackend):
     def empty_matrix(self, shape: Shape, dtype: np.dtype) -> Array:
         return sys.modules["cupy"].moveaxis(self.empty((*shape[1:], shape[0]), dtype), -1, 0)
 
-    def _in_c_order(self, name: str, array: Array) -> Array:
+    def _contiguous(self, name: str, array: Array) -> Array:
         return sys.modules["cupy"].ascontiguousarray(array)
 
     def convert(self, name: str, value: Any, dtype: np.dtype) -> Array:
@@ -319,9 +264,11 @@ class TorchBackend(DeviceBackend):
         # The public `current_stream` builds an object in each call.
         return self._torch._C._cuda_getCurrentRawStream(self.device.ordinal)
 
-    def view(self, array: Array) -> View:
-        shape = tuple(array.shape)
-        return View(array.data_ptr(), shape, self.strides(array), array.element_size(), True)
+    def view(self, array: Array) -> np.ndarray:
+        fields = {"shape": tuple(array.shape), "typestr": f"|V{array.element_size()}"}
+        return _view_of(
+            fields | {"data": (array.data_ptr(), False), "strides": self.strides(array)}
+        )
 
     def strides(self, array: Array) -> Shape:
         itemsize = array.element_size()
@@ -371,9 +318,6 @@ class TorchBackend(DeviceBackend):
                 addresses.append(address)
         return addresses
 
-    def locate(self, arrays: Sequence[Array], reads: bool, writes: bool) -> list[int]:
-        return [*map(self.address, arrays)]
-
     def convert(self, name: str, value: Any, dtype: np.dtype) -> Array:
         self.admit(name, value)
         if value.is_complex():
@@ -405,7 +349,7 @@ class TorchBackend(DeviceBackend):
         return self.temporary(nbytes).zero_() if self._zeroes_buffers else self.temporary(nbytes)
 
 
-class StagedBackend(NumpyBackend):
+class StagedBackend(ArrayBackend):
     """One call's NumPy arrays, which it copies to the device and back. Buffers stay there."""
 
     stream = DEFAULT_STREAM
@@ -447,14 +391,9 @@ class StagedBackend(NumpyBackend):
     def check_bytes(self, name: str, value: Any, nbytes: int, writable: bool) -> Array:
         return self._buffers.check_bytes(name, value, nbytes, writable)
 
-    def check_apart(self, outputs: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
-        def overlap(first: Array, second: Array) -> bool:
-            on_host = [isinstance(array, np.ndarray) for array in (first, second)]
-            if any(on_host):
-                return all(on_host) and arrays.share_memory(first, second)
-            return self._buffers.view(first).overlaps(self._buffers.view(second))
-
-        arrays.check_apart(outputs, inputs, overlap)
+    def view(self, array: Array) -> np.ndarray:
+        """The host and its devices share one space of addresses."""
+        return array if isinstance(array, np.ndarray) else self._buffers.view(array)
 
     def lasting(self, nbytes: int) -> Buffer:
         return Buffer.allocate(self.device, nbytes, None)

@@ -1,6 +1,5 @@
 """Checks and conversions of array arguments. Each error names the argument."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,27 +49,6 @@ def check(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.
     if value.shape != shape:
         raise ValueError(f"{name}: expected shape {shape}, found {value.shape}")
     return value
-
-
-def share_memory(first: np.ndarray, second: np.ndarray) -> bool:
-    return np.may_share_memory(first, second) and np.shares_memory(first, second)
-
-
-def check_apart(
-    outputs: Mapping[str, Any],
-    inputs: Mapping[str, Any],
-    overlap: Callable[[Any, Any], bool] = share_memory,
-) -> None:
-    """No output may overlap an input or another output. Entries that are None are passed over."""
-    seen = {name: array for name, array in inputs.items() if array is not None}
-    for name, array in outputs.items():
-        if array is not None:
-            for other_name, other in seen.items():
-                if overlap(array, other):
-                    raise ValueError(
-                        f"{name}: expected memory of its own, found an overlap with {other_name}"
-                    )
-            seen[name] = array
 
 
 def integers(name: str, value: Any, low: int, high: int) -> np.ndarray:

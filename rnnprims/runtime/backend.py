@@ -4,7 +4,7 @@ An engine picks the backend from x. All arrays of the call must belong to it, an
 """
 
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,13 +12,18 @@ from rnnprims.runtime import arrays, memory
 
 Array: TypeAlias = Any  # of a backend's own kind
 Shape: TypeAlias = tuple[int, ...]
+_BYTE = np.dtype(np.uint8)
 
 
-class ArrayBackend(Protocol):
-    """Each check raises an error that starts with `name`. The methods here are those for NumPy."""
+class ArrayBackend:
+    """NumPy's. Each check raises an error that starts with `name`. The checks of an array's memory
+    see only its `view`, so they serve other libraries' backends too."""
 
-    def require(self, name: str, nbytes: int) -> Any:
-        memory.require(name, nbytes)
+    empty: Any = staticmethod(np.empty)  # (shape, dtype). Compiled code calls it for each result
+
+    def view(self, array: Array) -> np.ndarray:
+        """With the array's address, shape, strides and flags. Its elements may not be readable."""
+        return array
 
     def convert(self, name: str, value: Any, dtype: np.dtype) -> Array:
         return arrays.convert(name, value, dtype)
@@ -27,20 +32,38 @@ class ArrayBackend(Protocol):
         return arrays.check(name, value, dtype, shape)
 
     def check_apart(self, outputs: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
-        arrays.check_apart(outputs, inputs)
+        """No output may overlap an input or another output."""
+        seen = {name: self.view(array) for name, array in inputs.items()}
+        for name, view in zip(outputs, map(self.view, outputs.values()), strict=True):
+            for other_name, other in seen.items():
+                if np.may_share_memory(view, other) and np.shares_memory(view, other):
+                    raise ValueError(
+                        f"{name}: expected memory of its own, found an overlap with {other_name}"
+                    )
+            seen[name] = view
 
     def readable(self, name: str, value: Any, dtype: np.dtype, shape: Shape) -> Array:
         """Checks an input, and returns it in C order."""
-        array = arrays.check(name, value, dtype, shape)
+        return self._contiguous(name, self.check(name, value, dtype, shape))
+
+    def _contiguous(self, name: str, array: Array) -> Array:
         if array.flags.c_contiguous:
             return array
         memory.require(name, array.nbytes)
         return array.copy()
 
     def check_writable(self, name: str, array: Array, contiguous: bool = True) -> Array:
-        if not array.flags.writeable:
-            raise ValueError(f"{name}: expected a writable array, found a read-only one")
-        return _check_contiguous(name, array) if contiguous else array
+        view = self.view(array)
+        repeats = (n > 1 and not stride for n, stride in zip(view.shape, view.strides, strict=True))
+        if not view.flags.writeable or (not view.flags.c_contiguous and any(repeats)):
+            found = "broadcast" if view.flags.writeable else "read-only"
+            raise ValueError(f"{name}: expected a writable array, found a {found} one")
+        return self._check_contiguous(name, array) if contiguous else array
+
+    def _check_contiguous(self, name: str, array: Array) -> Array:
+        if not (view := self.view(array)).flags.c_contiguous:
+            raise ValueError(f"{name}: expected a C-contiguous array, found strides {view.strides}")
+        return array
 
     def check_out(self, out: Any, dtype: np.dtype, shape: Shape) -> bool:
         """Checks a network's `out`, and tells whether kernels can write to it themselves."""
@@ -54,20 +77,20 @@ class ArrayBackend(Protocol):
         if not isinstance(value, np.ndarray) or value.dtype.hasobject:
             found = arrays.describe(value)
             raise TypeError(f"{name}: expected a NumPy array of bytes, found {found}")
-        if value.nbytes < nbytes:
-            raise ValueError(f"{name}: expected at least {nbytes} bytes, found {value.nbytes}")
-        check = self.check_writable if writable else _check_contiguous
-        return np.asarray(check(name, value)).reshape(-1).view(np.uint8)
+        array = np.asarray(self._check_room(name, value, nbytes, writable))
+        return array.reshape(-1).view(np.uint8)
+
+    def _check_room(self, name: str, array: Array, nbytes: int, writable: bool) -> Array:
+        if (found := self.view(array).nbytes) < nbytes:
+            raise ValueError(f"{name}: expected at least {nbytes} bytes, found {found}")
+        return (self.check_writable if writable else self._check_contiguous)(name, array)
 
     def is_same(self, first: Array, second: Array) -> bool:
         """Whether two arrays in C order, of one size, are the same memory."""
-        return first.ctypes.data == second.ctypes.data
+        return self.view(first).ctypes.data == self.view(second).ctypes.data
 
     def is_finite(self, array: Array) -> bool:
-        return bool(np.isfinite(array).all())
-
-    def empty(self, shape: Shape, dtype: np.dtype) -> Array:
-        return np.empty(shape, dtype)
+        return bool(np.isfinite(self.to_numpy(array)).all())
 
     def empty_matrix(self, shape: Shape, dtype: np.dtype) -> Array:
         """An array whose first axis is the last in memory."""
@@ -76,7 +99,7 @@ class ArrayBackend(Protocol):
 
     def empty_bytes(self, nbytes: int) -> Array:
         """A buffer that only kernels read and write."""
-        return np.empty(nbytes, np.uint8)
+        return self.empty((nbytes,), _BYTE)
 
     def from_numpy(self, array: np.ndarray) -> Array:
         return array
@@ -99,14 +122,4 @@ class ArrayBackend(Protocol):
         return array.reshape(-1, array.shape[-1])[order].reshape(array.shape)
 
 
-class NumpyBackend(ArrayBackend):
-    empty: Any = staticmethod(np.empty)  # compiled code calls it for each result
-
-
-def _check_contiguous(name: str, array: np.ndarray) -> np.ndarray:
-    if not array.flags.c_contiguous:
-        raise ValueError(f"{name}: expected a C-contiguous array, found strides {array.strides}")
-    return array
-
-
-NUMPY: ArrayBackend = NumpyBackend()
+NUMPY = ArrayBackend()

@@ -17,7 +17,7 @@ from rnnprims.conf.target import LINE
 from rnnprims.hosts.python import Framework
 from rnnprims.primitive.descriptor import PrimitiveDesc
 from rnnprims.runtime import memory
-from rnnprims.runtime.backend import NUMPY, Array, NumpyBackend, Shape
+from rnnprims.runtime.backend import NUMPY, Array, ArrayBackend, Shape
 from rnnprims.runtime.lazy import lazy
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.operation import Operation
@@ -26,7 +26,7 @@ from rnnprims.torch.storage import check_storage
 _REALS = {np.dtype(name): getattr(torch, name) for name in ("float32", "float64")}
 
 
-class _CpuTensors(NumpyBackend):
+class _CpuTensors(ArrayBackend):
     """Inputs are tensors. What a call writes to is its own."""
 
     def convert(self, name: str, value: Any, dtype: np.dtype) -> Array:

@@ -134,6 +134,11 @@ def test_16_bit_arrays_go_in_and_out_of_networks_and_streams(library):
         out = library.to_device(np.zeros((2, 1, 2), np.float16))
 
 
+def test_an_empty_batch_may_have_an_out(library):
+    x, out = (library.to_device(np.zeros((3, 0, width), np.float32)) for width in (3, 2))
+    assert rp.RNN(3, 2, engine="cuda")(x, out=out)[0] is out
+
+
 def test_bad_arrays_are_refused_by_name(library):
     problem = small_problem(Rnn(), 3, ragged=False)
     forward, backward, pd = training_primitives(problem.net)

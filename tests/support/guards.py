@@ -5,7 +5,7 @@ import mmap
 
 import numpy as np
 
-from rnnprims.runtime.backend import NumpyBackend
+from rnnprims.runtime.backend import ArrayBackend
 
 POISON = 0xFF  # a NaN in every floating-point type
 _PAGE = mmap.PAGESIZE
@@ -17,7 +17,7 @@ def _protect(pages, access):
     assert _mprotect(pages.ctypes.data, len(pages), access) == 0
 
 
-class Guards(NumpyBackend):
+class Guards(ArrayBackend):
     """An array backend. Each array lies against the guard page before it or the one after it, as
     `rng` has it; on its other side, the rest of the page is poisoned."""
 
