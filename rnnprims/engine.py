@@ -1,16 +1,17 @@
 """All that anything above asks of an engine."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rnnprims.conf.checks import Checks
 from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.matrix import MatrixSizes
 from rnnprims.conf.ports import Convention
 from rnnprims.conf.rnn import RnnConf
-from rnnprims.runtime.backend import Array
+from rnnprims.runtime.backend import Array, ArrayBackend
 
 
 class Entry(Protocol):
@@ -41,20 +42,16 @@ class Executable(Protocol):
     convention: Convention
     checks: Checks
 
-    def __init__(self, conf: RnnConf, convention: Convention) -> None: ...
 
-    @staticmethod
-    def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
-        """The conf for this machine. Compiles nothing."""
+class Engine(NamedTuple):
+    """With its host for Python's arrays. Only `executable` and the two that bind compile."""
 
-    @staticmethod
-    def describe(conf: RnnConf) -> list[str]:
-        """Lines on the kernels that it would choose. Compiles nothing."""
-
-    @staticmethod
-    def require(name: str, nbytes: int) -> None:
-        """Raises a MemoryError if the engine's memory cannot hold this much."""
-
-    @staticmethod
-    def upload(packed: np.ndarray) -> Array:
-        """Weights that were packed on the host, in the engine's memory."""
+    configure: Callable[[RnnDesc, str], RnnConf]  # for this machine, and for that `prop_kind`
+    describe: Callable[[Any], list[str]]  # lines on the kernels that a conf would run
+    require: Callable[[str, int], None]  # raises a MemoryError unless so many bytes can fit
+    upload: Callable[[np.ndarray], Array]  # weights that were packed on the host
+    executable: Callable[[RnnConf, Convention], Executable]
+    bind: Callable[..., Entry]  # an executable and, optionally, a framework
+    pack: Callable[[WeightsLayout, Any], Array]  # checked plain weights
+    backend_of: Callable[[object], ArrayBackend]  # that of all arrays in a call with this x
+    bind_matrix: Callable[..., MatrixEntry]  # a `MatrixPass`, and an array like those of its calls

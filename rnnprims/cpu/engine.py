@@ -21,7 +21,7 @@ from rnnprims.cpu import kernels
 from rnnprims.cpu.arguments import port_table
 from rnnprims.cpu.entry import Binding
 from rnnprims.cpu.threading import autotune, schedule
-from rnnprims.runtime import forks, memory
+from rnnprims.runtime import forks
 from rnnprims.runtime.parallelism import get_num_threads
 from rnnprims.runtime.records import Linked, blank
 
@@ -52,31 +52,23 @@ class CpuExecutable:
             overwrites=convention.overwrites and has_backward_aliases(conf),
         )  # fmt: skip
 
-    @staticmethod
-    def require(name: str, nbytes: int) -> None:
-        memory.require(name, nbytes)
 
-    @staticmethod
-    def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
-        return init_conf(desc, host_target(can_use_amx(desc)), prop_kind)
+def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
+    return init_conf(desc, host_target(can_use_amx(desc)), prop_kind)
 
-    @staticmethod
-    def describe(conf: RnnConf) -> list[str]:
-        target, block = conf.target, conf.weights_layout.block
-        tiles = " ".join(f"{mr}x{nr * block}" for mr, nr in enumerate(target.tiles, start=1))
-        limit = get_num_threads()
-        split = schedule.likely_split(conf, limit)
-        return [
-            f"kernel   {target.name}, {8 * target.vector_bytes}-bit vectors, tiles {tiles}",
-            *_describe_amx(conf),
-            f"threads  {split.threads} of {limit}: {split.directions} direction(s) x "
-            f"{split.groups} group(s) of rows x {split.team_size} "
-            + ("in a layer pipeline" if split.pipeline_steps else "part(s) of the units"),
-        ]
 
-    @staticmethod
-    def upload(packed: np.ndarray) -> np.ndarray:
-        return packed
+def describe(conf: RnnConf) -> list[str]:
+    target, block = conf.target, conf.weights_layout.block
+    tiles = " ".join(f"{mr}x{nr * block}" for mr, nr in enumerate(target.tiles, start=1))
+    limit = get_num_threads()
+    split = schedule.likely_split(conf, limit)
+    return [
+        f"kernel   {target.name}, {8 * target.vector_bytes}-bit vectors, tiles {tiles}",
+        *_describe_amx(conf),
+        f"threads  {split.threads} of {limit}: {split.directions} direction(s) x "
+        f"{split.groups} group(s) of rows x {split.team_size} "
+        + ("in a layer pipeline" if split.pipeline_steps else "part(s) of the units"),
+    ]
 
 
 @functools.lru_cache(64)

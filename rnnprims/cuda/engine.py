@@ -5,8 +5,6 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-import numpy as np
-
 from rnnprims.conf.checks import Checks
 from rnnprims.conf.desc import RnnDesc, with_capacity
 from rnnprims.conf.extents import PAGE
@@ -14,11 +12,17 @@ from rnnprims.conf.layout import round_up
 from rnnprims.conf.ports import Convention, Sizes
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda import self_check
-from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, describe, for_one_pass
+from rnnprims.cuda.conf import FAMILIES, CudaConf, configure, for_one_pass
 from rnnprims.cuda.executor import Executor, Launches
 from rnnprims.cuda.row_table import SortedRows
 from rnnprims.cuda.runtime import driver, memory
 from rnnprims.runtime import forks, options
+
+
+def configure_here(desc: RnnDesc, prop_kind: str) -> RnnConf:
+    family = os.environ.get("RNNPRIMS_CUDA_KERNEL") or "auto"
+    family = options.choice("RNNPRIMS_CUDA_KERNEL", family, FAMILIES)
+    return configure(desc, driver.current_device().target, prop_kind, family)
 
 
 def _size_class(size: int) -> int:
@@ -76,21 +80,3 @@ class CudaExecutable:
             workspace = start + executor.workspace_bytes
         sizes = Sizes(*sizes[:3], workspace, max(each.scratchpad_bytes for each in executors))
         return CudaPlan(sizes, executors[0], executors[0].first_words(roles), groups)
-
-    @staticmethod
-    def configure(desc: RnnDesc, prop_kind: str) -> RnnConf:
-        family = os.environ.get("RNNPRIMS_CUDA_KERNEL") or "auto"
-        family = options.choice("RNNPRIMS_CUDA_KERNEL", family, FAMILIES)
-        return configure(desc, driver.current_device().target, prop_kind, family)
-
-    @staticmethod
-    def require(name: str, nbytes: int) -> None:
-        memory.require(driver.current_device(), name, nbytes)
-
-    @staticmethod
-    def upload(packed: np.ndarray) -> memory.Buffer:
-        return memory.Buffer.holding(driver.current_device(), packed)
-
-    @staticmethod
-    def describe(conf: RnnConf) -> list[str]:
-        return describe(cast(CudaConf, conf))

@@ -169,7 +169,7 @@ class _DeviceCall:
         return words
 
 
-class _DeviceEntry:
+class DeviceEntry:
     def __init__(self, executable: CudaExecutable, framework: Backend | None = None) -> None:
         """A framework gives the backend of all its calls. Otherwise x decides."""
         self._executable, self._framework = executable, framework
@@ -276,9 +276,6 @@ def _open_workspace(
             "result: expected the workspace that its forward call filled, found another call's"
         )
     words[at["workspace"]] += offset
-
-
-bind = _DeviceEntry
 
 
 def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, Array]]) -> Buffer:

@@ -295,10 +295,6 @@ def _refuse_checked(*values: object) -> NoReturn:
     )
 
 
-def backend_of(x: object) -> ArrayBackend:
-    return NUMPY
-
-
 def pack(layout: WeightsLayout, weights: Sequence[Mapping[str, Array]]) -> np.ndarray:
     """`weights` have the layout's shapes and dtype."""
     return _pack_into(memory.aligned_empty(layout.size), layout, weights, ())

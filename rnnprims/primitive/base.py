@@ -40,7 +40,7 @@ class Primitive:
         return super().__new__(Primitive._subclasses[pd.conf.is_fwd])
 
     def __init__(self, pd: PrimitiveDesc) -> None:
-        engine_named(pd.engine).executable.require("pd", pd.scratchpad_size + pd.workspace_size)
+        engine_named(pd.engine).require("pd", pd.scratchpad_size + pd.workspace_size)
         self._open(pd, has_capacity=True)
 
     def _open(self, pd: PrimitiveDesc, has_capacity: bool) -> None:

@@ -39,7 +39,7 @@ class PrimitiveDesc:
                 f"found {prop_kind}; train in float32"
             )
         engine = options.choice("engine", engine, ENGINES)
-        self._conf = engine_named(engine).executable.configure(desc, prop_kind)
+        self._conf = engine_named(engine).configure(desc, prop_kind)
 
     @property
     def conf(self) -> RnnConf:
@@ -96,7 +96,7 @@ class PrimitiveDesc:
         lines = [
             f"{self.engine} {self._prop_kind} {conf.desc.cell!r} {conf.exec_dir}{merge} "
             f"{conf.dt_conf} {conf.problem}",
-            *engine_named(self.engine).executable.describe(conf),
+            *engine_named(self.engine).describe(conf),
             f"gates    {parts}, in blocks of {layout.block} units; ld {conf.gates_ws_ld}",
             f"gemm     {conf.chunk_steps} step(s) per layer GEMM; "
             f"recurrent parts of {conf.parts_weights_iter} gates",
@@ -131,10 +131,10 @@ def reorder(
     if not isinstance(layout, WeightsLayout):
         raise TypeError(f"layout: expected a pd.weights_layout, found {type(layout).__name__}")
     engine, cells = engine_named(layout.engine), by_cell(weights, layout.shapes)
-    engine.executable.require("weights", layout.size)
+    engine.require("weights", layout.size)
     if layout.is_narrow:
         stored = stored_form(cells, layout)
-        return PackedWeights(layout, engine.executable.upload(pack_stored(layout, stored)))
+        return PackedWeights(layout, engine.upload(pack_stored(layout, stored)))
     dtype = np.dtype(layout.dtype)
     plain = check_weights("weights", cells, layout.shapes, dtype, engine.backend_of)
     known = fingerprint(*(a for cell in plain for a in cell.values())) if layout.training else None

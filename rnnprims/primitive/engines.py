@@ -4,26 +4,18 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from rnnprims.conf.checks import split_outputs
-from rnnprims.conf.layout import WeightsLayout
 from rnnprims.conf.ports import UNWANTED, Arguments, Convention
 from rnnprims.conf.rnn import RnnConf
-from rnnprims.engine import Entry, Executable, MatrixEntry
-from rnnprims.runtime import extras, forks
-from rnnprims.runtime.backend import Array, ArrayBackend
+from rnnprims.engine import Engine, Entry, Executable
+from rnnprims.runtime import extras, forks, memory
+from rnnprims.runtime.backend import NUMPY
 
 ENGINES = ("cpu", "cuda")
-
-
-class Engine(NamedTuple):
-    executable: type[Executable]
-    bind: Callable[..., Entry]  # an executable and, optionally, a framework
-    pack: Callable[[WeightsLayout, Any], Array]  # checked plain weights
-    backend_of: Callable[[object], ArrayBackend]  # that of all arrays in a call with this x
-    bind_matrix: Callable[..., MatrixEntry]  # a `MatrixPass`, and an array like those of its calls
 
 
 def engine_named(name: str) -> Engine:
@@ -34,11 +26,12 @@ def engine_named(name: str) -> Engine:
 @functools.cache
 @forks.uninterrupted()
 def _cpu_engine() -> Engine:
-    from rnnprims.cpu.engine import CpuExecutable
+    from rnnprims.cpu.engine import CpuExecutable, configure, describe
     from rnnprims.hosts import python
     from rnnprims.hosts.matrix import CpuMatrixEntry
 
-    return Engine(CpuExecutable, python.bind, python.pack, python.backend_of, CpuMatrixEntry)
+    host = python.bind, python.pack, lambda x: NUMPY, CpuMatrixEntry
+    return Engine(configure, describe, memory.require, np.asarray, CpuExecutable, *host)
 
 
 @forks.uninterrupted()
@@ -47,12 +40,16 @@ def _cuda_engine() -> Engine:
         from rnnprims.cuda.runtime.driver import current_device
     except ImportError as error:
         raise RuntimeError(extras.missing("engine", "cuda", error)) from error
-    current_device()  # one clear error, if there is none
-    from rnnprims.cuda.engine import CudaExecutable
+    gpu = current_device()  # one clear error, if there is none
+    from rnnprims.cuda.conf import describe
+    from rnnprims.cuda.engine import CudaExecutable, configure_here
+    from rnnprims.cuda.runtime.memory import Buffer, require
     from rnnprims.hosts import device
     from rnnprims.hosts.matrix_on_device import CudaMatrixEntry
 
-    return Engine(CudaExecutable, device.bind, device.pack, device.backend_of, CudaMatrixEntry)
+    on_gpu = functools.partial(require, gpu), functools.partial(Buffer.holding, gpu)
+    host = device.DeviceEntry, device.pack, device.backend_of, CudaMatrixEntry
+    return Engine(configure_here, describe, *on_gpu, CudaExecutable, *host)
 
 
 @forks.prepares

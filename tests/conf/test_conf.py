@@ -15,7 +15,7 @@ from rnnprims.conf.init import init_conf
 from rnnprims.conf.regions import placed
 from rnnprims.conf.rnn import PROP_KINDS
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE
-from rnnprims.cpu.engine import CpuExecutable
+from rnnprims.cpu import engine
 from rnnprims.runtime import memory
 from tests.support.guards import POISON
 from tests.support.problems import assert_same_bits, gradients, random_problem
@@ -162,11 +162,11 @@ def test_the_executors_run_from_the_confs_leading_dimensions(monkeypatch):
     problems = [random_problem(seed) for seed in range(24)]
     with forced_split():
         expected = [(problem.run(), gradients(problem)) for problem in problems]
-    good_ld, configure, gap = conf_module.get_good_ld, CpuExecutable.configure, 3 * LINE // 4
+    good_ld, configure, gap = conf_module.get_good_ld, engine.init_conf, 3 * LINE // 4
     scratchpads, checked = [], []
 
-    def moved(desc, kind):
-        conf = configure(desc, kind)
+    def moved(*arguments):
+        conf = configure(*arguments)
         first = {"first": conf.regions["ws_gates"]}
         return dataclasses.replace(conf, regions=placed(first | conf.regions))
 
@@ -175,7 +175,7 @@ def test_the_executors_run_from_the_confs_leading_dimensions(monkeypatch):
         return scratchpads[-1]
 
     monkeypatch.setattr(conf_module, "get_good_ld", lambda *size: good_ld(*size) + gap)
-    monkeypatch.setattr(CpuExecutable, "configure", moved)
+    monkeypatch.setattr(engine, "init_conf", moved)
     monkeypatch.setattr(memory, "take_scratch", poisoned)
     monkeypatch.setattr(memory, "KEPT_SCRATCH_BYTES", 0)
     monkeypatch.setattr("rnnprims.runtime.backend.NUMPY.empty_bytes", poisoned)
@@ -183,7 +183,8 @@ def test_the_executors_run_from_the_confs_leading_dimensions(monkeypatch):
         with forced_split():
             assert_same_bits((gradients(problem), problem.run()), (grads, outputs))
         if problem.lengths is None:  # the entry then finds just what the conf says
-            conf = moved(with_capacity(problem.net.desc, *problem.sizes), "forward_inference")
+            desc = with_capacity(problem.net.desc, *problem.sizes)
+            conf = engine.configure(desc, "forward_inference")
             scratchpad = scratchpads[-1]
             assert len(scratchpad) == conf.scratchpad_bytes
             for region in map(conf.regions.get, ("ws_gates", "ws_states", "ws_cell_comp")):

@@ -206,6 +206,7 @@ def allocating_from(guards):
 
     with (
         mock.patch.object(python_host, "NUMPY", guards),
+        mock.patch("rnnprims.primitive.engines.NUMPY", guards),
         mock.patch.object(memory, "aligned_empty", guards.empty_bytes),
         mock.patch.object(memory, "take_scratch", guards.empty_bytes),
         mock.patch.object(memory, "KEPT_SCRATCH_BYTES", 0),
