@@ -22,19 +22,12 @@ from rnnprims.jit import atomic, compiler
 from rnnprims.jit.executors import jit, load
 from rnnprims.jit.intrinsics import at, call, copy_bytes, local, size_of, word
 from rnnprims.runtime import cache, parallelism
-from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Record, Table, blank
+from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Record, blank
 from rnnprims.runtime.turns import COMPILED, FREE, WAIT, Turns
 
 _X_REFUSED = 1 + POSITION("x")
 
 compiler.register()
-
-
-class _StateRows(Record):
-    """One state of one layer."""
-
-    data: Constants
-    row_bytes: int
 
 
 class _StepCall(Record):
@@ -45,9 +38,7 @@ class _StepCall(Record):
     limit: Constants
     output_size: int
     batch: int
-    n_states: int
-    states: Table[_StateRows]
-    spare: Constants  # room for a copy of any of them
+    spare: Constants  # room for a copy of any state of one layer
     turn: Constants  # `Turns.word`
     wait: Function
 
@@ -104,12 +95,10 @@ class NativeStep:
             ExecArgs, weights=tensor_record(weights), x=frame, y=frame, state=state,
             state_out=state, scratchpad=tensor_record(scratchpad),
         )  # fmt: skip
-        layers = [layer for array in states for layer in array]
         step = _StepCall(
             advance=self._advance, binding=binding, args=args, pool=POOL, limit=parallelism.LIMIT,
-            output_size=conf.dlc, batch=batch, n_states=len(layers),
-            states=tuple(_StateRows(data=layer, row_bytes=layer[0].nbytes) for layer in layers),
-            spare=np.empty(max(layer.nbytes for layer in layers), np.uint8),
+            output_size=conf.dlc, batch=batch,
+            spare=np.empty(max(array[0].nbytes for array in states), np.uint8),
             turn=turns.word, wait=ctypes.cast(WAIT, ctypes.c_void_p).value,
         )  # fmt: skip
         return Linked(step, states, scratchpad)
@@ -217,11 +206,14 @@ def _select(stream, rows):  # type: ignore[no-untyped-def]
         if sources.min() < 0 or sources.max() >= own.batch:
             atomic.store(own.turn, FREE)
             raise ValueError("rows: expected indices from 0 to the stream's batch less 1")
-        for index in range(own.n_states):
-            data, size = own.states[index].data, own.states[index].row_bytes
-            copy_bytes(own.spare, data, own.batch * size)
-            for row, source in enumerate(sources):
-                copy_bytes(data + row * size, own.spare + source * size, size)
+        for index in range(own.binding.plan.n_states):
+            state = own.args.state[index]  # (L, N, width)
+            size = state.axes[2].size * (state.dtype & 0xFF)
+            for layer in range(state.axes[0].size):
+                data = state.data + layer * own.batch * size
+                copy_bytes(own.spare, data, own.batch * size)
+                for row, source in enumerate(sources):
+                    copy_bytes(data + row * size, own.spare + source * size, size)
         atomic.store(own.turn, FREE)
         _keep_until_here(stream)
 

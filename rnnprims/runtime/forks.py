@@ -20,7 +20,6 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _preparation = _thread.RLock()  # gevent replaces that of `threading` with one for greenlets
-_held: list[Any] = []
 
 
 def prepares(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -51,22 +50,19 @@ def uninterrupted() -> Iterator[None]:
         yield
 
 
-def _before_fork() -> None:
-    _preparation.acquire()
-    _held.append(_preparation)
-    # Another thread may be compiling its own functions.
-    module = sys.modules.get("numba.core.compiler_lock")
-    if compiler_lock := getattr(module, "global_compiler_lock", None):
-        compiler_lock.acquire()
-        _held.append(compiler_lock)
-
-
-def _after_fork() -> None:
-    locks, _held[:] = _held[::-1], []
-    for lock in locks:
-        lock.release()
+def hold_across_forks(take: Callable[[contextlib.ExitStack], None]) -> None:
+    """Before each fork, `take` puts locks on a stack. Both processes then release those."""
+    held = contextlib.ExitStack()
+    after = dict.fromkeys(("after_in_parent", "after_in_child"), lambda: held.pop_all().close())
+    system.at_fork(before=functools.partial(take, held), **after)
 
 
 # The hook that was registered last runs first. That must be ours: `logging`'s takes a lock which
 # Numba needs to finish compiling.
-system.at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+@hold_across_forks
+def _wait_for_compilers(held: contextlib.ExitStack) -> None:
+    held.enter_context(_preparation)
+    # Another thread may be compiling its own functions.
+    module = sys.modules.get("numba.core.compiler_lock")
+    if compiler_lock := getattr(module, "global_compiler_lock", None):
+        held.enter_context(compiler_lock)

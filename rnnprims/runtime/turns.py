@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rnnprims.runtime import forks, system  # noqa: F401  (see the end of the file)
+from rnnprims.runtime import forks
 
 _R = TypeVar("_R")
 FREE, PYTHON, COMPILED = range(3)
@@ -20,7 +20,6 @@ WAIT = ctypes.CFUNCTYPE(None)(functools.partial(time.sleep, 0))
 
 _all: "weakref.WeakSet[Turns]" = weakref.WeakSet()
 _listing = _thread.RLock()
-_taken_for_fork = contextlib.ExitStack()
 
 
 class Turns:
@@ -57,20 +56,13 @@ class Turns:
             WAIT()
 
 
-def _before_fork() -> None:
-    """Waits for the turns in progress, or the child would have half of a step."""
-    _listing.acquire()
-    _taken_for_fork.callback(_listing.release)
-    for turns in list(_all):
-        _taken_for_fork.enter_context(turns.lock)
-        if turns.replace:
-            _taken_for_fork.callback(turns.replace, PYTHON, FREE)
-            turns._take_word()
-
-
-def _after_fork() -> None:
-    _taken_for_fork.pop_all().close()
-
-
 # Registered after the hook of `forks`, so that it runs first: a turn may need to compile.
-system.at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+@forks.hold_across_forks
+def _wait_for_turns(held: contextlib.ExitStack) -> None:
+    """Or the child would have half of a step."""
+    held.enter_context(_listing)
+    for turns in list(_all):
+        held.enter_context(turns.lock)
+        if turns.replace:
+            held.callback(turns.replace, PYTHON, FREE)
+            turns._take_word()
