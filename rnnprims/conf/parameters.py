@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from rnnprims.cells.program import Origin, Program
 from rnnprims.conf.layout import Shapes, WeightsLayout, axes_of, is_matrix
 from rnnprims.runtime.backend import Array, Shape
+from rnnprims.runtime.records import Relocatable
 
 Concatenate = Callable[[Any], Array]  # NumPy's or PyTorch's
 
@@ -27,16 +28,22 @@ class Parameter(NamedTuple):
     shape: Shape
 
 
-class Source(NamedTuple):
+class Source(Relocatable):
     """One gate of a plain weight, in a parameter. An axis that it lacks is -1."""
 
-    array: int
-    start: int  # its index along the gate axis
-    k_axis: int
-    gate_axis: int
-    unit_axis: int
-    k: int = 0  # where it starts along those two
-    unit: int = 0
+    array: int = -1  # or none
+    twin: int = -1  # a second array, if the gate is their sum. Each then gets its gradient
+    start: int = 0  # its index along the gate axis
+    k_axis: int = -1
+    gate_axis: int = 0
+    unit_axis: int = 0
+    first_k: int = 0  # where it starts along the other two
+    first_unit: int = 0
+    accumulates: int = 0  # of a gradient that starts from zeros, and has several terms
+
+    @property
+    def arrays(self) -> list[int]:
+        return [array for array in (self.array, self.twin) if array >= 0]
 
 
 class Parameters:
@@ -64,18 +71,20 @@ class Parameters:
                 else:
                     self.arrays += [Parameter(cell, name, shape)]
 
-    def sources(self, cell: int, origin: Origin) -> list[Source]:
-        """The one or two whose sum this gate is. Each gets its gradient."""
+    def source(self, cell: int, origin: Origin, accumulates: bool = False) -> Source:
         name, gate, k, unit = origin
         array, shape = self._first[cell, name], self._shapes[cell][name]
+        found = Source(array=array, first_k=k, first_unit=unit, accumulates=accumulates)
         if self._order != PLAIN and is_matrix(name, shape):
-            return [Source(array, gate * shape[-1], 1, 0, 0, k, unit)]
-        if self._order != PAIRED or name != "bias":
-            return [Source(array, gate, *axes_of(name, len(shape)), k, unit)]
-        places = [(array, gate), (array + 1, gate)][: 1 + (gate < self.n_summed)]
-        if gate >= self._n_gates:
-            places = [(array + 1, gate - self._n_gates + self.n_summed)]
-        return [Source(array, row * shape[-1], -1, 0, 0) for array, row in places]
+            found.start, found.k_axis = gate * shape[-1], 1
+        elif self._order != PAIRED or name != "bias":
+            found.start = gate
+            found.k_axis, found.gate_axis, found.unit_axis = axes_of(name, len(shape))
+        elif gate < self._n_gates:
+            found.start, found.twin = gate * shape[-1], array + 1 if gate < self.n_summed else -1
+        else:
+            found.start, found.array = (gate - self._n_gates + self.n_summed) * shape[-1], array + 1
+        return found
 
     def plain_weights(
         self, given: Sequence[Array], concatenate: Concatenate

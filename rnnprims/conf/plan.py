@@ -6,6 +6,7 @@ Offsets and strides are in bytes. A *panel* and a *block* are as `layout` define
 
 from rnnprims.conf.extents import Limits
 from rnnprims.conf.layout import Placement
+from rnnprims.conf.parameters import Source
 from rnnprims.runtime.records import NULL, Constants, KernelNumber, Pointer, Relocatable, Table
 
 MAX_REGIONS = 16
@@ -90,20 +91,6 @@ class StagePlan(Relocatable):
     fused_blocks: int  # blocks at a time, in a step that does its own layer GEMM
 
 
-class GateSource(Relocatable):
-    """A `parameters.Source`, and the second one if the gate is a sum of two."""
-
-    array: int = -1  # or none
-    start: int = 0
-    k_axis: int = -1
-    gate_axis: int = -1
-    unit_axis: int = -1
-    k: int = 0
-    unit: int = 0
-    twin: int = -1  # its array. All else is the same
-    accumulates: int = 0  # of a gradient that starts from zeros, and has several terms
-
-
 class WeightGemm(Relocatable):
     """A weight gradient: (a part of the gate gradients).T @ source."""
 
@@ -114,7 +101,7 @@ class WeightGemm(Relocatable):
     in_vector_sums: int
     slots: int
     units: int
-    destinations: Table[GateSource]  # by slot
+    destinations: Table[Source]  # by slot
     turn: int  # those of one turn write to no weight twice, and so can run at once
 
 
@@ -187,7 +174,7 @@ class CallerTypes(Relocatable):
 
 
 class Piece(Placement):
-    source: GateSource
+    source: Source
     rounds: int  # to bfloat16, from a float32 tile, which `k_step` and `unit_step` describe
     in_place: int  # what its panels point to, or 0 if they hold the weights
 

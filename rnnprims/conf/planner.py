@@ -23,7 +23,7 @@ from rnnprims.conf.layout import (
     is_matrix,
     lay_out_weights,
 )
-from rnnprims.conf.parameters import PLAIN, Parameters, parameters_of
+from rnnprims.conf.parameters import PLAIN, Parameters, Source, parameters_of
 from rnnprims.conf.rnn import RnnConf, frame_offsets, state_offsets
 from rnnprims.conf.target import LINE, Target
 from rnnprims.runtime.records import NULL, Symbol, blank
@@ -206,11 +206,6 @@ def costs_of(conf: RnnConf) -> plan.Costs:
     )
 
 
-def _gate_source(parameters: Parameters, cell: int, origin: Origin, **rest: int) -> plan.GateSource:
-    first, *twin = parameters.sources(cell, origin)
-    return plan.GateSource(**first._asdict(), twin=twin[0].array if twin else -1, **rest)
-
-
 def _packer(
     layout: WeightsLayout, parameters: Parameters, only: Container[tuple[int, str]]
 ) -> plan.Packer:
@@ -225,7 +220,7 @@ def _packer(
             # The two k of a bfloat16 pair lie 2 bytes apart, but a line apart in the float32 tile.
             steps = {name: LINE for name in ("k_step", "unit_step") if vars(place)[name] == 2}
             pieces += [plan.Piece(
-                **vars(place) | steps, source=_gate_source(parameters, cell, origin),
+                **vars(place) | steps, source=parameters.source(cell, origin),
                 rounds=of_gemm and layout.rounds,
                 in_place=in_place if of_gemm and layout.is_in_place else 0,
             )]  # fmt: skip
@@ -456,9 +451,9 @@ def _weight_gemms(
         is_summed = part.part.kind == "vectors"
         for turn in sorted({turn for turn in own if turn is not None}):
             destinations = (
-                _gate_source(parameters, cell, origin, accumulates=origin.name in zeroed)
+                parameters.source(cell, origin, accumulates=origin.name in zeroed)
                 if origin and when == turn
-                else plan.GateSource()
+                else Source()
                 for origin, when in zip(origins, own, strict=True)
             )
             gemms += [plan.WeightGemm(
@@ -466,7 +461,7 @@ def _weight_gemms(
                 part=(part.offset - first_vectors * is_summed) * layout.itemsize,
                 slots=part.part.slots, units=part.units, destinations=tuple(destinations),
             )]  # fmt: skip
-    arrays = [parameters.sources(cell, Origin(name))[0].array for name in sorted(zeroed)]
+    arrays = [parameters.source(cell, Origin(name)).array for name in sorted(zeroed)]
     return tuple(gemms), arrays
 
 

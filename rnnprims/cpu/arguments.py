@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rnnprims.conf.plan import GateSource
+from rnnprims.conf.parameters import Source
 from rnnprims.conf.ports import (
     ABSENT,
     BUFFER,
@@ -140,13 +140,13 @@ def stride_of(tensor: Tensor, axis: int) -> int:
 
 
 @jit
-def start_of(tensor: Tensor, source: GateSource) -> int:
+def start_of(tensor: Tensor, source: Source) -> int:
     """The address of a gate's first weight in this parameter."""
     start = tensor.data + source.start * stride_of(tensor, source.gate_axis)
     return (
         start
-        + source.k * stride_of(tensor, source.k_axis)
-        + source.unit * stride_of(tensor, source.unit_axis)
+        + source.first_k * stride_of(tensor, source.k_axis)
+        + source.first_unit * stride_of(tensor, source.unit_axis)
     )
 
 

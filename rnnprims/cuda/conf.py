@@ -5,17 +5,16 @@ from dataclasses import asdict, dataclass, fields, replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from rnnprims.cells.program import Origin
 from rnnprims.conf.blocking import GemmTile, layer_tile, weight_gradient_tile
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import init_conf
 from rnnprims.conf.layout import WeightsLayout
-from rnnprims.conf.parameters import ROW_MAJOR, parameters_of
+from rnnprims.conf.parameters import ROW_MAJOR
 from rnnprims.conf.regions import with_data_bytes, with_team_bytes
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels.formats import format_of
-from rnnprims.cuda.kernels.plain import bias_sources
+from rnnprims.cuda.kernels.plain import count_arrays, plain_rows
 from rnnprims.cuda.phases import CellSpec, cell_spec
 from rnnprims.cuda.search import is_faster, persistent_tiling, step_gemm_tile
 from rnnprims.cuda.tiling import (
@@ -81,13 +80,9 @@ class CudaConf(RnnConf):
     @lazy
     def read_by_vectors(self) -> set[int]:
         """The parameters that must start on a vector: recurrent matrices that are read in place."""
-        layout, parameters = self.weights_layout, parameters_of(self.weights_layout, self.order)
-        return {
-            parameters.sources(cell, Origin(name))[0].array
-            for cell, shapes in enumerate(layout.shapes)
-            for name, _ in shapes
-            if self.kernels.cell.in_place and name in ("iter", "projection")
-        }
+        rows, cells = self.kernels.cell.in_place, range(self.n_layer * self.n_dir)
+        arrays = [row.array for row in rows if row.name in ("iter", "projection")]
+        return {cell * count_arrays(rows) + array for cell in cells for array in arrays}
 
     def with_kernels(self, by_dtype: dict[str, KernelChoice]) -> "CudaConf":
         tilings = (t for k in by_dtype.values() for t in (k.persistent, k.spare) if t)
@@ -204,8 +199,7 @@ def for_one_pass(
     if conf.is_fwd and is_whole and plain_dtype in ("", products) and has_gates:
         # The kernel then also depends on which plain row each vector is.
         listings = *cell.listings, repr(layout.program.vector_rows)
-        biases = bias_sources(layout, order)
-        cell = replace(cell, listings=listings, format=form, in_place=True, biases=biases)
+        cell = replace(cell, listings=listings, format=form, in_place=plain_rows(layout, order))
     by_dtype = {layout.dtype: _choose(conf, conf.target, conf.family, cell, products)}
     regions = with_data_bytes(conf.regions, form.data_bytes)
     return replace(conf, plain_dtype=plain_dtype, order=order, regions=regions).with_kernels(

@@ -9,7 +9,6 @@ from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.cuda.grid import Grid, draws_masks
 from rnnprims.cuda.kernels import gemm, quantize, rowwise
 from rnnprims.cuda.kernels.formats import format_of
-from rnnprims.cuda.kernels.plain import LAYER_NAMES
 from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.states import Prologue
 
@@ -58,10 +57,9 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologu
     tile = kernels.input_tile
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
     parts = tuple(p.part for p in grid.layout.parts if p.part.kind == "input")
-    in_place = parts * kernels.cell.in_place, kernels.cell.biases
+    in_place = kernels.cell.in_place, parts if kernels.cell.in_place else ()
     kernel = gemm.input_kernel(form, tile, n_states, products, *in_place)
-    plain = grid.plain(layer, LAYER_NAMES)
-    grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue, plain)
+    grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue, grid.plain(layer))
 
 
 def _write_outputs(grid: Grid, layer: int, start: int, stop: int, target: SequenceRef) -> None:

@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 from rnnprims.cells import dropout
-from rnnprims.cells.program import Link, Origin
+from rnnprims.cells.program import Link
 from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
-from rnnprims.conf.parameters import parameters_of
 from rnnprims.conf.ports import Sizes
 from rnnprims.conf.rnn import state_offsets
 from rnnprims.conf.target import LINE
@@ -14,7 +13,7 @@ from rnnprims.cuda.kernels import quantize, rowwise
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.int8 import Scheme
 from rnnprims.cuda.kernels.params import LayerParams
-from rnnprims.cuda.kernels.plain import TWIN, PlainRef, cell_names
+from rnnprims.cuda.kernels.plain import PlainRef, count_arrays
 from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
 from rnnprims.cuda.kernels.states import STATE_ROWS, StateRings, states_kernel
 from rnnprims.cuda.kernels.tiles import MatrixRef
@@ -199,19 +198,12 @@ class Grid:
         stride = self.weights_stride(layer, not self.conf.is_fwd)
         return MatrixRef(start, stride, packed.panel_bytes, packed.k, columns)
 
-    def plain(self, layer: int, names: tuple[str, ...]) -> PlainRef:
-        """Describes a layer's weights of these names, if they are read in place."""
-        conf, found = self.conf, {}
-        if not conf.kernels.cell.in_place:
-            return PlainRef(0, ())
-        sources, words = parameters_of(self.layout, conf.order).sources, self.words["parameters"]
-        cells = layer * conf.n_dir, (layer + 1) * conf.n_dir - 1
-        for cell in cells:
-            for name, _ in self.layout.shapes[cell]:
-                found[cell, name] = words[sources(cell, Origin(name))[0].array]
-            if (cell, "bias") in found:
-                found[cell, TWIN] = words[sources(cell, Origin("bias", conf.n_bias - 1))[-1].array]
-        return PlainRef(conf.dic, tuple(found.get((c, name), 0) for name in names for c in cells))
+    def plain(self, layer: int) -> PlainRef:
+        """Describes a layer's weights, if they are read in place."""
+        conf, count = self.conf, count_arrays(self.conf.kernels.cell.in_place)
+        starts = layer * conf.n_dir * count, ((layer + 1) * conf.n_dir - 1) * count
+        words = (self.words["parameters"][start + i] for start in starts for i in range(count))
+        return PlainRef(conf.dic, tuple(words))
 
     def zero_once(self, address: int, nbytes: int) -> None:
         """Zeroes a result of the caller's, if it has one."""
@@ -256,7 +248,7 @@ class Grid:
             training=int(conf.is_training),
             scheme=self.scheme,
             head=max(matrix.head for matrix in matrices),
-            plain=self.plain(layer, cell_names(layout.program)),
+            plain=self.plain(layer),
             weights=self.weights,
             weights_stride=self.weights_stride(layer),
             matrices_stride=self.weights_stride(layer, cell.backward),

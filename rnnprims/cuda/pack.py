@@ -22,7 +22,7 @@ from rnnprims.cuda.kernels.weight_gradient import Splits
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import Buffer
 from rnnprims.cuda.runtime.recording import Recording, variables
-from rnnprims.runtime.records import blank
+from rnnprims.runtime.records import Linked, blank
 
 
 def _whole_gates(layout: WeightsLayout, cell: int) -> Iterator[tuple[Origin, Placement]]:
@@ -46,7 +46,6 @@ class WeightReorder:
         parameters, pieces = parameters_of(layout, order), list[tuple[int, Any]]()
         self._clears = bool(cells and layout.program.interface)
         self._shapes = [array.shape for array in parameters.arrays]
-        self._axes: dict[int, tuple[int, ...]] = {}
         for index, cell in enumerate(cells or range(len(layout.cells))):
             span = layout.forward_span(cell)
             shift = index * stride - span.start if cells else -layout.start
@@ -58,11 +57,9 @@ class WeightReorder:
                 places[:0] = _whole_gates(layout, cell)
                 turns = turns_of([(origin, place.k, place.units) for origin, place in places])
             for turn, (origin, place) in zip(turns, places, strict=True):
-                sources = parameters.sources(cell, origin)
-                self._axes |= {source.array: source[2:5] for source in sources}
-                ends = *sources[0][:2], *sources[-1][:2], len(sources), *sources[0][5:]
-                piece = MovedGate(*ends, **vars(place))
-                pieces.append((turn, piece._replace(offset=place.offset + shift)))
+                source = parameters.source(cell, origin)
+                source.twin, place.offset = max(source.twin, source.array), place.offset + shift
+                pieces.append((turn, MovedGate(*Linked((source, place)).words.tolist())))
         filled = layout.itemsize * sum((p.head or p.k) * p.units for _, p in pieces)
         self._has_padding = not cells and filled < layout.size - layout.start
         rows: list[tuple[int, ...]] = []
@@ -86,13 +83,12 @@ class WeightReorder:
     ) -> None:  # fmt: skip
         """`words` has each parameter's address and, if it is plain, its strides."""
         given, arrays, count = iter(words), list[int](), ARRAYS * WORDS_PER_ARRAY
-        for index, shape in enumerate(self._shapes):
+        for shape in self._shapes:
             arrays.append(next(given))
-            strides = [
-                next(given) if self._is_strided else self._itemsize * math.prod(shape[axis + 1 :])
-                for axis in range(len(shape))
-            ]
-            arrays += [(*strides, 0)[axis] for axis in self._axes.get(index, (-1, -1, -1))]
+            for axis in range(len(shape)):
+                dense = self._itemsize * math.prod(shape[axis + 1 :])
+                arrays.append(next(given) if self._is_strided else dense)
+            arrays += [0] * (-len(arrays) % WORDS_PER_ARRAY)
         recording.zero(packed, self._has_padding * (self._layout.size - self._layout.start))
         for grid, offset, first, turn in self._launches:
             window = (*arrays[first * WORDS_PER_ARRAY :], *[0] * count)[:count]

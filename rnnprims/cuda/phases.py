@@ -16,6 +16,7 @@ from typing import NamedTuple
 from rnnprims.cells.program import Assignments, Place, Program
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cuda.kernels.formats import NumberFormat, format_of
+from rnnprims.cuda.kernels.plain import PlainRows
 from rnnprims.runtime.lazy import lazy
 
 
@@ -45,8 +46,7 @@ class CellSpec:
     backward: bool
     n_scalars: int
     programs: tuple[Program, ...] = field(compare=False, repr=False)  # the distinct directions
-    in_place: bool = False  # it reads plain weights, and no packed ones: see `kernels.plain`
-    biases: tuple[tuple[int, int], ...] = ()  # then, its `bias_sources`
+    in_place: PlainRows = ()  # if it reads plain weights, and no packed ones
 
     @lazy
     def phases(self) -> list[CellPhase]:

@@ -184,7 +184,7 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str, data_dtype: str) -> l
         executor, results = Executor(each, device), []
         buffers["scratchpad"] = Buffer.allocate(device, executor.scratchpad_bytes, None)
         words, copies = {role: [buffer.address] for role, buffer in buffers.items()}, []
-        narrow = "", plain_dtype * each.kernels.cell.in_place, each.data_dtype
+        narrow = "", plain_dtype * bool(each.kernels.cell.in_place), each.data_dtype
         for port in ports_of(each, Convention(forms, conf.order, narrow=narrow), forms[0]):
             if not (port.role in (*ON_HOST, "seed") or port.usage & BUFFER):
                 copies.append(Buffer.holding(device, array := draw(port)))

@@ -104,6 +104,7 @@ def to_flat(
             rows = _LAYOUTS[layout].rows_of(desc.cell, name, array.shape[-2])
             theirs[cell][name][..., rows, :] = array
         for row, bias in enumerate(theirs[cell].get("bias", ())):
-            for source in parameters.sources(cell, Origin("bias", row))[: 1 + gradient]:
-                views[source.array][source.start : source.start + len(bias)] = bias
+            source = parameters.source(cell, Origin("bias", row))
+            for index in source.arrays[: 1 + gradient]:
+                views[index][source.start : source.start + len(bias)] = bias
     return buffer

@@ -153,7 +153,7 @@ def test_kernels_that_read_weights_in_place(family, cell, hidden, batch, target)
     if family == "step":
         parts = tuple(part for part in kernels.cell.programs[0].parts if part.kind == "input")
         check_machine_code(
-            gemm.input_kernel(FLOAT32, blocking.LARGE, 1, "", parts, kernels.cell.biases)
+            gemm.input_kernel(FLOAT32, blocking.LARGE, 1, "", kernels.cell.in_place, parts)
         )
 
 

@@ -12,7 +12,7 @@ from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.kernels import int8
 from rnnprims.cuda.kernels.formats import NumberFormat
-from rnnprims.cuda.kernels.plain import LAYER_NAMES, PlainRef, address_of, gate_of_column, load_bias
+from rnnprims.cuda.kernels.plain import PlainRef, PlainRows, address_of, gate_of_column, load_plain
 from rnnprims.cuda.kernels.rows import (
     Batch,
     RingRef,
@@ -45,18 +45,18 @@ def input_kernel(
     tile: GemmTile,
     n_states: int,
     products: str = "",
-    in_place: tuple[Part, ...] = (),
-    biases: tuple[tuple[int, int], ...] = (),
+    in_place: PlainRows = (),
+    parts: tuple[Part, ...] = (),
 ) -> CudaKernel:
     """gates = bias + source @ matrix, for steps `start` to `stop`.
 
     The grid is (tiles of rows, tiles of columns, directions). For int8, the source is the ring that
-    `quantize.quantize_input_kernel` has filled. Given the input parts as `in_place`, it reads
+    `quantize.quantize_input_kernel` has filled. Given `in_place` and the input `parts`, it reads
     `plain`, and only the sizes of `matrix`.
     """
     product = RowsByMatrix(form, tile, products, bool(in_place), form.data_dtype)
     zeros = zeros_of(form, tile)
-    size, addresses = form.itemsize, 2 * len(LAYER_NAMES) * bool(in_place)
+    size, addresses = form.itemsize, 2 * len({row.array for row in in_place})
     run, tile_rows, tile_columns = product.run, tile.rows, tile.columns
     k_itemsize, run_prologue = product.k_itemsize, prologue_function(form, n_states, tile.threads)
 
@@ -89,10 +89,9 @@ def input_kernel(
     def find_columns(plain: PlainRef, matrix: MatrixRef, direction: int, first: int) -> Any:
         if not in_place:
             return _packed_columns(form, matrix, direction, product.copied_columns(first))
-        start = address_of(plain, LAYER_NAMES, "layer", direction)
+        start = address_of(plain, in_place, "layer", direction)
         found = (
-            gate_of_column(form, in_place, plain, column)
-            for column in product.copied_columns(first)
+            gate_of_column(form, parts, plain, column) for column in product.copied_columns(first)
         )
         return tuple(
             ptx.select(
@@ -109,10 +108,8 @@ def input_kernel(
         if not in_place:
             return tuple(ptx.load(form.real, bias + c * size, c < width) for c in columns)
         return tuple(
-            load_bias(form, plain, LAYER_NAMES, biases, corner[2], row, unit, row >= 0)
-            for _, row, unit in (
-                gate_of_column(form, in_place, plain, column) for column in columns
-            )
+            load_plain(form, plain, in_place, "bias", corner[2], row, unit, True)
+            for _, row, unit in (gate_of_column(form, parts, plain, column) for column in columns)
         )
 
     @unrolled
@@ -135,7 +132,7 @@ def input_kernel(
     lengths = state_lengths(n_states) | {"addresses": addresses}
 
     @kernel(
-        (form, tile, n_states, products, in_place, biases),
+        (form, tile, n_states, products, in_place, parts),
         tile.threads,
         product.shared_bytes,
         **lengths,

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from rnnprims.cuda.kernels.int8 import Scheme
-from rnnprims.cuda.kernels.plain import PlainRef, address_of, cell_names
+from rnnprims.cuda.kernels.plain import PlainRef, address_of, count_arrays
 from rnnprims.cuda.kernels.rows import Batch, BatchRow, RingRef, SequenceRef
 from rnnprims.cuda.phases import CellSpec
 
@@ -48,7 +48,7 @@ def param_lengths(cell: CellSpec) -> dict[str, int]:
     program, forward, n_phases = cell.programs[0], not cell.backward, len(cell.phases)
     n_states = len(program.interface.states) if program.interface else program.n_states
     return dict.fromkeys(("units", "k_sizes", "matrices", "panel_bytes"), n_phases) | {
-        "addresses": 2 * len(cell_names(program)) * cell.in_place, "vectors": program.n_vectors,
+        "addresses": 2 * count_arrays(cell.in_place), "vectors": program.n_vectors,
         "c_offsets": n_states - 1, "final": n_states * forward, "state_bytes": n_states * forward,
         "side_inputs": len(program.side_inputs) * forward, "parts": len(program.parts),
         "scalars": 2 * cell.n_scalars, "widths": 2 * n_phases,
@@ -60,7 +60,7 @@ def matrix_address(cell: CellSpec, index: int, params: LayerParams, direction: A
     if not cell.in_place:
         return params.weights + direction * params.matrices_stride + params.matrices[index]
     name, _ = _plain_slots(cell, index)[0]
-    return address_of(params.plain, cell_names(cell.programs[0]), name, direction)
+    return address_of(params.plain, cell.in_place, name, direction)
 
 
 def weight_offset(

@@ -11,7 +11,7 @@ from rnnprims.cells import dropout
 from rnnprims.cells.program import DRAWS, Place, is_uniform
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.kernels.params import LayerParams
-from rnnprims.cuda.kernels.plain import PlainRef, address_of, bias_row, cell_names, load_bias
+from rnnprims.cuda.kernels.plain import bias_row, load_plain
 from rnnprims.cuda.kernels.rows import BatchRow, at_own_step, at_step
 from rnnprims.cuda.phases import CellSpec
 
@@ -66,20 +66,6 @@ def is_callers(cell: CellSpec, place: Place) -> bool:
     return is_side and not cell.backward
 
 
-def _load_plain(
-    cell: CellSpec, plain: PlainRef, place: Place, direction: Any, unit: Any, when: Any
-) -> Any:
-    """A bias or a vector that is read in place."""
-    form, program, names = cell.format, cell.programs[0], cell_names(cell.programs[0])
-    if place.buffer == "vector":
-        name, row, *_ = program.vector_rows[place.number]
-        offset = (plain.hidden_size * row + unit) * form.weight_bytes
-        return form.load_plain(address_of(plain, names, name, direction) + offset, when)
-    if (row := bias_row(program.parts[place.number], place.slot)) < 0:
-        return form.real(0)
-    return load_bias(form, plain, names, cell.biases, direction, row, unit, when)
-
-
 def load(
     cell: CellSpec, params: LayerParams, place: Place, row: BatchRow, step: int, unit: int,
     when: Any,
@@ -92,7 +78,12 @@ def load(
         start = params.side_inputs[cell.programs[0].side_parts.index(place.number)]
         return ptx.load(real, start + at_own_step(params.by_step, row, step, when), when)
     if cell.in_place and place.buffer in ("bias", "vector"):
-        return _load_plain(cell, params.plain, place, row.direction, unit, when)
+        if place.buffer == "vector":
+            name, gate, *_ = cell.programs[0].vector_rows[place.number]
+        else:
+            name, gate = "bias", bias_row(cell.programs[0].parts[place.number], place.slot)
+        rows = params.plain, cell.in_place, name
+        return load_plain(cell.format, *rows, row.direction, gate, unit, when)
     address = locate(cell, params, place, row, step, unit, when)
     if place.buffer in DRAWS:
         key = dropout.site_key(ptx.load_word(address, when), place.slot)

@@ -4,59 +4,64 @@ A matrix is (gates * units, K), so each column of a product has its K side by si
 matrix. Other weights are (rows, units).
 """
 
-import math
 from typing import Any, NamedTuple
 
-from rnnprims.cells.program import Origin, Part, Program
-from rnnprims.conf.layout import WeightsLayout
+from rnnprims.cells.program import Origin, Part
+from rnnprims.conf.layout import WeightsLayout, is_matrix
 from rnnprims.conf.parameters import parameters_of
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.kernels.formats import NumberFormat
-
-TWIN = "twin of the bias"  # the second of a pair
-LAYER_NAMES = "layer", "bias", TWIN  # all that the layer GEMM reads
 
 
 class PlainRef(NamedTuple):
     """One layer's weights."""
 
     hidden_size: int
-    addresses: tuple[int, ...]  # by name and then by direction; 0 for a weight that is absent
+    addresses: tuple[int, ...]  # the parameters of its first direction, and then of its last
 
 
-def cell_names(program: Program) -> tuple[str, ...]:
-    """All that the recurrence reads."""
-    vectors = dict.fromkeys(row.name for row in program.vector_rows)
-    return "iter", "bias", TWIN, "projection", *vectors
+class PlainRow(NamedTuple):
+    """Where a cell's parameters have a gate of a weight. A pair of biases has two for some."""
+
+    name: str
+    gate: int  # of a matrix, only the first is listed
+    array: int
+    row: int
 
 
-def address_of(plain: PlainRef, names: tuple[str, ...], name: str, direction: Any) -> Any:
-    index = 2 * names.index(name)
-    return ptx.select(direction == 0, *plain.addresses[index : index + 2])
+PlainRows = tuple[PlainRow, ...]
 
 
-def bias_sources(layout: WeightsLayout, order: str) -> tuple[tuple[int, int], ...]:
-    """For each row of the plain bias, the row of the "bias" and that of its `TWIN` whose sum it is;
-    -1 for none."""
-    parameters, rows = parameters_of(layout, order), []
-    gates, units = dict(layout.shapes[0]).get("bias", (0, 0))
-    for gate in range(gates):
-        first, found = parameters.sources(0, Origin("bias"))[0].array, [-1, -1]
-        for array, start, *_ in parameters.sources(0, Origin("bias", gate)):
-            found[array - first] = start * math.prod(parameters.arrays[array].shape[1:]) // units
-        rows.append((found[0], found[1]))
+def plain_rows(layout: WeightsLayout, order: str) -> PlainRows:
+    parameters, rows = parameters_of(layout, order), list[PlainRow]()
+    for name, shape in layout.shapes[0]:
+        for gate in range(1 if is_matrix(name, shape) else shape[0]):
+            source = parameters.source(0, Origin(name, gate))
+            row = source.start // (shape[-1] if source.gate_axis == source.unit_axis else 1)
+            rows += [PlainRow(name, gate, array, row) for array in source.arrays]
     return tuple(rows)
 
 
-def load_bias(
-    form: NumberFormat, plain: PlainRef, names: tuple[str, ...], sources: Any, direction: Any,
-    gate: Any, unit: Any, when: Any,
+def count_arrays(rows: PlainRows) -> int:
+    return len({row.array for row in rows})
+
+
+def address_of(plain: PlainRef, rows: PlainRows, name: str, direction: Any, twin: int = 0) -> Any:
+    array = next(row.array for row in rows if row.name == name) + twin
+    return ptx.select(direction == 0, *plain.addresses[array :: count_arrays(rows)])
+
+
+def load_plain(
+    form: NumberFormat, plain: PlainRef, rows: PlainRows, name: str, direction: Any, gate: Any,
+    unit: Any, when: Any,
 ) -> Any:  # fmt: skip
-    terms = []
-    for name, rows in zip(("bias", TWIN), zip(*sources, strict=True), strict=False):
-        row, start = -1, address_of(plain, names, name, direction)
-        for index, own in enumerate(rows):
-            row = ptx.select(gate == index, own, row) if own >= 0 else row
+    """A unit of the bias or of a vector. It is 0 for a gate that has none."""
+    own, terms = [row for row in rows if row.name == name], []
+    for twin in range(count_arrays(tuple(own))):
+        row, start = -1, address_of(plain, rows, name, direction, twin)
+        for each in own:
+            if each.array == own[0].array + twin:
+                row = ptx.select(gate == each.gate, each.row, row)
         if not isinstance(row, int) or row >= 0:
             offset = (plain.hidden_size * row + unit) * form.weight_bytes
             terms.append(form.load_plain(start + offset, when & (row >= 0)))

@@ -5,20 +5,20 @@ from collections import namedtuple
 from typing import Any, cast
 
 from rnnprims.conf.layout import Placement, head_window
+from rnnprims.conf.parameters import Source
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
 from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.weight_gradient import Splits
 from rnnprims.runtime.records import layout_of
 
-WORDS_PER_ARRAY = 4  # its address, and its strides as (k, gate, unit)
+WORDS_PER_ARRAY = 4  # its address, and room for three strides
 ARRAYS = 16  # in one launch
 _THREADS = 64
 
 
-# A `Placement`, after the first and the last `Source` of its gate.
-_SOURCES = "array", "start", "twin", "twin_start", "n_sources", "first_k", "first_unit"
-MovedGate = cast(Any, namedtuple)("MovedGate", (*_SOURCES, *layout_of(Placement)[0]))
+# A row of the table: where a gate is among the parameters, and where it is packed.
+MovedGate = cast(Any, namedtuple)("MovedGate", layout_of(Source)[0] | layout_of(Placement)[0])
 
 
 @functools.cache
@@ -62,10 +62,11 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
         table: int, packed: int, splits: Splits, accumulate: int, arrays: tuple[int, ...]
     ) -> None:
         piece, (units, _, share) = look_up(table), ptx.block_index()
-        first, second = piece.array * WORDS_PER_ARRAY, piece.twin * WORDS_PER_ARRAY
-        address = arrays[first] + piece.start * arrays[first + 2]
-        twin = arrays[second] + piece.twin_start * arrays[second + 2]
-        k_stride, unit_stride = arrays[first + 1], arrays[first + 3]
+        # The arrays of a pair have the same strides. Along an axis that they lack, the index is 0.
+        strides, has_twin = piece.array * WORDS_PER_ARRAY + 1, piece.twin > piece.array
+        start = piece.start * arrays[strides + piece.gate_axis]
+        address, twin = arrays[strides - 1] + start, arrays[piece.twin * WORDS_PER_ARRAY] + start
+        k_stride, unit_stride = arrays[strides + piece.k_axis], arrays[strides + piece.unit_axis]
         shares = ptx.grid_size()[2]
         tiles = ptx.quotient((piece.k + block - 1) // block + shares - 1 - share, shares)
         for index in range(ptx.thread_index(), tiles * block * block, _THREADS):
@@ -86,11 +87,11 @@ def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
                     total = real(0)
                     for split in range(0, splits.number, 4):
                         total += sum_four(ours, splits, split)
-                    for source in range(piece.n_sources):
+                    for source in range(1 + has_twin):
                         theirs = (twin if source else address) + offset
                         store_plain(theirs, load_plain(theirs, accumulate != 0) + total, True)
                 else:
-                    value, is_sum = load_plain(address + offset, True), piece.n_sources > 1
-                    ptx.store(ours, value + load_plain(twin + offset, is_sum) if is_sum else value)
+                    value = load_plain(address + offset, True)
+                    ptx.store(ours, value + load_plain(twin + offset, True) if has_twin else value)
 
     return move_weights

@@ -22,7 +22,7 @@ from rnnprims.cuda.phases import CellSpec
 @functools.cache
 def step_gemm_kernel(cell: CellSpec, index: int, tile: GemmTile, products: str) -> CudaKernel:
     form, phase = cell.format, cell.phases[index]
-    product, zeros = RowsByMatrix(form, tile, products, cell.in_place), zeros_of(form, tile)
+    product, zeros = RowsByMatrix(form, tile, products, bool(cell.in_place)), zeros_of(form, tile)
     postgemm = Postgemm(cell, phase)
     read, finish = postgemm.for_one_step()
     prefetch = unrolled(lambda *arguments: postgemm.prefetch(*arguments))
