@@ -11,31 +11,30 @@ from rnnprims.conf.target import LINE
 from rnnprims.cuda.grid import Grid
 from rnnprims.cuda.kernels import gemm, rowwise
 from rnnprims.cuda.kernels.formats import NumberFormat
-from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, RingRef, SequenceRef, SourceRef
+from rnnprims.cuda.kernels.rows import RingRef, SequenceRef
 from rnnprims.cuda.kernels.tiles import MatrixRef
 from rnnprims.cuda.kernels.weight_gradient import Heads, Splits, weight_gradient_kernel
 from rnnprims.cuda.pack import WeightReorder
 
 
 def _sum_gates(
-    grid: Grid, gates: RingRef, slots: tuple[int, ...], target: SourceRef, accumulate: int
+    grid: Grid, gates: RingRef, slots: tuple[int, ...], target: SequenceRef, accumulate: int
 ) -> None:
     """With no slots, the sum is zero."""
-    joined = 1 if target.sequence.direction_stride else grid.conf.n_dir
+    joined = 1 if target.direction_stride else grid.conf.n_dir
     grid.recording.launch(
         rowwise.gate_sum_kernel(grid.form, slots or (1,)),
         (grid.row_blocks(grid.call.steps), grid.conf.n_dir // joined),
-        grid.batch, gates, joined * bool(slots), target.width, grid.hidden_bytes, target.sequence,
-        accumulate,
+        grid.batch, gates, joined * bool(slots), grid.hidden_bytes, target, accumulate,
     )  # fmt: skip
 
 
 def _input_gradient(grid: Grid, layer: int, diff_gates: RingRef, target: SequenceRef) -> None:
-    conf, batch, width = grid.conf, grid.batch, grid.conf.desc.layer_input_size(layer)
+    conf, batch, width = grid.conf, grid.batch, target.width
     packed, tile = grid.layout.cells[layer * conf.n_dir].layer_t, conf.kernels.input_tile
     joined = 1 if target.direction_stride else conf.n_dir
     if packed is None:
-        _sum_gates(grid, diff_gates, grid.input_slots, SourceRef(target, NO_RING, width), 0)
+        _sum_gates(grid, diff_gates, grid.input_slots, target, 0)
     else:
         grid.recording.launch(
             gemm.input_gradient_kernel(grid.form, tile, conf.kernels.products),
@@ -48,25 +47,15 @@ def _add_direct_gradients(grid: Grid, diff_gates: RingRef, dx: SequenceRef) -> N
     """Of the columns of x and of the side inputs that the equations read."""
     for link in grid.conf.interface.inputs:
         target, terms = grid.columns(link, dx, "dside_inputs"), grid.at_part(diff_gates, link.place)
-        if not target.sequence.address:
+        if not target.address:
             continue
         if grid.layout.program.interface or not link.array:
             _sum_gates(grid, terms, (1,), target, 1)
         else:  # one number, which all units read
             grid.recording.launch(
                 rowwise.side_gradient_kernel(grid.real_form), (grid.row_blocks(grid.call.steps),),
-                grid.batch, terms, grid.conf.n_dir, grid.conf.dic, target.sequence,
+                grid.batch, terms, grid.conf.n_dir, grid.conf.dic, target,
             )  # fmt: skip
-
-
-def _read_output_gradients(grid: Grid, diff_gates: RingRef, dy: SequenceRef) -> None:
-    """Of the outputs that lie in the gate row."""
-    for link in grid.conf.interface.outputs:
-        grid.recording.launch(
-            rowwise.gate_row_kernel(grid.form), (grid.row_blocks(grid.call.steps), grid.conf.n_dir),
-            grid.batch, 0, grid.call.steps, grid.columns(link, dy, "dside_outputs"), diff_gates,
-            grid.part_offset(link.place), -1, 0, 0,
-        )  # fmt: skip
 
 
 def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
@@ -79,7 +68,7 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
     splits, grid_z = Splits(count, rows, region.stride(1)), conf.n_dir * count
 
     def multiply(
-        source_form: NumberFormat, source: SourceRef, part: int, like: PackedMatrix
+        source_form: NumberFormat, source: SequenceRef, part: int, like: PackedMatrix
     ) -> None:
         sizes = like.panel_bytes, source.width, like.panels * form.block
         result = MatrixRef(start + like.offset, region.stride(0), *sizes)
@@ -100,12 +89,12 @@ def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:
     if packed.layer:
         multiply(grid.form, grid.source(layer), 0, packed.layer)
     for stage, matrix in zip(program.stages, packed.stages, strict=True):
-        operand, width = grid.states("ws_states", layer), conf.sic
+        operand, width = grid.ring("ws_states", layer), conf.sic
         if stage.operand is not None:
-            operand = grid.at_part(grid.gates(layer), stage.operand)
+            operand = grid.at_part(grid.ring("ws_gates", layer), stage.operand)
             width = layout.parts[stage.operand].units
         if stage.target is not None:
-            multiply(form, SourceRef(NO_SEQUENCE, operand, width), stage.target, matrix)
+            multiply(form, operand.as_sequence(width), stage.target, matrix)
     if conf.desc.bias or program.interface:
         sum_columns(0, (packed.vectors - packed.bias) // LINE, 1, packed.bias)
     for (index, slot), offset in zip(program.vector_places, layout.vector_offsets, strict=False):
@@ -120,7 +109,7 @@ def record_backward(grid: Grid) -> None:
     dy, dx, known, kept = map(grid.array, ("dy", "dx", "gates", "gates_out"))
     region = conf.regions["diff_gates"]
     rows = known or kept or grid.address("diff_gates")
-    layer_stride, row, top = region.size * bool(known or kept), region.stride(1), conf.n_layer - 1
+    layer_stride, top = region.size * bool(known or kept), conf.n_layer - 1
     if not known:
         # GEMMs read these rows in whole cache lines. The padding is multiplied by zero weights, so
         # it must be finite.
@@ -134,15 +123,15 @@ def record_backward(grid: Grid) -> None:
 
     above = grid.user_sequence(dy, conf.dlc)
     for layer in reversed(range(conf.n_layer)):
-        diff_gates = RingRef(
-            rows + layer * layer_stride, region.stride(0), conf.mb * row, row, 0, -1
-        )
+        diff_gates = grid.ring("diff_gates")._replace(address=rows + layer * layer_stride)
         if not known:
             (diff_h, diff_c), params = grid.diff_states(layer), grid.params(layer, 0, above)
             params = params._replace(diff_gates=diff_gates, diff_h=diff_h, diff_c=diff_c)
             if layer < top:
                 recording.zero(grid.address("counters"), grid.teams(layer) * COUNTER_BYTES)
-            _read_output_gradients(grid, diff_gates, grid.as_output(above, layer))
+            for link in conf.interface.outputs:  # those that lie in the gate row
+                slopes = grid.columns(link, grid.as_output(above, layer), "dside_outputs")
+                grid.copy_rows(0, call.steps, slopes, grid.columns_in(diff_gates, link))
             grid.recur(params, 0, call.steps)
             above = grid.user_sequence(dx, conf.slc)
             if layer > 0:

@@ -9,36 +9,34 @@ from rnnprims.conf.regions import SCALE_BYTES
 from rnnprims.cuda.grid import Grid, draws_masks
 from rnnprims.cuda.kernels import gemm, quantize, rowwise
 from rnnprims.cuda.kernels.formats import format_of
-from rnnprims.cuda.kernels.rows import NO_SEQUENCE, RingRef, SequenceRef, SourceRef
+from rnnprims.cuda.kernels.rows import SequenceRef
 from rnnprims.cuda.kernels.states import Prologue
 
 
-def _quantize_input(grid: Grid, layer: int, start: int, stop: int, source: SourceRef) -> SourceRef:
+def _quantize_input(grid: Grid, layer: int, start: int, stop: int) -> SequenceRef:
     """Quantizes the input of an int8 layer, and returns where the quantized rows are."""
-    conf, strides = grid.conf, map(grid.conf.regions["codes"].stride, range(3))
-    ring = RingRef._make((grid.address("codes") + SCALE_BYTES, *strides, -start, -1))
+    ring, source = grid.ring("codes", 0, start), grid.source(layer, start)
+    ring = ring._replace(address=ring.address + SCALE_BYTES)
     grid.recording.launch(
-        quantize.quantize_input_kernel(conf.kernels_of(layer).cell.format),
-        (grid.row_blocks(stop - start), conf.n_dir),
+        quantize.quantize_input_kernel(grid.conf.kernels_of(layer).cell.format),
+        (grid.row_blocks(stop - start), grid.conf.n_dir),
         grid.batch, start, stop, source, grid.scheme, ring,
     )  # fmt: skip
-    return SourceRef(NO_SEQUENCE, ring, source.width)
+    return ring.as_sequence(source.width)
 
 
 def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologue) -> None:
-    conf, source, gates = grid.conf, grid.source(layer, start), grid.gates(layer, start)
+    conf, source, gates = grid.conf, grid.source(layer, start), grid.ring("ws_gates", layer, start)
     packed, kernels = grid.layout.cells[layer * conf.n_dir], conf.kernels_of(layer)
     bias, rows = grid.weights + packed.bias, (grid.batch, start, stop, source)
     program, n_states = grid.layout.program, len(conf.interface.states)
-    keys = grid.part_offset(program.find_part("keys"))
+    keys_at = grid.part_offset(program.find_part("keys"))
     links = [link for link in conf.interface.inputs if program.interface or not link.array]
-    for link in links or [Link(0, 0, 0, 0)] * (keys >= 0):
-        grid.recording.launch(
-            rowwise.gate_row_kernel(grid.form), (grid.row_blocks(stop - start), conf.n_dir),
-            *rows[:3], grid.columns(link, source.sequence, "side_inputs"), gates,
-            grid.part_offset(link.place), keys, grid.seed, layer * conf.n_dir,
-        )  # fmt: skip
-        keys = -1
+    for index, link in enumerate(links or [Link(0, 0, 0, 0)] * (keys_at >= 0)):
+        seed = grid.seed if keys_at >= 0 and index == 0 else 0  # one launch writes the keys
+        keys = rowwise.Keys(seed, layer * conf.n_dir, keys_at - grid.part_offset(link.place))
+        columns = grid.columns(link, source, "side_inputs")
+        grid.copy_rows(start, stop, columns, grid.columns_in(gates, link), keys=keys)
     if packed.layer is None:
         if not grid.input_slots:  # only the prologue is left to do
             rows = *rows[:3], source._replace(width=0)
@@ -52,7 +50,7 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologu
     if layer == 0 and conf.desc.input_weights_dtype:
         form, products = format_of(conf.desc.dtype, packed.layer.dtype), ""
     if form.is_int8:
-        rows = (grid.batch, start, stop, _quantize_input(grid, layer, start, stop, source))
+        rows = (grid.batch, start, stop, _quantize_input(grid, layer, start, stop))
     matrix = grid.matrix(layer, packed.layer, grid.layout.input_columns)
     tile = kernels.input_tile
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
@@ -64,14 +62,10 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologu
 
 def _write_outputs(grid: Grid, layer: int, start: int, stop: int, target: SequenceRef) -> None:
     """Those that the recurrence has left in the gate rows."""
-    conf, gates = grid.conf, grid.gates(layer, start)
-    for link in conf.interface.outputs:
+    gates, adds = grid.ring("ws_gates", layer, start), grid.conf.wiring(layer, 1).adds_output
+    for link in grid.conf.interface.outputs:
         columns = grid.columns(link, grid.as_output(target, layer), "side_outputs")
-        grid.recording.launch(
-            rowwise.output_kernel(grid.form), (grid.row_blocks(stop - start), conf.n_dir),
-            grid.batch, start, stop, columns, grid.at_part(gates, link.place),
-            int(conf.wiring(layer, 1).adds_output),
-        )  # fmt: skip
+        grid.copy_rows(start, stop, grid.columns_in(gates, link), columns, adds)
 
 
 def record_forward(grid: Grid) -> None:

@@ -14,7 +14,8 @@ from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.int8 import Scheme
 from rnnprims.cuda.kernels.params import LayerParams
 from rnnprims.cuda.kernels.plain import PlainRef, count_arrays
-from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef, SourceRef
+from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef
+from rnnprims.cuda.kernels.rowwise import Keys
 from rnnprims.cuda.kernels.states import STATE_ROWS, StateRings, states_kernel
 from rnnprims.cuda.kernels.tiles import MatrixRef
 from rnnprims.cuda.pack import WeightReorder
@@ -97,31 +98,30 @@ class Grid:
         region = self.conf.regions[name]
         return self._base_addresses[region.space] + region.offset
 
-    def states(self, name: str, layer: int) -> RingRef:
-        region = self.conf.regions[name]
-        start = self.address(name) + layer * region.stride(0)
-        mask = -1 if region.space == "workspace" else region.shape[2] - 1  # -1 keeps every step
-        return RingRef(start, region.stride(1), region.stride(2), region.stride(3), 0, mask)
-
-    def gates(self, layer: int, first_step: int = 0) -> RingRef:
-        region = self.conf.regions["ws_gates"]
-        start = self.address("ws_gates") + layer % region.shape[0] * region.stride(0)
-        row = region.stride(2)
-        return RingRef(start, region.stride(1), self.conf.mb * row, row, -first_step, -1)
+    def ring(self, name: str, layer: int = 0, first_step: int = 0) -> RingRef:
+        """A region's rows by direction, step and rank. One that holds a chunk of time has its
+        `first_step` first. Only states outside the workspace go round."""
+        region, mask = self.conf.regions[name], -1
+        by_layer, row = region.axes.startswith("layer"), region.stride(len(region.shape) - 2)
+        if name.endswith("states") and region.space != "workspace":
+            mask = region.shape[2] - 1
+        start = self.address(name) + by_layer * layer % max(region.shape[0], 1) * region.stride(0)
+        step = self.conf.mb * row
+        return RingRef(start - first_step * step, region.stride(int(by_layer)), step, row, mask)
 
     def user_sequence(self, address: int, width: int) -> SequenceRef:
         """Describes the caller's x or y, or the gradient of either."""
         call, row = self.call, width * self.form.data_bytes
         if call.packed:
-            return SequenceRef(address, 0, row, row, self.batch.table + 16 * call.batch)
+            return SequenceRef(address, 0, row, row, width, self.batch.table + 16 * call.batch)
         if self.conf.desc.batch_first:
-            return SequenceRef(address, 0, row, call.whole.steps * row, 0)
-        return SequenceRef(address, 0, call.whole.batch * row, row, 0)
+            return SequenceRef(address, 0, row, call.whole.steps * row, width)
+        return SequenceRef(address, 0, call.whole.batch * row, row, width)
 
     def by_time_and_row(self, address: int, width: int = 1) -> SequenceRef:
         """Describes a (T, N, width) array: a side input or output, or its gradient."""
         row = width * self.form.itemsize
-        return SequenceRef(address, 0, self.call.whole.batch * row, row, 0)
+        return SequenceRef(address, 0, self.call.whole.batch * row, row, width)
 
     def sides(self, role: str) -> list[SequenceRef]:
         interface = self.conf.interface
@@ -133,11 +133,11 @@ class Grid:
         for side in self.sides(role):
             self.zero_once(side.address, self.call.whole.steps * side.time_stride)
 
-    def columns(self, link: Link, sequence: SequenceRef, role: str) -> SourceRef:
+    def columns(self, link: Link, sequence: SequenceRef, role: str) -> SequenceRef:
         """A link's columns, of the sequence or of one of the role's side arrays."""
         array = [sequence, *self.sides(role)][link.array]
         start = array.address and array.address + link.column * self.form.data_bytes
-        return SourceRef(array._replace(address=start), NO_RING, link.width)
+        return array._replace(address=start, width=link.width)
 
     def state_pieces(self, arrays: list[int]) -> tuple[int, ...]:
         """Where each starts in the caller's arrays; or 0, if those are absent."""
@@ -147,12 +147,14 @@ class Grid:
     def layer_output(self, name: str, layer: int) -> SequenceRef:
         """A layer's output, or its gradient."""
         region = self.conf.regions[name]
+        strides = region.stride(1), region.stride(2)
         start = self.address(name) + layer % region.shape[0] * region.stride(0)
-        return SequenceRef(start, 0, region.stride(1), region.stride(2), 0, is_by_rank=1)
+        return SequenceRef(start, 0, *strides, self.conf.layer_width, is_by_rank=1)
 
     def as_input(self, sequence: SequenceRef, layer: int) -> SequenceRef:
         column = self.conf.wiring(layer, 1).input_column
-        return sequence._replace(direction_stride=column * self.form.data_bytes)
+        width = self.conf.desc.layer_input_size(layer)
+        return sequence._replace(direction_stride=column * self.form.data_bytes, width=width)
 
     def as_output(self, sequence: SequenceRef, layer: int) -> SequenceRef:
         column = self.conf.wiring(layer, 1).output_column
@@ -161,29 +163,26 @@ class Grid:
     def within_stack(self, first_step: int) -> SequenceRef:
         """A chunk of the output of a layer that is not the top of its stack. The next layer has
         read all of it before its own recurrence starts, so one buffer serves them all."""
-        region = self.conf.regions["ws_cell_comp"]
-        step_stride = self.conf.mb * region.stride(1)
-        start = self.address("ws_cell_comp") - first_step * step_stride
-        return SequenceRef(start, region.stride(0), step_stride, region.stride(1), 0, 1)
+        return self.ring("ws_cell_comp", 0, first_step).as_sequence(self.conf.sic)
 
     def part_offset(self, part: int | None) -> int:
         """In bytes, or -1 if the gate row has no such part."""
         return -1 if part is None else self.layout.parts[part].offset * self.form.itemsize
 
+    def columns_in(self, ring: RingRef, link: Link) -> SequenceRef:
+        """A link's columns, in the gate rows or in their gradients."""
+        return self.at_part(ring, link.place).as_sequence(link.width)
+
     def at_part(self, ring: RingRef, part: int) -> RingRef:
         return ring._replace(address=ring.address + self.part_offset(part))
 
-    def source(self, layer: int, first_step: int = 0) -> SourceRef:
+    def source(self, layer: int, first_step: int = 0) -> SequenceRef:
         """A layer's input, in the chunk that starts at this step."""
-        width = self.conf.desc.layer_input_size(layer)
         if layer % self.conf.stack_layers:
-            return SourceRef(self.within_stack(first_step), NO_RING, width)
-        below = (
-            self.layer_output("ws_grid_comp", layer - 1)
-            if layer
-            else self.user_sequence(self.x, width)
-        )
-        return SourceRef(self.as_input(below, layer), NO_RING, width)
+            return self.within_stack(first_step)
+        if layer:
+            return self.as_input(self.layer_output("ws_grid_comp", layer - 1), layer)
+        return self.user_sequence(self.x, self.conf.slc)
 
     def weights_stride(self, layer: int, transposed: bool = False) -> int:
         """The distance in bytes from the first direction's weights to the second's."""
@@ -212,6 +211,15 @@ class Grid:
     def row_blocks(self, steps: int) -> int:
         return ceil_div(steps * self.call.batch, rowwise.ROWS_PER_BLOCK)
 
+    def copy_rows(
+        self, start: int, stop: int, source: SequenceRef, target: SequenceRef, adds: bool = False,
+        keys: Keys = Keys(),  # noqa: B008
+    ) -> None:  # fmt: skip
+        self.recording.launch(
+            rowwise.copy_kernel(self.form), (self.row_blocks(stop - start), self.conf.n_dir),
+            self.batch, start, stop, source, target, int(adds), keys,
+        )  # fmt: skip
+
     def params(self, layer: int, first_step: int, output: SequenceRef) -> LayerParams:
         conf, cell, layout = self.conf, self.conf.kernels.cell, self.layout
         packed, both = layout.cells[layer * conf.n_dir], (conf.programs * 2)[:2]
@@ -233,15 +241,13 @@ class Grid:
         output = output if output.is_by_step else self.as_output(output, layer)
         return LayerParams(
             batch=self.batch,
-            gates=self.gates(layer, first_step),
-            h=self.states("ws_states", layer),
-            c=self.states("ws_c_states", layer),
+            gates=self.ring("ws_gates", layer, first_step),
+            h=self.ring("ws_states", layer),
+            c=self.ring("ws_c_states", layer),
             diff_gates=NO_RING,
             diff_h=NO_RING,
             diff_c=NO_RING,
-            temporaries=RingRef(
-                self.address("temporaries"), strides(0), line_bytes, strides(1), 0, 0
-            ),
+            temporaries=RingRef(self.address("temporaries"), strides(0), line_bytes, strides(1), 0),
             output=output if conf.interface.y_is_h else NO_SEQUENCE,
             adds_output=int(conf.wiring(layer, 1).adds_output),
             by_step=self.by_time_and_row(0),
@@ -273,7 +279,7 @@ class Grid:
 
     def rings(self) -> StateRings:
         """Those of the states or, in a backward pass, of their gradients."""
-        conf, h, c = self.conf, self.states("ws_states", 0), self.states("ws_c_states", 0)
+        conf, h, c = self.conf, self.ring("ws_states", 0), self.ring("ws_c_states", 0)
         if not conf.is_fwd:
             h, c = self.diff_states(0)
         links, starts = conf.interface.states, state_offsets(conf.interface, self.form.block)
@@ -282,7 +288,7 @@ class Grid:
         return StateRings(h, c, offsets, tuple(link.width for link in links), rows)
 
     def diff_states(self, layer: int) -> tuple[RingRef, RingRef]:
-        h = self.states("ws_diff_states", layer)
+        h = self.ring("ws_diff_states", layer)
         return h, h._replace(address=h.address + self.conf.states_ws_ld * self.form.itemsize)
 
     def exchange_states(
@@ -315,5 +321,5 @@ class Grid:
             self.recording.launch(
                 rowwise.dropout_kernel(self.form),
                 (self.row_blocks(self.call.steps),),
-                self.batch, values, conf.layer_width, layer, self.seed, threshold, scale,
+                self.batch, values, layer, self.seed, threshold, scale,
             )  # fmt: skip

@@ -18,7 +18,8 @@ from rnnprims.conf.checks import Role
 from rnnprims.conf.layout import ceil_div, dtype_of
 from rnnprims.conf.ports import BUFFER, WRITTEN, Sizes
 from rnnprims.cuda.kernels.formats import format_of
-from rnnprims.cuda.kernels.rowwise import ROWS_PER_BLOCK, permute_kernel
+from rnnprims.cuda.kernels.rows import Batch, SequenceRef
+from rnnprims.cuda.kernels.rowwise import ROWS_PER_BLOCK, Keys, copy_kernel
 from rnnprims.cuda.runtime import capture, driver
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.memory import DEFAULT_STREAM, Buffer, free_deferred
@@ -204,12 +205,14 @@ class DeviceBackend(ArrayBackend):
     def permute_rows(self, array: Array, order: np.ndarray) -> Array:
         dtype, source = self.admit("dy", array), self._contiguous("dy", array)
         result, table = self.empty(tuple(array.shape), dtype), self.from_numpy(order.astype("i8"))
+        # To the kernel this is one sequence, packed in that order.
+        count, width = len(order), array.shape[-1]
+        target = SequenceRef(self.address(result), 0, width * dtype.itemsize, 0, width)
+        packed = target._replace(address=self.address(source), first_rows=self.address(table))
         with self.device:
-            recording = Recording(self.device)
-            recording.launch(
-                permute_kernel(format_of(dtype.name)),
-                (ceil_div(len(order), ROWS_PER_BLOCK),),
-                len(order), array.shape[-1], *map(self.address, (table, source, result)),
+            (recording := Recording(self.device)).launch(
+                copy_kernel(format_of(dtype.name)), (ceil_div(count, ROWS_PER_BLOCK),),
+                Batch(count, 1, 0, 0, 0, 1), 0, count, packed, target, 0, Keys(),
             )  # fmt: skip
             recording.replay((), self.stream)
             self.finish()

@@ -265,11 +265,9 @@ def test_small_kernels():
         rowwise.dropout_kernel(FLOAT32),
         rowwise.skipped_input_kernel(FLOAT32, (2, 1), 2),
         rowwise.gate_sum_kernel(FLOAT32, (2, 1)),
-        rowwise.gate_row_kernel(FLOAT32),
-        rowwise.output_kernel(FLOAT32),
+        rowwise.copy_kernel(FLOAT32),
         rowwise.side_gradient_kernel(FLOAT32),
         rowwise.column_sum_kernel(FLOAT32),
-        rowwise.permute_kernel(FLOAT32),
         quantize.quantize_input_kernel(format_of("float32", "int8")),
         quantize.convert_static_kernel("uint8", "float32"),
         quantize.convert_static_kernel("float32", "uint8"),
@@ -331,7 +329,7 @@ def test_compiling_leaves_numpy_and_numba_cuda_unpatched(monkeypatch):
 
 
 def test_machine_code_is_kept_on_disk_and_damage_costs_a_compilation(tmp_path, monkeypatch):
-    kernel, calls = rowwise.permute_kernel(FLOAT32), []
+    kernel, calls = rowwise.copy_kernel(FLOAT32), []
     codes = dict(zip(("sm_90", "sm_80"), machine_codes(kernel, None), strict=True))
     monkeypatch.setenv("RNNPRIMS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "compile_kernel", lambda _, a: calls.append(a) or codes[a])

@@ -17,11 +17,10 @@ from rnnprims.cuda.kernels.rows import (
     Batch,
     RingRef,
     SequenceRef,
-    SourceRef,
     at_step,
     at_time,
     has_padding,
-    source_row,
+    live_row,
     split_index,
     step_of,
 )
@@ -62,7 +61,7 @@ def input_kernel(
 
     @unrolled
     def dequantize(
-        batch: Batch, source: SourceRef, matrix: MatrixRef, corner: Any, stop: int, acc: Any
+        batch: Batch, source: SequenceRef, matrix: MatrixRef, corner: Any, stop: int, acc: Any
     ) -> Any:
         if not form.is_int8:
             return acc
@@ -73,7 +72,7 @@ def input_kernel(
             for column in columns
         ]
         found = (split_index(batch, direction, index) for index in rows)
-        addresses = (source_row(source, row, step, step < stop) for step, row in found)
+        addresses = (live_row(source, row, step, step < stop) for step, row in found)
         row_scales = (ptx.load(form.real, at - SCALE_BYTES, at != 0) for at in addresses)
         return tuple(
             tuple(map(int8.dequantize, totals, [row_scale] * tile.each, scales))
@@ -81,9 +80,9 @@ def input_kernel(
         )
 
     @unrolled
-    def find_rows(batch: Batch, source: SourceRef, direction: int, first: int, stop: int) -> Any:
+    def find_rows(batch: Batch, source: SequenceRef, direction: int, first: int, stop: int) -> Any:
         found = (split_index(batch, direction, index) for index in product.copied_rows(first))
-        return tuple(source_row(source, row, step, step < stop) for step, row in found)
+        return tuple(live_row(source, row, step, step < stop) for step, row in found)
 
     @unrolled
     def find_columns(plain: PlainRef, matrix: MatrixRef, direction: int, first: int) -> Any:
@@ -141,7 +140,7 @@ def input_kernel(
         batch: Batch,
         start: int,
         stop: int,
-        source: SourceRef,
+        source: SequenceRef,
         matrix: MatrixRef,
         bias: int,
         gates: RingRef,

@@ -12,7 +12,7 @@ from rnnprims.cuda.codegen.ptx import WARP
 from rnnprims.cuda.kernels import int8
 from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.int8 import Scheme
-from rnnprims.cuda.kernels.rows import Batch, RingRef, SourceRef, at_step, source_row, split_index
+from rnnprims.cuda.kernels.rows import Batch, RingRef, SequenceRef, at_step, live_row, split_index
 from rnnprims.cuda.kernels.rowwise import THREADS, row_and_lane
 
 
@@ -32,11 +32,11 @@ def quantize_input_kernel(form: NumberFormat) -> CudaKernel:
 
     @kernel(form, THREADS)
     def quantize_input(
-        batch: Batch, start: int, stop: int, source: SourceRef, scheme: Scheme, target: RingRef
+        batch: Batch, start: int, stop: int, source: SequenceRef, scheme: Scheme, target: RingRef
     ) -> None:
         (index, lane), direction = row_and_lane(), ptx.block_index()[1]
         step, row = split_index(batch, direction, start * batch.size + index)
-        x, largest = source_row(source, row, step, step < stop), real(0)
+        x, largest = live_row(source, row, step, step < stop), real(0)
         if x == 0:
             return
         for k in range(lane, source.width, WARP):

@@ -26,14 +26,17 @@ class Batch(NamedTuple):
 
 
 class RingRef(NamedTuple):
-    """A ring buffer of rows, indexed by step and rank. Step s has slot `(s + shift) & mask`."""
+    """A ring buffer of rows, indexed by step and rank. Step s has slot `s & mask`."""
 
     address: int
     direction_stride: int
     step_stride: int
     row_stride: int
-    shift: int
     mask: int
+
+    def as_sequence(self, width: int) -> "SequenceRef":
+        """Of a ring that keeps every step."""
+        return SequenceRef(*self[:4], width, is_by_step=1, is_by_rank=1)
 
 
 class SequenceRef(NamedTuple):
@@ -43,17 +46,10 @@ class SequenceRef(NamedTuple):
     direction_stride: int
     time_stride: int  # of packed data, that of the rows
     row_stride: int
-    first_rows: int  # packed data: the address of a table of each time's first row, or else 0
+    width: int  # in elements
+    first_rows: int = 0  # of packed data, the address of a table of each time's first row
     is_by_step: int = 0  # and not by time, as between the layers of a stack
     is_by_rank: int = 0  # and not by number, as between other layers
-
-
-class SourceRef(NamedTuple):
-    """The left operand of a GEMM: the `sequence` if there is one, or else the `ring`."""
-
-    sequence: SequenceRef
-    ring: RingRef
-    width: int
 
 
 class BatchRow(NamedTuple):
@@ -66,7 +62,7 @@ class BatchRow(NamedTuple):
     entries: int  # one for each step and one for the final states; 0 if there is no timetable
 
 
-NO_RING, NO_SEQUENCE = RingRef(0, 0, 0, 0, 0, 0), SequenceRef(0, 0, 0, 0, 0)
+NO_RING, NO_SEQUENCE = RingRef(0, 0, 0, 0, 0), SequenceRef(0, 0, 0, 0, 0)
 
 
 @unrolled
@@ -124,7 +120,7 @@ def is_reset(row: BatchRow, step: int) -> bool:
 @unrolled
 def at_step(ring: RingRef, direction: int, step: int, rank: int) -> int:
     start = ring.address + ptx.low(direction) * ring.direction_stride
-    slot = ptx.low((step + ring.shift) & ring.mask)
+    slot = ptx.low(step & ring.mask)
     return start + ptx.low(rank) * ring.row_stride + slot * ring.step_stride
 
 
@@ -164,12 +160,10 @@ def at_own_step(sequence: SequenceRef, row: BatchRow, step: int, when: Any) -> i
 
 
 @unrolled
-def source_row(source: SourceRef, row: BatchRow, step: int, when: Any) -> int:
-    """The address of a row's GEMM input at this step; 0 if the row has ended or `when` is false."""
+def live_row(sequence: SequenceRef, row: BatchRow, step: int, when: Any) -> int:
+    """Its address at this step; 0 if the row has ended, there is no array, or `when` is false."""
     alive = when & (step < row.length)
-    by_time = at_own_step(source.sequence, row, step, alive)
-    by_step = at_step(source.ring, row.direction, step, row.rank)
-    return ptx.select(alive, ptx.select(source.sequence.address != 0, by_time, by_step), 0)
+    return ptx.select(alive & (sequence.address != 0), at_own_step(sequence, row, step, alive), 0)
 
 
 @unrolled

@@ -14,12 +14,11 @@ from rnnprims.cuda.kernels.rows import (
     Batch,
     RingRef,
     SequenceRef,
-    SourceRef,
     at_step,
     at_time,
     find_row,
     has_padding,
-    source_row,
+    live_row,
     split_index,
     step_of,
     time_of,
@@ -71,7 +70,6 @@ def dropout_kernel(form: NumberFormat) -> CudaKernel:
     def drop_out(
         batch: Batch,
         values: SequenceRef,
-        width: int,
         layer: int,
         seed_address: int,
         threshold: int,
@@ -82,17 +80,25 @@ def dropout_kernel(form: NumberFormat) -> CudaKernel:
         if step < row.length:
             seed, time = ptx.load_word(seed_address), time_of(row, step)
             start, key = at_time(values, row, time, True), row_key(seed, layer, time, row.number)
-            for unit in range(lane, width, WARP):
+            for unit in range(lane, values.width, WARP):
                 factor = ptx.from_bits(real, scale if draw(key, unit) >= threshold else 0)
                 store_data(start + unit * size, load_data(start + unit * size) * factor)
 
     return drop_out
 
 
+class Keys(NamedTuple):
+    """Those of a cell's own dropout masks."""
+
+    seed_address: int = 0  # 0 if there are none to write
+    first_cell: int = 0
+    offset: int = 0  # from the start of the target's row
+
+
 @functools.cache
-def gate_row_kernel(form: NumberFormat) -> CudaKernel:
-    """Copies the source, or zeros if there is none, to a `part` of the gate rows of steps `start`
-    to `stop`. It also fills the keys, unless their offset is -1. The grid's y is the direction."""
+def copy_kernel(form: NumberFormat) -> CudaKernel:
+    """Copies the source's data, or zeros if there is none, to the target's reals, for steps `start`
+    to `stop`. It also writes any `keys`. The grid's y is the direction."""
     size, data_bytes, (load_data, _) = form.itemsize, form.data_bytes, data_access(form)
 
     @unrolled
@@ -101,42 +107,22 @@ def gate_row_kernel(form: NumberFormat) -> CudaKernel:
             ptx.store(address + 8 * index, dropout.cell_key(seed, seed >> 32, cell, when, row))
 
     @kernel(form, THREADS)
-    def start_gate_rows(
-        batch: Batch, start: int, stop: int, source: SourceRef, gates: RingRef, part: int,
-        keys_part: int, seed_address: int, first_cell: int,
+    def copy_rows(
+        batch: Batch, start: int, stop: int, source: SequenceRef, target: SequenceRef, adds: int,
+        keys: Keys,
     ) -> None:  # fmt: skip
         (index, lane), direction = row_and_lane(), ptx.block_index()[1]
         step, row = split_index(batch, direction, start * batch.size + index)
-        if step >= min(stop, row.length):
-            return
-        x, gate_row = source_row(source, row, step, True), at_step(gates, direction, step, row.rank)
-        for unit in range(lane, source.width, WARP):
-            ptx.store(gate_row + part + unit * size, load_data(x + unit * data_bytes, x != 0))
-        if keys_part >= 0 and lane == 0:
-            seed, time = ptx.load_word(seed_address), time_of(row, step)
-            store_keys(gate_row + keys_part, seed, first_cell + direction, time, row.number)
+        x, y = live_row(source, row, step, step < stop), live_row(target, row, step, step < stop)
+        for unit in range(lane, source.width if y else 0, WARP):
+            value = load_data(x + unit * data_bytes, x != 0)
+            ptx.store(y + unit * size, value, adds == 0)
+            ptx.atomic_add(y + unit * size, value, adds != 0)
+        if y and keys.seed_address and lane == 0:
+            seed, time = ptx.load_word(keys.seed_address), time_of(row, step)
+            store_keys(y + keys.offset, seed, keys.first_cell + direction, time, row.number)
 
-    return start_gate_rows
-
-
-@functools.cache
-def output_kernel(form: NumberFormat) -> CudaKernel:
-    """The reverse, for an output that the gate rows hold."""
-    real, size = form.real, form.itemsize
-
-    @kernel(form, THREADS)
-    def write_output(
-        batch: Batch, start: int, stop: int, target: SourceRef, part: RingRef, adds: int
-    ) -> None:
-        (index, lane), direction = row_and_lane(), ptx.block_index()[1]
-        step, row = split_index(batch, direction, start * batch.size + index)
-        y = source_row(target, row, step, step < stop)
-        for byte in range(lane * size, target.width * size if y else 0, WARP * size):
-            value = ptx.load(real, at_step(part, direction, step, row.rank) + byte)
-            ptx.store(y + byte, value, adds == 0)
-            ptx.atomic_add(y + byte, value, adds != 0)
-
-    return write_output
+    return copy_rows
 
 
 def _unit_columns(form: NumberFormat, slots: tuple[int, ...]) -> Any:
@@ -164,7 +150,7 @@ def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: i
         batch: Batch,
         start: int,
         stop: int,
-        source: SourceRef,
+        source: SequenceRef,
         hidden_bytes: int,
         bias: int,
         bias_stride: int,
@@ -174,7 +160,7 @@ def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: i
         (index, lane), (block, direction, _) = row_and_lane(), ptx.block_index()
         run_prologue(batch, prologue, direction, block, ptx.grid_size()[0])
         step, row = split_index(batch, direction, start * batch.size + index)
-        x = source_row(source, row, step, step < stop)
+        x = live_row(source, row, step, step < stop)
         gate_row = at_step(gates, direction, step, row.rank)
         bias += direction * bias_stride
         for unit in range(lane, source.width if x else 0, WARP):
@@ -197,7 +183,6 @@ def gate_sum_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
         batch: Batch,
         diff_gates: RingRef,
         joined: int,
-        width: int,
         hidden_bytes: int,
         dx: SequenceRef,
         accumulate: int,
@@ -208,7 +193,7 @@ def gate_sum_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
         if not (alive or (has_padding(dx) and time < batch.steps)):
             return
         target = at_time(dx, row, time, True)
-        for unit in range(lane, width, WARP):
+        for unit in range(lane, dx.width, WARP):
             total = load_data(target + unit * size, accumulate != 0)
             for direction in range(first, first + joined if alive else 0):
                 step = step_of(batch, find_row(batch, direction, row.rank), time)
@@ -281,19 +266,3 @@ def column_sum_kernel(form: NumberFormat) -> CudaKernel:
             ptx.store(result + units * LINE + thread * size, total)
 
     return sum_columns
-
-
-@functools.cache
-def permute_kernel(form: NumberFormat) -> CudaKernel:
-    """Row i of the target is row `order[i]` of the source."""
-    real, size = form.real, form.itemsize
-
-    @kernel(form, THREADS)
-    def permute_rows(rows: int, width: int, order: int, source: int, target: int) -> None:
-        row, lane = row_and_lane()
-        if row < rows:
-            source += ptx.load_word(order + 8 * row) * width * size
-            for byte in range(lane * size, width * size, WARP * size):
-                ptx.store(target + row * width * size + byte, ptx.load(real, source + byte))
-
-    return permute_rows

@@ -12,7 +12,7 @@ from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR
 from rnnprims.cuda.kernels.formats import NumberFormat, clamp
-from rnnprims.cuda.kernels.rows import Batch, RingRef, SourceRef, at_step, source_row, split_index
+from rnnprims.cuda.kernels.rows import Batch, RingRef, SequenceRef, at_step, live_row, split_index
 from rnnprims.cuda.kernels.tiles import (
     STAGES,
     MatrixRef,
@@ -83,14 +83,14 @@ def weight_gradient_kernel(
         batch, source, diff_gates, _, direction, first, stop = operands
         index = first + line * tile_k + ptx.thread_index()
         step, row = split_index(batch, direction, index)
-        address, at = source_row(source, row, step, index < stop), entry(line, ptx.thread_index())
+        address, at = live_row(source, row, step, index < stop), entry(line, ptx.thread_index())
         ptx.store_shared(at, address)
         ptx.store_shared(
             at + 8, ptx.select(address != 0, at_step(diff_gates, direction, step, row.rank), 0)
         )
 
     @unrolled
-    def copy_rows(source: SourceRef, columns: int, line: int, stage: int) -> None:
+    def copy_rows(source: SequenceRef, columns: int, line: int, stage: int) -> None:
         thread, (down, across, _) = ptx.thread_index(), ptx.block_index()
         row, byte, stride = thread // copiers, thread % copiers * VECTOR, copiers * VECTOR
         address, gates = (ptx.load_shared(np.int64, entry(line, row) + word) for word in (0, 8))
@@ -181,7 +181,7 @@ def weight_gradient_kernel(
 
     @kernel((form, tile, products, has_heads), tile.threads, entry(2 * copiers - 1, tile_k))
     def weight_gradient(
-        batch: Batch, source: SourceRef, diff_gates: RingRef, splits: Splits, result: MatrixRef,
+        batch: Batch, source: SequenceRef, diff_gates: RingRef, splits: Splits, result: MatrixRef,
         heads: Heads,
     ) -> None:  # fmt: skip
         if is_off_diagonal(result, heads):
