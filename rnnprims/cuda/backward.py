@@ -12,6 +12,7 @@ from rnnprims.cuda.grid import Grid
 from rnnprims.cuda.kernels import gemm, rowwise
 from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.rows import RingRef, SequenceRef
+from rnnprims.cuda.kernels.states import AT_END, NOWHERE
 from rnnprims.cuda.kernels.tiles import MatrixRef
 from rnnprims.cuda.kernels.weight_gradient import Heads, Splits, weight_gradient_kernel
 from rnnprims.cuda.pack import WeightReorder
@@ -110,6 +111,7 @@ def record_backward(grid: Grid) -> None:
     region = conf.regions["diff_gates"]
     rows = known or kept or grid.address("diff_gates")
     layer_stride, top = region.size * bool(known or kept), conf.n_layer - 1
+    states = grid.prologue(words["dstate_out"], words["dstate"])
     if not known:
         # GEMMs read these rows in whole cache lines. The padding is multiplied by zero weights, so
         # it must be finite.
@@ -119,7 +121,7 @@ def record_backward(grid: Grid) -> None:
         # Kernels pass over the skipped rows of packed input, and over times beyond a group's steps.
         if call.has_timetable if call.packed else call.batch < call.whole.batch:
             grid.zero_once(dx, call.rows * conf.slc * grid.form.data_bytes)
-        grid.exchange_states(words["dstate_out"], at_end=True, to_rings=True, teams=grid.teams(top))
+        grid.exchange_states(states._replace(loads=AT_END, longest=-1, teams=grid.teams(top)))
 
     above = grid.user_sequence(dy, conf.dlc)
     for layer in reversed(range(conf.n_layer)):
@@ -157,4 +159,4 @@ def record_backward(grid: Grid) -> None:
                 int(call.accumulates or call.is_later),
             )
     if grid.array("dstate"):
-        grid.exchange_states(words["dstate"], at_end=False, to_rings=False)
+        grid.exchange_states(states._replace(loads=NOWHERE, longest=call.steps))

@@ -94,13 +94,10 @@ def record_forward(grid: Grid) -> None:
 
 
 def _run_layers(grid: Grid, y: int, initial: list[int], final: list[int]) -> None:
-    conf, call = grid.conf, grid.call
+    conf, call, prologue = grid.conf, grid.call, grid.prologue(initial, final)
     if not call.steps:  # there is no GEMM and no recurrence to pass the states on
-        grid.exchange_states(initial, at_end=False, to_rings=True)
-        grid.exchange_states(final, at_end=True, to_rings=False)
+        grid.exchange_states(prologue)
         return
-    ends = grid.state_pieces(initial), grid.state_pieces(final)
-    prologue = Prologue(grid.rings(), -1, *ends, grid.address("counters"), 0)
     row_bytes = prologue.rings.row_bytes
     if call.is_ragged:
         grid.zero_sides("side_outputs")

@@ -16,7 +16,7 @@ from rnnprims.cuda.kernels.params import LayerParams
 from rnnprims.cuda.kernels.plain import PlainRef, count_arrays
 from rnnprims.cuda.kernels.rows import NO_RING, NO_SEQUENCE, Batch, RingRef, SequenceRef
 from rnnprims.cuda.kernels.rowwise import Keys
-from rnnprims.cuda.kernels.states import STATE_ROWS, StateRings, states_kernel
+from rnnprims.cuda.kernels.states import AT_START, STATE_ROWS, Prologue, StateRings, states_kernel
 from rnnprims.cuda.kernels.tiles import MatrixRef
 from rnnprims.cuda.pack import WeightReorder
 from rnnprims.cuda.recurrence import record_recurrence
@@ -291,16 +291,14 @@ class Grid:
         h = self.ring("ws_diff_states", layer)
         return h, h._replace(address=h.address + self.conf.states_ws_ld * self.form.itemsize)
 
-    def exchange_states(
-        self, arrays: list[int], at_end: bool, to_rings: bool, teams: int = 0
-    ) -> None:
-        conf = self.conf
-        self.recording.launch(
-            states_kernel(self.form, len(conf.interface.states)),
-            (ceil_div(self.call.batch, STATE_ROWS), conf.n_layer, conf.n_dir),
-            self.batch, self.rings(), int(at_end), int(to_rings), self.state_pieces(arrays),
-            self.address("counters"), teams,
-        )  # fmt: skip
+    def prologue(self, initial: list[int], final: list[int]) -> Prologue:
+        """That of a forward pass, with these arrays of the caller's."""
+        loaded, stored = self.state_pieces(initial), self.state_pieces(final)
+        return Prologue(self.rings(), 0, loaded, AT_START, stored, 0, self.address("counters"), 0)
+
+    def exchange_states(self, job: Prologue) -> None:
+        blocks = ceil_div(self.call.batch, STATE_ROWS), self.conf.n_layer, self.conf.n_dir
+        self.recording.launch(states_kernel(self.form, len(job.initial)), blocks, self.batch, job)
 
     def teams(self, layer: int) -> int:
         """How many barriers the layer's recurrence has."""

@@ -148,7 +148,7 @@ def input_kernel(
         plain: PlainRef,
     ) -> None:
         (down, across, direction), (height, width, _) = ptx.block_index(), ptx.grid_size()
-        run_prologue(batch, prologue, direction, down * width + across, height * width)
+        run_prologue(batch, prologue, direction, direction, down * width + across, height * width)
         row, column = start * batch.size + down * tile_rows, across * tile_columns
         columns = find_columns(plain, matrix, direction, column)
         operands = find_rows(batch, source, direction, row, stop), columns, matrix.k

@@ -158,7 +158,7 @@ def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: i
         prologue: Prologue,
     ) -> None:
         (index, lane), (block, direction, _) = row_and_lane(), ptx.block_index()
-        run_prologue(batch, prologue, direction, block, ptx.grid_size()[0])
+        run_prologue(batch, prologue, direction, direction, block, ptx.grid_size()[0])
         step, row = split_index(batch, direction, start * batch.size + index)
         x = live_row(source, row, step, step < stop)
         gate_row = at_step(gates, direction, step, row.rank)

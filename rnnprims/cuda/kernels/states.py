@@ -16,6 +16,7 @@ from rnnprims.cuda.kernels.formats import NumberFormat, data_access
 from rnnprims.cuda.kernels.rows import Batch, BatchRow, RingRef, at_step, find_row, is_reset
 
 STATE_ROWS = 4  # for each block of `states_kernel`
+NOWHERE, AT_START, AT_END = range(3)
 _AT_ONCE = 8  # loads that a thread has under way. One after another, each would wait for memory
 
 
@@ -31,24 +32,28 @@ class StateRings(NamedTuple):
 
 
 class Prologue(NamedTuple):
-    """What must be done before a launch of the recurrence."""
+    """What must be done before a launch of the recurrence, or after a backward pass's last."""
 
     rings: StateRings
     first_cell: int  # that of the layer's first direction, or -1 if the rings hold its states
-    initial: tuple[int, ...]
-    final: tuple[int, ...]
+    initial: tuple[int, ...]  # the caller's arrays, which are loaded into the rings
+    loads: int  # NOWHERE, AT_START or AT_END of each row
+    final: tuple[int, ...]  # those to which the states of step 0 are stored
+    longest: int  # of the rows that are stored. Forward, only one with no last step is
     counters: int
     teams: int  # whose counters start at zero
 
 
 def state_lengths(n_states: int) -> dict[str, int]:
     """Of the tuples among a kernel's parameters. Here each piece of a state counts as one."""
-    return dict.fromkeys(("offsets", "widths", "row_bytes", "initial", "final", "states"), n_states)
+    return dict.fromkeys(("offsets", "widths", "row_bytes", "initial", "final"), n_states)
 
 
-def _row_copier(form: NumberFormat, n_states: int) -> Callable[..., None]:
+def prologue_function(form: NumberFormat, n_states: int, threads: int) -> Callable[..., None]:
+    """For the cell that is `later` than the job's first. Its `blocks` share the work, and this is
+    number `block` among them. A warp takes a row. A state that is missing or reset is zeros."""
     real, size, data_bytes = form.real, form.itemsize, form.data_bytes
-    load_data, store_data = data_access(form)
+    (load_data, store_data), warps = data_access(form), threads // WARP
 
     @unrolled
     def copy_in(ours: int, theirs: int, exists: Any, first: int, width: int) -> None:
@@ -67,7 +72,6 @@ def _row_copier(form: NumberFormat, n_states: int) -> Callable[..., None]:
         to_rings: bool,
         states: tuple[int, ...],
     ) -> None:
-        """A warp copies one row of each state. One that is missing or reset is zeros."""
         is_cut = is_reset(row, step)
         for index in range(n_states):
             ours = at_step(rings.h, cell, step, row.rank)
@@ -85,29 +89,21 @@ def _row_copier(form: NumberFormat, n_states: int) -> Callable[..., None]:
                         theirs + unit * data_bytes, ptx.load(real, ours + unit * size, exists)
                     )
 
-    return copy_row
-
-
-@device
-def _zero_counters(counters: int, teams: int, threads: int) -> None:
-    for team in range(ptx.thread_index(), teams, threads):
-        ptx.store(counters + team * COUNTER_BYTES, 0)
-
-
-def prologue_function(form: NumberFormat, n_states: int, threads: int) -> Callable[..., None]:
-    """The `blocks` of each direction share the work, and this is number `block` among them."""
-    copy_row, warps = _row_copier(form, n_states), threads // WARP
-
     @device
-    def run_prologue(batch: Batch, job: Prologue, direction: int, block: int, blocks: int) -> None:
-        thread, cell = ptx.thread_index(), job.first_cell + direction
-        if direction == 0 and block == 0:
-            _zero_counters(job.counters, job.teams, threads)
+    def run_prologue(
+        batch: Batch, job: Prologue, later: int, direction: int, block: int, blocks: int
+    ) -> None:
+        thread, cell = ptx.thread_index(), job.first_cell + later
+        if later == 0 and block == 0:
+            for team in range(thread, job.teams, threads):
+                ptx.store(job.counters + team * COUNTER_BYTES, 0)
         rank = block * warps + thread // WARP
         while job.first_cell >= 0 and rank < batch.size:
             row = find_row(batch, direction, rank)
-            copy_row(batch, job.rings, cell, row, 0, True, job.initial)
-            if row.length == 0:  # it has no last step
+            if job.loads != NOWHERE:
+                step = row.length if job.loads == AT_END else 0
+                copy_row(batch, job.rings, cell, row, step, True, job.initial)
+            if row.length <= job.longest:
                 copy_row(batch, job.rings, cell, row, 0, False, job.final)
             rank += blocks * warps
 
@@ -116,25 +112,12 @@ def prologue_function(form: NumberFormat, n_states: int, threads: int) -> Callab
 
 @functools.cache
 def states_kernel(form: NumberFormat, n_states: int) -> CudaKernel:
-    """Copies the caller's states into the rings, or back. The grid's y is the layer, and its z the
-    direction.
-
-    A row uses the slot of step `length` if `at_end`, or else that of step 0. It also zeroes the
-    counters of so many `teams`.
-    """
-    copy_row = _row_copier(form, n_states)
+    """The prologue alone, for all cells. The grid's y is the layer, and its z the direction."""
+    run_prologue = prologue_function(form, n_states, STATE_ROWS * WARP)
 
     @kernel((form, n_states), STATE_ROWS * WARP, **state_lengths(n_states))
-    def exchange_states(
-        batch: Batch, rings: StateRings, at_end: int, to_rings: int, states: tuple[int, ...],
-        counters: int, teams: int,
-    ) -> None:  # fmt: skip
-        block, layer, direction = ptx.block_index()
-        cell = layer * ptx.grid_size()[2] + direction
-        if block == 0 and cell == 0:
-            _zero_counters(counters, teams, STATE_ROWS * WARP)
-        row = find_row(batch, direction, block * STATE_ROWS + ptx.thread_index() // WARP)
-        if row.rank < batch.size:
-            copy_row(batch, rings, cell, row, row.length if at_end else 0, to_rings != 0, states)
+    def exchange_states(batch: Batch, job: Prologue) -> None:
+        (block, layer, direction), (blocks, _, directions) = ptx.block_index(), ptx.grid_size()
+        run_prologue(batch, job, layer * directions + direction, direction, block, blocks)
 
     return exchange_states
