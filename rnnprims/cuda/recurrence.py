@@ -1,8 +1,10 @@
 """The launches of one layer's recurrence, by the kernels that the conf has chosen."""
 
+from typing import Any
+
 from rnnprims.conf.layout import ceil_div
 from rnnprims.cuda.conf import CudaConf, KernelChoice
-from rnnprims.cuda.kernels.by_rows import postgemm_kernel, scan_kernel
+from rnnprims.cuda.kernels.by_rows import postgemm_kernel
 from rnnprims.cuda.kernels.params import LayerParams
 from rnnprims.cuda.kernels.persistent import persistent_kernel
 from rnnprims.cuda.kernels.step import step_kernel
@@ -34,27 +36,31 @@ def record_recurrence(
 def _record_steps(
     recording: Recording, kernels: KernelChoice, directions: int, params: LayerParams, steps: range
 ) -> None:
-    cell, step, batch, launches = kernels.cell, kernels.step, params.batch.size, []
+    cell, step, batch = kernels.cell, kernels.step, params.batch.size
+    launches: list[tuple[Any, ...]] = []
+
+    def by_rows(indices: range, count: int) -> tuple[Any, ...]:
+        width = max(max(params.widths[index :: len(cell.phases)]) for index in indices)
+        threads, is_whole = (
+            row_threads(width),
+            len(indices) > 1 or cell.phases[indices[0]].has_means,
+        )
+        grid = batch, 1 if is_whole else ceil_div(width, threads), directions
+        return postgemm_kernel(cell, indices, threads), grid, count, params
+
     if cell.is_scan:
-        threads, (first, *others) = row_threads(width := max(params.widths)), cell.phases
-        grid = batch, 1 if first.has_means or others else ceil_div(width, threads), directions
-        recording.launch(scan_kernel(cell, threads), grid, steps.start, steps.stop, params)
+        recording.loop(steps[:1], [by_rows(range(len(cell.phases)), len(steps))])
         return
     for index, (phase, units) in enumerate(zip(cell.phases, params.units, strict=True)):
         if phase.slots and (tile := kernels.step_tile):
-            tiles = (
-                ceil_div(batch, tile.rows),
-                ceil_div(units, tile.columns // phase.slots),
-                directions,
-            )
-            launches.append((step_gemm_kernel(cell, index, tile, kernels.products), tiles))
+            block_units = tile.columns // phase.slots
+            tiles = ceil_div(batch, tile.rows), ceil_div(units, block_units), directions
+            launches.append((step_gemm_kernel(cell, index, tile, kernels.products), tiles, params))
         elif phase.slots:
             tiles = ceil_div(batch, step.rows), ceil_div(units, step.units), directions
-            launches.append((step_kernel(cell, index, step), tiles))
+            launches.append((step_kernel(cell, index, step), tiles, params))
         if phase.by_rows and any(cell.assignments(program, phase) for program in cell.programs):
-            threads = row_threads(width := max(params.widths[index :: len(cell.phases)]))
-            by_rows = batch, 1 if phase.has_means else ceil_div(width, threads), directions
-            launches.append((postgemm_kernel(cell, index, threads), by_rows))
-    recording.loop(steps[:: -1 if cell.backward else 1], launches, params)
+            launches.append(by_rows(range(index, index + 1), 1))
+    recording.loop(steps[:: -1 if cell.backward else 1], launches)
     if cell.backward and cell.phases[0].slots:  # a last product gives the initial h's gradient
-        recording.loop(range(-1, 0), launches[:1], params)
+        recording.loop(range(-1, 0), launches[:1])

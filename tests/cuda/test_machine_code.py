@@ -162,9 +162,9 @@ def test_kernels_of_research_cells():
         conf.configure(rp.RnnDesc(cell, 512, 512, batch=32), H100, "backward").kernels
         for cell in (LayerNormLstm(zoneout=0.1), SLstm(heads=4), Sru())
     )
-    check_machine_code(by_rows.postgemm_kernel(normalised.cell, 0, 256))
+    check_machine_code(by_rows.postgemm_kernel(normalised.cell, range(1), 256))
     check_machine_code(recurrent_kernel(headed))
-    check_machine_code(by_rows.scan_kernel(scanned.cell, 256))
+    check_machine_code(by_rows.postgemm_kernel(scanned.cell, range(1), 256))
     check_machine_code(weight_gradient_kernel(FLOAT32, blocking.LARGE, has_heads=True))
 
 
@@ -176,7 +176,7 @@ def test_kernels_of_a_general_cell():
         if phase.slots:
             check_machine_code(step_kernel(kernels.cell, index, kernels.step))
         if phase.by_rows:
-            check_machine_code(by_rows.postgemm_kernel(kernels.cell, index, 128))
+            check_machine_code(by_rows.postgemm_kernel(kernels.cell, range(index, index + 1), 128))
 
 
 class EveryFunction(rp.cells.Cell):
@@ -192,7 +192,7 @@ def test_every_function_compiles(dtype):
     """The sine of a huge angle takes a table on the stack, so this checks only for spills."""
     desc = rp.RnnDesc(EveryFunction(), 8, 8, dtype=dtype)
     cell = conf.configure(desc, H100, "forward_inference").kernels.cell
-    log = compiled(by_rows.scan_kernel(cell, 32), H100.name).log
+    log = compiled(by_rows.postgemm_kernel(cell, range(1), 32), H100.name).log
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
 
 

@@ -116,20 +116,33 @@ def _then(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[...
     return run_both
 
 
-def _row_function(cell: CellSpec, index: int, threads: int) -> tuple[Callable[..., None], int]:
-    """The postgemm of one row and step as a device function, and the shared bytes that it needs."""
-    assigned = [cell.assignments(program, cell.phases[index]) for program in cell.programs]
-    read = expr.places(value for assignments in assigned for _, value in assignments)
-    sides = [place for place in read if places.is_callers(cell, place)]
-    by_direction = list(map(sweeps_of, assigned))
-    runs = [
-        functools.reduce(_then, [_sweeper(cell, index, threads, s, sides) for s in sweeps])
-        for sweeps in by_direction
-    ]
-    every = [sweep for sweeps in by_direction for sweep in sweeps]
-    count = max((p.number + 1 for s in every for p, _ in s.shared + s.means), default=0)
-    nothing_shared = unrolled(lambda: (cell.format.real(0),) * count)
+@device
+def _barrier(params: LayerParams, row: BatchRow, step: int, shared: Any) -> Any:
+    """Between phases, where a thread may read a number that another has stored. None is needed
+    between steps, since each has its own gate row."""
+    ptx.sync_threads()
+    return shared
+
+
+@functools.cache
+def postgemm_kernel(cell: CellSpec, indices: range, threads: int) -> CudaKernel:
+    """The postgemms of these phases, at one step. A cell that has no recurrent product is a *scan*
+    instead, which takes `count` steps. With several phases, one block has all units of its row."""
+    chains, every = [list[Any]() for _ in cell.programs], list[Sweep]()
+    for index in indices:
+        assigned = [cell.assignments(program, cell.phases[index]) for program in cell.programs]
+        read = expr.places(value for assignments in assigned for _, value in assignments)
+        sides = [place for place in read if places.is_callers(cell, place)]
+        for chain, sweeps in zip(chains, map(sweeps_of, assigned), strict=True):
+            chain += [_barrier] * bool(chain)
+            chain += [_sweeper(cell, index, threads, sweep, sides) for sweep in sweeps]
+            every += sweeps
+    runs = [functools.reduce(_then, chain) for chain in chains]
     differ, run_first, run_second = len(runs) > 1, runs[0], runs[-1]
+    n_shared = max((p.number + 1 for s in every for p, _ in s.shared + s.means), default=0)
+    nothing_shared = unrolled(lambda: (cell.format.real(0),) * n_shared)
+    shared_bytes = max(len(sweep.means) for sweep in every) * threads * cell.format.itemsize
+    backward, is_scan = cell.backward, cell.is_scan
 
     @device
     def run_row(params: LayerParams, row: BatchRow, step: int) -> None:
@@ -138,50 +151,15 @@ def _row_function(cell: CellSpec, index: int, threads: int) -> tuple[Callable[..
         else:
             run_first(params, row, step, nothing_shared())
 
-    return run_row, max(len(sweep.means) for sweep in every) * threads * cell.format.itemsize
-
-
-@functools.cache
-def postgemm_kernel(cell: CellSpec, index: int, threads: int) -> CudaKernel:
-    run_row, shared_bytes = _row_function(cell, index, threads)
-
-    @kernel((cell, index, threads), threads, shared_bytes, **param_lengths(cell))
-    def postgemm_by_rows(step: int, params: LayerParams) -> None:
+    def run(start: int, count: int, params: LayerParams) -> None:
         rank, _, direction = ptx.block_index()
         row = find_row(params.batch, direction, rank)
-        if step < row.length:
-            run_row(params, row, step)
+        if is_scan:
+            end = min(start + count, row.length)
+            for step in range(start, end):
+                run_row(params, row, start + end - 1 - step if backward else step)
+        elif start < row.length:  # a loop of one step would take more registers
+            run_row(params, row, start)
 
-    return postgemm_by_rows
-
-
-def _apart(first: Callable[..., None], second: Callable[..., None]) -> Callable[..., None]:
-    """A thread may read a number that another has stored. Each step has its own gate row."""
-
-    @device
-    def run_both(params: LayerParams, row: BatchRow, step: int) -> None:
-        first(params, row, step)
-        ptx.sync_threads()
-        second(params, row, step)
-
-    return run_both
-
-
-@functools.cache
-def scan_kernel(cell: CellSpec, threads: int) -> CudaKernel:
-    """Steps `start` to `stop` of a cell that has no recurrent product. If it has several phases,
-    one block has all units of its row."""
-    runs, sizes = zip(
-        *(_row_function(cell, i, threads) for i in range(len(cell.phases))), strict=True
-    )
-    run_row, shared_bytes, backward = functools.reduce(_apart, runs), max(sizes), cell.backward
-
-    @kernel((cell, threads), threads, shared_bytes, **param_lengths(cell))
-    def scan(start: int, stop: int, params: LayerParams) -> None:
-        rank, _, direction = ptx.block_index()
-        row = find_row(params.batch, direction, rank)
-        end = min(stop, row.length)
-        for step in range(start, end):
-            run_row(params, row, start + end - 1 - step if backward else step)
-
-    return scan
+    run.__name__ = run.__qualname__ = "scan" if is_scan else "postgemm_by_rows"
+    return kernel((cell, indices, threads), threads, shared_bytes, **param_lengths(cell))(run)

@@ -90,11 +90,11 @@ class Recording:
         launches = self._prepare(kernel, grid, arguments)
         self._commands += [launch._replace(fallback=fallback) for launch in launches]
 
-    def loop(
-        self, steps: range, grids: Sequence[tuple[CudaKernel, tuple[int, ...]]], params: Any
-    ) -> None:
-        """For each step, launches each kernel with (step, params)."""
-        launches = [one for pair in grids for one in self._prepare(*pair, (_STEP, params))]
+    def loop(self, steps: range, jobs: Sequence[tuple[Any, ...]]) -> None:
+        """For each step, launches each (kernel, grid, *arguments), with the step before those."""
+        launches = [
+            one for k, grid, *rest in jobs for one in self._prepare(k, grid, (_STEP, *rest))
+        ]
         self._commands.append(_LoopCommand(steps, launches))
 
     def zero(self, address: int, nbytes: int) -> None:
