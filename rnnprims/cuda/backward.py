@@ -16,6 +16,7 @@ from rnnprims.cuda.kernels.states import AT_END, NOWHERE
 from rnnprims.cuda.kernels.tiles import MatrixRef
 from rnnprims.cuda.kernels.weight_gradient import Heads, Splits, weight_gradient_kernel
 from rnnprims.cuda.pack import WeightReorder
+from rnnprims.cuda.recurrence import record_recurrence
 
 
 def _sum_gates(
@@ -134,7 +135,7 @@ def record_backward(grid: Grid) -> None:
             for link in conf.interface.outputs:  # those that lie in the gate row
                 slopes = grid.columns(link, grid.as_output(above, layer), "dside_outputs")
                 grid.copy_rows(0, call.steps, slopes, grid.columns_in(diff_gates, link))
-            grid.recur(params, 0, call.steps)
+            record_recurrence(grid, layer, params, range(call.steps))
             above = grid.user_sequence(dx, conf.slc)
             if layer > 0:
                 above = grid.layer_output("diff_layers", layer - 1)

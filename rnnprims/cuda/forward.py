@@ -11,6 +11,7 @@ from rnnprims.cuda.kernels import gemm, quantize, rowwise
 from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.rows import SequenceRef
 from rnnprims.cuda.kernels.states import Prologue
+from rnnprims.cuda.recurrence import record_recurrence
 
 
 def _quantize_input(grid: Grid, layer: int, start: int, stop: int) -> SequenceRef:
@@ -125,7 +126,7 @@ def _run_layers(grid: Grid, y: int, initial: list[int], final: list[int]) -> Non
                     final=tuple(address + cell * call.whole.batch * row for address, row in pairs),
                     state_bytes=row_bytes,
                 )
-                grid.recur(params, start, stop, layer)
+                record_recurrence(grid, layer, params, range(start, stop))
                 _write_outputs(grid, layer, start, stop, output)
         if top < conf.n_layer - 1:
             grid.drop_out(target, top)

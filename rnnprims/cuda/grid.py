@@ -19,7 +19,6 @@ from rnnprims.cuda.kernels.rowwise import Keys
 from rnnprims.cuda.kernels.states import AT_START, STATE_ROWS, Prologue, StateRings, states_kernel
 from rnnprims.cuda.kernels.tiles import MatrixRef
 from rnnprims.cuda.pack import WeightReorder
-from rnnprims.cuda.recurrence import record_recurrence
 from rnnprims.cuda.runtime.driver import Device
 from rnnprims.cuda.runtime.recording import Recording, variables
 
@@ -272,10 +271,6 @@ class Grid:
             matrices=tuple(matrix.offset for matrix in matrices),
             panel_bytes=tuple(matrix.panel_bytes for matrix in matrices),
         )
-
-    def recur(self, params: LayerParams, start: int, stop: int, layer: int = 0) -> None:
-        counters, kernels = self.address("counters"), self.conf.kernels_of(layer)
-        record_recurrence(self.recording, self.conf, kernels, params, range(start, stop), counters)
 
     def rings(self) -> StateRings:
         """Those of the states or, in a backward pass, of their gradients."""

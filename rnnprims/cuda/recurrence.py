@@ -3,7 +3,8 @@
 from typing import Any
 
 from rnnprims.conf.layout import ceil_div
-from rnnprims.cuda.conf import CudaConf, KernelChoice
+from rnnprims.cuda.conf import KernelChoice
+from rnnprims.cuda.grid import Grid
 from rnnprims.cuda.kernels.by_rows import postgemm_kernel
 from rnnprims.cuda.kernels.params import LayerParams
 from rnnprims.cuda.kernels.persistent import persistent_kernel
@@ -13,10 +14,8 @@ from rnnprims.cuda.runtime.recording import Recording
 from rnnprims.cuda.tiling import row_threads
 
 
-def record_recurrence(
-    recording: Recording, conf: CudaConf, kernels: KernelChoice, params: LayerParams, steps: range,
-    counters: int,
-) -> None:  # fmt: skip
+def record_recurrence(grid: Grid, layer: int, params: LayerParams, steps: range) -> None:
+    conf, recording, kernels = grid.conf, grid.recording, grid.conf.kernels_of(layer)
     if (tiling := kernels.persistent) is None:
         _record_steps(recording, kernels, conf.n_dir, params, steps)
         return
@@ -26,10 +25,10 @@ def record_recurrence(
         _record_steps(other := Recording(recording.device), kernels, conf.n_dir, params, steps)
         return other
 
-    grid = tiling.groups(conf.target, conf.n_dir, params.batch.size), tiling.blocks, conf.n_dir
+    blocks = tiling.groups(conf.target, conf.n_dir, params.batch.size), tiling.blocks, conf.n_dir
     recording.launch(
-        persistent_kernel(kernels.cell, tiling), grid, steps.start, steps.stop, counters, params,
-        fallback=fall_back if conf.falls_back else None,
+        persistent_kernel(kernels.cell, tiling), blocks, steps.start, steps.stop,
+        grid.address("counters"), params, fallback=fall_back if conf.falls_back else None,
     )  # fmt: skip
 
 
@@ -41,11 +40,8 @@ def _record_steps(
 
     def by_rows(indices: range, count: int) -> tuple[Any, ...]:
         width = max(max(params.widths[index :: len(cell.phases)]) for index in indices)
-        threads, is_whole = (
-            row_threads(width),
-            len(indices) > 1 or cell.phases[indices[0]].has_means,
-        )
-        grid = batch, 1 if is_whole else ceil_div(width, threads), directions
+        threads, first = row_threads(width), cell.phases[indices[0]]
+        grid = batch, 1 if first.has_means or indices[1:] else ceil_div(width, threads), directions
         return postgemm_kernel(cell, indices, threads), grid, count, params
 
     if cell.is_scan:

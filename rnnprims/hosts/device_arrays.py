@@ -56,11 +56,7 @@ class DeviceBackend(ArrayBackend):
 
     def __init__(self, device: Device, stream: int, x: Array = None) -> None:
         """The array interface promises that `stream` exists for as long as `x` does."""
-        self.device, self._stream, self._x = device, stream, x
-
-    @property
-    def stream(self) -> int:
-        return self._stream
+        self.device, self.stream, self._x = device, stream, x
 
     def view(self, array: Array) -> np.ndarray:
         return _view_of(array.__cuda_array_interface__)
@@ -263,15 +259,13 @@ class TorchBackend(DeviceBackend):
         return TorchBackend(self.device, self._place, *options)
 
     @property
-    def stream(self) -> int:
+    def stream(self) -> int:  # type: ignore[override]
         # The public `current_stream` builds an object in each call.
         return self._torch._C._cuda_getCurrentRawStream(self.device.ordinal)
 
     def view(self, array: Array) -> np.ndarray:
-        fields = {"shape": tuple(array.shape), "typestr": f"|V{array.element_size()}"}
-        return _view_of(
-            fields | {"data": (array.data_ptr(), False), "strides": self.strides(array)}
-        )
+        layout = {"shape": tuple(array.shape), "strides": self.strides(array)}
+        return _view_of(layout | {"data": (array.data_ptr(), 0), "typestr": f"|V{array.itemsize}"})
 
     def strides(self, array: Array) -> Shape:
         itemsize = array.element_size()

@@ -47,9 +47,9 @@ def _cuda_engine() -> Engine:
     from rnnprims.hosts import device
     from rnnprims.hosts.matrix_on_device import CudaMatrixEntry
 
-    on_gpu = functools.partial(require, gpu), functools.partial(Buffer.holding, gpu)
-    host = device.DeviceEntry, device.pack, device.backend_of, CudaMatrixEntry
-    return Engine(configure_here, describe, *on_gpu, CudaExecutable, *host)
+    fits, upload = functools.partial(require, gpu), functools.partial(Buffer.holding, gpu)
+    host: Any = device.DeviceEntry, device.pack, device.backend_of, CudaMatrixEntry
+    return Engine(configure_here, describe, fits, upload, CudaExecutable, *host)
 
 
 @forks.prepares

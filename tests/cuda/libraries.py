@@ -94,9 +94,7 @@ def emulated(name, device, monkeypatch):
             asarray=lambda a: CupyArray(filled(a)),
             empty=lambda *layout: CupyArray(new(*layout)),
             moveaxis=lambda d, *axes: CupyArray(np.moveaxis(d.host, *axes)),
-            ascontiguousarray=lambda d: (
-                d if d.host.flags.c_contiguous else CupyArray(filled(d.host))
-            ),
+            ascontiguousarray=lambda d: d if d.host.flags.contiguous else CupyArray(filled(d.host)),
         )
         monkeypatch.setitem(sys.modules, "cupy", cupy)
         return Library(cupy.asarray, lambda d: d.host)

@@ -92,9 +92,7 @@ class Recording:
 
     def loop(self, steps: range, jobs: Sequence[tuple[Any, ...]]) -> None:
         """For each step, launches each (kernel, grid, *arguments), with the step before those."""
-        launches = [
-            one for k, grid, *rest in jobs for one in self._prepare(k, grid, (_STEP, *rest))
-        ]
+        launches = [one for job in jobs for one in self._prepare(job[0], job[1], (_STEP, job[2:]))]
         self._commands.append(_LoopCommand(steps, launches))
 
     def zero(self, address: int, nbytes: int) -> None:
