@@ -7,7 +7,15 @@ Offsets and strides are in bytes. A *panel* and a *block* are as `layout` define
 from rnnprims.conf.extents import Limits
 from rnnprims.conf.layout import Placement
 from rnnprims.conf.parameters import Source
-from rnnprims.runtime.records import NULL, Constants, KernelNumber, Pointer, Relocatable, Table
+from rnnprims.runtime.records import (
+    LENGTH,
+    NULL,
+    Constants,
+    KernelNumber,
+    Pointer,
+    Relocatable,
+    Table,
+)
 
 MAX_REGIONS = 16
 FROM_H, FROM_INPUT, FROM_ONES = -1, -2, -3  # operands that do not lie in the gate row
@@ -51,9 +59,9 @@ class Gemm(Relocatable):
     panels: int
     panel_bytes: int
     kernels: Table[MicroKernel]  # for 1 to `mr` rows
-    mr: int
-    half_kernels: Table[MicroKernel] = NULL  # the same for the first half of a panel
-    half_mr: int = 0  # 0 if there are none
+    mr: int = LENGTH
+    half_kernels: Table[MicroKernel]  # the same for the first half of a panel
+    half_mr: int = LENGTH  # 0 if there are none
     mc: int  # rows
     nc: int  # panels
     kc: int
@@ -62,8 +70,8 @@ class Gemm(Relocatable):
     a_step: int = 0  # these two are as in `MicroTile`
     a_ahead: int = 0
     convert: KernelNumber = NULL  # makes a row of A from float32. 0 if it serves as it is
-    has_windows: int = 0
-    windows: Table[Window] = NULL  # by panel, unless B is dense
+    windows: Table[Window]  # by panel, unless B is dense
+    n_windows: int = LENGTH
 
 
 class InputPart(Relocatable):
@@ -121,7 +129,7 @@ class CellPlan(Relocatable):
 
     layer_gemm: Gemm  # in a backward plan, the transpose. K is 0 if the input is skipped
     inputs: Table[InputPart]
-    n_inputs: int
+    n_inputs: int = LENGTH
     stages: Table[StagePlan]
     recurrence: KernelNumber  # of a small cell, in place of the stages' kernels; or 0
     rows_to_fuse: int  # from so many on, that multiplies x too
@@ -147,10 +155,10 @@ class CellPlan(Relocatable):
     vector_sums: int  # for each row of the batch, the bytes before these two in `diff_vectors`
     vector_run: int
     weight_gemms: Table[WeightGemm]
-    n_weight_gemms: int
+    n_weight_gemms: int = LENGTH
     n_turns: int
     zeroed: Constants  # the parameters whose gradients start from zeros
-    n_zeroed: int
+    n_zeroed: int = LENGTH
 
 
 class LayerBuffers(Relocatable):
@@ -189,9 +197,9 @@ class Packer(Relocatable):
     start: int
     size: int
     pieces: Table[Piece]
-    n_pieces: int
+    n_pieces: int = LENGTH
     biases: Constants  # where each cell's starts. It is zeroed first, since a slot may have none
-    n_biases: int
+    n_biases: int = LENGTH
     bias_bytes: int
     copy_tile: KernelNumber
     transpose_tile: KernelNumber
@@ -227,7 +235,7 @@ class Plan(Relocatable):
 
     limits: Limits
     regions: Table[RegionSize]
-    n_regions: int
+    n_regions: int = LENGTH
 
     cells: Table[CellPlan]  # by layer, then by direction
     n_layers: int
@@ -247,11 +255,11 @@ class Plan(Relocatable):
     l1_budget: int  # bytes of one operand that may wait in L1
     offsets: Constants  # see `Frame`
     states: Table[Columns]  # h first
+    n_state_columns: int = LENGTH
     inputs: Table[Columns]  # of x and the side inputs, for the gate row
+    n_inputs: int = LENGTH
     outputs: Table[Columns]
-    n_state_columns: int
-    n_inputs: int
-    n_outputs: int
+    n_outputs: int = LENGTH
     n_side_inputs: int
     n_side_outputs: int
     y_is_h: int

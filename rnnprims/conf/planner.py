@@ -88,7 +88,6 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         reserve=Symbol("amx", "gemm_1", "int8") if may_use_amx else NULL,
         limits=conf.limits,
         regions=tuple(sizes),
-        n_regions=len(sizes),
         cells=tuple(cells),
         n_layers=conf.n_layer,
         n_directions=conf.n_dir,
@@ -114,9 +113,6 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
             _columns(conf, link, (0, *interface.side_input_sizes)) for link in interface.inputs
         ),
         outputs=tuple(_columns(conf, link, interface.output_sizes) for link in interface.outputs),
-        n_state_columns=len(interface.states),
-        n_inputs=len(interface.inputs),
-        n_outputs=len(interface.outputs),
         n_side_inputs=len(interface.side_input_sizes),
         n_side_outputs=len(interface.output_sizes) - 1,
         y_is_h=interface.y_is_h,
@@ -229,9 +225,7 @@ def _packer(
         start=layout.start,
         size=layout.size - layout.start,
         pieces=tuple(pieces),
-        n_pieces=len(pieces),
         biases=np.array(biases, np.int64),
-        n_biases=len(biases),
         bias_bytes=layout.cells[0].vectors - layout.cells[0].bias,
         copy_tile=Symbol("rows", "copy_tile", layout.dtype),
         transpose_tile=Symbol("rows", "transpose_tile", layout.dtype),
@@ -273,7 +267,7 @@ def _gemm(
         a_is_bfloat16 = reads_x and conf.desc.data_dtype
         convert = Symbol("quantize", "copy_bfloat16" if a_is_bfloat16 else "to_bfloat16")
         product = "pairs"
-    windows, k = _windows(conf, b, product) if b.head else (NULL, b.k)
+    windows, k = _windows(conf, b, product) if b.head else ((), b.k)
     kc, kernels = blocking.kc(target, b), _micro_kernels(target, b, product, a_is_transposed)
     half_mr = target.half_mr if product == conf.desc.dtype and not conf.is_fwd else 0
     halves = (Symbol("half", f"gemm_{1 + i}", (product, a_is_transposed)) for i in range(half_mr))
@@ -283,16 +277,13 @@ def _gemm(
         panels=b.panels,
         panel_bytes=b.panel_bytes,
         kernels=kernels,
-        mr=len(kernels),
         half_kernels=tuple(plan.MicroKernel(function=half, nr=1) for half in halves),
-        half_mr=half_mr,
         mc=blocking.mc(target, b.k * conf.weights_layout.itemsize),
         nc=blocking.nc(target, b),
         kc=kc,
         kc_a_bytes=kc * _a_itemsize(conf, b, product),
         kc_b_bytes=kc * b.row_bytes,
         convert=convert if b.k else NULL,
-        has_windows=bool(b.head),
         windows=windows,
     )
 
@@ -362,7 +353,6 @@ def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> 
     return plan.CellPlan(
         layer_gemm=_gemm(conf, matrix or skipped, reads_x=layer == 0 and conf.is_fwd),
         inputs=tuple(inputs),
-        n_inputs=len(inputs),
         stages=tuple(_stages(conf, layer, direction, is_small)),
         recurrence=recurrence,
         rows_to_fuse=small.rows_to_fuse(conf, packed.layer),
@@ -385,10 +375,8 @@ def _cell(conf: RnnConf, parameters: Parameters, layer: int, direction: int) -> 
         vector_sums=(layer * conf.n_dir + direction) * sums,
         vector_run=(conf.n_layer * conf.n_dir + direction) * sums,
         weight_gemms=gemms,
-        n_weight_gemms=len(gemms),
         n_turns=max((1 + gemm.turn for gemm in gemms), default=0),
         zeroed=np.array(zeroed, np.int64),
-        n_zeroed=len(zeroed),
     )
 
 

@@ -28,8 +28,7 @@ from rnnprims.cpu.job import (
     output_row,
     row_of,
     run_task,
-    view_argument,
-    view_layer,
+    view,
     zero_all,
     zero_padding,
 )
@@ -92,18 +91,12 @@ def backward(job: Job) -> None:
 @jit
 def _data_pass(job: Job, layer: int) -> None:
     plan = job.plan
-    if layer == plan.n_layers - 1:
-        view_argument(job.source, job, job.args.dy)
-    else:
-        view_layer(job.source, job, plan.diff_layers, layer)
+    view(job.source, job, layer, plan.diff_layers, job.args.dy)
     partitions.run_partitions(job, address_of(_run_recurrence))
     if address_of(job.args.dside_inputs):
         sum_side_inputs(job)
-    if layer == 0:
-        view_argument(job.target, job, job.args.dx)
-        zero_padding(job, job.target)
-    else:
-        view_layer(job.target, job, plan.diff_layers, layer - 1)
+    view(job.target, job, layer - 1, plan.diff_layers, job.args.dx)
+    zero_padding(job, job.target)
     if job.target.address:
         for direction in range(plan.n_directions):  # in turn, since both may add to the same rows
             job.first_direction = direction
@@ -114,10 +107,7 @@ def _data_pass(job: Job, layer: int) -> None:
 
 @jit
 def _weights_pass(job: Job, layer: int) -> None:
-    if layer == 0:
-        view_argument(job.source, job, job.args.x)
-    else:
-        view_layer(job.source, job, job.plan.layers, layer - 1)
+    view(job.source, job, layer - 1, job.plan.layers, job.args.x)
     if not job.accumulates:
         zero_gradients(job)
     for turn in range(job.plan.cells[layer * job.plan.n_directions].n_turns):

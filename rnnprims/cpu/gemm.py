@@ -47,7 +47,7 @@ def run_gemm(
 ) -> None:
     """C = C_in + A B. C_in may be C, or one row with a stride of 0. B may be block-diagonal.
     `kernels` is a job's."""
-    if not gemm.has_windows:
+    if not gemm.n_windows:
         _run_panels(gemm, kernels, weights, a, c_in, c, extent, 0)
         return
     first, last = extent.first, extent.last

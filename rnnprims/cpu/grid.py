@@ -6,16 +6,7 @@ starts, so no buffer grows with T unless two directions must meet between layers
 
 from rnnprims.cpu.chunk import Chunk, open_chunk, place_chunk, run_layer_gemm, run_recurrence
 from rnnprims.cpu.gemm import ceil_div
-from rnnprims.cpu.job import (
-    Job,
-    address,
-    cell_of,
-    drop_out,
-    view_argument,
-    view_layer,
-    zero_all,
-    zero_padding,
-)
+from rnnprims.cpu.job import Job, address, cell_of, drop_out, view, zero_all, zero_padding
 from rnnprims.cpu.partition import Partition, exchange_states, packed_rows_before, run_partitions
 from rnnprims.cpu.pipeline import run_pipeline
 from rnnprims.cpu.threading.team import Team, item_range, next_item
@@ -30,15 +21,9 @@ def forward(job: Job) -> None:
         zero_all(job.args.side_outputs, plan.n_side_outputs)
     for stack in range(plan.n_layers // plan.stack_layers):
         job.first_layer, job.last_layer = stack * plan.stack_layers, (stack + 1) * plan.stack_layers
-        if job.first_layer == 0:
-            view_argument(job.source, job, job.args.x)
-        else:
-            view_layer(job.source, job, plan.layers, job.first_layer - 1)
-        if job.last_layer == plan.n_layers:
-            view_argument(job.target, job, job.args.y)
-            zero_padding(job, job.target)
-        else:
-            view_layer(job.target, job, plan.layers, job.last_layer - 1)
+        view(job.source, job, job.first_layer - 1, plan.layers, job.args.x)
+        view(job.target, job, job.last_layer - 1, plan.layers, job.args.y)
+        zero_padding(job, job.target)
         run_partitions(job, address_of(_run_stack))
         if job.last_layer < plan.n_layers:
             drop_out(job, job.target, job.last_layer - 1)

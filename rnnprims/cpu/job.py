@@ -191,10 +191,17 @@ def zero_all(tensors: Table[Tensor], count: int) -> None:
 
 
 @jit
-def view_argument(sequence: Sequence, job: Job, tensor: Tensor) -> None:
-    """x, y, or the gradient of either."""
-    sequence.address, sequence.first_rows = data_of(tensor), job.first_rows
+def view(sequence: Sequence, job: Job, layer: int, buffers: LayerBuffers, tensor: Tensor) -> None:
+    """A layer's output, or its gradient. That of layer -1, and of the last, is the caller's."""
     sequence.itemsize = sequence.width = sequence.starts = 0
+    if 0 <= layer < job.plan.n_layers - 1:
+        stride = sequence.row_stride = buffers.row_stride
+        earlier = layer % buffers.count * job.extents.rows
+        sequence.address = address(job, buffers.first) + earlier * stride
+        sequence.step_stride = stride if job.starts else job.extents.batch * stride
+        sequence.first_rows, sequence.starts = 0, job.starts
+        return
+    sequence.address, sequence.first_rows = data_of(tensor), job.first_rows
     if address_of(tensor):
         sequence.itemsize, sequence.width = itemsize_of(tensor), tensor.axes[tensor.rank - 1].size
     row = sequence.width * sequence.itemsize
@@ -204,20 +211,10 @@ def view_argument(sequence: Sequence, job: Job, tensor: Tensor) -> None:
 
 
 @jit
-def view_layer(sequence: Sequence, job: Job, buffers: LayerBuffers, layer: int) -> None:
-    stride = sequence.row_stride = buffers.row_stride
-    sequence.address = (
-        address(job, buffers.first) + layer % buffers.count * job.extents.rows * stride
-    )
-    sequence.step_stride = stride if job.starts else job.extents.batch * stride
-    sequence.first_rows, sequence.starts = 0, job.starts
-
-
-@jit
 def zero_padding(job: Job, sequence: Sequence) -> None:
-    """Of an argument: the times at which a row does not run."""
+    """Of a caller's array: the times at which a row does not run."""
     plan, caller, size = job.plan, job.plan.caller, sequence.width * sequence.itemsize
-    if not sequence.address or not (job.timetable or (job.ragged and not job.first_rows)):
+    if not size or not (job.timetable or (job.ragged and not job.first_rows)):
         return
     if job.live < job.batch:  # the idle rows are not listed
         # Every other call starts at the end, which is still in the cache if y is the same array.
