@@ -12,6 +12,7 @@ sorted_rows, row_index  a ragged batch's rows, longest first; where each gradien
 tiles                   each thread's tiles for the gradients' GEMMs
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -109,7 +110,7 @@ def _cpu_regions(conf: RnnConf) -> dict[str, Region]:
     return {
         "codes": _region(converted, batch, conf.input_ws_ld, item, _BY_ROW),
         "reset_states": _region(cells, batch, conf.states_ws_ld, item, _BY_ROW),
-        "temporaries": _region(cells, batch, _temporaries(conf), item, _BY_ROW),
+        "temporaries": _region(cells, batch, math.prod(_temporaries(conf)), item, _BY_ROW),
         "diff_vectors": _region(sums, batch, vectors, item, _BY_ROW),
         "row_index": _region(*origins),
         "tiles": Region("scratchpad", 0, *tiles),
@@ -117,13 +118,12 @@ def _cpu_regions(conf: RnnConf) -> dict[str, Region]:
     }
 
 
-def _temporaries(conf: RnnConf) -> int:
-    """The elements that a row's sweeps leave for each other. They lie as a part's slots do."""
+def _temporaries(conf: RnnConf) -> tuple[int, int]:
+    """How many values a row's sweeps leave for each other, and the elements of each."""
     stages = [stage for program in conf.programs for stage in program.stages if stage.has_means]
     counts = (count_temporaries(s.forward if conf.is_fwd else s.backward) for s in stages)
-    return max(counts, default=0) * round_up(
-        max(conf.sic, conf.dic, *(stage.width for stage in stages)), conf.weights_layout.block
-    )
+    width = max(conf.sic, conf.dic, *(stage.width for stage in stages))
+    return max(counts, default=0), round_up(width, conf.weights_layout.block)
 
 
 def _gpu_regions(conf: RnnConf) -> dict[str, Region]:
@@ -133,9 +133,12 @@ def _gpu_regions(conf: RnnConf) -> dict[str, Region]:
     operand = SCALE_BYTES + round_up(max(map(desc.layer_input_size, range(conf.n_layer))), 16)
     operands = (has_integer_weights(desc) * n_dir, conf.chunk_steps, mb, operand)
     words = 2 * mb + conf.n_iter + n_dir * mb * (conf.n_iter + 1)
+    values, width = _temporaries(conf)
     regions = {
         "codes": _scratch(operands, 1, "dir, step, row, byte"),
-        "temporaries": _scratch((n_dir, mb, _temporaries(conf)), layout.itemsize, "dir, row, unit"),
+        "temporaries": _scratch(
+            (n_dir, values, mb, width), layout.itemsize, "dir, value, row, unit"
+        ),
         "row_index": _scratch((words,), 8, "order, lengths, first rows, timetables"),
         "tiles": _scratch((0,), 1, "byte"),
         "diff_weights": _scratch(

@@ -24,11 +24,9 @@ def _sum_gates(
 ) -> None:
     """With no slots, the sum is zero."""
     joined = 1 if target.direction_stride else grid.conf.n_dir
-    grid.recording.launch(
-        rowwise.gate_sum_kernel(grid.form, slots or (1,)),
-        (grid.row_blocks(grid.call.steps), grid.conf.n_dir // joined),
-        grid.batch, gates, joined * bool(slots), grid.hidden_bytes, target, accumulate,
-    )  # fmt: skip
+    kernel = rowwise.gate_sum_kernel(grid.form, slots or (1,))
+    sums = joined * bool(slots), grid.hidden_bytes, target, accumulate
+    grid.by_rows(kernel, grid.call.steps, grid.conf.n_dir // joined, gates, *sums)
 
 
 def _input_gradient(grid: Grid, layer: int, diff_gates: RingRef, target: SequenceRef) -> None:
@@ -54,10 +52,8 @@ def _add_direct_gradients(grid: Grid, diff_gates: RingRef, dx: SequenceRef) -> N
         if grid.layout.program.interface or not link.array:
             _sum_gates(grid, terms, (1,), target, 1)
         else:  # one number, which all units read
-            grid.recording.launch(
-                rowwise.side_gradient_kernel(grid.real_form), (grid.row_blocks(grid.call.steps),),
-                grid.batch, terms, grid.conf.n_dir, grid.conf.dic, target,
-            )  # fmt: skip
+            kernel = rowwise.side_gradient_kernel(grid.real_form)
+            grid.by_rows(kernel, grid.call.steps, 1, terms, grid.conf.n_dir, grid.conf.dic, target)
 
 
 def _weight_gradients(grid: Grid, layer: int, diff_gates: RingRef) -> Splits:

@@ -18,18 +18,15 @@ def _quantize_input(grid: Grid, layer: int, start: int, stop: int) -> SequenceRe
     """Quantizes the input of an int8 layer, and returns where the quantized rows are."""
     ring, source = grid.ring("codes", 0, start), grid.source(layer, start)
     ring = ring._replace(address=ring.address + SCALE_BYTES)
-    grid.recording.launch(
-        quantize.quantize_input_kernel(grid.conf.kernels_of(layer).cell.format),
-        (grid.row_blocks(stop - start), grid.conf.n_dir),
-        grid.batch, start, stop, source, grid.scheme, ring,
-    )  # fmt: skip
+    kernel = quantize.quantize_input_kernel(grid.conf.kernels_of(layer).cell.format)
+    grid.by_rows(kernel, stop - start, grid.conf.n_dir, start, stop, source, grid.scheme, ring)
     return ring.as_sequence(source.width)
 
 
 def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologue) -> None:
     conf, source, gates = grid.conf, grid.source(layer, start), grid.ring("ws_gates", layer, start)
     packed, kernels = grid.layout.cells[layer * conf.n_dir], conf.kernels_of(layer)
-    bias, rows = grid.weights + packed.bias, (grid.batch, start, stop, source)
+    bias = grid.weights + packed.bias
     program, n_states = grid.layout.program, len(conf.interface.states)
     keys_at = grid.part_offset(program.find_part("keys"))
     links = [link for link in conf.interface.inputs if program.interface or not link.array]
@@ -40,24 +37,23 @@ def _layer_gemm(grid: Grid, layer: int, start: int, stop: int, prologue: Prologu
         grid.copy_rows(start, stop, columns, grid.columns_in(gates, link), keys=keys)
     if packed.layer is None:
         if not grid.input_slots:  # only the prologue is left to do
-            rows = *rows[:3], source._replace(width=0)
+            source = source._replace(width=0)
         kernel = rowwise.skipped_input_kernel(grid.form, grid.input_slots or (1,), n_states)
-        blocks, stride = (grid.row_blocks(stop - start), conf.n_dir), grid.weights_stride(layer)
-        grid.recording.launch(
-            kernel, blocks, *rows, grid.hidden_bytes, bias, stride, gates, prologue
-        )
+        row = grid.hidden_bytes, bias, grid.weights_stride(layer), gates
+        grid.by_rows(kernel, stop - start, conf.n_dir, start, stop, source, *row, prologue)
         return
     form, products = kernels.cell.format, kernels.products
     if layer == 0 and conf.desc.input_weights_dtype:
         form, products = format_of(conf.desc.dtype, packed.layer.dtype), ""
     if form.is_int8:
-        rows = (grid.batch, start, stop, _quantize_input(grid, layer, start, stop))
+        source = _quantize_input(grid, layer, start, stop)
     matrix = grid.matrix(layer, packed.layer, grid.layout.input_columns)
     tile = kernels.input_tile
     tiles = tile.grid((stop - start) * grid.call.batch, matrix.columns, conf.n_dir)
     parts = tuple(p.part for p in grid.layout.parts if p.part.kind == "input")
     in_place = kernels.cell.in_place, parts if kernels.cell.in_place else ()
     kernel = gemm.input_kernel(form, tile, n_states, products, *in_place)
+    rows = grid.batch, start, stop, source
     grid.recording.launch(kernel, tiles, *rows, matrix, bias, gates, prologue, grid.plain(layer))
 
 

@@ -1,6 +1,6 @@
 """The grid of layers, directions and time: what `forward` and `backward` both record with."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rnnprims.cells import dropout
 from rnnprims.cells.program import Link
@@ -8,6 +8,7 @@ from rnnprims.conf.layout import PackedMatrix, ceil_div, round_up
 from rnnprims.conf.ports import Sizes
 from rnnprims.conf.rnn import state_offsets
 from rnnprims.conf.target import LINE
+from rnnprims.cuda.codegen.jit import CudaKernel
 from rnnprims.cuda.conf import CudaConf
 from rnnprims.cuda.kernels import quantize, rowwise
 from rnnprims.cuda.kernels.formats import format_of
@@ -207,17 +208,17 @@ class Grid:
         """Zeroes a result of the caller's, if it has one."""
         self.recording.zero(address, nbytes if address and not self.call.is_later else 0)
 
-    def row_blocks(self, steps: int) -> int:
-        return ceil_div(steps * self.call.batch, rowwise.ROWS_PER_BLOCK)
+    def by_rows(self, kernel: CudaKernel, steps: int, directions: int, *arguments: Any) -> None:
+        """Launches one of `rowwise`, with a warp for each row of so many steps."""
+        blocks = ceil_div(steps * self.call.batch, rowwise.ROWS_PER_BLOCK)
+        self.recording.launch(kernel, (blocks, directions), self.batch, *arguments)
 
     def copy_rows(
         self, start: int, stop: int, source: SequenceRef, target: SequenceRef, adds: bool = False,
         keys: Keys = Keys(),  # noqa: B008
     ) -> None:  # fmt: skip
-        self.recording.launch(
-            rowwise.copy_kernel(self.form), (self.row_blocks(stop - start), self.conf.n_dir),
-            self.batch, start, stop, source, target, int(adds), keys,
-        )  # fmt: skip
+        kernel, rows = rowwise.copy_kernel(self.form), (start, stop, source, target)
+        self.by_rows(kernel, stop - start, self.conf.n_dir, *rows, int(adds), keys)
 
     def params(self, layer: int, first_step: int, output: SequenceRef) -> LayerParams:
         conf, cell, layout = self.conf, self.conf.kernels.cell, self.layout
@@ -233,9 +234,6 @@ class Grid:
         k_sizes = [
             conf.sic if o is None else o.columns if cell.backward else o.units for o in operands
         ]
-        strides = conf.regions["temporaries"].stride
-        line = max(conf.sic, conf.dic, *(s.width for p in both for s in p.stages if s.has_means))
-        line_bytes, rings = round_up(line * self.form.itemsize, LINE), self.rings()
         widths = (layout.units_of(p.stages[phase.stage]) for p in both for phase in cell.phases)
         output = output if output.is_by_step else self.as_output(output, layer)
         return LayerParams(
@@ -246,7 +244,7 @@ class Grid:
             diff_gates=NO_RING,
             diff_h=NO_RING,
             diff_c=NO_RING,
-            temporaries=RingRef(self.address("temporaries"), strides(0), line_bytes, strides(1), 0),
+            temporaries=self.ring("temporaries"),
             output=output if conf.interface.y_is_h else NO_SEQUENCE,
             adds_output=int(conf.wiring(layer, 1).adds_output),
             by_step=self.by_time_and_row(0),
@@ -259,7 +257,7 @@ class Grid:
             matrices_stride=self.weights_stride(layer, cell.backward),
             bias=packed.bias,
             vectors=tuple(packed.vectors + offset for offset in layout.vector_offsets[:-1]),
-            c_offsets=rings.offsets[1:],
+            c_offsets=self.rings().offsets[1:],
             final=(),
             state_bytes=(),
             side_inputs=tuple(self.words.get("side_inputs", ())),
@@ -311,8 +309,5 @@ class Grid:
         if _drops_between_layers(conf):
             threshold = dropout.threshold(desc.dropout)
             scale = self.form.bits(dropout.scale(desc.dropout))
-            self.recording.launch(
-                rowwise.dropout_kernel(self.form),
-                (self.row_blocks(self.call.steps),),
-                self.batch, values, layer, self.seed, threshold, scale,
-            )  # fmt: skip
+            kernel = rowwise.dropout_kernel(self.form)
+            self.by_rows(kernel, self.call.steps, 1, values, layer, self.seed, threshold, scale)

@@ -89,7 +89,7 @@ def device(function: Function) -> Function:
 
 
 def unrolled(function: Function) -> Function:
-    """Arguments and results are numbers and tuples of them. A dtype may be an argument too."""
+    """Arguments and results are numbers and tuples of them. A dtype or None may be an argument."""
 
     def emit(builder: ir.IRBuilder, kinds: Any, arguments: Any) -> Any:
         with values.emitting(builder):
@@ -126,6 +126,8 @@ def _type_of(tree: Any) -> Any:
 
 def _unpack(kind: Any, value: Any) -> Any:
     """Numba's value as `IrValue`s in Python's tuples. None stands for any value of that type."""
+    if kind == types.none:
+        return None
     if isinstance(kind, types.NumberClass):
         return getattr(np, kind.instance_type.name)
     if not isinstance(kind, types.BaseTuple):

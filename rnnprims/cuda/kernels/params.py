@@ -18,7 +18,7 @@ class LayerParams(NamedTuple):
     diff_gates: RingRef
     diff_h: RingRef
     diff_c: RingRef
-    temporaries: RingRef  # of a postgemm that takes means
+    temporaries: RingRef  # of a postgemm that takes means, with a slot for each
     output: SequenceRef  # forward, the layer's output; backward, its gradient
     adds_output: int  # whether both directions add into one output, which starts as zeros
     by_step: SequenceRef  # the layout of a side input, at the address 0

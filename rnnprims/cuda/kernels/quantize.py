@@ -12,14 +12,14 @@ from rnnprims.cuda.codegen.ptx import WARP
 from rnnprims.cuda.kernels import int8
 from rnnprims.cuda.kernels.formats import NumberFormat
 from rnnprims.cuda.kernels.int8 import Scheme
-from rnnprims.cuda.kernels.rows import Batch, RingRef, SequenceRef, at_step, live_row, split_index
-from rnnprims.cuda.kernels.rowwise import THREADS, row_and_lane
+from rnnprims.cuda.kernels.rows import Batch, RingRef, SequenceRef, at_step, live_row
+from rnnprims.cuda.kernels.rowwise import THREADS, own_row
 
 
 @functools.cache
 def quantize_input_kernel(form: NumberFormat) -> CudaKernel:
     """Stores the quantized values and the scale of each row of a layer's input, for steps `start`
-    to `stop`. A warp takes a row, and the grid's y is the direction."""
+    to `stop`. A warp takes a row."""
     real, size = form.real, form.itemsize
     include = unrolled(lambda largest, at: int8.largest_of(largest, [ptx.load(real, at)]))
     in_warp = unrolled(lambda largest: int8.largest_in_group((largest,), WARP)[0])
@@ -34,14 +34,13 @@ def quantize_input_kernel(form: NumberFormat) -> CudaKernel:
     def quantize_input(
         batch: Batch, start: int, stop: int, source: SequenceRef, scheme: Scheme, target: RingRef
     ) -> None:
-        (index, lane), direction = row_and_lane(), ptx.block_index()[1]
-        step, row = split_index(batch, direction, start * batch.size + index)
+        step, row, lane = own_row(batch, start)
         x, largest = live_row(source, row, step, step < stop), real(0)
         if x == 0:
             return
         for k in range(lane, source.width, WARP):
             largest = include(largest, x + k * size)
-        largest, address = in_warp(largest), at_step(target, direction, step, row.rank)
+        largest, address = in_warp(largest), at_step(target, row.direction, step, row.rank)
         ptx.store(address - SCALE_BYTES, scale_of(scheme, largest), lane == 0)
         for k in range(4 * lane, source.width, 4 * WARP):
             ptx.store(address + k, quantize_four(scheme, largest, x, k, source.width))

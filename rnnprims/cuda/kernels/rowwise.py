@@ -31,9 +31,12 @@ THREADS = ROWS_PER_BLOCK * WARP
 
 
 @unrolled
-def row_and_lane() -> Any:
-    thread = ptx.thread_index()
-    return ptx.block_index()[0] * ROWS_PER_BLOCK + thread // WARP, thread % WARP
+def own_row(batch: Batch, start: int) -> Any:
+    """The step, or the time, and the row of this warp, and the thread's lane. The grid's x counts
+    rows from step `start` on, and its y is the direction."""
+    thread, (block, direction, _) = ptx.thread_index(), ptx.block_index()
+    index = start * batch.size + block * ROWS_PER_BLOCK + thread // WARP
+    return *split_index(batch, direction, index), thread % WARP
 
 
 class Seed(NamedTuple):
@@ -75,8 +78,7 @@ def dropout_kernel(form: NumberFormat) -> CudaKernel:
         threshold: int,
         scale: int,
     ) -> None:
-        index, lane = row_and_lane()
-        step, row = split_index(batch, 0, index)
+        step, row, lane = own_row(batch, 0)
         if step < row.length:
             seed, time = ptx.load_word(seed_address), time_of(row, step)
             start, key = at_time(values, row, time, True), row_key(seed, layer, time, row.number)
@@ -98,7 +100,7 @@ class Keys(NamedTuple):
 @functools.cache
 def copy_kernel(form: NumberFormat) -> CudaKernel:
     """Copies the source's data, or zeros if there is none, to the target's reals, for steps `start`
-    to `stop`. It also writes any `keys`. The grid's y is the direction."""
+    to `stop`. It also writes any `keys`."""
     size, data_bytes, (load_data, _) = form.itemsize, form.data_bytes, data_access(form)
 
     @unrolled
@@ -111,8 +113,7 @@ def copy_kernel(form: NumberFormat) -> CudaKernel:
         batch: Batch, start: int, stop: int, source: SequenceRef, target: SequenceRef, adds: int,
         keys: Keys,
     ) -> None:  # fmt: skip
-        (index, lane), direction = row_and_lane(), ptx.block_index()[1]
-        step, row = split_index(batch, direction, start * batch.size + index)
+        step, row, lane = own_row(batch, start)
         x, y = live_row(source, row, step, step < stop), live_row(target, row, step, step < stop)
         for unit in range(lane, source.width if y else 0, WARP):
             value = load_data(x + unit * data_bytes, x != 0)
@@ -120,7 +121,7 @@ def copy_kernel(form: NumberFormat) -> CudaKernel:
             ptx.atomic_add(y + unit * size, value, adds != 0)
         if y and keys.seed_address and lane == 0:
             seed, time = ptx.load_word(keys.seed_address), time_of(row, step)
-            store_keys(y + keys.offset, seed, keys.first_cell + direction, time, row.number)
+            store_keys(y + keys.offset, seed, keys.first_cell + row.direction, time, row.number)
 
     return copy_rows
 
@@ -141,7 +142,7 @@ def _unit_columns(form: NumberFormat, slots: tuple[int, ...]) -> Any:
 
 @functools.cache
 def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: int) -> CudaKernel:
-    """gates = bias + x, for every gate. The grid's y is the direction."""
+    """gates = bias + x, for every gate."""
     real, size, (load_data, _) = form.real, form.data_bytes, data_access(form)
     columns, run_prologue = _unit_columns(form, slots), prologue_function(form, n_states, THREADS)
 
@@ -157,9 +158,9 @@ def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: i
         gates: RingRef,
         prologue: Prologue,
     ) -> None:
-        (index, lane), (block, direction, _) = row_and_lane(), ptx.block_index()
+        block, direction, _ = ptx.block_index()
         run_prologue(batch, prologue, direction, direction, block, ptx.grid_size()[0])
-        step, row = split_index(batch, direction, start * batch.size + index)
+        step, row, lane = own_row(batch, start)
         x = live_row(source, row, step, step < stop)
         gate_row = at_step(gates, direction, step, row.rank)
         bias += direction * bias_stride
@@ -187,15 +188,14 @@ def gate_sum_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
         dx: SequenceRef,
         accumulate: int,
     ) -> None:
-        (index, lane), first = row_and_lane(), ptx.block_index()[1]
-        time, row = split_index(batch, first, index)
+        time, row, lane = own_row(batch, 0)
         alive = step_of(batch, row, time) < row.length
         if not (alive or (has_padding(dx) and time < batch.steps)):
             return
         target = at_time(dx, row, time, True)
         for unit in range(lane, dx.width, WARP):
             total = load_data(target + unit * size, accumulate != 0)
-            for direction in range(first, first + joined if alive else 0):
+            for direction in range(row.direction, row.direction + joined if alive else 0):
                 step = step_of(batch, find_row(batch, direction, row.rank), time)
                 for column in columns(hidden_bytes, unit):
                     total += ptx.load(real, at_step(diff_gates, direction, step, row.rank) + column)
@@ -215,8 +215,7 @@ def side_gradient_kernel(form: NumberFormat) -> CudaKernel:
     def sum_side(
         batch: Batch, diff_side: RingRef, directions: int, width: int, result: SequenceRef
     ) -> None:
-        index, lane = row_and_lane()
-        time, row = split_index(batch, 0, index)
+        time, row, lane = own_row(batch, 0)
         if step_of(batch, row, time) >= row.length:
             return
         total = real(0)

@@ -77,43 +77,26 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
             largest = include(largest, addresses, k)
         return addresses, in_group(largest)
 
-    def multiply(
-        params: LayerParams,
-        matrix: int,
-        unit: int,
-        k: int,
-        vectors: Any,
-        largest: Any,
-        acc: Accumulators,
-    ) -> Accumulators:
-        if is_int8:
-            vectors = [
-                int8.quantize(form, params.scheme, *r) for r in zip(largest, vectors, strict=True)
-            ]
-        slots = range(phase.slots)
-        offsets = (weight_offset(cell, index, params, unit, s, k // form.ratio) for s in slots)
-        return lanes.multiply(form, acc, [form.load_weights(matrix + o) for o in offsets], vectors)
-
     @unrolled
-    def add_vector(
-        params: LayerParams, matrix: int, unit: int, k: int, operands: Any, acc: Accumulators
-    ) -> Accumulators:
-        (addresses, largest), offsets = operands, [k + byte for byte in range(0, span, VECTOR)]
-        vectors = [
-            [e for o in offsets for e in ptx.load_vector(form.real, a + o)] for a in addresses
-        ]
-        return multiply(params, matrix, unit, k, vectors, largest, acc)
-
-    @unrolled
-    def add_tail(
-        params: LayerParams, matrix: int, unit: int, k: int, end: int, operands: Any,
+    def add(
+        params: LayerParams, matrix: int, unit: int, k: int, end: int | None, operands: Any,
         acc: Accumulators,
     ) -> Accumulators:  # fmt: skip
-        """Adds the last, partial vector of K. It masks the row's padding, which may hold
-        anything."""
-        (addresses, largest), offsets = operands, [k + byte for byte in range(0, span, item)]
-        vectors = [[ptx.load(form.real, row + o, o < end) for o in offsets] for row in addresses]
-        return multiply(params, matrix, unit, k, vectors, largest, acc)
+        """Adds a vector of K. The last may be partial, and then has an `end`, which masks the row's
+        padding. That may hold anything."""
+        (addresses, largest), real = operands, form.real
+        rows: list[Any]
+        if end is None:
+            offsets = [k + byte for byte in range(0, span, VECTOR)]
+            rows = [[e for o in offsets for e in ptx.load_vector(real, a + o)] for a in addresses]
+        else:
+            offsets = [k + byte for byte in range(0, span, item)]
+            rows = [[ptx.load(real, a + o, o < end) for o in offsets] for a in addresses]
+        if is_int8:
+            rows = [int8.quantize(form, params.scheme, *r) for r in zip(largest, rows, strict=True)]
+        slots = range(phase.slots)
+        places = (weight_offset(cell, index, params, unit, s, k // form.ratio) for s in slots)
+        return lanes.multiply(form, acc, [form.load_weights(matrix + o) for o in places], rows)
 
     @unrolled
     def reduce(
@@ -144,10 +127,10 @@ def step_kernel(cell: CellSpec, index: int, tiling: StepTiling) -> CudaKernel:
             matrix = find_matrix(params, direction)
             k, (window, end) = thread % lane_count * span, find_window(params, unit, operands)
             while k + span <= end:
-                acc = add_vector(params, matrix, unit, k, window, acc)
+                acc = add(params, matrix, unit, k, None, window, acc)
                 k += stride
             if k < end:
-                acc = add_tail(params, matrix, unit, k, end, window, acc)
+                acc = add(params, matrix, unit, k, end, window, acc)
         totals = reduce(params, row, unit, active, operands, acc)
         finish(params, own, step, inputs, totals)
 
