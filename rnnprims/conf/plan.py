@@ -35,6 +35,8 @@ class Slice(Relocatable):
     region: int
     extent: int
     coefficient: int
+    stride: int  # of its rows
+    count: int  # of such slices in the region
 
 
 class MicroKernel(Relocatable):
@@ -161,14 +163,6 @@ class CellPlan(Relocatable):
     n_zeroed: int = LENGTH
 
 
-class LayerBuffers(Relocatable):
-    """Sequences between layers: the output of layer l is in buffer `l % count`."""
-
-    first: Slice
-    count: int
-    row_stride: int
-
-
 class CallerTypes(Relocatable):
     """Kernels from and to the caller's types, for static int8 and for bfloat16 data. Each is 0
     where there is nothing to convert."""
@@ -266,11 +260,10 @@ class Plan(Relocatable):
     keys: int  # offset in the gate row, or -1
     gates_stride: int
     gathered_stride: int
-    temporaries_stride: int
     h_stride: int
     c_stride: int
     sorted_rows: Slice
-    layers: LayerBuffers
+    layers: Slice  # sequences between layers: the output of layer l is number `l % count`
 
     dropout_threshold: int  # 0 for no dropout
     dropout_scale: Constants
@@ -283,11 +276,9 @@ class Plan(Relocatable):
 
     # Backward only.
     diff_gates: Slice
-    diff_gates_stride: int
     diff_vectors: Slice
-    diff_vectors_stride: int
     diff_states_stride: int
-    diff_layers: LayerBuffers
+    diff_layers: Slice
     tiles: Slice
     pair_lines: KernelNumber  # rounds the panels of a tile for bfloat16 products, or is 0
     round_gates: KernelNumber  # the same for its A, which AMX takes transposed

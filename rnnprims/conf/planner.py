@@ -119,11 +119,10 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         keys=_offset(conf, layout.program.find_part("keys")),
         gates_stride=conf.gates_ws_ld * item,
         gathered_stride=conf.input_ws_ld * item,
-        temporaries_stride=regions["temporaries"].row_bytes,
         h_stride=regions["ws_states"].row_bytes,
         c_stride=regions["ws_c_states"].row_bytes,
         sorted_rows=_slice(conf, "sorted_rows"),
-        layers=_layer_buffers(conf, "ws_grid_comp"),
+        layers=_slice(conf, "ws_grid_comp"),
         dropout_threshold=dropout.threshold(desc.dropout) if conf.is_training else 0,
         dropout_scale=_reals(conf, [dropout.scale(desc.dropout)]),
         caller=caller,
@@ -131,11 +130,9 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         sum_rows=Symbol("rows", "sum", desc.dtype),
         dropout_row=Symbol("rows", "dropout", desc.dtype),
         diff_gates=_slice(conf, "diff_gates"),
-        diff_gates_stride=regions["diff_gates"].row_bytes,
         diff_vectors=_slice(conf, "diff_vectors"),
-        diff_vectors_stride=regions["diff_vectors"].row_bytes,
         diff_states_stride=regions["ws_diff_states"].row_bytes,
-        diff_layers=_layer_buffers(conf, "diff_layers"),
+        diff_layers=_slice(conf, "diff_layers"),
         tiles=_slice(conf, "tiles"),
         pair_lines=Symbol("quantize", "pair_lines") if layout.rounds else NULL,
         round_gates=round_gates if layout.rounds else NULL,
@@ -159,8 +156,11 @@ def _slice(conf: RnnConf, name: str, *index: int) -> plan.Slice:
     region, arrays = conf.regions[name], 0
     for size, position in itertools.zip_longest(region.outer, index, fillvalue=0):
         arrays = arrays * size + position % max(size, 1)
-    number, extent = [*conf.regions].index(name), EXTENT(region.extent)
-    return plan.Slice(region=number, extent=extent, coefficient=arrays * region.row_bytes)
+    return plan.Slice(
+        region=[*conf.regions].index(name), extent=EXTENT(region.extent),
+        coefficient=arrays * region.row_bytes, stride=region.row_bytes,
+        count=math.prod(region.outer),
+    )  # fmt: skip
 
 
 def _columns(conf: RnnConf, link: Link, sizes: Sequence[int]) -> plan.Columns:
@@ -169,13 +169,6 @@ def _columns(conf: RnnConf, link: Link, sizes: Sequence[int]) -> plan.Columns:
         array=array, column=column, width=width, offset=_offset(conf, part),
         stride=(sizes[array] or 1) * layout.itemsize, terms=layout.parts[part].units,
     )  # fmt: skip
-
-
-def _layer_buffers(conf: RnnConf, name: str) -> plan.LayerBuffers:
-    region = conf.regions[name]
-    return plan.LayerBuffers(
-        first=_slice(conf, name), count=region.outer[0], row_stride=region.row_bytes
-    )
 
 
 def costs_of(conf: RnnConf) -> plan.Costs:

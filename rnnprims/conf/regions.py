@@ -136,9 +136,7 @@ def _gpu_regions(conf: RnnConf) -> dict[str, Region]:
     values, width = _temporaries(conf)
     regions = {
         "codes": _scratch(operands, 1, "dir, step, row, byte"),
-        "temporaries": _scratch(
-            (n_dir, values, mb, width), layout.itemsize, "dir, value, row, unit"
-        ),
+        "temporaries": _scratch((n_dir, values, mb, width), layout.itemsize, "dir, nth, row, unit"),
         "row_index": _scratch((words,), 8, "order, lengths, first rows, timetables"),
         "tiles": _scratch((0,), 1, "byte"),
         "diff_weights": _scratch(

@@ -69,7 +69,7 @@ def backward(job: Job) -> None:
     """The data pass, unless the gate gradients are given; and the weights pass, if it is wanted."""
     plan, args, kept = job.plan, job.args, data_of(job.args.gates) or data_of(job.args.gates_out)
     job.diff_vectors = address(job, plan.diff_vectors)
-    layer_bytes = plan.n_directions * job.extents.rows * plan.diff_gates_stride
+    layer_bytes = plan.n_directions * job.extents.rows * plan.diff_gates.stride
     if kept:
         job.diff_vectors = kept + plan.n_layers * layer_bytes
     elif job.overwrites:  # the gate gradients replace the gate rows
@@ -123,9 +123,9 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
     cell, frame, ring = args.cell, args.frame, job.diff_states
     diff_h = address(job, cell.diff_states)
     diff_c = diff_h + plan.h_stride
-    frame.diff_gates_stride, frame.diff_stride = plan.diff_gates_stride, ring.row_stride
+    frame.diff_gates_stride, frame.diff_stride = plan.diff_gates.stride, ring.row_stride
     frame.diff_output = diff_h + 2 * ring.slot_stride + partition.first * ring.row_stride
-    frame.diff_vectors_stride = stride = plan.diff_vectors_stride
+    frame.diff_vectors_stride = stride = plan.diff_vectors.stride
     vectors, run = job.diff_vectors + partition.first * stride, _SHORTEST_RUN
     frame.diff_vectors = vectors + cell.vector_run * job.extents.batch
     vector_sums = vectors + cell.vector_sums * job.extents.batch

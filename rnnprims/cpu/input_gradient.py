@@ -64,7 +64,7 @@ def _gate_gradients(job: Job, cell: CellPlan, begin: int, end: int, room: int) -
     """These rows as the GEMM's A: where they lie, or rounded to bfloat16 in `room`."""
     gemm = cell.layer_gemm
     if not gemm.convert:
-        return Rows(diff_gate_row(job, cell, begin), job.plan.diff_gates_stride)
+        return Rows(diff_gate_row(job, cell, begin), job.plan.diff_gates.stride)
     stride, convert = 2 * gemm.k + LINE, kernel(job, gemm.convert)
     for row in range(end - begin):
         call(convert, room + row * stride, diff_gate_row(job, cell, begin + row), gemm.k, 0)

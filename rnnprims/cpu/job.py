@@ -1,7 +1,7 @@
 """One call in progress, and the sequences that it reads and writes."""
 
 from rnnprims.conf.extents import Extents
-from rnnprims.conf.plan import MAX_REGIONS, CellPlan, Columns, LayerBuffers, Plan, Slice
+from rnnprims.conf.plan import MAX_REGIONS, CellPlan, Columns, Plan, Slice
 from rnnprims.cpu.arguments import ExecArgs, Tensor, data_of, itemsize_of
 from rnnprims.cpu.threading.autotune import Split, Tuner
 from rnnprims.cpu.threading.pool import Pool, TaskThread, run_alone
@@ -136,19 +136,9 @@ def scratch_of(job: Job, thread: TaskThread) -> int:
 
 
 @jit
-def _timetable_entry(job: Job, direction: int, step: int, row: int) -> int:
+def timetable_entry(job: Job, direction: int, step: int, row: int) -> int:
+    """Of a row's own step: see `timetable`."""
     return word(job.timetable, (direction * (job.steps + 1) + step) * job.batch + row)
-
-
-@jit
-def time_at(job: Job, direction: int, step: int, row: int) -> int:
-    """Of a row's own step, in a call with a timetable."""
-    return _timetable_entry(job, direction, step, row) >> 1
-
-
-@jit
-def is_reset_at(job: Job, direction: int, step: int, row: int) -> bool:
-    return job.timetable != 0 and _timetable_entry(job, direction, step, row) & 1 != 0
 
 
 @jit
@@ -191,13 +181,13 @@ def zero_all(tensors: Table[Tensor], count: int) -> None:
 
 
 @jit
-def view(sequence: Sequence, job: Job, layer: int, buffers: LayerBuffers, tensor: Tensor) -> None:
+def view(sequence: Sequence, job: Job, layer: int, buffers: Slice, tensor: Tensor) -> None:
     """A layer's output, or its gradient. That of layer -1, and of the last, is the caller's."""
     sequence.itemsize = sequence.width = sequence.starts = 0
     if 0 <= layer < job.plan.n_layers - 1:
-        stride = sequence.row_stride = buffers.row_stride
+        stride = sequence.row_stride = buffers.stride
         earlier = layer % buffers.count * job.extents.rows
-        sequence.address = address(job, buffers.first) + earlier * stride
+        sequence.address = address(job, buffers) + earlier * stride
         sequence.step_stride = stride if job.starts else job.extents.batch * stride
         sequence.first_rows, sequence.starts = 0, job.starts
         return
@@ -228,7 +218,7 @@ def zero_padding(job: Job, sequence: Sequence) -> None:
     for rank in range(job.live):
         row = row_in_batch(job.sorted_rows[rank])
         for step in range(length_of(job.sorted_rows[rank]), job.steps):
-            time = time_at(job, 0, step, row) if job.timetable else step
+            time = timetable_entry(job, 0, step, row) >> 1 if job.timetable else step
             if time == NO_TIME:
                 break
             target = row_of(sequence, time, row)
@@ -247,7 +237,7 @@ def drop_out(job: Job, sequence: Sequence, layer: int) -> None:
     for rank in range(job.live):
         row = row_in_batch(job.sorted_rows[rank]) if job.ragged else rank
         for step in range(length_of(job.sorted_rows[rank]) if job.ragged else job.steps):
-            time = time_at(job, 0, step, row) if job.timetable else step
+            time = timetable_entry(job, 0, step, row) >> 1 if job.timetable else step
             call(
                 kernel(job, plan.dropout_row), row_of(sequence, time, row), plan.layer_width,
                 job.seed, layer, time, row, plan.dropout_threshold, plan.dropout_scale,

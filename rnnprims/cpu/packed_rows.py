@@ -36,7 +36,7 @@ def origins_of(job: Job, cell: CellPlan) -> Table[_RowOrigin]:
 @jit
 def diff_gate_row(job: Job, cell: CellPlan, packed: int) -> int:
     row = cell.direction * job.extents.rows + packed
-    return job.diff_gates + row * job.plan.diff_gates_stride
+    return job.diff_gates + row * job.plan.diff_gates.stride
 
 
 @jit

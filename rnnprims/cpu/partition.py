@@ -7,7 +7,7 @@ execution: in reverse, the longest row starts alone, and the others join as thei
 """
 
 from rnnprims.cpu.arguments import column_of, itemsize_of
-from rnnprims.cpu.job import Job, Ring, cell_of, is_reset_at, kernel, run_task, time_at
+from rnnprims.cpu.job import Job, Ring, cell_of, kernel, run_task, timetable_entry
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.team import Team, join
 from rnnprims.cpu.timetable import SortedRow, length_of, row_in_batch
@@ -69,18 +69,22 @@ def _first_step(partition: Partition, row: int) -> int:
 
 
 @jit
+def _entry(partition: Partition, step: int, row: int) -> int:
+    own_step = step - _first_step(partition, row)
+    return timetable_entry(partition.job, partition.direction, own_step, batch_row(partition, row))
+
+
+@jit
 def time_of(partition: Partition, step: int, row: int) -> int:
     if not partition.job.timetable:
         return _position(partition, step)
-    own_step = step - _first_step(partition, row)
-    return time_at(partition.job, partition.direction, own_step, batch_row(partition, row))
+    return _entry(partition, step, row) >> 1
 
 
 @jit
 def is_reset(partition: Partition, step: int, row: int) -> bool:
     """Whether zeros take the place of the state that enters this step."""
-    own_step = step - _first_step(partition, row)
-    return is_reset_at(partition.job, partition.direction, own_step, batch_row(partition, row))
+    return partition.job.timetable != 0 and _entry(partition, step, row) & 1 != 0
 
 
 @jit

@@ -101,11 +101,11 @@ def _sum_rows(tile: _WeightTile) -> None:
     """A bias's or a vector's gradient."""
     job, plan, size = tile.job, tile.job.plan, (tile.last - tile.first) * LINE
     group_sum, sum_rows = tile.scratch, kernel(job, plan.sum_rows)
-    rows = Rows(diff_gate_row(job, tile.cell, 0) + tile.gemm.part, plan.diff_gates_stride)
+    rows = Rows(diff_gate_row(job, tile.cell, 0) + tile.gemm.part, plan.diff_gates.stride)
     if tile.gemm.in_vector_sums:
         rows = Rows(
             job.diff_vectors + tile.gemm.part + tile.cell.vector_sums * job.extents.batch,
-            plan.diff_vectors_stride,
+            plan.diff_vectors.stride,
         )
     add, store = kernel(job, plan.add_row), kernel(job, plan.store_row)
     for k_block in range(tile.k_blocks):
@@ -191,7 +191,7 @@ def _multiply_line(tile: _WeightTile, gemm: Gemm, line: int, a_start: int, k_blo
 def _multiply(tile: _WeightTile) -> None:
     """The gate gradients are read where they lie, unless they must be rounded."""
     job, plan, gemm = tile.job, tile.job.plan, local(Gemm, tile.job.plan.tile_gemm)
-    stride, rounded = plan.diff_gates_stride, tile.scratch + blocking.GRADIENT_A
+    stride, rounded = plan.diff_gates.stride, tile.scratch + blocking.GRADIENT_A
     gemm.kernels, gemm.half_kernels = plan.tile_gemm.kernels, plan.tile_gemm.half_kernels
     gemm.a_step, gemm.a_ahead = LINE if plan.pair_lines else stride, 0
     for k_block in range(tile.k_blocks):
