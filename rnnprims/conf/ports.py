@@ -232,7 +232,7 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
             Port("dx", "dx", y_dtype, x_axes, result),
             *states("dstate", "dstate", result),
             *side_inputs("dside_inputs", result),
-            *parameters("dparameters", result, "out"),
+            *parameters("dparameters", result if convention.parameters else WRITTEN, "out"),
         ]
         if convention.has_capacity:
             kept = kept_gradient_bytes(conf)

@@ -59,7 +59,7 @@ class _Roles:
 
     Attributes:
         given: the roles whose arrays it brings, apart from the host's and the packed weights.
-        new: the ports of the results that it lacks. Of those, the last `n_strided` have strides.
+        new: the ports of the results that it lacks.
         buffers: those that it lacks, the workspace first.
         order: the roles of its words.
         pick: takes the entry's results from the new arrays, the buffers, None and the arguments.
@@ -69,7 +69,7 @@ class _Roles:
     def __init__(self, executable: CudaExecutable, form: Form, kinds: tuple[type, ...]) -> None:
         self.given, self.new, self.unwanted = list[Role](), list[Port](), list[int]()
         self.buffers, self.on_host, places = list[str](), dict[str, Port](), dict[str, Any]()
-        self.packed_bytes, self.n_strided, self.is_usual, conf = 0, 0, True, executable.conf
+        self.packed_bytes, self.is_usual, conf = 0, True, executable.conf
         for entry in executable.checks.roles[form]:
             role, position, usage, is_bare, ports = entry
             kind = kinds[position] if position < len(kinds) else NoneType
@@ -80,7 +80,7 @@ class _Roles:
                 if role in ("workspace", "scratchpad"):
                     self.buffers.insert(0, role)
                 elif usage & RESULT:
-                    start, self.n_strided = len(self.new), len(ports) if usage & STRIDED else 0
+                    start = len(self.new)
                     self.new += ports
                     places[role] = start if is_bare else slice(start, len(self.new))
             elif role in ON_HOST:
@@ -239,11 +239,7 @@ class DeviceEntry:
                 backend.check_bytes("result.workspace", workspace, sizes.workspace, False)
         if "scratchpad" in roles.buffers:
             made.append(backend.temporary(sizes.scratchpad))
-        words = backend.locate(made, False, True)
-        if roles.n_strided:
-            last = slice(len(call.new) - roles.n_strided, len(call.new))
-            words[last] = _with_strides(backend, words[last], made[last])
-        words += given
+        words = backend.locate(made, False, True) + given
         copies = []
         for index in executor.conf.read_by_vectors:
             if words[at["parameters"] + index] % VECTOR:  # a view into a flat buffer, as in FSDP

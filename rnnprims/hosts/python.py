@@ -55,7 +55,7 @@ class _Host(Record):
     n_results: int
     dtypes: int  # a tuple, by port
     refused: int  # takes the call's arguments
-    require: int  # (port's index, bytes)
+    requires: int  # a tuple, by port, of what raises unless so many bytes fit
     empty: int  # NumPy's, or the framework's `new_like`
     new_buffer: int
     take_scratch: int
@@ -107,15 +107,22 @@ def _given(own: _PythonCall, role: int) -> int:
 
 
 @jit
+def _tell(function: int, value: int) -> int:
+    """Calls it with one object. The answer is null if it has raised, and may only be compared."""
+    argument = local(Words)
+    argument.first = value
+    answer = call_object(function, argument, 1, 0) if value else 0
+    drop_reference(answer)
+    return answer
+
+
+@jit
 def _describe(own: _PythonCall, value: int, tensor: Tensor) -> None:
-    host, argument = own.host, local(Words)
+    host = own.host
     cpython.describe(host.python, value, tensor)
     if not tensor.dtype and host.describe:
-        argument.first, answer = value, 0
-        if dlpack.describe(host.describe, value, tensor):
-            answer = call_object(host.is_unreadable, argument, 1, 0)
-            drop_reference(answer)
-        if answer != host.python.false:
+        is_known = dlpack.describe(host.describe, value, tensor)
+        if not is_known or _tell(host.is_unreadable, value) != host.python.false:
             tensor.data = tensor.dtype = tensor.rank = 0
             cpython.clear_error()
 
@@ -191,12 +198,9 @@ def _new_array(own: _PythonCall, index: int, new_buffer: int) -> int:
     objects = local(Words)
     nbytes, array = shape_like(tensor, port, own.call.sizes), 0
     if nbytes > SURELY_FITS:
-        objects.first = cpython.new_integer(index)
-        set_word(objects, 1, cpython.new_integer(nbytes))
-        answer = call_object(host.require, objects, 2, 0) if word(objects, 1) else 0
-        drop_reference(word(objects, 1))
-        drop_reference(objects.first)
-        drop_reference(answer)
+        size = cpython.new_integer(nbytes)
+        answer = _tell(item_of(host.requires, index), size)
+        drop_reference(size)
         if not answer:
             return 0
     shape = cpython.new_tuple(port.rank)
@@ -230,9 +234,7 @@ def _run(own: _PythonCall) -> int:
     refusal = execute(own.call)
     cpython.take_gil(thread)
     if own.scratch and own.call.sizes.scratchpad <= own.host.most_kept_bytes:
-        argument = local(Words)
-        argument.first = own.scratch
-        drop_reference(call_object(own.host.give_back, argument, 1, 0))
+        _tell(own.host.give_back, own.scratch)
     return refusal
 
 
@@ -243,7 +245,7 @@ def _builtin(
     objects = {
         "dtypes": tuple(port.dtype for port in ports),
         "refused": refused,
-        "require": lambda index, nbytes: memory.require(ports[index].role, nbytes),
+        "requires": tuple(functools.partial(memory.require, port.role) for port in ports),
         "empty": framework.new_like if framework else NUMPY.empty,
         "new_buffer": framework.new_buffer if framework else NUMPY.empty_bytes,
         "take_scratch": memory.take_scratch,

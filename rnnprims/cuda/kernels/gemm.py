@@ -18,8 +18,7 @@ from rnnprims.cuda.kernels.rows import (
     RingRef,
     SequenceRef,
     at_step,
-    at_time,
-    has_padding,
+    gradient_row,
     live_row,
     split_index,
     step_of,
@@ -190,14 +189,11 @@ def input_gradient_kernel(form: NumberFormat, tile: GemmTile, products: str = ""
         rows, columns = product.own(first_row, first_column)
         for index, totals in zip(rows, acc, strict=True):
             time, row = split_index(batch, direction, index)
-            alive = step_of(batch, row, time) < row.length
-            exists = alive | (has_padding(target) & (time < batch.steps))
-            address = at_time(target, row, time, exists)
+            alive, address = gradient_row(batch, target, row, time)
             for column, total in zip(columns, totals, strict=True):
                 value = ptx.select(alive, total, form.real(0))
-                form.store_data(
-                    address + column * form.data_bytes, value, exists & (column < width)
-                )
+                when = (address != 0) & (column < width)
+                form.store_data(address + column * form.data_bytes, value, when)
 
     @kernel((form, tile, products), tile.threads, product.shared_bytes)
     def input_gradient(

@@ -167,6 +167,9 @@ def live_row(sequence: SequenceRef, row: BatchRow, step: int, when: Any) -> int:
 
 
 @unrolled
-def has_padding(sequence: SequenceRef) -> bool:
-    """Whether there is room for the times beyond a row's length."""
-    return sequence.first_rows == 0
+def gradient_row(batch: Batch, sequence: SequenceRef, row: BatchRow, time: int) -> Any:
+    """Whether the row runs at this time, and its address there. Padding has one too, for zeros,
+    unless the data is packed. It is 0 otherwise."""
+    alive = step_of(batch, row, time) < row.length
+    exists = alive | ((sequence.first_rows == 0) & (time < batch.steps))
+    return alive, ptx.select(exists, at_time(sequence, row, time, exists), 0)

@@ -17,7 +17,7 @@ from rnnprims.cuda.kernels.rows import (
     at_step,
     at_time,
     find_row,
-    has_padding,
+    gradient_row,
     live_row,
     split_index,
     step_of,
@@ -189,11 +189,8 @@ def gate_sum_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
         accumulate: int,
     ) -> None:
         time, row, lane = own_row(batch, 0)
-        alive = step_of(batch, row, time) < row.length
-        if not (alive or (has_padding(dx) and time < batch.steps)):
-            return
-        target = at_time(dx, row, time, True)
-        for unit in range(lane, dx.width, WARP):
+        alive, target = gradient_row(batch, dx, row, time)
+        for unit in range(lane, dx.width if target else 0, WARP):
             total = load_data(target + unit * size, accumulate != 0)
             for direction in range(row.direction, row.direction + joined if alive else 0):
                 step = step_of(batch, find_row(batch, direction, row.rank), time)
@@ -216,14 +213,15 @@ def side_gradient_kernel(form: NumberFormat) -> CudaKernel:
         batch: Batch, diff_side: RingRef, directions: int, width: int, result: SequenceRef
     ) -> None:
         time, row, lane = own_row(batch, 0)
-        if step_of(batch, row, time) >= row.length:
+        alive, address = gradient_row(batch, result, row, time)
+        if not alive:
             return
         total = real(0)
         for direction in range(directions):
             step = step_of(batch, find_row(batch, direction, row.rank), time)
             for unit in range(lane, width, WARP):
                 total += ptx.load(real, at_step(diff_side, direction, step, row.rank) + unit * size)
-        total, address = warp_sum(total, lane), at_time(result, row, time, True)
+        total = warp_sum(total, lane)
         if lane == 0:
             ptx.store(address, ptx.load(real, address) + total)
 
