@@ -7,15 +7,8 @@ Offsets and strides are in bytes. A *panel* and a *block* are as `layout` define
 from rnnprims.conf.extents import Limits
 from rnnprims.conf.layout import Placement
 from rnnprims.conf.parameters import Source
-from rnnprims.runtime.records import (
-    LENGTH,
-    NULL,
-    Constants,
-    KernelNumber,
-    Pointer,
-    Relocatable,
-    Table,
-)
+from rnnprims.runtime import records
+from rnnprims.runtime.records import NULL, Constants, KernelNumber, Pointer, Relocatable, Table
 
 MAX_REGIONS = 16
 FROM_H, FROM_INPUT, FROM_ONES = -1, -2, -3  # operands that do not lie in the gate row
@@ -61,9 +54,9 @@ class Gemm(Relocatable):
     panels: int
     panel_bytes: int
     kernels: Table[MicroKernel]  # for 1 to `mr` rows
-    mr: int = LENGTH
+    mr: int = records.length("kernels")
     half_kernels: Table[MicroKernel]  # the same for the first half of a panel
-    half_mr: int = LENGTH  # 0 if there are none
+    half_mr: int = records.length("half_kernels")  # 0 if there are none
     mc: int  # rows
     nc: int  # panels
     kc: int
@@ -73,7 +66,7 @@ class Gemm(Relocatable):
     a_ahead: int = 0
     convert: KernelNumber = NULL  # makes a row of A from float32. 0 if it serves as it is
     windows: Table[Window]  # by panel, unless B is dense
-    n_windows: int = LENGTH
+    n_windows: int = records.length("windows")
 
 
 class InputPart(Relocatable):
@@ -131,7 +124,7 @@ class CellPlan(Relocatable):
 
     layer_gemm: Gemm  # in a backward plan, the transpose. K is 0 if the input is skipped
     inputs: Table[InputPart]
-    n_inputs: int = LENGTH
+    n_inputs: int = records.length("inputs")
     stages: Table[StagePlan]
     recurrence: KernelNumber  # of a small cell, in place of the stages' kernels; or 0
     rows_to_fuse: int  # from so many on, that multiplies x too
@@ -157,10 +150,10 @@ class CellPlan(Relocatable):
     vector_sums: int  # for each row of the batch, the bytes before these two in `diff_vectors`
     vector_run: int
     weight_gemms: Table[WeightGemm]
-    n_weight_gemms: int = LENGTH
+    n_weight_gemms: int = records.length("weight_gemms")
     n_turns: int
     zeroed: Constants  # the parameters whose gradients start from zeros
-    n_zeroed: int = LENGTH
+    n_zeroed: int = records.length("zeroed")
 
 
 class CallerTypes(Relocatable):
@@ -191,9 +184,9 @@ class Packer(Relocatable):
     start: int
     size: int
     pieces: Table[Piece]
-    n_pieces: int = LENGTH
+    n_pieces: int = records.length("pieces")
     biases: Constants  # where each cell's starts. It is zeroed first, since a slot may have none
-    n_biases: int = LENGTH
+    n_biases: int = records.length("biases")
     bias_bytes: int
     copy_tile: KernelNumber
     transpose_tile: KernelNumber
@@ -229,7 +222,7 @@ class Plan(Relocatable):
 
     limits: Limits
     regions: Table[RegionSize]
-    n_regions: int = LENGTH
+    n_regions: int = records.length("regions")
 
     cells: Table[CellPlan]  # by layer, then by direction
     n_layers: int
@@ -249,17 +242,18 @@ class Plan(Relocatable):
     l1_budget: int  # bytes of one operand that may wait in L1
     offsets: Constants  # see `Frame`
     states: Table[Columns]  # h first
-    n_state_columns: int = LENGTH
+    n_state_columns: int = records.length("states")
     inputs: Table[Columns]  # of x and the side inputs, for the gate row
-    n_inputs: int = LENGTH
+    n_inputs: int = records.length("inputs")
     outputs: Table[Columns]
-    n_outputs: int = LENGTH
+    n_outputs: int = records.length("outputs")
     n_side_inputs: int
     n_side_outputs: int
     y_is_h: int
     keys: int  # offset in the gate row, or -1
     gates_stride: int
     gathered_stride: int
+    temporaries_stride: int
     h_stride: int
     c_stride: int
     sorted_rows: Slice

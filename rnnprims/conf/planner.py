@@ -119,6 +119,7 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         keys=_offset(conf, layout.program.find_part("keys")),
         gates_stride=conf.gates_ws_ld * item,
         gathered_stride=conf.input_ws_ld * item,
+        temporaries_stride=regions["temporaries"].row_bytes,
         h_stride=regions["ws_states"].row_bytes,
         c_stride=regions["ws_c_states"].row_bytes,
         sorted_rows=_slice(conf, "sorted_rows"),

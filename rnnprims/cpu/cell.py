@@ -47,8 +47,9 @@ def open_cell(args: CellArgs, partition: Partition, layer: int) -> None:
     frame.h_stride, frame.c_stride = plan.h_stride, plan.c_stride
     args.h, args.c = address(job, args.cell.h), address(job, args.cell.c)
     frame.vectors, frame.scalars = job.weights + args.cell.vectors, args.cell.scalars
-    stride = frame.temporaries_stride = args.cell.temporaries.stride
-    frame.temporaries = address(job, args.cell.temporaries) + partition.first * stride
+    frame.temporaries_stride = plan.temporaries_stride
+    frame.temporaries = address(job, args.cell.temporaries)
+    frame.temporaries += partition.first * plan.temporaries_stride
 
 
 @jit

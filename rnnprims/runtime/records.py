@@ -20,7 +20,6 @@ Constants: TypeAlias = Annotated[Any, "constants"]  # an address, for which Pyth
 Function: TypeAlias = Any  # the address of a C function
 KernelNumber: TypeAlias = Any  # an index into a table of those, for which Python gives a `Symbol`
 NULL: Any = 0  # a null address, no kernel, or a nested record of zeros
-LENGTH: Any = object()  # the default of a field that counts the elements of the one before it
 
 
 class Symbol(NamedTuple):
@@ -77,10 +76,14 @@ def layout_of(record: type[Record]) -> tuple[dict[str, Field], int]:
     return fields, size + -size % record.alignment
 
 
+def length(table: str) -> Any:
+    """The value of a field that counts the elements of this other one."""
+    return property(lambda own: 0 if (value := getattr(own, table)) is NULL else len(value))
+
+
 def blank(record: type[_R], **fields: Any) -> _R:
     """With zeros in all other fields."""
-    names = layout_of(typing.cast(Any, record))[0]
-    return record(**{n: NULL for n in names if getattr(record, n, NULL) is not LENGTH} | fields)
+    return record(**dict.fromkeys(layout_of(typing.cast(Any, record))[0], NULL) | fields)
 
 
 class Linked:
@@ -122,13 +125,10 @@ class Linked:
 
     def _fill(self, start: int, records: Record | Table[Record]) -> None:
         for record in records if isinstance(records, tuple) else (records,):
-            (fields, size), previous = layout_of(type(record)), NULL
+            fields, size = layout_of(type(record))
             self._words += [0] * (start + size // 8 - len(self._words))  # for a trailing one
             for name, (offset, _, nested, is_relative) in fields.items():
                 index, value = start + offset // 8, getattr(record, name)
-                if value is LENGTH:
-                    value = 0 if previous is NULL else len(previous)
-                previous = value
                 if isinstance(value, int):
                     self._words[index] = value
                 elif isinstance(value, Symbol):

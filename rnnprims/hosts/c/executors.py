@@ -70,7 +70,7 @@ def executors_source() -> str:
     # Leaving out what only ragged calls, training and teams reach halves the code.
     never = (
         timetable.order_rows, timetable.length_of, timetable.row_in_batch, timetable._next_row,
-        job._timetable_entry, partition._longer_than, partition.packed_rows_before,
+        job.timetable_entry, partition._longer_than, partition.packed_rows_before,
         cell.reset_rows, entry._open_workspace, pipeline.run_pipeline,
     )  # fmt: skip
     functions = run_arrays, most_scratch, grid.forward
