@@ -14,11 +14,11 @@ none needs anything of Python's.
 from rnnprims.conf import blocking, extents
 from rnnprims.conf.extents import PAGE, Extents
 from rnnprims.conf.plan import Plan
-from rnnprims.conf.ports import BUFFER, MAX_SIZE, POSITION, WRITTEN
+from rnnprims.conf.ports import BUFFER, GROUPS, MAX_SIZE, OFFSET, POSITION, SEED, STAMP, WRITTEN
 from rnnprims.conf.target import LINE
 from rnnprims.cpu import arguments
 from rnnprims.cpu.arguments import CallSizes, ExecArgs, PortSpec, data_of, itemsize_of
-from rnnprims.cpu.job import Job, Receipt, RegionStarts, Ring, address, kernel, run_job
+from rnnprims.cpu.job import Job, RegionStarts, Ring, address, kernel, run_job
 from rnnprims.cpu.threading.autotune import Tuner
 from rnnprims.cpu.threading.pool import Pool
 from rnnprims.cpu.timetable import RowOrder, SortedRow, count_rows, order_rows
@@ -221,13 +221,14 @@ def execute(call: Call) -> int:
 def _open_workspace(job: Job, batch: int) -> int:
     """Where its regions start, or 0 if a backward pass finds that it no longer holds its forward's
     values. A copy at any address will do."""
-    buffer, receipt = job.args.workspace.data, at(Receipt, job.args.receipt.data)
+    buffer, receipt = job.args.workspace.data, job.args.receipt.data
     if job.plan.is_forward:
-        set_word(buffer, 0, receipt.stamp)
-        receipt.offset, receipt.groups = LINE + -buffer % LINE, 1
-    job.seed, job.groups = receipt.seed, receipt.groups
-    is_sound = 0 <= receipt.offset <= LINE + PAGE and 1 <= job.groups <= max(batch, 1)
-    return buffer + receipt.offset if is_sound and word(buffer, 0) == receipt.stamp else 0
+        set_word(buffer, 0, word(receipt, STAMP))
+        set_word(receipt, OFFSET, LINE + -buffer % LINE)
+        set_word(receipt, GROUPS, 1)
+    job.seed, job.groups, offset = word(receipt, SEED), word(receipt, GROUPS), word(receipt, OFFSET)
+    is_sound = 0 <= offset <= LINE + PAGE and 1 <= job.groups <= max(batch, 1)
+    return buffer + offset if is_sound and word(buffer, 0) == word(receipt, STAMP) else 0
 
 
 @jit

@@ -2,12 +2,13 @@
 
 from rnnprims.conf.extents import Extents
 from rnnprims.conf.plan import MAX_REGIONS, CellPlan, Columns, Plan, Slice
+from rnnprims.conf.ports import GROUPS
 from rnnprims.cpu.arguments import ExecArgs, Tensor, data_of, itemsize_of
 from rnnprims.cpu.threading.autotune import Split, Tuner
 from rnnprims.cpu.threading.pool import Pool, TaskThread, run_alone
 from rnnprims.cpu.timetable import NO_TIME, RowOrder, length_of, row_in_batch
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import address_of, at, call, word, zero_bytes
+from rnnprims.jit.intrinsics import address_of, call, set_word, word, zero_bytes
 from rnnprims.runtime.records import Function, KernelNumber, Pointer, Record, Table
 
 _ZEROED_AT_ONCE = 64 << 10  # bytes
@@ -17,15 +18,6 @@ class RegionStarts(Record):
     alignment = 8 * MAX_REGIONS
 
     first: int
-
-
-class Receipt(Record):
-    """See `ports`. A workspace starts with the stamp, and its regions at the offset."""
-
-    seed: int
-    stamp: int
-    offset: int
-    groups: int  # which order the rows of the workspace
 
 
 class Ring(Record):
@@ -106,7 +98,7 @@ def run_job(job: Job) -> None:
     if plan.packer.function:
         call(kernel(job, plan.packer.function), job)
     if plan.training and plan.is_forward:
-        at(Receipt, job.args.receipt.data).groups = job.groups
+        set_word(job.args.receipt.data, GROUPS, job.groups)
     if plan.training and job.ragged:
         for rank in range(job.live - 1, -1, -1):
             later = job.sorted_rows[rank + job.groups].rest if rank + job.groups < job.live else 0

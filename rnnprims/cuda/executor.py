@@ -32,7 +32,8 @@ def _first_words(counts: dict[str, int], roles: tuple[str, ...]) -> dict[str, in
 
 
 class Executor:
-    """Its scratchpad ends with any weights that a call packs."""
+    """Its scratchpad ends with any weights that a call packs. Its `ports` are those of the arrays
+    that lie on the device, in a call on a batch."""
 
     def __init__(self, conf: CudaConf, device: Device) -> None:
         self.conf, self.device = conf, device
@@ -42,11 +43,13 @@ class Executor:
             layout.size - layout.start if layout else 0
         )
         self._counter = capture.replay_counter(device) if draws_masks(conf) else None
-        forms, counts = sequence_forms(conf.desc), {"seed": len(Seed())}
-        for port in ports_of(conf, Convention(forms, conf.order, has_capacity=True), forms[0]):
-            if port.role not in (*ON_HOST, "seed"):
-                strides = len(port.axes) if port.usage & STRIDED else 0
-                counts[port.role] = counts.get(port.role, 0) + 1 + strides
+        forms, cell, counts = sequence_forms(conf.desc), conf.kernels.cell, {"seed": len(Seed())}
+        narrow = "", cell.format.weights_dtype if cell.in_place else "", conf.data_dtype
+        ports = ports_of(conf, Convention(forms, conf.order, True, narrow=narrow), forms[0])
+        self.ports = [port for port in ports if port.role not in (*ON_HOST, "seed")]
+        for port in self.ports:
+            strides = len(port.axes) if port.usage & STRIDED else 0
+            counts[port.role] = counts.get(port.role, 0) + 1 + strides
         self.first_words = functools.cache(functools.partial(_first_words, counts))
         record = functools.partial(_record, conf, device, counts)
         self._recording = functools.lru_cache(256)(record)

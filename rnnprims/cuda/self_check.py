@@ -15,17 +15,7 @@ import numpy as np
 from rnnprims.conf.desc import programs_of
 from rnnprims.conf.layout import dtype_of
 from rnnprims.conf.parameters import ROW_MAJOR
-from rnnprims.conf.ports import (
-    BUFFER,
-    ON_HOST,
-    POSITION,
-    RESULT,
-    Convention,
-    Port,
-    Sizes,
-    ports_of,
-    sequence_forms,
-)
+from rnnprims.conf.ports import BUFFER, POSITION, RESULT, Port, Sizes
 from rnnprims.cuda.conf import CudaConf, KernelChoice, configure
 from rnnprims.cuda.executor import Executor
 from rnnprims.cuda.row_table import SortedRows
@@ -152,7 +142,7 @@ def _compare(slow: CudaConf, fast: CudaConf, device: Device, advice: str) -> str
 def _run(conf: CudaConf, device: Device, plain_dtype: str, data_dtype: str) -> list[np.ndarray]:
     """Runs `conf` on seeded weights and data that these dtypes can hold. Before a backward pass,
     the per-step kernel runs forward."""
-    desc, layout, forms = conf.desc, conf.weights_layout, sequence_forms(conf.desc)
+    desc, layout = conf.desc, conf.weights_layout
     lengths, sizes = _STEPS - np.arange(desc.batch) % _STEPS, Sizes(_STEPS, desc.batch, 1)
     rows = SortedRows(order := np.argsort(-lengths), lengths[order])
     fixed = dict(layout.program.initial_values)
@@ -184,9 +174,8 @@ def _run(conf: CudaConf, device: Device, plain_dtype: str, data_dtype: str) -> l
         executor, results = Executor(each, device), []
         buffers["scratchpad"] = Buffer.allocate(device, executor.scratchpad_bytes, None)
         words, copies = {role: [buffer.address] for role, buffer in buffers.items()}, []
-        narrow = "", plain_dtype * bool(each.kernels.cell.in_place), each.data_dtype
-        for port in ports_of(each, Convention(forms, conf.order, narrow=narrow), forms[0]):
-            if not (port.role in (*ON_HOST, "seed") or port.usage & BUFFER):
+        for port in executor.ports:
+            if not port.usage & BUFFER:
                 copies.append(Buffer.holding(device, array := draw(port)))
                 words.setdefault(port.role, []).append(copies[-1].address)
                 results += [(array, copies[-1].address)] * bool(port.usage & RESULT)
