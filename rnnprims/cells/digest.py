@@ -37,7 +37,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "erf": np.vectorize(math.erf),
     "mean": lambda x: _finite(x).mean(axis=1, keepdims=True),
     "stop": lambda x: (x + 0 * _SIZES)[_EVEN_ROWS],
-    "incoming": lambda: _SIZES * _made_up("gradient", units=1),
+    "incoming": lambda *_: _SIZES * _made_up("gradient", units=1),
     "custom": lambda x, source, rule, _: x + _finite(rule * (source - _OPERATIONS["stop"](source))),
 }
 

@@ -13,10 +13,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnnprims.conf.desc import phase_desc, programs_of
 from rnnprims.conf.matrix import MatrixSizes
-from rnnprims.torch import blueprint, context, dispatch
+from rnnprims.torch import blueprint, dispatch
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.matrix import name_of, run_named, zeros_for
-from rnnprims.torch.storage import check_storage
+from rnnprims.torch.state_space import check_source
 
 
 class TorchChain:
@@ -45,7 +45,6 @@ class TorchChain:
         rows: tuple[Any, Any, Any], sides: Sequence[Tensor],
     ) -> Sequence[Tensor]:  # fmt: skip
         """As `dispatch.run`. `rows` are the lengths, the resets and the mask."""
-        self._plan.check_shapes(parameters)
         dtype = parameters[0].dtype if parameters else getattr(x, "dtype", torch.float32)
         for tensor in x, *states:
             dispatch.check_type("input" if tensor is x else "state", tensor, x, dtype)
@@ -58,12 +57,11 @@ class TorchChain:
         if len(axes) not in (1, 2):
             raise ValueError(f"input: expected 2 or 3 axes, found shape {tuple(x.shape)}")
         shapes = [(self._layers, *axes[1:], width) for width in self._widths]
-        for state, shape in zip(states, shapes, strict=False):
-            if state.shape != shape:
-                raise ValueError(f"state: expected shape {shape}, found {tuple(state.shape)}")
         dtype, count = ARITHMETIC[dtype], len(self._weights)
-        for tensor in (x, *parameters, *states) if route == context.EAGER else ():
-            check_storage("input", tensor)
+        labels = "input", *self._plan.names, *["state"] * len(states)
+        expected = x.shape, *self._plan.shapes, *shapes
+        for label, tensor, shape in zip(labels, (x, *parameters, *states), expected, strict=False):
+            check_source(label, tensor, shape, x)
         x, initial = x.to(dtype), [state.to(dtype) for state in states]
         initial = initial or [zeros_for(x, shape, dtype) for shape in shapes]
         finals: list[list[Tensor]] = [[] for _ in shapes]

@@ -5,6 +5,7 @@ the `forward` of those wrappers, so its class, its cache and every other model s
 Each has the arguments of the function that it is named after.
 """
 
+import functools
 import math
 import sys
 import types
@@ -16,13 +17,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rnnprims.cells import Cell, Step
+from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.matrix import MatrixSizes
+from rnnprims.conf.target import host_target
 from rnnprims.runtime import pickling
-from rnnprims.torch import context
+from rnnprims.torch import blueprint, context, dispatch
 from rnnprims.torch.context import COMPILED, EAGER
 from rnnprims.torch.state_space import linear_attention, run_rule, selective_scan
 
 VERSION = "5.27"  # of transformers, whose functions these stand for
+_FEWEST_STEPS = 32  # that repay the packing of a projection's weights
 
 
 def _kept(state: Tensor | None) -> Tensor | None:
@@ -126,7 +131,47 @@ class _WrapperForward:
         return type(wrapper).forward(None, x, *args, **keywords) if result is None else result
 
 
+class _Projection(Cell):
+    states = {"unused": 1}  # noqa: RUF012
+
+    def equations(self, step: Step) -> Any:
+        step.output(step.dense(step.x, step.hidden_size, "weight"))
+        return step.h
+
+
+@functools.lru_cache(16)
+def _projection(width: int, depth: int, bias: bool) -> tuple[str, blueprint.Blueprint]:
+    return blueprint.register(RnnDesc(_Projection(), depth, width, bias=bias), False)
+
+
+def _outruns_blas() -> bool:
+    """MKL uses AVX-512 only on Intel's CPUs. On others that have it, our GEMM is twice as fast."""
+    name = vars(torch.cpu).get("get_capabilities", dict)().get("cpu_name", "")
+    return torch.backends.mkl.is_available() and "AMD" in name and host_target().vector_bytes == 64
+
+
+@dataclass(frozen=True)
+class _ProjectionForward:
+    """Of a mixer's nn.Linear, where a prompt spends most of its time."""
+
+    layer: nn.Linear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        layer = self.layer
+        if x.dim() != 3 or x.shape[1] < _FEWEST_STEPS or torch.is_grad_enabled():
+            return nn.Linear.forward(layer, x)
+        biases = [] if layer.bias is None else [layer.bias[None]]
+        given = [x.flatten(0, 1)[None], *biases, layer.weight]
+        is_plain = context.route(given) == EAGER and not context.is_any_autocast_enabled()
+        if not (is_plain and all(each.is_cpu and each.dtype is torch.float32 for each in given)):
+            return nn.Linear.forward(layer, x)
+        key, plan = _projection(*given[-1].shape, bool(biases))
+        y, _ = dispatch.run(EAGER, (key, False, 0.0, False), given, len(given), None, None, None)
+        return y.view(*x.shape[:2], plan.desc.output_size)
+
+
 pickling.register("torch mixer function", _WrapperForward)
+pickling.register("torch mixer projection", _ProjectionForward)
 
 
 def _wrappers(module: nn.Module) -> dict[str, Any]:
@@ -137,7 +182,8 @@ def _wrappers(module: nn.Module) -> dict[str, Any]:
 
 
 def _is_ours(wrapper: nn.Module) -> bool:
-    return isinstance(getattr(vars(wrapper).get("forward"), "__func__", None), _WrapperForward)
+    forward = vars(wrapper).get("forward")
+    return isinstance(getattr(forward, "__func__", forward), _WrapperForward | _ProjectionForward)
 
 
 def is_mixer(module: nn.Module) -> bool:
@@ -164,8 +210,11 @@ def mixer_obstacle(module: nn.Module) -> str | None:
 def swap_mixer(module: nn.Module) -> None:
     for name, wrapper in _wrappers(module).items():
         wrapper.forward = types.MethodType(_WrapperForward(name), wrapper)
+    for layer in module.children() if _outruns_blas() else ():
+        if type(layer) is nn.Linear and "forward" not in vars(layer) and layer.weight.is_cpu:
+            vars(layer)["forward"] = _ProjectionForward(layer)
 
 
 def restore_mixer(module: nn.Module) -> None:
-    for wrapper in filter(_is_ours, _wrappers(module).values()):
+    for wrapper in filter(_is_ours, (module, *_wrappers(module).values())):
         del wrapper.forward

@@ -73,7 +73,7 @@ def _factor(name: str, tensor: Tensor, sizes: MatrixSizes, like: Tensor) -> _Giv
     """B or C. Every tile reads all of it, so its inner axis is made adjacent."""
     if tensor.dim() == 2:
         return name, tensor, "gu i"
-    _check_source(name, tensor, (sizes.n, *tensor.shape[1:-2], sizes.i, sizes.t), like)
+    check_source(name, tensor, (sizes.n, *tensor.shape[1:-2], sizes.i, sizes.t), like)
     if tensor.dim() == 4 and tensor.shape[1] != sizes.g:
         tensor = tensor.repeat_interleave(sizes.g // tensor.shape[1], 1)
     return name, tensor.mT.contiguous(), "n g t i" if tensor.dim() == 4 else "n t i"
@@ -127,7 +127,7 @@ def linear_attention(
     given: list[_Given] = [("query", query, f"n t {asking} i"), ("key", key, "n t g i")]
     given.append(("value", value, f"n t {own} u"))
     if decay is not None and len(_shape("decay", decay, "(N, T, heads[, K])", 3, 4)) == 4:
-        _check_source("decay", decay, (batch, steps, heads, inner), query)
+        check_source("decay", decay, (batch, steps, heads, inner), query)
         dtype = _arithmetic([query, key, value, state, decay, beta])
         given.append(("retention", decay.to(dtype).exp(), f"n t {own} i"))  # not in each tile
     else:
@@ -166,7 +166,7 @@ def _check(name: str, tensor: Any, shape: Sequence[int], like: Tensor) -> None:
         raise ValueError(f"{name}: expected shape {tuple(shape)}, found {tuple(tensor.shape)}")
 
 
-def _check_source(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:
+def check_source(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:
     """Of one that PyTorch's operators read, and not our kernels."""
     _check(name, tensor, shape, like)
     if context.route([tensor]) == context.EAGER:

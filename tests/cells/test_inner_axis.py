@@ -118,7 +118,7 @@ def test_a_file_is_refused_by_other_equations(tmp_path):
     def rule(sign):
         def equations(step):
             new = step.h + sign * shaped(step.x, 1, 4, 1) * step.vectors("v", 1, width=3)[0]
-            step.output(cells.tanh(inner_sum(new * new)))
+            step.output(cells.tanh(inner_sum(cells.custom_gradient(new * new, (new, abs)))))
             return new
 
         return cell_of({"S": (1, 4, 3)}, equations)

@@ -7,7 +7,7 @@ import torch
 import rnnprims as rp
 from rnnprims.cuda.codegen.compiler import compile_kernel
 from rnnprims.hosts import matrix_on_device
-from rnnprims.torch import linear_attention, matrix, scan, selective_scan
+from rnnprims.torch import Recurrent, linear_attention, matrix, scan, selective_scan
 from tests.cuda import libraries
 from tests.cuda.emulator.device import EmulatedDevice
 from tests.support.inner_axis import Memory, memory_problem, through_vjp
@@ -67,6 +67,21 @@ def test_a_cell_with_an_inner_axis(gpu, monkeypatch, library):
     found = through_vjp(net.to("cuda"), *moved, lengths=lengths)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(back(ours), theirs, 1e-10, 1e-12, strict=True)
+
+
+def test_a_module_with_an_inner_axis(gpu, monkeypatch):
+    def run(module, x, cue):
+        y, state = module(x, cue=cue)
+        return y, *state, *torch.autograd.grad(y.square().sum(), [*module.parameters()])
+
+    module, given = Recurrent(Memory(2, 2, 3), 2, 2).double(), torch.randn(2, 1, 3).double()
+    expected, device = run(module, given[..., :2], given[..., 2]), "cuda"
+    if isinstance(gpu, EmulatedDevice):
+        libraries.emulated_torch_modules(gpu, monkeypatch)
+        monkeypatch.setattr(matrix, "_bind", matrix._bind.__wrapped__)
+        device = "cpu"
+    given = given.to(device)
+    assert_agree(run(module.to(device), given[..., :2], given[..., 2]), expected, 1e-10)
 
 
 def test_a_warp_takes_tile_after_tile_if_scratch_is_short(to_cuda, monkeypatch):

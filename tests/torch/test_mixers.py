@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from rnnprims.torch import matrix, restore_modules, swap_modules
+from rnnprims.torch import dispatch, matrix, mixers, restore_modules, swap_modules
 from tests.support.state_space import assert_agree
 
 transformers = pytest.importorskip("transformers")
@@ -107,6 +107,20 @@ def test_copies_stay_swapped_a_checkpoint_is_standard_and_restoring_undoes_it(tm
         assert restore_modules(each)(TOKENS).logits.equal(expected) and not calls
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert loaded(TOKENS).logits.equal(expected) and not calls
+
+
+@torch.no_grad()
+def test_a_long_prompts_projections_may_run_on_our_gemm(monkeypatch):
+    runs, run, tokens = [], dispatch.run, TOKENS.repeat(1, 3)
+    monkeypatch.setattr(mixers, "_outruns_blas", lambda: True)
+    monkeypatch.setattr(dispatch, "run", lambda *given: runs.append(1) or run(*given))
+    model = new_model("Mamba2")
+    model.backbone.layers[0].mixer.out_proj.bias = torch.nn.Parameter(torch.randn(24))
+    expected = model(tokens).logits
+    for each in pickle.loads(pickle.dumps(swap_modules(model))), copy.deepcopy(model), model:
+        assert_agree([each(tokens).logits], [expected])
+        assert restore_modules(each)(tokens).logits.equal(expected)
+    assert len(runs) == 3 * 4
 
 
 @torch.no_grad()
