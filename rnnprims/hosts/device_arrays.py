@@ -230,7 +230,9 @@ class CupyBackend(DeviceBackend):
         return sys.modules["cupy"].moveaxis(self.empty((*shape[1:], shape[0]), dtype), -1, 0)
 
     def _contiguous(self, name: str, array: Array) -> Array:
-        return sys.modules["cupy"].ascontiguousarray(array)
+        if isinstance(array, (cupy := sys.modules["cupy"]).ndarray):
+            return cupy.ascontiguousarray(array)
+        return super()._contiguous(name, array)
 
     def convert(self, name: str, value: Any, dtype: np.dtype) -> Array:
         if isinstance(value, sys.modules["cupy"].ndarray) and value.dtype.kind in "biuf":

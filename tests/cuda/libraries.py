@@ -89,12 +89,18 @@ def emulated(name, device, monkeypatch):
         monkeypatch.setattr(backends, "cuda", numba)
         return Library(lambda a: DeviceArray(filled(a)), lambda d: d.host)
     if name == "cupy":
+
+        def ascontiguousarray(array):
+            if not isinstance(array, CupyArray):  # as CuPy's does
+                raise TypeError("Argument 'a' has incorrect type")
+            return array if array.host.flags.contiguous else CupyArray(filled(array.host))
+
         cupy = SimpleNamespace(
             ndarray=CupyArray,
             asarray=lambda a: CupyArray(filled(a)),
             empty=lambda *layout: CupyArray(new(*layout)),
             moveaxis=lambda d, *axes: CupyArray(np.moveaxis(d.host, *axes)),
-            ascontiguousarray=lambda d: d if d.host.flags.contiguous else CupyArray(filled(d.host)),
+            ascontiguousarray=ascontiguousarray,
         )
         monkeypatch.setitem(sys.modules, "cupy", cupy)
         return Library(cupy.asarray, lambda d: d.host)

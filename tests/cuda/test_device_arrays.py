@@ -139,6 +139,16 @@ def test_an_empty_batch_may_have_an_out(library):
     assert rp.RNN(3, 2, engine="cuda")(x, out=out)[0] is out
 
 
+def test_cupy_gathers_only_its_own_arrays(emulator, monkeypatch):
+    cupy, other = (libraries.emulated(name, emulator, monkeypatch) for name in ("cupy", "numba"))
+    net, values = rp.RNN(3, 3, seed=0), np.random.default_rng(0).standard_normal((2, 4, 3), "f4")
+    on_gpu, x, state = net.to("cuda"), cupy.to_device(values)[:, ::2], other.to_device(values)
+    found = on_gpu(x, state[:1, :2])
+    assert_close(tree_map(cupy.to_host, found), net(values[:, ::2], values[:1, :2]), 1e-5)
+    with pytest.raises(ValueError, match="state: expected a C-contiguous array"):
+        on_gpu(x, state[:1, ::2])
+
+
 def test_bad_arrays_are_refused_by_name(library):
     problem = small_problem(Rnn(), 3, ragged=False)
     forward, backward, pd = training_primitives(problem.net)
