@@ -50,6 +50,10 @@ def _refusing(*reason: Any) -> Any:
     return lambda *arguments, **keywords: _refuse(*reason)
 
 
+def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Value], Expr]:
+    return lambda self, other: _apply(op, other, self) if swapped else _apply(op, self, other)
+
+
 class Expr:
     """A vector for each row. Sets and dicts tell nodes apart by identity."""
 
@@ -60,29 +64,12 @@ class Expr:
         self.args = args
         self.payload = payload
 
-    def __add__(self, other: Value) -> Expr:
-        return _apply("add", self, other)
-
-    def __radd__(self, other: Value) -> Expr:
-        return _apply("add", other, self)
-
-    def __sub__(self, other: Value) -> Expr:
-        return _apply("sub", self, other)
-
-    def __rsub__(self, other: Value) -> Expr:
-        return _apply("sub", other, self)
-
-    def __mul__(self, other: Value) -> Expr:
-        return _apply("mul", self, other)
-
-    def __rmul__(self, other: Value) -> Expr:
-        return _apply("mul", other, self)
-
-    def __truediv__(self, other: Value) -> Expr:
-        return _apply("div", self, other)
-
-    def __rtruediv__(self, other: Value) -> Expr:
-        return _apply("div", other, self)
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
 
     def __neg__(self) -> Expr:
         return _apply("neg", self)
@@ -97,18 +84,6 @@ class Expr:
         if not isinstance(power, int) or not 1 <= power <= 16:
             _refuse("this power", "the exponent must be an integer from 1 to 16")
         return self if power == 1 else self ** (power - 1) * self
-
-    def __lt__(self, other: Value) -> Expr:
-        return _apply("less", self, other)
-
-    def __gt__(self, other: Value) -> Expr:
-        return _apply("less", other, self)
-
-    def __le__(self, other: Value) -> Expr:
-        return _apply("less_equal", self, other)
-
-    def __ge__(self, other: Value) -> Expr:
-        return _apply("less_equal", other, self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Expr:
         # `np.float32(2) * value` arrives here, not at __rmul__.

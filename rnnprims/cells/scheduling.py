@@ -17,16 +17,10 @@ from rnnprims.cells.program import PART_KINDS, Link, Origin, Part, Place, Stage,
 
 
 class _Sized(NamedTuple):
-    """A node, as the stages of one width compute it."""
+    """A node, as the stages of one width compute it. Nodes refuse ==, so search by hash."""
 
     node: Expr
     width: int
-
-    def __eq__(self, other: Any) -> bool:  # nodes refuse ==
-        return self.node is other.node and self.width == other.width
-
-    def __hash__(self) -> int:
-        return hash((id(self.node), self.width))
 
 
 @dataclass(eq=False)
@@ -45,7 +39,7 @@ class _Draft:
     operand: _Sized | None = None
     target: _Run | None = None
     origins: tuple[Origin, ...] = ()
-    roots: list[_Sized] = field(default_factory=list)
+    roots: dict[_Sized, None] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -122,7 +116,7 @@ class Scheduler:
         payload = node.payload
         if node.op == "affine":
             operands = [_Sized(a, k) for a, (_, k) in zip(node.args, payload.products, strict=True)]
-            key = payload.width, bool(payload.of_x), *((id(v.node), v.width) for v in operands)
+            key = payload.width, bool(payload.of_x), *operands
             run = self._run(key, "input" if payload.of_x else "recurrent", payload.width)
             run.operands = [
                 value if self._is_h(value) else self._store(value) for value in operands
@@ -190,7 +184,7 @@ class Scheduler:
                 draft, added[run] = _Draft(run.width, operand, run, origins), added[run] + 1
                 if added[run] == len(run.operands):
                     del added[run]
-            draft.roots = [v for v in pending if v.width == draft.width and is_ready(v)]
+            draft.roots = {v: None for v in pending if v.width == draft.width and is_ready(v)}
             done.update(draft.roots)
             pending = [value for value in pending if value not in done]
             drafts.append(draft)
