@@ -11,7 +11,7 @@ import stat
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -22,10 +22,6 @@ _HEADER_READERS = {
     (1, 0): np.lib.format.read_array_header_1_0,
     (2, 0): np.lib.format.read_array_header_2_0,
 }
-
-
-def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    write_files({path: lambda file: np.savez(file, **arrays)})
 
 
 def write_files(writers: Mapping[Path, Callable[[IO[bytes]], object]]) -> None:
@@ -82,7 +78,11 @@ def open_regular_file(path: Path) -> IO[bytes]:
 
 class Archive:
     """The arrays of an uncompressed .npz file. Together they are no larger than the file, and
-    none is allocated before its shape and type are known to be the expected ones."""
+    none is allocated before its shape and type are known to be the expected ones.
+
+    Attributes:
+        sizes: the bytes of each array's file, by its name.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         size, start = os.fstat(file.fileno()).st_size, file.read(len(_ZIP_SIGNATURE))
@@ -104,13 +104,7 @@ class Archive:
         declared = sum(max(member.file_size, member.compress_size) for member in members)
         if declared > size:
             raise ValueError(f"expected arrays within the file's {size} bytes, found {declared}")
-
-    @property
-    def names(self) -> set[str]:
-        return set(self._members)
-
-    def size(self, name: str) -> int:
-        return self._members[name].file_size
+        self.sizes = {name: member.file_size for name, member in self._members.items()}
 
     def read(self, name: str, dtype: np.dtype, shape: tuple[int | None, ...]) -> np.ndarray:
         """A read-only array. An axis of None may have any size."""
@@ -130,7 +124,7 @@ class Archive:
             ):
                 wanted_shape = str(shape).replace("None", "any")
                 raise ValueError(f"{name}: expected shape {wanted_shape}, found {found}")
-            needed, left = math.prod(found) * dtype.itemsize, self.size(name) - member.tell()
+            needed, left = math.prod(found) * dtype.itemsize, self.sizes[name] - member.tell()
             if needed != left:
                 raise ValueError(f"{name}: expected {needed} bytes for {found}, found {left}")
             values = np.frombuffer(member.read(needed), dtype)  # the last byte triggers the CRC

@@ -17,7 +17,7 @@ from rnnprims.cells import BUILT_IN, Activation, Cell
 from rnnprims.cells.activations import ONNX_FORMULAS
 from rnnprims.conf.desc import RnnDesc, cell_digest, check_cell_digest, input_dtype, programs_of
 from rnnprims.conf.layout import plain_shapes
-from rnnprims.network.archive import Archive, open_regular_file, write_arrays
+from rnnprims.network.archive import Archive, open_regular_file, write_files
 from rnnprims.network.model import Model, stored_model
 from rnnprims.network.output import ALL_STEPS, checked_flip, checked_merge
 from rnnprims.runtime import arrays, options, pickling
@@ -61,10 +61,10 @@ class SavedNetwork(NamedTuple):
 def write(path: str | os.PathLike, saved: SavedNetwork) -> None:
     header, members = _contents(saved)
     text = np.frombuffer(json.dumps(header).encode(), _BYTE)
-    write_arrays(_as_path(path), {"header": text, **members})
+    write_files({_as_path(path): lambda file: np.savez(file, header=text, **members)})
 
 
-def _contents(saved: SavedNetwork) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _contents(saved: SavedNetwork) -> tuple[dict[str, Any], dict[str, Any]]:
     desc = saved.model.desc
     version, _ = _lowest_version(desc, saved.flip_output, saved.merge_output)
     if digest := cell_digest(desc):
@@ -94,7 +94,7 @@ def read(path: str | os.PathLike, cell: Cell | None) -> SavedNetwork:
     with open_regular_file(_as_path(path)) as file:
         try:
             archive = Archive(file)
-            return _read(_read_header(archive), archive.names - {"header"}, archive.read, cell)
+            return _read(_read_header(archive), {*archive.sizes} - {"header"}, archive.read, cell)
         except (ValueError, TypeError, OverflowError) as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from error
         except (zipfile.BadZipFile, EOFError, OSError, RuntimeError) as error:
@@ -182,9 +182,9 @@ def _network_keys(version: int) -> tuple[str, ...]:
 
 def _read_header(archive: Archive) -> dict[str, Any]:
     """The format and the version are checked first: a later version may change all the rest."""
-    if "header" not in archive.names:
+    if "header" not in archive.sizes:
         raise ValueError("expected a saved network, found an archive without its header")
-    if (size := archive.size("header")) > MAX_HEADER_BYTES:
+    if (size := archive.sizes["header"]) > MAX_HEADER_BYTES:
         raise ValueError(f"header: expected at most {MAX_HEADER_BYTES} bytes, found {size}")
     text = archive.read("header", _BYTE, (None,)).tobytes()
     try:

@@ -38,6 +38,7 @@ class Stream(Generic[State]):
                 "needs the end of a sequence before it can give the first output"
             )
         self._model, self._dtype, self._initial = model, np.dtype(desc.dtype), initial
+        self._starts = initial or [np.zeros((), desc.dtype)] * len(desc.state_sizes)
         self._on_host = self._new_states(batch)
         self._batch = self._on_host[0].shape[1]
         chunk = sequence_forms(desc)[0]
@@ -90,10 +91,8 @@ class Stream(Generic[State]):
         or N booleans, or is None for all."""
         with self._turns.lock:
             chosen = self._indices(rows)
-            starts = [
-                np.broadcast_to(self._initial[index] if self._initial else 0, own.shape)[:, chosen]
-                for index, own in enumerate(self._on_host)
-            ]
+            pairs = zip(self._starts, self._on_host, strict=True)
+            starts = [np.broadcast_to(start, own.shape)[:, chosen] for start, own in pairs]
             self._turns.run(self._assign, chosen, starts)
 
     def select(self, rows: ArrayLike) -> None:
@@ -169,12 +168,8 @@ class Stream(Generic[State]):
             raise ValueError(f"batch: expected that of the network's initial_state, found {batch}")
         row_bytes = desc.num_layers * sum(desc.state_sizes) * self._dtype.itemsize
         memory.require("batch", batch * row_bytes)
-        return [
-            np.full(
-                (desc.num_layers, batch, n), self._initial[i] if self._initial else 0, desc.dtype
-            )
-            for i, n in enumerate(desc.state_sizes)
-        ]
+        pairs = zip(self._starts, desc.state_sizes, strict=True)
+        return [np.full((desc.num_layers, batch, n), start, desc.dtype) for start, n in pairs]
 
     def _move_to(self, states: list[np.ndarray]) -> None:
         batch = states[0].shape[1]
