@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from rnnprims.cli.onnx_profile import Feeds, NodeCost, profile, profile_each
+from rnnprims.cli.onnx_profile import Feeds, NodeCost, Runs, profile
 from rnnprims.cli.trial import time_calls
 from rnnprims.conf.desc import NARROW_DTYPES
 from rnnprims.onnx.attention import OPERATOR
@@ -49,9 +49,9 @@ def compare(model: Path, source: Path | None, seconds: float) -> None:
         with blaming(str(source or model), Exception):
             return session.run(None, feeds)
 
-    def observe(inputs: Iterable[Feeds]) -> list[dict[int, NodeCost]]:
+    def observe(inputs: Iterable[Feeds]) -> Runs:
         with blaming(str(model), Exception):
-            return [costs for _, costs in profile_each(model, inputs, _options())]
+            return profile(model, inputs, _options())
 
     if source is None:
         descs = [place.desc for place in ours.placements if place.desc]
@@ -63,8 +63,7 @@ def compare(model: Path, source: Path | None, seconds: float) -> None:
     else:
         feeds = _read_inputs(source, graph)
     expected = run(plain, feeds)
-    with blaming(str(model), Exception):
-        costs = profile(model, feeds, _options())
+    _, costs = min(observe([feeds] * 5), key=lambda each: each[0])  # of the fastest run
     print(f"inputs   {source or 'made up (give real ones with --input X.npz)'}")
     for name, array in feeds.items():
         is_filled = source is None and array.size and (array == array.flat[0]).all()
@@ -144,7 +143,7 @@ def _make_up_inputs(
     graph: onnx.GraphProto,
     widths: Collection[int],
     run: Callable[[Feeds], object],
-    observe: Callable[[Iterable[Feeds]], list[dict[int, NodeCost]]],
+    observe: Callable[[Iterable[Feeds]], Runs],
 ) -> Feeds:
     """Of the guesses that `run` takes, the one on which `observe` finds the nodes to take the most
     steps. Names mean nothing. `widths` are the sizes that an open axis may have to be."""
@@ -169,7 +168,7 @@ def _make_up_inputs(
 
     def best_of(guesses: list[_Guess]) -> tuple[tuple[int, int], _Guess]:
         """With the steps that ran, and those that x had. Of equals, the first."""
-        seen = [costs.values() for costs in observe(map(made_up, guesses))]
+        seen = [costs.values() for _, costs in observe(map(made_up, guesses))]
         steps = [(sum(n.longest for n in nodes), sum(n.steps for n in nodes)) for nodes in seen]
         return max(zip(steps, guesses, strict=True), key=lambda pair: pair[0])
 

@@ -33,17 +33,12 @@ class NodeCost(NamedTuple):
     longest: int  # of its `sequence_lens`, or else `steps`
 
 
-def profile(
-    model: Source, feeds: Feeds, options: onnxruntime.SessionOptions
-) -> dict[int, NodeCost]:
-    """The nodes that ran, by their positions in `recurrent_nodes`, in the fastest of some runs."""
-    return min(profile_each(model, [feeds] * 5, options), key=lambda run: run[0])[1]
+# The time of each run, and the nodes that ran, by their positions in `recurrent_nodes`.
+Runs: TypeAlias = list[tuple[int, dict[int, NodeCost]]]
 
 
-def profile_each(
-    model: Source, inputs: Iterable[Feeds], options: onnxruntime.SessionOptions
-) -> list[tuple[int, dict[int, NodeCost]]]:
-    """The time and the nodes of a run on each of the inputs."""
+def profile(model: Source, inputs: Iterable[Feeds], options: onnxruntime.SessionOptions) -> Runs:
+    """A run on each of the inputs."""
     file = ModelFile(model, copy=True)
     for position, node in enumerate(find_nodes(file)):
         node.proto.name = _MARK.format("node", position)
