@@ -185,8 +185,13 @@ class IntegerDot(Dot):
 
     def __init__(self, target: Target, dtype: str, emulate: bool) -> None:
         super().__init__(target, emulate)
-        self.instruction = instruction_for(target, dtype)
-        self.weight, stored = (I8 if dtype == "int8" else I16), quantized_type(self.instruction)
+        on_int16 = target.int8_dot.replace("vpdpbusd", "vpdpwssd")
+        on_int16 = "smlal" if "aarch64" in target.needs else on_int16
+        self.instruction = target.int8_dot if dtype == "int8" else on_int16
+        self.weight = I8 if dtype == "int8" else I16
+        # A row's quantized values are stored four bytes to a step. `vpdpbusd` wants them unsigned.
+        stored = I8 if self.instruction in ("vpdpbusd", "sdot") else I16
+        self.bias = 128 if self.instruction == "vpdpbusd" else 0
         self.group = 32 // stored.width
         self.step_bytes = LINE // 4 * self.group * bytes_of(self.weight)
         self.accumulator = ir.VectorType(I32, self.lanes)
@@ -231,7 +236,7 @@ class IntegerDot(Dot):
         return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", self.accumulator, total, a, weights)
 
     def _plain(self, a: Value, weights: Value, total: Value) -> Value:
-        wide = a.convert("zext" if quantized_bias(self.instruction) else "sext", I32)
+        wide = a.convert("zext" if self.bias else "sext", I32)
         products = wide * weights.convert("sext", I32)
         for first in range(self.group):
             total = total + products.shuffle(range(first, self.operand.count, self.group))
@@ -241,7 +246,7 @@ class IntegerDot(Dot):
         self, total: Value, c_in: Value, row: Value, panel: Value, vector: int, k_size: Value
     ) -> Value:
         header = panel + vector * self.target.vector_bytes
-        if bias := quantized_bias(self.instruction):
+        if bias := self.bias:
             total = total - (k_size > 0).select((header + LINE).load(self.accumulator) * bias, 0)
         scale = row.load(self.scalar).splat(self.lanes) * header.load(self.vector)
         return total.convert("sitofp", self.scalar).fma(scale, c_in.load(self.vector))
@@ -257,25 +262,6 @@ def _out_of_line(body: Callable[..., Value], *args: Value) -> Value:
         builder = ir.IRBuilder(function.append_basic_block())
         builder.ret(body(*(Value(builder, arg) for arg in function.args)).ir)
     return intrinsic(body.__name__, result, *args)
-
-
-def instruction_for(target: Target, dtype: str) -> str:
-    """The target's instruction for products of int8 or of int16."""
-    if dtype == "int8":
-        return target.int8_dot
-    if "aarch64" in target.needs:
-        return "smlal"
-    return target.int8_dot.replace("vpdpbusd", "vpdpwssd")
-
-
-def quantized_type(instruction: str) -> ir.IntType:
-    """How a row's quantized values are stored: always four bytes to a step."""
-    return I8 if instruction in ("vpdpbusd", "sdot") else I16
-
-
-def quantized_bias(instruction: str) -> int:
-    """What is added to a row's quantized values, because `vpdpbusd` wants them unsigned."""
-    return 128 if instruction == "vpdpbusd" else 0
 
 
 def dot_for(target: Target, weights_dtype: str, emulate: bool, transposed: bool = False) -> Dot:

@@ -15,7 +15,7 @@ from rnnprims.conf.extents import PAGE
 from rnnprims.conf.layout import RowGroup
 from rnnprims.conf.target import LINE, Target
 from rnnprims.cpu.codegen.microkernel import load_tile
-from rnnprims.cpu.codegen.vector import FLOATS, I64, POINTER, Kernel, Value
+from rnnprims.cpu.codegen.vector import FLOATS, I64, POINTER, Kernel, Value, concatenated
 from rnnprims.runtime.records import layout_of
 
 _F32, _COLUMNS = FLOATS["float32"], LINE // 4
@@ -91,9 +91,9 @@ def _emit_columns(
 def _transposed(columns: list[Value], count: int) -> list[Value]:
     """For each of `count` values of k, which is 1 or 4, a vector with that of every column."""
     if count == 1:
-        return [_joined([column.load(ir.VectorType(_F32, 1)) for column in columns])]
+        return [concatenated([column.load(ir.VectorType(_F32, 1)) for column in columns])]
     quads = [column.load(ir.VectorType(_F32, 4)) for column in columns]
-    a, b, c, d = (_joined(quads[lane::4]) for lane in range(4))
+    a, b, c, d = (concatenated(quads[lane::4]) for lane in range(4))
 
     def mixed(first: Value, second: Value, *picks: int) -> Value:
         """The same shuffle within each 128 bits. Picks from 4 on are of `second`."""
@@ -103,13 +103,6 @@ def _transposed(columns: list[Value], count: int) -> list[Value]:
 
     halves = [(mixed(a, b, *picks), mixed(c, d, *picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
     return [mixed(*half, *picks) for half in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
-
-
-def _joined(parts: list[Value]) -> Value:
-    if len(parts) == 1:
-        return parts[0]
-    low, high = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
-    return low.shuffle(range(2 * low.type.count), high)
 
 
 def emit_by_rows(module: ir.Module, target: Target) -> None:
@@ -129,13 +122,10 @@ def emit_by_rows(module: ir.Module, target: Target) -> None:
                 b = (first + fields["address"].offset).load(POINTER)
                 stride, count = ((first + fields[n].offset).load(I64) for n in ("stride", "rows"))
                 width = (tile.panels - 1) * LINE + (last + fields["width"].offset).load(I64)
-                done = count.like(0)
-                for depth in (8 if mr == 1 else 4 if mr <= 3 else 2, 1):  # A stays in registers
-                    with kernel.loop(done, count - (depth - 1), depth) as rows:
-                        a = tile.a + (groups.index + rows.index) * 4
-                        source = b + stride * rows.index
-                        _add_rows(kernel, tile, mr, a, source, stride, depth, width, vector)
-                    done = rows.index
+                depths = 8 if mr == 1 else 4 if mr <= 3 else 2, 1  # A stays in registers
+                for row, depth in kernel.strips(count, depths):
+                    a = tile.a + (groups.index + row) * 4
+                    _add_rows(kernel, tile, mr, a, b + stride * row, stride, depth, width, vector)
 
 
 def _add_rows(

@@ -23,7 +23,7 @@ from rnnprims.conf.blocking import GRADIENT_ROW_BYTES
 from rnnprims.conf.desc import INT16_NORM
 from rnnprims.conf.static import U8_MIDPOINT
 from rnnprims.conf.target import AMX_LINES, LINE, Target
-from rnnprims.cpu.codegen.dot import SCALE_BYTES, instruction_for, quantized_bias, quantized_type
+from rnnprims.cpu.codegen.dot import SCALE_BYTES, IntegerDot
 from rnnprims.cpu.codegen.rows import transposed
 from rnnprims.cpu.codegen.vector import BF16, FLOATS, I8, I16, I32, Kernel, Value, bytes_of
 
@@ -132,7 +132,7 @@ class _RowEmitter:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel = kernel
         self.lanes = 2 * target.vector_bytes // 4  # two registers narrow into one
-        self.instruction_for = functools.partial(instruction_for, target)
+        self.dot_for = functools.partial(IntegerDot, target, emulate=False)
         self.target, self.source, self.count, self.scheme = kernel.args
 
     def _parameter(self, index: int, like: Value) -> Value:
@@ -148,14 +148,10 @@ class _RowEmitter:
 
     def map(self, source: ir.Type, result: ir.Type, offset: int, convert: _Convert) -> None:
         """target[i] = convert(self, source[i], the address of target[i])."""
-        done = self.count.like(0)
-        for lanes in (self.lanes, 8, 1):
-            with self.kernel.loop(done, self.count - (lanes - 1), lanes) as loop:
-                kind = ir.VectorType(source, lanes)
-                value = (self.source + loop.index * bytes_of(source)).load(kind)
-                address = self.target + offset + loop.index * bytes_of(result)
-                address.store(convert(self, value, address))
-            done = loop.index
+        for index, lanes in self.kernel.strips(self.count, (self.lanes, 8, 1)):
+            value = (self.source + index * bytes_of(source)).load(ir.VectorType(source, lanes))
+            address = self.target + offset + index * bytes_of(result)
+            address.store(convert(self, value, address))
 
     def _reduce(self, kind: ir.Type, combine: _Combine, merge: _Combine) -> Value:
         """Combines the source into each lane, and then merges the lanes, in one fixed order."""
@@ -181,8 +177,8 @@ class _RowEmitter:
         self, scale: Value, source: ir.Type, level_of: Callable[[Value], Value], dtype: str = "int8"
     ) -> None:
         """The scale, and then the values of `level_of` as the products of `dtype` take them."""
-        instruction = self.instruction_for(dtype)
-        stored, bias = quantized_type(instruction), quantized_bias(instruction)
+        dot = self.dot_for(dtype)
+        stored, bias = dot.operand.element, dot.bias
         self.target.store(scale)
         self.map(
             source, stored, SCALE_BYTES,

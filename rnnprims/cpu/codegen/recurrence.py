@@ -93,11 +93,9 @@ def emit_recurrence(module: ir.Module, target: Target, cell: SmallCell) -> None:
         first, steps, rows = map(field, ("first_step", "steps", "rows"))
         with kernel.loop(0, steps) as time:
             step = first + (steps - 1 - time.index if cell.backward else time.index)
-            first_row = kernel.constant(I64, 0)
-            for height in [each for each in (TILE_ROWS, 2, 1) if each <= len(target.tiles)]:
-                with kernel.loop(first_row, rows - (height - 1), height) as tile:
-                    _StepEmitter(kernel, target, cell, step, tile.index, height).emit()
-                first_row = tile.index
+            heights = [each for each in (TILE_ROWS, 2, 1) if each <= len(target.tiles)]
+            for row, height in kernel.strips(rows, heights):
+                _StepEmitter(kernel, target, cell, step, row, height).emit()
 
 
 def _shares(count: int, most: int) -> list[int]:

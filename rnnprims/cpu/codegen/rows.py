@@ -70,19 +70,13 @@ def _emit_dropout(module: ir.Module, vector: ir.VectorType) -> None:
         row, count, seed, *position, threshold, scale = kernel.args
         words = (value.convert("trunc", I32) for value in (seed, seed >> 32, *position))
         key = dropout.row_key(*words)
-
-        def apply(index: Value, lanes: int) -> None:
+        for index, lanes in kernel.strips(count, (vector.count, 1)):
             ramp = kernel.constant(ir.VectorType(I32, lanes), range(lanes))
             draws = dropout.draw(key.splat(lanes), index.convert("trunc", I32).splat(lanes) + ramp)
             kept = draws >= threshold.convert("trunc", I32).splat(lanes)
             factor = kept.select(scale.load(vector.element).splat(lanes), 0)
             address = row + index * bytes_of(vector.element)
             address.store(address.load(factor.type) * factor)
-
-        with kernel.loop(0, count - (vector.count - 1), vector.count) as body:
-            apply(body.index, vector.count)
-        with kernel.loop(body.index, count) as tail:
-            apply(tail.index, 1)
 
 
 def _emit_copy_tile(module: ir.Module, scalar: ir.Type) -> None:

@@ -9,20 +9,15 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
+from rnnprims.jit.intrinsics import declare
 from rnnprims.runtime.records import Record, layout_of
 
 
 class _Bfloat(ir.Type):
-    """llvmlite has no such type."""
+    """llvmlite has no such type. `BF16` is the only instance."""
 
     def __str__(self) -> str:
         return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Bfloat)
-
-    def __hash__(self) -> int:
-        return hash(_Bfloat)
 
 
 BF16 = _Bfloat()
@@ -211,9 +206,7 @@ def concatenated(vectors: Sequence[Value]) -> Value:
 
 def intrinsic(name: str, result: ir.Type, *args: Value) -> Value:
     builder = args[0].builder
-    function = builder.module.globals.get(name) or ir.Function(
-        builder.module, ir.FunctionType(result, [arg.type for arg in args]), name
-    )
+    function = declare(builder, name, result, *(arg.type for arg in args))
     return Value(builder, builder.call(function, [arg.ir for arg in args]))
 
 
@@ -303,3 +296,11 @@ class Kernel:
             for phi, value in zip(phis, leaving, strict=True):
                 phi.ir.add_incoming(value.ir, last)
         loop.index, loop.carried = outside[0], outside[1:]
+
+    def strips(self, stop: Value, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
+        """Covers range(stop) with a loop for each width in turn. Gives its index, and the width."""
+        done = stop.like(0)
+        for width in widths:
+            with self.loop(done, stop - (width - 1), width) as loop:
+                yield loop.index, width
+            done = loop.index

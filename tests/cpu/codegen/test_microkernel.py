@@ -9,7 +9,7 @@ import pytest
 from rnnprims.conf.layout import dtype_of, round_up
 from rnnprims.conf.target import INSTRUCTION_SETS, LINE
 from rnnprims.cpu import kernels
-from rnnprims.cpu.codegen.dot import SCALE_BYTES, quantized_bias
+from rnnprims.cpu.codegen.dot import SCALE_BYTES, IntegerDot
 from rnnprims.cpu.codegen.microkernel import MicroTile
 from rnnprims.runtime.records import Linked, Symbol
 from tests.support.schedules import GEOMETRIES, INTEGER_SETS
@@ -120,7 +120,7 @@ def int8_problem(target, rng, rows, panels, k, starts):
     row_scales = 2 ** rng.integers(0, 2, (rows, 1)).astype(np.float32)
     scales = 2 ** rng.integers(0, 2, panels * 16).astype(np.float32)
     start = rng.integers(-9, 10, (starts, panels * 16)).astype(np.float32)
-    stored = (a + quantized_bias(target.int8_dot)).astype(f"u{4 // group}")
+    stored = (a + IntegerDot(target, "int8", False).bias).astype(f"u{4 // group}")
     given = np.hstack([row_scales.view(np.uint8), stored.view(np.uint8)])
     assert given.shape[1] == SCALE_BYTES + stored[0].nbytes
     pieces = scales, b.sum(axis=0, dtype=np.int32), as_panels(b.astype(np.int8), 16, group)
