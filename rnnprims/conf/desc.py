@@ -170,13 +170,10 @@ class RnnDesc:
 
     def _check_general(self, interface: Interface) -> None:
         cell, plain = repr(self.cell), dict[str, object](skip_input=False, data_dtype=None)
+        one_way = "l2r" if self.num_directions > 1 else self.direction
         if len(interface.output_sizes) > 1:
-            plain |= {
-                "num_layers": 1,
-                "direction": "l2r" if self.num_directions > 1 else self.direction,
-            }
+            plain |= {"num_layers": 1, "direction": one_way}
         if self._programs[0].phases:
-            one_way = "l2r" if self.num_directions > 1 else self.direction
             plain |= {"direction": one_way, "dropout": 0.0, "weights_dtype": None}
         for name, value in plain.items():
             if getattr(self, name) != value:

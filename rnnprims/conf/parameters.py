@@ -95,18 +95,14 @@ class Parameters:
             array, shape = given[index], self._shapes[cell][name]
             if self._order == PAIRED and name == "bias":
                 first, second = (bias.reshape(-1, shape[1]) for bias in given[index : index + 2])
-                cells[cell][name] = join_biases(first, second, self.n_summed, concatenate)
+                total, count = first + second, self.n_summed
+                if count < len(total):
+                    total = concatenate((total[:count], first[count:], second[count:]))
+                cells[cell][name] = total
             else:
                 is_transposed = self._order != PLAIN and is_matrix(name, shape)
                 cells[cell][name] = (array.T if is_transposed else array).reshape(shape)
         return cells
-
-
-def join_biases(first: Array, second: Array, n_summed: int, concatenate: Concatenate) -> Array:
-    """The plain bias, from a pair of (G, H)."""
-    if n_summed == len(first):
-        return first + second
-    return concatenate(((first + second)[:n_summed], first[n_summed:], second[n_summed:]))
 
 
 def parameters_of(layout: WeightsLayout, order: str) -> Parameters:

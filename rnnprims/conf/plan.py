@@ -190,7 +190,6 @@ class Packer(Relocatable):
     bias_bytes: int
     copy_tile: KernelNumber
     transpose_tile: KernelNumber
-    pair_lines: KernelNumber
 
 
 class Costs(Relocatable):
@@ -231,7 +230,6 @@ class Plan(Relocatable):
     n_states: int
     itemsize: int
     state_size: int
-    hidden_size: int
     layer_width: int
     batch_first: int
     training: int
@@ -253,7 +251,6 @@ class Plan(Relocatable):
     keys: int  # offset in the gate row, or -1
     gates_stride: int
     gathered_stride: int
-    temporaries_stride: int
     h_stride: int
     c_stride: int
     sorted_rows: Slice
@@ -267,6 +264,7 @@ class Plan(Relocatable):
     add_row: KernelNumber
     sum_rows: KernelNumber
     dropout_row: KernelNumber
+    pair_lines: KernelNumber  # rounds panels for bfloat16 products, or is 0
 
     # Backward only.
     diff_gates: Slice
@@ -274,7 +272,6 @@ class Plan(Relocatable):
     diff_states_stride: int
     diff_layers: Slice
     tiles: Slice
-    pair_lines: KernelNumber  # rounds the panels of a tile for bfloat16 products, or is 0
-    round_gates: KernelNumber  # the same for its A, which AMX takes transposed
+    round_gates: KernelNumber  # as `pair_lines`, for the A of a tile, which AMX takes transposed
     tile_a_stride: int  # from one unit to the next in that A
     tile_gemm: Gemm  # of a weight gradient, whose A is transposed. Each tile sets its sizes

@@ -54,7 +54,7 @@ def packing_plan(
     return blank(
         plan.Plan, share=Symbol("executor", "share"), itemsize=layout.itemsize,
         packer=_packer(layout, parameters_of(layout, order), only) if order else NULL,
-        **rows, **others,
+        pair_lines=Symbol("quantize", "pair_lines") if layout.rounds else NULL, **rows, **others,
     )  # fmt: skip
 
 
@@ -94,7 +94,6 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         n_stages=len(layout.program.stages),
         n_states=conf.n_states,
         state_size=conf.sic,
-        hidden_size=conf.dic,
         layer_width=conf.layer_width,
         batch_first=desc.batch_first,
         training=conf.is_training,
@@ -119,7 +118,6 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         keys=_offset(conf, layout.program.find_part("keys")),
         gates_stride=conf.gates_ws_ld * item,
         gathered_stride=conf.input_ws_ld * item,
-        temporaries_stride=regions["temporaries"].row_bytes,
         h_stride=regions["ws_states"].row_bytes,
         c_stride=regions["ws_c_states"].row_bytes,
         sorted_rows=_slice(conf, "sorted_rows"),
@@ -135,7 +133,6 @@ def _plan(conf: RnnConf, order: str) -> plan.Plan:
         diff_states_stride=regions["ws_diff_states"].row_bytes,
         diff_layers=_slice(conf, "diff_layers"),
         tiles=_slice(conf, "tiles"),
-        pair_lines=Symbol("quantize", "pair_lines") if layout.rounds else NULL,
         round_gates=round_gates if layout.rounds else NULL,
         tile_a_stride=blocking.GRADIENT_ROW_BYTES if on_amx else item,
         tile_gemm=NULL if conf.is_fwd else _gemm(conf, tile, a_is_transposed=True),
@@ -223,7 +220,6 @@ def _packer(
         bias_bytes=layout.cells[0].vectors - layout.cells[0].bias,
         copy_tile=Symbol("rows", "copy_tile", layout.dtype),
         transpose_tile=Symbol("rows", "transpose_tile", layout.dtype),
-        pair_lines=Symbol("quantize", "pair_lines") if layout.rounds else NULL,
     )
 
 

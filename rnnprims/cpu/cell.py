@@ -47,9 +47,9 @@ def open_cell(args: CellArgs, partition: Partition, layer: int) -> None:
     frame.h_stride, frame.c_stride = plan.h_stride, plan.c_stride
     args.h, args.c = address(job, args.cell.h), address(job, args.cell.c)
     frame.vectors, frame.scalars = job.weights + args.cell.vectors, args.cell.scalars
-    frame.temporaries_stride = plan.temporaries_stride
+    frame.temporaries_stride = args.cell.temporaries.stride
     frame.temporaries = address(job, args.cell.temporaries)
-    frame.temporaries += partition.first * plan.temporaries_stride
+    frame.temporaries += partition.first * args.cell.temporaries.stride
 
 
 @jit
@@ -103,7 +103,7 @@ def _add_skipped_input(args: CellArgs, part: InputPart, begin: int, end: int) ->
             unit = (line - part.panel) // part.slots * block
             source = args.inputs + row * plan.gathered_stride + unit * plan.itemsize
             target = args.frame.gates + row * plan.gates_stride + line * LINE
-            call(add, target, plan.itemsize, source, min(block, plan.hidden_size - unit))
+            call(add, target, plan.itemsize, source, min(block, args.cell.input_size - unit))
 
 
 @jit

@@ -37,7 +37,7 @@ def _pack_tile(job: Job, piece: Piece, k: int, unit: int) -> None:
         call(kernel(job, job.plan.add_row), tile, item, twin + unit * LINE, count)
     if piece.rounds:
         lines = side if piece.unit_step == LINE else min(side, piece.k - k * side)
-        call(kernel(job, job.plan.packer.pair_lines), target, tile, lines, LINE)
+        call(kernel(job, job.plan.pair_lines), target, tile, lines, LINE)
 
 
 @jit

@@ -60,11 +60,10 @@ def _row_bytes(port: Port) -> int:
 
 
 def _symbol(kernel: Kernel, name: str, is_function: bool = False) -> Value:
+    if is_function:
+        declare(kernel.builder, name, ir.VoidType(), POINTER)
     module = kernel.builder.module
-    if (symbol := module.globals.get(name)) is None:
-        function = ir.FunctionType(ir.VoidType(), [POINTER])
-        symbol = ir.Function(module, function, name) if is_function else None
-        symbol = symbol or ir.GlobalVariable(module, I8, name)
+    symbol = module.globals.get(name) or ir.GlobalVariable(module, I8, name)
     address = Value(kernel.builder, kernel.builder.ptrtoint(symbol, I64))
     return address.convert("inttoptr", POINTER)
 
@@ -176,7 +175,8 @@ def takes_shortcut(net: Exported) -> bool:
 def _shortcut_layout(plan: Plan) -> list[int]:
     """Where its scratch has two slots of h, two of the other states, the gate row and the
     temporaries; and their end."""
-    sizes = 2 * plan.h_stride, 2 * plan.c_stride, plan.gates_stride, plan.temporaries_stride
+    cell = plan.cells[0]
+    sizes = 2 * cell.h.stride, 2 * cell.c.stride, cell.gates.stride, cell.temporaries.stride
     return [*itertools.accumulate(sizes, initial=0)]
 
 
