@@ -88,7 +88,8 @@ class MatrixPass:
     Args:
         dtypes: of the given arrays. If one is float64, all are.
         wanted: None for the forward pass.
-        single: the axes of rows and heads that have the size 1.
+        single: the axes of rows and heads that have the size 1. Forward, time may be one: the step
+            then reads and writes the states in their arrays.
 
     Attributes:
         enter, step, leave: what a tile does first, at each step, and last.
@@ -108,7 +109,7 @@ class MatrixPass:
         count, n_states = len(program.given), len(program.new)
         self.n_read = len(axes) if self.is_backward else count  # it writes the other arrays
         homes = [
-            Place("state" if k < n_states else "array" if "t" in axes[k] else "kept", k)
+            Place("array" if "t" in axes[k] + single else "state" if k < n_states else "kept", k)
             for k in range(count)
         ]
         load = functools.cache(lambda _, k, slot: expr.load(homes[k]._replace(slot=slot)))
@@ -120,8 +121,10 @@ class MatrixPass:
         enter = {p: expr.load(Place("array", p.number)) for p in homes if p.buffer != "array"}
         advance = {Place("next_state", k): ours[value] for k, value in enumerate(program.new)}
         outputs = [Place("array", count + j, slot) for j, slot in program.slots]
-        step = advance | dict(zip(outputs, returned, strict=False))
         leave = {Place("array", first_last + k): expr.load(homes[k]) for k in range(n_states)}
+        if "t" in single:
+            advance, leave = dict(zip(leave, advance.values(), strict=True)), {}
+        step = advance | dict(zip(outputs, returned, strict=False))
         if wanted is not None:
             diffs = [Place("diff", k) for k in range(n_states)]
             enter |= dict(zip(diffs, map(self._share, leave), strict=True))

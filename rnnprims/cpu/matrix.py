@@ -17,8 +17,9 @@ _WORK_PER_THREAD = 4096  # blocks of the state, over all steps
 _VECTORS, _MOST_BYTES = 4, 128  # of a block: its sums hide the latency, and its state fits in L1
 
 
-def most_lanes(target: Target, itemsize: int) -> int:
-    return min(_VECTORS * target.vector_bytes, _MOST_BYTES) // itemsize
+def most_lanes(target: Target, itemsize: int, keeps_state: bool = True) -> int:
+    nbytes = _VECTORS * target.vector_bytes
+    return (min(nbytes, _MOST_BYTES) if keeps_state else nbytes) // itemsize
 
 
 def threads_worth(tiles: int, inner: int, steps: int) -> int:

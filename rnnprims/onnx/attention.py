@@ -35,14 +35,14 @@ def attention_nodes(file: ModelFile) -> list[Node]:
 
 
 @functools.cache
-def _plan(queries: int, decay: str, has_beta: bool) -> MatrixPass:
+def _plan(queries: int, decay: str, has_beta: bool, single: str) -> MatrixPass:
     """Its arrays are the state, each query of a head, the key, the value, the decay and beta; and
     then each output and the last state."""
     ports = ["state=n gh i u", *(f"query{index}=n t g i" for index in range(queries))]
     ports += "key=n t g h i", "value=n t gh u", *[f"decay={decay}"] * bool(decay)
     ports += ["beta=n t gh"] * has_beta
     program = program_named(", ".join(["linear", "n t gh u", *ports]))
-    return MatrixPass(program, ["float32"] * len(ports))
+    return MatrixPass(program, ["float32"] * len(ports), single=single)
 
 
 @functools.cache
@@ -56,7 +56,7 @@ class AttentionNode:
     Attributes:
         heads: those of the query, the key and the state. The key's are 0 if each run decides.
         scale: 0 stands for 1 / sqrt(K).
-        plans: for a decay for each head, and for each element of K.
+        plans: for a decay for each head, and for each element of K; and the same for one step.
     """
 
     def __init__(self, node: Node) -> None:
@@ -90,7 +90,8 @@ class AttentionNode:
         self.heads, self.scale = (queries, keys * is_standard, heads), given.get("scale", 0.0)
         self.gives_all_states = any(node.proto.output[2:])
         decays = ("n t gh", "n t gh i") if wanted["decay"] else ("", "")
-        self.plans = [_plan(max(queries // heads, 1), each, wanted["beta"]) for each in decays]
+        count, has_beta = max(queries // heads, 1), wanted["beta"]
+        self.plans = [_plan(count, each, has_beta, axes) for axes in ("", "t") for each in decays]
 
     def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> MatrixSizes:
         """Of a run whose inputs have these shapes. It raises if they are wrong."""

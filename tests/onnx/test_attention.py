@@ -70,18 +70,30 @@ def test_a_session_groups_heads_as_onnx_runtime_does_at_any_size(heads):
     ours, theirs = InferenceSession(model), onnxruntime.InferenceSession(model)
     assert [*map(str, ours.placements)] == ["LinearAttention 'y' on rnnprims, in float32"]
     sizes = [{}, {"decays": 5, "betas": 1}, {"steps": 300, "inner": 16, "units": 64}, {"steps": 0}]
+    sizes += {"steps": 1}, {"steps": 1, "units": 128}, {"steps": 1, "units": 64, "decays": 5}
     for feeds in (problem(heads, **each) for each in (*sizes, {"batch": 0})):
         assert_same(ours.run(None, feeds), theirs.run(None, feeds))
 
 
 @pytest.mark.parametrize("rule", ["linear", "gated", "delta", "gated_delta"])
-def test_a_session_runs_onnxs_node_with_each_rule_a_scale_and_no_state(rule):
+@pytest.mark.parametrize("sizes", [{}, {"steps": 1, "units": 64}])
+def test_a_session_runs_onnxs_node_with_each_rule_a_scale_and_no_state(rule, sizes):
     absent = ["past_state", *["decay"] * ("gated" not in rule), *["beta"] * ("delta" not in rule)]
-    feeds = {name: array for name, array in problem().items() if name not in absent}
+    feeds = {name: array for name, array in problem(**sizes).items() if name not in absent}
     model = model_of(feeds, domain="", update_rule=rule, scale=0.7)
     expected = ReferenceEvaluator(model).run(None, feeds)
     assert_same(InferenceSession(model).run(None, feeds), expected)
     assert_same(Backend.prepare(model).run(feeds), expected)
+
+
+def test_decoding_gives_the_bits_of_one_run():
+    session = InferenceSession(model_of(feeds := problem(steps=3, units=64)))
+    (y, last), state = session.run(None, feeds), feeds.pop("past_state")
+    for t in range(3):
+        now = {name: array[:, t : t + 1] for name, array in feeds.items()}
+        found, state = session.run(None, now | {"past_state": state})
+        assert np.array_equal(found[:, 0], y[:, t])
+    assert np.array_equal(state, last)
 
 
 def test_a_wrong_shape_is_named():

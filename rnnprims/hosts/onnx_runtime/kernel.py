@@ -21,7 +21,7 @@ from rnnprims.cpu.matrix import most_lanes
 from rnnprims.hosts.onnx_runtime import c_api
 from rnnprims.hosts.onnx_runtime.callbacks import Callbacks
 from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS, KernelRecord
-from rnnprims.hosts.onnx_runtime.matrix import MatrixKernelRecord
+from rnnprims.hosts.onnx_runtime.matrix import MatrixCode, MatrixKernelRecord
 from rnnprims.runtime import memory
 from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.records import Linked, Symbol, blank
@@ -91,12 +91,16 @@ class MatrixNodeKernel(NodeKernel):
     ) -> None:  # fmt: skip
         self.label, self.handle, self.threads = label, secrets.randbits(62), threads
         self._api, self._inputs, self._check, target = api, inputs, check, host_target()
-        lanes = most_lanes(target, 4)
-        code = [kernels.resolve(target, Symbol("matrix", "run", (plan, lanes))) for plan in plans]
+        lanes = [most_lanes(target, 4, keeps_state) for keeps_state in (True, True, False, False)]
+        pairs = zip(plans, lanes, strict=True)
+        code = [kernels.resolve(target, Symbol("matrix", "run", pair)) for pair in pairs]
+        sequence, step = (
+            MatrixCode(by_head=code[k], by_element=code[k + 1], lanes=lanes[k]) for k in (0, 2)
+        )
         own = {"python": callbacks(api), "handle": self.handle, "owner": id(self)}
         record = MatrixKernelRecord(
-            base=blank(KernelRecord, threads=threads, **own), by_head=code[0], by_element=code[1],
-            lanes=lanes, queries=heads[0], keys=heads[1], heads=heads[2],
+            base=blank(KernelRecord, threads=threads, **own), sequence=sequence, step=step,
+            queries=heads[0], keys=heads[1], heads=heads[2],
             scale=int(np.float64(scale or 0).view(np.int64)),
         )  # fmt: skip
         self._record = Linked(record, code)

@@ -24,11 +24,16 @@ _FLOAT = 4  # bytes
 _threads_worth = jit(threads_worth)
 
 
-class MatrixKernelRecord(Record):
-    base: KernelRecord
+class MatrixCode(Record):
     by_head: int  # the kernels, for each form of the decay
     by_element: int
     lanes: int
+
+
+class MatrixKernelRecord(Record):
+    base: KernelRecord
+    sequence: MatrixCode
+    step: MatrixCode  # for a single one, in whole blocks. It copies no state
     queries: int  # heads
     keys: int  # 0 for any divisor of the next
     heads: int
@@ -120,7 +125,8 @@ def _run_matrix(
 ) -> int:
     """Gives 0, or else the bytes that it could not have."""
     batch, steps, inner, units, heads = sizes.n, sizes.t, sizes.i, sizes.u, kernel.heads
-    count, blocks = kernel.queries // sizes.g, (units + kernel.lanes - 1) // kernel.lanes
+    code = kernel.step if steps == 1 and units % kernel.step.lanes == 0 else kernel.sequence
+    count, blocks = kernel.queries // sizes.g, (units + code.lanes - 1) // code.lanes
     y = _matrix_output(run, 0, 3, batch, steps, heads * count * units, 0)
     last = _matrix_output(run, 1, 4, batch, heads, inner, units)
     if run.status or not batch:
@@ -128,7 +134,7 @@ def _run_matrix(
     threads = min(kernel.base.threads, _threads_worth(batch * heads * blocks, inner, steps))
     key, keys = given.key.data, given.key.axes[2].size // inner
     pool_bytes = size_of(Pool) + threads * size_of(Worker)
-    scratch, job_bytes = inner * kernel.lanes * _FLOAT, size_of(MatrixJob) + 96 * (count + 4)
+    scratch, job_bytes = inner * code.lanes * _FLOAT, size_of(MatrixJob) + 96 * (count + 4)
     copies = batch * steps * heads * (keys != heads and keys != sizes.g)  # of a key, for each head
     nbytes = CACHE_LINE + pool_bytes + threads * scratch + job_bytes + copies * inner * _FLOAT
     memory = malloc(nbytes)
@@ -145,7 +151,7 @@ def _run_matrix(
         keys = heads
     lend_threads(run, at(Pool, pool), pool_bytes)
     job.pool, job.borrows, job.threads, job.first, job.onward = pool, 0, threads, 0, 1
-    job.scratch, job.scratch_bytes, job.kernel = pool + pool_bytes, scratch, kernel.by_head
+    job.scratch, job.scratch_bytes, job.kernel = pool + pool_bytes, scratch, code.by_head
     job.tiles, job.tiles_g, job.tiles_h, job.tiles_u = batch, job.g, job.h, blocks
     job.parts, job.parts_g, job.parts_h, job.parts_u = batch, job.g, job.h, blocks
 
@@ -161,7 +167,7 @@ def _run_matrix(
     place = _put_array(place, 4, given.value.data, steps, heads * units, units)
     if given.decay.rank > 0:
         row = given.decay.axes[2].size
-        job.kernel = kernel.by_head if row == heads else kernel.by_element
+        job.kernel = code.by_head if row == heads else code.by_element
         place = _put_array(place, 3 + (row != heads), given.decay.data, steps, row, row // heads)
     if given.beta.rank > 0:
         row = given.beta.axes[2].size
