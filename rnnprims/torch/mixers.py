@@ -28,6 +28,7 @@ from rnnprims.torch.state_space import linear_attention, run_rule, selective_sca
 
 VERSION = "5.27"  # of transformers, whose functions these stand for
 _FEWEST_STEPS = 32  # that repay the packing of a projection's weights
+_FEWEST_WEIGHTS = 1 << 18  # that repay a call
 
 
 def _kept(state: Tensor | None) -> Tensor | None:
@@ -156,18 +157,33 @@ class _ProjectionForward:
 
     layer: nn.Linear
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, input: Tensor) -> Tensor:
         layer = self.layer
-        if x.dim() != 3 or x.shape[1] < _FEWEST_STEPS or torch.is_grad_enabled():
-            return nn.Linear.forward(layer, x)
+        if not self._is_worth(input):
+            return type(layer).forward(layer, input)
         biases = [] if layer.bias is None else [layer.bias[None]]
-        given = [x.flatten(0, 1)[None], *biases, layer.weight]
-        is_plain = context.route(given) == EAGER and not context.is_any_autocast_enabled()
-        if not (is_plain and all(each.is_cpu and each.dtype is torch.float32 for each in given)):
-            return nn.Linear.forward(layer, x)
-        key, plan = _projection(*given[-1].shape, bool(biases))
+        given = [input.flatten(0, 1)[None], *biases, layer.weight]
+        key, plan = _projection(*layer.weight.shape, bool(biases))
         y, _ = dispatch.run(EAGER, (key, False, 0.0, False), given, len(given), None, None, None)
-        return y.view(*x.shape[:2], plan.desc.output_size)
+        return y.view(*input.shape[:2], plan.desc.output_size)
+
+    def _is_worth(self, x: Tensor) -> bool:
+        """A trace must not see the test of T. The layer may have changed its class since."""
+        layer = self.layer
+        if torch.is_grad_enabled() or type(layer) is not nn.Linear or context.route([x]) != EAGER:
+            return False
+        if x.dim() != 3 or x.size(1) < _FEWEST_STEPS or context.is_any_autocast_enabled():
+            return False
+        given = [each for each in (x, layer.weight, layer.bias) if each is not None]
+        return context.route(given) == EAGER and all(
+            t.is_cpu and t.dtype is torch.float32 and t.layout is torch.strided for t in given
+        )
+
+    def replica(self) -> nn.Module:
+        """For nn.DataParallel, whose shallow copy would otherwise run on this layer's weights."""
+        replica = getattr(type(self.layer), context.REPLICATE)(self.layer)
+        restore_mixer(replica)
+        return replica
 
 
 pickling.register("torch mixer function", _WrapperForward)
@@ -211,10 +227,14 @@ def swap_mixer(module: nn.Module) -> None:
     for name, wrapper in _wrappers(module).items():
         wrapper.forward = types.MethodType(_WrapperForward(name), wrapper)
     for layer in module.children() if _outruns_blas() else ():
-        if type(layer) is nn.Linear and "forward" not in vars(layer) and layer.weight.is_cpu:
-            vars(layer)["forward"] = _ProjectionForward(layer)
+        if type(layer) is not nn.Linear or "forward" in vars(layer):
+            continue
+        if layer.weight.is_cpu and layer.weight.numel() >= _FEWEST_WEIGHTS:
+            ours = _ProjectionForward(layer)
+            vars(layer).update({"forward": ours, context.REPLICATE: ours.replica})
 
 
 def restore_mixer(module: nn.Module) -> None:
     for wrapper in filter(_is_ours, (module, *_wrappers(module).values())):
         del wrapper.forward
+        vars(wrapper).pop(context.REPLICATE, None)

@@ -109,18 +109,47 @@ def test_copies_stay_swapped_a_checkpoint_is_standard_and_restoring_undoes_it(tm
     assert loaded(TOKENS).logits.equal(expected) and not calls
 
 
-@torch.no_grad()
-def test_a_long_prompts_projections_may_run_on_our_gemm(monkeypatch):
-    runs, run, tokens = [], dispatch.run, TOKENS.repeat(1, 3)
+@pytest.fixture
+def runs(monkeypatch):
+    """Of projections on our GEMM, which any CPU and any size then get."""
+    found, run = [], dispatch.run
     monkeypatch.setattr(mixers, "_outruns_blas", lambda: True)
-    monkeypatch.setattr(dispatch, "run", lambda *given: runs.append(1) or run(*given))
-    model = new_model("Mamba2")
+    monkeypatch.setattr(mixers, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(dispatch, "run", lambda *given: found.append(1) or run(*given))
+    return found
+
+
+@torch.no_grad()
+def test_a_long_prompts_projections_may_run_on_our_gemm(runs):
+    model, tokens = new_model("Mamba2"), TOKENS.repeat(1, 3)
     model.backbone.layers[0].mixer.out_proj.bias = torch.nn.Parameter(torch.randn(24))
     expected = model(tokens).logits
     for each in pickle.loads(pickle.dumps(swap_modules(model))), copy.deepcopy(model), model:
         assert_agree([each(tokens).logits], [expected])
         assert restore_modules(each)(tokens).logits.equal(expected)
     assert len(runs) == 3 * 4
+
+
+@torch.no_grad()
+def test_a_projection_still_does_all_that_a_linear_layer_does(runs):
+    class Negated(torch.nn.Linear):
+        def forward(self, x):
+            return -super().forward(x)
+
+    layer = swap_modules(new_model("Mamba2")).backbone.layers[0].mixer.in_proj
+    y = (x := torch.randn(2, 40, 24)) @ layer.weight.T
+    assert_agree([layer(input=x)], [y])
+    shapes = [{1: torch.export.Dim("T", max=99)}]
+    exported = torch.export.export(torch.nn.Sequential(layer), (x,), dynamic_shapes=shapes)
+    assert_agree([exported.module()(x[:, :3])], [y[:, :3]])
+    replica = layer._replicate_for_data_parallel()  # and nn.DataParallel then sets its weights
+    replica.weight, replica.bias = 2 * layer.weight, None
+    assert_agree([replica(x)], [2 * y])
+    layer.__class__ = Negated
+    assert_agree([layer(x)], [-y])
+    layer.__class__, layer.weight = torch.nn.Linear, torch.nn.Parameter(layer.weight.to_sparse())
+    assert_agree([layer(x[:1])], [y[:1]])
+    assert len(runs) == 1
 
 
 @torch.no_grad()
