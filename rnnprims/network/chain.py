@@ -6,7 +6,7 @@ passes between them. Gradients that have several terms are added on the host.
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,10 +87,10 @@ class Chain:
         seed = seed if seed is None else options.integer("seed", seed, 0, 2**63 - 1)
 
         def flat(phase: Phase, layer: int, given: Arguments) -> Result:
+            own = None if seed is None else (seed * self._desc.num_layers + layer) % 2**63
             return self._primitive(pd := self._pds[phase])(
                 given.weights, given.x, given.state, lengths, batch_sizes=batch_sizes,
-                resets=resets, mask=mask, seed=None if seed is None else (seed + layer) % 2**63,
-                **by_name(pd.desc, given.side_inputs),
+                resets=resets, mask=mask, seed=own, **by_name(pd.desc, given.side_inputs),
             )  # fmt: skip
 
         sides = side_arguments(self._desc, side_inputs, attention=attention)
@@ -102,7 +102,7 @@ class Chain:
         """Checked copies, or zeros."""
         shapes, dtype = [(*axes, width) for width in self._desc.state_sizes], self._dtype
         if state is None:
-            return [backend.from_numpy(np.zeros(shape, dtype)) for shape in shapes]
+            return [self._zeros(backend, shape) for shape in shapes]
         named = split_state(name, state, len(shapes))
         return [
             backend.copy(backend.readable(label, backend.convert(label, part, dtype), dtype, shape))
@@ -141,13 +141,13 @@ class Chain:
                 ]
                 arrays += [backend.from_numpy(each.astype(self._dtype)) for each in flags]
                 shape = MatrixSizes(*sizes[:2], phase.sizes[0], 1, *phase.sizes[1:])
-                widths = (shape.shape(axes)[-1] for axes in program.outputs)
-                outputs = [backend.empty((*rows, width), self._dtype) for width in widths]
+                shapes = [(*rows, shape.shape(axes)[-1]) for axes in program.outputs]
+                outputs = [backend.empty(each, self._dtype) for each in shapes]
                 if 0 in shape:
                     _assign(backend, new, old)
                 else:
                     self._launch(self._matrix(program), shape, arrays + outputs + new)
-                tape.append((program, shape, arrays, outputs))
+                tape.append((program, shape, arrays, shapes))
             values |= zip(phase.outputs, outputs, strict=False)
         if given.state_out is not None:  # last, so that a call that fails leaves a stream as it was
             _assign(backend, _each(given.state_out), final)
@@ -161,62 +161,77 @@ class Chain:
         ]
         entry(sizes, arrays, self._program.scalars, reverse, get_num_threads())
 
+    def _zeros(self, backend: Any, shape: Sequence[int]) -> Array:
+        return backend.from_numpy(np.zeros(tuple(shape), self._dtype))
+
+    def _total(self, backend: Any, terms: Sequence[Array], shape: Sequence[int]) -> Array:
+        """Each term may have parts."""
+        if len(terms) == 1 and terms[0].shape == tuple(shape):
+            return terms[0]
+        total = np.zeros(shape, self._dtype)
+        for term in terms if total.size else ():
+            for part in backend.to_numpy(term).reshape(-1, *shape):
+                total += part
+        return backend.from_numpy(total)
+
+    def _flat_backward(
+        self, phase: Phase, weights: Any, kept: Any, slopes: list[Array], dnew: list[Array]
+    ) -> tuple[list[Array], Iterable[tuple[Any, Array]]]:
+        """The gradients of the states; and with their names, those of the inputs and weights."""
+        found = self._primitive(self._backward_pd(self._pds[phase]))(
+            weights, *kept, join_state(slopes), join_state(dnew) if dnew else None
+        )
+        named = found.side_inputs | {"x": found.x}
+        named |= {(name,): slope for name, slope in found.weights[0].items()}
+        named |= {"attention": found.attention} if "attention" in phase.inputs else {}
+        return _each(found.state), named.items()
+
+    def _shaped_backward(
+        self, phase: Phase, weights: Any, kept: Any, slopes: list[Array], dnew: list[Array]
+    ) -> tuple[list[Array], Iterable[tuple[Any, Array]]]:
+        program, sizes, arrays, _ = kept
+        if 0 in sizes:
+            return dnew, ()
+        backend = self._engine.backend_of(arrays[0])
+        wanted = tuple(k < len(phase.program.given) for k in range(len(arrays)))
+        plan, entry = bound = self._matrix(program, wanted)
+        parts = dict(zip(TILED, entry.parts(sizes), strict=True))
+        found = [
+            self._zeros(backend, (*map(parts.__getitem__, kind.lacks), *like.shape))
+            for like, kind in zip(arrays, plan.arrays[plan.n_read :], strict=False)
+        ]
+        self._launch(bound, sizes, arrays + slopes + dnew + found)
+        dold = [self._total(backend, [g], like.shape) for g, like in zip(found, dnew, strict=False)]
+        return dold, zip(phase.inputs, found[len(dnew) :], strict=True)
+
     def backward(self, packed: Any, x: Array, result: Result, dy: Any, dstate: Any) -> Gradients:
         if dy is None and dstate is None:
             raise ValueError("dy: expected the gradient of y, of the final state, or of both")
-        desc, dtype, backend = self._desc, self._dtype, self._engine.backend_of(x)
+        desc, backend = self._desc, self._engine.backend_of(x)
         dfinal = self._states("dstate", dstate, _each(result.state)[0].shape[:-1], backend)
         terms: dict[Any, list[Array]] = collections.defaultdict(list)
 
-        def zeros(shape: Sequence[int]) -> Array:
-            return backend.from_numpy(np.zeros(tuple(shape), dtype))
-
         def total(key: Any, shape: Sequence[int]) -> Array:
-            """Of the terms so far, which may each have parts."""
-            if len(found := terms.pop(key, [])) == 1 and found[0].shape == tuple(shape):
-                return found[0]
-            parts = (backend.to_numpy(term).reshape(-1, *shape) for term in found if 0 not in shape)
-            return backend.from_numpy(sum((p.sum(0) for p in parts), np.zeros(shape, dtype)))
+            return self._total(backend, terms.pop(key, []), shape)
 
         for (layer, phase, weights), kept in zip(packed[::-1], result.workspace[::-1], strict=True):
             dnew = [dfinal[k][layer : layer + 1] for k in phase.states]
-            outputs = kept[3] if phase.sizes else _each(kept[1].y)
+            shapes = kept[3] if phase.sizes else [y.shape for y in _each(kept[1].y)]
             names = phase.outputs if phase.sizes else ("x", *phase.outputs)
             slopes, dy = _each(dy), None  # the last phase checks it
             if slopes[0] is None:
-                slopes = [total(name, y.shape) for name, y in zip(names, outputs, strict=True)]
-            if not phase.sizes:
-                found = self._primitive(self._backward_pd(self._pds[phase]))(
-                    weights, *kept, join_state(slopes), join_state(dnew) if dnew else None
-                )
-                dold, named = _each(found.state), found.side_inputs | {"x": found.x}
-                named |= {(layer, name): slope for name, slope in found.weights[0].items()}
-                named |= {"attention": found.attention} if "attention" in phase.inputs else {}
-                pairs: Any = named.items()
-            elif 0 in kept[1]:
-                continue
-            else:
-                program, sizes, arrays, _ = kept
-                wanted = tuple(k < len(phase.program.given) for k in range(len(arrays)))
-                plan, entry = bound = self._matrix(program, wanted)
-                parts = dict(zip(TILED, entry.parts(sizes), strict=True))
-                gradients = [
-                    zeros((*map(parts.__getitem__, kind.lacks), *like.shape))
-                    for like, kind in zip(arrays, plan.arrays[plan.n_read :], strict=False)
-                ]
-                self._launch(bound, sizes, arrays + slopes + dnew + gradients)
-                terms |= {k: [slope] for k, slope in zip(phase.states, gradients, strict=False)}
-                dold = [total(k, like.shape) for k, like in zip(phase.states, dnew, strict=True)]
-                pairs = zip(phase.inputs, gradients[len(dnew) :], strict=True)
+                slopes = [total(*pair) for pair in zip(names, shapes, strict=True)]
+            run = self._shaped_backward if phase.sizes else self._flat_backward
+            dold, pairs = run(phase, weights, kept, slopes, dnew)
             _assign(backend, dnew, dold)
             for name, slope in pairs:
                 if isinstance(name, Origin):  # a row of vectors
-                    whole = np.zeros(weights[name.name].shape, dtype)
+                    whole = np.zeros(weights[name.name].shape, self._dtype)
                     whole[name.gate] = backend.to_numpy(slope).reshape(-1, whole.shape[1]).sum(0)
-                    name, slope = (layer, name.name), backend.from_numpy(whole)
-                terms[name].append(slope)
-        shapes = desc.weight_shapes(0).items()
-        dweights = [{n: total((k, n), s) for n, s in shapes} for k in range(desc.num_layers)]
+                    slope = backend.from_numpy(whole)
+                terms[name if isinstance(name, str) else (layer, name[0])].append(slope)
+        plain = desc.weight_shapes(0).items()
+        dweights = [{n: total((k, n), s) for n, s in plain} for k in range(desc.num_layers)]
         sides = {name: total(name, terms[name][0].shape) for name in self._program.side_inputs}
         dattention = sides.pop("attention", None)
         return Gradients(terms["x"][0], join_state(dfinal), dweights, dattention, None, sides)
@@ -237,6 +252,6 @@ def _flags(given: Arguments, steps: int, batch: int) -> list[np.ndarray]:
     elif given.lengths is not None:
         lengths = np.asarray(given.lengths).reshape(-1)  # a stream's booleans stand for 0 and T
         real &= lengths if lengths.dtype == bool else np.arange(steps)[:, None] < lengths
-    runs = real if given.mask is None else real & np.reshape(given.mask, real.shape)
-    resets = given.resets is not None and np.reshape(given.resets, real.shape)
+    runs = real if given.mask is None else real & np.asarray(given.mask).reshape(real.shape)
+    resets = given.resets is not None and np.asarray(given.resets).reshape(real.shape)
     return [runs + 2 * (real & resets)]

@@ -49,7 +49,7 @@ def test_results_and_gradients_are_the_loops(rows, direction):
     leaves = [*given, *(each for cell in weights for each in cell.values())]
     slopes = torch.autograd.grad(results, leaves, [*map(torch.tensor, (dy, *dstate))])
     assert_close(through_vjp(net, *problem, **rows), [*results, *slopes])
-    y, final = net(x, state, cue=cue, **rows)
+    y, final = net(x, state, cue=cue, **{name: torch.tensor(each) for name, each in rows.items()})
     assert_close([y, *final], results)
 
 
@@ -179,6 +179,16 @@ def test_training_keeps_no_matrix_for_every_step():
 def test_what_the_matrix_kernels_lack_is_refused(action, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         action(tmp_path)
+
+
+def test_no_layer_has_the_masks_of_another_seeds():
+    def equations(step):
+        step.output(step.x)
+        return step.dropout(0 * step.h + 1, 0.5)
+
+    net = network(cell_of({"S": (1, 8, 8)}, equations))
+    masks = [mask for seed in (0, 1) for mask in net.vjp(np.zeros((1, 4)), seed=seed)[0][1]]
+    assert len(np.unique(masks, axis=0)) == 4
 
 
 def test_dropout_has_a_mask_for_each_element():
