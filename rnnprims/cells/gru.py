@@ -30,16 +30,8 @@ class Gru(StandardCell):
     gates = ("update", "reset", "candidate")
     default_activations = ("sigmoid", "tanh")
 
-    linear_before_reset: bool = True
-    attention: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        options.settle(
-            self,
-            linear_before_reset=options.flag("linear_before_reset", self.linear_before_reset),
-            attention=options.flag("attention", self.attention),
-        )
+    linear_before_reset: bool = options.checked(True, options.flag)
+    attention: bool = options.checked(False, options.flag)
 
     def equations(self, step: Step) -> Expr:
         h = step.h

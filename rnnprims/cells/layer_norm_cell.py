@@ -20,17 +20,12 @@ class LayerNormCell(Cell):
         eps: what is added to each variance.
     """
 
-    zoneout: float = 0.0
-    recurrent_dropout: float = 0.0
-    eps: float = 1e-5
+    zoneout: float = options.checked(0.0, options.real, 0, 1)
+    recurrent_dropout: float = options.checked(0.0, options.real, 0, 1)
+    eps: float = options.checked(1e-5, options.real, 0)
 
     def __post_init__(self) -> None:
-        options.settle(
-            self,
-            zoneout=options.real("zoneout", self.zoneout, 0, 1),
-            recurrent_dropout=options.real("recurrent_dropout", self.recurrent_dropout, 0, 1),
-            eps=options.real("eps", self.eps, 0),
-        )
+        options.settle_checked(self)
 
     def _split_sums(self, step: Step) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
         return step.split_sums(step.dropout(step.h, self.recurrent_dropout, per_step=False))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rnnprims.cells.expr import Expr
-from rnnprims.cells.standard import StandardCell, clip_option, limit
+from rnnprims.cells.standard import StandardCell, limit
 from rnnprims.cells.trace import Step
 from rnnprims.runtime import options
 
@@ -32,21 +32,10 @@ class Lstm(StandardCell):
     states = ("h", "c")
     default_activations = ("sigmoid", "tanh", "tanh")
 
-    peephole: bool = False
-    proj_size: int | None = None
-    coupled: bool = False
-    cell_clip: float | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        size = 0 if self.proj_size is None else options.integer("proj_size", self.proj_size, 0)
-        options.settle(
-            self,
-            peephole=options.flag("peephole", self.peephole),
-            proj_size=size or None,
-            coupled=options.flag("coupled", self.coupled),
-            cell_clip=clip_option("cell_clip", self.cell_clip),
-        )
+    peephole: bool = options.checked(False, options.flag)
+    proj_size: int | None = options.checked(None, options.or_off, options.integer)
+    coupled: bool = options.checked(False, options.flag)
+    cell_clip: float | None = options.checked(None, options.or_off, options.real)
 
     def equations(self, step: Step) -> tuple[Expr, Expr]:
         h, c = step.states

@@ -24,10 +24,10 @@ class MinGru(Cell):
 
     gates = ("update", "candidate")
 
-    positive: bool = False
+    positive: bool = options.checked(False, options.flag)
 
     def __post_init__(self) -> None:
-        options.settle(self, positive=options.flag("positive", self.positive))
+        options.settle_checked(self)
 
     def equations(self, step: Step) -> Expr:
         update, candidate = step.inputs()

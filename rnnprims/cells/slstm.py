@@ -30,10 +30,10 @@ class SLstm(Cell):
     gates = ("input", "forget", "candidate", "output")
     states = ("h", "c", "n", "m")
 
-    heads: int = 1
+    heads: int = options.checked(1, options.integer, 1)
 
     def __post_init__(self) -> None:
-        options.settle(self, heads=options.integer("heads", self.heads, 1))
+        options.settle_checked(self)
 
     def equations(self, step: Step) -> tuple[Expr, Expr, Expr, Expr]:
         h, c, n, m = step.states

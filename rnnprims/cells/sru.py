@@ -29,16 +29,13 @@ class Sru(Cell):
 
     states = ("h", "c")
 
-    project_input: bool = False
-    highway_scale: float = 1.0
+    project_input: bool = options.checked(False, options.flag)
+    highway_scale: float = options.checked(1.0, options.real)
 
     def __post_init__(self) -> None:
-        options.settle(
-            self,
-            project_input=options.flag("project_input", self.project_input),
-            highway_scale=options.real("highway_scale", self.highway_scale),
-            gates=("candidate", "forget", "reset", "highway")[: 4 if self.project_input else 3],
-        )
+        options.settle_checked(self)
+        gates = ("candidate", "forget", "reset", "highway")[: 4 if self.project_input else 3]
+        options.settle(self, gates=gates)
 
     def equations(self, step: Step) -> tuple[Expr, Expr]:
         candidate, f, r, *projected = step.inputs()

@@ -21,11 +21,6 @@ def limit(step: Step, x: Expr, bound: float | None) -> Expr:
     return clamp(x, -high, high)
 
 
-def clip_option(name: str, value: object) -> float | None:
-    """A clip value, where None and 0 both mean off."""
-    return None if value is None else options.real(name, value, 0) or None
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
 class StandardCell(Cell):
     """A cell whose activations are options, one per role.
@@ -38,17 +33,14 @@ class StandardCell(Cell):
 
     activations: Activations | None = None
     reverse_activations: Activations | None = None
-    clip: float | None = None
+    clip: float | None = options.checked(None, options.or_off, options.real)
 
     def __post_init__(self) -> None:
         first = self._per_role("activations", self.activations, self.default_activations)
         second = self._per_role("reverse_activations", self.reverse_activations, first)
-        options.settle(
-            self,
-            activations=first,
-            reverse_activations=None if second == first else second,
-            clip=clip_option("clip", self.clip),
-        )
+        reverse = None if second == first else second
+        options.settle(self, activations=first, reverse_activations=reverse)
+        options.settle_checked(self)
 
     def _per_role(self, name: str, given: object, default: Sequence) -> tuple[Activation, ...]:
         roles = len(self.default_activations)

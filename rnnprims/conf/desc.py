@@ -64,21 +64,21 @@ class RnnDesc:
     cell: Cell
     input_size: int
     hidden_size: int
-    num_layers: int = 1
+    num_layers: int = options.checked(1, options.integer, 1, MAX_LAYERS)
     _: KW_ONLY
-    direction: str = "l2r"
-    merge: str = "each_layer"
-    steps: int = 1
-    batch: int = 1
-    bias: bool = True
-    skip_input: bool = False
-    batch_first: bool = False
-    dropout: float = 0.0
-    dtype: str = "float32"
+    direction: str = options.checked("l2r", options.choice, DIRECTIONS)
+    merge: str = options.checked("each_layer", options.choice, MERGES)
+    steps: int = options.checked(1, options.integer, 0)
+    batch: int = options.checked(1, options.integer, 0)
+    bias: bool = options.checked(True, options.flag)
+    skip_input: bool = options.checked(False, options.flag)
+    batch_first: bool = options.checked(False, options.flag)
+    dropout: float = options.checked(0.0, options.real, 0, 1)
+    dtype: str = options.checked("float32", options.dtype_name, DTYPES)
     weights_dtype: str | Sequence[str] | None = None
     input_weights_dtype: str | None = None
     quantization: Quantization | None = None
-    fpmath: str = "strict"
+    fpmath: str = options.checked("strict", options.choice, FPMATHS)
     data_dtype: str | None = None
     _programs: tuple[Program, ...] = field(init=False, repr=False, compare=False)
     _training_programs: tuple[Program, ...] = field(init=False, repr=False, compare=False)
@@ -87,22 +87,9 @@ class RnnDesc:
     def __post_init__(self) -> None:
         if not isinstance(self.cell, Cell):
             raise TypeError(f"cell: expected a cell such as cells.Lstm(), found {self.cell!r}")
-        options.settle(
-            self,
-            input_size=options.integer("input_size", self.input_size, 1),
-            hidden_size=options.integer("hidden_size", self.hidden_size, 1),
-            num_layers=options.integer("num_layers", self.num_layers, 1, MAX_LAYERS),
-            direction=options.choice("direction", self.direction, DIRECTIONS),
-            merge=options.choice("merge", self.merge, MERGES),
-            steps=options.integer("steps", self.steps, 0),
-            batch=options.integer("batch", self.batch, 0),
-            bias=options.flag("bias", self.bias),
-            skip_input=options.flag("skip_input", self.skip_input),
-            batch_first=options.flag("batch_first", self.batch_first),
-            dropout=options.real("dropout", self.dropout, 0, 1),
-            dtype=options.dtype_name("dtype", self.dtype, DTYPES),
-            fpmath=options.choice("fpmath", self.fpmath, FPMATHS),
-        )
+        options.settle(self, input_size=options.integer("input_size", self.input_size, 1))
+        options.settle(self, hidden_size=options.integer("hidden_size", self.hidden_size, 1))
+        options.settle_checked(self)
         if self.skip_input and self.input_size != self.hidden_size:
             raise ValueError(
                 f"skip_input: expected input_size to equal hidden_size ({self.hidden_size}), "

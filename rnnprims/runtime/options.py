@@ -1,10 +1,11 @@
 """Checks of scalar options. Each returns the clean value, or raises an error that names it."""
 
+import dataclasses
 import math
 import numbers
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,11 @@ def real(name: str, value: object, minimum: float = -math.inf, maximum: float = 
             f"{name}: expected a finite number from {minimum} to {maximum}, found {value}"
         )
     return number
+
+
+def or_off(name: str, value: object, check: Callable[..., float]) -> float | None:
+    """A positive `integer` or `real`, or None. None and 0 both mean off."""
+    return None if value is None else check(name, value, 0) or None
 
 
 def flag(name: str, value: object) -> bool:
@@ -78,6 +84,20 @@ def warn_if_made_by_user(message: str) -> None:
             return
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def checked(default: object, check: Callable[..., object], *limits: object) -> Any:
+    """A dataclass's field, whose clean value is `check(name, value, *limits)`."""
+    return dataclasses.field(default=default, metadata={"check": (check, *limits)})
+
+
+def settle_checked(frozen: object) -> None:
+    """Checks each such field. A subclass that gives one another default keeps its check."""
+    bases = filter(dataclasses.is_dataclass, type(frozen).__mro__)
+    declared = (field for base in bases for field in dataclasses.fields(base))
+    checks = {f.name: f.metadata["check"] for f in declared if "check" in f.metadata}
+    for name, (check, *limits) in checks.items():
+        object.__setattr__(frozen, name, check(name, getattr(frozen, name), *limits))
 
 
 def settle(frozen: object, **fields: object) -> None:

@@ -57,3 +57,14 @@ def test_a_cell_is_a_value(cell):
 def test_a_bad_option_is_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_subclass_that_gives_an_option_another_default_keeps_its_check():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Clipped(Lstm):
+        cell_clip: float | None = 3.0
+
+    assert Clipped().cell_clip == 3.0
+    assert Clipped(cell_clip=0).cell_clip is None
+    with pytest.raises(ValueError, match="cell_clip: expected"):
+        Clipped(cell_clip=-1)
