@@ -35,8 +35,7 @@ class Platform(NamedTuple):
 def platform_of(triple: str | None, isa: str | None, wants_amx: bool) -> Platform:
     """What is None is as on this machine, unless the other rules that out."""
     here = re.sub(r"-elf$", "", host_cpu()[0])
-    if not isinstance(given := here if triple is None else triple, str):
-        raise TypeError(f"target: expected a string, found {type(given).__name__}")
+    given = options.instance("target", here if triple is None else triple, str, "a string")
     if not (match := _TRIPLE.fullmatch(given)):
         raise ValueError(
             "target: expected 64-bit x86_64 or aarch64 with linux, windows or macos, as in "

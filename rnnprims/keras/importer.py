@@ -239,8 +239,7 @@ def _both_directions(config: Mapping[str, Any], weights: Any) -> tuple[_Directio
 
 def _parameters(layer: _Direction, directions: int, weights: Any) -> list[np.ndarray]:
     """Each direction lists, layer by layer, a kernel, a recurrent kernel and perhaps a bias."""
-    if not isinstance(weights, list | tuple):
-        raise TypeError(f"weights: expected a list of arrays, found {type(weights).__name__}")
+    options.instance("weights", weights, list | tuple, "a list of arrays")
     each, depth = 2 + layer.use_bias, layer.num_layers
     if len(weights) != (count := each * depth * directions):
         hint = " (give those of the one layer)" if len(weights) > count else ""

@@ -12,7 +12,7 @@ from rnnprims.conf.target import INSTRUCTION_SETS
 from rnnprims.network.archive import write_files
 from rnnprims.network.model import Model
 from rnnprims.primitive.descriptor import reorder
-from rnnprims.runtime import forks
+from rnnprims.runtime import forks, options
 
 _MOST_BYTES = 2**31 - 2**26  # of weights, since code reaches them by 32-bit offsets
 
@@ -24,8 +24,7 @@ def export_model(
     with forks.uninterrupted():
         from rnnprims.hosts.c import header, library
 
-    if not isinstance(folder, str | os.PathLike):
-        raise TypeError(f"folder: expected a path, found {type(folder).__name__}")
+    options.instance("folder", folder, str | os.PathLike, "a path")
     header.check_name(name)
     batches = [state.shape[1] for state in initial or ()]
     if 0 in batches or len(set(batches) - {1}) > 1:

@@ -113,8 +113,7 @@ class PreparedModel(base.BackendRep):
                 raise ValueError(f"inputs: expected {self._required}, found {list(inputs)}")
             return inputs
         arrays = [inputs] if isinstance(inputs, np.ndarray) else inputs
-        if not isinstance(arrays, list | tuple):
-            raise TypeError(f"inputs: expected a list or a dict, found {type(inputs).__name__}")
+        options.instance("inputs", arrays, list | tuple, "a list or a dict")
         if len(arrays) != len(self._required):
             raise ValueError(f"inputs: expected {self._required}, found {len(arrays)} arrays")
         return dict(zip(self._required, arrays, strict=True))

@@ -21,6 +21,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import DTypeLike
 
 from rnnprims.onnx import wire
+from rnnprims.runtime import options
 
 Source: TypeAlias = str | os.PathLike | bytes | onnx.ModelProto
 
@@ -49,11 +50,7 @@ class ExpansionError(ValueError):
 
 
 def check_source(source: object) -> Source:
-    if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
-        raise TypeError(
-            f"model: expected a path, bytes or a ModelProto, found {type(source).__name__}"
-        )
-    return source
+    return options.instance("model", source, Source, "a path, bytes or a ModelProto")
 
 
 class Budget:

@@ -69,14 +69,10 @@ class InferenceSession(onnxruntime.InferenceSession):
         if model is not None and path_or_bytes is not None:
             raise TypeError("model: expected either it or path_or_bytes, found both")
         source = check_source(path_or_bytes if model is None else model)
-        if not isinstance(sess_options, onnxruntime.SessionOptions | None):
-            raise TypeError(
-                "sess_options: expected an onnxruntime.SessionOptions, "
-                f"found {type(sess_options).__name__}"
-            )
+        kind = onnxruntime.SessionOptions | None
+        options.instance("sess_options", sess_options, kind, "an onnxruntime.SessionOptions")
         dtype = None if dtype is None else options.dtype_name("dtype", dtype, NARROW_DTYPES)
-        if not isinstance(sample, Mapping | None):
-            raise TypeError(f"sample: expected a dict of inputs, found {type(sample).__name__}")
+        options.instance("sample", sample, Mapping | None, "a dict of inputs")
         if sample is not None and dtype not in INTEGER_DTYPES:
             raise ValueError(f"sample: expected a dtype of int8 or int16 with it, found {dtype}")
         if unknown := [name for name in kwargs if name not in _KEYWORDS]:

@@ -11,6 +11,7 @@ from rnnprims.conf.ports import Convention, Form, Size, sequence_forms
 from rnnprims.primitive.descriptor import PrimitiveDesc
 from rnnprims.primitive.engines import engine_named
 from rnnprims.primitive.results import GateGradients, Gradients, Result
+from rnnprims.runtime import options
 from rnnprims.runtime.backend import Array
 from rnnprims.runtime.hints import Output, StateInput
 from rnnprims.weights.plain import PackedWeights, PlainWeights, fingerprint
@@ -35,8 +36,7 @@ class Primitive:
         Primitive._subclasses[is_fwd] = cls
 
     def __new__(cls, pd: PrimitiveDesc) -> Primitive:
-        if not isinstance(pd, PrimitiveDesc):
-            raise TypeError(f"pd: expected a PrimitiveDesc, found {type(pd).__name__}")
+        options.instance("pd", pd, PrimitiveDesc, "a PrimitiveDesc")
         return super().__new__(Primitive._subclasses[pd.conf.is_fwd])
 
     def __init__(self, pd: PrimitiveDesc) -> None:

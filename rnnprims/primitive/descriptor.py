@@ -30,8 +30,7 @@ class PrimitiveDesc:
     def __init__(
         self, desc: RnnDesc, prop_kind: str = "forward_inference", engine: str = "cpu"
     ) -> None:
-        if not isinstance(desc, RnnDesc):
-            raise TypeError(f"desc: expected an RnnDesc, found {type(desc).__name__}")
+        options.instance("desc", desc, RnnDesc, "an RnnDesc")
         self._prop_kind = options.choice("prop_kind", prop_kind, PROP_KINDS)
         if desc.weights_dtype and prop_kind != "forward_inference":
             raise ValueError(
@@ -128,8 +127,7 @@ def reorder(
             arrays, such as "weights_layer" (L, D, C, G, H).
         layout: `pd.weights_layout`.
     """
-    if not isinstance(layout, WeightsLayout):
-        raise TypeError(f"layout: expected a pd.weights_layout, found {type(layout).__name__}")
+    options.instance("layout", layout, WeightsLayout, "a pd.weights_layout")
     engine, cells = engine_named(layout.engine), by_cell(weights, layout.shapes)
     engine.require("weights", layout.size)
     if layout.is_narrow:

@@ -1,4 +1,4 @@
-"""Checks of scalar options. Each returns the clean value, or raises an error that names it."""
+"""Checks of options and types. Each returns the clean value, or raises an error that names it."""
 
 import dataclasses
 import math
@@ -11,6 +11,12 @@ from typing import Any
 import numpy as np
 
 _OWN_PACKAGES = ("rnnprims", "dataclasses")  # whose frames are not the user's
+
+
+def instance(name: str, value: object, kind: Any, expected: str) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name}: expected {expected}, found {type(value).__name__}")
+    return value
 
 
 def integer(name: str, value: object, minimum: int, maximum: int = 2**31 - 1) -> int:

@@ -132,8 +132,7 @@ def _unfreeze(module: nn.Module) -> None:
 
 
 def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model: expected a torch.nn.Module, found {type(model).__name__}")
+    options.instance("model", model, nn.Module, "a torch.nn.Module")
     return [(name or "model", module) for name, module in model.named_modules()]
 
 

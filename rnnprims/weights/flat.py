@@ -21,8 +21,7 @@ _LAYOUTS = {"miopen": conventions.MIOPEN, "torch": conventions.TORCH}
 
 def _parameters(desc: RnnDesc, layout: str) -> Parameters:
     """`layout` must be able to hold them."""
-    if not isinstance(desc, RnnDesc):
-        raise TypeError(f"desc: expected an RnnDesc, found {type(desc).__name__}")
+    options.instance("desc", desc, RnnDesc, "an RnnDesc")
     _LAYOUTS[options.choice("layout", layout, _LAYOUTS)].gate_positions(desc.cell)
     held = ["layer", "iter", "bias", *["projection"] * (layout == "torch")]
     for name in desc.weight_shapes(0):
