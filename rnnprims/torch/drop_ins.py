@@ -467,7 +467,20 @@ class LSTMCell(_CellDropIn, nn.LSTMCell):
         return self._run_kernels(input, hx)
 
 
-class GRUCell(_CellDropIn, nn.GRUCell):
+class _OneStateCell(_CellDropIn):
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        """Runs one step of N rows, and returns the new h, (N, H).
+
+        Args:
+            input: (N, C), or (C,), in which case h has no N either.
+            hx: h, (N, H), or None for zeros.
+        """
+        if torch.jit.is_scripting():
+            return self._torch_forward(input, hx)
+        return self._run_kernels(input, hx)
+
+
+class GRUCell(_OneStateCell, nn.GRUCell):
     """`torch.nn.GRUCell`, with the same arguments, parameters and results.
 
     For C = `input_size` and H = `hidden_size`, it has `weight_ih` (3 * H, C), `weight_hh`
@@ -489,19 +502,8 @@ class GRUCell(_CellDropIn, nn.GRUCell):
     def _cell_mode(self) -> str:
         return "GRU"
 
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        """Runs one step of N rows, and returns the new h, (N, H).
 
-        Args:
-            input: (N, C), or (C,), in which case h has no N either.
-            hx: h, (N, H), or None for zeros.
-        """
-        if torch.jit.is_scripting():
-            return self._torch_forward(input, hx)
-        return self._run_kernels(input, hx)
-
-
-class RNNCell(_CellDropIn, nn.RNNCell):
+class RNNCell(_OneStateCell, nn.RNNCell):
     """`torch.nn.RNNCell`, with the same arguments, parameters and results.
 
     For C = `input_size` and H = `hidden_size`, it has `weight_ih` (H, C), `weight_hh` (H, H), and
@@ -528,14 +530,3 @@ class RNNCell(_CellDropIn, nn.RNNCell):
         if self.nonlinearity not in ("tanh", "relu"):
             raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")  # as torch.nn words it
         return "RNN_TANH" if self.nonlinearity == "tanh" else "RNN_RELU"
-
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        """Runs one step of N rows, and returns the new h, (N, H).
-
-        Args:
-            input: (N, C), or (C,), in which case h has no N either.
-            hx: h, (N, H), or None for zeros.
-        """
-        if torch.jit.is_scripting():
-            return self._torch_forward(input, hx)
-        return self._run_kernels(input, hx)

@@ -12,7 +12,7 @@ import numpy as np
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.conf.layout import Shapes, WeightsLayout, plain_shapes
 from rnnprims.runtime import arrays, forks, memory
-from rnnprims.runtime.backend import NUMPY, ArrayBackend
+from rnnprims.runtime.backend import NUMPY, ArrayBackend, Shape
 
 # One dict for each layer and direction, in the states' order. See `RnnDesc.weight_shapes`.
 PlainWeights: TypeAlias = list[dict[str, np.ndarray]]
@@ -79,8 +79,8 @@ def by_cell(weights: object, shapes: Shapes) -> object:
 
 def named_arrays(
     name: str, weights: object, shapes: Shapes, first: int = 0
-) -> list[list[tuple[str, str, Any]]]:
-    """For each cell, (key, its name in errors, value), once the list and its keys are right."""
+) -> list[list[tuple[str, str, Any, Shape]]]:
+    """For each cell, (key, its name in errors, value, shape), if the list and keys are right."""
     if not isinstance(weights, Sequence) or not all(isinstance(w, Mapping) for w in weights):
         raise TypeError(
             f"{name}: expected a list with a dict for each layer and direction, "
@@ -96,7 +96,7 @@ def named_arrays(
         keys = [key for key, _ in expected]
         if set(cell) != set(keys):
             raise ValueError(f"{name}[{index}]: expected the keys {keys}, found {list(cell)}")
-        cells.append([(key, f"{name}[{index}][{key!r}]", cell[key]) for key in keys])
+        cells.append([(key, f"{name}[{index}][{key!r}]", cell[key], s) for key, s in expected])
     return cells
 
 
@@ -112,20 +112,16 @@ def check_weights(
     the backend of the first."""
     cells = named_arrays(name, weights, shapes, first)
     check = backend_of(cells[0][0][2]).check if cells[0] else NUMPY.check
-    return [
-        {key: check(label, value, dtype, dict(expected)[key]) for key, label, value in cell}
-        for cell, expected in zip(cells, shapes, strict=True)
-    ]
+    return [{key: check(label, v, dtype, shape) for key, label, v, shape in cell} for cell in cells]
 
 
 def snapshot(weights: object, desc: RnnDesc) -> PlainWeights:
     """Read-only copies of any real weights, in the descriptor's dtype."""
     shapes, dtype = plain_shapes(desc), np.dtype(desc.dtype)
     _require_memory(shapes, dtype)
-    cells = zip(named_arrays("weights", weights, shapes), map(dict, shapes), strict=True)
     return [
-        {key: frozen(arrays.convert(label, v, dtype, shape[key]).copy()) for key, label, v in cell}
-        for cell, shape in cells
+        {key: frozen(arrays.convert(label, v, dtype, s).copy()) for key, label, v, s in cell}
+        for cell in named_arrays("weights", weights, shapes)
     ]
 
 
