@@ -21,6 +21,7 @@ from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.parameters import PAIRED
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import check_equations, stored_model
+from rnnprims.runtime import options
 from rnnprims.torch import blueprint
 from rnnprims.torch.recurrent import Recurrent
 from rnnprims.torch.storage import check_storage
@@ -207,8 +208,8 @@ def _from_standard(module: Any, kind: str) -> Network:
     tensors = [torch.zeros(s) if t is None and not (stacked or s[1:]) else t for t, s in pairs]
 
     def plain_weights(unpack: Callable[[torch.Tensor], torch.Tensor]) -> PlainWeights:
-        values = _values(plan, [unpack(t) if t.is_quantized else t for t in tensors])
-        return conventions.TORCH.plain_weights(plan.desc, values)
+        reals = [unpack(t) if t is not None and t.is_quantized else t for t in tensors]
+        return conventions.TORCH.plain_weights(plan.desc, _values(plan, reals))
 
     weights, quantized = plain_weights(torch.dequantize), [t for t in tensors if t.is_quantized]
     if quantized and all(_scales(tensor).all() for tensor in quantized):
@@ -244,8 +245,9 @@ def _dtype(tensors: list[torch.Tensor]) -> str:
     return "float64" if tensors and tensors[0].dtype == torch.float64 else "float32"
 
 
-def _values(plan: blueprint.Blueprint, tensors: list[torch.Tensor]) -> list[np.ndarray]:
+def _values(plan: blueprint.Blueprint, tensors: list[Any]) -> list[np.ndarray]:
     for name, tensor, shape in zip(plan.names, tensors, plan.shapes, strict=True):
+        options.instance(f"module.{name}", tensor, torch.Tensor, "a tensor")
         if not tensor.is_floating_point():
             raise TypeError(f"module.{name}: expected real numbers, found {tensor.dtype}")
         if tensor.is_meta:

@@ -308,6 +308,11 @@ def test_the_network_is_a_snapshot_that_keeps_dropout_for_training():
     assert_close(net(x.numpy()), expected, 1e-6)
 
 
+def without(module, name):
+    setattr(module, name, None)
+    return module
+
+
 def resized():
     module = nn.GRU(2, 3)
     module.weight_hh_l0.data = torch.ones(9, 2)
@@ -321,6 +326,8 @@ def resized():
         (nn.GRU(2, 3).state_dict(), TypeError, "module: expected .*OrderedDict"),
         (nn.GRU(2, 3, device="meta"), ValueError, "module.weight_ih_l0: .* meta device"),
         (nn.RNN(2, 3, dtype=torch.complex64), TypeError, "module.weight_ih_l0: expected real"),
+        (without(nn.GRUCell(2, 3), "weight_hh"), TypeError, "module.weight_hh: .* found NoneType"),
+        (without(nn.GRU(2, 3), "bias_hh_l0"), TypeError, "module.bias_hh_l0: expected a tensor"),
         (resized(), ValueError, r"module.weight_hh_l0: expected shape \(9, 3\), found \(9, 2\)"),
     ],
 )
