@@ -66,7 +66,8 @@ def _recurrent_share(model: WholeModel) -> float:
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1
-    return sum(cost.share for cost in profile(model.file, model.feed, settings).values())
+    _, costs = min(profile(model.file, [model.feed] * 5, settings), key=lambda run: run[0])
+    return sum(cost.share for cost in costs.values())
 
 
 def _contenders(model: WholeModel, figures: Row, threads: int) -> dict[str, Contender]:
