@@ -5,7 +5,6 @@ the `forward` of those wrappers, so its class, its cache and every other model s
 Each has the arguments of the function that it is named after.
 """
 
-import functools
 import math
 import sys
 import types
@@ -17,18 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rnnprims.cells import Cell, Step
-from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.matrix import MatrixSizes
-from rnnprims.conf.target import host_target
 from rnnprims.runtime import pickling
-from rnnprims.torch import blueprint, context, dispatch
+from rnnprims.torch import context
 from rnnprims.torch.context import COMPILED, EAGER
+from rnnprims.torch.projection import restore_projection, swap_projection
 from rnnprims.torch.state_space import linear_attention, run_rule, selective_scan
 
 VERSION = "5.27"  # of transformers, whose functions these stand for
-_FEWEST_STEPS = 32  # that repay the packing of a projection's weights
-_FEWEST_WEIGHTS = 1 << 18  # that repay a call
 
 
 def _kept(state: Tensor | None) -> Tensor | None:
@@ -132,62 +127,7 @@ class _WrapperForward:
         return type(wrapper).forward(None, x, *args, **keywords) if result is None else result
 
 
-class _Projection(Cell):
-    states = {"unused": 1}  # noqa: RUF012
-
-    def equations(self, step: Step) -> Any:
-        step.output(step.dense(step.x, step.hidden_size, "weight"))
-        return step.h
-
-
-@functools.lru_cache(16)
-def _projection(width: int, depth: int, bias: bool) -> tuple[str, blueprint.Blueprint]:
-    return blueprint.register(RnnDesc(_Projection(), depth, width, bias=bias), False)
-
-
-def _outruns_blas() -> bool:
-    """MKL uses AVX-512 only on Intel's CPUs. On others that have it, our GEMM is twice as fast."""
-    name = vars(torch.cpu).get("get_capabilities", dict)().get("cpu_name", "")
-    return torch.backends.mkl.is_available() and "AMD" in name and host_target().vector_bytes == 64
-
-
-@dataclass(frozen=True)
-class _ProjectionForward:
-    """Of a mixer's nn.Linear, where a prompt spends most of its time."""
-
-    layer: nn.Linear
-
-    def __call__(self, input: Tensor) -> Tensor:
-        layer = self.layer
-        if not self._is_worth(input):
-            return type(layer).forward(layer, input)
-        biases = [] if layer.bias is None else [layer.bias[None]]
-        given = [input.flatten(0, 1)[None], *biases, layer.weight]
-        key, plan = _projection(*layer.weight.shape, bool(biases))
-        y, _ = dispatch.run(EAGER, (key, False, 0.0, False), given, len(given), None, None, None)
-        return y.view(*input.shape[:2], plan.desc.output_size)
-
-    def _is_worth(self, x: Tensor) -> bool:
-        """A trace must not see the test of T. The layer may have changed its class since."""
-        layer = self.layer
-        if torch.is_grad_enabled() or type(layer) is not nn.Linear or context.route([x]) != EAGER:
-            return False
-        if x.dim() != 3 or x.size(1) < _FEWEST_STEPS or context.is_any_autocast_enabled():
-            return False
-        given = [each for each in (x, layer.weight, layer.bias) if each is not None]
-        return context.route(given) == EAGER and all(
-            t.is_cpu and t.dtype is torch.float32 and t.layout is torch.strided for t in given
-        )
-
-    def replica(self) -> nn.Module:
-        """For nn.DataParallel, whose shallow copy would otherwise run on this layer's weights."""
-        replica = getattr(type(self.layer), context.REPLICATE)(self.layer)
-        restore_mixer(replica)
-        return replica
-
-
 pickling.register("torch mixer function", _WrapperForward)
-pickling.register("torch mixer projection", _ProjectionForward)
 
 
 def _wrappers(module: nn.Module) -> dict[str, Any]:
@@ -199,7 +139,7 @@ def _wrappers(module: nn.Module) -> dict[str, Any]:
 
 def _is_ours(wrapper: nn.Module) -> bool:
     forward = vars(wrapper).get("forward")
-    return isinstance(getattr(forward, "__func__", forward), _WrapperForward | _ProjectionForward)
+    return isinstance(getattr(forward, "__func__", None), _WrapperForward)
 
 
 def is_mixer(module: nn.Module) -> bool:
@@ -226,15 +166,11 @@ def mixer_obstacle(module: nn.Module) -> str | None:
 def swap_mixer(module: nn.Module) -> None:
     for name, wrapper in _wrappers(module).items():
         wrapper.forward = types.MethodType(_WrapperForward(name), wrapper)
-    for layer in module.children() if _outruns_blas() else ():
-        if type(layer) is not nn.Linear or "forward" in vars(layer):
-            continue
-        if layer.weight.is_cpu and layer.weight.numel() >= _FEWEST_WEIGHTS:
-            ours = _ProjectionForward(layer)
-            vars(layer).update({"forward": ours, context.REPLICATE: ours.replica})
+    for layer in module.children():
+        swap_projection(layer)
 
 
 def restore_mixer(module: nn.Module) -> None:
-    for wrapper in filter(_is_ours, (module, *_wrappers(module).values())):
+    restore_projection(module)
+    for wrapper in filter(_is_ours, _wrappers(module).values()):
         del wrapper.forward
-        vars(wrapper).pop(context.REPLICATE, None)

@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from rnnprims.torch import dispatch, matrix, mixers, restore_modules, swap_modules
+from rnnprims.torch import dispatch, matrix, projection, restore_modules, swap_modules
 from tests.support.state_space import assert_agree
 
 transformers = pytest.importorskip("transformers")
@@ -113,8 +113,8 @@ def test_copies_stay_swapped_a_checkpoint_is_standard_and_restoring_undoes_it(tm
 def runs(monkeypatch):
     """Of projections on our GEMM, which any CPU and any size then get."""
     found, run = [], dispatch.run
-    monkeypatch.setattr(mixers, "_outruns_blas", lambda: True)
-    monkeypatch.setattr(mixers, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(projection, "_outruns_blas", lambda: True)
+    monkeypatch.setattr(projection, "_FEWEST_WEIGHTS", 1)
     monkeypatch.setattr(dispatch, "run", lambda *given: found.append(1) or run(*given))
     return found
 
@@ -128,6 +128,23 @@ def test_a_long_prompts_projections_may_run_on_our_gemm(runs):
         assert_agree([each(tokens).logits], [expected])
         assert restore_modules(each)(tokens).logits.equal(expected)
     assert len(runs) == 3 * 4
+
+
+@pytest.mark.parametrize("fixed", [None, "weight", "bias"])
+def test_a_projection_has_a_linear_layers_derivatives(runs, fixed):
+    theirs, x = torch.nn.Linear(21, 37), torch.randn(40, 2, 21, requires_grad=True)
+    projection.swap_projection(ours := copy.deepcopy(theirs))
+
+    def derivatives(layer):
+        given = [x, *(p.requires_grad_(name != fixed) for name, p in layer.named_parameters())]
+        leaves, y = [each for each in given if each.requires_grad], layer(x.transpose(0, 1)).tanh_()
+        slopes = torch.ones(2, *y.shape).cumsum(0)
+        batched = torch.autograd.grad(y, leaves, slopes, retain_graph=True, is_grads_batched=True)
+        first = torch.autograd.grad(y.sum(), leaves, create_graph=True)
+        return [y, *batched, *first, *torch.autograd.grad(first[0].square().sum(), leaves)]
+
+    assert_agree(derivatives(ours), derivatives(theirs))
+    assert len(runs) >= 2
 
 
 @torch.no_grad()
