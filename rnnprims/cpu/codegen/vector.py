@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -157,7 +158,7 @@ class Value:
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """Picks lanes from this vector followed by `other`."""
-        mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+        mask = constant(self.builder, ir.VectorType(I32, len(lanes)), lanes).ir
         return self._wrap(self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
 
     def opaque(self, registers: str, pinned: bool = False) -> Value:
@@ -187,9 +188,17 @@ class Value:
 
 
 def constant(builder: ir.IRBuilder, kind: ir.Type, number: float | Sequence[float]) -> Value:
-    if isinstance(kind, ir.VectorType) and not isinstance(number, Sequence):
-        number = [number] * kind.count
-    return Value(builder, ir.Constant(kind, [*number] if isinstance(number, Sequence) else number))
+    held = tuple(number) if isinstance(number, Sequence) else number
+    return Value(builder, _shared_constant(kind, held, repr(held)))
+
+
+@functools.lru_cache(1024)
+def _shared_constant(kind: ir.Type, number: float | tuple[float, ...], _: str) -> ir.Constant:
+    """llvmlite formats each new vector lane by lane, which would take most of an emitter's time.
+    The number's text tells 0.0 from -0.0."""
+    if isinstance(kind, ir.VectorType) and not isinstance(number, tuple):
+        number = (number,) * kind.count
+    return ir.Constant(kind, [*number] if isinstance(number, tuple) else number)
 
 
 def concatenated(vectors: Sequence[Value]) -> Value:
