@@ -38,6 +38,7 @@ if not SYSTEMS["posix"]:  # for support/guards.py
 def pytest_configure(config):
     for name in SYSTEMS:
         config.addinivalue_line("markers", f"{name}: skipped on other systems")
+    config.addinivalue_line("markers", "slow: skipped unless RNNPRIMS_TEST_SLOW is set")
 
 
 def pytest_report_header():
@@ -48,6 +49,8 @@ def pytest_runtest_setup(item):
     for name, is_here in SYSTEMS.items():
         if not is_here and item.get_closest_marker(name):
             pytest.skip(f"needs {name}")
+    if item.get_closest_marker("slow") and not os.environ.get("RNNPRIMS_TEST_SLOW"):
+        pytest.skip("set RNNPRIMS_TEST_SLOW=1")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -351,6 +351,7 @@ def untouched(nbytes):
     return np.frombuffer(mapping, np.uint8)
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 @isolated
 def test_offsets_beyond_two_to_the_thirty_one_elements():

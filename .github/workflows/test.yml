@@ -8,6 +8,9 @@ on:
 permissions:
   contents: read
 
+env:
+  RNNPRIMS_TEST_SLOW: 1
+
 jobs:
   test:
     strategy:

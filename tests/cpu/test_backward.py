@@ -123,6 +123,7 @@ def test_equations_may_read_h_in_one_direction_alone():
     assert pullback(np.ones_like(y)).x.sum() == pytest.approx(slope, rel=1e-6)
 
 
+@pytest.mark.slow
 @isolated
 def test_weight_gradients_over_a_million_rows_are_as_accurate_as_pytorchs():
     import torch

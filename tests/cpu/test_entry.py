@@ -185,6 +185,7 @@ def test_a_plan_and_a_workspace_work_where_they_are_copied_to():
     assert_same_bits((dx, weights), (expected.x, expected.weights))
 
 
+@pytest.mark.slow
 def test_a_call_on_one_thread_needs_nothing_but_the_c_library():
     functions = entry.admit, entry.execute, pack.pack, grid.forward, backward.backward
     module = compiler.build_module(functions)

@@ -56,6 +56,7 @@ def check_error(name, error):
         module(*sample.forward_input.args, **sample.forward_input.kwargs)
 
 
+@pytest.mark.slow
 @isolated  # importing PyTorch's test library freezes the flags of torch.backends
 def test_the_samples_and_error_inputs_of_all_six_classes():
     from torch.testing._internal.common_modules import module_db
