@@ -26,7 +26,10 @@ _IDLE = "__init__", "__new__", "__getstate__", "__setstate__", "__repr__", "__di
 _REFLECTION = {"getattr", "attrgetter", "methodcaller", "vars", "__dict__"}
 _LIBRARIES = "torch", "numpy", "rnnprims", "logging", "threading", "abc", "typing", "enum"
 _BOUND = "__self__", "__func__", "fget", "fset", "func", "args", "keywords"
+_CODE = "class", "function", "bound"
 _MISSING = object()
+
+_Slot = tuple[Any, str, Any]  # an owner, a name and its value
 
 
 class Change(NamedTuple):
@@ -126,9 +129,59 @@ class _Attributes:
             self._pending += self._held.pop(name, ())
 
 
+def _parts(role: str, value: Any, found: list[_Slot], named: _Attributes | None) -> list[Any]:
+    """What a class, a function or a method leads to. Its slots are added to `found`."""
+    if role == "bound":
+        return [getattr(value, name, None) for name in _BOUND]
+    if _is_library(value.__module__):
+        return []
+    if role == "class":
+        slots = [(value, name, each) for name, each in vars(value).items()]
+        others = value.__bases__
+    else:
+        code, scope = value.__code__, value.__globals__
+        cells = zip(value.__closure__ or (), code.co_freevars, strict=True)
+        slots = [(cell, name, _content(cell)) for cell, name in cells]
+        scopes, names = [scope], _names_in(code)
+        for scope in scopes:  # and the modules that it names
+            for name in filter(scope.__contains__, names):
+                slots.append((scope, name, each := scope[name]))
+                if type(each) is types.ModuleType and scope is scopes[0]:
+                    scopes += [vars(each)] * (
+                        vars(each) is not scope and not _is_library(each.__name__)
+                    )
+        others = value.__defaults__, value.__dict__
+    found += slots
+    if named and role == "class":
+        named.offer(vars(value))
+        return [*others]
+    if named:
+        named.release(names)
+    return [*others, *[slot[2] for slot in slots]]
+
+
+@functools.lru_cache(256)
+def _variables_of(kind: type) -> list[tuple[Any, str]]:
+    """The owner and the name of each attribute of a class that is not code, and of each such global
+    or cell of the code that it leads to."""
+    pending, seen, slots = [kind], set(), list[_Slot]()
+    for value in pending:  # which grows
+        if (role := _role_of(type(value))) in _CODE and id(value) not in seen:
+            seen.add(id(value))
+            pending += _parts(role, value, slots, None)
+    variables = {
+        (id(owner), name): (owner, name)
+        for owner, name, value in slots
+        if _role_of(type(value)) not in _CODE
+        and not (name.startswith("__") or isinstance(value, types.ModuleType))
+    }
+    return [*variables.values()]
+
+
 class Surroundings:
-    """As they are now. With a `limit` of `FAR`, they include the user's classes. Where they pass
-    the limit, as through a trainer to its data, they are only what the code can name."""
+    """As they are now. With a `limit` of `NEAR`, the user's classes bring only their variables, and
+    not all that those reach. Where they pass the limit, as through a trainer to its data, they are
+    only what the code can name."""
 
     def __init__(self, step: Any, limit: int) -> None:
         if self._search(step, limit) and (kind := self._search(step, _MOST)):
@@ -144,9 +197,9 @@ class Surroundings:
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # each with its copy
         self._lists: list[tuple[Any, list[Any]]] = []
         self._empty: list[Any] = []
-        self._slots: list[tuple[Any, str, Any]] = []  # cells, globals and attributes of classes
+        self._slots: list[_Slot] = []  # cells, globals and attributes of classes
         self._opaque: list[Any] = []
-        pending, seen, has_classes = [step], set(), limit != NEAR
+        pending, seen, has_classes, kinds = [step], set(), limit != NEAR, set()
         named = _Attributes(pending) if limit == _MOST else None
         for value in pending:  # which grows
             if not (role := _role_of(type(value))):
@@ -178,42 +231,27 @@ class Surroundings:
                     self._dicts.append((own, dict(own)))
                     named.offer(own)
                 pending += None if named else own, type(value) if has_classes else None
+                kinds.add(type(value))
             else:
-                pending += self._parts(role, value, named)
+                pending += _parts(role, value, self._slots, named)
+        if not has_classes:
+            self._watch_variables(kinds)
         return None
+
+    def _watch_variables(self, kinds: set[type]) -> None:
+        for owner, name in chain.from_iterable(map(_variables_of, kinds)):
+            self._slots.append((owner, name, value := _item(owner, name)))
+            role = _role_of(type(value))
+            if role == "dict" and len(value) <= NEAR:
+                self._dicts.append((value, dict(value)))
+            elif role == "list" and len(value) <= NEAR:
+                self._lists.append((value, list(value)))
+            elif role == "opaque" and not isinstance(value, np.ndarray):
+                self._opaque.append(value)
 
     def _opaque_states(self) -> list[object]:
         shared = _global_memory(_PYTHONS_GENERATOR), _global_memory(_numpys_generator())
         return [shared[0].raw, shared[1].raw, *map(_state_of, self._opaque)]
-
-    def _parts(self, role: str, value: Any, named: _Attributes | None) -> list[Any]:
-        if role == "bound":
-            return [getattr(value, name, None) for name in _BOUND]
-        if _is_library(value.__module__):
-            return []
-        if role == "class":
-            slots = [(value, name, each) for name, each in vars(value).items()]
-            others = value.__bases__
-        else:
-            code, scope = value.__code__, value.__globals__
-            cells = zip(value.__closure__ or (), code.co_freevars, strict=True)
-            slots = [(cell, name, _content(cell)) for cell, name in cells]
-            scopes, names = [scope], _names_in(code)
-            for scope in scopes:  # and the modules that it names
-                for name in filter(scope.__contains__, names):
-                    slots.append((scope, name, each := scope[name]))
-                    if type(each) is types.ModuleType and scope is scopes[0]:
-                        scopes += [vars(each)] * (
-                            vars(each) is not scope and not _is_library(each.__name__)
-                        )
-            others = value.__defaults__, value.__dict__
-        self._slots += slots
-        if named and role == "class":
-            named.offer(vars(value))
-            return [*others]
-        if named:
-            named.release(names)
-        return [*others, *[slot[2] for slot in slots]]
 
     def changes(self) -> list[Change]:
         found = [
@@ -277,7 +315,7 @@ def _equal(old: object, new: object) -> bool:
     return type(old) is type(new) and old == new
 
 
-def _item(owner: Any, name: str) -> object:
+def _item(owner: Any, name: str) -> Any:
     if type(owner) is types.CellType:
         return _content(owner)
     return (owner if type(owner) is dict else vars(owner)).get(name, _MISSING)

@@ -296,3 +296,34 @@ def test_bad_arguments(error, message, changed):
     }
     with pytest.raises(error, match=message):
         scan(**arguments | changed)
+
+
+tally, tallies = 0.5, []
+
+
+def count_globally():
+    global tally
+    tally += 1
+
+
+@pytest.mark.parametrize("place", ["class", "global", "list"])
+def test_state_of_a_class_or_its_methods_is_found_although_earlier_calls_had_none(place):
+    class Counting(torch.nn.Module):
+        count, where = 0.5, None
+
+        def forward(self, h, x):
+            h = torch.tanh(h + x + (self.count + tally + len(tallies)))
+            if self.where == "class":
+                type(self).count += 1
+            elif self.where == "global":
+                count_globally()
+            elif self.where == "list":
+                tallies.append(None)
+            return h, h
+
+    step, given = Counting(), (torch.zeros(2, 3), torch.ones(4, 2, 3))
+    scan(step, *given), scan(step, *given)
+    step.where = place
+    with pytest.raises(TraceError, match=STATE):
+        scan(step, *given)
+    assert (Counting.count, tally, tallies) == (0.5, 0.5, [])
