@@ -161,7 +161,7 @@ def _parts(role: str, value: Any, found: list[_Slot], named: _Attributes | None)
 
 
 @functools.lru_cache(256)
-def _variables_of(kind: type) -> list[tuple[Any, str]]:
+def _variables_of(kind: type) -> dict[tuple[int, str], tuple[Any, str]]:
     """The owner and the name of each attribute of a class that is not code, and of each such global
     or cell of the code that it leads to."""
     pending, seen, slots = [kind], set(), list[_Slot]()
@@ -169,13 +169,12 @@ def _variables_of(kind: type) -> list[tuple[Any, str]]:
         if (role := _role_of(type(value))) in _CODE and id(value) not in seen:
             seen.add(id(value))
             pending += _parts(role, value, slots, None)
-    variables = {
+    return {
         (id(owner), name): (owner, name)
         for owner, name, value in slots
         if _role_of(type(value)) not in _CODE
-        and not (name.startswith("__") or isinstance(value, types.ModuleType))
+        and not (str(name).startswith("__") or isinstance(value, types.ModuleType))
     }
-    return [*variables.values()]
 
 
 class Surroundings:
@@ -235,17 +234,25 @@ class Surroundings:
             else:
                 pending += _parts(role, value, self._slots, named)
         if not has_classes:
-            self._watch_variables(kinds)
+            self._watch_variables(kinds, seen)
         return None
 
-    def _watch_variables(self, kinds: set[type]) -> None:
-        for owner, name in chain.from_iterable(map(_variables_of, kinds)):
-            self._slots.append((owner, name, value := _item(owner, name)))
-            role = _role_of(type(value))
-            if role == "dict" and len(value) <= NEAR:
+    def _watch_variables(self, kinds: set[type], seen: set[int]) -> None:
+        """With their lists and dicts, up to `NEAR` items in all, but not the objects in those."""
+        variables = {key: each for kind in kinds for key, each in _variables_of(kind).items()}
+        slots = [(owner, name, _item(owner, name)) for owner, name in variables.values()]
+        self._slots += slots
+        pending = [slot[2] for slot in slots]
+        for value in pending:  # which grows
+            if not (role := _role_of(type(value))) or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if role == "dict" and len(pending) + len(value) <= NEAR:
                 self._dicts.append((value, dict(value)))
-            elif role == "list" and len(value) <= NEAR:
+                pending += value.values()
+            elif role == "list" and len(pending) + len(value) <= NEAR:
                 self._lists.append((value, list(value)))
+                pending += value
             elif role == "opaque" and not isinstance(value, np.ndarray):
                 self._opaque.append(value)
 

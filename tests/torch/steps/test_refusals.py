@@ -298,7 +298,7 @@ def test_bad_arguments(error, message, changed):
         scan(**arguments | changed)
 
 
-tally, tallies = 0.5, []
+tally, tallies = 0.5, {"steps": []}
 
 
 def count_globally():
@@ -312,13 +312,13 @@ def test_state_of_a_class_or_its_methods_is_found_although_earlier_calls_had_non
         count, where = 0.5, None
 
         def forward(self, h, x):
-            h = torch.tanh(h + x + (self.count + tally + len(tallies)))
+            h = torch.tanh(h + x + (self.count + tally + len(tallies["steps"])))
             if self.where == "class":
                 type(self).count += 1
             elif self.where == "global":
                 count_globally()
             elif self.where == "list":
-                tallies.append(None)
+                tallies["steps"].append(None)
             return h, h
 
     step, given = Counting(), (torch.zeros(2, 3), torch.ones(4, 2, 3))
@@ -326,4 +326,24 @@ def test_state_of_a_class_or_its_methods_is_found_although_earlier_calls_had_non
     step.where = place
     with pytest.raises(TraceError, match=STATE):
         scan(step, *given)
-    assert (Counting.count, tally, tallies) == (0.5, 0.5, [])
+    assert (Counting.count, tally, tallies) == (0.5, 0.5, {"steps": []})
+
+
+def test_two_classes_may_share_a_cache():
+    class Scaled(torch.nn.Module):
+        cache, scale = {}, 1.0
+
+        def forward(self, x):
+            if self.scale not in self.cache:
+                self.cache[self.scale] = self.scale / 2
+            return x * self.cache[self.scale]
+
+    first, second = Scaled(), type("Other", (Scaled,), {})()
+
+    def step(h, x):
+        return (h := first(h) + second(x)), h
+
+    for scale in 1.0, 1.0, 4.0:
+        first.scale = scale
+        last, _ = scan(step, torch.ones(1, 1), torch.ones(2, 1, 1))
+        assert last.item() == (first.scale / 2) ** 2 + first.scale / 4 + 0.5
