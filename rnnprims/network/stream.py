@@ -231,7 +231,12 @@ class Stream(Generic[State]):
             without = f", and without {names[0]}," if model.engine == "cpu" else ""
             raise TypeError(f"stream: expected one on the CPU{without} for @njit")
         with forks.uninterrupted():
+            import numba
+
             from rnnprims.hosts.njit import NativeStep
+
+            # Numba's next step is an import, which a fork that has waited for us would interrupt.
+            numba.typeof(b"")
 
         conf = model.passes.inference.conf
         self._native_step = NativeStep(conf, self._weights, self._on_host, self._turns)
