@@ -33,7 +33,7 @@ def cell_of(states, equations):
 def assert_close(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
         ours, theirs = (v.detach() if torch.is_tensor(v) else v for v in (ours, theirs))
-        np.testing.assert_allclose(ours, theirs, 1e-9, 1e-11, strict=True)
+        np.testing.assert_allclose(ours, theirs, 1e-10, 1e-12, strict=True)
 
 
 @pytest.mark.parametrize(("rows", "direction"), [*zip(ROWS, ["l2r", "r2l", "l2r"], strict=True)])
