@@ -62,12 +62,11 @@ def _recurrent_share(model: WholeModel) -> float:
     """Of plain ONNX Runtime's time on one thread."""
     import onnxruntime
 
-    from rnnprims.cli.onnx_profile import profile
+    from rnnprims.cli.onnx_profile import node_costs
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1
-    _, costs = min(profile(model.file, [model.feed] * 5, settings), key=lambda run: run[0])
-    return sum(cost.share for cost in costs.values())
+    return sum(cost.share for cost in node_costs(model.file, model.feed, settings).values())
 
 
 def _contenders(model: WholeModel, figures: Row, threads: int) -> dict[str, Contender]:

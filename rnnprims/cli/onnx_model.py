@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from rnnprims.cli.onnx_profile import Feeds, NodeCost, Runs, profile
+from rnnprims.cli.onnx_profile import Feeds, NodeCost, Runs, node_costs, profile
 from rnnprims.cli.trial import time_calls
 from rnnprims.conf.desc import NARROW_DTYPES
 from rnnprims.onnx.attention import OPERATOR
@@ -63,7 +63,8 @@ def compare(model: Path, source: Path | None, seconds: float) -> None:
     else:
         feeds = _read_inputs(source, graph)
     expected = run(plain, feeds)
-    _, costs = min(observe([feeds] * 5), key=lambda each: each[0])  # of the fastest run
+    with blaming(str(model), Exception):
+        costs = node_costs(model, feeds, _options())
     print(f"inputs   {source or 'made up (give real ones with --input X.npz)'}")
     for name, array in feeds.items():
         is_filled = source is None and array.size and (array == array.flat[0]).all()

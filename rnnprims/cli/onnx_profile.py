@@ -53,6 +53,13 @@ def profile(model: Source, inputs: Iterable[Feeds], options: onnxruntime.Session
     return [(run["dur"], _costs(events, run)) for run in events if run["name"] == "model_run"]
 
 
+def node_costs(
+    model: Source, feeds: Feeds, options: onnxruntime.SessionOptions
+) -> dict[int, NodeCost]:
+    """In the fastest of some runs."""
+    return min(profile(model, [feeds] * 5, options), key=lambda run: run[0])[1]
+
+
 def _show_lengths(node: Node) -> None:
     """A profile has shapes but no values. So the node gets a tensor as long as its longest row."""
     make, mark = onnx.helper.make_node, node.proto.name

@@ -138,8 +138,7 @@ def _wrappers(module: nn.Module) -> dict[str, Any]:
 
 
 def _is_ours(wrapper: nn.Module) -> bool:
-    forward = vars(wrapper).get("forward")
-    return isinstance(getattr(forward, "__func__", None), _WrapperForward)
+    return isinstance(getattr(vars(wrapper).get("forward"), "__func__", None), _WrapperForward)
 
 
 def is_mixer(module: nn.Module) -> bool:
