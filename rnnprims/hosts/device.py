@@ -136,7 +136,7 @@ class _DeviceCall:
     @lazy
     def plan(self) -> CudaPlan:
         """It may compile, so it waits until the arrays have passed."""
-        rows = sorted_rows(self._executable.conf, self._sizes, **self._rows)
+        rows = sorted_rows(self._executable.conf, self._sizes, self._rows)
         return self._executable.plan(self._sizes, rows, self.roles.order)
 
     def expect(self, backend: Backend) -> None:
