@@ -18,7 +18,7 @@ from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import device, unrolled
 from rnnprims.cuda.codegen.ptx import VECTOR, WARP
 from rnnprims.cuda.kernels.formats import NumberFormat
-from rnnprims.cuda.kernels.warps import QUAD, QUADS, multiply_factors, quad_and_lane
+from rnnprims.cuda.kernels.warps import QUAD, QUADS, interleave, multiply_factors, quad_and_lane
 
 STAGES = 4
 _QUARTERS = LINE // VECTOR  # the threads that copy one line
@@ -190,7 +190,7 @@ class RowsByMatrix:
             left = [factors(row * row_pitch, half_rows) for row in self.own(0, 0)[0]]
             columns = (first + quad + c for c in range(0, QUAD * tile.each, QUADS))
             right = [factors(first_column + c * pitch, form.half_weights) for c in columns]
-            return multiply_factors(products, acc, left, right)
+            return multiply_factors(products, acc, interleave(left), right)
 
         self.run = pipeline(fetch, multiply_on_tensor_cores if products else multiply, stage_bytes)
 

@@ -23,40 +23,13 @@ def quad_and_lane(thread: Any) -> tuple[Any, Any]:
     return thread % WARP // QUAD, thread % QUAD
 
 
-def multiply_factors(dtype: str, acc: Matrix, left: Sequence[Any], right: Sequence[Any]) -> Matrix:
-    """Returns `acc` plus the products of this lane's rows, `left`, and its columns, `right`.
-
-    Each row and column has the same even number of words from `ptx.round_factors`. That number must
-    be four if there is an odd number of rows. `acc` has a row for each of `left`, and two columns
-    for each of `right`.
-    """
-    totals, unused = [list(row) for row in acc], (np.float32(0),) * 2
-    tiles = [(i, j) for i in range(0, len(left), 2) for j in range(0, 2 * len(right), 2)]
-    for k in range(0, len(right[0]), 2):
-        fragments, owners = [], []
-        for i, j in tiles:
-            rows: tuple[int | None, ...] = i, i + 1
-            if i + 1 < len(left):
-                upper, lower = left[i][k : k + 2], left[i + 1][k : k + 2]
-            else:
-                # A lone row fills both halves of the fragment, and each turn keeps one half of the
-                # result. Zeros in the other half would take as many registers as the weights do.
-                upper, lower, rows = left[i][:2], left[i][2:], (None, i) if k else (i, None)
-            c = [e for row in rows for e in (unused if row is None else totals[row][j : j + 2])]
-            fragments.append(
-                ((upper[0], lower[0], upper[1], lower[1]), right[j // 2][k : k + 2], c)
-            )
-            owners.append(rows)
-        for (_, j), rows, result in zip(tiles, owners, ptx.mma(dtype, fragments), strict=True):
-            for row, pair in zip(rows, (result[:2], result[2:]), strict=True):
-                if row is not None:
-                    totals[row][j : j + 2] = pair
-    return tuple(map(tuple, totals))
-
-
 def interleave(rows: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """Rows of four words as the left fragments that `multiply_factors` makes of them. `mma.sync`
-    wants a fragment in neighbouring registers, so weights are kept in this order."""
+    """A lane's rows of the left factor as fragments: two words of K from each of two rows.
+    `mma.sync` wants a fragment in neighbouring registers, so weights are kept in this order.
+
+    A last, lone row must have four words, and fills both halves of its one fragment. Zeros in the
+    other half would take as many registers as the weights do.
+    """
     fragments = []
     for first in range(0, len(rows), 2):
         words = [word for row in rows[first : first + 2] for word in row]
@@ -66,14 +39,31 @@ def interleave(rows: Sequence[Any]) -> list[tuple[Any, ...]]:
     return fragments
 
 
-def _rows_of(fragments: Sequence[Any]) -> list[list[Any]]:
-    """The inverse of `interleave`."""
-    rows = []
-    for first in range(0, len(fragments), 2):
-        mixed = [word for fragment in fragments[first : first + 2] for word in fragment]
-        words = mixed[::2] + mixed[1::2]
-        rows += [words[start : start + 4] for start in range(0, len(words), 4)]
-    return rows
+def multiply_factors(dtype: str, acc: Matrix, left: Sequence[Any], right: Sequence[Any]) -> Matrix:
+    """Returns `acc` plus the products of this lane's rows, which `left` has interleaved, and its
+    columns, `right`.
+
+    Each row and column has the same even number of words from `ptx.round_factors`, and a *turn*
+    takes two of them. `acc` has a row for each row, and two columns for each of `right`.
+    """
+    totals, unused, turns = [list(row) for row in acc], (np.float32(0),) * 2, len(right[0]) // 2
+    tiles = [(i, j) for i in range(0, len(acc), 2) for j in range(0, 2 * len(right), 2)]
+    for turn in range(turns):
+        fragments, owners = [], []
+        for i, j in tiles:
+            rows: tuple[int | None, ...]
+            if i + 1 < len(acc):
+                a, rows = left[i // 2 * turns + turn], (i, i + 1)
+            else:  # each turn keeps one half of a lone row's result
+                a, rows = left[-1], (None, i) if turn else (i, None)
+            c = [e for row in rows for e in (unused if row is None else totals[row][j : j + 2])]
+            fragments.append((a, right[j // 2][2 * turn : 2 * turn + 2], c))
+            owners.append(rows)
+        for (_, j), rows, result in zip(tiles, owners, ptx.mma(dtype, fragments), strict=True):
+            for row, pair in zip(rows, (result[:2], result[2:]), strict=True):
+                if row is not None:
+                    totals[row][j : j + 2] = pair
+    return tuple(map(tuple, totals))
 
 
 class Warps(NamedTuple):
@@ -142,7 +132,7 @@ class Warps(NamedTuple):
         self, form: object, acc: Matrix, weights: Sequence[Any], operands: Sequence[Any]
     ) -> Matrix:
         """Both are rounded, and the `weights` are interleaved."""
-        return multiply_factors(self.dtype, acc, _rows_of(weights), operands)
+        return multiply_factors(self.dtype, acc, weights, operands)
 
     def reduce(self, acc: Matrix, thread: Any, partials: int) -> tuple[Any, ...]:
         """Returns the slots of this thread's item. The block must pass a barrier before the next

@@ -21,7 +21,7 @@ from rnnprims.cuda.kernels.tiles import (
     warp_corner,
     zeros_of,
 )
-from rnnprims.cuda.kernels.warps import QUAD, QUADS, multiply_factors, quad_and_lane
+from rnnprims.cuda.kernels.warps import QUAD, QUADS, interleave, multiply_factors, quad_and_lane
 
 
 class Splits(NamedTuple):
@@ -146,7 +146,8 @@ def weight_gradient_kernel(
         by_tile = tuple(
             tuple(totals[i // 2 + i % 2 * count] for i in range(tile.each)) for totals in acc
         )
-        return tuple(t[::2] + t[1::2] for t in multiply_factors(products, by_tile, left, right))
+        by_tile = multiply_factors(products, by_tile, interleave(left), right)
+        return tuple(totals[::2] + totals[1::2] for totals in by_tile)
 
     def window(result: MatrixRef, heads: Heads, column: Any) -> tuple[Any, Any]:
         """The first byte of K that this byte of the columns has, and the one after its last."""
