@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rnnprims.cells.program import Origin
-from rnnprims.conf.layout import Placement, WeightsLayout, axes_of, ceil_div, dtype_of
+from rnnprims.conf.layout import Placement, WeightsLayout, axes_of, ceil_div
 from rnnprims.conf.parameters import PLAIN, parameters_of
 from rnnprims.conf.planner import turns_of
 from rnnprims.cuda.kernels.formats import format_of
@@ -40,9 +40,9 @@ class WeightReorder:
         self, device: Device, layout: WeightsLayout, order: str, plain_dtype: str = "",
         cells: range | None = None, stride: int = 0,
     ) -> None:  # fmt: skip
-        self._kernel = reorder_kernel(format_of(layout.dtype, plain_dtype), cells is not None)
+        form = format_of(layout.dtype, data_dtype=plain_dtype)
+        self._kernel, self._itemsize = reorder_kernel(form, cells is not None), form.data_bytes
         self._layout, self._is_strided = layout, order == PLAIN
-        self._itemsize = dtype_of(plain_dtype or layout.dtype).itemsize
         parameters, pieces = parameters_of(layout, order), list[tuple[int, Any]]()
         self._clears = bool(cells and layout.program.interface)
         self._shapes = [array.shape for array in parameters.arrays]

@@ -259,7 +259,7 @@ def test_small_kernels():
     for kernel in (
         reorder.reorder_kernel(FLOAT32, False),
         reorder.reorder_kernel(FLOAT32, True),
-        reorder.reorder_kernel(format_of("float32", "bfloat16"), True),
+        reorder.reorder_kernel(format_of("float32", data_dtype="bfloat16"), True),
         states.states_kernel(FLOAT32, 2),
         rowwise.seed_kernel(),
         rowwise.dropout_kernel(FLOAT32),

@@ -94,14 +94,11 @@ class NumberFormat:
         """One plain weight as a real. All those of a network have the same dtype."""
         return self._load(self.half_weights, address, when)
 
-    def store_plain(self, address: Any, value: Any, when: Any = True) -> None:
-        _store(self.half_weights, address, value, when)
-
     def load_data(self, address: Any, when: Any = True) -> Any:
         return self._load(self.data_dtype, address, when)
 
     def store_data(self, address: Any, value: Any, when: Any = True) -> None:
-        _store(self.data_dtype, address, value, when)
+        ptx.store(address, ptx.to_half(self.data_dtype, value) if self.data_dtype else value, when)
 
     def _load(self, half: str, address: Any, when: Any) -> Any:
         return ptx.load_half(half, address, when) if half else ptx.load(self.real, address, when)
@@ -144,10 +141,6 @@ def format_of(
 def data_access(form: NumberFormat) -> tuple[Callable[..., Any], Callable[..., None]]:
     """`load_data` and `store_data`, as kernels and device functions can call them."""
     return unrolled(lambda *a: form.load_data(*a)), unrolled(lambda *a: form.store_data(*a))
-
-
-def _store(half: str, address: Any, value: Any, when: Any) -> None:
-    ptx.store(address, ptx.to_half(half, value) if half else value, when)
 
 
 def clamp(value: Any, low: Any, high: Any) -> Any:

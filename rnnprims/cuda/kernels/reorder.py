@@ -8,7 +8,7 @@ from rnnprims.conf.layout import Placement, head_window
 from rnnprims.conf.parameters import Source
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, kernel, unrolled
-from rnnprims.cuda.kernels.formats import NumberFormat
+from rnnprims.cuda.kernels.formats import NumberFormat, data_access
 from rnnprims.cuda.kernels.weight_gradient import Splits
 from rnnprims.runtime.records import layout_of
 
@@ -24,11 +24,10 @@ MovedGate = cast(Any, namedtuple)("MovedGate", layout_of(Source)[0] | layout_of(
 @functools.cache
 def reorder_kernel(form: NumberFormat, unpack: bool) -> CudaKernel:
     """`table` has a row for each `MovedGate`. The grid is (blocks of units, pieces, shares of K).
-    Unpacking sums the `splits`. The plain arrays have the `form`'s dtype of weights, and the packed
-    ones its reals."""
+    Unpacking sums the `splits`. The plain arrays have the dtype of the `form`'s data, and the
+    packed ones its reals."""
     real, size, block = form.real, form.itemsize, form.block
-    load_plain = unrolled(lambda address, when: form.load_plain(address, when))
-    store_plain = unrolled(lambda address, value, when: form.store_plain(address, value, when))
+    load_plain, store_plain = data_access(form)
 
     @unrolled
     def look_up(table: int) -> Any:
