@@ -70,7 +70,7 @@ def record_forward(grid: Grid) -> None:
     initial, final = grid.words["state"], grid.words["state_out"]
     if draws_masks(conf):
         seed = rowwise.Seed(*grid.words["seed"])
-        grid.recording.launch(rowwise.seed_kernel(), (1,), seed, grid.seed)
+        grid.recording.launch(rowwise.draw_seed, (1,), seed, grid.seed)
     if (static := conf.desc.quantization) is None:
         _run_layers(grid, y, initial, final)
         return

@@ -59,28 +59,23 @@ def persistent_tiling(
 ) -> PersistentTiling | None:
     """The best among `families`; None if the weights do not fit on chip. It may use the tensor
     cores if it is given the dtype of their `products`."""
-    return min(
-        persistent_tilings(cell, sizes, target, batch, directions, families, products),
-        key=lambda tiling: cost.step_clocks(cell.format, tiling, target, directions, batch),
-        default=None,
-    )
-
-
-def persistent_tilings(
-    cell: CellSpec, sizes: tuple[GemmSize, ...], target: CudaTarget, batch: int, directions: int,
-    families: tuple[str, ...], products: str,
-) -> Iterator[PersistentTiling]:  # fmt: skip
     widest, on_a_grid = max(size.units for size in sizes), target.cores // directions
     most = {"block": 1, "cluster": target.cluster_blocks, "grid": on_a_grid * target.cooperative}
     counts = {max(2, ceil_div(widest, 1 << level)) for level in range(10)}
     tiles = [(rows, "") for rows in (1, 2, 4, 8)] + [(8, products), (16, products)] * bool(products)
+    fitting = []
     for family in families:
         allowed = range(1 if family == "block" else 2, most[family] + 1)
         teams = [count for count in sorted(counts | {most[family]}) if count in allowed]
         for blocks, (rows, dtype), threads in product(teams, tiles, _BLOCK_SIZES):
             tiling = rows <= batch and _fit(cell, sizes, family, threads, blocks, rows, dtype)
             if tiling and tiling.shared_bytes <= target.shared_bytes:
-                yield tiling
+                fitting.append(tiling)
+    return min(
+        fitting,
+        key=lambda tiling: cost.step_clocks(cell.format, tiling, target, directions, batch),
+        default=None,
+    )
 
 
 def _phase_tilings(

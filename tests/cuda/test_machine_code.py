@@ -261,7 +261,7 @@ def test_small_kernels():
         reorder.reorder_kernel(FLOAT32, True),
         reorder.reorder_kernel(format_of("float32", data_dtype="bfloat16"), True),
         states.states_kernel(FLOAT32, 2),
-        rowwise.seed_kernel(),
+        rowwise.draw_seed,
         rowwise.dropout_kernel(FLOAT32),
         rowwise.skipped_input_kernel(FLOAT32, (2, 1), 2),
         rowwise.gate_sum_kernel(FLOAT32, (2, 1)),
@@ -315,7 +315,7 @@ SPLIT_WARP = """.entry split() {
 
 
 def test_a_warp_at_two_copies_of_a_barrier_is_a_fault():
-    launch = Launch(GlobalMemory(), random.Random(0), rowwise.seed_kernel(), (1, 1, 1))
+    launch = Launch(GlobalMemory(), random.Random(0), rowwise.draw_seed, (1, 1, 1))
     with pytest.raises(Fault, match="different aligned instructions"):
         run_translated(translate(SPLIT_WARP), launch, [])
 
@@ -323,7 +323,7 @@ def test_a_warp_at_two_copies_of_a_barrier_is_a_fault():
 def test_compiling_leaves_numpy_and_numba_cuda_unpatched(monkeypatch):
     monkeypatch.delattr(np, "row_stack", raising=False)  # as in NumPy 2.5
     original = compiler.dispatcher.get_current_device
-    compiler.compile_kernel(rowwise.seed_kernel(), "sm_80")
+    compiler.compile_kernel(rowwise.draw_seed, "sm_80")
     assert not hasattr(np, "row_stack")
     assert compiler.dispatcher.get_current_device is original
 

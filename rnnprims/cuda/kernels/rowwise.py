@@ -48,18 +48,13 @@ class Seed(NamedTuple):
     advance: int = 0
 
 
-@functools.cache
-def seed_kernel() -> CudaKernel:
+@kernel((), WARP)
+def draw_seed(seed: Seed, target: int) -> None:
     """Writes the seed to `target`, where the forward and the backward pass read it."""
-
-    @kernel((), WARP)
-    def draw_seed(seed: Seed, target: int) -> None:
-        if ptx.thread_index() == 0:
-            word = ptx.load_word(seed.address, seed.address != 0)
-            ptx.store(target, seed.value ^ word)
-            ptx.store(seed.address, word + seed.advance, seed.advance != 0)
-
-    return draw_seed
+    if ptx.thread_index() == 0:
+        word = ptx.load_word(seed.address, seed.address != 0)
+        ptx.store(target, seed.value ^ word)
+        ptx.store(seed.address, word + seed.advance, seed.advance != 0)
 
 
 @functools.cache
