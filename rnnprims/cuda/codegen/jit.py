@@ -92,8 +92,11 @@ def unrolled(function: Function) -> Function:
     """Arguments and results are numbers and tuples of them. A dtype or None may be an argument."""
 
     def emit(builder: ir.IRBuilder, kinds: Any, arguments: Any) -> Any:
-        with values.emitting(builder):
+        token = values.BUILDER.set(builder)
+        try:
             return function(*map(_unpack, kinds, arguments))
+        finally:
+            values.BUILDER.reset(token)
 
     @functools.cache
     def result_type(kinds: tuple[Any, ...]) -> Any:

@@ -8,7 +8,7 @@ aligned bytes. An access whose `when` is false touches no memory, and loads zero
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -104,10 +104,8 @@ def _store_vector(pointer: Callable[..., ir.Value], address: Any, elements: Any)
     builder().store(vector, pointer(address, vector.type), VECTOR)
 
 
-@contextlib.contextmanager
-def _only(when: Any) -> Iterator[None]:
-    with contextlib.nullcontext() if when is True else builder().if_then(lift(when).ir):
-        yield
+def _only(when: Any) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if when is True else builder().if_then(lift(when).ir)
 
 
 def branch(when: Any, compute: Callable[[], Any], otherwise: Any) -> tuple[Any, ...]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -19,20 +19,8 @@ ELEMENTS = REALS | {
     np.int64: WORD,
 }
 
-_builders: list[ir.IRBuilder] = []  # Numba compiles under one lock, so threads take turns
-
-
-@contextlib.contextmanager
-def emitting(into: ir.IRBuilder) -> Iterator[None]:
-    _builders.append(into)
-    try:
-        yield
-    finally:
-        _builders.pop()
-
-
-def builder() -> ir.IRBuilder:
-    return _builders[-1]
+BUILDER = ContextVar[ir.IRBuilder]("builder")  # set while an unrolled function is being emitted
+builder = BUILDER.get
 
 
 def lift(number: Any) -> IrValue:
