@@ -29,18 +29,17 @@ class BlockTeam:
         """`memory` is the address of the launch's `team_bytes`."""
         self._cell, self._tiling, self._memory = cell, tiling, memory
 
-    def _vectors(self, nbytes: int, threads: int, thread: Any) -> list[tuple[Any, Any]]:
-        """This thread's share of so many bytes: offsets, and whether they exist."""
-        own, stride = thread * VECTOR, threads * VECTOR
+    def _vectors(self, nbytes: int, block: Any = 0, blocks: int = 1) -> list[tuple[Any, Any]]:
+        """This thread's share of so many bytes, which `blocks` divide: offsets, and whether they
+        exist."""
+        threads = self._tiling.threads
+        own, stride = (block * threads + ptx.thread_index()) * VECTOR, blocks * threads * VECTOR
         firsts = range(0, nbytes, stride)
         return [(own + first, first + stride <= nbytes or own < nbytes - first) for first in firsts]
 
     def set_up(self) -> int:
         """Clears the tiles, whose padding meets zero weights. Returns the first turn."""
-        tiling = self._tiling
-        for address, exists in self._vectors(
-            tiling.offered_bytes, tiling.threads, ptx.thread_index()
-        ):
+        for address, exists in self._vectors(self._tiling.offered_bytes):
             ptx.store_shared_vector(address, _ZEROS, exists)
         ptx.sync_threads()
         return 0
@@ -111,12 +110,8 @@ class GridTeam(BlockTeam):
         self._tiles = memory + after_counters + team * tiling.offered_bytes
 
     def set_up(self) -> int:
-        tiling = self._tiling
-        thread, threads = (
-            ptx.block_index()[1] * tiling.threads + ptx.thread_index(),
-            tiling.blocks * tiling.threads,
-        )
-        for offset, exists in self._vectors(tiling.offered_bytes, threads, thread):
+        tiling, block = self._tiling, ptx.block_index()[1]
+        for offset, exists in self._vectors(tiling.offered_bytes, block, tiling.blocks):
             ptx.store_vector(self._tiles + offset, _ZEROS, exists)
         self.arrive(0, 0, 0)
         self.wait(0)
@@ -136,9 +131,7 @@ class GridTeam(BlockTeam):
 
     def operand(self, index: int, step: Any) -> Any:
         tiling, start = self._tiling, self._tiles + self._tiling.tile_at(index, step)
-        for offset, exists in self._vectors(
-            tiling.tile_bytes(index), tiling.threads, ptx.thread_index()
-        ):
+        for offset, exists in self._vectors(tiling.tile_bytes(index)):
             ptx.start_copy(VECTOR, offset, start + offset, VECTOR, exists)
         finish_copies()
         ptx.sync_threads()
