@@ -1,7 +1,9 @@
 """A mixer's nn.Linear layers, which take most of its time, on our GEMM where that is faster."""
 
+import copy
 import functools
-from dataclasses import dataclass
+import weakref
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -71,9 +73,21 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-@dataclass(frozen=True)
 class _ProjectionForward:
-    layer: nn.Linear
+    """It holds its layer weakly, since in a cycle the weights would wait for the garbage collector.
+
+    Attributes:
+        twin: a plain layer with the same parameters. It serves whoever keeps this longer than the
+            layer, as a shallow copy of that may.
+    """
+
+    def __init__(self, layer: nn.Linear, twin: nn.Linear) -> None:
+        self._layer, self.twin = weakref.ref(layer), twin
+
+    @property
+    def layer(self) -> nn.Linear:
+        layer = self._layer()
+        return self.twin if layer is None else layer
 
     def __call__(self, input: Tensor) -> Tensor:
         layer = self.layer
@@ -88,7 +102,7 @@ class _ProjectionForward:
         return replica
 
 
-pickling.register("torch mixer projection", _ProjectionForward)
+pickling.register("torch mixer projection", _ProjectionForward, attrgetter("layer", "twin"))
 
 
 def _outruns_blas() -> bool:
@@ -102,7 +116,7 @@ def swap_projection(layer: nn.Module) -> None:
     if type(layer) is not nn.Linear or "forward" in vars(layer) or not _outruns_blas():
         return
     if layer.weight.is_cpu and layer.weight.numel() >= _FEWEST_WEIGHTS:
-        ours = _ProjectionForward(layer)
+        ours = _ProjectionForward(layer, copy.copy(layer))
         vars(layer).update({"forward": ours, context.REPLICATE: ours.replica})
 
 

@@ -1,8 +1,10 @@
 """Swapped models of transformers compute what they did, on our kernels."""
 
 import copy
+import gc
 import pickle
 import types
+import weakref
 
 import pytest
 import torch
@@ -167,6 +169,30 @@ def test_a_projection_still_does_all_that_a_linear_layer_does(runs):
     layer.__class__, layer.weight = torch.nn.Linear, torch.nn.Parameter(layer.weight.to_sparse())
     assert_agree([layer(x[:1])], [y[:1]])
     assert len(runs) == 1
+
+
+@torch.no_grad()
+def test_a_dropped_mixer_frees_its_weights_without_the_garbage_collector(runs):
+    mixers = [swap_modules(copy.deepcopy(new_model("Mamba2").backbone.layers[0].mixer))]
+    mixers += copy.deepcopy(mixers[0]), pickle.loads(pickle.dumps(mixers[0]))
+    gc.disable()
+    try:
+        assert all(mixer(torch.randn(1, 40, 24)).isfinite().all() for mixer in mixers)
+        weights = [weakref.ref(weight) for mixer in mixers for weight in mixer.parameters()]
+        mixers.clear()
+        assert len(runs) == 3 * 2 and all(weight() is None for weight in weights)
+    finally:
+        gc.enable()
+
+
+@torch.no_grad()
+def test_a_shallow_copy_of_a_projection_outlives_the_layer(runs):
+    layer, x = torch.nn.Linear(21, 37), torch.randn(2, 40, 21)
+    expected = layer(x)
+    projection.swap_projection(layer)
+    layer = copy.copy(layer)
+    assert_agree([layer(x), copy.deepcopy(layer)(x)], [expected] * 2)
+    assert len(runs) == 2
 
 
 @torch.no_grad()
