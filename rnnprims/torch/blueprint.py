@@ -8,26 +8,22 @@ import dataclasses
 import functools
 import hashlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from rnnprims.cells import Cell, Lstm, Rnn
 from rnnprims.cells.base import Traced
 from rnnprims.conf.desc import RnnDesc, interface_of, programs_of, wiring_of
 from rnnprims.conf.layout import plain_shapes
 from rnnprims.conf.parameters import PAIRED, ROW_MAJOR, Concatenate, Parameters
-from rnnprims.network.layers import Network
+from rnnprims.network.model import Model, stored_model
 from rnnprims.runtime.backend import Array
 from rnnprims.weights import conventions
-from rnnprims.weights.plain import PlainWeights
-
-_OPTIONS = (
-    "cell", "input_size", "hidden_size", "num_layers", "direction", "merge", "bias", "skip_input",
-    "fpmath",
-)  # fmt: skip
+from rnnprims.weights.plain import PlainWeights, snapshot
 
 
 class Blueprint:
@@ -68,13 +64,21 @@ class Blueprint:
         self.check_shapes(parameters)
         return self._parameters.plain_weights(parameters, concatenate)
 
-    def network(self, parameters: Sequence[np.ndarray], **options: Any) -> Network:
-        """With a copy of these parameters, and in their dtype."""
-        return Network(
-            **{option: getattr(self.desc, option) for option in _OPTIONS} | options,
-            dtype=parameters[0].dtype if parameters else "float32",
-            weights=self.plain_weights(parameters, np.concatenate),
-        )
+    def model(self, parameters: Sequence[Tensor], **options: Any) -> Model:
+        """On the CPU, with a copy of these parameters. The `options` replace the descriptor's."""
+        desc = dataclasses.replace(self.desc, dtype=dtype_of(parameters), **options)
+        weights = self.plain_weights([*copies_of(parameters)], np.concatenate)
+        return stored_model(desc, snapshot(weights, desc))
+
+
+def dtype_of(parameters: Sequence[Tensor]) -> str:
+    return "float64" if parameters and parameters[0].dtype is torch.float64 else "float32"
+
+
+def copies_of(parameters: Sequence[Tensor]) -> Iterator[np.ndarray]:
+    """Not views: a storage that NumPy has seen can never be resized, so FSDP could not free it."""
+    dtype = getattr(torch, dtype_of(parameters))
+    return (p.detach().to("cpu", dtype, copy=True).numpy() for p in parameters)
 
 
 # A blueprint of a `Recurrent` lives as long as a module or an autograd graph holds it.

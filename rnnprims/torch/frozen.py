@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from rnnprims.network.layers import Network
+from rnnprims.network.calibration import with_default_precision
 from rnnprims.network.model import Model
 from rnnprims.runtime import options, pickling
 from rnnprims.torch import blueprint
@@ -108,14 +108,14 @@ class Freezer:
 
     def _pack(self, settings: Settings, parameters: Sequence[Tensor]) -> dict[bool, Operation]:
         check_precision(self.dtype, parameters[0])
-        network, device = network_for(settings, parameters), parameters[0].device
+        model = blueprint.find(settings[0]).model(parameters, batch_first=settings[1])
         if self._chosen:
-            model = network._model.with_dtypes("float32", *self._chosen)
+            model = model.with_dtypes("float32", *self._chosen)
         elif self.dtype in ("int8", "int16") and self._widens_input:
-            model = network.quantize(dtype=self.dtype)._model
+            model = with_default_precision(model, self.dtype)
         else:
-            model = network._model.with_dtypes(network.desc.dtype, self.dtype)
-        return operations_of(model, settings, device)
+            model = model.with_dtypes(model.desc.dtype, self.dtype)
+        return operations_of(model, settings, parameters[0].device)
 
 
 def _is_same(copy: Tensor, weight: Tensor) -> bool:
@@ -123,13 +123,6 @@ def _is_same(copy: Tensor, weight: Tensor) -> bool:
         return False
     # Nothing may wait for the GPU while it records a graph.
     return (copy.is_cuda and torch.cuda.is_current_stream_capturing()) or torch.equal(copy, weight)
-
-
-def network_for(settings: Settings, parameters: Sequence[Tensor]) -> Network:
-    """On the CPU, with a copy of the parameters."""
-    dtype = ARITHMETIC[parameters[0].dtype]
-    values = [p.detach().to("cpu", dtype, copy=True).numpy() for p in parameters]
-    return blueprint.find(settings[0]).network(values, batch_first=settings[1])
 
 
 def operations_of(model: Model, settings: Settings, device: torch.device) -> dict[bool, Operation]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -177,12 +178,13 @@ def _tensors(module: Any, names: Iterable[str]) -> list[Any]:
 
 
 def _from_recurrent(module: Any) -> Network:
-    plan, cell = module._plans[0], module._desc.cell
-    values = _values(plan, _tensors(module, plan.names))
+    plan, cell = module._plans[0], copy.copy(module._desc.cell)
+    tensors = _checked(plan, _tensors(module, plan.names))
     # A network holds the user's own cell, which is how it is saved.
     now = dataclasses.replace(plan.desc, cell=cell)
     check_equations(now, now._equations, plan.desc._equations)
-    return plan.network(values, cell=cell, batch_first=module.batch_first, dropout=module.dropout)
+    model = plan.model(tensors, cell=cell, batch_first=module.batch_first, dropout=module.dropout)
+    return network_of(model, None)
 
 
 def _from_standard(module: Any, kind: str) -> Network:
@@ -209,7 +211,7 @@ def _from_standard(module: Any, kind: str) -> Network:
 
     def plain_weights(unpack: Callable[[torch.Tensor], torch.Tensor]) -> PlainWeights:
         reals = [unpack(t) if t is not None and t.is_quantized else t for t in tensors]
-        return conventions.TORCH.plain_weights(plan.desc, _values(plan, reals))
+        return conventions.TORCH.plain_weights(plan.desc, blueprint.copies_of(_checked(plan, reals)))
 
     weights, quantized = plain_weights(torch.dequantize), [t for t in tensors if t.is_quantized]
     if quantized and all(_scales(tensor).all() for tensor in quantized):
@@ -218,7 +220,7 @@ def _from_standard(module: Any, kind: str) -> Network:
             for key in "layer", "iter":
                 cell[key] = np.rint(cell[key] / scales[key]).astype(np.int8)
                 cell[f"{key}_scale"] = scales[key][0]
-    desc = RnnDesc(**arguments, dtype=_dtype(tensors))
+    desc = RnnDesc(**arguments, dtype=blueprint.dtype_of(tensors))
     return network_of(stored_model(desc, weights), None)
 
 
@@ -241,11 +243,7 @@ def _scales(tensor: torch.Tensor) -> torch.Tensor:
     return scales.float().reshape(-1, 1).expand(tensor.shape)
 
 
-def _dtype(tensors: list[torch.Tensor]) -> str:
-    return "float64" if tensors and tensors[0].dtype == torch.float64 else "float32"
-
-
-def _values(plan: blueprint.Blueprint, tensors: list[Any]) -> list[np.ndarray]:
+def _checked(plan: blueprint.Blueprint, tensors: list[Any]) -> list[torch.Tensor]:
     for name, tensor, shape in zip(plan.names, tensors, plan.shapes, strict=True):
         options.instance(f"module.{name}", tensor, torch.Tensor, "a tensor")
         if not tensor.is_floating_point():
@@ -255,4 +253,4 @@ def _values(plan: blueprint.Blueprint, tensors: list[Any]) -> list[np.ndarray]:
         check_storage(f"module.{name}", tensor)
         if tensor.shape != shape:
             raise ValueError(f"module.{name}: expected shape {shape}, found {tuple(tensor.shape)}")
-    return [t.detach().to("cpu", getattr(torch, _dtype(tensors))).numpy() for t in tensors]
+    return tensors

@@ -15,7 +15,7 @@ from rnnprims.network.model import Model
 from rnnprims.runtime import arrays
 from rnnprims.torch import blueprint
 from rnnprims.torch.base import KernelModule
-from rnnprims.torch.frozen import Freezer, Precision, network_for, operations_of
+from rnnprims.torch.frozen import Freezer, Precision, operations_of
 from rnnprims.torch.operation import Rows, Settings, copied_to_host
 from rnnprims.torch.trial import trial
 
@@ -78,11 +78,12 @@ class _Recorder(Freezer):
         self, settings: Settings, inputs: Sequence[Tensor], first_state: int, rows: Rows
     ) -> list[Tensor]:
         outputs = super().run(settings, inputs, first_state, rows)
+        plan = blueprint.find(settings[0])
         if not self.calls:
             self._settings = settings
-            self._exact = network_for(settings, inputs[1:first_state])._model
+            self._exact = plan.model(inputs[1:first_state], batch_first=settings[1])
         given = [_copy(tensor) for tensor in (inputs[0], *inputs[first_state:])]
-        count = len(blueprint.find(settings[0]).desc.state_sizes)
+        count = len(plan.desc.state_sizes)
         known = (self._states.get(t.numpy().tobytes()) for t in given[1 : 1 + count * settings[3]])
         carried = {index: source for index, source in enumerate(known, 1) if source}
         for index in range(len(outputs) - count, len(outputs)):

@@ -308,6 +308,12 @@ def test_the_network_is_a_snapshot_that_keeps_dropout_for_training():
     assert_close(net(x.numpy()), expected, 1e-6)
 
 
+@pytest.mark.parametrize("make", [lambda: nn.GRU(3, 4), lambda: Recurrent(rp.cells.Gru(), 3, 4)])
+def test_the_modules_storages_can_still_be_freed_as_fsdp_does(make):
+    rp.from_torch(module := make())
+    assert all(weight.untyped_storage().resizable() for weight in module.parameters())
+
+
 def without(module, name):
     setattr(module, name, None)
     return module
