@@ -115,14 +115,19 @@ def keep(key: str) -> None:
 
 def key_of(module: nn.RNNBase) -> str:
     """The key of one of torch.nn's networks. It says all, so it needs no registration."""
+    proj_size = getattr(module, "proj_size", 0)  # which quantized modules lack
     return (
         f"{module.mode} {module.input_size} {module.hidden_size} {module.num_layers} "
-        f"{module.proj_size} {1 if module.bias else 0} {2 if module.bidirectional else 1}"
+        f"{proj_size} {1 if module.bias else 0} {2 if module.bidirectional else 1}"
     )
 
 
 def key_of_cell(module: nn.RNNCellBase, mode: str, bias: bool) -> str:
-    """The same for one of torch.nn's cells, whose `mode` is that of the network."""
+    """The same for one of torch.nn's cells, whose `mode` is "LSTM", "GRU" or "RNN"."""
+    if mode == "RNN":
+        if (nonlinearity := module.nonlinearity) not in ("tanh", "relu"):
+            raise RuntimeError(f"Unknown nonlinearity: {nonlinearity}")  # as torch.nn words it
+        mode = "RNN_TANH" if nonlinearity == "tanh" else "RNN_RELU"
     return f"{mode}_CELL {module.input_size} {module.hidden_size} 1 0 {1 if bias else 0} 1"
 
 

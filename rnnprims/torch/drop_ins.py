@@ -412,13 +412,12 @@ def _refused_projection(proj_size: int) -> dict[str, int]:
 class _CellDropIn(DropIn, nn.RNNCellBase):
     """The base of the cells. Of their `forward`, TorchScript compiles only the first branch."""
 
-    def _cell_mode(self) -> str:
-        raise NotImplementedError
+    _cell_mode: str
 
     def _kernel_settings(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
         own = self._parameters  # torch.nn's cells go by their parameters, and not by `self.bias`
         bias = own.get("bias_ih", True) is not None or own.get("bias_hh", True) is not None
-        settings = blueprint.key_of_cell(self, self._cell_mode(), bias), False, 0.0, stateful
+        settings = blueprint.key_of_cell(self, self._cell_mode, bias), False, 0.0, stateful
         return settings, _CELL_WEIGHTS if bias else _CELL_WEIGHTS[:2]
 
     def _torch_result(self, packed: PackedSequence | None, outputs: Sequence[Tensor]) -> Any:
@@ -438,6 +437,7 @@ class LSTMCell(_CellDropIn, nn.LSTMCell):
     """
 
     _state_count = 2
+    _cell_mode = "LSTM"
     _torch_forward = scripting.renamed(nn.LSTMCell.forward, "_torch_forward")
 
     def __init__(
@@ -449,9 +449,6 @@ class LSTMCell(_CellDropIn, nn.LSTMCell):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, bias, device, dtype)
-
-    def _cell_mode(self) -> str:
-        return "LSTM"
 
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
@@ -487,6 +484,7 @@ class GRUCell(_OneStateCell, nn.GRUCell):
     (3 * H, H), and `bias_ih` and `bias_hh` (3 * H,). Its gates are reset, update and candidate.
     """
 
+    _cell_mode = "GRU"
     _torch_forward = scripting.renamed(nn.GRUCell.forward, "_torch_forward")
 
     def __init__(
@@ -499,9 +497,6 @@ class GRUCell(_OneStateCell, nn.GRUCell):
     ) -> None:
         super().__init__(input_size, hidden_size, bias, device, dtype)
 
-    def _cell_mode(self) -> str:
-        return "GRU"
-
 
 class RNNCell(_OneStateCell, nn.RNNCell):
     """`torch.nn.RNNCell`, with the same arguments, parameters and results.
@@ -513,6 +508,7 @@ class RNNCell(_OneStateCell, nn.RNNCell):
         nonlinearity: "tanh" or "relu".
     """
 
+    _cell_mode = "RNN"
     _torch_forward = scripting.renamed(nn.RNNCell.forward, "_torch_forward")
 
     def __init__(
@@ -525,8 +521,3 @@ class RNNCell(_OneStateCell, nn.RNNCell):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, bias, nonlinearity, device, dtype)
-
-    def _cell_mode(self) -> str:
-        if self.nonlinearity not in ("tanh", "relu"):
-            raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")  # as torch.nn words it
-        return "RNN_TANH" if self.nonlinearity == "tanh" else "RNN_RELU"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from rnnprims.cells import Cell, Gru, Lstm, Rnn
-from rnnprims.conf.desc import RnnDesc
-from rnnprims.conf.parameters import PAIRED
+from rnnprims.cells import Gru
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import check_equations, stored_model
 from rnnprims.runtime import options
@@ -181,57 +179,40 @@ def _from_recurrent(module: Any) -> Network:
     plan, cell = module._plans[0], copy.copy(module._desc.cell)
     tensors = _checked(plan, _tensors(module, plan.names))
     # A network holds the user's own cell, which is how it is saved.
-    now = dataclasses.replace(plan.desc, cell=cell)
+    now = replace(plan.desc, cell=cell)
     check_equations(now, now._equations, plan.desc._equations)
     model = plan.model(tensors, cell=cell, batch_first=module.batch_first, dropout=module.dropout)
     return network_of(model, None)
 
 
 def _from_standard(module: Any, kind: str) -> Network:
-    stacked = not kind.endswith("Cell")
-    # torch.nn's cells go by their parameters, and not by `bias`.
-    biases = [] if stacked else _tensors(module, ("bias_ih", "bias_hh"))
-    arguments = {
-        "cell": _cell(module, kind.removesuffix("Cell")),
-        "input_size": module.input_size,
-        "hidden_size": module.hidden_size,
-        "bias": module.bias if stacked else any(bias is not None for bias in biases),
-    }
-    if stacked:
-        arguments |= {
-            "num_layers": module.num_layers,
-            "direction": "bi_concat" if module.bidirectional else "l2r",
-            "batch_first": module.batch_first,
-            "dropout": module.dropout,
-        }
-    plan = blueprint.Blueprint(RnnDesc(**arguments), PAIRED, one_step=not stacked)
+    if stacked := not kind.endswith("Cell"):
+        plan = blueprint.find(blueprint.key_of(module))
+        desc = replace(plan.desc, batch_first=module.batch_first, dropout=module.dropout)
+    else:
+        # torch.nn's cells go by their parameters, and not by `bias`.
+        bias = any(each is not None for each in _tensors(module, ("bias_ih", "bias_hh")))
+        plan = blueprint.find(blueprint.key_of_cell(module, kind.removesuffix("Cell"), bias))
+        desc = plan.desc
+    if isinstance(desc.cell, Gru):  # the blueprint's has its gates in PyTorch's order
+        desc = replace(desc, cell=Gru(linear_before_reset=True))
     pairs = zip(_tensors(module, plan.names), plan.shapes, strict=True)
     # A cell may lack one of its two biases.
     tensors = [torch.zeros(s) if t is None and not (stacked or s[1:]) else t for t, s in pairs]
 
     def plain_weights(unpack: Callable[[torch.Tensor], torch.Tensor]) -> PlainWeights:
         reals = [unpack(t) if t is not None and t.is_quantized else t for t in tensors]
-        return conventions.TORCH.plain_weights(plan.desc, blueprint.copies_of(_checked(plan, reals)))
+        return conventions.TORCH.plain_weights(desc, blueprint.copies_of(_checked(plan, reals)))
 
     weights, quantized = plain_weights(torch.dequantize), [t for t in tensors if t.is_quantized]
     if quantized and all(_scales(tensor).all() for tensor in quantized):
-        arguments["weights_dtype"] = "int8"
+        desc = replace(desc, weights_dtype="int8")
         for cell, scales in zip(weights, plain_weights(_scales), strict=True):
             for key in "layer", "iter":
                 cell[key] = np.rint(cell[key] / scales[key]).astype(np.int8)
                 cell[f"{key}_scale"] = scales[key][0]
-    desc = RnnDesc(**arguments, dtype=blueprint.dtype_of(tensors))
+    desc = replace(desc, dtype=blueprint.dtype_of(tensors))
     return network_of(stored_model(desc, weights), None)
-
-
-def _cell(module: Any, kind: str) -> Cell:
-    if kind == "LSTM":
-        return Lstm(proj_size=getattr(module, "proj_size", None))
-    if kind == "GRU":
-        return Gru(linear_before_reset=True)
-    if hasattr(module, "mode"):  # nn.RNN reads its `nonlinearity` only when it is made
-        return Rnn(activations=module.mode.removeprefix("RNN_").lower())
-    return Rnn(activations=module.nonlinearity)
 
 
 def _scales(tensor: torch.Tensor) -> torch.Tensor:
