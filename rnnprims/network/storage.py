@@ -274,6 +274,4 @@ def _to_disk(array: np.ndarray) -> np.ndarray:
 
 
 def _as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path: expected a str or a Path, found {arrays.describe(path)}")
-    return Path(path)
+    return Path(options.instance("path", path, str | os.PathLike, "a str or a Path"))

@@ -8,6 +8,7 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor, fx, nn
+from torch.backends import cudnn
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
@@ -43,10 +44,6 @@ class DropIn(KernelModule):
     def _torch_forward(self, input: Any, hx: Any) -> Any:
         raise NotImplementedError
 
-    def _runs_on_cudnn(self, x: Tensor) -> bool:
-        """Whether torch.nn's module would."""
-        return False
-
     def _autocast_dtypes(
         self, narrow: torch.dtype, mixed: torch.dtype, packed: bool
     ) -> Sequence[torch.dtype]:
@@ -76,7 +73,7 @@ class DropIn(KernelModule):
             if not (has_flags or self._needs_loop(input)):
                 return self._torch_forward(input, hx)
         narrow = context.autocast_dtype(x) if context.is_any_autocast_enabled() else None
-        if narrow is not None and self._runs_on_cudnn(x):
+        if narrow is not None and x.is_cuda and isinstance(self, nn.RNNBase) and cudnn.enabled:
             narrow = torch.float16  # to which autocast takes cuDNN's RNNs, whatever its own type
         try:
             if 0 < len(states) < self._state_count:
@@ -154,9 +151,6 @@ class _StackDropIn(DropIn, nn.RNNBase):
             if known is None or known() is not own.get(name, False):
                 return super()._weights_have_changed()
         return False
-
-    def _runs_on_cudnn(self, x: Tensor) -> bool:
-        return x.is_cuda and torch.backends.cudnn.enabled
 
     _torch_result = staticmethod(dispatch.module_result)
 
