@@ -37,11 +37,11 @@ class Recurrence(torch.autograd.Function):
             return torch.compiler.disable(Recurrence.backward)(ctx, *incoming)
         (operation, rows), wanted = ctx.job, ctx.needs_input_grad[1:]
         workspace, receipt, *inputs = ctx.saved_tensors
-        operation.check_storages(inputs)
         for gradient in incoming:
             if context.has_storage(gradient):
                 check_storage("gradient", gradient)
         if not context.is_first_derivative(inputs[0], incoming):
+            operation.check_storages(inputs)
             return None, *emitter.backward(operation.settings, inputs, rows, incoming, wanted)
         saved: Sequence[Tensor] = workspace, receipt
         if ctx.spent:  # an earlier backward overwrote the workspace, and was then interrupted
@@ -144,7 +144,6 @@ def _run_eagerly(
         return FrozenRecurrence.apply(serve, *inputs)
     x = inputs[0]
     operation = operation_for(settings, x.dtype, x.device, narrow)
-    operation.check_storages(inputs)
     if not save:
         return operation.forward(inputs, rows, False)
     if not (rows[0] is rows[2] is rows[3] is None):

@@ -80,7 +80,6 @@ class Freezer:
         else:
             operation = operation_for(settings, ARITHMETIC[weights[0].dtype], weights[0].device)
             inputs = inputs[0], *kept_unsealed(weights), *inputs[first_state:]
-        operation.check_storages(inputs)
         return operation.forward(inputs, rows, False)
 
     def _renewed(

@@ -40,7 +40,6 @@ def forward(
         first_state = 1 + len(blueprint.find(network).names)
         return frozen.by_key[freezer].run(settings, inputs, first_state, rows)
     operation = operation_for(settings, x.dtype, x.device)
-    operation.check_storages(inputs)
     return operation.forward(inputs, rows, save, repeatable=save)
 
 
@@ -64,7 +63,6 @@ def backward(
         frozen.refuse_training()
     x = inputs[0]
     operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
-    operation.check_storages(inputs)
     rows = lengths, batch_sizes, resets, mask, None
     gradients = operation.backward(inputs, rows, saved, incoming, wanted)
     pairs = zip(gradients, inputs, strict=True)

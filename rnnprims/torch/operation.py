@@ -126,6 +126,7 @@ class Operation:
     ) -> list[Tensor]:
         """The outputs and then, if it is to `save`, the tensors that backward needs. If those are
         `repeatable`, equal calls save equal bytes, which costs a pass over them."""
+        self.check_storages(inputs)
         (lengths, sizes, resets, mask, seed), inputs, receipt = rows, tuple(inputs), None
         key = "forward_inference", False
         others: tuple[Any, ...] = ()
@@ -145,7 +146,8 @@ class Operation:
         if self._side_sizes:
             outputs[:1] = results[0]
         if save:
-            outputs += _as_tensor(results[2]), from_numpy(receipt)
+            workspace = from_numpy(results[2]) if type(results[2]) is np.ndarray else results[2]
+            outputs += workspace, from_numpy(receipt)
         return outputs[1:] if self._y else outputs
 
     def backward(
@@ -157,6 +159,7 @@ class Operation:
         The weights are read again rather than kept packed, which would double their memory. On its
         `last_use`, the saved workspace may be overwritten.
         """
+        self.check_storages(inputs)
         (lengths, sizes, resets, mask, _), inputs, key = rows, tuple(inputs), ("backward", last_use)
         if not (lengths is sizes is resets is mask is None):
             lengths, sizes, resets, mask = _on_host(rows)
@@ -192,7 +195,7 @@ class Operation:
         return [g if wants else None for g, wants in zip(gradients, wanted, strict=True)]
 
     def check_storages(self, inputs: Sequence[Tensor]) -> None:
-        """To be called before each pass, which trusts a dense tensor to have its memory."""
+        """The kernels, and PyTorch's operators, trust a dense tensor to have its memory."""
         check_dense_storages(self._names, inputs)
 
 
@@ -216,7 +219,3 @@ def _on_host(rows: Rows) -> list[Any]:
     """All but the seed, as an entry takes them."""
     numbers = [None if given is None else np.array(given.tolist()) for given in rows[:2]]
     return numbers + [None if given is None else given.cpu().numpy() for given in rows[2:-1]]
-
-
-def _as_tensor(buffer: Array) -> Tensor:
-    return from_numpy(buffer) if type(buffer) is np.ndarray else buffer

@@ -68,12 +68,13 @@ def test_the_other_arguments_of_any_cell(name, missing):
 
 
 @pytest.mark.parametrize("name", ["input", "weight_hh_l0", "gradient"])
-def test_between_forward_and_backward(name, missing):
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_between_forward_and_backward(name, create_graph, missing):
     module, x, dy = GRU(4, 5), torch.zeros(3, 2, 4), torch.ones(3, 2, 5)
     y, _ = module(x)
     cut({"input": x, "weight_hh_l0": module.weight_hh_l0, "gradient": dy}[name], missing)
     with refused(name):
-        y.backward(dy)
+        torch.autograd.grad(y, module.weight_ih_l0, dy, create_graph=create_graph)
 
 
 def test_under_checkpointing(missing):
