@@ -102,11 +102,7 @@ def read_input(run: NodeRun, index: int, tensor: Tensor, dtype: int) -> bool:
     get_shape = word(api, GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE)
     run.status = intrinsics.call(get_shape, value.first, place, place + 8, place + 16)
     if not run.status and word(shape, 2) <= MAX_RANK:
-        tensor.data, tensor.dtype, tensor.rank = (
-            data_of_value(run, value.first),
-            dtype,
-            word(shape, 2),
-        )
+        tensor.data, tensor.dtype, tensor.rank = _data_of(run, value.first), dtype, word(shape, 2)
         stride = dtype & 0xFF
         for axis in range(tensor.rank - 1, -1, -1):
             tensor.axes[axis].size, tensor.axes[axis].stride = word(word(shape, 1), axis), stride
@@ -115,45 +111,44 @@ def read_input(run: NodeRun, index: int, tensor: Tensor, dtype: int) -> bool:
 
 
 @jit
-def data_of_value(run: NodeRun, value: int) -> int:
+def _data_of(run: NodeRun, value: int) -> int:
     get_data, data = word(run.kernel.python.api, GET_TENSOR_MUTABLE_DATA), local(Words)
     run.status = run.status or intrinsics.call(get_data, value, data)
     return 0 if run.status else data.first
 
 
 @jit
-def _new_output(run: NodeRun, index: int, tensor: Tensor) -> None:
-    """For a tensor that has its shape. Y gets an axis for the directions."""
-    sizes, value, plan = local(Words), local(Words), run.call.plan
-    for axis in range(3):
-        set_word(sizes, axis, tensor.axes[axis].size)
-    if index == 0:
-        axis = 2 if plan.batch_first or plan.n_directions == 2 else 1
-        set_word(sizes, 2, word(sizes, 1))
-        set_word(sizes, axis, plan.n_directions)
-        set_word(sizes, 3, plan.state_size)
-    get_output, rank = word(run.kernel.python.api, KERNEL_CONTEXT_GET_OUTPUT), 3 + (index == 0)
-    run.status = run.status or intrinsics.call(get_output, run.context, index, sizes, rank, value)
-    tensor.data = data_of_value(run, value.first)
+def new_output(run: NodeRun, index: int, rank: int, a: int, b: int, c: int, d: int) -> int:
+    """The data of an output whose shape is the first `rank` of these sizes."""
+    shape, value = local(Words), local(Words)
+    for axis, size in enumerate((a, b, c, d)):
+        set_word(shape, axis, size)
+    get_output = word(run.kernel.python.api, KERNEL_CONTEXT_GET_OUTPUT)
+    run.status = run.status or intrinsics.call(get_output, run.context, index, shape, rank, value)
+    return _data_of(run, value.first)
 
 
 @jit
 def _provide(run: NodeRun) -> bool:
     """The outputs and the initial states. False if one of those is refused."""
     call, args = run.call, run.call.args
+    batch, directions, hidden = call.sizes.batch, call.plan.n_directions, call.plan.state_size
     args.state = table_at(Tensor, address_of(run.h))
     args.state_out = table_at(Tensor, address_of(run.h_out))
     for index in range(call.binding.n_ports):
         port = call.ports[index]
         if port.role == _Y and run.kernel.has_y:
             shape_like(run.y, port, call.sizes)
-            _new_output(run, 0, run.y)
+            first, second, third = run.y.axes[0].size, run.y.axes[1].size, directions
+            if directions == 1 and not call.plan.batch_first:
+                second, third = third, second
+            run.y.data = new_output(run, 0, 4, first, second, third, hidden)
             args.y = run.y
         elif port.role == _STATE_OUT:
             initial, final = args.state[port.index], args.state_out[port.index]
             size = shape_like(final, port, call.sizes)
             if run.kernel.has_states:
-                _new_output(run, 1 + port.index, final)
+                final.data = new_output(run, 1 + port.index, 3, directions, batch, hidden, 0)
             else:
                 final.data = malloc(size + 1)
                 if not final.data:

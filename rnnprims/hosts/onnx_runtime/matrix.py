@@ -5,18 +5,17 @@ from rnnprims.cpu.arguments import Tensor
 from rnnprims.cpu.codegen.matrix import MatrixJob
 from rnnprims.cpu.matrix import run_tiles, threads_worth
 from rnnprims.cpu.threading.pool import Pool, Worker
-from rnnprims.hosts.onnx_runtime.c_api import KERNEL_CONTEXT_GET_OUTPUT
 from rnnprims.hosts.onnx_runtime.callbacks import ask_python, free, malloc
 from rnnprims.hosts.onnx_runtime.compute import (
     KernelRecord,
     NodeRun,
-    data_of_value,
     lend_threads,
+    new_output,
     read_input,
 )
 from rnnprims.jit import intrinsics
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import Words, address_of, at, local, set_word, size_of, table_at, word
+from rnnprims.jit.intrinsics import address_of, at, local, set_word, size_of, table_at
 from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.records import Record
 
@@ -97,15 +96,6 @@ def _read_sizes(kernel: MatrixKernelRecord, given: _MatrixInputs, job: MatrixJob
 
 
 @jit
-def _matrix_output(run: NodeRun, index: int, rank: int, a: int, b: int, c: int, d: int) -> int:
-    shape, value = local(Words), local(Words)
-    _put(address_of(shape), 4, a, b, c, d, 0, 0)
-    get_output = word(run.kernel.python.api, KERNEL_CONTEXT_GET_OUTPUT)
-    run.status = run.status or intrinsics.call(get_output, run.context, index, shape, rank, value)
-    return data_of_value(run, value.first)
-
-
-@jit
 def _put(place: int, count: int, a: int, b: int, c: int, d: int, e: int, f: int) -> int:
     """Writes six words, and gives the address after so many of them."""
     for index, value in enumerate((a, b, c, d, e, f)):
@@ -127,8 +117,8 @@ def _run_matrix(
     batch, steps, inner, units, heads = sizes.n, sizes.t, sizes.i, sizes.u, kernel.heads
     code = kernel.step if steps == 1 and units % kernel.step.lanes == 0 else kernel.sequence
     count, blocks = kernel.queries // sizes.g, (units + code.lanes - 1) // code.lanes
-    y = _matrix_output(run, 0, 3, batch, steps, heads * count * units, 0)
-    last = _matrix_output(run, 1, 4, batch, heads, inner, units)
+    y = new_output(run, 0, 3, batch, steps, heads * count * units, 0)
+    last = new_output(run, 1, 4, batch, heads, inner, units)
     if run.status or not batch:
         return 0
     threads = min(kernel.base.threads, _threads_worth(batch * heads * blocks, inner, steps))
