@@ -13,6 +13,7 @@ import onnxruntime
 
 from rnnprims.conf.desc import INTEGER_DTYPES, RnnDesc
 from rnnprims.hosts.onnx_runtime.kernel import MatrixNodeKernel, NodeKernel
+from rnnprims.hosts.onnx_runtime.schema import MATRIX_OP_TYPE
 from rnnprims.hosts.python import pack_and_drop
 from rnnprims.network.calibration import SampleError, work_of
 from rnnprims.network.model import Model, Passes
@@ -99,7 +100,7 @@ def place_nodes(
         described, refusal = importer.describe(node), None
         try:
             kernels.append(_attention_kernel(node, str(described), threads, api))
-            rewriting.replace_attention(node.proto, kernels[-1].handle)
+            rewriting.hand_to_kernel(node.proto, MATRIX_OP_TYPE, kernels[-1].handle)
         except BAD_DATA as error:
             refusal = str(error)
         placements.append(NodePlacement(described, None, refusal))

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.hosts.onnx_runtime import compute, schema, shapes
+from rnnprims.hosts.onnx_runtime import compute, schema
+from rnnprims.hosts.onnx_runtime.kernel import output_shapes
 from rnnprims.onnx.graph import Node, subgraphs
 from rnnprims.onnx.recurrent import Operator
 
 FEEDS_INITIALIZERS = 4  # from this IR version, a run may replace an initializer that is an input
-MADE_UP = f"{schema.DOMAIN}."  # how the names that we add start
 _Declared = dict[str, onnx.ValueInfoProto]
 
 
@@ -53,7 +53,7 @@ def _replace(replacement: Replacement, declared: _Declared) -> None:
     transpose of Y against the one that exporters put after it."""
     node, handle, desc, dtype, has_y, has_states = replacement
     proto, operator = node.proto, Operator(node)
-    names = (f"{MADE_UP}{handle:x}.{index}" for index in itertools.count())
+    names = (f"{schema.MADE_UP}{handle:x}.{index}" for index in itertools.count())
     ours, theirs = (helper.np_dtype_to_tensor_dtype(np.dtype(d)) for d in (desc.dtype, dtype))
     swaps_states = [1, 0, 2] if operator.batch_first else None
     swaps_y = [0, 2, 1, 3] if operator.directions == 2 and not operator.batch_first else None
@@ -70,12 +70,7 @@ def _replace(replacement: Replacement, declared: _Declared) -> None:
                 before.append(step)
         inputs.append(value)
 
-    first, second = shapes.FIRST, shapes.SECOND
-    directions, hidden = operator.directions, desc.hidden_size
-    y = [first, second, directions, hidden]
-    if not (swaps_y or operator.batch_first):
-        y[1:3] = directions, second
-    state = [directions, first if operator.batch_first else second, hidden]
+    y, state = output_shapes(desc, None, None)
     outputs = []
     for index in range(1 + has_states * len(operator.states)):
         value = proto.output[index] if index < len(proto.output) and (index or has_y) else ""
@@ -89,18 +84,16 @@ def _replace(replacement: Replacement, declared: _Declared) -> None:
             entry = declared.get(value) or node.graph.value_info.add(name=value)
             _declare(entry, ours, state if index else y)
 
-    sizes = [*y, *state, len(outputs)]
-    attributes: Any = {schema.HANDLE: handle, shapes.SIZES: sizes, shapes.UNKNOWN: next(names)}
-    given = schema.OP_TYPES[desc.dtype], inputs, outputs, proto.name
-    proto.CopyFrom(helper.make_node(*given, domain=schema.DOMAIN, **attributes))
+    proto.input[:], proto.output[:] = inputs, outputs
+    hand_to_kernel(proto, schema.OP_TYPES[desc.dtype], handle)
     for place, steps in ((node.place + 1, after), (node.place, before)):
         for step in reversed(steps):
             node.graph.node.insert(place, step)
 
 
-def replace_attention(proto: onnx.NodeProto, handle: int) -> None:
-    """`rewrite` must follow."""
-    given = schema.MATRIX_OP_TYPE, proto.input, proto.output[:2], proto.name
+def hand_to_kernel(proto: onnx.NodeProto, op_type: str, handle: int) -> None:
+    """Makes it a node of our operator, with the same inputs and outputs. `rewrite` must follow."""
+    given = op_type, proto.input, proto.output, proto.name
     proto.CopyFrom(helper.make_node(*given, domain=schema.DOMAIN))
     proto.attribute.append(helper.make_attribute(schema.HANDLE, handle))
 
@@ -111,9 +104,8 @@ def _conversions(source: int, target: int, axes: list[int] | None) -> list[onnx.
     return cast + ([helper.make_node("Transpose", [], [], perm=axes)] if axes else [])
 
 
-def _declare(entry: onnx.ValueInfoProto, element: int, sizes: Sequence[int]) -> None:
+def _declare(entry: onnx.ValueInfoProto, element: int, shape: Sequence[int | None]) -> None:
     """The sizes that hold whatever X is. The operator infers the others."""
-    shape = [size if size > 0 else None for size in sizes]
     if not _agrees(entry.type.tensor_type.shape.dim, shape):
         entry.type.CopyFrom(helper.make_tensor_type_proto(element, shape))
     for dim, size in zip(entry.type.tensor_type.shape.dim, shape, strict=True):

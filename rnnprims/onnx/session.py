@@ -14,13 +14,13 @@ import onnxruntime
 from rnnprims.conf.desc import INTEGER_DTYPES, NARROW_DTYPES
 from rnnprims.hosts.onnx_runtime import registration
 from rnnprims.hosts.onnx_runtime.kernel import NodeKernel
+from rnnprims.hosts.onnx_runtime.schema import MADE_UP
 from rnnprims.onnx import placement, settings
 from rnnprims.onnx.handover import handed_over
 from rnnprims.onnx.importer import RecurrentNode
 from rnnprims.onnx.model import ExpansionError, ModelFile, Source, check_source
 from rnnprims.onnx.placement import NodePlacement
 from rnnprims.onnx.precision import NodeCall
-from rnnprims.onnx.rewriting import MADE_UP
 from rnnprims.runtime import options
 from rnnprims.runtime.hints import DType
 

@@ -145,13 +145,22 @@ def test_an_interrupt_while_an_error_is_explained_reaches_the_caller(monkeypatch
     assert np.isfinite(session.run(None, fed)[0]).all()
 
 
-def test_a_model_cannot_name_a_kernel_of_its_own():
+@pytest.mark.parametrize(
+    ("inputs", "attributes", "message"),
+    [
+        (["X"], {"kernel": 4096}, "expected a node that an open session made"),
+        ([], {"kernel": 4096}, "expected a node that an open session made"),
+        (["X"], {"kernel": "one"}, "(?i)attribute"),
+        (["X"], {}, "(?i)attribute"),
+    ],
+)
+def test_a_model_cannot_name_a_kernel_of_its_own(inputs, attributes, message):
     model, fed = lstm()
     InferenceSession(model, options := session_options())
-    node = helper.make_node("Recurrent", ["X"], ["Y"], domain="rnnprims", kernel=4096)
+    node = helper.make_node("Recurrent", inputs, ["Y"], domain="rnnprims", **attributes)
     model = make_model([node], fed)
     model.opset_import.add(domain="rnnprims", version=1)
-    with pytest.raises(Exception, match="expected a node that an open session made"):
+    with pytest.raises(Exception, match=message):
         onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 

@@ -96,6 +96,15 @@ def test_decoding_gives_the_bits_of_one_run():
     assert np.array_equal(state, last)
 
 
+def test_a_session_takes_a_node_whose_third_output_is_left_empty():
+    model = model_of(feeds := problem())
+    expected = InferenceSession(model).run(None, feeds)
+    model.graph.node[0].output.append("")
+    session = InferenceSession(model)
+    assert session.placements[0].reason is None
+    assert_same(session.run(None, feeds), expected)
+
+
 def test_a_wrong_shape_is_named():
     feeds = problem()
     session, backend = (

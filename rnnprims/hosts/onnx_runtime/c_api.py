@@ -7,7 +7,7 @@ which is null on success.
 import ctypes
 import struct
 from collections.abc import Sequence
-from ctypes import c_ssize_t
+from ctypes import c_char_p, c_int64, c_ssize_t, c_void_p
 
 from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.records import NULL, Function, Record
@@ -41,7 +41,8 @@ KERNEL_CONTEXT_PARALLEL_FOR = 274
 GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE = 414
 
 FAIL, INVALID_ARGUMENT = 1, 2  # of OrtErrorCode
-REQUIRED, OPTIONAL = 0, 1  # of OrtCustomOpInputOutputCharacteristic
+OPTIONAL = 1  # of OrtCustomOpInputOutputCharacteristic
+INT_ATTRIBUTE = 1  # of OrtOpAttrType
 
 
 class OrtCustomOp(Record):
@@ -75,10 +76,10 @@ class OrtCustomOp(Record):
     release_alias_map: Function = NULL
 
 
-def _call(table: int, position: int, *arguments: int | bytes) -> int:
-    kinds = [ctypes.c_char_p if isinstance(value, bytes) else c_ssize_t for value in arguments]
+def _call(table: int, position: int, *arguments: object) -> int:
+    """Each argument is an integer, bytes, or ctypes' array or reference."""
     function = c_ssize_t.from_address(table + 8 * position).value
-    return ctypes.CFUNCTYPE(c_ssize_t, *kinds)(function)(*arguments)
+    return ctypes.CFUNCTYPE(c_ssize_t, *[c_void_p] * len(arguments))(function)(*arguments)
 
 
 def api_of(base: int) -> int:
@@ -90,10 +91,10 @@ def new_status(api: int, code: int, message: str) -> int:
     return _call(api, CREATE_STATUS, code, message.encode(errors="replace"))
 
 
-def invoke(api: int, position: int, *arguments: int | bytes, results: int = 0) -> list[int]:
+def invoke(api: int, position: int, *arguments: object, results: int = 0) -> list[int]:
     """Calls a function whose last few parameters point to its results. A failure raises."""
     words = [c_ssize_t() for _ in range(results)]
-    if status := _call(api, position, *arguments, *map(ctypes.addressof, words)):
+    if status := _call(api, position, *arguments, *map(ctypes.byref, words)):
         message = ctypes.string_at(_call(api, GET_ERROR_MESSAGE, status))
         _call(api, RELEASE_STATUS, status)
         raise RuntimeError(message.decode(errors="replace"))
@@ -109,3 +110,31 @@ def inputs_of(api: int, context: int, names: Sequence[str]) -> dict[str, tuple[S
             (data,) = invoke(api, GET_TENSOR_MUTABLE_DATA, value, results=1)
             found[name] = struct.unpack(f"{rank}q", ctypes.string_at(sizes, 8 * rank)), data
     return found
+
+
+def inferred_input(api: int, context: int) -> list[int | bytes]:
+    """The shape of a node's first input, in shape inference. A size that is not fixed is a name,
+    which may be empty."""
+    (info,) = invoke(api, SHAPE_INFER_CONTEXT_GET_INPUT_TYPE_SHAPE, context, 0, results=1)
+    (rank,) = invoke(api, GET_DIMENSIONS_COUNT, info, results=1)
+    sizes, names = (c_int64 * rank)(), (c_char_p * rank)()
+    invoke(api, GET_DIMENSIONS, info, sizes, rank)
+    invoke(api, GET_SYMBOLIC_DIMENSIONS, info, names, rank)
+    return [name if size < 0 else size for size, name in zip(sizes, names, strict=True)]
+
+
+def infer_output(
+    api: int, context: int, index: int, element_type: int, shape: Sequence[int | bytes]
+) -> None:
+    """Each size is a number or a name. The C API cannot say that one is unknown."""
+    rank = len(shape)
+    sizes = (c_int64 * rank)(*(-1 if isinstance(size, bytes) else size for size in shape))
+    names = (c_char_p * rank)(*(size if isinstance(size, bytes) else b"" for size in shape))
+    (info,) = invoke(api, CREATE_TENSOR_TYPE_AND_SHAPE_INFO, results=1)
+    try:
+        invoke(api, SET_TENSOR_ELEMENT_TYPE, info, element_type)
+        invoke(api, SET_DIMENSIONS, info, sizes, rank)
+        invoke(api, SET_SYMBOLIC_DIMENSIONS, info, names, rank)
+        invoke(api, SHAPE_INFER_CONTEXT_SET_OUTPUT_TYPE_SHAPE, context, index, info)
+    finally:
+        _call(api, RELEASE_TENSOR_TYPE_AND_SHAPE_INFO, info)

@@ -23,6 +23,7 @@ class Callbacks(Record):
 
     api: int
     interrupted: Constants  # a message
+    infer_shapes: int
     attach: int
     explain: int
     note_inputs: int

@@ -1,7 +1,8 @@
-"""The Python side of one node: it owns the weights, and explains bad input."""
+"""The Python side of one node: it owns the weights, infers shapes, and explains bad input."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from rnnprims.conf.checks import checked_lengths, find_form
+from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.matrix import MatrixPass
 from rnnprims.conf.target import host_target
 from rnnprims.cpu import kernels
@@ -22,12 +24,20 @@ from rnnprims.hosts.onnx_runtime import c_api
 from rnnprims.hosts.onnx_runtime.callbacks import Callbacks
 from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS, KernelRecord
 from rnnprims.hosts.onnx_runtime.matrix import MatrixCode, MatrixKernelRecord
+from rnnprims.hosts.onnx_runtime.schema import MADE_UP
 from rnnprims.runtime import memory
 from rnnprims.runtime.backend import Shape
 from rnnprims.runtime.records import Linked, Symbol, blank
 
 # A model names its kernels by random handles, and so cannot pass off an address as one.
 _KERNELS: weakref.WeakValueDictionary[int, NodeKernel] = weakref.WeakValueDictionary()
+
+
+def output_shapes(desc: RnnDesc, first: Any, second: Any) -> tuple[list[Any], list[Any]]:
+    """Of Y and of a state, as `compute` gives them, from the first two sizes of X."""
+    directions, hidden = desc.num_directions, desc.hidden_size
+    axes = (second, directions) if desc.batch_first or directions == 2 else (directions, second)
+    return [first, *axes, hidden], [directions, first if desc.batch_first else second, hidden]
 
 
 class NodeKernel:
@@ -43,6 +53,7 @@ class NodeKernel:
         self.label, self.handle, self.threads = label, secrets.randbits(62), threads
         self._conf, self._weights, self._api = executable.conf, weights, api
         self._forms, self._calls = executable.convention.forms, calls
+        self._n_states = has_states * len(self._conf.desc.cell.states)
         record = KernelRecord(
             python=callbacks(api), handle=self.handle, owner=id(self), binding=executable.binding,
             weights=tensor_record(weights), threads=threads, most_bytes=memory.usable_bytes(),
@@ -50,6 +61,18 @@ class NodeKernel:
         )  # fmt: skip
         self._record = Linked(record)
         _KERNELS[self.handle] = self
+
+    def infer_shapes(self, context: int, element_type: int) -> int:
+        """So that ONNX Runtime knows as much as it would of its own node. Where nothing is known
+        of X, the shapes stay as the model declares."""
+        with contextlib.suppress(RuntimeError):
+            x, unknown = c_api.inferred_input(self._api, context), f"{MADE_UP}{self.handle:x}"
+            if len(x) == 3 and x[:2] != [b"", b""]:
+                first, second = (unknown.encode() if size == b"" else size for size in x[:2])
+                y, state = output_shapes(self._conf.desc, first, second)
+                for index, shape in enumerate([y, *[state] * self._n_states]):
+                    c_api.infer_output(self._api, context, index, element_type, shape)
+        return 0
 
     def attach(self, *_: int) -> int:
         """ONNX Runtime now holds a reference, until it destroys its kernel."""
@@ -130,7 +153,7 @@ def _dispatch(api: int, method: str, handle: int, context: int, size: int) -> in
 @functools.cache
 def callbacks(api: int) -> Any:
     """A linked `Callbacks`, which lasts as long as the process."""
-    methods = "attach", "explain", "note_inputs"
+    methods = "infer_shapes", "attach", "explain", "note_inputs"
     functions = {method: functools.partial(_dispatch, api, method) for method in methods}
     addresses = {name: id(function) for name, function in functions.items()}
     record = Linked(Callbacks(api=api, interrupted=c_string("interrupted"), **addresses))

@@ -8,8 +8,8 @@ import numpy as np
 import onnxruntime
 from onnx import helper
 
-from rnnprims.hosts.onnx_runtime import c_api, library, schema, shapes
-from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS
+from rnnprims.hosts.onnx_runtime import c_api, library, schema
+from rnnprims.hosts.onnx_runtime.compute import LENGTHS
 from rnnprims.hosts.onnx_runtime.kernel import c_string, callbacks
 from rnnprims.jit import executors
 from rnnprims.runtime import forks
@@ -61,20 +61,15 @@ def _domain(api: int) -> int:
     functions = dict(zip(schema.FUNCTIONS, executors.load(*schema.FUNCTIONS.values()), strict=True))
     (domain,) = c_api.invoke(api, c_api.CREATE_CUSTOM_OP_DOMAIN, schema.DOMAIN.encode(), results=1)
     own = {"kernel_compute_v2": functions.pop("compute_matrix"), "infer_output_shape": 0}
-    kinds = [(*pair, functions, len(INPUTS), 1, 3, LENGTHS) for pair in schema.OP_TYPES.items()]
-    kinds.append(("float32", schema.MATRIX_OP_TYPE, functions | own, 6, 3, 2, -1))
-    for dtype, name, table, n_inputs, n_required, n_outputs, lengths in kinds:
-        op = shapes.RecurrentOp(
+    kinds = [(*pair, functions, LENGTHS) for pair in schema.OP_TYPES.items()]
+    kinds.append(("float32", schema.MATRIX_OP_TYPE, functions | own, -1))
+    for dtype, name, table, lengths in kinds:
+        op = schema.RecurrentOp(
             base=c_api.OrtCustomOp(version=c_api.VERSION, **table),
-            n_inputs=n_inputs,
-            n_required=n_required,
-            n_outputs=n_outputs,
             lengths=lengths,
             python=callbacks(api),
             name=c_string(name),
             handle_attribute=c_string(schema.HANDLE),
-            sizes_attribute=c_string(shapes.SIZES),
-            unknown_attribute=c_string(shapes.UNKNOWN),
             element_type=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
         )
         linked = Linked(op)

@@ -1,24 +1,38 @@
-"""What ONNX Runtime asks of the operator as it loads a model: its signature, and its kernels."""
+"""What ONNX Runtime asks of the operator as it loads a model: its signature, shapes and kernels."""
 
 from collections.abc import Callable
 
 from rnnprims.hosts.onnx_runtime.c_api import (
+    INT_ATTRIBUTE,
     KERNEL_INFO_GET_ATTRIBUTE_INT64,
     OPTIONAL,
-    REQUIRED,
+    READ_OP_ATTR,
+    SHAPE_INFER_CONTEXT_GET_ATTRIBUTE,
+    OrtCustomOp,
 )
-from rnnprims.hosts.onnx_runtime.callbacks import ask_python, release_object
+from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, ask_python, release_object
 from rnnprims.hosts.onnx_runtime.compute import KernelRecord, compute
 from rnnprims.hosts.onnx_runtime.matrix import compute_matrix
-from rnnprims.hosts.onnx_runtime.shapes import RecurrentOp, infer_shapes
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import call, set_word, word
+from rnnprims.jit.intrinsics import Words, call, local, set_word, word
+from rnnprims.runtime.records import Constants, Pointer, Record
 
 DOMAIN = "rnnprims"
+MADE_UP = f"{DOMAIN}."  # how the names that we add to a model start
 OP_TYPES = {"float32": "Recurrent", "float64": "DoubleRecurrent"}
 HANDLE = "kernel"  # the attribute that names a node's kernel
 MATRIX_OP_TYPE = "Matrix"
+_MOST_INPUTS, _MOST_OUTPUTS = 6, 3  # of any of the operators
 _INT32 = 6  # ONNX's number for it
+
+
+class RecurrentOp(Record):
+    base: OrtCustomOp
+    python: Pointer[Callbacks]
+    name: Constants
+    handle_attribute: Constants
+    element_type: int
+    lengths: int  # the input that has int32, or -1
 
 
 @jit
@@ -33,13 +47,13 @@ def _on_cpu() -> int:
 
 
 @jit
-def _input_count(op: RecurrentOp) -> int:
-    return op.n_inputs
+def _input_count() -> int:
+    return _MOST_INPUTS
 
 
 @jit
-def _output_count(op: RecurrentOp) -> int:
-    return op.n_outputs
+def _output_count() -> int:
+    return _MOST_OUTPUTS
 
 
 @jit
@@ -53,13 +67,22 @@ def _output_type(op: RecurrentOp) -> int:
 
 
 @jit
-def _input_characteristic(op: RecurrentOp, index: int) -> int:
-    return REQUIRED if index < op.n_required else OPTIONAL
+def _optional() -> int:
+    """Only a session makes our nodes, and it has checked that each has what it needs."""
+    return OPTIONAL
 
 
 @jit
-def _output_characteristic() -> int:
-    return OPTIONAL
+def _infer_shapes(op: RecurrentOp, context: int) -> int:
+    """Finds the node's handle, and leaves the rest to its kernel."""
+    api, function = op.python.api, op.python.infer_shapes
+    attribute, handle, length = local(Words), local(Words), local(Words)
+    find = word(api, SHAPE_INFER_CONTEXT_GET_ATTRIBUTE)
+    status = call(find, context, op.handle_attribute, attribute)
+    if status or not attribute.first:
+        return status
+    status = call(word(api, READ_OP_ATTR), attribute.first, INT_ATTRIBUTE, handle, 8, length)
+    return status or -ask_python(op.python, function, handle.first, context, op.element_type)
 
 
 @jit
@@ -81,7 +104,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "kernel_compute_v2": compute,
     "create_kernel_v2": _create_kernel,
     "kernel_destroy": _destroy_kernel,
-    "infer_output_shape": infer_shapes,
+    "infer_output_shape": _infer_shapes,
     "get_name": _name,
     "get_execution_provider_type": _on_cpu,
     "get_input_memory_type": _on_cpu,
@@ -89,7 +112,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "get_output_type_count": _output_count,
     "get_input_type": _input_type,
     "get_output_type": _output_type,
-    "get_input_characteristic": _input_characteristic,
-    "get_output_characteristic": _output_characteristic,
+    "get_input_characteristic": _optional,
+    "get_output_characteristic": _optional,
     "compute_matrix": compute_matrix,  # the first, for `MATRIX_OP_TYPE`
 }
