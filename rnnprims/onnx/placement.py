@@ -66,7 +66,6 @@ def nodes_of(file: ModelFile) -> list[importer.RecurrentNode]:
 def place_nodes(
     file: ModelFile,
     options: onnxruntime.SessionOptions,
-    api: int,
     dtype: str | None,
     sampled: Mapping[int, Sequence[NodeCall]],
     calls: dict[int, list[NodeCall]] | None = None,
@@ -91,7 +90,7 @@ def place_nodes(
         placements.append(NodePlacement(described, model.desc))
         compiled = model.passes.on_batches, model.packed
         noted = None if calls is None else calls.setdefault(position, [])
-        kernels.append(kernel := NodeKernel(str(described), *compiled, *gives, threads, api, noted))
+        kernels.append(kernel := NodeKernel(str(described), *compiled, *gives, threads, noted))
         replacements.append(rewriting.Replacement(node, kernel.handle, model.desc, outer, *gives))
     for function, described in importer.left_in_functions(file):
         reason = f"function {function!r} uses another opset than the model"
@@ -99,7 +98,7 @@ def place_nodes(
     for node in attention.attention_nodes(file):
         described, refusal = importer.describe(node), None
         try:
-            kernels.append(_attention_kernel(node, str(described), threads, api))
+            kernels.append(_attention_kernel(node, str(described), threads))
             rewriting.hand_to_kernel(node.proto, MATRIX_OP_TYPE, kernels[-1].handle)
         except BAD_DATA as error:
             refusal = str(error)
@@ -109,7 +108,7 @@ def place_nodes(
     return tuple(placements), kernels
 
 
-def _attention_kernel(node: Node, label: str, threads: int, api: int) -> NodeKernel:
+def _attention_kernel(node: Node, label: str, threads: int) -> NodeKernel:
     own = attention.AttentionNode(node)
     if own.gives_all_states or len([*filter(None, node.proto.output)]) != 2:
         raise ValueError("expected its output and its last state, and no other states")
@@ -117,7 +116,7 @@ def _attention_kernel(node: Node, label: str, threads: int, api: int) -> NodeKer
         raise ValueError("expected float32")
     own.inputs = {}  # which would keep the whole model
     facts = own.plans, own.heads, own.scale, attention.INPUTS, own.sizes
-    return MatrixNodeKernel(label, *facts, threads, api)
+    return MatrixNodeKernel(label, *facts, threads)
 
 
 class _NodeModels:

@@ -129,7 +129,7 @@ class InferenceSession(onnxruntime.InferenceSession):
     def _obstacle(self, providers: Providers | None) -> str | None:
         """Why no node can be ours, if none can."""
         try:
-            self._api = registration.register(default := onnxruntime.SessionOptions())
+            registration.register(default := onnxruntime.SessionOptions())
         except (ImportError, OSError) as error:
             return str(error)
         first = settings.provider_before_cpu(providers, self._given_options or default)
@@ -148,8 +148,8 @@ class InferenceSession(onnxruntime.InferenceSession):
         self, file: ModelFile, nodes: list[RecurrentNode], arguments: dict[str, Any]
     ) -> None:
         given = self._given_options or onnxruntime.SessionOptions()
-        precision = self._dtype, self._record_sample(given, arguments)
-        self._placements, self._kernels = placement.place_nodes(file, given, self._api, *precision)
+        sampled = self._record_sample(given, arguments)
+        self._placements, self._kernels = placement.place_nodes(file, given, self._dtype, sampled)
         if not self._kernels:
             return
         if given.optimized_model_filepath:  # that file must stand without our kernels
@@ -170,7 +170,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             return {}
         file = ModelFile(self._source)
         calls: dict[int, list[NodeCall]] = {}
-        _, kernels = placement.place_nodes(file, given, self._api, None, {}, calls)
+        _, kernels = placement.place_nodes(file, given, None, {}, calls)
         if not kernels:
             return {}
         try:

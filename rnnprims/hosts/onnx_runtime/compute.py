@@ -31,7 +31,7 @@ from rnnprims.jit.intrinsics import (
     word,
 )
 from rnnprims.runtime.memory import CACHE_LINE
-from rnnprims.runtime.records import Function, Pointer, Record
+from rnnprims.runtime.records import NULL, Function, Pointer, Record
 
 INPUTS = ("X", "sequence_lens", "initial_h", "initial_c")
 X, LENGTHS, STATES = range(3)
@@ -39,7 +39,7 @@ _Y, _STATE_OUT = POSITION("y"), POSITION("state_out")
 
 
 class KernelRecord(Record):
-    python: Pointer[Callbacks]
+    python: Pointer[Callbacks] = NULL  # the operator sets it as it takes the kernel
     handle: int
     owner: int  # the Python object that keeps all of this alive
     binding: Pointer[Binding]

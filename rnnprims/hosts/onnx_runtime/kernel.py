@@ -48,30 +48,30 @@ class NodeKernel:
 
     def __init__(
         self, label: str, executable: Any, weights: np.ndarray, has_y: bool, has_states: bool,
-        threads: int, api: int, calls: list[dict[str, np.ndarray]] | None = None,
+        threads: int, calls: list[dict[str, np.ndarray]] | None = None,
     ) -> None:  # fmt: skip
         self.label, self.handle, self.threads = label, secrets.randbits(62), threads
-        self._conf, self._weights, self._api = executable.conf, weights, api
+        self._conf, self._weights = executable.conf, weights
         self._forms, self._calls = executable.convention.forms, calls
         self._n_states = has_states * len(self._conf.desc.cell.states)
         record = KernelRecord(
-            python=callbacks(api), handle=self.handle, owner=id(self), binding=executable.binding,
+            handle=self.handle, owner=id(self), binding=executable.binding,
             weights=tensor_record(weights), threads=threads, most_bytes=memory.usable_bytes(),
             has_y=has_y, has_states=has_states, is_watched=calls is not None,
         )  # fmt: skip
         self._record = Linked(record)
         _KERNELS[self.handle] = self
 
-    def infer_shapes(self, context: int, element_type: int) -> int:
+    def infer_shapes(self, api: int, context: int, element_type: int) -> int:
         """So that ONNX Runtime knows as much as it would of its own node. Where nothing is known
         of X, the shapes stay as the model declares."""
         with contextlib.suppress(RuntimeError):
-            x, unknown = c_api.inferred_input(self._api, context), f"{MADE_UP}{self.handle:x}"
+            x, unknown = c_api.inferred_input(api, context), f"{MADE_UP}{self.handle:x}"
             if len(x) == 3 and x[:2] != [b"", b""]:
                 first, second = (unknown.encode() if size == b"" else size for size in x[:2])
                 y, state = output_shapes(self._conf.desc, first, second)
                 for index, shape in enumerate([y, *[state] * self._n_states]):
-                    c_api.infer_output(self._api, context, index, element_type, shape)
+                    c_api.infer_output(api, context, index, element_type, shape)
         return 0
 
     def attach(self, *_: int) -> int:
@@ -79,9 +79,9 @@ class NodeKernel:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         return self._record.address
 
-    def explain(self, context: int, nbytes: int) -> int:
+    def explain(self, api: int, context: int, nbytes: int) -> int:
         """Raises for a run that the entry refused, or that got no scratchpad of this size."""
-        conf, given = self._conf, c_api.inputs_of(self._api, context, INPUTS)
+        conf, given = self._conf, c_api.inputs_of(api, context, INPUTS)
         _, sizes = find_form(self._forms, conf.slc, x_shape := given.pop("X")[0], name="X")
         order = -1 if conf.desc.batch_first else 1  # of a state's axes, as the model has them
         state = (*(conf.n_dir, sizes.batch)[::order], conf.dic)
@@ -94,9 +94,9 @@ class NodeKernel:
                 checked_lengths(self._copy(name, shape, data), sizes, name)
         raise MemoryError(f"X: needs {nbytes:,} bytes of scratch for the shape {x_shape}")
 
-    def note_inputs(self, context: int, *_: int) -> int:
+    def note_inputs(self, api: int, context: int, *_: int) -> int:
         assert self._calls is not None
-        given = c_api.inputs_of(self._api, context, INPUTS)
+        given = c_api.inputs_of(api, context, INPUTS)
         self._calls.append({name: self._copy(name, *place) for name, place in given.items()})
         return 0
 
@@ -110,27 +110,27 @@ class MatrixNodeKernel(NodeKernel):
 
     def __init__(
         self, label: str, plans: Sequence[MatrixPass], heads: Sequence[int], scale: float,
-        inputs: Sequence[str], check: Callable[[dict[str, Shape]], object], threads: int, api: int,
+        inputs: Sequence[str], check: Callable[[dict[str, Shape]], object], threads: int,
     ) -> None:  # fmt: skip
         self.label, self.handle, self.threads = label, secrets.randbits(62), threads
-        self._api, self._inputs, self._check, target = api, inputs, check, host_target()
+        self._inputs, self._check, target = inputs, check, host_target()
         lanes = [most_lanes(target, 4, keeps_state) for keeps_state in (True, True, False, False)]
         pairs = zip(plans, lanes, strict=True)
         code = [kernels.resolve(target, Symbol("matrix", "run", pair)) for pair in pairs]
         sequence, step = (
             MatrixCode(by_head=code[k], by_element=code[k + 1], lanes=lanes[k]) for k in (0, 2)
         )
-        own = {"python": callbacks(api), "handle": self.handle, "owner": id(self)}
+        base = blank(KernelRecord, handle=self.handle, owner=id(self), threads=threads)
         record = MatrixKernelRecord(
-            base=blank(KernelRecord, threads=threads, **own), sequence=sequence, step=step,
+            base=base, sequence=sequence, step=step,
             queries=heads[0], keys=heads[1], heads=heads[2],
             scale=int(np.float64(scale or 0).view(np.int64)),
         )  # fmt: skip
         self._record = Linked(record, code)
         _KERNELS[self.handle] = self
 
-    def explain(self, context: int, nbytes: int) -> int:
-        given = c_api.inputs_of(self._api, context, self._inputs)
+    def explain(self, api: int, context: int, nbytes: int) -> int:
+        given = c_api.inputs_of(api, context, self._inputs)
         self._check({name: shape for name, (shape, _) in given.items()})
         raise MemoryError(f"query: needs {nbytes:,} bytes of scratch")
 
@@ -144,18 +144,15 @@ def _dispatch(api: int, method: str, handle: int, context: int, size: int) -> in
         message = "model: expected a node that an open session made, found one from elsewhere"
         return -c_api.new_status(api, c_api.INVALID_ARGUMENT, message)
     try:
-        return getattr(kernel, method)(context, size)
+        return getattr(kernel, method)(api, context, size)
     except Exception as error:
         code = c_api.INVALID_ARGUMENT if isinstance(error, ValueError) else c_api.FAIL
         return -c_api.new_status(api, code, f"{kernel.label}: {str(error) or type(error).__name__}")
 
 
-@functools.cache
 def callbacks(api: int) -> Any:
-    """A linked `Callbacks`, which lasts as long as the process."""
+    """A linked `Callbacks`."""
     methods = "infer_shapes", "attach", "explain", "note_inputs"
     functions = {method: functools.partial(_dispatch, api, method) for method in methods}
     addresses = {name: id(function) for name, function in functions.items()}
-    record = Linked(Callbacks(api=api, interrupted=c_string("interrupted"), **addresses))
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((record, functions)))
-    return record
+    return Linked(Callbacks(api=api, interrupted=c_string("interrupted"), **addresses), functions)

@@ -21,32 +21,26 @@ _register_custom_ops = ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)(_given.__setitem
 _REGISTER = ctypes.cast(_register_custom_ops, ctypes.c_void_p).value or 0
 
 # ONNX Runtime refuses options that have a domain twice.
-_registered: weakref.WeakKeyDictionary[onnxruntime.SessionOptions, int] = (
-    weakref.WeakKeyDictionary()
-)
+_registered: weakref.WeakSet[onnxruntime.SessionOptions] = weakref.WeakSet()
 
 
 @forks.prepares
-def register(options: onnxruntime.SessionOptions) -> int:
-    """Returns the address of the `OrtApi`. Other sessions can still use the options.
+def register(options: onnxruntime.SessionOptions) -> None:
+    """Other sessions can still use the options.
 
     Raises ImportError or OSError where the operator cannot load.
     """
-    if options not in _registered:
-        _require_version()
-        library.require_support()
-        address, base = _addresses_behind(options)
-        api = c_api.api_of(base)
-        c_api.invoke(api, c_api.ADD_CUSTOM_OP_DOMAIN, address, _domain(api))
-        _registered[options] = api
-    return _registered[options]
-
-
-def _require_version() -> None:
+    if options in _registered:
+        return
     if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, c_api.VERSION):
         raise ImportError(
             f"expected onnxruntime 1.{c_api.VERSION} or later, found {onnxruntime.__version__}"
         )
+    library.require_support()
+    address, base = _addresses_behind(options)
+    api = c_api.api_of(base)
+    c_api.invoke(api, c_api.ADD_CUSTOM_OP_DOMAIN, address, _domain(api))
+    _registered.add(options)
 
 
 def _addresses_behind(options: onnxruntime.SessionOptions) -> tuple[int, int]:

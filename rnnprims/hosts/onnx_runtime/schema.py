@@ -14,7 +14,7 @@ from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, ask_python, release
 from rnnprims.hosts.onnx_runtime.compute import KernelRecord, compute
 from rnnprims.hosts.onnx_runtime.matrix import compute_matrix
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import Words, call, local, set_word, word
+from rnnprims.jit.intrinsics import Words, at, call, local, set_word, word
 from rnnprims.runtime.records import Constants, Pointer, Record
 
 DOMAIN = "rnnprims"
@@ -91,6 +91,8 @@ def _create_kernel(op: RecurrentOp, api: int, info: int, kernel: int) -> int:
     status = call(word(api, KERNEL_INFO_GET_ATTRIBUTE_INT64), info, op.handle_attribute, kernel)
     answer = -status or ask_python(op.python, op.python.attach, word(kernel, 0), 0, 0)
     set_word(kernel, 0, max(answer, 0))
+    if answer > 0:
+        at(KernelRecord, answer).python = op.python
     return max(-answer, 0)
 
 
