@@ -15,7 +15,7 @@ import onnxruntime
 from rnnprims.onnx.graph import Node
 from rnnprims.onnx.handover import handed_over
 from rnnprims.onnx.importer import find_nodes
-from rnnprims.onnx.model import ModelFile, Source
+from rnnprims.onnx.model import ModelFile
 from rnnprims.onnx.session import PROVIDERS
 
 Feeds: TypeAlias = dict[str, np.ndarray]
@@ -37,9 +37,11 @@ class NodeCost(NamedTuple):
 Runs: TypeAlias = list[tuple[int, dict[int, NodeCost]]]
 
 
-def profile(model: Source, inputs: Iterable[Feeds], options: onnxruntime.SessionOptions) -> Runs:
+def profile(
+    model: Path | bytes, inputs: Iterable[Feeds], options: onnxruntime.SessionOptions
+) -> Runs:
     """A run on each of the inputs."""
-    file = ModelFile(model, copy=True)
+    file = ModelFile(model)
     for position, node in enumerate(find_nodes(file)):
         node.proto.name = _MARK.format("node", position)
         _show_lengths(node)
@@ -54,7 +56,7 @@ def profile(model: Source, inputs: Iterable[Feeds], options: onnxruntime.Session
 
 
 def node_costs(
-    model: Source, feeds: Feeds, options: onnxruntime.SessionOptions
+    model: Path | bytes, feeds: Feeds, options: onnxruntime.SessionOptions
 ) -> dict[int, NodeCost]:
     """In the fastest of some runs."""
     return min(profile(model, [feeds] * 5, options), key=lambda run: run[0])[1]

@@ -9,7 +9,6 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from copy import deepcopy
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -49,10 +48,6 @@ class ExpansionError(ValueError):
     """A model's functions would make it larger than any reader should allow."""
 
 
-def check_source(source: object) -> Source:
-    return options.instance("model", source, Source, "a path, bytes or a ModelProto")
-
-
 class Budget:
     """The memory that constants may still take. It is claimed before it is allocated."""
 
@@ -74,24 +69,22 @@ class ModelFile:
     """A parsed model of a version that we know, and the folder of its external data.
 
     Attributes:
-        proto: the model, with calls to its functions replaced by their bodies. With `copy`, it is
-            not the caller's own, and may be changed. Large tensors of a file or of bytes are
-            detached from it: `read` gives their values, and `pieces` the whole model.
+        proto: the model, with calls to its functions replaced by their bodies. It may be changed
+            unless it was given as a `ModelProto`. Large tensors of a file or of bytes are detached
+            from it: `read` gives their values, and `pieces` the whole model.
         graph: its main graph.
         written: the main graph as the file has it.
         functions: those that could not be inlined, since they use another opset.
     """
 
-    def __init__(self, source: Source, copy: bool = False) -> None:
-        source = check_source(source)
+    def __init__(self, source: Source) -> None:
+        options.instance("model", source, Source, "a path, bytes or a ModelProto")
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         with self.blamed():
             given: Any = source
             self._fetch: wire.Fetch = lambda start, end: memoryview(given)[start:end]
             if isinstance(source, str | os.PathLike):
                 source, self._fetch = _read_file(Path(source))
-            elif copy and isinstance(source, onnx.ModelProto):
-                source = deepcopy(source)
             proto = _parse(source) if isinstance(source, bytes) else source
             self.opset = _checked_opset(proto)
             self.written: onnx.GraphProto = proto.graph

@@ -18,7 +18,7 @@ from rnnprims.hosts.onnx_runtime.schema import MADE_UP
 from rnnprims.onnx import placement, settings
 from rnnprims.onnx.handover import handed_over
 from rnnprims.onnx.importer import RecurrentNode
-from rnnprims.onnx.model import ExpansionError, ModelFile, Source, check_source
+from rnnprims.onnx.model import ExpansionError, ModelFile, Source
 from rnnprims.onnx.placement import NodePlacement
 from rnnprims.onnx.precision import NodeCall
 from rnnprims.runtime import options
@@ -68,7 +68,7 @@ class InferenceSession(onnxruntime.InferenceSession):
     ) -> None:
         if model is not None and path_or_bytes is not None:
             raise TypeError("model: expected either it or path_or_bytes, found both")
-        source = check_source(path_or_bytes if model is None else model)
+        source: Any = path_or_bytes if model is None else model  # `ModelFile` checks it
         kind = onnxruntime.SessionOptions | None
         options.instance("sess_options", sess_options, kind, "an onnxruntime.SessionOptions")
         dtype = None if dtype is None else options.dtype_name("dtype", dtype, NARROW_DTYPES)
