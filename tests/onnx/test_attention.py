@@ -10,6 +10,7 @@ from onnx.backend.test.case import node as node_cases
 from onnx.reference import ReferenceEvaluator
 
 from rnnprims.onnx import Backend, InferenceSession
+from tests.support.onnx_models import needs_session
 
 NAMES = "query", "key", "value", "past_state", "decay", "beta"
 THEIRS = "com.microsoft"
@@ -62,6 +63,7 @@ def test_the_backend_passes_every_conformance_case():
             assert abs(found - expected).max(initial=0) <= room * abs(expected).max(initial=0)
 
 
+@needs_session
 @pytest.mark.parametrize(
     "heads", [(2, 2, 2), (6, 2, 2), (2, 2, 6), (2, 4, 4), (4, 1, 2), (2, 3, 6)]
 )
@@ -75,6 +77,7 @@ def test_a_session_groups_heads_as_onnx_runtime_does_at_any_size(heads):
         assert_same(ours.run(None, feeds), theirs.run(None, feeds))
 
 
+@needs_session
 @pytest.mark.parametrize("rule", ["linear", "gated", "delta", "gated_delta"])
 @pytest.mark.parametrize("sizes", [{}, {"steps": 1, "units": 64}])
 def test_a_session_runs_onnxs_node_with_each_rule_a_scale_and_no_state(rule, sizes):
@@ -86,6 +89,7 @@ def test_a_session_runs_onnxs_node_with_each_rule_a_scale_and_no_state(rule, siz
     assert_same(Backend.prepare(model).run(feeds), expected)
 
 
+@needs_session
 def test_decoding_gives_the_bits_of_one_run():
     session = InferenceSession(model_of(feeds := problem(steps=3, units=64)))
     (y, last), state = session.run(None, feeds), feeds.pop("past_state")
@@ -96,6 +100,7 @@ def test_decoding_gives_the_bits_of_one_run():
     assert np.array_equal(state, last)
 
 
+@needs_session
 def test_a_session_takes_a_node_whose_third_output_is_left_empty():
     model = model_of(feeds := problem())
     expected = InferenceSession(model).run(None, feeds)
@@ -105,6 +110,7 @@ def test_a_session_takes_a_node_whose_third_output_is_left_empty():
     assert_same(session.run(None, feeds), expected)
 
 
+@needs_session
 def test_a_wrong_shape_is_named():
     feeds = problem()
     session, backend = (
@@ -120,6 +126,7 @@ def test_a_wrong_shape_is_named():
                 backend.run(feeds | {name: wrong})
 
 
+@needs_session
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
