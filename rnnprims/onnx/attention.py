@@ -11,14 +11,14 @@ from onnx import AttributeProto
 from rnnprims.cells.state_space import program_named
 from rnnprims.conf.matrix import MatrixPass, MatrixSizes
 from rnnprims.engine import MatrixEntry
-from rnnprims.onnx.graph import Node, walk
-from rnnprims.onnx.model import ModelFile, operator_name
+from rnnprims.onnx.graph import Node
 from rnnprims.onnx.recurrent import attributes_of, floats
 from rnnprims.primitive.engines import engine_named
 from rnnprims.runtime import options
 from rnnprims.runtime.parallelism import get_num_threads
 
 OPERATOR = "LinearAttention"
+NAMES = OPERATOR, f"com.microsoft.{OPERATOR}"
 INPUTS = "query", "key", "value", "past_state", "decay", "beta"
 _RULES = "linear", "gated", "delta", "gated_delta"
 _MOST_QUERIES = 64  # for each head of the state. Each has code of its own
@@ -27,11 +27,6 @@ _ATTRIBUTES = dict.fromkeys(_INTEGERS, AttributeProto.INT) | {
     "scale": AttributeProto.FLOAT,
     "update_rule": AttributeProto.STRING,
 }
-
-
-def attention_nodes(file: ModelFile) -> list[Node]:
-    names = OPERATOR, f"com.microsoft.{OPERATOR}"
-    return [node for node in walk(file.graph) if operator_name(node.proto) in names]
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,12 +71,12 @@ def _find(model: ModelFile) -> list[Node]:
     return find_nodes(model)
 
 
-def find_nodes(model: ModelFile) -> list[Node]:
-    """The recurrent nodes outside the model's functions, and then those inside them."""
-    nodes = [node for node in walk(model.graph) if operator_name(node.proto) in OPERATORS]
+def find_nodes(model: ModelFile, operators: Container[str] = OPERATORS) -> list[Node]:
+    """Those outside the model's functions, and then those inside them."""
+    nodes = [node for node in walk(model.graph) if operator_name(node.proto) in operators]
     if model.written is model.graph:
         return nodes
-    outside = {describe(n) for n in walk(model.written) if operator_name(n.proto) in OPERATORS}
+    outside = {describe(n) for n in walk(model.written) if operator_name(n.proto) in operators}
     return sorted(nodes, key=lambda node: describe(node) not in outside)
 
 

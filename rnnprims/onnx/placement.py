@@ -22,7 +22,7 @@ from rnnprims.onnx.folding import Folder
 from rnnprims.onnx.graph import Dependence, GraphValue, Node, ancestors
 from rnnprims.onnx.model import BAD_DATA, ModelFile, blaming, external_location
 from rnnprims.onnx.precision import NodeCall, Role, layers_before, narrowed
-from rnnprims.onnx.recurrent import Operator
+from rnnprims.onnx.recurrent import OPERATORS, Operator
 from rnnprims.onnx.settings import Overrides, threads_of
 from rnnprims.runtime import pickling
 
@@ -56,11 +56,17 @@ class NodePlacement:
 pickling.register("placement", NodePlacement)
 
 
+def _find(file: ModelFile) -> tuple[list[Node], list[Node]]:
+    """The recurrent nodes and the LinearAttention ones, in one walk."""
+    nodes = importer.find_nodes(file, (*OPERATORS, *attention.NAMES))
+    linear = [node for node in nodes if node.proto.op_type == attention.OPERATOR]
+    return [node for node in nodes if node.proto.op_type != attention.OPERATOR], linear
+
+
 def nodes_of(file: ModelFile) -> list[importer.RecurrentNode]:
     """In the order of `place_nodes`."""
-    found = [importer.describe(node) for node in importer.find_nodes(file)]
-    found += [node for _, node in importer.left_in_functions(file)]
-    return found + [importer.describe(node) for node in attention.attention_nodes(file)]
+    (nodes, linear), left = _find(file), [node for _, node in importer.left_in_functions(file)]
+    return [*map(importer.describe, nodes), *left, *map(importer.describe, linear)]
 
 
 def place_nodes(
@@ -75,7 +81,7 @@ def place_nodes(
     If `calls` is given, each node notes there what its runs bring, under its position. That
     is what a later placement takes as `sampled`, to choose each node's precision within `dtype`.
     """
-    nodes, threads = importer.find_nodes(file), threads_of(options)
+    (nodes, linear), threads = _find(file), threads_of(options)
     models = _NodeModels(file, dtype, Overrides(options)).of_all(nodes, sampled)
     read = {name for node in nodes for name in node.proto.output if name}
     read, placements, kernels = read.intersection(rewriting.names_read(file.graph)), [], []
@@ -95,7 +101,7 @@ def place_nodes(
     for function, described in importer.left_in_functions(file):
         reason = f"function {function!r} uses another opset than the model"
         placements.append(NodePlacement(described, None, reason))
-    for node in attention.attention_nodes(file):
+    for node in linear:
         described, refusal = importer.describe(node), None
         try:
             kernels.append(_attention_kernel(node, str(described), threads))
