@@ -2,14 +2,14 @@
 
 import collections
 import ctypes
+import dis
 import functools
 import gc
 import operator
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,10 +23,9 @@ _ITEM = 64  # bytes of an array that count as one
 # The attributes that PyTorch uses, and the special ones that a step has no call for.
 _IMPLIED = "forward", "backward", "setup_context", *vars(torch.nn.Module())
 _IDLE = "__init__", "__new__", "__getstate__", "__setstate__", "__repr__", "__dict__"
-_REFLECTION = {"getattr", "attrgetter", "methodcaller", "vars", "__dict__"}
-_LIBRARIES = "torch", "numpy", "rnnprims", "logging", "threading", "abc", "typing", "enum"
+_REFLECTION = {"getattr", "attrgetter", "methodcaller", "vars", "globals", "__dict__"}
+_LIBRARIES = "torch", "numpy", "rnnprims", "logging", "threading", "abc", "typing", "enum", "sys"
 _BOUND = "__self__", "__func__", "fget", "fset", "func", "args", "keywords"
-_CODE = "class", "function", "bound"
 _MISSING = object()
 
 _Slot = tuple[Any, str, Any]  # an owner, a name and its value
@@ -43,7 +42,8 @@ class Change(NamedTuple):
 
 
 _ROLES: dict[str, Any] = {
-    "": (torch.Tensor, types.ModuleType, str, int, float, types.NoneType),
+    "": (torch.Tensor, str, int, float, types.NoneType),
+    "module": types.ModuleType,
     "dict": dict,
     "list": (list, set, collections.deque),
     "tuple": tuple,
@@ -77,9 +77,30 @@ def _is_library(module: object) -> bool:
 
 
 @functools.lru_cache(1024)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return tuple({*code.co_names, *chain.from_iterable(inner)})
+def _names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
+    """All, and those of globals. Strings count where they may be names, as in `globals()["n"]`."""
+    names = {*code.co_names}
+    of_globals = {each.argval for each in dis.get_instructions(code) if "GLOBAL" in each.opname}
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            inner = _names_in(each)
+            names, of_globals = names | inner[0], of_globals | inner[1]
+        elif isinstance(each, str) and not _REFLECTION.isdisjoint(code.co_names):
+            names, of_globals = names | {each}, of_globals | {each}
+    return names, of_globals
+
+
+@functools.lru_cache(1024)
+def _is_special(name: object) -> bool:
+    return str(name).startswith("__") and name not in _IDLE
+
+
+@functools.lru_cache(1024)
+def _users_classes(kind: type) -> list[tuple[type, bool]]:
+    """It and its bases, each with whether it extends a library's class other than `Module`."""
+    theirs = {base for base in kind.__mro__ if _is_library(base.__module__)}
+    ours = [base for base in kind.__mro__[:-1] if base not in theirs]
+    return [(base, bool(theirs - {torch.nn.Module})) for base in ours]
 
 
 def _memory(value: Any) -> Any:
@@ -110,77 +131,42 @@ def _content(cell: types.CellType) -> object:
 
 
 class _Attributes:
-    """Holds back each attribute until some code that is reached has its name."""
+    """Holds back each attribute until some code that is reached has its name. Code that may compute
+    names *opens* all but those of modules."""
 
-    def __init__(self, pending: list[Any]) -> None:
-        self._pending, self._names, self._is_open = pending, {*_IMPLIED}, False
+    def __init__(self, pending: list[Any], slots: list[_Slot], is_open: bool) -> None:
+        self._pending, self._slots, self._is_open = pending, slots, is_open
+        self._names, self._modules = {*_IMPLIED}, list[dict[str, Any]]()
         self._held: dict[str, list[Any]] = collections.defaultdict(list)
+        self.scopes: dict[int, tuple[dict[str, Any], int]] = {}  # of globals, each with its length
 
     def offer(self, attributes: Any) -> None:
         for name, value in attributes.items():
-            is_special = str(name).startswith("__") and name not in _IDLE
-            is_named = self._is_open or is_special or name in self._names
+            is_named = self._is_open or name in self._names or _is_special(name)
             (self._pending if is_named else self._held[name]).append(value)
 
-    def release(self, names: Any) -> None:
-        self._names.update(names)
-        self._is_open = not self._names.isdisjoint(_REFLECTION)
-        for name in [*self._held] if self._is_open else names:
-            self._pending += self._held.pop(name, ())
+    def offer_module(self, scope: dict[str, Any]) -> None:
+        self._modules.append(scope)
+        self.follow_globals(scope, self._names)
 
+    def follow_globals(self, scope: dict[str, Any], names: Set[str]) -> None:
+        self.scopes[id(scope)] = scope, len(scope)
+        for name in scope.keys() & names:
+            self._slots.append((scope, name, value := scope[name]))
+            self._pending.append(value)
 
-def _parts(role: str, value: Any, found: list[_Slot], named: _Attributes | None) -> list[Any]:
-    """What a class, a function or a method leads to. Its slots are added to `found`."""
-    if role == "bound":
-        return [getattr(value, name, None) for name in _BOUND]
-    if _is_library(value.__module__):
-        return []
-    if role == "class":
-        slots = [(value, name, each) for name, each in vars(value).items()]
-        others = value.__bases__
-    else:
-        code, scope = value.__code__, value.__globals__
-        cells = zip(value.__closure__ or (), code.co_freevars, strict=True)
-        slots = [(cell, name, _content(cell)) for cell, name in cells]
-        scopes, names = [scope], _names_in(code)
-        for scope in scopes:  # and the modules that it names
-            for name in filter(scope.__contains__, names):
-                slots.append((scope, name, each := scope[name]))
-                if type(each) is types.ModuleType and scope is scopes[0]:
-                    scopes += [vars(each)] * (
-                        vars(each) is not scope and not _is_library(each.__name__)
-                    )
-        others = value.__defaults__, value.__dict__
-    found += slots
-    if named and role == "class":
-        named.offer(vars(value))
-        return [*others]
-    if named:
-        named.release(names)
-    return [*others, *[slot[2] for slot in slots]]
-
-
-@functools.lru_cache(256)
-def _variables_of(kind: type) -> dict[tuple[int, str], tuple[Any, str]]:
-    """The owner and the name of each attribute of a class that is not code, and of each such global
-    or cell of the code that it leads to."""
-    pending, seen, slots = [kind], set(), list[_Slot]()
-    for value in pending:  # which grows
-        if (role := _role_of(type(value))) in _CODE and id(value) not in seen:
-            seen.add(id(value))
-            pending += _parts(role, value, slots, None)
-    return {
-        (id(owner), name): (owner, name)
-        for owner, name, value in slots
-        if _role_of(type(value)) not in _CODE
-        and not (str(name).startswith("__") or isinstance(value, types.ModuleType))
-    }
+    def release(self, names: Set[str]) -> None:
+        self._names |= (names := names - self._names)
+        self._is_open = self._is_open or not names.isdisjoint(_REFLECTION)
+        for name in [*self._held] if self._is_open else self._held.keys() & names:
+            self._pending += self._held.pop(name)
+        for scope in self._modules:
+            self.follow_globals(scope, names)
 
 
 class Surroundings:
-    """As they are now. With a `limit` of `NEAR`, the user's classes bring only their variables, and
-    not all that those reach. Where they pass the limit, as through a trainer to its data, they are
-    only what the code can name."""
+    """As they are now. With a `limit` of `NEAR`, classes lead only to what the code can name. So do
+    all objects where they pass the limit, as through a trainer to its data."""
 
     def __init__(self, step: Any, limit: int) -> None:
         if self._search(step, limit) and (kind := self._search(step, _MOST)):
@@ -193,13 +179,14 @@ class Surroundings:
 
     def _search(self, step: Any, limit: int) -> type | None:
         """Gives the type of the object at which it passed the limit, if it did."""
-        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # each with its copy
+        self._dicts: list[tuple[Any, Any, dict[Any, Any]]] = []  # owner, items, and their copy
         self._lists: list[tuple[Any, list[Any]]] = []
         self._empty: list[Any] = []
-        self._slots: list[_Slot] = []  # cells, globals and attributes of classes
+        self._slots: list[_Slot] = []  # cells and globals
         self._opaque: list[Any] = []
-        pending, seen, has_classes, kinds = [step], set(), limit != NEAR, set()
-        named = _Attributes(pending) if limit == _MOST else None
+        self._classes: set[type] = set()
+        pending, seen, is_by_name = [step], set(), limit == _MOST
+        self._named = named = _Attributes(pending, self._slots, is_open=limit == FAR)
         for value in pending:  # which grows
             if not (role := _role_of(type(value))):
                 continue
@@ -214,7 +201,7 @@ class Surroundings:
             if len(pending) + (is_sized and len(value)) > limit:
                 return type(value)
             if role == "dict":
-                self._dicts.append((value, dict(value)))
+                self._dicts.append((value, value, dict(value)))
                 pending += value.values()
             elif role == "list":
                 self._lists.append((value, list(value)))
@@ -226,35 +213,46 @@ class Surroundings:
                     self._opaque.append(value)
                     pending += gc.get_referents(value) if hasattr(value, "__slots__") else ()
                 own = getattr(value, "__dict__", None)
-                if named and own is not None:
-                    self._dicts.append((own, dict(own)))
+                if is_by_name and own is not None:
+                    self._dicts.append((own, own, dict(own)))
                     named.offer(own)
-                pending += None if named else own, type(value) if has_classes else None
-                kinds.add(type(value))
+                else:
+                    pending.append(own)
+                pending += self._watch_class(type(value))
             else:
-                pending += _parts(role, value, self._slots, named)
-        if not has_classes:
-            self._watch_variables(kinds, seen)
+                pending += self._watch_code(role, value)
         return None
 
-    def _watch_variables(self, kinds: set[type], seen: set[int]) -> None:
-        """With their lists and dicts, up to `NEAR` items in all, but not the objects in those."""
-        variables = {key: each for kind in kinds for key, each in _variables_of(kind).items()}
-        slots = [(owner, name, _item(owner, name)) for owner, name in variables.values()]
-        self._slots += slots
-        pending = [slot[2] for slot in slots]
-        for value in pending:  # which grows
-            if not (role := _role_of(type(value))) or id(value) in seen:
-                continue
-            seen.add(id(value))
-            if role == "dict" and len(pending) + len(value) <= NEAR:
-                self._dicts.append((value, dict(value)))
-                pending += value.values()
-            elif role == "list" and len(pending) + len(value) <= NEAR:
-                self._lists.append((value, list(value)))
-                pending += value
-            elif role == "opaque" and not isinstance(value, np.ndarray):
-                self._opaque.append(value)
+    def _watch_code(self, role: str, value: Any) -> list[Any]:
+        """Gives what a method, a module, a class or a function leads to."""
+        if role == "bound":
+            return [getattr(value, name, None) for name in _BOUND]
+        if _is_library(value.__name__ if role == "module" else value.__module__):
+            return []
+        if role == "module":
+            self._named.offer_module(vars(value))
+            return []
+        if role == "class":  # the step may make one
+            return [*self._watch_class(value), value.__new__, value.__init__]
+        names, of_globals = _names_in(value.__code__)
+        self._named.release(names)
+        self._named.follow_globals(value.__globals__, of_globals)
+        cells = zip(value.__closure__ or (), value.__code__.co_freevars, strict=True)
+        self._slots += (slots := [(cell, name, _content(cell)) for cell, name in cells])
+        others = value.__defaults__, value.__kwdefaults__, value.__dict__
+        return [*others, *[slot[2] for slot in slots]]
+
+    def _watch_class(self, kind: type) -> list[Any]:
+        """With its bases. Gives the attributes that a library may call by names of its own."""
+        found: list[Any] = []
+        for base, extends_library in _users_classes(kind):
+            if base not in self._classes:
+                self._classes.add(base)
+                self._dicts.append((base, vars(base), attributes := vars(base).copy()))
+                self._named.offer(attributes)
+                if extends_library:
+                    found += [each for name, each in attributes.items() if name not in _IDLE]
+        return found
 
     def _opaque_states(self) -> list[object]:
         shared = _global_memory(_PYTHONS_GENERATOR), _global_memory(_numpys_generator())
@@ -266,11 +264,15 @@ class Surroundings:
             for owner, name, old in self._slots
             if (new := _item(owner, name)) is not old
         ]
-        for now, copy in self._dicts:
+        for scope, count in self._named.scopes.values():
+            for name in [*scope][count:] if len(scope) > count else ():
+                if not (_is_special(name) or isinstance(scope[name], types.ModuleType)):
+                    found.append(Change(name, scope, name, _MISSING, scope[name]))
+        for owner, now, copy in self._dicts:
             if len(now) != len(copy) or not all(map(operator.is_, now.values(), copy.values())):
-                pairs = ((k, copy.get(k, _MISSING), now.get(k, _MISSING)) for k in copy | now)
+                pairs = ((k, copy.get(k, _MISSING), now.get(k, _MISSING)) for k in {**copy, **now})
                 found += [
-                    Change(str(k), now, k, old, new) for k, old, new in pairs if old is not new
+                    Change(str(k), owner, k, old, new) for k, old, new in pairs if old is not new
                 ]
         for now, items in self._lists:
             if len(now) != len(items):
@@ -323,9 +325,7 @@ def _equal(old: object, new: object) -> bool:
 
 
 def _item(owner: Any, name: str) -> Any:
-    if type(owner) is types.CellType:
-        return _content(owner)
-    return (owner if type(owner) is dict else vars(owner)).get(name, _MISSING)
+    return _content(owner) if type(owner) is types.CellType else owner.get(name, _MISSING)
 
 
 def assign(owner: Any, key: Any, value: object) -> None:

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import random
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -298,7 +299,8 @@ def test_bad_arguments(error, message, changed):
         scan(**arguments | changed)
 
 
-tally, tallies = 0.5, {"steps": []}
+tally, tallies, settings = 0.5, {"steps": []}, types.ModuleType("settings")
+settings.count = 0
 
 
 def count_globally():
@@ -306,27 +308,80 @@ def count_globally():
     tally += 1
 
 
-@pytest.mark.parametrize("place", ["class", "global", "list"])
-def test_state_of_a_class_or_its_methods_is_found_although_earlier_calls_had_none(place):
-    class Counting(torch.nn.Module):
-        count, where = 0.5, None
+def count_anew():
+    global new_tally
+    new_tally = globals().get("new_tally", 0) + 1
+
+
+class Numbered:
+    made = 0
+
+    def __init__(self):
+        Numbered.made += 1
+
+
+class CountingConvolution(nn.Conv1d):
+    """Only PyTorch's code names this method."""
+
+    is_counting = False
+
+    def _conv_forward(self, x, *weights):
+        tallies["steps"] += [None] * self.is_counting
+        return x
+
+
+# Each writes where only the step's class leads.
+WRITES = {
+    "class": lambda kind: setattr(kind, "count", kind.count + 1),
+    "new attribute": lambda kind: setattr(kind, "late", vars(kind).get("late", 0) + 1),
+    "object": lambda kind: setattr(kind.box, "data", kind.box.data + 1),
+    "tuple": lambda kind: kind.pair[1].append(None),
+    "array": lambda kind: np.add(kind.array, 1, kind.array),
+    "default": lambda kind, *, calls=[]: calls.append(None),
+    "global": lambda kind: count_globally(),
+    "global by string": lambda kind: globals().update(tally=globals()["tally"] + 1),
+    "new global": lambda kind: count_anew(),
+    "list": lambda kind: tallies["steps"].append(None),
+    "module": lambda kind: setattr(kind.settings, "count", kind.settings.count + 1),
+    "constructor": lambda kind: Numbered(),
+}
+
+
+@pytest.mark.parametrize("place", WRITES)
+def test_state_that_only_a_class_leads_to_is_found_although_earlier_calls_had_none(place):
+    write = WRITES[place]
+
+    class Counting(nn.Module):
+        count, box, pair, array, settings = 0, Holder(0), (0, []), np.zeros(1), settings
+        is_counting = False
 
         def forward(self, h, x):
-            h = torch.tanh(h + x + (self.count + tally + len(tallies["steps"])))
-            if self.where == "class":
-                type(self).count += 1
-            elif self.where == "global":
-                count_globally()
-            elif self.where == "list":
-                tallies["steps"].append(None)
-            return h, h
+            if self.is_counting:
+                write(type(self))
+            return h + x, None
 
     step, given = Counting(), (torch.zeros(2, 3), torch.ones(4, 2, 3))
     scan(step, *given), scan(step, *given)
-    step.where = place
+    step.is_counting = True
     with pytest.raises(TraceError, match=STATE):
         scan(step, *given)
-    assert (Counting.count, tally, tallies) == (0.5, 0.5, {"steps": []})
+    assert (Counting.count, Counting.box.data, Counting.pair, Numbered.made) == (0, 0, (0, []), 0)
+    assert (tally, tallies, settings.count) == (0.5, {"steps": []}, 0)
+    assert not hasattr(Counting, "late") and "new_tally" not in globals()
+
+
+def test_a_method_that_only_pytorch_names_is_searched_at_every_call():
+    layer = CountingConvolution(1, 1, 1)
+    for _ in range(2):
+        check(step := lambda h, x: (layer(h + x), None), leaf(2, H), leaf(T, 2, H))
+    layer.is_counting = True
+    with pytest.raises(TraceError, match=STATE):
+        check(step, leaf(2, H), leaf(T, 2, H))
+
+
+def test_an_attributes_name_does_not_lead_to_a_global(monkeypatch):
+    monkeypatch.setitem(globals(), "tanh", np.zeros(2**23))
+    check(lambda h, x: ((h + x).tanh(), None), leaf(2, H), leaf(T, 2, H))
 
 
 def test_two_classes_may_share_a_cache():
