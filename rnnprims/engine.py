@@ -50,7 +50,7 @@ class Engine(NamedTuple):
     describe: Callable[[Any], list[str]]  # lines on the kernels that a conf would run
     require: Callable[[str, int], None]  # raises a MemoryError unless so many bytes can fit
     upload: Callable[[np.ndarray], Array]  # weights that were packed on the host
-    executable: Callable[[RnnConf, Convention], Executable]
+    executable: Callable[[Any, Convention], Executable]  # of a conf or, on the CPU, a `ChainConf`
     bind: Callable[..., Entry]  # an executable and, optionally, a framework
     pack: Callable[[WeightsLayout, Any], Array]  # checked plain weights
     backend_of: Callable[[object], ArrayBackend]  # that of all arrays in a call with this x

@@ -73,6 +73,9 @@ class MatrixProgram:
         """The same, where 2 is added at the steps that start from zeros."""
         return self._with_flags(True)
 
+    def flagged(self, has_flags: bool, has_resets: bool) -> "MatrixProgram":
+        return self.with_resets if has_resets else self.masked if has_flags else self
+
     def _with_flags(self, resets: bool) -> "MatrixProgram":
         flag, count = expr.load(Place("given", len(self.given))), len(self.new)
         runs = (expr.where(flag > 1, flag - 2, flag) if resets else flag) > 0
@@ -88,6 +91,13 @@ class MatrixProgram:
         found = tuple(expr.where(runs, ours[v], old) for v, old in zip(roots, idle, strict=True))
         given = *self.given, MatrixPort("lengths", "t n")
         return replace(self, given=given, new=found[:count], results=found[count:])
+
+
+def flags_of(time: Any, lengths: Any, resets: Any = None, mask: Any = None) -> Any:
+    """The last input of a `flagged` program, (T, N), from arrays or tensors. `time` is range(T)."""
+    real = time[:, None] < lengths
+    runs = real if mask is None else real & mask
+    return runs if resets is None else runs + 2 * (real & resets)
 
 
 def is_given(node: Expr) -> bool:

@@ -1,5 +1,6 @@
 """Checks a call's arguments against the ports in Python, which can say what is wrong."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -113,9 +114,12 @@ class Checks:
         results: the roles that an entry returns.
     """
 
-    def __init__(self, conf: RnnConf, convention: Convention) -> None:
+    def __init__(
+        self, conf: RnnConf, convention: Convention, ports: Callable[..., Ports] | None = None
+    ) -> None:
+        ports = ports or functools.partial(ports_of, conf)
         self._conf, self._convention, self.results = conf, convention, results_of(conf)
-        self.forms = {form: ports_of(conf, convention, form) for form in convention.forms}
+        self.forms = {form: ports(convention, form) for form in convention.forms}
         self.roles = {form: _roles(ports) for form, ports in self.forms.items()}
         self._x = self.forms[convention.forms[0]][0]
 
@@ -127,7 +131,7 @@ class Checks:
             raise ValueError("lengths: expected None, since batch_sizes gives the lengths")
         state = given.state_out if given.state is None else given.state
         form, sizes = find_form(
-            self._convention.forms, conf.slc, given.x.shape, given.batch_sizes, state
+            self._convention.forms, self._x.axes[-1], given.x.shape, given.batch_sizes, state
         )
         most = MAX_SIZE if sizes.batch else sizes.steps, MAX_SIZE  # no rows run no steps
         if self._convention.has_capacity:
@@ -181,6 +185,8 @@ class Checks:
             raise (ValueError if flags & usage.REQUIRED else TypeError)(
                 f"{name}: expected an array of shape {shape}, found None"
             )
+        if flags & usage.ABSENT:
+            raise ValueError(f"{name}: expected None for this cell, direction and form of x")
         if role == "batch_sizes":
             return checked_batch_sizes(value)
         if flags & usage.NARROW:

@@ -15,8 +15,8 @@ def init_conf(desc: RnnDesc, target: Target, prop_kind: str, engine: str = "cpu"
     """A pure function of its arguments."""
     if programs_of(desc)[0].phases:
         raise ValueError(
-            f"cell: expected no inner axis, found {desc.cell!r}. That runs in a Network, its "
-            "streams and a Recurrent, but not in a primitive, an export to C or @njit code"
+            f"cell: expected no inner axis, found {desc.cell!r}. That runs in a Network or a "
+            "Recurrent, but not in a primitive"
         )
     training, backward = prop_kind != "forward_inference", prop_kind == "backward"
     bf16 = has_bf16_products(desc, target)

@@ -28,10 +28,18 @@ from rnnprims.cells.expr import Expr
 from rnnprims.cells.matrix import Axes, MatrixProgram, Strip, count_slots, is_given, strips_of
 from rnnprims.cells.program import Place
 from rnnprims.conf.layout import ceil_div, dtype_of
+from rnnprims.conf.target import Target
 
 TILED = "nghu"  # the axes along which tiles lie
 _ITEMS_PER_CORE = 4
 _CACHED_BYTES = 1 << 20
+_VECTORS, _MOST_BYTES = 4, 128  # of a block: its sums hide the latency, and its state fits in L1
+
+
+def most_lanes(target: Target, itemsize: int, keeps_state: bool = True) -> int:
+    """Of a CPU's block of units."""
+    nbytes = _VECTORS * target.vector_bytes
+    return (min(nbytes, _MOST_BYTES) if keeps_state else nbytes) // itemsize
 
 
 class MatrixSizes(NamedTuple):
@@ -161,6 +169,10 @@ class MatrixPass:
     def has_inner(self, place: Place) -> bool:
         is_shaped = place.buffer not in ("scalar", "owns")
         return is_shaped and "i" in self.arrays[place.number].axes
+
+    def lanes(self, target: Target, units: int) -> int:
+        most = most_lanes(target, dtype_of(self.dtype).itemsize)
+        return min(most, max(1 << (units - 1).bit_length(), 8))
 
     def repeats(self, index: int) -> str:
         """The axes along which lanes and tiles hold the same elements of this array."""

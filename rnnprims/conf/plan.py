@@ -12,6 +12,7 @@ from rnnprims.runtime.records import NULL, Constants, KernelNumber, Pointer, Rel
 
 MAX_REGIONS = 16
 FROM_H, FROM_INPUT, FROM_ONES = -1, -2, -3  # operands that do not lie in the gate row
+FROM_VALUES, FROM_WEIGHTS = -1, -2  # a phase's arrays that are not the call's
 
 
 class RegionSize(Relocatable):
@@ -210,6 +211,47 @@ class Costs(Relocatable):
     cores: int
 
 
+class PhaseArray(Relocatable):
+    """Values lie one after another, each (T, N, width). So do x and y between layers."""
+
+    source: int  # the position of the call's role, FROM_VALUES or FROM_WEIGHTS
+    source_index: int
+    offset: int  # in a layer's weights; or for each row, among the values or the states' copies
+    width: int  # 0 for N, which is the last axis of the flags
+    role: int  # this and the next: as what a flat phase takes it
+    index: int
+    rank: int  # this and the next are for a shaped phase
+    is_shared: int  # several tiles read this state, so the new one cannot replace it
+
+
+class PhasePlan(Relocatable):
+    arrays: Table[PhaseArray]
+    n_arrays: int = records.length("arrays")
+    plan: Pointer["Plan"]  # of a flat phase
+    weights: int  # where its own start in a layer's
+    kernel: KernelNumber  # of a shaped phase, which has all the rest
+    flagged: Pointer["PhasePlan"]  # for a ragged call
+    heads: int
+    inner: int
+    units: int
+    blocks: int
+    state_bytes: int  # of one row
+    thread_bytes: int
+
+
+class ChainPlan(Relocatable):
+    """Of a cell with an inner axis. Its plan's one cell has only a direction and the scalars."""
+
+    phases: Table[PhasePlan]
+    n_phases: int = records.length("phases")
+    most_arrays: int
+    value_bytes: int  # for each row and step
+    layer_bytes: int  # of the packed weights
+    n_scalars: int
+    flags: Constants  # the numbers 0 to 3
+    run_tiles: KernelNumber
+
+
 class Plan(Relocatable):
     grid: KernelNumber  # forward or backward. 0 in a plan that only packs
     share: KernelNumber  # runs a job on several threads
@@ -218,6 +260,7 @@ class Plan(Relocatable):
     costs: Costs
     short_mr: int  # if not 0, a call that `reads_in_place` with this MR follows the next plan
     short: Pointer["Plan"]
+    chain: ChainPlan
 
     limits: Limits
     regions: Table[RegionSize]

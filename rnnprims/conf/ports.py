@@ -5,7 +5,8 @@ axis is either a constant or a `Size`, which x decides.
 """
 
 import enum
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -165,14 +166,10 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
     x_dtype, y_dtype, *state_dtypes = map(dtype_of, dtypes)
     x_axes, y_axes = (*form.sequence, conf.slc), (*form.sequence, conf.dlc)
     rows = form.sequence and form.by_step  # of what has a width and is neither x nor y
+    states = functools.partial(state_ports, desc, form, state_dtypes)
 
     def buffer(role: str, name: str, size: int, usage: int) -> Port:
         return Port(role, name, _BYTE, (size,), usage | BUFFER)
-
-    def states(role: str, name: str, usage: int) -> Iterator[Port]:
-        for index, (dtype, width) in enumerate(zip(state_dtypes, desc.state_sizes, strict=True)):
-            place = (f"{name}[{index}]", index) if conf.n_states > 1 else (name, None)
-            yield Port(role, place[0], dtype, (*form.state, width), usage, place[1])
 
     def side_inputs(role: str, usage: int) -> Iterator[Port]:
         named = zip(layout.program.side_inputs, conf.interface.side_input_sizes, strict=True)
@@ -244,6 +241,14 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
         name = convention.parameter_names[port.index or 0] if is_named else port.name
         ports[index] = port._replace(name=names.get(name, name))
     return tuple(sorted(ports, key=lambda port: POSITION(port.role)))
+
+
+def state_ports(
+    desc: RnnDesc, form: Form, dtypes: Sequence[np.dtype], role: str, name: str, usage: int
+) -> Iterator[Port]:
+    for index, (dtype, width) in enumerate(zip(dtypes, desc.state_sizes, strict=True)):
+        place = (f"{name}[{index}]", index) if len(dtypes) > 1 else (name, None)
+        yield Port(role, place[0], dtype, (*form.state, width), usage, place[1])
 
 
 def parameter_ports(

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from rnnprims.conf.blocking import rows_on_amx
+from rnnprims.conf.chain import ChainConf
+from rnnprims.conf.chain_planner import chain_plan
 from rnnprims.conf.checks import Checks
 from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.init import init_conf
@@ -42,11 +44,16 @@ class CpuExecutable:
     binding: what a host gives to `entry.open_call`.
     """
 
-    def __init__(self, conf: RnnConf, convention: Convention) -> None:
-        self.conf, self.convention, self.checks = conf, convention, Checks(conf, convention)
+    def __init__(self, conf: RnnConf | ChainConf, convention: Convention) -> None:
+        if isinstance(conf, ChainConf):  # its results are those of its last phase
+            plan, self.checks = chain_plan(conf), Checks(conf.last, convention, conf.ports)
+            conf = conf.last
+        else:
+            plan, self.checks = plan_of(conf, convention.parameters), Checks(conf, convention)
+        self.conf, self.convention = conf, convention
         most = (conf.n_iter, conf.mb) if convention.has_capacity else (-1, -1)
         self.binding = link(
-            plan_of(conf, convention.parameters), conf.target, [*self.checks.forms.values()],
+            plan, conf.target, [*self.checks.forms.values()],
             tuner=autotune.new_tuner(), most_steps=most[0], most_batch=most[1],
             accumulates=convention.accumulates,
             overwrites=convention.overwrites and has_backward_aliases(conf),

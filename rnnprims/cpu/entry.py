@@ -11,14 +11,15 @@ Each returns 0, or 1 plus the position of a role that it refuses. None allocates
 none needs anything of Python's.
 """
 
-from rnnprims.conf import blocking, extents
+from rnnprims.conf import blocking
 from rnnprims.conf.extents import PAGE, Extents
 from rnnprims.conf.plan import Plan
 from rnnprims.conf.ports import BUFFER, GROUPS, MAX_SIZE, OFFSET, POSITION, SEED, STAMP, WRITTEN
 from rnnprims.conf.target import LINE
 from rnnprims.cpu import arguments
 from rnnprims.cpu.arguments import CallSizes, ExecArgs, PortSpec, data_of, itemsize_of
-from rnnprims.cpu.job import Job, RegionStarts, Ring, address, kernel, run_job
+from rnnprims.cpu.job import Job, address, open_rings, start_job
+from rnnprims.cpu.regions import RegionStarts, chain_bytes, next_page, place_regions, set_extents
 from rnnprims.cpu.threading.autotune import Tuner
 from rnnprims.cpu.threading.pool import Pool
 from rnnprims.cpu.timetable import RowOrder, SortedRow, count_rows, order_rows
@@ -28,7 +29,6 @@ from rnnprims.jit.intrinsics import address_of, at, local, set_word, size_of, ta
 from rnnprims.runtime.records import Constants, Pointer, Record, Table
 
 _X, _LENGTHS, _WORKSPACE = (1 + POSITION(role) for role in ("x", "lengths", "workspace"))
-_set_extents, _next_page = jit(extents.set_extents), jit(extents.next_page)
 _reads_in_place = jit(blocking.reads_in_place)
 
 
@@ -152,22 +152,35 @@ def measure(call: Call) -> int:
 
     if has_capacity:
         steps, batch = binding.most_steps, binding.most_batch
-        _set_extents(call.extents, plan.limits, steps, batch, steps * batch)
+        set_extents(call.extents, plan.limits, steps, batch, steps * batch)
     else:
-        _set_extents(call.extents, plan.limits, steps, order.live, order.rows)
-    workspace = scratchpad = 0
-    for index in range(plan.n_regions):
-        region = plan.regions[index]
-        start = _next_page(workspace if region.in_workspace else scratchpad)
-        end = start + region.coefficient * word(call.extents, region.extent)
-        workspace, scratchpad = (end, scratchpad) if region.in_workspace else (workspace, end)
-        set_word(call.offsets, index, start)
+        set_extents(call.extents, plan.limits, steps, order.live, order.rows)
+    workspace, scratchpad = place_regions(plan, call.extents, call.offsets, 0)
+    if plan.chain.n_phases:
+        scratchpad += chain_bytes(plan, order)
     call.packed_at, room = -1, call.args.weights
     if plan.packer.function and not (address_of(room) and room.axes[0].size >= plan.packer.size):
-        call.packed_at = _next_page(scratchpad)
+        call.packed_at = next_page(scratchpad)
         scratchpad = call.packed_at + plan.packer.size
     sizes.workspace, sizes.scratchpad = workspace + LINE + PAGE, scratchpad + PAGE
     return 0
+
+
+@jit
+def open_sized(call: Call, binding: Binding, steps: int, batch: int) -> None:
+    open_call(call, binding)
+    call.sizes.steps, call.sizes.batch = steps, batch
+    measure(call)
+
+
+@jit
+def most_scratch(binding: Binding, steps: int, batch: int) -> int:
+    """Of all calls up to this size that are not ragged. A smaller batch may fill a chunk better."""
+    call, most = local(Call), 0
+    for rows in range(min(batch, binding.plan.limits.chunk_rows) + 1):
+        open_sized(call, binding, steps, rows or batch)
+        most = max(most, call.sizes.scratchpad)
+    return most
 
 
 @jit
@@ -196,7 +209,7 @@ def execute(call: Call) -> int:
     job.groups, job.tuner, job.earlier_steps = 1, call.binding.tuner, 0
     job.limit, job.pool, job.borrows = call.threads, call.pool, call.borrows
     job.threads = job.directions = job.team_size = job.gradient_threads = job.pack_threads = 1
-    scratchpad = _next_page(data_of(args.scratchpad))
+    scratchpad = next_page(data_of(args.scratchpad))
     packed = scratchpad + call.packed_at if call.packed_at >= 0 else args.weights.data
     job.weights, job.pipeline_steps = packed - plan.packer.start, 0
     workspace = _open_workspace(job, call.order.live) if plan.training else scratchpad
@@ -210,10 +223,7 @@ def execute(call: Call) -> int:
     if address_of(job.tuner):
         job.earlier_steps = job.tuner.steps
         job.tuner.steps += job.steps
-    if call.threads > 1:
-        intrinsics.call(kernel(job, plan.share), job)
-    else:
-        run_job(job)
+    start_job(job)
     return 0
 
 
@@ -235,11 +245,7 @@ def _open_workspace(job: Job, batch: int) -> int:
 def _open_rows(job: Job, call: Call) -> bool:
     plan, order = job.plan, at(RowOrder, job)
     intrinsics.copy_bytes(order, call.order, size_of(RowOrder))
-    is_compact = job.ragged and plan.training and call.binding.most_steps < 0
-    _open_ring(job.h, job, plan.h_stride, -1 if plan.training else job.extents.ring_slots - 1)
-    _open_ring(job.c, job, plan.c_stride, -1 if plan.training else 1)
-    _open_ring(job.diff_states, job, plan.diff_states_stride, 1)
-    job.h.is_compact = job.c.is_compact = is_compact
+    open_rings(job, job.ragged and plan.training and call.binding.most_steps < 0)
     if not job.ragged:
         return True
     order.sorted_rows, room = table_at(SortedRow, address(job, plan.sorted_rows)), call.tables
@@ -250,9 +256,3 @@ def _open_rows(job: Job, call: Call) -> bool:
     if order.timetable:
         order.timetable = room
     return order_rows(order)
-
-
-@jit
-def _open_ring(ring: Ring, job: Job, row_stride: int, mask: int) -> None:
-    ring.mask, ring.row_stride, ring.is_compact = mask, row_stride, 0
-    ring.slot_stride = job.extents.batch * row_stride

@@ -1,9 +1,10 @@
 """One call in progress, and the sequences that it reads and writes."""
 
 from rnnprims.conf.extents import Extents
-from rnnprims.conf.plan import MAX_REGIONS, CellPlan, Columns, Plan, Slice
+from rnnprims.conf.plan import CellPlan, Columns, Plan, Slice
 from rnnprims.conf.ports import GROUPS
 from rnnprims.cpu.arguments import ExecArgs, Tensor, data_of, itemsize_of
+from rnnprims.cpu.regions import RegionStarts
 from rnnprims.cpu.threading.autotune import Split, Tuner
 from rnnprims.cpu.threading.pool import Pool, TaskThread, run_alone
 from rnnprims.cpu.timetable import NO_TIME, RowOrder, length_of, row_in_batch
@@ -12,12 +13,6 @@ from rnnprims.jit.intrinsics import address_of, call, set_word, word, zero_bytes
 from rnnprims.runtime.records import Function, KernelNumber, Pointer, Record, Table
 
 _ZEROED_AT_ONCE = 64 << 10  # bytes
-
-
-class RegionStarts(Record):
-    alignment = 8 * MAX_REGIONS
-
-    first: int
 
 
 class Ring(Record):
@@ -89,6 +84,29 @@ def kernel(job: Job, number: KernelNumber) -> Function:
 @jit
 def address(job: Job, piece: Slice) -> int:
     return word(job.regions, piece.region) + piece.coefficient * word(job.extents, piece.extent)
+
+
+@jit
+def open_rings(job: Job, is_compact: int) -> None:
+    plan = job.plan
+    _open_ring(job.h, job, plan.h_stride, -1 if plan.training else job.extents.ring_slots - 1)
+    _open_ring(job.c, job, plan.c_stride, -1 if plan.training else 1)
+    _open_ring(job.diff_states, job, plan.diff_states_stride, 1)
+    job.h.is_compact = job.c.is_compact = is_compact
+
+
+@jit
+def _open_ring(ring: Ring, job: Job, row_stride: int, mask: int) -> None:
+    ring.mask, ring.row_stride, ring.is_compact = mask, row_stride, 0
+    ring.slot_stride = job.extents.batch * row_stride
+
+
+@jit
+def start_job(job: Job) -> None:
+    if job.limit > 1:
+        call(kernel(job, job.plan.share), job)
+    else:
+        run_job(job)
 
 
 @jit

@@ -6,7 +6,7 @@ from typing import Any
 
 from rnnprims.conf.layout import BY_COLUMNS, BY_ROWS
 from rnnprims.conf.target import Target, runs_natively
-from rnnprims.cpu import backward, grid, matrix, pack
+from rnnprims.cpu import backward, chain, grid, matrix, pack
 from rnnprims.cpu.codegen.amx import emit_amx_gemm
 from rnnprims.cpu.codegen.dot import dot_for
 from rnnprims.cpu.codegen.in_place import emit_by_columns, emit_by_rows
@@ -21,10 +21,8 @@ from rnnprims.jit import executors, native
 from rnnprims.runtime.records import Symbol
 
 # Those that a plan names. Each is compiled apart, with all that it calls.
-EXECUTORS = {
-    f.__name__: f
-    for f in (grid.forward, backward.backward, pack.pack, sharing.share, matrix.run_tiles)
-}
+_GRIDS = grid.forward, backward.backward, chain.run_chain
+EXECUTORS = {f.__name__: f for f in (*_GRIDS, pack.pack, sharing.share, matrix.run_tiles)}
 
 
 def library(

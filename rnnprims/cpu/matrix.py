@@ -3,7 +3,6 @@
 A work item has one part along each tiled axis. No two write to the same memory, so none waits.
 """
 
-from rnnprims.conf.target import Target
 from rnnprims.cpu.codegen.matrix import MatrixJob
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.pool import Pool, TaskThread
@@ -14,14 +13,9 @@ from rnnprims.runtime.records import Record, layout_of
 
 _TILES, _PARTS = (layout_of(MatrixJob)[0][name].offset // 8 for name in ("tiles", "parts"))
 _WORK_PER_THREAD = 4096  # blocks of the state, over all steps
-_VECTORS, _MOST_BYTES = 4, 128  # of a block: its sums hide the latency, and its state fits in L1
 
 
-def most_lanes(target: Target, itemsize: int, keeps_state: bool = True) -> int:
-    nbytes = _VECTORS * target.vector_bytes
-    return (min(nbytes, _MOST_BYTES) if keeps_state else nbytes) // itemsize
-
-
+@jit
 def threads_worth(tiles: int, inner: int, steps: int) -> int:
     """Reading and writing the state cost about three steps."""
     return min(tiles, 1 + tiles * inner * (steps + 3) // _WORK_PER_THREAD)
@@ -37,14 +31,14 @@ class _MatrixTile(Record):
 def run_tiles(job: MatrixJob) -> None:
     threads = at(Pool, job.pool)
     if pool.reserve(threads, job.threads, 1, job.borrows):
-        pool.run(threads, job.threads, address_of(_run_items), address_of(job))
+        pool.run(threads, job.threads, address_of(run_items), address_of(job))
         pool.release(threads)
     else:
-        pool.run_alone(address_of(_run_items), address_of(job))
+        pool.run_alone(address_of(run_items), address_of(job))
 
 
 @jit
-def _run_items(job: MatrixJob, thread: TaskThread) -> None:
+def run_items(job: MatrixJob, thread: TaskThread) -> None:
     tile, scratch = local(_MatrixTile), job.scratch + thread.index * job.scratch_bytes
     for item in range(job.parts * job.parts_g * job.parts_h * job.parts_u):
         if pool.claims_next(thread):

@@ -166,6 +166,17 @@ def _is_set(order: RowOrder, flags: int, time: int, row: int, default: bool) -> 
 
 
 @jit
+def flag_of(order: RowOrder, time: int, row: int) -> int:
+    """For a matrix state: see `cells.matrix.flags_of`."""
+    if order.lengths and time >= _given_length(order, row):
+        return 0
+    if order.batch_sizes and row >= word(order.batch_sizes, time):
+        return 0
+    runs = _is_set(order, order.mask, time, row, True)
+    return runs + 2 * _is_set(order, order.resets, time, row, False)
+
+
+@jit
 def _list_times(order: RowOrder, row: int, length: int) -> int:
     """Fills a row's entries of the timetable, and gives the number of its steps that run."""
     steps, batch, fewest = order.steps, order.batch, length

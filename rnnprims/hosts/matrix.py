@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from rnnprims.conf.layout import dtype_of, round_up
+from rnnprims.conf.layout import round_up
 from rnnprims.conf.matrix import MatrixPass, MatrixSizes
 from rnnprims.conf.target import host_target
 from rnnprims.cpu import kernels
-from rnnprims.cpu.matrix import most_lanes, threads_worth
+from rnnprims.cpu.matrix import threads_worth
 from rnnprims.cpu.threading import pool
 from rnnprims.runtime import memory
 from rnnprims.runtime.parallelism import get_num_threads
@@ -36,9 +36,7 @@ class CpuMatrixEntry:
 
     def _new_layout(self, sizes: MatrixSizes) -> tuple[int, int, int, list[int], list[int]]:
         """The kernel, the most threads, each one's scratch, the job's last fields, the parts."""
-        plan = self._plan
-        lanes = most_lanes(self._target, dtype_of(plan.dtype).itemsize)
-        lanes = min(lanes, max(1 << (sizes.u - 1).bit_length(), 8))
+        plan, lanes = self._plan, self._plan.lanes(self._target, sizes.u)
         kernel = kernels.resolve(self._target, Symbol("matrix", "run", (plan, lanes)))
         tiles, parts = sizes.tiles(lanes), plan.split(sizes, lanes, self._target.cores)
         chunk, nbytes = plan.scratch(sizes, lanes)

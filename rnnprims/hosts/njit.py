@@ -10,13 +10,12 @@ from numba.core.errors import TypingError
 from numba.core.imputils import lower_constant
 from numba.extending import intrinsic, models, overload_method, register_jitable
 
-from rnnprims.conf.desc import with_capacity
-from rnnprims.conf.init import init_conf
+from rnnprims.conf.chain import ChainConf
 from rnnprims.conf.ports import POSITION, Convention, Form, Size
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.cpu.arguments import ExecArgs, Tensor, tensor_record
 from rnnprims.cpu.engine import CpuExecutable
-from rnnprims.cpu.entry import Binding, Call, admit, execute, open_call
+from rnnprims.cpu.entry import Binding, Call, admit, execute, most_scratch, open_call
 from rnnprims.cpu.threading.pool import POOL, Pool
 from rnnprims.jit import atomic, compiler
 from rnnprims.jit.executors import jit, load
@@ -58,7 +57,7 @@ def _advance(own: _StepCall) -> int:
 
 
 def load_executors() -> list[int]:
-    return load(_advance, _compare_and_swap)
+    return load(_advance, _compare_and_swap, most_scratch)
 
 
 @register_jitable
@@ -71,10 +70,13 @@ class NativeStep:
     """One step of a stream, as compiled code sees it. It keeps its arrays alive."""
 
     def __init__(
-        self, conf: RnnConf, weights: np.ndarray, states: list[np.ndarray], turns: Turns
+        self, conf: RnnConf | ChainConf, weights: np.ndarray, states: list[np.ndarray], turns: Turns
     ) -> None:
-        self._conf, self._weights, self._turns = conf, weights, turns
-        self._advance, compare_and_swap = load_executors()
+        form = Form((Size.N,), (conf.desc.num_layers, Size.N), ())
+        self._executable = CpuExecutable(conf, Convention((form,)))
+        self._weights, self._turns = weights, turns
+        self._advance, compare_and_swap, measure = load_executors()
+        self._most_scratch = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(measure)
         turns.share(compare_and_swap)
         self._call = self._alive = self._link(states)
         self.address, self.type = self._call.address, _StreamType(from_dtype(states[0].dtype))
@@ -85,11 +87,10 @@ class NativeStep:
         self._call.words[:], self._alive = linked.words, linked
 
     def _link(self, states: list[np.ndarray]) -> Linked:
-        conf, weights, turns, batch = self._conf, self._weights, self._turns, states[0].shape[1]
-        conf = init_conf(with_capacity(conf.desc, 1, batch), conf.target, conf.prop_kind)
-        form = Form((Size.N,), (conf.n_layer, Size.N), ())
-        binding: Any = CpuExecutable(conf, Convention((form,), has_capacity=True)).binding
-        scratchpad, dtype = np.empty(conf.scratchpad_bytes, np.uint8), states[0].dtype
+        weights, turns, batch = self._weights, self._turns, states[0].shape[1]
+        binding: Any = self._executable.binding
+        nbytes = self._most_scratch(binding.address, 1, batch)
+        scratchpad, dtype = np.empty(nbytes, np.uint8), states[0].dtype
         frame, state = tensor_record(np.empty((0, 0), dtype)), tuple(map(tensor_record, states))
         args = blank(
             ExecArgs, weights=tensor_record(weights), x=frame, y=frame, state=state,
@@ -97,7 +98,7 @@ class NativeStep:
         )  # fmt: skip
         step = _StepCall(
             advance=self._advance, binding=binding, args=args, pool=POOL, limit=parallelism.LIMIT,
-            output_size=conf.dlc, batch=batch,
+            output_size=self._executable.conf.dlc, batch=batch,
             spare=np.empty(max(array[0].nbytes for array in states), np.uint8),
             turn=turns.word, wait=ctypes.cast(WAIT, ctypes.c_void_p).value,
         )  # fmt: skip

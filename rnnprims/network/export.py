@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnprims.conf.init import init_conf
+from rnnprims.conf.chain import packed_size
 from rnnprims.conf.platforms import platform_of
 from rnnprims.conf.rnn import has_bf16_products
 from rnnprims.conf.target import INSTRUCTION_SETS
 from rnnprims.network.archive import write_files
 from rnnprims.network.model import Model
-from rnnprims.primitive.descriptor import reorder
+from rnnprims.network.packing import pack_for
 from rnnprims.runtime import forks, options
 
 _MOST_BYTES = 2**31 - 2**26  # of weights, since code reaches them by 32-bit offsets
@@ -32,11 +32,10 @@ def export_model(
     # A program must ask for AMX before it runs, so that is the default only where it changes bits.
     wants_amx = has_bf16_products(model.desc, INSTRUCTION_SETS["avx512_amx"])
     platform = platform_of(target, isa, wants_amx)
-    conf = init_conf(model.desc, platform.target, "forward_inference")
-    if (size := conf.weights_layout.size) > _MOST_BYTES:
+    conf = library.conf_for(model.desc, platform.target)
+    if (size := packed_size(conf)) > _MOST_BYTES:
         raise ValueError(f"weights: expected at most {_MOST_BYTES:,} bytes packed, found {size:,}")
-    packed = reorder(model.weights, conf.weights_layout)._buffer
-    text, code = library.build(name, conf, platform, packed, initial or [])
+    text, code = library.build(name, conf, platform, pack_for(conf, model.weights), initial or [])
     Path(folder).mkdir(parents=True, exist_ok=True)
     write_files(
         {

@@ -12,6 +12,7 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from rnnprims.cells import Cell
+from rnnprims.conf.chain import packed_size
 from rnnprims.conf.checks import find_form, split_state
 from rnnprims.conf.desc import DTYPES, INTEGER_DTYPES, RnnDesc
 from rnnprims.conf.ports import Form, Sizes, join_state, sequence_forms, side_arguments
@@ -265,9 +266,7 @@ class Network(Generic[State]):
     @property
     def packed_size(self) -> int:
         """The bytes of the packed weights that inference reads."""
-        if chains := self._model.passes.chains:
-            return chains[0].packed_size
-        return self._model.passes.inference.weights_layout.size
+        return packed_size(self._model.passes.conf)
 
     def __call__(
         self,

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from rnnprims.cells import BUILT_IN
+from rnnprims.conf.chain import ChainConf, inference_conf
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.conf.layout import lay_out_weights
 from rnnprims.conf.ports import Convention, sequence_forms
 from rnnprims.engine import Entry, Executable
 from rnnprims.network.chain import Chain
-from rnnprims.primitive.backward import Backward
+from rnnprims.network.packing import pack_for
 from rnnprims.primitive.base import for_any_size
 from rnnprims.primitive.descriptor import PrimitiveDesc, reorder
 from rnnprims.primitive.engines import engine_named, new_entry
-from rnnprims.primitive.forward import Forward
 from rnnprims.primitive.results import Gradients, Result
 from rnnprims.runtime.backend import Array
 from rnnprims.runtime.lazy import lazy
@@ -47,33 +48,39 @@ class Passes:
         self._entries: dict[tuple[Convention, object], Entry] = {}
 
     @lazy
-    def chains(self) -> list[Chain]:
-        """For inference and for training, if the cell has an inner axis."""
-        modes = (False, True) if programs_of(self.desc)[0].phases else ()
-        return [Chain(self.desc, self.engine, training) for training in modes]
+    def conf(self) -> Any:
+        """For inference: an `RnnConf`, or a `ChainConf` if the cell has an inner axis."""
+        return inference_conf(self.desc, engine_named(self.engine).configure)
 
     @lazy
-    def inference(self) -> PrimitiveDesc:
-        return PrimitiveDesc(self.desc, engine=self.engine)
+    def chain_on_gpu(self) -> Chain | None:
+        """Which has no executable for its inference."""
+        is_needed = self.engine != "cpu" and isinstance(self.conf, ChainConf)
+        return Chain(self.desc, self.engine, training=False) if is_needed else None
 
     @lazy
     def on_batches(self) -> Executable:
         """For a host outside Python, whose x always has T and N."""
         convention = Convention(sequence_forms(self.desc)[:1])
-        return engine_named(self.engine).executable(self.inference.conf, convention)
+        return engine_named(self.engine).executable(self.conf, convention)
 
     def entry(self, convention: Convention, framework: object = None) -> Entry:
         """For inference."""
-        if self.chains:
-            return self.chains[0].entry(convention)
+        if self.chain_on_gpu:
+            return self.chain_on_gpu.entry(convention)
         if (key := (convention, framework)) not in self._entries:
-            self._entries[key] = new_entry(self.inference.conf, *key)
+            self._entries[key] = new_entry(self.conf, *key)
         return self._entries[key]
 
     @lazy
-    def training(self) -> tuple[Forward, Backward]:
+    def training(self) -> tuple[Callable[..., Any], ...]:
+        """The two primitives, and what packs their weights."""
+        if programs_of(self.desc)[0].phases:
+            chain = Chain(self.desc, self.engine, training=True)
+            return chain.forward, chain.backward, chain.pack
         pd = PrimitiveDesc(self.desc, "forward_training", self.engine)
-        return for_any_size(pd), for_any_size(pd.backward())
+        pack = functools.partial(reorder, layout=pd.weights_layout)
+        return for_any_size(pd), for_any_size(pd.backward()), pack
 
 
 class Model:
@@ -114,9 +121,8 @@ class Model:
     @lazy
     def packed(self) -> Array:
         """For inference."""
-        if self.passes.chains:
-            return self.passes.chains[0].pack(self.weights)
-        return reorder(self.weights, self.passes.inference.weights_layout)._buffer
+        chain = self.passes.chain_on_gpu
+        return chain.pack(self.weights) if chain else pack_for(self.passes.conf, self.weights)
 
     @lazy
     def inference(self) -> tuple[Entry, Array]:
@@ -126,10 +132,8 @@ class Model:
     @lazy
     def training(self) -> tuple[Callable[..., Result], Callable[..., Gradients], Any]:
         """The two primitives, and their packed weights."""
-        if chains := self.passes.chains:
-            return chains[1].forward, chains[1].backward, chains[1].pack(self.weights)
-        forward, backward = self.passes.training
-        return forward, backward, reorder(self.weights, forward.pd.weights_layout)
+        forward, backward, pack = self.passes.training
+        return forward, backward, pack(self.weights)
 
 
 def stored_model(desc: RnnDesc, weights: PlainWeights) -> Model:

@@ -238,8 +238,7 @@ class Stream(Generic[State]):
             # Numba's next step is an import, which a fork that has waited for us would interrupt.
             numba.typeof(b"")
 
-        conf = model.passes.inference.conf
-        self._native_step = NativeStep(conf, self._weights, self._on_host, self._turns)
+        self._native_step = NativeStep(model.passes.conf, self._weights, self._on_host, self._turns)
         return self._native_step
 
     # Numba asks any object for this, so it need not be imported until a stream is passed to it.

@@ -191,7 +191,7 @@ class _NodeModels:
         """One that holds its weights once, and shares its passes with those of its `desc`."""
         passes = self._passes.setdefault(model.desc, model.passes)
         model = Model(passes.desc, model.weights, passes)
-        layout = passes.inference.weights_layout
+        layout = passes.conf.weights_layout
         model.packed = model.packed if layout.is_narrow else pack_and_drop(layout, model.weights)
         model.weights = []
         return model

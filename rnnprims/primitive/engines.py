@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rnnprims.conf.chain import ChainConf
 from rnnprims.conf.checks import split_outputs
 from rnnprims.conf.ports import UNWANTED, Arguments, Convention
 from rnnprims.conf.rnn import RnnConf
@@ -53,19 +54,23 @@ def _cuda_engine() -> Engine:
 
 
 @forks.prepares
-def new_entry(conf: RnnConf, convention: Convention, framework: object = None) -> Entry:
-    """Compiles the pass, or loads it from the cache."""
-    engine = engine_named(conf.weights_layout.engine)
+def new_entry(conf: RnnConf | ChainConf, convention: Convention, framework: object = None) -> Entry:
+    """Compiles the pass, or loads it from the cache. Only the CPU has an executable for a chain."""
+    engine = engine_named("cpu" if isinstance(conf, ChainConf) else conf.weights_layout.engine)
     executable = engine.executable(conf, convention)
     entry = engine.bind(executable, framework)
     if os.environ.get("RNNPRIMS_VERBOSE", "0") not in ("", "0"):
         entry = functools.partial(_run_and_log, executable, entry)
+    return with_side_outputs(executable.conf, entry)
+
+
+def with_side_outputs(conf: RnnConf, entry: Entry) -> Entry:
+    """To a caller, y and its gradient are tuples of all outputs."""
     count = len(conf.interface.output_sizes)
     return entry if count == 1 else functools.partial(_run_with_side_outputs, conf, entry)
 
 
 def _run_with_side_outputs(conf: RnnConf, entry: Entry, *arguments: object) -> tuple[Any, ...]:
-    """To a caller, y and its gradient are tuples of all outputs."""
     given, count = Arguments(*arguments), len(conf.interface.output_sizes)
     y, sides = split_outputs("out", given.y, count)
     dy, dsides = split_outputs("dy", given.dy, count)

@@ -104,9 +104,9 @@ def run(
             in_order = [_in_order(route, tensor, order) for tensor in inputs[first_state:]]
             inputs = inputs[:first_state] + in_order
     if resets is not None:
-        resets = _checked_flags("resets", resets, x, order)
+        resets = checked_flags("resets", resets, x, order)
     if mask is not None:
-        mask = _checked_flags("mask", mask, x, order)
+        mask = checked_flags("mask", mask, x, order)
     if settings[2] or cell_trains:  # there is dropout, between layers or within the cell
         if frozen:
             refuse_training()
@@ -181,7 +181,7 @@ def check_type(name: str, tensor: Any, x: Tensor, dtype: torch.dtype) -> None:
         raise TypeError(f"{name}: expected {dtype}, as the weights, found {tensor.dtype}")
 
 
-def _checked_flags(name: str, flags: Any, x: Tensor, order: Tensor | None) -> Tensor:
+def checked_flags(name: str, flags: Any, x: Tensor, order: Tensor | None) -> Tensor:
     """With its rows sorted as those of a packed sequence are. The route checks its shape."""
     if not (isinstance(flags, Tensor) and flags.dtype is torch.bool):
         found = flags.dtype if isinstance(flags, Tensor) else arrays.describe(flags)

@@ -105,7 +105,7 @@ def _forward(settings: Settings, inputs: list[Tensor], rows: Rows) -> list[Tenso
     elif batch_first and x.dim() == 3:
         x = x.transpose(0, 1)
     flags = {n: f for n, f in (("resets", resets), ("mask", mask)) if f is not None}
-    _check_shapes(plan, x, states, lengths, sides, flags)
+    check_shapes(plan, x.shape, states, lengths, sides, flags)
 
     batched = x.dim() == 3
     if not batched:
@@ -136,13 +136,13 @@ def _forward(settings: Settings, inputs: list[Tensor], rows: Rows) -> list[Tenso
     return [state[0] for state in states] if plan.one_step else [y, *states]
 
 
-def _check_shapes(
-    plan: blueprint.Blueprint, x: Tensor, states: list[Tensor], lengths: Tensor | None,
+def check_shapes(
+    plan: blueprint.Blueprint, x_shape: Any, states: list[Tensor], lengths: Tensor | None,
     sides: list[Tensor], flags: dict[str, Tensor],
 ) -> None:  # fmt: skip
-    """PyTorch would broadcast many of these mistakes."""
+    """For a time-major x. PyTorch would broadcast many of these mistakes."""
     desc = plan.desc
-    form, sizes = find_form(sequence_forms(desc), desc.input_size, x.shape)
+    form, sizes = find_form(sequence_forms(desc), desc.input_size, x_shape)
     if lengths is not None and (values := context.values_of(lengths)) is not None:
         checked_lengths(values, sizes)
     by_step, widths = sizes.of(form.by_step), zip(states, desc.state_sizes, strict=False)

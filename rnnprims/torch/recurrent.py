@@ -219,9 +219,10 @@ class Recurrent(KernelModule):
                     check_storage(name, rows)
         narrow = context.autocast_dtype(x) if isinstance(x, Tensor) else None
         network = self._network if self.training else self._evaluated
-        if self._chains:
-            if dropout:
-                raise ValueError(f"dropout: expected 0.0 for {self._desc.cell!r}, found {dropout}")
+        frozen = self._freezer_for(route) if parameters else None
+        if self._chains and dropout:
+            raise ValueError(f"dropout: expected 0.0 for {self._desc.cell!r}, found {dropout}")
+        if self._chains and not frozen:
             outputs = self._chains[0 if self.training else 1].run(
                 route, self.batch_first, x, parameters, states, packed, narrow,
                 (lengths, resets, mask), sides,
@@ -229,8 +230,8 @@ class Recurrent(KernelModule):
         else:
             outputs = dispatch.run(
                 route, (network, self.batch_first, dropout, state is not None), inputs,
-                1 + len(parameters), self._freezer_for(route) if parameters else None, packed,
-                narrow, lengths, resets, mask, sides, cell_trains=network != self._evaluated,
+                1 + len(parameters), frozen, packed, narrow, lengths, resets, mask, sides,
+                cell_trains=network != self._evaluated,
             )  # fmt: skip
         if (dtype := narrow or x.dtype) is not outputs[0].dtype:
             outputs = [output.to(dtype) for output in outputs]

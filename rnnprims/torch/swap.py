@@ -60,8 +60,8 @@ def swap_modules(
     for name, module in modules:
         if reason := _obstacle(module):
             warnings.warn(f"{name}: left as it is, since {reason}", stacklevel=2)
-        elif frozen and vars(module).get("_chains"):
-            raise ValueError(f"frozen: expected False, since the cell of {name} has an inner axis")
+        elif dtype not in (None, "float32") and vars(module).get("_chains"):
+            raise ValueError(f"dtype: expected None, since the cell of {name} has an inner axis")
         elif isinstance(module, (KernelModule, *_OURS)):
             chosen[module] = name
             for parameter in module.parameters():

@@ -5,6 +5,7 @@ import copy
 import pickle
 import tracemalloc
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -13,8 +14,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import rnnprims as rp
 from rnnprims import cells
 from rnnprims.cells import TraceError, inner_sum, shaped
+from rnnprims.conf.chain import SpanCutter
 from rnnprims.torch import Recurrent, swap_modules
 from tests.support.inner_axis import Memory, memory_loop, memory_problem, through_vjp
+from tests.support.problems import leaves
 
 LENGTHS = np.array([5, 0, 3])
 FLAGS = np.random.default_rng(1).random((2, 5, 3)) < 0.5
@@ -36,8 +39,15 @@ def assert_close(found, expected):
         np.testing.assert_allclose(ours, theirs, 1e-10, 1e-12, strict=True)
 
 
+@pytest.fixture(params=["whole", "in spans"])
+def spans(request, monkeypatch):
+    """Calls of five steps are cut into three."""
+    if request.param != "whole":
+        monkeypatch.setattr(SpanCutter, "_most_steps", lambda *_: 2)
+
+
 @pytest.mark.parametrize(("rows", "direction"), [*zip(ROWS, ["l2r", "r2l", "l2r"], strict=True)])
-def test_results_and_gradients_are_the_loops(rows, direction):
+def test_results_and_gradients_are_the_loops(rows, direction, spans):
     net = network(Memory(2, 3, 37), direction=direction)
     x, cue, state, dy, dstate = problem = memory_problem(net)
     weights = [{n: torch.tensor(w, requires_grad=True) for n, w in c.items()} for c in net.weights]
@@ -54,7 +64,7 @@ def test_results_and_gradients_are_the_loops(rows, direction):
 
 
 @pytest.mark.parametrize("rows", ROWS)
-def test_a_module_gives_what_its_network_does(rows):
+def test_a_module_gives_what_its_network_does(rows, spans):
     module = copy.deepcopy(Recurrent(Memory(), 4, 4, 2, dtype=torch.float64))
     x, cue, state, dy, dstate = problem = memory_problem(net := rp.from_torch(module))
     given = [torch.tensor(each, requires_grad=True) for each in (x, cue, *state)]
@@ -67,7 +77,7 @@ def test_a_module_gives_what_its_network_does(rows):
     assert_close([y, *final, *slopes], expected)
 
 
-def test_each_form_of_input_gives_the_same():
+def test_each_form_of_input_gives_the_same(spans):
     module = Recurrent(Memory(), 4, 4, 2, batch_first=True, dtype=torch.float64)
     x, cue, *_ = memory_problem(net := rp.from_torch(module))
     x, lengths = x.swapaxes(0, 1), [2, 5, 3]
@@ -85,6 +95,111 @@ def test_each_form_of_input_gives_the_same():
         assert_close([none, *last], [y[:, :0], *final])
     _, pullback = net.vjp(x[:, :0], cue=cue[:0])
     assert_close(pullback(None, final).state, final)
+
+
+class Echo(cells.Cell):
+    """With a side output, and a mask that each row keeps if it is `sticky`."""
+
+    states = {"S": (1, 4, 3)}
+
+    def __init__(self, rate=0.0, sticky=False):
+        self.rate, self.sticky = rate, sticky
+
+    def equations(self, step):
+        value = step.dropout(step.side_input("value", 3), self.rate, per_step=not self.sticky)
+        S = 0.5 * step.h + shaped(cells.tanh(step.dense(step.x, 4, "key")), 1, 4, 1) * value
+        step.output(inner_sum(S), value)
+        return S
+
+
+@pytest.mark.parametrize("direction", ["l2r", "r2l"])
+@pytest.mark.parametrize("form", ["batch first", "packed", "single"])
+def test_spans_change_no_gradient_in_any_form(form, direction, monkeypatch):
+    module = Recurrent(Echo(), 4, 4, batch_first=True, direction=direction, dtype=torch.float64)
+    net, (x, value) = rp.from_torch(module), (torch.randn(3, 5, 4).double(), torch.randn(5, 3, 3))
+    mask, rows = torch.tensor(FLAGS[0]), {}
+    if form == "single":
+        x, value, mask = x[0], value[:, 0], mask[:, 0]
+    x, value = x.requires_grad_(), value.double().requires_grad_()
+
+    def trained():
+        given = pack_padded_sequence(x, [1, 5, 3], True, False) if form == "packed" else x
+        (y, side), state = module(given, mask=mask, value=value)
+        order, data = slice(None), x
+        if form == "packed":
+            order, data, y = given.sorted_indices, given.data, y.data
+            rows["batch_sizes"] = given.batch_sizes.numpy()
+        loss = y.square().sum() + side.sin().sum() + state.square().sum()
+        found = y, side, state, *torch.autograd.grad(loss, [x, value, *module.parameters()])
+        own = (each[:, order] if form == "packed" else each for each in (value.detach(), mask))
+        keywords = dict(zip(("value", "mask"), map(torch.Tensor.numpy, own), strict=True)) | rows
+        (ys, state), pullback = net.vjp(data.detach().numpy(), **keywords)
+        assert_close([*ys, state], leaves(net(data.detach().numpy(), **keywords)))
+        slopes = pullback(ys, state)
+        return *found, slopes.x, slopes.side_inputs["value"], *slopes.weights[0].values()
+
+    expected = trained()
+    monkeypatch.setattr(SpanCutter, "_most_steps", lambda *_: 2)
+    assert_close(trained(), expected)
+
+
+@pytest.mark.parametrize("sticky", [False, True])
+def test_backward_has_the_masks_that_each_span_drew(sticky, monkeypatch):
+    monkeypatch.setattr(SpanCutter, "_most_steps", lambda *_: 1)
+    module = Recurrent(Echo(0.5, sticky), 4, 4, dtype=torch.float64)
+    x, value = torch.ones(4, 20, 4).double(), torch.ones(4, 20, 3).double().requires_grad_()
+    ((_, ours), _), pullback = rp.from_torch(module).vjp(x.numpy(), value=value.detach().numpy())
+    (_, theirs), _ = module(x, value=value)
+    slopes = pullback((None, np.ones((4, 20, 3)))).side_inputs["value"]
+    assert_close([slopes, *torch.autograd.grad(theirs.sum(), value)], [ours, theirs])
+    for masks in ours, theirs.detach().numpy():
+        assert len(np.unique(masks, axis=0)) == (1 if sticky else 4)
+
+
+def test_spans_hide_no_bad_argument_and_no_later_change(monkeypatch):
+    monkeypatch.setattr(SpanCutter, "_most_steps", lambda *_: 2)
+    net = rp.from_torch(module := Recurrent(Echo(), 4, 4, dtype=torch.float64))
+    x, value = torch.randn(5, 3, 4).double(), torch.randn(5, 3, 3).double()
+    bad = {"value": torch.ones(6, 3, 3).double(), "mask": torch.ones(6, 3) > 0}
+    for name, wrong in (bad | {"lengths": torch.tensor([1, 2, 6])}).items():
+        for call in module, net.vjp:
+            with pytest.raises(ValueError, match=f"{name}: "):
+                call(x, **{"value": value, name: wrong})
+    own, mask = value.numpy().copy(), FLAGS[0].copy()
+    (ys, _), pullback = net.vjp(x, value=own, mask=mask)
+    expected, own[:], mask[:] = pullback(ys).x, 0, False
+    assert np.array_equal(pullback(ys).x, expected)
+    (y, _), _ = module(x, value=value)
+    module.key_l0.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()
+
+
+def test_a_frozen_module_and_njit_code_give_the_networks_bits():
+    def equations(step):
+        step.output(
+            inner_sum(S := 0.5 * step.h + shaped(step.x, 1, 4, 1) * step.dense(step.x, 4, "v"))
+        )
+        return S
+
+    module = Recurrent(cell_of({"S": (1, 4, 4)}, equations), 4, 4, 2, dtype=torch.float64)
+    y, state = (net := rp.from_torch(module))(x := np.random.default_rng(0).normal(size=(5, 3, 4)))
+    with torch.no_grad():
+        found = swap_modules(module, frozen=True).eval()(torch.tensor(x))
+    assert np.array_equal(found[0], y) and np.array_equal(found[1], state)
+    (stream := net.stream(1)).resize(3)
+    steps = numba.njit(lambda stream, x: [stream.step(frame) for frame in x])(stream, x)
+    assert np.array_equal(steps, y) and np.array_equal(stream.state, state)
+
+
+def test_threads_change_no_bit():
+    x, cue, state, *_ = memory_problem(net := network(Memory(2, 3, 37)), 700, 3)
+    for rows in {}, {"lengths": [700, 0, 431]}:
+        rp.set_num_threads(1)
+        expected = leaves(net(x, state, cue=cue, **rows))
+        rp.set_num_threads(2)
+        for _ in range(3):  # the workers wake meanwhile
+            assert all(map(np.array_equal, leaves(net(x, state, cue=cue, **rows)), expected))
 
 
 def test_a_module_compiles_to_one_graph_and_has_second_derivatives():
@@ -129,7 +244,7 @@ def test_a_file_is_refused_by_other_equations(tmp_path):
         rp.load(path, cell=rule(-1))
 
 
-def test_a_matrix_may_be_read_by_a_norm_and_then_by_another_matrix():
+def test_a_matrix_may_be_read_by_a_norm_and_then_by_another_matrix(spans):
     def equations(step):
         S, R = step.states
         S = S + shaped(step.x, 1, 4, 1) * cells.tanh(step.x)
@@ -161,24 +276,44 @@ def test_training_keeps_no_matrix_for_every_step():
     assert peak < steps * problem[2][0].nbytes / 3
 
 
+class Selective(cells.Cell):
+    states = {"S": (1, 16, 256)}
+
+    def equations(self, step):
+        rate = cells.sigmoid(step.dense(step.x, 256, "rate"))
+        B, C = (shaped(step.dense(step.x, 16, name), 1, 16, 1) for name in "BC")
+        step.output(inner_sum(C * (S := (1 - rate) * step.h + B * rate * step.x)))
+        return S
+
+
+def test_training_holds_at_most_twice_its_inputs_outputs_and_their_gradients():
+    net, x = rp.Network(Selective(), 256, 256), np.ones((4096, 2, 256), np.float32)
+    net.vjp(x[:2])[1](x[:2])
+    tracemalloc.start()
+    (y, _), pullback = net.vjp(x)
+    pullback(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak + 2 * x.nbytes < 2 * 2 * (x.nbytes + y.nbytes)  # x and dy were there before
+
+
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda _: network(direction="bi_sum"), "direction: expected l2r"),
-        (lambda _: network(dropout=0.5), "dropout: expected 0"),
-        (lambda _: network().quantize(), "weights_dtype: expected None"),
-        (lambda _: network().astype("bfloat16"), "weights_dtype: expected None"),
-        (lambda path: network().astype("float32").export(path, "net"), "expected no inner axis"),
-        (lambda _: rp.PrimitiveDesc(network().desc), "expected no inner axis"),
-        (lambda _: network(direction="r2l")(np.ones((1, 4)), resets=[True], cue=[1]), "resets"),
-        (lambda _: network()(np.ones((1, 4)), (np.ones(1),) * 4, cue=[1]), r"state\[0\]"),
-        (lambda _: network()(np.ones((1, 4))), "cue"),
-        (lambda _: swap_modules(Recurrent(Memory(), 4, 4), frozen=True), "frozen: expected False"),
+        (lambda: network(direction="bi_sum"), "direction: expected l2r"),
+        (lambda: network(dropout=0.5), "dropout: expected 0"),
+        (lambda: network().quantize(), "weights_dtype: expected None"),
+        (lambda: network().astype("bfloat16"), "weights_dtype: expected None"),
+        (lambda: rp.PrimitiveDesc(network().desc), "expected no inner axis"),
+        (lambda: network(direction="r2l")(np.ones((1, 4)), resets=[True], cue=[1]), "resets"),
+        (lambda: network()(np.ones((1, 4)), (np.ones(1),) * 4, cue=[1]), r"state\[0\]"),
+        (lambda: network()(np.ones((1, 4))), "cue"),
+        (lambda: swap_modules(Recurrent(Memory(), 4, 4), frozen=True, dtype="int8"), "dtype: "),
     ],
 )
-def test_what_the_matrix_kernels_lack_is_refused(action, message, tmp_path):
+def test_what_the_matrix_kernels_lack_is_refused(action, message):
     with pytest.raises(ValueError, match=message):
-        action(tmp_path)
+        action()
 
 
 def test_no_layer_has_the_masks_of_another_seeds():

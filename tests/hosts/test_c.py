@@ -17,6 +17,7 @@ from rnnprims.cpu.codegen import cpu_check
 from tests.support import c_programs, small_cells
 from tests.support.c_programs import C99, needs, run
 from tests.support.general_cells import WorldModel
+from tests.support.inner_axis import Memory
 from tests.support.problems import assert_same_bits
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
@@ -30,6 +31,7 @@ NETS = {
     "exact": rp.RNN(3, 5, dtype="float64", initial_state=RNG.random((1, 3, 5)), seed=0),
     "half": rp.LSTM(7, 20, 2, seed=0).astype("float16"),
     "world": rp.Network(WorldModel(), 5, 7, seed=0).quantize(dtype="int16"),
+    "memory": rp.Network(Memory(2, 3, 37), 4, 4, 2, batch_first=True, seed=0),
 }
 
 

@@ -1,10 +1,10 @@
 """What an exported network runs above the entry. Its caller's arrays have no shapes."""
 
 from rnnprims.conf.ports import OPAQUE, WRITTEN
-from rnnprims.cpu import cell, entry, grid, job, partition, pipeline, timetable
+from rnnprims.cpu import cell, chain, entry, grid, job, partition, pipeline, timetable
 from rnnprims.cpu.arguments import Tensor, overlaps_another, shape_like
 from rnnprims.cpu.codegen.c_functions import NULL_POINTER, OVERLAP
-from rnnprims.cpu.entry import Binding, Call, execute, measure, open_call
+from rnnprims.cpu.entry import Binding, Call, execute, most_scratch, open_sized
 from rnnprims.cpu.threading import pool, team
 from rnnprims.cpu.threading.pool import TaskThread
 from rnnprims.cpu.threading.team import Team
@@ -15,27 +15,10 @@ from rnnprims.runtime.records import Function, Table
 
 
 @jit
-def _open_sized(call: Call, binding: Binding, steps: int, batch: int) -> None:
-    open_call(call, binding)
-    call.sizes.steps, call.sizes.batch = steps, batch
-    measure(call)
-
-
-@jit
-def most_scratch(binding: Binding, steps: int, batch: int) -> int:
-    """Of all calls up to this size. A smaller batch may fill a chunk better."""
-    call, most = local(Call), 0
-    for rows in range(min(batch, binding.plan.limits.chunk_rows) + 1):
-        _open_sized(call, binding, steps, rows or batch)
-        most = max(most, call.sizes.scratchpad)
-    return most
-
-
-@jit
 def run_arrays(binding: Binding, tensors: Table[Tensor], data: int, steps: int, batch: int) -> int:
     """`data` has the address of each port's array, and `tensors` has room to describe them."""
     call, ports = local(Call), binding.ports
-    _open_sized(call, binding, steps, batch)
+    open_sized(call, binding, steps, batch)
     for index in range(binding.n_ports):
         tensor, port = tensors[index], ports[index]
         tensor.data = tensor.begin = word(data, index)
@@ -71,7 +54,7 @@ def executors_source() -> str:
     never = (
         timetable.order_rows, timetable.length_of, timetable.row_in_batch, timetable._next_row,
         job.timetable_entry, partition._longer_than, partition.packed_rows_before,
-        cell.reset_rows, entry._open_workspace, pipeline.run_pipeline,
+        cell.reset_rows, entry._open_workspace, pipeline.run_pipeline, chain.write_flags,
     )  # fmt: skip
-    functions = run_arrays, most_scratch, grid.forward
+    functions = run_arrays, most_scratch, grid.forward, chain.run_chain
     return executors.source(functions, stand_ins | dict.fromkeys(never))

@@ -4,7 +4,6 @@ import re
 
 from rnnprims.conf.platforms import Platform
 from rnnprims.conf.ports import MAX_SIZE, Port, Size
-from rnnprims.conf.rnn import RnnConf
 from rnnprims.cpu.codegen import c_functions
 from rnnprims.cpu.codegen.c_functions import Exported, row_elements
 
@@ -82,8 +81,8 @@ def _shape(port: Port) -> str:
     return "".join(f"[{names.get(axis, axis)}]" for axis in port.axes)
 
 
-def header_of(net: Exported, conf: RnnConf, platform: Platform) -> str:
-    real = {"float32": "float", "float64": "double"}[conf.desc.dtype]
+def header_of(net: Exported, dtype: str, platform: Platform) -> str:
+    real = {"float32": "float", "float64": "double"}[dtype]
     ports = {_argument(port): port for port in net.sequences}
     numbers = {f"{name[0].upper()}{name[1:]}_WIDTH": row_elements(p) for name, p in ports.items()}
     numbers["STATE_WIDTH"] = sum(map(row_elements, net.states))
@@ -95,7 +94,7 @@ def header_of(net: Exported, conf: RnnConf, platform: Platform) -> str:
     )
     return _TEXT.format(
         name=net.name, real=real, triple=f"{platform.architecture}-{platform.system}",
-        isa=conf.target.name, states=", ".join(map(_shape, net.states)),
+        isa=platform.target.name, states=", ".join(map(_shape, net.states)),
         constants="\n".join(f"#define {net.name}_{key} {value}" for key, value in numbers.items()),
         shapes="\n".join(f" *   {name}{_shape(port)}" for name, port in ports.items()),
         limits=limits + f", or batch is not {net.initial_rows}" * (net.initial_rows > 1),

@@ -15,11 +15,10 @@ import numpy as np
 
 from rnnprims.conf.checks import checked_lengths, find_form
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.conf.matrix import MatrixPass
+from rnnprims.conf.matrix import MatrixPass, most_lanes
 from rnnprims.conf.target import host_target
 from rnnprims.cpu import kernels
 from rnnprims.cpu.arguments import tensor_record
-from rnnprims.cpu.matrix import most_lanes
 from rnnprims.hosts.onnx_runtime import c_api
 from rnnprims.hosts.onnx_runtime.callbacks import Callbacks
 from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS, KernelRecord

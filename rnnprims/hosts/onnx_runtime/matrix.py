@@ -20,7 +20,6 @@ from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.records import Record
 
 _FLOAT = 4  # bytes
-_threads_worth = jit(threads_worth)
 
 
 class MatrixCode(Record):
@@ -121,7 +120,7 @@ def _run_matrix(
     last = new_output(run, 1, 4, batch, heads, inner, units)
     if run.status or not batch:
         return 0
-    threads = min(kernel.base.threads, _threads_worth(batch * heads * blocks, inner, steps))
+    threads = min(kernel.base.threads, threads_worth(batch * heads * blocks, inner, steps))
     key, keys = given.key.data, given.key.axes[2].size // inner
     pool_bytes = size_of(Pool) + threads * size_of(Worker)
     scratch, job_bytes = inner * code.lanes * _FLOAT, size_of(MatrixJob) + 96 * (count + 4)

@@ -1,0 +1,149 @@
+"""The conf of a cell with an inner axis, which is a *chain* of phases: see `cells.phases`.
+
+In training, a call runs every layer's phases over one *span* of time, and then over the next. So
+what passes between phases, and a flat phase's workspace, exist for one span only. Backward runs
+each earlier span's forward pass again, from the states at its start.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnprims.cells import expr
+from rnnprims.cells.matrix import Phase
+from rnnprims.cells.program import Origin, Program
+from rnnprims.conf.desc import RnnDesc, interface_of, phase_desc, programs_of
+from rnnprims.conf.layout import ceil_div, round_up
+from rnnprims.conf.matrix import MatrixSizes
+from rnnprims.conf.ports import (
+    ABSENT,
+    POSITION,
+    RESULT,
+    WRITTEN,
+    Convention,
+    Form,
+    Ports,
+    Sizes,
+    ports_of,
+    state_ports,
+)
+from rnnprims.conf.rnn import RnnConf
+from rnnprims.conf.target import LINE
+
+_FREE_ELEMENTS = 1 << 22  # that any span may hold
+
+
+class ChainConf:
+    """Of a forward pass.
+
+    Attributes:
+        flat: the conf of each flat phase, as a network of one layer.
+        offsets: in a layer's packed weights, those of each flat phase, and each row of vectors
+            that a shaped one reads.
+    """
+
+    def __init__(
+        self, desc: RnnDesc, prop_kind: str, configure: Callable[[RnnDesc, str], RnnConf]
+    ) -> None:
+        self.desc, self.program = desc, programs_of(desc, prop_kind != "forward_inference")[0]
+        phases, shapes = self.program.phases, desc.weight_shapes(0)
+        self.flat = {p: configure(phase_desc(desc, p), prop_kind) for p in phases if not p.sizes}
+        self.first, *_, self.last = self.flat.values()
+        self.interface = interface_of(desc, self.program)
+        self.target, item = self.last.target, self.last.weights_layout.itemsize
+        sizes: dict[Any, int] = {p: conf.weights_layout.size for p, conf in self.flat.items()}
+        for row in (name for p in phases for name in p.inputs if isinstance(name, Origin)):
+            sizes[row] = round_up(shapes[row.name][1] * item, LINE)
+        *starts, self.layer_bytes = itertools.accumulate(sizes.values(), initial=0)
+        self.offsets = dict(zip(sizes, starts, strict=True))
+
+    def ports(self, convention: Convention, form: Form) -> Ports:
+        """The first phase's inputs, the last one's outputs, and all the states."""
+        desc, outputs = self.desc, ("y", "side_outputs")
+        ports = [p for p in ports_of(self.last, convention, form) if p.role in outputs]
+        for port in ports_of(self.first, convention, form):
+            if port.role == "resets" and desc.direction == "r2l":
+                ports.append(port._replace(usage=port.usage | ABSENT))
+            elif port.role == "weights":
+                ports.append(port._replace(axes=(packed_size(self),)))
+            elif port.role not in (*outputs, "state", "state_out", "workspace"):
+                ports.append(port)
+        dtypes = [np.dtype(desc.dtype)] * len(desc.state_sizes)
+        for role, usage in ("state", 0), ("state_out", WRITTEN | RESULT):
+            ports += state_ports(desc, form, dtypes, role, role, usage)
+        return tuple(sorted(ports, key=lambda port: POSITION(port.role)))
+
+
+def inference_conf(
+    desc: RnnDesc, configure: Callable[[RnnDesc, str], RnnConf]
+) -> RnnConf | ChainConf:
+    if programs_of(desc)[0].phases:
+        return ChainConf(desc, "forward_inference", configure)
+    return configure(desc, "forward_inference")
+
+
+def packed_size(conf: RnnConf | ChainConf) -> int:
+    if isinstance(conf, ChainConf):
+        return conf.desc.num_layers * conf.layer_bytes
+    return conf.weights_layout.size
+
+
+def sizes_of(phase: Phase, steps: Any, batch: Any) -> MatrixSizes:
+    heads, inner, units = phase.sizes
+    return MatrixSizes(steps, batch, heads, 1, inner, units)
+
+
+class Span(NamedTuple):
+    start: int
+    steps: int
+    batch: int  # in a packed call, the rows that have not ended before it
+    rows: slice  # of x and y, along time or along the packed rows
+
+    @property
+    def time(self) -> slice:
+        return slice(self.start, self.start + self.steps)
+
+    def lengths(self, whole: Any) -> Any:
+        """From the call's, in an array or a tensor."""
+        return (whole - self.start).clip(0, self.steps)
+
+
+class SpanCutter:
+    """A span holds about 3/4 as much as the call's sequences, plus as much as the weights. It is
+    longer if the states at the spans' starts would outweigh that."""
+
+    def __init__(self, desc: RnnDesc, program: Program) -> None:
+        flat = [phase.program for phase in program.phases if not phase.sizes]
+        interface, layers = interface_of(desc, program), desc.num_layers
+        # Elements for one row and step: gate rows, their gradients, and the values that pass on.
+        self._held = 3 * layers * sum(p.slots * p.width for each in flat for p in each.parts)
+        self._given = sum((desc.input_size, *interface.side_input_sizes, *interface.output_sizes))
+        self._states = layers * sum(desc.state_sizes)
+        self._weights = layers * sum(math.prod(shape) for _, shape in interface.weights)
+        # A mask of dropout that lasts for all steps needs one span, since each draws its own.
+        values = (value for each in flat for stage in each.stages for _, value in stage.forward)
+        self._is_whole = any(place.buffer == "row_draw" for place in expr.places(values))
+
+    def cut(self, sizes: Sizes, batch_sizes: Any, is_whole: bool = False) -> list[Span]:
+        """In the order of time. A call with no steps or no rows has none."""
+        steps, batch = sizes[:2]
+        if not (steps and batch):
+            return []
+        most = steps if is_whole or self._is_whole else self._most_steps(steps, batch)
+        most = ceil_div(steps, ceil_div(steps, most))
+        spans, first = list[Span](), 0
+        for start in range(0, steps, most):
+            count = own = min(most, steps - start)
+            if batch_sizes is not None:
+                batch, count = int(batch_sizes[start]), int(batch_sizes[start : start + own].sum())
+            spans.append(Span(start, own, batch, slice(first, first + count)))
+            first += count
+        return spans
+
+    def _most_steps(self, steps: int, batch: int) -> int:
+        room = max(steps * batch * self._given * 3 // 4 + self._weights, _FREE_ELEMENTS)
+        balanced = math.isqrt(steps * self._states // self._held)
+        return max(room // (self._held * batch), balanced, 1)
