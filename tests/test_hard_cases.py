@@ -219,6 +219,7 @@ def test_wrong_sizes_and_overlaps_are_refused_before_any_kernel_runs(mode, monke
         wrong += [(f"{message}{length}", {"lengths": [1, length]}) for length in (4, -1, 1.5)]
     scratch = np.zeros(1 << 20, np.uint8)
     monkeypatch.setattr(memory, "take_scratch", lambda _: scratch)
+    monkeypatch.setattr(memory, "KEPT_SCRATCH_BYTES", 0)
     for message, arguments in wrong:
         with pytest.raises(ValueError, match=f"^{re.escape(message)}"):
             run(mode, net, x, **arguments)

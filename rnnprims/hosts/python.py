@@ -30,6 +30,9 @@ from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Recor
 _SCRATCHPAD = POSITION("scratchpad")
 _ROOM = 32 * Tensor.alignment  # on the stack, so that a forward call need not wait for `malloc`
 _SMALL_SCRATCH_BYTES = 256 << 10
+# A small call borrows this without asking Python. Under the GIL, its first word says if one has it.
+_SMALL_SCRATCH = memory.aligned_empty(_SMALL_SCRATCH_BYTES + 8)
+_SMALL_SCRATCH[:8] = 0
 
 
 class Framework(NamedTuple):
@@ -61,6 +64,7 @@ class _Host(Record):
     take_scratch: int
     give_back: int
     most_kept_bytes: int  # of a scratchpad
+    small_scratch: Constants
     describe: Function  # the framework's, for DLPack; or 0
     is_unreadable: int
     count_threads: int
@@ -75,6 +79,7 @@ class _PythonCall(Record):
     tensors: Table[Tensor]  # by port
     results: int  # a tuple
     scratch: int  # an array that the call has taken, or null
+    has_small_scratch: int
     call: Call
     room: Trailing[Tensor]
 
@@ -83,7 +88,7 @@ class _PythonCall(Record):
 def call_from_python(closure: int, values: int, count: int) -> int:
     own, host = local(_PythonCall), at(_Host, cpython.integer_in(closure, 0))
     own.host, own.values, own.count, own.results, own.scratch = host, values, count, 0, 0
-    size = host.binding.n_ports * size_of(Tensor)
+    own.has_small_scratch, size = False, host.binding.n_ports * size_of(Tensor)
     on_heap = cpython.allocate(size) if size > _ROOM else 0
     own.tensors = table_at(Tensor, on_heap if size > _ROOM else address_of(own.room))
     if not address_of(own.tensors):
@@ -92,9 +97,12 @@ def call_from_python(closure: int, values: int, count: int) -> int:
     refusal = admit(own.call, _describe_given(own) and host.checks_overlap)
     if not refusal:
         refusal = _run(own) if _provide(own) else -1
-    cpython.free(on_heap)
-    cpython.free(own.call.tables)
-    drop_reference(own.scratch)
+    if on_heap | own.call.tables | own.scratch:
+        cpython.free(on_heap)
+        cpython.free(own.call.tables)
+        drop_reference(own.scratch)
+    if own.has_small_scratch:
+        set_word(host.small_scratch, 0, 0)
     if not refusal:
         return own.results
     drop_reference(own.results)
@@ -155,10 +163,8 @@ def _provide(own: _PythonCall) -> bool:
         port = call.ports[index]
         if port.usage & RESULT and not _provide_result(own, port, index):
             return False
-        if port.role == _SCRATCHPAD and not address_of(call.args.scratchpad):
-            own.scratch = _new_array(own, index, host.take_scratch)
-            if not own.scratch:
-                return False
+        if port.role == _SCRATCHPAD and not _provide_scratch(own, index):
+            return False
     for slot in range(host.n_results):
         if not item_of(own.results, slot):
             cpython.set_item(own.results, slot, cpython.new_reference(python.none))
@@ -171,6 +177,21 @@ def _provide(own: _PythonCall) -> bool:
         call.threads = min(call.threads, cpython.as_integer(answer)) if answer else 0
         drop_reference(answer)
     return call.threads > 0
+
+
+@jit
+def _provide_scratch(own: _PythonCall, index: int) -> bool:
+    small, args = own.host.small_scratch, own.call.args
+    if address_of(args.scratchpad):
+        return True
+    most = min(_SMALL_SCRATCH_BYTES, own.host.most_kept_bytes)
+    if own.call.sizes.scratchpad > most or word(small, 0):
+        own.scratch = _new_array(own, index, own.host.take_scratch)
+        return own.scratch != 0
+    set_word(small, 0, 1)
+    args.scratchpad, own.has_small_scratch = own.tensors[index], True
+    args.scratchpad.data = small + 8
+    return True
 
 
 @jit
@@ -258,7 +279,7 @@ def _builtin(
     record = _Host(
         python=anything[0], binding=anything[1], pool=pool.POOL, limit=parallelism.LIMIT,
         checks_overlap=checks_overlap, slots=np.array(slots, np.int64), n_results=len(results),
-        most_kept_bytes=most_kept_bytes,
+        most_kept_bytes=most_kept_bytes, small_scratch=_SMALL_SCRATCH,
         describe=dlpack.describer_of(framework.tensor_class) if framework else 0,
         **{name: 0 if value is None else id(value) for name, value in objects.items()},
     )  # fmt: skip

@@ -287,3 +287,14 @@ def test_idle_rows_give_zeros_at_every_step(batch):
     for x in rng.standard_normal((3, batch, 3), np.float32):
         y = crowd.step(x, np.full((batch, 70), np.nan, np.float32), active=active)
         assert np.array_equal(y[active], few.step(x[active])) and not y[~active].any()
+
+
+def test_small_calls_ask_python_for_no_scratch_even_after_a_refusal(monkeypatch):
+    asked = []
+    monkeypatch.setattr(memory, "take_scratch", lambda n: asked.append(n) or np.empty(n, np.uint8))
+    stream, x = rp.LSTM(3, 20, seed=0).stream(1), np.ones((1, 3), np.float32)
+    stream.step(x)
+    with pytest.raises(ValueError, match="out: "):
+        stream.step(x, x)
+    stream.step(x)
+    assert not asked
