@@ -1,9 +1,7 @@
 """A mixer's nn.Linear layers, which take most of its time, on our GEMM where that is faster."""
 
-import copy
 import functools
 import weakref
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from rnnprims.torch.context import EAGER
 
 _FEWEST_STEPS = 32  # that repay the packing of the weights
 _FEWEST_WEIGHTS = 1 << 18  # that repay a call
+_OWN = "forward", context.REPLICATE, "__reduce_ex__"  # the methods that a swapped layer is given
 
 
 class _Projection(Cell):
@@ -75,19 +74,16 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 class _ProjectionForward:
     """It holds its layer weakly, since in a cycle the weights would wait for the garbage collector.
+    No copy of the layer may share it, or that would run on this layer's weights."""
 
-    Attributes:
-        twin: a plain layer with the same parameters. It serves whoever keeps this longer than the
-            layer, as a shallow copy of that may.
-    """
-
-    def __init__(self, layer: nn.Linear, twin: nn.Linear) -> None:
-        self._layer, self.twin = weakref.ref(layer), twin
+    def __init__(self, layer: nn.Linear) -> None:
+        self._layer = weakref.ref(layer)
 
     @property
     def layer(self) -> nn.Linear:
-        layer = self._layer()
-        return self.twin if layer is None else layer
+        if (layer := self._layer()) is None:
+            raise ReferenceError("forward: its nn.Linear was dropped. Keep the layer itself")
+        return layer
 
     def __call__(self, input: Tensor) -> Tensor:
         layer = self.layer
@@ -96,13 +92,26 @@ class _ProjectionForward:
         return _linear(input, layer.weight, layer.bias)
 
     def replica(self) -> nn.Module:
-        """For nn.DataParallel, whose shallow copy would otherwise run on this layer's weights."""
+        """For nn.DataParallel."""
         replica = getattr(type(self.layer), context.REPLICATE)(self.layer)
         restore_projection(replica)
         return replica
 
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        """For `copy` and `pickle`, which look for `__reduce_ex__` on the instance."""
+        items = self.layer.__getstate__().items()
+        state = {k: v for k, v in items if k not in _OWN or getattr(v, "__self__", v) is not self}
+        return pickling.unpickle, ("torch mixer layer", type(self.layer)), state
 
-pickling.register("torch mixer projection", _ProjectionForward, attrgetter("layer", "twin"))
+
+def _swapped(layer: nn.Linear) -> nn.Linear:
+    ours = _ProjectionForward(layer)
+    vars(layer).update(zip(_OWN, (ours, ours.replica, ours.reduce), strict=True))
+    return layer
+
+
+pickling.register("torch mixer projection", _ProjectionForward, lambda ours: [ours.layer])
+pickling.MAKERS["torch mixer layer"] = lambda kind: _swapped(object.__new__(kind))
 
 
 def _outruns_blas() -> bool:
@@ -116,10 +125,10 @@ def swap_projection(layer: nn.Module) -> None:
     if type(layer) is not nn.Linear or "forward" in vars(layer) or not _outruns_blas():
         return
     if layer.weight.is_cpu and layer.weight.numel() >= _FEWEST_WEIGHTS:
-        ours = _ProjectionForward(layer, copy.copy(layer))
-        vars(layer).update({"forward": ours, context.REPLICATE: ours.replica})
+        _swapped(layer)
 
 
 def restore_projection(layer: nn.Module) -> None:
     if isinstance(vars(layer).get("forward"), _ProjectionForward):
-        del vars(layer)["forward"], vars(layer)[context.REPLICATE]
+        for name in _OWN:
+            del vars(layer)[name]

@@ -1,6 +1,7 @@
 """Swapped models of transformers compute what they did, on our kernels."""
 
 import copy
+import functools
 import gc
 import pickle
 import types
@@ -8,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from torch.nn.utils import parametrizations, prune
 
 from rnnprims.torch import dispatch, matrix, projection, restore_modules, swap_modules
 from tests.support.state_space import assert_agree
@@ -186,13 +188,32 @@ def test_a_dropped_mixer_frees_its_weights_without_the_garbage_collector(runs):
 
 
 @torch.no_grad()
-def test_a_shallow_copy_of_a_projection_outlives_the_layer(runs):
+def test_a_shallow_copy_of_a_projection_runs_on_its_own_weights(runs):
     layer, x = torch.nn.Linear(21, 37), torch.randn(2, 40, 21)
-    expected = layer(x)
     projection.swap_projection(layer)
-    layer = copy.copy(layer)
+    layer = copy.copy(prune.l1_unstructured(layer, "weight", 0.5))
+    expected = x @ (layer.weight_orig.neg_() * layer.weight_mask).T + layer.bias
     assert_agree([layer(x), copy.deepcopy(layer)(x)], [expected] * 2)
     assert len(runs) == 2
+
+
+def test_a_projection_keeps_no_weight_that_pruning_once_computed(runs):
+    layer, x = prune.l1_unstructured(torch.nn.Linear(21, 37), "weight", 0.5), torch.randn(2, 40, 21)
+    computed = weakref.ref(layer.weight)
+    projection.swap_projection(layer)
+    prune.remove(layer, "weight")
+    assert computed() is None and copy.deepcopy(layer)(x).equal(layer(x))
+
+
+def test_a_copy_of_a_projection_keeps_what_others_have_done_to_it(runs):
+    layer, x = torch.nn.Linear(21, 37), torch.randn(2, 40, 21)
+    projection.swap_projection(layer)
+    normed = parametrizations.weight_norm(copy.deepcopy(layer))
+    layer.forward = functools.partial(layer.forward, x)
+    assert_agree([copy.deepcopy(layer)()], [copy.deepcopy(normed)(x)])
+    forward = copy.deepcopy(normed).forward
+    with pytest.raises(ReferenceError, match=r"forward: its nn\.Linear was dropped"):
+        forward(x)
 
 
 @torch.no_grad()
