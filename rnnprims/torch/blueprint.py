@@ -4,6 +4,7 @@ An operator of PyTorch takes only tensors, numbers and strings, so a blueprint t
 Keys are the same in every process, because compiled graphs that hold them are cached on disk.
 """
 
+import ast
 import dataclasses
 import functools
 import hashlib
@@ -21,7 +22,10 @@ from rnnprims.conf.desc import RnnDesc, interface_of, programs_of, wiring_of
 from rnnprims.conf.layout import plain_shapes
 from rnnprims.conf.parameters import PAIRED, ROW_MAJOR, Concatenate, Parameters
 from rnnprims.network.model import Model, stored_model
+from rnnprims.runtime import options
 from rnnprims.runtime.backend import Array
+from rnnprims.torch.context import has_storage, is_copy_on_write, is_plain
+from rnnprims.torch.storage import check_storage
 from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights, snapshot
 
@@ -53,21 +57,32 @@ class Blueprint:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def check_shapes(self, parameters: Sequence[Array]) -> None:
+    def check_shapes(self, parameters: Sequence[Array], owner: str = "") -> None:
         if len(parameters) != len(self.names):
             raise ValueError(f"weights: expected {self.names}, found {len(parameters)} tensors")
         for name, shape, parameter in zip(self.names, self.shapes, parameters, strict=True):
-            if parameter.shape != shape:
-                raise ValueError(f"{name}: expected shape {shape}, found {tuple(parameter.shape)}")
+            if (found := tuple(parameter.shape)) != shape:
+                raise ValueError(f"{owner}{name}: expected shape {shape}, found {found}")
+
+    def check_values(self, parameters: Sequence[Any], owner: str = "") -> None:
+        """That each can be copied as real numbers. Errors put `owner` before its name."""
+        for name, tensor in zip((owner + name for name in self.names), parameters, strict=False):
+            options.instance(name, tensor, Tensor, "a tensor")
+            if not tensor.is_floating_point():
+                raise TypeError(f"{name}: expected real numbers, found {tensor.dtype}")
+            if tensor.is_meta:
+                raise ValueError(f"{name}: expected values, found a tensor on the meta device")
+            check_storage(name, tensor)
+        self.check_shapes(parameters, owner)
 
     def plain_weights(self, parameters: Sequence[Array], concatenate: Concatenate) -> PlainWeights:
         self.check_shapes(parameters)
         return self._parameters.plain_weights(parameters, concatenate)
 
-    def model(self, parameters: Sequence[Tensor], **options: Any) -> Model:
-        """On the CPU, with a copy of these parameters. The `options` replace the descriptor's."""
-        desc = dataclasses.replace(self.desc, dtype=dtype_of(parameters), **options)
-        weights = self.plain_weights([*copies_of(parameters)], np.concatenate)
+    def model(self, parameters: Sequence[Tensor], **changes: Any) -> Model:
+        """On the CPU, with a copy of these parameters, and with `changes` to the descriptor."""
+        desc = dataclasses.replace(self.desc, dtype=dtype_of(parameters), **changes)
+        weights = self.plain_weights([*arrays_of(parameters)], np.concatenate)
         return stored_model(desc, snapshot(weights, desc))
 
 
@@ -75,10 +90,16 @@ def dtype_of(parameters: Sequence[Tensor]) -> str:
     return "float64" if parameters and parameters[0].dtype is torch.float64 else "float32"
 
 
-def copies_of(parameters: Sequence[Tensor]) -> Iterator[np.ndarray]:
-    """Not views: a storage that NumPy has seen can never be resized, so FSDP could not free it."""
+def arrays_of(parameters: Sequence[Tensor]) -> Iterator[np.ndarray]:
+    """Views, where they can be. After `Tensor.numpy` a storage could never be resized, so FSDP
+    could not free it. A sealed one is copied, since a view would count as a write: see `watch`."""
     dtype = getattr(torch, dtype_of(parameters))
-    return (p.detach().to("cpu", dtype, copy=True).numpy() for p in parameters)
+    for tensor in map(Tensor.detach, parameters):
+        is_dense = is_plain(tensor) and has_storage(tensor)  # DLPack would not notice a wrapper
+        if is_dense and not (tensor.is_neg() or is_copy_on_write(tensor)):
+            yield np.from_dlpack(tensor.to("cpu", dtype))
+        else:
+            yield tensor.to("cpu", dtype, copy=True).numpy()
 
 
 # A blueprint of a `Recurrent` lives as long as a module or an autograd graph holds it.
@@ -115,10 +136,9 @@ def keep(key: str) -> None:
 
 def key_of(module: nn.RNNBase) -> str:
     """The key of one of torch.nn's networks. It says all, so it needs no registration."""
-    proj_size = getattr(module, "proj_size", 0)  # which quantized modules lack
     return (
         f"{module.mode} {module.input_size} {module.hidden_size} {module.num_layers} "
-        f"{proj_size} {1 if module.bias else 0} {2 if module.bidirectional else 1}"
+        f"{module.proj_size} {1 if module.bias else 0} {2 if module.bidirectional else 1}"
     )
 
 
@@ -143,7 +163,7 @@ def _standard(key: str) -> Blueprint | None:
     name, *numbers = key.split()
     if (mode := name.removesuffix("_CELL")) not in ("LSTM", "GRU", "RNN_TANH", "RNN_RELU"):
         return None
-    input_size, hidden_size, layers, proj_size, bias, directions = map(int, numbers)
+    input_size, hidden_size, layers, proj_size, bias, directions = map(ast.literal_eval, numbers)
     cell: Cell = Lstm(proj_size=proj_size) if mode == "LSTM" else conventions.TorchGru()
     if mode not in ("LSTM", "GRU"):
         cell = Rnn(activations=mode.removeprefix("RNN_"))

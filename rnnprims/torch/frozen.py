@@ -16,7 +16,6 @@ from rnnprims.torch import blueprint
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.engines import new_operation, operation_for
 from rnnprims.torch.operation import Operation, Rows, Settings
-from rnnprims.torch.storage import check_storage
 from rnnprims.torch.watch import kept_unsealed, watch_of
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "int16")
@@ -78,7 +77,8 @@ class Freezer:
         if operations:
             operation, inputs = operations[settings[3]], (inputs[0], *inputs[first_state:])
         else:
-            operation = operation_for(settings, ARITHMETIC[weights[0].dtype], weights[0].device)
+            dtype = ARITHMETIC.get(weights[0].dtype, torch.float32)  # which refuses any other
+            operation = operation_for(settings, dtype, weights[0].device)
             inputs = inputs[0], *kept_unsealed(weights), *inputs[first_state:]
         return operation.forward(inputs, rows, False)
 
@@ -91,10 +91,7 @@ class Freezer:
         self._misses += 1
         is_due = self._misses.bit_count() == 1  # ever more rarely, if watches fail or do not last
         if is_due or self.dtype:
-            plan = blueprint.find(settings[0])
-            plan.check_shapes(weights)
-            for name, weight in zip(plan.names, weights, strict=True):
-                check_storage(name, weight)
+            blueprint.find(settings[0]).check_values(weights)
         if is_due:  # before the weights are read, so that the next call sees a write in between
             watch = watch_of(weights, x)
         if not (watch or self.dtype):

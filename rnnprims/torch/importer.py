@@ -17,13 +17,13 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from rnnprims.cells import Gru
+from rnnprims.cells import Cell, Gru, Lstm, Rnn
+from rnnprims.conf.desc import RnnDesc
+from rnnprims.conf.parameters import PAIRED
 from rnnprims.network.layers import Network, network_of
 from rnnprims.network.model import check_equations, stored_model
-from rnnprims.runtime import options
 from rnnprims.torch import blueprint
 from rnnprims.torch.recurrent import Recurrent
-from rnnprims.torch.storage import check_storage
 from rnnprims.torch.trial import trial
 from rnnprims.weights import conventions
 from rnnprims.weights.plain import PlainWeights
@@ -31,6 +31,7 @@ from rnnprims.weights.plain import PlainWeights
 _STACKS = nn.LSTM, nn.GRU, nn.RNN
 _CELLS = nn.LSTMCell, nn.GRUCell, nn.RNNCell
 _QUANTIZED = dynamic.LSTM, dynamic.GRU, dynamic.LSTMCell, dynamic.GRUCell, dynamic.RNNCell
+_STACK_OPTIONS = "num_layers", "bias", "batch_first", "dropout"
 # PyTorch's forward pre-hooks that compute a weight.
 _WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
 _LIBRARIES = "torch.nn.", "torch.ao.", "rnnprims."  # whose forward is the recurrence alone
@@ -177,7 +178,7 @@ def _tensors(module: Any, names: Iterable[str]) -> list[Any]:
 
 def _from_recurrent(module: Any) -> Network:
     plan, cell = module._plans[0], copy.copy(module._desc.cell)
-    tensors = _checked(plan, _tensors(module, plan.names))
+    plan.check_values(tensors := _tensors(module, plan.names), "module.")
     # A network holds the user's own cell, which is how it is saved.
     now = replace(plan.desc, cell=cell)
     check_equations(now, now._equations, plan.desc._equations)
@@ -187,22 +188,20 @@ def _from_recurrent(module: Any) -> Network:
 
 def _from_standard(module: Any, kind: str) -> Network:
     if stacked := not kind.endswith("Cell"):
-        plan = blueprint.find(blueprint.key_of(module))
-        desc = replace(plan.desc, batch_first=module.batch_first, dropout=module.dropout)
-    else:
-        # torch.nn's cells go by their parameters, and not by `bias`.
-        bias = any(each is not None for each in _tensors(module, ("bias_ih", "bias_hh")))
-        plan = blueprint.find(blueprint.key_of_cell(module, kind.removesuffix("Cell"), bias))
-        desc = plan.desc
-    if isinstance(desc.cell, Gru):  # the blueprint's has its gates in PyTorch's order
-        desc = replace(desc, cell=Gru(linear_before_reset=True))
+        own = {name: getattr(module, name) for name in _STACK_OPTIONS}
+        own["direction"] = "bi_concat" if module.bidirectional else "l2r"
+    else:  # torch.nn's cells go by their parameters, and not by `bias`
+        own = {"bias": any(each is not None for each in _tensors(module, ("bias_ih", "bias_hh")))}
+    desc = RnnDesc(_cell(module, kind), module.input_size, module.hidden_size, **own)
+    plan = blueprint.Blueprint(desc, PAIRED, one_step=not stacked)
     pairs = zip(_tensors(module, plan.names), plan.shapes, strict=True)
     # A cell may lack one of its two biases.
     tensors = [torch.zeros(s) if t is None and not (stacked or s[1:]) else t for t, s in pairs]
 
     def plain_weights(unpack: Callable[[torch.Tensor], torch.Tensor]) -> PlainWeights:
-        reals = [unpack(t) if t is not None and t.is_quantized else t for t in tensors]
-        return conventions.TORCH.plain_weights(desc, blueprint.copies_of(_checked(plan, reals)))
+        reals: Any = [unpack(t) if t is not None and t.is_quantized else t for t in tensors]
+        plan.check_values(reals, "module.")
+        return conventions.TORCH.plain_weights(desc, blueprint.arrays_of(reals))
 
     weights, quantized = plain_weights(torch.dequantize), [t for t in tensors if t.is_quantized]
     if quantized and all(_scales(tensor).all() for tensor in quantized):
@@ -215,6 +214,16 @@ def _from_standard(module: Any, kind: str) -> Network:
     return network_of(stored_model(desc, weights), None)
 
 
+def _cell(module: Any, kind: str) -> Cell:
+    if kind.startswith("LSTM"):
+        return Lstm(proj_size=getattr(module, "proj_size", None))
+    if kind.startswith("GRU"):
+        return Gru(linear_before_reset=True)
+    if kind == "RNN":  # which reads its `nonlinearity` only when it is made
+        return Rnn(activations=str(module.mode).removeprefix("RNN_"))
+    return Rnn(activations=module.nonlinearity)
+
+
 def _scales(tensor: torch.Tensor) -> torch.Tensor:
     """The scale of each entry, or 0 in a row that has a zero point, which our int8 cannot hold."""
     if tensor.qscheme() == torch.per_tensor_affine:
@@ -222,16 +231,3 @@ def _scales(tensor: torch.Tensor) -> torch.Tensor:
     else:
         scales = tensor.q_per_channel_scales() * (tensor.q_per_channel_zero_points() == 0)
     return scales.float().reshape(-1, 1).expand(tensor.shape)
-
-
-def _checked(plan: blueprint.Blueprint, tensors: list[Any]) -> list[torch.Tensor]:
-    for name, tensor, shape in zip(plan.names, tensors, plan.shapes, strict=True):
-        options.instance(f"module.{name}", tensor, torch.Tensor, "a tensor")
-        if not tensor.is_floating_point():
-            raise TypeError(f"module.{name}: expected real numbers, found {tensor.dtype}")
-        if tensor.is_meta:
-            raise ValueError(f"module.{name}: expected values, found a tensor on the meta device")
-        check_storage(f"module.{name}", tensor)
-        if tensor.shape != shape:
-            raise ValueError(f"module.{name}: expected shape {shape}, found {tuple(tensor.shape)}")
-    return tensors

@@ -24,3 +24,8 @@ def test_views_follow_torchs_convention_and_copy_no_matrix(kind, convert, concat
     (expected,) = conventions.TORCH.plain_weights(plan.desc, named.values())
     problems.assert_same_bits([np.asarray(plain[name]) for name in expected], expected)
     assert np.shares_memory(plain["iter"], named["weight_hh"])
+
+
+def test_an_option_is_checked_after_its_trip_through_a_key():
+    with pytest.raises(TypeError, match="num_layers: expected an integer, found True"):
+        blueprint.find(blueprint.key_of(torch.nn.GRU(3, 4, True)))

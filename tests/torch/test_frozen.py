@@ -30,8 +30,8 @@ def frozen_pair(kind="gru", **keywords):
 
 @pytest.fixture
 def packings(monkeypatch):
-    calls, pack = [], model.reorder
-    monkeypatch.setattr(model, "reorder", lambda *a: calls.append(1) or pack(*a))
+    calls, pack = [], model.pack_for
+    monkeypatch.setattr(model, "pack_for", lambda *a: calls.append(1) or pack(*a))
     return calls
 
 
@@ -428,3 +428,12 @@ def test_an_export_or_a_script_warns_that_it_has_the_modules_own_weights():
     with pytest.warns(UserWarning, match="dtype: .* not int8"):
         program = torch.export.export(ours, (X,))
     assert_agree(program.module()(X), theirs(X), 0)
+
+
+@pytest.mark.parametrize("name", ["weight_ih_l0", "weight_hh_l0"])
+def test_a_complex_weight_is_refused_under_autocast_at_every_call(name):
+    module = swap_modules(Recurrent(rp.cells.Gru(), 4, 5).eval(), frozen=True)
+    setattr(module, name, nn.Parameter(getattr(module, name).detach().to(torch.complex64)))
+    for _ in range(3):
+        with torch.autocast("cpu"), pytest.raises(TypeError, match=f"{name}: .* torch.complex64"):
+            module(X)

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import parametrizations, prune, rnn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import rnnprims as rp
 from rnnprims.torch import Recurrent, swap_modules
@@ -314,8 +316,33 @@ def test_the_modules_storages_can_still_be_freed_as_fsdp_does(make):
     assert all(weight.untyped_storage().resizable() for weight in module.parameters())
 
 
-def without(module, name):
-    setattr(module, name, None)
+@pytest.mark.parametrize("make", [nn.LSTM, functools.partial(Recurrent, rp.cells.Lstm())])
+def test_the_weights_are_copied_only_once(make):
+    rp.from_torch(module := make(256, 256, 2))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        rp.from_torch(module)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    peak += sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert 1 <= peak / sum(weight.nbytes for weight in module.parameters()) < 1.1
+
+
+def test_a_weight_whose_values_lie_in_other_tensors_is_not_read():
+    module = nn.GRUCell(2, 3)
+    module.weight_hh = nn.Parameter(TwoTensor(torch.ones(9, 3), torch.ones(9, 3)))
+    with pytest.raises(RuntimeError, match="not supported for tensor subclasses"):
+        rp.from_torch(module)
+
+
+def test_options_that_only_our_cells_take_are_kept():
+    cell = rp.from_torch(nn.RNNCell(2, 3, nonlinearity="sigmoid")).desc.cell
+    assert cell == rp.cells.Rnn(activations="sigmoid")
+    assert rp.from_torch(without(nn.LSTM(2, 3), "proj_size")).desc.cell == rp.cells.Lstm()
+
+
+def without(module, name, instead=None):
+    setattr(module, name, instead)
     return module
 
 
@@ -334,6 +361,10 @@ def resized():
         (nn.RNN(2, 3, dtype=torch.complex64), TypeError, "module.weight_ih_l0: expected real"),
         (without(nn.GRUCell(2, 3), "weight_hh"), TypeError, "module.weight_hh: .* found NoneType"),
         (without(nn.GRU(2, 3), "bias_hh_l0"), TypeError, "module.bias_hh_l0: expected a tensor"),
+        (nn.GRU(2, 3, True), TypeError, "num_layers: expected an integer, found True"),
+        (without(nn.GRU(2, 3), "input_size", 2.0), TypeError, "input_size: expected an integer"),
+        (without(nn.RNN(2, 3), "mode", "RNN_FOO"), ValueError, "activation: expected one of"),
+        (nn.RNNCell(2, 3, nonlinearity="foo"), ValueError, "activation: expected one of"),
         (resized(), ValueError, r"module.weight_hh_l0: expected shape \(9, 3\), found \(9, 2\)"),
     ],
 )
