@@ -15,6 +15,7 @@ from rnnprims.runtime.records import layout_of
 
 
 class _CRowOrder(ctypes.Structure):
+    __slots__ = ()  # so that an unknown name raises
     _fields_ = [(name, ctypes.c_int64) for name in layout_of(RowOrder)[0]]
 
 
