@@ -27,9 +27,10 @@ from rnnprims.jit.intrinsics import (
     Words,
     address_of,
     at,
-    c_function,
+    free,
     half_word,
     local,
+    malloc,
     set_word,
     size_of,
     table_at,
@@ -52,7 +53,6 @@ _ERRORS = (  # each with XLA's code
     (8, "rnnprims: the scratchpad needs more memory than this process can have"),
 )
 _RECEIPT = POSITION("receipt")
-_malloc, _free = c_function("malloc"), c_function("free")
 
 
 class _XlaBuffer(Record):
@@ -141,9 +141,9 @@ def handle(frame: _XlaFrame) -> int:
         found = at(_XlaPass, found.earlier)
     error = _UNKNOWN_KEY
     if address_of(found):
-        tensors = _malloc(found.binding.n_ports * size_of(Tensor))
+        tensors = malloc(found.binding.n_ports * size_of(Tensor))
         error = _run(frame, registry, found, table_at(Tensor, tensors)) if tensors else _NO_MEMORY
-        _free(tensors)
+        free(tensors)
     if error < 0:
         return 0
     return intrinsics.call(word(frame.api, _ERROR_CREATE), registry.errors[error])
@@ -195,7 +195,7 @@ def _run(frame: _XlaFrame, registry: _Registry, own: _XlaPass, tensors: Table[Te
     threads, scratchpad = min(word(registry.limit, 0), _count_threads(frame)), local(Tensor)
     size = size_of(Pool) + threads * size_of(Worker)
     fits = call.sizes.scratchpad <= registry.most_bytes
-    room = _malloc(CACHE_LINE + size + call.sizes.scratchpad) if fits else 0
+    room = malloc(CACHE_LINE + size + call.sizes.scratchpad) if fits else 0
     if not room:
         return _NO_MEMORY
     call.threads, call.borrows, call.pool = threads, 0, at(Pool, room + -room % CACHE_LINE)
@@ -203,7 +203,7 @@ def _run(frame: _XlaFrame, registry: _Registry, own: _XlaPass, tensors: Table[Te
     intrinsics.zero_bytes(call.pool, size)
     call.pool.host.parallel_for, call.pool.host.context = address_of(_offer), address_of(frame)
     refusal = execute(call)
-    _free(room)
+    free(room)
     return _REFUSED if refusal else -1
 
 
@@ -233,7 +233,7 @@ def _count_threads(frame: _XlaFrame) -> int:
 def _offer(frame: _XlaFrame, function: Function, pool: int, count: int) -> None:
     """XLA may run its tasks late, or one after another. So this waits only for those that have
     begun, and thread 0 does the work of the others."""
-    offer, spins = at(_Offer, _malloc(size_of(_Offer))), 0
+    offer, spins = at(_Offer, malloc(size_of(_Offer))), 0
     if not address_of(offer):
         intrinsics.call(function, pool, 0)
         return
@@ -261,7 +261,7 @@ def _accept(offer: _Offer) -> None:
 @jit
 def _let_go(offer: _Offer) -> None:
     if atomic.add(offer.holders, -1) == 1:
-        _free(offer)
+        free(offer)
 
 
 _passes: dict[int, Linked] = {}  # XLA does not say when it has dropped a computation

@@ -184,3 +184,6 @@ def c_function(name: str, returns_int: bool = False) -> Any:
     cache. Arguments are passed as words, which the 64-bit ABIs also accept for an int."""
     result = _I32 if returns_int else WORD
     return intrinsic(lambda builder, *args: builder.sext(_call(builder, name, result, *args), WORD))
+
+
+malloc, free = c_function("malloc"), c_function("free")

@@ -161,6 +161,7 @@ class InferenceSession(onnxruntime.InferenceSession):
                 self._sess_options = settings.copy_of(given)
         except Exception as error:  # if the fault is the model's, the plain session raises it
             self._placements, self._kernels = _left(nodes, str(error)), []
+        _raise_failure(self._kernels)
 
     def _record_sample(
         self, given: onnxruntime.SessionOptions, arguments: dict[str, Any]
@@ -178,6 +179,7 @@ class InferenceSession(onnxruntime.InferenceSession):
                 session = onnxruntime.InferenceSession(model, sess_options, **arguments)
         except Exception:  # the same happens again, and is dealt with then
             return {}
+        _raise_failure(kernels)
         try:
             session.run(None, self._sample)
         except Exception as error:  # ONNX Runtime's errors have no base of their own
@@ -191,6 +193,12 @@ class InferenceSession(onnxruntime.InferenceSession):
 
 def _left(nodes: list[RecurrentNode], reason: str) -> tuple[NodePlacement, ...]:
     return tuple(NodePlacement(node, None, reason) for node in nodes)
+
+
+def _raise_failure(kernels: list[NodeKernel]) -> None:
+    for kernel in kernels:
+        if kernel.failure:
+            raise vars(kernel).pop("failure")  # or it would hold the kernel in a cycle
 
 
 def _discard(session: onnxruntime.InferenceSession) -> None:

@@ -145,6 +145,21 @@ def test_an_interrupt_while_an_error_is_explained_reaches_the_caller(monkeypatch
     assert np.isfinite(session.run(None, fed)[0]).all()
 
 
+@pytest.mark.parametrize("error", [TimeoutError, RuntimeError])
+@pytest.mark.parametrize("samples", [False, True])
+def test_an_error_in_shape_inference_reaches_the_callers_own_thread(monkeypatch, error, samples):
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise error("no shapes")
+
+    model, fed = lstm()
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("X", 1, ["T", "N", 8]))
+    keywords = {"dtype": "int8", "sample": fed} if samples else {}
+    monkeypatch.setattr(kernel, "output_shapes", fail_once)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(error, match="no shapes"):
+        pool.submit(InferenceSession, model, session_options(), **keywords).result()
+
+
 @pytest.mark.parametrize(
     ("inputs", "attributes", "message"),
     [

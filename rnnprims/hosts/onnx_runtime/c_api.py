@@ -115,7 +115,10 @@ def inputs_of(api: int, context: int, names: Sequence[str]) -> dict[str, tuple[S
 def inferred_input(api: int, context: int) -> list[int | bytes]:
     """The shape of a node's first input, in shape inference. A size that is not fixed is a name,
     which may be empty."""
-    (info,) = invoke(api, SHAPE_INFER_CONTEXT_GET_INPUT_TYPE_SHAPE, context, 0, results=1)
+    try:
+        (info,) = invoke(api, SHAPE_INFER_CONTEXT_GET_INPUT_TYPE_SHAPE, context, 0, results=1)
+    except RuntimeError:  # nothing is known of it
+        return []
     (rank,) = invoke(api, GET_DIMENSIONS_COUNT, info, results=1)
     sizes, names = (c_int64 * rank)(), (c_char_p * rank)()
     invoke(api, GET_DIMENSIONS, info, sizes, rank)

@@ -1,6 +1,6 @@
 """How the compiled operator calls Python, from any of ONNX Runtime's threads.
 
-A callback takes a kernel's handle and two more integers. It returns an address, or else an
+A callback is a method of the kernel that has a handle. It returns an address, or else an
 `OrtStatus *` negated. ctypes cannot do this job: if a callback of its own is interrupted, it drops
 the exception and returns garbage.
 """
@@ -8,10 +8,11 @@ the exception and returns garbage.
 from rnnprims.hosts import cpython
 from rnnprims.hosts.onnx_runtime.c_api import CREATE_STATUS, FAIL
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import Words, c_function, call, local, set_word, word
+from rnnprims.jit.intrinsics import Words, c_function, call, free, local, malloc, set_word, word
 from rnnprims.runtime.records import Constants, Record
 
-malloc, free = c_function("malloc"), c_function("free")
+METHODS = "infer_shapes", "attach", "explain", "note_inputs"
+INFER_SHAPES, ATTACH, EXPLAIN, NOTE_INPUTS = range(len(METHODS))
 _enter_python = c_function("PyGILState_Ensure", returns_int=True)
 _leave_python = c_function("PyGILState_Release")
 _fetch_error, _restore_error = c_function("PyErr_Fetch"), c_function("PyErr_Restore")
@@ -19,31 +20,26 @@ _add_pending_call = c_function("Py_AddPendingCall", returns_int=True)
 
 
 class Callbacks(Record):
-    """The functions are Python objects: see `kernel.py`."""
-
     api: int
     interrupted: Constants  # a message
-    infer_shapes: int
-    attach: int
-    explain: int
-    note_inputs: int
+    dispatch: int  # a Python function: see `kernel.py`
 
 
 @jit
-def ask_python(python: Callbacks, function: int, handle: int, context: int, size: int) -> int:
+def ask_python(python: Callbacks, method: int, handle: int, context: int, argument: int) -> int:
+    """`argument` is the method's own: an element type, or a scratchpad's bytes."""
     state, arguments, result = _enter_python(), local(Words), 0
-    set_word(arguments, 0, cpython.new_integer(handle))
-    set_word(arguments, 1, cpython.new_integer(context))
-    set_word(arguments, 2, cpython.new_integer(size))
-    if word(arguments, 0) and word(arguments, 1) and word(arguments, 2):
-        result = cpython.call_object(function, arguments, 3, 0)
+    for index, value in enumerate((method, handle, context, argument)):
+        set_word(arguments, index, cpython.new_integer(value))
+    if word(arguments, 0) and word(arguments, 1) and word(arguments, 2) and word(arguments, 3):
+        result = cpython.call_object(python.dispatch, arguments, 4, 0)
     if result:
         answer = cpython.as_integer(result)
     else:
         _postpone_error()
         answer = -call(word(python.api, CREATE_STATUS), FAIL, python.interrupted)
     cpython.drop_reference(result)
-    for index in range(3):
+    for index in range(4):
         cpython.drop_reference(word(arguments, index))
     _leave_python(state)
     return answer

@@ -16,15 +16,17 @@ from rnnprims.hosts.onnx_runtime.c_api import (
     KERNEL_CONTEXT_GET_OUTPUT,
     KERNEL_CONTEXT_PARALLEL_FOR,
 )
-from rnnprims.hosts.onnx_runtime.callbacks import Callbacks, ask_python, free, malloc
+from rnnprims.hosts.onnx_runtime.callbacks import EXPLAIN, NOTE_INPUTS, Callbacks, ask_python
 from rnnprims.jit import intrinsics
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import (
     Words,
     address_of,
     at,
+    free,
     half_word,
     local,
+    malloc,
     set_word,
     size_of,
     table_at,
@@ -85,8 +87,8 @@ def compute(kernel: KernelRecord, context: int) -> int:
         free(run.h_out.data)
         free(run.c_out.data)
     if not run.status and (kernel.is_watched or not is_done):
-        function = python.note_inputs if is_done else python.explain
-        run.status = -ask_python(python, function, kernel.handle, context, call.sizes.scratchpad)
+        method = NOTE_INPUTS if is_done else EXPLAIN
+        run.status = -ask_python(python, method, kernel.handle, context, call.sizes.scratchpad)
     return run.status
 
 

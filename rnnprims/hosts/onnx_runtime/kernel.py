@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import math
@@ -20,7 +19,7 @@ from rnnprims.conf.target import host_target
 from rnnprims.cpu import kernels
 from rnnprims.cpu.arguments import tensor_record
 from rnnprims.hosts.onnx_runtime import c_api
-from rnnprims.hosts.onnx_runtime.callbacks import Callbacks
+from rnnprims.hosts.onnx_runtime.callbacks import INFER_SHAPES, METHODS, Callbacks
 from rnnprims.hosts.onnx_runtime.compute import INPUTS, LENGTHS, KernelRecord
 from rnnprims.hosts.onnx_runtime.matrix import MatrixCode, MatrixKernelRecord
 from rnnprims.hosts.onnx_runtime.schema import MADE_UP
@@ -45,6 +44,8 @@ class NodeKernel:
     Each run adds a copy of its inputs to `calls`, if that is given.
     """
 
+    failure: Exception | None = None  # of `infer_shapes`, whose status ONNX Runtime would ignore
+
     def __init__(
         self, label: str, executable: Any, weights: np.ndarray, has_y: bool, has_states: bool,
         threads: int, calls: list[dict[str, np.ndarray]] | None = None,
@@ -64,13 +65,12 @@ class NodeKernel:
     def infer_shapes(self, api: int, context: int, element_type: int) -> int:
         """So that ONNX Runtime knows as much as it would of its own node. Where nothing is known
         of X, the shapes stay as the model declares."""
-        with contextlib.suppress(RuntimeError):
-            x, unknown = c_api.inferred_input(api, context), f"{MADE_UP}{self.handle:x}"
-            if len(x) == 3 and x[:2] != [b"", b""]:
-                first, second = (unknown.encode() if size == b"" else size for size in x[:2])
-                y, state = output_shapes(self._conf.desc, first, second)
-                for index, shape in enumerate([y, *[state] * self._n_states]):
-                    c_api.infer_output(api, context, index, element_type, shape)
+        x, unknown = c_api.inferred_input(api, context), f"{MADE_UP}{self.handle:x}"
+        if len(x) == 3 and x[:2] != [b"", b""]:
+            first, second = (unknown.encode() if size == b"" else size for size in x[:2])
+            y, state = output_shapes(self._conf.desc, first, second)
+            for index, shape in enumerate([y, *[state] * self._n_states]):
+                c_api.infer_output(api, context, index, element_type, shape)
         return 0
 
     def attach(self, *_: int) -> int:
@@ -138,20 +138,20 @@ def c_string(text: str) -> np.ndarray:
     return np.frombuffer(f"{text}\0".encode(), np.uint8)
 
 
-def _dispatch(api: int, method: str, handle: int, context: int, size: int) -> int:
+def _dispatch(api: int, method: int, handle: int, context: int, argument: int) -> int:
     if (kernel := _KERNELS.get(handle)) is None:
         message = "model: expected a node that an open session made, found one from elsewhere"
         return -c_api.new_status(api, c_api.INVALID_ARGUMENT, message)
     try:
-        return getattr(kernel, method)(api, context, size)
+        return getattr(kernel, METHODS[method])(api, context, argument)
     except Exception as error:
+        if method == INFER_SHAPES:
+            kernel.failure = error
         code = c_api.INVALID_ARGUMENT if isinstance(error, ValueError) else c_api.FAIL
         return -c_api.new_status(api, code, f"{kernel.label}: {str(error) or type(error).__name__}")
 
 
 def callbacks(api: int) -> Any:
     """A linked `Callbacks`."""
-    methods = "infer_shapes", "attach", "explain", "note_inputs"
-    functions = {method: functools.partial(_dispatch, api, method) for method in methods}
-    addresses = {name: id(function) for name, function in functions.items()}
-    return Linked(Callbacks(api=api, interrupted=c_string("interrupted"), **addresses), functions)
+    dispatch, message = functools.partial(_dispatch, api), c_string("interrupted")
+    return Linked(Callbacks(api=api, interrupted=message, dispatch=id(dispatch)), dispatch)

@@ -5,7 +5,7 @@ from rnnprims.cpu.arguments import Tensor
 from rnnprims.cpu.codegen.matrix import MatrixJob
 from rnnprims.cpu.matrix import run_tiles, threads_worth
 from rnnprims.cpu.threading.pool import Pool, Worker
-from rnnprims.hosts.onnx_runtime.callbacks import ask_python, free, malloc
+from rnnprims.hosts.onnx_runtime.callbacks import EXPLAIN, ask_python
 from rnnprims.hosts.onnx_runtime.compute import (
     KernelRecord,
     NodeRun,
@@ -15,7 +15,7 @@ from rnnprims.hosts.onnx_runtime.compute import (
 )
 from rnnprims.jit import intrinsics
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import address_of, at, local, set_word, size_of, table_at
+from rnnprims.jit.intrinsics import address_of, at, free, local, malloc, set_word, size_of, table_at
 from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.records import Record
 
@@ -62,7 +62,7 @@ def compute_matrix(kernel: MatrixKernelRecord, context: int) -> int:
         nbytes = _run_matrix(kernel, run, given, sizes)
         if not nbytes:
             return run.status
-    return run.status or -ask_python(base.python, base.python.explain, base.handle, context, nbytes)
+    return run.status or -ask_python(base.python, EXPLAIN, base.handle, context, nbytes)
 
 
 @jit

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+from rnnprims.hosts.onnx_runtime import callbacks
 from rnnprims.hosts.onnx_runtime.c_api import (
     INT_ATTRIBUTE,
     KERNEL_INFO_GET_ATTRIBUTE_INT64,
     OPTIONAL,
     READ_OP_ATTR,
+    RELEASE_STATUS,
     SHAPE_INFER_CONTEXT_GET_ATTRIBUTE,
     OrtCustomOp,
 )
@@ -22,7 +24,7 @@ MADE_UP = f"{DOMAIN}."  # how the names that we add to a model start
 OP_TYPES = {"float32": "Recurrent", "float64": "DoubleRecurrent"}
 HANDLE = "kernel"  # the attribute that names a node's kernel
 MATRIX_OP_TYPE = "Matrix"
-_MOST_INPUTS, _MOST_OUTPUTS = 6, 3  # of any of the operators
+_MOST_TENSORS = 6  # that any of the operators takes, or gives
 _INT32 = 6  # ONNX's number for it
 
 
@@ -47,13 +49,8 @@ def _on_cpu() -> int:
 
 
 @jit
-def _input_count() -> int:
-    return _MOST_INPUTS
-
-
-@jit
-def _output_count() -> int:
-    return _MOST_OUTPUTS
+def _count() -> int:
+    return _MOST_TENSORS
 
 
 @jit
@@ -74,22 +71,24 @@ def _optional() -> int:
 
 @jit
 def _infer_shapes(op: RecurrentOp, context: int) -> int:
-    """Finds the node's handle, and leaves the rest to its kernel."""
-    api, function = op.python.api, op.python.infer_shapes
+    """Finds the node's handle, and leaves the rest to its kernel. ONNX Runtime would neither read
+    nor release a status."""
+    api, method = op.python.api, callbacks.INFER_SHAPES
     attribute, handle, length = local(Words), local(Words), local(Words)
     find = word(api, SHAPE_INFER_CONTEXT_GET_ATTRIBUTE)
     status = call(find, context, op.handle_attribute, attribute)
-    if status or not attribute.first:
-        return status
-    status = call(word(api, READ_OP_ATTR), attribute.first, INT_ATTRIBUTE, handle, 8, length)
-    return status or -ask_python(op.python, function, handle.first, context, op.element_type)
+    if not status and attribute.first:
+        status = call(word(api, READ_OP_ATTR), attribute.first, INT_ATTRIBUTE, handle, 8, length)
+        status = status or -ask_python(op.python, method, handle.first, context, op.element_type)
+    call(word(api, RELEASE_STATUS), status)
+    return 0
 
 
 @jit
 def _create_kernel(op: RecurrentOp, api: int, info: int, kernel: int) -> int:
     """Puts the record's address in `*kernel`. The handle is kept there meanwhile."""
     status = call(word(api, KERNEL_INFO_GET_ATTRIBUTE_INT64), info, op.handle_attribute, kernel)
-    answer = -status or ask_python(op.python, op.python.attach, word(kernel, 0), 0, 0)
+    answer = -status or ask_python(op.python, callbacks.ATTACH, word(kernel, 0), 0, 0)
     set_word(kernel, 0, max(answer, 0))
     if answer > 0:
         at(KernelRecord, answer).python = op.python
@@ -110,8 +109,8 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "get_name": _name,
     "get_execution_provider_type": _on_cpu,
     "get_input_memory_type": _on_cpu,
-    "get_input_type_count": _input_count,
-    "get_output_type_count": _output_count,
+    "get_input_type_count": _count,
+    "get_output_type_count": _count,
     "get_input_type": _input_type,
     "get_output_type": _output_type,
     "get_input_characteristic": _optional,
