@@ -21,7 +21,7 @@ from rnnprims.conf.ports import (
     Ports,
 )
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import address_of, half_word, table_at, word
+from rnnprims.jit.intrinsics import Words, address_of, half_word, local, set_word, table_at, word
 from rnnprims.runtime.records import Constants, Record, Table, Trailing
 
 MAX_RANK = 4
@@ -157,14 +157,22 @@ def column_of(tensor: Tensor, row: int, column: int) -> int:
 
 
 @jit
-def shape_like(tensor: Tensor, port: PortSpec, sizes: CallSizes) -> int:
-    """Describes an array in C order that the port would take, but for its data. Gives its bytes."""
-    tensor.dtype, tensor.rank, tensor.writable, size = port.dtype, port.rank, 1, port.dtype & 0xFF
-    for index in range(port.rank - 1, -1, -1):
-        axis = tensor.axes[index]
-        axis.size, axis.stride = size_along(port, index, sizes), size
-        size *= axis.size
+def describe_dense(tensor: Tensor, dtype: int, rank: int, shape: int) -> int:
+    """An array in C order, but for its data. `shape` points to its sizes. Gives its bytes."""
+    tensor.dtype, tensor.rank, size = dtype, rank, dtype & 0xFF
+    for index in range(rank - 1, -1, -1):
+        tensor.axes[index].size, tensor.axes[index].stride = word(shape, index), size
+        size *= word(shape, index)
     return size
+
+
+@jit
+def shape_like(tensor: Tensor, port: PortSpec, sizes: CallSizes) -> int:
+    """The same for a writable one that the port would take."""
+    shape, tensor.writable = local(Words), 1
+    for index in range(port.rank):
+        set_word(shape, index, size_along(port, index, sizes))
+    return describe_dense(tensor, port.dtype, port.rank, address_of(shape))
 
 
 @jit

@@ -17,10 +17,10 @@ from rnnprims.conf.desc import wiring_of
 from rnnprims.conf.parameters import ROW_MAJOR
 from rnnprims.conf.ports import GROUPS, POSITION, Convention, Form, Size
 from rnnprims.conf.rnn import RnnConf
-from rnnprims.cpu.arguments import MAX_RANK, Tensor, shape_like
+from rnnprims.cpu.arguments import MAX_RANK, Tensor, describe_dense, shape_like
 from rnnprims.cpu.engine import CpuExecutable
-from rnnprims.cpu.entry import Binding, Call, admit, execute, open_call
-from rnnprims.cpu.threading.pool import Counter, Pool, Worker, relax
+from rnnprims.cpu.entry import NO_MEMORY, Binding, Call, admit, execute_on_host, open_call
+from rnnprims.cpu.threading.pool import Counter, relax
 from rnnprims.jit import atomic, executors, intrinsics
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import (
@@ -37,7 +37,6 @@ from rnnprims.jit.intrinsics import (
     word,
 )
 from rnnprims.runtime import forks, memory, parallelism
-from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Record, Table
 
 CONVENTION = Convention((Form((Size.T, Size.N), (Size.N,), (Size.T, Size.N)),), ROW_MAJOR)
@@ -156,13 +155,11 @@ def _describe(frame: _XlaFrame, place: int, dtype: int, tensor: Tensor) -> bool:
     table, index = frame.operands.items, place
     if place >= count:
         table, index = frame.results.items, place - count
-    buffer, stride = at(_XlaBuffer, word(table, index)), tensor.dtype & 0xFF
+    buffer = at(_XlaBuffer, word(table, index))
     if buffer.rank > MAX_RANK or buffer.dtype & 0xFFFFFFFF != dtype:
         return False
-    tensor.data, tensor.rank, tensor.writable = buffer.data, buffer.rank, place >= count
-    for axis in range(buffer.rank - 1, -1, -1):
-        tensor.axes[axis].size, tensor.axes[axis].stride = word(buffer.dims, axis), stride
-        stride *= tensor.axes[axis].size
+    tensor.data, tensor.writable = buffer.data, place >= count
+    describe_dense(tensor, tensor.dtype, buffer.rank, buffer.dims)
     return True
 
 
@@ -192,19 +189,11 @@ def _run(frame: _XlaFrame, registry: _Registry, own: _XlaPass, tensors: Table[Te
                 intrinsics.zero_bytes(tensor.data, RECEIPT_BYTES)
     if admit(call, 0):
         return _REFUSED
-    threads, scratchpad = min(word(registry.limit, 0), _count_threads(frame)), local(Tensor)
-    size = size_of(Pool) + threads * size_of(Worker)
-    fits = call.sizes.scratchpad <= registry.most_bytes
-    room = malloc(CACHE_LINE + size + call.sizes.scratchpad) if fits else 0
-    if not room:
+    if call.sizes.scratchpad > registry.most_bytes:
         return _NO_MEMORY
-    call.threads, call.borrows, call.pool = threads, 0, at(Pool, room + -room % CACHE_LINE)
-    call.args.scratchpad, scratchpad.data = scratchpad, address_of(call.pool) + size
-    intrinsics.zero_bytes(call.pool, size)
-    call.pool.host.parallel_for, call.pool.host.context = address_of(_offer), address_of(frame)
-    refusal = execute(call)
-    free(room)
-    return _REFUSED if refusal else -1
+    threads = min(word(registry.limit, 0), _count_threads(frame))
+    refusal = execute_on_host(call, threads, address_of(_offer), address_of(frame))
+    return _NO_MEMORY if refusal == NO_MEMORY else _REFUSED if refusal else -1
 
 
 @jit

@@ -6,9 +6,8 @@ Y of two directions is (T, N, 2, H). Python is called only to explain a run that
 """
 
 from rnnprims.conf.ports import POSITION
-from rnnprims.cpu.arguments import INT32_CODE, MAX_RANK, Tensor, shape_like
-from rnnprims.cpu.entry import Binding, Call, admit, execute, open_call
-from rnnprims.cpu.threading.pool import Pool, Worker
+from rnnprims.cpu.arguments import INT32_CODE, MAX_RANK, Tensor, describe_dense, shape_like
+from rnnprims.cpu.entry import Binding, Call, admit, execute_on_host, open_call
 from rnnprims.hosts.onnx_runtime.c_api import (
     GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE,
     GET_TENSOR_MUTABLE_DATA,
@@ -22,7 +21,6 @@ from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import (
     Words,
     address_of,
-    at,
     free,
     half_word,
     local,
@@ -32,7 +30,6 @@ from rnnprims.jit.intrinsics import (
     table_at,
     word,
 )
-from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.records import NULL, Function, Pointer, Record
 
 INPUTS = ("X", "sequence_lens", "initial_h", "initial_c")
@@ -62,7 +59,6 @@ class NodeRun(Record):
     x: Tensor
     lengths: Tensor
     y: Tensor
-    scratchpad: Tensor
     h: Tensor  # this and the next are a table, and so are the two after them
     c: Tensor
     h_out: Tensor
@@ -104,11 +100,8 @@ def read_input(run: NodeRun, index: int, tensor: Tensor, dtype: int) -> bool:
     get_shape = word(api, GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE)
     run.status = intrinsics.call(get_shape, value.first, place, place + 8, place + 16)
     if not run.status and word(shape, 2) <= MAX_RANK:
-        tensor.data, tensor.dtype, tensor.rank = _data_of(run, value.first), dtype, word(shape, 2)
-        stride = dtype & 0xFF
-        for axis in range(tensor.rank - 1, -1, -1):
-            tensor.axes[axis].size, tensor.axes[axis].stride = word(word(shape, 1), axis), stride
-            stride *= tensor.axes[axis].size
+        tensor.data = _data_of(run, value.first)
+        describe_dense(tensor, dtype, word(shape, 2), word(shape, 1))
     return True
 
 
@@ -163,34 +156,17 @@ def _provide(run: NodeRun) -> bool:
 
 @jit
 def _execute(run: NodeRun) -> bool:
-    """A run's pool only holds the counters of ONNX Runtime's threads, before its scratchpad."""
-    call, threads = run.call, run.kernel.threads
-    size = size_of(Pool) + threads * size_of(Worker) if threads > 1 else 0
-    memory = malloc(CACHE_LINE + size + call.sizes.scratchpad)
-    if not memory:
-        return False
-    call.threads, call.borrows, call.pool = threads, 0, at(Pool, memory + -memory % CACHE_LINE)
-    call.args.scratchpad, run.scratchpad.data = run.scratchpad, address_of(call.pool) + size
-    if size:
-        lend_threads(run, call.pool, size)
-    refusal = execute(call)
-    free(memory)
+    call = run.call
+    refusal = execute_on_host(call, run.kernel.threads, address_of(parallel_for), address_of(run))
     if not refusal and call.order.rows < call.sizes.batch * max(call.sizes.steps, 1):
         _zero_empty_rows(call)
     return not refusal
 
 
 @jit
-def lend_threads(run: NodeRun, pool: Pool, size: int) -> None:
-    """Makes a pool of ONNX Runtime's threads in so many bytes."""
-    intrinsics.zero_bytes(pool, size)
-    pool.host.parallel_for, pool.host.context = address_of(_parallel_for), address_of(run)
-
-
-@jit
-def _parallel_for(run: NodeRun, function: Function, pool: int, count: int) -> None:
-    parallel_for = word(run.kernel.python.api, KERNEL_CONTEXT_PARALLEL_FOR)
-    run.status = run.status or intrinsics.call(parallel_for, run.context, function, count, 0, pool)
+def parallel_for(run: NodeRun, function: Function, pool: int, count: int) -> None:
+    theirs = word(run.kernel.python.api, KERNEL_CONTEXT_PARALLEL_FOR)
+    run.status = run.status or intrinsics.call(theirs, run.context, function, count, 0, pool)
 
 
 @jit

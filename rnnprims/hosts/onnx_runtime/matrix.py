@@ -9,8 +9,8 @@ from rnnprims.hosts.onnx_runtime.callbacks import EXPLAIN, ask_python
 from rnnprims.hosts.onnx_runtime.compute import (
     KernelRecord,
     NodeRun,
-    lend_threads,
     new_output,
+    parallel_for,
     read_input,
 )
 from rnnprims.jit import intrinsics
@@ -138,7 +138,9 @@ def _run_matrix(
             source = given.key.data + index // (heads // keys) * size
             intrinsics.copy_bytes(key + index * size, source, size)
         keys = heads
-    lend_threads(run, at(Pool, pool), pool_bytes)
+    intrinsics.zero_bytes(pool, pool_bytes)
+    host = at(Pool, pool).host
+    host.parallel_for, host.context = address_of(parallel_for), address_of(run)
     job.pool, job.borrows, job.threads, job.first, job.onward = pool, 0, threads, 0, 1
     job.scratch, job.scratch_bytes, job.kernel = pool + pool_bytes, scratch, code.by_head
     job.tiles, job.tiles_g, job.tiles_h, job.tiles_u = batch, job.g, job.h, blocks
