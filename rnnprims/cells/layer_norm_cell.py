@@ -9,7 +9,7 @@ from rnnprims.runtime import options
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayerNormCell(Cell):
+class LayerNormCell(Cell, options.Checked):
     """A cell with layer normalisation, and two kinds of dropout.
 
     Args:
@@ -23,9 +23,6 @@ class LayerNormCell(Cell):
     zoneout: float = options.checked(0.0, options.real, 0, 1)
     recurrent_dropout: float = options.checked(0.0, options.real, 0, 1)
     eps: float = options.checked(1e-5, options.real, 0)
-
-    def __post_init__(self) -> None:
-        options.settle_checked(self)
 
     def _split_sums(self, step: Step) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
         return step.split_sums(step.dropout(step.h, self.recurrent_dropout, per_step=False))

@@ -9,7 +9,7 @@ from rnnprims.runtime import options
 
 
 @dataclass(frozen=True, kw_only=True)
-class MinGru(Cell):
+class MinGru(Cell, options.Checked):
     """A GRU whose gate and candidate see only the input, so that it has no recurrent weights.
 
         u, z = x W + b
@@ -25,9 +25,6 @@ class MinGru(Cell):
     gates = ("update", "candidate")
 
     positive: bool = options.checked(False, options.flag)
-
-    def __post_init__(self) -> None:
-        options.settle_checked(self)
 
     def equations(self, step: Step) -> Expr:
         update, candidate = step.inputs()

@@ -10,7 +10,7 @@ from rnnprims.runtime import options
 
 
 @dataclass(frozen=True, kw_only=True)
-class SLstm(Cell):
+class SLstm(Cell, options.Checked):
     """An LSTM with an exponential input gate. The state n normalises c, and both are kept divided
     by exp(m), so that nothing overflows.
 
@@ -31,9 +31,6 @@ class SLstm(Cell):
     states = ("h", "c", "n", "m")
 
     heads: int = options.checked(1, options.integer, 1)
-
-    def __post_init__(self) -> None:
-        options.settle_checked(self)
 
     def equations(self, step: Step) -> tuple[Expr, Expr, Expr, Expr]:
         h, c, n, m = step.states

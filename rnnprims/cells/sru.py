@@ -9,7 +9,7 @@ from rnnprims.runtime import options
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sru(Cell):
+class Sru(Cell, options.Checked):
     """A cell whose gates see the old c through peepholes alone, with a highway from its input.
 
         n, f, r = x W + b
@@ -33,7 +33,7 @@ class Sru(Cell):
     highway_scale: float = options.checked(1.0, options.real)
 
     def __post_init__(self) -> None:
-        options.settle_checked(self)
+        super().__post_init__()
         gates = ("candidate", "forget", "reset", "highway")[: 4 if self.project_input else 3]
         options.settle(self, gates=gates)
 

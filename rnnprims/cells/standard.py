@@ -22,7 +22,7 @@ def limit(step: Step, x: Expr, bound: float | None) -> Expr:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class StandardCell(Cell):
+class StandardCell(Cell, options.Checked):
     """A cell whose activations are options, one per role.
 
     Attributes:
@@ -40,7 +40,7 @@ class StandardCell(Cell):
         second = self._per_role("reverse_activations", self.reverse_activations, first)
         reverse = None if second == first else second
         options.settle(self, activations=first, reverse_activations=reverse)
-        options.settle_checked(self)
+        super().__post_init__()
 
     def _per_role(self, name: str, given: object, default: Sequence) -> tuple[Activation, ...]:
         roles = len(self.default_activations)

@@ -32,7 +32,7 @@ INT16_NORM = 46_000
 
 
 @dataclass(frozen=True)
-class RnnDesc:
+class RnnDesc(options.Checked):
     """A recurrent network and the largest input that it will see, checked and immutable.
 
     x is (T, N, C), y is (T, N, `output_size`), and each state is (L * D, N, one of `state_sizes`).
@@ -89,7 +89,7 @@ class RnnDesc:
             raise TypeError(f"cell: expected a cell such as cells.Lstm(), found {self.cell!r}")
         options.settle(self, input_size=options.integer("input_size", self.input_size, 1))
         options.settle(self, hidden_size=options.integer("hidden_size", self.hidden_size, 1))
-        options.settle_checked(self)
+        super().__post_init__()
         if self.skip_input and self.input_size != self.hidden_size:
             raise ValueError(
                 f"skip_input: expected input_size to equal hidden_size ({self.hidden_size}), "

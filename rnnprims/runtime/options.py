@@ -97,13 +97,16 @@ def checked(default: object, check: Callable[..., object], *limits: object) -> A
     return dataclasses.field(default=default, metadata={"check": (check, *limits)})
 
 
-def settle_checked(frozen: object) -> None:
-    """Checks each such field. A subclass that gives one another default keeps its check."""
-    bases = filter(dataclasses.is_dataclass, type(frozen).__mro__)
-    declared = (field for base in bases for field in dataclasses.fields(base))
-    checks = {f.name: f.metadata["check"] for f in declared if "check" in f.metadata}
-    for name, (check, *limits) in checks.items():
-        object.__setattr__(frozen, name, check(name, getattr(frozen, name), *limits))
+class Checked:
+    """A base for a frozen dataclass with such fields."""
+
+    def __post_init__(self) -> None:
+        """A subclass that gives a field another default keeps its check."""
+        bases = filter(dataclasses.is_dataclass, type(self).__mro__)
+        declared = (field for base in bases for field in dataclasses.fields(base))
+        checks = {f.name: f.metadata["check"] for f in declared if "check" in f.metadata}
+        for name, (check, *limits) in checks.items():
+            object.__setattr__(self, name, check(name, getattr(self, name), *limits))
 
 
 def settle(frozen: object, **fields: object) -> None:
