@@ -68,11 +68,6 @@ def item_of(items: int, index: int) -> int:
 
 
 @jit
-def integer_in(items: int, index: int) -> int:
-    return as_integer(item_of(items, index))
-
-
-@jit
 def is_tuple(python: Interpreter, value: int, length: int) -> bool:
     return word(value + _HEADER, -1) == python.tuple and word(value + _HEADER, 0) == length
 

@@ -86,7 +86,7 @@ class _PythonCall(Record):
 
 @jit
 def call_from_python(closure: int, values: int, count: int) -> int:
-    own, host = local(_PythonCall), at(_Host, cpython.integer_in(closure, 0))
+    own, host = local(_PythonCall), at(_Host, cpython.as_integer(item_of(closure, 0)))
     own.host, own.values, own.count, own.results, own.scratch = host, values, count, 0, 0
     own.has_small_scratch, size = False, host.binding.n_ports * size_of(Tensor)
     on_heap = cpython.allocate(size) if size > _ROOM else 0

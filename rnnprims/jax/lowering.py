@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rnnprims.cells import TraceError, expr
+from rnnprims.cells.derive import substituted
 from rnnprims.cells.expr import Expr
 from rnnprims.jax import rules
 from rnnprims.jax.graph import CONSTANT, INPUT, STATE, JaxprGraph, JaxprNode, UnfusedError
@@ -205,7 +206,7 @@ class JaxprLowering:
             source, rule = (
                 values.gather(values.table(self.tags(v), outer))[0] for v in (var, slope)
             )
-            pairs.append((source, functools.partial(_substituted, rule, mark)))
+            pairs.append((source, functools.partial(substituted, rule, mark)))
         self._in_rule = False
         try:
             return [values.tags(expr.custom_gradient(value, *pairs), width, found[0].shape, outer)]
@@ -229,10 +230,6 @@ def is_real(dtype: Any) -> bool:
     return any(
         jax.dtypes.issubdtype(dtype, kind) for kind in (jnp.bool_, jnp.integer, jnp.floating)
     )
-
-
-def _substituted(root: Expr, old: Expr, new: Expr) -> Expr:
-    return expr.rewrite([root], lambda node: new if node is old else None)[root]
 
 
 def _as_factor(array: Any, summed: Sequence[int], shared: Sequence[int] = ()) -> Any:

@@ -120,10 +120,7 @@ class Primitive:
         return (None, None) if self._convention.converts else (packed._fingerprint, fingerprint(x))
 
     def _weights(self, packed: PackedWeights) -> Array:
-        if not isinstance(packed, PackedWeights):
-            raise TypeError(
-                f"packed: expected the result of reorder, found {type(packed).__name__}"
-            )
+        options.instance("packed", packed, PackedWeights, "the result of reorder")
         if packed.layout is not self._layout:
             if packed.layout != self._layout:
                 raise ValueError(f"packed: expected {self._layout}, found {packed.layout}")

@@ -11,7 +11,6 @@ import torch
 from rnnprims.cells import TraceError
 
 Line = tuple[str, int]
-Reason = tuple[str, str]  # what the step does, and what to do about it
 
 AFTERWARDS = "Return what you need as part of y, and go on from there after scan"
 BRANCH = (
