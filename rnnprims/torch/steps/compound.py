@@ -248,6 +248,28 @@ class Compound:
         x = self._map(lambda v, p: exp(v - where(p > -math.inf, p, 0)), x, self._peak(x, dim))
         return self._map(lambda v, t: v / where(t <= 0, 1, t), x, self.sum(x, dim, True))
 
+    def scaled_dot_product_flash_attention_for_cpu(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: Any = 0, is_causal: bool = False, *,
+        attn_mask: Any = None, scale: Any = None,
+    ) -> Any:  # fmt: skip
+        """Each is (N, heads, places, units), but k and v may have fewer heads. The mask adds."""
+        if self._number(dropout):
+            raise Refusal("drops out within a fused attention", "Use sdpa_kernel(SDPBackend.MATH)")
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1).flatten(0, 1) for t in (k, v))
+        scores = self.bmm(q.flatten(0, 1), k.mT).unflatten(0, q.shape[:2])
+        scores = self._affine(scores, q.shape[3] ** -0.5 if scale is None else scale, attn_mask)
+        if is_causal:
+            scores = self._filled(torch.tril, scores, value=-math.inf)
+        return [self.bmm(self.safe_softmax(scores, -1).flatten(0, 1), v).unflatten(0, q.shape[:2])]
+
+    scaled_dot_product_flash_attention = scaled_dot_product_flash_attention_for_cpu
+
+    def scaled_dot_product_efficient_attention(self, *args: Any, scale: Any = None) -> Any:
+        flash = self.scaled_dot_product_flash_attention
+        return flash(*args[:3], *args[5:], attn_mask=args[3], scale=scale)
+
+    scaled_dot_product_cudnn_attention = scaled_dot_product_efficient_attention
+
     def _affine(self, x: Tensor, gain: Any, shift: Any) -> Tensor:
         x = x if gain is None else self._map(operator.mul, x, gain)
         return x if shift is None else self._map(operator.add, x, shift)
