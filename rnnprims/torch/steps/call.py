@@ -23,7 +23,7 @@ from rnnprims.runtime import arrays, options
 from rnnprims.torch import context
 from rnnprims.torch.steps import trees
 from rnnprims.torch.steps.capture import RetypedError, UsersStep, capture, prove_loop, without_steps
-from rnnprims.torch.steps.refusal import Refusal
+from rnnprims.torch.steps.refusal import COMPLEX, Refusal
 from rnnprims.torch.steps.spans import Spans
 from rnnprims.torch.steps.surroundings import assign
 
@@ -69,7 +69,9 @@ def _scan(step: Any, init: Any, xs: Any, reverse: bool, lengths: Any) -> tuple[A
     steps, batch = _sizes(call, carry, inputs)
     lengths = None if lengths is None else _checked_lengths(lengths, steps, batch)
     spans, leaves = Spans(steps, batch, options.flag("reverse", reverse), lengths), carry + inputs
-    first = leaves[0] if leaves[0].is_floating_point() else leaves[0].new_empty(0).float()
+    first = (
+        leaves[0] if leaves[0].is_floating_point() else leaves[0].new_empty(0, dtype=torch.float)
+    )
     try:
         if (
             steps > int(lengths is None)
@@ -128,8 +130,10 @@ def _fused(
     try:
         plan, closed, numbers, forms, left, places = capture(call, carry, xs, spans)
     except RetypedError as error:
+        if any(map(Tensor.is_complex, carry)):
+            raise Refusal(*COMPLEX) from None
         cast = [*map(Tensor.to, carry, error.args[0])]
-        pairs = [(a, b) for a, b in zip(carry, cast, strict=True) if not b.is_floating_point()]
+        pairs = [(a, b) for a, b in zip(carry, cast, strict=True) if not _is_inexact(b)]
         if not may_cast or any(a.requires_grad or (a != b).any() for a, b in pairs):
             what = f"returns a carry of {error.args[0]} for one of {[t.dtype for t in carry]}"
             raise Refusal(what, "Cast it back") from None
@@ -140,6 +144,10 @@ def _fused(
         found = (each if i is None else last[i] for each, i in zip(new, where, strict=True))
         assign(change.owner, change.key, trees.unflatten(form, found))
     return trees.unflatten(forms[0], iter(carry)), trees.unflatten(forms[1], iter(ys))
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _loop(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans) -> Any:

@@ -74,6 +74,8 @@ class Lowering:
             ancestors(nodes, factors, lambda i: name_of(nodes[i].op) in rules.MOVES)
         )
 
+        for index in (index for index in carry if nodes[index].dtype.is_complex):
+            raise Refusal(*refusal.COMPLEX, recording.lines[index])
         old = {leaf: self._port("state", leaf) for leaf in range(len(carry)) if self._size(leaf)}
         self._lower(live)
         self.states = {
@@ -112,8 +114,6 @@ class Lowering:
     def _port(self, role: str, index: int) -> RowValue:
         """Any axis of length N will do for the rows, since each use is checked."""
         shape, batch = self.nodes[index].shape, self.values.batch
-        if self.nodes[index].dtype.is_complex:
-            raise Refusal("has a complex carry", "Carry its two parts")
         places = torch.arange(shape.numel()).view(shape)
         proof = RowProof(self.nodes, self._recording.lines, batch)
         if shape.count(batch) > 1 and batch > 1:
@@ -132,8 +132,10 @@ class Lowering:
         node = self.nodes[index]
         if node.shape is not None and not self._size(index):
             return torch.zeros(node.shape, dtype=torch.int64)
-        if node.shape is None or node.kind > INPUT or node.dtype.is_complex:
-            raise Refusal("computes the carry from what we cannot hold", "Use real tensors")
+        if node.shape is None or node.kind > INPUT:
+            raise Refusal("computes the carry from what we cannot hold", "Use a Python loop")
+        if node.dtype.is_complex:
+            raise Refusal(*refusal.COMPLEX)
         if node.op is torch.ops.aten.full.default and node.dtype.is_floating_point:
             self._tags[index] = self.values.of(self._operand(node.args[1])).expand(node.shape)
         elif node.kind == CONSTANT and self._is_move(node, rules.VIEWS):
@@ -223,6 +225,8 @@ class Lowering:
         operands = [self.nodes[each] for each in node.operands()]
         if name in rules.PERIODIC or any(map(_is_integer, (node, *operands))):
             return False
+        if any(name_of(each.op) == "view_as_real" for each in operands):
+            return False  # to take every other unit, the cell needs a product
         if node.kind == INPUT and not any(map(self._has_rows, node.operands())):
             return False
         if node.kind == INPUT and index in self._factors:
@@ -263,6 +267,8 @@ class Lowering:
             f"computes the carry by {node.op}, which we lack, or lack with these arguments",
             "Write it with other operators, or use a Python loop",
         )
+        if node.dtype and node.dtype.is_complex:
+            raise Refusal(*refusal.COMPLEX)
         if name == "custom":
             return self._custom(index)
         if index in self._unchanged:
@@ -272,7 +278,7 @@ class Lowering:
         operands = [self.nodes[each] for each in node.operands()]
         args, keywords = self._operand(node.args), {k: self._operand(v) for k, v in node.keywords}
         is_bool, dtype = node.dtype is torch.bool, node.dtype or self.values.dtype
-        if dtype.is_complex or (dtype.is_floating_point and dtype.itemsize == 1):
+        if dtype.is_floating_point and dtype.itemsize == 1:
             raise lacking
         if name in ("_to_copy", "expand"):
             if keywords.get("device", self._device) != self._device:

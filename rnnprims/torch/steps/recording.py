@@ -91,13 +91,30 @@ def getitem(results: Sequence[Any], index: int) -> Any:
 
 def rewritten(old: Tensor, new: Tensor) -> Tensor:
     """A tensor that has been changed in place without gradients."""
-    return new + (old - old.detach()).nan_to_num()
+    return new + (old - old.detach()).where(old.isfinite(), 0)
 
 
 def overwritten(old: Tensor, written: Tensor, *geometries: _Geometry) -> Tensor:
     """A view, once another view of its storage has been written to."""
     index = torch.as_tensor(_overlap(*geometries), device=old.device)
     return torch.cat([old.flatten(), written.flatten()])[index]
+
+
+def view_as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj())
+
+
+def view_as_complex(pairs: Tensor) -> Tensor:
+    return torch.complex(*pairs.unbind(-1))
+
+
+def conj(tensor: Tensor) -> Tensor:
+    return tensor.conj().resolve_conj()
+
+
+# A plan's tensors may lie otherwise than a recording's, so a node must depend on values alone.
+_BY_VALUE: dict[str, Any] = {"view_as_real": view_as_real, "view_as_complex": view_as_complex}
+_BY_VALUE |= {"_conj": conj, "_conj_physical": conj, "_neg_view": aten.neg}
 
 
 @functools.lru_cache(256)
@@ -132,7 +149,7 @@ def _traits(op: Any) -> _Traits:
     plain = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
     fill = plain.removeprefix("new_").removesuffix("_like").removesuffix("_strided")
     return _Traits(
-        getattr(aten, plain, op) if written else op,
+        getattr(aten, plain, op) if written else _BY_VALUE.get(name, op),
         fill if fill in _FILLS else None,
         written,
         frozenset(k for k, a in keyed if "Tensor" in str(a.type) or "number" in str(a.type)),
@@ -151,6 +168,8 @@ class StepRecorder(TorchDispatchMode):
     backwards: for each "custom" node, its "gradient" nodes, and pairs of an input and its gradient.
     checks: nodes that are true wherever the loop would raise, each with the error's class, cause
         and advice. One that has no result, and raises by itself, has None.
+    resolved: the ids of the copies that the running call has made of lazy conjugates and negatives.
+        PyTorch makes those below autograd, so they do not say that they need gradients.
     is_busy: it is within an operator.
     """
 
@@ -166,8 +185,9 @@ class StepRecorder(TorchDispatchMode):
         self.is_busy, self._with_lines = False, with_lines
         self.tensors: dict[int, tuple[Tensor, int]] = {}  # by id, each with its node
         self.fresh: dict[int, tuple[Any, Tensor, list[Line]]] = {}
+        self.resolved: set[int] = set()
         self._outer: set[int] = set()  # the storages that outlive the step
-        self._writes: dict[int, list[tuple[_Geometry, int, bool]]] = {}  # by storage
+        self._writes: dict[int, list[tuple[_Geometry, Any, int, bool]]] = {}  # by storage
         self._functions: dict[int, tuple[Any, Tensor]] = {}  # by node
         for op, kind, tensors in ("carry", STATE, carry), ("x", INPUT, xs):
             for tensor in tensors:
@@ -196,7 +216,7 @@ class StepRecorder(TorchDispatchMode):
                 operand = self.nodes[each.index]
                 kind, needs = max(kind, operand.kind), needs or operand.needs_grad
         shape, dtype = (None, None) if like is None else (like.shape, like.dtype)
-        needs = needs and (dtype is None or dtype.is_floating_point)
+        needs = needs and (dtype is None or dtype.is_floating_point or dtype.is_complex)
         node = AtenNode(op, args, keywords, kind, needs, shape, dtype)
         self.nodes.append(node._replace(**given) if given else node)
         self.lines.append(refusal.users_lines() if self._with_lines else [])
@@ -226,9 +246,12 @@ class StepRecorder(TorchDispatchMode):
         """The node that has this tensor's values now, and its gradient if that flows."""
         known = self.tensors.get(id(tensor))
         index = known[1] if known else self._add_leaf("closed", CONSTANT, tensor)
-        flows = tensor.requires_grad and torch.is_grad_enabled()
+        flows = (tensor.requires_grad or id(tensor) in self.resolved) and torch.is_grad_enabled()
         if self._writes and tensor.numel():
-            for where, written, is_tracked in self._writes.get(_storage(tensor), ()):
+            for where, encoding, written, is_tracked in self._writes.get(_storage(tensor), ()):
+                if written > index and encoding != _encoding(tensor):
+                    what = "changes a tensor through a view of another type, or a conjugate one"
+                    self.refuse(what, "Make a new one, as by torch.complex")
                 if written > index and _overlap(_geometry(tensor), where) is not None:
                     if self.nodes[index].needs_grad and not is_tracked:
                         lines = self.lines[written]
@@ -307,7 +330,7 @@ class StepRecorder(TorchDispatchMode):
             return ref(self.use(value), False)
         if isinstance(value, (list, tuple)):
             return tuple([self._argument(each, False) for each in value])
-        if type(value) in (float, torch.Generator) or (
+        if type(value) in (float, complex, torch.Generator) or (
             is_number and type(value) is int and abs(value) > 1
         ):
             self.numbers.append(value)
@@ -358,6 +381,8 @@ class StepRecorder(TorchDispatchMode):
         else:
             result = op(*args, **kwargs)
             index = self._computed(traits, result, given, keywords)
+        if op is aten.clone.default and (args[0].is_conj() or args[0].is_neg()):
+            self.resolved.add(id(result))
         if targets and not (torch.is_grad_enabled() or traits.changes_view):
             old = self.tensors[id(result)][1]
             if self.nodes[old].needs_grad and result.requires_grad:  # and it keeps its history
@@ -379,7 +404,7 @@ class StepRecorder(TorchDispatchMode):
             is_tracked = result.requires_grad and torch.is_grad_enabled()
             if not is_tracked:
                 self.lines[index] = refusal.users_lines()
-            write = _geometry(result), index, is_tracked
+            write = _geometry(result), _encoding(result), index, is_tracked
             self._writes.setdefault(_storage(result), []).append(write)
         return result
 
@@ -435,6 +460,10 @@ def _drawn_aside(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _encoding(tensor: Tensor) -> tuple[torch.dtype, bool, bool]:
+    return tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def _geometry(tensor: Tensor) -> _Geometry:

@@ -20,6 +20,10 @@ BRANCH = (
 LISTED = "takes the values of tensors in a list into Python", "Use torch.stack"
 MIXING = "mixes the rows of the batch", "Keep each row to itself, or use a Python loop"
 HIDDEN = "Put that state in the carry, draw with PyTorch, and return results as part of y"
+COMPLEX = (
+    "has a complex value in the recurrence",
+    "Carry the real and imaginary parts, and compute the carry from those in real arithmetic",
+)
 OUT_OF_RANGE = "uses an index that is out of range", "Check the indices"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep

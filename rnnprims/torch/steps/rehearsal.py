@@ -28,7 +28,7 @@ from rnnprims.torch.steps.recording import Ref, StepRecorder, inputs_of, ref
 from rnnprims.torch.steps.substitutes import SUBSTITUTES
 
 _ATOMS = {
-    int, float, bool, str, types.NoneType, types.EllipsisType, types.NotImplementedType,
+    int, float, complex, bool, str, types.NoneType, types.EllipsisType, types.NotImplementedType,
     torch.Size, torch.dtype, torch.device, torch.memory_format, np.float32, np.float64, np.int64,
 }  # fmt: skip
 # What these give does not depend on a tensor's elements.
@@ -192,7 +192,8 @@ class Prompter(_Signer):
         name = getattr(func, "__name__", "")
         attribute = func.__self__.__name__ if name in ("__get__", "__set__") else name
         self.check_all_seen()
-        if name == "__set__" or attribute in _AUTOGRAD:
+        recording.resolved.clear()
+        if (name == "__set__" and attribute not in ("real", "imag")) or attribute in _AUTOGRAD:
             recording.refuse(f"uses autograd's .{attribute}", refusal.AFTERWARDS)
         operands = _tensors((args, [*kwargs.values()]))
         count, n_closed, run = len(recording.nodes), len(recording.closed), func

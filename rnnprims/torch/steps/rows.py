@@ -17,7 +17,8 @@ from rnnprims.torch.steps.spans import RowAxis
 
 _ELEMENTWISE = {
     *rules.elementwise(torch.float32), "_to_copy", "log_sigmoid_forward", "mse_loss", "huber_loss",
-    "smooth_l1_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits",
+    "smooth_l1_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "complex",
+    "polar", "conj",
 }  # fmt: skip
 _ALONG_DIM = {
     "sum", "nansum", "mean", "prod", "var", "std", "var_mean", "std_mean", "linalg_vector_norm",
@@ -209,6 +210,8 @@ def _axes(node: AtenNode, operands: list[AtenNode], position: int, rank: int) ->
         return dict(zip(kept, kept if rank == own else range(rank), strict=False))
     if name == "_trilinear" and node.args[3:7] == rules.BILINEAR:
         return leading(position != 1)
+    if name in ("view_as_real", "view_as_complex"):
+        return leading(own)
     if name == "embedding":
         return leading(own) if position else {}
     if name in ("index", "index_put"):
