@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from rnnprims.conf.layout import round_up
 from rnnprims.conf.plan import Plan
 from rnnprims.conf.ports import MAX_SIZE, Port, Ports
 from rnnprims.conf.target import LINE
@@ -225,7 +226,9 @@ def emit_one_step(module: ir.Module, net: Exported) -> None:
                 theirs = states[link.array] + column * item
                 ours, slot = (c + link.offset, plan.c_stride) if index else (h, plan.h_stride)
                 kind = ir.VectorType(I32, link.width * item // 4)
-                ours.store(theirs.load(kind))
+                # In whole lines, since a load cannot take its value from several recent stores.
+                lanes = (min(lane, kind.count) for lane in range(round_up(kind.count, LINE // 4)))
+                ours.store(theirs.load(kind).shuffle([*lanes], kernel.constant(kind, 0)))
                 pieces.append((theirs, ours + slot, kind))
             aim("x", y if layer else x)  # y is written last
             _fill(
