@@ -8,6 +8,7 @@ from typing import Any
 
 _WORD = 0xFFFFFFFF
 _GOLDEN = 0x9E3779B9
+_FIRST_FACTOR, _SECOND_FACTOR = 0x21F0AAAD, 0x735A2D97
 _DRAW_BITS = 24
 _FIRST_CELL = 1 << 16  # beyond any layer's number
 ANY_TIME = _WORD
@@ -17,9 +18,24 @@ MOST_SITES = 1 << 12  # a piece of a value adds so many to its site for each col
 def mix(word: Any) -> Any:
     """A bijection in which each input bit flips about half of the output bits."""
     word = word & _WORD
-    word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _WORD
-    word = ((word ^ (word >> 15)) * 0x735A2D97) & _WORD
+    word = ((word ^ (word >> 16)) * _FIRST_FACTOR) & _WORD
+    word = ((word ^ (word >> 15)) * _SECOND_FACTOR) & _WORD
     return word ^ (word >> 15)
+
+
+def _unmix(word: int) -> int:
+    word &= _WORD
+    for factor in _SECOND_FACTOR, _FIRST_FACTOR:
+        word = ((word ^ (word >> 15) ^ (word >> 30)) * pow(factor, -1, _WORD + 1)) & _WORD
+    return word ^ (word >> 16)
+
+
+def later_seed(seed: int, start: int) -> int:
+    """With it, the first cell draws at each time t what `seed` gives at `start + t`."""
+    high = seed >> 32
+    key = mix(mix(mix(seed + _GOLDEN) ^ high) + _FIRST_CELL) + start  # as in `row_key`
+    low = _unmix(_unmix(_unmix(key) - _FIRST_CELL) ^ high) - _GOLDEN
+    return high << 32 | (low & _WORD)
 
 
 def row_key(seed_low: Any, seed_high: Any, layer: Any, step: Any, row: Any) -> Any:

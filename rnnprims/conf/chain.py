@@ -8,6 +8,7 @@ each earlier span's forward pass again, from the states at its start.
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ from rnnprims.conf.ports import (
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.target import LINE
 
-_FREE_ELEMENTS = 1 << 22  # that any span may hold
+_FREE_ELEMENTS = 1 << 24  # that any span may hold
 
 
 class ChainConf:
@@ -41,6 +42,7 @@ class ChainConf:
 
     Attributes:
         flat: the conf of each flat phase, as a network of one layer.
+        whole: the last one's, with the call's sizes. It describes the results, and runs nothing.
         offsets: in a layer's packed weights, those of each flat phase, and each row of vectors
             that a shaped one reads.
     """
@@ -52,7 +54,10 @@ class ChainConf:
         phases, shapes = self.program.phases, desc.weight_shapes(0)
         self.flat = {p: configure(phase_desc(desc, p), prop_kind) for p in phases if not p.sizes}
         self.first, *_, self.last = self.flat.values()
-        self.interface = interface_of(desc, self.program)
+        self.interface, states = interface_of(desc, self.program), desc.state_sizes
+        self.whole = replace(
+            self.last, desc=desc, n_layer=desc.num_layers, slc=desc.input_size, sic=states[0]
+        )
         self.target, item = self.last.target, self.last.weights_layout.itemsize
         sizes: dict[Any, int] = {p: conf.weights_layout.size for p, conf in self.flat.items()}
         for row in (name for p in phases for name in p.inputs if isinstance(name, Origin)):
@@ -119,11 +124,14 @@ class SpanCutter:
         flat = [phase.program for phase in program.phases if not phase.sizes]
         interface, layers = interface_of(desc, program), desc.num_layers
         # Elements for one row and step: gate rows, their gradients, and the values that pass on.
-        self._held = 3 * layers * sum(p.slots * p.width for each in flat for p in each.parts)
+        held = 3 * sum(part.slots * part.width for each in flat for part in each.parts)
+        for phase in (phase for phase in program.phases if phase.sizes):
+            held += 2 * sum(sizes_of(phase, 1, 1).shape(a)[-1] for a in phase.program.outputs)
+        self._held = layers * held
         self._given = sum((desc.input_size, *interface.side_input_sizes, *interface.output_sizes))
         self._states = layers * sum(desc.state_sizes)
         self._weights = layers * sum(math.prod(shape) for _, shape in interface.weights)
-        # A mask of dropout that lasts for all steps needs one span, since each draws its own.
+        # A mask of dropout that lasts for all steps needs one span, since a span has its own seed.
         values = (value for each in flat for stage in each.stages for _, value in stage.forward)
         self._is_whole = any(place.buffer == "row_draw" for place in expr.places(values))
 

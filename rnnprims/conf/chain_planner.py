@@ -95,7 +95,9 @@ class _PhasePlanner:
             for role, each in roles.items()
             for index, fields in enumerate(each)
         )
-        return blank(plan.PhasePlan, plan=plan_of(own), weights=conf.offsets[phase], arrays=arrays)
+        inner = plan_of(own)
+        inner.n_side_outputs *= own is conf.last  # which are zeroed. No phase uses a value's gaps
+        return blank(plan.PhasePlan, plan=inner, weights=conf.offsets[phase], arrays=arrays)
 
     def _shaped(self, phase: Phase, program: MatrixProgram) -> plan.PhasePlan:
         conf, sizes = self._conf, sizes_of(phase, 1, 1)

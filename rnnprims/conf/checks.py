@@ -28,6 +28,7 @@ from rnnprims.runtime import arrays
 from rnnprims.runtime.backend import NUMPY, Array, ArrayBackend, Shape
 
 _Y = POSITION("y")
+NO_REVERSED_RESETS = "resets: expected None for a cell with an inner axis in r2l"
 
 
 # The ports of one argument, after its role, its position, its usage, and whether it is no tuple.
@@ -185,8 +186,8 @@ class Checks:
             raise (ValueError if flags & usage.REQUIRED else TypeError)(
                 f"{name}: expected an array of shape {shape}, found None"
             )
-        if flags & usage.ABSENT:
-            raise ValueError(f"{name}: expected None for this cell, direction and form of x")
+        if role == "resets" and flags & usage.ABSENT:
+            raise ValueError(NO_REVERSED_RESETS)
         if role == "batch_sizes":
             return checked_batch_sizes(value)
         if flags & usage.NARROW:

@@ -31,7 +31,7 @@ from rnnprims.conf.layout import ceil_div, dtype_of
 from rnnprims.conf.target import Target
 
 TILED = "nghu"  # the axes along which tiles lie
-_ITEMS_PER_CORE = 4
+ITEMS_PER_CORE = 4
 _CACHED_BYTES = 1 << 20
 _VECTORS, _MOST_BYTES = 4, 128  # of a block: its sums hide the latency, and its state fits in L1
 
@@ -255,7 +255,7 @@ class MatrixPass:
     def split(self, sizes: MatrixSizes, lanes: int, cores: int) -> list[int]:
         """The parts along each tiled axis. They do not depend on the call's threads, and so neither
         do the gradients' bits."""
-        parts, items, nbytes = [], _ITEMS_PER_CORE * cores, self._bytes(sizes)
+        parts, items, nbytes = [], ITEMS_PER_CORE * cores, self._bytes(sizes)
         room = self.room(sizes)
         for letter, count in zip(TILED, sizes.tiles(lanes), strict=True):
             shared = [index for index, array in enumerate(self.arrays) if letter in array.lacks]

@@ -5,6 +5,7 @@ describe a phase's arrays, the values that pass between phases, and room that th
 """
 
 from rnnprims.conf.extents import Extents
+from rnnprims.conf.matrix import ITEMS_PER_CORE
 from rnnprims.conf.plan import FROM_VALUES, FROM_WEIGHTS, PhaseArray, PhasePlan
 from rnnprims.conf.ports import POSITION
 from rnnprims.cpu.arguments import ExecArgs, Tensor
@@ -13,7 +14,7 @@ from rnnprims.cpu.job import Job, kernel, open_rings, start_job
 from rnnprims.cpu.matrix import run_items, threads_worth
 from rnnprims.cpu.regions import chain_layout, place_regions, set_extents
 from rnnprims.cpu.threading.pool import run_alone
-from rnnprims.cpu.timetable import RowOrder, flag_of
+from rnnprims.cpu.timetable import RowOrder, flag_of, row_in_batch
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import (
     address_of,
@@ -30,7 +31,6 @@ from rnnprims.jit.intrinsics import (
 from rnnprims.runtime.records import Pointer, Record
 
 _X, _Y, _STATE, _STATE_OUT = map(POSITION, ("x", "y", "state", "state_out"))
-_ITEMS_PER_THREAD = 4
 
 
 class _ChainCall(Record):
@@ -56,8 +56,10 @@ def run_chain(job: Job) -> None:
             phase = chain.phases[index]
             if not phase.kernel:
                 _run_flat(own, phase)
+            elif job.live < job.batch:
+                run_live_rows(own, phase.flagged)
             elif job.batch:
-                _run_shaped(own, phase.flagged if job.ragged else phase)
+                _run_shaped(own, phase.flagged if job.ragged else phase, 0, job.batch)
 
 
 @jit
@@ -65,7 +67,8 @@ def write_flags(job: Job, target: int) -> None:
     """They are the first of the values."""
     order, item = at(RowOrder, job), job.plan.itemsize
     for time in range(job.steps):
-        for row in range(job.batch):
+        for rank in range(job.live):
+            row = row_in_batch(job.sorted_rows[rank])
             flag = job.plan.chain.flags + flag_of(order, time, row) * item
             copy_bytes(target + (time * job.batch + row) * item, flag, item)
 
@@ -107,42 +110,65 @@ def _run_flat(own: _ChainCall, phase: PhasePlan) -> None:
 
 
 @jit
-def _run_shaped(own: _ChainCall, phase: PhasePlan) -> None:
-    job, tiles, batch = own.job, at(MatrixJob, own.descriptions), own.job.batch
-    copies, count = own.shared + phase.thread_bytes * job.plan.costs.cores, 0
-    words = own.descriptions + size_of(MatrixJob)
-    for index in range(phase.n_arrays):
-        array = phase.arrays[index]
-        data, width = _locate(own, array), array.width or batch
-        if array.source == _STATE and (array.is_shared or not data):
-            copy, size = copies + array.offset * batch, batch * width * job.plan.itemsize
-            if data:
-                copy_bytes(copy, data, size)
-            else:
-                zero_bytes(copy, size)
-            data = copy
-        set_word(words, count, data)
-        count += 1 + array.rank
-        for axis in range(array.rank):  # from the last
-            set_word(words, count - 1 - axis, batch * width if axis == 2 else width if axis else 1)
-    copy_bytes(words + 8 * count, job.plan.cells[0].scalars, 8 * job.plan.chain.n_scalars)
-    tiles.kernel, tiles.pool, tiles.borrows = (
-        kernel(job, phase.kernel),
-        address_of(job.pool),
-        job.borrows,
-    )
+def run_live_rows(own: _ChainCall, phase: PhasePlan) -> None:
+    """Each run of adjacent ones."""
+    rows, first = own.job.sorted_rows, 0
+    for rank in range(1, own.job.live + 1):
+        start = row_in_batch(rows[first])
+        if rank == own.job.live or row_in_batch(rows[rank]) != start + rank - first:
+            _run_shaped(own, phase, start, rank - first)
+            first = rank
+
+
+@jit
+def _run_shaped(own: _ChainCall, phase: PhasePlan, first_row: int, rows: int) -> None:
+    job, tiles = own.job, at(MatrixJob, own.descriptions)
+    _describe_arrays(own, phase, first_row, rows)
+    tiles.kernel, tiles.chunk = kernel(job, phase.kernel), 1
+    tiles.pool, tiles.borrows = address_of(job.pool), job.borrows
     tiles.scratch, tiles.scratch_bytes = own.shared, phase.thread_bytes
     tiles.first, tiles.onward = (job.steps - 1, -1) if job.reverses else (0, 1)
-    tiles.t, tiles.n, tiles.g, tiles.h = job.steps, batch, phase.heads, 1
-    tiles.i, tiles.u, tiles.chunk = phase.inner, phase.units, 1
-    tiles.tiles, tiles.tiles_g, tiles.tiles_h, tiles.tiles_u = batch, phase.heads, 1, phase.blocks
-    worth = threads_worth(batch * phase.heads * phase.blocks, phase.inner, job.steps)
-    tiles.threads = min(min(job.limit, job.plan.costs.cores), worth)
-    items = _ITEMS_PER_THREAD * tiles.threads if tiles.threads > 1 else 1
-    tiles.parts, tiles.parts_h = min(batch, items), 1
-    tiles.parts_g = min(phase.heads, items // tiles.parts)
-    tiles.parts_u = min(phase.blocks, items // (tiles.parts * tiles.parts_g))
+    tiles.t, tiles.n, tiles.g = job.steps, rows, phase.heads
+    tiles.h, tiles.i, tiles.u = 1, phase.inner, phase.units
+    tiles.tiles, tiles.tiles_g, tiles.tiles_h, tiles.tiles_u = rows, phase.heads, 1, phase.blocks
+    _split_tiles(tiles, min(job.limit, job.plan.costs.cores))
     if tiles.threads > 1:
         call(kernel(job, job.plan.chain.run_tiles), tiles)
     else:
         run_alone(address_of(run_items), address_of(tiles))
+
+
+@jit
+def _describe_arrays(own: _ChainCall, phase: PhasePlan, first_row: int, rows: int) -> None:
+    """As they follow a `MatrixJob`."""
+    job, item, words = own.job, own.job.plan.itemsize, own.descriptions + size_of(MatrixJob)
+    copies = own.shared + phase.thread_bytes * job.plan.costs.cores
+    for index in range(phase.n_arrays):
+        array = phase.arrays[index]
+        data, width, row_bytes = _locate(own, array), array.width or job.batch, array.width * item
+        if data and array.rank > 1:
+            data += first_row * (row_bytes or item)
+        if array.source == _STATE and (array.is_shared or not data):
+            copy = copies + array.offset * rows
+            if data:
+                copy_bytes(copy, data, rows * row_bytes)
+            else:
+                zero_bytes(copy, rows * row_bytes)
+            data = copy
+        set_word(words, 0, data)
+        for axis in range(array.rank):  # from the last
+            stride = job.batch * width if axis == 2 else width if axis else 1
+            set_word(words, array.rank - axis, stride)
+        words += 8 * (1 + array.rank)
+    copy_bytes(words, job.plan.cells[0].scalars, 8 * job.plan.chain.n_scalars)
+
+
+@jit
+def _split_tiles(tiles: MatrixJob, most_threads: int) -> None:
+    """No gradients are shared, so it may depend on the threads."""
+    worth = threads_worth(tiles.n * tiles.g * tiles.tiles_u, tiles.i, tiles.t)
+    tiles.threads = min(most_threads, worth)
+    items = ITEMS_PER_CORE * tiles.threads if tiles.threads > 1 else 1
+    tiles.parts, tiles.parts_h = min(tiles.n, items), 1
+    tiles.parts_g = min(tiles.g, items // tiles.parts)
+    tiles.parts_u = min(tiles.tiles_u, items // (tiles.parts * tiles.parts_g))

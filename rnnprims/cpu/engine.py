@@ -45,9 +45,9 @@ class CpuExecutable:
     """
 
     def __init__(self, conf: RnnConf | ChainConf, convention: Convention) -> None:
-        if isinstance(conf, ChainConf):  # its results are those of its last phase
-            plan, self.checks = chain_plan(conf), Checks(conf.last, convention, conf.ports)
-            conf = conf.last
+        if isinstance(conf, ChainConf):
+            plan, self.checks = chain_plan(conf), Checks(conf.whole, convention, conf.ports)
+            conf = conf.whole
         else:
             plan, self.checks = plan_of(conf, convention.parameters), Checks(conf, convention)
         self.conf, self.convention = conf, convention

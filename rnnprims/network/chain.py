@@ -7,10 +7,12 @@ several terms are added on the host.
 import collections
 import functools
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnnprims.cells.dropout import later_seed
 from rnnprims.cells.matrix import MatrixProgram, Phase, flags_of
 from rnnprims.cells.program import Origin
 from rnnprims.conf.chain import ChainConf, Span, SpanCutter, sizes_of
@@ -82,13 +84,13 @@ class Chain:
         def ports(*how: Any) -> Ports:  # each phase has its own weights
             return tuple(port for port in self._conf.ports(*how) if port.role != "weights")
 
-        checks = Checks(last := self._conf.last, convention, ports)
+        checks = Checks(whole := self._conf.whole, convention, ports)
 
         def entry(*arguments: object) -> tuple[Any, ...]:
             given = Arguments(*arguments)
             return checks.run(self._run, given, self._engine.backend_of(given.x))
 
-        return with_side_outputs(last, entry)
+        return with_side_outputs(whole, entry)
 
     def forward(
         self, packed: PackedPhases, x: Array, state: Any, lengths: Any, *, batch_sizes: Any,
@@ -114,11 +116,13 @@ class Chain:
         sides = [*map(backend.copy, given.side_inputs or ())] if self._training else None
         inputs = [given.x, *(sides or given.side_inputs or ())]
         outputs = arrays.new_sequences([(n,) for n in self._conf.interface.output_sizes])
-        outputs[0] = outputs[0] if given.y is None or given.y is UNWANTED else given.y
+        if given.y is not UNWANTED:
+            theirs = given.y, *(given.side_outputs or ())
+            outputs = [new if out is None else out for new, out in zip_longest(outputs, theirs)]
         states = arrays.states("state", given.state, desc, self._training or not spans)
+        seed = int(given.receipt[SEED]) if self._training else None
         calls, tapes = list[_SpanCall](), dict[int, list[Any]]()
         for span in spans[:: -1 if desc.direction == "r2l" else 1]:
-            seed = int(given.receipt[SEED]) * len(spans) + len(calls) if self._training else None
             call = _SpanCall(span, arrays.cut(span, inputs), states, _rows_of(span, given), seed)
             tapes.clear()
             pieces, states, tapes[span.start] = self._run_span(arrays, given.weights, call)
@@ -143,7 +147,7 @@ class Chain:
         for layer, phase, weights in packed:
             old, new = (_own_states(states, layer, phase, span) for states in (before, after))
             if pd := self._pds.get(phase):
-                own = None if seed is None else (seed * self._desc.num_layers + layer) % 2**63
+                own = seed if seed is None else self._seed(seed, layer, span)
                 result = self._primitive(pd)(
                     weights, x, join_state(old) if old else None, seed=own,
                     state_out=join_state(new) if new else None, **rows,
@@ -163,6 +167,9 @@ class Chain:
                 tape.append((program, sizes, operands + flags))
             values |= zip(phase.outputs, outputs, strict=False)
         return [x, *outputs], after, tape
+
+    def _seed(self, seed: int, layer: int, span: Span) -> int:
+        return later_seed((seed * self._desc.num_layers + layer) % 2**63, span.start)
 
     def _launch(self, bound: Any, sizes: MatrixSizes, operands: list[Array]) -> None:
         (plan, entry), reverse = bound, self._desc.direction == "r2l"
@@ -244,7 +251,7 @@ class Chain:
         )  # fmt: skip
         named = found.side_inputs | {"x": found.x}
         named |= {"attention": found.attention} if "attention" in phase.inputs else {}
-        return _each(found.state), named.items()
+        return _each(found.state)[: len(dnew)], named.items()
 
     def _shaped_backward(
         self, arrays: ChainArrays, phase: Phase, kept: Any, slopes: list[Array], dnew: list[Array]

@@ -69,7 +69,7 @@ class ChainArrays(NamedTuple):
         return join_state([state.reshape((*axes, state.shape[-1])) for state in states])
 
     def assign(self, targets: Sequence[Array], values: Sequence[Array]) -> None:
-        for target, value in zip(targets, values, strict=False):
+        for target, value in zip(targets, values, strict=True):
             self.backend.assign(target, value.reshape(target.shape))
 
     def total(self, terms: Sequence[Array], shape: Shape) -> Array:

@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.checkpoint import checkpoint
 
 from rnnprims.cells.matrix import flags_of
 from rnnprims.conf.chain import Span, SpanCutter
+from rnnprims.conf.checks import NO_REVERSED_RESETS
 from rnnprims.conf.desc import phase_desc, programs_of
 from rnnprims.conf.matrix import MatrixSizes
 from rnnprims.conf.ports import Sizes
@@ -56,7 +58,7 @@ class TorchChain:
         for tensor in x, *states:
             dispatch.check_type("input" if tensor is x else "state", tensor, x, dtype)
         if self._reverse and rows[1] is not None:
-            raise ValueError("resets: expected None for a cell with an inner axis in r2l")
+            raise ValueError(NO_REVERSED_RESETS)
         if packed is not None:
             axes = [len(packed.batch_sizes), int(packed.batch_sizes[0])]
         else:
@@ -68,57 +70,17 @@ class TorchChain:
         expected = x.shape, *self._plan.shapes, *shapes
         for label, tensor, shape in zip(labels, (x, *parameters, *states), expected, strict=False):
             check_source(label, tensor, shape, x)
-        states = states or [zeros_for(x, shape, ARITHMETIC[dtype]) for shape in shapes]
-        run = functools.partial(self._run_phases, route, batch_first, narrow, ARITHMETIC[dtype])
+        # Converted once, so that the spans' gradients add up in this type.
+        wide = ARITHMETIC[dtype]
+        parameters, states = ([tensor.to(wide) for tensor in each] for each in (parameters, states))
+        states = states or [zeros_for(x, shape, wide) for shape in shapes]
+        run = functools.partial(self._run_phases, route, batch_first, narrow, wide)
         if route == context.EAGER:
             sizes = Sizes(axes[0], math.prod(axes[1:]), 0)
             if len(spans := self._cutter.cut(sizes, packed and packed.batch_sizes)) > 1:
-                axis = int(batch_first and x.dim() == 3)
-                given = x, parameters, states, sides
-                return self._run_spans(run, spans, axes, axis, packed, rows, *given)
+                call = _CutCall(self._plan, spans, axes, batch_first, packed, rows, x)
+                return call.run(run, parameters, states, sides, narrow or x.dtype)
         return run(axes, packed, rows, x, *parameters, *states, *sides)
-
-    def _run_spans(
-        self, run: Callable[..., list[Tensor]], spans: list[Span], axes: list[int], axis: int,
-        packed: PackedSequence | None, rows: tuple[Any, Any, Any], x: Tensor,
-        parameters: list[Tensor], states: list[Tensor], sides: Sequence[Tensor],
-    ) -> list[Tensor]:  # fmt: skip
-        """`axes` are T and N, and `axis` is that of x which the spans divide."""
-        order, inverse = (None, None) if packed is None else packed[2:]
-        lengths, flags = rows[0], dict[str, Tensor]()
-        for name, given in zip(("resets", "mask"), rows[1:], strict=True):
-            if given is not None:
-                flags[name] = dispatch.checked_flags(name, given, x, order).clone()
-        emitter.check_shapes(self._plan, (*axes, x.shape[-1]), states, lengths, [*sides], flags)
-        if order is not None:
-            states, sides = ([t.index_select(1, order) for t in each] for each in (states, sides))
-        forgetful = functools.partial(checkpoint, run, use_reentrant=False)
-        # Autograd would give each slice a gradient as large as the whole.
-        xs = x.split([span.rows.stop - span.rows.start for span in spans], axis)
-        pieces = zip(spans, xs, *(side.split(spans[0].steps) for side in sides), strict=True)
-        every, way = list[list[Tensor]](), -1 if self._reverse else 1
-        for span, x, *sides in [*pieces][::way]:
-            alive = (slice(None), slice(span.batch))[: len(axes)]
-            own = [flags[n][span.time][alive] if n in flags else None for n in ("resets", "mask")]
-            is_kept = len(every) == len(spans) - 1 or not torch.is_grad_enabled()
-            found = (run if is_kept else forgetful)(
-                [span.steps, span.batch][: len(axes)],
-                packed and PackedSequence(x, packed.batch_sizes[span.time]),
-                (None if lengths is None else span.lengths(lengths), *own),
-                x.contiguous(), *parameters, *(each[alive] for each in (*states, *sides)),
-            )  # fmt: skip
-            outputs, new = found[: -len(states)], found[-len(states) :]
-            if packed is not None:
-                gap = 0, 0, 0, axes[1] - span.batch
-                outputs[1:] = [torch.nn.functional.pad(each, gap) for each in outputs[1:]]
-                pairs = zip(new, states, strict=True)
-                new = [torch.cat([ran, old[:, span.batch :]], 1) for ran, old in pairs]
-            every.append(outputs)
-            states = new
-        ys, *others = zip(*every[::way], strict=True)
-        results = [*map(torch.cat, others), *states]
-        results = results if inverse is None else [t.index_select(1, inverse) for t in results]
-        return [torch.cat(ys, axis), *results]
 
     def _run_phases(
         self, route: str, batch_first: bool, narrow: torch.dtype | None, dtype: torch.dtype,
@@ -129,12 +91,12 @@ class TorchChain:
         changes only to those that are arguments themselves."""
         count, n_states = len(self._weights), len(self._widths)
         parameters, others = tensors[: self._layers * count], tensors[self._layers * count :]
-        x, initial = x.to(dtype), [state.to(dtype) for state in others[:n_states]]
+        x, initial = x.to(dtype), others[:n_states]
         finals: list[list[Tensor]] = [[] for _ in initial]
         values = dict(zip(self._sides, others[n_states:], strict=True))
         for layer in range(self._layers):
             own = parameters[layer * count : (layer + 1) * count]
-            weights = {name: each.to(dtype) for name, each in zip(self._weights, own, strict=True)}
+            weights = dict(zip(self._weights, own, strict=True))
             for how, indices, inputs, names, sizes in self._phases:
                 old = [initial[k][layer : layer + 1] for k in indices]
                 given = [values[n] if isinstance(n, str) else weights[n[0]][n[1]] for n in inputs]
@@ -159,6 +121,74 @@ class TorchChain:
                 for k, state in zip(indices, results[len(names) :], strict=False):
                     finals[k].append(state)
         return [x, *results[: len(names)], *[torch.cat(layers) for layers in finals]]
+
+
+class _CutCall:
+    """A call in several spans. Autograd keeps only what enters each but the last."""
+
+    def __init__(
+        self, plan: blueprint.Blueprint, spans: list[Span], axes: list[int], batch_first: bool,
+        packed: PackedSequence | None, rows: tuple[Any, Any, Any], x: Tensor,
+    ) -> None:  # fmt: skip
+        """`axes` are T and N."""
+        self._plan, self._spans, self._axes, self._packed, self._x = plan, spans, axes, packed, x
+        self._time_axis = int(batch_first and x.dim() == 3)
+        self._order, self._inverse = (None, None) if packed is None else packed[2:]
+        self._lengths, self._flags = rows[0], dict[str, Tensor]()
+        for name, given in zip(("resets", "mask"), rows[1:], strict=True):
+            if given is not None:  # a copy, which backward reads again
+                self._flags[name] = dispatch.checked_flags(name, given, x, self._order).clone()
+
+    def run(
+        self, run: Callable[..., list[Tensor]], parameters: list[Tensor], states: list[Tensor],
+        sides: Sequence[Tensor], dtype: torch.dtype,
+    ) -> list[Tensor]:  # fmt: skip
+        """The results are in this `dtype`."""
+        x, spans, axis, sides = self._x, self._spans, self._time_axis, [*sides]
+        shape = *self._axes, x.shape[-1]
+        emitter.check_shapes(self._plan, shape, states, self._lengths, sides, self._flags)
+        if self._order is not None:
+            states, sides = ([t.index_select(1, self._order) for t in s] for s in (states, sides))
+        given = x, *parameters, *states, *sides
+        if trains := torch.is_grad_enabled() and any(each.requires_grad for each in given):
+            x = dispatch.copy_if_torch_would(x, bool(axis))
+        # Autograd would give each slice a gradient as large as the whole.
+        xs = x.split([span.rows.stop - span.rows.start for span in spans], axis)
+        pieces = zip(spans, xs, *(side.split(spans[0].steps) for side in sides), strict=True)
+        every, way = list[list[Tensor]](), -1 if self._plan.desc.direction == "r2l" else 1
+        for span, own_x, *own_sides in [*pieces][::way]:
+            alive = (slice(None), slice(span.batch))[: len(self._axes)]
+            own = own_x, *parameters, *(each[alive] for each in (*states, *own_sides))
+            if trains and len(every) < len(spans) - 1:
+                found = checkpoint(run, *self._form(span, own_x, alive), *own, use_reentrant=False)
+            else:
+                found = run(*self._form(span, own_x, alive), *own)
+            outputs, states = self._with_ended_rows(span, found, states)
+            every.append([output.to(dtype) for output in outputs])
+        ys, *others = zip(*every[::way], strict=True)
+        results = [*map(torch.cat, others), *(state.to(dtype) for state in states)]
+        if self._inverse is not None:
+            results = [result.index_select(1, self._inverse) for result in results]
+        return [torch.cat(ys, axis), *results]
+
+    def _form(self, span: Span, x: Tensor, alive: Any) -> tuple[Any, ...]:
+        """A span's axes, its packed sequence, and its lengths, resets and mask."""
+        packed = self._packed and PackedSequence(x, self._packed.batch_sizes[span.time])
+        lengths = None if self._lengths is None else span.lengths(self._lengths.long())
+        flags = {name: each[span.time][alive] for name, each in self._flags.items()}
+        axes = [span.steps, span.batch][: len(self._axes)]
+        return axes, packed, (lengths, flags.get("resets"), flags.get("mask"))
+
+    def _with_ended_rows(
+        self, span: Span, found: list[Tensor], old: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """A span's outputs and states. In a packed call it may lack some rows."""
+        y, *sides = found[: -len(old)]
+        new = found[-len(old) :]
+        if self._packed is not None:
+            sides = [functional.pad(s, (0, 0, 0, self._axes[1] - span.batch)) for s in sides]
+            new = [torch.cat([a, b[:, span.batch :]], 1) for a, b in zip(new, old, strict=True)]
+        return [y, *sides], new
 
 
 def _flags(

@@ -151,7 +151,7 @@ def _run_eagerly(
     if operation.data_dtype is narrow and x.layout is torch.strided:
         check_storage("input", x)
         x = x.to(narrow)  # here, so that backward need not convert it again
-    return Recurrence.apply((operation, rows), _copy_if_torch_would(x, settings[1]), *inputs[1:])
+    return Recurrence.apply((operation, rows), copy_if_torch_would(x, settings[1]), *inputs[1:])
 
 
 def _run_profiled(*arguments: Any) -> Sequence[Tensor]:
@@ -160,7 +160,7 @@ def _run_profiled(*arguments: Any) -> Sequence[Tensor]:
         return _run_eagerly(*arguments)
 
 
-def _copy_if_torch_would(x: Tensor, batch_first: bool) -> Tensor:
+def copy_if_torch_would(x: Tensor, batch_first: bool) -> Tensor:
     """On a CPU, torch.nn saves a copy of an x that is not dense and time-major. So a model may go
     on to change such an x, as in `x += lstm(x)[0]`."""
     if x.is_cpu and x.layout is torch.strided:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from rnnprims.conf.desc import programs_of
 from rnnprims.network.calibration import with_default_precision
 from rnnprims.network.model import Model
 from rnnprims.runtime import options, pickling
@@ -86,15 +87,17 @@ class Freezer:
         self, settings: Settings, weights: Sequence[Tensor], x: Tensor
     ) -> dict[bool, Operation] | None:
         """Weights that cannot be watched are read at each call: by the kernels, which None stands
-        for, or else to compare them with those that were narrowed."""
+        for, or else to compare them with those that were packed."""
         (packed_for, _, operations, copies), watch = self._held, None
         self._misses += 1
         is_due = self._misses.bit_count() == 1  # ever more rarely, if watches fail or do not last
-        if is_due or self.dtype:
-            blueprint.find(settings[0]).check_values(weights)
+        plan = blueprint.find(settings[0])
+        needs_packing = self.dtype or programs_of(plan.desc)[0].phases
+        if is_due or needs_packing:
+            plan.check_values(weights)
         if is_due:  # before the weights are read, so that the next call sees a write in between
             watch = watch_of(weights, x)
-        if not (watch or self.dtype):
+        if not (watch or needs_packing):
             operations = copies = None
         elif not (copies and settings[:2] == packed_for and all(map(_is_same, copies, weights))):
             copies = None if watch else [weight.detach().clone() for weight in weights]

@@ -16,7 +16,7 @@ from rnnprims import cells
 from rnnprims.cells import TraceError, inner_sum, shaped
 from rnnprims.conf.chain import SpanCutter
 from rnnprims.torch import Recurrent, swap_modules
-from tests.support.inner_axis import Memory, memory_loop, memory_problem, through_vjp
+from tests.support.inner_axis import Echo, Memory, memory_loop, memory_problem, through_vjp
 from tests.support.problems import leaves
 
 LENGTHS = np.array([5, 0, 3])
@@ -97,21 +97,6 @@ def test_each_form_of_input_gives_the_same(spans):
     assert_close(pullback(None, final).state, final)
 
 
-class Echo(cells.Cell):
-    """With a side output, and a mask that each row keeps if it is `sticky`."""
-
-    states = {"S": (1, 4, 3)}
-
-    def __init__(self, rate=0.0, sticky=False):
-        self.rate, self.sticky = rate, sticky
-
-    def equations(self, step):
-        value = step.dropout(step.side_input("value", 3), self.rate, per_step=not self.sticky)
-        S = 0.5 * step.h + shaped(cells.tanh(step.dense(step.x, 4, "key")), 1, 4, 1) * value
-        step.output(inner_sum(S), value)
-        return S
-
-
 @pytest.mark.parametrize("direction", ["l2r", "r2l"])
 @pytest.mark.parametrize("form", ["batch first", "packed", "single"])
 def test_spans_change_no_gradient_in_any_form(form, direction, monkeypatch):
@@ -156,6 +141,40 @@ def test_backward_has_the_masks_that_each_span_drew(sticky, monkeypatch):
         assert len(np.unique(masks, axis=0)) == (1 if sticky else 4)
 
 
+def test_spans_change_no_mask_of_a_seed(monkeypatch):
+    net, x = rp.Network(Echo(0.5), 4, 4, seed=0), np.ones((7, 5, 4))
+    for seed in 0, 2**63 - 1:
+        expected = net.vjp(x, value=x[..., 1:], seed=seed)[0][0][1]
+        with monkeypatch.context() as patch:
+            patch.setattr(SpanCutter, "_most_steps", lambda *_: 2)
+            assert np.array_equal(net.vjp(x, value=x[..., 1:], seed=seed)[0][0][1], expected)
+
+
+def test_spans_keep_narrow_types_from_costing_accuracy(monkeypatch):
+    module, x = Recurrent(Echo(), 4, 4, dtype=torch.bfloat16), torch.ones(300, 2, 4).bfloat16()
+
+    def trained():
+        (y, _), _ = module(x, lengths=torch.tensor([3, 255], dtype=torch.uint8), value=x[..., 1:])
+        return y, *torch.autograd.grad(y.sum(), [*module.parameters()])
+
+    expected = trained()
+    monkeypatch.setattr(SpanCutter, "_most_steps", lambda *_: 8)
+    torch.testing.assert_close(trained(), expected, rtol=2**-8, atol=0)
+
+
+def test_a_module_may_change_a_transposed_input_after_its_spans(monkeypatch):
+    monkeypatch.setattr(SpanCutter, "_most_steps", lambda *_: 2)
+    module = Recurrent(Echo(), 4, 4, batch_first=True, dtype=torch.float64)
+    x = torch.randn(3, 5, 4, dtype=torch.float64, requires_grad=True)
+    found = []
+    for changes in False, True:
+        (y, _), _ = module(z := x.clone(), value=torch.ones(5, 3, 3).double())
+        if changes:
+            z.zero_()
+        found += torch.autograd.grad(y.sum(), x)
+    assert found[0].equal(found[1])
+
+
 def test_spans_hide_no_bad_argument_and_no_later_change(monkeypatch):
     monkeypatch.setattr(SpanCutter, "_most_steps", lambda *_: 2)
     net = rp.from_torch(module := Recurrent(Echo(), 4, 4, dtype=torch.float64))
@@ -185,8 +204,11 @@ def test_a_frozen_module_and_njit_code_give_the_networks_bits():
     module = Recurrent(cell_of({"S": (1, 4, 4)}, equations), 4, 4, 2, dtype=torch.float64)
     y, state = (net := rp.from_torch(module))(x := np.random.default_rng(0).normal(size=(5, 3, 4)))
     with torch.no_grad():
-        found = swap_modules(module, frozen=True).eval()(torch.tensor(x))
-    assert np.array_equal(found[0], y) and np.array_equal(found[1], state)
+        swap_modules(module, frozen=True).eval()
+        for _ in range(4):  # in shared memory, its weights can be watched no longer
+            found = module(torch.tensor(x))
+            assert np.array_equal(found[0], y) and np.array_equal(found[1], state)
+            module.share_memory()
     (stream := net.stream(1)).resize(3)
     steps = numba.njit(lambda stream, x: [stream.step(frame) for frame in x])(stream, x)
     assert np.array_equal(steps, y) and np.array_equal(stream.state, state)
@@ -227,6 +249,15 @@ def test_a_stream_gives_the_bits_of_one_call():
     stream.step(x[3:], cue=cue[3:], lengths=[2, 2, 2])
     assert np.array_equal(np.concatenate(found), y)
     assert_close(stream.state, final)
+
+
+def test_idle_rows_keep_their_state_and_change_no_bit_of_the_others():
+    x, cue, state, *_ = memory_problem(net := network(Memory(2, 3, 37)), 3, 9)
+    lengths, stream = np.array([0, 3, 3, 0, 1, 3, 0, 0, 2]), net.stream(9)
+    stream.state = state
+    y, final = net(x, state, lengths, cue=cue)
+    assert np.array_equal(stream.step(x, cue=cue, lengths=lengths), y)
+    assert all(map(np.array_equal, stream.state, final))
 
 
 def test_a_file_is_refused_by_other_equations(tmp_path):
@@ -286,7 +317,8 @@ class Selective(cells.Cell):
         return S
 
 
-def test_training_holds_at_most_twice_its_inputs_outputs_and_their_gradients():
+def test_training_holds_at_most_twice_its_inputs_outputs_and_their_gradients(monkeypatch):
+    monkeypatch.setattr("rnnprims.conf.chain._FREE_ELEMENTS", 0)
     net, x = rp.Network(Selective(), 256, 256), np.ones((4096, 2, 256), np.float32)
     net.vjp(x[:2])[1](x[:2])
     tracemalloc.start()

@@ -10,7 +10,7 @@ from rnnprims.hosts import matrix_on_device
 from rnnprims.torch import Recurrent, linear_attention, matrix, scan, selective_scan
 from tests.cuda import libraries
 from tests.cuda.emulator.device import EmulatedDevice
-from tests.support.inner_axis import Memory, memory_problem, through_vjp
+from tests.support.inner_axis import Echo, Memory, memory_problem, through_vjp
 from tests.support.state_space import assert_agree, attention_problem, selective_problem, trained
 
 
@@ -67,6 +67,13 @@ def test_a_cell_with_an_inner_axis(gpu, monkeypatch, library):
     found = through_vjp(net.to("cuda"), *moved, lengths=lengths)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(back(ours), theirs, 1e-10, 1e-12, strict=True)
+
+
+def test_such_a_cell_fills_each_output_that_it_is_given(gpu, monkeypatch):
+    monkeypatch.setattr("rnnprims.conf.chain.SpanCutter._most_steps", lambda *_: 1)
+    net, x = rp.Network(Echo(), 4, 4, dtype="float64", seed=0), np.ones((2, 1, 4))
+    net.to("cuda")(x, value=x[..., 1:], out=(out := (np.zeros((2, 1, 3)), np.zeros((2, 1, 3)))))
+    np.testing.assert_allclose(out, net(x, value=x[..., 1:])[0], 1e-10)
 
 
 def test_a_module_with_an_inner_axis(gpu, monkeypatch):

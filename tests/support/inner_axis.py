@@ -31,6 +31,21 @@ class Memory(cells.Cell):
         return S, smooth, n, out
 
 
+class Echo(cells.Cell):
+    """With a side output, and a mask that each row keeps if it is `sticky`."""
+
+    states = {"S": (1, 4, 3)}  # noqa: RUF012
+
+    def __init__(self, rate=0.0, sticky=False):
+        self.rate, self.sticky = rate, sticky
+
+    def equations(self, step):
+        value = step.dropout(step.side_input("value", 3), self.rate, per_step=not self.sticky)
+        S = 0.5 * step.h + shaped(cells.tanh(step.dense(step.x, 4, "key")), 1, 4, 1) * value
+        step.output(inner_sum(S), value)
+        return S
+
+
 def memory_loop(x, cue, state, weights, sizes=(2, 3, 5), runs=None, resets=None, reverse=False):
     """y and the final states. `runs` and `resets` are (T, N) booleans."""
     (heads, inner, units), finals = sizes, []

@@ -55,6 +55,7 @@ def executors_source() -> str:
         timetable.order_rows, timetable.length_of, timetable.row_in_batch, timetable._next_row,
         job.timetable_entry, partition._longer_than, partition.packed_rows_before,
         cell.reset_rows, entry._open_workspace, pipeline.run_pipeline, chain.write_flags,
+        chain.run_live_rows,
     )  # fmt: skip
     functions = run_arrays, most_scratch, grid.forward, chain.run_chain
     return executors.source(functions, stand_ins | dict.fromkeys(never))

@@ -40,9 +40,9 @@ def build(
     """The header and the object file. Where the code would be large, the tiles for many rows are
     left out, which changes no bit."""
     net, code = _link(name, conf, platform, packed, initial)
-    if len(code) > packed.nbytes + _MOST_CODE:
-        fewer = replace(conf.target, tiles=conf.target.tiles[: len(conf.target.tiles) // 2])
-        net, code = _link(name, conf_for(conf.desc, fewer), platform, packed, initial)
+    while len(code) > packed.nbytes + _MOST_CODE and len(tiles := conf.target.tiles) > 2:
+        conf = conf_for(conf.desc, replace(conf.target, tiles=tiles[: max(len(tiles) // 2, 2)]))
+        net, code = _link(name, conf, platform, packed, initial)
     return header_of(net, conf.desc.dtype, platform), code
 
 
