@@ -1,8 +1,8 @@
 """`scan`: a step, run over a sequence.
 
 capture.py     calls the step: on stand-ins in `rehearsal.py`, or else under `recording.py`.
-               `surroundings.py` sees what it does to Python's objects, and `substitutes.py`
-               has the functions that it replaces
+               `surroundings.py` sees what it does to the Python objects in its `reach.py`, and
+               `substitutes.py` has the functions that it replaces
 lowering.py    splits a new recording between PyTorch and a cell. It makes `values.py` by
                `rules.py` and `compound.py`
 cell.py        is that cell. `matrix.py` stands in for both where the carry has an inner axis

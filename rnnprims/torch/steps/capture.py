@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from rnnprims.runtime import arrays
 from rnnprims.torch import context
@@ -21,7 +21,7 @@ from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.rehearsal import Prompter, Rehearsal, UnrehearsedError, stand_in
 from rnnprims.torch.steps.rows import prove_alike
 from rnnprims.torch.steps.spans import Spans
-from rnnprims.torch.steps.surroundings import FAR, NEAR, Change, Surroundings, assign
+from rnnprims.torch.steps.surroundings import Change, Surroundings, assign
 
 _KEPT = 256  # plans, and paths through the trees
 _plans: dict[Any, list[StepPlan]] = {}  # by recording. They differ in the numbers that they pin
@@ -71,15 +71,16 @@ class Leftover(NamedTuple):
     new: list[Tensor]
 
     @staticmethod
-    def of(change: Change, read: Container[int]) -> "Leftover | None":
-        """`read` has the ids of the tensors that the step has used."""
+    def of(change: Change, read: Container[int], changes: list[Change]) -> "Leftover | None":
+        """`read` has the ids of the tensors that the step has used. So is one that it moves."""
         old, new = list[Tensor](), list[Tensor]()
         try:
             forms = trees.flatten("", change.old, old), trees.flatten("", change.new, new)
         except TypeError:
             return None
         alike = forms[0] == forms[1] and [t.shape for t in old] == [t.shape for t in new]
-        is_read = any(id(tensor) in read for tensor in old)
+        moved = {id(t) for other in changes if other is not change for t in tree_leaves(other.new)}
+        is_read = any(id(tensor) in read or id(tensor) in moved for tensor in old)
         return Leftover(change, forms[1], new) if new and alike and not is_read else None
 
 
@@ -109,7 +110,7 @@ def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans
         *[(t.shape[1:], t.dtype, t.device, t.requires_grad) for t in xs],
     )  # fmt: skip
     known = _rehearsals.get(key)
-    before = Surroundings(call.step, NEAR if known else FAR)
+    before = Surroundings(call.step)
     if known and known[1]:
         if found := _rehearse(call, *known, before):
             return found
@@ -140,7 +141,7 @@ def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans
 
 def without_steps(call: UsersStep, carry: list[Tensor], xs: list[Tensor]) -> Any:
     """The y of a sequence that has no steps. The step is called only for their shapes."""
-    before = Surroundings(call.step, FAR)
+    before = Surroundings(call.step)
     try:
         take = _Take(call, carry, [x.new_zeros(x.shape[1:]) for x in xs])
     finally:
@@ -170,7 +171,7 @@ class _Samples(TorchFunctionMode):
 
 def prove_loop(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans) -> None:
     """That in the Python loop a row that has ended may repeat another's step."""
-    samples, before = _Samples(), Surroundings(call.step, FAR)
+    samples, before = _Samples(), Surroundings(call.step)
 
     def step(*args: Any) -> Any:
         with samples:
@@ -200,7 +201,8 @@ def _rehearse(call: UsersStep, inputs: Any, tree: Any, before: Surroundings) -> 
             forms, carry, ys = call.call_step(inputs)
         rehearsal.follow(rehearsal.sign_end(carry + ys))
         rehearsal.run_backwards()
-        left: list[Any] = [Leftover.of(change, rehearsal.numbers) for change in before.changes()]
+        changes = before.changes()
+        left: list[Any] = [Leftover.of(change, rehearsal.numbers, changes) for change in changes]
         if None in left:
             return None
         sign = forms, *[(each.form, rehearsal.sign(each.new)) for each in left]
@@ -248,7 +250,7 @@ class _Take:
     def keep(self, changes: list[Change]) -> list[Change]:
         """Notes those that are leftovers, and gives the others."""
         read = {*map(id, self.recording.closed)}
-        found = [Leftover.of(change, read) for change in changes]
+        found = [Leftover.of(change, read, changes) for change in changes]
         self.left = [each for each in found if each]
         self.places = [[*map(self._place, each.new)] for each in self.left]
         self.recording.record_backwards(self.carry + self.ys, self.prompter.record_backward)
@@ -338,7 +340,7 @@ def _record(
     if not take.keep(before.changes()) and (plan := take.known_plan(call, spans)):
         return take, plan
     for _ in range(2):
-        earlier, around = take, Surroundings(call.step, FAR)
+        earlier, around = take, Surroundings(call.step)
         undo.callback(around.restore)
         take = _Take(call, carry, xs, with_lines=True)
         changes, is_same = take.keep(around.changes()), take.follows(earlier)
@@ -346,7 +348,7 @@ def _record(
             break
     if changes:
         name = changes[0].name
-        lines = Surroundings(call.step, FAR).culprit(lambda: _Take(call, carry, xs), name)
+        lines = Surroundings(call.step).culprit(lambda: _Take(call, carry, xs), name)
         raise Refusal(f"changes {name}, which is state outside the carry", refusal.HIDDEN, lines)
     if not is_same:
         raise Refusal("differs from call to call, by state outside the carry", refusal.HIDDEN)

@@ -6,6 +6,7 @@ import itertools
 import random
 import sys
 import types
+from collections import deque
 
 import numpy as np
 import pytest
@@ -41,6 +42,10 @@ class Outside(nn.Module):
         self.register_buffer("total", torch.ones(H))
         self.seen, self.count, self.last = [], 0, torch.zeros(H, H)
         self.ticks, self.rng, self.array = itertools.count(), np.random.default_rng(0), np.zeros(1)
+        self.pairs, self.ring = zip(range(99), range(99), strict=True), deque([0, 0], 2)
+        self.before, self.total.n, self.slotted = torch.zeros(H, H), 0, slotted(0)
+        self.schedule = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([self.norm.bias], 1), 99)
+        self.schedule.optimizer.step()
 
 
 # Each is on one line, which the error must name.
@@ -80,6 +85,12 @@ REFUSED = {
     "Python's draws": (STATE, lambda h, o: h if random.random() < 0.99 else -h),
     "NumPy's draws": (STATE, lambda h, o: h if np.random.rand() < 0.99 else -h),
     "a generator's draws": (STATE, lambda h, o: h if o.rng.random() < 0.99 else -h),
+    "an inner iterator": (STATE, lambda h, o: h if next(o.pairs)[0] < 9 else -h),
+    "a schedule": (STATE, lambda h, o: o.schedule.step() or h),
+    "a delay line": (STATE, lambda h, o: (h + o.ring[0], o.ring.append(h))[0]),
+    "a shift": (STATE, lambda h, o: vars(o).update(before=o.last, last=h) or h),
+    "a tensor's attribute": (STATE, lambda h, o: setattr(o.total, "n", o.total.n + 1) or h),
+    "a slot": (STATE, lambda h, o: setattr(o.slotted, "data", o.slotted.data + 1) or h),
     "a hidden neuron": (STATE, lambda h, o: o.neuron(h) + h),
     "a draw from the state": ("distribution", lambda h, o: torch.poisson(h.exp())),
     "an operator": ("aten.sort", lambda h, o: h.sort(1).values),
@@ -106,7 +117,8 @@ def test_a_refusal_names_the_line_and_leaves_no_trace(name):
         assert f'"{__file__}", line {function.__code__.co_firstlineno}\n' in str(caught.value)
     after = dict(outside.named_buffers()), outside.last, init, xs, torch.get_rng_state()
     torch.testing.assert_close(after, before)
-    assert (outside.seen, outside.count) == ([], 0)
+    assert (outside.seen, outside.count, [*outside.ring]) == ([], 0, [0, 0])
+    assert outside.total.n == outside.slotted.data == outside.schedule.last_epoch == 0
 
 
 def test_an_operator_cannot_swallow_a_refusal():
@@ -313,6 +325,12 @@ def count_anew():
     new_tally = globals().get("new_tally", 0) + 1
 
 
+def count_in_an_import():
+    import counted_settings
+
+    counted_settings.count += 1
+
+
 class Numbered:
     made = 0
 
@@ -343,13 +361,17 @@ WRITES = {
     "new global": lambda kind: count_anew(),
     "list": lambda kind: tallies["steps"].append(None),
     "module": lambda kind: setattr(kind.settings, "count", kind.settings.count + 1),
+    "import": lambda kind: count_in_an_import(),
     "constructor": lambda kind: Numbered(),
 }
 
 
 @pytest.mark.parametrize("place", WRITES)
-def test_state_that_only_a_class_leads_to_is_found_although_earlier_calls_had_none(place):
+def test_state_that_only_a_class_leads_to_is_found_although_earlier_calls_had_none(
+    place, monkeypatch
+):
     write = WRITES[place]
+    monkeypatch.setitem(sys.modules, "counted_settings", settings)
 
     class Counting(nn.Module):
         count, box, pair, array, settings = 0, Holder(0), (0, []), np.zeros(1), settings

@@ -1,0 +1,326 @@
+"""The Python objects that a step can reach, by the names in its code.
+
+An attribute is followed once some code that is reached has its name. Code that may compute names,
+as with `getattr`, *opens* the objects of its own *home*: an installed package, or else the user's
+files. Installed code is followed only within its package, and PyTorch's not at all.
+"""
+
+import array
+import collections
+import contextlib
+import dis
+import functools
+import gc
+import random
+import sys
+import sysconfig
+import types
+import weakref
+from collections.abc import Callable, Iterator, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rnnprims.torch.steps.refusal import Refusal
+
+_MOST_ITEMS = 1_000_000
+_ITEM = 64  # bytes of an array that count as one
+# The homes that are no package. The second is always open, and the third never.
+_USERS, _LIBRARY, _SHUT = "<user>", "<library>", "<shut>"
+_LIBRARIES = "torch", "numpy", "rnnprims", "logging", "threading", "abc", "typing", "enum", "sys"
+_HEAP_TYPE = 1 << 9  # of a class's flags
+_STANDARD = sysconfig.get_path("stdlib")
+_REFLECTION = {"getattr", "setattr", "attrgetter", "methodcaller", "vars", "globals", "__dict__"}
+_SPECIAL = "call getattr setattr getitem setitem missing iter next enter exit get set wrapped len"
+_SPECIAL += " bool float add radd iadd mul rmul matmul"
+# The attributes that Python and PyTorch use, where the step names none.
+_IMPLIED = {"forward", *vars(torch.nn.Module()), *(f"__{name}__" for name in _SPECIAL.split())}
+_IMPLIED.remove("_modules")  # each is an attribute, and these names lead to them all
+_OF_ALL_MODULES = "children", "modules", "named_children", "named_modules", "get_submodule"
+_BOUND = "__self__", "__func__", "fget", "fset", "func", "args", "keywords"
+_CONTAINERS = collections.OrderedDict, dict, list, set, collections.deque
+
+_ROLES: dict[str, Any] = {
+    "": (str, int, float, types.NoneType),
+    "tensor": torch.Tensor,
+    "container": (*_CONTAINERS, tuple),
+    "module": types.ModuleType,
+    "function": types.FunctionType,
+    "bound": (
+        types.MethodType, types.BuiltinMethodType, functools.partial, property, staticmethod,
+        classmethod,
+    ),
+    "weak": (weakref.ref, *weakref.ProxyTypes),
+    "class": type,
+    "opaque": (
+        np.ndarray, array.array, bytearray, np.random.Generator, np.random.RandomState,
+        random.Random, Iterator,
+    ),
+}  # fmt: skip
+
+
+@functools.lru_cache(4096)
+def _home_of(module: object) -> str:
+    if (package := str(module).partition(".")[0]) in _LIBRARIES:
+        return _LIBRARY
+    file = str(getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__"))
+    return package if "-packages" in file or file.startswith(_STANDARD) else _USERS
+
+
+class _Kind(NamedTuple):
+    role: str
+    home: str
+    base: Any  # of a container: the built-in class, whose methods alone are called
+    slots: tuple[str, ...]
+    bases: tuple[type, ...]  # those that are no library's, itself among them
+    overrides: Set[str]  # the methods that a library's base may call
+
+
+def _is_theirs(kind: type) -> bool:
+    """A class of the user's may claim to be of `builtins`, if `exec` has made it."""
+    is_built_in = kind.__module__ == "builtins" and not kind.__flags__ & _HEAP_TYPE
+    return is_built_in or _home_of(kind.__module__) == _LIBRARY
+
+
+def _kind_of(kind: type) -> _Kind:
+    role = next((role for role, kinds in _ROLES.items() if issubclass(kind, kinds)), "object")
+    theirs = [base for base in kind.__mro__ if _is_theirs(base)]
+    bases = tuple(base for base in kind.__mro__ if base not in theirs)
+    is_torchs = [base for base in theirs if str(base.__module__).startswith("torch")]
+    layers = [base for base in is_torchs if base is not torch.nn.Module]
+    if role == "object" and not (bases or is_torchs):
+        role = ""
+    elif role == "object" and not (bases or issubclass(kind, torch.nn.Module)):
+        role = "library"
+    slots = (
+        name
+        for base in bases
+        for name, each in vars(base).items()
+        if isinstance(each, types.MemberDescriptorType) and "__slots__" in vars(base)
+    )
+    return _Kind(
+        role, _LIBRARY if layers else _home_of(kind.__module__) if bases else _USERS,
+        next((base for base in (*_CONTAINERS, tuple) if issubclass(kind, base)), None), (*slots,),
+        bases, {name for base in layers for name in vars(base) if not name.startswith("__")},
+    )  # fmt: skip
+
+
+kind_of: Callable[[Any], _Kind] = functools.lru_cache(4096)(_kind_of)
+
+
+class _Code(NamedTuple):
+    names: set[str]
+    stored: set[str]
+    strings: set[str]
+    of_globals: set[str]
+    called: set[str]  # of those
+    imported: set[str]
+
+
+@functools.lru_cache(16384)
+def _code_of(code: types.CodeType) -> _Code:
+    """With the functions within it."""
+    found = _Code({*code.co_names} - {"__init__", "__new__"}, set(), set(), set(), set(), set())
+    for each in dis.get_instructions(code):
+        action, _, target = each.opname.partition("_")
+        if action in ("STORE", "DELETE") and target in ("ATTR", "GLOBAL", "DEREF"):
+            found.stored.add(each.argval)
+        if target == "GLOBAL":
+            found.of_globals.add(each.argval)
+            found.called.update([each.argval] * ("NULL" in each.argrepr))
+        if each.opname == "IMPORT_NAME":
+            found.imported.update((each.argval, each.argval.partition(".")[0]))
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            for ours, inner in zip(found, _code_of(constant), strict=True):
+                ours |= inner
+        elif isinstance(constant, str) and constant.isidentifier():
+            found.strings.add(constant)
+    if "globals" in found.names:
+        found.of_globals.update(found.strings)
+    return found
+
+
+def cell_content(cell: types.CellType, default: object = None) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return default
+
+
+def items_of(mapping: Any) -> dict[Any, Any]:
+    """A copy, for which no method of a subclass is called."""
+    is_subclass = type(mapping) is not dict and isinstance(mapping, dict)
+    return dict(dict.items(mapping)) if is_subclass else mapping.copy()
+
+
+class Reach:
+    """Making one walks from the step.
+
+    Attributes:
+        names: all that the code has.
+        namespaces: of objects, classes and modules; and dicts, which are open. Each is its owner,
+            its items, a copy of those, and its home.
+        variables: cells, globals and slots. Each is its owner, its name and its home.
+        sequences: lists, sets and deques, unless they are among the `empty` containers.
+        opaque: arrays, iterators and generators of random numbers.
+    """
+
+    def __init__(self, step: Any) -> None:
+        self.names, self._stored, self._strings = {*_IMPLIED}, {"training"}, set[str]()
+        self.namespaces: list[tuple[Any, Any, dict[Any, Any], str]] = []
+        self.variables: list[tuple[Any, str, str]] = []
+        self.sequences, self.empty, self.opaque = list[Any](), list[Any](), list[Any]()
+        self._open, self._classes, self._seen = {_LIBRARY}, set[type](), dict[int, Any]()
+        self._held: list[tuple[dict[Any, Any], str]] = []  # attributes that wait for their names
+        self._pending, self._room = [step], _MOST_ITEMS
+        while self._pending:
+            known = {*self.names}
+            self._follow_pending()
+            self._release(known)
+
+    def may_write(self, name: object, home: str) -> bool:
+        """If not, a change to that attribute is another thread's."""
+        return name in self._stored or home in self._open
+
+    def _follow_pending(self) -> None:
+        for value in self._pending:  # which grows
+            if not (kind := kind_of(type(value))).role:
+                continue
+            if kind.base is type(value) and not value:  # as most of a module's are
+                self.empty.append(value)
+            elif id(value) not in self._seen:
+                self._seen[id(value)] = value
+                getattr(self, f"_follow_{kind.role}")(value, kind)
+        self._room -= len(self._pending)
+        self._pending = []
+
+    def _release(self, known: Set[str]) -> None:
+        """What the code that was just reached has named or opened."""
+        if len(self._open) > 1:
+            self.names |= self._strings
+            self._stored |= self._strings
+        new, held, self._held = self.names - known, self._held, []
+        for items, home in held:
+            self._offer(items, home, new)
+
+    def _offer(self, items: dict[Any, Any], home: str, names: Set[str]) -> None:
+        if home in self._open:
+            self._pending += items.values()
+        else:
+            self._pending += map(items.get, items.keys() & names)
+            self._held.append((items, home))
+
+    def _watch(self, owner: Any, mapping: Any, home: str) -> dict[Any, Any]:
+        self._spend(len(mapping), owner)
+        self.namespaces.append((owner, mapping, items := items_of(mapping), home))
+        return items
+
+    def _spend(self, items: int, value: Any) -> None:
+        if len(self._pending) + items > self._room:
+            raise Refusal(
+                f"can reach over {_MOST_ITEMS:,} of Python's objects, here in a "
+                f"{type(value).__name__}, which are too many to search for state outside the carry",
+                "Hold such data in tensors, or let the step close over only what it uses",
+            )
+
+    def _follow_object(self, value: Any, kind: _Kind) -> None:
+        self._follow_bases(kind)
+        if kind.slots:
+            self.variables += ((value, name, kind.home) for name in kind.slots)
+            self._offer({n: getattr(value, n, None) for n in kind.slots}, kind.home, self.names)
+        if isinstance(own := getattr(value, "__dict__", None), dict):
+            self._offer(items := self._watch(own, own, kind.home), kind.home, self.names)
+            if kind.home not in self._open and isinstance(modules := items.get("_modules"), dict):
+                named = self._watch(modules, modules, kind.home)
+                self._offer(named | dict.fromkeys(_OF_ALL_MODULES, modules), kind.home, self.names)
+
+    def _follow_bases(self, kind: _Kind) -> None:
+        for base in kind.bases:
+            if base not in self._classes:
+                self._classes.add(base)
+                items = self._watch(base, vars(base), home := _home_of(base.__module__))
+                self._offer(items, _SHUT, self.names)
+                if home == _USERS:
+                    plain = {name: each for name, each in items.items() if name[:2] != "__"}
+                    self._offer(plain, home, set())
+            self._pending += map(vars(base).get, vars(base).keys() & kind.overrides)
+
+    def _follow_class(self, value: type, _: _Kind) -> None:
+        """The step may make one."""
+        self._follow_bases(kind := kind_of(value))
+        self._pending += (vars(b).get(name) for b in kind.bases for name in ("__new__", "__init__"))
+
+    def _follow_library(self, value: Any, _: _Kind) -> None:
+        """One of PyTorch's that is no module, such as a schedule."""
+        if isinstance(own := getattr(value, "__dict__", None), dict):
+            self._watch(own, own, _LIBRARY)
+
+    def _follow_tensor(self, value: Any, kind: _Kind) -> None:
+        if value.__dict__:
+            self._follow_object(value, kind._replace(home=_USERS, bases=()))
+
+    def _follow_container(self, value: Any, kind: _Kind) -> None:
+        if isinstance(value, dict):
+            self._pending += self._watch(value, value, _LIBRARY).values()
+        else:
+            self._spend(len(value), value)
+            self._pending += kind.base.__iter__(value)
+            self.sequences += [value] * (kind.base is not tuple)
+        if type(value) is not kind.base:
+            self._follow_object(value, kind)
+
+    def _follow_opaque(self, value: Any, kind: _Kind) -> None:
+        self.opaque.append(value)
+        if isinstance(value, np.ndarray):
+            self._room -= value.nbytes // _ITEM * value.flags.writeable
+            self._spend(0, value)
+        elif hasattr(value, "__dict__") or kind.slots:
+            self._follow_object(value, kind)
+        else:  # an iterator may draw on others
+            self._pending += gc.get_referents(value)
+
+    def _follow_bound(self, value: Any, _: _Kind) -> None:
+        self._pending += (getattr(value, name, None) for name in _BOUND)
+
+    def _follow_weak(self, value: Any, _: _Kind) -> None:
+        with contextlib.suppress(ReferenceError, AttributeError):
+            is_proxy = type(value) in weakref.ProxyTypes
+            self._pending.append(value.__reduce_ex__.__self__ if is_proxy else value())
+
+    def _follow_module(self, value: Any, _: _Kind) -> None:
+        if _home_of((scope := vars(value)).get("__name__")) != _LIBRARY:
+            self._offer(self._watch(scope, scope, _SHUT), _SHUT, self.names - _IMPLIED)
+
+    def _follow_function(self, value: Any, _: _Kind) -> None:
+        scope, cells = value.__globals__, value.__closure__ or ()
+        if (home := _home_of(scope.get("__name__"))) == _LIBRARY:
+            self._pending.append(value.__dict__.get("__wrapped__"))
+            return
+        code = _code_of(value.__code__)
+        self._stored |= code.stored
+        self._strings |= code.strings
+        self.names |= code.names
+        if not _REFLECTION.isdisjoint(code.names):
+            self._open.add(home)
+        self._pending += value.__defaults__, value.__kwdefaults__, value.__dict__
+        for name, cell in zip(value.__code__.co_freevars, cells, strict=True):
+            self.variables.append((cell, name, _SHUT))
+            self._pending.append(None if name == "__class__" else cell_content(cell))
+        self.variables += ((scope, name, _SHUT) for name in code.of_globals)
+        for name in scope.keys() & code.of_globals:
+            self._follow_global(scope.get(name), home, name in code.called)
+        for name in code.imported:
+            self._follow_global(sys.modules.get(name), home, False)
+
+    def _follow_global(self, value: Any, home: str, is_called: bool) -> None:
+        role = kind_of(type(value)).role
+        if home != _USERS and role in ("module", "class", "function"):
+            module = vars(value).get("__name__") if role == "module" else value.__module__
+            if _home_of(module) != home:
+                return
+        if role == "class" and not is_called:
+            self._follow_bases(kind_of(value))
+        else:
+            self._pending.append(value)
