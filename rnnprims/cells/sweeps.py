@@ -31,9 +31,7 @@ def sweeps_of(assignments: Assignments) -> list[Sweep]:
     for node in nodes:
         level[node] = max((level[arg] for arg in node.args), default=0) + (node.op == "mean")
     means = [node for node in nodes if node.op == "mean"]
-    if not means:
-        return [Sweep((), assignments, ())]
-    last = max(level.values())
+    last = max(level.values(), default=0)
     roots = [[m.args[0] for m in means if level[m] == index + 1] for index in range(last)]
     roots.append([value for _, value in assignments])
 
