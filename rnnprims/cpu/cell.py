@@ -6,9 +6,9 @@ from rnnprims.cpu.codegen.postgemm import Frame
 from rnnprims.cpu.gemm import Extent, Rows, ceil_div, run_gemm
 from rnnprims.cpu.job import Job, address, cell_of, kernel
 from rnnprims.cpu.partition import Partition, is_reset, slot
-from rnnprims.cpu.threading.team import Team, item_range, next_item
+from rnnprims.cpu.threading.team import Team, cut_off, item_range, next_item
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import call, copy_bytes, local, zero_bytes
+from rnnprims.jit.intrinsics import call, copy_bytes, zero_bytes
 from rnnprims.runtime.records import Pointer, Record
 
 
@@ -25,16 +25,6 @@ class CellArgs(Record):
     converted: int  # room for an iter GEMM's A
     h_is_zero: int
     descends: int  # see `Extent`
-
-
-class _Tiles(Record):
-    """Goes through a range of blocks of units, so many at a time."""
-
-    begin: int  # what is left
-    end: int
-    size: int
-    first: int  # the tile in hand
-    last: int
 
 
 @jit
@@ -141,17 +131,6 @@ def _tile_size(args: CellArgs, stage: StagePlan) -> int:
 
 
 @jit
-def _next_tile(tiles: _Tiles, descends: int) -> bool:
-    if descends:
-        tiles.first, tiles.last = max(tiles.begin, tiles.end - tiles.size), tiles.end
-        tiles.end = tiles.first
-    else:
-        tiles.first, tiles.last = tiles.begin, min(tiles.begin + tiles.size, tiles.end)
-        tiles.begin = tiles.last
-    return tiles.first < tiles.last
-
-
-@jit
 def postgemm_by_rows(args: CellArgs, stage: StagePlan, group: int, team: Team) -> None:
     """A mean needs all units of a row, so this is a phase of its own, which shares out groups of
     so many rows."""
@@ -163,22 +142,22 @@ def postgemm_by_rows(args: CellArgs, stage: StagePlan, group: int, team: Team) -
 
 @jit
 def run_step(args: CellArgs, team: Team) -> None:
-    tiles = local(_Tiles)
     for index in range(args.job.plan.n_stages):
         stage = args.cell.stages[index]
         a = Rows(args.frame.gates + stage.operand, args.frame.gates_stride)
         if stage.operand == FROM_H:
             a = Rows(args.frame.h, args.frame.h_stride)
-        a, tiles.size = converted(args, stage.gemm, a, team), _tile_size(args, stage)
+        a, size = converted(args, stage.gemm, a, team), _tile_size(args, stage)
         args.frame.units, postgemm = stage.units, kernel(args.job, stage.postgemm)
         while next_item(team):
-            tiles.begin, tiles.end = item_range(team, stage.blocks)
-            while _next_tile(tiles, args.descends):
+            begin, end = item_range(team, stage.blocks)
+            while begin < end:
+                first, last, begin, end = cut_off(begin, end, size, args.descends)
                 if stage.gemm.panels:
                     if args.inputs and stage.inputs.slots:
-                        layer_gemm(args, stage.inputs, tiles.first, tiles.last)
-                    _iter_gemm(args, stage, a, tiles.first, tiles.last)
+                        layer_gemm(args, stage.inputs, first, last)
+                    _iter_gemm(args, stage, a, first, last)
                 if postgemm and not stage.has_means:
-                    call(postgemm, args.frame, 0, args.rows, tiles.first, tiles.last)
+                    call(postgemm, args.frame, 0, args.rows, first, last)
         if stage.has_means:
             postgemm_by_rows(args, stage, 1, team)

@@ -6,7 +6,7 @@ from rnnprims.conf import layout
 from rnnprims.conf.plan import Gemm
 from rnnprims.conf.target import LINE
 from rnnprims.cpu.codegen.microkernel import MicroTile
-from rnnprims.cpu.threading.team import balance
+from rnnprims.cpu.threading.team import balance, cut_off
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import call, local, word
 
@@ -93,15 +93,13 @@ def _run_panels(
     for m_block in range(m_blocks):
         row, end = balance(extent.m, m_block, m_blocks)
         heights = _heights(gemm, end - row)
-        nr, remaining = gemm.kernels[heights.tall - 1].nr, extent.last - extent.first
+        nr, first, last = gemm.kernels[heights.tall - 1].nr, extent.first, extent.last
         nc = nr if gemm.nc < 2 * nr else gemm.nc // nr * nr
         kc = gemm.kc if heights.tiles > 1 else extent.k  # one tile reads each weight once
         tile.prefetch_step = heights.prefetch_step
-        while remaining > 0:
-            tile.panels = min(nc, remaining)
-            panel, remaining = extent.last - remaining, remaining - tile.panels
-            if extent.descends:
-                panel = extent.first + remaining
+        while first < last:
+            panel, stop, first, last = cut_off(first, last, nc, extent.descends)
+            tile.panels = stop - panel
             to_next = (-tile.panels if extent.descends else tile.panels) * panel_bytes
             if heights.tiles == 1 and panel_bytes > _LOOKAHEAD:
                 to_next = _LOOKAHEAD

@@ -7,6 +7,7 @@ from rnnprims.cpu.arguments import ExecArgs, Tensor, data_of, itemsize_of
 from rnnprims.cpu.regions import RegionStarts
 from rnnprims.cpu.threading.autotune import Split, Tuner
 from rnnprims.cpu.threading.pool import Pool, TaskThread, run_alone
+from rnnprims.cpu.threading.team import cut_off
 from rnnprims.cpu.timetable import NO_TIME, RowOrder, length_of, row_in_batch
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import address_of, call, set_word, word, zero_bytes
@@ -218,12 +219,10 @@ def zero_padding(job: Job, sequence: Sequence) -> None:
         return
     if job.live < job.batch:  # the idle rows are not listed
         # Every other call starts at the end, which is still in the cache if y is the same array.
-        total = job.steps * job.batch * size
-        for index in range(-(-total // _ZEROED_AT_ONCE)):
-            start = index * _ZEROED_AT_ONCE
-            count = min(_ZEROED_AT_ONCE, total - start)
-            start = total - start - count if job.earlier_steps & 1 else start
-            zero_bytes(sequence.address + start, count)
+        begin, end = 0, job.steps * job.batch * size
+        while begin < end:
+            start, stop, begin, end = cut_off(begin, end, _ZEROED_AT_ONCE, job.earlier_steps & 1)
+            zero_bytes(sequence.address + start, stop - start)
         return
     for rank in range(job.live):
         row = row_in_batch(job.sorted_rows[rank])

@@ -93,6 +93,16 @@ def balance(count: int, index: int, parts: int) -> tuple[int, int]:
 
 
 @jit
+def cut_off(begin: int, end: int, size: int, descends: int) -> tuple[int, int, int, int]:
+    """Up to `size` from the start of a range, or from its end. Gives that part, then the rest."""
+    if descends:
+        middle = max(begin, end - size)
+        return middle, end, begin, middle
+    middle = min(begin + size, end)
+    return begin, middle, middle, end
+
+
+@jit
 def item_range(team: Team, count: int) -> tuple[int, int]:
     """The part of range(count) that belongs to the item in hand."""
     return balance(count, team.item, team.size)
