@@ -202,9 +202,7 @@ class _TileEmitter:
         array, stride = self.plan.arrays[place.number], self._strides[place.number].get("u")
         element = _ELEMENTS[array.dtype]
         if stride is None and array.lacks:
-            while (half := value.type.count // 2) > 0:
-                value = value.shuffle(range(half)) + value.shuffle(range(half, 2 * half))
-            return address.store(address.load(element) + value.lane(0))
+            return address.store(address.load(element) + value.fold(Value.__add__))
         value = _narrowed(value + self._load(place, inner) if array.lacks else value, array.dtype)
         if stride is None:
             return address.store(value.lane(0))

@@ -215,9 +215,7 @@ class PostgemmEmitter:
             odd.carried = emit_blocks(odd.index, 1, odd.carried)
         share = 1 / units.convert("sitofp", self.scalar)
         for (place, _), total in zip(sweep.means, odd.carried, strict=True):
-            while (half := total.type.count // 2) > 0:
-                total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
-            self._shared[place] = total.lane(0) * share
+            self._shared[place] = total.fold(operator.add) * share
 
     def _emit_lanes(
         self, sweep: Sweep, block: Value, lanes: Sequence[Segment], totals: list[Value]

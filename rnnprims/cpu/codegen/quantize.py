@@ -161,11 +161,8 @@ class _RowEmitter:
             with self.kernel.loop(done, self.count - (lanes - 1), lanes, start) as loop:
                 loaded = (self.source + loop.index * 4).load(start[0].type)
                 loop.carried = [combine(loop.carried[0], loaded)]
-            done, folded = loop.index, loop.carried[0]
-            while (half := folded.type.count // 2) > 0:
-                halves = folded.shuffle(range(half)), folded.shuffle(range(half, 2 * half))
-                folded = merge(*halves)
-            results.append(folded.view(kind))
+            done = loop.index
+            results.append(loop.carried[0].fold(merge))
         return functools.reduce(merge, results)
 
     def _largest(self) -> Value:

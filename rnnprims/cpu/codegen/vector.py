@@ -161,6 +161,12 @@ class Value:
         mask = constant(self.builder, ir.VectorType(I32, len(lanes)), lanes).ir
         return self._wrap(self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
 
+    def fold(self, merge: Callable[[Value, Value], Value]) -> Value:
+        """Merges the two halves of the lanes until one lane is left, which it gives."""
+        if not (half := self.type.count // 2):
+            return self.lane(0)
+        return merge(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(merge)
+
     def opaque(self, registers: str, pinned: bool = False) -> Value:
         """The same value, in a register of this class, with its origin hidden from LLVM. If it is
         `pinned`, it also stays on its side of a fence."""
