@@ -46,7 +46,7 @@ def pointer_to(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type = WORD) -
 
 
 class Words(Record):
-    """Room for a shape, for the arguments of a call, or for what a C function gives."""
+    """Eight words, for a shape, for the arguments of a call, or for what a C function gives."""
 
     alignment = 64
 
@@ -86,28 +86,22 @@ def static_word(builder: ir.IRBuilder) -> ir.Value:
     return builder.ptrtoint(variable, WORD)
 
 
-@intrinsic
-def word(builder: ir.IRBuilder, table: ir.Value, index: ir.Value) -> ir.Value:
-    """Element `index` of an int64 array."""
-    return builder.load(builder.gep(pointer_to(builder, table), [index]), align=1)
+def _reader(kind: ir.IntType) -> Any:
+    """`read(table, index)` gives that element of an array of such signed integers."""
+
+    def read(builder: ir.IRBuilder, table: ir.Value, index: ir.Value) -> ir.Value:
+        element = builder.gep(pointer_to(builder, table, kind), [index])
+        return builder.sext(builder.load(element, align=1), WORD)
+
+    return intrinsic(read)
+
+
+word, half_word, byte = map(_reader, (WORD, _I32, _I8))
 
 
 @intrinsic
 def set_word(builder: ir.IRBuilder, table: ir.Value, index: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.gep(pointer_to(builder, table), [index]), align=1)
-
-
-@intrinsic
-def half_word(builder: ir.IRBuilder, table: ir.Value, index: ir.Value) -> ir.Value:
-    """Element `index` of an int32 array."""
-    element = builder.gep(pointer_to(builder, table, _I32), [index])
-    return builder.sext(builder.load(element, align=1), WORD)
-
-
-@intrinsic
-def byte(builder: ir.IRBuilder, table: ir.Value, index: ir.Value) -> ir.Value:
-    """Element `index` of a uint8 array."""
-    return builder.zext(builder.load(builder.gep(pointer_to(builder, table, _I8), [index])), WORD)
 
 
 @intrinsic
