@@ -8,8 +8,8 @@ from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.pool import Pool, TaskThread
 from rnnprims.cpu.threading.team import balance
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import address_of, at, call, local, set_word, word
-from rnnprims.runtime.records import Record, layout_of
+from rnnprims.jit.intrinsics import Words, address_of, at, call, local, set_word, word
+from rnnprims.runtime.records import layout_of
 
 _TILES, _PARTS = (layout_of(MatrixJob)[0][name].offset // 8 for name in ("tiles", "parts"))
 _WORK_PER_THREAD = 4096  # blocks of the state, over all steps
@@ -19,12 +19,6 @@ _WORK_PER_THREAD = 4096  # blocks of the state, over all steps
 def threads_worth(tiles: int, inner: int, steps: int) -> int:
     """Reading and writing the state cost about three steps."""
     return min(tiles, 1 + tiles * inner * (steps + 3) // _WORK_PER_THREAD)
-
-
-class _MatrixTile(Record):
-    alignment = 64  # its index along each axis, and then its part along each
-
-    first: int
 
 
 @jit
@@ -39,7 +33,7 @@ def run_tiles(job: MatrixJob) -> None:
 
 @jit
 def run_items(job: MatrixJob, thread: TaskThread) -> None:
-    tile, scratch = local(_MatrixTile), job.scratch + thread.index * job.scratch_bytes
+    tile, scratch = local(Words), job.scratch + thread.index * job.scratch_bytes
     for item in range(job.parts * job.parts_g * job.parts_h * job.parts_u):
         if pool.claims_next(thread):
             index = 0
@@ -49,8 +43,8 @@ def run_items(job: MatrixJob, thread: TaskThread) -> None:
 
 
 @jit
-def _find_tile(job: MatrixJob, item: int, index: int, tile: _MatrixTile) -> bool:
-    """Whether the item has a tile of this index."""
+def _find_tile(job: MatrixJob, item: int, index: int, tile: Words) -> bool:
+    """Whether the item has a tile of this index. `tile` gets its four indices, then its parts."""
     for axis in range(3, -1, -1):
         parts = word(job, _PARTS + axis)
         first, last = balance(word(job, _TILES + axis), item % parts, parts)
