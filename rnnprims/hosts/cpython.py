@@ -23,6 +23,7 @@ new_reference, drop_reference = c_function("Py_NewRef"), c_function("Py_DecRef")
 call_object, raise_no_memory = c_function("PyObject_Vectorcall"), c_function("PyErr_NoMemory")
 as_integer, new_tuple = c_function("PyLong_AsSsize_t"), c_function("PyTuple_New")
 new_integer, clear_error = c_function("PyLong_FromSsize_t"), c_function("PyErr_Clear")
+call_with = c_function("PyObject_CallOneArg")
 set_item = c_function("PyTuple_SetItem", returns_int=True)
 
 

@@ -117,9 +117,7 @@ def _given(own: _PythonCall, role: int) -> int:
 @jit
 def _tell(function: int, value: int) -> int:
     """Calls it with one object. The answer is null if it has raised, and may only be compared."""
-    argument = local(Words)
-    argument.first = value
-    answer = call_object(function, argument, 1, 0) if value else 0
+    answer = cpython.call_with(function, value) if value else 0
     drop_reference(answer)
     return answer
 
@@ -231,7 +229,7 @@ def _new_array(own: _PythonCall, index: int, new_buffer: int) -> int:
         set_word(objects, 1 + axis, size)
         is_whole = size != 0 and cpython.set_item(shape, axis, size) == 0
     if is_whole and port.usage & BUFFER:
-        array = call_object(new_buffer, address_of(objects) + 8, 1, 0)
+        array = cpython.call_with(new_buffer, word(objects, 1))
     elif is_whole and host.describe:
         objects.first = word(own.values, 0)
         array = call_object(host.empty, objects, 1 + port.rank, 0)
