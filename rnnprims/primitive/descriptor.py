@@ -31,7 +31,7 @@ class PrimitiveDesc:
         self, desc: RnnDesc, prop_kind: str = "forward_inference", engine: str = "cpu"
     ) -> None:
         options.instance("desc", desc, RnnDesc, "an RnnDesc")
-        self._prop_kind = options.choice("prop_kind", prop_kind, PROP_KINDS)
+        prop_kind = options.choice("prop_kind", prop_kind, PROP_KINDS)
         if desc.weights_dtype and prop_kind != "forward_inference":
             raise ValueError(
                 f"prop_kind: expected forward_inference for {desc.weights_dtype[0]} weights, "
@@ -53,7 +53,7 @@ class PrimitiveDesc:
     @property
     def prop_kind(self) -> str:
         """The pass: "forward_inference", "forward_training" or "backward"."""
-        return self._prop_kind
+        return self._conf.prop_kind
 
     @property
     def engine(self) -> str:
@@ -77,23 +77,23 @@ class PrimitiveDesc:
 
     def backward(self) -> PrimitiveDesc:
         """The descriptor of the backward pass that belongs to this training forward."""
-        if self._prop_kind != "forward_training":
-            raise ValueError(f"prop_kind: expected forward_training, found {self._prop_kind}")
+        if self.prop_kind != "forward_training":
+            raise ValueError(f"prop_kind: expected forward_training, found {self.prop_kind}")
         return PrimitiveDesc(self.desc, "backward", self.engine)
 
     def __reduce__(self) -> tuple[object, ...]:
         # A copy is for the machine that it arrives on.
-        return PrimitiveDesc, (self.desc, self._prop_kind, self.engine)
+        return PrimitiveDesc, (self.desc, self.prop_kind, self.engine)
 
     def __repr__(self) -> str:
-        return f"PrimitiveDesc({self.desc}, {self._prop_kind!r}, {self.engine!r})"
+        return f"PrimitiveDesc({self.desc}, {self.prop_kind!r}, {self.engine!r})"
 
     def __str__(self) -> str:
         conf, layout = self._conf, self.weights_layout
         parts = " + ".join(f"{p.part.kind} {p.part.slots}x{p.units}" for p in layout.parts)
         merge = f" merge={conf.desc.merge}" if conf.n_dir == 2 and conf.n_layer > 1 else ""
         lines = [
-            f"{self.engine} {self._prop_kind} {conf.desc.cell!r} {conf.exec_dir}{merge} "
+            f"{self.engine} {self.prop_kind} {conf.desc.cell!r} {conf.exec_dir}{merge} "
             f"{conf.dt_conf} {conf.problem}",
             *engine_named(self.engine).describe(conf),
             f"gates    {parts}, in blocks of {layout.block} units; ld {conf.gates_ws_ld}",
