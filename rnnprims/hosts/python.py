@@ -22,7 +22,7 @@ from rnnprims.hosts.cpython import INTERPRETER, Interpreter, call_object, drop_r
 from rnnprims.jit import executors
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import Words, address_of, at, local, set_word, size_of, table_at, word
-from rnnprims.runtime import memory, parallelism
+from rnnprims.runtime import memory, parallelism, system
 from rnnprims.runtime.backend import NUMPY, Array, ArrayBackend
 from rnnprims.runtime.memory import SURELY_FITS
 from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Record, Table, Trailing
@@ -33,6 +33,7 @@ _SMALL_SCRATCH_BYTES = 256 << 10
 # A small call borrows this without asking Python. Under the GIL, its first word says if one has it.
 _SMALL_SCRATCH = memory.aligned_empty(_SMALL_SCRATCH_BYTES + 8)
 _SMALL_SCRATCH[:8] = 0
+system.at_fork(after_in_child=lambda: _SMALL_SCRATCH[:8].fill(0))
 
 
 class Framework(NamedTuple):

@@ -346,7 +346,7 @@ def _record(
         changes, is_same = take.keep(around.changes()), take.follows(earlier)
         if not (changes and is_same):
             break
-    if changes:
+    if changes := around.without_others(changes):
         name = changes[0].name
         lines = Surroundings(call.step).culprit(lambda: _Take(call, carry, xs), name)
         raise Refusal(f"changes {name}, which is state outside the carry", refusal.HIDDEN, lines)

@@ -1,8 +1,9 @@
 """The Python objects that a step can reach, by the names in its code.
 
-An attribute is followed once some code that is reached has its name. Code that may compute names,
-as with `getattr`, *opens* the objects of its own *home*: an installed package, or else the user's
-files. Installed code is followed only within its package, and PyTorch's not at all.
+An attribute is followed once some code that is reached has its name. Code that computes names, as
+with `getattr`, *opens* the objects of its own *home*: an installed package, or else the user's
+files. All submodules are then followed too, and any attribute that strings can help to name.
+Installed code is not followed into other packages, and PyTorch's not at all.
 """
 
 import array
@@ -12,11 +13,12 @@ import dis
 import functools
 import gc
 import random
+import re
 import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +33,12 @@ _USERS, _LIBRARY, _SHUT = "<user>", "<library>", "<shut>"
 _LIBRARIES = "torch", "numpy", "rnnprims", "logging", "threading", "abc", "typing", "enum", "sys"
 _HEAP_TYPE = 1 << 9  # of a class's flags
 _STANDARD = sysconfig.get_path("stdlib")
-_REFLECTION = {"getattr", "setattr", "attrgetter", "methodcaller", "vars", "globals", "__dict__"}
+_BY_NAME = {"getattr", "setattr"}
+_REFLECTION = {"attrgetter", "methodcaller", "vars", "globals", "eval", "exec", "__dict__"}
+_REFLECTION |= {"__getattr__", "__getattribute__", "__setattr__"}
+# What follows `getattr` in the bytecode, if the name is a constant.
+_OPERAND = r"LOAD_(FAST\w*|DEREF|GLOBAL|CONST|SMALL_INT) (LOAD_ATTR )*"
+_CONSTANT_NAME = re.compile(rf"{_OPERAND}LOAD_CONST ({_OPERAND})?(PRE)?CALL ")
 _SPECIAL = "call getattr setattr getitem setitem missing iter next enter exit get set wrapped len"
 _SPECIAL += " bool float add radd iadd mul rmul matmul"
 # The attributes that Python and PyTorch use, where the step names none.
@@ -42,14 +49,15 @@ _BOUND = "__self__", "__func__", "fget", "fset", "func", "args", "keywords"
 _CONTAINERS = collections.OrderedDict, dict, list, set, collections.deque
 
 _ROLES: dict[str, Any] = {
-    "": (str, int, float, types.NoneType),
+    "string": str,
+    "": (int, float, types.NoneType),
     "tensor": torch.Tensor,
     "container": (*_CONTAINERS, tuple),
     "module": types.ModuleType,
     "function": types.FunctionType,
     "bound": (
-        types.MethodType, types.BuiltinMethodType, functools.partial, property, staticmethod,
-        classmethod,
+        types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial,
+        property, staticmethod, classmethod,
     ),
     "weak": (weakref.ref, *weakref.ProxyTypes),
     "class": type,
@@ -65,16 +73,29 @@ def _home_of(module: object) -> str:
     if (package := str(module).partition(".")[0]) in _LIBRARIES:
         return _LIBRARY
     file = str(getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__"))
-    return package if "-packages" in file or file.startswith(_STANDARD) else _USERS
+    is_installed = "-packages" in file or file.startswith(_STANDARD)
+    return package if is_installed and package != "__main__" else _USERS
 
 
 class _Kind(NamedTuple):
+    """It holds no class that can be freed: that of a parametrised module holds the module."""
+
     role: str
     home: str
     base: Any  # of a container: the built-in class, whose methods alone are called
     slots: tuple[str, ...]
-    bases: tuple[type, ...]  # those that are no library's, itself among them
-    overrides: Set[str]  # the methods that a library's base may call
+    bases: tuple[int, ...]  # the places in its MRO of those that are no library's
+    overrides: Set[str]  # the methods that a base of PyTorch's, other than `Module`, may call
+
+
+_kinds: dict[int, _Kind] = {}  # by the id of the class
+
+
+def kind_of(kind: type) -> _Kind:
+    if id(kind) not in _kinds:
+        _kinds[id(kind)] = _new_kind(kind)
+        weakref.finalize(kind, _kinds.pop, id(kind), None)
+    return _kinds[id(kind)]
 
 
 def _is_theirs(kind: type) -> bool:
@@ -83,36 +104,32 @@ def _is_theirs(kind: type) -> bool:
     return is_built_in or _home_of(kind.__module__) == _LIBRARY
 
 
-def _kind_of(kind: type) -> _Kind:
+def _new_kind(kind: type) -> _Kind:
     role = next((role for role, kinds in _ROLES.items() if issubclass(kind, kinds)), "object")
-    theirs = [base for base in kind.__mro__ if _is_theirs(base)]
-    bases = tuple(base for base in kind.__mro__ if base not in theirs)
-    is_torchs = [base for base in theirs if str(base.__module__).startswith("torch")]
-    layers = [base for base in is_torchs if base is not torch.nn.Module]
-    if role == "object" and not (bases or is_torchs):
-        role = ""
-    elif role == "object" and not (bases or issubclass(kind, torch.nn.Module)):
-        role = "library"
+    ours = [base for base in kind.__mro__ if not _is_theirs(base)]
+    torchs = [base for base in kind.__mro__ if str(base.__module__).split(".")[0] == "torch"]
+    layers = [base for base in torchs if base is not torch.nn.Module]
+    if role == "object" and not (ours or issubclass(kind, torch.nn.Module)):
+        role = "library" if torchs else ""
     slots = (
         name
-        for base in bases
+        for base in ours
         for name, each in vars(base).items()
         if isinstance(each, types.MemberDescriptorType) and "__slots__" in vars(base)
     )
     return _Kind(
-        role, _LIBRARY if layers else _home_of(kind.__module__) if bases else _USERS,
+        role, _home_of(ours[0].__module__) if ours else _LIBRARY if layers else _USERS,
         next((base for base in (*_CONTAINERS, tuple) if issubclass(kind, base)), None), (*slots,),
-        bases, {name for base in layers for name in vars(base) if not name.startswith("__")},
+        tuple(map(kind.__mro__.index, ours)),
+        {name for base in layers for name in vars(base) if not name.startswith("__")},
     )  # fmt: skip
-
-
-kind_of: Callable[[Any], _Kind] = functools.lru_cache(4096)(_kind_of)
 
 
 class _Code(NamedTuple):
     names: set[str]
     stored: set[str]
     strings: set[str]
+    reflection: set[str]  # by which it computes names
     of_globals: set[str]
     called: set[str]  # of those
     imported: set[str]
@@ -121,24 +138,31 @@ class _Code(NamedTuple):
 @functools.lru_cache(16384)
 def _code_of(code: types.CodeType) -> _Code:
     """With the functions within it."""
-    found = _Code({*code.co_names} - {"__init__", "__new__"}, set(), set(), set(), set(), set())
-    for each in dis.get_instructions(code):
+    found, steps = _Code(*(set() for _ in _Code._fields)), [*dis.get_instructions(code)]
+    for index, each in enumerate(steps):
         action, _, target = each.opname.partition("_")
         if action in ("STORE", "DELETE") and target in ("ATTR", "GLOBAL", "DEREF"):
             found.stored.add(each.argval)
         if target == "GLOBAL":
             found.of_globals.add(each.argval)
             found.called.update([each.argval] * ("NULL" in each.argrepr))
+        if target == "GLOBAL" and each.argval in _BY_NAME:
+            following = "".join(f"{step.opname} " for step in steps[index + 1 : index + 12])
+            found.reflection.update(() if _CONSTANT_NAME.match(following) else [each.argval])
         if each.opname == "IMPORT_NAME":
             found.imported.update((each.argval, each.argval.partition(".")[0]))
     for constant in code.co_consts:
+        for item in constant if isinstance(constant, tuple) else [constant]:
+            found.strings.update([item] if isinstance(item, str) and item.isidentifier() else ())
         if isinstance(constant, types.CodeType):
             for ours, inner in zip(found, _code_of(constant), strict=True):
                 ours |= inner
-        elif isinstance(constant, str) and constant.isidentifier():
-            found.strings.add(constant)
-    if "globals" in found.names:
-        found.of_globals.update(found.strings)
+    found.names.update(code.co_names, () if _BY_NAME.isdisjoint(code.co_names) else found.strings)
+    found.stored.update(found.strings if "setattr" in code.co_names else ())
+    found.names.difference_update(("__init__", "__new__"))
+    # `eval` is a method of modules too.
+    found.reflection.update(_REFLECTION & ({*code.co_names} - {"eval"} | found.of_globals))
+    found.of_globals.update(found.strings if "globals" in found.reflection else ())
     return found
 
 
@@ -173,6 +197,7 @@ class Reach:
         self.variables: list[tuple[Any, str, str]] = []
         self.sequences, self.empty, self.opaque = list[Any](), list[Any](), list[Any]()
         self._open, self._classes, self._seen = {_LIBRARY}, set[type](), dict[int, Any]()
+        self._ends = set[str]()  # of the names that code may compute
         self._held: list[tuple[dict[Any, Any], str]] = []  # attributes that wait for their names
         self._pending, self._room = [step], _MOST_ITEMS
         while self._pending:
@@ -181,12 +206,12 @@ class Reach:
             self._release(known)
 
     def may_write(self, name: object, home: str) -> bool:
-        """If not, a change to that attribute is another thread's."""
+        """Whether the code shows a way to write this attribute."""
         return name in self._stored or home in self._open
 
     def _follow_pending(self) -> None:
         for value in self._pending:  # which grows
-            if not (kind := kind_of(type(value))).role:
+            if not (kind := _kinds.get(id(type(value))) or kind_of(type(value))).role:
                 continue
             if kind.base is type(value) and not value:  # as most of a module's are
                 self.empty.append(value)
@@ -199,11 +224,17 @@ class Reach:
     def _release(self, known: Set[str]) -> None:
         """What the code that was just reached has named or opened."""
         if len(self._open) > 1:
-            self.names |= self._strings
-            self._stored |= self._strings
+            self.names.update(self._strings, _OF_ALL_MODULES)
+            ends = tuple(self._ends)
+            for name in (key for items, _ in self._held for key in items if type(key) is str):
+                if (name.startswith(ends) or name.endswith(ends)) and not name.startswith("__"):
+                    self.names.add(name)
         new, held, self._held = self.names - known, self._held, []
         for items, home in held:
             self._offer(items, home, new)
+
+    def _follow_string(self, value: str, _: _Kind) -> None:
+        self._strings.add(value)
 
     def _offer(self, items: dict[Any, Any], home: str, names: Set[str]) -> None:
         if home in self._open:
@@ -226,31 +257,32 @@ class Reach:
             )
 
     def _follow_object(self, value: Any, kind: _Kind) -> None:
-        self._follow_bases(kind)
+        self._follow_bases(type(value), kind)
         if kind.slots:
             self.variables += ((value, name, kind.home) for name in kind.slots)
             self._offer({n: getattr(value, n, None) for n in kind.slots}, kind.home, self.names)
-        if isinstance(own := getattr(value, "__dict__", None), dict):
-            self._offer(items := self._watch(own, own, kind.home), kind.home, self.names)
-            if kind.home not in self._open and isinstance(modules := items.get("_modules"), dict):
-                named = self._watch(modules, modules, kind.home)
-                self._offer(named | dict.fromkeys(_OF_ALL_MODULES, modules), kind.home, self.names)
+        if not isinstance(own := getattr(value, "__dict__", None), dict):
+            return
+        self._offer(items := self._watch(own, own, kind.home), kind.home, self.names)
+        if kind.home not in self._open and isinstance(modules := items.get("_modules"), dict):
+            named = self._watch(modules, modules, kind.home)
+            self._offer(named | dict.fromkeys(_OF_ALL_MODULES, modules), kind.home, self.names)
+            if kind.overrides:  # PyTorch's own code may call these
+                self._pending += modules, *filter(callable, items.values())
 
-    def _follow_bases(self, kind: _Kind) -> None:
-        for base in kind.bases:
+    def _follow_bases(self, value: type, kind: _Kind) -> None:
+        for base in map(value.__mro__.__getitem__, kind.bases):
             if base not in self._classes:
                 self._classes.add(base)
-                items = self._watch(base, vars(base), home := _home_of(base.__module__))
+                items = self._watch(base, vars(base), _home_of(base.__module__))
                 self._offer(items, _SHUT, self.names)
-                if home == _USERS:
-                    plain = {name: each for name, each in items.items() if name[:2] != "__"}
-                    self._offer(plain, home, set())
             self._pending += map(vars(base).get, vars(base).keys() & kind.overrides)
 
     def _follow_class(self, value: type, _: _Kind) -> None:
         """The step may make one."""
-        self._follow_bases(kind := kind_of(value))
-        self._pending += (vars(b).get(name) for b in kind.bases for name in ("__new__", "__init__"))
+        self._follow_bases(value, kind := kind_of(value))
+        for base in map(value.__mro__.__getitem__, kind.bases):
+            self._pending += map(vars(base).get, ("__new__", "__init__"))
 
     def _follow_library(self, value: Any, _: _Kind) -> None:
         """One of PyTorch's that is no module, such as a schedule."""
@@ -291,7 +323,7 @@ class Reach:
 
     def _follow_module(self, value: Any, _: _Kind) -> None:
         if _home_of((scope := vars(value)).get("__name__")) != _LIBRARY:
-            self._offer(self._watch(scope, scope, _SHUT), _SHUT, self.names - _IMPLIED)
+            self._offer(self._watch(scope, scope, _SHUT), _SHUT, self.names)
 
     def _follow_function(self, value: Any, _: _Kind) -> None:
         scope, cells = value.__globals__, value.__closure__ or ()
@@ -302,8 +334,9 @@ class Reach:
         self._stored |= code.stored
         self._strings |= code.strings
         self.names |= code.names
-        if not _REFLECTION.isdisjoint(code.names):
+        if code.reflection:
             self._open.add(home)
+            self._ends.update(string for string in code.strings if len(string) > 1)
         self._pending += value.__defaults__, value.__kwdefaults__, value.__dict__
         for name, cell in zip(value.__code__.co_freevars, cells, strict=True):
             self.variables.append((cell, name, _SHUT))
@@ -312,15 +345,16 @@ class Reach:
         for name in scope.keys() & code.of_globals:
             self._follow_global(scope.get(name), home, name in code.called)
         for name in code.imported:
-            self._follow_global(sys.modules.get(name), home, False)
+            for whole in name, f"{scope.get('__package__')}.{name}".rstrip("."):
+                self._follow_global(sys.modules.get(whole), home, False)
 
     def _follow_global(self, value: Any, home: str, is_called: bool) -> None:
         role = kind_of(type(value)).role
         if home != _USERS and role in ("module", "class", "function"):
             module = vars(value).get("__name__") if role == "module" else value.__module__
-            if _home_of(module) != home:
+            if _home_of(module) not in (home, _USERS):
                 return
         if role == "class" and not is_called:
-            self._follow_bases(kind_of(value))
+            self._follow_bases(value, kind_of(value))
         else:
             self._pending.append(value)

@@ -7,6 +7,7 @@ import operator
 import random
 import sys
 import threading
+import time
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,18 +19,20 @@ from rnnprims.torch.steps.reach import Reach, cell_content, items_of, kind_of
 from rnnprims.torch.steps.refusal import Line, is_users, users_lines
 
 _MISSING = object()
-_DRAWS = "random", "rand", "randn"
+_IDLE_SECONDS = 0.1
 _VALUES = int, float, complex, str, bytes, np.generic, torch.device  # equal ones are the same
 
 
 class Change(NamedTuple):
-    """If `owner` is None, it was not just one item that got another value."""
+    """If `owner` is None, it was not just one item that got another value. A change `is_sure` to be
+    the step's if its code shows a way to make it, or no other thread runs."""
 
     name: str
     owner: Any = None
     key: Any = None
     old: Any = None
     new: Any = None
+    is_sure: bool = True
 
 
 def _memory(value: Any) -> Any:
@@ -42,6 +45,10 @@ def _memory(value: Any) -> Any:
 _global_memory = functools.lru_cache(2)(_memory)
 _PYTHONS_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
 _numpys_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
+
+
+def _global_generators() -> list[bytes]:
+    return [_global_memory(each).raw for each in (_PYTHONS_GENERATOR, _numpys_generator())]
 
 
 def _state_of(value: Any) -> object:
@@ -59,45 +66,49 @@ class Surroundings:
 
     def __init__(self, step: Any) -> None:
         self._reach = reach = Reach(step)
-        self._variables = [
-            (owner, name, _item(owner, name))
-            for owner, name, home in reach.variables
-            if reach.may_write(name, home)
-        ]
+        self._step, self._is_alone = step, threading.active_count() == 1
+        self._variables = [(*each, _item(*each[:2])) for each in reach.variables]
         self._lists = [(each, [*each]) for each in reach.sequences]
-        # Another thread's draws from the global generators are not the step's.
-        self._may_draw = threading.active_count() == 1 or not reach.names.isdisjoint(_DRAWS)
-        self._states = self._opaque_states()
+        self._states, self._generators = [*map(_state_of, reach.opaque)], _global_generators()
 
-    def _opaque_states(self) -> list[object]:
-        shared = (_PYTHONS_GENERATOR, _numpys_generator()) * self._may_draw
-        return [*(_global_memory(each).raw for each in shared), *map(_state_of, self._reach.opaque)]
+    def _change(self, owner: Any, key: Any, home: str, old: Any, new: Any) -> Change:
+        is_stand_in = isinstance(new, torch.Tensor) and new.is_meta
+        is_sure = self._is_alone or is_stand_in or self._reach.may_write(key, home)
+        return Change(str(key), owner, key, old, new, is_sure)
 
     def changes(self) -> list[Change]:
         found = [
-            Change(name, owner, name, old, new)
-            for owner, name, old in self._variables
+            self._change(owner, name, home, old, new)
+            for owner, name, home, old in self._variables
             if (new := _item(owner, name)) is not old
         ]
         for owner, now, old, home in self._reach.namespaces:
             values = dict.values(now) if isinstance(now, dict) else now.values()
             if len(values) != len(old) or not all(map(operator.is_, [*values], old.values())):
                 new = items_of(now)
-                found += [
-                    Change(str(key), owner, key, old.get(key, _MISSING), new.get(key, _MISSING))
-                    for key in old | new
-                    if old.get(key, _MISSING) is not new.get(key, _MISSING)
-                    and self._reach.may_write(key, home)
-                ]
+                pairs = ((key, old.get(key, _MISSING), new.get(key, _MISSING)) for key in old | new)
+                found += [self._change(owner, k, home, a, b) for k, a, b in pairs if a is not b]
         for now, items in self._changed_lists():
             if isinstance(now, list) and len(now) == len(items):
                 changed = enumerate(zip(items, now, strict=True))
                 found += [Change("a list", now, i, a, b) for i, (a, b) in changed if a is not b]
             else:
                 found.append(Change(f"a {type(now).__name__}"))
-        if self._opaque_states() != self._states:
+        if [*map(_state_of, self._reach.opaque)] != self._states:
             found.append(Change("an iterator, an array or a generator of random numbers"))
-        return [each for each in found if each.owner is None or not _equal(each.old, each.new)]
+        if _global_generators() != self._generators:
+            is_sure = self._is_alone or "random" in self._reach.names
+            found.append(Change("the global generator of random numbers", is_sure=is_sure))
+        return [each for each in found if each.owner is None or not _is_no_state(each)]
+
+    def without_others(self, changes: list[Change]) -> list[Change]:
+        """Leaves out those that also come while the step does not run."""
+        if all(change.is_sure for change in changes):
+            return changes
+        idle = Surroundings(self._step)
+        time.sleep(_IDLE_SECONDS)
+        others = {change.name for change in idle.changes()}
+        return [change for change in changes if change.is_sure or change.name not in others]
 
     def _changed_lists(self) -> list[tuple[Any, list[Any]]]:
         """With sets, deques, and dicts that were empty."""
@@ -110,7 +121,7 @@ class Surroundings:
     def restore(self) -> None:
         """Arrays, iterators and generators of random numbers stay as they are."""
         for change in self.changes():
-            if change.owner is not None:
+            if change.owner is not None and change.is_sure:
                 assign(change.owner, change.key, change.old)
         for now, items in self._changed_lists():
             (base := kind_of(type(now)).base).clear(now)
@@ -136,6 +147,12 @@ class Surroundings:
         finally:
             sys.settrace(previous)
         return lines
+
+
+def _is_no_state(change: Change) -> bool:
+    """To undo an import would break the next one."""
+    is_import = change.old is _MISSING and isinstance(change.new, types.ModuleType)
+    return is_import or change.name == "__warningregistry__" or _equal(change.old, change.new)
 
 
 def _equal(old: Any, new: Any) -> bool:

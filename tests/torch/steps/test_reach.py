@@ -3,19 +3,21 @@
 import argparse
 import collections
 import dataclasses
+import gc
 import random
 import threading
+import time
 import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import register_parametrization
 
 from rnnprims.cells import TraceError
 from rnnprims.torch import scan
 from rnnprims.torch.steps.reach import Reach
-from rnnprims.torch.steps.surroundings import Surroundings
 from tests.support.scans import check, leaf
 
 pytestmark = pytest.mark.usefixtures("without_kernels")
@@ -58,21 +60,72 @@ def test_a_frameworks_base_class_leads_into_little_of_it():
     assert len(Reach(Model().step).namespaces) < 50
 
 
-def test_other_threads_writes_are_neither_blamed_nor_undone():
-    agent, go = Agent(Config()), threading.Event()
+@pytest.fixture
+def agent_at_play():
+    """Another thread writes to it all the time."""
+    agent, stop = Agent(Config()), threading.Event()
 
     def play():
-        go.wait()
-        agent.episodes.append(random.random())
-        agent.frames, agent.config.scale = 1, 0.25
+        while not stop.wait(1e-4):
+            agent.episodes.append(random.random())
+            agent.frames += 1
 
     (thread := threading.Thread(target=play)).start()
-    before = Surroundings(agent.step)
-    go.set()
+    yield agent
+    stop.set()
     thread.join()
-    assert not before.changes()
-    before.restore()
-    assert (len(agent.episodes), agent.frames, agent.config.scale) == (1, 1, 0.25)
+    assert agent.frames == len(agent.episodes) > 0
+
+
+def test_other_threads_writes_are_neither_blamed_nor_undone(agent_at_play):
+    def step(h, x):
+        time.sleep(2e-3)
+        return agent_at_play.step(h * getattr(agent_at_play, "gain", 0.5), x)
+
+    for _ in range(2):
+        scan(step, leaf(2, 3), leaf(5, 2, 3))
+
+
+def test_a_write_that_the_code_does_not_show_is_refused_beside_another_thread(agent_at_play):
+    write, config = object.__setattr__, Config()
+
+    def step(h, x):
+        write(config, "scale", config.scale + 1)
+        return h + x, None
+
+    with pytest.raises(TraceError, match="changes scale"):
+        scan(step, leaf(2, 3), leaf(5, 2, 3))
+
+
+def test_computed_names_lead_to_submodules_and_methods():
+    seen = []
+
+    class Inner(nn.Module):
+        def forward(self, h):
+            return h
+
+        def counting_step(self, h):
+            seen.append(None)
+            return h
+
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.c0, self.kind = Inner(), "counting"
+
+        def forward(self, h, x):
+            return getattr(self.__getattr__(f"c{0}"), f"{self.kind}_step")(h + x), None
+
+    with pytest.raises(TraceError, match="changes a list"):
+        scan(Outer(), leaf(2, 3), leaf(5, 2, 3))
+
+
+def test_a_parametrised_module_is_searched_by_name_and_not_kept():
+    (module := Agent(Config())).gain = nn.Parameter(torch.ones(3))
+    Reach(register_parametrization(module, "gain", nn.Tanh()).step)
+    kept, module = weakref.ref(module), None
+    gc.collect()
+    assert kept() is None
 
 
 def test_a_dict_that_makes_its_values_is_left_as_it_was():
