@@ -229,6 +229,7 @@ class _Take:
             with context.unremembered(), recording, self.prompter:
                 self.forms, new, ys = call.call_step(old + xs)
             self.prompter.check_all_seen()
+            self.prompter.check_lent()
             self.results = new + ys
             self.prompter.follow(self.prompter.sign_end(self.results))
             self.carry, self.ys = [*map(recording.use, new)], [*map(recording.use, ys)]

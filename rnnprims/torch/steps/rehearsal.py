@@ -175,6 +175,15 @@ class Prompter(_Signer):
         self.literals: set[int] = set()
         self._recording, self._stood_in = recording, set(self.numbers)
         self._n_nodes = len(recording.nodes)
+        self._lent: list[tuple[np.ndarray, np.ndarray]] = []  # tensors' memory, and a copy
+
+    def check_lent(self) -> None:
+        """No mode sees NumPy write to a tensor."""
+        changed = [(now, old) for now, old in self._lent if now.tobytes() != old.tobytes()]
+        for now, old in changed[::-1]:
+            now[...] = old
+        if changed:
+            raise refusal.Refusal("changes a tensor in place, through NumPy", refusal.HIDDEN)
 
     def follow(self, sign: Any, reply: Any = None) -> None:
         if self.path is not None:
@@ -207,6 +216,10 @@ class Prompter(_Signer):
         is_unseen = name == "_is_all_true" and not is_made
         if name in SUBSTITUTES and "out" not in kwargs and (is_unseen or self._varies(operands)):
             run = functools.partial(SUBSTITUTES[name], recording.require)
+        if name in ("numpy", "__array__"):
+            self._lent.append((array := run(*args, **kwargs), array.copy()))
+            self.path = None
+            return array
         if context.is_compiler_watching():  # it would trace a rehearsal
             self.path = None
         if self.path is None:

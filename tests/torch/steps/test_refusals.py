@@ -121,6 +121,19 @@ def test_a_refusal_names_the_line_and_leaves_no_trace(name):
     assert outside.total.n == outside.slotted.data == outside.schedule.last_epoch == 0
 
 
+def test_numpy_may_read_a_tensor_but_not_write_to_it():
+    count = torch.zeros(1)
+
+    def step(h, x, increment=0):
+        count.numpy()[0] += increment
+        return h + x if count.numpy()[0] < 9 else h, None
+
+    check(step, leaf(2, H), leaf(T, 2, H))
+    with pytest.raises(TraceError, match=PLACE):
+        scan(lambda h, x: step(h, x, 1), leaf(2, H), leaf(T, 2, H))
+    assert count == 0
+
+
 def test_an_operator_cannot_swallow_a_refusal():
     def step(h, x):
         h += x
