@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
 from rnnprims.cells import BUILT_IN, digest
@@ -62,8 +62,8 @@ class RnnDesc(options.Checked):
     """
 
     cell: Cell
-    input_size: int = options.checked(MISSING, options.integer, 1)
-    hidden_size: int = options.checked(MISSING, options.integer, 1)
+    input_size: int
+    hidden_size: int
     num_layers: int = options.checked(1, options.integer, 1, MAX_LAYERS)
     _: KW_ONLY
     direction: str = options.checked("l2r", options.choice, DIRECTIONS)
@@ -87,6 +87,8 @@ class RnnDesc(options.Checked):
     def __post_init__(self) -> None:
         if not isinstance(self.cell, Cell):
             raise TypeError(f"cell: expected a cell such as cells.Lstm(), found {self.cell!r}")
+        options.settle(self, input_size=options.integer("input_size", self.input_size, 1))
+        options.settle(self, hidden_size=options.integer("hidden_size", self.hidden_size, 1))
         super().__post_init__()
         if self.skip_input and self.input_size != self.hidden_size:
             raise ValueError(
@@ -182,9 +184,10 @@ class RnnDesc(options.Checked):
                 "quantization: expected an LSTM without projection or a classic GRU, with input "
                 f"weights; found {cell!r}" + " and skip_input" * self.skip_input
             )
-        scales: Any = scheme.weights_scales
-        if len(scales) not in (1, count := program.n_gates * self.hidden_size):
-            raise ValueError(f"weights_scales: expected 1 or {count}, found {len(scales)}")
+        if len(scheme.weights_scales) not in (1, count := program.n_gates * self.hidden_size):
+            raise ValueError(
+                f"weights_scales: expected 1 or {count}, found {len(scheme.weights_scales)}"
+            )
 
     def _checked_weights_dtype(self) -> tuple[str, ...] | None:
         """A type for each layer, or None if all are `dtype`."""

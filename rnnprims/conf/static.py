@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import MISSING, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,19 +18,8 @@ U8_MIDPOINT = 128  # the integer kernels subtract it from a uint8 value, which g
 _SMALLEST, _LARGEST = 1e-18, 1e18  # of a scale: products and reciprocals stay normal in float32
 
 
-def _single(name: str, value: object, low: float, high: float) -> float:
-    return float(np.float32(options.real(name, value, low, high)))
-
-
-def _scales(name: str, value: Any) -> tuple[float, ...]:
-    scales = arrays.convert(name, value, np.dtype(np.float32))
-    if scales.size > 1 and scales.shape[:-1] not in ((), (3,), (4,)):
-        raise ValueError(f"{name}: expected shape (G, H) or flat, found {scales.shape}")
-    return tuple(options.real(name, each, _SMALLEST, _LARGEST) for each in scales.ravel().tolist())
-
-
-@dataclass(frozen=True)
-class Quantization(options.Checked):
+@dataclass(frozen=True, init=False)
+class Quantization:
     """Fixed scales for int8 inference, as in oneDNN. Scales multiply:
 
         quantized value = clamp(round(value * data_scale + data_shift), 0, 255)
@@ -43,10 +32,27 @@ class Quantization(options.Checked):
         weights_scales: one number, or one for each gate and unit, as (G, H) or flat.
     """
 
-    config: str = options.checked(MISSING, options.choice, CONFIGS)
-    data_scale: float = options.checked(MISSING, _single, _SMALLEST, _LARGEST)
-    data_shift: float = options.checked(MISSING, _single, -(2**16), 2**16)
-    weights_scales: ArrayLike = options.checked(MISSING, _scales)  # noqa: RUF009 (it becomes a tuple)
+    config: str
+    data_scale: float
+    data_shift: float
+    weights_scales: tuple[float, ...]
+
+    def __init__(
+        self, config: str, data_scale: float, data_shift: float, weights_scales: ArrayLike
+    ) -> None:
+        scales = arrays.convert("weights_scales", weights_scales, np.dtype(np.float32))
+        if scales.size > 1 and scales.shape[:-1] not in ((), (3,), (4,)):
+            raise ValueError(f"weights_scales: expected shape (G, H) or flat, found {scales.shape}")
+        options.settle(
+            self,
+            config=options.choice("config", config, CONFIGS),
+            data_scale=_single(options.real("data_scale", data_scale, _SMALLEST, _LARGEST)),
+            data_shift=_single(options.real("data_shift", data_shift, -(2**16), 2**16)),
+            weights_scales=tuple(
+                options.real("weights_scales", scale, _SMALLEST, _LARGEST)
+                for scale in scales.ravel().tolist()
+            ),
+        )
 
     @classmethod
     def from_samples(
@@ -95,9 +101,13 @@ class Quantization(options.Checked):
         return (codes - np.float32(self.data_shift)) / np.float32(self.data_scale)
 
     def __repr__(self) -> str:
-        scales: Any = self.weights_scales
+        scales = self.weights_scales
         shown = scales[0] if len(scales) == 1 else f"<{len(scales)} scales>"
         return f"Quantization({self.config!r}, {self.data_scale}, {self.data_shift}, {shown})"
+
+
+def _single(value: float) -> float:
+    return float(np.float32(value))
 
 
 def _range(name: str, values: Any) -> tuple[float, float]:
