@@ -73,6 +73,8 @@ class Leftover(NamedTuple):
     @staticmethod
     def of(change: Change, read: Container[int], changes: list[Change]) -> "Leftover | None":
         """`read` has the ids of the tensors that the step has used. So is one that it moves."""
+        if not change.is_sure:
+            return None
         old, new = list[Tensor](), list[Tensor]()
         try:
             forms = trees.flatten("", change.old, old), trees.flatten("", change.new, new)
@@ -112,9 +114,10 @@ def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans
     known = _rehearsals.get(key)
     before = Surroundings(call.step)
     if known and known[1]:
-        if found := _rehearse(call, *known, before):
-            return found
-        before.restore()
+        for attempt in range(min(threading.active_count(), 2)):  # another thread may spoil one
+            if found := _rehearse(call, *known, Surroundings(call.step) if attempt else before):
+                return found
+            before.restore()
     firsts = [spans._replace(steps=1).filled(x[:1])[0] for x in xs]
     with contextlib.ExitStack() as undo:
         undo.callback(before.restore)
@@ -201,6 +204,7 @@ def _rehearse(call: UsersStep, inputs: Any, tree: Any, before: Surroundings) -> 
             forms, carry, ys = call.call_step(inputs)
         rehearsal.follow(rehearsal.sign_end(carry + ys))
         rehearsal.run_backwards()
+        before.made = {*map(id, rehearsal.made)}
         changes = before.changes()
         left: list[Any] = [Leftover.of(change, rehearsal.numbers, changes) for change in changes]
         if None in left:
@@ -229,7 +233,6 @@ class _Take:
             with context.unremembered(), recording, self.prompter:
                 self.forms, new, ys = call.call_step(old + xs)
             self.prompter.check_all_seen()
-            self.prompter.check_lent()
             self.results = new + ys
             self.prompter.follow(self.prompter.sign_end(self.results))
             self.carry, self.ys = [*map(recording.use, new)], [*map(recording.use, ys)]
@@ -238,6 +241,7 @@ class _Take:
                 torch.set_rng_state(generator)
                 raise Refusal("sets the state of PyTorch's generator", "Do that before scan")
         finally:
+            self.prompter.check_lent()
             if recording.refusal:  # whatever the step, or TorchScript, made of it
                 raise recording.refusal
         for index, (a, b) in enumerate(zip(old, new, strict=True)):
@@ -248,9 +252,11 @@ class _Take:
                     "Give init the shapes that the step returns",
                 )
 
-    def keep(self, changes: list[Change]) -> list[Change]:
-        """Notes those that are leftovers, and gives the others."""
+    def keep(self, before: Surroundings) -> list[Change]:
+        """Notes the changes that are leftovers, and gives the others."""
         read = {*map(id, self.recording.closed)}
+        before.made = self.recording.tensors.keys() - read
+        changes = before.changes()
         found = [Leftover.of(change, read, changes) for change in changes]
         self.left = [each for each in found if each]
         self.places = [[*map(self._place, each.new)] for each in self.left]
@@ -338,16 +344,16 @@ def _record(
     take = _Take(call, carry, xs)
     if (dtypes := [t.dtype for t in take.results[: len(carry)]]) != [t.dtype for t in carry]:
         raise RetypedError(dtypes)
-    if not take.keep(before.changes()) and (plan := take.known_plan(call, spans)):
+    if not take.keep(before) and (plan := take.known_plan(call, spans)):
         return take, plan
     for _ in range(2):
         earlier, around = take, Surroundings(call.step)
         undo.callback(around.restore)
         take = _Take(call, carry, xs, with_lines=True)
-        changes, is_same = take.keep(around.changes()), take.follows(earlier)
+        changes, is_same = take.keep(around), take.follows(earlier)
         if not (changes and is_same):
             break
-    if changes := around.without_others(changes):
+    if changes := before.without_others(changes):
         name = changes[0].name
         lines = Surroundings(call.step).culprit(lambda: _Take(call, carry, xs), name)
         raise Refusal(f"changes {name}, which is state outside the carry", refusal.HIDDEN, lines)

@@ -250,7 +250,7 @@ class Compound:
 
     def scaled_dot_product_flash_attention_for_cpu(
         self, q: Tensor, k: Tensor, v: Tensor, dropout: Any = 0, is_causal: bool = False, *,
-        attn_mask: Any = None, scale: Any = None,
+        attn_mask: Any = None, scale: Any = None, diagonal: int = 0,
     ) -> Any:  # fmt: skip
         """Each is (N, heads, places, units), but k and v may have fewer heads. The mask adds."""
         if self._number(dropout):
@@ -259,13 +259,16 @@ class Compound:
         scores = self.bmm(q.flatten(0, 1), k.mT).unflatten(0, q.shape[:2])
         scores = self._affine(scores, q.shape[3] ** -0.5 if scale is None else scale, attn_mask)
         if is_causal:
-            scores = self._filled(torch.tril, scores, value=-math.inf)
+            scores = self._filled(torch.tril, scores, diagonal, value=-math.inf)
         return [self.bmm(self.safe_softmax(scores, -1).flatten(0, 1), v).unflatten(0, q.shape[:2])]
 
-    scaled_dot_product_flash_attention = scaled_dot_product_flash_attention_for_cpu
+    def scaled_dot_product_flash_attention(self, *args: Any, scale: Any = None) -> Any:
+        """A GPU's, whose causal mask ends in the lower right corner."""
+        flash, last = self.scaled_dot_product_flash_attention_for_cpu, args[1].shape[2]
+        return flash(*args[:5], scale=scale, diagonal=last - args[0].shape[2])
 
     def scaled_dot_product_efficient_attention(self, *args: Any, scale: Any = None) -> Any:
-        flash = self.scaled_dot_product_flash_attention
+        flash = self.scaled_dot_product_flash_attention_for_cpu
         return flash(*args[:3], *args[5:], attn_mask=args[3], scale=scale)
 
     scaled_dot_product_cudnn_attention = scaled_dot_product_efficient_attention

@@ -74,8 +74,9 @@ class Lowering:
             ancestors(nodes, factors, lambda i: name_of(nodes[i].op) in rules.MOVES)
         )
 
-        for index in (index for index in carry if nodes[index].dtype.is_complex):
-            raise Refusal(*refusal.COMPLEX, recording.lines[index])
+        for index in carry:
+            if nodes[index].dtype.is_complex:
+                raise Refusal(*refusal.COMPLEX, recording.lines[index])
         old = {leaf: self._port("state", leaf) for leaf in range(len(carry)) if self._size(leaf)}
         self._lower(live)
         self.states = {

@@ -1,9 +1,9 @@
 """The Python objects that a step can reach, by the names in its code.
 
-An attribute is followed once some code that is reached has its name. Code that computes names, as
-with `getattr`, *opens* the objects of its own *home*: an installed package, or else the user's
-files. All submodules are then followed too, and any attribute that strings can help to name.
-Installed code is not followed into other packages, and PyTorch's not at all.
+An attribute is followed once some code that is reached has its name. Where code may compute names,
+as with `getattr`, so is each attribute that its strings can help to name. Code that takes all of an
+object's attributes, as with `vars`, *opens* the objects of its own *home*: an installed package, or
+else the user's files. Installed code is not followed into other packages, and PyTorch's not at all.
 """
 
 import array
@@ -28,22 +28,23 @@ from rnnprims.torch.steps.refusal import Refusal
 
 _MOST_ITEMS = 1_000_000
 _ITEM = 64  # bytes of an array that count as one
-# The homes that are no package. The second is always open, and the third never.
-_USERS, _LIBRARY, _SHUT = "<user>", "<library>", "<shut>"
+_USERS = "<user>"
+_LIBRARY = "<library>"  # the home of PyTorch's own layers, which are always open
+_SHUT = "<shut>"  # that of modules, globals and cells, which never are
 _LIBRARIES = "torch", "numpy", "rnnprims", "logging", "threading", "abc", "typing", "enum", "sys"
 _HEAP_TYPE = 1 << 9  # of a class's flags
 _STANDARD = sysconfig.get_path("stdlib")
-_BY_NAME = {"getattr", "setattr"}
-_REFLECTION = {"attrgetter", "methodcaller", "vars", "globals", "eval", "exec", "__dict__"}
-_REFLECTION |= {"__getattr__", "__getattribute__", "__setattr__"}
-# What follows `getattr` in the bytecode, if the name is a constant.
-_OPERAND = r"LOAD_(FAST\w*|DEREF|GLOBAL|CONST|SMALL_INT) (LOAD_ATTR )*"
-_CONSTANT_NAME = re.compile(rf"{_OPERAND}LOAD_CONST ({_OPERAND})?(PRE)?CALL ")
+_BY_NAME = {"getattr", "setattr", "attrgetter", "methodcaller"}
+_BY_NAME |= {"__getattr__", "__getattribute__", "__setattr__"}
+_OPENERS = {"vars", "globals", "eval", "exec"}
+_MUTATORS = "append appendleft extend insert add update setdefault pop popleft popitem remove clear"
+_MUTATORS += " discard rotate sort reverse"
+_ITEM_OF = "[]"  # among the names that are stored, it stands for the items of any container
 _SPECIAL = "call getattr setattr getitem setitem missing iter next enter exit get set wrapped len"
 _SPECIAL += " bool float add radd iadd mul rmul matmul"
 # The attributes that Python and PyTorch use, where the step names none.
 _IMPLIED = {"forward", *vars(torch.nn.Module()), *(f"__{name}__" for name in _SPECIAL.split())}
-_IMPLIED.remove("_modules")  # each is an attribute, and these names lead to them all
+_IMPLIED.remove("_modules")  # a submodule counts as an attribute
 _OF_ALL_MODULES = "children", "modules", "named_children", "named_modules", "get_submodule"
 _BOUND = "__self__", "__func__", "fget", "fset", "func", "args", "keywords"
 _CONTAINERS = collections.OrderedDict, dict, list, set, collections.deque
@@ -78,7 +79,8 @@ def _home_of(module: object) -> str:
 
 
 class _Kind(NamedTuple):
-    """It holds no class that can be freed: that of a parametrised module holds the module."""
+    """What a class is to the search. It must not keep the class alive, and with it a parametrised
+    module."""
 
     role: str
     home: str
@@ -129,40 +131,43 @@ class _Code(NamedTuple):
     names: set[str]
     stored: set[str]
     strings: set[str]
-    reflection: set[str]  # by which it computes names
     of_globals: set[str]
     called: set[str]  # of those
     imported: set[str]
+
+    @property
+    def opens(self) -> bool:
+        return "__dict__" in self.names or not _OPENERS.isdisjoint(self.of_globals)
 
 
 @functools.lru_cache(16384)
 def _code_of(code: types.CodeType) -> _Code:
     """With the functions within it."""
-    found, steps = _Code(*(set() for _ in _Code._fields)), [*dis.get_instructions(code)]
-    for index, each in enumerate(steps):
+    found = _Code({*code.co_names} - {"__init__", "__new__"}, set(), set(), set(), set(), set())
+    for each in dis.get_instructions(code):
         action, _, target = each.opname.partition("_")
         if action in ("STORE", "DELETE") and target in ("ATTR", "GLOBAL", "DEREF"):
             found.stored.add(each.argval)
+        elif action in ("STORE", "DELETE") and target in ("SUBSCR", "SLICE"):
+            found.stored.add(_ITEM_OF)
         if target == "GLOBAL":
             found.of_globals.add(each.argval)
             found.called.update([each.argval] * ("NULL" in each.argrepr))
-        if target == "GLOBAL" and each.argval in _BY_NAME:
-            following = "".join(f"{step.opname} " for step in steps[index + 1 : index + 12])
-            found.reflection.update(() if _CONSTANT_NAME.match(following) else [each.argval])
         if each.opname == "IMPORT_NAME":
             found.imported.update((each.argval, each.argval.partition(".")[0]))
     for constant in code.co_consts:
         for item in constant if isinstance(constant, tuple) else [constant]:
-            found.strings.update([item] if isinstance(item, str) and item.isidentifier() else ())
+            if isinstance(item, str) and " " not in item:  # a name, or a pattern such as "cell%d"
+                found.strings.update(re.findall(r"(?<![%\w])\w+", item))
         if isinstance(constant, types.CodeType):
             for ours, inner in zip(found, _code_of(constant), strict=True):
                 ours |= inner
-    found.names.update(code.co_names, () if _BY_NAME.isdisjoint(code.co_names) else found.strings)
-    found.stored.update(found.strings if "setattr" in code.co_names else ())
-    found.names.difference_update(("__init__", "__new__"))
-    # `eval` is a method of modules too.
-    found.reflection.update(_REFLECTION & ({*code.co_names} - {"eval"} | found.of_globals))
-    found.of_globals.update(found.strings if "globals" in found.reflection else ())
+    if not found.names.isdisjoint(_MUTATORS.split()):
+        found.stored.add(_ITEM_OF)
+    if "setattr" in found.names:
+        found.stored.update(found.strings)
+    if "globals" in found.of_globals:
+        found.of_globals.update(found.strings)
     return found
 
 
@@ -184,8 +189,8 @@ class Reach:
 
     Attributes:
         names: all that the code has.
-        namespaces: of objects, classes and modules; and dicts, which are open. Each is its owner,
-            its items, a copy of those, and its home.
+        namespaces: of objects, classes and modules, and dicts. Each is its owner, its items, a copy
+            of those, and its home, which a dict lacks.
         variables: cells, globals and slots. Each is its owner, its name and its home.
         sequences: lists, sets and deques, unless they are among the `empty` containers.
         opaque: arrays, iterators and generators of random numbers.
@@ -193,11 +198,11 @@ class Reach:
 
     def __init__(self, step: Any) -> None:
         self.names, self._stored, self._strings = {*_IMPLIED}, {"training"}, set[str]()
-        self.namespaces: list[tuple[Any, Any, dict[Any, Any], str]] = []
+        self.namespaces: list[tuple[Any, Any, dict[Any, Any], str | None]] = []
         self.variables: list[tuple[Any, str, str]] = []
         self.sequences, self.empty, self.opaque = list[Any](), list[Any](), list[Any]()
         self._open, self._classes, self._seen = {_LIBRARY}, set[type](), dict[int, Any]()
-        self._ends = set[str]()  # of the names that code may compute
+        self._computes_names, self._ends = False, set[str]()  # with which those may start or end
         self._held: list[tuple[dict[Any, Any], str]] = []  # attributes that wait for their names
         self._pending, self._room = [step], _MOST_ITEMS
         while self._pending:
@@ -205,9 +210,11 @@ class Reach:
             self._follow_pending()
             self._release(known)
 
-    def may_write(self, name: object, home: str) -> bool:
-        """Whether the code shows a way to write this attribute."""
-        return name in self._stored or home in self._open
+    def may_write(self, key: object, home: str | None) -> bool:
+        """Whether the code shows a way to write this attribute or, with no `home`, this item."""
+        if home is None:
+            return _ITEM_OF in self._stored and (type(key) is not str or key in self._strings)
+        return key in self._stored or home == _LIBRARY
 
     def _follow_pending(self) -> None:
         for value in self._pending:  # which grows
@@ -223,11 +230,12 @@ class Reach:
 
     def _release(self, known: Set[str]) -> None:
         """What the code that was just reached has named or opened."""
-        if len(self._open) > 1:
-            self.names.update(self._strings, _OF_ALL_MODULES)
+        if self._computes_names:
             ends = tuple(self._ends)
+            self.names |= self._strings
             for name in (key for items, _ in self._held for key in items if type(key) is str):
-                if (name.startswith(ends) or name.endswith(ends)) and not name.startswith("__"):
+                is_like = name.startswith(ends) or name.endswith(ends) or name.isdigit()
+                if is_like and not name.startswith("__"):
                     self.names.add(name)
         new, held, self._held = self.names - known, self._held, []
         for items, home in held:
@@ -243,7 +251,7 @@ class Reach:
             self._pending += map(items.get, items.keys() & names)
             self._held.append((items, home))
 
-    def _watch(self, owner: Any, mapping: Any, home: str) -> dict[Any, Any]:
+    def _watch(self, owner: Any, mapping: Any, home: str | None) -> dict[Any, Any]:
         self._spend(len(mapping), owner)
         self.namespaces.append((owner, mapping, items := items_of(mapping), home))
         return items
@@ -295,7 +303,7 @@ class Reach:
 
     def _follow_container(self, value: Any, kind: _Kind) -> None:
         if isinstance(value, dict):
-            self._pending += self._watch(value, value, _LIBRARY).values()
+            self._pending += self._watch(value, value, None).values()
         else:
             self._spend(len(value), value)
             self._pending += kind.base.__iter__(value)
@@ -334,9 +342,10 @@ class Reach:
         self._stored |= code.stored
         self._strings |= code.strings
         self.names |= code.names
-        if code.reflection:
+        if code.opens:
             self._open.add(home)
-            self._ends.update(string for string in code.strings if len(string) > 1)
+        if code.opens or not _BY_NAME.isdisjoint(code.names):
+            self._computes_names, self._ends = True, self._ends | code.strings
         self._pending += value.__defaults__, value.__kwdefaults__, value.__dict__
         for name, cell in zip(value.__code__.co_freevars, cells, strict=True):
             self.variables.append((cell, name, _SHUT))

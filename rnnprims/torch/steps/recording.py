@@ -394,8 +394,10 @@ class StepRecorder(TorchDispatchMode):
             self._name(result, index)
         elif isinstance(result, (list, tuple)):
             for position, each in enumerate(result):
-                if each is not None:
+                if isinstance(each, Tensor):
                     self._name(each, self._add(getitem, (ref(index, False), position), each))
+                elif each is not None and self.nodes[index].kind and "attention" not in str(op):
+                    self.refuse(*refusal.BRANCH)  # an attention's numbers are sizes
         elif result is None:
             self.checks[index] = None
         elif self.nodes[index].kind:

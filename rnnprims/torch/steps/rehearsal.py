@@ -58,7 +58,7 @@ class _Signer(TorchFunctionMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.tensors = list(inputs)
         self.numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
-        self._made: list[Tensor] = []  # by the step's calls
+        self.made: list[Tensor] = []  # by the step's calls
 
     def meet(self, tensor: Tensor) -> Tensor:
         self.numbers[id(tensor)] = len(self.tensors)
@@ -91,13 +91,13 @@ class _Signer(TorchFunctionMode):
     def sign_result(self, result: Any) -> tuple[Any, ...]:
         """Of a call that was made. A shape or a number may depend on the weights."""
         count, sign = len(self.tensors), self.sign((result,))
-        self._made += self.tensors[count:]
+        self.made += self.tensors[count:]
         return sign
 
     def sign_end(self, results: list[Tensor]) -> tuple[Any, ...]:
         """Of the step. No mode sees a custom Function, so this has its inputs and results."""
         signs = [self.sign(results)]
-        for tensor in self._made:
+        for tensor in self.made:
             if isinstance(function := tensor.grad_fn, BackwardCFunction):
                 edges = inputs_of(function, self.tensors)
                 signs.append(
@@ -139,7 +139,7 @@ class Rehearsal(_Signer):
     def _given(self, reply: Any) -> Any:
         if (kind := type(reply)) is Tensor:
             if not reply.requires_grad:  # a Function may give it a history
-                self._made.append(reply := reply.detach())
+                self.made.append(reply := reply.detach())
             return self.meet(reply)
         if kind is Ref:
             return self.tensors[reply.index]
@@ -245,7 +245,7 @@ class Prompter(_Signer):
         if id(result) in self.numbers:
             return ref(self.numbers[id(result)], False)
         if isinstance(result, Tensor):
-            self._made.append(self.meet(result))
+            self.made.append(self.meet(result))
             return _NewTensor(result, result.requires_grad)
         if isinstance(result, (tuple, list)) and type(result) is not torch.Size:
             return type(result)([*map(self._reply, result)])

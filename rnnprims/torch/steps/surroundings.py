@@ -9,11 +9,12 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from rnnprims.torch.steps.reach import Reach, cell_content, items_of, kind_of
 from rnnprims.torch.steps.refusal import Line, is_users, users_lines
@@ -25,7 +26,8 @@ _VALUES = int, float, complex, str, bytes, np.generic, torch.device  # equal one
 
 class Change(NamedTuple):
     """If `owner` is None, it was not just one item that got another value. A change `is_sure` to be
-    the step's if its code shows a way to make it, or no other thread runs."""
+    the step's if its code shows a way to make it, it holds the step's tensors, or no other thread
+    runs."""
 
     name: str
     owner: Any = None
@@ -42,13 +44,15 @@ def _memory(value: Any) -> Any:
     return (ctypes.c_char * size).from_address(id(value) + object.__basicsize__)
 
 
-_global_memory = functools.lru_cache(2)(_memory)
+_global_memory = functools.lru_cache(3)(_memory)
 _PYTHONS_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
+_NUMPYS_STATE = np.random.random.__self__  # type: ignore[attr-defined]  # it keeps a spare normal
 _numpys_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
 def _global_generators() -> list[bytes]:
-    return [_global_memory(each).raw for each in (_PYTHONS_GENERATOR, _numpys_generator())]
+    every = _PYTHONS_GENERATOR, _NUMPYS_STATE, _numpys_generator()
+    return [_global_memory(each).raw for each in every]
 
 
 def _state_of(value: Any) -> object:
@@ -58,7 +62,7 @@ def _state_of(value: Any) -> object:
         return bytes(value)
     if isinstance(value, types.GeneratorType) and (frame := value.gi_frame):
         return frame.f_lasti, *map(id, frame.f_locals.values())
-    return _memory(getattr(value, "_bit_generator", value)).raw
+    return _memory(value).raw, _memory(getattr(value, "_bit_generator", value)).raw
 
 
 class Surroundings:
@@ -67,14 +71,23 @@ class Surroundings:
     def __init__(self, step: Any) -> None:
         self._reach = reach = Reach(step)
         self._step, self._is_alone = step, threading.active_count() == 1
+        self._blamed = set[str]()
+        self.made: Container[int] = ()  # the ids of the tensors that the step has made since
         self._variables = [(*each, _item(*each[:2])) for each in reach.variables]
         self._lists = [(each, [*each]) for each in reach.sequences]
         self._states, self._generators = [*map(_state_of, reach.opaque)], _global_generators()
 
-    def _change(self, owner: Any, key: Any, home: str, old: Any, new: Any) -> Change:
-        is_stand_in = isinstance(new, torch.Tensor) and new.is_meta
-        is_sure = self._is_alone or is_stand_in or self._reach.may_write(key, home)
-        return Change(str(key), owner, key, old, new, is_sure)
+    def _is_sure(self, name: str, key: Any, home: str | None) -> bool:
+        return self._is_alone or name in self._blamed or self._reach.may_write(key, home)
+
+    def _change(self, owner: Any, key: Any, home: str | None, old: Any, new: Any) -> Change:
+        name = "a list" if isinstance(owner, list) else str(key)
+        is_sure = self._is_sure(name, key, home) or any(
+            id(each) in self.made or getattr(each, "is_meta", False)
+            for each in tree_leaves(new)
+            if isinstance(each, torch.Tensor)
+        )
+        return Change(name, owner, key, old, new, is_sure)
 
     def changes(self) -> list[Change]:
         found = [
@@ -91,9 +104,10 @@ class Surroundings:
         for now, items in self._changed_lists():
             if isinstance(now, list) and len(now) == len(items):
                 changed = enumerate(zip(items, now, strict=True))
-                found += [Change("a list", now, i, a, b) for i, (a, b) in changed if a is not b]
+                found += [self._change(now, i, None, a, b) for i, (a, b) in changed if a is not b]
             else:
-                found.append(Change(f"a {type(now).__name__}"))
+                name = f"a {type(now).__name__}"
+                found.append(Change(name, is_sure=self._is_sure(name, None, None)))
         if [*map(_state_of, self._reach.opaque)] != self._states:
             found.append(Change("an iterator, an array or a generator of random numbers"))
         if _global_generators() != self._generators:
@@ -102,13 +116,15 @@ class Surroundings:
         return [each for each in found if each.owner is None or not _is_no_state(each)]
 
     def without_others(self, changes: list[Change]) -> list[Change]:
-        """Leaves out those that also come while the step does not run."""
+        """Leaves out those that also come while the step does not run. The rest are then sure."""
         if all(change.is_sure for change in changes):
             return changes
         idle = Surroundings(self._step)
         time.sleep(_IDLE_SECONDS)
         others = {change.name for change in idle.changes()}
-        return [change for change in changes if change.is_sure or change.name not in others]
+        own = [change for change in changes if change.is_sure or change.name not in others]
+        self._blamed.update(change.name for change in own)
+        return own
 
     def _changed_lists(self) -> list[tuple[Any, list[Any]]]:
         """With sets, deques, and dicts that were empty."""
@@ -119,13 +135,14 @@ class Surroundings:
         return found
 
     def restore(self) -> None:
-        """Arrays, iterators and generators of random numbers stay as they are."""
+        """What is not sure stays, and so do arrays, iterators and generators of random numbers."""
         for change in self.changes():
             if change.owner is not None and change.is_sure:
                 assign(change.owner, change.key, change.old)
         for now, items in self._changed_lists():
-            (base := kind_of(type(now)).base).clear(now)
-            (base.update if isinstance(now, set | dict) else base.extend)(now, items)
+            if self._is_sure(f"a {type(now).__name__}", None, None):
+                (base := kind_of(type(now)).base).clear(now)
+                (base.update if isinstance(now, set | dict) else base.extend)(now, items)
 
     def culprit(self, run: Callable[[], object], name: str) -> list[Line]:
         """Runs the step line by line, to find the one that makes the change of this name."""

@@ -59,3 +59,22 @@ def test_a_gpus_attention_has_the_same_rule_and_takes_no_dropout():
         torch.testing.assert_close(fused(0.0), expected, rtol=0, atol=1e-9)
         with pytest.raises(TraceError, match="drops out"):
             fused(0.5)
+
+
+def test_a_gpus_flash_attention_is_causal_from_the_lower_right():
+    """Its operator also returns numbers."""
+    name, (init, xs) = "_scaled_dot_product_flash_attention", problem()
+
+    def step(attention):
+        return lambda h, x: (attention(h, both := torch.cat([h, x], 2), both), h)
+
+    mask = torch.ones(PLACES, 2 * PLACES).tril(PLACES).bool()
+    expected = loop(step(lambda *given: attend(*given, mask)), init, xs)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(
+            name, lambda q, *_: tuple(0 if i in (4, 5) else q + 0 for i in range(9)), "CPU"
+        )
+        found = scan(
+            step(lambda *given: getattr(torch.ops.aten, name)(*given, 0, True)[0]), init, xs
+        )
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)

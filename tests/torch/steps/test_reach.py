@@ -33,11 +33,13 @@ class Agent(nn.Module):
         super().__init__()
         self.config, self.cell, self.episodes, self.frames = config, nn.GRUCell(3, 3), [], 0
         self.replay, self.gone = np.zeros(2**24), weakref.proxy(_ := Config())
+        self.last, self.activation = torch.full((1,), -1), "tanh"
         self.encoder = nn.Sequential(*(nn.Identity() for _ in range(100)))
 
     def step(self, h, x):
         self.device, self.shape, self.sizes, self.rate = x.device, x.shape, [1, 2], np.exp(-1)
-        return self.cell(x, h) * self.config.scale * (self.gone is not None), None
+        h = getattr(torch, self.activation)(self.cell(x, h))
+        return h * self.config.scale * (self.gone is not None), None
 
 
 @pytest.mark.parametrize("config", [Config(), argparse.Namespace(scale=0.5)])
@@ -68,19 +70,21 @@ def agent_at_play():
     def play():
         while not stop.wait(1e-4):
             agent.episodes.append(random.random())
-            agent.frames += 1
+            agent.frames, agent.last = agent.frames + 1, torch.full((1,), agent.frames)
 
     (thread := threading.Thread(target=play)).start()
     yield agent
     stop.set()
     thread.join()
-    assert agent.frames == len(agent.episodes) > 0
+    assert agent.frames == len(agent.episodes) == agent.last + 1
 
 
 def test_other_threads_writes_are_neither_blamed_nor_undone(agent_at_play):
     def step(h, x):
         time.sleep(2e-3)
-        return agent_at_play.step(h * getattr(agent_at_play, "gain", 0.5), x)
+        return agent_at_play.step(
+            h * getattr(agent_at_play, "gain", len(agent_at_play.episodes) >= 0), x
+        )
 
     for _ in range(2):
         scan(step, leaf(2, 3), leaf(5, 2, 3))
@@ -95,6 +99,7 @@ def test_a_write_that_the_code_does_not_show_is_refused_beside_another_thread(ag
 
     with pytest.raises(TraceError, match="changes scale"):
         scan(step, leaf(2, 3), leaf(5, 2, 3))
+    assert config.scale == 0.5
 
 
 def test_computed_names_lead_to_submodules_and_methods():

@@ -84,6 +84,7 @@ REFUSED = {
     "an array": (STATE, lambda h, o: h if np.add(o.array, 1, o.array)[0] < 9 else -h),
     "Python's draws": (STATE, lambda h, o: h if random.random() < 0.99 else -h),
     "NumPy's draws": (STATE, lambda h, o: h if np.random.rand() < 0.99 else -h),
+    "NumPy's normal draws": (STATE, lambda h, o: h if np.random.randn() < 9 else -h),
     "a generator's draws": (STATE, lambda h, o: h if o.rng.random() < 0.99 else -h),
     "an inner iterator": (STATE, lambda h, o: h if next(o.pairs)[0] < 9 else -h),
     "a schedule": (STATE, lambda h, o: o.schedule.step() or h),
@@ -213,9 +214,9 @@ def test_a_counter_is_found_among_many_objects_at_any_call(make, counts):
 @pytest.mark.parametrize("make", [lambda: [0] * 2**20, lambda: np.zeros(2**23)])
 def test_too_many_objects_are_refused_only_if_the_step_can_name_them(make):
     holder = Holder(make())
-    holder.gain = 0.5
+    holder.gain, holder.rest = 0.5, "ta"
     check(lambda h, x: (holder.gain * h + x, None), leaf(2, H), leaf(T, 2, H))
-    for read in lambda: holder.held, lambda: getattr(holder, "_data"[1:]):
+    for read in lambda: holder.held, lambda: getattr(holder, "da" + holder.rest):
         with pytest.raises(TraceError, match=f"too many to search(.|\n)*{__name__.split('.')[-1]}"):
             scan(lambda h, x, read=read: (h + x + read()[0], None), leaf(2, H), leaf(T, 2, H))
 
