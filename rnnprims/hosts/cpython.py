@@ -4,6 +4,9 @@ For one step of a small network, Python would take longer to describe the arrays
 take to run. All of this needs the GIL.
 """
 
+import ctypes
+import pkgutil
+
 import numpy as np
 
 from rnnprims.conf.ports import UNWANTED
@@ -25,6 +28,12 @@ as_integer, new_tuple = c_function("PyLong_AsSsize_t"), c_function("PyTuple_New"
 new_integer, clear_error = c_function("PyLong_FromSsize_t"), c_function("PyErr_Clear")
 call_with = c_function("PyObject_CallOneArg")
 set_item = c_function("PyTuple_SetItem", returns_int=True)
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+# `PyArray_Empty`, from the table of NumPy's C API, where every extension finds it.
+_NUMPY_API = capsule_pointer(pkgutil.resolve_name("numpy._core._multiarray_umath:_ARRAY_API"), None)
+NEW_NDARRAY = ctypes.c_int64.from_address(_NUMPY_API + 8 * 184).value
 
 
 class Interpreter(Record):

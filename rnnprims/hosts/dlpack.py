@@ -3,15 +3,13 @@
 import ctypes
 
 from rnnprims.cpu.arguments import MAX_RANK, Tensor
+from rnnprims.hosts.cpython import capsule_pointer
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import call, local, word
 from rnnprims.runtime.records import Function, Record
 
 _MAJOR_VERSION, _CPU, _N_KINDS = 1, 1, 3
 _KINDS = int.from_bytes(b"iuf", "little")  # NumPy's letters for DLPack's first type codes
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class _DlTensor(Record):
@@ -26,7 +24,7 @@ class _DlTensor(Record):
 def describer_of(tensor_class: type) -> int:
     """The address of the class's `dltensor_from_py_object_no_sync`."""
     capsule = tensor_class.__dlpack_c_exchange_api__  # type: ignore[attr-defined]
-    table = _capsule_pointer(capsule, b"dlpack_exchange_api")
+    table = capsule_pointer(capsule, b"dlpack_exchange_api")
     # A table has its version, the table of an earlier version, and then the functions.
     while table and ctypes.c_uint32.from_address(table).value != _MAJOR_VERSION:
         table = ctypes.c_void_p.from_address(table + 8).value

@@ -19,7 +19,7 @@ from rnnprims.cpu.threading import pool
 from rnnprims.engine import Entry
 from rnnprims.hosts import cpython, dlpack
 from rnnprims.hosts.cpython import INTERPRETER, Interpreter, call_object, drop_reference, item_of
-from rnnprims.jit import executors
+from rnnprims.jit import executors, intrinsics
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import Words, address_of, at, local, set_word, size_of, table_at, word
 from rnnprims.runtime import memory, parallelism, system
@@ -60,7 +60,8 @@ class _Host(Record):
     dtypes: int  # a tuple, by port
     refused: int  # takes the call's arguments
     requires: int  # a tuple, by port, of what raises unless so many bytes fit
-    empty: int  # NumPy's, or the framework's `new_like`
+    new_ndarray: Function
+    new_like: int
     new_buffer: int
     take_scratch: int
     give_back: int
@@ -210,35 +211,42 @@ def _provide_result(own: _PythonCall, port: PortSpec, index: int) -> bool:
 
 
 @jit
+def _call_with_sizes(function: int, first: int, sizes: Words, count: int) -> int:
+    """After the object `first`, unless that is null. Null if it has raised."""
+    objects, is_whole = local(Words), True
+    objects.first = first
+    for index in range(count):
+        set_word(objects, 1 + index, cpython.new_integer(word(sizes, index)))
+        is_whole &= word(objects, 1 + index) != 0
+    start = address_of(objects) + 8 * (first == 0)
+    result = call_object(function, start, count + (first != 0), 0) if is_whole else 0
+    for index in range(count):
+        drop_reference(word(objects, 1 + index))
+    return result
+
+
+@jit
 def _new_array(own: _PythonCall, index: int, new_buffer: int) -> int:
     """For the port of this index, and described as its argument. Null if that has raised."""
     host = own.host
     port = own.call.ports[index]
     tensor = own.tensors[index]
-    objects = local(Words)
-    nbytes, array = shape_like(tensor, port, own.call.sizes), 0
-    if nbytes > SURELY_FITS:
-        size = cpython.new_integer(nbytes)
-        answer = _tell(item_of(host.requires, index), size)
-        drop_reference(size)
+    shape = local(Words)
+    shape.first = shape_like(tensor, port, own.call.sizes)
+    if shape.first > SURELY_FITS:
+        answer = _call_with_sizes(item_of(host.requires, index), 0, shape, 1)
+        drop_reference(answer)
         if not answer:
             return 0
-    shape = cpython.new_tuple(port.rank)
-    is_whole = shape != 0
     for axis in range(port.rank):
-        size = cpython.new_integer(size_along(port, axis, own.call.sizes)) if is_whole else 0
-        set_word(objects, 1 + axis, size)
-        is_whole = size != 0 and cpython.set_item(shape, axis, size) == 0
-    if is_whole and port.usage & BUFFER:
-        array = cpython.call_with(new_buffer, word(objects, 1))
-    elif is_whole and host.describe:
-        objects.first = word(own.values, 0)
-        array = call_object(host.empty, objects, 1 + port.rank, 0)
-    elif is_whole:
-        objects.first = shape
-        set_word(objects, 1, item_of(host.dtypes, index))
-        array = call_object(host.empty, objects, 2, 0)
-    drop_reference(shape)
+        set_word(shape, axis, size_along(port, axis, own.call.sizes))
+    if port.usage & BUFFER:
+        array = _call_with_sizes(new_buffer, 0, shape, 1)
+    elif host.describe:
+        array = _call_with_sizes(host.new_like, word(own.values, 0), shape, port.rank)
+    else:
+        dtype = cpython.new_reference(item_of(host.dtypes, index))  # which the array takes over
+        array = intrinsics.call(host.new_ndarray, port.rank, shape, dtype, 0)
     if array:
         set_word(own.call.args, port.role, own.tensors[index - port.index])
         cpython.describe(host.python, array, tensor)
@@ -266,7 +274,7 @@ def _builtin(
         "dtypes": tuple(port.dtype for port in ports),
         "refused": refused,
         "requires": tuple(functools.partial(memory.require, port.role) for port in ports),
-        "empty": framework.new_like if framework else NUMPY.empty,
+        "new_like": framework and framework.new_like,
         "new_buffer": framework.new_buffer if framework else NUMPY.empty_bytes,
         "take_scratch": memory.take_scratch,
         "give_back": memory.spare_scratch.append,
@@ -279,6 +287,7 @@ def _builtin(
         python=anything[0], binding=anything[1], pool=pool.POOL, limit=parallelism.LIMIT,
         checks_overlap=checks_overlap, slots=np.array(slots, np.int64), n_results=len(results),
         most_kept_bytes=most_kept_bytes, small_scratch=_SMALL_SCRATCH,
+        new_ndarray=cpython.NEW_NDARRAY,
         describe=dlpack.describer_of(framework.tensor_class) if framework else 0,
         **{name: 0 if value is None else id(value) for name, value in objects.items()},
     )  # fmt: skip

@@ -19,7 +19,7 @@ class ArrayBackend:
     """NumPy's. Each check raises an error that starts with `name`. The checks of an array's memory
     see only its `view`, so they serve other libraries' backends too."""
 
-    empty: Any = staticmethod(np.empty)  # (shape, dtype). Compiled code calls it for each result
+    empty: Any = staticmethod(np.empty)  # (shape, dtype)
 
     def view(self, array: Array) -> np.ndarray:
         """With the array's address, shape, strides and flags. Its elements may not be readable."""

@@ -4,6 +4,7 @@ RNNPRIMS_TEST_SEEDS=0:10000 chooses the problems.
 """
 
 import contextlib
+import ctypes
 import os
 import random
 import signal
@@ -17,6 +18,7 @@ import rnnprims as rp
 from rnnprims.conf.extents import PAGE
 from rnnprims.conf.static import CONFIGS
 from rnnprims.conf.target import LINE
+from rnnprims.hosts import cpython
 from rnnprims.hosts import python as python_host
 from rnnprims.primitive.forward import new_receipt
 from rnnprims.runtime import memory
@@ -192,6 +194,11 @@ def check_gaps(buffer, header, conf, name):
     assert (buffer[end:] == POISON).all()
 
 
+@ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int, ctypes.POINTER(ctypes.c_int64), ctypes.py_object)
+def new_ndarray(rank, shape, dtype):
+    return python_host.NUMPY.empty(tuple(shape[:rank]), dtype)
+
+
 @contextlib.contextmanager
 def allocating_from(guards):
     """Also for what the library allocates: results, packed weights and the kernels' tables."""
@@ -206,6 +213,7 @@ def allocating_from(guards):
 
     with (
         mock.patch.object(python_host, "NUMPY", guards),
+        mock.patch.object(cpython, "NEW_NDARRAY", ctypes.cast(new_ndarray, ctypes.c_void_p).value),
         mock.patch("rnnprims.primitive.engines.NUMPY", guards),
         mock.patch.object(memory, "aligned_empty", guards.empty_bytes),
         mock.patch.object(memory, "take_scratch", guards.empty_bytes),

@@ -1,8 +1,10 @@
 """Streams give the bits of the whole-sequence call."""
 
 import copy
+import gc
 import itertools
 import pickle
+import sys
 import tracemalloc
 
 import ml_dtypes
@@ -298,3 +300,13 @@ def test_small_calls_ask_python_for_no_scratch_even_after_a_refusal(monkeypatch)
         stream.step(x, x)
     stream.step(x)
     assert not asked
+
+
+def test_results_neither_keep_nor_lose_a_reference_to_their_dtype():
+    net, x = rp.LSTM(3, 4), np.ones((1, 1, 3), np.float32)
+    net(x)
+    gc.collect()  # or a collection could drop other arrays meanwhile
+    before = sys.getrefcount(x.dtype)
+    assert all(net(x)[0].flags.owndata for _ in range(100))
+    after = sys.getrefcount(x.dtype)
+    assert after == before
