@@ -204,7 +204,7 @@ def _rehearse(call: UsersStep, inputs: Any, tree: Any, before: Surroundings) -> 
             forms, carry, ys = call.call_step(inputs)
         rehearsal.follow(rehearsal.sign_end(carry + ys))
         rehearsal.run_backwards()
-        before.made = {*map(id, rehearsal.made)}
+        before.made = {id(tensor): tensor for tensor in rehearsal.made}
         changes = before.changes()
         left: list[Any] = [Leftover.of(change, rehearsal.numbers, changes) for change in changes]
         if None in left:
@@ -213,6 +213,9 @@ def _rehearse(call: UsersStep, inputs: Any, tree: Any, before: Surroundings) -> 
         plan, closed, numbers, places = rehearsal.follow(sign)
     except (UnrehearsedError, Refusal, Exception):  # a recording will meet any real error again
         return None
+    except KeyboardInterrupt:
+        before.restore()  # no stand-in stays
+        raise
     for each in left:  # no stand-in stays, even if the plan fails
         assign(each.change.owner, each.change.key, each.change.old)
     closed = [rehearsal.tensors[each] if type(each) is int else each for each in closed]
@@ -255,7 +258,8 @@ class _Take:
     def keep(self, before: Surroundings) -> list[Change]:
         """Notes the changes that are leftovers, and gives the others."""
         read = {*map(id, self.recording.closed)}
-        before.made = self.recording.tensors.keys() - read
+        made = {key: each for key, (each, _) in self.recording.tensors.items() if key not in read}
+        before.made = weakref.WeakValueDictionary(made)
         changes = before.changes()
         found = [Leftover.of(change, read, changes) for change in changes]
         self.left = [each for each in found if each]

@@ -202,7 +202,8 @@ class Reach:
         self.variables: list[tuple[Any, str, str]] = []
         self.sequences, self.empty, self.opaque = list[Any](), list[Any](), list[Any]()
         self._open, self._classes, self._seen = {_LIBRARY}, set[type](), dict[int, Any]()
-        self._computes_names, self._ends = False, set[str]()  # with which those may start or end
+        self._computes_names = False
+        self._ends: tuple[str, ...] = ()  # with which those names may start or end
         self._held: list[tuple[dict[Any, Any], str]] = []  # attributes that wait for their names
         self._pending, self._room = [step], _MOST_ITEMS
         while self._pending:
@@ -212,9 +213,17 @@ class Reach:
 
     def may_write(self, key: object, home: str | None) -> bool:
         """Whether the code shows a way to write this attribute or, with no `home`, this item."""
+        if key in self._stored or ("setattr" in self.names and self._may_compute(key)):
+            return True
         if home is None:
             return _ITEM_OF in self._stored and (type(key) is not str or key in self._strings)
-        return key in self._stored or home == _LIBRARY
+        return home == _LIBRARY
+
+    def _may_compute(self, name: object) -> bool:
+        if type(name) is not str or name.startswith("__"):
+            return False
+        is_numbered = name.isdigit() or name.rstrip("0123456789") in self._strings
+        return is_numbered or name.startswith(self._ends) or name.endswith(self._ends)
 
     def _follow_pending(self) -> None:
         for value in self._pending:  # which grows
@@ -231,12 +240,8 @@ class Reach:
     def _release(self, known: Set[str]) -> None:
         """What the code that was just reached has named or opened."""
         if self._computes_names:
-            ends = tuple(self._ends)
             self.names |= self._strings
-            for name in (key for items, _ in self._held for key in items if type(key) is str):
-                is_like = name.startswith(ends) or name.endswith(ends) or name.isdigit()
-                if is_like and not name.startswith("__"):
-                    self.names.add(name)
+            self.names.update(k for items, _ in self._held for k in items if self._may_compute(k))
         new, held, self._held = self.names - known, self._held, []
         for items, home in held:
             self._offer(items, home, new)
@@ -306,7 +311,7 @@ class Reach:
             self._pending += self._watch(value, value, None).values()
         else:
             self._spend(len(value), value)
-            self._pending += kind.base.__iter__(value)
+            self._pending += value if type(value) is kind.base else kind.base.__iter__(value)
             self.sequences += [value] * (kind.base is not tuple)
         if type(value) is not kind.base:
             self._follow_object(value, kind)
@@ -345,7 +350,7 @@ class Reach:
         if code.opens:
             self._open.add(home)
         if code.opens or not _BY_NAME.isdisjoint(code.names):
-            self._computes_names, self._ends = True, self._ends | code.strings
+            self._computes_names, self._ends = True, (*{*self._ends, *code.strings},)
         self._pending += value.__defaults__, value.__kwdefaults__, value.__dict__
         for name, cell in zip(value.__code__.co_freevars, cells, strict=True):
             self.variables.append((cell, name, _SHUT))

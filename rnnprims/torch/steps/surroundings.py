@@ -77,17 +77,20 @@ class Surroundings:
         self._lists = [(each, [*each]) for each in reach.sequences]
         self._states, self._generators = [*map(_state_of, reach.opaque)], _global_generators()
 
-    def _is_sure(self, name: str, key: Any, home: str | None) -> bool:
-        return self._is_alone or name in self._blamed or self._reach.may_write(key, home)
+    def _is_sure(self, name: str, key: Any, home: str | None, new: Any) -> bool:
+        if self._is_alone or name in self._blamed or self._reach.may_write(key, home):
+            return True
+        tensors = (each for each in tree_leaves(new) if isinstance(each, torch.Tensor))
+        return any(id(each) in self.made or each.is_meta for each in tensors)
 
     def _change(self, owner: Any, key: Any, home: str | None, old: Any, new: Any) -> Change:
         name = "a list" if isinstance(owner, list) else str(key)
-        is_sure = self._is_sure(name, key, home) or any(
-            id(each) in self.made or getattr(each, "is_meta", False)
-            for each in tree_leaves(new)
-            if isinstance(each, torch.Tensor)
-        )
-        return Change(name, owner, key, old, new, is_sure)
+        return Change(name, owner, key, old, new, self._is_sure(name, key, home, new))
+
+    def _refilling(self, container: Any) -> Change:
+        name = f"a {type(container).__name__}"
+        items = items_of(container) if isinstance(container, dict) else [*container]
+        return Change(name, is_sure=self._is_sure(name, None, None, items))
 
     def changes(self) -> list[Change]:
         found = [
@@ -106,8 +109,7 @@ class Surroundings:
                 changed = enumerate(zip(items, now, strict=True))
                 found += [self._change(now, i, None, a, b) for i, (a, b) in changed if a is not b]
             else:
-                name = f"a {type(now).__name__}"
-                found.append(Change(name, is_sure=self._is_sure(name, None, None)))
+                found.append(self._refilling(now))
         if [*map(_state_of, self._reach.opaque)] != self._states:
             found.append(Change("an iterator, an array or a generator of random numbers"))
         if _global_generators() != self._generators:
@@ -117,11 +119,11 @@ class Surroundings:
 
     def without_others(self, changes: list[Change]) -> list[Change]:
         """Leaves out those that also come while the step does not run. The rest are then sure."""
-        if all(change.is_sure for change in changes):
-            return changes
-        idle = Surroundings(self._step)
-        time.sleep(_IDLE_SECONDS)
-        others = {change.name for change in idle.changes()}
+        others = set()
+        if not all(change.is_sure for change in changes):
+            idle = Surroundings(self._step)
+            time.sleep(_IDLE_SECONDS)
+            others = {change.name for change in idle.changes()}
         own = [change for change in changes if change.is_sure or change.name not in others]
         self._blamed.update(change.name for change in own)
         return own
@@ -140,7 +142,7 @@ class Surroundings:
             if change.owner is not None and change.is_sure:
                 assign(change.owner, change.key, change.old)
         for now, items in self._changed_lists():
-            if self._is_sure(f"a {type(now).__name__}", None, None):
+            if self._refilling(now).is_sure:
                 (base := kind_of(type(now)).base).clear(now)
                 (base.update if isinstance(now, set | dict) else base.extend)(now, items)
 

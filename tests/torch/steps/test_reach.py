@@ -70,13 +70,13 @@ def agent_at_play():
     def play():
         while not stop.wait(1e-4):
             agent.episodes.append(random.random())
-            agent.frames, agent.last = agent.frames + 1, torch.full((1,), agent.frames)
+            agent.frames, agent.last = agent.frames + 1, agent.last + 1
 
     (thread := threading.Thread(target=play)).start()
     yield agent
     stop.set()
     thread.join()
-    assert agent.frames == len(agent.episodes) == agent.last + 1
+    assert agent.frames == len(agent.episodes) == agent.last + 1 > 0
 
 
 def test_other_threads_writes_are_neither_blamed_nor_undone(agent_at_play):
@@ -102,6 +102,22 @@ def test_a_write_that_the_code_does_not_show_is_refused_beside_another_thread(ag
     assert config.scale == 0.5
 
 
+def test_a_buffer_and_a_list_are_restored_beside_another_thread(agent_at_play):
+    module, seen = nn.Module(), []
+    module.register_buffer("count", torch.zeros(()))
+    keep = seen.append
+
+    def counting(h, x):
+        module.count = module.count + 1
+        return h + x, None
+
+    scan(counting, leaf(2, 3), leaf(0, 2, 3))
+    for step in counting, lambda h, x: (h + x, keep(h)):
+        with pytest.raises(TraceError, match="outside the carry"):
+            scan(step, leaf(2, 3), leaf(5, 2, 3))
+    assert module.count == 0 and not seen
+
+
 def test_computed_names_lead_to_submodules_and_methods():
     seen = []
 
@@ -116,10 +132,10 @@ def test_computed_names_lead_to_submodules_and_methods():
     class Outer(nn.Module):
         def __init__(self):
             super().__init__()
-            self.c0, self.kind = Inner(), "counting"
+            self.c0, self.prefix, self.kind = Inner(), "c", "counting"
 
         def forward(self, h, x):
-            return getattr(self.__getattr__(f"c{0}"), f"{self.kind}_step")(h + x), None
+            return getattr(getattr(self, self.prefix + str(0)), f"{self.kind}_step")(h + x), None
 
     with pytest.raises(TraceError, match="changes a list"):
         scan(Outer(), leaf(2, 3), leaf(5, 2, 3))
