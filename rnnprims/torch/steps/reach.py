@@ -26,6 +26,7 @@ import torch
 
 from rnnprims.torch.steps.refusal import Refusal
 
+MISSING = object()
 _MOST_ITEMS = 1_000_000
 _ITEM = 64  # bytes of an array that count as one
 _USERS = "<user>"
@@ -39,7 +40,6 @@ _BY_NAME |= {"__getattr__", "__getattribute__", "__setattr__"}
 _OPENERS = {"vars", "globals", "eval", "exec"}
 _MUTATORS = "append appendleft extend insert add update setdefault pop popleft popitem remove clear"
 _MUTATORS += " discard rotate sort reverse"
-_ITEM_OF = "[]"  # among the names that are stored, it stands for the items of any container
 _SPECIAL = "call getattr setattr getitem setitem missing iter next enter exit get set wrapped len"
 _SPECIAL += " bool float add radd iadd mul rmul matmul"
 # The attributes that Python and PyTorch use, where the step names none.
@@ -130,6 +130,7 @@ def _new_kind(kind: type) -> _Kind:
 class _Code(NamedTuple):
     names: set[str]
     stored: set[str]
+    mutated: set[str]  # of containers
     strings: set[str]
     of_globals: set[str]
     called: set[str]  # of those
@@ -143,13 +144,16 @@ class _Code(NamedTuple):
 @functools.lru_cache(16384)
 def _code_of(code: types.CodeType) -> _Code:
     """With the functions within it."""
-    found = _Code({*code.co_names} - {"__init__", "__new__"}, set(), set(), set(), set(), set())
-    for each in dis.get_instructions(code):
+    found, steps = _Code(*(set() for _ in _Code._fields)), [*dis.get_instructions(code)]
+    found.names.update({*code.co_names} - {"__init__", "__new__"})
+    for index, each in enumerate(steps):
         action, _, target = each.opname.partition("_")
         if action in ("STORE", "DELETE") and target in ("ATTR", "GLOBAL", "DEREF"):
             found.stored.add(each.argval)
-        elif action in ("STORE", "DELETE") and target in ("SUBSCR", "SLICE"):
-            found.stored.add(_ITEM_OF)
+        elif action in ("STORE", "DELETE") and target == "SUBSCR":  # with a simple key
+            found.mutated.add(str(steps[index - 2].argval))
+        elif target in ("ATTR", "METHOD") and each.argval in _MUTATORS.split():
+            found.mutated.add(str(steps[index - 1].argval))
         if target == "GLOBAL":
             found.of_globals.add(each.argval)
             found.called.update([each.argval] * ("NULL" in each.argrepr))
@@ -162,8 +166,6 @@ def _code_of(code: types.CodeType) -> _Code:
         if isinstance(constant, types.CodeType):
             for ours, inner in zip(found, _code_of(constant), strict=True):
                 ours |= inner
-    if not found.names.isdisjoint(_MUTATORS.split()):
-        found.stored.add(_ITEM_OF)
     if "setattr" in found.names:
         found.stored.update(found.strings)
     if "globals" in found.of_globals:
@@ -171,11 +173,13 @@ def _code_of(code: types.CodeType) -> _Code:
     return found
 
 
-def cell_content(cell: types.CellType, default: object = None) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return default
+def item_of(owner: Any, name: str) -> Any:
+    """Of a cell, a dict of globals, or an object with slots."""
+    if type(owner) is types.CellType:
+        with contextlib.suppress(ValueError):
+            return owner.cell_contents
+        return MISSING
+    return owner.get(name, MISSING) if type(owner) is dict else getattr(owner, name, MISSING)
 
 
 def items_of(mapping: Any) -> dict[Any, Any]:
@@ -202,7 +206,7 @@ class Reach:
         self.variables: list[tuple[Any, str, str]] = []
         self.sequences, self.empty, self.opaque = list[Any](), list[Any](), list[Any]()
         self._open, self._classes, self._seen = {_LIBRARY}, set[type](), dict[int, Any]()
-        self._computes_names = False
+        self._computes_names, self._mutated = False, set[str]()
         self._ends: tuple[str, ...] = ()  # with which those names may start or end
         self._held: list[tuple[dict[Any, Any], str]] = []  # attributes that wait for their names
         self._pending, self._room = [step], _MOST_ITEMS
@@ -211,13 +215,17 @@ class Reach:
             self._follow_pending()
             self._release(known)
 
-    def may_write(self, key: object, home: str | None) -> bool:
+    def may_write(self, owner: Any, key: object, home: str | None) -> bool:
         """Whether the code shows a way to write this attribute or, with no `home`, this item."""
         if key in self._stored or ("setattr" in self.names and self._may_compute(key)):
             return True
-        if home is None:
-            return _ITEM_OF in self._stored and (type(key) is not str or key in self._strings)
-        return home == _LIBRARY
+        if home is not None:
+            return home == _LIBRARY
+        named = [items.get(name) for _, _, items, _ in self.namespaces for name in self._mutated]
+        named += (
+            item_of(place, name) for place, name, _ in self.variables if name in self._mutated
+        )
+        return any(each is owner for each in named)
 
     def _may_compute(self, name: object) -> bool:
         if type(name) is not str or name.startswith("__"):
@@ -345,6 +353,7 @@ class Reach:
             return
         code = _code_of(value.__code__)
         self._stored |= code.stored
+        self._mutated |= code.mutated
         self._strings |= code.strings
         self.names |= code.names
         if code.opens:
@@ -354,7 +363,7 @@ class Reach:
         self._pending += value.__defaults__, value.__kwdefaults__, value.__dict__
         for name, cell in zip(value.__code__.co_freevars, cells, strict=True):
             self.variables.append((cell, name, _SHUT))
-            self._pending.append(None if name == "__class__" else cell_content(cell))
+            self._pending.append(None if name == "__class__" else item_of(cell, name))
         self.variables += ((scope, name, _SHUT) for name in code.of_globals)
         for name in scope.keys() & code.of_globals:
             self._follow_global(scope.get(name), home, name in code.called)

@@ -16,10 +16,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from rnnprims.torch.steps.reach import Reach, cell_content, items_of, kind_of
+from rnnprims.torch.steps.reach import MISSING, Reach, item_of, items_of, kind_of
 from rnnprims.torch.steps.refusal import Line, is_users, users_lines
 
-_MISSING = object()
 _IDLE_SECONDS = 0.1
 _VALUES = int, float, complex, str, bytes, np.generic, torch.device  # equal ones are the same
 
@@ -35,6 +34,7 @@ class Change(NamedTuple):
     old: Any = None
     new: Any = None
     is_sure: bool = True
+    place: object = None  # tells it from others of its name
 
 
 def _memory(value: Any) -> Any:
@@ -71,38 +71,41 @@ class Surroundings:
     def __init__(self, step: Any) -> None:
         self._reach = reach = Reach(step)
         self._step, self._is_alone = step, threading.active_count() == 1
-        self._blamed = set[str]()
+        self._blamed = set[object]()
         self.made: Container[int] = ()  # the ids of the tensors that the step has made since
-        self._variables = [(*each, _item(*each[:2])) for each in reach.variables]
+        self._variables = [(*each, item_of(*each[:2])) for each in reach.variables]
         self._lists = [(each, [*each]) for each in reach.sequences]
         self._states, self._generators = [*map(_state_of, reach.opaque)], _global_generators()
 
-    def _is_sure(self, name: str, key: Any, home: str | None, new: Any) -> bool:
-        if self._is_alone or name in self._blamed or self._reach.may_write(key, home):
+    def _is_sure(self, place: object, owner: Any, key: Any, home: str | None, new: Any) -> bool:
+        if self._is_alone or place in self._blamed or self._reach.may_write(owner, key, home):
             return True
         tensors = (each for each in tree_leaves(new) if isinstance(each, torch.Tensor))
         return any(id(each) in self.made or each.is_meta for each in tensors)
 
     def _change(self, owner: Any, key: Any, home: str | None, old: Any, new: Any) -> Change:
         name = "a list" if isinstance(owner, list) else str(key)
-        return Change(name, owner, key, old, new, self._is_sure(name, key, home, new))
+        place = id(owner) if home is None else (id(owner), key)
+        return Change(
+            name, owner, key, old, new, self._is_sure(place, owner, key, home, new), place
+        )
 
     def _refilling(self, container: Any) -> Change:
-        name = f"a {type(container).__name__}"
         items = items_of(container) if isinstance(container, dict) else [*container]
-        return Change(name, is_sure=self._is_sure(name, None, None, items))
+        is_sure = self._is_sure(id(container), container, None, None, items)
+        return Change(f"a {type(container).__name__}", is_sure=is_sure, place=id(container))
 
     def changes(self) -> list[Change]:
         found = [
             self._change(owner, name, home, old, new)
             for owner, name, home, old in self._variables
-            if (new := _item(owner, name)) is not old
+            if (new := item_of(owner, name)) is not old
         ]
         for owner, now, old, home in self._reach.namespaces:
             values = dict.values(now) if isinstance(now, dict) else now.values()
             if len(values) != len(old) or not all(map(operator.is_, [*values], old.values())):
                 new = items_of(now)
-                pairs = ((key, old.get(key, _MISSING), new.get(key, _MISSING)) for key in old | new)
+                pairs = ((key, old.get(key, MISSING), new.get(key, MISSING)) for key in old | new)
                 found += [self._change(owner, k, home, a, b) for k, a, b in pairs if a is not b]
         for now, items in self._changed_lists():
             if isinstance(now, list) and len(now) == len(items):
@@ -114,7 +117,7 @@ class Surroundings:
             found.append(Change("an iterator, an array or a generator of random numbers"))
         if _global_generators() != self._generators:
             is_sure = self._is_alone or "random" in self._reach.names
-            found.append(Change("the global generator of random numbers", is_sure=is_sure))
+            found.append(Change("the global generator of random numbers", is_sure=is_sure, place=0))
         return [each for each in found if each.owner is None or not _is_no_state(each)]
 
     def without_others(self, changes: list[Change]) -> list[Change]:
@@ -123,9 +126,9 @@ class Surroundings:
         if not all(change.is_sure for change in changes):
             idle = Surroundings(self._step)
             time.sleep(_IDLE_SECONDS)
-            others = {change.name for change in idle.changes()}
-        own = [change for change in changes if change.is_sure or change.name not in others]
-        self._blamed.update(change.name for change in own)
+            others = {change.place for change in idle.changes()}
+        own = [change for change in changes if change.is_sure or change.place not in others]
+        self._blamed.update(change.place for change in own)
         return own
 
     def _changed_lists(self) -> list[tuple[Any, list[Any]]]:
@@ -170,7 +173,7 @@ class Surroundings:
 
 def _is_no_state(change: Change) -> bool:
     """To undo an import would break the next one."""
-    is_import = change.old is _MISSING and isinstance(change.new, types.ModuleType)
+    is_import = change.old is MISSING and isinstance(change.new, types.ModuleType)
     return is_import or change.name == "__warningregistry__" or _equal(change.old, change.new)
 
 
@@ -182,16 +185,10 @@ def _equal(old: Any, new: Any) -> bool:
     return old is new or (isinstance(old, _VALUES) and bool(old == new))
 
 
-def _item(owner: Any, name: str) -> Any:
-    if type(owner) is types.CellType:
-        return cell_content(owner, _MISSING)
-    return owner.get(name, _MISSING) if type(owner) is dict else getattr(owner, name, _MISSING)
-
-
 def assign(owner: Any, key: Any, value: object) -> None:
     if isinstance(owner, dict | list):
         base = kind_of(type(owner)).base
-        base.__delitem__(owner, key) if value is _MISSING else base.__setitem__(owner, key, value)
+        base.__delitem__(owner, key) if value is MISSING else base.__setitem__(owner, key, value)
     else:
         key = "cell_contents" if isinstance(owner, types.CellType) else key
-        delattr(owner, key) if value is _MISSING else setattr(owner, key, value)
+        delattr(owner, key) if value is MISSING else setattr(owner, key, value)

@@ -82,6 +82,8 @@ def agent_at_play():
 def test_other_threads_writes_are_neither_blamed_nor_undone(agent_at_play):
     def step(h, x):
         time.sleep(2e-3)
+        (own := []).append(h)
+        own[0] = x
         return agent_at_play.step(
             h * getattr(agent_at_play, "gain", len(agent_at_play.episodes) >= 0), x
         )
