@@ -36,6 +36,7 @@ _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 REPLICATE = "_replicate_for_data_parallel"  # the method that copies a module for another GPU
+GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 is_profiling = torch.autograd._profiler_enabled
 mark_copy_on_write, is_copy_on_write = torch._lazy_clone, vars(torch._C)["_is_cow_tensor"]
 count_holders = vars(torch._C.TensorBase)["_use_count"]  # of a tensor, with Python as one

@@ -1,9 +1,9 @@
 """Finds out what a step does, at every call, and the plan that does the same over a sequence."""
 
-import contextlib
 import gc
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from rnnprims.torch.steps.rows import prove_alike
 from rnnprims.torch.steps.spans import Spans
 from rnnprims.torch.steps.surroundings import Change, Surroundings, assign
 
+_DIFFERS = "differs from call to call, by state outside the carry", refusal.HIDDEN
 _KEPT = 256  # plans, and paths through the trees
 _plans: dict[Any, list[StepPlan]] = {}  # by recording. They differ in the numbers that they pin
 _rehearsals: dict[Any, tuple[list[Tensor], dict[Any, Any]]] = {}  # stand-ins, and a tree of calls
@@ -71,8 +72,16 @@ class Leftover(NamedTuple):
     new: list[Tensor]
 
     @staticmethod
-    def of(change: Change, read: Container[int], changes: list[Change]) -> "Leftover | None":
-        """`read` has the ids of the tensors that the step has used. So is one that it moves."""
+    def among(changes: list[Change], read: Container[int]) -> "list[Leftover | None]":
+        """None for each that is none. `read` has the ids of the tensors that the step has used."""
+        if not changes:
+            return []
+        placed = Counter(id(leaf) for change in changes for leaf in tree_leaves(change.new))
+        return [Leftover.of(change, read, placed) for change in changes]
+
+    @staticmethod
+    def of(change: Change, read: Container[int], placed: Counter[int]) -> "Leftover | None":
+        """A tensor that another change has `placed` is used too."""
         if not change.is_sure:
             return None
         old, new = list[Tensor](), list[Tensor]()
@@ -81,8 +90,8 @@ class Leftover(NamedTuple):
         except TypeError:
             return None
         alike = forms[0] == forms[1] and [t.shape for t in old] == [t.shape for t in new]
-        moved = {id(t) for other in changes if other is not change for t in tree_leaves(other.new)}
-        is_read = any(id(tensor) in read or id(tensor) in moved for tensor in old)
+        own = [*map(id, new)]
+        is_read = any(key in read or placed[key] > own.count(key) for key in map(id, old))
         return Leftover(change, forms[1], new) if new and alike and not is_read else None
 
 
@@ -97,13 +106,36 @@ class Capture(NamedTuple):
     left: list[Leftover]
     places: list[list[int | None]]
 
+    def does_as(self, other: "Capture") -> bool:
+        is_same = self.plan is other.plan and repr(self.numbers) == repr(other.numbers)
+        pairs = zip(self.closed, other.closed, strict=False)
+        return is_same and all(a is b or _equal(a, b) for a, b in pairs)
+
 
 class RetypedError(Exception):
     """The step gives the carry other dtypes, as under autocast. They are its argument."""
 
 
 def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans) -> Capture:
-    """`xs` are whole sequences."""
+    """`xs` are whole sequences. A step whose state cannot all be read is called for each of them,
+    as the loop would call it, and must do the same each time."""
+    before = Surroundings(call.step)
+    try:
+        found = _capture_once(call, carry, xs, spans, before)
+        if before.reach.is_blind:
+            settled = before.again()
+            for _ in range(spans.steps - 1):
+                if not found.does_as(_capture_once(call, carry, xs, spans, settled)):
+                    raise Refusal(*_DIFFERS)
+    except BaseException:
+        before.restore()
+        raise
+    return found
+
+
+def _capture_once(
+    call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans, before: Surroundings
+) -> Capture:
     narrow = context.is_any_autocast_enabled() and torch.get_autocast_dtype(xs[0].device.type)
     key = (
         call.code(), call.carry, call.x, torch.get_default_dtype(), torch.is_grad_enabled(), narrow,
@@ -111,18 +143,23 @@ def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans
         *[(t.shape, t.dtype, t.device) for t in carry],
         *[(t.shape[1:], t.dtype, t.device, t.requires_grad) for t in xs],
     )  # fmt: skip
-    known = _rehearsals.get(key)
-    before = Surroundings(call.step)
-    if known and known[1]:
-        for attempt in range(min(threading.active_count(), 2)):  # another thread may spoil one
-            if found := _rehearse(call, *known, Surroundings(call.step) if attempt else before):
-                return found
-            before.restore()
+    first = (
+        None  # a rehearsal whose changes may have stayed, so that later calls must agree with it
+    )
+    inputs, tree = _rehearsals.get(key) or ([], {})
+    # Another thread may spoil one attempt.
+    for attempt in range(min(threading.active_count(), 2) if tree else 0):
+        rehearsal = Rehearsal(inputs, tree)
+        found = _rehearse(call, rehearsal, before.again() if attempt else before)
+        if found and (first is None or first.agrees(rehearsal)):
+            return found
+        before.restore()
+        if not attempt and any(c.is_sure or before.reach.hides_writes for c in before.changes()):
+            first = rehearsal
     firsts = [spans._replace(steps=1).filled(x[:1])[0] for x in xs]
-    with contextlib.ExitStack() as undo:
-        undo.callback(before.restore)
-        take, plan = _record(call, carry, firsts, spans, before, undo)
-        undo.pop_all()
+    take, plan = _record(call, carry, firsts, spans, before)
+    if first is not None and not first.agrees(take.prompter):
+        raise Refusal(*_DIFFERS)
     if len(_paths) >= _KEPT:
         _rehearsals.clear()
         _paths.clear()
@@ -135,7 +172,7 @@ def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans
         prompter.numbers.get(id(tensor), tensor if id(tensor) in prompter.literals else None)
         for tensor in recording.closed
     ]
-    if prompter.path is not None and not recording.fresh and all(c is not None for c in closed):
+    if prompter.replies is not None and not recording.fresh and all(c is not None for c in closed):
         _paths.append(end := prompter.add_to(_rehearsals[key][1]))
         sign = take.forms, *[(left.form, prompter.sign(left.new)) for left in take.left]
         end[sign] = {}, (plan, closed, recording.numbers, take.places)
@@ -146,7 +183,7 @@ def without_steps(call: UsersStep, carry: list[Tensor], xs: list[Tensor]) -> Any
     """The y of a sequence that has no steps. The step is called only for their shapes."""
     before = Surroundings(call.step)
     try:
-        take = _Take(call, carry, [x.new_zeros(x.shape[1:]) for x in xs])
+        take = before.watch(lambda: _Take(call, carry, [x.new_zeros(x.shape[1:]) for x in xs]))
     finally:
         before.restore()
     ys = (y.new_empty(0, *y.shape) for y in take.results[len(carry) :])
@@ -186,7 +223,8 @@ def prove_loop(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Sp
             first = Spans(1, len(lengths), False, lengths)
             if first.batch > 1:
                 xs = [first.filled(samples.of(x)[:1])[0] for x in xs]
-                take = _Take(call._replace(step=step), [*map(samples.of, carry)], xs, True)
+                call_on_samples, carry = call._replace(step=step), [*map(samples.of, carry)]
+                take = before.watch(lambda: _Take(call_on_samples, carry, xs, True))
                 prove_alike(take.recording, take.carry + take.ys, first.batch)
     except RuntimeError as error:
         what = f"fails on the sample that is to show that its rows stay apart ({error})"
@@ -195,27 +233,28 @@ def prove_loop(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Sp
         before.restore()
 
 
-def _rehearse(call: UsersStep, inputs: Any, tree: Any, before: Surroundings) -> Capture | None:
+def _rehearse(call: UsersStep, rehearsal: Rehearsal, before: Surroundings) -> Capture | None:
     if context.has_saved_tensor_hooks():  # which must see the same as after a recording
         with context.unremembered():
-            return _rehearse(call, inputs, tree, before)
-    try:
-        with Rehearsal(inputs, tree) as rehearsal:
-            forms, carry, ys = call.call_step(inputs)
+            return _rehearse(call, rehearsal, before)
+
+    def run() -> Any:
+        with rehearsal:
+            forms, carry, ys = call.call_step([*rehearsal.tensors])
         rehearsal.follow(rehearsal.sign_end(carry + ys))
         rehearsal.run_backwards()
+        return forms
+
+    try:
+        forms = before.watch(run)
         before.made = {id(tensor): tensor for tensor in rehearsal.made}
-        changes = before.changes()
-        left: list[Any] = [Leftover.of(change, rehearsal.numbers, changes) for change in changes]
+        left: list[Any] = Leftover.among(before.changes(), rehearsal.numbers)
         if None in left:
             return None
         sign = forms, *[(each.form, rehearsal.sign(each.new)) for each in left]
         plan, closed, numbers, places = rehearsal.follow(sign)
-    except (UnrehearsedError, Refusal, Exception):  # a recording will meet any real error again
+    except (UnrehearsedError, Exception):  # a recording will meet any real error again
         return None
-    except KeyboardInterrupt:
-        before.restore()  # no stand-in stays
-        raise
     for each in left:  # no stand-in stays, even if the plan fails
         assign(each.change.owner, each.change.key, each.change.old)
     closed = [rehearsal.tensors[each] if type(each) is int else each for each in closed]
@@ -260,8 +299,7 @@ class _Take:
         read = {*map(id, self.recording.closed)}
         made = {key: each for key, (each, _) in self.recording.tensors.items() if key not in read}
         before.made = weakref.WeakValueDictionary(made)
-        changes = before.changes()
-        found = [Leftover.of(change, read, changes) for change in changes]
+        found = Leftover.among(changes := before.changes(), read)
         self.left = [each for each in found if each]
         self.places = [[*map(self._place, each.new)] for each in self.left]
         self.recording.record_backwards(self.carry + self.ys, self.prompter.record_backward)
@@ -340,20 +378,18 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 
 
 def _record(
-    call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans, before: Surroundings,
-    undo: contextlib.ExitStack,
-) -> tuple[_Take, StepPlan]:  # fmt: skip
+    call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans, before: Surroundings
+) -> tuple[_Take, StepPlan]:
     """A step that is known, and changes nothing, is recorded once. Any other is recorded until it
     stops changing its surroundings, and must do the same each time."""
-    take = _Take(call, carry, xs)
+    take = before.watch(lambda: _Take(call, carry, xs))
     if (dtypes := [t.dtype for t in take.results[: len(carry)]]) != [t.dtype for t in carry]:
         raise RetypedError(dtypes)
     if not take.keep(before) and (plan := take.known_plan(call, spans)):
         return take, plan
     for _ in range(2):
-        earlier, around = take, Surroundings(call.step)
-        undo.callback(around.restore)
-        take = _Take(call, carry, xs, with_lines=True)
+        earlier, around = take, before.again()
+        take = around.watch(lambda: _Take(call, carry, xs, with_lines=True))
         changes, is_same = take.keep(around), take.follows(earlier)
         if not (changes and is_same):
             break
@@ -362,7 +398,7 @@ def _record(
         lines = Surroundings(call.step).culprit(lambda: _Take(call, carry, xs), name)
         raise Refusal(f"changes {name}, which is state outside the carry", refusal.HIDDEN, lines)
     if not is_same:
-        raise Refusal("differs from call to call, by state outside the carry", refusal.HIDDEN)
+        raise Refusal(*_DIFFERS)
     if plan := take.known_plan(call, spans):
         return take, plan
     take.recording.check_fresh()

@@ -1,9 +1,10 @@
 """The Python objects that a step can reach, by the names in its code.
 
-An attribute is followed once some code that is reached has its name. Where code may compute names,
-as with `getattr`, so is each attribute that its strings can help to name. Code that takes all of an
-object's attributes, as with `vars`, *opens* the objects of its own *home*: an installed package, or
-else the user's files. Installed code is not followed into other packages, and PyTorch's not at all.
+A function that is reached *waits* until a step first runs it, so the search stays out of the rest
+of a framework. An attribute is followed once some code that has run has its name. Where code may
+compute names, as with `getattr`, so is each attribute that strings can help to name. Code that
+takes all of an object's attributes, as with `vars`, *opens* the objects of its own *home*: an
+installed package, or else the user's files. PyTorch's and NumPy's code is not followed.
 """
 
 import array
@@ -24,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rnnprims.torch import context
 from rnnprims.torch.steps.refusal import Refusal
 
 MISSING = object()
@@ -38,8 +40,15 @@ _STANDARD = sysconfig.get_path("stdlib")
 _BY_NAME = {"getattr", "setattr", "attrgetter", "methodcaller"}
 _BY_NAME |= {"__getattr__", "__getattribute__", "__setattr__"}
 _OPENERS = {"vars", "globals", "eval", "exec"}
+_SETTERS = {"setattr", "delattr", "setitem", "__setattr__", "__setitem__"}
 _MUTATORS = "append appendleft extend insert add update setdefault pop popleft popitem remove clear"
 _MUTATORS += " discard rotate sort reverse"
+# Compiled modules that keep no state but in the objects that the search reads.
+_PLAIN = (
+    "builtins math cmath operator itertools functools collections types re sre warnings weakref"
+)
+_PLAIN += " thread bisect heapq struct decimal json random"
+_SELF_SEEDING = {"default_rng", "RandomState", "Random"}  # from the operating system
 _SPECIAL = "call getattr setattr getitem setitem missing iter next enter exit get set wrapped len"
 _SPECIAL += " bool float add radd iadd mul rmul matmul"
 # The attributes that Python and PyTorch use, where the step names none.
@@ -58,7 +67,7 @@ _ROLES: dict[str, Any] = {
     "function": types.FunctionType,
     "bound": (
         types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial,
-        property, staticmethod, classmethod,
+        types.WrapperDescriptorType, property, staticmethod, classmethod,
     ),
     "weak": (weakref.ref, *weakref.ProxyTypes),
     "class": type,
@@ -88,6 +97,7 @@ class _Kind(NamedTuple):
     slots: tuple[str, ...]
     bases: tuple[int, ...]  # the places in its MRO of those that are no library's
     overrides: Set[str]  # the methods that a base of PyTorch's, other than `Module`, may call
+    is_compiled: bool  # so its objects may have state that cannot be read
 
 
 _kinds: dict[int, _Kind] = {}  # by the id of the class
@@ -104,6 +114,17 @@ def _is_theirs(kind: type) -> bool:
     """A class of the user's may claim to be of `builtins`, if `exec` has made it."""
     is_built_in = kind.__module__ == "builtins" and not kind.__flags__ & _HEAP_TYPE
     return is_built_in or _home_of(kind.__module__) == _LIBRARY
+
+
+@functools.lru_cache(4096)
+def _is_plain(module: str) -> bool:
+    return module.lstrip("_") in _PLAIN.split() or _home_of(module) == _LIBRARY
+
+
+def _is_compiled(kind: type) -> bool:
+    makes_itself = getattr(vars(kind).get("__new__"), "__self__", None) is kind
+    is_of_python = kind.__flags__ & _HEAP_TYPE and not makes_itself
+    return not (is_of_python or _is_plain(kind.__module__))
 
 
 def _new_kind(kind: type) -> _Kind:
@@ -124,6 +145,7 @@ def _new_kind(kind: type) -> _Kind:
         next((base for base in (*_CONTAINERS, tuple) if issubclass(kind, base)), None), (*slots,),
         tuple(map(kind.__mro__.index, ours)),
         {name for base in layers for name in vars(base) if not name.startswith("__")},
+        role != "tensor" and any(map(_is_compiled, ours)),
     )  # fmt: skip
 
 
@@ -133,7 +155,6 @@ class _Code(NamedTuple):
     mutated: set[str]  # of containers
     strings: set[str]
     of_globals: set[str]
-    called: set[str]  # of those
     imported: set[str]
 
     @property
@@ -141,7 +162,9 @@ class _Code(NamedTuple):
         return "__dict__" in self.names or not _OPENERS.isdisjoint(self.of_globals)
 
 
-@functools.lru_cache(16384)
+_have_run = weakref.WeakKeyDictionary[types.CodeType, _Code]()
+
+
 def _code_of(code: types.CodeType) -> _Code:
     """With the functions within it."""
     found, steps = _Code(*(set() for _ in _Code._fields)), [*dis.get_instructions(code)]
@@ -152,16 +175,18 @@ def _code_of(code: types.CodeType) -> _Code:
             found.stored.add(each.argval)
         elif action in ("STORE", "DELETE") and target == "SUBSCR":  # with a simple key
             found.mutated.add(str(steps[index - 2].argval))
+            if (key := steps[index - 1]).opname == "LOAD_CONST" and type(key.argval) is str:
+                found.stored.add(key.argval)
         elif target in ("ATTR", "METHOD") and each.argval in _MUTATORS.split():
             found.mutated.add(str(steps[index - 1].argval))
         if target == "GLOBAL":
             found.of_globals.add(each.argval)
-            found.called.update([each.argval] * ("NULL" in each.argrepr))
         if each.opname == "IMPORT_NAME":
             found.imported.update((each.argval, each.argval.partition(".")[0]))
     for constant in code.co_consts:
         for item in constant if isinstance(constant, tuple) else [constant]:
-            if isinstance(item, str) and " " not in item:  # a name, or a pattern such as "cell%d"
+            # A name, a pattern such as "cell%d", or a list of names.
+            if isinstance(item, str) and (" " not in item or "split" in code.co_names):
                 found.strings.update(re.findall(r"(?<![%\w])\w+", item))
         if isinstance(constant, types.CodeType):
             for ours, inner in zip(found, _code_of(constant), strict=True):
@@ -171,6 +196,11 @@ def _code_of(code: types.CodeType) -> _Code:
     if "globals" in found.of_globals:
         found.of_globals.update(found.strings)
     return found
+
+
+@functools.lru_cache(4096)
+def _words_of(name: str) -> list[str]:
+    return re.findall("[^\\W\\d_]+", name.lower())
 
 
 def item_of(owner: Any, name: str) -> Any:
@@ -198,6 +228,9 @@ class Reach:
         variables: cells, globals and slots. Each is its owner, its name and its home.
         sequences: lists, sets and deques, unless they are among the `empty` containers.
         opaque: arrays, iterators and generators of random numbers.
+        waiting: functions, by the id of their code.
+        is_blind: the code names something compiled, whose state cannot be read.
+        hides_writes: the code has a way to write other than to assign to a name.
     """
 
     def __init__(self, step: Any) -> None:
@@ -209,7 +242,20 @@ class Reach:
         self._computes_names, self._mutated = False, set[str]()
         self._ends: tuple[str, ...] = ()  # with which those names may start or end
         self._held: list[tuple[dict[Any, Any], str]] = []  # attributes that wait for their names
-        self._pending, self._room = [step], _MOST_ITEMS
+        self._text = ""  # all strings, of which those names may be parts
+        self.waiting, self.is_blind, self.hides_writes = dict[int, list[Any]](), False, False
+        self._pending, self._room = [step, *filter(None, context.GLOBAL_HOOKS)], _MOST_ITEMS
+        self._walk()
+
+    def admit(self, code: types.CodeType) -> None:
+        """Goes on from the functions that have waited with this code."""
+        _have_run[code] = _code_of(code)
+        for function in (functions := self.waiting.pop(id(code))):
+            del self._seen[id(function)]
+        self._pending += functions
+        self._walk()
+
+    def _walk(self) -> None:
         while self._pending:
             known = {*self.names}
             self._follow_pending()
@@ -230,8 +276,8 @@ class Reach:
     def _may_compute(self, name: object) -> bool:
         if type(name) is not str or name.startswith("__"):
             return False
-        is_numbered = name.isdigit() or name.rstrip("0123456789") in self._strings
-        return is_numbered or name.startswith(self._ends) or name.endswith(self._ends)
+        is_spelt = all(map(self._text.__contains__, _words_of(name)))
+        return is_spelt or name.startswith(self._ends) or name.endswith(self._ends)
 
     def _follow_pending(self) -> None:
         for value in self._pending:  # which grows
@@ -241,6 +287,7 @@ class Reach:
                 self.empty.append(value)
             elif id(value) not in self._seen:
                 self._seen[id(value)] = value
+                self.is_blind |= kind.is_compiled
                 getattr(self, f"_follow_{kind.role}")(value, kind)
         self._room -= len(self._pending)
         self._pending = []
@@ -249,6 +296,7 @@ class Reach:
         """What the code that was just reached has named or opened."""
         if self._computes_names:
             self.names |= self._strings
+            self._text = " ".join(self._strings).lower()
             self.names.update(k for items, _ in self._held for k in items if self._may_compute(k))
         new, held, self._held = self.names - known, self._held, []
         for items, home in held:
@@ -336,6 +384,10 @@ class Reach:
 
     def _follow_bound(self, value: Any, _: _Kind) -> None:
         self._pending += (getattr(value, name, None) for name in _BOUND)
+        if isinstance(value, types.BuiltinFunctionType):
+            self.is_blind |= not _is_plain(value.__module__ or "builtins")
+        if isinstance(value, types.BuiltinFunctionType | types.WrapperDescriptorType):
+            self.hides_writes |= value.__name__ in _SETTERS or value.__name__ in _MUTATORS.split()
 
     def _follow_weak(self, value: Any, _: _Kind) -> None:
         with contextlib.suppress(ReferenceError, AttributeError):
@@ -351,7 +403,11 @@ class Reach:
         if (home := _home_of(scope.get("__name__"))) == _LIBRARY:
             self._pending.append(value.__dict__.get("__wrapped__"))
             return
-        code = _code_of(value.__code__)
+        if (code := _have_run.get(value.__code__)) is None:
+            self.waiting.setdefault(id(value.__code__), []).append(value)
+            return
+        self.is_blind |= bool(_SELF_SEEDING & code.names) or "open" in code.of_globals
+        self.hides_writes |= bool(code.opens or code.mutated or _SETTERS & code.names)
         self._stored |= code.stored
         self._mutated |= code.mutated
         self._strings |= code.strings
@@ -365,19 +421,7 @@ class Reach:
             self.variables.append((cell, name, _SHUT))
             self._pending.append(None if name == "__class__" else item_of(cell, name))
         self.variables += ((scope, name, _SHUT) for name in code.of_globals)
-        for name in scope.keys() & code.of_globals:
-            self._follow_global(scope.get(name), home, name in code.called)
+        self._pending += map(scope.get, code.of_globals)
         for name in code.imported:
             for whole in name, f"{scope.get('__package__')}.{name}".rstrip("."):
-                self._follow_global(sys.modules.get(whole), home, False)
-
-    def _follow_global(self, value: Any, home: str, is_called: bool) -> None:
-        role = kind_of(type(value)).role
-        if home != _USERS and role in ("module", "class", "function"):
-            module = vars(value).get("__name__") if role == "module" else value.__module__
-            if _home_of(module) not in (home, _USERS):
-                return
-        if role == "class" and not is_called:
-            self._follow_bases(value, kind_of(value))
-        else:
-            self._pending.append(value)
+                self._pending.append(sys.modules.get(whole))

@@ -10,6 +10,7 @@ the branch after it and to a *reply*: what a call gives, or `_MAKE` if it is to 
 """
 
 import functools
+import operator
 import sys
 import types
 from collections.abc import Sequence
@@ -59,6 +60,7 @@ class _Signer(TorchFunctionMode):
         self.tensors = list(inputs)
         self.numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
         self.made: list[Tensor] = []  # by the step's calls
+        self.signs: list[Any] = []  # those that it has followed
 
     def meet(self, tensor: Tensor) -> Tensor:
         self.numbers[id(tensor)] = len(self.tensors)
@@ -116,6 +118,12 @@ class _Signer(TorchFunctionMode):
     def follow(self, sign: Any) -> Any:
         raise NotImplementedError
 
+    def agrees(self, later: "_Signer") -> bool:
+        """Whether they made the same calls on the same weights, as far as both went."""
+        own, pairs = {*map(id, self.made)}, zip(self.tensors, later.tensors, strict=False)
+        is_same = all(a is b or a.is_meta or id(a) in own for a, b in pairs)
+        return is_same and all(map(operator.eq, self.signs, later.signs))
+
 
 class Rehearsal(_Signer):
     def __init__(self, inputs: Sequence[Tensor], tree: dict[Any, Any]) -> None:
@@ -124,6 +132,7 @@ class Rehearsal(_Signer):
 
     def follow(self, sign: Any) -> Any:
         """Gives the reply."""
+        self.signs.append(sign)
         if (known := self._branch.get(sign)) is None:
             self._branch = {}
             raise UnrehearsedError
@@ -165,13 +174,13 @@ class Prompter(_Signer):
     """Goes with a recording. It refuses what that cannot see, and notes the path for rehearsals.
 
     Attributes:
-        path: signs, each with its reply; or None if the step must be recorded every time.
+        replies: one for each sign; or None if the step must be recorded every time.
         literals: the ids of the tensors that calls have made of Python's numbers.
     """
 
     def __init__(self, inputs: Sequence[Tensor], recording: StepRecorder) -> None:
         super().__init__(inputs)
-        self.path: list[tuple[Any, Any]] | None = []
+        self.replies: list[Any] | None = []
         self.literals: set[int] = set()
         self._recording, self._stood_in = recording, set(self.numbers)
         self._n_nodes = len(recording.nodes)
@@ -186,13 +195,14 @@ class Prompter(_Signer):
             raise refusal.Refusal("changes a tensor in place, through NumPy", refusal.HIDDEN)
 
     def follow(self, sign: Any, reply: Any = None) -> None:
-        if self.path is not None:
-            self.path.append((sign, reply))
+        if self.replies is not None:
+            self.signs.append(sign)
+            self.replies.append(reply)
 
     def check_all_seen(self) -> None:
         """TorchScript and extensions run operators that a rehearsal would miss."""
         if len(self._recording.nodes) != self._n_nodes:
-            self.path = None
+            self.replies = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording, kwargs = self._recording, kwargs or {}
@@ -218,11 +228,11 @@ class Prompter(_Signer):
             run = functools.partial(SUBSTITUTES[name], recording.require)
         if name in ("numpy", "__array__"):
             self._lent.append((array := run(*args, **kwargs), array.copy()))
-            self.path = None
+            self.replies = None
             return array
         if context.is_compiler_watching():  # it would trace a rehearsal
-            self.path = None
-        if self.path is None:
+            self.replies = None
+        if self.replies is None:
             return run(*args, **kwargs)
         sign, result = self.sign_call(func, args, kwargs), run(*args, **kwargs)
         self._n_nodes = len(recording.nodes)
@@ -250,7 +260,7 @@ class Prompter(_Signer):
         if isinstance(result, (tuple, list)) and type(result) is not torch.Size:
             return type(result)([*map(self._reply, result)])
         if result is not None and result is not NotImplemented:  # as `h == None` gives
-            self.path = None
+            self.replies = None
         return result
 
     def record_backward(self, output: Tensor, slopes: list[Tensor]) -> Any:
@@ -263,7 +273,7 @@ class Prompter(_Signer):
 
     def add_to(self, branch: dict[Any, Any]) -> dict[Any, Any]:
         """Adds the path to a tree, and gives the branch at its end."""
-        for sign, reply in self.path or ():
+        for sign, reply in zip(self.signs, self.replies or (), strict=True):
             if sign not in branch:
                 branch[sign] = {}, _with_stand_ins(reply)
             branch = branch[sign][0]

@@ -10,15 +10,17 @@ import threading
 import time
 import types
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from rnnprims.torch import context
 from rnnprims.torch.steps.reach import MISSING, Reach, item_of, items_of, kind_of
 from rnnprims.torch.steps.refusal import Line, is_users, users_lines
 
+Result = TypeVar("Result")
 _IDLE_SECONDS = 0.1
 _VALUES = int, float, complex, str, bytes, np.generic, torch.device  # equal ones are the same
 
@@ -69,16 +71,51 @@ class Surroundings:
     """As they are now. A dict is read and written as its built-in class would."""
 
     def __init__(self, step: Any) -> None:
-        self._reach = reach = Reach(step)
+        self.reach = Reach(step)
         self._step, self._is_alone = step, threading.active_count() == 1
         self._blamed = set[object]()
         self.made: Container[int] = ()  # the ids of the tensors that the step has made since
-        self._variables = [(*each, item_of(*each[:2])) for each in reach.variables]
-        self._lists = [(each, [*each]) for each in reach.sequences]
-        self._states, self._generators = [*map(_state_of, reach.opaque)], _global_generators()
+        self._variables, self._lists, self._states = list[Any](), list[Any](), list[object]()
+        self._generators, self._later = _global_generators(), list[Surroundings]()
+        self._note()
+
+    def _note(self) -> None:
+        """What the reach has gained."""
+        reach = self.reach
+        self._variables += [(*v, item_of(*v[:2])) for v in reach.variables[len(self._variables) :]]
+        self._lists += [(each, [*each]) for each in reach.sequences[len(self._lists) :]]
+        self._states += map(_state_of, reach.opaque[len(self._states) :])
+
+    def again(self) -> "Surroundings":
+        """As they are by now. To restore these also restores those."""
+        self._later.append(later := Surroundings(self._step))
+        return later
+
+    def watch(self, run: Callable[[], Result]) -> Result:
+        """Runs the step. What a waiting function can name is noted just before that starts."""
+        if not (waiting := self.reach.waiting):
+            return run()
+
+        def admit(frame: types.FrameType, event: str, argument: object) -> None:
+            if id(frame.f_code) in waiting:
+                try:
+                    self.reach.admit(frame.f_code)
+                finally:
+                    self._note()
+
+        context.hidden_from_compiler(admit)
+        # A debugger or a profiler keeps its hook, unless both are in use.
+        is_traced = sys.gettrace() and not sys.getprofile()
+        hook: Callable[[Any], None] = sys.setprofile if is_traced else sys.settrace
+        previous = None if is_traced else sys.gettrace()
+        hook(admit)
+        try:
+            return sys.call_tracing(run, ())  # which also works at a debugger's prompt
+        finally:
+            hook(previous)
 
     def _is_sure(self, place: object, owner: Any, key: Any, home: str | None, new: Any) -> bool:
-        if self._is_alone or place in self._blamed or self._reach.may_write(owner, key, home):
+        if self._is_alone or place in self._blamed or self.reach.may_write(owner, key, home):
             return True
         tensors = (each for each in tree_leaves(new) if isinstance(each, torch.Tensor))
         return any(id(each) in self.made or each.is_meta for each in tensors)
@@ -101,7 +138,7 @@ class Surroundings:
             for owner, name, home, old in self._variables
             if (new := item_of(owner, name)) is not old
         ]
-        for owner, now, old, home in self._reach.namespaces:
+        for owner, now, old, home in self.reach.namespaces:
             values = dict.values(now) if isinstance(now, dict) else now.values()
             if len(values) != len(old) or not all(map(operator.is_, [*values], old.values())):
                 new = items_of(now)
@@ -113,10 +150,10 @@ class Surroundings:
                 found += [self._change(now, i, None, a, b) for i, (a, b) in changed if a is not b]
             else:
                 found.append(self._refilling(now))
-        if [*map(_state_of, self._reach.opaque)] != self._states:
+        if [*map(_state_of, self.reach.opaque)] != self._states:
             found.append(Change("an iterator, an array or a generator of random numbers"))
         if _global_generators() != self._generators:
-            is_sure = self._is_alone or "random" in self._reach.names
+            is_sure = self._is_alone or "random" in self.reach.names
             found.append(Change("the global generator of random numbers", is_sure=is_sure, place=0))
         return [each for each in found if each.owner is None or not _is_no_state(each)]
 
@@ -133,7 +170,7 @@ class Surroundings:
 
     def _changed_lists(self) -> list[tuple[Any, list[Any]]]:
         """With sets, deques, and dicts that were empty."""
-        found: list[Any] = [(now, []) for now in filter(None, self._reach.empty)]
+        found: list[Any] = [(now, []) for now in filter(None, self.reach.empty)]
         for now, items in self._lists:
             if len(now) != len(items) or not all(map(operator.is_, [*now], items)):
                 found.append((now, items))
@@ -141,6 +178,8 @@ class Surroundings:
 
     def restore(self) -> None:
         """What is not sure stays, and so do arrays, iterators and generators of random numbers."""
+        while self._later:
+            self._later.pop().restore()
         for change in self.changes():
             if change.owner is not None and change.is_sure:
                 assign(change.owner, change.key, change.old)

@@ -2,12 +2,25 @@
 
 import argparse
 import collections
+import contextlib
+import copy
+import ctypes
 import dataclasses
 import gc
+import io
+import json
+import math
+import operator
+import os
+import queue
 import random
+import statistics
+import sys
 import threading
 import time
+import types
 import weakref
+import zlib
 
 import numpy as np
 import pytest
@@ -59,7 +72,151 @@ def test_a_frameworks_base_class_leads_into_little_of_it():
         def step(self, h, x):
             return self.cell(x, h) * self.config.return_dict, None
 
-    assert len(Reach(Model().step).namespaces) < 50
+    check(step := Model().step, leaf(2, 3), leaf(5, 2, 3))
+    assert 2 < len(Reach(step).namespaces) < 50
+
+
+def test_a_method_that_shares_a_name_with_an_operator_is_searched_only_once_it_runs():
+    class Logging(Agent):
+        is_logging = False
+
+        def log(self):
+            self.replay[0] += 1
+
+        def step(self, h, x):
+            if self.is_logging:
+                self.log()
+            return torch.log(1 + self.cell(x, h) ** 2), None
+
+    for _ in range(2):
+        check((agent := Logging(Config())).step, leaf(2, 3), leaf(5, 2, 3))
+    agent.is_logging = True
+    with pytest.raises(TraceError, match="too many to search"):
+        scan(agent.step, leaf(2, 3), leaf(5, 2, 3))
+    assert not agent.replay[0]
+
+
+def test_the_standard_library_leads_into_little_of_it():
+    config = Config()
+
+    def step(h, x):
+        own = dataclasses.replace(copy.deepcopy(config), scale=statistics.fmean([0.2, 0.4]))
+        with contextlib.nullcontext():
+            return h * own.scale + x * json.loads("2"), None
+
+    for _ in range(3):
+        check(step, leaf(2, 3), leaf(5, 2, 3))
+
+
+def installed(monkeypatch, name, source):
+    monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
+    module.__file__ = f"/site-packages/{name}.py"
+    exec(compile(source, module.__file__, "exec"), vars(module))
+    return module
+
+
+def test_state_behind_a_second_package_is_found_at_any_call(monkeypatch):
+    counting = "calls = 0\ndef tick():\n global calls\n calls += 1\n return calls > 3"
+    clock = installed(monkeypatch, "some_clock", counting)
+    using = "import some_clock\ndef cell(h, ticks): return -h if ticks and some_clock.tick() else h"
+    cells, ticks = installed(monkeypatch, "some_cells", using), False
+
+    def step(h, x):
+        return cells.cell(h + x, ticks), None
+
+    for _ in range(2):
+        check(step, leaf(2, 3), leaf(5, 2, 3))
+    ticks = True
+    with pytest.raises(TraceError, match="changes calls"):
+        scan(step, leaf(2, 3), leaf(5, 2, 3))
+    assert clock.calls == 0
+
+
+def queued():
+    (waiting := queue.SimpleQueue()).put(0)
+    return lambda: waiting.put(count := waiting.get() + 1) or count > 20
+
+
+def in_c():
+    count = ctypes.c_int()
+    return lambda: setattr(count, "value", count.value + 1) or count.value > 20
+
+
+def in_a_file():
+    file = io.StringIO("n" * 20)
+    return lambda: not file.read(1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        queued,
+        in_c,
+        in_a_file,
+        lambda: lambda: os.urandom(1)[0] < 64,
+        lambda: lambda: random.SystemRandom().random() < 0.25,
+        lambda: lambda: np.random.default_rng().random() < 0.25,
+    ],
+)
+def test_state_in_compiled_code_is_found_although_it_shows_late(make):
+    flips, is_asking = make(), False
+
+    def step(h, x):
+        return -h if is_asking and flips() else h + x, None
+
+    check(step, leaf(2, 3), leaf(5, 2, 3))
+    is_asking = True
+    with pytest.raises(TraceError, match="outside the carry"):
+        scan(step, leaf(2, 3), leaf(100, 2, 3))
+
+
+def test_compiled_code_that_always_answers_alike_is_fused():
+    for _ in range(2):
+        check(lambda h, x: (h + x * zlib.crc32(b"") + x, None), leaf(2, 3), leaf(5, 2, 3))
+
+
+def test_an_ordinary_step_is_called_once_whatever_its_layers_are_named():
+    net, calls = nn.ModuleDict({"input": nn.Linear(3, 3), "open": nn.Linear(3, 3)}), []
+
+    def step(h, x):
+        return net.input(x) + net.open(h) * math.sqrt(0.5), None
+
+    scan(step, leaf(2, 3), leaf(5, 2, 3))
+    sys.setprofile(lambda frame, event, _: calls.append((frame.f_code, event)))
+    try:
+        scan(step, leaf(2, 3), leaf(5, 2, 3))
+    finally:
+        sys.setprofile(None)
+    assert calls.count((step.__code__, "call")) == 1
+
+
+def test_a_global_hook_that_comes_after_a_first_call_keeps_no_stand_in():
+    cell, seen = nn.GRUCell(3, 3), []
+    for _ in range(2):
+        check(step := lambda h, x: (cell(x, h), None), leaf(2, 3), leaf(5, 2, 3))
+    with (
+        nn.modules.module.register_module_forward_hook(lambda _, __, y: seen.append(y)),
+        pytest.raises(TraceError, match="changes a list"),
+    ):
+        scan(step, leaf(2, 3), leaf(5, 2, 3))
+    assert not seen
+
+
+@pytest.mark.parametrize(
+    ("get", "put"), [(sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)]
+)
+def test_a_debugger_or_a_profiler_keeps_its_hook_and_state_is_still_found(get, put):
+    exec("def step(h, x):\n seen.append(0)\n return h + x, None", scope := {"seen": []})
+    scope["step"].__code__ = scope["step"].__code__.replace(co_name=put.__name__)  # not yet run
+    called, previous = set(), get()
+    put(hook := lambda frame, *_: called.add(frame.f_code))
+    try:
+        with pytest.raises(TraceError, match="changes a list"):
+            scan(scope["step"], leaf(2, 3), leaf(5, 2, 3))
+        assert get() is hook
+    finally:
+        put(previous)
+    assert scope["step"].__code__ in called and not scope["seen"]
 
 
 @pytest.fixture
@@ -104,6 +261,39 @@ def test_a_write_that_the_code_does_not_show_is_refused_beside_another_thread(ag
     assert config.scale == 0.5
 
 
+@pytest.mark.parametrize("is_alone", [True, False])
+@pytest.mark.parametrize("clear", [operator.setitem, lambda flags, *_: flags.fill(0)])
+def test_a_write_that_comes_once_and_cannot_be_undone_is_refused(clear, is_alone, request):
+    is_alone or request.getfixturevalue("agent_at_play")
+    flags = np.zeros(1)
+
+    def step(h, x):
+        is_first = bool(flags[0])
+        clear(flags, 0, 0)
+        return x if is_first else h + x, None
+
+    for _ in range(2):
+        check(step, leaf(2, 3), leaf(5, 2, 3))
+    flags[0] = 1
+    with pytest.raises(TraceError, match="outside the carry"):
+        scan(step, leaf(2, 3), leaf(5, 2, 3))
+
+
+def test_a_single_write_that_the_code_does_not_show_is_refused_beside_another_thread(agent_at_play):
+    write, config = object.__setattr__, Config()
+
+    def step(h, x):
+        scale = config.scale
+        write(config, "scale", 0.5)
+        return h * scale + x, None
+
+    for _ in range(2):
+        check(step, leaf(2, 3), leaf(5, 2, 3))
+    config.scale = 2.0
+    with pytest.raises(TraceError, match="outside the carry"):
+        scan(step, leaf(2, 3), leaf(5, 2, 3))
+
+
 def test_a_buffer_and_a_list_are_restored_beside_another_thread(agent_at_play):
     module, seen = nn.Module(), []
     module.register_buffer("count", torch.zeros(()))
@@ -145,7 +335,7 @@ def test_computed_names_lead_to_submodules_and_methods():
 
 def test_a_parametrised_module_is_searched_by_name_and_not_kept():
     (module := Agent(Config())).gain = nn.Parameter(torch.ones(3))
-    Reach(register_parametrization(module, "gain", nn.Tanh()).step)
+    check(register_parametrization(module, "gain", nn.Tanh()).step, leaf(2, 3), leaf(5, 2, 3))
     kept, module = weakref.ref(module), None
     gc.collect()
     assert kept() is None

@@ -216,7 +216,13 @@ def test_too_many_objects_are_refused_only_if_the_step_can_name_them(make):
     holder = Holder(make())
     holder.gain, holder.rest = 0.5, "ta"
     check(lambda h, x: (holder.gain * h + x, None), leaf(2, H), leaf(T, 2, H))
-    for read in lambda: holder.held, lambda: getattr(holder, "da" + holder.rest):
+    for read in (
+        lambda: holder.held,
+        lambda: getattr(holder, "_data"[1:]),
+        lambda: getattr(holder, "DATA".lower()),
+        lambda: getattr(holder, "da" + holder.rest),
+        lambda: getattr(holder, "gain data".split()[1]),  # noqa: SIM905
+    ):
         with pytest.raises(TraceError, match=f"too many to search(.|\n)*{__name__.split('.')[-1]}"):
             scan(lambda h, x, read=read: (h + x + read()[0], None), leaf(2, H), leaf(T, 2, H))
 
