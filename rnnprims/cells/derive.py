@@ -100,15 +100,12 @@ def gradients(
 def _undefined_where_unused(nodes: list[Expr], roots: list[Expr]) -> set[Expr]:
     """Those of a `walk` that reach the roots only as a side of a `where`, and whose rules may then
     multiply a gradient of 0 by an infinity or a NaN."""
-    unbounded: set[Expr] = set()
-    for node in nodes:
-        if node.op in _UNBOUNDED or not unbounded.isdisjoint(node.args):
-            unbounded.add(node)
+    unbounded = expr.dependents(nodes, lambda node: node.op in _UNBOUNDED)
     always_used = set(roots)
     for node in reversed(nodes):
         if node in always_used and node.op != "where":
             always_used.update(node.args)
-    return {node for node in unbounded - always_used if node.op not in _PASSING}
+    return {node for node in unbounded.keys() - always_used if node.op not in _PASSING}
 
 
 def derive_backward(
@@ -177,9 +174,7 @@ def _width_class(parts: Sequence[Part], stage: Stage) -> int:
 
 
 def _without_marks(stage: Stage) -> Stage:
-    """To an engine, a value with a stopped or a custom gradient is just that value."""
-    roots = (value for _, value in stage.forward + stage.backward)
-    plain = expr.rewrite(roots, lambda n: n.args[0] if n.op in ("stop", "custom") else None)
+    plain = expr.without_marks(value for _, value in stage.forward + stage.backward)
     forward, backward = (
         tuple((p, plain[v]) for p, v in half) for half in (stage.forward, stage.backward)
     )

@@ -324,12 +324,8 @@ def custom_gradient(value: Value, *rules: tuple[Expr, Callable[[Expr], Value]]) 
 
 
 def following(source: Expr, root: Expr) -> dict[Expr, None]:
-    """`source`, and in order the nodes under `root` that depend on it."""
-    found = {source: None}
-    for node in walk([root]):
-        if not found.keys().isdisjoint(node.args):
-            found[node] = None
-    return found
+    """In order, the nodes under `root` that are `source` or depend on it."""
+    return dependents(walk([root]), lambda node: node is source)
 
 
 def has_linear_rule(custom: Expr) -> bool:
@@ -374,24 +370,31 @@ def places(roots: Iterable[Expr]) -> list[Any]:
     return list(dict.fromkeys(node.payload for node in walk(roots) if node.op == "load"))
 
 
+def without_marks(roots: Iterable[Expr]) -> dict[Expr, Expr]:
+    """As `rewrite`. To an engine, a value with a stopped or a custom gradient is just the value."""
+    return rewrite(roots, lambda node: node.args[0] if node.op in ("stop", "custom") else None)
+
+
+def dependents(
+    nodes: Iterable[Expr], is_source: Callable[[Expr], bool], ending: str = ""
+) -> dict[Expr, None]:
+    """Those of a `walk` that are sources or depend on one, but not through an `ending` op."""
+    found: dict[Expr, None] = {}
+    for node in nodes:
+        if node.op != ending and (is_source(node) or not found.keys().isdisjoint(node.args)):
+            found[node] = None
+    return found
+
+
 def uniform_nodes(nodes: Sequence[Expr], is_uniform: Callable[[Any], bool]) -> set[Expr]:
     """Those of a `walk` that are the same in all units of a row, given the places that are."""
-    found: set[Expr] = set()
-    for node in nodes:
-        follows = is_uniform(node.payload) if node.op == "load" else found.issuperset(node.args)
-        if follows or node.op == "mean":
-            found.add(node)
-    return found
+    varying = dependents(nodes, lambda n: n.op == "load" and not is_uniform(n.payload), "mean")
+    return set(nodes).difference(varying)
 
 
-def inner_nodes(nodes: Sequence[Expr], has_inner: Callable[[Any], bool]) -> set[Expr]:
+def inner_nodes(nodes: Sequence[Expr], has_inner: Callable[[Any], bool]) -> dict[Expr, None]:
     """Those of a `walk` that have the inner axis, given the places that do."""
-    found: set[Expr] = set()
-    for node in nodes:
-        follows = has_inner(node.payload) if node.op == "load" else not found.isdisjoint(node.args)
-        if follows and node.op != "inner_sum":
-            found.add(node)
-    return found
+    return dependents(nodes, lambda n: n.op == "load" and has_inner(n.payload), "inner_sum")
 
 
 def has_mean(roots: Iterable[Expr]) -> bool:

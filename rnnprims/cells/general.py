@@ -34,12 +34,7 @@ def general_program(
         output_sizes=tuple(map(graph.width, outputs)),
         states=(), inputs=(), outputs=(), input_size=sizes.input_size,
     )  # fmt: skip
-    whole = Program(
-        parts=(), stages=(), n_gates=len(trace.gates), n_bias=trace.n_bias, n_states=len(shapes),
-        vectors=tuple(trace.vectors.items()), projection_size=None, scalars=tuple(trace.scalars),
-        initial_values=tuple(trace.initial_values.items()), interface=interface,
-        asks_for_training=trace.asks_for_training, side_inputs=tuple(trace.side_inputs),
-    )  # fmt: skip
+    whole = trace.program(parts=(), stages=(), projection_size=None, interface=interface)
     if not graph.shapes:
         return _staged(whole, interface, graph.states, new, outputs)
     unused = graph.weights.keys() - _weights_in([*new, *outputs])

@@ -41,7 +41,7 @@ class PhaseCutter:
         nodes = expr.walk([*old, *new, *outputs])
         # Each phase computes these for itself: no array can hold them, or none need.
         self._own: set[Expr] = set()
-        fixed, slopes = set[Expr](), set[Expr]()
+        fixed, slopes = set[Expr](), expr.dependents(nodes, lambda n: n.op == "incoming", "custom")
         self._of_matrix = {state for state in old if state in shapes}
         self._whole: set[Expr] = set()  # whose gradients must not come in parts
         for node in nodes:
@@ -51,8 +51,6 @@ class PhaseCutter:
                 self._whole.add(node)
             elif kind == "vector" or (is_elementwise and fixed.issuperset(node.args)):
                 fixed.add(node)
-            if node.op == "incoming" or (node.op != "custom" and not slopes.isdisjoint(node.args)):
-                slopes.add(node)
             if {node.op, kind} & {*expr.COMPARISONS, "draw"} or node in fixed or node in slopes:
                 self._own.add(node)
             is_carried = node in self._whole or not self._of_matrix.isdisjoint(node.args)

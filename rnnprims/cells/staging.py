@@ -1,6 +1,7 @@
 """Cuts the graph of a cell's equations into stages."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from rnnprims.cells import expr
 from rnnprims.cells.derive import derive_backward
@@ -42,6 +43,15 @@ class Trace:
     layers: list[Expr] = field(default_factory=list)  # each use of one
     outputs: list[Expr] = field(default_factory=list)
 
+    def program(self, **others: Any) -> Program:
+        """With all that does not depend on how the graph is cut."""
+        return Program(
+            n_gates=len(self.gates), n_bias=self.n_bias, n_states=self.n_states,
+            vectors=tuple(self.vectors.items()), scalars=tuple(self.scalars), heads=self.heads,
+            initial_values=tuple(self.initial_values.items()), side_inputs=tuple(self.side_inputs),
+            asks_for_training=self.asks_for_training, **others,
+        )  # fmt: skip
+
 
 def program_of(trace: Trace, states: list[Expr]) -> Program:
     """The program that computes these new states, all of whose values are H wide, or as wide as a
@@ -58,19 +68,10 @@ def program_of(trace: Trace, states: list[Expr]) -> Program:
         Stage(operand, target, tuple(each.items()), ())
         for (operand, target), each in zip(gemms, forward, strict=True)
     ]
-    return Program(
+    return trace.program(
         parts=tuple(trace.parts),
         stages=derive_backward(trace.parts, stages, [-1] + [0] * (trace.n_states - 1)),
-        n_gates=len(trace.gates),
-        n_bias=trace.n_bias,
-        n_states=trace.n_states,
-        vectors=tuple(trace.vectors.items()),
         projection_size=trace.projection_size,
-        scalars=tuple(trace.scalars),
-        heads=trace.heads,
-        initial_values=tuple(trace.initial_values.items()),
-        asks_for_training=trace.asks_for_training,
-        side_inputs=tuple(trace.side_inputs),
     )
 
 
