@@ -5,13 +5,12 @@ describe a phase's arrays, the values that pass between phases, and room that th
 """
 
 from rnnprims.conf.extents import Extents
-from rnnprims.conf.matrix import ITEMS_PER_CORE
 from rnnprims.conf.plan import FROM_VALUES, FROM_WEIGHTS, PhaseArray, PhasePlan
 from rnnprims.conf.ports import POSITION
 from rnnprims.cpu.arguments import ExecArgs, Tensor
 from rnnprims.cpu.codegen.matrix import MatrixJob
 from rnnprims.cpu.job import Job, kernel, open_rings, start_job
-from rnnprims.cpu.matrix import run_items, threads_worth
+from rnnprims.cpu.matrix import deal_tiles, run_items
 from rnnprims.cpu.regions import chain_layout, place_regions, set_extents
 from rnnprims.cpu.threading.pool import run_alone
 from rnnprims.cpu.timetable import RowOrder, flag_of, row_in_batch
@@ -130,8 +129,7 @@ def _run_shaped(own: _ChainCall, phase: PhasePlan, first_row: int, rows: int) ->
     tiles.first, tiles.onward = (job.steps - 1, -1) if job.reverses else (0, 1)
     tiles.t, tiles.n, tiles.g = job.steps, rows, phase.heads
     tiles.h, tiles.i, tiles.u = 1, phase.inner, phase.units
-    tiles.tiles, tiles.tiles_g, tiles.tiles_h, tiles.tiles_u = rows, phase.heads, 1, phase.blocks
-    _split_tiles(tiles, min(job.limit, job.plan.costs.cores))
+    deal_tiles(tiles, phase.blocks, min(job.limit, job.plan.costs.cores))
     if tiles.threads > 1:
         call(kernel(job, job.plan.chain.run_tiles), tiles)
     else:
@@ -161,14 +159,3 @@ def _describe_arrays(own: _ChainCall, phase: PhasePlan, first_row: int, rows: in
             set_word(words, array.rank - axis, stride)
         words += 8 * (1 + array.rank)
     copy_bytes(words, job.plan.cells[0].scalars, 8 * job.plan.chain.n_scalars)
-
-
-@jit
-def _split_tiles(tiles: MatrixJob, most_threads: int) -> None:
-    """No gradients are shared, so it may depend on the threads."""
-    worth = threads_worth(tiles.n * tiles.g * tiles.tiles_u, tiles.i, tiles.t)
-    tiles.threads = min(most_threads, worth)
-    items = ITEMS_PER_CORE * tiles.threads if tiles.threads > 1 else 1
-    tiles.parts, tiles.parts_h = min(tiles.n, items), 1
-    tiles.parts_g = min(tiles.g, items // tiles.parts)
-    tiles.parts_u = min(tiles.tiles_u, items // (tiles.parts * tiles.parts_g))

@@ -21,12 +21,11 @@ from rnnprims.cpu.arguments import CallSizes, ExecArgs, PortSpec, Tensor, data_o
 from rnnprims.cpu.job import Job, address, open_rings, start_job
 from rnnprims.cpu.regions import RegionStarts, chain_bytes, next_page, place_regions, set_extents
 from rnnprims.cpu.threading.autotune import Tuner
-from rnnprims.cpu.threading.pool import Pool, Worker
+from rnnprims.cpu.threading.pool import Pool, on_host
 from rnnprims.cpu.timetable import RowOrder, SortedRow, count_rows, order_rows
 from rnnprims.jit import intrinsics
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import address_of, at, local, set_word, size_of, table_at, word
-from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.records import Constants, Function, Pointer, Record, Table
 
 NO_MEMORY = -1
@@ -231,18 +230,14 @@ def execute(call: Call) -> int:
 
 @jit
 def execute_on_host(call: Call, threads: int, parallel_for: Function, context: int) -> int:
-    """`execute`, on a host's own threads and in a new scratchpad; or else `NO_MEMORY`. The pool
-    lies before the scratchpad, and only holds the threads' counters."""
-    size, scratchpad = size_of(Pool) + threads * size_of(Worker), local(Tensor)
-    memory = intrinsics.malloc(CACHE_LINE + size + call.sizes.scratchpad)
-    if not memory:
+    """`execute`, on a host's own threads and in a new scratchpad; or else `NO_MEMORY`."""
+    pool, scratchpad = on_host(threads, parallel_for, context, call.sizes.scratchpad), local(Tensor)
+    if not address_of(pool):
         return NO_MEMORY
-    call.threads, call.borrows, call.pool = threads, 0, at(Pool, memory + -memory % CACHE_LINE)
-    call.args.scratchpad, scratchpad.data = scratchpad, address_of(call.pool) + size
-    intrinsics.zero_bytes(call.pool, size)
-    call.pool.host.parallel_for, call.pool.host.context = parallel_for, context
+    call.threads, call.borrows, call.pool = threads, 0, pool
+    call.args.scratchpad, scratchpad.data = scratchpad, pool.host.room
     refusal = execute(call)
-    intrinsics.free(memory)
+    intrinsics.free(pool.host.memory)
     return refusal
 
 

@@ -3,6 +3,7 @@
 A work item has one part along each tiled axis. No two write to the same memory, so none waits.
 """
 
+from rnnprims.conf.matrix import ITEMS_PER_CORE
 from rnnprims.cpu.codegen.matrix import MatrixJob
 from rnnprims.cpu.threading import pool
 from rnnprims.cpu.threading.pool import Pool, TaskThread
@@ -19,6 +20,20 @@ _WORK_PER_THREAD = 4096  # blocks of the state, over all steps
 def threads_worth(tiles: int, inner: int, steps: int) -> int:
     """Reading and writing the state cost about three steps."""
     return min(tiles, 1 + tiles * inner * (steps + 3) // _WORK_PER_THREAD)
+
+
+@jit
+def deal_tiles(job: MatrixJob, blocks: int, most_threads: int) -> None:
+    """From its sizes, for a forward pass. That shares no gradients, so unlike `MatrixPass.split`
+    this may depend on the threads."""
+    job.tiles, job.tiles_g, job.tiles_h, job.tiles_u = job.n, job.g, job.h, blocks
+    worth = threads_worth(job.n * job.g * job.h * blocks, job.i, job.t)
+    job.threads = min(most_threads, worth)
+    items = max(ITEMS_PER_CORE * job.threads, worth) if job.threads > 1 else 1
+    for axis in range(4):
+        parts = min(word(job, _TILES + axis), items)
+        set_word(job, _PARTS + axis, parts)
+        items = (items + parts - 1) // parts
 
 
 @jit

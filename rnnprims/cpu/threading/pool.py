@@ -13,7 +13,7 @@ import numpy as np
 
 from rnnprims.jit import atomic, intrinsics
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import address_of, at, c_function, call, local, pause
+from rnnprims.jit.intrinsics import address_of, at, c_function, call, local, pause, size_of
 from rnnprims.runtime import system
 from rnnprims.runtime.memory import CACHE_LINE
 from rnnprims.runtime.parallelism import MAX_THREADS
@@ -57,6 +57,8 @@ class _HostThreads(_Line):
     # below `count`, in any order and on any threads, and returns when all have returned.
     parallel_for: Function
     context: int
+    memory: int  # this and the next: see `on_host`
+    room: int
 
 
 class _Owner(_Line):
@@ -193,6 +195,20 @@ def _openmp_main(pool: Pool) -> None:
     index = call(pool.openmp.thread_number) & 0xFFFFFFFF
     if index < pool.task.threads:
         _run_here(pool, pool.task.function, pool.task.argument, index, 0)
+
+
+@jit
+def on_host(threads: int, parallel_for: Function, context: int, nbytes: int) -> Pool:
+    """A new pool for one call on a host's threads, or null. It only holds their counters. So many
+    bytes of `host.room` follow it, and the caller frees `host.memory`."""
+    size = size_of(Pool) + threads * size_of(Worker)
+    memory = intrinsics.malloc(CACHE_LINE + size + nbytes)
+    pool = at(Pool, memory + -memory % CACHE_LINE)
+    if memory:
+        intrinsics.zero_bytes(pool, size)
+        pool.host.parallel_for, pool.host.context = parallel_for, context
+        pool.host.memory, pool.host.room = memory, address_of(pool) + size
+    return pool
 
 
 @jit

@@ -3,8 +3,8 @@ decay and beta. It describes ONNX Runtime's tensors and threads in a `MatrixJob`
 
 from rnnprims.cpu.arguments import Tensor
 from rnnprims.cpu.codegen.matrix import MatrixJob
-from rnnprims.cpu.matrix import run_tiles, threads_worth
-from rnnprims.cpu.threading.pool import Pool, Worker
+from rnnprims.cpu.matrix import deal_tiles, run_tiles
+from rnnprims.cpu.threading.pool import on_host
 from rnnprims.hosts.onnx_runtime.callbacks import EXPLAIN, ask_python
 from rnnprims.hosts.onnx_runtime.compute import (
     KernelRecord,
@@ -15,8 +15,7 @@ from rnnprims.hosts.onnx_runtime.compute import (
 )
 from rnnprims.jit import intrinsics
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import address_of, at, free, local, malloc, set_word, size_of, table_at
-from rnnprims.runtime.memory import CACHE_LINE
+from rnnprims.jit.intrinsics import address_of, at, free, local, set_word, size_of, table_at
 from rnnprims.runtime.records import Record
 
 _FLOAT = 4  # bytes
@@ -120,17 +119,15 @@ def _run_matrix(
     last = new_output(run, 1, 4, batch, heads, inner, units)
     if run.status or not batch:
         return 0
-    threads = min(kernel.base.threads, threads_worth(batch * heads * blocks, inner, steps))
+    deal_tiles(sizes, blocks, kernel.base.threads)
     key, keys = given.key.data, given.key.axes[2].size // inner
-    pool_bytes = size_of(Pool) + threads * size_of(Worker)
     scratch, job_bytes = inner * code.lanes * _FLOAT, size_of(MatrixJob) + 96 * (count + 4)
     copies = batch * steps * heads * (keys != heads and keys != sizes.g)  # of a key, for each head
-    nbytes = CACHE_LINE + pool_bytes + threads * scratch + job_bytes + copies * inner * _FLOAT
-    memory = malloc(nbytes)
-    if not memory:
+    nbytes = sizes.threads * scratch + job_bytes + copies * inner * _FLOAT
+    pool = on_host(sizes.threads, address_of(parallel_for), address_of(run), nbytes)
+    if not address_of(pool):
         return nbytes
-    pool = memory + -memory % CACHE_LINE
-    job = at(MatrixJob, pool + pool_bytes + threads * scratch)
+    job = at(MatrixJob, pool.host.room + sizes.threads * scratch)
     intrinsics.copy_bytes(job, sizes, size_of(MatrixJob))
     if copies:
         key, size = address_of(job) + job_bytes, inner * _FLOAT
@@ -138,13 +135,8 @@ def _run_matrix(
             source = given.key.data + index // (heads // keys) * size
             intrinsics.copy_bytes(key + index * size, source, size)
         keys = heads
-    intrinsics.zero_bytes(pool, pool_bytes)
-    host = at(Pool, pool).host
-    host.parallel_for, host.context = address_of(parallel_for), address_of(run)
-    job.pool, job.borrows, job.threads, job.first, job.onward = pool, 0, threads, 0, 1
-    job.scratch, job.scratch_bytes, job.kernel = pool + pool_bytes, scratch, code.by_head
-    job.tiles, job.tiles_g, job.tiles_h, job.tiles_u = batch, job.g, job.h, blocks
-    job.parts, job.parts_g, job.parts_h, job.parts_u = batch, job.g, job.h, blocks
+    job.pool, job.borrows, job.first, job.onward = address_of(pool), 0, 0, 1
+    job.scratch, job.scratch_bytes, job.kernel = pool.host.room, scratch, code.by_head
 
     if given.state.rank < 0:
         intrinsics.zero_bytes(last, batch * heads * inner * units * _FLOAT)
@@ -169,5 +161,5 @@ def _run_matrix(
     place = _put_array(place, 4, last, heads, inner * units, units)
     set_word(place, 0, kernel.scale or intrinsics.inverse_root(inner))
     run_tiles(job)
-    free(memory)
+    free(pool.host.memory)
     return 0
