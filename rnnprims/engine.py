@@ -1,6 +1,6 @@
 """All that anything above asks of an engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -25,8 +25,8 @@ class Entry(Protocol):
 class MatrixEntry(Protocol):
     """A `MatrixPass`, for every size but 0. Its caller checks and allocates all the arrays."""
 
-    def parts(self, sizes: MatrixSizes) -> Sequence[int]:
-        """Of shared gradients, along each of `TILED`."""
+    def parts(self, sizes: MatrixSizes) -> Mapping[str, int]:
+        """Of shared gradients, by each letter of `TILED`."""
 
     def __call__(
         self, sizes: MatrixSizes, arrays: Sequence[Array], scalars: Sequence[float], reverse: bool,

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from rnnprims.cells import dropout, expr
-from rnnprims.cells.evaluation import run_stages
+from rnnprims.cells.evaluation import run_phases, run_stages
 from rnnprims.cells.matrix import Phase, is_given
 from rnnprims.cells.program import DRAWS, Interface, Origin, Place, Program
 
@@ -92,24 +92,22 @@ def _step(program: Program, nudge: float, known: dict[str, np.ndarray]) -> list[
 
 
 def _phased(program: Any, nudge: float) -> list[np.ndarray]:
-    widths, values = program.interface.state_sizes, dict[Any, np.ndarray]()
-    states = [_SIZES * _columns(program, f"state {k}", 0, n) for k, n in enumerate(widths)]
-    for phase in program.phases:
-        old = [states[k] for k in phase.states]
+    def run(phase: Phase, x: Any, old: list[Any], inputs: list[Any]) -> list[Any]:
         if phase.sizes:
-            results = _shaped_step(program, nudge, phase, [*old, *map(values.get, phase.inputs)])
-        else:
-            known = values | {f"state {k}": state for k, state in enumerate(old)}
-            results = _step(phase.program, nudge, known)
-            y = results.pop(phase.program.n_states)
-        for k, state in zip(phase.states, results, strict=False):
-            states[k] = state
-        values |= zip(phase.outputs[::-1], results[::-1], strict=False)
-    return [*states, y, *map(values.__getitem__, phase.outputs)]
+            return [x, *_shaped_step(program, nudge, phase, old + inputs)]
+        known = dict[Any, Any](zip(phase.inputs, inputs, strict=True))
+        known |= {f"state {k}": state for k, state in enumerate(old)}
+        results = _step(phase.program, nudge, known)
+        return results[phase.program.n_states :] + results[: len(old)]
+
+    widths = program.interface.state_sizes
+    states = [_SIZES * _columns(program, f"state {k}", 0, n) for k, n in enumerate(widths)]
+    y, sides, states = run_phases(program.phases, None, states, lambda name: None, run)
+    return [*states, y, *sides]
 
 
 def _shaped_step(program: Program, nudge: float, phase: Phase, given: list[Any]) -> list[Any]:
-    """Every value has all of the phase's elements, flat."""
+    """The outputs and the new states. Every value has all of the phase's elements, flat."""
     whole, matrix, nodes = (len(_SIZES), *phase.sizes), phase.program, dict[expr.Expr, Any]()
 
     def shape_of(axes: str) -> list[int]:
@@ -131,9 +129,8 @@ def _shaped_step(program: Program, nudge: float, phase: Phase, given: list[Any])
             nodes[node] = program.scalars[node.payload.number]
         else:
             nodes[node] = _compute(program, nudge, None, node, nodes)
-    axes = [*(port.axes for port in matrix.given[: len(matrix.new)]), *matrix.outputs]
-    full = [(nodes[v] + spread(0)).reshape(whole) for v in (*matrix.new, *matrix.results)]
-    cuts = [(slice(None), *map(slice, shape_of(each)[1:])) for each in axes]
+    full = [(nodes[v] + spread(0)).reshape(whole) for v in (*matrix.results, *matrix.new)]
+    cuts = [(slice(None), *map(slice, shape_of(axes)[1:])) for axes, _ in matrix.returned]
     return [value[cut].reshape(len(_SIZES), -1) for value, cut in zip(full, cuts, strict=True)]
 
 
@@ -191,7 +188,7 @@ def _given(program: Program, known: dict[str, np.ndarray], place: Place) -> Any:
             array, *run = next(link[:3] for link in interface.inputs if link.place == number)
         else:
             array, run = part.kind == "side" and 1 + program.side_parts.index(number), []
-        if (name := ("x", *program.side_inputs)[array]) in known:
+        if known.get(name := ("x", *program.side_inputs)[array]) is not None:
             return known[name][:, run[0] : sum(run)]
         values = _columns(program, name, *run)
         return abs(values) if array else _SIZES * values

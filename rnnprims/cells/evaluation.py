@@ -1,10 +1,11 @@
-"""Runs one step of a program on the arrays of another library, such as NumPy or PyTorch."""
+"""Runs a program on the arrays of another library, such as NumPy or PyTorch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rnnprims.cells import expr
 from rnnprims.cells.expr import Expr
+from rnnprims.cells.matrix import Phase
 from rnnprims.cells.program import DRAWS, Place, Program, Stage
 
 
@@ -14,7 +15,7 @@ def run_stages(
     products: Callable[[int, Any], Iterable[Any]],
     compute: Callable[[Stage, Expr, dict[Expr, Any]], Any],
 ) -> list[list[Any]]:
-    """The pieces, from left to right, of each new state and then of each output.
+    """For one step, the pieces, from left to right, of each new state and then of each output.
 
     Args:
         given: what a place holds before the step; None for a sum that starts at 0.
@@ -50,3 +51,25 @@ def run_stages(
     for link in sorted(interface.outputs):
         results[count + link.array].append(written[Place("gates", link.place)])
     return [pieces or h for pieces in results]
+
+
+def run_phases(
+    phases: Sequence[Phase], x: Any, states: Sequence[Any], given: Callable[[Any], Any],
+    run: Callable[[Phase, Any, list[Any], list[Any]], Sequence[Any]],
+) -> tuple[Any, list[Any], list[Any]]:  # fmt: skip
+    """One layer of a chain: its y, its side outputs and its new states.
+
+    Args:
+        given: an input that no phase computes: a side input by name, or a row by its `Origin`.
+        run: takes a phase, x, and the phase's states and inputs. It gives the next x, and then the
+            phase's outputs and new states.
+    """
+    values: dict[Any, Any] = {}
+    states = list(states)
+    for phase in phases:
+        inputs = [values[name] if name in values else given(name) for name in phase.inputs]
+        x, *results = run(phase, x, [states[index] for index in phase.states], inputs)
+        values.update(zip(phase.outputs, results, strict=False))
+        for index, state in zip(phase.states, results[len(phase.outputs) :], strict=False):
+            states[index] = state
+    return x, [values[name] for name in phases[-1].outputs], states

@@ -65,26 +65,23 @@ class MatrixProgram:
 
     @lazy
     def masked(self) -> "MatrixProgram":
-        """A last input, of "t n", is 1 at the steps that a row runs, and 0 at the others."""
+        """With a last input, of "t n", that holds each step's `flag`. None is a reset's."""
         return self._with_flags(False)
 
     @lazy
     def with_resets(self) -> "MatrixProgram":
-        """The same, where 2 is added at the steps that start from zeros."""
+        """The same for any flags."""
         return self._with_flags(True)
 
-    def flagged(self, has_flags: bool, has_resets: bool) -> "MatrixProgram":
-        return self.with_resets if has_resets else self.masked if has_flags else self
-
     def _with_flags(self, resets: bool) -> "MatrixProgram":
-        flag, count = expr.load(Place("given", len(self.given))), len(self.new)
-        runs = (expr.where(flag > 1, flag - 2, flag) if resets else flag) > 0
+        own, count = expr.load(Place("given", len(self.given))), len(self.new)
+        runs = (expr.where(own > 1, own - 2, own) if resets else own) > 0
 
         def read(node: Expr) -> Expr:
             if is_given(node) and "t" in self.given[node.payload.number].axes:
                 return expr.where(runs, node, 1)  # padding may hold anything
             is_reset = resets and is_given(node) and node.payload.number < count
-            return expr.where(flag > 1, 0, node) if is_reset else node
+            return expr.where(own > 1, 0, node) if is_reset else node
 
         ours = expr.rewrite(roots := [*self.new, *self.results], read)
         idle = [read(expr.load(Place("given", k))) if k < count else 0 for k in range(len(roots))]
@@ -93,11 +90,24 @@ class MatrixProgram:
         return replace(self, given=given, new=found[:count], results=found[count:])
 
 
-def flags_of(time: Any, lengths: Any, resets: Any = None, mask: Any = None) -> Any:
-    """The last input of a `flagged` program, (T, N), from arrays or tensors. `time` is range(T)."""
-    real = time[:, None] < lengths
-    runs = real if mask is None else real & mask
-    return runs if resets is None else runs + 2 * (real & resets)
+def flag(is_real: Any, runs: Any, resets: Any) -> Any:
+    """1 if a row runs a step, plus 2 if it starts from zeros there. Padding has 0."""
+    return (is_real & runs) + 2 * (is_real & resets)
+
+
+def flags_of(
+    time: Any, rank: Any, lengths: Any = None, batch_sizes: Any = None, resets: Any = None,
+    mask: Any = None,
+) -> Any:  # fmt: skip
+    """Each `flag` of a call, (T, N), from arrays or tensors. `time` is range(T), and `rank` has
+    each row's place in a packed batch."""
+    shape = time.shape[0], rank.shape[0]
+    if batch_sizes is None:
+        is_real = time[:, None] < (shape[0] if lengths is None else lengths.reshape(-1))
+    else:
+        is_real = rank < batch_sizes[:, None]
+    runs = True if mask is None else mask.reshape(shape)
+    return flag(is_real, runs, False if resets is None else resets.reshape(shape))
 
 
 def is_given(node: Expr) -> bool:

@@ -220,9 +220,7 @@ class MatrixPass:
         return flat, wide
 
     def _strips(self, phase: Mapping[Place, Expr]) -> tuple[Strip, ...]:
-        plain = expr.rewrite(
-            phase.values(), lambda n: n.args[0] if n.op in ("stop", "custom") else None
-        )
+        plain = expr.without_marks(phase.values())
         return strips_of(tuple((p, plain[value]) for p, value in phase.items()), self.has_inner)
 
     def offset(self, place: Place, inner: Any, slots: Sequence[Any]) -> Any:
@@ -252,15 +250,15 @@ class MatrixPass:
         """The bytes that all scratch may take. The parts of shared gradients may take as many."""
         return sum(self._bytes(sizes)) // 2
 
-    def split(self, sizes: MatrixSizes, lanes: int, cores: int) -> list[int]:
+    def split(self, sizes: MatrixSizes, lanes: int, cores: int) -> dict[str, int]:
         """The parts along each tiled axis. They do not depend on the call's threads, and so neither
         do the gradients' bits."""
-        parts, items, nbytes = [], ITEMS_PER_CORE * cores, self._bytes(sizes)
+        parts, items, nbytes = {}, ITEMS_PER_CORE * cores, self._bytes(sizes)
         room = self.room(sizes)
         for letter, count in zip(TILED, sizes.tiles(lanes), strict=True):
             shared = [index for index, array in enumerate(self.arrays) if letter in array.lacks]
             each = sum([nbytes[index] for index in shared])
-            parts.append(part := min(count, items, 1 + room // each if each else count))
+            parts[letter] = part = min(count, items, 1 + room // each if each else count)
             items, room = ceil_div(items, part), room - each * (part - 1)
             for index in shared:
                 nbytes[index] *= part

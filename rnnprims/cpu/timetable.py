@@ -13,11 +13,13 @@ at which y is 0, and `NO_TIME` for the rest. A 1 in the first of those zeroes th
 Another thread may change the caller's arrays, so no value is trusted to be the same twice.
 """
 
+from rnnprims.cells.matrix import flag
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import byte, half_word, set_word, word
 from rnnprims.runtime.records import Record, Table
 
 NO_TIME = -1
+_flag = jit(flag)
 
 
 class SortedRow(Record):
@@ -167,13 +169,11 @@ def _is_set(order: RowOrder, flags: int, time: int, row: int, default: bool) -> 
 
 @jit
 def flag_of(order: RowOrder, time: int, row: int) -> int:
-    """For a matrix state: see `cells.matrix.flags_of`."""
-    if order.lengths and time >= _given_length(order, row):
-        return 0
-    if order.batch_sizes and row >= word(order.batch_sizes, time):
-        return 0
+    """For a matrix state."""
+    is_real = not order.lengths or time < _given_length(order, row)
+    is_real &= not order.batch_sizes or row < word(order.batch_sizes, time)
     runs = _is_set(order, order.mask, time, row, True)
-    return runs + 2 * _is_set(order, order.resets, time, row, False)
+    return _flag(is_real, runs, _is_set(order, order.resets, time, row, False))
 
 
 @jit

@@ -34,7 +34,7 @@ class CpuMatrixEntry:
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
         self._layout = functools.lru_cache(16)(self._new_layout)
 
-    def _new_layout(self, sizes: MatrixSizes) -> tuple[int, int, int, list[int], list[int]]:
+    def _new_layout(self, sizes: MatrixSizes) -> tuple[int, int, int, list[int], dict[str, int]]:
         """The kernel, the most threads, each one's scratch, the job's last fields, the parts."""
         plan, lanes = self._plan, self._plan.lanes(self._target, sizes.u)
         kernel = kernels.resolve(self._target, Symbol("matrix", "run", (plan, lanes)))
@@ -42,10 +42,10 @@ class CpuMatrixEntry:
         chunk, nbytes = plan.scratch(sizes, lanes)
         nbytes = round_up(nbytes, memory.CACHE_LINE)
         worth = threads_worth(math.prod(tiles), sizes.i, sizes.t)
-        most = min(worth, math.prod(parts), max(plan.room(sizes) // nbytes, 1))
-        return kernel, most, nbytes, [chunk, *sizes, *tiles, *parts], parts
+        most = min(worth, math.prod(parts.values()), max(plan.room(sizes) // nbytes, 1))
+        return kernel, most, nbytes, [chunk, *sizes, *tiles, *parts.values()], parts
 
-    def parts(self, sizes: MatrixSizes) -> Sequence[int]:
+    def parts(self, sizes: MatrixSizes) -> dict[str, int]:
         return self._layout(sizes)[-1]
 
     def __call__(

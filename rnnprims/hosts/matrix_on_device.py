@@ -34,8 +34,8 @@ class CudaMatrixEntry:
         recording.launch(self._kernel, (warps,), *variables(count))
         return recording
 
-    def parts(self, sizes: MatrixSizes) -> Sequence[int]:
-        return [1] * len(TILED)
+    def parts(self, sizes: MatrixSizes) -> dict[str, int]:
+        return dict.fromkeys(TILED, 1)
 
     def __call__(
         self, sizes: MatrixSizes, arrays: Sequence[Any], scalars: Sequence[float], reverse: bool,

@@ -6,19 +6,19 @@ several terms are added on the host.
 
 import collections
 import functools
-from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rnnprims.cells.dropout import later_seed
+from rnnprims.cells.evaluation import run_phases
 from rnnprims.cells.matrix import MatrixProgram, Phase, flags_of
 from rnnprims.cells.program import Origin
 from rnnprims.conf.chain import ChainConf, Span, SpanCutter, sizes_of
-from rnnprims.conf.checks import Checks, split_state
+from rnnprims.conf.checks import Checks
 from rnnprims.conf.desc import RnnDesc
-from rnnprims.conf.matrix import TILED, MatrixPass, MatrixSizes
+from rnnprims.conf.matrix import MatrixPass, MatrixSizes
 from rnnprims.conf.ports import (
     SEED,
     UNWANTED,
@@ -42,13 +42,19 @@ from rnnprims.primitive.forward import new_receipt
 from rnnprims.primitive.results import ForwardRecord, Gradients, Result
 from rnnprims.runtime import forks
 from rnnprims.runtime.arrays import as_array
-from rnnprims.runtime.backend import Array
+from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.parallelism import get_num_threads
 from rnnprims.weights.plain import PlainWeights
 
+# A phase's backward pass. It takes the gradients of its results and of its new states, and the
+# layer's totals for the weights. It gives those of the old states and, by name, of the inputs.
+_Found = tuple[list[Array], Iterable[tuple[Any, Array]]]
+_Pullback = Callable[[list[Array], list[Array], dict[str, Array]], _Found]
+_Tape = list[tuple[int, Phase, dict[str, Shape], _Pullback]]  # with the layer and the results
+
 
 def _each(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, tuple | list) else [value]
+    return [] if value is None else list(value) if isinstance(value, tuple | list) else [value]
 
 
 class _SpanCall(NamedTuple):
@@ -66,13 +72,14 @@ class Chain:
 
     def __init__(self, desc: RnnDesc, engine: str, training: bool) -> None:
         self._desc, self._engine, self._training = desc, engine_named(engine), training
-        kind = "forward_training" if training else "forward_inference"
-        self._conf = conf = ChainConf(desc, kind, self._engine.configure)
+        self._kind = "forward_training" if training else "forward_inference"
+        pd_of = functools.cache(functools.partial(PrimitiveDesc, engine=engine))
+        self._conf = conf = ChainConf(desc, self._kind, lambda *problem: pd_of(*problem).conf)
         self._program, self._cutter = conf.program, SpanCutter(desc, conf.program)
-        self._pds = {p: PrimitiveDesc(flat.desc, kind, engine) for p, flat in conf.flat.items()}
         self.pack = functools.partial(pack_phases, conf)
-        self._primitive = functools.cache(for_any_size)
-        self._backward_pd = functools.cache(PrimitiveDesc.backward)
+        self._primitive = functools.cache(
+            lambda phase, kind: for_any_size(pd_of(conf.flat[phase].desc, kind))
+        )
         self._matrix, self.entry = functools.cache(self._bind), functools.cache(self._new_entry)
 
     @forks.prepares
@@ -115,61 +122,105 @@ class Chain:
         spans = self._cutter.cut(sizes, given.batch_sizes, not can_cut)
         sides = [*map(backend.copy, given.side_inputs or ())] if self._training else None
         inputs = [given.x, *(sides or given.side_inputs or ())]
-        outputs = arrays.new_sequences([(n,) for n in self._conf.interface.output_sizes])
+        widths, outputs = self._conf.interface.output_sizes, []
         if given.y is not UNWANTED:
+            axes = [form.sequence] + [form.sequence and form.by_step] * len(widths[1:])
+            shapes = [(*sizes.of(a), n) for a, n in zip(axes, widths, strict=True)]
             theirs = given.y, *(given.side_outputs or ())
-            outputs = [new if out is None else out for new, out in zip_longest(outputs, theirs)]
-        states = arrays.states("state", given.state, desc, self._training or not spans)
+            outputs = arrays.sequences(shapes, theirs)
+        states = arrays.states(_each(given.state), desc.state_sizes, self._training or not spans)
         seed = int(given.receipt[SEED]) if self._training else None
-        calls, tapes = list[_SpanCall](), dict[int, list[Any]]()
+        calls, tapes = list[_SpanCall](), dict[int, _Tape]()
         for span in spans[:: -1 if desc.direction == "r2l" else 1]:
             call = _SpanCall(span, arrays.cut(span, inputs), states, _rows_of(span, given), seed)
             tapes.clear()
             pieces, states, tapes[span.start] = self._run_span(arrays, given.weights, call)
-            arrays.assign(arrays.cut(span, outputs), pieces)
+            if outputs:
+                arrays.assign(arrays.cut(span, outputs), pieces)
             calls += [call] * self._training
         final = arrays.as_given(states)
         if given.state_out is not None:  # last, so that a call that fails leaves a stream as it was
             arrays.assign(_each(given.state_out), _each(final))
-        kept = [(arrays, [each.shape for each in inputs], calls, tapes)] * self._training
-        y = None if given.y is UNWANTED else outputs[0]
-        return y, final, *kept, *[tuple(outputs[1:])] * (len(outputs) > 1)
+        kept = [(arrays, [tuple(each.shape) for each in inputs], calls, tapes)] * self._training
+        y, *others = outputs or [None]
+        return y, final, *kept, *[tuple(others)] * (len(widths) > 1)
 
     def _run_span(
         self, arrays: ChainArrays, packed: PackedPhases, call: _SpanCall
-    ) -> tuple[list[Array], list[Array], list[Any]]:
-        """Its outputs, the states after it, and a *tape* of what backward needs of each phase."""
-        (span, (x, *sides), before, rows, seed), backend, tape = call, arrays.backend, list[Any]()
+    ) -> tuple[list[Array], list[Array], _Tape]:
+        """Its outputs, the states after it, and a *tape* of the phases' backward passes."""
+        (span, (x, *sides), before, rows, _), backend, tape = call, arrays.backend, _Tape()
         is_all = span.batch == arrays.sizes.batch
         after = [arrays.empty(tuple(s.shape)) if is_all else backend.copy(s) for s in before]
-        values: dict[Any, Array] = by_name(self._desc, tuple(sides))
-        flags = [backend.from_numpy(_flags(span, **rows).astype(arrays.dtype))] if rows else []
-        for layer, phase, weights in packed:
-            old, new = (_own_states(states, layer, phase, span) for states in (before, after))
-            if pd := self._pds.get(phase):
-                own = seed if seed is None else self._seed(seed, layer, span)
-                result = self._primitive(pd)(
-                    weights, x, join_state(old) if old else None, seed=own,
-                    state_out=join_state(new) if new else None, **rows,
-                    **{str(name): values[name] for name in phase.inputs},
-                )  # fmt: skip
-                tape.append((x, result))
-                x, *outputs = _each(result.y)
+        named, places = by_name(self._desc, tuple(sides)), map(np.arange, (span.steps, span.batch))
+        flags = [backend.from_numpy(flags_of(*places, **rows).astype(arrays.dtype))] if rows else []
+
+        def given(layer: int, name: Any) -> Array:
+            return named[name] if name in named else backend.from_numpy(packed[layer][name])
+
+        def run(layer: int, phase: Phase, x: Array, old: Any, inputs: Any) -> list[Array]:
+            new = _own_states([after[index] for index in phase.states], layer, span)
+            if phase.sizes:
+                found, pullback = self._shaped(arrays, call, phase, old + inputs + flags, new)
             else:
-                program = phase.program.flagged(bool(rows), "resets" in rows)
-                operands = old + [
-                    values[n] if isinstance(n, str) else backend.from_numpy(weights[n.name][n.gate])
-                    for n in phase.inputs
-                ]
-                sizes = sizes_of(phase, span.steps, span.batch)
-                outputs = [arrays.empty(sizes.shape(axes)) for axes in program.outputs]
-                self._launch(self._matrix(program), sizes, operands + flags + outputs + new)
-                tape.append((program, sizes, operands + flags))
-            values |= zip(phase.outputs, outputs, strict=False)
+                weights = packed[layer][phase]
+                found, pullback = self._flat(call, layer, phase, weights, x, old, inputs, new)
+            tape.append((layer, phase, {name: y.shape for name, y in found.items()}, pullback))
+            return [*({"x": x} | found).values(), *new]
+
+        for layer in range(len(packed)):
+            how = functools.partial(given, layer), functools.partial(run, layer)
+            old = _own_states(before, layer, span)
+            x, outputs, _ = run_phases(self._program.phases, x, old, *how)
         return [x, *outputs], after, tape
 
-    def _seed(self, seed: int, layer: int, span: Span) -> int:
-        return later_seed((seed * self._desc.num_layers + layer) % 2**63, span.start)
+    def _flat(
+        self, call: _SpanCall, layer: int, phase: Phase, weights: Any, x: Array, old: list[Array],
+        inputs: list[Array], new: list[Array],
+    ) -> tuple[dict[str, Array], _Pullback]:  # fmt: skip
+        """The results by name, with y as the next "x"."""
+        if (seed := call.seed) is not None:
+            seed = later_seed((seed * self._desc.num_layers + layer) % 2**63, call.span.start)
+        result = self._primitive(phase, self._kind)(
+            weights, x, join_state(old) if old else None, seed=seed,
+            state_out=join_state(new) if new else None, **call.rows,
+            **dict(zip(map(str, phase.inputs), inputs, strict=True)),
+        )  # fmt: skip
+
+        def pullback(slopes: list[Array], dnew: list[Array], totals: dict[str, Array]) -> _Found:
+            own = {name: totals[name] for name in self._conf.flat[phase].desc.weight_shapes(0)}
+            found = self._primitive(phase, "backward")(
+                weights, x, result, join_state(slopes), join_state(dnew) if dnew else None,
+                accumulate=True, out=[own],
+            )  # fmt: skip
+            named = found.side_inputs | {"x": found.x}
+            named |= {"attention": found.attention} if "attention" in phase.inputs else {}
+            return _each(found.state)[: len(dnew)], named.items()
+
+        return dict(zip(("x", *phase.outputs), _each(result.y), strict=True)), pullback
+
+    def _shaped(
+        self, arrays: ChainArrays, call: _SpanCall, phase: Phase, given: Any, new: list[Array]
+    ) -> tuple[dict[str, Array], _Pullback]:
+        program, sizes = phase.program, sizes_of(phase, call.span.steps, call.span.batch)
+        if call.rows:
+            program = program.with_resets if "resets" in call.rows else program.masked
+        outputs = [arrays.empty(sizes.shape(axes)) for axes in program.outputs]
+        self._launch(self._matrix(program), sizes, given + outputs + new)
+
+        def pullback(slopes: list[Array], dnew: list[Array], _: object) -> _Found:
+            wanted = tuple(k < len(phase.program.given) for k in range(len(given)))
+            plan, entry = bound = self._matrix(program, wanted)
+            parts = entry.parts(sizes)
+            found = [
+                arrays.zeros((*map(parts.__getitem__, kind.lacks), *like.shape))
+                for like, kind in zip(given, plan.arrays[plan.n_read :], strict=False)
+            ]
+            self._launch(bound, sizes, given + slopes + dnew + found)
+            dold = [arrays.total([g], like.shape) for g, like in zip(found, dnew, strict=False)]
+            return dold, zip(phase.inputs, found[len(dnew) :], strict=True)
+
+        return dict(zip(phase.outputs, outputs, strict=True)), pullback
 
     def _launch(self, bound: Any, sizes: MatrixSizes, operands: list[Array]) -> None:
         (plan, entry), reverse = bound, self._desc.direction == "r2l"
@@ -186,48 +237,35 @@ class Chain:
         if dy is None and dstate is None:
             raise ValueError("dy: expected the gradient of y, of the final state, or of both")
         desc, (arrays, shapes, calls, tapes) = self._desc, result.workspace
-        arrays = arrays._replace(backend=(backend := self._engine.backend_of(x)))
-        ys = _each(result.y)
-        named = split_state("dy", dy, len(ys)) if dy is not None else []
-        slopes = [
-            backend.readable(name, slope, arrays.dtype, tuple(y.shape))
-            for (name, slope), y in zip(named, ys, strict=False)
-        ] or [arrays.zeros(y.shape) for y in ys]
-        dstates = arrays.states("dstate", dstate, desc, copies=True)
-        rank = len(arrays.form.by_step)
-        dinputs = arrays.new_sequences([shapes[0][-1:], *(shape[rank:] for shape in shapes[1:])])
+        arrays = arrays._replace(backend=self._engine.backend_of(x))
+        ys, axes = [tuple(y.shape) for y in _each(result.y)], arrays.sizes.of(arrays.form.state)
+        slopes = arrays.checked("dy", dy, ys) or [*map(arrays.zeros, ys)]
+        given = arrays.checked("dstate", dstate, [(*axes, width) for width in desc.state_sizes])
+        dstates, dinputs = arrays.states(given, desc.state_sizes, True), arrays.sequences(shapes)
         plain = desc.weight_shapes(0).items()
         totals = [{n: arrays.zero_gradient(n, s) for n, s in plain} for _ in range(desc.num_layers)]
         for call in calls[::-1]:
             # One of several tapes is given up, so that no two are held at once.
             tape = (tapes.pop if len(calls) > 1 else tapes.get)(call.span.start, None)
             tape = tape or self._run_span(arrays, packed, call)[2]
-            own = arrays.cut(call.span, slopes), dstates, totals
-            pieces = self._span_backward(arrays, packed, call, tape, *own)
+            own = arrays.cut(call.span, slopes)
+            pieces = self._span_backward(arrays, call, tape, own, dstates, totals)
             arrays.assign(arrays.cut(call.span, dinputs), pieces)
         sides = by_name(desc, tuple(dinputs[1:]))
         dattention = sides.pop("attention", None)
         return Gradients(dinputs[0], arrays.as_given(dstates), totals, dattention, None, sides)
 
     def _span_backward(
-        self, arrays: ChainArrays, packed: PackedPhases, call: _SpanCall, tape: list[Any],
-        dy: list[Array], dstates: list[Array], totals: PlainWeights,
+        self, arrays: ChainArrays, call: _SpanCall, tape: _Tape, dy: list[Array],
+        dstates: list[Array], totals: PlainWeights,
     ) -> list[Array]:  # fmt: skip
         """The gradients of its sequences. It takes `dstates` back, and adds to the weights'."""
         terms: dict[Any, list[Array]] = collections.defaultdict(list)
-        terms |= zip(("x", *packed[-1][1].outputs), ([each] for each in dy), strict=True)
-        for (layer, phase, weights), kept in zip(packed[::-1], tape[::-1], strict=True):
-            dnew = _own_states(dstates, layer, phase, call.span)
-            if phase.sizes:
-                names, shapes = phase.outputs, [*map(kept[1].shape, phase.program.outputs)]
-            else:
-                names, shapes = ("x", *phase.outputs), [y.shape for y in _each(kept[1].y)]
-            pairs = zip(names, shapes, strict=True)
-            slopes = [arrays.total(terms.pop(name, ()), shape) for name, shape in pairs]
-            if phase.sizes:
-                dold, found = self._shaped_backward(arrays, phase, kept, slopes, dnew)
-            else:
-                dold, found = self._flat_backward(phase, weights, kept, slopes, dnew, totals[layer])
+        terms |= zip(tape[-1][2], ([each] for each in dy), strict=True)
+        for layer, phase, shapes, pullback in tape[::-1]:
+            dnew = _own_states([dstates[index] for index in phase.states], layer, call.span)
+            slopes = [arrays.total(terms.pop(name, ()), shape) for name, shape in shapes.items()]
+            dold, found = pullback(slopes, dnew, totals[layer])
             arrays.assign(dnew, dold)
             for name, slope in found:
                 if isinstance(name, Origin):  # a row of vectors
@@ -238,39 +276,9 @@ class Chain:
         pairs = zip(("x", *self._program.side_inputs), call.sequences, strict=True)
         return [arrays.total(terms[name], like.shape) for name, like in pairs]
 
-    def _flat_backward(
-        self, phase: Phase, weights: Any, kept: Any, slopes: list[Array], dnew: list[Array],
-        totals: dict[str, Array],
-    ) -> tuple[list[Array], Iterable[tuple[Any, Array]]]:  # fmt: skip
-        """The gradients of the states; and with their names, those of the inputs."""
-        pd = self._pds[phase]
-        own = {name: totals[name] for name in pd.desc.weight_shapes(0)}
-        found = self._primitive(self._backward_pd(pd))(
-            weights, *kept, join_state(slopes), join_state(dnew) if dnew else None,
-            accumulate=True, out=[own],
-        )  # fmt: skip
-        named = found.side_inputs | {"x": found.x}
-        named |= {"attention": found.attention} if "attention" in phase.inputs else {}
-        return _each(found.state)[: len(dnew)], named.items()
 
-    def _shaped_backward(
-        self, arrays: ChainArrays, phase: Phase, kept: Any, slopes: list[Array], dnew: list[Array]
-    ) -> tuple[list[Array], Iterable[tuple[Any, Array]]]:
-        program, sizes, operands = kept
-        wanted = tuple(k < len(phase.program.given) for k in range(len(operands)))
-        plan, entry = bound = self._matrix(program, wanted)
-        parts = dict(zip(TILED, entry.parts(sizes), strict=True))
-        found = [
-            arrays.zeros((*map(parts.__getitem__, kind.lacks), *like.shape))
-            for like, kind in zip(operands, plan.arrays[plan.n_read :], strict=False)
-        ]
-        self._launch(bound, sizes, operands + slopes + dnew + found)
-        dold = [arrays.total([g], like.shape) for g, like in zip(found, dnew, strict=False)]
-        return dold, zip(phase.inputs, found[len(dnew) :], strict=True)
-
-
-def _own_states(states: Sequence[Array], layer: int, phase: Phase, span: Span) -> list[Array]:
-    return [states[index][layer : layer + 1, : span.batch] for index in phase.states]
+def _own_states(states: Sequence[Array], layer: int, span: Span) -> list[Array]:
+    return [state[layer : layer + 1, : span.batch] for state in states]
 
 
 def _rows_of(span: Span, given: Arguments) -> dict[str, np.ndarray]:
@@ -284,10 +292,3 @@ def _rows_of(span: Span, given: Arguments) -> dict[str, np.ndarray]:
         if flags is not None:
             rows[name] = flags.reshape(len(flags), -1)[span.time, : span.batch].copy()
     return rows
-
-
-def _flags(span: Span, lengths: Any = None, batch_sizes: Any = None, **flags: Any) -> np.ndarray:
-    if batch_sizes is not None:
-        lengths = (np.arange(span.batch) < batch_sizes[:, None]).sum(0)
-    lengths = np.full(span.batch, span.steps) if lengths is None else lengths
-    return flags_of(np.arange(span.steps), lengths, **flags)

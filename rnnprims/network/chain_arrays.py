@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rnnprims.conf.chain import Span
 from rnnprims.conf.checks import split_state
-from rnnprims.conf.desc import RnnDesc
 from rnnprims.conf.layout import is_matrix
 from rnnprims.conf.ports import Form, Sizes, join_state
 from rnnprims.runtime.backend import NUMPY, Array, ArrayBackend, Shape
@@ -21,12 +21,13 @@ class ChainArrays(NamedTuple):
     full: Form  # the spans', which has both T and N
     sizes: Sizes
 
-    def new_sequences(self, widths: Sequence[Shape]) -> list[Array]:
-        """One like x, and then those like side inputs. No span writes to a packed call's gaps."""
-        first = self.backend.empty((*self.sizes.of(self.form.sequence), *widths[0]), self.dtype)
-        by_step = self.sizes.of(self.form.sequence and self.form.by_step)
-        new = self.zeros if self.form.is_packed else self.empty
-        return [first, *(new((*by_step, *width)) for width in widths[1:])]
+    def sequences(self, shapes: Sequence[Shape], given: Sequence[Array] = ()) -> list[Array]:
+        """For the spans to fill: one like x, and then those like side inputs. They are new unless
+        they are `given`. No span writes to a packed call's gaps."""
+        found = [self.empty(s) if out is None else out for s, out in zip_longest(shapes, given)]
+        if self.form.is_packed:
+            self.assign(found[1:], [*map(self.zeros, shapes[1:])])
+        return found
 
     def empty(self, shape: Shape) -> Array:
         return self.backend.empty(shape, self.dtype)
@@ -51,18 +52,22 @@ class ChainArrays(NamedTuple):
             *(each[span.time, : span.batch] for each in others),
         ]
 
-    def states(self, name: str, state: Any, desc: RnnDesc, copies: bool) -> list[Array]:
-        """Checked, and each (L, N, width). None stands for zeros."""
-        backend, axes, found = self.backend, self.sizes.of(self.form.state), []
-        if state is None:
-            return [self.zeros((*self.sizes.of(self.full.state), n)) for n in desc.state_sizes]
-        named = split_state(name, state, len(desc.state_sizes))
-        for (label, part), width in zip(named, desc.state_sizes, strict=True):
-            part = backend.convert(label, part, self.dtype)
-            part = backend.readable(label, part, self.dtype, (*axes, width))
-            part = backend.copy(part) if copies else part
-            found.append(part.reshape((*self.sizes.of(self.full.state), width)))
-        return found
+    def states(self, given: Sequence[Array], widths: Sequence[int], copies: bool) -> list[Array]:
+        """Each (L, N, width). Zeros, if none are `given`."""
+        axes = self.sizes.of(self.full.state)
+        if not given:
+            return [self.zeros((*axes, width)) for width in widths]
+        pairs = zip(map(self.backend.copy, given) if copies else given, widths, strict=True)
+        return [state.reshape((*axes, width)) for state, width in pairs]
+
+    def checked(self, name: str, value: Any, shapes: Sequence[Shape]) -> list[Array]:
+        """An argument that has an array of each shape, or that is None and has none."""
+        named = [] if value is None else split_state(name, value, len(shapes))
+        backend, dtype = self.backend, self.dtype
+        return [
+            backend.readable(label, backend.convert(label, part, dtype), dtype, shape)
+            for (label, part), shape in zip(named, shapes, strict=False)
+        ]
 
     def as_given(self, states: Sequence[Array]) -> Any:
         axes = self.sizes.of(self.form.state)

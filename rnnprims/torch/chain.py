@@ -15,8 +15,9 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.checkpoint import checkpoint
 
-from rnnprims.cells.matrix import flags_of
-from rnnprims.conf.chain import Span, SpanCutter
+from rnnprims.cells.evaluation import run_phases
+from rnnprims.cells.matrix import Phase, flags_of
+from rnnprims.conf.chain import Span, SpanCutter, sizes_of
 from rnnprims.conf.checks import NO_REVERSED_RESETS
 from rnnprims.conf.desc import phase_desc, programs_of
 from rnnprims.conf.matrix import MatrixSizes
@@ -28,7 +29,8 @@ from rnnprims.torch.state_space import check_source
 
 
 class TorchChain:
-    """It holds only what the compiler can read, and the blueprints that its keys stand for."""
+    """It holds only what the compiler can read: each phase has keys and names in place of its
+    program. It also keeps the blueprints that those stand for."""
 
     def __init__(self, plan: blueprint.Blueprint) -> None:
         desc, program = plan.desc, programs_of(plan.desc, training=True)[0]
@@ -36,7 +38,7 @@ class TorchChain:
         self._weights, self._widths = [*desc.weight_shapes(0)], desc.state_sizes
         self._layers, self._reverse = desc.num_layers, desc.direction == "r2l"
         self._cutter = SpanCutter(desc, program)
-        self._phases, self._held = list[Any](), list[blueprint.Blueprint]()
+        self._phases, self._held = list[Phase](), list[blueprint.Blueprint]()
         for phase in program.phases:
             if phase.sizes:
                 variants = phase.program, phase.program.masked, phase.program.with_resets
@@ -45,8 +47,7 @@ class TorchChain:
                 key, own = blueprint.register(phase_desc(desc, phase), True)
                 how = key, [*own.desc.weight_shapes(0)], phase.program.find_part("keys") is not None
                 self._held.append(own)
-            inputs = [name if isinstance(name, str) else name[:2] for name in phase.inputs]
-            self._phases.append((how, phase.states, inputs, phase.outputs, phase.sizes))
+            self._phases.append(phase._replace(program=how))
 
     def run(
         self, route: str, batch_first: bool, x: Tensor, parameters: list[Tensor],
@@ -91,36 +92,35 @@ class TorchChain:
         changes only to those that are arguments themselves."""
         count, n_states = len(self._weights), len(self._widths)
         parameters, others = tensors[: self._layers * count], tensors[self._layers * count :]
-        x, initial = x.to(dtype), others[:n_states]
-        finals: list[list[Tensor]] = [[] for _ in initial]
-        values = dict(zip(self._sides, others[n_states:], strict=True))
+        sides = dict(zip(self._sides, others[n_states:], strict=True))
+
+        def given(weights: dict[str, Tensor], name: Any) -> Tensor:
+            return sides[name] if isinstance(name, str) else weights[name.name][name.gate]
+
+        def run(weights: dict[str, Tensor], phase: Phase, x: Tensor, old: Any, inputs: Any) -> Any:
+            if not phase.sizes:
+                key, names, trains = phase.program
+                return dispatch.run(
+                    route, (key, batch_first, 0.0, len(old) > 0),
+                    [x, *[weights[name] for name in names], *old], 1 + len(names), None, packed,
+                    narrow, *rows, inputs, trains,
+                )  # fmt: skip
+            (names, ports), sizes = phase.program, sizes_of(phase, axes[0], math.prod(axes[1:]))
+            inputs = [t.reshape(sizes.shape(a)) for t, a in zip(old + inputs, ports, strict=True)]
+            flags = _flags(x, sizes, packed, *rows)
+            name = names[len(flags) + (rows[1] is not None)]
+            found = run_named(name, sizes, self._scalars, inputs + flags, self._reverse)
+            fronts = [axes] * len(phase.outputs) + [[1, *axes[1:]]] * len(old)
+            return x, *[r.reshape(*a, r.shape[-1]) for r, a in zip(found, fronts, strict=True)]
+
+        x, finals = x.to(dtype), []
         for layer in range(self._layers):
-            own = parameters[layer * count : (layer + 1) * count]
-            weights = dict(zip(self._weights, own, strict=True))
-            for how, indices, inputs, names, sizes in self._phases:
-                old = [initial[k][layer : layer + 1] for k in indices]
-                given = [values[n] if isinstance(n, str) else weights[n[0]][n[1]] for n in inputs]
-                if not sizes:
-                    x, *results = dispatch.run(
-                        route, (how[0], batch_first, 0.0, len(old) > 0),
-                        [x, *[weights[name] for name in how[1]], *old], 1 + len(how[1]), None,
-                        packed, narrow, *rows, given, how[2],
-                    )  # fmt: skip
-                else:
-                    whole = MatrixSizes(axes[0], math.prod(axes[1:]), sizes[0], 1, *sizes[1:])
-                    pairs = zip(old + given, how[1], strict=True)
-                    given = [tensor.reshape(whole.shape(each)) for tensor, each in pairs]
-                    flags = _flags(x, whole, packed, *rows)
-                    name = how[0][len(flags) + (rows[1] is not None)]
-                    found = run_named(name, whole, self._scalars, given + flags, self._reverse)
-                    fronts = [axes] * len(names) + [[1, *axes[1:]]] * len(old)
-                    results = [
-                        r.reshape(*a, r.shape[-1]) for r, a in zip(found, fronts, strict=True)
-                    ]
-                values.update(zip(names, results, strict=False))
-                for k, state in zip(indices, results[len(names) :], strict=False):
-                    finals[k].append(state)
-        return [x, *results[: len(names)], *[torch.cat(layers) for layers in finals]]
+            own = dict(zip(self._weights, parameters[layer * count :], strict=False))
+            states = [state[layer : layer + 1] for state in others[:n_states]]
+            how = functools.partial(given, own), functools.partial(run, own)
+            x, outputs, states = run_phases(self._phases, x, states, *how)
+            finals.append(states)
+        return [x, *outputs, *[torch.cat(layers) for layers in zip(*finals, strict=True)]]
 
 
 class _CutCall:
@@ -191,16 +191,11 @@ class _CutCall:
         return [y, *sides], new
 
 
-def _flags(
-    x: Tensor, sizes: MatrixSizes, packed: PackedSequence | None, lengths: Any, *flags: Any
-) -> list[Tensor]:
-    """The last input of a `flagged` program, if the call needs one."""
-    if packed is not None:
-        lengths = (torch.arange(sizes.n) < packed.batch_sizes[:, None]).sum(0).to(x.device)
-        lengths = lengths if packed.unsorted_indices is None else lengths[packed.unsorted_indices]
-    if lengths is None and all(each is None for each in flags):
+def _flags(x: Tensor, sizes: MatrixSizes, packed: Any, lengths: Any, *flags: Any) -> list[Tensor]:
+    """The last input of a `masked` program, if the call needs one."""
+    _, batch_sizes, _, rank = packed or [None] * 4
+    given = [each if each is None else each.to(x.device) for each in (lengths, batch_sizes, *flags)]
+    if all(each is None for each in given):
         return []
-    lengths = torch.full((sizes.n,), sizes.t) if lengths is None else lengths.reshape(-1)
-    flags = tuple(f if f is None else f.to(x.device).reshape(sizes.t, sizes.n) for f in flags)
-    time = torch.arange(sizes.t, device=x.device)
-    return [flags_of(time, lengths.to(x.device), *flags).to(x.dtype)]
+    time, rows = (torch.arange(size, device=x.device) for size in sizes[:2])
+    return [flags_of(time, rows if rank is None else rank.to(x.device), *given).to(x.dtype)]

@@ -13,7 +13,7 @@ from torch import Tensor
 from rnnprims.cells import expr
 from rnnprims.cells.matrix import LETTERS, Axes, MatrixProgram, count_slots
 from rnnprims.cells.state_space import program_named
-from rnnprims.conf.matrix import TILED, MatrixPass, MatrixSizes
+from rnnprims.conf.matrix import MatrixPass, MatrixSizes
 from rnnprims.conf.target import host_target
 from rnnprims.engine import MatrixEntry
 from rnnprims.primitive.engines import engine_named
@@ -123,7 +123,7 @@ def _backward(
     arrays, dtypes = _readable(call, [*given, *slopes])
     single = "".join([letter for letter in "ngh" if getattr(sizes, letter) == 1])
     plan, entry = _bind(program, dtypes, x.device, x.is_cuda, tuple(wanted), single)
-    parts, found = dict(zip(TILED, entry.parts(sizes), strict=True)), []
+    parts, found = entry.parts(sizes), []
     likes = [array for array, wants in zip(arrays, wanted, strict=False) if wants]
     for like, (_, dtype, lacks) in zip(likes, plan.arrays[len(arrays) :], strict=True):
         shape, kind = (*map(parts.__getitem__, lacks), *like.shape), getattr(torch, dtype)
