@@ -17,7 +17,8 @@ from rnnprims.torch.context import EAGER
 
 _FEWEST_STEPS = 32  # that repay the packing of the weights
 _FEWEST_WEIGHTS = 1 << 18  # that repay a call
-_OWN = "forward", context.REPLICATE, "__reduce_ex__"  # the methods that a swapped layer is given
+# The methods that a swapped layer is given.
+_OWN = "forward", context.REPLICATE, "__reduce_ex__", "__prepare_scriptable__"
 
 
 class _Projection(Cell):
@@ -103,10 +104,15 @@ class _ProjectionForward:
         state = {k: v for k, v in items if k not in _OWN or getattr(v, "__self__", v) is not self}
         return pickling.unpickle, ("torch mixer layer", type(self.layer)), state
 
+    def restored(self) -> nn.Linear:
+        """For torch.jit.script, which compiles only a method of the class."""
+        restore_projection(layer := self.layer)
+        return layer
+
 
 def _swapped(layer: nn.Linear) -> nn.Linear:
     ours = _ProjectionForward(layer)
-    vars(layer).update(zip(_OWN, (ours, ours.replica, ours.reduce), strict=True))
+    vars(layer).update(zip(_OWN, (ours, ours.replica, ours.reduce, ours.restored), strict=True))
     return layer
 
 

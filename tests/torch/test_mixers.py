@@ -197,6 +197,16 @@ def test_a_shallow_copy_of_a_projection_runs_on_its_own_weights(runs):
     assert len(runs) == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
+@pytest.mark.parametrize("wrap", [lambda layer: layer, torch.nn.Sequential])
+def test_a_projection_can_be_scripted(runs, wrap):
+    layer, x = torch.nn.Linear(21, 37), torch.randn(2, 40, 21)
+    projection.swap_projection(layer)
+    scripted = torch.jit.script(model := wrap(layer))
+    layer.weight.data.neg_()
+    assert_agree([scripted(x), model(x)], [x @ layer.weight.T + layer.bias] * 2)
+
+
 def test_a_projection_keeps_no_weight_that_pruning_once_computed(runs):
     layer, x = prune.l1_unstructured(torch.nn.Linear(21, 37), "weight", 0.5), torch.randn(2, 40, 21)
     computed = weakref.ref(layer.weight)
