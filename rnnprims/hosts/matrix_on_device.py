@@ -5,12 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from rnnprims.cells.matrix import LETTERS
 from rnnprims.conf.layout import dtype_of
 from rnnprims.conf.matrix import TILED, MatrixPass, MatrixSizes
 from rnnprims.cuda.codegen.ptx import WARP
+from rnnprims.cuda.kernels.formats import format_of
 from rnnprims.cuda.kernels.matrix import matrix_kernel
 from rnnprims.cuda.runtime.recording import Recording, flatten, variables
 from rnnprims.hosts.device_arrays import backend_of
@@ -56,9 +55,7 @@ class CudaMatrixEntry:
             size = dtype_of(kind.dtype).itemsize
             strides = kind.strides([s // size for s in backend.strides(array)], sizes.of)
             words += address, *[strides.get(letter, 0) for letter in ("slot", *LETTERS)]
-        with np.errstate(over="ignore"):
-            reals = np.array(scalars, plan.dtype)
-        words += reals.view(f"i{reals.itemsize}").tolist()
+        words += map(format_of(plan.dtype).bits, scalars)
         with self._device:
             self._recording(warps).replay(words, backend.stream)
             backend.finish()

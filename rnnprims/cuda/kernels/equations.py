@@ -21,30 +21,31 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
+def compute(real: Any, node: expr.Expr, known: Mapping[expr.Expr, Any]) -> Any:
+    """Any node but a load, whose arguments are `known`."""
+    arguments = [known[argument] for argument in node.args]
+    match node.op:
+        case "constant":
+            return real(node.payload)
+        case "where":
+            return ptx.select(*arguments)
+        case "div":
+            return ptx.divide(*arguments)
+        case "sigmoid":
+            return ptx.logistic(*arguments)
+        case "sigmoid_slope":
+            odds, y = ptx.odds_against(*arguments), ptx.logistic(*arguments)
+            largest = np.finfo(real).max  # beyond which y is 0
+            return ptx.select(odds > largest, largest, odds) * y * y
+        case name if name in _OPERATORS:
+            return _OPERATORS[name](*arguments)
+    return ptx.function(node.op, *arguments)
+
+
 def evaluate(
     form: NumberFormat, assignments: Assignments, inputs: Mapping[Place, Any]
 ) -> dict[Place, Any]:
-    real, known = form.real, {}  # type: Any, dict[expr.Expr, Any]
+    known: dict[expr.Expr, Any] = {}
     for node in expr.walk(value for _, value in assignments):
-        arguments = [known[argument] for argument in node.args]
-        match node.op:
-            case "load":
-                value = inputs[node.payload]
-            case "constant":
-                value = real(node.payload)
-            case "where":
-                value = ptx.select(*arguments)
-            case "div":
-                value = ptx.divide(*arguments)
-            case "sigmoid":
-                value = ptx.logistic(*arguments)
-            case "sigmoid_slope":
-                odds, y = ptx.odds_against(*arguments), ptx.logistic(*arguments)
-                largest = np.finfo(real).max  # beyond which y is 0
-                value = ptx.select(odds > largest, largest, odds) * y * y
-            case name if name in _OPERATORS:
-                value = _OPERATORS[name](*arguments)
-            case name:
-                value = ptx.function(name, *arguments)
-        known[node] = value
+        known[node] = inputs[node.payload] if node.op == "load" else compute(form.real, node, known)
     return {place: known[value] for place, value in assignments}

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnprims.cells.expr import Expr, load
+from rnnprims.cells.expr import Expr
 from rnnprims.cells.matrix import LETTERS, Strip
 from rnnprims.cells.program import Place
 from rnnprims.conf.matrix import MatrixPass
 from rnnprims.cuda.codegen import ptx
 from rnnprims.cuda.codegen.jit import CudaKernel, device, kernel, unrolled
 from rnnprims.cuda.codegen.ptx import WARP
-from rnnprims.cuda.kernels.equations import evaluate
-from rnnprims.cuda.kernels.formats import NumberFormat
+from rnnprims.cuda.kernels.equations import compute
 
 _WORDS = 2 + len(LETTERS)  # of an array: its address, and the bytes along its slots and each axis
 
@@ -104,7 +103,7 @@ def _phase(access: "_MatrixAccess", strips: Sequence[Strip]) -> Callable[..., An
             if node.op == "load":
                 values[node] = access.load(call, spot, inner, node.payload)
             else:
-                values[node] = access.compute(node, [values[arg] for arg in node.args])
+                values[node] = compute(access.real, node, values)
         for place, node in strip.stores:
             access.store(call, spot, inner, place, values[node])
         return values
@@ -136,23 +135,17 @@ def _phase(access: "_MatrixAccess", strips: Sequence[Strip]) -> Callable[..., An
 
 
 class _MatrixAccess:
-    """One lane's loads, arithmetic and stores."""
+    """One lane's loads and stores."""
 
     def __init__(self, plan: MatrixPass) -> None:
         self.plan, self.real = plan, getattr(np, plan.dtype)
-        self._form = NumberFormat(self.real, np.dtype(self.real).itemsize, plan.dtype, False)
-
-    def compute(self, node: Expr, arguments: list[Any]) -> Any:
-        inputs = {Place("argument", index): value for index, value in enumerate(arguments)}
-        own, result = Expr(node.op, tuple(map(load, inputs)), node.payload), Place("result")
-        return evaluate(self._form, ((result, own),), inputs)[result]
 
     def _address(self, call: Any, spot: Any, inner: Any, place: Place) -> Any:
         if place.buffer != "array":
             block = self.plan.offset(place, call.i, (spot.slot, spot.next_slot))
             block = block + inner if self.plan.has_inner(place) else block
             start = call.scratch + call.scratch_bytes * ptx.block_index()[0]
-            return start + (block * WARP + ptx.thread_index()) * self._form.itemsize
+            return start + (block * WARP + ptx.thread_index()) * np.dtype(self.real).itemsize
         address, between, *strides = call.words[_WORDS * place.number :][:_WORDS]
         address = address + between * place.slot if place.slot else address
         indices = *spot[:4], inner, ptx.select(spot.u < call.u, spot.u, call.u - 1)
