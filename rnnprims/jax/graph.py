@@ -105,3 +105,13 @@ class JaxprGraph:
             found = node.apply(*(known[var] for var in node.operands))
             known.update(zip(node.results, found, strict=True))
         return [known[var] for var in roots]
+
+
+def of_some(function: Callable[..., Any], args: Sequence[Any], wanted: Sequence[bool]) -> Any:
+    """The function of those of its arguments that are `wanted`, and those arguments."""
+    places = [place for place, wants in enumerate(wanted) if wants]
+
+    def partial(*some: Any) -> Any:
+        return function(*(dict(enumerate(args)) | dict(zip(places, some, strict=True))).values())
+
+    return partial, [args[place] for place in places]

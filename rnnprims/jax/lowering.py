@@ -1,6 +1,7 @@
 """The nodes of a step that the carry both feeds and needs, as a cell's graph."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from rnnprims.cells import TraceError, expr
 from rnnprims.cells.derive import substituted
 from rnnprims.cells.expr import Expr
 from rnnprims.jax import rules
-from rnnprims.jax.graph import CONSTANT, INPUT, STATE, JaxprGraph, JaxprNode, UnfusedError
+from rnnprims.jax.graph import CONSTANT, INPUT, STATE, JaxprGraph, JaxprNode, UnfusedError, of_some
 from rnnprims.jax.values import MOST_GROUPS, RowTags, Supply, rows_of
 
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
@@ -173,22 +174,15 @@ class JaxprLowering:
         callers, body = (*node.callers, node.eqn), node.eqn.params["call_jaxpr"]
         self.lower(results := self.graph.inline(body, node.operands, *callers))
         found = [*map(self.tags, results)]
-        varying = [
-            place
-            for place, var in enumerate(node.operands)
-            if avals[var].dtype == self.dtype and not self.is_number(var)
-        ]
-        if self._in_rule or not varying:
+        varies = [avals[v].dtype == self.dtype and not self.is_number(v) for v in node.operands]
+        if self._in_rule or not any(varies):
             return found
         if len(found) > 1:
             raise UnfusedError("has several results")
 
         def pullback(gradient: Any, *operands: Any) -> Any:
-            def function(*some: Any) -> Any:
-                given = dict(enumerate(operands)) | dict(zip(varying, some, strict=True))
-                return node.apply(*given.values())[0]
-
-            return jax.vjp(function, *(operands[place] for place in varying))[1](gradient)
+            function, some = of_some(node.apply, operands, varies)
+            return jax.vjp(function, *some)[1]([gradient])
 
         value, width, outer = values.whole(found[0])
         gradient, mark = self.graph.variable(avals[node.results[0]]), Expr("gradient")
@@ -197,7 +191,7 @@ class JaxprLowering:
         operands, self._in_rule, pairs = [gradient, *node.operands], True, []
         body = jax.make_jaxpr(pullback)(*(avals[var] for var in operands))
         slopes = self.graph.inline(body, operands, *callers)
-        for var, slope in zip((node.operands[place] for place in varying), slopes, strict=True):
+        for var, slope in zip(itertools.compress(node.operands, varies), slopes, strict=True):
             if gradient not in self.graph.ancestors([slope], self._tags.__contains__)[1]:
                 continue  # it gets no gradient
             if avals[var].shape != found[0].shape:

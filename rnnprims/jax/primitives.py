@@ -12,7 +12,7 @@ export, and a call that does not pay get.
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,20 +23,11 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from rnnprims.cells import TraceError
 from rnnprims.jax.cell import FusedScan
+from rnnprims.jax.graph import of_some
 
 
 def _cut(args: Sequence[Any], wanted: Sequence[bool]) -> tuple[Sequence[Any], Any, list[Any]]:
     return args[: len(wanted)], args[len(wanted)], list(args[len(wanted) + 1 :])
-
-
-def _of_some(function: Callable[..., Any], args: Sequence[Any], wanted: Sequence[bool]) -> Any:
-    """The function of those of its arguments that are `wanted`, and those arguments."""
-    places = [place for place, wants in enumerate(wanted) if wants]
-
-    def partial(*some: Any) -> Any:
-        return function(*(dict(enumerate(args)) | dict(zip(places, some, strict=True))).values())
-
-    return partial, [args[place] for place in places]
 
 
 def _plain_forward(*args: Any, fused: FusedScan, saves: bool) -> list[Any]:
@@ -46,12 +37,12 @@ def _plain_forward(*args: Any, fused: FusedScan, saves: bool) -> list[Any]:
 
 def _plain_tangent(*args: Any, fused: FusedScan, wanted: Sequence[bool]) -> list[Any]:
     primals, _, tangents = _cut(args, wanted)
-    return jax.jvp(*_of_some(fused.plain, primals, wanted), tangents)[1]
+    return jax.jvp(*of_some(fused.plain, primals, wanted), tangents)[1]
 
 
 def _plain_backward(*args: Any, fused: FusedScan, wanted: Sequence[bool]) -> list[Any]:
     primals, _, slopes = _cut(args, wanted)
-    function, some = _of_some(fused.plain, primals, wanted)
+    function, some = of_some(fused.plain, primals, wanted)
     return list(jax.vjp(function, *some)[1](slopes))
 
 
@@ -69,7 +60,7 @@ def _result_avals(*avals: Any, fused: FusedScan, saves: bool = False, **_: Any) 
 
 def _differentiate(plain: Any, primals: Any, tangents: Any, **params: Any) -> Any:
     wanted = [type(tangent) is not ad.Zero for tangent in tangents]
-    function, some = _of_some(functools.partial(plain, **params), primals, wanted)
+    function, some = of_some(functools.partial(plain, **params), primals, wanted)
     return jax.jvp(function, some, [*itertools.compress(tangents, wanted)])
 
 
@@ -82,7 +73,7 @@ def _one_by_one(primitive: core.Primitive, args: Sequence[Any], axes: Any, **par
     """Calls that cannot be rows of one, since each has weights or gradients of its own."""
     moved = [a if i is None else jnp.moveaxis(a, i, 0) for a, i in zip(args, axes, strict=True)]
     has_axis = [axis is not None for axis in axes]
-    function, some = _of_some(functools.partial(primitive.bind, **params), moved, has_axis)
+    function, some = of_some(functools.partial(primitive.bind, **params), moved, has_axis)
     found = jax.lax.map(lambda each: function(*each), some)
     return found, [0] * len(found)
 
