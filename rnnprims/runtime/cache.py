@@ -17,6 +17,7 @@ import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import llvmlite
@@ -37,6 +38,15 @@ def compilations() -> int:
     return len(_compiled)
 
 
+def _plain(code: Any) -> Any:
+    """For marshal's version 2, whose bytes depend on values alone. It takes no constant slices."""
+    if isinstance(code, CodeType):
+        return code.replace(co_consts=_plain(code.co_consts))
+    if isinstance(code, tuple):
+        return (*map(_plain, code),)
+    return repr(code) if isinstance(code, slice) else code
+
+
 def _sources(name: str) -> Iterator[bytes]:
     """Of a package, in any order. The import system also reads zip files and a frozen
     application's bytecode, but takes three times as long as reading a folder."""
@@ -44,8 +54,10 @@ def _sources(name: str) -> Iterator[bytes]:
     if isinstance(spec.loader, SourceFileLoader):
         yield from map(Path.read_bytes, Path(spec.origin).parent.rglob("[!.]*.py"))
         return
-    source = spec.loader.get_source(name)
-    yield marshal.dumps(spec.loader.get_code(name), 2) if source is None else source.encode()
+    if (source := spec.loader.get_source(name)) is None:
+        yield marshal.dumps(_plain(spec.loader.get_code(name)), 2)
+    else:
+        yield source.encode()
     for child in pkgutil.iter_modules(spec.submodule_search_locations or ()):
         yield from _sources(f"{name}.{child.name}")
 
