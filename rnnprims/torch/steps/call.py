@@ -139,9 +139,14 @@ def _fused(
             raise Refusal(what, "Cast it back") from None
         return _fused(call, cast, xs, spans, False)
     carry, ys = plan.run(carry + xs + closed, numbers, spans)
-    last = carry + [y[0 if spans.reverse else -1] for y in ys if left]
+
+    def last(place: int) -> Tensor:
+        """A view of y would keep all steps."""
+        end = 0 if spans.reverse else -1
+        return carry[place] if place < len(carry) else ys[place - len(carry)][end].clone()
+
     for (change, form, new), where in zip(left, places, strict=True):  # as the last step would
-        found = (each if i is None else last[i] for each, i in zip(new, where, strict=True))
+        found = (each if i is None else last(i) for each, i in zip(new, where, strict=True))
         assign(change.owner, change.key, trees.unflatten(form, found))
     return trees.unflatten(forms[0], iter(carry)), trees.unflatten(forms[1], iter(ys))
 

@@ -23,7 +23,10 @@ from rnnprims.torch.steps.rows import prove_alike
 from rnnprims.torch.steps.spans import Spans
 from rnnprims.torch.steps.surroundings import Change, Surroundings, assign
 
-_DIFFERS = "differs from call to call, by state outside the carry", refusal.HIDDEN
+_DIFFERS = (
+    "differs from call to call, by state outside the carry",
+    f"{refusal.HIDDEN}. Make before scan what only the first step would make",
+)
 _KEPT = 256  # plans, and paths through the trees
 _plans: dict[Any, list[StepPlan]] = {}  # by recording. They differ in the numbers that they pin
 _rehearsals: dict[Any, tuple[list[Tensor], dict[Any, Any]]] = {}  # stand-ins, and a tree of calls
@@ -122,7 +125,7 @@ def capture(call: UsersStep, carry: list[Tensor], xs: list[Tensor], spans: Spans
     before = Surroundings(call.step)
     try:
         found = _capture_once(call, carry, xs, spans, before)
-        if before.reach.is_blind:
+        if before.is_blind:
             settled = before.again()
             for _ in range(spans.steps - 1):
                 if not found.does_as(_capture_once(call, carry, xs, spans, settled)):
@@ -143,22 +146,20 @@ def _capture_once(
         *[(t.shape, t.dtype, t.device) for t in carry],
         *[(t.shape[1:], t.dtype, t.device, t.requires_grad) for t in xs],
     )  # fmt: skip
-    first = (
-        None  # a rehearsal whose changes may have stayed, so that later calls must agree with it
-    )
+    lasting = None  # a rehearsal whose changes have stayed. Later calls must agree with it
     inputs, tree = _rehearsals.get(key) or ([], {})
     # Another thread may spoil one attempt.
     for attempt in range(min(threading.active_count(), 2) if tree else 0):
         rehearsal = Rehearsal(inputs, tree)
         found = _rehearse(call, rehearsal, before.again() if attempt else before)
-        if found and (first is None or first.agrees(rehearsal)):
+        if found and (lasting is None or lasting.agrees(rehearsal)):
             return found
         before.restore()
-        if not attempt and any(c.is_sure or before.reach.hides_writes for c in before.changes()):
-            first = rehearsal
+        if not attempt and before.has_lasting_changes():
+            lasting = rehearsal
     firsts = [spans._replace(steps=1).filled(x[:1])[0] for x in xs]
     take, plan = _record(call, carry, firsts, spans, before)
-    if first is not None and not first.agrees(take.prompter):
+    if lasting is not None and not lasting.agrees(take.prompter):
         raise Refusal(*_DIFFERS)
     if len(_paths) >= _KEPT:
         _rehearsals.clear()
@@ -269,6 +270,7 @@ class _Take:
     ) -> None:
         old = [_own(tensor, tensor.is_floating_point()) for tensor in carry]
         xs = [_own(x, x.requires_grad) for x in xs]
+        self.left, self.places = list[Leftover](), list[list[int | None]]()
         self.recording = recording = StepRecorder(old, xs, with_lines)
         self.prompter, generator = Prompter(old + xs, recording), torch.get_rng_state()
         try:
@@ -294,7 +296,7 @@ class _Take:
                     "Give init the shapes that the step returns",
                 )
 
-    def keep(self, before: Surroundings) -> list[Change]:
+    def other_changes(self, before: Surroundings) -> list[Change]:
         """Notes the changes that are leftovers, and gives the others."""
         read = {*map(id, self.recording.closed)}
         made = {key: each for key, (each, _) in self.recording.tensors.items() if key not in read}
@@ -385,12 +387,12 @@ def _record(
     take = before.watch(lambda: _Take(call, carry, xs))
     if (dtypes := [t.dtype for t in take.results[: len(carry)]]) != [t.dtype for t in carry]:
         raise RetypedError(dtypes)
-    if not take.keep(before) and (plan := take.known_plan(call, spans)):
+    if not take.other_changes(before) and (plan := take.known_plan(call, spans)):
         return take, plan
     for _ in range(2):
         earlier, around = take, before.again()
         take = around.watch(lambda: _Take(call, carry, xs, with_lines=True))
-        changes, is_same = take.keep(around), take.follows(earlier)
+        changes, is_same = take.other_changes(around), take.follows(earlier)
         if not (changes and is_same):
             break
     if changes := before.without_others(changes):

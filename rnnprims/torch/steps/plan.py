@@ -31,6 +31,7 @@ from rnnprims.torch.steps.spans import RowAxis, Spans
 
 Tensors = dict[int, Any]  # by node
 Taker = Callable[[Tensors, list[Any], int], Tensor]  # of the nodes, the numbers and T
+_LEAVES = "carry", "x", "closed"
 _reshaped = torch.ops.aten._unsafe_view.default  # not a view to autograd, so `detach_` takes it
 
 
@@ -50,7 +51,7 @@ class StepPlan:
         self._nodes = nodes = list(recording.nodes)
         self._ys, self._device, self._dtype = ys, device, (matrix or lowering.values).dtype
         self.pinned, self._n_carry = lowering.pinned, len(carry)
-        self._leaves = [i for i, node in enumerate(nodes) if node.op in ("carry", "x", "closed")]
+        self._leaves = [i for i, node in enumerate(nodes) if node.op in _LEAVES]
         self._xs = [index for index in self._leaves if nodes[index].op == "x"]
         self._draws = [index for index, node in enumerate(nodes) if node.op == "draw"]
         self._states = list(lowering.states)
@@ -82,6 +83,9 @@ class StepPlan:
         )
         self._wanted = {*fed, *ys, *self._checks}
         self._wanted |= {each for index in self._after for each in nodes[index].operands()}
+        # The results whose gradients reach only leaves of init, each with those.
+        reached = enumerate(_reached_leaves(nodes, carry, index) for index in carry + ys)
+        self._weightless = {i: found for i, found in reached if max(found, default=-1) < len(carry)}
 
     @lazy
     def _rows(self) -> RowProof:
@@ -202,7 +206,12 @@ class StepPlan:
             self._over_time(self._after, tensors, numbers, spans)
         if not is_idle:
             self._check(self._checks, tensors)
-        return carry, [self._stacked(tensors[index], index, spans) for index in self._ys]
+        results = carry + [self._stacked(tensors[index], index, spans) for index in self._ys]
+        for place, reached in self._weightless.items():  # the cell gives all its results a history
+            kept = [place] * (place < self._n_carry and spans.lengths is not None)
+            if results[place].grad_fn and not any(leaves[i].requires_grad for i in reached + kept):
+                results[place] = results[place].detach()
+        return results[: self._n_carry], results[self._n_carry :]
 
     def _run_cell(self, tensors: Tensors, numbers: list[Any], spans: Spans) -> Sequence[Tensor]:
         """Its outputs, or else h at each step; and then its states."""
@@ -296,6 +305,17 @@ class StepPlan:
             tensors[index] = (
                 torch.stack(found) if is_single else [*map(torch.stack, zip(*found, strict=True))]
             )
+
+
+def _reached_leaves(nodes: list[AtenNode], carry: list[int], result: int) -> list[int]:
+    """By the result's gradient, over any number of steps. Node i is leaf i of the old carry."""
+    roots, found = [result], list[int]()
+    while True:
+        every = ancestors(nodes, roots, lambda index: nodes[index].needs_grad)
+        leaves = [i for i in every if nodes[i].needs_grad and nodes[i].op in _LEAVES]
+        if leaves == found:
+            return found
+        roots, found = [result, *(carry[i] for i in leaves if i < len(carry))], leaves
 
 
 def _arguments(node: AtenNode, tensors: Tensors, numbers: list[Any]) -> tuple[Any, dict[str, Any]]:

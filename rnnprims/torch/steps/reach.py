@@ -31,9 +31,10 @@ from rnnprims.torch.steps.refusal import Refusal
 MISSING = object()
 _MOST_ITEMS = 1_000_000
 _ITEM = 64  # bytes of an array that count as one
+_LONGEST_NAME = 100
 _USERS = "<user>"
 _LIBRARY = "<library>"  # the home of PyTorch's own layers, which are always open
-_SHUT = "<shut>"  # that of modules, globals and cells, which never are
+_SHUT = "<shut>"  # that of installed modules, globals and cells, which never are
 _LIBRARIES = "torch", "numpy", "rnnprims", "logging", "threading", "abc", "typing", "enum", "sys"
 _HEAP_TYPE = 1 << 9  # of a class's flags
 _STANDARD = sysconfig.get_path("stdlib")
@@ -41,14 +42,14 @@ _BY_NAME = {"getattr", "setattr", "attrgetter", "methodcaller"}
 _BY_NAME |= {"__getattr__", "__getattribute__", "__setattr__"}
 _OPENERS = {"vars", "globals", "eval", "exec"}
 _SETTERS = {"setattr", "delattr", "setitem", "__setattr__", "__setitem__"}
-_MUTATORS = "append appendleft extend insert add update setdefault pop popleft popitem remove clear"
-_MUTATORS += " discard rotate sort reverse"
+_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop"}
+_MUTATORS |= {"popleft", "popitem", "remove", "clear", "discard", "rotate", "sort", "reverse"}
 # Compiled modules that keep no state but in the objects that the search reads.
-_PLAIN = (
-    "builtins math cmath operator itertools functools collections types re sre warnings weakref"
-)
-_PLAIN += " thread bisect heapq struct decimal json random"
+_TRANSPARENT = "builtins math cmath operator itertools functools collections types re sre warnings"
+_TRANSPARENT += " weakref thread bisect heapq struct decimal json abc typing"
 _SELF_SEEDING = {"default_rng", "RandomState", "Random"}  # from the operating system
+# A TorchScript graph sets an attribute, or takes one that is a list or a dict.
+_SCRIPT_STATE = re.compile(r"prim::SetAttr|(\[\]|Dict\(.*\)) = prim::GetAttr")
 _SPECIAL = "call getattr setattr getitem setitem missing iter next enter exit get set wrapped len"
 _SPECIAL += " bool float add radd iadd mul rmul matmul"
 # The attributes that Python and PyTorch use, where the step names none.
@@ -69,6 +70,7 @@ _ROLES: dict[str, Any] = {
         types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial,
         types.WrapperDescriptorType, property, staticmethod, classmethod,
     ),
+    "script": torch.ScriptMethod,
     "weak": (weakref.ref, *weakref.ProxyTypes),
     "class": type,
     "opaque": (
@@ -117,14 +119,27 @@ def _is_theirs(kind: type) -> bool:
 
 
 @functools.lru_cache(4096)
-def _is_plain(module: str) -> bool:
-    return module.lstrip("_") in _PLAIN.split() or _home_of(module) == _LIBRARY
+def _is_transparent(module: str) -> bool:
+    return module.lstrip("_") in _TRANSPARENT.split() or _home_of(module) == _LIBRARY
+
+
+def is_transparent(builtin: Any) -> bool:
+    """Of a built-in function or method."""
+    return _is_transparent(builtin.__module__ or _module_of_method(builtin))
+
+
+def _module_of_method(method: Any) -> str:
+    owner = method.__self__
+    bases = (owner if isinstance(owner, type) else type(owner)).__mro__
+    return next(
+        (base.__module__ for base in bases[::-1] if method.__name__ in vars(base)), "builtins"
+    )
 
 
 def _is_compiled(kind: type) -> bool:
     makes_itself = getattr(vars(kind).get("__new__"), "__self__", None) is kind
     is_of_python = kind.__flags__ & _HEAP_TYPE and not makes_itself
-    return not (is_of_python or _is_plain(kind.__module__))
+    return not (is_of_python or _is_transparent(kind.__module__))
 
 
 def _new_kind(kind: type) -> _Kind:
@@ -145,7 +160,7 @@ def _new_kind(kind: type) -> _Kind:
         next((base for base in (*_CONTAINERS, tuple) if issubclass(kind, base)), None), (*slots,),
         tuple(map(kind.__mro__.index, ours)),
         {name for base in layers for name in vars(base) if not name.startswith("__")},
-        role != "tensor" and any(map(_is_compiled, ours)),
+        role != "tensor" and not _is_theirs(kind) and any(map(_is_compiled, ours)),
     )  # fmt: skip
 
 
@@ -177,7 +192,7 @@ def _code_of(code: types.CodeType) -> _Code:
             found.mutated.add(str(steps[index - 2].argval))
             if (key := steps[index - 1]).opname == "LOAD_CONST" and type(key.argval) is str:
                 found.stored.add(key.argval)
-        elif target in ("ATTR", "METHOD") and each.argval in _MUTATORS.split():
+        elif target in ("ATTR", "METHOD") and each.argval in _MUTATORS:
             found.mutated.add(str(steps[index - 1].argval))
         if target == "GLOBAL":
             found.of_globals.add(each.argval)
@@ -229,7 +244,8 @@ class Reach:
         sequences: lists, sets and deques, unless they are among the `empty` containers.
         opaque: arrays, iterators and generators of random numbers.
         waiting: functions, by the id of their code.
-        is_blind: the code names something compiled, whose state cannot be read.
+        compiled: objects whose state cannot all be read. Some are built-in functions.
+        private: the ids of what iterators hold, which must stay in step with them.
         hides_writes: the code has a way to write other than to assign to a name.
     """
 
@@ -239,11 +255,12 @@ class Reach:
         self.variables: list[tuple[Any, str, str]] = []
         self.sequences, self.empty, self.opaque = list[Any](), list[Any](), list[Any]()
         self._open, self._classes, self._seen = {_LIBRARY}, set[type](), dict[int, Any]()
-        self._computes_names, self._mutated = False, set[str]()
+        self.compiled, self.private, self._mutated = list[Any](), set[int](), set[str]()
+        self._computes_names = False
         self._ends: tuple[str, ...] = ()  # with which those names may start or end
-        self._held: list[tuple[dict[Any, Any], str]] = []  # attributes that wait for their names
-        self._text = ""  # all strings, of which those names may be parts
-        self.waiting, self.is_blind, self.hides_writes = dict[int, list[Any]](), False, False
+        self._words: set[str] = set()  # of all strings. Those names may be made of them
+        self._held: list[tuple[dict[Any, Any], str, bool]] = []  # attributes that wait for names
+        self.waiting, self.hides_writes = dict[int, list[Any]](), False
         self._pending, self._room = [step, *filter(None, context.GLOBAL_HOOKS)], _MOST_ITEMS
         self._walk()
 
@@ -276,7 +293,7 @@ class Reach:
     def _may_compute(self, name: object) -> bool:
         if type(name) is not str or name.startswith("__"):
             return False
-        is_spelt = all(map(self._text.__contains__, _words_of(name)))
+        is_spelt = self._words.issuperset(_words_of(name))
         return is_spelt or name.startswith(self._ends) or name.endswith(self._ends)
 
     def _follow_pending(self) -> None:
@@ -287,7 +304,8 @@ class Reach:
                 self.empty.append(value)
             elif id(value) not in self._seen:
                 self._seen[id(value)] = value
-                self.is_blind |= kind.is_compiled
+                if kind.is_compiled:
+                    self.compiled.append(value)
                 getattr(self, f"_follow_{kind.role}")(value, kind)
         self._room -= len(self._pending)
         self._pending = []
@@ -296,21 +314,26 @@ class Reach:
         """What the code that was just reached has named or opened."""
         if self._computes_names:
             self.names |= self._strings
-            self._text = " ".join(self._strings).lower()
-            self.names.update(k for items, _ in self._held for k in items if self._may_compute(k))
+            self._words.update(*map(_words_of, self._strings))
+            self._strings.clear()
         new, held, self._held = self.names - known, self._held, []
-        for items, home in held:
-            self._offer(items, home, new)
+        for items, home, opens in held:
+            if self._computes_names and home != _SHUT:
+                computed = {*filter(self._may_compute, items.keys() - self.names)}
+                self._pending += map(items.get, computed)
+                items = {key: each for key, each in items.items() if key not in computed}
+            self._offer(items, home, new, opens)
 
     def _follow_string(self, value: str, _: _Kind) -> None:
-        self._strings.add(value)
+        if len(value) <= _LONGEST_NAME:
+            self._strings.add(value)
 
-    def _offer(self, items: dict[Any, Any], home: str, names: Set[str]) -> None:
-        if home in self._open:
+    def _offer(self, items: dict[Any, Any], home: str, names: Set[str], opens: bool = True) -> None:
+        if opens and home in self._open:
             self._pending += items.values()
         else:
             self._pending += map(items.get, items.keys() & names)
-            self._held.append((items, home))
+            self._held.append((items, home, opens))
 
     def _watch(self, owner: Any, mapping: Any, home: str | None) -> dict[Any, Any]:
         self._spend(len(mapping), owner)
@@ -343,8 +366,8 @@ class Reach:
         for base in map(value.__mro__.__getitem__, kind.bases):
             if base not in self._classes:
                 self._classes.add(base)
-                items = self._watch(base, vars(base), _home_of(base.__module__))
-                self._offer(items, _SHUT, self.names)
+                items = self._watch(base, vars(base), home := _home_of(base.__module__))
+                self._offer(items, home, self.names, opens=False)
             self._pending += map(vars(base).get, vars(base).keys() & kind.overrides)
 
     def _follow_class(self, value: type, _: _Kind) -> None:
@@ -380,14 +403,19 @@ class Reach:
         elif hasattr(value, "__dict__") or kind.slots:
             self._follow_object(value, kind)
         else:  # an iterator may draw on others
-            self._pending += gc.get_referents(value)
+            self._pending += (held := gc.get_referents(value))
+            self.private.update(map(id, held))
 
     def _follow_bound(self, value: Any, _: _Kind) -> None:
         self._pending += (getattr(value, name, None) for name in _BOUND)
-        if isinstance(value, types.BuiltinFunctionType):
-            self.is_blind |= not _is_plain(value.__module__ or "builtins")
+        if isinstance(value, types.BuiltinFunctionType) and not is_transparent(value):
+            self.compiled.append(value)
         if isinstance(value, types.BuiltinFunctionType | types.WrapperDescriptorType):
-            self.hides_writes |= value.__name__ in _SETTERS or value.__name__ in _MUTATORS.split()
+            self.hides_writes |= value.__name__ in _SETTERS or value.__name__ in _MUTATORS
+
+    def _follow_script(self, value: Any, _: _Kind) -> None:
+        if _SCRIPT_STATE.search(str(value.inlined_graph)):
+            self.compiled.append(value)
 
     def _follow_weak(self, value: Any, _: _Kind) -> None:
         with contextlib.suppress(ReferenceError, AttributeError):
@@ -395,8 +423,9 @@ class Reach:
             self._pending.append(value.__reduce_ex__.__self__ if is_proxy else value())
 
     def _follow_module(self, value: Any, _: _Kind) -> None:
-        if _home_of((scope := vars(value)).get("__name__")) != _LIBRARY:
-            self._offer(self._watch(scope, scope, _SHUT), _SHUT, self.names)
+        if (home := _home_of((scope := vars(value)).get("__name__"))) != _LIBRARY:
+            items = self._watch(scope, scope, _SHUT)
+            self._offer(items, home if home == _USERS else _SHUT, self.names, opens=False)
 
     def _follow_function(self, value: Any, _: _Kind) -> None:
         scope, cells = value.__globals__, value.__closure__ or ()
@@ -406,7 +435,8 @@ class Reach:
         if (code := _have_run.get(value.__code__)) is None:
             self.waiting.setdefault(id(value.__code__), []).append(value)
             return
-        self.is_blind |= bool(_SELF_SEEDING & code.names) or "open" in code.of_globals
+        if "open" in code.of_globals or not _SELF_SEEDING.isdisjoint(code.names):
+            self.compiled.append(open)  # which stands for the operating system
         self.hides_writes |= bool(code.opens or code.mutated or _SETTERS & code.names)
         self._stored |= code.stored
         self._mutated |= code.mutated
@@ -415,7 +445,8 @@ class Reach:
         if code.opens:
             self._open.add(home)
         if code.opens or not _BY_NAME.isdisjoint(code.names):
-            self._computes_names, self._ends = True, (*{*self._ends, *code.strings},)
+            self._computes_names = True
+            self._ends = (*{*self._ends, *filter(_words_of, code.strings)},)
         self._pending += value.__defaults__, value.__kwdefaults__, value.__dict__
         for name, cell in zip(value.__code__.co_freevars, cells, strict=True):
             self.variables.append((cell, name, _SHUT))

@@ -10,7 +10,6 @@ the branch after it and to a *reply*: what a call gives, or `_MAKE` if it is to 
 """
 
 import functools
-import operator
 import sys
 import types
 from collections.abc import Sequence
@@ -83,7 +82,7 @@ class _Signer(TorchFunctionMode):
             elif kind is slice:
                 signs.append((kind, self.sign((value.start, value.stop, value.step))))
             else:
-                signs.append(object())  # equal to nothing
+                signs.append((kind, float("nan")))  # equal to nothing
         return tuple(signs)
 
     def sign_call(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
@@ -122,7 +121,8 @@ class _Signer(TorchFunctionMode):
         """Whether they made the same calls on the same weights, as far as both went."""
         own, pairs = {*map(id, self.made)}, zip(self.tensors, later.tensors, strict=False)
         is_same = all(a is b or a.is_meta or id(a) in own for a, b in pairs)
-        return is_same and all(map(operator.eq, self.signs, later.signs))
+        signs = zip(self.signs, later.signs, strict=False)
+        return is_same and all(a == b or repr(a) == repr(b) for a, b in signs)
 
 
 class Rehearsal(_Signer):
@@ -213,8 +213,12 @@ class Prompter(_Signer):
         self.check_all_seen()
         recording.resolved.clear()
         if (name == "__set__" and attribute not in ("real", "imag")) or attribute in _AUTOGRAD:
+            if sys._getframe(1).f_globals is vars(torch.utils.hooks):
+                recording.refuse("calls a module with a backward hook", "Remove the hook")
             recording.refuse(f"uses autograd's .{attribute}", refusal.AFTERWARDS)
         operands = _tensors((args, [*kwargs.values()]))
+        if any(map(torch.nn.parameter.is_lazy, operands)):
+            recording.refuse("calls a lazy module that has no weights yet", "Call it before scan")
         count, n_closed, run = len(recording.nodes), len(recording.closed), func
         read = operands if name in _READS else _listed(name, [*args, *kwargs.values()])
         if name == "__bool__" and sys._getframe(1).f_globals is vars(constraints):

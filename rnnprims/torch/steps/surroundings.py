@@ -17,11 +17,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from rnnprims.torch import context
-from rnnprims.torch.steps.reach import MISSING, Reach, item_of, items_of, kind_of
+from rnnprims.torch.steps.reach import MISSING, Reach, is_transparent, item_of, items_of, kind_of
 from rnnprims.torch.steps.refusal import Line, is_users, users_lines
 
 Result = TypeVar("Result")
 _IDLE_SECONDS = 0.1
+_GENERATORS = "the global generator of random numbers"
 _VALUES = int, float, complex, str, bytes, np.generic, torch.device  # equal ones are the same
 
 
@@ -77,6 +78,7 @@ class Surroundings:
         self.made: Container[int] = ()  # the ids of the tensors that the step has made since
         self._variables, self._lists, self._states = list[Any](), list[Any](), list[object]()
         self._generators, self._later = _global_generators(), list[Surroundings]()
+        self._memories, self._calls_compiled = list[bytes](), False
         self._note()
 
     def _note(self) -> None:
@@ -85,6 +87,19 @@ class Surroundings:
         self._variables += [(*v, item_of(*v[:2])) for v in reach.variables[len(self._variables) :]]
         self._lists += [(each, [*each]) for each in reach.sequences[len(self._lists) :]]
         self._states += map(_state_of, reach.opaque[len(self._states) :])
+        self._memories += (_memory(each).raw for each in reach.compiled[len(self._memories) :])
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether the step has used compiled code, whose state cannot be read. No hook sees a call
+        of such code unless it is a built-in function."""
+        if self._calls_compiled or any(later.is_blind for later in self._later):
+            return True
+        return any(
+            (callable(each) and not isinstance(each, types.BuiltinFunctionType))
+            or _memory(each).raw != old
+            for each, old in zip(self.reach.compiled, self._memories, strict=True)
+        )
 
     def again(self) -> "Surroundings":
         """As they are by now. To restore these also restores those."""
@@ -93,26 +108,31 @@ class Surroundings:
 
     def watch(self, run: Callable[[], Result]) -> Result:
         """Runs the step. What a waiting function can name is noted just before that starts."""
-        if not (waiting := self.reach.waiting):
+        reach = self.reach
+        if not (reach.waiting or reach.compiled):
             return run()
 
-        def admit(frame: types.FrameType, event: str, argument: object) -> None:
-            if id(frame.f_code) in waiting:
+        def notice(frame: types.FrameType, event: str, argument: Any) -> None:
+            if event == "c_call":
+                self._calls_compiled |= bool(reach.compiled) and not is_transparent(argument)
+            elif id(frame.f_code) in reach.waiting:
                 try:
-                    self.reach.admit(frame.f_code)
+                    reach.admit(frame.f_code)
                 finally:
                     self._note()
 
-        context.hidden_from_compiler(admit)
-        # A debugger or a profiler keeps its hook, unless both are in use.
-        is_traced = sys.gettrace() and not sys.getprofile()
-        hook: Callable[[Any], None] = sys.setprofile if is_traced else sys.settrace
-        previous = None if is_traced else sys.gettrace()
-        hook(admit)
+        context.hidden_from_compiler(notice)
+        # Only the profiler's hook sees built-in functions, but it is slower. Another's hook stays,
+        # unless both are in use.
+        is_profiled = not sys.getprofile() and bool(reach.compiled or sys.gettrace())
+        hook: Callable[[Any], None] = sys.setprofile if is_profiled else sys.settrace
+        previous = None if is_profiled else sys.gettrace()
+        hook(notice)
         try:
             return sys.call_tracing(run, ())  # which also works at a debugger's prompt
         finally:
             hook(previous)
+            self._calls_compiled |= bool(reach.compiled) and not is_profiled
 
     def _is_sure(self, place: object, owner: Any, key: Any, home: str | None, new: Any) -> bool:
         if self._is_alone or place in self._blamed or self.reach.may_write(owner, key, home):
@@ -154,7 +174,7 @@ class Surroundings:
             found.append(Change("an iterator, an array or a generator of random numbers"))
         if _global_generators() != self._generators:
             is_sure = self._is_alone or "random" in self.reach.names
-            found.append(Change("the global generator of random numbers", is_sure=is_sure, place=0))
+            found.append(Change(_GENERATORS, is_sure=is_sure, place=_GENERATORS))
         return [each for each in found if each.owner is None or not _is_no_state(each)]
 
     def without_others(self, changes: list[Change]) -> list[Change]:
@@ -168,6 +188,11 @@ class Surroundings:
         self._blamed.update(change.place for change in own)
         return own
 
+    def has_lasting_changes(self) -> bool:
+        """After `restore`: whether any that remain may be the step's."""
+        is_hidden = self.reach.hides_writes
+        return any(c.is_sure or (is_hidden and c.place != _GENERATORS) for c in self.changes())
+
     def _changed_lists(self) -> list[tuple[Any, list[Any]]]:
         """With sets, deques, and dicts that were empty."""
         found: list[Any] = [(now, []) for now in filter(None, self.reach.empty)]
@@ -177,14 +202,16 @@ class Surroundings:
         return found
 
     def restore(self) -> None:
-        """What is not sure stays, and so do arrays, iterators and generators of random numbers."""
+        """What is not sure stays, and so do arrays, iterators with what they hold, and generators
+        of random numbers."""
         while self._later:
             self._later.pop().restore()
+        private = self.reach.private
         for change in self.changes():
-            if change.owner is not None and change.is_sure:
+            if change.owner is not None and change.is_sure and id(change.owner) not in private:
                 assign(change.owner, change.key, change.old)
         for now, items in self._changed_lists():
-            if self._refilling(now).is_sure:
+            if self._refilling(now).is_sure and id(now) not in private:
                 (base := kind_of(type(now)).base).clear(now)
                 (base.update if isinstance(now, set | dict) else base.extend)(now, items)
 
@@ -213,14 +240,16 @@ class Surroundings:
 def _is_no_state(change: Change) -> bool:
     """To undo an import would break the next one."""
     is_import = change.old is MISSING and isinstance(change.new, types.ModuleType)
-    return is_import or change.name == "__warningregistry__" or _equal(change.old, change.new)
+    return (
+        is_import or change.name == "__warningregistry__" or _is_same_value(change.old, change.new)
+    )
 
 
-def _equal(old: Any, new: Any) -> bool:
+def _is_same_value(old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
     if isinstance(old, tuple | list):
-        return len(old) == len(new) and all(map(_equal, old, new))
+        return len(old) == len(new) and all(map(_is_same_value, old, new))
     return old is new or (isinstance(old, _VALUES) and bool(old == new))
 
 

@@ -1,6 +1,7 @@
 """The forms of a call, what may change between calls, and PyTorch's modes."""
 
 import collections
+import copy
 import dataclasses
 import gc
 import threading
@@ -22,7 +23,7 @@ from rnnprims.cells import TraceError
 from rnnprims.torch import scan
 from rnnprims.torch.steps import capture
 from tests.support import scans
-from tests.support.scans import assert_close, check, leaf, loop, results
+from tests.support.scans import assert_close, check, leaf, loop, results, tensors
 from tests.torch.steps.test_operators import Clipped
 
 T, N, H = 5, 3, 6
@@ -397,3 +398,26 @@ def test_another_thread_may_draw_while_a_step_is_recorded():
     with ThreadPoolExecutor(1) as pool:
         carry = pool.submit(scan, step, torch.zeros(N, 50), torch.ones(T, N, 50)).result()[0]
     assert 0.3 < (carry == 0).double().mean() < 0.7
+
+
+@pytest.mark.parametrize("lengths", [None, [0, 3]])
+@pytest.mark.parametrize("tracked", [(), ("h",), ("time",), ("kept",)])
+def test_a_result_has_a_history_only_where_the_loop_gives_it_one(tracked, lengths):
+    layer = nn.Linear(3, 3)
+    layer.last = torch.zeros(2, 3)
+
+    def step(carry, x):
+        h = torch.tanh(layer(carry["h"]) + x)
+        layer.last = (2 * h).detach()
+        new = {"h": h, "time": carry["time"] + 1, "late": carry["time"] * 2, "kept": h.detach()}
+        return new, (h.detach(), h, carry["late"] + carry["kept"])
+
+    names = "h", "time", "late", "kept"
+    init = {name: torch.zeros(2, 3, requires_grad=name in tracked) for name in names}
+    found, expected = (
+        [t.requires_grad for t in tensors(run(step, init, torch.ones(4, 2, 3), lengths=lengths))]
+        for run in (scan, loop)
+    )
+    assert found == expected
+    scan(step, init, torch.ones(4, 2, 3))
+    assert copy.deepcopy(layer).last.untyped_storage().nbytes() == layer.last.nbytes

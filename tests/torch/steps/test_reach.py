@@ -6,8 +6,10 @@ import contextlib
 import copy
 import ctypes
 import dataclasses
+import datetime
 import gc
 import io
+import itertools
 import json
 import math
 import operator
@@ -21,6 +23,7 @@ import time
 import types
 import weakref
 import zlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -30,6 +33,7 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from rnnprims.cells import TraceError
 from rnnprims.torch import scan
+from rnnprims.torch.steps import capture
 from rnnprims.torch.steps.reach import Reach
 from tests.support.scans import check, leaf
 
@@ -175,19 +179,72 @@ def test_compiled_code_that_always_answers_alike_is_fused():
         check(lambda h, x: (h + x * zlib.crc32(b"") + x, None), leaf(2, 3), leaf(5, 2, 3))
 
 
-def test_an_ordinary_step_is_called_once_whatever_its_layers_are_named():
-    net, calls = nn.ModuleDict({"input": nn.Linear(3, 3), "open": nn.Linear(3, 3)}), []
+def captures(step):
+    """How often a later call of `scan` finds out what the step does."""
+    check(step, leaf(2, 3), leaf(5, 2, 3))
+    with mock.patch.object(capture, "_capture_once", wraps=capture._capture_once) as once:
+        scan(step, leaf(2, 3), leaf(5, 2, 3))
+    return once.call_count
+
+
+def test_a_step_that_names_compiled_code_but_calls_none_is_called_once():
+    net = nn.ModuleDict({"input": nn.Linear(3, 3), "open": nn.Linear(3, 3)})
+    config = {"gain": 0.5, "date": datetime.date.min, "log": io.StringIO(), "times": False}
 
     def step(h, x):
-        return net.input(x) + net.open(h) * math.sqrt(0.5), None
+        if config["times"]:
+            time.perf_counter()
+        return net.input(x) + net.open(h) * math.sqrt(config["gain"]), None
 
-    scan(step, leaf(2, 3), leaf(5, 2, 3))
-    sys.setprofile(lambda frame, event, _: calls.append((frame.f_code, event)))
-    try:
-        scan(step, leaf(2, 3), leaf(5, 2, 3))
-    finally:
-        sys.setprofile(None)
-    assert calls.count((step.__code__, "call")) == 1
+    assert captures(step) == 1
+    config["times"] = True
+    assert captures(step) == 5
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count, self.seen = 0, [0]
+
+    def forward(self, h):
+        return h / 2
+
+
+class CountingScript(Scripted):
+    def forward(self, h):
+        self.count += 1
+        return h if self.count < 20 else -h
+
+
+class ListingScript(Scripted):
+    def forward(self, h):
+        self.seen.append(0)
+        return h if len(self.seen) < 20 else -h
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is")
+def test_a_script_is_called_once_unless_it_keeps_state():
+    module = torch.jit.script(Scripted())
+    assert captures(lambda h, x: (module(h) + x, None)) == 1
+    for kind in CountingScript, ListingScript:
+        module = torch.jit.script(nn.Sequential(kind()))
+        with pytest.raises(TraceError, match="outside the carry"):
+            scan(lambda h, x, module=module: (module(h) + x, None), leaf(2, 3), leaf(30, 2, 3))
+
+
+def test_computed_names_stay_out_of_the_rest_of_a_package(monkeypatch):
+    parts = installed(monkeypatch, "some_parts", "gain = 0.5\n_table = [0] * 2**20")
+    using = "import some_parts\ndef gain(c): return getattr(c, '_' + 'gain', some_parts.gain)"
+    cells = installed(monkeypatch, "some_cells", using)
+    check(lambda h, x: (h * cells.gain(Config) + x, None), leaf(2, 3), leaf(5, 2, 3))
+    assert len(parts._table) == 2**20
+
+
+def test_a_refusal_leaves_an_iterator_whole():
+    gains = itertools.cycle(range(8))
+    with pytest.raises(TraceError, match="outside the carry"):
+        scan(lambda h, x: (h + x * next(gains), None), leaf(2, 3), leaf(5, 2, 3))
+    assert sorted(itertools.islice(gains, 8)) == [*range(8)]
 
 
 def test_a_global_hook_that_comes_after_a_first_call_keeps_no_stand_in():
@@ -244,6 +301,19 @@ def test_other_threads_writes_are_neither_blamed_nor_undone(agent_at_play):
         return agent_at_play.step(
             h * getattr(agent_at_play, "gain", len(agent_at_play.episodes) >= 0), x
         )
+
+    for _ in range(2):
+        scan(step, leaf(2, 3), leaf(5, 2, 3))
+
+
+def test_another_threads_draws_are_not_blamed_on_a_step_with_a_generator(agent_at_play):
+    generator = torch.Generator()
+
+    def step(h, x):
+        time.sleep(2e-3)
+        parts = [h + x]
+        parts.append(torch.randn(3, generator=generator))
+        return sum(parts), None
 
     for _ in range(2):
         scan(step, leaf(2, 3), leaf(5, 2, 3))

@@ -444,3 +444,13 @@ def test_two_classes_may_share_a_cache():
         first.scale = scale
         last, _ = scan(step, torch.ones(1, 1), torch.ones(2, 1, 1))
         assert last.item() == (first.scale / 2) ** 2 + first.scale / 4 + 0.5
+
+
+def test_a_lazy_module_and_a_backward_hook_are_named():
+    lazy, hooked = nn.LazyLinear(H), nn.Linear(H, H)
+    hooked.register_full_backward_hook(lambda *_: None)
+    for layer, cause in (lazy, "lazy module"), (hooked, "backward hook"):
+        with pytest.raises(TraceError, match=cause):
+            scan(lambda h, x, layer=layer: (layer(h) + x, None), leaf(2, H), leaf(T, 2, H))
+    lazy(torch.ones(2, H))
+    check(lambda h, x: (lazy(h) + x, None), leaf(2, H), leaf(T, 2, H), lazy)
