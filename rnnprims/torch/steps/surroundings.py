@@ -179,11 +179,11 @@ class Surroundings:
 
     def without_others(self, changes: list[Change]) -> list[Change]:
         """Leaves out those that also come while the step does not run. The rest are then sure."""
-        others = set()
-        if not all(change.is_sure for change in changes):
-            idle = Surroundings(self._step)
-            time.sleep(_IDLE_SECONDS)
-            others = {change.place for change in idle.changes()}
+        others, doubted = set[object](), {change.place for change in changes if not change.is_sure}
+        idle, end = Surroundings(self._step) if doubted else self, time.monotonic() + _IDLE_SECONDS
+        while doubted - others and time.monotonic() < end:
+            time.sleep(_IDLE_SECONDS / 50)
+            others.update(change.place for change in idle.changes())
         own = [change for change in changes if change.is_sure or change.place not in others]
         self._blamed.update(change.place for change in own)
         return own
