@@ -14,6 +14,7 @@ import platform
 import re
 import signal
 import threading
+from collections import deque
 
 import numpy as np
 import psutil
@@ -218,8 +219,8 @@ def test_wrong_sizes_and_overlaps_are_refused_before_any_kernel_runs(mode, monke
         message = "lengths: expected integers from 0 to 3, found "
         wrong += [(f"{message}{length}", {"lengths": [1, length]}) for length in (4, -1, 1.5)]
     scratch = np.zeros(1 << 20, np.uint8)
-    monkeypatch.setattr(memory, "take_scratch", lambda _: scratch)
-    monkeypatch.setattr(memory, "KEPT_SCRATCH_BYTES", 0)
+    monkeypatch.setattr(memory, "new_scratch", lambda _: scratch)
+    monkeypatch.setattr(memory, "spare_scratch", deque(maxlen=0))
     for message, arguments in wrong:
         with pytest.raises(ValueError, match=f"^{re.escape(message)}"):
             run(mode, net, x, **arguments)
@@ -371,7 +372,8 @@ def test_offsets_beyond_two_to_the_thirty_one_elements():
     expected = results()
     with pytest.MonkeyPatch.context() as patch:  # every row of every region is 2**28 elements long
         patch.setattr(memory, "SURELY_FITS", 2**62)
-        patch.setattr(memory, "take_scratch", untouched)
+        patch.setattr(memory, "new_scratch", untouched)
+        patch.setattr(memory, "spare_scratch", deque(maxlen=0))
         patch.setattr("rnnprims.runtime.backend.NUMPY.empty_bytes", untouched)
         patch.setattr("rnnprims.conf.init.get_good_ld", lambda *_: 2**28 + 16)
         pd = rp.PrimitiveDesc(dataclasses.replace(nets["int8"].desc, steps=3, batch=3))

@@ -11,8 +11,9 @@ import numpy as np
 
 from rnnprims.conf.ports import UNWANTED
 from rnnprims.cpu.arguments import BFLOAT16_CODE, MAX_RANK, Tensor, dtype_code
+from rnnprims.jit import intrinsics
 from rnnprims.jit.executors import jit
-from rnnprims.jit.intrinsics import at, c_function, half_word, word
+from rnnprims.jit.intrinsics import Words, at, c_function, half_word, local, set_word, word
 from rnnprims.runtime.records import Constants, Linked, Record
 
 _HEADER, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__  # a header ends with the type
@@ -80,6 +81,21 @@ def item_of(items: int, index: int) -> int:
 @jit
 def is_tuple(python: Interpreter, value: int, length: int) -> bool:
     return word(value + _HEADER, -1) == python.tuple and word(value + _HEADER, 0) == length
+
+
+@jit
+def call_with_integers(function: int, first: int, integers: Words, count: int) -> int:
+    """After the object `first`, unless that is null. Null if it has raised."""
+    objects, is_whole = local(Words), True
+    objects.first = first
+    for index in range(count):
+        set_word(objects, 1 + index, new_integer(word(integers, index)))
+        is_whole &= word(objects, 1 + index) != 0
+    start = intrinsics.address_of(objects) + 8 * (first == 0)
+    result = call_object(function, start, count + (first != 0), 0) if is_whole else 0
+    for index in range(count):
+        drop_reference(word(objects, 1 + index))
+    return result
 
 
 @jit

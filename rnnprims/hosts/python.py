@@ -12,7 +12,7 @@ import numpy as np
 
 from rnnprims.conf.layout import WeightsLayout, is_matrix
 from rnnprims.conf.ports import BUFFER, OPAQUE, POSITION, RESULT, WRITTEN, Arguments, Ports
-from rnnprims.cpu.arguments import PortSpec, Tensor, shape_like, size_along
+from rnnprims.cpu.arguments import PortSpec, Tensor, describe_dense, size_along
 from rnnprims.cpu.engine import CpuExecutable, link_packer
 from rnnprims.cpu.entry import Binding, Call, admit, execute, open_call
 from rnnprims.cpu.threading import pool
@@ -22,18 +22,13 @@ from rnnprims.hosts.cpython import INTERPRETER, Interpreter, call_object, drop_r
 from rnnprims.jit import executors, intrinsics
 from rnnprims.jit.executors import jit
 from rnnprims.jit.intrinsics import Words, address_of, at, local, set_word, size_of, table_at, word
-from rnnprims.runtime import memory, parallelism, system
+from rnnprims.runtime import memory, parallelism
 from rnnprims.runtime.backend import NUMPY, Array, ArrayBackend
 from rnnprims.runtime.memory import SURELY_FITS
 from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Record, Table, Trailing
 
 _SCRATCHPAD = POSITION("scratchpad")
 _ROOM = 32 * Tensor.alignment  # on the stack, so that a forward call need not wait for `malloc`
-_SMALL_SCRATCH_BYTES = 256 << 10
-# A small call borrows this without asking Python. Under the GIL, its first word says if one has it.
-_SMALL_SCRATCH = memory.aligned_empty(_SMALL_SCRATCH_BYTES + 8)
-_SMALL_SCRATCH[:8] = 0
-system.at_fork(after_in_child=lambda: _SMALL_SCRATCH[:8].fill(0))
 
 
 class Framework(NamedTuple):
@@ -63,10 +58,10 @@ class _Host(Record):
     new_ndarray: Function
     new_like: int
     new_buffer: int
-    take_scratch: int
+    take_spare: int  # a scratchpad
     give_back: int
+    new_scratch: int
     most_kept_bytes: int  # of a scratchpad
-    small_scratch: Constants
     describe: Function  # the framework's, for DLPack; or 0
     is_unreadable: int
     count_threads: int
@@ -81,7 +76,6 @@ class _PythonCall(Record):
     tensors: Table[Tensor]  # by port
     results: int  # a tuple
     scratch: int  # an array that the call has taken, or null
-    has_small_scratch: int
     call: Call
     room: Trailing[Tensor]
 
@@ -90,7 +84,7 @@ class _PythonCall(Record):
 def call_from_python(closure: int, values: int, count: int) -> int:
     own, host = local(_PythonCall), at(_Host, cpython.as_integer(item_of(closure, 0)))
     own.host, own.values, own.count, own.results, own.scratch = host, values, count, 0, 0
-    own.has_small_scratch, size = False, host.binding.n_ports * size_of(Tensor)
+    size = host.binding.n_ports * size_of(Tensor)
     on_heap = cpython.allocate(size) if size > _ROOM else 0
     own.tensors = table_at(Tensor, on_heap if size > _ROOM else address_of(own.room))
     if not address_of(own.tensors):
@@ -99,12 +93,10 @@ def call_from_python(closure: int, values: int, count: int) -> int:
     refusal = admit(own.call, _describe_given(own) and host.checks_overlap)
     if not refusal:
         refusal = _run(own) if _provide(own) else -1
-    if on_heap | own.call.tables | own.scratch:
+    if on_heap | own.call.tables:
         cpython.free(on_heap)
         cpython.free(own.call.tables)
-        drop_reference(own.scratch)
-    if own.has_small_scratch:
-        set_word(host.small_scratch, 0, 0)
+    drop_reference(own.scratch)
     if not refusal:
         return own.results
     drop_reference(own.results)
@@ -181,17 +173,18 @@ def _provide(own: _PythonCall) -> bool:
 
 @jit
 def _provide_scratch(own: _PythonCall, index: int) -> bool:
-    small, args = own.host.small_scratch, own.call.args
-    if address_of(args.scratchpad):
+    """A spare one if that is large enough, for which no Python code runs."""
+    call, tensor = own.call, own.tensors[index]
+    if address_of(call.args.scratchpad):
         return True
-    most = min(_SMALL_SCRATCH_BYTES, own.host.most_kept_bytes)
-    if own.call.sizes.scratchpad > most or word(small, 0):
-        own.scratch = _new_array(own, index, own.host.take_scratch)
-        return own.scratch != 0
-    set_word(small, 0, 1)
-    args.scratchpad, own.has_small_scratch = own.tensors[index], True
-    args.scratchpad.data = small + 8
-    return True
+    call.args.scratchpad, own.scratch = tensor, call_object(own.host.take_spare, 0, 0, 0)
+    if own.scratch:
+        cpython.describe(own.host.python, own.scratch, tensor)
+    if not own.scratch or tensor.axes[0].size < call.sizes.scratchpad:
+        cpython.clear_error()
+        drop_reference(own.scratch)
+        own.scratch = _new_array(own, index, own.host.new_scratch)
+    return own.scratch != 0
 
 
 @jit
@@ -211,39 +204,24 @@ def _provide_result(own: _PythonCall, port: PortSpec, index: int) -> bool:
 
 
 @jit
-def _call_with_sizes(function: int, first: int, sizes: Words, count: int) -> int:
-    """After the object `first`, unless that is null. Null if it has raised."""
-    objects, is_whole = local(Words), True
-    objects.first = first
-    for index in range(count):
-        set_word(objects, 1 + index, cpython.new_integer(word(sizes, index)))
-        is_whole &= word(objects, 1 + index) != 0
-    start = address_of(objects) + 8 * (first == 0)
-    result = call_object(function, start, count + (first != 0), 0) if is_whole else 0
-    for index in range(count):
-        drop_reference(word(objects, 1 + index))
-    return result
-
-
-@jit
 def _new_array(own: _PythonCall, index: int, new_buffer: int) -> int:
     """For the port of this index, and described as its argument. Null if that has raised."""
     host = own.host
     port = own.call.ports[index]
     tensor = own.tensors[index]
-    shape = local(Words)
-    shape.first = shape_like(tensor, port, own.call.sizes)
-    if shape.first > SURELY_FITS:
-        answer = _call_with_sizes(item_of(host.requires, index), 0, shape, 1)
+    shape, nbytes = local(Words), local(Words)
+    for axis in range(port.rank):
+        set_word(shape, axis, size_along(port, axis, own.call.sizes))
+    nbytes.first = describe_dense(tensor, port.dtype, port.rank, address_of(shape))
+    if nbytes.first > SURELY_FITS:
+        answer = cpython.call_with_integers(item_of(host.requires, index), 0, nbytes, 1)
         drop_reference(answer)
         if not answer:
             return 0
-    for axis in range(port.rank):
-        set_word(shape, axis, size_along(port, axis, own.call.sizes))
     if port.usage & BUFFER:
-        array = _call_with_sizes(new_buffer, 0, shape, 1)
+        array = cpython.call_with_integers(new_buffer, 0, shape, 1)
     elif host.describe:
-        array = _call_with_sizes(host.new_like, word(own.values, 0), shape, port.rank)
+        array = cpython.call_with_integers(host.new_like, word(own.values, 0), shape, port.rank)
     else:
         dtype = cpython.new_reference(item_of(host.dtypes, index))  # which the array takes over
         array = intrinsics.call(host.new_ndarray, port.rank, shape, dtype, 0)
@@ -276,8 +254,9 @@ def _builtin(
         "requires": tuple(functools.partial(memory.require, port.role) for port in ports),
         "new_like": framework and framework.new_like,
         "new_buffer": framework.new_buffer if framework else NUMPY.empty_bytes,
-        "take_scratch": memory.take_scratch,
+        "take_spare": memory.spare_scratch.pop,
         "give_back": memory.spare_scratch.append,
+        "new_scratch": memory.new_scratch,
         "is_unreadable": framework and framework.is_unreadable,
         "count_threads": framework and framework.count_threads,
     }
@@ -286,8 +265,7 @@ def _builtin(
     record = _Host(
         python=anything[0], binding=anything[1], pool=pool.POOL, limit=parallelism.LIMIT,
         checks_overlap=checks_overlap, slots=np.array(slots, np.int64), n_results=len(results),
-        most_kept_bytes=most_kept_bytes, small_scratch=_SMALL_SCRATCH,
-        new_ndarray=cpython.NEW_NDARRAY,
+        most_kept_bytes=most_kept_bytes, new_ndarray=cpython.NEW_NDARRAY,
         describe=dlpack.describer_of(framework.tensor_class) if framework else 0,
         **{name: 0 if value is None else id(value) for name, value in objects.items()},
     )  # fmt: skip
@@ -305,7 +283,7 @@ def bind(executable: CpuExecutable, framework: Framework | None = None) -> Entry
     if framework:
         pool.find_openmp()
     if executable.convention.parameters and conf.is_fwd and conf.is_training:
-        kept = _SMALL_SCRATCH_BYTES  # its packed weights would only add to backward's peak
+        kept = memory.FEW_BYTES  # its packed weights would only add to backward's peak
     ports, backend = next(iter(checks.forms.values())), framework.backend if framework else NUMPY
     builtin = functools.partial(_builtin, executable.binding, ports, checks.results)
     unchecked = builtin(_refuse_checked, False, framework, kept)

@@ -10,6 +10,7 @@ from rnnprims.runtime import forks, system
 CACHE_LINE = 128  # Apple's. Other CPUs fetch their 64-byte lines in pairs
 KEPT_SCRATCH_BYTES = 64 << 20
 SURELY_FITS = 64 << 20  # bytes
+FEW_BYTES = 1 << 20  # not worth a call's time to save
 
 # Scratchpads that calls have finished with, which are mapped already and likely to be cached.
 spare_scratch: deque[np.ndarray] = deque(maxlen=system.usable_cores())
@@ -37,12 +38,6 @@ def aligned_zeros(nbytes: int) -> np.ndarray:
     return buffer
 
 
-def take_scratch(nbytes: int) -> np.ndarray:
-    """At least this many bytes, for one call, which may then add them to `spare_scratch`. A new
-    one has room to grow, so that calls of rising sizes find most of its pages mapped."""
-    try:
-        if len(spare := spare_scratch.pop()) >= nbytes:
-            return spare
-    except IndexError:
-        pass
+def new_scratch(nbytes: int) -> np.ndarray:
+    """With room to grow, so that calls of rising sizes find most of its pages mapped."""
     return np.empty(max(nbytes, min(2 * nbytes + (1 << 20), KEPT_SCRATCH_BYTES)), np.uint8)

@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import math
 import pickle
+from collections import deque
 
 import numpy as np
 import pytest
@@ -176,8 +177,8 @@ def test_the_executors_run_from_the_confs_leading_dimensions(monkeypatch):
 
     monkeypatch.setattr(conf_module, "get_good_ld", lambda *size: good_ld(*size) + gap)
     monkeypatch.setattr(engine, "init_conf", moved)
-    monkeypatch.setattr(memory, "take_scratch", poisoned)
-    monkeypatch.setattr(memory, "KEPT_SCRATCH_BYTES", 0)
+    monkeypatch.setattr(memory, "new_scratch", poisoned)
+    monkeypatch.setattr(memory, "spare_scratch", deque(maxlen=0))
     monkeypatch.setattr("rnnprims.runtime.backend.NUMPY.empty_bytes", poisoned)
     for problem, (outputs, grads) in zip(map(renewed, problems), expected, strict=True):
         with forced_split():

@@ -8,6 +8,7 @@ import ctypes
 import os
 import random
 import signal
+from collections import deque
 from dataclasses import replace
 from unittest import mock
 
@@ -216,8 +217,8 @@ def allocating_from(guards):
         mock.patch.object(cpython, "NEW_NDARRAY", ctypes.cast(new_ndarray, ctypes.c_void_p).value),
         mock.patch("rnnprims.primitive.engines.NUMPY", guards),
         mock.patch.object(memory, "aligned_empty", guards.empty_bytes),
-        mock.patch.object(memory, "take_scratch", guards.empty_bytes),
-        mock.patch.object(memory, "KEPT_SCRATCH_BYTES", 0),
+        mock.patch.object(memory, "new_scratch", guards.empty_bytes),
+        mock.patch.object(memory, "spare_scratch", deque(maxlen=0)),
         mock.patch.object(Linked, "_keep", guarded_keep),
     ):
         yield

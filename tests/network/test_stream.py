@@ -6,6 +6,7 @@ import itertools
 import pickle
 import sys
 import tracemalloc
+from collections import deque
 
 import ml_dtypes
 import numpy as np
@@ -267,8 +268,8 @@ def test_a_refused_call_leaves_the_state_alone(net, misuse, message):
 @pytest.mark.parametrize("steps", [1, 3])
 def test_idle_rows_take_no_scratch_and_change_no_bits(steps, monkeypatch):
     net, rng, asked = rp.LSTM(3, 20, 2, seed=0), np.random.default_rng(0), []
-    monkeypatch.setattr(memory, "take_scratch", lambda n: asked.append(n) or np.empty(n, np.uint8))
-    monkeypatch.setattr(memory, "KEPT_SCRATCH_BYTES", 0)
+    monkeypatch.setattr(memory, "new_scratch", lambda n: asked.append(n) or np.empty(n, np.uint8))
+    monkeypatch.setattr(memory, "spare_scratch", deque(maxlen=0))
     crowd, few, rows = net.stream(2003), net.stream(4), [0, 9, 1024, 2002]
     crowd.state = before = tuple(rng.standard_normal((2, 2, 2003, 20), np.float32))
     few.state = tuple(state[:, rows] for state in before)
@@ -291,15 +292,20 @@ def test_idle_rows_give_zeros_at_every_step(batch):
         assert np.array_equal(y[active], few.step(x[active])) and not y[~active].any()
 
 
-def test_small_calls_ask_python_for_no_scratch_even_after_a_refusal(monkeypatch):
+def test_calls_ask_python_for_no_scratch_while_a_spare_one_is_large_enough(monkeypatch):
     asked = []
-    monkeypatch.setattr(memory, "take_scratch", lambda n: asked.append(n) or np.empty(n, np.uint8))
+    monkeypatch.setattr(memory, "new_scratch", lambda n: asked.append(n) or np.empty(n, np.uint8))
+    monkeypatch.setattr(memory, "spare_scratch", deque(maxlen=1))
     stream, x = rp.LSTM(3, 20, seed=0).stream(1), np.ones((1, 3), np.float32)
     stream.step(x)
+    asked.clear()
     with pytest.raises(ValueError, match="out: "):
         stream.step(x, x)
     stream.step(x)
     assert not asked
+    for frames in np.stack([x] * 40), x:
+        stream.step(frames)
+    assert asked == [len(memory.spare_scratch[0])]
 
 
 def test_results_neither_keep_nor_lose_a_reference_to_their_dtype():

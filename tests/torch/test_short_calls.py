@@ -73,7 +73,7 @@ def test_no_call_keeps_or_loses_a_reference():
         module(x)[0].sum().backward()
         with torch.no_grad():
             module(strided)  # which the compiled entry refuses at first
-            module(x.repeat(1, 2000, 1))  # whose scratchpad is an array
+            module(x.repeat(1, 2000, 1))  # which needs a larger scratchpad
         held = x, strided, *module.parameters(), memory.spare_scratch[-1]
         return [sys.getrefcount(value) for value in held]
 

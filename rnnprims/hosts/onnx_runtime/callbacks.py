@@ -28,19 +28,16 @@ class Callbacks(Record):
 @jit
 def ask_python(python: Callbacks, method: int, handle: int, context: int, argument: int) -> int:
     """`argument` is the method's own: an element type, or a scratchpad's bytes."""
-    state, arguments, result = _enter_python(), local(Words), 0
+    state, arguments = _enter_python(), local(Words)
     for index, value in enumerate((method, handle, context, argument)):
-        set_word(arguments, index, cpython.new_integer(value))
-    if word(arguments, 0) and word(arguments, 1) and word(arguments, 2) and word(arguments, 3):
-        result = cpython.call_object(python.dispatch, arguments, 4, 0)
+        set_word(arguments, index, value)
+    result = cpython.call_with_integers(python.dispatch, 0, arguments, 4)
     if result:
         answer = cpython.as_integer(result)
     else:
         _postpone_error()
         answer = -call(word(python.api, CREATE_STATUS), FAIL, python.interrupted)
     cpython.drop_reference(result)
-    for index in range(4):
-        cpython.drop_reference(word(arguments, index))
     _leave_python(state)
     return answer
 
