@@ -77,10 +77,12 @@ class CpuOperation(Operation):
     def _gradient_room(self, x: Tensor, batch_sizes: Any) -> tuple[Array, Any]:
         """See `has_backward_aliases`. Weights that are read in place need no such room, and the
         allocator recycles separate gradients sooner than one buffer."""
-        (mr, starts, size), rows = self._room, x.numel() // self.desc.input_size
+        mr, starts, size = self._room
+        if size <= memory.FEW_BYTES:
+            return None, None
         steps = 1 if self._y else x.shape[self.desc.batch_first and x.dim() == 3]
         steps = steps if batch_sizes is None else len(batch_sizes)
-        if not size or not steps or reads_in_place(mr, steps, rows // steps):
+        if not steps or reads_in_place(mr, steps, x.numel() // self.desc.input_size // steps):
             return None, None
         room, real = memory.aligned_empty(size), np.dtype(self.desc.dtype)
         places = zip(self.blueprint.shapes, starts, strict=True)

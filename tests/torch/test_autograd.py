@@ -193,6 +193,21 @@ def test_forward_leaves_no_packed_weights_to_add_to_the_peak_of_backward():
     assert sum(map(len, memory.spare_scratch)) < ours.weight_hh_l0.nbytes
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_large_gradients_take_the_place_of_the_packed_weights(kind, is_packed):
+    for width, shares in (5, False), (260, kind != "projected"):  # which has two stages
+        ours, theirs = pair(kind, width, width, bidirectional=True)
+        x = torch.randn(12, 2, width, dtype=torch.float64)
+        x = pack_padded_sequence(x, [12, 7]) if is_packed else x
+        found = results(ours, x)
+        assert_agree(found, results(theirs, x), 1e-11)
+        first, *_, last = found[-len([*ours.parameters()]) :]
+        distance = last.data_ptr() - first.data_ptr()
+        assert first.untyped_storage().resizable() != shares
+        assert not shares or 0 < distance < sum(p.nbytes + 64 for p in ours.parameters())
+
+
 def test_a_loop_over_steps_keeps_one_copy_of_the_weights():
     ours, theirs = pair("gru", 128, 128, 1)
     x = torch.randn(10, 1, 1, 128, dtype=torch.float64)
