@@ -97,10 +97,7 @@ def find_form(
             raise ValueError(f"{name}: expected shape {rows} for these batch_sizes, found {shape}")
         return found, sizes
     if found and shape[-1] == width:
-        lengths = [1, 1, 1]
-        for index, axis in enumerate(found.sequence):
-            lengths[-1 - axis] = shape[index]
-        return found, Sizes(*lengths)
+        return found, found.sizes(shape)
     forms = [form for form in forms if form.is_packed == is_packed]
     texts = (str((*(Size(a).name for a in f.sequence), width)).replace("'", "") for f in forms)
     raise ValueError(f"{name}: expected shape {' or '.join(dict.fromkeys(texts))}, found {shape}")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rnnprims.conf.desc import RnnDesc, programs_of
+from rnnprims.conf.desc import RnnDesc, interface_of, programs_of
 from rnnprims.conf.layout import WeightsLayout, dtype_of
 from rnnprims.conf.parameters import PLAIN, parameters_of
 from rnnprims.conf.regions import kept_gradient_bytes
@@ -123,6 +123,13 @@ class Form(NamedTuple):
         """x holds the active rows of each step, step after step."""
         return Size.ROWS in self.sequence
 
+    def sizes(self, shape: Shape) -> Sizes:
+        """As far as an x of this shape tells them."""
+        lengths = [1, 1, 1]
+        for axis, length in zip(self.sequence, shape, strict=False):
+            lengths[-1 - axis] = length
+        return Sizes(*lengths)
+
 
 class Convention(NamedTuple):
     """What a kind of caller gives to a pass, and asks of it."""
@@ -154,53 +161,73 @@ def sequence_forms(desc: RnnDesc) -> tuple[Form, ...]:
     )
 
 
-def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
-    """In the order of their roles."""
-    desc, layout, forward = conf.desc, conf.weights_layout, conf.is_fwd
-    _, own_dtype, data_dtype = convention.narrow
-    dtypes, result = [data_dtype or desc.dtype] * (2 + conf.n_states), WRITTEN | RESULT
+def data_ports(desc: RnnDesc, form: Form, forward: bool = True, dtype: str = "") -> list[Port]:
+    """Those that follow from the descriptor, so that a framework can know its shapes with no conf.
+    `dtype` is that of x, y and the states, if it is not the descriptor's."""
+    interface, result = interface_of(desc), WRITTEN | RESULT
+    dtypes = [dtype or desc.dtype] * (2 + len(desc.state_sizes))
     if scheme := desc.quantization:
         dtypes[:3] = "uint8", scheme.output_dtype, scheme.state_dtype
     elif desc.data_dtype:  # gradients stay wide
         dtypes[: 3 if forward else 1] = [desc.data_dtype] * (3 if forward else 1)
     x_dtype, y_dtype, *state_dtypes = map(dtype_of, dtypes)
-    x_axes, y_axes = (*form.sequence, conf.slc), (*form.sequence, conf.dlc)
+    x_axes, y_axes = (*form.sequence, desc.input_size), (*form.sequence, desc.output_size)
     rows = form.sequence and form.by_step  # of what has a width and is neither x nor y
     states = functools.partial(state_ports, desc, form, state_dtypes)
 
-    def buffer(role: str, name: str, size: int, usage: int) -> Port:
-        return Port(role, name, _BYTE, (size,), usage | BUFFER)
-
     def side_inputs(role: str, usage: int) -> Iterator[Port]:
-        named = zip(layout.program.side_inputs, conf.interface.side_input_sizes, strict=True)
+        named = zip(programs_of(desc)[0].side_inputs, interface.side_input_sizes, strict=True)
         for index, (name, width) in enumerate(named):
             axes, flags = ((*rows, width), usage) if width else (form.by_step, usage | COLUMN)
             yield Port(role, name, np.dtype(desc.dtype), axes, flags, index)
 
     def side_outputs(role: str, name: str, usage: int) -> Iterator[Port]:
-        for index, width in enumerate(conf.interface.output_sizes[1:]):
+        for index, width in enumerate(interface.output_sizes[1:]):
             axes = *rows, width
             yield Port(role, f"{name}[{1 + index}]", np.dtype(desc.dtype), axes, usage, index)
 
-    def parameters(role: str, usage: int, name: str) -> Iterator[Port]:
-        for port in parameter_ports(layout, role, convention.parameters or PLAIN, usage, name):
-            yield port._replace(dtype=dtype_of(own_dtype or layout.dtype))
-
-    sizes: Shape = Size.WORKSPACE, Size.SCRATCHPAD
-    if convention.has_capacity:
-        sizes = conf.workspace_bytes, conf.scratchpad_bytes
+    sizes_usage, lengths_usage = (REQUIRED, ABSENT) if form.is_packed else (ABSENT, OPAQUE)
     ports = [
         Port("x", "x", x_dtype, x_axes, REQUIRED),
         Port("resets", "resets", _BOOL, form.by_step, OPAQUE),
         Port("mask", "mask", _BOOL, form.by_step, OPAQUE),
-        buffer("scratchpad", "scratchpad", sizes[1], WRITTEN),
+        Port("batch_sizes", "batch_sizes", _INT64, (Size.T,), sizes_usage | OPAQUE),
+        Port("lengths", "lengths", _INT64, (Size.N,), lengths_usage | NARROW),
     ]
-    sizes_usage, lengths_usage = (REQUIRED, ABSENT) if form.is_packed else (ABSENT, OPAQUE)
-    ports += [Port("batch_sizes", "batch_sizes", _INT64, (Size.T,), sizes_usage | OPAQUE)]
-    if convention.is_stream:
-        ports += [Port("lengths", "active", _BOOL, (Size.N,), lengths_usage)]
+    if forward:
+        ports += [
+            Port("y", "out", y_dtype, y_axes, result),
+            *side_outputs("side_outputs", "y", result),
+            *states("state", "state", FINITE * bool(scheme)),
+            *states("state_out", "state_out", result),
+            *side_inputs("side_inputs", REQUIRED),
+        ]
     else:
-        ports += [Port("lengths", "lengths", _INT64, (Size.N,), lengths_usage | NARROW)]
+        ports += [
+            Port("dy", "dy", y_dtype, y_axes),
+            *side_outputs("dside_outputs", "dy", 0),
+            *states("dstate_out", "dstate", 0),
+            Port("dx", "dx", y_dtype, x_axes, result),
+            *states("dstate", "dstate", result),
+            *side_inputs("dside_inputs", result),
+        ]
+    return ports
+
+
+def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
+    """With the weights and the buffers, and in the order of their roles."""
+    layout, forward, result = conf.weights_layout, conf.is_fwd, WRITTEN | RESULT
+    _, own_dtype, data_dtype = convention.narrow
+    parameters = functools.partial(parameter_ports, layout, convention.parameters, own_dtype)
+
+    def buffer(role: str, name: str, size: int, usage: int) -> Port:
+        return Port(role, name, _BYTE, (size,), usage | BUFFER)
+
+    sizes: Shape = Size.WORKSPACE, Size.SCRATCHPAD
+    if convention.has_capacity:
+        sizes = conf.workspace_bytes, conf.scratchpad_bytes
+    ports = data_ports(conf.desc, form, forward, data_dtype)
+    ports += [buffer("scratchpad", "scratchpad", sizes[1], WRITTEN)]
     if convention.parameters:
         ports += [buffer("weights", "packed", 0, WRITTEN | OPAQUE)]
         ports += parameters("parameters", REQUIRED | OPAQUE, "weights")
@@ -213,30 +240,16 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
             Port("receipt", "receipt", _INT64, (GROUPS + 1,), REQUIRED | OPAQUE),
         ]
         ports += [Port("seed", "seed", _INT64, (), OPAQUE)] * (forward and layout.engine == "cuda")
-    if forward:
-        ports += [
-            Port("y", "out", y_dtype, y_axes, result),
-            *states("state", "state", FINITE * bool(scheme)),
-            *states("state_out", "state_out", result),
-            *side_inputs("side_inputs", REQUIRED),
-            *side_outputs("side_outputs", "y", result),
-        ]
-    else:
-        ports += [
-            Port("dy", "dy", y_dtype, y_axes),
-            *side_outputs("dside_outputs", "dy", 0),
-            *states("dstate_out", "dstate", 0),
-            Port("dx", "dx", y_dtype, x_axes, result),
-            *states("dstate", "dstate", result),
-            *side_inputs("dside_inputs", result),
-            *parameters("dparameters", result if convention.parameters else WRITTEN, "out"),
-        ]
+    if not forward:
+        ports += parameters("dparameters", result if convention.parameters else WRITTEN, "out")
         if convention.has_capacity:
             kept = kept_gradient_bytes(conf)
             ports += [buffer("gates", "gates", kept, OPAQUE)]
             ports += [buffer("gates_out", "gates", kept, OPAQUE)]
     names = dict(convention.names)
     for index, port in enumerate(ports):
+        if port.role == "lengths" and convention.is_stream:
+            port = Port("lengths", "active", _BOOL, port.axes, port.usage & ~NARROW)
         is_named = port.role == "parameters" and convention.parameter_names
         name = convention.parameter_names[port.index or 0] if is_named else port.name
         ports[index] = port._replace(name=names.get(name, name))
@@ -252,18 +265,18 @@ def state_ports(
 
 
 def parameter_ports(
-    layout: WeightsLayout, role: str, order: str, usage: int, name: str = "weights"
+    layout: WeightsLayout, order: str, dtype: str, role: str, usage: int, name: str
 ) -> Iterator[Port]:
-    """Plain weights may have any strides."""
-    for index, (cell, key, shape) in enumerate(parameters_of(layout, order).arrays):
-        label, flags = f"{name}[{cell}][{key!r}]", STRIDED * (order == PLAIN)
-        yield Port(role, label, np.dtype(layout.dtype), shape, usage | flags, index)
+    """By default plain ones, which may have any strides, in the layout's dtype."""
+    for index, (cell, key, shape) in enumerate(parameters_of(layout, order or PLAIN).arrays):
+        label, flags = f"{name}[{cell}][{key!r}]", STRIDED * (order in ("", PLAIN))
+        yield Port(role, label, dtype_of(dtype or layout.dtype), shape, usage | flags, index)
 
 
 def packing_ports(layout: WeightsLayout) -> Ports:
     """Of a pass that only packs plain weights."""
     packed = Port("weights", "packed", _BYTE, (layout.size,), REQUIRED | WRITTEN | BUFFER)
-    return packed, *parameter_ports(layout, "parameters", PLAIN, REQUIRED)
+    return packed, *parameter_ports(layout, PLAIN, "", "parameters", REQUIRED, "weights")
 
 
 def results_of(conf: RnnConf) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from rnnprims.cells.evaluation import run_stages
 from rnnprims.cells.program import DRAWS, Origin, Place, Program, Stage
 from rnnprims.conf.checks import checked_lengths, find_form
 from rnnprims.conf.desc import RnnDesc, programs_of, units_of
-from rnnprims.conf.ports import sequence_forms
+from rnnprims.conf.ports import COLUMN, data_ports, sequence_forms
 from rnnprims.torch import blueprint, context, traced_loop
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.operation import Rows, Settings
@@ -145,17 +145,16 @@ def check_shapes(
     form, sizes = find_form(sequence_forms(desc), desc.input_size, x_shape)
     if lengths is not None and (values := context.values_of(lengths)) is not None:
         checked_lengths(values, sizes)
-    by_step, widths = sizes.of(form.by_step), zip(states, desc.state_sizes, strict=False)
-    checks = [("state", state, [(*sizes.of(form.state), width)]) for state, width in widths]
-    named = programs_of(desc)[0].side_inputs, sides, plan.interface.side_input_sizes
-    for name, side, width in zip(*named, strict=True):
-        checks.append((name, side, [(*by_step, width)] if width else [by_step, (*by_step, 1)]))
-    checks += [(name, given, [by_step]) for name, given in flags.items()]
-    if lengths is not None:
-        checks.append(("lengths", lengths, [(sizes.batch,), by_step[1:]]))
-    for name, tensor, shapes in checks:
-        if not any(len(shape) == tensor.dim() and shape == tensor.shape for shape in shapes):
-            raise ValueError(f"{name}: expected shape {shapes[0]}, found {tuple(tensor.shape)}")
+    given = {"state": states, "side_inputs": sides} | {name: [f] for name, f in flags.items()}
+    if lengths is not None:  # that of a single sequence may be a bare number
+        given["lengths"] = [lengths if lengths.dim() or len(x_shape) > 2 else lengths[None]]
+    for port in data_ports(desc, form):
+        if tensors := given.get(port.role):
+            found, shape = tuple(tensors[port.index or 0].shape), sizes.of(port.axes)
+            wanted = (*shape, 1) if port.usage & COLUMN and len(found) > len(shape) else shape
+            if len(found) != len(wanted) or found != wanted:
+                name = "state" if port.role == "state" else port.name
+                raise ValueError(f"{name}: expected shape {shape}, found {found}")
 
 
 def _positions(tensor: Tensor, axis: int) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnprims.conf.desc import interface_of
+from rnnprims.conf.ports import RESULT, Sizes, data_ports
 from rnnprims.torch import blueprint, emitter, frozen
 from rnnprims.torch.engines import operation_for
 from rnnprims.torch.operation import N_SAVED
@@ -72,30 +72,28 @@ def backward(
 @forward.register_fake
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
     settings, (inputs, _, batch_sizes, *_, save, freezer) = arguments[:4], arguments[4:]
-    x = inputs[0]
+    x, ctx = inputs[0], torch.library.get_ctx()
     blueprint.keep(settings[0])
     operation = operation_for(settings, x.dtype, x.device)
-    desc, stateful = operation.desc, settings[-1]
-    if batch_sizes is None:
-        batch = [x.shape[0 if desc.batch_first else 1]] if x.dim() == 3 else []
-    elif stateful:
-        batch = [inputs[1 + len(operation.blueprint.names)].shape[1]]
-    else:
-        batch = [torch.library.get_ctx().new_dynamic_size()]
-    cells = desc.num_layers * desc.num_directions
-    shapes = [(*x.shape[:-1], desc.output_size), *((cells, *batch, n) for n in desc.state_sizes)]
-    steps = x.shape[desc.batch_first and x.dim() == 3] if batch_sizes is None else len(batch_sizes)
-    shapes[1:1] = [(steps, *batch, n) for n in interface_of(desc).output_sizes[1:]]
-    if operation.blueprint.one_step:
-        shapes = [(*x.shape[:-1], n) for n in desc.state_sizes]
+    # An x of the wrong shape is refused when the call runs.
+    forms = operation.convention.forms
+    form = next((each for each in forms if x.dim() == 1 + len(each.sequence)), forms[0])
+    sizes = form.sizes(x.shape)
+    if batch_sizes is not None:
+        first_state = 1 + len(operation.blueprint.names)
+        batch: Any = inputs[first_state].shape[1] if settings[-1] else ctx.new_dynamic_size()
+        form, sizes = forms[-1], Sizes(batch_sizes.shape[0], batch, x.shape[0])
+    results = [port for port in data_ports(operation.desc, form) if port.usage & RESULT]
+    shapes = [sizes.of(port.axes) for port in results[operation.blueprint.one_step :]]
     dtype = operation.dtype if freezer else operation.data_dtype
     outputs = [x.new_empty(shape, dtype=dtype) for shape in shapes]
     if save:
         # These sizes are the engine's business. A graph that knew them would be tied to one
         # shape, one machine and one release.
-        size = torch.library.get_ctx().new_dynamic_size
-        outputs += [x.new_empty(size(), dtype=torch.uint8) for _ in range(N_SAVED - 1)]
-        outputs.append(torch.empty(size(), dtype=torch.int64, device="cpu"))
+        outputs += [
+            x.new_empty(ctx.new_dynamic_size(), dtype=torch.uint8) for _ in range(N_SAVED - 1)
+        ]
+        outputs.append(torch.empty(ctx.new_dynamic_size(), dtype=torch.int64, device="cpu"))
     return outputs
 
 

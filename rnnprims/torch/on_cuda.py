@@ -82,7 +82,7 @@ class CudaOperation(Operation):
                 narrow * (self.dtype is torch.float32),
                 _HALVES.get(self.data_dtype, ""),
             )
-            variant._convention = self._convention._replace(narrow=types)
+            variant.convention = self.convention._replace(narrow=types)
         elif rounds:
             desc = replace(frozen.desc, fpmath="tf32")
             variant._frozen = Model(desc, frozen.weights, Passes(desc, "cuda"))

@@ -80,7 +80,7 @@ class Operation:
         first_side = 1 + len(names) + len(states) * stateful
         self._parameters, self._states = slice(1, 1 + len(names)), slice(1 + len(names), first_side)
         self._sides = slice(first_side, None)
-        self._convention = Convention(
+        self.convention = Convention(
             _CELL_FORMS if plan.one_step else sequence_forms(desc),
             "" if frozen else plan.order,
             converts=True,
@@ -113,9 +113,9 @@ class Operation:
         framework = self._framework(option and not is_backward)
         if self._frozen:
             self._packed = self._frozen.packed
-            entry = self._frozen.passes.entry(self._convention, framework)
+            entry = self._frozen.passes.entry(self.convention, framework)
         else:
-            convention = self._convention._replace(overwrites=option and is_backward)
+            convention = self.convention._replace(overwrites=option and is_backward)
             entry = new_entry(
                 PrimitiveDesc(self.desc, kind, self.engine).conf, convention, framework
             )

@@ -201,6 +201,23 @@ def test_every_form_of_input_gives_the_same(route, monkeypatch):
         module(x.transpose(0, 1), **sides | {"action": sides["action"][..., :1]})
 
 
+@pytest.mark.parametrize("form", ["batch", "batch first", "single", "packed"])
+def test_the_compiler_foresees_the_shapes_of_every_form(form):
+    module = module_of(WorldModel())
+    x, states, sides = arguments_of(module)
+    module.batch_first = form == "batch first"
+    if form == "single":
+        states, sides = [s[:, 1] for s in states], {k: v[:, 1] for k, v in sides.items()}
+    packed = pack_padded_sequence(x, LENGTHS, enforce_sorted=False)
+    x = {"batch": x, "batch first": x.transpose(0, 1), "single": x[:, 1], "packed": packed}[form]
+
+    def shapes():
+        y, *rest = flat(module(x, states, **sides))
+        return [tensor.shape for tensor in (y.data, *rest)]
+
+    assert compiled(shapes, ())() == shapes()
+
+
 class Noisy(general_cells.Written):
     states = {"h": 6, "c": 3}  # noqa: RUF012
     input_size = 12
