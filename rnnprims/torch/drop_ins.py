@@ -110,7 +110,7 @@ class DropIn(KernelModule):
         return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
 
 
-class _StackDropIn(DropIn, nn.RNNBase):
+class _StackDropIn(DropIn, scripting.ScriptedStack, nn.RNNBase):
     """The base of LSTM, GRU and RNN. Each repeats `forward` and its overloads, since TorchScript
     looks for them only in the class's own body."""
 
@@ -183,7 +183,7 @@ class _StackDropIn(DropIn, nn.RNNBase):
         return [mixed if self.mode == "GRU" or (self.mode == "LSTM" and packed) else narrow] * 3
 
 
-class LSTM(_StackDropIn, scripting.ScriptedLstm, nn.LSTM):
+class LSTM(_StackDropIn, nn.LSTM):
     """`torch.nn.LSTM`, with the same arguments, parameters and results.
 
     For C = `input_size` and H = `hidden_size`, layer k has `weight_ih_l{k}` (4 * H, input width),
@@ -251,12 +251,15 @@ class LSTM(_StackDropIn, scripting.ScriptedLstm, nn.LSTM):
         if not torch.jit.is_scripting():
             return self._run_kernels(input, hx, resets, mask)
         self._script_without_flags(resets, mask)
+        states = [] if hx is None else [hx[0], hx[1]]
         if isinstance(input, PackedSequence):
-            return self._script_sequence(input, hx)
-        return self._script_tensor(input, hx)
+            rows, (h, c) = self._script_packed(input, states)
+            return rows, (h, c)
+        y, h, c = self._script_dense(input, states)
+        return y, (h, c)
 
 
-class GRU(_StackDropIn, scripting.ScriptedRnn, nn.GRU):
+class GRU(_StackDropIn, nn.GRU):
     """`torch.nn.GRU`, with the same arguments, parameters and results.
 
     For C = `input_size` and H = `hidden_size`, layer k has `weight_ih_l{k}` (3 * H, input width),
@@ -322,11 +325,13 @@ class GRU(_StackDropIn, scripting.ScriptedRnn, nn.GRU):
             return self._run_kernels(input, hx, resets, mask)
         self._script_without_flags(resets, mask)
         if isinstance(input, PackedSequence):
-            return self._script_sequence(input, hx)
-        return self._script_tensor(input, hx)
+            rows, (h,) = self._script_packed(input, [] if hx is None else [hx])
+            return rows, h
+        y, h = self._script_dense(input, [] if hx is None else [hx])
+        return y, h
 
 
-class RNN(_StackDropIn, scripting.ScriptedRnn, nn.RNN):
+class RNN(_StackDropIn, nn.RNN):
     """`torch.nn.RNN`, with the same arguments, parameters and results.
 
     For C = `input_size` and H = `hidden_size`, layer k has `weight_ih_l{k}` (H, input width),
@@ -394,8 +399,10 @@ class RNN(_StackDropIn, scripting.ScriptedRnn, nn.RNN):
             return self._run_kernels(input, hx, resets, mask)
         self._script_without_flags(resets, mask)
         if isinstance(input, PackedSequence):
-            return self._script_sequence(input, hx)
-        return self._script_tensor(input, hx)
+            rows, (h,) = self._script_packed(input, [] if hx is None else [hx])
+            return rows, h
+        y, h = self._script_dense(input, [] if hx is None else [hx])
+        return y, h
 
 
 def _refused_projection(proj_size: int) -> dict[str, int]:

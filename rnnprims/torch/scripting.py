@@ -23,7 +23,7 @@ def renamed(method: Any, name: str) -> Any:
 
 
 class ScriptedStack:
-    """A subclass adds `_script_operator`, and a method for each type of input."""
+    """For LSTM, GRU and RNN. The states are a list, which is empty if none is given."""
 
     if TYPE_CHECKING:
 
@@ -53,54 +53,19 @@ class ScriptedStack:
             final = [state.index_select(1, inverse) for state in final]
         return PackedSequence(outputs[0], batch_sizes, order, inverse), final
 
-
-class ScriptedLstm(ScriptedStack):
-    def _script_tensor(
-        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        y, h, c = self._script_dense(input, [] if hx is None else [hx[0], hx[1]])
-        return y, (h, c)
-
-    def _script_sequence(
-        self, input: PackedSequence, hx: tuple[Tensor, Tensor] | None = None
-    ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:
-        y, final = self._script_packed(input, [] if hx is None else [hx[0], hx[1]])
-        return y, (final[0], final[1])
-
-    def _script_operator(self, x: Tensor, sizes: Tensor | None, hx: list[Tensor]) -> list[Tensor]:
-        if len(hx) == 0:
-            hx = [
-                x.new_zeros(self.get_expected_hidden_size(x, sizes)),
-                x.new_zeros(self.get_expected_cell_size(x, sizes)),
-            ]
-        self.check_forward_args(x, (hx[0], hx[1]), sizes)
-        weights = self._flat_weights
-        options = self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
-        if sizes is None:
-            y, h, c = torch.lstm(x, hx, weights, *options, self.batch_first)
-        else:
-            y, h, c = torch.lstm(x, sizes, hx, weights, *options)
-        return [y, h, c]
-
-
-class ScriptedRnn(ScriptedStack):
-    """For the modules of one state."""
-
-    def _script_tensor(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        y, h = self._script_dense(input, [] if hx is None else [hx])
-        return y, h
-
-    def _script_sequence(
-        self, input: PackedSequence, hx: Tensor | None = None
-    ) -> tuple[PackedSequence, Tensor]:
-        y, final = self._script_packed(input, [] if hx is None else [hx])
-        return y, final[0]
-
     def _script_operator(self, x: Tensor, sizes: Tensor | None, hx: list[Tensor]) -> list[Tensor]:
         h = x.new_zeros(self.get_expected_hidden_size(x, sizes)) if len(hx) == 0 else hx[0]
-        self.check_forward_args(x, h, sizes)
         weights = self._flat_weights
         options = self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
+        if hasattr(self, "get_expected_cell_size"):  # an LSTM, which TorchScript knows beforehand
+            c = x.new_zeros(self.get_expected_cell_size(x, sizes)) if len(hx) == 0 else hx[1]
+            self.check_forward_args(x, (h, c), sizes)
+            if sizes is None:
+                y, h, c = torch.lstm(x, [h, c], weights, *options, self.batch_first)
+            else:
+                y, h, c = torch.lstm(x, sizes, [h, c], weights, *options)
+            return [y, h, c]
+        self.check_forward_args(x, h, sizes)
         if sizes is None:
             if self.mode == "GRU":
                 y, h = torch.gru(x, h, weights, *options, self.batch_first)
