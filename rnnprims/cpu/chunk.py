@@ -113,44 +113,32 @@ def _write_keys(chunk: Chunk, keys: int, time: int, row: int) -> None:
 
 
 @jit
-def _scatter_output(chunk: Chunk, team: Team) -> None:
-    """Copies h at the item's steps to the job's target."""
+def _scatter_outputs(chunk: Chunk, has_h: bool, team: Team) -> None:
+    """Copies the outputs of the item's packed rows: those in the gate rows, and h if it `has_h`."""
     partition, job, plan = chunk.partition, chunk.partition.job, chunk.partition.job.plan
-    cell = cell_of(plan, chunk.layer, partition.direction)
-    write = kernel(job, plan.add_row if cell.adds_output else plan.store_row)
+    cell, packed = cell_of(plan, chunk.layer, partition.direction), 0
+    write, item = kernel(job, plan.add_row if cell.adds_output else plan.store_row), plan.itemsize
     narrow = kernel(job, plan.caller.add_y if cell.adds_output else plan.caller.write_y)
     narrow = narrow if job.last_layer == plan.n_layers else 0  # only y has the caller's type
-    column = cell.output_column * (job.target.itemsize if narrow else plan.itemsize)
-    first, last = item_range(team, chunk.stop - chunk.start)
-    for step in range(chunk.start + first, chunk.start + last):
-        states = address(job, cell.h) + slot(partition, job.h, step + 1)
-        for row in range(active_rows(partition, step)):
-            h = states + row * plan.h_stride
-            target = row_of(job.target, time_of(partition, step, row), batch_row(partition, row))
-            if narrow:
-                call(narrow, target + column, h, plan.state_size, plan.caller.scheme)
-            else:
-                call(write, target + column, plan.itemsize, h, plan.state_size)
-
-
-@jit
-def _scatter_parts(chunk: Chunk, team: Team) -> None:
-    """Copies the outputs that lie in the item's gate rows."""
-    partition, job, plan = chunk.partition, chunk.partition.job, chunk.partition.job.plan
-    cell, gates = cell_of(plan, chunk.layer, partition.direction), chunk.gates
-    write, item = kernel(job, plan.add_row if cell.adds_output else plan.store_row), plan.itemsize
+    column = cell.output_column * (job.target.itemsize if narrow else item)
+    first, last = item_range(team, chunk.rows)
     for step in range(chunk.start, chunk.stop):
         rows = active_rows(partition, step)
-        first, last = item_range(team, rows)
-        for row in range(first, last):
+        states = address(job, cell.h) + slot(partition, job.h, step + 1)
+        for row in range(max(first - packed, 0), min(last - packed, rows)):
             time, in_batch = time_of(partition, step, row), batch_row(partition, row)
+            y, h = row_of(job.target, time, in_batch) + column, states + row * plan.h_stride
+            if has_h and narrow:
+                call(narrow, y, h, plan.state_size, plan.caller.scheme)
+            elif has_h:
+                call(write, y, item, h, plan.state_size)
             for index in range(plan.n_outputs):
                 columns, sides = plan.outputs[index], job.args.side_outputs
                 target = output_row(job, cell, job.target, sides, columns, time, in_batch)
                 if target:
-                    source = gates + row * plan.gates_stride + columns.offset
+                    source = chunk.gates + (packed + row) * plan.gates_stride + columns.offset
                     call(write, target, item, source, columns.width)
-        gates += rows * plan.gates_stride
+        packed += rows
 
 
 @jit
@@ -218,9 +206,6 @@ def run_recurrence(chunk: Chunk, team: Team) -> None:
         else:
             run_step(args, team)
         args.frame.gates += args.rows * job.plan.gates_stride
-    if has_y and not writes_y:
+    if (has_y and not writes_y) or job.plan.n_outputs:
         while next_item(team):
-            _scatter_output(chunk, team)
-    if job.plan.n_outputs:
-        while next_item(team):
-            _scatter_parts(chunk, team)
+            _scatter_outputs(chunk, has_y and not writes_y, team)
