@@ -214,15 +214,20 @@ def is_acceptable(args: ExecArgs, port: PortSpec, sizes: CallSizes) -> bool:
 
 
 @jit
-def overlaps_another(args: ExecArgs, ports: Table[PortSpec], count: int, index: int) -> bool:
-    """By their bounds. A final state may replace the initial one."""
-    output, ours = ports[index], tensor_of(args, ports[index])
-    for position in range(count):
-        other = ports[position]
-        if position != index and word(args, other.role) and not other.usage & OPAQUE:
-            theirs, is_state = tensor_of(args, other), output.role == _STATE_OUT
-            replaces = is_state and other.role == _STATE and output.index == other.index
-            is_apart = ours.begin >= theirs.end or theirs.begin >= ours.end
-            if not (is_apart or (replaces and ours.data == theirs.data)):
-                return True
-    return False
+def find_overlap(args: ExecArgs, ports: Table[PortSpec], count: int) -> int:
+    """1 plus the role of the first output whose bounds meet another array's, or else 0. A final
+    state may replace the initial one."""
+    for index in range(count):
+        output = ports[index]
+        if not (output.usage & WRITTEN and word(args, output.role)):
+            continue
+        ours, is_state = tensor_of(args, output), output.role == _STATE_OUT
+        for position in range(count):
+            other = ports[position]
+            if position != index and word(args, other.role) and not other.usage & OPAQUE:
+                theirs = tensor_of(args, other)
+                if ours.begin < theirs.end and theirs.begin < ours.end:
+                    replaces = is_state and other.role == _STATE and output.index == other.index
+                    if not (replaces and ours.data == theirs.data):
+                        return 1 + output.role
+    return 0

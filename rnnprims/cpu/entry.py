@@ -14,7 +14,7 @@ none needs anything of Python's.
 from rnnprims.conf import blocking
 from rnnprims.conf.extents import PAGE, Extents
 from rnnprims.conf.plan import Plan
-from rnnprims.conf.ports import BUFFER, GROUPS, MAX_SIZE, OFFSET, POSITION, SEED, STAMP, WRITTEN
+from rnnprims.conf.ports import BUFFER, GROUPS, MAX_SIZE, OFFSET, POSITION, SEED, STAMP
 from rnnprims.conf.target import LINE
 from rnnprims.cpu import arguments
 from rnnprims.cpu.arguments import CallSizes, ExecArgs, PortSpec, Tensor, data_of, itemsize_of
@@ -100,12 +100,7 @@ def _admit_form(call: Call, checks_overlap: int) -> int:
         refusal = 0 if buffers else measure(call)
         if refusal:
             return refusal
-    if checks_overlap:
-        for index in range(count):
-            is_written = ports[index].usage & WRITTEN and word(args, ports[index].role)
-            if is_written and arguments.overlaps_another(args, ports, count, index):
-                return 1 + ports[index].role
-    return 0
+    return arguments.find_overlap(args, ports, count) if checks_overlap else 0
 
 
 @jit

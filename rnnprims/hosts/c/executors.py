@@ -1,8 +1,7 @@
 """What an exported network runs above the entry. Its caller's arrays have no shapes."""
 
-from rnnprims.conf.ports import OPAQUE, WRITTEN
 from rnnprims.cpu import cell, chain, entry, grid, job, partition, pipeline, timetable
-from rnnprims.cpu.arguments import Tensor, overlaps_another, shape_like
+from rnnprims.cpu.arguments import Tensor, find_overlap, shape_like
 from rnnprims.cpu.codegen.c_functions import NULL_POINTER, OVERLAP
 from rnnprims.cpu.entry import Binding, Call, execute, most_scratch, open_sized
 from rnnprims.cpu.threading import pool, team
@@ -26,11 +25,7 @@ def run_arrays(binding: Binding, tensors: Table[Tensor], data: int, steps: int, 
             return NULL_POINTER
         tensor.end = tensor.data + shape_like(tensor, port, call.sizes)
         set_word(call.args, port.role, tensors[index - port.index])
-    for index in range(binding.n_ports):
-        is_written = ports[index].usage & (WRITTEN | OPAQUE) == WRITTEN
-        if is_written and overlaps_another(call.args, ports, binding.n_ports, index):
-            return OVERLAP
-    return execute(call)
+    return OVERLAP if find_overlap(call.args, ports, binding.n_ports) else execute(call)
 
 
 @jit
