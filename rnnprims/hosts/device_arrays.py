@@ -95,6 +95,7 @@ class DeviceBackend(ArrayBackend):
         return self._new(shape, c_strides(shape, dtype.itemsize), dtype)
 
     def empty_matrix(self, shape: Shape, dtype: np.dtype) -> Array:
+        """Numba has no transposed views."""
         *others, first = c_strides((*shape[1:], shape[0]), dtype.itemsize)
         return self._new(shape, (first, *others), dtype)
 
@@ -219,15 +220,13 @@ class CupyBackend(DeviceBackend):
     """The array interface gives CuPy's current stream, on which it also allocates."""
 
     _narrow_outputs = ("float16",)
+    empty_matrix = ArrayBackend.empty_matrix
 
     def assign(self, out: Array, array: Array) -> None:
         super().assign(out, array.astype(self.admit("out", out), copy=False))
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         return sys.modules["cupy"].empty(shape, dtype)
-
-    def empty_matrix(self, shape: Shape, dtype: np.dtype) -> Array:
-        return sys.modules["cupy"].moveaxis(self.empty((*shape[1:], shape[0]), dtype), -1, 0)
 
     def _contiguous(self, name: str, array: Array) -> Array:
         if isinstance(array, (cupy := sys.modules["cupy"]).ndarray):
@@ -244,6 +243,7 @@ class TorchBackend(DeviceBackend):
     """Tensors on one device, with PyTorch's current stream and its caching allocator."""
 
     _narrow_outputs = ("float16", "bfloat16")
+    empty_matrix = ArrayBackend.empty_matrix
     address: Any = operator.methodcaller("data_ptr")
 
     def __init__(
@@ -325,12 +325,6 @@ class TorchBackend(DeviceBackend):
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         return self._torch.empty(*shape, dtype=self._theirs[dtype], device=self._place)
-
-    def _new(self, shape: Shape, strides: Shape, dtype: np.dtype) -> Array:
-        steps = [stride // dtype.itemsize for stride in strides]
-        return self._torch.empty_strided(
-            shape, steps, dtype=self._theirs[dtype], device=self._place
-        )
 
     def _contiguous(self, name: str, array: Array, dtype: Any = None) -> Array:
         if self._check_copied:

@@ -3,6 +3,7 @@
 An engine picks the backend from x. All arrays of the call must belong to it, and so do the results.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -94,8 +95,7 @@ class ArrayBackend:
 
     def empty_matrix(self, shape: Shape, dtype: np.dtype) -> Array:
         """An array whose first axis is the last in memory."""
-        stored = np.empty((*shape[1:], shape[0]), dtype)
-        return stored.transpose(len(shape) - 1, *range(len(shape) - 1))
+        return self.empty((math.prod(shape[1:]), shape[0]), dtype).T.reshape(shape)
 
     def empty_bytes(self, nbytes: int) -> Array:
         """A buffer that only kernels read and write."""

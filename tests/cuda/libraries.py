@@ -57,6 +57,8 @@ class DeviceArray:
 
 
 class CupyArray(DeviceArray):
+    T = property(lambda self: CupyArray(self.host.T, self.stream))
+
     def astype(self, dtype, copy):
         return self if dtype == self.dtype else sys.modules["cupy"].asarray(self.host.astype(dtype))
 
@@ -99,7 +101,6 @@ def emulated(name, device, monkeypatch):
             ndarray=CupyArray,
             asarray=lambda a: CupyArray(filled(a)),
             empty=lambda *layout: CupyArray(new(*layout)),
-            moveaxis=lambda d, *axes: CupyArray(np.moveaxis(d.host, *axes)),
             ascontiguousarray=ascontiguousarray,
         )
         monkeypatch.setitem(sys.modules, "cupy", cupy)
