@@ -141,8 +141,7 @@ class Convention(NamedTuple):
     accumulates: bool = False  # backward adds to the parameters' gradients
     overwrites: bool = False  # backward may use up the workspace: see `has_backward_aliases`
     is_stream: bool = False  # booleans, named `active`, stand for lengths of 0 and T
-    names: tuple[tuple[str, str], ...] = ()  # the caller's, in errors, for ports that it renames
-    parameter_names: tuple[str, ...] = ()  # likewise, for all parameters
+    names: tuple[tuple[str, tuple[str, ...]], ...] = ()  # the caller's own for a role's ports
     # With `parameters` on a GPU, the dtypes of the factors, the parameters and the data, where they
     # are not the descriptor's: see `cuda.conf.for_one_pass`.
     narrow: tuple[str, str, str] = ("", "", "")
@@ -249,10 +248,9 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
     names = dict(convention.names)
     for index, port in enumerate(ports):
         if port.role == "lengths" and convention.is_stream:
-            port = Port("lengths", "active", _BOOL, port.axes, port.usage & ~NARROW)
-        is_named = port.role == "parameters" and convention.parameter_names
-        name = convention.parameter_names[port.index or 0] if is_named else port.name
-        ports[index] = port._replace(name=names.get(name, name))
+            ports[index] = Port("lengths", "active", _BOOL, port.axes, port.usage & ~NARROW)
+        elif port.role in names:
+            ports[index] = port._replace(name=names[port.role][port.index or 0])
     return tuple(sorted(ports, key=lambda port: POSITION(port.role)))
 
 

@@ -84,8 +84,7 @@ class Operation:
             _CELL_FORMS if plan.one_step else sequence_forms(desc),
             "" if frozen else plan.order,
             converts=True,
-            names=(("x", "input"), *((f"state[{i}]", "state") for i in range(len(states)))),
-            parameter_names=tuple(names),
+            names=(("x", ("input",)), ("state", (*states,)), ("parameters", (*names,))),
         )
         self._entries: dict[tuple[str, bool], Entry] = {}
 
