@@ -292,10 +292,6 @@ class Plan(Relocatable):
     n_side_outputs: int
     y_is_h: int
     keys: int  # offset in the gate row, or -1
-    gates_stride: int
-    gathered_stride: int
-    h_stride: int
-    c_stride: int
     sorted_rows: Slice
     layers: Slice  # sequences between layers: the output of layer l is number `l % count`
 
@@ -312,7 +308,6 @@ class Plan(Relocatable):
     # Backward only.
     diff_gates: Slice
     diff_vectors: Slice
-    diff_states_stride: int
     diff_layers: Slice
     tiles: Slice
     round_gates: KernelNumber  # as `pair_lines`, for the A of a tile, which AMX takes transposed

@@ -122,7 +122,7 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
     open_cell(args, partition, job.first_layer)
     cell, frame, ring = args.cell, args.frame, job.diff_states
     diff_h = address(job, cell.diff_states)
-    diff_c = diff_h + plan.h_stride
+    diff_c = diff_h + cell.h.stride
     frame.diff_gates_stride, frame.diff_stride = plan.diff_gates.stride, ring.row_stride
     frame.diff_output = diff_h + 2 * ring.slot_stride + partition.first * ring.row_stride
     frame.diff_vectors_stride = stride = plan.diff_vectors.stride
@@ -147,8 +147,8 @@ def _run_recurrence(partition: Partition, team: Team) -> None:
         packed -= steps * args.rows
         aim_at_states(args, partition, step)
         frame.to_earlier_h, frame.to_earlier_c = frame.h - frame.next_h, frame.c - frame.next_c
-        frame.gates = address(job, cell.gates) + packed * plan.gates_stride
-        frame.to_earlier_gates = -args.rows * plan.gates_stride
+        frame.gates = address(job, cell.gates) + packed * cell.gates.stride
+        frame.to_earlier_gates = -args.rows * cell.gates.stride
         frame.diff_gates = diff_gate_row(job, cell, packed)
         before, after = slot(partition, ring, step), slot(partition, ring, step + 1)
         frame.diff_h, frame.diff_next_h = diff_h + before, diff_h + after

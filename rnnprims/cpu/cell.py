@@ -30,16 +30,16 @@ class CellArgs(Record):
 @jit
 def open_cell(args: CellArgs, partition: Partition, layer: int) -> None:
     """Sets what stays the same from step to step."""
-    job, plan, frame = partition.job, partition.job.plan, args.frame
-    args.job, args.cell = job, cell_of(plan, layer, partition.direction)
-    args.converted = address(job, args.cell.converted) + partition.first * plan.gathered_stride
-    frame.gates_stride, frame.offsets = plan.gates_stride, plan.offsets
-    frame.h_stride, frame.c_stride = plan.h_stride, plan.c_stride
-    args.h, args.c = address(job, args.cell.h), address(job, args.cell.c)
-    frame.vectors, frame.scalars = job.weights + args.cell.vectors, args.cell.scalars
-    frame.temporaries_stride = args.cell.temporaries.stride
-    frame.temporaries = address(job, args.cell.temporaries)
-    frame.temporaries += partition.first * args.cell.temporaries.stride
+    job, frame = partition.job, args.frame
+    cell = cell_of(job.plan, layer, partition.direction)
+    args.job, args.cell = job, cell
+    args.converted = address(job, cell.converted) + partition.first * cell.converted.stride
+    frame.gates_stride, frame.offsets = cell.gates.stride, job.plan.offsets
+    frame.h_stride, frame.c_stride = cell.h.stride, cell.c.stride
+    args.h, args.c = address(job, cell.h), address(job, cell.c)
+    frame.vectors, frame.scalars = job.weights + cell.vectors, cell.scalars
+    frame.temporaries_stride = cell.temporaries.stride
+    frame.temporaries = address(job, cell.temporaries) + partition.first * cell.temporaries.stride
 
 
 @jit
@@ -72,13 +72,11 @@ def reset_rows(args: CellArgs, partition: Partition, step: int, team: Team, is_f
 @jit
 def layer_gemm(args: CellArgs, part: InputPart, first: int, last: int) -> None:
     """pre-activations = bias + x W, for blocks `first` to `last` of this part."""
-    job, plan, gemm = args.job, args.job.plan, args.cell.layer_gemm
-    x, gates = Rows(args.inputs, plan.gathered_stride), Rows(args.frame.gates, plan.gates_stride)
+    job, cell, gemm = args.job, args.cell, args.cell.layer_gemm
+    x, gates = Rows(args.inputs, cell.gathered.stride), Rows(args.frame.gates, cell.gates.stride)
     begin, end = part.panel + first * part.slots, part.panel + last * part.slots
     extent = Extent(args.rows, gemm.k, begin, end, args.descends)
-    run_gemm(
-        gemm, job.kernels, job.weights, x, Rows(job.weights + args.cell.bias, 0), gates, extent
-    )
+    run_gemm(gemm, job.kernels, job.weights, x, Rows(job.weights + cell.bias, 0), gates, extent)
     if gemm.k == 0:
         _add_skipped_input(args, part, begin, end)
 
@@ -91,8 +89,8 @@ def _add_skipped_input(args: CellArgs, part: InputPart, begin: int, end: int) ->
     for row in range(args.rows):
         for line in range(begin, end):
             unit = (line - part.panel) // part.slots * block
-            source = args.inputs + row * plan.gathered_stride + unit * plan.itemsize
-            target = args.frame.gates + row * plan.gates_stride + line * LINE
+            source = args.inputs + row * args.cell.gathered.stride + unit * plan.itemsize
+            target = args.frame.gates + row * args.cell.gates.stride + line * LINE
             call(add, target, plan.itemsize, source, min(block, args.cell.input_size - unit))
 
 
@@ -112,13 +110,13 @@ def converted(args: CellArgs, gemm: Gemm, a: Rows, team: Team) -> Rows:
     """The step's rows of A as this GEMM takes them."""
     if not gemm.convert:
         return a
-    plan, convert = args.job.plan, kernel(args.job, gemm.convert)
+    stride, convert = args.cell.converted.stride, kernel(args.job, gemm.convert)
     while next_item(team):
         first, last = item_range(team, args.rows)
         for row in range(first, last):
-            target, source = args.converted + row * plan.gathered_stride, a.address + row * a.stride
-            call(convert, target, source, gemm.k, plan.caller.scheme)
-    return Rows(args.converted, plan.gathered_stride)
+            target, source = args.converted + row * stride, a.address + row * a.stride
+            call(convert, target, source, gemm.k, args.job.plan.caller.scheme)
+    return Rows(args.converted, stride)
 
 
 @jit

@@ -48,8 +48,8 @@ def place_chunk(chunk: Chunk, layer: int, input_row: int, gate_row: int) -> None
     """Takes the chunk to this layer, and to these first rows of its buffers."""
     job, plan = chunk.partition.job, chunk.partition.job.plan
     chunk.layer, cell = layer, cell_of(plan, layer, chunk.partition.direction)
-    chunk.gathered = address(job, cell.gathered) + input_row * plan.gathered_stride
-    chunk.gates = address(job, cell.gates) + gate_row * plan.gates_stride
+    chunk.gathered = address(job, cell.gathered) + input_row * cell.gathered.stride
+    chunk.gates = address(job, cell.gates) + gate_row * cell.gates.stride
     chunk.is_merged = chunk.stop - chunk.start > 1 or not plan.may_fuse_layer_gemm
     chunk.is_direct = 0
     if cell.recurrence:
@@ -76,13 +76,13 @@ def _gather_input(chunk: Chunk, team: Team) -> None:
                 source = row_of(job.source, time, in_batch)
                 source += cell.input_column * plan.itemsize
             else:
-                source = below + row * plan.h_stride
-            target = chunk.gathered + (packed + row) * plan.gathered_stride
+                source = below + row * cell.h.stride
+            target = chunk.gathered + (packed + row) * cell.gathered.stride
             if convert:
                 call(convert, target, source, cell.input_size, plan.caller.scheme)
             elif cell.n_inputs:
                 _copy_input(chunk, target, source, cell.input_size)
-            gates = chunk.gates + (packed + row) * plan.gates_stride
+            gates = chunk.gates + (packed + row) * cell.gates.stride
             for index in range(plan.n_inputs):
                 columns, ours = plan.inputs[index], gates + plan.inputs[index].offset
                 if columns.array:
@@ -127,7 +127,7 @@ def _scatter_outputs(chunk: Chunk, has_h: bool, team: Team) -> None:
         states = address(job, cell.h) + slot(partition, job.h, step + 1)
         for row in range(max(first - packed, 0), min(last - packed, rows)):
             time, in_batch = time_of(partition, step, row), batch_row(partition, row)
-            y, h = row_of(job.target, time, in_batch) + column, states + row * plan.h_stride
+            y, h = row_of(job.target, time, in_batch) + column, states + row * cell.h.stride
             if has_h and narrow:
                 call(narrow, y, h, plan.state_size, plan.caller.scheme)
             elif has_h:
@@ -136,7 +136,7 @@ def _scatter_outputs(chunk: Chunk, has_h: bool, team: Team) -> None:
                 columns, sides = plan.outputs[index], job.args.side_outputs
                 target = output_row(job, cell, job.target, sides, columns, time, in_batch)
                 if target:
-                    source = chunk.gates + (packed + row) * plan.gates_stride + columns.offset
+                    source = chunk.gates + (packed + row) * cell.gates.stride + columns.offset
                     call(write, target, item, source, columns.width)
         packed += rows
 
@@ -167,7 +167,7 @@ def _run_small(
     plan, cell, gemm = job.plan, args.cell, args.cell.layer_gemm
     open_stretch(stretch, args, step, steps)
     stretch.layer, stretch.panel_bytes = job.weights + gemm.b, gemm.panel_bytes
-    stretch.k, stride = 0 if chunk.is_merged else gemm.k, plan.gathered_stride
+    stretch.k, stride = 0 if chunk.is_merged else gemm.k, cell.gathered.stride
     aim(stretch.x, step + 1, args.inputs, args.rows * stride, stride)
     args.inputs += steps * args.rows * stride
     # Unless it writes y, the function copies h onto itself.
@@ -205,7 +205,7 @@ def run_recurrence(chunk: Chunk, team: Team) -> None:
             _run_small(chunk, args, step, steps, writes_y, team)
         else:
             run_step(args, team)
-        args.frame.gates += args.rows * job.plan.gates_stride
+        args.frame.gates += args.rows * args.frame.gates_stride
     if (has_y and not writes_y) or job.plan.n_outputs:
         while next_item(team):
             _scatter_outputs(chunk, has_y and not writes_y, team)

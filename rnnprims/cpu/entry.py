@@ -254,7 +254,8 @@ def _open_workspace(job: Job, batch: int) -> int:
 def _open_rows(job: Job, call: Call) -> bool:
     plan, order = job.plan, at(RowOrder, job)
     intrinsics.copy_bytes(order, call.order, size_of(RowOrder))
-    open_rings(job, job.ragged and plan.training and call.binding.most_steps < 0)
+    if plan.grid:
+        open_rings(job, job.ragged and plan.training and call.binding.most_steps < 0)
     if not job.ragged:
         return True
     order.sorted_rows, room = table_at(SortedRow, address(job, plan.sorted_rows)), call.tables

@@ -89,10 +89,10 @@ def address(job: Job, piece: Slice) -> int:
 
 @jit
 def open_rings(job: Job, is_compact: int) -> None:
-    plan = job.plan
-    _open_ring(job.h, job, plan.h_stride, -1 if plan.training else job.extents.ring_slots - 1)
-    _open_ring(job.c, job, plan.c_stride, -1 if plan.training else 1)
-    _open_ring(job.diff_states, job, plan.diff_states_stride, 1)
+    plan, cell = job.plan, job.plan.cells[0]
+    _open_ring(job.h, job, cell.h.stride, -1 if plan.training else job.extents.ring_slots - 1)
+    _open_ring(job.c, job, cell.c.stride, -1 if plan.training else 1)
+    _open_ring(job.diff_states, job, cell.diff_states.stride, 1)
     job.h.is_compact = job.c.is_compact = is_compact
 
 

@@ -60,7 +60,7 @@ def _source_row(tile: _WeightTile, packed: int) -> int:
         return address(job, cell.h) + origin.h if origin.h >= 0 else job.plan.zeros
     if tile.gemm.source == FROM_INPUT:
         return row_of(job.source, origin.time, origin.row) + cell.input_column * job.plan.itemsize
-    return address(job, cell.gates) + packed * job.plan.gates_stride + tile.gemm.source
+    return address(job, cell.gates) + packed * cell.gates.stride + tile.gemm.source
 
 
 @jit

@@ -205,6 +205,7 @@ def _emit_shortcut(kernel: Kernel, net: Exported, is_x86: bool) -> None:
 def emit_one_step(module: ir.Module, net: Exported) -> None:
     """Fills in each layer's `Stretch` as the executors would, but from constants."""
     plan, item = net.plan, net.plan.itemsize
+    h_stride, c_stride = plan.cells[0].h.stride, plan.cells[0].c.stride
     with Kernel(module, _ONE_STEP, "*x *y *state *scratch") as kernel:
         stretch, (x, y, state, scratch) = kernel.local(layout_of(Stretch)[1]), kernel.args
         h, c, gates, temporaries = (scratch + start for start in _shortcut_layout(plan)[:-1])
@@ -217,14 +218,14 @@ def emit_one_step(module: ir.Module, net: Exported) -> None:
 
         _fill(stretch, Stretch, first_step=0, steps=1, rows=1, temporaries=temporaries)
         _fill(stretch, Stretch, scalars=_symbol(kernel, "rnnprims.scalars"))
-        for walk in ("h", h, plan.h_stride), ("c", c, plan.c_stride), ("gates", gates), ("y", y):
+        for walk in ("h", h, h_stride), ("c", c, c_stride), ("gates", gates), ("y", y):
             aim(*walk)
         for layer, cell in enumerate(plan.cells):
             pieces = []
             for index, link in enumerate(plan.states):
                 column = layer * net.states[link.array].axes[-1] + link.column
                 theirs = states[link.array] + column * item
-                ours, slot = (c + link.offset, plan.c_stride) if index else (h, plan.h_stride)
+                ours, slot = (c + link.offset, c_stride) if index else (h, h_stride)
                 kind = ir.VectorType(I32, link.width * item // 4)
                 # In whole lines, since a load cannot take its value from several recent stores.
                 lanes = (min(lane, kind.count) for lane in range(round_up(kind.count, LINE // 4)))
