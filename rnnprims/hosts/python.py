@@ -1,7 +1,7 @@
 """The host for Python's arrays on the CPU: NumPy's, and a framework's tensors through DLPack.
 
 An entry is a builtin. It describes the arrays, allocates the results that are not given, and runs
-without the GIL. Python sees a call only if it is refused, to say why or to mend it.
+without the GIL unless it is brief. Python sees a call only if it is refused, to say why or mend it.
 """
 
 import functools
@@ -28,6 +28,7 @@ from rnnprims.runtime.memory import SURELY_FITS
 from rnnprims.runtime.records import Constants, Function, Linked, Pointer, Record, Table, Trailing
 
 _SCRATCHPAD = POSITION("scratchpad")
+_BRIEF_BYTES = 256 << 10  # take a few microseconds, so handing the GIL over would not pay
 _ROOM = 32 * Tensor.alignment  # on the stack, so that a forward call need not wait for `malloc`
 
 
@@ -235,10 +236,18 @@ def _new_array(own: _PythonCall, index: int, new_buffer: int) -> int:
 
 
 @jit
+def _is_brief(call: Call) -> bool:
+    """Judged by the bytes that its rows may touch. Weights that it packs itself are not counted."""
+    weights, most = call.args.weights, _BRIEF_BYTES // max(call.sizes.steps * call.sizes.batch, 1)
+    return address_of(weights) != 0 and weights.axes[0].size + call.sizes.scratchpad <= most
+
+
+@jit
 def _run(own: _PythonCall) -> int:
-    thread = cpython.release_gil()
+    thread = 0 if _is_brief(own.call) else cpython.release_gil()
     refusal = execute(own.call)
-    cpython.take_gil(thread)
+    if thread:
+        cpython.take_gil(thread)
     if own.scratch and own.call.sizes.scratchpad <= own.host.most_kept_bytes:
         _tell(own.host.give_back, own.scratch)
     return refusal
