@@ -357,12 +357,12 @@ class Network(Generic[State]):
         output = self._output(own_x, *record.rows[:2])
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
-            if dy is not None and isinstance(result.y, tuple):
-                pairs = zip(split_state("dy", dy, len(result.y)), result.y, strict=True)
-                dy = tuple(
-                    backend.convert(name, np.zeros(y.shape) if slope is None else slope, dtype)
-                    for (name, slope), y in pairs
-                )
+            if dy is not None and isinstance(ys := result.y, tuple):
+                slopes = []
+                for (name, slope), y in zip(split_state("dy", dy, len(ys)), ys, strict=True):
+                    given = backend.from_numpy(np.zeros(y.shape, dtype)) if slope is None else slope
+                    slopes.append(backend.convert(name, given, dtype))
+                dy = tuple(slopes)
             elif dy is not None:
                 dy = backend.check("dy", backend.convert("dy", dy, dtype), dtype, output.shape)
                 dy = output.backward(result.y, dy)

@@ -42,6 +42,23 @@ def test_merged_halves_are_of_the_callers_kind(library):
     assert_close(tree_map(library.to_host, found), (expected, on_cpu(expected).x), 1e-5)
 
 
+class TwoOutputs(rp.cells.Cell):
+    states = {"h": 3}  # noqa: RUF012
+
+    def equations(self, step):
+        h = rp.cells.tanh(step.dense(step.x, 3, "mix") + step.states[0])
+        step.output(h, 2 * h)
+        return h
+
+
+def test_an_output_may_have_no_gradient(library):
+    net, x = rp.Network(TwoOutputs(), 3, 3, seed=0), np.ones((2, 2, 3), np.float32)
+    (expected, _), on_cpu = net.vjp(x)
+    (outputs, _), pullback = net.to("cuda").vjp(library.to_device(x))
+    found = library.to_host(pullback((None, outputs[1])).x)
+    assert_close(found, on_cpu((None, expected[1])).x, 1e-5)
+
+
 def test_results_are_of_the_callers_kind(library):
     initial = np.full((1, 1, 3), 0.5)
     problem = small_problem(Gru(attention=True), 3, flip_output=True, initial_state=initial)
