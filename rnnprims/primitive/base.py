@@ -120,8 +120,8 @@ class Primitive:
         return (None, None) if self._convention.converts else (packed._fingerprint, fingerprint(x))
 
     def _weights(self, packed: PackedWeights) -> Array:
-        options.instance("packed", packed, PackedWeights, "the result of reorder")
-        if packed.layout is not self._layout:
+        if type(packed) is not PackedWeights or packed.layout is not self._layout:
+            options.instance("packed", packed, PackedWeights, "the result of reorder")
             if packed.layout != self._layout:
                 raise ValueError(f"packed: expected {self._layout}, found {packed.layout}")
             self._layout = packed.layout  # so that the next call finds it by identity
