@@ -25,7 +25,7 @@ from rnnprims.torch.steps.surroundings import Change, Surroundings, assign
 
 _DIFFERS = (
     "differs from call to call, by state outside the carry",
-    f"{refusal.HIDDEN}. Make before scan what only the first step would make",
+    f"{refusal.HIDDEN}. If it sets something up at its first call, do that before scan",
 )
 _KEPT = 256  # plans, and paths through the trees
 _plans: dict[Any, list[StepPlan]] = {}  # by recording. They differ in the numbers that they pin

@@ -85,7 +85,7 @@ class StepPlan:
         self._wanted |= {each for index in self._after for each in nodes[index].operands()}
         # The results whose gradients reach only leaves of init, each with those.
         reached = enumerate(_reached_leaves(nodes, carry, index) for index in carry + ys)
-        self._weightless = {i: found for i, found in reached if max(found, default=-1) < len(carry)}
+        self._from_init = {i: found for i, found in reached if max(found, default=-1) < len(carry)}
 
     @lazy
     def _rows(self) -> RowProof:
@@ -207,9 +207,10 @@ class StepPlan:
         if not is_idle:
             self._check(self._checks, tensors)
         results = carry + [self._stacked(tensors[index], index, spans) for index in self._ys]
-        for place, reached in self._weightless.items():  # the cell gives all its results a history
-            kept = [place] * (place < self._n_carry and spans.lengths is not None)
-            if results[place].grad_fn and not any(leaves[i].requires_grad for i in reached + kept):
+        for place, reached in self._from_init.items():  # the cell gives all its results a history
+            if place < self._n_carry and spans.lengths is not None:  # an empty row keeps its init
+                reached = [*reached, place]
+            if results[place].grad_fn and not any(leaves[i].requires_grad for i in reached):
                 results[place] = results[place].detach()
         return results[: self._n_carry], results[self._n_carry :]
 

@@ -13,6 +13,8 @@ import contextlib
 import dis
 import functools
 import gc
+import inspect
+import os
 import random
 import re
 import sys
@@ -29,6 +31,8 @@ from rnnprims.torch import context
 from rnnprims.torch.steps.refusal import Refusal
 
 MISSING = object()
+# NumPy's keeps a spare normal beside its bit generator.
+GLOBAL_GENERATORS = random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
 _MOST_ITEMS = 1_000_000
 _ITEM = 64  # bytes of an array that count as one
 _LONGEST_NAME = 100
@@ -54,6 +58,7 @@ _SPECIAL = "call getattr setattr getitem setitem missing iter next enter exit ge
 _SPECIAL += " bool float add radd iadd mul rmul matmul"
 # The attributes that Python and PyTorch use, where the step names none.
 _IMPLIED = {"forward", *vars(torch.nn.Module()), *(f"__{name}__" for name in _SPECIAL.split())}
+_IMPLIED |= {"_name_", "_value_"}  # of an Enum
 _IMPLIED.remove("_modules")  # a submodule counts as an attribute
 _OF_ALL_MODULES = "children", "modules", "named_children", "named_modules", "get_submodule"
 _BOUND = "__self__", "__func__", "fget", "fset", "func", "args", "keywords"
@@ -171,6 +176,7 @@ class _Code(NamedTuple):
     strings: set[str]
     of_globals: set[str]
     imported: set[str]
+    asked: set[str]  # the first word of each `getattr`'s object
 
     @property
     def opens(self) -> bool:
@@ -196,6 +202,8 @@ def _code_of(code: types.CodeType) -> _Code:
             found.mutated.add(str(steps[index - 1].argval))
         if target == "GLOBAL":
             found.of_globals.add(each.argval)
+            if each.argval == "getattr":
+                found.asked.add(str(steps[index + 1].argval))
         if each.opname == "IMPORT_NAME":
             found.imported.update((each.argval, each.argval.partition(".")[0]))
     for constant in code.co_consts:
@@ -396,6 +404,9 @@ class Reach:
             self._follow_object(value, kind)
 
     def _follow_opaque(self, value: Any, kind: _Kind) -> None:
+        if any(value is each for each in GLOBAL_GENERATORS):  # which are always watched
+            self.names.add("random")
+            return
         self.opaque.append(value)
         if isinstance(value, np.ndarray):
             self._room -= value.nbytes // _ITEM * value.flags.writeable
@@ -426,6 +437,8 @@ class Reach:
         if (home := _home_of((scope := vars(value)).get("__name__"))) != _LIBRARY:
             items = self._watch(scope, scope, _SHUT)
             self._offer(items, home if home == _USERS else _SHUT, self.names, opens=False)
+        elif value is np.random:
+            self.names.add("random")
 
     def _follow_function(self, value: Any, _: _Kind) -> None:
         scope, cells = value.__globals__, value.__closure__ or ()
@@ -435,13 +448,15 @@ class Reach:
         if (code := _have_run.get(value.__code__)) is None:
             self.waiting.setdefault(id(value.__code__), []).append(value)
             return
-        if "open" in code.of_globals or not _SELF_SEEDING.isdisjoint(code.names):
-            self.compiled.append(open)  # which stands for the operating system
+        self.compiled += [open] * ("open" in code.of_globals)
+        self.compiled += [os.urandom] * (not _SELF_SEEDING.isdisjoint(code.names))
         self.hides_writes |= bool(code.opens or code.mutated or _SETTERS & code.names)
         self._stored |= code.stored
         self._mutated |= code.mutated
         self._strings |= code.strings
         self.names |= code.names
+        if home == _USERS and not all(inspect.ismodule(scope.get(name)) for name in code.asked):
+            self.names.update(_OF_ALL_MODULES)  # its names may come from anywhere
         if code.opens:
             self._open.add(home)
         if code.opens or not _BY_NAME.isdisjoint(code.names):

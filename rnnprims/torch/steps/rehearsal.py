@@ -43,6 +43,7 @@ _READS = {
     "__float__", "__int__", "__index__", "__bool__", "__complex__",
 }  # fmt: skip
 _AUTOGRAD = {"backward", "grad", "register_hook", "retain_grad", "grad_fn", "requires_grad_"}
+_SETTABLE = "real", "imag", "_backward_hooks"  # a script's change in place clears the last
 # These make tensors of lists, and read a tensor in a list unseen.
 _TAKE_LISTS = {"tensor", "as_tensor", "asarray", "new", "new_tensor", "__getitem__", "__setitem__"}
 _MAKE, _BACKWARD = object(), object()
@@ -212,7 +213,7 @@ class Prompter(_Signer):
         attribute = func.__self__.__name__ if name in ("__get__", "__set__") else name
         self.check_all_seen()
         recording.resolved.clear()
-        if (name == "__set__" and attribute not in ("real", "imag")) or attribute in _AUTOGRAD:
+        if (name == "__set__" and attribute not in _SETTABLE) or attribute in _AUTOGRAD:
             if sys._getframe(1).f_globals is vars(torch.utils.hooks):
                 recording.refuse("calls a module with a backward hook", "Remove the hook")
             recording.refuse(f"uses autograd's .{attribute}", refusal.AFTERWARDS)

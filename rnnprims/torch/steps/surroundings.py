@@ -4,7 +4,6 @@ import array
 import ctypes
 import functools
 import operator
-import random
 import sys
 import threading
 import time
@@ -17,7 +16,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from rnnprims.torch import context
-from rnnprims.torch.steps.reach import MISSING, Reach, is_transparent, item_of, items_of, kind_of
+from rnnprims.torch.steps.reach import (
+    GLOBAL_GENERATORS,
+    MISSING,
+    Reach,
+    is_transparent,
+    item_of,
+    items_of,
+    kind_of,
+)
 from rnnprims.torch.steps.refusal import Line, is_users, users_lines
 
 Result = TypeVar("Result")
@@ -48,13 +55,11 @@ def _memory(value: Any) -> Any:
 
 
 _global_memory = functools.lru_cache(3)(_memory)
-_PYTHONS_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
-_NUMPYS_STATE = np.random.random.__self__  # type: ignore[attr-defined]  # it keeps a spare normal
 _numpys_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
 def _global_generators() -> list[bytes]:
-    every = _PYTHONS_GENERATOR, _NUMPYS_STATE, _numpys_generator()
+    every = *GLOBAL_GENERATORS, _numpys_generator()
     return [_global_memory(each).raw for each in every]
 
 
@@ -78,7 +83,7 @@ class Surroundings:
         self.made: Container[int] = ()  # the ids of the tensors that the step has made since
         self._variables, self._lists, self._states = list[Any](), list[Any](), list[object]()
         self._generators, self._later = _global_generators(), list[Surroundings]()
-        self._memories, self._calls_compiled = list[bytes](), False
+        self._memories, self._calls_compiled, self._others_draw = list[bytes](), False, False
         self._note()
 
     def _note(self) -> None:
@@ -91,9 +96,12 @@ class Surroundings:
 
     @property
     def is_blind(self) -> bool:
-        """Whether the step has used compiled code, whose state cannot be read. No hook sees a call
-        of such code unless it is a built-in function."""
+        """Whether the step may have used state that cannot be read: it has called a built-in
+        function, changed a compiled object's bytes, or can call such an object, which no hook sees.
+        So too if it can draw from a generator that other threads draw from."""
         if self._calls_compiled or any(later.is_blind for later in self._later):
+            return True
+        if self._others_draw and "random" in self.reach.names:
             return True
         return any(
             (callable(each) and not isinstance(each, types.BuiltinFunctionType))
@@ -104,6 +112,7 @@ class Surroundings:
     def again(self) -> "Surroundings":
         """As they are by now. To restore these also restores those."""
         self._later.append(later := Surroundings(self._step))
+        later._others_draw = self._others_draw
         return later
 
     def watch(self, run: Callable[[], Result]) -> Result:
@@ -170,12 +179,14 @@ class Surroundings:
                 found += [self._change(now, i, None, a, b) for i, (a, b) in changed if a is not b]
             else:
                 found.append(self._refilling(now))
-        if [*map(_state_of, self.reach.opaque)] != self._states:
+        if self._has_advanced():
             found.append(Change("an iterator, an array or a generator of random numbers"))
-        if _global_generators() != self._generators:
-            is_sure = self._is_alone or "random" in self.reach.names
-            found.append(Change(_GENERATORS, is_sure=is_sure, place=_GENERATORS))
+        if not self._others_draw and _global_generators() != self._generators:
+            found.append(Change(_GENERATORS, is_sure=self._is_alone, place=_GENERATORS))
         return [each for each in found if each.owner is None or not _is_no_state(each)]
+
+    def _has_advanced(self) -> bool:
+        return [*map(_state_of, self.reach.opaque)] != self._states
 
     def without_others(self, changes: list[Change]) -> list[Change]:
         """Leaves out those that also come while the step does not run. The rest are then sure."""
@@ -184,6 +195,7 @@ class Surroundings:
         while doubted - others and time.monotonic() < end:
             time.sleep(_IDLE_SECONDS / 50)
             others.update(change.place for change in idle.changes())
+        self._others_draw |= _GENERATORS in others
         own = [change for change in changes if change.is_sure or change.place not in others]
         self._blamed.update(change.place for change in own)
         return own
@@ -206,7 +218,7 @@ class Surroundings:
         of random numbers."""
         while self._later:
             self._later.pop().restore()
-        private = self.reach.private
+        private = self.reach.private if self._has_advanced() else ()
         for change in self.changes():
             if change.owner is not None and change.is_sure and id(change.owner) not in private:
                 assign(change.owner, change.key, change.old)

@@ -210,6 +210,8 @@ def test_a_step_may_hold_scripts_compiled_code_and_our_own_cells():
     cell, init, xs = rnnprims.torch.GRUCell(H, H), leaf(N, H), leaf(T, N, H)
     for inner in gate, torch.jit.script(gate), torch.compile(gate, backend="eager"):
         assert_close([by(scan, inner) for _ in range(3)], [by(loop, gate)] * 3, 1e-9)
+    scripted = torch.jit.script(nn.GRUCell(H, H))
+    check(lambda h, x: (scripted(x, h), h), leaf(N, H), leaf(T, N, H), scripted)
     optimised = torch.jit.CompilationUnit("def f(h, x): return (h * x).tanh() * x + h\n").f
     by(loop, optimised)
     with pytest.raises(TraceError, match="in place of scripts"):

@@ -7,6 +7,7 @@ import copy
 import ctypes
 import dataclasses
 import datetime
+import enum
 import gc
 import io
 import itertools
@@ -245,6 +246,10 @@ def test_a_refusal_leaves_an_iterator_whole():
     with pytest.raises(TraceError, match="outside the carry"):
         scan(lambda h, x: (h + x * next(gains), None), leaf(2, 3), leaf(5, 2, 3))
     assert sorted(itertools.islice(gains, 8)) == [*range(8)]
+    still = iter(seen := [])
+    with pytest.raises(TraceError, match="changes a list"):
+        scan(lambda h, x: (h + x, still and seen.append(h)), leaf(2, 3), leaf(5, 2, 3))
+    assert not seen
 
 
 def test_a_global_hook_that_comes_after_a_first_call_keeps_no_stand_in():
@@ -317,6 +322,20 @@ def test_another_threads_draws_are_not_blamed_on_a_step_with_a_generator(agent_a
 
     for _ in range(2):
         scan(step, leaf(2, 3), leaf(5, 2, 3))
+
+
+def test_beside_a_thread_that_draws_a_step_is_refused_only_if_it_draws_too(agent_at_play):
+    teaches = False
+
+    def step(h, x):
+        time.sleep(1e-3 * is_slow)
+        return x if teaches and random.random() < 0.25 else h + x, None
+
+    for is_slow in True, True, False:  # noqa: B007
+        check(step, leaf(2, 3), leaf(5, 2, 3))
+    teaches = True
+    with pytest.raises(TraceError, match="outside the carry"):
+        scan(step, leaf(2, 3), leaf(100, 2, 3))
 
 
 def test_a_write_that_the_code_does_not_show_is_refused_beside_another_thread(agent_at_play):
@@ -401,6 +420,20 @@ def test_computed_names_lead_to_submodules_and_methods():
 
     with pytest.raises(TraceError, match="changes a list"):
         scan(Outer(), leaf(2, 3), leaf(5, 2, 3))
+
+
+class Speed(enum.Enum):
+    FAST = "fast"
+
+
+@pytest.mark.parametrize(
+    "name", [lambda: Speed.FAST.value, lambda: Speed.FAST.name.lower(), lambda: os.environ["KIND"]]
+)
+def test_a_submodule_is_searched_wherever_its_name_comes_from(name, monkeypatch):
+    monkeypatch.setenv("KIND", "fast")
+    (net := nn.Module()).add_module(name(), CountingScript())
+    with pytest.raises(TraceError, match="changes count"):
+        scan(lambda h, x: (getattr(net, name())(h + x), None), leaf(2, 3), leaf(5, 2, 3))
 
 
 def test_a_parametrised_module_is_searched_by_name_and_not_kept():
