@@ -11,26 +11,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rnnprims.cells import expr
 from rnnprims.cells.matrix import Phase
 from rnnprims.cells.program import Origin, Program
 from rnnprims.conf.desc import RnnDesc, interface_of, phase_desc, programs_of
 from rnnprims.conf.layout import ceil_div, round_up
 from rnnprims.conf.matrix import MatrixSizes
-from rnnprims.conf.ports import (
-    ABSENT,
-    POSITION,
-    RESULT,
-    WRITTEN,
-    Convention,
-    Form,
-    Ports,
-    Sizes,
-    ports_of,
-    state_ports,
-)
+from rnnprims.conf.ports import ABSENT, Convention, Form, Ports, Sizes, ports_of
 from rnnprims.conf.rnn import RnnConf
 from rnnprims.conf.target import LINE
 
@@ -66,20 +53,16 @@ class ChainConf:
         self.offsets = dict(zip(sizes, starts, strict=True))
 
     def ports(self, convention: Convention, form: Form) -> Ports:
-        """The first phase's inputs, the last one's outputs, and all the states."""
-        desc, outputs = self.desc, ("y", "side_outputs")
-        ports = [p for p in ports_of(self.last, convention, form) if p.role in outputs]
-        for port in ports_of(self.first, convention, form):
-            if port.role == "resets" and desc.direction == "r2l":
+        """Those of the whole cell, with the weights of all its phases."""
+        ports = []
+        for port in ports_of(self.whole, convention, form):
+            if port.role == "resets" and self.desc.direction == "r2l":
                 ports.append(port._replace(usage=port.usage | ABSENT))
             elif port.role == "weights":
                 ports.append(port._replace(axes=(packed_size(self),)))
-            elif port.role not in (*outputs, "state", "state_out", "workspace"):
+            elif port.role != "workspace":
                 ports.append(port)
-        dtypes = [np.dtype(desc.dtype)] * len(desc.state_sizes)
-        for role, usage in ("state", 0), ("state_out", WRITTEN | RESULT):
-            ports += state_ports(desc, form, dtypes, role, role, usage)
-        return tuple(sorted(ports, key=lambda port: POSITION(port.role)))
+        return tuple(ports)
 
 
 def inference_conf(

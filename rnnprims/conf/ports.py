@@ -6,7 +6,7 @@ axis is either a constant or a `Size`, which x decides.
 
 import enum
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -172,7 +172,11 @@ def data_ports(desc: RnnDesc, form: Form, forward: bool = True, dtype: str = "")
     x_dtype, y_dtype, *state_dtypes = map(dtype_of, dtypes)
     x_axes, y_axes = (*form.sequence, desc.input_size), (*form.sequence, desc.output_size)
     rows = form.sequence and form.by_step  # of what has a width and is neither x nor y
-    states = functools.partial(state_ports, desc, form, state_dtypes)
+
+    def states(role: str, name: str, usage: int) -> Iterator[Port]:
+        for index, (kind, width) in enumerate(zip(state_dtypes, desc.state_sizes, strict=True)):
+            place = (f"{name}[{index}]", index) if len(state_dtypes) > 1 else (name, None)
+            yield Port(role, place[0], kind, (*form.state, width), usage, place[1])
 
     def side_inputs(role: str, usage: int) -> Iterator[Port]:
         named = zip(programs_of(desc)[0].side_inputs, interface.side_input_sizes, strict=True)
@@ -252,14 +256,6 @@ def ports_of(conf: RnnConf, convention: Convention, form: Form) -> Ports:
         elif port.role in names:
             ports[index] = port._replace(name=names[port.role][port.index or 0])
     return tuple(sorted(ports, key=lambda port: POSITION(port.role)))
-
-
-def state_ports(
-    desc: RnnDesc, form: Form, dtypes: Sequence[np.dtype], role: str, name: str, usage: int
-) -> Iterator[Port]:
-    for index, (dtype, width) in enumerate(zip(dtypes, desc.state_sizes, strict=True)):
-        place = (f"{name}[{index}]", index) if len(dtypes) > 1 else (name, None)
-        yield Port(role, place[0], dtype, (*form.state, width), usage, place[1])
 
 
 def parameter_ports(
