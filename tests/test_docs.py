@@ -53,7 +53,7 @@ def test_the_architecture_page_has_the_tiles_of_each_instruction_set():
         assert f"| `{name.partition('_')[0]}` | {8 * target.vector_bytes} bits | {tiles} |" in page
 
 
-@pytest.mark.parametrize("name", ["architecture.md", "architecture.svg"])
+@pytest.mark.parametrize("name", ["architecture.md", "architecture.svg", "call.svg"])
 def test_the_files_that_the_architecture_names_exist(name):
     paths = [
         path.as_posix()

@@ -29,7 +29,7 @@ class ChainConf:
 
     Attributes:
         flat: the conf of each flat phase, as a network of one layer.
-        whole: the last one's, with the call's sizes. It describes the results, and runs nothing.
+        whole: the last one's, with the call's sizes. It gives the ports, and runs nothing.
         offsets: in a layer's packed weights, those of each flat phase, and each row of vectors
             that a shaped one reads.
     """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
@@ -30,7 +29,6 @@ MAX_INTEGER_K = 2**17 - 1  # products of int8 reach 2**14, and are summed in 32 
 # Rows and columns of int16 are scaled to this Euclidean norm at most. Rounding adds up to
 # sqrt(K) / 2, which leaves both below sqrt(2**31), so by Cauchy-Schwarz no sum can overflow.
 INT16_NORM = 46_000
-_trace_built_in = functools.lru_cache(256)(trace)  # these cannot change, and read no sizes
 
 
 @dataclass(frozen=True)
@@ -127,9 +125,9 @@ class RnnDesc(options.Checked):
 
     def _traced(self, training: bool) -> tuple[Program, ...]:
         sizes = NetworkSizes(self.input_size, self.hidden_size, self.bias)
-        is_built_in = type(self.cell) in BUILT_IN.values()
-        traced = _trace_built_in if is_built_in else functools.partial(trace, sizes=sizes)
-        programs = tuple(traced(self.cell, bool(d), training) for d in range(self.num_directions))
+        programs = tuple(
+            trace(self.cell, bool(d), training, sizes) for d in range(self.num_directions)
+        )
         if len({_structure(program) for program in programs}) > 1:
             raise ValueError("cell: both directions must have the same products and weights")
         return programs

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rnnprims.keras.cell import call_of
 from rnnprims.torch import blueprint, context, dispatch
+from rnnprims.torch.operation import Settings
 
 _registered = functools.lru_cache(256)(functools.partial(blueprint.register, training=False))
 
@@ -23,7 +24,7 @@ def run(cell: Any, x: Any, states: list[Any], mask: Any, training: bool) -> tupl
     key, _ = _registered(call.desc)
     inputs = [tensor.contiguous() for tensor in (call.x, *call.weights, *call.states)]
     y, *last = dispatch.run(
-        context.EAGER, (key, False, 0.0, True), inputs, 1 + len(call.weights), None, None, None,
-        side_inputs=call.side_inputs,
+        context.EAGER, Settings(key, False, 0.0, True), inputs, 1 + len(call.weights),
+        None, None, None, side_inputs=call.side_inputs,
     )  # fmt: skip
     return y, [state[0] for state in last[: len(states)]]

@@ -46,10 +46,11 @@ from rnnprims.runtime.backend import Array, Shape
 from rnnprims.runtime.parallelism import get_num_threads
 from rnnprims.weights.plain import PlainWeights
 
-# A phase's backward pass. It takes the gradients of its results and of its new states, and the
-# layer's totals for the weights. It gives those of the old states and, by name, of the inputs.
+# A phase's backward pass. It takes the arrays of its own call, which may be on another stream, the
+# gradients of its results and of its new states, and the layer's totals for the weights. It gives
+# those of the old states and, by name, of the inputs.
 _Found = tuple[list[Array], Iterable[tuple[Any, Array]]]
-_Pullback = Callable[[list[Array], list[Array], dict[str, Array]], _Found]
+_Pullback = Callable[[ChainArrays, list[Array], list[Array], dict[str, Array]], _Found]
 _Tape = list[tuple[int, Phase, dict[str, Shape], _Pullback]]  # with the layer and the results
 
 
@@ -187,7 +188,7 @@ class Chain:
             **dict(zip(map(str, phase.inputs), inputs, strict=True)),
         )  # fmt: skip
 
-        def pullback(slopes: list[Array], dnew: list[Array], totals: dict[str, Array]) -> _Found:
+        def pullback(_: object, slopes: list[Array], dnew: list[Array], totals: Any) -> _Found:
             own = {name: totals[name] for name in self._conf.flat[phase].desc.weight_shapes(0)}
             found = self._primitive(phase, "backward")(
                 weights, x, result, join_state(slopes), join_state(dnew) if dnew else None,
@@ -208,7 +209,7 @@ class Chain:
         outputs = [arrays.empty(sizes.shape(axes)) for axes in program.outputs]
         self._launch(self._matrix(program), sizes, given + outputs + new)
 
-        def pullback(slopes: list[Array], dnew: list[Array], _: object) -> _Found:
+        def pullback(arrays: ChainArrays, slopes: list[Array], dnew: list[Array], _: Any) -> _Found:
             wanted = tuple(k < len(phase.program.given) for k in range(len(given)))
             plan, entry = bound = self._matrix(program, wanted)
             parts = entry.parts(sizes)
@@ -265,7 +266,7 @@ class Chain:
         for layer, phase, shapes, pullback in tape[::-1]:
             dnew = _own_states([dstates[index] for index in phase.states], layer, call.span)
             slopes = [arrays.total(terms.pop(name, ()), shape) for name, shape in shapes.items()]
-            dold, found = pullback(slopes, dnew, totals[layer])
+            dold, found = pullback(arrays, slopes, dnew, totals[layer])
             arrays.assign(dnew, dold)
             for name, slope in found:
                 if isinstance(name, Origin):  # a row of vectors

@@ -25,6 +25,7 @@ from rnnprims.conf.ports import Sizes
 from rnnprims.torch import blueprint, context, dispatch, emitter
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.matrix import name_of, run_named, zeros_for
+from rnnprims.torch.operation import Settings
 from rnnprims.torch.state_space import check_source
 
 
@@ -101,7 +102,7 @@ class TorchChain:
             if not phase.sizes:
                 key, names, trains = phase.program
                 return dispatch.run(
-                    route, (key, batch_first, 0.0, len(old) > 0),
+                    route, Settings(key, batch_first, 0.0, len(old) > 0),
                     [x, *[weights[name] for name in names], *old], 1 + len(names), None, packed,
                     narrow, *rows, inputs, trains,
                 )  # fmt: skip

@@ -107,7 +107,7 @@ def run(
         resets = checked_flags("resets", resets, x, order)
     if mask is not None:
         mask = checked_flags("mask", mask, x, order)
-    if settings[2] or cell_trains:  # there is dropout, between layers or within the cell
+    if settings.dropout or cell_trains:  # there is dropout, between layers or within the cell
         if frozen:
             refuse_training()
         seed = torch.randint(2**62, (), device=x.device if x.is_cuda else "cpu")
@@ -151,7 +151,8 @@ def _run_eagerly(
     if operation.data_dtype is narrow and x.layout is torch.strided:
         check_storage("input", x)
         x = x.to(narrow)  # here, so that backward need not convert it again
-    return Recurrence.apply((operation, rows), copy_if_torch_would(x, settings[1]), *inputs[1:])
+    x = copy_if_torch_would(x, settings.batch_first)
+    return Recurrence.apply((operation, rows), x, *inputs[1:])
 
 
 def _run_profiled(*arguments: Any) -> Sequence[Tensor]:

@@ -85,7 +85,7 @@ class DropIn(KernelModule):
         except (TypeError, ValueError):
             # torch.nn words the error, since callers may catch it. But its fused kernels trust the
             # shapes of the parameters.
-            blueprint.find(settings[0]).check_shapes(parameters)
+            blueprint.find(settings.network).check_shapes(parameters)
             self._torch_forward(input, hx)
             raise
         if narrow is not None:
@@ -136,7 +136,7 @@ class _StackDropIn(DropIn, scripting.ScriptedStack, nn.RNNBase):
 
     def _kernel_settings(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
         dropout = float(self.dropout) if self.training and self.num_layers > 1 else 0.0
-        settings = blueprint.key_of(self), self.batch_first, dropout, stateful
+        settings = Settings(blueprint.key_of(self), self.batch_first, dropout, stateful)
         return settings, self._flat_weights_names
 
     def _current_weights(self, names: Sequence[str]) -> list[Any]:
@@ -418,8 +418,8 @@ class _CellDropIn(DropIn, nn.RNNCellBase):
     def _kernel_settings(self, stateful: bool) -> tuple[Settings, Sequence[str]]:
         own = self._parameters  # torch.nn's cells go by their parameters, and not by `self.bias`
         bias = own.get("bias_ih", True) is not None or own.get("bias_hh", True) is not None
-        settings = blueprint.key_of_cell(self, self._cell_mode, bias), False, 0.0, stateful
-        return settings, _CELL_WEIGHTS if bias else _CELL_WEIGHTS[:2]
+        network = blueprint.key_of_cell(self, self._cell_mode, bias)
+        return Settings(network, False, 0.0, stateful), _CELL_WEIGHTS if bias else _CELL_WEIGHTS[:2]
 
     def _torch_result(self, packed: PackedSequence | None, outputs: Sequence[Tensor]) -> Any:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

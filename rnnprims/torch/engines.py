@@ -23,7 +23,7 @@ def operation_for(
     settings: Settings, dtype: torch.dtype, device: torch.device,
     autocast: torch.dtype | None = None,
 ) -> Operation:  # fmt: skip
-    kept, key = blueprint.find(settings[0]).operations, (settings, dtype, device, autocast)
+    kept, key = blueprint.find(settings.network).operations, (settings, dtype, device, autocast)
     if (operation := kept.get(key)) is None:
         if len(kept) >= _KEPT:  # a schedule may give each step a dropout of its own
             kept.clear()

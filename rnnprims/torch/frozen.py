@@ -76,7 +76,7 @@ class Freezer:
         else:
             operations = self._renewed(settings, weights, inputs[0])
         if operations:
-            operation, inputs = operations[settings[3]], (inputs[0], *inputs[first_state:])
+            operation, inputs = operations[settings.stateful], (inputs[0], *inputs[first_state:])
         else:
             dtype = ARITHMETIC.get(weights[0].dtype, torch.float32)  # which refuses any other
             operation = operation_for(settings, dtype, weights[0].device)
@@ -91,7 +91,7 @@ class Freezer:
         (packed_for, _, operations, copies), watch = self._held, None
         self._misses += 1
         is_due = self._misses.bit_count() == 1  # ever more rarely, if watches fail or do not last
-        plan = blueprint.find(settings[0])
+        plan = blueprint.find(settings.network)
         needs_packing = self.dtype or programs_of(plan.desc)[0].phases
         if is_due or needs_packing:
             plan.check_values(weights)
@@ -107,7 +107,7 @@ class Freezer:
 
     def _pack(self, settings: Settings, parameters: Sequence[Tensor]) -> dict[bool, Operation]:
         check_precision(self.dtype, parameters[0])
-        model = blueprint.find(settings[0]).model(parameters, batch_first=settings[1])
+        model = blueprint.find(settings.network).model(parameters, batch_first=settings.batch_first)
         if self._chosen:
             model = model.with_dtypes("float32", *self._chosen)
         elif self.dtype in ("int8", "int16") and self._widens_input:
@@ -127,7 +127,7 @@ def _is_same(copy: Tensor, weight: Tensor) -> bool:
 def operations_of(model: Model, settings: Settings, device: torch.device) -> dict[bool, Operation]:
     """For calls without an initial state, and with one."""
     rest = getattr(torch, model.desc.dtype), device, None, model.on_engine(device.type)
-    return {s: new_operation((*settings[:2], 0.0, s), *rest) for s in (False, True)}
+    return {s: new_operation(Settings(*settings[:2], 0.0, s), *rest) for s in (False, True)}
 
 
 pickling.register("torch freezer", Freezer, attrgetter("dtype", "_widens_input", "_chosen"))

@@ -12,7 +12,7 @@ from torch import Tensor
 from rnnprims.conf.ports import RESULT, Sizes, data_ports
 from rnnprims.torch import blueprint, emitter, frozen
 from rnnprims.torch.engines import operation_for
-from rnnprims.torch.operation import N_SAVED
+from rnnprims.torch.operation import N_SAVED, Settings
 
 _N_ROWS = 5  # the arguments that are `Rows`
 
@@ -34,7 +34,7 @@ def forward(
 ) -> list[Tensor]:
     """The outputs and then, if `save`, the tensors that backward needs. A frozen module gives the
     key of its `freezer`, and saves nothing."""
-    settings, x = (network, batch_first, dropout, stateful), inputs[0]
+    settings, x = Settings(network, batch_first, dropout, stateful), inputs[0]
     rows = lengths, batch_sizes, resets, mask, seed
     if freezer:
         first_state = 1 + len(blueprint.find(network).names)
@@ -62,7 +62,7 @@ def backward(
     if not saved:  # here, since the compiler traces a frozen module's backward even if none runs
         frozen.refuse_training()
     x = inputs[0]
-    operation = operation_for((network, batch_first, dropout, stateful), x.dtype, x.device)
+    operation = operation_for(Settings(network, batch_first, dropout, stateful), x.dtype, x.device)
     rows = lengths, batch_sizes, resets, mask, None
     gradients = operation.backward(inputs, rows, saved, incoming, wanted)
     pairs = zip(gradients, inputs, strict=True)
@@ -71,9 +71,9 @@ def backward(
 
 @forward.register_fake
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
-    settings, (inputs, _, batch_sizes, *_, save, freezer) = arguments[:4], arguments[4:]
+    settings, (inputs, _, batch_sizes, *_, save, freezer) = Settings(*arguments[:4]), arguments[4:]
     x, ctx = inputs[0], torch.library.get_ctx()
-    blueprint.keep(settings[0])
+    blueprint.keep(settings.network)
     operation = operation_for(settings, x.dtype, x.device)
     # An x of the wrong shape is refused when the call runs.
     forms = operation.convention.forms
@@ -81,7 +81,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
     sizes = form.sizes(x.shape)
     if batch_sizes is not None:
         first_state = 1 + len(operation.blueprint.names)
-        batch: Any = inputs[first_state].shape[1] if settings[-1] else ctx.new_dynamic_size()
+        batch: Any = inputs[first_state].shape[1] if settings.stateful else ctx.new_dynamic_size()
         form, sizes = forms[-1], Sizes(batch_sizes.shape[0], batch, x.shape[0])
     results = [port for port in data_ports(operation.desc, form) if port.usage & RESULT]
     shapes = [sizes.of(port.axes) for port in results[operation.blueprint.one_step :]]
@@ -105,7 +105,7 @@ def _backward_shapes(*arguments: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.settings, (tensors, *rows, save, freezer) = inputs[:4], inputs[4:]
+    ctx.settings, (tensors, *rows, save, freezer) = Settings(*inputs[:4]), inputs[4:]
     if not (save or freezer):
         raise RuntimeError(
             "rnnprims: this graph was traced without gradients, so run it under torch.no_grad(), "

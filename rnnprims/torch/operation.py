@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,8 +28,14 @@ from rnnprims.torch import blueprint
 from rnnprims.torch.context import ARITHMETIC
 from rnnprims.torch.storage import check_dense_storages
 
-# A module's blueprint by its key; `batch_first`; its dropout; and whether a state is given.
-Settings = tuple[str, bool, float, bool]
+
+class Settings(NamedTuple):
+    network: str  # the key of a module's blueprint
+    batch_first: bool
+    dropout: float
+    stateful: bool  # whether a state is given
+
+
 # A call's lengths, batch sizes, resets and mask, and dropout's seed.
 Rows = tuple[Tensor | None, ...]
 

@@ -14,6 +14,7 @@ from rnnprims.conf.target import host_target
 from rnnprims.runtime import pickling
 from rnnprims.torch import blueprint, context, dispatch
 from rnnprims.torch.context import EAGER
+from rnnprims.torch.operation import Settings
 
 _FEWEST_STEPS = 32  # that repay the packing of the weights
 _FEWEST_WEIGHTS = 1 << 18  # that repay a call
@@ -44,7 +45,8 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x if wants_dweight else None, weight if wants_dx else None)
         given = [x, *([] if bias is None else [bias[None]]), weight]
         key, _ = _registered(*weight.shape, bias is not None)
-        return dispatch.run(EAGER, (key, False, 0.0, False), given, len(given), None, None, None)[0]
+        settings = Settings(key, False, 0.0, False)
+        return dispatch.run(EAGER, settings, given, len(given), None, None, None)[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

@@ -21,6 +21,7 @@ from rnnprims.torch import blueprint, context, dispatch, gate_order
 from rnnprims.torch.base import KernelModule
 from rnnprims.torch.chain import TorchChain
 from rnnprims.torch.context import ARITHMETIC
+from rnnprims.torch.operation import Settings
 from rnnprims.torch.storage import check_storage
 from rnnprims.weights.plain import initial_bound
 
@@ -229,7 +230,7 @@ class Recurrent(KernelModule):
             )  # fmt: skip
         else:
             outputs = dispatch.run(
-                route, (network, self.batch_first, dropout, state is not None), inputs,
+                route, Settings(network, self.batch_first, dropout, state is not None), inputs,
                 1 + len(parameters), frozen, packed, narrow, lengths, resets, mask, sides,
                 cell_trains=network != self._evaluated,
             )  # fmt: skip

@@ -78,18 +78,19 @@ class _Recorder(Freezer):
         self, settings: Settings, inputs: Sequence[Tensor], first_state: int, rows: Rows
     ) -> list[Tensor]:
         outputs = super().run(settings, inputs, first_state, rows)
-        plan = blueprint.find(settings[0])
+        plan = blueprint.find(settings.network)
         if not self.calls:
             self._settings = settings
-            self._exact = plan.model(inputs[1:first_state], batch_first=settings[1])
+            self._exact = plan.model(inputs[1:first_state], batch_first=settings.batch_first)
         given = [_copy(tensor) for tensor in (inputs[0], *inputs[first_state:])]
         count = len(plan.desc.state_sizes)
-        known = (self._states.get(t.numpy().tobytes()) for t in given[1 : 1 + count * settings[3]])
+        states = given[1 : 1 + count * settings.stateful]
+        known = (self._states.get(state.numpy().tobytes()) for state in states)
         carried = {index: source for index, source in enumerate(known, 1) if source}
         for index in range(len(outputs) - count, len(outputs)):
             state = _copy(outputs[index].to(inputs[0].dtype))
             self._states[state.numpy().tobytes()] = len(self.calls), index
-        self.calls.append(_SampledCall(settings[3], given, copied_to_host(rows), carried))
+        self.calls.append(_SampledCall(settings.stateful, given, copied_to_host(rows), carried))
         return outputs
 
     def choose(self, dtype: str) -> Precision:

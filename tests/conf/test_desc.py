@@ -4,10 +4,7 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.cells import BUILT_IN, Gru, Lstm, Rnn
-from rnnprims.cells.base import trace
-from rnnprims.cells.trace import NetworkSizes
-from rnnprims.conf.desc import programs_of
+from rnnprims.cells import Gru, Lstm, Rnn
 from tests.support.user_cells import Leaky
 
 SCHEME = rp.Quantization("u8u8u8u8", 63.0, 64.0, 100.0)
@@ -82,10 +79,3 @@ def test_descriptors_of_a_cell_that_has_changed_in_between_differ():
     assert before == rp.RnnDesc(cell, 3, 4)
     cell.rate = 0.987
     assert before != rp.RnnDesc(cell, 3, 4)
-
-
-@pytest.mark.parametrize("kind", BUILT_IN.values())
-def test_a_built_in_cell_is_traced_once_for_all_sizes(kind):
-    small, large = (programs_of(rp.RnnDesc(kind(), n, n, bias=n > 4))[0] for n in (4, 8))
-    assert small is large
-    assert large.listing == trace(kind(), False, False, NetworkSizes(8, 8, False)).listing

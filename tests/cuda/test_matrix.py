@@ -76,6 +76,20 @@ def test_such_a_cell_fills_each_output_that_it_is_given(gpu, monkeypatch):
     np.testing.assert_allclose(out, net(x, value=x[..., 1:])[0], 1e-10)
 
 
+def test_a_chains_backward_is_on_the_stream_of_its_own_call(emulator, monkeypatch):
+    to_device, _ = libraries.emulated("cupy", emulator, monkeypatch)
+    current = {"stream": 0xA}
+    interface = property(lambda array: array.host.__array_interface__ | current)
+    monkeypatch.setattr(libraries.CupyArray, "__cuda_array_interface__", interface)
+    x = to_device(np.ones((2, 2, 3), np.float32))
+    results, pullback = rp.Network(Echo(), 3, 3, seed=0).to("cuda").vjp(x, value=x)
+    pullback(*results)
+    emulator.log.clear()
+    current["stream"] = 0xB
+    pullback(*results)
+    assert {stream for name, stream in emulator.log if name != "order"} == {0xB}
+
+
 def test_a_module_with_an_inner_axis(gpu, monkeypatch):
     def run(module, x, cue):
         y, state = module(x, cue=cue)

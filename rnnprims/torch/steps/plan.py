@@ -12,6 +12,7 @@ from rnnprims.cells import TraceError
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.runtime.lazy import lazy
 from rnnprims.torch import blueprint, context, dispatch
+from rnnprims.torch.operation import Settings
 from rnnprims.torch.steps.cell import Captured
 from rnnprims.torch.steps.lowering import Lowering
 from rnnprims.torch.steps.matrix import matrix_step
@@ -111,7 +112,7 @@ class StepPlan:
         except TraceError as error:
             raise Refusal(f"is beyond a cell ({error})", "Use a Python loop") from None
         key, self._blueprint = blueprint.register(desc, training=False)
-        self._settings, self._has_functions = (key, False, 0.0, True), cell.has_functions
+        self._settings, self._has_functions = Settings(key, False, 0.0, True), cell.has_functions
         names = ["x", *(name.removesuffix("_l0") for name in self._blueprint.names)]
         self._first_state, self._first_side = len(names), len(names) + len(cell.states)
         names += *cell.states, *programs_of(desc)[0].side_inputs
