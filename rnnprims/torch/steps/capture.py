@@ -146,7 +146,7 @@ def _capture_once(
         *[(t.shape, t.dtype, t.device) for t in carry],
         *[(t.shape[1:], t.dtype, t.device, t.requires_grad) for t in xs],
     )  # fmt: skip
-    lasting = None  # a rehearsal whose changes have stayed. Later calls must agree with it
+    lasting = None  # a rehearsal whose changes may have stayed. Later calls must agree with it
     inputs, tree = _rehearsals.get(key) or ([], {})
     # Another thread may spoil one attempt.
     for attempt in range(min(threading.active_count(), 2) if tree else 0):
@@ -155,7 +155,7 @@ def _capture_once(
         if found and (lasting is None or lasting.agrees(rehearsal)):
             return found
         before.restore()
-        if not attempt and before.has_lasting_changes():
+        if not attempt and (before.is_blind or before.has_lasting_changes()):
             lasting = rehearsal
     firsts = [spans._replace(steps=1).filled(x[:1])[0] for x in xs]
     take, plan = _record(call, carry, firsts, spans, before)

@@ -175,6 +175,19 @@ def test_state_in_compiled_code_is_found_although_it_shows_late(make):
         scan(step, leaf(2, 3), leaf(100, 2, 3))
 
 
+def test_compiled_code_that_answers_otherwise_just_once_is_found():
+    answers = queue.SimpleQueue()
+
+    def step(h, x):
+        return -h if not answers.empty() and answers.get() else h + x, None
+
+    check(step, leaf(2, 3), leaf(5, 2, 3))
+    for answer in [False] * 10 + [True]:
+        answers.put(answer)
+    with pytest.raises(TraceError, match="outside the carry"):
+        scan(step, leaf(2, 3), leaf(20, 2, 3))
+
+
 def test_compiled_code_that_always_answers_alike_is_fused():
     for _ in range(2):
         check(lambda h, x: (h + x * zlib.crc32(b"") + x, None), leaf(2, 3), leaf(5, 2, 3))
