@@ -3,6 +3,7 @@ import importlib.util
 import os
 import signal
 import sys
+import zlib
 
 import pytest
 
@@ -38,7 +39,7 @@ if not SYSTEMS["posix"]:  # for support/guards.py
 def pytest_configure(config):
     for name in SYSTEMS:
         config.addinivalue_line("markers", f"{name}: skipped on other systems")
-    config.addinivalue_line("markers", "slow: skipped unless RNNPRIMS_TEST_SLOW is set")
+    config.addinivalue_line("markers", "slow(one_in): needs RNNPRIMS_TEST_SLOW, but for so few")
 
 
 def pytest_report_header():
@@ -49,8 +50,10 @@ def pytest_runtest_setup(item):
     for name, is_here in SYSTEMS.items():
         if not is_here and item.get_closest_marker(name):
             pytest.skip(f"needs {name}")
-    if item.get_closest_marker("slow") and not os.environ.get("RNNPRIMS_TEST_SLOW"):
-        pytest.skip("set RNNPRIMS_TEST_SLOW=1")
+    if (slow := item.get_closest_marker("slow")) and not os.environ.get("RNNPRIMS_TEST_SLOW"):
+        one_in = slow.kwargs.get("one_in")
+        if not one_in or zlib.crc32(item.name.encode()) % one_in:
+            pytest.skip("set RNNPRIMS_TEST_SLOW=1")
 
 
 @pytest.fixture(autouse=True, scope="module")

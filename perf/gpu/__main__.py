@@ -51,6 +51,7 @@ def main(arguments: Sequence[str]) -> int:
 def _run(jobs: Sequence[Job], results: Results, timeout: float, deadline: float) -> None:
     # A borrowed machine may have no home folder to keep the kernels in, and jobs must share them.
     environment = {"RNNPRIMS_CACHE_DIR": str(report.ROOT / "build" / "kernels"), **os.environ}
+    environment["RNNPRIMS_TEST_SLOW"] = "1"
     ends = runner.run(jobs, with_toolkit(environment), report.cores(), timeout, deadline)
     with contextlib.closing(ends):
         for job, record, output in ends:

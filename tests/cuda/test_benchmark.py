@@ -37,6 +37,7 @@ def tables(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 def test_a_shape_is_timed_beside_cudnn_in_each_precision(emulator, tables, monkeypatch, tmp_path):
     rehearsal.use_cpu_tensors(emulator, monkeypatch)
     speed.measure(SHAPE, timed=True)
@@ -117,6 +118,7 @@ def test_the_constants_are_the_clocks_of_one_operation(emulator, tables, monkeyp
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="builds a library")
+@pytest.mark.slow
 def test_a_rehearsal_keeps_the_rows_that_came_before_a_crash(tmp_path):
     arguments = "-m", "tests.cuda.emulator.rehearsal", "check/single", "--output", tmp_path
     process = isolation.start(*arguments, env={"REHEARSAL_FAULTS": "crash:input_gradient"})
@@ -152,6 +154,7 @@ def select_tests_without_greenlet():
     assert pytest.main([*commands["smoke/step"], "-x", "--tb=no"]) == pytest.ExitCode.TESTS_FAILED
 
 
+@pytest.mark.slow
 def test_the_groups_load_without_greenlet_cover_each_test_once_and_never_emulate():
     settings = {"CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     isolation.run(select_tests_without_greenlet, env=settings)

@@ -17,6 +17,7 @@ def narrow(arrays):
 @pytest.mark.in_turns
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("case", gold.forward_cases(), ids=str)
+@pytest.mark.slow(one_in=3)
 def test_gold(case, family):
     expected = case.gradients
     pd = rp.PrimitiveDesc(

@@ -84,6 +84,7 @@ def recurrent_kernel(kernels):
     ],
     ids=["step", "block", "cluster", "grid", "float64"],
 )
+@pytest.mark.slow(one_in=3)
 def test_recurrent_kernels(family, cell, hidden, batch, dtype, targets, prop_kind):
     desc = rp.RnnDesc(cell, hidden, hidden, steps=100, batch=batch, dtype=dtype)
     target = targets[prop_kind == "backward"]
@@ -93,6 +94,7 @@ def test_recurrent_kernels(family, cell, hidden, batch, dtype, targets, prop_kin
 
 
 @pytest.mark.parametrize("hidden", [80, 96])
+@pytest.mark.slow
 def test_the_backward_kernels_that_need_the_most_working_registers(hidden):
     desc = rp.RnnDesc(Gru(), hidden, hidden, steps=100, batch=1)
     check_machine_code(recurrent_kernel(conf.configure(desc, H100, "backward").kernels), H100)
@@ -110,6 +112,7 @@ GEMMS = {
 
 
 @pytest.mark.parametrize("name", GEMMS)
+@pytest.mark.slow(one_in=3)
 def test_gemms(name):
     check_machine_code(GEMMS[name](FLOAT32, blocking.SMALL))
     check_machine_code(GEMMS[name](FLOAT32, blocking.LARGE))
@@ -125,6 +128,7 @@ def test_gemms(name):
     ],
     ids=name_of,
 )
+@pytest.mark.slow(one_in=3)
 def test_kernels_of_narrow_weights(family, hidden, batch, dtype, target):
     desc = rp.RnnDesc(Lstm(), hidden, hidden, steps=100, batch=batch, weights_dtype=dtype)
     kernels = conf.configure(desc, target or H100, "forward_inference", family).kernels
@@ -143,6 +147,7 @@ def test_kernels_of_narrow_weights(family, hidden, batch, dtype, target):
     ],
     ids=name_of,
 )
+@pytest.mark.slow(one_in=3)
 def test_kernels_that_read_weights_in_place(family, cell, hidden, batch, target):
     desc = rp.RnnDesc(cell, hidden, hidden, steps=100, batch=batch)
     kernels = conf.for_one_pass(
@@ -157,6 +162,7 @@ def test_kernels_that_read_weights_in_place(family, cell, hidden, batch, target)
         )
 
 
+@pytest.mark.slow
 def test_kernels_of_research_cells():
     normalised, headed, scanned = (
         conf.configure(rp.RnnDesc(cell, 512, 512, batch=32), H100, "backward").kernels
@@ -206,6 +212,7 @@ def check_tensor_cores(kernel, target, products, folder):
         assert set(re.findall(r"HMMA\S*", listing)) == {f"HMMA.{name}"}
 
 
+@pytest.mark.slow
 def test_gemms_on_the_tensor_cores(tmp_path):
     cell = conf.configure(rp.RnnDesc(Lstm(), 8, 8), H100, "forward_training").kernels.cell
     for make, products in (
@@ -229,6 +236,7 @@ def test_gemms_on_the_tensor_cores(tmp_path):
     ],
     ids=name_of,
 )
+@pytest.mark.slow(one_in=3)
 def test_persistent_kernels_on_the_tensor_cores(
     family, prop_kind, products, hidden, target, use_tensor_cores, tmp_path
 ):
@@ -239,6 +247,7 @@ def test_persistent_kernels_on_the_tensor_cores(
     check_tensor_cores(recurrent_kernel(kernels), target, products, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_compiled_ptx_reads_a_modules_16_bit_tensors_in_place(use_device, monkeypatch):
     torch.manual_seed(0)
     module = rnnprims.torch.GRU(3, 8).half()
@@ -294,6 +303,7 @@ class Headed(rp.cells.Cell):
     ],
     ids=repr,
 )
+@pytest.mark.slow(one_in=3)
 def test_the_compiled_ptx_agrees_with_the_cpu(
     kernels, cell, options, use_device, use_family, monkeypatch
 ):

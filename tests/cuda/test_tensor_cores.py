@@ -73,11 +73,13 @@ def check_exactly(problem):
 
 @pytest.mark.smoke
 @FPMATHS
+@pytest.mark.slow(one_in=2)
 def test_every_factor_meets_its_partner(fpmath, family, use_tensor_cores, gpu):
     check_exactly(in_integers(fpmath))
 
 
 @FPMATHS
+@pytest.mark.slow(one_in=2)
 def test_large_tiles_and_split_k(fpmath, use_family, monkeypatch, gpu):
     use_family("step")
     for name in ("layer_tile", "step_gemm_tile"):
@@ -140,6 +142,7 @@ def test_both_factors_are_rounded_to_the_nearest(
     ],
     ids=repr,
 )
+@pytest.mark.slow(one_in=2)
 def test_cells_of_two_stages_with_resets(cell, options, family, use_tensor_cores, gpu):
     check_rounded(small_problem(cell, steps=2, batch=5, **options), resets=np.eye(2, 5, 1, bool))
 
@@ -163,6 +166,7 @@ def test_a_nan_stays_in_its_row(family, use_tensor_cores, gpu):
 
 
 @pytest.mark.parametrize(("kernels", "fpmath"), [("step", "bf16"), ("grid", "tf32")])
+@pytest.mark.slow(one_in=2)
 def test_the_compiled_ptx_agrees_with_the_cpu(
     kernels, fpmath, use_device, use_family, use_tensor_cores
 ):

@@ -120,6 +120,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("dynamo", "kind", "dynamic", "state"), CASES)
+@pytest.mark.slow(one_in=2)
 def test_an_export_and_its_conversions(dynamo, kind, dynamic, state, tmp_path):
     seed = CASES.index((dynamo, kind, dynamic, state))
     rng = np.random.default_rng(seed)

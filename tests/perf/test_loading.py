@@ -23,6 +23,7 @@ from tests.support.onnx_models import needs_session
     ],
     ids=lambda case: case.name,
 )
+@pytest.mark.slow(one_in=3)
 def test_the_session_peaks_near_onnx_runtime(case):
     assert loading.compare(case)["peak over theirs"] <= 1.3
 

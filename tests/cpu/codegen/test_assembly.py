@@ -100,6 +100,7 @@ def spill_slots(text):
 
 
 @pytest.mark.parametrize(("name", "dtype", "instruction"), list(kinds_of_gemm()))
+@pytest.mark.slow(one_in=3)
 def test_tiles_use_the_sets_own_instruction_and_stay_in_registers(name, dtype, instruction):
     text = gemm(name, dtype)
     loops = inner_loops(text)

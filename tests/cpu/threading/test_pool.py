@@ -238,6 +238,7 @@ def test_the_interpreter_exits_cleanly_while_kernels_run():
 
 
 @pytest.mark.posix
+@pytest.mark.slow
 def test_a_short_soak():
     soak = isolation.start("-m", "perf.soak", "--seconds", 1, "--starts", 1)
     assert "right results" in isolation.finish(soak)
