@@ -5,6 +5,7 @@ Some of these questions have no public answer. PyTorch's private names for them 
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
@@ -130,6 +131,16 @@ def allows_tf32(on_cudnn: bool) -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_autograd_compiled() -> bool:
+    """Of the backward pass that is running."""
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    return compiler is not None and compiler.in_compiled_autograd_region
 
 
 @contextlib.contextmanager

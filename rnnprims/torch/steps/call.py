@@ -6,7 +6,8 @@ capture.py     calls the step: on stand-ins in `rehearsal.py`, or else under `re
 lowering.py    splits a new recording between PyTorch and a cell. It makes `values.py` by
                `rules.py` and `compound.py`
 cell.py        is that cell. `matrix.py` stands in for both where the carry has an inner axis
-plan.py        runs both. With lengths, `rows.py` proves that its nodes keep rows apart
+plan.py        runs both. With lengths, `rows.py` proves that its nodes keep rows apart.
+               `gradient_paths.py` leaves out the gradients that the loop would not have
 """
 
 from __future__ import annotations

@@ -14,11 +14,13 @@ from rnnprims.runtime.lazy import lazy
 from rnnprims.torch import blueprint, context, dispatch
 from rnnprims.torch.operation import Settings
 from rnnprims.torch.steps.cell import Captured
+from rnnprims.torch.steps.gradient_paths import GradientPaths
 from rnnprims.torch.steps.lowering import Lowering
 from rnnprims.torch.steps.matrix import matrix_step
 from rnnprims.torch.steps.recording import (
     CONSTANT,
     INPUT,
+    LEAVES,
     STATE,
     AtenNode,
     Ref,
@@ -32,7 +34,6 @@ from rnnprims.torch.steps.spans import RowAxis, Spans
 
 Tensors = dict[int, Any]  # by node
 Taker = Callable[[Tensors, list[Any], int], Tensor]  # of the nodes, the numbers and T
-_LEAVES = "carry", "x", "closed"
 _reshaped = torch.ops.aten._unsafe_view.default  # not a view to autograd, so `detach_` takes it
 
 
@@ -52,7 +53,7 @@ class StepPlan:
         self._nodes = nodes = list(recording.nodes)
         self._ys, self._device, self._dtype = ys, device, (matrix or lowering.values).dtype
         self.pinned, self._n_carry = lowering.pinned, len(carry)
-        self._leaves = [i for i, node in enumerate(nodes) if node.op in _LEAVES]
+        self._leaves = [i for i, node in enumerate(nodes) if node.op in LEAVES]
         self._xs = [index for index in self._leaves if nodes[index].op == "x"]
         self._draws = [index for index, node in enumerate(nodes) if node.op == "draw"]
         self._states = list(lowering.states)
@@ -69,12 +70,14 @@ class StepPlan:
         }
         self._read: list[tuple[int, Tensor]] = []  # the cell's inputs: nodes, and places in them
         self._takers: list[Taker] = []
-        fed: list[int] = []
+        given: list[int | None] = []  # the node, if any, of each tensor that the kernels take
         if matrix:
-            fed, self._has_functions = [index for index, _ in matrix.inputs], matrix.has_functions
+            given = [*self._states, *(index for index, _ in matrix.inputs)]
+            self._has_functions = matrix.has_functions
             self._read = [(i, matrix.rows_of(i, w)) for i, w in matrix.inputs if nodes[i].kind]
         elif self._states or self._outputs or self._guards:
-            fed = self._bind(Captured(lowering), spans.reverse)
+            given = self._bind(Captured(lowering), spans.reverse)
+        fed = [index for index in given if index is not None]
         roots = [*fed, *lowering.after, *self._draws]
         wanted = ancestors(nodes, roots, lambda index: nodes[index].kind < STATE)
         computed = [i for i in wanted if type(nodes[i].op) is not str and i not in self._outputs]
@@ -84,9 +87,7 @@ class StepPlan:
         )
         self._wanted = {*fed, *ys, *self._checks}
         self._wanted |= {each for index in self._after for each in nodes[index].operands()}
-        # The results whose gradients reach only leaves of init, each with those.
-        reached = enumerate(_reached_leaves(nodes, carry, index) for index in carry + ys)
-        self._from_init = {i: found for i, found in reached if max(found, default=-1) < len(carry)}
+        self._paths = GradientPaths(nodes, carry, ys, [*self._outputs], self._states, given)
 
     @lazy
     def _rows(self) -> RowProof:
@@ -105,8 +106,8 @@ class StepPlan:
             proof.require_leading(self._ys)
         return proof
 
-    def _bind(self, cell: Captured, reverse: bool) -> list[int]:
-        """Gives the nodes that the cell reads."""
+    def _bind(self, cell: Captured, reverse: bool) -> list[int | None]:
+        """Gives the node of each input of the operation."""
         try:
             desc = RnnDesc(cell, cell.x.width, 1, direction="r2l" if reverse else "l2r")
         except TraceError as error:
@@ -119,7 +120,7 @@ class StepPlan:
         self._takers = [self._taker(name, cell.feeds[name]) for name in names]
         fed = [feed for feed in cell.feeds.values() if feed.node is not None]
         self._read = [(f.node, f.index) for f in fed if self._nodes[f.node].kind == INPUT]  # type: ignore
-        return [feed.node for feed in fed]  # type: ignore[misc]
+        return [cell.feeds[name].node for name in names]
 
     def _taker(self, name: str, feed: Any) -> Taker:
         """What gives this input of the operation."""
@@ -195,6 +196,7 @@ class StepPlan:
                     y = spans.filled(y, rows.axes.get(index, RowAxis()))
                 tensors[index] = y
             states = results[len(self._outputs) or int(not self._matrix) :]
+            self._paths.prune(results, states, leaves, spans)
             for leaf, state in zip(self._states, states, strict=False):
                 carry[leaf] = self._as_node(state, leaf)
             for error, faults in zip(self._guards, states[len(self._states) :], strict=False):
@@ -208,11 +210,7 @@ class StepPlan:
         if not is_idle:
             self._check(self._checks, tensors)
         results = carry + [self._stacked(tensors[index], index, spans) for index in self._ys]
-        for place, reached in self._from_init.items():  # the cell gives all its results a history
-            if place < self._n_carry and spans.lengths is not None:  # an empty row keeps its init
-                reached = [*reached, place]
-            if results[place].grad_fn and not any(leaves[i].requires_grad for i in reached):
-                results[place] = results[place].detach()
+        self._paths.detach(results, leaves, spans)
         return results[: self._n_carry], results[self._n_carry :]
 
     def _run_cell(self, tensors: Tensors, numbers: list[Any], spans: Spans) -> Sequence[Tensor]:
@@ -307,17 +305,6 @@ class StepPlan:
             tensors[index] = (
                 torch.stack(found) if is_single else [*map(torch.stack, zip(*found, strict=True))]
             )
-
-
-def _reached_leaves(nodes: list[AtenNode], carry: list[int], result: int) -> list[int]:
-    """By the result's gradient, over any number of steps. Node i is leaf i of the old carry."""
-    roots, found = [result], list[int]()
-    while True:
-        every = ancestors(nodes, roots, lambda index: nodes[index].needs_grad)
-        leaves = [i for i in every if nodes[i].needs_grad and nodes[i].op in _LEAVES]
-        if leaves == found:
-            return found
-        roots, found = [result, *(carry[i] for i in leaves if i < len(carry))], leaves
 
 
 def _arguments(node: AtenNode, tensors: Tensors, numbers: list[Any]) -> tuple[Any, dict[str, Any]]:

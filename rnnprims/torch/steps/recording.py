@@ -22,6 +22,7 @@ aten = torch.ops.aten
 # What a value depends on: closed-over tensors alone; xs and random draws too; the carry too, or a
 # custom Function, which only the cell can differentiate; the gradient that its backward gets.
 CONSTANT, INPUT, STATE, GRADIENT = range(4)
+LEAVES = "carry", "x", "closed"
 
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "zero": 0, "full": None, "fill": None}
 _Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and offset in a storage
