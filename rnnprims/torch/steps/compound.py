@@ -28,6 +28,7 @@ from rnnprims.torch.steps.rules import BILINEAR
 from rnnprims.torch.steps.values import Feed, Values
 
 _MOST_UNKNOWNS = 6  # of a system of equations. Each pair of them has code of its own
+_MOST_SORTED = 16  # units. The work grows as their cube, and with 32 the loop is as fast
 
 
 class Compound:
@@ -86,20 +87,22 @@ class Compound:
         total = self.sum(self._map(abs if order == 1 else lambda v: v * v, x), *args)
         return total if order == 1 else self._map(root, total)
 
-    def _ranks(self, x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
-        """Finite numbers in the order of x, and the largest of those. A finite x is halved, which
-        leaves room for the infinities, and above them for a NaN."""
+    def _ranks(self, x: Tensor) -> Tensor:
+        """Finite numbers in the order of x. A finite x is halved, which leaves room for the
+        infinities, and above them for a NaN."""
         most = torch.finfo(self._values.dtype).max
-        ranks = self._map(lambda v: where(v <= v, clamp(v / 2, -0.75 * most, 0.75 * most), most), x)
-        return ranks, self._over(self._values.peak, ranks, dim, True)
+        return self._map(lambda v: where(v <= v, clamp(v / 2, -0.75 * most, 0.75 * most), most), x)
+
+    def _ranks_and_top(self, x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
+        return (ranks := self._ranks(x)), self._over(self._values.peak, ranks, dim, True)
 
     def _peak(self, x: Tensor, dim: Any) -> Tensor:
         """The largest, with no gradient. A NaN counts as an infinity."""
-        return self._map(lambda rank: 2 * rank, self._ranks(x, dim)[1])
+        return self._map(lambda rank: 2 * rank, self._ranks_and_top(x, dim)[1])
 
     def amax(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
         """Equal maxima share the gradient."""
-        ranks, top = self._ranks(x, dim)
+        ranks, top = self._ranks_and_top(x, dim)
         hits, most = (
             self._map(lambda v, p: flag(v >= p), ranks, top),
             torch.finfo(self._values.dtype).max,
@@ -122,7 +125,8 @@ class Compound:
     def argmax(self, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
         x, dim = (x.flatten(), 0) if dim is None else (x, dim)
         places, last = self._places(x, dim), x.shape[dim]
-        first = self._map(lambda v, p, i: where(v >= p, -i, -last), *self._ranks(x, dim), places)
+        ranks, top = self._ranks_and_top(x, dim)
+        first = self._map(lambda v, p, i: where(v >= p, -i, -last), ranks, top, places)
         return self._map(abs, self._over(self._values.peak, first, dim, keepdim))
 
     def argmin(self, x: Tensor, *args: Any) -> Tensor:
@@ -143,9 +147,40 @@ class Compound:
         )
 
     def topk(self, x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: bool) -> Any:
-        if k != 1:
-            raise Refusal(f"takes the top {k} units", "Take one at a time, or use a Python loop")
-        return (self.max if largest else self.min)(x, dim, True)
+        if k == 1:
+            return (self.max if largest else self.min)(x, dim, True)
+        return self._at_positions(x, dim, torch.arange(k), largest)
+
+    def sort(self, x: Tensor, dim: int = -1, descending: bool = False, **flags: Any) -> Any:
+        return self._at_positions(x, dim, torch.arange(x.shape[dim]), descending)
+
+    def kthvalue(self, x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+        found = self._at_positions(x, dim, torch.tensor([k - 1]), False)
+        return [t if keepdim else t.squeeze(dim) for t in found]
+
+    def _at_positions(self, x: Tensor, dim: int, positions: Tensor, descending: bool) -> Any:
+        """The values and indices at these positions in a stable sort. A unit's position is the
+        number of those that come before it."""
+        if not len(positions):
+            return [x.narrow(dim, 0, 0)] * 2
+        if (size := x.shape[dim]) > _MOST_SORTED:
+            raise Refusal(f"sorts {size} units", f"Sort up to {_MOST_SORTED}, or use a Python loop")
+        x, count = x.movedim(dim, -1), len(positions)
+        fixed, repeated = self._values.fixed, self._values.repeated
+
+        def precedes(other: Expr, own: Expr, is_earlier: Expr) -> Expr:
+            low, high = (own, other) if descending else (other, own)
+            return choose(is_earlier, flag(low <= high), flag(low < high))
+
+        ranks = self._map(cells.stop_gradient, self._ranks(x))
+        pairs = (repeated(ranks, axis, size, is_finite=True) for axis in (-2, -1))
+        before = self._map(precedes, *pairs, fixed(torch.ones(size, size).tril(-1)))
+        own = self._map(cells.stop_gradient, self._values.total(before, is_finite=True))
+        hits = self._map(equal, repeated(own, -2, count, is_finite=True), fixed(positions[:, None]))
+        values = self._map(choose, hits, repeated(x, -2, count), 0)
+        indices = self._map(choose, hits, self._places(x, -1), 0)
+        found = self._values.total(values), self._values.total(indices, is_finite=True)
+        return [each.movedim(-1, dim) for each in found]
 
     def _pick(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         """One element along the axis, at an index that is in range."""
@@ -158,14 +193,40 @@ class Compound:
         x = x[tuple(map(slice, index.shape[:-1]))][..., None, :]
         return self._pick(x, -1, index[..., None])[..., 0].movedim(-1, dim)
 
-    def scatter(self, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-        if (
-            index.shape != x.narrow(dim, 0, 1).shape
-            or self._values.of(value).numel() > index.numel()
-        ):
-            raise Refusal("scatters more than one element along an axis", "Use torch.where")
+    def scatter(self, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+        """Of equal indices the last is written, but each gets the gradient, as in PyTorch."""
+
+        def written(old: Expr, writes: list[tuple[Expr, Expr]]) -> Expr:
+            value = old
+            for new, hit in writes:
+                value = choose(hit, new, value)
+            return with_slopes(value, (old, equal(sum(hit for _, hit in writes), 0)), *writes)
+
+        return self._scatter(written, x, dim, index, source)
+
+    def scatter_add(self, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+        def added(old: Expr, writes: list[tuple[Expr, Expr]]) -> Expr:
+            return sum((choose(hit, new, 0) for new, hit in writes), old)
+
+        return self._scatter(added, x, dim, index, source)
+
+    def _scatter(self, merge: Rule, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+        """`merge` takes an element, and each new one with whether it goes there."""
+        if not index.numel():
+            return x
+        count, source = index.shape[dim], self._values.of(source)
+        if count > _MOST_SORTED or index.select(dim, 0).shape != x.select(dim, 0).shape:
+            what = f"scatters to a part of a tensor, or over {_MOST_SORTED} units along an axis"
+            raise Refusal(what, "Use torch.where")
         self._check(index, x.shape[dim], RuntimeError)
-        return self._map(choose, self._map(equal, index, self._places(x, dim)), value, x)
+        source = source[tuple(map(slice, index.shape))] if source.dim() else source
+
+        def merged(old: Expr, place: Expr, *given: Expr) -> Expr:
+            hits = (equal(each, place) for each in given[:count])
+            return merge(old, [*zip(given[count:], hits, strict=True)])
+
+        columns = *index.split(1, dim), *source.expand(index.shape).split(1, dim)
+        return self._map(merged, x, self._places(x, dim), *columns)
 
     def embedding(self, weight: Tensor, index: Tensor, padding: int = -1, *flags: bool) -> Tensor:
         if any(flags):

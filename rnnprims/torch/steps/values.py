@@ -261,14 +261,21 @@ class Values:
         order = self.order(rows_of(tags).amin(-1))
         return order, tags.reshape(-1, tags.shape[-1])[order]
 
-    def total(self, tags: Tensor) -> Tensor:
+    def repeated(self, tags: Tensor, axis: int, count: int, is_finite: bool = False) -> Tensor:
+        """Along a new axis. It is made by a product, and so is cut nowhere."""
+        tags = torch.stack([tags] * count, axis)
+        order = self.order(rows_of(tags))
+        value = self.gather(tags.flatten()[order], by_product=_FINITE if is_finite else True)
+        return self.tags(value, order, tags.shape)
+
+    def total(self, tags: Tensor, is_finite: bool = False) -> Tensor:
         """Over the last axis."""
         order, table = self._vectors(tags)
         _, groups, length = table.shape
         if groups > _MOST_NARROW:
             columns = torch.arange(groups * length)
             value = self._by_matrix(
-                self.gather(table.flatten(1)), groups, columns // length, columns
+                self.gather(table.flatten(1)), groups, columns // length, columns, is_finite
             )
         else:
             sums = [self.compute(cells.total, self.gather(t), width=1) for t in table.unbind(1)]

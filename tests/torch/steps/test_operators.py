@@ -288,6 +288,25 @@ OPERATORS = {
         h + torch.logaddexp(*[h.detach().masked_fill(h > 0, -torch.inf)] * 2).exp()
     ),
     "tables": lambda h, w: h * w.m[h.topk(1).indices[:, 0]] + w.v[h.argmin(1) - H][:, None],
+    "sorts": lambda h, w: (
+        h.sort().values * h.argsort(1, True)
+        + heads(h).sort(1, descending=True).values.flatten(1)
+        + h.kthvalue(2).values[:, None] * h.kthvalue(H, 1, True).indices
+    ),
+    "a sort with ties": lambda h, w: (
+        sum(h.relu().masked_fill(h > 1, torch.inf).sort(stable=True)).clamp(max=9)
+        + h.masked_fill(h > 0, torch.nan).argsort(dim=1, descending=True, stable=True)
+    ),
+    "experts": lambda h, w: torch.zeros_like(h).scatter(
+        1, (top := h.topk(2)).indices, top.values.softmax(1)
+    ),
+    "winners": lambda h, w: (
+        h * (h >= h.topk(3).values[:, -1:]) + h.scatter(1, h.topk(2, largest=False).indices, 0.5)
+    ),
+    "equal indices": lambda h, w: (
+        h.scatter_add(1, index := (h[:, :4] > 0).long(), h[:, 2:] ** 2)
+        * h.scatter(1, index, h[:, 1:5])
+    ),
     "triangles": lambda h, w: ((h[..., None] * w.v).tril(-1) + h.diag_embed() @ w.m).sum(1),
     "edges": lambda h, w: F.pad(h[:, None, 2:], (1, 1), "reflect")[:, 0],
     "a best path": lambda h, w: (h[..., None] + w.m).max(1)[0] + (h[..., None] + w.m).logsumexp(1),
@@ -361,7 +380,7 @@ def test_a_single_row(name):
     check_operator(name, 1)
 
 
-@pytest.mark.parametrize("name", ["softmax of many", "functions", "rounding"])
+@pytest.mark.parametrize("name", ["softmax of many", "functions", "rounding", "experts"])
 def test_an_operator_on_the_kernels(name):
     check_operator(name, 4)
 
