@@ -63,7 +63,7 @@ def _retraced(desc: RnnDesc, engine: str, equations: Any) -> Passes:
     def as_released(listing: str) -> str:
         return listing.replace("\nside input attention", "").replace("'side'", "'attention'")
 
-    now = equations_of(desc)
+    now = equations and equations_of(desc)  # none were stored for a user's activation
     check_equations(desc, now and tuple((as_released(p[0]), *p[1:]) for p in now), equations)
     return Passes(desc, engine)
 

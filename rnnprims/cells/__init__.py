@@ -42,6 +42,7 @@ from rnnprims.cells.min_gru import MinGru
 from rnnprims.cells.rnn import Rnn
 from rnnprims.cells.slstm import SLstm
 from rnnprims.cells.sru import Sru
+from rnnprims.cells.standard import StandardCell
 from rnnprims.cells.trace import Step
 from rnnprims.runtime import pickling
 
@@ -49,6 +50,16 @@ BUILT_IN = {
     cell.__name__: cell
     for cell in (Rnn, Lstm, Gru, LayerNormLstm, LayerNormGru, SLstm, MinGru, Sru)
 }
+
+
+def is_built_in(cell: Cell) -> bool:
+    """Whether its name and options give its equations. A subclass may have others, and so may
+    that of an activation."""
+    if type(cell) not in BUILT_IN.values():
+        return False
+    roles = cell.roles(False) + cell.roles(True) if isinstance(cell, StandardCell) else ()
+    return all(type(each).__call__ is Activation.__call__ for each in roles)
+
 
 __all__ = [
     "Activation",

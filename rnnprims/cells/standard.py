@@ -49,8 +49,6 @@ class StandardCell(Cell, options.Checked):
         if len(entries) not in (1, roles):
             raise ValueError(f"{name}: expected one per role ({roles}), found {len(entries)}")
         chosen = [item if isinstance(item, Activation) else Activation(item) for item in entries]
-        if any(type(item) is not Activation for item in chosen):  # a file holds only its fields
-            raise TypeError(f"{name}: expected no subclass of Activation. Write a Cell")
         return tuple(chosen * (roles // len(chosen)))
 
     def roles(self, reverse: bool) -> tuple[Activation, ...]:

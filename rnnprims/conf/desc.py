@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
-from rnnprims.cells import BUILT_IN, digest
+from rnnprims.cells import digest, is_built_in
 from rnnprims.cells.base import Cell, Traced, trace
 from rnnprims.cells.gru import Gru
 from rnnprims.cells.lstm import Lstm
@@ -307,8 +307,8 @@ class RnnDesc(options.Checked):
 
 def cell_digest(desc: RnnDesc) -> list[float] | None:
     """Of a user's cell as it was traced, in each direction and mode. None for a built-in one."""
-    is_built_in = type(desc.cell) in BUILT_IN.values()
-    return None if is_built_in else digest.digest_of(desc._programs + desc._training_programs)
+    programs = desc._programs + desc._training_programs
+    return None if is_built_in(desc.cell) else digest.digest_of(programs)
 
 
 def check_cell_digest(desc: RnnDesc, stored: list[float] | None) -> None:

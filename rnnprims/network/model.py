@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rnnprims.cells import BUILT_IN
+from rnnprims.cells import is_built_in
 from rnnprims.conf.chain import ChainConf, inference_conf
 from rnnprims.conf.desc import RnnDesc, programs_of
 from rnnprims.conf.layout import lay_out_weights
@@ -27,7 +27,7 @@ from rnnprims.weights.rounding import real_values, stored_form
 
 def equations_of(desc: RnnDesc) -> Any:
     """What a user's cell computed when `desc` traced it. Built-in cells cannot change."""
-    return None if type(desc.cell) in BUILT_IN.values() else desc._equations
+    return None if is_built_in(desc.cell) else desc._equations
 
 
 def check_equations(desc: RnnDesc, found: object, expected: object) -> None:

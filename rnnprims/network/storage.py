@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnprims.cells import BUILT_IN, Activation, Cell
+from rnnprims.cells import BUILT_IN, Activation, Cell, is_built_in
 from rnnprims.cells.activations import ONNX_FORMULAS
 from rnnprims.conf.desc import RnnDesc, cell_digest, check_cell_digest, input_dtype, programs_of
 from rnnprims.conf.layout import plain_shapes
@@ -72,7 +72,7 @@ def _contents(saved: SavedNetwork) -> tuple[dict[str, Any], dict[str, Any]]:
     header = {
         "format": FORMAT,
         "version": version,
-        "class": saved.kind,
+        "class": saved.kind if is_built_in(desc.cell) else "Network",
         "cell": _describe_cell(desc.cell),
         "network": {key: getattr(desc, key) for key in _network_keys(version)},
         "initial_state": saved.initial_state is not None,
@@ -209,7 +209,7 @@ def _record(name: str, value: Any, keys: Collection[str]) -> dict[str, Any]:
 
 def _describe_cell(cell: Cell) -> dict[str, Any]:
     name = type(cell).__name__
-    if type(cell) is not BUILT_IN.get(name):  # a subclass may have other equations
+    if not is_built_in(cell):
         return {"type": "user", "name": name, "gates": [*cell.gates], "states": [*cell.states]}
     values = {key: getattr(cell, key) for key in CELL_KEYS[name]}
     for key in values.keys() & _ACTIVATION_KEYS:

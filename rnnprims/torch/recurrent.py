@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
-from rnnprims.cells import BUILT_IN, Cell
+from rnnprims.cells import Cell, is_built_in
 from rnnprims.conf.checks import split_state
 from rnnprims.conf.desc import RnnDesc, cell_digest, check_cell_digest, programs_of
 from rnnprims.conf.ports import by_name, side_arguments
@@ -90,8 +90,7 @@ class Recurrent(KernelModule):
         """With the descriptor's arguments, and a digest of the equations that the module runs."""
         state = {name: value for name, value in super().__getstate__().items() if name not in _MADE}
         arguments = {f.name: getattr(self._desc, f.name) for f in fields(RnnDesc) if f.init}
-        is_built_in = type(self._desc.cell) in BUILT_IN.values()
-        digest = None if is_built_in else cell_digest(self._plans[0].desc)
+        digest = None if is_built_in(self._desc.cell) else cell_digest(self._plans[0].desc)
         return state | {"_desc": (arguments, digest)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -68,8 +68,3 @@ def test_a_subclass_that_gives_an_option_another_default_keeps_its_check():
     assert Clipped(cell_clip=0).cell_clip is None
     with pytest.raises(ValueError, match="cell_clip: expected"):
         Clipped(cell_clip=-1)
-
-
-def test_an_activation_that_no_file_could_hold_is_refused():
-    with pytest.raises(TypeError, match="activations: expected no subclass"):
-        Lstm(activations=type("Own", (Activation,), {})("tanh"))

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 import rnnprims as rp
-from rnnprims.cells import BUILT_IN, Lstm
+from rnnprims.cells import BUILT_IN, Activation, Lstm
 from rnnprims.network import storage
 from tests.support import gold, problems
 from tests.support.isolation import isolated
@@ -97,6 +97,30 @@ def test_a_user_cell_is_given_to_load(cell, precision, path):
 def refused(path, cause, **keywords):
     with pytest.raises(ValueError, match=f"^{re.escape(str(path))}: .*{cause}"):
         rp.load(path, **keywords)
+
+
+class Doubled(Activation):
+    def __call__(self, step, x):
+        return 2 * super().__call__(step, x)
+
+
+class Preset(Activation):
+    def __init__(self):
+        super().__init__("leaky_relu", 0.25)
+
+
+@pytest.mark.parametrize("activation", [Doubled("tanh"), Preset()], ids=["own", "preset"])
+def test_a_subclass_of_an_activation_is_not_lost(activation, path):
+    net = rp.RNN(3, 5, direction="bi_sum", reverse_activations=activation, seed=0)
+    net.save(path)
+    cell = net.desc.cell if isinstance(activation, Doubled) else None
+    for loaded in pickle.loads(pickle.dumps(net)), rp.load(path, cell=cell):
+        assert_same_bits(loaded(X), net(X))
+    if cell:
+        with pytest.raises(ValueError, match="cell: expected an instance"):
+            rp.load(path)
+        with pytest.raises(ValueError, match="cell: expected the equations"):
+            rp.load(path, cell=rp.cells.Rnn())
 
 
 def test_the_cell_must_be_the_right_one(path):
