@@ -3,7 +3,7 @@ import importlib.util
 import os
 import signal
 import sys
-import zlib
+from collections import Counter
 
 import pytest
 
@@ -50,10 +50,20 @@ def pytest_runtest_setup(item):
     for name, is_here in SYSTEMS.items():
         if not is_here and item.get_closest_marker(name):
             pytest.skip(f"needs {name}")
-    if (slow := item.get_closest_marker("slow")) and not os.environ.get("RNNPRIMS_TEST_SLOW"):
-        one_in = slow.kwargs.get("one_in")
-        if not one_in or zlib.crc32(item.name.encode()) % one_in:
-            pytest.skip("set RNNPRIMS_TEST_SLOW=1")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Of a slow test's cases that are left by now, `one_in` keeps the first and each nth after."""
+    asks = any(config.getoption(name, False) for name in ("gpu_only", "every_family"))
+    if asks or os.environ.get("RNNPRIMS_TEST_SLOW"):
+        return
+    counts = Counter()
+    for item in items:
+        if slow := item.get_closest_marker("slow"):
+            if not (one_in := slow.kwargs.get("one_in")) or counts[item.function] % one_in:
+                item.add_marker(pytest.mark.skip("set RNNPRIMS_TEST_SLOW=1"))
+            counts[item.function] += 1
 
 
 @pytest.fixture(autouse=True, scope="module")
