@@ -129,7 +129,7 @@ class Checks:
             raise ValueError("lengths: expected None, since batch_sizes gives the lengths")
         state = given.state_out if given.state is None else given.state
         form, sizes = find_form(
-            self._convention.forms, self._x.axes[-1], given.x.shape, given.batch_sizes, state
+            self._convention.forms, self._x.axes[-1], given.x.shape, given.batch_sizes, state, name
         )
         most = MAX_SIZE if sizes.batch else sizes.steps, MAX_SIZE  # no rows run no steps
         if self._convention.has_capacity:

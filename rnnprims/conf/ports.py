@@ -200,7 +200,7 @@ def data_ports(desc: RnnDesc, form: Form, forward: bool = True, dtype: str = "")
     if forward:
         ports += [
             Port("y", "out", y_dtype, y_axes, result),
-            *side_outputs("side_outputs", "y", result),
+            *side_outputs("side_outputs", "out", result),
             *states("state", "state", FINITE * bool(scheme)),
             *states("state_out", "state_out", result),
             *side_inputs("side_inputs", REQUIRED),

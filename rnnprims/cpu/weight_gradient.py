@@ -142,7 +142,9 @@ def _pack_source(tile: _WeightTile, begin: int, end: int) -> None:
     widens = plan.caller.read_x and tile.gemm.source == FROM_INPUT and tile.job.first_layer == 0
     start = start // 2 if widens else start  # the caller's x is bfloat16
     rows = local(_Addresses)
-    for index in range(end - begin + _ROWS_AHEAD if begin < end else 0):
+    if begin >= end:
+        return
+    for index in range(end - begin + _ROWS_AHEAD):
         set_word(rows, index, _source_row(tile, min(begin + index, tile.rows - 1)) + start)
     for index in range(end - begin):
         row, later = word(rows, index), word(rows, index + _ROWS_AHEAD)

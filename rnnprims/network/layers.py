@@ -343,12 +343,13 @@ class Network(Generic[State]):
         `pullback(dy, dstate=None)` returns the gradients `.x`, `.state`, `.weights`,
         `.attention` and `.side_inputs`. It may be called many times. A `dy` of None is zeros.
         """
+        side_arguments(self.desc, side_inputs, attention=attention)  # a primitive takes other names
+        sides: dict[str, Any] = {"attention": attention, **side_inputs}
         backend, dtype = self._model.backend_of(x), self._dtype
         own_x = backend.copy(backend.convert("x", x, dtype))  # the pullback outlives the caller's
         if state is None and self._initial_state:
             state = self._default_state(own_x, batch_sizes)
         forward, backward, packed = self._model.training
-        sides: dict[str, Any] = {"attention": attention, **side_inputs}
         result = forward(
             packed, own_x, state, lengths, batch_sizes=batch_sizes, resets=resets, mask=mask,
             seed=seed, **sides,

@@ -82,7 +82,9 @@ class DropIn(KernelModule):
             outputs = dispatch.run(
                 route, settings, inputs, first_state, frozen, packed, narrow, None, resets, mask
             )
-        except (TypeError, ValueError):
+        except (TypeError, ValueError) as error:
+            if str(error).startswith(("resets", "mask")):
+                raise
             # torch.nn words the error, since callers may catch it. But its fused kernels trust the
             # shapes of the parameters.
             blueprint.find(settings.network).check_shapes(parameters)

@@ -17,6 +17,7 @@ from rnnprims.conf.ports import (
     Convention,
     Form,
     Size,
+    data_ports,
     sequence_forms,
 )
 from rnnprims.engine import Entry
@@ -81,7 +82,8 @@ class Operation:
         self._y = UNWANTED if plan.one_step else None
         self._side_sizes = interface_of(desc).output_sizes[1:]
         self._is_bare = len(desc.state_sizes) == 1  # an entry takes and gives one state bare
-        states, names = ["state"] * len(desc.state_sizes), [] if frozen else plan.names
+        ports = data_ports(desc, sequence_forms(desc)[0])
+        states, names = [p.name for p in ports if p.role == "state"], [] if frozen else plan.names
         self._names = ["input", *names, *states * stateful, *programs_of(desc)[0].side_inputs]
         first_side = 1 + len(names) + len(states) * stateful
         self._parameters, self._states = slice(1, 1 + len(names)), slice(1 + len(names), first_side)
@@ -90,7 +92,7 @@ class Operation:
             _CELL_FORMS if plan.one_step else sequence_forms(desc),
             "" if frozen else plan.order,
             converts=True,
-            names=(("x", ("input",)), ("state", (*states,)), ("parameters", (*names,))),
+            names=(("x", ("input",)), ("parameters", (*names,))),
         )
         self._entries: dict[tuple[str, bool], Entry] = {}
 

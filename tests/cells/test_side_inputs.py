@@ -80,6 +80,8 @@ def test_one_that_is_missing_unknown_or_misshapen_is_named(problem):
         net(x, elapsed=sides["elapsed"])
     with pytest.raises(TypeError, match=r"^gian: expected None"):
         net(x, gian=1, **sides)
+    with pytest.raises(TypeError, match=r"^workspace: expected None"):  # a primitive takes it
+        net.vjp(x, workspace=np.zeros(10**6, np.uint8), **sides)
     with pytest.raises(ValueError, match=r"^elapsed: expected shape \(6, 3\), found \(3, 6\)"):
         net.vjp(x, gain=sides["gain"], elapsed=sides["elapsed"].T)
 

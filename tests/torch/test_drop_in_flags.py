@@ -82,6 +82,11 @@ def test_a_converted_model_still_takes_resets_as_an_input(convert):
     torch.testing.assert_close(converted(x, flags["resets"]), expected)
 
 
+def test_a_misshapen_flag_is_named_even_with_no_steps():
+    with pytest.raises(ValueError, match=r"resets: expected shape \(0, 3\)"):
+        LSTM(C, H)(torch.zeros(0, N, C), resets=torch.ones(T, N, dtype=torch.bool))
+
+
 def test_flags_are_never_ignored():
     class Checked(LSTM):
         def check_input(self, input, batch_sizes): ...

@@ -135,7 +135,7 @@ def test_dropout_is_for_training_and_autocast_narrows_the_outputs():
 @pytest.mark.parametrize(
     ("keywords", "error", "name"),
     [
-        ({"input": randn(3, 2, 4)}, ValueError, "x"),
+        ({"input": randn(3, 2, 4)}, ValueError, "input"),
         ({"input": torch.ones(3, 2, 3)}, TypeError, "input"),
         ({"input": [[1.0]]}, TypeError, "input"),
         ({"state": randn(1, 3, 5)}, ValueError, "state"),
