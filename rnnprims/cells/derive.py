@@ -33,6 +33,7 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "sin": lambda g, y, a: (g * expr.cos(a),),
     "cos": lambda g, y, a: (-g * expr.sin(a),),
     "mean": lambda g, y, a: (g,),  # `gradients` has averaged g
+    "total": lambda g, y, a, units: (g * units, None),
     "inner_sum": lambda g, y, a: (g,),
     "stop": lambda g, y, a: (None,),
     "custom": lambda g, y, value, source, rule, incoming: (
@@ -43,7 +44,8 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     ),
 }
 _UNBOUNDED = ("div", "sqrt", "exp", "expm1", "log", "log1p")  # in value or slope, on modest input
-_PASSING = ("add", "sub", "neg", "abs", "where", "mean", "inner_sum")  # they multiply nothing
+# Their rules multiply by nothing that may be infinite.
+_PASSING = ("add", "sub", "neg", "abs", "where", *expr.REDUCTIONS, "inner_sum")
 
 
 def substituted(rule: Expr, incoming: Expr, gradient: Expr) -> Expr:
@@ -59,7 +61,7 @@ def gradients(
 
     A uniform value is the same in all units of a row, and its gradient is the sum of one term for
     each unit. Replacing each term by their mean keeps that sum. This is done for values that are
-    computed from a mean, so that their rules run once for a row and not once for each unit.
+    computed from a reduction, so that their rules run once for a row and not once for each unit.
     A value that is broadcast along the inner axis gets the sum over that axis.
     """
     by_node: dict[Expr, Expr] = {}
@@ -81,10 +83,8 @@ def gradients(
             accumulate(by_place, node.payload, by_node[node])
             continue
         gradient = by_node[node]
-        follows_from_mean = node in uniform and expr.has_mean([node])
-        if follows_from_mean and gradient not in expr.uniform_nodes(
-            expr.walk([gradient]), is_uniform
-        ):
+        is_reduced = node in uniform and expr.has_reduction([node])
+        if is_reduced and gradient not in expr.uniform_nodes(expr.walk([gradient]), is_uniform):
             gradient = expr.mean(gradient)
         terms = _RULES[node.op](gradient, node, *node.args)
         for arg, term in zip(node.args, terms, strict=True):

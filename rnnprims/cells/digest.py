@@ -36,6 +36,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": np.vectorize(math.erf),
     "mean": lambda x: _finite(x).mean(axis=1, keepdims=True),
+    "total": lambda x, units: _OPERATIONS["mean"](x) * units,
     "stop": lambda x: (x + 0 * _SIZES)[_EVEN_ROWS],
     "incoming": lambda *_: _SIZES * _made_up("gradient", units=1),
     "custom": lambda x, source, rule, _: x + _finite(rule * (source - _OPERATIONS["stop"](source))),

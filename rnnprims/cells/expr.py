@@ -25,7 +25,9 @@ from typing import Any, NoReturn, TypeAlias
 from rnnprims.runtime import options
 
 COMPARISONS = ("less", "less_equal")
-ACROSS_UNITS = ("mean", "total", "cat", "split", "dense", "shaped", "inner_sum")
+# Over a row's units. In a stage, a total has their number as a second argument.
+REDUCTIONS = ("mean", "total")
+ACROSS_UNITS = (*REDUCTIONS, "cat", "split", "dense", "shaped", "inner_sum")
 FUNCTIONS = ("sqrt", "tanh", "sigmoid", "exp", "expm1", "log", "log1p", "erf", "sin", "cos")
 
 
@@ -376,19 +378,19 @@ def without_marks(roots: Iterable[Expr]) -> dict[Expr, Expr]:
 
 
 def dependents(
-    nodes: Iterable[Expr], is_source: Callable[[Expr], bool], ending: str = ""
+    nodes: Iterable[Expr], is_source: Callable[[Expr], bool], *endings: str
 ) -> dict[Expr, None]:
-    """Those of a `walk` that are sources or depend on one, but not through an `ending` op."""
+    """Those of a `walk` that are sources or depend on one, but not through such an op."""
     found: dict[Expr, None] = {}
     for node in nodes:
-        if node.op != ending and (is_source(node) or not found.keys().isdisjoint(node.args)):
+        if node.op not in endings and (is_source(node) or not found.keys().isdisjoint(node.args)):
             found[node] = None
     return found
 
 
 def uniform_nodes(nodes: Sequence[Expr], is_uniform: Callable[[Any], bool]) -> set[Expr]:
     """Those of a `walk` that are the same in all units of a row, given the places that are."""
-    varying = dependents(nodes, lambda n: n.op == "load" and not is_uniform(n.payload), "mean")
+    varying = dependents(nodes, lambda n: n.op == "load" and not is_uniform(n.payload), *REDUCTIONS)
     return set(nodes).difference(varying)
 
 
@@ -397,8 +399,8 @@ def inner_nodes(nodes: Sequence[Expr], has_inner: Callable[[Any], bool]) -> dict
     return dependents(nodes, lambda n: n.op == "load" and has_inner(n.payload), "inner_sum")
 
 
-def has_mean(roots: Iterable[Expr]) -> bool:
-    return any(node.op == "mean" for node in walk(roots))
+def has_reduction(roots: Iterable[Expr]) -> bool:
+    return any(node.op in REDUCTIONS for node in walk(roots))
 
 
 def listing(roots: Iterable[Expr]) -> str:

@@ -176,12 +176,21 @@ def elementwise(dtype: str) -> dict[str, Rule]:
         return cells.stop_gradient(where(abs(x) < whole, where(x > 0, size, 0 * x - size), x))
 
     def floor(x: Expr) -> Expr:
-        return nearest(x) - flag(nearest(x) > x)
+        return (near := nearest(x)) - flag(near > x)
 
     def trunc(x: Expr) -> Expr:
         return where(x < 0, -floor(-x), floor(x))
 
-    def raised(x: Expr, p: Expr) -> Expr:
+    def snapped(value: Expr, ulps: Any) -> Expr:
+        """To a number with half the bits, if one is this near. So 2 ** 3 is not just below 8."""
+        scale = where(abs(value) > 1, 2.0**-32, 1)
+        gap = cells.stop_gradient(halves(value * scale)[0] / scale - value)
+        return value + where(abs(gap) < abs(value) * (ulps / whole), gap, 0)
+
+    def exp_of_product(exponent: Expr) -> Expr:
+        return snapped(exp(exponent), 2 + 2 * abs(exponent))
+
+    def raised(x: Expr, p: Expr, exp: Rule = exp) -> Expr:
         exponent = p * log(abs(x))  # which is 0 even for an infinity or a NaN, if one factor is
         size = exp(where(exponent <= exponent, exponent, choose(is_one(x, p), 0, math.nan)))
         size = where(x < 0, where(x > -math.inf, where(p > floor(p), math.nan, size), size), size)
@@ -192,7 +201,8 @@ def elementwise(dtype: str) -> dict[str, Rule]:
 
     def power(x: Expr, p: Expr) -> Expr:
         by_x = choose(equal(p, 0), 0, p * raised(x, p - 1))
-        by_p = choose(equal(x, 0) * flag(p >= 0), 0, (value := raised(x, p)) * log(x))
+        value = raised(x, p, exp_of_product)
+        by_p = choose(equal(x, 0) * flag(p >= 0), 0, value * log(x))
         return with_slopes(choose(equal(p, 1), x, value), (x, by_x), (p, by_p))
 
     def halves(x: Expr) -> tuple[Expr, Expr]:
@@ -264,9 +274,9 @@ def elementwise(dtype: str) -> dict[str, Rule]:
         "lerp": lambda a, b, w: where(abs(w) < 0.5, a + w * (b - a), b + (w - 1) * (b - a)),
         "reciprocal": lambda x: 1 / x,
         "rsqrt": lambda x: 1 / sqrt(x),
-        "exp2": lambda x: exp(x * math.log(2)),
-        "log2": lambda x: log(x) / math.log(2),
-        "log10": lambda x: log(x) / math.log(10),
+        "exp2": lambda x: exp_of_product(x * math.log(2)),
+        "log2": lambda x: snapped(log(x) / math.log(2), 2),
+        "log10": lambda x: snapped(log(x) / math.log(10), 2),
         "logit": logit,
         "expm1": _expm1,
         "log1p": _through_zero(log1p, -0.5),

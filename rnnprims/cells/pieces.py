@@ -4,11 +4,11 @@ Elementwise work commutes with slicing. So each value is cut wherever anything t
 a piece of it is the same work on pieces of its leaves: columns of a dense layer's weights, of a
 state, of an input or of a vector. A dense layer on several pieces is a sum of products.
 
-The result has three kinds of node beside the elementwise ones:
+The result has these kinds of node beside the elementwise ones:
 
-    leaf     payload `Leaf`
-    affine   payload `Affine`; its arguments are the operands
-    mean     payload: the width of its argument
+    leaf          payload `Leaf`
+    affine        payload `Affine`; its arguments are the operands
+    mean, total   payload: the width of its argument
 """
 
 import collections
@@ -64,7 +64,7 @@ def widths_of(nodes: Iterable[Expr], known: dict[Expr, int | None]) -> dict[Expr
         sizes = [known[arg] for arg in node.args]
         if node.op in ("source", "dense"):
             known[node] = node.payload.width
-        elif node.op in ("mean", "total"):
+        elif node.op in expr.REDUCTIONS:
             known[node] = 1
         elif node.op == "cat":
             known[node] = sum(size or 1 for size in sizes)
@@ -98,7 +98,7 @@ def _check_count(count: int, most: int, what: str) -> None:
     if count > most:
         raise TraceError(
             f"equations: expected cat and split to make at most {most} {what}. "
-            "A state that shifts by a few units is cut into pieces of that size"
+            "A value that meets itself shifted by a few units is cut into pieces of that size"
         )
 
 
@@ -106,7 +106,7 @@ class Cutter:
     """Attributes:
     states: the pieces of the new states, cut as the old ones are.
     outputs: those of the outputs.
-    scalars: the cell's, and further ones for the shares of a sum.
+    scalars: the cell's, and further ones for the widths of sums.
     """
 
     def __init__(
@@ -150,7 +150,7 @@ class Cutter:
                 start, stop = _bounds(node, self.widths[node.args[0]] or 1)
                 pending += (node.args[0], start), (node.args[0], stop)
                 overlaps.append((node.args[0], node, start))
-            elif node.op not in ("dense", "mean", "total"):
+            elif node.op not in ("dense", *expr.REDUCTIONS):
                 overlaps += [(node, a, 0) for a in node.args if self.widths[a] == self.widths[node]]
         shifts, count = collections.defaultdict(list), 0
         for whole, part, start in overlaps:
@@ -183,8 +183,8 @@ class Cutter:
                 if start < (self.widths[arg] or 1):
                     return self._piece(arg, start)
                 start -= self.widths[arg] or 1
-        if op in ("mean", "total"):
-            return self._sum(args[0], (self.widths[args[0]] or 1) if op == "mean" else 1)
+        if op in expr.REDUCTIONS:
+            return self._reduced(op, args[0])
         if op == "draw":  # for the units of its argument
             return self._leaf(Leaf(Given("draw", node.payload, None), start, stop - start))
         if op == "spread":  # over those of its second
@@ -216,16 +216,21 @@ class Cutter:
         _check_count(self._n_products, _MOST_PRODUCTS, "products of pieces")
         return Expr("affine", tuple(operands), Affine(stop - start, tuple(products), of_x))
 
-    def _sum(self, value: Expr, divisor: int) -> Expr:
-        by_width = collections.defaultdict(list)
+    def _reduced(self, op: str, value: Expr) -> Expr:
+        """A total is never a mean times the width, since counts and picked values must be exact."""
+        by_width, whole = collections.defaultdict(list), self.widths[value] or 1
         for start, stop in self._ranges(value):
             by_width[stop - start].append(self._piece(value, start))
         terms = []
         for width, (first, *others) in by_width.items():
             term = sum(others, first)
-            term = Expr("mean", (term,), width) if width > 1 else term
-            terms.append(term if width == divisor else term * scalar(self.scalars, width / divisor))
-        return sum(terms[1:], terms[0])
+            if width == whole > 1 and op == "mean":
+                return Expr("mean", (term,), width)
+            if width > 1:
+                term = Expr("total", (term, scalar(self.scalars, width)), width)
+            terms.append(term)
+        total = sum(terms[1:], terms[0])
+        return total / scalar(self.scalars, whole) if op == "mean" and whole > 1 else total
 
 
 def scalar(scalars: list[float], value: float) -> Expr:

@@ -156,9 +156,9 @@ class Stage:
     adds_to_diff_operand: bool = False  # backward has written to it before the GEMM
 
     @lazy
-    def has_means(self) -> bool:
+    def has_reduction(self) -> bool:
         """Its postgemms then work on whole rows."""
-        return expr.has_mean(value for _, value in self.forward + self.backward)
+        return expr.has_reduction(value for _, value in self.forward + self.backward)
 
 
 @dataclass(frozen=True, eq=False)

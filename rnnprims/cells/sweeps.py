@@ -1,8 +1,8 @@
-"""Orders a postgemm that takes means into *sweeps* over the units of one row.
+"""Orders a postgemm that takes means or totals into *sweeps* over the units of one row.
 
-A mean needs every unit, so what follows from it waits for the next sweep. Only the last sweep
-writes the stage's results. A value that a later sweep needs again is recomputed there or, if that
-is costly, kept in a temporary.
+Such a *reduction* needs every unit, so what follows from it waits for the next sweep. Only the last
+sweep writes the stage's results. A value that a later sweep needs again is recomputed there or, if
+that is costly, kept in a temporary.
 """
 
 from typing import NamedTuple
@@ -16,23 +16,25 @@ _MOST_RECOMPUTED = 4  # cheap operations
 
 
 class Sweep(NamedTuple):
-    """Its values have no mean in them, but loads of what earlier sweeps left."""
+    """Its values have no reduction in them, but loads of what earlier sweeps left."""
 
     shared: Assignments  # first, in order and once for the row: places of the buffer "shared"
     assignments: Assignments  # for each unit
-    means: Assignments  # each "shared" place gets the mean of its value over the units
+    reductions: Assignments  # each "shared" place gets the sum of its value over the units
+    means: frozenset[Place]  # those of the places that are then divided by the number of units
 
 
 def sweeps_of(assignments: Assignments) -> list[Sweep]:
-    """One sweep, and one more for each mean in the longest chain of means."""
+    """One sweep, and one more for each reduction in their longest chain."""
     nodes = expr.walk(value for _, value in assignments)
     uniform = expr.uniform_nodes(nodes, is_uniform)
     level: dict[Expr, int] = {}  # the first sweep that can know each value
     for node in nodes:
-        level[node] = max((level[arg] for arg in node.args), default=0) + (node.op == "mean")
-    means = [node for node in nodes if node.op == "mean"]
+        level[node] = max((level[arg] for arg in node.args), default=0)
+        level[node] += node.op in expr.REDUCTIONS
+    sums = [node for node in nodes if node.op in expr.REDUCTIONS]
     last = max(level.values(), default=0)
-    roots = [[m.args[0] for m in means if level[m] == index + 1] for index in range(last)]
+    roots = [[m.args[0] for m in sums if level[m] == index + 1] for index in range(last)]
     roots.append([value for _, value in assignments])
 
     derived = [n for n in nodes if n in uniform and level[n] and n.op not in expr.COMPARISONS]
@@ -48,17 +50,17 @@ def sweeps_of(assignments: Assignments) -> list[Sweep]:
             rewritten[n] = expr.load(ready[n]) if n in ready else copy
         temporaries = [(temporary[node], node) for node in kept if kept[node] == index]
         written = assignments if index == last else temporaries
+        taken = [node for node in sums if level[node] == index + 1]
         sweeps.append(
             Sweep(
                 shared=tuple(
                     (shared[n], Expr(n.op, tuple(rewritten[arg] for arg in n.args)))
                     for n in derived
-                    if level[n] == index and n.op != "mean"
+                    if level[n] == index and n.op not in expr.REDUCTIONS
                 ),
                 assignments=tuple((p, rewritten[v]) for p, v in written),
-                means=tuple(
-                    (shared[m], rewritten[m.args[0]]) for m in means if level[m] == index + 1
-                ),
+                reductions=tuple((shared[m], rewritten[m.args[0]]) for m in taken),
+                means=frozenset(shared[m] for m in taken if m.op == "mean"),
             )
         )
     return sweeps

@@ -83,7 +83,7 @@ class StagePlan(Relocatable):
 
     gemm: Gemm  # in a backward plan, with the transposed weights. It may have no panels
     postgemm: KernelNumber  # 0 if it has nothing to do
-    has_means: int  # so the postgemm takes whole rows
+    has_reduction: int  # so the postgemm takes whole rows
     operand: int  # offset in the gate row, or FROM_H
     target: int
     adds: int  # to what its result holds. Otherwise that starts from the bias, or backward from 0

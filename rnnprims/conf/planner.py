@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from rnnprims.cells import dropout
-from rnnprims.cells.expr import has_mean
+from rnnprims.cells.expr import has_reduction
 from rnnprims.cells.program import Link, Origin, Place
 from rnnprims.conf import blocking, plan, small
 from rnnprims.conf.desc import INTEGER_DTYPES
@@ -176,7 +176,7 @@ def costs_of(conf: RnnConf) -> plan.Costs:
         gradient_bytes=0 if conf.is_fwd else max(inputs // conf.n_layer, recurrent * conf.n_dir),
         blocks=1 if small.is_small(conf) else max(part.blocks for part in targets),
         lines=max(layout.input_columns, *(part.columns for part in targets)) // layout.block,
-        barriers=sum(1 + conf.converts_operands + s.has_means for s in layout.program.stages),
+        barriers=sum(1 + conf.converts_operands + s.has_reduction for s in layout.program.stages),
         # Forward, the second direction of a sum adds to what the first one wrote.
         side_by_side=1 if conf.exec_dir == "bi_sum" and conf.is_fwd else conf.n_dir,
         widens=bool(narrow) and not conf.has_bf16_products,
@@ -377,7 +377,7 @@ def _stages(conf: RnnConf, layer: int, direction: int, is_small: bool) -> Iterat
         yield plan.StagePlan(
             gemm=_gemm(conf, matrix if conf.is_fwd else packed.stages_t[index]),
             postgemm=postgemm if work and not is_small else NULL,
-            has_means=has_mean(value for _, value in work),
+            has_reduction=has_reduction(value for _, value in work),
             operand=_offset(conf, stage.operand),
             target=_offset(conf, stage.target),
             adds=adds,

@@ -120,7 +120,7 @@ def _cpu_regions(conf: RnnConf) -> dict[str, Region]:
 
 def _temporaries(conf: RnnConf) -> tuple[int, int]:
     """How many values a row's sweeps leave for each other, and the elements of each."""
-    stages = [stage for program in conf.programs for stage in program.stages if stage.has_means]
+    stages = [stage for program in conf.programs for stage in program.stages if stage.has_reduction]
     counts = (count_temporaries(s.forward if conf.is_fwd else s.backward) for s in stages)
     width = max(conf.sic, conf.dic, *(stage.width for stage in stages))
     return max(counts, default=0), round_up(width, conf.weights_layout.block)

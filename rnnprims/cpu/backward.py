@@ -190,9 +190,9 @@ def _run_step(
             _iter_gemm(args, pending, team)
             if stage.gives_y:
                 _gather_output_gradient(args, partition, step, first, last)
-            if stage.postgemm and not stage.has_means:
+            if stage.postgemm and not stage.has_reduction:
                 call(kernel(args.job, stage.postgemm), frame, 0, args.rows, first, last)
-        if stage.has_means:
+        if stage.has_reduction:
             postgemm_by_rows(args, stage, ROWS_PER_VECTOR_SUM, team)
         a = Rows(frame.diff_gates + stage.target, frame.diff_gates_stride)
         pending.a, pending.a_stride = converted(args, stage.gemm, a, team)

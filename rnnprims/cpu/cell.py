@@ -155,7 +155,7 @@ def run_step(args: CellArgs, team: Team) -> None:
                     if args.inputs and stage.inputs.slots:
                         layer_gemm(args, stage.inputs, first, last)
                     _iter_gemm(args, stage, a, first, last)
-                if postgemm and not stage.has_means:
+                if postgemm and not stage.has_reduction:
                     call(postgemm, args.frame, 0, args.rows, first, last)
-        if stage.has_means:
+        if stage.has_reduction:
             postgemm_by_rows(args, stage, 1, team)

@@ -26,7 +26,7 @@ class CellPhase(NamedTuple):
     operand: int | None  # the GEMM's input: a part of the gate row or its gradient; None is h
     lag: int  # 1 if the operand is that of the following step
     slots: int  # accumulators per unit; 0 if there is no GEMM
-    has_means: bool
+    has_reduction: bool
     by_rows: bool
 
 
@@ -59,7 +59,7 @@ class CellSpec:
         product = (index + self.backward) % len(stages)
         operand, target, lag = stages[product].operand, stages[product].target, 0
         slots = 0 if target is None else parts[target].slots
-        has_means = any(program.stages[index].has_means for program in self.programs)
+        has_reduction = any(program.stages[index].has_reduction for program in self.programs)
         results = [dict(program.stages[index].forward) for program in self.programs]
         if self.backward:
             lag = int(product == 0)
@@ -71,8 +71,8 @@ class CellSpec:
             operand, slots, fuses = target, min(slots, 1), all(source in r for r in results)
         else:  # an epilogue hands on the same states in both directions
             fuses = len({frozenset(p for p in r if p.buffer == "next_state") for r in results}) == 1
-        by_rows = has_means or not (slots and fuses)
-        return CellPhase(index, product, operand, lag, slots, has_means, by_rows)
+        by_rows = has_reduction or not (slots and fuses)
+        return CellPhase(index, product, operand, lag, slots, has_reduction, by_rows)
 
     @property
     def is_scan(self) -> bool:

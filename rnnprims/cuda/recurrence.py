@@ -41,7 +41,11 @@ def _record_steps(
     def by_rows(indices: range, count: int) -> tuple[Any, ...]:
         width = max(max(params.widths[index :: len(cell.phases)]) for index in indices)
         threads, first = row_threads(width), cell.phases[indices[0]]
-        grid = batch, 1 if first.has_means or indices[1:] else ceil_div(width, threads), directions
+        grid = (
+            batch,
+            1 if first.has_reduction or indices[1:] else ceil_div(width, threads),
+            directions,
+        )
         return postgemm_kernel(cell, indices, threads), grid, count, params
 
     if cell.is_scan:

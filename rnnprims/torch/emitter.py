@@ -142,7 +142,7 @@ def check_shapes(
 ) -> None:  # fmt: skip
     """For a time-major x. PyTorch would broadcast many of these mistakes."""
     desc = plan.desc
-    form, sizes = find_form(sequence_forms(desc), desc.input_size, x_shape)
+    form, sizes = find_form(sequence_forms(desc), desc.input_size, x_shape, name="input")
     if lengths is not None and (values := context.values_of(lengths)) is not None:
         checked_lengths(values, sizes)
     given = {"state": states, "side_inputs": sides} | {name: [f] for name, f in flags.items()}
@@ -153,8 +153,7 @@ def check_shapes(
             found, shape = tuple(tensors[port.index or 0].shape), sizes.of(port.axes)
             wanted = (*shape, 1) if port.usage & COLUMN and len(found) > len(shape) else shape
             if len(found) != len(wanted) or found != wanted:
-                name = "state" if port.role == "state" else port.name
-                raise ValueError(f"{name}: expected shape {shape}, found {found}")
+                raise ValueError(f"{port.name}: expected shape {shape}, found {found}")
 
 
 def _positions(tensor: Tensor, axis: int) -> Tensor:
@@ -375,6 +374,8 @@ def step(
             key = masks.site_key(given[node.payload.buffer], node.payload.slot)
             return masks.draw(key, torch.arange(units, device=h.device)).to(h.dtype)
         value, *source = (nodes[arg].expand(h.shape[0], units) for arg in node.args[:2])
+        if node.op == "total":
+            return value.sum(1, keepdim=True)
         return value if node.op == "spread" else with_rule(node, nodes, value, *source)
 
     results = run_stages(program, values.get, products, compute)

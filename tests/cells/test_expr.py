@@ -73,7 +73,8 @@ def test_value_and_gradients_match_pytorch(name):
 
 
 def test_every_rule_is_checked():
-    assert set(derive._RULES) <= {*FUNCTIONS, "inner_sum"}  # which the state space tests check
+    """The tests of general cells check a total, and those of state spaces an inner sum."""
+    assert set(derive._RULES) <= {*FUNCTIONS, "total", "inner_sum"}
 
 
 def test_seeds_and_loads_of_one_place_add_up():

@@ -10,6 +10,7 @@ import rnnprims.torch as ours
 from rnnprims.conf import blocking
 from rnnprims.cuda import conf, row_table
 from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
+from tests.cuda.emulator.launch import Launch
 from tests.cuda.parity import check_inference, check_training, narrowed, on_cuda, small_problem
 from tests.cuda.test_torch_modules import move, train  # noqa: F401
 from tests.support.general_cells import (
@@ -61,6 +62,24 @@ class Weightless(Written):
 def test_stages_with_no_product_share_one_launch(emulator):
     assert_agrees_with_the_loop(network(Weightless()), Weightless(), 3, 2, ragged=True)
     assert {name for name, _ in emulator.log} & {"scan", "postgemm_by_rows"} == {"scan"}
+
+
+class Counter(rp.cells.Cell):
+    states = {"share": 41}
+
+    def equations(self, step):
+        count = rp.cells.total(step.x)
+        step.output(count)
+        return (step.h + count * 41) / (step.h + 41)
+
+
+def test_counts_and_whole_quotients_are_exact(gpu, monkeypatch):
+    """The hardware divides in float32 by a product with the reciprocal."""
+    monkeypatch.setattr(Launch, "divide", staticmethod(lambda a, b: a * (1 / b)))
+    x = np.tri(41, dtype=np.float32)[None, ::5]
+    counts, shares = rp.Network(Counter(), 41, 41, engine="cuda")(x)
+    assert (counts == x.sum(2, keepdims=True)).all()
+    assert (shares == counts).all()
 
 
 class Ordered(Written):

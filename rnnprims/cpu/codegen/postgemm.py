@@ -156,7 +156,7 @@ class PostgemmEmitter:
         self, assignments: Assignments, row: Operand, block: Operand, lanes: Sequence[Segment],
         are_last: bool = False,
     ) -> None:  # fmt: skip
-        """All at once, for a stage with no mean. Their rows add to one sum of the vectors'
+        """All at once, for a stage with no reduction. Their rows add to one sum of the vectors'
         gradients. If they `are_last`, the gate gradients beyond them are zeroed."""
         zero = self.kernel.constant(I64, 0)
         (sweep,) = self._open(assignments, zero)
@@ -173,7 +173,7 @@ class PostgemmEmitter:
     def _open(self, assignments: Assignments, first_row: Value) -> list[Sweep]:
         sweeps, self._first_row = sweeps_of(assignments), first_row
         self._n_temporaries = count_temporaries(assignments)
-        pairs = [pair for sweep in sweeps for lists in sweep for pair in lists]
+        pairs = [pair for s in sweeps for pair in s.shared + s.assignments + s.reductions]
         places = [place for place, _ in pairs] + expr.places(value for _, value in pairs)
         firsts = dict.fromkeys(_first_of(place)[0] for place in places if place.buffer != "shared")
         self._origins = {place: self._origin(place) for place in firsts}
@@ -206,7 +206,7 @@ class PostgemmEmitter:
             lines = [Segment(0, index * LINE, self.lanes, n) for index, n in enumerate(left)]
             return self._emit_lanes(sweep, block, lines, totals)
 
-        totals = [kernel.constant(self.line, 0)] * len(sweep.means)
+        totals = [kernel.constant(self.line, 0)] * len(sweep.reductions)
         # Activations are long chains. LLVM splits a value of two lines into registers, and
         # so interleaves enough of them to keep the pipes full.
         with kernel.loop(first, last - 1, 2, totals) as pairs:
@@ -214,14 +214,15 @@ class PostgemmEmitter:
         with kernel.loop(pairs.index, last, 1, pairs.carried) as odd:
             odd.carried = emit_blocks(odd.index, 1, odd.carried)
         share = 1 / units.convert("sitofp", self.scalar)
-        for (place, _), total in zip(sweep.means, odd.carried, strict=True):
-            self._shared[place] = total.fold(operator.add) * share
+        for (place, _), total in zip(sweep.reductions, odd.carried, strict=True):
+            total = total.fold(operator.add)
+            self._shared[place] = total * share if place in sweep.means else total
 
     def _emit_lanes(
         self, sweep: Sweep, block: Value, lanes: Sequence[Segment], totals: list[Value]
     ) -> list[Value]:
         """Each lane of a total sums its own units, block after block."""
-        roots = [value for _, value in sweep.assignments + sweep.means]
+        roots = [value for _, value in sweep.assignments + sweep.reductions]
         values = self._evaluate(roots, block, lanes)
         starts = itertools.accumulate((each.size for each in lanes), initial=0)
         pairs = list(zip(lanes, starts, strict=False))
@@ -239,7 +240,7 @@ class PostgemmEmitter:
                 value = cut(node, each, start, place.buffer == "diff_gates")
                 address.store(address.load(value.type) + value if self._is_summed(place) else value)
         for each, start in pairs:
-            terms = (cut(node, each, start, True) for _, node in sweep.means)
+            terms = (cut(node, each, start, True) for _, node in sweep.reductions)
             totals = list(map(operator.add, totals, terms))
         return totals
 

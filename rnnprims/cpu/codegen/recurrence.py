@@ -330,7 +330,7 @@ class _StepEmitter:
         block, lanes = LINE // self.item, min(self.vector.count, LINE // self.item // 2)
         if not assignments:
             return
-        if expr.has_mean(value for _, value in assignments):
+        if expr.has_reduction(value for _, value in assignments):
             bounds = map(self.number, (units, 0, self.rows, 0, ceil_div(units, block)))
             self.postgemm.emit_rows(assignments, *bounds)
             return

@@ -44,7 +44,7 @@ def _sweeper(
     cell: CellSpec, index: int, threads: int, sweep: Sweep, sides: list[Place]
 ) -> Callable[..., Any]:
     """One sweep as a device function, which takes and returns the row's "shared" values."""
-    form, is_last = cell.format, not sweep.means
+    form, is_last = cell.format, not sweep.reductions
 
     @unrolled
     def width(params: LayerParams, row: BatchRow) -> int:
@@ -69,17 +69,17 @@ def _sweeper(
         for pair in sweep.shared:
             given = read(params, row, step, 0, shared, inputs_of((pair,)))
             (shared[pair[0].number],) = evaluate(form, (pair,), given).values()
-        return tuple(shared), (form.real(0),) * len(sweep.means), is_reset(row, step + 1)
+        return tuple(shared), (form.real(0),) * len(sweep.reductions), is_reset(row, step + 1)
 
     @unrolled
     def visit(
         params: LayerParams, row: BatchRow, step: int, unit: int, shared: Any, totals: Any,
         is_cut: Any,
     ) -> Any:  # fmt: skip
-        every = sweep.assignments + sweep.means
+        every = sweep.assignments + sweep.reductions
         given = read(params, row, step, unit, shared, inputs_of(every) + sides * is_last)
         results = evaluate(form, every, places.across_reset(cell, given, is_cut))
-        terms = [results.pop(place) for place, _ in sweep.means]
+        terms = [results.pop(place) for place, _ in sweep.reductions]
         stored = places.across_reset(cell, results, is_cut)
         places.store_results(cell, params, row, step, unit, given, stored)
         if places.NEXT_H in results:
@@ -92,8 +92,8 @@ def _sweeper(
     def average(params: LayerParams, row: BatchRow, shared: Any, totals: Any) -> Any:
         shared, units = list(shared), ptx.to_real(form.real, width(params, row))
         sums = [] if is_last else _block_sums(form, threads, list(totals))
-        for (place, _), total in zip(sweep.means, sums, strict=True):
-            shared[place.number] = ptx.divide(total, units)
+        for (place, _), total in zip(sweep.reductions, sums, strict=True):
+            shared[place.number] = ptx.divide(total, units) if place in sweep.means else total
         return tuple(shared)
 
     @device
@@ -139,9 +139,9 @@ def postgemm_kernel(cell: CellSpec, indices: range, threads: int) -> CudaKernel:
             every += sweeps
     runs = [functools.reduce(_then, chain) for chain in chains]
     differ, run_first, run_second = len(runs) > 1, runs[0], runs[-1]
-    n_shared = max((p.number + 1 for s in every for p, _ in s.shared + s.means), default=0)
+    n_shared = max((p.number + 1 for s in every for p, _ in s.shared + s.reductions), default=0)
     nothing_shared = unrolled(lambda: (cell.format.real(0),) * n_shared)
-    shared_bytes = max(len(sweep.means) for sweep in every) * threads * cell.format.itemsize
+    shared_bytes = max(len(sweep.reductions) for sweep in every) * threads * cell.format.itemsize
     backward, is_scan = cell.backward, cell.is_scan
 
     @device

@@ -21,6 +21,16 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _quotient(real: Any, dividend: Any, divisor: Any) -> Any:
+    """Exact wherever it can be, since a cell may round or compare it. The hardware's is not in
+    float32, so its remainder corrects it."""
+    near = ptx.divide(dividend, divisor)
+    if real is not np.float32:
+        return near
+    rest = ptx.divide(ptx.fma(-near, divisor, dividend), divisor)
+    return ptx.select(ptx.function("abs", rest) < ptx.function("abs", near), near + rest, near)
+
+
 def compute(real: Any, node: expr.Expr, known: Mapping[expr.Expr, Any]) -> Any:
     """Any node but a load, whose arguments are `known`."""
     arguments = [known[argument] for argument in node.args]
@@ -30,7 +40,7 @@ def compute(real: Any, node: expr.Expr, known: Mapping[expr.Expr, Any]) -> Any:
         case "where":
             return ptx.select(*arguments)
         case "div":
-            return ptx.divide(*arguments)
+            return _quotient(real, *arguments)
         case "sigmoid":
             return ptx.logistic(*arguments)
         case "sigmoid_slope":
