@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from rnnprims.runtime import arrays
 from rnnprims.torch import context
 from rnnprims.torch.steps import refusal, trees
-from rnnprims.torch.steps.plan import StepPlan
+from rnnprims.torch.steps.plan import StepPlan, plan_of
 from rnnprims.torch.steps.recording import StepRecorder, refs_in
 from rnnprims.torch.steps.refusal import Refusal
 from rnnprims.torch.steps.rehearsal import Prompter, Rehearsal, UnrehearsedError, stand_in
@@ -407,7 +407,7 @@ def _record(
     if not take.left:
         earlier.check_nothing_is_kept()
     with torch.inference_mode(False), torch.device("cpu"):
-        plan = StepPlan(take.recording, take.carry, take.ys, spans, (carry + xs)[0].device)
+        plan = plan_of(take.recording, take.carry, take.ys, spans, (carry + xs)[0].device)
     if len(_plans) >= _KEPT:
         _plans.clear()
     _plans.setdefault(take.key(call, spans), []).append(plan)

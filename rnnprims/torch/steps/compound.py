@@ -440,6 +440,21 @@ class Compound:
         identity = self._values.fixed(torch.eye(a.shape[-1])).expand(a.shape)
         return self.linalg_solve_ex(a, identity, True, check_errors)[::3]
 
+    def mse_loss(self, x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+        """The reductions are "none", "mean" and "sum"."""
+        losses = self._map(lambda v, t: (v - t) ** 2, x, target)
+        return (self.mean, self.sum)[reduction - 1](losses) if reduction else losses
+
+    def nll_loss_forward(
+        self, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int
+    ) -> Any:
+        if weight is not None or reduction:
+            raise TypeError
+        counts = self._map(lambda t: 1 - equal(t, ignored), target)
+        self._check(self._map(choose, counts, target, 0), x.shape[-1], IndexError)
+        picked = self._pick(x, -1, target[..., None])[..., 0]
+        return [self._map(lambda c, v: choose(c, -v, 0), counts, picked)]
+
     def glu(self, x: Tensor, dim: int = -1) -> Tensor:
         return self._map(lambda a, b: a * sigmoid(b), *x.chunk(2, dim))
 

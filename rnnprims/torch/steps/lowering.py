@@ -50,11 +50,12 @@ class Lowering:
         ys: Sequence[int],
         batch: int,
         device: Any,
+        cuts_freely: bool,
     ) -> None:
         self._recording, self._device = recording, device
         self.nodes = nodes = recording.nodes
         is_wide = any(node.kind and node.dtype is torch.float64 for node in nodes)
-        self.values = Values(batch, torch.float64 if is_wide else torch.float32)
+        self.values = Values(batch, torch.float64 if is_wide else torch.float32, cuts_freely)
         self.pinned: dict[int, float] = {}
         self._elementwise = rules.elementwise(self.values.dtype)
         self._compound = Compound(self.values, self._pin)
@@ -150,6 +151,9 @@ class Lowering:
     def _leads_with_rows(self, index: int) -> bool:
         """If not, its rows are found where it is used: a width may be equal to N."""
         shape, batch = self.nodes[index].shape, self.values.batch
+        sources = (self.nodes[each] for each in ancestors(self.nodes, [index]))
+        if not any(node.op == "draw" or (node.op == "x" and node.shape) for node in sources):
+            return False  # it follows from numbers that all rows share
         if shape[:1] == (batch,):
             return self.nodes[index].op == "x" or len(shape) > 1
         return len(shape) > 2 and shape[:2] == (1, batch)

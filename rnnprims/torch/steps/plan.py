@@ -1,5 +1,6 @@
 """A step, ready to run over a sequence: PyTorch's nodes, the cell, and what passes between them."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -37,19 +38,38 @@ Taker = Callable[[Tensors, list[Any], int], Tensor]  # of the nodes, the numbers
 _reshaped = torch.ops.aten._unsafe_view.default  # not a view to autograd, so `detach_` takes it
 
 
+class _BeyondCellError(Refusal):
+    pass
+
+
+def plan_of(
+    recording: StepRecorder, carry: list[int], ys: list[int], spans: Spans, device: Any
+) -> "StepPlan":
+    """If its values would be cut into too many pieces, products move their units."""
+    plan = functools.partial(StepPlan, recording, carry, ys, spans, device)
+    try:
+        return plan(cuts_freely=True)
+    except _BeyondCellError as error:
+        with contextlib.suppress(Refusal):
+            return plan(cuts_freely=False)
+        raise error
+
+
 class StepPlan:
     """For one N and one direction. It holds no tensor of the user's.
 
     Args:
         carry, ys: the nodes of the step's results.
+        cuts_freely: as for `Values`.
     """
 
     def __init__(
-        self, recording: StepRecorder, carry: list[int], ys: list[int], spans: Spans, device: Any
-    ) -> None:
+        self, recording: StepRecorder, carry: list[int], ys: list[int], spans: Spans, device: Any,
+        cuts_freely: bool,
+    ) -> None:  # fmt: skip
         read = [*ys, *recording.checks]
         self._matrix = matrix = matrix_step(recording, carry, read, device)
-        lowering: Any = matrix or Lowering(recording, carry, read, spans.batch, device)
+        lowering: Any = matrix or Lowering(recording, carry, read, spans.batch, device, cuts_freely)
         self._nodes = nodes = list(recording.nodes)
         self._ys, self._device, self._dtype = ys, device, (matrix or lowering.values).dtype
         self.pinned, self._n_carry = lowering.pinned, len(carry)
@@ -85,8 +105,9 @@ class StepPlan:
             [index for index in computed if nodes[index].kind == kind]
             for kind in (CONSTANT, INPUT, STATE)
         )
-        self._wanted = {*fed, *ys, *self._checks}
-        self._wanted |= {each for index in self._after for each in nodes[index].operands()}
+        read_after = {each for index in self._after for each in nodes[index].operands()}
+        self._wanted = {*fed, *ys, *self._checks, *read_after}
+        self._fresh = {ys.index(index) for index in {*ys} & self._outputs.keys() - read_after}
         self._paths = GradientPaths(nodes, carry, ys, [*self._outputs], self._states, given)
 
     @lazy
@@ -111,7 +132,7 @@ class StepPlan:
         try:
             desc = RnnDesc(cell, cell.x.width, 1, direction="r2l" if reverse else "l2r")
         except TraceError as error:
-            raise Refusal(f"is beyond a cell ({error})", "Use a Python loop") from None
+            raise _BeyondCellError(f"is beyond a cell ({error})", "Use a Python loop") from None
         key, self._blueprint = blueprint.register(desc, training=False)
         self._settings, self._has_functions = Settings(key, False, 0.0, True), cell.has_functions
         names = ["x", *(name.removesuffix("_l0") for name in self._blueprint.names)]
@@ -177,6 +198,8 @@ class StepPlan:
                     tensors[index] = tensors[index].where(never, tensors[index].detach())
             if self._before or self._after:
                 tensors |= {index: spans.filled(tensors[index]) for index in self._xs}
+        if torch.is_grad_enabled():  # backward reads init, which the caller may overwrite
+            tensors |= {leaf: carry[leaf].clone() for leaf in self._states}
         if self._constants:
             self._replay(self._constants, tensors, numbers)
         if self._draws:
@@ -209,7 +232,7 @@ class StepPlan:
             self._over_time(self._after, tensors, numbers, spans)
         if not is_idle:
             self._check(self._checks, tensors)
-        results = carry + [self._stacked(tensors[index], index, spans) for index in self._ys]
+        results = carry + [self._stacked(tensors, place, spans) for place in range(len(self._ys))]
         self._paths.detach(results, leaves, spans)
         return results[: self._n_carry], results[self._n_carry :]
 
@@ -234,9 +257,11 @@ class StepPlan:
         shape = *steps, *node.shape
         return tensor if tensor.shape == shape else _reshaped(tensor, shape)
 
-    def _stacked(self, y: Tensor, index: int, spans: Spans) -> Tensor:
-        if (kind := self._nodes[index].kind) < STATE:  # it may share the memory of an input
-            y = y.expand(spans.steps, *y.shape) if kind == CONSTANT else y
+    def _stacked(self, tensors: Tensors, place: int, spans: Spans) -> Tensor:
+        """Dense, and with memory of its own that backward does not read, as from `torch.stack`."""
+        y = tensors[index := self._ys[place]]
+        if place not in self._fresh:
+            y = y.expand(spans.steps, *y.shape) if self._nodes[index].kind == CONSTANT else y
             y = y.clone(memory_format=torch.contiguous_format)
         is_zeroed = index in self._outputs and not self._after and self._outputs[index] is None
         return y if is_zeroed else spans.zeroed(y)

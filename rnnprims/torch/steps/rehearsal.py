@@ -61,6 +61,7 @@ class _Signer(TorchFunctionMode):
         self.numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
         self.made: list[Tensor] = []  # by the step's calls
         self.signs: list[Any] = []  # those that it has followed
+        self._n_followed: int | None = None  # of the tensors, if it may lose track of the step
 
     def meet(self, tensor: Tensor) -> Tensor:
         self.numbers[id(tensor)] = len(self.tensors)
@@ -120,7 +121,8 @@ class _Signer(TorchFunctionMode):
 
     def agrees(self, later: "_Signer") -> bool:
         """Whether they made the same calls on the same weights, as far as both went."""
-        own, pairs = {*map(id, self.made)}, zip(self.tensors, later.tensors, strict=False)
+        own = {*map(id, self.made)}
+        pairs = zip(self.tensors, later.tensors[: later._n_followed], strict=False)
         is_same = all(a is b or a.is_meta or id(a) in own for a, b in pairs)
         signs = zip(self.signs, later.signs, strict=False)
         return is_same and all(a == b or repr(a) == repr(b) for a, b in signs)
@@ -182,6 +184,7 @@ class Prompter(_Signer):
     def __init__(self, inputs: Sequence[Tensor], recording: StepRecorder) -> None:
         super().__init__(inputs)
         self.replies: list[Any] | None = []
+        self._n_followed = len(inputs)
         self.literals: set[int] = set()
         self._recording, self._stood_in = recording, set(self.numbers)
         self._n_nodes = len(recording.nodes)
@@ -199,6 +202,7 @@ class Prompter(_Signer):
         if self.replies is not None:
             self.signs.append(sign)
             self.replies.append(reply)
+            self._n_followed = len(self.tensors)
 
     def check_all_seen(self) -> None:
         """TorchScript and extensions run operators that a rehearsal would miss."""

@@ -64,10 +64,16 @@ class RowValue:
 
 
 class Values:
-    """`guards` has states that count faults, each with its new value and what to raise."""
+    """`guards` has states that count faults, each with its new value and what to raise.
 
-    def __init__(self, batch: int, dtype: torch.dtype) -> None:
+    Args:
+        cuts_freely: if false, values are only split in equal wide parts. Any other
+            move is a product. That is slower, but a shift, as in a stencil, then cuts nothing.
+    """
+
+    def __init__(self, batch: int, dtype: torch.dtype, cuts_freely: bool) -> None:
         self.batch, self.dtype, self.all = batch, dtype, list[RowValue]()
+        self._cuts_freely = cuts_freely
         self.guards: list[tuple[RowValue, RowValue, Refusal]] = []
         self._known: dict[object, RowValue] = {}
         self._all_rows = torch.arange(batch)[:, None]
@@ -170,6 +176,10 @@ class Values:
             else:
                 runs.append([value, unit, 1, 1])
         n_narrow = sum(n < _NARROW and n * stride != value.width for value, _, n, stride in runs)
+        if not (self._cuts_freely or by_product):
+            value, first, count, stride = runs[0]
+            is_chunk = stride and count >= _NARROW and first % count == value.width % count == 0
+            by_product = not (len(runs) == 1 and (is_chunk or count * stride in (0, value.width)))
         if len(runs) <= _MOST_PIECES and n_narrow <= _MOST_NARROW and not by_product:
             return self.cat([self._run(*run) for run in runs])
         used = list(dict.fromkeys(value for value, _ in pairs))

@@ -1,11 +1,14 @@
 """Each operator within a recurrence gives the loop's values and gradients."""
 
+import functools
+
 import pytest
 import torch
 from torch import distributions, nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize
 
+from rnnprims.torch.steps import capture, plan
 from tests.support import scans
 from tests.support.scans import check, leaf
 
@@ -307,6 +310,10 @@ OPERATORS = {
         h.scatter_add(1, index := (h[:, :4] > 0).long(), h[:, 2:] ** 2)
         * h.scatter(1, index, h[:, 1:5])
     ),
+    "losses": lambda h, w: (
+        F.mse_loss(h, h.detach().flip(1), reduction="none")
+        + F.cross_entropy(h, h.argmin(1), reduction="none", ignore_index=2)[:, None]
+    ),
     "triangles": lambda h, w: ((h[..., None] * w.v).tril(-1) + h.diag_embed() @ w.m).sum(1),
     "edges": lambda h, w: F.pad(h[:, None, 2:], (1, 1), "reflect")[:, 0],
     "a best path": lambda h, w: (h[..., None] + w.m).max(1)[0] + (h[..., None] + w.m).logsumexp(1),
@@ -378,6 +385,39 @@ def test_the_program_of_an_operator(name):
 @pytest.mark.parametrize("name", ["attention", "rows last", "heads", "a filled tensor", "indices"])
 def test_a_single_row(name):
     check_operator(name, 1)
+
+
+@pytest.mark.usefixtures("without_kernels")
+@pytest.mark.parametrize("name", ["slices", "shuffles", "shuffled infinities", "cells", "heads"])
+def test_moves_by_products_alone(name, monkeypatch):
+    monkeypatch.setattr(capture, "plan_of", functools.partial(plan.StepPlan, cuts_freely=False))
+    monkeypatch.setattr(capture, "_plans", {})
+    monkeypatch.setattr(capture, "_rehearsals", {})
+    check_operator(name, 3)
+
+
+def test_a_stencil_that_would_be_cut_into_single_units():
+    """The forward pass of connectionist temporal classification."""
+    labels, skips = torch.randint(4, (3, 41)), torch.rand(3, 41) < 0.5
+
+    def step(alpha, scores):
+        padded = F.pad(alpha, (2, 0), value=-30)
+        paths = torch.stack([alpha, padded[:, 1:-1], padded[:, :-2].masked_fill(skips, -30)])
+        alpha = scores.gather(1, labels) + paths.logsumexp(0)
+        return alpha, alpha.exp()
+
+    check(step, leaf(3, 41), leaf(T, 3, 4))
+
+
+@pytest.mark.usefixtures("without_kernels")
+def test_a_memory_with_as_many_slots_as_rows():
+    layer = nn.Linear(H, H)
+
+    def step(memory, x):
+        new = layer(memory.mean(1) + x[1]).tanh()
+        return torch.where((torch.arange(T) == x[0])[:, None], new[:, None], memory), new
+
+    check(step, leaf(T, T, H), (torch.arange(T), leaf(T, T, H)), layer)
 
 
 @pytest.mark.parametrize("name", ["softmax of many", "functions", "rounding", "experts"])

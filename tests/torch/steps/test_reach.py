@@ -188,6 +188,17 @@ def test_compiled_code_that_answers_otherwise_just_once_is_found():
         scan(step, leaf(2, 3), leaf(20, 2, 3))
 
 
+def test_a_step_with_compiled_code_may_wrap_a_constant_in_some_calls():
+    gain, flags = np.full(3, 0.5), {}
+
+    def step(h, x):
+        h = h + x * zlib.crc32(b"")
+        return h * torch.from_numpy(gain) if flags["scales"] else h, h
+
+    for flags["scales"] in True, False, True:
+        check(step, leaf(2, 3), leaf(5, 2, 3))
+
+
 def test_compiled_code_that_always_answers_alike_is_fused():
     for _ in range(2):
         check(lambda h, x: (h + x * zlib.crc32(b"") + x, None), leaf(2, 3), leaf(5, 2, 3))
