@@ -122,6 +122,12 @@ def test_pickled_networks_with_attention_give_their_results_unless_the_cell_chan
         stored("more_networks", "v2")
 
 
+def test_a_pickled_network_keeps_a_users_activation():
+    net, x, expected = stored("activation", "v2")
+    for each in net, pickle.loads(pickle.dumps(net)):
+        assert_close(each(x), expected, 1e-5)
+
+
 @pytest.mark.parametrize("file", [("cuda_conf",), ("more_cuda_conf", "v2")])
 def test_a_pickled_cuda_conf_opens(file):
     pytest.importorskip("numba_cuda")

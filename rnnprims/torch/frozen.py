@@ -71,7 +71,8 @@ class Freezer:
     ) -> list[Tensor]:
         """The outputs of an `Operation`, from the inputs of one that is not frozen."""
         (packed_for, watch, operations, _), weights = self._held, inputs[1:first_state]
-        if watch and settings[:2] == packed_for and watch.are_unchanged(weights):
+        is_alike = (settings.network, settings.batch_first) == packed_for
+        if watch and is_alike and watch.are_unchanged(weights):
             self._misses = 0
         else:
             operations = self._renewed(settings, weights, inputs[0])
@@ -97,12 +98,13 @@ class Freezer:
             plan.check_values(weights)
         if is_due:  # before the weights are read, so that the next call sees a write in between
             watch = watch_of(weights, x)
+        wanted = settings.network, settings.batch_first
         if not (watch or needs_packing):
             operations = copies = None
-        elif not (copies and settings[:2] == packed_for and all(map(_is_same, copies, weights))):
+        elif not (copies and wanted == packed_for and all(map(_is_same, copies, weights))):
             copies = None if watch else [weight.detach().clone() for weight in weights]
             operations = self._pack(settings, copies or weights)
-        self._held = settings[:2], watch, operations, None if watch else copies
+        self._held = wanted, watch, operations, None if watch else copies
         return operations
 
     def _pack(self, settings: Settings, parameters: Sequence[Tensor]) -> dict[bool, Operation]:
@@ -127,7 +129,8 @@ def _is_same(copy: Tensor, weight: Tensor) -> bool:
 def operations_of(model: Model, settings: Settings, device: torch.device) -> dict[bool, Operation]:
     """For calls without an initial state, and with one."""
     rest = getattr(torch, model.desc.dtype), device, None, model.on_engine(device.type)
-    return {s: new_operation(Settings(*settings[:2], 0.0, s), *rest) for s in (False, True)}
+    forms = (settings._replace(dropout=0.0, stateful=stateful) for stateful in (False, True))
+    return {form.stateful: new_operation(form, *rest) for form in forms}
 
 
 pickling.register("torch freezer", Freezer, attrgetter("dtype", "_widens_input", "_chosen"))

@@ -24,6 +24,7 @@ from rnnprims.network import storage
 from tests.support import gold, problems
 from tests.support.isolation import isolated
 from tests.support.problems import assert_close, assert_same_bits
+from tests.support.user_activation import Doubled
 from tests.support.user_cells import USER_CELLS, Leaky, LiGru, Projected, name_of, user_problem
 
 VERSION_1 = gold.DATA / "saved_v1"
@@ -97,11 +98,6 @@ def test_a_user_cell_is_given_to_load(cell, precision, path):
 def refused(path, cause, **keywords):
     with pytest.raises(ValueError, match=f"^{re.escape(str(path))}: .*{cause}"):
         rp.load(path, **keywords)
-
-
-class Doubled(Activation):
-    def __call__(self, step, x):
-        return 2 * super().__call__(step, x)
 
 
 class Preset(Activation):

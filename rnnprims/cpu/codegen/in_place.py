@@ -72,8 +72,9 @@ def _emit_columns(
     done, totals = tile.k.like(0), [at.load(vector) for at in in_c(tile.c_in, tile.c_in_stride)]
     for stop, step, active in passes:
         with kernel.loop(done, stop - (step - 1), step, totals) as loop:
-            for offset in range(0, 4 * bytes_per_k if step == 4 else 0, LINE):
-                (following + loop.index * bytes_per_k + offset).prefetch()
+            if step == 4:
+                for offset in range(0, 4 * bytes_per_k, LINE):
+                    (following + loop.index * bytes_per_k + offset).prefetch()
             k, sums = loop.index * 4, loop.carried
             blocks = {
                 v: _transposed([column + k + -4 * lag for column in columns[v]], step)

@@ -110,11 +110,13 @@ def copy_kernel(form: NumberFormat) -> CudaKernel:
     ) -> None:  # fmt: skip
         step, row, lane = own_row(batch, start)
         x, y = live_row(source, row, step, step < stop), live_row(target, row, step, step < stop)
-        for unit in range(lane, source.width if y else 0, WARP):
+        if not y:
+            return
+        for unit in range(lane, source.width, WARP):
             value = load_data(x + unit * data_bytes, x != 0)
             ptx.store(y + unit * size, value, adds == 0)
             ptx.atomic_add(y + unit * size, value, adds != 0)
-        if y and keys.seed_address and lane == 0:
+        if keys.seed_address and lane == 0:
             seed, time = ptx.load_word(keys.seed_address), time_of(row, step)
             store_keys(y + keys.offset, seed, keys.first_cell + row.direction, time, row.number)
 
@@ -159,7 +161,9 @@ def skipped_input_kernel(form: NumberFormat, slots: tuple[int, ...], n_states: i
         x = live_row(source, row, step, step < stop)
         gate_row = at_step(gates, direction, step, row.rank)
         bias += direction * bias_stride
-        for unit in range(lane, source.width if x else 0, WARP):
+        if not x:
+            return
+        for unit in range(lane, source.width, WARP):
             value = load_data(x + unit * size)
             for column in columns(hidden_bytes, unit):
                 ptx.store(gate_row + column, ptx.load(real, bias + column) + value)
@@ -185,12 +189,16 @@ def gate_sum_kernel(form: NumberFormat, slots: tuple[int, ...]) -> CudaKernel:
     ) -> None:
         time, row, lane = own_row(batch, 0)
         alive, target = gradient_row(batch, dx, row, time)
-        for unit in range(lane, dx.width if target else 0, WARP):
+        if not target:
+            return
+        for unit in range(lane, dx.width, WARP):
             total = load_data(target + unit * size, accumulate != 0)
-            for direction in range(row.direction, row.direction + joined if alive else 0):
-                step = step_of(batch, find_row(batch, direction, row.rank), time)
-                for column in columns(hidden_bytes, unit):
-                    total += ptx.load(real, at_step(diff_gates, direction, step, row.rank) + column)
+            if alive:
+                for direction in range(row.direction, row.direction + joined):
+                    step = step_of(batch, find_row(batch, direction, row.rank), time)
+                    gates = at_step(diff_gates, direction, step, row.rank)
+                    for column in columns(hidden_bytes, unit):
+                        total += ptx.load(real, gates + column)
             store_data(target + unit * size, total)
 
     return sum_gates

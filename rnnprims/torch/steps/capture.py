@@ -148,8 +148,8 @@ def _capture_once(
     )  # fmt: skip
     lasting = None  # a rehearsal whose changes may have stayed. Later calls must agree with it
     inputs, tree = _rehearsals.get(key) or ([], {})
-    # Another thread may spoil one attempt.
-    for attempt in range(min(threading.active_count(), 2) if tree else 0):
+    attempts = min(threading.active_count(), 2) if tree else 0  # another thread may spoil one
+    for attempt in range(attempts):
         rehearsal = Rehearsal(inputs, tree)
         found = _rehearse(call, rehearsal, before.again() if attempt else before)
         if found and (lasting is None or lasting.agrees(rehearsal)):
