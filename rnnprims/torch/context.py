@@ -134,7 +134,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def is_autograd_compiled() -> bool:

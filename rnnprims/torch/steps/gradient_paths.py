@@ -47,8 +47,8 @@ class GradientPaths:
         self, outputs: Sequence[Tensor], states: Sequence[Tensor], leaves: list[Tensor],
         spans: Spans,
     ) -> None:  # fmt: skip
-        """Has the kernels' backward give None for what no incoming gradient reaches. A tensor's
-        hook would be called with that None, and compiled autograd adds it, so those get zeros."""
+        """Has the kernels' backward give None for what no incoming gradient reaches. Hooks
+        would be called with that None, and compiled autograd adds it, so those get zeros."""
         if self._is_dense or not isinstance(function := outputs[0].grad_fn, BackwardCFunction):
             return
         if any(map(context.has_gradient_hooks, leaves)):
@@ -57,6 +57,9 @@ class GradientPaths:
         numbers = [result.output_nr for result in results]
         kept = [*zip(numbers[self._n_outputs :], self._states, strict=True)]
 
+        edges = [edge for edge, _ in function.next_functions]
+        nodes = *self._given, None  # a mask of the padding may follow what is given
+
         def pruned(found: Any, incoming: Any) -> Any:
             if context.is_autograd_compiled():
                 return found
@@ -64,9 +67,10 @@ class GradientPaths:
             reached = set[int]().union(*(each for n, each in pairs if incoming[n] is not None))
             if spans.lengths is not None:
                 reached.update(leaf for n, leaf in kept if incoming[n] is not None)
-            # A mask of the padding may follow what is given.
-            nodes = *self._given, None
-            return tuple([g if i in reached else None for g, i in zip(found, nodes, strict=False)])
+            return tuple(
+                g if g is None or node in reached or _leads_to_hooks(edge) else None
+                for g, node, edge in zip(found, nodes, edges, strict=False)
+            )
 
         function.register_hook(pruned)
 
@@ -77,6 +81,20 @@ class GradientPaths:
                 reached = [*reached, place]
             if results[place].grad_fn and not any(init[i].requires_grad for i in reached):
                 results[place] = results[place].detach()
+
+
+def _leads_to_hooks(edge: Any) -> bool:
+    """Of a weight or a module, anywhere further back in autograd's graph."""
+    pending, seen = [edge], {None, edge}
+    for function in pending:  # which grows
+        weight = getattr(function, "variable", None)
+        if "BackwardHook" in function.name() or (
+            weight is not None and context.has_gradient_hooks(weight)
+        ):
+            return True
+        pending += (new := {each for each, _ in function.next_functions} - seen)
+        seen |= new
+    return False
 
 
 def _reached(nodes: list[AtenNode], carry: list[int], result: int) -> set[int]:

@@ -83,18 +83,34 @@ def with_hooks(net, loss):
     loss().backward()
 
 
+def with_later_hooks(net, loss):
+    total = loss()
+    for weight in net.parameters():
+        weight.register_post_accumulate_grad_hook(lambda w: [w.grad.clamp_(-1, 1), None][1])
+    total.backward()
+
+
+def with_a_hook_on_an_encoder(net, loss):
+    encoder = nn.Tanh()
+    encoder.register_full_backward_hook(lambda _, __, found: [found[0].norm(), None][1])
+    loss(encoder).backward()
+
+
 def compiled(net, loss):
     with torch._dynamo.config.patch(compiled_autograd=True):
         torch.compile(lambda total: total.backward(), backend="eager")(loss())
 
 
-@pytest.mark.parametrize("backward", [with_hooks, compiled])
+@pytest.mark.parametrize(
+    "backward", [with_hooks, with_later_hooks, with_a_hook_on_an_encoder, compiled]
+)
 def test_what_cannot_take_none_gets_zeros(backward):
     first, xs = Stacked(), torch.randn(T, N, H)
 
     def gradients(run):
         net = copy.deepcopy(first)
-        backward(net, lambda: run(net, tuple(net.init), xs)[0][0].sum())
+        low, high, last = net.init
+        backward(net, lambda encode=abs: run(net, (low, encode(high), last), xs)[0][0].sum())
         return [torch.zeros_like(w) if w.grad is None else w.grad for w in net.parameters()]
 
     assert_close(gradients(scan), gradients(loop), 1e-9)
