@@ -25,6 +25,7 @@ from typing import Any, NoReturn, TypeAlias
 from rnnprims.runtime import options
 
 COMPARISONS = ("less", "less_equal")
+ROUNDED = "rounded"  # the payload of a product that no engine may fuse with an addition
 # Over a row's units. In a stage, a total has their number as a second argument.
 REDUCTIONS = ("mean", "total")
 ACROSS_UNITS = (*REDUCTIONS, "cat", "split", "dense", "shaped", "inner_sum")
@@ -365,6 +366,15 @@ def rewrite(roots: Iterable[Expr], replace: Callable[[Expr], Expr | None]) -> di
         )
         copies[node] = copy if (other := replace(copy)) is None else other
     return copies
+
+
+def with_rounded_products(roots: Sequence[Expr]) -> list[Expr]:
+    """If they compare anything, their products are `ROUNDED`, as in a framework's own operators.
+    Otherwise z + (round(z) - z) need not be whole where z is a product."""
+    if not any(node.op in COMPARISONS for node in walk(roots)):
+        return [*roots]
+    ours = rewrite(roots, lambda n: Expr("mul", n.args, ROUNDED) if n.op == "mul" else None)
+    return [ours[root] for root in roots]
 
 
 def places(roots: Iterable[Expr]) -> list[Any]:

@@ -161,6 +161,15 @@ def root(x: Expr) -> Expr:
     return where(x <= 0, 0, sqrt(_nonzero(x)))
 
 
+def _whole_power(x: Any, p: Expr) -> Expr:
+    """By squaring, so it is exact wherever it can be. NaN unless p is whole and below 128."""
+    rest, power = abs(p), as_expr(1)
+    for bit in 64, 32, 16, 8, 4, 2, 1:
+        power = power * power * where(is_set := rest >= bit, x, 1)
+        rest = where(is_set, rest - bit, rest)
+    return where(rest <= 0, where(p < 0, 1 / power, power), math.nan)
+
+
 def shortened(x: Expr, lost: float) -> Expr:
     """To the nearest number whose mantissa is shorter by this factor."""
     large = x * lost + x
@@ -181,27 +190,31 @@ def elementwise(dtype: str) -> dict[str, Rule]:
     def trunc(x: Expr) -> Expr:
         return where(x < 0, -floor(-x), floor(x))
 
-    def snapped(value: Expr, ulps: Any) -> Expr:
-        """To a number with half the bits, if one is this near. So 2 ** 3 is not just below 8."""
-        scale = where(abs(value) > 1, 2.0**-32, 1)
-        gap = cells.stop_gradient(halves(value * scale)[0] / scale - value)
-        return value + where(abs(gap) < abs(value) * (ulps / whole), gap, 0)
+    def exactly(size: Expr, exponent: Expr, x: Any, p: Expr) -> Expr:
+        """x ** p, given `size` = exp(`exponent`), which may be just below a whole result. Products
+        take its place where they agree with it within its error."""
+        gap = cells.stop_gradient(_whole_power(x, p) - size)
+        return size + where(abs(gap) < size * (2 + 2 * abs(exponent)) / whole, gap, 0)
 
-    def exp_of_product(exponent: Expr) -> Expr:
-        return snapped(exp(exponent), 2 + 2 * abs(exponent))
-
-    def raised(x: Expr, p: Expr, exp: Rule = exp) -> Expr:
-        exponent = p * log(abs(x))  # which is 0 even for an infinity or a NaN, if one factor is
-        size = exp(where(exponent <= exponent, exponent, choose(is_one(x, p), 0, math.nan)))
-        size = where(x < 0, where(x > -math.inf, where(p > floor(p), math.nan, size), size), size)
-        return choose(equal(p - 2 * floor(p / 2), 1), signed(size, x), size)
-
-    def is_one(x: Expr, p: Expr) -> Expr:
-        return equal(p, 0) + equal(x, 1) + equal(x, -1) * equal(p, p)
+    def logarithm(base: int, x: Expr) -> Expr:
+        near = nearest(value := log(x) / math.log(base))
+        gap = choose(equal(_whole_power(base, near), x), near - value, 0)
+        return value + cells.stop_gradient(gap)
 
     def power(x: Expr, p: Expr) -> Expr:
-        by_x = choose(equal(p, 0), 0, p * raised(x, p - 1))
-        value = raised(x, p, exp_of_product)
+        log_size, is_one = log(size := abs(x)), equal(x, 1) + equal(x, -1) * equal(p, p)
+        at_fraction = where(x < 0, where(x > -math.inf, math.nan, 1), 1)
+
+        def raised(p: Expr, is_exact: bool) -> Expr:
+            exponent = p * log_size  # which is 0 even for an infinity or a NaN, if one factor is
+            undefined = choose(is_one + equal(p, 0), 0, math.nan)
+            value = exp(where(exponent <= exponent, exponent, undefined))
+            value = exactly(value, exponent, size, p) if is_exact else value
+            odd = abs(p - 2 * nearest(p / 2))  # from 0 to 1
+            return where(odd >= 1, signed(value, x), where(odd > 0, value * at_fraction, value))
+
+        value = raised(p, is_exact=True)
+        by_x = choose(equal(p, 0), 0, p * raised(p - 1, is_exact=False))
         by_p = choose(equal(x, 0) * flag(p >= 0), 0, value * log(x))
         return with_slopes(choose(equal(p, 1), x, value), (x, by_x), (p, by_p))
 
@@ -274,9 +287,9 @@ def elementwise(dtype: str) -> dict[str, Rule]:
         "lerp": lambda a, b, w: where(abs(w) < 0.5, a + w * (b - a), b + (w - 1) * (b - a)),
         "reciprocal": lambda x: 1 / x,
         "rsqrt": lambda x: 1 / sqrt(x),
-        "exp2": lambda x: exp_of_product(x * math.log(2)),
-        "log2": lambda x: snapped(log(x) / math.log(2), 2),
-        "log10": lambda x: snapped(log(x) / math.log(10), 2),
+        "exp2": lambda x: exactly(exp(exponent := x * math.log(2)), exponent, 2, x),
+        "log2": functools.partial(logarithm, 2),
+        "log10": functools.partial(logarithm, 10),
         "logit": logit,
         "expm1": _expm1,
         "log1p": _through_zero(log1p, -0.5),

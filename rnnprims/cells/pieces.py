@@ -6,9 +6,9 @@ state, of an input or of a vector. A dense layer on several pieces is a sum of p
 
 The result has these kinds of node beside the elementwise ones:
 
-    leaf          payload `Leaf`
-    affine        payload `Affine`; its arguments are the operands
-    mean, total   payload: the width of its argument
+    leaf     payload `Leaf`
+    affine   payload `Affine`; its arguments are the operands
+    total    payload: the width of its argument
 """
 
 import collections
@@ -134,7 +134,8 @@ class Cutter:
             for start, stop in self._ranges(value)
         ]
         merged = _merge_sums([piece.value for piece in results])
-        results = [piece._replace(value=merged[piece.value]) for piece in results]
+        values = expr.with_rounded_products([merged[piece.value] for piece in results])
+        results = [p._replace(value=value) for p, value in zip(results, values, strict=True)]
         self.states = [piece for piece in results if piece.array < len(old)]
         self.outputs = [p._replace(array=p.array - len(old)) for p in results[len(self.states) :]]
 
@@ -217,15 +218,13 @@ class Cutter:
         return Expr("affine", tuple(operands), Affine(stop - start, tuple(products), of_x))
 
     def _reduced(self, op: str, value: Expr) -> Expr:
-        """A total is never a mean times the width, since counts and picked values must be exact."""
+        """A mean is a total over the width, and not the reverse, since counts must be exact."""
         by_width, whole = collections.defaultdict(list), self.widths[value] or 1
         for start, stop in self._ranges(value):
             by_width[stop - start].append(self._piece(value, start))
         terms = []
         for width, (first, *others) in by_width.items():
             term = sum(others, first)
-            if width == whole > 1 and op == "mean":
-                return Expr("mean", (term,), width)
             if width > 1:
                 term = Expr("total", (term, scalar(self.scalars, width)), width)
             terms.append(term)

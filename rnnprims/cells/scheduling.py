@@ -15,8 +15,6 @@ from rnnprims.cells.expr import Expr
 from rnnprims.cells.pieces import Cutter, Leaf, scalar
 from rnnprims.cells.program import PART_KINDS, Link, Origin, Part, Place, Stage, is_uniform
 
-_OF_ONE_WIDTH = *expr.REDUCTIONS, "custom"  # which is their payload
-
 
 class _Sized(NamedTuple):
     """A node, as the stages of one width compute it. Nodes refuse ==, so search by hash."""
@@ -138,7 +136,7 @@ class Scheduler:
 
     def _foreign(self, node: Expr, width: int) -> _Sized | None:
         """The number that this node is, if only a stage of another width can compute it."""
-        own = node.payload if node.op in _OF_ONE_WIDTH else width
+        own = node.payload if node.op in ("total", "custom") else width
         own = node.payload.width if node.op in ("leaf", "affine") else own
         return None if own == width else _Sized(node, own)
 
@@ -263,7 +261,7 @@ class Scheduler:
             earlier = (r for r in self._order[: self._index(run)] if r.kind == "vectors")
             return expr.load(Place("vector", sum(len(r.slots) for r in earlier) + slot))
         if node.op != "leaf":
-            payload = None if node.op in _OF_ONE_WIDTH else node.payload
+            payload = None if node.op in ("total", "custom") else node.payload
             return Expr(node.op, tuple(copies[arg] for arg in node.args), payload)
         source, column, _ = node.payload
         if source.kind == "state":

@@ -54,7 +54,7 @@ def sweeps_of(assignments: Assignments) -> list[Sweep]:
         sweeps.append(
             Sweep(
                 shared=tuple(
-                    (shared[n], Expr(n.op, tuple(rewritten[arg] for arg in n.args)))
+                    (shared[n], Expr(n.op, tuple(rewritten[arg] for arg in n.args), n.payload))
                     for n in derived
                     if level[n] == index and n.op not in expr.REDUCTIONS
                 ),

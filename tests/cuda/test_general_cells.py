@@ -9,6 +9,7 @@ import rnnprims as rp
 import rnnprims.torch as ours
 from rnnprims.conf import blocking
 from rnnprims.cuda import conf, row_table
+from tests.cuda.emulator.assembly import AssemblyDevice
 from tests.cuda.emulator.device import H100, DryDevice, EmulatedDevice
 from tests.cuda.emulator.launch import Launch
 from tests.cuda.parity import check_inference, check_training, narrowed, on_cuda, small_problem
@@ -80,6 +81,23 @@ def test_counts_and_whole_quotients_are_exact(gpu, monkeypatch):
     counts, shares = rp.Network(Counter(), 41, 41, engine="cuda")(x)
     assert (counts == x.sum(2, keepdims=True)).all()
     assert (shares == counts).all()
+
+
+class StraightThrough(rp.cells.Cell):
+    gates = ("z",)
+
+    def equations(self, step):
+        z = step.sums(step.h)[0] * 0.3
+        hard = rp.cells.where(step.x * 0.1 + 0.5 < 0, 1, 0)  # at -5, only if it is fused
+        return z + rp.cells.stop_gradient(hard - z)
+
+
+@pytest.mark.parametrize("engine", ["cpu", "cuda"])
+def test_a_cell_that_compares_rounds_its_products(engine, use_device):
+    """In the compiled code, where the compiler could fuse them with additions."""
+    use_device(AssemblyDevice())
+    net = rp.Network(StraightThrough(), 5, 5, engine=engine, seed=0)
+    assert not net(np.full((2, 2, 5), -5, np.float32))[0].any()
 
 
 class Ordered(Written):

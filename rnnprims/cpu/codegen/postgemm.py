@@ -325,7 +325,7 @@ class PostgemmEmitter:
 
 def compute(kernel: Kernel, kind: ir.Type, node: Expr, values: dict[Expr, Value]) -> Value:
     """Any node but a load, from those before it."""
-    product = next((arg for arg in node.args if arg.op == "mul"), None)
+    product = next((arg for arg in node.args if arg.op == "mul" and not arg.payload), None)
     if node.op == "constant":
         return kernel.constant(kind, node.payload)
     if node.op == "add" and product is not None:

@@ -447,6 +447,13 @@ def function(name: str, x: Any) -> Any:
     return _libdevice("fabs" if name == "abs" else name, x)
 
 
+def rounded_product(first: Any, second: Any) -> Any:
+    """The compilers fuse any other with an addition."""
+    operands = alike(first, second)
+    kind = operands[0].type
+    return IrValue(_assembly(f"mul.rn.{_SUFFIXES[kind]} $0, $1, $2;", kind, *operands, pure=True))
+
+
 def divide(dividend: Any, divisor: Any) -> Any:
     operands = alike(dividend, divisor)
     if operands[0].type == _FLOAT:  # two units in the last place, and no subroutine

@@ -39,6 +39,8 @@ def compute(real: Any, node: expr.Expr, known: Mapping[expr.Expr, Any]) -> Any:
             return real(node.payload)
         case "where":
             return ptx.select(*arguments)
+        case "mul" if node.payload == expr.ROUNDED:
+            return ptx.rounded_product(*arguments)
         case "div":
             return _quotient(real, *arguments)
         case "sigmoid":

@@ -440,6 +440,10 @@ class Launch:
         return type(x)(math.erf(x)) if name == "erf" else getattr(np, name)(x)
 
     @staticmethod
+    def rounded_product(first, second):
+        return first * second
+
+    @staticmethod
     def divide(dividend, divisor):
         return dividend / divisor
 

@@ -34,11 +34,24 @@ def test_sums_and_what_they_pick(dtype, width):
 @DTYPES
 def test_whole_powers_and_logarithms(dtype):
     def step(carry, x):
-        k = x + 0 * carry[0]
-        small = k.abs().clamp(max=5)
+        k, small = (each + 0 * carry[0] for each in x)
         tens = 10**small
-        return (2**k, k.exp2().log2(), tens, tens.log10(), small**small), None
+        digits = (tens - 1).clamp(min=1).log10().floor()
+        return (2**k, k.exp2().log2(), tens, tens.log10(), digits, (k / 4).round() ** small), None
 
     with scans.default_dtype(dtype):
-        xs = torch.arange(-60.0, 60).view(1, N, -1).repeat(2, 1, 1)
-        assert_same(step, (torch.zeros_like(xs[0]),) * 5, xs)
+        k = torch.arange(-60.0, 60).view(1, N, -1).repeat(2, 1, 1)
+        assert_same(step, (torch.zeros_like(k[0]),) * 6, (k, k % 7))
+
+
+@DTYPES
+@pytest.mark.parametrize("shape", [(N, 7), (N, 3, 7)], ids=["flat", "matrix"])
+def test_a_straight_through_quantiser_gives_whole_numbers(dtype, shape):
+    def step(h, x):
+        drive = x[:, None] * x[:, :3, None] if h.dim() > 2 else x
+        z = (0.5 * h + drive).clamp(-1, 1) * 3.3
+        h = z + (z.round() - z).detach()
+        return h, h
+
+    with scans.default_dtype(dtype):
+        assert_same(step, torch.zeros(shape), torch.randn(T, N, 7))
