@@ -51,7 +51,7 @@ class GradientPaths:
         would be called with that None, and compiled autograd adds it, so those get zeros."""
         if self._is_dense or not isinstance(function := outputs[0].grad_fn, BackwardCFunction):
             return
-        if any(map(context.has_gradient_hooks, leaves)):
+        if any(leaf.grad_fn and context.has_gradient_hooks(leaf) for leaf in leaves):
             return
         results = *outputs[: self._n_outputs], *states[: len(self._states)]
         numbers = [result.output_nr for result in results]
@@ -84,7 +84,8 @@ class GradientPaths:
 
 
 def _leads_to_hooks(edge: Any) -> bool:
-    """Of a weight or a module, anywhere further back in autograd's graph."""
+    """Of a weight or a module, as far back in autograd's graph as a None would go. A Function,
+    such as an earlier scan's, takes it for zeros."""
     pending, seen = [edge], {None, edge}
     for function in pending:  # which grows
         weight = getattr(function, "variable", None)
@@ -92,8 +93,9 @@ def _leads_to_hooks(edge: Any) -> bool:
             weight is not None and context.has_gradient_hooks(weight)
         ):
             return True
-        pending += (new := {each for each, _ in function.next_functions} - seen)
-        seen |= new
+        if not isinstance(function, BackwardCFunction):
+            pending += (new := {each for each, _ in function.next_functions} - seen)
+            seen |= new
     return False
 
 

@@ -1,12 +1,13 @@
 """What the loss does not reach has no gradient, as in the loop."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-from rnnprims.torch import scan
+from rnnprims.torch import context, scan
 from tests.support.scans import assert_close, leaf, loop, tensors
 
 T, N, H = 5, 3, 6
@@ -75,6 +76,18 @@ def test_an_optimiser_does_not_decay_what_the_loss_does_not_reach():
     net = trained(scan)
     assert net.upper.weight_hh.equal(first.upper.weight_hh)
     assert_close(net.state_dict(), trained(loop).state_dict(), 1e-9)
+
+
+def test_another_weights_hook_and_earlier_chunks_change_nothing():
+    net = Stacked()
+    net.lower.bias_hh.register_hook(lambda gradient: 2 * gradient)
+    carry = tuple(net.init)
+    for chunk in torch.randn(20, 2, N, H):
+        carry, _ = scan(net, carry, chunk)
+    with mock.patch.object(context, "has_gradient_hooks", wraps=context.has_gradient_hooks) as ask:
+        carry[0].sum().backward()
+    assert net.upper.weight_hh.grad is None
+    assert ask.call_count < 20 * 10  # each chunk looks only at its own weights
 
 
 def with_hooks(net, loss):
