@@ -17,6 +17,7 @@ and `dense`, which `pieces` does. In a `Cell`, `phases` takes out `shaped`.
 
 from __future__ import annotations
 
+import collections
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -369,11 +370,16 @@ def rewrite(roots: Iterable[Expr], replace: Callable[[Expr], Expr | None]) -> di
 
 
 def with_rounded_products(roots: Sequence[Expr]) -> list[Expr]:
-    """If they compare anything, their products are `ROUNDED`, as in a framework's own operators.
-    Otherwise z + (round(z) - z) need not be whole where z is a product."""
-    if not any(node.op in COMPARISONS for node in walk(roots)):
-        return [*roots]
-    ours = rewrite(roots, lambda n: Expr("mul", n.args, ROUNDED) if n.op == "mul" else None)
+    """A framework rounds each product. Fused with an addition, one could tip a comparison, and
+    z + (hard - z) would not cancel. So all are `ROUNDED` if the roots compare anything, and
+    otherwise those that are used twice."""
+    nodes, ours = walk(roots), dict[Expr, Expr]()
+    compares = any(node.op in COMPARISONS for node in nodes)
+    uses = collections.Counter(arg for node in nodes for arg in node.args)
+    for node in nodes:
+        is_rounded = node.op == "mul" and (compares or uses[node] > 1)
+        args, payload = tuple(ours[a] for a in node.args), ROUNDED if is_rounded else node.payload
+        ours[node] = Expr(node.op, args, payload) if args else node
     return [ours[root] for root in roots]
 
 

@@ -13,7 +13,7 @@ from rnnprims.cells.scheduling import Scheduler
 from rnnprims.cells.staging import Trace
 from rnnprims.cells.trace import NetworkSizes
 
-GENERAL_OPERATIONS = {"cat", "split", "total", "dense", "stop", "custom", "shaped", "inner_sum"}
+GENERAL_OPERATIONS = {"cat", "split", "total", "dense", "custom", "shaped", "inner_sum"}
 
 
 def general_program(

@@ -390,3 +390,17 @@ def test_dropout_has_a_mask_for_each_element():
 def test_wrong_shapes_are_refused(shape, new, message):
     with pytest.raises(TraceError, match=message):
         rp.Network(cell_of({"S": shape}, new), 6, 1)
+
+
+def test_a_straight_through_value_cancels_in_a_matrix():
+    class Cancelling(cells.Cell):
+        states = {"memory": (1, 3, 5)}
+
+        def equations(self, step):
+            z = (step.h + 0.7) * step.x
+            memory = z + cells.stop_gradient(0 - z)
+            step.output(cells.inner_sum(memory))
+            return memory
+
+    y, memory = rp.Network(Cancelling(), 5, 5)(np.random.default_rng(0).random((4, 2, 5)))
+    assert not y.any() and not memory.any()

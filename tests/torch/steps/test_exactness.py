@@ -55,3 +55,14 @@ def test_a_straight_through_quantiser_gives_whole_numbers(dtype, shape):
 
     with scans.default_dtype(dtype):
         assert_same(step, torch.zeros(shape), torch.randn(T, N, 7))
+
+
+@pytest.mark.parametrize("shape", [(N, 7), (N, 3, 7)], ids=["flat", "matrix"])
+def test_a_straight_through_value_may_come_from_outside(shape):
+    def step(h, x):
+        z = (h + 0.7) * (x[0][:, None] if h.dim() > 2 else x[0])
+        h = z + (x[1] - z).detach()
+        return h, h
+
+    xs = torch.rand(T, N, 7), torch.randint(2, (T, *shape)).double()
+    assert_same(step, torch.zeros(shape), xs)
