@@ -20,7 +20,7 @@ from __future__ import annotations
 import collections
 import numbers
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 from rnnprims.runtime import options
@@ -369,7 +369,7 @@ def rewrite(roots: Iterable[Expr], replace: Callable[[Expr], Expr | None]) -> di
     return copies
 
 
-def with_rounded_products(roots: Sequence[Expr]) -> list[Expr]:
+def with_rounded_products(roots: Collection[Expr]) -> tuple[Expr, ...]:
     """A framework rounds each product. Fused with an addition, one could tip a comparison, and
     z + (hard - z) would not cancel. So all are `ROUNDED` if the roots compare anything, and
     otherwise those that are used twice."""
@@ -380,7 +380,7 @@ def with_rounded_products(roots: Sequence[Expr]) -> list[Expr]:
         is_rounded = node.op == "mul" and (compares or uses[node] > 1)
         args, payload = tuple(ours[a] for a in node.args), ROUNDED if is_rounded else node.payload
         ours[node] = Expr(node.op, args, payload) if args else node
-    return [ours[root] for root in roots]
+    return tuple(ours[root] for root in roots)
 
 
 def places(roots: Iterable[Expr]) -> list[Any]:

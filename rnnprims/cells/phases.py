@@ -161,7 +161,7 @@ class PhaseCutter:
                 copies[key] = copies[args[0]]
             else:
                 copies[key] = Expr(node.op, tuple(copies[arg] for arg in args), node.payload)
-        ours, count = (*expr.with_rounded_products([copies[r] for r in roots]),), len(states)
+        ours, count = expr.with_rounded_products([copies[root] for root in roots]), len(states)
         outputs = tuple(f"t n {_word(shapes[value])}" for value in values)
         program = MatrixProgram((*ports,), outputs, ours[:count], ours[count:], n_scalars)
         sizes = broadcast([shape for _, shape in copies])

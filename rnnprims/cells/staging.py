@@ -64,7 +64,7 @@ def program_of(trace: Trace, states: list[Expr]) -> Program:
         _check_widths(trace, forward)
     for each in forward:  # a stopped gradient may be that of a straight-through estimator
         if any(node.op == "stop" for node in expr.walk(each.values())):
-            each.update(zip([*each], expr.with_rounded_products([*each.values()]), strict=True))
+            each.update(zip([*each], expr.with_rounded_products(each.values()), strict=True))
     gemms: list[tuple] = [(product.operand_part, product.target) for product in trace.products]
     gemms = [(None, None)] * (len(forward) - len(gemms)) + gemms
     stages = [

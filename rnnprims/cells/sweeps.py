@@ -34,7 +34,8 @@ def sweeps_of(assignments: Assignments) -> list[Sweep]:
         level[node] += node.op in expr.REDUCTIONS
     sums = [node for node in nodes if node.op in expr.REDUCTIONS]
     last = max(level.values(), default=0)
-    roots = [[m.args[0] for m in sums if level[m] == index + 1] for index in range(last)]
+    taken = [[node for node in sums if level[node] == index + 1] for index in range(last + 1)]
+    roots = [[node.args[0] for node in each] for each in taken[:last]]
     roots.append([value for _, value in assignments])
 
     derived = [n for n in nodes if n in uniform and level[n] and n.op not in expr.COMPARISONS]
@@ -50,7 +51,6 @@ def sweeps_of(assignments: Assignments) -> list[Sweep]:
             rewritten[n] = expr.load(ready[n]) if n in ready else copy
         temporaries = [(temporary[node], node) for node in kept if kept[node] == index]
         written = assignments if index == last else temporaries
-        taken = [node for node in sums if level[node] == index + 1]
         sweeps.append(
             Sweep(
                 shared=tuple(
@@ -59,8 +59,8 @@ def sweeps_of(assignments: Assignments) -> list[Sweep]:
                     if level[n] == index and n.op not in expr.REDUCTIONS
                 ),
                 assignments=tuple((p, rewritten[v]) for p, v in written),
-                reductions=tuple((shared[m], rewritten[m.args[0]]) for m in taken),
-                means=frozenset(shared[m] for m in taken if m.op == "mean"),
+                reductions=tuple((shared[m], rewritten[m.args[0]]) for m in taken[index]),
+                means=frozenset(shared[m] for m in taken[index] if m.op == "mean"),
             )
         )
     return sweeps

@@ -307,8 +307,9 @@ class RnnDesc(options.Checked):
 
 def cell_digest(desc: RnnDesc) -> list[float] | None:
     """Of a user's cell as it was traced, in each direction and mode. None for a built-in one."""
-    programs = desc._programs + desc._training_programs
-    return None if is_built_in(desc.cell) else digest.digest_of(programs)
+    if is_built_in(desc.cell):
+        return None
+    return digest.digest_of(desc._programs + desc._training_programs)
 
 
 def check_cell_digest(desc: RnnDesc, stored: list[float] | None) -> None:

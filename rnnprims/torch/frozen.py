@@ -71,11 +71,11 @@ class Freezer:
     ) -> list[Tensor]:
         """The outputs of an `Operation`, from the inputs of one that is not frozen."""
         (packed_for, watch, operations, _), weights = self._held, inputs[1:first_state]
-        is_alike = (settings.network, settings.batch_first) == packed_for
-        if watch and is_alike and watch.are_unchanged(weights):
+        wanted = settings.network, settings.batch_first
+        if watch and wanted == packed_for and watch.are_unchanged(weights):
             self._misses = 0
         else:
-            operations = self._renewed(settings, weights, inputs[0])
+            operations = self._renewed(settings, wanted, weights, inputs[0])
         if operations:
             operation, inputs = operations[settings.stateful], (inputs[0], *inputs[first_state:])
         else:
@@ -85,7 +85,7 @@ class Freezer:
         return operation.forward(inputs, rows, False)
 
     def _renewed(
-        self, settings: Settings, weights: Sequence[Tensor], x: Tensor
+        self, settings: Settings, wanted: tuple[str, bool], weights: Sequence[Tensor], x: Tensor
     ) -> dict[bool, Operation] | None:
         """Weights that cannot be watched are read at each call: by the kernels, which None stands
         for, or else to compare them with those that were packed."""
@@ -98,7 +98,6 @@ class Freezer:
             plan.check_values(weights)
         if is_due:  # before the weights are read, so that the next call sees a write in between
             watch = watch_of(weights, x)
-        wanted = settings.network, settings.batch_first
         if not (watch or needs_packing):
             operations = copies = None
         elif not (copies and wanted == packed_for and all(map(_is_same, copies, weights))):

@@ -28,7 +28,8 @@ from rnnprims.torch.steps.rules import BILINEAR
 from rnnprims.torch.steps.values import Feed, Values
 
 _MOST_UNKNOWNS = 6  # of a system of equations. Each pair of them has code of its own
-_MOST_SORTED = 16  # units. The work grows as their cube, and with 32 the loop is as fast
+# Units that are sorted or scattered. A sort's work grows as their cube, and at 32 the loop wins.
+_MOST_SORTED = 16
 
 
 class Compound:
@@ -151,7 +152,7 @@ class Compound:
             return (self.max if largest else self.min)(x, dim, True)
         return self._at_positions(x, dim, torch.arange(k), largest)
 
-    def sort(self, x: Tensor, dim: int = -1, descending: bool = False, **flags: Any) -> Any:
+    def sort(self, x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
         return self._at_positions(x, dim, torch.arange(x.shape[dim]), descending)
 
     def kthvalue(self, x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:

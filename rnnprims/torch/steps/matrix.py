@@ -327,7 +327,7 @@ class MatrixStep:
         loads = {key: expr.load(Place("given", number)) for number, key in enumerate(given)}
         loads |= {key: expr.load(Place("scalar", j)) for j, key in enumerate(self._scalars)}
         ours = expr.rewrite(self._roots, lambda n: loads[n.payload] if n.op == "load" else None)
-        roots = tuple(expr.with_rounded_products([ours[root] for root in self._roots]))
+        roots = expr.with_rounded_products([ours[root] for root in self._roots])
         count = len(self.states)
         outputs = tuple([_axes(layout, True) for layout in self.outputs.values()])
         outputs += ("t n g h u",) * len(self.guards)

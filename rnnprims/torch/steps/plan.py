@@ -39,7 +39,7 @@ _reshaped = torch.ops.aten._unsafe_view.default  # not a view to autograd, so `d
 
 
 class _BeyondCellError(Refusal):
-    pass
+    """The recurrence exceeds a cell's limits."""
 
 
 def plan_of(
@@ -107,6 +107,7 @@ class StepPlan:
         )
         read_after = {each for index in self._after for each in nodes[index].operands()}
         self._wanted = {*fed, *ys, *self._checks, *read_after}
+        # The places in y that come straight from the kernels, and that nothing else holds.
         self._fresh = {ys.index(index) for index in {*ys} & self._outputs.keys() - read_after}
         self._paths = GradientPaths(nodes, carry, ys, [*self._outputs], self._states, given)
 

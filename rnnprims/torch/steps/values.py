@@ -67,8 +67,8 @@ class Values:
     """`guards` has states that count faults, each with its new value and what to raise.
 
     Args:
-        cuts_freely: if false, values are only split in equal wide parts. Any other
-            move is a product. That is slower, but a shift, as in a stencil, then cuts nothing.
+        cuts_freely: if false, values are only split in equal wide parts. Any other move is a
+            product. That is slower, but a shift, as in a stencil, then cuts nothing.
     """
 
     def __init__(self, batch: int, dtype: torch.dtype, cuts_freely: bool) -> None:
