@@ -8,11 +8,11 @@ the backward pass from it. An emitter needs to know only these operations:
     less, less_equal, where            comparisons are false on NaN, and feed `where` alone
     the `FUNCTIONS`
     sigmoid_slope                      the sigmoid's derivative, which only `derive` writes
-    mean                               over the units; `sweeps` takes it out for the engines
+    mean, total                        over the units; `sweeps` takes them out for the engines
     inner_sum                          over the inner axis; `matrix` makes loops of it
 
-Equations may also use `stop` and `custom`, which `derive` takes out; and `cat`, `split`, `total`
-and `dense`, which `pieces` does. In a `Cell`, `phases` takes out `shaped`.
+Equations may also use `stop` and `custom`, which `derive` takes out; and `cat`, `split` and
+`dense`, which `pieces` does. In a `Cell`, `phases` takes out `shaped`.
 """
 
 from __future__ import annotations
@@ -396,7 +396,7 @@ def without_marks(roots: Iterable[Expr]) -> dict[Expr, Expr]:
 def dependents(
     nodes: Iterable[Expr], is_source: Callable[[Expr], bool], *endings: str
 ) -> dict[Expr, None]:
-    """Those of a `walk` that are sources or depend on one, but not through such an op."""
+    """Those of a `walk` that are sources or depend on one, but not through the `endings`."""
     found: dict[Expr, None] = {}
     for node in nodes:
         if node.op not in endings and (is_source(node) or not found.keys().isdisjoint(node.args)):

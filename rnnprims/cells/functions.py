@@ -210,8 +210,9 @@ def elementwise(dtype: str) -> dict[str, Rule]:
             undefined = choose(is_one + equal(p, 0), 0, math.nan)
             value = exp(where(exponent <= exponent, exponent, undefined))
             value = exactly(value, exponent, size, p) if is_exact else value
-            odd = abs(p - 2 * nearest(p / 2))  # from 0 to 1
-            return where(odd >= 1, signed(value, x), where(odd > 0, value * at_fraction, value))
+            from_even = abs(p - 2 * nearest(p / 2))  # 0 to 1
+            unless_odd = where(from_even > 0, value * at_fraction, value)
+            return where(from_even >= 1, signed(value, x), unless_odd)
 
         value = raised(p, is_exact=True)
         by_x = choose(equal(p, 0), 0, p * raised(p - 1, is_exact=False))

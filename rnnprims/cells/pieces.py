@@ -218,7 +218,7 @@ class Cutter:
         return Expr("affine", tuple(operands), Affine(stop - start, tuple(products), of_x))
 
     def _reduced(self, op: str, value: Expr) -> Expr:
-        """A mean is a total over the width, and not the reverse, since counts must be exact."""
+        """A mean is a total divided by the width. The reverse would make counts inexact."""
         by_width, whole = collections.defaultdict(list), self.widths[value] or 1
         for start, stop in self._ranges(value):
             by_width[stop - start].append(self._piece(value, start))

@@ -62,7 +62,7 @@ def program_of(trace: Trace, states: list[Expr]) -> Program:
     forward = _assign_to_stages(trace, states)
     if trace.projection_size is not None:
         _check_widths(trace, forward)
-    for each in forward:  # a stopped gradient may be that of a straight-through estimator
+    for each in forward:  # z + stop_gradient(hard - z) cancels only if z is rounded
         if any(node.op == "stop" for node in expr.walk(each.values())):
             each.update(zip([*each], expr.with_rounded_products(each.values()), strict=True))
     gemms: list[tuple] = [(product.operand_part, product.target) for product in trace.products]

@@ -34,8 +34,10 @@ def sweeps_of(assignments: Assignments) -> list[Sweep]:
         level[node] += node.op in expr.REDUCTIONS
     sums = [node for node in nodes if node.op in expr.REDUCTIONS]
     last = max(level.values(), default=0)
-    taken = [[node for node in sums if level[node] == index + 1] for index in range(last + 1)]
-    roots = [[node.args[0] for node in each] for each in taken[:last]]
+    sums_by_sweep = [
+        [node for node in sums if level[node] == index + 1] for index in range(last + 1)
+    ]
+    roots = [[node.args[0] for node in each] for each in sums_by_sweep[:last]]
     roots.append([value for _, value in assignments])
 
     derived = [n for n in nodes if n in uniform and level[n] and n.op not in expr.COMPARISONS]
@@ -59,8 +61,8 @@ def sweeps_of(assignments: Assignments) -> list[Sweep]:
                     if level[n] == index and n.op not in expr.REDUCTIONS
                 ),
                 assignments=tuple((p, rewritten[v]) for p, v in written),
-                reductions=tuple((shared[m], rewritten[m.args[0]]) for m in taken[index]),
-                means=frozenset(shared[m] for m in taken[index] if m.op == "mean"),
+                reductions=tuple((shared[m], rewritten[m.args[0]]) for m in sums_by_sweep[index]),
+                means=frozenset(shared[m] for m in sums_by_sweep[index] if m.op == "mean"),
             )
         )
     return sweeps

@@ -71,11 +71,11 @@ class Freezer:
     ) -> list[Tensor]:
         """The outputs of an `Operation`, from the inputs of one that is not frozen."""
         (packed_for, watch, operations, _), weights = self._held, inputs[1:first_state]
-        wanted = settings.network, settings.batch_first
-        if watch and wanted == packed_for and watch.are_unchanged(weights):
+        packing_key = settings.network, settings.batch_first
+        if watch and packing_key == packed_for and watch.are_unchanged(weights):
             self._misses = 0
         else:
-            operations = self._renewed(settings, wanted, weights, inputs[0])
+            operations = self._renewed(settings, packing_key, weights, inputs[0])
         if operations:
             operation, inputs = operations[settings.stateful], (inputs[0], *inputs[first_state:])
         else:
@@ -85,7 +85,11 @@ class Freezer:
         return operation.forward(inputs, rows, False)
 
     def _renewed(
-        self, settings: Settings, wanted: tuple[str, bool], weights: Sequence[Tensor], x: Tensor
+        self,
+        settings: Settings,
+        packing_key: tuple[str, bool],
+        weights: Sequence[Tensor],
+        x: Tensor,
     ) -> dict[bool, Operation] | None:
         """Weights that cannot be watched are read at each call: by the kernels, which None stands
         for, or else to compare them with those that were packed."""
@@ -100,10 +104,10 @@ class Freezer:
             watch = watch_of(weights, x)
         if not (watch or needs_packing):
             operations = copies = None
-        elif not (copies and wanted == packed_for and all(map(_is_same, copies, weights))):
+        elif not (copies and packing_key == packed_for and all(map(_is_same, copies, weights))):
             copies = None if watch else [weight.detach().clone() for weight in weights]
             operations = self._pack(settings, copies or weights)
-        self._held = wanted, watch, operations, None if watch else copies
+        self._held = packing_key, watch, operations, None if watch else copies
         return operations
 
     def _pack(self, settings: Settings, parameters: Sequence[Tensor]) -> dict[bool, Operation]:

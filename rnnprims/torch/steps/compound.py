@@ -28,8 +28,8 @@ from rnnprims.torch.steps.rules import BILINEAR
 from rnnprims.torch.steps.values import Feed, Values
 
 _MOST_UNKNOWNS = 6  # of a system of equations. Each pair of them has code of its own
-# Units that are sorted or scattered. A sort's work grows as their cube, and at 32 the loop wins.
-_MOST_SORTED = 16
+# Of a sort or a scatter. A sort's work grows as their cube, and at 32 a batch gains nothing.
+_MOST_INDICES = 16
 
 
 class Compound:
@@ -164,8 +164,10 @@ class Compound:
         number of those that come before it."""
         if not len(positions):
             return [x.narrow(dim, 0, 0)] * 2
-        if (size := x.shape[dim]) > _MOST_SORTED:
-            raise Refusal(f"sorts {size} units", f"Sort up to {_MOST_SORTED}, or use a Python loop")
+        if (size := x.shape[dim]) > _MOST_INDICES:
+            raise Refusal(
+                f"sorts {size} units", f"Sort up to {_MOST_INDICES}, or use a Python loop"
+            )
         x, count = x.movedim(dim, -1), len(positions)
         fixed, repeated = self._values.fixed, self._values.repeated
 
@@ -216,8 +218,8 @@ class Compound:
         if not index.numel():
             return x
         count, source = index.shape[dim], self._values.of(source)
-        if count > _MOST_SORTED or index.select(dim, 0).shape != x.select(dim, 0).shape:
-            what = f"scatters to a part of a tensor, or over {_MOST_SORTED} units along an axis"
+        if count > _MOST_INDICES or index.select(dim, 0).shape != x.select(dim, 0).shape:
+            what = f"scatters to a part of a tensor, or over {_MOST_INDICES} units along an axis"
             raise Refusal(what, "Use torch.where")
         self._check(index, x.shape[dim], RuntimeError)
         source = source[tuple(map(slice, index.shape))] if source.dim() else source

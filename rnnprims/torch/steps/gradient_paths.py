@@ -51,6 +51,7 @@ class GradientPaths:
         would be called with that None, and compiled autograd adds it, so those get zeros."""
         if self._is_dense or not isinstance(function := outputs[0].grad_fn, BackwardCFunction):
             return
+        # Autograd's graph does not show the hooks of a computed tensor.
         if any(leaf.grad_fn and context.has_gradient_hooks(leaf) for leaf in leaves):
             return
         results = *outputs[: self._n_outputs], *states[: len(self._states)]
@@ -84,8 +85,8 @@ class GradientPaths:
 
 
 def _leads_to_hooks(edge: Any) -> bool:
-    """Of a weight or a module, as far back in autograd's graph as a None would go. A Function,
-    such as an earlier scan's, takes it for zeros."""
+    """Whether a None along this edge would reach a weight's or a module's hook. The search ends
+    at a Function, such as an earlier scan's, which takes None for zeros."""
     pending, seen = [edge], {None, edge}
     for function in pending:  # which grows
         weight = getattr(function, "variable", None)

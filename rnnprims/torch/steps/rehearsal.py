@@ -61,7 +61,7 @@ class _Signer(TorchFunctionMode):
         self.numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
         self.made: list[Tensor] = []  # by the step's calls
         self.signs: list[Any] = []  # those that it has followed
-        self._n_followed: int | None = None  # of the tensors, if it may lose track of the step
+        self._n_followed: int | None = None  # the tensors met by the last sign. None is all
 
     def meet(self, tensor: Tensor) -> Tensor:
         self.numbers[id(tensor)] = len(self.tensors)
