@@ -371,13 +371,13 @@ def rewrite(roots: Iterable[Expr], replace: Callable[[Expr], Expr | None]) -> di
 
 def with_rounded_products(roots: Collection[Expr]) -> tuple[Expr, ...]:
     """A framework rounds each product. Fused with an addition, one could tip a comparison, and
-    z + (hard - z) would not cancel. So all are `ROUNDED` if the roots compare anything, and
-    otherwise those that are used twice."""
+    z + (hard - z) would not cancel. So all are `ROUNDED` if the roots compare anything or stop a
+    gradient, and otherwise those that are used twice."""
     nodes, ours = walk(roots), dict[Expr, Expr]()
-    compares = any(node.op in COMPARISONS for node in nodes)
+    rounds_all = any(node.op in (*COMPARISONS, "stop") for node in nodes)
     uses = collections.Counter(arg for node in nodes for arg in node.args)
     for node in nodes:
-        is_rounded = node.op == "mul" and (compares or uses[node] > 1)
+        is_rounded = node.op == "mul" and (rounds_all or uses[node] > 1)
         args, payload = tuple(ours[a] for a in node.args), ROUNDED if is_rounded else node.payload
         ours[node] = Expr(node.op, args, payload) if args else node
     return tuple(ours[root] for root in roots)

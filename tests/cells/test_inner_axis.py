@@ -392,13 +392,15 @@ def test_wrong_shapes_are_refused(shape, new, message):
         rp.Network(cell_of({"S": shape}, new), 6, 1)
 
 
-def test_a_straight_through_value_cancels_in_a_matrix():
+@pytest.mark.parametrize("is_written_twice", [False, True])
+def test_a_straight_through_value_cancels_in_a_matrix(is_written_twice):
     class Cancelling(cells.Cell):
         states = {"memory": (1, 3, 5)}
 
         def equations(self, step):
             z = (step.h + 0.7) * step.x
-            memory = z + cells.stop_gradient(0 - z)
+            again = (step.h + 0.7) * step.x if is_written_twice else z
+            memory = z + cells.stop_gradient(0 - again)
             step.output(cells.inner_sum(memory))
             return memory
 
